@@ -1,0 +1,1 @@
+"""The runtime inside torchkiln's images. Importing it imports no torch."""

@@ -1,0 +1,27 @@
+"""Failures that the user can mend: each has a cause, a fix and an exit status."""
+
+
+class KilnError(Exception):
+    """Printed as `error:` and `fix:` lines, with no traceback."""
+
+    exit_status = 1
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"error: {self.cause}\nfix:   {self.fix}"
+
+
+class InputError(KilnError):
+    """Bad settings or input."""
+
+    exit_status = 2
+
+
+class MachineError(KilnError):
+    """The machine failed its check."""
+
+    exit_status = 3
