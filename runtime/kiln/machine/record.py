@@ -1,6 +1,7 @@
 """What is known about the machine, as plain data: checks and the plan read nothing else."""
 
 from dataclasses import dataclass
+from enum import Enum
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,30 @@ class Gpu:
     total_bytes: int
     free_bytes: int
     processes: tuple[GpuProcess, ...] = ()
+    mig_parent: str | None = None
+    """For a MIG slice, the UUID of the card that it is cut from."""
+
+
+class FaultKind(Enum):
+    NO_LIBRARY = "no library"
+    NO_BINDING = "no binding"
+    NOT_LOADED = "not loaded"
+    MISMATCH = "mismatch"
+    NO_PERMISSION = "no permission"
+    LOST = "lost"
+    NO_MIG_SLICE = "no MIG slice"
+    HUNG = "hung"
+    OTHER = "other"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    """Why NVML could not describe the driver, or one card."""
+
+    kind: FaultKind
+    detail: str = ""
+    card: int | None = None
+    """The card's number in nvidia-smi; None when the whole driver is at fault."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,3 +59,16 @@ class Machine:
     driver: str | None = None
     gpus: tuple[Gpu, ...] = ()
     """The cards that CUDA will show, in CUDA's order."""
+    faults: tuple[Fault, ...] = ()
+    """Of the driver, or of cards that CUDA would otherwise show."""
+    card_count: int = 0
+    """Cards and MIG slices before CUDA_VISIBLE_DEVICES chooses among them."""
+    cuda_visible_devices: str | None = None
+    gpu_signs: tuple[str, ...] = ()
+    """Device files and variables which say that this process was meant to have a GPU."""
+    host_has_driver: bool = False
+    """The host's kernel drives a card, whether or not this container was given it."""
+    system_cuda_dirs: tuple[str, ...] = ()
+    """Folders on LD_LIBRARY_PATH whose CUDA libraries would be loaded in place of the wheels'."""
+    has_compat_driver: bool = False
+    """A forward-compatibility libcuda is on LD_LIBRARY_PATH, so the driver's version is not the limit."""

@@ -1,0 +1,66 @@
+"""The start check as the entry point and `train` run it: each thing is tried once, and said once."""
+
+import os
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from kiln.checks import memo, presence
+from kiln.checks.finding import Finding, errors
+from kiln.checks.output import check_output
+from kiln.checks.survey import survey
+from kiln.errors import InputError, MachineError
+from kiln.machine import Machine, probe
+
+
+def require_usable_machine(*, device: str, out: Path | None) -> Machine:
+    """Prints warnings. Raises MachineError for a GPU that is present or asked for but unusable."""
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise InputError(f"unknown device {device!r}.", "use auto, cpu, cuda or cuda:N.")
+    if out is not None and (output := check_output(out)).level == "error":
+        raise InputError(output.cause, output.fix)
+    machine = probe()
+    if _is_turned_off() or device == "cpu":
+        return machine
+    rank = _local_rank()
+    speaks = rank is None or (rank == 0 and not memo.exists())
+    if rank is not None and machine.gpus and ":" not in device:
+        device = f"cuda:{rank % len(machine.gpus)}"  # each rank answers for its own card
+    findings = survey(machine, device)
+    if speaks:
+        _say([finding for finding in _worth_saying(findings, machine) if finding.level != "error"])
+    if failures := errors(findings):
+        raise MachineError(failures[0].cause, f"{failures[0].fix} To train on the CPU anyway, pass --device cpu.")
+    return machine
+
+
+def warn_about_machine() -> None:
+    """For a shell or any other command, which may be just what the user needs to mend the machine."""
+    if not _is_turned_off():
+        machine = probe()
+        findings = _worth_saying(survey(machine), machine)
+        _say([replace(finding, level="warning") if finding.level == "error" else finding for finding in findings])
+
+
+def _worth_saying(findings: list[Finding], machine: Machine) -> list[Finding]:
+    if not machine.gpus:
+        # Advice on how to feed a GPU would only bury the news that there is none.
+        return errors(findings) or [finding for finding in findings if finding.check == presence.CHECK]
+    return [finding for finding in findings if finding.level != "ok"]
+
+
+def _say(findings: list[Finding]) -> None:
+    for finding in findings:
+        if not memo.was_said(finding):
+            print(finding, file=sys.stderr, flush=True)
+            memo.record_said(finding)
+
+
+def _is_turned_off() -> bool:
+    return os.environ.get("KILN_SKIP_CHECK", "").lower() not in {"", "0", "false", "no", "off"}
+
+
+def _local_rank() -> int | None:
+    rank = os.environ.get("LOCAL_RANK", "")
+    return int(rank) if rank.isdecimal() else None

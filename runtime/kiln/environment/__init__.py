@@ -1,0 +1,26 @@
+"""Makes the process's variables usable under any user id, on a read-only root, and behind a mirror."""
+
+import os
+import pwd
+
+from kiln.environment.folders import place_folders
+from kiln.environment.mirror import apply_mirror
+
+
+def prepare() -> None:
+    """Call it before torch is imported. A second call changes nothing."""
+    _name_the_user()
+    place_folders()
+    apply_mirror()
+    # CUDA otherwise numbers unlike cards by a guess at their speed, which NVML cannot reproduce.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+
+
+def _name_the_user() -> None:
+    """torch calls getpass.getuser(), which fails for a user id that has no passwd entry."""
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        name = os.environ.get("USER") or os.environ.get("LOGNAME") or f"user{os.getuid()}"
+        for variable in ("USER", "LOGNAME"):
+            os.environ[variable] = os.environ.get(variable) or name

@@ -1,0 +1,55 @@
+"""The CPU and memory limits of this process's control groups, v1 and v2.
+
+A parent's limit binds its children (Slurm and Kubernetes set it there), so every level is read.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def cpu_limits(root: Path = ROOT) -> list[float]:
+    limits = []
+    for group in _groups("cpu", root):
+        v2 = _words(group / "cpu.max")
+        quota = v2 or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        # No limit is written "max" in v2 and "-1" in v1.
+        if len(quota) == 2 and all(word.isdigit() and int(word) > 0 for word in quota):
+            limits.append(int(quota[0]) / int(quota[1]))
+    return limits
+
+
+def memory_limits(root: Path = ROOT) -> list[int]:
+    return [
+        int(word)
+        for group in _groups("memory", root)
+        for word in _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
+        if word.isdigit()
+    ]
+
+
+def _groups(controller: str, root: Path) -> Iterator[Path]:
+    """The folders of this process's group and of its ancestors.
+
+    A container often has its own group mounted as the top, while /proc still gives the host's path.
+    The deeper folders are then absent, and the top holds the limit.
+    """
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        top = root / "sys/fs/cgroup" / (controller if controllers else "")
+        group = Path(path.lstrip("/"))
+        yield from (top / level for level in (group, *group.parents) if ".." not in level.parts)
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
