@@ -1,0 +1,82 @@
+"""The start check on a real card."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kiln.machine import probe
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA card")]
+
+RUNTIME = Path(__file__).parents[2] / "runtime"
+KILN_CHECK = ("-c", "import typer; from kiln.cli.check import check; typer.run(check)")
+
+
+def run_python(*arguments, **variables):
+    # The machine's own variables stay: they may be how it finds its driver and its packages.
+    search_path = os.pathsep.join(filter(None, [str(RUNTIME), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": search_path, "KILN_CHECKED": "", "KILN_SKIP_CHECK": "", **variables}
+    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+def check(*arguments, **variables):
+    result = run_python(*KILN_CHECK, "--json", *arguments, **variables)
+    assert result.stdout, result.stderr
+    return result.returncode, json.loads(result.stdout)["findings"]
+
+
+def levels(findings, name):
+    return [finding["level"] for finding in findings if finding["check"] == name]
+
+
+def test_nvml_describes_the_cards_that_cuda_shows():
+    machine = probe()
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    assert machine.faults == ()
+    assert sorted((gpu.uuid[4:], gpu.capability) for gpu in machine.gpus) == sorted(
+        (str(card.uuid), (card.major, card.minor)) for card in cards
+    )
+
+
+def test_the_full_check_passes():
+    status, findings = check("--full")
+    assert status == 0, findings
+    assert levels(findings, "forward-backward") == ["ok"] * torch.cuda.device_count()
+    assert levels(findings, "loader") + levels(findings, "collective") == ["ok", "ok"]
+    assert levels(findings, "compile") == ["ok" if torch.cuda.get_device_capability() >= (8, 0) else "info"], findings
+
+
+def test_a_card_chosen_by_uuid_is_the_only_one_tried():
+    status, findings = check(CUDA_VISIBLE_DEVICES=probe().gpus[-1].uuid)
+    assert (status, levels(findings, "forward-backward")) == (0, ["ok"])
+
+
+def test_a_selection_of_no_card_fails():
+    status, findings = check(CUDA_VISIBLE_DEVICES="99")
+    assert (status, levels(findings, "gpu")) == (3, ["error"])
+
+
+def test_memory_held_by_another_process_is_reported():
+    held = torch.empty(torch.cuda.mem_get_info()[1] // 5, dtype=torch.uint8, device="cuda")
+    try:
+        status, findings = check()
+    finally:
+        del held
+        torch.cuda.empty_cache()
+    assert status == 0
+    assert "warning" in levels(findings, "gpu-memory")
+
+
+def test_train_below_the_entry_point_does_not_repeat_the_pass():
+    script = (
+        "from kiln.checks import gpu_pass, require_usable_machine; del gpu_pass.run_pass;"
+        "print(len(require_usable_machine(device='cuda', out=None).gpus))"
+    )
+    result = run_python("-m", "kiln.entry", sys.executable, "-c", script)
+    assert (result.returncode, result.stdout) == (0, f"{torch.cuda.device_count()}\n"), result.stderr
+    assert result.stderr.count("info: cuda:0") == 1

@@ -1,0 +1,77 @@
+"""A stand-in for the NVIDIA driver's library, loaded by the real pynvml. It has no CUDA: torch still sees no card.
+
+subprocess.run(command, env={**os.environ, **stub_environment([Card()], driver="535.104.05")})
+
+In a container, mount `compiled_stub()` and pass its path there as `folder`.
+"""
+
+import atexit
+import functools
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+GB = 2**30
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str = "NVIDIA GeForce RTX 3090"
+    capability: tuple[int, int] = (8, 6)
+    total_bytes: int = 24 * GB
+    """0 for a card that cannot report its memory."""
+    used_bytes: int = 0
+    pid: int = 0
+    """A process that holds `used_bytes`; 0 for none."""
+    error: int = 0
+    """NVML's answer when the card is opened."""
+    mig_slices: int = -1
+    """-1 when MIG is off."""
+
+
+def uuid_of(index: int) -> str:
+    return f"GPU-{index:x}badc0de-0000-4000-8000-000000000000"
+
+
+@functools.cache
+def compiled_stub() -> Path:
+    """The folder that holds libnvidia-ml.so.1. It is compiled once a process, and any user may read it."""
+    folder = Path(tempfile.mkdtemp(prefix="nvml-stub-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    library = folder / "libnvidia-ml.so.1"
+    source = Path(__file__).with_name("nvml.c")
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", library, source], check=True)
+    for path in (folder, library):
+        path.chmod(0o755)
+    return folder
+
+
+def stub_environment(
+    cards: Sequence[Card] = (),
+    *,
+    driver: str = "580.65.06",
+    init_error: int = 0,
+    hang: bool = False,
+    crash: bool = False,
+    log: Path | None = None,
+    folder: Path | str | None = None,
+) -> dict[str, str]:
+    """Variables under which a new process finds this machine. `log` gets the process id of each nvmlInit."""
+    return {
+        "LD_LIBRARY_PATH": str(folder or compiled_stub()),
+        "NVML_STUB_DRIVER": driver,
+        "NVML_STUB_INIT_ERROR": str(init_error),
+        "NVML_STUB_HANG": "1" if hang else "",
+        "NVML_STUB_CRASH": "1" if crash else "",
+        "NVML_STUB_LOG": str(log or ""),
+        **{f"NVML_STUB_CARD_{index}": _row(index, card) for index, card in enumerate(cards)},
+        f"NVML_STUB_CARD_{len(cards)}": "",
+    }
+
+
+def _row(index: int, card: Card) -> str:
+    memory = (card.total_bytes, card.total_bytes - card.used_bytes, card.pid, card.used_bytes)
+    return "|".join(map(str, (card.name, uuid_of(index), *card.capability, *memory, card.error, card.mig_slices)))
