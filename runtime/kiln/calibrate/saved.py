@@ -1,0 +1,48 @@
+"""Measurements as a run saves them. They hold only for the same work on the same hardware."""
+
+import json
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from kiln.machine.record import Machine
+from kiln.plan import Measurements, Trial, Variant, Workload, make_plan
+from kiln.settings import Settings
+
+_BEARING_ON_SPEED = ("tf32", "cudnn_autotune", "fused_optimizer", "micro_batch_size", "threads", "deterministic")
+
+
+def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> dict[str, Any]:
+    plan = make_plan(machine, settings, Measurements(workload=workload))
+    conditions = {
+        "torch": str(torch.__version__),
+        "cpu": machine.cpu_name,
+        "cpus": machine.cpus,
+        "gpus": [gpu.name for gpu in machine.gpus],
+        "driver": machine.driver,
+        "device": plan.device.value,
+        "model": settings.model,
+        "workload": asdict(replace(workload, steps=0)),
+        "plan": {name: plan.choices()[name].value for name in _BEARING_ON_SPEED},
+    }
+    return json.loads(json.dumps(conditions))
+
+
+def to_document(measurements: Measurements, conditions: dict[str, Any]) -> dict[str, Any]:
+    return {"conditions": conditions, "trials": [asdict(trial) for trial in measurements.trials]}
+
+
+def reusable_trials(document: dict[str, Any], conditions: dict[str, Any]) -> tuple[Trial, ...]:
+    """Eager trials only: compiling must be tried again, to find a failure before the first real step."""
+    if document.get("conditions") != conditions:
+        return ()
+    try:
+        trials = [
+            Trial(variant=Variant(**saved["variant"]), step_seconds=float(saved["step_seconds"]))
+            for saved in document["trials"]
+            if not saved["variant"]["compile"]
+        ]
+    except (KeyError, TypeError, ValueError):  # it is only a cache
+        return ()
+    return tuple(trials)

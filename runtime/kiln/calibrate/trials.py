@@ -1,0 +1,77 @@
+"""Runs the trials that the plan asks for."""
+
+import statistics
+import time
+from contextlib import closing
+from dataclasses import replace
+
+from torch import nn
+
+from kiln.calibrate.untouched import untouched
+from kiln.data.batch import Batch
+from kiln.data.loader import Loader
+from kiln.engine.course import Course
+from kiln.engine.device import Device
+from kiln.engine.learner import Learner
+from kiln.machine.record import Machine
+from kiln.observe.events import Noted
+from kiln.observe.stream import Stream
+from kiln.plan import Measurements, Trial, Variant, make_plan, next_trial
+from kiln.settings import Settings
+from kiln.tasks import Task
+
+_WARM_STEPS = 2
+_TIMED_STEPS = 5
+
+
+def calibrate(
+    task: Task,
+    model: nn.Module,
+    course: Course,
+    machine: Machine,
+    settings: Settings,
+    known: Measurements,
+    stream: Stream,
+) -> Measurements:
+    """Adds to what is `known`. Where no trial can pay, it does nothing."""
+    if next_trial(machine, settings, known) is None:
+        return known
+    device = Device(make_plan(machine, settings, known))
+    batch = _first_batch(task, course, device)
+    while variant := next_trial(machine, settings, known):
+        if variant.compile:
+            stream.emit(Noted(message="compiling the model, which may take minutes; --compile off skips it"))
+        with untouched(model, device):
+            trial = _attempt(task, model, device, variant, batch, course.lr(1))
+        device.release_cache()
+        known = replace(known, trials=(*known.trials, trial))
+    return known
+
+
+def _first_batch(task: Task, course: Course, device: Device) -> Batch:
+    with closing(Loader(workers=device.plan.workers.value, prefetch=0, stage=device.stage)) as loader:
+        (batch,) = loader.batches(task.train_set, [course.order.draws(0)])
+    return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
+
+
+def _attempt(task: Task, model: nn.Module, device: Device, variant: Variant, batch: Batch, lr: float) -> Trial:
+    try:
+        learner = Learner(task, model, device, variant, lr=lr, weight_decay=0)
+        seconds = [_timed_step(learner, batch, lr) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+    except Exception as error:
+        if not variant.compile:
+            raise
+        # If the fault is not the compiler's, the first eager step will show it.
+        return Trial(variant=variant, failure=_first_line(getattr(error, "inner_exception", error)))
+    return Trial(variant=variant, step_seconds=statistics.median(seconds[_WARM_STEPS:]))
+
+
+def _timed_step(learner: Learner, batch: Batch, lr: float) -> float:
+    start = time.perf_counter()
+    learner.step(batch, lr)
+    learner.device.synchronize()
+    return time.perf_counter() - start
+
+
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]

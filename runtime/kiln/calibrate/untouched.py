@@ -1,0 +1,32 @@
+"""Undoes what trial steps do."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kiln.engine.device import Device
+
+
+@contextmanager
+def untouched(model: nn.Module, device: Device) -> Iterator[None]:
+    """Trials use the model itself: a copy would double the card's memory, and would need compiling again."""
+    saved = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model).items()}
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with device.fork_rng():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        model.zero_grad()
+        with torch.no_grad():
+            for name, tensor in _tensors(model).items():
+                tensor.copy_(saved[name])
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())

@@ -1,0 +1,25 @@
+"""The console scripts `kiln` and `train`. Importing this imports no torch."""
+
+from typing import NoReturn
+
+import typer
+
+from kiln import environment
+from kiln.cli.check import check
+from kiln.cli.exits import run_to_exit
+from kiln.cli.train import CONTEXT_SETTINGS, train
+
+
+def main() -> NoReturn:
+    environment.prepare()
+    app = typer.Typer(add_completion=False, help="Checks this machine, and trains on it.")
+    app.command("check")(check)
+    app.command("train", context_settings=CONTEXT_SETTINGS)(train)
+    run_to_exit(app, "kiln")
+
+
+def train_main() -> NoReturn:
+    environment.prepare()
+    app = typer.Typer(add_completion=False)
+    app.command(context_settings=CONTEXT_SETTINGS)(train)
+    run_to_exit(app, "train")

@@ -1,0 +1,16 @@
+"""The 1,797 handwritten digits of 8 × 8 pixels that scikit-learn ships."""
+
+import numpy as np
+
+from kiln.data.pictures import Labelled
+
+CLASSES = tuple("0123456789")
+_BRIGHTEST = 16
+
+
+def load_digits() -> Labelled:
+    from sklearn import datasets
+
+    digits = datasets.load_digits()
+    pixels = np.round(digits.images * 255 / _BRIGHTEST).astype(np.uint8)
+    return Labelled(list(pixels), digits.target.astype(np.int64))

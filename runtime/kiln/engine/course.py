@@ -1,0 +1,53 @@
+"""The length of a run, and its learning rate at each step."""
+
+import math
+from dataclasses import dataclass
+
+from kiln.data.order import Order
+from kiln.settings import Settings
+from kiln.tasks import Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class Course:
+    order: Order
+    steps: int
+    peak_lr: float
+    warmup: float
+    schedule: str
+
+    @property
+    def epochs(self) -> int:
+        return self.epoch_of(self.steps)
+
+    def epoch_of(self, step: int) -> int:
+        return -(-step // self.order.steps_per_epoch)
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self.order.steps_per_epoch == 0 or step == self.steps
+
+    def lr(self, step: int) -> float:
+        """A function of the step (from 1), so a schedule has no state to save. No step has a rate of zero."""
+        rising = math.ceil(self.warmup * self.steps)
+        if step <= rising:
+            return self.peak_lr * step / rising
+        done = (step - rising - 1) / (self.steps - rising)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[self.schedule]
+        return self.peak_lr * left
+
+
+def set_course(task: Task, settings: Settings) -> Course:
+    samples = len(task.train_set)
+    batch_size = min(settings.batch_size or task.recipe.batch_size, samples)
+    order = Order(samples=samples, batch_size=batch_size, seed=settings.seed)
+    if settings.max_steps and not settings.epochs:
+        steps = settings.max_steps
+    else:
+        steps = (settings.epochs or task.recipe.epochs) * order.steps_per_epoch
+    return Course(
+        order=order,
+        steps=min(steps, settings.max_steps or steps),
+        peak_lr=settings.lr or task.recipe.lr,
+        warmup=settings.warmup,
+        schedule=settings.schedule,
+    )

@@ -1,0 +1,90 @@
+"""Applies the plan to torch. The rest of the engine runs the same code on every device."""
+
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from kiln.data.batch import Batch
+from kiln.plan import Plan, Variant
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Device:
+    def __init__(self, plan: Plan) -> None:
+        """Also sets torch's process-wide switches."""
+        self.plan = plan
+        self.target = torch.device(plan.device.value)
+        self._backend = getattr(torch, self.target.type)
+        self._backend.set_device(self.target)
+        torch.set_num_threads(plan.threads.value)
+        if plan.deterministic.value != torch.are_deterministic_algorithms_enabled():  # setting it imports inductor
+            torch.use_deterministic_algorithms(plan.deterministic.value)
+        torch.backends.cudnn.benchmark = plan.cudnn_autotune.value
+        # The old TF32 interface alone: every version has it, and mixing it with the new one breaks compile.
+        torch.backends.cuda.matmul.allow_tf32 = plan.tf32.value
+        torch.backends.cudnn.allow_tf32 = plan.tf32.value
+        if plan.memory_fraction.value:
+            torch.cuda.set_per_process_memory_fraction(plan.memory_fraction.value, self.target)
+
+    def place(self, model: nn.Module, variant: Variant) -> nn.Module:
+        """Moves the model, and returns what to call for a training step."""
+        model.to(self.target)
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = self.lay_out(tensor.data, variant)
+        return cast(nn.Module, torch.compile(model, dynamic=False)) if variant.compile else model
+
+    def lay_out(self, tensor: Tensor, variant: Variant) -> Tensor:
+        if tensor.ndim != 4:
+            return tensor
+        # Unlike contiguous(), to() also rewrites the ambiguous strides of 1 × 1 kernels.
+        return tensor.to(memory_format=torch.channels_last if variant.channels_last else torch.contiguous_format)
+
+    def autocast(self, variant: Variant) -> AbstractContextManager[Any]:
+        dtype = _DTYPES.get(variant.precision)
+        return torch.autocast(self.target.type, dtype, enabled=dtype is not None)
+
+    def scaler(self, variant: Variant) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.target.type, enabled=variant.precision == "fp16")
+
+    def stage(self, batch: Batch) -> Batch:
+        """Called on the loader's thread."""
+        if not self.plan.pin_memory.value:
+            return batch
+        self._backend.set_device(self.target)  # or a new thread would open a context on card 0
+        return batch.map(Tensor.pin_memory)
+
+    def upload(self, batch: Batch) -> Batch:
+        return batch.map(lambda tensor: tensor.to(self.target, non_blocking=True))
+
+    def download(self, scalar: Tensor) -> "Arriving":
+        copy = scalar.to("cpu", non_blocking=True)
+        copied = self._backend.Event()
+        copied.record()
+        return Arriving(copy, copied)
+
+    def synchronize(self) -> None:
+        self._backend.synchronize()
+
+    def fork_rng(self) -> AbstractContextManager[Any]:
+        return torch.random.fork_rng(devices=[] if self.target.type == "cpu" else [self.target])
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()  # does nothing unless CUDA is in use
+
+
+class Arriving:
+    """A number on its way from the device."""
+
+    def __init__(self, copy: Tensor, copied: Any) -> None:
+        self._copy = copy
+        self._copied = copied
+
+    def has_arrived(self) -> bool:
+        return bool(self._copied.query())
+
+    def wait(self) -> float:
+        self._copied.synchronize()
+        return self._copy.item()

@@ -1,0 +1,85 @@
+"""What a run reports. Steps and epochs count from 1."""
+
+from dataclasses import asdict, dataclass, field
+from time import time as now
+from typing import Any, ClassVar
+
+from kiln.plan import Plan
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    name: ClassVar[str]
+    time: float = field(default_factory=now)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"event": self.name, **asdict(self)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Started(Event):
+    name = "start"
+    model: str
+    parameters: int
+    train_samples: int
+    val_samples: int
+    epochs: int
+    steps: int
+    batch_size: int
+    lr: float
+    torch: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planned(Event):
+    name = "plan"
+    plan: Plan
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"plan": self.plan.to_json()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stepped(Event):
+    name = "step"
+    step: int
+    epoch: int
+    loss: float
+    lr: float
+    samples: int
+    data_wait_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Validated(Event):
+    name = "validation"
+    step: int
+    epoch: int
+    samples: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Skipped(Event):
+    name = "skipped"
+    sample: str
+    cause: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Noted(Event):
+    name = "note"
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Warned(Event):
+    name = "warning"
+    cause: str
+    fix: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ended(Event):
+    name = "end"
+    summary: dict[str, Any]

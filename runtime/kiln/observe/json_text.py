@@ -1,0 +1,19 @@
+"""JSON that every parser takes."""
+
+import json
+import math
+from typing import Any
+
+
+def to_json_text(document: Any, *, indent: int | None = None) -> str:
+    """NaN and infinity, which JSON lacks, become null; paths become strings."""
+    text = json.dumps(_finite(document), indent=indent, ensure_ascii=False, default=str)
+    return text.encode(errors="backslashreplace").decode()  # file names need not be UTF-8
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,40 @@
+"""Hands each event to every sink."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Protocol
+
+from kiln.observe.events import Event, Warned
+
+
+class Sink(Protocol):
+    def handle(self, event: Event) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Stream:
+    """A sink that fails is dropped, and the others hear of it. It never stops the run."""
+
+    def __init__(self, sinks: Iterable[Sink]) -> None:
+        self._sinks = list(sinks)
+
+    def emit(self, event: Event) -> None:
+        failures = []
+        for sink in list(self._sinks):
+            try:
+                sink.handle(event)
+            except Exception as error:
+                self._drop(sink)
+                failures.append(f"{type(sink).__name__} failed, and is off for the rest of the run: {error}.")
+        for cause in failures:
+            self.emit(Warned(cause=cause, fix="training goes on; if the disk is full, free some before it ends."))
+
+    def close(self) -> None:
+        for sink in list(self._sinks):
+            self._drop(sink)
+
+    def _drop(self, sink: Sink) -> None:
+        self._sinks.remove(sink)
+        with suppress(Exception):
+            sink.close()

@@ -1,0 +1,86 @@
+"""The sink for people."""
+
+from typing import Any, TextIO
+
+from kiln.observe.events import Ended, Event, Noted, Planned, Skipped, Started, Stepped, Validated, Warned
+from kiln.observe.progress import Bar, Lines
+from kiln.plan import Plan
+from kiln.plan.situation import NO_CARD
+
+_MOST_SKIPS_NAMED = 10
+
+
+class Terminal:
+    def __init__(self, output: TextIO, warnings: TextIO) -> None:
+        self._output = output
+        self._warnings = warnings
+        self._progress: Bar | Lines = Lines(output, 0)
+        self._epochs = 0
+        self._skipped = 0
+
+    def handle(self, event: Event) -> None:
+        match event:
+            case Started():
+                self._epochs = event.epochs
+                self._progress = (Bar if self._output.isatty() else Lines)(self._output, event.steps)
+                self._say(_opening(event))
+            case Planned():
+                self._say(f"\n{plan_table(event.plan)}\n")
+            case Stepped():
+                self._progress.advance(event)
+            case Validated():
+                self._say(f"epoch {event.epoch}/{self._epochs}  {_scores(event.metrics)}")
+            case Noted():
+                self._say(event.message)
+            case Warned():
+                self._warn(f"warning: {event.cause}\nfix:     {event.fix}")
+            case Skipped():
+                self._skipped += 1
+                if self._skipped <= _MOST_SKIPS_NAMED:
+                    self._warn(f"warning: skipped {event.sample}: {event.cause}.")
+            case Ended():
+                self._say(_closing(event.summary))
+
+    def close(self) -> None:
+        self._progress.clear()
+
+    def _say(self, text: str) -> None:
+        self._print(text, self._output)
+
+    def _warn(self, text: str) -> None:
+        self._print(text, self._warnings)
+
+    def _print(self, text: str, file: TextIO) -> None:
+        self._progress.clear()
+        encoding = file.encoding or "utf-8"
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+
+
+def plan_table(plan: Plan) -> str:
+    """A row's name is its flag."""
+    shown = {name: choice for name, choice in plan.choices().items() if choice.reason != NO_CARD}
+    width = max(len(choice.text) for name, choice in shown.items() if name != "allocator")
+    return "\n".join(f"{name.replace('_', '-'):<17} {row.text:<{width}}  {row.reason}" for name, row in shown.items())
+
+
+def _opening(event: Started) -> str:
+    return (
+        f"{event.model}, {event.parameters:,} parameters: "
+        f"{event.train_samples:,} samples to train on and {event.val_samples:,} to validate\n"
+        f"epochs {event.epochs}, steps {event.steps:,}, batch size {event.batch_size}, lr {event.lr:g}"
+    )
+
+
+def _scores(metrics: dict[str, float]) -> str:
+    return "  ".join(f"val_{name} {value:.4f}" for name, value in metrics.items())
+
+
+def _closing(summary: dict[str, Any]) -> str:
+    parts = [f"{summary['steps']:,} steps in {summary['seconds']:.1f} s"]
+    if summary["samples_per_second"]:
+        parts.append(f"{summary['samples_per_second']:,.0f} samples/s")
+    if summary["val_accuracy"] is not None:
+        parts.append(f"val_accuracy {summary['val_accuracy']:.4f}")
+    if summary["skipped"]:
+        parts.append(f"{summary['skipped']} unreadable skipped")
+    return f"{summary['status']}: {', '.join(parts)}\nthe run is in {summary['out']}"

@@ -1,0 +1,63 @@
+"""The plan as data. Each field has the name of the setting that overrides it."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Generic, TypeVar
+
+from kiln.plan.measurements import Variant
+from kiln.settings import flag_of
+
+Value = TypeVar("Value", covariant=True)
+
+
+@dataclass(frozen=True)
+class Choice(Generic[Value]):
+    value: Value
+    reason: str
+    warn: bool = False
+    """The user would expect something else, and is told so."""
+
+    @property
+    def text(self) -> str:
+        if self.value is None or isinstance(self.value, bool):
+            return "on" if self.value else "off"
+        return str(self.value)
+
+
+def given(value: Value) -> Choice[Value]:  # type: ignore[misc]
+    return Choice(value, "as you asked")
+
+
+def impossible(asked: object, reason: str) -> Choice[bool]:
+    return Choice(False, reason, warn=bool(asked))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    device: Choice[str]
+    precision: Choice[str]
+    tf32: Choice[bool]
+    cudnn_autotune: Choice[bool]
+    channels_last: Choice[bool]
+    fused_optimizer: Choice[bool]
+    compile: Choice[bool]
+    micro_batch_size: Choice[int]
+    memory_fraction: Choice[float | None]
+    allocator: Choice[str]
+    threads: Choice[int]
+    workers: Choice[int]
+    prefetch: Choice[int]
+    pin_memory: Choice[bool]
+    deterministic: Choice[bool]
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.precision.value, self.channels_last.value, self.compile.value)
+
+    def choices(self) -> dict[str, Choice[Any]]:
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    def to_json(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {"value": choice.value, "reason": choice.reason, "flag": flag_of(name)}
+            for name, choice in self.choices().items()
+        }

@@ -1,0 +1,60 @@
+"""Rules that share the CPUs between maths and reading. Readers are threads, so shared memory plays no part."""
+
+from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.situation import NO_CARD, Situation
+
+_MOST_WORKERS = 16
+_MOST_THREADS = 32
+_MOST_PREFETCH = 4
+_PREFETCH_SHARE_OF_MEMORY = 0.1
+_TINY_PARAMETERS = 250_000
+_TINY_BATCH_BYTES = 64 * 2**10
+
+
+def _cpus(situation: Situation) -> str:
+    count = situation.machine.cpus
+    return f"the {count:.3g} usable CPUs" if count != 1 else "the one usable CPU"
+
+
+def threads(situation: Situation) -> Choice[int]:
+    workload, count = situation.workload, max(1, int(situation.machine.cpus))
+    if situation.settings.threads:
+        return given(situation.settings.threads)
+    if situation.gpu:
+        return Choice(1, "the card does the maths, and the CPUs read")
+    if workload.parameters < _TINY_PARAMETERS and workload.batch_bytes < _TINY_BATCH_BYTES:
+        return Choice(1, "a step is too small to share between threads")
+    if count > _MOST_THREADS:
+        return Choice(_MOST_THREADS, f"of {_cpus(situation)}; more would mostly wait for each other")
+    return Choice(count, f"for {_cpus(situation)}")
+
+
+def workers(situation: Situation) -> Choice[int]:
+    if situation.settings.workers is not None:
+        return given(situation.settings.workers)
+    share = 0.75 if situation.gpu else 0.25
+    count = int(situation.machine.cpus * share)
+    if count > _MOST_WORKERS:
+        return Choice(_MOST_WORKERS, f"of {_cpus(situation)}; more threads would queue for the interpreter")
+    if count < 1:
+        return Choice(1, f"one thread reads ahead, on {_cpus(situation)}")
+    return Choice(count, f"{share:.0%} of {_cpus(situation)}, as threads, which need no shared memory")
+
+
+def prefetch(situation: Situation) -> Choice[int]:
+    asked = situation.settings.prefetch
+    if workers(situation).value == 0:
+        return Choice(0, "there are no workers to read ahead", warn=bool(asked))
+    if asked is not None:
+        return given(asked)
+    fitting = int(situation.machine.memory_bytes * _PREFETCH_SHARE_OF_MEMORY / max(1, situation.workload.batch_bytes))
+    if fitting < _MOST_PREFETCH:
+        return Choice(max(1, fitting), "more batches would take over a tenth of the memory")
+    return Choice(_MOST_PREFETCH, "batches are read ahead, across epochs too")
+
+
+def pin_memory(situation: Situation) -> Choice[bool]:
+    asked = situation.settings.pin_memory
+    if situation.gpu is None:
+        return impossible(asked, NO_CARD)
+    return Choice(True, "batches go to the card without blocking") if asked is None else given(asked)

@@ -1,0 +1,29 @@
+"""Applies every rule."""
+
+from kiln.machine.record import Machine
+from kiln.plan import compiling, loading, maths, memory
+from kiln.plan.choice import Plan
+from kiln.plan.measurements import Measurements
+from kiln.plan.situation import Situation
+from kiln.settings import Settings
+
+
+def make_plan(machine: Machine, settings: Settings, measurements: Measurements) -> Plan:
+    situation = Situation(machine, settings, measurements)
+    return Plan(
+        device=maths.device(situation),
+        precision=maths.precision(situation),
+        tf32=maths.tf32(situation),
+        cudnn_autotune=maths.cudnn_autotune(situation),
+        channels_last=maths.channels_last(situation),
+        fused_optimizer=maths.fused_optimizer(situation),
+        compile=compiling.compile_choice(situation),
+        micro_batch_size=memory.micro_batch_size(situation),
+        memory_fraction=memory.memory_fraction(situation),
+        allocator=memory.allocator(situation),
+        threads=loading.threads(situation),
+        workers=loading.workers(situation),
+        prefetch=loading.prefetch(situation),
+        pin_memory=loading.pin_memory(situation),
+        deterministic=maths.deterministic(situation),
+    )

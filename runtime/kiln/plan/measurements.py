@@ -1,0 +1,47 @@
+"""What is known about the work: its size, and how long trial steps took."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    steps: int = 1
+    batch_size: int = 1
+    batch_bytes: int = 0
+    parameters: int = 0
+    convolutional: bool = False
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The choices that only a clock can settle."""
+
+    precision: str
+    channels_last: bool
+    compile: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    variant: Variant
+    step_seconds: float | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measurements:
+    """The default knows nothing, which is enough for the choices that are made before torch is imported."""
+
+    workload: Workload = field(default_factory=Workload)
+    trials: tuple[Trial, ...] = ()
+
+    def trial_of(self, variant: Variant) -> Trial | None:
+        return next((trial for trial in self.trials if trial.variant == variant), None)
+
+    def step_seconds(self, variant: Variant) -> float | None:
+        trial = self.trial_of(variant)
+        return trial.step_seconds if trial else None
+
+    def run_seconds(self, variant: Variant) -> float | None:
+        seconds = self.step_seconds(variant)
+        return None if seconds is None else seconds * self.workload.steps

@@ -1,0 +1,34 @@
+"""Rules for the card's memory."""
+
+from kiln.plan.choice import Choice, given
+from kiln.plan.situation import NO_CARD, Situation
+
+_MOST = 0.95
+_LEAST = 0.05
+_CONTEXT_BYTES = 768 * 2**20
+"""Room for CUDA's context and libraries, which allocate outside torch."""
+
+
+def micro_batch_size(situation: Situation) -> Choice[int]:
+    asked, batch = situation.settings.micro_batch_size, situation.workload.batch_size
+    return given(asked) if asked and asked <= batch else Choice(batch, "the whole batch at once")
+
+
+def memory_fraction(situation: Situation) -> Choice[float | None]:
+    gpu, asked = situation.gpu, situation.settings.memory_fraction
+    if gpu is None:
+        return Choice(None, NO_CARD, warn=asked is not None)
+    if asked:
+        return given(asked)
+    if not situation.settings.deterministic and gpu.free_bytes < 0.9 * gpu.total_bytes:
+        free = (gpu.free_bytes - _CONTEXT_BYTES) / gpu.total_bytes
+        return Choice(max(_LEAST, round(free, 2)), f"only {gpu.free_bytes / 2**30:.1f} GiB of the card is free")
+    return Choice(_MOST, "leaves room for CUDA's own libraries")
+
+
+def allocator(situation: Situation) -> Choice[str]:
+    if situation.gpu is None:
+        return Choice("default", NO_CARD)
+    if situation.settings.allocator:
+        return given(situation.settings.allocator)
+    return Choice("expandable_segments:True", "less memory is lost to fragmentation")

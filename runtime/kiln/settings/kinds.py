@@ -1,0 +1,80 @@
+"""The kinds of value that a setting takes. Every source gives text, so each kind has one parser."""
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
+
+@dataclass(frozen=True)
+class Kind:
+    metavar: str
+    expected: str
+    parse: Callable[[str], object]
+    """Raises ValueError for text that is not of this kind."""
+
+
+def whole(lowest: int, highest: int | None = None) -> Kind:
+    def parse(text: str) -> int:
+        value = float(text)  # files written by other programs hold 3.0 and 1e5
+        if not value.is_integer() or value < lowest or (highest is not None and value > highest):
+            raise ValueError(text)
+        return int(value)
+
+    bounds = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest}"
+    return Kind("N", f"a whole number {bounds}", parse)
+
+
+def number(expected: str, accepts: Callable[[float], bool]) -> Kind:
+    def parse(text: str) -> float:
+        value = float(text)
+        if not math.isfinite(value) or not accepts(value):
+            raise ValueError(text)
+        return value
+
+    return Kind("X", expected, parse)
+
+
+def matching(metavar: str, expected: str, pattern: str) -> Kind:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(text)
+        return text
+
+    return Kind(metavar, expected, parse)
+
+
+def one_of(*words: str) -> Kind:
+    def parse(text: str) -> str:
+        return words[words.index(text.lower())]
+
+    return Kind("|".join(words), f"one of {', '.join(words)}", parse)
+
+
+def or_auto(kind: Kind) -> Kind:
+    """`auto` is None: the task or the plan decides."""
+    metavar = f"auto|{kind.metavar}"
+    return Kind(metavar, f"auto, or {kind.expected}", lambda text: None if text.lower() == "auto" else kind.parse(text))
+
+
+def _parse_boolean(text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise ValueError(text)
+    return _TRUTH[text.lower()]
+
+
+def _parse_path(text: str) -> Path:
+    if not text or "\0" in text:
+        raise ValueError(text)
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # there is no such home, so the tilde is part of the name
+        return Path(text)
+
+
+BOOLEAN = Kind("", "true or false", _parse_boolean)
+SWITCH = or_auto(Kind("on|off", "on or off", _parse_boolean))
+PATH = Kind("PATH", "a path", _parse_path)

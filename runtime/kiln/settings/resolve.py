@@ -1,0 +1,72 @@
+"""Merges the sources of settings: a flag beats a variable, which beats the file."""
+
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from kiln.errors import InputError
+from kiln.settings.config_file import read_config
+from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
+from kiln.settings.kinds import BOOLEAN
+
+FORMAT = 1
+"""The version of the run folder. Its settings.json carries it, and is a valid --config."""
+
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+
+# `--no-pretrained` is also the key `no_pretrained` and the variable KILN_NO_PRETRAINED.
+_NEGATIONS = {f"no_{name}": name for name, declared in DECLARATIONS.items() if declared.kind is BOOLEAN}
+_KEYS = [*DECLARATIONS, *_NEGATIONS]
+
+
+def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], config: Path | None = None) -> Settings:
+    values = _from_torch_variables(environ)
+    values |= _from_file(config) if config else {}
+    values |= _from_variables(environ)
+    values |= dict(_parse(name, text, flag_of(name)) for name, text in flags.items())
+    settings = Settings(**values)
+    if settings.val and not settings.data:
+        raise InputError("--val is given without --data.", "add --data FOLDER, or drop --val to train on digits.")
+    return settings
+
+
+def _from_torch_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    """What the user has told torch directly stands, as if it were a setting."""
+    options = next(filter(None, map(environ.get, ALLOCATOR_VARIABLES)), None)
+    return {"allocator": options} if options else {}
+
+
+def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
+    # Other KILN_* names are not errors: Kubernetes makes some for any service that is called kiln.
+    given = {key: text for key in _KEYS if (text := environ.get(variable_of(key)))}
+    return dict(_parse(key, text, variable_of(key)) for key, text in given.items())
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for written, text in read_config(path).items():
+        key = written.strip().lstrip("-").replace("-", "_").lower()
+        if key == "format":
+            if text != str(FORMAT):
+                raise InputError(f"{path} has format {text}, and this version reads {FORMAT}.", "use a newer image.")
+            continue
+        if key not in _KEYS:
+            near = difflib.get_close_matches(key, _KEYS, n=1)
+            fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(DECLARATIONS)}."
+            raise InputError(f"{written!r} in {path} is not a setting.", fix)
+        name, value = _parse(key, text, f"{written} in {path}")
+        if name in values:
+            raise InputError(f"{path} sets {name} twice.", "keep one of the two keys.")
+        values[name] = value
+    return values
+
+
+def _parse(key: str, text: str, source: str) -> tuple[str, Any]:
+    name = _NEGATIONS.get(key, key)
+    kind = DECLARATIONS[name].kind
+    try:
+        value = kind.parse(text.strip())
+    except ValueError:
+        raise InputError(f"{source} cannot be {text!r}.", f"give {kind.expected}.") from None
+    return name, (not value if key in _NEGATIONS else value)

@@ -1,0 +1,6 @@
+"""What is trained. The built-in tasks use the public `Task` interface and nothing else."""
+
+from kiln.data.source import Sample, Source
+from kiln.tasks.task import Recipe, Task, Tensors
+
+__all__ = ["Recipe", "Sample", "Source", "Task", "Tensors"]

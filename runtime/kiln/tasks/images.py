@@ -1,0 +1,77 @@
+"""Classifies pictures."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kiln.data.augment import View
+from kiln.data.pictures import Labelled, PictureSource
+from kiln.errors import InputError
+from kiln.tasks.models.architecture import Architecture
+from kiln.tasks.task import Recipe, Task, Tensors
+
+
+class ImageClassification(Task):
+    def __init__(
+        self,
+        *,
+        architecture: Architecture,
+        classes: Sequence[str],
+        train: Labelled,
+        val: Labelled,
+        view: View,
+        recipe: Recipe,
+    ) -> None:
+        self._architecture = architecture
+        self._classes = list(classes)
+        # Random crops show things larger than they are, so validation looks a little closer too.
+        self._val_view = View(size=view.size, centre=architecture.centre if view.augment == "crop" else 1.0)
+        self.train_set = PictureSource(train, view)
+        self.val_set = PictureSource(val, self._val_view) if len(val.labels) else None
+        self.recipe = recipe
+
+    def build_model(self) -> nn.Module:
+        size = self._val_view.size
+        model = self._architecture.build(len(self._classes), size)
+        try:
+            with torch.no_grad():
+                model.eval()(torch.zeros(1, 3, size, size))
+        except (RuntimeError, AssertionError, ValueError) as error:
+            cause = f"{self._architecture.name} cannot take pictures of {size} pixels: {str(error).splitlines()[0]}"
+            raise InputError(cause, f"use --image-size {self._architecture.image_size}, or another model.") from None
+        return model.train()
+
+    def prepare(self, batch: Tensors) -> Tensors:
+        pixels = batch["pixels"].permute(0, 3, 1, 2)
+        scale, offset = _normalisation(self._architecture.mean, self._architecture.std, pixels.device)
+        return batch | {"pixels": pixels.float().mul_(scale).add_(offset)}
+
+    def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
+        return model(batch["pixels"])
+
+    def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
+        return nn.functional.cross_entropy(outputs.float(), batch["labels"], reduction="none")
+
+    def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
+        return {"accuracy": outputs.argmax(1) == batch["labels"]}
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "task": "image-classification",
+            "model": self._architecture.name,
+            "classes": self._classes,
+            "image_size": self._val_view.size,
+            "centre_crop": self._val_view.centre,
+            "interpolation": "bilinear",
+            "mean": self._architecture.mean,
+            "std": self._architecture.std,
+        }
+
+
+@cache  # making them again would be a blocking copy in every step
+def _normalisation(mean: tuple[float, ...], std: tuple[float, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    means, spreads = (torch.tensor(values, device=device).view(1, -1, 1, 1) for values in (mean, std))
+    return 1 / (255 * spreads), -means / spreads

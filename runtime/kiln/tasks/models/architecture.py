@@ -1,0 +1,26 @@
+"""A picture model before it is built: what it expects of its input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+_BATCH_NORM_FAMILIES = ("resnet", "resnext", "regnet", "densenet", "efficientnet", "mobilenet", "mnasnet", "shufflenet")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    name: str
+    build: Callable[[int, int], nn.Module]
+    """Takes the number of classes and the image size."""
+    image_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    lr: float
+    centre: float = 1.0
+    """The share of a picture's shorter side that its published validation keeps."""
+
+
+def usual_lr(name: str, *, pretrained: bool) -> float:
+    """Convolutional networks with batch norm take a rate that would wreck a pretrained transformer."""
+    return 1e-3 if not pretrained or any(family in name for family in _BATCH_NORM_FAMILIES) else 1e-4

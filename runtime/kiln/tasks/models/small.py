@@ -1,0 +1,18 @@
+"""A small network that needs no download, for digits and other tiny pictures."""
+
+from torch import nn
+
+from kiln.settings.declaration import SMALL_MODEL
+from kiln.tasks.models.architecture import Architecture
+
+
+def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
+
+
+def _build(classes: int, image_size: int) -> nn.Module:
+    blocks = _block(3, 16, 1), _block(16, 32, 2), _block(32, 64, 1)
+    return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
+
+
+ARCHITECTURE = Architecture(name=SMALL_MODEL, build=_build, image_size=32, mean=(0.5,) * 3, std=(0.25,) * 3, lr=5e-3)
