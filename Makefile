@@ -1,0 +1,59 @@
+# Needs Python 3.11, make and Docker. Each target installs all else that it needs.
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+BIN := .venv/bin
+# uv does not read pip's configuration, and pip does not install in parallel.
+INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/python -m pip config get global.index-url 2>/dev/null))
+INSTALL = @$(if $(INDEX),UV_DEFAULT_INDEX='$(INDEX)') UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python
+COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# Programs that the tests run, by Debian package.
+TEST_PACKAGES := docker-registry g++ gnupg
+
+.PHONY: run setup test lint dev-locks system-packages
+
+run: .venv/builder.stamp
+	$(BIN)/torchkiln run -- train $(ARGS)
+
+setup: .venv/all.stamp
+
+# The downloads come first, because the tests talk only to servers that they start.
+test: setup system-packages
+	$(BIN)/torchkiln fetch --locked
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=runtime $(BIN)/lint-imports
+
+# After a change to a pyproject.toml or to lockfiles/dev/*.in.
+dev-locks: $(BIN)/uv
+	$(COMPILE) pyproject.toml runtime/pyproject.toml lockfiles/dev/*.in -o lockfiles/dev/all.txt
+	$(COMPILE) pyproject.toml lockfiles/dev/backend.in --no-annotate -c lockfiles/dev/all.txt -o lockfiles/dev/builder.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: $(PYTHON) is older than 3.11.\nfix:   make PYTHON=/path/to/python3.11")'
+	$(PYTHON) -m venv .venv
+	awk '/^[a-z]/ { wanted = /^uv==/ } wanted' lockfiles/dev/builder.txt >.venv/uv.txt
+	$(BIN)/python -m pip install --quiet --require-hashes -r .venv/uv.txt
+
+# The builder alone: `make run` should not download a second torch.
+.venv/builder.stamp: lockfiles/dev/builder.txt pyproject.toml | $(BIN)/uv
+	@echo "installing the builder into .venv"
+	$(INSTALL) --require-hashes -r lockfiles/dev/builder.txt
+	$(INSTALL) --no-deps --no-build-isolation -e .
+	@touch $@
+
+.venv/all.stamp: lockfiles/dev/all.txt runtime/pyproject.toml .venv/builder.stamp
+	@echo "installing torch, the runtime and the test tools into .venv"
+	$(INSTALL) --require-hashes --compile-bytecode -r lockfiles/dev/all.txt
+	$(INSTALL) --no-deps --no-build-isolation -e runtime
+	@touch $@
+
+system-packages:
+	@missing=$$(for name in $(TEST_PACKAGES); do dpkg -s $$name >/dev/null 2>&1 || echo $$name; done); \
+	if [ -n "$$missing" ]; then \
+		$(SUDO) apt-get update -qq; \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; \
+	fi

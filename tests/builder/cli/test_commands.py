@@ -1,0 +1,45 @@
+import errno
+
+import pytest
+
+from tests.support.commands import torchkiln
+from tests.support.web import dead_address
+from torchkiln.cli import explain
+
+
+def test_list_names_one_default():
+    cells = torchkiln("list", "--json").json()
+    default = {"name": "2.14.1-cuda13.0", "torch": "2.14.1", "cuda": "13.0", "python": "3.12", "locked": True}
+    assert [cell for cell in cells if cell["default"]] == [default | {"default": True}]
+    assert "2.4.1-cuda12.1" in torchkiln("list").ok().out
+
+
+@pytest.mark.parametrize("command", [["build"], ["push", "--registry", "localhost/team"], ["run", "--", "true"]])
+def test_no_daemon(command):
+    with dead_address() as address:
+        torchkiln(*command, env={"DOCKER_HOST": f"tcp://{address}"}).refused(3, "no Docker daemon", address)
+
+
+@pytest.mark.parametrize("command", ["lock", "fetch", "build", "run"])
+def test_an_unknown_cell(command):
+    torchkiln(command, "9.9-cuda1").refused(2, "no cell '9.9-cuda1'", "2.14.1-cuda13.0")
+
+
+def test_an_unknown_flavour():
+    torchkiln("build", "--flavor", "slim").refused(2, "no flavour 'slim'", "runtime")
+
+
+def test_a_command_without_its_dashes():
+    torchkiln("run", "train").refused(2, "torchkiln run -- train")
+
+
+def test_a_missing_matrix(tmp_path):
+    torchkiln("--matrix", tmp_path / "none.toml", "list").refused(2, "no matrix at")
+
+
+def test_locked_refuses_a_missing_lock(small):
+    small("build", "--locked").refused(2, "no lock", "torchkiln lock")
+
+
+def test_a_full_disk_is_named_wherever_it_strikes():
+    assert "torchkiln prune" in explain(OSError(errno.ENOSPC, "No space left on device")).fix

@@ -1,0 +1,58 @@
+"""Running `torchkiln` and `docker` as a user does."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    def ok(self):
+        assert self.status == 0, self.out + self.err
+        return self
+
+    def json(self):
+        return json.loads(self.ok().out)
+
+    def refused(self, status, *words):
+        """One message, with cause and fix and no traceback."""
+        assert "Traceback" not in self.err + self.out, self.err + self.out
+        lines = self.err.splitlines()
+        assert [sum(line.startswith(start) for line in lines) for start in ("error: ", "fix:   ")] == [1, 1], self.err
+        assert self.status == status, self.err
+        for word in words:
+            assert word in self.err[self.err.index("error: ") :], self.err
+        return self
+
+
+def call(*command, env=None, stdin="", **options):
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | (env or {}),
+        input=stdin,
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def torchkiln(*arguments, cwd=CHECKOUT, **options):
+    return call(sys.executable, CHECKOUT / "build.py", *arguments, cwd=cwd, **options)
+
+
+def docker(*arguments, **options):
+    return call("docker", *arguments, **options)
+
+
+def inspect(image):
+    return docker("image", "inspect", image).json()[0]

@@ -1,0 +1,47 @@
+"""Debian's docker-registry, on loopback."""
+
+import json
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import bcrypt
+
+from tests.support.web import dead_address
+
+
+@contextmanager
+def registry(folder, *, login=None, read_only=False):
+    """Yields HOST:PORT. `login` is (user, password)."""
+    with dead_address() as address:
+        pass
+    folder.mkdir(parents=True, exist_ok=True)
+    storage = {
+        "filesystem": {"rootdirectory": str(folder / "data")},
+        "maintenance": {"readonly": {"enabled": read_only}},
+    }
+    settings = {"version": 0.1, "storage": storage, "http": {"addr": address}}
+    if login:
+        (folder / "htpasswd").write_text(f"{login[0]}:{bcrypt.hashpw(login[1].encode(), bcrypt.gensalt(4)).decode()}\n")
+        settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
+    (folder / "config.yml").write_text(json.dumps(settings))
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log)
+    try:
+        _wait_for(address, server, folder / "log")
+        yield address
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def _wait_for(address, server, log):
+    host, port = address.split(":")
+    for _ in range(300):
+        assert server.poll() is None, log.read_text()
+        with socket.socket() as probe:
+            if probe.connect_ex((host, int(port))) == 0:
+                return
+        time.sleep(0.1)
+    raise TimeoutError(log.read_text())

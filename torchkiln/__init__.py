@@ -1,0 +1,1 @@
+"""The builder: a CUDA × PyTorch matrix in, reproducible images out."""

@@ -1,0 +1,54 @@
+"""The `torchkiln` command."""
+
+import errno
+import sys
+
+import docker
+import requests
+import typer
+
+from torchkiln.cli import build, cells, fetch, lock, options, push, render, run
+from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineError
+
+app = typer.Typer(
+    help="Build hash-locked, bit-reproducible PyTorch images, and run them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.callback()(options.choose_matrix)
+app.command("list")(cells.list_cells)
+app.command()(lock.lock)
+app.command()(render.render)
+app.command()(fetch.fetch)
+app.command()(build.build)
+app.command()(push.push)
+app.command(cls=run.RunCommand)(run.run)
+
+
+def main() -> None:
+    try:
+        app(prog_name="torchkiln")
+    except (BuilderError, docker.errors.DockerException, OSError) as error:
+        explained = explain(error)
+        print(explained, file=sys.stderr)
+        sys.exit(explained.exit_status)
+
+
+def explain(error: Exception) -> BuilderError:
+    """Faults of the machine, which can strike in any command, in the same form as the rest."""
+    if isinstance(error, BuilderError):
+        return error
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in str(error).lower():
+        return DiskFullError(f"the disk is full: {error}")
+    if isinstance(error, docker.errors.APIError):
+        return BuilderError(f"Docker refused: {error.explanation}", "mend that, and run the command again.")
+    if isinstance(error, docker.errors.DockerException | requests.RequestException):
+        return MachineError(
+            f"the Docker daemon stopped answering: {error}", "check that it runs and has disk space, and try again."
+        )
+    return InputError(
+        f"cannot use a file: {error}.", "check the path and its permissions. TORCHKILN_CACHE moves the downloads."
+    )

@@ -1,0 +1,31 @@
+"""`torchkiln build`."""
+
+from typing import Annotated
+
+import typer
+
+from torchkiln.cli.options import AllCells, Cells, Flavor, Json, Locked, Mirror, builder_of, chosen_cells, print_json
+from torchkiln.matrix.model import BASE_FLAVOR
+
+
+def build(
+    context: typer.Context,
+    cells: Cells = None,
+    everything: AllCells = False,
+    flavor: Flavor = BASE_FLAVOR,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Build every layer again.")] = False,
+    locked: Locked = False,
+    mirror: Mirror = None,
+    as_json: Json = False,
+) -> None:
+    """Download what is missing, and build images with no network."""
+    builder = builder_of(context, mirror, locked=locked, no_cache=no_cache)
+    recipes = [builder.recipe(cell, flavor) for cell in chosen_cells(builder.project, cells, everything)]
+    report = []
+    for recipe in recipes:
+        built = builder.build(recipe)
+        report.append({"cell": built.cell, "tag": built.tag, "image_id": built.image_id})
+        if not as_json:
+            print(built.tag, built.image_id, flush=True)
+    if as_json:
+        print_json(report)

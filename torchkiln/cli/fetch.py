@@ -1,0 +1,35 @@
+"""`torchkiln fetch`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torchkiln.cli.options import AllCells, Cells, Flavor, Json, Locked, Mirror, builder_of, chosen_cells, print_json
+from torchkiln.image.context import lay_out
+from torchkiln.matrix.model import BASE_FLAVOR
+
+
+def fetch(
+    context: typer.Context,
+    cells: Cells = None,
+    everything: AllCells = False,
+    flavor: Flavor = BASE_FLAVOR,
+    contexts: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also lay out contexts and a script for plain `docker build`.")
+    ] = None,
+    locked: Locked = False,
+    mirror: Mirror = None,
+    as_json: Json = False,
+) -> None:
+    """Download all that an image is made of, so that building it needs no network."""
+    builder = builder_of(context, mirror, locked=locked)
+    report = []
+    for cell in chosen_cells(builder.project, cells, everything):
+        recipe = builder.fetch(builder.recipe(cell, flavor))
+        script = contexts and lay_out(recipe.last, recipe.tag, builder.store, contexts / f"{cell.name}-{flavor}")
+        report.append({"cell": cell.name, "store": str(builder.store.root), "script": script and str(script)})
+        if not as_json:
+            print(f"{recipe.tag}: all files are in {builder.store.root}" + (f"; to build: {script}" if script else ""))
+    if as_json:
+        print_json(report)

@@ -1,0 +1,71 @@
+"""What several commands share."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from torchkiln.clients.store import Store
+from torchkiln.errors import InputError
+from torchkiln.image.builder import Builder
+from torchkiln.matrix.model import Cell
+from torchkiln.matrix.project import Project
+
+Cells = Annotated[
+    list[str] | None, typer.Argument(metavar="[CELL]...", help="The matrix's default cell if none is named.")
+]
+AllCells = Annotated[bool, typer.Option("--all", help="Every cell of the matrix.")]
+Flavor = Annotated[str, typer.Option("--flavor", "--flavour", help="Which flavour of the image.")]
+Mirror = Annotated[
+    list[str] | None,
+    typer.Option(envvar="TORCHKILN_MIRROR", help="A mirror profile to download from. Several are tried in order."),
+]
+Locked = Annotated[bool, typer.Option("--locked", help="Refuse a missing lock or an unavailable system package.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+
+
+def choose_matrix(
+    context: typer.Context,
+    matrix: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="TORCHKILN_MATRIX",
+            help="The matrix. By default images/matrix.toml in or above this folder, or else torchkiln's own.",
+        ),
+    ] = None,
+) -> None:
+    context.obj = matrix
+
+
+def project_of(context: typer.Context) -> Project:
+    return Project.load(context.obj) if context.obj else Project.find()
+
+
+def builder_of(
+    context: typer.Context, mirrors: list[str] | None, *, locked: bool = False, no_cache: bool = False
+) -> Builder:
+    project = project_of(context)
+    return Builder(project, project.mirrors(mirrors or ()), Store(), locked=locked, no_cache=no_cache)
+
+
+def chosen_cells(project: Project, names: list[str] | None, everything: bool = False) -> list[Cell]:
+    if everything and names:
+        raise InputError("--all was given together with cells.", "give one or the other.")
+    if everything:
+        return list(project.matrix.cells)
+    return [project.matrix.cell(name) for name in dict.fromkeys(names or ())] or [project.matrix.cell()]
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, width=200).print(table)

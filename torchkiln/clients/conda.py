@@ -1,0 +1,56 @@
+"""conda-forge, through py-rattler."""
+
+import asyncio
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import rattler
+from rattler import package_streaming
+
+from torchkiln.clients.process import ClientFailure
+from torchkiln.clients.store import Store
+from torchkiln.errors import raise_if_disk_full
+from torchkiln.matrix.model import Platform
+
+SUBDIRS: dict[Platform, rattler.platform.SubdirLiteral] = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
+# The oldest that a supported base has, so one Python serves them all.
+_GLIBC = "2.28"
+
+
+def _channel(address: str | None) -> rattler.Channel:
+    return rattler.Channel(address or "conda-forge")
+
+
+def solve(specs: Sequence[str], platform: Platform, address: str | None, store: Store) -> list[rattler.RepoDataRecord]:
+    machine = [
+        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
+        for name, version in (("__glibc", _GLIBC), ("__unix", "0"), ("__linux", "4.18"))
+    ]
+    gateway = rattler.Gateway(cache_dir=store.folder("conda"), client=rattler.Client.default_client())
+    platforms: list[rattler.platform.SubdirLiteral] = [SUBDIRS[platform], "noarch"]
+    try:
+        return asyncio.run(rattler.solve([_channel(address)], specs, gateway, platforms, virtual_packages=machine))
+    except Exception as error:  # its exceptions share no base class
+        raise ClientFailure(str(error)) from None
+
+
+def install(records: list[rattler.RepoDataRecord], prefix: Path, store: Store) -> None:
+    asyncio.run(rattler.install(records, prefix, cache_dir=store.folder("conda") / "pkgs", show_progress=False))
+
+
+def download(path: str, address: str | None, to: Path) -> None:
+    url = f"{(address or _channel(None).base_url).rstrip('/')}/{path}"
+    try:
+        asyncio.run(package_streaming.download_to_path(rattler.Client.default_client(), url, to))
+    except Exception as error:
+        raise_if_disk_full(str(error), f"writing {to}")
+        raise ClientFailure(str(error)) from None
+
+
+def extract(package: Path, to: Path) -> None:
+    if package.name.endswith(".tar.bz2"):
+        with tarfile.open(package) as archive:
+            archive.extractall(to, filter="data")
+    else:
+        package_streaming.extract(package, to)

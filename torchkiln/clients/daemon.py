@@ -1,0 +1,106 @@
+"""The Docker daemon, through its SDK."""
+
+import functools
+import io
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import docker
+import requests
+
+from torchkiln import progress
+from torchkiln.errors import BuilderError, MachineError
+
+# Committing a layer of gigabytes is silent for minutes on a slow disk.
+_TIMEOUT_SECONDS = 3600
+
+
+class _Client(docker.APIClient):
+    def _set_auth_headers(self, headers: dict[str, str]) -> None:
+        """A build pulls nothing, so it gets no credentials; the SDK would run every credential helper for it."""
+
+
+@functools.cache
+def connect() -> docker.APIClient:
+    try:
+        client = _Client(version="auto", timeout=20, **_address())
+    except (docker.errors.DockerException, requests.RequestException) as error:
+        if "Permission" in str(error):
+            raise MachineError(
+                "this user may not talk to the Docker daemon.",
+                "run `sudo usermod -aG docker $USER` and log in again, or use rootless Docker.",
+            ) from None
+        raise MachineError(
+            f"no Docker daemon answers at {_address().get('base_url', 'the default socket')}.",
+            "start it (`sudo systemctl start docker`), or point DOCKER_HOST at one that runs.",
+        ) from None
+    client.timeout = _TIMEOUT_SECONDS
+    return client
+
+
+def _address() -> dict[str, Any]:
+    """DOCKER_HOST, or else the context that the `docker` command uses."""
+    settings: dict[str, Any] = docker.utils.kwargs_from_env()
+    if not settings and (context := docker.ContextAPI.get_current_context()) and context.name != "default":
+        return {"base_url": context.Host, "tls": context.TLSConfig}
+    return settings
+
+
+def inspect(image: str) -> dict[str, Any] | None:
+    try:
+        details: dict[str, Any] = connect().inspect_image(image)
+    except docker.errors.NotFound:
+        return None
+    return details
+
+
+def require(image: str) -> dict[str, Any]:
+    """Someone else's image, pulled if it is not here."""
+    if details := inspect(image):
+        return details
+    try:
+        with progress.task(f"pull {image}"):
+            connect().pull(image)
+        return dict(connect().inspect_image(image))
+    except docker.errors.APIError as error:
+        raise BuilderError(
+            f"cannot pull {image}: {error.explanation}", "check its name and `docker login`, or `docker load` it."
+        ) from None
+
+
+@contextmanager
+def container(image: str, command: list[str] | None = None, **options: Any) -> Iterator[str]:
+    """A created container that is removed afterwards."""
+    client = connect()
+    created: str = client.create_container(image, command or ["true"], use_config_proxy=False, **options)["Id"]
+    try:
+        yield created
+    finally:
+        client.remove_container(created, force=True)
+
+
+def run(image: str, command: list[str], *, host: dict[str, Any], **options: Any) -> tuple[int, str]:
+    """The exit status and output of `command`."""
+    client = connect()
+    with container(image, command, host_config=client.create_host_config(**host), **options) as created:
+        client.start(created)
+        status: int = client.wait(created)["StatusCode"]
+        return status, client.logs(created).decode(errors="replace")
+
+
+def read_files(image: str, *paths: str) -> dict[str, bytes]:
+    """The regular files at or under `paths`, by absolute path. Nothing is run."""
+    found = {}
+    with container(image) as created:
+        for path in paths:
+            try:
+                chunks, _ = connect().get_archive(created, path)
+            except docker.errors.NotFound:
+                continue
+            with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
+                for member in archive:
+                    if member.isfile() and (file := archive.extractfile(member)):
+                        found[f"{path.rpartition('/')[0]}/{member.name}"] = file.read()
+    return found

@@ -1,0 +1,51 @@
+"""Where wheels are looked for."""
+
+import functools
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from torchkiln.matrix.mirrors import PYTORCH_INDEX, Mirrors, expand
+from torchkiln.matrix.model import Cell
+
+
+@dataclass(frozen=True)
+class ExtraSources:
+    """A team's own places, from its matrix or a requirements file."""
+
+    indexes: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Indexes:
+    """One mirror's view."""
+
+    main: str | None
+    extra: ExtraSources
+    torch: str | None = None
+    """Only for cells whose torch is not the public index's."""
+    torch_flat: bool = False
+
+    def __str__(self) -> str:
+        return " and ".join(filter(None, (self.main or "the default index", self.torch)))
+
+
+def indexes_for(mirrors: Mirrors, extra: ExtraSources, cell: Cell | None = None) -> list[Indexes]:
+    extra = ExtraSources(tuple(map(expand, extra.indexes)), tuple(map(expand, extra.find_links)))
+    found = []
+    for profile in mirrors.profiles:
+        torch = None
+        if cell and cell.index == "pytorch":
+            torch = expand(profile.torch or PYTORCH_INDEX).replace("{cuda}", cell.cuda_tag)
+        found.append(Indexes(profile.pip and expand(profile.pip), extra, torch, profile.torch_flat))
+    return list(dict.fromkeys(found))
+
+
+@functools.cache
+def configured_index() -> str | None:
+    """The index that this machine's pip is set to. uv does not read pip's configuration."""
+    listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    settings = dict(line.split("=", 1) for line in listing.splitlines() if "=" in line)
+    keys = (f"{section}.index-url" for section in (":env:", "download", "install", "global"))
+    return next((settings[key].strip("'") for key in keys if key in settings), None)

@@ -1,0 +1,44 @@
+"""Running a client program."""
+
+import os
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from torchkiln.errors import raise_if_disk_full, redact
+
+
+class ClientFailure(Exception):
+    """A client gave up. The caller knows what that means, and whether another mirror may do better."""
+
+    def __init__(self, output: str) -> None:
+        self.output = redact(output.strip())
+        super().__init__(self.output)
+
+    def tail(self, lines: int = 6) -> str:
+        return "\n".join([line for line in self.output.splitlines() if line.strip()][-lines:])
+
+
+def run(
+    command: Sequence[str | Path],
+    *,
+    cwd: Path,
+    env: Mapping[str, str] | None = None,
+    on_line: Callable[[str], bool] = lambda line: False,
+) -> str:
+    """The program's output, less the lines that `on_line` claims."""
+    with subprocess.Popen(
+        command,
+        cwd=cwd,
+        env={**os.environ, "LC_ALL": "C.UTF-8", "NO_COLOR": "1", **(env or {})},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    ) as process:
+        output = "".join(line for line in process.stdout or () if not on_line(line))
+    if process.returncode:
+        raise_if_disk_full(output, f"writing to {cwd}")
+        raise ClientFailure(output)
+    return output

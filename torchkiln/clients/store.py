@@ -1,0 +1,46 @@
+"""Every download, addressed by its hash. Cells share it, and a file in it needs no network again."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torchkiln import digests
+from torchkiln.matrix.project import cache_folder
+
+
+class Store:
+    def __init__(self, root: Path | None = None) -> None:
+        self.root = root or cache_folder()
+        self.files = self.root / "sha256"
+
+    def path(self, sha256: str) -> Path:
+        return self.files / sha256
+
+    def has(self, sha256: str) -> bool:
+        return self.path(sha256).is_file()
+
+    def add(self, file: Path, expected: str | None = None) -> str:
+        """Move `file` in and return its hash. A file that is not the `expected` one is deleted instead."""
+        sha256 = digests.of_file(file)
+        if expected in (None, sha256):
+            self.files.mkdir(parents=True, exist_ok=True)
+            with file.open("rb") as written:
+                os.fsync(written.fileno())
+            shutil.move(file, self.path(sha256))
+        else:
+            file.unlink()
+        return sha256
+
+    def folder(self, name: str) -> Path:
+        path = self.root / name
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A private folder on the store's own disk: /tmp is often too small, and a move from it is a copy."""
+        with tempfile.TemporaryDirectory(dir=self.folder("scratch"), ignore_cleanup_errors=True) as folder:
+            yield Path(folder)

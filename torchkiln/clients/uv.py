@@ -1,0 +1,80 @@
+"""uv, as the resolver of wheels for a Python and a platform other than the host's."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import uv
+
+from torchkiln.clients import process
+from torchkiln.clients.indexes import Indexes, configured_index
+from torchkiln.matrix.model import Platform
+
+_KNOWN_GLIBC_MINORS = (17, 28, *range(31, 41))
+
+
+@dataclass(frozen=True)
+class Target:
+    python: str
+    platform: Platform
+    glibc: str
+
+    @property
+    def glibc_minor(self) -> int:
+        return max(minor for minor in _KNOWN_GLIBC_MINORS if minor <= int(self.glibc.split(".")[1]))
+
+
+def run(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> str:
+    env = {"UV_PYTHON_DOWNLOADS": "never", "UV_SYSTEM_CERTS": "1"}
+    told_itself = {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & set(os.environ)
+    if main := indexes.main or (None if told_itself else configured_index()):
+        env["UV_DEFAULT_INDEX"] = main
+    if indexes.extra.indexes:
+        env["UV_INDEX"] = " ".join(indexes.extra.indexes)
+    if indexes.extra.find_links:
+        env["UV_FIND_LINKS"] = ",".join(indexes.extra.find_links)
+    return process.run([uv.find_uv_bin(), "--quiet", *arguments], cwd=folder, env=env)
+
+
+def _compile(
+    requirements: Sequence[str], target: Target, indexes: Indexes, folder: Path, output: str, *options: str
+) -> str:
+    project = f'[project]\nname = "the-image"\nversion = "0"\ndependencies = {json.dumps(list(requirements))}\n'
+    if indexes.torch:
+        # Only these two: PyTorch's index also holds old copies of other packages.
+        project += '[tool.uv.sources]\ntorch = { index = "torch" }\ntorchvision = { index = "torch" }\n'
+        project += f'[[tool.uv.index]]\nname = "torch"\nurl = {json.dumps(indexes.torch)}\nexplicit = true\n'
+        project += 'format = "flat"\n' if indexes.torch_flat else ""
+    (folder / "pyproject.toml").write_text(project)
+    for_target = [f"--python-version={target.python}", "--only-binary=:all:"]
+    for_target.append(f"--python-platform={target.platform}-manylinux_2_{target.glibc_minor}")
+    run(["pip", "compile", "pyproject.toml", "--no-header", *for_target, *options, "-o", output], indexes, folder)
+    return (folder / output).read_text()
+
+
+def resolve(
+    requirements: Sequence[str],
+    constraints: Sequence[str],
+    preferred: Sequence[str],
+    target: Target,
+    indexes: Indexes,
+    folder: Path,
+) -> list[str]:
+    """`name==version` for all that `requirements` need, keeping the `preferred` pins where they still fit."""
+    (folder / "constraints.txt").write_text("\n".join(constraints))
+    (folder / "pins.txt").write_text("\n".join(preferred))
+    pins = _compile(requirements, target, indexes, folder, "pins.txt", "--no-annotate", "-c", "constraints.txt")
+    return re.findall(r"^[\w.-]+==\S+", pins, re.MULTILINE)
+
+
+def list_wheels(pins: Sequence[str], target: Target, indexes: Indexes, folder: Path) -> list[dict[str, Any]]:
+    """The `packages` of a pylock.toml: the files that the index has for each pin."""
+    packages: list[dict[str, Any]] = tomllib.loads(
+        _compile(pins, target, indexes, folder, "pylock.toml", "--no-deps")
+    ).get("packages", [])
+    return packages

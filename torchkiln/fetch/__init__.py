@@ -1,0 +1,1 @@
+"""Lock files → the download store."""

@@ -1,0 +1,36 @@
+"""Reading what people wrote, and writing without ever leaving half a file."""
+
+import os
+import threading
+from pathlib import Path
+
+import charset_normalizer
+
+from torchkiln.errors import InputError
+
+LARGEST_TEXT_BYTES = 4 * 2**20
+
+
+def read_text(path: Path) -> str:
+    """The file's text with plain line ends, in whatever encoding an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_TEXT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.", "check the path and its permissions.") from None
+    if len(data) > LARGEST_TEXT_BYTES:
+        raise InputError(f"{path} is larger than the limit of 4 MiB.", "check that it is the file you meant.")
+    match = charset_normalizer.from_bytes(data, threshold=1.0, preemptive_behaviour=False).best()
+    if match is None:
+        raise InputError(f"{path} is not text.", "save it as UTF-8.")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    try:
+        partial.write_text(text, encoding="utf-8", newline="\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

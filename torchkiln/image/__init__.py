@@ -1,0 +1,1 @@
+"""Dockerfiles and downloads → images, and images → a registry."""

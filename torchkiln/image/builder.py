@@ -1,0 +1,160 @@
+"""From locks to a tagged image."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from torchkiln import progress
+from torchkiln.clients import daemon
+from torchkiln.clients.indexes import ExtraSources
+from torchkiln.clients.store import Store
+from torchkiln.errors import InputError
+from torchkiln.fetch.fetcher import Fetcher, UnavailableDebError
+from torchkiln.fetch.space import require_space
+from torchkiln.image import runner
+from torchkiln.image.recipe import Recipe
+from torchkiln.image.seal import CREATED, seal
+from torchkiln.image.step import Step
+from torchkiln.lock import requests
+from torchkiln.lock.debs import base_identity, resolve_debs
+from torchkiln.lock.entries import Entry
+from torchkiln.lock.image_locks import collect, read_current
+from torchkiln.lock.locker import Locker
+from torchkiln.matrix.mirrors import Mirrors
+from torchkiln.matrix.model import BASE_FLAVOR, Cell, Platform
+from torchkiln.matrix.project import Project, host_platform
+from torchkiln.render.dockerfiles import LABEL
+
+INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL}.inputs", f"{LABEL}.off-lock"
+# Measured on the default cell: a download unpacks to about twice its size.
+_UNPACKED = 2.2
+# A stage holds its downloads twice and their files once, and a few stages run at a time.
+_STAGE, _STAGES_AT_ONCE = 2 + _UNPACKED, 3
+
+
+@dataclass(frozen=True)
+class Built:
+    cell: str
+    tag: str
+    image_id: str
+    off_lock: bool
+
+
+@dataclass
+class Builder:
+    project: Project
+    mirrors: Mirrors
+    store: Store
+    locked: bool = False
+    """Refuse a missing lock and an unavailable package, where a first run would go on."""
+    no_cache: bool = False
+
+    def recipe(self, cell: Cell, flavor: str = BASE_FLAVOR, platform: Platform | None = None) -> Recipe:
+        obtain = read_current if self.locked else Locker(self.mirrors, self.store).fill_in
+        return Recipe(self.project, collect(self.project, cell, flavor, platform or host_platform(), obtain))
+
+    def fetcher(self, recipe: Recipe) -> Fetcher:
+        image = self.project.matrix.image
+        return Fetcher(self.store, self.mirrors, recipe.locks.cell, image.base, ExtraSources(image.indexes))
+
+    def fetch(self, recipe: Recipe) -> Recipe:
+        """Download all that the image is made of. The result is off its lock if it had to be."""
+        try:
+            self.fetcher(recipe).fetch(_downloads(recipe.last.in_order()))
+        except UnavailableDebError as error:
+            return self.fetch(self._off_lock(recipe, error))
+        return recipe
+
+    def current(self, recipe: Recipe) -> Built | None:
+        """The image, if it was built from these very inputs."""
+        image = daemon.inspect(recipe.tag)
+        labels = (image and image["Config"].get("Labels")) or {}
+        if not image or labels.get(INPUTS_LABEL) != recipe.last.digest:
+            return None
+        return Built(recipe.locks.cell.name, recipe.tag, image["Id"], labels.get(OFF_LOCK_LABEL) == "true")
+
+    def ensure(self, recipe: Recipe) -> Built:
+        """Build only if needed. Unlike `build`, this does not try to bring an off-lock image back."""
+        return self.current(recipe) or self.build(recipe)
+
+    def build(self, recipe: Recipe) -> Built:
+        found = self.current(recipe)
+        if found and not found.off_lock and not self.no_cache:
+            return found
+        with self._one_build_at_a_time():
+            self._check_base(recipe)
+            try:
+                self._make(recipe, recipe)
+            except UnavailableDebError as error:
+                self._make(self._off_lock(recipe, error), recipe)
+        built = self.current(recipe)
+        assert built
+        return built
+
+    def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
+        steps = recipe.last.in_order(skip=lambda step: not self.no_cache and bool(daemon.inspect(step.tag)))
+        fetcher = self.fetcher(recipe)
+        self._check_space(steps, sum(entry.size for entry in fetcher.missing(_downloads(steps))), recipe.tag)
+        fetcher.fetch(_downloads(steps))
+        runner.run_steps(steps, self.store)
+        previous = daemon.inspect(recipe.tag)
+        labels = {
+            "org.opencontainers.image.created": CREATED,
+            f"{LABEL}.lock": recipe.locks.digest,
+            INPUTS_LABEL: asked_for.last.digest,
+            OFF_LOCK_LABEL: str(recipe.off_lock).lower(),
+        }
+        layers = [step.name for step in recipe.last.in_order() if "STAGE" in step.images]
+        seal(recipe.last.tag, recipe.tag, layers, labels)
+        runner.remove(recipe.last.tag)
+        if previous and not daemon.connect().inspect_image(previous["Id"])["RepoTags"]:
+            runner.remove(previous["Id"])
+
+    def _off_lock(self, recipe: Recipe, error: UnavailableDebError) -> Recipe:
+        if self.locked or recipe.off_lock:
+            raise error
+        progress.warn(
+            f"{error.cause}\nTaking the current system packages instead, and labelling the image as off its lock.\n"
+            f"To get back on a lock: {error.fix}"
+        )
+        locks, project = recipe.locks, self.project
+        system = whole = resolve_debs(requests.system(project, BASE_FLAVOR, locks.platform), self.mirrors, self.store)
+        if locks.flavor != BASE_FLAVOR:
+            request = requests.system(project, locks.flavor, locks.platform, system)
+            whole = resolve_debs(request, self.mirrors, self.store)
+        locks = dataclasses.replace(locks, system=system, flavor_system=whole)
+        return dataclasses.replace(recipe, locks=locks, off_lock=True)
+
+    def _check_base(self, recipe: Recipe) -> None:
+        base = self.project.matrix.image.base
+        if base and base_identity(daemon.require(base)) != recipe.locks.system.facts["base"]:
+            raise InputError(
+                f"the local {base} is not the image that the lock was made for.",
+                "name the base by digest, or lock for this one with `torchkiln lock --upgrade-package tini`.",
+            )
+
+    def _check_space(self, steps: Sequence[Step], to_download: int, tag: str) -> None:
+        sizes = sorted((sum(entry.size for entry in step.downloads) for step in steps), reverse=True)
+        needs = {self.store.folder("."): to_download}
+        # A daemon on another machine, or in a VM, has a disk that cannot be seen from here.
+        docker_root = Path(daemon.connect().info()["DockerRootDir"])
+        if daemon.connect().base_url.startswith("http+docker://localhost") and docker_root.is_dir():
+            needs[docker_root] = int(_UNPACKED * sum(sizes) + _STAGE * sum(sizes[:_STAGES_AT_ONCE]))
+        require_space(needs, f"building {tag}")
+
+    def _one_build_at_a_time(self) -> FileLock:
+        """Builds share stage images, and each removes those that it has used."""
+        lock = FileLock(self.store.folder(".") / "build.lock")
+        try:
+            with lock.acquire(timeout=0):
+                return lock
+        except Timeout:
+            progress.note("waiting for another torchkiln build to end ...")
+            return lock
+
+
+def _downloads(steps: Sequence[Step]) -> list[Entry]:
+    return [entry for step in steps for entry in step.downloads]

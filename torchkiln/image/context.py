@@ -1,0 +1,87 @@
+"""A step's context: streamed to the daemon, or laid out for plain `docker build`."""
+
+import shlex
+import shutil
+import tarfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torchkiln import digests
+from torchkiln.clients.store import Store
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.image.step import EPOCH, Derived, Step
+from torchkiln.lock.entries import Entry
+
+_CHUNK_BYTES = 2**20
+
+
+def verified(store: Store, entry: Entry) -> Path:
+    """A download that is about to be used. It was right when it came, but disks and people change files."""
+    path = store.path(entry.sha256)
+    if digests.of_file(path) != entry.sha256:
+        path.unlink()
+        raise BuilderError(
+            f"the stored copy of {entry.filename} does not have its locked hash; it was thrown away.",
+            "run the command again to download it afresh.",
+        )
+    return path
+
+
+def gather(step: Step, store: Store, scratch: Path) -> dict[str, bytes | Path]:
+    files: dict[str, bytes | Path] = {"Dockerfile": step.dockerfile.encode()}
+    for number, (name, file) in enumerate(step.files.items()):
+        if isinstance(file, Derived):
+            file.write(store, scratch / str(number))
+            files[name] = scratch / str(number)
+        else:
+            files[name] = file if isinstance(file, bytes) else verified(store, file)
+    return files
+
+
+def size_of(content: bytes | Path) -> int:
+    return len(content) if isinstance(content, bytes) else content.stat().st_size
+
+
+def stream(files: dict[str, bytes | Path], on_bytes: Callable[[int], None] = lambda sent: None) -> Iterator[bytes]:
+    """A tar archive, with no copy of it on the disk or in memory."""
+    sent = 0
+    for name, content in files.items():
+        header = tarfile.TarInfo(name)
+        header.size, header.mtime = size_of(content), EPOCH
+        yield header.tobuf()
+        for chunk in [content] if isinstance(content, bytes) else _chunks(content):
+            sent += len(chunk)
+            on_bytes(sent)
+            yield chunk
+        yield bytes(-header.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def lay_out(last: Step, tag: str, store: Store, to: Path) -> Path:
+    """Write one folder a step, and return the script that builds them in order."""
+    if to.exists() and any(to.iterdir()):
+        raise InputError(f"{to} is not empty.", "remove it, or name another folder.")
+    script = ["#!/bin/sh", "set -eux", 'cd "$(dirname "$0")"']
+    for number, step in enumerate(last.in_order(), 1):
+        folder = f"{number:02}-{step.name}"
+        with store.scratch() as scratch:
+            for name, content in gather(step, store, scratch).items():
+                target = to / folder / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, bytes):
+                    target.write_bytes(content)
+                else:
+                    shutil.copyfile(content, target)
+        arguments = [f"--build-arg={name}={value}" for name, value in step.arguments.items()]
+        name = tag if step is last else step.tag
+        script.append(shlex.join(["docker", "build", "--network=none", f"--tag={name}", *arguments, folder]))
+    # Children first, so that each removal frees its space.
+    script.append(shlex.join(["docker", "rmi", *(s.tag for s in reversed(last.in_order()[:-1]) if not s.keep)]))
+    (to / "build.sh").write_text("\n".join(script) + "\n")
+    (to / "build.sh").chmod(0o755)
+    return to / "build.sh"

@@ -1,0 +1,110 @@
+"""An image as a chain of steps. Each layer is prepared in a stage of its own, and then stacked."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torchkiln.image import derived
+from torchkiln.image.layers import LIBRARIES, Layer, by_filename, group_wheels
+from torchkiln.image.manifest import manifest
+from torchkiln.image.step import EPOCH, ContextFile, Step
+from torchkiln.lock.entries import Deb
+from torchkiln.lock.image_locks import ImageLocks
+from torchkiln.matrix.model import BASE_FLAVOR
+from torchkiln.matrix.project import Project
+from torchkiln.render.dockerfiles import dockerfiles
+
+
+@dataclass(frozen=True)
+class Recipe:
+    project: Project
+    locks: ImageLocks
+    own_layers: Sequence[Layer] = ()
+    """A team's requirements and code."""
+    off_lock: bool = False
+
+    @property
+    def tag(self) -> str:
+        return self.project.matrix.tag(self.locks.cell, self.locks.flavor)
+
+    @cached_property
+    def last(self) -> Step:
+        """The step that gives the finished image."""
+        image = self._python
+        groups = group_wheels(self.locks.wheels.entries, self.project.matrix.layers)
+        for layer, above in zip(groups, [*groups[1:], None], strict=True):
+            image = self._stack(layer, image, keep=above is None or above.name == LIBRARIES)
+        if self.locks.flavor != BASE_FLAVOR:
+            image = self._flavor(image)
+        for layer in self.own_layers:
+            image = self._stack(layer, image, keep=True)
+        return self._finish(image)
+
+    @cached_property
+    def _dockerfiles(self) -> dict[str, str]:
+        return dockerfiles(self.project, self.locks.cell)
+
+    def _scripts(self, folder: str, *names: str) -> dict[str, ContextFile]:
+        return {f"{folder}/{name}": (self.project.templates / "scripts" / name).read_bytes() for name in names}
+
+    def _debs(self, debs: Iterable[Deb]) -> dict[str, ContextFile]:
+        files = self._scripts("context", "install-debs.sh") | {"context/epoch": str(EPOCH).encode()}
+        return files | {f"context/debs/{deb.filename}": deb for deb in debs}
+
+    @cached_property
+    def _system(self) -> Step:
+        lock, base = self.locks.system, self.project.matrix.image.base
+        identity, files = lock.facts.get("base", ""), self._debs(lock.entries)
+        if base:
+            stage = Step("system-stage", self._dockerfiles["debs"], files, {"PARENT": base}, foreign_base=identity)
+        else:
+            seed_list = "".join(sorted(f"/context/debs/{deb.filename}\n" for deb in lock.entries if deb.seed))
+            files |= {"seed.tar": derived.seed(lock.entries), "context/seed.txt": seed_list.encode()}
+            stage = Step("system-stage", self._dockerfiles["bootstrap"], files)
+        return Step("system", self._dockerfiles["base"], images={"STAGE": stage}, keep=True)
+
+    @cached_property
+    def _python(self) -> Step:
+        files = self._scripts("context", "install-python.sh", "finish_python.py", "finishing.py")
+        files |= {f"context/packages/{package.filename}": package for package in self.locks.python.entries}
+        files["context/micromamba"] = derived.micromamba(self.locks.micromamba.entries)
+        files["context/epoch"] = str(EPOCH).encode()
+        stage = Step("python-stage", self._dockerfiles["python"], files, {"PARENT": self._system})
+        return Step("python", self._dockerfiles["stack"], images={"PARENT": self._system, "STAGE": stage}, keep=True)
+
+    @cached_property
+    def _tools(self) -> Step:
+        files = self._scripts("tools", "install_layer.py", "slimming.py", "finishing.py")
+        files["tools/uv"] = derived.uv(self.locks.uv.entries)
+        return Step("tools", self._dockerfiles["tools"], files, {"PARENT": self._python}, keep=True)
+
+    def _context(self, layer: Layer, **more: Any) -> dict[str, ContextFile]:
+        slim = [rule.model_dump() for rule in self.project.matrix.slim]
+        settings = {"name": layer.name, "editable": layer.editable, "slim": slim, **more}
+        return {
+            "context/epoch": str(EPOCH).encode(),
+            "context/layer.json": json.dumps(settings, sort_keys=True).encode(),
+            **{f"context/wheels/{name}": wheel for name, wheel in layer.wheels.items()},
+            **{f"context/files{path}": file for path, file in layer.files.items()},
+        }
+
+    def _stack(self, layer: Layer, parent: Step, *, keep: bool) -> Step:
+        stage = Step(f"{layer.name}-stage", self._dockerfiles["wheels"], self._context(layer), {"TOOLS": self._tools})
+        return Step(layer.name, self._dockerfiles["stack"], images={"PARENT": parent, "STAGE": stage}, keep=keep)
+
+    def _flavor(self, image: Step) -> Step:
+        """On top of the runtime flavour's layers, so that both share everything heavy."""
+        locks, name = self.locks, self.locks.flavor
+        if debs := locks.flavor_system.beyond(locks.system):
+            stage = Step(f"{name}-system-stage", self._dockerfiles["debs"], self._debs(debs), {"PARENT": self._system})
+            image = Step(f"{name}-system", self._dockerfiles["stack"], images={"PARENT": image, "STAGE": stage})
+        return self._stack(Layer(name, by_filename(locks.flavor_wheels.beyond(locks.wheels))), image, keep=True)
+
+    def _finish(self, image: Step) -> Step:
+        wheels = dict([derived.runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
+        described = manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
+        files = self._context(Layer("runtime", wheels, editable=True), manifest=described)
+        stage = Step("runtime-stage", self._dockerfiles["manifest"], files, {"PARENT": image, "TOOLS": self._tools})
+        return Step("runtime", self._dockerfiles[f"image-{self.locks.flavor}"], {}, {"PARENT": image, "STAGE": stage})

@@ -1,0 +1,1 @@
+"""Starting an image, here or on a platform."""

@@ -1,0 +1,26 @@
+"""The matrix's run settings as arguments of `docker run`."""
+
+import csv
+import io
+from pathlib import Path
+
+from torchkiln.matrix.run_settings import RunSettings
+
+WORKSPACE = "/workspace"
+
+
+def bind(source: Path | str, target: str, *, read_only: bool = False) -> str:
+    """Docker reads this value as a CSV row, so a path may hold commas, colons and quotes."""
+    row = io.StringIO()
+    fields = ["type=bind", f"source={source}", f"target={target}", *(["readonly"] if read_only else [])]
+    csv.writer(row, lineterminator="").writerow(fields)
+    return f"--mount={row.getvalue()}"
+
+
+def limits(settings: RunSettings) -> list[str]:
+    ulimits = [f"--ulimit={name}={value}" for name, value in settings.ulimits.items()]
+    return [f"--shm-size={settings.shm_bytes // 1024}k", *ulimits, f"--stop-timeout={settings.stop_timeout}"]
+
+
+def gpus(settings: RunSettings) -> list[str]:
+    return [f"--gpus={settings.gpus}"] if settings.gpus else []

@@ -1,0 +1,20 @@
+"""Asking one mirror after another."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from torchkiln import progress
+from torchkiln.clients.process import ClientFailure
+
+Place = TypeVar("Place")
+Answer = TypeVar("Answer")
+
+
+def first_answer(places: Sequence[Place], ask: Callable[[Place], Answer]) -> Answer:
+    """Raises the last mirror's failure when none answers."""
+    for place in places[:-1]:
+        try:
+            return ask(place)
+        except ClientFailure as failure:
+            progress.warn(f"{place or 'the default address'} failed; trying the next mirror: {failure.tail(1)}")
+    return ask(places[-1])

@@ -1,0 +1,1 @@
+"""What the user describes: cells, flavours, mirrors and run settings."""

@@ -1,0 +1,94 @@
+"""Mirror profiles: a lock says what, and a profile says where."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal
+
+from torchkiln.errors import InputError
+from torchkiln.matrix.table import Table, matching
+
+Url = Annotated[str, matching(r"((https?|file)://|\$\{)\S+", "an http, https or file address")]
+Service = Literal["pip", "apt", "apt_security", "ubuntu", "conda"]
+
+
+class Mirror(Table):
+    """A key that is left out means the client's own default, or the machine's configuration."""
+
+    pip: Url | None = None
+    apt: Url | None = None
+    apt_security: Url | None = None
+    ubuntu: Url | None = None
+    apt_snapshot: tuple[Url, ...] = ()
+    """Archives that keep old system packages; asked only for files that the others have dropped."""
+    conda: Url | None = None
+    """The conda-forge channel."""
+    torch: Url | None = None
+    """PyTorch's CUDA builds. `{cuda}` stands for `cu118` and the like."""
+    torch_flat: bool = False
+    """`torch` is one page of links, not an index."""
+    models: Url | None = None
+
+
+PYTORCH_INDEX = "https://download.pytorch.org/whl/{cuda}"
+DEFAULT = "default"
+BUILT_IN = {
+    DEFAULT: Mirror(),
+    "aliyun": Mirror(
+        pip="https://mirrors.aliyun.com/pypi/simple",
+        apt="https://mirrors.aliyun.com/debian",
+        apt_security="https://mirrors.aliyun.com/debian-security",
+        ubuntu="https://mirrors.aliyun.com/ubuntu",
+        conda="https://mirrors.tuna.tsinghua.edu.cn/anaconda/cloud/conda-forge",  # Aliyun has none confirmed
+        torch="https://mirrors.aliyun.com/pytorch-wheels/{cuda}/",
+        torch_flat=True,
+        models="https://hf-mirror.com",
+    ),
+    "tsinghua": Mirror(
+        pip="https://pypi.tuna.tsinghua.edu.cn/simple",
+        apt="https://mirrors.tuna.tsinghua.edu.cn/debian",
+        apt_security="https://mirrors.tuna.tsinghua.edu.cn/debian-security",
+        ubuntu="https://mirrors.tuna.tsinghua.edu.cn/ubuntu",
+        conda="https://mirrors.tuna.tsinghua.edu.cn/anaconda/cloud/conda-forge",
+        torch="https://mirrors.nju.edu.cn/pytorch/whl/{cuda}",  # Tsinghua has none
+        models="https://hf-mirror.com",
+    ),
+}
+
+
+class Mirrors:
+    """The profiles to try, in order."""
+
+    def __init__(self, profiles: Iterable[Mirror] = (BUILT_IN[DEFAULT],)) -> None:
+        self.profiles = tuple(profiles)
+
+    @classmethod
+    def named(cls, names: Iterable[str], known: Mapping[str, Mirror]) -> "Mirrors":
+        """Each of `names` may itself be a list with commas."""
+        wanted = [name.strip().lower() for text in names for name in text.split(",") if name.strip()] or [DEFAULT]
+        for name in wanted:
+            if name not in known:
+                raise InputError(
+                    f"there is no mirror profile {name!r}.",
+                    f"use one of {', '.join(known)}, or add [mirrors.NAME] to the matrix.",
+                )
+        return cls(known[name] for name in wanted)
+
+    def addresses(self, service: Service) -> list[str | None]:
+        """Where to ask for `service`; None is the client's default."""
+        found = (getattr(profile, service) for profile in self.profiles)
+        return list(dict.fromkeys(url and expand(url) for url in found))
+
+    def snapshots(self) -> list[str]:
+        return list(dict.fromkeys(expand(url) for profile in self.profiles for url in profile.apt_snapshot))
+
+
+def expand(url: str) -> str:
+    """Fill in `${NAME}`, so that credentials need not be committed."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise InputError(f"an address needs the variable {match[1]}, which is not set.", f"export {match[1]}.")
+        return os.environ[match[1]]
+
+    return re.sub(r"\$\{(\w+)\}", value, url)

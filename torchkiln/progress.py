@@ -1,0 +1,55 @@
+"""What the user sees while waiting: bars on a terminal, plain lines elsewhere, always on standard error."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from torchkiln.errors import redact
+
+_console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+_bars = Progress(
+    TextColumn("{task.description}", markup=False),
+    BarColumn(),
+    TaskProgressColumn(),
+    TimeElapsedColumn(),
+    console=_console,
+    transient=True,
+    redirect_stdout=False,
+)
+_guard = threading.Lock()
+
+
+def note(text: str) -> None:
+    _console.print(redact(text))
+
+
+def warn(text: str) -> None:
+    _console.print(redact(f"warning: {text}"), style="yellow")
+
+
+def size(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+@contextmanager
+def task(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show one piece of work. Yields a function that takes how much of `total` is done."""
+    started = time.monotonic()
+    with _guard:
+        bar = _bars.add_task(description, total=total or None)
+        if _console.is_terminal:
+            _bars.start()
+        else:
+            note(f"{description} ...")
+    try:
+        yield lambda done: _bars.update(bar, completed=done)
+    finally:
+        with _guard:
+            _bars.remove_task(bar)
+            if _console.is_terminal and not _bars.tasks:
+                _bars.stop()
+    note(f"{description}: done in {time.monotonic() - started:.0f} s")

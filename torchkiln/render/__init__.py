@@ -1,0 +1,1 @@
+"""Matrix → Dockerfiles and run settings."""
