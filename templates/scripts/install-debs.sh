@@ -59,7 +59,7 @@ chmod 1777 /workspace
 
 set --
 [ "$mode" = bootstrap ] || set -- -cnewer /context/started
-mkdir /out
+mkdir -p /out
 cd /
 # Each file with its parent folders, so that those keep their owners and modes.
 find . -xdev -mindepth 1 \( -path ./out -o -path ./context -o -path ./dev -o -path ./proc -o -path ./sys \
@@ -69,4 +69,4 @@ find . -xdev -mindepth 1 \( -path ./out -o -path ./context -o -path ./dev -o -pa
 tar --create --file /context/layer.tar --no-recursion --hard-dereference --verbatim-files-from --files-from /context/changed
 tar --extract --file /context/layer.tar --directory /out --preserve-permissions --numeric-owner
 find /out -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +
-rm -rf /context
+rm /context/layer.tar

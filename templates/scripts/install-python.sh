@@ -12,8 +12,6 @@ chmod 755 /context/micromamba
     for package in /context/packages/*; do echo "file://$package"; done
 } >/context/explicit.txt
 /context/micromamba create --yes --quiet --offline --no-rc --always-copy --no-pyc \
-    --root-prefix /context/mamba --prefix /opt/conda --file /context/explicit.txt
-mkdir -p /out/opt
-cp -a /opt/conda /out/opt/conda
-/opt/conda/bin/python -B /context/finish_python.py
-rm -rf /context /opt/conda
+    --root-prefix /context/mamba --prefix /out/opt/conda --relocate-prefix /opt/conda --file /context/explicit.txt
+/out/opt/conda/bin/python -B /context/finish_python.py
+rm -rf /context/mamba

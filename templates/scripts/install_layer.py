@@ -20,15 +20,18 @@ SLIMMED = Path("etc/torchkiln/slimmed")
 
 
 def install_wheels(wheels: list[Path]) -> None:
-    uv = Path("/tools/uv")
+    uv = CONTEXT / "uv"
     uv.chmod(0o755)
-    options = ["--quiet", "--no-config", "--no-cache", "--offline", "--no-index", "--no-deps", "--link-mode=hardlink"]
+    options = ["--quiet", "--no-config", "--offline", "--no-index", "--no-deps", "--link-mode=hardlink"]
+    # Beside its target, so that files are linked and not copied.
+    cache = OUT / ".uv"
     subprocess.run(
-        [uv, "pip", "install", *options, "--python", sys.executable, "--prefix", PREFIX, *wheels],
+        [uv, "pip", "install", *options, "--cache-dir", cache, "--python", sys.executable, "--prefix", PREFIX, *wheels],
         # Two wheels may hold one path: which is written last must not be a race.
         env={**os.environ, "UV_NO_INSTALLER_METADATA": "1", "UV_CONCURRENT_INSTALLS": "1"},
         check=True,
     )
+    shutil.rmtree(cache)
     for litter in PREFIX.glob(".lock"):
         litter.unlink()
 
@@ -51,7 +54,7 @@ def write_json(path: Path, value: object) -> None:
 
 def main() -> None:
     layer = json.loads((CONTEXT / "layer.json").read_text())
-    OUT.mkdir()
+    OUT.mkdir(exist_ok=True)
     wheels = sorted(CONTEXT.glob("wheels/*.whl"))
     if wheels:
         install_wheels(wheels)
@@ -65,7 +68,6 @@ def main() -> None:
     sources = (source for source in OUT.rglob("*.py") if "tests" not in source.parts and source.parent.name != "bin")
     compile_bytecode(sources, checked=layer["editable"])
     normalise()
-    shutil.rmtree(CONTEXT)
 
 
 if __name__ == "__main__":

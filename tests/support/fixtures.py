@@ -44,7 +44,7 @@ def tidy_images(daemon):
 
     before = set(tags())
     yield
-    shared = ("torchkiln-stage:system-", "torchkiln-stage:python-", "torchkiln-stage:tools-")
+    shared = ("torchkiln-stage:system-", "torchkiln-stage:python-")
     if made := [tag for tag in tags() if tag not in before and not tag.startswith(shared)]:
         docker("rmi", *made)
 

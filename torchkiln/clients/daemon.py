@@ -3,8 +3,9 @@
 import functools
 import io
 import tarfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import docker
@@ -13,19 +14,14 @@ import requests
 from torchkiln import progress
 from torchkiln.errors import BuilderError, MachineError
 
-# Committing a layer of gigabytes is silent for minutes on a slow disk.
+# Loading a layer of gigabytes is silent for minutes on a slow disk.
 _TIMEOUT_SECONDS = 3600
-
-
-class _Client(docker.APIClient):
-    def _set_auth_headers(self, headers: dict[str, str]) -> None:
-        """A build pulls nothing, so it gets no credentials; the SDK would run every credential helper for it."""
 
 
 @functools.cache
 def connect() -> docker.APIClient:
     try:
-        client = _Client(version="auto", timeout=20, **_address())
+        client = docker.APIClient(version="auto", timeout=20, **_address())
     except (docker.errors.DockerException, requests.RequestException) as error:
         if "Permission" in str(error):
             raise MachineError(
@@ -56,6 +52,18 @@ def inspect(image: str) -> dict[str, Any] | None:
     return details
 
 
+def remove(image: str) -> None:
+    """Remove an image, or only its tag, if it is there and nothing uses it."""
+    with suppress(docker.errors.APIError):
+        connect().remove_image(image)
+
+
+@functools.cache
+def knows_layers_by_hash() -> bool:
+    """The classic image store loads an archive that leaves out the layers it has. containerd's wants them all."""
+    return "snapshotter" not in str(connect().info().get("DriverStatus"))
+
+
 def require(image: str) -> dict[str, Any]:
     """Someone else's image, pulled if it is not here."""
     if details := inspect(image):
@@ -78,7 +86,25 @@ def container(image: str, command: list[str] | None = None, **options: Any) -> I
     try:
         yield created
     finally:
-        client.remove_container(created, force=True)
+        client.remove_container(created, force=True, v=True)
+
+
+@contextmanager
+def killed_when(cancelled: threading.Event, container: str) -> Iterator[None]:
+    """Lets one thread end the container that another is waiting for."""
+    finished = threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(0.2):
+            if cancelled.is_set():
+                with suppress(docker.errors.APIError):
+                    connect().kill(container)
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
 
 
 def run(image: str, command: list[str], *, host: dict[str, Any], **options: Any) -> tuple[int, str]:

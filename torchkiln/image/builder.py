@@ -15,8 +15,8 @@ from torchkiln.errors import InputError
 from torchkiln.fetch.fetcher import Fetcher, UnavailableDebError
 from torchkiln.fetch.space import require_space
 from torchkiln.image import runner
+from torchkiln.image.assembly import CREATED
 from torchkiln.image.recipe import Recipe
-from torchkiln.image.seal import CREATED, seal
 from torchkiln.image.step import Step
 from torchkiln.lock import requests
 from torchkiln.lock.debs import base_identity, resolve_debs
@@ -31,8 +31,6 @@ from torchkiln.render.dockerfiles import LABEL
 INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL}.inputs", f"{LABEL}.off-lock"
 # Measured on the default cell: a download unpacks to about twice its size.
 _UNPACKED = 2.2
-# A stage holds its downloads twice and their files once, and a few stages run at a time.
-_STAGE, _STAGES_AT_ONCE = 2 + _UNPACKED, 3
 
 
 @dataclass(frozen=True)
@@ -95,23 +93,17 @@ class Builder:
         return built
 
     def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
-        steps = recipe.last.in_order(skip=lambda step: not self.no_cache and bool(daemon.inspect(step.tag)))
+        steps = recipe.last.in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
         fetcher = self.fetcher(recipe)
         self._check_space(steps, sum(entry.size for entry in fetcher.missing(_downloads(steps))), recipe.tag)
         fetcher.fetch(_downloads(steps))
-        runner.run_steps(steps, self.store)
-        previous = daemon.inspect(recipe.tag)
         labels = {
             "org.opencontainers.image.created": CREATED,
             f"{LABEL}.lock": recipe.locks.digest,
             INPUTS_LABEL: asked_for.last.digest,
             OFF_LOCK_LABEL: str(recipe.off_lock).lower(),
         }
-        layers = [step.name for step in recipe.last.in_order() if "STAGE" in step.images]
-        seal(recipe.last.tag, recipe.tag, layers, labels)
-        runner.remove(recipe.last.tag)
-        if previous and not daemon.connect().inspect_image(previous["Id"])["RepoTags"]:
-            runner.remove(previous["Id"])
+        runner.run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
 
     def _off_lock(self, recipe: Recipe, error: UnavailableDebError) -> Recipe:
         if self.locked or recipe.off_lock:
@@ -138,11 +130,13 @@ class Builder:
 
     def _check_space(self, steps: Sequence[Step], to_download: int, tag: str) -> None:
         sizes = sorted((sum(entry.size for entry in step.downloads) for step in steps), reverse=True)
-        needs = {self.store.folder("."): to_download}
+        # A stage that runs holds its downloads and their files, and its layer waits on the host to be loaded.
+        in_flight = sum(sizes[: runner.WORKERS])
+        needs = {self.store.folder("."): to_download + int(_UNPACKED * in_flight)}
         # A daemon on another machine, or in a VM, has a disk that cannot be seen from here.
         docker_root = Path(daemon.connect().info()["DockerRootDir"])
         if daemon.connect().base_url.startswith("http+docker://localhost") and docker_root.is_dir():
-            needs[docker_root] = int(_UNPACKED * sum(sizes) + _STAGE * sum(sizes[:_STAGES_AT_ONCE]))
+            needs[docker_root] = int(_UNPACKED * sum(sizes) + (1 + _UNPACKED) * in_flight)
         require_space(needs, f"building {tag}")
 
     def _one_build_at_a_time(self) -> FileLock:
@@ -154,6 +148,10 @@ class Builder:
         except Timeout:
             progress.note("waiting for another torchkiln build to end ...")
             return lock
+
+
+def _is_loaded(step: Step) -> bool:
+    return "STAGE" in step.images and daemon.inspect(step.tag) is not None
 
 
 def _downloads(steps: Sequence[Step]) -> list[Entry]:

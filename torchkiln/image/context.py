@@ -3,13 +3,14 @@
 import shlex
 import shutil
 import tarfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 from torchkiln import digests
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError
-from torchkiln.image.step import EPOCH, Derived, Step
+from torchkiln.image.step import EPOCH, STAGES, Derived, Step
 from torchkiln.lock.entries import Entry
 
 _CHUNK_BYTES = 2**20
@@ -42,24 +43,25 @@ def size_of(content: bytes | Path) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
-def stream(files: dict[str, bytes | Path], on_bytes: Callable[[int], None] = lambda sent: None) -> Iterator[bytes]:
+def stream(files: Mapping[str, bytes | Path]) -> Iterator[bytes]:
     """A tar archive, with no copy of it on the disk or in memory."""
-    sent = 0
     for name, content in files.items():
         header = tarfile.TarInfo(name)
         header.size, header.mtime = size_of(content), EPOCH
-        yield header.tobuf()
-        for chunk in [content] if isinstance(content, bytes) else _chunks(content):
-            sent += len(chunk)
-            on_bytes(sent)
-            yield chunk
-        yield bytes(-header.size % tarfile.BLOCKSIZE)
+        chunks = [content] if isinstance(content, bytes) else _chunks(content)
+        # An empty chunk would end an HTTP body.
+        yield from filter(None, chain([header.tobuf()], chunks, [bytes(-header.size % tarfile.BLOCKSIZE)]))
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as file:
         yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _plain(image: str) -> str:
+    """Docker packs the same files into other bytes, so its stages must not pass for the builder's."""
+    return f"{image}-plain" if image.startswith(f"{STAGES}:") else image
 
 
 def lay_out(last: Step, tag: str, store: Store, to: Path) -> Path:
@@ -77,11 +79,11 @@ def lay_out(last: Step, tag: str, store: Store, to: Path) -> Path:
                     target.write_bytes(content)
                 else:
                     shutil.copyfile(content, target)
-        arguments = [f"--build-arg={name}={value}" for name, value in step.arguments.items()]
-        name = tag if step is last else step.tag
+        arguments = [f"--build-arg={name}={_plain(value)}" for name, value in step.arguments.items()]
+        name = tag if step is last else _plain(step.tag)
         script.append(shlex.join(["docker", "build", "--network=none", f"--tag={name}", *arguments, folder]))
     # Children first, so that each removal frees its space.
-    script.append(shlex.join(["docker", "rmi", *(s.tag for s in reversed(last.in_order()[:-1]) if not s.keep)]))
+    script.append(shlex.join(["docker", "rmi", *(_plain(step.tag) for step in reversed(last.in_order()[:-1]))]))
     (to / "build.sh").write_text("\n".join(script) + "\n")
     (to / "build.sh").chmod(0o755)
     return to / "build.sh"

@@ -6,7 +6,7 @@ import tarfile
 import tempfile
 import zipfile
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from debian.debfile import DebFile
 from flit_core.wheel import WheelBuilder
@@ -25,24 +25,25 @@ def seed(debs: Iterable[Deb]) -> Derived:
     sources = tuple(sorted((deb for deb in debs if deb.seed), key=lambda deb: deb.name))
 
     def merged(name: str) -> str:
-        name = name.removeprefix("./")
+        name = PurePosixPath(name).as_posix()
         return f"usr/{name}" if name.split("/")[0] in _MERGED_INTO_USR else name
 
     def write(store: Store, to: Path) -> None:
         with tarfile.open(to, "w") as archive:
-            links = set()
+            written = {"."}
             for deb in sources:
                 with DebFile(verified(store, deb)) as package:
                     files = package.data.tgz()
                     for member in files:
-                        if member.issym() and member.name.removeprefix("./") in _MERGED_INTO_USR:
+                        is_merging_link = member.issym() and member.name.removeprefix("./") in _MERGED_INTO_USR
+                        if is_merging_link or merged(member.name) in written:
                             continue
                         content = files.extractfile(member) if member.isfile() else None
                         member.name = merged(member.name)
                         member.linkname = merged(member.linkname) if member.islnk() else member.linkname
-                        links |= {name for name in _MERGED_INTO_USR if member.name == f"usr/{name}"}
+                        written.add(merged(member.name))
                         archive.addfile(member, content)
-            for name in sorted(links):
+            for name in (name for name in _MERGED_INTO_USR if f"usr/{name}" in written):
                 link = tarfile.TarInfo(name)
                 link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
                 archive.addfile(link)

@@ -10,7 +10,6 @@ import requests
 from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.errors import BuilderError, InputError, raise_if_disk_full
-from torchkiln.image import runner
 from torchkiln.image.builder import Built
 
 _PAUSES_SECONDS = (1, 4, 15)
@@ -65,7 +64,7 @@ def upload(image: str, repository: str, tag: str) -> str:
                 time.sleep(pause)
         return _upload_once(repository, tag)
     finally:
-        runner.remove(reference)
+        daemon.remove(reference)
 
 
 class _BrokenUploadError(BuilderError):
@@ -106,7 +105,7 @@ def _refusal(reference: str, detail: str) -> BuilderError:
         r"unauthorized|denied|no basic auth|authentication required|\b40[13] [A-Z]": (
             f"run `docker login {host}` as a user who may write to this namespace."
         ),
-        r"HTTP response to HTTPS|x509": f"give the daemon the certificate of {host}, or list it in insecure-registries.",
+        r"HTTP response to HTTPS|x509": f"give Docker the certificate of {host}, or list it in insecure-registries.",
         r"name unknown|not found|unsupported|\b405 [A-Z]|quota": "check that the namespace exists and takes uploads.",
     }
     for pattern, fix in final.items():

@@ -46,11 +46,12 @@ class Recipe:
     def _dockerfiles(self) -> dict[str, str]:
         return dockerfiles(self.project, self.locks.cell)
 
-    def _scripts(self, folder: str, *names: str) -> dict[str, ContextFile]:
-        return {f"{folder}/{name}": (self.project.templates / "scripts" / name).read_bytes() for name in names}
+    def _scripts(self, *names: str) -> dict[str, ContextFile]:
+        scripts = {f"context/{name}": (self.project.templates / "scripts" / name).read_bytes() for name in names}
+        return {**scripts, "context/epoch": str(EPOCH).encode()}
 
     def _debs(self, debs: Iterable[Deb]) -> dict[str, ContextFile]:
-        files = self._scripts("context", "install-debs.sh") | {"context/epoch": str(EPOCH).encode()}
+        files = self._scripts("install-debs.sh")
         return files | {f"context/debs/{deb.filename}": deb for deb in debs}
 
     @cached_property
@@ -67,31 +68,24 @@ class Recipe:
 
     @cached_property
     def _python(self) -> Step:
-        files = self._scripts("context", "install-python.sh", "finish_python.py", "finishing.py")
+        files = self._scripts("install-python.sh", "finish_python.py", "finishing.py")
         files |= {f"context/packages/{package.filename}": package for package in self.locks.python.entries}
         files["context/micromamba"] = derived.micromamba(self.locks.micromamba.entries)
-        files["context/epoch"] = str(EPOCH).encode()
         stage = Step("python-stage", self._dockerfiles["python"], files, {"PARENT": self._system})
         return Step("python", self._dockerfiles["stack"], images={"PARENT": self._system, "STAGE": stage}, keep=True)
-
-    @cached_property
-    def _tools(self) -> Step:
-        files = self._scripts("tools", "install_layer.py", "slimming.py", "finishing.py")
-        files["tools/uv"] = derived.uv(self.locks.uv.entries)
-        return Step("tools", self._dockerfiles["tools"], files, {"PARENT": self._python}, keep=True)
 
     def _context(self, layer: Layer, **more: Any) -> dict[str, ContextFile]:
         slim = [rule.model_dump() for rule in self.project.matrix.slim]
         settings = {"name": layer.name, "editable": layer.editable, "slim": slim, **more}
-        return {
-            "context/epoch": str(EPOCH).encode(),
+        return self._scripts("install_layer.py", "slimming.py", "finishing.py") | {
+            "context/uv": derived.uv(self.locks.uv.entries),
             "context/layer.json": json.dumps(settings, sort_keys=True).encode(),
             **{f"context/wheels/{name}": wheel for name, wheel in layer.wheels.items()},
             **{f"context/files{path}": file for path, file in layer.files.items()},
         }
 
     def _stack(self, layer: Layer, parent: Step, *, keep: bool) -> Step:
-        stage = Step(f"{layer.name}-stage", self._dockerfiles["wheels"], self._context(layer), {"TOOLS": self._tools})
+        stage = Step(f"{layer.name}-stage", self._dockerfiles["wheels"], self._context(layer), {"PARENT": self._python})
         return Step(layer.name, self._dockerfiles["stack"], images={"PARENT": parent, "STAGE": stage}, keep=keep)
 
     def _flavor(self, image: Step) -> Step:
@@ -106,5 +100,5 @@ class Recipe:
         wheels = dict([derived.runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
         described = manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
         files = self._context(Layer("runtime", wheels, editable=True), manifest=described)
-        stage = Step("runtime-stage", self._dockerfiles["manifest"], files, {"PARENT": image, "TOOLS": self._tools})
+        stage = Step("runtime-stage", self._dockerfiles["wheels"], files, {"PARENT": image})
         return Step("runtime", self._dockerfiles[f"image-{self.locks.flavor}"], {}, {"PARENT": image, "STAGE": stage})

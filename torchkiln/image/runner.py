@@ -1,100 +1,88 @@
-"""Running steps on the daemon, side by side where they do not need each other."""
+"""Carrying out steps, side by side where they do not need each other."""
 
-import contextlib
 import os
-import re
 import threading
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
 
-import docker
-
-from torchkiln import progress
+from torchkiln import digests, progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
-from torchkiln.errors import BuilderError, raise_if_disk_full
-from torchkiln.image import context
+from torchkiln.image import context, instructions
+from torchkiln.image.assembly import Assembly
+from torchkiln.image.stage import LayerFile, run_stage
 from torchkiln.image.step import Step
+from torchkiln.matrix.model import Platform
 
-# A step is mostly the daemon copying and hashing; past a few at once, the disk is the limit.
-_WORKERS = min(4, (os.cpu_count() or 1) + 1)
-
-
-def remove(image: str) -> None:
-    """Remove an image, or only its tag, unless something still uses it."""
-    with contextlib.suppress(docker.errors.APIError):
-        daemon.connect().remove_image(image)
+# A step is mostly unpacking and hashing; past a few at once, the disk is the limit.
+WORKERS = min(4, (os.cpu_count() or 1) + 1)
 
 
-def run_steps(steps: Sequence[Step], store: Store) -> None:
-    """Build `steps`, which come in an order that works. Only the kept ones and the last stay tagged."""
-    waiting, built = list(steps), set[Step]()
-    running: dict[Future[None], Step] = {}
-    cancelled = threading.Event()
-    with ThreadPoolExecutor(_WORKERS) as pool:
+def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platform: Platform, store: Store) -> None:
+    """`steps` come in an order that works. The last gives `tag`, and the kept ones stay under their own tags."""
+    with store.scratch() as folder, ThreadPoolExecutor(WORKERS) as pool:
+        run = _Run(steps[-1], tag, labels, platform, store, folder)
+        waiting, running = list(steps), dict[Future[None], Step]()
         try:
             while waiting or running:
-                ready = [step for step in waiting if all(need in built or need not in steps for need in step.needs)]
-                for step in ready[: _WORKERS - len(running)]:
+                unfinished = {*waiting, *running.values()}
+                ready = [step for step in waiting if unfinished.isdisjoint(step.needs)]
+                for step in ready[: WORKERS - len(running)]:
                     waiting.remove(step)
-                    running[pool.submit(_build, step, store, cancelled)] = step
+                    running[pool.submit(run.step, step)] = step
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     future.result()
-                    step = running.pop(future)
-                    built.add(step)
-                    for need in step.needs:
-                        if not need.keep and not any(need in other.needs for other in (*waiting, *running.values())):
-                            remove(need.tag)
+                    del running[future]
         finally:
-            cancelled.set()
+            run.cancelled.set()
 
 
-def _build(step: Step, store: Store, cancelled: threading.Event) -> None:
-    previous = daemon.inspect(step.tag)
-    log: deque[str] = deque(maxlen=200)
-    unfinished = None
-    with store.scratch() as scratch:
-        files = context.gather(step, store, scratch)
-        with progress.task(f"build {step.name}"):
-            events = daemon.connect().build(
-                fileobj=(chunk for chunk in context.stream(files) if chunk),
-                custom_context=True,
-                tag=step.tag,
-                buildargs=step.arguments,
-                network_mode="none",
-                nocache=True,
-                forcerm=True,
-                rm=True,
-                use_config_proxy=False,
-                decode=True,
-            )
+@dataclass
+class _Run:
+    last: Step
+    tag: str
+    labels: Mapping[str, str]
+    platform: Platform
+    store: Store
+    folder: Path
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    layers: dict[str, LayerFile] = field(default_factory=dict)
+    unloaded: dict[str | None, Assembly] = field(default_factory=dict)
+
+    def step(self, step: Step) -> None:
+        told = instructions.read(step.dockerfile, step.arguments)
+        if told.command:
+            with progress.task(f"build {step.name.removesuffix('-stage')}"):
+                self._stage(step, told, told.command)
+        else:
+            self._stack(step, told)
+
+    def _stage(self, step: Step, told: instructions.Instructions, command: list[str]) -> None:
+        with self.store.scratch() as scratch:
+            files = context.gather(step, self.store, scratch)
+            if isinstance(seed := files.get(told.seed or ""), Path):
+                layer = LayerFile(seed, digests.of_file(seed))
+                Assembly(self.platform).with_layer("seed", layer).load(step.tag, self.store)
             try:
-                for event in events:
-                    text = event.get("stream", "")
-                    if made := re.fullmatch(r" ---> ([0-9a-f]{12})\n", text):
-                        # What FROM prints is not ours to remove.
-                        unfinished = made[1] if not _is_from(log) else unfinished
-                    log.extend(line for line in re.sub(r"\x1b\[\d+m", "", text).splitlines() if line.strip())
-                    if "error" in event or cancelled.is_set():
-                        raise _failure(step, [*log, event.get("error", "")])
-                unfinished = None
+                to = self.folder / step.digest
+                self.layers[step.tag] = run_stage(step.name, told.start or step.tag, command, files, to, self.cancelled)
             finally:
-                events.close()
-                if unfinished:
-                    remove(unfinished)
-    if previous and not daemon.connect().inspect_image(previous["Id"])["RepoTags"]:
-        remove(previous["Id"])
+                daemon.remove(step.tag)
 
-
-def _is_from(log: deque[str]) -> bool:
-    return bool(log and re.match(r"Step \S+ : FROM ", log[-1]))
-
-
-def _failure(step: Step, log: list[str]) -> BuilderError:
-    raise_if_disk_full("\n".join(log), f"Docker built {step.name}")
-    tail = "\n".join(f"  {line}" for line in log[-15:] if not line.startswith((" --->", "Removing inter")))
-    return BuilderError(
-        f"the build of {step.name} failed:\n{tail}",
-        "mend the cause above and build again; finished layers are kept.",
-    )
+    def _stack(self, step: Step, told: instructions.Instructions) -> None:
+        below = self.unloaded.pop(told.start, None) or Assembly.starting_at(told.start, self.platform)
+        if step is self.last:
+            told.labels.update(self.labels)
+        image = below.with_layer(step.name, self.layers.pop(step.arguments["STAGE"])).with_settings(told)
+        # Where a load must send all the layers below too, there are to be few loads.
+        if not (step.keep or step is self.last or daemon.knows_layers_by_hash()):
+            self.unloaded[step.tag] = image
+            return
+        image.load(self.tag if step is self.last else step.tag, self.store)
+        for file in image.files:
+            file.unlink()
+        for need in step.needs:
+            if not need.keep:
+                daemon.remove(need.tag)

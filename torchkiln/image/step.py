@@ -1,4 +1,4 @@
-"""One `docker build`: a Dockerfile, its context, and the images that it starts from."""
+"""One link of the chain: a Dockerfile, its context, and the images that it starts from."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

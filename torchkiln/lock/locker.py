@@ -78,7 +78,7 @@ class Locker:
                 lock = resolve_conda(request, self.mirrors, self.store)
             else:
                 lock = resolve_wheels(cast(WheelRequest, request), keep, self.mirrors, self.store, self.resolver)
-        return lock
+        return cast(Lock[E], lock)
 
     def _record(self, path: Path, old: Lock[E] | None, new: Lock[E]) -> None:
         if old is None:

@@ -42,7 +42,7 @@ def dockerfiles(project: Project, cell: Cell) -> dict[str, str]:
         template = _templates(project.templates).get_template(f"Dockerfile.{kind}.j2")
         return template.render(image=matrix.image, cell=cell, **values)
 
-    kinds = ["debs", "python", "tools", "wheels", "manifest", "stack"] + ([] if matrix.image.base else ["bootstrap"])
+    kinds = ["debs", "python", "wheels", "stack"] + ([] if matrix.image.base else ["bootstrap"])
     texts = {kind: render(kind) for kind in kinds}
     texts["base"] = render("base", entry_point=["tini", "--", "kiln-entry"] if cell.has_runtime else ["tini", "--"])
     for flavor in matrix.flavors:

@@ -11,7 +11,7 @@ _RUN_SETTINGS = "run.json"
 
 
 def _expected(project: Project) -> dict[Path, str]:
-    files = {}
+    files: dict[Path, str] = {}
     for cell in project.matrix.cells:
         folder = project.images / cell.name
         files |= {folder / f"Dockerfile.{kind}": text for kind, text in dockerfiles(project, cell).items()}

@@ -10,6 +10,7 @@ from tests.support.commands import call, docker, inspect
 from tests.support.registry import registry
 from tests.support.small import NAME, NEW, OLD, Small, fill_index
 from tests.support.web import serve
+from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.errors import DiskFullError
 from torchkiln.image.builder import Builder
@@ -72,11 +73,12 @@ def test_cells_share_the_blobs_of_the_same_groups(built):
     assert same == [True, True, True, False, True, False]
 
 
-def test_a_changed_runtime_rebuilds_one_layer_with_no_downloads(built, tmp_path):
-    changed = Small(shutil.copytree(built.root, tmp_path / "project"), tmp_path / "empty-cache", built.site)
+def test_a_changed_runtime_rebuilds_one_layer(built, tmp_path):
+    changed = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
     changed.edit(f'name = "{NAME}"', f'name = "{NAME}-changed"')
     changed.write("runtime/kiln/new.py", "")
-    changed("build", "--mirror", "nowhere").ok()
+    shown = changed("build", "--mirror", "nowhere").ok().err
+    assert [line for line in shown.splitlines() if line.endswith("...")] == ["build runtime ..."]
     before, after = layers(TAG), layers(f"{NAME}-changed:{NEW}-runtime")
     assert (after[:-1], after[-1] != before[-1]) == (before[:-1], True)
 
@@ -91,22 +93,35 @@ def test_the_same_inputs_give_the_same_image_id(built, tmp_path):
             file.chmod(0o700)
         result = other("build", "--no-cache", "--locked", "--json", env={"TZ": "Asia/Shanghai"}, umask=0o077)
         assert site.requests
-    assert "build system-stage" in result.err
+    assert "build system" in result.err
     assert result.json()[0]["image_id"] == first
 
 
-def test_plain_docker_builds_the_laid_out_contexts(built, tmp_path):
-    (report,) = built("fetch", "--contexts", tmp_path / "out", "--json").json()
-    script = (tmp_path / "out" / f"{NEW}-runtime/build.sh").read_text()
-    assert report["script"].endswith("build.sh")
-    # The base and Python take minutes and are here already, under the same tags.
-    commands = [line for line in script.splitlines() if not any(f"{name}" in line.split()[-1] for name in SHARED)]
-    commands = [line.replace(f"--tag={TAG}", f"--tag={NAME}:plain") for line in commands if "docker build" in line]
-    call("sh", "-ec", "\n".join(commands), cwd=tmp_path / "out" / f"{NEW}-runtime").ok()
-    assert layers(f"{NAME}:plain") == layers(TAG)
+def test_plain_docker_builds_the_same_files_and_settings_from_the_laid_out_contexts(built, tmp_path):
+    plain = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
+    plain.edit(f'name = "{NAME}"', f'name = "{NAME}-plain"')
+    (report,) = plain("fetch", "--contexts", tmp_path / "out", "--json").json()
+    call(report["script"]).ok()
+    theirs = f"{NAME}-plain:{NEW}-runtime"
+    listing = """cd /; find etc opt usr var workspace -xdev ! -name 'host*' ! -name resolv.conf ! -name image.json >/tmp/all
+        xargs -d '\\n' stat -c '%n %a %u:%g %F' </tmp/all | sort
+        grep -E '^(etc|opt|var)' /tmp/all | while read -r f; do [ ! -f "$f" ] || [ -L "$f" ] || echo "$f"; done |
+            xargs -d '\\n' cksum | sort"""
+    assert set(sh(listing, image=theirs).splitlines()) ^ set(sh(listing).splitlines()) == set()
+    for key in ("Env", "Entrypoint", "Cmd", "WorkingDir"):
+        assert inspect(theirs)["Config"][key] == inspect(TAG)["Config"][key]
 
 
-SHARED = ("-system", "-python", "-tools")
+def test_an_image_store_that_wants_every_layer_gets_the_same_image(built, monkeypatch):
+    """Stands in for containerd's store: this daemon is sent the whole archives that one needs."""
+    first = inspect(TAG)["Id"]
+    stages = docker("images", "--format", "{{.Repository}}:{{.Tag}}", "torchkiln-stage").ok().out.split()
+    project = Project.load(built.root)
+    builder = Builder(project, project.mirrors(["local"]), Store(built.cache))
+    recipe = builder.recipe(project.matrix.cell())
+    docker("rmi", TAG, *(step.tag for step in recipe.last.in_order()[4:] if step.tag in stages)).ok()
+    monkeypatch.setattr(daemon, "knows_layers_by_hash", lambda: False)
+    assert builder.build(recipe).image_id == first
 
 
 def test_a_damaged_download_never_reaches_an_image(built, small):
