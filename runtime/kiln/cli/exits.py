@@ -16,13 +16,13 @@ def run_to_exit(app: typer.Typer, name: str) -> NoReturn:
     except Stopped as stopped:
         _leave(str(stopped), stopped.exit_status)
     except Exception as error:
-        known = _explain(error, name)
+        known = _explain(error)
         if known is None:
             raise
         _leave(str(known), known.exit_status)
 
 
-def _explain(error: Exception, name: str) -> KilnError | None:
+def _explain(error: Exception) -> KilnError | None:
     if isinstance(error, KilnError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -30,8 +30,7 @@ def _explain(error: Exception, name: str) -> KilnError | None:
         return KilnError(cause, "free some space, or point --out at a larger disk.")
     # A mistake on the command line. Its class is click's or typer's own, by typer's version.
     if hasattr(error, "format_message"):
-        command = getattr(getattr(error, "ctx", None), "command_path", name)
-        return InputError(error.format_message(), f"see `{command} --help`.")
+        return InputError(error.format_message(), "add --help to see what this command takes.")
     return None
 
 

@@ -14,7 +14,7 @@ _EXAMPLE = "write one setting a key, such as epochs and batch_size, with no sect
 def read_config(path: Path) -> dict[str, str]:
     """A key whose value is null or empty is left out."""
     document = _parse(path, _read_text(path))
-    if not isinstance(document, dict):
+    if not document or not isinstance(document, dict):
         raise InputError(f"{path} does not hold keys and values.", _EXAMPLE)
     for key, value in document.items():
         if isinstance(value, dict | list):
@@ -75,7 +75,7 @@ def _parse_yaml(text: str) -> object:
         raise ValueError(str(error).splitlines()[0]) from None
     if isinstance(root, yaml.MappingNode):
         return _without_repeats([(str(as_written(key)), as_written(value)) for key, value in root.value])
-    return {} if root is None else root
+    return root
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

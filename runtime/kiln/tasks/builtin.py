@@ -50,7 +50,7 @@ def _folder_task(settings: Settings, folder: Path) -> tuple[Task, Settings]:
         train, val = _split(_labelled(found, classes), 0.1, settings.seed)
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
     size = settings.image_size or architecture.image_size
-    augment = settings.augment or ("shift" if size <= _TINY_PICTURE else "crop")
+    augment = settings.augment or _usual_augment(size, len(train.labels))
     view = View(size=size, augment=augment, flip=settings.flip is not False)
     recipe = _recipe(architecture, size, len(train.labels))
     task = ImageClassification(
@@ -59,12 +59,19 @@ def _folder_task(settings: Settings, folder: Path) -> tuple[Task, Settings]:
     return task, _filled(settings, view)
 
 
+def _usual_augment(size: int, samples: int) -> str:
+    if size > _TINY_PICTURE:
+        return "crop"
+    # With many tiny pictures, a few epochs end before shifts pay.
+    return "shift" if samples < _LARGE_DATA else "none"
+
+
 def _recipe(architecture: Architecture, size: int, samples: int) -> Recipe:
     """Small data needs the steps that small batches give; tiny pictures need large batches to fill the hardware."""
     if samples < _LARGE_DATA:
         return Recipe(batch_size=32, lr=architecture.lr)
     if size <= _TINY_PICTURE:
-        return Recipe(batch_size=128, lr=2 * architecture.lr)
+        return Recipe(batch_size=128, lr=3 * architecture.lr)
     return Recipe(batch_size=64, lr=architecture.lr)
 
 

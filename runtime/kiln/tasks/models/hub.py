@@ -22,20 +22,19 @@ def fetch(repository: str, filename: str) -> str:
     shown = re.sub(r"//[^/]*@", "//", hub.constants.ENDPOINT)  # without a password
     try:
         # One request, where a download would retry for minutes. Any answer will do.
-        hub.get_session().head(hub.hf_hub_url(repository, filename), timeout=_ANSWER_SECONDS)
+        answer = hub.get_session().head(hub.hf_hub_url(repository, filename), timeout=_ANSWER_SECONDS)
     except Exception as error:  # the types depend on which HTTP library this version of the client uses
         cause = f"{repository} is not in the model cache, and {shown} cannot be reached ({type(error).__name__})."
         raise KilnError(cause, f"{_MIRROR}; {_OTHERWISE}") from None
     try:
         return hub.hf_hub_download(repository, filename)
     except Exception as error:
-        raise _failed_download(error, f"{repository} from {shown}") from None
+        raise _failed_download(error, f"{repository} from {shown}", answer.status_code) from None
 
 
-def _failed_download(error: Exception, what: str) -> KilnError:
+def _failed_download(error: Exception, what: str, status: int) -> KilnError:
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT):
         fix = "point HF_HOME at a writable folder with free space."
         return KilnError(f"cannot store {what} in the model cache: {error.strerror}.", fix)
-    response = getattr(error, "response", None)
-    why = type(error).__name__ if response is None else f"HTTP {response.status_code}"
+    why = f"HTTP {status}" if status >= 400 else type(error).__name__
     return KilnError(f"cannot download {what} ({why}).", f"{_MIRROR}; {_OTHERWISE}")

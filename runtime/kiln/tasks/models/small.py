@@ -6,12 +6,12 @@ from kiln.settings.declaration import SMALL_MODEL
 from kiln.tasks.models.architecture import Architecture
 
 
-def _block(inputs: int, outputs: int, stride: int) -> nn.Module:
+def _block(inputs: int, outputs: int, stride: int = 1) -> nn.Module:
     return nn.Sequential(nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU())
 
 
 def _build(classes: int, image_size: int) -> nn.Module:
-    blocks = _block(3, 16, 1), _block(16, 32, 2), _block(32, 64, 1)
+    blocks = _block(3, 32), _block(32, 48, stride=2), _block(48, 48), _block(48, 64)
     return nn.Sequential(*blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
 
 

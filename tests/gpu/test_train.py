@@ -1,0 +1,155 @@
+"""The tuned path on a real card."""
+
+import json
+from contextlib import closing, contextmanager
+
+import pytest
+import safetensors.torch
+import torch
+
+from kiln.calibrate.trials import calibrate
+from kiln.calibrate.workload import size_up
+from kiln.data.loader import Loader
+from kiln.engine.course import set_course
+from kiln.engine.logbook import Logbook
+from kiln.machine import probe
+from kiln.observe.events import Stepped
+from kiln.observe.stream import Stream
+from kiln.plan import Measurements
+from kiln.settings import Settings
+from kiln.tasks.builtin import open_task
+from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, learner_for, whole
+from tests.runtime.training import Recorder, read_events, run_train, write_pictures
+
+pytestmark = pytest.mark.gpu
+
+RESNET = ("--model", "torchvision/resnet18", "--no-pretrained", "--image-size", 64, "--batch-size", 32)
+
+
+@pytest.fixture(scope="module")
+def machine():
+    return probe()
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    return write_pictures(tmp_path_factory.mktemp("data") / "photos", each=50, size=(96, 80))
+
+
+@pytest.fixture
+def ampere():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs compute capability 8.0")
+
+
+def train(*arguments, cwd, **variables):
+    result = run_train("--json", *arguments, cwd=cwd, **variables)
+    assert result.returncode == 0, result.stderr
+    summary = json.loads(result.stdout)
+    assert summary["plan"]["device"]["value"] == "cuda:0"
+    return summary, {name: choice["value"] for name, choice in summary["plan"].items()}
+
+
+@contextmanager
+def no_waiting_for_the_card():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_digits_train_on_the_tuned_path(tmp_path):
+    summary, plan = train(cwd=tmp_path)
+    modern = torch.cuda.get_device_capability() >= (8, 0)
+    assert summary["val_accuracy"] >= 0.97
+    assert (plan["precision"], plan["tf32"]) == ("bf16" if modern else "fp16", modern)
+    assert all(plan[name] for name in ("cudnn_autotune", "channels_last", "fused_optimizer", "pin_memory"))
+    assert plan["allocator"] == "expandable_segments:True"
+
+
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_other_precisions_learn(tmp_path, precision):
+    summary, plan = train("--precision", precision, cwd=tmp_path)
+    assert plan["precision"] == precision
+    assert summary["val_accuracy"] >= 0.97
+
+
+def test_a_calibrated_resnet_learns_and_loads_on_the_cpu(tmp_path, photos):
+    from torchvision.models import resnet18
+
+    summary, _ = train("--data", photos, *RESNET, "--max-steps", 200, "--out", "run", cwd=tmp_path)
+    assert summary["val_accuracy"] == 1
+    assert json.loads((tmp_path / "run/measurements.json").read_text())["trials"]
+    assert [event["step"] for event in read_events(tmp_path / "run", "step")] == list(range(1, 201))
+    resnet18(num_classes=3).load_state_dict(safetensors.torch.load_file(tmp_path / "run/model.safetensors"))
+
+
+def test_compiling_works_beside_tf32(tmp_path, ampere):
+    summary, plan = train("--compile", "on", cwd=tmp_path)
+    assert (plan["compile"], plan["tf32"]) == (True, True), summary["plan"]["compile"]["reason"]
+    assert summary["val_accuracy"] >= 0.97
+
+
+def test_a_broken_compiler_falls_back_to_eager(tmp_path, ampere):
+    caches = {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    summary, plan = train("--compile", "on", cwd=tmp_path, CC="/bin/false", **caches)
+    assert plan["compile"] is False
+    assert summary["val_accuracy"] >= 0.97
+
+
+def test_deterministic_runs_are_equal_whatever_the_workers(tmp_path, photos):
+    for workers in (0, 4):
+        arguments = ("--deterministic", "--max-steps", 12, "--workers", workers, "--out", workers)
+        train("--data", photos, *RESNET, *arguments, cwd=tmp_path)
+    assert (tmp_path / "0/model.safetensors").read_bytes() == (tmp_path / "4/model.safetensors").read_bytes()
+
+
+def test_the_memory_fraction_holds_and_running_out_is_explained(tmp_path, photos):
+    fraction = 2**29 / torch.cuda.get_device_properties(0).total_memory
+    arguments = ("--data", photos, *RESNET, "--image-size", 512, "--max-steps", 2, "--memory-fraction", fraction)
+    result = run_train(*arguments, cwd=tmp_path)
+    assert result.returncode == 1
+    assert "--micro-batch-size 16" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert train(*arguments, "--micro-batch-size", 2, "--cudnn-autotune", "off", cwd=tmp_path)[0]["steps"] == 2
+
+
+@pytest.mark.parametrize("precision", [None, "fp16"])
+def test_nothing_in_a_step_waits_for_the_card(machine, photos, precision):
+    task, settings = open_task(Settings(data=photos, model="small-cnn"))
+    learner, order = learner_for(task, machine, precision=precision), set_course(task, settings).order
+    heard = Recorder()
+    log = Logbook(Stream([heard]))
+    with closing(Loader(workers=2, prefetch=2, stage=learner.device.stage)) as loader:
+        first, *others = loader.batches(task.train_set, map(order.draws, range(6)))
+    assert first.tensors["pixels"].is_pinned()
+    assert first.tensors["pixels"].dtype == torch.uint8
+    learner.step(first, 1e-3)
+    losses = []
+    with no_waiting_for_the_card():
+        for batch in others:
+            losses.append(learner.step(batch, 1e-3))
+            log.stepped(batch, losses[-1], learner.device, epoch=1, lr=1e-3)
+    log.catch_up()
+    assert [event.loss for event in heard.of(Stepped)] == [loss.item() for loss in losses]
+
+
+def test_micro_batches_on_the_card_give_the_cpus_update(machine):
+    batch = whole(Points(6, [1.0, 0.0, 7.0, 1.0, 1.0, 0.0]))
+    on_cpu = learner_for(PlainDescent(6))
+    on_card = learner_for(PlainDescent(6), machine, precision="fp32", tf32=False, micro_batch_size=4)
+    for learner in on_cpu, on_card:
+        learner.step(batch, 0.5)
+    assert next(on_card.model.parameters()).is_cuda
+    torch.testing.assert_close(flat_weights(on_card.model), flat_weights(on_cpu.model), atol=1e-4, rtol=0)
+
+
+def test_calibration_leaves_weights_and_the_cards_random_state(machine):
+    task, settings = Toy(stateful=True), Settings(max_steps=10**9, compile=False)
+    model, course = task.build_model(), set_course(task, settings)
+    weights, state = flat_weights(model), torch.cuda.get_rng_state()
+    known = Measurements(workload=size_up(task, model, course))
+    assert calibrate(task, model, course, machine, settings, known, Stream([])).trials
+    assert torch.equal(flat_weights(model), weights)
+    assert torch.equal(torch.cuda.get_rng_state(), state)

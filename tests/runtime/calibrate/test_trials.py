@@ -1,0 +1,57 @@
+import random
+
+import numpy as np
+import torch
+
+from kiln.calibrate.trials import calibrate
+from kiln.calibrate.workload import size_up
+from kiln.engine.course import set_course
+from kiln.observe.stream import Stream
+from kiln.plan import Measurements
+from kiln.settings import Settings
+from tests.runtime.toy import Toy, flat_weights
+from tests.runtime.training import CPU
+
+
+class Restless(Toy):
+    """Draws on every global generator."""
+
+    calls = 0
+
+    def forward(self, model, batch):
+        self.calls += 1
+        return super().forward(model, batch) * random.random() * np.random.random()
+
+
+def measure(task, model, **asked):
+    settings = Settings(**asked)
+    course = set_course(task, settings)
+    known = Measurements(workload=size_up(task, model, course))
+    return calibrate(task, model, course, CPU, settings, known, Stream([]))
+
+
+def random_state():
+    return (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        np.random.get_state()[2],
+        torch.get_rng_state().tolist(),
+    )
+
+
+def test_trials_leave_weights_statistics_and_random_state_as_they_were():
+    task = Restless(stateful=True)
+    model = task.build_model()
+    weights, state = flat_weights(model), random_state()
+    trials = measure(task, model, max_steps=10**9, compile=False).trials
+    assert [trial.variant.channels_last for trial in trials] == [True, False]
+    assert all(trial.step_seconds > 0 for trial in trials)
+    assert torch.equal(flat_weights(model), weights)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert random_state() == state
+
+
+def test_a_short_run_takes_no_trial_step():
+    task = Restless()
+    assert measure(task, task.build_model(), max_steps=20).trials == ()
+    assert task.calls == 0

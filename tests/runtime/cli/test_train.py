@@ -1,0 +1,141 @@
+"""`train` as a process."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from kiln.settings import flag_of
+from kiln.settings.declaration import DECLARATIONS
+from tests.runtime.training import TRAIN, environment, read_events, read_json, run_train
+
+
+@pytest.fixture
+def torch_stub(tmp_path):
+    """Variables under which importing torch fails, and its metadata gives this version."""
+
+    def variables(version="2.14.1"):
+        stub = tmp_path / "stub"
+        (stub / f"torch-{version}.dist-info").mkdir(parents=True)
+        (stub / f"torch-{version}.dist-info/METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+        (stub / "torch.py").write_text("raise AssertionError('torch was imported')")
+        return {"PYTHONPATH": str(stub), "CUDA_VISIBLE_DEVICES": ""}
+
+    return variables
+
+
+def start(*arguments, cwd):
+    command, pipes = [*TRAIN, *map(str, arguments)], {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, cwd=cwd, env=environment(CUDA_VISIBLE_DEVICES=""), text=True, **pipes)
+
+
+def assert_refused(result, status, said):
+    assert (result.returncode, result.stdout) == (status, "")
+    assert re.fullmatch(r"error: .+\nfix:   .+\n", result.stderr)
+    assert said in result.stderr
+
+
+def test_no_arguments_train_digits_and_json_is_alone_on_stdout(tmp_path):
+    result = run_train("--json", cwd=tmp_path, KILN_DEVICE="cpu")
+    assert result.returncode == 0, result.stderr
+    out = tmp_path / "runs/digits-small-cnn"
+    summary = json.loads(result.stdout)
+    assert summary == read_json(out / "summary.json")
+    assert summary["val_accuracy"] >= 0.97
+    assert len(read_events(out, "step")) == summary["steps"]
+    assert read_json(out / "model.json")["classes"] == list("0123456789")
+    assert re.search(r"^fused-optimizer +on +one kernel", result.stderr, re.MULTILINE)
+    assert "\x1b" not in result.stderr
+
+
+def test_sigterm_ends_with_a_summary_and_status_143(tmp_path, pictures):
+    with start(
+        "--data", pictures, "--model", "small-cnn", "--epochs", 10**4, "--deterministic", cwd=tmp_path
+    ) as process:
+        try:
+            assert any(line.startswith("step 1/") for line in process.stdout)
+            process.send_signal(signal.SIGTERM)
+            stdout, stderr = process.communicate(timeout=120)
+        finally:
+            process.kill()
+    assert process.returncode == 143
+    assert "stopped: " in stdout
+    assert stderr.endswith("stopped by SIGTERM\n")
+    out = tmp_path / "runs/pictures-small-cnn"
+    summary = read_json(out / "summary.json")
+    assert (summary["status"], summary["steps"]) == ("stopped", len(read_events(out, "step")))
+
+
+def test_a_disk_that_fills_is_one_message(tmp_path, pictures):
+    # The weights' temporary file stands in for the disk, since a test cannot always mount one.
+    out = tmp_path / "run"
+    out.mkdir()
+    (out / ".model.safetensors.partial").symlink_to("/dev/full")
+    result = run_train(
+        "--data", pictures, "--model=small-cnn", "--max-steps=1", "--device=cpu", "--out", out, cwd=tmp_path
+    )
+    assert result.returncode == 1
+    assert f"error: the disk is full: cannot write {out}/model.safetensors.\nfix:   " in result.stderr
+    assert "Traceback" not in result.stderr
+    assert read_json(out / "summary.json")["status"] == "failed"
+    assert not list(out.glob("*model.safetensors*"))
+
+
+def test_help_lists_every_setting_without_torch(tmp_path, torch_stub):
+    result = run_train("--help", cwd=tmp_path, COLUMNS="200", **torch_stub())
+    assert result.returncode == 0, result.stderr
+    plain = re.sub(r"\x1b\[[\d;]*m", "", result.stdout)
+    assert [name for name in DECLARATIONS if f"{flag_of(name)} " not in plain] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "said"),
+    [
+        (["--epochs", "three"], 2, "--epochs cannot be 'three'"),
+        (["--epoch", "3"], 2, "--epochs"),
+        (["--lr"], 2, "--help"),
+        (["--data", "nowhere"], 2, "--data nowhere does not exist"),
+        (["--data", "file"], 2, "not a folder"),
+        (["--val", "."], 2, "without --data"),
+        (["--config", "c.toml"], 2, "cannot read c.toml"),
+        (["--out", "file/run"], 2, "file/run"),
+        (["--device", "cuda", "--json"], 3, "--device cpu"),
+        (["missing.py"], 2, "no script missing.py"),
+        (["stub"], 2, "train --data stub"),
+        (["--epochs", "3", "file"], 2, "--epochs has no effect on a script"),
+    ],
+)
+def test_bad_input_is_refused_without_torch(tmp_path, torch_stub, arguments, status, said):
+    (tmp_path / "file").touch()
+    assert_refused(run_train(*arguments, cwd=tmp_path, **torch_stub()), status, said)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_an_old_torch_names_an_image_and_still_runs_scripts(tmp_path, torch_stub):
+    variables = torch_stub("1.13.1+cu117")
+    assert_refused(run_train(cwd=tmp_path, **variables), 3, "torchkiln:2.4.1-cuda12.1-runtime")
+    (tmp_path / "mine.py").write_text("import sys; print(sys.argv); sys.exit(7)")
+    result = run_train("mine.py", "--help", "--epochs", "x", "--", "a b", cwd=tmp_path, **variables)
+    assert (result.returncode, result.stdout) == (7, "['mine.py', '--help', '--epochs', 'x', '--', 'a b']\n")
+
+
+def test_a_script_takes_the_process_and_its_signals(tmp_path):
+    (tmp_path / "mine.py").write_text("import os, time; print(os.getpid(), flush=True); time.sleep(60)")
+    with start("mine.py", cwd=tmp_path) as process:
+        assert int(process.stdout.readline()) == process.pid
+        process.terminate()
+    assert process.returncode == -signal.SIGTERM
+
+
+def test_a_script_does_not_start_without_the_card_that_was_asked_for(tmp_path, torch_stub):
+    (tmp_path / "mine.py").write_text("print('ran')")
+    assert_refused(run_train("--device", "cuda", "mine.py", cwd=tmp_path, **torch_stub()), 3, "--device cpu")
+
+
+def test_the_train_program_takes_flags_and_variables(tmp_path):
+    command = [sys.executable, "-c", "from kiln.cli import train_main; train_main()", "--no-pretrained"]
+    result = subprocess.run(command, cwd=tmp_path, env=environment(KILN_LR="-1"), capture_output=True, text=True)
+    assert_refused(result, 2, "KILN_LR cannot be '-1'")

@@ -1,0 +1,52 @@
+import multiprocessing
+import threading
+from contextlib import closing
+
+import pytest
+import torch
+
+from kiln.data.batch import collate
+from kiln.data.loader import Loader, read_samples
+from kiln.data.order import Order
+from tests.runtime.toy import Points
+
+ORDER = Order(samples=45, batch_size=20, seed=3)
+
+
+def load(source, workers, prefetch):
+    with closing(Loader(workers=workers, prefetch=prefetch)) as loader:
+        return list(loader.batches(source, map(ORDER.draws, range(7))))
+
+
+@pytest.mark.parametrize(("workers", "prefetch"), [(1, 0), (3, 2), (32, 20)])
+def test_batches_are_the_same_whatever_the_workers(workers, prefetch):
+    for got, expected in zip(load(Points(45), workers, prefetch), load(Points(45), 0, 0), strict=True):
+        assert torch.equal(got.tensors["x"], expected.tensors["x"])
+        assert torch.equal(got.weights, expected.weights)
+
+
+def test_slices_of_a_step_load_as_the_whole_does():
+    batch = load(Points(45), 2, 2)[4]
+    for rank in range(3):
+        part = collate(read_samples(Points(45), ORDER.draws(4)[rank::3]))
+        assert torch.equal(part.tensors["x"], batch.tensors["x"][rank::3])
+
+
+def test_padding_has_no_weight():
+    last = load(Points(45), 2, 2)[2]
+    assert (len(last), last.samples, last.total_weight) == (20, 5, 5)
+    assert last.weights.tolist() == [1] * 5 + [0] * 15
+
+
+def test_it_uses_no_process_or_shared_memory_and_leaves_no_thread():
+    children = multiprocessing.active_children()
+    with closing(Loader(workers=4, prefetch=3)) as loader:
+        batch = next(loader.batches(Points(45), map(ORDER.draws, range(10**9))))
+        assert multiprocessing.active_children() == children
+    assert not batch.tensors["x"].is_shared()
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("kiln-")]
+
+
+def test_a_fault_in_a_data_set_reaches_the_loop():
+    with pytest.raises(IndexError):
+        load(Points(5), 2, 2)

@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import ExifTags, Image
+
+from kiln.data.augment import View
+from kiln.data.batch import collate
+from kiln.data.folders import list_classes
+from kiln.data.pictures import Labelled, PictureSource
+from kiln.errors import InputError
+
+
+def load(*paths, size=4):
+    source = PictureSource(Labelled([str(path) for path in paths], np.arange(len(paths))), View(size=size))
+    return collate([source.load(index, np.random.default_rng(0)) for index in range(len(paths))])
+
+
+def test_an_unreadable_picture_keeps_its_slot_with_weight_zero(pictures):
+    good, cut, text, gone = (pictures / "red" / f"{number}.png" for number in range(4))
+    cut.write_bytes(cut.read_bytes()[:200])
+    text.write_text("<html>")
+    gone.unlink()
+    batch = load(cut, good, text, gone)
+    assert batch.weights.tolist() == [0, 1, 0, 0]
+    assert batch.tensors["labels"].tolist() == [0, 1, 2, 3]
+    assert [sample.name for sample in batch.unreadable] == [str(cut), str(text), str(gone)]
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
+def test_every_mode_gives_the_same_grey(tmp_path, mode):
+    grey = Image.new("I;16", (6, 6), 102 * 257) if mode == "I;16" else Image.new("L", (6, 6), 102).convert(mode)
+    grey.save(tmp_path / "p.tiff")
+    assert load(tmp_path / "p.tiff").tensors["pixels"].unique().tolist() == [102]
+
+
+def test_a_photo_is_turned_upright(tmp_path):
+    upright = np.arange(48, dtype=np.uint8).reshape(4, 4, 3)
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "p.png", exif=exif)
+    assert np.array_equal(load(tmp_path / "p.png").tensors["pixels"][0], upright)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(["crop", "shift", "none"]), st.integers(0, 999))
+def test_a_view_stays_inside_any_picture(width, height, augment, seed):
+    view = View(size=16, augment=augment, flip=True, centre=0.875)
+    pixels = view.of(Image.new("RGB", (width, height), (9, 9, 9)), np.random.default_rng(seed))
+    assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
+    assert (pixels == 9).all()
+
+
+@pytest.mark.parametrize(
+    ("augment", "flip", "distinct"), [("none", False, 1), ("none", True, 2), ("shift", False, 9), ("crop", False, 99)]
+)
+def test_augmentation_varies_as_much_as_it_is_asked_to(augment, flip, distinct):
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 255, (16, 16, 3), np.uint8))
+    view = View(size=16, augment=augment, flip=flip)
+    assert len({view.of(picture, np.random.default_rng(seed)).tobytes() for seed in range(99)}) == distinct
+
+
+def test_listing_passes_over_litter_and_follows_links(pictures):
+    for litter in (".ipynb_checkpoints/a.png", "__MACOSX/a.png", "red/._0.png", "red/Thumbs.db", "empty/notes.txt"):
+        (pictures / litter).parent.mkdir(exist_ok=True)
+        (pictures / litter).touch()
+    (pictures / "blue/深/").mkdir()
+    (pictures / "blue/深/A.JPG").symlink_to(pictures / "blue/0.png")
+    (pictures / "blue/深/loop").symlink_to(pictures / "blue")
+    found = list_classes(pictures, "--data")
+    assert [(name, len(paths)) for name, paths in found.items()] == [("blue", 13), ("green", 12), ("red", 12)]
+
+
+def test_splits_are_not_taken_for_classes(pictures):
+    (pictures / "red").rename(pictures / "train")
+    assert "train" in list_classes(pictures, "--data")
+    (pictures / "blue").rename(pictures / "val")
+    with pytest.raises(InputError, match=f"--data {pictures}/train --val {pictures}/val"):
+        list_classes(pictures, "--data")

@@ -1,0 +1,76 @@
+import copy
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, learner_for, whole
+
+
+@settings(derandomize=True, max_examples=25, deadline=None)
+@given(st.lists(st.sampled_from([0.0, 1.0, 7.0]), min_size=2, max_size=12).filter(any), st.integers(1, 12))
+def test_any_micro_batch_gives_the_update_of_a_plain_weighted_step(weights, micro):
+    task = PlainDescent(len(weights))
+    batch = whole(Points(len(weights), weights))
+    learner = learner_for(task, micro_batch_size=micro)
+    plain = copy.deepcopy(learner.model)
+    expected = (task.loss(plain(batch.tensors["x"]), batch.tensors) * batch.weights).sum() / sum(weights)
+    expected.backward()
+    torch.optim.SGD(plain.parameters(), lr=0.5).step()
+
+    torch.testing.assert_close(learner.step(batch, lr=0.5), expected.detach())
+    torch.testing.assert_close(flat_weights(learner.model), flat_weights(plain))
+
+
+def test_micro_batches_are_even():
+    assert [len(weights) for _, weights in whole(Points(9)).split(4)] == [3, 3, 3]
+
+
+def test_a_batch_with_no_weight_changes_nothing():
+    learner = learner_for(Toy(stateful=True))
+    before = flat_weights(learner.model)
+    learner.step(whole(Points(4, [0.0] * 4)), lr=0.1)
+    assert torch.equal(flat_weights(learner.model), before)
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
+)
+@pytest.mark.parametrize("tuned", [True, False])
+def test_the_plan_reaches_the_maths(precision, dtype, tuned):
+    learner = learner_for(Toy(), precision=precision, channels_last=tuned, fused_optimizer=tuned)
+    seen = []
+    learner.model[0].register_forward_hook(lambda module, inputs, output: seen.append((inputs[0], output)))
+    losses = [learner.step(whole(Points(20)), lr=0.01).item() for _ in range(15)]
+    assert losses[-1] < losses[0] / 3
+    assert seen[0][1].dtype == dtype
+    for tensor in seen[0][0], learner.model[0].weight:
+        assert tensor.is_contiguous(memory_format=torch.channels_last) == tuned
+    assert bool(learner.optimizer.defaults["fused"]) == tuned
+    assert learner.scaler.is_enabled() == (precision == "fp16")
+
+
+def test_the_fused_optimiser_agrees_with_the_plain_one_in_channels_last():
+    learners = [learner_for(Toy(), channels_last=tuned, fused_optimizer=tuned) for tuned in (True, False)]
+    for learner in learners * 3:
+        learner.step(whole(Points(20)), lr=0.01)
+    torch.testing.assert_close(*(flat_weights(learner.model) for learner in learners), atol=1e-4, rtol=0)
+
+
+def test_an_overflow_in_fp16_skips_the_update():
+    learner = learner_for(Toy(), precision="fp16")
+    learner.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    before = flat_weights(learner.model)
+    learner.step(whole(Points(20)), lr=0.1)
+    assert torch.equal(flat_weights(learner.model), before)
+    assert learner.scaler.get_scale() == 2.0**39
+
+
+def test_a_loss_that_is_already_averaged_is_refused():
+    class Averaged(Toy):
+        def loss(self, outputs, batch):
+            return super().loss(outputs, batch).mean()
+
+    with pytest.raises(ValueError, match="one value a sample"):
+        learner_for(Averaged()).step(whole(Points(4)), lr=0.1)

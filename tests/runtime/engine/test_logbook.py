@@ -1,0 +1,40 @@
+from types import SimpleNamespace
+
+import torch
+
+from kiln.engine.device import Arriving
+from kiln.engine.logbook import Logbook
+from kiln.observe.stream import Stream
+from tests.runtime.toy import Points, whole
+from tests.runtime.training import Recorder
+
+
+class BusyCard:
+    """Stands in for a card that is behind the host, which a CPU never is."""
+
+    def __init__(self):
+        self.finished, self.waits = False, 0
+
+    def download(self, scalar):
+        return Arriving(scalar, SimpleNamespace(query=lambda: self.finished, synchronize=self.wait))
+
+    def wait(self):
+        self.waits += not self.finished
+
+
+def test_a_step_is_logged_when_its_loss_arrives_and_never_waited_for():
+    heard, card = Recorder(), BusyCard()
+    log = Logbook(Stream([heard]))
+
+    def step(loss):
+        log.stepped(whole(Points(4)), torch.tensor(loss), card, epoch=1, lr=0.1)
+        return [(event.step, event.loss) for event in heard.events]
+
+    assert step(3.0) == step(2.0) == []
+    card.finished = True
+    assert step(1.0) == [(1, 3.0), (2, 2.0), (3, 1.0)]
+    card.finished = False
+    assert len(step(0.5)) == 3
+    assert card.waits == 0
+    log.catch_up()
+    assert (heard.events[-1].loss, card.waits) == (0.5, 1)

@@ -1,0 +1,26 @@
+import signal
+
+import pytest
+
+from kiln.engine.stopping import Stop, Stopped
+
+
+def test_a_deferred_signal_waits_for_the_check_and_a_second_does_not():
+    before = signal.getsignal(signal.SIGTERM)
+    with Stop().listening() as stop, stop.deferred():
+        stop.check()
+        signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(Stopped, match="SIGTERM"):
+            stop.check()
+        with pytest.raises(Stopped):
+            signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_stop_that_a_library_turns_into_an_error_is_still_a_stop():
+    with pytest.raises(Stopped) as caught, Stop().listening():
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except BaseException as error:
+            raise ImportError from error
+    assert caught.value.exit_status == 130

@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import pytest
+
+from kiln.errors import InputError
+from kiln.settings import Settings, resolve_settings
+
+FILES = {
+    "c.toml": '# 第一次训练，使用自己的图片数据\ndata = "训练图片"\nlr = 1e-3\ncompile = false\n',
+    "c.YML": "# 第一次训练，使用自己的图片数据\ndata: 训练图片\nlr: 1e-3\ncompile: off\nepochs: ~\n",
+    "c.json": '{\n"data": "训练图片",\n"lr": 0.001, "compile": "off", "epochs": null}',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_formats_as_windows_saves_them(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(FILES[name].replace("\n", "\r\n").encode(encoding))
+    assert resolve_settings({}, {}, tmp_path / name) == Settings(data=Path("训练图片"), lr=0.001, compile=False)
+
+
+def test_yaml_values_stay_as_written(tmp_path):
+    (tmp_path / "c.yaml").write_text("seed: 010\nout: 1.10\ndata: no\n")
+    assert resolve_settings({}, {}, tmp_path / "c.yaml") == Settings(seed=10, out=Path("1.10"), data=Path("no"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said"),
+    [
+        ("c.toml", "epoch = 3", "did you mean epochs"),
+        ("c.toml", "epochs = 3\nlr = 0,1\n", "line 2"),
+        ("c.toml", "[train]\nepochs = 3", "section"),
+        ("c.toml", 'epochs = "many"', "epochs in .*c.toml cannot be 'many'"),
+        ("c.toml", "batch_size = 1\nbatch-size = 2", "twice"),
+        ("c.yaml", "epochs: 1\nepochs: 2", "twice"),
+        ("c.yaml", "epochs: 1\n\tlr: 2", "line 2"),
+        ("c.toml", "\n", "keys and values"),
+        ("c.yaml", "- epochs", "keys and values"),
+        ("c.json", '{"epochs": 1, "epochs": 2}', "twice"),
+        ("c.json", '{"format": 2}', "newer image"),
+        ("c.ini", "epochs = 3", r"\.toml"),
+        ("missing.toml", None, "No such file"),
+    ],
+)
+def test_a_bad_file_gets_cause_and_fix(tmp_path, name, content, said):
+    if content:
+        (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=said):
+        resolve_settings({}, {}, tmp_path / name)

@@ -1,0 +1,74 @@
+"""A task written against the public interface alone, as a user's would be."""
+
+import numpy as np
+import torch
+from torch import nn
+
+from kiln.data.batch import Batch, collate
+from kiln.data.loader import read_samples
+from kiln.data.order import in_sequence
+from kiln.engine.device import Device
+from kiln.engine.learner import Learner
+from kiln.machine.record import Machine
+from kiln.plan import Measurements, Workload, make_plan
+from kiln.settings import Settings
+from kiln.tasks import Recipe, Sample, Task
+from tests.runtime.training import CPU
+
+
+class Points:
+    """Noise whose mean tells its class."""
+
+    def __init__(self, count: int, weights: list[float] | None = None) -> None:
+        self.labels = np.arange(count) % 2
+        self.points = np.random.default_rng(count).normal(self.labels[:, None, None, None], 1, (count, 8, 4, 4))
+        self.weights = weights or [1.0] * count
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def load(self, index: int, rng: np.random.Generator) -> Sample:
+        noisy = self.points[index] + rng.normal(0, 0.01, (8, 4, 4))
+        return Sample({"x": noisy.astype(np.float32), "y": self.labels[index]}, self.weights[index])
+
+
+class Toy(Task):
+    recipe = Recipe(epochs=2, batch_size=8, lr=0.01)
+
+    def __init__(self, samples: int = 20, *, stateful: bool = False) -> None:
+        self.train_set, self.val_set, self.stateful = Points(samples), Points(11), stateful
+
+    def build_model(self) -> nn.Module:
+        between = [nn.BatchNorm2d(8), nn.Dropout(0.2)] if self.stateful else []
+        return nn.Sequential(nn.Conv2d(8, 8, 3), *between, nn.Tanh(), nn.Flatten(), nn.Linear(32, 2))
+
+    def forward(self, model, batch):
+        return model(batch["x"])
+
+    def loss(self, outputs, batch):
+        return nn.functional.cross_entropy(outputs.float(), batch["y"], reduction="none")
+
+    def metrics(self, outputs, batch):
+        return {"accuracy": outputs.argmax(1) == batch["y"]}
+
+
+class PlainDescent(Toy):
+    """Its update is the gradient itself, which Adam would normalise."""
+
+    def build_optimizer(self, model, *, lr, weight_decay, fused):
+        return torch.optim.SGD(model.parameters(), lr=lr)
+
+
+def whole(source) -> Batch:
+    return collate(read_samples(source, next(in_sequence(len(source), len(source)))))
+
+
+def learner_for(task: Task, machine: Machine = CPU, **settings) -> Learner:
+    workload = Workload(batch_size=len(task.train_set), convolutional=True)
+    plan = make_plan(machine, Settings(**settings), Measurements(workload=workload))
+    torch.manual_seed(0)
+    return Learner(task, task.build_model(), Device(plan), plan.variant, lr=0.1, weight_decay=0)
+
+
+def flat_weights(model: nn.Module) -> torch.Tensor:
+    return torch.cat([tensor.flatten().float().cpu() for tensor in model.state_dict().values()])

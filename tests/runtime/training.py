@@ -1,0 +1,67 @@
+"""Small data, tasks and launchers that the tests of training share, on the CPU and on a card."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from kiln.machine.record import Machine
+
+RUNTIME = Path(__file__).parents[2] / "runtime"
+TRAIN = [sys.executable, "-m", "kiln", "train"]
+CPU = Machine(cpus=1, memory_bytes=8 * 2**30, shm_bytes=0)
+COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
+
+
+def write_pictures(folder: Path, each: int = 12, size: tuple[int, int] = (20, 16), seed: int = 0) -> Path:
+    rng = np.random.default_rng(seed)
+    for name, colour in COLOURS.items():
+        (folder / name).mkdir(parents=True)
+        for number in range(each):
+            pixels = colour + rng.integers(-30, 30, (size[1], size[0], 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / name / f"{number}.png")
+    return folder
+
+
+def environment(**variables: str) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [variables.pop("PYTHONPATH", None), str(RUNTIME)]))
+    return os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"} | variables
+
+
+def run_train(*arguments: object, cwd: Path, **variables: str) -> subprocess.CompletedProcess[str]:
+    command = [*TRAIN, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=500)
+
+
+def read_json(path: Path) -> dict:
+    return json.loads(path.read_text(), parse_constant=_refuse)
+
+
+def read_events(out: Path, name: str | None = None) -> list[dict]:
+    events = [json.loads(line, parse_constant=_refuse) for line in (out / "events.jsonl").read_text().splitlines()]
+    return [event for event in events if name in (None, event["event"])]
+
+
+def _refuse(constant: str) -> None:
+    raise AssertionError(f"{constant} is not JSON")
+
+
+class Recorder:
+    """A sink that keeps what it hears."""
+
+    def __init__(self) -> None:
+        self.events: list = []
+        self.closed = False
+
+    def handle(self, event: object) -> None:
+        self.events.append(event)
+
+    def close(self) -> None:
+        self.closed = True
+
+    def of(self, kind: type) -> list:
+        return [event for event in self.events if isinstance(event, kind)]
