@@ -2,12 +2,14 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 # uv does not read pip's configuration, and pip does not install in parallel.
-INDEX = $(or $(PIP_INDEX_URL),$(shell $(BIN)/python -m pip config get global.index-url 2>/dev/null))
-INSTALL = @$(if $(INDEX),UV_DEFAULT_INDEX='$(INDEX)') UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL := @index=$${PIP_INDEX_URL:-$$($(BIN)/python -m pip config get global.index-url 2>/dev/null)}; \
+	[ -z "$$index" ] || export UV_DEFAULT_INDEX="$$index"; \
+	UV_SYSTEM_CERTS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-# Programs that the tests run, by Debian package.
-TEST_PACKAGES := docker-registry g++ gnupg
+APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
+# Programs that the tests run, as PROGRAM=DEBIAN_PACKAGE.
+TEST_PROGRAMS := docker-registry=docker-registry g++=g++ git=git gpg=gnupg
 
 .PHONY: run setup test lint dev-locks system-packages
 
@@ -18,7 +20,7 @@ setup: .venv/all.stamp
 
 # The downloads come first, because the tests talk only to servers that they start.
 test: setup system-packages
-	$(BIN)/torchkiln fetch --locked
+	$(BIN)/torchkiln fetch
 	$(BIN)/pytest $(ARGS)
 
 lint: setup
@@ -34,6 +36,8 @@ dev-locks: $(BIN)/uv
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "error: $(PYTHON) is older than 3.11.\nfix:   make PYTHON=/path/to/python3.11")'
+	@# Debian and Ubuntu ship this part of Python separately.
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || { $(APT_INSTALL) $(notdir $(realpath $(PYTHON)))-venv; }
 	$(PYTHON) -m venv .venv
 	awk '/^[a-z]/ { wanted = /^uv==/ } wanted' lockfiles/dev/builder.txt >.venv/uv.txt
 	$(BIN)/python -m pip install --quiet --require-hashes -r .venv/uv.txt
@@ -52,8 +56,5 @@ $(BIN)/uv:
 	@touch $@
 
 system-packages:
-	@missing=$$(for name in $(TEST_PACKAGES); do dpkg -s $$name >/dev/null 2>&1 || echo $$name; done); \
-	if [ -n "$$missing" ]; then \
-		$(SUDO) apt-get update -qq; \
-		$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $$missing; \
-	fi
+	@missing=$$(for pair in $(TEST_PROGRAMS); do command -v $${pair%=*} >/dev/null || echo $${pair#*=}; done); \
+	[ -z "$$missing" ] || { $(APT_INSTALL) $$missing; }

@@ -5,7 +5,7 @@ import re
 
 def redact(text: str) -> str:
     """Hide the credentials in every address in `text`."""
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
+    return re.sub(r"(?<=://)([^/\s:]*:\S*|[^/\s]*)@", "***@", text)
 
 
 class BuilderError(Exception):

@@ -7,4 +7,4 @@ from tests.support.fixtures import closed_world, daemon, small, tidy_images  # n
 @pytest.fixture(scope="session")
 def image(daemon):  # noqa: F811
     """The real default image. It stays afterwards, since `make run` uses the same one."""
-    return torchkiln("build", "--locked", "--json").json()[0]["tag"]
+    return torchkiln("build", "--json").json()[0]["tag"]

@@ -22,7 +22,9 @@ def copy_of_the_matrix(tmp_path):
 def test_pushed_removed_and_pulled_by_digest(image, copy_of_the_matrix, tmp_path):
     image_id = inspect(image)["Id"]
     with registry(tmp_path / "registry") as address:
-        (pushed,) = torchkiln("push", "--registry", f"{address}/team", "--json", cwd=copy_of_the_matrix).json()
+        (pushed,) = torchkiln(
+            "push", "--registry", f"{address}/team", "--allow-off-lock", "--json", cwd=copy_of_the_matrix
+        ).json()
         docker("rmi", image).ok()
         by_digest = f"{address}/team/torchkiln@{pushed['digest']}"
         docker("pull", by_digest).ok()

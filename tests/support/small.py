@@ -17,6 +17,9 @@ from tests.support.wheels import make_wheel, write_pages
 from torchkiln import digests
 from torchkiln.clients.conda import SUBDIRS
 from torchkiln.clients.store import Store
+from torchkiln.fetch.off_lock import remembered
+from torchkiln.lock.entries import Deb
+from torchkiln.lock.file import read_lock
 from torchkiln.lock.image_locks import collect
 from torchkiln.matrix.project import Project, host_platform
 
@@ -121,7 +124,12 @@ class Small:
         small.store.files.mkdir(parents=True)
         real, project = Store(), Project.load(CHECKOUT)
         locks = collect(project, project.matrix.cell(), "runtime", host_platform())
-        for lock in (locks.system, locks.python, locks.micromamba, locks.uv):
+        system = locks.system
+        if remembered(system, real).exists():
+            # The archive has dropped a locked package, and `fetch` took the current ones.
+            shutil.copyfile(remembered(system, real), small.root / f"lockfiles/system/runtime-{locks.platform}.txt")
+            system = read_lock(remembered(system, real), Deb)
+        for lock in (system, locks.python, locks.micromamba, locks.uv):
             for entry in lock.entries:
                 assert real.has(entry.sha256), "the tests download nothing: run `torchkiln fetch` first, or `make test`"
                 small.store.path(entry.sha256).symlink_to(real.path(entry.sha256))

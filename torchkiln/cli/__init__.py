@@ -2,6 +2,7 @@
 
 import errno
 import sys
+from itertools import takewhile
 
 import docker
 import requests
@@ -30,11 +31,20 @@ app.command(cls=run.RunCommand)(run.run)
 
 def main() -> None:
     try:
-        app(prog_name="torchkiln")
+        app(_matrix_first(sys.argv[1:]), prog_name="torchkiln")
     except (BuilderError, docker.errors.DockerException, OSError) as error:
         explained = explain(error)
         print(explained, file=sys.stderr)
         sys.exit(explained.exit_status)
+
+
+def _matrix_first(words: list[str]) -> list[str]:
+    """`--matrix` belongs to the whole program, and people write it after the command too."""
+    for start, word in enumerate(takewhile(lambda word: word != "--", words)):
+        if word.partition("=")[0] == "--matrix":
+            end = start + (1 if "=" in word else 2)
+            return words[start:end] + words[:start] + words[end:]
+    return words
 
 
 def explain(error: Exception) -> BuilderError:

@@ -1,5 +1,6 @@
 """`torchkiln run`."""
 
+import os
 from typing import Annotated, Any
 
 import typer
@@ -34,6 +35,8 @@ def run(
         raise InputError(f"there is no cell {cell!r}.", f"a command goes after `--`: torchkiln run -- {cell}")
     builder = builder_of(context, mirror)
     recipe = builder.recipe(builder.project.matrix.cell(cell), flavor)
+    if hub := builder.mirrors.addresses("models")[0]:
+        os.environ.setdefault("HF_ENDPOINT", hub)
     # Before the build, so that a fault here does not come after minutes of it.
     options, program = launch.options(builder.project.matrix.run), launch.docker_program()
     launch.replace_process(program, options, builder.ensure(recipe).tag, context.meta["command"])

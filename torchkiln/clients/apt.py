@@ -2,10 +2,11 @@
 
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from torchkiln.clients import daemon, process
 from torchkiln.clients.distribution import Archive, Distribution, stock_image
@@ -39,8 +40,12 @@ class Candidate:
     sha256: str
 
 
+def host_has_apt() -> bool:
+    return HELPER.exists()
+
+
 def _run(command: Sequence[str], folder: Path) -> str:
-    if HELPER.exists():
+    if host_has_apt():
         return process.run(command, cwd=folder)
     daemon.require(stock_image())
     status, output = daemon.run(
@@ -108,9 +113,19 @@ def _same_place(one: str, other: str) -> bool:
     return bare(one) == bare(other)
 
 
-def download(files: Iterable[tuple[str, str, str]], folder: Path) -> None:
-    """Fetch (archive address, path, SHA-256) triples into `folder`, named by hash. A partial file there goes on."""
-    command = [str(HELPER), "-o", "APT::Sandbox::User=root", "-o", "Acquire::Retries=3", "download-file"]
-    for address, path, sha256 in files:
-        command += [f"{address.rstrip('/')}/{quote(path)}", str(folder / sha256), f"SHA256:{sha256}"]
-    _run(command, folder)
+def download(address: str, files: Iterable[tuple[str, str]], folder: Path) -> None:
+    """Fetch (path, SHA-256) pairs into `folder`, named by hash. A partial file there goes on."""
+    options = ["APT::Sandbox::User=root", "Acquire::Retries=3"]
+    parts = urlsplit(address)
+    host = parts.netloc.rpartition("@")[2]
+    with tempfile.NamedTemporaryFile("w", dir=folder) as logins:
+        # In a private file, since a command line shows to every user.
+        if parts.username:
+            login = f"login {unquote(parts.username)} password {unquote(parts.password or '')}"
+            print(f"machine {parts.scheme}://{host} {login}", file=logins, flush=True)
+            options.append(f"Dir::Etc::netrc={logins.name}")
+            address = parts._replace(netloc=host).geturl()
+        command = [str(HELPER), *(word for option in options for word in ("-o", option)), "download-file"]
+        for path, sha256 in files:
+            command += [f"{address.rstrip('/')}/{quote(path)}", str(folder / sha256), f"SHA256:{sha256}"]
+        _run(command, folder)

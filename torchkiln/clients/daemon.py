@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import tarfile
 import threading
 from collections.abc import Iterator
@@ -20,8 +21,9 @@ _TIMEOUT_SECONDS = 3600
 
 @functools.cache
 def connect() -> docker.APIClient:
+    address = _address()
     try:
-        client = docker.APIClient(version="auto", timeout=20, **_address())
+        client = docker.APIClient(version="auto", timeout=20, **address)
     except (docker.errors.DockerException, requests.RequestException) as error:
         if "Permission" in str(error):
             raise MachineError(
@@ -29,7 +31,7 @@ def connect() -> docker.APIClient:
                 "run `sudo usermod -aG docker $USER` and log in again, or use rootless Docker.",
             ) from None
         raise MachineError(
-            f"no Docker daemon answers at {_address().get('base_url', 'the default socket')}.",
+            f"no Docker daemon answers at {address.get('base_url', 'the default socket')}.",
             "start it (`sudo systemctl start docker`), or point DOCKER_HOST at one that runs.",
         ) from None
     client.timeout = _TIMEOUT_SECONDS
@@ -38,9 +40,19 @@ def connect() -> docker.APIClient:
 
 def _address() -> dict[str, Any]:
     """DOCKER_HOST, or else the context that the `docker` command uses."""
-    settings: dict[str, Any] = docker.utils.kwargs_from_env()
-    if not settings and (context := docker.ContextAPI.get_current_context()) and context.name != "default":
-        return {"base_url": context.Host, "tls": context.TLSConfig}
+    try:
+        settings: dict[str, Any] = docker.utils.kwargs_from_env()
+        name = os.environ.get("DOCKER_CONTEXT")
+        context = docker.ContextAPI.get_context(name) if name else docker.ContextAPI.get_current_context()
+    except docker.errors.DockerException as error:
+        raise MachineError(f"Docker's settings cannot be used: {error}", "mend the DOCKER_* variables.") from None
+    if "base_url" not in settings and context and context.name != "default":
+        settings = {"base_url": context.Host, "tls": context.TLSConfig}
+    if settings.get("base_url", "").startswith("ssh://"):
+        raise MachineError(
+            "torchkiln does not reach a Docker daemon over ssh://.",
+            "run it on that machine, or forward the socket with `ssh -L` and point DOCKER_HOST at it.",
+        )
     return settings
 
 

@@ -14,7 +14,7 @@ from torchkiln.clients.indexes import ExtraSources, Indexes, indexes_for
 from torchkiln.clients.process import ClientFailure
 from torchkiln.clients.store import Store
 from torchkiln.fetch.space import require_space
-from torchkiln.fetch.transfer import Transfer, UnavailableError
+from torchkiln.fetch.transfer import Transfer
 from torchkiln.lock import debs
 from torchkiln.lock.entries import CondaPackage, Deb, Entry, Wheel
 from torchkiln.matrix.mirrors import Mirrors
@@ -25,10 +25,6 @@ _BATCH_BYTES = 30_000_000
 _BATCH_FILES = 40
 
 Count = Callable[[int], None]
-
-
-class UnavailableDebError(UnavailableError):
-    """Only for system packages is there a way on: their archives drop old versions as a matter of course."""
 
 
 @dataclass
@@ -63,15 +59,12 @@ class Fetcher:
         for archive in dict.fromkeys(entry.archive for entry in entries):
             places = [debs.address(archive, named, self.base) for named in self.mirrors.addresses(archive)]
             transfer = Transfer(self.store, places + self.mirrors.snapshots(), partial(self._apt, count))
-            try:
-                transfer.run([[entry for entry in entries if entry.archive == archive]])
-            except UnavailableError as error:
-                raise UnavailableDebError(error.cause, error.fix) from None
+            transfer.run([[entry for entry in entries if entry.archive == archive]])
 
     def _apt(self, count: Count, batch: Sequence[Deb], address: str) -> None:
         folder = self.store.folder("partial")
         try:
-            apt.download([(address, entry.path, entry.sha256) for entry in batch], folder)
+            apt.download(address, [(entry.path, entry.sha256) for entry in batch], folder)
         finally:
             for entry in batch:
                 file = folder / entry.sha256

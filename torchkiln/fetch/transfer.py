@@ -11,6 +11,7 @@ from torchkiln import progress
 from torchkiln.clients.process import ClientFailure
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError
+from torchkiln.lock.entries import Entry
 from torchkiln.lock.file import E
 
 Place = TypeVar("Place")
@@ -33,8 +34,10 @@ class Fault(Enum):
         return next(fault for fault in cls if re.search(fault.value, failure.output))
 
 
-class UnavailableError(BuilderError):
-    """The archives answered, and no longer have a locked file."""
+class DownloadError(BuilderError):
+    def __init__(self, entry: Entry, fault: Fault, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.entry, self.fault = entry, fault
 
 
 @dataclass
@@ -98,16 +101,22 @@ def _explain(entry: E, failures: dict[Place, ClientFailure]) -> BuilderError:
     tried = "\n".join(f"  {_name(place)}: {_reason(failure)}" for place, failure in failures.items())
     faults = {Fault.of(failure) for failure in failures.values()}
     if Fault.WRONG_HASH in faults:
-        return BuilderError(
+        return DownloadError(
+            entry,
+            Fault.WRONG_HASH,
             f"{entry.filename} does not have its locked hash, sha256:{entry.sha256}; it was thrown away.\n{tried}",
             "use another --mirror. If all of them agree, check the lock's history in git before you lock again.",
         )
     if Fault.NOT_FOUND in faults:
-        return UnavailableError(
+        return DownloadError(
+            entry,
+            Fault.NOT_FOUND,
             f"{entry.filename} is unavailable.\n{tried}",
             f"use another --mirror, or move the lock on with `torchkiln lock --upgrade-package {entry.name}`.",
         )
-    return BuilderError(
+    return DownloadError(
+        entry,
+        Fault.UNREACHABLE,
         f"cannot download {entry.filename}.\n{tried}",
         "check the network, or use --mirror (aliyun, tsinghua). Finished downloads are kept.",
     )

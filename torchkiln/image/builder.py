@@ -12,14 +12,15 @@ from torchkiln.clients import daemon
 from torchkiln.clients.indexes import ExtraSources
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
-from torchkiln.fetch.fetcher import Fetcher, UnavailableDebError
+from torchkiln.fetch.fetcher import Fetcher
+from torchkiln.fetch.off_lock import substitute
 from torchkiln.fetch.space import require_space
+from torchkiln.fetch.transfer import DownloadError
 from torchkiln.image import runner
 from torchkiln.image.assembly import CREATED
 from torchkiln.image.recipe import Recipe
 from torchkiln.image.step import Step
-from torchkiln.lock import requests
-from torchkiln.lock.debs import base_identity, resolve_debs
+from torchkiln.lock.debs import base_identity
 from torchkiln.lock.entries import Entry
 from torchkiln.lock.image_locks import collect, read_current
 from torchkiln.lock.locker import Locker
@@ -62,7 +63,7 @@ class Builder:
         """Download all that the image is made of. The result is off its lock if it had to be."""
         try:
             self.fetcher(recipe).fetch(_downloads(recipe.last.in_order()))
-        except UnavailableDebError as error:
+        except DownloadError as error:
             return self.fetch(self._off_lock(recipe, error))
         return recipe
 
@@ -86,7 +87,7 @@ class Builder:
             self._check_base(recipe)
             try:
                 self._make(recipe, recipe)
-            except UnavailableDebError as error:
+            except DownloadError as error:
                 self._make(self._off_lock(recipe, error), recipe)
         built = self.current(recipe)
         assert built
@@ -105,19 +106,10 @@ class Builder:
         }
         runner.run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
 
-    def _off_lock(self, recipe: Recipe, error: UnavailableDebError) -> Recipe:
+    def _off_lock(self, recipe: Recipe, error: DownloadError) -> Recipe:
         if self.locked or recipe.off_lock:
             raise error
-        progress.warn(
-            f"{error.cause}\nTaking the current system packages instead, and labelling the image as off its lock.\n"
-            f"To get back on a lock: {error.fix}"
-        )
-        locks, project = recipe.locks, self.project
-        system = whole = resolve_debs(requests.system(project, BASE_FLAVOR, locks.platform), self.mirrors, self.store)
-        if locks.flavor != BASE_FLAVOR:
-            request = requests.system(project, locks.flavor, locks.platform, system)
-            whole = resolve_debs(request, self.mirrors, self.store)
-        locks = dataclasses.replace(locks, system=system, flavor_system=whole)
+        locks = substitute(self.project, recipe.locks, error, self.mirrors, self.store)
         return dataclasses.replace(recipe, locks=locks, off_lock=True)
 
     def _check_base(self, recipe: Recipe) -> None:

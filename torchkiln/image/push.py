@@ -29,7 +29,7 @@ class Registry:
         # Docker reads any other first part as a Docker Hub account, and would upload there.
         if not match or not (re.search(r"[.:]", match[1]) or match[1] == "localhost"):
             raise InputError(
-                f"{re.sub(r'^[^/]*@', '***@', bare)!r} is not HOST/NAMESPACE.",
+                f"{re.sub(r'^.*@', '***@', bare)!r} is not HOST/NAMESPACE.",
                 "write it in lower case, as in ghcr.io/team or docker.io/team. Passwords go to `docker login`.",
             )
         return cls(match[1].lower(), match[2])
@@ -54,6 +54,7 @@ def push(built: Built, registry: Registry) -> Pushed:
 def upload(image: str, repository: str, tag: str) -> str:
     """The digest. Credentials are those of `docker login`; a broken upload goes on with the layers that are left."""
     reference = f"{repository}:{tag}"
+    before = daemon.inspect(reference)
     daemon.connect().tag(image, repository, tag, force=True)
     try:
         for pause in _PAUSES_SECONDS:
@@ -64,7 +65,10 @@ def upload(image: str, repository: str, tag: str) -> str:
                 time.sleep(pause)
         return _upload_once(repository, tag)
     finally:
-        daemon.remove(reference)
+        if before:
+            daemon.connect().tag(before["Id"], repository, tag, force=True)
+        else:
+            daemon.remove(reference)
 
 
 class _BrokenUploadError(BuilderError):

@@ -32,7 +32,8 @@ def has_gpu() -> bool:
 def options(settings: RunSettings) -> list[str]:
     """Everything between `docker run` and the image."""
     info = daemon.connect().info()
-    found = ["--rm", "--interactive", *(["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else [])]
+    found = ["--rm", "--pull=never", "--interactive"]
+    found += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
     # Under rootless Docker, the container's root is the caller.
     rootless = "name=rootless" in (info.get("SecurityOptions") or [])
     if not rootless:

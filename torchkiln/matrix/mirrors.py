@@ -9,7 +9,7 @@ from torchkiln.errors import InputError
 from torchkiln.matrix.table import Table, matching
 
 Url = Annotated[str, matching(r"((https?|file)://|\$\{)\S+", "an http, https or file address")]
-Service = Literal["pip", "apt", "apt_security", "ubuntu", "conda"]
+Service = Literal["pip", "apt", "apt_security", "ubuntu", "conda", "models"]
 
 
 class Mirror(Table):

@@ -5,6 +5,7 @@ import pytest
 from tests.support.commands import torchkiln
 from tests.support.web import dead_address
 from torchkiln.cli import explain
+from torchkiln.errors import redact
 
 
 def test_list_names_one_default():
@@ -43,3 +44,21 @@ def test_locked_refuses_a_missing_lock(small):
 
 def test_a_full_disk_is_named_wherever_it_strikes():
     assert "torchkiln prune" in explain(OSError(errno.ENOSPC, "No space left on device")).fix
+
+
+def test_the_matrix_may_be_named_after_the_command(small):
+    assert len(torchkiln("list", "--matrix", small.root, "--json").json()) == 2
+
+
+@pytest.mark.parametrize(
+    ("env", "words"), [({"DOCKER_HOST": "ssh://localhost"}, "ssh -L"), ({"DOCKER_TLS_VERIFY": "1"}, "DOCKER_*")]
+)
+def test_docker_settings_that_cannot_work(env, words, tmp_path):
+    torchkiln("build", env=env | {"DOCKER_CERT_PATH": str(tmp_path)} if "DOCKER_HOST" not in env else env).refused(
+        3, words
+    )
+
+
+@pytest.mark.parametrize("secret", ["me:se/cret", "token", "me:p@ss"])
+def test_credentials_are_hidden(secret):
+    assert redact(f"cannot reach https://{secret}@host/simple today") == "cannot reach https://***@host/simple today"

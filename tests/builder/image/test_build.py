@@ -103,7 +103,8 @@ def test_plain_docker_builds_the_same_files_and_settings_from_the_laid_out_conte
     (report,) = plain("fetch", "--contexts", tmp_path / "out", "--json").json()
     call(report["script"]).ok()
     theirs = f"{NAME}-plain:{NEW}-runtime"
-    listing = """cd /; find etc opt usr var workspace -xdev ! -name 'host*' ! -name resolv.conf ! -name image.json >/tmp/all
+    listing = """cd /
+        find etc opt usr var workspace -xdev ! -name 'host*' ! -name resolv.conf ! -path 'etc/torchkiln/*' >/tmp/all
         xargs -d '\\n' stat -c '%n %a %u:%g %F' </tmp/all | sort
         grep -E '^(etc|opt|var)' /tmp/all | while read -r f; do [ ! -f "$f" ] || [ -L "$f" ] || echo "$f"; done |
             xargs -d '\\n' cksum | sort"""
@@ -173,6 +174,6 @@ def test_a_registry_that_takes_no_uploads(built, tmp_path):
         built("push", "--registry", f"{address}/team").refused(1, "refused")
 
 
-@pytest.mark.parametrize("text", ["team", "localhost/Team", "me:s3cret@localhost/team"])
+@pytest.mark.parametrize("text", ["team", "localhost/Team", "me:a/s3cret@localhost/team"])
 def test_what_is_no_registry(small, text):
     assert "s3cret" not in small("push", "--registry", text).refused(2, "HOST/NAMESPACE").err
