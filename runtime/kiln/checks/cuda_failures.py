@@ -53,6 +53,26 @@ KNOWN = (
         "end that process, or choose another card with CUDA_VISIBLE_DEVICES.",
     ),
     (r"fallen off the bus|GPU is lost|uncorrectable ECC", "the card has a hardware fault", LOST_CARD),
+    (
+        r"unspecified launch failure|CUDA error: unknown error|launch timed out",
+        "the card stopped answering, and may have fallen off the bus",
+        f"run it again. If `nvidia-smi` no longer shows the card, {LOST_CARD}",
+    ),
+    (
+        r"device-side assert|illegal memory access|illegal instruction|misaligned address",
+        "a kernel failed on the card, from a bad index or a bug in it",
+        "run it again with --compile off and CUDA_LAUNCH_BLOCKING=1; if --device cpu works, try another card.",
+    ),
+    (
+        r"CUDA driver error: operation not supported",
+        "the driver refuses an operation, as vGPU profiles do with expandable segments",
+        "unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF, and pass --allocator default.",
+    ),
+    (
+        r"CachingAllocator option|Unrecognized key .* allocator|Unknown allocator backend",
+        "torch refuses the options of its allocator",
+        "correct or unset PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF.",
+    ),
     (r"driver/library version mismatch", "the driver's library and kernel module differ", RELOAD_DRIVER),
     (
         r"found no NVIDIA driver|libcuda\.so.*cannot open",

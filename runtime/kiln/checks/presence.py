@@ -1,8 +1,10 @@
 """Is there a GPU, and if not, should there have been?"""
 
+from dataclasses import replace
+
 from kiln.checks.driver_faults import GIVE_A_GPU, explain_fault
 from kiln.checks.finding import Finding, size
-from kiln.machine import FaultKind, Machine
+from kiln.machine import FaultKind, Gpu, Machine
 from kiln.machine.visibility import hides_all_cards
 
 CHECK = "gpu"
@@ -16,7 +18,8 @@ def check_presence(machine: Machine, device: str = "auto") -> list[Finding]:
     signs = [*([f"--device is {device}"] if device.startswith("cuda") else []), *machine.gpu_signs]
     faults = [fault for fault in machine.faults if signs or fault.kind not in NOTHING_INSTALLED]
     if faults:
-        return [explain_fault(fault, signs) for fault in faults]
+        findings = [explain_fault(fault, signs) for fault in faults]
+        return [replace(finding, level="warning") for finding in findings] if spared_card(machine, device) else findings
     if not machine.gpus:
         return [_absent(machine, signs)]
     count = len(machine.gpus)
@@ -24,6 +27,16 @@ def check_presence(machine: Machine, device: str = "auto") -> list[Finding]:
         choices = ", ".join(f"cuda:{index}" for index in range(count))
         return [Finding(CHECK, "error", f"--device is {device}, and there is no such card.", f"use one of: {choices}.")]
     return [_inventory(machine)]
+
+
+def spared_card(machine: Machine, device: str) -> Gpu | None:
+    """The sound card that cuda:N names beside broken ones, which keep their numbers."""
+    number = device.partition(":")[2]
+    broken = [fault.card if fault.place is None else fault.place for fault in machine.faults]
+    if not number or not broken or None in broken:
+        return None
+    places = [place for place in range(len(machine.gpus) + len(broken)) if place not in broken]
+    return dict(zip(places, machine.gpus, strict=False)).get(int(number))
 
 
 def _hidden(machine: Machine, device: str) -> Finding:

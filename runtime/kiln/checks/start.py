@@ -10,8 +10,9 @@ from kiln.checks import memo, presence
 from kiln.checks.finding import Finding, errors
 from kiln.checks.output import check_output
 from kiln.checks.survey import survey
+from kiln.checks.unchecked import find_cards
 from kiln.errors import InputError, MachineError
-from kiln.machine import Machine, probe
+from kiln.machine import Gpu, Machine, probe
 
 
 def require_usable_machine(*, device: str, out: Path | None) -> Machine:
@@ -21,11 +22,18 @@ def require_usable_machine(*, device: str, out: Path | None) -> Machine:
     if out is not None and (output := check_output(out)).level == "error":
         raise InputError(output.cause, output.fix)
     machine = probe()
-    if _is_turned_off() or device == "cpu":
+    if device == "cpu":
+        return machine
+    if card := presence.spared_card(machine, device):
+        _say(presence.check_presence(machine, device))
+        machine, device = _narrow_to(card, machine), "cuda:0"
+    if _is_turned_off():
+        machine, warnings = find_cards(machine, device)
+        _say(warnings)
         return machine
     rank = _local_rank()
     speaks = rank is None or (rank == 0 and not memo.exists())
-    if rank is not None and machine.gpus and ":" not in device:
+    if rank is not None and machine.gpus and not machine.faults and ":" not in device:
         device = f"cuda:{rank % len(machine.gpus)}"  # each rank answers for its own card
     findings = survey(machine, device)
     if speaks:
@@ -41,6 +49,12 @@ def warn_about_machine() -> None:
         machine = probe()
         findings = _worth_saying(survey(machine), machine)
         _say([replace(finding, level="warning") if finding.level == "error" else finding for finding in findings])
+
+
+def _narrow_to(card: Gpu, machine: Machine) -> Machine:
+    """By UUID, since CUDA may or may not give a broken card a number."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = card.uuid
+    return replace(machine, gpus=(card,), faults=(), cuda_visible_devices=card.uuid, narrowed=True)
 
 
 def _worth_saying(findings: list[Finding], machine: Machine) -> list[Finding]:

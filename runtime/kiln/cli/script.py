@@ -23,7 +23,7 @@ def run_script(command: list[str], flags: dict[str, str]) -> NoReturn:
     if device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif device.startswith("cuda:"):
-        os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[int(device.removeprefix("cuda:"))].uuid
+        os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(device)].uuid
     sys.stdout.flush()
     sys.stderr.flush()
     os.execv(sys.executable, [sys.executable, "--", *command])

@@ -20,6 +20,7 @@ from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
 from kiln.plan import Measurements, make_plan
 from kiln.plan.variables import export_plan
+from kiln.run.allocator import with_allocator_tried
 from kiln.run.folder import out_of
 from kiln.settings import Settings, resolve_settings
 
@@ -59,6 +60,7 @@ def _train_builtin(settings: Settings, sinks: list[Sink], stop: Stop) -> None:
             require_folder(folder, flag)
     _require_recent_torch()
     machine = require_usable_machine(device=settings.device, out=out_of(settings))
+    machine = with_allocator_tried(machine, settings)
     export_plan(make_plan(machine, settings, Measurements()), machine, os.environ)
 
     with stop.deferred():  # an exception in the middle of torch's import can abort the process

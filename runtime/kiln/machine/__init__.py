@@ -1,6 +1,7 @@
 """Reads CPU quota, memory, shared memory and GPUs into one frozen record. Imports no torch."""
 
 import os
+from dataclasses import replace
 
 from kiln.machine import cgroup, host, library_path
 from kiln.machine.driver import read_driver
@@ -15,6 +16,7 @@ def probe() -> Machine:
     driver = read_driver()
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     cards = visible_cards(driver.cards, selection)
+    broken = tuple(replace(card, place=place) for place, card in enumerate(cards) if isinstance(card, Fault))
     search_path = os.environ.get("LD_LIBRARY_PATH", "")
     cpu_name, cpu_has_bf16 = host.cpu_model()
     return Machine(
@@ -26,7 +28,7 @@ def probe() -> Machine:
         has_compiler=host.has_compiler(),
         driver=driver.version,
         gpus=tuple(card for card in cards if isinstance(card, Gpu)),
-        faults=(driver.fault,) if driver.fault else tuple(card for card in cards if isinstance(card, Fault)),
+        faults=(driver.fault,) if driver.fault else broken,
         card_count=len(driver.cards),
         cuda_visible_devices=selection,
         gpu_signs=gpu_signs(os.environ, host.gpu_device_files()),

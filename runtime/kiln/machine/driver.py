@@ -8,6 +8,7 @@ from kiln.machine.record import Fault, FaultKind, Gpu, GpuProcess
 
 # Without persistence mode, the driver wakes every card before it answers.
 NVML_SECONDS = 20
+TORCH_SECONDS = 120
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,11 @@ def read_driver() -> Driver:
         return Driver(fault=_fault(reply))
     cards = tuple(_fault(card) if "fault" in card else _gpu(card) for card in reply["cards"])
     return Driver(version=reply["version"], cards=cards)
+
+
+def read_cards_through_torch() -> tuple[Gpu, ...]:
+    """The visible cards alone, in CUDA's order. Raises ChildFailed when CUDA cannot start."""
+    return tuple(map(_gpu, isolation.call("kiln.machine.torch_cards:describe", seconds=TORCH_SECONDS)))
 
 
 def _fault(reply: dict[str, Any]) -> Fault:

@@ -42,6 +42,8 @@ class Fault:
     detail: str = ""
     card: int | None = None
     """The card's number in nvidia-smi; None when the whole driver is at fault."""
+    place: int | None = None
+    """The card's N in cuda:N, where CUDA_VISIBLE_DEVICES may have made that differ from `card`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,3 +74,11 @@ class Machine:
     """Folders on LD_LIBRARY_PATH whose CUDA libraries would be loaded in place of the wheels'."""
     has_compat_driver: bool = False
     """A forward-compatibility libcuda is on LD_LIBRARY_PATH, so the driver's version is not the limit."""
+    narrowed: bool = False
+    """CUDA is shown only the card that --device names, which is therefore cuda:0."""
+    expandable_segments_failure: str | None = None
+    """What an allocation with expandable segments raised on the card to train on."""
+
+    def index_of(self, device: str) -> int:
+        """The place in `gpus` of what --device names."""
+        return 0 if self.narrowed else int(device.partition(":")[2] or 0)

@@ -13,7 +13,10 @@ CLEAR_GAIN = 1.05
 def device(situation: Situation) -> Choice[str]:
     gpu, cards = situation.gpu, len(situation.machine.gpus)
     if gpu is None:
-        return given("cpu") if situation.settings.device == "cpu" else Choice("cpu", "this machine shows no GPU")
+        if situation.settings.device == "cpu":
+            return given("cpu")
+        expected = situation.machine.gpu_signs and situation.machine.faults
+        return Choice("cpu", "no GPU can be opened" if expected else "this machine shows no GPU")
     among = f", one of {cards} cards" if cards > 1 else ""
     return Choice(f"cuda:{situation.gpu_index}", f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB{among}")
 

@@ -31,4 +31,6 @@ def allocator(situation: Situation) -> Choice[str]:
         return Choice("default", NO_CARD)
     if situation.settings.allocator:
         return given(situation.settings.allocator)
+    if failure := situation.machine.expandable_segments_failure:
+        return Choice("default", f"expandable segments fail on this card ({failure})")
     return Choice("expandable_segments:True", "less memory is lost to fragmentation")

@@ -28,7 +28,7 @@ class Situation:
         asked, cards = self.settings.device, len(self.machine.gpus)
         if asked == "cpu" or (asked == "auto" and not cards):
             return None
-        index = int(asked.partition(":")[2] or 0)
+        index = self.machine.index_of(asked)
         if index >= cards:
             raise MachineError(f"--device is {asked}, and {cards} cards are visible.", "use --device auto.")
         return index

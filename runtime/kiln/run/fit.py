@@ -71,12 +71,12 @@ class _Run:
         log = Logbook(stream)
         try:
             self._announce(stream)
-            with explained(self.plan.micro_batch_size.value):
+            with explained(self.plan.micro_batch_size.value, self.machine):
                 self._settle_plan(known, stream)
                 train(self._learner(), self.course, log, self.stop)
-            with self.stop.deferred():
-                self._save_model()
-                return self._end(log, stream, None)
+                with self.stop.deferred():
+                    self._save_model()
+                    return self._end(log, stream, None)
         except BaseException as ending:
             with suppress(OSError):  # on a full disk, the first failure is the one to tell
                 self._end(log, stream, ending)

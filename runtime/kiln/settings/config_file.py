@@ -40,8 +40,6 @@ def _parse(path: Path, text: str) -> object:
         raise InputError(f"the name of {path} does not tell its format.", f"end it in one of {', '.join(_PARSERS)}.")
     try:
         return parser(text)
-    except ImportError as error:
-        raise InputError(f"reading {path} needs the module {error.name}.", "install it, or use a .json file.") from None
     except ValueError as error:
         raise InputError(f"cannot parse {path}: {error}.", "correct the file at that place.") from None
 

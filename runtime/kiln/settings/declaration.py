@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from kiln.settings.allocator import ALLOCATOR
 from kiln.settings.kinds import BOOLEAN, PATH, SWITCH, Kind, matching, number, one_of, or_auto, whole
 
 DEFAULT_PICTURE_MODEL = "resnet18"
@@ -26,7 +27,6 @@ def _setting(group: str, kind: Kind, help: str, default: object = None) -> Any:
 _WHAT, _HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
 _COUNT = or_auto(whole(1))
 _SHARE = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
-_ALLOCATOR = matching("OPTIONS", "default, or torch's options, such as expandable_segments:True", r"default|\w+ *:.+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ class Settings:
     compile: bool | None = _setting(_SPEED, SWITCH, "torch.compile; a failure falls back to eager.")
     micro_batch_size: int | None = _setting(_SPEED, _COUNT, "The most samples in memory at once; steps accumulate.")
     memory_fraction: float | None = _setting(_SPEED, or_auto(_SHARE), "The share of the card that torch may take.")
-    allocator: str | None = _setting(_SPEED, or_auto(_ALLOCATOR), "Options of torch's CUDA allocator, or default.")
+    allocator: str | None = _setting(_SPEED, or_auto(ALLOCATOR), "Options of torch's CUDA allocator, or default.")
     threads: int | None = _setting(_SPEED, or_auto(whole(1, 1024)), "Threads for torch's maths on the CPU.")
     workers: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Threads that read samples; 0 reads in the loop.")
     prefetch: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Batches read ahead.")

@@ -5,8 +5,10 @@ import pytest
 from kiln.checks import gpu_pass, memo, require_usable_machine, warn_about_machine
 from kiln.errors import InputError, MachineError
 from kiln.machine import probe
+from kiln.plan import Measurements, make_plan
+from kiln.settings import Settings
 from tests.runtime.checks.support import needs_no_gpu, use_stub, write_manifest
-from tests.runtime.nvml_stub import GB, Card
+from tests.runtime.nvml_stub import GB, Card, uuid_of
 
 pytestmark = pytest.mark.usefixtures("environ")
 
@@ -53,14 +55,12 @@ def test_a_misfit_only_warns_a_shell_but_still_stops_train(environ, tmp_path, tr
     assert (tried, capsys.readouterr().err) == ([], "")
 
 
-@pytest.mark.parametrize(("device", "variables"), [("cpu", {}), ("auto", {"KILN_SKIP_CHECK": "1"})])
-def test_the_ways_past_a_broken_driver(environ, device, variables, capsys):
+def test_the_cpu_is_a_way_past_a_broken_driver(environ, capsys):
     use_stub(Card(), init_error=18)
     environ["KILN_SKIP_CHECK"] = "0"
     with pytest.raises(MachineError, match="mismatch"):
         require()
-    environ.update(variables)
-    assert require(device).gpus == ()
+    assert require("cpu").gpus == ()
     assert capsys.readouterr().err == ""
 
 
@@ -156,3 +156,45 @@ def test_bad_input(tmp_path):
         require("cpu", tmp_path / "file" / "run")
     with pytest.raises(InputError, match="unknown device 'gpu'"):
         require("gpu")
+
+
+STAND_IN_TORCH = """
+from types import SimpleNamespace as Space
+card = Space(name="Stand-in", major=8, minor=6, total_memory=100)
+cuda = Space(
+    init=lambda: None, device_count=lambda: 2, get_device_properties=lambda _: card, mem_get_info=lambda _: (60, 100)
+)
+"""
+
+
+@pytest.mark.parametrize("device", ["auto", "cuda", "cuda:1"])
+def test_with_the_check_off_torch_describes_what_nvml_cannot(environ, tmp_path, monkeypatch, capsys, device):
+    (tmp_path / "torch.py").write_text(STAND_IN_TORCH)
+    monkeypatch.syspath_prepend(tmp_path)
+    use_stub(Card(), init_error=18)
+    environ.update(KILN_SKIP_CHECK="1", CUDA_VISIBLE_DEVICES="3,2")
+    cards = [(gpu.uuid, gpu.capability, gpu.free_bytes) for gpu in require(device).gpus]
+    assert cards == [("3", (8, 6), 60), ("2", (8, 6), 60)]
+    assert capsys.readouterr().err.startswith("warning: driver/library version mismatch")
+
+
+@needs_no_gpu
+def test_with_the_check_off_the_cpu_comes_with_a_warning_that_names_the_fault(environ, capsys):
+    environ.update(KILN_SKIP_CHECK="1", NVIDIA_VISIBLE_DEVICES="all")
+    assert require().gpus == ()
+    said = capsys.readouterr().err
+    assert said.startswith("warning: ") and "libnvidia-ml.so.1" in said and "Using the CPU" in said
+    with pytest.raises(MachineError, match=r"libnvidia-ml.*Nor can torch open cuda"):
+        require("cuda")
+
+
+@pytest.mark.parametrize(("selection", "sound", "lost"), [("0,1", "cuda:1", "cuda:0"), ("1,0", "cuda:0", "cuda:1")])
+def test_a_lost_card_does_not_block_a_sound_one(environ, tried, capsys, selection, sound, lost):
+    use_stub(Card(error=15), Card())
+    environ["CUDA_VISIBLE_DEVICES"] = selection
+    for device in (lost, "auto"):
+        with pytest.raises(MachineError, match="GPU 0 has fallen off the bus"):
+            require(device)
+    plan = make_plan(require(sound), Settings(device=sound), Measurements())
+    assert (environ["CUDA_VISIBLE_DEVICES"], tried, plan.device.value) == (uuid_of(1), ["cuda:0"], "cuda:0")
+    assert "warning: GPU 0 has fallen off the bus" in capsys.readouterr().err

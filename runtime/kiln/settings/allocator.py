@@ -1,0 +1,17 @@
+"""The form of --allocator. The values are torch's to judge, in a trial on the card."""
+
+from kiln.settings.kinds import matching
+
+# Those of torch 2.14. A later torch's can be given in PYTORCH_ALLOC_CONF.
+_NAMES = (
+    r"backend|expandable_segments|garbage_collection_threshold|graph_capture_record_stream_reuse"
+    r"|(large_segment_size|max_non_split_rounding|max_split_size)_mb|per_process_memory_fraction|pinned_\w+"
+    r"|release_lock_on_(cuda|hip)malloc|roundup_power2_divisions|throw_on_cudamalloc_oom"
+)
+_OPTION = rf"({_NAMES}) *: *([\w.]+|\[[^\]]+\])"
+
+ALLOCATOR = matching(
+    "OPTIONS",
+    "default, or options of torch's allocator, such as expandable_segments:True,max_split_size_mb:128",
+    rf"default|{_OPTION}( *, *{_OPTION})*",
+)
