@@ -9,18 +9,20 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
 # Programs that the tests run, as PROGRAM=DEBIAN_PACKAGE.
-TEST_PROGRAMS := docker-registry=docker-registry g++=g++ git=git gpg=gnupg
+TEST_PROGRAMS := docker-registry=docker-registry g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose
 
-.PHONY: run setup test lint dev-locks system-packages
+.PHONY: run builder setup test lint dev-locks system-packages
 
 run: .venv/builder.stamp
 	$(BIN)/torchkiln run -- train $(ARGS)
 
+builder: .venv/builder.stamp
+
 setup: .venv/all.stamp
 
 # The downloads come first, because the tests talk only to servers that they start.
-test: setup system-packages
-	$(BIN)/torchkiln fetch
+test: setup system-packages .venv/conda/bin/actionlint
+	$(BIN)/torchkiln fetch --flavor dev
 	$(BIN)/pytest $(ARGS)
 
 lint: setup
@@ -54,6 +56,9 @@ $(BIN)/uv:
 	$(INSTALL) --require-hashes --compile-bytecode -r lockfiles/dev/all.txt
 	$(INSTALL) --no-deps --no-build-isolation -e runtime
 	@touch $@
+
+.venv/conda/bin/actionlint: | .venv/builder.stamp
+	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck
 
 system-packages:
 	@missing=$$(for pair in $(TEST_PROGRAMS); do command -v $${pair%=*} >/dev/null || echo $${pair#*=}; done); \

@@ -8,7 +8,7 @@ import docker
 import requests
 import typer
 
-from torchkiln.cli import build, cells, fetch, lock, options, push, render, run
+from torchkiln.cli import build, cells, fetch, init, lock, options, prune, push, render, run, spec, verify
 from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineError
 
 app = typer.Typer(
@@ -21,12 +21,17 @@ app = typer.Typer(
 )
 app.callback()(options.choose_matrix)
 app.command("list")(cells.list_cells)
+app.command("pick")(cells.pick_cell)
 app.command()(lock.lock)
 app.command()(render.render)
 app.command()(fetch.fetch)
 app.command()(build.build)
 app.command()(push.push)
-app.command(cls=run.RunCommand)(run.run)
+app.command(cls=options.TakesCommand)(run.run)
+app.command()(verify.verify)
+app.command()(prune.prune)
+app.command()(init.init)
+app.command(cls=options.TakesCommand)(spec.spec)
 
 
 def main() -> None:

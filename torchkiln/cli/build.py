@@ -4,7 +4,19 @@ from typing import Annotated
 
 import typer
 
-from torchkiln.cli.options import AllCells, Cells, Flavor, Json, Locked, Mirror, builder_of, chosen_cells, print_json
+from torchkiln.cli.options import (
+    AllCells,
+    Cells,
+    Flavor,
+    Json,
+    Locked,
+    Mirror,
+    RequirementsOption,
+    builder_of,
+    chosen_cells,
+    print_json,
+)
+from torchkiln.image import sbom
 from torchkiln.matrix.model import BASE_FLAVOR
 
 
@@ -13,6 +25,7 @@ def build(
     cells: Cells = None,
     everything: AllCells = False,
     flavor: Flavor = BASE_FLAVOR,
+    requirements: RequirementsOption = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Build every layer again.")] = False,
     locked: Locked = False,
     mirror: Mirror = None,
@@ -20,10 +33,11 @@ def build(
 ) -> None:
     """Download what is missing, and build images with no network."""
     builder = builder_of(context, mirror, locked=locked, no_cache=no_cache)
-    recipes = [builder.recipe(cell, flavor) for cell in chosen_cells(builder.project, cells, everything)]
+    recipes = [builder.recipe(cell, flavor, requirements) for cell in chosen_cells(builder.project, cells, everything)]
     report = []
     for recipe in recipes:
         built = builder.build(recipe)
+        sbom.export(builder.project, built.tag)
         report.append({"cell": built.cell, "tag": built.tag, "image_id": built.image_id})
         if not as_json:
             print(built.tag, built.image_id, flush=True)

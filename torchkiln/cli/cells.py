@@ -1,9 +1,15 @@
-"""`torchkiln list`."""
+"""`torchkiln list` and `torchkiln pick`."""
+
+from typing import Annotated
 
 import typer
 
+from torchkiln import progress
 from torchkiln.cli.options import Json, print_json, print_table, project_of
+from torchkiln.launch.gpus import machine_gpus
 from torchkiln.lock.image_locks import state
+from torchkiln.matrix.cards import Card, pick
+from torchkiln.matrix.project import host_platform
 
 _STATES = {"locked": "locked", "unlocked": "unlocked: the first build locks it", "stale": "stale: run `torchkiln lock`"}
 
@@ -33,3 +39,25 @@ def list_cells(context: typer.Context, as_json: Json = False) -> None:
         for cell, found in states.items()
     ]
     print_table(("cell", "python", "driver", "compute capability", "lock"), rows)
+
+
+def pick_cell(
+    context: typer.Context,
+    gpu: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A card, such as 3090, A100-SXM4-40GB or 8.6.")
+    ] = None,
+    driver: Annotated[str | None, typer.Option(metavar="VERSION", help="Its driver, such as 535.104.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Name the newest cell that fits this machine, or the named card and driver."""
+    matrix = project_of(context).matrix
+    if gpu:
+        picked = pick(matrix, [Card.named(name) for name in gpu], driver, "x86_64")
+    else:
+        cards, own_driver = machine_gpus()
+        picked = pick(matrix, cards, driver or own_driver, host_platform())
+    if as_json:
+        print_json({"cell": picked.cell.name, "reason": picked.reason})
+    else:
+        print(picked.cell.name)
+        progress.note(picked.reason)

@@ -5,7 +5,18 @@ from typing import Annotated
 
 import typer
 
-from torchkiln.cli.options import AllCells, Cells, Flavor, Json, Locked, Mirror, builder_of, chosen_cells, print_json
+from torchkiln.cli.options import (
+    AllCells,
+    Cells,
+    Flavor,
+    Json,
+    Locked,
+    Mirror,
+    RequirementsOption,
+    builder_of,
+    chosen_cells,
+    print_json,
+)
 from torchkiln.image.context import lay_out
 from torchkiln.matrix.model import BASE_FLAVOR
 
@@ -15,6 +26,7 @@ def fetch(
     cells: Cells = None,
     everything: AllCells = False,
     flavor: Flavor = BASE_FLAVOR,
+    requirements: RequirementsOption = None,
     contexts: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Also lay out contexts and a script for plain `docker build`.")
     ] = None,
@@ -26,7 +38,7 @@ def fetch(
     builder = builder_of(context, mirror, locked=locked)
     report = []
     for cell in chosen_cells(builder.project, cells, everything):
-        recipe = builder.fetch(builder.recipe(cell, flavor))
+        recipe = builder.fetch(builder.recipe(cell, flavor, requirements))
         script = contexts and lay_out(recipe.last, recipe.tag, builder.store, contexts / f"{cell.name}-{flavor}")
         report.append({"cell": cell.name, "store": str(builder.store.root), "script": script and str(script)})
         if not as_json:

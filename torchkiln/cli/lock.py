@@ -1,17 +1,19 @@
 """`torchkiln lock`."""
 
+import os
 from typing import Annotated
 
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import Json, Mirror, chosen_cells, print_json, print_table, project_of
+from torchkiln.cli.options import Json, Mirror, RequirementsOption, chosen_cells, print_json, print_table, project_of
 from torchkiln.clients.store import Store
 from torchkiln.lock.image_locks import collect
 from torchkiln.lock.locker import Locker
 from torchkiln.lock.wheels import Resolver
 from torchkiln.matrix.model import Cell, Platform
 from torchkiln.matrix.project import Project, host_platform
+from torchkiln.team.requirements import Requirements
 
 
 def lock(
@@ -22,21 +24,26 @@ def lock(
         list[str] | None, typer.Option("--upgrade-package", "-P", metavar="NAME", help="Move this package's pin.")
     ] = None,
     resolver: Annotated[Resolver, typer.Option(help="What chooses the wheels' versions.")] = Resolver.UV,
+    requirements: RequirementsOption = None,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
     """Bring the lock files up to date with the matrix, keeping their pins where they still fit."""
     project = project_of(context)
     locker = Locker(project.mirrors(mirror or ()), Store(), resolver, upgrade, upgrade_package or ())
-    for cell in chosen_cells(project, cells, everything=not cells):
+    own = Requirements.of(project, requirements)
+    # A file of one's own seldom fits every cell, so with none named it is locked for the default one.
+    for cell in chosen_cells(project, cells, everything=not cells and not requirements):
         if not cells and cell.index == "pytorch" and not (project.lockfiles / cell.name).is_dir():
             progress.note(f"{cell.name} stays unlocked until it is named or built: it needs PyTorch's own index.")
             continue
         for platform in _platforms(project, cell):
             for flavor in project.matrix.flavors:
-                collect(project, cell, flavor, platform, locker.update)
+                locks = collect(project, cell, flavor, platform, locker.update)
+                if own and (platform == host_platform() or own.request(locks).path.exists()):
+                    own.update(locks, locker)
     locker.check_upgrades_were_found()
-    rows = [(str(c.lock.relative_to(project.root)), c.package, c.old, c.new) for c in locker.changes]
+    rows = [(os.path.relpath(c.lock, project.root), c.package, c.old, c.new) for c in locker.changes]
     if as_json:
         print_json([dict(zip(("lock", "package", "old", "new"), row, strict=True)) for row in rows])
     elif rows:

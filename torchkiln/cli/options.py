@@ -3,11 +3,12 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
+from typer.core import TyperCommand
 
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
@@ -24,8 +25,23 @@ Mirror = Annotated[
     list[str] | None,
     typer.Option(envvar="TORCHKILN_MIRROR", help="A mirror profile to download from. Several are tried in order."),
 ]
+RequirementsOption = Annotated[
+    Path | None, typer.Option("--requirements", "-r", metavar="FILE", help="Your own requirements, as one more layer.")
+]
 Locked = Annotated[bool, typer.Option("--locked", help="Refuse a missing lock or an unavailable system package.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+
+
+class TakesCommand(TyperCommand):
+    """Takes what follows `--` away from the parser, which would not say where the cell ends."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = args[split + 1 :]
+        return super().parse_args(ctx, args[:split])
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
 def choose_matrix(

@@ -3,7 +3,7 @@
 import functools
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchkiln.matrix.mirrors import PYTORCH_INDEX, Mirrors, expand
 from torchkiln.matrix.model import Cell
@@ -15,6 +15,12 @@ class ExtraSources:
 
     indexes: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
+    main: str | None = None
+    """Takes the place of the default index, though not of a mirror that was asked for."""
+    trusted_hosts: tuple[str, ...] = ()
+    like_pip: bool = False
+    """Look further when the first index that has a package has no version that fits."""
+    prereleases: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,13 +38,14 @@ class Indexes:
 
 
 def indexes_for(mirrors: Mirrors, extra: ExtraSources, cell: Cell | None = None) -> list[Indexes]:
-    extra = ExtraSources(tuple(map(expand, extra.indexes)), tuple(map(expand, extra.find_links)))
+    extra = replace(extra, indexes=tuple(map(expand, extra.indexes)), find_links=tuple(map(expand, extra.find_links)))
     found = []
     for profile in mirrors.profiles:
         torch = None
         if cell and cell.index == "pytorch":
             torch = expand(profile.torch or PYTORCH_INDEX).replace("{cuda}", cell.cuda_tag)
-        found.append(Indexes(profile.pip and expand(profile.pip), extra, torch, profile.torch_flat))
+        main = profile.pip or extra.main
+        found.append(Indexes(main and expand(main), extra, torch, profile.torch_flat))
     return list(dict.fromkeys(found))
 
 

@@ -4,6 +4,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.utils import parse_wheel_filename
 
@@ -24,6 +25,8 @@ def environment(indexes: Indexes) -> dict[str, str]:
         env["PIP_EXTRA_INDEX_URL"] = " ".join(extra)
     if links:
         env["PIP_FIND_LINKS"] = " ".join(links)
+    if indexes.extra.trusted_hosts:
+        env["PIP_TRUSTED_HOST"] = " ".join(indexes.extra.trusted_hosts)
     return env
 
 
@@ -65,3 +68,18 @@ def download(
         env=environment(indexes) | {"TMPDIR": str(folder)},
         on_line=on_line,
     )
+
+
+def wheel(source: str, python: str, indexes: Indexes, folder: Path) -> Path:
+    """Build `source`, an address or a requirement. One that is a wheel already is only downloaded."""
+    if urlsplit(source).path.endswith(".whl"):
+        filename = unquote(urlsplit(source).path.rpartition("/")[2])
+        platforms = [f"--platform={tag.platform}" for tag in parse_wheel_filename(filename)[3]]
+        action = ["download", f"--python-version={python}", *platforms, "--dest=."]
+    else:
+        action = ["wheel", "--wheel-dir=."]
+    (folder / "wanted.txt").write_text(source)
+    options = ["--no-deps", "--no-cache-dir", "--ignore-requires-python", "--requirement=wanted.txt"]
+    env = environment(indexes) | {"TMPDIR": str(folder), "GIT_TERMINAL_PROMPT": "0"}
+    process.run([sys.executable, "-m", "pip", *action, *options], cwd=folder, env=env)
+    return next(folder.glob("*.whl"))

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from filelock import FileLock
+
 from torchkiln import digests
 from torchkiln.matrix.project import cache_folder
 
@@ -38,6 +40,10 @@ class Store:
         path = self.root / name
         path.mkdir(parents=True, exist_ok=True)
         return path
+
+    def downloading(self) -> FileLock:
+        """Held while files come in: partial ones have fixed names, so that a later run can go on with them."""
+        return FileLock(self.folder("partial") / "lock")
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

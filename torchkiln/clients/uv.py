@@ -15,6 +15,7 @@ from torchkiln.clients import process
 from torchkiln.clients.indexes import Indexes, configured_index
 from torchkiln.matrix.model import Platform
 
+_CUDA_BUILDS = ("torch", "torchvision", "torchaudio")
 _KNOWN_GLIBC_MINORS = (17, 28, *range(31, 41))
 
 
@@ -38,6 +39,12 @@ def run(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> str:
         env["UV_INDEX"] = " ".join(indexes.extra.indexes)
     if indexes.extra.find_links:
         env["UV_FIND_LINKS"] = ",".join(indexes.extra.find_links)
+    if indexes.extra.trusted_hosts:
+        env["UV_INSECURE_HOST"] = " ".join(indexes.extra.trusted_hosts)
+    if indexes.extra.like_pip:
+        env["UV_INDEX_STRATEGY"] = "unsafe-first-match"
+    if indexes.extra.prereleases:
+        env["UV_PRERELEASE"] = "allow"
     return process.run([uv.find_uv_bin(), "--quiet", *arguments], cwd=folder, env=env)
 
 
@@ -46,8 +53,8 @@ def _compile(
 ) -> str:
     project = f'[project]\nname = "the-image"\nversion = "0"\ndependencies = {json.dumps(list(requirements))}\n'
     if indexes.torch:
-        # Only these two: PyTorch's index also holds old copies of other packages.
-        project += '[tool.uv.sources]\ntorch = { index = "torch" }\ntorchvision = { index = "torch" }\n'
+        # Only these: PyTorch's index also holds old copies of other packages.
+        project += "[tool.uv.sources]\n" + "".join(f'{name} = {{ index = "torch" }}\n' for name in _CUDA_BUILDS)
         project += f'[[tool.uv.index]]\nname = "torch"\nurl = {json.dumps(indexes.torch)}\nexplicit = true\n'
         project += 'format = "flat"\n' if indexes.torch_flat else ""
     (folder / "pyproject.toml").write_text(project)

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from filelock import FileLock
-
 from torchkiln import progress
 from torchkiln.clients import apt, conda, pip
 from torchkiln.clients.indexes import ExtraSources, Indexes, indexes_for
@@ -39,7 +37,7 @@ class Fetcher:
         return [entry for entry in dict.fromkeys(entries) if not self.store.has(entry.sha256)]
 
     def fetch(self, entries: Iterable[Entry]) -> None:
-        with FileLock(self.store.folder("partial") / "lock"):
+        with self.store.downloading():
             missing = self.missing(entries)
             if not missing:
                 return

@@ -24,7 +24,7 @@ from torchkiln.matrix.model import Platform
 CREATED = datetime.fromtimestamp(EPOCH, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 _INHERITED = ("Cmd", "Entrypoint", "Env", "ExposedPorts", "Labels", "StopSignal", "User", "Volumes", "WorkingDir")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_MARK = "torchkiln: "
+MARK = "torchkiln: "
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Assembly:
         details = daemon.connect().inspect_image(image)
         layers = details["RootFS"]["Layers"]
         history = [entry["CreatedBy"] for entry in reversed(daemon.connect().history(image))]
-        names = [text.removeprefix(_MARK) for text in history if text.startswith(_MARK)]
+        names = [text.removeprefix(MARK) for text in history if text.startswith(MARK)]
         settings = {key: details["Config"][key] for key in _INHERITED if details["Config"].get(key)}
         return cls(platform, image, tuple(layers), (*["base"] * (len(layers) - len(names)), *names), (), settings)
 
@@ -68,7 +68,7 @@ class Assembly:
             "os": "linux",
             "created": CREATED,
             "config": {key: value for key, value in self.settings.items() if value},
-            "history": [{"created": CREATED, "created_by": _MARK + name} for name in self.names],
+            "history": [{"created": CREATED, "created_by": MARK + name} for name in self.names],
             "rootfs": {"type": "layers", "diff_ids": self.layers},
         }
         return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
@@ -83,7 +83,7 @@ class Assembly:
         with store.scratch() as scratch:
             files = list(self.files)
             if self.parent and not daemon.knows_layers_by_hash():
-                files = _saved_layers(self.parent, scratch) + files
+                files = saved_layers(self.parent, scratch) + files
             archive: dict[str, bytes | Path] = dict(zip(paths[-len(files) :], files, strict=True))
             archive |= {name: config, "manifest.json": listing}
             for event in daemon.connect().load_image(context.stream(archive)):
@@ -94,7 +94,7 @@ class Assembly:
             daemon.remove(old["Id"])
 
 
-def _saved_layers(image: str, folder: Path) -> list[Path]:
+def saved_layers(image: str, folder: Path) -> list[Path]:
     with (folder / "image.tar").open("wb") as file:
         file.writelines(daemon.connect().get_image(image))
     with tarfile.open(folder / "image.tar") as archive:

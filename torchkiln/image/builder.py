@@ -25,9 +25,11 @@ from torchkiln.lock.entries import Entry
 from torchkiln.lock.image_locks import collect, read_current
 from torchkiln.lock.locker import Locker
 from torchkiln.matrix.mirrors import Mirrors
-from torchkiln.matrix.model import BASE_FLAVOR, Cell, Platform
+from torchkiln.matrix.model import BASE_FLAVOR, Cell
 from torchkiln.matrix.project import Project, host_platform
 from torchkiln.render.dockerfiles import LABEL
+from torchkiln.team.code import code_files
+from torchkiln.team.requirements import Requirements, variant
 
 INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL}.inputs", f"{LABEL}.off-lock"
 # Measured on the default cell: a download unpacks to about twice its size.
@@ -51,13 +53,23 @@ class Builder:
     """Refuse a missing lock and an unavailable package, where a first run would go on."""
     no_cache: bool = False
 
-    def recipe(self, cell: Cell, flavor: str = BASE_FLAVOR, platform: Platform | None = None) -> Recipe:
-        obtain = read_current if self.locked else Locker(self.mirrors, self.store).fill_in
-        return Recipe(self.project, collect(self.project, cell, flavor, platform or host_platform(), obtain))
+    def recipe(self, cell: Cell, flavor: str = BASE_FLAVOR, requirements: Path | None = None) -> Recipe:
+        """`requirements` takes the place of the matrix's file, and is locked again whenever it has changed."""
+        project, locker = self.project, Locker(self.mirrors, self.store)
+        locks = collect(project, cell, flavor, host_platform(), read_current if self.locked else locker.fill_in)
+        recipe = Recipe(project, locks, code=code_files(project), sources=ExtraSources(project.matrix.image.indexes))
+        if not (own := Requirements.of(project, requirements)):
+            return recipe
+        request = own.request(locks)
+        may_lock = not self.locked and (requirements or not request.path.exists())
+        lock = own.update(locks, locker) if may_lock else read_current(request)
+        for change in locker.changes:
+            progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
+        wheels = lock.beyond(locks.flavor_wheels)
+        return dataclasses.replace(recipe, requirements=wheels, sources=own.sources, variant=variant(requirements))
 
     def fetcher(self, recipe: Recipe) -> Fetcher:
-        image = self.project.matrix.image
-        return Fetcher(self.store, self.mirrors, recipe.locks.cell, image.base, ExtraSources(image.indexes))
+        return Fetcher(self.store, self.mirrors, recipe.locks.cell, self.project.matrix.image.base, recipe.sources)
 
     def fetch(self, recipe: Recipe) -> Recipe:
         """Download all that the image is made of. The result is off its lock if it had to be."""
@@ -83,7 +95,7 @@ class Builder:
         found = self.current(recipe)
         if found and not found.off_lock and not self.no_cache:
             return found
-        with self._one_build_at_a_time():
+        with self.one_at_a_time():
             self._check_base(recipe)
             try:
                 self._make(recipe, recipe)
@@ -131,14 +143,14 @@ class Builder:
             needs[docker_root] = int(_UNPACKED * sum(sizes) + (1 + _UNPACKED) * in_flight)
         require_space(needs, f"building {tag}")
 
-    def _one_build_at_a_time(self) -> FileLock:
-        """Builds share stage images, and each removes those that it has used."""
+    def one_at_a_time(self) -> FileLock:
+        """Builds share stage images and downloads, which a build or a prune may remove."""
         lock = FileLock(self.store.folder(".") / "build.lock")
         try:
             with lock.acquire(timeout=0):
                 return lock
         except Timeout:
-            progress.note("waiting for another torchkiln build to end ...")
+            progress.note("waiting for another torchkiln build or prune to end ...")
             return lock
 
 

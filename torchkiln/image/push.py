@@ -7,10 +7,17 @@ from dataclasses import dataclass
 import docker
 import requests
 
-from torchkiln import progress
+from torchkiln import digests, progress
 from torchkiln.clients import daemon
+from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, raise_if_disk_full
+from torchkiln.image import context, sbom
+from torchkiln.image.assembly import Assembly
 from torchkiln.image.builder import Built
+from torchkiln.image.pushed import Pushed
+from torchkiln.image.stage import LayerFile
+from torchkiln.image.step import STAGES
+from torchkiln.matrix.project import host_platform
 
 _PAUSES_SECONDS = (1, 4, 15)
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
@@ -38,17 +45,37 @@ class Registry:
         return f"{self.host}{self.namespace}/{name}"
 
 
-@dataclass(frozen=True)
-class Pushed:
-    cell: str
-    reference: str
-    digest: str
-
-
-def push(built: Built, registry: Registry) -> Pushed:
+def push(built: Built, registry: Registry, store: Store) -> Pushed:
+    """The tag that moves goes last, so that it never names an image whose other parts are missing."""
     name, tag = built.tag.split(":")
-    repository = registry.repository(name)
-    return Pushed(built.cell, f"{repository}:{tag}", upload(built.image_id, repository, tag))
+    repository, platform = registry.repository(name), host_platform()
+    tag += "" if platform == "x86_64" else f"-{platform}"
+    pinned = f"{tag}-{built.image_id.removeprefix('sha256:')[:12]}"
+    upload(built.image_id, repository, pinned)
+    _upload_sbom(built, repository, f"{pinned}.sbom", store)
+    return Pushed(
+        cell=built.cell,
+        tag=built.tag,
+        platform=platform,
+        reference=f"{repository}:{tag}",
+        pinned=f"{repository}:{pinned}",
+        digest=upload(built.image_id, repository, tag),
+        image_id=built.image_id,
+        sbom=f"{repository}:{pinned}.sbom",
+    )
+
+
+def _upload_sbom(built: Built, repository: str, tag: str, store: Store) -> None:
+    """As an image of one file: some registries, Aliyun's among them, refuse attestations."""
+    local = f"{STAGES}:sbom-{built.image_id[-12:]}"
+    with store.scratch() as folder:
+        (folder / "layer").write_bytes(b"".join(context.stream({"sbom.cdx.json": sbom.read(built.image_id) or b""})))
+        layer = LayerFile(folder / "layer", digests.of_file(folder / "layer"))
+        Assembly(host_platform()).with_layer("sbom", layer).load(local, store)
+    try:
+        upload(local, repository, tag)
+    finally:
+        daemon.remove(local)
 
 
 def upload(image: str, repository: str, tag: str) -> str:

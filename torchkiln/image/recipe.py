@@ -1,33 +1,42 @@
 """An image as a chain of steps. Each layer is prepared in a stage of its own, and then stacked."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from torchkiln.image import derived
+from torchkiln.clients.indexes import ExtraSources
+from torchkiln.image import derived, sbom
 from torchkiln.image.layers import LIBRARIES, Layer, by_filename, group_wheels
 from torchkiln.image.manifest import manifest
 from torchkiln.image.step import EPOCH, ContextFile, Step
-from torchkiln.lock.entries import Deb
+from torchkiln.lock.entries import Deb, Wheel
 from torchkiln.lock.image_locks import ImageLocks
 from torchkiln.matrix.model import BASE_FLAVOR
 from torchkiln.matrix.project import Project
-from torchkiln.render.dockerfiles import dockerfiles
+from torchkiln.render.dockerfiles import CODE, dockerfiles, image_mirrors
 
 
 @dataclass(frozen=True)
 class Recipe:
     project: Project
     locks: ImageLocks
-    own_layers: Sequence[Layer] = ()
-    """A team's requirements and code."""
+    requirements: Sequence[Wheel] = ()
+    """A team's wheels, beyond those of the locks."""
+    code: Mapping[str, bytes] = field(default_factory=dict)
+    sources: ExtraSources = field(default_factory=ExtraSources)
+    variant: str = ""
+    """Ends the tag of an image that is not the matrix's own, so that it never passes for that."""
     off_lock: bool = False
 
     @property
     def tag(self) -> str:
-        return self.project.matrix.tag(self.locks.cell, self.locks.flavor)
+        return self.project.matrix.tag(self.locks.cell, self.locks.flavor) + self.variant
+
+    @property
+    def wheels(self) -> list[Wheel]:
+        return [*self.locks.flavor_wheels.entries, *self.requirements]
 
     @cached_property
     def last(self) -> Step:
@@ -38,8 +47,11 @@ class Recipe:
             image = self._stack(layer, image, keep=above is None or above.name == LIBRARIES)
         if self.locks.flavor != BASE_FLAVOR:
             image = self._flavor(image)
-        for layer in self.own_layers:
-            image = self._stack(layer, image, keep=True)
+        if self.requirements:
+            image = self._stack(Layer("requirements", by_filename(self.requirements)), image, keep=True)
+        if self.code:
+            files = {f"{CODE}/{path}": data for path, data in self.code.items()}
+            image = self._stack(Layer("code", files=files, editable=True), image, keep=True)
         return self._finish(image)
 
     @cached_property
@@ -94,11 +106,28 @@ class Recipe:
         if debs := locks.flavor_system.beyond(locks.system):
             stage = Step(f"{name}-system-stage", self._dockerfiles["debs"], self._debs(debs), {"PARENT": self._system})
             image = Step(f"{name}-system", self._dockerfiles["stack"], images={"PARENT": image, "STAGE": stage})
-        return self._stack(Layer(name, by_filename(locks.flavor_wheels.beyond(locks.wheels))), image, keep=True)
+        layer = Layer(name, by_filename(locks.flavor_wheels.beyond(locks.wheels)))
+        if self.project.matrix.flavor(name).mamba:
+            layer = replace(layer, files={"/opt/conda/bin/mamba": derived.micromamba(locks.micromamba.entries)})
+        return self._stack(layer, image, keep=True)
+
+    def _settings_files(self) -> dict[str, ContextFile]:
+        """Small and often changed, so they go into the last layer."""
+        locks, matrix = self.locks, self.project.matrix
+        files: dict[str, ContextFile] = {}
+        for folder in (self.project.templates / "files" / name for name in (BASE_FLAVOR, locks.flavor)):
+            own = (file for file in folder.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
+            files |= {f"/{file.relative_to(folder)}": file.read_bytes() for file in own}
+        # `docker exec` passes no entry point that could apply the profile.
+        if matrix.image.mirror and (index := image_mirrors(matrix)[matrix.image.mirror].pip):
+            files["/etc/pip.conf"] = f"[global]\nindex-url = {index}\n".encode()
+        contents = [*locks.flavor_system.entries, *locks.python.entries, *self.wheels]
+        contents += locks.micromamba.entries if matrix.flavor(locks.flavor).mamba else ()
+        return files | {sbom.PATH: sbom.document(self.tag, contents, locks.system.facts["distribution"])}
 
     def _finish(self, image: Step) -> Step:
         wheels = dict([derived.runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
         described = manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
-        files = self._context(Layer("runtime", wheels, editable=True), manifest=described)
+        files = self._context(Layer("runtime", wheels, self._settings_files(), editable=True), manifest=described)
         stage = Step("runtime-stage", self._dockerfiles["wheels"], files, {"PARENT": image})
         return Step("runtime", self._dockerfiles[f"image-{self.locks.flavor}"], {}, {"PARENT": image, "STAGE": stage})

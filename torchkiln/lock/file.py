@@ -42,6 +42,10 @@ def write_lock(path: Path, lock: Lock[E]) -> None:
     write_text(path, "\n".join(lines) + "\n")
 
 
+def hashes_in(path: Path) -> list[str]:
+    return re.findall(r"--hash=sha256:(\w+)", read_text(path))
+
+
 def read_lock(path: Path, kind: type[E]) -> Lock[E]:
     text = read_text(path)
     facts = dict(re.findall(r"^# ([\w-]+): (.*?)\s*$", text, re.MULTILINE))

@@ -1,7 +1,7 @@
 """Bringing lock files up to date, while moving as little as possible."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -39,13 +39,15 @@ class Locker:
     changes: list[Change] = field(default_factory=list)
     _done: dict[Path, Lock[Any]] = field(default_factory=dict)
 
-    def update(self, request: Request[E]) -> Lock[E]:
-        """Resolve `request` if its lock is missing, stale or to be upgraded."""
+    def update(self, request: Request[E], resolve: Callable[[list[E]], Lock[E]] | None = None) -> Lock[E]:
+        """Resolve `request` if its lock is missing, stale or to be upgraded. `resolve` takes the entries to keep."""
         if request.path not in self._done:
             lock = old = existing(request)
             moving = {entry.name for entry in old.entries if self._moves(entry.name)} if old else set()
             if lock is None or lock.inputs != request.inputs or moving:
-                lock = self._resolve(request, [e for e in old.entries if e.name not in moving] if old else [])
+                keep = [entry for entry in old.entries if entry.name not in moving] if old else []
+                with progress.task(f"lock {request.path.parent.name}/{request.path.stem}"):
+                    lock = resolve(keep) if resolve else self._resolve(request, keep)
                 write_lock(request.path, lock)
                 self._record(request.path, old, lock)
             self._done[request.path] = lock
@@ -71,13 +73,12 @@ class Locker:
 
     def _resolve(self, request: Request[E], keep: list[Any]) -> Lock[E]:
         lock: Lock[Any]
-        with progress.task(f"lock {request.path.parent.name}/{request.path.stem}"):
-            if isinstance(request, DebRequest):
-                lock = resolve_debs(request, self.mirrors, self.store)
-            elif isinstance(request, CondaRequest):
-                lock = resolve_conda(request, self.mirrors, self.store)
-            else:
-                lock = resolve_wheels(cast(WheelRequest, request), keep, self.mirrors, self.store, self.resolver)
+        if isinstance(request, DebRequest):
+            lock = resolve_debs(request, self.mirrors, self.store)
+        elif isinstance(request, CondaRequest):
+            lock = resolve_conda(request, self.mirrors, self.store)
+        else:
+            lock = resolve_wheels(cast(WheelRequest, request), keep, self.mirrors, self.store, self.resolver)
         return cast(Lock[E], lock)
 
     def _record(self, path: Path, old: Lock[E] | None, new: Lock[E]) -> None:

@@ -30,6 +30,10 @@ class Resolver(StrEnum):
 class UnsatisfiableError(InputError):
     """The indexes answered, and no set of versions fits."""
 
+    def __init__(self, cause: str, fix: str, output: str = "") -> None:
+        super().__init__(cause, fix)
+        self.output = " ".join(output.split())
+
 
 def resolve_wheels(
     request: WheelRequest,
@@ -64,6 +68,7 @@ def resolve_wheels(
                 f"no set of wheels fits {what} on Python {request.target.python}, {request.target.platform}:\n"
                 + failure.tail(12),
                 "loosen or remove the requirement named above.",
+                failure.output,
             ) from None
         raise BuilderError(
             f"cannot resolve {what}:\n{failure.tail()}", "check the network and any credentials, or use --mirror."

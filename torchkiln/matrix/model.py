@@ -1,6 +1,7 @@
 """The keys of `images/matrix.toml`, documented where they are declared."""
 
 import difflib
+import re
 from typing import Annotated, Literal, Self
 
 from packaging.requirements import Requirement
@@ -24,13 +25,19 @@ def _requirement(text: str) -> str:
     return str(requirement)
 
 
+def _without_secret(address: str) -> str:
+    if re.search(r"://[^/$]*@", address):
+        raise ValueError("a matrix is committed, so write the password as a variable: https://user:${TOKEN}@host/…")
+    return address
+
+
 RequirementText = Annotated[str, AfterValidator(_requirement)]
 Name = Annotated[str, matching(r"[a-z0-9]+([._-][a-z0-9]+)*", "lower-case letters, digits and dashes")]
 Release = Annotated[str, matching(r"\d+\.\d+\.\d+", 'a release such as "2.14.1"')]
 MajorMinor = Annotated[str, matching(r"\d+\.\d+", 'a version such as "3.12"')]
 DebianName = Annotated[str, matching(r"[a-z0-9][a-z0-9+.-]+", "the name of a Debian package")]
 ImageReference = Annotated[str, matching(r"[A-Za-z0-9][\w./:@-]*", 'an image such as "ubuntu:22.04"')]
-Address = Annotated[str, matching(r"(https?://|\$\{)\S+", "an http or https address")]
+Address = Annotated[str, matching(r"(https?://|\$\{)\S+", "an http or https address"), AfterValidator(_without_secret)]
 
 
 class Cell(Table):
@@ -88,6 +95,8 @@ class Image(Table):
     """A Debian or Ubuntu image to build on instead."""
     code: tuple[str, ...] = ()
     """Files and folders of the repository that go into the image."""
+    requirements: str | None = None
+    """A requirements file of the repository, for every image."""
     indexes: tuple[Address, ...] = ()
     """Private Python indexes, searched before the public one. `${NAME}` is read from the environment."""
     mirror: Name | None = None
@@ -125,6 +134,8 @@ class Matrix(Table):
             raise ValueError(f"image.default_cell is {self.image.default_cell!r}; the cells are {', '.join(names)}")
         if BASE_FLAVOR not in self.flavors:
             raise ValueError(f"[flavors.{BASE_FLAVOR}] is missing")
+        if self.flavors[BASE_FLAVOR].mamba:
+            raise ValueError(f"mamba belongs in a flavour other than {BASE_FLAVOR}")
         taken = {"system", "python", "tools", "libraries", "requirements", "code", "image", *self.flavors}
         if clash := taken & set(self.layers):
             raise ValueError(f"layers.{min(clash)} has the name of a flavour or a built-in layer")

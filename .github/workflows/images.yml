@@ -1,0 +1,63 @@
+name: images
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  cells:
+    runs-on: ubuntu-24.04
+    outputs:
+      cells: ${{ steps.list.outputs.cells }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make builder
+      - id: list
+        run: echo "cells=$(.venv/bin/torchkiln list --json | jq -c 'map(.name)')" >>"$GITHUB_OUTPUT"
+
+  image:
+    needs: cells
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: read
+      packages: write
+    strategy:
+      fail-fast: false
+      matrix:
+        cell: ${{ fromJSON(needs.cells.outputs.cells) }}
+    env:
+      CELL: ${{ matrix.cell }}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - name: Make room for the build
+        run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
+      - run: make builder
+      - name: Log in
+        env:
+          TOKEN: ${{ secrets.GITHUB_TOKEN }}
+        run: docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<<"$TOKEN"
+      # Both flavours in one job, since dev is built on runtime's layers.
+      - name: Build, verify and push
+        run: |
+          for flavor in runtime dev; do
+            .venv/bin/torchkiln build "$CELL" --flavor "$flavor"
+            .venv/bin/torchkiln verify "$CELL" --flavor "$flavor"
+            .venv/bin/torchkiln push "$CELL" --flavor "$flavor" --registry "ghcr.io/${GITHUB_REPOSITORY_OWNER,,}"
+          done
+      - uses: actions/upload-artifact@v4
+        with:
+          name: ${{ matrix.cell }}
+          path: |
+            images/digests.json
+            lockfiles/${{ matrix.cell }}/
+            sbom/

@@ -1,0 +1,40 @@
+"""`torchkiln spec`."""
+
+import re
+from typing import Annotated
+
+import typer
+
+from torchkiln import progress
+from torchkiln.cli.options import RequirementsOption, project_of
+from torchkiln.errors import InputError
+from torchkiln.image import pushed
+from torchkiln.launch.specs import Job, Site, write
+from torchkiln.matrix.model import BASE_FLAVOR
+from torchkiln.matrix.project import host_platform
+from torchkiln.team.requirements import variant
+
+
+def spec(
+    context: typer.Context,
+    site: Annotated[Site, typer.Option("--for", case_sensitive=False, help="The platform.")],
+    cell: Annotated[str | None, typer.Argument(help="The matrix's default cell if none is named.")] = None,
+    flavor: Annotated[str | None, typer.Option("--flavor", "--flavour", help="runtime; dev for SCNet.")] = None,
+    requirements: RequirementsOption = None,
+    gpus: Annotated[int | None, typer.Option(min=0, help="How many cards, instead of the matrix's run.gpus.")] = None,
+) -> None:
+    """Print a job that runs COMMAND (by default `train`) with the matrix's run settings."""
+    project = project_of(context)
+    matrix = project.matrix
+    flavor = flavor or ("dev" if site is Site.SCNET else BASE_FLAVOR)
+    packages = {*matrix.flavor(BASE_FLAVOR).apt, *matrix.flavor(flavor).apt}
+    if site is Site.SCNET and not {"openssh-server", "sudo"} <= packages:
+        raise InputError(f"SCNet needs sshd and sudo, which the {flavor} flavour lacks.", "use --flavor dev.")
+    image = tag = matrix.tag(matrix.cell(cell), flavor) + variant(requirements)
+    if records := [record for record in pushed.read(project) if record.tag == tag]:
+        image = ([record for record in records if record.platform == host_platform()] or records)[-1].by_digest
+    elif site not in (Site.DOCKER, Site.COMPOSE):
+        progress.warn(f"{tag} is only a local name. Push it, and write this again to name it by digest.")
+    settings = matrix.run if gpus is None else matrix.run.model_copy(update={"gpus": gpus})
+    name = re.sub(r"[._]", "-", matrix.image.name)
+    print(write(Job(name, image, tuple(context.meta["command"] or ["train"]), settings), site), end="")

@@ -1,0 +1,87 @@
+"""Freeing the disk of what torchkiln made and no longer needs."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import docker
+
+from torchkiln import progress
+from torchkiln.clients import daemon
+from torchkiln.clients.store import Store
+from torchkiln.image import sbom
+from torchkiln.image.assembly import MARK
+from torchkiln.image.step import STAGES
+from torchkiln.lock.file import hashes_in
+from torchkiln.matrix.project import Project
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    images: list[str]
+    files: list[Path]
+
+    @property
+    def file_bytes(self) -> int:
+        inside = (file for path in self.files for file in (path, *path.rglob("*")) if file.is_file())
+        return sum(file.lstat().st_size for file in inside)
+
+
+def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
+    """Old are images whose cell has left the matrix or that have no name, and what no remaining image is made of."""
+    matrix = project.matrix
+    current = tuple(matrix.tag(cell, flavor) for cell in matrix.cells for flavor in matrix.flavors)
+    old, staying, stages = [], [], []
+    for image in _own_images():
+        tags = image["RepoTags"] or []
+        stages += [(tag, image) for tag in tags if tag.startswith(f"{STAGES}:")]
+        named = [tag for tag in tags if not tag.startswith(f"{STAGES}:")]
+        going = [tag for tag in named if tag.startswith(f"{matrix.image.name}:")]
+        going = [tag for tag in going if everything or not tag.startswith(current)]
+        # Another name is someone's wish to keep it, and so is a pull by digest.
+        if len(going) < len(named) or (not tags and image["RepoDigests"]):
+            staying.append(image)
+        old += going if tags or image["RepoDigests"] else [image["Id"]]
+    chains = [image["RootFS"]["Layers"] for image in staying]
+    for tag, stage in stages:
+        layers = stage["RootFS"]["Layers"]
+        if not any(chain[: len(layers)] == layers for chain in chains):
+            old.append(tag)
+    needed = (
+        set() if everything else {sha256 for lock in project.lockfiles.rglob("*.txt") for sha256 in hashes_in(lock)}
+    )
+    for image in staying:
+        components = json.loads(sbom.read(image["Id"]) or "{}").get("components", [])
+        needed |= {digest["content"] for component in components for digest in component["hashes"]}
+    files = [file for file in store.files.glob("*") if file.name not in needed]
+    return Leftovers(
+        old, files + [path for name in ("scratch", "conda", "pip-tools") for path in store.root.glob(f"{name}/*")]
+    )
+
+
+def _own_images() -> Iterator[dict[str, Any]]:
+    """By their history: an image built FROM one of ours has our labels too."""
+    client = daemon.connect()
+    for image_id in set(client.images(quiet=True)):
+        if any(entry["CreatedBy"].startswith(MARK) for entry in client.history(image_id)[:1]):
+            yield client.inspect_image(image_id)
+
+
+def remove(leftovers: Leftovers) -> Leftovers:
+    """What really went: an image that a container uses stays."""
+    removed = []
+    for image in leftovers.images:
+        try:
+            daemon.connect().remove_image(image)
+            removed.append(image)
+        except docker.errors.APIError as error:
+            progress.warn(f"{image} stays: {error.explanation}")
+    for path in leftovers.files:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    return Leftovers(removed, leftovers.files)

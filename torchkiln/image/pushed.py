@@ -1,0 +1,57 @@
+"""`images/digests.json`: what was pushed where, to be committed."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from torchkiln.errors import InputError
+from torchkiln.files import read_text, write_text
+from torchkiln.matrix.project import Project
+from torchkiln.matrix.table import Table
+
+
+class Pushed(Table):
+    cell: str
+    tag: str
+    """The image's local name."""
+    platform: str
+    reference: str
+    """The tag that moves with each push."""
+    pinned: str
+    """The tag that never moves."""
+    digest: str
+    image_id: str
+    sbom: str
+
+    @property
+    def by_digest(self) -> str:
+        return f"{self.reference.rpartition(':')[0]}@{self.digest}"
+
+
+class _File(Table):
+    format: int
+    images: list[Pushed]
+
+
+def path(project: Project) -> Path:
+    return project.images / "digests.json"
+
+
+def read(project: Project) -> list[Pushed]:
+    """The latest push comes last."""
+    if not path(project).exists():
+        return []
+    try:
+        return _File.model_validate_json(read_text(path(project))).images
+    except ValidationError as error:
+        raise InputError(
+            f"{path(project)} cannot be read: {error.errors()[0]['msg']}.", "restore it from git, or delete it."
+        ) from None
+
+
+def record(project: Project, pushed: Pushed) -> None:
+    known = read(project)
+    if pushed not in known:
+        images = [*(other for other in known if other.reference != pushed.reference), pushed]
+        write_text(path(project), json.dumps(_File(format=1, images=images).model_dump(), indent=2) + "\n")

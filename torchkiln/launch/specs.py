@@ -1,0 +1,164 @@
+"""The matrix's run settings, written for each platform."""
+
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import yaml
+
+from torchkiln.errors import InputError
+from torchkiln.launch import arguments
+from torchkiln.launch.arguments import WORKSPACE
+from torchkiln.matrix.run_settings import Mount, RunSettings
+
+
+class Site(StrEnum):
+    DOCKER = "docker"
+    COMPOSE = "compose"
+    KUBERNETES = "kubernetes"
+    SLURM = "slurm"
+    SCNET = "scnet"
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    image: str
+    command: tuple[str, ...]
+    settings: RunSettings
+
+    @property
+    def gpu_count(self) -> int:
+        """Schedulers have no "all"."""
+        return 1 if self.settings.gpus == "all" else self.settings.gpus
+
+
+def write(job: Job, site: Site) -> str:
+    return _WRITERS[site](job)
+
+
+def _shell_path(source: str, after: str) -> str:
+    """One shell word. Only a leading `~` and the current folder are left for the shell to fill in."""
+    if source.startswith("/"):
+        return shlex.quote(source + after)
+    start, rest = ('"$HOME"', source[1:]) if source.partition("/")[0] == "~" else ('"$PWD"', f"/{source}")
+    rest = "" if rest == "/." else rest
+    return start + shlex.quote(rest + after)
+
+
+def _volume(mount: Mount) -> str:
+    if re.search(r"[:,]", mount.source + mount.target):
+        raise InputError(
+            f"this platform cannot mount {mount.source}: its path has : or ,.", "rename it, or link to it."
+        )
+    return _shell_path(mount.source, after=f":{mount.target}{':ro' if mount.read_only else ''}")
+
+
+def _with_workspace(settings: RunSettings) -> list[Mount]:
+    taken = any(mount.target == WORKSPACE for mount in settings.mounts)
+    return [*([] if taken else [Mount(source=".", target=WORKSPACE)]), *settings.mounts]
+
+
+def _docker(job: Job) -> str:
+    lines = ['docker run --rm --user "$(id -u):$(id -g)"']
+    lines.append(shlex.join([*arguments.gpus(job.settings), *arguments.limits(job.settings)]))
+    lines += [f"--volume {_volume(mount)}" for mount in _with_workspace(job.settings)]
+    return "#!/bin/sh\nexec " + " \\\n  ".join([*lines, shlex.join([job.image, *job.command])]) + "\n"
+
+
+def _compose(job: Job) -> str:
+    settings = job.settings
+    service: dict[str, Any] = {
+        "image": job.image,
+        "command": list(job.command),
+        "shm_size": settings.shm_bytes,
+        "ulimits": {name: {"soft": value, "hard": value} for name, value in settings.ulimits.items()},
+        "stop_grace_period": f"{settings.stop_timeout}s",
+        "volumes": [{"type": "bind", **mount.model_dump()} for mount in _with_workspace(settings)],
+    }
+    if settings.gpus:
+        devices = [{"driver": "nvidia", "count": settings.gpus, "capabilities": ["gpu"]}]
+        service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
+    # Compose expands `$` everywhere.
+    return _yaml({"services": {job.name: service}}).replace("$", "$$")
+
+
+def _kubernetes(job: Job) -> str:
+    settings = job.settings
+    for mount in settings.mounts:
+        if not mount.source.startswith("/"):
+            raise InputError(f"a node has no {mount.source}.", "give the mount an absolute source in the matrix.")
+    volumes: dict[str, tuple[str, dict[str, Any]]] = {
+        "/dev/shm": ("shm", {"emptyDir": {"medium": "Memory", "sizeLimit": f"{settings.shm_bytes // 1024}Ki"}}),
+        WORKSPACE: ("workspace", {"persistentVolumeClaim": {"claimName": f"{job.name}-workspace"}}),
+    }
+    for number, mount in enumerate(settings.mounts, 1):
+        volumes[mount.target] = (f"mount-{number}", {"hostPath": {"path": mount.source}})
+    read_only = {mount.target for mount in settings.mounts if mount.read_only}
+    container = {
+        "name": "main",
+        "image": job.image,
+        "args": [word.replace("$", "$$") for word in job.command],  # Kubernetes expands $(NAME) here
+        "resources": {"limits": {"nvidia.com/gpu": job.gpu_count} if job.gpu_count else {}},
+        "volumeMounts": [
+            {"name": name, "mountPath": target, "readOnly": target in read_only}
+            for target, (name, _) in volumes.items()
+        ],
+    }
+    pod = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": settings.stop_timeout,
+        "containers": [container],
+        "volumes": [{"name": name, **source} for name, source in volumes.values()],
+    }
+    spec = {"backoffLimit": 0, "template": {"spec": pod}}
+    notes = "# Kubernetes takes ulimits from the node's container runtime, not from a job.\n" * bool(settings.ulimits)
+    notes += f"# Create the volume claim {job.name}-workspace first.\n" * (volumes[WORKSPACE][0] == "workspace")
+    return notes + _yaml({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": job.name}, "spec": spec})
+
+
+def _yaml(document: dict[str, Any]) -> str:
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _slurm(job: Job) -> str:
+    settings = job.settings
+    header = [f"--job-name={job.name}", "--nodes=1", "--ntasks=1", f"--signal=TERM@{settings.stop_timeout}"]
+    header += [f"--gres=gpu:{job.gpu_count}"] if job.gpu_count else []
+    limits = [f"--{name}={'unlimited' if value < 0 else value}" for name, value in settings.ulimits.items()]
+    lines = ["srun apptainer exec" + (" --nv" if job.gpu_count else "") + f" --pwd {WORKSPACE}"]
+    lines += [f"--bind {_volume(mount)}" for mount in _with_workspace(settings)]
+    lines.append(shlex.join([f"docker://{job.image}", *job.command]))
+    return "\n".join(
+        [
+            "#!/bin/bash",
+            *(f"#SBATCH {option}" for option in header),
+            "# Apptainer shares the node's /dev/shm. srun passes these limits on, as far as the cluster allows them.",
+            *(f"prlimit --pid $$ {limit} || true" for limit in limits),
+            " \\\n  ".join(lines) + "\n",
+        ]
+    )
+
+
+def _scnet(job: Job) -> str:
+    fields = {
+        "image": job.image,
+        # The only folder there that outlives the job.
+        "start command": f"cd /root/private_data && {shlex.join(job.command)}",
+        "accelerator cards": job.gpu_count,
+        "mounts": [mount.model_dump() for mount in job.settings.mounts],
+    }
+    note = "# For the job form in SCNet's console, which sets shared memory, ulimits and the stop timeout itself.\n"
+    return note + _yaml(fields)
+
+
+_WRITERS: dict[Site, Callable[[Job], str]] = {
+    Site.DOCKER: _docker,
+    Site.COMPOSE: _compose,
+    Site.KUBERNETES: _kubernetes,
+    Site.SLURM: _slurm,
+    Site.SCNET: _scnet,
+}

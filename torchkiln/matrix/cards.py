@@ -1,0 +1,98 @@
+"""NVIDIA cards by name, and the cell that fits a card and its driver."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from packaging.version import InvalidVersion, Version
+
+from torchkiln.errors import InputError, MachineError
+from torchkiln.matrix.model import Cell, Matrix, Platform
+
+# The first match wins, so a name comes before any that is part of it.
+_MODELS = (
+    (r"(rtx ?)?pro ?[2-6][05]00|(rtx ?)?50[5-9]0", "12.0"),
+    (r"gb ?10", "12.1"),
+    (r"g?b ?300", "10.3"),
+    (r"g?b ?[12]00", "10.0"),
+    (r"h ?(100|200|800|20)|gh ?200", "9.0"),
+    (r"(rtx ?)?\d{4} ?ada|(rtx ?)?40[5-9]0|l ?(2|4|20|40)", "8.9"),
+    (r"a ?(100|800|30)", "8.0"),
+    (r"(rtx ?)?a ?([2-6]000|[45]500)|(rtx ?)?30[5-9]0|a ?(2|10|16|40)", "8.6"),
+    (r"t ?4|(rtx ?)?20[6-8]0|(gtx ?)?16[356]0|titan ?rtx|quadro ?rtx ?[4-8]000", "7.5"),
+    (r"g?v ?100|titan ?v", "7.0"),
+    (r"g?p ?100", "6.0"),
+    (r"p ?(4|40)|(gtx ?)?10[5-8]0|titan ?xp", "6.1"),
+    (r"m ?(40|60)", "5.2"),
+    (r"k ?80", "3.7"),
+)
+_MAKERS = r"nvidia|geforce|tesla"
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: str
+
+    @classmethod
+    def named(cls, typed: str) -> "Card":
+        """`3090`, `rtx4090`, `A100-SXM4-40GB`, or a compute capability such as `8.6` or `sm_86`."""
+        text = typed.strip().lower()
+        if direct := re.fullmatch(r"(\d{1,2})\.(\d)|sm_?(\d{1,2})(\d)a?", text):
+            return cls("card", ".".join(filter(None, direct.groups())))
+        words = " ".join(re.split(rf"[^a-z0-9]+|{_MAKERS}", text))
+        for pattern, capability in _MODELS:
+            if re.search(rf"\b({pattern})(?![0-9])", words):
+                return cls(typed.strip(), capability)
+        raise InputError(
+            f"the card {typed!r} is not known, or not by that name alone.",
+            "give its compute capability, as in --gpu 8.6: `nvidia-smi --query-gpu=compute_cap --format=csv` shows it.",
+        )
+
+    def runs(self, architectures: Sequence[str]) -> bool:
+        """A binary runs on the same major version, from its own minor up."""
+        own = Version(self.capability)
+        return any(built.major == own.major and built <= own for built in map(Version, architectures))
+
+
+@dataclass(frozen=True)
+class Pick:
+    cell: Cell
+    reason: str
+
+
+def pick(matrix: Matrix, cards: Sequence[Card], driver: str | None, platform: Platform) -> Pick:
+    if not cards and not driver:
+        return Pick(matrix.cell(), "this machine shows no GPU, so it is the default cell")
+    described = " and ".join(dict.fromkeys(f"the {card.name} (compute capability {card.capability})" for card in cards))
+    cells = [cell for cell in matrix.newest_first() if platform in cell.platforms]
+    serving = [cell for cell in cells if all(card.runs(cell.architectures_on(platform)) for card in cards)]
+    if not serving:
+        raise MachineError(f"no cell has code for {described}.", "add a cell that does, or use another card.")
+    fitting = [cell for cell in serving if not driver or _version(driver) >= Version(cell.min_driver)]
+    if not fitting:
+        lowest = min(serving, key=lambda cell: Version(cell.min_driver))
+        raise MachineError(
+            f"driver {driver} is too old for every cell" + (f" that has code for {described}." if cards else "."),
+            f"upgrade the driver to {lowest.min_driver} or later, and use {lowest.name}.",
+        )
+    cell = fitting[0]
+    needs = [f"has code for {described}"] if cards else []
+    needs.append(f"runs on driver {driver}" if driver else f"needs driver {cell.min_driver} or later")
+    return Pick(
+        cell, f"the newest cell that {' and '.join(needs)}" if driver else "the newest cell that " + "; it ".join(needs)
+    )
+
+
+def _version(driver: str) -> Version:
+    try:
+        version = Version(driver.strip().lower().removeprefix("r"))
+    except InvalidVersion:
+        version = Version("0")
+    # Drivers have had three digits for twenty years: a smaller number is the CUDA version printed beside it.
+    if version.major < 100:
+        raise InputError(
+            f"{driver!r} is not a driver's version.", 'give "Driver Version" from nvidia-smi, as in 535.104.'
+        )
+    # A branch alone, such as 525, stands for its current releases.
+    return Version(f"{version.major}.999") if len(version.release) == 1 else version

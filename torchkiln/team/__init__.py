@@ -1,0 +1,1 @@
+"""A team's own additions: requirements, code, and a matrix to start from."""

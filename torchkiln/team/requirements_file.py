@@ -1,0 +1,150 @@
+"""Reading a requirements file as pip does."""
+
+import re
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+
+from torchkiln.errors import InputError
+from torchkiln.files import read_text
+
+_SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links", "-e": "--editable"}
+# About how pip goes to work, not about what it installs.
+_WITHOUT_EFFECT = ("--prefer-binary", "--only-binary", "--no-binary", "--require-hashes", "--use-feature")
+
+
+@dataclass(frozen=True)
+class Line:
+    where: str
+    requirement: Requirement
+    hashes: frozenset[str] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return canonicalize_name(self.requirement.name)
+
+
+@dataclass(frozen=True)
+class Direct:
+    """A repository, an archive or a wheel, named by its address."""
+
+    where: str
+    address: str
+    extras: str = ""
+    marker: str = ""
+
+
+@dataclass
+class RequirementsFile:
+    lines: list[Line] = field(default_factory=list)
+    constraints: list[Line] = field(default_factory=list)
+    direct: list[Direct] = field(default_factory=list)
+    index: str | None = None
+    extra_indexes: list[str] = field(default_factory=list)
+    find_links: list[str] = field(default_factory=list)
+    trusted_hosts: list[str] = field(default_factory=list)
+    prereleases: bool = False
+
+    @classmethod
+    def read(cls, path: Path) -> "RequirementsFile":
+        found = cls()
+        found._read(path, found.lines, ())
+        return found
+
+    def _read(self, path: Path, into: list[Line], including: tuple[Path, ...]) -> None:
+        if path.resolve() in including:
+            raise InputError(f"{path} includes itself.", "remove one of the -r lines.")
+        text = ""
+        for number, raw in enumerate([*read_text(path).split("\n"), ""], 1):
+            text += re.sub(r"(^|\s)#.*", "", raw).strip()
+            if text.endswith("\\"):
+                text = text[:-1] + " "
+                continue
+            text, line = "", " ".join(text.split())
+            if line.startswith("-"):
+                self._option(line, f"{path}:{number}", path, into, (*including, path.resolve()))
+            elif line:
+                self._requirement(line, f"{path}:{number}", path, into)
+
+    def _option(self, line: str, where: str, path: Path, into: list[Line], including: tuple[Path, ...]) -> None:
+        try:
+            words = shlex.split(line.replace("\\", "/"))
+        except ValueError:
+            raise InputError(f"{where}: a quote is not closed.", "close it.") from None
+        while words:
+            option, value = _take_option(words)
+            match option:
+                case "--requirement" | "--constraint" if value and "://" not in value:
+                    self._read(path.parent / value, into if option == "--requirement" else self.constraints, including)
+                case "--index-url" if value:
+                    self.index = value
+                case "--extra-index-url" if value:
+                    self.extra_indexes.append(value)
+                case "--find-links" if value:
+                    self.find_links.append(value if re.match(r"\w+://|\$\{", value) else _uri(path.parent / value))
+                case "--editable" if value:
+                    self._requirement(value, where, path, into)
+                case "--trusted-host" if value:
+                    self.trusted_hosts.append(value)
+                case "--pre":
+                    self.prereleases = True
+                case _ if option not in _WITHOUT_EFFECT:
+                    raise InputError(
+                        f"{where}: cannot use `{line}`.",
+                        "the options are -r and -c with a local file, -i, --extra-index-url, -f, -e and --pre.",
+                    )
+
+    def _requirement(self, line: str, where: str, path: Path, into: list[Line]) -> None:
+        hashes = frozenset(re.findall(r"--hash[= ]sha256:(\w+)", line))
+        line = re.sub(r" --hash[= ]\S+", "", line).strip()
+        named = re.fullmatch(r"[\w.-]+ ?(\[.*?\])? ?@ ?(\S+?)(?: ?; (.*))?", line)
+        bare = re.fullmatch(r"()(\w[\w+]*://\S+?|[./][^;]*?|[^;=<>]*\.(?:whl|tar\.gz|zip))(?: ?; ?(.*))?", line)
+        if match := named or bare:
+            extras, address, marker = (part or "" for part in match.groups())
+            self.direct.append(Direct(where, _address(address, where, path.parent), extras, marker))
+            return
+        try:
+            into.append(Line(where, Requirement(line), hashes))
+        except InvalidRequirement:
+            fix = "write one requirement a line, as in `numpy==1.26.4`."
+            if re.match(r"[\w.-]+=[\d.]+(=|$)", line):
+                fix = "that is conda's form; pip's has two equals signs, as `pip list --format=freeze` writes it."
+            raise InputError(f"{where}: `{line[:200]}` is not a requirement.", fix) from None
+
+
+def _take_option(words: list[str]) -> tuple[str, str]:
+    word = words.pop(0)
+    option, _, value = word.partition("=") if word.startswith("--") else (_SHORT.get(word[:2], word), "", word[2:])
+    if not value and words and not words[0].startswith("-"):
+        value = words.pop(0)
+    return option, value
+
+
+def _uri(path: Path) -> str:
+    return path.resolve().as_uri()
+
+
+def _address(address: str, where: str, folder: Path) -> str:
+    if re.match(r"\w[\w+]*://", address) and not address.startswith("file://"):
+        return address
+    path = folder / (unquote(urlsplit(address).path) if address.startswith("file://") else address.replace("\\", "/"))
+    if path.is_dir():
+        raise InputError(
+            f"{where}: {address} is a folder, whose contents cannot be locked.",
+            "list it under image.code in the matrix, or build it (`pip wheel --no-deps`) and name the wheel.",
+        )
+    if not path.exists():
+        raise InputError(
+            f"{where}: {address} does not exist.",
+            "if `pip freeze` wrote it in a conda environment, use `pip list --format=freeze` there instead.",
+        )
+    if path.suffix == ".whl":
+        try:
+            parse_wheel_filename(path.name)
+        except InvalidWheelFilename:
+            raise InputError(f"{where}: {path.name} is not a wheel's name.", "give it back its first name.") from None
+    return _uri(path)

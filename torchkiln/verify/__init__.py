@@ -1,0 +1,1 @@
+"""Checking a built image against its locks, and against a second build."""
