@@ -3,12 +3,14 @@
 import base64
 import mimetypes
 import re
+import select
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from urllib.parse import unquote
 
 
@@ -78,3 +80,28 @@ def dead_address():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+@contextmanager
+def flaky_link(target, should_break, *, times):
+    """Passes connections on to HOST:PORT, and cuts the first `times` in which the client sends what `should_break`."""
+
+    class Relay(BaseRequestHandler):
+        def handle(self):
+            host, port = target.split(":")
+            with socket.create_connection((host, int(port))) as far, suppress(OSError):
+                while ready := select.select([self.request, far], [], [], 30)[0]:
+                    if not (data := ready[0].recv(65536)):
+                        return
+                    if ready[0] is self.request and server.breaks < times and should_break(data):
+                        server.breaks += 1
+                        return
+                    (far if ready[0] is self.request else self.request).sendall(data)
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads, server.breaks, server.address = True, 0, f"127.0.0.1:{server.server_address[1]}"
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()

@@ -1,6 +1,7 @@
 """NVIDIA cards by name, and the cell that fits a card and its driver."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -37,7 +38,7 @@ class Card:
     @classmethod
     def named(cls, typed: str) -> "Card":
         """`3090`, `rtx4090`, `A100-SXM4-40GB`, or a compute capability such as `8.6` or `sm_86`."""
-        text = typed.strip().lower()
+        text = unicodedata.normalize("NFKC", typed).strip().lower()
         if direct := re.fullmatch(r"(\d{1,2})\.(\d)|sm_?(\d{1,2})(\d)a?", text):
             return cls("card", ".".join(filter(None, direct.groups())))
         words = " ".join(re.split(rf"[^a-z0-9]+|{_MAKERS}", text))

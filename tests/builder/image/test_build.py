@@ -9,12 +9,17 @@ import pytest
 from tests.support.commands import call, docker, inspect
 from tests.support.registry import registry
 from tests.support.small import NAME, NEW, OLD, Small, fill_index
-from tests.support.web import serve
+from tests.support.web import flaky_link, serve
+from torchkiln import digests
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.errors import DiskFullError
+from torchkiln.image import context, push
+from torchkiln.image.assembly import Assembly
 from torchkiln.image.builder import Builder
-from torchkiln.matrix.project import Project
+from torchkiln.image.stage import LayerFile
+from torchkiln.matrix.project import Project, host_platform
+from torchkiln.verify.rebuild import first_difference
 
 TAG = f"{NAME}:{NEW}-runtime"
 SITE_PACKAGES = "/opt/conda/lib/python3.12/site-packages"
@@ -34,6 +39,9 @@ def built(tmp_path_factory, tidy_images):
 
 def sh(script, *options, image=TAG):
     return docker("run", "--rm", "--network=none", *options, image, "sh", "-ec", script).ok().out
+
+
+SBOM = f"sbom/{NAME}-{NEW}-runtime.cdx.json"
 
 
 def layers(image):
@@ -81,6 +89,10 @@ def test_a_changed_runtime_rebuilds_one_layer(built, tmp_path):
     assert [line for line in shown.splitlines() if line.endswith("...")] == ["build runtime ..."]
     before, after = layers(TAG), layers(f"{NAME}-changed:{NEW}-runtime")
     assert (after[:-1], after[-1] != before[-1]) == (before[:-1], True)
+    project = Project.load(built.root)
+    recipe = Builder(project, project.mirrors(["local"]), built.store).recipe(project.matrix.cell())
+    found = first_difference(TAG, f"{NAME}-changed:{NEW}-runtime", recipe, built.store)
+    assert found == "/etc/torchkiln/image.json differs in its contents (layer runtime)"
 
 
 def test_the_same_inputs_give_the_same_image_id(built, tmp_path):
@@ -91,10 +103,10 @@ def test_the_same_inputs_give_the_same_image_id(built, tmp_path):
         shutil.copytree(built.root / "lockfiles", other.root / "lockfiles", dirs_exist_ok=True)
         for file in other.root.rglob("*"):
             file.chmod(0o700)
-        result = other("build", "--no-cache", "--locked", "--json", env={"TZ": "Asia/Shanghai"}, umask=0o077)
+        result = other("verify", "--check=files", "--rebuild", "--json", env={"TZ": "Asia/Shanghai"}, umask=0o077)
         assert site.requests
     assert "build system" in result.err
-    assert result.json()[0]["image_id"] == first
+    assert result.json()["checks"][-1]["detail"] == f"an uncached build has the same ID, {first}"
 
 
 def test_plain_docker_builds_the_same_files_and_settings_from_the_laid_out_contexts(built, tmp_path):
@@ -164,9 +176,27 @@ def test_push_needs_the_login_and_then_uses_it(built, tmp_path):
         assert "s3cret" not in result.err + result.out
         assert (pushed["cell"], pushed["reference"]) == (NEW, f"{address}/team/{TAG}")
         by_digest = f"{address}/team/{NAME}@{pushed['digest']}"
-        docker("pull", by_digest, env=env).ok()
-    assert inspect(by_digest)["Id"] == inspect(TAG)["Id"]
-    docker("rmi", by_digest)
+        for reference in (by_digest, pushed["pinned"], pushed["sbom"]):
+            docker("pull", reference, env=env).ok()
+    assert inspect(by_digest)["Id"] == inspect(pushed["pinned"])["Id"] == inspect(TAG)["Id"]
+    assert daemon.read_files(pushed["sbom"], "/sbom.cdx.json")["/sbom.cdx.json"] == (built.root / SBOM).read_bytes()
+    docker("rmi", by_digest, pushed["pinned"], pushed["sbom"])
+    assert json.loads((built.root / "images/digests.json").read_text())["images"] == [pushed]
+    assert f"image: {by_digest}" in built("spec", "--for", "kubernetes").ok().out
+    (built.root / "images/digests.json").unlink()
+
+
+def test_a_push_goes_on_after_the_link_breaks(built, tmp_path):
+    with registry(tmp_path) as address, flaky_link(address, lambda sent: b"/manifests/" in sent, times=2) as link:
+        image = f"{NAME}-flaky:1"
+        (tmp_path / "layer").write_bytes(b"".join(context.stream({"file": b"data"})))
+        layer = LayerFile(tmp_path / "layer", digests.of_file(tmp_path / "layer"))
+        Assembly(host_platform()).with_layer("test", layer).load(image, built.store)
+        digest = push.upload(image, f"{link.address}/team/flaky", "1")
+        assert link.breaks == 2
+        assert (
+            tmp_path / "data/docker/registry/v2/repositories/team/flaky/_manifests/tags/1/current/link"
+        ).read_text() == digest
 
 
 def test_a_registry_that_takes_no_uploads(built, tmp_path):
@@ -177,3 +207,66 @@ def test_a_registry_that_takes_no_uploads(built, tmp_path):
 @pytest.mark.parametrize("text", ["team", "localhost/Team", "me:a/s3cret@localhost/team"])
 def test_what_is_no_registry(small, text):
     assert "s3cret" not in small("push", "--registry", text).refused(2, "HOST/NAMESPACE").err
+
+
+def test_labels_and_the_bill_of_materials(built):
+    labels = inspect(TAG)["Config"]["Labels"]
+    assert (labels["org.opencontainers.image.title"], labels["org.opencontainers.image.version"]) == tuple(
+        TAG.split(":")
+    )
+    listed = {
+        item["purl"]: item["hashes"][0]["content"] for item in json.loads((built.root / SBOM).read_text())["components"]
+    }
+    assert listed["pkg:pypi/tiny@1.0"] == digests.of_file(built.site.root / "tiny-1.0-py3-none-any.whl")
+    assert {purl.partition("@")[0] for purl in listed} >= {"pkg:conda/python", "pkg:deb/debian/tini"}
+
+
+def test_verify_names_what_was_tampered_with(built, tmp_path):
+    other = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
+    other.edit(f'name = "{NAME}"', f'name = "{NAME}-tampered"')
+    other("verify").refused(2, "is not built")
+    changes = {
+        f"{SITE_PACKAGES}/tiny/cli.py": b"changed",
+        f"{SITE_PACKAGES}/stray.pth": b"",
+        "/usr/bin/pgrep": b"changed",
+        "/opt/conda/lib/python3.12/this.py": b"changed",
+    }
+    (tmp_path / "layer").write_bytes(b"".join(context.stream({path[1:]: data for path, data in changes.items()})))
+    layer = LayerFile(tmp_path / "layer", digests.of_file(tmp_path / "layer"))
+    Assembly.starting_at(TAG, host_platform()).with_layer("x", layer).load(
+        f"{NAME}-tampered:{NEW}-runtime", built.store
+    )
+    result = other("verify", "--check=files", "--check=system", "--check=architectures")
+    result.refused(
+        1, "tiny/cli.py has changed", "stray.pth belongs to no", "pgrep has changed", "this.py has", "architectures:"
+    )
+
+
+def test_a_teams_requirements_code_and_mirror(built, tmp_path):
+    team = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
+    team.edit(f'name = "{NAME}"', f'name = "{NAME}-team"\ncode = ["lab"]\nmirror = "aliyun"')
+    team.write("lab/net.py", "import mine\nprint('net', mine.__version__)")
+    team.write("extra.txt", "mine\r\n")
+    team.publish("mine", "3.0")
+    for command in (["init"], ["add", "lab"]):
+        call("git", *command, cwd=team.root).ok()
+    (report,) = team("build", "--requirements", "extra.txt", "--json").json()
+    assert report["tag"] == f"{NAME}-team:{NEW}-runtime-extra"
+    assert (layers(report["tag"])[:-3], len(layers(report["tag"]))) == (layers(TAG)[:-1], len(layers(TAG)) + 2)
+    shown = sh("python -c 'import lab.net'; echo $KILN_MIRROR; grep -c aliyun /etc/pip.conf", image=report["tag"])
+    assert shown.split() == ["net", "3.0", "aliyun", "1"]
+
+
+@pytest.mark.parametrize("site", ["compose", "docker"])
+def test_a_written_job_really_runs(built, tmp_path, site):
+    script = 'echo "$(ulimit -n)" $(df --output=size -m /dev/shm | tail -1) >out'
+    (tmp_path / "job").write_text(built("spec", "--for", site, "--gpus", "0", "--", "sh", "-c", script).ok().out)
+    if site == "docker":
+        call("sh", "job", cwd=tmp_path).ok()
+    else:
+        compose = ["docker-compose", "--file", "job"]
+        try:
+            call(*compose, "up", "--exit-code-from", NAME, cwd=tmp_path).ok()
+        finally:
+            call(*compose, "down", cwd=tmp_path)
+    assert (tmp_path / "out").read_text().split() == ["4321", "256"]

@@ -1,0 +1,169 @@
+"""Build and push torchkiln's image and the usual one, side by side.
+
+The usual one has the same base and the same wheels, in one `pip install`. Both start with the base built and pushed
+and with all wheels on this machine. Run it alone: `python -m benchmarks.images`. It needs `make test`'s set-up, and
+removes the cell's local images first, so that the cold build is cold.
+"""
+
+import argparse
+import json
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from tests.support.commands import CHECKOUT, docker, torchkiln
+from tests.support.registry import registry
+from tests.support.web import serve
+from tests.support.wheels import make_wheel
+from torchkiln.clients import daemon
+from torchkiln.clients.store import Store
+from torchkiln.image import derived
+from torchkiln.image.builder import Builder
+from torchkiln.image.push import upload
+from torchkiln.image.recipe import Recipe
+from torchkiln.matrix.project import Project
+
+USUAL = "torchkiln-usual:benchmark"
+USUAL_DOCKERFILE = """\
+FROM {base}
+ARG WHEELS
+COPY requirements.txt /requirements.txt
+RUN python -m ensurepip && python -m pip install --no-cache-dir --no-index --find-links $WHEELS -r /requirements.txt
+"""
+Figures = dict[str, Any]
+
+
+class Bench:
+    def __init__(self, folder: Path, address: str, cell: str | None) -> None:
+        self.folder, self.address, self.root = folder, address, folder / "project"
+        for name in ("images", "lockfiles", "runtime"):
+            shutil.copytree(CHECKOUT / name, self.root / name)
+        project = Project.load(self.root)
+        self.builder = Builder(project, project.mirrors(), Store())
+        self.recipe: Recipe = self.builder.fetch(self.builder.recipe(project.matrix.cell(cell)))
+        self.base = next(step for step in self.recipe.last.in_order() if step.name == "python")
+
+    def stored_bytes(self) -> int:
+        return sum(
+            file.stat().st_size for file in self.folder.glob("registry/data/docker/registry/v2/blobs/*/*/*/data")
+        )
+
+    def measure(self, build: Callable[[], str], push: Callable[[], str]) -> Figures:
+        """`build` gives the local tag, and `push` the address of the manifest."""
+        before, start = self.stored_bytes(), time.monotonic()
+        tag = build()
+        built = time.monotonic()
+        manifest_url = push()
+        pushed = time.monotonic()
+        accept = {"Accept": "application/vnd.docker.distribution.manifest.v2+json"}
+        layers = requests.get(manifest_url, headers=accept, timeout=60).json()["layers"]
+        figures = {
+            "build_seconds": round(built - start, 1),
+            "push_seconds": round(pushed - built, 1),
+            "uploaded_bytes": self.stored_bytes() - before,
+            "largest_layer_bytes": max(layer["size"] for layer in layers),
+            "compressed_bytes": sum(layer["size"] for layer in layers),
+            "unpacked_bytes": daemon.connect().inspect_image(tag)["Size"],
+            "image_id": daemon.connect().inspect_image(tag)["Id"],
+        }
+        print(tag, figures, flush=True)
+        return figures
+
+    def ours(self, *options: str) -> Figures:
+        common = [self.recipe.locks.cell.name, *options, "--json"]
+
+        def push() -> str:
+            (pushed,) = torchkiln("push", *common, "--registry", self.address, cwd=self.root).json()
+            return f"http://{self.address}/v2/torchkiln/manifests/{pushed['digest']}"
+
+        return self.measure(lambda: torchkiln("build", *common, cwd=self.root).json()[0]["tag"], push)
+
+    def usual(self) -> Figures:
+        wheels, context = self.folder / "wheels", self.folder / "usual"
+        for folder in (wheels, context):
+            folder.mkdir()
+        for wheel in self.recipe.wheels:
+            (wheels / wheel.filename).symlink_to(self.builder.store.path(wheel.sha256))
+        name, data = derived.runtime_wheel(self.root / "runtime")
+        (wheels / name).write_bytes(data)
+        (wheels / "index.html").write_text("".join(f'<a href="{file.name}">.</a>' for file in wheels.glob("*.whl")))
+        (context / "requirements.txt").write_text("\n".join([*self.recipe.locks.wheels.pins, "torchkiln-runtime"]))
+        (context / "Dockerfile").write_text(USUAL_DOCKERFILE.format(base=self.base.tag))
+
+        def build() -> str:
+            with serve(wheels) as site:
+                options = ["--no-cache", "--network=host", f"--build-arg=WHEELS={site.url}/", f"--tag={USUAL}"]
+                docker("build", *options, context).ok()
+            return USUAL
+
+        def push() -> str:
+            return f"http://{self.address}/v2/torchkiln/manifests/{upload(USUAL, f'{self.address}/torchkiln', 'usual')}"
+
+        return self.measure(build, push)
+
+    def run(self) -> dict[str, Figures]:
+        if not daemon.inspect(self.base.tag):
+            self.builder.build(self.recipe)
+        self.start_cold()
+        upload(self.base.tag, f"{self.address}/torchkiln", "base")
+        results = {"cold": self.ours()}
+        with (self.root / "runtime/kiln/__init__.py").open("a") as source:
+            source.write("# changed\n")
+        results["runtime changed"] = self.ours()
+        # Locked once beforehand, so that what is timed is a change and not a first use.
+        for version in ("1.0", "1.1"):
+            wheel = make_wheel(self.root / "vendor", "small", version)
+            (self.root / "benchmark.txt").write_text(f"./vendor/{wheel.name}\n")
+            results["requirement changed"] = self.ours("--requirements", "benchmark.txt")
+        results["usual"] = self.usual()
+        return results
+
+    def start_cold(self) -> None:
+        """The daemon would skip unpacking any layer that it still has."""
+        above = [step.tag for step in self.recipe.last.in_order() if step not in self.base.in_order()]
+        for tag in (self.recipe.tag, *reversed(above)):
+            daemon.remove(tag)
+        base_layers = len(daemon.connect().inspect_image(self.base.tag)["RootFS"]["Layers"])
+        for image in daemon.connect().images(quiet=True):
+            if len(daemon.connect().inspect_image(image)["RootFS"]["Layers"]) > base_layers + 4:
+                print(f"note: {image[:19]} may share layers with this cell, which would flatter the cold build")
+
+
+def ratios(results: dict[str, Figures]) -> dict[str, float]:
+    """Any change runs the usual image's one `pip install` again, so its cold figures are also those of a change."""
+
+    def seconds(name: str) -> float:
+        return float(results[name]["build_seconds"] + results[name]["push_seconds"])
+
+    found = {key: results["cold"][key] / results["usual"][key] for key in ("unpacked_bytes", "largest_layer_bytes")}
+    for name in ("cold", "runtime changed", "requirement changed"):
+        found[f"{name}: time"] = seconds(name) / seconds("usual")
+        found[f"{name}: bytes"] = results[name]["uploaded_bytes"] / results["usual"]["uploaded_bytes"]
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cell", nargs="?")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, registry(Path(folder, "registry")) as address:
+        bench = Bench(Path(folder), address, arguments.cell)
+        try:
+            results = bench.run()
+            report = json.dumps({"results": results, "ratios": ratios(results)}, indent=2)
+            print(report, flush=True)
+            if arguments.json:
+                arguments.json.write_text(report)
+        finally:
+            for image in (USUAL, f"{bench.recipe.tag}-benchmark"):
+                daemon.remove(image)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""`prune` looks at the whole daemon, so what it finds is checked, and only the test's own images are removed."""
+
+from tests.support.commands import docker
+from tests.support.small import NAME, NEW, OLD
+from torchkiln.image import prune
+from torchkiln.matrix.project import Project
+
+
+def test_only_our_own_old_things_go(small, tidy_images):
+    name = f"{NAME}-prune"
+    small.edit(f'name = "{NAME}"', f'name = "{name}"')
+    small.publish("torch", "2.0.0", files={"torch/only_here.py": ""})
+    small("build", "--all").ok()
+    old_torch = next(wheel for wheel in small.locks(OLD).wheels.entries if wheel.name == "torch")
+    # Built on ours, so it has our labels, and even our name.
+    container = docker("create", f"{name}:{NEW}-runtime").ok().out.strip()
+    docker("commit", container, f"{name}:someones-own").ok()
+    docker("rm", container).ok()
+    before = set(small("prune", "--dry-run", "--json").json()["images"])
+    assert not [image for image in before if image.startswith(name)]
+
+    small.edit('torch = "2.0.0"', 'torch = "1.9.0"')
+    small.lock_file(OLD).unlink()
+    found = prune.find(Project.load(small.root), small.store, everything=False)
+    own = sorted(set(found.images) - before)
+    assert [image.rpartition("-")[0] for image in own] == [
+        "torchkiln-stage:libraries",
+        "torchkiln-stage:torch",
+        f"{name}:{OLD}",
+    ]
+    prune.remove(prune.Leftovers(own, found.files))
+    assert sorted(docker("images", "--format={{.Tag}}", name).out.split()) == [f"{NEW}-runtime", "someones-own"]
+    assert not small.store.has(old_torch.sha256)
+    assert "download" not in small("fetch", "--mirror", "nowhere").ok().err

@@ -1,0 +1,69 @@
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.commands import CHECKOUT, call, torchkiln
+from tests.support.small import NAME, NEW
+
+AWKWARD = ["echo", "$HOME $(id) 'a' \"b\"; c", "数据"]
+MOUNTS = 'mounts = [{ source = "/data/my $set", target = "/data", read_only = true }]\nshm_size'
+
+
+@pytest.fixture
+def mounting(small):
+    small.edit("shm_size", MOUNTS)
+    return small
+
+
+def arguments_given_to(program, script, tmp_path):
+    """Runs the script, with a `program` that only prints its arguments."""
+    (tmp_path / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / program).chmod(0o755)
+    return call("bash", "-c", script, cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}).ok().out.splitlines()
+
+
+def test_docker(mounting, tmp_path):
+    given = arguments_given_to("docker", mounting("spec", "--for", "docker", "--", *AWKWARD).ok().out, tmp_path)
+    assert given[-4:] == [f"{NAME}:{NEW}-runtime", *AWKWARD]
+    settings = {"--gpus=all", "--shm-size=262144k", "--ulimit=nofile=4321", "--stop-timeout=60"}
+    assert settings | {f"{tmp_path}:/workspace", "/data/my $set:/data:ro"} <= set(given)
+
+
+def test_slurm(mounting, tmp_path):
+    script = mounting("spec", "--for", "slurm", "--gpus", "2", "--", *AWKWARD).ok().out
+    assert {"#SBATCH --gres=gpu:2", "#SBATCH --signal=TERM@60"} <= set(script.splitlines())
+    given = arguments_given_to("srun", script, tmp_path)
+    assert (given[:3], given[-3:]) == (["apptainer", "exec", "--nv"], AWKWARD)
+    assert "/data/my $set:/data:ro" in given
+
+
+def test_kubernetes(mounting):
+    result = mounting("spec", "--for", "kubernetes", "--", "echo", "$(HOME)").ok()
+    assert "only a local name" in result.err
+    pod = yaml.safe_load(result.out)["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert (container["args"], container["resources"]) == (["echo", "$$(HOME)"], {"limits": {"nvidia.com/gpu": 1}})
+    volumes = {volume.pop("name"): volume for volume in pod["volumes"]}
+    mounted = {mount["mountPath"]: (volumes[mount["name"]], mount["readOnly"]) for mount in container["volumeMounts"]}
+    assert mounted["/dev/shm"] == ({"emptyDir": {"medium": "Memory", "sizeLimit": "262144Ki"}}, False)
+    assert mounted["/data"] == ({"hostPath": {"path": "/data/my $set"}}, True)
+    assert pod["terminationGracePeriodSeconds"] == 60
+
+
+def test_compose_asks_for_the_gpus_in_a_form_that_compose_takes(mounting, tmp_path):
+    (tmp_path / "compose.yaml").write_text(mounting("spec", "--for", "compose").ok().out)
+    service = yaml.safe_load(call("docker-compose", "config", cwd=tmp_path).ok().out)["services"][NAME]
+    assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+def test_scnet_needs_the_dev_flavour():
+    assert yaml.safe_load(torchkiln("spec", "--for", "scnet").ok().out)["image"] == "torchkiln:2.14.1-cuda13.0-dev"
+    torchkiln("spec", "--for", "scnet", "--flavor", "runtime").refused(2, "--flavor dev")
+
+
+def test_the_workflow_passes_actionlint():
+    tools = Path(sys.prefix, "conda/bin")
+    result = call(tools / "actionlint", f"-shellcheck={tools / 'shellcheck'}", *CHECKOUT.glob(".github/workflows/*"))
+    assert (result.status, result.out) == (0, "")

@@ -1,0 +1,43 @@
+import pytest
+
+from tests.support.commands import call, torchkiln
+from torchkiln.errors import InputError
+from torchkiln.matrix.project import Project
+from torchkiln.team.code import code_files
+
+
+def test_init_gives_a_matrix_that_is_locked_and_rendered(tmp_path):
+    root = tmp_path / "My Lab"
+    torchkiln("init", root, "--cell", "2.10.0-cuda12.8,2.4.1-cuda12.1").ok()
+    cells = [(cell["name"], cell["locked"], cell["default"]) for cell in torchkiln("list", "--json", cwd=root).json()]
+    assert cells == [("2.10.0-cuda12.8", True, True), ("2.4.1-cuda12.1", True, False)]
+    assert Project.load(root).matrix.image.name == "my-lab"
+    torchkiln("render", "--check", cwd=root).ok()
+    torchkiln("init", root).refused(2, "exists already")
+
+
+def test_init_takes_the_teams_own_choices(tmp_path):
+    index = "https://ci:${TOKEN}@pypi.example.test/simple"
+    choices = ["--name=lab", "--apt=ffmpeg", '--code=src "x"', "--base=ubuntu:22.04", f"--index={index}"]
+    torchkiln("init", *choices, cwd=tmp_path).ok()
+    matrix = Project.load(tmp_path).matrix
+    assert (matrix.image.code, matrix.image.indexes) == (('src "x"',), (index,))
+    assert "ffmpeg" in matrix.flavors["runtime"].apt
+    assert "FROM ubuntu:22.04" in (tmp_path / "images/2.14.1-cuda13.0/Dockerfile.base").read_text()
+
+
+@pytest.mark.parametrize("choice", ["--name=Lab Images", "--apt=a;b", "--index=https://ci:s3cret@example.test/simple"])
+def test_a_bad_choice_leaves_nothing_behind(tmp_path, choice):
+    assert "s3cret" not in torchkiln("init", choice, cwd=tmp_path).refused(2).err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_only_tracked_code_goes_in(small):
+    small.edit("[flavors", 'code = ["src"]\n[flavors')
+    small.write("src/模型.py", "x = 1")
+    small.write("src/.env", "TOKEN=s3cret")
+    with pytest.raises(InputError, match="git init"):
+        code_files(Project.load(small.root))
+    call("git", "init", cwd=small.root).ok()
+    call("git", "add", "src/模型.py", cwd=small.root).ok()
+    assert code_files(Project.load(small.root)) == {"src/模型.py": b"x = 1"}
