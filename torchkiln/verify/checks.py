@@ -1,6 +1,8 @@
 """Running `templates/scripts/verify` in the image, with what the locks say it should find."""
 
+import base64
 import csv
+import hashlib
 import json
 import zipfile
 from dataclasses import dataclass
@@ -67,4 +69,8 @@ def _record(wheel: Path) -> dict[str, str]:
     """Hashes from the locked wheel itself, since the image's own RECORD could have been changed with its files."""
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith(".dist-info/RECORD") and name.count("/") == 1)
-        return {row[0]: row[1] for row in csv.reader(archive.read(name).decode().splitlines()) if row and row[1]}
+        hashes = {row[0]: row[1] for row in csv.reader(archive.read(name).decode().splitlines()) if row and row[1]}
+        # Some of torch's wheels had their metadata edited after their RECORD was written.
+        for path in hashes.keys() & {name.replace("RECORD", "METADATA"), name.replace("RECORD", "WHEEL")}:
+            hashes[path] = "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(archive.read(path)).digest()).decode()
+    return hashes

@@ -71,11 +71,11 @@ def files(expected: dict[str, Any]) -> str:
         if not (SITE / path).is_file():
             return [f"{path} is missing"]
         digest, named = _scan(SITE / path, names)
-        allowed = [hashes[path] for hashes in (locked, recorded) if path in hashes and "" not in hashes[path]]
-        changed = [f"{path} has changed"] if any(_as_record(digest) not in hashes for hashes in allowed) else []
+        changed = [] if {"", _as_record(digest)} & (locked.get(path) or recorded[path]) else [f"{path} has changed"]
         return changed + [f"{path} names {name.decode()}, which was removed" for name in sorted(named)]
 
-    paths = sorted({*locked, *recorded})
+    # Bytecode is compiled in the build, also where a wheel brings some.
+    paths = sorted(path for path in {*locked, *recorded} if "__pycache__" not in path)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         faults += [fault for found in pool.map(judge, paths) for fault in found]
     owned = {*paths, *(os.path.relpath(path, SITE) for path in _conda_files())}
