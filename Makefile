@@ -23,7 +23,7 @@ setup: .venv/all.stamp
 # The downloads come first, because the tests talk only to servers that they start.
 test: setup system-packages .venv/conda/bin/actionlint
 	$(BIN)/torchkiln fetch --flavor dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

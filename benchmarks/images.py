@@ -23,6 +23,7 @@ from tests.support.wheels import make_wheel
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.image import derived
+from torchkiln.image.assembly import MARK
 from torchkiln.image.builder import Builder
 from torchkiln.image.push import upload
 from torchkiln.image.recipe import Recipe
@@ -125,13 +126,14 @@ class Bench:
 
     def start_cold(self) -> None:
         """The daemon would skip unpacking any layer that it still has."""
-        above = [step.tag for step in self.recipe.last.in_order() if step not in self.base.in_order()]
-        for tag in (self.recipe.tag, *reversed(above)):
-            daemon.remove(tag)
-        base_layers = len(daemon.connect().inspect_image(self.base.tag)["RootFS"]["Layers"])
+        matrix, cell = self.builder.project.matrix, self.recipe.locks.cell
+        for recipe in (self.builder.recipe(cell, flavor) for flavor in reversed(matrix.flavors)):
+            above = [step.tag for step in recipe.last.in_order()[len(self.base.in_order()) :]]
+            for tag in (recipe.tag, *reversed(above)):
+                daemon.remove(tag)
         for image in daemon.connect().images(quiet=True):
-            if len(daemon.connect().inspect_image(image)["RootFS"]["Layers"]) > base_layers + 4:
-                print(f"note: {image[:19]} may share layers with this cell, which would flatter the cold build")
+            if any(entry["CreatedBy"] == MARK + next(iter(matrix.layers)) for entry in daemon.connect().history(image)):
+                raise SystemExit(f"{image[:19]} may share layers with this cell, and flatter it. Remove it first.")
 
 
 def ratios(results: dict[str, Figures]) -> dict[str, float]:
@@ -163,6 +165,8 @@ def main() -> None:
         finally:
             for image in (USUAL, f"{bench.recipe.tag}-benchmark"):
                 daemon.remove(image)
+        # The tag is on the image with the changed runtime.
+        bench.builder.build(bench.recipe)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Reading what people wrote, and writing without ever leaving half a file."""
 
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -24,6 +25,13 @@ def read_text(path: Path) -> str:
     if match is None:
         raise InputError(f"{path} is not text.", "save it as UTF-8.")
     return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def source_files(top: Path) -> dict[Path, bytes]:
+    """The files below `top`, less what editors, merges and Python leave beside them in one checkout or another."""
+    litter = re.compile(r"(^|/)([.#]|__pycache__/)|(~|\.orig|\.rej|\.bak|\.swp)$")
+    files = {file.relative_to(top): file for file in sorted(top.rglob("*")) if file.is_file()}
+    return {name: file.read_bytes() for name, file in files.items() if not litter.search(name.as_posix())}
 
 
 def write_text(path: Path, text: str) -> None:

@@ -54,10 +54,28 @@ jobs:
             .venv/bin/torchkiln verify "$CELL" --flavor "$flavor"
             .venv/bin/torchkiln push "$CELL" --flavor "$flavor" --registry "ghcr.io/${GITHUB_REPOSITORY_OWNER,,}"
           done
+          jq '.images |= map(select(.cell == env.CELL))' images/digests.json >pushed.json
       - uses: actions/upload-artifact@v4
         with:
           name: ${{ matrix.cell }}
           path: |
-            images/digests.json
+            pushed.json
             lockfiles/${{ matrix.cell }}/
             sbom/
+
+  digests:
+    needs: image
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          path: cells
+      - name: Join the cells' records into the one file to commit
+        run: |
+          jq --slurp '{format: 1, images: [.[].images[]] | reverse | unique_by(.reference)}' \
+            <(cat images/digests.json 2>/dev/null) cells/*/pushed.json >digests.json
+      - uses: actions/upload-artifact@v4
+        with:
+          name: digests
+          path: digests.json

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.support.commands import docker
-from tests.support.small import Small, fill_index, profile
+from tests.support.small import NAME, Small, fill_index, profile
 from tests.support.web import dead_address, serve
 from torchkiln.clients import daemon as daemon_client
 from torchkiln.errors import MachineError
@@ -37,16 +37,15 @@ def daemon():
 
 @pytest.fixture(scope="module")
 def tidy_images(daemon):
-    """Removes the images that a module's tests made, but for the base and Python, which all of them share."""
-
-    def tags():
-        return docker("images", "--format", "{{.Repository}}:{{.Tag}}", "torchkiln*").ok().out.split()
-
-    before = set(tags())
+    """Removes the tests' images and the stages under them, but for the real base and Python, which all images share."""
     yield
-    shared = ("torchkiln-stage:system-", "torchkiln-stage:python-")
-    if made := [tag for tag in tags() if tag not in before and not tag.startswith(shared)]:
-        docker("rmi", *made)
+    tags = docker("images", "--format", "{{.Repository}}:{{.Tag}}", "torchkiln*").ok().out.split()
+    layers = {tag: found["RootFS"]["Layers"] for tag in tags if (found := daemon_client.inspect(tag))}
+    own = [tag for tag in layers if tag.startswith(NAME)]
+    for tag, chain in layers.items():
+        is_under_ours = len(chain) > 2 and any(layers[image][: len(chain)] == chain for image in own)
+        if tag in own or (tag.startswith("torchkiln-stage:") and is_under_ours):
+            daemon_client.remove(tag)
 
 
 @pytest.fixture

@@ -115,7 +115,7 @@ class Small:
     @classmethod
     def create(cls, folder, site):
         """Unlocked but for the base, Python and the tools, whose locks and files are the real ones."""
-        small = cls(folder / "project", folder / "cache", site)
+        small = cls(folder / "project", folder / "cache/torchkiln", site)
         for name in ("system", "python", "tools"):
             shutil.copytree(CHECKOUT / "lockfiles" / name, small.root / "lockfiles" / name)
         small.write("images/matrix.toml", MATRIX + profile("local", site.url))

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from torchkiln.errors import InputError
 from torchkiln.matrix.project import MATRIX
 from torchkiln.team.start import start_matrix
 
@@ -26,6 +27,9 @@ def init(
     root = folder.resolve()
     name = name or "-".join(re.findall(r"[a-z0-9]+", root.name.lower())) or "images"
     image = {"name": name, "requirements": requirements, "code": code, "base": base, "indexes": index}
+    for path in filter(None, [requirements, *(code or ())]):
+        if not (root / path).exists() or not (root / path).resolve().is_relative_to(root):
+            raise InputError(f"{path} is not in {root}.", "give its path from the repository's root.")
     start_matrix(root, image, _words(cell), _words(apt))
     print(f"Wrote {root / MATRIX}, with its locks and Dockerfiles.")
     print("Next, in that folder: `torchkiln lock && torchkiln build`. Commit images/ and lockfiles/.")

@@ -49,7 +49,7 @@ def lock(
     elif rows:
         print_table(("lock", "package", "old", "new"), [[value or "-" for value in row] for row in rows])
     else:
-        print("The locks are up to date; no pin moved.")
+        print("The locks are written and up to date; no existing pin moved.")
 
 
 def _platforms(project: Project, cell: Cell) -> list[Platform]:

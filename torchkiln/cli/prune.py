@@ -29,5 +29,6 @@ def prune(
         return
     for image in leftovers.images:
         print(image)
+    root = builder.store.root
     done = "Would remove" if dry_run else "Removed"
-    print(f"{done} {len(leftovers.images)} images, and {progress.size(size)} of downloads and leftovers.")
+    print(f"{done} {len(leftovers.images)} images, and {progress.size(size)} of downloads and leftovers in {root}.")

@@ -1,18 +1,20 @@
 """`torchkiln spec`."""
 
 import re
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import RequirementsOption, project_of
+from torchkiln.cli.options import RequirementsOption, builder_of, project_of
 from torchkiln.errors import InputError
+from torchkiln.files import read_text
 from torchkiln.image import pushed
 from torchkiln.launch.specs import Job, Site, write
 from torchkiln.matrix.model import BASE_FLAVOR
 from torchkiln.matrix.project import host_platform
-from torchkiln.team.requirements import variant
+from torchkiln.team.requirements import Requirements, variant
 
 
 def spec(
@@ -30,9 +32,17 @@ def spec(
     packages = {*matrix.flavor(BASE_FLAVOR).apt, *matrix.flavor(flavor).apt}
     if site is Site.SCNET and not {"openssh-server", "sudo"} <= packages:
         raise InputError(f"SCNet needs sshd and sudo, which the {flavor} flavour lacks.", "use --flavor dev.")
-    image = tag = matrix.tag(matrix.cell(cell), flavor) + variant(requirements)
+    if own := Requirements.of(project, requirements):
+        read_text(own.path)
+    image = tag = matrix.tag(matrix.cell(cell), flavor) + variant(project, requirements)
     if records := [record for record in pushed.read(project) if record.tag == tag]:
-        image = ([record for record in records if record.platform == host_platform()] or records)[-1].by_digest
+        record = ([record for record in records if record.platform == host_platform()] or records)[-1]
+        image = record.by_digest
+        # The pushed image runs whatever state the locks here are in.
+        with suppress(InputError):
+            recipe = builder_of(context, None, locked=True).recipe(matrix.cell(cell), flavor, requirements)
+            if record.platform == host_platform() and recipe.last.digest != record.inputs:
+                progress.warn(f"{record.reference} was pushed before the latest changes here.")
     elif site not in (Site.DOCKER, Site.COMPOSE):
         progress.warn(f"{tag} is only a local name. Push it, and write this again to name it by digest.")
     settings = matrix.run if gpus is None else matrix.run.model_copy(update={"gpus": gpus})

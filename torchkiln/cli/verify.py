@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from torchkiln import progress
 from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, print_json, print_table
 from torchkiln.clients import daemon
 from torchkiln.errors import BuilderError, InputError
@@ -30,7 +31,10 @@ def verify(
     recipe = builder.recipe(builder.project.matrix.cell(cell), flavor, requirements)
     if not (image := daemon.inspect(recipe.tag)):
         raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
-    if rebuild and not builder.current(recipe):
+    current = builder.current(recipe)
+    if not current and not rebuild:
+        progress.warn(f"{recipe.tag} was built from other files than these.")
+    if rebuild and not current:
         raise InputError(
             f"{recipe.tag} was built from other files than these.", "check out its commit, or build again."
         )

@@ -70,7 +70,7 @@ def download(
     )
 
 
-def wheel(source: str, python: str, indexes: Indexes, folder: Path) -> Path:
+def wheel(source: str, hashes: Iterable[str], python: str, indexes: Indexes, folder: Path) -> Path:
     """Build `source`, an address or a requirement. One that is a wheel already is only downloaded."""
     if urlsplit(source).path.endswith(".whl"):
         filename = unquote(urlsplit(source).path.rpartition("/")[2])
@@ -78,7 +78,7 @@ def wheel(source: str, python: str, indexes: Indexes, folder: Path) -> Path:
         action = ["download", f"--python-version={python}", *platforms, "--dest=."]
     else:
         action = ["wheel", "--wheel-dir=."]
-    (folder / "wanted.txt").write_text(source)
+    (folder / "wanted.txt").write_text(source + "".join(f" --hash=sha256:{sha256}" for sha256 in hashes))
     options = ["--no-deps", "--no-cache-dir", "--ignore-requires-python", "--requirement=wanted.txt"]
     env = environment(indexes) | {"TMPDIR": str(folder), "GIT_TERMINAL_PROMPT": "0"}
     process.run([sys.executable, "-m", "pip", *action, *options], cwd=folder, env=env)

@@ -41,6 +41,7 @@ class Built:
     cell: str
     tag: str
     image_id: str
+    inputs: str
     off_lock: bool
 
 
@@ -66,7 +67,13 @@ class Builder:
         for change in locker.changes:
             progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
         wheels = lock.beyond(locks.flavor_wheels)
-        return dataclasses.replace(recipe, requirements=wheels, sources=own.sources, variant=variant(requirements))
+        return dataclasses.replace(
+            recipe,
+            requirements=wheels,
+            asked_for=[line.name for line in own.file.lines],
+            sources=own.sources,
+            variant=variant(project, requirements),
+        )
 
     def fetcher(self, recipe: Recipe) -> Fetcher:
         return Fetcher(self.store, self.mirrors, recipe.locks.cell, self.project.matrix.image.base, recipe.sources)
@@ -85,7 +92,9 @@ class Builder:
         labels = (image and image["Config"].get("Labels")) or {}
         if not image or labels.get(INPUTS_LABEL) != recipe.last.digest:
             return None
-        return Built(recipe.locks.cell.name, recipe.tag, image["Id"], labels.get(OFF_LOCK_LABEL) == "true")
+        return Built(
+            recipe.locks.cell.name, recipe.tag, image["Id"], recipe.last.digest, labels.get(OFF_LOCK_LABEL) == "true"
+        )
 
     def ensure(self, recipe: Recipe) -> Built:
         """Build only if needed. Unlike `build`, this does not try to bring an off-lock image back."""

@@ -13,6 +13,7 @@ from flit_core.wheel import WheelBuilder
 
 from torchkiln.clients import conda
 from torchkiln.clients.store import Store
+from torchkiln.files import source_files
 from torchkiln.image.context import verified
 from torchkiln.image.step import Derived
 from torchkiln.lock.entries import CondaPackage, Deb, Wheel
@@ -78,12 +79,10 @@ def runtime_wheel(source: Path) -> tuple[str, bytes]:
     """The runtime's wheel, by file name: the same bytes from any checkout of the same source."""
     with tempfile.TemporaryDirectory() as folder:
         # A copy leaves behind the checkout's modes, times and editors' litter.
-        for file in (source / "pyproject.toml", *(source / "kiln").rglob("*")):
-            name = file.relative_to(source)
-            is_litter = any(part.startswith((".", "#", "__pycache__")) or part.endswith("~") for part in name.parts)
-            if file.is_file() and not is_litter:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(file.read_bytes())
+        shutil.copyfile(source / "pyproject.toml", Path(folder, "pyproject.toml"))
+        for name, data in source_files(source / "kiln").items():
+            Path(folder, "kiln", name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, "kiln", name).write_bytes(data)
         built = io.BytesIO()
         builder = WheelBuilder.from_ini_path(Path(folder, "pyproject.toml"), built)
         builder.source_time_stamp = (2024, 1, 1, 0, 0, 0)

@@ -1,7 +1,9 @@
 """Freeing the disk of what torchkiln made and no longer needs."""
 
 import json
+import re
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,9 @@ from torchkiln.image.assembly import MARK
 from torchkiln.image.step import STAGES
 from torchkiln.lock.file import hashes_in
 from torchkiln.matrix.project import Project
+
+# Younger scratch folders may belong to a command that still runs.
+_ABANDONED_SECONDS = 6 * 3600
 
 
 @dataclass(frozen=True)
@@ -34,12 +39,13 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
     """Old are images whose cell has left the matrix or that have no name, and what no remaining image is made of."""
     matrix = project.matrix
     current = tuple(matrix.tag(cell, flavor) for cell in matrix.cells for flavor in matrix.flavors)
+    built_here = rf"{re.escape(matrix.image.name)}:[\d.]+-cuda[\d.]+-({'|'.join(map(re.escape, matrix.flavors))})(-.+)?"
     old, staying, stages = [], [], []
     for image in _own_images():
         tags = image["RepoTags"] or []
         stages += [(tag, image) for tag in tags if tag.startswith(f"{STAGES}:")]
         named = [tag for tag in tags if not tag.startswith(f"{STAGES}:")]
-        going = [tag for tag in named if tag.startswith(f"{matrix.image.name}:")]
+        going = [tag for tag in named if re.fullmatch(built_here, tag)]
         going = [tag for tag in going if everything or not tag.startswith(current)]
         # Another name is someone's wish to keep it, and so is a pull by digest.
         if len(going) < len(named) or (not tags and image["RepoDigests"]):
@@ -50,16 +56,16 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
         layers = stage["RootFS"]["Layers"]
         if not any(chain[: len(layers)] == layers for chain in chains):
             old.append(tag)
-    needed = (
-        set() if everything else {sha256 for lock in project.lockfiles.rglob("*.txt") for sha256 in hashes_in(lock)}
-    )
+    locks = [] if everything else [*project.lockfiles.rglob("*.txt"), *project.root.glob("*.locks/*.txt")]
+    needed = {sha256 for lock in locks for sha256 in hashes_in(lock)}
     for image in staying:
         components = json.loads(sbom.read(image["Id"]) or "{}").get("components", [])
         needed |= {digest["content"] for component in components for digest in component["hashes"]}
     files = [file for file in store.files.glob("*") if file.name not in needed]
-    return Leftovers(
-        old, files + [path for name in ("scratch", "conda", "pip-tools") for path in store.root.glob(f"{name}/*")]
-    )
+    files += [path for path in store.root.glob("scratch/*") if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS]
+    if everything:
+        files += [*store.root.glob("conda"), *store.root.glob("pip-tools")]
+    return Leftovers(old, files)
 
 
 def _own_images() -> Iterator[dict[str, Any]]:

@@ -61,6 +61,7 @@ def push(built: Built, registry: Registry, store: Store) -> Pushed:
         pinned=f"{repository}:{pinned}",
         digest=upload(built.image_id, repository, tag),
         image_id=built.image_id,
+        inputs=built.inputs,
         sbom=f"{repository}:{pinned}.sbom",
     )
 

@@ -23,6 +23,8 @@ class Pushed(Table):
     digest: str
     image_id: str
     sbom: str
+    inputs: str
+    """A digest of all that the image was built from."""
 
     @property
     def by_digest(self) -> str:
@@ -51,7 +53,5 @@ def read(project: Project) -> list[Pushed]:
 
 
 def record(project: Project, pushed: Pushed) -> None:
-    known = read(project)
-    if pushed not in known:
-        images = [*(other for other in known if other.reference != pushed.reference), pushed]
-        write_text(path(project), json.dumps(_File(format=1, images=images).model_dump(), indent=2) + "\n")
+    images = [*(other for other in read(project) if other.reference != pushed.reference), pushed]
+    write_text(path(project), json.dumps(_File(format=1, images=images).model_dump(), indent=2) + "\n")

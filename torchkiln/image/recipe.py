@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from torchkiln.clients.indexes import ExtraSources
+from torchkiln.files import source_files
 from torchkiln.image import derived, sbom
 from torchkiln.image.layers import LIBRARIES, Layer, by_filename, group_wheels
 from torchkiln.image.manifest import manifest
@@ -24,6 +25,8 @@ class Recipe:
     locks: ImageLocks
     requirements: Sequence[Wheel] = ()
     """A team's wheels, beyond those of the locks."""
+    asked_for: Sequence[str] = ()
+    """The names in the team's file."""
     code: Mapping[str, bytes] = field(default_factory=dict)
     sources: ExtraSources = field(default_factory=ExtraSources)
     variant: str = ""
@@ -116,14 +119,15 @@ class Recipe:
         locks, matrix = self.locks, self.project.matrix
         files: dict[str, ContextFile] = {}
         for folder in (self.project.templates / "files" / name for name in (BASE_FLAVOR, locks.flavor)):
-            own = (file for file in folder.rglob("*") if file.is_file() and "__pycache__" not in file.parts)
-            files |= {f"/{file.relative_to(folder)}": file.read_bytes() for file in own}
+            files |= {f"/{name}": data for name, data in source_files(folder).items()}
         # `docker exec` passes no entry point that could apply the profile.
         if matrix.image.mirror and (index := image_mirrors(matrix)[matrix.image.mirror].pip):
             files["/etc/pip.conf"] = f"[global]\nindex-url = {index}\n".encode()
         contents = [*locks.flavor_system.entries, *locks.python.entries, *self.wheels]
         contents += locks.micromamba.entries if matrix.flavor(locks.flavor).mamba else ()
-        return files | {sbom.PATH: sbom.document(self.tag, contents, locks.system.facts["distribution"])}
+        return files | {
+            sbom.PATH: sbom.document(matrix.tag(locks.cell, locks.flavor), contents, locks.system.facts["distribution"])
+        }
 
     def _finish(self, image: Step) -> Step:
         wheels = dict([derived.runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}

@@ -1,5 +1,6 @@
 """The matrix's run settings, written for each platform."""
 
+import os
 import re
 import shlex
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from torchkiln.errors import InputError
 from torchkiln.launch import arguments
 from torchkiln.launch.arguments import WORKSPACE
 from torchkiln.matrix.run_settings import Mount, RunSettings
+
+_SCNET_KEEPS = r"/root(/(private|public|group)_data(/.*)?)?|/(bin|etc|usr)(/.*)?"
 
 
 class Site(StrEnum):
@@ -74,6 +77,7 @@ def _compose(job: Job) -> str:
     service: dict[str, Any] = {
         "image": job.image,
         "command": list(job.command),
+        "user": f"{os.getuid()}:{os.getgid()}",
         "shm_size": settings.shm_bytes,
         "ulimits": {name: {"soft": value, "hard": value} for name, value in settings.ulimits.items()},
         "stop_grace_period": f"{settings.stop_timeout}s",
@@ -144,6 +148,13 @@ def _slurm(job: Job) -> str:
 
 
 def _scnet(job: Job) -> str:
+    for mount in job.settings.mounts:
+        target = os.path.normpath(mount.target)
+        if not mount.source.startswith("/") or re.fullmatch(_SCNET_KEEPS, target):
+            raise InputError(
+                f"SCNet cannot mount {mount.source} at {target}.",
+                "give an absolute source, and a target other than /root, /bin, /etc, /usr and SCNet's data folders.",
+            )
     fields = {
         "image": job.image,
         # The only folder there that outlives the job.

@@ -41,7 +41,7 @@ class Card:
         text = unicodedata.normalize("NFKC", typed).strip().lower()
         if direct := re.fullmatch(r"(\d{1,2})\.(\d)|sm_?(\d{1,2})(\d)a?", text):
             return cls("card", ".".join(filter(None, direct.groups())))
-        words = " ".join(re.split(rf"[^a-z0-9]+|{_MAKERS}", text))
+        words = " ".join(re.split(rf"[^a-z0-9]+|{_MAKERS}|^\d+x", text))
         for pattern, capability in _MODELS:
             if re.search(rf"\b({pattern})(?![0-9])", words):
                 return cls(typed.strip(), capability)

@@ -26,7 +26,7 @@ def _requirement(text: str) -> str:
 
 
 def _without_secret(address: str) -> str:
-    if re.search(r"://[^/$]*@", address):
+    if re.search(r"://(?!([^/:@]*:)?\$\{\w+\}@)[^\s\"]*@", address):
         raise ValueError("a matrix is committed, so write the password as a variable: https://user:${TOKEN}@host/…")
     return address
 
@@ -134,6 +134,7 @@ class Matrix(Table):
             raise ValueError(f"image.default_cell is {self.image.default_cell!r}; the cells are {', '.join(names)}")
         if BASE_FLAVOR not in self.flavors:
             raise ValueError(f"[flavors.{BASE_FLAVOR}] is missing")
+        _without_secret("".join(profile.model_dump_json() for profile in self.mirrors.values()))
         if self.flavors[BASE_FLAVOR].mamba:
             raise ValueError(f"mamba belongs in a flavour other than {BASE_FLAVOR}")
         taken = {"system", "python", "tools", "libraries", "requirements", "code", "image", *self.flavors}

@@ -77,7 +77,9 @@ class Project:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("TORCHKILN_CACHE") or platformdirs.user_cache_path("torchkiln")).expanduser().resolve()
+    """Always a folder of our own name, since `prune` empties it and users name disks that hold their work."""
+    named = Path(os.environ.get("TORCHKILN_CACHE") or platformdirs.user_cache_path("torchkiln")).expanduser().resolve()
+    return named if named.name == "torchkiln" else named / "torchkiln"
 
 
 def host_platform() -> Platform:

@@ -47,7 +47,7 @@ def dockerfiles(project: Project, cell: Cell) -> dict[str, str]:
     texts["base"] = render("base", entry_point=["tini", "--", "kiln-entry"] if cell.has_runtime else ["tini", "--"])
     for flavor in matrix.flavors:
         values = {"tag": matrix.tag(cell, flavor), "labels": _labels(matrix, cell, flavor)}
-        texts[f"image-{flavor}"] = render("image", environment=_environment(matrix), **values)
+        texts[f"image-{flavor}"] = render("image", environment=_environment(matrix, flavor), **values)
     return texts
 
 
@@ -79,8 +79,10 @@ def image_mirrors(matrix: Matrix) -> dict[str, Mirror]:
     return profiles
 
 
-def _environment(matrix: Matrix) -> dict[str, str]:
+def _environment(matrix: Matrix, flavor: str) -> dict[str, str]:
     environment = {"PYTHONPATH": CODE} if matrix.image.code else {}
+    if matrix.flavor(flavor).mamba:
+        environment["MAMBA_ROOT_PREFIX"] = "/opt/conda"
     if name := matrix.image.mirror:
         image_mirrors(matrix)
         environment["KILN_MIRROR"] = name

@@ -18,11 +18,16 @@ def code_files(project: Project) -> dict[str, bytes]:
         path = Path(os.path.normpath(project.root / name))
         if not path.exists() or not path.is_relative_to(project.root):
             raise InputError(f"image.code names {name}, which is not in {project.root}.", "mend it in the matrix.")
-        tracked = [file for file in _tracked(project.root, path) if file.is_file()]
+        tracked = [file for file in _tracked(project.root, path) if file.exists()]
         if not tracked:
             raise InputError(f"git tracks no file of {name}, and only tracked files go in.", f"run `git add {name}`.")
         found += tracked
     for file in found:
+        if file.is_dir():
+            raise InputError(
+                f"{file} is a link to a folder, or a submodule that is not checked out.",
+                "replace the link with a copy, or run `git submodule update --init`.",
+            )
         if not file.resolve().is_relative_to(project.root):
             raise InputError(f"{file} is a link to a file outside the repository.", "replace it with a copy.")
     if (size := sum(file.stat().st_size for file in set(found))) > LARGEST_CODE_BYTES:
@@ -35,7 +40,9 @@ def code_files(project: Project) -> dict[str, bytes]:
 
 def _tracked(root: Path, path: Path) -> list[Path]:
     try:
-        listing = process.run(["git", "--literal-pathspecs", "ls-files", "-z", "--", path], cwd=root)
+        listing = process.run(
+            ["git", "--literal-pathspecs", "ls-files", "--recurse-submodules", "-z", "--", path], cwd=root
+        )
     except (process.ClientFailure, FileNotFoundError) as error:
         raise InputError(
             f"image.code takes the files that git tracks, and git cannot list them: {error}",

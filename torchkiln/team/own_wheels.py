@@ -1,6 +1,7 @@
 """Wheels built once from sources, and kept beside the lock: a second build could give other bytes."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -24,19 +25,19 @@ class OwnWheels:
     indexes: list[Indexes]
     store: Store
 
-    def of(self, source: str, where: str, python: str) -> Path:
+    def of(self, source: str, where: str, python: str, hashes: Sequence[str] = ()) -> Path:
         """The wheel for an address, or for a requirement that its index has only as source."""
         # Named by a digest, since the address may hold a token or a path of this machine.
-        note = self.folder / f"{identity(source)}.txt"
+        note = self.folder / f"{digests.of_value([identity(source), hashes])[:16]}.txt"
         if note.exists() and (wheel := self.folder / note.read_text().strip()).exists():
             return wheel
         with progress.task(f"make a wheel of {source}"), self.store.scratch() as scratch:
             try:
-                made = first_answer(self.indexes, lambda at: pip.wheel(expand(source), python, at, scratch))
+                made = first_answer(self.indexes, lambda at: pip.wheel(expand(source), hashes, python, at, scratch))
             except ClientFailure as failure:
                 raise InputError(
                     f"{where}: cannot make a wheel of {source}:\n{failure.tail()}",
-                    "check its name and address, or build the wheel yourself and name that file instead.",
+                    "check its name, address and hash, or build the wheel yourself and name that file instead.",
                 ) from None
             if not _is_wheel(source) and any(tag.platform != "any" for tag in parse_wheel_filename(made.name)[3]):
                 raise InputError(

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
 from torchkiln import digests
 from torchkiln.clients.indexes import ExtraSources, indexes_for
@@ -18,7 +19,7 @@ from torchkiln.lock.requests import WheelRequest
 from torchkiln.lock.wheels import UnsatisfiableError, resolve_wheels
 from torchkiln.matrix.mirrors import PYTORCH_INDEX
 from torchkiln.matrix.model import Cell
-from torchkiln.matrix.project import Project
+from torchkiln.matrix.project import SHIPPED, Project
 from torchkiln.team import conflicts
 from torchkiln.team.own_wheels import OwnWheels, identity
 from torchkiln.team.requirements_file import RequirementsFile
@@ -45,7 +46,7 @@ class Requirements:
     @property
     def folder(self) -> Path:
         """The locks go beside the file, to be committed with it."""
-        return self.path.resolve().with_suffix(".locks")
+        return self.path.resolve().with_name(self.path.name.removesuffix(".txt") + ".locks")
 
     @property
     def sources(self) -> ExtraSources:
@@ -59,7 +60,8 @@ class Requirements:
             (*([own.as_uri()] if own.is_dir() else []), *others(file.find_links)),
             next(iter(others([file.index] if file.index else [])), None),
             tuple(file.trusted_hosts),
-            like_pip=bool(file.extra_indexes),
+            # Never beside a private index: a package that it has must not come from the public one.
+            like_pip=bool(others(file.extra_indexes)) and not self.project.matrix.image.indexes,
         )
 
     def request(self, locks: ImageLocks) -> WheelRequest:
@@ -69,7 +71,10 @@ class Requirements:
             for lines in (file.lines, file.constraints)
         )
         wanted += [pin for pin in locks.wheels.pins if pin.startswith(("torch==", "torchvision=="))]
-        also = [[identity(direct.address), direct.extras, direct.marker] for direct in file.direct]
+        # Later torchaudio wheels no longer say which torch and CUDA they are built for.
+        torch = Version(cell.torch)
+        constraints.append(f"torchaudio<{torch.major}.{torch.minor + 1}")
+        also = [[identity(direct.address), direct.extras, direct.marker, direct.hashes] for direct in file.direct]
         return _RequirementsRequest(
             self.folder / f"{cell.name}-{locks.flavor}-{locks.platform}.txt",
             locks.target,
@@ -90,10 +95,7 @@ class Requirements:
         try:
             entries = self._solve(locks, keep, locker, may_build=True)
         except UnsatisfiableError as error:
-            other = next((cell for cell in self.project.matrix.newest_first() if self._fits(cell, locks, locker)), None)
-            loosen = f"loosen or remove that in {self.path}"
-            fix = f"use the cell {other.name}, which fits, or {loosen}." if other else f"{loosen}; no other cell fits."
-            raise InputError(error.cause, fix) from None
+            raise InputError(error.cause, self._way_out(locks, locker)) from None
         by_name = {wheel.name: wheel for wheel in entries}
         for line in self.file.lines:
             if line.hashes and line.name in by_name and by_name[line.name].sha256 not in line.hashes:
@@ -111,7 +113,7 @@ class Requirements:
         own = OwnWheels(self.folder / "wheels", indexes_for(locker.mirrors, self.sources, cell), locker.store)
         made, extra = [], []
         for direct in self.file.direct:
-            made.append(wheel := _entry(own.of(direct.address, direct.where, cell.python)))
+            made.append(wheel := _entry(own.of(direct.address, direct.where, cell.python, direct.hashes)))
             extra.append(f"{wheel.name}{direct.extras}=={wheel.version}" + (direct.marker and f"; {direct.marker}"))
         tried = set()
         while True:
@@ -127,11 +129,36 @@ class Requirements:
                 source_only = set(re.findall(_NO_WHEEL, error.output)) - tried
                 if not source_only or not may_build:
                     raise
+                output = error.output
             for name in source_only:
+                if self.project.matrix.image.indexes:
+                    raise InputError(
+                        f"{name} has no wheel, and by name alone pip could take a public source for a private one.",
+                        f"name its archive or repository in {self.path}, as in `{name} @ https://…`.",
+                    )
                 named = [line for line in lines if line.name == name]
-                specifier = ",".join(filter(None, (str(line.requirement.specifier) for line in named)))
+                # Another package's pin on it shows only in the resolver's words.
+                pinned = re.findall(rf"depends on {re.escape(name)}([=<>~!][^\s]*\d)", output)[:1]
+                specifier = ",".join(filter(None, [*pinned, *(str(line.requirement.specifier) for line in named)]))
                 made.append(_entry(own.of(name + specifier, named[0].where if named else str(self.path), cell.python)))
             tried |= source_only
+
+    def _way_out(self, failed: ImageLocks, locker: Locker) -> str:
+        loosen = f"loosen or remove that in {self.path}, or move the cell's pin with its `constraints` in the matrix"
+        own = self.project.matrix.newest_first()
+        if cell := next((cell for cell in own if self._fits(cell, failed, locker)), None):
+            return f"use the cell {cell.name}, which fits; or {loosen}."
+        others = (cell for cell in Project.load(SHIPPED).matrix.newest_first() if cell not in own)
+        if cell := next((cell for cell in others if self._has_the_wanted_torch(cell, failed)), None):
+            return f"add torchkiln's cell {cell.name} to your matrix; or {loosen}."
+        return f"no other cell fits: {loosen}."
+
+    def _has_the_wanted_torch(self, cell: Cell, failed: ImageLocks) -> bool:
+        """All that can be said of a cell without its lock, and only where torch was the trouble."""
+        here, there = (
+            conflicts.clashes(self.file.lines, of, failed.platform, conflicts.pins_of(of)) for of in (failed.cell, cell)
+        )
+        return bool(here) and not there
 
     def _fits(self, cell: Cell, failed: ImageLocks, locker: Locker) -> bool:
         if cell == failed.cell or failed.platform not in cell.platforms:
@@ -139,11 +166,7 @@ class Requirements:
         try:
             locks = collect(self.project, cell, failed.flavor, failed.platform)
         except (MissingLockError, StaleLockError):
-            # All that can be said is whether its torch is the one asked for, where the failed cell's was not.
-            def torch_clashes(of: Cell) -> list[str]:
-                return conflicts.clashes(self.file.lines, of, failed.platform, conflicts.pins_of(of))
-
-            return bool(torch_clashes(failed.cell)) and not torch_clashes(cell)
+            return self._has_the_wanted_torch(cell, failed)
         try:
             self._solve(locks, [], locker, may_build=False)
         except UnsatisfiableError as error:
@@ -153,11 +176,14 @@ class Requirements:
         return True
 
 
-def variant(path: Path | None) -> str:
-    """What a file that the user named adds to the image's tag."""
+def variant(project: Project, path: Path | None) -> str:
+    """What a file that the user named adds to the image's tag. Two files of one project never share it."""
     if path is None:
         return ""
-    return "-" + ("-".join(re.findall(r"[a-z0-9]+", path.stem.lower()))[:40].strip("-") or "requirements")
+    inside = path.resolve().is_relative_to(project.root)
+    name = (path.resolve().relative_to(project.root).as_posix() if inside else path.name).removesuffix(".txt")
+    plain = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:40].strip("-")
+    return "".join(f"-{part}" for part in (plain, "" if plain == name else digests.of_value(name)[:6]) if part)
 
 
 @dataclass(frozen=True)

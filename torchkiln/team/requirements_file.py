@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from torchkiln.errors import InputError
 from torchkiln.files import read_text
@@ -36,6 +36,7 @@ class Direct:
     address: str
     extras: str = ""
     marker: str = ""
+    hashes: tuple[str, ...] = ()
 
 
 @dataclass
@@ -100,20 +101,46 @@ class RequirementsFile:
 
     def _requirement(self, line: str, where: str, path: Path, into: list[Line]) -> None:
         hashes = frozenset(re.findall(r"--hash[= ]sha256:(\w+)", line))
-        line = re.sub(r" --hash[= ]\S+", "", line).strip()
+        # People paste the options of a `pip install` command behind its requirement.
+        line, *options = re.split(r" (?=--?[a-z])", line)
+        for option in options:
+            if not option.startswith("--hash"):
+                self._option(option, where, path, into, (path.resolve(),))
         named = re.fullmatch(r"[\w.-]+ ?(\[.*?\])? ?@ ?(\S+?)(?: ?; (.*))?", line)
         bare = re.fullmatch(r"()(\w[\w+]*://\S+?|[./][^;]*?|[^;=<>]*\.(?:whl|tar\.gz|zip))(?: ?; ?(.*))?", line)
         if match := named or bare:
             extras, address, marker = (part or "" for part in match.groups())
-            self.direct.append(Direct(where, _address(address, where, path.parent), extras, marker))
-            return
-        try:
-            into.append(Line(where, Requirement(line), hashes))
-        except InvalidRequirement:
-            fix = "write one requirement a line, as in `numpy==1.26.4`."
-            if re.match(r"[\w.-]+=[\d.]+(=|$)", line):
-                fix = "that is conda's form; pip's has two equals signs, as `pip list --format=freeze` writes it."
-            raise InputError(f"{where}: `{line[:200]}` is not a requirement.", fix) from None
+            extras = extras or "".join(re.findall(r"#egg=[\w.-]+(\[.*?\])", address))
+            address = _address(re.sub(r"(#egg=[\w.-]+)\[.*?\]", r"\1", address), where, path.parent)
+            _check_wheel_name(address, where)
+            _parse(f"name{extras}" + (marker and f"; {marker}"), where)
+            self.direct.append(Direct(where, address, extras, marker, tuple(sorted(hashes))))
+        else:
+            into.append(Line(where, _parse(line, where), hashes))
+
+
+def _parse(line: str, where: str) -> Requirement:
+    try:
+        requirement = Requirement(line)
+        if requirement.marker:
+            requirement.marker.evaluate()
+    except (ValueError, KeyError):
+        fix = "write one requirement a line, as in `numpy==1.26.4`."
+        if re.match(r"[\w.-]+=[\d.]+(=|$)", line):
+            fix = "that is conda's form; pip's has two equals signs, as `pip list --format=freeze` writes it."
+        raise InputError(f"{where}: `{line[:200]}` is not a requirement.", fix) from None
+    return requirement
+
+
+def _check_wheel_name(address: str, where: str) -> None:
+    name = unquote(address.partition("#")[0].partition("?")[0].rpartition("/")[2])
+    try:
+        if name.endswith(".whl"):
+            parse_wheel_filename(name)
+    except ValueError:
+        raise InputError(
+            f"{where}: {name} is not a wheel's name.", "give it back the name it was built with."
+        ) from None
 
 
 def _take_option(words: list[str]) -> tuple[str, str]:
@@ -142,9 +169,4 @@ def _address(address: str, where: str, folder: Path) -> str:
             f"{where}: {address} does not exist.",
             "if `pip freeze` wrote it in a conda environment, use `pip list --format=freeze` there instead.",
         )
-    if path.suffix == ".whl":
-        try:
-            parse_wheel_filename(path.name)
-        except InvalidWheelFilename:
-            raise InputError(f"{where}: {path.name} is not a wheel's name.", "give it back its first name.") from None
     return _uri(path)

@@ -61,7 +61,7 @@ def _expected(builder: Builder, recipe: Recipe) -> dict[str, Any]:
         },
         "debs": {deb.name: deb.version for deb in locks.flavor_system.entries},
         "conda": {package.name: package.sha256 for package in locks.python.entries},
-        "asked_for": sorted({canonicalize_name(Requirement(text).name) for text in asked}),
+        "asked_for": sorted({canonicalize_name(Requirement(text).name) for text in asked} | set(recipe.asked_for)),
     }
 
 

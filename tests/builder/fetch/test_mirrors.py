@@ -91,8 +91,8 @@ def test_system_packages_go_on_after_a_break_and_skip_a_bad_mirror(locked):
         locked.append(profile("bad", bad.url))
         locked("fetch", "--mirror", "bad").refused(1, "locked hash")
         locked.site.login = "ci:s3cret"
-        locked.append(profile("private", locked.site.url.replace("//", "//ci:s3cret@")))
-        locked("fetch", "--mirror", "nowhere,bad,private").ok()
+        locked.append(profile("private", locked.site.url.replace("//", "//ci:${TOKEN}@")))
+        locked("fetch", "--mirror", "nowhere,bad,private", env={"TOKEN": "s3cret"}).ok()
     assert locked.store.has(deb.sha256)
     assert [start > 0 for name, start in locked.site.requests if name == served.name] == [False, True]
 

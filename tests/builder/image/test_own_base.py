@@ -39,9 +39,7 @@ def moved_on(tmp_path_factory, tidy_images):
         small.append(profile("with-snapshot", site.url, apt_snapshot=[f"{site.url}/snapshot"]))
         archive.offer_only("greeting", "2")
         archive.close()
-        shared = docker("images", "--quiet", "torchkiln-stage").ok().out.split()
         yield small
-    docker("rmi", TAG, *(set(docker("images", "--quiet", "torchkiln-stage").ok().out.split()) - set(shared)))
 
 
 def recipe_of(small):

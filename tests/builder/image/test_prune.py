@@ -2,6 +2,7 @@
 
 from tests.support.commands import docker
 from tests.support.small import NAME, NEW, OLD
+from torchkiln.clients.store import Store
 from torchkiln.image import prune
 from torchkiln.matrix.project import Project
 
@@ -16,6 +17,7 @@ def test_only_our_own_old_things_go(small, tidy_images):
     container = docker("create", f"{name}:{NEW}-runtime").ok().out.strip()
     docker("commit", container, f"{name}:someones-own").ok()
     docker("rm", container).ok()
+    docker("tag", f"{name}:{NEW}-runtime", f"{name}:for-the-paper").ok()
     before = set(small("prune", "--dry-run", "--json").json()["images"])
     assert not [image for image in before if image.startswith(name)]
 
@@ -29,6 +31,15 @@ def test_only_our_own_old_things_go(small, tidy_images):
         f"{name}:{OLD}",
     ]
     prune.remove(prune.Leftovers(own, found.files))
-    assert sorted(docker("images", "--format={{.Tag}}", name).out.split()) == [f"{NEW}-runtime", "someones-own"]
+    assert sorted(docker("images", "--format={{.Tag}}", name).out.split()) == [
+        f"{NEW}-runtime",
+        "for-the-paper",
+        "someones-own",
+    ]
     assert not small.store.has(old_torch.sha256)
     assert "download" not in small("fetch", "--mirror", "nowhere").ok().err
+
+
+def test_the_cache_is_never_a_folder_that_holds_the_users_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHKILN_CACHE", str(tmp_path))
+    assert Store().root == tmp_path / "torchkiln"

@@ -16,7 +16,7 @@ NAMES = {
     "6.1": ["1080ti", "Tesla P40", "TITAN Xp"],
     "7.0": ["V100", "Tesla V100-SXM2-32GB", "v100s"],
     "7.5": ["T4", "tesla t4", "2080 Ti", "rtx2080ti", "Quadro RTX 6000"],
-    "8.0": ["A100", "A100-SXM4-40GB", "NVIDIA A800 80GB PCIe", "a30"],
+    "8.0": ["A100", "A100-SXM4-40GB", "NVIDIA A800 80GB PCIe", "a30", "8xA100"],
     "8.6": [
         "3090",
         "RTX 3090 Ti",

@@ -44,6 +44,7 @@ def test_a_matrix_reads_the_same_however_it_was_saved(tmp_path, saved):
         ('requirements = ["tiny"]', 'requirements = "tiny"', "should be a list"),
         ('requirements = ["tiny"]', 'requirements = ["tiny >"]', r"requirements\[1\]"),
         ('"tini"', '"tini; rm -rf /"', "is not the name of a Debian package"),
+        ("[layers]", '[mirrors.o]\npip = "https://ci:pa$s@example.test"\n[layers]', "password as a variable"),
         ("[layers]", "[layers", "not valid TOML.*line"),
         ("[image]", "format = 2\n[image]", "format"),
         ("cuda = [", "runtime = [", "layers.runtime has the name of"),

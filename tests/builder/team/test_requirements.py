@@ -118,3 +118,25 @@ def test_a_local_wheel(small):
     wheel = make_wheel(small.root / "vendor", "vendored", "1.0", tag=f"cp312-cp312-linux_{host_platform()}")
     fetch(small, f"./vendor/{wheel.name}").ok()
     assert added(small) == ["vendored==1.0"]
+
+
+def test_a_hash_on_an_address_binds(small):
+    wheel = small.publish("mine", "1.0")
+    fetch(small, f"mine @ {small.site.url}/{wheel.name} --hash=sha256:{'0' * 64}").refused(2, "cannot make a wheel")
+
+
+def test_torchaudio_is_held_to_the_cells_torch(small):
+    for version in ("2.1.0", "2.2.0"):
+        small.publish("torchaudio", version)
+    fetch(small, "torchaudio").ok()
+    assert added(small) == ["torchaudio==2.1.0"]
+
+
+def test_a_private_package_never_comes_from_the_public_index(small):
+    small.publish("sauce", "9.0")
+    make_wheel(small.site.root / "private", "sauce", "1.0")
+    write_pages(small.site.root / "private")
+    small.edit("[flavors", f'indexes = ["{small.site.url}/private/simple"]\n[flavors')
+    fetch(small, f"--extra-index-url {small.site.url}/other\nsauce>=2").refused(2, "sauce")
+    fetch(small, "sauce").ok()
+    assert added(small) == ["sauce==1.0"]

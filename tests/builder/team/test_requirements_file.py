@@ -71,6 +71,8 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("-e .", "image.code"),
         ("-r requirements.txt", "includes itself"),
         ("-r gone.txt", "cannot read .*gone.txt"),
+        ("http://files.example.test/flash_attn.whl", "not a wheel's name"),
+        ('tqdm; python_version ~= "abc"', "not a requirement"),
         ("--no-deps", "cannot use `--no-deps`"),
     ],
 )

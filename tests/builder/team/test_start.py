@@ -19,6 +19,7 @@ def test_init_gives_a_matrix_that_is_locked_and_rendered(tmp_path):
 def test_init_takes_the_teams_own_choices(tmp_path):
     index = "https://ci:${TOKEN}@pypi.example.test/simple"
     choices = ["--name=lab", "--apt=ffmpeg", '--code=src "x"', "--base=ubuntu:22.04", f"--index={index}"]
+    (tmp_path / 'src "x"').mkdir()
     torchkiln("init", *choices, cwd=tmp_path).ok()
     matrix = Project.load(tmp_path).matrix
     assert (matrix.image.code, matrix.image.indexes) == (('src "x"',), (index,))
@@ -26,7 +27,9 @@ def test_init_takes_the_teams_own_choices(tmp_path):
     assert "FROM ubuntu:22.04" in (tmp_path / "images/2.14.1-cuda13.0/Dockerfile.base").read_text()
 
 
-@pytest.mark.parametrize("choice", ["--name=Lab Images", "--apt=a;b", "--index=https://ci:s3cret@example.test/simple"])
+@pytest.mark.parametrize(
+    "choice", ["--name=Lab Images", "--apt=a;b", "--code=/etc", "--index=https://ci:s3cret@example.test/simple"]
+)
 def test_a_bad_choice_leaves_nothing_behind(tmp_path, choice):
     assert "s3cret" not in torchkiln("init", choice, cwd=tmp_path).refused(2).err
     assert list(tmp_path.iterdir()) == []
