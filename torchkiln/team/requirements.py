@@ -115,7 +115,7 @@ class Requirements:
         for direct in self.file.direct:
             made.append(wheel := _entry(own.of(direct.address, direct.where, cell.python, direct.hashes)))
             extra.append(f"{wheel.name}{direct.extras}=={wheel.version}" + (direct.marker and f"; {direct.marker}"))
-        tried = set()
+        tried: set[str] = set()
         while True:
             request = self.request(locks)
             request = replace(request, requirements=(*request.requirements, *extra))

@@ -62,7 +62,7 @@ def _files(layer: Path) -> list[tuple[str, dict[str, object]]]:
     with tarfile.open(layer) as archive:
         for member in archive:
             file = archive.extractfile(member) if member.isfile() else None
-            contents = hashlib.file_digest(file, "sha256").digest() if file else member.linkname  # type: ignore[arg-type]
+            contents = hashlib.file_digest(file, "sha256").digest() if file else member.linkname  # type: ignore[call-overload]
             facts = {"contents": contents, "mode": member.mode, "owner": (member.uid, member.gid), "time": member.mtime}
             found.append((member.name, {**facts, "is_folder": member.isdir()}))
     return found
