@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -26,11 +27,12 @@ class Result:
     def refused(self, status, *words):
         """One message, with cause and fix and no traceback."""
         assert "Traceback" not in self.err + self.out, self.err + self.out
-        lines = self.err.splitlines()
-        assert [sum(line.startswith(start) for line in lines) for start in ("error: ", "fix:   ")] == [1, 1], self.err
+        # A warning may come first, with a fix of its own.
+        _, *errors = re.split(r"^error: ", self.err, flags=re.MULTILINE)
+        assert [error.count("\nfix:   ") for error in errors] == [1], self.err
         assert self.status == status, self.err
         for word in words:
-            assert word in self.err[self.err.index("error: ") :], self.err
+            assert word in errors[0], self.err
         return self
 
 

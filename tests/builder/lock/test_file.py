@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 from hypothesis import given, settings
@@ -77,9 +78,9 @@ def test_the_committed_locks_are_current(cell):
 
 def test_no_file_names_a_default_host():
     """The hosts are asked of the clients, since this file may not name them either."""
-    from pip._internal.models.index import PyPI
-
-    addresses = [PyPI.url, f"//{PyPI.file_storage_domain}", conda._channel(None).base_url]
+    # In a child, since importing pip breaks setuptools, and with it torch.compile, for the rest of a process.
+    ask_pip = "from pip._internal.models.index import PyPI; print(PyPI.url, '//' + PyPI.file_storage_domain)"
+    addresses = [*call(sys.executable, "-c", ask_pip).ok().out.split(), conda._channel(None).base_url]
     addresses += filter(None, [distribution.Distribution.of_folder(CHECKOUT.parents[-1]).address("apt")])
     hosts = {host for address in addresses for host in re.findall(r"//([\w.-]+)", address) if "mirrors." not in host}
     assert len(hosts) >= 3
