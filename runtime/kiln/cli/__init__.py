@@ -7,6 +7,7 @@ import typer
 from kiln import environment
 from kiln.cli.check import check
 from kiln.cli.exits import run_to_exit
+from kiln.cli.fetch import fetch
 from kiln.cli.train import CONTEXT_SETTINGS, train
 
 
@@ -15,6 +16,7 @@ def main() -> NoReturn:
     app = typer.Typer(add_completion=False, help="Checks this machine, and trains on it.")
     app.command("check")(check)
     app.command("train", context_settings=CONTEXT_SETTINGS)(train)
+    app.command("fetch")(fetch)
     run_to_exit(app, "kiln")
 
 

@@ -1,27 +1,47 @@
-"""Finds a picture model by its name."""
+"""Finds a picture model by its name or its folder."""
 
 import difflib
 from importlib.util import find_spec
+from pathlib import Path
 
 from kiln.errors import InputError
 from kiln.settings.declaration import SMALL_MODEL
-from kiln.tasks.models import from_timm, from_torchvision, small
+from kiln.tasks.models import from_timm, from_torchvision, local, small
 from kiln.tasks.models.architecture import Architecture
 
 
 def find_architecture(name: str, *, pretrained: bool) -> Architecture:
+    folder = local.folder_named(name)
+    # Any other folder that happens to be called resnet18 does not hide that model.
+    if folder and (local.has_note(folder) or not is_picture_model(name)):
+        return find_published(local.noted_model(folder), pretrained=pretrained, folder=folder)
+    parent, slash, _ = name.partition("/")
+    if local.looks_like_path(name) or (slash and local.folder_named(parent) and not is_picture_model(name)):
+        raise local.missing(name)
+    return find_published(name, pretrained=pretrained)
+
+
+def find_published(name: str, *, pretrained: bool, folder: Path | None = None) -> Architecture:
+    """With a folder, the weights come from there."""
     if name == SMALL_MODEL:
         return small.ARCHITECTURE
     if name.startswith(from_torchvision.PREFIX):
-        found = from_torchvision.find(name, pretrained=pretrained)
+        found = from_torchvision.find(name, pretrained=pretrained, folder=folder)
     elif find_spec("timm"):
-        found = from_timm.find(name, pretrained=pretrained)
+        found = from_timm.find(name, pretrained=pretrained, folder=folder)
     else:
         fix = f"pip install timm, or use --model {from_torchvision.PREFIX}NAME."
         raise InputError(f"the model {name!r} needs timm, which is not installed.", fix)
     if found is None:
         raise _unknown(name)
     return found
+
+
+def is_picture_model(name: str) -> bool:
+    """Whether the name is meant for a picture model, even if it is misspelt after the prefix or the dot."""
+    if name == SMALL_MODEL or name.startswith((from_timm.PREFIX, from_torchvision.PREFIX)):
+        return True
+    return "/" not in name and find_spec("timm") is not None and from_timm.has_family(name)
 
 
 def _unknown(name: str) -> InputError:
@@ -31,4 +51,4 @@ def _unknown(name: str) -> InputError:
     longer = sorted((other for other in known if other.startswith(wanted)), key=len)[:2]
     near = list(dict.fromkeys(elsewhere + longer + difflib.get_close_matches(wanted, known, n=4)))
     fix = f"did you mean {', '.join(near)}?" if near else "name a timm model, such as resnet18, or torchvision/NAME."
-    return InputError(f"there is no model {name!r}.", fix)
+    return InputError(f"there is no model {local.shown(name)}.", fix)

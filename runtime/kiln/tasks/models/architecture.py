@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import nn
 
@@ -9,8 +10,17 @@ _BATCH_NORM_FAMILIES = ("resnet", "resnext", "regnet", "densenet", "efficientnet
 
 
 @dataclass(frozen=True, kw_only=True)
+class Weights:
+    fetch: Callable[[], Path]
+    """Downloads the file unless it is at hand."""
+    place: str
+    """Where a model's folder keeps it."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
     name: str
+    """The published name, never a folder: it is enough to build the model again."""
     build: Callable[[int, int], nn.Module]
     """Takes the number of classes and the image size."""
     image_size: int
@@ -19,6 +29,7 @@ class Architecture:
     lr: float
     centre: float = 1.0
     """The share of a picture's shorter side that its published validation keeps."""
+    weights: Weights | None = None
 
 
 def usual_lr(name: str, *, pretrained: bool) -> float:

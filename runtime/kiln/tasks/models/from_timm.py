@@ -1,12 +1,14 @@
 """timm's models, with weights from the Hugging Face hub."""
 
+from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from torch import nn
 
 from kiln.errors import InputError
-from kiln.tasks.models.architecture import Architecture, usual_lr
+from kiln.tasks.models import local
+from kiln.tasks.models.architecture import Architecture, Weights, usual_lr
 from kiln.tasks.models.hub import fetch
 
 PREFIX = "timm/"
@@ -19,7 +21,13 @@ def names() -> list[str]:
     return [*timm.list_models(), *timm.list_pretrained()]
 
 
-def find(name: str, *, pretrained: bool) -> Architecture | None:
+def has_family(name: str) -> bool:
+    import timm
+
+    return timm.is_model(name)
+
+
+def find(name: str, *, pretrained: bool, folder: Path | None) -> Architecture | None:
     import timm
 
     name = name.removeprefix(PREFIX)
@@ -33,30 +41,40 @@ def find(name: str, *, pretrained: bool) -> Architecture | None:
     if pretrained and not config.get("hf_hub_id"):
         raise InputError(f"the hub has no weights for {name}.", "add --no-pretrained, or choose another model.")
     tagged = (config.get("hf_hub_id") or "").removeprefix(PREFIX)
+    weights = _weights(config, folder) if pretrained else None
     return Architecture(
         name=tagged if pretrained and tagged.startswith(f"{name}.") else name,
-        build=lambda classes, size: _build(name, config, classes, size, pretrained=pretrained),
+        build=lambda classes, size: _build(name, config, classes, size, weights),
         image_size=config["input_size"][-1],
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
         centre=min(1.0, config.get("crop_pct") or 0.875),
         lr=usual_lr(name, pretrained=pretrained),
+        weights=weights,
     )
 
 
-def _build(name: str, config: dict[str, Any], classes: int, size: int, *, pretrained: bool) -> nn.Module:
+def _weights(config: dict[str, Any], folder: Path | None) -> Weights:
+    place = config.get("hf_hub_filename") or "model.safetensors"
+    return Weights(
+        fetch=lambda: local.weights_in(folder, place) if folder else fetch(config["hf_hub_id"], place), place=place
+    )
+
+
+def _build(name: str, config: dict[str, Any], classes: int, size: int, weights: Weights | None) -> nn.Module:
     import timm
 
     resized = config.get("fixed_input_size") and size != config["input_size"][-1]
     options: dict[str, Any] = {"img_size": size} if resized else {}
-    if pretrained:
+    if weights:
         # Left to itself, timm asks the hub even for a cached file, and retries for long when it is away.
-        weights = fetch(config["hf_hub_id"], config.get("hf_hub_filename") or "model.safetensors")
-        options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
+        file = weights.fetch()
+        options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
     try:
-        return timm.create_model(name, pretrained=pretrained, num_classes=classes, **options)
+        return timm.create_model(name, pretrained=bool(weights), num_classes=classes, **options)
     except SafetensorError:
-        raise InputError(f"the cached weights of {name} are damaged.", f"delete {weights} and its target.") from None
+        fix = f"delete {file} (and its target, if it is a link), and fetch the model again."
+        raise InputError(f"the weights of {name} are damaged.", fix) from None
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         if not resized:
             raise

@@ -1,0 +1,60 @@
+"""Puts a model's files in a folder of the user's, beside whatever is there."""
+
+import errno
+import filecmp
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from kiln.errors import InputError, KilnError
+
+
+def require_fillable(folder: Path) -> None:
+    """Before a long download."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is not a folder.", "give --to a folder, new or not.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write {nearest}.", f"give --to a folder that user {os.getuid()} may write.")
+
+
+def fill(folder: Path, files: Mapping[str, Path | bytes]) -> None:
+    """Each file arrives whole or not at all, so one that differs is someone else's, and stays."""
+    with _explained(folder):
+        for name, content in files.items():
+            if os.path.lexists(folder / name) and not _holds(folder / name, content):
+                fix = "give --to another folder, or remove that file if you do not need it."
+                raise InputError(f"{folder / name} exists, and is not this model's.", fix)
+        for name, content in files.items():
+            if (folder / name).is_symlink() or not (folder / name).exists():
+                _write(folder / name, content)
+
+
+def _holds(path: Path, content: Path | bytes) -> bool:
+    if not path.is_file():
+        return False
+    return path.read_bytes() == content if isinstance(content, bytes) else filecmp.cmp(path, content, shallow=False)
+
+
+def _write(path: Path, content: Path | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        if isinstance(content, bytes):
+            partial.write_bytes(content)
+        else:
+            shutil.copyfile(content, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        kind = KilnError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
+        raise kind(f"cannot fill {folder}: {error.strerror}.", "give --to a writable folder with free space.") from None

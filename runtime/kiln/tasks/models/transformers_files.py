@@ -1,0 +1,83 @@
+"""Which files make up a Transformers model for text."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+_SETTINGS = (
+    _TOKENIZER_CONFIG,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+_VOCABULARIES = (
+    ("tokenizer.json",),
+    ("merges.txt", "vocab.json"),
+    ("bpe.codes", "vocab.txt"),
+    ("vocab.txt",),
+    ("tokenizer.model",),
+    ("spiece.model",),
+    ("spm.model",),
+    ("sentencepiece.model",),
+    ("sentencepiece.bpe.model",),
+)
+"""Any one of these will do."""
+_NEED_NO_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+"""In the order in which Transformers looks for them."""
+
+
+def tokenizer_files(present: Collection[str]) -> list[str]:
+    """Settings come first, so that a download which has got as far as a vocabulary has them too."""
+    known = dict.fromkeys([*_SETTINGS, *(name for vocabulary in _VOCABULARIES for name in vocabulary)])
+    return [name for name in known if name in present]
+
+
+def has_tokenizer(present: Collection[str]) -> bool:
+    return _TOKENIZER_CONFIG in present or _has_vocabulary(present)
+
+
+def weights_file(present: Collection[str]) -> str | None:
+    """The weights, or the index of their shards."""
+    return next((name for name in _WEIGHTS if name in present), None)
+
+
+def shards_of(weights: Path) -> list[str]:
+    places = _read(weights).get("weight_map", {}) if weights.suffix == ".json" else {}
+    return sorted({Path(shard).name for shard in places.values()})
+
+
+def files_in(folder: Path) -> list[str]:
+    """With the config last, since it marks a folder as a model's."""
+    present = _present(folder)
+    weights = weights_file(present)
+    return [*tokenizer_files(present), *([*shards_of(folder / weights), weights] if weights else []), CONFIG]
+
+
+def is_whole(folder: Path, *, weights: bool) -> bool:
+    """Judged from the files alone, so a cache that Transformers itself filled counts too."""
+    present = _present(folder)
+    tokenizer = _read(folder / _TOKENIZER_CONFIG).get("tokenizer_class")
+    if CONFIG not in present or not (_has_vocabulary(present) or tokenizer in _NEED_NO_VOCABULARY):
+        return False
+    return not weights or (weights_file(present) is not None and present.issuperset(files_in(folder)))
+
+
+def _has_vocabulary(present: Collection[str]) -> bool:
+    return any(all(name in present for name in vocabulary) for vocabulary in _VOCABULARIES)
+
+
+def _present(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if path.is_file()}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return document if isinstance(document, dict) else {}
