@@ -28,7 +28,7 @@ def list_classes(folder: Path, flag: str) -> dict[str, list[str]]:
     """Each class that has pictures, and their paths; both sorted, so that every machine numbers them alike."""
     require_folder(folder, flag)
     try:
-        found = {entry.name: list(_pictures(entry.path)) for entry in _entries(folder) if entry.is_dir()}
+        found = {entry.name: list(pictures_in(entry.path)) for entry in _entries(folder) if entry.is_dir()}
     except OSError as error:
         raise _unlistable(error) from None
     classes = {name: paths for name, paths in found.items() if paths}
@@ -44,13 +44,13 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return sorted(wanted, key=lambda entry: entry.name)
 
 
-def _pictures(folder: str, parents: frozenset[str] = frozenset()) -> Iterator[str]:
+def pictures_in(folder: str, parents: frozenset[str] = frozenset()) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in parents:  # a link back up the tree
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _pictures(entry.path, parents | {real})
+            yield from pictures_in(entry.path, parents | {real})
         elif entry.name.lower().endswith(SUFFIXES):
             yield entry.path
 

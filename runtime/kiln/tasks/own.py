@@ -1,0 +1,54 @@
+"""Loads the task in a user's file."""
+
+import ast
+import hashlib
+import importlib.util
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from kiln.errors import InputError
+from kiln.tasks.task import Task
+
+_MODULE = "kiln_user_task"
+
+
+def load_task(path: Path) -> Task:
+    """The file's `task`, or else its one subclass of Task. An error in the file keeps its traceback."""
+    module = _imported(path)
+    named = getattr(module, "task", None)
+    if isinstance(named, Task):
+        return named
+    own = [kind for _, kind in inspect.getmembers(module, inspect.isclass) if kind.__module__ == _MODULE]
+    tasks = [kind for kind in own if issubclass(kind, Task)]
+    leaves = [kind for kind in tasks if not any(other is not kind and issubclass(other, kind) for other in tasks)]
+    if len(leaves) != 1:
+        names = ", ".join(kind.__name__ for kind in leaves)
+        cause = f"{path} has several tasks: {names}." if leaves else f"{path} has no subclass of kiln.Task."
+        fix = "end it with `task = TheOne()`." if leaves else f"write one, or run it as a script: train {path}"
+        raise InputError(cause, fix)
+    (kind,) = leaves
+    if missing := sorted(kind.__abstractmethods__):
+        raise InputError(f"{kind.__name__} in {path} lacks {' and '.join(missing)}.", "add what is missing.")
+    try:
+        inspect.signature(kind).bind()
+    except TypeError:
+        cause = f"{kind.__name__} in {path} takes arguments."
+        raise InputError(cause, f"end the file with `task = {kind.__name__}(…)`.") from None
+    return kind()
+
+
+def code_digest(path: Path) -> str:
+    """Comments and layout do not count."""
+    return hashlib.sha256(ast.unparse(ast.parse(path.read_bytes())).encode()).hexdigest()[:16]
+
+
+def _imported(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(_MODULE, path) if path.is_file() else None
+    if spec is None or spec.loader is None:
+        raise InputError(f"--task {path} is not a Python file.", "check the path; in a container, mount its folder.")
+    sys.path.insert(0, str(path.absolute().parent))  # as for a script, so that it finds its neighbours
+    module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
