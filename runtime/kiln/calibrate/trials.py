@@ -9,8 +9,9 @@ from torch import nn
 
 from kiln.calibrate.untouched import untouched
 from kiln.data.batch import Batch
+from kiln.data.datasets import as_source
 from kiln.data.loader import Loader
-from kiln.engine.course import Course
+from kiln.data.order import Draw
 from kiln.engine.device import Device
 from kiln.engine.learner import Learner
 from kiln.machine.record import Machine
@@ -22,12 +23,13 @@ from kiln.tasks import Task
 
 _WARM_STEPS = 2
 _TIMED_STEPS = 5
+_LR = 1e-6
 
 
 def calibrate(
     task: Task,
     model: nn.Module,
-    course: Course,
+    draws: list[Draw],
     machine: Machine,
     settings: Settings,
     known: Measurements,
@@ -37,27 +39,27 @@ def calibrate(
     if next_trial(machine, settings, known) is None:
         return known
     device = Device(make_plan(machine, settings, known))
-    batch = _first_batch(task, course, device)
+    batch = _first_batch(task, draws, device)
     while variant := next_trial(machine, settings, known):
         if variant.compile:
             stream.emit(Noted(message="compiling the model, which may take minutes; --compile off skips it"))
         with untouched(model, device):
-            trial = _attempt(task, model, device, variant, batch, course.lr(1))
+            trial = _attempt(task, model, device, variant, batch)
         device.release_cache()
         known = replace(known, trials=(*known.trials, trial))
     return known
 
 
-def _first_batch(task: Task, course: Course, device: Device) -> Batch:
+def _first_batch(task: Task, draws: list[Draw], device: Device) -> Batch:
     with closing(Loader(workers=device.plan.workers.value, prefetch=0, stage=device.stage)) as loader:
-        (batch,) = loader.batches(task.train_set, [course.order.draws(0)])
+        (batch,) = loader.batches(as_source(task.train_set), [draws])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 
 
-def _attempt(task: Task, model: nn.Module, device: Device, variant: Variant, batch: Batch, lr: float) -> Trial:
+def _attempt(task: Task, model: nn.Module, device: Device, variant: Variant, batch: Batch) -> Trial:
     try:
-        learner = Learner(task, model, device, variant, lr=lr, weight_decay=0)
-        seconds = [_timed_step(learner, batch, lr) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+        learner = Learner(task, model, device, variant, lr=_LR)
+        seconds = [_timed_step(learner, batch) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
     except Exception as error:
         if not variant.compile:
             raise
@@ -66,9 +68,9 @@ def _attempt(task: Task, model: nn.Module, device: Device, variant: Variant, bat
     return Trial(variant=variant, step_seconds=statistics.median(seconds[_WARM_STEPS:]))
 
 
-def _timed_step(learner: Learner, batch: Batch, lr: float) -> float:
+def _timed_step(learner: Learner, batch: Batch) -> float:
     start = time.perf_counter()
-    learner.step(batch, lr)
+    learner.step(batch, _LR)
     learner.device.synchronize()
     return time.perf_counter() - start
 

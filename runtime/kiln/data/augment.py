@@ -17,7 +17,6 @@ Box = tuple[float, float, float, float]
 class View:
     size: int
     augment: str = "none"
-    flip: bool = False
     centre: float = 1.0
     """The share of the shorter side that is kept when there is no random crop."""
 
@@ -25,9 +24,7 @@ class View:
         """uint8, height × width × RGB."""
         box = _random_box(picture.size, rng) if self.augment == "crop" else _centre_box(picture.size, self.centre)
         pixels = np.asarray(picture.resize((self.size, self.size), Image.Resampling.BILINEAR, box))
-        if self.augment == "shift":
-            pixels = _shifted(pixels, rng)
-        return pixels[:, ::-1] if self.flip and rng.random() < 0.5 else pixels
+        return _shifted(pixels, rng) if self.augment == "shift" else pixels
 
 
 def _centre_box(size: tuple[int, int], share: float) -> Box:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kiln.data.source import Sample, Unreadable
+from kiln.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,23 @@ class Batch:
 def collate(samples: Sequence[Sample]) -> Batch:
     weights = [0.0 if sample.unreadable else sample.weight for sample in samples]
     return Batch(
-        tensors={
-            name: torch.from_numpy(np.stack([sample.fields[name] for sample in samples])) for name in samples[0].fields
-        },
+        tensors={name: _stacked(name, [sample.fields[name] for sample in samples]) for name in samples[0].fields},
         weights=torch.tensor(weights, dtype=torch.float32),
         total_weight=sum(weights),
         samples=sum(weight > 0 for weight in weights),
         unreadable=tuple(sample.unreadable for sample in samples if sample.unreadable),
     )
+
+
+def _stacked(name: str, arrays: list[np.ndarray]) -> Tensor:
+    """Sequences of unlike length are padded with zeros."""
+    shapes = sorted({array.shape for array in arrays})
+    if len(shapes) == 1:
+        return torch.from_numpy(np.stack(arrays))
+    if any(len(shape) != 1 for shape in shapes):
+        cause = f"the samples' field {name!r} has the shapes {shapes[0]} and {shapes[-1]}, which cannot be stacked."
+        raise InputError(cause, "resize or pad the samples in the data set.")
+    padded = np.zeros((len(arrays), *shapes[-1]), arrays[0].dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return torch.from_numpy(padded)

@@ -1,12 +1,16 @@
-"""Reads batches ahead on threads, which need no shared memory. Decoders release the interpreter's lock."""
+"""Reads batches ahead: on threads, which need no shared memory, or in processes for a torch data set."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from kiln.data.batch import Batch, collate
+from kiln.data.datasets import DatasetSource
 from kiln.data.order import Draw
+from kiln.data.processes import read_in_processes
 from kiln.data.source import Sample, Source
 
 _LARGEST_CHUNK = 16
@@ -18,20 +22,35 @@ def read_samples(source: Source, draws: Sequence[Draw]) -> list[Sample]:
     return [replace(sample, weight=0) if draw.padding else sample for sample, draw in zip(samples, draws, strict=True)]
 
 
+def read_batch(source: Source, draws: Sequence[Draw]) -> Batch:
+    return collate(read_samples(source, draws))
+
+
 class Loader:
     """Its threads last for the whole run, and serve training and validation."""
 
-    def __init__(self, *, workers: int, prefetch: int, stage: Callable[[Batch], Batch] = lambda batch: batch) -> None:
+    def __init__(
+        self, *, workers: int, prefetch: int, piped: bool = True, stage: Callable[[Batch], Batch] = lambda batch: batch
+    ) -> None:
         self._workers = workers
         self._prefetch = prefetch
+        self._piped = piped
         self._stage = stage
         self._readers = ThreadPoolExecutor(max(1, workers), "kiln-reader")
         self._collator = ThreadPoolExecutor(1, "kiln-collator")
 
-    def batches(self, source: Source, steps: Iterable[Sequence[Draw]]) -> Iterator[Batch]:
+    def batches(self, source: Source, steps: Iterable[Sequence[Draw]]) -> Generator[Batch, None, None]:
+        read = partial(read_batch, source)
         if not self._workers:
-            yield from (self._stage(collate(read_samples(source, draws))) for draws in steps)
-            return
+            yield from map(self._stage, map(read, steps))
+        elif isinstance(source, DatasetSource):
+            batches = read_in_processes(read, steps, workers=self._workers, prefetch=self._prefetch, piped=self._piped)
+            with closing(batches):
+                yield from map(self._stage, batches)
+        else:
+            yield from self._from_threads(source, steps)
+
+    def _from_threads(self, source: Source, steps: Iterable[Sequence[Draw]]) -> Iterator[Batch]:
         ahead: deque[Future[Batch]] = deque()
         for draws in steps:
             ahead.append(self._submit(source, draws))

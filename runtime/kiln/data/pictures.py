@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image
 
 from kiln.data.augment import View
-from kiln.data.source import Sample, Unreadable
+from kiln.data.decoding import read_picture, unreadable
+from kiln.data.source import Sample
 
 
 @dataclass(frozen=True)
@@ -25,33 +26,19 @@ class Labelled:
 class PictureSource:
     labelled: Labelled
     view: View
+    dice: int = 0
+    """How many random numbers each sample takes along, for what is done to it on the device."""
 
     def __len__(self) -> int:
         return len(self.labelled.labels)
 
     def load(self, index: int, rng: np.random.Generator) -> Sample:
-        stored, label = self.labelled.pictures[index], self.labelled.labels[index]
+        stored, fields = self.labelled.pictures[index], {"labels": self.labelled.labels[index]}
+        if self.dice:
+            fields["dice"] = rng.random(self.dice, np.float32)
         try:
-            picture = _read(stored)
-        except MemoryError:
-            raise
-        except Exception as error:  # Pillow's decoders raise many types for a damaged file
+            picture = Image.fromarray(stored).convert("RGB") if isinstance(stored, np.ndarray) else read_picture(stored)
+        except Exception as error:
             blank = np.zeros((self.view.size, self.view.size, 3), np.uint8)
-            return Sample({"pixels": blank, "labels": label}, unreadable=Unreadable(str(stored), _cause(error)))
-        return Sample({"pixels": self.view.of(picture, rng), "labels": label})
-
-
-def _read(stored: str | np.ndarray) -> Image.Image:
-    if isinstance(stored, np.ndarray):
-        return Image.fromarray(stored).convert("RGB")
-    with Image.open(stored) as picture:
-        ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode.startswith("I;16"):  # convert() would clip it to white
-            return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8)).convert("RGB")
-        return picture.convert("RGB")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, UnidentifiedImageError):
-        return "it is not a picture"
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+            return Sample(fields | {"pixels": blank}, unreadable=unreadable(str(stored), error))
+        return Sample(fields | {"pixels": self.view.of(picture, rng)})

@@ -26,3 +26,8 @@ class Source(Protocol):
 
     def load(self, index: int, rng: np.random.Generator) -> Sample:
         """Called from several threads. All randomness must come from `rng`."""
+
+
+def lengths_of(source: Source) -> np.ndarray | None:
+    """A source whose samples differ in length says so in an attribute `lengths`, one number a sample."""
+    return getattr(source, "lengths", None)

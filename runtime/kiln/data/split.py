@@ -3,12 +3,20 @@
 import numpy as np
 
 
-def hold_out(labels: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Indexes to train and to validate on. Each class gives its share; a class of one sample only trains."""
+def hold_out(
+    labels: np.ndarray, share: float, seed: int, groups: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Indexes to train and to validate on.
+
+    Samples of one group stay on one side. Each class gives its share of groups; a class of one group only trains.
+    """
+    _, first, group_of = np.unique(
+        np.arange(len(labels)) if groups is None else groups, return_index=True, return_inverse=True
+    )
     rng = np.random.default_rng(seed)
-    held = np.zeros(len(labels), dtype=bool)
-    for label in np.unique(labels):
-        members = np.flatnonzero(labels == label)
+    held = np.zeros(len(first), dtype=bool)
+    by_class = np.argsort(labels[first], kind="stable")
+    for members in np.split(by_class, np.flatnonzero(np.diff(labels[first][by_class])) + 1):
         count = min(len(members) - 1, max(1, round(share * len(members))))
         held[rng.choice(members, count, replace=False)] = True
-    return np.flatnonzero(~held), np.flatnonzero(held)
+    return np.flatnonzero(~held[group_of]), np.flatnonzero(held[group_of])

@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from kiln.data.datasets import as_source
 from kiln.data.order import Order
+from kiln.data.source import lengths_of
+from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks import Task
 
@@ -15,6 +18,7 @@ class Course:
     peak_lr: float
     warmup: float
     schedule: str
+    clip: float = 0
 
     @property
     def epochs(self) -> int:
@@ -37,9 +41,11 @@ class Course:
 
 
 def set_course(task: Task, settings: Settings) -> Course:
-    samples = len(task.train_set)
+    if getattr(task, "train_set", None) is None or not (samples := len(source := as_source(task.train_set))):
+        raise InputError(f"{type(task).__name__} has no samples to train on.", "set self.train_set in its __init__.")
     batch_size = min(settings.batch_size or task.recipe.batch_size, samples)
-    order = Order(samples=samples, batch_size=batch_size, seed=settings.seed)
+    lengths = lengths_of(source) if settings.group_by_length else None
+    order = Order(samples=samples, batch_size=batch_size, seed=settings.seed, lengths=lengths)
     if settings.max_steps and not settings.epochs:
         steps = settings.max_steps
     else:
@@ -50,4 +56,5 @@ def set_course(task: Task, settings: Settings) -> Course:
         peak_lr=settings.lr or task.recipe.lr,
         warmup=settings.warmup,
         schedule=settings.schedule,
+        clip=task.recipe.clip if settings.clip is None else settings.clip,
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.batch import Batch
+from kiln.data.seeds import seed_globals
 from kiln.plan import Plan, Variant
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,11 +31,18 @@ class Device:
             torch.cuda.set_per_process_memory_fraction(plan.memory_fraction.value, self.target)
 
     def place(self, model: nn.Module, variant: Variant) -> nn.Module:
-        """Moves the model, and returns what to call for a training step."""
         model.to(self.target)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = self.lay_out(tensor.data, variant)
-        return cast(nn.Module, torch.compile(model, dynamic=False)) if variant.compile else model
+        return model
+
+    def compiled(self, model: nn.Module, variant: Variant, *, ragged: bool = False) -> nn.Module:
+        return cast(nn.Module, torch.compile(model, dynamic=ragged or None)) if variant.compile else model
+
+    def seed(self, seed: int) -> None:
+        seed_globals(seed)
+        if self.target.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
     def lay_out(self, tensor: Tensor, variant: Variant) -> Tensor:
         if tensor.ndim != 4:

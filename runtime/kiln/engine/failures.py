@@ -1,17 +1,16 @@
 """Failures of training that the user can mend, put in the user's terms."""
 
-import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 from kiln.checks.cuda_failures import explain_cuda_failure
-from kiln.engine.logbook import Logbook
 from kiln.errors import InputError, KilnError
 from kiln.machine import Machine
+from kiln.plan import Load
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED")
 # What cuDNN says when no algorithm's workspace fits, and also when none suits the card.
@@ -22,47 +21,59 @@ _FROM_CUDA = re.compile(
 )
 
 
+class MemoryRanOut(KilnError):
+    """On one of several ranks. The job can go on from its checkpoint with the lighter load."""
+
+    def __init__(self, load: Load, lighter: Load) -> None:
+        cause = f"memory ran out with {load.samples} samples at once."
+        super().__init__(cause, f"run the same command again: it goes on with {lighter.samples}.")
+        self.lighter = lighter
+
+
 def masks_of(model: nn.Module) -> set[str]:
     """The buffers that are infinite by design, such as attention masks. Ask before training."""
     return {name for name, buffer in model.named_buffers() if buffer.is_floating_point() and buffer.isinf().any()}
 
 
-def require_progress(model: nn.Module, log: Logbook, masks: set[str]) -> None:
-    if not log.samples:
-        raise InputError("no training sample could be read.", "see the warnings above for the causes.")
+def not_finite_in(model: nn.Module, masks: set[str]) -> str | None:
+    """On a sharded model, this rank's part alone."""
     # The fp16 scaler shields the weights from an overflow, but not batch norm's running statistics.
     buffers = [buffer for name, buffer in model.named_buffers() if buffer.is_floating_point() and name not in masks]
-    for what, tensors in (("weights", list(model.parameters())), ("running statistics", buffers)):
-        if tensors and not torch.stack([tensor.isfinite().all() for tensor in tensors]).all():
-            raise _diverged(log, f"some {what} are not finite")
+    trained = [getattr(weight, "_local_tensor", weight) for weight in model.parameters() if weight.requires_grad]
+    for what, tensors in (("weights", trained), ("running statistics", buffers)):
+        # A sum is one quick pass, and is not finite if any term is not.
+        if tensors and not torch.stack([tensor.detach().sum().float() for tensor in tensors]).isfinite().all():
+            return f"some {what} are not finite"
+    return None
 
 
-def require_finite_validation(log: Logbook) -> None:
-    if not math.isfinite(log.metrics.get("loss", 0)):
-        raise _diverged(log, "the validation loss is not finite")
-
-
-def _diverged(log: Logbook, sign: str) -> KilnError:
-    return KilnError(f"training diverged: after step {log.steps} {sign}.", "lower --lr, or try --precision fp32.")
+def diverged(step: int, sign: str) -> KilnError:
+    fix = "lower --lr with --fresh, or go on from the last good checkpoint with --precision fp32."
+    return KilnError(f"training diverged: at step {step} {sign}.", fix)
 
 
 def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+def needs_two_samples(error: Exception) -> bool:
+    return "more than 1 value per channel" in str(error)
+
+
 @contextmanager
-def explained(micro_batch_size: int, machine: Machine) -> Iterator[None]:
+def explained(samples_at_once: Callable[[], int], machine: Machine) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, MemoryError) as error:
+        micro_batch_size = samples_at_once()
         smaller = f"add --micro-batch-size {micro_batch_size // 2}, which keeps the batch size."
-        use_less = smaller if micro_batch_size > 1 else "use a smaller --image-size or model."
+        use_less = smaller if micro_batch_size > 1 else "use a smaller --image-size, --max-length or model, or --lora."
         if is_out_of_memory(error):
             raise KilnError(f"memory ran out with {micro_batch_size} samples at once.", use_less) from None
         if _NO_ALGORITHM.search(str(error)):
             cause = f"cuDNN found no algorithm for {micro_batch_size} samples at once, most likely for lack of memory."
             raise KilnError(cause, f"{use_less} Failing that, try --precision fp32.") from None
-        if "more than 1 value per channel" in str(error):
+        if needs_two_samples(error):
             cause = "this model's batch norm cannot train on one sample at a time at this image size."
             raise InputError(
                 cause, "raise --batch-size, and --micro-batch-size if you gave it, to 3 or more."

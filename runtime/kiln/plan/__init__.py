@@ -2,7 +2,20 @@
 
 from kiln.plan.choice import Choice, Plan
 from kiln.plan.make import make_plan
-from kiln.plan.measurements import Measurements, Trial, Variant, Workload
+from kiln.plan.measurements import Load, Measurements, Probe, Trial, Variant, Workload
+from kiln.plan.micro_batch import next_probe
 from kiln.plan.trials import next_trial
 
-__all__ = ["Choice", "Measurements", "Plan", "Trial", "Variant", "Workload", "make_plan", "next_trial"]
+__all__ = [
+    "Choice",
+    "Load",
+    "Measurements",
+    "Plan",
+    "Probe",
+    "Trial",
+    "Variant",
+    "Workload",
+    "make_plan",
+    "next_probe",
+    "next_trial",
+]

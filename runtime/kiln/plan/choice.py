@@ -3,10 +3,11 @@
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
 
-from kiln.plan.measurements import Variant
+from kiln.plan.measurements import Load, Variant
 from kiln.settings import flag_of
 
 Value = TypeVar("Value", covariant=True)
+_GIVEN = "as you asked"
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Choice(Generic[Value]):
     """The user would expect something else, and is told so."""
 
     @property
+    def is_open(self) -> bool:
+        """The user has left it to the plan."""
+        return self.reason != _GIVEN
+
+    @property
     def text(self) -> str:
         if self.value is None or isinstance(self.value, bool):
             return "on" if self.value else "off"
@@ -24,7 +30,7 @@ class Choice(Generic[Value]):
 
 
 def given(value: Value) -> Choice[Value]:  # type: ignore[misc]
-    return Choice(value, "as you asked")
+    return Choice(value, _GIVEN)
 
 
 def impossible(asked: object, reason: str) -> Choice[bool]:
@@ -41,17 +47,23 @@ class Plan:
     fused_optimizer: Choice[bool]
     compile: Choice[bool]
     micro_batch_size: Choice[int]
+    gradient_checkpointing: Choice[bool]
     memory_fraction: Choice[float | None]
     allocator: Choice[str]
     threads: Choice[int]
     workers: Choice[int]
     prefetch: Choice[int]
+    shared_memory: Choice[bool]
     pin_memory: Choice[bool]
     deterministic: Choice[bool]
 
     @property
     def variant(self) -> Variant:
         return Variant(self.precision.value, self.channels_last.value, self.compile.value)
+
+    @property
+    def load(self) -> Load:
+        return Load(self.micro_batch_size.value, self.gradient_checkpointing.value)
 
     def choices(self) -> dict[str, Choice[Any]]:
         return {item.name: getattr(self, item.name) for item in fields(self)}

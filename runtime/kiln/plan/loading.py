@@ -1,7 +1,7 @@
-"""Rules that share the CPUs between maths and reading. Readers are threads, so shared memory plays no part."""
+"""Rules that share the CPUs between maths and reading."""
 
 from kiln.plan.choice import Choice, given, impossible
-from kiln.plan.situation import NO_CARD, Situation
+from kiln.plan.situation import NO_CARD, NO_PROCESSES, Situation
 
 _MOST_WORKERS = 16
 _MOST_THREADS = 32
@@ -33,12 +33,14 @@ def workers(situation: Situation) -> Choice[int]:
     if situation.settings.workers is not None:
         return given(situation.settings.workers)
     share = 0.75 if situation.gpu else 0.25
+    in_processes = situation.workload.read_in_processes
     count = int(situation.machine.cpus * share)
     if count > _MOST_WORKERS:
-        return Choice(_MOST_WORKERS, f"of {_cpus(situation)}; more threads would queue for the interpreter")
+        return Choice(_MOST_WORKERS, f"of {_cpus(situation)}; more would mostly wait for the loop")
     if count < 1:
-        return Choice(1, f"one thread reads ahead, on {_cpus(situation)}")
-    return Choice(count, f"{share:.0%} of {_cpus(situation)}, as threads, which need no shared memory")
+        return Choice(1, f"one {'process' if in_processes else 'thread'} reads ahead, on {_cpus(situation)}")
+    kind = "processes" if in_processes else "threads, which need no shared memory"
+    return Choice(count, f"{share:.0%} of {_cpus(situation)}, as {kind}")
 
 
 def prefetch(situation: Situation) -> Choice[int]:
@@ -51,6 +53,20 @@ def prefetch(situation: Situation) -> Choice[int]:
     if fitting < _MOST_PREFETCH:
         return Choice(max(1, fitting), "more batches would take over a tenth of the memory")
     return Choice(_MOST_PREFETCH, "batches are read ahead, across epochs too")
+
+
+def shared_memory(situation: Situation) -> Choice[bool]:
+    count, asked = workers(situation).value, situation.settings.shared_memory
+    if not situation.workload.read_in_processes or not count:
+        return impossible(asked, NO_PROCESSES)
+    if asked is not None:
+        return given(asked)
+    # Training's batches stay in flight while validation has its own.
+    needed = 2 * (prefetch(situation).value + count + 2) * situation.workload.batch_bytes
+    free = f"the {situation.machine.shm_bytes / 2**20:,.0f} MB of shared memory"
+    if needed > situation.machine.shm_bytes / 2:
+        return Choice(False, f"batches could fill {free}, so they go through pipes; docker run --shm-size adds more")
+    return Choice(True, f"the workers' batches fit in {free}")
 
 
 def pin_memory(situation: Situation) -> Choice[bool]:

@@ -1,7 +1,7 @@
 """Applies every rule."""
 
 from kiln.machine.record import Machine
-from kiln.plan import compiling, loading, maths, memory
+from kiln.plan import compiling, loading, maths, memory, micro_batch
 from kiln.plan.choice import Plan
 from kiln.plan.measurements import Measurements
 from kiln.plan.situation import Situation
@@ -18,12 +18,14 @@ def make_plan(machine: Machine, settings: Settings, measurements: Measurements) 
         channels_last=maths.channels_last(situation),
         fused_optimizer=maths.fused_optimizer(situation),
         compile=compiling.compile_choice(situation),
-        micro_batch_size=memory.micro_batch_size(situation),
+        micro_batch_size=micro_batch.micro_batch_size(situation),
+        gradient_checkpointing=micro_batch.gradient_checkpointing(situation),
         memory_fraction=memory.memory_fraction(situation),
         allocator=memory.allocator(situation),
         threads=loading.threads(situation),
         workers=loading.workers(situation),
         prefetch=loading.prefetch(situation),
+        shared_memory=loading.shared_memory(situation),
         pin_memory=loading.pin_memory(situation),
         deterministic=maths.deterministic(situation),
     )

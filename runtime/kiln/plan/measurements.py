@@ -10,6 +10,7 @@ class Workload:
     batch_bytes: int = 0
     parameters: int = 0
     convolutional: bool = False
+    read_in_processes: bool = False
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,30 @@ class Trial:
     failure: str | None = None
 
 
+@dataclass(frozen=True)
+class Load:
+    """How much of a step is in memory at once."""
+
+    samples: int
+    checkpointing: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    load: Load
+    peak_bytes: int | None
+    """None if memory ran out."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Measurements:
     """The default knows nothing, which is enough for the choices that are made before torch is imported."""
 
     workload: Workload = field(default_factory=Workload)
     trials: tuple[Trial, ...] = ()
+    probes: tuple[Probe, ...] = ()
+    earlier_load: Load | None = None
+    """What the run that is resumed had come to, on the same hardware."""
 
     def trial_of(self, variant: Variant) -> Trial | None:
         return next((trial for trial in self.trials if trial.variant == variant), None)

@@ -9,11 +9,6 @@ _CONTEXT_BYTES = 768 * 2**20
 """Room for CUDA's context and libraries, which allocate outside torch."""
 
 
-def micro_batch_size(situation: Situation) -> Choice[int]:
-    asked, batch = situation.settings.micro_batch_size, situation.workload.batch_size
-    return given(asked) if asked and asked <= batch else Choice(batch, "the whole batch at once")
-
-
 def memory_fraction(situation: Situation) -> Choice[float | None]:
     gpu, asked = situation.gpu, situation.settings.memory_fraction
     if gpu is None:

@@ -11,6 +11,7 @@ AMPERE = (8, 0)
 """The first cards with bf16 and TF32, and the oldest that Triton supports."""
 
 NO_CARD = "only a GPU uses it"
+NO_PROCESSES = "only worker processes use it"
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from kiln.settings.allocator import ALLOCATOR
-from kiln.settings.kinds import BOOLEAN, PATH, SWITCH, Kind, matching, number, one_of, or_auto, whole
+from kiln.settings.kinds import BOOLEAN, DURATION, INTERVAL, PATH, SWITCH, Kind, matching, number, one_of, or_auto, whole
 
 DEFAULT_PICTURE_MODEL = "resnet18"
+DEFAULT_TEXT_MODELS = {"classification": "distilbert/distilbert-base-uncased", "causal-lm": "distilbert/distilgpt2"}
 SMALL_MODEL = "small-cnn"
 
 
@@ -24,52 +25,89 @@ def _setting(group: str, kind: Kind, help: str, default: object = None) -> Any:
     return field(default=default, metadata={"declaration": Declaration(group, kind, help)})
 
 
-_WHAT, _HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
+WHAT, HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
+TABLES, PICTURES, TEXT, _RUN = "Reading tables", "Pictures", "Text", "The run"
 _COUNT = or_auto(whole(1))
 _SHARE = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
+_UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+_NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
+_NAME = matching("NAME", "a name", r".+")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """None leaves a setting to the task or to the plan."""
 
-    data: Path | None = _setting(_WHAT, PATH, "A folder with one folder of pictures a class. Default: digits.")
-    val: Path | None = _setting(_WHAT, PATH, "Class folders to validate on. Default: a tenth of --data.")
+    data: Path | None = _setting(WHAT, PATH, "Class folders of pictures, a table, or text. Default: digits.")
+    val: Path | None = _setting(WHAT, PATH, "The same, to validate on. Default: a tenth of --data.")
+    task: Path | None = _setting(WHAT, PATH, "A Python file with your own kiln.Task, in place of --data.")
     model: str | None = _setting(
-        _WHAT,
+        WHAT,
         matching("NAME", "a model's name, such as resnet18", r".+"),
-        f"A timm model, torchvision/NAME, or {SMALL_MODEL}. Default: {DEFAULT_PICTURE_MODEL} with --data.",
+        f"A timm or Transformers model, torchvision/NAME, {SMALL_MODEL}, or a folder. Default: by the data.",
     )
-    pretrained: bool = _setting(_WHAT, BOOLEAN, "Start from the model's published weights.", True)
-    image_size: int | None = _setting(
-        _WHAT, or_auto(whole(4, 8192)), "The side of the square that the model sees. Default: the model's own."
-    )
-    out: Path | None = _setting(_WHAT, PATH, "The run's folder. Default: runs/<data>-<model>.")
+    pretrained: bool = _setting(WHAT, BOOLEAN, "Start from the model's published weights.", True)
+    objective: str = _setting(WHAT, one_of("classification", "causal-lm"), "What text teaches.", "classification")
+    max_skipped: float = _setting(WHAT, _UP_TO_ONE, "The share of the samples that may be unreadable.", 0.01)
 
-    epochs: int | None = _setting(_HOW, _COUNT, "Passes over the data. Default: the task's, or what --max-steps takes.")
-    max_steps: int | None = _setting(_HOW, _COUNT, "End after this many steps; the schedule fits them.")
-    batch_size: int | None = _setting(_HOW, _COUNT, "Samples in one optimiser step.")
+    text_column: str | None = _setting(TABLES, _NAME, "The text's column: a name, or a number from 1.")
+    label_column: str | None = _setting(TABLES, _NAME, "The label's column.")
+    header: bool | None = _setting(TABLES, SWITCH, "Whether the first row names the columns.")
+    sheet: str | None = _setting(TABLES, _NAME, "The sheet of a workbook.")
+    encoding: str | None = _setting(TABLES, _NAME, "The file's encoding, such as gb18030.")
+
+    image_size: int | None = _setting(
+        PICTURES, or_auto(whole(4, 8192)), "The side of the square that the model sees. Default: the model's own."
+    )
+    augment: str | None = _setting(
+        PICTURES, or_auto(one_of("crop", "shift", "none")), "Random crops, or small shifts. Default: by the size."
+    )
+    flip: bool | None = _setting(PICTURES, SWITCH, "Mirror half of the pictures. Default: on, except for digits.")
+    color_jitter: float | None = _setting(
+        PICTURES, or_auto(_UP_TO_ONE), "How far brightness, contrast and saturation vary. Default: 0.2 with crops."
+    )
+    erase: float | None = _setting(
+        PICTURES, or_auto(_UP_TO_ONE), "The share of pictures that lose a rectangle. Default: 0.1 with crops."
+    )
+
+    max_length: int | None = _setting(TEXT, or_auto(whole(4)), "Tokens in a sample. Default: up to 512.")
+    group_by_length: bool = _setting(TEXT, BOOLEAN, "Batch texts of like length, which need less padding.", True)
+    packing: bool = _setting(TEXT, BOOLEAN, "Join a language model's texts into full samples.", True)
+    lora: bool = _setting(TEXT, BOOLEAN, "Train low-rank adapters, and freeze the rest.", False)
+    lora_rank: int = _setting(TEXT, whole(1), "The adapters' rank.", 16)
+
+    epochs: int | None = _setting(HOW, _COUNT, "Passes over the data. Default: the task's, or what --max-steps takes.")
+    max_steps: int | None = _setting(HOW, _COUNT, "End after this many steps; the schedule fits them.")
+    batch_size: int | None = _setting(HOW, _COUNT, "Samples in one optimiser step.")
     lr: float | None = _setting(
-        _HOW, or_auto(number("a number above 0, such as 0.001", lambda value: value > 0)), "AdamW's peak learning rate."
+        HOW, or_auto(number("a number above 0, such as 0.001", lambda value: value > 0)), "AdamW's peak learning rate."
     )
-    weight_decay: float = _setting(
-        _HOW, number("a number of 0 or more", lambda value: value >= 0), "AdamW's decay, on weights alone.", 0.05
-    )
+    weight_decay: float = _setting(HOW, _NOT_NEGATIVE, "AdamW's decay, on weights alone.", 0.05)
     warmup: float = _setting(
-        _HOW,
+        HOW,
         number("a share of the steps, from 0 to 1", lambda value: 0 <= value <= 1),
         "The share of the steps over which the rate rises.",
         0.05,
     )
-    schedule: str = _setting(_HOW, one_of("cosine", "linear", "constant"), "How the rate falls afterwards.", "cosine")
-    augment: str | None = _setting(
-        _HOW, or_auto(one_of("crop", "shift", "none")), "Random crops, or small shifts. Default: by the image size."
+    schedule: str = _setting(HOW, one_of("cosine", "linear", "constant"), "How the rate falls afterwards.", "cosine")
+    clip: float | None = _setting(
+        HOW, or_auto(_NOT_NEGATIVE), "The gradient's largest norm; 0 for no limit. Default: 1 for text, else 0."
     )
-    flip: bool | None = _setting(_HOW, SWITCH, "Mirror half of the pictures. Default: on, except for digits.")
-    seed: int = _setting(_HOW, whole(0, 2**32 - 1), "Seeds the weights, the split, the order and augmentation.", 0)
+    patience: int | None = _setting(HOW, whole(1), "Stop after this many validations that are no better.")
+    keep: str = _setting(HOW, one_of("best", "last"), "Which validation's weights are the result.", "best")
+    seed: int = _setting(HOW, whole(0, 2**32 - 1), "Seeds the weights, the split, the order and augmentation.", 0)
     deterministic: bool = _setting(
-        _HOW, BOOLEAN, "Deterministic kernels, and no choice made from a clock or from free memory.", False
+        HOW, BOOLEAN, "Deterministic kernels, and no choice made from a clock or from free memory.", False
     )
+
+    out: Path | None = _setting(_RUN, PATH, "The run's folder. Default: runs/<data>-<model>.")
+    cache: Path | None = _setting(_RUN, PATH, "Where indexes of data are kept. Default: ~/.cache/kiln.")
+    dry_run: bool = _setting(_RUN, BOOLEAN, "A few steps, a validation and a checkpoint; estimates the time.", False)
+    checkpoint_every: int | str = _setting(_RUN, INTERVAL, "Steps or time between checkpoints.", "5m")
+    keep_checkpoints: int = _setting(_RUN, whole(1), "How many of the last checkpoints stay, beside the best.", 2)
+    time_limit: str | None = _setting(_RUN, DURATION, "Save and exit 75 before this much time has passed.")
+    fresh: bool = _setting(_RUN, BOOLEAN, "Start over, and move the folder's earlier run aside.", False)
+    allow_changes: bool = _setting(_RUN, BOOLEAN, "Resume although settings, data or code have changed.", False)
 
     device: str = _setting(
         _SPEED,
@@ -84,11 +122,16 @@ class Settings:
     fused_optimizer: bool | None = _setting(_SPEED, SWITCH, "One kernel for the whole update.")
     compile: bool | None = _setting(_SPEED, SWITCH, "torch.compile; a failure falls back to eager.")
     micro_batch_size: int | None = _setting(_SPEED, _COUNT, "The most samples in memory at once; steps accumulate.")
+    memory: str = _setting(
+        _SPEED, one_of("conservative", "aggressive"), "Fill 50–80% of the card, or 70–90%.", "conservative"
+    )
+    gradient_checkpointing: bool | None = _setting(_SPEED, SWITCH, "Compute activations again, to save memory.")
     memory_fraction: float | None = _setting(_SPEED, or_auto(_SHARE), "The share of the card that torch may take.")
     allocator: str | None = _setting(_SPEED, or_auto(ALLOCATOR), "Options of torch's CUDA allocator, or default.")
     threads: int | None = _setting(_SPEED, or_auto(whole(1, 1024)), "Threads for torch's maths on the CPU.")
-    workers: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Threads that read samples; 0 reads in the loop.")
+    workers: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Readers of samples; 0 reads in the loop.")
     prefetch: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Batches read ahead.")
+    shared_memory: bool | None = _setting(_SPEED, SWITCH, "How worker processes pass batches; off uses pipes.")
     pin_memory: bool | None = _setting(_SPEED, SWITCH, "Page-locked batches, which copy without blocking.")
 
     @property

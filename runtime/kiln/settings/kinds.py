@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,35 @@ def _parse_path(text: str) -> Path:
         return Path(text)
 
 
+def seconds_of(text: str) -> float:
+    """90s, 10m, 1.5h, 1h30m, 2d, or a clock's 1:30:00."""
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        text = "{}h{}m{}s".format(*clock.groups())
+    part = r"(\d+(?:\.\d+)?) *(d|h|m|s)(?:ays?|ours?|rs?|in(?:ute)?s?|ec(?:ond)?s?)? *"
+    if not re.fullmatch(f"({part})+", text.lower()):
+        raise ValueError(text)
+    seconds = sum(float(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(part, text.lower()))
+    if not seconds:
+        raise ValueError(text)
+    return seconds
+
+
+def _parse_duration(text: str) -> str:
+    """Kept as text, so that settings.json reads back."""
+    text += "s" if text.replace(".", "", 1).isdecimal() else ""
+    seconds_of(text)
+    return text
+
+
+def _parse_interval(text: str) -> int | str:
+    if text.isdecimal() and int(text):
+        return int(text)
+    seconds_of(text)
+    return text
+
+
+DURATION = Kind("TIME", "a time, such as 90s, 10m or 1h30m", _parse_duration)
+INTERVAL = Kind("N|TIME", "a number of steps, such as 50, or a time, such as 10m", _parse_interval)
 BOOLEAN = Kind("", "true or false", _parse_boolean)
 SWITCH = or_auto(Kind("on|off", "on or off", _parse_boolean))
 PATH = Kind("PATH", "a path", _parse_path)

@@ -8,6 +8,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
+from kiln.settings.fitting import fitted_to
 from kiln.settings.kinds import BOOLEAN
 
 FORMAT = 1
@@ -28,7 +29,7 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], confi
     settings = Settings(**values)
     if settings.val and not settings.data:
         raise InputError("--val is given without --data.", "add --data FOLDER, or drop --val to train on digits.")
-    return settings
+    return fitted_to("own", settings) if settings.task else settings
 
 
 def _from_torch_variables(environ: Mapping[str, str]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.augment import View
+from kiln.data.distortion import Distortion
 from kiln.data.pictures import Labelled, PictureSource
 from kiln.errors import InputError
 from kiln.tasks.models.architecture import Architecture
@@ -15,6 +16,8 @@ from kiln.tasks.task import Recipe, Task, Tensors
 
 
 class ImageClassification(Task):
+    skips_parameters = False
+
     def __init__(
         self,
         *,
@@ -23,13 +26,15 @@ class ImageClassification(Task):
         train: Labelled,
         val: Labelled,
         view: View,
+        distortion: Distortion,
         recipe: Recipe,
     ) -> None:
         self._architecture = architecture
         self._classes = list(classes)
+        self._distortion = distortion
         # Random crops show things larger than they are, so validation looks a little closer too.
         self._val_view = View(size=view.size, centre=architecture.centre if view.augment == "crop" else 1.0)
-        self.train_set = PictureSource(train, view)
+        self.train_set = PictureSource(train, view, distortion.dice)
         self.val_set = PictureSource(val, self._val_view) if len(val.labels) else None
         self.recipe = recipe
 
@@ -47,6 +52,8 @@ class ImageClassification(Task):
     def prepare(self, batch: Tensors) -> Tensors:
         pixels = batch["pixels"].permute(0, 3, 1, 2)
         scale, offset = _normalisation(self._architecture.mean, self._architecture.std, pixels.device)
+        if "dice" in batch:
+            pixels = self._distortion.apply(pixels, batch["dice"], blank=-offset / scale)
         return batch | {"pixels": pixels.float().mul_(scale).add_(offset)}
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from kiln.data.source import Source
+from kiln.data.selection import Selection
+from kiln.tasks.blocks import recompute_blocks
 
 Tensors = dict[str, Tensor]
 """The samples' fields, stacked, on the device."""
@@ -20,12 +23,22 @@ class Recipe:
     epochs: int = 10
     batch_size: int = 64
     lr: float = 1e-3
+    clip: float = 0.0
 
 
 class Task(ABC):
-    train_set: Source
-    val_set: Source | None = None
+    train_set: Any
+    """A torch data set whose samples are dicts or (input, target); or a Source."""
+    val_set: Any = None
     recipe: Recipe = Recipe()
+    goal: tuple[Literal["max", "min"], str] | None = None
+    """The score that tells the best weights. By default it is the accuracy if there is one, and else the loss."""
+    selection: Selection | None = None
+    """The census of the data, where there is one: mistakes in it are reported, and a change is noticed."""
+    skips_parameters: bool = True
+    """Whether a step may leave some trained parameter unused."""
+    rebuilds_frozen: bool = False
+    """Whether `build_model` always gives the same frozen weights, so that checkpoints can leave them out."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -35,13 +48,13 @@ class Task(ABC):
         """Work on the device before the model, outside autocast, such as normalising."""
         return batch
 
-    @abstractmethod
     def forward(self, model: nn.Module, batch: Tensors) -> Any:
         """Calls the model, under autocast."""
+        return model(batch["input"])
 
     @abstractmethod
     def loss(self, outputs: Any, batch: Tensors) -> Tensor:
-        """One value for each sample; the engine weights and averages them."""
+        """Not reduced: its first axis is the samples. The engine weights and averages them."""
 
     def metrics(self, outputs: Any, batch: Tensors) -> Tensors:
         """For each name, one value for each sample. Their means are reported as `val_NAME`."""
@@ -56,8 +69,24 @@ class Task(ABC):
             {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
         ]
         # None, unlike False, leaves torch its multi-tensor kernels.
-        return torch.optim.AdamW(groups, lr=lr, fused=fused or None)
+        return torch.optim.AdamW([group for group in groups if group["params"]], lr=lr, fused=fused or None)
+
+    def checkpoint_gradients(self, model: nn.Module) -> None:
+        """Makes the model compute its activations again in the backward pass, in place of keeping them."""
+        recompute_blocks(model)
+
+    def save_model(self, model: nn.Module, folder: Path) -> None:
+        """Writes the result into an empty folder, whose files then move into the run's."""
+        # Copies, because safetensors refuses tied weights.
+        tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+        (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
 
     def describe(self) -> dict[str, Any]:
         """What a user of the weights must know, as JSON; it is saved beside them."""
-        return {}
+        return {"task": "own"}
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a run to be resumed, as JSON, beside the settings and the number of samples."""
+        if (data := self.selection) is None:
+            return {}
+        return {"classes": data.classes, "training data": data.digest(data.train), "validation data": data.digest(data.val)}

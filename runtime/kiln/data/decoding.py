@@ -1,0 +1,61 @@
+"""Reads a picture file as a viewer shows it. Imports no torch."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from kiln.data.folders import UNSUPPORTED_SUFFIXES
+from kiln.data.source import Unreadable
+
+MOST_PIXELS = 120_000_000
+_TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; scale it down"
+_HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+
+# The limit above takes its place.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+def open_picture(path: str) -> Image.Image:
+    """Reads the header alone."""
+    picture = Image.open(path)
+    if picture.width * picture.height > MOST_PIXELS:
+        picture.close()
+        raise Image.DecompressionBombError
+    return picture
+
+
+def read_picture(path: str) -> Image.Image:
+    with open_picture(path) as picture:
+        ImageOps.exif_transpose(picture, in_place=True)
+        return _as_rgb(picture)
+
+
+def unreadable(path: str, error: Exception) -> Unreadable:
+    """Pillow's decoders raise many types for a damaged file."""
+    if isinstance(error, MemoryError):
+        raise error
+    if isinstance(error, Image.DecompressionBombError):
+        return Unreadable(path, _TOO_LARGE)
+    if isinstance(error, UnidentifiedImageError):
+        return Unreadable(path, _why_unknown(Path(path)))
+    return Unreadable(path, getattr(error, "strerror", None) or str(error) or type(error).__name__)
+
+
+def _as_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I"):  # 16 bits, which convert() would clip to white
+        return Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")
+    if picture.has_transparency_data:  # what lies under a transparent pixel is arbitrary
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
+
+
+def _why_unknown(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.read(16)
+    if head[4:].startswith(_HEIC_BRANDS):
+        return "it is HEIC, which is not supported; convert it to JPEG"
+    if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
+        return f"{path.suffix[1:].upper()} is not supported; convert it to JPEG or PNG"
+    return "it is not a picture" if head else "it is empty"

@@ -1,0 +1,55 @@
+"""Flips, colour jitter and erasing, on the device. Each sample brings its own random numbers."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_DICE = 9
+_ERASED_AREA = (0.02, 0.25)
+_ERASED_ASPECT = 3.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distortion:
+    flip: bool = False
+    jitter: float = 0.0
+    erase: float = 0.0
+
+    @property
+    def dice(self) -> int:
+        return _DICE if self.flip or self.jitter or self.erase else 0
+
+    def apply(self, pixels: Tensor, dice: Tensor, blank: Tensor) -> Tensor:
+        """From bytes to floats of 0 to 255, both sample × RGB × height × width. `blank` is the colour that erases."""
+        rolls = dice.T[:, :, None, None, None]
+        if self.flip:
+            pixels = torch.where(rolls[0] < 0.5, pixels.flip(3), pixels)
+        pixels = pixels.float()
+        if self.jitter:
+            brightness, contrast, saturation = 1 + self.jitter * (2 * rolls[1:4] - 1)
+            pixels = _jittered(pixels, brightness, contrast, saturation)
+        if self.erase:
+            pixels = torch.where(_rectangles(pixels, rolls[4] < self.erase, *rolls[5:9]), blank, pixels)
+        return pixels
+
+
+def _jittered(pixels: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
+    """The three are linear, so they take one pass over the pixels."""
+    grey = (pixels[:, 0:1] * 0.299).add_(pixels[:, 1:2], alpha=0.587).add_(pixels[:, 2:3], alpha=0.114)
+    level = grey.mean((2, 3), keepdim=True) * brightness * (1 - contrast)
+    rest = grey.mul_(brightness * contrast * (1 - saturation)).add_(level)
+    return pixels.mul_(brightness * contrast * saturation).add_(rest).clamp_(0, 255)
+
+
+def _rectangles(pixels: Tensor, chosen: Tensor, area: Tensor, aspect: Tensor, top: Tensor, left: Tensor) -> Tensor:
+    area = _ERASED_AREA[0] + area * (_ERASED_AREA[1] - _ERASED_AREA[0])
+    aspect = _ERASED_ASPECT ** (2 * aspect - 1)
+    rows = _stretch(pixels.shape[2], (area * aspect).sqrt(), top).transpose(2, 3)
+    return (chosen & rows) & _stretch(pixels.shape[3], (area / aspect).sqrt(), left)
+
+
+def _stretch(count: int, length: Tensor, place: Tensor) -> Tensor:
+    centres = (torch.arange(count, device=length.device) + 0.5) / count
+    start = place * (1 - length)
+    return (centres >= start) & (centres < start + length)

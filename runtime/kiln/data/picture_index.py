@@ -1,0 +1,78 @@
+"""Takes the census of class folders. Imports no torch."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL.Image import Image
+
+from kiln.data.cache import cached, key_of
+from kiln.data.census import Census, Tally, key_of_bytes
+from kiln.data.decoding import open_picture, read_picture, unreadable
+from kiln.data.folders import list_classes
+from kiln.data.source import Unreadable
+
+_VERSION = 1
+_END_BYTES = 4096
+_FILES_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class PictureIndex:
+    census: Census
+    paths: list[str]
+
+
+def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> PictureIndex:
+    """Looks at each file's header and ends. With `decode` it reads them whole, and so finds all damage."""
+    listed = list_classes(folder, flag)
+    paths = [path for members in listed.values() for path in members]
+
+    def fill(entry: Path) -> None:
+        found = _keys(paths, read_picture if decode else open_picture)
+        tally = Tally()
+        for name, key in zip((name for name, members in listed.items() for _ in members), found, strict=True):
+            if isinstance(key, Unreadable):
+                tally.skip(key)
+            else:
+                tally.add(name, key)
+        tally.census().save(entry)
+        np.save(entry / "readable.npy", np.flatnonzero([isinstance(key, int) for key in found]))
+
+    entry = cached(cache, key_of(paths, "pictures", _VERSION, decode), fill)
+    return PictureIndex(Census.load(entry), [paths[place] for place in np.load(entry / "readable.npy")])
+
+
+def _keys(paths: list[str], read: Callable[[str], Image]) -> list[int | Unreadable]:
+    found = list(_in_parallel(lambda path: _quick_key(path, read), paths))
+    seen = Counter(found)
+    # Files that are alike at both ends may still differ in the middle.
+    return [
+        key_of_bytes(Path(path).read_bytes()) if isinstance(key, int) and seen[key] > 1 else key
+        for path, key in zip(paths, found, strict=True)
+    ]
+
+
+def _quick_key(path: str, read: Callable[[str], Image]) -> int | Unreadable:
+    try:
+        read(path).close()
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+            size = os.fstat(file.fileno()).st_size
+            ends = file.read(_END_BYTES) + os.pread(file.fileno(), _END_BYTES, max(0, size - _END_BYTES))
+    except Exception as error:
+        return unreadable(path, error)
+    return key_of_bytes(b"%d " % size + ends)
+
+
+def _in_parallel(look: Callable[[str], int | Unreadable], paths: list[str]) -> Iterator[int | Unreadable]:
+    parts = (paths[start : start + _FILES_AT_ONCE] for start in range(0, len(paths), _FILES_AT_ONCE))
+    pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))))
+    try:
+        for found in pool.map(lambda part: list(map(look, part)), parts):
+            yield from found
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,89 @@
+"""Turns a table, by streaming, into a census and a file of tokens. Imports no torch."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kiln.data.cache import cached, key_of
+from kiln.data.census import Census, Tally, key_of_bytes
+from kiln.data.source import Unreadable
+from kiln.data.tables import Layout, Row, Table
+from kiln.settings import Settings
+
+_VERSION = 1
+_ROWS_AT_ONCE = 1000
+_CHARACTERS_AT_ONCE = 2**18
+TOKEN = np.dtype("<i4")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    identity: str
+    """Changes whenever the tokens would."""
+    encode: Callable[[list[Row]], list[list[int]]]
+
+
+@dataclass(frozen=True)
+class TextIndex:
+    census: Census
+    tokens: Path
+    offsets: np.ndarray
+    """Where each row's tokens begin, and where the last row's end."""
+
+
+def layout_of(settings: Settings) -> Layout:
+    return Layout(
+        text_column=settings.text_column,
+        label_column=settings.label_column,
+        header=settings.header,
+        sheet=settings.sheet,
+        encoding=settings.encoding,
+        labelled=settings.objective == "classification",
+    )
+
+
+def count_text(table: Table) -> Census:
+    tally = Tally()
+    for _ in _counted(table, tally):
+        pass
+    return tally.census(numeric_order=True)
+
+
+def index_text(table: Table, layout: Layout, encoder: Encoder, cache: Path) -> TextIndex:
+    def fill(entry: Path) -> None:
+        tally, offsets = Tally(), array("q", [0])
+        with (entry / "tokens").open("wb") as file:
+            for rows in _in_parts(_counted(table, tally)):
+                for tokens in encoder.encode(rows):
+                    file.write(np.array(tokens, TOKEN).tobytes())
+                    offsets.append(offsets[-1] + len(tokens))
+        tally.census(numeric_order=True).save(entry)
+        np.save(entry / "offsets.npy", np.frombuffer(offsets, np.int64))
+
+    entry = cached(cache, key_of(table.files, "text", _VERSION, layout, encoder.identity), fill)
+    return TextIndex(Census.load(entry), entry / "tokens", np.load(entry / "offsets.npy"))
+
+
+def _counted(table: Table, tally: Tally) -> Iterator[Row]:
+    for row in table.rows():
+        if isinstance(row, Unreadable):
+            tally.skip(row)
+        else:
+            tally.add(row.label, key_of_bytes(row.text.encode(errors="replace")))
+            yield row
+
+
+def _in_parts(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    part: list[Row] = []
+    characters = 0
+    for row in rows:
+        part.append(row)
+        characters += len(row.text)
+        if len(part) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
+            yield part
+            part, characters = [], 0
+    if part:
+        yield part

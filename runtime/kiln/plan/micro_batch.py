@@ -1,0 +1,102 @@
+"""Finds how many samples fit in the memory budget. Calibration asks for probes until there is none."""
+
+from dataclasses import dataclass
+
+from kiln.machine.record import Machine
+from kiln.plan.choice import Choice, given
+from kiln.plan.measurements import Load, Measurements
+from kiln.plan.memory import memory_fraction
+from kiln.plan.situation import Situation
+from kiln.settings import Settings
+
+_BUDGETS = {"conservative": (0.5, 0.8), "aggressive": (0.7, 0.9)}
+_AIM_BELOW = 0.03
+_FIRST_SIZE = 2
+"""Batch norm may refuse one sample."""
+_WORTH_A_PROBE = 1.1
+_MOST_PROBES = 12
+
+
+@dataclass(frozen=True)
+class _Search:
+    size: int
+    """The most samples that are known to fit; 0 if none is."""
+    peak_bytes: float = 0
+    next_size: int | None = None
+
+
+def next_probe(machine: Machine, settings: Settings, measurements: Measurements) -> Load | None:
+    situation = Situation(machine, settings, measurements)
+    if settings.micro_batch_size or measurements.earlier_load or len(measurements.probes) >= 2 * _MOST_PROBES:
+        return None
+    checkpointing = gradient_checkpointing(situation).value
+    size = _search(situation, checkpointing).next_size
+    return Load(size, checkpointing) if size else None
+
+
+def gradient_checkpointing(situation: Situation) -> Choice[bool]:
+    asked, earlier = situation.settings.gradient_checkpointing, situation.measurements.earlier_load
+    if asked is not None:
+        return given(asked)
+    if earlier:
+        return Choice(earlier.checkpointing, "as before the run was resumed")
+    plain = _search(situation, checkpointing=False)
+    if not plain.size and not plain.next_size:
+        return Choice(True, "without it, one sample does not fit in the memory budget")
+    return Choice(False, "keeping the activations is faster")
+
+
+def micro_batch_size(situation: Situation) -> Choice[int]:
+    asked, batch, known = situation.settings.micro_batch_size, situation.workload.batch_size, situation.measurements
+    if known.earlier_load and known.earlier_load.samples < min(batch, asked or batch):
+        return Choice(known.earlier_load.samples, "as before the run was resumed")
+    if asked and asked <= batch:
+        return given(asked)
+    if not known.probes:
+        return Choice(batch, "the whole batch at once")
+    found = _search(situation, gradient_checkpointing(situation).value)
+    if not found.size:
+        return Choice(1, "even one sample is over the memory budget")
+    if found.size == batch:
+        return Choice(batch, "the whole batch fits in the memory budget")
+    low, high = _BUDGETS[situation.settings.memory]
+    of = "the card" if situation.gpu else "the memory"
+    share = found.peak_bytes / _capacity(situation)
+    return Choice(found.size, f"the longest samples take {share:.0%} of {of}; the budget is {low * 100:.0f}–{high:.0%}")
+
+
+def _capacity(situation: Situation) -> float:
+    """All of the card, unless other processes or the user have set a lower limit."""
+    gpu, fraction = situation.gpu, memory_fraction(situation).value or 1
+    return gpu.total_bytes * (1 if fraction >= 0.95 else fraction) if gpu else situation.machine.memory_bytes
+
+
+def _search(situation: Situation, checkpointing: bool) -> _Search:
+    batch, capacity = situation.workload.batch_size, _capacity(situation)
+    low, high = (share * capacity for share in _BUDGETS[situation.settings.memory])
+    probes = [probe for probe in situation.measurements.probes if probe.load.checkpointing == checkpointing]
+    peaks = {probe.load.samples: probe.peak_bytes for probe in probes if probe.peak_bytes is not None}
+    fitting = sorted(size for size, peak in peaks.items() if peak <= high)
+    too_many = min((probe.load.samples for probe in probes if probe.load.samples not in fitting), default=batch + 1)
+    if not fitting:
+        return _Search(0, next_size=min(_FIRST_SIZE, too_many - 1) or None)
+    size, peak = fitting[-1], peaks[fitting[-1]]
+    # With one point, the line goes through zero and overstates.
+    other = too_many if too_many in peaks else fitting[-2] if len(fitting) > 1 else 0
+    each = max(1.0, (peak - peaks.get(other, 0)) / (size - other))
+    whole = peak + each * (batch - size)
+    if not situation.gpu:
+        # Here a probe that is too large is not refused but killed, and the count of bytes is exactly linear.
+        if other or whole <= high:
+            most = min(too_many - 1, size + max(0, int((high - peak) / each)))
+            if too_many > batch or too_many in peaks:
+                return _Search(most, peak + each * (most - size))
+        else:
+            return _Search(size, peak, size + 1 if size + 1 < too_many else None)
+    guess = min(batch, size + int((high - _AIM_BELOW * capacity - peak) / each))
+    if guess >= too_many:
+        guess = (size + too_many) // 2
+    if peak < low:
+        guess = max(guess, size + 1)
+    worth_it = size < guess < too_many and (peak < low or guess == batch or guess > size * _WORTH_A_PROBE)
+    return _Search(size, peak, guess if worth_it and len(probes) < _MOST_PROBES else None)

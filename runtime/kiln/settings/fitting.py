@@ -1,0 +1,30 @@
+"""Fits the settings to the kind of data: its default model, and no flag that would do nothing."""
+
+from dataclasses import replace
+
+from kiln.errors import InputError
+from kiln.settings.declaration import DECLARATIONS, DEFAULT_TEXT_MODELS, PICTURES, TABLES, TEXT, Settings, flag_of
+
+
+def _in_groups(*groups: str) -> list[str]:
+    return [name for name, declared in DECLARATIONS.items() if declared.group in groups]
+
+
+_WITHOUT_EFFECT = {
+    "images": ("pictures", ["objective", *_in_groups(TABLES, TEXT)]),
+    "text": ("text", _in_groups(PICTURES)),
+    "own": (
+        "a task of your own",
+        ["data", "val", "model", "pretrained", "objective", *set(_in_groups(TABLES, TEXT, PICTURES)) - {"group_by_length"}],
+    ),
+}
+
+
+def fitted_to(kind: str, settings: Settings) -> Settings:
+    what, names = _WITHOUT_EFFECT[kind]
+    for name in sorted(names):
+        if getattr(settings, name) != getattr(Settings(), name):
+            raise InputError(f"{flag_of(name)} has no effect on {what}.", "drop it.")
+    if kind == "text" and not settings.model:
+        return replace(settings, model=DEFAULT_TEXT_MODELS[settings.objective])
+    return settings

@@ -1,0 +1,33 @@
+"""A model's repeated blocks: the units that are computed again, or sharded."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
+    """The members of its outermost lists and sequences that have weights."""
+    for child in model.children():
+        is_member = isinstance(model, nn.ModuleList | nn.Sequential)
+        if is_member and not isinstance(child, nn.ModuleList | nn.ModuleDict):  # those are never called
+            if next(child.parameters(), None) is not None:
+                yield child
+        else:
+            yield from blocks_of(child)
+
+
+def recompute_blocks(model: nn.Module) -> None:
+    """A wrapper module would change the weights' names."""
+    for block in blocks_of(model):
+        if getattr(block.forward, "func", None) is not _recomputed:
+            block.forward = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False, **options)

@@ -1,0 +1,157 @@
+"""A Transformers model and its tokenizer: loading, adapters and saving."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from torch import nn
+
+from kiln.data.tables import Row
+from kiln.data.text_index import Encoder
+from kiln.errors import InputError
+from kiln.settings import Settings
+from kiln.tasks.models import is_picture_model, local
+from kiln.tasks.models.hub import snapshot
+
+_USUAL_MAX_LENGTH = 512
+_CHARACTERS_A_TOKEN = 64
+"""More than any text averages. What lies beyond is cut off anyway, and would only take time and memory."""
+
+
+class LanguageModel:
+    def __init__(self, settings: Settings) -> None:
+        self.name, self.pretrained = settings.model_name, settings.pretrained
+        self._causal = settings.objective == "causal-lm"
+        self._lora_rank = settings.lora_rank if settings.lora else None
+        for package in ("transformers", *(["peft"] if settings.lora else [])):
+            if not find_spec(package):
+                raise InputError(f"this needs {package}, which is not installed.", "pip install 'torchkiln-runtime[text]'.")
+        if "/" in self.name or "-" not in self.name:  # no timm name has a hyphen, and asking imports timm
+            self._refuse_picture_model()
+        self._folder = snapshot(self.name, weights=self.pretrained)
+        import transformers
+
+        with self._loading():
+            self._config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        self._require_fitting_kind()
+        if self.tokenizer.pad_token is None:
+            self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
+        self.max_length = self._allowed_length(settings.max_length)
+
+    def encoder(self) -> Encoder:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
+        recipe = f"{self.tokenizer.eos_token_id} ends" if self._causal else f"{self.max_length} at most"
+        identity = f"{hashlib.sha256(rules.encode()).hexdigest()} {recipe}"
+        return Encoder(identity, self._encode_to_continue if self._causal else self._encode_to_classify)
+
+    def build(self, classes: Sequence[str]) -> nn.Module:
+        import transformers
+
+        kind = transformers.AutoModelForCausalLM if self._causal else transformers.AutoModelForSequenceClassification
+        config = self._config
+        config.pad_token_id, config.use_cache = self.tokenizer.pad_token_id, False
+        if classes:
+            config.id2label, config.label2id = dict(enumerate(classes)), {name: n for n, name in enumerate(classes)}
+            config.problem_type = "single_label_classification"
+        with self._loading():
+            if self.pretrained:
+                model = kind.from_pretrained(self._folder, config=config, ignore_mismatched_sizes=bool(classes))
+            else:
+                model = kind.from_config(config)
+            # Autocast does the rest; an optimiser's small updates would vanish in half precision.
+            return self._with_adapters(model.float()).train()
+
+    def save(self, model: Any, folder: Path) -> None:
+        with _quiet():
+            if self._lora_rank:
+                # Left to itself, peft asks the hub whether the embeddings have changed.
+                model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+                model = model.merge_and_unload()
+            model.config.use_cache = self._causal
+            model.save_pretrained(folder, max_shard_size="1000GB")
+            self.tokenizer.model_max_length = self.max_length
+            self.tokenizer.save_pretrained(folder)
+
+    def _encode_to_classify(self, rows: list[Row]) -> list[list[int]]:
+        texts = [row.text[: self.max_length * _CHARACTERS_A_TOKEN] for row in rows]
+        return self._ids(texts, truncation=True, max_length=self.max_length)
+
+    def _encode_to_continue(self, rows: list[Row]) -> list[list[int]]:
+        end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
+        encoded = self._ids([row.text for row in rows], add_special_tokens=False, verbose=False)
+        return [tokens + end * row.ends_document for row, tokens in zip(rows, encoded, strict=True)]
+
+    def _ids(self, texts: list[str], **options: Any) -> list[list[int]]:
+        return self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)["input_ids"]
+
+    def _with_adapters(self, model: Any) -> nn.Module:
+        if not self._lora_rank:
+            return model
+        import peft
+
+        options = {"r": self._lora_rank, "lora_alpha": 2 * self._lora_rank, "target_modules": "all-linear"}
+        if self._causal:
+            return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+        # The new head has nothing to adapt, and is trained whole.
+        head = [name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())]
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", modules_to_save=head, **options))
+
+    def _refuse_picture_model(self) -> None:
+        if not local.folder_named(self.name) and is_picture_model(self.name):
+            raise InputError(f"{self.name} is a model for pictures, and the data is text.", "drop --model, or name one for text.")
+
+    def _require_fitting_kind(self) -> None:
+        import transformers
+
+        kind = type(self._config)
+        if self._causal:
+            # An encoder sees the token that it should predict, and would learn nothing.
+            fits = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+            cause, fix = "is not a causal language model", "name one such as distilbert/distilgpt2."
+        else:
+            fits = kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+            cause, fix = "cannot classify text", "name one such as distilbert/distilbert-base-uncased."
+        if not fits:
+            raise InputError(f"{self.name} {cause}.", fix)
+
+    def _allowed_length(self, asked: int | None) -> int:
+        positions = getattr(self._config, "max_position_embeddings", None) or self.tokenizer.model_max_length
+        # RoBERTa and its kin keep two positions for themselves.
+        most = positions - 2 if positions % 8 == 2 else positions
+        if asked and asked > most:
+            raise InputError(f"{self.name} takes at most {most} tokens, not {asked}.", f"use --max-length {most}.")
+        return asked or min(most, _USUAL_MAX_LENGTH)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            with _quiet():
+                yield
+        except (OSError, ValueError, SafetensorError) as error:
+            fix = f"if files are damaged or missing in {self._folder}, fetch them again; else choose another model."
+            raise InputError(f"cannot load {self.name}: {str(error).strip().splitlines()[0]}", fix) from None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A new head is meant, and so is all else that the libraries remark on."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,82 @@
+"""Classifies text, or teaches a language model to continue it."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from kiln.data.selection import Selection
+from kiln.data.source import Source
+from kiln.tasks.language_model import LanguageModel
+from kiln.tasks.task import Recipe, Task, Tensors
+
+
+class _TextTask(Task):
+    name: str
+
+    def __init__(
+        self, model: LanguageModel, selection: Selection, *, train: Source, val: Source, recipe: Recipe
+    ) -> None:
+        self._model = model
+        self._classes: Sequence[str] = selection.classes
+        self.selection, self.train_set, self.val_set, self.recipe = selection, train, val, recipe
+        self.rebuilds_frozen = model.pretrained
+
+    def build_model(self) -> nn.Module:
+        return self._model.build(self._classes)
+
+    def prepare(self, batch: Tensors) -> Tensors:
+        # Some models find a text's end, or its positions, by the padding token.
+        ids = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, self._model.tokenizer.pad_token_id)
+        return batch | {"input_ids": ids}
+
+    def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
+        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+
+    def checkpoint_gradients(self, model: Any) -> None:
+        if model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        else:
+            super().checkpoint_gradients(model)
+
+    def save_model(self, model: nn.Module, folder: Path) -> None:
+        self._model.save(model, folder)
+
+    def describe(self) -> dict[str, Any]:
+        classes = {"classes": list(self._classes)} if self._classes else {}
+        return {"task": self.name, "model": self._model.name, **classes, "max_length": self._model.max_length}
+
+
+class TextClassification(_TextTask):
+    name = "text-classification"
+
+    def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
+        return nn.functional.cross_entropy(outputs.float(), batch["labels"], reduction="none")
+
+    def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
+        return {"accuracy": outputs.argmax(1) == batch["labels"]}
+
+
+class CausalLanguageModelling(_TextTask):
+    """A sample's weight is its number of predicted tokens, so the loss is a mean over tokens."""
+
+    name = "causal-lm"
+    goal = ("min", "loss")
+
+    def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
+        # The targets move, not the logits, which are far larger.
+        losses = nn.functional.cross_entropy(outputs.flatten(0, 1).float(), _next_ids(batch).flatten(), reduction="none")
+        return _mean_over_tokens(losses.view(len(outputs), -1), batch)
+
+    def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
+        return {"accuracy": _mean_over_tokens(outputs.argmax(2) == _next_ids(batch), batch)}
+
+
+def _next_ids(batch: Tensors) -> Tensor:
+    return batch["input_ids"].roll(-1, 1)
+
+
+def _mean_over_tokens(values: Tensor, batch: Tensors) -> Tensor:
+    has_next = batch["attention_mask"][:, 1:]
+    return (values[:, :-1] * has_next).sum(1) / has_next.sum(1).clamp(min=1)

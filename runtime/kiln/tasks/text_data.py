@@ -1,0 +1,51 @@
+"""Makes the task for a table or for plain text."""
+
+from dataclasses import replace
+
+from kiln.data.cache import cache_folder
+from kiln.data.discovery import Found
+from kiln.data.selection import require_trainable, select
+from kiln.data.tables import open_table
+from kiln.data.text_index import index_text, layout_of
+from kiln.data.texts import PackedSource, RowSource
+from kiln.errors import InputError
+from kiln.settings import Settings
+from kiln.tasks.language_model import LanguageModel
+from kiln.tasks.task import Recipe, Task
+from kiln.tasks.text import CausalLanguageModelling, TextClassification
+
+_MOST_UNKNOWN = 0.25
+_LOOKED_AT = 200
+
+
+def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
+    layout = layout_of(settings)
+    tables = [open_table(path, layout) for path in (found.train, found.val) if path]  # before any download
+    model = LanguageModel(settings)
+    encoder = model.encoder()
+    indexes = [index_text(table, layout, encoder, cache_folder(settings.cache)) for table in tables]
+    val = indexes[1].census if found.val else None
+    selection = select(indexes[0].census, val, seed=settings.seed, any_order=layout.labelled)
+    require_trainable(selection, settings.max_skipped)
+
+    kind = PackedSource if settings.packing and not layout.labelled else RowSource
+    train_set, val_set = kind(indexes[0], selection.train, model.max_length), kind(indexes[-1], selection.val, model.max_length)
+    if not len(train_set):
+        raise InputError(f"--data {found.train} has too little text to learn from.", "add more.")
+    _require_known_words(train_set, model)
+    lr = 3e-4 if settings.lora or not settings.pretrained else 5e-5
+    recipe = Recipe(epochs=3, batch_size=32 if layout.labelled else 8, lr=lr, clip=1.0)
+    task = TextClassification if layout.labelled else CausalLanguageModelling
+    filled = replace(settings, max_length=model.max_length)
+    return task(model, selection, train=train_set, val=val_set, recipe=recipe), filled
+
+
+def _require_known_words(source: PackedSource | RowSource, model: LanguageModel) -> None:
+    unknown = model.tokenizer.unk_token_id
+    if unknown is None or unknown == model.tokenizer.eos_token_id:  # byte-level tokenizers know all text
+        return
+    if (share := source.share_of_token(unknown, rows=_LOOKED_AT)) > _MOST_UNKNOWN:
+        raise InputError(
+            f"{model.name} does not know {share:.0%} of this text's tokens: it is made for another language.",
+            "use a model of the text's language, or --model google-bert/bert-base-multilingual-cased.",
+        )
