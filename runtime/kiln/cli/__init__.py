@@ -7,16 +7,20 @@ import typer
 from kiln import environment
 from kiln.cli.check import check
 from kiln.cli.exits import run_to_exit
+from kiln.cli.export import export
 from kiln.cli.fetch import fetch
+from kiln.cli.predict import predict
 from kiln.cli.train import CONTEXT_SETTINGS, train
 
 
 def main() -> NoReturn:
     environment.prepare()
-    app = typer.Typer(add_completion=False, help="Checks this machine, and trains on it.")
+    app = typer.Typer(add_completion=False, help="Checks this machine, trains on it, and puts the result to use.")
     app.command("check")(check)
     app.command("train", context_settings=CONTEXT_SETTINGS)(train)
     app.command("fetch")(fetch)
+    app.command("predict")(predict)
+    app.command("export")(export)
     run_to_exit(app, "kiln")
 
 

@@ -1,0 +1,42 @@
+"""`kiln export`: a finished run as an ONNX file."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.use.finished import open_run
+
+
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")],
+    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.", show_default=False)],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Export a run's model to ONNX, and compare the file with torch in ONNX Runtime."""
+    finished = open_run(run)
+    with redirect_stdout(sys.stderr):  # a user's task may print
+        from kiln.use.loading import require_packages
+
+        require_packages("onnx", "onnx", "onnxruntime", "onnxscript")
+        from kiln.use.export.comparison import TOLERANCE
+        from kiln.use.export.writing import export_onnx
+
+        exported = export_onnx(finished, onnx)
+    files, comparison = [str(file) for file in exported.files], exported.comparison
+    if as_json:
+        document = {"files": files, "exporter": exported.exporter, **asdict(comparison), "tolerance": TOLERANCE}
+        print(json.dumps(document, indent=2))
+        return
+    inputs = ", ".join(f"{name} ({_shape(shape)})" for name, shape in comparison.inputs.items())
+    trials = " and ".join(map(_shape, comparison.compared_at))
+    print(f"wrote {' and '.join(files)}: {inputs} -> {', '.join(comparison.outputs)}")
+    print(f"largest difference from torch: {comparison.max_difference:.1e} (tolerance {TOLERANCE}), at {trials}")
+
+
+def _shape(sizes: list[int] | list[int | str]) -> str:
+    return " x ".join(map(str, sizes))

@@ -1,0 +1,61 @@
+"""`kiln predict`: a finished run's answers for new inputs."""
+
+import codecs
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.errors import InputError
+from kiln.observe.json_text import to_json_text
+from kiln.use.finished import open_run
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")],
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT…", help="Pictures or folders; or texts, .txt files, tables, - for standard input."
+        ),
+    ],
+    device: Annotated[str, typer.Option(envvar="KILN_DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Inputs in memory at once.")] = 32,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most that a language model adds.")] = 50,
+    text_column: Annotated[str | None, typer.Option(help="A table's column of texts: a name or a number.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="Of text files, such as gb18030.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+) -> None:
+    """Classify pictures or texts with a run's model, or continue prompts."""
+    from kiln.data.source import Unreadable
+    from kiln.data.tables import Layout
+    from kiln.use.predict.predicting import Options, predictions
+
+    _require_known(encoding)
+    layout = Layout(labelled=False, text_column=text_column, sheet=sheet, encoding=encoding)
+    options = Options(device=device, batch_size=batch_size, max_new_tokens=max_new_tokens, layout=layout)
+    answers, skipped, terminal = [], 0, sys.stdout
+    with redirect_stdout(sys.stderr):
+        for result in predictions(open_run(run), inputs, options):
+            if isinstance(result, Unreadable):
+                skipped += 1
+                print(f"warning: skipped {result.name}: {result.cause}.", file=sys.stderr)
+            elif as_json:
+                answers.append(asdict(result))
+            else:  # a file's name may hold bytes that are no characters
+                print(str(result).encode(errors="backslashreplace").decode(), file=terminal, flush=True)
+    if as_json:
+        print(to_json_text(answers, indent=2))
+    if skipped:
+        raise InputError(f"{skipped:,} of the inputs could not be read.", "mend or leave out those named above.")
+
+
+def _require_known(encoding: str | None) -> None:
+    try:
+        codecs.lookup(encoding or "utf-8")
+    except LookupError:
+        raise InputError(f"there is no encoding {encoding!r}.", "use one such as utf-8, gb18030 or cp1252.") from None

@@ -1,0 +1,1 @@
+"""What a finished run is for: predictions, and export to ONNX."""

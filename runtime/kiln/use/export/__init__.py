@@ -1,0 +1,1 @@
+"""Writes a finished model as ONNX, and proves the file against torch."""

@@ -1,0 +1,63 @@
+"""A user's own task, ready for export."""
+
+import json
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+
+from torch import nn
+
+from kiln.data.batch import collate
+from kiln.data.datasets import as_source
+from kiln.data.loader import read_samples
+from kiln.data.order import Draw
+from kiln.data.source import Sample, Source
+from kiln.errors import InputError
+from kiln.tasks import Task
+from kiln.tasks.own import load_task
+from kiln.use.export.subject import Inputs, Subject
+from kiln.use.finished import FinishedRun
+from kiln.use.loading import with_weights
+
+_BATCH_SIZES = (2, 3, 1)
+"""The example's, and then the trials'."""
+
+
+def own_subject(run: FinishedRun) -> Subject:
+    task = _task_of(run)
+    samples = cycle(_first_samples(as_source(task.train_set)))
+    example, *trials = (collate(list(islice(samples, size))).tensors for size in _BATCH_SIZES)
+
+    def call(model: nn.Module, inputs: Inputs) -> object:
+        # Copies, since prepare may work in place.
+        return task.forward(model, task.prepare({name: tensor.clone() for name, tensor in inputs.items()}))
+
+    classes = run.description.get("classes")
+    return Subject(
+        model=with_weights(task.build_model(), run),
+        call=call,
+        example=example,
+        trials=trials,
+        axes={name: {0: "batch"} for name in example},
+        metadata={"description": json.dumps(run.description)} | ({"labels": json.dumps(classes)} if classes else {}),
+    )
+
+
+def _task_of(run: FinishedRun) -> Task:
+    file = run.settings().get("task")
+    fix = f'put the task in a file, and that file\'s path under "task" in {run.folder / "settings.json"}.'
+    if not file:
+        raise InputError(f"the task of {run.folder} was not defined in a file, so its model cannot be built.", fix)
+    if not Path(file).is_file():
+        raise InputError(f"the task of {run.folder} was in {file}, which is no longer there.", fix)
+    return load_task(Path(file))
+
+
+def _first_samples(source: Source) -> list[Sample]:
+    def readable() -> Iterator[Sample]:
+        for index in range(len(source)):
+            yield from (sample for sample in read_samples(source, [Draw(index, 0, 0, index)]) if not sample.unreadable)
+
+    if samples := list(islice(readable(), sum(_BATCH_SIZES))):
+        return samples
+    raise InputError("the task's train_set has no readable sample to export with.", "mount its data, as for training.")

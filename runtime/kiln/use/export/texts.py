@@ -1,0 +1,57 @@
+"""A text classifier or a language model, ready for export."""
+
+import base64
+import json
+import random
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from kiln.use.export.subject import Inputs, Subject
+from kiln.use.finished import FinishedRun
+from kiln.use.loading import load_text_model
+
+_LONGEST_TRIAL = 48
+_INPUTS = ("input_ids", "attention_mask")
+
+
+def text_subject(run: FinishedRun) -> Subject:
+    model, tokenizer = load_text_model(run)
+    model.config.use_cache = False
+    max_length = run.description["max_length"]
+    longest = min(max_length, _LONGEST_TRIAL)
+    preprocessing = {"max_length": max_length, "padding_side": "right", "pad_token_id": tokenizer.pad_token_id}
+    labels = {"labels": json.dumps(run.description["classes"])} if "classes" in run.description else {}
+    return Subject(
+        model=model,
+        call=lambda model, inputs: {"logits": model(**inputs).logits},
+        example=_padded_texts(tokenizer, 2, longest * 3 // 4),
+        trials=[_padded_texts(tokenizer, 3, longest), _padded_texts(tokenizer, 1, longest // 2)],
+        axes={name: {0: "batch", 1: "sequence"} for name in _INPUTS},
+        metadata=labels | {"preprocessing": json.dumps(preprocessing)} | _stored(tokenizer, max_length),
+    )
+
+
+def _padded_texts(tokenizer: Any, count: int, length: int) -> Inputs:
+    """The first is full and the others are not: with no padding at all, a model may skip its mask."""
+    rng = random.Random(count)
+    words = sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids))
+    shortest = tokenizer.num_special_tokens_to_add() + 1
+    rows = []
+    for row in range(count):
+        text = tokenizer.decode(rng.choices(words, k=2 * length + 2))
+        rows.append(tokenizer(text, truncation=True, max_length=max(shortest, length // (row + 1)))["input_ids"])
+    padded = tokenizer.pad({"input_ids": rows}, return_attention_mask=True, return_tensors="pt")
+    return {name: padded[name] for name in _INPUTS}
+
+
+def _stored(tokenizer: Any, max_length: int) -> dict[str, str]:
+    if tokenizer.is_fast:
+        whole = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
+        whole.enable_truncation(max_length, direction=tokenizer.truncation_side)
+        whole.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+        return {"tokenizer": whole.to_str()}
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = {path.name: base64.b64encode(path.read_bytes()).decode() for path in Path(folder).glob("*.*")}
+    return {"tokenizer_files": json.dumps(files)}

@@ -1,0 +1,1 @@
+"""Runs a finished model on new pictures or texts."""

@@ -1,0 +1,40 @@
+"""Classifies picture files, read as validation reads them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+
+import numpy as np
+import torch
+
+from kiln.data.augment import View
+from kiln.data.loader import Loader
+from kiln.data.order import in_sequence
+from kiln.data.pictures import Labelled, PictureSource
+from kiln.data.source import Unreadable
+from kiln.use.finished import FinishedRun
+from kiln.use.loading import load_picture_model, normalised
+from kiln.use.predict.answers import Classified, classified
+
+
+def classify_pictures(
+    run: FinishedRun, found: Iterable[str | Unreadable], *, device: str, batch_size: int, workers: int
+) -> Iterator[Classified | Unreadable]:
+    paths = []
+    for item in found:
+        if isinstance(item, Unreadable):
+            yield item
+        else:
+            paths.append(item)
+    model = load_picture_model(run).to(device)
+    view = View(size=run.description["image_size"], centre=run.description["centre_crop"])
+    source = PictureSource(Labelled(paths, np.zeros(len(paths), np.int64)), view)
+    remaining = iter(paths)
+    with closing(Loader(workers=workers, prefetch=2)) as loader:
+        for batch in loader.batches(source, in_sequence(len(paths), batch_size)):
+            with torch.inference_mode():
+                rows = model(normalised(batch.tensors["pixels"].to(device), run)).softmax(1).tolist()
+            yield from batch.unreadable
+            for probabilities, weight in zip(rows, batch.weights.tolist(), strict=True):
+                path = next(remaining)
+                if weight:
+                    yield classified(path, run.description["classes"], probabilities)
