@@ -1,0 +1,7 @@
+"""Streams text data as rows: delimited text, JSON Lines, Parquet, workbooks, prose. Imports no torch."""
+
+from kiln.data.tables.formats import SUFFIXES
+from kiln.data.tables.layout import Layout, Row
+from kiln.data.tables.table import Table, open_table
+
+__all__ = ["SUFFIXES", "Layout", "Row", "Table", "open_table"]

@@ -1,0 +1,57 @@
+"""Spells a cell in one way, whichever format and locale stored it."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+_NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+(?:[eE][+-][0-9]{2})?)?")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!"}
+# Excel writes booleans in capitals, in the language of its menus.
+_BOOLEANS = {
+    **dict.fromkeys(("TRUE", "True", "true", "WAHR", "VRAI", "VERDADERO", "VERDADEIRO", "VERO", "WAAR"), "true"),
+    **dict.fromkeys(("FALSE", "False", "false", "FALSCH", "FAUX", "FALSO", "ONWAAR"), "false"),
+}
+
+
+def as_text(cell: object) -> str:
+    """Empty for a missing value, and for a list or an object."""
+    if isinstance(cell, str):
+        if "\r" in cell:
+            cell = cell.replace("\r\n", "\n").replace("\r", "\n")
+        return cell.replace("\0", "").strip()
+    if cell is None or isinstance(cell, list | dict) or cell != cell:  # NaN differs from itself
+        return ""
+    return str(cell)
+
+
+@lru_cache(maxsize=1024)
+def as_label(text: str) -> str:
+    if text in _BOOLEANS:
+        return _BOOLEANS[text]
+    if not _NUMBER.fullmatch(text):
+        return unicodedata.normalize("NFC", text)
+    text = text.replace(",", ".")
+    # Only a fraction of zeros is dropped, since 1.1 and 1.10 may be the codes of two classes.
+    return re.sub(r"\.0+$", "", str(float(text)) if "e" in text.lower() else text)
+
+
+def is_scalar(text: str) -> bool:
+    """A number or a boolean: neither a text nor the name of a column."""
+    return text in _BOOLEANS or _NUMBER.fullmatch(text) is not None
+
+
+def is_damaged(text: str) -> bool:
+    """Bytes that did not decode leave a lone surrogate, as does half an emoji in JSON."""
+    return not text.isascii() and _SURROGATE.search(text) is not None
+
+
+def fault_of(text: str) -> str | None:
+    """Why this cannot be a text or a label."""
+    if not text:
+        return "is empty"
+    if is_damaged(text):
+        return "holds bytes that are not characters in the file's encoding"
+    if text in _SPREADSHEET_ERRORS:
+        return f"is the spreadsheet error {text}"
+    return None

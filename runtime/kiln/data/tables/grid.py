@@ -1,0 +1,57 @@
+"""What every format of table offers: numbered records of cells."""
+
+from collections.abc import Collection, Generator, Iterable, Sequence
+from typing import Protocol
+
+from kiln.data.source import Unreadable
+from kiln.data.tables.cells import as_text
+
+SAMPLE_ROWS = 1_000
+SAMPLE_CHARACTERS = 2_000_000
+
+Record = tuple[int, Sequence[object]]
+"""The number of a line or row, from 1, and its cells."""
+Sample = list[tuple[int, list[str]]]
+
+
+class Grid(Protocol):
+    name: str
+    facts: dict[str, str]
+    """The format, and what was inferred about it."""
+    keys: list[str] | None
+    """The names of the columns, in a format that keeps them apart from the rows."""
+    splits_text: bool
+    """Whether a separator inside a text can shift the cells of a row."""
+    sample: Sample
+
+    def records(self, wanted: Collection[int]) -> Generator[Record | Unreadable]:
+        """Cells outside the `wanted` columns may be stand-ins that are not empty."""
+
+
+def take_sample(records: Iterable[Record | Unreadable]) -> Sample:
+    """The first rows that are not empty, as text."""
+    sample: Sample = []
+    characters = 0
+    for record in records:
+        if isinstance(record, Unreadable):
+            continue
+        cells = [as_text(cell) for cell in record[1]]
+        if any(cells) or any(isinstance(cell, list | dict) for cell in record[1]):
+            sample.append((record[0], cells))
+            characters += sum(map(len, cells))
+        if is_full(len(sample), characters):
+            break
+    return sample
+
+
+def is_full(rows: int, characters: int) -> bool:
+    return rows >= SAMPLE_ROWS or characters >= SAMPLE_CHARACTERS
+
+
+def is_whole_file(sample: Sample) -> bool:
+    return not is_full(len(sample), sum(len(cell) for _, cells in sample for cell in cells))
+
+
+def column_of(sample: Sample, index: int) -> list[str]:
+    """Its cells that are not empty."""
+    return [cells[index] for _, cells in sample if index < len(cells) and cells[index]]

@@ -1,0 +1,88 @@
+"""Finds the row that names the columns, below any title."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from kiln.data.tables import names
+from kiln.data.tables.cells import is_scalar
+from kiln.data.tables.grid import Grid, Sample, column_of
+from kiln.data.tables.layout import Layout
+from kiln.errors import InputError
+
+_TOP_ROWS = 10
+
+
+@dataclass(frozen=True)
+class Header:
+    number: int
+    """Its row; 0 if it has none."""
+    names: list[str]
+    """Empty if there is no header."""
+
+
+def find_header(grid: Grid, layout: Layout) -> Header:
+    if grid.keys is not None:
+        return Header(0, grid.keys)
+    if layout.header is False:
+        return Header(0, [])
+    sample = grid.sample
+    first = _first_below_title(sample)
+    given = {names.fold(name) for name in (layout.text_column, layout.label_column) if name and not name.isdecimal()}
+    top = range(min(_TOP_ROWS, len(sample)))
+    known = [_known_names(sample, at, given) for at in top]
+    # Away from the top of the table, one known word may be chance: a title, or a text.
+    at = next((at for at in top if known[at] > 1 or (known[at] and at == first)), None)
+    if at is None and not (layout.header or given or _reads_as_names(grid.name, sample[first:])):
+        return Header(0, [])
+    return Header(*sample[first if at is None else at])
+
+
+def _first_below_title(sample: Sample) -> int:
+    filled = [sum(map(bool, cells)) for _, cells in sample]
+    usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
+    for at, (_, cells) in enumerate(sample[:_TOP_ROWS]):
+        # pandas leaves the name of its index empty.
+        over_index = len(cells) == usual == 2 and not cells[0] and all(map(str.isdecimal, column_of(sample, 0)))
+        is_comment = cells[0].startswith("# ") and filled[at] != usual
+        if (filled[at] >= max(min(2, usual), usual - 1) or over_index) and not is_comment:
+            return at
+    return 0
+
+
+def _known_names(sample: Sample, at: int, given: set[str]) -> int:
+    cells = sample[at][1]
+    known = [index for index, cell in enumerate(cells) if cell and (names.is_known(cell) or names.fold(cell) in given)]
+    if not known:
+        return 0
+    # A word that comes again in its column is a label, such as `question` or `comment`.
+    others = [record for record in sample if record[1] != cells]
+    recurring = [index for index in known if cells[index] in column_of(others, index)]
+    return len(known) if len(recurring) < len(known) else 0
+
+
+def _reads_as_names(name: str, sample: Sample) -> bool:
+    """Judges a first row that has no known name by how it differs from the rows below."""
+    (number, cells), below = sample[0], sample[1:]
+    filled = {index: cell for index, cell in enumerate(cells) if cell}
+    if len(filled) > 1 and list(filled.values()) == [str(position) for position in range(len(filled))]:
+        return True  # pandas' names for columns that have none
+    columns = {index: column_of([record for record in below if record[1] != cells], index) for index in filled}
+    if not below or any(is_scalar(cell) or cell in columns[index] for index, cell in filled.items()):
+        return False
+    over_numbers = any(column and sum(map(is_scalar, column)) > 0.9 * len(column) for column in columns.values())
+    over_labels = any(len(column) > 3 and min(Counter(column).values()) > 1 for column in columns.values())
+    if not all(len(cell) <= 30 and len(cell.split()) <= 3 for cell in filled.values()):
+        if not over_numbers:
+            return False
+    elif over_numbers or over_labels:
+        return True
+    elif not any(" " not in cell and _is_shortest(cell, columns[index]) for index, cell in filled.items()):
+        return False
+    raise InputError(
+        f"cannot tell whether {name}:{number} names the columns: {', '.join(repr(cell[:40]) for cell in cells)}.",
+        "say so with --header on or --header off.",
+    )
+
+
+def _is_shortest(cell: str, column: list[str]) -> bool:
+    return all(len(cell) < len(other) for other in column)

@@ -1,0 +1,60 @@
+"""What the sample shows of one column."""
+
+import re
+from dataclasses import dataclass
+
+from kiln.data.tables import names
+from kiln.data.tables.cells import as_label, is_scalar
+
+_LETTER = re.compile(r"[^\W\d_]")
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
+_VALUES_MEASURED = 200
+
+
+@dataclass(frozen=True)
+class Column:
+    index: int
+    name: str
+    count: int
+    """Of its cells that are not empty."""
+    distinct: int
+    words: float
+    """The mean of a cell."""
+    numeric: bool
+    numbers_rows: bool
+
+    @classmethod
+    def of(cls, index: int, name: str, values: list[str], *, headed: bool) -> "Column":
+        measured = values[:: len(values) // _VALUES_MEASURED + 1]
+        return cls(
+            index=index,
+            name=name,
+            count=len(values),
+            distinct=len({as_label(value[:100]) for value in values}),
+            words=sum(map(_words, measured)) / max(1, len(measured)),
+            numeric=sum(map(is_scalar, values)) > 0.9 * len(values),
+            numbers_rows=names.is_index(name) or (headed and index == 0 and not name) or _counts_up(values),
+        )
+
+    @property
+    def varied(self) -> bool:
+        return self.distinct > self.count / 2
+
+    @property
+    def unique(self) -> bool:
+        return self.distinct > 0.9 * self.count
+
+    def __str__(self) -> str:
+        return repr(self.name) if self.name else f"column {self.index + 1}"
+
+
+def _words(text: str) -> float:
+    """Chinese, Japanese and Thai have no spaces, and about two characters a word."""
+    spaced, characters = _UNSPACED.subn(" ", text[:1000])
+    return characters / 2 + sum(_LETTER.search(word) is not None for word in spaced.split())
+
+
+def _counts_up(values: list[str]) -> bool:
+    if len(values) < 3 or not all(len(value) < 19 and value.isdecimal() for value in values):
+        return False
+    return list(map(int, values)) == list(range(int(values[0]), int(values[0]) + len(values)))

@@ -1,0 +1,73 @@
+"""A file or a folder as one stream of rows."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kiln.data.source import Unreadable
+from kiln.data.tables.formats import open_reader
+from kiln.data.tables.layout import Layout, NoRowsError, Reader, Row
+from kiln.data.tables.listing import are_class_folders, list_files
+from kiln.data.tables.prose import Document
+from kiln.data.tables.text_file import TextFile
+from kiln.errors import InputError
+
+
+class Table:
+    """Each file is judged by itself when it is reached, so `rows` too may raise an InputError."""
+
+    def __init__(self, folder: Path, files: list[Path], layout: Layout, *, by_class: bool = False) -> None:
+        self.files = tuple(files)
+        self._folder = folder
+        self._layout = layout
+        self._by_class = by_class
+        self._first_path, self._first = self._first_with_rows()
+
+    def describe(self) -> dict[str, str]:
+        """What was inferred for the first file."""
+        return self._first.describe()
+
+    def rows(self) -> Iterator[Row | Unreadable]:
+        for path in self.files:
+            if self._is_outside_classes(path):
+                yield Unreadable(path.name, "it is in no class folder")
+                continue
+            with _explaining_failures(path), suppress(NoRowsError):
+                yield from (self._first if path == self._first_path else self._open(path)).rows()
+
+    def _first_with_rows(self) -> tuple[Path, Reader]:
+        for path in self.files:
+            if not self._is_outside_classes(path):
+                with suppress(NoRowsError):
+                    return path, self._open(path)
+        raise NoRowsError.of(self.files[0].name if len(self.files) == 1 else str(self._folder))
+
+    def _open(self, path: Path) -> Reader:
+        relative = path.relative_to(self._folder)
+        if self._by_class:
+            return Document(TextFile(path, str(relative), self._layout.encoding), label=relative.parts[0])
+        return open_reader(path, str(relative), self._layout)
+
+    def _is_outside_classes(self, path: Path) -> bool:
+        return self._by_class and path.parent == self._folder
+
+
+def open_table(path: Path, layout: Layout) -> Table:
+    """Reads only a bounded sample of the first file."""
+    with _explaining_failures(path):
+        if not path.is_dir():
+            return Table(path.parent, [path], layout)
+        files = list_files(path, labelled=layout.labelled)
+        names_columns = layout.text_column or layout.label_column
+        by_class = layout.labelled and not names_columns and are_class_folders(path, files)
+        return Table(path, files, layout, by_class=by_class)
+
+
+@contextmanager
+def _explaining_failures(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot read {error.filename or path}: {error.strerror}."
+        raise InputError(cause, f"check that it is there, and that user {os.getuid()} may read it.") from None

@@ -1,0 +1,100 @@
+"""Turns the records of any table into rows of text and label."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from kiln.data.source import Unreadable
+from kiln.data.tables.cells import as_label, as_text, fault_of
+from kiln.data.tables.columns import Chooser
+from kiln.data.tables.grid import Grid, Sample, column_of, is_whole_file
+from kiln.data.tables.header import find_header
+from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, too_long
+from kiln.data.tables.profile import Column
+from kiln.errors import InputError
+
+
+class Tabular:
+    def __init__(self, grid: Grid, layout: Layout) -> None:
+        self._grid = grid
+        if not grid.sample:
+            raise NoRowsError.of(grid.name)
+        self._header = find_header(grid, layout)
+        body = [record for record in grid.sample if record[0] > self._header.number]
+        if not body:
+            raise NoRowsError.of(grid.name)
+        self._width = self._count_columns(body)
+        titles = self._header.names + [""] * self._width
+        headed = bool(self._header.names)
+        columns = [Column.of(at, titles[at], column_of(body, at), headed=headed) for at in range(self._width)]
+        # Lines of prose may happen to have one comma each.
+        clauses = grid.facts.get("separator") == "comma" and all(each.unique and each.words > 2 for each in columns)
+        if (
+            layout.labelled
+            and grid.keys is None
+            and (self._width == 1 or (clauses and not (headed or layout.label_column)))
+        ):
+            raise InputError(
+                f"{grid.name} does not split into a text and a label on each row.",
+                "for plain text, use --objective causal-lm; in a table, quote the cells that hold the separator.",
+            )
+        self._text, self._label = Chooser(grid.name, columns, is_whole_file(grid.sample)).choose(layout)
+
+    def describe(self) -> dict[str, str]:
+        facts = dict(self._grid.facts)
+        if self._grid.keys is None:
+            facts["header"] = f"row {self._header.number}" if self._header.number else "none"
+        for role, column in (("text", self._text), ("label", self._label)):
+            if column:
+                facts[f"{role} column"] = column.name or str(column.index + 1)
+        return facts
+
+    def rows(self) -> Iterator[Row | Unreadable]:
+        wanted = [column.index for column in (self._text, self._label) if column]
+        for record in self._grid.records(wanted):
+            if isinstance(record, Unreadable):
+                yield record
+            elif record[0] > self._header.number and (row := self._row(*record)):
+                yield row
+
+    def _count_columns(self, body: Sample) -> int:
+        if self._grid.keys is not None:
+            return len(self._grid.keys)
+        widths = Counter(_filled_width(cells) for _, cells in body)
+        usual = max(widths, key=lambda width: (widths[width], width))
+        if not self._grid.splits_text:
+            return max(*widths, _filled_width(self._header.names))
+        return _filled_width(self._header.names) or usual
+
+    def _row(self, number: int, cells: Sequence[object]) -> Row | Unreadable | None:
+        """None for an empty row, and for the header again, as in files that were joined."""
+        place = f"{self._grid.name}:{number}"
+        if len(cells) < self._width:
+            cells = [*cells, *[None] * (self._width - len(cells))]
+        elif len(cells) > self._width and self._grid.splits_text and any(map(as_text, cells[self._width :])):
+            return Unreadable(place, f"it has {len(cells)} cells, where the table has {self._width}")
+        text = as_text(cells[self._text.index])
+        if len(text) > ROW_LIMIT:
+            raise too_long(place)
+        if fault := fault_of(text):
+            if all(not isinstance(cell, list | dict) and not as_text(cell) for cell in cells):
+                return None
+            return _unreadable(place, "text", cells[self._text.index], fault)
+        if text == self._text.name and self._header.number and self._repeats_header(cells):
+            return None
+        if self._label is None:
+            return Row(text, None, place)
+        label = as_text(cells[self._label.index])
+        if fault := fault_of(label):
+            return _unreadable(place, "label", cells[self._label.index], fault)
+        return Row(text, as_label(label), place)
+
+    def _repeats_header(self, cells: Sequence[object]) -> bool:
+        return self._width > 1 and all(as_text(a) == b for a, b in zip(cells, self._header.names, strict=False))
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((index + 1 for index, cell in enumerate(cells) if cell), default=0)
+
+
+def _unreadable(place: str, role: str, cell: object, fault: str) -> Unreadable:
+    return Unreadable(place, f"its {role} {'is a list or an object' if isinstance(cell, list | dict) else fault}")
