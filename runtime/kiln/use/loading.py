@@ -54,7 +54,9 @@ def load_text_model(run: FinishedRun, *, dtype: torch.dtype | str = torch.float3
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     is_language_model = run.task == LANGUAGE_MODEL
-    kind = transformers.AutoModelForCausalLM if is_language_model else transformers.AutoModelForSequenceClassification
+    kind: Any = (
+        transformers.AutoModelForCausalLM if is_language_model else transformers.AutoModelForSequenceClassification
+    )
     folder, options = run.folder.absolute(), {"local_files_only": True, "trust_remote_code": False}
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="right", **options)

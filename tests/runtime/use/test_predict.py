@@ -111,7 +111,7 @@ def test_prompts_of_any_length_are_continued_greedily(language_model, capsys):
         tokens = [WORDS.index(word) for word in prompt.split()][-28:]
         for _ in range(4):
             tokens.append(model(torch.tensor([tokens])).logits[0, -1].argmax().item())
-        assert answer == {"input": prompt, "text": "".join(f" {WORDS[token]}" for token in tokens[-4:])}
+        assert answer == {"input": prompt, "text": "".join(f" {WORDS[at]}" for at in tokens[-4:]).split(" [END]")[0]}
     assert "no room" in predict(capsys, language_model, "a", "--max-new-tokens=32")[2]
 
 

@@ -31,8 +31,8 @@ def explain(errors: list[Exception]) -> Exception:
                 fix = "replace it in the model with operators that ONNX has, or try an image with a newer torch."
                 return KilnError(f"the operator {operator[1].replace('.', '::')} cannot be exported to ONNX.", fix)
     if branches_on_values(errors[0]):
-        cause = "the model cannot be exported: it takes a branch, or a size, from the values in a tensor."
-        return KilnError(cause, "use torch.where or torch.cond in place of `if` and .item().")
+        fix = "use torch.where or torch.cond in place of `if` and .item()."
+        return KilnError("the model cannot be exported: it takes a branch, or a size, from a tensor's values.", fix)
     *_, root = _chain(errors[0])
     return KilnError(f"the model cannot be exported: {first_line(root)}", "try an image with a newer torch.")
 

@@ -26,7 +26,7 @@ class Subject:
     def outputs(self, inputs: Inputs) -> dict[str, Tensor]:
         returned = self.call(self.model, inputs)
         parts = returned.items() if isinstance(returned, Mapping) else [("output", returned)]
-        named = {}
+        named: dict[str, Tensor] = {}
         for key, part in parts:
             name = f"{key}_output" if key in inputs else str(key)
             tensors = [leaf for leaf in tree_leaves(part) if isinstance(leaf, Tensor)]

@@ -4,6 +4,8 @@ import base64
 import json
 import random
 import tempfile
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ _INPUTS = ("input_ids", "attention_mask")
 def text_subject(run: FinishedRun) -> Subject:
     model, tokenizer = load_text_model(run)
     model.config.use_cache = False
+    _make_masks_traceable()
     max_length = run.description["max_length"]
     longest = min(max_length, _LONGEST_TRIAL)
     preprocessing = {"max_length": max_length, "padding_side": "right", "pad_token_id": tokenizer.pad_token_id}
@@ -30,6 +33,16 @@ def text_subject(run: FinishedRun) -> Subject:
         axes={name: {0: "batch", 1: "sequence"} for name in _INPUTS},
         metadata=labels | {"preprocessing": json.dumps(preprocessing)} | _stored(tokenizer, max_length),
     )
+
+
+def _make_masks_traceable() -> None:
+    """Transformers 4 builds a decoder's mask with vmap, which cannot be traced, and ships this other way."""
+    import transformers
+
+    if transformers.__version__.startswith("4."):
+        with suppress(ImportError, AttributeError):
+            masks = import_module("transformers.integrations.executorch").sdpa_mask_without_vmap
+            transformers.AttentionMaskInterface.register("sdpa", masks)
 
 
 def _padded_texts(tokenizer: Any, count: int, length: int) -> Inputs:
