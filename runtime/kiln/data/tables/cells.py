@@ -4,7 +4,8 @@ import re
 import unicodedata
 from functools import lru_cache
 
-_NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+(?:[eE][+-][0-9]{2})?)?")
+_NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-][0-9]{1,2})?")
+_NARROW_DIGITS = str.maketrans("０１２３４５６７８９", "0123456789")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!"}
 # Excel writes booleans in capitals, in the language of its menus.
@@ -29,9 +30,9 @@ def as_text(cell: object) -> str:
 def as_label(text: str) -> str:
     if text in _BOOLEANS:
         return _BOOLEANS[text]
-    if not _NUMBER.fullmatch(text):
+    if not _NUMBER.fullmatch(text.translate(_NARROW_DIGITS)):
         return unicodedata.normalize("NFC", text)
-    text = text.replace(",", ".")
+    text = text.translate(_NARROW_DIGITS).replace(",", ".")
     # Only a fraction of zeros is dropped, since 1.1 and 1.10 may be the codes of two classes.
     return re.sub(r"\.0+$", "", str(float(text)) if "e" in text.lower() else text)
 

@@ -71,7 +71,8 @@ def _telling_phrases(blocks: Iterator[bytes]) -> bytes:
             break
     # One damaged row must not turn a UTF-8 file into a code page.
     sound = [phrase for phrase in phrases if phrase.decode(errors="ignore").encode() == phrase]
-    return b" ".join(dict.fromkeys(sound if len(sound) > 0.7 * len(phrases) else phrases))
+    kept = dict.fromkeys(sound if len(sound) > 0.7 * len(phrases) else phrases)
+    return b"".join(b" " + phrase for phrase in kept)  # the space keeps damage from passing for a byte-order mark
 
 
 def _clear_winner(matches: "CharsetMatches", sample: bytes, name: str) -> str:

@@ -32,9 +32,13 @@ def find_header(grid: Grid, layout: Layout) -> Header:
     known = [_known_names(sample, at, given) for at in top]
     # Away from the top of the table, one known word may be chance: a title, or a text.
     at = next((at for at in top if known[at] > 1 or (known[at] and at == first)), None)
-    if at is None and not (layout.header or given or _reads_as_names(grid.name, sample[first:])):
-        return Header(0, [])
-    return Header(*sample[first if at is None else at])
+    if at is not None:
+        return Header(*sample[at])
+    if _is_above_header(sample[first:]):
+        return Header(*sample[first + 1])
+    if layout.header or given or _reads_as_names(grid.name, sample[first:]):
+        return Header(*sample[first])
+    return Header(0, [])
 
 
 def _first_below_title(sample: Sample) -> int:
@@ -69,9 +73,9 @@ def _reads_as_names(name: str, sample: Sample) -> bool:
     columns = {index: column_of([record for record in below if record[1] != cells], index) for index in filled}
     if not below or any(is_scalar(cell) or cell in columns[index] for index, cell in filled.items()):
         return False
-    over_numbers = any(column and sum(map(is_scalar, column)) > 0.9 * len(column) for column in columns.values())
+    over_numbers = any(map(_mostly_numbers, columns.values()))
     over_labels = any(len(column) > 3 and min(Counter(column).values()) > 1 for column in columns.values())
-    if not all(len(cell) <= 30 and len(cell.split()) <= 3 for cell in filled.values()):
+    if not all(map(_could_be_name, cells)):
         if not over_numbers:
             return False
     elif over_numbers or over_labels:
@@ -82,6 +86,25 @@ def _reads_as_names(name: str, sample: Sample) -> bool:
         f"cannot tell whether {name}:{number} names the columns: {', '.join(repr(cell[:40]) for cell in cells)}.",
         "say so with --header on or --header off.",
     )
+
+
+def _is_above_header(sample: Sample) -> bool:
+    """Whether two rows of names stand above a column of numbers, as when the first groups the columns."""
+    if len(sample) < 5 or not all(_could_be_name(cell) for _, cells in sample[:2] for cell in cells):
+        return False
+    return any(name and _all_numbers(column_of(sample[2:], index)) for index, name in enumerate(sample[1][1]))
+
+
+def _could_be_name(cell: str) -> bool:
+    return len(cell) <= 30 and len(cell.split()) <= 3 and not is_scalar(cell)
+
+
+def _all_numbers(column: list[str]) -> bool:
+    return bool(column) and all(map(is_scalar, column))
+
+
+def _mostly_numbers(column: list[str]) -> bool:
+    return sum(map(is_scalar, column)) > 0.8 * len(column)
 
 
 def _is_shortest(cell: str, column: list[str]) -> bool:

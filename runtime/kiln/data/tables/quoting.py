@@ -73,18 +73,26 @@ class Splitter:
 
 def tabs_are_quoted(name: str, lines: list[Line], width: int) -> bool | None:
     """Excel and pandas quote the cells of a TSV file; most scripts do not."""
+    needed, idle, stray = _count_quotes(Splitter(name, "\t", None, width), lines)
+    if not needed:
+        return False if stray and stray >= idle else None
+    # Quotes that seemed stray may only enclose both a tab and a line break.
+    _, _, stray = _count_quotes(Splitter(name, "\t", True, width), lines)
+    return None if stray else True
+
+
+def _count_quotes(splitter: Splitter, lines: list[Line]) -> tuple[int, int, int]:
+    """The rows whose quoting is needed, those whose quoting is idle, and those whose quotes are text."""
     texts = dict(lines)
     needed = idle = stray = 0
-    for number, cells in Splitter(name, "\t", None, width).split(lines):
+    for number, cells in splitter.split(lines):
         line = texts[number]
         if '"' not in line:
             continue
-        if cells == line.split("\t") or "\t".join(cells) == line.rstrip("\n"):
+        if "\t".join(cells).rstrip("\n") == line.rstrip("\n"):
             stray += 1
         elif any(mark in cell for cell in cells for mark in '"\n\t'):
             needed += 1
         else:
             idle += 1
-    if needed:
-        return None if stray else True
-    return False if stray and stray >= idle else None
+    return needed, idle, stray

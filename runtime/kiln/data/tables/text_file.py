@@ -15,7 +15,7 @@ _PIECE = 1 << 16
 _MARK_DAMAGE = "kiln-mark-damage"
 
 # Like surrogateescape, which however fails on UTF-16. The row that holds the mark is skipped.
-codecs.register_error(_MARK_DAMAGE, lambda error: ("\udfff", error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udfff", error.end))
 
 
 class TextFile:
@@ -61,6 +61,6 @@ class TextFile:
                 f"--encoding {given} is not an encoding of text.", "give one such as utf-8, gb18030, cp950 or cp1252."
             ) from None
         except UnicodeError:  # UTF-16 with no byte-order mark
-            lines = ["\udfff"]
+            lines = []
         if sum(map(is_damaged, lines)) >= len(lines) / 2:
             raise InputError(f"{self.name} is not in {given}.", "correct --encoding, or leave it out.")

@@ -41,6 +41,7 @@ SAME_AS_CLEAN = {
     "title": "Reviews,\n,\n" + written(HEADED),
     "title with a comma": "Reviews, March 2024\n" + written(HEADED, ";"),
     "title over unknown names": "Export\n" + written([("Aussage", "Stimmung"), *CLEAN]),
+    "two rows of names": written([("Details", "Values"), ("Aussage", "Stimmung"), *CLEAN]),
     "pandas index": written([("", "text", "label")] + [(9 - at, *row) for at, row in enumerate(CLEAN)]),
     "pandas index and numbered columns": written([("", 0, 1)] + [(at, *row) for at, row in enumerate(CLEAN)]),
     "index and no header": written([(at, *row) for at, row in enumerate(CLEAN)]),
@@ -77,12 +78,18 @@ def test_properly_quoted_cells(read, separator):
     assert read(written([("label", "text")] + [row[::-1] for row in rows], separator, "\r\n")) == expected
 
 
+def test_a_cell_that_looks_like_two_rows_in_a_tsv_that_is_known_to_quote(read):
+    rows = [("yes", 'he said "fine"'), ("no", "one\ntwo\tthree")]
+    assert read(written([("label", "text"), *rows], "\t")) == [row[::-1] for row in rows]
+
+
 @pytest.mark.parametrize(
     ("labels", "expected"),
     [
         (["NA", "None", "null", " NA "], ["NA", "None", "null", "NA"]),
         (["TRUE", "FALSE", "WAHR", "False"], ["true", "false", "true", "false"]),
         (["5", "-1,0", "1.10", "2.000000e+00"], ["5", "-1", "1.10", "2"]),
+        (["１", "0E-01", "1E3", "007"], ["1", "0", "1E3", "007"]),
         (["caf\u00e9", "cafe\u0301", "0,5", "0.5"], ["café", "café", "0.5", "0.5"]),
     ],
 )

@@ -70,6 +70,12 @@ def test_an_encoding_in_doubt_must_be_named(tmp_path, texts, encoding):
     assert texts_of(path, encoding=encoding) == texts
 
 
+def test_damage_is_not_taken_for_a_byte_order_mark(tmp_path):
+    path = saved(tmp_path, ["fine", "dull"], "ascii", tail=b"\xff\xfe\t1\n")
+    with pytest.raises(InputError, match="cannot tell the encoding"):
+        texts_of(path)
+
+
 def test_a_damaged_row_costs_only_itself(tmp_path):
     path = saved(tmp_path, WESTERN, "utf-8", tail=b"cut in caf\xc3\t1\n")
     cause = "its text holds bytes that are not characters in the file's encoding"

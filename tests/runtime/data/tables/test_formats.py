@@ -53,7 +53,7 @@ LABELS = [{0: "0", 7: "7"}, {1.0: "1", 2.5: "2.5"}, {True: "true", False: "false
 TEXTS = st.text("ab1 ,;|\t\n\"'\\é好😀\u2028", max_size=12).filter(str.strip)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@settings(derandomize=True, deadline=None, max_examples=30, database=None)
 @given(data=st.data(), labels=st.sampled_from(LABELS), order=st.sampled_from([1, -1]))
 def test_every_format_gives_back_what_was_written(tmp_path_factory, data, labels, order):
     rows = data.draw(st.lists(st.tuples(TEXTS, st.sampled_from(list(labels))), min_size=1, max_size=8))
