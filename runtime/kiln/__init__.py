@@ -1,1 +1,15 @@
-"""The runtime inside torchkiln's images. Importing it imports no torch."""
+"""The runtime inside torchkiln's images. Importing it imports no torch; using one of its names does."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kiln.api import Recipe, Resumable, Task, fit, get_plan, loader, prepare, scaler
+
+__all__ = ["Recipe", "Resumable", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'kiln' has no attribute {name!r}")
+    return getattr(import_module("kiln.api"), name)

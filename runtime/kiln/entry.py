@@ -46,7 +46,7 @@ def _require_program(command: list[str]) -> None:
 def _checks_for_itself(command: list[str]) -> bool:
     """These know which device is wanted, and fail where the entry point could only warn."""
     program = Path(command[0]).name
-    return program == "train" or (program == "kiln" and command[1:2] in (["train"], ["check"]))
+    return program == "train" or (program == "kiln" and command[1:2] in (["train"], ["check"], ["predict"]))
 
 
 def _become(command: list[str]) -> NoReturn:

@@ -21,6 +21,14 @@ class InputError(KilnError):
     exit_status = 2
 
 
+class PeerLost(KilnError):
+    """Another rank died or hangs. The job can go on from its checkpoint."""
+
+
+class MemoryRanOut(KilnError):
+    """On one of several ranks. The job can go on from its checkpoint with a lighter load."""
+
+
 class MachineError(KilnError):
     """The machine failed its check."""
 

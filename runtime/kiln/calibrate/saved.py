@@ -23,7 +23,8 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
         "driver": machine.driver,
         "device": plan.device.value,
         "model": settings.model,
-        "workload": asdict(replace(workload, steps=0)),
+        "sizes": [settings.image_size, settings.max_length],
+        "workload": asdict(replace(workload, steps=0, batch_bytes=0)),
         "plan": {name: plan.choices()[name].value for name in _BEARING_ON_SPEED},
     }
     return json.loads(json.dumps(conditions))

@@ -10,7 +10,6 @@ from torch import nn
 from kiln.calibrate.untouched import untouched
 from kiln.data.batch import Batch
 from kiln.data.datasets import as_source
-from kiln.data.loader import Loader
 from kiln.data.order import Draw
 from kiln.engine.device import Device
 from kiln.engine.learner import Learner
@@ -51,7 +50,7 @@ def calibrate(
 
 
 def _first_batch(task: Task, draws: list[Draw], device: Device) -> Batch:
-    with closing(Loader(workers=device.plan.workers.value, prefetch=0, stage=device.stage)) as loader:
+    with closing(device.loader()) as loader:
         (batch,) = loader.batches(as_source(task.train_set), [draws])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 

@@ -1,13 +1,12 @@
 """Undoes what trial steps do."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kiln.data.seeds import random_state_kept
 from kiln.engine.device import Device
 
 
@@ -15,13 +14,10 @@ from kiln.engine.device import Device
 def untouched(model: nn.Module, device: Device) -> Iterator[None]:
     """Trials use the model itself: a copy would double the card's memory, and would need compiling again."""
     saved = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model).items()}
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
-        with device.fork_rng():
+        with random_state_kept(), device.fork_rng():
             yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
         model.zero_grad()
         with torch.no_grad():
             for name, tensor in _tensors(model).items():

@@ -6,6 +6,7 @@ import typer
 
 from kiln import environment
 from kiln.cli.check import check
+from kiln.cli.data import data
 from kiln.cli.exits import run_to_exit
 from kiln.cli.export import export
 from kiln.cli.fetch import fetch
@@ -18,6 +19,7 @@ def main() -> NoReturn:
     app = typer.Typer(add_completion=False, help="Checks this machine, trains on it, and puts the result to use.")
     app.command("check")(check)
     app.command("train", context_settings=CONTEXT_SETTINGS)(train)
+    app.command("data")(data)
     app.command("fetch")(fetch)
     app.command("predict")(predict)
     app.command("export")(export)

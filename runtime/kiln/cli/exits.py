@@ -1,25 +1,46 @@
 """Turns the way a command ends into its message and exit status."""
 
 import errno
+import os
 import sys
+import traceback
 from typing import NoReturn
 
 import typer
 
 from kiln.engine.stopping import Stopped
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError, KilnError, MemoryRanOut, PeerLost
+from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_note
 
 
 def run_to_exit(app: typer.Typer, name: str) -> NoReturn:
     try:
-        sys.exit(typer.main.get_command(app).main(prog_name=name, standalone_mode=False))
+        status = typer.main.get_command(app).main(prog_name=name, standalone_mode=False) or 0
     except Stopped as stopped:
-        _leave(str(stopped), stopped.exit_status)
+        leave(Outcome(Ending.STOPPED, stopped.exit_status, str(stopped)))
     except Exception as error:
         known = _explain(error)
         if known is None:
-            raise
-        _leave(str(known), known.exit_status)
+            leave(Outcome(Ending.FAILED, cause=traceback.format_exc().rstrip()))
+        leave(Outcome(_ending_of(known), known.exit_status, known.cause, known.fix))
+    leave(Outcome(Ending.FAILED if status else Ending.DONE, status))
+
+
+def leave(outcome: Outcome) -> NoReturn:
+    if is_supervised():
+        sys.stdout.flush()
+        sys.stderr.flush()
+        leave_note(outcome)
+        os._exit(0)  # any other status would make torchrun kill the ranks that are still saying their last
+    if outcome.cause:
+        print(outcome, file=sys.stderr)
+    sys.exit(outcome.status)
+
+
+def _ending_of(error: KilnError) -> Ending:
+    if isinstance(error, MemoryRanOut):
+        return Ending.OUT_OF_MEMORY
+    return Ending.LOST_PEER if isinstance(error, PeerLost) else Ending.FAILED
 
 
 def _explain(error: Exception) -> KilnError | None:
@@ -27,13 +48,8 @@ def _explain(error: Exception) -> KilnError | None:
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         cause = f"the disk is full: cannot write {error.filename or 'a file'}."
-        return KilnError(cause, "free some space, or point --out at a larger disk.")
+        return KilnError(cause, "free some space, or point --out and --cache at a larger disk.")
     # A mistake on the command line. Its class is click's or typer's own, by typer's version.
     if hasattr(error, "format_message"):
         return InputError(error.format_message(), "add --help to see what this command takes.")
     return None
-
-
-def _leave(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr)
-    sys.exit(status)

@@ -1,7 +1,7 @@
 """Gives a command one flag for each setting."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -13,13 +13,24 @@ from kiln.settings.kinds import BOOLEAN
 _WIDEST_METAVAR = 11
 
 
-def with_setting_flags(command: Callable[..., None]) -> Callable[..., None]:
+Command = Callable[..., None]
+
+
+def with_setting_flags(names: Iterable[str] = DECLARATIONS) -> Callable[[Command], Command]:
     """The command's `**flags` get text or a boolean, or None for a flag that was not given."""
-    own = [item for item in inspect.signature(command).parameters.values() if item.kind is not item.VAR_KEYWORD]
-    parameters = [*own, *map(_parameter, DECLARATIONS)]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+
+    def decorate(command: Command) -> Command:
+        own = [item for item in inspect.signature(command).parameters.values() if item.kind is not item.VAR_KEYWORD]
+        parameters = [*own, *map(_parameter, names)]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def given(flags: Mapping[str, str | bool | None]) -> dict[str, str]:
+    return {name: str(value) for name, value in flags.items() if value is not None}
 
 
 def _parameter(name: str) -> inspect.Parameter:

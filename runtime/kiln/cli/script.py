@@ -1,29 +1,57 @@
-"""`train SCRIPT.py ARGS…`: the start check, and then the script in this process's place."""
+"""`train SCRIPT.py ARGS…`: the start check, the process-wide settings, and then the script."""
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from kiln.checks import require_usable_machine
+from kiln.cli.exits import leave
+from kiln.cli.ranks import processes_for
+from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError
+from kiln.launch.platforms import read_cluster
+from kiln.launch.supervisor import Job, supervise
+from kiln.launch.switches import export_switches
+from kiln.plan import Measurements, Workload, make_plan
+from kiln.plan.variables import export_plan
+from kiln.run.allocator import with_allocator_tried
+from kiln.run.session import torch_release
 from kiln.settings import flag_of, resolve_settings
 
+_PROCESS_WIDE = {"device", "tf32", "cudnn_autotune", "allocator", "threads", "deterministic"}
+_WITH_TORCHRUN = {"processes", "peer_timeout", "join_timeout"}
+_FIRST_WITH_EXPANDABLE_SEGMENTS = (2, 1)
 
-def run_script(command: list[str], flags: dict[str, str]) -> NoReturn:
+
+def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool) -> NoReturn:
     script = Path(command[0])
     if script.is_dir():
         raise InputError(f"{script} is a folder, not a script.", f"to train on it, use: train --data {script}")
     if not script.is_file():
         raise InputError(f"there is no script {script}.", "check the path; in a container, mount its folder.")
-    if unused := [flag_of(name) for name in flags if name != "device"]:
+    if script.suffix.lower() in SUFFIXES:
+        raise InputError(f"{script} is data, not a script.", f"to train on it, use: train --data {script}")
+    if unused := [
+        flag_of(name) for name in flags if name not in _PROCESS_WIDE | (_WITH_TORCHRUN if torchrun else set())
+    ]:
         raise InputError(f"{unused[0]} has no effect on a script.", f"put the script's own flags after {script}.")
-    device = resolve_settings(flags, os.environ).device
-    machine = require_usable_machine(device=device, out=None)
-    if device == "cpu":
+    settings = resolve_settings(flags, os.environ)
+    if not settings.allocator and (torch_release() or (0, 0)) < _FIRST_WITH_EXPANDABLE_SEGMENTS:
+        settings = replace(settings, allocator="default")
+    machine = with_allocator_tried(require_usable_machine(device=settings.device, out=None), settings)
+    plan = make_plan(machine, settings, Measurements(workload=Workload(convolutional=True)))
+    cluster = read_cluster(os.environ) if torchrun else None
+    processes = processes_for(cluster, machine, settings) if cluster else 1
+    export_plan(plan, machine, os.environ)
+    export_switches(plan, settings, cpus=machine.cpus / processes)
+    if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    elif device.startswith("cuda:"):
-        os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(device)].uuid
+    elif settings.device.startswith("cuda:"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(settings.device)].uuid
+    if cluster:
+        leave(supervise(Job(cluster=cluster, processes=processes, environ=os.environ, script=command), settings))
     sys.stdout.flush()
     sys.stderr.flush()
     os.execv(sys.executable, [sys.executable, "--", *command])

@@ -3,34 +3,38 @@
 import os
 import sys
 from contextlib import redirect_stdout
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kiln.checks import require_usable_machine
-from kiln.cli.flags import with_setting_flags
+from kiln.cli.exits import leave
+from kiln.cli.flags import given, with_setting_flags
+from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
-from kiln.data.folders import require_folder
+from kiln.data.discovery import find_data
 from kiln.engine.stopping import Stop
-from kiln.errors import MachineError
+from kiln.errors import InputError
+from kiln.launch.outcome import is_supervised
+from kiln.launch.platforms import Cluster, read_cluster
+from kiln.launch.processes import die_with_parent
+from kiln.launch.rank import STARTED_AT, is_launched, started_at
+from kiln.launch.supervisor import Job, supervise
 from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
-from kiln.plan import Measurements, make_plan
-from kiln.plan.variables import export_plan
-from kiln.run.allocator import with_allocator_tried
 from kiln.run.folder import out_of
-from kiln.settings import Settings, resolve_settings
+from kiln.run.session import conduct, require_recent_torch
+from kiln.settings import resolve_settings
+from kiln.settings.fitting import fitted_to
+from kiln.settings.resolve import as_variables
 
 # Everything after a script's name is the script's.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 
-_OLDEST_TORCH = (2, 4)
 
-
-@with_setting_flags
+@with_setting_flags()
 def train(
     script: Annotated[
         list[str] | None, typer.Argument(metavar="[SCRIPT.py ARGS…]", help="Run your own script instead.")
@@ -38,44 +42,37 @@ def train(
     config: Annotated[
         Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the summary alone on standard output.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", envvar="KILN_JSON", help="Print the summary alone on standard output.")
+    ] = False,
+    torchrun: Annotated[bool, typer.Option("--torchrun", help="Run the script through torchrun.")] = False,
     **flags: str | bool | None,
 ) -> None:
-    """Fine-tune a model on folders of pictures; with no arguments, train a small network on digits.
+    """Fine-tune a model on pictures or text, or train your own task; with no arguments, a small network on digits.
 
-    Each setting is also a key of --config FILE and a variable: --batch-size is batch_size and KILN_BATCH_SIZE.
+    The same command again resumes. Each setting is also a key of --config FILE and a variable: --batch-size is
+    batch_size and KILN_BATCH_SIZE.
     """
-    given = {name: str(value) for name, value in flags.items() if value is not None}
+    asked = given(flags | {"config": str(config) if config else None, "json": as_json or None})
     if script:
-        run_script(script, given | {name: "" for name, value in (("config", config), ("json", as_json)) if value})
-    settings = resolve_settings(given, os.environ, config)
+        run_script(script, asked, torchrun=torchrun)
+    if torchrun:
+        raise InputError(
+            "--torchrun is for a script.", "drop it: train starts its own ranks, or as many as --processes."
+        )
+    if is_supervised():
+        die_with_parent()
+    os.environ[STARTED_AT] = str(started_at())
+    with Stop().listening():
+        settings = resolve_settings(given(flags), os.environ, config)
+        if settings.data:
+            settings = fitted_to(find_data(settings.data, settings.val).kind, settings)
+        require_recent_torch(settings)
+        cluster = Cluster() if is_launched() else read_cluster(os.environ)
+        machine = require_usable_machine(device=settings.device, out=out_of(settings))
+    processes = 1 if is_launched() else processes_for(cluster, machine, settings)
+    if processes * cluster.nodes > 1:
+        leave(supervise(Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ)), settings))
     sinks: list[Sink] = [SummaryPrinter(sys.stdout)] if as_json else []
-    with Stop().listening() as stop, redirect_stdout(sys.stderr if as_json else sys.stdout):
-        _train_builtin(settings, [Terminal(sys.stdout, sys.stderr), *sinks], stop)
-
-
-def _train_builtin(settings: Settings, sinks: list[Sink], stop: Stop) -> None:
-    for flag, folder in (("--data", settings.data), ("--val", settings.val)):
-        if folder:
-            require_folder(folder, flag)
-    _require_recent_torch()
-    machine = require_usable_machine(device=settings.device, out=out_of(settings))
-    machine = with_allocator_tried(machine, settings)
-    export_plan(make_plan(machine, settings, Measurements()), machine, os.environ)
-
-    with stop.deferred():  # an exception in the middle of torch's import can abort the process
-        from kiln.run.fit import fit
-        from kiln.tasks.builtin import open_task
-    stop.check()
-    task, settings = open_task(settings)
-    fit(task, settings, machine, sinks=sinks, stop=stop)
-
-
-def _require_recent_torch() -> None:
-    try:
-        version = metadata.version("torch")
-    except metadata.PackageNotFoundError:
-        raise MachineError("torch is not installed.", "use a torchkiln image, or pip install torch.") from None
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
-        fix = "use torchkiln:2.4.1-cuda12.1-runtime or a newer image, or run your own script: train SCRIPT.py ARGS…"
-        raise MachineError(f"built-in training needs torch 2.4 or later, and this is {version}.", fix)
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)

@@ -16,7 +16,9 @@ class DatasetSource:
     """Its transforms draw on the global generators, so it is read by processes and never by threads."""
 
     def __init__(self, dataset: Any) -> None:
-        if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        if isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        ):
             cause = f"a data set needs __len__ and __getitem__, and {type(dataset).__name__} is read in sequence."
             raise InputError(cause, "give the data set itself, not a DataLoader or a stream.")
         self._dataset = dataset

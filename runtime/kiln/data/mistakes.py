@@ -13,7 +13,7 @@ _DIFFERENT_BALANCE = 0.15
 
 
 def find_mistakes(selection: Selection) -> list[Finding]:
-    rules = (_in_both_splits, _missing_classes, _different_balance, _classes_alike, _no_validation)
+    rules = (_in_both_splits, _missing_classes, _different_balance, _classes_alike, _lone_samples, _no_validation)
     return [finding for rule in rules for finding in rule(selection)]
 
 
@@ -57,6 +57,13 @@ def _classes_alike(selection: Selection) -> Iterator[Finding]:
     if alike := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
         cause = f"some classes differ only in letter case or spaces: {_some(alike)}."
         yield Finding("classes", "warning", cause, "if they are one class, spell them alike.")
+
+
+def _lone_samples(selection: Selection) -> Iterator[Finding]:
+    counts = selection.counts(selection.train) + selection.counts(selection.val)
+    if lone := [name for name, count in zip(selection.classes, counts, strict=False) if count == 1]:
+        cause = f"some classes have a single sample: {_some(lone)}."
+        yield Finding("classes", "warning", cause, "look for a mistyped label, or a row of totals.")
 
 
 def _no_validation(selection: Selection) -> Iterator[Finding]:

@@ -1,6 +1,9 @@
 """Seeds the generators that other people's code draws on."""
 
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +14,27 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
+
+
+def random_state() -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    numpy = (kind, np.asarray(keys, np.int64), *rest)  # older safetensors has no unsigned 32 bits
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+
+
+@contextmanager
+def random_state_kept() -> Iterator[None]:
+    state = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(state)
 
 
 def seed_from(*parts: int) -> int:

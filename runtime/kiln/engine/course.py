@@ -19,6 +19,9 @@ class Course:
     warmup: float
     schedule: str
     clip: float = 0
+    patience: int | None = None
+    val_stride: int = 1
+    """A dry run validates on every so-many-th batch."""
 
     @property
     def epochs(self) -> int:
@@ -29,6 +32,9 @@ class Course:
 
     def ends_epoch(self, step: int) -> bool:
         return step % self.order.steps_per_epoch == 0 or step == self.steps
+
+    def has_given_up(self, validations_since_best: int) -> bool:
+        return self.patience is not None and validations_since_best >= self.patience
 
     def lr(self, step: int) -> float:
         """A function of the step (from 1), so a schedule has no state to save. No step has a rate of zero."""
@@ -56,5 +62,6 @@ def set_course(task: Task, settings: Settings) -> Course:
         peak_lr=settings.lr or task.recipe.lr,
         warmup=settings.warmup,
         schedule=settings.schedule,
+        patience=settings.patience,
         clip=task.recipe.clip if settings.clip is None else settings.clip,
     )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.batch import Batch
+from kiln.data.loader import Loader
 from kiln.data.seeds import seed_globals
 from kiln.plan import Plan, Variant
 
@@ -56,6 +57,11 @@ class Device:
 
     def scaler(self, variant: Variant) -> torch.amp.GradScaler:
         return torch.amp.GradScaler(self.target.type, enabled=variant.precision == "fp16")
+
+    def loader(self) -> Loader:
+        plan = self.plan
+        piped = not plan.shared_memory.value
+        return Loader(workers=plan.workers.value, prefetch=plan.prefetch.value, piped=piped, stage=self.stage)
 
     def stage(self, batch: Batch) -> Batch:
         """Called on the loader's thread."""

@@ -1,27 +1,54 @@
 """Scores the model on the validation set, each sample once."""
 
+import math
+from collections import Counter
+from contextlib import closing
+from itertools import islice
+
+from kiln.data.datasets import as_source
 from kiln.data.loader import Loader
-from kiln.data.order import in_sequence
+from kiln.data.order import in_sequence, share_of
+from kiln.data.source import lengths_of
+from kiln.engine.course import Course
+from kiln.engine.failures import diverged
+from kiln.engine.huddle import Huddle
 from kiln.engine.learner import Learner
 from kiln.engine.logbook import Logbook
-from kiln.engine.stopping import Stop
 from kiln.errors import InputError
-from kiln.tasks import Tensors
+from kiln.tasks import Task, Tensors
 
 
-def validate(learner: Learner, loader: Loader, log: Logbook, stop: Stop, *, epoch: int, batch_size: int) -> None:
-    source = learner.task.val_set
-    if not source:
-        return
+def validate(learner: Learner, course: Course, loader: Loader, log: Logbook, huddle: Huddle) -> list[float]:
+    """Returns the score."""
+    source, team = as_source(learner.task.val_set), learner.team
+    steps = islice(in_sequence(len(source), course.order.batch_size, lengths_of(source)), 0, None, course.val_stride)
     sums: Tensors = {}
     weight, samples = 0.0, 0
+    team.align_buffers(learner.model)
     learner.model.eval()
-    for batch in loader.batches(source, in_sequence(len(source), batch_size)):
-        sums = {name: sums.get(name, 0) + value for name, value in learner.score(batch).items()}
-        weight, samples = weight + batch.total_weight, samples + batch.samples
-        log.note_unreadable(batch)
-        stop.check()
+    with closing(loader.batches(source, (share_of(draws, team.rank, team.size) for draws in steps))) as batches:
+        for batch in map(huddle.over, batches):
+            sums = {name: sums.get(name, 0) + value for name, value in learner.score(batch).items()}
+            weight, samples = weight + batch.total_weight, samples + batch.samples
     learner.model.train()
     if not samples:
         raise InputError("no validation sample could be read.", "see the warnings above for the causes.")
-    log.validated({name: total.item() / weight for name, total in sums.items()}, epoch=epoch, samples=samples)
+    totals: Counter[str] = Counter()
+    for own in team.gather({name: total.item() for name, total in sums.items()}):
+        totals.update(own)
+    metrics = {name: total / weight for name, total in totals.items()}
+    if not math.isfinite(metrics["loss"]):
+        raise diverged(log.progress.steps, "the validation loss is not finite")
+    score = score_of(metrics, learner.task)
+    log.validated(metrics, score, epoch=course.epoch_of(log.progress.steps), samples=samples)
+    return score
+
+
+def score_of(metrics: dict[str, float], task: Task) -> list[float]:
+    """Higher is better. The loss settles ties."""
+    direction, name = task.goal or (("max", "accuracy") if "accuracy" in metrics else ("min", "loss"))
+    if name not in metrics or direction not in ("max", "min"):
+        fix = f'set goal = ("max", NAME) or ("min", NAME), with one of: {", ".join(metrics)}.'
+        raise InputError(f"the task's goal cannot be {task.goal!r}.", fix)
+    value = metrics[name] if direction == "max" else -metrics[name]
+    return [value if math.isfinite(value) else -1e308, -metrics["loss"]]

@@ -10,7 +10,6 @@ from torch import nn
 from kiln.checks.cuda_failures import explain_cuda_failure
 from kiln.errors import InputError, KilnError
 from kiln.machine import Machine
-from kiln.plan import Load
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED")
 # What cuDNN says when no algorithm's workspace fits, and also when none suits the card.
@@ -19,15 +18,6 @@ _FROM_CUDA = re.compile(
     r"CUDA (\w+ )?error|CU[A-Z]+_STATUS_|cuDNN|Error \[CUDA\]|cudaGetDeviceCount|CUDA GPUs|NVIDIA driver"
     r"|GPU is lost|fallen off the bus"
 )
-
-
-class MemoryRanOut(KilnError):
-    """On one of several ranks. The job can go on from its checkpoint with the lighter load."""
-
-    def __init__(self, load: Load, lighter: Load) -> None:
-        cause = f"memory ran out with {load.samples} samples at once."
-        super().__init__(cause, f"run the same command again: it goes on with {lighter.samples}.")
-        self.lighter = lighter
 
 
 def masks_of(model: nn.Module) -> set[str]:

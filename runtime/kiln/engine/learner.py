@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from kiln.data.batch import Batch
 from kiln.data.source import lengths_of
 from kiln.engine.device import Device
-from kiln.engine.failures import MemoryRanOut, is_out_of_memory
+from kiln.engine.failures import is_out_of_memory
 from kiln.engine.team import Team
-from kiln.errors import InputError
+from kiln.errors import InputError, MemoryRanOut
 from kiln.plan import Load, Variant
 from kiln.tasks import Task, Tensors
 
@@ -19,6 +19,8 @@ Result = TypeVar("Result")
 
 
 class Learner:
+    load: Load
+
     def __init__(
         self,
         task: Task,
@@ -102,7 +104,9 @@ class Learner:
                 if lighter is None:
                     raise
                 if self.team.size > 1:  # the others wait in a collective, and cannot be told
-                    raise MemoryRanOut(self.load, lighter) from None
+                    cause = f"memory ran out on rank {self.team.rank}, with {self.load}."
+                    self.load = lighter
+                    raise MemoryRanOut(cause, f"run the same command again: it goes on with {lighter}.") from None
             # Only out here has the failed attempt let go of its tensors.
             self.optimizer.zero_grad()
             self.device.release_cache()

@@ -1,9 +1,11 @@
 """Counts what a run has done, and emits it as events."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -13,15 +15,30 @@ from kiln.observe.events import Skipped, Stepped, Validated
 from kiln.observe.stream import Stream
 
 
+@dataclass(kw_only=True)
+class Progress:
+    """Of the whole run, across its resumes. A checkpoint holds it as JSON."""
+
+    steps: int = 0
+    samples: int = 0
+    train_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The samples that failed when they were read, and why."""
+    validated_step: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    best_score: list[float] | None = None
+    validations_since_best: int = 0
+
+
 class Logbook:
-    def __init__(self, stream: Stream) -> None:
-        self.steps = 0
-        self.samples = 0
-        self.train_seconds = 0.0
-        self.data_wait_seconds = 0.0
-        self.metrics: dict[str, float] = {}
-        self.unreadable: set[str] = set()
-        self._stream = stream
+    def __init__(self, stream: Stream, progress: Progress | None = None) -> None:
+        self.stream = stream
+        self.progress = progress or Progress()
+        self.diverged_at = 0
+        """The first step whose loss was not finite."""
+        self.step_seconds: deque[float] = deque(maxlen=16)
+        self.validation_seconds = 0.0
         self._arriving: deque[tuple[Stepped, Arriving]] = deque()
         self._last_wait = 0.0
         self._since = time.perf_counter()
@@ -31,46 +48,56 @@ class Logbook:
         asked = self._since = time.perf_counter()
         for batch in batches:
             self._last_wait = time.perf_counter() - asked
-            self.data_wait_seconds += self._last_wait
+            self.progress.data_wait_seconds += self._last_wait
             yield batch
             asked = time.perf_counter()
 
     def stepped(self, batch: Batch, loss: Tensor, device: Device, *, epoch: int, lr: float) -> None:
         """The event follows when its loss has arrived, so the step never waits for it."""
-        self.steps += 1
-        self.samples += batch.samples
-        self.note_unreadable(batch)
-        wait = round(self._last_wait, 6)
-        event = Stepped(step=self.steps, epoch=epoch, loss=0, lr=lr, samples=batch.samples, data_wait_seconds=wait)
+        self.progress.steps += 1
+        self.progress.samples += batch.samples
+        step, wait = self.progress.steps, round(self._last_wait, 6)
+        event = Stepped(step=step, epoch=epoch, loss=0, lr=lr, samples=batch.samples, data_wait_seconds=wait)
         if batch.total_weight:
             self._arriving.append((event, device.download(loss)))
         while self._arriving and self._arriving[0][1].has_arrived():
             self._emit_oldest()
-        self._count_time()
+        self.step_seconds.append(self._count_time())
 
     def catch_up(self) -> None:
         """Waits for the steps that the device has not finished."""
         if self._arriving:
             while self._arriving:
                 self._emit_oldest()
-            self._count_time()
+            seconds = self._count_time()
+            self.step_seconds[-1] += seconds
 
-    def validated(self, metrics: dict[str, float], *, epoch: int, samples: int) -> None:
-        self.metrics = metrics
-        self._stream.emit(Validated(step=self.steps, epoch=epoch, samples=samples, metrics=metrics))
-        self._since = time.perf_counter()
+    def validated(self, metrics: dict[str, float], score: list[float], *, epoch: int, samples: int) -> None:
+        progress = self.progress
+        progress.validated_step, progress.metrics = progress.steps, metrics
+        if progress.best_score is None or score > progress.best_score:
+            progress.best_score, progress.validations_since_best = score, 0
+        else:
+            progress.validations_since_best += 1
+        self.stream.emit(Validated(step=progress.steps, epoch=epoch, samples=samples, metrics=metrics))
+        now = time.perf_counter()
+        self.validation_seconds, self._since = now - self._since, now
 
     def note_unreadable(self, batch: Batch) -> None:
         for sample in batch.unreadable:
-            if sample.name not in self.unreadable:
-                self.unreadable.add(sample.name)
-                self._stream.emit(Skipped(sample=sample.name, cause=sample.cause))
+            if sample.name not in self.progress.unreadable:
+                self.progress.unreadable[sample.name] = sample.cause
+                self.stream.emit(Skipped(sample=sample.name, cause=sample.cause))
 
     def _emit_oldest(self) -> None:
-        event, loss = self._arriving.popleft()
-        self._stream.emit(replace(event, loss=loss.wait()))
+        event, arriving = self._arriving.popleft()
+        loss = arriving.wait()
+        if not math.isfinite(loss) and not self.diverged_at:
+            self.diverged_at = event.step
+        self.stream.emit(replace(event, loss=loss))
 
-    def _count_time(self) -> None:
+    def _count_time(self) -> float:
         now = time.perf_counter()
-        self.train_seconds += now - self._since
-        self._since = now
+        seconds, self._since = now - self._since, now
+        self.progress.train_seconds += seconds
+        return seconds

@@ -2,29 +2,55 @@
 
 from contextlib import closing
 
+from kiln.data.datasets import as_source
 from kiln.data.loader import Loader
+from kiln.data.order import share_of
+from kiln.data.seeds import seed_from
 from kiln.engine.course import Course
 from kiln.engine.evaluation import validate
-from kiln.engine.failures import masks_of, require_finite_validation, require_progress
+from kiln.engine.huddle import Huddle
+from kiln.engine.keeper import Keeper
 from kiln.engine.learner import Learner
 from kiln.engine.logbook import Logbook
-from kiln.engine.stopping import Stop
+from kiln.errors import InputError
+from kiln.observe.events import Noted
+
+_TRAINING, _VALIDATION = 1, 2
 
 
-def train(learner: Learner, course: Course, log: Logbook, stop: Stop) -> None:
-    device, plan = learner.device, learner.device.plan
-    loader = Loader(workers=plan.workers.value, prefetch=plan.prefetch.value, stage=device.stage)
-    batches = loader.batches(learner.task.train_set, map(course.order.draws, range(log.steps, course.steps)))
-    masks = masks_of(learner.model)
+def train(learner: Learner, course: Course, log: Logbook, keeper: Keeper, huddle: Huddle) -> None:
+    device, team, progress = learner.device, learner.team, log.progress
+    steps = (share_of(course.order.draws(step), team.rank, team.size) for step in range(progress.steps, course.steps))
+    loader = device.loader()
 
-    with stop.deferred(), closing(loader):
-        for step, batch in enumerate(log.timed(batches), start=log.steps + 1):
-            epoch, lr = course.epoch_of(step), course.lr(step)
+    with closing(loader), closing(loader.batches(as_source(learner.task.train_set), steps)) as batches:
+        if progress.steps > progress.validated_step and course.ends_epoch(progress.steps):
+            _end_epoch(learner, course, loader, log, keeper, huddle)  # the run was stopped before this validation
+        for step, batch in enumerate(log.timed(batches), start=progress.steps + 1):
+            if course.has_given_up(progress.validations_since_best):
+                return
+            # With a seed for each step, a checkpoint needs no generator's state, and holds on any device.
+            device.seed(seed_from(_TRAINING, course.order.seed, step, team.rank))
+            batch, load, lr = huddle.over(batch), learner.load, course.lr(step)
             loss = learner.step(batch, lr)
-            log.stepped(batch, loss, device, epoch=epoch, lr=lr)
-            stop.check()
+            log.stepped(batch, loss, device, epoch=course.epoch_of(step), lr=lr)
+            if learner.load != load:
+                log.stream.emit(Noted(message=f"memory ran out in step {step}, which went on with {learner.load}"))
             if course.ends_epoch(step):
-                log.catch_up()
-                require_progress(learner.model, log, masks)
-                validate(learner, loader, log, stop, epoch=epoch, batch_size=course.order.batch_size)
-                require_finite_validation(log)
+                _end_epoch(learner, course, loader, log, keeper, huddle)
+            elif huddle.wants_to_save:
+                keeper.save()
+
+
+def _end_epoch(learner: Learner, course: Course, loader: Loader, log: Logbook, keeper: Keeper, huddle: Huddle) -> None:
+    progress, is_due, score = log.progress, huddle.wants_to_save, None
+    keeper.require_healthy()
+    if not progress.samples:
+        raise InputError("no training sample could be read.", "see the warnings above for the causes.")
+    if learner.task.val_set is not None and len(learner.task.val_set):
+        learner.device.seed(seed_from(_VALIDATION, course.order.seed, progress.steps, learner.team.rank))
+        score = validate(learner, course, loader, log, huddle)
+    is_best = score is not None and not progress.validations_since_best
+    is_last = progress.steps == course.steps or course.has_given_up(progress.validations_since_best)
+    if is_due or is_best or is_last:
+        keeper.save(score)

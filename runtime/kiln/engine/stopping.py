@@ -1,11 +1,17 @@
-"""Turns SIGINT and SIGTERM into a clean end. Imports no torch."""
+"""Turns a stop signal or the time limit into a clean end. Imports no torch."""
 
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from kiln.errors import KilnError
+from kiln.signals import STOP_SIGNALS
+
+_ECHO_SECONDS = 1.0
+"""One Ctrl-C may arrive several times: from the terminal, and from each parent that passes it on."""
 
 
 class Stopped(BaseException):
@@ -17,18 +23,30 @@ class Stopped(BaseException):
         self.exit_status = 128 + signal_number
 
 
-class Stop:
+class Paused(Stopped):
     def __init__(self) -> None:
-        self._signal_number: int | None = None
+        BaseException.__init__(self, "paused at the time limit; the same command goes on")
+        self.signal_number = 0
+        self.exit_status = 75
+
+
+class Stop:
+    def __init__(self, deadline: float | None = None) -> None:
+        """`deadline` is in seconds since the epoch."""
+        self.deadline = deadline
+        self.signal_number = 0
+        self._signalled_at = 0.0
         self._deferred = False
 
     @contextmanager
     def listening(self) -> Iterator["Stop"]:
-        before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        may_listen = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self._on_signal) for number in STOP_SIGNALS if may_listen}
         try:
             yield self
-        except Exception:
-            self.check()  # an interrupted import or compilation may come out as another error
+        except Exception as error:
+            if not isinstance(error, KilnError):
+                self.check()  # an interrupted import or compilation may come out as another error
             raise
         finally:
             for number, handler in before.items():
@@ -36,7 +54,7 @@ class Stop:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """In here a first signal waits for `check`. A second one does not."""
+        """In here a signal waits for `check`. Only a second Ctrl-C does not."""
         before, self._deferred = self._deferred, True
         try:
             yield
@@ -44,11 +62,16 @@ class Stop:
             self._deferred = before
 
     def check(self) -> None:
-        if self._signal_number is not None:
-            raise Stopped(self._signal_number)
+        if self.signal_number:
+            raise Stopped(self.signal_number)
+
+    def is_within(self, seconds: float) -> bool:
+        """Whether the time limit comes within so many seconds."""
+        return self.deadline is not None and time.time() + seconds > self.deadline
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        repeated = self._signal_number is not None
-        self._signal_number = self._signal_number or number
-        if repeated or not self._deferred:
+        if not self.signal_number:
+            self.signal_number, self._signalled_at = number, time.monotonic()
+        insists = number == signal.SIGINT and time.monotonic() - self._signalled_at > _ECHO_SECONDS
+        if insists or not self._deferred:
             self.check()

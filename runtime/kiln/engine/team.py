@@ -27,12 +27,12 @@ class Team:
         """Every rank's numbers. Quick, and does not wait for the device."""
         return [numbers]
 
-    def gather(self, value: Value) -> list[Value]:
-        """Every rank's value. It waits long, since a peer may be downloading, compiling or saving."""
+    def gather(self, value: Value, *, patient: bool = False) -> list[Value]:
+        """Every rank's value. With `patient` it waits long, for a peer that downloads, compiles or saves."""
         return [value]
 
     def by_leader(self, work: Callable[[], Value]) -> Value:
-        """Rank 0 does the work, and every rank gets its result or its KilnError."""
+        """Rank 0 does the work, and every rank waits patiently for its result or its KilnError."""
         outcome: Value | KilnError | None = None
         if self.leads:
             try:
@@ -61,5 +61,6 @@ class Team:
     def align_buffers(self, model: nn.Module) -> None:
         """Gives every rank the running statistics of rank 0, which are the ones that are saved."""
 
-    def leave(self) -> None:
-        """After the last agreement."""
+    def watching(self) -> AbstractContextManager[None]:
+        """In here, a collective that fails raises PeerLost."""
+        return nullcontext()

@@ -76,9 +76,11 @@ class Machine:
     """A forward-compatibility libcuda is on LD_LIBRARY_PATH, so the driver's version is not the limit."""
     narrowed: bool = False
     """CUDA is shown only the card that --device names, which is therefore cuda:0."""
+    own_card: int = 0
+    """Of this rank, where the machine has several."""
     expandable_segments_failure: str | None = None
     """What an allocation with expandable segments raised on the card to train on."""
 
     def index_of(self, device: str) -> int:
         """The place in `gpus` of what --device names."""
-        return 0 if self.narrowed else int(device.partition(":")[2] or 0)
+        return 0 if self.narrowed else int(device.partition(":")[2] or self.own_card)

@@ -28,6 +28,7 @@ class Started(Event):
     batch_size: int
     lr: float
     torch: str
+    ranks: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,39 @@ class Validated(Event):
     epoch: int
     samples: int
     metrics: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checkpointed(Event):
+    name = "checkpoint"
+    step: int
+    folder: str
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resumed(Event):
+    name = "resume"
+    step: int
+    lost_steps: int
+    """Those that were done after the checkpoint, and are done again."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signalled(Event):
+    name = "signal"
+    cause: str
+    """The signal's name, or "time limit"."""
+    step: int
+    lost_steps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Faulted(Event):
+    name = "fault"
+    cause: str
+    step: int
+    lost_steps: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,9 @@ class Stream:
     def __init__(self, sinks: Iterable[Sink]) -> None:
         self._sinks = list(sinks)
 
+    def add(self, sink: Sink) -> None:
+        self._sinks.append(sink)
+
     def emit(self, event: Event) -> None:
         failures = []
         for sink in list(self._sinks):

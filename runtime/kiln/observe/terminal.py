@@ -1,11 +1,13 @@
 """The sink for people."""
 
+from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any, TextIO
 
-from kiln.observe.events import Ended, Event, Noted, Planned, Skipped, Started, Stepped, Validated, Warned
+from kiln.observe.events import Ended, Event, Noted, Planned, Resumed, Skipped, Started, Stepped, Validated, Warned
 from kiln.observe.progress import Bar, Lines
 from kiln.plan import Plan
-from kiln.plan.situation import NO_CARD
+from kiln.plan.situation import NO_CARD, NO_PROCESSES
 
 _MOST_SKIPS_NAMED = 10
 
@@ -30,6 +32,9 @@ class Terminal:
                 self._progress.advance(event)
             case Validated():
                 self._say(f"epoch {event.epoch}/{self._epochs}  {_scores(event.metrics)}")
+            case Resumed():
+                again = f"; {event.lost_steps:,} later steps are done again" if event.lost_steps else ""
+                self._say(f"resuming after step {event.step:,}{again}")
             case Noted():
                 self._say(event.message)
             case Warned():
@@ -56,11 +61,12 @@ class Terminal:
         print(text.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
-def plan_table(plan: Plan) -> str:
+def plan_table(plan: Plan, without: Sequence[str] = ()) -> str:
     """A row's name is its flag."""
-    shown = {name: choice for name, choice in plan.choices().items() if choice.reason != NO_CARD}
+    shown = {name: choice for name, choice in plan.choices().items() if choice.reason not in (NO_CARD, NO_PROCESSES)}
+    shown = {name: choice for name, choice in shown.items() if name not in without}
     width = max(len(choice.text) for name, choice in shown.items() if name != "allocator")
-    return "\n".join(f"{name.replace('_', '-'):<17} {row.text:<{width}}  {row.reason}" for name, row in shown.items())
+    return "\n".join(f"{name.replace('_', '-'):<22} {row.text:<{width}}  {row.reason}" for name, row in shown.items())
 
 
 def _opening(event: Started) -> str:
@@ -68,6 +74,7 @@ def _opening(event: Started) -> str:
         f"{event.model}, {event.parameters:,} parameters: "
         f"{event.train_samples:,} samples to train on and {event.val_samples:,} to validate\n"
         f"epochs {event.epochs}, steps {event.steps:,}, batch size {event.batch_size}, lr {event.lr:g}"
+        + (f", on {event.ranks} ranks" if event.ranks > 1 else "")
     )
 
 
@@ -76,11 +83,20 @@ def _scores(metrics: dict[str, float]) -> str:
 
 
 def _closing(summary: dict[str, Any]) -> str:
+    if "estimated_seconds" in summary:
+        whole = timedelta(seconds=round(summary["estimated_seconds"]))
+        return (
+            f"dry run: {summary['steps']} steps, a validation and a checkpoint worked; the run would take about {whole}"
+        )
     parts = [f"{summary['steps']:,} steps in {summary['seconds']:.1f} s"]
     if summary["samples_per_second"]:
         parts.append(f"{summary['samples_per_second']:,.0f} samples/s")
     if summary["val_accuracy"] is not None:
         parts.append(f"val_accuracy {summary['val_accuracy']:.4f}")
+    elif summary["val_loss"] is not None:
+        parts.append(f"val_loss {summary['val_loss']:.4f}")
+    if summary.get("kept_step", summary["steps"]) != summary["steps"]:
+        parts[-1] += f" with the best weights, of step {summary['kept_step']:,}"
     if summary["skipped"]:
         parts.append(f"{summary['skipped']} unreadable skipped")
     return f"{summary['status']}: {', '.join(parts)}\nthe run is in {summary['out']}"

@@ -27,6 +27,8 @@ def ruled_out(situation: Situation) -> Choice[bool] | None:
         return impossible(asked, "it needs a C++ compiler and Python's headers")
     if asked:
         return None
+    if situation.settings.shard:
+        return Choice(False, "a sharded model takes no trial steps")
     if situation.settings.deterministic:
         return Choice(False, "only a clock can tell whether it pays, which --deterministic forbids")
     seconds = situation.measurements.run_seconds(eager_variant(situation))

@@ -61,12 +61,17 @@ def shared_memory(situation: Situation) -> Choice[bool]:
         return impossible(asked, NO_PROCESSES)
     if asked is not None:
         return given(asked)
-    # Training's batches stay in flight while validation has its own.
-    needed = 2 * (prefetch(situation).value + count + 2) * situation.workload.batch_bytes
     free = f"the {situation.machine.shm_bytes / 2**20:,.0f} MB of shared memory"
-    if needed > situation.machine.shm_bytes / 2:
+    if not fit_in_shared_memory(
+        situation.workload.batch_bytes, count, prefetch(situation).value, situation.machine.shm_bytes
+    ):
         return Choice(False, f"batches could fill {free}, so they go through pipes; docker run --shm-size adds more")
     return Choice(True, f"the workers' batches fit in {free}")
+
+
+def fit_in_shared_memory(batch_bytes: int, workers: int, prefetch: int, free_bytes: int) -> bool:
+    # Training's batches stay in flight while validation has its own; and batches may differ in size.
+    return 2 * (prefetch + workers + 2) * batch_bytes <= free_bytes / 2
 
 
 def pin_memory(situation: Situation) -> Choice[bool]:

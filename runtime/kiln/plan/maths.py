@@ -41,6 +41,8 @@ def channels_last_by_rule(situation: Situation) -> Choice[bool]:
     gpu, asked = situation.gpu, situation.settings.channels_last
     if not situation.workload.convolutional:
         return impossible(asked, "the model is not built on 2-D convolutions")
+    if situation.settings.shard:
+        return impossible(asked, "sharding needs the plain layout")
     if asked is not None:
         return given(asked)
     if gpu is None:

@@ -36,6 +36,9 @@ class Load:
     samples: int
     checkpointing: bool = False
 
+    def __str__(self) -> str:
+        return f"micro-batches of {self.samples}" + (" and gradient checkpointing" if self.checkpointing else "")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:

@@ -27,7 +27,8 @@ class _Search:
 
 def next_probe(machine: Machine, settings: Settings, measurements: Measurements) -> Load | None:
     situation = Situation(machine, settings, measurements)
-    if settings.micro_batch_size or measurements.earlier_load or len(measurements.probes) >= 2 * _MOST_PROBES:
+    # A model that needs sharding cannot be tried on one card.
+    if settings.micro_batch_size or measurements.earlier_load or settings.shard:
         return None
     checkpointing = gradient_checkpointing(situation).value
     size = _search(situation, checkpointing).next_size

@@ -20,6 +20,8 @@ def next_trial(machine: Machine, settings: Settings, measurements: Measurements)
 
 def _wanted(situation: Situation) -> Iterator[Variant | None]:
     settings = situation.settings
+    if settings.shard:  # such a model may not fit on one card
+        return
     if not settings.deterministic and situation.workload.steps >= _FEWEST_STEPS:
         baseline = maths.variant_by_rule(situation)
         rivals = [maths.precision_rival(situation), maths.layout_rival(situation)]

@@ -1,137 +1,83 @@
-"""Trains a task: build, calibrate, plan, loop, save."""
+"""Trains a task: build, open the folder, plan, loop, save."""
 
-import random
-import time
+import shutil
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import safetensors.torch
-import torch
-from torch import nn
-
-from kiln.calibrate.saved import conditions_of, reusable_trials, to_document
-from kiln.calibrate.trials import calibrate
-from kiln.calibrate.workload import size_up
+from kiln.checkpoints.store import Snapshot, Store
+from kiln.data.seeds import seed_globals
 from kiln.engine.course import Course, set_course
-from kiln.engine.device import Device
-from kiln.engine.failures import explained
-from kiln.engine.learner import Learner
-from kiln.engine.logbook import Logbook
-from kiln.engine.loop import train
-from kiln.engine.stopping import Stop, Stopped
+from kiln.engine.stopping import Stop
+from kiln.engine.team import Team
+from kiln.launch.rank import is_restart
 from kiln.machine.record import Machine
-from kiln.observe.events import Ended, Noted, Planned, Started, Warned
+from kiln.observe.events import Ended, Noted
 from kiln.observe.json_sinks import EventFile
 from kiln.observe.stream import Sink, Stream
-from kiln.plan import Measurements, make_plan
-from kiln.run.folder import EVENTS, MEASUREMENTS, MODEL, SETTINGS, SUMMARY, WEIGHTS, RunFolder, out_of
-from kiln.run.lasting import vanishing_warning
-from kiln.run.summary import summarise
-from kiln.settings import Settings, flag_of
+from kiln.run.attempt import Attempt
+from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, RunFolder, out_of
+from kiln.run.identity import identity_of, require_alike
+from kiln.run.opening import Opening, open_folder
+from kiln.run.sharing import is_shared, not_shared_warning
+from kiln.settings import Settings
 from kiln.tasks import Task
+from kiln.tasks.own import code_digest
 
 
 def fit(
-    task: Task, settings: Settings, machine: Machine, *, sinks: Sequence[Sink] = (), stop: Stop | None = None
+    task: Task,
+    settings: Settings,
+    machine: Machine,
+    *,
+    sinks: Sequence[Sink] = (),
+    stop: Stop | None = None,
+    team: Team | None = None,
 ) -> dict[str, Any]:
     """Returns the summary. A run that stops or fails writes its summary too, and raises."""
-    run = _Run(task, settings, machine, stop or Stop())
-    # An earlier run is touched only now that the data and the model have been found good.
-    with run.folder.claimed():
-        known = run.recall_measurements()
-        aside = run.folder.set_aside()
-        run.folder.write_json(SETTINGS, asdict(_as_run(settings, run.course)))
-        with closing(Stream([*sinks, EventFile(run.folder.path / EVENTS)])) as stream:
-            if aside:
-                stream.emit(Noted(message=f"the earlier run in this folder was moved to {aside}"))
-            return run.carry_out(known, stream)
+    team = team or Team()
+    folder = RunFolder(out_of(settings) / DRY_RUN if settings.dry_run else out_of(settings))
+    course = set_course(task, settings)
+    seed_globals(settings.seed)
+    # An earlier run is touched only once the data and the model have been found good.
+    attempt = Attempt(task, task.build_model(), course, folder, settings, machine, team, stop or Stop())
+
+    as_run = _as_run(settings, course)
+    identity = identity_of(as_run, steps=course.steps, data=_data_of(task, settings))
+
+    with team.watching(), ExitStack() as held:
+        require_alike(team.gather(identity, patient=True))
+
+        def begin() -> Opening:
+            held.enter_context(folder.claimed())
+            if settings.dry_run and (aside := folder.set_aside()):
+                shutil.rmtree(aside.parent)
+            fresh = settings.fresh and not is_restart()
+            return open_folder(folder, as_run, identity, fresh=fresh, allow_changes=settings.allow_changes)
+
+        opening = team.by_leader(begin)
+        stream = held.enter_context(closing(Stream(sinks if team.leads else [])))
+        if opening.finished:
+            stream.emit(Noted(message="this run is finished; more --epochs extend it, and --fresh starts over"))
+            stream.emit(Ended(summary=opening.finished))
+            return opening.finished
+        if team.leads:
+            stream.add(EventFile(folder.path / EVENTS))
+        shared = is_shared(folder, team)
+        if not shared:
+            opening.events.append(not_shared_warning(folder))
+
+        def read() -> Snapshot | None:
+            return Store(folder.path / CHECKPOINTS).read(opening.checkpoint) if opening.checkpoint else None
+
+        return attempt.carry_out(read if shared else lambda: team.by_leader(read), opening.events, stream)
 
 
-class _Run:
-    def __init__(self, task: Task, settings: Settings, machine: Machine, stop: Stop) -> None:
-        self.began = time.perf_counter()
-        self.task, self.settings, self.machine, self.stop = task, settings, machine, stop
-        self.folder = RunFolder(out_of(settings))
-        self.course = set_course(task, settings)
-        _seed(settings.seed)
-        self.model = task.build_model()
-        self.workload = size_up(task, self.model, self.course)
-        self.conditions = conditions_of(machine, settings, self.workload)
-        self.plan = make_plan(machine, settings, Measurements(workload=self.workload))
-
-    def recall_measurements(self) -> Measurements:
-        return Measurements(
-            workload=self.workload, trials=reusable_trials(self.folder.read(MEASUREMENTS), self.conditions)
-        )
-
-    def carry_out(self, known: Measurements, stream: Stream) -> dict[str, Any]:
-        log = Logbook(stream)
-        try:
-            self._announce(stream)
-            with explained(self.plan.micro_batch_size.value, self.machine):
-                self._settle_plan(known, stream)
-                train(self._learner(), self.course, log, self.stop)
-                with self.stop.deferred():
-                    self._save_model()
-                    return self._end(log, stream, None)
-        except BaseException as ending:
-            with suppress(OSError):  # on a full disk, the first failure is the one to tell
-                self._end(log, stream, ending)
-            raise
-
-    def _announce(self, stream: Stream) -> None:
-        stream.emit(
-            Started(
-                model=self.settings.model or type(self.model).__name__,
-                parameters=self.workload.parameters,
-                train_samples=len(self.task.train_set),
-                val_samples=len(self.task.val_set or ()),
-                epochs=self.course.epochs,
-                steps=self.course.steps,
-                batch_size=self.course.order.batch_size,
-                lr=self.course.peak_lr,
-                torch=str(torch.__version__),
-            )
-        )
-        if warning := vanishing_warning(self.folder.path):
-            stream.emit(warning)
-
-    def _settle_plan(self, known: Measurements, stream: Stream) -> None:
-        measurements = calibrate(self.task, self.model, self.course, self.machine, self.settings, known, stream)
-        self.stop.check()
-        self.folder.write_json(MEASUREMENTS, to_document(measurements, self.conditions))
-        self.plan = make_plan(self.machine, self.settings, measurements)
-        stream.emit(Planned(plan=self.plan))
-        for name, choice in self.plan.choices().items():
-            if choice.warn:
-                fix = "--compile off skips the attempt." if name == "compile" else f"leave {flag_of(name)} at auto."
-                stream.emit(Warned(cause=f"{flag_of(name)[2:]} is {choice.text}: {choice.reason}.", fix=fix))
-
-    def _learner(self) -> Learner:
-        device, lr, decay = Device(self.plan), self.course.peak_lr, self.settings.weight_decay
-        return Learner(self.task, self.model, device, self.plan.variant, lr=lr, weight_decay=decay)
-
-    def _save_model(self) -> None:
-        self.folder.write_json(MODEL, self.task.describe())
-        self.folder.write(WEIGHTS, _serialised(self.model))
-
-    def _end(self, log: Logbook, stream: Stream, ending: BaseException | None) -> dict[str, Any]:
-        if isinstance(ending, Stopped):
-            log.catch_up()
-        seconds = time.perf_counter() - self.began
-        summary = summarise(self.task, log, self.plan, out=self.folder.path, seconds=seconds, ending=ending)
-        self.folder.write_json(SUMMARY, summary)
-        stream.emit(Ended(summary=summary))
-        return summary
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+def _data_of(task: Task, settings: Settings) -> dict[str, Any]:
+    held_out = 0 if task.val_set is None else len(task.val_set)
+    counts = {"the number of training samples": len(task.train_set), "the number of validation samples": held_out}
+    return counts | task.identity() | ({"task's code": code_digest(settings.task)} if settings.task else {})
 
 
 def _as_run(settings: Settings, course: Course) -> Settings:
@@ -140,15 +86,13 @@ def _as_run(settings: Settings, course: Course) -> Settings:
         settings,
         data=settings.data and settings.data.absolute(),
         val=settings.val and settings.val.absolute(),
+        task=settings.task and settings.task.absolute(),
         out=out_of(settings).absolute(),
         epochs=settings.epochs or (None if settings.max_steps else course.epochs),
         batch_size=course.order.batch_size,
         lr=course.peak_lr,
+        clip=course.clip,
+        dry_run=False,
+        fresh=False,
+        allow_changes=False,
     )
-
-
-def _serialised(model: nn.Module) -> bytes:
-    # Copies, because safetensors refuses tied weights and the channels-last layout.
-    plain = torch.contiguous_format
-    tensors = {name: tensor.to("cpu", copy=True, memory_format=plain) for name, tensor in model.state_dict().items()}
-    return safetensors.torch.save(tensors, metadata={"format": "pt"})

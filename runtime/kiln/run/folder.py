@@ -4,11 +4,12 @@ import fcntl
 import json
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
@@ -21,13 +22,23 @@ MEASUREMENTS = "measurements.json"
 WEIGHTS = "model.safetensors"
 MODEL = "model.json"
 SUMMARY = "summary.json"
+IDENTITY = "identity.json"
+CHECKPOINTS = "checkpoints"
+DRY_RUN = "dry-run"
 # The settings mark a folder as a run's, so they are the last to be moved.
-_FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, SETTINGS)
+_FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)
+_SECONDS_TO_DIE = 2
 
 
 def out_of(settings: Settings) -> Path:
-    data = Path(os.path.normpath(settings.data.absolute())).name if settings.data else "digits"
-    return settings.out or Path("runs", re.sub(r"[^\w.-]+", "-", f"{data}-{settings.model_name}"))
+    if settings.out:
+        return settings.out
+    if settings.task:
+        return Path("runs", settings.task.stem)
+    data = Path(os.path.normpath(settings.data.absolute())) if settings.data else Path("digits")
+    model = settings.model_name.rstrip("/")
+    model = model if model.startswith("torchvision/") else model.rpartition("/")[2]
+    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{data.stem if data.is_file() else data.name}-{model}"))
 
 
 class RunFolder:
@@ -44,24 +55,26 @@ class RunFolder:
             cause = f"cannot write {error.filename}: {error.strerror}."
             raise InputError(cause, f"give --out a folder that user {os.getuid()} may write.") from None
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another run is writing {self.path}.", "wait for it, or give another --out."
-                ) from None
-            except OSError:
-                pass  # some network file systems have no locks
+            # A loader's workers may outlive a killed run by seconds, and must not hold its claim.
+            os.register_at_fork(after_in_child=lock.close)
+            if not _took(lock):
+                raise InputError(f"another run is writing {self.path}.", "wait for it, or give another --out.")
             yield self
+
+    def own_files(self) -> list[str]:
+        """Those of an earlier run. Someone else's files of the same names are refused."""
+        results = [name for name in self.read(MODEL).get("files", []) if Path(name).name == name]
+        present = [name for name in dict.fromkeys([*results, *_FILES]) if os.path.lexists(self.path / name)]
+        if present and self.read(SETTINGS).get("format") != FORMAT:
+            cause = f"{self.path} holds {present[0]}, and is not a run's folder of format {FORMAT}."
+            raise InputError(cause, "give another --out.")
+        return present
 
     def set_aside(self) -> Path | None:
         """Moves an earlier run to `previous/N`: within the folder, since the folder may be a mount."""
-        present = [name for name in _FILES if os.path.lexists(self.path / name)]
+        present = self.own_files()
         if not present:
             return None
-        if self.read(SETTINGS).get("format") != FORMAT:
-            cause = f"{self.path} holds {present[0]}, and is not a run's folder of format {FORMAT}."
-            raise InputError(cause, "give another --out.")
         aside = next(path for number in count(1) if not (path := self.path / "previous" / str(number)).exists())
         aside.mkdir(parents=True)
         for name in present:
@@ -92,3 +105,17 @@ class RunFolder:
             raise OSError(error.errno, error.strerror, str(self.path / name)) from None
         finally:
             partial.unlink(missing_ok=True)
+
+
+def _took(lock: TextIO) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_DIE
+    while time.monotonic() < deadline:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            time.sleep(0.1)
+        except OSError:
+            return True  # some network file systems have no locks
+        else:
+            return True
+    return False

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from kiln.engine.logbook import Logbook
-from kiln.engine.stopping import Stopped
+from kiln.engine.logbook import Progress
+from kiln.engine.stopping import Paused, Stopped
 from kiln.errors import KilnError
 from kiln.plan import Plan
 from kiln.settings.resolve import FORMAT
@@ -12,28 +12,33 @@ from kiln.tasks import Task
 
 
 def summarise(
-    task: Task, log: Logbook, plan: Plan, *, out: Path, seconds: float, ending: BaseException | None
+    task: Task, progress: Progress, plan: Plan, *, out: Path, seconds: float, ending: BaseException | None
 ) -> dict[str, Any]:
-    metrics = {"loss": None, "accuracy": None} | log.metrics
     return {
         "format": FORMAT,
         **_outcome(ending),
-        "steps": log.steps,
+        "steps": progress.steps,
         "train_samples": len(task.train_set),
-        "val_samples": len(task.val_set or ()),
-        "skipped": len(log.unreadable),
-        **{f"val_{name}": value for name, value in metrics.items()},
-        "samples_per_second": round(log.samples / log.train_seconds, 2) if log.train_seconds else None,
-        "data_wait_seconds": round(log.data_wait_seconds, 3),
+        "val_samples": 0 if task.val_set is None else len(task.val_set),
+        "skipped": len(progress.unreadable) + (task.selection.skipped if task.selection else 0),
+        **scores({"loss": None, "accuracy": None} | progress.metrics),
+        "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
+        "data_wait_seconds": round(progress.data_wait_seconds, 3),
         "seconds": round(seconds, 3),
         "out": str(out),
         "plan": plan.to_json(),
     }
 
 
+def scores(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {f"val_{name}": value for name, value in metrics.items()}
+
+
 def _outcome(ending: BaseException | None) -> dict[str, Any]:
     if ending is None:
         return {"status": "done"}
+    if isinstance(ending, Paused):
+        return {"status": "stopped", "time_limit": True}
     if isinstance(ending, Stopped):
         return {"status": "stopped", "signal": ending.signal_number}
     if isinstance(ending, KeyboardInterrupt):

@@ -7,7 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from kiln.settings.allocator import ALLOCATOR
-from kiln.settings.kinds import BOOLEAN, DURATION, INTERVAL, PATH, SWITCH, Kind, matching, number, one_of, or_auto, whole
+from kiln.settings.kinds import (
+    BOOLEAN,
+    DURATION,
+    INTERVAL,
+    PATH,
+    SWITCH,
+    Kind,
+    matching,
+    number,
+    one_of,
+    or_auto,
+    whole,
+)
 
 DEFAULT_PICTURE_MODEL = "resnet18"
 DEFAULT_TEXT_MODELS = {"classification": "distilbert/distilbert-base-uncased", "causal-lm": "distilbert/distilgpt2"}
@@ -27,6 +39,7 @@ def _setting(group: str, kind: Kind, help: str, default: object = None) -> Any:
 
 WHAT, HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
 TABLES, PICTURES, TEXT, _RUN = "Reading tables", "Pictures", "Text", "The run"
+_RANKS = "Many cards and machines"
 _COUNT = or_auto(whole(1))
 _SHARE = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
 _UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -108,6 +121,12 @@ class Settings:
     time_limit: str | None = _setting(_RUN, DURATION, "Save and exit 75 before this much time has passed.")
     fresh: bool = _setting(_RUN, BOOLEAN, "Start over, and move the folder's earlier run aside.", False)
     allow_changes: bool = _setting(_RUN, BOOLEAN, "Resume although settings, data or code have changed.", False)
+
+    processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")
+    shard: bool = _setting(_RANKS, BOOLEAN, "Shard the model and the optimiser over the ranks (FSDP2).", False)
+    max_restarts: int = _setting(_RANKS, whole(0), "How often the ranks start again after losing one.", 3)
+    peer_timeout: str = _setting(_RANKS, DURATION, "How long a silent peer is waited for in a step.", "5m")
+    join_timeout: str = _setting(_RANKS, DURATION, "How long the machines wait for each other to start.", "30m")
 
     device: str = _setting(
         _SPEED,

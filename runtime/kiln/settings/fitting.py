@@ -15,7 +15,14 @@ _WITHOUT_EFFECT = {
     "text": ("text", _in_groups(PICTURES)),
     "own": (
         "a task of your own",
-        ["data", "val", "model", "pretrained", "objective", *set(_in_groups(TABLES, TEXT, PICTURES)) - {"group_by_length"}],
+        [
+            "data",
+            "val",
+            "model",
+            "pretrained",
+            "objective",
+            *set(_in_groups(TABLES, TEXT, PICTURES)) - {"group_by_length"},
+        ],
     ),
 }
 

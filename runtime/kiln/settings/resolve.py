@@ -32,6 +32,26 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], confi
     return fitted_to("own", settings) if settings.task else settings
 
 
+def settings_from_keywords(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
+    for key in keywords:
+        _require_known(key, repr(key))
+    return resolve_settings({key: str(value) for key, value in keywords.items() if value is not None}, environ)
+
+
+def as_variables(flags: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment in which a child needs no flags."""
+    overruled = {variable_of(key) for key, name in _NEGATIONS.items() if name in flags}
+    kept = {variable: text for variable, text in environ.items() if variable not in overruled}
+    return kept | {variable_of(name): text for name, text in flags.items()}
+
+
+def _require_known(key: str, source: str) -> None:
+    if key not in _KEYS:
+        near = difflib.get_close_matches(key, _KEYS, n=1)
+        fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(DECLARATIONS)}."
+        raise InputError(f"{source} is not a setting.", fix)
+
+
 def _from_torch_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     """What the user has told torch directly stands, as if it were a setting."""
     options = next(filter(None, map(environ.get, ALLOCATOR_VARIABLES)), None)
@@ -52,10 +72,7 @@ def _from_file(path: Path) -> dict[str, Any]:
             if text != str(FORMAT):
                 raise InputError(f"{path} has format {text}, and this version reads {FORMAT}.", "use a newer image.")
             continue
-        if key not in _KEYS:
-            near = difflib.get_close_matches(key, _KEYS, n=1)
-            fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(DECLARATIONS)}."
-            raise InputError(f"{written!r} in {path} is not a setting.", fix)
+        _require_known(key, f"{written!r} in {path}")
         name, value = _parse(key, text, f"{written} in {path}")
         if name in values:
             raise InputError(f"{path} sets {name} twice.", "keep one of the two keys.")

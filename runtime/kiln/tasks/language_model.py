@@ -30,7 +30,9 @@ class LanguageModel:
         self._lora_rank = settings.lora_rank if settings.lora else None
         for package in ("transformers", *(["peft"] if settings.lora else [])):
             if not find_spec(package):
-                raise InputError(f"this needs {package}, which is not installed.", "pip install 'torchkiln-runtime[text]'.")
+                raise InputError(
+                    f"this needs {package}, which is not installed.", "pip install 'torchkiln-runtime[text]'."
+                )
         if "/" in self.name or "-" not in self.name:  # no timm name has a hyphen, and asking imports timm
             self._refuse_picture_model()
         self._folder = snapshot(self.name, weights=self.pretrained)
@@ -96,16 +98,24 @@ class LanguageModel:
             return model
         import peft
 
-        options = {"r": self._lora_rank, "lora_alpha": 2 * self._lora_rank, "target_modules": "all-linear"}
+        options: dict[str, Any] = {
+            "r": self._lora_rank,
+            "lora_alpha": 2 * self._lora_rank,
+            "target_modules": "all-linear",
+        }
         if self._causal:
             return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
         # The new head has nothing to adapt, and is trained whole.
-        head = [name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())]
+        head = [
+            name for name, part in model.named_children() if part is not model.base_model and list(part.parameters())
+        ]
         return peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS", modules_to_save=head, **options))
 
     def _refuse_picture_model(self) -> None:
         if not local.folder_named(self.name) and is_picture_model(self.name):
-            raise InputError(f"{self.name} is a model for pictures, and the data is text.", "drop --model, or name one for text.")
+            raise InputError(
+                f"{self.name} is a model for pictures, and the data is text.", "drop --model, or name one for text."
+            )
 
     def _require_fitting_kind(self) -> None:
         import transformers
@@ -113,7 +123,10 @@ class LanguageModel:
         kind = type(self._config)
         if self._causal:
             # An encoder sees the token that it should predict, and would learn nothing.
-            fits = kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+            fits = (
+                kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+                and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
+            )
             cause, fix = "is not a causal language model", "name one such as distilbert/distilgpt2."
         else:
             fits = kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING

@@ -89,4 +89,8 @@ class Task(ABC):
         """What must be the same for a run to be resumed, as JSON, beside the settings and the number of samples."""
         if (data := self.selection) is None:
             return {}
-        return {"classes": data.classes, "training data": data.digest(data.train), "validation data": data.digest(data.val)}
+        return {
+            "classes": data.classes,
+            "training data": data.digest(data.train),
+            "validation data": data.digest(data.val),
+        }

@@ -66,7 +66,9 @@ class CausalLanguageModelling(_TextTask):
 
     def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
         # The targets move, not the logits, which are far larger.
-        losses = nn.functional.cross_entropy(outputs.flatten(0, 1).float(), _next_ids(batch).flatten(), reduction="none")
+        losses = nn.functional.cross_entropy(
+            outputs.flatten(0, 1).float(), _next_ids(batch).flatten(), reduction="none"
+        )
         return _mean_over_tokens(losses.view(len(outputs), -1), batch)
 
     def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:

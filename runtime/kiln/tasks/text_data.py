@@ -29,7 +29,10 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     require_trainable(selection, settings.max_skipped)
 
     kind = PackedSource if settings.packing and not layout.labelled else RowSource
-    train_set, val_set = kind(indexes[0], selection.train, model.max_length), kind(indexes[-1], selection.val, model.max_length)
+    train_set, val_set = (
+        kind(indexes[0], selection.train, model.max_length),
+        kind(indexes[-1], selection.val, model.max_length),
+    )
     if not len(train_set):
         raise InputError(f"--data {found.train} has too little text to learn from.", "add more.")
     _require_known_words(train_set, model)

@@ -1,0 +1,40 @@
+"""`kiln.fit`."""
+
+import os
+import signal
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kiln import environment
+from kiln.engine.stopping import Stopped
+from kiln.errors import InputError
+from kiln.observe.terminal import Terminal
+from kiln.run.session import conduct
+from kiln.settings.fitting import fitted_to
+from kiln.settings.resolve import settings_from_keywords
+from kiln.tasks import Task
+
+
+def fit(task: Task, **settings: Any) -> dict[str, Any]:
+    """Trains as `train --task` does, and returns the summary. Each flag is a keyword: `batch_size=32`."""
+    if not isinstance(task, Task):
+        raise InputError(f"fit takes a kiln.Task, not {task!r}.", "make one: kiln.fit(MyTask()).")
+    environment.prepare()
+    chosen = fitted_to("own", settings_from_keywords(settings, os.environ))
+    chosen = replace(chosen, task=None, out=chosen.out or Path("runs", type(task).__name__))
+    try:
+        return conduct(chosen, [Terminal(sys.stdout, sys.stderr)], task=task)
+    except Stopped as stopped:
+        raise as_python_exit(stopped) from None
+
+
+def as_python_exit(stopped: Stopped) -> BaseException:
+    print(stopped, file=sys.stderr)
+    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    return (
+        KeyboardInterrupt()
+        if is_interactive and stopped.signal_number == signal.SIGINT
+        else SystemExit(stopped.exit_status)
+    )

@@ -1,0 +1,139 @@
+"""Saving, resuming and stopping, for a hand-written loop."""
+
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from kiln.api.loading import TunedLoader
+from kiln.api.notebook import as_python_exit
+from kiln.checkpoints.objects import Objects, device_random_state, set_device_random_state
+from kiln.checkpoints.store import Snapshot, Store
+from kiln.checkpoints.writer import Writer
+from kiln.engine.ranks import join_team
+from kiln.engine.stopping import Paused, Stopped
+from kiln.observe.events import Noted
+from kiln.observe.stream import Stream
+from kiln.observe.terminal import Terminal
+from kiln.run.folder import CHECKPOINTS, RunFolder
+from kiln.run.session import stop_for
+from kiln.settings.resolve import settings_from_keywords
+
+
+class Resumable:
+    """Give it, by keyword, whatever has a `state_dict`. Entering it puts the newest whole checkpoint back.
+
+    with kiln.Resumable("runs/mine", model=model, optimizer=optimizer) as run:
+        for epoch in run.epochs(3):
+            for batch in run.batches(loader):
+                ...
+    """
+
+    def __init__(
+        self,
+        out: str | Path,
+        *,
+        checkpoint_every: int | str | None = None,
+        keep_checkpoints: int | None = None,
+        time_limit: int | str | None = None,
+        **objects: Any,
+    ) -> None:
+        self.step = 0
+        """Batches that the loop has finished, across resumes."""
+        asked = {"checkpoint_every": checkpoint_every, "keep_checkpoints": keep_checkpoints, "time_limit": time_limit}
+        self._settings = settings_from_keywords(asked, os.environ)
+        self._folder, self._objects, self._team = RunFolder(Path(out)), Objects(objects), join_team()
+        self._stream = Stream([Terminal(sys.stdout, sys.stderr)] if self._team.leads else [])
+        self._stop, self._held = stop_for(self._settings), ExitStack()
+        self._epoch, self._batch, self._longest_step = 0, 0, 0.0
+        self._random_at_epoch: Any = None
+        self._random_to_restore: Any = None
+
+    def __enter__(self) -> "Resumable":
+        with ExitStack() as held:
+            store, settings = Store(self._folder.path / CHECKPOINTS), self._settings
+
+            def newest() -> Snapshot | None:
+                held.enter_context(self._folder.claimed())
+                name = next(store.whole(store.names(), self._stream.emit), None)
+                return store.read(name) if name else None
+
+            if snapshot := self._team.by_leader(newest):
+                self._restore(snapshot)
+            every, keep = settings.checkpoint_every, settings.keep_checkpoints
+            self._writer = Writer(store, every=every, keep=keep, step=self.step, tell=self._stream.emit)
+            for context in (self._stop.listening(), self._stop.deferred(), closing(self._writer)):
+                held.enter_context(context)
+            self._held = held.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._held:
+            if error is None:
+                self._save(wait=True)
+        if isinstance(error, Stopped):
+            raise as_python_exit(error) from None
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Those that are left, counted from 0."""
+        while self._epoch < count:
+            if not self._batch:
+                self._restore_random()
+            yield self._epoch
+            self._epoch, self._batch = self._epoch + 1, 0
+
+    def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
+        """The rest of this epoch. Any loader but kiln's has to read what is skipped."""
+        if self._batch and self._random_at_epoch:
+            set_device_random_state(self._random_at_epoch)  # a DataLoader shuffles with it
+        self._random_at_epoch = device_random_state()
+        if isinstance(loader, TunedLoader):
+            batches = loader.from_position(self._epoch, self._batch)
+        else:
+            batches = iter(loader)
+            next(islice(batches, self._batch, self._batch), None)
+        self._restore_random()
+        since = time.monotonic()
+        for batch in batches:
+            yield batch
+            self.step, self._batch = self.step + 1, self._batch + 1
+            self._longest_step = max(self._longest_step * 0.9, time.monotonic() - since)
+            self._save_or_stop()
+            since = time.monotonic()
+
+    def _save_or_stop(self) -> None:
+        self._writer.poll()
+        needed = self._writer.seconds_to_stop(self._longest_step, self._objects.size)
+        views = self._team.compare(
+            [self._stop.signal_number, self._stop.is_within(needed), self._writer.is_due(self.step)]
+        )
+        signal_number, out_of_time, is_due = map(max, zip(*views, strict=True))
+        if signal_number or out_of_time:
+            self._save(wait=True)
+            raise Stopped(int(signal_number)) if signal_number else Paused()
+        if is_due:
+            self._save(wait=False)
+
+    def _save(self, *, wait: bool) -> None:
+        generators = self._team.gather([self._random_at_epoch, device_random_state()], patient=True)
+        if self._team.leads:
+            self._writer.wait()
+            position = {"epoch": self._epoch, "batch": self._batch, "random": generators}
+            self._writer.begin(self._objects.snapshot(self.step, position, ends_epoch=not self._batch))
+        self._team.by_leader(self._writer.require_saved if wait else self._writer.poll)
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        position = self._objects.restore(snapshot)
+        self.step, self._epoch, self._batch = snapshot.step, position["epoch"], position["batch"]
+        if self._team.rank < len(position["random"]):
+            self._random_at_epoch, self._random_to_restore = position["random"][self._team.rank]
+        self._stream.emit(Noted(message=f"resuming after step {self.step:,}"))
+
+    def _restore_random(self) -> None:
+        if self._random_to_restore:
+            set_device_random_state(self._random_to_restore)
+            self._random_to_restore = None

@@ -1,0 +1,64 @@
+"""The plan and the model's preparation, for a hand-written loop."""
+
+import os
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from kiln import environment
+from kiln.calibrate.workload import size_of_model
+from kiln.engine.device import Device
+from kiln.engine.ranks import join_team
+from kiln.observe.terminal import plan_table
+from kiln.plan import Choice, Measurements, Plan, make_plan
+from kiln.plan.agreement import agreed
+from kiln.run.session import ready_machine
+from kiln.settings.resolve import settings_from_keywords
+
+_THE_LOOPS_OWN = ("fused_optimizer", "micro_batch_size", "gradient_checkpointing", "shared_memory")
+
+
+def get_plan(model: nn.Module, **settings: Any) -> Plan:
+    """Checks the machine, prints the plan, and sets torch's switches. Each of the plan's flags is a keyword."""
+    environment.prepare()
+    chosen = settings_from_keywords(settings, os.environ)
+    machine = ready_machine(chosen, out=None)
+    plan = make_plan(machine, chosen, Measurements(workload=replace(size_of_model(model), read_in_processes=True)))
+    if chosen.compile is None:
+        plan = replace(plan, compile=Choice(False, "a loop of your own is not timed; compile=True turns it on"))
+    team = join_team(chosen)
+    plan = agreed(team.gather(plan, patient=True), team.rank)
+    Device(plan)
+    if team.leads:
+        print(plan_table(plan, without=_THE_LOOPS_OWN), flush=True)
+    return plan
+
+
+def prepare(model: nn.Module, plan: Plan) -> nn.Module:
+    """On the device, in the plan's layout and precision, compiled if asked for, and in DDP under torchrun.
+
+    Its outputs are fp32, so a loss needs no autocast. Make the optimiser afterwards.
+    """
+    device, forward = Device(plan), model.forward
+
+    @wraps(forward)
+    def in_planned_precision(*arguments: Any, **options: Any) -> Any:
+        with device.autocast(plan.variant):
+            return tree_map_only(Tensor, _widened, forward(*arguments, **options))
+
+    if plan.precision.value != "fp32":
+        model.forward = in_planned_precision
+    return device.compiled(join_team().spread(model, device, plan.variant, skips_parameters=True), plan.variant)
+
+
+def scaler(plan: Plan) -> torch.amp.GradScaler:
+    """It does nothing unless the precision is fp16."""
+    return Device(plan).scaler(plan.variant)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor

@@ -1,0 +1,93 @@
+"""A model's and an optimiser's state by parameter name, whatever the device, the layout or the wrappers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from kiln.checkpoints.packing import on_cpu
+from kiln.errors import InputError
+
+_OF_THIS_MACHINE = {"params", "param_names", "fused", "foreach", "capturable"}
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    while isinstance(model, nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        (model,) = model.children()
+    return model
+
+
+def checkpoint_bytes(model: nn.Module, *, frozen: bool = True) -> int:
+    """The weights, and Adam's two averages of them."""
+    return 3 * sum(tensor.numel() * tensor.element_size() for tensor in saved_tensors(model, frozen=frozen).values())
+
+
+def saved_tensors(model: nn.Module, *, frozen: bool = True) -> dict[str, Tensor]:
+    """The model's own tensors, tied ones once."""
+    firsts: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in unwrapped(model).state_dict(keep_vars=True).items():
+        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+        if isinstance(tensor, Tensor) and (frozen or not is_frozen):
+            firsts.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
+    return dict(firsts.values())
+
+
+def copy_weights(model: nn.Module, *, frozen: bool = True) -> dict[str, Tensor]:
+    return {name: on_cpu(tensor) for name, tensor in saved_tensors(model, frozen=frozen).items()}
+
+
+def require_same_weights(model: nn.Module, weights: Mapping[str, Tensor], *, frozen: bool = True) -> None:
+    own, needed = saved_tensors(model), saved_tensors(model, frozen=frozen)
+    for name in [*needed, *weights]:
+        here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, weights))
+        if here != there:
+            cause = f"the checkpoint is of another model: {name} is {there} there, and {here} here."
+            raise InputError(cause, "use the model that wrote it, or start over with --fresh.")
+
+
+@torch.no_grad()
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    own = saved_tensors(model)
+    for name, tensor in weights.items():
+        own[name].copy_(tensor)
+
+
+def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
+    document, names = optimizer.state_dict(), [name for name, _ in _named_parameters(optimizer, model)]
+    return portable({names[place]: state for place, state in document["state"].items()}, document["param_groups"])
+
+
+def portable(state: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+    kept = [{key: value for key, value in group.items() if key not in _OF_THIS_MACHINE} for group in groups]
+    return {"state": state, "groups": kept}
+
+
+def groups_with(saved: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    if len(saved["groups"]) != len(groups):
+        raise InputError("the checkpoint is of another optimiser.", "use that one, or start over with --fresh.")
+    return [own | theirs for own, theirs in zip(groups, saved["groups"], strict=True)]
+
+
+def load_optimizer(optimizer: Optimizer, model: nn.Module, saved: dict[str, Any]) -> None:
+    state = {
+        place: {key: _like(parameter, value) for key, value in saved["state"][name].items()}
+        for place, (name, parameter) in enumerate(_named_parameters(optimizer, model))
+        if name in saved["state"]
+    }
+    groups = groups_with(saved, optimizer.state_dict()["param_groups"])
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _like(parameter: Tensor, value: Any) -> Any:
+    """Fused optimisers walk a weight and its averages in memory order, so the layouts must match."""
+    if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return value
+
+
+def _named_parameters(optimizer: Optimizer, model: nn.Module) -> list[tuple[str, Tensor]]:
+    names = {id(tensor): name for name, tensor in saved_tensors(model).items()}
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    return [(names.get(id(parameter), f"#{place}"), parameter) for place, parameter in enumerate(parameters)]

@@ -1,0 +1,83 @@
+"""Writes checkpoints off the training thread, and knows when the next is due."""
+
+import errno
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from kiln.checkpoints.store import Snapshot, Store
+from kiln.errors import KilnError
+from kiln.observe.events import Checkpointed, Event, Warned
+from kiln.settings.kinds import seconds_of
+
+_SLOW_DISK_BYTES_A_SECOND = 100e6
+_SECONDS_TO_EXIT = 2
+
+
+class Writer:
+    """One at a time, so that memory holds one snapshot. A failure is a warning, and keeps the older checkpoints."""
+
+    def __init__(self, store: Store, *, every: int | str, keep: int, step: int, tell: Callable[[Event], None]) -> None:
+        self.store = store
+        self.saved_step = step
+        self._every, self._keep, self._tell = every, keep, tell
+        self._thread = ThreadPoolExecutor(1, "kiln-checkpoints")
+        self._writing: Future[Checkpointed] | None = None
+        self._failure: OSError | None = None
+        self._seconds: float | None = None
+        self._since = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        if isinstance(self._every, int):
+            return step % self._every == 0
+        return time.monotonic() - self._since >= seconds_of(self._every)
+
+    def seconds_to_stop(self, a_step: float, size: int) -> float:
+        """Two of each: the step to come and a slower one; a checkpoint that is being written, and the last."""
+        a_save = size / _SLOW_DISK_BYTES_A_SECOND if self._seconds is None else self._seconds
+        return 2 * (a_step + a_save) + _SECONDS_TO_EXIT
+
+    def begin(self, snapshot: Snapshot) -> None:
+        self.wait()
+        self._since = time.monotonic()
+        self._writing = self._thread.submit(self._write, snapshot)
+
+    def poll(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing is None:
+            return
+        try:
+            written = writing.result()
+        except OSError as error:
+            if not self._failure:
+                self._tell(Warned(cause=self._cause(error), fix="training goes on; free some space for the next one."))
+            self._failure = error
+        else:
+            self.saved_step, self._seconds, self._failure = written.step, written.seconds, None
+            self._tell(written)
+
+    def require_saved(self) -> None:
+        self.wait()
+        if self._failure:
+            fix = "free some space, or move the run's folder to a larger disk; then run the same command again."
+            raise KilnError(self._cause(self._failure), fix)
+
+    def close(self) -> None:
+        self.wait()
+        self._thread.shutdown()
+
+    def _write(self, snapshot: Snapshot) -> Checkpointed:
+        start = time.monotonic()
+        if snapshot.name not in self.store.names():
+            self.store.write(snapshot)
+        self.store.prune(self._keep)
+        return Checkpointed(step=snapshot.step, folder=snapshot.name, seconds=round(time.monotonic() - start, 3))
+
+    def _cause(self, error: OSError) -> str:
+        kept = f"the one of step {self.saved_step} stands" if self.saved_step else "there is no earlier one"
+        why = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
+        return f"cannot write a checkpoint in {self.store.folder}: {why}; {kept}."

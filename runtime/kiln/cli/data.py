@@ -1,0 +1,62 @@
+"""`kiln data`: what `train` would read. Imports no torch."""
+
+import os
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from kiln.checks.finding import Finding
+from kiln.cli.flags import given, with_setting_flags
+from kiln.data.inspection import inspect_data
+from kiln.observe.json_text import to_json_text
+from kiln.settings import resolve_settings
+
+_FLAGS = [
+    "val",
+    "objective",
+    "max_skipped",
+    "text_column",
+    "label_column",
+    "header",
+    "sheet",
+    "encoding",
+    "seed",
+    "cache",
+]
+_MOST_SHOWN = 20
+
+
+@with_setting_flags(_FLAGS)
+def data(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="What train's --data would be.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Show what `train --data PATH` would read, and what is amiss with it."""
+    report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ))
+    text = to_json_text(report, indent=2) if as_json else "\n".join(_lines(report))
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    if refusal:
+        raise refusal
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['kind']}: {report['samples']:,} samples in {report['path']}, {report['skipped']:,} skipped"
+    yield from (f"  {name}: {value}" for name, value in report["read_as"].items())
+    yield from (f"  example: {example}" for example in report["examples"])
+    source = f"from {report['val_path']}" if report["val_path"] else "held out"
+    yield f"{report['train_samples']:,} to train on, and {report['val_samples']:,} to validate ({source})"
+    if split := report["split"]:
+        yield f"{'train':>9} {'val':>7}  class"
+        yield from (f"{train:>9,} {val:>7,}  {name}" for name, (train, val) in islice(split.items(), _MOST_SHOWN))
+        yield from _rest(len(split), "classes")
+    yield from (f"skipped {sample['name']}: {sample['cause']}." for sample in report["unreadable"][:_MOST_SHOWN])
+    yield from _rest(len(report["unreadable"]), "skipped")
+    yield from (str(Finding(**finding)) for finding in report["findings"])
+
+
+def _rest(count: int, what: str) -> list[str]:
+    return [f"and {count - _MOST_SHOWN:,} more {what}, which --json lists"] if count > _MOST_SHOWN else []

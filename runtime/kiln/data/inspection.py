@@ -1,0 +1,62 @@
+"""Reads all of the data as `train` would, and reports on it. Imports no torch."""
+
+from dataclasses import asdict
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from kiln.data.cache import cache_folder
+from kiln.data.census import Census
+from kiln.data.discovery import find_data
+from kiln.data.mistakes import find_mistakes
+from kiln.data.picture_index import index_pictures
+from kiln.data.selection import require_trainable, select
+from kiln.data.tables import Row, open_table
+from kiln.data.text_index import count_text, layout_of
+from kiln.errors import InputError
+from kiln.settings import Settings
+from kiln.settings.fitting import fitted_to
+
+_EXAMPLES = 3
+_EXAMPLE_CHARACTERS = 80
+
+
+def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]:
+    """The report, and what `train` would refuse the data with."""
+    found = find_data(settings.data or Path(), settings.val)
+    layout, is_text = layout_of(fitted_to(found.kind, settings)), found.kind == "text"
+
+    def census_of(path: Path, flag: str) -> Census:
+        if is_text:
+            return count_text(open_table(path, layout))
+        return index_pictures(path, flag, cache_folder(settings.cache), decode=True).census
+
+    data, val = census_of(found.train, "--data"), census_of(found.val, "--val") if found.val else None
+    selection = select(data, val, seed=settings.seed, any_order=is_text and layout.labelled)
+    counts = zip(selection.counts(selection.train).tolist(), selection.counts(selection.val).tolist(), strict=True)
+    table = open_table(found.train, layout) if is_text else None
+    rows = (row for row in (table.rows() if table else ()) if isinstance(row, Row))
+    report = {
+        "kind": found.kind,
+        "samples": len(data),
+        "classes": data.counts(),
+        "skipped": selection.skipped,
+        "path": found.train,
+        "val_path": found.val,
+        "read_as": table.describe() if table else {},
+        "examples": [_example(row) for row in islice(rows, _EXAMPLES)],
+        "train_samples": len(selection.train),
+        "val_samples": len(selection.val),
+        "split": dict(zip(selection.classes, counts, strict=False)),
+        "unreadable": list(map(asdict, selection.unreadable)),
+        "findings": list(map(asdict, find_mistakes(selection))),
+    }
+    try:
+        require_trainable(selection, settings.max_skipped)
+    except InputError as refusal:
+        return report, refusal
+    return report, None
+
+
+def _example(row: Row) -> str:
+    return repr(row.text[:_EXAMPLE_CHARACTERS]) + ("" if row.label is None else f" is {row.label!r}")

@@ -1,0 +1,58 @@
+"""How a rank, a node or a whole attempt ended. Ranks leave it in a file, since torchrun turns every status into 1."""
+
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from enum import IntEnum
+from pathlib import Path
+
+from kiln.errors import KilnError
+
+NOTES = "KILN_NOTES"
+"""The folder in which a supervisor wants them."""
+
+
+class Ending(IntEnum):
+    """Of several, the highest tells what happened; the lower ones are its echoes."""
+
+    STOPPED = 1
+    LOST_PEER = 2
+    CRASHED = 3
+    OUT_OF_MEMORY = 4
+    SIGNALLED = 5
+    FAILED = 6
+    DONE = 7
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ending: Ending
+    status: int = 1
+    cause: str = ""
+    fix: str = ""
+
+    @property
+    def calls_for_restart(self) -> bool:
+        return self.ending in (Ending.LOST_PEER, Ending.CRASHED, Ending.OUT_OF_MEMORY)
+
+    def __str__(self) -> str:
+        return str(KilnError(self.cause, self.fix)) if self.fix else self.cause
+
+
+def decisive(outcomes: Iterable[Outcome]) -> Outcome:
+    return max(outcomes, key=lambda outcome: outcome.ending)
+
+
+def is_supervised() -> bool:
+    return NOTES in os.environ
+
+
+def leave_note(outcome: Outcome) -> None:
+    partial = Path(os.environ[NOTES], f"{os.environ['LOCAL_RANK']}.partial")
+    partial.write_text(json.dumps(asdict(outcome)))
+    partial.rename(partial.with_suffix(".json"))
+
+
+def read_notes(folder: Path) -> list[Outcome]:
+    return [Outcome(**json.loads(path.read_text())) for path in sorted(folder.glob("*.json"))]

@@ -1,0 +1,66 @@
+"""Starts torchrun, signals its ranks, and sees that none of them outlives its parent."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+_PARENT = "KILN_PARENT"
+_PR_SET_PDEATHSIG = 1
+
+
+class Torchrun:
+    def __init__(self, options: Sequence[str], command: Sequence[str], environ: Mapping[str, str]) -> None:
+        # torchrun takes PET_* as its own options.
+        variables = {name: text for name, text in environ.items() if not name.startswith("PET_")}
+        # In a session of its own: on a signal to the group, it would give the ranks 30 s and then kill them.
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "kiln.launch.torchrun", *options, "--", *command],
+            env=variables | {_PARENT: str(os.getpid())},
+            start_new_session=True,
+        )
+        self._told: dict[int, int] = {}
+
+    @property
+    def status(self) -> int | None:
+        """Of the rank that failed first, as a shell would give it."""
+        status = self._process.poll()
+        return 128 - status if status and status < 0 else status
+
+    def pass_on(self, signals: Sequence[int]) -> bool:
+        """Gives each rank those that it has not had yet. False if no rank has started."""
+        for rank in self._ranks():
+            for number in signals[self._told.get(rank, 0) :]:
+                with suppress(ProcessLookupError):
+                    os.kill(rank, number)
+            self._told[rank] = len(signals)
+        return bool(self._told)
+
+    def kill(self) -> None:
+        for rank in self._ranks():
+            with suppress(ProcessLookupError):
+                os.killpg(rank, signal.SIGKILL)  # with its loader's workers
+        self._process.kill()
+        self._process.wait()
+
+    def _ranks(self) -> list[int]:
+        found = []
+        for path in Path("/proc").glob("[0-9]*/stat") if self.status is None else ():
+            with suppress(OSError):
+                _, parent, group, *_ = path.read_bytes().rpartition(b")")[2].split()
+                # torchrun gives each rank a group of its own, and its other children none.
+                if int(parent) == self._process.pid and int(group) == int(path.parent.name):
+                    found.append(int(group))
+        return found
+
+
+def die_with_parent() -> None:
+    """An orphan would hold its card and the run's folder. Passes the duty on to this process's children."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.environ.get(_PARENT) != str(os.getppid()):
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.environ[_PARENT] = str(os.getpid())

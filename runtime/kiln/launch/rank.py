@@ -1,0 +1,64 @@
+"""What a process knows of its place in a job, from torchrun's variables and its supervisor's."""
+
+import os
+import time
+from dataclasses import replace
+
+from kiln.errors import InputError
+from kiln.machine import Machine
+
+STARTED_AT = "KILN_STARTED_AT"
+RESTART_CAUSE = "KILN_RESTART_CAUSE"
+FIRST_CARD = "KILN_FIRST_CARD"
+
+
+def is_launched() -> bool:
+    """A launcher is already the parent."""
+    return bool(os.environ.get("LOCAL_RANK"))
+
+
+def world_size() -> int:
+    return _number("WORLD_SIZE", 1) if is_launched() else 1
+
+
+def started_at() -> float:
+    """When the command began, for its time limit."""
+    return float(os.environ.get(STARTED_AT) or time.time())
+
+
+def restart_cause() -> str | None:
+    return os.environ.get(RESTART_CAUSE)
+
+
+def is_restart() -> bool:
+    """The user has not typed this command again, so --fresh has done its work."""
+    return bool(restart_cause() or _number("TORCHELASTIC_RESTART_COUNT", 0) or _number("SLURM_RESTART_COUNT", 0))
+
+
+def share_of_machine(machine: Machine, device: str) -> Machine:
+    if not is_launched():
+        return machine
+    count = _number("LOCAL_WORLD_SIZE", 1)
+    require_card_for_each(machine, device, count)
+    return replace(
+        machine,
+        cpus=machine.cpus / count,
+        memory_bytes=machine.memory_bytes // count,
+        shm_bytes=machine.shm_bytes // count,
+        own_card=(_number(FIRST_CARD, 0) + _number("LOCAL_RANK", 0)) % max(1, len(machine.gpus)),
+    )
+
+
+def cards_for(machine: Machine, device: str) -> int:
+    return 0 if device == "cpu" else 1 if ":" in device else len(machine.gpus)
+
+
+def require_card_for_each(machine: Machine, device: str, ranks: int) -> None:
+    if 0 < (cards := cards_for(machine, device)) < ranks:
+        cause = f"{ranks} ranks need a card each, and --device {device} gives {cards}."
+        raise InputError(cause, "start one rank for each card, or use --device cpu.")
+
+
+def _number(variable: str, default: int) -> int:
+    text = os.environ.get(variable, "")
+    return int(text) if text.isdecimal() else default

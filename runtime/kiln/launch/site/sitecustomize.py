@@ -1,0 +1,46 @@
+"""On a user's script's PYTHONPATH. Sets torch's switches once the script imports it, so the script's own come later."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+
+def _set_switches(torch: Any) -> None:
+    switches = os.environ.get("KILN_SWITCHES", "").split()
+    if "tf32" in switches:
+        torch.backends.cuda.matmul.allow_tf32 = True
+    if "no-tf32" in switches:
+        torch.backends.cudnn.allow_tf32 = False
+    if "cudnn-autotune" in switches:
+        torch.backends.cudnn.benchmark = True
+    if "deterministic" in switches:
+        torch.use_deterministic_algorithms(True)
+
+
+class _AfterTorch:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_set(module: Any) -> None:
+            execute(module)
+            _set_switches(module)
+
+        spec.loader.exec_module = execute_and_set  # type: ignore[method-assign]
+        return spec
+
+
+def _run_the_hidden_one() -> None:
+    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]  # noqa: PTH120
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+sys.meta_path.insert(0, _AfterTorch())
+_run_the_hidden_one()

@@ -1,0 +1,19 @@
+"""Makes the ranks' plans agree wherever they must."""
+
+from dataclasses import replace
+
+from kiln.plan.choice import Choice, Plan
+
+
+def agreed(plans: list[Plan], rank: int) -> Plan:
+    """The most cautious of each measured choice. Each rank keeps its own device, threads and readers."""
+    precisions = {plan.precision.value for plan in plans}
+    common = Choice("fp32" if "fp32" in precisions else "fp16", "the ranks' hardware differs, and all have this")
+    return replace(
+        plans[rank],
+        precision=plans[0].precision if len(precisions) == 1 else common,
+        channels_last=plans[0].channels_last,
+        compile=min((plan.compile for plan in plans), key=lambda choice: choice.value),
+        micro_batch_size=min((plan.micro_batch_size for plan in plans), key=lambda choice: choice.value),
+        gradient_checkpointing=max((plan.gradient_checkpointing for plan in plans), key=lambda choice: choice.value),
+    )

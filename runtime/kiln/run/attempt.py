@@ -1,0 +1,184 @@
+"""One start of a run, from its first event to its summary."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from kiln.checkpoints.packing import unpack
+from kiln.checkpoints.state import load_weights, require_same_weights
+from kiln.checkpoints.store import Snapshot, Store
+from kiln.checkpoints.writer import Writer
+from kiln.data.mistakes import find_mistakes
+from kiln.data.seeds import seed_globals
+from kiln.engine.course import Course
+from kiln.engine.device import Device
+from kiln.engine.failures import explained
+from kiln.engine.huddle import Huddle
+from kiln.engine.keeper import Keeper
+from kiln.engine.learner import Learner
+from kiln.engine.logbook import Logbook, Progress
+from kiln.engine.loop import train
+from kiln.engine.stopping import Stop, Stopped
+from kiln.engine.team import Team
+from kiln.errors import MemoryRanOut
+from kiln.launch.rank import restart_cause
+from kiln.machine.record import Machine
+from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
+from kiln.observe.stream import Stream
+from kiln.run import dry
+from kiln.run.folder import CHECKPOINTS, EVENTS, SUMMARY, RunFolder
+from kiln.run.lasting import vanishing_warning
+from kiln.run.planning import Planner
+from kiln.run.result import better_checkpoint, metrics_of, save_result
+from kiln.run.summary import scores, summarise
+from kiln.settings import Settings
+from kiln.tasks import Task
+
+
+class Attempt:
+    def __init__(
+        self,
+        task: Task,
+        model: nn.Module,
+        course: Course,
+        folder: RunFolder,
+        settings: Settings,
+        machine: Machine,
+        team: Team,
+        stop: Stop,
+    ) -> None:
+        self._began = time.perf_counter()
+        self._task, self._model, self._course, self._folder = task, model, course, folder
+        self._settings, self._machine, self._team, self._stop = settings, machine, team, stop
+        self._val_samples = 0 if task.val_set is None else len(task.val_set)
+        self._planner = Planner(folder, machine, settings, team)
+        self._learner: Learner | None = None
+
+    def carry_out(self, read: Callable[[], Snapshot | None], news: list[Event], stream: Stream) -> dict[str, Any]:
+        snapshot, settings = read(), self._settings
+        log = Logbook(stream, Progress(**unpack(snapshot.state["progress"], {})) if snapshot else None)
+        store, step = Store(self._folder.path / CHECKPOINTS), log.progress.steps
+        writer = Writer(
+            store, every=settings.checkpoint_every, keep=settings.keep_checkpoints, step=step, tell=stream.emit
+        )
+        try:
+            for event in self._first_events(news, resumed=bool(snapshot)):
+                stream.emit(event)
+            with explained(self._samples_at_once, self._machine), self._team.watching(), closing(writer):
+                learner, keeper = self._prepare(snapshot, log, writer)
+                del snapshot  # it is as large as the model and its optimiser
+                with self._stop.deferred():
+                    huddle = Huddle(learner, log, keeper, self._stop, max_skipped=settings.max_skipped)
+                    summary = (self._rehearse if settings.dry_run else self._train)(learner, log, keeper, huddle)
+                    return self._team.by_leader(lambda: self._end(summary, stream))
+        except BaseException as ending:
+            with suppress(OSError):  # on a full disk, the first failure is the one to tell
+                self._end_early(ending, log, writer)
+            raise
+
+    def _first_events(self, news: list[Event], *, resumed: bool) -> Iterator[Event]:
+        task, course = self._task, self._course
+        yield from (event for event in news if isinstance(event, Faulted))  # it befell the start before this one
+        yield Started(
+            model=self._settings.model or type(task).__name__,
+            parameters=sum(parameter.numel() for parameter in self._model.parameters()),
+            train_samples=len(task.train_set),
+            val_samples=self._val_samples,
+            epochs=course.epochs,
+            steps=course.steps,
+            batch_size=course.order.batch_size,
+            lr=course.peak_lr,
+            torch=str(torch.__version__),
+            ranks=self._team.size,
+        )
+        yield from (event for event in news if not isinstance(event, Faulted))
+        if task.selection and not resumed:
+            yield from (Skipped(sample=sample.name, cause=sample.cause) for sample in task.selection.unreadable)
+            yield from (Warned(cause=found.cause, fix=found.fix) for found in find_mistakes(task.selection))
+        if cause := restart_cause():
+            yield Noted(message=f"the ranks have started again: {cause}")
+        if self._settings.patience and not self._val_samples:
+            yield Warned(cause="--patience has no effect without validation.", fix="give the task a val_set.")
+        if warning := vanishing_warning(self._folder.path):
+            yield warning
+
+    def _prepare(self, snapshot: Snapshot | None, log: Logbook, writer: Writer) -> tuple[Learner, Keeper]:
+        task, model, course = self._task, self._model, self._course
+        if snapshot:
+            require_same_weights(model, snapshot.tensors["model"], frozen=not task.rebuilds_frozen)
+        self._planner.settle(task, model, course, snapshot, log.stream)
+        plan, decay = self._planner.plan, self._settings.weight_decay
+        self._learner = Learner(
+            task,
+            model,
+            Device(plan),
+            plan.variant,
+            lr=course.peak_lr,
+            weight_decay=decay,
+            clip=course.clip,
+            team=self._team,
+        )
+        keeper = Keeper(self._learner, log, writer, self._notes)
+        if snapshot:
+            keeper.restore(snapshot)
+        self._team.gather(None, patient=True)  # from here on, a peer that is silent for long is lost
+        return self._learner, keeper
+
+    def _train(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
+        train(learner, self._course, log, keeper, huddle)
+        keeper.writer.wait()
+        progress, model = log.progress, self._model
+        gathered = keeper.weights() if self._team.sharded else None
+        if not self._team.leads:
+            return {}
+        if stopped_early := progress.steps < self._course.steps:
+            log.stream.emit(Noted(message=f"stopping early: {self._course.patience} validations were no better"))
+        if gathered is not None:
+            seed_globals(self._settings.seed)
+            load_weights(model := self._task.build_model(), gathered)
+        best = better_checkpoint(keeper.writer.store, log) if self._settings.keep == "best" else None
+        save_result(self._folder, self._task, model, best)
+        kept = {"kept_step": best.step, **scores(metrics_of(best))} if best else {"kept_step": progress.steps}
+        return self._summary(log, None) | kept | {"stopped_early": stopped_early}
+
+    def _rehearse(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
+        set_up = time.perf_counter() - self._began
+        train(learner, dry.shortened(self._course, self._val_samples), log, keeper, huddle)
+        keeper.save_to_stop()
+        seconds = dry.estimate_seconds(self._course, log, self._val_samples, set_up=set_up)
+        return self._summary(log, None) | {"dry_run": True, "estimated_seconds": seconds}
+
+    def _end_early(self, ending: BaseException, log: Logbook, writer: Writer) -> None:
+        if isinstance(ending, MemoryRanOut) and self._learner:
+            self._planner.leave_load(self._learner.load)
+        if self._team.leads:
+            summary, step = self._summary(log, ending), log.progress.steps
+            if isinstance(ending, Stopped):
+                cause = signal.Signals(ending.signal_number).name if ending.signal_number else "time limit"
+                log.stream.emit(Signalled(cause=cause, step=step, lost_steps=step - writer.saved_step))
+            elif "error" in summary:
+                log.stream.emit(Faulted(cause=summary["error"], step=step, lost_steps=step - writer.saved_step))
+            self._end(summary, log.stream)
+
+    def _end(self, summary: dict[str, Any], stream: Stream) -> dict[str, Any]:
+        self._folder.write_json(SUMMARY, summary)
+        stream.emit(Ended(summary=summary))
+        return summary
+
+    def _summary(self, log: Logbook, ending: BaseException | None) -> dict[str, Any]:
+        if self._learner:
+            self._planner.note_load(self._learner.load)
+        plan, seconds = self._planner.plan, time.perf_counter() - self._began
+        return summarise(self._task, log.progress, plan, out=self._folder.path, seconds=seconds, ending=ending)
+
+    def _samples_at_once(self) -> int:
+        return (self._learner.load if self._learner else self._planner.plan.load).samples
+
+    def _notes(self) -> dict[str, Any]:
+        events = self._folder.path / EVENTS
+        return {"room": self._planner.room, "events_bytes": events.stat().st_size if events.exists() else 0}

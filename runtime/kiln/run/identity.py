@@ -1,0 +1,58 @@
+"""What makes a run the same run. Imports no torch."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+from kiln.errors import InputError
+from kiln.observe.json_text import to_json_text
+from kiln.settings import Settings, flag_of
+from kiln.settings.declaration import DECLARATIONS, HOW, PICTURES, TEXT
+
+_LENGTH = ("epochs", "max_steps")
+_BINDING = [
+    "model",
+    "pretrained",
+    "objective",
+    *(
+        name
+        for name, declared in DECLARATIONS.items()
+        if declared.group in (HOW, PICTURES, TEXT) and name not in _LENGTH
+    ),
+]
+"""Paths are not among them, since the data itself is compared; nor is the plan, which changes only the rounding."""
+
+
+def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict[str, Any]:
+    given = {flag_of(name): value for name, value in asdict(settings).items() if name in _BINDING}
+    return json.loads(to_json_text({"steps": steps, "facts": given | data}))
+
+
+def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """A longer run is no difference. What an older version did not record cannot be compared."""
+    before = earlier.get("facts", {})
+    found = [
+        _change(name, before[name], value) for name, value in now["facts"].items() if before.get(name, value) != value
+    ]
+    if not found and now["steps"] < earlier.get("steps", 0):
+        found.append(f"--epochs and --max-steps gave {earlier['steps']:,} steps, and now give {now['steps']:,}")
+    return found
+
+
+def require_alike(identities: list[dict[str, Any]]) -> None:
+    """Of all ranks."""
+    for rank, identity in enumerate(identities):
+        if found := differences(identities[0], identity) or differences(identity, identities[0]):
+            cause = f"rank {rank} was given another run than rank 0: {'; '.join(found)}."
+            raise InputError(cause, "give every machine the same command and the same data.")
+
+
+def _change(name: str, before: object, now: object) -> str:
+    if name.endswith(("data", "code")):  # a digest says nothing to a reader
+        return f"the {name} has changed"
+    return f"{name} was {_shown(before)}, and is now {_shown(now)}"
+
+
+def _shown(value: object) -> str:
+    text = "not given" if value is None else str(value)
+    return text if len(text) <= 80 else f"{text[:79]}…"

@@ -1,0 +1,74 @@
+"""From settings to a summary, in this process. Whatever can be refused without torch is refused before its import."""
+
+import os
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kiln.checks import require_usable_machine
+from kiln.engine.stopping import Stop
+from kiln.errors import InputError, MachineError
+from kiln.launch.rank import share_of_machine, started_at
+from kiln.machine import Machine
+from kiln.observe.stream import Sink
+from kiln.plan import Measurements, make_plan
+from kiln.plan.variables import export_plan
+from kiln.run.allocator import with_allocator_tried
+from kiln.run.folder import out_of
+from kiln.settings import Settings
+from kiln.settings.kinds import seconds_of
+
+if TYPE_CHECKING:
+    from kiln.tasks import Task
+
+_OLDEST_TORCH = (2, 4)
+_OLDEST_TO_SHARD = (2, 6)
+
+
+def conduct(
+    settings: Settings, sinks: Sequence[Sink], *, task: "Task | None" = None, checked: Machine | None = None
+) -> dict[str, Any]:
+    """Without a task, it is the one that the settings describe. `checked` is a machine that has passed its check."""
+    with stop_for(settings).listening() as stop:
+        require_recent_torch(settings)
+        machine = ready_machine(settings, out=out_of(settings), checked=checked)
+        with stop.deferred():  # an exception in the middle of torch's import can abort the process
+            from kiln.engine.ranks import join_team
+            from kiln.run.fit import fit
+            from kiln.tasks.builtin import open_task
+        stop.check()
+        team = join_team(settings)
+        if task is None:
+            task, settings = open_task(settings)
+        return fit(task, settings, machine, sinks=sinks, stop=stop, team=team)
+
+
+def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:
+    """This rank's share of it, with the variables set that torch reads as it starts."""
+    machine = share_of_machine(checked or require_usable_machine(device=settings.device, out=out), settings.device)
+    machine = with_allocator_tried(machine, settings)
+    export_plan(make_plan(machine, settings, Measurements()), machine, os.environ)
+    return machine
+
+
+def stop_for(settings: Settings) -> Stop:
+    return Stop(started_at() + seconds_of(settings.time_limit) if settings.time_limit else None)
+
+
+def torch_release() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, metadata.version("torch").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def require_recent_torch(settings: Settings) -> None:
+    if (release := torch_release()) is None:
+        raise MachineError("torch is not installed.", "use a torchkiln image, or pip install torch.")
+    version = metadata.version("torch")
+    if release < _OLDEST_TORCH:
+        fix = "use torchkiln:2.4.1-cuda12.1-runtime or a newer image, or run your own script: train SCRIPT.py ARGS…"
+        raise MachineError(f"built-in training needs torch 2.4 or later, and this is {version}.", fix)
+    if settings.shard and release < _OLDEST_TO_SHARD:
+        raise InputError(f"--shard needs torch 2.6 or later, and this is {version}.", "drop it, or use a newer image.")
