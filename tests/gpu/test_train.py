@@ -1,6 +1,7 @@
 """The tuned path on a real card."""
 
 import json
+import re
 from contextlib import closing, contextmanager
 
 import pytest
@@ -43,7 +44,7 @@ def ampere():
 
 
 def train(*arguments, cwd, **variables):
-    result = run_train("--json", *arguments, cwd=cwd, **variables)
+    result = run_train("--json", "--processes", 1, *arguments, cwd=cwd, **variables)
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)
     assert summary["plan"]["device"]["value"] == "cuda:0"
@@ -105,14 +106,46 @@ def test_deterministic_runs_are_equal_whatever_the_workers(tmp_path, photos):
     assert (tmp_path / "0/model.safetensors").read_bytes() == (tmp_path / "4/model.safetensors").read_bytes()
 
 
-def test_the_memory_fraction_holds_and_running_out_is_explained(tmp_path, photos):
+def test_a_step_that_runs_out_of_memory_is_split(tmp_path, photos):
     fraction = 2**29 / torch.cuda.get_device_properties(0).total_memory
     arguments = ("--data", photos, *RESNET, "--image-size", 512, "--max-steps", 2, "--memory-fraction", fraction)
-    result = run_train(*arguments, cwd=tmp_path)
-    assert result.returncode == 1
-    assert "--micro-batch-size 16" in result.stderr
-    assert "Traceback" not in result.stderr
-    assert train(*arguments, "--micro-batch-size", 2, "--cudnn-autotune", "off", cwd=tmp_path)[0]["steps"] == 2
+    summary, plan = train(*arguments, "--micro-batch-size", 32, "--cudnn-autotune", "off", cwd=tmp_path)
+    assert summary["steps"] == 2
+    assert plan["micro_batch_size"] < 32
+
+
+@pytest.mark.parametrize(("memory", "low", "high"), [("conservative", 0.5, 0.8), ("aggressive", 0.7, 0.9)])
+def test_the_micro_batch_fills_its_budget(tmp_path, photos, memory, low, high):
+    """Within 4 GiB, which 135 such pictures overflow on any card."""
+    fraction = 2**32 / torch.cuda.get_device_properties(0).total_memory
+    arguments = ("--data", photos, *RESNET, "--image-size", 640, "--batch-size", 135, "--max-steps", 2)
+    summary, _ = train(*arguments, "--memory", memory, "--memory-fraction", fraction, cwd=tmp_path)
+    share = re.match(r"the longest samples take (\d+)%", summary["plan"]["micro_batch_size"]["reason"])
+    assert low <= int(share[1]) / 100 <= high
+
+
+def test_a_checkpoint_goes_from_the_card_to_the_cpu_and_back(tmp_path):
+    for epochs, device in ((2, "cuda"), (4, "cpu"), (8, "cuda")):
+        result = run_train("--json", "--epochs", epochs, "--device", device, "--out", "run", cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+    assert [event["step"] for event in read_events(tmp_path / "run", "resume")] == [46, 92]
+    assert json.loads(result.stdout)["val_accuracy"] >= 0.97
+
+
+def test_a_paused_run_ends_bit_equal(tmp_path, photos):
+    arguments = ("--data", photos, *RESNET, "--deterministic", "--max-steps", 12, "--keep", "last")
+    assert run_train(*arguments, "--out", "paused", "--time-limit", "1s", cwd=tmp_path).returncode == 75
+    for out in ("paused", "whole"):
+        train(*arguments, "--out", out, cwd=tmp_path)
+    assert (tmp_path / "paused/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
+@pytest.mark.parametrize("flag", ["--no-shard", "--shard"])
+def test_every_card_is_used(tmp_path, flag):
+    summary, _ = train(flag, "--processes", "auto", "--out", "run", cwd=tmp_path)
+    assert read_events(tmp_path / "run", "start")[0]["ranks"] == torch.cuda.device_count()
+    assert summary["val_accuracy"] >= 0.97
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
@@ -149,7 +182,7 @@ def test_calibration_leaves_weights_and_the_cards_random_state(machine):
     task, settings = Toy(stateful=True), Settings(max_steps=10**9, compile=False)
     model, course = task.build_model(), set_course(task, settings)
     weights, state = flat_weights(model), torch.cuda.get_rng_state()
-    known = Measurements(workload=size_up(task, model, course))
-    assert calibrate(task, model, course, machine, settings, known, Stream([])).trials
+    known = Measurements(workload=size_up(task, model, course.order.draws(0), course.steps))
+    assert calibrate(task, model, course.order.draws(0), machine, settings, known, Stream([])).trials
     assert torch.equal(flat_weights(model), weights)
     assert torch.equal(torch.cuda.get_rng_state(), state)

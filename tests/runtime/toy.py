@@ -67,7 +67,7 @@ def learner_for(task: Task, machine: Machine = CPU, **settings) -> Learner:
     workload = Workload(batch_size=len(task.train_set), convolutional=True)
     plan = make_plan(machine, Settings(**settings), Measurements(workload=workload))
     torch.manual_seed(0)
-    return Learner(task, task.build_model(), Device(plan), plan.variant, lr=0.1, weight_decay=0)
+    return Learner(task, task.build_model(), Device(plan), plan.variant, lr=0.1, clip=settings.get("clip", 0))
 
 
 def flat_weights(model: nn.Module) -> torch.Tensor:

@@ -41,6 +41,10 @@ def read_json(path: Path) -> dict:
     return json.loads(path.read_text(), parse_constant=_refuse)
 
 
+def contents(folder: Path) -> dict:
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
+
+
 def read_events(out: Path, name: str | None = None) -> list[dict]:
     events = [json.loads(line, parse_constant=_refuse) for line in (out / "events.jsonl").read_text().splitlines()]
     return [event for event in events if name in (None, event["event"])]

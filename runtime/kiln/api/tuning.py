@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from kiln import environment
 from kiln.calibrate.workload import size_of_model
-from kiln.engine.device import Device
+from kiln.engine.device import Device, autocast
 from kiln.engine.ranks import join_team
 from kiln.observe.terminal import plan_table
 from kiln.plan import Choice, Measurements, Plan, make_plan
@@ -30,6 +30,10 @@ def get_plan(model: nn.Module, **settings: Any) -> Plan:
     plan = make_plan(machine, chosen, Measurements(workload=replace(size_of_model(model), read_in_processes=True)))
     if chosen.compile is None:
         plan = replace(plan, compile=Choice(False, "a loop of your own is not timed; compile=True turns it on"))
+    if chosen.channels_last is None and plan.channels_last.value:
+        plan = replace(
+            plan, channels_last=Choice(False, "it breaks some uses of view(); channels_last=True turns it on")
+        )
     team = join_team(chosen)
     plan = agreed(team.gather(plan, patient=True), team.rank)
     Device(plan)
@@ -43,21 +47,20 @@ def prepare(model: nn.Module, plan: Plan) -> nn.Module:
 
     Its outputs are fp32, so a loss needs no autocast. Make the optimiser afterwards.
     """
-    device, forward = Device(plan), model.forward
-
-    @wraps(forward)
-    def in_planned_precision(*arguments: Any, **options: Any) -> Any:
-        with device.autocast(plan.variant):
-            return tree_map_only(Tensor, _widened, forward(*arguments, **options))
-
+    device = Device(plan)
     if plan.precision.value != "fp32":
-        model.forward = in_planned_precision
+        model.forward = partial(_in_precision, model, plan)  # a closure would tie a deepcopy to the original
     return device.compiled(join_team().spread(model, device, plan.variant, skips_parameters=True), plan.variant)
 
 
 def scaler(plan: Plan) -> torch.amp.GradScaler:
     """It does nothing unless the precision is fp16."""
     return Device(plan).scaler(plan.variant)
+
+
+def _in_precision(model: nn.Module, plan: Plan, /, *arguments: Any, **options: Any) -> Any:
+    with autocast(torch.device(plan.device.value), plan.variant):
+        return tree_map_only(Tensor, _widened, type(model).forward(model, *arguments, **options))
 
 
 def _widened(tensor: Tensor) -> Tensor:

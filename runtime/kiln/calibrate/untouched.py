@@ -25,4 +25,6 @@ def untouched(model: nn.Module, device: Device) -> Iterator[None]:
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(model.named_parameters()) | dict(model.named_buffers())
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad} | dict(
+        model.named_buffers()
+    )

@@ -137,7 +137,7 @@ def _digest(path: Path) -> str:
 
 def _damage_in(folder: Path) -> str | None:
     try:
-        lines = re.findall(r"^(\w{64})  ([\w.]+)\n", (folder / _SUMS).read_text(errors="replace"), re.MULTILINE)
+        lines = re.findall(r"^(\w{64})  ([\w.-]+)\n", (folder / _SUMS).read_text(errors="replace"), re.MULTILINE)
         sums = {name: digest for digest, name in lines}
         if not {_STATE, *(path.name for path in folder.glob("[!.]*.safetensors"))} <= set(sums):
             return f"{_SUMS} is incomplete"

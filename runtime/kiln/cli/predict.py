@@ -11,6 +11,7 @@ import typer
 
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
+from kiln.settings import resolve_settings
 from kiln.use.finished import open_run
 
 
@@ -26,6 +27,7 @@ def predict(
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Inputs in memory at once.")] = 32,
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most that a language model adds.")] = 50,
     text_column: Annotated[str | None, typer.Option(help="A table's column of texts: a name or a number.")] = None,
+    header: Annotated[str, typer.Option(metavar="auto|on|off", help="Whether a table names its columns.")] = "auto",
     sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Of text files, such as gb18030.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
@@ -36,7 +38,8 @@ def predict(
     from kiln.use.predict.predicting import Options, predictions
 
     _require_known(encoding)
-    layout = Layout(labelled=False, text_column=text_column, sheet=sheet, encoding=encoding)
+    has_header = resolve_settings({"header": header}, {}).header
+    layout = Layout(labelled=False, text_column=text_column, header=has_header, sheet=sheet, encoding=encoding)
     options = Options(device=device, batch_size=batch_size, max_new_tokens=max_new_tokens, layout=layout)
     answers, skipped, terminal = [], 0, sys.stdout
     with redirect_stdout(sys.stderr):

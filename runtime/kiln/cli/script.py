@@ -33,6 +33,10 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool) -> 
         raise InputError(f"there is no script {script}.", "check the path; in a container, mount its folder.")
     if script.suffix.lower() in SUFFIXES:
         raise InputError(f"{script} is data, not a script.", f"to train on it, use: train --data {script}")
+    if script.suffix.lower() == ".ipynb":
+        raise InputError(
+            f"{script} is a notebook, not a script.", f"convert it: jupyter nbconvert --to script {script}"
+        )
     if unused := [
         flag_of(name) for name in flags if name not in _PROCESS_WIDE | (_WITH_TORCHRUN if torchrun else set())
     ]:

@@ -1,6 +1,7 @@
 """A torch data set, or any sequence of samples, as a Source."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,11 @@ import torch
 from torch.utils.data import IterableDataset
 
 from kiln.data.seeds import seed_globals
-from kiln.data.source import Sample, Source
+from kiln.data.source import Sample, Source, Unreadable
 from kiln.errors import InputError
+
+_MOST_STAND_INS = 8
+"""A neighbour holds an unreadable sample's slot, with no weight."""
 
 
 class DatasetSource:
@@ -32,7 +36,18 @@ class DatasetSource:
         return self._dataset[index]
 
     def load(self, index: int, rng: np.random.Generator) -> Sample:
-        return Sample({name: _array(name, value) for name, value in _named(self.item(index, rng)).items()})
+        try:
+            return Sample(self._fields(index, rng))
+        except OSError as error:  # a missing or damaged file
+            for other in range(index + 1, index + _MOST_STAND_INS):
+                with suppress(OSError):
+                    return Sample(
+                        self._fields(other % len(self), rng), unreadable=Unreadable(f"sample {index}", str(error))
+                    )
+            raise
+
+    def _fields(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return {name: _array(name, value) for name, value in _named(self.item(index, rng)).items()}
 
 
 def as_source(data: Any) -> Source:

@@ -23,6 +23,9 @@ def open_picture(path: str) -> Image.Image:
     if picture.width * picture.height > MOST_PIXELS:
         picture.close()
         raise Image.DecompressionBombError
+    if picture.mode == "F" or (picture.mode == "I" and picture.format == "TIFF"):
+        picture.close()
+        raise ValueError("its 32-bit pixels have no fixed range; convert it to 8 or 16 bits")
     return picture
 
 

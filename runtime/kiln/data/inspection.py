@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from kiln.data.cache import cache_folder
-from kiln.data.census import Census
 from kiln.data.discovery import find_data
 from kiln.data.mistakes import find_mistakes
 from kiln.data.picture_index import index_pictures
 from kiln.data.selection import require_trainable, select
-from kiln.data.tables import Row, open_table
-from kiln.data.text_index import count_text, layout_of
+from kiln.data.tables import Row
+from kiln.data.text_index import count_text, layout_of, open_tables
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.fitting import fitted_to
@@ -26,15 +25,16 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
     found = find_data(settings.data or Path(), settings.val)
     layout, is_text = layout_of(fitted_to(found.kind, settings)), found.kind == "text"
 
-    def census_of(path: Path, flag: str) -> Census:
-        if is_text:
-            return count_text(open_table(path, layout))
-        return index_pictures(path, flag, cache_folder(settings.cache), decode=True).census
-
-    data, val = census_of(found.train, "--data"), census_of(found.val, "--val") if found.val else None
-    selection = select(data, val, seed=settings.seed, any_order=is_text and layout.labelled)
+    table, val_table, remarks = open_tables(found, layout) if is_text else (None, None, list(found.remarks))
+    if table:
+        data, val = count_text(table), count_text(val_table) if val_table else None
+    else:
+        cache, named = cache_folder(settings.cache), {"--data": found.train, "--val": found.val}
+        indexes = [index_pictures(path, flag, cache, decode=True) for flag, path in named.items() if path]
+        data, val = indexes[0].census, indexes[1].census if found.val else None
+        remarks += [remark for index in indexes for remark in index.remarks]
+    selection = select(data, val, seed=settings.seed, any_order=is_text and layout.labelled, remarks=remarks)
     counts = zip(selection.counts(selection.train).tolist(), selection.counts(selection.val).tolist(), strict=True)
-    table = open_table(found.train, layout) if is_text else None
     rows = (row for row in (table.rows() if table else ()) if isinstance(row, Row))
     report = {
         "kind": found.kind,
@@ -42,7 +42,7 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
         "classes": data.counts(),
         "skipped": selection.skipped,
         "path": found.train,
-        "val_path": found.val,
+        "val_path": None if val is None else found.val,
         "read_as": table.describe() if table else {},
         "examples": [_example(row) for row in islice(rows, _EXAMPLES)],
         "train_samples": len(selection.train),

@@ -14,7 +14,7 @@ _DIFFERENT_BALANCE = 0.15
 
 def find_mistakes(selection: Selection) -> list[Finding]:
     rules = (_in_both_splits, _missing_classes, _different_balance, _classes_alike, _lone_samples, _no_validation)
-    return [finding for rule in rules for finding in rule(selection)]
+    return [*selection.remarks, *(finding for rule in rules for finding in rule(selection))]
 
 
 def _in_both_splits(selection: Selection) -> Iterator[Finding]:

@@ -10,10 +10,11 @@ from pathlib import Path
 import numpy as np
 from PIL.Image import Image
 
+from kiln.checks.finding import Finding
 from kiln.data.cache import cached, key_of
 from kiln.data.census import Census, Tally, key_of_bytes
 from kiln.data.decoding import open_picture, read_picture, unreadable
-from kiln.data.folders import list_classes
+from kiln.data.folders import SUFFIXES, entries_of, list_classes
 from kiln.data.source import Unreadable
 
 _VERSION = 1
@@ -25,6 +26,7 @@ _FILES_AT_ONCE = 256
 class PictureIndex:
     census: Census
     paths: list[str]
+    remarks: list[Finding]
 
 
 def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> PictureIndex:
@@ -44,7 +46,23 @@ def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False
         np.save(entry / "readable.npy", np.flatnonzero([isinstance(key, int) for key in found]))
 
     entry = cached(cache, key_of(paths, "pictures", _VERSION, decode), fill)
-    return PictureIndex(Census.load(entry), [paths[place] for place in np.load(entry / "readable.npy")])
+    readable = [paths[place] for place in np.load(entry / "readable.npy")]
+    return PictureIndex(Census.load(entry), readable, list(_remarks_on(folder, listed)))
+
+
+def _remarks_on(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]:
+    inside = [entries_of(entry.path) for entry in entries_of(folder) if entry.is_dir()]
+    loose = [entry for entry in entries_of(folder) if entry.name.lower().endswith(SUFFIXES)]
+    bare = [entry for entries in inside for entry in entries if "." not in entry.name and entry.is_file()]
+    for files, what in ((loose, "pictures are in no class folder"), (bare, "files have no extension")):
+        if files:
+            cause = f"{len(files):,} {what}, and are not read, such as {files[0].path}."
+            yield Finding("files", "warning", cause, "if they are samples, move or rename them.")
+    shared = set.intersection(*({entry.name for entry in entries if entry.is_dir()} for entries in inside))
+    if len(listed) > 1 and len(shared) > 1:
+        classes, folders = " and ".join(list(listed)[:3]), ", ".join(sorted(shared)[:3])
+        cause = f"{classes} are taken as classes, and each has folders {folders}."
+        yield Finding("split", "warning", cause, "if they are splits, name them with --data and --val.")
 
 
 def _keys(paths: list[str], read: Callable[[str], Image]) -> list[int | Unreadable]:

@@ -1,10 +1,12 @@
 """Which samples train and which validate, and what is amiss with them. Imports no torch."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from kiln.checks.finding import Finding
 from kiln.data.census import Census, renumbered
 from kiln.data.source import Unreadable
 from kiln.data.split import hold_out
@@ -12,6 +14,7 @@ from kiln.errors import InputError
 
 _HELD_OUT_SHARE = 0.1
 _MOST_HELD_OUT = 10_000
+_MOST_LONE_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,8 @@ class Selection:
     val: Part
     skipped: int = 0
     unreadable: tuple[Unreadable, ...] = ()
+    remarks: Sequence[Finding] = ()
+    """On the files themselves."""
 
     def counts(self, part: Part) -> np.ndarray:
         return np.bincount(part.labels, minlength=len(self.classes))
@@ -41,7 +46,9 @@ class Selection:
         return hashlib.sha256(part.keys.tobytes() + part.labels.tobytes()).hexdigest()[:16]
 
 
-def select(data: Census, val: Census | None, *, seed: int, any_order: bool) -> Selection:
+def select(
+    data: Census, val: Census | None, *, seed: int, any_order: bool, remarks: Sequence[Finding] = ()
+) -> Selection:
     """With `any_order`, the result is the same however the files' rows are sorted."""
     for flag, census in (("--data", data), ("--val", val)):
         if census is not None and not len(census):
@@ -59,6 +66,7 @@ def select(data: Census, val: Census | None, *, seed: int, any_order: bool) -> S
         classes=classes,
         train=train,
         val=held,
+        remarks=remarks,
         skipped=data.skipped + (val.skipped if val else 0),
         unreadable=data.unreadable + (val.unreadable if val else ()),
     )
@@ -70,6 +78,10 @@ def require_trainable(selection: Selection, max_skipped: float) -> None:
     if len(selection.classes) == 1:
         cause = f"--data has one class, {selection.classes[0]!r}, and a classifier needs two."
         raise InputError(cause, "give the folder that directly holds the class folders; for a table, --label-column.")
+    lone = int((selection.counts(selection.train) + selection.counts(selection.val) == 1).sum())
+    if lone > max(_MOST_LONE_CLASSES, total / 2):
+        cause = f"{lone:,} of the {total:,} samples have a label that no other has, such as {selection.classes[0]!r}."
+        raise InputError(cause, "a classifier needs several samples of a class; for regression, write a --task.")
 
 
 def require_few_skipped(skipped: int, total: int, most: float, example: Unreadable | None) -> None:
@@ -99,6 +111,6 @@ def _classes_only_in(val: Census, data: Census) -> list[str]:
     folded = {name.casefold() for name in known}
     misspelt = [name for name in unknown if name.casefold() in folded]
     if unknown and (misspelt or unknown == val.classes):
-        cause = f"--val has classes that --data lacks: {', '.join((misspelt or unknown)[:5])}."
+        cause = f"the validation data has classes that --data lacks: {', '.join((misspelt or unknown)[:5])}."
         raise InputError(cause, f"name the classes alike in both; --data has {', '.join(data.classes[:10])}.")
     return unknown

@@ -7,10 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from kiln.checks.finding import Finding
 from kiln.data.cache import cached, key_of
 from kiln.data.census import Census, Tally, key_of_bytes
+from kiln.data.discovery import Found, not_for_validation
 from kiln.data.source import Unreadable
-from kiln.data.tables import Layout, Row, Table
+from kiln.data.tables import Layout, Row, Table, open_table
+from kiln.errors import InputError
 from kiln.settings import Settings
 
 _VERSION = 1
@@ -45,6 +48,17 @@ def layout_of(settings: Settings) -> Layout:
     )
 
 
+def open_tables(found: Found, layout: Layout) -> tuple[Table, Table | None, list[Finding]]:
+    """To train and to validate on, and what to say of them."""
+    train = open_table(found.train, layout)
+    try:
+        return train, open_table(found.val, train.like_this(layout)) if found.val else None, list(found.remarks)
+    except InputError as error:
+        if not found.val_is_test:
+            raise
+        return train, None, [*found.remarks, not_for_validation(found.val, error.cause)]
+
+
 def count_text(table: Table) -> Census:
     tally = Tally()
     for _ in _counted(table, tally):
@@ -52,7 +66,7 @@ def count_text(table: Table) -> Census:
     return tally.census(numeric_order=True)
 
 
-def index_text(table: Table, layout: Layout, encoder: Encoder, cache: Path) -> TextIndex:
+def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
     def fill(entry: Path) -> None:
         tally, offsets = Tally(), array("q", [0])
         with (entry / "tokens").open("wb") as file:
@@ -63,7 +77,7 @@ def index_text(table: Table, layout: Layout, encoder: Encoder, cache: Path) -> T
         tally.census(numeric_order=True).save(entry)
         np.save(entry / "offsets.npy", np.frombuffer(offsets, np.int64))
 
-    entry = cached(cache, key_of(table.files, "text", _VERSION, layout, encoder.identity), fill)
+    entry = cached(cache, key_of(table.files, "text", _VERSION, table.layout, encoder.identity), fill)
     return TextIndex(Census.load(entry), entry / "tokens", np.load(entry / "offsets.npy"))
 
 

@@ -14,6 +14,11 @@ from kiln.plan import Plan, Variant
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def autocast(target: torch.device, variant: Variant) -> AbstractContextManager[Any]:
+    dtype = _DTYPES.get(variant.precision)
+    return torch.autocast(target.type, dtype, enabled=dtype is not None)
+
+
 class Device:
     def __init__(self, plan: Plan) -> None:
         """Also sets torch's process-wide switches."""
@@ -32,6 +37,9 @@ class Device:
             torch.cuda.set_per_process_memory_fraction(plan.memory_fraction.value, self.target)
 
     def place(self, model: nn.Module, variant: Variant) -> nn.Module:
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16 and not weight.requires_grad and variant.precision != "bf16":
+                weight.data = weight.data.float()  # only bf16's autocast can mix it with the rest
         model.to(self.target)
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = self.lay_out(tensor.data, variant)
@@ -52,8 +60,7 @@ class Device:
         return tensor.to(memory_format=torch.channels_last if variant.channels_last else torch.contiguous_format)
 
     def autocast(self, variant: Variant) -> AbstractContextManager[Any]:
-        dtype = _DTYPES.get(variant.precision)
-        return torch.autocast(self.target.type, dtype, enabled=dtype is not None)
+        return autocast(self.target, variant)
 
     def scaler(self, variant: Variant) -> torch.amp.GradScaler:
         return torch.amp.GradScaler(self.target.type, enabled=variant.precision == "fp16")

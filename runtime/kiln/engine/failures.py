@@ -46,6 +46,10 @@ def is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, torch.cuda.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+def needs_plain_layout(error: Exception) -> bool:
+    return "view size is not compatible" in str(error)
+
+
 def needs_two_samples(error: Exception) -> bool:
     return "more than 1 value per channel" in str(error)
 

@@ -23,6 +23,7 @@ def _measured(learner: Learner, batch: Batch) -> int:
     torch.cuda.reset_peak_memory_stats(target)
     # The optimiser's state comes with its first step, and a micro-batch finds the gradients of the one before.
     learner.accumulate(batch)
+    learner.optimizer.zero_grad(set_to_none=False)  # they are scaled, and may be infinite
     learner.optimizer.step()
     # cuDNN's search takes whatever is free, and only once.
     torch.cuda.reset_peak_memory_stats(target)

@@ -91,10 +91,7 @@ def _closing(summary: dict[str, Any]) -> str:
     parts = [f"{summary['steps']:,} steps in {summary['seconds']:.1f} s"]
     if summary["samples_per_second"]:
         parts.append(f"{summary['samples_per_second']:,.0f} samples/s")
-    if summary["val_accuracy"] is not None:
-        parts.append(f"val_accuracy {summary['val_accuracy']:.4f}")
-    elif summary["val_loss"] is not None:
-        parts.append(f"val_loss {summary['val_loss']:.4f}")
+    parts += [f"{name} {summary[name]:.4f}" for name in ("val_loss", "val_accuracy") if summary.get(name) is not None]
     if summary.get("kept_step", summary["steps"]) != summary["steps"]:
         parts[-1] += f" with the best weights, of step {summary['kept_step']:,}"
     if summary["skipped"]:

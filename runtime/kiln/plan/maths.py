@@ -45,6 +45,8 @@ def channels_last_by_rule(situation: Situation) -> Choice[bool]:
         return impossible(asked, "sharding needs the plain layout")
     if asked is not None:
         return given(asked)
+    if situation.workload.needs_plain_layout:
+        return Choice(False, "the model's view() needs the plain layout; reshape() would not")
     if gpu is None:
         return Choice(True, "the CPU's convolutions work in this layout")
     if precision_by_rule(situation).value == "fp32" and not tf32(situation).value:

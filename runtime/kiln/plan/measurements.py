@@ -11,6 +11,7 @@ class Workload:
     parameters: int = 0
     convolutional: bool = False
     read_in_processes: bool = False
+    needs_plain_layout: bool = False
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def _search(situation: Situation, checkpointing: bool) -> _Search:
     guess = min(batch, size + int((high - _AIM_BELOW * capacity - peak) / each))
     if guess >= too_many:
         guess = (size + too_many) // 2
-    if peak < low:
+    if peak < low or not other:
         guess = max(guess, size + 1)
-    worth_it = size < guess < too_many and (peak < low or guess == batch or guess > size * _WORTH_A_PROBE)
+    worth_it = size < guess < too_many and (peak < low or not other or guess == batch or guess > size * _WORTH_A_PROBE)
     return _Search(size, peak, guess if worth_it and len(probes) < _MOST_PROBES else None)

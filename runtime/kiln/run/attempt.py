@@ -131,13 +131,16 @@ class Attempt:
 
     def _train(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
         train(learner, self._course, log, keeper, huddle)
+        return self._finish(self._course, log, keeper)
+
+    def _finish(self, course: Course, log: Logbook, keeper: Keeper) -> dict[str, Any]:
         keeper.writer.wait()
         progress, model = log.progress, self._model
         gathered = keeper.weights() if self._team.sharded else None
         if not self._team.leads:
             return {}
-        if stopped_early := progress.steps < self._course.steps:
-            log.stream.emit(Noted(message=f"stopping early: {self._course.patience} validations were no better"))
+        if stopped_early := progress.steps < course.steps:
+            log.stream.emit(Noted(message=f"stopping early: {course.patience} validations were no better"))
         if gathered is not None:
             seed_globals(self._settings.seed)
             load_weights(model := self._task.build_model(), gathered)
@@ -148,10 +151,10 @@ class Attempt:
 
     def _rehearse(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
-        train(learner, dry.shortened(self._course, self._val_samples), log, keeper, huddle)
+        train(learner, short := dry.shortened(self._course, self._val_samples), log, keeper, huddle)
         keeper.save_to_stop()
         seconds = dry.estimate_seconds(self._course, log, self._val_samples, set_up=set_up)
-        return self._summary(log, None) | {"dry_run": True, "estimated_seconds": seconds}
+        return self._finish(short, log, keeper) | {"dry_run": True, "estimated_seconds": seconds}
 
     def _end_early(self, ending: BaseException, log: Logbook, writer: Writer) -> None:
         if isinstance(ending, MemoryRanOut) and self._learner:

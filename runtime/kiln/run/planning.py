@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from kiln.calibrate.layout import fails_in_channels_last
 from kiln.calibrate.memory import probe_memory
 from kiln.calibrate.saved import conditions_of, reusable_trials, to_document
 from kiln.calibrate.trials import calibrate
@@ -43,6 +44,8 @@ class Planner:
         # The next batch, so that a resume reads nothing that it skips.
         draws = share_of(course.order.draws(step), self._team.rank, self._team.size)
         workload = size_up(task, model, draws, course.steps - step)
+        if fails_in_channels_last(task, model, draws, make_plan(machine, settings, Measurements(workload=workload))):
+            workload = replace(workload, needs_plain_layout=True)
         conditions = conditions_of(machine, settings, workload)
         trials = reusable_trials(self._measured, conditions)
         known = Measurements(workload=workload, trials=trials, earlier_load=self._earlier_load(snapshot))

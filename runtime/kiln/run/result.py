@@ -51,4 +51,4 @@ def save_result(folder: RunFolder, task: Task, model: nn.Module, best: Snapshot 
         raise OSError(failure.errno, failure.strerror, str(folder.path / WEIGHTS)) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    folder.write_json(MODEL, task.describe() | {"files": names})
+    folder.write_json(MODEL, {"task": "own"} | task.describe() | {"files": names})

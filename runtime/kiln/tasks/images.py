@@ -17,6 +17,7 @@ from kiln.tasks.task import Recipe, Task, Tensors
 
 class ImageClassification(Task):
     skips_parameters = False
+    takes_any_layout = True
 
     def __init__(
         self,

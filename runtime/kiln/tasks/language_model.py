@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from torch import nn
 
@@ -17,6 +18,7 @@ from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.models import is_picture_model, local
 from kiln.tasks.models.hub import snapshot
+from kiln.tasks.models.transformers_files import has_tokenizer
 
 _USUAL_MAX_LENGTH = 512
 _CHARACTERS_A_TOKEN = 64
@@ -28,6 +30,7 @@ class LanguageModel:
         self.name, self.pretrained = settings.model_name, settings.pretrained
         self._causal = settings.objective == "causal-lm"
         self._lora_rank = settings.lora_rank if settings.lora else None
+        self._may_stay_bf16 = settings.lora and not settings.shard  # frozen weights then take half the memory
         for package in ("transformers", *(["peft"] if settings.lora else [])):
             if not find_spec(package):
                 raise InputError(
@@ -42,14 +45,25 @@ class LanguageModel:
             self._config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         self._require_fitting_kind()
+        if not has_tokenizer([path.name for path in self._folder.iterdir()]):  # Transformers would make an empty one
+            raise InputError(f"{self.name} has no tokenizer.", "add one with tokenizer.save_pretrained(FOLDER).")
+        # Some models begin each text with a token of their own, and prompts will have it.
+        self._beginning = [token for token in self._ids(["a"])[0][:1] if token == self.tokenizer.bos_token_id]
+        self._at_a_beginning = True
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token or self.tokenizer.unk_token
         self.max_length = self._allowed_length(settings.max_length)
 
+    @property
+    def usual_lr(self) -> float:
+        """For fine-tuning all of it. The deeper a model, the lower the rate at which it stays stable."""
+        layers = getattr(self._config, "num_hidden_layers", 12)
+        return 1e-4 if layers <= 6 else 5e-5 if layers <= 12 else 2e-5
+
     def encoder(self) -> Encoder:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
-        recipe = f"{self.tokenizer.eos_token_id} ends" if self._causal else f"{self.max_length} at most"
+        recipe = f"{self._beginning} {self.tokenizer.eos_token_id}" if self._causal else f"{self.max_length} at most"
         identity = f"{hashlib.sha256(rules.encode()).hexdigest()} {recipe}"
         return Encoder(identity, self._encode_to_continue if self._causal else self._encode_to_classify)
 
@@ -63,12 +77,18 @@ class LanguageModel:
             config.id2label, config.label2id = dict(enumerate(classes)), {name: n for n, name in enumerate(classes)}
             config.problem_type = "single_label_classification"
         with self._loading():
-            if self.pretrained:
-                model = kind.from_pretrained(self._folder, config=config, ignore_mismatched_sizes=bool(classes))
-            else:
-                model = kind.from_config(config)
-            # Autocast does the rest; an optimiser's small updates would vanish in half precision.
-            return self._with_adapters(model.float()).train()
+            if not self.pretrained:
+                return self._with_adapters(kind.from_config(config).float()).train()
+            dtype = torch.bfloat16 if self._may_stay_bf16 and config.dtype == torch.bfloat16 else torch.float32
+            model, report = kind.from_pretrained(
+                self._folder, config=config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
+            )
+            self._require_loaded(model, report)
+            model = self._with_adapters(model)
+        for weight in model.parameters():
+            if weight.requires_grad:  # an optimiser's small updates would vanish in half precision
+                weight.data = weight.data.float()
+        return model.train()
 
     def save(self, model: Any, folder: Path) -> None:
         with _quiet():
@@ -88,7 +108,23 @@ class LanguageModel:
     def _encode_to_continue(self, rows: list[Row]) -> list[list[int]]:
         end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         encoded = self._ids([row.text for row in rows], add_special_tokens=False, verbose=False)
-        return [tokens + end * row.ends_document for row, tokens in zip(rows, encoded, strict=True)]
+        for row, tokens in zip(rows, encoded, strict=True):
+            tokens[:] = self._beginning * self._at_a_beginning + tokens + end * row.ends_document
+            self._at_a_beginning = row.ends_document
+        return encoded
+
+    def _require_loaded(self, model: Any, report: dict[str, Any]) -> None:
+        """Transformers would go on with random weights. Only a classifier's head and pooler may be new."""
+        names = [
+            *report["missing_keys"],
+            *(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]),
+        ]
+        body = f"{model.base_model_prefix}."
+        if lacking := sorted(
+            name for name in names if self._causal or (name.startswith(body) and "pooler" not in name)
+        ):
+            cause = f"{len(lacking)} weights of {self.name} are missing or of another shape, such as {lacking[0]}."
+            raise InputError(cause, "save it again with save_pretrained, from the model itself and not a compiled one.")
 
     def _ids(self, texts: list[str], **options: Any) -> list[list[int]]:
         return self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)["input_ids"]

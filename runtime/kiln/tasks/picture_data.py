@@ -46,7 +46,8 @@ def folder_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
     data = index_pictures(found.train, "--data", cache_folder(settings.cache))
     val = index_pictures(found.val, "--val", cache_folder(settings.cache)) if found.val else None
-    selection = select(data.census, val.census if val else None, seed=settings.seed, any_order=False)
+    remarks = [*found.remarks, *data.remarks, *(val.remarks if val else ())]
+    selection = select(data.census, val.census if val else None, seed=settings.seed, any_order=False, remarks=remarks)
     require_trainable(selection, settings.max_skipped)
     size = settings.image_size or architecture.image_size
     view = View(size=size, augment=settings.augment or _usual_augment(size, len(selection.train)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.selection import Selection
+from kiln.errors import InputError
 from kiln.tasks.blocks import recompute_blocks
 
 Tensors = dict[str, Tensor]
@@ -37,6 +38,8 @@ class Task(ABC):
     """The census of the data, where there is one: mistakes in it are reported, and a change is noticed."""
     skips_parameters: bool = True
     """Whether a step may leave some trained parameter unused."""
+    takes_any_layout: bool = False
+    """Whether the model is known to work in the channels-last layout. If not, that is tried first."""
     rebuilds_frozen: bool = False
     """Whether `build_model` always gives the same frozen weights, so that checkpoints can leave them out."""
 
@@ -50,6 +53,9 @@ class Task(ABC):
 
     def forward(self, model: nn.Module, batch: Tensors) -> Any:
         """Calls the model, under autocast."""
+        if "input" not in batch:
+            cause = f"the samples have the fields {', '.join(batch)}, and none is called input."
+            raise InputError(cause, "give the task a method forward(self, model, batch) that calls the model.")
         return model(batch["input"])
 
     @abstractmethod
@@ -83,7 +89,7 @@ class Task(ABC):
 
     def describe(self) -> dict[str, Any]:
         """What a user of the weights must know, as JSON; it is saved beside them."""
-        return {"task": "own"}
+        return {}
 
     def identity(self) -> dict[str, Any]:
         """What must be the same for a run to be resumed, as JSON, beside the settings and the number of samples."""

@@ -16,9 +16,16 @@ class _TextTask(Task):
     name: str
 
     def __init__(
-        self, model: LanguageModel, selection: Selection, *, train: Source, val: Source, recipe: Recipe
+        self,
+        model: LanguageModel,
+        selection: Selection,
+        *,
+        train: Source,
+        val: Source,
+        recipe: Recipe,
+        column: str | None,
     ) -> None:
-        self._model = model
+        self._model, self._column = model, column
         self._classes: Sequence[str] = selection.classes
         self.selection, self.train_set, self.val_set, self.recipe = selection, train, val, recipe
         self.rebuilds_frozen = model.pretrained
@@ -36,7 +43,10 @@ class _TextTask(Task):
 
     def checkpoint_gradients(self, model: Any) -> None:
         if model.supports_gradient_checkpointing:
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            enable = getattr(
+                model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
+            )  # its new name
+            enable({"use_reentrant": False})
         else:
             super().checkpoint_gradients(model)
 
@@ -45,7 +55,8 @@ class _TextTask(Task):
 
     def describe(self) -> dict[str, Any]:
         classes = {"classes": list(self._classes)} if self._classes else {}
-        return {"task": self.name, "model": self._model.name, **classes, "max_length": self._model.max_length}
+        reading = {"max_length": self._model.max_length, "text_column": self._column}
+        return {"task": self.name, "model": self._model.name, **classes, **reading}
 
 
 class TextClassification(_TextTask):

@@ -5,8 +5,7 @@ from dataclasses import replace
 from kiln.data.cache import cache_folder
 from kiln.data.discovery import Found
 from kiln.data.selection import require_trainable, select
-from kiln.data.tables import open_table
-from kiln.data.text_index import index_text, layout_of
+from kiln.data.text_index import index_text, layout_of, open_tables
 from kiln.data.texts import PackedSource, RowSource
 from kiln.errors import InputError
 from kiln.settings import Settings
@@ -20,12 +19,12 @@ _LOOKED_AT = 200
 
 def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     layout = layout_of(settings)
-    tables = [open_table(path, layout) for path in (found.train, found.val) if path]  # before any download
+    train_table, val_table, remarks = open_tables(found, layout)  # before any download
     model = LanguageModel(settings)
     encoder = model.encoder()
-    indexes = [index_text(table, layout, encoder, cache_folder(settings.cache)) for table in tables]
-    val = indexes[1].census if found.val else None
-    selection = select(indexes[0].census, val, seed=settings.seed, any_order=layout.labelled)
+    indexes = [index_text(table, encoder, cache_folder(settings.cache)) for table in (train_table, val_table) if table]
+    val = indexes[1].census if val_table else None
+    selection = select(indexes[0].census, val, seed=settings.seed, any_order=layout.labelled, remarks=remarks)
     require_trainable(selection, settings.max_skipped)
 
     kind = PackedSource if settings.packing and not layout.labelled else RowSource
@@ -36,11 +35,12 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     if not len(train_set):
         raise InputError(f"--data {found.train} has too little text to learn from.", "add more.")
     _require_known_words(train_set, model)
-    lr = 3e-4 if settings.lora or not settings.pretrained else 5e-5
+    lr = 3e-4 if settings.lora or not settings.pretrained else model.usual_lr
     recipe = Recipe(epochs=3, batch_size=32 if layout.labelled else 8, lr=lr, clip=1.0)
     task = TextClassification if layout.labelled else CausalLanguageModelling
     filled = replace(settings, max_length=model.max_length)
-    return task(model, selection, train=train_set, val=val_set, recipe=recipe), filled
+    column = train_table.layout.usual_text
+    return task(model, selection, train=train_set, val=val_set, recipe=recipe, column=column), filled
 
 
 def _require_known_words(source: PackedSource | RowSource, model: LanguageModel) -> None:

@@ -3,6 +3,7 @@ import random
 import numpy as np
 import torch
 
+from kiln.calibrate.memory import probe_memory
 from kiln.calibrate.trials import calibrate
 from kiln.calibrate.workload import size_up
 from kiln.engine.course import set_course
@@ -26,8 +27,9 @@ class Restless(Toy):
 def measure(task, model, **asked):
     settings = Settings(**asked)
     course = set_course(task, settings)
-    known = Measurements(workload=size_up(task, model, course))
-    return calibrate(task, model, course, CPU, settings, known, Stream([]))
+    known = Measurements(workload=size_up(task, model, course.order.draws(0), course.steps))
+    known = probe_memory(task, model, course.order.draws(0), CPU, settings, known)
+    return calibrate(task, model, course.order.draws(0), CPU, settings, known, Stream([]))
 
 
 def random_state():
@@ -54,4 +56,4 @@ def test_trials_leave_weights_statistics_and_random_state_as_they_were():
 def test_a_short_run_takes_no_trial_step():
     task = Restless()
     assert measure(task, task.build_model(), max_steps=20).trials == ()
-    assert task.calls == 0
+    assert task.calls == 1  # the probe of memory

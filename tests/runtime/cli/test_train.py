@@ -10,7 +10,7 @@ import pytest
 
 from kiln.settings import flag_of
 from kiln.settings.declaration import DECLARATIONS
-from tests.runtime.training import TRAIN, environment, read_events, read_json, run_train
+from tests.runtime.training import RUNTIME, TRAIN, environment, read_events, read_json, run_train
 
 
 @pytest.fixture
@@ -51,39 +51,6 @@ def test_no_arguments_train_digits_and_json_is_alone_on_stdout(tmp_path):
     assert "\x1b" not in result.stderr
 
 
-def test_sigterm_ends_with_a_summary_and_status_143(tmp_path, pictures):
-    with start(
-        "--data", pictures, "--model", "small-cnn", "--epochs", 10**4, "--deterministic", cwd=tmp_path
-    ) as process:
-        try:
-            assert any(line.startswith("step 1/") for line in process.stdout)
-            process.send_signal(signal.SIGTERM)
-            stdout, stderr = process.communicate(timeout=120)
-        finally:
-            process.kill()
-    assert process.returncode == 143
-    assert "stopped: " in stdout
-    assert stderr.endswith("stopped by SIGTERM\n")
-    out = tmp_path / "runs/pictures-small-cnn"
-    summary = read_json(out / "summary.json")
-    assert (summary["status"], summary["steps"]) == ("stopped", len(read_events(out, "step")))
-
-
-def test_a_disk_that_fills_is_one_message(tmp_path, pictures):
-    # The weights' temporary file stands in for the disk, since a test cannot always mount one.
-    out = tmp_path / "run"
-    out.mkdir()
-    (out / ".model.safetensors.partial").symlink_to("/dev/full")
-    result = run_train(
-        "--data", pictures, "--model=small-cnn", "--max-steps=1", "--device=cpu", "--out", out, cwd=tmp_path
-    )
-    assert result.returncode == 1
-    assert f"error: the disk is full: cannot write {out}/model.safetensors.\nfix:   " in result.stderr
-    assert "Traceback" not in result.stderr
-    assert read_json(out / "summary.json")["status"] == "failed"
-    assert not list(out.glob("*model.safetensors*"))
-
-
 def test_help_lists_every_setting_without_torch(tmp_path, torch_stub):
     result = run_train("--help", cwd=tmp_path, COLUMNS="200", **torch_stub())
     assert result.returncode == 0, result.stderr
@@ -98,7 +65,10 @@ def test_help_lists_every_setting_without_torch(tmp_path, torch_stub):
         (["--epoch", "3"], 2, "--epochs"),
         (["--lr"], 2, "--help"),
         (["--data", "nowhere"], 2, "--data nowhere does not exist"),
-        (["--data", "file"], 2, "not a folder"),
+        (["--data", "FILE"], 2, "another letter case"),
+        (["--data", "stub"], 2, "no pictures and no text"),
+        (["--task", "file", "--model", "vgg11"], 2, "--model has no effect"),
+        (["--time-limit", "soon"], 2, "such as 90s"),
         (["--val", "."], 2, "without --data"),
         (["--config", "c.toml"], 2, "cannot read c.toml"),
         (["--out", "file/run"], 2, "file/run"),
@@ -139,3 +109,32 @@ def test_the_train_program_takes_flags_and_variables(tmp_path):
     command = [sys.executable, "-c", "from kiln.cli import train_main; train_main()", "--no-pretrained"]
     result = subprocess.run(command, cwd=tmp_path, env=environment(KILN_LR="-1"), capture_output=True, text=True)
     assert_refused(result, 2, "KILN_LR cannot be '-1'")
+
+
+def test_the_example_script_runs_unchanged(tmp_path):
+    result = run_train(RUNTIME.parent / "examples/script.py", "--steps", 50, cwd=tmp_path, OMP_NUM_THREADS="1")
+    assert float(result.stdout.split()[-1]) > 0.9, result.stderr
+
+
+def test_a_script_gets_the_process_wide_settings_and_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('site')")
+    (tmp_path / "mine.py").write_text(
+        "import sys; assert 'torch' not in sys.modules\n"
+        "import torch; print(torch.get_num_threads(), torch.are_deterministic_algorithms_enabled())"
+    )
+    result = run_train("--threads", 1, "--deterministic", "mine.py", cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    assert result.stdout == "site\nsite\n1 True\n", result.stderr
+
+
+def test_through_torchrun_a_script_keeps_its_arguments_its_signals_and_its_status(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import os, signal, sys, time\n"
+        "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))\n"
+        "os.write(1, f\"{os.environ['RANK']} {sys.argv[1:]}\\n\".encode()); time.sleep(100)"
+    )
+    with start("--torchrun", "--processes", 2, "mine.py", "--n", "$$ $local_rank", "--", cwd=tmp_path) as process:
+        lines = sorted(process.stdout.readline() for _ in range(2))
+        process.send_signal(signal.SIGUSR1)
+        assert "Traceback" not in process.stderr.read()
+    assert lines == [f"{rank} ['--n', '$$ $local_rank', '--']\n" for rank in (0, 1)]
+    assert process.returncode == 7

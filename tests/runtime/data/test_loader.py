@@ -1,13 +1,17 @@
 import multiprocessing
+import random
 import threading
 from contextlib import closing
 
+import numpy as np
 import pytest
 import torch
 
 from kiln.data.batch import collate
+from kiln.data.datasets import as_source
 from kiln.data.loader import Loader, read_samples
 from kiln.data.order import Order
+from kiln.errors import InputError
 from tests.runtime.toy import Points
 
 ORDER = Order(samples=45, batch_size=20, seed=3)
@@ -50,3 +54,37 @@ def test_it_uses_no_process_or_shared_memory_and_leaves_no_thread():
 def test_a_fault_in_a_data_set_reaches_the_loop():
     with pytest.raises(IndexError):
         load(Points(5), 2, 2)
+
+
+class Jittered(torch.utils.data.Dataset):
+    def __len__(self):
+        return 45
+
+    def __getitem__(self, index):
+        return torch.rand(index % 3 + 1) + np.random.random() + random.random(), 0.5
+
+
+@pytest.mark.parametrize("piped", [True, False])
+def test_a_torch_data_set_gives_the_same_batches_from_processes(piped):
+    source, children = as_source(Jittered()), multiprocessing.active_children()
+    with closing(Loader(workers=2, prefetch=2, piped=piped)) as loader:
+        batches = list(loader.batches(source, map(ORDER.draws, range(7))))
+    for got, expected in zip(batches, load(source, 0, 0), strict=True):
+        torch.testing.assert_close(got.tensors, expected.tensors, atol=0, rtol=0)
+    assert batches[0].tensors["input"].is_shared() != piped
+    assert (batches[0].tensors["input"].shape, batches[0].tensors["target"].dtype) == ((20, 3), torch.float32)
+    assert multiprocessing.active_children() == children
+
+
+@pytest.mark.parametrize(
+    ("data", "said"),
+    [
+        ([("text", 1)] * 45, "'input' of a sample is a str"),
+        ([(1, 2, 3)] * 45, "3 parts"),
+        ([torch.zeros(2, size) for size in range(45)], "cannot be stacked"),
+        (torch.utils.data.DataLoader([1]), "not a DataLoader"),
+    ],
+)
+def test_samples_that_cannot_be_batched_get_cause_and_fix(data, said):
+    with pytest.raises(InputError, match=said):
+        load(as_source(data), 1, 1)

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.data.order import Order, in_sequence
+from kiln.data.order import Order, in_sequence, share_of
 from kiln.data.split import hold_out
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
@@ -42,3 +42,32 @@ def test_the_split_is_stratified_and_loses_nothing(sizes, seed):
         held = (labels[val] == label).sum()
         assert abs(held - size / 10) < 1
         assert (held > 0) == (size > 1)
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 30)), min_size=1, max_size=80), st.integers(0, 99))
+def test_duplicates_stay_on_one_side(samples, seed):
+    labels, groups = np.array(samples).T
+    train, val = hold_out(labels, 0.3, seed, groups)
+    assert sorted([*train, *val]) == list(range(len(labels)))
+    assert not set(groups[train]) & set(groups[val])
+
+
+@quick
+@given(st.integers(1, 300), st.integers(1, 20), st.integers(1, 5), st.booleans())
+def test_the_ranks_shares_hold_each_sample_once(samples, batch_size, ranks, grouped):
+    lengths = np.random.default_rng(samples).integers(1, 99, samples) if grouped else None
+    order = Order(samples=samples, batch_size=batch_size, seed=0, lengths=lengths)
+    for steps in map(order.draws, range(order.steps_per_epoch)), in_sequence(samples, batch_size, lengths):
+        shares = [[share_of(draws, rank, ranks) for rank in range(ranks)] for draws in steps]
+        assert all(len(set(map(len, step))) == 1 for step in shares)
+        counted = [draw.index for step in shares for share in step for draw in share if not draw.padding]
+        assert sorted(counted) == list(range(samples))
+
+
+def test_grouping_by_length_saves_padding_and_keeps_the_batches_shuffled():
+    lengths = np.random.default_rng(0).integers(1, 200, 3200)
+    order = Order(samples=3200, batch_size=32, seed=0, lengths=lengths)
+    longest = [max(lengths[draw.index] for draw in order.draws(step)) for step in range(100)]
+    assert sum(longest) * 32 < 1.05 * lengths.sum()
+    assert abs(np.corrcoef(longest, range(100))[0, 1]) < 0.3

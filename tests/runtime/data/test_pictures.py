@@ -8,7 +8,6 @@ from kiln.data.augment import View
 from kiln.data.batch import collate
 from kiln.data.folders import list_classes
 from kiln.data.pictures import Labelled, PictureSource
-from kiln.errors import InputError
 
 
 def load(*paths, size=4):
@@ -45,18 +44,16 @@ def test_a_photo_is_turned_upright(tmp_path):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(["crop", "shift", "none"]), st.integers(0, 999))
 def test_a_view_stays_inside_any_picture(width, height, augment, seed):
-    view = View(size=16, augment=augment, flip=True, centre=0.875)
+    view = View(size=16, augment=augment, centre=0.875)
     pixels = view.of(Image.new("RGB", (width, height), (9, 9, 9)), np.random.default_rng(seed))
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
     assert (pixels == 9).all()
 
 
-@pytest.mark.parametrize(
-    ("augment", "flip", "distinct"), [("none", False, 1), ("none", True, 2), ("shift", False, 9), ("crop", False, 99)]
-)
-def test_augmentation_varies_as_much_as_it_is_asked_to(augment, flip, distinct):
+@pytest.mark.parametrize(("augment", "distinct"), [("none", 1), ("shift", 9), ("crop", 99)])
+def test_augmentation_varies_as_much_as_it_is_asked_to(augment, distinct):
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 255, (16, 16, 3), np.uint8))
-    view = View(size=16, augment=augment, flip=flip)
+    view = View(size=16, augment=augment)
     assert len({view.of(picture, np.random.default_rng(seed)).tobytes() for seed in range(99)}) == distinct
 
 
@@ -71,9 +68,19 @@ def test_listing_passes_over_litter_and_follows_links(pictures):
     assert [(name, len(paths)) for name, paths in found.items()] == [("blue", 13), ("green", 12), ("red", 12)]
 
 
-def test_splits_are_not_taken_for_classes(pictures):
-    (pictures / "red").rename(pictures / "train")
-    assert "train" in list_classes(pictures, "--data")
-    (pictures / "blue").rename(pictures / "val")
-    with pytest.raises(InputError, match=f"--data {pictures}/train --val {pictures}/val"):
-        list_classes(pictures, "--data")
+@pytest.mark.parametrize(("mode", "name"), [("RGBA", "p.png"), ("LA", "p.png"), ("RGBA", "p.webp"), ("P", "p.gif")])
+def test_what_is_transparent_is_white_whatever_lies_under_it(tmp_path, mode, name):
+    Image.new(mode, (6, 6), 0).save(tmp_path / name, **({"transparency": 0} if mode == "P" else {}))
+    assert load(tmp_path / name).tensors["pixels"].unique().tolist() == [255]
+
+
+def test_what_is_unsupported_or_too_large_is_named(tmp_path):
+    (tmp_path / "phone.jpg").write_bytes(b"\0\0\0\x18ftypheic" + bytes(40))
+    (tmp_path / "raw.NEF").write_bytes(b"not a TIFF")
+    (tmp_path / "huge.pgm").write_bytes(b"P5 12000 12000 255 ")
+    causes = [sample.cause for sample in load(*sorted(tmp_path.iterdir())).unreadable]
+    assert [cause.split(";")[0] for cause in causes] == [
+        "it has over 120,000,000 pixels",
+        "it is HEIC, which is not supported",
+        "NEF is not supported",
+    ]

@@ -63,10 +63,10 @@ def test_an_infinite_mask_is_no_divergence(tmp_path):
 )
 def test_cudas_failures_get_cause_and_fix(message, said):
     """The errors are stand-ins, in torch's words."""
-    with pytest.raises(KilnError, match=said), explained(8, CPU):
+    with pytest.raises(KilnError, match=said), explained(lambda: 8, CPU):
         raise RuntimeError(message)
 
 
 def test_a_bug_keeps_its_traceback():
-    with pytest.raises(RuntimeError, match="shapes"), explained(8, CPU):
+    with pytest.raises(RuntimeError, match="shapes"), explained(lambda: 8, CPU):
         raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")

@@ -5,6 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kiln.errors import InputError
+from kiln.plan import Load
 from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, learner_for, whole
 
 
@@ -72,5 +74,55 @@ def test_a_loss_that_is_already_averaged_is_refused():
         def loss(self, outputs, batch):
             return super().loss(outputs, batch).mean()
 
-    with pytest.raises(ValueError, match="one value a sample"):
+    with pytest.raises(InputError, match="one value a sample"):
         learner_for(Averaged()).step(whole(Points(4)), lr=0.1)
+
+
+class Cramped(PlainDescent):
+    """Stands in for a card that holds so many samples, and fails after some gradients have been added."""
+
+    def __init__(self, most, *, needs_checkpointing=False):
+        super().__init__(12)
+        self.most, self.lacks_checkpointing = most, needs_checkpointing
+
+    def checkpoint_gradients(self, model):
+        super().checkpoint_gradients(model)
+        self.lacks_checkpointing = False
+
+    def build_model(self):
+        model = super().build_model()
+        model[0].weight.register_hook(lambda gradient: self.allocate())
+        return model
+
+    def forward(self, model, batch):
+        self.samples = len(batch["x"])
+        return super().forward(model, batch)
+
+    def allocate(self):
+        if self.samples > self.most or self.lacks_checkpointing:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+
+
+@pytest.mark.parametrize(
+    ("task", "load"), [(Cramped(4), Load(3)), (Cramped(12, needs_checkpointing=True), Load(1, checkpointing=True))]
+)
+def test_running_out_of_memory_splits_the_step_and_gives_the_same_update(task, load):
+    batch = whole(Points(12, [1.0, 0.0, 7.0] * 4))
+    split, unsplit = learner_for(task), learner_for(PlainDescent(12))
+    torch.testing.assert_close(split.step(batch, lr=0.5), unsplit.step(batch, lr=0.5))
+    torch.testing.assert_close(flat_weights(split.model), flat_weights(unsplit.model))
+    assert split.load == load
+
+
+def test_checkpointing_that_was_turned_off_stays_off():
+    learner = learner_for(Cramped(12, needs_checkpointing=True), gradient_checkpointing=False)
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        learner.step(whole(Points(12)), lr=0.5)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_clipping_bounds_the_update_whatever_the_scaler(precision):
+    learner = learner_for(PlainDescent(), precision=precision, clip=0.01)
+    before = flat_weights(learner.model)
+    learner.step(whole(Points(4)), lr=1)
+    assert (flat_weights(learner.model) - before).norm() == pytest.approx(0.01, rel=1e-2)

@@ -5,13 +5,16 @@ import pytest
 from kiln.engine.stopping import Stop, Stopped
 
 
-def test_a_deferred_signal_waits_for_the_check_and_a_second_does_not():
+def test_a_deferred_signal_waits_for_the_check_and_only_a_later_ctrl_c_does_not(monkeypatch):
     before = signal.getsignal(signal.SIGTERM)
     with Stop().listening() as stop, stop.deferred():
         stop.check()
-        signal.raise_signal(signal.SIGTERM)
+        for number in (signal.SIGTERM, signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            signal.raise_signal(number)
         with pytest.raises(Stopped, match="SIGTERM"):
             stop.check()
+        monkeypatch.setattr("kiln.engine.stopping._ECHO_SECONDS", 0)
+        signal.raise_signal(signal.SIGTERM)
         with pytest.raises(Stopped):
             signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGTERM) == before

@@ -62,6 +62,8 @@ def test_every_card(name, capability, gib, precision, tf32, compiles):
         "fused_optimizer": True,
         "compile": compiles,
         "micro_batch_size": 256,
+        "gradient_checkpointing": False,
+        "shared_memory": False,
         "memory_fraction": 0.95,
         "allocator": "expandable_segments:True",
         "threads": 1,
@@ -90,6 +92,8 @@ def test_every_choice_has_a_flag_that_overrides_it():
         "fused_optimizer": False,
         "compile": False,
         "micro_batch_size": 7,
+        "gradient_checkpointing": True,
+        "shared_memory": False,
         "memory_fraction": 0.3,
         "allocator": "default",
         "threads": 3,
@@ -217,3 +221,9 @@ def test_the_allocator_is_exported_under_both_names():
     }
     export_plan(settle(with_card(), Settings(allocator="default"))[0], with_card(), environ)
     assert not [name for name in environ if "ALLOC" in name]
+
+
+@pytest.mark.parametrize(("megabytes", "used"), [(64, False), (8192, True)])
+def test_worker_processes_use_shared_memory_only_if_their_batches_fit(megabytes, used):
+    known = Measurements(workload=Workload(batch_bytes=38 * 2**20, read_in_processes=True))
+    assert make_plan(replace(CPU, shm_bytes=megabytes * 2**20), Settings(), known).shared_memory.value == used

@@ -9,6 +9,7 @@ from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.declaration import DECLARATIONS, variable_of
+from kiln.settings.kinds import seconds_of
 
 # For each setting, a text and the value that it means, unlike the default.
 EXAMPLES = {
@@ -43,8 +44,21 @@ EXAMPLES = {
     "workers": ("0", 0),
     "prefetch": ("1", 1),
     "pin_memory": ("off", False),
+    "objective": ("causal-lm", "causal-lm"),
+    "keep": ("last", "last"),
+    "memory": ("aggressive", "aggressive"),
+    "cache": ("c", Path("c")),
+    "checkpoint_every": ("50", 50),
+    "time_limit": ("90", "90s"),
+    "peer_timeout": ("1h30m", "1h30m"),
+    "join_timeout": ("2 hours", "2 hours"),
+    **dict.fromkeys(("text_column", "label_column", "sheet", "encoding"), ("2", "2")),
+    **dict.fromkeys(("max_skipped", "color_jitter", "erase", "clip"), ("0.5", 0.5)),
+    **dict.fromkeys(("max_length", "lora_rank", "patience", "keep_checkpoints", "processes", "max_restarts"), ("9", 9)),
+    **dict.fromkeys(("header", "group_by_length", "packing", "shared_memory"), ("off", False)),
+    **dict.fromkeys(("lora", "dry_run", "fresh", "allow_changes", "shard", "gradient_checkpointing"), ("on", True)),
 }
-TEXTS = {name: EXAMPLES[name][0] for name in DECLARATIONS}
+TEXTS = {name: EXAMPLES[name][0] for name in DECLARATIONS if name != "task"}  # it excludes --data
 MEANT = Settings(**{name: value for name, (_, value) in EXAMPLES.items()})
 
 
@@ -56,7 +70,7 @@ def test_every_setting_is_a_flag_a_variable_and_a_key(tmp_path):
     assert resolve_settings({}, {}, config) == MEANT
 
 
-@pytest.mark.parametrize("saved", [MEANT, Settings()])
+@pytest.mark.parametrize("saved", [MEANT, Settings(), Settings(task=Path("t.py"))])
 def test_saved_settings_are_a_config(tmp_path, saved):
     (tmp_path / "settings.json").write_text(to_json_text({"format": 1} | asdict(saved)))
     assert resolve_settings({}, {}, tmp_path / "settings.json") == saved
@@ -103,9 +117,16 @@ def test_a_bad_value_is_quoted_with_its_source_and_the_good_ones(name, text, fix
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.sampled_from(list(DECLARATIONS)), st.text(min_size=1) | st.floats().map(str) | st.integers().map(str))
+@given(st.sampled_from(list(TEXTS)), st.text(min_size=1) | st.floats().map(str) | st.integers().map(str))
 def test_any_text_is_taken_or_refused_by_name(name, text):
     try:
         assert isinstance(resolve_settings({}, {"KILN_DATA": "d", variable_of(name): text}), Settings)
     except InputError as error:
         assert variable_of(name) in error.cause
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("1h30m", 5400), ("1.5 h", 5400), ("2:00:05", 7205), ("10min", 600)]
+)
+def test_times_as_people_type_them(text, seconds):
+    assert seconds_of(resolve_settings({"time_limit": text}, {}).time_limit) == seconds

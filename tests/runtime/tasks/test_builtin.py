@@ -32,7 +32,7 @@ def test_the_wrong_level_of_folder_is_refused(pictures):
     with pytest.raises(InputError, match="no class folders"):
         open_task(Settings(data=pictures / "red"))
     with pytest.raises(InputError, match="one class, 'pictures'"):
-        open_task(Settings(data=pictures.parent))
+        open_task(Settings(data=pictures.parent, model="small-cnn"))
 
 
 @pytest.mark.parametrize(("size", "augment"), [(32, "shift"), (224, "crop")])
@@ -43,7 +43,7 @@ def test_augmentation_suits_the_image_size(pictures, size, augment):
 
 def test_many_tiny_pictures_get_large_batches_and_no_shifts(pictures):
     for number in range(10_000):
-        (pictures / "red" / f"more{number}.png").touch()
+        (pictures / "red" / f"more{number}.png").hardlink_to(pictures / "red/0.png")
     task, filled = open_task(Settings(data=pictures, val=pictures, image_size=32))
     assert (filled.augment, task.recipe.batch_size, task.recipe.lr) == ("none", 128, pytest.approx(0.003))
 

@@ -18,15 +18,26 @@ class Chooser:
     saw_whole_file: bool
 
     def choose(self, layout: Layout) -> tuple[Column, Column | None]:
-        text = self._flagged("text", layout.text_column)
+        text = self._flagged("text", layout.text_column) or self._usual(layout.usual_text)
         if not layout.labelled:
             return text or self._text(self.columns), None
-        label = self._flagged("label", layout.label_column)
+        label = self._flagged("label", layout.label_column) or self._usual(layout.usual_label)
         if text and text == label:
             raise InputError(f"{text} of {self.file} is given as both text and label.", "name two different columns.")
         label = label or self._only("label", _named([each for each in self.columns if each != text], {"label"}))
         text = text or self._text([each for each in self.columns if each != label])
+        # An unlabelled test file has the same columns but one, and another may look like labels.
+        if (
+            not label
+            and layout.usual_label
+            and text.name == layout.usual_text
+            and not _named(self.columns, names.LABEL)
+        ):
+            raise self._missing("label", f"the training data has them in {layout.usual_label!r}")
         return text, label or self._label([each for each in self.columns if each != text])
+
+    def _usual(self, name: str | None) -> Column | None:
+        return next((column for column in self.columns if name and column.name == name), None)
 
     def _flagged(self, role: str, wanted: str | None) -> Column | None:
         if wanted is None:

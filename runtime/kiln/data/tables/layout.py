@@ -23,6 +23,9 @@ class Layout:
     encoding: str | None = None
     labelled: bool = True
     """False for a language model and for prediction: no label is looked for."""
+    usual_text: str | None = None
+    usual_label: str | None = None
+    """The columns that the training data used. A file that has those names uses them too."""
 
 
 class Row(NamedTuple):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kiln.data.source import Unreadable
@@ -20,9 +21,15 @@ class Table:
     def __init__(self, folder: Path, files: list[Path], layout: Layout, *, by_class: bool = False) -> None:
         self.files = tuple(files)
         self._folder = folder
-        self._layout = layout
+        self.layout = layout
         self._by_class = by_class
         self._first_path, self._first = self._first_with_rows()
+        self.layout = self.like_this(layout)
+
+    def like_this(self, layout: Layout) -> Layout:
+        """For another file of the same data."""
+        facts = self.describe()
+        return replace(layout, usual_text=facts.get("text column"), usual_label=facts.get("label column"))
 
     def describe(self) -> dict[str, str]:
         """What was inferred for the first file."""
@@ -46,8 +53,8 @@ class Table:
     def _open(self, path: Path) -> Reader:
         relative = path.relative_to(self._folder)
         if self._by_class:
-            return Document(TextFile(path, str(relative), self._layout.encoding), label=relative.parts[0])
-        return open_reader(path, str(relative), self._layout)
+            return Document(TextFile(path, str(relative), self.layout.encoding), label=relative.parts[0])
+        return open_reader(path, str(relative), self.layout)
 
     def _is_outside_classes(self, path: Path) -> bool:
         return self._by_class and path.parent == self._folder

@@ -26,7 +26,9 @@ _BATCH_SIZES = (2, 3, 1)
 def own_subject(run: FinishedRun) -> Subject:
     task = _task_of(run)
     samples = cycle(_first_samples(as_source(task.train_set)))
-    example, *trials = (collate(list(islice(samples, size))).tensors for size in _BATCH_SIZES)
+    batches = [list(islice(samples, size)) for size in _BATCH_SIZES]
+    example, *trials = (collate(batch).tensors for batch in batches)
+    shapes = {name: {sample.fields[name].shape for batch in batches for sample in batch} for name in example}
 
     def call(model: nn.Module, inputs: Inputs) -> object:
         # Copies, since prepare may work in place.
@@ -38,7 +40,7 @@ def own_subject(run: FinishedRun) -> Subject:
         call=call,
         example=example,
         trials=trials,
-        axes={name: {0: "batch"} for name in example},
+        axes={name: {0: "batch"} | ({1: f"{name}_length"} if len(shapes[name]) > 1 else {}) for name in example},
         metadata={"description": json.dumps(run.description)} | ({"labels": json.dumps(classes)} if classes else {}),
     )
 

@@ -1,7 +1,7 @@
 """Checks the inputs and the machine, and only then imports torch and predicts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kiln.checks import require_usable_machine
 from kiln.data.source import Unreadable
@@ -30,7 +30,8 @@ def predictions(run: FinishedRun, arguments: list[str], options: Options) -> Res
             f"{run.folder} was trained with a task of your own, whose inputs predict cannot know.",
             f"build your model, and call model.load_state_dict(safetensors.torch.load_file({str(run.weights)!r})).",
         )
-    inputs = list_pictures(arguments) if run.task == PICTURES else open_texts(arguments, options.layout)
+    layout = replace(options.layout, usual_text=run.description.get("text_column"))
+    inputs = list_pictures(arguments) if run.task == PICTURES else open_texts(arguments, layout)
     machine = require_usable_machine(device=options.device, out=None)
     device = f"cuda:{machine.index_of(options.device)}" if machine.gpus and options.device != "cpu" else "cpu"
     cpus, batch_size = max(1, int(machine.cpus)), options.batch_size

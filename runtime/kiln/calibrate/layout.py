@@ -1,0 +1,27 @@
+"""Tries a user's model in the channels-last layout, where `x.view(len(x), -1)` fails."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from kiln.calibrate.untouched import untouched
+from kiln.data.datasets import as_source
+from kiln.data.loader import read_batch
+from kiln.data.order import Draw
+from kiln.engine.device import Device
+from kiln.engine.failures import needs_plain_layout
+from kiln.engine.learner import Learner
+from kiln.plan import Load, Plan
+from kiln.tasks import Task
+
+
+def fails_in_channels_last(task: Task, model: nn.Module, draws: list[Draw], plan: Plan) -> bool:
+    if task.takes_any_layout or not (plan.channels_last.value and plan.channels_last.is_open):
+        return False
+    device, batch = Device(plan), replace(read_batch(as_source(task.train_set), draws[:2]), total_weight=1)
+    try:
+        with untouched(model, device):
+            Learner(task, model, device, replace(plan.variant, compile=False), lr=1, load=Load(2)).accumulate(batch)
+    except (RuntimeError, ValueError, MemoryError) as error:  # any other will come again, where it is dealt with
+        return needs_plain_layout(error)
+    return False

@@ -1,0 +1,95 @@
+"""Several ranks on the CPU, over gloo."""
+
+import os
+import signal
+import sys
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.faults.kills import survive_kills
+from tests.faults.runs import Run, free_port
+
+STEPS = 60
+SLOW = {"FAULT_STEP_SECONDS": "0.05"}
+
+
+def plain(cwd, name):
+    return Run(cwd, name, "--max-steps", STEPS, "--keep", "last", FAULT_PLAIN="1")
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    run = plain(tmp_path_factory.mktemp("alone"), "run")
+    run.finish()
+    return run
+
+
+def assert_same_within_rounding(run, alone):
+    """Any other sample, or the same with other noise, would move a step's loss by far more."""
+    for kind, keys in (("step", ("step", "samples", "loss")), ("validation", ("step", "samples", "metrics"))):
+        for got, expected in zip(run.events(kind), alone.events(kind), strict=True):
+            assert [got[key] for key in keys] == [pytest.approx(expected[key], rel=1e-4) for key in keys]
+    assert run.summary()["val_index"] == 8  # the mean of 0 to 16, each once
+    weights = [safetensors.torch.load_file(folder.path / "model.safetensors") for folder in (run, alone)]
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
+
+
+def test_three_ranks_killed_and_resumed_end_bit_equal(tmp_path):
+    assert survive_kills(tmp_path, kills=1, seed=1, ranks=3)["resumes"] == 1
+
+
+def test_a_run_goes_from_two_ranks_to_one_to_three_sharded_and_back(tmp_path, alone):
+    run = plain(tmp_path, "run")
+    for flags, number in (
+        (["--processes", 2], signal.SIGUSR1),
+        ([], signal.SIGTERM),
+        (["--processes", 3, "--shard"], signal.SIGINT),
+    ):
+        with run.started(*flags, **SLOW) as process:
+            process.wait_for_steps(10)
+            process.signal_group(number)
+            said = process.ends_with(128 + number)
+        assert said.count(f"stopped by {number.name}") == 1
+        assert "Traceback" not in said
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
+    run.finish(program=[*torchrun, f"--master-port={free_port()}", "-m", "kiln", "train"], GLOO_SOCKET_IFNAME="lo")
+    assert [event["ranks"] for event in run.events("start")] == [2, 1, 3, 3]
+    assert [event["lost_steps"] for event in run.events("resume")] == [0, 0, 0]
+    assert_same_within_rounding(run, alone)
+
+
+def test_the_job_outlives_a_rank_out_of_memory_and_a_hung_one(tmp_path, alone):
+    run = plain(tmp_path, "run")
+    flags = ["--processes", 2, "--checkpoint-every", 4, "--max-restarts", 1, "--peer-timeout", "8s"]
+    with run.started(*flags, **SLOW) as process:
+        process.wait_for_steps(6)
+        (tmp_path / "tight-1").touch()
+        process.wait_until(lambda: run.events("resume"), "a restart")
+        process.wait_for_steps(6)
+        os.kill(process.ranks()[1], signal.SIGSTOP)
+        said = process.ends_with(0)
+    assert "memory ran out on rank 1" in said
+    assert "silent for too long" in said
+    assert [event["plan"]["micro_batch_size"]["value"] for event in run.events("plan")] == [6, 3, 3]
+    assert_same_within_rounding(run, alone)
+
+
+def test_a_bug_on_one_machine_ends_both_and_a_folder_that_is_not_shared_still_resumes(tmp_path, alone):
+    (tmp_path / "other").mkdir()
+    first, second = plain(tmp_path, "run"), plain(tmp_path / "other", "run")
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "KILN_CHECKPOINT_EVERY": "4"}
+    with second.started(RANK="1", **job, **SLOW) as guest:
+        guest.wait_until(lambda: "waiting for node 0" in guest.log.read_text(), "its notice")
+        with first.started(RANK="0", **job, **SLOW) as host:
+            host.wait_for_steps(10)
+            (tmp_path / "other/bug-1").touch()
+            assert all("ZeroDivisionError: a bug in the task" in node.ends_with(1) for node in (host, guest))
+    assert "is not shared between the machines" in host.log.read_text()
+
+    (tmp_path / "other/bug-1").unlink()
+    with first.started("--shard", RANK="0", **job) as host, second.started("--shard", RANK="1", **job) as guest:
+        host.ends_with(0), guest.ends_with(0)
+    assert first.events("resume")[0]["step"] >= 4
+    assert_same_within_rounding(first, alone)

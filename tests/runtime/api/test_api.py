@@ -1,0 +1,100 @@
+import copy
+import os
+import runpy
+import signal
+
+import pytest
+import torch
+from torch import nn
+
+import kiln
+from kiln.errors import InputError
+from tests.runtime.toy import Toy, flat_weights
+from tests.runtime.training import RUNTIME
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    os.environ |= {"KILN_DEVICE": "cpu", "KILN_THREADS": "1"}
+    yield
+    os.environ.clear()
+    os.environ |= before
+
+
+def test_fit_takes_flags_as_keywords(tmp_path):
+    assert kiln.fit(Toy(), epochs=1, batch_size=5)["steps"] == 4
+    assert (tmp_path / "runs/Toy/model.safetensors").exists()
+    with pytest.raises(InputError, match="did you mean epochs"):
+        kiln.fit(Toy(), epoch=1)
+
+
+def test_the_example_loop_learns_and_has_nothing_left_the_second_time(capsys):
+    said = []
+    for _ in range(2):
+        runpy.run_path(RUNTIME.parent / "examples/loop.py")
+        said.append(capsys.readouterr().out)
+    assert float(said[0].split()[-1]) > 0.95
+    assert said[1].endswith(f"resuming after step 290\n{said[0].splitlines()[-1]}\n")
+
+
+def test_a_prepared_model_computes_in_the_plans_precision_and_answers_in_fp32():
+    model, seen = nn.Sequential(nn.Conv2d(3, 4, 3)), []
+    model[0].register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
+    prepared = kiln.prepare(model, kiln.get_plan(model, precision="bf16", channels_last=True))
+    assert (prepared(torch.ones(1, 3, 5, 5)).dtype, seen) == (torch.float32, [torch.bfloat16])
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last)
+    twin = copy.deepcopy(prepared)
+    nn.init.zeros_(twin[0].weight), nn.init.zeros_(twin[0].bias)
+    assert not twin(torch.ones(1, 3, 5, 5)).any()
+
+
+class Counted(torch.utils.data.Dataset):
+    def __init__(self):
+        self.read = []
+
+    def __len__(self):
+        return 22
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return torch.randn(4) + index
+
+
+def loop(out, *, tuned, stop_at=None):
+    torch.manual_seed(0)
+    model, data, totals = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)), Counted(), {"loss": 0.0}
+    plan = kiln.get_plan(model, workers=0)
+    loader = kiln.loader(data, plan, batch_size=5) if tuned else torch.utils.data.DataLoader(data, 5, shuffle=True)
+    optimizer = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2])
+    with kiln.Resumable(out, model=model, optimizer=optimizer, schedule=schedule, totals=totals) as run:
+        for _ in run.epochs(3):
+            for batch in run.batches(loader):
+                if run.step + 1 == stop_at:
+                    signal.raise_signal(signal.SIGTERM)
+                loss = model(batch).square().mean()
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                totals["loss"] += loss.item()
+            schedule.step()
+    return flat_weights(model).tolist(), totals, len(data.read)
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+def test_a_stopped_loop_ends_as_an_uninterrupted_one(tuned):
+    for step in (2, 5, 12):  # the second is an epoch's last
+        with pytest.raises(SystemExit) as ending:
+            loop("stopped", tuned=tuned, stop_at=step)
+        assert ending.value.code == 143
+    *result, read = loop("stopped", tuned=tuned)
+    assert result == list(loop("whole", tuned=tuned)[:2])
+    assert read == (12 if tuned else 22)
+
+
+def test_another_loops_checkpoint_is_refused():
+    loop("run", tuned=True)
+    with pytest.raises(InputError, match="saved model, optimizer"), kiln.Resumable("run", net=nn.Linear(1, 1)):
+        pass

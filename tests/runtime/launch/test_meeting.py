@@ -1,0 +1,75 @@
+"""Supervisors as threads, on loopback."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kiln.errors import InputError, KilnError
+from kiln.launch.meeting import Guest, Host
+from kiln.launch.outcome import Ending, Outcome
+from kiln.launch.platforms import Cluster
+from tests.faults.runs import free_port, wait_until
+
+
+@pytest.fixture
+def node():
+    port = free_port()
+
+    def made(number, nodes=3, silence=60, patience=60):
+        return (Guest if number else Host)(
+            Cluster(nodes=nodes, node=number, port=port), silence=silence, patience=patience
+        )
+
+    made.port = port
+    return made
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return list(pool.map(lambda call: call(), calls))
+
+
+def meet(*nodes, cause=""):
+    return together(
+        *[lambda node=node: node.wait_for_all(cause * (node is nodes[-1]), lambda: False) for node in nodes]
+    )
+
+
+def test_all_start_together_past_a_stranger_and_the_true_cause_wins(node):
+    nodes = [node(number) for number in range(3)]
+    with socket.create_connection(("127.0.0.1", node.port)) as stranger:
+        stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        starts = meet(*nodes, cause="it crashed")
+    assert [(start.port, start.restart_cause) for start in starts] == [(starts[0].port, "it crashed")] * 3
+    assert nodes[1].interface() == "lo"
+    own = [Outcome(Ending.LOST_PEER), Outcome(Ending.LOST_PEER), Outcome(Ending.FAILED, 2, "bad data", "mend it")]
+    verdicts = together(*[lambda at=at: nodes[at].settle(own[at]) for at in range(3)])
+    assert verdicts == [own[2]] * 3
+
+
+def test_a_silent_node_is_noticed_and_may_come_back(node):
+    host = node(0, nodes=2, silence=2)
+    silent = node(1, nodes=2)
+    meet(host, silent)
+    wait_until(host.is_ending, "the silence to be noticed")
+    assert host.settle(Outcome(Ending.LOST_PEER)).cause == "node 1 has been silent for 2 s."
+    assert all(meet(host, node(1, nodes=2)))
+
+
+def test_waiting_ends_and_names_who_is_missing(node):
+    with pytest.raises(KilnError, match=r"waiting for node 1, 2 of 3"):
+        node(0, patience=0).wait_for_all("", lambda: False)
+
+
+def test_a_node_of_another_job_is_turned_away(node):
+    host, guest, over = node(0), node(1, nodes=2), []
+
+    def join():
+        with pytest.raises(InputError, match="job of 3 nodes"):
+            try:
+                guest.wait_for_all("", lambda: False)
+            finally:
+                over.append(True)
+
+    assert together(lambda: host.wait_for_all("", lambda: bool(over)), join) == [None, None]
