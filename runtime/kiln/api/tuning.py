@@ -19,7 +19,7 @@ from kiln.plan.agreement import agreed
 from kiln.run.session import ready_machine
 from kiln.settings.resolve import settings_from_keywords
 
-_THE_LOOPS_OWN = ("fused_optimizer", "micro_batch_size", "gradient_checkpointing", "shared_memory")
+_THE_LOOPS_OWN = ("fused_optimizer", "micro_batch_size", "gradient_checkpointing", "shared_memory", "readers")
 
 
 def get_plan(model: nn.Module, **settings: Any) -> Plan:

@@ -10,7 +10,7 @@ from kiln.machine.record import Machine
 from kiln.plan import Measurements, Trial, Variant, Workload, make_plan
 from kiln.settings import Settings
 
-_BEARING_ON_SPEED = ("tf32", "cudnn_autotune", "fused_optimizer", "micro_batch_size", "threads", "deterministic")
+_BEARING_ON_SPEED = ("tf32", "cudnn_autotune", "fused_optimizer", "micro_batch_size", "threads", "keep_memory", "deterministic")
 
 
 def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> dict[str, Any]:
@@ -24,7 +24,7 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
         "device": plan.device.value,
         "model": settings.model,
         "sizes": [settings.image_size, settings.max_length],
-        "workload": asdict(replace(workload, steps=0, batch_bytes=0)),
+        "workload": asdict(replace(workload, steps=0, epochs=0, batch_bytes=0)),
         "plan": {name: plan.choices()[name].value for name in _BEARING_ON_SPEED},
     }
     return json.loads(json.dumps(conditions))

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
@@ -20,8 +21,8 @@ from kiln.plan import Measurements, Trial, Variant, make_plan, next_trial
 from kiln.settings import Settings
 from kiln.tasks import Task
 
-_WARM_STEPS = 2
-_TIMED_STEPS = 5
+_FEWEST_STEPS, _MOST_STEPS = 2, 6
+_ENOUGH_SECONDS = 2
 _LR = 1e-6
 
 
@@ -33,6 +34,7 @@ def calibrate(
     settings: Settings,
     known: Measurements,
     stream: Stream,
+    before_compiling: Callable[[], None] = lambda: None,
 ) -> Measurements:
     """Adds to what is `known`. Where no trial can pay, it does nothing."""
     if next_trial(machine, settings, known) is None:
@@ -41,6 +43,7 @@ def calibrate(
     batch = _first_batch(task, draws, device)
     while variant := next_trial(machine, settings, known):
         if variant.compile:
+            before_compiling()
             stream.emit(Noted(message="compiling the model, which may take minutes; --compile off skips it"))
         with untouched(model, device):
             trial = _attempt(task, model, device, variant, batch)
@@ -58,13 +61,17 @@ def _first_batch(task: Task, draws: list[Draw], device: Device) -> Batch:
 def _attempt(task: Task, model: nn.Module, device: Device, variant: Variant, batch: Batch) -> Trial:
     try:
         learner = Learner(task, model, device, variant, lr=_LR)
-        seconds = [_timed_step(learner, batch) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+        for _ in range(1 + variant.compile):
+            _timed_step(learner, batch)
+        seconds = [_timed_step(learner, batch) for _ in range(_FEWEST_STEPS)]
+        while len(seconds) < _MOST_STEPS and sum(seconds) < _ENOUGH_SECONDS:
+            seconds.append(_timed_step(learner, batch))
     except Exception as error:
         if not variant.compile:
             raise
         # If the fault is not the compiler's, the first eager step will show it.
         return Trial(variant=variant, failure=_first_line(getattr(error, "inner_exception", error)))
-    return Trial(variant=variant, step_seconds=statistics.median(seconds[_WARM_STEPS:]))
+    return Trial(variant=variant, step_seconds=statistics.median(seconds))
 
 
 def _timed_step(learner: Learner, batch: Batch) -> float:

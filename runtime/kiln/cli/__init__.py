@@ -5,6 +5,7 @@ from typing import NoReturn
 import typer
 
 from kiln import environment
+from kiln.cli.bench import bench
 from kiln.cli.check import check
 from kiln.cli.data import data
 from kiln.cli.exits import run_to_exit
@@ -19,6 +20,7 @@ def main() -> NoReturn:
     app = typer.Typer(add_completion=False, help="Checks this machine, trains on it, and puts the result to use.")
     app.command("check")(check)
     app.command("train", context_settings=CONTEXT_SETTINGS)(train)
+    app.command("bench")(bench)
     app.command("data")(data)
     app.command("fetch")(fetch)
     app.command("predict")(predict)

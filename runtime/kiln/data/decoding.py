@@ -29,10 +29,15 @@ def open_picture(path: str) -> Image.Image:
     return picture
 
 
-def read_picture(path: str) -> Image.Image:
+def read_picture(path: str, shortest: int | None = None) -> np.ndarray:
+    """uint8, height × width × RGB. With `shortest`, it shrinks by a whole factor that keeps its sides that long."""
     with open_picture(path) as picture:
+        if shortest:
+            picture.draft("RGB", (shortest, shortest))  # JPEG can skip most of its work
         ImageOps.exif_transpose(picture, in_place=True)
-        return _as_rgb(picture)
+        rgb = _as_rgb(picture)
+        factor = min(rgb.size) // shortest if shortest else 1
+        return np.asarray(rgb.reduce(factor) if factor > 1 else rgb)
 
 
 def unreadable(path: str, error: Exception) -> Unreadable:
@@ -51,7 +56,7 @@ def _as_rgb(picture: Image.Image) -> Image.Image:
         return Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")
     if picture.has_transparency_data:  # what lies under a transparent pixel is arbitrary
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
 
 
 def _why_unknown(path: Path) -> str:

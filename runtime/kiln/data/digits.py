@@ -13,4 +13,4 @@ def load_digits() -> Labelled:
 
     digits = datasets.load_digits()
     pixels = np.round(digits.images * 255 / _BRIGHTEST).astype(np.uint8)
-    return Labelled(list(pixels), digits.target.astype(np.int64))
+    return Labelled(list(pixels[..., None].repeat(3, axis=3)), digits.target.astype(np.int64))

@@ -30,11 +30,11 @@ class Loader:
     """Its threads last for the whole run, and serve training and validation."""
 
     def __init__(
-        self, *, workers: int, prefetch: int, piped: bool = True, stage: Callable[[Batch], Batch] = lambda batch: batch
+        self, *, workers: int, prefetch: int, processes: bool = False, piped: bool = True, stage: Callable[[Batch], Batch] = lambda batch: batch
     ) -> None:
         self._workers = workers
         self._prefetch = prefetch
-        self._piped = piped
+        self._processes, self._piped = processes, piped
         self._stage = stage
         self._readers = ThreadPoolExecutor(max(1, workers), "kiln-reader")
         self._collator = ThreadPoolExecutor(1, "kiln-collator")
@@ -43,18 +43,18 @@ class Loader:
         read = partial(read_batch, source)
         if not self._workers:
             yield from map(self._stage, map(read, steps))
-        elif isinstance(source, DatasetSource):
+        elif self._processes or isinstance(source, DatasetSource):
             batches = read_in_processes(read, steps, workers=self._workers, prefetch=self._prefetch, piped=self._piped)
             with closing(batches):
-                yield from map(self._stage, batches)
+                yield from self._ahead((self._collator.submit(self._stage, batch) for batch in batches), by=1)
         else:
-            yield from self._from_threads(source, steps)
+            yield from self._ahead((self._submit(source, draws) for draws in steps), by=self._prefetch)
 
-    def _from_threads(self, source: Source, steps: Iterable[Sequence[Draw]]) -> Iterator[Batch]:
+    def _ahead(self, coming: Iterable[Future[Batch]], *, by: int) -> Iterator[Batch]:
         ahead: deque[Future[Batch]] = deque()
-        for draws in steps:
-            ahead.append(self._submit(source, draws))
-            if len(ahead) > self._prefetch:
+        for future in coming:
+            ahead.append(future)
+            if len(ahead) > by:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL.Image import Image
 
 from kiln.checks.finding import Finding
 from kiln.data.cache import cached, key_of
@@ -35,7 +34,7 @@ def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False
     paths = [path for members in listed.values() for path in members]
 
     def fill(entry: Path) -> None:
-        found = _keys(paths, read_picture if decode else open_picture)
+        found = _keys(paths, read_picture if decode else lambda path: open_picture(path).close())
         tally = Tally()
         for name, key in zip((name for name, members in listed.items() for _ in members), found, strict=True):
             if isinstance(key, Unreadable):
@@ -65,7 +64,7 @@ def _remarks_on(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]
         yield Finding("split", "warning", cause, "if they are splits, name them with --data and --val.")
 
 
-def _keys(paths: list[str], read: Callable[[str], Image]) -> list[int | Unreadable]:
+def _keys(paths: list[str], read: Callable[[str], object]) -> list[int | Unreadable]:
     found = list(_in_parallel(lambda path: _quick_key(path, read), paths))
     seen = Counter(found)
     # Files that are alike at both ends may still differ in the middle.
@@ -75,9 +74,9 @@ def _keys(paths: list[str], read: Callable[[str], Image]) -> list[int | Unreadab
     ]
 
 
-def _quick_key(path: str, read: Callable[[str], Image]) -> int | Unreadable:
+def _quick_key(path: str, read: Callable[[str], object]) -> int | Unreadable:
     try:
-        read(path).close()
+        read(path)
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             size = os.fstat(file.fileno()).st_size
             ends = file.read(_END_BYTES) + os.pread(file.fileno(), _END_BYTES, max(0, size - _END_BYTES))

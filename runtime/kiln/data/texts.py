@@ -9,9 +9,6 @@ from kiln.data.selection import Part
 from kiln.data.source import Sample
 from kiln.data.text_index import TOKEN, TextIndex
 
-_PADDED_TO = 8
-"""Tensor cores want it, and it keeps the shapes few."""
-
 
 class _Rows:
     def __init__(self, index: TextIndex, part: Part, max_length: int) -> None:
@@ -31,14 +28,12 @@ class _Rows:
         count, start = min(most, int(self._sizes[row]) - skip), int(self._starts[row]) + skip
         return np.frombuffer(os.pread(self._file, count * TOKEN.itemsize, start * TOKEN.itemsize), TOKEN)
 
-    def _padded(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
-        ids, mask = np.zeros((2, min(self._max_length, -(-max(1, len(tokens)) // _PADDED_TO) * _PADDED_TO)), np.int64)
-        ids[: len(tokens)], mask[: len(tokens)] = tokens, 1
-        return {"input_ids": ids, "attention_mask": mask}
+    def _fields(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
+        return {"input_ids": tokens.astype(np.int64), "attention_mask": np.ones(len(tokens), np.int64)}
 
     def _to_continue(self, tokens: np.ndarray) -> Sample:
         """Each token but the first is to be predicted."""
-        return Sample(self._padded(tokens), weight=max(0, len(tokens) - 1))
+        return Sample(self._fields(tokens), weight=max(0, len(tokens) - 1))
 
 
 class RowSource(_Rows):
@@ -54,7 +49,7 @@ class RowSource(_Rows):
         tokens = self._read(index, 0, self._max_length)
         if self._labels is None:
             return self._to_continue(tokens)
-        return Sample(self._padded(tokens) | {"labels": np.array(self._labels[index], np.int64)})
+        return Sample(self._fields(tokens) | {"labels": np.array(self._labels[index], np.int64)})
 
 
 class PackedSource(_Rows):

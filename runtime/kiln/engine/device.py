@@ -1,6 +1,7 @@
 """Applies the plan to torch. The rest of the engine runs the same code on every device."""
 
-from contextlib import AbstractContextManager
+import resource
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from kiln.data.batch import Batch
 from kiln.data.loader import Loader
 from kiln.data.seeds import seed_globals
+from kiln.engine.host_memory import keep_freed_memory
 from kiln.plan import Plan, Variant
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -17,6 +19,13 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def autocast(target: torch.device, variant: Variant) -> AbstractContextManager[Any]:
     dtype = _DTYPES.get(variant.precision)
     return torch.autocast(target.type, dtype, enabled=dtype is not None)
+
+
+def peak_memory_bytes() -> int:
+    """Of the card if one is in use, and else of this process."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 class Device:
@@ -33,6 +42,9 @@ class Device:
         # The old TF32 interface alone: every version has it, and mixing it with the new one breaks compile.
         torch.backends.cuda.matmul.allow_tf32 = plan.tf32.value
         torch.backends.cudnn.allow_tf32 = plan.tf32.value
+        if plan.keep_memory.value:
+            keep_freed_memory()
+        self._copies = torch.cuda.Stream(self.target) if plan.pin_memory.value else None
         if plan.memory_fraction.value:
             torch.cuda.set_per_process_memory_fraction(plan.memory_fraction.value, self.target)
 
@@ -68,7 +80,7 @@ class Device:
     def loader(self) -> Loader:
         plan = self.plan
         piped = not plan.shared_memory.value
-        return Loader(workers=plan.workers.value, prefetch=plan.prefetch.value, piped=piped, stage=self.stage)
+        return Loader(workers=plan.workers.value, prefetch=plan.prefetch.value, processes=plan.readers.value == "processes", piped=piped, stage=self.stage)
 
     def stage(self, batch: Batch) -> Batch:
         """Called on the loader's thread."""
@@ -78,7 +90,14 @@ class Device:
         return batch.map(Tensor.pin_memory)
 
     def upload(self, batch: Batch) -> Batch:
-        return batch.map(lambda tensor: tensor.to(self.target, non_blocking=True))
+        """On a stream of its own, so that the copy overlaps the step before."""
+        with torch.cuda.stream(self._copies) if self._copies else nullcontext():
+            uploaded = batch.map(lambda tensor: tensor.to(self.target, non_blocking=True))
+        if self._copies:
+            torch.cuda.current_stream().wait_stream(self._copies)
+            for tensor in (*uploaded.tensors.values(), uploaded.weights):
+                tensor.record_stream(torch.cuda.current_stream())
+        return uploaded
 
     def download(self, scalar: Tensor) -> "Arriving":
         copy = scalar.to("cpu", non_blocking=True)
@@ -93,7 +112,9 @@ class Device:
         return torch.random.fork_rng(devices=[] if self.target.type == "cpu" else [self.target])
 
     def release_cache(self) -> None:
-        torch.cuda.empty_cache()  # does nothing unless CUDA is in use
+        if self.target.type == "cuda":
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.target)
 
 
 class Arriving:

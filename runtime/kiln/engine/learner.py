@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,7 +43,7 @@ class Learner:
         self._clip = clip
         self._take_on(load or device.plan.load)
         self._spread = self.team.spread(model, device, variant, skips_parameters=task.skips_parameters)
-        ragged = lengths_of(task.train_set) is not None
+        ragged = (lengths := lengths_of(task.train_set)) is not None and bool(np.ptp(lengths))
         self._training_model = device.compiled(self._spread, variant, ragged=ragged)
         fused = device.plan.fused_optimizer.value
         self.optimizer = task.build_optimizer(model, lr=lr, weight_decay=weight_decay, fused=fused)

@@ -37,7 +37,7 @@ class Logbook:
         self.progress = progress or Progress()
         self.diverged_at = 0
         """The first step whose loss was not finite."""
-        self.step_seconds: deque[float] = deque(maxlen=16)
+        self.step_seconds: deque[float] = deque(maxlen=64)
         self.validation_seconds = 0.0
         self._arriving: deque[tuple[Stepped, Arriving]] = deque()
         self._last_wait = 0.0

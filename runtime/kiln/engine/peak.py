@@ -20,7 +20,6 @@ def peak_bytes(learner: Learner, batch: Batch) -> int:
 def _measured(learner: Learner, batch: Batch) -> int:
     target = learner.device.target
     learner.device.release_cache()
-    torch.cuda.reset_peak_memory_stats(target)
     # The optimiser's state comes with its first step, and a micro-batch finds the gradients of the one before.
     learner.accumulate(batch)
     learner.optimizer.zero_grad(set_to_none=False)  # they are scaled, and may be infinite

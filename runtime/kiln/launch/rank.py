@@ -21,6 +21,10 @@ def world_size() -> int:
     return _number("WORLD_SIZE", 1) if is_launched() else 1
 
 
+def local_ranks() -> int:
+    return _number("LOCAL_WORLD_SIZE", 1) if is_launched() else 1
+
+
 def started_at() -> float:
     """When the command began, for its time limit."""
     return float(os.environ.get(STARTED_AT) or time.time())
@@ -38,7 +42,7 @@ def is_restart() -> bool:
 def share_of_machine(machine: Machine, device: str) -> Machine:
     if not is_launched():
         return machine
-    count = _number("LOCAL_WORLD_SIZE", 1)
+    count = local_ranks()
     require_card_for_each(machine, device, count)
     return replace(
         machine,

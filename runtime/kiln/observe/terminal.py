@@ -7,7 +7,7 @@ from typing import Any, TextIO
 from kiln.observe.events import Ended, Event, Noted, Planned, Resumed, Skipped, Started, Stepped, Validated, Warned
 from kiln.observe.progress import Bar, Lines
 from kiln.plan import Plan
-from kiln.plan.situation import NO_CARD, NO_PROCESSES
+from kiln.plan.situation import DOES_NOT_APPLY
 
 _MOST_SKIPS_NAMED = 10
 
@@ -44,6 +44,9 @@ class Terminal:
                 if self._skipped <= _MOST_SKIPS_NAMED:
                     self._warn(f"warning: skipped {event.sample}: {event.cause}.")
             case Ended():
+                if limit := event.summary.get("limit"):
+                    waited = f"the loop waited for data {limit['data_wait_share']:.0%} of the time"
+                    self._say(f"{limit['by']} was the limit ({waited}): {limit['advice']}")
                 self._say(_closing(event.summary))
 
     def close(self) -> None:
@@ -63,7 +66,7 @@ class Terminal:
 
 def plan_table(plan: Plan, without: Sequence[str] = ()) -> str:
     """A row's name is its flag."""
-    shown = {name: choice for name, choice in plan.choices().items() if choice.reason not in (NO_CARD, NO_PROCESSES)}
+    shown = {name: choice for name, choice in plan.choices().items() if choice.reason not in DOES_NOT_APPLY}
     shown = {name: choice for name, choice in shown.items() if name not in without}
     width = max(len(choice.text) for name, choice in shown.items() if name != "allocator")
     return "\n".join(f"{name.replace('_', '-'):<22} {row.text:<{width}}  {row.reason}" for name, row in shown.items())

@@ -1,7 +1,7 @@
 """Rules that share the CPUs between maths and reading."""
 
 from kiln.plan.choice import Choice, given, impossible
-from kiln.plan.situation import NO_CARD, NO_PROCESSES, Situation
+from kiln.plan.situation import NO_CARD, NO_PICTURES, NO_PROCESSES, Situation
 
 _MOST_WORKERS = 16
 _MOST_THREADS = 32
@@ -33,14 +33,30 @@ def workers(situation: Situation) -> Choice[int]:
     if situation.settings.workers is not None:
         return given(situation.settings.workers)
     share = 0.75 if situation.gpu else 0.25
-    in_processes = situation.workload.read_in_processes
     count = int(situation.machine.cpus * share)
     if count > _MOST_WORKERS:
         return Choice(_MOST_WORKERS, f"of {_cpus(situation)}; more would mostly wait for the loop")
     if count < 1:
-        return Choice(1, f"one {'process' if in_processes else 'thread'} reads ahead, on {_cpus(situation)}")
-    kind = "processes" if in_processes else "threads, which need no shared memory"
-    return Choice(count, f"{share:.0%} of {_cpus(situation)}, as {kind}")
+        return Choice(1, f"one reads ahead, on {_cpus(situation)}")
+    return Choice(count, f"{share:.0%} of {_cpus(situation)}")
+
+
+def readers(situation: Situation) -> Choice[str]:
+    asked = situation.settings.readers
+    if situation.workload.read_in_processes:
+        return Choice("processes", "a torch data set draws on the global generators", warn=asked == "threads")
+    return given(asked) if asked else Choice("threads", "they need no shared memory")
+
+
+def pixel_cache(situation: Situation) -> Choice[bool]:
+    asked = situation.settings.pixel_cache
+    if not situation.workload.decodes_pictures:
+        return impossible(asked, NO_PICTURES)
+    if asked is not None:
+        return given(asked)
+    if situation.workload.epochs <= 1:
+        return Choice(False, "each picture is read once")
+    return Choice(True, "only the first epoch decodes, as far as memory and disk have room")
 
 
 def prefetch(situation: Situation) -> Choice[int]:
@@ -57,7 +73,7 @@ def prefetch(situation: Situation) -> Choice[int]:
 
 def shared_memory(situation: Situation) -> Choice[bool]:
     count, asked = workers(situation).value, situation.settings.shared_memory
-    if not situation.workload.read_in_processes or not count:
+    if readers(situation).value == "threads" or not count:
         return impossible(asked, NO_PROCESSES)
     if asked is not None:
         return given(asked)

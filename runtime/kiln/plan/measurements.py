@@ -11,6 +11,8 @@ class Workload:
     parameters: int = 0
     convolutional: bool = False
     read_in_processes: bool = False
+    decodes_pictures: bool = False
+    epochs: float = 1
     needs_plain_layout: bool = False
 
 

@@ -1,7 +1,7 @@
-"""Rules for the card's memory."""
+"""Rules for the allocators."""
 
-from kiln.plan.choice import Choice, given
-from kiln.plan.situation import NO_CARD, Situation
+from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.situation import NO_CARD, NO_CPU, Situation
 
 _MOST = 0.95
 _LEAST = 0.05
@@ -29,3 +29,10 @@ def allocator(situation: Situation) -> Choice[str]:
     if failure := situation.machine.expandable_segments_failure:
         return Choice("default", f"expandable segments fail on this card ({failure})")
     return Choice("expandable_segments:True", "less memory is lost to fragmentation")
+
+
+def keep_memory(situation: Situation) -> Choice[bool]:
+    asked = situation.settings.keep_memory
+    if situation.gpu:
+        return impossible(asked, NO_CPU)
+    return Choice(True, "a step reuses the last one's pages") if asked is None else given(asked)

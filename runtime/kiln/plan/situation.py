@@ -12,6 +12,9 @@ AMPERE = (8, 0)
 
 NO_CARD = "only a GPU uses it"
 NO_PROCESSES = "only worker processes use it"
+NO_PICTURES = "only picture files use it"
+NO_CPU = "only a run on the CPU uses it"
+DOES_NOT_APPLY = (NO_CARD, NO_PROCESSES, NO_PICTURES, NO_CPU)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from kiln.plan.situation import Situation
 from kiln.settings import Settings
 
 _FEWEST_STEPS = 200
-"""A trial takes seven steps, so even three of them cost a run of this length a tenth at most."""
+"""A trial takes up to seven steps, so even three of them cost a run of this length a tenth at most."""
 _FEWEST_SECONDS = 30
 
 

@@ -31,6 +31,7 @@ from kiln.machine.record import Machine
 from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
 from kiln.observe.stream import Stream
 from kiln.run import dry
+from kiln.run.caching import pixels_cached
 from kiln.run.folder import CHECKPOINTS, EVENTS, SUMMARY, RunFolder
 from kiln.run.lasting import vanishing_warning
 from kiln.run.planning import Planner
@@ -72,7 +73,8 @@ class Attempt:
             with explained(self._samples_at_once, self._machine), self._team.watching(), closing(writer):
                 learner, keeper = self._prepare(snapshot, log, writer)
                 del snapshot  # it is as large as the model and its optimiser
-                with self._stop.deferred():
+                cached = pixels_cached(self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=keeper.size)
+                with cached, self._stop.deferred():
                     huddle = Huddle(learner, log, keeper, self._stop, max_skipped=settings.max_skipped)
                     summary = (self._rehearse if settings.dry_run else self._train)(learner, log, keeper, huddle)
                     return self._team.by_leader(lambda: self._end(summary, stream))
@@ -151,10 +153,10 @@ class Attempt:
 
     def _rehearse(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
-        train(learner, short := dry.shortened(self._course, self._val_samples), log, keeper, huddle)
+        train(learner, short := dry.shortened(self._course, self._val_samples, self._settings.dry_steps), log, keeper, huddle)
         keeper.save_to_stop()
-        seconds = dry.estimate_seconds(self._course, log, self._val_samples, set_up=set_up)
-        return self._finish(short, log, keeper) | {"dry_run": True, "estimated_seconds": seconds}
+        estimates = dry.estimates(self._course, short, log, self._val_samples, set_up=set_up)
+        return self._finish(short, log, keeper) | {"dry_run": True} | estimates
 
     def _end_early(self, ending: BaseException, log: Logbook, writer: Writer) -> None:
         if isinstance(ending, MemoryRanOut) and self._learner:

@@ -12,20 +12,19 @@ _WARM_STEPS = 2
 _VALIDATION_BATCHES = 4
 
 
-def shortened(course: Course, val_samples: int) -> Course:
-    batches = -(-val_samples // course.order.batch_size)
-    return replace(
-        course, steps=min(_STEPS, course.steps), val_stride=max(1, -(-batches // _VALIDATION_BATCHES)), patience=None
-    )
+def shortened(course: Course, val_samples: int, steps: int | None) -> Course:
+    stride = max(1, -(-val_samples // (course.order.batch_size * _VALIDATION_BATCHES)))
+    return replace(course, steps=min(steps or _STEPS, course.steps), val_stride=stride, patience=None)
 
 
-def estimate_seconds(course: Course, log: Logbook, val_samples: int, *, set_up: float) -> float:
-    seconds = list(log.step_seconds)
-    timed = range(min(_WARM_STEPS, len(seconds) - 1), len(seconds))
-    a_step = float(np.mean([seconds[step] for step in timed]))
+def estimates(course: Course, short: Course, log: Logbook, val_samples: int, *, set_up: float) -> dict[str, float]:
+    timed = range(max(min(_WARM_STEPS, short.steps - 1), short.steps - len(log.step_seconds)), short.steps)
+    a_step = float(np.mean(list(log.step_seconds)[-len(timed) :]))
     if (lengths := course.order.lengths) is not None:  # these few batches may have been short ones, or long
         a_step *= lengths.mean() / np.mean([lengths[draw.index] for step in timed for draw in course.order.draws(step)])
     batches = -(-val_samples // course.order.batch_size)
-    validated = len(range(0, batches, shortened(course, val_samples).val_stride))
-    a_validation = log.validation_seconds * batches / validated if validated else 0
-    return round(set_up + course.steps * a_step + course.epochs * a_validation, 1)
+    a_validation = log.validation_seconds * batches / max(1, len(range(0, batches, short.val_stride)))
+    return {
+        "samples_per_second": round(course.order.batch_size / a_step, 2),
+        "estimated_seconds": round(set_up + course.steps * a_step + course.epochs * a_validation, 1),
+    }

@@ -24,6 +24,7 @@ MODEL = "model.json"
 SUMMARY = "summary.json"
 IDENTITY = "identity.json"
 CHECKPOINTS = "checkpoints"
+COMPILED = "compile-cache"
 DRY_RUN = "dry-run"
 # The settings mark a folder as a run's, so they are the last to be moved.
 _FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)

@@ -21,7 +21,8 @@ from kiln.observe.events import Planned, Warned
 from kiln.observe.stream import Stream
 from kiln.plan import Load, Measurements, Plan, make_plan
 from kiln.plan.agreement import agreed
-from kiln.run.folder import CHECKPOINTS, MEASUREMENTS, RunFolder
+from kiln.run.compile_cache import keep_compiled_code_in
+from kiln.run.folder import CHECKPOINTS, COMPILED, MEASUREMENTS, RunFolder
 from kiln.settings import Settings, flag_of
 from kiln.tasks import Task
 
@@ -43,7 +44,7 @@ class Planner:
         machine, settings, step = self._machine, self._settings, snapshot.step if snapshot else 0
         # The next batch, so that a resume reads nothing that it skips.
         draws = share_of(course.order.draws(step), self._team.rank, self._team.size)
-        workload = size_up(task, model, draws, course.steps - step)
+        workload = size_up(task, model, draws, course.steps - step, (course.steps - step) / course.order.steps_per_epoch)
         if fails_in_channels_last(task, model, draws, make_plan(machine, settings, Measurements(workload=workload))):
             workload = replace(workload, needs_plain_layout=True)
         conditions = conditions_of(machine, settings, workload)
@@ -51,7 +52,9 @@ class Planner:
         known = Measurements(workload=workload, trials=trials, earlier_load=self._earlier_load(snapshot))
         self.plan = make_plan(machine, settings, known)
         known = probe_memory(task, model, draws, machine, settings, known)
-        known = calibrate(task, model, draws, machine, settings, known, stream)
+        known = calibrate(task, model, draws, machine, settings, known, stream, self._keep_compiled_code)
+        if settings.compile:
+            self._keep_compiled_code()
         if self._team.leads:
             self._folder.write_json(MEASUREMENTS, to_document(known, conditions))
         plans = self._team.gather(make_plan(machine, settings, known), patient=True)
@@ -76,6 +79,9 @@ class Planner:
         notes = RunFolder(self._folder.path / CHECKPOINTS)
         notes.path.mkdir(parents=True, exist_ok=True)
         notes.write_json(f"load-{self._team.rank}.json", {"load": asdict(load), "room": self.room})
+
+    def _keep_compiled_code(self) -> None:
+        keep_compiled_code_in(self._folder.path / COMPILED)
 
     def _earlier_load(self, snapshot: Snapshot | None) -> Load | None:
         notes = [snapshot.state] if snapshot else []

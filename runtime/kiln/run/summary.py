@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from kiln.engine.device import peak_memory_bytes
+from kiln.run.limit import limit_of
 from kiln.engine.logbook import Progress
 from kiln.engine.stopping import Paused, Stopped
 from kiln.errors import KilnError
@@ -24,6 +26,8 @@ def summarise(
         **scores({"loss": None, "accuracy": None} | progress.metrics),
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
         "data_wait_seconds": round(progress.data_wait_seconds, 3),
+        "limit": limit_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds)) if progress.train_seconds else None,
+        "peak_memory_bytes": peak_memory_bytes(),
         "seconds": round(seconds, 3),
         "out": str(out),
         "plan": plan.to_json(),

@@ -83,9 +83,12 @@ class Settings:
         PICTURES, or_auto(_UP_TO_ONE), "The share of pictures that lose a rectangle. Default: 0.1 with crops."
     )
 
+    downscale: bool = _setting(PICTURES, BOOLEAN, "Shrink large photos before their random crop.", True)
+
     max_length: int | None = _setting(TEXT, or_auto(whole(4)), "Tokens in a sample. Default: up to 512.")
     group_by_length: bool = _setting(TEXT, BOOLEAN, "Batch texts of like length, which need less padding.", True)
     packing: bool = _setting(TEXT, BOOLEAN, "Join a language model's texts into full samples.", True)
+    first_token_only: bool = _setting(TEXT, BOOLEAN, "Skip the last layer's work that no class depends on.", True)
     lora: bool = _setting(TEXT, BOOLEAN, "Train low-rank adapters, and freeze the rest.", False)
     lora_rank: int = _setting(TEXT, whole(1), "The adapters' rank.", 16)
 
@@ -116,6 +119,7 @@ class Settings:
     out: Path | None = _setting(_RUN, PATH, "The run's folder. Default: runs/<data>-<model>.")
     cache: Path | None = _setting(_RUN, PATH, "Where indexes of data are kept. Default: ~/.cache/kiln.")
     dry_run: bool = _setting(_RUN, BOOLEAN, "A few steps, a validation and a checkpoint; estimates the time.", False)
+    dry_steps: int | None = _setting(_RUN, whole(1), "The steps of a dry run. Default: 8, or 30 in kiln bench.")
     checkpoint_every: int | str = _setting(_RUN, INTERVAL, "Steps or time between checkpoints.", "5m")
     keep_checkpoints: int = _setting(_RUN, whole(1), "How many of the last checkpoints stay, beside the best.", 2)
     time_limit: str | None = _setting(_RUN, DURATION, "Save and exit 75 before this much time has passed.")
@@ -147,8 +151,11 @@ class Settings:
     gradient_checkpointing: bool | None = _setting(_SPEED, SWITCH, "Compute activations again, to save memory.")
     memory_fraction: float | None = _setting(_SPEED, or_auto(_SHARE), "The share of the card that torch may take.")
     allocator: str | None = _setting(_SPEED, or_auto(ALLOCATOR), "Options of torch's CUDA allocator, or default.")
+    keep_memory: bool | None = _setting(_SPEED, SWITCH, "On a CPU, keep freed memory for the next step.")
     threads: int | None = _setting(_SPEED, or_auto(whole(1, 1024)), "Threads for torch's maths on the CPU.")
     workers: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Readers of samples; 0 reads in the loop.")
+    readers: str | None = _setting(_SPEED, or_auto(one_of("threads", "processes")), "What the workers are.")
+    pixel_cache: bool | None = _setting(_SPEED, SWITCH, "Keep decoded pictures on disk for later epochs.")
     prefetch: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Batches read ahead.")
     shared_memory: bool | None = _setting(_SPEED, SWITCH, "How worker processes pass batches; off uses pipes.")
     pin_memory: bool | None = _setting(_SPEED, SWITCH, "Page-locked batches, which copy without blocking.")

@@ -10,6 +10,8 @@ def _in_groups(*groups: str) -> list[str]:
     return [name for name, declared in DECLARATIONS.items() if declared.group in groups]
 
 
+_SHORT_CUTS = ("downscale", "group_by_length", "first_token_only")
+"""On by default. Turning one off asks for nothing that any data lacks."""
 _WITHOUT_EFFECT = {
     "images": ("pictures", ["objective", *_in_groups(TABLES, TEXT)]),
     "text": ("text", _in_groups(PICTURES)),
@@ -21,7 +23,7 @@ _WITHOUT_EFFECT = {
             "model",
             "pretrained",
             "objective",
-            *set(_in_groups(TABLES, TEXT, PICTURES)) - {"group_by_length"},
+            *_in_groups(TABLES, TEXT, PICTURES),
         ],
     ),
 }
@@ -30,7 +32,7 @@ _WITHOUT_EFFECT = {
 def fitted_to(kind: str, settings: Settings) -> Settings:
     what, names = _WITHOUT_EFFECT[kind]
     for name in sorted(names):
-        if getattr(settings, name) != getattr(Settings(), name):
+        if name not in _SHORT_CUTS and getattr(settings, name) != getattr(Settings(), name):
             raise InputError(f"{flag_of(name)} has no effect on {what}.", "drop it.")
     if kind == "text" and not settings.model:
         return replace(settings, model=DEFAULT_TEXT_MODELS[settings.objective])

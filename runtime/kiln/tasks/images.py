@@ -14,6 +14,9 @@ from kiln.errors import InputError
 from kiln.tasks.models.architecture import Architecture
 from kiln.tasks.task import Recipe, Task, Tensors
 
+_MARGIN = 256 / 224
+"""What a picture's shorter side keeps beyond the image size, for crops."""
+
 
 class ImageClassification(Task):
     skips_parameters = False
@@ -29,13 +32,14 @@ class ImageClassification(Task):
         view: View,
         distortion: Distortion,
         recipe: Recipe,
+        downscale: bool = False,
     ) -> None:
         self._architecture = architecture
         self._classes = list(classes)
         self._distortion = distortion
         # Random crops show things larger than they are, so validation looks a little closer too.
         self._val_view = View(size=view.size, centre=architecture.centre if view.augment == "crop" else 1.0)
-        self.train_set = PictureSource(train, view, distortion.dice)
+        self.train_set = PictureSource(train, view, distortion.dice, round(view.size * _MARGIN) if downscale else None)
         self.val_set = PictureSource(val, self._val_view) if len(val.labels) else None
         self.recipe = recipe
 

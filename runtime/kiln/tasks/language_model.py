@@ -16,6 +16,7 @@ from kiln.data.tables import Row
 from kiln.data.text_index import Encoder
 from kiln.errors import InputError
 from kiln.settings import Settings
+from kiln.tasks.first_token import compute_first_token_only
 from kiln.tasks.models import is_picture_model, local
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.models.transformers_files import has_tokenizer
@@ -29,6 +30,7 @@ class LanguageModel:
     def __init__(self, settings: Settings) -> None:
         self.name, self.pretrained = settings.model_name, settings.pretrained
         self._causal = settings.objective == "causal-lm"
+        self._first_token_only = settings.first_token_only and not self._causal
         self._lora_rank = settings.lora_rank if settings.lora else None
         self._may_stay_bf16 = settings.lora and not settings.shard  # frozen weights then take half the memory
         for package in ("transformers", *(["peft"] if settings.lora else [])):
@@ -78,13 +80,13 @@ class LanguageModel:
             config.problem_type = "single_label_classification"
         with self._loading():
             if not self.pretrained:
-                return self._with_adapters(kind.from_config(config).float()).train()
+                return self._adapted(kind.from_config(config).float()).train()
             dtype = torch.bfloat16 if self._may_stay_bf16 and config.dtype == torch.bfloat16 else torch.float32
             model, report = kind.from_pretrained(
                 self._folder, config=config, dtype=dtype, ignore_mismatched_sizes=True, output_loading_info=True
             )
             self._require_loaded(model, report)
-            model = self._with_adapters(model)
+            model = self._adapted(model)
         for weight in model.parameters():
             if weight.requires_grad:  # an optimiser's small updates would vanish in half precision
                 weight.data = weight.data.float()
@@ -129,7 +131,9 @@ class LanguageModel:
     def _ids(self, texts: list[str], **options: Any) -> list[list[int]]:
         return self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)["input_ids"]
 
-    def _with_adapters(self, model: Any) -> nn.Module:
+    def _adapted(self, model: Any) -> nn.Module:
+        if self._first_token_only:
+            compute_first_token_only(model)
         if not self._lora_rank:
             return model
         import peft

@@ -60,6 +60,7 @@ def folder_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
         view=view,
         distortion=distortion,
         recipe=_recipe(architecture, size, len(selection.train)),
+        downscale=settings.downscale and view.augment == "crop",
     )
     task.selection = selection
     return task, _filled(settings, view, distortion)

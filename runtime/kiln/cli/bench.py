@@ -1,0 +1,58 @@
+"""`kiln bench`: a dry run with every tuning off, against one with the plan."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kiln.checks.finding import size
+from kiln.cli.flags import given, with_setting_flags
+from kiln.settings import resolve_settings
+from kiln.settings.resolve import as_variables
+
+_STEPS = 30
+_STOCK = {"precision": "fp32", "allocator": "default"} | dict.fromkeys(
+    ("cudnn_autotune", "tf32", "channels_last", "fused_optimizer", "compile", "pin_memory", "keep_memory"), "off"
+)
+_STOCK |= dict.fromkeys(("pixel_cache", "downscale", "group_by_length", "first_token_only"), "off")
+
+
+@with_setting_flags()
+def bench(
+    config: Annotated[Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="As for train.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Time train's arguments on this machine: as stock PyTorch runs them, and tuned. It leaves no files."""
+    settings = resolve_settings(given(flags), os.environ, config)
+    steps = {} if settings.dry_steps else {"dry_steps": str(_STEPS)}
+    asked = given(flags | {"config": str(config) if config else None}) | steps | {"dry_run": "on", "json": "on"}
+    stock, tuned = _dry_run("stock", asked | _STOCK), _dry_run("tuned", asked)
+    speed_up = round(tuned["samples_per_second"] / stock["samples_per_second"], 2)
+    if as_json:
+        print(json.dumps({"stock": stock, "tuned": tuned, "speed_up": speed_up}, indent=2))
+        return
+    print(f"{'':<6}{'samples/s':>12}{'peak memory':>14}{'whole run':>12}  limit")
+    for name, run in (("stock", stock), ("tuned", tuned)):
+        memory, whole = size(run["peak_memory_bytes"]), str(timedelta(seconds=round(run["estimated_seconds"])))
+        print(f"{name:<6}{run['samples_per_second']:>12,.1f}{memory:>14}{whole:>12}  {run['limit']['by']}")
+    print(f"tuned is {speed_up}× stock; to go faster, {tuned['limit']['advice']}")
+
+
+def _dry_run(name: str, flags: dict[str, str]) -> dict[str, Any]:
+    print(f"{name}:", file=sys.stderr, flush=True)
+    # A process each: the allocators' settings and the peak of memory last as long as one.
+    with tempfile.TemporaryDirectory(prefix="kiln-bench-") as out:
+        environ = as_variables(flags | {"out": out}, os.environ)
+        with subprocess.Popen([sys.executable, "-m", "kiln", "train"], env=environ, stdout=subprocess.PIPE) as child:
+            output = child.communicate()[0]
+    if child.returncode:
+        raise typer.Exit(child.returncode if child.returncode > 0 else 128 - child.returncode)
+    summary = json.loads(output)
+    return {key: summary[key] for key in ("samples_per_second", "peak_memory_bytes", "estimated_seconds", "limit", "plan")}

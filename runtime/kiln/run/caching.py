@@ -1,0 +1,30 @@
+"""Gives the pixel cache the room that checkpoints and the system can spare."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from kiln.data.cache import cache_folder
+from kiln.data.pictures import PictureSource
+from kiln.data.pixel_cache import Room, drop_unused
+from kiln.launch.rank import local_ranks
+from kiln.machine import Machine
+from kiln.plan import Plan
+from kiln.settings import Settings
+from kiln.tasks import Task
+
+_FREE_FOR_OTHERS = 4 * 2**30
+
+
+@contextmanager
+def pixels_cached(task: Task, plan: Plan, settings: Settings, machine: Machine, *, checkpoint_bytes: int) -> Iterator[None]:
+    folder, everything = cache_folder(settings.cache), (task.train_set, task.val_set)
+    sources = [source for source in everything if isinstance(source, PictureSource) and plan.pixel_cache.value]
+    # The last ones, the best, the one being written and the result; twice, as the cache gives way at half of this.
+    free = 2 * (settings.keep_checkpoints + 3) * checkpoint_bytes + _FREE_FOR_OTHERS
+    # What is not in the page cache is slower to read than its JPEG is to decode.
+    a_picture = machine.memory_bytes * local_ranks() / 2 / max(1, sum(map(len, sources)))
+    with ExitStack() as stack:
+        for source in sources:
+            stack.enter_context(source.caching(Room(folder=folder, most_bytes=int(a_picture * len(source)), free_bytes=free)))
+        drop_unused(folder)  # what killed runs have left
+        yield
