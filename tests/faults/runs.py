@@ -111,7 +111,7 @@ class Process(subprocess.Popen):
     def ranks(self):
         """The children of torchrun, which is its child; by rank."""
         found = {}
-        for pid in children_of(*children_of(self.pid)):
+        for pid in children_of(self.pid, *children_of(self.pid)):
             variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
             found |= {int(variable[5:]): pid for variable in variables if variable.startswith(b"RANK=")}
         return found

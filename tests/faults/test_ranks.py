@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from tests.faults.kills import survive_kills
-from tests.faults.runs import Run, free_port
+from tests.faults.runs import Run, children_of, free_port
 
 STEPS = 60
 SLOW = {"FAULT_STEP_SECONDS": "0.05"}
@@ -49,6 +49,9 @@ def test_a_run_goes_from_two_ranks_to_one_to_three_sharded_and_back(tmp_path, al
     ):
         with run.started(*flags, **SLOW) as process:
             process.wait_for_steps(10)
+            # As a scheduler does it: to every process of the job, torchrun too.
+            for pid in [*children_of(process.pid), *process.ranks().values()]:
+                os.kill(pid, number)
             process.signal_group(number)
             said = process.ends_with(128 + number)
         assert said.count(f"stopped by {number.name}") == 1
@@ -93,3 +96,11 @@ def test_a_bug_on_one_machine_ends_both_and_a_folder_that_is_not_shared_still_re
         host.ends_with(0), guest.ends_with(0)
     assert first.events("resume")[0]["step"] >= 4
     assert_same_within_rounding(first, alone)
+
+
+def test_a_machine_that_cannot_start_tells_the_others_and_a_time_limit_ends_the_waiting(tmp_path):
+    run, job = plain(tmp_path, "run"), {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    assert "time limit" in run.finish("--time-limit", "1s", status=75, RANK="0", **job)
+    with run.started(RANK="0", **job) as host, run.started("--epochs", "x", RANK="1", **job) as guest:
+        assert "on node 1, --epochs cannot be 'x'" in host.ends_with(2)
+        guest.ends_with(2)

@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kiln.api.loading import TunedLoader
 from kiln.api.notebook import as_python_exit
 from kiln.checkpoints.objects import Objects, device_random_state, set_device_random_state
@@ -16,6 +18,7 @@ from kiln.checkpoints.store import Snapshot, Store
 from kiln.checkpoints.writer import Writer
 from kiln.engine.ranks import join_team
 from kiln.engine.stopping import Paused, Stopped
+from kiln.errors import InputError
 from kiln.observe.events import Noted
 from kiln.observe.stream import Stream
 from kiln.observe.terminal import Terminal
@@ -51,7 +54,9 @@ class Resumable:
         self._stop, self._held = stop_for(self._settings), ExitStack()
         self._epoch, self._batch, self._longest_step = 0, 0, 0.0
         self._random_at_epoch: Any = None
-        self._random_to_restore: Any = None
+        self._random_at_batch: Any = None
+        self._generators_at_epoch: list[torch.Tensor] = []
+        self._count, self._ended_of, self._may_read = 0, 0, False
 
     def __enter__(self) -> "Resumable":
         with ExitStack() as held:
@@ -74,29 +79,43 @@ class Resumable:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._held:
             if error is None:
+                if self._batch:  # the loop has ended with `break`
+                    self._ended_of = self._count
+                    self._next_epoch()
                 self._save(wait=True)
         if isinstance(error, Stopped):
             raise as_python_exit(error) from None
 
     def epochs(self, count: int) -> Iterator[int]:
-        """Those that are left, counted from 0."""
-        while self._epoch < count:
-            if not self._batch:
-                self._restore_random()
+        """Those that are left, counted from 0. A loop that has ended with `break` has none, unless it asks for more."""
+        self._count = count
+        while self._epoch < count and count > self._ended_of:
+            if self._random_at_epoch is None:
+                self._random_at_epoch = device_random_state()
+            else:
+                set_device_random_state(self._random_at_epoch)
+            self._may_read = True
             yield self._epoch
-            self._epoch, self._batch = self._epoch + 1, 0
+            self._next_epoch()
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """The rest of this epoch. Any loader but kiln's has to read what is skipped."""
-        if self._batch and self._random_at_epoch:
-            set_device_random_state(self._random_at_epoch)  # a DataLoader shuffles with it
-        self._random_at_epoch = device_random_state()
+        if not self._may_read:
+            fix = "write `for epoch in run.epochs(N):` around it, and read validation data directly."
+            raise InputError("run.batches() is for the training data, once in each of run.epochs().", fix)
+        self._may_read = False
+        own = [getattr(part, "generator", None) for part in (loader, getattr(loader, "sampler", None))]
+        generators = [generator for generator in own if isinstance(generator, torch.Generator)]
+        for generator, state in zip(generators, self._generators_at_epoch, strict=False):
+            generator.set_state(state)
+        self._generators_at_epoch = [generator.get_state() for generator in generators]
         if isinstance(loader, TunedLoader):
             batches = loader.from_position(self._epoch, self._batch)
         else:
             batches = iter(loader)
             next(islice(batches, self._batch, self._batch), None)
-        self._restore_random()
+        if self._batch:
+            set_device_random_state(self._random_at_batch or device_random_state())
         since = time.monotonic()
         for batch in batches:
             yield batch
@@ -119,21 +138,24 @@ class Resumable:
             self._save(wait=False)
 
     def _save(self, *, wait: bool) -> None:
-        generators = self._team.gather([self._random_at_epoch, device_random_state()], patient=True)
+        now = device_random_state()
+        generators = self._team.gather([self._random_at_epoch or now, self._generators_at_epoch, now], patient=True)
         if self._team.leads:
             self._writer.wait()
-            position = {"epoch": self._epoch, "batch": self._batch, "random": generators}
+            position = {"epoch": self._epoch, "batch": self._batch, "ended_of": self._ended_of, "random": generators}
             self._writer.begin(self._objects.snapshot(self.step, position, ends_epoch=not self._batch))
         self._team.by_leader(self._writer.require_saved if wait else self._writer.poll)
 
     def _restore(self, snapshot: Snapshot) -> None:
         position = self._objects.restore(snapshot)
         self.step, self._epoch, self._batch = snapshot.step, position["epoch"], position["batch"]
+        self._ended_of = position["ended_of"]
         if self._team.rank < len(position["random"]):
-            self._random_at_epoch, self._random_to_restore = position["random"][self._team.rank]
+            self._random_at_epoch, self._generators_at_epoch, self._random_at_batch = position["random"][
+                self._team.rank
+            ]
         self._stream.emit(Noted(message=f"resuming after step {self.step:,}"))
 
-    def _restore_random(self) -> None:
-        if self._random_to_restore:
-            set_device_random_state(self._random_to_restore)
-            self._random_to_restore = None
+    def _next_epoch(self) -> None:
+        self._epoch, self._batch, self._may_read = self._epoch + 1, 0, False
+        self._random_at_epoch, self._generators_at_epoch = None, []

@@ -25,11 +25,14 @@ class Objects:
         self._others = {name: kept for name, kept in objects.items() if name not in self._models}
         self._named = nn.ModuleDict({name: state.unwrapped(model) for name, model in self._models.items()})
         self.size = state.checkpoint_bytes(self._named)
+        pack({name: self._state_of(kept) for name, kept in self._others.items()}, {})  # refuses now, not at a stop
 
     def snapshot(self, step: int, position: dict[str, Any], *, ends_epoch: bool) -> Snapshot:
         rest: dict[str, Tensor] = {}
         others = {name: self._state_of(kept) for name, kept in self._others.items()}
-        document = pack({"objects": others, "position": position}, rest)
+        # The loop may be in the middle of accumulating.
+        gradients = {name: weight.grad for name, weight in self._named.named_parameters() if weight.grad is not None}
+        document = pack({"objects": others, "position": position, "gradients": gradients}, rest)
         files = {name: state.copy_weights(model) for name, model in self._models.items()} | {_REST: rest}
         return Snapshot(step=step, tensors=files, state={"loop": document}, score=[] if ends_epoch else None)
 
@@ -50,6 +53,9 @@ class Objects:
                 kept.update(saved["objects"][name])
             elif saved["objects"][name]:  # a scaler that was off has none
                 kept.load_state_dict(saved["objects"][name])
+        for name, gradient in saved["gradients"].items():
+            weight = self._named.get_parameter(name)
+            weight.grad = torch.empty_like(weight).copy_(gradient)
         return saved["position"]
 
     def _state_of(self, kept: Any) -> Any:

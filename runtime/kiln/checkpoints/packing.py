@@ -22,7 +22,7 @@ def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
         tensors[path] = on_cpu(torch.as_tensor(value))
         return {"tensor" if isinstance(value, Tensor) else "array": path}
     if isinstance(value, Mapping):
-        items = [[key, pack(item, tensors, f"{path}/{key}".lstrip("/"))] for key, item in value.items()]
+        items = [[pack(key, {}, path), pack(item, tensors, f"{path}/{key}".lstrip("/"))] for key, item in value.items()]
         return {"counter" if isinstance(value, Counter) else "dict": items}
     if isinstance(value, list | tuple):
         parts = [pack(item, tensors, f"{path}/{place}") for place, item in enumerate(value)]
@@ -49,5 +49,5 @@ def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:
         return float(content)
     if kind == "tuple":
         return tuple(unpack(content, tensors))
-    items = {key: unpack(item, tensors) for key, item in content}
+    items = {unpack(key, tensors): unpack(item, tensors) for key, item in content}
     return Counter(items) if kind == "counter" else items

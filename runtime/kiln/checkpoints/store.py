@@ -46,6 +46,9 @@ class Store:
         """The newest first."""
         return sorted((path.name for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)), reverse=True)
 
+    def newest_step(self) -> int:
+        return next((int(name.split("-")[1]) for name in self.names()), 0)
+
     def by_score(self) -> list[str]:
         """The best first; of equals, the earliest."""
         scores = {}

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -15,12 +16,12 @@ from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
 from kiln.data.discovery import find_data
 from kiln.engine.stopping import Stop
-from kiln.errors import InputError
-from kiln.launch.outcome import is_supervised
+from kiln.errors import InputError, KilnError
+from kiln.launch.outcome import Ending, Outcome, is_supervised
 from kiln.launch.platforms import Cluster, read_cluster
 from kiln.launch.processes import die_with_parent
 from kiln.launch.rank import STARTED_AT, is_launched, started_at
-from kiln.launch.supervisor import Job, supervise
+from kiln.launch.supervisor import Job, supervise, tell_other_nodes
 from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
@@ -63,16 +64,29 @@ def train(
     if is_supervised():
         die_with_parent()
     os.environ[STARTED_AT] = str(started_at())
-    with Stop().listening():
+    cluster = Cluster() if is_launched() else read_cluster(os.environ)
+    with _failing_together(cluster), Stop().listening():
         settings = resolve_settings(given(flags), os.environ, config)
         if settings.data:
             settings = fitted_to(find_data(settings.data, settings.val).kind, settings)
         require_recent_torch(settings)
-        cluster = Cluster() if is_launched() else read_cluster(os.environ)
         machine = require_usable_machine(device=settings.device, out=out_of(settings))
-    processes = 1 if is_launched() else processes_for(cluster, machine, settings)
+        processes = 1 if is_launched() else processes_for(cluster, machine, settings)
     if processes * cluster.nodes > 1:
         leave(supervise(Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ)), settings))
     sinks: list[Sink] = [SummaryPrinter(sys.stdout)] if as_json else []
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
+
+
+@contextmanager
+def _failing_together(cluster: Cluster) -> Iterator[None]:
+    try:
+        yield
+    except KilnError as error:
+        if cluster.nodes == 1:
+            raise
+        print(error, file=sys.stderr, flush=True)
+        cause = f"on node {cluster.node}, {error.cause}"
+        tell_other_nodes(cluster, Outcome(Ending.FAILED, error.exit_status, cause, error.fix))
+        raise typer.Exit(error.exit_status) from None

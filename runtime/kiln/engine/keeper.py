@@ -42,8 +42,8 @@ class Keeper:
             return
         self.require_healthy()
         self._taken = (progress.steps, progress.validated_step)
+        learner.team.by_leader(self.writer.wait)  # a slow disk must not look like a hung peer
         if learner.team.leads or learner.team.sharded:
-            self.writer.wait()
             weights, optimizer = self._state()
         if learner.team.leads:
             tensors: dict[str, Tensor] = {}
@@ -57,7 +57,7 @@ class Keeper:
             files = {"model": weights, "optimizer": tensors}
             self.writer.begin(Snapshot(step=progress.steps, tensors=files, state=document, score=score))
         if learner.team.size > 1:
-            learner.team.gather(None, patient=True)  # a slow disk must not look like a hung peer
+            learner.team.gather(None, patient=True)
 
     def save_to_stop(self) -> None:
         self.writer.wait()
@@ -66,9 +66,11 @@ class Keeper:
         self.save()
         self._learner.team.by_leader(self.writer.require_saved)
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: Snapshot, *, with_new_settings: bool) -> None:
         learner, weights = self._learner, snapshot.tensors["model"]
         optimizer = unpack(snapshot.state["optimizer"], snapshot.tensors["optimizer"])
+        if with_new_settings:
+            optimizer["groups"] = [{} for _ in optimizer["groups"]]
         if learner.team.sharded:
             from kiln.checkpoints import sharded
 

@@ -3,6 +3,7 @@
 import atexit
 import os
 import re
+import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kiln.engine.device import Device
+from kiln.engine.failures import is_out_of_memory
 from kiln.engine.team import Team, Value
 from kiln.errors import PeerLost
 from kiln.launch.rank import world_size
@@ -23,8 +25,8 @@ from kiln.settings import Settings
 from kiln.settings.kinds import seconds_of
 from kiln.tasks.blocks import blocks_of
 
-_FROM_A_LOST_PEER = re.compile(
-    r"gloo/transport|Gloo connect|Connection (closed|reset) by peer|ncclRemoteError|NCCL.*abort"
+_FROM_A_COLLECTIVE = re.compile(
+    r"gloo/transport|Gloo connect|pair closure|Connection (closed|reset) by peer|nccl\w+Error"
 )
 _joined: list[Team] = []
 
@@ -129,9 +131,11 @@ def _watching() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, dist.DistNetworkError | dist.DistStoreError) and not _FROM_A_LOST_PEER.search(
-            str(error)
-        ):
+        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
+        is_torchs = isinstance(error, dist.DistError) or raised_in.endswith("distributed_c10d.py")
+        if is_out_of_memory(error) or not (is_torchs or _FROM_A_COLLECTIVE.search(str(error))):
             raise
-        how = "has been silent for too long" if "timed out" in str(error).lower() else "is gone"
-        raise PeerLost(f"another rank {how}.", "run the same command again: it goes on from its checkpoint.") from None
+        said = re.sub(r"^\[.*?\] ", "", str(error).strip().splitlines()[0]).partition(". ")[0]
+        how = "has been silent for too long" if re.search("timed out|timeout", said.lower()) else "cannot be reached"
+        fix = "run the same command again: it goes on from its checkpoint."
+        raise PeerLost(f"another rank {how} ({said[:200]}).", fix) from None

@@ -51,11 +51,11 @@ class Line:
 
     def interface(self) -> str | None:
         """The one that reaches the other end."""
-        with suppress(OSError):
+        with suppress(OSError), socket.socket() as ipv4:
             own = self._connection.getsockname()[0].removeprefix("::ffff:")
             for _, name in socket.if_nameindex():
                 with suppress(OSError):
-                    answer = fcntl.ioctl(self._connection, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
+                    answer = fcntl.ioctl(ipv4, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
                     if socket.inet_ntoa(answer[20:24]) == own:
                         return name
         return None

@@ -3,13 +3,14 @@
 torchrun's own rendezvous cannot do that: its store dies with node 0, and it restarts after any failure.
 """
 
+import secrets
 import socket
 import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from kiln.errors import InputError, KilnError
 from kiln.launch.line import Line
@@ -22,10 +23,22 @@ _SECONDS_BETWEEN_NOTICES = 60
 
 
 @dataclass(frozen=True)
+class Past:
+    """What a job has been through. A node that is started again learns it from the others."""
+
+    job: str = field(default_factory=lambda: secrets.token_hex(8))
+    restarts: int = 0
+    cause: str = ""
+    """Of the last restart."""
+
+
+@dataclass(frozen=True)
 class Start:
     port: int
     """For this attempt's torchrun."""
-    restart_cause: str
+    interface: str | None
+    """The one that reaches the other nodes."""
+    past: Past
 
 
 class Meeting(ABC):
@@ -34,11 +47,11 @@ class Meeting(ABC):
         self._lines: dict[int, Line] = {}
         """Node 0 has one to each node, and each node one to node 0."""
 
-    def wait_for_all(self, restart_cause: str, is_called_off: Callable[[], bool]) -> Start | None:
+    def wait_for_all(self, past: Past, is_called_off: Callable[[], object]) -> Start | None:
         began, notices = time.monotonic(), 0
-        while not is_called_off():
-            if start := self._try_to_start(restart_cause):
-                return start
+        while not (start := self._try_to_start(past)):
+            if is_called_off():
+                return None
             waited = time.monotonic() - began
             if waited > self._patience:
                 fix = "start the command on every machine, and let them reach that port; or raise --join-timeout."
@@ -47,27 +60,33 @@ class Meeting(ABC):
                 notices += 1
                 print(f"waiting for {self._awaited()}", file=sys.stderr, flush=True)
             time.sleep(POLL_SECONDS)
-        return None
+        return start
 
     def is_ending(self) -> bool:
         """Elsewhere. Call it often: it keeps the lines alive."""
         for line in self._lines.values():
             line.listen()
+        self._lines = {node: line for node, line in self._lines.items() if "left" not in line.heard}
         return any(line.down or "ending" in line.heard for line in self._lines.values())
 
-    def announce_ending(self) -> None:
+    def announce(self, **news: object) -> None:
         for line in self._lines.values():
-            line.say(ending=True)
+            line.say(**news)
+
+    def signal_elsewhere(self) -> int | None:
+        return next((line.heard["signal"] for line in self._lines.values() if "signal" in line.heard), None)
 
     @abstractmethod
     def settle(self, own: Outcome) -> Outcome:
         """The attempt's outcome, the same on every node that can still be reached."""
 
-    def interface(self) -> str | None:
-        return next((line.interface() for line in self._lines.values()), "lo")
+    def leave(self) -> None:
+        """With success, which is no reason for the others to end."""
+        self.announce(left=True)
+        self._hang_up()
 
     @abstractmethod
-    def _try_to_start(self, restart_cause: str) -> Start | None: ...
+    def _try_to_start(self, past: Past) -> Start | None: ...
 
     @abstractmethod
     def _awaited(self) -> str: ...
@@ -108,20 +127,20 @@ class Host(Meeting):
 
     def settle(self, own: Outcome) -> Outcome:
         verdict = decisive([own, *self._outcomes_heard()])
-        for line in self._lines.values():
-            line.say(outcome=asdict(verdict))
+        self.announce(outcome=asdict(verdict))
         self._hang_up()
         return verdict
 
-    def _try_to_start(self, restart_cause: str) -> Start | None:
+    def _try_to_start(self, past: Past) -> Start | None:
         waiting = self._waiting()
         if len(waiting) < self._cluster.nodes - 1:
             return None
         self._lines, self._arrivals = waiting, []
-        causes = [restart_cause, *(str(line.heard.get("restart_cause", "")) for line in waiting.values())]
-        start = Start(_free_port(), next(filter(None, causes), ""))
-        for line in waiting.values():
-            line.say(start=asdict(start))
+        pasts = [past, *(Past(**line.heard["past"]) for line in waiting.values())]
+        # Some nodes may be on this machine, and would tell the rest to call its loopback.
+        interface = next((name for line in waiting.values() if (name := line.interface()) != "lo"), "lo")
+        start = Start(_free_port(), interface, max(pasts, key=lambda past: (past.restarts, bool(past.cause))))
+        self.announce(start=asdict(start))
         return start
 
     def _awaited(self) -> str:
@@ -144,12 +163,12 @@ class Host(Meeting):
 
 class Guest(Meeting):
     def settle(self, own: Outcome) -> Outcome:
-        self._lines[0].say(outcome=asdict(own))
+        self.announce(outcome=asdict(own))
         verdict = decisive([*self._outcomes_heard(), own])
         self._hang_up()
         return verdict
 
-    def _try_to_start(self, restart_cause: str) -> Start | None:
+    def _try_to_start(self, past: Past) -> Start | None:
         cluster = self._cluster
         if not self._lines or self._lines[0].down:
             try:
@@ -157,13 +176,16 @@ class Guest(Meeting):
             except OSError:  # its name may not even exist yet
                 time.sleep(0.5)
                 return None
-            self._lines[0].say(node=cluster.node, nodes=cluster.nodes, restart_cause=restart_cause)
+            self._lines[0].say(node=cluster.node, nodes=cluster.nodes, past=asdict(past))
         self.is_ending()
         heard = self._lines[0].heard
         if "refused" in heard:
             cause = f"node 0 is in a job of {heard['refused']} nodes, and this node in one of {cluster.nodes}."
             raise InputError(cause, "give every machine the same number, and each job a port of its own.")
-        return Start(**heard["start"]) if "start" in heard else None
+        if not (start := heard.get("start")):
+            return None
+        own = self._lines[0].interface()
+        return Start(start["port"], start["interface"] if own == "lo" else own, Past(**start["past"]))
 
     def _awaited(self) -> str:
         is_connected = self._lines and not self._lines[0].down

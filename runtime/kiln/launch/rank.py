@@ -9,6 +9,7 @@ from kiln.machine import Machine
 
 STARTED_AT = "KILN_STARTED_AT"
 RESTART_CAUSE = "KILN_RESTART_CAUSE"
+JOB_ID = "KILN_JOB_ID"
 FIRST_CARD = "KILN_FIRST_CARD"
 
 
@@ -30,8 +31,12 @@ def restart_cause() -> str | None:
     return os.environ.get(RESTART_CAUSE)
 
 
+def command_id() -> str:
+    """The same for every start that a user's one command leads to."""
+    return os.environ.get("SLURM_JOB_ID") or os.environ.get(JOB_ID) or str(os.getppid())
+
+
 def is_restart() -> bool:
-    """The user has not typed this command again, so --fresh has done its work."""
     return bool(restart_cause() or _number("TORCHELASTIC_RESTART_COUNT", 0) or _number("SLURM_RESTART_COUNT", 0))
 
 

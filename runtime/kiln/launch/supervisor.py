@@ -1,24 +1,28 @@
 """Runs a node's ranks under torchrun: passes signals on, restarts after a lost rank, and gives the true exit status."""
 
+import math
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.launch.meeting import POLL_SECONDS, Guest, Host, Meeting, Start
+from kiln.errors import KilnError
+from kiln.launch.meeting import POLL_SECONDS, Guest, Host, Meeting, Past, Start
 from kiln.launch.outcome import NOTES, Ending, Outcome, decisive, read_notes
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Torchrun
-from kiln.launch.rank import FIRST_CARD, RESTART_CAUSE, STARTED_AT, started_at
+from kiln.launch.rank import FIRST_CARD, JOB_ID, RESTART_CAUSE, STARTED_AT, started_at
 from kiln.settings import Settings
 from kiln.settings.kinds import seconds_of
 from kiln.signals import STOP_SIGNALS
 
 _GRACE_SECONDS = 10
 """For the ranks to end by themselves, once one has."""
+_SECONDS_TO_TELL = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,67 +35,114 @@ class Job:
 
 
 def supervise(job: Job, settings: Settings) -> Outcome:
-    signals: list[int] = []
+    supervisor = _Supervisor(job, settings)
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, frame: signals.append(number))
-    job = replace(job, environ={**job.environ, STARTED_AT: str(started_at()), FIRST_CARD: str(job.cluster.first_card)})
-    silence, patience = seconds_of(settings.peer_timeout), seconds_of(settings.join_timeout)
-    meeting = (Guest if job.cluster.node else Host)(job.cluster, silence=silence, patience=patience)
-    restarts, cause = 0, ""
-    while start := meeting.wait_for_all(cause, lambda: bool(signals)):
-        outcome = meeting.settle(_attempt(job, start, meeting, signals))
-        if not outcome.calls_for_restart or job.script:
-            return outcome
-        # Running out of memory halves the micro-batch, so it cannot go on for ever.
-        restarts, cause = restarts + (outcome.ending != Ending.OUT_OF_MEMORY), outcome.cause
-        if restarts > settings.max_restarts:
-            fix = f"--max-restarts {settings.max_restarts} is used up; the same command goes on from the checkpoint."
-            return replace(outcome, status=1, fix=fix)
-        print(f"starting again from the last checkpoint: {cause}", file=sys.stderr, flush=True)
-    return _signalled(signals)
+        signal.signal(number, lambda number, frame: supervisor.signals.append(number))
+    return supervisor.run()
 
 
-def _attempt(job: Job, start: Start, meeting: Meeting, signals: list[int]) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-        torchrun = _launch(job, start, meeting, folder)
-        deadline = None
-        try:
-            while torchrun.status is None and len(notes := read_notes(Path(folder))) < job.processes:
-                if signals and not torchrun.pass_on(signals):
-                    break
-                if (meeting.is_ending() or notes) and deadline is None:
-                    meeting.announce_ending()
-                    deadline = time.monotonic() + _GRACE_SECONDS
-                if deadline and time.monotonic() > deadline:
-                    break
-                time.sleep(POLL_SECONDS)
-            status = torchrun.status
-        finally:
-            torchrun.kill()
-        meeting.announce_ending()
-        if job.script and status is not None:
-            return Outcome(Ending.FAILED, status) if status else Outcome(Ending.STOPPED, 0)
-        outcomes = read_notes(Path(folder)) + ([_signalled(signals)] if signals else [])
-        if len(read_notes(Path(folder))) < job.processes:
-            outcomes.append(_without_note(job, status))
-        return decisive(outcomes)
+def tell_other_nodes(cluster: Cluster, outcome: Outcome) -> None:
+    """Of a failure before this node could start, if they come soon."""
+    with suppress(KilnError, KeyboardInterrupt):
+        meeting = _meeting(cluster, silence=_SECONDS_TO_TELL, patience=_SECONDS_TO_TELL)
+        meeting.wait_for_all(Past(), lambda: False)
+        meeting.announce(ending=True)
+        meeting.settle(outcome)
 
 
-def _launch(job: Job, start: Start, meeting: Meeting, notes: str) -> Torchrun:
-    cluster = job.cluster
-    options = [f"--nnodes={cluster.nodes}", f"--node_rank={cluster.node}", f"--nproc_per_node={job.processes}"]
-    options += [f"--master_addr={cluster.address}", f"--master_port={start.port}", "--monitor_interval=0.1"]
-    variables = dict(job.environ)
-    # Left to itself, gloo takes the host name's address, which is often one that only this machine reaches.
-    if interface := meeting.interface():
-        variables.setdefault("GLOO_SOCKET_IFNAME", interface)
-    variables.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    if job.script:
-        return Torchrun(options, job.script, variables)
-    variables |= {NOTES: notes, "PYTHONSAFEPATH": "1"} | (
-        {RESTART_CAUSE: start.restart_cause} if start.restart_cause else {}
-    )
-    return Torchrun([*options, "--module"], ["kiln", "train"], variables)
+def _meeting(cluster: Cluster, *, silence: float, patience: float) -> Meeting:
+    return (Guest if cluster.node else Host)(cluster, silence=silence, patience=patience)
+
+
+class _Supervisor:
+    def __init__(self, job: Job, settings: Settings) -> None:
+        self.signals: list[int] = []
+        self._job, self._max_restarts, self._started_at = job, settings.max_restarts, started_at()
+        self._silence = seconds_of(settings.peer_timeout)
+        self._time_limit = self._started_at + (seconds_of(settings.time_limit) if settings.time_limit else math.inf)
+        self._meeting = _meeting(job.cluster, silence=self._silence, patience=seconds_of(settings.join_timeout))
+
+    def run(self) -> Outcome:
+        past = Past()
+        # Nodes that are all there make a first start however short the time limit is.
+        while not (past.cause and self._reason_to_stop()) and (
+            start := self._meeting.wait_for_all(past, self._reason_to_stop)
+        ):
+            own, past = self._attempt(start), start.past
+            if self._job.script and not own.status:
+                self._meeting.leave()
+                return own
+            outcome = self._meeting.settle(own)
+            if not outcome.calls_for_restart or self._job.script:
+                return outcome
+            # Each new lack of memory halves the micro-batch, so those cannot go on for ever.
+            is_free = outcome.ending == Ending.OUT_OF_MEMORY and outcome.cause != past.cause
+            past = replace(past, restarts=past.restarts + (not is_free), cause=outcome.cause)
+            if past.restarts > self._max_restarts:
+                fix = f"--max-restarts {self._max_restarts} is used up; the same command goes on from the checkpoint."
+                return replace(outcome, status=1, fix=fix)
+            print(f"starting again from the last checkpoint: {past.cause}", file=sys.stderr, flush=True)
+        return self._reason_to_stop() or Outcome(Ending.FAILED)
+
+    def _attempt(self, start: Start) -> Outcome:
+        with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
+            torchrun = self._launch(start, folder)
+            try:
+                self._watch(torchrun, Path(folder))
+                status = torchrun.status
+            finally:
+                torchrun.kill()
+            notes = read_notes(Path(folder))
+        if self._job.script and status == 0:
+            return Outcome(Ending.STOPPED, 0)
+        self._meeting.announce(ending=True)
+        if self._job.script and status:
+            return Outcome(Ending.FAILED, status)
+        stop = self._reason_to_stop()
+        if len(notes) < self._job.processes:
+            notes.append(_without_note(self._job, status))
+        if stop and any(note.calls_for_restart for note in notes):
+            notes.append(replace(stop, cause=f"{stop.cause}, with nothing saved since the last checkpoint"))
+        return decisive(notes)
+
+    def _watch(self, torchrun: Torchrun, notes: Path) -> None:
+        """Until the ranks have ended, or have had their time to."""
+        meeting, deadline = self._meeting, self._time_limit + self._silence
+        is_signalled = is_ending = False
+        while torchrun.status is None and time.time() < deadline:
+            if (noted := len(read_notes(notes))) == self._job.processes:
+                return
+            if (meeting.is_ending() or noted) and not is_ending:
+                meeting.announce(ending=True)
+                is_ending, deadline = True, min(deadline, time.time() + _GRACE_SECONDS)
+            if not self.signals and (number := meeting.signal_elsewhere()):
+                self.signals.append(number)
+            if self.signals and not is_signalled:
+                meeting.announce(signal=self.signals[0])
+                is_signalled, deadline = True, min(deadline, time.time() + self._silence)
+            if self.signals and not torchrun.pass_on(self.signals):
+                return
+            time.sleep(POLL_SECONDS)
+
+    def _reason_to_stop(self) -> Outcome | None:
+        if self.signals:
+            name = signal.Signals(self.signals[0]).name
+            return Outcome(Ending.SIGNALLED, 128 + self.signals[0], f"stopped by {name}")
+        return Outcome(Ending.SIGNALLED, 75, "paused at the time limit") if time.time() > self._time_limit else None
+
+    def _launch(self, start: Start, notes: str) -> Torchrun:
+        job, cluster = self._job, self._job.cluster
+        options = [f"--nnodes={cluster.nodes}", f"--node_rank={cluster.node}", f"--nproc_per_node={job.processes}"]
+        options += [f"--master_addr={cluster.address}", f"--master_port={start.port}", "--monitor_interval=0.1"]
+        # Left to itself, gloo takes the host name's address, which is often one that only this machine reaches.
+        defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR"} | (
+            {"GLOO_SOCKET_IFNAME": start.interface} if start.interface else {}
+        )
+        variables = {**defaults, **job.environ, STARTED_AT: str(self._started_at), FIRST_CARD: str(cluster.first_card)}
+        if job.script:
+            return Torchrun(options, job.script, variables)
+        variables |= {NOTES: notes, JOB_ID: start.past.job, RESTART_CAUSE: start.past.cause, "PYTHONSAFEPATH": "1"}
+        return Torchrun([*options, "--module"], ["kiln", "train"], variables)
 
 
 def _without_note(job: Job, status: int | None) -> Outcome:
@@ -100,7 +151,3 @@ def _without_note(job: Job, status: int | None) -> Outcome:
         return Outcome(Ending.LOST_PEER, cause=f"{place} did not end with the others.")
     how = f"was killed by {signal.Signals(status - 128).name}" if 128 < status < 160 else f"ended with status {status}"
     return Outcome(Ending.CRASHED, cause=f"{place} {how}.")
-
-
-def _signalled(signals: list[int]) -> Outcome:
-    return Outcome(Ending.SIGNALLED, 128 + signals[0], f"stopped by {signal.Signals(signals[0]).name}")

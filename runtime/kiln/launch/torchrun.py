@@ -2,17 +2,27 @@
 
 import logging
 import os
+import signal
 import sys
 
 from kiln.launch.processes import die_with_parent
+from kiln.signals import STOP_SIGNALS
+
+
+def _ignore(signum: int, frame: object) -> None:
+    """Unlike SIG_IGN, a handler does not pass to the ranks."""
 
 
 def main() -> int:
     die_with_parent()
+    # A signal to every process of the job is for the ranks. torchrun would die of it, or kill them 30 s later.
+    for number in STOP_SIGNALS:
+        signal.signal(number, _ignore)
     from torch.distributed import run
-    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing import api
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    api._terminate_process_handler = _ignore
     logging.disable(logging.ERROR)
     divide = sys.argv.index("--")
     options = run.parse_args([*sys.argv[1:divide], sys.argv[divide + 1]])
@@ -23,8 +33,6 @@ def main() -> int:
     except ChildFailedError as error:
         status = error.get_first_failure()[1].exitcode
         return 128 - status if status < 0 else status
-    except SignalException as error:
-        return 128 + error.sigval
     except (RuntimeError, OSError) as error:
         print(f"torchrun: {str(error).strip().splitlines()[0]}", file=sys.stderr)
         return 1

@@ -44,3 +44,11 @@ def gpu_device_files() -> list[str]:
 
 def has_nvidia_driver() -> bool:
     return os.access("/proc/driver/nvidia/version", os.F_OK)
+
+
+def boot_id() -> str:
+    """The same in all containers of a machine, until it is switched off. Empty where it is hidden."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""

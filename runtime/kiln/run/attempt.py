@@ -125,7 +125,7 @@ class Attempt:
         )
         keeper = Keeper(self._learner, log, writer, self._notes)
         if snapshot:
-            keeper.restore(snapshot)
+            keeper.restore(snapshot, with_new_settings=self._settings.allow_changes)
         self._team.gather(None, patient=True)  # from here on, a peer that is silent for long is lost
         return self._learner, keeper
 
@@ -134,7 +134,7 @@ class Attempt:
         return self._finish(self._course, log, keeper)
 
     def _finish(self, course: Course, log: Logbook, keeper: Keeper) -> dict[str, Any]:
-        keeper.writer.wait()
+        self._team.by_leader(keeper.writer.wait)
         progress, model = log.progress, self._model
         gathered = keeper.weights() if self._team.sharded else None
         if not self._team.leads:

@@ -11,7 +11,7 @@ from kiln.data.seeds import seed_globals
 from kiln.engine.course import Course, set_course
 from kiln.engine.stopping import Stop
 from kiln.engine.team import Team
-from kiln.launch.rank import is_restart
+from kiln.launch.rank import command_id, is_restart
 from kiln.machine.record import Machine
 from kiln.observe.events import Ended, Noted
 from kiln.observe.json_sinks import EventFile
@@ -24,6 +24,8 @@ from kiln.run.sharing import is_shared, not_shared_warning
 from kiln.settings import Settings
 from kiln.tasks import Task
 from kiln.tasks.own import code_digest
+
+_FRESH = ".fresh"
 
 
 def fit(
@@ -53,8 +55,12 @@ def fit(
             held.enter_context(folder.claimed())
             if settings.dry_run and (aside := folder.set_aside()):
                 shutil.rmtree(aside.parent)
-            fresh = settings.fresh and not is_restart()
-            return open_folder(folder, as_run, identity, fresh=fresh, allow_changes=settings.allow_changes)
+            # A restart must not start over again, unless --fresh never got to act.
+            fresh = settings.fresh and not (is_restart() and folder.read(_FRESH).get("by") == command_id())
+            opened = open_folder(folder, as_run, identity, fresh=fresh, allow_changes=settings.allow_changes)
+            if fresh:
+                folder.write_json(_FRESH, {"by": command_id()})
+            return opened
 
         opening = team.by_leader(begin)
         stream = held.enter_context(closing(Stream(sinks if team.leads else [])))

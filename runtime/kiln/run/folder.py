@@ -1,9 +1,11 @@
 """The run's folder. Imports no torch."""
 
+import errno
 import fcntl
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +14,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from kiln.errors import InputError
+from kiln.machine.host import boot_id
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings
 from kiln.settings.resolve import FORMAT
@@ -27,7 +30,7 @@ CHECKPOINTS = "checkpoints"
 DRY_RUN = "dry-run"
 # The settings mark a folder as a run's, so they are the last to be moved.
 _FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)
-_SECONDS_TO_DIE = 2
+_SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
 
 def out_of(settings: Settings) -> Path:
@@ -50,7 +53,7 @@ class RunFolder:
         """The kernel ends the claim with the process, so a dead run blocks nobody."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a")
+            lock = (self.path / ".lock").open("a+", errors="replace")
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
             cause = f"cannot write {error.filename}: {error.strerror}."
             raise InputError(cause, f"give --out a folder that user {os.getuid()} may write.") from None
@@ -60,6 +63,10 @@ class RunFolder:
             if not _took(lock):
                 raise InputError(f"another run is writing {self.path}.", "wait for it, or give another --out.")
             yield self
+
+    def has_result(self) -> bool:
+        description = self.read(MODEL)
+        return bool(description) and all((self.path / name).exists() for name in description.get("files", []))
 
     def own_files(self) -> list[str]:
         """Those of an earlier run. Someone else's files of the same names are refused."""
@@ -108,14 +115,22 @@ class RunFolder:
 
 
 def _took(lock: TextIO) -> bool:
-    deadline = time.monotonic() + _SECONDS_TO_DIE
-    while time.monotonic() < deadline:
+    """The file names the holder's machine, since a lost machine's lock lasts until its lease on the server ends."""
+    lock.seek(0)
+    deadline = time.monotonic() + (_SECONDS_TO_DIE if lock.read() in ("", boot_id()) else _SECONDS_OF_A_LEASE)
+    while True:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.truncate(0)
+            os.write(lock.fileno(), boot_id().encode())
         except BlockingIOError:
+            if time.monotonic() > deadline:
+                return False
             time.sleep(0.1)
-        except OSError:
-            return True  # some network file systems have no locks
-        else:
-            return True
-    return False
+            continue
+        except OSError as error:
+            if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                print(
+                    f"warning: {lock.name} cannot be locked, so a second run there would go unnoticed.", file=sys.stderr
+                )
+        return True

@@ -20,7 +20,7 @@ _BINDING = [
         if declared.group in (HOW, PICTURES, TEXT) and name not in _LENGTH
     ),
 ]
-"""Paths are not among them, since the data itself is compared; nor is the plan, which changes only the rounding."""
+"""Paths are not among them, since the data itself is compared; nor is the plan, which must suit each machine."""
 
 
 def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict[str, Any]:

@@ -31,15 +31,17 @@ def open_folder(
     opening = Opening()
     if folder.own_files():
         changes = differences(earlier, identity) if earlier else [f"its {IDENTITY} is missing or damaged"]
+        summary = folder.read(SUMMARY)
         is_worth_keeping = bool(store.names() or folder.read(MODEL))
         if fresh or (changes and not is_worth_keeping):
             opening.events.append(Noted(message=f"the earlier run in this folder was moved to {folder.set_aside()}"))
         elif changes and not allow_changes:
             fix = "undo the change; or add --fresh to start over, which keeps that run aside; or give another --out."
             raise InputError(f"{folder.path} holds a different run: {'; '.join(changes)}.", fix)
-        elif (summary := folder.read(SUMMARY)).get("status") == "done" and earlier.get("steps") == identity["steps"]:
+        elif summary.get("status") == "done" and earlier.get("steps") == identity["steps"] and folder.has_result():
             return Opening(finished=summary)
         else:
+            _require_position(store, earlier, identity)
             opening = _resume(folder, store)
             opening.events.extend(Noted(message=f"going on although {change}") for change in changes)
     folder.write_json(SETTINGS, asdict(settings))
@@ -48,6 +50,14 @@ def open_folder(
     if RunFolder(folder.path / DRY_RUN).read(SETTINGS):
         shutil.rmtree(folder.path / DRY_RUN, ignore_errors=True)
     return opening
+
+
+def _require_position(store: Store, earlier: dict[str, Any], now: dict[str, Any]) -> None:
+    """--allow-changes cannot allow what takes the meaning from the checkpoint's step."""
+    step, size = store.newest_step(), now["facts"]["--batch-size"]
+    if step > now["steps"] or earlier.get("facts", {}).get("--batch-size", size) != size:
+        cause = f"step {step:,} of the earlier run has no place in one of {now['steps']:,} steps of {size} samples."
+        raise InputError(cause, "keep its --batch-size and at least its length, or start over with --fresh.")
 
 
 def _resume(folder: RunFolder, store: Store) -> Opening:

@@ -58,7 +58,7 @@ class LanguageModel:
     def usual_lr(self) -> float:
         """For fine-tuning all of it. The deeper a model, the lower the rate at which it stays stable."""
         layers = getattr(self._config, "num_hidden_layers", 12)
-        return 1e-4 if layers <= 6 else 5e-5 if layers <= 12 else 2e-5
+        return 5e-5 if layers <= 12 else 2e-5
 
     def encoder(self) -> Encoder:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)

@@ -1,10 +1,10 @@
 """Loads the task in a user's file."""
 
-import ast
 import hashlib
 import importlib.util
 import inspect
 import sys
+import tokenize
 from pathlib import Path
 from types import ModuleType
 
@@ -12,6 +12,8 @@ from kiln.errors import InputError
 from kiln.tasks.task import Task
 
 _MODULE = "kiln_user_task"
+_LAYOUT = (tokenize.COMMENT, tokenize.NL)
+_STRUCTURE = {tokenize.NEWLINE: "\n", tokenize.INDENT: "{", tokenize.DEDENT: "}"}
 
 
 def load_task(path: Path) -> Task:
@@ -41,7 +43,10 @@ def load_task(path: Path) -> Task:
 
 def code_digest(path: Path) -> str:
     """Comments and layout do not count."""
-    return hashlib.sha256(ast.unparse(ast.parse(path.read_bytes())).encode()).hexdigest()[:16]
+    with tokenize.open(path) as file:
+        tokens = [token for token in tokenize.generate_tokens(file.readline) if token.type not in _LAYOUT]
+    code = "".join(_STRUCTURE.get(token.type, token.string) for token in tokens)
+    return hashlib.sha256(code.encode()).hexdigest()[:16]
 
 
 def _imported(path: Path) -> ModuleType:

@@ -15,6 +15,7 @@ from kiln.tasks.text import CausalLanguageModelling, TextClassification
 
 _MOST_UNKNOWN = 0.25
 _LOOKED_AT = 200
+_LARGE_DATA = 10_000
 
 
 def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
@@ -36,7 +37,9 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
         raise InputError(f"--data {found.train} has too little text to learn from.", "add more.")
     _require_known_words(train_set, model)
     lr = 3e-4 if settings.lora or not settings.pretrained else model.usual_lr
-    recipe = Recipe(epochs=3, batch_size=32 if layout.labelled else 8, lr=lr, clip=1.0)
+    # Small data needs the steps that small batches give.
+    batch_size = 8 if not layout.labelled else 16 if len(train_set) < _LARGE_DATA else 32
+    recipe = Recipe(epochs=3, batch_size=batch_size, lr=lr, clip=1.0)
     task = TextClassification if layout.labelled else CausalLanguageModelling
     filled = replace(settings, max_length=model.max_length)
     column = train_table.layout.usual_text

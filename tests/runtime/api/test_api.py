@@ -1,3 +1,4 @@
+import collections
 import copy
 import os
 import runpy
@@ -66,24 +67,30 @@ def loop(out, *, tuned, stop_at=None):
     torch.manual_seed(0)
     model, data, totals = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)), Counted(), {"loss": 0.0}
     plan = kiln.get_plan(model, workers=0)
-    loader = kiln.loader(data, plan, batch_size=5) if tuned else torch.utils.data.DataLoader(data, 5, shuffle=True)
+    plain = torch.utils.data.DataLoader(data, 5, shuffle=True, generator=torch.Generator() if tuned is None else None)
+    loader = kiln.loader(data, plan, batch_size=5) if tuned else plain
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2])
     with kiln.Resumable(out, model=model, optimizer=optimizer, schedule=schedule, totals=totals) as run:
-        for _ in run.epochs(3):
+        for epoch in run.epochs(9):
+            noise = torch.rand(())
             for batch in run.batches(loader):
                 if run.step + 1 == stop_at:
                     signal.raise_signal(signal.SIGTERM)
-                loss = model(batch).square().mean()
+                loss = model(batch + noise).square().mean()
                 loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
+                if run.step % 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
                 totals["loss"] += loss.item()
             schedule.step()
+            totals["epochs", "ended"] = totals.get(("epochs", "ended"), 0) + 1
+            if epoch == 2:
+                break
     return flat_weights(model).tolist(), totals, len(data.read)
 
 
-@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("tuned", [True, False, None], ids=["kiln's loader", "torch's", "torch's with a generator"])
 def test_a_stopped_loop_ends_as_an_uninterrupted_one(tuned):
     for step in (2, 5, 12):  # the second is an epoch's last
         with pytest.raises(SystemExit) as ending:
@@ -92,6 +99,14 @@ def test_a_stopped_loop_ends_as_an_uninterrupted_one(tuned):
     *result, read = loop("stopped", tuned=tuned)
     assert result == list(loop("whole", tuned=tuned)[:2])
     assert read == (12 if tuned else 22)
+    assert list(loop("stopped", tuned=tuned)) == [*result, 0]
+
+
+def test_misuse_is_refused_before_any_training():
+    with pytest.raises(InputError, match="a deque"):
+        kiln.Resumable("run", recent={"losses": collections.deque()})
+    with pytest.raises(InputError, match="once in each of run"), kiln.Resumable("run") as run:
+        next(run.batches([1]))
 
 
 def test_another_loops_checkpoint_is_refused():

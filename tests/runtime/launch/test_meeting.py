@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kiln.errors import InputError, KilnError
-from kiln.launch.meeting import Guest, Host
+from kiln.launch.meeting import Guest, Host, Past
 from kiln.launch.outcome import Ending, Outcome
 from kiln.launch.platforms import Cluster
 from tests.faults.runs import free_port, wait_until
@@ -32,7 +32,7 @@ def together(*calls):
 
 def meet(*nodes, cause=""):
     return together(
-        *[lambda node=node: node.wait_for_all(cause * (node is nodes[-1]), lambda: False) for node in nodes]
+        *[lambda node=node: node.wait_for_all(Past(cause=cause * (node is nodes[-1])), lambda: False) for node in nodes]
     )
 
 
@@ -41,8 +41,8 @@ def test_all_start_together_past_a_stranger_and_the_true_cause_wins(node):
     with socket.create_connection(("127.0.0.1", node.port)) as stranger:
         stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
         starts = meet(*nodes, cause="it crashed")
-    assert [(start.port, start.restart_cause) for start in starts] == [(starts[0].port, "it crashed")] * 3
-    assert nodes[1].interface() == "lo"
+    assert [(start.port, start.past.cause) for start in starts] == [(starts[0].port, "it crashed")] * 3
+    assert starts[1].interface == "lo"
     own = [Outcome(Ending.LOST_PEER), Outcome(Ending.LOST_PEER), Outcome(Ending.FAILED, 2, "bad data", "mend it")]
     verdicts = together(*[lambda at=at: nodes[at].settle(own[at]) for at in range(3)])
     assert verdicts == [own[2]] * 3
@@ -59,7 +59,7 @@ def test_a_silent_node_is_noticed_and_may_come_back(node):
 
 def test_waiting_ends_and_names_who_is_missing(node):
     with pytest.raises(KilnError, match=r"waiting for node 1, 2 of 3"):
-        node(0, patience=0).wait_for_all("", lambda: False)
+        node(0, patience=0).wait_for_all(Past(), lambda: False)
 
 
 def test_a_node_of_another_job_is_turned_away(node):
@@ -68,8 +68,17 @@ def test_a_node_of_another_job_is_turned_away(node):
     def join():
         with pytest.raises(InputError, match="job of 3 nodes"):
             try:
-                guest.wait_for_all("", lambda: False)
+                guest.wait_for_all(Past(), lambda: False)
             finally:
                 over.append(True)
 
-    assert together(lambda: host.wait_for_all("", lambda: bool(over)), join) == [None, None]
+    assert together(lambda: host.wait_for_all(Past(), lambda: bool(over)), join) == [None, None]
+
+
+def test_a_signal_is_heard_and_a_node_that_leaves_with_success_ends_nothing(node):
+    host, first, second = nodes = [node(number) for number in range(3)]
+    meet(*nodes)
+    first.leave()
+    second.announce(signal=15)
+    wait_until(lambda: not host.is_ending() and host.signal_elsewhere(), "the signal")
+    assert (host.signal_elsewhere(), host.is_ending()) == (15, False)

@@ -81,7 +81,7 @@ def test_a_finished_run_is_left_alone_and_more_epochs_extend_it(asked):
     ("samples", "flags", "said"),
     [
         (20, {"lr": 0.5}, "--lr was 0.01, and is now 0.5"),
-        (20, {"batch_size": 4, "seed": 1}, "--batch-size was 8, and is now 4; --seed was 0"),
+        (20, {"weight_decay": 0.9, "seed": 1}, "--weight-decay was 0.05, and is now 0.9; --seed was 0"),
         (20, {"epochs": 3}, "gave 12 steps, and now give 9"),
         (21, {}, "training samples was 20, and is now 21"),
     ],
@@ -93,6 +93,32 @@ def test_another_run_is_refused_and_nothing_is_overwritten(asked, samples, flags
         fit(Toy(samples), replace(asked, **flags), CPU)
     assert contents(asked.out) == before
     assert fit(Toy(samples), replace(asked, allow_changes=True, **flags), CPU)["status"] == "done"
+    assert read_events(asked.out, "resume")[0]["step"] == 2
+
+
+def test_an_allowed_change_takes_effect_and_the_batch_size_is_never_one(asked):
+    stopped_at(2, Toy(), asked)
+    with pytest.raises(InputError, match="keep its --batch-size"):
+        fit(Toy(), replace(asked, allow_changes=True, batch_size=4), CPU)
+    fit(Toy(), replace(asked, allow_changes=True, weight_decay=0.9), CPU)
+    assert '["weight_decay", 0.9]' in (Folder(asked.out).last_checkpoint() / "state.json").read_text()
+
+
+def test_a_finished_run_that_lost_its_model_writes_it_again(asked):
+    fit(Toy(), asked, CPU)
+    before = Folder(asked.out).outcome()
+    (asked.out / "model.safetensors").unlink()
+    fit(Toy(), asked, CPU)
+    assert Folder(asked.out).outcome() == before
+
+
+def test_fresh_acts_once_for_a_job_that_is_restarted(asked, monkeypatch):
+    fit(Toy(), asked, CPU)
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")  # its first start died before it got to the folder
+    stopped_at(2, Toy(), replace(asked, fresh=True))
+    fit(Toy(), replace(asked, fresh=True), CPU)
+    assert [path.name for path in (asked.out / "previous").iterdir()] == ["1"]
     assert read_events(asked.out, "resume")[0]["step"] == 2
 
 
