@@ -10,7 +10,15 @@ from kiln.machine.record import Machine
 from kiln.plan import Measurements, Trial, Variant, Workload, make_plan
 from kiln.settings import Settings
 
-_BEARING_ON_SPEED = ("tf32", "cudnn_autotune", "fused_optimizer", "micro_batch_size", "threads", "keep_memory", "deterministic")
+_BEARING_ON_SPEED = (
+    "tf32",
+    "cudnn_autotune",
+    "fused_optimizer",
+    "micro_batch_size",
+    "threads",
+    "keep_memory",
+    "deterministic",
+)
 
 
 def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> dict[str, Any]:

@@ -55,4 +55,6 @@ def _dry_run(name: str, flags: dict[str, str]) -> dict[str, Any]:
     if child.returncode:
         raise typer.Exit(child.returncode if child.returncode > 0 else 128 - child.returncode)
     summary = json.loads(output)
-    return {key: summary[key] for key in ("samples_per_second", "peak_memory_bytes", "estimated_seconds", "limit", "plan")}
+    return {
+        key: summary[key] for key in ("samples_per_second", "peak_memory_bytes", "estimated_seconds", "limit", "plan")
+    }

@@ -30,7 +30,13 @@ class Loader:
     """Its threads last for the whole run, and serve training and validation."""
 
     def __init__(
-        self, *, workers: int, prefetch: int, processes: bool = False, piped: bool = True, stage: Callable[[Batch], Batch] = lambda batch: batch
+        self,
+        *,
+        workers: int,
+        prefetch: int,
+        processes: bool = False,
+        piped: bool = True,
+        stage: Callable[[Batch], Batch] = lambda batch: batch,
     ) -> None:
         self._workers = workers
         self._prefetch = prefetch

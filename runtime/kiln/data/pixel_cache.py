@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from kiln.data.cache import key_of
+from kiln.machine.host import boot_id
 
 _SHAPE = struct.Struct("<II")
 _END, _GIVEN_UP, _FIRST_PICTURE = 0, 1, 2
@@ -36,10 +37,12 @@ class PixelCache:
         self._room, self._lock = room, threading.Lock()
         self._free, self._looked_at = 0, -_SECONDS_BETWEEN_LOOKS
         # Nothing is flushed, so it holds only on this machine, and until it is switched off.
-        self._path = room.folder / f"pixels-{_boot()}-{key_of(paths, recipe)}"
+        self._path = room.folder / f"pixels-{key_of(paths, recipe, boot_id())}"
         room.folder.mkdir(parents=True, exist_ok=True)
         self._path.mkdir(exist_ok=True)
-        self._pixels, self._table_file = (os.open(self._path / name, os.O_RDWR | os.O_CREAT, 0o666) for name in ("pixels", "table"))
+        self._pixels, self._table_file = (
+            os.open(self._path / name, os.O_RDWR | os.O_CREAT, 0o666) for name in ("pixels", "table")
+        )
         fcntl.flock(self._pixels, fcntl.LOCK_SH)
         os.posix_fallocate(self._table_file, 0, 8 * (_FIRST_PICTURE + len(paths)))  # or a full disk would be SIGBUS
         self._table = memoryview(mmap.mmap(self._table_file, 0)).cast("q")
@@ -94,7 +97,3 @@ def drop_unused(folder: Path) -> None:
         with suppress(OSError), path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(path.parent)
-
-
-def _boot() -> str:
-    return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]

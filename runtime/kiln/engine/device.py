@@ -80,7 +80,13 @@ class Device:
     def loader(self) -> Loader:
         plan = self.plan
         piped = not plan.shared_memory.value
-        return Loader(workers=plan.workers.value, prefetch=plan.prefetch.value, processes=plan.readers.value == "processes", piped=piped, stage=self.stage)
+        return Loader(
+            workers=plan.workers.value,
+            prefetch=plan.prefetch.value,
+            processes=plan.readers.value == "processes",
+            piped=piped,
+            stage=self.stage,
+        )
 
     def stage(self, batch: Batch) -> Batch:
         """Called on the loader's thread."""

@@ -73,7 +73,9 @@ class Attempt:
             with explained(self._samples_at_once, self._machine), self._team.watching(), closing(writer):
                 learner, keeper = self._prepare(snapshot, log, writer)
                 del snapshot  # it is as large as the model and its optimiser
-                cached = pixels_cached(self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=keeper.size)
+                cached = pixels_cached(
+                    self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=keeper.size
+                )
                 with cached, self._stop.deferred():
                     huddle = Huddle(learner, log, keeper, self._stop, max_skipped=settings.max_skipped)
                     summary = (self._rehearse if settings.dry_run else self._train)(learner, log, keeper, huddle)
@@ -153,7 +155,13 @@ class Attempt:
 
     def _rehearse(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
-        train(learner, short := dry.shortened(self._course, self._val_samples, self._settings.dry_steps), log, keeper, huddle)
+        train(
+            learner,
+            short := dry.shortened(self._course, self._val_samples, self._settings.dry_steps),
+            log,
+            keeper,
+            huddle,
+        )
         keeper.save_to_stop()
         estimates = dry.estimates(self._course, short, log, self._val_samples, set_up=set_up)
         return self._finish(short, log, keeper) | {"dry_run": True} | estimates

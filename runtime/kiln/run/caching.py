@@ -16,7 +16,9 @@ _FREE_FOR_OTHERS = 4 * 2**30
 
 
 @contextmanager
-def pixels_cached(task: Task, plan: Plan, settings: Settings, machine: Machine, *, checkpoint_bytes: int) -> Iterator[None]:
+def pixels_cached(
+    task: Task, plan: Plan, settings: Settings, machine: Machine, *, checkpoint_bytes: int
+) -> Iterator[None]:
     folder, everything = cache_folder(settings.cache), (task.train_set, task.val_set)
     sources = [source for source in everything if isinstance(source, PictureSource) and plan.pixel_cache.value]
     # The last ones, the best, the one being written and the result; twice, as the cache gives way at half of this.
@@ -25,6 +27,8 @@ def pixels_cached(task: Task, plan: Plan, settings: Settings, machine: Machine, 
     a_picture = machine.memory_bytes * local_ranks() / 2 / max(1, sum(map(len, sources)))
     with ExitStack() as stack:
         for source in sources:
-            stack.enter_context(source.caching(Room(folder=folder, most_bytes=int(a_picture * len(source)), free_bytes=free)))
+            stack.enter_context(
+                source.caching(Room(folder=folder, most_bytes=int(a_picture * len(source)), free_bytes=free))
+            )
         drop_unused(folder)  # what killed runs have left
         yield

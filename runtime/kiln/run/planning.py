@@ -44,7 +44,9 @@ class Planner:
         machine, settings, step = self._machine, self._settings, snapshot.step if snapshot else 0
         # The next batch, so that a resume reads nothing that it skips.
         draws = share_of(course.order.draws(step), self._team.rank, self._team.size)
-        workload = size_up(task, model, draws, course.steps - step, (course.steps - step) / course.order.steps_per_epoch)
+        workload = size_up(
+            task, model, draws, course.steps - step, (course.steps - step) / course.order.steps_per_epoch
+        )
         if fails_in_channels_last(task, model, draws, make_plan(machine, settings, Measurements(workload=workload))):
             workload = replace(workload, needs_plain_layout=True)
         conditions = conditions_of(machine, settings, workload)

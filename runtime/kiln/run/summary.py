@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from kiln.engine.device import peak_memory_bytes
-from kiln.run.limit import limit_of
 from kiln.engine.logbook import Progress
 from kiln.engine.stopping import Paused, Stopped
 from kiln.errors import KilnError
 from kiln.plan import Plan
+from kiln.run.limit import limit_of
 from kiln.settings.resolve import FORMAT
 from kiln.tasks import Task
 
@@ -26,7 +26,9 @@ def summarise(
         **scores({"loss": None, "accuracy": None} | progress.metrics),
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
         "data_wait_seconds": round(progress.data_wait_seconds, 3),
-        "limit": limit_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds)) if progress.train_seconds else None,
+        "limit": limit_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds))
+        if progress.train_seconds
+        else None,
         "peak_memory_bytes": peak_memory_bytes(),
         "seconds": round(seconds, 3),
         "out": str(out),

@@ -1,4 +1,4 @@
-"""An encoder's classifier reads only the first token, so the last layer's feed-forward part need not compute the rest."""
+"""An encoder's classifier reads only the first token, so the last feed-forward part need not compute the rest."""
 
 from typing import Any
 
@@ -6,7 +6,9 @@ from torch import Tensor, nn
 
 _BEFORE_FEED_FORWARD = {
     "distilbert": lambda body: body.transformer.layer[-1].sa_layer_norm,
-    **dict.fromkeys(("bert", "roberta", "xlm-roberta", "electra"), lambda body: body.encoder.layer[-1].attention.output.LayerNorm),
+    **dict.fromkeys(
+        ("bert", "roberta", "xlm-roberta", "electra"), lambda body: body.encoder.layer[-1].attention.output.LayerNorm
+    ),
 }
 
 

@@ -39,7 +39,10 @@ class _TextTask(Task):
         length = min(self._model.max_length, -(-ids.shape[1] // 8) * 8) if ids.is_cuda else ids.shape[1]
         ids, mask = (nn.functional.pad(tensor, (0, max(1, length) - tensor.shape[1])) for tensor in (ids, mask))
         # Some models find a text's end, or its positions, by the padding token.
-        return batch | {"input_ids": ids.masked_fill(mask == 0, self._model.tokenizer.pad_token_id), "attention_mask": mask}
+        return batch | {
+            "input_ids": ids.masked_fill(mask == 0, self._model.tokenizer.pad_token_id),
+            "attention_mask": mask,
+        }
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
         return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits

@@ -6,6 +6,7 @@ from PIL import ExifTags, Image
 
 from kiln.data.augment import View
 from kiln.data.batch import collate
+from kiln.data.decoding import read_picture
 from kiln.data.folders import list_classes
 from kiln.data.pictures import Labelled, PictureSource
 
@@ -45,16 +46,19 @@ def test_a_photo_is_turned_upright(tmp_path):
 @given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(["crop", "shift", "none"]), st.integers(0, 999))
 def test_a_view_stays_inside_any_picture(width, height, augment, seed):
     view = View(size=16, augment=augment, centre=0.875)
-    pixels = view.of(Image.new("RGB", (width, height), (9, 9, 9)), np.random.default_rng(seed))
+    pixels = view.varied(view.settled(np.full((height, width, 3), 9, np.uint8)), np.random.default_rng(seed))
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
     assert (pixels == 9).all()
 
 
 @pytest.mark.parametrize(("augment", "distinct"), [("none", 1), ("shift", 9), ("crop", 99)])
 def test_augmentation_varies_as_much_as_it_is_asked_to(augment, distinct):
-    picture = Image.fromarray(np.random.default_rng(0).integers(0, 255, (16, 16, 3), np.uint8))
+    picture = np.random.default_rng(0).integers(0, 255, (160, 160, 3), np.uint8)
     view = View(size=16, augment=augment)
-    assert len({view.of(picture, np.random.default_rng(seed)).tobytes() for seed in range(99)}) == distinct
+    assert (
+        len({view.varied(view.settled(picture), np.random.default_rng(seed)).tobytes() for seed in range(99)})
+        == distinct
+    )
 
 
 def test_listing_passes_over_litter_and_follows_links(pictures):
@@ -84,3 +88,18 @@ def test_what_is_unsupported_or_too_large_is_named(tmp_path):
         "it is HEIC, which is not supported",
         "NEF is not supported",
     ]
+
+
+def test_the_view_is_what_pillow_gives():
+    picture = np.random.default_rng(0).integers(0, 255, (90, 120, 3), np.uint8)
+    expected = Image.fromarray(picture).crop((20, 5, 100, 85)).resize((32, 32), Image.Resampling.BILINEAR)
+    assert np.abs(View(size=32, centre=8 / 9).settled(picture).astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("name", ["p.jpg", "p.png"])
+@pytest.mark.parametrize("side", [50, 127, 128, 500])
+def test_downscaling_never_goes_below_what_is_asked(tmp_path, name, side):
+    Image.new("RGB", (2 * side, side), "white").save(tmp_path / name)
+    height, width, _ = read_picture(str(tmp_path / name), 64).shape
+    assert min(side, 64) <= height < 128
+    assert width == pytest.approx(2 * height, abs=1)

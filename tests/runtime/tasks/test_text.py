@@ -1,5 +1,6 @@
 """Real Transformers models, tiny and random."""
 
+import copy
 import random
 import shutil
 import string
@@ -14,6 +15,7 @@ from kiln.errors import InputError
 from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.tasks.first_token import compute_first_token_only
 from tests.runtime.toy import whole
 from tests.runtime.training import CPU, contents, read_events
 from tests.runtime.use.runs import WORDS, text_run
@@ -168,3 +170,19 @@ def test_lora_keeps_frozen_weights_in_bf16_where_it_can(corpus, copied, precisio
     assert {tensor.dtype for tensor in safetensors.torch.load_file(corpus.out / "model.safetensors").values()} == {
         dtype
     }
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "bert", "roberta", "xlm-roberta", "electra"])
+def test_computing_the_first_token_alone_gives_the_same_logits_and_gradients(kind):
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=30, hidden_size=16, num_hidden_layers=2, num_attention_heads=2
+    )
+    full = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    short = copy.deepcopy(full)
+    compute_first_token_only(short)
+    batch = {"input_ids": torch.randint(2, 30, (3, 7)), "attention_mask": torch.ones(3, 7).tril(3)}
+    assert short.base_model(**batch)[0].shape[1] == 1
+    logits = [model(**batch).logits for model in (full, short)]
+    sum(logits).square().sum().backward()
+    torch.testing.assert_close(*logits)
+    torch.testing.assert_close(*([weight.grad for weight in model.parameters()] for model in (full, short)))
