@@ -24,7 +24,7 @@ class Ran:
 def run(command: Sequence[object], *, cwd: Path, status: int = 0, **variables: str) -> Ran:
     """From the checkout, with nothing installed but the dependencies."""
     path = os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "runtime")])
-    environ = os.environ | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(cwd / "cache"), "HF_HUB_OFFLINE": "1"} | variables
+    environ = os.environ | {"PYTHONPATH": path, "KILN_CACHE": str(cwd / "cache"), "HF_HUB_OFFLINE": "1"} | variables
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.time()
         process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=environ, stdout=output, stderr=errors)

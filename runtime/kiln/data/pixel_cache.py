@@ -63,7 +63,7 @@ class PixelCache:
         size = _SHAPE.size + pixels.nbytes
         with suppress(OSError):
             offset = self._reserve(size)
-            parts = [_SHAPE.pack(*pixels.shape[:2]), np.ascontiguousarray(pixels).data]
+            parts: list[bytes | memoryview] = [_SHAPE.pack(*pixels.shape[:2]), np.ascontiguousarray(pixels).data]
             if offset is not None and os.pwritev(self._pixels, parts, offset) == size:
                 self._table[_FIRST_PICTURE + index] = offset + 1
 

@@ -72,7 +72,9 @@ class LanguageModel:
     def build(self, classes: Sequence[str]) -> nn.Module:
         import transformers
 
-        kind = transformers.AutoModelForCausalLM if self._causal else transformers.AutoModelForSequenceClassification
+        kind: Any = (
+            transformers.AutoModelForCausalLM if self._causal else transformers.AutoModelForSequenceClassification
+        )
         config = self._config
         config.pad_token_id, config.use_cache = self.tokenizer.pad_token_id, False
         if classes:

@@ -9,6 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kiln.use.export.subject import Inputs, Subject
 from kiln.use.finished import FinishedRun
 from kiln.use.loading import load_text_model
@@ -43,6 +45,8 @@ def _make_masks_traceable() -> None:
         with suppress(ImportError, AttributeError):
             masks = import_module("transformers.integrations.executorch").sdpa_mask_without_vmap
             transformers.AttentionMaskInterface.register("sdpa", masks)
+            # On torch 2.4 that way uses |= on truth values, which the exporter lacks.
+            torch.onnx.register_custom_op_symbolic("aten::__ior_", lambda graph, *both: graph.op("Or", *both), 18)
 
 
 def _padded_texts(tokenizer: Any, count: int, length: int) -> Inputs:

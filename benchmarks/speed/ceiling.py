@@ -1,0 +1,31 @@
+"""`train`, with every step on one batch that is already on the device: `python -m benchmarks.speed.ceiling FLAG…`."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from kiln.cli import train_main
+
+
+def hold_one_batch() -> None:
+    from kiln.data.loader import Loader, read_batch
+    from kiln.data.source import lengths_of
+    from kiln.engine.device import Device
+
+    class OneBatch(Loader):
+        def __init__(self, device: Device) -> None:
+            super().__init__(workers=0, prefetch=0)
+            self._device = device
+
+        def batches(self, source: Any, steps: Iterable[Sequence[Any]]) -> Iterator[Any]:
+            steps, lengths = list(steps), lengths_of(source)
+            if lengths is not None:  # one of middling length
+                steps.sort(key=lambda draws: abs(max(lengths[draw.index] for draw in draws) - lengths.mean()))
+            batch = read_batch(source, steps[0]).map(lambda tensor: tensor.to(self._device.target))
+            yield from [batch] * len(steps)
+
+    Device.loader = lambda device: OneBatch(device)
+
+
+if __name__ == "__main__":
+    hold_one_batch()
+    train_main()

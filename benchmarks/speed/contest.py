@@ -1,0 +1,63 @@
+"""Runs one contender once, as a command of its own with cold caches, and gives its figures."""
+
+import json
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import run
+from benchmarks.speed.works import Work
+
+
+@dataclass(frozen=True)
+class Contest:
+    work: Work
+    data: Path
+    model_name: str
+    pretrained: bool
+
+    def figures_of(self, name: str, seed: int) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as place:
+            folder, is_ours = Path(place), name.startswith(("torchkiln", "ceiling"))
+            peer = ["benchmarks.speed.peers", json.dumps(asdict(self) | {"name": name, "seed": seed}, default=str)]
+            caches = {variable: str(folder / variable) for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+            ran = run([sys.executable, "-m", *(self._ours(name, seed) if is_ours else peer)], cwd=folder, **caches)
+            report = _our_report(folder / "run") if is_ours else json.loads((folder / "report.json").read_text())
+        report["first_step_seconds"] = report.pop("first_step") - ran.began
+        return report | {"wall_seconds": ran.seconds} | ({"accuracy": None} if name == "ceiling" else {})
+
+    def _ours(self, name: str, seed: int) -> list[str]:
+        """Nothing but the work: the peers have no colour jitter or erasing, and keep their last weights."""
+        work, suffix = self.work, "" if self.work.image_size else ".tsv"
+        flags = [f"--data={self.data}/train{suffix}", f"--val={self.data}/val{suffix}", f"--model={self.model_name}"]
+        flags += [f"--batch-size={work.batch_size}", f"--epochs={work.epochs}", f"--lr={work.lr}", f"--seed={seed}"]
+        flags += ["--out=run", "--keep=last", f"--device={'cuda:0' if work.device == 'cuda' else 'cpu'}"]
+        if work.image_size:
+            flags += [f"--image-size={work.image_size}", "--augment=crop", "--color-jitter=0", "--erase=0"]
+            flags += [] if self.pretrained else ["--no-pretrained"]
+        else:
+            flags.append(f"--max-length={work.tokens or 512}")
+        if name == "ceiling":
+            return ["benchmarks.speed.ceiling", *flags, *(["--compile=on"] if work.device == "cuda" else [])]
+        return ["kiln", "train", *flags, *name.split()[1:]]
+
+
+def _our_report(out: Path) -> dict[str, Any]:
+    summary = json.loads((out / "summary.json").read_text())
+    events = [json.loads(line) for line in (out / "events.jsonl").read_text().splitlines()]
+    steps, validations = ([event for event in events if event["event"] == kind] for kind in ("step", "validation"))
+    last = [step for step in steps if step["epoch"] == steps[-1]["epoch"]]
+    samples = sum(step["samples"] for step in last)
+    seconds = (
+        last[-1]["time"] - validations[-2]["time"] if len(validations) > 1 else samples / summary["samples_per_second"]
+    )
+    return {
+        "samples_per_second": samples / seconds,
+        "first_step": steps[0]["time"],
+        "peak_bytes": summary["peak_memory_bytes"],
+        "data_wait_share": sum(step["data_wait_seconds"] for step in last) / seconds,
+        "accuracy": summary["val_accuracy"],
+        "plan": {name: choice["value"] for name, choice in summary["plan"].items()},
+    }

@@ -1,0 +1,167 @@
+"""What every peer shares: the model, the data, the loaders and the clock. Runs in the peer's own process."""
+
+import math
+import os
+import resource
+import time
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, dataloader
+
+from benchmarks.speed.works import Work
+
+WEIGHT_DECAY, WARMUP = 0.05, 0.05
+
+
+@dataclass
+class Job:
+    work: Work
+    data: Path
+    model_name: str
+    pretrained: bool
+    seed: int
+    tuned: bool
+    times: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def on_card(self) -> bool:
+        return self.work.device == "cuda"
+
+    @property
+    def bf16(self) -> bool:
+        return self.tuned and (self.on_card or "avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+    @property
+    def compiles(self) -> bool:
+        """On a CPU it costs a minute that so short a run never gets back."""
+        return self.tuned and (self.on_card or bool(os.environ.get("PEERS_COMPILE")))
+
+    @property
+    def workers(self) -> int:
+        """Text is tokenised beforehand, and workers would only cost."""
+        return max(1, min(16, len(os.sched_getaffinity(0)) * 3 // 4)) if self.work.image_size else 0
+
+    @cached_property
+    def sets(self) -> tuple[Any, Any]:
+        if self.work.image_size:
+            return photos(self.data / "train", self.work.image_size), photos(
+                self.data / "val", self.work.image_size, train=False
+            )
+        return self._texts("train"), self._texts("val")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(self.model_name)
+
+    def model(self) -> torch.nn.Module:
+        torch.manual_seed(self.seed)
+        if self.tuned:
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+        if not self.work.image_size:
+            from transformers import AutoModelForSequenceClassification
+
+            return AutoModelForSequenceClassification.from_pretrained(self.model_name, num_labels=2).train()
+        import timm
+
+        model = timm.create_model(self.model_name, pretrained=self.pretrained, num_classes=len(self.sets[0].classes))
+        return model.to(memory_format=torch.channels_last) if self.tuned else model
+
+    def logits(self, model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        if "pixels" in batch:
+            return model(batch["pixels"].to(memory_format=torch.channels_last) if self.tuned else batch["pixels"])
+        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+
+    def collate(self, samples: list[Any]) -> dict[str, torch.Tensor]:
+        if self.work.image_size:
+            return dict(zip(("pixels", "labels"), torch.utils.data.default_collate(samples), strict=True))
+        return dict(self.tokenizer.pad(samples, pad_to_multiple_of=8 if self.bf16 else None, return_tensors="pt"))
+
+    def loader(self, *, train: bool) -> DataLoader:
+        data, size, order = self.sets[not train], self.work.batch_size, {"shuffle": train}
+        if train and self.tuned and not self.work.image_size:
+            from transformers.trainer_pt_utils import LengthGroupedSampler
+
+            order = {"sampler": LengthGroupedSampler(size, lengths=[len(row["input_ids"]) for row in data])}
+        tuning = {"pin_memory": self.on_card, "persistent_workers": bool(self.workers)} if self.tuned else {}
+        return DataLoader(data, size, collate_fn=self.collate, num_workers=self.workers, **order, **tuning)
+
+    def optimizer(self, model: torch.nn.Module) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
+        steps = self.work.epochs * math.ceil(len(self.sets[0]) / self.work.batch_size)
+        rising = math.ceil(WARMUP * steps)
+
+        def share(step: int) -> float:
+            return (
+                (step + 1) / rising
+                if step < rising
+                else (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+            )
+
+        optimizer = torch.optim.AdamW(
+            model.parameters(), self.work.lr, weight_decay=WEIGHT_DECAY, fused=self.tuned or None
+        )
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+
+    @property
+    def clip(self) -> float:
+        return 0.0 if self.work.image_size else 1.0
+
+    def epoch_begins(self) -> None:
+        self.times |= {"began": self._now(), "waited_before": _waited[0]}
+
+    def step_ends(self) -> None:
+        if "first_step" not in self.times:
+            self.times["first_step"] = self._now()
+
+    def epoch_ends(self) -> None:
+        self.times |= {"ended": self._now(), "waited": _waited[0] - self.times["waited_before"]}
+
+    def report(self, accuracy: float | None) -> dict[str, Any]:
+        seconds, host = self.times["ended"] - self.times["began"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return {
+            "samples_per_second": len(self.sets[0]) / seconds,
+            "first_step": self.times["first_step"],
+            "peak_bytes": torch.cuda.max_memory_allocated() if self.on_card else host * 1024,
+            "data_wait_share": self.times["waited"] / seconds,
+            "accuracy": accuracy,
+        }
+
+    def _now(self) -> float:
+        if self.on_card:
+            torch.cuda.synchronize()
+        return time.time()
+
+    def _texts(self, split: str) -> list[dict[str, Any]]:
+        rows = [line.split("\t") for line in (self.data / f"{split}.tsv").read_text().splitlines()]
+        ids = self.tokenizer([text for text, _ in rows], truncation=True, max_length=self.work.tokens or 512).input_ids
+        return [{"input_ids": row, "labels": int(label)} for row, (_, label) in zip(ids, rows, strict=True)]
+
+
+def photos(folder: Path, size: int, *, train: bool = True) -> Any:
+    """The stock pipeline, with torchkiln's range of crops."""
+    from torchvision import datasets, transforms
+
+    varied = [transforms.RandomResizedCrop(size, (0.35, 1)), transforms.RandomHorizontalFlip()]
+    view = varied if train else [transforms.Resize(round(size / 0.95)), transforms.CenterCrop(size)]
+    scale = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    return datasets.ImageFolder(folder, transforms.Compose([*view, transforms.ToTensor(), scale]))
+
+
+_waited, _next = [0.0], dataloader._BaseDataLoaderIter.__next__
+
+
+def _timed_next(batches: Any) -> Any:
+    began = time.perf_counter()
+    try:
+        return _next(batches)
+    finally:
+        _waited[0] += time.perf_counter() - began
+
+
+# The one place that every framework's loop goes through.
+dataloader._BaseDataLoaderIter.__next__ = _timed_next

@@ -1,0 +1,56 @@
+"""JPEG files into training batches, on one core: `python -m benchmarks.speed.pipeline FOLDER`.
+
+Stock batches are normalised floats. torchkiln's are bytes, which the device flips and normalises.
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from benchmarks.speed.job import photos
+from kiln.data.loader import Loader
+from kiln.data.pixel_cache import Room
+from kiln.engine.course import set_course
+from kiln.settings import Settings
+from kiln.tasks.builtin import open_task
+
+_BATCH_SIZE = 128
+
+
+def measure(folder: Path, cache: Path) -> dict[str, float]:
+    settings = Settings(data=folder, val=folder, pretrained=False, batch_size=_BATCH_SIZE, cache=cache)
+    task = open_task(settings)[0]
+    source, order, stock = task.train_set, set_course(task, settings).order, photos(folder, 224)
+
+    def speed(batches: Iterable[object]) -> float:
+        began = time.perf_counter()
+        for _ in batches:
+            pass
+        return len(source) / (time.perf_counter() - began)
+
+    def epoch(number: int) -> float:
+        steps = range(number * order.steps_per_epoch, (number + 1) * order.steps_per_epoch)
+        return speed(loader.batches(source, map(order.draws, steps)))
+
+    found = {
+        name: speed(torch.utils.data.DataLoader(stock, _BATCH_SIZE, shuffle=True, num_workers=workers))
+        for name, workers in (("stock", 1), ("stock, in the loop", 0))
+    }
+    with closing(Loader(workers=1, prefetch=4)) as loader:
+        found["torchkiln, a single epoch"] = epoch(0)
+        with source.caching(Room(folder=cache, most_bytes=2**40, free_bytes=0)):
+            return found | {"torchkiln, the first of several": epoch(0), "torchkiln, later epochs": epoch(1)}
+
+
+if __name__ == "__main__":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as name:
+        print(json.dumps(measure(Path(sys.argv[1]), Path(name))))

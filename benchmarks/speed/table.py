@@ -1,0 +1,59 @@
+"""The docs' tables, from the JSON."""
+
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+Runs = list[dict[str, Any]]
+_HEAD = [
+    "",
+    "Runs",
+    "Samples/s",
+    "× first peer",
+    "Wall time",
+    "To first step",
+    "Peak memory",
+    "Waiting for data",
+    "Accuracy",
+]
+
+
+def table_of(work: str, runs: Runs) -> str:
+    """Medians; and for speed and accuracy, the lowest and the highest."""
+    by_name: dict[str, Runs] = {}
+    for run in runs:
+        by_name.setdefault(run["contender"], []).append(run)
+    peer = next((name for name in by_name if name.startswith("stock")), next(iter(by_name)))
+    head = [cell.replace("first peer", "stock" if peer == "stock" else "the first") for cell in _HEAD]
+    rows = [head[:4] if work == "pipeline" else head]
+    rows.append(["---"] * len(rows[0]))
+    for name, own in by_name.items():
+        speed, digits = _median(own, "samples_per_second"), 0 if work == "pipeline" else 2 if "check" in work else 1
+        cells = [
+            name,
+            str(len(own)),
+            f"{speed:,.{digits}f}{_spread(own, 'samples_per_second', f',.{digits}f', ' ({})')}",
+        ]
+        cells.append(f"{speed / _median(by_name[peer], 'samples_per_second'):.2f}")
+        if work != "pipeline":
+            cells += [f"{_median(own, key):.1f} s" for key in ("wall_seconds", "first_step_seconds")]
+            cells += [f"{_median(own, 'peak_bytes') / 1e9:.2f} GB", f"{_median(own, 'data_wait_share'):.1%}"]
+            accuracy = own[0]["accuracy"]
+            cells.append("–" if accuracy is None else _spread(own, "accuracy", ".1%", "{}") or f"{accuracy:.1%}")
+        rows.append(cells)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
+
+
+def write_into(page: Path, work: str, table: str) -> None:
+    marked = rf"(<!-- {re.escape(work)} -->\n).*?(\n<!-- end -->)"
+    page.write_text(re.sub(marked, lambda found: found[1] + table + found[2], page.read_text(), flags=re.DOTALL))
+
+
+def _median(runs: Runs, key: str) -> float:
+    return statistics.median(run[key] for run in runs)
+
+
+def _spread(runs: Runs, key: str, form: str, frame: str) -> str:
+    low, high = (format(pick(run[key] for run in runs), form) for pick in (min, max))
+    return "" if low == high else frame.format(f"{low}–{high}")

@@ -1,0 +1,105 @@
+"""What is trained, and by whom."""
+
+from dataclasses import dataclass, replace
+
+PEERS = ("stock", "hand-tuned", "lightning", "lightning tuned", "trainer", "trainer tuned")
+ON, OFF = "torchkiln --{} on".format, "torchkiln --{} off".format
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    name: str
+    device: str
+    model: str
+    batch_size: int
+    samples: int
+    """0 is all that there are."""
+    val_samples: int
+    epochs: int
+    image_size: int = 0
+    tokens: int = 0
+    """If set, every text has so many."""
+    contenders: tuple[str, ...] = ("torchkiln", *PEERS)
+    """Of ours, the words after the first are flags."""
+    ablations: tuple[str, ...] = ()
+
+    @property
+    def lr(self) -> float:
+        return 1e-3 if self.image_size else 5e-5
+
+    def tiny(self) -> "Work":
+        """For a rehearsal."""
+        sizes = {"image_size": 32, "model": "test_resnet"} if self.image_size else {"tokens": 16, "model": "tiny"}
+        return replace(self, device="cpu", batch_size=4, samples=8, val_samples=4, epochs=min(2, self.epochs), **sizes)
+
+
+# A run as short as these does not compile by itself; one of over four minutes would.
+_ON_A_CARD = ("torchkiln", ON("compile"), *PEERS, "ceiling")
+_OF_A_CARD = (OFF("tf32"), OFF("fused-optimizer"), OFF("pin-memory"), "torchkiln --precision fp32")
+_OF_PICTURES = (OFF("channels-last"), "torchkiln --pixel-cache off --no-downscale")
+_OF_TEXT = ("torchkiln --no-first-token-only",)
+_RESNET_50 = Work(
+    name="resnet50-128",
+    device="cuda",
+    model="resnet50",
+    image_size=224,
+    batch_size=128,
+    samples=12_800,
+    val_samples=256,
+    epochs=3,
+    contenders=_ON_A_CARD,
+    ablations=(*_OF_A_CARD, *_OF_PICTURES, OFF("cudnn-autotune"), "torchkiln --readers processes"),
+)
+_BERT = Work(
+    name="bert",
+    device="cuda",
+    model="google-bert/bert-base-uncased",
+    tokens=512,
+    batch_size=32,
+    samples=1600,
+    val_samples=64,
+    epochs=2,
+)
+_DISTILBERT = Work(
+    name="distilbert",
+    device="cpu",
+    model="distilbert/distilbert-base-uncased",
+    batch_size=32,
+    samples=384,
+    val_samples=64,
+    epochs=1,
+)
+_CHECKPOINTING = (OFF("gradient-checkpointing"), ON("gradient-checkpointing"))
+
+WORKS = (
+    replace(
+        _DISTILBERT,
+        ablations=(*_OF_TEXT, "torchkiln --no-group-by-length", OFF("keep-memory"), OFF("fused-optimizer"), "ceiling"),
+    ),
+    Work(
+        name="resnet18",
+        device="cpu",
+        model="resnet18",
+        image_size=224,
+        batch_size=32,
+        samples=192,
+        val_samples=32,
+        epochs=2,
+        ablations=(*_OF_PICTURES, OFF("keep-memory"), "ceiling"),
+    ),
+    replace(
+        _BERT,
+        name="checkpointing-cpu",
+        device="cpu",
+        batch_size=6,
+        samples=12,
+        val_samples=2,
+        epochs=1,
+        contenders=_CHECKPOINTING,
+    ),
+    _RESNET_50,
+    replace(_RESNET_50, name="resnet50-256", batch_size=256, ablations=()),
+    replace(_BERT, contenders=_ON_A_CARD, ablations=(*_OF_A_CARD, *_OF_TEXT)),
+    replace(_BERT, name="checkpointing", contenders=_CHECKPOINTING),
+    replace(_DISTILBERT, name="accuracy", samples=0, val_samples=0, contenders=("torchkiln", "stock")),
+)
