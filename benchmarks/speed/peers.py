@@ -97,6 +97,10 @@ def with_trainer(job: Job) -> float:
             super().__init__()
             self.model = job.model()
 
+        def state_dict(self, *given: Any, **named: Any) -> dict[str, torch.Tensor]:
+            """Trainer cannot save the channels-last layout."""
+            return {name: tensor.contiguous() for name, tensor in super().state_dict(*given, **named).items()}
+
         def forward(self, pixels: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
             logits = job.logits(self.model, {"pixels": pixels})
             return {"loss": cross_entropy(logits, labels), "logits": logits}
