@@ -3,6 +3,7 @@
 import os
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,17 +22,22 @@ class Ran:
     output: str
 
 
-def run(command: Sequence[object], *, cwd: Path, status: int = 0, **variables: str) -> Ran:
+def run(command: Sequence[object], *, cwd: Path, status: int = 0, patience: float = 86400, **variables: str) -> Ran:
     """From the checkout, with nothing installed but the dependencies."""
     path = os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "runtime")])
     environ = os.environ | {"PYTHONPATH": path, "KILN_CACHE": str(cwd / "cache"), "HF_HUB_OFFLINE": "1"} | variables
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.time()
         process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=environ, stdout=output, stderr=errors)
-        _, ending, usage = os.wait4(process.pid, 0)
+        timer = threading.Timer(patience, process.kill)
+        timer.start()
+        try:
+            _, ending, usage = os.wait4(process.pid, 0)
+        finally:
+            timer.cancel()
         seconds, process.returncode = time.time() - began, os.waitstatus_to_exitcode(ending)
         output.seek(0)
         errors.seek(0)
         if process.returncode != status:
-            raise SystemExit(f"{command} ended with {process.returncode}:\n{errors.read()[-3000:]}")
+            raise ChildProcessError(f"it ended with {process.returncode}:\n{errors.read()[-3000:]}")
         return Ran(began, seconds, usage.ru_maxrss * 1024, output.read())

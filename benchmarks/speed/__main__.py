@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from benchmarks.speed import inputs
 from benchmarks.speed.contest import Contest
 from benchmarks.speed.table import table_of, write_into
 from benchmarks.speed.works import WORKS, Work
+from kiln.machine import probe
 
 _GROUPS = {
     "cpu": ["pipeline", "distilbert", "resnet18", "checkpointing-cpu"],
@@ -40,36 +42,68 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at a tiny size")
     parser.add_argument("--docs", action="store_true", help="write the tables into docs/speed.md")
     options = parser.parse_args()
-    options.deadline = time.monotonic() + 60 * options.minutes - _LONGEST_RUN_SECONDS
-    results = json.loads(options.json.read_text()) if options.json.exists() else {}
-    for name in (name for asked in options.works for name in _GROUPS.get(asked, [asked])):
-        runs = results.setdefault(name, [])
-        with tempfile.TemporaryDirectory() as folder:
-            work = next((work for work in WORKS if work.name == name), None)
-            for figures in (
-                _contests(work, Path(folder), runs, options) if work else _pipeline(Path(folder), runs, options)
-            ):
-                runs.append(figures)
-                options.json.write_text(json.dumps(results, indent=1))
-                print(name, figures["contender"], f"{figures['samples_per_second']:.2f}/s", file=sys.stderr, flush=True)
-        print(f"\n{name}\n\n{table_of(name, runs)}", flush=True)
-        if options.docs:
+    if options.rehearse and options.docs:
+        parser.error("a rehearsal's figures are not for the docs")
+    options.deadline = time.monotonic() + 60 * options.minutes
+    results = _earlier_results(options)
+    names = [name for asked in options.works for name in _GROUPS.get(asked, [asked])]
+    # A whole round of all works comes first, and the ablation next, so that little time still gives every row.
+    for seed in (0, None, *range(1, options.repeats)):
+        for name in names:
+            runs, work = results["runs"].setdefault(name, []), next((work for work in WORKS if work.name == name), None)
+            with tempfile.TemporaryDirectory() as folder:
+                for figures in _round(work, seed, Path(folder), runs, options):
+                    runs.append(figures)
+                    options.json.write_text(json.dumps(results, indent=1))
+                    _publish(results, options)
+                    print(
+                        name, figures["contender"], figures.get("failure") or figures["samples_per_second"], flush=True
+                    )
+    for name in names:
+        print(f"\n{name}\n\n{table_of(name, results['runs'][name])}")
+    _publish(results, options)
+
+
+def _earlier_results(options: Any) -> dict[str, Any]:
+    machine = probe()
+    conditions = {
+        "machine": [machine.cpu_name, machine.cpus, *(gpu.name for gpu in machine.gpus[:1])],
+        "versions": {package: metadata.version(package) for package in ("torch", "transformers", "lightning", "timm")},
+        "given": [name for name in ("photos", "sst2", "pretrained", "rehearse") if getattr(options, name)],
+    }
+    results = json.loads(options.json.read_text()) if options.json.exists() else {"conditions": conditions, "runs": {}}
+    if results.get("conditions") != conditions:
+        raise SystemExit(f"{options.json} was measured under other conditions than {conditions}; give another --json.")
+    return results
+
+
+def _publish(results: dict[str, Any], options: Any) -> None:
+    for name, runs in results["runs"].items():
+        if runs and options.docs:
             write_into(CHECKOUT / "docs/speed.md", name, table_of(name, runs))
 
 
-def _contests(work: Work, folder: Path, done: list[dict[str, Any]], options: Any) -> Iterator[dict[str, Any]]:
-    turns = [(name, seed) for seed in range(options.repeats) for name in work.contenders]
-    turns += [(name, 0) for name in work.ablations]
-    had = {(figures["contender"], figures["seed"]) for figures in done}
+def _round(
+    work: Work | None, seed: int | None, folder: Path, done: list[dict[str, Any]], options: Any
+) -> Iterator[dict[str, Any]]:
+    """With no seed, the ablation."""
+    had = {figures["contender"] for figures in done if figures["seed"] == (seed or 0)}
+    if work is None:
+        yield from () if had or seed is None else _pipeline(folder, seed, options)
+        return
     contest = None
-    for name, seed in turns:
-        if (name, seed) in had or name not in (options.only or [name]):
+    for name in work.ablations if seed is None else work.contenders:
+        if name in had or name not in (options.only or [name]):
             continue
         contest = contest or _lay_out(work.tiny() if options.rehearse else work, folder, options)
-        if time.monotonic() > options.deadline:
+        if (left := options.deadline - time.monotonic()) < min(_LONGEST_RUN_SECONDS, 30 * options.minutes):
             print("the time is up; the same command goes on", file=sys.stderr)
             raise SystemExit(75)
-        yield {"contender": name, "seed": seed} | contest.figures_of(name, seed)
+        try:
+            figures = contest.figures_of(name, seed or 0, min(left, 86400))
+        except ChildProcessError as error:
+            figures = {"failure": str(error)}
+        yield {"contender": name, "seed": seed or 0} | figures
 
 
 def _lay_out(work: Work, folder: Path, options: Any) -> Contest:
@@ -85,12 +119,11 @@ def _lay_out(work: Work, folder: Path, options: Any) -> Contest:
     return Contest(work, folder, str(folder / "model"), False)
 
 
-def _pipeline(folder: Path, done: list[dict[str, Any]], options: Any) -> Iterator[dict[str, Any]]:
+def _pipeline(folder: Path, seed: int, options: Any) -> Iterator[dict[str, Any]]:
     inputs.lay_out_photos(folder, {"train": 128 if options.rehearse else _PIPELINE_PHOTOS}, options.photos, classes=100)
-    for seed in sorted(set(range(options.repeats)) - {figures["seed"] for figures in done}):
-        ran = run([sys.executable, "-m", "benchmarks.speed.pipeline", folder / "train"], cwd=folder)
-        for name, speed in json.loads(ran.output).items():
-            yield {"contender": name, "seed": seed, "samples_per_second": speed}
+    ran = run([sys.executable, "-m", "benchmarks.speed.pipeline", folder / "train"], cwd=folder)
+    for name, speed in json.loads(ran.output).items():
+        yield {"contender": name, "seed": seed, "samples_per_second": speed}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Runs one contender once, as a command of its own with cold caches, and gives its figures."""
 
 import json
+import os
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
@@ -18,15 +19,19 @@ class Contest:
     model_name: str
     pretrained: bool
 
-    def figures_of(self, name: str, seed: int) -> dict[str, Any]:
+    def figures_of(self, name: str, seed: int, patience: float) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as place:
             folder, is_ours = Path(place), name.startswith(("torchkiln", "ceiling"))
             peer = ["benchmarks.speed.peers", json.dumps(asdict(self) | {"name": name, "seed": seed}, default=str)]
-            caches = {variable: str(folder / variable) for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
-            ran = run([sys.executable, "-m", *(self._ours(name, seed) if is_ours else peer)], cwd=folder, **caches)
+            variables = {cache: str(folder / cache) for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+            variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+            command = [sys.executable, "-m", *(self._ours(name, seed) if is_ours else peer)]
+            ran = run(command, cwd=folder, patience=patience, **variables)
             report = _our_report(folder / "run") if is_ours else json.loads((folder / "report.json").read_text())
+        if "--compile on" in name and not report["plan"]["compile"]:
+            raise ChildProcessError("compiling failed, and it ran eagerly")
         report["first_step_seconds"] = report.pop("first_step") - ran.began
-        return report | {"wall_seconds": ran.seconds} | ({"accuracy": None} if name == "ceiling" else {})
+        return report | {"wall_seconds": ran.seconds} | ({"accuracy": None} if name.startswith("ceiling") else {})
 
     def _ours(self, name: str, seed: int) -> list[str]:
         """Nothing but the work: the peers have no colour jitter or erasing, and keep their last weights."""
@@ -39,20 +44,20 @@ class Contest:
             flags += [] if self.pretrained else ["--no-pretrained"]
         else:
             flags.append(f"--max-length={work.tokens or 512}")
-        if name == "ceiling":
-            return ["benchmarks.speed.ceiling", *flags, *(["--compile=on"] if work.device == "cuda" else [])]
-        return ["kiln", "train", *flags, *name.split()[1:]]
+        program = ["benchmarks.speed.ceiling"] if name.startswith("ceiling") else ["kiln", "train"]
+        return [*program, *flags, *name.split()[1:]]
 
 
 def _our_report(out: Path) -> dict[str, Any]:
     summary = json.loads((out / "summary.json").read_text())
     events = [json.loads(line) for line in (out / "events.jsonl").read_text().splitlines()]
-    steps, validations = ([event for event in events if event["event"] == kind] for kind in ("step", "validation"))
+    steps = [event for event in events if event["event"] == "step"]
     last = [step for step in steps if step["epoch"] == steps[-1]["epoch"]]
+    if len(last) < len(steps):
+        seconds, last = last[-1]["time"] - last[0]["time"], last[1:]
+    else:
+        seconds = summary["train_samples"] / summary["samples_per_second"]
     samples = sum(step["samples"] for step in last)
-    seconds = (
-        last[-1]["time"] - validations[-2]["time"] if len(validations) > 1 else samples / summary["samples_per_second"]
-    )
     return {
         "samples_per_second": samples / seconds,
         "first_step": steps[0]["time"],

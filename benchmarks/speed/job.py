@@ -13,8 +13,10 @@ import torch
 from torch.utils.data import DataLoader, dataloader
 
 from benchmarks.speed.works import Work
+from kiln.machine import cgroup
 
 WEIGHT_DECAY, WARMUP = 0.05, 0.05
+CPUS = max(1, int(min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()])))
 
 
 @dataclass
@@ -37,13 +39,12 @@ class Job:
 
     @property
     def compiles(self) -> bool:
-        """On a CPU it costs a minute that so short a run never gets back."""
-        return self.tuned and (self.on_card or bool(os.environ.get("PEERS_COMPILE")))
+        return self.tuned and self.work.compiled
 
     @property
     def workers(self) -> int:
         """Text is tokenised beforehand, and workers would only cost."""
-        return max(1, min(16, len(os.sched_getaffinity(0)) * 3 // 4)) if self.work.image_size else 0
+        return max(1, min(16, CPUS * 3 // 4)) if self.work.image_size else 0
 
     @cached_property
     def sets(self) -> tuple[Any, Any]:
@@ -61,6 +62,7 @@ class Job:
 
     def model(self) -> torch.nn.Module:
         torch.manual_seed(self.seed)
+        torch.set_num_threads(min(CPUS, torch.get_num_threads()))
         if self.tuned:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
         if not self.work.image_size:
@@ -112,11 +114,20 @@ class Job:
         return 0.0 if self.work.image_size else 1.0
 
     def epoch_begins(self) -> None:
-        self.times |= {"began": self._now(), "waited_before": _waited[0]}
+        self._start_clock()
+        self.times["uncounted"] = 0
 
     def step_ends(self) -> None:
         if "first_step" not in self.times:
             self.times["first_step"] = self._now()
+            if self.on_card:  # cuDNN's search takes whatever is free, once
+                torch.cuda.reset_peak_memory_stats()
+        if self.work.epochs > 1 and not self.times["uncounted"]:
+            self._start_clock()
+            self.times["uncounted"] = self.work.batch_size
+
+    def _start_clock(self) -> None:
+        self.times |= {"began": self._now(), "waited_before": _waited[0]}
 
     def epoch_ends(self) -> None:
         self.times |= {"ended": self._now(), "waited": _waited[0] - self.times["waited_before"]}
@@ -124,7 +135,7 @@ class Job:
     def report(self, accuracy: float | None) -> dict[str, Any]:
         seconds, host = self.times["ended"] - self.times["began"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {
-            "samples_per_second": len(self.sets[0]) / seconds,
+            "samples_per_second": (len(self.sets[0]) - self.times["uncounted"]) / seconds,
             "first_step": self.times["first_step"],
             "peak_bytes": torch.cuda.max_memory_allocated() if self.on_card else host * 1024,
             "data_wait_share": self.times["waited"] / seconds,

@@ -117,6 +117,7 @@ def with_trainer(job: Job) -> float:
     work = job.work
     tuning = {"dataloader_persistent_workers": bool(job.workers), "torch_compile": job.compiles, "disable_tqdm": True}
     tuning |= {"bf16": job.bf16, "tf32": job.on_card or None, "logging_nan_inf_filter": False}
+    tuning |= {"accelerator_config": {"non_blocking": job.on_card}}
     tuning |= {} if work.image_size else {"train_sampling_strategy": "group_by_length"}
     arguments = transformers.TrainingArguments(
         "trainer",

@@ -8,7 +8,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 
@@ -19,13 +19,16 @@ from kiln.data.loader import Loader
 from kiln.data.pixel_cache import Room
 from kiln.engine.course import set_course
 from kiln.settings import Settings
+from kiln.tasks import Tensors
 from kiln.tasks.builtin import open_task
 
 _BATCH_SIZE = 128
 
 
 def measure(folder: Path, cache: Path) -> dict[str, float]:
-    settings = Settings(data=folder, val=folder, pretrained=False, batch_size=_BATCH_SIZE, cache=cache)
+    settings = Settings(
+        data=folder, val=folder, pretrained=False, batch_size=_BATCH_SIZE, cache=cache, color_jitter=0, erase=0
+    )
     task = open_task(settings)[0]
     source, order, stock = task.train_set, set_course(task, settings).order, photos(folder, 224)
 
@@ -35,18 +38,19 @@ def measure(folder: Path, cache: Path) -> dict[str, float]:
             pass
         return len(source) / (time.perf_counter() - began)
 
-    def epoch(number: int) -> float:
+    def epoch(number: int, then: Callable[[Tensors], object] = len) -> float:
         steps = range(number * order.steps_per_epoch, (number + 1) * order.steps_per_epoch)
-        return speed(loader.batches(source, map(order.draws, steps)))
+        return speed(then(batch.tensors) for batch in loader.batches(source, map(order.draws, steps)))
 
     found = {
         name: speed(torch.utils.data.DataLoader(stock, _BATCH_SIZE, shuffle=True, num_workers=workers))
-        for name, workers in (("stock", 1), ("stock, in the loop", 0))
+        for name, workers in (("stock, in a worker", 1), ("stock, in the loop", 0))
     }
     with closing(Loader(workers=1, prefetch=4)) as loader:
         found["torchkiln, a single epoch"] = epoch(0)
         with source.caching(Room(folder=cache, most_bytes=2**40, free_bytes=0)):
-            return found | {"torchkiln, the first of several": epoch(0), "torchkiln, later epochs": epoch(1)}
+            found |= {"torchkiln, the first of several": epoch(0), "torchkiln, later epochs": epoch(1)}
+            return found | {"torchkiln, later epochs, with the device's part on this core": epoch(2, task.prepare)}
 
 
 if __name__ == "__main__":

@@ -23,9 +23,11 @@ def table_of(work: str, runs: Runs) -> str:
     """Medians; and for speed and accuracy, the lowest and the highest."""
     by_name: dict[str, Runs] = {}
     for run in runs:
-        by_name.setdefault(run["contender"], []).append(run)
-    peer = next((name for name in by_name if name.startswith("stock")), next(iter(by_name)))
-    head = [cell.replace("first peer", "stock" if peer == "stock" else "the first") for cell in _HEAD]
+        if "failure" not in run:
+            by_name.setdefault(run["contender"], []).append(run)
+    stock = [name for name in by_name if name.startswith("stock")]
+    peer = max(stock, key=lambda name: _median(by_name[name], "samples_per_second"), default=next(iter(by_name), ""))
+    head = [cell.replace("first peer", "stock" if stock else "the first") for cell in _HEAD]
     rows = [head[:4] if work == "pipeline" else head]
     rows.append(["---"] * len(rows[0]))
     for name, own in by_name.items():
@@ -42,6 +44,7 @@ def table_of(work: str, runs: Runs) -> str:
             accuracy = own[0]["accuracy"]
             cells.append("–" if accuracy is None else _spread(own, "accuracy", ".1%", "{}") or f"{accuracy:.1%}")
         rows.append(cells)
+    rows += [[name, "failed"] for name in dict.fromkeys(run["contender"] for run in runs) if name not in by_name]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 
 

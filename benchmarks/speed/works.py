@@ -19,6 +19,8 @@ class Work:
     image_size: int = 0
     tokens: int = 0
     """If set, every text has so many."""
+    compiled: bool = False
+    """Whether tuned peers compile. On a CPU that costs a minute, which so short a run never gets back."""
     contenders: tuple[str, ...] = ("torchkiln", *PEERS)
     """Of ours, the words after the first are flags."""
     ablations: tuple[str, ...] = ()
@@ -34,9 +36,9 @@ class Work:
 
 
 # A run as short as these does not compile by itself; one of over four minutes would.
-_ON_A_CARD = ("torchkiln", ON("compile"), *PEERS, "ceiling")
+_ON_A_CARD = ("torchkiln", ON("compile"), *PEERS, "ceiling", "ceiling --compile on")
 _OF_A_CARD = (OFF("tf32"), OFF("fused-optimizer"), OFF("pin-memory"), "torchkiln --precision fp32")
-_OF_PICTURES = (OFF("channels-last"), "torchkiln --pixel-cache off --no-downscale")
+_OF_PICTURES = (OFF("channels-last"), OFF("pixel-cache"))
 _OF_TEXT = ("torchkiln --no-first-token-only",)
 _RESNET_50 = Work(
     name="resnet50-128",
@@ -47,6 +49,7 @@ _RESNET_50 = Work(
     samples=12_800,
     val_samples=256,
     epochs=3,
+    compiled=True,
     contenders=_ON_A_CARD,
     ablations=(*_OF_A_CARD, *_OF_PICTURES, OFF("cudnn-autotune"), "torchkiln --readers processes"),
 )
@@ -99,7 +102,7 @@ WORKS = (
     ),
     _RESNET_50,
     replace(_RESNET_50, name="resnet50-256", batch_size=256, ablations=()),
-    replace(_BERT, contenders=_ON_A_CARD, ablations=(*_OF_A_CARD, *_OF_TEXT)),
+    replace(_BERT, compiled=True, contenders=_ON_A_CARD, ablations=(*_OF_A_CARD, *_OF_TEXT)),
     replace(_BERT, name="checkpointing", contenders=_CHECKPOINTING),
     replace(_DISTILBERT, name="accuracy", samples=0, val_samples=0, contenders=("torchkiln", "stock")),
 )

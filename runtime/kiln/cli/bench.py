@@ -13,12 +13,13 @@ import typer
 
 from kiln.checks.finding import size
 from kiln.cli.flags import given, with_setting_flags
+from kiln.data.discovery import find_data
 from kiln.settings import resolve_settings
 from kiln.settings.resolve import as_variables
 
 _STEPS = 30
 _STOCK = {"precision": "fp32", "allocator": "default"} | dict.fromkeys(
-    ("cudnn_autotune", "tf32", "channels_last", "fused_optimizer", "compile", "pin_memory", "keep_memory"), "off"
+    ("cudnn_autotune", "channels_last", "fused_optimizer", "compile", "pin_memory", "keep_memory"), "off"
 )
 _STOCK |= dict.fromkeys(("pixel_cache", "downscale", "group_by_length", "first_token_only"), "off")
 
@@ -29,11 +30,13 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     **flags: str | bool | None,
 ) -> None:
-    """Time train's arguments on this machine: as stock PyTorch runs them, and tuned. It leaves no files."""
+    """Time train's arguments on this machine: with the tuning off, and on. It leaves no run folder."""
     settings = resolve_settings(given(flags), os.environ, config)
     steps = {} if settings.dry_steps else {"dry_steps": str(_STEPS)}
     asked = given(flags | {"config": str(config) if config else None}) | steps | {"dry_run": "on", "json": "on"}
-    stock, tuned = _dry_run("stock", asked | _STOCK), _dry_run("tuned", asked)
+    # Stock PyTorch has TF32 for convolutions, and not for matrices; the flag is for both.
+    is_text = settings.data and find_data(settings.data, settings.val).kind == "text"
+    stock, tuned = _dry_run("stock", asked | _STOCK | ({"tf32": "off"} if is_text else {})), _dry_run("tuned", asked)
     speed_up = round(tuned["samples_per_second"] / stock["samples_per_second"], 2)
     if as_json:
         print(json.dumps({"stock": stock, "tuned": tuned, "speed_up": speed_up}, indent=2))

@@ -3,7 +3,6 @@
 import fcntl
 import mmap
 import os
-import shutil
 import struct
 import threading
 import time
@@ -18,7 +17,7 @@ from kiln.machine.host import boot_id
 
 _SHAPE = struct.Struct("<II")
 _END, _GIVEN_UP, _FIRST_PICTURE = 0, 1, 2
-"""Places in the table. After them comes each picture's offset, plus one."""
+"""Places in the table that begins the file. After them comes each picture's offset."""
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
@@ -37,19 +36,23 @@ class PixelCache:
         self._room, self._lock = room, threading.Lock()
         self._free, self._looked_at = 0, -_SECONDS_BETWEEN_LOOKS
         # Nothing is flushed, so it holds only on this machine, and until it is switched off.
-        self._path = room.folder / f"pixels-{key_of(paths, recipe, boot_id())}"
+        path = room.folder / f"pixels-{key_of(paths, recipe, boot_id())}"
         room.folder.mkdir(parents=True, exist_ok=True)
-        self._path.mkdir(exist_ok=True)
-        self._pixels, self._table_file = (
-            os.open(self._path / name, os.O_RDWR | os.O_CREAT, 0o666) for name in ("pixels", "table")
+        self._pixels, self._table_bytes = (
+            os.open(path, os.O_RDWR | os.O_CREAT, 0o666),
+            8 * (_FIRST_PICTURE + len(paths)),
         )
         fcntl.flock(self._pixels, fcntl.LOCK_SH)
-        os.posix_fallocate(self._table_file, 0, 8 * (_FIRST_PICTURE + len(paths)))  # or a full disk would be SIGBUS
-        self._table = memoryview(mmap.mmap(self._table_file, 0)).cast("q")
+        if not os.fstat(self._pixels).st_nlink:
+            raise FileNotFoundError(f"{path} was being removed")
+        # A file of its own, since on NFS the two kinds of lock would meet.
+        self._turn = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
+        os.posix_fallocate(self._pixels, 0, self._table_bytes)  # or a full disk would be SIGBUS
+        self._table = memoryview(mmap.mmap(self._pixels, self._table_bytes)).cast("q")
 
     def get(self, index: int) -> np.ndarray | None:
         self._look_at_disk()
-        if (offset := self._table[_FIRST_PICTURE + index] - 1) < 0:
+        if not (offset := self._table[_FIRST_PICTURE + index]):
             return None
         # Read, not mapped: the file may be emptied at any moment.
         head = os.pread(self._pixels, _SHAPE.size, offset)
@@ -65,23 +68,23 @@ class PixelCache:
             offset = self._reserve(size)
             parts: list[bytes | memoryview] = [_SHAPE.pack(*pixels.shape[:2]), np.ascontiguousarray(pixels).data]
             if offset is not None and os.pwritev(self._pixels, parts, offset) == size:
-                self._table[_FIRST_PICTURE + index] = offset + 1
+                self._table[_FIRST_PICTURE + index] = offset
 
     def close(self) -> None:
-        os.close(self._table_file)
+        os.close(self._turn)
         fcntl.flock(self._pixels, fcntl.LOCK_UN)
         os.close(self._pixels)
         drop_unused(self._room.folder)
 
     def _reserve(self, size: int) -> int | None:
         with self._lock:
-            fcntl.lockf(self._table_file, fcntl.LOCK_EX)
+            fcntl.lockf(self._turn, fcntl.LOCK_EX)
             offset = self._table[_END]
             fits = offset + size <= self._room.most_bytes and self._free - size >= self._room.free_bytes
             if taken := fits and not self._table[_GIVEN_UP]:
                 self._table[_END], self._free = offset + size, self._free - size
-            fcntl.lockf(self._table_file, fcntl.LOCK_UN)
-        return offset if taken else None
+            fcntl.lockf(self._turn, fcntl.LOCK_UN)
+        return self._table_bytes + offset if taken else None
 
     def _look_at_disk(self) -> None:
         if time.monotonic() - self._looked_at >= _SECONDS_BETWEEN_LOOKS:
@@ -89,11 +92,12 @@ class PixelCache:
             self._free = disk.f_bavail * disk.f_frsize
             if self._free < self._room.free_bytes / 2:
                 self._table[_GIVEN_UP] = 1
-                os.ftruncate(self._pixels, 0)
+                os.ftruncate(self._pixels, self._table_bytes)
 
 
 def drop_unused(folder: Path) -> None:
-    for path in folder.glob("pixels-*/pixels"):
+    for path in folder.glob("pixels-*[0-9a-f]"):
         with suppress(OSError), path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path.parent)
+            path.with_suffix(".lock").unlink(missing_ok=True)
+            path.unlink()

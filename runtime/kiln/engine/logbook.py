@@ -94,7 +94,7 @@ class Logbook:
         loss = arriving.wait()
         if not math.isfinite(loss) and not self.diverged_at:
             self.diverged_at = event.step
-        self.stream.emit(replace(event, loss=loss))
+        self.stream.emit(replace(event, loss=loss, time=time.time()))
 
     def _count_time(self) -> float:
         now = time.perf_counter()

@@ -108,7 +108,7 @@ class Attempt:
             yield Noted(message=f"the ranks have started again: {cause}")
         if self._settings.patience and not self._val_samples:
             yield Warned(cause="--patience has no effect without validation.", fix="give the task a val_set.")
-        if warning := vanishing_warning(self._folder.path):
+        if not self._settings.dry_steps and (warning := vanishing_warning(self._folder.path)):  # that is a timing
             yield warning
 
     def _prepare(self, snapshot: Snapshot | None, log: Logbook, writer: Writer) -> tuple[Learner, Keeper]:

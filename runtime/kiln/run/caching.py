@@ -9,6 +9,7 @@ from kiln.data.pixel_cache import Room, drop_unused
 from kiln.launch.rank import local_ranks
 from kiln.machine import Machine
 from kiln.plan import Plan
+from kiln.run.lasting import is_in_memory
 from kiln.settings import Settings
 from kiln.tasks import Task
 
@@ -23,8 +24,9 @@ def pixels_cached(
     sources = [source for source in everything if isinstance(source, PictureSource) and plan.pixel_cache.value]
     # The last ones, the best, the one being written and the result; twice, as the cache gives way at half of this.
     free = 2 * (settings.keep_checkpoints + 3) * checkpoint_bytes + _FREE_FOR_OTHERS
-    # What is not in the page cache is slower to read than its JPEG is to decode.
-    a_picture = machine.memory_bytes * local_ranks() / 2 / max(1, sum(map(len, sources)))
+    # What is not in the page cache is slower to read than its JPEG is to decode. A tmpfs gives nothing back.
+    share = 0.1 if sources and is_in_memory(folder) else 0.5
+    a_picture = share * machine.memory_bytes * local_ranks() / max(1, sum(map(len, sources)))
     with ExitStack() as stack:
         for source in sources:
             stack.enter_context(

@@ -23,11 +23,11 @@ def _for_data(plan: Plan) -> str:
 
 def _for_compute(plan: Plan) -> str:
     if plan.device.value == "cpu":
-        return "a GPU is what would make it faster"
+        return "use a GPU"
     if plan.precision.value == "fp32" and not plan.precision.is_open:
         return "leave --precision at auto"
     if plan.gradient_checkpointing.value:
-        return "a card with more memory would not need gradient checkpointing"
+        return "use a card with more memory, which needs no gradient checkpointing"
     if not plan.compile.value and not plan.compile.is_open:
         return "leave --compile at auto"
     return "try a larger --batch-size; else it takes more cards, or a faster one"

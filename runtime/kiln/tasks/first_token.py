@@ -10,6 +10,7 @@ _BEFORE_FEED_FORWARD = {
         ("bert", "roberta", "xlm-roberta", "electra"), lambda body: body.encoder.layer[-1].attention.output.LayerNorm
     ),
 }
+ENCODERS = tuple(_BEFORE_FEED_FORWARD)
 
 
 def compute_first_token_only(model: Any) -> None:

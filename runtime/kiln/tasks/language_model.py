@@ -16,7 +16,7 @@ from kiln.data.tables import Row
 from kiln.data.text_index import Encoder
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.tasks.first_token import compute_first_token_only
+from kiln.tasks.first_token import ENCODERS, compute_first_token_only
 from kiln.tasks.models import is_picture_model, local
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.models.transformers_files import has_tokenizer
@@ -30,6 +30,7 @@ class LanguageModel:
     def __init__(self, settings: Settings) -> None:
         self.name, self.pretrained = settings.model_name, settings.pretrained
         self._causal = settings.objective == "causal-lm"
+        self.takes_ready_masks = False
         self._first_token_only = settings.first_token_only and not self._causal
         self._lora_rank = settings.lora_rank if settings.lora else None
         self._may_stay_bf16 = settings.lora and not settings.shard  # frozen weights then take half the memory
@@ -134,6 +135,10 @@ class LanguageModel:
         return self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)["input_ids"]
 
     def _adapted(self, model: Any) -> nn.Module:
+        import transformers
+
+        is_known = model.config.model_type in ENCODERS and model.config._attn_implementation == "sdpa"
+        self.takes_ready_masks = is_known and not transformers.__version__.startswith("4.")
         if self._first_token_only:
             compute_first_token_only(model)
         if not self._lora_rank:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from kiln.data.selection import Selection
-from kiln.data.source import Source
+from kiln.data.source import Source, lengths_of
 from kiln.tasks.language_model import LanguageModel
 from kiln.tasks.task import Recipe, Task, Tensors
 
@@ -28,6 +28,8 @@ class _TextTask(Task):
         self._model, self._column = model, column
         self._classes: Sequence[str] = selection.classes
         self.selection, self.train_set, self.val_set, self.recipe = selection, train, val, recipe
+        lengths = [lengths_of(source) for source in (train, val)]
+        self._all_full = all(each is not None and (each == model.max_length).all() for each in lengths)
         self.rebuilds_frozen = model.pretrained
 
     def build_model(self) -> nn.Module:
@@ -45,7 +47,13 @@ class _TextTask(Task):
         }
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
-        return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        return model(input_ids=batch["input_ids"], attention_mask=self._mask(batch["attention_mask"])).logits
+
+    def _mask(self, mask: Tensor) -> Tensor | None:
+        """Transformers looks into a plain mask for padding, which makes the host wait for the card."""
+        if not self._model.takes_ready_masks:
+            return mask
+        return None if self._all_full else mask.bool()[:, None, None, :]
 
     def checkpoint_gradients(self, model: Any) -> None:
         if model.supports_gradient_checkpointing:

@@ -55,7 +55,7 @@ def test_it_takes_only_its_room_and_gives_way_when_the_disk_fills(room, paths):
     fill(roomy)
     PixelCache(replace(room, free_bytes=3 * free), paths, "full").get(0)  # a rank that sees less room
     assert fill(roomy) == [False] * 3
-    assert sorted(path.stat().st_size for path in room.folder.glob("*/pixels")) == [0, 0, 1216]
+    assert sorted(path.stat().st_size for path in room.folder.glob("*[0-9a-f]")) == [40, 40, 40 + 1216]
 
 
 def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(pictures, tmp_path, monkeypatch):

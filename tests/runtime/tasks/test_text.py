@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from kiln.errors import InputError
 from kiln.run.fit import fit
@@ -186,3 +187,17 @@ def test_computing_the_first_token_alone_gives_the_same_logits_and_gradients(kin
     sum(logits).square().sum().backward()
     torch.testing.assert_close(*logits)
     torch.testing.assert_close(*([weight.grad for weight in model.parameters()] for model in (full, short)))
+
+
+@pytest.mark.parametrize("max_length", [4, 32], ids=["all full", "padded"])
+def test_an_encoders_step_reads_no_value_and_gives_the_logits_of_a_plain_call(asked, max_length):
+    class NoReading(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            assert function is not torch.ops.aten._local_scalar_dense.default  # on a card, the host would wait
+            return function(*args, **kwargs or {})
+
+    task = open_task(replace(asked, max_length=max_length))[0]
+    model, batch = task.build_model().eval(), whole(task.val_set).tensors
+    with NoReading():
+        logits = task.forward(model, task.prepare(batch))
+    torch.testing.assert_close(logits, model(batch["input_ids"], batch["attention_mask"]).logits)
