@@ -4,20 +4,22 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from kiln.data.folders import UNSUPPORTED_SUFFIXES
 from kiln.data.source import Unreadable
 
 MOST_PIXELS = 120_000_000
 _TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; scale it down"
+_READ_BYTES = 2**22
+"""A whole photo in one call, so that its thread takes the interpreter's lock less often."""
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 
 # The limit above takes its place.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def open_picture(path: str) -> Image.Image:
+def open_picture(path: str) -> ImageFile.ImageFile:
     """Reads the header alone."""
     picture = Image.open(path)
     if picture.width * picture.height > MOST_PIXELS:
@@ -32,6 +34,7 @@ def open_picture(path: str) -> Image.Image:
 def read_picture(path: str, shortest: int | None = None) -> np.ndarray:
     """uint8, height × width × RGB. With `shortest`, it shrinks by a whole factor that keeps its sides that long."""
     with open_picture(path) as picture:
+        picture.decodermaxblock = _READ_BYTES
         if shortest:
             picture.draft("RGB", (shortest, shortest))  # JPEG can skip most of its work
         ImageOps.exif_transpose(picture, in_place=True)
