@@ -18,6 +18,7 @@ from benchmarks.speed.job import photos
 from kiln.data.loader import Loader
 from kiln.data.pixel_cache import Room
 from kiln.engine.course import set_course
+from kiln.engine.host_memory import keep_freed_memory
 from kiln.settings import Settings
 from kiln.tasks import Tensors
 from kiln.tasks.builtin import open_task
@@ -46,6 +47,7 @@ def measure(folder: Path, cache: Path) -> dict[str, float]:
         name: speed(torch.utils.data.DataLoader(stock, _BATCH_SIZE, shuffle=True, num_workers=workers))
         for name, workers in (("stock, in a worker", 1), ("stock, in the loop", 0))
     }
+    keep_freed_memory()  # as the plan has it on a CPU
     with closing(Loader(workers=1, prefetch=4)) as loader:
         found["torchkiln, a single epoch"] = epoch(0)
         with source.caching(Room(folder=cache, most_bytes=2**40, free_bytes=0)):

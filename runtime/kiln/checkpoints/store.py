@@ -15,6 +15,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from kiln.checkpoints.tensor_file import write_tensors
 from kiln.errors import InputError, KilnError
 from kiln.observe.events import Warned
 from kiln.settings.resolve import FORMAT
@@ -86,12 +87,10 @@ class Store:
             partial.mkdir(parents=True)
             document = {"format": FORMAT, "step": snapshot.step, "score": snapshot.score, "state": snapshot.state}
             (partial / _STATE).write_text(json.dumps(document))
+            sums = {_STATE: _digest(partial / _STATE)}
             for stem, tensors in snapshot.tensors.items():
-                _write_tensors(tensors, partial / f"{stem}.safetensors")
-                shutil.copymode(partial / _STATE, partial / f"{stem}.safetensors")  # safetensors ignores the umask
-            (partial / _SUMS).write_text(
-                "".join(f"{_digest(path)}  {path.name}\n" for path in sorted(partial.iterdir()))
-            )
+                sums[f"{stem}.safetensors"] = write_tensors(tensors, partial / f"{stem}.safetensors")
+            (partial / _SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
             for path in (*partial.iterdir(), partial):
                 flush(path)
             partial.rename(self.folder / snapshot.name)
@@ -115,19 +114,6 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def as_os_error(error: safetensors.SafetensorError, path: Path) -> OSError:
-    number = re.search(r"os error (\d+)|code: (\d+)", str(error))
-    code = int(number[1] or number[2]) if number else errno.EIO
-    return OSError(code, os.strerror(code) if number else str(error), str(path))
-
-
-def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
-        safetensors.torch.save_file(tensors, path, metadata={"format": "pt"})
-    except safetensors.SafetensorError as error:
-        raise as_os_error(error, path) from None
 
 
 def _digest(path: Path) -> str:

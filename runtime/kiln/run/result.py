@@ -1,6 +1,8 @@
 """Writes a finished run's model: the best weights, or the last."""
 
+import errno
 import os
+import re
 import shutil
 from typing import Any
 
@@ -9,7 +11,7 @@ from torch import nn
 
 from kiln.checkpoints.packing import unpack
 from kiln.checkpoints.state import load_weights
-from kiln.checkpoints.store import Snapshot, Store, as_os_error, flush
+from kiln.checkpoints.store import Snapshot, Store, flush
 from kiln.engine.logbook import Logbook
 from kiln.run.folder import MODEL, SETTINGS, WEIGHTS, RunFolder
 from kiln.tasks import Task
@@ -47,8 +49,13 @@ def save_result(folder: RunFolder, task: Task, model: nn.Module, best: Snapshot 
                 shutil.rmtree(folder.path / name, ignore_errors=True)
             (partial / name).replace(folder.path / name)
     except (OSError, SafetensorError) as error:
-        failure = error if isinstance(error, OSError) else as_os_error(error, partial)
+        failure = error if isinstance(error, OSError) else _as_os_error(error)
         raise OSError(failure.errno, failure.strerror, str(folder.path / WEIGHTS)) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     folder.write_json(MODEL, {"task": "own"} | task.describe() | {"files": names})
+
+
+def _as_os_error(error: SafetensorError) -> OSError:
+    number = re.search(r"(?:os error|code:) (\d+)", str(error))
+    return OSError(int(number[1]), os.strerror(int(number[1]))) if number else OSError(errno.EIO, str(error))
