@@ -1,4 +1,4 @@
-"""The CPU and memory limits of this process's control groups, v1 and v2.
+"""The CPU and memory limits and use of this process's control groups, v1 and v2.
 
 A parent's limit binds its children (Slurm and Kubernetes set it there), so every level is read.
 """
@@ -27,6 +27,31 @@ def memory_limits(root: Path = ROOT) -> list[int]:
         for word in _words(group / "memory.max") + _words(group / "memory.limit_in_bytes")
         if word.isdigit()
     ]
+
+
+def cpu_seconds(root: Path = ROOT) -> float | None:
+    """What this process's own group has used."""
+    for group in _groups("cpuacct", root):
+        if (microseconds := _table(group / "cpu.stat").get("usage_usec")) is not None:
+            return microseconds / 1e6
+        if nanoseconds := _words(group / "cpuacct.usage"):
+            return int(nanoseconds[0]) / 1e9
+    return None
+
+
+def memory_used(root: Path = ROOT) -> int | None:
+    """What the kernel cannot take back: without the cache of files, and with shared memory."""
+    for group in _groups("memory", root):
+        stat = _table(group / "memory.stat")
+        for own, shared in (("anon", "shmem"), ("total_rss", "total_shmem")):
+            if own in stat:
+                return stat[own] + stat.get(shared, 0)
+    return None
+
+
+def _table(path: Path) -> dict[str, int]:
+    words = _words(path)
+    return dict(zip(words[::2], map(int, words[1::2]), strict=False))
 
 
 def _groups(controller: str, root: Path) -> Iterator[Path]:

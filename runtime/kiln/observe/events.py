@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from time import time as now
 from typing import Any, ClassVar
 
+from kiln.machine.usage import Usage
 from kiln.plan import Plan
 
 
@@ -29,6 +30,10 @@ class Started(Event):
     lr: float
     torch: str
     ranks: int = 1
+    card: str | None = None
+    """Its name; each rank has one."""
+    began: float | None = None
+    """When the command was given."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +63,19 @@ class Validated(Event):
     epoch: int
     samples: int
     metrics: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured(Event):
+    name = "resources"
+    step: int
+    usage: Usage
+    allocated_bytes: int | None = None
+    """Of tensors on rank 0's card."""
+    reserved_bytes: int | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in super().to_json().items() if key != "usage"} | asdict(self.usage)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,8 +26,8 @@ from kiln.engine.loop import train
 from kiln.engine.stopping import Stop, Stopped
 from kiln.engine.team import Team
 from kiln.errors import MemoryRanOut
-from kiln.launch.rank import restart_cause
-from kiln.machine.record import Machine
+from kiln.launch.rank import restart_cause, started_at
+from kiln.machine.record import Gpu, Machine
 from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
 from kiln.observe.stream import Stream
 from kiln.run import dry
@@ -99,6 +99,8 @@ class Attempt:
             lr=course.peak_lr,
             torch=str(torch.__version__),
             ranks=self._team.size,
+            card=gpu.name if (gpu := self._card()) else None,
+            began=started_at() if not restart_cause() else None,
         )
         yield from (event for event in news if not isinstance(event, Faulted))
         if task.selection and not resumed:
@@ -188,6 +190,10 @@ class Attempt:
             self._planner.note_load(self._learner.load)
         plan, seconds = self._planner.plan, time.perf_counter() - self._began
         return summarise(self._task, log.progress, plan, out=self._folder.path, seconds=seconds, ending=ending)
+
+    def _card(self) -> Gpu | None:
+        machine, device = self._machine, self._settings.device
+        return machine.gpus[machine.index_of(device)] if machine.gpus and device != "cpu" else None
 
     def _samples_at_once(self) -> int:
         return (self._learner.load if self._learner else self._planner.plan.load).samples

@@ -93,6 +93,7 @@ def _as_run(settings: Settings, course: Course) -> Settings:
         data=settings.data and settings.data.absolute(),
         val=settings.val and settings.val.absolute(),
         task=settings.task and settings.task.absolute(),
+        prices=settings.prices and settings.prices.absolute(),
         out=out_of(settings).absolute(),
         epochs=settings.epochs or (None if settings.max_steps else course.epochs),
         batch_size=course.order.batch_size,

@@ -29,8 +29,14 @@ IDENTITY = "identity.json"
 CHECKPOINTS = "checkpoints"
 COMPILED = "compile-cache"
 DRY_RUN = "dry-run"
+MISTAKES = "mistakes.json"
+MEMORY_SUMMARY = "out-of-memory.txt"
+TENSORBOARD = "tensorboard"
+WANDB_RUN = "wandb.json"
 # The settings mark a folder as a run's, so they are the last to be moved.
 _FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)
+_BY_PRODUCTS = (MISTAKES, MEMORY_SUMMARY, TENSORBOARD, WANDB_RUN)
+"""Where there is no run, files of these names are no reason to refuse the folder."""
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
 
@@ -76,7 +82,7 @@ class RunFolder:
         if present and self.read(SETTINGS).get("format") != FORMAT:
             cause = f"{self.path} holds {present[0]}, and is not a run's folder of format {FORMAT}."
             raise InputError(cause, "give another --out.")
-        return present
+        return [name for name in _BY_PRODUCTS if present and os.path.lexists(self.path / name)] + present
 
     def set_aside(self) -> Path | None:
         """Moves an earlier run to `previous/N`: within the folder, since the folder may be a mount."""

@@ -1,7 +1,7 @@
 """Decides what a start does with its folder: begin, resume, or say that the run is finished."""
 
 import shutil
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from kiln.checkpoints.store import Store
@@ -11,6 +11,7 @@ from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, IDENTITY, MODEL, SETTI
 from kiln.run.history import rewind
 from kiln.run.identity import differences
 from kiln.settings import Settings
+from kiln.settings.declaration import without_secrets
 
 _KILLED = "the run was killed, or its machine was lost"
 
@@ -44,7 +45,7 @@ def open_folder(
             _require_position(store, earlier, identity)
             opening = _resume(folder, store)
             opening.events.extend(Noted(message=f"going on although {change}") for change in changes)
-    folder.write_json(SETTINGS, asdict(settings))
+    folder.write_json(SETTINGS, without_secrets(settings))
     folder.write_json(IDENTITY, identity)
     (folder.path / SUMMARY).unlink(missing_ok=True)
     if RunFolder(folder.path / DRY_RUN).read(SETTINGS):

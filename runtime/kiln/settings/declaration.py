@@ -2,7 +2,7 @@
 
 # ruff: noqa: RUF009  (`_setting` returns a dataclass field)
 
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from kiln.settings.kinds import (
     INTERVAL,
     PATH,
     SWITCH,
+    URL,
     Kind,
     matching,
     number,
@@ -34,12 +35,12 @@ class Declaration:
 
 
 def _setting(group: str, kind: Kind, help: str, default: object = None) -> Any:
-    return field(default=default, metadata={"declaration": Declaration(group, kind, help)})
+    return field(default=default, repr=not kind.is_secret, metadata={"declaration": Declaration(group, kind, help)})
 
 
 WHAT, HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
 TABLES, PICTURES, TEXT, _RUN = "Reading tables", "Pictures", "Text", "The run"
-_RANKS = "Many cards and machines"
+_RANKS, _WATCH = "Many cards and machines", "Watching the run, and its cost"
 _COUNT = or_auto(whole(1))
 _SHARE = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
 _UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -126,6 +127,22 @@ class Settings:
     fresh: bool = _setting(_RUN, BOOLEAN, "Start over, and move the folder's earlier run aside.", False)
     allow_changes: bool = _setting(_RUN, BOOLEAN, "Resume although settings, data or code have changed.", False)
 
+    metrics_port: int | None = _setting(_WATCH, whole(1, 65535), "Serve metrics for Prometheus on this port.")
+    metrics_address: str = _setting(
+        _WATCH, matching("HOST", "an address, such as 0.0.0.0", r"[\w.:%-]+"), "Where they are served.", "127.0.0.1"
+    )
+    tensorboard: bool = _setting(_WATCH, BOOLEAN, "Write curves to tensorboard/ in the run's folder.", False)
+    wandb: str | None = _setting(
+        _WATCH,
+        matching("PROJECT", "a project, such as pets or my-team/pets", r"([^/\\#?%:]+/)?[^/\\#?%:-][^/\\#?%:]*"),
+        "Log to this Weights & Biases project, or TEAM/PROJECT.",
+    )
+    notify: str | None = _setting(_WATCH, URL, "Post the end or the failure to this webhook. It is never stored.")
+    price: str | None = _setting(
+        _WATCH, matching("PRICE", "a price, such as 1.2 or ¥1.2", r".+"), "What an hour of one card costs."
+    )
+    prices: Path | None = _setting(_WATCH, PATH, "Your table of cards, with their memory and price.")
+
     processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")
     shard: bool = _setting(_RANKS, BOOLEAN, "Shard the model and the optimiser over the ranks (FSDP2).", False)
     max_restarts: int = _setting(_RANKS, whole(0), "How often the ranks start again after losing one.", 3)
@@ -166,6 +183,10 @@ class Settings:
 
 
 DECLARATIONS: dict[str, Declaration] = {item.name: item.metadata["declaration"] for item in fields(Settings)}
+
+
+def without_secrets(settings: Settings) -> dict[str, Any]:
+    return {name: value for name, value in asdict(settings).items() if not DECLARATIONS[name].kind.is_secret}
 
 
 def flag_of(name: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -16,6 +17,8 @@ class Kind:
     expected: str
     parse: Callable[[str], object]
     """Raises ValueError for text that is not of this kind."""
+    is_secret: bool = False
+    """It is never stored or shown."""
 
 
 def whole(lowest: int, highest: int | None = None) -> Kind:
@@ -103,6 +106,14 @@ def _parse_interval(text: str) -> int | str:
     return text
 
 
+def _parse_url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"\s", text):
+        raise ValueError(text)
+    return text
+
+
+URL = Kind("URL", "an address that begins with https:// or http://", _parse_url, is_secret=True)
 DURATION = Kind("TIME", "a time, such as 90s, 10m or 1h30m", _parse_duration)
 INTERVAL = Kind("N|TIME", "a number of steps, such as 50, or a time, such as 10m", _parse_interval)
 BOOLEAN = Kind("", "true or false", _parse_boolean)

@@ -86,5 +86,6 @@ def _parse(key: str, text: str, source: str) -> tuple[str, Any]:
     try:
         value = kind.parse(text.strip())
     except ValueError:
-        raise InputError(f"{source} cannot be {text!r}.", f"give {kind.expected}.") from None
+        shown = "what was given" if kind.is_secret else repr(text)
+        raise InputError(f"{source} cannot be {shown}.", f"give {kind.expected}.") from None
     return name, (not value if key in _NEGATIONS else value)
