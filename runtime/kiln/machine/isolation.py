@@ -29,14 +29,7 @@ class ChildHung(ChildFailed):
 def call(function: str, *arguments: Any, seconds: float) -> Any:
     """Runs `module:name` with JSON arguments and returns its JSON result. KILN_CHECK_TIMEOUT replaces `seconds`."""
     seconds = _time_limit(seconds)
-    child = subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, function, json.dumps(arguments), *sys.path],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        errors="replace",
-        start_new_session=True,
-    )
+    child = _spawn(function, arguments, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT)
     try:
         output, _ = child.communicate(timeout=seconds)
     except subprocess.TimeoutExpired:
@@ -45,6 +38,25 @@ def call(function: str, *arguments: Any, seconds: float) -> Any:
         if child.returncode is None:
             _abandon(child)
     return _result(output, child.returncode)
+
+
+def start(function: str, *arguments: Any) -> "subprocess.Popen[str]":
+    """A companion, with pipes to and from it. Its standard input ends when this process does, however it dies."""
+    child = _spawn(function, arguments, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    assert child.stdin
+    os.register_at_fork(after_in_child=child.stdin.close)  # or a loader's worker would keep it open
+    return child
+
+
+def _spawn(function: str, arguments: tuple[Any, ...], *, stdin: int, stderr: int) -> "subprocess.Popen[str]":
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP, function, json.dumps(arguments), *sys.path],
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=stderr,
+        errors="replace",
+        start_new_session=True,
+    )
 
 
 def answer() -> None:

@@ -1,5 +1,10 @@
 """The NVML calls themselves. Any of them can hang, so only a child process imports this."""
 
+import json
+import select
+import sys
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -25,6 +30,44 @@ def describe() -> dict[str, Any]:
     except pynvml.NVMLError as error:
         return _fault(error)
     return {"version": version, "cards": [card for index in range(count) for card in _cards_at(index)]}
+
+
+def usage() -> list[dict[str, Any]]:
+    pynvml.nvmlInit()
+    return _usage()
+
+
+def report_usage(seconds: float) -> None:
+    """A line every so many seconds, until standard input ends."""
+    print(json.dumps(usage()), flush=True)
+    while not select.select([sys.stdin], [], [], seconds)[0]:
+        print(json.dumps(_usage()), flush=True)
+
+
+def _usage() -> list[dict[str, Any]]:
+    cards = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):
+            cards.append({"index": index} | _usage_of(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    return cards
+
+
+def _usage_of(handle: Any) -> dict[str, Any]:
+    gauges: dict[str, Callable[[], float]] = {
+        "utilization": lambda: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
+        "used_bytes": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).used,
+        "total_bytes": lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+        "temperature_celsius": lambda: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+        "power_watts": lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+    }
+    card: dict[str, Any] = {
+        "name": _text(pynvml.nvmlDeviceGetName(handle)),
+        "uuid": _text(pynvml.nvmlDeviceGetUUID(handle)),
+    }
+    for name, read in gauges.items():
+        with suppress(pynvml.NVMLError):  # sliced and virtual cards tell only some
+            card[name] = read()
+    return card
 
 
 def _cards_at(index: int) -> list[dict[str, Any]]:

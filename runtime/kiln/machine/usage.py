@@ -55,9 +55,9 @@ def read_usage(cards: tuple[CardUsage, ...] = ()) -> Usage:
     )
 
 
-def own_memory_bytes() -> int:
+def own_memory_bytes(pid: int | None = None) -> int:
     """Resident, less mapped files, which the kernel can drop."""
-    _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    _, resident, of_files, *_ = map(int, Path(f"/proc/{pid or 'self'}/statm").read_bytes().split())
     return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
 
 

@@ -30,6 +30,10 @@ class Card:
     """NVML's answer when the card is opened."""
     mig_slices: int = -1
     """-1 when MIG is off."""
+    utilization: int = 0
+    """In per cent. This and the next two are -1 for a card that does not tell."""
+    temperature: int = 35
+    power_watts: int = 20
 
 
 def uuid_of(index: int) -> str:
@@ -74,4 +78,5 @@ def stub_environment(
 
 def _row(index: int, card: Card) -> str:
     memory = (card.total_bytes, card.total_bytes - card.used_bytes, card.pid, card.used_bytes)
-    return "|".join(map(str, (card.name, uuid_of(index), *card.capability, *memory, card.error, card.mig_slices)))
+    state = (card.error, card.mig_slices, card.utilization, card.temperature, card.power_watts * 1000)
+    return "|".join(map(str, (card.name, uuid_of(index), *card.capability, *memory, *state)))

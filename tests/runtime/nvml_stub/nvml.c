@@ -13,6 +13,7 @@ typedef struct {
     int major, minor, error, slices; /* slices is -1 unless MIG is on */
     unsigned long long total, free, process_bytes;
     unsigned pid;
+    int utilization, temperature, milliwatts; /* -1 for one that the card does not tell */
 } card_t;
 typedef struct { unsigned long long total, free, used; } memory_t;
 typedef struct { unsigned pid; unsigned long long used; unsigned gpu_instance, compute_instance; } process_t;
@@ -33,8 +34,9 @@ static int read_card(unsigned index) {
     char variable[32];
     card_t *c = &cards[index];
     snprintf(variable, sizeof variable, "NVML_STUB_CARD_%u", index);
-    return 10 == sscanf(setting(variable), "%95[^|]|%95[^|]|%d|%d|%llu|%llu|%u|%llu|%d|%d", c->name, c->uuid,
-                        &c->major, &c->minor, &c->total, &c->free, &c->pid, &c->process_bytes, &c->error, &c->slices);
+    return 13 == sscanf(setting(variable), "%95[^|]|%95[^|]|%d|%d|%llu|%llu|%u|%llu|%d|%d|%d|%d|%d", c->name, c->uuid,
+                        &c->major, &c->minor, &c->total, &c->free, &c->pid, &c->process_bytes, &c->error, &c->slices,
+                        &c->utilization, &c->temperature, &c->milliwatts);
 }
 
 int nvmlInitWithFlags(unsigned flags) {
@@ -77,6 +79,15 @@ int nvmlDeviceGetMemoryInfo(card_t *card, memory_t *memory) {
     *memory = (memory_t){card->total, card->free, card->total - card->free};
     return card->total ? SUCCESS : NOT_SUPPORTED;
 }
+
+static int gauge(unsigned *to, int value) {
+    *to = value;
+    return value < 0 ? NOT_SUPPORTED : SUCCESS;
+}
+
+int nvmlDeviceGetUtilizationRates(card_t *card, unsigned *rates) { return gauge(rates, card->utilization); }
+int nvmlDeviceGetTemperature(card_t *card, int sensor, unsigned *degrees) { return gauge(degrees, card->temperature); }
+int nvmlDeviceGetPowerUsage(card_t *card, unsigned *milliwatts) { return gauge(milliwatts, card->milliwatts); }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(card_t *card, unsigned *count, process_t *processes) {
     unsigned room = *count;

@@ -1,0 +1,66 @@
+"""The real binding reads a stub of the driver's library."""
+
+from contextlib import closing
+
+import pytest
+
+from kiln.machine import probe
+from kiln.machine.gauges import Gauges, read_cards
+from kiln.machine.usage import CardUsage, network_bytes, read_usage
+from tests.faults.runs import wait_until
+from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
+
+BUSY = Card(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)
+
+
+@pytest.fixture
+def machine_with(monkeypatch):
+    def set_up(*cards, **options):
+        for name, value in stub_environment(cards, **options).items():
+            monkeypatch.setenv(name, value)
+
+    return set_up
+
+
+def test_each_card_gives_what_it_can_tell(machine_with):
+    machine_with(Card(error=15), BUSY, Card(utilization=-1, power_watts=-1))
+    busy, reticent = read_cards()
+    assert busy == CardUsage(
+        index=1,
+        name=BUSY.name,
+        uuid=uuid_of(1),
+        utilization=0.87,
+        used_bytes=6 * GB,
+        total_bytes=24 * GB,
+        temperature_celsius=71,
+        power_watts=310,
+    )
+    assert (reticent.utilization, reticent.power_watts, reticent.temperature_celsius) == (None, None, 35)
+
+
+def test_only_the_visible_cards_are_followed(machine_with, monkeypatch):
+    machine_with(Card(), BUSY)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    with closing(Gauges(probe().gpus)) as gauges:
+        assert [(card.index, card.utilization) for card in wait_until(gauges.latest, "a reading")] == [(1, 0.87)]
+
+
+def test_a_hung_driver_gives_no_reading_and_holds_nobody(machine_with, monkeypatch):
+    machine_with(BUSY)
+    gpus = probe().gpus
+    machine_with(BUSY, hang=True)
+    monkeypatch.setenv("KILN_CHECK_TIMEOUT", "0.3")
+    with closing(Gauges(gpus)) as gauges:
+        assert gpus and read_cards() == gauges.latest() == ()
+
+
+def test_the_network_is_counted_without_loopback(tmp_path):
+    rows = ["    lo: 7 1 0 0 0 0 0 0 7 1", "  eth0:100 1 0 0 0 0 0 0 20 1", "   ib0: 3 1 0 0 0 0 0 0 4 1"]
+    (tmp_path / "dev").write_text("\n".join(["Inter-|", " face |", *rows]))
+    assert network_bytes(tmp_path / "dev") == (103, 24)
+
+
+def test_this_container_is_within_its_limits():
+    usage = read_usage()
+    assert 0 < usage.memory_bytes <= usage.memory_limit_bytes
+    assert 0 < usage.cpu_seconds <= read_usage().cpu_seconds
