@@ -38,4 +38,5 @@ def run(
         os.environ.setdefault("HF_ENDPOINT", hub)
     # Before the build, so that a fault here does not come after minutes of it.
     options, program = launch.options(matrix.run), launch.docker_program()
+    options += launch.metrics_options(context.meta["command"])
     launch.replace_process(program, options, builder.ensure(recipe).tag, context.meta["command"])

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from torchkiln.clients import daemon
@@ -48,6 +49,22 @@ def options(settings: RunSettings) -> list[str]:
         found += arguments.gpus(settings)
     found += [arguments.bind(Path.cwd(), arguments.WORKSPACE), *_model_caches(), *_mounts(settings)]
     return found + [f"--env={name}" for name in sorted(os.environ) if name.startswith(_PASSED_ON)]
+
+
+def metrics_options(command: Sequence[str]) -> list[str]:
+    """The container's loopback is not the caller's, so the port is published on the address that was meant."""
+    port, address = (_setting(name, command) for name in ("metrics-port", "metrics-address"))
+    if not port or not port.isdecimal():
+        return []
+    if address:  # the container listens where it was told to
+        return [f"--publish={port}:{port}"] if address in ("0.0.0.0", "::") else []
+    return [f"--publish=127.0.0.1:{port}:{port}", "--env=KILN_METRICS_ADDRESS=0.0.0.0"]
+
+
+def _setting(flag: str, command: Sequence[str]) -> str | None:
+    words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    given = [value for name, value in pairwise(words) if name == f"--{flag}"]
+    return given[-1] if given else os.environ.get(f"KILN_{flag.replace('-', '_').upper()}")
 
 
 def _model_caches() -> list[str]:

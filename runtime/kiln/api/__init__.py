@@ -4,6 +4,6 @@ from kiln.api.loading import loader
 from kiln.api.notebook import fit
 from kiln.api.resumable import Resumable
 from kiln.api.tuning import get_plan, prepare, scaler
-from kiln.tasks import Recipe, Task
+from kiln.tasks import Recipe, Shown, Task
 
-__all__ = ["Recipe", "Resumable", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]
+__all__ = ["Recipe", "Resumable", "Shown", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]

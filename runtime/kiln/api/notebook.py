@@ -11,6 +11,8 @@ from kiln import environment
 from kiln.engine.stopping import Stopped
 from kiln.errors import InputError
 from kiln.observe.terminal import Terminal
+from kiln.run.folder import out_of
+from kiln.run.notice import notifying, webhook_of
 from kiln.run.session import conduct
 from kiln.settings.fitting import fitted_to
 from kiln.settings.resolve import settings_from_keywords
@@ -25,7 +27,8 @@ def fit(task: Task, **settings: Any) -> dict[str, Any]:
     chosen = fitted_to("own", settings_from_keywords(settings, os.environ))
     chosen = replace(chosen, task=None, out=chosen.out or Path("runs", type(task).__name__))
     try:
-        return conduct(chosen, [Terminal(sys.stdout, sys.stderr)], task=task)
+        with notifying(webhook_of(chosen), out_of(chosen)):
+            return conduct(chosen, [Terminal(sys.stdout, sys.stderr)], task=task)
     except Stopped as stopped:
         raise as_python_exit(stopped) from None
 

@@ -5,14 +5,18 @@ from typing import NoReturn
 import typer
 
 from kiln import environment
+from kiln.cli import runs
 from kiln.cli.bench import bench
 from kiln.cli.check import check
 from kiln.cli.data import data
 from kiln.cli.exits import run_to_exit
 from kiln.cli.export import export
 from kiln.cli.fetch import fetch
+from kiln.cli.gpus import gpus
 from kiln.cli.predict import predict
+from kiln.cli.report import report
 from kiln.cli.train import CONTEXT_SETTINGS, train
+from kiln.cli.tune import tune
 
 
 def main() -> NoReturn:
@@ -25,6 +29,10 @@ def main() -> NoReturn:
     app.command("fetch")(fetch)
     app.command("predict")(predict)
     app.command("export")(export)
+    app.command("tune")(tune)
+    app.command("report")(report)
+    app.command("gpus")(gpus)
+    app.add_typer(runs.app, name="runs")
     run_to_exit(app, "kiln")
 
 

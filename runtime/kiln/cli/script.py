@@ -11,6 +11,8 @@ from kiln.cli.exits import leave
 from kiln.cli.ranks import processes_for
 from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError
+from kiln.jobs.detach import detach
+from kiln.jobs.state import RUNS
 from kiln.launch.platforms import read_cluster
 from kiln.launch.supervisor import Job, supervise
 from kiln.launch.switches import export_switches
@@ -25,7 +27,7 @@ _WITH_TORCHRUN = {"processes", "peer_timeout", "join_timeout"}
 _FIRST_WITH_EXPANDABLE_SEGMENTS = (2, 1)
 
 
-def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool) -> NoReturn:
+def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_background: bool = False) -> NoReturn:
     script = Path(command[0])
     if script.is_dir():
         raise InputError(f"{script} is a folder, not a script.", f"to train on it, use: train --data {script}")
@@ -54,6 +56,9 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool) -> 
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif settings.device.startswith("cuda:"):
         os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(settings.device)].uuid
+    if in_background:
+        os.environ["PYTHONUNBUFFERED"] = "1"
+        detach(RUNS / f"{script.stem}.log", sign=None, words="a script is no run of `kiln runs`; `kill` ends it")
     if cluster:
         leave(supervise(Job(cluster=cluster, processes=processes, environ=os.environ, script=command), settings))
     sys.stdout.flush()

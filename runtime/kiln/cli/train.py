@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -17,16 +17,20 @@ from kiln.cli.script import run_script
 from kiln.data.discovery import find_data
 from kiln.engine.stopping import Stop
 from kiln.errors import InputError, KilnError
+from kiln.jobs.detach import detach_into
+from kiln.jobs.presence import present_in
 from kiln.launch.outcome import Ending, Outcome, is_supervised
 from kiln.launch.platforms import Cluster, read_cluster
-from kiln.launch.processes import die_with_parent
+from kiln.launch.processes import TRIAL, die_with_parent
 from kiln.launch.rank import STARTED_AT, is_launched, started_at
 from kiln.launch.supervisor import Job, supervise, tell_other_nodes
+from kiln.machine import Machine
 from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
-from kiln.run.folder import out_of
-from kiln.run.session import conduct, require_recent_torch
+from kiln.run.folder import SETTINGS, out_of
+from kiln.run.notice import notifying, webhook_of
+from kiln.run.session import conduct, require_extras, require_recent_torch
 from kiln.settings import resolve_settings
 from kiln.settings.fitting import fitted_to
 from kiln.settings.resolve import as_variables
@@ -47,6 +51,7 @@ def train(
         bool, typer.Option("--json", envvar="KILN_JSON", help="Print the summary alone on standard output.")
     ] = False,
     torchrun: Annotated[bool, typer.Option("--torchrun", help="Run the script through torchrun.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Go on in the background, past the SSH connection.")] = False,
     **flags: str | bool | None,
 ) -> None:
     """Fine-tune a model on pictures or text, or train your own task; with no arguments, a small network on digits.
@@ -56,27 +61,42 @@ def train(
     """
     asked = given(flags | {"config": str(config) if config else None, "json": as_json or None})
     if script:
-        run_script(script, asked, torchrun=torchrun)
+        run_script(script, asked, torchrun=torchrun, in_background=detach)
     if torchrun:
         raise InputError(
             "--torchrun is for a script.", "drop it: train starts its own ranks, or as many as --processes."
         )
-    if is_supervised():
+    if is_supervised() or os.environ.pop(TRIAL, None):
         die_with_parent()
     os.environ[STARTED_AT] = str(started_at())
     cluster = Cluster() if is_launched() else read_cluster(os.environ)
-    with _failing_together(cluster), Stop().listening():
-        settings = resolve_settings(given(flags), os.environ, config)
-        if settings.data:
-            settings = fitted_to(find_data(settings.data, settings.val).kind, settings)
-        require_recent_torch(settings)
-        machine = require_usable_machine(device=settings.device, out=out_of(settings))
-        processes = 1 if is_launched() else processes_for(cluster, machine, settings)
-    if processes * cluster.nodes > 1:
-        leave(supervise(Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ)), settings))
-    sinks: list[Sink] = [SummaryPrinter(sys.stdout)] if as_json else []
-    with redirect_stdout(sys.stderr if as_json else sys.stdout):
-        conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
+    with ExitStack() as held:
+        with _failing_together(cluster), Stop().listening():
+            settings = resolve_settings(given(flags), os.environ, config)
+            if detach:
+                detach_into(out_of(settings), sign=SETTINGS, as_json=as_json)
+                held.enter_context(present_in(out_of(settings)))
+                as_json, asked = False, asked | {"json": "off"}
+            notice = held.enter_context(notifying(webhook_of(settings, cluster.node), out_of(settings)))
+            settings, machine = ready_to_train(settings)
+            processes = 1 if is_launched() else processes_for(cluster, machine, settings)
+        if processes * cluster.nodes > 1:
+            if not detach and not cluster.node:
+                held.enter_context(present_in(out_of(settings)))
+            job = Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ))
+            notice.of_outcome(outcome := supervise(job, settings))
+            leave(outcome)
+        sinks: list[Sink] = [SummaryPrinter(sys.stdout)] if as_json else []
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            notice.done(conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine))
+
+
+def ready_to_train(settings: Settings) -> tuple[Settings, Machine]:
+    if settings.data:
+        settings = fitted_to(find_data(settings.data, settings.val).kind, settings)
+    require_recent_torch(settings)
+    require_extras(settings)
+    return settings, require_usable_machine(device=settings.device, out=out_of(settings))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from contextlib import closing
-from itertools import islice
+from itertools import islice, tee
 
 from kiln.data.datasets import as_source
 from kiln.data.loader import Loader
@@ -14,6 +14,7 @@ from kiln.engine.failures import diverged
 from kiln.engine.huddle import Huddle
 from kiln.engine.learner import Learner
 from kiln.engine.logbook import Logbook
+from kiln.engine.verdicts import Verdicts
 from kiln.errors import InputError
 from kiln.tasks import Task, Tensors
 
@@ -26,9 +27,11 @@ def validate(learner: Learner, course: Course, loader: Loader, log: Logbook, hud
     weight, samples = 0.0, 0
     team.align_buffers(learner.model)
     learner.model.eval()
-    with closing(loader.batches(source, (share_of(draws, team.rank, team.size) for draws in steps))) as batches:
-        for batch in map(huddle.over, batches):
+    (to_read, shares), verdicts = tee(share_of(draws, team.rank, team.size) for draws in steps), Verdicts()
+    with closing(loader.batches(source, to_read)) as batches:
+        for batch, draws in zip(map(huddle.over, batches), shares, strict=True):
             sums = {name: sums.get(name, 0) + value for name, value in learner.score(batch).items()}
+            verdicts.add(draws, batch.weights, learner.verdicts)
             weight, samples = weight + batch.total_weight, samples + batch.samples
     learner.model.train()
     if not samples:
@@ -40,15 +43,20 @@ def validate(learner: Learner, course: Course, loader: Loader, log: Logbook, hud
     if not math.isfinite(metrics["loss"]):
         raise diverged(log.progress.steps, "the validation loss is not finite")
     score = score_of(metrics, learner.task)
-    log.validated(metrics, score, epoch=course.epoch_of(log.progress.steps), samples=samples)
+    epoch, goal = course.epoch_of(log.progress.steps), _goal_of(metrics, learner.task)
+    log.validated(metrics, score, epoch=epoch, samples=samples, goal=goal, verdicts=verdicts.of_all_ranks(team))
     return score
 
 
 def score_of(metrics: dict[str, float], task: Task) -> list[float]:
     """Higher is better. The loss settles ties."""
-    direction, name = task.goal or (("max", "accuracy") if "accuracy" in metrics else ("min", "loss"))
+    direction, name = _goal_of(metrics, task)
     if name not in metrics or direction not in ("max", "min"):
         fix = f'set goal = ("max", NAME) or ("min", NAME), with one of: {", ".join(metrics)}.'
         raise InputError(f"the task's goal cannot be {task.goal!r}.", fix)
     value = metrics[name] if direction == "max" else -metrics[name]
     return [value if math.isfinite(value) else -1e308, -metrics["loss"]]
+
+
+def _goal_of(metrics: dict[str, float], task: Task) -> tuple[str, str]:
+    return task.goal or (("max", "accuracy") if "accuracy" in metrics else ("min", "loss"))

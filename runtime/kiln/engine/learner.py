@@ -12,6 +12,7 @@ from kiln.data.source import lengths_of
 from kiln.engine.device import Device
 from kiln.engine.failures import is_out_of_memory
 from kiln.engine.team import Team
+from kiln.engine.verdicts import verdicts_on
 from kiln.errors import InputError, MemoryRanOut
 from kiln.plan import Load, Variant
 from kiln.tasks import Task, Tensors
@@ -21,6 +22,8 @@ Result = TypeVar("Result")
 
 class Learner:
     load: Load
+    verdicts: list[Tensor]
+    """On the batch that was last scored, if the task classifies."""
 
     def __init__(
         self,
@@ -41,6 +44,7 @@ class Learner:
         self.team = team or Team()
         self._variant = variant
         self._clip = clip
+        self.on_shortage: Callable[[Exception], None] = lambda error: None
         self._take_on(load or device.plan.load)
         self._spread = self.team.spread(model, device, variant, skips_parameters=task.skips_parameters)
         ragged = (lengths := lengths_of(task.train_set)) is not None and bool(np.ptp(lengths))
@@ -90,10 +94,13 @@ class Learner:
     @torch.no_grad()
     def _score(self, batch: Batch) -> Tensors:
         sums: Tensors = {}
+        self.verdicts = []
         for tensors, weights in self.device.upload(batch).split(self.load.samples):
             prepared, outputs, losses = self._forward(self.model, tensors)
             for name, values in ({"loss": losses} | self.task.metrics(outputs, prepared)).items():
                 sums[name] = sums.get(name, 0) + _weighted_sum(values, weights).double()
+            if "accuracy" in sums and (scored := self.task.class_scores(outputs, prepared)):
+                self.verdicts.append(verdicts_on(*scored))
         return sums
 
     def _within_memory(self, work: Callable[[Batch], Result], batch: Batch) -> Result:
@@ -104,6 +111,7 @@ class Learner:
                 lighter = self._lighter_load(len(batch)) if is_out_of_memory(error) else None
                 if lighter is None:
                     raise
+                self.on_shortage(error)
                 if self.team.size > 1:  # the others wait in a collective, and cannot be told
                     cause = f"memory ran out on rank {self.team.rank}, with {self.load}."
                     self.load = lighter

@@ -72,14 +72,24 @@ class Logbook:
             seconds = self._count_time()
             self.step_seconds[-1] += seconds
 
-    def validated(self, metrics: dict[str, float], score: list[float], *, epoch: int, samples: int) -> None:
+    def validated(
+        self,
+        metrics: dict[str, float],
+        score: list[float],
+        *,
+        epoch: int,
+        samples: int,
+        goal: tuple[str, str] | None = None,
+        verdicts: dict[str, Any] | None = None,
+    ) -> None:
         progress = self.progress
         progress.validated_step, progress.metrics = progress.steps, metrics
         if progress.best_score is None or score > progress.best_score:
             progress.best_score, progress.validations_since_best = score, 0
         else:
             progress.validations_since_best += 1
-        self.stream.emit(Validated(step=progress.steps, epoch=epoch, samples=samples, metrics=metrics))
+        event = Validated(step=progress.steps, epoch=epoch, samples=samples, metrics=metrics)
+        self.stream.emit(replace(event, goal=goal, is_best=not progress.validations_since_best, verdicts=verdicts))
         now = time.perf_counter()
         self.validation_seconds, self._since = now - self._since, now
 

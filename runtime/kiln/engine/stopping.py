@@ -1,5 +1,6 @@
 """Turns a stop signal or the time limit into a clean end. Imports no torch."""
 
+import os
 import signal
 import threading
 import time
@@ -60,6 +61,13 @@ class Stop:
             yield
         finally:
             self._deferred = before
+
+    def request(self) -> None:
+        """From any thread: as if SIGTERM had come."""
+        if signal.getsignal(signal.SIGTERM) == self._on_signal:
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            self.signal_number = self.signal_number or signal.SIGTERM
 
     def check(self) -> None:
         if self.signal_number:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _PARENT = "KILN_PARENT"
+TRIAL = "KILN_TRIAL"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -56,6 +57,11 @@ class Torchrun:
                 if int(parent) == self._process.pid and int(group) == int(path.parent.name):
                     found.append(int(group))
         return found
+
+
+def trial_variables() -> dict[str, str]:
+    """For a `train` that must not outlive this process."""
+    return {TRIAL: "1", _PARENT: str(os.getpid()), "PYTHONSAFEPATH": "1"}
 
 
 def die_with_parent() -> None:

@@ -1,6 +1,6 @@
 """What a run reports. Steps and epochs count from 1."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from time import time as now
 from typing import Any, ClassVar
 
@@ -63,6 +63,14 @@ class Validated(Event):
     epoch: int
     samples: int
     metrics: dict[str, float]
+    goal: tuple[str, str] | None = None
+    """`max` or `min`, and the metric that tells the best weights."""
+    is_best: bool = False
+    verdicts: dict[str, Any] | None = None
+    """Too large for the event file."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in Event.to_json(replace(self, verdicts=None)).items() if key != "verdicts"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +79,7 @@ class Measured(Event):
     step: int
     usage: Usage
     allocated_bytes: int | None = None
-    """Of tensors on rank 0's card."""
+    """The most that tensors have taken on rank 0's card."""
     reserved_bytes: int | None = None
 
     def to_json(self) -> dict[str, Any]:

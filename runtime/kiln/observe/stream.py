@@ -34,7 +34,7 @@ class Stream:
             self.emit(Warned(cause=cause, fix="training goes on; if the disk is full, free some before it ends."))
 
     def close(self) -> None:
-        for sink in list(self._sinks):
+        for sink in self._sinks[::-1]:  # a later one may have a last warning for the earlier ones
             self._drop(sink)
 
     def _drop(self, sink: Sink) -> None:

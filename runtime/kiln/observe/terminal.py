@@ -47,7 +47,7 @@ class Terminal:
                 if limit := event.summary.get("limit"):
                     waited = f"the loop waited for data {limit['data_wait_share']:.0%} of the time"
                     self._say(f"{limit['by']} was the limit ({waited}): {limit['advice']}")
-                self._say(_closing(event.summary))
+                self._say(closing_lines(event.summary))
 
     def close(self) -> None:
         self._progress.clear()
@@ -85,7 +85,7 @@ def _scores(metrics: dict[str, float]) -> str:
     return "  ".join(f"val_{name} {value:.4f}" for name, value in metrics.items())
 
 
-def _closing(summary: dict[str, Any]) -> str:
+def closing_lines(summary: dict[str, Any]) -> str:
     if "estimated_seconds" in summary:
         whole = timedelta(seconds=round(summary["estimated_seconds"]))
         return (
@@ -99,4 +99,5 @@ def _closing(summary: dict[str, Any]) -> str:
         parts[-1] += f" with the best weights, of step {summary['kept_step']:,}"
     if summary["skipped"]:
         parts.append(f"{summary['skipped']} unreadable skipped")
-    return f"{summary['status']}: {', '.join(parts)}\nthe run is in {summary['out']}"
+    cost = f"{summary['cost']['text']}\n" if summary.get("cost") else ""
+    return f"{summary['status']}: {', '.join(parts)}\n{cost}the run is in {summary['out']}"

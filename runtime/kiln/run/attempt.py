@@ -13,11 +13,12 @@ from kiln.checkpoints.packing import unpack
 from kiln.checkpoints.state import load_weights, require_same_weights
 from kiln.checkpoints.store import Snapshot, Store
 from kiln.checkpoints.writer import Writer
+from kiln.cost.bill import Tariff
 from kiln.data.mistakes import find_mistakes
 from kiln.data.seeds import seed_globals
 from kiln.engine.course import Course
 from kiln.engine.device import Device
-from kiln.engine.failures import explained
+from kiln.engine.failures import explained, is_out_of_memory
 from kiln.engine.huddle import Huddle
 from kiln.engine.keeper import Keeper
 from kiln.engine.learner import Learner
@@ -29,14 +30,16 @@ from kiln.errors import MemoryRanOut
 from kiln.launch.rank import restart_cause, started_at
 from kiln.machine.record import Gpu, Machine
 from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
+from kiln.observe.past import read_records
 from kiln.observe.stream import Stream
 from kiln.run import dry
 from kiln.run.caching import pixels_cached
-from kiln.run.folder import CHECKPOINTS, EVENTS, SUMMARY, RunFolder
+from kiln.run.folder import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SUMMARY, RunFolder
 from kiln.run.lasting import vanishing_warning
 from kiln.run.planning import Planner
 from kiln.run.result import better_checkpoint, metrics_of, save_result
 from kiln.run.summary import scores, summarise
+from kiln.run.watching import leave_memory_summary
 from kiln.settings import Settings
 from kiln.tasks import Task
 
@@ -59,6 +62,7 @@ class Attempt:
         self._val_samples = 0 if task.val_set is None else len(task.val_set)
         self._planner = Planner(folder, machine, settings, team)
         self._learner: Learner | None = None
+        self._tariff = Tariff.of(settings.price, settings.prices) if team.leads and not settings.dry_run else None
 
     def carry_out(self, read: Callable[[], Snapshot | None], news: list[Event], stream: Stream) -> dict[str, Any]:
         snapshot, settings = read(), self._settings
@@ -129,6 +133,7 @@ class Attempt:
             clip=course.clip,
             team=self._team,
         )
+        self._learner.on_shortage = lambda error: self._describe_shortage(error, log)
         keeper = Keeper(self._learner, log, writer, self._notes)
         if snapshot:
             keeper.restore(snapshot, with_new_settings=self._settings.allow_changes)
@@ -171,6 +176,9 @@ class Attempt:
     def _end_early(self, ending: BaseException, log: Logbook, writer: Writer) -> None:
         if isinstance(ending, MemoryRanOut) and self._learner:
             self._planner.leave_load(self._learner.load)
+        elif isinstance(error := ending.__context__, Exception) and is_out_of_memory(error):
+            self._describe_shortage(error, log)
+            log.stream.emit(Noted(message=f"what held the memory is in {self._folder.path / MEMORY_SUMMARY}"))
         if self._team.leads:
             summary, step = self._summary(log, ending), log.progress.steps
             if isinstance(ending, Stopped):
@@ -180,7 +188,21 @@ class Attempt:
                 log.stream.emit(Faulted(cause=summary["error"], step=step, lost_steps=step - writer.saved_step))
             self._end(summary, log.stream)
 
+    def _describe_shortage(self, error: Exception, log: Logbook) -> None:
+        where = f"in step {log.progress.steps + 1:,} on rank {self._team.rank}"
+        leave_memory_summary(
+            self._folder, f"Memory ran out {where}, with {self._samples_at_once()} samples at once.\n{error}"
+        )
+
+    def billed(self, summary: dict[str, Any], *, until_now: bool) -> dict[str, Any]:
+        if not self._tariff:
+            return summary
+        history = list(read_records(self._folder.path / EVENTS, every_step=False))
+        history += [{"event": "now", "time": time.time()}] if until_now else []
+        return summary | {"cost": self._tariff.bill(history, summary.get("peak_memory_bytes"))}
+
     def _end(self, summary: dict[str, Any], stream: Stream) -> dict[str, Any]:
+        summary = self.billed(summary, until_now=True)
         self._folder.write_json(SUMMARY, summary)
         stream.emit(Ended(summary=summary))
         return summary

@@ -13,14 +13,17 @@ from kiln.engine.stopping import Stop
 from kiln.engine.team import Team
 from kiln.launch.rank import command_id, is_restart
 from kiln.machine.record import Machine
-from kiln.observe.events import Ended, Noted
+from kiln.observe.events import Ended, Noted, Resumed
 from kiln.observe.json_sinks import EventFile
 from kiln.observe.stream import Sink, Stream
 from kiln.run.attempt import Attempt
 from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, RunFolder, out_of
 from kiln.run.identity import identity_of, require_alike
+from kiln.run.mistakes import MistakesFile
 from kiln.run.opening import Opening, open_folder
+from kiln.run.requests import heeding_requests
 from kiln.run.sharing import is_shared, not_shared_warning
+from kiln.run.watching import forward, watch_machine
 from kiln.settings import Settings
 from kiln.tasks import Task
 from kiln.tasks.own import code_digest
@@ -38,12 +41,12 @@ def fit(
     team: Team | None = None,
 ) -> dict[str, Any]:
     """Returns the summary. A run that stops or fails writes its summary too, and raises."""
-    team = team or Team()
+    team, stop = team or Team(), stop or Stop()
     folder = RunFolder(out_of(settings) / DRY_RUN if settings.dry_run else out_of(settings))
     course = set_course(task, settings)
     seed_globals(settings.seed)
     # An earlier run is touched only once the data and the model have been found good.
-    attempt = Attempt(task, task.build_model(), course, folder, settings, machine, team, stop or Stop())
+    attempt = Attempt(task, task.build_model(), course, folder, settings, machine, team, stop)
 
     as_run = _as_run(settings, course)
     identity = identity_of(as_run, steps=course.steps, data=_data_of(task, settings))
@@ -53,6 +56,7 @@ def fit(
 
         def begin() -> Opening:
             held.enter_context(folder.claimed())
+            held.enter_context(heeding_requests(folder.path, stop.request))
             if settings.dry_run and (aside := folder.set_aside()):
                 shutil.rmtree(aside.parent)
             # A restart must not start over again, unless --fresh never got to act.
@@ -66,10 +70,17 @@ def fit(
         stream = held.enter_context(closing(Stream(sinks if team.leads else [])))
         if opening.finished:
             stream.emit(Noted(message="this run is finished; more --epochs extend it, and --fresh starts over"))
-            stream.emit(Ended(summary=opening.finished))
-            return opening.finished
+            summary = attempt.billed(opening.finished, until_now=False)
+            if team.leads:
+                forward(stream, folder, settings, step=summary["steps"], has_work=False)
+            stream.emit(Ended(summary=summary))
+            return summary
         if team.leads:
             stream.add(EventFile(folder.path / EVENTS))
+            resumed = [event.step for event in opening.events if isinstance(event, Resumed)]
+            forward(stream, folder, settings, step=max(resumed, default=0))
+            stream.add(MistakesFile(folder, task, keep=settings.keep))
+        watch_machine(stream, folder, settings, machine, held, leads=team.leads)
         shared = is_shared(folder, team)
         if not shared:
             opening.events.append(not_shared_warning(folder))

@@ -32,10 +32,16 @@ DRY_RUN = "dry-run"
 MISTAKES = "mistakes.json"
 MEMORY_SUMMARY = "out-of-memory.txt"
 TENSORBOARD = "tensorboard"
+WANDB = "wandb"
 WANDB_RUN = "wandb.json"
+REPORT = "report.html"
+LOG = "train.log"
+PREVIOUS = "previous"
+LOCK = ".lock"
+STUDY, STUDY_STORE, TRIALS = "study.json", "study.db", "trials"
 # The settings mark a folder as a run's, so they are the last to be moved.
 _FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)
-_BY_PRODUCTS = (MISTAKES, MEMORY_SUMMARY, TENSORBOARD, WANDB_RUN)
+_BY_PRODUCTS = (MISTAKES, MEMORY_SUMMARY, TENSORBOARD, WANDB, WANDB_RUN, REPORT)
 """Where there is no run, files of these names are no reason to refuse the folder."""
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
@@ -51,6 +57,11 @@ def out_of(settings: Settings) -> Path:
     return Path("runs", re.sub(r"[^\w.-]+", "-", f"{data.stem if data.is_file() else data.name}-{model}"))
 
 
+def unwritable(error: OSError) -> InputError:
+    cause = f"cannot write {error.filename}: {error.strerror}."
+    return InputError(cause, f"give --out a folder that user {os.getuid()} may write.")
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -60,10 +71,9 @@ class RunFolder:
         """The kernel ends the claim with the process, so a dead run blocks nobody."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("a+", errors="replace")
+            lock = (self.path / LOCK).open("a+", errors="replace")
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
-            cause = f"cannot write {error.filename}: {error.strerror}."
-            raise InputError(cause, f"give --out a folder that user {os.getuid()} may write.") from None
+            raise unwritable(error) from None
         with lock:
             # A loader's workers may outlive a killed run by seconds, and must not hold its claim.
             os.register_at_fork(after_in_child=lock.close)
@@ -89,9 +99,12 @@ class RunFolder:
         present = self.own_files()
         if not present:
             return None
-        aside = next(path for number in count(1) if not (path := self.path / "previous" / str(number)).exists())
+        return self.move_aside(present)
+
+    def move_aside(self, names: list[str]) -> Path:
+        aside = next(path for number in count(1) if not (path := self.path / PREVIOUS / str(number)).exists())
         aside.mkdir(parents=True)
-        for name in present:
+        for name in names:
             (self.path / name).rename(aside / name)
         return aside
 

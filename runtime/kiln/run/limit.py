@@ -7,11 +7,11 @@ _STARVED = 0.1
 
 def limit_of(plan: Plan, waiting: float) -> dict[str, object]:
     """`waiting` is the share of the training time in which the loop had no batch."""
-    by, advice = ("data", _for_data(plan)) if waiting > _STARVED else ("compute", _for_compute(plan))
+    by, advice = ("data", advice_for_data(plan)) if waiting > _STARVED else ("compute", _for_compute(plan))
     return {"by": by, "data_wait_share": round(waiting, 4), "advice": advice}
 
 
-def _for_data(plan: Plan) -> str:
+def advice_for_data(plan: Plan) -> str:
     if not plan.workers.is_open:
         return "raise --workers, or leave it at auto"
     if not plan.pixel_cache.value and not plan.pixel_cache.is_open:

@@ -7,7 +7,7 @@ from typing import Any
 from kiln.checkpoints.store import Store
 from kiln.errors import InputError
 from kiln.observe.events import Event, Faulted, Noted, Resumed
-from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, IDENTITY, MODEL, SETTINGS, SUMMARY, RunFolder
+from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, IDENTITY, MODEL, SETTINGS, STUDY, SUMMARY, RunFolder
 from kiln.run.history import rewind
 from kiln.run.identity import differences
 from kiln.settings import Settings
@@ -29,6 +29,8 @@ def open_folder(
 ) -> Opening:
     """Call it with the folder claimed. A refusal leaves the folder as it was."""
     store, earlier = Store(folder.path / CHECKPOINTS), folder.read(IDENTITY)
+    if "space" in folder.read(STUDY):
+        raise InputError(f"{folder.path} holds a study of kiln tune.", "give another --out.")
     opening = Opening()
     if folder.own_files():
         changes = differences(earlier, identity) if earlier else [f"its {IDENTITY} is missing or damaged"]

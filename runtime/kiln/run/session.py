@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.checks import require_usable_machine
+from kiln.cost.bill import Tariff
 from kiln.engine.stopping import Stop
 from kiln.errors import InputError, MachineError
 from kiln.launch.rank import share_of_machine, started_at
@@ -16,7 +18,7 @@ from kiln.plan import Measurements, make_plan
 from kiln.plan.variables import export_plan
 from kiln.run.allocator import with_allocator_tried
 from kiln.run.folder import out_of
-from kiln.settings import Settings
+from kiln.settings import Settings, flag_of
 from kiln.settings.kinds import seconds_of
 
 if TYPE_CHECKING:
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _OLDEST_TORCH = (2, 4)
 _OLDEST_TO_SHARD = (2, 6)
+_LIBRARIES = {"metrics_port": "prometheus_client", "tensorboard": "tensorboard", "wandb": "wandb"}
 
 
 def conduct(
@@ -32,6 +35,7 @@ def conduct(
     """Without a task, it is the one that the settings describe. `checked` is a machine that has passed its check."""
     with stop_for(settings).listening() as stop:
         require_recent_torch(settings)
+        require_extras(settings)
         machine = ready_machine(settings, out=out_of(settings), checked=checked)
         with stop.deferred():  # an exception in the middle of torch's import can abort the process
             from kiln.engine.ranks import join_team
@@ -54,6 +58,14 @@ def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | No
 
 def stop_for(settings: Settings) -> Stop:
     return Stop(started_at() + seconds_of(settings.time_limit) if settings.time_limit else None)
+
+
+def require_extras(settings: Settings) -> None:
+    """What the flags that watch a run need."""
+    for name, library in _LIBRARIES.items():
+        if getattr(settings, name) and not find_spec(library):
+            raise InputError(f"{flag_of(name)} needs {library}, which is not installed.", f"pip install {library}")
+    Tariff.of(settings.price, settings.prices)
 
 
 def torch_release() -> tuple[int, ...] | None:

@@ -8,12 +8,13 @@ from typing import Any
 
 from kiln.errors import InputError
 
+_DEEPEST = 1
 _EXAMPLE = "write one setting a key, such as epochs and batch_size, with no sections."
 
 
 def read_config(path: Path) -> dict[str, str]:
     """A key whose value is null or empty is left out."""
-    document = _parse(path, _read_text(path))
+    document = read_document(path, "--config")
     if not document or not isinstance(document, dict):
         raise InputError(f"{path} does not hold keys and values.", _EXAMPLE)
     for key, value in document.items():
@@ -22,13 +23,17 @@ def read_config(path: Path) -> dict[str, str]:
     return {key: str(value) for key, value in document.items() if value not in (None, "")}
 
 
-def _read_text(path: Path) -> str:
+def read_document(path: Path, flag: str) -> object:
+    return _parse(path, _read_text(path, flag))
+
+
+def _read_text(path: Path, flag: str) -> str:
     from charset_normalizer import from_bytes
 
     try:
         text = from_bytes(path.read_bytes()).best()
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.", "give --config the path of a file.") from None
+        raise InputError(f"cannot read {path}: {error.strerror}.", f"give {flag} the path of a file.") from None
     if text is None:
         raise InputError(f"{path} is not text.", "save it as UTF-8.")
     return str(text)
@@ -60,10 +65,15 @@ def _parse_yaml(text: str) -> object:
     import yaml
 
     # The text as written, since YAML's own types would read `seed: 010` as 8 and `out: 1.10` as 1.1.
-    def as_written(node: yaml.Node) -> object:
+    def as_written(node: yaml.Node, depth: int = 0) -> object:
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
-        return []
+        if depth > _DEEPEST:  # an alias can hold itself
+            return []
+        if isinstance(node, yaml.MappingNode):
+            pairs = [(str(as_written(key, depth + 1)), as_written(value, depth + 1)) for key, value in node.value]
+            return _without_repeats(pairs)
+        return [as_written(item, depth + 1) for item in node.value]
 
     try:
         root = yaml.compose(text, yaml.SafeLoader)
@@ -71,9 +81,7 @@ def _parse_yaml(text: str) -> object:
         raise ValueError(f"{error.problem} (line {error.problem_mark.line + 1 if error.problem_mark else 1})") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from None
-    if isinstance(root, yaml.MappingNode):
-        return _without_repeats([(str(as_written(key)), as_written(value)) for key, value in root.value])
-    return root
+    return root and as_written(root)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

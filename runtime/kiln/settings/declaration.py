@@ -12,6 +12,7 @@ from kiln.settings.kinds import (
     DURATION,
     INTERVAL,
     PATH,
+    PRICE,
     SWITCH,
     URL,
     Kind,
@@ -138,9 +139,7 @@ class Settings:
         "Log to this Weights & Biases project, or TEAM/PROJECT.",
     )
     notify: str | None = _setting(_WATCH, URL, "Post the end or the failure to this webhook. It is never stored.")
-    price: str | None = _setting(
-        _WATCH, matching("PRICE", "a price, such as 1.2 or ¥1.2", r".+"), "What an hour of one card costs."
-    )
+    price: str | None = _setting(_WATCH, PRICE, "What an hour of one card costs.")
     prices: Path | None = _setting(_WATCH, PATH, "Your table of cards, with their memory and price.")
 
     processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kiln.settings.price import parse_price
+
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -113,6 +115,12 @@ def _parse_url(text: str) -> str:
     return text
 
 
+def _parse_price(text: str) -> str:
+    parse_price(text)
+    return text
+
+
+PRICE = Kind("PRICE", "a price for the hour, such as 1.2, ¥1.2 or '$0.50'", _parse_price)
 URL = Kind("URL", "an address that begins with https:// or http://", _parse_url, is_secret=True)
 DURATION = Kind("TIME", "a time, such as 90s, 10m or 1h30m", _parse_duration)
 INTERVAL = Kind("N|TIME", "a number of steps, such as 50, or a time, such as 10m", _parse_interval)

@@ -22,14 +22,17 @@ _KEYS = [*DECLARATIONS, *_NEGATIONS]
 
 
 def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], config: Path | None = None) -> Settings:
-    values = _from_torch_variables(environ)
-    values |= _from_file(config) if config else {}
-    values |= _from_variables(environ)
-    values |= dict(_parse(name, text, flag_of(name)) for name, text in flags.items())
-    settings = Settings(**values)
+    settings = Settings(**values_given(flags, environ, config))
     if settings.val and not settings.data:
         raise InputError("--val is given without --data.", "add --data FOLDER, or drop --val to train on digits.")
     return fitted_to("own", settings) if settings.task else settings
+
+
+def values_given(flags: Mapping[str, str], environ: Mapping[str, str], config: Path | None) -> dict[str, Any]:
+    values = _from_torch_variables(environ)
+    values |= _from_file(config) if config else {}
+    values |= _from_variables(environ)
+    return values | dict(_parse(name, text, flag_of(name)) for name, text in flags.items())
 
 
 def settings_from_keywords(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
@@ -43,6 +46,22 @@ def as_variables(flags: Mapping[str, str], environ: Mapping[str, str]) -> dict[s
     overruled = {variable_of(key) for key, name in _NEGATIONS.items() if name in flags}
     kept = {variable: text for variable, text in environ.items() if variable not in overruled}
     return kept | {variable_of(name): text for name, text in flags.items()}
+
+
+def given_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that are not at their defaults."""
+    defaults = Settings()
+    return {name: value for name, value in values.items() if name in DECLARATIONS and value != getattr(defaults, name)}
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if DECLARATIONS[name].kind is BOOLEAN:
+            words.append(flag_of(name if value else f"no_{name}"))
+        else:
+            words += [flag_of(name), ("on" if value else "off") if isinstance(value, bool) else str(value)]
+    return words
 
 
 def _require_known(key: str, source: str) -> None:

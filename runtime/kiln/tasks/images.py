@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from kiln.data.augment import View
+from kiln.data.decoding import read_picture
 from kiln.data.distortion import Distortion
 from kiln.data.pictures import Labelled, PictureSource
 from kiln.errors import InputError
 from kiln.tasks.models.architecture import Architecture
-from kiln.tasks.task import Recipe, Task, Tensors
+from kiln.tasks.task import Recipe, Shown, Task, Tensors
 
+_THUMBNAIL_SIDE = 160
 _MARGIN = 256 / 224
 """What a picture's shorter side keeps beyond the image size, for crops."""
 
@@ -70,6 +74,9 @@ class ImageClassification(Task):
     def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
         return {"accuracy": outputs.argmax(1) == batch["labels"]}
 
+    def show_val_samples(self, indexes: list[int]) -> list[Shown]:
+        return [_shown(index, self.val_set.labelled.pictures[index]) for index in indexes]
+
     def describe(self) -> dict[str, Any]:
         return {
             "task": "image-classification",
@@ -81,6 +88,12 @@ class ImageClassification(Task):
             "mean": self._architecture.mean,
             "std": self._architecture.std,
         }
+
+
+def _shown(index: int, picture: str | np.ndarray) -> Shown:
+    if isinstance(picture, np.ndarray):
+        return Shown(f"validation sample {index}", picture=picture)
+    return Shown("/".join(Path(picture).parts[-2:]), picture=read_picture(picture, _THUMBNAIL_SIDE))
 
 
 @cache  # making them again would be a blocking copy in every step

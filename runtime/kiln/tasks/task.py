@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,16 @@ class Recipe:
     batch_size: int = 64
     lr: float = 1e-3
     clip: float = 0.0
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A sample as the report shows it."""
+
+    name: str
+    text: str | None = None
+    picture: np.ndarray | None = None
+    """uint8, height × width × RGB."""
 
 
 class Task(ABC):
@@ -65,6 +76,19 @@ class Task(ABC):
     def metrics(self, outputs: Any, batch: Tensors) -> Tensors:
         """For each name, one value for each sample. Their means are reported as `val_NAME`."""
         return {}
+
+    def class_scores(self, outputs: Any, batch: Tensors) -> tuple[Tensor, Tensor] | None:
+        """The logits and labels for the report's confusion matrix. It is asked only of a task with an `accuracy`."""
+        logits = getattr(outputs, "logits", outputs)
+        labels = next((batch[name] for name in ("labels", "label", "target", "y") if name in batch), None)
+        if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+            return None
+        fits = isinstance(labels, Tensor) and labels.shape == logits.shape[:1] and not labels.is_floating_point()
+        return (logits, labels) if fits and labels is not None else None
+
+    def show_val_samples(self, indexes: list[int]) -> list[Shown]:
+        """For the report's worst mistakes."""
+        return [Shown(f"validation sample {index}") for index in indexes]
 
     def build_optimizer(
         self, model: nn.Module, *, lr: float, weight_decay: float, fused: bool

@@ -1,15 +1,20 @@
 """Classifies text, or teaches a language model to continue it."""
 
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from kiln.data.selection import Selection
 from kiln.data.source import Source, lengths_of
+from kiln.data.tables import Row, Table
 from kiln.tasks.language_model import LanguageModel
-from kiln.tasks.task import Recipe, Task, Tensors
+from kiln.tasks.task import Recipe, Shown, Task, Tensors
+
+_MOST_ROWS_SEARCHED = 200_000
 
 
 class _TextTask(Task):
@@ -24,8 +29,9 @@ class _TextTask(Task):
         val: Source,
         recipe: Recipe,
         column: str | None,
+        val_table: Table | None = None,
     ) -> None:
-        self._model, self._column = model, column
+        self._model, self._column, self._val_table = model, column, val_table
         self._classes: Sequence[str] = selection.classes
         self.selection, self.train_set, self.val_set, self.recipe = selection, train, val, recipe
         lengths = [lengths_of(source) for source in (train, val)]
@@ -81,6 +87,22 @@ class TextClassification(_TextTask):
 
     def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
         return {"accuracy": outputs.argmax(1) == batch["labels"]}
+
+    def show_val_samples(self, indexes: list[int]) -> list[Shown]:
+        """As they are written, if they are early enough in the table; else from their tokens."""
+        assert self.selection
+        places = [int(self.selection.val.rows[index]) for index in indexes]
+        wanted, last = set(places), max((place for place in places if place < _MOST_ROWS_SEARCHED), default=-1)
+        rows = (row for row in self._val_table.rows() if isinstance(row, Row)) if self._val_table else ()
+        found = {place: row for place, row in enumerate(islice(rows, last + 1)) if place in wanted}
+        return [
+            Shown(found[place].place, found[place].text) if place in found else self._from_tokens(index)
+            for index, place in zip(indexes, places, strict=True)
+        ]
+
+    def _from_tokens(self, index: int) -> Shown:
+        tokens = self.val_set.load(index, np.random.default_rng(0)).fields["input_ids"].tolist()
+        return Shown(f"validation sample {index}", self._model.tokenizer.decode(tokens, skip_special_tokens=True))
 
 
 class CausalLanguageModelling(_TextTask):

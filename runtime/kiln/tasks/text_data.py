@@ -42,8 +42,8 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     recipe = Recipe(epochs=3, batch_size=batch_size, lr=lr, clip=1.0)
     task = TextClassification if layout.labelled else CausalLanguageModelling
     filled = replace(settings, max_length=model.max_length)
-    column = train_table.layout.usual_text
-    return task(model, selection, train=train_set, val=val_set, recipe=recipe, column=column), filled
+    column, table = train_table.layout.usual_text, val_table or train_table
+    return task(model, selection, train=train_set, val=val_set, recipe=recipe, column=column, val_table=table), filled
 
 
 def _require_known_words(source: PackedSource | RowSource, model: LanguageModel) -> None:

@@ -1,0 +1,48 @@
+"""`kiln report`: one HTML file about runs or a study."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.cli.columns import printable
+from kiln.cli.flags import given, with_setting_flags
+from kiln.cost.bill import Tariff
+from kiln.errors import InputError
+from kiln.jobs.state import all_named
+from kiln.observe.json_text import to_json_text
+from kiln.run.folder import REPORT, RunFolder
+from kiln.settings import resolve_settings
+
+
+@with_setting_flags(["price", "prices"])
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN…", help="Runs or studies.", show_default=False)],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Default: report.html in the first run's folder.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Write a page with a run's curves, resources, faults, mistakes and cost; or several runs side by side."""
+    from kiln.report.page import report_on
+
+    paths = all_named(runs)
+    target = out / REPORT if out and out.is_dir() else out or paths[0] / REPORT
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {target} is neither a folder nor an HTML file's name.", "end it in .html.")
+    settings = resolve_settings(given(flags), os.environ)
+    page, billed = report_on(paths, Tariff.of(settings.price, settings.prices))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        RunFolder(target.parent).write(target.name, page.encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}.", "give --out another file.") from None
+    if as_json:
+        listed = [{"run": run.subject.job.path, "cost": run.cost} for run in billed]
+        print(to_json_text({"report": target, "runs": listed}, indent=2))
+        return
+    if len(billed) == 1 and billed[0].cost:
+        print(printable(billed[0].cost["text"]))
+    print(printable(f"the report is {target}"))

@@ -1,0 +1,178 @@
+"""`kiln runs`: runs and studies as jobs."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kiln.checks.finding import size
+from kiln.cli.columns import in_columns, printable
+from kiln.errors import InputError, KilnError
+from kiln.jobs.logs import show_logs
+from kiln.jobs.presence import is_alive
+from kiln.jobs.removal import bytes_of, delete_job
+from kiln.jobs.rerun import rerun_of
+from kiln.jobs.state import RUNS, Job, all_named, find_jobs, read_job
+from kiln.jobs.stopping import stop_jobs
+from kiln.observe.json_text import to_json_text
+from kiln.observe.past import read_records, spans_of
+from kiln.observe.words import duration, figure, moment, narrated
+from kiln.run.folder import EVENTS, SETTINGS, STUDY, SUMMARY, RunFolder
+from kiln.settings.resolve import given_in
+from kiln.signals import STOP_SIGNALS
+
+app = typer.Typer(help="List, inspect, stop, rerun and delete runs and studies.", no_args_is_help=True)
+
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN…", help="Folders, or names in runs/.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+_MOST_HISTORY = 20
+
+
+@app.command("list")
+def list_runs(
+    folders: Annotated[list[Path] | None, typer.Argument(metavar="[FOLDER…]", help="Default: runs.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Each run in these folders with its true state, the newest last."""
+    if missing := [folder for folder in folders or () if not folder.is_dir()]:
+        raise InputError(f"there is no folder {missing[0]}.", "give the folder that holds the runs.")
+    paths = dict.fromkeys(path for folder in folders or [RUNS] for path in find_jobs(folder))
+    jobs = sorted(map(read_job, paths), key=lambda job: job.updated)
+    if as_json:
+        print(to_json_text(list(map(asdict, jobs)), indent=2))
+    elif jobs:
+        print(in_columns([["run", "state", "progress", "model", "score", "updated"], *map(_row, jobs)]))
+    else:
+        print(f"there are no runs in {', '.join(map(str, folders or [RUNS]))}")
+
+
+@app.command()
+def show(runs: Runs, as_json: AsJson = False) -> None:
+    """A run's state, scores, settings and faults."""
+    jobs = [read_job(path) for path in all_named(runs)]
+    if as_json:
+        documents = list(map(_document, jobs))
+        print(to_json_text(documents[0] if len(runs) == 1 else documents, indent=2))
+    else:
+        print("\n\n".join(in_columns(_facts(job)) for job in jobs))
+
+
+@app.command()
+def logs(
+    runs: Runs,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
+    lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, help="Only the last so many.")] = None,
+) -> None:
+    """What a run has said."""
+    with suppress(KeyboardInterrupt):
+        show_logs(all_named(runs), lambda line: print(printable(line), flush=True), last=lines, follow=follow)
+
+
+@app.command()
+def stop(runs: Runs, wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for them.")] = 120) -> None:
+    """Have runs save and stop. The same train command, or rerun, goes on."""
+    paths = all_named(runs)
+    idle = [path for path in paths if not is_alive(path)]
+    running = stop_jobs(paths, seconds=wait)
+    for job in (read_job(path) for path in paths if path not in running):
+        print(printable(f"{job.path}: {'was not running, but ' * (job.path in idle)}{job.state}, {_progress(job)}"))
+    if running and wait:
+        fix = "it stops when its step and its checkpoint end. If it hangs, `kiln gpus --kill PID` ends it."
+        raise KilnError(f"{', '.join(map(str, running))} was asked to stop, and still runs after {wait:g} s.", fix)
+
+
+@app.command()
+def rerun(
+    runs: Runs,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder, even if unfinished.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="In the background, all at once.")] = False,
+) -> None:
+    """Go on with unfinished runs, and run finished ones again in a new folder; one after another."""
+    reruns = [rerun_of(read_job(path), fresh=fresh) for path in all_named(runs)]
+    signals: list[int] = []
+    status = 0
+    for each in reruns:
+        print(printable(f"running in {each.out}"), flush=True)
+        command = [*each.command, *["--detach"] * detach]
+        with subprocess.Popen(command, cwd=each.cwd, env=os.environ | {"PYTHONSAFEPATH": "1"}) as child:
+
+            def pass_on(number: int, frame: object, child: "subprocess.Popen[bytes]" = child) -> None:
+                signals.append(number)
+                child.send_signal(number)
+
+            for number in STOP_SIGNALS:
+                signal.signal(number, pass_on)
+        status = (child.returncode if child.returncode >= 0 else 128 - child.returncode) or status
+        if signals:
+            break
+    raise typer.Exit(status)
+
+
+@app.command()
+def delete(runs: Runs, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False) -> None:
+    """Delete runs, with their models and checkpoints. Other files in their folders stay."""
+    paths = all_named(runs)
+    _require_idle(paths)
+    if not yes:
+        print(in_columns([[str(path), read_job(path).state, size(bytes_of(path))] for path in paths]))
+        print(f"delete {'this run' if len(paths) == 1 else f'these {len(paths)} runs'}? [y/N] ", end="", flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise KilnError("nothing was deleted.", "answer y, or add --yes.")
+        _require_idle(paths)
+    for path in filter(Path.exists, paths):
+        try:
+            left = delete_job(path)
+        except OSError as error:
+            raise KilnError(f"cannot delete {error.filename}: {error.strerror}.", "do it as the run's user.") from None
+        print(printable(f"deleted {path}" + (f"; these other files stay: {', '.join(left[:10])}" if left else "")))
+
+
+def _require_idle(paths: list[Path]) -> None:
+    if running := next(filter(is_alive, paths), None):
+        raise InputError(f"{running} is running, so nothing was deleted.", f"stop it first: kiln runs stop {running}")
+
+
+def _row(job: Job) -> list[str]:
+    name = "val_accuracy" if "val_accuracy" in job.scores else next(iter(job.scores), None)
+    score = f"{name} {figure(job.scores[name])}" if name else "–"
+    return [str(job.path), job.state, _progress(job), job.model or "–", score, moment(job.updated)]
+
+
+def _progress(job: Job) -> str:
+    length = f"/{job.length:,}" if job.length else ""
+    return f"{job.progress:,}{length} {'trials' if job.kind == 'study' else 'steps'}"
+
+
+def _document(job: Job) -> dict[str, Any]:
+    folder = RunFolder(job.path)
+    names = {"study": STUDY} if job.kind == "study" else {"settings": SETTINGS, "summary": SUMMARY}
+    return asdict(job) | {key: folder.read(name) or None for key, name in names.items()}
+
+
+def _facts(job: Job) -> list[list[str]]:
+    folder = RunFolder(job.path)
+    facts = [[job.kind, str(job.path)], ["state", f"{job.state}, {_progress(job)}"], ["updated", moment(job.updated)]]
+    facts += [["error", job.error]] if job.error else []
+    facts += [[name, figure(value)] for name, value in job.scores.items()]
+    if job.kind == "study":
+        study = folder.read(STUDY)
+        for trial in study["trials"]:
+            params = "  ".join(f"{name} {figure(value)}" for name, value in trial["params"].items())
+            facts.append([f"trial {trial['number']}", f"{trial['state']:<8}  {figure(trial['value']):<8}  {params}"])
+        return facts + ([["best", study["command"]]] if study.get("command") else [])
+    records = list(read_records(job.path / EVENTS, every_step=False))
+    facts += [["time", duration(sum(span.seconds for span in spans_of(records)))]]
+    facts += (
+        [["cost", cost["text"].removeprefix("cost: ").replace("\n", "; ")]]
+        if (cost := folder.read(SUMMARY).get("cost"))
+        else []
+    )
+    facts += [[name.replace("_", "-"), str(value)] for name, value in given_in(folder.read(SETTINGS)).items()]
+    history = [record for record in records if record["event"] in ("fault", "signal", "resume", "warning")]
+    return facts + [[moment(record["time"]), narrated(record) or ""] for record in history[-_MOST_HISTORY:]]

@@ -1,0 +1,121 @@
+"""`kiln tune`: searches train's settings."""
+
+import os
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kiln.cli.columns import printable
+from kiln.cli.flags import given, with_setting_flags
+from kiln.cli.train import ready_to_train
+from kiln.data.discovery import find_data
+from kiln.errors import InputError
+from kiln.jobs.detach import detach_into
+from kiln.jobs.presence import present_in
+from kiln.launch.platforms import read_cluster
+from kiln.launch.rank import is_launched
+from kiln.observe.json_text import to_json_text
+from kiln.observe.words import figure
+from kiln.run.folder import STUDY, STUDY_STORE, TRIALS, RunFolder, out_of
+from kiln.run.notice import notifying
+from kiln.run.session import stop_for
+from kiln.settings import Settings, resolve_settings
+from kiln.settings.declaration import DECLARATIONS, without_secrets
+from kiln.settings.fitting import fitted_to
+from kiln.settings.resolve import given_in, values_given
+from kiln.tune.ledger import Ledger
+from kiln.tune.slots import slots_for
+from kiln.tune.space import Range, Space, default_space, read_space
+
+_OF_ONE_RUN = ("dry_run", "dry_steps", "allow_changes")
+_OF_THE_STUDY = ("out", "fresh")
+_RESULT = ("best_value", "best_params", "best_trial", "metric", "command")
+
+
+@with_setting_flags([name for name in DECLARATIONS if name not in _OF_ONE_RUN])
+def tune(
+    trials: Annotated[int, typer.Option(min=1, metavar="N", help="Go on until so many have ended.")] = 20,
+    space: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUES", help="lr=1e-5..1e-2, batch-size=16,32, or a file. Repeat it."),
+    ] = None,
+    parallel: Annotated[
+        int | None, typer.Option(min=1, max=64, metavar="N", help="Trials at once. Default: one for each card.")
+    ] = None,
+    prune: Annotated[bool, typer.Option(help="End a trial that lags behind the earlier ones.")] = True,
+    config: Annotated[Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="As for train.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", envvar="KILN_JSON", help="Print one JSON document.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Go on in the background.")] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Search for the best settings. It takes train's arguments, and the same command again goes on."""
+    settings = resolve_settings(given(flags), os.environ, config)
+    _require_one_machine_and_optuna()
+    fixed = {name for name, value in values_given(given(flags), os.environ, config).items() if value is not None}
+    searched = _space(settings, space, fixed, flags=given(flags))
+    folder = RunFolder(settings.out or Path(f"{out_of(settings)}-tune"))
+    kept = given_in(without_secrets(settings)).items()
+    ledger = Ledger(
+        folder=folder,
+        settings={name: value for name, value in kept if name not in (*_OF_ONE_RUN, *_OF_THE_STUDY, *searched)},
+        space=searched,
+        wanted=trials,
+        options=[f"--parallel={parallel}"] * bool(parallel) + ["--no-prune"] * (not prune),
+    )
+    if detach:
+        detach_into(folder.path, sign=STUDY, as_json=as_json)
+        as_json = False
+
+    def say(text: str) -> None:
+        print(printable(text), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    with ExitStack() as held:
+        stop = held.enter_context(stop_for(settings).listening())
+        notice = held.enter_context(notifying(settings.notify, folder.path))
+        slots = slots_for(ready_to_train(replace(settings, out=folder.path))[1], settings, parallel)
+        for context in (present_in(folder.path), folder.claimed()):
+            held.enter_context(context)
+        if moved := ledger.open(fresh=settings.fresh):
+            say(moved)
+        if not folder.read(STUDY):
+            ledger.write(None, "running")  # before the store, which is never there without it
+        from kiln.tune.search import Search
+        from kiln.tune.study import Study
+
+        study = Study(folder.path / STUDY_STORE, searched, seed=settings.seed, prune=prune)
+        say(f"{trials} trials, {study.count_ended()} of them ended, {len(slots)} at a time, in {folder.path}")
+        say("\n".join(f"  {name} = {values}" for name, values in searched.items()))
+        document = Search(study, ledger, slots, say).carry_out(stop)
+        result = {"trials": study.count_ended()} | {key: document[key] for key in _RESULT} | {"out": folder.path}
+        notice.done(result, words := _closing(document, folder.path))
+    say(words)
+    if as_json:
+        print(to_json_text(result, indent=2))
+
+
+def _require_one_machine_and_optuna() -> None:
+    if is_launched() or read_cluster(os.environ).nodes > 1:
+        raise InputError("kiln tune runs once, on one machine.", "start one task, with all the cards of that machine.")
+    if not find_spec("optuna"):
+        raise InputError("kiln tune needs optuna, which is not installed.", "pip install optuna")
+
+
+def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flags: dict[str, str]) -> Space:
+    kind = "own" if settings.task else find_data(settings.data, settings.val).kind if settings.data else "images"
+    if not items:
+        return default_space(settings, is_text=kind == "text", fixed=fixed)
+    space = read_space(items, fixed=flags)  # it beats a file's settings, as any flag does
+    for name, values in space.items():
+        for value in (values.low, values.high) if isinstance(values, Range) else values.values:
+            fitted_to(kind, replace(settings, **{name: value}))
+    return space
+
+
+def _closing(study: dict[str, Any], out: Path) -> str:
+    best = f"best: trial {study['best_trial']}, with {study['metric']} {figure(study['best_value'])}"
+    return f"{best}; its model is in {out / TRIALS / str(study['best_trial'])}\nto train it:\n{study['command']}"

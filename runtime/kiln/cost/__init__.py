@@ -1,0 +1,1 @@
+"""What a run cost, and which card would have cost less. Imports no torch."""

@@ -1,0 +1,50 @@
+"""What a job has said: its output if it was detached, and else its events in words."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from kiln.jobs.presence import is_alive
+from kiln.observe.past import Tail, parsed
+from kiln.observe.words import moment, narrated
+from kiln.run.folder import EVENTS, LOG, SETTINGS
+
+_SECONDS_BETWEEN_STEPS = 10
+_POLL_SECONDS = 0.5
+
+
+def show_logs(paths: list[Path], say: Callable[[str], None], *, last: int | None, follow: bool) -> None:
+    logs = [_Log(path, f"{path}: " if len(paths) > 1 else "") for path in paths]
+    while logs:
+        for log in list(logs):
+            goes_on = follow and is_alive(log.folder)  # before the reading, or its last lines could be missed
+            for line in deque(log.new_lines(), last):
+                say(line)
+            if not goes_on:
+                logs.remove(log)
+        last = None
+        time.sleep(_POLL_SECONDS if logs else 0)
+
+
+class _Log:
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self.folder, self._prefix, self._step_shown_at = folder, prefix, 0.0
+        log, settings = folder / LOG, folder / SETTINGS
+        # Each start writes the settings, so an older log is of an earlier start.
+        self._is_output = log.exists() and (not settings.exists() or log.stat().st_mtime >= settings.stat().st_mtime)
+        self._tail = Tail(log if self._is_output else folder / EVENTS)
+
+    def new_lines(self) -> Iterator[str]:
+        lines = self._tail.lines()
+        texts = (line.decode(errors="replace").rstrip("\n") for line in lines) if self._is_output else self._told(lines)
+        return (self._prefix + text for text in texts)
+
+    def _told(self, lines: Iterable[bytes]) -> Iterator[str]:
+        for record in parsed(lines):
+            if record["event"] == "step":
+                if record["time"] - self._step_shown_at < _SECONDS_BETWEEN_STEPS:
+                    continue
+                self._step_shown_at = record["time"]
+            if words := narrated(record):
+                yield f"{moment(record['time'])}  {words}"

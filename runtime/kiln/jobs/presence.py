@@ -1,0 +1,58 @@
+"""Whether a command is at work in a folder. The kernel ends a lock with its process, so a dead one never seems alive."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kiln.run.folder import EVENTS, LOCK, STUDY, SUMMARY, unwritable
+from kiln.run.requests import heeding_requests
+
+JOB = ".job"
+"""Held by a command for all its life. The run's own lock is free while it loads its data or restarts its ranks."""
+_SECONDS_OF_SILENCE = 300
+_TRIES = 20
+
+
+@contextmanager
+def present_in(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / JOB).open("a+")
+    except OSError as error:
+        raise unwritable(error) from None
+    try:
+        with lock, heeding_requests(folder):
+            os.register_at_fork(after_in_child=lock.close)
+            for _ in range(_TRIES):  # someone who looks holds it for an instant
+                with suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+            yield
+    finally:
+        with suppress(OSError):
+            if [path.name for path in folder.iterdir()] == [JOB]:  # the command was refused
+                (folder / JOB).unlink()
+                folder.rmdir()
+
+
+def is_alive(folder: Path) -> bool:
+    try:
+        return _is_held(folder / LOCK) or _is_held(folder / JOB)
+    except OSError:  # this file system has no locks
+        written = [path.stat().st_mtime for path in (folder / EVENTS, folder / STUDY) if path.exists()]
+        return not (folder / SUMMARY).exists() and time.time() - max(written, default=0) < _SECONDS_OF_SILENCE
+
+
+def _is_held(path: Path) -> bool:
+    try:
+        with path.open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False

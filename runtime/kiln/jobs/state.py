@@ -1,0 +1,108 @@
+"""Finds runs and studies, and tells where each one stands."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kiln.errors import InputError
+from kiln.jobs.presence import JOB, is_alive
+from kiln.observe.past import last_records
+from kiln.run.folder import EVENTS, IDENTITY, SETTINGS, STUDY, SUMMARY, RunFolder
+from kiln.settings.resolve import FORMAT
+
+RUNS = Path("runs")
+_DEEPEST = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    path: Path
+    kind: str
+    """`run` or `study`."""
+    state: str
+    """`running`, `done`, `stopped`, `failed` or `killed`."""
+    progress: int
+    length: int | None
+    """Steps, or trials."""
+    model: str | None
+    scores: dict[str, Any]
+    error: str | None
+    updated: float
+
+
+def is_job(path: Path) -> bool:
+    """Many programs write a settings.json, so that alone is no proof."""
+    folder = RunFolder(path)
+    settings, study = folder.read(SETTINGS), folder.read(STUDY)
+    is_run = settings.get("format") == FORMAT and {"batch_size", "checkpoint_every"} <= settings.keys()
+    return is_run or (study.get("format") == FORMAT and "space" in study) or os.path.isfile(path / JOB)  # noqa: PTH113
+
+
+def all_named(names: list[Path]) -> list[Path]:
+    """Each is a folder, or the name of one in runs/."""
+    return list({path.resolve(): path for path in map(_named, names)}.values())
+
+
+def _named(name: Path) -> Path:
+    if found := next(filter(is_job, (name, RUNS / name)), None):
+        return found
+    near = difflib.get_close_matches(str(RUNS / name.name), map(str, find_jobs(RUNS)), n=1, cutoff=0.8)
+    fix = f"did you mean {near[0]}?" if near else "`kiln runs list [FOLDER]` names the runs that there are."
+    raise InputError(f"{name} is not a run's folder." if os.path.lexists(name) else f"there is no run {name}.", fix)
+
+
+def find_jobs(root: Path, depth: int = _DEEPEST) -> Iterator[Path]:
+    if is_job(root):
+        yield root
+    elif depth and root.is_dir() and os.access(root, os.R_OK | os.X_OK):
+        for entry in sorted(os.scandir(root), key=lambda entry: entry.name):
+            if entry.is_dir() and not entry.name.startswith("."):
+                yield from find_jobs(root / entry.name, depth - 1)
+
+
+def read_job(path: Path) -> Job:
+    alive = is_alive(path)  # first: a run writes its summary before it lets go
+    folder = RunFolder(path)
+    return _study(folder, alive) if folder.read(STUDY) else _run(folder, alive)
+
+
+def _run(folder: RunFolder, alive: bool) -> Job:
+    settings, summary, records = folder.read(SETTINGS), folder.read(SUMMARY), last_records(folder.path / EVENTS)
+    scores = {name: value for name, value in summary.items() if name.startswith("val_") and name != "val_samples"}
+    if not scores and (validations := [record for record in records if record["event"] == "validation"]):
+        scores = {f"val_{name}": value for name, value in validations[-1]["metrics"].items()}
+    steps = [record["step"] for record in records if record["event"] in ("step", "resume")]
+    return Job(
+        path=folder.path,
+        kind="run",
+        state="running" if alive else summary.get("status", "killed" if settings else "failed"),
+        progress=summary.get("steps", steps[-1] if steps else 0),
+        length=folder.read(IDENTITY).get("steps"),
+        model=settings.get("model") or (settings.get("task") and Path(settings["task"]).name),
+        scores={name: value for name, value in scores.items() if value is not None},
+        error=summary.get("error") if settings or alive else "it ended before it began to train; its log says why",
+        updated=_updated(folder.path, EVENTS, SETTINGS, JOB),
+    )
+
+
+def _study(folder: RunFolder, alive: bool) -> Job:
+    study = folder.read(STUDY)
+    trials, status = study.get("trials", []), study.get("status", "running")
+    return Job(
+        path=folder.path,
+        kind="study",
+        state="running" if alive else "killed" if status == "running" else status,
+        progress=sum(trial["state"] != "running" for trial in trials),
+        length=study.get("wanted"),
+        model=study.get("settings", {}).get("model"),
+        scores={study["metric"]: study["best_value"]} if study.get("best_value") is not None else {},
+        error=None,
+        updated=_updated(folder.path, STUDY),
+    )
+
+
+def _updated(folder: Path, *names: str) -> float:
+    return max((path.stat().st_mtime for name in names if (path := folder / name).exists()), default=0)

@@ -1,0 +1,90 @@
+"""Reads a run's event file back."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+"""An event as it is stored."""
+
+_STEP = b'{"event": "step"'
+_TAIL_BYTES = 2**16
+
+
+def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
+    """A kill or a power cut may have torn a line."""
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and "event" in record:
+            yield record
+
+
+def read_records(path: Path, *, every_step: bool = True) -> Iterator[Record]:
+    """Without `every_step`, only the last of each row of steps, which is far quicker."""
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from parsed(file if every_step else _without_inner_steps(file))
+
+
+def last_records(path: Path) -> list[Record]:
+    if not path.is_file():
+        return []
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return list(parsed(file))
+
+
+def _without_inner_steps(lines: Iterable[bytes]) -> Iterator[bytes]:
+    step = b""
+    for line in lines:
+        if line.startswith(_STEP):
+            step = line
+        else:
+            yield from (step, line) if step else (line,)
+            step = b""
+    yield step
+
+
+class Tail:
+    """Gives a growing file's lines as they become whole."""
+
+    def __init__(self, path: Path, offset: int = 0) -> None:
+        self.offset, self._path = offset, path
+
+    def lines(self, end: float = float("inf")) -> Iterator[bytes]:
+        if not self._path.is_file():
+            return
+        with self._path.open("rb") as file:
+            file.seek(min(self.offset, self._path.stat().st_size))  # a resume shortens it
+            self.offset = file.tell()
+            while self.offset < end and (line := file.readline()).endswith(b"\n"):
+                self.offset += len(line)
+                yield line
+
+
+@dataclass
+class Span:
+    """One start of a run."""
+
+    began: float
+    ended: float
+    ranks: int
+
+    @property
+    def seconds(self) -> float:
+        return max(0.0, self.ended - self.began)
+
+
+def spans_of(records: Iterable[Record]) -> list[Span]:
+    spans: list[Span] = []
+    for record in records:
+        if record["event"] == "start" and "time" in record:
+            spans.append(Span(record.get("began") or record["time"], record["time"], record.get("ranks", 1)))
+        elif spans and record["event"] != "fault":  # a kill is written down by the next start
+            spans[-1].ended = record.get("time", spans[-1].ended)
+    return spans

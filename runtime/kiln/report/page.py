@@ -1,0 +1,66 @@
+"""Reads the runs, and fills the page."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from kiln.cost.bill import Tariff
+from kiln.observe.words import moment
+from kiln.report import chart
+from kiln.report.sections import COLOURS, Billed, about_one, side_by_side
+from kiln.report.subject import read_subject
+from kiln.run.folder import STUDY, TRIALS, RunFolder
+
+_MOST_IN_DETAIL = 8
+
+
+def report_on(paths: list[Path], tariff: Tariff | None) -> tuple[str, list[Billed]]:
+    """The page, and the runs on it. A study stands for its trials, the best first."""
+    runs, states, detailed = [], [], []
+    study: dict[str, Any] = {}
+    for path, name in zip(paths, _names_of(paths), strict=True):
+        if study := RunFolder(path).read(STUDY):
+            trials = _ranked(study)
+            for trial in trials:
+                label = f"{name} " * (len(paths) > 1) + f"trial {trial['number']}"
+                runs.append(Billed.of(read_subject(path / TRIALS / str(trial["number"]), label), tariff))
+                states.append(runs[-1].subject.job.state if trial["state"] == "running" else trial["state"])
+            detailed += runs[-len(trials) :][:1] if trials else []
+        else:
+            runs.append(Billed.of(read_subject(path, name), tariff))
+            states.append(runs[-1].subject.job.state)
+            detailed.append(runs[-1])
+    study = study if len(paths) == 1 else {}
+    # Escaping is on for every value, and the page's own policy forbids scripts and the network besides.
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    pages = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
+    page = pages.get_template("page.html").render(
+        title=", ".join(_names_of(paths)) if len(paths) <= 3 else f"{len(paths)} runs",
+        study=study,
+        comparison=side_by_side(runs, states, list(study.get("space", ()))) if len(runs) > 1 or study else None,
+        runs=list(map(about_one, detailed[:_MOST_IN_DETAIL])),
+        written=moment(time.time()),
+        box=chart,
+        colours=COLOURS,
+    )
+    return page, runs
+
+
+def _ranked(study: dict[str, Any]) -> list[dict[str, Any]]:
+    sign = 1 if study["direction"] == "min" else -1
+
+    def rank(trial: dict[str, Any]) -> tuple[bool, bool, bool, float]:
+        value = trial["value"]
+        return trial["number"] != study["best_trial"], trial["state"] != "done", value is None, sign * (value or 0)
+
+    return sorted(study["trials"], key=rank)
+
+
+def _names_of(paths: list[Path]) -> list[str]:
+    """As short as tells them apart."""
+    whole = [path.resolve() for path in paths]
+    common = os.path.commonpath([path.parent for path in whole])
+    return [str(path.relative_to(common)) for path in whole]

@@ -1,0 +1,70 @@
+"""The charts of what a run used, over the time in which it ran."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kiln.observe.past import Record
+from kiln.report.chart import Chart, draw
+from kiln.report.series import Series, condensed
+from kiln.report.subject import Subject
+
+_GB, _MB = 2**30, 2**20
+_OF_A_CARD = {
+    "GPU use, %": ("utilization", 0.01),
+    "GPU memory, GB": ("used_bytes", _GB),
+    "GPU temperature, °C": ("temperature_celsius", 1),
+    "GPU power, W": ("power_watts", 1),
+}
+
+
+def resource_charts(subject: Subject) -> list[Chart]:
+    readings, seconds, starts = _on_one_clock(subject)
+    if not readings:
+        return []
+    x_name, unit = next(
+        (pair for pair in (("hours", 3600), ("minutes", 60)) if seconds[-1] > 3 * pair[1]), ("seconds", 1)
+    )
+
+    def gauge(label: str, read: Callable[[Record], float | None], scale: float) -> Series:
+        return condensed(label, seconds / unit, np.array([read(each) for each in readings], float) / scale)
+
+    def counter(label: str, key: str, scale: float) -> Series:
+        rates = np.diff([each[key] for each in readings]) / np.maximum(np.diff(seconds), 1e-3) / scale
+        return condensed(label, seconds[1:] / unit, np.where(np.diff(starts), np.nan, rates))
+
+    def of_card(index: int, key: str, scale: float) -> Series:
+        def read(record: Record) -> float | None:
+            return next((card[key] for card in record["cards"] if card["index"] == index), None)
+
+        return gauge(f"card {index}", read, scale)
+
+    def of_run(label: str, key: str) -> Series:
+        return gauge(label, lambda record: record.get(key), _GB)
+
+    cards, last = sorted({card["index"] for each in readings for card in each["cards"]}), readings[-1]
+    charts = {title: [of_card(index, *how) for index in cards] for title, how in _OF_A_CARD.items()} | {
+        "torch's memory, GB": [of_run("tensors' peak", "allocated_bytes"), of_run("reserved", "reserved_bytes")],
+        f"CPUs in use, of {last['cpus']:g}": [counter("CPUs", "cpu_seconds", 1)],
+        f"Memory, GB of {last['memory_limit_bytes'] / _GB:.1f}": [
+            of_run("all", "memory_bytes"),
+            of_run("shared", "shm_bytes"),
+        ],
+        "Network, MB a second": [counter("received", "received_bytes", _MB), counter("sent", "sent_bytes", _MB)],
+    }
+    return [chart for title, series in charts.items() if (chart := draw(title, series, x_name=x_name, from_zero=True))]
+
+
+def _on_one_clock(subject: Subject) -> tuple[list[Record], np.ndarray, np.ndarray]:
+    """The readings, the seconds that the run had run at each, and which start each is of."""
+    readings, seconds, starts = [], [], []
+    spans, start, before = subject.spans, -1, 0.0
+    for record in subject.of("start", "resources"):
+        if record["event"] == "start":
+            before += spans[start].seconds if start >= 0 else 0
+            start += 1
+        elif start >= 0:
+            readings.append(record)
+            seconds.append(before + record["time"] - spans[start].began)
+            starts.append(start)
+    return readings, np.array(seconds), np.array(starts)

@@ -1,0 +1,132 @@
+"""What the page says of one run, and of several side by side."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kiln.checks.finding import size
+from kiln.cost.bill import Tariff
+from kiln.observe.words import duration, figure, moment, narrated
+from kiln.plan.situation import DOES_NOT_APPLY
+from kiln.report.chart import Chart, draw
+from kiln.report.confusion import confusion_of
+from kiln.report.resources import resource_charts
+from kiln.report.series import NOTHING
+from kiln.report.subject import Subject
+from kiln.settings.price import Price
+from kiln.settings.resolve import given_in
+
+COLOURS = 10
+_MOST_HISTORY = 100
+_FROM_ZERO = ("Learning rate", "Samples a second", "Waiting for data, %")
+
+
+@dataclass(frozen=True)
+class Billed:
+    subject: Subject
+    cost: dict[str, Any] | None
+
+    @classmethod
+    def of(cls, subject: Subject, tariff: Tariff | None) -> "Billed":
+        """Without a tariff, by the price that the run was given."""
+        if tariff is None and not subject.summary.get("cost"):
+            table = Path(subject.settings.get("prices") or "")
+            tariff = Tariff.of(subject.settings.get("price"), table if table.is_file() else None)
+        peak = subject.summary.get("peak_memory_bytes")
+        return cls(subject, tariff.bill(subject.records, peak) if tariff else subject.summary.get("cost"))
+
+    @property
+    def price(self) -> Price | None:
+        return Price(self.cost["amount"], self.cost["currency"]) if self.cost and "currency" in self.cost else None
+
+    def figures(self) -> dict[str, str]:
+        job, summary = self.subject.job, self.subject.summary
+        speed, peak = summary.get("samples_per_second"), summary.get("peak_memory_bytes")
+        found = {name.replace("_", " "): _score(name, value) for name, value in sorted(job.scores.items())} | {
+            "steps": f"{job.progress:,}" + (f" of {job.length:,}" if job.length not in (None, job.progress) else ""),
+            "samples a second": speed and (f"{speed:,.0f}" if speed >= 100 else figure(float(speed))),
+            "time": duration(sum(span.seconds for span in self.subject.spans)),
+            "peak memory": peak and size(peak),
+            "cost": self.price and str(self.price),
+        }
+        return {name: text for name, text in found.items() if text}
+
+
+def about_one(run: Billed) -> dict[str, Any]:
+    subject = run.subject
+    resumes = [record["step"] for record in subject.of("resume")]
+    history = subject.of("start", "resume", "signal", "fault", "warning", "note", "skipped", "end")
+    shown = history if len(history) <= _MOST_HISTORY else history[: _MOST_HISTORY // 2] + history[-_MOST_HISTORY // 2 :]
+    plan = subject.summary.get("plan") or next((record["plan"] for record in subject.of("plan")[::-1]), {})
+    remarks = run.cost["text"].splitlines() if run.cost else []
+    if limit := subject.summary.get("limit"):
+        remarks.append(f"{limit['by']} was the limit: {limit['advice']}")
+    return {
+        "name": subject.name,
+        "job": subject.job,
+        "start": next(iter(subject.of("start")[::-1]), None),
+        "figures": run.figures(),
+        "remarks": remarks,
+        "curves": _curves([subject], marks=resumes),
+        "has_resumed": bool(resumes),
+        "resources": resource_charts(subject),
+        "history": [(moment(record["time"]), record["event"], narrated(record)) for record in shown],
+        "left_out": len(history) - len(shown),
+        "plan": [
+            (name.replace("_", "-"), _setting(choice["value"]), choice["reason"])
+            for name, choice in plan.items()
+            if choice["reason"] not in DOES_NOT_APPLY
+        ],
+        "settings": [(name.replace("_", "-"), _setting(value)) for name, value in given_in(subject.settings).items()],
+        "confusion": confusion_of(subject.mistakes),
+    }
+
+
+def side_by_side(runs: list[Billed], states: list[str], searched: list[str]) -> dict[str, Any]:
+    """Its columns are the settings that differ, and the figures."""
+    settings = [run.subject.settings for run in runs if run.subject.settings]
+    differing = searched or [
+        name
+        for name in dict.fromkeys(name for each in settings for name in given_in(each))
+        if name != "out" and len({str(each.get(name)) for each in settings}) > 1
+    ]
+    figures = [run.figures() for run in runs]
+    columns = sorted(dict.fromkeys(name for each in figures for name in each), key=lambda name: name[:4] != "val ")
+    prices = [run.price for run in runs if run.price]
+    return {
+        "columns": [*(name.replace("_", "-") for name in differing), *columns],
+        "rows": [
+            (
+                run.subject.name,
+                state,
+                [
+                    *(_setting(run.subject.settings.get(name)) for name in differing),
+                    *(own.get(name, "–") for name in columns),
+                ],
+            )
+            for run, state, own in zip(runs, states, figures, strict=True)
+        ],
+        "curves": _curves([run.subject for run in runs[:COLOURS]], marks=[]),
+        "total": Price(sum(price.amount for price in prices), prices[0].currency)
+        if len({price.currency for price in prices}) == 1
+        else None,
+    }
+
+
+def _curves(subjects: list[Subject], marks: list[float]) -> list[Chart]:
+    titles = sorted(
+        dict.fromkeys(title for each in subjects for title in each.curves), key=lambda title: title in _FROM_ZERO
+    )
+    charts = (
+        draw(title, [each.curves.get(title, NOTHING) for each in subjects], from_zero=title in _FROM_ZERO, marks=marks)
+        for title in titles
+    )
+    return [chart for chart in charts if chart]
+
+
+def _score(name: str, value: float) -> str:
+    return f"{value:.2%}" if name == "val_accuracy" and 0 <= value <= 1 else figure(value)
+
+
+def _setting(value: object) -> str:
+    return ("on" if value else "off") if isinstance(value, bool) else figure(value)

@@ -1,0 +1,132 @@
+"""The settings to search, and the values that each may take."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kiln.errors import InputError
+from kiln.settings import Settings, flag_of
+from kiln.settings.config_file import read_document
+from kiln.settings.declaration import DECLARATIONS, HOW, PICTURES, SMALL_MODEL, TEXT
+
+SEARCHABLE = ["model", "pretrained", *(name for name, it in DECLARATIONS.items() if it.group in (HOW, PICTURES, TEXT))]
+_EXAMPLE = "write a range, such as lr=1e-5..1e-2, or choices, such as batch-size=16,32,64."
+_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
+_RANGE = re.compile(rf"({_NUMBER}) *(?:\.\.|:|~|to) *({_NUMBER})(?:[ :,]+(log|linear))?", re.IGNORECASE)
+_LOG_FROM_RATIO = 10
+_MOST_CHOICES = 1000
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float
+    log: bool
+
+    def __str__(self) -> str:
+        return f"{self.low:g}..{self.high:g}{':log' if self.log else ':linear'}"
+
+
+@dataclass(frozen=True)
+class Choices:
+    values: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return ",".join(map(as_text, self.values))
+
+
+Space = dict[str, Range | Choices]
+
+
+def as_text(value: object) -> str:
+    return "auto" if value is None else str(value)
+
+
+def default_space(settings: Settings, *, is_text: bool, fixed: Collection[str]) -> Space:
+    if is_text:
+        lr = Range(5e-5, 2e-3, True) if settings.lora or not settings.pretrained else Range(1e-5, 2e-4, True)
+    elif settings.task or settings.model_name == SMALL_MODEL or not settings.pretrained:
+        lr = Range(1e-4, 3e-2, True)
+    else:
+        lr = Range(2e-5, 5e-3, True)
+    space: Space = {"lr": lr, "weight_decay": Range(1e-4, 0.3, True), "warmup": Range(0.0, 0.2, False)}
+    # With a fixed number of steps, a larger batch would win by seeing more.
+    if not settings.max_steps and settings.objective == "classification":
+        space["batch_size"] = Choices((16, 32) if is_text else (32, 64, 128))
+    if not (space := {name: values for name, values in space.items() if name not in fixed}):
+        raise InputError("every setting of the default search is given.", "leave one out, or add --space NAME=VALUES.")
+    return space
+
+
+def read_space(items: Sequence[str], *, fixed: Collection[str]) -> Space:
+    """Each item is NAME=VALUES or a file. A later one beats an earlier one."""
+    space: Space = {}
+    for item in items:
+        name, equals, values = item.partition("=")
+        if equals and not Path(item).is_file():
+            space |= [_dimension(name, values, f"--space {item}")]
+        else:
+            space |= _from_file(Path(item).expanduser())
+    if both := next((name for name in space if name in fixed), None):
+        raise InputError(f"{flag_of(both)} is both given and searched.", "drop one of the two.")
+    return space
+
+
+def _from_file(path: Path) -> Space:
+    if not path.is_file():
+        raise InputError(f"--space {path} is neither a file nor NAME=VALUES.", _EXAMPLE)
+    document = read_document(path, "--space")
+    if not document or not isinstance(document, dict):
+        raise InputError(f"{path} does not hold keys and values.", 'write lines such as lr = "1e-5..1e-2".')
+    space: Space = {}
+    for key, values in document.items():
+        name, dimension = _dimension(key, values, f"{key} in {path}")
+        if name in space:
+            raise InputError(f"{path} sets {name} twice.", "keep one of the two keys.")
+        space[name] = dimension
+    return space
+
+
+def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choices]:
+    name = key.strip().lstrip("-").replace("-", "_").lower()
+    if name not in SEARCHABLE:
+        near = difflib.get_close_matches({"learning_rate": "lr"}.get(name, name), SEARCHABLE, n=1)
+        fix = f"did you mean {near[0]}?" if near else f"search these: {', '.join(SEARCHABLE)}."
+        raise InputError(f"{source}: {key!r} is no setting that can be searched.", fix)
+    if isinstance(values, dict):
+        if not {"low", "high"} <= values.keys() <= {"low", "high", "log"}:
+            raise InputError(f"{source} has the keys {', '.join(values)}.", "give low, high and, if you like, log.")
+        log = _value("pretrained", values["log"], source) if "log" in values else None
+        return name, _range(name, values["low"], values["high"], log, source)
+    if not isinstance(values, list):
+        text = unicodedata.normalize("NFKC", as_text(values)).strip().strip("[]")
+        if found := _RANGE.fullmatch(text):
+            return name, _range(name, found[1], found[2], found[3] and found[3].lower() == "log", source)
+        values = text.split(",")
+    choices = tuple(dict.fromkeys(_value(name, each, source) for each in values[: _MOST_CHOICES + 1] if each != ""))
+    if not 0 < len(choices) <= _MOST_CHOICES:
+        raise InputError(f"{source} has {'too many' if choices else 'no'} values.", _EXAMPLE)
+    return name, Choices(choices)
+
+
+def _range(name: str, first: object, last: object, log: Any, source: str) -> Range:
+    low, high = _value(name, first, source), _value(name, last, source)
+    if not all(type(end) in (int, float) for end in (low, high)) or not low < high:
+        raise InputError(f"{source} is no range from a lower number to a higher one.", _EXAMPLE)
+    if log and low <= 0:
+        raise InputError(f"{source} is on a log scale, which cannot begin at {low:g}.", "begin above 0.")
+    return Range(low, high, 0 < _LOG_FROM_RATIO * low <= high * (1 + 1e-9) if log is None else log)
+
+
+def _value(name: str, value: object, source: str) -> Any:
+    kind, text = DECLARATIONS[name].kind, as_text(value).strip()
+    try:
+        if isinstance(value, dict | list):
+            raise ValueError(text)
+        return kind.parse(text)
+    except ValueError:
+        raise InputError(f"{source} cannot take {text[:80]!r}.", f"give {kind.expected}; {_EXAMPLE}") from None

@@ -1,0 +1,73 @@
+"""One trial's process."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kiln.launch.processes import trial_variables
+from kiln.launch.rank import STARTED_AT
+from kiln.observe.past import Record, Tail, parsed
+from kiln.run.folder import EVENTS, LOG, SUMMARY, RunFolder
+from kiln.settings.declaration import DECLARATIONS, variable_of
+from kiln.tune.space import as_text
+
+_NOT_INHERITED = {STARTED_AT, "WANDB_RUN_ID"} | {
+    variable_of(key) for name in (*DECLARATIONS, "config", "json") for key in (name, f"no_{name}")
+}
+
+
+class TrialRun:
+    def __init__(self, folder: Path, settings: Mapping[str, Any], variables: Mapping[str, str]) -> None:
+        self.folder, self.epochs = folder, 0
+        self._tail = Tail(folder / EVENTS)
+        environ = {name: text for name, text in os.environ.items() if name not in _NOT_INHERITED}
+        environ |= {variable_of(name): as_text(value) for name, value in {**settings, "out": folder}.items()}
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / LOG).open("ab") as log:
+            # In a session of its own, so that it hears of a Ctrl-C only from the study.
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "kiln", "train"],
+                env=environ | dict(variables) | trial_variables(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def status(self) -> int | None:
+        status = self._process.poll()
+        return 128 - status if status and status < 0 else status
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return RunFolder(self.folder).read(SUMMARY)
+
+    def new_validations(self) -> Iterator[Record]:
+        for record in parsed(line for line in self._tail.lines() if not line.startswith(b'{"event": "step"')):
+            if record["event"] == "start":
+                self.epochs = record["epochs"]
+            elif record["event"] == "validation":
+                yield record
+
+    def cause_of_failure(self) -> str:
+        if cause := self.summary.get("error"):
+            return str(cause)
+        if 128 < (status := self.status or 0) < 160:
+            return f"it was ended by {signal.Signals(status - 128).name}."
+        lines = (self.folder / LOG).read_text(errors="replace").strip().splitlines() or [f"it exited with {status}."]
+        return " ".join(line.split(None, 1)[1] for line in lines[-2:]) if lines[-1].startswith("fix: ") else lines[-1]
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        if self.status is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
