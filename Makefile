@@ -9,7 +9,8 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
 # Programs that the tests run, as PROGRAM=DEBIAN_PACKAGE.
-TEST_PROGRAMS := docker-registry=docker-registry pgrep=procps g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose
+TEST_PROGRAMS := docker-registry=docker-registry pgrep=procps g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose \
+	prometheus=prometheus chromium=chromium
 
 .PHONY: run builder setup test lint dev-locks system-packages
 

@@ -31,7 +31,7 @@ from kiln.observe.terminal import Terminal
 from kiln.run.folder import SETTINGS, out_of
 from kiln.run.notice import notifying, webhook_of
 from kiln.run.session import conduct, require_extras, require_recent_torch
-from kiln.settings import resolve_settings
+from kiln.settings import Settings, resolve_settings
 from kiln.settings.fitting import fitted_to
 from kiln.settings.resolve import as_variables
 

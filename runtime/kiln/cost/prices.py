@@ -30,6 +30,8 @@ def read_offers(path: Path) -> list[Offer]:
     rows = _rows(path)
     columns = _columns(rows[0][1]) if rows else None
     offers = [_offer(f"{path}:{number}", cells, columns or (0, 1, 2)) for number, cells in rows[bool(columns) :]]
+    if wide := next((number for number, cells in rows if any(cells[len(rows[0][1]) if columns else 3 :])), None):
+        raise InputError(f"{path}:{wide} has more cells than the table has columns.", "write decimals with a point.")
     if not offers:
         raise InputError(f"{path} lists no card.", _EXAMPLE)
     currencies = sorted({offer.price.currency for offer in offers} - {""})

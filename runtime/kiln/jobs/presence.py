@@ -1,4 +1,4 @@
-"""Whether a command is at work in a folder. The kernel ends a lock with its process, so a dead one never seems alive."""
+"""Whether a command is at work in a folder. A lock ends with its process, so a dead one never seems alive."""
 
 import fcntl
 import os

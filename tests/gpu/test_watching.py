@@ -1,0 +1,45 @@
+"""The diagnoses and the readings on a real card."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.runtime.training import read_events, run_train
+
+pytestmark = pytest.mark.gpu
+
+PATIENT = Path(__file__).parents[1] / "runtime/observe/patient.py"
+
+
+def train(fault, *flags, cwd, steps=400):
+    flags = "--task", PATIENT, "--out", "run", "--processes", 1, "--max-steps", steps, "--compile", "off", *flags
+    result = run_train("--json", *flags, cwd=cwd, PATIENT=fault)
+    return result, " ".join(event["cause"] for event in read_events(cwd / "run", "warning"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "flags", "words", "not_these"),
+    [
+        ("leak", (), "leaking on the card", "fragmented"),
+        ("fragments", ("--allocator", "default"), "fragmented", "leaking"),
+        ("slow-data", ("--workers", 1), "the GPU is starved: the loop waited", "leaking"),
+    ],
+)
+def test_a_fault_is_named(tmp_path, fault, flags, words, not_these):
+    result, warnings = train(fault, *flags, cwd=tmp_path, steps=260)
+    assert result.returncode == 0, result.stderr
+    assert words in warnings and not_these not in warnings
+
+
+def test_the_allocator_setting_cures_the_fragments_and_the_card_is_read(tmp_path):
+    result, warnings = train("fragments", "--allocator", "expandable_segments:True", "--price", 20, cwd=tmp_path)
+    assert "fragmented" not in warnings and "leaking" not in warnings
+    reading = read_events(tmp_path / "run", "resources")[-1]
+    assert 0 < reading["allocated_bytes"] <= reading["reserved_bytes"] <= reading["cards"][0]["used_bytes"]
+    assert json.loads(result.stdout)["cost"]["cheaper_card"] == "RTX 3090"
+
+
+def test_running_out_leaves_torch_s_summary(tmp_path):
+    assert train("too-large", cwd=tmp_path, steps=20)[0].returncode == 1
+    assert "PyTorch CUDA memory summary" in (tmp_path / "run/out-of-memory.txt").read_text()

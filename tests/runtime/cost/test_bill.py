@@ -1,0 +1,83 @@
+import pytest
+
+from kiln.cost.bill import Tariff
+from kiln.cost.prices import EXAMPLES, Offer, offer_for, read_offers
+from kiln.errors import InputError
+from kiln.settings.price import Price, parse_price
+
+GB = 2**30
+TABLE = "card,memory,price\nRTX 3090,24,¥1.2\nA100,40,¥4.8\n"
+
+
+def start(time, **more):
+    return {"event": "start", "time": time, "card": "NVIDIA A100-SXM4-40GB"} | more
+
+
+def table(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "prices.csv").write_bytes(text.encode(encoding))
+    return tmp_path / "prices.csv"
+
+
+@pytest.mark.parametrize("text", ["¥1.2", "￥１.２", "1.2元", "1.2 元/小时", "1,20 CNY", "¥ 1.20 per hour", "rmb1.2/h"])
+def test_a_price_is_read_as_people_write_it(text):
+    assert parse_price(text) == Price(1.2, "¥")
+
+
+@pytest.mark.parametrize("text", ["", "free", "-1", "1,200", "$1€", "1.2/day", "nan"])
+def test_a_doubtful_price_is_refused(text):
+    with pytest.raises(ValueError):
+        parse_price(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TABLE, "utf-8"),
+        (TABLE.replace("\n", "\r\n") + ",,\r\n", "utf-8-sig"),
+        (TABLE.replace(",", "\t"), "utf-16"),
+        ("RTX 3090, 24 GB, ¥1.2\n\nA100, 40G, 4.8", "utf-8"),
+        ("Price per hour;GPU;Memory (GB)\n1,2 ¥;RTX 3090;24\n4,8 ¥;A100;40\n", "utf-8"),
+        ("显卡型号，显存，每小时价格\nRTX 3090，24，1.2元\nA100，40，4.8元\n", "gb18030"),
+    ],
+)
+def test_a_table_is_read_as_people_save_it(tmp_path, text, encoding):
+    assert tuple(read_offers(table(tmp_path, text, encoding))) == EXAMPLES
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("card,memory,price\n", "lists no card"),
+        (TABLE + "T4,16\n", ":4 lacks"),
+        (TABLE + "T4,16384,1\n", "not a card's memory"),
+        (TABLE + "T4,16,1,5\n", "more cells"),
+        (TABLE + "T4,16,$1\n", r"in \$ and ¥"),
+    ],
+)
+def test_a_bad_table_names_its_fault(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_offers(table(tmp_path, text))
+
+
+def test_every_start_and_card_is_paid_for_but_not_the_time_between():
+    killed = [start(100, began=0, ranks=2), {"event": "resources", "time": 1800}, {"event": "fault", "time": 90_000}]
+    bill = Tariff.of("¥4.8", None).bill([*killed, start(90_000), {"event": "step", "time": 93_600}], 19 * GB)
+    assert (bill["amount"], bill["card_hours"], bill["cheaper_card"]) == (9.6, 2, "RTX 3090")
+    assert bill["text"].startswith("cost: ¥9.60 for 1:30:00 at ¥4.80 an hour")
+
+
+@pytest.mark.parametrize(
+    ("price", "peak", "cheaper"),
+    [("4.8", 19.2, "RTX 3090"), ("4.8", 19.3, None), ("9", 30, "A100"), ("1.2", 1, None), ("$9", 1, None)],
+)
+def test_a_cheaper_card_must_hold_the_peak_in_four_fifths(price, peak, cheaper):
+    assert Tariff.of(price, None).bill([start(0)], int(peak * GB))["cheaper_card"] == cheaper
+
+
+def test_the_table_gives_the_price_of_the_run_s_card(tmp_path):
+    tariff = Tariff.of(None, table(tmp_path, TABLE))
+    assert tariff.bill([start(0), {"event": "step", "time": 3600}], GB)["amount"] == 4.8
+    assert "lacks NVIDIA A10;" in tariff.bill([start(0, card="NVIDIA A10")], GB)["text"]
+    offers = [Offer(name, size * GB, Price(1)) for name, size in (("A100", 40), ("A100", 80), ("RTX 3090", 24))]
+    assert offer_for("NVIDIA A100 80GB PCIe", 80 * GB, offers) is offers[1]
+    assert offer_for("NVIDIA GeForce RTX 3090 Ti", None, offers) is None

@@ -1,0 +1,125 @@
+import os
+import pty
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from kiln.run.fit import fit
+from kiln.settings import Settings
+from tests.faults.runs import TASK, Folder, Run, wait_until
+from tests.runtime.commands import KILN, kiln, kiln_json
+from tests.runtime.toy import Toy
+from tests.runtime.training import CPU, TRAIN, contents, environment
+
+
+def states(cwd, *folders):
+    return {job["path"]: job["state"] for job in kiln_json("runs", "list", *folders, cwd=cwd)}
+
+
+@pytest.fixture
+def finished(tmp_path):
+    fit(Toy(), Settings(out=tmp_path / "runs/猫 one"), CPU)
+    return tmp_path / "runs/猫 one"
+
+
+def test_a_run_s_state_is_true_through_its_life(tmp_path):
+    run = Run(tmp_path, "run", "--epochs", 40, "--checkpoint-every", 5)
+    with run.started(FAULT_STEP_SECONDS="0.2") as process:
+        process.wait_for_steps(7)
+        assert states(tmp_path, ".") == {"run": "running"}
+        assert "is running" in kiln("runs", "delete", "run", "--yes", cwd=tmp_path, status=2).stderr
+        assert "is running" in kiln("runs", "rerun", "run", cwd=tmp_path, status=2).stderr
+    assert states(tmp_path, ".") == {"run": "killed"}
+    assert "was not running, but killed" in kiln("runs", "stop", "run", cwd=tmp_path).stdout
+    (run.path / ".stop").write_text("left over")
+    assert "resuming after step" in kiln("runs", "rerun", "run", cwd=tmp_path).stdout
+    before = contents(run.path)
+    kiln("runs", "rerun", "run", cwd=tmp_path)
+    assert states(tmp_path, ".") == {"run": "done", "run-2": "done"} and contents(run.path) == before
+    assert Folder(tmp_path / "run-2").outcome() == run.outcome()
+    assert "the run was killed" in kiln("runs", "show", "run", cwd=tmp_path).stdout
+    assert kiln("runs", "logs", "run", "-n", 1, cwd=tmp_path).stdout.endswith("done after 360 steps\n")
+
+
+def test_several_stop_at_once_and_save(tmp_path):
+    one, two = Run(tmp_path, "one", "--epochs", 900), Run(tmp_path, "two", "--epochs", 900, "--processes", 2)
+    with one.started(FAULT_STEP_SECONDS="0.1") as first, two.started(FAULT_STEP_SECONDS="0.1") as second:
+        for process in (first, second):
+            process.wait_for_steps(2)
+        assert kiln("runs", "stop", "one", "two", cwd=tmp_path).stdout.count(": stopped, ") == 2
+        for process in (first, second):
+            process.ends_with(143)
+    assert [run.events("signal")[0]["lost_steps"] for run in (one, two)] == [0, 0]
+
+
+def test_a_detached_run_outlives_its_terminal(tmp_path):
+    terminal, other_end = pty.openpty()
+    command = [*TRAIN, "--task", TASK, "--out", "runs/far", "--epochs", "900", "--detach"]
+    shell = ["setsid", "--ctty", "--wait", "bash", "-c", '"$@"; echo returned $?; sleep 500', "-", *command]
+    variables = environment(FAULT_STEP_SECONDS="0.1", CUDA_VISIBLE_DEVICES="")
+    with subprocess.Popen(shell, cwd=tmp_path, env=variables, stdin=other_end, stdout=other_end, stderr=other_end):
+        os.close(other_end)
+        said = b""
+        while not re.search(rb"returned \d", said):
+            said += os.read(terminal, 4096)
+        os.close(terminal)  # as when the SSH connection drops
+    pid, run = int(re.search(rb"as process (\d+)", said)[1]), Folder(tmp_path / "runs/far")
+    try:
+        steps = len(run.steps())
+        wait_until(lambda: len(run.steps()) > steps + 5, "more steps")
+        assert "another run is writing" in kiln(*command[3:], cwd=tmp_path, status=2).stderr
+        follow = [*KILN, "runs", "logs", "--follow", "far"]
+        with subprocess.Popen(follow, cwd=tmp_path, env=variables, stdout=subprocess.PIPE, text=True) as logs:
+            kiln("runs", "stop", "far", cwd=tmp_path)
+            assert re.search(r"(?s)samples to train on.*stopped: \d+ steps", logs.stdout.read())
+        assert states(tmp_path) == {"runs/far": "stopped"}
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def test_a_detached_run_that_cannot_start_says_so(tmp_path):
+    assert "nowhere" in kiln("train", "--data", "nowhere", "--out", "runs/x", "--detach", cwd=tmp_path, status=2).stderr
+    assert states(tmp_path) == {"runs/x": "failed"}
+    kiln("runs", "delete", "x", "--yes", cwd=tmp_path)
+    assert not (tmp_path / "runs/x").exists()
+
+
+@pytest.mark.parametrize("answer", ["", "\n", "n\n", "maybe\n"])
+def test_delete_asks_first(finished, tmp_path, answer):
+    before = contents(finished)
+    assert "[y/N]" in kiln("runs", "delete", finished.name, cwd=tmp_path, typed=answer, status=1).stdout
+    assert contents(finished) == before
+
+
+def test_delete_takes_only_what_a_run_wrote(finished, tmp_path):
+    fit(Toy(), Settings(out=finished, fresh=True), CPU)
+    other, photos = shutil.copytree(finished, tmp_path / "runs/two"), tmp_path / "photos"
+    photos.mkdir()
+    (photos / "settings.json").write_text('{"format": 1}')
+    (other / "notes.txt").write_text("mine")
+    (other / "tensorboard").symlink_to(photos)
+    for stranger in ("photos", "runs", "."):
+        assert "not a run's" in kiln("runs", "delete", finished, stranger, "-y", cwd=tmp_path, status=2).stderr
+    assert finished.exists()
+    assert "notes.txt" in kiln("runs", "delete", finished, "two", cwd=tmp_path, typed="y\n").stdout
+    assert sorted(map(str, contents(tmp_path))) == ["photos/settings.json", "runs/two/notes.txt"]
+    assert not finished.exists()
+
+
+def test_a_run_of_format_1_is_listed_shown_and_reported(tmp_path):
+    old = next(Path(__file__).parents[1].glob("run/format-1/**/settings.json")).parent
+    shutil.copytree(old, tmp_path / "runs/old")
+    assert kiln_json("runs", "show", "old", cwd=tmp_path)["progress"] > 0
+    assert "started " in kiln("runs", "logs", "old", cwd=tmp_path).stdout
+    assert "cost: ¥" in kiln("report", "old", "--price", "¥1.2", cwd=tmp_path).stdout
+
+
+def test_what_cannot_be_done_is_said(finished, tmp_path):
+    assert "kiln.fit" in kiln("runs", "rerun", finished, cwd=tmp_path, status=2).stderr
+    assert "did you mean runs/猫 one?" in kiln("runs", "show", "猫 on", cwd=tmp_path, status=2).stderr
