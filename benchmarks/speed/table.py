@@ -44,6 +44,8 @@ def table_of(work: str, runs: Runs) -> str:
             accuracy = own[0]["accuracy"]
             cells.append("–" if accuracy is None else _spread(own, "accuracy", ".1%", "{}") or f"{accuracy:.1%}")
         rows.append(cells)
+    if work == "accuracy":  # so long a work need not have the machine to itself, so its times say nothing
+        rows = [[*cells[:2], cells[-1]] for cells in rows]
     rows += [[name, "failed"] for name in dict.fromkeys(run["contender"] for run in runs) if name not in by_name]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)
 

@@ -201,3 +201,14 @@ def test_an_encoders_step_reads_no_value_and_gives_the_logits_of_a_plain_call(as
     with NoReading():
         logits = task.forward(model, task.prepare(batch))
     torch.testing.assert_close(logits, model(batch["input_ids"], batch["attention_mask"]).logits)
+
+
+@pytest.mark.parametrize("rows_searched", [1000, 0])
+def test_the_worst_mistakes_are_kept_as_they_were_written(asked, rows, monkeypatch, rows_searched):
+    monkeypatch.setattr("kiln.tasks.text._MOST_ROWS_SEARCHED", rows_searched)
+    fit(*open_task(replace(asked, max_steps=1, lr=1e-9)), CPU)
+    mistakes = json.loads((asked.out / "mistakes.json").read_text())
+    assert mistakes["worst"]
+    for each in mistakes["worst"]:
+        row = f"{each['text']},{mistakes['classes'][each['label']]}"
+        assert row == rows[int(each["name"].removeprefix("t.csv:")) - 2] if rows_searched else row in rows

@@ -1,7 +1,7 @@
 import json
 import shlex
 import signal
-from pathlib import Path
+from itertools import pairwise
 
 import pytest
 
@@ -70,7 +70,7 @@ assert NUMBER != 1, "a bug in one trial"
     assert len(Folder(study.path / "trials/5").steps()) < 36
     starts = [Folder(study.path / f"trials/{n}").events("start", "end") for n in (0, 2, 3, 4)]
     spans = sorted((start["began"], end["time"]) for start, end in starts)
-    assert any(later[0] < earlier[1] for earlier, later in zip(spans, spans[1:], strict=False))
+    assert any(later[0] < earlier[1] for earlier, later in pairwise(spans))
     assert not list(study.path.glob("trials/*/checkpoints"))
 
 
@@ -86,4 +86,4 @@ def test_a_study_in_which_all_fail_says_why_and_starts_over(tmp_path):
 )
 def test_bad_input_is_refused_before_any_trial(tmp_path, flags):
     assert "fix: " in kiln("tune", *flags, cwd=tmp_path, status=2).stderr
-    assert not list(Path(tmp_path).iterdir())
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,23 @@
+import pytest
+
+from torchkiln.launch.run import metrics_options
+
+ON_LOOPBACK = ["--publish=127.0.0.1:8000:8000", "--env=KILN_METRICS_ADDRESS=0.0.0.0"]
+
+
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        ("train", []),
+        ("train --metrics-port 8000", ON_LOOPBACK),
+        ("train --metrics-port=8000 --metrics-address 0.0.0.0", ["--publish=8000:8000"]),
+        ("train --metrics-port 1:2", []),
+    ],
+)
+def test_the_port_is_published_where_it_was_meant(command, options):
+    assert metrics_options(command.split()) == options
+
+
+def test_its_variable_counts_too(monkeypatch):
+    monkeypatch.setenv("KILN_METRICS_PORT", "8000")
+    assert metrics_options(["train"]) == ON_LOOPBACK
