@@ -30,9 +30,7 @@ def main() -> None:
                 [sys.executable, "-c", "import json; list(map(json.loads, open('run/events.jsonl')))"], cwd=folder
             )
             megabytes = (folder / "run/report.html").stat().st_size / 1e6
-            print(
-                f"{ours.seconds:.1f} s, {ours.seconds / peer.seconds:.2f}× loading the events; a page of {megabytes:.2f} MB"
-            )
+            print(f"{ours.seconds:.1f} s, {ours.seconds / peer.seconds:.2f}× loading the events; {megabytes:.2f} MB")
 
 
 def _lengthen(path: Path, steps: int) -> None:

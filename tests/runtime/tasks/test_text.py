@@ -1,6 +1,7 @@
 """Real Transformers models, tiny and random."""
 
 import copy
+import json
 import random
 import shutil
 import string
