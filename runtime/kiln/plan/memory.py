@@ -35,4 +35,6 @@ def keep_memory(situation: Situation) -> Choice[bool]:
     asked = situation.settings.keep_memory
     if situation.gpu:
         return impossible(asked, NO_CPU)
+    if asked is None and situation.settings.gradient_checkpointing:
+        return Choice(False, "it would keep much of what gradient checkpointing saves")
     return Choice(True, "a step reuses the last one's pages") if asked is None else given(asked)
