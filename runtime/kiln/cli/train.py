@@ -66,7 +66,7 @@ def train(
         raise InputError(
             "--torchrun is for a script.", "drop it: train starts its own ranks, or as many as --processes."
         )
-    if is_supervised() or os.environ.pop(TRIAL, None):
+    if is_supervised() or os.environ.pop(TRIAL, ""):
         die_with_parent()
     os.environ[STARTED_AT] = str(started_at())
     cluster = Cluster() if is_launched() else read_cluster(os.environ)

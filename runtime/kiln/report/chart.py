@@ -78,6 +78,8 @@ class _Axis:
         power = 10 ** math.floor(math.log10(least))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least * (1 - 1e-9))
         first, last = math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9)
+        self._low: float
+        self._high: float
         self._low, self._high = (first * step, last * step) if rounded else (low, high)
         values = [
             count * step for count in range(first, last + 1) if count * step <= self._high * (1 + 1e-9) or rounded

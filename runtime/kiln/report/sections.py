@@ -57,7 +57,9 @@ def about_one(run: Billed) -> dict[str, Any]:
     resumes = [record["step"] for record in subject.of("resume")]
     history = subject.of("start", "resume", "signal", "fault", "warning", "note", "skipped", "end")
     shown = history if len(history) <= _MOST_HISTORY else history[: _MOST_HISTORY // 2] + history[-_MOST_HISTORY // 2 :]
-    plan = subject.summary.get("plan") or next((record["plan"] for record in subject.of("plan")[::-1]), {})
+    plan: dict[str, Any] = subject.summary.get("plan") or next(
+        (record["plan"] for record in subject.of("plan")[::-1]), {}
+    )
     remarks = run.cost["text"].splitlines() if run.cost else []
     if limit := subject.summary.get("limit"):
         remarks.append(f"{limit['by']} was the limit: {limit['advice']}")

@@ -233,3 +233,9 @@ def test_the_allocator_is_exported_under_both_names():
 def test_worker_processes_use_shared_memory_only_if_their_batches_fit(megabytes, used):
     known = Measurements(workload=Workload(batch_bytes=38 * 2**20, read_in_processes=True))
     assert make_plan(replace(CPU, shm_bytes=megabytes * 2**20), Settings(), known).shared_memory.value == used
+
+
+def test_gradient_checkpointing_on_a_cpu_gives_freed_memory_back():
+    machine = Machine(cpus=2, memory_bytes=8 * GIB, shm_bytes=0)
+    plans = [make_plan(machine, Settings(gradient_checkpointing=asked), Measurements()) for asked in (None, True)]
+    assert [plan.keep_memory.value for plan in plans] == [True, False]

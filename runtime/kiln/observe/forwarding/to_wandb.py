@@ -9,7 +9,7 @@ from kiln.observe.past import Record
 
 _SECONDS_TO_CONNECT = 60
 # They would describe the forwarder, not the run; and the machine's details include its command line.
-_NOTHING_ELSE = dict.fromkeys(
+_NOTHING_ELSE: dict[str, Any] = dict.fromkeys(
     ("x_disable_stats", "x_disable_meta", "x_disable_machine_info", "disable_git", "disable_code", "silent"), True
 ) | {"x_save_requirements": False, "symlink": False, "console": "off", "sagemaker_disable": True}
 
