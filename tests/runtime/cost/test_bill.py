@@ -60,7 +60,7 @@ def test_a_bad_table_names_its_fault(tmp_path, text, cause):
 
 
 def test_every_start_and_card_is_paid_for_but_not_the_time_between():
-    killed = [start(100, began=0, ranks=2), {"event": "resources", "time": 1800}, {"event": "fault", "time": 90_000}]
+    killed = [start(200, began=100, ranks=2), {"event": "resources", "time": 1900}, {"event": "fault", "time": 90_000}]
     bill = Tariff.of("¥4.8", None).bill([*killed, start(90_000), {"event": "step", "time": 93_600}], 19 * GB)
     assert (bill["amount"], bill["card_hours"], bill["cheaper_card"]) == (9.6, 2, "RTX 3090")
     assert bill["text"].startswith("cost: ¥9.60 for 1:30:00 at ¥4.80 an hour")
