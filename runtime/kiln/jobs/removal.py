@@ -11,6 +11,7 @@ from kiln.jobs.state import is_job
 from kiln.run.folder import (
     COMPILED,
     DRY_RUN,
+    FRESH,
     LOCK,
     LOG,
     PREVIOUS,
@@ -31,7 +32,7 @@ def files_of(path: Path) -> Iterator[Path]:
     folder = RunFolder(path)
     for inner in _inner_jobs(path):
         yield from files_of(inner)
-    names = [LOG, STOP, LOCK, *(leftover.name for leftover in path.glob(".*.partial"))]
+    names = [LOG, STOP, LOCK, FRESH, *(leftover.name for leftover in path.glob(".*.partial"))]
     if folder.read(STUDY):
         names += [REPORT, f"{STUDY_STORE}-journal", STUDY_STORE, STUDY]
     elif folder.read(SETTINGS):

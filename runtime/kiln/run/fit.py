@@ -17,7 +17,7 @@ from kiln.observe.events import Ended, Noted, Resumed
 from kiln.observe.json_sinks import EventFile
 from kiln.observe.stream import Sink, Stream
 from kiln.run.attempt import Attempt
-from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, RunFolder, out_of
+from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, FRESH, RunFolder, out_of
 from kiln.run.identity import identity_of, require_alike
 from kiln.run.mistakes import MistakesFile
 from kiln.run.opening import Opening, open_folder
@@ -27,8 +27,6 @@ from kiln.run.watching import forward, watch_machine
 from kiln.settings import Settings
 from kiln.tasks import Task
 from kiln.tasks.own import code_digest
-
-_FRESH = ".fresh"
 
 
 def fit(
@@ -60,10 +58,10 @@ def fit(
             if settings.dry_run and (aside := folder.set_aside()):
                 shutil.rmtree(aside.parent)
             # A restart must not start over again, unless --fresh never got to act.
-            fresh = settings.fresh and not (is_restart() and folder.read(_FRESH).get("by") == command_id())
+            fresh = settings.fresh and not (is_restart() and folder.read(FRESH).get("by") == command_id())
             opened = open_folder(folder, as_run, identity, fresh=fresh, allow_changes=settings.allow_changes)
             if fresh:
-                folder.write_json(_FRESH, {"by": command_id()})
+                folder.write_json(FRESH, {"by": command_id()})
             return opened
 
         opening = team.by_leader(begin)

@@ -38,6 +38,7 @@ REPORT = "report.html"
 LOG = "train.log"
 PREVIOUS = "previous"
 LOCK = ".lock"
+FRESH = ".fresh"
 STUDY, STUDY_STORE, TRIALS = "study.json", "study.db", "trials"
 # The settings mark a folder as a run's, so they are the last to be moved.
 _FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)

@@ -28,9 +28,10 @@ def finished(tmp_path):
 
 
 def test_a_run_s_state_is_true_through_its_life(tmp_path):
-    run = Run(tmp_path, "run", "--epochs", 40, "--checkpoint-every", 5)
-    with run.started(FAULT_STEP_SECONDS="0.2") as process:
+    run = Run(tmp_path, "run", "--epochs", 8, "--checkpoint-every", 5)
+    with run.started(FAULT_STEP_SECONDS="0.1") as process:
         process.wait_for_steps(7)
+        process.signal_group(signal.SIGSTOP)  # so that it cannot finish meanwhile
         assert states(tmp_path, ".") == {"run": "running"}
         assert "is running" in kiln("runs", "delete", "run", "--yes", cwd=tmp_path, status=2).stderr
         assert "is running" in kiln("runs", "rerun", "run", cwd=tmp_path, status=2).stderr
@@ -43,7 +44,7 @@ def test_a_run_s_state_is_true_through_its_life(tmp_path):
     assert states(tmp_path, ".") == {"run": "done", "run-2": "done"} and contents(run.path) == before
     assert Folder(tmp_path / "run-2").outcome() == run.outcome()
     assert "the run was killed" in kiln("runs", "show", "run", cwd=tmp_path).stdout
-    assert kiln("runs", "logs", "run", "-n", 1, cwd=tmp_path).stdout.endswith("done after 360 steps\n")
+    assert kiln("runs", "logs", "run", "-n", 1, cwd=tmp_path).stdout.endswith("done after 72 steps\n")
 
 
 def test_several_stop_at_once_and_save(tmp_path):

@@ -36,10 +36,10 @@ class Patient(kiln.Task):
     def forward(self, model, batch):
         self.steps, device = self.steps + 1, batch["input"].device
         time.sleep(0.02)
-        # Every task comes and goes by more than the leak's size, and fills a cache at first.
+        # Every task takes and frees more than the leak's size, and fills a cache at first.
         passing = torch.ones(self.steps * 7919 % 40 * MEGABYTE, device=device)
-        if FAULT == "leak" or self.steps < 30:
-            KEPT.append(torch.ones(3 * MEGABYTE, device=device))
+        if FAULT == "leak" or self.steps < 6:
+            KEPT.append(torch.ones((20 if self.steps < 6 else 3) * MEGABYTE, device=device))
         if FAULT == "too-large" and self.steps > 5:
             torch.empty(2**45, device=device)
         if FAULT == "fragments" and self.steps < 12:  # each is a little too large for the hole of the one before

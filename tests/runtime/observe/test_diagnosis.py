@@ -54,7 +54,7 @@ def test_running_out_leaves_a_summary_that_names_the_tensors(tmp_path):
     run = patient(tmp_path, "too-large", 20)
     assert "run/out-of-memory.txt" in run.finish(status=1)
     summary = (run.path / "out-of-memory.txt").read_text()
-    assert "can't allocate memory" in summary and "× (786432,) float32 on cpu" in summary
+    assert "can't allocate memory" in summary and "× (5242880,) float32 on cpu" in summary
 
 
 def test_a_nearly_full_container_gets_its_summary_before_the_kill(tmp_path, monkeypatch):

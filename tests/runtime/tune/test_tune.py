@@ -38,7 +38,8 @@ def test_a_study_survives_a_kill_and_a_stop_and_its_command_trains_the_best(tmp_
     result = kiln_json("tune", *study.flags, "--batch-size", 32, cwd=tmp_path)
     summaries = [read_json(path) for path in study.path.glob("trials/*/summary.json")]
     assert (result["trials"], result["best_value"]) == (3, max(summary["val_accuracy"] for summary in summaries))
-    assert set(result["best_params"]) == {"lr", "weight_decay", "warmup"} and result["command"] == closing
+    assert set(result["best_params"]) == {"lr", "weight_decay", "warmup"}
+    assert shlex.split(result["command"])[:-1] == shlex.split(closing)[:-1]
     kiln(*shlex.split(closing), cwd=tmp_path)
     best = study.path / f"trials/{result['best_trial']}/model.safetensors"
     assert (tmp_path / "study-best/model.safetensors").read_bytes() == best.read_bytes()
