@@ -60,7 +60,7 @@ def test_several_stop_at_once_and_save(tmp_path):
 
 def test_a_detached_run_outlives_its_terminal(tmp_path):
     terminal, other_end = pty.openpty()
-    command = [*TRAIN, "--task", TASK, "--out", "runs/far", "--epochs", "900", "--detach"]
+    command = [*TRAIN, "--task", TASK, "--out", "runs/far", "--epochs", "900", "--deterministic", "--detach"]
     shell = ["setsid", "--ctty", "--wait", "bash", "-c", '"$@"; echo returned $?; sleep 500', "-", *command]
     variables = environment(FAULT_STEP_SECONDS="0.1", CUDA_VISIBLE_DEVICES="")
     with subprocess.Popen(shell, cwd=tmp_path, env=variables, stdin=other_end, stdout=other_end, stderr=other_end):
