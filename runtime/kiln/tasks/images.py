@@ -92,7 +92,7 @@ class ImageClassification(Task):
 
 def _shown(index: int, picture: str | np.ndarray) -> Shown:
     if isinstance(picture, np.ndarray):
-        return Shown(f"validation sample {index}", picture=picture)
+        return Shown(f"#{index}", picture=picture)
     return Shown("/".join(Path(picture).parts[-2:]), picture=read_picture(picture, _THUMBNAIL_SIDE))
 
 

@@ -88,7 +88,7 @@ class Task(ABC):
 
     def show_val_samples(self, indexes: list[int]) -> list[Shown]:
         """For the report's worst mistakes."""
-        return [Shown(f"validation sample {index}") for index in indexes]
+        return [Shown(f"#{index}") for index in indexes]
 
     def build_optimizer(
         self, model: nn.Module, *, lr: float, weight_decay: float, fused: bool

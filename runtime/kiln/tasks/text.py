@@ -102,7 +102,7 @@ class TextClassification(_TextTask):
 
     def _from_tokens(self, index: int) -> Shown:
         tokens = self.val_set.load(index, np.random.default_rng(0)).fields["input_ids"].tolist()
-        return Shown(f"validation sample {index}", str(self._model.tokenizer.decode(tokens, skip_special_tokens=True)))
+        return Shown(f"#{index}", str(self._model.tokenizer.decode(tokens, skip_special_tokens=True)))
 
 
 class CausalLanguageModelling(_TextTask):
