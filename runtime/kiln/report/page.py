@@ -62,5 +62,7 @@ def _ranked(study: dict[str, Any]) -> list[dict[str, Any]]:
 def _names_of(paths: list[Path]) -> list[str]:
     """As short as tells them apart."""
     whole = [path.resolve() for path in paths]
+    if len({path.name for path in whole}) == len(whole):
+        return [path.name for path in whole]
     common = os.path.commonpath([path.parent for path in whole])
     return [str(path.relative_to(common)) for path in whole]
