@@ -32,7 +32,8 @@ def report(
     target = out / REPORT if out and out.is_dir() else out or paths[0] / REPORT
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {target} is neither a folder nor an HTML file's name.", "end it in .html.")
-    settings = resolve_settings(given(flags), os.environ)
+    prices = {name: text for name, text in os.environ.items() if name.startswith("KILN_PRICE")}
+    settings = resolve_settings(given(flags), prices)
     page, billed = report_on(paths, Tariff.of(settings.price, settings.prices))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from kiln.cli.columns import in_columns, printable
 from kiln.errors import InputError, KilnError
 from kiln.jobs.logs import show_logs
 from kiln.jobs.presence import is_alive
-from kiln.jobs.removal import bytes_of, delete_job
+from kiln.jobs.removal import bytes_of, delete_job, jobs_within
 from kiln.jobs.rerun import rerun_of
 from kiln.jobs.state import RUNS, Job, all_named, find_jobs, read_job
 from kiln.jobs.stopping import stop_jobs
@@ -67,7 +67,7 @@ def show(runs: Runs, as_json: AsJson = False) -> None:
 def logs(
     runs: Runs,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
-    lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, help="Only the last so many.")] = None,
+    lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, max=10**9, help="Only the last so many.")] = None,
 ) -> None:
     """What a run has said."""
     with suppress(KeyboardInterrupt):
@@ -134,7 +134,7 @@ def delete(runs: Runs, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do
 
 
 def _require_idle(paths: list[Path]) -> None:
-    if running := next(filter(is_alive, paths), None):
+    if running := next((job for path in paths for job in jobs_within(path) if is_alive(job)), None):
         raise InputError(f"{running} is running, so nothing was deleted.", f"stop it first: kiln runs stop {running}")
 
 
@@ -164,7 +164,8 @@ def _facts(job: Job) -> list[list[str]]:
         study = folder.read(STUDY)
         for trial in study["trials"]:
             params = "  ".join(f"{name} {figure(value)}" for name, value in trial["params"].items())
-            facts.append([f"trial {trial['number']}", f"{trial['state']:<8}  {figure(trial['value']):<8}  {params}"])
+            words = f"{trial['state']:<8}  {figure(trial['value']):<8}  {params}  {trial.get('error', '')}"
+            facts.append([f"trial {trial['number']}", words])
         return facts + ([["best", study["command"]]] if study.get("command") else [])
     records = list(read_records(job.path / EVENTS, every_step=False))
     facts += [["time", duration(sum(span.seconds for span in spans_of(records)))]]

@@ -19,6 +19,7 @@ from kiln.engine.stopping import Stop
 from kiln.errors import InputError, KilnError
 from kiln.jobs.detach import detach_into
 from kiln.jobs.presence import present_in
+from kiln.jobs.state import is_job
 from kiln.launch.outcome import Ending, Outcome, is_supervised
 from kiln.launch.platforms import Cluster, read_cluster
 from kiln.launch.processes import TRIAL, die_with_parent
@@ -75,13 +76,16 @@ def train(
             settings = resolve_settings(given(flags), os.environ, config)
             if detach:
                 detach_into(out_of(settings), sign=SETTINGS, as_json=as_json)
-                held.enter_context(present_in(out_of(settings)))
                 as_json, asked = False, asked | {"json": "off"}
+            # A run that resumes is running from now on, and not only once its data is loaded.
+            is_first = not cluster.node and not is_launched() and not settings.dry_run
+            if is_present := detach or (is_first and is_job(out_of(settings)) and os.access(out_of(settings), os.W_OK)):
+                held.enter_context(present_in(out_of(settings)))
             notice = held.enter_context(notifying(webhook_of(settings, cluster.node), out_of(settings)))
             settings, machine = ready_to_train(settings)
             processes = 1 if is_launched() else processes_for(cluster, machine, settings)
         if processes * cluster.nodes > 1:
-            if not detach and not cluster.node:
+            if not is_present and not cluster.node:
                 held.enter_context(present_in(out_of(settings)))
             job = Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ))
             notice.of_outcome(outcome := supervise(job, settings))

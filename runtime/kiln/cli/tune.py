@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -21,7 +21,7 @@ from kiln.launch.platforms import read_cluster
 from kiln.launch.rank import is_launched
 from kiln.observe.json_text import to_json_text
 from kiln.observe.words import figure
-from kiln.run.folder import STUDY, STUDY_STORE, TRIALS, RunFolder, out_of
+from kiln.run.folder import LOG, STUDY, STUDY_STORE, TRIALS, RunFolder, out_of
 from kiln.run.notice import notifying
 from kiln.run.session import stop_for
 from kiln.settings import Settings, resolve_settings
@@ -73,6 +73,9 @@ def tune(
 
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if as_json else sys.stdout, flush=True)
+        if not detach:  # for `kiln runs logs`
+            with suppress(OSError), (folder.path / LOG).open("a", encoding="utf-8") as log:
+                print(printable(text), file=log)
 
     with ExitStack() as held:
         stop = held.enter_context(stop_for(settings).listening())

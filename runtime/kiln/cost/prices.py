@@ -13,7 +13,14 @@ from kiln.settings.price import Price, parse_price
 _MOST_BYTES = 2**20
 _EXAMPLE = "save a CSV table with the columns card, memory and price, in rows such as: RTX 3090,24 GB,¥1.2"
 _MEMORY = re.compile(r"(\d+(?:[.,]\d\d?)?) *(?:gi?b?)?", re.IGNORECASE)
-_HEADINGS = {"memory": "mem|ram|gb|显存", "price": "price|cost|hour|价", "card": "card|gpu|name|model|卡|型号"}
+_HEADINGS = {
+    "memory": ("vram|显存|(gpu|card|video).*mem", "mem|ram|gb"),
+    "price": ("hour|/ *h|时", "price|cost|价"),
+    "card": ("model|型号", "card|gpu|卡", "name"),
+}
+"""The surest words first."""
+_OTHER_HEADINGS = "count|number|数|day|week|month|minute|天|日|月|cpu|host"
+_MOST_TITLE_ROWS = 5
 
 
 @dataclass(frozen=True)
@@ -28,7 +35,9 @@ EXAMPLES = (Offer("RTX 3090", 24 * 2**30, Price(1.2, "¥")), Offer("A100", 40 * 
 
 def read_offers(path: Path) -> list[Offer]:
     rows = _rows(path)
-    columns = _columns(rows[0][1]) if rows else None
+    headers = ((at, found) for at, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]) if (found := _columns(path, cells)))
+    start, columns = next(headers, (0, None))
+    rows = rows[start:]
     offers = [_offer(f"{path}:{number}", cells, columns or (0, 1, 2)) for number, cells in rows[bool(columns) :]]
     if wide := next((number for number, cells in rows if any(cells[len(rows[0][1]) if columns else 3 :])), None):
         raise InputError(f"{path}:{wide} has more cells than the table has columns.", "write decimals with a point.")
@@ -55,14 +64,21 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}.", _EXAMPLE) from None
 
 
-def _columns(cells: list[str]) -> tuple[int, ...] | None:
-    """None if the first row is a card."""
-    named: dict[str, int] = {}
-    for place, cell in enumerate(cells):
-        if name := next((name for name, words in _HEADINGS.items() if re.search(words, cell.lower())), None):
-            named.setdefault(name, place)
-    is_header = len(named) == len(_HEADINGS) and not _MEMORY.fullmatch(cells[named["memory"]])
-    return (named["card"], named["memory"], named["price"]) if is_header else None
+def _columns(path: Path, cells: list[str]) -> tuple[int, ...] | None:
+    """None if the row is no header."""
+    free = {at: cell.lower() for at, cell in enumerate(cells) if not re.search(_OTHER_HEADINGS, cell.lower())}
+    named: dict[str, list[int]] = {}
+    for name, patterns in _HEADINGS.items():
+        matches = ([at for at, cell in free.items() if re.search(pattern, cell)] for pattern in patterns)
+        named[name] = next(filter(None, matches), [])
+        free = {at: cell for at, cell in free.items() if at not in named[name]}
+    if not all(named.values()) or any(map(_MEMORY.fullmatch, cells)):
+        return None
+    for name, places in named.items():
+        if len(places) > 1:
+            either = " or ".join(repr(cells[at]) for at in places)
+            raise InputError(f"in {path}, the {name} could be {either}.", "keep one of those columns.")
+    return named["card"][0], named["memory"][0], named["price"][0]
 
 
 def _offer(place: str, cells: list[str], columns: tuple[int, ...]) -> Offer:
@@ -79,7 +95,9 @@ def _offer(place: str, cells: list[str], columns: tuple[int, ...]) -> Offer:
 
 def offer_for(card: str, memory_bytes: int | None, offers: list[Offer]) -> Offer | None:
     """The table's `A100` is the driver's `NVIDIA A100-SXM4-40GB`; its `A10` is not."""
-    words = _words(card)
+    words, in_name = _words(card), re.search(r"(\d+) ?GB", card)
+    if memory_bytes := memory_bytes or (int(in_name[1]) * 2**30 if in_name else None):
+        offers = [offer for offer in offers if abs(offer.memory_bytes / memory_bytes - 1) < 0.15]
     found = [offer for offer in offers if _words(offer.card) <= words and _variant(offer.card) == _variant(card)]
     return min(
         found,
@@ -89,8 +107,9 @@ def offer_for(card: str, memory_bytes: int | None, offers: list[Offer]) -> Offer
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]+|\d+", name.lower())) - {"g", "gb", "nvidia"}
+    spaced = re.sub(r"(?<=[rg]tx)|(?<=\d)(?=ti|super|d\b)", " ", re.sub(r"\b\d+ ?gb?\b", " ", name.lower()))
+    return set(re.findall(r"\w+", spaced)) - {"nvidia"}
 
 
 def _variant(name: str) -> set[str]:
-    return _words(name) & {"ti", "super", "d", "s", "ada"}
+    return _words(name) & {"ti", "super", "d", "ada"}

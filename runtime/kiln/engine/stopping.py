@@ -62,12 +62,13 @@ class Stop:
         finally:
             self._deferred = before
 
-    def request(self) -> None:
+    def request(self) -> bool:
         """From any thread: as if SIGTERM had come."""
         if signal.getsignal(signal.SIGTERM) == self._on_signal:
             os.kill(os.getpid(), signal.SIGTERM)
         else:
             self.signal_number = self.signal_number or signal.SIGTERM
+        return True
 
     def check(self) -> None:
         if self.signal_number:

@@ -6,11 +6,12 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from kiln.run.folder import EVENTS, LOCK, STUDY, SUMMARY, unwritable
 from kiln.run.requests import heeding_requests
 
-JOB = ".job"
+JOB = ".kiln-job"
 """Held by a command for all its life. The run's own lock is free while it loads its data or restarts its ranks."""
 _SECONDS_OF_SILENCE = 300
 _TRIES = 20
@@ -19,24 +20,31 @@ _TRIES = 20
 @contextmanager
 def present_in(folder: Path) -> Iterator[None]:
     try:
+        is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / JOB).open("a+")
     except OSError as error:
         raise unwritable(error) from None
-    try:
-        with lock, heeding_requests(folder):
-            os.register_at_fork(after_in_child=lock.close)
-            for _ in range(_TRIES):  # someone who looks holds it for an instant
-                with suppress(OSError):
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                time.sleep(0.01)
+    with lock, heeding_requests(folder):
+        os.register_at_fork(after_in_child=lock.close)
+        is_mine = _took(lock)
+        try:
             yield
-    finally:
+        finally:
+            with suppress(OSError):
+                if is_mine:
+                    (folder / JOB).unlink()
+                if is_new:
+                    folder.rmdir()  # if the command was refused
+
+
+def _took(lock: TextIO) -> bool:
+    for _ in range(_TRIES):  # someone who looks holds it for an instant
         with suppress(OSError):
-            if [path.name for path in folder.iterdir()] == [JOB]:  # the command was refused
-                (folder / JOB).unlink()
-                folder.rmdir()
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(0.01)
+    return False
 
 
 def is_alive(folder: Path) -> bool:

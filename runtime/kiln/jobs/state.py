@@ -10,7 +10,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.jobs.presence import JOB, is_alive
 from kiln.observe.past import last_records
-from kiln.run.folder import EVENTS, IDENTITY, SETTINGS, STUDY, SUMMARY, RunFolder
+from kiln.run.folder import EVENTS, IDENTITY, LOG, SETTINGS, STUDY, SUMMARY, RunFolder
 from kiln.settings.resolve import FORMAT
 
 RUNS = Path("runs")
@@ -33,12 +33,20 @@ class Job:
     updated: float
 
 
-def is_job(path: Path) -> bool:
+def is_run(path: Path) -> bool:
     """Many programs write a settings.json, so that alone is no proof."""
-    folder = RunFolder(path)
-    settings, study = folder.read(SETTINGS), folder.read(STUDY)
-    is_run = settings.get("format") == FORMAT and {"batch_size", "checkpoint_every"} <= settings.keys()
-    return is_run or (study.get("format") == FORMAT and "space" in study) or os.path.isfile(path / JOB)  # noqa: PTH113
+    settings = RunFolder(path).read(SETTINGS)
+    return settings.get("format") == FORMAT and {"batch_size", "checkpoint_every"} <= settings.keys()
+
+
+def is_study(path: Path) -> bool:
+    study = RunFolder(path).read(STUDY)
+    return study.get("format") == FORMAT and {"space", "wanted"} <= study.keys()
+
+
+def is_job(path: Path) -> bool:
+    """Or one that has not got as far as to store its settings."""
+    return is_run(path) or is_study(path) or any(os.path.lexists(path / name) for name in (LOG, JOB))
 
 
 def all_named(names: list[Path]) -> list[Path]:
@@ -57,7 +65,7 @@ def _named(name: Path) -> Path:
 def find_jobs(root: Path, depth: int = _DEEPEST) -> Iterator[Path]:
     if is_job(root):
         yield root
-    elif depth and root.is_dir() and os.access(root, os.R_OK | os.X_OK):
+    if depth and not is_run(root) and not is_study(root) and root.is_dir() and os.access(root, os.R_OK | os.X_OK):
         for entry in sorted(os.scandir(root), key=lambda entry: entry.name):
             if entry.is_dir() and not entry.name.startswith("."):
                 yield from find_jobs(root / entry.name, depth - 1)
@@ -66,7 +74,7 @@ def find_jobs(root: Path, depth: int = _DEEPEST) -> Iterator[Path]:
 def read_job(path: Path) -> Job:
     alive = is_alive(path)  # first: a run writes its summary before it lets go
     folder = RunFolder(path)
-    return _study(folder, alive) if folder.read(STUDY) else _run(folder, alive)
+    return _study(folder, alive) if is_study(path) else _run(folder, alive)
 
 
 def _run(folder: RunFolder, alive: bool) -> Job:
@@ -84,7 +92,7 @@ def _run(folder: RunFolder, alive: bool) -> Job:
         model=settings.get("model") or (settings.get("task") and Path(settings["task"]).name),
         scores={name: value for name, value in scores.items() if value is not None},
         error=summary.get("error") if settings or alive else "it ended before it began to train; its log says why",
-        updated=_updated(folder.path, EVENTS, SETTINGS, JOB),
+        updated=_updated(folder.path, EVENTS, SETTINGS, LOG, JOB),
     )
 
 
@@ -96,10 +104,10 @@ def _study(folder: RunFolder, alive: bool) -> Job:
         kind="study",
         state="running" if alive else "killed" if status == "running" else status,
         progress=sum(trial["state"] != "running" for trial in trials),
-        length=study.get("wanted"),
+        length=max(study["wanted"], len(trials)),
         model=study.get("settings", {}).get("model"),
         scores={study["metric"]: study["best_value"]} if study.get("best_value") is not None else {},
-        error=None,
+        error=trials[-1].get("error") if trials and status == "failed" else None,
         updated=_updated(folder.path, STUDY),
     )
 

@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ def report_on(paths: list[Path], tariff: Tariff | None) -> tuple[str, list[Bille
             trials = _ranked(study)
             for trial in trials:
                 label = f"{name} " * (len(paths) > 1) + f"trial {trial['number']}"
-                runs.append(Billed.of(read_subject(path / TRIALS / str(trial["number"]), label), tariff))
+                subject = read_subject(path / TRIALS / str(trial["number"]), label)
+                runs.append(Billed.of(replace(subject, settings=trial["params"] | subject.settings), tariff))
                 states.append(runs[-1].subject.job.state if trial["state"] == "running" else trial["state"])
             detailed += runs[-len(trials) :][:1] if trials else []
         else:

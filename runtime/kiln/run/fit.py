@@ -11,6 +11,7 @@ from kiln.data.seeds import seed_globals
 from kiln.engine.course import Course, set_course
 from kiln.engine.stopping import Stop
 from kiln.engine.team import Team
+from kiln.launch.outcome import is_supervised
 from kiln.launch.rank import command_id, is_restart
 from kiln.machine.record import Machine
 from kiln.observe.events import Ended, Noted, Resumed
@@ -54,7 +55,8 @@ def fit(
 
         def begin() -> Opening:
             held.enter_context(folder.claimed())
-            held.enter_context(heeding_requests(folder.path, stop.request))
+            if not is_supervised():  # or the supervisor listens
+                held.enter_context(heeding_requests(folder.path, stop.request))
             if settings.dry_run and (aside := folder.set_aside()):
                 shutil.rmtree(aside.parent)
             # A restart must not start over again, unless --fresh never got to act.

@@ -20,6 +20,8 @@ class MistakesFile:
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Validated) and event.verdicts and (event.is_best or self._keep == "last"):
+            if (self._folder.path / MISTAKES).exists() and "confusion" not in self._folder.read(MISTAKES):
+                return  # it is someone else's
             classes = self._task.describe().get("classes", [])
             self._folder.write_json(MISTAKES, {"step": event.step, "classes": classes} | event.verdicts)
 

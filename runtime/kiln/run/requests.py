@@ -10,27 +10,33 @@ from pathlib import Path
 
 STOP = ".stop"
 _POLL_SECONDS = 0.5
+# A command and its run both listen, and a second signal would break into the first one's ending.
+_passing_on, _passed_on = threading.Lock(), threading.Event()
 
 
 def ask_to_stop(folder: Path) -> None:
     (folder / STOP).write_text(str(time.time_ns()))
 
 
-def terminate_self() -> None:
-    os.kill(os.getpid(), signal.SIGTERM)
+def terminate_self() -> bool:
+    """False while nothing would catch the signal."""
+    if is_caught := callable(signal.getsignal(signal.SIGTERM)):
+        os.kill(os.getpid(), signal.SIGTERM)
+    return is_caught
 
 
 @contextmanager
-def heeding_requests(folder: Path, stop: Callable[[], None] = terminate_self) -> Iterator[None]:
+def heeding_requests(folder: Path, stop: Callable[[], bool] = terminate_self) -> Iterator[None]:
     """A request that is already there was meant for an earlier start."""
     stale, over = _request_in(folder), threading.Event()
 
     def watch() -> None:
         while not over.wait(_POLL_SECONDS):
-            if _request_in(folder) not in (b"", stale):
-                stop()
-                return
+            with _passing_on:
+                if not _passed_on.is_set() and _request_in(folder) not in (b"", stale) and stop():
+                    _passed_on.set()
 
+    _passed_on.clear()
     threading.Thread(target=watch, name="kiln-requests", daemon=True).start()
     try:
         yield

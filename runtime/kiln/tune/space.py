@@ -1,6 +1,7 @@
 """The settings to search, and the values that each may take."""
 
 import difflib
+import os
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -15,7 +16,7 @@ from kiln.settings.declaration import DECLARATIONS, HOW, PICTURES, SMALL_MODEL, 
 
 SEARCHABLE = ["model", "pretrained", *(name for name, it in DECLARATIONS.items() if it.group in (HOW, PICTURES, TEXT))]
 _EXAMPLE = "write a range, such as lr=1e-5..1e-2, or choices, such as batch-size=16,32,64."
-_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
+_NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|(?<!\.)\.\d+)(?:e[-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}) *(?:\.\.|:|~|to) *({_NUMBER})(?:[ :,]+(log|linear))?", re.IGNORECASE)
 _LOG_FROM_RATIO = 10
 _MOST_CHOICES = 1000
@@ -67,17 +68,17 @@ def read_space(items: Sequence[str], *, fixed: Collection[str]) -> Space:
     space: Space = {}
     for item in items:
         name, equals, values = item.partition("=")
-        if equals and not Path(item).is_file():
+        if equals and not os.path.lexists(item):
             space |= [_dimension(name, values, f"--space {item}")]
         else:
-            space |= _from_file(Path(item).expanduser())
+            space |= _from_file(Path(os.path.expanduser(item)))  # noqa: PTH111  (Path's own raises)
     if both := next((name for name in space if name in fixed), None):
         raise InputError(f"{flag_of(both)} is both given and searched.", "drop one of the two.")
     return space
 
 
 def _from_file(path: Path) -> Space:
-    if not path.is_file():
+    if not os.path.lexists(path):
         raise InputError(f"--space {path} is neither a file nor NAME=VALUES.", _EXAMPLE)
     document = read_document(path, "--space")
     if not document or not isinstance(document, dict):
@@ -106,6 +107,8 @@ def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choi
         text = unicodedata.normalize("NFKC", as_text(values)).strip().strip("[]")
         if found := _RANGE.fullmatch(text):
             return name, _range(name, found[1], found[2], found[3] and found[3].lower() == "log", source)
+        if re.search(r"\d,0\d", text):
+            raise InputError(f"{source} has a decimal comma, and commas part choices.", "write decimals with a point.")
         values = text.split(",")
     choices = tuple(dict.fromkeys(_value(name, each, source) for each in values[: _MOST_CHOICES + 1] if each != ""))
     if not 0 < len(choices) <= _MOST_CHOICES:

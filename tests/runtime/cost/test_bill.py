@@ -36,6 +36,10 @@ def test_a_doubtful_price_is_refused(text):
         (TABLE.replace("\n", "\r\n") + ",,\r\n", "utf-8-sig"),
         (TABLE.replace(",", "\t"), "utf-16"),
         ("RTX 3090, 24 GB, ¥1.2\n\nA100, 40G, 4.8", "utf-8"),
+        (
+            "Our prices,,,,,\nGPU count,GPU,RAM,VRAM,price a day,price an hour\n1,RTX 3090,64,24,9,¥1.2\n1,A100,64,40,9,¥4.8",
+            "utf-8",
+        ),
         ("Price per hour;GPU;Memory (GB)\n1,2 ¥;RTX 3090;24\n4,8 ¥;A100;40\n", "utf-8"),
         ("显卡型号，显存，每小时价格\nRTX 3090，24，1.2元\nA100，40，4.8元\n", "gb18030"),
     ],
@@ -48,6 +52,7 @@ def test_a_table_is_read_as_people_save_it(tmp_path, text, encoding):
     ("text", "cause"),
     [
         ("card,memory,price\n", "lists no card"),
+        ("card,memory,spot price,price\nT4,16,1,2", "could be 'spot price' or 'price'"),
         (TABLE + "T4,16\n", ":4 lacks"),
         (TABLE + "T4,16384,1\n", "not a card's memory"),
         (TABLE + "T4,16,1,5\n", "more cells"),
@@ -81,3 +86,18 @@ def test_the_table_gives_the_price_of_the_run_s_card(tmp_path):
     offers = [Offer(name, size * GB, Price(1)) for name, size in (("A100", 40), ("A100", 80), ("RTX 3090", 24))]
     assert offer_for("NVIDIA A100 80GB PCIe", 80 * GB, offers) is offers[1]
     assert offer_for("NVIDIA GeForce RTX 3090 Ti", None, offers) is None
+
+
+@pytest.mark.parametrize(
+    ("card", "row", "gigabytes", "is_it"),
+    [
+        ("NVIDIA A100-SXM4-40GB", "A40", 40, False),
+        ("NVIDIA A100-SXM4-80GB", "A100", 40, False),
+        ("NVIDIA RTX A4000", "RTX 4000", 16, False),
+        ("NVIDIA L40S", "L40", 48, False),
+        ("NVIDIA GeForce RTX 4090 D", "rtx4090D", 24, True),
+        ("Tesla V100-SXM2-32GB", "V100 32G", 32, True),
+    ],
+)
+def test_a_row_is_only_its_own_card(card, row, gigabytes, is_it):
+    assert bool(offer_for(card, None, [Offer(row, gigabytes * GB, Price(1))])) == is_it

@@ -84,6 +84,15 @@ def test_a_detached_run_outlives_its_terminal(tmp_path):
             os.kill(pid, signal.SIGKILL)
 
 
+def test_a_run_that_resumes_is_running_before_it_has_loaded_its_task(finished, tmp_path):
+    (tmp_path / "slow.py").write_text("import time; open('loading', 'w'); time.sleep(500)")
+    with Run(tmp_path, "run", "--out", finished, "--task", "slow.py").started() as process:
+        process.wait_until((tmp_path / "loading").exists, "the task's import")
+        kiln("runs", "delete", finished, "--yes", cwd=tmp_path, status=2)
+        kiln("runs", "stop", finished, cwd=tmp_path)
+        process.ends_with(143)
+
+
 def test_a_detached_run_that_cannot_start_says_so(tmp_path):
     assert "nowhere" in kiln("train", "--data", "nowhere", "--out", "runs/x", "--detach", cwd=tmp_path, status=2).stderr
     assert states(tmp_path) == {"runs/x": "failed"}
@@ -103,13 +112,18 @@ def test_delete_takes_only_what_a_run_wrote(finished, tmp_path):
     other, photos = shutil.copytree(finished, tmp_path / "runs/two"), tmp_path / "photos"
     photos.mkdir()
     (photos / "settings.json").write_text('{"format": 1}')
-    (other / "notes.txt").write_text("mine")
-    (other / "tensorboard").symlink_to(photos)
+    mine = [".thesis.partial", "notes.txt", "report.html", "tensorboard/events.out.tfevents.1", "train.log", "wandb/a"]
+    for name in mine:
+        (other / name).parent.mkdir(exist_ok=True)
+        (other / name).write_text("mine")
+    (other / "compile-cache").symlink_to(photos)
+    kiln("report", finished, cwd=tmp_path)
     for stranger in ("photos", "runs", "."):
         assert "not a run's" in kiln("runs", "delete", finished, stranger, "-y", cwd=tmp_path, status=2).stderr
     assert finished.exists()
     assert "notes.txt" in kiln("runs", "delete", finished, "two", cwd=tmp_path, typed="y\n").stdout
-    assert sorted(map(str, contents(tmp_path))) == ["photos/settings.json", "runs/two/notes.txt"]
+    left = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file())
+    assert left == ["photos/settings.json", *(f"runs/two/{name}" for name in mine)]
     assert not finished.exists()
 
 

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 from wandb.proto.wandb_internal_pb2 import Record
 
+from kiln.jobs.removal import delete_job
 from tests.faults.runs import Run, wait_until
 
 OFFLINE = {"WANDB_MODE": "offline"}
@@ -76,6 +77,7 @@ def test_both_continue_one_run_after_a_kill(tmp_path):
     assert len({(each.run_id, each.entity, each.project) for each in of("run", run)}) == 1
     assert (of("run", run)[0].project, [each.exit_code for each in of("exit", run)]) == ("pets", [1, 0])
     assert not [path for path in run.path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    assert delete_job(run.path) == []
 
 
 def test_a_failure_is_an_alert_and_no_key_means_offline(tmp_path):

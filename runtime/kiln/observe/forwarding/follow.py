@@ -18,7 +18,7 @@ from kiln.signals import STOP_SIGNALS
 _POLL_SECONDS = 1.0
 _SECONDS_AS_AN_ORPHAN = 120
 _NICENESS = 10
-_SENT = ".last-step"
+SENT = ".last-step"
 
 
 class Outlet(Protocol):
@@ -45,7 +45,7 @@ def follow(name: str, events: Path, offset: int, home: Path, open_outlet: Callab
     orphan = _Orphanhood(events)
     try:
         home.mkdir(exist_ok=True)
-        with (home / _SENT).open("a+") as mark:
+        with (home / SENT).open("a+") as mark:
             with suppress(OSError):
                 fcntl.flock(mark, fcntl.LOCK_EX)  # a killed start's forwarder may still be at work
             mark.seek(0)

@@ -6,6 +6,8 @@ from pathlib import Path
 from kiln.observe.forwarding.follow import follow, scalars_of
 from kiln.observe.past import Record
 
+SUFFIX = ".kiln"
+
 
 def forward(events: str, offset: int, home: str, resumed_step: int) -> None:
     # The steps after the checkpoint are done again, and the last one sent may lack its validation.
@@ -18,7 +20,7 @@ class _Board:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self.first_step, self._event = first_step, event_pb2.Event
-        self._writer = EventFileWriter(home)
+        self._writer = EventFileWriter(home, filename_suffix=SUFFIX)
         # It tells a reader to forget the earlier files' steps from here on.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._writer.add_event(self._event(wall_time=time.time(), step=first_step, session_log=restart))
