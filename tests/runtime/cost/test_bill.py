@@ -37,7 +37,7 @@ def test_a_doubtful_price_is_refused(text):
         (TABLE.replace(",", "\t"), "utf-16"),
         ("RTX 3090, 24 GB, ¥1.2\n\nA100, 40G, 4.8", "utf-8"),
         (
-            "Our prices,,,,,\nGPU count,GPU,RAM,VRAM,price a day,price an hour\n1,RTX 3090,64,24,9,¥1.2\n1,A100,64,40,9,¥4.8",
+            "Prices,,\nGPU count,GPU,RAM,VRAM,price a day,price an hour\n1,RTX 3090,9,24,9,¥1.2\n1,A100,9,40,9,4.8",
             "utf-8",
         ),
         ("Price per hour;GPU;Memory (GB)\n1,2 ¥;RTX 3090;24\n4,8 ¥;A100;40\n", "utf-8"),
