@@ -16,7 +16,7 @@ SLOW = {"FAULT_STEP_SECONDS": "0.05"}
 
 
 def plain(cwd, name):
-    return Run(cwd, name, "--max-steps", STEPS, "--keep", "last", FAULT_PLAIN="1")
+    return Run(cwd, name, "--max-steps", STEPS, "--keep", "last", "--precision", "fp32", FAULT_PLAIN="1")
 
 
 @pytest.fixture(scope="module")
