@@ -8,7 +8,7 @@ import docker
 import requests
 import typer
 
-from torchkiln.cli import build, cells, fetch, init, lock, options, prune, push, render, run, spec, verify
+from torchkiln.cli import autodl, build, cells, fetch, init, lock, options, prune, push, render, run, spec, verify
 from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineError
 
 app = typer.Typer(
@@ -32,6 +32,7 @@ app.command()(verify.verify)
 app.command()(prune.prune)
 app.command()(init.init)
 app.command(cls=options.TakesCommand)(spec.spec)
+app.add_typer(autodl.app, name="autodl")
 
 
 def main() -> None:

@@ -1,0 +1,116 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.builder.autodl.service import PASSWORD, TOKEN, serve
+from tests.support.commands import CHECKOUT, torchkiln
+
+UP = ("up", "--name", "mine", "--image", "image-1", "--interval", 0.02)
+
+
+@pytest.fixture
+def service(monkeypatch, tmp_path):
+    with serve() as service:
+        monkeypatch.setenv("AUTODL_API_URL", service.url)
+        monkeypatch.setenv("AUTODL_TOKEN", TOKEN)
+        monkeypatch.setenv("TORCHKILN_CACHE", str(tmp_path))
+        for number in range(4):  # so that ours is on the third page
+            service.add(f"other {number}", "shutdown")
+        yield service
+
+
+def autodl(*arguments, **options):
+    result = torchkiln("autodl", *arguments, **options)
+    assert TOKEN not in result.out + result.err and PASSWORD not in result.out + result.err
+    return result
+
+
+def mine(service):
+    return [(each["gpu"], each["status"]) for each in service.instances if each["name"] == "mine"]
+
+
+def test_an_instance_s_whole_life(service):
+    service.free = set()
+    service.after["create"] = lambda: len(service.bodies("create")) == 5 and service.free.update({"4090D", "h800"})
+    flags = "--gpu", "h800, 4090D", "--region", "westDC2", "--cuda", "12.8", "--command", "echo '$x'", "--json"
+    result = autodl(*UP, *flags, stdin="y\n")
+    assert (result.json()["price"], result.json()["ssh_command"]) == (1.98, "ssh -p 2222 root@host.invalid")
+    assert result.err.count("no card is free") == 2 and mine(service) == [("4090D", "running")]
+    assert [body["gpu_spec_uuid"] for body in service.bodies("create")] == ["h800", "4090D"] * 3
+    asked = service.bodies("create")[-1]
+    assert (asked["data_center_list"], asked["cuda_v_from"], asked["start_command"]) == (["westDC2"], 128, "echo '$x'")
+    assert "is running" in autodl(*UP, "--gpu", "h800").ok().out
+    assert [each["name"] for each in autodl("list", "--json").json()][-2:] == ["other 3", "mine"]
+    autodl("down", "mine").ok()
+    assert mine(service) == [("4090D", "shutdown")]
+    autodl("up", "--name", "mine", "--interval", 0.02, "--yes").ok()
+    assert "image-new" in autodl("save-image", "mine", "my image", "--yes").ok().out
+    autodl("release", "mine", stdin="\n").refused(1, "nothing was done")
+    assert mine(service) == [("4090D", "shutdown")]
+    autodl("release", "mine", stdin="yes\n").ok()
+    assert mine(service) == []
+
+
+def test_nothing_is_spent_unasked_or_after_the_timeout(service):
+    autodl(*UP, "--gpu", "4090D").refused(1, "--yes")
+    assert not service.bodies("create")
+    result = autodl(*UP, "--gpu", "5090-p", "--timeout", 0.1, "--yes").refused(1, "nothing was rented")
+    assert "billing" not in result.err
+
+
+@pytest.mark.parametrize("lost", [["create"], ["create", "list", "list", "status", "snapshot"]])
+def test_a_lost_reply_makes_no_second_instance(service, lost):
+    service.lost_replies = lost
+    autodl(*UP, "--gpu", "4090D,h800", "--yes").ok()
+    assert mine(service) == [("4090D", "running")] and len(service.bodies("create")) == 1
+
+
+def test_a_request_that_may_still_arrive_is_not_made_again(service):
+    service.lost_requests = ["create"]
+    assert "may have been created" in autodl(*UP, "--gpu", "4090D,h800", "--yes").refused(1, "same command").err
+    assert len(service.bodies("create")) == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_tells_of_what_may_be_billing(service, number):
+    service.after["create"] = lambda: (process.send_signal(number), process.wait())
+    command = [sys.executable, CHECKOUT / "build.py", "autodl", *map(str, UP), "--gpu", "4090D", "--yes"]
+    # A test runner in the background may have been given SIGINT ignored.
+    hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear) as process:
+        assert "'mine' may have been created, and be billing" in process.stderr.read()
+    autodl(*UP, "--gpu", "4090D", "--yes").ok()
+    assert mine(service) == [("4090D", "running")]
+
+
+def test_a_dearer_instance_is_powered_off(service):
+    service.lost_replies = ["power_off"]
+    autodl(*UP, "--gpu", "h800", "--max-price", 5, "--yes").refused(1, "¥8.88 an hour", "powered off")
+    assert mine(service) == [("h800", "shutdown")]
+
+
+def test_a_bad_token_or_an_empty_balance_is_not_retried(service):
+    result = autodl(*UP, "--gpu", "4090D", "--yes", env={"AUTODL_TOKEN": "wr0ng"}).refused(2, "AUTODL_TOKEN")
+    assert len(service.calls) == 1 and "wr0ng" not in result.err
+    service.balance = 0
+    autodl(*UP, "--gpu", "4090D", "--yes").refused(2, "balance")
+    assert not service.bodies("create")
+
+
+def test_ssh_becomes_the_client(service, tmp_path):
+    (tmp_path / "ssh").write_text('#!/bin/sh\necho "$@" "$AUTODL_TOKEN"')  # stands in for it
+    (tmp_path / "ssh").chmod(0o755)
+    service.add("mine", "running")
+    said = autodl("ssh", "mine", "--", "ls", "-l", env={"PATH": str(tmp_path)}).ok().out
+    assert said.split() == ["-p", "2222", "--", "root@host.invalid", "ls", "-l"]
+    autodl("ssh", "other 1").refused(2, "is shutdown")
+
+
+def test_stock_and_names(service):
+    rows = autodl("stock", "--region", "westDC2,foshanDC1", "--json").json()
+    assert [(row["region"], row["idle"]) for row in rows] == [("westDC2", 7), ("foshanDC1", 9)]
+    service.add("other 0", "running")
+    autodl("down", "other 0").refused(2, "2 instances")
+    autodl("down", "nobody").refused(2, "no instance")

@@ -1,0 +1,1 @@
+"""Rents AutoDL's Pro instances through its API."""

@@ -1,0 +1,149 @@
+"""`up`: waits for a free card, and ends with exactly one running instance of a name."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from torchkiln import progress
+from torchkiln.autodl.api import NoReply, OutOfStock
+from torchkiln.autodl.instances import GOING_OFF, OFF, RUNNING, STARTING, Access, Account, Instance
+from torchkiln.errors import BuilderError, InputError
+
+_BACK_OFF, _LONGEST_PAUSE = 1.5, 4
+_LOOKS_AFTER_SILENCE = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wish:
+    name: str
+    gpus: list[str]
+    image: str | None
+    regions: list[str]
+    count: int
+    disk_gb: int
+    cuda_from: int
+    command: str | None
+    max_price: float | None
+    timeout: float | None
+
+
+class Rental:
+    def __init__(self, account: Account, wish: Wish) -> None:
+        self._account, self._wish = account, wish
+        self._instance: Instance | None = None
+        self._may_bill = False
+
+    def up(self, confirm: Callable[[str], None]) -> tuple[Instance, Access]:
+        try:
+            instance = self._obtain(confirm)
+            self._account.wait_for(instance, RUNNING)
+            access = self._account.access(instance)
+            self._require_affordable(instance, access)
+        except BaseException:
+            if self._may_bill:
+                progress.warn(self._what_may_bill())
+            raise
+        return instance, access
+
+    def _obtain(self, confirm: Callable[[str], None]) -> Instance:
+        account, wish = self._account, self._wish
+        self._instance = account.named(wish.name)
+        if self._instance and self._instance.status not in (OFF, GOING_OFF):
+            self._may_bill = True
+            return self._instance
+        if not self._instance and not (wish.gpus and wish.image):
+            raise InputError(f"there is no instance {wish.name!r} to power on.", "to create it, add --gpu and --image.")
+        wallet = account.insist(lambda: account.api.post("wallet/balance")) or {}
+        if "assets" in wallet and wallet["assets"] <= 0 and not wallet.get("voucher_balance"):
+            raise InputError("the AutoDL balance is empty.", "top it up on AutoDL's site.")
+        what = f"power on {self._instance}" if self._instance else f"rent {wish.count} × {' or '.join(wish.gpus)}"
+        confirm(f"{what}? It bills by the hour until `torchkiln autodl down`")
+        for _ in self._rounds():
+            if found := self._power_on(self._instance) if self._instance else self._create():
+                return found
+        fix = "raise --timeout, or give more cards or regions."
+        raise BuilderError(f"no card came free in {wish.timeout:g} s; nothing was rented.", fix)
+
+    def _rounds(self) -> Iterator[None]:
+        began, pause, timeout = time.monotonic(), self._account.interval, self._wish.timeout
+        yield
+        while (waited := time.monotonic() - began) < (float("inf") if timeout is None else timeout):
+            nap = pause if timeout is None else min(pause, timeout - waited)
+            progress.note(f"no card is free after {waited:.0f} s; asking again in {nap:.0f} s")
+            time.sleep(nap)
+            pause = min(pause * _BACK_OFF, self._account.interval * _LONGEST_PAUSE)
+            yield
+
+    def _power_on(self, instance: Instance) -> Instance | None:
+        account, wish = self._account, self._wish
+
+        def ask() -> None:
+            if account.wait_for(instance, OFF, STARTING, RUNNING) == OFF:
+                body = {"instance_uuid": instance.uuid, "payload": "gpu", "start_command": wish.command}
+                self._spend("instance/pro/power_on", body)
+
+        try:
+            account.insist(ask)
+        except OutOfStock:
+            return None
+        self._may_bill = True
+        return instance
+
+    def _create(self) -> Instance | None:
+        wish = self._wish
+        # Someone may have made it while this command waited.
+        if made := self._account.named(wish.name):
+            self._instance = made
+            return self._power_on(made)
+        for gpu in wish.gpus:
+            body = {
+                "gpu_spec_uuid": gpu,
+                "req_gpu_amount": wish.count,
+                "image_uuid": wish.image,
+                "cuda_v_from": wish.cuda_from,
+                "expand_system_disk_by_gb": wish.disk_gb,
+                "data_center_list": wish.regions or None,
+                "instance_name": wish.name,
+                "start_command": wish.command,
+            }
+            try:
+                self._instance = Instance(str(self._spend("instance/pro/create", body)), wish.name, STARTING)
+            except OutOfStock:
+                continue
+            except NoReply as silence:
+                self._instance = self._look_for_it(silence)
+            progress.note(f"created {self._instance}, which bills from now on")
+            return self._instance
+        return None
+
+    def _look_for_it(self, silence: NoReply) -> Instance:
+        """It is never asked for again: the first request may still be on its way, and would make a second one."""
+        for attempt in range(_LOOKS_AFTER_SILENCE):
+            time.sleep(min(self._account.interval, 1) * 2**attempt)
+            if instance := self._account.named(self._wish.name):
+                return instance
+        fix = "give the same command again: it takes the instance if it has appeared, and else creates it."
+        raise BuilderError(f"{silence.cause} No instance {self._wish.name!r} has appeared since.", fix)
+
+    def _spend(self, call: str, body: dict[str, object]) -> object:
+        before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
+        try:
+            return self._account.api.post(call, **body)
+        except (InputError, OutOfStock):
+            self._may_bill = before
+            raise
+
+    def _require_affordable(self, instance: Instance, access: Access) -> None:
+        most = self._wish.max_price
+        if most is None or (access.price is not None and access.price <= most):
+            return
+        self._account.power_off(instance)
+        self._may_bill = False
+        price = "an unknown price" if access.price is None else f"¥{access.price:g} an hour"
+        fix = f"raise --max-price, or destroy it: torchkiln autodl release {instance.uuid}"
+        raise BuilderError(f"{instance} costs {price}, over --max-price {most:g}, so it was powered off.", fix)
+
+    def _what_may_bill(self) -> str:
+        if self._instance:
+            return f"{self._instance} may be billing. To power it off: torchkiln autodl down {self._instance.uuid}"
+        return f"an instance {self._wish.name!r} may have been created, and be billing. See `torchkiln autodl list`."
