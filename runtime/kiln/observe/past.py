@@ -10,7 +10,7 @@ Record = dict[str, Any]
 """An event as it is stored."""
 
 _STEP = b'{"event": "step"'
-_TAIL_BYTES = 2**16
+_TAIL_BYTES = _BYTES_AT_ONCE = 2**16
 
 
 def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
@@ -25,10 +25,19 @@ def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
 
 
 def read_records(path: Path, *, every_step: bool = True) -> Iterator[Record]:
-    """Without `every_step`, only the last of each row of steps, which is far quicker."""
+    """Without `every_step`, most steps are left out, but never the last of a row, which is far quicker."""
     if path.is_file():
         with path.open("rb") as file:
-            yield from parsed(file if every_step else _without_inner_steps(file))
+            while lines := file.readlines(_BYTES_AT_ONCE):
+                yield from _parsed_together(lines) if every_step else parsed(_without_inner_steps(lines))
+
+
+def _parsed_together(lines: list[bytes]) -> Iterable[Record]:
+    """One call of the parser for many lines takes half the time."""
+    try:
+        return [each for each in json.loads(b"[%b]" % b",".join(lines)) if isinstance(each, dict) and "event" in each]
+    except ValueError:
+        return parsed(lines)
 
 
 def last_records(path: Path) -> list[Record]:

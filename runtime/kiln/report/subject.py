@@ -1,6 +1,8 @@
 """Everything that a run's folder has to tell."""
 
 from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from kiln.report.series import Series, condensed, rate
 from kiln.run.folder import EVENTS, MISTAKES, SETTINGS, SUMMARY, RunFolder
 
 _OF_A_STEP = ("step", "loss", "lr", "samples", "data_wait_seconds", "time")
+_STEPS_AT_ONCE = 500
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,7 @@ class Subject:
     summary: dict[str, Any]
     mistakes: dict[str, Any]
     records: list[Record]
-    """With only the last of each row of steps."""
+    """Without most of the steps."""
     spans: list[Span]
     curves: dict[str, Series]
 
@@ -32,17 +35,19 @@ class Subject:
 
 def read_subject(path: Path, name: str) -> Subject:
     folder = RunFolder(path)
-    rows: list[list[Any]] = []
+    blocks = [np.empty((0, len(_OF_A_STEP)))]
     records: list[Record] = []
     after_a_pause = [0]
-    for record in read_records(path / EVENTS):
-        if record["event"] == "step":
-            rows.append([record.get(key) for key in _OF_A_STEP])
-            if records and records[-1]["event"] == "step":
-                records.pop()
-        elif record["event"] in ("start", "validation"):
-            after_a_pause.append(len(rows))
-        records.append(record)
+    steps = 0
+    for event, row in groupby(read_records(path / EVENTS), itemgetter("event")):
+        if event == "step":
+            while some := list(islice(row, _STEPS_AT_ONCE)):
+                blocks.append(np.array(list(map(itemgetter(*_OF_A_STEP), some)), float))
+                records.append(some[-1])
+                steps += len(some)
+        else:
+            records += row
+            after_a_pause += [steps] * (event in ("start", "validation"))
     return Subject(
         name=name,
         job=read_job(path),
@@ -51,7 +56,7 @@ def read_subject(path: Path, name: str) -> Subject:
         mistakes=folder.read(MISTAKES),
         records=records,
         spans=spans_of(records),
-        curves=_curves(name, np.array(rows, float).reshape(-1, len(_OF_A_STEP)), after_a_pause, records),
+        curves=_curves(name, np.concatenate(blocks), after_a_pause, records),
     )
 
 
