@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -34,6 +35,11 @@ class Result:
         for word in words:
             assert word in errors[0], self.err
         return self
+
+
+def hear_ctrl_c():
+    """As `preexec_fn`: a test runner in the background passes SIGINT on as ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def call(*command, env=None, stdin="", **options):

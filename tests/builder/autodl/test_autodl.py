@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.builder.autodl.service import PASSWORD, TOKEN, serve
-from tests.support.commands import CHECKOUT, torchkiln
+from tests.support.commands import CHECKOUT, hear_ctrl_c, torchkiln
 
 UP = ("up", "--name", "mine", "--image", "image-1", "--interval", 0.02)
 
@@ -77,9 +77,7 @@ def test_a_request_that_may_still_arrive_is_not_made_again(service):
 def test_an_interrupt_tells_of_what_may_be_billing(service, number):
     service.after["create"] = lambda: (process.send_signal(number), process.wait())
     command = [sys.executable, CHECKOUT / "build.py", "autodl", *map(str, UP), "--gpu", "4090D", "--yes"]
-    # A test runner in the background may have been given SIGINT ignored.
-    hear = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c) as process:
         assert "'mine' may have been created, and be billing" in process.stderr.read()
     autodl(*UP, "--gpu", "4090D", "--yes").ok()
     assert mine(service) == [("4090D", "running")]

@@ -8,6 +8,7 @@ from kiln.jobs.leftovers import holders_of_cards, program_of, shares_numbers_wit
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.nvml_stub import GB, Card, stub_environment
 from tests.runtime.training import environment
+from tests.support.commands import hear_ctrl_c
 
 
 @pytest.fixture
@@ -47,7 +48,9 @@ def test_a_container_s_holders_are_found_by_their_open_files_and_shown_without_s
 
 def test_watch_looks_again(tmp_path):
     variables = environment(**stub_environment([Card()]))
-    with subprocess.Popen([*KILN, "gpus", "--watch"], env=variables, stdout=subprocess.PIPE, text=True) as watch:
+    with subprocess.Popen(
+        [*KILN, "gpus", "--watch"], env=variables, stdout=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
+    ) as watch:
         cards = (line for line in watch.stdout if "RTX 3090" in line)
         assert next(cards) == next(cards)
         watch.send_signal(2)
