@@ -1,7 +1,7 @@
 """`up`: waits for a free card, and ends with exactly one running instance of a name."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from torchkiln import progress
@@ -125,7 +125,7 @@ class Rental:
         fix = "give the same command again: it takes the instance if it has appeared, and else creates it."
         raise BuilderError(f"{silence.cause} No instance {self._wish.name!r} has appeared since.", fix)
 
-    def _spend(self, call: str, body: dict[str, object]) -> object:
+    def _spend(self, call: str, body: Mapping[str, object]) -> object:
         before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
         try:
             return self._account.api.post(call, **body)
