@@ -16,6 +16,7 @@ from kiln.cli.flags import given, with_setting_flags
 from kiln.data.discovery import find_data
 from kiln.settings import resolve_settings
 from kiln.settings.resolve import as_variables
+from kiln.signals import shell_status
 
 _STEPS = 30
 _STOCK = {"precision": "fp32", "allocator": "default"} | dict.fromkeys(
@@ -56,7 +57,7 @@ def _dry_run(name: str, flags: dict[str, str]) -> dict[str, Any]:
         with subprocess.Popen([sys.executable, "-m", "kiln", "train"], env=environ, stdout=subprocess.PIPE) as child:
             output = child.communicate()[0]
     if child.returncode:
-        raise typer.Exit(child.returncode if child.returncode > 0 else 128 - child.returncode)
+        raise typer.Exit(shell_status(child.returncode))
     summary = json.loads(output)
     return {
         key: summary[key] for key in ("samples_per_second", "peak_memory_bytes", "estimated_seconds", "limit", "plan")

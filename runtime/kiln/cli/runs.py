@@ -25,7 +25,7 @@ from kiln.observe.past import read_records, spans_of
 from kiln.observe.words import duration, figure, moment, narrated
 from kiln.run.folder import EVENTS, SETTINGS, STUDY, SUMMARY, RunFolder
 from kiln.settings.resolve import given_in
-from kiln.signals import STOP_SIGNALS
+from kiln.signals import STOP_SIGNALS, shell_status
 
 app = typer.Typer(help="List, inspect, stop, rerun and delete runs and studies.", no_args_is_help=True)
 
@@ -108,7 +108,7 @@ def rerun(
 
             for number in STOP_SIGNALS:
                 signal.signal(number, pass_on)
-        status = (child.returncode if child.returncode >= 0 else 128 - child.returncode) or status
+        status = shell_status(child.returncode) or status
         if signals:
             break
     raise typer.Exit(status)

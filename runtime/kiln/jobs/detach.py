@@ -12,6 +12,7 @@ from kiln.engine.stopping import Stopped
 from kiln.errors import InputError
 from kiln.jobs.presence import is_alive
 from kiln.run.folder import LOG, unwritable
+from kiln.signals import shell_status
 
 _SECONDS_TO_START = 30
 _INITS = ("tini", "docker-init", "dumb-init", "catatonit", "podman-init")
@@ -63,8 +64,7 @@ def _status_at_start(pid: int, sign: Path | None, before: int | None) -> int | N
         while time.monotonic() < deadline and _stamp(sign) == before:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                code = os.waitstatus_to_exitcode(status)
-                return code if code >= 0 else 128 - code
+                return shell_status(os.waitstatus_to_exitcode(status))
             time.sleep(0.05)
     return None
 

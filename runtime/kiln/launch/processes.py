@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from kiln.signals import shell_status
+
 _PARENT = "KILN_PARENT"
 TRIAL = "KILN_TRIAL"
 _PR_SET_PDEATHSIG = 1
@@ -30,7 +32,7 @@ class Torchrun:
     def status(self) -> int | None:
         """Of the rank that failed first, as a shell would give it."""
         status = self._process.poll()
-        return 128 - status if status and status < 0 else status
+        return None if status is None else shell_status(status)
 
     def pass_on(self, signals: Sequence[int]) -> bool:
         """Gives each rank those that it has not had yet. False if no rank has started."""

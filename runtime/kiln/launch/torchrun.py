@@ -6,7 +6,7 @@ import signal
 import sys
 
 from kiln.launch.processes import die_with_parent
-from kiln.signals import STOP_SIGNALS
+from kiln.signals import STOP_SIGNALS, shell_status
 
 
 def _ignore(signum: int, frame: object) -> None:
@@ -32,7 +32,7 @@ def main() -> int:
         run.run(options)
     except ChildFailedError as error:
         status = error.get_first_failure()[1].exitcode
-        return 128 - status if status < 0 else status
+        return shell_status(status)
     except (RuntimeError, OSError) as error:
         print(f"torchrun: {str(error).strip().splitlines()[0]}", file=sys.stderr)
         return 1

@@ -9,7 +9,7 @@ from typing import Any
 Record = dict[str, Any]
 """An event as it is stored."""
 
-_STEP = b'{"event": "step"'
+STEP_LINE = b'{"event": "step"'
 _TAIL_BYTES = _BYTES_AT_ONCE = 2**16
 
 
@@ -51,7 +51,7 @@ def last_records(path: Path) -> list[Record]:
 def _without_inner_steps(lines: Iterable[bytes]) -> Iterator[bytes]:
     step = b""
     for line in lines:
-        if line.startswith(_STEP):
+        if line.startswith(STEP_LINE):
             step = line
         else:
             yield from (step, line) if step else (line,)

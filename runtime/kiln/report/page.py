@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from kiln.cost.bill import Tariff
+from kiln.jobs.state import is_study
 from kiln.observe.words import moment
 from kiln.report import chart
 from kiln.report.sections import COLOURS, Billed, about_one, side_by_side
@@ -23,7 +24,7 @@ def report_on(paths: list[Path], tariff: Tariff | None) -> tuple[str, list[Bille
     runs, states, detailed = [], [], []
     study: dict[str, Any] = {}
     for path, name in zip(paths, _names_of(paths), strict=True):
-        if study := RunFolder(path).read(STUDY):
+        if study := RunFolder(path).read(STUDY) if is_study(path) else {}:
             trials = _ranked(study)
             for trial in trials:
                 label = f"{name} " * (len(paths) > 1) + f"trial {trial['number']}"

@@ -11,9 +11,10 @@ from typing import Any
 
 from kiln.launch.processes import trial_variables
 from kiln.launch.rank import STARTED_AT
-from kiln.observe.past import Record, Tail, parsed
+from kiln.observe.past import STEP_LINE, Record, Tail, parsed
 from kiln.run.folder import EVENTS, LOG, SUMMARY, RunFolder
 from kiln.settings.declaration import DECLARATIONS, variable_of
+from kiln.signals import shell_status
 from kiln.tune.space import as_text
 
 _NOT_INHERITED = {STARTED_AT, "WANDB_RUN_ID"} | {
@@ -42,14 +43,14 @@ class TrialRun:
     @property
     def status(self) -> int | None:
         status = self._process.poll()
-        return 128 - status if status and status < 0 else status
+        return None if status is None else shell_status(status)
 
     @property
     def summary(self) -> dict[str, Any]:
         return RunFolder(self.folder).read(SUMMARY)
 
     def new_validations(self) -> Iterator[Record]:
-        for record in parsed(line for line in self._tail.lines() if not line.startswith(b'{"event": "step"')):
+        for record in parsed(line for line in self._tail.lines() if not line.startswith(STEP_LINE)):
             if record["event"] == "start":
                 self.epochs = record["epochs"]
             elif record["event"] == "validation":
