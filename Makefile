@@ -22,7 +22,7 @@ builder: .venv/builder.stamp
 setup: .venv/all.stamp
 
 # The downloads come first, because the tests talk only to servers that they start.
-test: setup system-packages .venv/conda/bin/actionlint
+test: setup system-packages .venv/conda/bin/weed
 	$(BIN)/torchkiln fetch --flavor dev
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
@@ -58,8 +58,8 @@ $(BIN)/uv:
 	$(INSTALL) --no-deps --no-build-isolation -e runtime
 	@touch $@
 
-.venv/conda/bin/actionlint: | .venv/builder.stamp
-	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck
+.venv/conda/bin/weed: | .venv/builder.stamp
+	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck seaweedfs
 
 system-packages:
 	@missing=$$(for pair in $(TEST_PROGRAMS); do command -v $${pair%=*} >/dev/null || echo $${pair#*=}; done); \

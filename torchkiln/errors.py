@@ -36,10 +36,17 @@ class MachineError(BuilderError):
 
 
 class DiskFullError(MachineError):
-    def __init__(self, cause: str) -> None:
+    def __init__(self, cause: str, fix: str | None = None) -> None:
         super().__init__(
-            cause, "free some space (`torchkiln prune` helps), or move the downloads with TORCHKILN_CACHE=DIR."
+            cause, fix or "free some space (`torchkiln prune` helps), or move the downloads with TORCHKILN_CACHE=DIR."
         )
+
+
+class Reported(Exception):
+    """A program of ours has failed, and has said why."""
+
+    def __init__(self, exit_status: int) -> None:
+        self.exit_status = exit_status
 
 
 def raise_if_disk_full(output: str, doing: str) -> None:

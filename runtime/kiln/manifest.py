@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,10 +42,16 @@ def parse_version(text: str) -> Version:
     return tuple(int(part) for part in text.split("."))
 
 
+def installed_manifest() -> Path | None:
+    """`torchkiln install` keeps it below its prefix."""
+    path = Path(sys.prefix + DEFAULT_PATH)
+    return path if path.exists() else None
+
+
 def load_manifest() -> Manifest | None:
-    """None outside an image."""
+    """None outside an image or an install."""
     override = os.environ.get("KILN_MANIFEST")
-    path = Path(override or DEFAULT_PATH)
+    path = Path(override or installed_manifest() or DEFAULT_PATH)
     fix = "point KILN_MANIFEST at an image's image.json, or unset it." if override else "rebuild the image."
     try:
         return _manifest(json.loads(path.read_bytes()))

@@ -8,8 +8,23 @@ import docker
 import requests
 import typer
 
-from torchkiln.cli import autodl, build, cells, fetch, init, lock, options, prune, push, render, run, spec, verify
-from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineError
+from torchkiln.cli import (
+    autodl,
+    build,
+    cells,
+    fetch,
+    init,
+    install,
+    lock,
+    options,
+    prune,
+    push,
+    render,
+    run,
+    spec,
+    verify,
+)
+from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineError, Reported
 
 app = typer.Typer(
     help="Build hash-locked, bit-reproducible PyTorch images, and run them.",
@@ -32,12 +47,15 @@ app.command()(verify.verify)
 app.command()(prune.prune)
 app.command()(init.init)
 app.command(cls=options.TakesCommand)(spec.spec)
+app.command()(install.install)
 app.add_typer(autodl.app, name="autodl")
 
 
 def main() -> None:
     try:
         app(_matrix_first(sys.argv[1:]), prog_name="torchkiln")
+    except Reported as failure:
+        sys.exit(failure.exit_status)
     except (BuilderError, docker.errors.DockerException, OSError) as error:
         explained = explain(error)
         print(explained, file=sys.stderr)

@@ -8,7 +8,7 @@ from torchkiln import progress
 from torchkiln.errors import DiskFullError
 
 
-def require_space(needs: Mapping[Path, int], what: str) -> None:
+def require_space(needs: Mapping[Path, int], what: str, fix: str | None = None) -> None:
     """`needs` gives bytes by folder. Folders on one disk count together."""
     for folder in needs:
         needed = sum(count for other, count in needs.items() if other.stat().st_dev == folder.stat().st_dev)
@@ -16,5 +16,6 @@ def require_space(needs: Mapping[Path, int], what: str) -> None:
         if needed > free:
             raise DiskFullError(
                 f"there is no room for {what}: about {progress.size(needed)} is needed, "
-                f"and the disk of {folder} has {progress.size(free)} free."
+                f"and the disk of {folder} has {progress.size(free)} free.",
+                fix,
             )

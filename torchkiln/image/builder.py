@@ -25,7 +25,7 @@ from torchkiln.lock.entries import Entry
 from torchkiln.lock.image_locks import collect, read_current
 from torchkiln.lock.locker import Locker
 from torchkiln.matrix.mirrors import Mirrors
-from torchkiln.matrix.model import BASE_FLAVOR, Cell
+from torchkiln.matrix.model import BASE_FLAVOR, Cell, Platform
 from torchkiln.matrix.project import Project, host_platform
 from torchkiln.render.dockerfiles import LABEL
 from torchkiln.team.code import code_files
@@ -33,7 +33,7 @@ from torchkiln.team.requirements import Requirements, variant
 
 INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL}.inputs", f"{LABEL}.off-lock"
 # Measured on the default cell: a download unpacks to about twice its size.
-_UNPACKED = 2.2
+UNPACKED = 2.2
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,13 @@ class Builder:
     """Refuse a missing lock and an unavailable package, where a first run would go on."""
     no_cache: bool = False
 
-    def recipe(self, cell: Cell, flavor: str = BASE_FLAVOR, requirements: Path | None = None) -> Recipe:
+    def recipe(
+        self, cell: Cell, flavor: str = BASE_FLAVOR, requirements: Path | None = None, platform: Platform | None = None
+    ) -> Recipe:
         """`requirements` takes the place of the matrix's file, and is locked again whenever it has changed."""
         project, locker = self.project, Locker(self.mirrors, self.store)
-        locks = collect(project, cell, flavor, host_platform(), read_current if self.locked else locker.fill_in)
+        obtain = read_current if self.locked else locker.fill_in
+        locks = collect(project, cell, flavor, platform or host_platform(), obtain)
         recipe = Recipe(project, locks, code=code_files(project), sources=ExtraSources(project.matrix.image.indexes))
         if not (own := Requirements.of(project, requirements)):
             return recipe
@@ -145,11 +148,11 @@ class Builder:
         sizes = sorted((sum(entry.size for entry in step.downloads) for step in steps), reverse=True)
         # A stage that runs holds its downloads and their files, and its layer waits on the host to be loaded.
         in_flight = sum(sizes[: runner.WORKERS])
-        needs = {self.store.folder("."): to_download + int(_UNPACKED * in_flight)}
+        needs = {self.store.folder("."): to_download + int(UNPACKED * in_flight)}
         # A daemon on another machine, or in a VM, has a disk that cannot be seen from here.
         docker_root = Path(daemon.connect().info()["DockerRootDir"])
         if daemon.connect().base_url.startswith("http+docker://localhost") and docker_root.is_dir():
-            needs[docker_root] = int(_UNPACKED * sum(sizes) + (1 + _UNPACKED) * in_flight)
+            needs[docker_root] = int(UNPACKED * sum(sizes) + (1 + UNPACKED) * in_flight)
         require_space(needs, f"building {tag}")
 
     def one_at_a_time(self) -> FileLock:

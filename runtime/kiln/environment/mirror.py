@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kiln.errors import InputError
-from kiln.manifest import load_manifest
+from kiln.manifest import installed_manifest, load_manifest
 
 SOURCES_LIST = Path("/etc/apt/sources.list")
 _SOURCE_LINE = re.compile(
@@ -30,6 +30,8 @@ def apply_mirror() -> None:
     for variable, address in _variables(profile).items():
         if address and not os.environ.get(variable):
             os.environ[variable] = address
+    if installed_manifest():
+        return  # the system around an install is its owner's
     # Only root on a writable file system can use apt at all.
     with contextlib.suppress(OSError, UnicodeError):
         sources = SOURCES_LIST.read_text()

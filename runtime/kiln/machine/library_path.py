@@ -14,6 +14,12 @@ def system_cuda_dirs(search_path: str) -> tuple[str, ...]:
     )
 
 
+def without_system_cuda(search_path: str) -> str:
+    """A folder that also has the driver's library stays."""
+    unwanted = {folder for folder in map(Path, system_cuda_dirs(search_path)) if not _holds(folder, ("libcuda.so.",))}
+    return os.pathsep.join(entry for entry in search_path.split(os.pathsep) if Path(entry) not in unwanted)
+
+
 def has_compat_driver(search_path: str) -> bool:
     return any("compat" in folder.parts and _holds(folder, ("libcuda.so",)) for folder in _folders(search_path))
 

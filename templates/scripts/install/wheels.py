@@ -1,0 +1,110 @@
+"""Brings the prefix's packages to the locked ones. A group is unpacked aside, and its marks are moved in last."""
+
+from __future__ import annotations
+
+import compileall
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+from payload import PREFIX, WORK, Failure, Payload, say
+from slimming import slim
+
+SITE = Path(sysconfig.get_path("purelib")).relative_to(PREFIX)
+# A container sees every core of its host, and has the memory for a few compilers.
+_MOST_COMPILERS = 8
+
+
+def install_groups(plan: dict[str, Any], payload: Payload) -> list[dict[str, Any]]:
+    """Returns what has been slimmed, now or before."""
+    mark, groups = plan["mark"], plan["groups"]
+    rules = [rule for rule in plan["slim"] if rule["action"] != "strip" or shutil.which("strip")]
+    for root in {".", *(group["root"] for group in groups)}:
+        wanted = {mark + wheel["sha256"] for group in groups if group["root"] == root for wheel in group["wheels"]}
+        _uninstall([file.parent for file in _marks(PREFIX / root, mark) if file.name not in wanted], PREFIX / root)
+    for group in groups:
+        there = {file.name for file in _marks(PREFIX / group["root"], mark)}
+        if wheels := [wheel for wheel in group["wheels"] if mark + wheel["sha256"] not in there]:
+            say(f"install {group['name']} ...")
+            _install(wheels, PREFIX / group["root"], payload, rules, mark)
+    return [item for file in _marks(PREFIX, mark) for item in json.loads(file.read_text())]
+
+
+def _marks(root: Path, mark: str) -> list[Path]:
+    return sorted((root / SITE).glob(f"*.dist-info/{mark}*"))
+
+
+def _install(wheels: list[dict[str, Any]], root: Path, payload: Payload, rules: list[Any], mark: str) -> None:
+    stage, files = WORK / "stage", sorted(WORK / wheel["path"] for wheel in wheels)
+    for wheel in wheels:
+        payload.put(wheel["sha256"], WORK / wheel["path"])
+    _uv("install", "--no-index", "--no-deps", "--link-mode=hardlink", "--prefix", stage, *files)
+    for litter in (*files, *stage.glob(".lock")):
+        litter.unlink()
+    shutil.rmtree(WORK / "cache")
+    infos = {_name(info): info for info in (stage / SITE).glob("*.dist-info")}
+    records = {name: (info / "RECORD").read_text() for name, info in infos.items()}
+    slimmed = slim(stage / SITE, rules)
+    for wheel in wheels:
+        info = infos[wheel["name"]]
+        own = [item for item in slimmed if f"{item['file']}," in records[wheel["name"]]]
+        (info / (mark + wheel["sha256"])).write_text(json.dumps(own))
+        with (info / "RECORD").open("a") as record:
+            print(f"{info.name}/{mark}{wheel['sha256']},,", file=record)
+    compilers = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))
+    compileall.compile_dir(
+        stage / SITE, ddir=root / SITE, rx=re.compile("/site-packages/.*/tests/"), quiet=2, workers=compilers
+    )
+    _uninstall([info for info in (root / SITE).glob("*.dist-info") if _name(info) in infos], root)
+    for info in infos.values():
+        info.rename(WORK / info.name)
+    merge(stage, root)
+    for info in infos.values():
+        (WORK / info.name).rename(root / SITE / info.name)
+    shutil.rmtree(stage)
+
+
+def _name(info: Path) -> str:
+    return re.sub(r"[-_.]+", "-", info.stem.rpartition("-")[0]).lower()
+
+
+def _uninstall(infos: list[Path], root: Path) -> None:
+    if whole := [_name(info) for info in infos if (info / "RECORD").exists() and (info / "METADATA").exists()]:
+        _uv("uninstall", "--prefix", root, *whole)
+    for info in infos:
+        shutil.rmtree(info, ignore_errors=True)
+
+
+def merge(source: Path, target: Path) -> None:
+    """Moves what `source` holds into `target`, over files of the same names."""
+    target.mkdir(parents=True, exist_ok=True)
+    for child in source.iterdir():
+        if child.is_dir() and (target / child.name).is_dir():
+            merge(child, target / child.name)
+        else:
+            child.replace(target / child.name)
+
+
+def _uv(command: str, *arguments: str | Path) -> None:
+    options: list[str | Path] = [
+        "--quiet",
+        "--no-config",
+        "--offline",
+        "--cache-dir",
+        WORK / "cache",
+        "--python",
+        sys.executable,
+    ]
+    # None of the user's settings for uv. Two wheels may hold one path: which is written last must not be a race.
+    environ = {"UV_NO_INSTALLER_METADATA": "1", "UV_CONCURRENT_INSTALLS": "1", "UV_CONCURRENT_DOWNLOADS": "4"}
+    done = subprocess.run(
+        [WORK / "uv", "pip", command, *options, *arguments], env=environ, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise Failure(f"uv could not {command} the wheels: {done.stderr.strip()}", "mend that, and run this again.")

@@ -1,0 +1,83 @@
+"""`torchkiln install`."""
+
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, cast
+
+import typer
+
+from torchkiln import progress
+from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, print_json
+from torchkiln.errors import InputError
+from torchkiln.install.environment import Environment
+from torchkiln.install.installing import bundle_into, install_into, require_bundle_place
+from torchkiln.install.models import fetch_models, models_for_bundle
+from torchkiln.launch.gpus import machine_gpus
+from torchkiln.matrix.cards import pick
+from torchkiln.matrix.model import BASE_FLAVOR, Matrix, Platform
+from torchkiln.matrix.project import host_platform
+from torchkiln.render.dockerfiles import image_mirrors
+
+
+class Processor(StrEnum):
+    X86_64 = "x86_64"
+    AARCH64 = "aarch64"
+
+
+def install(
+    context: typer.Context,
+    cell: Annotated[str | None, typer.Argument(help="If none is named, the one that `pick` gives.")] = None,
+    prefix: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to install into.")] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write one file that installs itself elsewhere, offline.")
+    ] = None,
+    flavor: Flavor = BASE_FLAVOR,
+    requirements: RequirementsOption = None,
+    model: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A model to bring along. Repeat it.")] = None,
+    kernel: Annotated[bool, typer.Option(help="Register a Jupyter kernel.")] = True,
+    platform: Annotated[Processor | None, typer.Option(help="What a bundle is for. Default: x86_64.")] = None,
+    mirror: Mirror = None,
+    as_json: Json = False,
+) -> None:
+    """Make an image's environment in a folder, with no Docker and no root. Run it again to finish or update it."""
+    if bool(prefix) == bool(bundle):
+        fix = "--prefix DIR installs here; --bundle FILE is installed elsewhere, with `sh FILE --prefix DIR`."
+        raise InputError("give one of --prefix and --bundle.", fix)
+    if platform and prefix:
+        raise InputError("--platform is for a bundle.", "drop it: an install is for this machine.")
+    builder = builder_of(context, mirror)
+    matrix = builder.project.matrix
+    target = cast(Platform, str(platform or Processor.X86_64)) if bundle else host_platform()
+    recipe = builder.recipe(matrix.cell(cell or _picked(matrix, target)), flavor, requirements, target)
+    environment = Environment(recipe, mirror=_mirror_inside(matrix, mirror or []))
+    if bundle:
+        require_bundle_place(file := bundle.expanduser().absolute())
+        bundle_into(builder, environment, file, models_for_bundle(builder, environment, model or []), kernel=kernel)
+        size = file.stat().st_size
+        report: dict[str, object] = {"bundle": str(file), "bytes": size}
+        words = f"{file} is {progress.size(size)}. Upload it, and run: sh {shlex.quote(file.name)} --prefix DIR"
+    elif prefix:
+        install_into(builder, environment, folder := prefix.expanduser().resolve(), kernel=kernel)
+        fetch_models(builder, folder / "bin/kiln", model or [])
+        report = {"prefix": str(folder), "activate": str(folder / "bin/activate")}
+        words = f"the downloads in {builder.store.root} may be deleted"
+    if as_json:
+        print_json({"cell": environment.name, **report})
+    else:
+        print(words)
+
+
+def _picked(matrix: Matrix, platform: Platform) -> str:
+    cards, driver = machine_gpus()
+    picked = pick(matrix, cards, driver, platform)
+    progress.note(f"using {picked.cell.name}: {picked.reason}")
+    if not cards:
+        progress.warn("it may not fit the card: `torchkiln pick --gpu NAME --driver VERSION` names the cell that does.")
+    return picked.cell.name
+
+
+def _mirror_inside(matrix: Matrix, asked: list[str]) -> str | None:
+    """Only one that the manifest knows, since those hold no credentials."""
+    names = (name.strip().lower() for text in asked for name in text.split(","))
+    return next((name for name in names if name in image_mirrors(matrix)), matrix.image.mirror)

@@ -1,0 +1,1 @@
+"""An image's environment in a folder, with no Docker and no root."""

@@ -1,0 +1,102 @@
+"""One file that installs itself: a shell script, a tar archive that holds Python, and then the wheels and models."""
+
+import json
+import shlex
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+import jinja2
+
+from torchkiln import digests
+from torchkiln.clients.store import Store
+from torchkiln.files import source_files
+from torchkiln.image import derived
+from torchkiln.image.builder import UNPACKED
+from torchkiln.image.context import stream, verified
+from torchkiln.install.environment import KERNEL_ROOT, MARK, PYTHON_BYTES, SITE, Environment
+from torchkiln.lock.entries import Wheel
+
+HEADER_BYTES = 2**16
+
+
+def write_bundle(
+    environment: Environment, store: Store, to: Path, *, wheels: list[Wheel], models: Mapping[str, Path] | None = None
+) -> None:
+    """It holds `wheels`, and takes the others from the store. `models` go by their path in a cache."""
+    with store.scratch() as scratch:
+        own = {wheel.sha256: scratch / wheel.filename for wheel in environment.runtime}
+        for wheel, data in environment.runtime.items():
+            own[wheel.sha256].write_bytes(data)
+        cached = {name: digests.of_file(file) for name, file in (models or {}).items()}
+        payload = {wheel.sha256: verified(store, wheel) for wheel in wheels if wheel.sha256 not in own} | own
+        payload |= {cached[name]: file for name, file in (models or {}).items()}
+        places, offset = {}, 0
+        for sha256, file in payload.items():
+            places[sha256] = [offset, file.stat().st_size]
+            offset += file.stat().st_size
+        boot = _write_boot(environment, store, scratch, {"places": places, "models": cached})
+        # A wheel is copied out before it is unpacked.
+        copies = [sum(w.size for w in group.wheels if w.sha256 in places) for group in environment.groups]
+        script = header(environment, boot=boot, payload_bytes=offset, spare_bytes=max(copies, default=0))
+        partial = to.with_name(f".{to.name}.partial")
+        try:
+            with partial.open("wb") as bundle:
+                bundle.write(script)
+                for file in (boot, *payload.values()):
+                    with file.open("rb") as source:
+                        shutil.copyfileobj(source, bundle, 2**22)
+            partial.chmod(0o755)
+            partial.replace(to)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def header(
+    environment: Environment, *, boot: Path | None = None, payload_bytes: int = 0, spare_bytes: int = 0
+) -> bytes:
+    """Without the rest it can still `--check`."""
+    text = (environment.recipe.project.templates / "install.sh.j2").read_text()
+    templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
+    templates.filters["word"] = lambda value: shlex.quote(str(value))
+    boot_bytes = boot.stat().st_size if boot else 0
+    script = templates.from_string(text).render(
+        environment=environment,
+        platform=environment.recipe.locks.platform,
+        header_bytes=HEADER_BYTES,
+        boot_bytes=boot_bytes,
+        boot_sha256=digests.of_file(boot) if boot else "",
+        total_bytes=HEADER_BYTES + boot_bytes + payload_bytes,
+        base_kb=PYTHON_BYTES // 1000,
+        spare_kb=spare_bytes // 1000,
+        wheels=[(wheel.sha256[:12], int(UNPACKED * wheel.size) // 1000) for wheel in environment.wheels()],
+        marks=[f"{root}{SITE}/*.dist-info/{MARK}*" for root in ("", f"{KERNEL_ROOT}/")],
+        mark=MARK,
+    )
+    assert len(script.encode()) < HEADER_BYTES
+    return script.encode().ljust(HEADER_BYTES, b"\n")
+
+
+def _write_boot(environment: Environment, store: Store, scratch: Path, more: Mapping[str, object]) -> Path:
+    project, locks = environment.recipe.project, environment.recipe.locks
+    plan = {
+        "cell": environment.name,
+        "groups": [asdict(group) for group in environment.groups],
+        "slim": [rule.model_dump() for rule in project.matrix.slim],
+        "activation": environment.activation,
+        "kernel_root": KERNEL_ROOT,
+        "mark": MARK,
+        **more,
+    }
+    scripts = project.templates / "scripts"
+    files: dict[str, bytes | Path] = {str(name): data for name, data in source_files(scripts / "install").items()}
+    files |= {"slimming.py": scripts / "slimming.py", "plan.json": json.dumps(plan).encode()}
+    files |= {f"files/{name}": data for name, data in environment.files.items()}
+    files |= {f"packages/{package.filename}": verified(store, package) for package in locks.python.entries}
+    for tool in (derived.micromamba(locks.micromamba.entries), derived.uv(locks.uv.entries)):
+        tool.write(store, scratch / tool.recipe)
+        files[tool.recipe] = scratch / tool.recipe
+    with (scratch / "boot.tar").open("wb") as boot:
+        boot.writelines(stream(files))
+    return scratch / "boot.tar"
