@@ -59,7 +59,7 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/conda/bin/weed: | .venv/builder.stamp
-	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck seaweedfs
+	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck seaweedfs=4.18
 
 system-packages:
 	@missing=$$(for pair in $(TEST_PROGRAMS); do command -v $${pair%=*} >/dev/null || echo $${pair#*=}; done); \

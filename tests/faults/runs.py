@@ -23,6 +23,12 @@ def wait_until(condition, what, *, every=0.01):
     return found
 
 
+def hear_signals():
+    """A test runner in the background passes these on as ignored."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -78,6 +84,7 @@ class Run(Folder):
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
+                preexec_fn=hear_signals,
             )
         process.log, process.began, process.folder = log, time.time(), self
         try:

@@ -17,6 +17,10 @@ from torchkiln.matrix.run_settings import RunSettings
 
 # Passed by name, so that no value shows in the process list.
 _PASSED_ON = ("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES")
+# Not those of AWS's that name a file, which the container lacks.
+_PASSED_ON += ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL", "AWS_REGION")
+_PASSED_ON += ("AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
+_CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "KILN_STAGING": "kiln/staged"}
 _TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-ctk", "nvidia-container-toolkit")
 
 
@@ -47,8 +51,10 @@ def options(settings: RunSettings) -> list[str]:
                 "install NVIDIA's container toolkit and restart Docker, or set run.gpus = 0 in the matrix.",
             )
         found += arguments.gpus(settings)
-    found += [arguments.bind(Path.cwd(), arguments.WORKSPACE), *_model_caches(), *_mounts(settings)]
-    return found + [f"--env={name}" for name in sorted(os.environ) if name.startswith(_PASSED_ON)]
+    found += [arguments.bind(Path.cwd(), arguments.WORKSPACE), *_caches(), *_mounts(settings)]
+    return found + [
+        f"--env={name}" for name in sorted(os.environ) if name.startswith(_PASSED_ON) and name not in _CACHES
+    ]
 
 
 def metrics_options(command: Sequence[str]) -> list[str]:
@@ -67,9 +73,9 @@ def _setting(flag: str, command: Sequence[str]) -> str | None:
     return given[-1] if given else os.environ.get(f"KILN_{flag.replace('-', '_').upper()}")
 
 
-def _model_caches() -> list[str]:
+def _caches() -> list[str]:
     found = []
-    for variable, name in (("HF_HOME", "huggingface"), ("TORCH_HOME", "torch")):
+    for variable, name in _CACHES.items():
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", name)
         folder = Path(os.environ.get(variable) or default).expanduser().resolve()
         # Made here, since Docker would make it as root.

@@ -4,11 +4,11 @@ import os
 import signal
 import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from kiln import environment
 from kiln.engine.stopping import Stopped
+from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.observe.terminal import Terminal
 from kiln.run.folder import out_of
@@ -16,6 +16,7 @@ from kiln.run.notice import notifying, webhook_of
 from kiln.run.session import conduct
 from kiln.settings.fitting import fitted_to
 from kiln.settings.resolve import settings_from_keywords
+from kiln.sync.session import syncing
 from kiln.tasks import Task
 
 
@@ -25,9 +26,13 @@ def fit(task: Task, **settings: Any) -> dict[str, Any]:
         raise InputError(f"fit takes a kiln.Task, not {task!r}.", "make one: kiln.fit(MyTask()).")
     environment.prepare()
     chosen = fitted_to("own", settings_from_keywords(settings, os.environ))
-    chosen = replace(chosen, task=None, out=chosen.out or Path("runs", type(task).__name__))
+    chosen = replace(chosen, task=None, out=chosen.out or runs_folder(type(task).__name__))
+    if chosen.shutdown_when:
+        raise InputError(
+            "fit cannot power the machine off.", "run the program with: train --shutdown-when ended SCRIPT.py"
+        )
     try:
-        with notifying(webhook_of(chosen), out_of(chosen)):
+        with notifying(webhook_of(chosen), out_of(chosen)), syncing(chosen):
             return conduct(chosen, [Terminal(sys.stdout, sys.stderr)], task=task)
     except Stopped as stopped:
         raise as_python_exit(stopped) from None

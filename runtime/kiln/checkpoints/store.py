@@ -1,13 +1,10 @@
 """A folder of checkpoints. Each is whole or absent, and carries its checksums."""
 
 import errno
-import hashlib
 import json
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +12,12 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
+from kiln.checkpoints.shelf import STATE, SUMS, Shelf, digest_of, sums_in
 from kiln.checkpoints.tensor_file import write_tensors
 from kiln.errors import InputError, KilnError
 from kiln.observe.events import Warned
 from kiln.settings.resolve import FORMAT
 
-_NAME = re.compile(r"step-\d{10}(-validated)?")
-_STATE, _SUMS = "state.json", "SHA256SUMS"
 _PARTIAL = ".partial"
 
 
@@ -39,25 +35,7 @@ class Snapshot:
         return f"step-{self.step:010}" + ("" if self.score is None else "-validated")
 
 
-class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def names(self) -> list[str]:
-        """The newest first."""
-        return sorted((path.name for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)), reverse=True)
-
-    def newest_step(self) -> int:
-        return next((int(name.split("-")[1]) for name in self.names()), 0)
-
-    def by_score(self) -> list[str]:
-        """The best first; of equals, the earliest."""
-        scores = {}
-        for name in reversed(self.names()):
-            with suppress(OSError, ValueError, KeyError):
-                scores[name] = json.loads((self.folder / name / _STATE).read_bytes())["score"]
-        return sorted(filter(scores.get, scores), key=scores.__getitem__, reverse=True)
-
+class Store(Shelf):
     def whole(self, names: list[str], warn: Callable[[Warned], None]) -> Iterator[str]:
         """A damaged one is renamed, so that its step can be written again."""
         for name in names:
@@ -71,7 +49,7 @@ class Store:
                 yield name
 
     def read(self, name: str) -> Snapshot:
-        document = json.loads((self.folder / name / _STATE).read_bytes())
+        document = json.loads((self.folder / name / STATE).read_bytes())
         if document["format"] != FORMAT:
             cause = f"{self.folder / name} has format {document['format']}, and this version reads {FORMAT}."
             raise InputError(cause, "use a newer image.")
@@ -86,11 +64,11 @@ class Store:
         try:
             partial.mkdir(parents=True)
             document = {"format": FORMAT, "step": snapshot.step, "score": snapshot.score, "state": snapshot.state}
-            (partial / _STATE).write_text(json.dumps(document))
-            sums = {_STATE: _digest(partial / _STATE)}
+            (partial / STATE).write_text(json.dumps(document))
+            sums = {STATE: digest_of(partial / STATE)}
             for stem, tensors in snapshot.tensors.items():
                 sums[f"{stem}.safetensors"] = write_tensors(tensors, partial / f"{stem}.safetensors")
-            (partial / _SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
+            (partial / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
             for path in (*partial.iterdir(), partial):
                 flush(path)
             partial.rename(self.folder / snapshot.name)
@@ -116,21 +94,12 @@ def flush(path: Path) -> None:
         os.close(descriptor)
 
 
-def _digest(path: Path) -> str:
-    digest, block = hashlib.sha256(), bytearray(2**22)
-    with path.open("rb", buffering=0) as file:
-        while count := file.readinto(block):
-            digest.update(memoryview(block)[:count])
-    return digest.hexdigest()
-
-
 def _damage_in(folder: Path) -> str | None:
     try:
-        lines = re.findall(r"^(\w{64})  ([\w.-]+)\n", (folder / _SUMS).read_text(errors="replace"), re.MULTILINE)
-        sums = {name: digest for digest, name in lines}
-        if not {_STATE, *(path.name for path in folder.glob("[!.]*.safetensors"))} <= set(sums):
-            return f"{_SUMS} is incomplete"
-        return next((f"{name} fails its checksum" for name in sums if _digest(folder / name) != sums[name]), None)
+        sums = sums_in(folder)
+        if not {STATE, *(path.name for path in folder.glob("[!.]*.safetensors"))} <= set(sums):
+            return f"{SUMS} is incomplete"
+        return next((f"{name} fails its checksum" for name in sums if digest_of(folder / name) != sums[name]), None)
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except OSError as error:  # not the checkpoint's fault, so it stays

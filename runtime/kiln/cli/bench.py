@@ -13,7 +13,7 @@ import typer
 
 from kiln.checks.finding import size
 from kiln.cli.flags import given, with_setting_flags
-from kiln.data.discovery import find_data
+from kiln.data.staging import data_of
 from kiln.settings import resolve_settings
 from kiln.settings.resolve import as_variables
 from kiln.signals import shell_status
@@ -36,7 +36,7 @@ def bench(
     steps = {} if settings.dry_steps else {"dry_steps": str(_STEPS)}
     asked = given(flags | {"config": str(config) if config else None}) | steps | {"dry_run": "on", "json": "on"}
     # Stock PyTorch has TF32 for convolutions, and not for matrices; the flag is for both.
-    is_text = settings.data and find_data(settings.data, settings.val).kind == "text"
+    is_text = settings.data and data_of(settings).kind == "text"
     stock, tuned = _dry_run("stock", asked | _STOCK | ({"tf32": "off"} if is_text else {})), _dry_run("tuned", asked)
     speed_up = round(tuned["samples_per_second"] / stock["samples_per_second"], 2)
     if as_json:

@@ -11,6 +11,7 @@ from kiln.checks import output
 from kiln.checks.finding import Finding, errors
 from kiln.checks.full import check_fully
 from kiln.checks.survey import survey
+from kiln.environment.site import runs_folder
 from kiln.errors import InputError, MachineError
 from kiln.machine import probe
 
@@ -41,6 +42,6 @@ def check(
 
 
 def _check_folder(out: Path | None) -> Finding:
-    finding = output.check_output(out or Path("runs"))
+    finding = output.check_output(out or runs_folder())
     # The default folder is only a guess at where `train` will be told to write.
     return replace(finding, level="warning") if out is None and finding.level == "error" else finding

@@ -13,6 +13,8 @@ import typer
 
 from kiln.checks.finding import size
 from kiln.cli.columns import in_columns, printable
+from kiln.cli.pull import pull
+from kiln.environment.site import runs_folder
 from kiln.errors import InputError, KilnError
 from kiln.jobs.logs import show_logs
 from kiln.jobs.presence import is_alive
@@ -27,7 +29,8 @@ from kiln.run.folder import EVENTS, SETTINGS, STUDY, SUMMARY, RunFolder
 from kiln.settings.resolve import given_in
 from kiln.signals import STOP_SIGNALS, shell_status
 
-app = typer.Typer(help="List, inspect, stop, rerun and delete runs and studies.", no_args_is_help=True)
+app = typer.Typer(help="List, inspect, stop, rerun, fetch and delete runs and studies.", no_args_is_help=True)
+app.command()(pull)
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN…", help="Folders, or names in runs/.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
@@ -42,14 +45,15 @@ def list_runs(
     """Each run in these folders with its true state, the newest last."""
     if missing := [folder for folder in folders or () if not folder.is_dir()]:
         raise InputError(f"there is no folder {missing[0]}.", "give the folder that holds the runs.")
-    paths = dict.fromkeys(path for folder in folders or [RUNS] for path in find_jobs(folder))
+    folders = folders or list(dict.fromkeys([RUNS, runs_folder()]))
+    paths = dict.fromkeys(path for folder in folders for path in find_jobs(folder))
     jobs = sorted(map(read_job, paths), key=lambda job: job.updated)
     if as_json:
         print(to_json_text(list(map(asdict, jobs)), indent=2))
     elif jobs:
         print(in_columns([["run", "state", "progress", "model", "score", "updated"], *map(_row, jobs)]))
     else:
-        print(f"there are no runs in {', '.join(map(str, folders or [RUNS]))}")
+        print(f"there are no runs in {', '.join(map(str, folders))}")
 
 
 @app.command()

@@ -10,9 +10,10 @@ from kiln.checks import require_usable_machine
 from kiln.cli.exits import leave
 from kiln.cli.ranks import processes_for
 from kiln.data.tables import SUFFIXES
+from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.jobs.detach import detach
-from kiln.jobs.state import RUNS
+from kiln.jobs.shutdown import guard
 from kiln.launch.platforms import read_cluster
 from kiln.launch.supervisor import Job, supervise
 from kiln.launch.switches import export_switches
@@ -21,8 +22,10 @@ from kiln.plan.variables import export_plan
 from kiln.run.allocator import with_allocator_tried
 from kiln.run.session import torch_release
 from kiln.settings import flag_of, resolve_settings
+from kiln.settings.declaration import variable_of
 
 _PROCESS_WIDE = {"device", "tf32", "cudnn_autotune", "allocator", "threads", "deterministic"}
+_PROCESS_WIDE |= {"shutdown_when", "shutdown_command"}
 _WITH_TORCHRUN = {"processes", "peer_timeout", "join_timeout"}
 _FIRST_WITH_EXPANDABLE_SEGMENTS = (2, 1)
 
@@ -56,9 +59,15 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif settings.device.startswith("cuda:"):
         os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(settings.device)].uuid
+    is_attended = sys.stderr.isatty()
     if in_background:
         os.environ["PYTHONUNBUFFERED"] = "1"
-        detach(RUNS / f"{script.stem}.log", sign=None, words="a script is no run of `kiln runs`; `kill` ends it")
+        detach(
+            runs_folder() / f"{script.stem}.log", sign=None, words="a script is no run of `kiln runs`; `kill` ends it"
+        )
+    guard(settings, None, is_attended=is_attended)
+    # What the script starts is a part of it.
+    os.environ.pop(variable_of("shutdown_when"), None)
     if cluster:
         leave(supervise(Job(cluster=cluster, processes=processes, environ=os.environ, script=command), settings))
     sys.stdout.flush()

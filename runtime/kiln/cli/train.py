@@ -14,11 +14,12 @@ from kiln.cli.exits import leave
 from kiln.cli.flags import given, with_setting_flags
 from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
-from kiln.data.discovery import find_data
+from kiln.data.staging import data_of
 from kiln.engine.stopping import Stop
 from kiln.errors import InputError, KilnError
 from kiln.jobs.detach import detach_into
 from kiln.jobs.presence import present_in
+from kiln.jobs.shutdown import guard
 from kiln.jobs.state import is_job
 from kiln.launch.outcome import Ending, Outcome, is_supervised
 from kiln.launch.platforms import Cluster, read_cluster
@@ -35,6 +36,7 @@ from kiln.run.session import conduct, require_extras, require_recent_torch
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.fitting import fitted_to
 from kiln.settings.resolve import as_variables
+from kiln.sync.session import syncing
 
 # Everything after a script's name is the script's.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -74,9 +76,11 @@ def train(
     with ExitStack() as held:
         with _failing_together(cluster), Stop().listening():
             settings = resolve_settings(given(flags), os.environ, config)
+            is_attended = sys.stderr.isatty()
             if detach:
                 detach_into(out_of(settings), sign=SETTINGS, as_json=as_json)
                 as_json, asked = False, asked | {"json": "off"}
+            guard(settings, out_of(settings), is_attended=is_attended, uploads=not cluster.node)
             # A run that resumes is running from now on, and not only once its data is loaded.
             is_first = not cluster.node and not is_launched() and not settings.dry_run
             if is_present := detach or (is_first and is_job(out_of(settings)) and os.access(out_of(settings), os.W_OK)):
@@ -84,20 +88,26 @@ def train(
             notice = held.enter_context(notifying(webhook_of(settings, cluster.node), out_of(settings)))
             settings, machine = ready_to_train(settings)
             processes = 1 if is_launched() else processes_for(cluster, machine, settings)
+            synced = held.enter_context(ExitStack())
+            synced.enter_context(syncing(settings, cluster.node))
         if processes * cluster.nodes > 1:
             if not is_present and not cluster.node:
                 held.enter_context(present_in(out_of(settings)))
             job = Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ))
-            notice.of_outcome(outcome := supervise(job, settings))
+            outcome = supervise(job, settings)
+            synced.close()
+            notice.of_outcome(outcome)
             leave(outcome)
         sinks: list[Sink] = [SummaryPrinter(sys.stdout)] if as_json else []
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            notice.done(conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine))
+            summary = conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
+        synced.close()
+        notice.done(summary)
 
 
 def ready_to_train(settings: Settings) -> tuple[Settings, Machine]:
     if settings.data:
-        settings = fitted_to(find_data(settings.data, settings.val).kind, settings)
+        settings = fitted_to(data_of(settings).kind, settings)
     require_recent_torch(settings)
     require_extras(settings)
     return settings, require_usable_machine(device=settings.device, out=out_of(settings))

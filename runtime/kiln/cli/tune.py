@@ -13,10 +13,11 @@ import typer
 from kiln.cli.columns import printable
 from kiln.cli.flags import given, with_setting_flags
 from kiln.cli.train import ready_to_train
-from kiln.data.discovery import find_data
+from kiln.data.staging import data_of
 from kiln.errors import InputError
 from kiln.jobs.detach import detach_into
 from kiln.jobs.presence import present_in
+from kiln.jobs.shutdown import guard
 from kiln.launch.platforms import read_cluster
 from kiln.launch.rank import is_launched
 from kiln.observe.json_text import to_json_text
@@ -56,6 +57,8 @@ def tune(
     """Search for the best settings. It takes train's arguments, and the same command again goes on."""
     settings = resolve_settings(given(flags), os.environ, config)
     _require_one_machine_and_optuna()
+    if settings.sync:
+        raise InputError("--sync takes one run, and not a study.", "drop it, and keep --out on a disk that lasts.")
     fixed = {name for name, value in values_given(given(flags), os.environ, config).items() if value is not None}
     searched = _space(settings, space, fixed, flags=given(flags))
     folder = RunFolder(settings.out or Path(f"{out_of(settings)}-tune"))
@@ -67,9 +70,11 @@ def tune(
         wanted=trials,
         options=[f"--parallel={parallel}"] * bool(parallel) + ["--no-prune"] * (not prune),
     )
+    is_attended = sys.stderr.isatty()
     if detach:
         detach_into(folder.path, sign=STUDY, as_json=as_json)
         as_json = False
+    guard(settings, folder.path, is_attended=is_attended)
 
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if as_json else sys.stdout, flush=True)
@@ -109,7 +114,7 @@ def _require_one_machine_and_optuna() -> None:
 
 
 def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flags: dict[str, str]) -> Space:
-    kind = "own" if settings.task else find_data(settings.data, settings.val).kind if settings.data else "images"
+    kind = "own" if settings.task else data_of(settings).kind if settings.data else "images"
     if not items:
         return default_space(settings, is_text=kind == "text", fixed=fixed)
     space = read_space(items, fixed=flags)  # it beats a file's settings, as any flag does

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from kiln.environment.site import find_site
 from kiln.errors import InputError
 
 _UNUSED_SECONDS = 30 * 86400
 
 
 def cache_folder(chosen: Path | None) -> Path:
+    if not chosen and not os.environ.get("XDG_CACHE_HOME") and (site := find_site()) and site.caches:
+        return site.caches / ".cache/kiln"
     return chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kiln").expanduser()
 
 

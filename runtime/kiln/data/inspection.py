@@ -2,14 +2,13 @@
 
 from dataclasses import asdict
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from kiln.data.cache import cache_folder
-from kiln.data.discovery import find_data
 from kiln.data.mistakes import find_mistakes
 from kiln.data.picture_index import index_pictures
 from kiln.data.selection import require_trainable, select
+from kiln.data.staging import data_of
 from kiln.data.tables import Row
 from kiln.data.text_index import count_text, layout_of, open_tables
 from kiln.errors import InputError
@@ -22,7 +21,7 @@ _EXAMPLE_CHARACTERS = 80
 
 def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]:
     """The report, and what `train` would refuse the data with."""
-    found = find_data(settings.data or Path(), settings.val)
+    found = data_of(settings)
     layout, is_text = layout_of(fitted_to(found.kind, settings)), found.kind == "text"
 
     table, val_table, remarks = open_tables(found, layout) if is_text else (None, None, list(found.remarks))

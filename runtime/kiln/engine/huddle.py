@@ -11,6 +11,7 @@ from kiln.engine.learner import Learner
 from kiln.engine.logbook import Logbook
 from kiln.engine.stopping import Paused, Stop, Stopped
 from kiln.errors import InputError
+from kiln.pulse import pulse
 
 
 class _View(NamedTuple):
@@ -37,6 +38,7 @@ class Huddle:
 
     def over(self, batch: Batch) -> Batch:
         """The batch with the totals of all ranks. If the run is to stop, it saves and raises."""
+        pulse()
         self._keeper.writer.poll()
         views = [_View(*numbers) for numbers in self._team.compare(self._own_view(batch))]
         most = _View(*map(max, zip(*views, strict=True)))

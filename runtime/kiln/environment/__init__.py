@@ -5,11 +5,13 @@ import pwd
 
 from kiln.environment.folders import place_folders
 from kiln.environment.mirror import apply_mirror
+from kiln.environment.site import place_model_caches
 
 
 def prepare() -> None:
     """Call it before torch is imported. A second call changes nothing."""
     _name_the_user()
+    place_model_caches()
     place_folders()
     apply_mirror()
     # CUDA otherwise numbers unlike cards by a guess at their speed, which NVML cannot reproduce.

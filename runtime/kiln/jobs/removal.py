@@ -54,7 +54,7 @@ def _files_of(path: Path) -> list[Path]:
         own = [names.LOCK, f"{names.STUDY_STORE}-journal", names.STUDY_STORE, names.STUDY]
     elif is_run(path):
         own = [name for name in RunFolder(path).own_files() if name not in _SHARED]
-        own = [names.LOCK, names.FRESH, names.COMPILED, ".model.partial", *own]
+        own = [names.LOCK, names.FRESH, names.COMPILED, names.SYNC_WORK, ".model.partial", *own]
     files = [path / name for name in (*(f".{name}.partial" for name in own), STOP, JOB, names.LOG, *own)]
     return [file for file in (*(_own_among_shared(path) if own else ()), *files) if os.path.lexists(file)]
 

@@ -34,7 +34,9 @@ def rerun_of(job: Job, *, fresh: bool) -> Rerun:
         raise InputError(f"{job.path} ended before it stored its settings.", "give the train command again.")
     if not settings.get("model") and not settings.get("task"):
         raise InputError(f"{job.path} was made by kiln.fit, and has no task file.", "run that program again.")
-    return Rerun([*_KILN, "train", f"--config={folder.path / SETTINGS}", f"--out={out}"], out)
+    # A new run at the old address would only fetch the old one.
+    apart = ["--sync=off"] if out != folder.path else []
+    return Rerun([*_KILN, "train", f"--config={folder.path / SETTINGS}", f"--out={out}", *apart], out)
 
 
 def _beside(path: Path) -> Path:

@@ -68,7 +68,11 @@ def trial_variables() -> dict[str, str]:
 
 def die_with_parent() -> None:
     """An orphan would hold its card and the run's folder. Passes the duty on to this process's children."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.environ.get(_PARENT) != str(os.getppid()):
-        os.kill(os.getpid(), signal.SIGKILL)
+    end_with_parent(int(os.environ.get(_PARENT) or 0))
     os.environ[_PARENT] = str(os.getpid())
+
+
+def end_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)

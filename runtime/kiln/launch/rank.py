@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 from kiln.errors import InputError
+from kiln.launch.outcome import is_supervised
 from kiln.machine import Machine
 
 STARTED_AT = "KILN_STARTED_AT"
@@ -16,6 +17,11 @@ FIRST_CARD = "KILN_FIRST_CARD"
 def is_launched() -> bool:
     """A launcher is already the parent."""
     return bool(os.environ.get("LOCAL_RANK"))
+
+
+def speaks_for_job(node: int) -> bool:
+    """One process does: the first node's command, or rank 0 of the user's own torchrun."""
+    return not node and not is_supervised() and (not is_launched() or os.environ.get("RANK", "0") == "0")
 
 
 def world_size() -> int:

@@ -35,7 +35,7 @@ from kiln.observe.stream import Stream
 from kiln.run import dry
 from kiln.run.caching import pixels_cached
 from kiln.run.folder import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SUMMARY, RunFolder
-from kiln.run.lasting import vanishing_warning
+from kiln.run.lasting import crowding_warning, vanishing_warning
 from kiln.run.planning import Planner
 from kiln.run.result import better_checkpoint, metrics_of, save_result
 from kiln.run.summary import scores, summarise
@@ -114,7 +114,8 @@ class Attempt:
             yield Noted(message=f"the ranks have started again: {cause}")
         if self._settings.patience and not self._val_samples:
             yield Warned(cause="--patience has no effect without validation.", fix="give the task a val_set.")
-        if not self._settings.dry_steps and (warning := vanishing_warning(self._folder.path)):  # that is a timing
+        is_kept_here = not self._settings.dry_steps and not self._settings.sync  # the first is a timing
+        if is_kept_here and (warning := vanishing_warning(self._folder.path)):
             yield warning
 
     def _prepare(self, snapshot: Snapshot | None, log: Logbook, writer: Writer) -> tuple[Learner, Keeper]:
@@ -135,6 +136,10 @@ class Attempt:
         )
         self._learner.on_shortage = lambda error: self._describe_shortage(error, log)
         keeper = Keeper(self._learner, log, writer, self._notes)
+        if self._team.leads and (
+            warning := crowding_warning(self._folder.path, keeper.size, self._settings.keep_checkpoints)
+        ):
+            log.stream.emit(warning)
         if snapshot:
             keeper.restore(snapshot, with_new_settings=self._settings.allow_changes)
         self._team.gather(None, patient=True)  # from here on, a peer that is silent for long is lost

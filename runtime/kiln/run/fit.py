@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from kiln.checkpoints.store import Snapshot, Store
@@ -19,6 +20,7 @@ from kiln.observe.json_sinks import EventFile
 from kiln.observe.stream import Sink, Stream
 from kiln.run.attempt import Attempt
 from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, FRESH, RunFolder, out_of
+from kiln.run.generation import stamp
 from kiln.run.identity import identity_of, require_alike
 from kiln.run.mistakes import MistakesFile
 from kiln.run.opening import Opening, open_folder
@@ -64,6 +66,8 @@ def fit(
             opened = open_folder(folder, as_run, identity, fresh=fresh, allow_changes=settings.allow_changes)
             if fresh:
                 folder.write_json(FRESH, {"by": command_id()})
+            if settings.sync and not settings.dry_run:
+                stamp(folder, settings.sync)
             return opened
 
         opening = team.by_leader(begin)
@@ -101,8 +105,8 @@ def _as_run(settings: Settings, course: Course) -> Settings:
     """With the task's defaults filled in. The plan's choices stay open, since the next machine may differ."""
     return replace(
         settings,
-        data=settings.data and settings.data.absolute(),
-        val=settings.val and settings.val.absolute(),
+        data=settings.data.absolute() if isinstance(settings.data, Path) else settings.data,
+        val=settings.val.absolute() if isinstance(settings.val, Path) else settings.val,
         task=settings.task and settings.task.absolute(),
         prices=settings.prices and settings.prices.absolute(),
         out=out_of(settings).absolute(),

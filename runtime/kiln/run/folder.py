@@ -13,10 +13,13 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
+from kiln.data.tables import SUFFIXES
+from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.machine.host import boot_id
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings
+from kiln.settings.address import Address
 from kiln.settings.resolve import FORMAT
 
 SETTINGS = "settings.json"
@@ -36,13 +39,14 @@ WANDB = "wandb"
 WANDB_RUN = "wandb.json"
 REPORT = "report.html"
 LOG = "kiln.log"
+SYNC, SYNC_WORK = "sync.json", ".sync"
 PREVIOUS = "previous"
 LOCK = ".lock"
 FRESH = ".fresh"
 STUDY, STUDY_STORE, TRIALS = "study.json", "study.db", "trials"
 # The settings mark a folder as a run's, so they are the last to be moved.
 _FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)
-_BY_PRODUCTS = (MISTAKES, MEMORY_SUMMARY, TENSORBOARD, WANDB, WANDB_RUN, REPORT)
+_BY_PRODUCTS = (MISTAKES, MEMORY_SUMMARY, TENSORBOARD, WANDB, WANDB_RUN, REPORT, SYNC)
 """Where there is no run, files of these names are no reason to refuse the folder."""
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
@@ -51,11 +55,15 @@ def out_of(settings: Settings) -> Path:
     if settings.out:
         return settings.out
     if settings.task:
-        return Path("runs", settings.task.stem)
-    data = Path(os.path.normpath(settings.data.absolute())) if settings.data else Path("digits")
+        return runs_folder(settings.task.stem)
+    if isinstance(settings.data, Address):
+        name = Path(settings.data.name).stem if settings.data.lower().endswith(SUFFIXES) else settings.data.name
+    else:
+        data = Path(os.path.normpath(settings.data.absolute())) if settings.data else Path("digits")
+        name = data.stem if data.is_file() else data.name
     model = settings.model_name.rstrip("/")
     model = model if model.startswith("torchvision/") else model.rpartition("/")[2]
-    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{data.stem if data.is_file() else data.name}-{model}"))
+    return runs_folder(re.sub(r"[^\w.-]+", "-", f"{name}-{model}"))
 
 
 def unwritable(error: OSError) -> InputError:

@@ -1,15 +1,30 @@
-"""Tells what a folder is on: whether it will vanish with the container, or is held in memory."""
+"""Tells what a folder is on: whether it will vanish with the container, has room, or is held in memory."""
 
 import os
 import re
+import shutil
 from pathlib import Path
 
+from kiln.checkpoints.shelf import Shelf
+from kiln.checks.finding import size
+from kiln.environment.site import Site, find_site
 from kiln.observe.events import Warned
+from kiln.run.folder import CHECKPOINTS
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 
 
 def vanishing_warning(folder: Path) -> Warned | None:
+    if site := find_site():
+        is_passing = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.passing)
+        if (
+            not site.loses_system_disk
+            or site.keeps(folder)
+            or (is_on_a_volume(folder.resolve(), _mounts()) and not is_passing)
+        ):
+            return None
+        cause = f"{folder.resolve()} will vanish with this container of {site.name}."
+        return Warned(cause=cause, fix=f"point --out at {_lasting_disk(site)}, or add --sync s3://….")
     contained = any(Path(path).exists() for path in _CONTAINER_FILES) or "KUBERNETES_SERVICE_HOST" in os.environ
     if not contained or not (mounts := _mounts()) or is_on_a_volume(folder.resolve(), mounts):
         return None
@@ -17,6 +32,26 @@ def vanishing_warning(folder: Path) -> Warned | None:
         cause=f"{folder.resolve()} is on the container's own file system, and will vanish with the container.",
         fix='mount a folder (docker run -v "$PWD:/workspace" …), or point --out at a volume.',
     )
+
+
+def crowding_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned | None:
+    """At its fullest the folder has the last ones, the best, and one that is being written."""
+    there = len(Shelf(folder / CHECKPOINTS).names())
+    needed, free = max(1, kept + 2 - there) * checkpoint_bytes, shutil.disk_usage(folder).free
+    if needed <= free:
+        return None
+    site = find_site()
+    is_system = folder.stat().st_dev == Path("/").stat().st_dev
+    disk = f"{site.name}'s system disk" if site and is_system else f"the disk of {folder}"
+    larger = _lasting_disk(site) if site and is_system else "a larger disk"
+    return Warned(
+        cause=f"the checkpoints will fill {disk}: they need {size(needed)}, and {size(free)} is free.",
+        fix=f"point --out at {larger}, or lower --keep-checkpoints.",
+    )
+
+
+def _lasting_disk(site: Site) -> str:
+    return str(site.lasting[0]) if site.lasting else "AutoDL's file storage, which is mounted once you turn it on"
 
 
 def is_on_a_volume(folder: Path, mounts: str) -> bool:

@@ -1,7 +1,6 @@
 """--notify: tells a webhook how the command ended. Imports no torch."""
 
 import json
-import os
 import socket
 import sys
 import threading
@@ -13,8 +12,8 @@ from typing import Any
 from kiln.checks.finding import Finding
 from kiln.engine.stopping import Stopped
 from kiln.errors import KilnError
-from kiln.launch.outcome import Ending, Outcome, is_supervised
-from kiln.launch.rank import is_launched
+from kiln.launch.outcome import Ending, Outcome
+from kiln.launch.rank import speaks_for_job
 from kiln.machine import isolation
 from kiln.observe.json_text import to_json_text
 from kiln.observe.terminal import closing_lines
@@ -81,8 +80,7 @@ class Notice:
 
 def webhook_of(settings: Settings, node: int = 0) -> str | None:
     """One process speaks for a job, and none for a timing."""
-    is_first = not node and not is_supervised() and (not is_launched() or os.environ.get("RANK", "0") == "0")
-    return settings.notify if is_first and not settings.dry_steps else None
+    return settings.notify if speaks_for_job(node) and not settings.dry_steps else None
 
 
 @contextmanager

@@ -39,7 +39,8 @@ def open_folder(
         if fresh or (changes and not is_worth_keeping):
             opening.events.append(Noted(message=f"the earlier run in this folder was moved to {folder.set_aside()}"))
         elif changes and not allow_changes:
-            fix = "undo the change; or add --fresh to start over, which keeps that run aside; or give another --out."
+            fix = "undo the change; or add --fresh to start over, which keeps that run aside; or give another --out"
+            fix += " and --sync." if settings.sync else "."
             raise InputError(f"{folder.path} holds a different run: {'; '.join(changes)}.", fix)
         elif summary.get("status") == "done" and earlier.get("steps") == identity["steps"] and folder.has_result():
             return Opening(finished=summary)

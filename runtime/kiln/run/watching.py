@@ -3,9 +3,11 @@
 import os
 import secrets
 from contextlib import ExitStack, closing, suppress
+from itertools import count
 from pathlib import Path
 
 from kiln.engine.memory_summary import card_memory, memory_summary
+from kiln.environment.site import find_site
 from kiln.machine.gauges import Gauges
 from kiln.machine.record import Machine
 from kiln.observe.events import Warned
@@ -50,6 +52,7 @@ def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int,
     if settings.tensorboard:
         function = f"{_FORWARDING}.to_tensorboard:forward"
         stream.add(Forwarder(stream.emit, "TensorBoard", function, events, str(path / TENSORBOARD), step))
+        _show_to_platform(path)
     if settings.wandb:
         team, _, project = settings.wandb.rpartition("/")
         known = folder.read(WANDB_RUN).get("id")
@@ -59,6 +62,18 @@ def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int,
         identity = {"id": run_id, "project": project, "entity": team or None, "name": name}
         arguments = str(path / WANDB), identity | {"config": folder.read(SETTINGS)}, has_work
         stream.add(Forwarder(stream.emit, "W&B", f"{_FORWARDING}.to_wandb:forward", events, *arguments))
+
+
+def _show_to_platform(run: Path) -> None:
+    """A link, so that the curves stay with the run on its lasting disk."""
+    if (site := find_site()) and site.tensorboard and not run.resolve().is_relative_to(site.tensorboard.resolve()):
+        with suppress(OSError):
+            site.tensorboard.mkdir(exist_ok=True)
+            links = (site.tensorboard / (run.name + (f"-{number}" if number > 1 else "")) for number in count(1))
+            link = next(
+                link for link in links if not os.path.lexists(link) or link.resolve() == (run / TENSORBOARD).resolve()
+            )
+            link.symlink_to(run / TENSORBOARD)
 
 
 def leave_memory_summary(folder: RunFolder, occasion: str) -> None:

@@ -6,12 +6,16 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from kiln.settings.address import Address
 from kiln.settings.allocator import ALLOCATOR
 from kiln.settings.kinds import (
+    ADDRESS,
     BOOLEAN,
+    COMMAND,
     DURATION,
     INTERVAL,
     PATH,
+    PLACE,
     PRICE,
     SWITCH,
     URL,
@@ -20,6 +24,7 @@ from kiln.settings.kinds import (
     number,
     one_of,
     or_auto,
+    or_off,
     whole,
 )
 
@@ -42,6 +47,7 @@ def _setting(group: str, kind: Kind, help: str, default: object = None) -> Any:
 WHAT, HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
 TABLES, PICTURES, TEXT, _RUN = "Reading tables", "Pictures", "Text", "The run"
 _RANKS, _WATCH = "Many cards and machines", "Watching the run, and its cost"
+_RENTED = "On a rented machine"
 _COUNT = or_auto(whole(1))
 _SHARE = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
 _UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
@@ -53,8 +59,10 @@ _NAME = matching("NAME", "a name", r".+")
 class Settings:
     """None leaves a setting to the task or to the plan."""
 
-    data: Path | None = _setting(WHAT, PATH, "Class folders of pictures, a table, or text. Default: digits.")
-    val: Path | None = _setting(WHAT, PATH, "The same, to validate on. Default: a tenth of --data.")
+    data: Path | Address | None = _setting(
+        WHAT, PLACE, "Class folders of pictures, a table, or text; here or at s3://…. Default: digits."
+    )
+    val: Path | Address | None = _setting(WHAT, PLACE, "The same, to validate on. Default: a tenth of --data.")
     task: Path | None = _setting(WHAT, PATH, "A Python file with your own kiln.Task, in place of --data.")
     model: str | None = _setting(
         WHAT,
@@ -119,7 +127,7 @@ class Settings:
     )
 
     out: Path | None = _setting(_RUN, PATH, "The run's folder. Default: runs/<data>-<model>.")
-    cache: Path | None = _setting(_RUN, PATH, "Where indexes of data are kept. Default: ~/.cache/kiln.")
+    cache: Path | None = _setting(_RUN, PATH, "Where indexes and copies of data are kept. Default: ~/.cache/kiln.")
     dry_run: bool = _setting(_RUN, BOOLEAN, "A few steps, a validation and a checkpoint; estimates the time.", False)
     dry_steps: int | None = _setting(_RUN, whole(1), "The steps of a dry run. Default: 8, or 30 in kiln bench.")
     checkpoint_every: int | str = _setting(_RUN, INTERVAL, "Steps or time between checkpoints.", "5m")
@@ -141,6 +149,14 @@ class Settings:
     notify: str | None = _setting(_WATCH, URL, "Post the end or the failure to this webhook. It is never stored.")
     price: str | None = _setting(_WATCH, PRICE, "What an hour of one card costs.")
     prices: Path | None = _setting(_WATCH, PATH, "Your table of cards, with their memory and price.")
+
+    sync: Address | None = _setting(_RENTED, or_off(ADDRESS), "Upload checkpoints here, and go on from the newest.")
+    sync_timeout: str = _setting(_RENTED, DURATION, "How long a finished run waits for a bucket that is down.", "10m")
+    shutdown_when: str | None = _setting(
+        _RENTED, or_off(one_of("done", "ended")), "Power off after success, or after any end. It is never stored."
+    )
+    shutdown_command: str | None = _setting(_RENTED, COMMAND, "What powers off. Default: the platform's shutdown.")
+    stall_timeout: str = _setting(_RENTED, DURATION, "With `ended`: so long without a batch ends the run.", "30m")
 
     processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")
     shard: bool = _setting(_RANKS, BOOLEAN, "Shard the model and the optimiser over the ranks (FSDP2).", False)
@@ -185,7 +201,9 @@ DECLARATIONS: dict[str, Declaration] = {item.name: item.metadata["declaration"] 
 
 
 def without_secrets(settings: Settings) -> dict[str, Any]:
-    return {name: value for name, value in asdict(settings).items() if not DECLARATIONS[name].kind.is_secret}
+    """What may be stored. A run that is repeated at home must not power that machine off."""
+    values = asdict(settings).items()
+    return {name: value for name, value in values if not DECLARATIONS[name].kind.is_secret and name != "shutdown_when"}
 
 
 def flag_of(name: str) -> str:

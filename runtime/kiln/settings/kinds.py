@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kiln.settings.address import Address
 from kiln.settings.price import parse_price
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -81,6 +82,23 @@ def _parse_path(text: str) -> Path:
         return Path(text)
 
 
+def _parse_place(text: str) -> Path | Address:
+    return Address.parse(text) if re.match(r"[A-Za-z][\w+]+://", text) else _parse_path(text)
+
+
+def _parse_command(text: str) -> str:
+    if not text or "\0" in text:
+        raise ValueError(text)
+    return text
+
+
+def or_off(kind: Kind) -> Kind:
+    """`off` undoes what a file or a variable has set."""
+    return Kind(
+        kind.metavar, f"{kind.expected}; or off", lambda text: None if text.lower() == "off" else kind.parse(text)
+    )
+
+
 def seconds_of(text: str) -> float:
     """90s, 10m, 1.5h, 1h30m, 2d, or a clock's 1:30:00."""
     if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
@@ -127,3 +145,9 @@ INTERVAL = Kind("N|TIME", "a number of steps, such as 50, or a time, such as 10m
 BOOLEAN = Kind("", "true or false", _parse_boolean)
 SWITCH = or_auto(Kind("on|off", "on or off", _parse_boolean))
 PATH = Kind("PATH", "a path", _parse_path)
+_BUCKET = (
+    "s3://BUCKET/PATH (for OSS too, with AWS_ENDPOINT_URL; keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"
+)
+PLACE = Kind("PATH", f"a path, or {_BUCKET}", _parse_place)
+ADDRESS = Kind("s3://…", _BUCKET, Address.parse)
+COMMAND = Kind("COMMAND", "a shell command", _parse_command, is_secret=True)

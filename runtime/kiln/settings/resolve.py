@@ -1,11 +1,13 @@
 """Merges the sources of settings: a flag beats a variable, which beats the file."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
+from kiln.settings.address import Address
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
 from kiln.settings.fitting import fitted_to
@@ -25,6 +27,8 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], confi
     settings = Settings(**values_given(flags, environ, config))
     if settings.val and not settings.data:
         raise InputError("--val is given without --data.", "add --data FOLDER, or drop --val to train on digits.")
+    if settings.sync and isinstance(settings.data, Address) and f"{settings.sync}/".startswith(f"{settings.data}/"):
+        raise InputError("--sync lies within --data, and would become part of it.", "give --sync another address.")
     return fitted_to("own", settings) if settings.task else settings
 
 
@@ -105,6 +109,6 @@ def _parse(key: str, text: str, source: str) -> tuple[str, Any]:
     try:
         value = kind.parse(text.strip())
     except ValueError:
-        shown = "what was given" if kind.is_secret else repr(text)
+        shown = "what was given" if kind.is_secret or re.search("://.*[@?]", text) else repr(text)
         raise InputError(f"{source} cannot be {shown}.", f"give {kind.expected}.") from None
     return name, (not value if key in _NEGATIONS else value)

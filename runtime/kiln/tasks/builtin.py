@@ -1,6 +1,6 @@
 """Makes the task that the settings describe."""
 
-from kiln.data.discovery import find_data
+from kiln.data.staging import data_of
 from kiln.settings import Settings
 from kiln.settings.fitting import fitted_to
 from kiln.tasks.own import load_task
@@ -15,5 +15,5 @@ def open_task(settings: Settings) -> tuple[Task, Settings]:
         return load_task(settings.task), settings
     if not settings.data:
         return digits_task(fitted_to("images", settings))
-    found = find_data(settings.data, settings.val)
+    found = data_of(settings)
     return (folder_task if found.kind == "images" else text_task)(fitted_to(found.kind, settings), found)

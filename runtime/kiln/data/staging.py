@@ -1,0 +1,87 @@
+"""Keeps a copy on this machine of data that lies in a bucket. Imports no torch."""
+
+import fcntl
+import hashlib
+import json
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from kiln.checks.finding import Finding
+from kiln.data.cache import cache_folder
+from kiln.data.discovery import Found, find_data
+from kiln.errors import InputError
+from kiln.remote.bucket import Bucket, Unreachable, endpoint
+from kiln.remote.download import Wanted, below, download, is_copied
+from kiln.settings import Settings
+from kiln.settings.address import Address
+
+_STAGED = "KILN_STAGED"
+"""The copies that this command has brought up to date. Its ranks and trials take them as they are."""
+
+
+def data_of(settings: Settings) -> Found:
+    data, val = (
+        staged(place, settings.cache) if isinstance(place, Address) else place
+        for place in (settings.data, settings.val)
+    )
+    return find_data(data or Path(), val)
+
+
+def staged(address: Address, cache: Path | None) -> Path:
+    root = (
+        Path(os.environ["KILN_STAGING"])
+        if not cache and os.environ.get("KILN_STAGING")
+        else cache_folder(cache) / "staged"
+    )
+    home = root / hashlib.sha256(repr((endpoint(), str(address))).encode()).hexdigest()[:16]
+    copy, known = below(home / "data", address.name), json.loads(os.environ.get(_STAGED) or "[]")
+    if str(copy) in known and (home / "whole").exists():
+        return copy
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        lock = (home / "lock").open("a")
+    except OSError as error:
+        raise InputError(f"cannot write the cache {root}: {error.strerror}.", "give --cache another folder.") from None
+    with lock:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        _update(Bucket(address), copy, home)
+    os.environ[_STAGED] = json.dumps([*known, str(copy)])
+    return copy
+
+
+def _update(bucket: Bucket, copy: Path, home: Path) -> None:
+    whole = home / "whole"
+    try:
+        listing = bucket.list()
+    except Unreachable as error:
+        if not whole.exists():
+            raise
+        print(Finding("data", "warning", error.cause, "the copy on this machine is used."), file=sys.stderr)
+        return
+    if not listing:
+        raise InputError(f"there is nothing at {bucket.address}.", "check the address, and its letter case.")
+    # Some tools mark a folder with an empty object of its name.
+    folders = {name[:end] for name in listing for end, letter in enumerate(name) if letter == "/"}
+    if clash := next((name for name in folders if name in listing and listing[name].bytes), None):
+        raise InputError(f"{bucket.address}/{clash} is both a file and a folder.", "rename one of them.")
+    files = [
+        Wanted(name, listed, below(copy, name) if name else copy)
+        for name, listed in listing.items()
+        if name not in folders
+    ]
+    strays = _strays(home / "data", {wanted.target for wanted in files})
+    if strays or not all(map(is_copied, files)):
+        whole.unlink(missing_ok=True)
+        for stray in strays:
+            stray.unlink()
+            with suppress(OSError):
+                os.removedirs(stray.parent)
+        download(bucket, files, home / "partial", what=bucket.address, elsewhere="--cache")
+    whole.touch()
+
+
+def _strays(top: Path, wanted: set[Path]) -> list[Path]:
+    return [path for folder, _, names in os.walk(top) for name in names if (path := Path(folder, name)) not in wanted]

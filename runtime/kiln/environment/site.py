@@ -1,0 +1,75 @@
+"""The disks of AutoDL and SCNet, and which of them last."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+# Variable → its usual folder below ~/.cache, and the variables that would have moved it.
+_MODEL_CACHES = {
+    "HF_HUB_CACHE": ("huggingface/hub", "HF_HOME"),
+    "HF_DATASETS_CACHE": ("huggingface/datasets", "HF_HOME"),
+    "TORCH_HOME": ("torch", "TORCH_HOME"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    name: str
+    lasting: tuple[Path, ...]
+    """Disks that outlive the container, the best for a run first."""
+    caches: Path | None
+    """For large and many files."""
+    loses_system_disk: bool
+    passing: tuple[Path, ...] = ()
+    """Mounts that go with the container."""
+    tensorboard: Path | None = None
+    """Where the platform's own TensorBoard looks."""
+
+    def keeps(self, folder: Path) -> bool:
+        return any(folder.resolve().is_relative_to(disk.resolve()) for disk in self.lasting)
+
+
+def find_site() -> Site | None:
+    # Both platforms log in as root.
+    home = Path(os.environ.get("HOME") or "/root")
+    data, shared, public, private = (home / name for name in ("autodl-tmp", "autodl-fs", "autodl-pub", "private_data"))
+    disks = tuple(disk for disk in (data, shared) if os.path.isdir(disk))  # noqa: PTH112  (never raises)
+    if disks or os.path.lexists(public) or "AutoDLContainerUUID" in os.environ:
+        # Ordinary instances have the container's id too, but with a region and no deployment.
+        is_elastic = "AutoDLDeploymentUUID" in os.environ or (
+            "AutoDLContainerUUID" in os.environ and "AutoDLRegion" not in os.environ
+        )
+        return Site(
+            name="AutoDL",
+            lasting=tuple(disk for disk in disks if disk == shared or not is_elastic),
+            caches=data if data in disks else None,  # the shared disk holds only 200,000 files
+            loses_system_disk=is_elastic,
+            passing=(data,) if is_elastic else (),
+            tensorboard=home / "tf-logs",
+        )
+    if os.path.isdir(private):  # noqa: PTH112
+        return Site(name="SCNet", lasting=(private,), caches=private, loses_system_disk=True)
+    return None
+
+
+def place_model_caches() -> None:
+    """Only those that the user has neither placed nor begun to fill."""
+    site = find_site()
+    if not site or not (disk := site.caches or next(iter(site.lasting), None)) or os.environ.get("XDG_CACHE_HOME"):
+        return
+    for variable, (below, parent) in _MODEL_CACHES.items():
+        usual = Path(os.environ.get("HOME") or "/root", ".cache", below)
+        if not os.environ.get(variable) and not os.environ.get(parent) and not any(usual.glob("[!.]*/")):
+            os.environ[variable] = str(disk / ".cache" / below)
+
+
+def runs_folder(name: str = "") -> Path:
+    """`runs/NAME` here, unless that is on a disk that is small or does not last. A run that is here already stays."""
+    here, site = Path("runs", name), find_site()
+    if not site or not site.lasting or site.keeps(here) or (name and (here / "settings.json").exists()):
+        return here
+    # A disk that the user has mounted and gone to is their choice.
+    is_own_mount = Path.cwd().stat().st_dev != site.lasting[0].parent.stat().st_dev
+    if is_own_mount and not any(here.resolve().is_relative_to(disk.resolve()) for disk in site.passing):
+        return here
+    return site.lasting[0] / here

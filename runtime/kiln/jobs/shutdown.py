@@ -1,0 +1,169 @@
+"""--shutdown-when: a small parent that outlives the run, whatever befalls it, and then stops the bill."""
+
+import math
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from kiln.checks.finding import Finding
+from kiln.errors import InputError, KilnError
+from kiln.jobs.power import Switch, power_command
+from kiln.jobs.presence import is_alive
+from kiln.jobs.stall import Watch, family_of, new_pulse
+from kiln.launch.outcome import is_supervised
+from kiln.launch.processes import end_with_parent
+from kiln.launch.rank import is_launched
+from kiln.pulse import PULSE
+from kiln.remote.bucket import Bucket
+from kiln.run.folder import SUMMARY, RunFolder
+from kiln.settings import Settings
+from kiln.settings.address import Address
+from kiln.settings.kinds import seconds_of
+from kiln.signals import STOP_SIGNALS, shell_status
+from kiln.sync.push import Pusher, Taken
+
+_SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
+_SECONDS_TO_NOTIFY = 3
+_SECONDS_BETWEEN_UPLOADS = 10
+
+
+def guard(settings: Settings, out: Path | None, *, is_attended: bool, uploads: bool = True) -> None:
+    """Returns in the process that does the work. Call it before any thread is started. A script has no `out`."""
+    if not settings.shutdown_when or settings.dry_run or is_supervised():
+        return
+    if is_launched():
+        fix = "let train start the ranks, or put the shutdown after your torchrun."
+        raise InputError("--shutdown-when cannot be given to each rank.", fix)
+    switch = Switch(power_command(settings.shutdown_command))
+    os.environ[PULSE] = str(new_pulse())
+    sys.stdout.flush()
+    sys.stderr.flush()
+    parent = os.getpid()
+    # Until each side has its handlers.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if not (pid := os.fork()):
+        switch.let_go()
+        end_with_parent(parent)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return
+    _Guard(settings, out, pid, switch, is_attended=is_attended, uploads=uploads).carry_out()
+
+
+class _Guard:
+    def __init__(
+        self, settings: Settings, out: Path | None, pid: int, switch: Switch, *, is_attended: bool, uploads: bool
+    ) -> None:
+        self._when, self._out, self._pid, self._switch = settings.shutdown_when, out, pid, switch
+        self._sync = settings.sync if uploads else None
+        self._patience = seconds_of(settings.stall_timeout) if out and self._when == "ended" else math.inf
+        self._is_attended, self._began = is_attended, time.time()
+        self._is_cancelled = self._has_stalled = False
+
+    def carry_out(self) -> NoReturn:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a lost connection ends the run, and must not leave the bill on
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._pass_on)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        code = self._wait()
+        Path(os.environ[PULSE]).unlink(missing_ok=True)
+        status = 1 if self._has_stalled else shell_status(code)
+        try:
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.default_int_handler)
+            if reason := self._reason_to_stay_on(status):
+                _say(f"the machine stays on: {reason}")
+            else:
+                time.sleep(_SECONDS_TO_NOTIFY if code < 0 else 0)
+                if self._out and self._sync:
+                    _upload(RunFolder(self._out), self._sync)
+                status = 0 if self._is_only_unsent() else status
+                self._power_off()
+        except KeyboardInterrupt:
+            _say("the machine stays on")
+        except KilnError as error:
+            _say(error)
+            status = status or 1
+        os._exit(status)
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        self._is_cancelled |= number == signal.SIGINT
+        with suppress(ProcessLookupError):
+            os.kill(self._pid, number)
+
+    def _wait(self) -> int:
+        watch, limit, looked = Watch(self._pid, Path(os.environ[PULSE])), self._patience, 0.0
+        while not (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+            time.sleep(0.1)
+            if math.isinf(limit) or time.monotonic() - looked < min(5, self._patience / 5):
+                continue
+            looked = time.monotonic()
+            if (silence := watch.silence()) > limit and not self._has_stalled:
+                cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
+                _say(
+                    Finding(
+                        "stall", "error", cause, "the same command goes on; if it was only slow, raise --stall-timeout."
+                    )
+                )
+                os.kill(self._pid, signal.SIGTERM)
+                self._has_stalled, limit = True, silence + min(_SECONDS_TO_SAVE, self._patience)
+            elif silence > limit:
+                for member in family_of(self._pid):
+                    with suppress(ProcessLookupError):
+                        os.kill(member, signal.SIGKILL)
+                # A process that hangs inside a driver outlives SIGKILL.
+                time.sleep(1)
+                return -signal.SIGKILL
+        return os.waitstatus_to_exitcode(ended[1])
+
+    def _reason_to_stay_on(self, status: int) -> str | None:
+        if self._is_cancelled or status == 128 + signal.SIGINT:
+            return "the run was stopped with Ctrl-C"
+        if self._out and not self._has_stalled and is_alive(self._out):
+            return f"another command is at work in {self._out}"
+        if status and self._when == "done" and not self._is_only_unsent():
+            return "the run is not done; --shutdown-when ended powers off then too"
+        if status in (1, 2, 3) and self._is_attended and time.time() - self._began < _SECONDS_OF_A_FALSE_START:
+            return "the run failed at its start, and you are at its terminal"
+        return None
+
+    def _is_only_unsent(self) -> bool:
+        """A summary from before this command says nothing of it."""
+        if not self._out or not self._sync or RunFolder(self._out).read(SUMMARY).get("status") != "done":
+            return False
+        return (self._out / SUMMARY).stat().st_mtime >= self._began
+
+    def _power_off(self) -> None:
+        if sys.stderr.isatty():
+            _say(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
+            time.sleep(_SECONDS_TO_OBJECT)
+        if self._switch.is_the_last():
+            _say("powering off")
+            self._switch.power_off()
+        else:
+            _say("the machine stays on for another run, which will power it off")
+
+
+def _upload(folder: RunFolder, address: Address) -> None:
+    """For as long as it takes. The run may have died before it could."""
+    pusher, has_failed = Pusher(folder, Bucket(address)), False
+    while True:
+        try:
+            pusher.push()
+            return
+        except Taken:
+            raise
+        except (KilnError, OSError) as error:
+            if not has_failed:
+                cause = error.cause if isinstance(error, KilnError) else f"cannot upload to {address}: {error}."
+                _say(Finding("sync", "warning", cause, "the machine stays on, and bills, until the upload works."))
+            has_failed = True
+            time.sleep(_SECONDS_BETWEEN_UPLOADS)
+
+
+def _say(text: object) -> None:
+    with suppress(OSError):  # the terminal may be gone
+        print(text, file=sys.stderr, flush=True)

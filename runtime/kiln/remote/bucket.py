@@ -1,0 +1,156 @@
+"""What lies below an address, through fsspec. Only calls that S3 and Aliyun OSS both have."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from kiln.errors import InputError, KilnError
+from kiln.settings.address import Address
+
+PART_BYTES = 8 * 2**20
+_PARTS_AT_ONCE = 4
+_KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+_ENDPOINT = "AWS_ENDPOINT_URL (and AWS_DEFAULT_REGION)"
+
+
+class Unreachable(KilnError):
+    """It may pass."""
+
+
+class Gone(KilnError):
+    """An object that was listed has been deleted or replaced."""
+
+
+@dataclass(frozen=True)
+class Listed:
+    bytes: int
+    modified: int
+    etag: str
+
+
+class Bucket:
+    """Names are relative to the address. The name "" is the address itself."""
+
+    def __init__(self, address: Address) -> None:
+        try:
+            import s3fs
+        except ImportError:
+            raise InputError(f"{address} needs s3fs, which is not installed.", "pip install s3fs") from None
+        self.address = address
+        with self._explained():
+            self.fs = s3fs.S3FileSystem(config_kwargs=_options(), use_listings_cache=False)
+        self.fs.retries = 2  # the callers know how long it is worth trying
+
+    def list(self, start: str = "") -> dict[str, Listed]:
+        with self._explained():
+            found = self.fs.find(self.address.path, detail=True, prefix=start)
+        return {
+            path.removeprefix(self.address.path).removeprefix("/"): Listed(
+                info["size"], int(info["LastModified"].timestamp()), info.get("ETag", "")
+            )
+            for path, info in found.items()
+            if info["type"] == "file" and not path.endswith("/")
+        }
+
+    def read(self, name: str, start: int | None = None, end: int | None = None) -> bytes:
+        with self._explained():
+            return self.fs.cat_file(self._path(name), start=start, end=end, max_concurrency=1)
+
+    def write(self, name: str, content: bytes) -> None:
+        with self._explained():
+            self.fs.pipe_file(self._path(name), content)
+
+    def upload(self, file: Path, name: str, on_bytes: Callable[[int], None]) -> None:
+        from fsspec.callbacks import Callback
+
+        class Counting(Callback):
+            def relative_update(self, inc: int = 1) -> None:
+                on_bytes(inc)
+
+        # S3 takes at most 10,000 parts.
+        part = max(PART_BYTES, file.stat().st_size // 9_999)
+        with self._explained():
+            self.fs.put_file(str(file), self._path(name), Counting(), chunksize=part, max_concurrency=_PARTS_AT_ONCE)
+
+    def delete(self, name: str) -> None:
+        """One at a time: OSS refuses botocore's way to delete many."""
+        with self._explained():
+            self.fs.rm_file(self._path(name))
+
+    def abort_uploads(self, start: str, is_abandoned: Callable[[str], bool]) -> None:
+        """The parts of an upload that was killed are billed, and show in no listing."""
+        bucket, _, key = self._path(start).partition("/")
+        with self._explained():
+            for upload in self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
+                if is_abandoned(upload["Key"][len(key) - len(start) :]):
+                    self.fs.call_s3(
+                        "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
+                    )
+
+    def _path(self, name: str) -> str:
+        return f"{self.address.path}/{name}" if name else self.address.path
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise _explain(error, self.address) from None
+
+
+def endpoint() -> str:
+    return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
+
+
+def _options() -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "connect_timeout": 10,
+        "read_timeout": 30,
+        "max_pool_connections": 32,
+        "retries": {"mode": "standard", "total_max_attempts": 2},
+        # By default botocore sends a checksum after the body, which OSS and others refuse.
+        "request_checksum_calculation": "when_required",
+        "response_checksum_validation": "when_required",
+    }
+    if (urlsplit(endpoint()).hostname or "").endswith((".aliyuncs.com", ".myqcloud.com")):
+        options["s3"] = {"addressing_style": "virtual"}
+    return options
+
+
+def _explain(error: Exception, address: Address) -> KilnError:
+    """By its kind and code: a server's own words may quote the request, and with it a key."""
+    from botocore import exceptions as boto
+
+    cause = next(
+        (each for each in (error, error.__cause__, error.__context__) if isinstance(each, boto.ClientError)), None
+    )
+    if cause:
+        code, status = (
+            cause.response.get("Error", {}).get("Code"),
+            cause.response["ResponseMetadata"].get("HTTPStatusCode", 0),
+        )
+        if code == "NoSuchBucket":
+            return InputError(f"there is no bucket {address.bucket}.", f"create it, or check its name and {_ENDPOINT}.")
+        if status in (404, 416):
+            return Gone(f"a file of {address} has gone.", "run the same command again.")
+        if status < 500 and status not in (408, 429) and code != "RequestTimeout":
+            fix = f"check {_KEYS}, what they may do, {_ENDPOINT}, and this machine's clock."
+            return InputError(f"{address} refused: {code}.", fix)
+        why = f"it answered {code}"
+    elif isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
+        return InputError(f"there are no keys for {address}.", f"set {_KEYS}.")
+    elif isinstance(error, ValueError | boto.ProfileNotFound | boto.ConfigParseError | boto.ParamValidationError):
+        return InputError(
+            f"the settings for {address} are not valid.",
+            f"check its name, {_ENDPOINT}, which begins with https://, and ~/.aws.",
+        )
+    elif isinstance(error, OSError) and error.filename:
+        why = f"{error.filename}: {error.strerror}"
+    else:
+        why = " ".join(re.findall(r"SSL|[A-Z][a-z]+", type(error).__name__)).lower()
+    return Unreachable(f"cannot reach {address}: {why}.", f"check the network and {_ENDPOINT}, and run it again.")

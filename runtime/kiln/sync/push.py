@@ -1,0 +1,140 @@
+"""Uploads a folder's newest state, if it is ahead of the bucket."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kiln.checkpoints.shelf import Shelf, digest_of, sums_in
+from kiln.errors import InputError, KilnError
+from kiln.observe.json_text import to_json_text
+from kiln.remote.bucket import Bucket, Gone
+from kiln.run import folder as names
+from kiln.run.folder import CHECKPOINTS, IDENTITY, MODEL, SYNC_WORK, RunFolder
+from kiln.run.generation import Mark, identity_digest
+from kiln.settings.resolve import FORMAT
+from kiln.sync.archive import INDEX, Archive, Position, Save, Stage
+
+OUTGOING = "outgoing-"
+_ALWAYS = (names.SETTINGS, IDENTITY, names.EVENTS, names.MEASUREMENTS, names.MISTAKES, names.WANDB_RUN)
+_AT_THE_END = (names.SUMMARY, names.MEMORY_SUMMARY, names.LOG)
+
+
+class Taken(KilnError):
+    """Another run was started at the same address at the same time. Trying again does not help."""
+
+
+class Pusher:
+    def __init__(self, folder: RunFolder, bucket: Bucket, on_bytes: Callable[[int], None] = lambda count: None) -> None:
+        self._folder, self._bucket, self._on_bytes = folder, bucket, on_bytes
+        self._settled: Position | None = None
+        self._sent: dict[tuple[str, str], dict[str, Any]] = {}
+        self.ahead: Save | None = None
+        """Another machine's newer work, which is why nothing was uploaded."""
+        self.untidy: str | None = None
+        """Why old saves could not be deleted."""
+
+    def push(self) -> Position | None:
+        """Afterwards the bucket has the position that is returned, or a later one. None if no run is here yet."""
+        while mark := self._mark():
+            position = Position.of_folder(self._folder, mark.generation)
+            if position == self._settled:
+                return position
+            with tempfile.TemporaryDirectory(prefix=OUTGOING, dir=self._work(), ignore_cleanup_errors=True) as held:
+                try:
+                    self._hold(position, Path(held))
+                except OSError:
+                    if self._is_at(mark, position):
+                        raise
+                if self._is_at(mark, position):  # or the run has moved on meanwhile
+                    self._send(mark, position, Path(held))
+                    self._settled = position
+                    return position
+        return None
+
+    def _mark(self) -> Mark | None:
+        mark = Mark.of(self._folder, self._bucket.address)
+        return mark if mark and mark.identity == identity_digest(self._folder) else None
+
+    def _is_at(self, mark: Mark, position: Position) -> bool:
+        return self._mark() == mark and Position.of_folder(self._folder, mark.generation) == position
+
+    def _work(self) -> Path:
+        (self._folder.path / SYNC_WORK).mkdir(exist_ok=True)
+        return self._folder.path / SYNC_WORK
+
+    def _hold(self, position: Position, held: Path) -> None:
+        """Links keep a checkpoint that the run prunes while it is on its way."""
+        path, shelf = self._folder.path, Shelf(self._folder.path / CHECKPOINTS)
+        lasting = [f"{CHECKPOINTS}/{name}" for name in {*shelf.names()[:1], *shelf.by_score()[:1]}]
+        lasting += [MODEL, *self._folder.read(MODEL).get("files", [])] if position.stage == Stage.DONE else []
+        for name in lasting:
+            if (path / name).is_dir():
+                shutil.copytree(path / name, held / name, copy_function=_link)
+            elif (path / name).exists():
+                _link(path / name, held / name)
+        for name in (*_ALWAYS, *(_AT_THE_END if position.stage >= Stage.ENDED else ())):
+            if (path / name).exists():
+                # On a full disk a link still works, and after the end nothing is appended.
+                (_link if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile)(
+                    path / name, held / name
+                )
+
+    def _send(self, mark: Mark, position: Position, held: Path) -> None:
+        archive = Archive(self._bucket, mark.damaged)
+        self.ahead = None
+        if newest := next(reversed(archive.saves), None):
+            if (
+                newest.position.generation == mark.generation
+                and newest.position.step
+                and newest.index["identity"] != mark.identity
+            ):
+                cause = f"{self._bucket.address} now holds another machine's different run."
+                raise Taken(cause, "stop this run, and go on with another --sync.")
+            if newest.position >= position:
+                self.ahead = newest if newest.position[:2] > position[:2] else None
+                return
+            if newest.position.generation == mark.generation:
+                self._sent |= {(path, file["sha256"]): file for path, file in newest.index["files"].items()}
+        name = position.new_name()
+        files = {
+            (path := str(file.relative_to(held))): self._upload(file, path, name, archive)
+            for file in sorted(held.rglob("*"))
+            if file.is_file()
+        }
+        archive = Archive(self._bucket, mark.damaged)
+        if not all(map(archive.holds, files.values())):
+            raise Gone(f"a file in {self._bucket.address} was deleted during the upload.", "it is sent again.")
+        document = {
+            "format": FORMAT,
+            "identity": mark.identity,
+            "facts": RunFolder(held).read(IDENTITY),
+            "files": files,
+        }
+        self._bucket.write(f"{name}/{INDEX}", to_json_text(document, indent=1).encode())
+        with suppress(KilnError, IndexError):  # the next upload tidies up
+            try:
+                Archive(self._bucket, mark.damaged).prune(mark.generation, str(mark.identity))
+            except InputError as refusal:
+                self.untidy = refusal.cause
+
+    def _upload(self, file: Path, path: str, save: str, archive: Archive) -> dict[str, Any]:
+        in_checkpoint = path.startswith(f"{CHECKPOINTS}/")
+        # The sum from when it was written, so that damage on this disk shows as damage.
+        sha256 = (in_checkpoint and sums_in(file.parent).get(file.name)) or digest_of(file)
+        known = self._sent.get((path, sha256)) if in_checkpoint else None
+        if known and archive.holds(known) and known["key"].partition("/")[0] == save.partition("/")[0]:
+            return known
+        self._bucket.upload(file, f"{save}/{path}", self._on_bytes)
+        self._sent[path, sha256] = {"key": f"{save}/{path}", "bytes": file.stat().st_size, "sha256": sha256}
+        return self._sent[path, sha256]
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # not every file system has links
+        shutil.copyfile(source, target)

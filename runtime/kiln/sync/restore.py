@@ -1,0 +1,150 @@
+"""Brings a folder up to the newest whole save, where that is ahead of it."""
+
+import os
+import secrets
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kiln.checkpoints.shelf import Shelf, digest_of
+from kiln.checks.finding import Finding
+from kiln.errors import InputError
+from kiln.remote.bucket import Bucket, Gone, Unreachable
+from kiln.remote.download import Wanted, below, download
+from kiln.run.folder import CHECKPOINTS, IDENTITY, LOG, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, SYNC_WORK, RunFolder
+from kiln.run.generation import Mark, offer
+from kiln.run.identity import differences
+from kiln.sync.archive import Archive, Position, Save, Stage
+from kiln.sync.push import OUTGOING
+
+
+def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool) -> None:
+    """Before a start. Call it with the folder claimed."""
+    _require_run_folder(folder)
+    for left in (folder.path / SYNC_WORK).glob(f"{OUTGOING}*"):
+        shutil.rmtree(left, ignore_errors=True)
+    mark = Mark.of(folder, bucket.address)
+    try:
+        require_writable(bucket)
+    except Unreachable as error:
+        # A machine with nothing of its own cannot know what it would be paid to do again.
+        if fresh or not mark or not Shelf(folder.path / CHECKPOINTS).names():
+            raise
+        offer(folder, mark)
+        _say(Finding("sync", "warning", error.cause, "training goes on from this machine's checkpoint."))
+        return
+    if fresh:
+        last = max(Archive(bucket, []).last_generation, mark.generation if mark else 0)
+        offer(folder, Mark(address=bucket.address, generation=last + 1, identity=None))
+    else:
+        offer(folder, restore_newest(folder, bucket))
+
+
+def require_writable(bucket: Bucket) -> None:
+    bucket.write(name := f".kiln-probe-{secrets.token_hex(4)}", b"?")
+    with suppress(InputError):  # a key that may not delete still keeps a run safe
+        bucket.delete(name)
+
+
+def restore_newest(folder: RunFolder, bucket: Bucket, *, with_checkpoints: bool = True) -> Mark:
+    """Returns the folder's mark, or the one that it should get. Only a finished run can do without checkpoints."""
+    _require_run_folder(folder)
+    own = Mark.of(folder, bucket.address)
+    damaged = list(own.damaged) if own else []
+    mark = own or Mark(address=bucket.address, generation=1, identity=None)
+    while (archive := Archive(bucket, damaged)).saves:
+        save = archive.saves[-1]
+        try:
+            theirs = Mark(address=bucket.address, generation=save.position.generation, identity=save.index["identity"])
+            if _is_ahead(save, folder, own) and (with_checkpoints or not own or own.restored != save.name):
+                mark = replace(theirs, restored=save.name, damaged=damaged)
+                _restore(save, archive, folder, mark, with_checkpoints or save.position.stage != Stage.DONE)
+                return mark
+            mark = own or theirs
+            break
+        except Gone as fault:
+            damaged.append(save.name)
+            if any(each.name == save.name for each in Archive(bucket, []).saves):  # or a running machine has pruned it
+                cause = f"{bucket.address}/{save.name} is damaged, and is passed over: {fault.cause.rstrip('.')}."
+                _say(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
+    mark = replace(
+        mark, damaged=damaged, generation=mark.generation if own or archive.saves else max(1, archive.last_generation)
+    )
+    if own:
+        mark.write(folder)
+    return mark
+
+
+def _require_run_folder(folder: RunFolder) -> None:
+    folder.own_files()
+    if folder.read(STUDY):
+        raise InputError(f"{folder.path} holds a study of kiln tune.", "give another folder.")
+
+
+def _is_ahead(save: Save, folder: RunFolder, own: Mark | None) -> bool:
+    if not folder.read(SETTINGS):
+        return True
+    here = Position.of_folder(folder, own.generation if own else save.position.generation)
+    if here.generation == save.position.generation and (here.step or folder.read(MODEL)) and save.position.step:
+        changes = differences(save.index["facts"], folder.read(IDENTITY) | {"steps": sys.maxsize})
+        if own.identity != save.index["identity"] if own else changes:
+            how = "; ".join(changes) or "its length differs"
+            cause = f"{save.bucket.address} holds another run than {folder.path}: {how}."
+            raise InputError(cause, "give each run its own address, or another folder to go on with that run.")
+    return save.position > here
+
+
+def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_checkpoints: bool) -> None:
+    work = folder.path / SYNC_WORK
+    incoming = work / f"incoming-{save.name.rpartition('/')[2]}"
+    for left in set(work.glob("incoming-*")) - {incoming}:
+        shutil.rmtree(left)
+    files = {path: file for path, file in save.index["files"].items() if with_checkpoints or not _checkpoint_of(path)}
+    wanted = [
+        Wanted(file["key"], archive.listing[file["key"]], below(incoming, path))
+        for path, file in files.items()
+        if archive.holds(file)
+    ]
+    download(
+        save.bucket,
+        wanted,
+        work / "partial",
+        what=f"step {save.position.step:,} from {save.bucket.address}",
+        elsewhere="--out",
+    )
+    newest = max(map(_checkpoint_of, files), default="")
+    for path, file in files.items():
+        if (incoming / path).is_file() and digest_of(incoming / path) == file["sha256"]:
+            continue
+        if _checkpoint_of(path) in ("", newest):
+            raise Gone(f"{path} is missing or fails its checksum", "")
+        if (best := incoming / CHECKPOINTS / _checkpoint_of(path)).exists():
+            shutil.rmtree(best)
+            cause = f"the best checkpoint, {best.name}, is damaged at {save.bucket.address}."
+            _say(Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has."))
+    mark.write(RunFolder(incoming))
+    if aside := folder.set_aside():
+        _say(f"{save.bucket.address} is ahead of this folder, whose run was moved to {aside}")
+    _move_in(incoming, folder.path)
+
+
+def _checkpoint_of(path: str) -> str:
+    return path.split("/")[1] if path.startswith(f"{CHECKPOINTS}/") else ""
+
+
+def _move_in(incoming: Path, folder: Path) -> None:
+    """In an order in which a kill leaves a run that is behind the save, so that the next start restores it again."""
+    order = {SETTINGS: -3, IDENTITY: -2, SYNC: -1, MODEL: 1, CHECKPOINTS: 2, SUMMARY: 3}
+    paths = sorted(incoming.iterdir(), key=lambda path: order.get(path.name, 0))
+    if clashes := [path.name for path in paths if path.name != LOG and os.path.lexists(folder / path.name)]:
+        _say(f"{', '.join(clashes)} of this folder moved to {RunFolder(folder).move_aside(clashes)}")
+    for path in paths:
+        if not os.path.lexists(folder / path.name):
+            path.rename(folder / path.name)
+    shutil.rmtree(incoming)
+
+
+def _say(text: object) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -1,0 +1,123 @@
+"""--shutdown-when. Its command is always replaced: by one that leaves a file."""
+
+import os
+import pty
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.faults.runs import TASK, Run, children_of, wait_until
+from tests.runtime.commands import kiln
+from tests.runtime.training import TRAIN, environment
+
+
+@pytest.fixture
+def off(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_SHUTDOWN_COMMAND", f"echo off >> {tmp_path}/off")
+    return tmp_path / "off"
+
+
+def test_done_waits_for_the_upload_and_is_not_stored(s3, tmp_path, off):
+    run = Run(tmp_path, "run", "--max-steps=10", "--sync", s3.address, "--sync-timeout=1s", "--shutdown-when=done")
+    with run.started(FAULT_STEP_SECONDS="0.1") as process:
+        process.wait_for_steps(1)
+        s3.cut()
+        process.wait_until(lambda: "stays on, and bills" in process.log.read_text(), "the wait", every=0.2)
+        assert run.summary()["status"] == "done"
+        assert not off.exists()
+        s3.mend()
+        process.ends_with(0)
+    assert off.read_text() == "off\n"
+    assert "-done-" in s3.saves()[-1]
+    assert "shutdown" not in (run.path / "settings.json").read_text()
+
+
+@pytest.mark.parametrize("when", ["done", "ended"])
+def test_a_failure(tmp_path, off, when):
+    (tmp_path / "bug-0").touch()
+    assert "a bug in the task" in Run(tmp_path, "run", f"--shutdown-when={when}").finish(status=1)
+    assert off.exists() == (when == "ended")
+
+
+def test_after_a_kill_the_last_checkpoint_is_sent_first(s3, tmp_path, off):
+    run = Run(
+        tmp_path, "run", "--max-steps=9999", "--checkpoint-every=2", "--sync", s3.address, "--shutdown-when=ended"
+    )
+    with run.started(FAULT_STEP_SECONDS="0.1") as process:
+        process.wait_for_steps(1)
+        s3.cut()
+        process.wait_for_steps(6)
+        os.kill(children_of(process.pid)[0], signal.SIGKILL)
+        process.wait_until(lambda: "stays on, and bills" in process.log.read_text(), "the wait", every=0.2)
+        s3.mend()
+        process.ends_with(137)
+    assert off.exists()
+    assert s3.newest_step() == int(run.last_checkpoint().name[5:15])
+
+
+def test_a_stall_ends_the_run_and_slow_steps_do_not(tmp_path, off):
+    run = Run(tmp_path, "run", "--max-steps=9999", "--shutdown-when=ended", "--stall-timeout=15s")
+    with run.started(FAULT_STEP_SECONDS="1") as process:
+        process.wait_for_steps(17)
+        os.kill(children_of(process.pid)[0], signal.SIGSTOP)
+        assert "the run has stalled" in process.ends_with(1)
+        assert subprocess.run(["pgrep", "--runstates=T", f"--pgroup={process.pid}"]).returncode == 1
+    assert off.exists()
+
+
+def test_ctrl_c_and_a_second_command_leave_the_machine_on_and_a_lost_connection_does_not(tmp_path, off):
+    run = Run(tmp_path, "run", "--max-steps=9999", "--shutdown-when=ended", FAULT_STEP_SECONDS="0.1")
+    with run.started() as process:
+        process.wait_for_steps(1)
+        assert "another command is at work" in run.finish(status=2)
+        process.signal_group(signal.SIGINT)
+        process.ends_with(130)
+    assert run.summary()["status"] == "stopped"
+    assert not off.exists()
+    with run.started() as process:
+        process.wait_for_steps(1)
+        process.signal_group(signal.SIGHUP)
+        process.ends_with(129)
+    assert off.exists()
+
+
+def test_of_two_scripts_the_last_powers_off(tmp_path, off):
+    (tmp_path / "wait.py").write_text(
+        "import os, time\nopen('up', 'w')\nwhile not os.path.exists('go'): time.sleep(0.1)"
+    )
+    (tmp_path / "quick.py").write_text("")
+    with subprocess.Popen([*TRAIN, "--shutdown-when=done", "wait.py"], cwd=tmp_path, env=environment()) as slow:
+        wait_until((tmp_path / "up").exists, "the script")
+        assert "stays on for another run" in kiln("train", "--shutdown-when=done", "quick.py", cwd=tmp_path).stderr
+        assert not off.exists()
+        (tmp_path / "go").touch()
+    assert (slow.returncode, off.read_text()) == (0, "off\n")
+
+
+def test_a_typo_powers_off_only_a_machine_that_nobody_watches(tmp_path, off):
+    command = [*TRAIN, "--data=typo", "--shutdown-when=ended"]
+    near, far = pty.openpty()
+    assert subprocess.run(command, cwd=tmp_path, env=environment(), stderr=far).returncode == 2
+    assert b"you are at its terminal" in os.read(near, 10_000)
+    assert not off.exists()
+    assert subprocess.run(command, cwd=tmp_path, env=environment()).returncode == 2
+    assert off.exists()
+
+
+def test_a_command_that_cannot_work_is_told(tmp_path):
+    (tmp_path / "quick.py").write_text("")
+    for command, status, words in (("no-such-program now", 2, "needs no-such-program"), ("false", 1, "still on")):
+        flags = ["--shutdown-when=done", f"--shutdown-command={command}"]
+        assert words in kiln("train", *flags, "quick.py", cwd=tmp_path, status=status).stderr
+
+
+def test_a_detached_study_powers_off_once(tmp_path, off):
+    flags = ["--task", TASK, "--trials=2", "--max-steps=3", "--out=study", "--detach"]
+    kiln("tune", *flags, cwd=tmp_path, KILN_SHUTDOWN_WHEN="ended")
+    wait_until(off.exists, "the power-off", every=0.2)
+    time.sleep(1)
+    assert off.read_text() == "off\n"
+    assert '"status": "done"' in (text := (tmp_path / "study/study.json").read_text())
+    assert "shutdown" not in text.replace(str(TASK), "").replace(str(tmp_path), "")

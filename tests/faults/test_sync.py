@@ -1,0 +1,74 @@
+"""`train --sync` as processes, with a real S3 server behind a link that breaks."""
+
+import shutil
+import signal
+
+import pytest
+
+from tests.faults.runs import Folder, Run
+from tests.runtime.commands import kiln
+from tests.support.s3 import SECRET
+
+FLAGS = ("--max-steps=60", "--checkpoint-every=5")
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    run = Run(tmp_path_factory.mktemp("whole"), "run", *FLAGS)
+    run.finish()
+    return run.outcome()
+
+
+def test_a_run_killed_within_an_upload_ends_on_an_empty_disk_with_the_same_weights(s3, tmp_path, whole):
+    run = Run(tmp_path, "run", *FLAGS, "--sync", s3.address)
+    with run.started(FAULT_STEP_SECONDS="0.3") as process:
+        process.wait_until(lambda: s3.newest_step() >= 10, "an upload", every=0.2)
+        s3.cut(after=2**21)
+        process.wait_until(lambda: s3.allowance <= 0, "half an upload")
+    sent = s3.newest_step()
+    assert sent < max(run.steps())
+    shutil.rmtree(run.path)
+    s3.mend()
+
+    log = run.finish()
+    assert f"resuming after step {sent}" in log
+    assert run.outcome() == whole
+    assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+    assert "home: done, 60 steps" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
+    assert (tmp_path / "home/model.safetensors").read_bytes() == whole[0][0]
+    assert not (tmp_path / "home/checkpoints").exists()
+    kiln("runs", "pull", s3.address, "home", cwd=tmp_path)
+    assert not (tmp_path / "home/previous").exists()
+    kiln("runs", "pull", s3.address, "all", "--checkpoints", cwd=tmp_path)
+    assert Folder(tmp_path / "all").outcome() == whole
+    kiln("runs", "delete", "--yes", "run", "home", cwd=tmp_path)
+    assert not run.path.exists()
+    assert not (tmp_path / "home").exists()
+
+
+def test_an_outage_stops_no_step_and_the_same_command_sends_the_result(s3, tmp_path, whole):
+    run = Run(tmp_path, "run", *FLAGS, "--sync", s3.address, "--sync-timeout=3s")
+    with run.started(FAULT_STEP_SECONDS="0.05") as process:
+        process.wait_for_steps(1)
+        s3.cut()
+        log = process.ends_with(1)
+    assert "error: the run's last state is only in run" in log
+    assert run.outcome() == whole
+    s3.mend()
+    assert f"{s3.address} has step 60" in run.finish()
+    assert "-done-" in s3.saves()[-1]
+
+
+def test_ranks_that_are_stopped_send_their_last_step_and_one_process_goes_on(s3, tmp_path):
+    flags = ("--max-steps=400", "--sync", s3.address)
+    first = Run(tmp_path, "first", *flags, "--processes=2")
+    with first.started(FAULT_STEP_SECONDS="0.1") as process:
+        process.wait_for_steps(3)
+        process.signal_group(signal.SIGTERM)
+        process.ends_with(143)
+    assert s3.newest_step() == first.steps()[-1]
+    second = Run(tmp_path, "second", *flags)
+    second.finish()
+    assert second.steps() == list(range(1, 401))
+    assert [event["lost_steps"] for event in second.events("resume")] == [0]
