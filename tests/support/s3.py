@@ -100,11 +100,11 @@ class Link(ThreadingTCPServer):
     def mend(self):
         self.allowance = float("inf")
 
-    def keys(self):
+    def objects(self):
         return sorted(key.removeprefix(f"{self.path}/") for key in self.fs.find(self.path))
 
     def saves(self):
-        return [key.removesuffix("/save.json") for key in self.keys() if key.endswith("/save.json")]
+        return [key.removesuffix("/save.json") for key in self.objects() if key.endswith("/save.json")]
 
     def newest_step(self):
         return max((int(name.split("/step-")[1][:10]) for name in self.saves()), default=-1)

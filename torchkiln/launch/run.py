@@ -16,10 +16,12 @@ from torchkiln.launch import arguments
 from torchkiln.matrix.run_settings import RunSettings
 
 # Passed by name, so that no value shows in the process list.
-_PASSED_ON = ("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES")
-# Not those of AWS's that name a file, which the container lacks.
-_PASSED_ON += ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL", "AWS_REGION")
-_PASSED_ON += ("AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED")
+_PASSED_ON = (
+    *("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES"),
+    # Not those that name a file, which the container lacks.
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
+)
 _CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "KILN_STAGING": "kiln/staged"}
 _TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-ctk", "nvidia-container-toolkit")
 

@@ -43,7 +43,7 @@ class Bucket:
             raise InputError(f"{address} needs s3fs, which is not installed.", "pip install s3fs") from None
         self.address = address
         with self._explained():
-            self.fs = s3fs.S3FileSystem(config_kwargs=_options(), use_listings_cache=False)
+            self.fs = s3fs.S3FileSystem(config_kwargs=_options(), use_listings_cache=False, skip_instance_cache=True)
         self.fs.retries = 2  # the callers know how long it is worth trying
 
     def list(self, start: str = "") -> dict[str, Listed]:

@@ -60,16 +60,16 @@ def test_a_new_machine_gets_the_newest_and_the_best_and_the_bucket_keeps_two_ste
     a.reach(20).reach(30).reach(40)
     assert s3.carried < 10**6, "the best checkpoint was sent again"
     assert [name.split("-")[2] for name in s3.saves()] == ["0000000030", "0000000040"]
-    assert not any("step-0000000020" in key for key in s3.keys())
+    assert not any("step-0000000020" in key for key in s3.objects())
     assert machine("b").start().store.names() == ["step-0000000040", "step-0000000010-validated"]
 
 
 def test_a_stale_machine_changes_nothing_and_catches_up_at_its_next_start(machine, s3):
     a = machine("a").start().reach(10)
     machine("b").start().reach(50)
-    before = s3.keys()
+    before = s3.objects()
     assert a.reach(20).pusher.ahead.position.step == 50
-    assert s3.keys() == before
+    assert s3.objects() == before
     assert a.start().newest == (50, "b")
     assert Store(a.folder.path / "previous/1/checkpoints").newest_step() == 20
 
@@ -77,10 +77,10 @@ def test_a_stale_machine_changes_nothing_and_catches_up_at_its_next_start(machin
 @pytest.mark.parametrize("change", [{"fresh": True}, {"lr": 0.5}, {"steps": 2000}])
 def test_a_changed_run_is_newer_than_any_step_of_the_one_before(machine, s3, change):
     a = machine("a").start().reach(100)
-    earlier = s3.keys()
+    earlier = s3.objects()
     machine("b").start(**change).reach(110)
     a.reach(900)
-    assert set(earlier) <= set(s3.keys())
+    assert set(earlier) <= set(s3.objects())
     assert machine("c").start(**change | {"fresh": False}).newest == (110, "b")
 
 
@@ -109,7 +109,7 @@ def test_an_upload_that_breaks_does_not_count_and_its_parts_are_cleared(machine,
     assert b.newest == (10, "a")
     b.reach(30).reach(40)
     assert not begun()
-    assert not any("step-0000000020" in key for key in s3.keys())
+    assert not any("step-0000000020" in key for key in s3.objects())
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "save.json", "events.jsonl"])
@@ -117,7 +117,7 @@ def test_a_damaged_save_is_passed_over_and_can_be_replaced(machine, s3, name, ca
     a = machine("a").start()
     (a.folder.path / "events.jsonl").write_text("{}\n")
     a.reach(10).reach(20)
-    key = f"{s3.path}/" + next(key for key in s3.keys() if "step-0000000020-" in key and key.endswith(name))
+    key = f"{s3.path}/" + next(key for key in s3.objects() if "step-0000000020-" in key and key.endswith(name))
     s3.fs.pipe_file(key, bytes(s3.fs.size(key)))
     b = machine("b").start()
     assert b.newest == (10, "a")
