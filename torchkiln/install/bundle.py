@@ -38,8 +38,8 @@ def write_bundle(
             offset += file.stat().st_size
         boot = _write_boot(environment, store, scratch, {"places": places, "models": cached})
         # A wheel is copied out before it is unpacked.
-        copies = [sum(w.size for w in group.wheels if w.sha256 in places) for group in environment.groups]
-        script = header(environment, boot=boot, payload_bytes=offset, spare_bytes=max(copies, default=0))
+        copies = [sum(places[w.sha256][1] for w in group.wheels if w.sha256 in places) for group in environment.groups]
+        script = header(environment, store, boot=boot, payload_bytes=offset, spare_bytes=max(copies, default=0))
         partial = to.with_name(f".{to.name}.partial")
         try:
             with partial.open("wb") as bundle:
@@ -54,12 +54,14 @@ def write_bundle(
 
 
 def header(
-    environment: Environment, *, boot: Path | None = None, payload_bytes: int = 0, spare_bytes: int = 0
+    environment: Environment, store: Store, *, boot: Path | None = None, payload_bytes: int = 0, spare_bytes: int = 0
 ) -> bytes:
     """Without the rest it can still `--check`."""
     text = (environment.recipe.project.templates / "install.sh.j2").read_text()
     templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     templates.filters["word"] = lambda value: shlex.quote(str(value))
+    # Some indexes tell no sizes.
+    sizes = {w: store.path(w.sha256).stat().st_size if store.has(w.sha256) else w.size for w in environment.wheels()}
     boot_bytes = boot.stat().st_size if boot else 0
     script = templates.from_string(text).render(
         environment=environment,
@@ -70,7 +72,7 @@ def header(
         total_bytes=HEADER_BYTES + boot_bytes + payload_bytes,
         base_kb=PYTHON_BYTES // 1000,
         spare_kb=spare_bytes // 1000,
-        wheels=[(wheel.sha256[:12], int(UNPACKED * wheel.size) // 1000) for wheel in environment.wheels()],
+        wheels=[(wheel.sha256[:12], int(UNPACKED * size) // 1000) for wheel, size in sizes.items()],
         marks=[f"{root}{SITE}/*.dist-info/{MARK}*" for root in ("", f"{KERNEL_ROOT}/")],
         mark=MARK,
     )

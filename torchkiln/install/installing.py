@@ -19,7 +19,7 @@ _ELSEWHERE = "free some space, or name a larger disk: --prefix or --bundle, and 
 def install_into(builder: Builder, environment: Environment, prefix: Path, *, kernel: bool) -> None:
     store = builder.store
     with store.scratch() as scratch:
-        (script := scratch / "install.sh").write_bytes(header(environment))
+        (script := scratch / "install.sh").write_bytes(header(environment, store))
         _run(script, "--prefix", prefix, "--check")
         nearest = next(folder for folder in (prefix, *prefix.parents) if folder.exists())
         environment = _fetched(builder, environment, prefix, {nearest: environment.bytes_needed(prefix)}, kernel=kernel)

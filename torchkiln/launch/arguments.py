@@ -7,6 +7,11 @@ from pathlib import Path
 from torchkiln.matrix.run_settings import RunSettings
 
 WORKSPACE = "/workspace"
+BUCKET_VARIABLES = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
+)
+"""Not those that name a file, which a container lacks."""
 
 
 def bind(source: Path | str, target: str, *, read_only: bool = False) -> str:

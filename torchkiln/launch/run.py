@@ -16,12 +16,7 @@ from torchkiln.launch import arguments
 from torchkiln.matrix.run_settings import RunSettings
 
 # Passed by name, so that no value shows in the process list.
-_PASSED_ON = (
-    *("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES"),
-    # Not those that name a file, which the container lacks.
-    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
-    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
-)
+_PASSED_ON = ("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES")
 _CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "KILN_STAGING": "kiln/staged"}
 _TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-ctk", "nvidia-container-toolkit")
 
@@ -54,9 +49,8 @@ def options(settings: RunSettings) -> list[str]:
             )
         found += arguments.gpus(settings)
     found += [arguments.bind(Path.cwd(), arguments.WORKSPACE), *_caches(), *_mounts(settings)]
-    return found + [
-        f"--env={name}" for name in sorted(os.environ) if name.startswith(_PASSED_ON) and name not in _CACHES
-    ]
+    names = [name for name in sorted(os.environ) if name.startswith(_PASSED_ON + arguments.BUCKET_VARIABLES)]
+    return found + [f"--env={name}" for name in names if name not in _CACHES]
 
 
 def metrics_options(command: Sequence[str]) -> list[str]:

@@ -38,6 +38,11 @@ class Job:
         """Schedulers have no "all"."""
         return 1 if self.settings.gpus == "all" else self.settings.gpus
 
+    @property
+    def variables(self) -> list[str]:
+        """Those to pass on by name."""
+        return list(arguments.BUCKET_VARIABLES) if any("s3://" in word for word in self.command) else []
+
 
 def write(job: Job, site: Site) -> str:
     return _WRITERS[site](job)
@@ -68,6 +73,7 @@ def _with_workspace(settings: RunSettings) -> list[Mount]:
 def _docker(job: Job) -> str:
     lines = ['docker run --rm --user "$(id -u):$(id -g)"']
     lines.append(shlex.join([*arguments.gpus(job.settings), *arguments.limits(job.settings)]))
+    lines += [f"--env {name}" for name in job.variables]
     lines += [f"--volume {_volume(mount)}" for mount in _with_workspace(job.settings)]
     return "#!/bin/sh\nexec " + " \\\n  ".join([*lines, shlex.join([job.image, *job.command])]) + "\n"
 
@@ -83,6 +89,8 @@ def _compose(job: Job) -> str:
         "stop_grace_period": f"{settings.stop_timeout}s",
         "volumes": [{"type": "bind", **mount.model_dump()} for mount in _with_workspace(settings)],
     }
+    if job.variables:
+        service["environment"] = job.variables
     if settings.gpus:
         devices = [{"driver": "nvidia", "count": settings.gpus, "capabilities": ["gpu"]}]
         service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
@@ -106,6 +114,7 @@ def _kubernetes(job: Job) -> str:
         "name": "main",
         "image": job.image,
         "args": [word.replace("$", "$$") for word in job.command],  # Kubernetes expands $(NAME) here
+        "envFrom": [{"secretRef": {"name": f"{job.name}-env", "optional": True}}],
         "resources": {"limits": {"nvidia.com/gpu": job.gpu_count} if job.gpu_count else {}},
         "volumeMounts": [
             {"name": name, "mountPath": target, "readOnly": target in read_only}
@@ -118,7 +127,9 @@ def _kubernetes(job: Job) -> str:
         "containers": [container],
         "volumes": [{"name": name, **source} for name, source in volumes.values()],
     }
-    spec = {"backoffLimit": 0, "template": {"spec": pod}}
+    # A pod that the cluster took away is replaced, and resumes. Any other failure is final.
+    disruption = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
+    spec = {"backoffLimit": 0, "podFailurePolicy": {"rules": [disruption]}, "template": {"spec": pod}}
     notes = "# Kubernetes takes ulimits from the node's container runtime, not from a job.\n" * bool(settings.ulimits)
     notes += f"# Create the volume claim {job.name}-workspace first.\n" * (volumes[WORKSPACE][0] == "workspace")
     return notes + _yaml({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": job.name}, "spec": spec})
@@ -149,7 +160,7 @@ def _slurm(job: Job) -> str:
 
 def _scnet(job: Job) -> str:
     for mount in job.settings.mounts:
-        target = os.path.normpath(mount.target)
+        target = os.path.normpath("/" + mount.target.lstrip("/"))
         if not mount.source.startswith("/") or re.fullmatch(_SCNET_KEEPS, target):
             raise InputError(
                 f"SCNet cannot mount {mount.source} at {target}.",

@@ -6,6 +6,9 @@ import yaml
 
 from tests.support.commands import CHECKOUT, call, torchkiln
 from tests.support.small import NAME, NEW
+from torchkiln.errors import InputError
+from torchkiln.launch.specs import Job, Site, write
+from torchkiln.matrix.run_settings import RunSettings
 
 AWKWARD = ["echo", "$HOME $(id) 'a' \"b\"; c", "数据"]
 MOUNTS = 'mounts = [{ source = "/data/my $set", target = "/data", read_only = true }]\nshm_size'
@@ -52,6 +55,14 @@ def test_kubernetes(mounting):
     assert pod["terminationGracePeriodSeconds"] == 60
 
 
+def test_a_buckets_keys_are_passed_by_name(small, tmp_path):
+    command, keys = ("--", "train", "--sync=s3://runs/pets"), {"AWS_SECRET_ACCESS_KEY": "hush"}
+    script, compose = (small("spec", "--for", site, *command, env=keys).ok().out for site in ("docker", "compose"))
+    assert "AWS_SECRET_ACCESS_KEY" in arguments_given_to("docker", script, tmp_path)
+    assert "AWS_SECRET_ACCESS_KEY" in yaml.safe_load(compose)["services"][NAME]["environment"]
+    assert "hush" not in script + compose
+
+
 def test_compose_asks_for_the_gpus_in_a_form_that_compose_takes(mounting, tmp_path):
     (tmp_path / "compose.yaml").write_text(mounting("spec", "--for", "compose").ok().out)
     service = yaml.safe_load(call("docker-compose", "config", cwd=tmp_path).ok().out)["services"][NAME]
@@ -61,6 +72,16 @@ def test_compose_asks_for_the_gpus_in_a_form_that_compose_takes(mounting, tmp_pa
 def test_scnet_needs_the_dev_flavour():
     assert yaml.safe_load(torchkiln("spec", "--for", "scnet").ok().out)["image"] == "torchkiln:2.14.1-cuda13.0-dev"
     torchkiln("spec", "--for", "scnet", "--flavor", "runtime").refused(2, "--flavor dev")
+
+
+@pytest.mark.parametrize("target", ["/root", "/root/", "/usr/local", "/root/private_data/x", "/data/../etc", "//bin"])
+def test_scnet_refuses_the_mounts_that_it_forbids(target):
+    def job(target):
+        return Job("pets", "image", ("train",), RunSettings(mounts=[{"source": "/sets", "target": target}]))
+
+    with pytest.raises(InputError, match="SCNet cannot mount"):
+        write(job(target), Site.SCNET)
+    assert "/root/sets" in write(job("/root/sets"), Site.SCNET)
 
 
 def test_the_workflow_passes_actionlint():
