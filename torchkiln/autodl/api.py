@@ -26,6 +26,10 @@ class NoReply(BuilderError):
     """The call may or may not have been carried out."""
 
 
+class NotFound(InputError):
+    pass
+
+
 class OutOfStock(BuilderError):
     pass
 
@@ -49,9 +53,9 @@ class Api:
 
     def pages(self, call: str) -> Iterator[dict[str, Any]]:
         for index in count(1):
-            page = self.post(call, page_index=index, page_size=_PAGE_SIZE)
+            page = self.post(call, page_index=index, page_size=_PAGE_SIZE) or {}
             yield from page.get("list") or ()
-            if index >= page.get("max_page", 0):
+            if index >= (page.get("max_page") or 0):
                 return
 
     def _ask(self, method: str, call: str, **options: Any) -> Any:
@@ -83,6 +87,6 @@ def _refusal(call: str, code: str, message: str) -> BuilderError:
         return InputError(f"AutoDL refused the token: {message}", _TOKEN_FIX)
     cause = f"AutoDL refused {call} with {code}: {message}"
     # Its own fault may have struck after the work was done.
-    return (
-        NoReply(cause, "try again.") if code == "InternalError" else InputError(cause, _FIXES.get(code, "mend that."))
-    )
+    if code == "InternalError":
+        return NoReply(cause, "try again.")
+    return (NotFound if code == "RecordNotFoundError" else InputError)(cause, _FIXES.get(code, "mend that."))

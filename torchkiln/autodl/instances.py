@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from torchkiln import progress
-from torchkiln.autodl.api import Api, NoReply
+from torchkiln.autodl.api import Api, NoReply, NotFound
 from torchkiln.errors import BuilderError, InputError
 
 Value = TypeVar("Value")
@@ -63,10 +63,16 @@ class Account:
         raise InputError(f"there is no instance {name!r}.", "`torchkiln autodl list` names them.")
 
     def status(self, instance: Instance) -> str:
-        return str(self.insist(lambda: self.api.get("instance/pro/status", instance_uuid=instance.uuid)))
+        def ask() -> str:
+            try:
+                return str(self.api.get("instance/pro/status", instance_uuid=instance.uuid))
+            except NotFound as error:  # a new one may not be known everywhere yet
+                raise NoReply(error.cause, error.fix) from None
+
+        return self.insist(ask)
 
     def access(self, instance: Instance) -> Access:
-        snapshot = self.insist(lambda: self.api.get("instance/pro/snapshot", instance_uuid=instance.uuid))
+        snapshot = self.insist(lambda: self.api.get("instance/pro/snapshot", instance_uuid=instance.uuid)) or {}
         price = snapshot.get("payg_price")
         return Access(snapshot.get("ssh_command") or "", None if price is None else price / 1000)
 
@@ -75,6 +81,8 @@ class Account:
         while (status := self.status(instance)) not in wanted:
             if time.monotonic() > deadline:
                 raise BuilderError(f"{instance} is still {status} after 15 minutes.", "look at it on AutoDL's site.")
+            if "fail" in status or (status == OFF and shown not in (None, OFF)):
+                raise BuilderError(f"{instance} has become {status}.", "look at it on AutoDL's site.")
             if status != shown:
                 progress.note(f"{instance} is {(shown := status)}")
             time.sleep(min(self.interval, 3))
@@ -94,13 +102,21 @@ class Account:
             if self.named(instance.uuid):
                 self.api.post("instance/pro/release", instance_uuid=instance.uuid)
 
-        self.power_off(instance)
+        if instance.status in (RUNNING, STARTING, GOING_OFF):
+            self.power_off(instance)
         self.insist(ask)
+
+    def images(self) -> list[dict[str, object]]:
+        rows = self.insist(lambda: list(self.api.pages("instance/pro/image/private/list")))
+        return [{key: row.get(key) for key in ("name", "status", "image_uuid")} for row in rows]
 
     def save_image(self, instance: Instance, name: str) -> str | None:
         """Returns its id. It is not tried twice, which could make two."""
         self.power_off(instance)
-        saved = self.api.post("instance/pro/image/save", instance_uuid=instance.uuid, image_name=name)
+        try:
+            saved = self.api.post("instance/pro/image/save", instance_uuid=instance.uuid, image_name=name)
+        except NoReply as silence:
+            raise BuilderError(silence.cause, "if `torchkiln autodl images` does not show it, try again.") from None
         return saved.get("image_uuid") if isinstance(saved, dict) else saved
 
     def insist(self, call: Callable[[], Value]) -> Value:

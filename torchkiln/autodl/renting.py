@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from torchkiln import progress
 from torchkiln.autodl.api import NoReply, OutOfStock
 from torchkiln.autodl.instances import GOING_OFF, OFF, RUNNING, STARTING, Access, Account, Instance
+from torchkiln.autodl.untold import Untold
 from torchkiln.errors import BuilderError, InputError
 
+GPUS = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
 _BACK_OFF, _LONGEST_PAUSE = 1.5, 4
 _LOOKS_AFTER_SILENCE = 6
 
@@ -28,8 +31,9 @@ class Wish:
 
 
 class Rental:
-    def __init__(self, account: Account, wish: Wish) -> None:
-        self._account, self._wish = account, wish
+    def __init__(self, account: Account, wish: Wish, untold: Untold | None = None) -> None:
+        self._account, self._wish, self._untold = account, wish, untold
+        self._was_running = self._is_unheard = False
         self._instance: Instance | None = None
         self._may_bill = False
 
@@ -38,31 +42,54 @@ class Rental:
             instance = self._obtain(confirm)
             self._account.wait_for(instance, RUNNING)
             access = self._account.access(instance)
-            self._require_affordable(instance, access)
+            self._require_affordable(instance, access, confirm)
         except BaseException:
             if self._may_bill:
                 progress.warn(self._what_may_bill())
+            self._told()
             raise
+        self._told()
         return instance, access
+
+    def outlive_terminal(self) -> bool:
+        """Whether to go on: what may be billing must still have its price checked."""
+        self._is_unheard = True
+        return self._may_bill
+
+    def _told(self) -> None:
+        if self._untold and self._is_unheard and self._may_bill:
+            self._untold.write(self._what_may_bill())
+        elif self._untold:
+            self._untold.clear()
 
     def _obtain(self, confirm: Callable[[str], None]) -> Instance:
         account, wish = self._account, self._wish
         self._instance = account.named(wish.name)
+        if self._instance and (wish.gpus or wish.image):
+            progress.note(f"{self._instance} exists, and keeps its card and image; for others, give another --name")
         if self._instance and self._instance.status not in (OFF, GOING_OFF):
-            self._may_bill = True
+            if wish.command:
+                progress.warn("it is on already, so --command is not run.")
+            self._may_bill = self._was_running = True
             return self._instance
         if not self._instance and not (wish.gpus and wish.image):
             raise InputError(f"there is no instance {wish.name!r} to power on.", "to create it, add --gpu and --image.")
         wallet = account.insist(lambda: account.api.post("wallet/balance")) or {}
         if "assets" in wallet and wallet["assets"] <= 0 and not wallet.get("voucher_balance"):
             raise InputError("the AutoDL balance is empty.", "top it up on AutoDL's site.")
+        if strange := [gpu for gpu in wish.gpus if gpu not in GPUS]:
+            progress.warn(f"{', '.join(strange)} may never come free: the known ids are {', '.join(GPUS)}.")
         what = f"power on {self._instance}" if self._instance else f"rent {wish.count} × {' or '.join(wish.gpus)}"
         confirm(f"{what}? It bills by the hour until `torchkiln autodl down`")
         for _ in self._rounds():
-            if found := self._power_on(self._instance) if self._instance else self._create():
-                return found
+            try:
+                if found := self._power_on(self._instance) if self._instance else self._create():
+                    return found
+            except NoReply as silence:  # of a call that is safe to repeat
+                progress.warn(silence.cause)
         fix = "raise --timeout, or give more cards or regions."
-        raise BuilderError(f"no card came free in {wish.timeout:g} s; nothing was rented.", fix)
+        rented = "" if self._may_bill else "; nothing was rented"
+        raise BuilderError(f"no card came free in {wish.timeout:g} s{rented}.", fix)
 
     def _rounds(self) -> Iterator[None]:
         began, pause, timeout = time.monotonic(), self._account.interval, self._wish.timeout
@@ -107,7 +134,9 @@ class Rental:
                 "start_command": wish.command,
             }
             try:
-                self._instance = Instance(str(self._spend("instance/pro/create", body)), wish.name, STARTING)
+                if not isinstance(uuid := self._spend("instance/pro/create", body), str):
+                    raise NoReply("AutoDL named no instance.", "")
+                self._instance = Instance(uuid, wish.name, STARTING)
             except OutOfStock:
                 continue
             except NoReply as silence:
@@ -120,30 +149,40 @@ class Rental:
         """It is never asked for again: the first request may still be on its way, and would make a second one."""
         for attempt in range(_LOOKS_AFTER_SILENCE):
             time.sleep(min(self._account.interval, 1) * 2**attempt)
-            if instance := self._account.named(self._wish.name):
-                return instance
-        fix = "give the same command again: it takes the instance if it has appeared, and else creates it."
+            with suppress(NoReply):  # which must not lead to another round
+                if instance := self._account.named(self._wish.name):
+                    return instance
+        fix = "wait a few minutes. The same command then takes the instance if it has appeared, and else creates it."
         raise BuilderError(f"{silence.cause} No instance {self._wish.name!r} has appeared since.", fix)
 
     def _spend(self, call: str, body: Mapping[str, object]) -> object:
         before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
+        if self._untold:
+            self._untold.write(self._what_may_bill())
         try:
             return self._account.api.post(call, **body)
         except (InputError, OutOfStock):
             self._may_bill = before
+            if not before:
+                self._told()
+                if self._is_unheard:
+                    raise BuilderError("the terminal is gone.", "run it under nohup.") from None
             raise
 
-    def _require_affordable(self, instance: Instance, access: Access) -> None:
+    def _require_affordable(self, instance: Instance, access: Access, confirm: Callable[[str], None]) -> None:
         most = self._wish.max_price
         if most is None or (access.price is not None and access.price <= most):
             return
+        price = "an unknown price" if access.price is None else f"¥{access.price:g} an hour"
+        if self._was_running:
+            confirm(f"{instance} was on already, and costs {price}. Power it off, with whatever runs there?")
         self._account.power_off(instance)
         self._may_bill = False
-        price = "an unknown price" if access.price is None else f"¥{access.price:g} an hour"
         fix = f"raise --max-price, or destroy it: torchkiln autodl release {instance.uuid}"
         raise BuilderError(f"{instance} costs {price}, over --max-price {most:g}, so it was powered off.", fix)
 
     def _what_may_bill(self) -> str:
+        billing = "billing" if self._wish.max_price is None else "billing, perhaps over --max-price"
         if self._instance:
-            return f"{self._instance} may be billing. To power it off: torchkiln autodl down {self._instance.uuid}"
-        return f"an instance {self._wish.name!r} may have been created, and be billing. See `torchkiln autodl list`."
+            return f"{self._instance} may be {billing}. To power it off: torchkiln autodl down {self._instance.uuid}"
+        return f"an instance {self._wish.name!r} may have been created, and be {billing}. See `torchkiln autodl list`."

@@ -1,22 +1,23 @@
 """`torchkiln autodl`."""
 
-import hashlib
 import os
 import re
 import shutil
 import signal
+import stat
 import sys
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated, NoReturn
 
 import typer
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from torchkiln import progress
 from torchkiln.autodl.api import Api
-from torchkiln.autodl.instances import RUNNING, Account
+from torchkiln.autodl.instances import RUNNING, STARTING, Account
 from torchkiln.autodl.renting import Rental, Wish
+from torchkiln.autodl.untold import Untold, tell_untold
 from torchkiln.cli.options import Json, TakesCommand, print_json, print_table
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, MachineError
@@ -37,9 +38,16 @@ _REGIONS = [
 @app.command()
 def stock(regions: Regions = None, as_json: Json = False) -> None:
     """The free cards of each region's elastic pool, which are only a hint for Pro instances."""
-    account, rows = _account(), []
+    account = _account()
+    rows: list[dict[str, object]] = []
     for region in _listed(regions) or _REGIONS:
-        cards = account.insist(partial(account.api.post, "machine/region/gpu_stock", region_sign=region))
+        try:
+            cards = account.insist(partial(account.api.post, "machine/region/gpu_stock", region_sign=region))
+        except InputError as refusal:
+            if not rows:
+                raise
+            progress.warn(f"{region}: {refusal.cause}")
+            continue
         rows += [
             {"region": region, "gpu": gpu, "idle": counts["idle_gpu_num"], "total": counts["total_gpu_num"]}
             for entry in cards or ()
@@ -81,12 +89,12 @@ def up(
         max_price=max_price,
         timeout=_seconds(timeout),
     )
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that what may be billing is still told
-        signal.signal(number, _leave)
-    rental, root = Rental(_account(interval), wish), Store().root
-    root.mkdir(parents=True, exist_ok=True)
+    rental = Rental(_account(interval), wish, untold := Untold(Store().root, wish.name))
+    signal.signal(signal.SIGTERM, _leave)  # so that what may be billing is still told
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, partial(_hang_up, rental))
     try:
-        with FileLock(root / f"autodl-{hashlib.sha256(os.fsencode(wish.name)).hexdigest()[:16]}.lock", timeout=0):
+        with untold.lock:
             instance, access = rental.up(lambda question: _confirm(question, yes))
     except Timeout:
         raise InputError(f"another `up` is at work on {wish.name!r}.", "wait for it, or end it.") from None
@@ -101,6 +109,12 @@ def up(
 def list_instances(as_json: Json = False) -> None:
     """The account's instances."""
     _show(list(map(asdict, _account().instances())), ("name", "status", "uuid"), as_json)
+
+
+@app.command()
+def images(as_json: Json = False) -> None:
+    """The images that you have saved."""
+    _show(_account().images(), ("name", "status", "image_uuid"), as_json)
 
 
 @app.command(cls=TakesCommand)
@@ -138,13 +152,14 @@ def save_image(
 ) -> None:
     """Power an instance off, and save its system disk as a private image."""
     account = _account()
-    if (instance := account.require(name)).status == RUNNING:
+    if (instance := account.require(name)).status in (RUNNING, STARTING):
         _confirm(f"power {instance} off, to save it?", yes)
     uuid = account.save_image(instance, image_name)
     print(f"{image_name} is being saved, as {uuid or 'an image whose id is on the site'}; {instance} stays off")
 
 
 def _account(interval: float = _INTERVAL_SECONDS) -> Account:
+    tell_untold(Store().root)
     return Account(Api(), interval)
 
 
@@ -169,6 +184,14 @@ def _confirm(question: str, yes: bool) -> None:
 
 def _leave(number: int, frame: object) -> NoReturn:
     sys.exit(128 + number)
+
+
+def _hang_up(rental: Rental, number: int, frame: object) -> None:
+    if not rental.outlive_terminal():
+        _leave(number, frame)
+    for stream in (1, 2):
+        if stat.S_ISCHR(os.fstat(stream).st_mode):  # a terminal that is gone fails every write
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _show(rows: list[dict[str, object]], columns: tuple[str, ...], as_json: bool) -> None:

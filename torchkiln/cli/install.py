@@ -1,6 +1,9 @@
 """`torchkiln install`."""
 
+import os
 import shlex
+import signal
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, cast
@@ -46,19 +49,22 @@ def install(
         raise InputError("give one of --prefix and --bundle.", fix)
     if platform and prefix:
         raise InputError("--platform is for a bundle.", "drop it: an install is for this machine.")
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the installer ends too
     builder = builder_of(context, mirror)
+    if prefix and builder.store.root.is_relative_to(_absolute(prefix)):
+        raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")
     matrix = builder.project.matrix
     target = cast(Platform, str(platform or Processor.X86_64)) if bundle else host_platform()
     recipe = builder.recipe(matrix.cell(cell or _picked(matrix, target)), flavor, requirements, target)
     environment = Environment(recipe, mirror=_mirror_inside(matrix, mirror or []))
     if bundle:
-        require_bundle_place(file := bundle.expanduser().absolute())
+        require_bundle_place(file := _absolute(bundle))
         bundle_into(builder, environment, file, models_for_bundle(builder, environment, model or []), kernel=kernel)
         size = file.stat().st_size
         report: dict[str, object] = {"bundle": str(file), "bytes": size}
         words = f"{file} is {progress.size(size)}. Upload it, and run: sh {shlex.quote(file.name)} --prefix DIR"
     elif prefix:
-        install_into(builder, environment, folder := prefix.expanduser().resolve(), kernel=kernel)
+        install_into(builder, environment, folder := _absolute(prefix), kernel=kernel)
         fetch_models(builder, folder / "bin/kiln", model or [])
         report = {"prefix": str(folder), "activate": str(folder / "bin/activate")}
         words = f"the downloads in {builder.store.root} may be deleted"
@@ -80,4 +86,9 @@ def _picked(matrix: Matrix, platform: Platform) -> str:
 def _mirror_inside(matrix: Matrix, asked: list[str]) -> str | None:
     """Only one that the manifest knows, since those hold no credentials."""
     names = (name.strip().lower() for text in asked for name in text.split(","))
-    return next((name for name in names if name in image_mirrors(matrix)), matrix.image.mirror)
+    known = next((name for name in names if name in image_mirrors(matrix)), matrix.image.mirror)
+    return known or ("" if asked else None)
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).resolve()  # noqa: PTH111  (pathlib's raises for an unknown ~user)

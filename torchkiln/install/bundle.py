@@ -39,7 +39,8 @@ def write_bundle(
         boot = _write_boot(environment, store, scratch, {"places": places, "models": cached})
         # A wheel is copied out before it is unpacked.
         copies = [sum(places[w.sha256][1] for w in group.wheels if w.sha256 in places) for group in environment.groups]
-        script = header(environment, store, boot=boot, payload_bytes=offset, spare_bytes=max(copies, default=0))
+        spare = max(copies, default=0) + sum(places[sha256][1] for sha256 in cached.values())
+        script = header(environment, store, boot=boot, payload_bytes=offset, spare_bytes=spare)
         partial = to.with_name(f".{to.name}.partial")
         try:
             with partial.open("wb") as bundle:
@@ -87,6 +88,7 @@ def _write_boot(environment: Environment, store: Store, scratch: Path, more: Map
         "groups": [asdict(group) for group in environment.groups],
         "slim": [rule.model_dump() for rule in project.matrix.slim],
         "activation": environment.activation,
+        "platform": f"{locks.platform}-manylinux_2_40",
         "kernel_root": KERNEL_ROOT,
         "mark": MARK,
         **more,

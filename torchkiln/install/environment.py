@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +23,9 @@ MARK = "torchkiln-"
 """With a wheel's hash, the name of a file in its dist-info. pip takes it away with the package."""
 PYTHON_BYTES = 700_000_000
 """While it is unpacked, with the installer's tools."""
+_WORK_WITHOUT_BINARIES = ("debugpy", "tensorboard-data-server")
+"""They ask for a newer glibc than torch, and fall back to Python where their compiled part does not load."""
+_MIRROR = "etc/torchkiln/mirror"
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Environment:
     recipe: Recipe
     kernel: tuple[Wheel, ...] = ()
     mirror: str | None = None
-    """The profile that pip and the model hub use in it."""
+    """The profile that pip and the model hub use in it. None keeps that of an earlier install."""
 
     @property
     def name(self) -> str:
@@ -89,8 +91,12 @@ class Environment:
 
     @property
     def glibc_minor(self) -> int:
-        """The lowest 2.N on which every wheel loads."""
-        tags = (re.findall(r"manylinux_2_(\d+)_", wheel.filename) for wheel in self.wheels())
+        """The lowest 2.N on which the environment works."""
+        tags = (
+            re.findall(r"manylinux_2_(\d+)_", wheel.filename)
+            for wheel in self.wheels()
+            if wheel.name not in _WORK_WITHOUT_BINARIES
+        )
         return max([17, *(min(map(int, minors)) for minors in tags if minors)])
 
     @property
@@ -100,7 +106,8 @@ class Environment:
         for cell in described["cells"]:  # the start check names the one to use instead
             cell["image"] = f"`torchkiln install {cell['name']}`"
         code = {f"{CODE[1:]}/{path}": data for path, data in self.recipe.code.items()}
-        return code | {PATH[1:]: json.dumps(described).encode()}
+        mirror = {} if self.mirror is None else {_MIRROR: self.mirror.encode()}
+        return code | mirror | {PATH[1:]: json.dumps(described).encode()}
 
     @property
     def activation(self) -> list[str]:
@@ -108,8 +115,8 @@ class Environment:
         lines = ['export PATH="$TORCHKILN_PREFIX/bin:$PATH" PYTHONNOUSERSITE=1', "unset PYTHONHOME"]
         if self.recipe.code:
             lines.append(f'export PYTHONPATH="$TORCHKILN_PREFIX{CODE}${{PYTHONPATH:+:$PYTHONPATH}}"')
-        if self.mirror:
-            lines += [f'[ -n "${{KILN_MIRROR+set}}" ] || export KILN_MIRROR={shlex.quote(self.mirror)}']
+        mirror = f'"$TORCHKILN_PREFIX/{_MIRROR}"'
+        lines.append(f'[ -n "${{KILN_MIRROR+set}}" ] || [ ! -s {mirror} ] || export KILN_MIRROR="$(cat {mirror})"')
         if self.runtime:
             lines.append('eval "$("$TORCHKILN_PREFIX/bin/python" -I -m kiln.environment)"')
         return [*lines, "hash -r 2>/dev/null || true"]

@@ -13,6 +13,7 @@ from torchkiln.install.bundle import header, write_bundle
 from torchkiln.install.environment import PYTHON_BYTES, Environment
 from torchkiln.install.kernel import kernel_wheels
 
+_START = b"#!/bin/sh\n# Installs torchkiln's "
 _ELSEWHERE = "free some space, or name a larger disk: --prefix or --bundle, and TORCHKILN_CACHE for the downloads."
 
 
@@ -24,7 +25,7 @@ def install_into(builder: Builder, environment: Environment, prefix: Path, *, ke
         nearest = next(folder for folder in (prefix, *prefix.parents) if folder.exists())
         environment = _fetched(builder, environment, prefix, {nearest: environment.bytes_needed(prefix)}, kernel=kernel)
         write_bundle(environment, store, script, wheels=[])
-        _run(script, "--prefix", prefix, "--store", store.files, *([] if kernel else ["--no-kernel"]))
+        _run(script, "--prefix", prefix, f"--store={store.files}", *([] if kernel else ["--no-kernel"]))
 
 
 def require_bundle_place(file: Path) -> None:
@@ -32,7 +33,7 @@ def require_bundle_place(file: Path) -> None:
         raise InputError(f"cannot write the bundle {file}.", "give --bundle a file's name, in a folder that exists.")
     if file.exists():
         with file.open("rb") as old:
-            if b"torchkiln" not in old.read(200):
+            if old.read(len(_START)) != _START:
                 raise InputError(f"{file} exists, and is no bundle.", "give --bundle another name.")
 
 
@@ -62,7 +63,11 @@ def _run(*arguments: str | Path) -> None:
 
 def run_aloud(command: Sequence[str | Path], environ: Mapping[str, str] | None = None) -> str:
     """For a program that says by itself what went wrong. Returns its standard output."""
-    done = subprocess.run(command, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True)
-    if done.returncode:
-        raise Reported(done.returncode if done.returncode > 0 else 128 - done.returncode)
-    return done.stdout
+    with subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as child:
+        try:
+            output = child.communicate()[0]
+        finally:
+            child.terminate()
+    if child.returncode:
+        raise Reported(child.returncode if child.returncode > 0 else 128 - child.returncode)
+    return output

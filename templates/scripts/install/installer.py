@@ -41,7 +41,8 @@ def in_environment(program: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2]
-        raise Failure(f"the environment does not work here: {last}", "mend that, and run this again.", 3)
+        fix = f"mend that, and run this again. If files of {PREFIX} were lost, delete it first."
+        raise Failure(f"the environment does not work here: {last}", fix, 3)
     return done.stdout
 
 
@@ -72,7 +73,8 @@ def main(bundle: str, start: str, store: str, wants_kernel: str) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # the script says what to do next
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         try:
             main(*sys.argv[1:])
@@ -83,3 +85,10 @@ if __name__ == "__main__":
     except Failure as failure:
         say(f"error: {failure.cause}\nfix:   {failure.fix}")
         sys.exit(failure.status)
+    except KeyboardInterrupt:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        say("stopped; the same command goes on")
+        sys.exit(130)
+    finally:
+        shutil.rmtree(WORK, ignore_errors=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import compileall
 import json
 import os
 import re
@@ -25,14 +24,14 @@ def install_groups(plan: dict[str, Any], payload: Payload) -> list[dict[str, Any
     """Returns what has been slimmed, now or before."""
     mark, groups = plan["mark"], plan["groups"]
     rules = [rule for rule in plan["slim"] if rule["action"] != "strip" or shutil.which("strip")]
-    for root in {".", *(group["root"] for group in groups)}:
-        wanted = {mark + wheel["sha256"] for group in groups if group["root"] == root for wheel in group["wheels"]}
-        _uninstall([file.parent for file in _marks(PREFIX / root, mark) if file.name not in wanted], PREFIX / root)
     for group in groups:
         there = {file.name for file in _marks(PREFIX / group["root"], mark)}
         if wheels := [wheel for wheel in group["wheels"] if mark + wheel["sha256"] not in there]:
             say(f"install {group['name']} ...")
-            _install(wheels, PREFIX / group["root"], payload, rules, mark)
+            _install(wheels, PREFIX / group["root"], payload, rules, mark, plan["platform"])
+    wanted = {mark + wheel["sha256"] for group in groups for wheel in group["wheels"]}
+    if others := [_name(file.parent) for file in _marks(PREFIX, mark) if file.name not in wanted]:
+        say(f"these stay from an earlier install, and pip can uninstall them: {' '.join(others)}")
     return [item for file in _marks(PREFIX, mark) for item in json.loads(file.read_text())]
 
 
@@ -40,11 +39,15 @@ def _marks(root: Path, mark: str) -> list[Path]:
     return sorted((root / SITE).glob(f"*.dist-info/{mark}*"))
 
 
-def _install(wheels: list[dict[str, Any]], root: Path, payload: Payload, rules: list[Any], mark: str) -> None:
+def _install(
+    wheels: list[dict[str, Any]], root: Path, payload: Payload, rules: list[Any], mark: str, platform: str
+) -> None:
     stage, files = WORK / "stage", sorted(WORK / wheel["path"] for wheel in wheels)
     for wheel in wheels:
         payload.put(wheel["sha256"], WORK / wheel["path"])
-    _uv("install", "--no-index", "--no-deps", "--link-mode=hardlink", "--prefix", stage, *files)
+    # The script has judged this system's glibc, and knows which wheels can do with an older one than they name.
+    options = ["--no-index", "--no-deps", "--link-mode=hardlink", f"--python-platform={platform}"]
+    _uv("install", *options, "--prefix", stage, *files)
     for litter in (*files, *stage.glob(".lock")):
         litter.unlink()
     shutil.rmtree(WORK / "cache")
@@ -58,9 +61,12 @@ def _install(wheels: list[dict[str, Any]], root: Path, payload: Payload, rules: 
         with (info / "RECORD").open("a") as record:
             print(f"{info.name}/{mark}{wheel['sha256']},,", file=record)
     compilers = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))
-    compileall.compile_dir(
-        stage / SITE, ddir=root / SITE, rx=re.compile("/site-packages/.*/tests/"), quiet=2, workers=compilers
-    )
+    command = [sys.executable, "-I", "-m", "compileall", f"-j{compilers}", "-x", "/site-packages/.*/tests/"]
+    # It fails on the templates and Python 2 files that packages ship; nothing imports those.
+    with subprocess.Popen(
+        [*command, "-d", root / SITE, stage / SITE], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as compiler:
+        compiler.wait()  # also after an interrupt, since its workers would outlive a kill
     _uninstall([info for info in (root / SITE).glob("*.dist-info") if _name(info) in infos], root)
     for info in infos.values():
         info.rename(WORK / info.name)

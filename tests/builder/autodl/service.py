@@ -44,6 +44,9 @@ class Service:
                 return {"assets": self.balance}
             case "gpu_stock":
                 return [{"RTX 4090": {"idle_gpu_num": len(body["region_sign"]), "total_gpu_num": 99}}]
+            case "images":
+                rows = [{"image_uuid": "image-new", "name": body["image_name"]} for body in self.bodies("save")]
+                return {"list": rows, "max_page": 1}
             case "list":
                 start, pages = (body["page_index"] - 1) * _PAGE, -(-len(self.instances) // _PAGE)
                 return {"list": self.instances[start : start + _PAGE], "max_page": pages}
@@ -68,7 +71,7 @@ class Service:
                 instance["status"] = "starting"
             case "power_off", "running":
                 instance["status"] = "shutting_down"
-            case "release", "shutdown":
+            case "release", "shutdown" | "create_failed":
                 self.instances.remove(instance)
             case "save", "shutdown":
                 return {"image_uuid": "image-new"}
@@ -88,7 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         service, address = self.server.service, urlsplit(self.path)
         assert address.path.startswith("/api/v1/dev/")
-        call, sent = address.path.rpartition("/")[2], self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        call = "images" if address.path.endswith("private/list") else address.path.rpartition("/")[2]
+        sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         body = dict(parse_qsl(address.query)) if self.command == "GET" else json.loads(sent or b"{}")
         service.calls.append((call, body))
         if call in service.lost_requests:

@@ -47,6 +47,7 @@ def test_an_instance_s_whole_life(service):
     assert mine(service) == [("4090D", "shutdown")]
     autodl("up", "--name", "mine", "--interval", 0.02, "--yes").ok()
     assert "image-new" in autodl("save-image", "mine", "my image", "--yes").ok().out
+    assert autodl("images", "--json").json()[0]["name"] == "my image"
     autodl("release", "mine", stdin="\n").refused(1, "nothing was done")
     assert mine(service) == [("4090D", "shutdown")]
     autodl("release", "mine", stdin="yes\n").ok()
@@ -87,6 +88,46 @@ def test_a_dearer_instance_is_powered_off(service):
     service.lost_replies = ["power_off"]
     autodl(*UP, "--gpu", "h800", "--max-price", 5, "--yes").refused(1, "¥8.88 an hour", "powered off")
     assert mine(service) == [("h800", "shutdown")]
+
+
+def test_what_runs_already_is_powered_off_only_after_asking(service):
+    service.add("mine", "running", "h800")
+    autodl("up", "--name", "mine", "--max-price", 5).refused(1, "nothing was done")
+    service.add("new", "starting")
+    autodl("save-image", "new", "image").refused(1, "nothing was done")
+    assert not service.bodies("power_off")
+
+
+@pytest.mark.parametrize(
+    ("number", "gpu", "left"), [(1, "h800", "shutdown"), (1, "4090D", "running"), (9, "h800", "starting")]
+)
+def test_after_a_lost_terminal_or_a_kill_the_next_command_tells(service, number, gpu, left):
+    service.after["create"] = lambda: process.send_signal(number)
+    command = [sys.executable, CHECKOUT / "build.py", "autodl", *map(str, UP), "--gpu", gpu, "--max-price=5", "--yes"]
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)) as process:
+        process.wait()
+    assert mine(service) == [(gpu, left)]
+    assert ("was cut off" in autodl("stock", "--region", "westDC2").ok().err) == (left != "shutdown")
+    assert not autodl("list").ok().err
+
+
+def test_the_wait_outlasts_nohup_and_an_outage(service):
+    def later():
+        service.lost_requests, service.free, service.after = ["list"] * 7, {"4090D"}, {}
+        process.send_signal(signal.SIGHUP)
+
+    service.free, service.after["create"] = set(), later
+    command = ["nohup", sys.executable, CHECKOUT / "build.py", "autodl", *map(str, UP), "--gpu", "4090D", "--yes"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        assert process.wait() == 0
+    assert mine(service) == [("4090D", "running")]
+
+
+def test_an_instance_that_fails_to_start_is_not_waited_for_and_can_be_released(service):
+    service.after["create"] = lambda: service.instances[-1].update(status="create_failed")
+    autodl(*UP, "--gpu", "4090D", "--yes").refused(1, "has become create_failed")
+    autodl("release", "mine", "--yes").ok()
+    assert mine(service) == []
 
 
 def test_a_bad_token_or_an_empty_balance_is_not_retried(service):

@@ -13,7 +13,11 @@ import pytest
 
 from tests.support.commands import CHECKOUT, call, hear_ctrl_c
 from tests.support.small import NEW, OLD
+from torchkiln.image.recipe import Recipe
 from torchkiln.install.bundle import HEADER_BYTES
+from torchkiln.install.environment import Environment
+from torchkiln.lock.image_locks import collect, state
+from torchkiln.matrix.project import Project
 
 PACKAGES = "import importlib.metadata as m; print(*sorted(f'{d.name}=={d.version}' for d in m.distributions()))"
 LOCKED = "helper==1.0 nvidia-cublas==1.0 tiny==1.0 torch==2.1.0 torchkiln-runtime==0 torchvision==0.16.0"
@@ -56,8 +60,8 @@ def test_an_install_is_the_lock_and_is_brought_back_to_it(install, small, tmp_pa
 
     foreign = small.publish("helper", "9.0")
     call(CHECKOUT / ".venv/bin/uv", "pip", "install", "--no-index", "--python", prefix / "bin/python", foreign).ok()
-    install("--prefix", prefix).ok()
-    assert packages(prefix) == LOCKED
+    assert "pip can uninstall them: extra" in install("--prefix", prefix).ok().err
+    assert packages(prefix) == f"extra==2.0 {LOCKED}"
     assert json.loads((prefix / "etc/torchkiln/image.json").read_text()) == manifest
 
     install(OLD, "--prefix", prefix).refused(2, f"holds {NEW}")
@@ -102,7 +106,7 @@ def test_a_wrong_place_is_refused_before_any_download(install, small, tmp_path):
     small("lock").ok()
     small.site.requests.clear()
     (tmp_path / "work").mkdir()
-    (notes := tmp_path / "work/notes.txt").write_text("mine")
+    (notes := tmp_path / "work/notes.txt").write_text("my torchkiln")
     install("--prefix", notes.parent).refused(2, "is not empty")
     install("--prefix", notes).refused(2, "cannot write")
     install("--prefix", tmp_path / "a:b").refused(2, "cannot hold")
@@ -111,7 +115,13 @@ def test_a_wrong_place_is_refused_before_any_download(install, small, tmp_path):
     lock = small.lock_file()
     lock.write_text(re.sub(r"\.whl \d+", f".whl {10**15}", lock.read_text()))
     install("--prefix", tmp_path / "env").refused(3, "no room")
-    assert (notes.read_text(), small.site.requests, (tmp_path / "env").exists()) == ("mine", [], False)
+    assert (notes.read_text(), small.site.requests, (tmp_path / "env").exists()) == ("my torchkiln", [], False)
+
+
+def test_every_cell_runs_on_glibc_2_28():
+    project = Project.load(CHECKOUT)
+    for cell in (cell for cell in project.matrix.cells if state(project, cell) == "locked"):
+        assert Environment(Recipe(project, collect(project, cell, "dev", "x86_64"))).glibc_minor <= 28, cell.name
 
 
 def test_the_downloads_go_to_a_rented_machines_data_disk(tmp_path):
