@@ -3,11 +3,19 @@
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 PULSE = "KILN_PULSE"
 """The file whose time is set."""
 _SECONDS_APART = 0.5
 _last = 0.0
+
+
+def tell_done() -> None:
+    """The training has succeeded, whatever the command's status will be."""
+    if path := os.environ.get(PULSE):
+        with suppress(OSError):
+            Path(path).write_text("done")
 
 
 def pulse() -> None:

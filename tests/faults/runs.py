@@ -81,6 +81,7 @@ class Run(Folder):
                 [*program, *map(str, [*self.flags, *flags])],
                 cwd=self.cwd,
                 env=environment(**self.variables | variables),
+                stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,

@@ -1,13 +1,17 @@
 """--shutdown-when. Its command is always replaced: by one that leaves a file."""
 
+import fcntl
 import os
 import pty
 import signal
 import subprocess
+import sys
 import time
+from contextlib import ExitStack
 
 import pytest
 
+from kiln.jobs.stall import Watch, new_pulse
 from tests.faults.runs import TASK, Run, children_of, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment
@@ -88,22 +92,52 @@ def test_of_two_scripts_the_last_powers_off(tmp_path, off):
         "import os, time\nopen('up', 'w')\nwhile not os.path.exists('go'): time.sleep(0.1)"
     )
     (tmp_path / "quick.py").write_text("")
-    with subprocess.Popen([*TRAIN, "--shutdown-when=done", "wait.py"], cwd=tmp_path, env=environment()) as slow:
+    with subprocess.Popen(
+        [*TRAIN, "--shutdown-when=done", "wait.py"], cwd=tmp_path, env=environment(), stdin=subprocess.DEVNULL
+    ) as slow:
         wait_until((tmp_path / "up").exists, "the script")
-        assert "stays on for another run" in kiln("train", "--shutdown-when=done", "quick.py", cwd=tmp_path).stderr
+        assert (
+            "stays on for another run"
+            in kiln("train", "--shutdown-when=done", "quick.py", cwd=tmp_path, TMPDIR=str(tmp_path)).stderr
+        )
         assert not off.exists()
         (tmp_path / "go").touch()
     assert (slow.returncode, off.read_text()) == (0, "off\n")
 
 
 def test_a_typo_powers_off_only_a_machine_that_nobody_watches(tmp_path, off):
-    command = [*TRAIN, "--data=typo", "--shutdown-when=ended"]
-    near, far = pty.openpty()
-    assert subprocess.run(command, cwd=tmp_path, env=environment(), stderr=far).returncode == 2
-    assert b"you are at its terminal" in os.read(near, 10_000)
+    def status(**options):
+        command = [*TRAIN, "--data=typo", "--shutdown-when=ended"]
+        options |= {"capture_output": True, "start_new_session": True, "stdin": subprocess.DEVNULL}
+        return subprocess.run(command, cwd=tmp_path, env=environment(), **options).returncode
+
+    terminal = os.ttyname(pty.openpty()[1])
+    assert status(preexec_fn=lambda: os.open(terminal, os.O_RDWR)) == 2
     assert not off.exists()
-    assert subprocess.run(command, cwd=tmp_path, env=environment()).returncode == 2
+    assert status() == 2
     assert off.exists()
+
+
+def test_before_the_first_batch_idle_reading_is_a_stall_and_copying_or_waiting_for_a_copy_is_not(tmp_path):
+    programs = {
+        "idle": "while True: open('/dev/zero', 'rb', 0).read(200); time.sleep(0.1)",
+        "copying": "while True: open('/dev/zero', 'rb', 0).read(200_000); time.sleep(0.1)",
+        "waiting": "fcntl.flock(open('lock'), fcntl.LOCK_EX)",
+    }
+    with (tmp_path / "lock").open("w") as lock, ExitStack() as held:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        watches = {}
+        for name, program in programs.items():
+            command = [sys.executable, "-c", f"import fcntl, time; print(flush=True)\n{program}"]
+            process = held.enter_context(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE))
+            held.callback(process.kill)
+            process.stdout.readline()
+            watches[name] = Watch(process.pid, pulse := new_pulse())
+            held.callback(pulse.unlink)
+        for _ in range(3):
+            time.sleep(1)
+            silences = {name: watch.silence() for name, watch in watches.items()}
+    assert [name for name, seconds in silences.items() if seconds > 1.5] == ["idle"]
 
 
 def test_a_command_that_cannot_work_is_told(tmp_path):

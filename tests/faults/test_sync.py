@@ -60,6 +60,13 @@ def test_an_outage_stops_no_step_and_the_same_command_sends_the_result(s3, tmp_p
     assert "-done-" in s3.saves()[-1]
 
 
+def test_another_run_is_refused_also_before_the_first_checkpoint(s3, tmp_path):
+    with Run(tmp_path, "first", "--sync", s3.address).started(FAULT_STEP_SECONDS="100") as process:
+        process.wait_until(s3.saves, "the start to be told", every=0.2)
+        assert "holds a different run" in Run(tmp_path, "second", "--sync", s3.address, "--lr=0.5").finish(status=2)
+    assert [name[:8] for name in s3.saves()] == ["run-0001"]
+
+
 def test_ranks_that_are_stopped_send_their_last_step_and_one_process_goes_on(s3, tmp_path):
     flags = ("--max-steps=400", "--sync", s3.address)
     first = Run(tmp_path, "first", *flags, "--processes=2")

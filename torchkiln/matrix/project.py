@@ -80,7 +80,8 @@ def cache_folder() -> Path:
     """Always a folder of our own name, since `prune` empties it and users name disks that hold their work."""
     usual = platformdirs.user_cache_path("torchkiln")
     # AutoDL's and SCNet's system disks are small.
-    disks = [disk / ".cache" for name in ("autodl-tmp", "private_data") if (disk := Path.home() / name).is_dir()]
+    known = (Path.home() / "autodl-tmp", Path("/root/private_data"))
+    disks = [disk / ".cache" for disk in known if os.access(disk, os.W_OK)]
     default = disks[0] if disks and not usual.exists() and not os.environ.get("XDG_CACHE_HOME") else usual
     named = Path(os.environ.get("TORCHKILN_CACHE") or default).expanduser().resolve()
     return named if named.name == "torchkiln" else named / "torchkiln"

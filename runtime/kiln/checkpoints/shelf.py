@@ -1,10 +1,15 @@
-"""Which checkpoints a folder holds. Imports no torch."""
+"""Which checkpoints a folder holds, and whether they are whole. Imports no torch."""
 
 import hashlib
 import json
 import re
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from kiln.errors import KilnError
+from kiln.observe.events import Warned
 
 _NAME = re.compile(r"step-\d{10}(-validated)?")
 STATE, SUMS = "state.json", "SHA256SUMS"
@@ -29,6 +34,18 @@ class Shelf:
                 scores[name] = json.loads((self.folder / name / STATE).read_bytes())["score"]
         return sorted(filter(scores.get, scores), key=scores.__getitem__, reverse=True)
 
+    def whole(self, names: list[str], warn: Callable[[Warned], None]) -> Iterator[str]:
+        """A damaged one is renamed, so that its step can be written again."""
+        for name in names:
+            if damage := _damage_in(self.folder / name):
+                aside = self.folder / f"damaged-{name}"
+                shutil.rmtree(aside, ignore_errors=True)
+                (self.folder / name).rename(aside)
+                cause = f"the checkpoint {name} is damaged ({damage}), and is passed over."
+                warn(Warned(cause=cause, fix=f"delete {aside} when you like; if this recurs, check the disk."))
+            else:
+                yield name
+
 
 def sums_in(checkpoint: Path) -> dict[str, str]:
     """By file."""
@@ -42,3 +59,15 @@ def digest_of(path: Path) -> str:
         while count := file.readinto(block):
             digest.update(memoryview(block)[:count])
     return digest.hexdigest()
+
+
+def _damage_in(folder: Path) -> str | None:
+    try:
+        sums = sums_in(folder)
+        if not {STATE, *(path.name for path in folder.glob("[!.]*.safetensors"))} <= set(sums):
+            return f"{SUMS} is incomplete"
+        return next((f"{name} fails its checksum" for name in sums if digest_of(folder / name) != sums[name]), None)
+    except FileNotFoundError as error:
+        return f"{Path(error.filename).name} is missing"
+    except OSError as error:  # not the checkpoint's fault, so it stays
+        raise KilnError(f"cannot read {error.filename}: {error.strerror}.", "mend that, and run this again.") from None

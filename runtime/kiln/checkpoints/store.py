@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,9 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from kiln.checkpoints.shelf import STATE, SUMS, Shelf, digest_of, sums_in
+from kiln.checkpoints.shelf import STATE, SUMS, Shelf, digest_of
 from kiln.checkpoints.tensor_file import write_tensors
-from kiln.errors import InputError, KilnError
-from kiln.observe.events import Warned
+from kiln.errors import InputError
 from kiln.settings.resolve import FORMAT
 
 _PARTIAL = ".partial"
@@ -36,18 +34,6 @@ class Snapshot:
 
 
 class Store(Shelf):
-    def whole(self, names: list[str], warn: Callable[[Warned], None]) -> Iterator[str]:
-        """A damaged one is renamed, so that its step can be written again."""
-        for name in names:
-            if damage := _damage_in(self.folder / name):
-                aside = self.folder / f"damaged-{name}"
-                shutil.rmtree(aside, ignore_errors=True)
-                (self.folder / name).rename(aside)
-                cause = f"the checkpoint {name} is damaged ({damage}), and is passed over."
-                warn(Warned(cause=cause, fix=f"delete {aside} when you like; if this recurs, check the disk."))
-            else:
-                yield name
-
     def read(self, name: str) -> Snapshot:
         document = json.loads((self.folder / name / STATE).read_bytes())
         if document["format"] != FORMAT:
@@ -92,15 +78,3 @@ def flush(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _damage_in(folder: Path) -> str | None:
-    try:
-        sums = sums_in(folder)
-        if not {STATE, *(path.name for path in folder.glob("[!.]*.safetensors"))} <= set(sums):
-            return f"{SUMS} is incomplete"
-        return next((f"{name} fails its checksum" for name in sums if digest_of(folder / name) != sums[name]), None)
-    except FileNotFoundError as error:
-        return f"{Path(error.filename).name} is missing"
-    except OSError as error:  # not the checkpoint's fault, so it stays
-        raise KilnError(f"cannot read {error.filename}: {error.strerror}.", "mend that, and run this again.") from None

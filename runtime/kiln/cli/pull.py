@@ -1,5 +1,6 @@
 """`kiln runs pull`: brings a synced run home."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -13,8 +14,9 @@ from kiln.errors import InputError
 from kiln.jobs.state import read_job
 from kiln.remote.bucket import Bucket
 from kiln.run.folder import SETTINGS, SYNC_WORK, RunFolder
-from kiln.settings.resolve import values_given
-from kiln.sync.archive import Archive
+from kiln.settings.address import Address
+from kiln.settings.kinds import ADDRESS
+from kiln.sync.archive import Archive, Stage
 from kiln.sync.restore import restore_newest
 
 
@@ -24,15 +26,32 @@ def pull(
         Path | None, typer.Argument(metavar="[FOLDER]", help="Default: the address's name in runs/.")
     ] = None,
     checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also those of a finished run.")] = False,
+    generation: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="An earlier one: run-N in the bucket.")
+    ] = None,
 ) -> None:
     """Copy a run's newest state from its bucket. It changes nothing there."""
-    if not (place := values_given({"sync": address}, {}, None)["sync"]):
-        raise InputError(f"{address} is no address.", "give the run's --sync, as in s3://BUCKET/PATH.")
-    bucket, folder = Bucket(place), RunFolder(out or runs_folder(place.name))
-    if not Archive(bucket, []).saves:
-        raise InputError(f"there is no run at {place}.", "give the run's --sync, to the letter.")
+    try:
+        place = Address.parse(address.strip())
+    except ValueError:
+        raise InputError("that is no address.", f"give {ADDRESS.expected}.") from None
+    bucket = Bucket(place)
+    folder = RunFolder(out or runs_folder(place.name + (f"-{generation}" if generation else "")))
+    if not (saves := Archive(bucket, [], generation).saves):
+        which = f"generation {generation}" if generation else "run"
+        raise InputError(f"there is no {which} at {place}.", "give the address that train was given, to the letter.")
+    earlier = [save.position for save in saves if save.position.stage == Stage.DONE][-1:]
+    if earlier and earlier[0].generation != saves[-1].position.generation:
+        words = f"generation {earlier[0].generation} is finished, and {saves[-1].position.generation} is not"
+        if not saves[-1].position.step:
+            raise InputError(f"at {place}, {words} past its start.", f"add --generation {earlier[0].generation}.")
+        print(f"{words}; --generation {earlier[0].generation} fetches that one", file=sys.stderr)
     with Stop().listening(), folder.claimed():
-        restore_newest(folder, bucket, with_checkpoints=checkpoints)
+        if (
+            restore_newest(folder, bucket, with_checkpoints=checkpoints, generation=generation).generation
+            > saves[-1].position.generation
+        ):
+            raise InputError(f"{folder.path} holds a later generation.", "give another folder.")
     with suppress(OSError):
         (folder.path / SYNC_WORK).rmdir()
     if not folder.read(SETTINGS):

@@ -13,7 +13,7 @@ from kiln.data.tables import SUFFIXES
 from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.jobs.detach import detach
-from kiln.jobs.shutdown import guard
+from kiln.jobs.shutdown import guard, has_terminal
 from kiln.launch.platforms import read_cluster
 from kiln.launch.supervisor import Job, supervise
 from kiln.launch.switches import export_switches
@@ -59,7 +59,7 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif settings.device.startswith("cuda:"):
         os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(settings.device)].uuid
-    is_attended = sys.stderr.isatty()
+    is_attended = has_terminal()
     if in_background:
         os.environ["PYTHONUNBUFFERED"] = "1"
         detach(

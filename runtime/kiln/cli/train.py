@@ -19,7 +19,7 @@ from kiln.engine.stopping import Stop
 from kiln.errors import InputError, KilnError
 from kiln.jobs.detach import detach_into
 from kiln.jobs.presence import present_in
-from kiln.jobs.shutdown import guard
+from kiln.jobs.shutdown import guard, has_terminal
 from kiln.jobs.state import is_job
 from kiln.launch.outcome import Ending, Outcome, is_supervised
 from kiln.launch.platforms import Cluster, read_cluster
@@ -76,7 +76,7 @@ def train(
     with ExitStack() as held:
         with _failing_together(cluster), Stop().listening():
             settings = resolve_settings(given(flags), os.environ, config)
-            is_attended = sys.stderr.isatty()
+            is_attended = has_terminal()
             if detach:
                 detach_into(out_of(settings), sign=SETTINGS, as_json=as_json)
                 as_json, asked = False, asked | {"json": "off"}

@@ -17,7 +17,7 @@ from kiln.data.staging import data_of
 from kiln.errors import InputError
 from kiln.jobs.detach import detach_into
 from kiln.jobs.presence import present_in
-from kiln.jobs.shutdown import guard
+from kiln.jobs.shutdown import guard, has_terminal
 from kiln.launch.platforms import read_cluster
 from kiln.launch.rank import is_launched
 from kiln.observe.json_text import to_json_text
@@ -70,7 +70,7 @@ def tune(
         wanted=trials,
         options=[f"--parallel={parallel}"] * bool(parallel) + ["--no-prune"] * (not prune),
     )
-    is_attended = sys.stderr.isatty()
+    is_attended = has_terminal()
     if detach:
         detach_into(folder.path, sign=STUDY, as_json=as_json)
         as_json = False

@@ -46,7 +46,11 @@ def staged(address: Address, cache: Path | None) -> Path:
         raise InputError(f"cannot write the cache {root}: {error.strerror}.", "give --cache another folder.") from None
     with lock:
         with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                print(f"waiting for another command that copies {address}", file=sys.stderr, flush=True)
+                fcntl.flock(lock, fcntl.LOCK_EX)
         _update(Bucket(address), copy, home)
     os.environ[_STAGED] = json.dumps([*known, str(copy)])
     return copy
@@ -79,7 +83,9 @@ def _update(bucket: Bucket, copy: Path, home: Path) -> None:
             stray.unlink()
             with suppress(OSError):
                 os.removedirs(stray.parent)
-        download(bucket, files, home / "partial", what=bucket.address, elsewhere="--cache")
+        download(
+            bucket, files, home / "partial", what=bucket.address, fix="free some space, or give --cache a larger disk."
+        )
     whole.touch()
 
 

@@ -47,7 +47,8 @@ def find_site() -> Site | None:
             passing=(data,) if is_elastic else (),
             tensorboard=home / "tf-logs",
         )
-    if os.path.isdir(private):  # noqa: PTH112
+    # Anyone may have a folder of that name.
+    if os.path.isdir(private) and (home == Path("/root") or os.path.lexists(home / "public_data")):  # noqa: PTH112
         return Site(name="SCNet", lasting=(private,), caches=private, loses_system_disk=True)
     return None
 
@@ -59,8 +60,23 @@ def place_model_caches() -> None:
         return
     for variable, (below, parent) in _MODEL_CACHES.items():
         usual = Path(os.environ.get("HOME") or "/root", ".cache", below)
-        if not os.environ.get(variable) and not os.environ.get(parent) and not any(usual.glob("[!.]*/")):
-            os.environ[variable] = str(disk / ".cache" / below)
+        lasting = disk / ".cache" / below
+        if (
+            not os.environ.get(variable)
+            and not os.environ.get(parent)
+            and (_is_filled(lasting) or not _is_filled(usual))
+        ):
+            os.environ[variable] = str(lasting)
+
+
+def _is_filled(cache: Path) -> bool:
+    return any(path.is_dir() for path in cache.glob("[!.]*"))
+
+
+def run_named(path: Path) -> Path:
+    """A run that `runs_folder` has put on another disk is still found as runs/NAME, or NAME."""
+    moved = runs_folder(path.name)
+    return moved if not path.exists() and path.parent in (Path(), Path("runs")) and moved.is_dir() else path
 
 
 def runs_folder(name: str = "") -> Path:
@@ -69,7 +85,9 @@ def runs_folder(name: str = "") -> Path:
     if not site or not site.lasting or site.keeps(here) or (name and (here / "settings.json").exists()):
         return here
     # A disk that the user has mounted and gone to is their choice.
-    is_own_mount = Path.cwd().stat().st_dev != site.lasting[0].parent.stat().st_dev
-    if is_own_mount and not any(here.resolve().is_relative_to(disk.resolve()) for disk in site.passing):
+    is_own_mount = Path.cwd().stat().st_dev != site.lasting[0].parent.stat().st_dev and os.access(".", os.W_OK)
+    if is_own_mount and not any(
+        here.resolve().is_relative_to(disk.resolve()) for disk in (*site.passing, Path("/dev"))
+    ):
         return here
     return site.lasting[0] / here

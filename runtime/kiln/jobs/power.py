@@ -42,7 +42,8 @@ class Switch:
     def __init__(self, command: str) -> None:
         self._command = command
         name = f".kiln-power-{os.getuid()}-{hashlib.sha256(os.fsencode(command)).hexdigest()[:12]}"
-        self._lock = os.open(Path(tempfile.gettempdir(), name), os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+        folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # runs may differ in TMPDIR
+        self._lock = os.open(Path(folder, name), os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
         with suppress(OSError):
             fcntl.flock(self._lock, fcntl.LOCK_SH)
 

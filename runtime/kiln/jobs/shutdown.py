@@ -19,7 +19,7 @@ from kiln.launch.processes import end_with_parent
 from kiln.launch.rank import is_launched
 from kiln.pulse import PULSE
 from kiln.remote.bucket import Bucket
-from kiln.run.folder import SUMMARY, RunFolder
+from kiln.run.folder import RunFolder
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.kinds import seconds_of
@@ -29,6 +29,13 @@ from kiln.sync.push import Pusher, Taken
 _SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
 _SECONDS_TO_NOTIFY = 3
 _SECONDS_BETWEEN_UPLOADS = 10
+
+
+def has_terminal() -> bool:
+    """Also when the output goes to a pipe or a file. Ask before detaching."""
+    with suppress(OSError), Path("/dev/tty").open("rb"):
+        return True
+    return os.isatty(2)
 
 
 def guard(settings: Settings, out: Path | None, *, is_attended: bool, uploads: bool = True) -> None:
@@ -69,18 +76,20 @@ class _Guard:
             signal.signal(number, self._pass_on)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         code = self._wait()
-        Path(os.environ[PULSE]).unlink(missing_ok=True)
-        status = 1 if self._has_stalled else shell_status(code)
+        status, is_only_unsent = 1 if self._has_stalled else shell_status(code), False
+        with suppress(OSError):
+            is_only_unsent = status == 1 and bool(Path(os.environ[PULSE]).read_text())
+            Path(os.environ[PULSE]).unlink()
         try:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.default_int_handler)
-            if reason := self._reason_to_stay_on(status):
+            if reason := self._reason_to_stay_on(0 if is_only_unsent else status):
                 _say(f"the machine stays on: {reason}")
             else:
                 time.sleep(_SECONDS_TO_NOTIFY if code < 0 else 0)
                 if self._out and self._sync:
                     _upload(RunFolder(self._out), self._sync)
-                status = 0 if self._is_only_unsent() else status
+                status = 0 if is_only_unsent else status
                 self._power_off()
         except KeyboardInterrupt:
             _say("the machine stays on")
@@ -103,11 +112,8 @@ class _Guard:
             looked = time.monotonic()
             if (silence := watch.silence()) > limit and not self._has_stalled:
                 cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
-                _say(
-                    Finding(
-                        "stall", "error", cause, "the same command goes on; if it was only slow, raise --stall-timeout."
-                    )
-                )
+                fix = "the same command goes on; if it was only slow, raise --stall-timeout."
+                _say(Finding("stall", "error", cause, fix))
                 os.kill(self._pid, signal.SIGTERM)
                 self._has_stalled, limit = True, silence + min(_SECONDS_TO_SAVE, self._patience)
             elif silence > limit:
@@ -122,25 +128,24 @@ class _Guard:
     def _reason_to_stay_on(self, status: int) -> str | None:
         if self._is_cancelled or status == 128 + signal.SIGINT:
             return "the run was stopped with Ctrl-C"
-        if self._out and not self._has_stalled and is_alive(self._out):
+        if self._is_taken_over():
             return f"another command is at work in {self._out}"
-        if status and self._when == "done" and not self._is_only_unsent():
+        if status and self._when == "done":
             return "the run is not done; --shutdown-when ended powers off then too"
         if status in (1, 2, 3) and self._is_attended and time.time() - self._began < _SECONDS_OF_A_FALSE_START:
             return "the run failed at its start, and you are at its terminal"
         return None
 
-    def _is_only_unsent(self) -> bool:
-        """A summary from before this command says nothing of it."""
-        if not self._out or not self._sync or RunFolder(self._out).read(SUMMARY).get("status") != "done":
-            return False
-        return (self._out / SUMMARY).stat().st_mtime >= self._began
+    def _is_taken_over(self) -> bool:
+        return bool(self._out and not self._has_stalled and is_alive(self._out))
 
     def _power_off(self) -> None:
-        if sys.stderr.isatty():
+        if os.isatty(0) or os.isatty(2):
             _say(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
             time.sleep(_SECONDS_TO_OBJECT)
-        if self._switch.is_the_last():
+        if self._is_taken_over():
+            _say(f"the machine stays on: another command is at work in {self._out}")
+        elif self._switch.is_the_last():
             _say("powering off")
             self._switch.power_off()
         else:
@@ -149,10 +154,10 @@ class _Guard:
 
 def _upload(folder: RunFolder, address: Address) -> None:
     """For as long as it takes. The run may have died before it could."""
-    pusher, has_failed = Pusher(folder, Bucket(address)), False
+    has_failed = False
     while True:
         try:
-            pusher.push()
+            Pusher(folder, Bucket(address)).push()  # anew, so that keys that were mended in ~/.aws count
             return
         except Taken:
             raise

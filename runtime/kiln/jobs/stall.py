@@ -7,7 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-_BUSY_BYTES = 2**20
+_BUSY_BYTES_A_SECOND = 20_000
+"""Ten times what idle helpers read."""
 
 
 class Watch:
@@ -15,7 +16,7 @@ class Watch:
 
     def __init__(self, pid: int, pulse: Path) -> None:
         self._pid, self._pulse = pid, pulse
-        self._beat, self._bytes, self._alive_at = 0, 0, time.monotonic()
+        self._beat, self._alive_at, self._last = 0, time.monotonic(), (time.monotonic(), 0)
 
     def silence(self) -> float:
         """Seconds since the last sign of life. The pulse's file starts with the time 0."""
@@ -23,10 +24,14 @@ class Watch:
             beat = self._pulse.stat().st_mtime_ns
         except OSError:  # a cleaner has taken it, and a healthy run must not pay for that
             return 0
-        moved = self._bytes if beat else _bytes_moved(self._pid)
-        if beat != self._beat or abs(moved - self._bytes) > _BUSY_BYTES:
-            self._beat, self._bytes, self._alive_at = beat, moved, time.monotonic()
+        if beat != self._beat or (not beat and self._is_setting_up()):
+            self._beat, self._alive_at = beat, time.monotonic()
         return time.monotonic() - self._alive_at
+
+    def _is_setting_up(self) -> bool:
+        family, now = family_of(self._pid), time.monotonic()
+        (then, before), self._last = self._last, (now, moved := _bytes_moved(family))
+        return abs(moved - before) > _BUSY_BYTES_A_SECOND * (now - then) or _waits_for_lock(family)
 
 
 def family_of(pid: int) -> list[int]:
@@ -40,9 +45,17 @@ def family_of(pid: int) -> list[int]:
     return family
 
 
-def _bytes_moved(pid: int) -> int:
+def _waits_for_lock(family: list[int]) -> bool:
+    """Another run is copying or indexing the same data."""
+    with suppress(OSError):
+        waiting = re.findall(r"-> FLOCK +\w+ +\w+ +(\d+)", Path("/proc/locks").read_text())
+        return any(int(pid) in family for pid in waiting)
+    return False
+
+
+def _bytes_moved(family: list[int]) -> int:
     total = 0
-    for member in family_of(pid):
+    for member in family:
         with suppress(OSError):
             total += sum(
                 map(int, re.findall(r"^[rw]char: (\d+)", Path(f"/proc/{member}/io").read_text(), re.MULTILINE))

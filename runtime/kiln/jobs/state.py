@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kiln.environment.site import runs_folder
+from kiln.environment.site import run_named
 from kiln.errors import InputError
 from kiln.jobs.presence import JOB, is_alive
 from kiln.observe.past import last_records
@@ -56,7 +56,7 @@ def all_named(names: list[Path]) -> list[Path]:
 
 
 def _named(name: Path) -> Path:
-    if found := next(filter(is_job, (name, RUNS / name, runs_folder() / name)), None):
+    if found := next(filter(is_job, (name, RUNS / name, run_named(name))), None):
         return found
     near = difflib.get_close_matches(str(RUNS / name.name), map(str, find_jobs(RUNS)), n=1, cutoff=0.8)
     fix = f"did you mean {near[0]}?" if near else "`kiln runs list [FOLDER]` names the runs that there are."

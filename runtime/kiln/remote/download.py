@@ -45,8 +45,8 @@ def is_copied(wanted: Wanted) -> bool:
     return bool(status and (status.st_size, int(status.st_mtime)) == (wanted.listed.bytes, wanted.listed.modified))
 
 
-def download(bucket: Bucket, files: Sequence[Wanted], partials: Path, *, what: str, elsewhere: str) -> None:
-    """`elsewhere` is the flag that names another disk."""
+def download(bucket: Bucket, files: Sequence[Wanted], partials: Path, *, what: str, fix: str) -> None:
+    """`fix` is for a disk that is too small."""
     if not (missing := [wanted for wanted in files if not is_copied(wanted)]):
         return
     partials.mkdir(parents=True, exist_ok=True)
@@ -54,7 +54,7 @@ def download(bucket: Bucket, files: Sequence[Wanted], partials: Path, *, what: s
     begun = sum(path.stat().st_size for path in partials.iterdir())
     if total - begun > (free := shutil.disk_usage(partials).free):
         cause = f"{what} takes {size(total - begun)}, and the disk of {partials.parent} has {size(free)} free."
-        raise InputError(cause, f"free some space, or give {elsewhere} a folder on a larger disk.")
+        raise InputError(cause, fix)
     queue, over = iter(missing), threading.Event()
     with _progress(f"copying {what}", len(missing), total) as count:
 

@@ -7,7 +7,7 @@ from typing import Any
 from kiln.checkpoints.store import Store
 from kiln.errors import InputError
 from kiln.observe.events import Event, Faulted, Noted, Resumed
-from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, IDENTITY, MODEL, SETTINGS, STUDY, SUMMARY, RunFolder
+from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, IDENTITY, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, RunFolder
 from kiln.run.history import rewind
 from kiln.run.identity import differences
 from kiln.settings import Settings
@@ -35,7 +35,10 @@ def open_folder(
     if folder.own_files():
         changes = differences(earlier, identity) if earlier else [f"its {IDENTITY} is missing or damaged"]
         summary = folder.read(SUMMARY)
-        is_worth_keeping = bool(store.names() or folder.read(MODEL))
+        # A run that came from a bucket and has not ended may be on its way to a checkpoint elsewhere.
+        is_worth_keeping = bool(
+            store.names() or folder.read(MODEL) or (folder.read(SYNC).get("restored") and not summary)
+        )
         if fresh or (changes and not is_worth_keeping):
             opening.events.append(Noted(message=f"the earlier run in this folder was moved to {folder.set_aside()}"))
         elif changes and not allow_changes:

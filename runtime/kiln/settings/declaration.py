@@ -127,7 +127,9 @@ class Settings:
     )
 
     out: Path | None = _setting(_RUN, PATH, "The run's folder. Default: runs/<data>-<model>.")
-    cache: Path | None = _setting(_RUN, PATH, "Where indexes and copies of data are kept. Default: ~/.cache/kiln.")
+    cache: Path | None = _setting(
+        _RUN, PATH, "Where indexes and copies of data are kept. Default: ~/.cache/kiln, or on the data disk."
+    )
     dry_run: bool = _setting(_RUN, BOOLEAN, "A few steps, a validation and a checkpoint; estimates the time.", False)
     dry_steps: int | None = _setting(_RUN, whole(1), "The steps of a dry run. Default: 8, or 30 in kiln bench.")
     checkpoint_every: int | str = _setting(_RUN, INTERVAL, "Steps or time between checkpoints.", "5m")

@@ -82,8 +82,8 @@ class Save:
 class Archive:
     """As it was when it was listed."""
 
-    def __init__(self, bucket: Bucket, damaged: list[str]) -> None:
-        self.bucket, self.listing = bucket, bucket.list(_START)
+    def __init__(self, bucket: Bucket, damaged: list[str], generation: int | None = None) -> None:
+        self.bucket, self.listing = bucket, bucket.list(_START if generation is None else f"{_START}{generation:04}/")
         found = (
             Save(position, key.removesuffix(f"/{INDEX}"), bucket)
             for key in self.listing

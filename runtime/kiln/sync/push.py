@@ -11,14 +11,14 @@ from typing import Any
 from kiln.checkpoints.shelf import Shelf, digest_of, sums_in
 from kiln.errors import InputError, KilnError
 from kiln.observe.json_text import to_json_text
-from kiln.remote.bucket import Bucket, Gone
+from kiln.remote.bucket import Bucket, Gone, Unreachable
 from kiln.run import folder as names
 from kiln.run.folder import CHECKPOINTS, IDENTITY, MODEL, SYNC_WORK, RunFolder
 from kiln.run.generation import Mark, identity_digest
 from kiln.settings.resolve import FORMAT
 from kiln.sync.archive import INDEX, Archive, Position, Save, Stage
 
-OUTGOING = "outgoing-"
+OUTGOING, _RECEIPT = "outgoing-", "sent.json"
 _ALWAYS = (names.SETTINGS, IDENTITY, names.EVENTS, names.MEASUREMENTS, names.MISTAKES, names.WANDB_RUN)
 _AT_THE_END = (names.SUMMARY, names.MEMORY_SUMMARY, names.LOG)
 
@@ -33,7 +33,7 @@ class Pusher:
         self._settled: Position | None = None
         self._sent: dict[tuple[str, str], dict[str, Any]] = {}
         self.ahead: Save | None = None
-        """Another machine's newer work, which is why nothing was uploaded."""
+        """Another machine's newer work."""
         self.untidy: str | None = None
         """Why old saves could not be deleted."""
 
@@ -50,10 +50,21 @@ class Pusher:
                     if self._is_at(mark, position):
                         raise
                 if self._is_at(mark, position):  # or the run has moved on meanwhile
-                    self._send(mark, position, Path(held))
-                    self._settled = position
+                    self._settle(mark, position, Path(held))
                     return position
         return None
+
+    def _settle(self, mark: Mark, position: Position, held: Path) -> None:
+        """What an earlier command has sent is safe also while the bucket cannot say so."""
+        work, receipt = RunFolder(self._work()), {"of": [mark.address, mark.identity, *position]}
+        try:
+            self._send(mark, position, held)
+        except (Unreachable, InputError):
+            if work.read(_RECEIPT).get("of") != receipt["of"]:
+                raise
+        with suppress(OSError):
+            work.write_json(_RECEIPT, receipt)
+        self._settled = position
 
     def _mark(self) -> Mark | None:
         mark = Mark.of(self._folder, self._bucket.address)
@@ -79,26 +90,20 @@ class Pusher:
         for name in (*_ALWAYS, *(_AT_THE_END if position.stage >= Stage.ENDED else ())):
             if (path / name).exists():
                 # On a full disk a link still works, and after the end nothing is appended.
-                (_link if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile)(
-                    path / name, held / name
-                )
+                keep = _link if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile
+                keep(path / name, held / name)
 
     def _send(self, mark: Mark, position: Position, held: Path) -> None:
         archive = Archive(self._bucket, mark.damaged)
-        self.ahead = None
-        if newest := next(reversed(archive.saves), None):
-            if (
-                newest.position.generation == mark.generation
-                and newest.position.step
-                and newest.index["identity"] != mark.identity
-            ):
+        self.ahead = next((save for save in archive.saves[-1:] if save.position[:2] > position[:2]), None)
+        # A later generation is no reason to hold back: this one has a folder of its own.
+        if own := [save for save in archive.saves if save.position.generation == mark.generation]:
+            if own[-1].position.step and own[-1].index["identity"] != mark.identity:
                 cause = f"{self._bucket.address} now holds another machine's different run."
                 raise Taken(cause, "stop this run, and go on with another --sync.")
-            if newest.position >= position:
-                self.ahead = newest if newest.position[:2] > position[:2] else None
+            if own[-1].position >= position and own[-1].index["identity"] == mark.identity:
                 return
-            if newest.position.generation == mark.generation:
-                self._sent |= {(path, file["sha256"]): file for path, file in newest.index["files"].items()}
+            self._sent |= {(path, file["sha256"]): file for path, file in own[-1].index["files"].items()}
         name = position.new_name()
         files = {
             (path := str(file.relative_to(held))): self._upload(file, path, name, archive)

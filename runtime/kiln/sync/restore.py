@@ -20,7 +20,7 @@ from kiln.sync.archive import Archive, Position, Save, Stage
 from kiln.sync.push import OUTGOING
 
 
-def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool) -> None:
+def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: bool = False) -> None:
     """Before a start. Call it with the folder claimed."""
     _require_run_folder(folder)
     for left in (folder.path / SYNC_WORK).glob(f"{OUTGOING}*"):
@@ -39,7 +39,10 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool) -> None:
         last = max(Archive(bucket, []).last_generation, mark.generation if mark else 0)
         offer(folder, Mark(address=bucket.address, generation=last + 1, identity=None))
     else:
-        offer(folder, restore_newest(folder, bucket))
+        # A damaged checkpoint must not pass for being as new as the bucket's copy.
+        shelf = Shelf(folder.path / CHECKPOINTS)
+        next(shelf.whole(shelf.names(), lambda found: _say(Finding("sync", "warning", found.cause, found.fix))), None)
+        offer(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
 
 
 def require_writable(bucket: Bucket) -> None:
@@ -48,16 +51,24 @@ def require_writable(bucket: Bucket) -> None:
         bucket.delete(name)
 
 
-def restore_newest(folder: RunFolder, bucket: Bucket, *, with_checkpoints: bool = True) -> Mark:
+def restore_newest(
+    folder: RunFolder,
+    bucket: Bucket,
+    *,
+    with_checkpoints: bool = True,
+    allow_changes: bool = False,
+    generation: int | None = None,
+) -> Mark:
     """Returns the folder's mark, or the one that it should get. Only a finished run can do without checkpoints."""
     _require_run_folder(folder)
     own = Mark.of(folder, bucket.address)
     damaged = list(own.damaged) if own else []
     mark = own or Mark(address=bucket.address, generation=1, identity=None)
-    while (archive := Archive(bucket, damaged)).saves:
+    while (archive := Archive(bucket, damaged, generation)).saves:
         save = archive.saves[-1]
         try:
             theirs = Mark(address=bucket.address, generation=save.position.generation, identity=save.index["identity"])
+            _require_same_run(save, folder, own, allow_changes=allow_changes)
             if _is_ahead(save, folder, own) and (with_checkpoints or not own or own.restored != save.name):
                 mark = replace(theirs, restored=save.name, damaged=damaged)
                 _restore(save, archive, folder, mark, with_checkpoints or save.position.stage != Stage.DONE)
@@ -83,17 +94,30 @@ def _require_run_folder(folder: RunFolder) -> None:
         raise InputError(f"{folder.path} holds a study of kiln tune.", "give another folder.")
 
 
+def _require_same_run(save: Save, folder: RunFolder, own: Mark | None, *, allow_changes: bool) -> None:
+    """Before anything is moved. Only the command could say which of two runs is meant, and it is not read yet."""
+    if not (Shelf(folder.path / CHECKPOINTS).names() or folder.read(MODEL)):
+        return
+    changes = differences(save.index["facts"], folder.read(IDENTITY) | {"steps": sys.maxsize})
+    if own and own.generation < save.position.generation:
+        is_other = bool(changes) and not allow_changes
+    elif own:
+        is_other = (
+            own.generation == save.position.generation
+            and own.identity != save.index["identity"]
+            and save.position.step > 0
+        )
+    else:
+        is_other = bool(changes) and save.position[1:] != (0, Stage.ENDED)
+    if is_other:
+        how = "; ".join(changes) or "its length differs"
+        cause = f"{save.bucket.address} holds another run than {folder.path}: {how}."
+        raise InputError(cause, "for that run, give another folder; for this one, another address.")
+
+
 def _is_ahead(save: Save, folder: RunFolder, own: Mark | None) -> bool:
-    if not folder.read(SETTINGS):
-        return True
     here = Position.of_folder(folder, own.generation if own else save.position.generation)
-    if here.generation == save.position.generation and (here.step or folder.read(MODEL)) and save.position.step:
-        changes = differences(save.index["facts"], folder.read(IDENTITY) | {"steps": sys.maxsize})
-        if own.identity != save.index["identity"] if own else changes:
-            how = "; ".join(changes) or "its length differs"
-            cause = f"{save.bucket.address} holds another run than {folder.path}: {how}."
-            raise InputError(cause, "give each run its own address, or another folder to go on with that run.")
-    return save.position > here
+    return not folder.read(SETTINGS) or save.position > here
 
 
 def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_checkpoints: bool) -> None:
@@ -112,7 +136,7 @@ def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_c
         wanted,
         work / "partial",
         what=f"step {save.position.step:,} from {save.bucket.address}",
-        elsewhere="--out",
+        fix="free some space, or put the run's folder on a larger disk.",
     )
     newest = max(map(_checkpoint_of, files), default="")
     for path, file in files.items():

@@ -13,7 +13,7 @@ from kiln.engine.stopping import Stop
 from kiln.errors import KilnError
 from kiln.launch.rank import speaks_for_job
 from kiln.machine import isolation
-from kiln.pulse import pulse
+from kiln.pulse import pulse, tell_done
 from kiln.remote.bucket import Bucket
 from kiln.run.folder import SUMMARY, RunFolder, out_of
 from kiln.settings import Settings
@@ -35,7 +35,7 @@ def syncing(settings: Settings, node: int = 0) -> Iterator[None]:
         return
     folder, patience = RunFolder(out_of(settings)), seconds_of(settings.sync_timeout)
     with Stop().listening(), folder.claimed():
-        catch_up(folder, Bucket(settings.sync), fresh=settings.fresh)
+        catch_up(folder, Bucket(settings.sync), fresh=settings.fresh, allow_changes=settings.allow_changes)
     with closing(_Uploader(folder, settings.sync)) as uploader:
         is_done = False
         try:
@@ -46,6 +46,7 @@ def syncing(settings: Settings, node: int = 0) -> Iterator[None]:
                 cause = f"the run's last state is only in {folder.path}: {failure}"
                 fix = "keep this machine's disk; the same command uploads it."
                 if is_done:
+                    tell_done()
                     raise KilnError(cause, fix)
                 _warn(cause, fix)
 
@@ -106,9 +107,7 @@ class _Uploader:
             _say(f"uploads to {self._address} work again")
         self._failure = news.get("failure")
         if news.get("ahead"):
-            cause = (
-                f"another machine's newer work is at {self._address} ({news['ahead']}), so this one's is not uploaded."
-            )
+            cause = f"another machine's newer work is at {self._address} ({news['ahead']}), and stays the newest."
             self._warn_once("ahead", cause, "stop one of the two. The same command goes on from the newer work.")
         if news.get("untidy"):
             self._warn_once("untidy", f"old saves cannot be deleted: {news['untidy']}", "let the keys delete objects.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kiln.environment.site import run_named
 from kiln.errors import InputError
 from kiln.settings.resolve import FORMAT
 
@@ -43,7 +44,7 @@ class FinishedRun:
 
 
 def open_run(folder: Path) -> FinishedRun:
-    _require_finished(folder)
+    _require_finished(folder := run_named(folder))
     description = _read(folder / _MODEL)
     task = str(description.get("task"))
     if description.get("format", FORMAT) != FORMAT or task not in _KEYS:

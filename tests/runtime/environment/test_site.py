@@ -13,6 +13,7 @@ from kiln.run.folder import out_of
 from kiln.run.lasting import crowding_warning, vanishing_warning
 from kiln.settings import Settings
 from tests.runtime.commands import kiln, kiln_json
+from tests.runtime.training import write_pictures
 
 ORDINARY = {"AutoDLContainerUUID": "a", "AutoDLRegion": "west-B"}
 ELASTIC = {"AutoDLContainerUUID": "a"}
@@ -38,11 +39,13 @@ def rent(tmp_path, monkeypatch):
         ("autodl-tmp autodl-fs", ELASTIC, "autodl-fs", "autodl-tmp", False),
         ("autodl-tmp", ELASTIC, "", "autodl-tmp", True),
         ("private_data public_data", {}, "private_data", "private_data", False),
+        ("private_data", {}, "", None, False),
     ],
 )
 def test_defaults(rent, tmp_path, monkeypatch, disks, variables, runs, models, is_lost):
     rent(disks, variables)
     monkeypatch.setattr("kiln.run.lasting._mounts", lambda: "overlay / overlay rw 0 0")
+    monkeypatch.setattr("kiln.run.lasting._CONTAINER_FILES", ())
     assert (out := out_of(Settings())).absolute() == tmp_path / runs / "runs/digits-small-cnn"
     assert bool(vanishing_warning(out)) == is_lost
     place_model_caches()
@@ -51,11 +54,14 @@ def test_defaults(rent, tmp_path, monkeypatch, disks, variables, runs, models, i
 
 
 def test_what_the_user_has_chosen_or_begun_stays(rent, tmp_path, monkeypatch):
-    rent("private_data", {"HF_HOME": "/models"})
+    rent("private_data public_data", {"HF_HOME": "/models"})
     monkeypatch.setattr("kiln.run.lasting._mounts", lambda: "overlay / overlay rw 0 0")
     (tmp_path / ".cache/torch/hub").mkdir(parents=True)
     place_model_caches()
     assert not {"HF_HUB_CACHE", "TORCH_HOME"} & set(os.environ)
+    (tmp_path / "private_data/.cache/torch/hub").mkdir(parents=True)
+    place_model_caches()
+    assert "private_data" in os.environ["TORCH_HOME"]
     (earlier := Path("runs/digits-small-cnn")).mkdir(parents=True)
     (earlier / "settings.json").touch()
     assert out_of(Settings()) == earlier
@@ -78,5 +84,7 @@ def test_a_run_on_autodl_is_on_the_data_disk_and_in_its_tensorboard(tmp_path):
         f"{tmp_path}/autodl-tmp/runs/digits-small-cnn"
     ]
     assert kiln_json("runs", "show", "digits-small-cnn", **options)["state"] == "done"
+    picture = write_pictures(tmp_path / "new", each=1) / "red/0.png"
+    assert "0.png" in kiln("predict", "runs/digits-small-cnn", picture, **options).stdout
     board = EventMultiplexer().AddRunsFromDirectory(str(tmp_path / "tf-logs")).Reload()
     assert len(board.Tensors("digits-small-cnn", "train/loss")) == 3

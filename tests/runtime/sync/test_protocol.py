@@ -79,8 +79,9 @@ def test_a_changed_run_is_newer_than_any_step_of_the_one_before(machine, s3, cha
     a = machine("a").start().reach(100)
     earlier = s3.objects()
     machine("b").start(**change).reach(110)
-    a.reach(900)
     assert set(earlier) <= set(s3.objects())
+    a.reach(900)
+    assert any(name.startswith("run-0001/step-0000000900") for name in s3.saves())
     assert machine("c").start(**change | {"fresh": False}).newest == (110, "b")
 
 
@@ -92,6 +93,37 @@ def test_two_runs_never_share_an_address(machine):
     with pytest.raises(InputError, match="--lr was 0.1, and is now 0.2"):  # noqa: RUF043
         b.start(lr=0.2)
     assert b.newest == (20, "b")
+
+
+def test_a_folder_is_not_replaced_by_a_later_run_of_other_settings(machine):
+    a = machine("a").start().reach(10)
+    machine("b").start(lr=0.2, fresh=True).reach(5)
+    with pytest.raises(InputError, match="holds another run"):
+        a.start()
+    assert a.newest == (10, "a")
+
+
+def test_a_checkpoint_that_is_damaged_here_comes_back_from_the_bucket(machine):
+    a = machine("a").start().reach(10)
+    (a.store.folder / "step-0000000010/model.safetensors").write_bytes(b"rot")
+    assert a.start().newest == (10, "a")
+
+
+def test_what_was_sent_is_safe_in_an_outage_and_what_was_not_is_not(machine, s3):
+    a = machine("a").start().reach(10)
+    s3.cut()
+    assert a.start().pusher.push().step == 10
+    with pytest.raises(Unreachable):
+        a.reach(20)
+
+
+def test_an_earlier_generation_can_be_pulled(machine, s3, tmp_path):
+    a = machine("a").start().reach(10)
+    a.folder.write_json("summary.json", {"status": "done", "steps": 10})
+    a.pusher.push()
+    machine("b").start(fresh=True).pusher.push()
+    assert "--generation 1" in kiln("runs", "pull", s3.address, cwd=tmp_path, status=2).stderr
+    assert "done, 10 steps" in kiln("runs", "pull", s3.address, "--generation=1", cwd=tmp_path).stdout
 
 
 def test_an_upload_that_breaks_does_not_count_and_its_parts_are_cleared(machine, s3):
