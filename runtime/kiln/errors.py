@@ -1,5 +1,14 @@
 """Failures that the user can mend: each has a cause, a fix and an exit status."""
 
+import sys
+from contextlib import suppress
+
+
+def tell(text: object) -> None:
+    """On standard error, which may be a terminal that is gone."""
+    with suppress(OSError):
+        print(text, file=sys.stderr, flush=True)
+
 
 class KilnError(Exception):
     """Printed as `error:` and `fix:` lines, with no traceback."""

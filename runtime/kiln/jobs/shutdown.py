@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kiln.checks.finding import Finding
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError, KilnError, tell
 from kiln.jobs.power import Switch, power_command
 from kiln.jobs.presence import is_alive
 from kiln.jobs.stall import Watch, family_of, new_pulse
@@ -84,7 +84,7 @@ class _Guard:
             for number in STOP_SIGNALS:
                 signal.signal(number, signal.default_int_handler)
             if reason := self._reason_to_stay_on(0 if is_only_unsent else status):
-                _say(f"the machine stays on: {reason}")
+                tell(f"the machine stays on: {reason}")
             else:
                 time.sleep(_SECONDS_TO_NOTIFY if code < 0 else 0)
                 if self._out and self._sync:
@@ -92,9 +92,9 @@ class _Guard:
                 status = 0 if is_only_unsent else status
                 self._power_off()
         except KeyboardInterrupt:
-            _say("the machine stays on")
+            tell("the machine stays on")
         except KilnError as error:
-            _say(error)
+            tell(error)
             status = status or 1
         os._exit(status)
 
@@ -113,7 +113,7 @@ class _Guard:
             if (silence := watch.silence()) > limit and not self._has_stalled:
                 cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
                 fix = "the same command goes on; if it was only slow, raise --stall-timeout."
-                _say(Finding("stall", "error", cause, fix))
+                tell(Finding("stall", "error", cause, fix))
                 os.kill(self._pid, signal.SIGTERM)
                 self._has_stalled, limit = True, silence + min(_SECONDS_TO_SAVE, self._patience)
             elif silence > limit:
@@ -141,15 +141,15 @@ class _Guard:
 
     def _power_off(self) -> None:
         if os.isatty(0) or os.isatty(2):
-            _say(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
+            tell(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
             time.sleep(_SECONDS_TO_OBJECT)
         if self._is_taken_over():
-            _say(f"the machine stays on: another command is at work in {self._out}")
+            tell(f"the machine stays on: another command is at work in {self._out}")
         elif self._switch.is_the_last():
-            _say("powering off")
+            tell("powering off")
             self._switch.power_off()
         else:
-            _say("the machine stays on for another run, which will power it off")
+            tell("the machine stays on for another run, which will power it off")
 
 
 def _upload(folder: RunFolder, address: Address) -> None:
@@ -164,11 +164,6 @@ def _upload(folder: RunFolder, address: Address) -> None:
         except (KilnError, OSError) as error:
             if not has_failed:
                 cause = error.cause if isinstance(error, KilnError) else f"cannot upload to {address}: {error}."
-                _say(Finding("sync", "warning", cause, "the machine stays on, and bills, until the upload works."))
+                tell(Finding("sync", "warning", cause, "the machine stays on, and bills, until the upload works."))
             has_failed = True
             time.sleep(_SECONDS_BETWEEN_UPLOADS)
-
-
-def _say(text: object) -> None:
-    with suppress(OSError):  # the terminal may be gone
-        print(text, file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kiln.checkpoints.shelf import Shelf, digest_of
 from kiln.checks.finding import Finding
-from kiln.errors import InputError
+from kiln.errors import InputError, tell
 from kiln.remote.bucket import Bucket, Gone, Unreachable
 from kiln.remote.download import Wanted, below, download
 from kiln.run.folder import CHECKPOINTS, IDENTITY, LOG, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, SYNC_WORK, RunFolder
@@ -33,7 +33,7 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
         if fresh or not mark or not Shelf(folder.path / CHECKPOINTS).names():
             raise
         offer(folder, mark)
-        _say(Finding("sync", "warning", error.cause, "training goes on from this machine's checkpoint."))
+        tell(Finding("sync", "warning", error.cause, "training goes on from this machine's checkpoint."))
         return
     if fresh:
         last = max(Archive(bucket, []).last_generation, mark.generation if mark else 0)
@@ -41,7 +41,7 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
     else:
         # A damaged checkpoint must not pass for being as new as the bucket's copy.
         shelf = Shelf(folder.path / CHECKPOINTS)
-        next(shelf.whole(shelf.names(), lambda found: _say(Finding("sync", "warning", found.cause, found.fix))), None)
+        next(shelf.whole(shelf.names(), lambda found: tell(Finding("sync", "warning", found.cause, found.fix))), None)
         offer(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
 
 
@@ -79,7 +79,7 @@ def restore_newest(
             damaged.append(save.name)
             if any(each.name == save.name for each in Archive(bucket, []).saves):  # or a running machine has pruned it
                 cause = f"{bucket.address}/{save.name} is damaged, and is passed over: {fault.cause.rstrip('.')}."
-                _say(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
+                tell(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
     mark = replace(
         mark, damaged=damaged, generation=mark.generation if own or archive.saves else max(1, archive.last_generation)
     )
@@ -147,10 +147,10 @@ def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_c
         if (best := incoming / CHECKPOINTS / _checkpoint_of(path)).exists():
             shutil.rmtree(best)
             cause = f"the best checkpoint, {best.name}, is damaged at {save.bucket.address}."
-            _say(Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has."))
+            tell(Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has."))
     mark.write(RunFolder(incoming))
     if aside := folder.set_aside():
-        _say(f"{save.bucket.address} is ahead of this folder, whose run was moved to {aside}")
+        tell(f"{save.bucket.address} is ahead of this folder, whose run was moved to {aside}")
     _move_in(incoming, folder.path)
 
 
@@ -163,12 +163,8 @@ def _move_in(incoming: Path, folder: Path) -> None:
     order = {SETTINGS: -3, IDENTITY: -2, SYNC: -1, MODEL: 1, CHECKPOINTS: 2, SUMMARY: 3}
     paths = sorted(incoming.iterdir(), key=lambda path: order.get(path.name, 0))
     if clashes := [path.name for path in paths if path.name != LOG and os.path.lexists(folder / path.name)]:
-        _say(f"{', '.join(clashes)} of this folder moved to {RunFolder(folder).move_aside(clashes)}")
+        tell(f"{', '.join(clashes)} of this folder moved to {RunFolder(folder).move_aside(clashes)}")
     for path in paths:
         if not os.path.lexists(folder / path.name):
             path.rename(folder / path.name)
     shutil.rmtree(incoming)
-
-
-def _say(text: object) -> None:
-    print(text, file=sys.stderr, flush=True)

@@ -1,7 +1,6 @@
 """The command's side of --sync: catch up, upload in the background, and wait for the last upload."""
 
 import json
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import Any
 
 from kiln.checks.finding import Finding
 from kiln.engine.stopping import Stop
-from kiln.errors import KilnError
+from kiln.errors import KilnError, tell
 from kiln.launch.rank import speaks_for_job
 from kiln.machine import isolation
 from kiln.pulse import pulse, tell_done
@@ -74,12 +73,12 @@ class _Uploader:
                 if (last and (last["fix"] or not tries_again)) or time.monotonic() - self._moved_at > patience:
                     return self._failure or f"{self._address} has taken nothing for {patience:g} s."
                 if time.monotonic() > line_at:
-                    _say(f"uploading to {self._address}: {self._sent / 2**20:,.0f} MB so far; Ctrl-C gives up")
+                    tell(f"uploading to {self._address}: {self._sent / 2**20:,.0f} MB so far; Ctrl-C gives up")
                     line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
                 pulse()
                 time.sleep(0.05)
         if last["step"] and not last["ahead"]:
-            _say(f"{self._address} has step {last['step']:,}")
+            tell(f"{self._address} has step {last['step']:,}")
         return None
 
     def close(self) -> None:
@@ -104,7 +103,7 @@ class _Uploader:
         if "failure" in news and not self._failure:
             _warn(news["failure"], news["fix"] or "the run goes on, and the upload is tried again.")
         elif "step" in news and self._failure:
-            _say(f"uploads to {self._address} work again")
+            tell(f"uploads to {self._address} work again")
         self._failure = news.get("failure")
         if news.get("ahead"):
             cause = f"another machine's newer work is at {self._address} ({news['ahead']}), and stays the newest."
@@ -121,9 +120,4 @@ class _Uploader:
 
 
 def _warn(cause: str, fix: str) -> None:
-    _say(Finding("sync", "warning", cause, fix))
-
-
-def _say(text: object) -> None:
-    with suppress(OSError):  # the terminal may be gone
-        print(text, file=sys.stderr, flush=True)
+    tell(Finding("sync", "warning", cause, fix))
