@@ -1,9 +1,13 @@
 """conda-forge, through py-rattler."""
 
 import asyncio
+import sys
 import tarfile
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import rattler
 from rattler import package_streaming
@@ -13,9 +17,21 @@ from torchkiln.clients.store import Store
 from torchkiln.errors import raise_if_disk_full
 from torchkiln.matrix.model import Platform
 
+Result = TypeVar("Result")
 SUBDIRS: dict[Platform, rattler.platform.SubdirLiteral] = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 # The oldest that a supported base has, so one Python serves them all.
 _GLIBC = "2.28"
+
+
+def _run(work: Coroutine[Any, Any, Result]) -> Result:
+    try:
+        return asyncio.run(work)
+    finally:
+        # The thread of rattler's that gave the answer may still be inside Python, and would abort an exit.
+        for _ in range(200):
+            if set(sys._current_frames()) <= {thread.ident for thread in threading.enumerate()}:
+                break
+            time.sleep(0.005)
 
 
 def _channel(address: str | None) -> rattler.Channel:
@@ -30,19 +46,19 @@ def solve(specs: Sequence[str], platform: Platform, address: str | None, store: 
     gateway = rattler.Gateway(cache_dir=store.folder("conda"), client=rattler.Client.default_client())
     platforms: list[rattler.platform.SubdirLiteral] = [SUBDIRS[platform], "noarch"]
     try:
-        return asyncio.run(rattler.solve([_channel(address)], specs, gateway, platforms, virtual_packages=machine))
+        return _run(rattler.solve([_channel(address)], specs, gateway, platforms, virtual_packages=machine))
     except Exception as error:  # its exceptions share no base class
         raise ClientFailure(str(error)) from None
 
 
 def install(records: list[rattler.RepoDataRecord], prefix: Path, store: Store) -> None:
-    asyncio.run(rattler.install(records, prefix, cache_dir=store.folder("conda") / "pkgs", show_progress=False))
+    _run(rattler.install(records, prefix, cache_dir=store.folder("conda") / "pkgs", show_progress=False))
 
 
 def download(path: str, address: str | None, to: Path) -> None:
     url = f"{(address or _channel(None).base_url).rstrip('/')}/{path}"
     try:
-        asyncio.run(package_streaming.download_to_path(rattler.Client.default_client(), url, to))
+        _run(package_streaming.download_to_path(rattler.Client.default_client(), url, to))
     except Exception as error:
         raise_if_disk_full(str(error), f"writing {to}")
         raise ClientFailure(str(error)) from None
