@@ -80,9 +80,11 @@ def run_named(path: Path) -> Path:
 
 
 def runs_folder(name: str = "") -> Path:
-    """`runs/NAME` here, unless that is on a disk that is small or does not last. A run that is here already stays."""
+    """`runs/NAME` here, unless that is on a disk that is small or does not last. What is here already stays."""
     here, site = Path("runs", name), find_site()
-    if not site or not site.lasting or site.keeps(here) or (name and (here / "settings.json").exists()):
+    if not site or not site.lasting or site.keeps(here):
+        return here
+    if name and ((here / "settings.json").exists() or Path(f"{here}-tune", "study.json").exists()):
         return here
     # A disk that the user has mounted and gone to is their choice.
     is_own_mount = Path.cwd().stat().st_dev != site.lasting[0].parent.stat().st_dev and os.access(".", os.W_OK)

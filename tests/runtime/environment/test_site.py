@@ -65,6 +65,9 @@ def test_what_the_user_has_chosen_or_begun_stays(rent, tmp_path, monkeypatch):
     (earlier := Path("runs/digits-small-cnn")).mkdir(parents=True)
     (earlier / "settings.json").touch()
     assert out_of(Settings()) == earlier
+    (study := Path("runs/task-tune")).mkdir()
+    (study / "study.json").touch()
+    assert Path(f"{out_of(Settings(task=Path('task.py')))}-tune") == study
     assert "private_data" in vanishing_warning(earlier).fix
     monkeypatch.chdir("private_data")
     assert out_of(Settings()) == earlier
