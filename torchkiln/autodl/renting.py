@@ -31,7 +31,7 @@ class Wish:
 
 
 class Rental:
-    def __init__(self, account: Account, wish: Wish, untold: Untold | None = None) -> None:
+    def __init__(self, account: Account, wish: Wish, untold: Untold) -> None:
         self._account, self._wish, self._untold = account, wish, untold
         self._was_running = self._is_unheard = False
         self._instance: Instance | None = None
@@ -57,9 +57,9 @@ class Rental:
         return self._may_bill
 
     def _told(self) -> None:
-        if self._untold and self._is_unheard and self._may_bill:
+        if self._is_unheard and self._may_bill:
             self._untold.write(self._what_may_bill())
-        elif self._untold:
+        else:
             self._untold.clear()
 
     def _obtain(self, confirm: Callable[[str], None]) -> Instance:
@@ -157,8 +157,7 @@ class Rental:
 
     def _spend(self, call: str, body: Mapping[str, object]) -> object:
         before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
-        if self._untold:
-            self._untold.write(self._what_may_bill())
+        self._untold.write(self._what_may_bill())
         try:
             return self._account.api.post(call, **body)
         except (InputError, OutOfStock):

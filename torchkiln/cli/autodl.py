@@ -8,7 +8,7 @@ import stat
 import sys
 from dataclasses import asdict
 from functools import partial
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from filelock import Timeout
@@ -18,7 +18,7 @@ from torchkiln.autodl.api import Api
 from torchkiln.autodl.instances import RUNNING, STARTING, Account
 from torchkiln.autodl.renting import Rental, Wish
 from torchkiln.autodl.untold import Untold, tell_untold
-from torchkiln.cli.options import Json, TakesCommand, print_json, print_table
+from torchkiln.cli.options import Json, TakesCommand, exit_on_signal, print_json, print_table
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, MachineError
 
@@ -90,7 +90,7 @@ def up(
         timeout=_seconds(timeout),
     )
     rental = Rental(_account(interval), wish, untold := Untold(Store().root, wish.name))
-    signal.signal(signal.SIGTERM, _leave)  # so that what may be billing is still told
+    signal.signal(signal.SIGTERM, exit_on_signal)  # so that what may be billing is still told
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, partial(_hang_up, rental))
     try:
@@ -182,13 +182,9 @@ def _confirm(question: str, yes: bool) -> None:
             raise BuilderError("nothing was done.", "answer y, or add --yes.")
 
 
-def _leave(number: int, frame: object) -> NoReturn:
-    sys.exit(128 + number)
-
-
 def _hang_up(rental: Rental, number: int, frame: object) -> None:
     if not rental.outlive_terminal():
-        _leave(number, frame)
+        exit_on_signal(number, frame)
     for stream in (1, 2):
         if stat.S_ISCHR(os.fstat(stream).st_mode):  # a terminal that is gone fails every write
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

@@ -3,7 +3,6 @@
 import os
 import shlex
 import signal
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, cast
@@ -11,13 +10,14 @@ from typing import Annotated, cast
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, print_json
+from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, exit_on_signal, print_json
 from torchkiln.errors import InputError
 from torchkiln.install.environment import Environment
 from torchkiln.install.installing import bundle_into, install_into, require_bundle_place
 from torchkiln.install.models import fetch_models, models_for_bundle
 from torchkiln.launch.gpus import machine_gpus
 from torchkiln.matrix.cards import pick
+from torchkiln.matrix.mirrors import profile_names
 from torchkiln.matrix.model import BASE_FLAVOR, Matrix, Platform
 from torchkiln.matrix.project import host_platform
 from torchkiln.render.dockerfiles import image_mirrors
@@ -49,7 +49,7 @@ def install(
         raise InputError("give one of --prefix and --bundle.", fix)
     if platform and prefix:
         raise InputError("--platform is for a bundle.", "drop it: an install is for this machine.")
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # so that the installer ends too
+    signal.signal(signal.SIGTERM, exit_on_signal)  # so that the installer ends too
     builder = builder_of(context, mirror)
     if prefix and builder.store.root.is_relative_to(_absolute(prefix)):
         raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")
@@ -85,8 +85,7 @@ def _picked(matrix: Matrix, platform: Platform) -> str:
 
 def _mirror_inside(matrix: Matrix, asked: list[str]) -> str | None:
     """Only one that the manifest knows, since those hold no credentials."""
-    names = (name.strip().lower() for text in asked for name in text.split(","))
-    known = next((name for name in names if name in image_mirrors(matrix)), matrix.image.mirror)
+    known = next((name for name in profile_names(asked) if name in image_mirrors(matrix)), matrix.image.mirror)
     return known or ("" if asked else None)
 
 

@@ -1,9 +1,10 @@
 """What several commands share."""
 
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
@@ -74,6 +75,11 @@ def chosen_cells(project: Project, names: list[str] | None, everything: bool = F
     if everything:
         return list(project.matrix.cells)
     return [project.matrix.cell(name) for name in dict.fromkeys(names or ())] or [project.matrix.cell()]
+
+
+def exit_on_signal(number: int, frame: object) -> NoReturn:
+    """As a signal's handler, so that the command still tidies up."""
+    sys.exit(128 + number)
 
 
 def print_json(value: object) -> None:

@@ -15,7 +15,7 @@ from torchkiln.files import source_files
 from torchkiln.image import derived
 from torchkiln.image.builder import UNPACKED
 from torchkiln.image.context import stream, verified
-from torchkiln.install.environment import KERNEL_ROOT, MARK, PYTHON_BYTES, SITE, Environment
+from torchkiln.install.environment import KERNEL_ROOT, MARK, MARKS, PYTHON_BYTES, Environment
 from torchkiln.lock.entries import Wheel
 
 HEADER_BYTES = 2**16
@@ -74,7 +74,7 @@ def header(
         base_kb=PYTHON_BYTES // 1000,
         spare_kb=spare_bytes // 1000,
         wheels=[(wheel.sha256[:12], int(UNPACKED * size) // 1000) for wheel, size in sizes.items()],
-        marks=[f"{root}{SITE}/*.dist-info/{MARK}*" for root in ("", f"{KERNEL_ROOT}/")],
+        marks=MARKS,
         mark=MARK,
     )
     assert len(script.encode()) < HEADER_BYTES

@@ -18,9 +18,10 @@ from torchkiln.render.dockerfiles import CODE
 
 KERNEL_ROOT = "share/torchkiln/kernel"
 """ipykernel and what it needs lie here, so that the environment's packages are the image's and no more."""
-SITE = "lib/python*/site-packages"
 MARK = "torchkiln-"
 """With a wheel's hash, the name of a file in its dist-info. pip takes it away with the package."""
+MARKS = [f"{root}lib/python*/site-packages/*.dist-info/{MARK}*" for root in ("", f"{KERNEL_ROOT}/")]
+"""Where they are below the prefix, as patterns."""
 PYTHON_BYTES = 700_000_000
 """While it is unpacked, with the installer's tools."""
 _WORK_WITHOUT_BINARIES = ("debugpy", "tensorboard-data-server")
@@ -79,8 +80,7 @@ class Environment:
         return [*locks.python.entries, *locks.micromamba.entries, *locks.uv.entries]
 
     def wheels(self, lacking_in: Path | None = None) -> list[Wheel]:
-        marks = (f"{root}/{SITE}/*.dist-info/{MARK}*" for root in (".", KERNEL_ROOT))
-        there = {mark.name for pattern in marks for mark in lacking_in.glob(pattern)} if lacking_in else set()
+        there = {mark.name for pattern in MARKS for mark in lacking_in.glob(pattern)} if lacking_in else set()
         return [wheel for group in self.groups for wheel in group.wheels if MARK + wheel.sha256 not in there]
 
     def downloads(self, lacking_in: Path | None = None) -> list[Entry]:

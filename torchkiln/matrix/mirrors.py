@@ -64,8 +64,7 @@ class Mirrors:
 
     @classmethod
     def named(cls, names: Iterable[str], known: Mapping[str, Mirror]) -> "Mirrors":
-        """Each of `names` may itself be a list with commas."""
-        wanted = [name.strip().lower() for text in names for name in text.split(",") if name.strip()] or [DEFAULT]
+        wanted = profile_names(names) or [DEFAULT]
         for name in wanted:
             if name not in known:
                 raise InputError(
@@ -81,6 +80,11 @@ class Mirrors:
 
     def snapshots(self) -> list[str]:
         return list(dict.fromkeys(expand(url) for profile in self.profiles for url in profile.apt_snapshot))
+
+
+def profile_names(given: Iterable[str]) -> list[str]:
+    """Each of `given` may itself be a list with commas."""
+    return [name.strip().lower() for text in given for name in text.split(",") if name.strip()]
 
 
 def expand(url: str) -> str:

@@ -5,8 +5,8 @@ import hashlib
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kiln.environment.site import find_site
@@ -32,17 +32,28 @@ def key_of(files: Iterable[str | Path], *recipe: object) -> str:
     return digest.hexdigest()[:32]
 
 
-def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
-    """The entry's folder. Of processes that ask at once, one fills it and the others wait."""
-    entry, partial = root / f"index-{key}", root / f"index-{key}.partial"
+@contextmanager
+def locked(root: Path, name: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """`name` is the lock's path in the cache."""
     try:
-        root.mkdir(parents=True, exist_ok=True)
-        lock = (root / f"index-{key[0]}.lock").open("a")
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        lock = (root / name).open("a")
     except OSError as error:
         raise InputError(f"cannot write the cache {root}: {error.strerror}.", "give --cache another folder.") from None
     with lock:
         with suppress(OSError):  # some network file systems have no locks
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                on_wait()
+                fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
+    """The entry's folder. Of processes that ask at once, one fills it and the others wait."""
+    entry, partial = root / f"index-{key}", root / f"index-{key}.partial"
+    with locked(root, f"index-{key[0]}.lock"):
         if not entry.exists():
             _drop_unused(root)
             shutil.rmtree(partial, ignore_errors=True)

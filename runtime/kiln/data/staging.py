@@ -1,17 +1,15 @@
 """Keeps a copy on this machine of data that lies in a bucket. Imports no torch."""
 
-import fcntl
 import hashlib
 import json
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 from kiln.checks.finding import Finding
-from kiln.data.cache import cache_folder
+from kiln.data.cache import cache_folder, locked
 from kiln.data.discovery import Found, find_data
-from kiln.errors import InputError
+from kiln.errors import InputError, tell
 from kiln.remote.bucket import Bucket, Unreachable, endpoint
 from kiln.remote.download import Wanted, below, download, is_copied
 from kiln.settings import Settings
@@ -39,18 +37,7 @@ def staged(address: Address, cache: Path | None) -> Path:
     copy, known = below(home / "data", address.name), json.loads(os.environ.get(_STAGED) or "[]")
     if str(copy) in known and (home / "whole").exists():
         return copy
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        lock = (home / "lock").open("a")
-    except OSError as error:
-        raise InputError(f"cannot write the cache {root}: {error.strerror}.", "give --cache another folder.") from None
-    with lock:
-        with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                print(f"waiting for another command that copies {address}", file=sys.stderr, flush=True)
-                fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(root, f"{home.name}/lock", lambda: tell(f"waiting for another command that copies {address}")):
         _update(Bucket(address), copy, home)
     os.environ[_STAGED] = json.dumps([*known, str(copy)])
     return copy
@@ -63,7 +50,7 @@ def _update(bucket: Bucket, copy: Path, home: Path) -> None:
     except Unreachable as error:
         if not whole.exists():
             raise
-        print(Finding("data", "warning", error.cause, "the copy on this machine is used."), file=sys.stderr)
+        tell(Finding("data", "warning", error.cause, "the copy on this machine is used."))
         return
     if not listing:
         raise InputError(f"there is nothing at {bucket.address}.", "check the address, and its letter case.")

@@ -24,7 +24,7 @@ from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.kinds import seconds_of
 from kiln.signals import STOP_SIGNALS, shell_status
-from kiln.sync.push import Pusher, Taken
+from kiln.sync.push import Pusher, Taken, cause_of
 
 _SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
 _SECONDS_TO_NOTIFY = 3
@@ -163,7 +163,7 @@ def _upload(folder: RunFolder, address: Address) -> None:
             raise
         except (KilnError, OSError) as error:
             if not has_failed:
-                cause = error.cause if isinstance(error, KilnError) else f"cannot upload to {address}: {error}."
+                cause = cause_of(error, address)
                 tell(Finding("sync", "warning", cause, "the machine stays on, and bills, until the upload works."))
             has_failed = True
             time.sleep(_SECONDS_BETWEEN_UPLOADS)

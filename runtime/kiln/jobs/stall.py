@@ -7,6 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from kiln.launch.processes import process_table
+
 _BUSY_BYTES_A_SECOND = 20_000
 """Ten times what idle helpers read."""
 
@@ -35,13 +37,9 @@ class Watch:
 
 
 def family_of(pid: int) -> list[int]:
-    parents = {}
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError, IndexError):
-            parents[int(path.parent.name)] = int(path.read_bytes().rpartition(b")")[2].split()[1])
-    family = [pid]
+    table, family = process_table(), [pid]
     for member in family:
-        family += [child for child, parent in parents.items() if parent == member]
+        family += [child for child, parent, _ in table if parent == member]
     return family
 
 

@@ -51,14 +51,19 @@ class Torchrun:
         self._process.wait()
 
     def _ranks(self) -> list[int]:
-        found = []
-        for path in Path("/proc").glob("[0-9]*/stat") if self.status is None else ():
-            with suppress(OSError):
-                _, parent, group, *_ = path.read_bytes().rpartition(b")")[2].split()
-                # torchrun gives each rank a group of its own, and its other children none.
-                if int(parent) == self._process.pid and int(group) == int(path.parent.name):
-                    found.append(int(group))
-        return found
+        table = process_table() if self.status is None else []
+        # torchrun gives each rank a group of its own, and its other children none.
+        return [pid for pid, parent, group in table if parent == self._process.pid and group == pid]
+
+
+def process_table() -> list[tuple[int, int, int]]:
+    """Each process's id, parent and group."""
+    table = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, ValueError):  # it has ended meanwhile
+            _, parent, group, *_ = path.read_bytes().rpartition(b")")[2].split()
+            table.append((int(path.parent.name), int(parent), int(group)))
+    return table
 
 
 def trial_variables() -> dict[str, str]:

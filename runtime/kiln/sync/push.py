@@ -138,6 +138,10 @@ class Pusher:
         return self._sent[path, sha256]
 
 
+def cause_of(error: Exception, address: str) -> str:
+    return error.cause if isinstance(error, KilnError) else f"cannot upload to {address}: {error}."
+
+
 def _link(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)

@@ -7,13 +7,12 @@ import threading
 import time
 from pathlib import Path
 
-from kiln.errors import KilnError
 from kiln.observe.forwarding.follow import say
 from kiln.remote.bucket import Bucket
 from kiln.run.folder import RunFolder
 from kiln.settings.address import Address
 from kiln.signals import STOP_SIGNALS
-from kiln.sync.push import Pusher, Taken
+from kiln.sync.push import Pusher, Taken, cause_of
 
 _POLL_SECONDS, _LONGEST_PAUSE = 0.5, 30
 
@@ -31,7 +30,7 @@ def upload(folder: str, address: str) -> None:
         try:
             position = pusher.push()
         except Exception as error:
-            cause = error.cause if isinstance(error, KilnError) else f"cannot upload to {address}: {error}."
+            cause = cause_of(error, address)
             say(failure=cause, is_last=is_last, fix=error.fix if isinstance(error, Taken) else None)
             pause = min(2 * pause, _LONGEST_PAUSE)
         else:
