@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import pytest
 
 from kiln.jobs.stall import Watch, new_pulse
-from tests.faults.runs import TASK, Run, children_of, wait_until
+from tests.faults.runs import TASK, Run, children_of, hear_signals, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment
 
@@ -155,3 +155,36 @@ def test_a_detached_study_powers_off_once(tmp_path, off):
     assert off.read_text() == "off\n"
     assert '"status": "done"' in (text := (tmp_path / "study/study.json").read_text())
     assert "shutdown" not in text.replace(str(TASK), "").replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("launch", [[], ["--torchrun", "--processes=2"]], ids=["alone", "torchrun"])
+def test_a_script_stalls_once_it_falls_silent(tmp_path, off, launch):
+    (tmp_path / "hang.py").write_text(
+        "import time\nfor n in range(12): print('epoch', n); time.sleep(1)\nwhile True: time.sleep(0.1)"
+    )
+    run = Run(tmp_path, "script")
+    run.flags = ["--shutdown-when=ended", "--stall-timeout=8s", *launch, "hang.py"]
+    with run.started() as process:
+        log = process.ends_with(1)
+    assert log.index("epoch 11") < log.index("the run has stalled")
+    assert off.exists()
+
+
+def test_a_detached_script_powers_off_at_its_end(tmp_path, off):
+    (tmp_path / "quick.py").write_text("print('hello')")
+    kiln("train", "--detach", "--shutdown-when=done", "quick.py", cwd=tmp_path)
+    wait_until(off.exists, "the power-off", every=0.2)
+    assert "hello" in (tmp_path / "runs/quick.log").read_text()
+
+
+def test_on_a_terminal_ctrl_c_calls_the_power_off_off(tmp_path, off):
+    (tmp_path / "quick.py").write_text("")
+    screen, terminal = pty.openpty()
+    command = [*TRAIN, "--shutdown-when=done", "quick.py"]
+    options = {"stdin": terminal, "stderr": terminal, "preexec_fn": hear_signals}
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), **options) as process, os.fdopen(screen) as lines:
+        os.close(terminal)
+        next(line for line in lines if "Ctrl-C keeps it on" in line)
+        process.send_signal(signal.SIGINT)
+        assert "the machine stays on" in next(lines)
+    assert (process.returncode, off.exists()) == (0, False)

@@ -2,12 +2,18 @@
 
 import shutil
 import signal
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
 
 import pytest
 
-from tests.faults.runs import Folder, Run
+from kiln.launch.rank import STARTED_AT
+from tests.faults.runs import TASK, Folder, Run, free_port
 from tests.runtime.commands import kiln
-from tests.support.s3 import SECRET
+from tests.runtime.training import environment
+from tests.support.s3 import KEY, SECRET
 
 FLAGS = ("--max-steps=60", "--checkpoint-every=5")
 
@@ -79,3 +85,56 @@ def test_ranks_that_are_stopped_send_their_last_step_and_one_process_goes_on(s3,
     second.finish()
     assert second.steps() == list(range(1, 401))
     assert [event["lost_steps"] for event in second.events("resume")] == [0]
+
+
+def test_a_time_limit_keeps_back_what_the_link_needs(s3, tmp_path):
+    run = Run(tmp_path, "run", "--max-steps=300", "--sync", s3.address, "--time-limit=10h")
+    pace = run.path / ".sync/pace.json"
+    with run.started(FAULT_STEP_SECONDS="5") as process:
+        process.wait_until(pace.exists, "the link to be tried", every=0.2)
+    assert s3.newest_step() == 1
+
+    def after(hours, status):
+        pace.write_text('{"seconds_a_byte": 1}')
+        run.finish(status=status, **{STARTED_AT: str(time.time() - hours * 3600)})
+
+    after(5.1, status=75)
+    assert s3.newest_step() == run.steps()[-1] < 300
+    after(4.5, status=0)
+
+
+def test_two_machines_go_on_from_the_bucket_and_each_powers_off(s3, tmp_path):
+    flags = ("--max-steps=60", "--sync", s3.address, "--shutdown-when=ended")
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+    def nodes(name, **variables):
+        for rank in "01":
+            (disk := tmp_path / f"{name}-{rank}").mkdir()
+            run = Run(disk, "run", *flags, f"--shutdown-command=touch {disk}/off")
+            yield held.enter_context(run.started(RANK=rank, **job, **variables))
+
+    with ExitStack() as held:
+        host, guest = nodes("first", FAULT_STEP_SECONDS="0.3")
+        host.wait_for_steps(3)
+        guest.send_signal(signal.SIGTERM)
+        host.ends_with(143), guest.ends_with(143)
+        stopped_at = host.folder.steps()[-1]
+        host, guest = nodes("second")
+        assert f"resuming after step {stopped_at}" in host.ends_with(0)
+        guest.ends_with(0)
+    assert host.folder.steps() == list(range(1, 61))
+    assert "-done-" in s3.saves()[-1]
+    assert len(list(tmp_path.glob("*/off"))) == 4
+
+
+def test_fit_syncs_with_keys_from_a_file(s3, tmp_path, monkeypatch):
+    (keys := tmp_path / "credentials").write_text(
+        f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
+    )
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    shutil.copy(TASK, tmp_path)
+    program = f"import kiln, task; kiln.fit(task.Faulty(), max_steps=5, sync={s3.address!r})"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment(), check=True)
+    assert "home: done, 5 steps" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout

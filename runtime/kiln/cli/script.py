@@ -25,7 +25,7 @@ from kiln.settings import flag_of, resolve_settings
 from kiln.settings.declaration import variable_of
 
 _PROCESS_WIDE = {"device", "tf32", "cudnn_autotune", "allocator", "threads", "deterministic"}
-_PROCESS_WIDE |= {"shutdown_when", "shutdown_command"}
+_PROCESS_WIDE |= {"shutdown_when", "shutdown_command", "stall_timeout"}
 _WITH_TORCHRUN = {"processes", "peer_timeout", "join_timeout"}
 _FIRST_WITH_EXPANDABLE_SEGMENTS = (2, 1)
 
@@ -60,12 +60,15 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
     elif settings.device.startswith("cuda:"):
         os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(settings.device)].uuid
     is_attended = has_terminal()
-    if in_background:
+    # Only its author knows how long a script may be silent.
+    is_watched = "stall_timeout" in flags or bool(os.environ.get(variable_of("stall_timeout")))
+    if in_background or is_watched:
         os.environ["PYTHONUNBUFFERED"] = "1"
+    if in_background:
         detach(
             runs_folder() / f"{script.stem}.log", sign=None, words="a script is no run of `kiln runs`; `kill` ends it"
         )
-    guard(settings, None, is_attended=is_attended)
+    guard(settings, None, is_attended=is_attended, watches=is_watched)
     # What the script starts is a part of it.
     os.environ.pop(variable_of("shutdown_when"), None)
     if cluster:

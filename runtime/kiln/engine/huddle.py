@@ -1,5 +1,6 @@
 """What the ranks settle before each batch: its whole weight, and whether to save or to stop."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,11 +28,22 @@ class _View(NamedTuple):
 
 
 class Huddle:
-    def __init__(self, learner: Learner, log: Logbook, keeper: Keeper, stop: Stop, *, max_skipped: float) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        log: Logbook,
+        keeper: Keeper,
+        stop: Stop,
+        *,
+        max_skipped: float,
+        seconds_to_upload: Callable[[int], float] | None = None,
+    ) -> None:
+        """`seconds_to_upload` takes a checkpoint's size, and gives 0 until one has been sent."""
         self.wants_to_save = False
         """After the coming step."""
         self._team, self._log, self._keeper, self._stop = learner.team, log, keeper, stop
-        self._max_skipped = max_skipped
+        self._max_skipped, self._seconds_to_upload = max_skipped, seconds_to_upload
+        self._first_step = log.progress.steps + 1
         task = learner.task
         self._skipped_before = task.selection.skipped if task.selection else 0
         self._samples = len(task.train_set) + (0 if task.val_set is None else len(task.val_set)) + self._skipped_before
@@ -56,6 +68,8 @@ class Huddle:
     def _own_view(self, batch: Batch) -> _View:
         log = self._log
         needed = self._keeper.writer.seconds_to_stop(max(log.step_seconds, default=0), self._keeper.size)
+        upload = self._seconds_to_upload(self._keeper.size) if self._seconds_to_upload else None
+        tries_link = upload == 0 and log.progress.steps + 1 == self._first_step
         return _View(
             weight=batch.total_weight,
             samples=batch.samples,
@@ -63,8 +77,8 @@ class Huddle:
             diverged=log.diverged_at,
             signal=self._stop.signal_number,
             # Each start makes at least one step, or a short limit would never let the run end.
-            out_of_time=self._team.leads and bool(log.step_seconds) and self._stop.is_within(needed),
-            wants_to_save=self._keeper.writer.is_due(log.progress.steps + 1),
+            out_of_time=self._team.leads and bool(log.step_seconds) and self._stop.is_within(needed + (upload or 0)),
+            wants_to_save=tries_link or self._keeper.writer.is_due(log.progress.steps + 1),
         )
 
     def _note_unreadable(self, batch: Batch) -> None:

@@ -38,7 +38,9 @@ def has_terminal() -> bool:
     return os.isatty(2)
 
 
-def guard(settings: Settings, out: Path | None, *, is_attended: bool, uploads: bool = True) -> None:
+def guard(
+    settings: Settings, out: Path | None, *, is_attended: bool, uploads: bool = True, watches: bool = True
+) -> None:
     """Returns in the process that does the work. Call it before any thread is started. A script has no `out`."""
     if not settings.shutdown_when or settings.dry_run or is_supervised():
         return
@@ -57,16 +59,25 @@ def guard(settings: Settings, out: Path | None, *, is_attended: bool, uploads: b
         end_with_parent(parent)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return
-    _Guard(settings, out, pid, switch, is_attended=is_attended, uploads=uploads).carry_out()
+    patience = seconds_of(settings.stall_timeout) if watches and settings.shutdown_when == "ended" else math.inf
+    _Guard(settings, out, pid, switch, is_attended=is_attended, uploads=uploads, patience=patience).carry_out()
 
 
 class _Guard:
     def __init__(
-        self, settings: Settings, out: Path | None, pid: int, switch: Switch, *, is_attended: bool, uploads: bool
+        self,
+        settings: Settings,
+        out: Path | None,
+        pid: int,
+        switch: Switch,
+        *,
+        is_attended: bool,
+        uploads: bool,
+        patience: float,
     ) -> None:
         self._when, self._out, self._pid, self._switch = settings.shutdown_when, out, pid, switch
         self._sync = settings.sync if uploads else None
-        self._patience = seconds_of(settings.stall_timeout) if out and self._when == "ended" else math.inf
+        self._patience = patience
         self._is_attended, self._began = is_attended, time.time()
         self._is_cancelled = self._has_stalled = False
 
@@ -104,7 +115,8 @@ class _Guard:
             os.kill(self._pid, number)
 
     def _wait(self) -> int:
-        watch, limit, looked = Watch(self._pid, Path(os.environ[PULSE])), self._patience, 0.0
+        watch = Watch(self._pid, Path(os.environ[PULSE]) if self._out else None)
+        limit, looked = self._patience, 0.0
         while not (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
             time.sleep(0.1)
             if math.isinf(limit) or time.monotonic() - looked < min(5, self._patience / 5):

@@ -14,23 +14,26 @@ _BUSY_BYTES_A_SECOND = 20_000
 
 
 class Watch:
-    """Until its first batch a run lives by what it reads and writes: it may be copying, indexing or compiling."""
+    """Until its first batch a run lives by what it reads and writes: it may be copying, indexing or compiling.
 
-    def __init__(self, pid: int, pulse: Path) -> None:
+    A script has no `pulse`. It lives in that way throughout, and by the least that it prints.
+    """
+
+    def __init__(self, pid: int, pulse: Path | None) -> None:
         self._pid, self._pulse = pid, pulse
         self._beat, self._alive_at, self._last = 0, time.monotonic(), (time.monotonic(), 0)
 
     def silence(self) -> float:
         """Seconds since the last sign of life. The pulse's file starts with the time 0."""
         try:
-            beat = self._pulse.stat().st_mtime_ns
+            beat = self._pulse.stat().st_mtime_ns if self._pulse else _bytes_moved(family_of(self._pid), "w")
         except OSError:  # a cleaner has taken it, and a healthy run must not pay for that
             return 0
-        if beat != self._beat or (not beat and self._is_setting_up()):
+        if beat != self._beat or (not (self._pulse and beat) and self._is_busy()):
             self._beat, self._alive_at = beat, time.monotonic()
         return time.monotonic() - self._alive_at
 
-    def _is_setting_up(self) -> bool:
+    def _is_busy(self) -> bool:
         family, now = family_of(self._pid), time.monotonic()
         (then, before), self._last = self._last, (now, moved := _bytes_moved(family))
         return abs(moved - before) > _BUSY_BYTES_A_SECOND * (now - then) or _waits_for_lock(family)
@@ -51,12 +54,12 @@ def _waits_for_lock(family: list[int]) -> bool:
     return False
 
 
-def _bytes_moved(family: list[int]) -> int:
+def _bytes_moved(family: list[int], ways: str = "rw") -> int:
     total = 0
     for member in family:
         with suppress(OSError):
             total += sum(
-                map(int, re.findall(r"^[rw]char: (\d+)", Path(f"/proc/{member}/io").read_text(), re.MULTILINE))
+                map(int, re.findall(rf"^[{ways}]char: (\d+)", Path(f"/proc/{member}/io").read_text(), re.MULTILINE))
             )
     return total
 

@@ -36,6 +36,7 @@ from kiln.run import dry
 from kiln.run.caching import pixels_cached
 from kiln.run.folder import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SUMMARY, RunFolder
 from kiln.run.lasting import crowding_warning, vanishing_warning
+from kiln.run.pace import UploadTime
 from kiln.run.planning import Planner
 from kiln.run.result import better_checkpoint, metrics_of, save_result
 from kiln.run.summary import scores, summarise
@@ -81,13 +82,18 @@ class Attempt:
                     self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=keeper.size
                 )
                 with cached, self._stop.deferred():
-                    huddle = Huddle(learner, log, keeper, self._stop, max_skipped=settings.max_skipped)
+                    huddle = self._huddle(learner, log, keeper)
                     summary = (self._rehearse if settings.dry_run else self._train)(learner, log, keeper, huddle)
                     return self._team.by_leader(lambda: self._end(summary, stream))
         except BaseException as ending:
             with suppress(OSError):  # on a full disk, the first failure is the one to tell
                 self._end_early(ending, log, writer)
             raise
+
+    def _huddle(self, learner: Learner, log: Logbook, keeper: Keeper) -> Huddle:
+        upload = UploadTime.of(self._folder, self._settings) if self._team.leads else None
+        seconds, most = upload.seconds if upload else None, self._settings.max_skipped
+        return Huddle(learner, log, keeper, self._stop, max_skipped=most, seconds_to_upload=seconds)
 
     def _first_events(self, news: list[Event], *, resumed: bool) -> Iterator[Event]:
         task, course = self._task, self._course

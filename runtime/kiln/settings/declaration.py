@@ -158,7 +158,9 @@ class Settings:
         _RENTED, or_off(one_of("done", "ended")), "Power off after success, or after any end. It is never stored."
     )
     shutdown_command: str | None = _setting(_RENTED, COMMAND, "What powers off. Default: the platform's shutdown.")
-    stall_timeout: str = _setting(_RENTED, DURATION, "With `ended`: so long without a batch ends the run.", "30m")
+    stall_timeout: str = _setting(
+        _RENTED, DURATION, "With `ended`: so long without a sign of life ends the run.", "30m"
+    )
 
     processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")
     shard: bool = _setting(_RANKS, BOOLEAN, "Shard the model and the optimiser over the ranks (FSDP2).", False)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from kiln.remote.bucket import Bucket, Gone, Unreachable
 from kiln.run import folder as names
 from kiln.run.folder import CHECKPOINTS, IDENTITY, MODEL, SYNC_WORK, RunFolder
 from kiln.run.generation import Mark, identity_digest
+from kiln.run.pace import note_pace
 from kiln.settings.resolve import FORMAT
 from kiln.sync.archive import INDEX, Archive, Position, Save, Stage
 
@@ -94,7 +96,7 @@ class Pusher:
                 keep(path / name, held / name)
 
     def _send(self, mark: Mark, position: Position, held: Path) -> None:
-        archive = Archive(self._bucket, mark.damaged)
+        began, archive = time.monotonic(), Archive(self._bucket, mark.damaged)
         self.ahead = next((save for save in archive.saves[-1:] if save.position[:2] > position[:2]), None)
         # A later generation is no reason to hold back: this one has a folder of its own.
         if own := [save for save in archive.saves if save.position.generation == mark.generation]:
@@ -120,6 +122,8 @@ class Pusher:
             "files": files,
         }
         self._bucket.write(f"{name}/{INDEX}", to_json_text(document, indent=1).encode())
+        if sent := sum(file["bytes"] for file in files.values() if file["key"].startswith(f"{name}/{CHECKPOINTS}/")):
+            note_pace(self._folder, sent, time.monotonic() - began)
         with suppress(KilnError, IndexError):  # the next upload tidies up
             try:
                 Archive(self._bucket, mark.damaged).prune(mark.generation, str(mark.identity))
