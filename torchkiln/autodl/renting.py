@@ -14,6 +14,7 @@ from torchkiln.errors import BuilderError, InputError
 GPUS = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
 _BACK_OFF, _LONGEST_PAUSE = 1.5, 4
 _LOOKS_AFTER_SILENCE = 6
+_NO_CARD = ("no card is free", "raise --timeout, or give more cards or regions.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +37,13 @@ class Rental:
         self._was_running = self._is_unheard = False
         self._instance: Instance | None = None
         self._may_bill = False
+        self._obstacle = _NO_CARD
+        """Why the last round gave no instance, and the fix."""
 
     def up(self, confirm: Callable[[str], None]) -> tuple[Instance, Access]:
         try:
             instance = self._obtain(confirm)
+            self._untold.settle_creation()
             self._account.wait_for(instance, RUNNING)
             access = self._account.access(instance)
             self._require_affordable(instance, access, confirm)
@@ -74,6 +78,8 @@ class Rental:
             return self._instance
         if not self._instance and not (wish.gpus and wish.image):
             raise InputError(f"there is no instance {wish.name!r} to power on.", "to create it, add --gpu and --image.")
+        if self._instance:
+            self._refuse_known_price(self._instance)
         wallet = account.insist(lambda: account.api.post("wallet/balance")) or {}
         if "assets" in wallet and wallet["assets"] <= 0 and not wallet.get("voucher_balance"):
             raise InputError("the AutoDL balance is empty.", "top it up on AutoDL's site.")
@@ -82,21 +88,22 @@ class Rental:
         what = f"power on {self._instance}" if self._instance else f"rent {wish.count} × {' or '.join(wish.gpus)}"
         confirm(f"{what}? It bills by the hour until `torchkiln autodl down`")
         for _ in self._rounds():
+            self._obstacle = _NO_CARD
             try:
                 if found := self._power_on(self._instance) if self._instance else self._create():
                     return found
             except NoReply as silence:  # of a call that is safe to repeat
-                progress.warn(silence.cause)
-        fix = "raise --timeout, or give more cards or regions."
+                self._obstacle = (silence.cause.rstrip("."), silence.fix)
+        cause, fix = self._obstacle
         rented = "" if self._may_bill else "; nothing was rented"
-        raise BuilderError(f"no card came free in {wish.timeout:g} s{rented}.", fix)
+        raise BuilderError(f"after {wish.timeout:g} s, {cause}{rented}.", fix)
 
     def _rounds(self) -> Iterator[None]:
         began, pause, timeout = time.monotonic(), self._account.interval, self._wish.timeout
         yield
         while (waited := time.monotonic() - began) < (float("inf") if timeout is None else timeout):
             nap = pause if timeout is None else min(pause, timeout - waited)
-            progress.note(f"no card is free after {waited:.0f} s; asking again in {nap:.0f} s")
+            progress.note(f"after {waited:.0f} s, {self._obstacle[0]}; asking again in {nap:.0f} s")
             time.sleep(nap)
             pause = min(pause * _BACK_OFF, self._account.interval * _LONGEST_PAUSE)
             yield
@@ -122,6 +129,10 @@ class Rental:
         if made := self._account.named(wish.name):
             self._instance = made
             return self._power_on(made)
+        if seconds := self._untold.seconds_in_doubt():
+            cause = f"what an earlier `up` asked for may still appear within {seconds:.0f} s"
+            self._obstacle = (cause, "raise --timeout, or see `torchkiln autodl list`.")
+            return None
         for gpu in wish.gpus:
             body = {
                 "gpu_spec_uuid": gpu,
@@ -133,6 +144,7 @@ class Rental:
                 "instance_name": wish.name,
                 "start_command": wish.command,
             }
+            self._untold.ask_for_creation()
             try:
                 if not isinstance(uuid := self._spend("instance/pro/create", body), str):
                     raise NoReply("AutoDL named no instance.", "")
@@ -152,7 +164,7 @@ class Rental:
             with suppress(NoReply):  # which must not lead to another round
                 if instance := self._account.named(self._wish.name):
                     return instance
-        fix = "wait a few minutes. The same command then takes the instance if it has appeared, and else creates it."
+        fix = "the same command waits a few minutes for it to appear, and else creates it."
         raise BuilderError(f"{silence.cause} No instance {self._wish.name!r} has appeared since.", fix)
 
     def _spend(self, call: str, body: Mapping[str, object]) -> object:
@@ -161,12 +173,22 @@ class Rental:
         try:
             return self._account.api.post(call, **body)
         except (InputError, OutOfStock):
+            self._untold.settle_creation()
             self._may_bill = before
             if not before:
                 self._told()
                 if self._is_unheard:
                     raise BuilderError("the terminal is gone.", "run it under nohup.") from None
             raise
+
+    def _refuse_known_price(self, instance: Instance) -> None:
+        """Before it is powered on, if the service tells the price of one that is off."""
+        most, price = self._wish.max_price, None
+        with suppress(BuilderError):
+            price = None if most is None else self._account.access(instance).price
+        if most is not None and price is not None and price > most:
+            cause = f"{instance} costs ¥{price:g} an hour, over --max-price {most:g}, so it stays off."
+            raise BuilderError(cause, _if_too_dear(instance))
 
     def _require_affordable(self, instance: Instance, access: Access, confirm: Callable[[str], None]) -> None:
         most = self._wish.max_price
@@ -177,11 +199,15 @@ class Rental:
             confirm(f"{instance} was on already, and costs {price}. Power it off, with whatever runs there?")
         self._account.power_off(instance)
         self._may_bill = False
-        fix = f"raise --max-price, or destroy it: torchkiln autodl release {instance.uuid}"
-        raise BuilderError(f"{instance} costs {price}, over --max-price {most:g}, so it was powered off.", fix)
+        cause = f"{instance} costs {price}, over --max-price {most:g}, so it was powered off."
+        raise BuilderError(cause, _if_too_dear(instance))
 
     def _what_may_bill(self) -> str:
         billing = "billing" if self._wish.max_price is None else "billing, perhaps over --max-price"
         if self._instance:
             return f"{self._instance} may be {billing}. To power it off: torchkiln autodl down {self._instance.uuid}"
         return f"an instance {self._wish.name!r} may have been created, and be {billing}. See `torchkiln autodl list`."
+
+
+def _if_too_dear(instance: Instance) -> str:
+    return f"raise --max-price, or destroy it: torchkiln autodl release {instance.uuid}"

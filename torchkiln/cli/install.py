@@ -55,7 +55,10 @@ def install(
         raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")
     matrix = builder.project.matrix
     target = cast(Platform, str(platform or Processor.X86_64)) if bundle else host_platform()
-    recipe = builder.recipe(matrix.cell(cell or _picked(matrix, target)), flavor, requirements, target)
+    # An empty one is refused: it is what "$(torchkiln pick …)" gives when it fails.
+    recipe = builder.recipe(
+        matrix.cell(_picked(matrix, target) if cell is None else cell), flavor, requirements, target
+    )
     environment = Environment(recipe, mirror=_mirror_inside(matrix, mirror or []))
     if bundle:
         require_bundle_place(file := _absolute(bundle))

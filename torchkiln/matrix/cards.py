@@ -12,6 +12,9 @@ from torchkiln.matrix.model import Cell, Matrix, Platform
 
 # The first match wins, so a name comes before any that is part of it.
 _MODELS = (
+    # AutoDL's names for a 3090, a 4080 and a 4090 with more memory.
+    (r"v(gpu)? ?48 ?gb? ?350 ?w", "8.6"),
+    (r"v(gpu)? ?(32|48) ?gb?", "8.9"),
     (r"(rtx ?)?pro ?[2-6][05]00|(rtx ?)?50[5-9]0", "12.0"),
     (r"gb ?10", "12.1"),
     (r"g?b ?300", "10.3"),

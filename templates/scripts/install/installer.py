@@ -18,6 +18,7 @@ from payload import PREFIX, WORK, Failure, Payload, say
 from wheels import install_groups, merge
 
 ACTIVATE = PREFIX / "bin/activate"
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _CACHES = (
     "import json, torch.hub, huggingface_hub.constants as hub;"
     "print(json.dumps({'hub': hub.HF_HUB_CACHE, 'torch': torch.hub._get_torch_home()}))"
@@ -41,7 +42,7 @@ def in_environment(program: str) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         last = done.stderr.strip().rpartition("\n")[2]
-        fix = f"mend that, and run this again. If files of {PREFIX} were lost, delete it first."
+        fix = f"mend that, and run this again. If files of {PREFIX} were altered, delete it first."
         raise Failure(f"the environment does not work here: {last}", fix, 3)
     return done.stdout
 
@@ -72,9 +73,16 @@ def main(bundle: str, start: str, store: str, wants_kernel: str) -> None:
     say(f"{plan['cell']} is installed. In each new shell:\n  source {shlex.quote(str(ACTIVATE))}")
 
 
+def stop(number: int, frame: object) -> None:
+    """Once: after a terminal's Ctrl-C the builder sends a signal too."""
+    for each in _STOP_SIGNALS:
+        signal.signal(each, lambda number, frame: None)
+    raise KeyboardInterrupt
+
+
 if __name__ == "__main__":
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
     try:
         try:
             main(*sys.argv[1:])
@@ -86,8 +94,6 @@ if __name__ == "__main__":
         say(f"error: {failure.cause}\nfix:   {failure.fix}")
         sys.exit(failure.status)
     except KeyboardInterrupt:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
         say("stopped; the same command goes on")
         sys.exit(130)
     finally:

@@ -1,6 +1,8 @@
+import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -68,10 +70,39 @@ def test_a_lost_reply_makes_no_second_instance(service, lost):
     assert mine(service) == [("4090D", "running")] and len(service.bodies("create")) == 1
 
 
-def test_a_request_that_may_still_arrive_is_not_made_again(service):
+def test_a_request_that_may_still_arrive_is_not_made_again(service, tmp_path):
     service.lost_requests = ["create"]
     assert "may have been created" in autodl(*UP, "--gpu", "4090D,h800", "--yes").refused(1, "same command").err
+    autodl(*UP, "--gpu", "4090D", "--timeout", 0.1, "--yes").refused(1, "may still appear")
     assert len(service.bodies("create")) == 1
+    os.utime(next(tmp_path.rglob("*.asked")), (0, time.time() - 301))
+    autodl(*UP, "--gpu", "4090D", "--yes").ok()
+    autodl("release", "mine", "--yes").ok()
+    autodl(*UP, "--gpu", "4090D", "--timeout", 0, "--yes").ok()
+    assert mine(service) == [("4090D", "running")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_an_instance_that_is_listed_late_after_an_interrupt_is_waited_for(service, number):
+    late = []
+    service.after["create"] = lambda: (
+        late.append(service.instances.pop()),
+        process.send_signal(number),
+        process.wait(),
+    )
+    command = [sys.executable, CHECKOUT / "build.py", "autodl", *map(str, UP), "--gpu", "4090D", "--yes"]
+    with subprocess.Popen(command, preexec_fn=hear_ctrl_c) as process:
+        process.wait()
+    service.calls.clear()
+    service.after = {"list": lambda: len(service.bodies("list")) == 10 and service.instances.extend(late)}
+    assert "may still appear" in autodl(*UP, "--gpu", "4090D", "--yes").ok().err
+    assert mine(service) == [("4090D", "running")] and not service.bodies("create")
+
+
+def test_an_outage_is_not_taken_for_a_lack_of_cards(service):
+    service.after["balance"] = lambda: service.lost_requests.extend(["list"] * 99)
+    result = autodl(*UP, "--gpu", "4090D", "--timeout", 0.5, "--yes").refused(1, "no answer", "check the network")
+    assert "no card" not in result.err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -87,6 +118,8 @@ def test_an_interrupt_tells_of_what_may_be_billing(service, number):
 def test_a_dearer_instance_is_powered_off(service):
     service.lost_replies = ["power_off"]
     autodl(*UP, "--gpu", "h800", "--max-price", 5, "--yes").refused(1, "¥8.88 an hour", "powered off")
+    autodl(*UP, "--max-price", 5, "--yes").refused(1, "¥8.88 an hour", "stays off")
+    assert not service.bodies("power_on")
     assert mine(service) == [("h800", "shutdown")]
 
 

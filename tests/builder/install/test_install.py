@@ -64,6 +64,12 @@ def test_an_install_is_the_lock_and_is_brought_back_to_it(install, small, tmp_pa
     assert packages(prefix) == f"extra==2.0 {LOCKED}"
     assert json.loads((prefix / "etc/torchkiln/image.json").read_text()) == manifest
 
+    for lost in (prefix / "bin/tiny", site / "torch/__init__.py"):
+        lost.unlink()
+    assert install("--prefix", prefix).ok().err.count("has lost files") == 2
+    assert inside(prefix, "python -c 'import torch' && tiny") == "tiny" and (site / "torch/__init__.py").exists()
+    assert "has lost files" not in install("--prefix", prefix).ok().err
+
     install(OLD, "--prefix", prefix).refused(2, f"holds {NEW}")
     install("--prefix", prefix.rename(tmp_path / "moved")).refused(2, "cannot be moved")
 
@@ -111,6 +117,7 @@ def test_a_wrong_place_is_refused_before_any_download(install, small, tmp_path):
     install("--prefix", notes).refused(2, "cannot write")
     install("--prefix", tmp_path / "a:b").refused(2, "cannot hold")
     install("--bundle", notes).refused(2, "is no bundle")
+    install("", "--prefix", tmp_path / "env").refused(2, "no cell ''")
     install().refused(2, "--prefix and --bundle")
     lock = small.lock_file()
     lock.write_text(re.sub(r"\.whl \d+", f".whl {10**15}", lock.read_text()))
