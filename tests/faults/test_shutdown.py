@@ -12,9 +12,28 @@ from contextlib import ExitStack
 import pytest
 
 from kiln.jobs.stall import Watch, new_pulse
-from tests.faults.runs import TASK, Run, children_of, hear_signals, wait_until
+from tests.faults.runs import TASK, Run, children_of, free_port, hear_signals, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment
+
+STUBBORN = """
+import os, signal, subprocess, time
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+print(os.getpid(), subprocess.Popen(["sleep", "900"]).pid, file=open("pids", "a"), flush=True)
+try:
+    for n in range(12):
+        print("epoch", n)
+        time.sleep(1)
+    time.sleep(900)
+finally:
+    while True:
+        print("saving")
+        time.sleep(1)
+"""
+
+
+def is_running(pid):
+    return subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True).stdout.strip() not in (b"", b"Z")
 
 
 @pytest.fixture
@@ -159,15 +178,14 @@ def test_a_detached_study_powers_off_once(tmp_path, off):
 
 @pytest.mark.parametrize("launch", [[], ["--torchrun", "--processes=2"]], ids=["alone", "torchrun"])
 def test_a_script_stalls_once_it_falls_silent(tmp_path, off, launch):
-    (tmp_path / "hang.py").write_text(
-        "import time\nfor n in range(12): print('epoch', n); time.sleep(1)\nwhile True: time.sleep(0.1)"
-    )
+    (tmp_path / "hang.py").write_text(STUBBORN)
     run = Run(tmp_path, "script")
     run.flags = ["--shutdown-when=ended", "--stall-timeout=8s", *launch, "hang.py"]
     with run.started() as process:
         log = process.ends_with(1)
     assert log.index("epoch 11") < log.index("the run has stalled")
     assert off.exists()
+    assert not any(is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split())
 
 
 def test_a_detached_script_powers_off_at_its_end(tmp_path, off):
@@ -188,3 +206,47 @@ def test_on_a_terminal_ctrl_c_calls_the_power_off_off(tmp_path, off):
         process.send_signal(signal.SIGINT)
         assert "the machine stays on" in next(lines)
     assert (process.returncode, off.exists()) == (0, False)
+
+
+def test_only_the_first_machine_of_a_script_has_to_print(tmp_path, off):
+    (tmp_path / "quiet.py").write_text(
+        "import os, time\nfor _ in range(15):\n    time.sleep(1)\n    os.environ['RANK'] == '0' and print('step')"
+    )
+    run = Run(tmp_path, "script", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    run.flags = ["--shutdown-when=ended", "--torchrun"]
+    with (
+        run.started("--stall-timeout=2m", "quiet.py", RANK="0") as host,
+        run.started("--stall-timeout=5s", "quiet.py", RANK="1") as guest,
+    ):
+        host.ends_with(0), guest.ends_with(0)
+    assert "alone has no effect" in kiln("train", "--stall-timeout=5s", "quiet.py", cwd=tmp_path, status=2).stderr
+
+
+def test_a_script_hears_a_terminals_ctrl_c_once(tmp_path, off):
+    (tmp_path / "count.py").write_text(
+        "import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, [2])\nprint('up', flush=True)\n"
+        "signal.sigwait([2])\nprint('twice' if signal.sigtimedwait([2], 2) else 'once')"
+    )
+    screen, terminal = pty.openpty()
+    name = os.ttyname(terminal)
+    options = {"start_new_session": True, "preexec_fn": lambda: (hear_signals(), os.open(name, os.O_RDWR))}
+    options |= {"stdin": terminal, "stdout": subprocess.PIPE}
+    command = [*TRAIN, "--shutdown-when=ended", "count.py"]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment(), **options) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGSTOP)  # so that an echo would not merge with the first
+        os.write(screen, b"\x03")
+        time.sleep(0.5)
+        process.send_signal(signal.SIGCONT)
+        assert process.stdout.read() == b"once\n"
+    assert not off.exists()
+
+
+def test_the_ranks_of_a_script_end_with_a_train_that_is_killed(tmp_path):
+    (tmp_path / "hang.py").write_text(STUBBORN)
+    run = Run(tmp_path, "script")
+    run.flags = ["--torchrun", "--processes=1", "hang.py"]
+    with run.started() as process:
+        process.wait_until(lambda: "epoch" in process.log.read_text(), "the script")
+    pids = list(map(int, (tmp_path / "pids").read_text().split()))
+    assert wait_until(lambda: not any(map(is_running, pids)), "the ranks to end", every=0.2)

@@ -96,9 +96,9 @@ def test_a_time_limit_keeps_back_what_the_link_needs(s3, tmp_path):
 
     def after(hours, status):
         pace.write_text('{"seconds_a_byte": 1}')
-        run.finish(status=status, **{STARTED_AT: str(time.time() - hours * 3600)})
+        return run.finish(status=status, **{STARTED_AT: str(time.time() - hours * 3600)})
 
-    after(5.1, status=75)
+    assert "and end after --time-limit" in after(5.1, status=75)
     assert s3.newest_step() == run.steps()[-1] < 300
     after(4.5, status=0)
 

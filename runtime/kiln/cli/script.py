@@ -47,6 +47,8 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
     ]:
         raise InputError(f"{unused[0]} has no effect on a script.", f"put the script's own flags after {script}.")
     settings = resolve_settings(flags, os.environ)
+    if "stall_timeout" in flags and settings.shutdown_when != "ended":
+        raise InputError("--stall-timeout alone has no effect.", "add --shutdown-when ended, or drop it.")
     if not settings.allocator and (torch_release() or (0, 0)) < _FIRST_WITH_EXPANDABLE_SEGMENTS:
         settings = replace(settings, allocator="default")
     machine = with_allocator_tried(require_usable_machine(device=settings.device, out=None), settings)
@@ -62,6 +64,7 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
     is_attended = has_terminal()
     # Only its author knows how long a script may be silent.
     is_watched = "stall_timeout" in flags or bool(os.environ.get(variable_of("stall_timeout")))
+    is_watched &= not (cluster and cluster.node)  # the other machines' ranks seldom print, and end with the first's
     if in_background or is_watched:
         os.environ["PYTHONUNBUFFERED"] = "1"
     if in_background:

@@ -29,6 +29,7 @@ from kiln.sync.push import Pusher, Taken, cause_of
 _SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
 _SECONDS_TO_NOTIFY = 3
 _SECONDS_BETWEEN_UPLOADS = 10
+_SI_KERNEL = 0x80
 
 
 def has_terminal() -> bool:
@@ -85,8 +86,8 @@ class _Guard:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a lost connection ends the run, and must not leave the bill on
         for number in STOP_SIGNALS:
             signal.signal(number, self._pass_on)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         code = self._wait()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         status, is_only_unsent = 1 if self._has_stalled else shell_status(code), False
         with suppress(OSError):
             is_only_unsent = status == 1 and bool(Path(os.environ[PULSE]).read_text())
@@ -115,27 +116,38 @@ class _Guard:
             os.kill(self._pid, number)
 
     def _wait(self) -> int:
-        watch = Watch(self._pid, Path(os.environ[PULSE]) if self._out else None)
-        limit, looked = self._patience, 0.0
-        while not (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-            time.sleep(0.1)
-            if math.isinf(limit) or time.monotonic() - looked < min(5, self._patience / 5):
-                continue
-            looked = time.monotonic()
-            if (silence := watch.silence()) > limit and not self._has_stalled:
-                cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
-                fix = "the same command goes on; if it was only slow, raise --stall-timeout."
-                tell(Finding("stall", "error", cause, fix))
-                os.kill(self._pid, signal.SIGTERM)
-                self._has_stalled, limit = True, silence + min(_SECONDS_TO_SAVE, self._patience)
-            elif silence > limit:
-                for member in family_of(self._pid):
-                    with suppress(ProcessLookupError):
-                        os.kill(member, signal.SIGKILL)
-                # A process that hangs inside a driver outlives SIGKILL.
-                time.sleep(1)
-                return -signal.SIGKILL
-        return os.waitstatus_to_exitcode(ended[1])
+        watch, looked = Watch(self._pid, Path(os.environ[PULSE]) if self._out else None), 0.0
+        while (code := self._poll()) is None:
+            if math.isfinite(self._patience) and time.monotonic() - looked > min(5, self._patience / 5):
+                looked = time.monotonic()
+                if (silence := watch.silence()) > self._patience:
+                    return self._end_stalled(silence)
+        return code
+
+    def _poll(self) -> int | None:
+        """The run's exit code, after a moment of passing signals on."""
+        if heard := signal.sigtimedwait(STOP_SIGNALS, 0.1):
+            if heard.si_code == _SI_KERNEL:  # a terminal's Ctrl-C, which the run has had too
+                self._is_cancelled = True
+            else:
+                self._pass_on(heard.si_signo, None)
+        pid, status = os.waitpid(self._pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if pid else None
+
+    def _end_stalled(self, silence: float) -> int:
+        cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
+        tell(Finding("stall", "error", cause, "run it again; if it was only slow, raise --stall-timeout."))
+        self._has_stalled, family = True, family_of(self._pid)
+        os.kill(self._pid, signal.SIGTERM)
+        deadline = time.monotonic() + min(_SECONDS_TO_SAVE, self._patience)
+        while (code := self._poll()) is None and time.monotonic() < deadline:
+            pass
+        # Also what it has left behind, which may hold a card.
+        for member in {*family[1:], *(family_of(self._pid) if code is None else ())}:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(member, signal.SIGKILL)
+        time.sleep(1)  # and no longer: a process that hangs inside a driver outlives SIGKILL
+        return -signal.SIGKILL if code is None else code
 
     def _reason_to_stay_on(self, status: int) -> str | None:
         if self._is_cancelled or status == 128 + signal.SIGINT:

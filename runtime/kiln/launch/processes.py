@@ -44,16 +44,34 @@ class Torchrun:
         return bool(self._told)
 
     def kill(self) -> None:
-        for rank in self._ranks():
-            with suppress(ProcessLookupError):
-                os.killpg(rank, signal.SIGKILL)  # with its loader's workers
+        _kill(self._ranks())
         self._process.kill()
         self._process.wait()
 
     def _ranks(self) -> list[int]:
-        table = process_table() if self.status is None else []
-        # torchrun gives each rank a group of its own, and its other children none.
-        return [pid for pid, parent, group in table if parent == self._process.pid and group == pid]
+        return _ranks_of(self._process.pid) if self.status is None else []
+
+
+def _ranks_of(torchrun: int) -> list[int]:
+    """It gives each rank a group of its own, and its other children none."""
+    return [pid for pid, parent, group in process_table() if parent == torchrun and group == pid]
+
+
+def _kill(ranks: list[int]) -> None:
+    for rank in ranks:
+        with suppress(ProcessLookupError):
+            os.killpg(rank, signal.SIGKILL)  # with its loader's workers
+
+
+def take_ranks_along() -> None:
+    """For the torchrun of a script, whose ranks do not `die_with_parent`."""
+
+    def end(number: int, frame: object) -> None:
+        _kill(_ranks_of(os.getpid()))
+        os._exit(1)
+
+    signal.signal(signal.SIGUSR2, end)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGUSR2)
 
 
 def process_table() -> list[tuple[int, int, int]]:

@@ -99,6 +99,8 @@ class _Supervisor:
         if self._job.script and status:
             return Outcome(Ending.FAILED, status)
         stop = self._reason_to_stop()
+        if self._job.script and stop:
+            return stop
         if len(notes) < self._job.processes:
             notes.append(_without_note(self._job, status))
         if stop and any(note.calls_for_restart for note in notes):

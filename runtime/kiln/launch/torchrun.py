@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 
-from kiln.launch.processes import die_with_parent
+from kiln.launch.processes import die_with_parent, take_ranks_along
 from kiln.signals import STOP_SIGNALS, shell_status
 
 
@@ -28,6 +28,8 @@ def main() -> int:
     options = run.parse_args([*sys.argv[1:divide], sys.argv[divide + 1]])
     # Its parser would take some of them for its own, and it expands $local_rank.
     options.training_script_args = [argument.replace("$", "$$") for argument in sys.argv[divide + 2 :]]
+    if not options.module:
+        take_ranks_along()
     try:
         run.run(options)
     except ChildFailedError as error:

@@ -91,7 +91,7 @@ class Attempt:
             raise
 
     def _huddle(self, learner: Learner, log: Logbook, keeper: Keeper) -> Huddle:
-        upload = UploadTime.of(self._folder, self._settings) if self._team.leads else None
+        upload = UploadTime.of(self._folder, self._settings, log.stream.emit) if self._team.leads else None
         seconds, most = upload.seconds if upload else None, self._settings.max_skipped
         return Huddle(learner, log, keeper, self._stop, max_skipped=most, seconds_to_upload=seconds)
 
