@@ -234,6 +234,9 @@ def test_a_script_hears_a_terminals_ctrl_c_once(tmp_path, off):
     command = [*TRAIN, "--shutdown-when=ended", "count.py"]
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), **options) as process:
         process.stdout.readline()
+        for number in (signal.SIGSTOP, signal.SIGCONT) * 2:  # as Ctrl-Z and fg do
+            time.sleep(0.25)
+            process.send_signal(number)
         process.send_signal(signal.SIGSTOP)  # so that an echo would not merge with the first
         os.write(screen, b"\x03")
         time.sleep(0.5)

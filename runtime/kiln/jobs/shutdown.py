@@ -126,7 +126,8 @@ class _Guard:
 
     def _poll(self) -> int | None:
         """The run's exit code, after a moment of passing signals on."""
-        if heard := signal.sigtimedwait(STOP_SIGNALS, 0.1):
+        time.sleep(0.1)  # apart: sigtimedwait returns rubbish if Ctrl-Z holds it past its timeout
+        while heard := signal.sigtimedwait(STOP_SIGNALS, 0):
             if heard.si_code == _SI_KERNEL:  # a terminal's Ctrl-C, which the run has had too
                 self._is_cancelled = True
             else:
