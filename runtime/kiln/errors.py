@@ -38,6 +38,15 @@ class MemoryRanOut(KilnError):
     """On one of several ranks. The job can go on from its checkpoint with a lighter load."""
 
 
+class CudaGraphsFailed(KilnError):
+    """This process can no longer use CUDA. A new one can go on from the checkpoint, without graphs."""
+
+    def __init__(self, reason: str) -> None:
+        fix = "start Python again, and pass cuda_graphs=False: the run goes on from its checkpoint."
+        super().__init__(f"CUDA graphs failed, and left CUDA unusable in this process ({reason}).", fix)
+        self.reason = reason
+
+
 class MachineError(KilnError):
     """The machine failed its check."""
 

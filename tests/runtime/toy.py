@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from kiln.data.batch import Batch, collate
-from kiln.data.loader import read_samples
+from kiln.data.batch import Batch
+from kiln.data.loader import read_batch
 from kiln.data.order import in_sequence
 from kiln.engine.device import Device
 from kiln.engine.learner import Learner
@@ -60,7 +60,7 @@ class PlainDescent(Toy):
 
 
 def whole(source) -> Batch:
-    return collate(read_samples(source, next(in_sequence(len(source), len(source)))))
+    return read_batch(source, next(in_sequence(len(source), len(source))))
 
 
 def learner_for(task: Task, machine: Machine = CPU, **settings) -> Learner:

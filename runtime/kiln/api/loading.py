@@ -1,7 +1,7 @@
 """The tuned loader, for a hand-written loop."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from kiln.data.datasets import DatasetSource
-from kiln.data.order import Draw, Order, in_sequence, share_of
+from kiln.data.order import Draws, Order, in_sequence, share_of
 from kiln.data.processes import read_in_processes
 from kiln.data.seeds import random_state_kept
 from kiln.engine.ranks import join_team
@@ -62,16 +62,16 @@ class TunedLoader:
         with closing(read_in_processes(self._read, steps, workers=workers, prefetch=prefetch, piped=piped)) as rest:
             yield from map(self._uploaded, rest)
 
-    def _steps(self, epoch: int, batch: int) -> Iterator[list[Draw]]:
+    def _steps(self, epoch: int, batch: int) -> Iterator[Draws]:
         team, order = join_team(), self.order
         if self._shuffle:
             steps = (order.draws(epoch * len(self) + step) for step in range(batch, len(self)))
         else:
             unshuffled = islice(in_sequence(order.samples, order.batch_size), batch, None)
-            steps = ([replace(draw, seed=order.seed, epoch=epoch) for draw in draws] for draws in unshuffled)
-        return (share_of([draw for draw in draws if not draw.padding], team.rank, team.size) for draws in steps)
+            steps = (replace(draws, seed=order.seed, epoch=epoch) for draws in unshuffled)
+        return (share_of(draws[~draws.padding], team.rank, team.size) for draws in steps)
 
-    def _read(self, draws: Sequence[Draw]) -> Any:
+    def _read(self, draws: Draws) -> Any:
         with random_state_kept():
             return self._collate([self._source.item(draw.index, draw.rng()) for draw in draws])
 

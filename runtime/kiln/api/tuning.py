@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from kiln import environment
 from kiln.calibrate.workload import size_of_model
+from kiln.engine.compiling import compile_options
 from kiln.engine.device import Device, autocast
 from kiln.engine.ranks import join_team
 from kiln.observe.terminal import plan_table
@@ -19,7 +20,14 @@ from kiln.plan.agreement import agreed
 from kiln.run.session import ready_machine
 from kiln.settings.resolve import settings_from_keywords
 
-_THE_LOOPS_OWN = ("fused_optimizer", "micro_batch_size", "gradient_checkpointing", "shared_memory", "readers")
+_THE_LOOPS_OWN = (
+    "fused_optimizer",
+    "micro_batch_size",
+    "gradient_checkpointing",
+    "shared_memory",
+    "readers",
+    "cuda_graphs",
+)
 
 
 def get_plan(model: nn.Module, **settings: Any) -> Plan:
@@ -28,7 +36,7 @@ def get_plan(model: nn.Module, **settings: Any) -> Plan:
     chosen = settings_from_keywords(settings, os.environ)
     machine = ready_machine(chosen, out=None)
     plan = make_plan(machine, chosen, Measurements(workload=replace(size_of_model(model), read_in_processes=True)))
-    if chosen.compile is None:
+    if chosen.compile is None and chosen.compile_mode != "max-autotune":
         plan = replace(plan, compile=Choice(False, "a loop of your own is not timed; compile=True turns it on"))
     if chosen.channels_last is None and plan.channels_last.value:
         plan = replace(
@@ -50,7 +58,9 @@ def prepare(model: nn.Module, plan: Plan) -> nn.Module:
     device = Device(plan)
     if plan.precision.value != "fp32":
         model.forward = partial(_in_precision, model, plan)  # a closure would tie a deepcopy to the original
-    return device.compiled(join_team().spread(model, device, plan.variant, skips_parameters=True), plan.variant)
+    model = join_team().spread(model, device, plan.variant, skips_parameters=True)
+    options = compile_options(plan.compile_mode.value)
+    return cast(nn.Module, torch.compile(model, **options)) if plan.compile.value else model
 
 
 def scaler(plan: Plan) -> torch.amp.GradScaler:

@@ -7,7 +7,7 @@ from torch import nn
 from kiln.calibrate.untouched import untouched
 from kiln.data.datasets import as_source
 from kiln.data.loader import read_batch
-from kiln.data.order import Draw
+from kiln.data.order import Draws
 from kiln.engine.device import Device
 from kiln.engine.failures import needs_plain_layout
 from kiln.engine.learner import Learner
@@ -15,7 +15,7 @@ from kiln.plan import Load, Plan
 from kiln.tasks import Task
 
 
-def fails_in_channels_last(task: Task, model: nn.Module, draws: list[Draw], plan: Plan) -> bool:
+def fails_in_channels_last(task: Task, model: nn.Module, draws: Draws, plan: Plan) -> bool:
     if task.takes_any_layout or not (plan.channels_last.value and plan.channels_last.is_open):
         return False
     device, batch = Device(plan), replace(read_batch(as_source(task.train_set), draws[:2]), total_weight=1)

@@ -9,7 +9,7 @@ from kiln.calibrate.untouched import untouched
 from kiln.data.batch import Batch
 from kiln.data.datasets import as_source
 from kiln.data.loader import read_batch
-from kiln.data.order import Draw
+from kiln.data.order import Draws
 from kiln.data.source import lengths_of
 from kiln.engine.device import Device
 from kiln.engine.failures import is_out_of_memory, needs_two_samples
@@ -22,7 +22,7 @@ from kiln.tasks import Task
 
 
 def probe_memory(
-    task: Task, model: nn.Module, draws: list[Draw], machine: Machine, settings: Settings, known: Measurements
+    task: Task, model: nn.Module, draws: Draws, machine: Machine, settings: Settings, known: Measurements
 ) -> Measurements:
     """Adds to what is `known`. `draws` is a batch to take samples from, where their lengths are alike or unknown."""
     while load := next_probe(machine, settings, known):
@@ -34,10 +34,10 @@ def probe_memory(
     return known
 
 
-def _longest(task: Task, draws: list[Draw], count: int) -> Batch:
+def _longest(task: Task, draws: Draws, count: int) -> Batch:
     source = as_source(task.train_set)
     if (lengths := lengths_of(source)) is not None:
-        draws = [replace(draws[0], index=int(np.argmax(lengths)))] * count
+        draws = replace(draws[np.zeros(count, int)], indexes=np.full(count, np.argmax(lengths)))
     batch = read_batch(source, draws[:count])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 

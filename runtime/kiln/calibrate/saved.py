@@ -2,13 +2,15 @@
 
 import json
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from kiln.machine.record import Machine
 from kiln.plan import Measurements, Trial, Variant, Workload, make_plan
 from kiln.settings import Settings
+
+Value = TypeVar("Value")
 
 _BEARING_ON_SPEED = (
     "tf32",
@@ -32,25 +34,37 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
         "device": plan.device.value,
         "model": settings.model,
         "sizes": [settings.image_size, settings.max_length],
-        "workload": asdict(replace(workload, steps=0, epochs=0, batch_bytes=0)),
+        "workload": asdict(replace(workload, steps=0, epochs=0, batch_bytes=0, image_bytes=0)),
+        "compile_mode": settings.compile_mode,
         "plan": {name: plan.choices()[name].value for name in _BEARING_ON_SPEED},
     }
     return json.loads(json.dumps(conditions))
 
 
 def to_document(measurements: Measurements, conditions: dict[str, Any]) -> dict[str, Any]:
-    return {"conditions": conditions, "trials": [asdict(trial) for trial in measurements.trials]}
+    measured = [trial.compile_seconds for trial in measurements.trials if trial.compile_seconds]
+    return {
+        "conditions": conditions,
+        "trials": [asdict(trial) for trial in measurements.trials],
+        "compile_seconds": measured[0] if measured else measurements.compile_seconds,
+        "cuda_graphs_failure": measurements.cuda_graphs_failure,
+    }
+
+
+def saved_value(document: dict[str, Any], conditions: dict[str, Any], key: str, kind: type[Value]) -> Value | None:
+    value = document.get(key)
+    return value if document.get("conditions") == conditions and isinstance(value, kind) else None
 
 
 def reusable_trials(document: dict[str, Any], conditions: dict[str, Any]) -> tuple[Trial, ...]:
-    """Eager trials only: compiling must be tried again, to find a failure before the first real step."""
+    """Eager trials only: compiling and graphs must be tried again, to find a failure before the first real step."""
     if document.get("conditions") != conditions:
         return ()
     try:
         trials = [
             Trial(variant=Variant(**saved["variant"]), step_seconds=float(saved["step_seconds"]))
             for saved in document["trials"]
-            if not saved["variant"]["compile"]
+            if not saved["variant"]["compile"] and not saved["variant"].get("cuda_graphs")
         ]
     except (KeyError, TypeError, ValueError):  # it is only a cache
         return ()

@@ -4,26 +4,33 @@ from dataclasses import replace
 
 from torch import nn
 
+from kiln.calibrate.image_store import image_bytes, stored_bytes
 from kiln.data.datasets import DatasetSource, as_source
-from kiln.data.loader import read_samples
-from kiln.data.order import Draw
+from kiln.data.loader import read_batch
+from kiln.data.order import Draws
 from kiln.data.pictures import PictureSource
+from kiln.engine.compiling import layers_to_compile
 from kiln.plan import Workload
 from kiln.tasks import Task
 
 
-def size_up(task: Task, model: nn.Module, draws: list[Draw], steps: int, epochs: float = 1) -> Workload:
+def size_up(task: Task, model: nn.Module, draws: Draws, steps: int, epochs: float = 1) -> Workload:
     """`draws` is this rank's part of a batch."""
     source = as_source(task.train_set)
-    (sample,) = read_samples(source, draws[:1])
+    sample_bytes = sum(field.nbytes for field in read_batch(source, draws[:1]).tensors.values())
+    if isinstance(source, PictureSource):  # on their way to the store, images are whole
+        sample_bytes = max(sample_bytes, stored_bytes(source) // len(source))
     return replace(
         size_of_model(model),
         steps=steps,
         epochs=epochs,
         decodes_pictures=isinstance(source, PictureSource) and source.reads_files,
         batch_size=len(draws),
-        batch_bytes=len(draws) * sum(field.nbytes for field in sample.fields.values()),
+        batch_bytes=len(draws) * sample_bytes,
         read_in_processes=isinstance(source, DatasetSource),
+        image_bytes=image_bytes(task),
+        is_capturable=task.capturable,
+        compiled_layers=layers_to_compile(model),
     )
 
 

@@ -36,6 +36,8 @@ def check_cards(machine: Machine, indexes: Sequence[int], *, again: bool = False
         passes.append(gpu_pass.check_pass(f"cuda:{index} ({machine.gpus[index].name})", outcome, machine))
         if passes[-1].level == "ok":
             memo.record_pass(machine, index)
+        if outcome.has_expandable_segments:
+            memo.record_expandable_segments(machine, index)
     # A misfit explains a failure better than CUDA's error does. A pass that works outranks the rule, as PTX may.
     if errors(passes) and build and (misfit := fit(build)).level == "error":
         return [*findings, misfit]

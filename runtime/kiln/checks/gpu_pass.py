@@ -1,12 +1,14 @@
 """Does each card compute what the CPU computes? The work is in `trials/forward_backward.py`."""
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kiln.checks.cuda_failures import explain_cuda_failure
 from kiln.checks.finding import Finding
 from kiln.machine import Machine, isolation
+from kiln.machine.allocator import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS
 from kiln.manifest import Build
 
 CHECK = "forward-backward"
@@ -23,13 +25,28 @@ class Outcome:
     difference: float | None = None
     """The largest relative difference from the CPU's result."""
     error: str = ""
+    has_expandable_segments: bool = False
 
 
 def run_pass(devices: list[str]) -> tuple[Build | None, list[Outcome]]:
     """What the installed torch was built for, if that is CUDA, and each device's outcome."""
+    try:
+        # With the allocator that `train` wants, it needs no trial of its own, which would import torch once more.
+        if "cpu" not in devices and not any(map(os.environ.get, ALLOCATOR_VARIABLES)):
+            build, outcomes = _run(devices, dict.fromkeys(ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS))
+            if all(outcome.difference is not None and outcome.difference <= TOLERANCE for outcome in outcomes):
+                return build, [replace(outcome, has_expandable_segments=True) for outcome in outcomes]
+        return _run(devices, {})
+    except isolation.ChildHung as error:
+        return None, [Outcome(error=str(error))] * len(devices)
+
+
+def _run(devices: list[str], variables: Mapping[str, str]) -> tuple[Build | None, list[Outcome]]:
     seconds = IMPORT_SECONDS + SECONDS_FOR_EACH_DEVICE * len(devices)
     try:
-        reply = isolation.call("kiln.checks.trials.forward_backward:run", devices, seconds=seconds)
+        reply = isolation.call("kiln.checks.trials.forward_backward:run", devices, seconds=seconds, variables=variables)
+    except isolation.ChildHung:
+        raise
     except isolation.ChildFailed as error:
         return None, [Outcome(error=str(error))] * len(devices)
     return _build(reply), [Outcome(**outcome) for outcome in reply["outcomes"]]

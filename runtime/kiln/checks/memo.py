@@ -11,6 +11,7 @@ import sys
 
 from kiln.checks.finding import Finding
 from kiln.machine import Machine
+from kiln.machine.allocator import EXPANDABLE_SEGMENTS
 
 VARIABLE = "KILN_CHECKED"
 
@@ -25,6 +26,14 @@ def has_passed(machine: Machine, index: int) -> bool:
 
 def record_pass(machine: Machine, index: int) -> None:
     _add(_pass_key(machine, index))
+
+
+def takes_expandable_segments(machine: Machine, index: int) -> bool:
+    return _digest(_pass_key(machine, index), EXPANDABLE_SEGMENTS) in _keys()
+
+
+def record_expandable_segments(machine: Machine, index: int) -> None:
+    _add(_digest(_pass_key(machine, index), EXPANDABLE_SEGMENTS))
 
 
 def was_said(finding: Finding) -> bool:

@@ -22,7 +22,9 @@ _STEPS = 30
 _STOCK = {"precision": "fp32", "allocator": "default"} | dict.fromkeys(
     ("cudnn_autotune", "channels_last", "fused_optimizer", "compile", "pin_memory", "keep_memory"), "off"
 )
-_STOCK |= dict.fromkeys(("pixel_cache", "downscale", "group_by_length", "first_token_only"), "off")
+_STOCK |= dict.fromkeys(
+    ("cuda_graphs", "data_on_device", "pixel_cache", "downscale", "group_by_length", "first_token_only"), "off"
+)
 
 
 @with_setting_flags()

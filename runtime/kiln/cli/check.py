@@ -1,6 +1,5 @@
 """`kiln check`: the start check, with every finding shown."""
 
-import json
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
@@ -8,17 +7,23 @@ from typing import Annotated
 import typer
 
 from kiln.checks import output
+from kiln.checks.fast_paths import FastPath, findings_of, table_of, try_fast_paths
 from kiln.checks.finding import Finding, errors
 from kiln.checks.full import check_fully
 from kiln.checks.survey import survey
 from kiln.environment.site import runs_folder
 from kiln.errors import InputError, MachineError
 from kiln.machine import probe
+from kiln.observe.json_text import to_json_text
+from kiln.run.session import OLDEST_TORCH, torch_release
 
 
 def check(
     full: Annotated[
-        bool, typer.Option("--full", help="Also try torch.compile, loader workers and a collective.")
+        bool,
+        typer.Option(
+            "--full", help="Also try loader workers, a collective, and each fast path against the eager step."
+        ),
     ] = False,
     out: Annotated[
         Path | None, typer.Option(help="A run's folder, which must be writable.", show_default=False)
@@ -28,15 +33,20 @@ def check(
     """Check that this machine can train: cards, driver, shared memory, CPUs and output."""
     machine = probe()
     findings = survey(machine, again=True)
+    environment, paths = "", list[FastPath]()
     if full and not errors(findings):
         findings += check_fully(machine)
+        if (torch_release() or ()) >= OLDEST_TORCH:  # the fast paths are built-in training's
+            environment, paths = try_fast_paths(machine)
+            findings += findings_of(paths)
     machine_failed = bool(errors(findings))
     findings.append(_check_folder(out))
     ok = not errors(findings)
     if as_json:
-        print(json.dumps({"ok": ok, "findings": [asdict(finding) for finding in findings]}, indent=2))
+        table = {"environment": environment, "fast_paths": list(map(asdict, paths))} if paths else {}
+        print(to_json_text({"ok": ok, "findings": [asdict(finding) for finding in findings]} | table, indent=2))
     else:
-        print(*findings, sep="\n")
+        print(*findings, *(["", table_of(environment, paths)] if paths else []), sep="\n")
     if not ok:
         raise typer.Exit(MachineError.exit_status if machine_failed else InputError.exit_status)
 

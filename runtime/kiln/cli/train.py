@@ -1,11 +1,12 @@
 """`train`. Whatever can be refused without torch is refused before torch is imported."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,7 +17,7 @@ from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
 from kiln.data.staging import data_of
 from kiln.engine.stopping import Stop
-from kiln.errors import InputError, KilnError
+from kiln.errors import CudaGraphsFailed, InputError, KilnError, tell
 from kiln.jobs.detach import detach_into
 from kiln.jobs.presence import present_in
 from kiln.jobs.shutdown import guard, has_terminal
@@ -24,14 +25,14 @@ from kiln.jobs.state import is_job
 from kiln.launch.outcome import Ending, Outcome, is_supervised
 from kiln.launch.platforms import Cluster, read_cluster
 from kiln.launch.processes import TRIAL, die_with_parent
-from kiln.launch.rank import STARTED_AT, is_launched, started_at
+from kiln.launch.rank import CUDA_GRAPHS_FAILURE, STARTED_AT, is_launched, started_at
 from kiln.launch.supervisor import Job, supervise, tell_other_nodes
 from kiln.machine import Machine
 from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
 from kiln.run.folder import SETTINGS, out_of
-from kiln.run.notice import notifying, webhook_of
+from kiln.run.notice import Notice, notifying, webhook_of
 from kiln.run.session import conduct, require_extras, require_recent_torch
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.fitting import fitted_to
@@ -73,13 +74,13 @@ def train(
         die_with_parent()
     os.environ[STARTED_AT] = str(started_at())
     cluster = Cluster() if is_launched() else read_cluster(os.environ)
-    with ExitStack() as held:
+    with _restarting_without_graphs(asked), ExitStack() as held:
         with _failing_together(cluster), Stop().listening():
             settings = resolve_settings(given(flags), os.environ, config)
             is_attended = has_terminal()
             if detach:
                 detach_into(out_of(settings), sign=SETTINGS, as_json=as_json)
-                as_json, asked = False, asked | {"json": "off"}
+                as_json, asked["json"] = False, "off"
             guard(settings, out_of(settings), is_attended=is_attended, uploads=not cluster.node)
             # A run that resumes is running from now on, and not only once its data is loaded.
             is_first = not cluster.node and not is_launched() and not settings.dry_run
@@ -98,11 +99,38 @@ def train(
             synced.close()
             notice.of_outcome(outcome)
             leave(outcome)
-        sinks: list[Sink] = [SummaryPrinter(sys.stdout)] if as_json else []
-        with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            summary = conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
+        summary = _train_here(settings, machine, notice, as_json=as_json)
         synced.close()
         notice.done(summary)
+
+
+def _train_here(settings: Settings, machine: Machine, notice: Notice, *, as_json: bool) -> dict[str, Any]:
+    document = io.StringIO()
+    sinks: list[Sink] = [SummaryPrinter(document)] if as_json else []
+    try:
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):
+            return conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
+    except CudaGraphsFailed:  # the command has not ended
+        notice.dismiss()
+        document.truncate(0)
+        raise
+    finally:
+        if document.getvalue():
+            print(document.getvalue(), end="", flush=True)
+
+
+@contextmanager
+def _restarting_without_graphs(asked: dict[str, str]) -> Iterator[None]:
+    """In this process's place, which frees its GPU memory, and keeps its id for whoever watches or signals it."""
+    try:
+        yield
+    except CudaGraphsFailed as error:
+        tell(f"{error.cause} Starting again from the last checkpoint, without them.")
+        # --fresh has acted, and the parent that powers off is still there.
+        environ = as_variables(asked | {"fresh": "off", "shutdown_when": "off"}, os.environ)
+        environ |= {CUDA_GRAPHS_FAILURE: error.reason, "PYTHONSAFEPATH": "1"}
+        sys.stdout.flush()
+        os.execve(sys.executable, [sys.executable, "-m", "kiln", "train"], environ)
 
 
 def ready_to_train(settings: Settings) -> tuple[Settings, Machine]:

@@ -1,17 +1,15 @@
 """Turns a picture of any size into the square of bytes that the model sees."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+CROP_ASPECT = 4 / 3
+RANDOM_NUMBERS = 4
+"""For a sample's crop or shift."""
 _CROP_AREA = (0.35, 1.0)
-_CROP_ASPECT = 4 / 3
 _SHIFT_SHARE = 1 / 16
-
-Box = tuple[int, int, int, int]
-"""Top, left, height and width."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +21,26 @@ class View:
 
     def settled(self, pixels: np.ndarray) -> np.ndarray:
         """The part of the work that is the same in every epoch. All pixels are uint8, height × width × RGB."""
-        return pixels if self.augment == "crop" else self._resized(pixels, _centre_box(pixels, self.centre))
+        return pixels if self.augment == "crop" else self._resized(pixels, *_centre_box(pixels, self.centre))
 
-    def varied(self, settled: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    def boxes(self, shapes: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """Top, left, height and width for each settled image. A shifted box reaches over the edge."""
         if self.augment == "crop":
-            return self._resized(settled, _random_box(settled, rng))
-        return _shifted(settled, rng) if self.augment == "shift" else settled
+            return _random_boxes(*shapes.T, *uniform.T)
+        most = max(1, round(self.size * _SHIFT_SHARE)) if self.augment == "shift" else 0
+        return np.hstack([(uniform[:, :2] * (2 * most + 1)).astype(np.int64) - most, shapes])
 
-    def _resized(self, pixels: np.ndarray, box: Box) -> np.ndarray:
-        top, left, height, width = box
+    def varied(self, settled: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+        """One image, on the host."""
+        if self.augment == "none":
+            return settled
+        top, left, height, width = self.boxes(np.array([settled.shape[:2]]), uniform[None])[0].tolist()
+        if self.augment == "crop":
+            return self._resized(settled, top, left, height, width)
+        lines = np.arange(self.size)
+        return settled.take(lines + top, axis=0, mode="clip").take(lines + left, axis=1, mode="clip")
+
+    def _resized(self, pixels: np.ndarray, top: int, left: int, height: int, width: int) -> np.ndarray:
         # numpy does the copy, since torch would start threads for it.
         part = np.array(pixels[top : top + height, left : left + width], order="C")
         if (height, width) == (self.size, self.size):
@@ -42,26 +51,23 @@ class View:
         return resized.numpy()[0].transpose(1, 2, 0)
 
 
-def _centre_box(pixels: np.ndarray, share: float) -> Box:
+def longest_crop(shapes: np.ndarray) -> int:
+    """The longest side that a random crop of these images can have, however they are turned."""
+    return int(np.minimum(shapes.max(1), np.ceil(shapes.min(1) * CROP_ASPECT)).max())
+
+
+def _centre_box(pixels: np.ndarray, share: float) -> tuple[int, int, int, int]:
     height, width, _ = pixels.shape
     side = max(1, round(min(height, width) * share))
     return (height - side) // 2, (width - side) // 2, side, side
 
 
-def _random_box(pixels: np.ndarray, rng: np.random.Generator) -> Box:
-    height, width, _ = pixels.shape
-    area, aspect, down, right = rng.random(4).tolist()
+def _random_boxes(
+    height: np.ndarray, width: np.ndarray, area: np.ndarray, aspect: np.ndarray, down: np.ndarray, right: np.ndarray
+) -> np.ndarray:
     area = width * height * (_CROP_AREA[0] + area * (_CROP_AREA[1] - _CROP_AREA[0]))
-    aspect = _CROP_ASPECT ** (2 * aspect - 1)
+    aspect = CROP_ASPECT ** (2 * aspect - 1)
     # Clamping keeps the aspect, so that a panorama is not squeezed.
-    exact = min(math.sqrt(area * aspect), width, height * aspect)
-    wide, high = max(1, round(exact)), min(height, max(1, round(exact / aspect)))
-    return int(down * (height - high + 1)), int(right * (width - wide + 1)), high, wide
-
-
-def _shifted(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    side = len(pixels)
-    most = max(1, round(side * _SHIFT_SHARE))
-    down, right = rng.integers(-most, most + 1, 2)
-    lines = np.arange(side)
-    return pixels.take(lines + down, axis=0, mode="clip").take(lines + right, axis=1, mode="clip")
+    exact = np.minimum(np.sqrt(area * aspect), np.minimum(width, height * aspect))
+    wide, high = np.maximum(1, np.rint(exact)), np.minimum(height, np.maximum(1, np.rint(exact / aspect)))
+    return np.stack([down * (height - high + 1), right * (width - wide + 1), high, wide], 1).astype(np.int64)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
+from kiln.data.batch import BatchSource
 from kiln.data.seeds import seed_globals
 from kiln.data.source import Sample, Source, Unreadable
 from kiln.errors import InputError
@@ -50,8 +51,9 @@ class DatasetSource:
         return {name: _array(name, value) for name, value in _named(self.item(index, rng)).items()}
 
 
-def as_source(data: Any) -> Source:
-    return data if hasattr(data, "load") and not hasattr(data, "__getitem__") else DatasetSource(data)
+def as_source(data: Any) -> Source | BatchSource:
+    is_source = isinstance(data, BatchSource) or (hasattr(data, "load") and not hasattr(data, "__getitem__"))
+    return data if is_source else DatasetSource(data)
 
 
 def _named(item: Any) -> Mapping[str, Any]:

@@ -43,6 +43,22 @@ def read_picture(path: str, shortest: int | None = None) -> np.ndarray:
         return np.asarray(rgb.reduce(factor) if factor > 1 else rgb)
 
 
+def decoded_shapes(headers: np.ndarray, shortest: int | None) -> np.ndarray:
+    """The height and width that `read_picture` will give, but for EXIF rotation. A row is height, width, is JPEG."""
+    shapes, is_jpeg = headers[:, :2].astype(np.int64), headers[:, 2] > 0
+    if not shortest:
+        return shapes
+    scale = 2 ** np.log2((shapes.min(1) // shortest).clip(1, 8)).astype(np.int64)  # what JPEG's draft offers
+    shapes = -(-shapes // np.where(is_jpeg, scale, 1)[:, None])
+    return -(-shapes // (shapes.min(1) // shortest).clip(1)[:, None])
+
+
+def read_header(path: str) -> tuple[int, int, bool]:
+    """A row for `decoded_shapes`."""
+    with open_picture(path) as picture:
+        return picture.height, picture.width, picture.format in ("JPEG", "MPO")
+
+
 def unreadable(path: str, error: Exception) -> Unreadable:
     """Pillow's decoders raise many types for a damaged file."""
     if isinstance(error, MemoryError):

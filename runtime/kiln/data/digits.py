@@ -13,4 +13,5 @@ def load_digits() -> Labelled:
 
     digits = datasets.load_digits()
     pixels = np.round(digits.images * 255 / _BRIGHTEST).astype(np.uint8)
-    return Labelled(list(pixels[..., None].repeat(3, axis=3)), digits.target.astype(np.int64))
+    headers = np.tile([*pixels.shape[1:], False], (len(pixels), 1))
+    return Labelled(list(pixels[..., None].repeat(3, axis=3)), digits.target.astype(np.int64), headers)

@@ -1,4 +1,4 @@
-"""Reads batches ahead: on threads, which need no shared memory, or in processes for a torch data set."""
+"""Reads batches ahead: on threads, which need no shared memory, or in processes."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -6,24 +6,44 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from itertools import chain
+from typing import Any
 
-from kiln.data.batch import Batch, collate
+from kiln.data.batch import Batch, BatchSource, Mapper, collate, map_here
 from kiln.data.datasets import DatasetSource
-from kiln.data.order import Draw
+from kiln.data.order import Draw, Draws
 from kiln.data.processes import read_in_processes
+from kiln.data.reader_trial import ReaderTrial
 from kiln.data.source import Sample, Source
 
 _LARGEST_CHUNK = 16
 """Closing waits for the chunks that are being read."""
+_BATCHES_AT_ONCE = 2
+"""Workers go on with the next batch while one is stacked and pinned."""
 
 
-def read_samples(source: Source, draws: Sequence[Draw]) -> list[Sample]:
-    samples = [source.load(draw.index, draw.rng()) for draw in draws]
-    return [replace(sample, weight=0) if draw.padding else sample for sample, draw in zip(samples, draws, strict=True)]
+def read_batch(source: Source | BatchSource, draws: Draws, mapper: Mapper = map_here) -> Batch:
+    return _with_store(source, _read(source, draws, mapper))
 
 
-def read_batch(source: Source, draws: Sequence[Draw]) -> Batch:
-    return collate(read_samples(source, draws))
+def read_sample(source: Source, draw: Draw) -> Sample:
+    sample = source.load(draw.index, draw.rng())
+    return replace(sample, weight=0) if draw.padding else sample
+
+
+def _read(source: Source | BatchSource, draws: Draws, mapper: Mapper = map_here) -> Batch:
+    if isinstance(source, BatchSource):
+        return source.load_batch(draws, mapper)
+    return collate(mapper(partial(read_sample, source), list(draws)))
+
+
+def _with_store(source: Source | BatchSource, batch: Batch) -> Batch:
+    """A worker process cannot send the store along."""
+    return replace(batch, store=source.store) if isinstance(source, BatchSource) and batch.new_samples else batch
+
+
+def _is_on_device(source: Source | BatchSource, draws: Draws) -> bool:
+    return isinstance(source, BatchSource) and source.is_on_device(draws)
 
 
 class Loader:
@@ -43,39 +63,74 @@ class Loader:
         self._processes, self._piped = processes, piped
         self._stage = stage
         self._readers = ThreadPoolExecutor(max(1, workers), "kiln-reader")
-        self._collator = ThreadPoolExecutor(1, "kiln-collator")
+        self._collator = ThreadPoolExecutor(_BATCHES_AT_ONCE, "kiln-collator")
 
-    def batches(self, source: Source, steps: Iterable[Sequence[Draw]]) -> Generator[Batch, None, None]:
-        read = partial(read_batch, source)
+    def batches(
+        self, source: Source | BatchSource, steps: Iterable[Draws], trial: ReaderTrial | None = None
+    ) -> Generator[Batch, None, None]:
+        """With a `trial`, processes take over from threads if they measure faster. The batches are the same."""
         if not self._workers:
-            yield from map(self._stage, map(read, steps))
-        elif self._processes or isinstance(source, DatasetSource):
-            batches = read_in_processes(read, steps, workers=self._workers, prefetch=self._prefetch, piped=self._piped)
-            with closing(batches):
-                yield from self._ahead((self._collator.submit(self._stage, batch) for batch in batches), by=1)
-        else:
-            yield from self._ahead((self._submit(source, draws) for draws in steps), by=self._prefetch)
-
-    def _ahead(self, coming: Iterable[Future[Batch]], *, by: int) -> Iterator[Batch]:
-        ahead: deque[Future[Batch]] = deque()
-        for future in coming:
-            ahead.append(future)
-            if len(ahead) > by:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+            yield from (self._stage(read_batch(source, draws)) for draws in steps)
+            return
+        queue = _Steps(steps)
+        if self._processes or isinstance(source, DatasetSource):
+            yield from self._in_processes(source, queue.until(partial(_is_on_device, source)))
+        elif trial:
+            yield from trial.time_threads(self._on_threads(source, queue.until(lambda _: trial.wants_processes)))
+            coming = queue.until(lambda draws: not trial.wants_processes or _is_on_device(source, draws))
+            yield from trial.time_processes(self._in_processes(source, coming))
+        yield from self._on_threads(source, queue.until(lambda _: False))
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
         self._collator.shutdown(cancel_futures=True)
 
-    def _submit(self, source: Source, draws: Sequence[Draw]) -> Future[Batch]:
-        # All workers share each batch, so the first comes soon and memory does not grow with their number.
-        size = min(_LARGEST_CHUNK, -(-len(draws) // self._workers))
-        chunks = [
-            self._readers.submit(read_samples, source, draws[at : at + size]) for at in range(0, len(draws), size)
-        ]
-        return self._collator.submit(self._assemble, chunks)
+    def _on_threads(self, source: Source | BatchSource, steps: Iterable[Draws]) -> Generator[Batch, None, None]:
+        def read(draws: Draws) -> Batch:
+            return self._stage(read_batch(source, draws, self._map))
 
-    def _assemble(self, chunks: list[Future[list[Sample]]]) -> Batch:
-        return self._stage(collate([sample for chunk in chunks for sample in chunk.result()]))
+        def submit(draws: Draws) -> Callable[[], Batch]:
+            # A few array operations take less time than handing them to a thread.
+            return partial(read, draws) if _is_on_device(source, draws) else self._collator.submit(read, draws).result
+
+        yield from _ahead(map(submit, steps), by=self._prefetch)
+
+    def _in_processes(self, source: Source | BatchSource, steps: Iterator[Draws]) -> Generator[Batch, None, None]:
+        if (first := next(steps, None)) is None:
+            return
+        read, coming = partial(_read, source), chain([first], steps)
+        batches = read_in_processes(read, coming, workers=self._workers, prefetch=self._prefetch, piped=self._piped)
+        with closing(batches):
+            staged = (self._collator.submit(self._stage, _with_store(source, batch)).result for batch in batches)
+            yield from _ahead(staged, by=1)
+
+    def _map(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        # All workers share each batch, so the first comes soon and memory does not grow with their number.
+        size = max(1, min(_LARGEST_CHUNK, -(-len(items) // self._workers)))
+        chunks: list[Future[list[Any]]] = [
+            self._readers.submit(map_here, work, items[at : at + size]) for at in range(0, len(items), size)
+        ]
+        return [result for chunk in chunks for result in chunk.result()]
+
+
+class _Steps:
+    """Hands the steps to one kind of worker after another."""
+
+    def __init__(self, steps: Iterable[Draws]) -> None:
+        self._steps = iter(steps)
+        self._next = next(self._steps, None)
+
+    def until(self, stops_at: Callable[[Draws], bool]) -> Iterator[Draws]:
+        while (draws := self._next) is not None and not stops_at(draws):
+            self._next = next(self._steps, None)
+            yield draws
+
+
+def _ahead(coming: Iterable[Callable[[], Batch]], *, by: int) -> Iterator[Batch]:
+    ahead: deque[Callable[[], Batch]] = deque()
+    for result in coming:
+        ahead.append(result)
+        if len(ahead) > by:
+            yield ahead.popleft()()
+    while ahead:
+        yield ahead.popleft()()

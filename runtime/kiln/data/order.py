@@ -1,13 +1,13 @@
 """Order is a function: a step's samples and their randomness follow from (seed, epoch, position) alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
 
 # Keep the streams apart; numpy gives [1, 2] and [1, 2, 0] the same one.
-_SHUFFLE, _AUGMENT = 1, 2
+_SHUFFLE, _AUGMENT, _AUGMENT_BATCH = 1, 2, 3
 _BATCHES_SORTED_TOGETHER = 50
 
 
@@ -24,6 +24,41 @@ class Draw:
         return np.random.default_rng([_AUGMENT, self.seed, self.epoch, self.position])
 
 
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """A batch's draws, as arrays. Iterating gives them one by one."""
+
+    indexes: np.ndarray
+    positions: np.ndarray
+    padding: np.ndarray
+    seed: int = 0
+    epoch: int = 0
+
+    @classmethod
+    def of(cls, indexes: "np.ndarray | list[int]") -> "Draws":
+        indexes = np.asarray(indexes, np.int64)
+        return cls(indexes, indexes, np.zeros(len(indexes), bool))
+
+    def __len__(self) -> int:
+        return len(self.indexes)
+
+    def __getitem__(self, part: slice | np.ndarray) -> "Draws":
+        return Draws(self.indexes[part], self.positions[part], self.padding[part], self.seed, self.epoch)
+
+    def __iter__(self) -> Iterator[Draw]:
+        for index, position, padding in zip(
+            self.indexes.tolist(), self.positions.tolist(), self.padding.tolist(), strict=True
+        ):
+            yield Draw(index, self.seed, self.epoch, position, padding)
+
+    def uniform(self, count: int) -> np.ndarray:
+        """A row of random numbers in [0, 1) for each sample, which does not depend on the rest of the batch."""
+        first, last = int(self.positions.min()), int(self.positions.max())
+        # Each double takes one step of the generator, so a position's row can be skipped to.
+        bits = np.random.PCG64([_AUGMENT_BATCH, self.seed, self.epoch]).advance(first * count)
+        return np.random.Generator(bits).random((last - first + 1, count))[self.positions - first]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Order:
     samples: int
@@ -36,30 +71,32 @@ class Order:
     def steps_per_epoch(self) -> int:
         return -(-self.samples // self.batch_size)
 
-    def draws(self, step: int) -> list[Draw]:
+    def draws(self, step: int) -> Draws:
         """The whole batch of a step, counted from 0. Any slice of it can be loaded alone.
 
         Every batch is full, so that compiled code and tuned kernels see one shape and batch norm sees enough samples.
         """
         epoch, batch = divmod(step, self.steps_per_epoch)
-        shuffled = _shuffled(self, epoch)
-        return [
-            Draw(int(shuffled[position % self.samples]), self.seed, epoch, position, padding=position >= self.samples)
-            for position in range(batch * self.batch_size, (batch + 1) * self.batch_size)
-        ]
+        positions = np.arange(batch * self.batch_size, (batch + 1) * self.batch_size)
+        indexes = _shuffled(self, epoch)[positions % self.samples]
+        return Draws(indexes, positions, positions >= self.samples, self.seed, epoch)
 
 
-def in_sequence(samples: int, batch_size: int, lengths: np.ndarray | None = None) -> Iterator[list[Draw]]:
+def in_sequence(samples: int, batch_size: int, lengths: np.ndarray | None = None) -> Iterator[Draws]:
     """Every sample once, for validation; the longest first, if lengths are known."""
-    indexes = range(samples) if lengths is None else np.argsort(-lengths, kind="stable")
+    draws = Draws.of(np.arange(samples) if lengths is None else np.argsort(-lengths, kind="stable"))
     for start in range(0, samples, batch_size):
-        yield [Draw(int(index), 0, 0, int(index)) for index in indexes[start : start + batch_size]]
+        yield draws[start : start + batch_size]
 
 
-def share_of(draws: Sequence[Draw], rank: int, ranks: int) -> list[Draw]:
+def share_of(draws: Draws, rank: int, ranks: int) -> Draws:
     """One rank's part of a batch. All parts are of one size, since the ranks must make the same calls."""
-    own = list(draws[rank::ranks])
-    return own + [replace(draws[0], padding=True)] * (-(-len(draws) // ranks) - len(own))
+    if ranks == 1:
+        return draws
+    places = rank + ranks * np.arange(-(-len(draws) // ranks))
+    is_extra = places >= len(draws)
+    own = draws[np.where(is_extra, 0, places)]
+    return replace(own, padding=own.padding | is_extra)
 
 
 @lru_cache(maxsize=2)

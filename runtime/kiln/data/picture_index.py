@@ -12,11 +12,11 @@ import numpy as np
 from kiln.checks.finding import Finding
 from kiln.data.cache import cached, key_of
 from kiln.data.census import Census, Tally, key_of_bytes
-from kiln.data.decoding import open_picture, read_picture, unreadable
+from kiln.data.decoding import read_header, read_picture, unreadable
 from kiln.data.folders import SUFFIXES, entries_of, list_classes
 from kiln.data.source import Unreadable
 
-_VERSION = 1
+_VERSION = 2
 _END_BYTES = 4096
 _FILES_AT_ONCE = 256
 
@@ -26,6 +26,8 @@ class PictureIndex:
     census: Census
     paths: list[str]
     remarks: list[Finding]
+    headers: np.ndarray
+    """For each path, what `read_header` gave."""
 
 
 def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> PictureIndex:
@@ -34,7 +36,14 @@ def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False
     paths = [path for members in listed.values() for path in members]
 
     def fill(entry: Path) -> None:
-        found = _keys(paths, read_picture if decode else lambda path: open_picture(path).close())
+        headers: dict[str, tuple[int, int, bool]] = {}
+
+        def look(path: str) -> None:
+            headers[path] = read_header(path)
+            if decode:
+                read_picture(path)
+
+        found = _keys(paths, look)
         tally = Tally()
         for name, key in zip((name for name, members in listed.items() for _ in members), found, strict=True):
             if isinstance(key, Unreadable):
@@ -42,11 +51,12 @@ def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False
             else:
                 tally.add(name, key)
         tally.census().save(entry)
-        np.save(entry / "readable.npy", np.flatnonzero([isinstance(key, int) for key in found]))
+        np.save(entry / "readable.npy", places := np.flatnonzero([isinstance(key, int) for key in found]))
+        np.save(entry / "headers.npy", np.array([headers[paths[place]] for place in places], np.int32).reshape(-1, 3))
 
     entry = cached(cache, key_of(paths, "pictures", _VERSION, decode), fill)
     readable = [paths[place] for place in np.load(entry / "readable.npy")]
-    return PictureIndex(Census.load(entry), readable, list(_remarks_on(folder, listed)))
+    return PictureIndex(Census.load(entry), readable, list(_remarks_on(folder, listed)), np.load(entry / "headers.npy"))
 
 
 def _remarks_on(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]:

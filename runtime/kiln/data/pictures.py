@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import torch
 
-from kiln.data.augment import View
-from kiln.data.decoding import read_picture, unreadable
+from kiln.data.augment import RANDOM_NUMBERS, View
+from kiln.data.batch import Batch, BatchSource, Mapper, NewSamples, map_here
+from kiln.data.decoding import decoded_shapes, read_picture, unreadable
+from kiln.data.image_store import ImageStore
+from kiln.data.order import Draws
 from kiln.data.pixel_cache import PixelCache, Room
-from kiln.data.source import Sample
+from kiln.data.source import Unreadable
 
 
 @dataclass(frozen=True)
@@ -17,21 +21,28 @@ class Labelled:
     pictures: Sequence[str | np.ndarray]
     """Paths, or pixels that are already in memory."""
     labels: np.ndarray
+    headers: np.ndarray | None = None
+    """For each, what `read_header` gives. Without them the images cannot be kept on the device."""
 
     def subset(self, indexes: Iterable[int]) -> "Labelled":
         chosen = list(indexes)
-        return Labelled([self.pictures[index] for index in chosen], self.labels[chosen])
+        headers = None if self.headers is None else self.headers[chosen]
+        return Labelled([self.pictures[index] for index in chosen], self.labels[chosen], headers)
 
 
 @dataclass
-class PictureSource:
+class PictureSource(BatchSource):
+    """Its batches give the model the same pixels with the disk cache or the store on the device, and without."""
+
     labelled: Labelled
     view: View
     dice: int = 0
     """How many random numbers each sample takes along, for what is done to it on the device."""
     shortest: int | None = None
     """Larger pictures shrink towards this side as they are decoded."""
+    store: ImageStore | None = field(default=None, init=False)
     _cache: PixelCache | None = field(default=None, init=False)
+    _caches_beside_store: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
         return len(self.labelled.labels)
@@ -40,9 +51,26 @@ class PictureSource:
     def reads_files(self) -> bool:
         return isinstance(self.labelled.pictures[0], str)
 
+    def stored_shapes(self) -> np.ndarray | None:
+        """Each image's height and width before its random crop."""
+        if (headers := self.labelled.headers) is None:
+            return None
+        if self.view.augment != "crop":
+            return np.full((len(self), 2), self.view.size)
+        return decoded_shapes(headers, self.shortest if self.reads_files else None)
+
+    def open_store(self, device: torch.device) -> None:
+        shapes = self.stored_shapes()
+        assert shapes is not None
+        self.store = ImageStore(self.view, shapes, device, self.load_batch)
+
+    def is_on_device(self, draws: Draws) -> bool:
+        return self.store is not None and not self.store.is_freed and bool(self.store.has(draws.indexes).all())
+
     @contextmanager
-    def caching(self, room: Room) -> Iterator[None]:
-        """Samples are the same with it and without, so a cache that cannot be made is simply not used."""
+    def caching(self, room: Room, *, beside_store: bool = False) -> Iterator[None]:
+        """A cache that cannot be made is simply not used. Only `beside_store` does it get what the device keeps."""
+        self._caches_beside_store = beside_store
         with suppress(OSError):
             self._cache = PixelCache(room, list(map(str, self.labelled.pictures)), (self.view, self.shortest))
         try:
@@ -52,19 +80,77 @@ class PictureSource:
             if cache:
                 cache.close()
 
-    def load(self, index: int, rng: np.random.Generator) -> Sample:
-        fields = {"labels": self.labelled.labels[index]}
+    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+        store = self.store
+        on_device = self._for_store(store, draws, mapper) if store and not store.is_freed else None
+        return on_device or self.load_on_host(draws, mapper)
+
+    def load_on_host(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+        uniform, size = self._uniform(draws), self.view.size
+        pixels = np.empty((len(draws), size, size, 3), np.uint8)
+
+        def load(place: int) -> Unreadable | None:
+            image = self._settled(int(draws.indexes[place]), keep=True)
+            if isinstance(image, Unreadable):
+                pixels[place] = 0
+                return image
+            pixels[place] = self.view.varied(image, uniform[place, :RANDOM_NUMBERS])
+            return None
+
+        failures = mapper(load, range(len(draws)))
+        readable = np.array([failure is None for failure in failures])
+        return self._batch(draws, uniform, {"pixels": pixels}, readable, failures)
+
+    def _for_store(self, store: ImageStore, draws: Draws, mapper: Mapper) -> Batch | None:
+        uniform, shapes = self._uniform(draws), store.shapes_of(draws.indexes)
+        lacking = shapes[:, 0] == 0
+        wanted, places = np.unique(draws.indexes[lacking], return_inverse=True)
+        found = mapper(lambda index: self._settled(index, keep=self._caches_beside_store), wanted.tolist())
+        sides = np.array([(0, 0) if isinstance(each, Unreadable) else each.shape[:2] for each in found], np.int64)
+        sides = sides.reshape(-1, 2)
+        shapes[lacking], was_read = sides[places], sides[:, 0] > 0
+        if not store.has_room_for(wanted[was_read], sides[was_read]):
+            return None
+        images = [each.reshape(-1) for each in found if not isinstance(each, Unreadable)]
+        content = torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *images]))
+        boxes = self.view.boxes(shapes.clip(1), uniform[:, :RANDOM_NUMBERS])
+        fields = {"address": store.addresses(draws.indexes, shapes, boxes)}
+        batch = self._batch(draws, uniform, fields, shapes[:, 0] > 0, found)
+        return replace(batch, new_samples=NewSamples(draws, wanted[was_read], sides[was_read], content))
+
+    def _uniform(self, draws: Draws) -> np.ndarray:
+        if self.view.augment == "none" and not self.dice:
+            return np.zeros((len(draws), RANDOM_NUMBERS))
+        return draws.uniform(RANDOM_NUMBERS + self.dice)
+
+    def _batch(
+        self,
+        draws: Draws,
+        uniform: np.ndarray,
+        fields: dict[str, np.ndarray],
+        readable: np.ndarray,
+        found: list[object],
+    ) -> Batch:
+        fields["labels"] = self.labelled.labels[draws.indexes]
         if self.dice:
-            fields["dice"] = rng.random(self.dice, np.float32)
-        pixels = self._cache.get(index) if self._cache else None
-        if pixels is None:
-            stored = self.labelled.pictures[index]
-            try:
-                decoded = stored if isinstance(stored, np.ndarray) else read_picture(stored, self.shortest)
-            except Exception as error:
-                blank = np.zeros((self.view.size, self.view.size, 3), np.uint8)
-                return Sample(fields | {"pixels": blank}, unreadable=unreadable(str(stored), error))
-            pixels = self.view.settled(decoded)
-            if self._cache:
-                self._cache.put(index, pixels)
-        return Sample(fields | {"pixels": self.view.varied(pixels, rng)})
+            fields["dice"] = uniform[:, RANDOM_NUMBERS:].astype(np.float32)
+        return Batch.of(
+            fields, readable & ~draws.padding, tuple(each for each in found if isinstance(each, Unreadable))
+        )
+
+    def _settled(self, index: int, *, keep: bool) -> np.ndarray | Unreadable:
+        if self._cache and (pixels := self._cache.get(index)) is not None:
+            return pixels
+        stored = self.labelled.pictures[index]
+        try:
+            decoded = stored if isinstance(stored, np.ndarray) else read_picture(stored, self.shortest)
+        except Exception as error:
+            return unreadable(str(stored), error)
+        pixels = self.view.settled(decoded)
+        if self._cache and keep:
+            self._cache.put(index, pixels)
+        return pixels
+
+
+def image_sources(*datasets: object) -> list[PictureSource]:
+    return [dataset for dataset in datasets if isinstance(dataset, PictureSource)]

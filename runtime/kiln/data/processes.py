@@ -1,4 +1,4 @@
-"""Reads a user's data set ahead in torch's worker processes."""
+"""Reads batches ahead in torch's worker processes."""
 
 import atexit
 import multiprocessing
@@ -6,22 +6,22 @@ import os
 import pickle
 import signal
 import warnings
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from kiln.data.order import Draw
+from kiln.data.order import Draws
 from kiln.errors import KilnError
 from kiln.signals import STOP_SIGNALS
 
 
 class _Reader(Dataset[Any]):
-    def __init__(self, read: Callable[[Sequence[Draw]], Any], piped: bool) -> None:
+    def __init__(self, read: Callable[[Draws], Any], piped: bool) -> None:
         self._read, self._piped = read, piped
 
-    def __getitem__(self, draws: Sequence[Draw]) -> Any:
+    def __getitem__(self, draws: Draws) -> Any:
         try:
             batch = self._read(draws)
         except KilnError as error:  # torch would bury it in a traceback
@@ -30,7 +30,7 @@ class _Reader(Dataset[Any]):
 
 
 def read_in_processes(
-    read: Callable[[Sequence[Draw]], Any], steps: Iterable[Sequence[Draw]], *, workers: int, prefetch: int, piped: bool
+    read: Callable[[Draws], Any], steps: Iterable[Draws], *, workers: int, prefetch: int, piped: bool
 ) -> Generator[Any, None, None]:
     """With `piped`, batches come as bytes through a pipe, and need no shared memory."""
     before, parent = set(multiprocessing.active_children()), os.getpid()
@@ -62,7 +62,7 @@ def read_in_processes(
         end_workers()
 
 
-def _data_loader(reader: _Reader, steps: Iterable[Sequence[Draw]], workers: int, prefetch: int) -> DataLoader[Any]:
+def _data_loader(reader: _Reader, steps: Iterable[Draws], workers: int, prefetch: int) -> DataLoader[Any]:
     return DataLoader(
         reader,
         sampler=steps,

@@ -28,6 +28,6 @@ class Source(Protocol):
         """Called from several threads. All randomness must come from `rng`."""
 
 
-def lengths_of(source: Source) -> np.ndarray | None:
+def lengths_of(source: object) -> np.ndarray | None:
     """A source whose samples differ in length says so in an attribute `lengths`, one number a sample."""
     return getattr(source, "lengths", None)

@@ -1,39 +1,48 @@
-"""Rows of a text index as a data set: one a sample, or packed end to end."""
+"""Rows of a text index as a dataset: one a sample, or packed end to end. A batch is sliced out at once."""
 
-import os
-import weakref
+import mmap
 
 import numpy as np
 
+from kiln.data.batch import Batch, BatchSource, Mapper, map_here
+from kiln.data.order import Draws
 from kiln.data.selection import Part
-from kiln.data.source import Sample
 from kiln.data.text_index import TOKEN, TextIndex
+from kiln.errors import InputError
 
 
-class _Rows:
+class _Rows(BatchSource):
     def __init__(self, index: TextIndex, part: Part, max_length: int) -> None:
         self._max_length = max_length
         self._starts = index.offsets[part.rows]
         self._sizes = (index.offsets[part.rows + 1] - self._starts).astype(np.int32)
-        # Read, not mapped: mapped pages would count as this process's memory until it held the whole corpus.
-        self._file = os.open(index.tokens, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
+        size = int(index.offsets[-1]) * TOKEN.itemsize
+        if index.tokens.stat().st_size < size:
+            raise InputError(f"the token cache {index.tokens} is cut short.", f"delete {index.tokens.parent}.")
+        with index.tokens.open("rb") as file:
+            self._file = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) if size else mmap.mmap(-1, TOKEN.itemsize)
+        self._file.madvise(mmap.MADV_RANDOM)
+        self._tokens = np.frombuffer(self._file, TOKEN)
 
     def share_of_token(self, token: int, *, rows: int) -> float:
         """In so many rows, spread over the data."""
-        spread = range(0, len(self._sizes), max(1, len(self._sizes) // rows))
-        return float(np.mean(np.concatenate([self._read(row, 0, self._max_length) for row in spread]) == token))
+        fields = self._of_rows(np.arange(0, len(self._sizes), max(1, len(self._sizes) // rows)))
+        return float(np.mean(fields["input_ids"][fields["attention_mask"] > 0] == token))
 
-    def _read(self, row: int, skip: int, most: int) -> np.ndarray:
-        count, start = min(most, int(self._sizes[row]) - skip), int(self._starts[row]) + skip
-        return np.frombuffer(os.pread(self._file, count * TOKEN.itemsize, start * TOKEN.itemsize), TOKEN)
+    def _of_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
+        lengths = np.minimum(self._sizes[rows], self._max_length)
+        columns = np.arange(lengths.max())
+        return self._fields(self._starts[rows, None] + columns, columns < lengths[:, None])
 
-    def _fields(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
-        return {"input_ids": tokens.astype(np.int64), "attention_mask": np.ones(len(tokens), np.int64)}
+    def _fields(self, places: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
+        ids = self._tokens.take(places * mask) * mask
+        # Or the mapped pages would count as this process's memory, until it held the whole corpus.
+        self._file.madvise(mmap.MADV_DONTNEED)
+        return {"input_ids": ids.astype(np.int64), "attention_mask": mask.astype(np.int64)}
 
-    def _to_continue(self, tokens: np.ndarray) -> Sample:
+    def _to_continue(self, fields: dict[str, np.ndarray], draws: Draws) -> Batch:
         """Each token but the first is to be predicted."""
-        return Sample(self._fields(tokens), weight=max(0, len(tokens) - 1))
+        return Batch.of(fields, (fields["attention_mask"].sum(1) - 1).clip(0) * ~draws.padding)
 
 
 class RowSource(_Rows):
@@ -45,11 +54,11 @@ class RowSource(_Rows):
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def load(self, index: int, rng: np.random.Generator) -> Sample:
-        tokens = self._read(index, 0, self._max_length)
+    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+        fields = self._of_rows(draws.indexes)
         if self._labels is None:
-            return self._to_continue(tokens)
-        return Sample(self._fields(tokens) | {"labels": np.array(self._labels[index], np.int64)})
+            return self._to_continue(fields, draws)
+        return Batch.of(fields | {"labels": self._labels[draws.indexes].astype(np.int64)}, ~draws.padding)
 
 
 class PackedSource(_Rows):
@@ -62,11 +71,9 @@ class PackedSource(_Rows):
     def __len__(self) -> int:
         return max(0, -(-(int(self._bounds[-1]) - 1) // self._stride))
 
-    def load(self, index: int, rng: np.random.Generator) -> Sample:
-        at = index * self._stride
-        end, pieces = min(at + self._max_length, int(self._bounds[-1])), []
-        while at < end:
-            row = int(np.searchsorted(self._bounds, at, side="right")) - 1
-            pieces.append(self._read(row, at - int(self._bounds[row]), end - at))
-            at += len(pieces[-1])
-        return self._to_continue(np.concatenate(pieces))
+    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+        firsts, end = draws.indexes * self._stride, int(self._bounds[-1])
+        joined = firsts[:, None] + np.arange(min(self._max_length, end - int(firsts.min())))
+        mask = joined < end
+        rows = np.searchsorted(self._bounds, joined * mask, side="right") - 1
+        return self._to_continue(self._fields(self._starts[rows] + joined - self._bounds[rows], mask), draws)

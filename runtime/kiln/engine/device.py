@@ -2,7 +2,8 @@
 
 import resource
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,9 +58,6 @@ class Device:
             tensor.data = self.lay_out(tensor.data, variant)
         return model
 
-    def compiled(self, model: nn.Module, variant: Variant, *, ragged: bool = False) -> nn.Module:
-        return cast(nn.Module, torch.compile(model, dynamic=ragged or None)) if variant.compile else model
-
     def seed(self, seed: int) -> None:
         seed_globals(seed)
         if self.target.type == "cuda":
@@ -93,10 +91,14 @@ class Device:
         if not self.plan.pin_memory.value:
             return batch
         self._backend.set_device(self.target)  # or a new thread would open a context on card 0
+        if (new := batch.new_samples) and len(new.content):
+            batch = replace(batch, new_samples=replace(new, content=new.content.pin_memory()))
         return batch.map(Tensor.pin_memory)
 
     def upload(self, batch: Batch) -> Batch:
         """On a stream of its own, so that the copy overlaps the step before."""
+        if batch.store:
+            batch = batch.store.receive(batch)
         with torch.cuda.stream(self._copies) if self._copies else nullcontext():
             uploaded = batch.map(lambda tensor: tensor.to(self.target, non_blocking=True))
         if self._copies:

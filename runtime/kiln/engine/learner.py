@@ -1,6 +1,7 @@
 """A model on its device with its optimiser: one training step, or the scores of one batch."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,9 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.batch import Batch
+from kiln.data.pictures import image_sources
 from kiln.data.source import lengths_of
+from kiln.engine.compiling import CompiledParts
 from kiln.engine.device import Device
 from kiln.engine.failures import is_out_of_memory
+from kiln.engine.static_step import StaticStep
 from kiln.engine.team import Team
 from kiln.engine.verdicts import verdicts_on
 from kiln.errors import InputError, MemoryRanOut
@@ -45,15 +49,17 @@ class Learner:
         self._variant = variant
         self._clip = clip
         self.on_shortage: Callable[[Exception], None] = lambda error: None
+        self.has_freed_images = False
+        self._is_updating = False
         self._take_on(load or device.plan.load)
         self._spread = self.team.spread(model, device, variant, skips_parameters=task.skips_parameters)
-        ragged = (lengths := lengths_of(task.train_set)) is not None and bool(np.ptp(lengths))
-        self._training_model = device.compiled(self._spread, variant, ragged=ragged)
+        self._compiled = self._compile()
         fused = device.plan.fused_optimizer.value
         self.optimizer = task.build_optimizer(model, lr=lr, weight_decay=weight_decay, fused=fused)
         self.scaler = device.scaler(variant)
         # A task's own optimiser may give its groups different rates.
         self._lr_shares = [group["lr"] / lr for group in self.optimizer.param_groups]
+        self.static_step = StaticStep(self) if variant.cuda_graphs else None
         model.train()
 
     def step(self, batch: Batch, lr: float) -> Tensor:
@@ -63,29 +69,46 @@ class Learner:
         """
         if not batch.total_weight:
             return torch.zeros((), device=self.device.target)
-        loss = self._within_memory(self.accumulate, batch)
-        for group, lr_share in zip(self.optimizer.param_groups, self._lr_shares, strict=True):
-            group["lr"] = lr * lr_share
+        rates = [lr * share for share in self._lr_shares]
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        return self.team.mean(self._within_memory(partial(self._step, rates), batch))
+
+    def _step(self, rates: list[float], batch: Batch) -> Tensor:
+        if self.static_step:
+            return self.static_step(self.device.upload(batch), rates)
+        loss = self.accumulate(batch)
+        self.update()
+        return loss
+
+    def accumulate(self, batch: Batch) -> Tensor:
+        """Adds the batch's gradients."""
+        # The ranks' gradients are averaged, not added. A tensor, to round as a graph does.
+        divisor = torch.full((), batch.total_weight / self.team.size, device=self.device.target)
+        return self.forward_backward(self.device.upload(batch), divisor)
+
+    def forward_backward(self, batch: Batch, divisor: Tensor) -> Tensor:
+        """One micro-batch after another. `batch` is on the device."""
+        self._is_updating = False
+        loss = torch.zeros((), device=self.device.target)
+        parts, compiled = list(batch.split(self.load.samples)), self._compiled
+        for number, (tensors, weights) in enumerate(parts, start=1):
+            with self.team.exchanging(self._spread, now=number == len(parts)), compiled.installed():
+                losses = self._forward(compiled.model, compiled.loss, batch, tensors)[2]
+                share = _weighted_sum(losses, weights) / divisor
+                self.scaler.scale(share).backward()
+            loss += share.detach()
+        return loss
+
+    def update(self) -> None:
+        self._is_updating = True
         if self._clip:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return self.team.mean(loss)
-
-    def accumulate(self, batch: Batch) -> Tensor:
-        """Adds the batch's gradients, one micro-batch after another."""
-        loss = torch.zeros((), device=self.device.target)
-        parts = list(self.device.upload(batch).split(self.load.samples))
-        for number, (tensors, weights) in enumerate(parts, start=1):
-            with self.team.exchanging(self._spread, now=number == len(parts)):
-                losses = self._forward(self._training_model, tensors)[2]
-                # The ranks' gradients are averaged, not added.
-                share = _weighted_sum(losses, weights) / (batch.total_weight / self.team.size)
-                self.scaler.scale(share).backward()
-            loss += share.detach()
-        return loss
+        self._is_updating = False
 
     def score(self, batch: Batch) -> Tensors:
         """Weighted sums of the loss and of each metric. Eager: a second compilation would not pay."""
@@ -95,8 +118,9 @@ class Learner:
     def _score(self, batch: Batch) -> Tensors:
         sums: Tensors = {}
         self.verdicts = []
-        for tensors, weights in self.device.upload(batch).split(self.load.samples):
-            prepared, outputs, losses = self._forward(self.model, tensors)
+        batch = self.device.upload(batch)
+        for tensors, weights in batch.split(self.load.samples):
+            prepared, outputs, losses = self._forward(self.model, self.task.loss, batch, tensors)
             for name, values in ({"loss": losses} | self.task.metrics(outputs, prepared)).items():
                 sums[name] = sums.get(name, 0) + _weighted_sum(values, weights).double()
             if "accuracy" in sums and (scored := self.task.class_scores(outputs, prepared)):
@@ -108,18 +132,37 @@ class Learner:
             try:
                 return work(batch)
             except (RuntimeError, MemoryError) as error:
-                lighter = self._lighter_load(len(batch)) if is_out_of_memory(error) else None
+                # Half an update cannot be done again.
+                if not is_out_of_memory(error) or self._is_updating:
+                    raise
+                lighter = self.load if self._free_memory() else self._lighter_load(len(batch))
                 if lighter is None:
                     raise
                 self.on_shortage(error)
                 if self.team.size > 1:  # the others wait in a collective, and cannot be told
-                    cause = f"memory ran out on rank {self.team.rank}, with {self.load}."
+                    beside, then = (
+                        (" beside the images", "without them") if lighter == self.load else ("", f"with {lighter}")
+                    )
+                    cause = f"memory ran out on rank {self.team.rank}, with {self.load}{beside}."
                     self.load = lighter
-                    raise MemoryRanOut(cause, f"run the same command again: it goes on with {lighter}.") from None
+                    raise MemoryRanOut(cause, f"run the same command again: it goes on {then}.") from None
             # Only out here has the failed attempt let go of its tensors.
             self.optimizer.zero_grad()
             self.device.release_cache()
-            self._take_on(lighter)
+            if lighter != self.load:
+                self._take_on(lighter)
+                self._compiled = self._compile()
+
+    def _free_memory(self) -> bool:
+        """Gives up what only buys speed: the graphs first, since they hold the images' addresses."""
+        if self.static_step and self.static_step.release("memory ran out"):
+            return True
+        stores = [source.store for source in image_sources(self.task.train_set, self.task.val_set) if source.store]
+        held = [store for store in stores if not store.is_freed]
+        for store in held:
+            store.free()
+            self.has_freed_images = True
+        return bool(held)
 
     def _lighter_load(self, samples: int) -> Load | None:
         at_once = min(samples, self.load.samples)
@@ -133,12 +176,20 @@ class Learner:
         if load.checkpointing:
             self.task.checkpoint_gradients(self.model)
 
-    def _forward(self, model: nn.Module, tensors: Tensors) -> tuple[Tensors, Any, Tensor]:
-        prepared = self.task.prepare(tensors)
+    def _compile(self) -> CompiledParts:
+        ragged = (lengths := lengths_of(self.task.train_set)) is not None and bool(np.ptp(lengths))
+        mode = self.device.plan.compile_mode.value if self._variant.compile else None
+        return CompiledParts(self.task, self.model, self._spread, mode=mode, ragged=ragged)
+
+    def _forward(
+        self, model: nn.Module, loss: Callable[[Any, Tensors], Tensor], batch: Batch, tensors: Tensors
+    ) -> tuple[Tensors, Any, Tensor]:
+        """`tensors` are a part of `batch`."""
+        prepared = self.task.prepare(batch.store.gather(tensors) if batch.store else tensors)
         prepared = {name: self.device.lay_out(tensor, self._variant) for name, tensor in prepared.items()}
         with self.device.autocast(self._variant):
             outputs = self.task.forward(model, prepared)
-            return prepared, outputs, self.task.loss(outputs, prepared)
+            return prepared, outputs, loss(outputs, prepared)
 
 
 def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:

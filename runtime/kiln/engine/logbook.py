@@ -14,6 +14,9 @@ from kiln.engine.device import Arriving, Device
 from kiln.observe.events import Skipped, Stepped, Validated
 from kiln.observe.stream import Stream
 
+_MOST_STEPS_AHEAD = 8
+"""Graphs are queued far faster than they run, and a stop has to wait for all that is queued."""
+
 
 @dataclass(kw_only=True)
 class Progress:
@@ -53,14 +56,14 @@ class Logbook:
             asked = time.perf_counter()
 
     def stepped(self, batch: Batch, loss: Tensor, device: Device, *, epoch: int, lr: float) -> None:
-        """The event follows when its loss has arrived, so the step never waits for it."""
+        """The event follows when its loss has arrived, so the device is never left idle for it."""
         self.progress.steps += 1
         self.progress.samples += batch.samples
         step, wait = self.progress.steps, round(self._last_wait, 6)
         event = Stepped(step=step, epoch=epoch, loss=0, lr=lr, samples=batch.samples, data_wait_seconds=wait)
         if batch.total_weight:
             self._arriving.append((event, device.download(loss)))
-        while self._arriving and self._arriving[0][1].has_arrived():
+        while self._arriving and (len(self._arriving) > _MOST_STEPS_AHEAD or self._arriving[0][1].has_arrived()):
             self._emit_oldest()
         self.step_seconds.append(self._count_time())
 

@@ -12,18 +12,18 @@ from kiln.engine.huddle import Huddle
 from kiln.engine.keeper import Keeper
 from kiln.engine.learner import Learner
 from kiln.engine.logbook import Logbook
+from kiln.engine.plan_changes import PlanChanges
 from kiln.errors import InputError
-from kiln.observe.events import Noted
 
 _TRAINING, _VALIDATION = 1, 2
 
 
-def train(learner: Learner, course: Course, log: Logbook, keeper: Keeper, huddle: Huddle) -> None:
+def train(learner: Learner, course: Course, log: Logbook, keeper: Keeper, huddle: Huddle, changes: PlanChanges) -> None:
     device, team, progress = learner.device, learner.team, log.progress
     steps = (share_of(course.order.draws(step), team.rank, team.size) for step in range(progress.steps, course.steps))
-    loader = device.loader()
+    loader, source = device.loader(), as_source(learner.task.train_set)
 
-    with closing(loader), closing(loader.batches(as_source(learner.task.train_set), steps)) as batches:
+    with closing(loader), closing(loader.batches(source, steps, changes.reader_trial())) as batches:
         if progress.steps > progress.validated_step and course.ends_epoch(progress.steps):
             _end_epoch(learner, course, loader, log, keeper, huddle)  # the run was stopped before this validation
         for step, batch in enumerate(log.timed(batches), start=progress.steps + 1):
@@ -31,11 +31,10 @@ def train(learner: Learner, course: Course, log: Logbook, keeper: Keeper, huddle
                 return
             # With a seed for each step, a checkpoint needs no generator's state, and holds on any device.
             device.seed(seed_from(_TRAINING, course.order.seed, step, team.rank))
-            batch, load, lr = huddle.over(batch), learner.load, course.lr(step)
+            batch, lr = huddle.over(batch), course.lr(step)
             loss = learner.step(batch, lr)
             log.stepped(batch, loss, device, epoch=course.epoch_of(step), lr=lr)
-            if learner.load != load:
-                log.stream.emit(Noted(message=f"memory ran out in step {step}, which went on with {learner.load}"))
+            changes.note(step)
             if course.ends_epoch(step):
                 _end_epoch(learner, course, loader, log, keeper, huddle)
             elif huddle.wants_to_save:

@@ -1,14 +1,13 @@
 """What a classifier made of each validation sample."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kiln.data.order import Draw
+from kiln.data.order import Draws
 from kiln.engine.team import Team
 
 _WORST = 24
@@ -26,10 +25,10 @@ class Verdicts:
         self._indexes: list[int] = []
         self._counted: list[bool] = []
 
-    def add(self, draws: Sequence[Draw], weights: Tensor, rows: list[Tensor]) -> None:
+    def add(self, draws: Draws, weights: Tensor, rows: list[Tensor]) -> None:
         if sum(map(len, rows)) == len(draws):
             self._rows += rows
-            self._indexes += [draw.index for draw in draws]
+            self._indexes += draws.indexes.tolist()
             self._counted += (weights > 0).tolist()
 
     def of_all_ranks(self, team: Team) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ from kiln.machine import Machine
 
 STARTED_AT = "KILN_STARTED_AT"
 RESTART_CAUSE = "KILN_RESTART_CAUSE"
+CUDA_GRAPHS_FAILURE = "KILN_CUDA_GRAPHS_FAILURE"
 JOB_ID = "KILN_JOB_ID"
 FIRST_CARD = "KILN_FIRST_CARD"
 
@@ -60,6 +61,7 @@ def share_of_machine(machine: Machine, device: str) -> Machine:
         cpus=machine.cpus / count,
         memory_bytes=machine.memory_bytes // count,
         shm_bytes=machine.shm_bytes // count,
+        ranks=world_size(),
         own_card=(_number(FIRST_CARD, 0) + _number("LOCAL_RANK", 0)) % max(1, len(machine.gpus)),
     )
 

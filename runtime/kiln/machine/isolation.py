@@ -8,9 +8,11 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 from kiln.errors import InputError
+from kiln.imports import importing
 
 TIMEOUT_VARIABLE = "KILN_CHECK_TIMEOUT"
 _ANSWER = "kiln-answer:"
@@ -26,10 +28,10 @@ class ChildHung(ChildFailed):
     """The call did not end in time."""
 
 
-def call(function: str, *arguments: Any, seconds: float) -> Any:
+def call(function: str, *arguments: Any, seconds: float, variables: Mapping[str, str] | None = None) -> Any:
     """Runs `module:name` with JSON arguments and returns its JSON result. KILN_CHECK_TIMEOUT replaces `seconds`."""
     seconds = _time_limit(seconds)
-    child = _spawn(function, arguments, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT)
+    child = _spawn(function, arguments, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, variables=variables)
     try:
         output, _ = child.communicate(timeout=seconds)
     except subprocess.TimeoutExpired:
@@ -48,12 +50,15 @@ def start(function: str, *arguments: Any) -> "subprocess.Popen[str]":
     return child
 
 
-def _spawn(function: str, arguments: tuple[Any, ...], *, stdin: int, stderr: int) -> "subprocess.Popen[str]":
+def _spawn(
+    function: str, arguments: tuple[Any, ...], *, stdin: int, stderr: int, variables: Mapping[str, str] | None = None
+) -> "subprocess.Popen[str]":
     return subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, function, json.dumps(arguments), *sys.path],
         stdin=stdin,
         stdout=subprocess.PIPE,
         stderr=stderr,
+        env={**os.environ, **(variables or {})},
         errors="replace",
         start_new_session=True,
     )
@@ -63,7 +68,9 @@ def answer() -> None:
     """The child's side of `call`."""
     module, _, name = sys.argv[1].partition(":")
     try:
-        reply = {"result": getattr(importlib.import_module(module), name)(*json.loads(sys.argv[2]))}
+        with importing():
+            function = getattr(importlib.import_module(module), name)
+        reply = {"result": function(*json.loads(sys.argv[2]))}
     except Exception as error:
         reply = {"error": f"{type(error).__name__}: {error}"}
     print(f"\n{_ANSWER}{json.dumps(reply)}", flush=True)

@@ -76,6 +76,8 @@ class Machine:
     """A forward-compatibility libcuda is on LD_LIBRARY_PATH, so the driver's version is not the limit."""
     narrowed: bool = False
     """CUDA is shown only the card that --device names, which is therefore cuda:0."""
+    ranks: int = 1
+    """Of the job that this process is in."""
     own_card: int = 0
     """Of this rank, where the machine has several."""
     expandable_segments_failure: str | None = None

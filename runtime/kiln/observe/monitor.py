@@ -1,9 +1,10 @@
 """The sink that takes readings as the steps go by, and warns once of each thing that they show."""
 
 import multiprocessing
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from statistics import median
 
 from kiln.machine.gauges import Gauges
 from kiln.machine.usage import own_memory_bytes, read_usage
@@ -15,6 +16,8 @@ from kiln.plan import Plan
 
 _SECONDS_BETWEEN_READINGS = 0.25
 _MOST_SECONDS_BETWEEN_RECORDS = 10
+_SECONDS_FOR_A_VERDICT = 5
+"""The driver is asked every two seconds, and its first answer is from before the first step."""
 
 
 class Monitor:
@@ -37,6 +40,8 @@ class Monitor:
         self._next_reading = self._next_record = 0.0
         self._between_records = 1.0
         self._said: set[str] = set()
+        self._utilizations: Counter[float] = Counter()
+        self._first_reading_at = 0.0
 
     def handle(self, event: Event) -> None:
         match event:
@@ -55,6 +60,12 @@ class Monitor:
     def close(self) -> None:
         """The gauges are not its own."""
 
+    def gpu_utilization(self) -> float | None:
+        """The median during the training steps. None if the driver does not say, or it is too early to tell."""
+        if not self._utilizations or self._next_reading - self._first_reading_at < _SECONDS_FOR_A_VERDICT:
+            return None
+        return median(self._utilizations.elements())
+
     def _time(self, step: Stepped) -> None:
         stretch = self._stretch
         if self._last_step_at:
@@ -70,9 +81,10 @@ class Monitor:
 
     def _read(self, step: Stepped) -> None:
         card, cards = self._card_memory(), self._gauges.latest()
-        self._stretch.utilizations += [
-            each.utilization for each in cards if each.uuid == self._own_card and each.utilization is not None
-        ]
+        busy = [each.utilization for each in cards if each.uuid == self._own_card and each.utilization is not None]
+        self._stretch.utilizations += busy
+        self._utilizations.update(busy)
+        self._first_reading_at = self._first_reading_at or step.time
         self._follow(leak.PROCESS, step.step, own_memory_bytes())
         if workers := _memory_of_workers():
             self._follow(leak.WORKERS, step.step, workers)

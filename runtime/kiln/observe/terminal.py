@@ -45,8 +45,7 @@ class Terminal:
                     self._warn(f"warning: skipped {event.sample}: {event.cause}.")
             case Ended():
                 if limit := event.summary.get("limit"):
-                    waited = f"the loop waited for data {limit['data_wait_share']:.0%} of the time"
-                    self._say(f"{limit['by']} was the limit ({waited}): {limit['advice']}")
+                    self._say(limit_line(limit))
                 self._say(closing_lines(event.summary))
 
     def close(self) -> None:
@@ -83,6 +82,15 @@ def _opening(event: Started) -> str:
 
 def _scores(metrics: dict[str, float]) -> str:
     return "  ".join(f"val_{name} {value:.4f}" for name, value in metrics.items())
+
+
+def limit_line(limit: dict[str, Any]) -> str:
+    seen = f"the loop waited for data {limit['data_wait_share']:.0%} of the time"
+    if (busy := limit.get("gpu_utilization")) is not None:
+        seen += f", and the GPU was busy {busy:.0%}"
+    if limit["by"] == "host":
+        return f"the host was the limit (the GPU waited for Python, and was busy {busy:.0%}): {limit['advice']}"
+    return f"{limit['by']} was the limit ({seen}): {limit['advice']}"
 
 
 def closing_lines(summary: dict[str, Any]) -> str:

@@ -14,6 +14,7 @@ def agreed(plans: list[Plan], rank: int) -> Plan:
         precision=plans[0].precision if len(precisions) == 1 else common,
         channels_last=plans[0].channels_last,
         compile=min((plan.compile for plan in plans), key=lambda choice: choice.value),
+        compile_mode=min(plans, key=lambda plan: plan.compile.value).compile_mode,
         micro_batch_size=min((plan.micro_batch_size for plan in plans), key=lambda choice: choice.value),
         gradient_checkpointing=max((plan.gradient_checkpointing for plan in plans), key=lambda choice: choice.value),
     )

@@ -37,6 +37,9 @@ def impossible(asked: object, reason: str) -> Choice[bool]:
     return Choice(False, reason, warn=bool(asked))
 
 
+_OFF, _DEFAULT_MODE = Choice(False, "by default"), Choice("default", "by default")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     device: Choice[str]
@@ -46,6 +49,8 @@ class Plan:
     channels_last: Choice[bool]
     fused_optimizer: Choice[bool]
     compile: Choice[bool]
+    compile_mode: Choice[str] = _DEFAULT_MODE
+    cuda_graphs: Choice[bool] = _OFF
     micro_batch_size: Choice[int]
     gradient_checkpointing: Choice[bool]
     memory_fraction: Choice[float | None]
@@ -54,6 +59,7 @@ class Plan:
     threads: Choice[int]
     workers: Choice[int]
     readers: Choice[str]
+    data_on_device: Choice[bool] = _OFF
     pixel_cache: Choice[bool]
     prefetch: Choice[int]
     shared_memory: Choice[bool]
@@ -62,7 +68,7 @@ class Plan:
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.precision.value, self.channels_last.value, self.compile.value)
+        return Variant(self.precision.value, self.channels_last.value, self.compile.value, self.cuda_graphs.value)
 
     @property
     def load(self) -> Load:

@@ -1,8 +1,10 @@
 """Rules that share the CPUs between maths and reading."""
 
 from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.data_on_device import data_on_device
 from kiln.plan.situation import NO_CARD, NO_PICTURES, NO_PROCESSES, Situation
 
+TRIES_PROCESSES = "if they keep the loop waiting, processes are timed, and take over if they are faster"
 _MOST_WORKERS = 16
 _MOST_THREADS = 32
 _MOST_PREFETCH = 4
@@ -45,7 +47,16 @@ def readers(situation: Situation) -> Choice[str]:
     asked = situation.settings.readers
     if situation.workload.read_in_processes:
         return Choice("processes", "a torch data set draws on the global generators", warn=asked == "threads")
-    return given(asked) if asked else Choice("threads", "they need no shared memory")
+    if asked:
+        return given(asked)
+    return Choice("threads", TRIES_PROCESSES if _tries_processes(situation) else "they need no shared memory")
+
+
+def _tries_processes(situation: Situation) -> bool:
+    settings, workload, count = situation.settings, situation.workload, workers(situation).value
+    # Each process holds a whole batch, and sends a copy of it.
+    fits = 2 * (count + _MOST_PREFETCH) * workload.batch_bytes < situation.machine.memory_bytes / 4
+    return workload.decodes_pictures and not settings.readers and not settings.deterministic and count > 1 and fits
 
 
 def pixel_cache(situation: Situation) -> Choice[bool]:
@@ -56,6 +67,8 @@ def pixel_cache(situation: Situation) -> Choice[bool]:
         return given(asked)
     if situation.workload.epochs <= 1:
         return Choice(False, "each picture is read once")
+    if data_on_device(situation).value and situation.machine.ranks == 1:
+        return Choice(True, "it is filled only if the images have to leave the device")
     return Choice(True, "only the first epoch decodes, as far as memory and disk have room")
 
 
@@ -73,7 +86,7 @@ def prefetch(situation: Situation) -> Choice[int]:
 
 def shared_memory(situation: Situation) -> Choice[bool]:
     count, asked = workers(situation).value, situation.settings.shared_memory
-    if readers(situation).value == "threads" or not count:
+    if (readers(situation).value == "threads" and not _tries_processes(situation)) or not count:
         return impossible(asked, NO_PROCESSES)
     if asked is not None:
         return given(asked)

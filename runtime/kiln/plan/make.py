@@ -1,7 +1,9 @@
 """Applies every rule."""
 
+from dataclasses import replace
+
 from kiln.machine.record import Machine
-from kiln.plan import compiling, loading, maths, memory, micro_batch
+from kiln.plan import compiling, cuda_graphs, data_on_device, loading, maths, memory, micro_batch
 from kiln.plan.choice import Plan
 from kiln.plan.measurements import Measurements
 from kiln.plan.situation import Situation
@@ -10,6 +12,7 @@ from kiln.settings import Settings
 
 def make_plan(machine: Machine, settings: Settings, measurements: Measurements) -> Plan:
     situation = Situation(machine, settings, measurements)
+    compiled = compiling.compile_choice(situation)
     return Plan(
         device=maths.device(situation),
         precision=maths.precision(situation),
@@ -17,7 +20,9 @@ def make_plan(machine: Machine, settings: Settings, measurements: Measurements) 
         cudnn_autotune=maths.cudnn_autotune(situation),
         channels_last=maths.channels_last(situation),
         fused_optimizer=maths.fused_optimizer(situation),
-        compile=compiling.compile_choice(situation),
+        compile=compiled,
+        compile_mode=compiling.compile_mode(situation),
+        cuda_graphs=cuda_graphs.cuda_graphs(situation, replace(maths.eager_variant(situation), compile=compiled.value)),
         micro_batch_size=micro_batch.micro_batch_size(situation),
         gradient_checkpointing=micro_batch.gradient_checkpointing(situation),
         memory_fraction=memory.memory_fraction(situation),
@@ -26,6 +31,7 @@ def make_plan(machine: Machine, settings: Settings, measurements: Measurements) 
         threads=loading.threads(situation),
         workers=loading.workers(situation),
         readers=loading.readers(situation),
+        data_on_device=data_on_device.data_on_device(situation),
         pixel_cache=loading.pixel_cache(situation),
         prefetch=loading.prefetch(situation),
         shared_memory=loading.shared_memory(situation),

@@ -14,6 +14,12 @@ class Workload:
     decodes_pictures: bool = False
     epochs: float = 1
     needs_plain_layout: bool = False
+    image_bytes: int = 0
+    """What the decoded images and their cropping would take on the device."""
+    is_capturable: bool = False
+    """The task says that its step can be replayed."""
+    compiled_layers: int = 0
+    """The layers that torch.compile would work through, with a repeated block counted once."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,7 @@ class Variant:
     precision: str
     channels_last: bool
     compile: bool = False
+    cuda_graphs: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +37,7 @@ class Trial:
     variant: Variant
     step_seconds: float | None = None
     failure: str | None = None
+    compile_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,11 @@ class Measurements:
     probes: tuple[Probe, ...] = ()
     earlier_load: Load | None = None
     """What the run that is resumed had come to, on the same hardware."""
+    compile_seconds: float | None = None
+    """How long this work took to compile on this machine before."""
+    data_on_device_failure: str | None = None
+    cuda_graphs_failure: str | None = None
+    """Of an earlier start."""
 
     def trial_of(self, variant: Variant) -> Trial | None:
         return next((trial for trial in self.trials if trial.variant == variant), None)

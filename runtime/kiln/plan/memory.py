@@ -1,5 +1,6 @@
 """Rules for the allocators."""
 
+from kiln.machine.allocator import EXPANDABLE_SEGMENTS
 from kiln.plan.choice import Choice, given, impossible
 from kiln.plan.situation import NO_CARD, NO_CPU, Situation
 
@@ -28,7 +29,7 @@ def allocator(situation: Situation) -> Choice[str]:
         return given(situation.settings.allocator)
     if failure := situation.machine.expandable_segments_failure:
         return Choice("default", f"expandable segments fail on this card ({failure})")
-    return Choice("expandable_segments:True", "less memory is lost to fragmentation")
+    return Choice(EXPANDABLE_SEGMENTS, "less memory is lost to fragmentation")
 
 
 def keep_memory(situation: Situation) -> Choice[bool]:

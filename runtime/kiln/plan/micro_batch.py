@@ -28,11 +28,42 @@ class _Search:
 def next_probe(machine: Machine, settings: Settings, measurements: Measurements) -> Load | None:
     situation = Situation(machine, settings, measurements)
     # A model that needs sharding cannot be tried on one card.
-    if settings.micro_batch_size or measurements.earlier_load or settings.shard:
+    if settings.shard or (_is_settled(situation) and not _wants_spare_memory(situation)):
         return None
     checkpointing = gradient_checkpointing(situation).value
     size = _search(situation, checkpointing).next_size
     return Load(size, checkpointing) if size else None
+
+
+def step_bytes(situation: Situation) -> float | None:
+    """The peak of a step with the planned micro-batch, if it has been measured and is within the budget."""
+    found = _search(situation, gradient_checkpointing(situation).value)
+    return found.peak_bytes if found.size == micro_batch_size(situation).value else None
+
+
+def spare_bytes(situation: Situation) -> float | None:
+    step = step_bytes(situation)
+    return None if step is None else _ceiling(situation) - step
+
+
+def _ceiling(situation: Situation) -> float:
+    """For the step and what is kept beside it. On a CPU a step's bytes are an estimate, and too many are fatal."""
+    low, high = _BUDGETS[situation.settings.memory]
+    return (high if situation.gpu else low) * _capacity(situation)
+
+
+def _is_settled(situation: Situation) -> bool:
+    return bool(situation.settings.micro_batch_size or situation.measurements.earlier_load)
+
+
+def _wants_spare_memory(situation: Situation) -> bool:
+    may_capture = situation.gpu and situation.settings.cuda_graphs is None and situation.workload.is_capturable
+    return bool(may_capture or _images_to_keep(situation))
+
+
+def _images_to_keep(situation: Situation) -> int:
+    is_open = situation.settings.data_on_device is None and not situation.measurements.data_on_device_failure
+    return situation.workload.image_bytes if is_open and situation.workload.epochs > 1 else 0
 
 
 def gradient_checkpointing(situation: Situation) -> Choice[bool]:
@@ -42,7 +73,7 @@ def gradient_checkpointing(situation: Situation) -> Choice[bool]:
     if earlier:
         return Choice(earlier.checkpointing, "as before the run was resumed")
     plain = _search(situation, checkpointing=False)
-    if not plain.size and not plain.next_size:
+    if not plain.size and not plain.next_size and not _is_settled(situation):
         return Choice(True, "without it, one sample does not fit in the memory budget")
     return Choice(False, "keeping the activations is faster")
 
@@ -53,7 +84,7 @@ def micro_batch_size(situation: Situation) -> Choice[int]:
         return Choice(known.earlier_load.samples, "as before the run was resumed")
     if asked and asked <= batch:
         return given(asked)
-    if not known.probes:
+    if not known.probes or _is_settled(situation):
         return Choice(batch, "the whole batch at once")
     found = _search(situation, gradient_checkpointing(situation).value)
     if not found.size:
@@ -73,7 +104,9 @@ def _capacity(situation: Situation) -> float:
 
 
 def _search(situation: Situation, checkpointing: bool) -> _Search:
-    batch, capacity = situation.workload.batch_size, _capacity(situation)
+    earlier, capacity = situation.measurements.earlier_load, _capacity(situation)
+    limits = (situation.workload.batch_size, situation.settings.micro_batch_size, earlier.samples if earlier else None)
+    batch = min(filter(None, limits))
     low, high = (share * capacity for share in _BUDGETS[situation.settings.memory])
     probes = [probe for probe in situation.measurements.probes if probe.load.checkpointing == checkpointing]
     peaks = {probe.load.samples: probe.peak_bytes for probe in probes if probe.peak_bytes is not None}
@@ -88,7 +121,8 @@ def _search(situation: Situation, checkpointing: bool) -> _Search:
     whole = peak + each * (batch - size)
     if not situation.gpu:
         # Here a probe that is too large is not refused but killed, and the count of bytes is exactly linear.
-        if other or whole <= high:
+        images = _images_to_keep(situation)
+        if other or size == batch or (whole + images <= _ceiling(situation) if images else whole <= high):
             most = min(too_many - 1, size + max(0, int((high - peak) / each)))
             if too_many > batch or too_many in peaks:
                 return _Search(most, peak + each * (most - size))

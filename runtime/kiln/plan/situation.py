@@ -14,7 +14,9 @@ NO_CARD = "only a GPU uses it"
 NO_PROCESSES = "only worker processes use it"
 NO_PICTURES = "only picture files use it"
 NO_CPU = "only a run on the CPU uses it"
-DOES_NOT_APPLY = (NO_CARD, NO_PROCESSES, NO_PICTURES, NO_CPU)
+NO_IMAGES = "only the built-in image task uses it"
+NO_COMPILING = "only torch.compile uses it"
+DOES_NOT_APPLY = (NO_CARD, NO_PROCESSES, NO_PICTURES, NO_CPU, NO_IMAGES, NO_COMPILING)
 
 
 @dataclass(frozen=True)

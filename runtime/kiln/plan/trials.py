@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kiln.machine.record import Machine
-from kiln.plan import compiling, maths
+from kiln.plan import compiling, cuda_graphs, maths
 from kiln.plan.measurements import Measurements, Variant
 from kiln.plan.situation import Situation
 from kiln.settings import Settings
@@ -25,10 +25,15 @@ def _wanted(situation: Situation) -> Iterator[Variant | None]:
     if not settings.deterministic and situation.workload.steps >= _FEWEST_STEPS:
         baseline = maths.variant_by_rule(situation)
         rivals = [maths.precision_rival(situation), maths.layout_rival(situation)]
-        if any(rivals) or settings.compile is None:
+        may_capture = situation.gpu and settings.cuda_graphs is None and situation.workload.is_capturable
+        if any(rivals) or settings.compile is None or may_capture:
             yield baseline
         if (situation.measurements.run_seconds(baseline) or 0) >= _FEWEST_SECONDS:
             yield from rivals
-    # Also when compiling is asked for: a failure must show before the first real step.
+    # Graphs come first, since they may leave a run too short to compile. A failure must show before the first step.
+    eager, compiled = maths.eager_variant(situation), compiling.compiled_variant(situation)
+    if not compiling.is_asked_for(situation):
+        yield cuda_graphs.graphed(situation, eager)
     if compiling.ruled_out(situation) is None:
-        yield compiling.compiled_variant(situation)
+        yield compiled
+    yield cuda_graphs.graphed(situation, compiled if situation.measurements.step_seconds(compiled) else eager)

@@ -2,9 +2,9 @@
 
 from collections.abc import MutableMapping
 
+from kiln.machine.allocator import ALLOCATOR_VARIABLES
 from kiln.machine.record import Machine
 from kiln.plan.choice import Plan
-from kiln.settings.resolve import ALLOCATOR_VARIABLES
 
 
 def export_plan(plan: Plan, machine: Machine, environ: MutableMapping[str, str]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kiln.checks.finding import size
 from kiln.cost.bill import Tariff
+from kiln.observe.terminal import limit_line
 from kiln.observe.words import duration, figure, moment, narrated
 from kiln.plan.situation import DOES_NOT_APPLY
 from kiln.report.chart import Chart, draw
@@ -62,7 +63,7 @@ def about_one(run: Billed) -> dict[str, Any]:
     )
     remarks = run.cost["text"].splitlines() if run.cost else []
     if limit := subject.summary.get("limit"):
-        remarks.append(f"{limit['by']} was the limit: {limit['advice']}")
+        remarks.append(limit_line(limit))
     return {
         "name": subject.name,
         "job": subject.job,

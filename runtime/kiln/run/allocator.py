@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
+from kiln.checks import memo
 from kiln.checks.allocator import allocation_failure
 from kiln.checks.cuda_failures import explain_cuda_failure
 from kiln.errors import InputError, MachineError
 from kiln.machine import Machine
+from kiln.machine.allocator import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
-from kiln.settings.resolve import ALLOCATOR_VARIABLES
 
 
 def with_allocator_tried(machine: Machine, settings: Settings) -> Machine:
@@ -16,6 +17,8 @@ def with_allocator_tried(machine: Machine, settings: Settings) -> Machine:
     plan = make_plan(machine, settings, Measurements())
     device, options = plan.device.value, plan.allocator.value
     if options == "default":
+        return machine
+    if options == EXPANDABLE_SEGMENTS and memo.takes_expandable_segments(machine, int(device.partition(":")[2])):
         return machine
     failure = allocation_failure(device, dict.fromkeys(ALLOCATOR_VARIABLES, options))
     if failure is None:

@@ -3,12 +3,14 @@
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from kiln.calibrate.image_store import close_stores
 from kiln.checkpoints.packing import unpack
 from kiln.checkpoints.state import load_weights, require_same_weights
 from kiln.checkpoints.store import Snapshot, Store
@@ -18,15 +20,16 @@ from kiln.data.mistakes import find_mistakes
 from kiln.data.seeds import seed_globals
 from kiln.engine.course import Course
 from kiln.engine.device import Device
-from kiln.engine.failures import explained, is_out_of_memory
+from kiln.engine.failures import explained, first_line, is_from_cuda, is_out_of_memory
 from kiln.engine.huddle import Huddle
 from kiln.engine.keeper import Keeper
 from kiln.engine.learner import Learner
 from kiln.engine.logbook import Logbook, Progress
 from kiln.engine.loop import train
+from kiln.engine.plan_changes import PlanChanges
 from kiln.engine.stopping import Stop, Stopped
 from kiln.engine.team import Team
-from kiln.errors import MemoryRanOut
+from kiln.errors import CudaGraphsFailed, MemoryRanOut
 from kiln.launch.rank import restart_cause, started_at
 from kiln.machine.record import Gpu, Machine
 from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
@@ -63,9 +66,18 @@ class Attempt:
         self._val_samples = 0 if task.val_set is None else len(task.val_set)
         self._planner = Planner(folder, machine, settings, team)
         self._learner: Learner | None = None
+        self._changes: PlanChanges | None = None
+        self._gpu_utilization: Callable[[], float | None] = lambda: None
         self._tariff = Tariff.of(settings.price, settings.prices) if team.leads and not settings.dry_run else None
 
-    def carry_out(self, read: Callable[[], Snapshot | None], news: list[Event], stream: Stream) -> dict[str, Any]:
+    def carry_out(
+        self,
+        read: Callable[[], Snapshot | None],
+        news: list[Event],
+        stream: Stream,
+        gpu_utilization: Callable[[], float | None],
+    ) -> dict[str, Any]:
+        self._gpu_utilization = gpu_utilization
         snapshot, settings = read(), self._settings
         log = Logbook(stream, Progress(**unpack(snapshot.state["progress"], {})) if snapshot else None)
         store, step = Store(self._folder.path / CHECKPOINTS), log.progress.steps
@@ -75,19 +87,37 @@ class Attempt:
         try:
             for event in self._first_events(news, resumed=bool(snapshot)):
                 stream.emit(event)
-            with explained(self._samples_at_once, self._machine), self._team.watching(), closing(writer):
-                learner, keeper = self._prepare(snapshot, log, writer)
+            with (
+                explained(self._samples_at_once, self._machine),
+                self._blaming_graphs(),
+                self._team.watching(),
+                closing(writer),
+            ):
+                learner, keeper, changes = self._prepare(snapshot, log, writer)
                 del snapshot  # it is as large as the model and its optimiser
                 cached = pixels_cached(
                     self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=keeper.size
                 )
                 with cached, self._stop.deferred():
                     huddle = self._huddle(learner, log, keeper)
-                    summary = (self._rehearse if settings.dry_run else self._train)(learner, log, keeper, huddle)
+                    follow = partial(train, learner, log=log, keeper=keeper, huddle=huddle, changes=changes)
+                    summary = (self._rehearse if settings.dry_run else self._train)(follow, log, keeper)
                     return self._team.by_leader(lambda: self._end(summary, stream))
         except BaseException as ending:
             with suppress(OSError):  # on a full disk, the first failure is the one to tell
                 self._end_early(ending, log, writer)
+            raise
+        finally:
+            close_stores(self._task)  # a notebook keeps the task
+
+    @contextmanager
+    def _blaming_graphs(self) -> Iterator[None]:
+        """A replay's fault shows in any later call. If the graphs were innocent, the eager run will tell."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self._learner and self._learner.static_step and is_from_cuda(error):
+                raise CudaGraphsFailed(first_line(error)) from None
             raise
 
     def _huddle(self, learner: Learner, log: Logbook, keeper: Keeper) -> Huddle:
@@ -124,7 +154,7 @@ class Attempt:
         if is_kept_here and (warning := vanishing_warning(self._folder.path)):
             yield warning
 
-    def _prepare(self, snapshot: Snapshot | None, log: Logbook, writer: Writer) -> tuple[Learner, Keeper]:
+    def _prepare(self, snapshot: Snapshot | None, log: Logbook, writer: Writer) -> tuple[Learner, Keeper, PlanChanges]:
         task, model, course = self._task, self._model, self._course
         if snapshot:
             require_same_weights(model, snapshot.tensors["model"], frozen=not task.rebuilds_frozen)
@@ -141,6 +171,7 @@ class Attempt:
             team=self._team,
         )
         self._learner.on_shortage = lambda error: self._describe_shortage(error, log)
+        self._changes = PlanChanges(self._learner, log.stream)
         keeper = Keeper(self._learner, log, writer, self._notes)
         if self._team.leads and (
             warning := crowding_warning(self._folder.path, keeper.size, self._settings.keep_checkpoints)
@@ -149,10 +180,10 @@ class Attempt:
         if snapshot:
             keeper.restore(snapshot, with_new_settings=self._settings.allow_changes)
         self._team.gather(None, patient=True)  # from here on, a peer that is silent for long is lost
-        return self._learner, keeper
+        return self._learner, keeper, self._changes
 
-    def _train(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
-        train(learner, self._course, log, keeper, huddle)
+    def _train(self, follow: Callable[[Course], None], log: Logbook, keeper: Keeper) -> dict[str, Any]:
+        follow(self._course)
         return self._finish(self._course, log, keeper)
 
     def _finish(self, course: Course, log: Logbook, keeper: Keeper) -> dict[str, Any]:
@@ -171,22 +202,18 @@ class Attempt:
         kept = {"kept_step": best.step, **scores(metrics_of(best))} if best else {"kept_step": progress.steps}
         return self._summary(log, None) | kept | {"stopped_early": stopped_early}
 
-    def _rehearse(self, learner: Learner, log: Logbook, keeper: Keeper, huddle: Huddle) -> dict[str, Any]:
+    def _rehearse(self, follow: Callable[[Course], None], log: Logbook, keeper: Keeper) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
-        train(
-            learner,
-            short := dry.shortened(self._course, self._val_samples, self._settings.dry_steps),
-            log,
-            keeper,
-            huddle,
-        )
+        follow(short := dry.shortened(self._course, self._val_samples, self._settings.dry_steps))
         keeper.save_to_stop()
         estimates = dry.estimates(self._course, short, log, self._val_samples, set_up=set_up)
         return self._finish(short, log, keeper) | {"dry_run": True} | estimates
 
     def _end_early(self, ending: BaseException, log: Logbook, writer: Writer) -> None:
         if isinstance(ending, MemoryRanOut) and self._learner:
-            self._planner.leave_load(self._learner.load)
+            self._planner.leave_load(self._learner.load, has_freed_images=self._learner.has_freed_images)
+        elif isinstance(ending, CudaGraphsFailed):
+            self._planner.leave_graphs_off(ending.reason)
         elif isinstance(error := ending.__context__, Exception) and is_out_of_memory(error):
             self._describe_shortage(error, log)
             log.stream.emit(Noted(message=f"what held the memory is in {self._folder.path / MEMORY_SUMMARY}"))
@@ -219,10 +246,17 @@ class Attempt:
         return summary
 
     def _summary(self, log: Logbook, ending: BaseException | None) -> dict[str, Any]:
-        if self._learner:
-            self._planner.note_load(self._learner.load)
-        plan, seconds = self._planner.plan, time.perf_counter() - self._began
-        return summarise(self._task, log.progress, plan, out=self._folder.path, seconds=seconds, ending=ending)
+        if self._changes:
+            self._changes.catch_up(log.progress.steps)
+        return summarise(
+            self._task,
+            log.progress,
+            (self._changes or self._planner).plan,
+            out=self._folder.path,
+            seconds=time.perf_counter() - self._began,
+            ending=ending,
+            gpu_utilization=self._gpu_utilization(),
+        )
 
     def _card(self) -> Gpu | None:
         machine, device = self._machine, self._settings.device

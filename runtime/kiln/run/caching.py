@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from kiln.data.cache import cache_folder
-from kiln.data.pictures import PictureSource
+from kiln.data.pictures import image_sources
 from kiln.data.pixel_cache import Room, drop_unused
 from kiln.launch.rank import local_ranks
 from kiln.machine import Machine
@@ -20,8 +20,8 @@ _FREE_FOR_OTHERS = 4 * 2**30
 def pixels_cached(
     task: Task, plan: Plan, settings: Settings, machine: Machine, *, checkpoint_bytes: int
 ) -> Iterator[None]:
-    folder, everything = cache_folder(settings.cache), (task.train_set, task.val_set)
-    sources = [source for source in everything if isinstance(source, PictureSource) and plan.pixel_cache.value]
+    folder = cache_folder(settings.cache)
+    sources = image_sources(task.train_set, task.val_set) if plan.pixel_cache.value else []
     # The last ones, the best, the one being written and the result; twice, as the cache gives way at half of this.
     free = 2 * (settings.keep_checkpoints + 3) * checkpoint_bytes + _FREE_FOR_OTHERS
     # What is not in the page cache is slower to read than its JPEG is to decode. A tmpfs gives nothing back.
@@ -29,8 +29,8 @@ def pixels_cached(
     a_picture = share * machine.memory_bytes * local_ranks() / max(1, sum(map(len, sources)))
     with ExitStack() as stack:
         for source in sources:
-            stack.enter_context(
-                source.caching(Room(folder=folder, most_bytes=int(a_picture * len(source)), free_bytes=free))
-            )
+            room = Room(folder=folder, most_bytes=int(a_picture * len(source)), free_bytes=free)
+            # Each rank reads other images in each epoch, so its own store fills slowly.
+            stack.enter_context(source.caching(room, beside_store=machine.ranks > 1 or not plan.pixel_cache.is_open))
         drop_unused(folder)  # what killed runs have left
         yield

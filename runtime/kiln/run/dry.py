@@ -21,7 +21,7 @@ def estimates(course: Course, short: Course, log: Logbook, val_samples: int, *, 
     timed = range(max(min(_WARM_STEPS, short.steps - 1), short.steps - len(log.step_seconds)), short.steps)
     a_step = float(np.mean(list(log.step_seconds)[-len(timed) :]))
     if (lengths := course.order.lengths) is not None:  # these few batches may have been short ones, or long
-        a_step *= lengths.mean() / np.mean([lengths[draw.index] for step in timed for draw in course.order.draws(step)])
+        a_step *= lengths.mean() / np.mean([lengths[course.order.draws(step).indexes] for step in timed])
     batches = -(-val_samples // course.order.batch_size)
     a_validation = log.validation_seconds * batches / max(1, len(range(0, batches, short.val_stride)))
     return {

@@ -84,7 +84,7 @@ def fit(
             resumed = [event.step for event in opening.events if isinstance(event, Resumed)]
             forward(stream, folder, settings, step=max(resumed, default=0))
             stream.add(MistakesFile(folder, task, keep=settings.keep))
-        watch_machine(stream, folder, settings, machine, held, leads=team.leads)
+        gpu_utilization = watch_machine(stream, folder, settings, machine, held, leads=team.leads)
         shared = is_shared(folder, team)
         if not shared:
             opening.events.append(not_shared_warning(folder))
@@ -92,7 +92,9 @@ def fit(
         def read() -> Snapshot | None:
             return Store(folder.path / CHECKPOINTS).read(opening.checkpoint) if opening.checkpoint else None
 
-        return attempt.carry_out(read if shared else lambda: team.by_leader(read), opening.events, stream)
+        return attempt.carry_out(
+            read if shared else lambda: team.by_leader(read), opening.events, stream, gpu_utilization
+        )
 
 
 def _data_of(task: Task, settings: Settings) -> dict[str, Any]:

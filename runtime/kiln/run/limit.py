@@ -1,24 +1,42 @@
-"""Says whether data or compute limited a run, and what to change."""
+"""Says whether data, the host or compute limited a run, and what to change."""
 
 from kiln.plan import Plan
 
 _STARVED = 0.1
+_IDLE, _BUSY = 0.7, 0.85
 
 
-def limit_of(plan: Plan, waiting: float) -> dict[str, object]:
+def limit_of(plan: Plan, waiting: float, gpu_utilization: float | None = None) -> dict[str, object]:
     """`waiting` is the share of the training time in which the loop had no batch."""
-    by, advice = ("data", advice_for_data(plan)) if waiting > _STARVED else ("compute", _for_compute(plan))
-    return {"by": by, "data_wait_share": round(waiting, 4), "advice": advice}
+    # The loop runs ahead of the GPU, so it can wait while the GPU still has work.
+    if waiting > _STARVED and (gpu_utilization or 0) < _BUSY:
+        by, advice = "data", advice_for_data(plan)
+    elif gpu_utilization is not None and gpu_utilization < _IDLE:
+        by, advice = "host", _for_host(plan)
+    else:
+        by, advice = "compute", _for_compute(plan)
+    return {"by": by, "data_wait_share": round(waiting, 4), "gpu_utilization": gpu_utilization, "advice": advice}
 
 
 def advice_for_data(plan: Plan) -> str:
     if not plan.workers.is_open:
         return "raise --workers, or leave it at auto"
-    if not plan.pixel_cache.value and not plan.pixel_cache.is_open:
+    if not plan.data_on_device.value and not plan.data_on_device.is_open:
+        return "leave --data-on-device at auto"
+    if not plan.pixel_cache.value and not plan.pixel_cache.is_open and not plan.data_on_device.value:
         return "leave --pixel-cache at auto"
-    if plan.readers.value == "threads" and plan.workers.value >= 4:
-        return "try --readers processes; else put the data on a local disk, or rent more CPUs"
+    if plan.readers.value == "threads" and plan.workers.value >= 4 and not plan.readers.is_open:
+        return "leave --readers at auto; else put the data on a local disk, or rent more CPUs"
     return "raise --workers if CPUs are idle; else put the data on a local disk, or rent more CPUs"
+
+
+def _for_host(plan: Plan) -> str:
+    graphs = plan.cuda_graphs
+    if graphs.value:
+        return "raise --batch-size, or rent a faster CPU"
+    if not graphs.is_open:
+        return "leave --cuda-graphs at auto"
+    return f"raise --batch-size, or keep `.item()` and `.cpu()` out of the step; CUDA graphs are off: {graphs.reason}"
 
 
 def _for_compute(plan: Plan) -> str:

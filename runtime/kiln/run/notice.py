@@ -45,6 +45,13 @@ class Notice:
             was_asked = outcome.ending in (Ending.STOPPED, Ending.SIGNALLED)
             self.ended("stopped" if was_asked else "failed", outcome.cause.rstrip().rpartition("\n")[2])
 
+    def dismiss(self) -> None:
+        """Another process takes over, and will tell."""
+        child, self._child = self._child, None
+        if child:
+            with child:
+                child.kill()
+
     def ended(self, status: str, cause: str) -> None:
         self._send(self._message(status, cause) | {"cause": cause})
 

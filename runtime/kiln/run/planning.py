@@ -1,27 +1,35 @@
 """Measures what the plan asks for, with what earlier starts have learnt, and settles one plan for all ranks."""
 
 import json
-from contextlib import suppress
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from kiln.calibrate.image_store import open_stores, too_large_to_crop
 from kiln.calibrate.layout import fails_in_channels_last
 from kiln.calibrate.memory import probe_memory
-from kiln.calibrate.saved import conditions_of, reusable_trials, to_document
+from kiln.calibrate.saved import conditions_of, reusable_trials, saved_value, to_document
 from kiln.calibrate.trials import calibrate
 from kiln.calibrate.workload import size_up
 from kiln.checkpoints.store import Snapshot
+from kiln.data.cache import cache_folder
 from kiln.data.order import share_of
 from kiln.engine.course import Course
+from kiln.engine.device import Device
+from kiln.engine.plan_changes import IMAGES_FREED
 from kiln.engine.team import Team
+from kiln.launch.rank import CUDA_GRAPHS_FAILURE
 from kiln.machine.record import Machine
 from kiln.observe.events import Planned, Warned
 from kiln.observe.stream import Stream
-from kiln.plan import Load, Measurements, Plan, make_plan
+from kiln.plan import Load, Measurements, Plan, Workload, make_plan
 from kiln.plan.agreement import agreed
-from kiln.run.compile_cache import keep_compiled_code_in
+from kiln.run.compile_cache import CompileTime, keep_compiled_code_in
 from kiln.run.folder import CHECKPOINTS, COMPILED, MEASUREMENTS, RunFolder
 from kiln.settings import Settings, flag_of
 from kiln.tasks import Task
@@ -32,6 +40,8 @@ class Planner:
         self._folder, self._machine, self._settings, self._team = folder, machine, settings, team
         self.plan: Plan = make_plan(machine, settings, Measurements())
         self._measured = folder.read(MEASUREMENTS)  # now, since --fresh moves it aside
+        self._known = Measurements()
+        self._conditions: dict[str, Any] = {}
 
     @property
     def room(self) -> list[Any]:
@@ -49,46 +59,78 @@ class Planner:
         )
         if fails_in_channels_last(task, model, draws, make_plan(machine, settings, Measurements(workload=workload))):
             workload = replace(workload, needs_plain_layout=True)
-        conditions = conditions_of(machine, settings, workload)
-        trials = reusable_trials(self._measured, conditions)
-        known = Measurements(workload=workload, trials=trials, earlier_load=self._earlier_load(snapshot))
+        self._conditions = conditions_of(machine, settings, workload)
+        compile_time = CompileTime(cache_folder(settings.cache), self._conditions)
+        known = self._recalled(task, workload, snapshot, compile_time)
         self.plan = make_plan(machine, settings, known)
         known = probe_memory(task, model, draws, machine, settings, known)
-        known = calibrate(task, model, draws, machine, settings, known, stream, self._keep_compiled_code)
-        if settings.compile:
-            self._keep_compiled_code()
-        if self._team.leads:
-            self._folder.write_json(MEASUREMENTS, to_document(known, conditions))
-        plans = self._team.gather(make_plan(machine, settings, known), patient=True)
+        if (plan := make_plan(machine, settings, known)).data_on_device.value:
+            known = replace(known, data_on_device_failure=open_stores(task, draws, Device(plan)))
+        self._known = known
+        self._known = calibrate(
+            task, model, draws, machine, settings, known, stream, self._keep_compiled_code, self._noting_a_crash
+        )
+        plans = self._team.gather(make_plan(machine, settings, self._known), patient=True)
         self.plan = agreed(plans, self._team.rank)
+        if self.plan.compile.value:
+            self._keep_compiled_code()
+        self._save(self._known)
+        compile_time.record(next(filter(None, (trial.compile_seconds for trial in self._known.trials)), None))
         stream.emit(Planned(plan=self.plan))
         for name, choice in self.plan.choices().items():
             if choice.warn:
-                fix = "--compile off skips the attempt." if name == "compile" else f"leave {flag_of(name)} at auto."
-                stream.emit(Warned(cause=f"{flag_of(name)[2:]} is {choice.text}: {choice.reason}.", fix=fix))
+                flag, is_fallback = flag_of(name), name in ("compile", "cuda_graphs")
+                fix = f"{flag} off skips the attempt." if is_fallback else f"leave {flag} at auto."
+                stream.emit(Warned(cause=f"{flag[2:]} is {choice.text}: {choice.reason}.", fix=fix))
 
-    def note_load(self, load: Load) -> None:
-        if load != self.plan.load:
-            reason = "memory ran out with more"
-            micro_batch_size = replace(self.plan.micro_batch_size, value=load.samples, reason=reason)
-            self.plan = replace(self.plan, micro_batch_size=micro_batch_size)
-        if load != self.plan.load:
-            checkpointing = replace(self.plan.gradient_checkpointing, value=True, reason="memory ran out without it")
-            self.plan = replace(self.plan, gradient_checkpointing=checkpointing)
-
-    def leave_load(self, load: Load) -> None:
+    def leave_load(self, load: Load, *, has_freed_images: bool) -> None:
         """For the next start. Any rank may call it, on its own."""
         notes = RunFolder(self._folder.path / CHECKPOINTS)
         notes.path.mkdir(parents=True, exist_ok=True)
-        notes.write_json(f"load-{self._team.rank}.json", {"load": asdict(load), "room": self.room})
+        freed = has_freed_images or self._known.data_on_device_failure == IMAGES_FREED
+        note = {"load": asdict(load), "room": self.room, "has_freed_images": freed}
+        notes.write_json(f"load-{self._team.rank}.json", note)
+
+    def leave_graphs_off(self, failure: str) -> None:
+        """For the next starts on this hardware."""
+        self._save(replace(self._known, cuda_graphs_failure=failure))
+
+    def _recalled(
+        self, task: Task, workload: Workload, snapshot: Snapshot | None, compile_time: CompileTime
+    ) -> Measurements:
+        saved, notes = partial(saved_value, self._measured, self._conditions), self._notes(snapshot)
+        loads = [Load(**note["load"]) for note in notes]
+        was_freed = any(note.get("has_freed_images") for note in notes)
+        return Measurements(
+            workload=workload,
+            trials=reusable_trials(self._measured, self._conditions),
+            earlier_load=min(loads, key=lambda load: (load.samples, not load.checkpointing), default=None),
+            compile_seconds=saved("compile_seconds", float) or compile_time.read(),
+            data_on_device_failure=IMAGES_FREED if was_freed else too_large_to_crop(task),
+            # --cuda-graphs on tries again, but not in the start that a failure has just led to.
+            cuda_graphs_failure=os.environ.get(CUDA_GRAPHS_FAILURE)
+            or (None if self._settings.cuda_graphs else saved("cuda_graphs_failure", str)),
+        )
+
+    @contextmanager
+    def _noting_a_crash(self) -> Iterator[None]:
+        self.leave_graphs_off("the process ended during their trial")
+        try:
+            yield
+        finally:
+            self._save(self._known)
+
+    def _save(self, known: Measurements) -> None:
+        if self._team.leads:
+            self._folder.write_json(MEASUREMENTS, to_document(known, self._conditions))
 
     def _keep_compiled_code(self) -> None:
         keep_compiled_code_in(self._folder.path / COMPILED)
 
-    def _earlier_load(self, snapshot: Snapshot | None) -> Load | None:
+    def _notes(self, snapshot: Snapshot | None) -> list[dict[str, Any]]:
+        """What earlier starts found to fit in the same room."""
         notes = [snapshot.state] if snapshot else []
         for path in (self._folder.path / CHECKPOINTS).glob("load-*.json"):
             with suppress(OSError, ValueError):
                 notes.append(json.loads(path.read_bytes()))
-        loads = [Load(**note["load"]) for note in notes if note["room"] == self.room]
-        return min(loads, key=lambda load: (load.samples, not load.checkpointing), default=None)
+        return [note for note in notes if note["room"] == self.room]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,6 +12,7 @@ from kiln.checks import require_usable_machine
 from kiln.cost.bill import Tariff
 from kiln.engine.stopping import Stop
 from kiln.errors import InputError, MachineError
+from kiln.imports import importing
 from kiln.launch.rank import share_of_machine, started_at
 from kiln.machine import Machine
 from kiln.observe.stream import Sink
@@ -24,7 +26,7 @@ from kiln.settings.kinds import seconds_of
 if TYPE_CHECKING:
     from kiln.tasks import Task
 
-_OLDEST_TORCH = (2, 4)
+OLDEST_TORCH = (2, 4)
 _OLDEST_TO_SHARD = (2, 6)
 _LIBRARIES = {"metrics_port": "prometheus_client", "tensorboard": "tensorboard", "wandb": "wandb"}
 
@@ -37,14 +39,15 @@ def conduct(
         require_recent_torch(settings)
         require_extras(settings)
         machine = ready_machine(settings, out=out_of(settings), checked=checked)
-        with stop.deferred():  # an exception in the middle of torch's import can abort the process
-            from kiln.engine.ranks import join_team
-            from kiln.run.fit import fit
-            from kiln.tasks.builtin import open_task
-        stop.check()
-        team = join_team(settings)
-        if task is None:
-            task, settings = open_task(settings)
+        with importing() if task is None else nullcontext():
+            with stop.deferred():  # an exception in the middle of torch's import can abort the process
+                from kiln.engine.ranks import join_team
+                from kiln.run.fit import fit
+                from kiln.tasks.builtin import open_task
+            stop.check()
+            team = join_team(settings)
+            if task is None:
+                task, settings = open_task(settings)
         return fit(task, settings, machine, sinks=sinks, stop=stop, team=team)
 
 
@@ -79,7 +82,7 @@ def require_recent_torch(settings: Settings) -> None:
     if (release := torch_release()) is None:
         raise MachineError("torch is not installed.", "use a torchkiln image, or pip install torch.")
     version = metadata.version("torch")
-    if release < _OLDEST_TORCH:
+    if release < OLDEST_TORCH:
         fix = "use torchkiln:2.4.1-cuda12.1-runtime or a newer image, or run your own script: train SCRIPT.py ARGS…"
         raise MachineError(f"built-in training needs torch 2.4 or later, and this is {version}.", fix)
     if settings.shard and release < _OLDEST_TO_SHARD:

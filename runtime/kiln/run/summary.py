@@ -14,7 +14,14 @@ from kiln.tasks import Task
 
 
 def summarise(
-    task: Task, progress: Progress, plan: Plan, *, out: Path, seconds: float, ending: BaseException | None
+    task: Task,
+    progress: Progress,
+    plan: Plan,
+    *,
+    out: Path,
+    seconds: float,
+    ending: BaseException | None,
+    gpu_utilization: float | None,
 ) -> dict[str, Any]:
     return {
         "format": FORMAT,
@@ -26,7 +33,7 @@ def summarise(
         **scores({"loss": None, "accuracy": None} | progress.metrics),
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
         "data_wait_seconds": round(progress.data_wait_seconds, 3),
-        "limit": limit_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds))
+        "limit": limit_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds), gpu_utilization)
         if progress.train_seconds
         else None,
         "peak_memory_bytes": peak_memory_bytes(),

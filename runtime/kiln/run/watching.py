@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
@@ -23,11 +24,11 @@ _FORWARDING = "kiln.observe.forwarding"
 
 def watch_machine(
     stream: Stream, folder: RunFolder, settings: Settings, machine: Machine, held: ExitStack, *, leads: bool
-) -> None:
-    """Rank 0 takes the readings, and the first rank of each machine serves that machine's metrics."""
+) -> Callable[[], float | None]:
+    """Rank 0 takes the readings, and each machine's first rank serves its metrics. Gives the GPU's utilization."""
     serves = settings.metrics_port if os.environ.get("LOCAL_RANK", "0") in ("", "0") else None
     if not (leads or serves):
-        return
+        return lambda: None
     gpus = () if settings.device == "cpu" and not serves else machine.gpus
     gauges = held.enter_context(closing(Gauges(gpus)))
     if serves:
@@ -42,6 +43,8 @@ def watch_machine(
             on_crowding=lambda: leave_memory_summary(folder, "The container's memory was nearly full."),
         )
         stream.add(monitor)
+        return monitor.gpu_utilization
+    return lambda: None
 
 
 def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int, has_work: bool = True) -> None:

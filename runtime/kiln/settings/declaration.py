@@ -180,6 +180,15 @@ class Settings:
     channels_last: bool | None = _setting(_SPEED, SWITCH, "The NHWC memory layout.")
     fused_optimizer: bool | None = _setting(_SPEED, SWITCH, "One kernel for the whole update.")
     compile: bool | None = _setting(_SPEED, SWITCH, "torch.compile; a failure falls back to eager.")
+    compile_mode: str | None = _setting(
+        _SPEED,
+        or_auto(one_of("default", "max-autotune")),
+        "max-autotune compiles for longer to find faster kernels, which pays in long runs. It turns --compile on.",
+    )
+    cuda_graphs: bool | None = _setting(
+        _SPEED, SWITCH, "Replay the whole training step as a CUDA graph; a failure falls back to eager."
+    )
+    data_on_device: bool | None = _setting(_SPEED, SWITCH, "Keep decoded images in GPU memory, and crop them there.")
     micro_batch_size: int | None = _setting(_SPEED, _COUNT, "The most samples in memory at once; steps accumulate.")
     memory: str = _setting(
         _SPEED, one_of("conservative", "aggressive"), "Fill 50–80% of the card, or 70–90%.", "conservative"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
+from kiln.machine.allocator import ALLOCATOR_VARIABLES
 from kiln.settings.address import Address
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
@@ -15,8 +16,6 @@ from kiln.settings.kinds import BOOLEAN
 
 FORMAT = 1
 """The version of the run folder. Its settings.json carries it, and is a valid --config."""
-
-ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 # `--no-pretrained` is also the key `no_pretrained` and the variable KILN_NO_PRETRAINED.
 _NEGATIONS = {f"no_{name}": name for name, declared in DECLARATIONS.items() if declared.kind is BOOLEAN}

@@ -25,6 +25,7 @@ _MARGIN = 256 / 224
 class ImageClassification(Task):
     skips_parameters = False
     takes_any_layout = True
+    capturable = True
 
     def __init__(
         self,

@@ -92,7 +92,7 @@ def _recipe(architecture: Architecture, size: int, samples: int) -> Recipe:
 
 
 def _labelled(index: PictureIndex, part: Part) -> Labelled:
-    return Labelled([index.paths[row] for row in part.rows], part.labels.astype(np.int64))
+    return Labelled([index.paths[row] for row in part.rows], part.labels.astype(np.int64), index.headers[part.rows])
 
 
 def _filled(settings: Settings, view: View, distortion: Distortion) -> Settings:

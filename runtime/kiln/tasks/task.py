@@ -53,6 +53,10 @@ class Task(ABC):
     """Whether the model is known to work in the channels-last layout. If not, that is tried first."""
     rebuilds_frozen: bool = False
     """Whether `build_model` always gives the same frozen weights, so that checkpoints can leave them out."""
+    capturable: bool = False
+    """Whether a step is tensor operations alone, so that a CUDA graph, which skips its Python code, may replay it."""
+    compile_loss: bool = False
+    """Whether torch.compile takes in `loss` too. That pays where the outputs are large."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -60,6 +64,10 @@ class Task(ABC):
 
     def prepare(self, batch: Tensors) -> Tensors:
         """Work on the device before the model, outside autocast, such as normalising."""
+        return batch
+
+    def pad_for_graph(self, batch: Tensors) -> Tensors:
+        """Each shape needs a CUDA graph of its own, so batches of many lengths are padded to a few."""
         return batch
 
     def forward(self, model: nn.Module, batch: Tensors) -> Any:

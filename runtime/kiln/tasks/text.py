@@ -5,11 +5,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 
+from kiln.data.batch import BatchSource
+from kiln.data.order import Draws
 from kiln.data.selection import Selection
-from kiln.data.source import Source, lengths_of
+from kiln.data.source import lengths_of
 from kiln.data.tables import Row, Table
 from kiln.tasks.language_model import LanguageModel
 from kiln.tasks.task import Recipe, Shown, Task, Tensors
@@ -19,14 +21,15 @@ _MOST_ROWS_SEARCHED = 200_000
 
 class _TextTask(Task):
     name: str
+    capturable = True
 
     def __init__(
         self,
         model: LanguageModel,
         selection: Selection,
         *,
-        train: Source,
-        val: Source,
+        train: BatchSource,
+        val: BatchSource,
         recipe: Recipe,
         column: str | None,
         val_table: Table | None = None,
@@ -42,23 +45,34 @@ class _TextTask(Task):
         return self._model.build(self._classes)
 
     def prepare(self, batch: Tensors) -> Tensors:
-        ids, mask = batch["input_ids"], batch["attention_mask"]
+        ids = batch["input_ids"]
         # Tensor cores want a multiple of 8. On a CPU, more tokens are only more work.
         length = min(self._model.max_length, -(-ids.shape[1] // 8) * 8) if ids.is_cuda else ids.shape[1]
-        ids, mask = (nn.functional.pad(tensor, (0, max(1, length) - tensor.shape[1])) for tensor in (ids, mask))
+        batch = _padded(batch, length)
+        ids, mask = batch["input_ids"], batch["attention_mask"]
         # Some models find a text's end, or its positions, by the padding token.
-        return batch | {
-            "input_ids": ids.masked_fill(mask == 0, self._model.tokenizer.pad_token_id),
-            "attention_mask": mask,
-        }
+        return batch | {"input_ids": ids.masked_fill(mask == 0, self._model.tokenizer.pad_token_id)}
+
+    def pad_for_graph(self, batch: Tensors) -> Tensors:
+        ids = batch["input_ids"]
+        # Four lengths for each doubling, so that a quarter is added at most: 20 graphs serve up to 512 tokens.
+        multiple = max(8, 2 ** (ids.shape[1] - 1).bit_length() // 8)
+        length = max(1, min(self._model.max_length, -(-ids.shape[1] // multiple) * multiple))
+        batch = _padded(batch, length)
+        if not self._model.takes_causal_mask:
+            return batch
+        # The padding comes last, where no token looks. Only a graph needs this mask, which rules out flash attention.
+        seen = torch.ones(length, length, dtype=torch.bool, device=ids.device).tril_()
+        return batch | {"causal_mask": seen.expand(len(ids), 1, -1, -1)}
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
-        return model(input_ids=batch["input_ids"], attention_mask=self._mask(batch["attention_mask"])).logits
+        return model(input_ids=batch["input_ids"], attention_mask=self._mask(batch)).logits
 
-    def _mask(self, mask: Tensor) -> Tensor | None:
+    def _mask(self, batch: Tensors) -> Tensor | None:
         """Transformers looks into a plain mask for padding, which makes the host wait for the card."""
+        mask = batch["attention_mask"]
         if not self._model.takes_ready_masks:
-            return mask
+            return batch.get("causal_mask", mask)
         return None if self._all_full else mask.bool()[:, None, None, :]
 
     def checkpoint_gradients(self, model: Any) -> None:
@@ -101,7 +115,7 @@ class TextClassification(_TextTask):
         ]
 
     def _from_tokens(self, index: int) -> Shown:
-        tokens = self.val_set.load(index, np.random.default_rng(0)).fields["input_ids"].tolist()
+        tokens = self.val_set.load_batch(Draws.of([index])).tensors["input_ids"][0].tolist()
         return Shown(f"#{index}", str(self._model.tokenizer.decode(tokens, skip_special_tokens=True)))
 
 
@@ -110,6 +124,7 @@ class CausalLanguageModelling(_TextTask):
 
     name = "causal-lm"
     goal = ("min", "loss")
+    compile_loss = True
 
     def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
         # The targets move, not the logits, which are far larger.
@@ -120,6 +135,12 @@ class CausalLanguageModelling(_TextTask):
 
     def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
         return {"accuracy": _mean_over_tokens(outputs.argmax(2) == _next_ids(batch), batch)}
+
+
+def _padded(batch: Tensors, length: int) -> Tensors:
+    if not (lacking := max(1, length) - batch["input_ids"].shape[1]):
+        return batch
+    return batch | {name: nn.functional.pad(batch[name], (0, lacking)) for name in ("input_ids", "attention_mask")}
 
 
 def _next_ids(batch: Tensors) -> Tensor:

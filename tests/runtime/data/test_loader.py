@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from kiln.data.batch import collate
 from kiln.data.datasets import as_source
-from kiln.data.loader import Loader, read_samples
+from kiln.data.loader import Loader, read_batch
 from kiln.data.order import Order
 from kiln.errors import InputError
 from tests.runtime.toy import Points
@@ -32,7 +31,7 @@ def test_batches_are_the_same_whatever_the_workers(workers, prefetch):
 def test_slices_of_a_step_load_as_the_whole_does():
     batch = load(Points(45), 2, 2)[4]
     for rank in range(3):
-        part = collate(read_samples(Points(45), ORDER.draws(4)[rank::3]))
+        part = read_batch(Points(45), ORDER.draws(4)[rank::3])
         assert torch.equal(part.tensors["x"], batch.tensors["x"][rank::3])
 
 

@@ -14,7 +14,7 @@ def test_an_epoch_counts_each_sample_once_in_full_batches(samples, batch_size, s
     order = Order(samples=samples, batch_size=batch_size, seed=seed)
     steps = [order.draws(epoch * order.steps_per_epoch + step) for step in range(order.steps_per_epoch)]
     assert sorted(draw.index for draws in steps for draw in draws if not draw.padding) == list(range(samples))
-    assert all(len(draws) == batch_size and not draws[0].padding for draws in steps)
+    assert all(len(draws) == batch_size and not draws.padding[0] for draws in steps)
     assert [draw.index for draws in in_sequence(samples, batch_size) for draw in draws] == list(range(samples))
 
 
@@ -29,6 +29,16 @@ def test_order_and_randomness_follow_from_seed_epoch_and_position():
         assert other[0] != first[0]
         assert not set(other[1]) & set(first[1])
     assert seen(0, 3, batch_size=10) == (first[0][30:40], first[1][30:40])
+
+
+@quick
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(0, 2**32 - 1), st.integers(0, 9))
+def test_a_samples_random_numbers_depend_on_neither_the_batch_size_nor_the_ranks(batch_size, ranks, seed, step):
+    order = Order(samples=400, batch_size=batch_size, seed=seed)
+    epoch = Order(samples=400, batch_size=400, seed=seed)
+    share = share_of(order.draws(step), ranks - 1, ranks)
+    assert np.array_equal(share.uniform(13), epoch.draws(0).uniform(13)[share.positions])
+    assert len(np.unique([epoch.draws(0).uniform(13), epoch.draws(1).uniform(13)])) == 2 * 400 * 13
 
 
 @quick

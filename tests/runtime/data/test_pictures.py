@@ -5,15 +5,15 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from kiln.data.augment import View
-from kiln.data.batch import collate
-from kiln.data.decoding import read_picture
+from kiln.data.decoding import decoded_shapes, read_header, read_picture
 from kiln.data.folders import list_classes
+from kiln.data.order import Draws
 from kiln.data.pictures import Labelled, PictureSource
 
 
 def load(*paths, size=4):
     source = PictureSource(Labelled([str(path) for path in paths], np.arange(len(paths))), View(size=size))
-    return collate([source.load(index, np.random.default_rng(0)) for index in range(len(paths))])
+    return source.load_batch(Draws.of(range(len(paths))))
 
 
 def test_an_unreadable_picture_keeps_its_slot_with_weight_zero(pictures):
@@ -46,7 +46,7 @@ def test_a_photo_is_turned_upright(tmp_path):
 @given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(["crop", "shift", "none"]), st.integers(0, 999))
 def test_a_view_stays_inside_any_picture(width, height, augment, seed):
     view = View(size=16, augment=augment, centre=0.875)
-    pixels = view.varied(view.settled(np.full((height, width, 3), 9, np.uint8)), np.random.default_rng(seed))
+    pixels = view.varied(view.settled(np.full((height, width, 3), 9, np.uint8)), np.random.default_rng(seed).random(4))
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
     assert (pixels == 9).all()
 
@@ -56,7 +56,7 @@ def test_augmentation_varies_as_much_as_it_is_asked_to(augment, distinct):
     picture = np.random.default_rng(0).integers(0, 255, (160, 160, 3), np.uint8)
     view = View(size=16, augment=augment)
     assert (
-        len({view.varied(view.settled(picture), np.random.default_rng(seed)).tobytes() for seed in range(99)})
+        len({view.varied(view.settled(picture), np.random.default_rng(seed).random(4)).tobytes() for seed in range(99)})
         == distinct
     )
 
@@ -103,3 +103,12 @@ def test_downscaling_never_goes_below_what_is_asked(tmp_path, name, side):
     height, width, _ = read_picture(str(tmp_path / name), 64).shape
     assert min(side, 64) <= height < 128
     assert width == pytest.approx(2 * height, abs=1)
+
+
+@settings(derandomize=True, max_examples=120, deadline=None)
+@given(st.integers(1, 400), st.integers(1, 400), st.sampled_from([None, 5, 18, 73]), st.sampled_from(["jpg", "png"]))
+def test_a_header_tells_the_size_of_the_decoded_image(tmp_path_factory, height, width, shortest, suffix):
+    path = str(tmp_path_factory.getbasetemp() / f"sized.{suffix}")
+    Image.new("RGB", (width, height)).save(path)
+    (told,) = decoded_shapes(np.array([read_header(path)]), shortest)
+    assert tuple(told) == read_picture(path, shortest).shape[:2]

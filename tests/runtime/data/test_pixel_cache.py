@@ -66,7 +66,7 @@ def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(pictu
     def run(**flags):
         read.clear()
         asked = Settings(data=pictures, model="small-cnn", image_size=8, augment="crop", batch_size=11, epochs=3)
-        fit(*open_task(replace(asked, out=tmp_path / "run", fresh=True, **flags)), CPU)
+        fit(*open_task(replace(asked, out=tmp_path / "run", fresh=True, data_on_device=False, **flags)), CPU)
         return (tmp_path / "run/model.safetensors").read_bytes(), len(read)
 
     (cached, few), (plain, many), (forked, _) = (

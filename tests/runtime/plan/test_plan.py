@@ -61,6 +61,9 @@ def test_every_card(name, capability, gib, precision, tf32, compiles):
         "channels_last": True,
         "fused_optimizer": True,
         "compile": compiles,
+        "compile_mode": "default",
+        "cuda_graphs": False,
+        "data_on_device": False,
         "micro_batch_size": 256,
         "keep_memory": False,
         "readers": "threads",
@@ -94,6 +97,9 @@ def test_every_choice_has_a_flag_that_overrides_it():
         "channels_last": False,
         "fused_optimizer": False,
         "compile": False,
+        "compile_mode": "default",
+        "cuda_graphs": False,
+        "data_on_device": False,
         "micro_batch_size": 7,
         "keep_memory": False,
         "readers": "processes",
@@ -169,7 +175,7 @@ def test_a_quick_run_gets_one_trial_and_no_compiling():
     assert len(tried) == 1
     assert (plan.compile.value, plan.compile.reason) == (
         False,
-        "the run ends in about 20 s, before compiling would pay",
+        "the run ends in about 20 s, before compiling would pay: it would take about 10 s",
     )
 
 

@@ -3,14 +3,13 @@ import shutil
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
 import torchvision
 
-from kiln.data.batch import collate
+from kiln.data.order import Draws
 from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
@@ -36,7 +35,7 @@ def test_pictures_score_as_in_validation_after_the_model_s_folder_is_gone(pictur
     fit(task, settings, CPU)
     model = task.build_model().eval()
     model.load_state_dict(safetensors.torch.load_file(run / "model.safetensors"))
-    batch = collate([task.val_set.load(0, np.random.default_rng())])
+    batch = task.val_set.load_batch(Draws.of([0]))
     expected = task.forward(model, task.prepare(batch.tensors)).softmax(1)[0].tolist()
     shutil.rmtree(folder)
 

@@ -4,12 +4,13 @@ import json
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
+from typing import cast
 
 from torch import nn
 
 from kiln.data.batch import collate
 from kiln.data.datasets import as_source
-from kiln.data.loader import read_samples
+from kiln.data.loader import read_sample
 from kiln.data.order import Draw
 from kiln.data.source import Sample, Source
 from kiln.errors import InputError
@@ -25,7 +26,7 @@ _BATCH_SIZES = (2, 3, 1)
 
 def own_subject(run: FinishedRun) -> Subject:
     task = _task_of(run)
-    samples = cycle(_first_samples(as_source(task.train_set)))
+    samples = cycle(_first_samples(cast(Source, as_source(task.train_set))))
     batches = [list(islice(samples, size)) for size in _BATCH_SIZES]
     example, *trials = (collate(batch).tensors for batch in batches)
     shapes = {name: {sample.fields[name].shape for batch in batches for sample in batch} for name in example}
@@ -58,7 +59,8 @@ def _task_of(run: FinishedRun) -> Task:
 def _first_samples(source: Source) -> list[Sample]:
     def readable() -> Iterator[Sample]:
         for index in range(len(source)):
-            yield from (sample for sample in read_samples(source, [Draw(index, 0, 0, index)]) if not sample.unreadable)
+            if not (sample := read_sample(source, Draw(index, 0, 0, index))).unreadable:
+                yield sample
 
     if samples := list(islice(readable(), sum(_BATCH_SIZES))):
         return samples

@@ -1,0 +1,97 @@
+"""Records a step's operators, to tell on any device whether a CUDA graph could replay it."""
+
+import random
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_READ_BACK_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_READ_BACK_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_MOST_CONSTANTS_COMPARED = 1024
+
+
+class Recorder:
+    """Takes the place of a capture: each step that would be replayed is run, and recorded."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.steps: list[list[tuple[str, list[object]]]] = []
+        self._device = device
+        self._faults: list[str] = []
+
+    def warm_up(self, step: Callable[[], None]) -> None:
+        step()
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        def record() -> None:
+            self.steps.append([])
+            before = _host_random_state()
+            with _Methods(self._faults.append), _Operators(self._note):
+                step()
+            if _host_random_state() != before:
+                self._faults.append("the step draws random numbers in Python or numpy")
+
+        return record
+
+    def obstacle(self) -> str | None:
+        """Why a replay would be wrong. It takes two recorded steps, which differ in all that can differ."""
+        first, second = self.steps
+        if self._faults:
+            return self._faults[0]
+        for one, other in zip_longest(first, second):
+            if not one or not other or one[0] != other[0]:
+                return "the step runs other operators from batch to batch"
+            if one != other:
+                return f"a Python value that is given to {one[0]} changes from step to step"
+        return None
+
+    def _note(self, operator: Any, arguments: list[Any], result: Any) -> None:
+        name, tensors = str(operator), [each for each in (*arguments, *tree_leaves(result)) if torch.is_tensor(each)]
+        is_plain_index = name == "aten.index.Tensor" and all(each.dtype != torch.bool for each in tensors[1:-1])
+        if _READ_BACK_TAGS & set(operator.tags) and not is_plain_index:
+            self._faults.append(f"the step reads a value back from the device, in {name}")
+        on_host = [each for each in tensors if each.device.type != self._device.type]
+        is_constant = name == "aten.lift_fresh.default"
+        if self._device.type != "cpu" and (any(each.ndim for each in on_host) or (is_constant and not on_host)):
+            self._faults.append(f"the step uses a tensor of the host, in {name}")
+        # A graph keeps the value of a Python number, and of a tensor that is made from one.
+        fixed = [each for each in (tensors if is_constant else on_host) if each.numel() <= _MOST_CONSTANTS_COMPARED]
+        described = [(each.shape, each.dtype) if torch.is_tensor(each) else repr(each) for each in arguments]
+        self.steps[-1].append((name, [*described, *(repr(Tensor.tolist(each)) for each in fixed)]))
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, note: Callable[[Any, list[Any], Any], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.namespace != "profiler":
+            with torch._C.DisableTorchFunction():
+                self._note(func, tree_leaves((args, kwargs)), result)
+        return result
+
+
+class _Methods(TorchFunctionMode):
+    """On a CPU these reach no operator."""
+
+    def __init__(self, fault: Callable[[str], None]) -> None:
+        super().__init__()
+        self._fault = fault
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _READ_BACK_METHODS:
+            self._fault(f"the step reads a value back from the device, in {func.__name__}()")
+        return func(*args, **kwargs or {})
+
+
+def _host_random_state() -> tuple[object, ...]:
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), bytes(np.asarray(keys)), position

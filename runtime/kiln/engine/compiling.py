@@ -1,0 +1,80 @@
+"""torch.compile for a training step: of the repeated block where a model has one, which is compiled only once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import nn
+
+from kiln.tasks import Task
+from kiln.tasks.blocks import blocks_of
+
+_MOST_RECOMPILATIONS = 64
+"""Blocks of one class share one limit, and differ in their sizes."""
+
+
+class CompiledParts:
+    """What a training step calls. The model itself stays eager, for validation and saving."""
+
+    def __init__(self, task: Task, model: nn.Module, wrapped: nn.Module, *, mode: str | None, ragged: bool) -> None:
+        """`wrapped` is the model as the ranks call it. With no `mode`, nothing is compiled."""
+        self.model, self.loss = wrapped, task.loss
+        self._forwards: dict[nn.Module, Callable[..., Any]] = {}
+        if mode is None:
+            return
+        options = compile_options(mode, ragged=ragged)
+        if task.compile_loss:
+            self.loss = torch.compile(task.loss, **options)
+        blocks = repeated_blocks(model)
+        if not blocks:
+            self.model = cast(nn.Module, torch.compile(wrapped, **options))
+            return
+        torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, _MOST_RECOMPILATIONS)
+        if not ragged and len(set(map(_kind_of, blocks))) > 1:
+            options["dynamic"] = False  # or the second size would be taken for a shape that varies
+        self._forwards = {block: torch.compile(block.forward, **options) for block in blocks}
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Around the backward pass too, in which gradient checkpointing calls the blocks again."""
+        own = {block: vars(block)["forward"] for block in self._forwards if "forward" in vars(block)}
+        for block, forward in self._forwards.items():
+            vars(block)["forward"] = forward
+        try:
+            yield
+        finally:
+            for block in self._forwards:
+                del vars(block)["forward"]
+            for block, forward in own.items():
+                vars(block)["forward"] = forward
+
+
+def compile_options(mode: str, *, ragged: bool = False) -> dict[str, Any]:
+    # Inductor's own CUDA graphs cannot be captured within the step's.
+    return {"dynamic": ragged or None, "mode": "max-autotune-no-cudagraphs" if mode == "max-autotune" else None}
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """Empty unless that at least halves the compiler's work, and the blocks are the bulk of the model."""
+    if torch.__version__ < "2.5":  # it compiles each instance anew
+        return []
+    blocks = [block for block in blocks_of(model) if _layers_in(block) > 1]
+    is_repeated = 2 * len(set(map(_kind_of, blocks))) <= len(blocks)
+    if not is_repeated or 2 * sum(map(_layers_in, blocks)) < _layers_in(model):
+        return []
+    # One with a hook would need a compilation of its own.
+    return [block for block in blocks if not any(layer._forward_hooks for layer in list(block.modules())[1:])]
+
+
+def layers_to_compile(model: nn.Module) -> int:
+    kinds = {_kind_of(block): block for block in repeated_blocks(model)}
+    return sum(map(_layers_in, kinds.values())) or _layers_in(model)
+
+
+def _kind_of(block: nn.Module) -> tuple[object, ...]:
+    return type(block), *(weight.shape for weight in block.parameters())
+
+
+def _layers_in(module: nn.Module) -> int:
+    return sum(next(layer.parameters(recurse=False), None) is not None for layer in module.modules())

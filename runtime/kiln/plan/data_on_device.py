@@ -1,0 +1,31 @@
+"""Whether the decoded images stay on the device."""
+
+from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.micro_batch import spare_bytes
+from kiln.plan.situation import NO_IMAGES, Situation
+
+
+def data_on_device(situation: Situation) -> Choice[bool]:
+    asked, needed = situation.settings.data_on_device, situation.workload.image_bytes
+    if not needed:
+        return impossible(asked, NO_IMAGES)
+    if asked is False:
+        return given(False)
+    if failure := situation.measurements.data_on_device_failure:
+        return impossible(asked, failure)
+    taken = f"the decoded images take {_size(needed)}"
+    if asked:
+        # The kernel would kill a process that fills the memory, where a GPU only refuses.
+        is_fatal = not situation.gpu and needed > situation.machine.memory_bytes / 2
+        return impossible(asked, f"{taken}, over half of the memory") if is_fatal else given(True)
+    if situation.workload.epochs <= 1:
+        return Choice(False, "each image is read once")
+    if (spare := spare_bytes(situation)) is None:
+        return Choice(False, "the step's memory has not been measured")
+    if needed > spare:
+        return Choice(False, f"{taken}, and the step leaves {_size(max(0, spare))} of the memory budget")
+    return Choice(True, f"{taken}, which fits beside the step")
+
+
+def _size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{-(-count // 2**20):.0f} MiB"
