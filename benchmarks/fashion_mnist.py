@@ -24,12 +24,15 @@ def read_idx(path: Path) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
 
 
-def write_split(source: Path, prefix: str, folder: Path) -> int:
-    pictures = read_idx(source / f"{prefix}-images-idx3-ubyte.gz")
-    labels = read_idx(source / f"{prefix}-labels-idx1-ubyte.gz")
-    for name in CLASSES:
-        (folder / name).mkdir(parents=True, exist_ok=True)
-    for number, (pixels, label) in enumerate(zip(pictures, labels, strict=True)):
+def read_split(source: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
+    images, labels = (f"{SPLITS[split]}-{name}-ubyte.gz" for name in ("images-idx3", "labels-idx1"))
+    return read_idx(source / images), read_idx(source / labels)
+
+
+def write_split(images: np.ndarray, labels: np.ndarray, folder: Path) -> int:
+    for label in np.unique(labels):
+        (folder / CLASSES[label]).mkdir(parents=True, exist_ok=True)
+    for number, (pixels, label) in enumerate(zip(images, labels, strict=True)):
         Image.fromarray(pixels).save(folder / CLASSES[label] / f"{number:05}.png")
     return len(labels)
 
@@ -39,9 +42,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path, help="where train/ and val/ go")
     parser.add_argument("--source", type=Path, default=DEBIAN_FOLDER, help="the folder of the four .gz files")
     arguments = parser.parse_args()
-    for split, prefix in SPLITS.items():
+    for split in SPLITS:
         try:
-            count = write_split(arguments.source, prefix, arguments.folder / split)
+            count = write_split(*read_split(arguments.source, split), arguments.folder / split)
         except FileNotFoundError as error:
             parser.exit(2, f"error: {error.filename} is missing.\nfix:   apt-get install dataset-fashion-mnist\n")
         print(f"{arguments.folder / split}: {count:,} pictures")

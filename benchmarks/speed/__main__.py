@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ _GROUPS = {
     "cpu": ["pipeline", "distilbert", "resnet18", "checkpointing-cpu"],
     "gpu": [work.name for work in WORKS if work.device == "cuda"],
 }
-_LONGEST_RUN_SECONDS = 180
+_LONGEST_RUN_SECONDS = 120
 _PIPELINE_PHOTOS = 1280
 
 
@@ -35,6 +36,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("speed.json"), metavar="FILE")
     parser.add_argument("--photos", type=Path, metavar="FOLDER", help="JPEG files; by default they are generated")
     parser.add_argument("--sst2", type=Path, metavar="FOLDER", help="with train.tsv and dev.tsv; by default generated")
+    parser.add_argument("--fashion-mnist", type=Path, metavar="FOLDER", help="its four .gz files; by default generated")
     parser.add_argument("--pretrained", action="store_true", help="take the weights from the model cache")
     parser.add_argument("--repeats", type=int, default=3, help="each with its own seed; ablations are run once")
     parser.add_argument("--only", action="append", metavar="CONTENDER")
@@ -47,12 +49,17 @@ def main() -> None:
     options.deadline = time.monotonic() + 60 * options.minutes
     results = _earlier_results(options)
     names = [name for asked in options.works for name in _GROUPS.get(asked, [asked])]
-    # A whole round of all works comes first, and the ablation next, so that little time still gives every row.
-    for seed in (0, None, *range(1, options.repeats)):
+    # Each work's main rows come first, then the rest of a round and the ablation, so that little time gives the most.
+    for part, seed in (
+        ("first", 0),
+        ("contenders", 0),
+        ("ablations", 0),
+        *product(["contenders"], range(1, options.repeats)),
+    ):
         for name in names:
             runs, work = results["runs"].setdefault(name, []), next((work for work in WORKS if work.name == name), None)
             with tempfile.TemporaryDirectory() as folder:
-                for figures in _round(work, seed, Path(folder), runs, options):
+                for figures in _round(work, part, seed, Path(folder), runs, options):
                     runs.append(figures)
                     options.json.write_text(json.dumps(results, indent=1))
                     _publish(results, options)
@@ -69,7 +76,9 @@ def _earlier_results(options: Any) -> dict[str, Any]:
     conditions = {
         "machine": [machine.cpu_name, machine.cpus, *(gpu.name for gpu in machine.gpus[:1])],
         "versions": {package: metadata.version(package) for package in ("torch", "transformers", "lightning", "timm")},
-        "given": [name for name in ("photos", "sst2", "pretrained", "rehearse") if getattr(options, name)],
+        "given": [
+            name for name in ("photos", "sst2", "fashion_mnist", "pretrained", "rehearse") if getattr(options, name)
+        ],
     }
     results = json.loads(options.json.read_text()) if options.json.exists() else {"conditions": conditions, "runs": {}}
     if results.get("conditions") != conditions:
@@ -84,15 +93,15 @@ def _publish(results: dict[str, Any], options: Any) -> None:
 
 
 def _round(
-    work: Work | None, seed: int | None, folder: Path, done: list[dict[str, Any]], options: Any
+    work: Work | None, part: str, seed: int, folder: Path, done: list[dict[str, Any]], options: Any
 ) -> Iterator[dict[str, Any]]:
-    """With no seed, the ablation."""
-    had = {figures["contender"] for figures in done if figures["seed"] == (seed or 0)}
+    """`part` is the work's list of whom to run."""
+    had = {figures["contender"] for figures in done if figures["seed"] == seed}
     if work is None:
-        yield from () if had or seed is None else _pipeline(folder, seed, options)
+        yield from () if had or part != "contenders" else _pipeline(folder, seed, options)
         return
     contest = None
-    for name in work.ablations if seed is None else work.contenders:
+    for name in getattr(work, part):
         if name in had or name not in (options.only or [name]):
             continue
         contest = contest or _lay_out(work.tiny() if options.rehearse else work, folder, options)
@@ -100,13 +109,16 @@ def _round(
             print("the time is up; the same command goes on", file=sys.stderr)
             raise SystemExit(75)
         try:
-            figures = contest.figures_of(name, seed or 0, min(left, 86400))
+            figures = contest.figures_of(name, seed, min(left, 86400))
         except ChildProcessError as error:
             figures = {"failure": str(error)}
-        yield {"contender": name, "seed": seed or 0} | figures
+        yield {"contender": name, "seed": seed} | figures
 
 
 def _lay_out(work: Work, folder: Path, options: Any) -> Contest:
+    if work.tiny_images:
+        inputs.lay_out_tiny_images(folder, {"train": work.samples, "val": work.val_samples}, options.fashion_mnist)
+        return Contest(work, folder, work.model, options.pretrained)
     if work.image_size:
         inputs.lay_out_photos(folder, {"train": work.samples, "val": work.val_samples}, options.photos)
         return Contest(work, folder, work.model, options.pretrained)

@@ -1,6 +1,6 @@
 """`train`, with every step on one batch that is already on the device: `python -m benchmarks.speed.ceiling FLAG…`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from kiln.cli import train_main
@@ -16,11 +16,11 @@ def hold_one_batch() -> None:
             super().__init__(workers=0, prefetch=0)
             self._device = device
 
-        def batches(self, source: Any, steps: Iterable[Sequence[Any]]) -> Iterator[Any]:
+        def batches(self, source: Any, steps: Iterable[Any], trial: Any = None) -> Iterator[Any]:
             steps, lengths = list(steps), lengths_of(source)
             if lengths is not None:  # one of middling length
-                steps.sort(key=lambda draws: abs(max(lengths[draw.index] for draw in draws) - lengths.mean()))
-            batch = read_batch(source, steps[0]).map(lambda tensor: tensor.to(self._device.target))
+                steps.sort(key=lambda draws: abs(lengths[draws.indexes].max() - lengths.mean()))
+            batch = self._device.upload(read_batch(source, steps[0]))
             yield from [batch] * len(steps)
 
     Device.loader = lambda device: OneBatch(device)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import tempfile
 from dataclasses import asdict, dataclass
@@ -28,8 +29,9 @@ class Contest:
             command = [sys.executable, "-m", *(self._ours(name, seed) if is_ours else peer)]
             ran = run(command, cwd=folder, patience=patience, **variables)
             report = _our_report(folder / "run") if is_ours else json.loads((folder / "report.json").read_text())
-        if "--compile on" in name and not report["plan"]["compile"]:
-            raise ChildProcessError("compiling failed, and it ran eagerly")
+        for flag in re.findall(r"--([\w-]+) (?:on|max-autotune)", name):
+            if report["plan"][flag.replace("-", "_")] in (False, "default"):
+                raise ChildProcessError(f"--{flag} failed, and it ran without")
         report["first_step_seconds"] = report.pop("first_step") - ran.began
         return report | {"wall_seconds": ran.seconds} | ({"accuracy": None} if name.startswith("ceiling") else {})
 
@@ -40,7 +42,12 @@ class Contest:
         flags += [f"--batch-size={work.batch_size}", f"--epochs={work.epochs}", f"--lr={work.lr}", f"--seed={seed}"]
         flags += ["--out=run", "--keep=last", f"--device={'cuda:0' if work.device == 'cuda' else 'cpu'}"]
         if work.image_size:
-            flags += [f"--image-size={work.image_size}", "--augment=crop", "--color-jitter=0", "--erase=0"]
+            flags += [
+                f"--image-size={work.image_size}",
+                f"--augment={'none' if work.tiny_images else 'crop'}",
+                "--color-jitter=0",
+                "--erase=0",
+            ]
             flags += [] if self.pretrained else ["--no-pretrained"]
         else:
             flags.append(f"--max-length={work.tokens or 512}")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks import fashion_mnist
 from benchmarks.speed.works import Work
 
 _CLASSES = 32
@@ -26,6 +27,18 @@ def lay_out_photos(folder: Path, counts: dict[str, int], given: Path | None, cla
             (folder / split / f"{label:03}").mkdir(parents=True, exist_ok=True)
             # Decoders stop before this ending, which keeps the copies from being duplicates.
             (folder / split / f"{label:03}" / f"{number}.jpg").write_bytes(photo + f"{split}{number}".encode())
+
+
+def lay_out_tiny_images(folder: Path, counts: dict[str, int], given: Path | None) -> None:
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(0, 128, (len(fashion_mnist.CLASSES), 28, 28), np.uint8)
+    for split, count in counts.items():
+        if given:
+            images, labels = (each[:count] for each in fashion_mnist.read_split(given, split))
+        else:
+            labels = np.arange(count) % min(len(patterns), *counts.values())
+            images = patterns[labels] + rng.integers(0, 128, (count, 28, 28), np.uint8)
+        fashion_mnist.write_split(images, labels, folder / split)
 
 
 def lay_out_texts(folder: Path, work: Work, given: Path | None) -> None:

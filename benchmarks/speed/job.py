@@ -5,7 +5,7 @@ import os
 import resource
 import time
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -49,9 +49,8 @@ class Job:
     @cached_property
     def sets(self) -> tuple[Any, Any]:
         if self.work.image_size:
-            return photos(self.data / "train", self.work.image_size), photos(
-                self.data / "val", self.work.image_size, train=False
-            )
+            read = partial(photos, size=self.work.image_size, crops=not self.work.tiny_images)
+            return read(self.data / "train"), read(self.data / "val", train=False)
         return self._texts("train"), self._texts("val")
 
     @cached_property
@@ -153,12 +152,13 @@ class Job:
         return [{"input_ids": row, "labels": int(label)} for row, (_, label) in zip(ids, rows, strict=True)]
 
 
-def photos(folder: Path, size: int, *, train: bool = True) -> Any:
+def photos(folder: Path, size: int, *, train: bool = True, crops: bool = True) -> Any:
     """The stock pipeline, with torchkiln's range of crops."""
     from torchvision import datasets, transforms
 
-    varied = [transforms.RandomResizedCrop(size, (0.35, 1)), transforms.RandomHorizontalFlip()]
-    view = varied if train else [transforms.Resize(round(size / 0.95)), transforms.CenterCrop(size)]
+    sized = transforms.RandomResizedCrop(size, (0.35, 1)) if crops else transforms.Resize(size)
+    centred = [transforms.Resize(round(size / 0.95) if crops else size), transforms.CenterCrop(size)]
+    view = [sized, transforms.RandomHorizontalFlip()] if train else centred
     scale = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     return datasets.ImageFolder(folder, transforms.Compose([*view, transforms.ToTensor(), scale]))
 

@@ -17,6 +17,8 @@ class Work:
     val_samples: int
     epochs: int
     image_size: int = 0
+    tiny_images: bool = False
+    """Fashion-MNIST in place of photos: no crops, only flips."""
     tokens: int = 0
     """If set, every text has so many."""
     compiled: bool = False
@@ -24,6 +26,8 @@ class Work:
     contenders: tuple[str, ...] = ("torchkiln", *PEERS)
     """Of ours, the words after the first are flags."""
     ablations: tuple[str, ...] = ()
+    first: tuple[str, ...] = ()
+    """Those of both that are run before all others, so that ten minutes give each work's main rows."""
 
     @property
     def lr(self) -> float:
@@ -35,10 +39,11 @@ class Work:
         return replace(self, device="cpu", batch_size=4, samples=8, val_samples=4, epochs=min(2, self.epochs), **sizes)
 
 
-# A run as short as these does not compile by itself; one of over four minutes would.
+# A run as short as these does not compile by itself; a long one would.
 _ON_A_CARD = ("torchkiln", ON("compile"), *PEERS, "ceiling", "ceiling --compile on")
 _OF_A_CARD = (OFF("tf32"), OFF("fused-optimizer"), OFF("pin-memory"), "torchkiln --precision fp32")
-_OF_PICTURES = (OFF("channels-last"), OFF("pixel-cache"))
+_OF_PICTURES = (OFF("channels-last"), OFF("data-on-device"), f"{OFF('data-on-device')} --pixel-cache off")
+_FIRST = ("torchkiln", "stock", "hand-tuned")
 _OF_TEXT = ("torchkiln --no-first-token-only",)
 _RESNET_50 = Work(
     name="resnet50-128",
@@ -51,7 +56,8 @@ _RESNET_50 = Work(
     epochs=3,
     compiled=True,
     contenders=_ON_A_CARD,
-    ablations=(*_OF_A_CARD, *_OF_PICTURES, OFF("cudnn-autotune"), "torchkiln --readers processes"),
+    first=(*_FIRST, OFF("data-on-device")),
+    ablations=(*_OF_A_CARD, *_OF_PICTURES, OFF("cudnn-autotune"), OFF("cuda-graphs"), "torchkiln --readers threads"),
 )
 _BERT = Work(
     name="bert",
@@ -101,8 +107,37 @@ WORKS = (
         contenders=_CHECKPOINTING,
     ),
     _RESNET_50,
-    replace(_RESNET_50, name="resnet50-256", batch_size=256, ablations=()),
-    replace(_BERT, compiled=True, contenders=_ON_A_CARD, ablations=(*_OF_A_CARD, *_OF_TEXT)),
+    replace(
+        _RESNET_50,
+        name="fashion-mnist",
+        model="resnet18",
+        image_size=32,
+        tiny_images=True,
+        samples=60_000,
+        val_samples=1000,
+        epochs=2,
+        first=(*_FIRST, OFF("cuda-graphs")),
+        ablations=(OFF("cuda-graphs"), OFF("data-on-device"), "torchkiln --readers threads"),
+    ),
+    replace(
+        _BERT,
+        name="bert-sst2",
+        tokens=0,
+        samples=6920,
+        val_samples=872,
+        compiled=True,
+        contenders=_ON_A_CARD,
+        first=_FIRST,
+        ablations=(OFF("cuda-graphs"), "torchkiln --no-group-by-length", *_OF_TEXT),
+    ),
+    replace(
+        _BERT,
+        compiled=True,
+        contenders=_ON_A_CARD,
+        first=(*_FIRST, ON("compile")),
+        ablations=(*_OF_A_CARD, *_OF_TEXT, ON("cuda-graphs"), "torchkiln --compile-mode max-autotune"),
+    ),
+    replace(_RESNET_50, name="resnet50-256", batch_size=256, first=(), ablations=()),
     replace(_BERT, name="checkpointing", contenders=_CHECKPOINTING),
     replace(_DISTILBERT, name="accuracy", samples=0, val_samples=0, contenders=("torchkiln", "stock")),
 )

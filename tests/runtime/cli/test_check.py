@@ -40,3 +40,6 @@ def test_the_full_check_really_runs_on_the_cpu():
     trials = ["forward-backward", "compile", "loader", "collective"]
     assert [levels(result)[trial] for trial in trials] == ["ok"] * 4, result.stdout
     assert result.returncode == 0
+    paths = {row["path"]: row["result"] for row in json.loads(result.stdout)["fast_paths"]}
+    assert [paths[name] for name in ("tf32", "data-on-device", "compile", "cuda-graphs")] == ["not used", *["ok"] * 3]
+    assert "fast-paths" not in levels(result)

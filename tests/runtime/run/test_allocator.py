@@ -2,7 +2,10 @@
 
 import pytest
 
+from kiln.checks import memo
+from kiln.checks.cards import check_cards
 from kiln.errors import InputError
+from kiln.machine import isolation
 from kiln.plan import Measurements, make_plan
 from kiln.run.allocator import with_allocator_tried
 from kiln.settings import Settings, resolve_settings
@@ -53,3 +56,20 @@ def test_unknown_options_are_refused(options):
 def test_torchs_own_forms_are_taken():
     options = "roundup_power2_divisions:[256:1,>:8], garbage_collection_threshold:0.6"
     assert resolve_settings({"allocator": options}, {}).allocator == options
+
+
+@pytest.mark.parametrize(("device", "children"), [(0, 1), (1, 3)])
+def test_a_start_check_that_passed_with_expandable_segments_spares_their_trial(choose, monkeypatch, device, children):
+    calls, call = [], isolation.call
+
+    def with_a_stand_in_pass(function, *arguments, variables=None, **options):
+        calls.append(function)
+        if "forward_backward" not in function:
+            return call(function, *arguments, **options)
+        fails = arguments[0] == ["cuda:1"] and variables
+        return {"cuda": None, "outcomes": [{"error": "operation not supported"} if fails else {"difference": 0}]}
+
+    monkeypatch.setattr(isolation, "call", with_a_stand_in_pass)
+    monkeypatch.setenv(memo.VARIABLE, "")
+    assert [finding.level for finding in check_cards(machine(gpus=(gpu(), gpu())), [device])] == ["ok"]
+    assert (choose(device=f"cuda:{device}").value == "default", len(calls)) == (bool(device), children)

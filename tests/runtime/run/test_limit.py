@@ -1,11 +1,20 @@
 import io
 import time
+from contextlib import closing
 
 import pytest
 
-from kiln.observe.terminal import Terminal
+from kiln.machine import probe
+from kiln.machine.gauges import Gauges
+from kiln.observe.events import Stepped
+from kiln.observe.monitor import Monitor
+from kiln.observe.terminal import Terminal, limit_line
+from kiln.plan import Measurements, make_plan
 from kiln.run.fit import fit
+from kiln.run.limit import limit_of
 from kiln.settings import Settings
+from tests.faults.runs import wait_until
+from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.toy import Points, Toy
 from tests.runtime.training import CPU
 
@@ -31,3 +40,29 @@ def test_a_run_says_what_limited_it(tmp_path, slow, said):
     (line,) = [line for line in output.getvalue().splitlines() if "was the limit" in line]
     assert line.startswith(slow)
     assert said in line
+
+
+@pytest.mark.parametrize(
+    ("percent", "waiting", "line"),
+    [
+        (30, 0.0, "the host was the limit (the GPU waited for Python, and was busy 30%): leave --cuda-graphs at auto"),
+        (30, 0.5, "data was the limit (the loop waited for data 50% of the time, and the GPU was busy 30%)"),
+        (97, 0.5, "compute was the limit"),
+        (97, 0.0, "compute was the limit (the loop waited for data 0% of the time, and the GPU was busy 97%)"),
+        (-1, 0.0, "compute was the limit (the loop waited for data 0% of the time)"),
+    ],
+)
+def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, percent, waiting, line):
+    """The driver's library is a stub."""
+    for name, value in stub_environment([Card(utilization=percent)]).items():
+        monkeypatch.setenv(name, value)
+    machine = probe()
+    with closing(Gauges(machine.gpus)) as gauges:
+        wait_until(gauges.latest, "a reading")
+        others = {"card_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
+        monitor = Monitor(lambda event: None, gauges, own_card=machine.gpus[0].uuid, **others)
+        for step in range(1, 9):
+            assert step > 5 or monitor.gpu_utilization() is None
+            monitor.handle(Stepped(step=step, epoch=1, loss=1, lr=1, samples=1, data_wait_seconds=0, time=step))
+    plan = make_plan(machine, Settings(cuda_graphs=False), Measurements())
+    assert limit_line(limit_of(plan, waiting, monitor.gpu_utilization())).startswith(line)

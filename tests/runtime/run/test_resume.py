@@ -35,9 +35,9 @@ class SignalAt:
             signal.raise_signal(signal.SIGTERM)
 
 
-def stopped_at(step, task, settings):
+def stopped_at(step, task, settings, machine=CPU):
     with pytest.raises(Stopped), Stop().listening() as stop:
-        fit(task, settings, CPU, sinks=[SignalAt(step)], stop=stop)
+        fit(task, settings, machine, sinks=[SignalAt(step)], stop=stop)
 
 
 def uninterrupted(task, settings):

@@ -1,0 +1,121 @@
+"""Data on the device, CUDA graphs and compiling by block, on a real GPU. Most stay in this process, for time."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from kiln.calibrate.image_store import levels_apart
+from kiln.data.augment import View
+from kiln.data.order import Draws
+from kiln.engine import capture, static_step
+from kiln.engine.device import Device
+from kiln.machine import probe
+from kiln.plan import Measurements, make_plan
+from kiln.run.fit import fit
+from kiln.settings import Settings
+from kiln.tasks.builtin import open_task
+from tests.faults.runs import Folder
+from tests.runtime.builtin_tasks import KINDS, settings_for
+from tests.runtime.checks.support import KILN_CHECK, run_python
+from tests.runtime.data.test_image_store import source_of
+from tests.runtime.run.test_resume import stopped_at
+from tests.runtime.training import RUNTIME, run_train
+
+pytestmark = pytest.mark.gpu
+
+SPOILING_TASK = """
+import torch
+from tests.runtime.toy import Toy
+
+class Spoiling(Toy):
+    def forward(self, model, batch):
+        if torch.cuda.is_current_stream_capturing():
+            batch["x"].sum().item()
+        return super().forward(model, batch)
+
+task = Spoiling(stateful=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def machine():
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs compute capability 8.0")
+    return probe()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("tasks")
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    yield {"deterministic": True, "keep": "last"}
+    torch.use_deterministic_algorithms(False)
+
+
+def values(summary):
+    return {name: choice["value"] for name, choice in summary["plan"].items()}
+
+
+@pytest.mark.parametrize("augment", ["crop", "shift", "none"])
+def test_the_gpu_crops_as_the_host_does_also_beyond_two_gigabytes(augment):
+    rng, device = np.random.default_rng(0), Device(make_plan(probe(), Settings(), Measurements()))
+    images = [rng.integers(0, 256, (*rng.integers(200, 511, 2), 3), np.uint8) for _ in range(16)] * 1000
+    source = source_of(images, View(size=224, augment=augment), device.target)
+    assert levels_apart(source, Draws.of([*range(8), *range(15_992, 16_000)]), device) == 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_replays_across_stops_give_the_weights_of_steps_that_were_never_captured(
+    kind, folder, machine, deterministic, tmp_path, monkeypatch
+):
+    asked = replace(settings_for(kind, folder), out=tmp_path / "run", cuda_graphs=True, epochs=8, **deterministic)
+    stopped_at(2, *open_task(asked), machine)
+    summary = fit(*open_task(asked), machine)
+    assert values(summary)["cuda_graphs"], summary["plan"]["cuda_graphs"]
+    assert values(summary)["data_on_device"] == (kind in ("crop", "shift"))
+    monkeypatch.setattr(static_step, "capture_on", lambda device: capture.NoCapture())
+    fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), machine)
+    assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
+
+
+def test_with_no_flags_a_small_model_is_replayed_and_learns(machine, tmp_path):
+    summary = fit(*open_task(Settings(out=tmp_path, epochs=10)), machine)
+    assert values(summary)["cuda_graphs"] and values(summary)["data_on_device"], summary["plan"]
+    assert summary["val_accuracy"] >= 0.97
+
+
+def test_without_graphs_a_small_model_is_limited_by_the_host(machine, tmp_path):
+    summary = fit(*open_task(Settings(out=tmp_path, max_steps=3000, cuda_graphs=False, compile=False)), machine)
+    assert summary["limit"]["by"] == "host", summary["limit"]
+
+
+@pytest.mark.parametrize("mode", ["default", "max-autotune"])
+def test_compiled_blocks_are_replayed(mode, machine, tmp_path):
+    import transformers
+
+    asked = replace(settings_for("text-classification", tmp_path), pretrained=False, out=tmp_path / "run")
+    transformers.AutoConfig.from_pretrained(asked.model, num_hidden_layers=3).save_pretrained(asked.model)
+    summary = fit(*open_task(replace(asked, compile=True, compile_mode=mode, cuda_graphs=True)), machine)
+    assert [values(summary)[name] for name in ("compile", "compile_mode", "cuda_graphs")] == [True, mode, True], summary
+
+
+def test_a_capture_that_cuda_refuses_ends_in_an_eager_run(machine, tmp_path):
+    (tmp_path / "task.py").write_text(SPOILING_TASK)
+    flags = ("--task", "task.py", "--cuda-graphs", "on", "--processes", 1, "--json")
+    result = run_train(*flags, cwd=tmp_path, PYTHONPATH=str(RUNTIME.parent))
+    assert result.returncode == 0, result.stderr
+    summary = json.loads(result.stdout)
+    assert (summary["status"], values(summary)["cuda_graphs"]) == ("done", False)
+    assert "Starting again" in result.stderr
+
+
+def test_the_full_check_finds_every_fast_path_right(machine):
+    rows = json.loads(run_python(*KILN_CHECK, "--full", "--json").stdout)["fast_paths"]
+    assert [row for row in rows if row["result"] != "ok"] == []

@@ -1,0 +1,28 @@
+"""Each built-in task, with a tiny random model and data that is made here."""
+
+import random
+import string
+from functools import cache
+
+from kiln.settings import Settings
+from tests.runtime.training import write_pictures
+from tests.runtime.use.runs import text_run
+
+KINDS = ["crop", "shift", "text-classification", "decoder-classification", "causal-lm", "lora"]
+
+
+@cache
+def settings_for(kind, folder):
+    """Without `out`. The texts come in several lengths."""
+    (folder := folder / kind).mkdir()
+    if kind in ("crop", "shift"):
+        photos = write_pictures(folder / "photos", each=8, size=(40, 30))
+        return Settings(data=photos, model="small-cnn", image_size=16, augment=kind, batch_size=8, epochs=3)
+    rng = random.Random(0)
+    rows = [f"{' '.join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 24)))},{row % 2}" for row in range(60)]
+    (folder / "t.csv").write_text("\n".join(["text,label", *rows]))
+    model = text_run(
+        folder / "model", "text-classification" if kind in ("text-classification", "lora") else "causal-lm"
+    )
+    objective = {"objective": kind, "max_length": 12} if kind == "causal-lm" else {"lora": kind == "lora"}
+    return Settings(data=folder / "t.csv", model=str(model), batch_size=8, epochs=2, **objective)

@@ -1,0 +1,145 @@
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from kiln.data import device_crop
+from kiln.data import pictures as pictures_module
+from kiln.data.augment import View
+from kiln.data.loader import Loader, read_batch
+from kiln.data.order import Draws, Order
+from kiln.data.pictures import Labelled, PictureSource
+from kiln.observe.events import Noted, Warned
+from kiln.run.fit import fit
+from kiln.settings import Settings
+from kiln.tasks.builtin import open_task
+from tests.faults.runs import Folder
+from tests.runtime.training import CPU, Recorder
+
+HERE = torch.device("cpu")
+
+
+def source_of(images, view, device=HERE):
+    headers = np.array([(*image.shape[:2], False) for image in images])
+    source = PictureSource(Labelled(images, np.arange(len(images)), headers), view, dice=2)
+    source.open_store(device)
+    return source
+
+
+def as_the_model_gets(batch):
+    batch = batch.store.receive(batch) if batch.store else batch
+    return (batch.store.gather(batch.tensors) if batch.store else batch.tensors) | {"weights": batch.weights}
+
+
+def assert_as_on_the_host(source, batch, draws):
+    expected = as_the_model_gets(source.load_on_host(draws))
+    torch.testing.assert_close(as_the_model_gets(batch), expected, atol=0, rtol=0)
+
+
+@settings(derandomize=True, max_examples=80, deadline=None)
+@given(
+    st.lists(st.tuples(st.integers(1, 72), st.integers(1, 300), st.booleans()), min_size=1, max_size=5),
+    st.sampled_from(["crop", "crop", "crop", "shift", "none"]),
+    st.integers(24, 40),
+    st.integers(0, 999),
+)
+def test_the_device_gives_the_hosts_pixels_when_it_fills_and_when_it_is_full(shapes, augment, size, seed):
+    rng = np.random.default_rng(seed)
+    images = [rng.integers(0, 256, (*(sides[::-1] if tall else sides), 3), np.uint8) for *sides, tall in shapes]
+    source, order = (
+        source_of(images, View(size=size, augment=augment)),
+        Order(samples=len(images), batch_size=3, seed=seed),
+    )
+    for step in range(2 * order.steps_per_epoch):
+        batch = read_batch(source, draws := order.draws(step))
+        assert "pixels" not in batch.tensors
+        assert step < order.steps_per_epoch or not len(batch.new_samples.content)
+        assert_as_on_the_host(source, batch, draws)
+
+
+def test_fine_stripes_turn_grey_and_not_into_a_pattern(monkeypatch):
+    monkeypatch.setattr(device_crop, "WORKSPACE_BYTES", 1)  # one image at a time
+    stripes = np.zeros((100, 100, 3), np.uint8)
+    stripes[::2] = 255
+    source = source_of([stripes, stripes.transpose(1, 0, 2)] * 4, View(size=25, augment="crop"))
+    pixels = as_the_model_gets(read_batch(source, Draws.of(range(8))))["pixels"][:, 1:-1, 1:-1]
+    assert (pixels.float() - 127.5).abs().max() < 16
+
+
+@pytest.fixture
+def asked(pictures, tmp_path):
+    return Settings(
+        data=pictures, model="small-cnn", image_size=8, augment="crop", batch_size=11, epochs=3, out=tmp_path / "run"
+    )
+
+
+@pytest.mark.parametrize("loader", [{"workers": 0}, {"workers": 3}, {"workers": 2, "processes": True}])
+def test_files_that_changed_or_broke_after_their_index_was_made(asked, loader):
+    source = open_task(asked)[0].train_set
+    source.open_store(HERE)
+    larger, smaller, broken = source.labelled.pictures[:3]
+    Image.new("RGB", (90, 70), "teal").save(larger)
+    Image.new("RGB", (5, 9), "teal").save(smaller)
+    with open(broken, "wb"):  # noqa: PTH123
+        pass
+    steps = list(map(Order(samples=len(source), batch_size=11, seed=0).draws, range(12)))
+    with closing(Loader(prefetch=2, **loader)) as reader:
+        for number, (batch, draws) in enumerate(zip(reader.batches(source, steps), steps, strict=True)):
+            if number == 8:  # batches that are on their way only have addresses
+                source.store.free()
+            assert [each.name for each in batch.unreadable] == [broken] * (2 in draws.indexes)
+            assert_as_on_the_host(source, batch, draws)
+
+
+def test_each_image_is_decoded_once_and_the_result_is_that_of_the_host(asked, tmp_path, monkeypatch):
+    read, decode = [], pictures_module.read_picture
+    monkeypatch.setattr(pictures_module, "read_picture", lambda *given: read.append(given) or decode(*given))
+    counts = []
+    for epochs in (2, 3):
+        read.clear()
+        summary = fit(*open_task(replace(asked, workers=0, epochs=epochs, fresh=True, pixel_cache=False)), CPU)
+        counts.append(len(read))
+    assert (summary["plan"]["data_on_device"]["value"], counts[0]) == (True, counts[1])
+    fit(*open_task(replace(asked, data_on_device=False, out=tmp_path / "host")), CPU)
+    assert Folder(asked.out).outcome() == Folder(tmp_path / "host").outcome()
+
+
+def test_the_memory_is_given_back_before_the_micro_batch_shrinks(asked, tmp_path):
+    task, settings = open_task(asked)
+    heard, prepare = Recorder(), task.prepare
+
+    def short_of_memory(batch):
+        store = task.train_set.store
+        if store and not store.is_freed and store.has(np.arange(len(task.train_set))).all():
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")  # stands in for a GPU
+        return prepare(batch)
+
+    task.prepare = short_of_memory
+    plan = fit(task, settings, CPU, sinks=[heard])["plan"]
+    assert (plan["data_on_device"]["value"], plan["micro_batch_size"]["value"]) == (False, 11)
+    assert [note.message for note in heard.of(Noted)] == [
+        "memory ran out in step 3, which went on without the images on the device"
+    ]
+    fit(*open_task(replace(asked, out=tmp_path / "whole")), CPU)
+    assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
+
+
+def test_a_device_that_crops_wrongly_is_not_used(asked, monkeypatch):
+    crop, heard = device_crop.Cropper.__call__, Recorder()
+    monkeypatch.setattr(device_crop.Cropper, "__call__", lambda *given: crop(*given).flip(1))
+    summary = fit(*open_task(replace(asked, data_on_device=True)), CPU, sinks=[heard])
+    assert (summary["status"], summary["plan"]["data_on_device"]["value"]) == ("done", False)
+    assert any("levels off the host's" in warning.cause for warning in heard.of(Warned))
+
+
+def test_photos_that_are_too_large_to_crop_there_stay_on_the_host(asked):
+    Image.new("RGB", (90, 70), "red").save(asked.data / "red/large.png")
+    asked = replace(asked, val=asked.data, max_steps=5)
+    assert fit(*open_task(asked), CPU)["plan"]["data_on_device"]["value"] is True
+    choice = fit(*open_task(replace(asked, downscale=False, fresh=True)), CPU)["plan"]["data_on_device"]
+    assert (choice["value"], "--no-downscale" in choice["reason"]) == (False, True)
