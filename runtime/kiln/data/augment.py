@@ -28,7 +28,7 @@ class View:
         if self.augment == "crop":
             return _random_boxes(*shapes.T, *uniform.T)
         most = max(1, round(self.size * _SHIFT_SHARE)) if self.augment == "shift" else 0
-        return np.hstack([(uniform[:, :2] * (2 * most + 1)).astype(np.int64) - most, shapes])
+        return np.concatenate([(uniform[:, :2] * (2 * most + 1)).astype(np.int64) - most, shapes], axis=1)
 
     def varied(self, settled: np.ndarray, uniform: np.ndarray) -> np.ndarray:
         """One image, on the host."""

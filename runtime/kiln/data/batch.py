@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -37,9 +37,9 @@ class NewSamples:
 
     draws: Draws
     """The whole batch's, to read it again if the store is freed meanwhile."""
-    indexes: np.ndarray
-    shapes: np.ndarray
-    content: Tensor
+    indexes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    shapes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
+    content: Tensor | None = None
     """One after another, flat."""
 
 
@@ -56,13 +56,20 @@ class Batch:
     store: DeviceStore | None = None
 
     @classmethod
-    def of(cls, fields: dict[str, np.ndarray], weights: np.ndarray, unreadable: tuple[Unreadable, ...] = ()) -> "Batch":
+    def of(
+        cls,
+        fields: dict[str, np.ndarray],
+        weights: np.ndarray,
+        unreadable: tuple[Unreadable, ...] = (),
+        new_samples: NewSamples | None = None,
+    ) -> "Batch":
         return cls(
             tensors={name: torch.from_numpy(array) for name, array in fields.items()},
             weights=torch.from_numpy(weights.astype(np.float32)),
             total_weight=float(weights.sum()),
             samples=int(np.count_nonzero(weights > 0)),
             unreadable=unreadable,
+            new_samples=new_samples,
         )
 
     def __len__(self) -> int:

@@ -45,21 +45,19 @@ class ImageStore:
 
     def has_room_for(self, indexes: np.ndarray, shapes: np.ndarray) -> bool:
         """A file may have changed since its header was read."""
-        if not len(indexes):
-            return True
         return bool((3 * shapes.prod(1) <= self._room[indexes]).all()) and longest_crop(shapes) <= self._longest
 
     def addresses(self, indexes: np.ndarray, shapes: np.ndarray, boxes: np.ndarray) -> np.ndarray:
         """The field `address`, which `gather` turns into `pixels`. An image with no height is blank."""
-        return np.column_stack([self._offsets[indexes], shapes[:, 0], boxes])
+        return np.concatenate([self._offsets[indexes, None], shapes[:, :1], boxes], axis=1)
 
     def receive(self, batch: Batch) -> Batch:
         if (new := batch.new_samples) is None:
             return batch
         if self._pixels is None:
             return replace(self._read(new.draws), total_weight=batch.total_weight, samples=batch.samples)
-        if not self.has(new.indexes).all():
-            self._write(self._pixels, new)
+        if new.content is not None and not self.has(new.indexes).all():
+            self._write(self._pixels, new, new.content.to(self._pixels.device, non_blocking=True))
             self._shapes[new.indexes] = new.shapes.astype(np.int32).view(np.int64)[:, 0]
         return replace(batch, new_samples=None)
 
@@ -78,8 +76,7 @@ class ImageStore:
             pixels = self._squares(self._pixels).index_select(0, offsets // (3 * size * size))
         return fields | {"pixels": pixels.mul_((heights > 0)[:, None, None, None])}
 
-    def _write(self, pixels: Tensor, new: NewSamples) -> None:
-        content = new.content.to(pixels.device, non_blocking=True)
+    def _write(self, pixels: Tensor, new: NewSamples, content: Tensor) -> None:
         if not self._cropper:
             squares, numbers = self._squares(pixels), torch.from_numpy(new.indexes).to(pixels.device, non_blocking=True)
             squares.index_copy_(0, numbers, content.view(-1, *squares.shape[1:]))

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from kiln.data.batch import Batch, BatchSource, Mapper, collate, map_here
@@ -18,6 +18,7 @@ from kiln.data.source import Sample, Source
 
 _LARGEST_CHUNK = 16
 """Closing waits for the chunks that are being read."""
+_STORED_BATCHES_AT_ONCE = 16
 _BATCHES_AT_ONCE = 2
 """Workers go on with the next batch while one is stacked and pinned."""
 
@@ -69,17 +70,19 @@ class Loader:
         self, source: Source | BatchSource, steps: Iterable[Draws], trial: ReaderTrial | None = None
     ) -> Generator[Batch, None, None]:
         """With a `trial`, processes take over from threads if they measure faster. The batches are the same."""
-        if not self._workers:
-            yield from (self._stage(read_batch(source, draws)) for draws in steps)
-            return
-        queue = _Steps(steps)
-        if self._processes or isinstance(source, DatasetSource):
-            yield from self._in_processes(source, queue.until(partial(_is_on_device, source)))
-        elif trial:
-            yield from trial.time_threads(self._on_threads(source, queue.until(lambda _: trial.wants_processes)))
-            coming = queue.until(lambda draws: not trial.wants_processes or _is_on_device(source, draws))
+        queue, is_on_device = _Steps(steps), partial(_is_on_device, source)
+        if self._workers and (self._processes or isinstance(source, DatasetSource)):
+            yield from self._in_processes(source, queue.until(is_on_device))
+        elif self._workers and trial:
+            coming = queue.until(lambda draws: trial.wants_processes or is_on_device(draws))
+            yield from trial.time_threads(self._on_threads(source, coming))
+            coming = queue.until(lambda draws: not trial.wants_processes or is_on_device(draws))
             yield from trial.time_processes(self._in_processes(source, coming))
-        yield from self._on_threads(source, queue.until(lambda _: False))
+        while queue.has_more:
+            # These need no worker. They are made many at a time, since each step empties the CPU's caches.
+            stored = islice(queue.until(lambda draws: not is_on_device(draws)), _STORED_BATCHES_AT_ONCE)
+            yield from [self._stage(read_batch(source, draws)) for draws in stored]
+            yield from self._on_threads(source, queue.until(is_on_device))
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
@@ -89,11 +92,10 @@ class Loader:
         def read(draws: Draws) -> Batch:
             return self._stage(read_batch(source, draws, self._map))
 
-        def submit(draws: Draws) -> Callable[[], Batch]:
-            # A few array operations take less time than handing them to a thread.
-            return partial(read, draws) if _is_on_device(source, draws) else self._collator.submit(read, draws).result
-
-        yield from _ahead(map(submit, steps), by=self._prefetch)
+        if self._workers:
+            yield from _ahead((self._collator.submit(read, draws) for draws in steps), by=self._prefetch)
+        else:
+            yield from (self._stage(read_batch(source, draws)) for draws in steps)
 
     def _in_processes(self, source: Source | BatchSource, steps: Iterator[Draws]) -> Generator[Batch, None, None]:
         if (first := next(steps, None)) is None:
@@ -101,7 +103,7 @@ class Loader:
         read, coming = partial(_read, source), chain([first], steps)
         batches = read_in_processes(read, coming, workers=self._workers, prefetch=self._prefetch, piped=self._piped)
         with closing(batches):
-            staged = (self._collator.submit(self._stage, _with_store(source, batch)).result for batch in batches)
+            staged = (self._collator.submit(self._stage, _with_store(source, batch)) for batch in batches)
             yield from _ahead(staged, by=1)
 
     def _map(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
@@ -120,17 +122,21 @@ class _Steps:
         self._steps = iter(steps)
         self._next = next(self._steps, None)
 
+    @property
+    def has_more(self) -> bool:
+        return self._next is not None
+
     def until(self, stops_at: Callable[[Draws], bool]) -> Iterator[Draws]:
         while (draws := self._next) is not None and not stops_at(draws):
             self._next = next(self._steps, None)
             yield draws
 
 
-def _ahead(coming: Iterable[Callable[[], Batch]], *, by: int) -> Iterator[Batch]:
-    ahead: deque[Callable[[], Batch]] = deque()
-    for result in coming:
-        ahead.append(result)
+def _ahead(coming: Iterable[Future[Batch]], *, by: int) -> Iterator[Batch]:
+    ahead: deque[Future[Batch]] = deque()
+    for future in coming:
+        ahead.append(future)
         if len(ahead) > by:
-            yield ahead.popleft()()
+            yield ahead.popleft().result()
     while ahead:
-        yield ahead.popleft()()
+        yield ahead.popleft().result()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -102,21 +102,21 @@ class PictureSource(BatchSource):
         return self._batch(draws, uniform, {"pixels": pixels}, readable, failures)
 
     def _for_store(self, store: ImageStore, draws: Draws, mapper: Mapper) -> Batch | None:
-        uniform, shapes = self._uniform(draws), store.shapes_of(draws.indexes)
-        lacking = shapes[:, 0] == 0
-        wanted, places = np.unique(draws.indexes[lacking], return_inverse=True)
-        found = mapper(lambda index: self._settled(index, keep=self._caches_beside_store), wanted.tolist())
-        sides = np.array([(0, 0) if isinstance(each, Unreadable) else each.shape[:2] for each in found], np.int64)
-        sides = sides.reshape(-1, 2)
-        shapes[lacking], was_read = sides[places], sides[:, 0] > 0
-        if not store.has_room_for(wanted[was_read], sides[was_read]):
-            return None
-        images = [each.reshape(-1) for each in found if not isinstance(each, Unreadable)]
-        content = torch.from_numpy(np.concatenate([np.empty(0, np.uint8), *images]))
-        boxes = self.view.boxes(shapes.clip(1), uniform[:, :RANDOM_NUMBERS])
+        shapes, uniform = store.shapes_of(draws.indexes), self._uniform(draws)
+        new, found = NewSamples(draws), []
+        if not shapes.all():
+            lacking = shapes[:, 0] == 0
+            wanted, places = np.unique(draws.indexes[lacking], return_inverse=True)
+            found = mapper(lambda index: self._settled(index, keep=self._caches_beside_store), wanted.tolist())
+            sides = np.array([(0, 0) if isinstance(each, Unreadable) else each.shape[:2] for each in found])
+            shapes[lacking], was_read = sides[places], sides[:, 0] > 0
+            if images := [each.reshape(-1) for each in found if not isinstance(each, Unreadable)]:
+                new = NewSamples(draws, wanted[was_read], sides[was_read], torch.from_numpy(np.concatenate(images)))
+                if not store.has_room_for(new.indexes, new.shapes):
+                    return None
+        boxes = self.view.boxes(np.maximum(shapes, 1), uniform[:, :RANDOM_NUMBERS])
         fields = {"address": store.addresses(draws.indexes, shapes, boxes)}
-        batch = self._batch(draws, uniform, fields, shapes[:, 0] > 0, found)
-        return replace(batch, new_samples=NewSamples(draws, wanted[was_read], sides[was_read], content))
+        return self._batch(draws, uniform, fields, shapes[:, 0] > 0, found, new)
 
     def _uniform(self, draws: Draws) -> np.ndarray:
         if self.view.augment == "none" and not self.dice:
@@ -130,13 +130,13 @@ class PictureSource(BatchSource):
         fields: dict[str, np.ndarray],
         readable: np.ndarray,
         found: list[object],
+        new: NewSamples | None = None,
     ) -> Batch:
         fields["labels"] = self.labelled.labels[draws.indexes]
         if self.dice:
             fields["dice"] = uniform[:, RANDOM_NUMBERS:].astype(np.float32)
-        return Batch.of(
-            fields, readable & ~draws.padding, tuple(each for each in found if isinstance(each, Unreadable))
-        )
+        failures = tuple(each for each in found if isinstance(each, Unreadable))
+        return Batch.of(fields, readable & ~draws.padding, failures, new)
 
     def _settled(self, index: int, *, keep: bool) -> np.ndarray | Unreadable:
         if self._cache and (pixels := self._cache.get(index)) is not None:

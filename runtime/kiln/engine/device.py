@@ -91,7 +91,7 @@ class Device:
         if not self.plan.pin_memory.value:
             return batch
         self._backend.set_device(self.target)  # or a new thread would open a context on card 0
-        if (new := batch.new_samples) and len(new.content):
+        if (new := batch.new_samples) and new.content is not None:
             batch = replace(batch, new_samples=replace(new, content=new.content.pin_memory()))
         return batch.map(Tensor.pin_memory)
 

@@ -58,7 +58,7 @@ def test_the_device_gives_the_hosts_pixels_when_it_fills_and_when_it_is_full(sha
     for step in range(2 * order.steps_per_epoch):
         batch = read_batch(source, draws := order.draws(step))
         assert "pixels" not in batch.tensors
-        assert step < order.steps_per_epoch or not len(batch.new_samples.content)
+        assert step < order.steps_per_epoch or batch.new_samples.content is None
         assert_as_on_the_host(source, batch, draws)
 
 
