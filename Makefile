@@ -24,6 +24,8 @@ setup: .venv/all.stamp
 # The downloads come first, because the tests talk only to servers that they start.
 test: setup system-packages .venv/conda/bin/weed
 	$(BIN)/torchkiln fetch --flavor dev
+	@# The tests start hundreds of processes, and Python may have been told to write no bytecode.
+	$(BIN)/python -m compileall -q runtime torchkiln
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: setup

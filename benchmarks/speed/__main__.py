@@ -4,6 +4,7 @@ Each figure is added to the JSON file as it comes, and the same command goes on 
 """
 
 import argparse
+import compileall
 import json
 import math
 import sys
@@ -48,6 +49,8 @@ def main() -> None:
         parser.error("a rehearsal's figures are not for the docs")
     options.deadline = time.monotonic() + 60 * options.minutes
     results = _earlier_results(options)
+    # As an installed package has it, and so the peers. Python may have been told to write none.
+    compileall.compile_dir(CHECKOUT / "runtime", quiet=2)
     names = [name for asked in options.works for name in _GROUPS.get(asked, [asked])]
     # Each work's main rows come first, then the rest of a round and the ablation, so that little time gives the most.
     for part, seed in (

@@ -20,7 +20,9 @@ class Cropper:
         self._taps, self._weights = (torch.from_numpy(table).to(device) for table in _filters(longest, size))
         self._lines = torch.arange(longest, device=device)
         self._channels = torch.arange(3, device=device)
-        self._at_once = max(1, WORKSPACE_BYTES // (3 * longest * (5 * longest + 8 * size)))
+        # A GPU wants few kernels, and a CPU wants to stay within its cache.
+        workspace = WORKSPACE_BYTES // (8 if device.type == "cpu" else 1)
+        self._at_once = max(1, workspace // (3 * longest * (5 * longest + 8 * size)))
 
     def __call__(self, store: Tensor, offsets: Tensor, heights: Tensor, boxes: Tensor) -> Tensor:
         """Sample × size × size × RGB. An image lies at its offset as width × RGB × height; `longest` bytes follow."""
