@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from kiln.calibrate.image_store import levels_apart
+from kiln.calibrate.image_store import max_pixel_difference
 from kiln.data.augment import View
 from kiln.data.order import Draws
 from kiln.engine import capture, static_step
@@ -18,11 +18,9 @@ from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from tests.faults.runs import Folder
-from tests.runtime.builtin_tasks import KINDS, settings_for
+from tests.runtime.builtin_tasks import KINDS, settings_for, source_of
 from tests.runtime.checks.support import KILN_CHECK, run_python
-from tests.runtime.data.test_image_store import source_of
-from tests.runtime.run.test_resume import stopped_at
-from tests.runtime.training import RUNTIME, run_train
+from tests.runtime.training import RUNTIME, run_train, stopped_at
 
 pytestmark = pytest.mark.gpu
 
@@ -68,7 +66,7 @@ def test_the_gpu_crops_as_the_host_does_also_beyond_two_gigabytes(augment):
     rng, device = np.random.default_rng(0), Device(make_plan(probe(), Settings(), Measurements()))
     images = [rng.integers(0, 256, (*rng.integers(200, 511, 2), 3), np.uint8) for _ in range(16)] * 1000
     source = source_of(images, View(size=224, augment=augment), device.target)
-    assert levels_apart(source, Draws.of([*range(8), *range(15_992, 16_000)]), device) == 0
+    assert max_pixel_difference(source, Draws.of([*range(8), *range(15_992, 16_000)]), device) == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -92,7 +90,7 @@ def test_with_no_flags_a_small_model_is_replayed_and_learns(machine, tmp_path):
 
 
 def test_without_graphs_a_small_model_is_limited_by_the_host(machine, tmp_path):
-    summary = fit(*open_task(Settings(out=tmp_path, max_steps=3000, cuda_graphs=False, compile=False)), machine)
+    summary = fit(*open_task(Settings(out=tmp_path, max_steps=10_000, cuda_graphs=False, compile=False)), machine)
     assert summary["limit"]["by"] == "host", summary["limit"]
 
 

@@ -4,6 +4,10 @@ import random
 import string
 from functools import cache
 
+import numpy as np
+import torch
+
+from kiln.data.pictures import Labelled, PictureSource
 from kiln.settings import Settings
 from tests.runtime.training import write_pictures
 from tests.runtime.use.runs import text_run
@@ -26,3 +30,11 @@ def settings_for(kind, folder):
     )
     objective = {"objective": kind, "max_length": 12} if kind == "causal-lm" else {"lora": kind == "lora"}
     return Settings(data=folder / "t.csv", model=str(model), batch_size=8, epochs=2, **objective)
+
+
+def source_of(images, view, device="cpu"):
+    """With an empty store on the device."""
+    headers = np.array([(*image.shape[:2], False) for image in images])
+    source = PictureSource(Labelled(images, np.arange(len(images)), headers), view, dice=2)
+    source.open_store(torch.device(device))
+    return source

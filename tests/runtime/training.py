@@ -2,14 +2,18 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 
+from kiln.engine.stopping import Stop, Stopped
 from kiln.machine.record import Machine
+from kiln.observe.events import Stepped
 
 RUNTIME = Path(__file__).parents[2] / "runtime"
 TRAIN = [sys.executable, "-m", "kiln", "train"]
@@ -69,3 +73,19 @@ class Recorder:
 
     def of(self, kind: type) -> list:
         return [event for event in self.events if isinstance(event, kind)]
+
+
+class SignalAt:
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+    def handle(self, event: object) -> None:
+        if isinstance(event, Stepped) and event.step == self.step:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def stopped_at(step: int, task, settings, machine: Machine = CPU) -> None:
+    from kiln.run.fit import fit  # it imports torch
+
+    with pytest.raises(Stopped), Stop().listening() as stop:
+        fit(task, settings, machine, sinks=[SignalAt(step)], stop=stop)

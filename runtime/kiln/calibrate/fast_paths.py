@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from kiln.calibrate.comparison import Difference, Outcome, outcome_of
-from kiln.calibrate.graph_trial import compare_with_eager, replay_obstacle
-from kiln.calibrate.image_store import levels_apart, open_stores
-from kiln.calibrate.trials import step_seconds
+from kiln.calibrate.graph_trial import TrialSteps, try_graph
+from kiln.calibrate.image_store import max_pixel_difference, open_stores
+from kiln.calibrate.timing import step_seconds
 from kiln.calibrate.workload import size_up
 from kiln.data.augment import View
 from kiln.data.batch import Batch
@@ -36,6 +36,7 @@ _EAGER: dict[str, Any] = {"precision": "fp32"} | dict.fromkeys(
 _ROUNDING = Difference(loss=0.02, weights=0.4)
 """AdamW makes a whole step of a tiny gradient's sign, so other rounding shows. A wrong gradient gives 1 or more."""
 _BATCH_SIZE, _IMAGE_SIZE, _WIDTH, _CLASSES = 32, 64, 64, 10
+_CLIP = 1.0
 
 
 def run(paths: dict[str, list[str]]) -> dict[str, Any]:
@@ -65,7 +66,7 @@ def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
     if name == "cuda_graphs":
         if refusal := cuda_graphs.ruled_out(Situation(machine, settings, known)):
             return {"result": "not used", "detail": refusal.reason}
-        return _compare_graph(task, plan, read_batch(task.train_set, draws), draws)
+        return _compare_graph(task, plan, draws)
     if (choice := plan.choices()[name]).value in (False, "fp32"):
         return {"result": "not used", "detail": choice.reason}
     reference, eager_seconds = _steps(
@@ -74,25 +75,25 @@ def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
     if plan.data_on_device.value:
         if failure := open_stores(task, draws, Device(plan)):
             return {"result": "failed", "detail": failure}
-        if levels := levels_apart(task.train_set, draws, Device(plan)):
+        if levels := max_pixel_difference(task.train_set, draws, Device(plan)):
             return {"result": "differs", "detail": f"its pixels are up to {levels} levels off the host's"}
     outcome, seconds = _steps(task, plan, read_batch(task.train_set, draws))
     difference = outcome.against(reference)
     return _row(difference, eager_seconds / seconds, None if difference.is_within(_ROUNDING) else str(difference))
 
 
-def _compare_graph(task: Task, plan: Plan, batch: Batch, draws: Draws) -> dict[str, Any]:
-    device, model, variant = Device(plan), task.build_model(), replace(plan.variant, cuda_graphs=True)
-    if plan.data_on_device.value and not open_stores(task, draws, device):
-        batch = read_batch(task.train_set, draws)
-    if obstacle := replay_obstacle(task, model, device, variant, batch):
-        return {"result": "failed", "detail": obstacle}
-    times = [_steps(task, plan, batch)[1]]
-    difference, failure = compare_with_eager(
-        task, model, device, variant, batch, lambda learner: times.append(step_seconds(learner, batch))
-    )
-    row = _row(difference, times[0] / times[1], failure)
-    return row if failure or device.target.type == "cuda" else row | {"detail": "static buffers alone: there is no GPU"}
+def _compare_graph(task: Task, plan: Plan, draws: Draws) -> dict[str, Any]:
+    device = Device(plan)
+    open_stores(task, draws, device)  # a failure is told in that row
+    batch = read_batch(task.train_set, draws)
+    eager_seconds = _steps(task, plan, batch)[1]
+    steps = TrialSteps(task, task.build_model(), device, batch, _CLIP)
+    result = try_graph(steps, replace(plan.variant, cuda_graphs=True))
+    if not result.difference or not result.step_seconds:
+        return {"result": "failed", "detail": result.failure}
+    row = _row(result.difference, eager_seconds / result.step_seconds, result.failure)
+    is_captured = result.failure or device.target.type == "cuda"
+    return row if is_captured else row | {"detail": "static buffers alone: there is no GPU"}
 
 
 def _row(difference: Difference, speed: float, failure: str | None) -> dict[str, Any]:
@@ -101,7 +102,7 @@ def _row(difference: Difference, speed: float, failure: str | None) -> dict[str,
 
 
 def _steps(task: Task, plan: Plan, batch: Batch) -> tuple[Outcome, float]:
-    learner = Learner(task, task.build_model(), Device(plan), plan.variant, lr=1, clip=1)
+    learner = Learner(task, task.build_model(), Device(plan), plan.variant, lr=1, clip=_CLIP)
     return outcome_of(learner, batch), step_seconds(learner, batch)
 
 

@@ -1,12 +1,12 @@
 """Checks that a replayed step gives the loss and the weights of the eager one."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from kiln.calibrate.comparison import Difference, Outcome, outcome_of, trial_step
-from kiln.calibrate.recording import Recorder
+from kiln.calibrate.recording import StepRecorder
+from kiln.calibrate.timing import step_seconds
 from kiln.calibrate.untouched import untouched
 from kiln.data.batch import Batch
 from kiln.engine.device import Device
@@ -21,40 +21,58 @@ _MOST_NOISE = Difference(loss=0.01, weights=0.2)
 _RECORDED_STEPS = 2
 
 
-def replay_obstacle(task: Task, model: nn.Module, device: Device, variant: Variant, batch: Batch) -> str | None:
+@dataclass(frozen=True)
+class TrialSteps:
+    """What trial steps are made of."""
+
+    task: Task
+    model: nn.Module
+    device: Device
+    batch: Batch
+    clip: float = 0
+
+    def learner(self, variant: Variant) -> Learner:
+        return Learner(self.task, self.model, self.device, variant, lr=1, clip=self.clip)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphResult:
+    failure: str | None
+    difference: Difference | None = None
+    step_seconds: float | None = None
+
+
+def try_graph(steps: TrialSteps, variant: Variant) -> GraphResult:
+    if obstacle := replay_obstacle(steps, variant):
+        return GraphResult(failure=obstacle)
+    reference = _eager(steps, variant)
+    with untouched(steps.model, steps.device):
+        learner = steps.learner(variant)
+        difference = outcome_of(learner, steps.batch).against(reference)
+        seconds = step_seconds(learner, steps.batch)
+    assert learner.static_step
+    failure = learner.static_step.failure
+    del learner  # and its graph's memory
+    if not failure and not difference.is_within(SAME):
+        # Kernels with atomic sums differ from themselves. One loss is too few numbers to tell by how much.
+        noise = _eager(steps, variant).against(reference).weights
+        allowed = replace(_MOST_NOISE, weights=min(_MOST_NOISE.weights, SAME.weights + _NOISE_FACTOR * noise))
+        failure = None if noise and difference.is_within(allowed) else f"against the eager step, {difference}"
+    return GraphResult(failure=failure, difference=difference, step_seconds=seconds)
+
+
+def replay_obstacle(steps: TrialSteps, variant: Variant) -> str | None:
     """Finds most causes of a wrong replay or a failed capture, with no capture."""
-    with untouched(model, device):
-        learner = Learner(task, model, device, replace(variant, compile=False, cuda_graphs=True), lr=1)
+    with untouched(steps.model, steps.device):
+        learner = steps.learner(replace(variant, compile=False))
         assert learner.static_step
-        learner.static_step.capture = recorder = Recorder(device.target)
+        learner.static_step.capture = recorder = StepRecorder(steps.device.target)
         for number in range(1 + _RECORDED_STEPS):
-            trial_step(learner, batch, number)
+            trial_step(learner, steps.batch, number)
     return learner.static_step.failure or recorder.obstacle()
 
 
-def compare_with_eager(
-    task: Task, model: nn.Module, device: Device, variant: Variant, batch: Batch, then: Callable[[Learner], None]
-) -> tuple[Difference, str | None]:
-    """The difference, and why it is not to be trusted. `then` gets the learner, with its graph captured."""
-
-    def eager() -> Outcome:
-        padded = replace(batch, tensors=task.pad_for_graph(batch.tensors))  # dropout depends on the shapes
-        with untouched(model, device):
-            return outcome_of(Learner(task, model, device, replace(variant, cuda_graphs=False), lr=1), padded)
-
-    def graphed() -> tuple[Outcome, str | None]:
-        with untouched(model, device):
-            learner = Learner(task, model, device, variant, lr=1)
-            outcome = outcome_of(learner, batch)
-            then(learner)
-        assert learner.static_step
-        return outcome, learner.static_step.failure
-
-    reference, (outcome, failure) = eager(), graphed()
-    difference = outcome.against(reference)
-    if failure or difference.is_within(SAME):
-        return difference, failure
-    noise = eager().against(reference)  # kernels with atomic sums differ from themselves
-    allowed = Difference(SAME.loss + _NOISE_FACTOR * noise.loss, SAME.weights + _NOISE_FACTOR * noise.weights)
-    is_noise = difference.is_within(allowed) and difference.is_within(_MOST_NOISE)
-    return difference, None if is_noise else f"against the eager step, {difference}"
+def _eager(steps: TrialSteps, variant: Variant) -> Outcome:
+    padded = replace(steps.batch, tensors=steps.task.pad_for_graph(steps.batch.tensors))  # dropout depends on shapes
+    with untouched(steps.model, steps.device):
+        return outcome_of(steps.learner(replace(variant, cuda_graphs=False)), padded)

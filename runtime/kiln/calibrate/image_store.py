@@ -12,7 +12,7 @@ from kiln.engine.device import Device
 from kiln.engine.failures import first_line, is_out_of_memory
 from kiln.tasks import Task
 
-_MOST_LEVELS_APART = 1
+_MOST_PIXEL_DIFFERENCE = 1
 """They are equal unless torch changes its filter."""
 
 
@@ -42,8 +42,8 @@ def open_stores(task: Task, draws: Draws, device: Device) -> str | None:
         for source in sources:
             source.open_store(device.target)
         # The one that lies farthest into the store.
-        levels = levels_apart(task.train_set, draws[np.argmax(draws.indexes, keepdims=True)], device)
-        failure = f"a crop on the device is {levels} levels off the host's" if levels > _MOST_LEVELS_APART else None
+        levels = max_pixel_difference(task.train_set, draws[np.argmax(draws.indexes, keepdims=True)], device)
+        failure = f"a crop on the device is {levels} levels off the host's" if levels > _MOST_PIXEL_DIFFERENCE else None
     except (RuntimeError, MemoryError) as error:
         failure = "the decoded images do not fit in memory" if is_out_of_memory(error) else first_line(error)
     if failure:
@@ -59,7 +59,7 @@ def close_stores(task: Task) -> None:
         source.store = None
 
 
-def levels_apart(source: PictureSource, draws: Draws, device: Device) -> int:
+def max_pixel_difference(source: PictureSource, draws: Draws, device: Device) -> int:
     batch = device.upload(read_batch(source, draws))
     pixels = (batch.store.gather(batch.tensors) if batch.store else batch.tensors)["pixels"]
     return int((pixels.cpu().to(torch.int16) - source.load_on_host(draws).tensors["pixels"]).abs().max())

@@ -17,13 +17,14 @@ _READ_BACK_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _MOST_CONSTANTS_COMPARED = 1024
 
 
-class Recorder:
+class StepRecorder:
     """Takes the place of a capture: each step that would be replayed is run, and recorded."""
 
     def __init__(self, device: torch.device) -> None:
         self.steps: list[list[tuple[str, list[object]]]] = []
         self._device = device
         self._faults: list[str] = []
+        self._seeds: dict[int, Tensor] = {}
 
     def warm_up(self, step: Callable[[], None]) -> None:
         step()
@@ -57,8 +58,13 @@ class Recorder:
         if _READ_BACK_TAGS & set(operator.tags) and not is_plain_index:
             self._faults.append(f"the step reads a value back from the device, in {name}")
         on_host = [each for each in tensors if each.device.type != self._device.type]
+        if "_attention" in name:  # its dropout seed is on the host, except in a capture
+            self._seeds |= {each.data_ptr(): each for each in on_host}
+        on_host = [each for each in on_host if each.data_ptr() not in self._seeds]
         is_constant = name == "aten.lift_fresh.default"
-        if self._device.type != "cpu" and (any(each.ndim for each in on_host) or (is_constant and not on_host)):
+        if self._device.type != "cpu" and (
+            any(each.ndim for each in on_host) or (is_constant and result.device.type != "cpu")
+        ):
             self._faults.append(f"the step uses a tensor of the host, in {name}")
         # A graph keeps the value of a Python number, and of a tensor that is made from one.
         fixed = [each for each in (tensors if is_constant else on_host) if each.numel() <= _MOST_CONSTANTS_COMPARED]

@@ -29,6 +29,7 @@ def size_up(task: Task, model: nn.Module, draws: Draws, steps: int, epochs: floa
         batch_bytes=len(draws) * sample_bytes,
         read_in_processes=isinstance(source, DatasetSource),
         image_bytes=image_bytes(task),
+        resident_bytes=sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters()),
         is_capturable=task.capturable,
         compiled_layers=layers_to_compile(model),
     )

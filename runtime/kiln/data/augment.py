@@ -1,5 +1,6 @@
 """Turns a picture of any size into the square of bytes that the model sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,11 +31,11 @@ class View:
         most = max(1, round(self.size * _SHIFT_SHARE)) if self.augment == "shift" else 0
         return np.concatenate([(uniform[:, :2] * (2 * most + 1)).astype(np.int64) - most, shapes], axis=1)
 
-    def varied(self, settled: np.ndarray, uniform: np.ndarray) -> np.ndarray:
+    def varied(self, settled: np.ndarray, box: Sequence[int]) -> np.ndarray:
         """One image, on the host."""
         if self.augment == "none":
             return settled
-        top, left, height, width = self.boxes(np.array([settled.shape[:2]]), uniform[None])[0].tolist()
+        top, left, height, width = box
         if self.augment == "crop":
             return self._resized(settled, top, left, height, width)
         lines = np.arange(self.size)

@@ -53,11 +53,7 @@ class PictureSource(BatchSource):
 
     def stored_shapes(self) -> np.ndarray | None:
         """Each image's height and width before its random crop."""
-        if (headers := self.labelled.headers) is None:
-            return None
-        if self.view.augment != "crop":
-            return np.full((len(self), 2), self.view.size)
-        return decoded_shapes(headers, self.shortest if self.reads_files else None)
+        return None if self.labelled.headers is None else self._shapes(np.arange(len(self)))
 
     def open_store(self, device: torch.device) -> None:
         shapes = self.stored_shapes()
@@ -88,13 +84,19 @@ class PictureSource(BatchSource):
     def load_on_host(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
         uniform, size = self._uniform(draws), self.view.size
         pixels = np.empty((len(draws), size, size, 3), np.uint8)
+        shapes = self._shapes(draws.indexes)
+        boxes = self.view.boxes(shapes, uniform[:, :RANDOM_NUMBERS]).tolist()
 
         def load(place: int) -> Unreadable | None:
             image = self._settled(int(draws.indexes[place]), keep=True)
             if isinstance(image, Unreadable):
                 pixels[place] = 0
                 return image
-            pixels[place] = self.view.varied(image, uniform[place, :RANDOM_NUMBERS])
+            if image.shape[:2] != tuple(shapes[place].tolist()):  # EXIF has turned it, which its header did not tell
+                boxes[place] = self.view.boxes(np.array([image.shape[:2]]), uniform[[place], :RANDOM_NUMBERS])[
+                    0
+                ].tolist()
+            pixels[place] = self.view.varied(image, boxes[place])
             return None
 
         failures = mapper(load, range(len(draws)))
@@ -117,6 +119,11 @@ class PictureSource(BatchSource):
         boxes = self.view.boxes(np.maximum(shapes, 1), uniform[:, :RANDOM_NUMBERS])
         fields = {"address": store.addresses(draws.indexes, shapes, boxes)}
         return self._batch(draws, uniform, fields, shapes[:, 0] > 0, found, new)
+
+    def _shapes(self, indexes: np.ndarray) -> np.ndarray:
+        if self.view.augment != "crop" or self.labelled.headers is None:
+            return np.full((len(indexes), 2), self.view.size)
+        return decoded_shapes(self.labelled.headers[indexes], self.shortest if self.reads_files else None)
 
     def _uniform(self, draws: Draws) -> np.ndarray:
         if self.view.augment == "none" and not self.dice:

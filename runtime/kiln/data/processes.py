@@ -1,6 +1,7 @@
 """Reads batches ahead in torch's worker processes."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -70,6 +71,7 @@ def _data_loader(reader: _Reader, steps: Iterable[Draws], workers: int, prefetch
         collate_fn=lambda batch: batch,
         num_workers=workers,
         prefetch_factor=max(1, -(-prefetch // workers)),
+        worker_init_fn=lambda _: gc.freeze(),  # collecting an inherited CUDA tensor would abort the worker
         multiprocessing_context="fork",
         generator=torch.Generator(),  # or its seed would be drawn from the global generator
     )

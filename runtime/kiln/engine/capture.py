@@ -55,11 +55,11 @@ class CudaCapture:
         # Not torch.cuda.graph(), which stays on its stream after a failure, and hides which part failed.
         with torch.cuda.stream(self._stream):
             # thread_local: the loader's threads pin memory meanwhile.
-            _or_give_up(graph, lambda: graph.capture_begin(pool=self._pool, capture_error_mode="thread_local"))
+            _fatal_on_error(graph, lambda: graph.capture_begin(pool=self._pool, capture_error_mode="thread_local"))
             try:
                 step()
             finally:
-                _or_give_up(graph, graph.capture_end)
+                _fatal_on_error(graph, graph.capture_end)
         return graph.replay
 
 
@@ -67,7 +67,7 @@ def capture_on(device: torch.device) -> Capture:
     return CudaCapture() if device.type == "cuda" else NoCapture()
 
 
-def _or_give_up(graph: object, call: Callable[[], None]) -> None:
+def _fatal_on_error(graph: object, call: Callable[[], None]) -> None:
     """After such a failure, torch's generator and allocator may go on as if the capture had not ended."""
     try:
         call()

@@ -1,5 +1,6 @@
 """torch.compile for a training step: of the repeated block where a model has one, which is compiled only once."""
 
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -23,6 +24,7 @@ class CompiledParts:
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
         if mode is None:
             return
+        _skip_vector_probes()
         options = compile_options(mode, ragged=ragged)
         if task.compile_loss:
             self.loss = torch.compile(task.loss, **options)
@@ -70,6 +72,14 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 def layers_to_compile(model: nn.Module) -> int:
     kinds = {_kind_of(block): block for block in repeated_blocks(model)}
     return sum(map(_layers_in, kinds.values())) or _layers_in(model)
+
+
+def _skip_vector_probes() -> None:
+    """Inductor spends seconds on asking the compiler for AVX2 and AVX-512, which any that can build its code has."""
+    from torch._inductor import config
+
+    if config.cpp.vec_isa_ok is None and platform.machine() == "x86_64":
+        config.cpp.vec_isa_ok = True
 
 
 def _kind_of(block: nn.Module) -> tuple[object, ...]:

@@ -46,6 +46,10 @@ class Course:
         return self.peak_lr * left
 
 
+def clip_of(task: Task, settings: Settings) -> float:
+    return task.recipe.clip if settings.clip is None else settings.clip
+
+
 def set_course(task: Task, settings: Settings) -> Course:
     if getattr(task, "train_set", None) is None or not (samples := len(source := as_source(task.train_set))):
         raise InputError(f"{type(task).__name__} has no samples to train on.", "set self.train_set in its __init__.")
@@ -63,5 +67,5 @@ def set_course(task: Task, settings: Settings) -> Course:
         warmup=settings.warmup,
         schedule=settings.schedule,
         patience=settings.patience,
-        clip=task.recipe.clip if settings.clip is None else settings.clip,
+        clip=clip_of(task, settings),
     )

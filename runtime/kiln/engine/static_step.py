@@ -54,7 +54,7 @@ class StaticStep:
             for name, tensor in batch.tensors.items():
                 graph.inputs.tensors[name].copy_(tensor)
             graph.inputs.weights.copy_(batch.weights)
-            graph.replay = graph.replay or self._captured(graph.inputs)
+            graph.replay = graph.replay or self._try_capture(graph.inputs)
             (graph.replay or partial(self.run, graph.inputs))()
         elif self.failure or len(self._graphs) >= MOST_GRAPHS:
             self.run(batch)
@@ -67,7 +67,7 @@ class StaticStep:
     def run(self, inputs: Batch) -> None:
         """All that a graph holds."""
         self._loss.copy_(self._learner.forward_backward(inputs, self._divisor))
-        with self._optimizer_has("lr", self._rates):
+        with self._overriding_param_groups("lr", self._rates):
             self._learner.update()
 
     def release(self, reason: str) -> bool:
@@ -77,10 +77,10 @@ class StaticStep:
         self._graphs.clear()
         return had_graphs
 
-    def _captured(self, inputs: Batch) -> Callable[[], None] | None:
+    def _try_capture(self, inputs: Batch) -> Callable[[], None] | None:
         try:
             # The fused kernel is the same either way, and torch warns if this is set outside a capture.
-            with self._optimizer_has("capturable", [True] * len(self._rates)):
+            with self._overriding_param_groups("capturable", [True] * len(self._rates)):
                 return self.capture.capture(partial(self.run, inputs))
         except KilnError:
             raise
@@ -91,7 +91,7 @@ class StaticStep:
         return None
 
     @contextmanager
-    def _optimizer_has(self, key: str, values: list[Tensor] | list[bool]) -> Iterator[None]:
+    def _overriding_param_groups(self, key: str, values: list[Tensor] | list[bool]) -> Iterator[None]:
         """Only meanwhile, since a checkpoint holds the groups."""
         groups = self._learner.optimizer.param_groups
         before = [dict(group) for group in groups]

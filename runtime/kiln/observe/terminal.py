@@ -90,7 +90,8 @@ def limit_line(limit: dict[str, Any]) -> str:
         seen += f", and the GPU was busy {busy:.0%}"
     if limit["by"] == "host":
         return f"the host was the limit (the GPU waited for Python, and was busy {busy:.0%}): {limit['advice']}"
-    return f"{limit['by']} was the limit ({seen}): {limit['advice']}"
+    is_unsure = limit["by"] == "compute" and "gpu_utilization" in limit and busy is None
+    return f"{limit['by']}{' or the host' * is_unsure} was the limit ({seen}): {limit['advice']}"
 
 
 def closing_lines(summary: dict[str, Any]) -> str:

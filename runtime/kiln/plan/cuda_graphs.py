@@ -30,8 +30,9 @@ def ruled_out(situation: Situation) -> Choice[bool] | None:
     if situation.measurements.step_seconds(eager_variant(situation)) is None:
         return Choice(False, "the run has too few steps for a trial to pay")
     step, spare = step_bytes(situation), spare_bytes(situation)
-    if step is None or spare is None or step > spare - data_on_device(situation).value * situation.workload.image_bytes:
-        return Choice(False, "a graph keeps a second copy of the step's memory, which does not fit")
+    images = data_on_device(situation).value * situation.workload.image_bytes
+    if step is None or spare is None or step - situation.workload.resident_bytes > spare - images:
+        return Choice(False, "a graph keeps a second copy of the activations and gradients, which does not fit")
     return None
 
 

@@ -16,6 +16,8 @@ class Workload:
     needs_plain_layout: bool = False
     image_bytes: int = 0
     """What the decoded images and their cropping would take on the device."""
+    resident_bytes: int = 0
+    """Of the weights and the optimizer's state."""
     is_capturable: bool = False
     """The task says that its step can be replayed."""
     compiled_layers: int = 0

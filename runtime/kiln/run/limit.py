@@ -15,7 +15,8 @@ def limit_of(plan: Plan, waiting: float, gpu_utilization: float | None = None) -
         by, advice = "host", _for_host(plan)
     else:
         by, advice = "compute", _for_compute(plan)
-    return {"by": by, "data_wait_share": round(waiting, 4), "gpu_utilization": gpu_utilization, "advice": advice}
+    of_gpu = {} if plan.device.value == "cpu" else {"gpu_utilization": gpu_utilization}
+    return {"by": by, "data_wait_share": round(waiting, 4), **of_gpu, "advice": advice}
 
 
 def advice_for_data(plan: Plan) -> str:

@@ -16,14 +16,13 @@ from kiln.data.tables import Row
 from kiln.data.text_index import Encoder
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.tasks.first_token import ENCODERS, compute_first_token_only
+from kiln.tasks.attention import takes_ready_masks
+from kiln.tasks.first_token import compute_first_token_only
 from kiln.tasks.models import is_picture_model, local
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.models.transformers_files import has_tokenizer
 
 _USUAL_MAX_LENGTH = 512
-_DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
-"""Their attention is known to be plainly causal, but for a sliding window."""
 _CHARACTERS_A_TOKEN = 64
 """More than any text averages. What lies beyond is cut off anyway, and would only take time and memory."""
 
@@ -32,7 +31,7 @@ class LanguageModel:
     def __init__(self, settings: Settings) -> None:
         self.name, self.pretrained = settings.model_name, settings.pretrained
         self._causal = settings.objective == "causal-lm"
-        self.takes_ready_masks = self.takes_causal_mask = False
+        self.takes_ready_masks = False
         self._first_token_only = settings.first_token_only and not self._causal
         self._lora_rank = settings.lora_rank if settings.lora else None
         self._may_stay_bf16 = settings.lora and not settings.shard  # frozen weights then take half the memory
@@ -137,13 +136,7 @@ class LanguageModel:
         return self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)["input_ids"]
 
     def _adapted(self, model: Any) -> nn.Module:
-        import transformers
-
-        config = model.config
-        takes_masks = config._attn_implementation == "sdpa" and not transformers.__version__.startswith("4.")
-        self.takes_ready_masks = takes_masks and config.model_type in ENCODERS
-        sees_all = (getattr(config, "sliding_window", None) or self.max_length) >= self.max_length
-        self.takes_causal_mask = takes_masks and config.model_type in _DECODERS and sees_all
+        self.takes_ready_masks = takes_ready_masks(model)
         if self._first_token_only:
             compute_first_token_only(model)
         if not self._lora_rank:

@@ -5,7 +5,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from kiln.data.batch import BatchSource
@@ -13,6 +12,7 @@ from kiln.data.order import Draws
 from kiln.data.selection import Selection
 from kiln.data.source import lengths_of
 from kiln.data.tables import Row, Table
+from kiln.tasks.attention import skip_mask_building
 from kiln.tasks.language_model import LanguageModel
 from kiln.tasks.task import Recipe, Shown, Task, Tensors
 
@@ -42,7 +42,9 @@ class _TextTask(Task):
         self.rebuilds_frozen = model.pretrained
 
     def build_model(self) -> nn.Module:
-        return self._model.build(self._classes)
+        model = self._model.build(self._classes)
+        skip_mask_building(model, self._model.max_length, has_padding=not self._all_full)
+        return model
 
     def prepare(self, batch: Tensors) -> Tensors:
         ids = batch["input_ids"]
@@ -58,21 +60,15 @@ class _TextTask(Task):
         # Four lengths for each doubling, so that a quarter is added at most: 20 graphs serve up to 512 tokens.
         multiple = max(8, 2 ** (ids.shape[1] - 1).bit_length() // 8)
         length = max(1, min(self._model.max_length, -(-ids.shape[1] // multiple) * multiple))
-        batch = _padded(batch, length)
-        if not self._model.takes_causal_mask:
-            return batch
-        # The padding comes last, where no token looks. Only a graph needs this mask, which rules out flash attention.
-        seen = torch.ones(length, length, dtype=torch.bool, device=ids.device).tril_()
-        return batch | {"causal_mask": seen.expand(len(ids), 1, -1, -1)}
+        return _padded(batch, length)
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
-        return model(input_ids=batch["input_ids"], attention_mask=self._mask(batch)).logits
+        return model(input_ids=batch["input_ids"], attention_mask=self._mask(batch["attention_mask"])).logits
 
-    def _mask(self, batch: Tensors) -> Tensor | None:
+    def _mask(self, mask: Tensor) -> Tensor | None:
         """Transformers looks into a plain mask for padding, which makes the host wait for the card."""
-        mask = batch["attention_mask"]
         if not self._model.takes_ready_masks:
-            return batch.get("causal_mask", mask)
+            return mask
         return None if self._all_full else mask.bool()[:, None, None, :]
 
     def checkpoint_gradients(self, model: Any) -> None:

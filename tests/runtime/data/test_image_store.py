@@ -13,22 +13,15 @@ from kiln.data import pictures as pictures_module
 from kiln.data.augment import View
 from kiln.data.loader import Loader, read_batch
 from kiln.data.order import Draws, Order
-from kiln.data.pictures import Labelled, PictureSource
 from kiln.observe.events import Noted, Warned
 from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from tests.faults.runs import Folder
+from tests.runtime.builtin_tasks import source_of
 from tests.runtime.training import CPU, Recorder
 
 HERE = torch.device("cpu")
-
-
-def source_of(images, view, device=HERE):
-    headers = np.array([(*image.shape[:2], False) for image in images])
-    source = PictureSource(Labelled(images, np.arange(len(images)), headers), view, dice=2)
-    source.open_store(device)
-    return source
 
 
 def as_the_model_gets(batch):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -14,6 +16,11 @@ from kiln.data.pictures import Labelled, PictureSource
 def load(*paths, size=4):
     source = PictureSource(Labelled([str(path) for path in paths], np.arange(len(paths))), View(size=size))
     return source.load_batch(Draws.of(range(len(paths))))
+
+
+def varied(view, picture, seed):
+    source = PictureSource(Labelled([picture], np.zeros(1, int)), view)
+    return source.load_batch(replace(Draws.of([0]), seed=seed)).tensors["pixels"][0].numpy()
 
 
 def test_an_unreadable_picture_keeps_its_slot_with_weight_zero(pictures):
@@ -46,19 +53,16 @@ def test_a_photo_is_turned_upright(tmp_path):
 @given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(["crop", "shift", "none"]), st.integers(0, 999))
 def test_a_view_stays_inside_any_picture(width, height, augment, seed):
     view = View(size=16, augment=augment, centre=0.875)
-    pixels = view.varied(view.settled(np.full((height, width, 3), 9, np.uint8)), np.random.default_rng(seed).random(4))
+    pixels = varied(view, np.full((height, width, 3), 9, np.uint8), seed)
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
     assert (pixels == 9).all()
 
 
 @pytest.mark.parametrize(("augment", "distinct"), [("none", 1), ("shift", 9), ("crop", 99)])
 def test_augmentation_varies_as_much_as_it_is_asked_to(augment, distinct):
-    picture = np.random.default_rng(0).integers(0, 255, (160, 160, 3), np.uint8)
+    picture = np.random.default_rng(0).integers(0, 255, (400, 400, 3), np.uint8)
     view = View(size=16, augment=augment)
-    assert (
-        len({view.varied(view.settled(picture), np.random.default_rng(seed).random(4)).tobytes() for seed in range(99)})
-        == distinct
-    )
+    assert len({varied(view, picture, seed).tobytes() for seed in range(99)}) == distinct
 
 
 def test_listing_passes_over_litter_and_follows_links(pictures):

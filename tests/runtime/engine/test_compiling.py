@@ -41,7 +41,7 @@ def compiled_graphs(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "flags", "graphs"), [("text-classification", {}, 1), ("causal-lm", {"gradient_checkpointing": True}, 3)]
+    ("kind", "flags", "graphs"), [("text-classification", {}, 1), ("causal-lm", {"gradient_checkpointing": True}, 2)]
 )
 def test_four_layers_take_one_compilation_and_train_as_eager_ones(kind, flags, graphs, tmp_path, compiled_graphs):
     asked = replace(settings_for(kind, tmp_path), pretrained=False, max_steps=5, **flags)
@@ -50,7 +50,7 @@ def test_four_layers_take_one_compilation_and_train_as_eager_ones(kind, flags, g
     for compile in (True, False):
         summary = fit(*open_task(replace(asked, compile=compile, out=tmp_path / str(compile))), CPU)
         assert summary["plan"]["compile"]["value"] is compile
-    assert compiled_graphs() == graphs  # a language model's are its loss, and its block with a mask and without
+    assert compiled_graphs() == graphs  # a language model's loss is the second
     saved = [safetensors.torch.load_file(tmp_path / out / "model.safetensors") for out in ("True", "False")]
     torch.testing.assert_close(*saved, atol=1e-4, rtol=0)
 

@@ -11,8 +11,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from kiln.calibrate.graph_trial import compare_with_eager, replay_obstacle
+from kiln.calibrate import graph_trial
+from kiln.calibrate.graph_trial import TrialSteps, replay_obstacle, try_graph
 from kiln.calibrate.image_store import open_stores
+from kiln.calibrate.recording import StepRecorder
 from kiln.data.loader import read_batch
 from kiln.data.pictures import PictureSource
 from kiln.engine import capture, static_step
@@ -29,9 +31,8 @@ from kiln.tasks.builtin import open_task
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import KINDS, settings_for
 from tests.runtime.replay import ReplayingCapture
-from tests.runtime.run.test_resume import stopped_at
 from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, whole
-from tests.runtime.training import CPU, Recorder
+from tests.runtime.training import CPU, Recorder, stopped_at
 
 KNOWN = Measurements(workload=Workload(batch_size=8, convolutional=True))
 PLAN = make_plan(CPU, Settings(), KNOWN)
@@ -48,6 +49,10 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("tasks")
 
 
+def steps_of(task, batch):
+    return TrialSteps(task, task.build_model(), Device(PLAN), batch, clip=1.0)
+
+
 def first_batch(kind, folder):
     task, settings = open_task(settings_for(kind, folder))
     draws = set_course(task, settings).order.draws(0)
@@ -61,7 +66,7 @@ def first_batch(kind, folder):
 def test_two_steps_of_each_built_in_task_are_the_same_operators(kind, precision, folder):
     task, batch = first_batch(kind, folder)
     assert task.capturable
-    assert replay_obstacle(task, task.build_model(), Device(PLAN), replace(GRAPHED, precision=precision), batch) is None
+    assert replay_obstacle(steps_of(task, batch), replace(GRAPHED, precision=precision)) is None
 
 
 class Spoilt(Toy):
@@ -91,7 +96,7 @@ class Spoilt(Toy):
 )
 def test_a_python_scalar_or_a_read_back_in_the_step_is_found(spoil, said):
     task = Spoilt(spoil)
-    assert said in replay_obstacle(task, task.build_model(), Device(PLAN), GRAPHED, whole(Points(8)))
+    assert said in replay_obstacle(steps_of(task, whole(Points(8))), GRAPHED)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +108,7 @@ def test_a_python_scalar_or_a_read_back_in_the_step_is_found(spoil, said):
     ids=["learning rate", "divisor"],
 )
 def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
-    captured = static_step.StaticStep._captured
+    captured = static_step.StaticStep._try_capture
 
     def with_stale_value(step, inputs):
         own = step._rates, step._divisor
@@ -112,12 +117,31 @@ def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
         step._rates, step._divisor = own
         return replay
 
-    task = Toy(stateful=True)
-    arguments = task, task.build_model(), Device(PLAN), GRAPHED, whole(Points(8)), lambda learner: None
-    difference, failure = compare_with_eager(*arguments)
-    assert (difference.loss, difference.weights, failure) == (0, 0, None)
-    monkeypatch.setattr(static_step.StaticStep, "_captured", with_stale_value)
-    assert "against the eager step" in compare_with_eager(*arguments)[1]
+    steps = steps_of(Toy(stateful=True), whole(Points(8)))
+    result = try_graph(steps, GRAPHED)
+    assert (result.difference.loss, result.difference.weights, result.failure) == (0, 0, None)
+    monkeypatch.setattr(static_step.StaticStep, "_try_capture", with_stale_value)
+    monkeypatch.setattr(graph_trial, "replay_obstacle", lambda *given: None)
+    assert "against the eager step" in try_graph(steps, GRAPHED).failure
+
+
+@pytest.mark.parametrize(
+    ("operator", "on_host", "said"),
+    [
+        ("_scaled_dot_product_efficient_attention", torch.tensor, None),
+        ("tanh", torch.tensor, "a Python value"),
+        ("tanh", torch.zeros, "a tensor of the host"),
+    ],
+)
+def test_beside_a_gpu_only_attentions_seed_may_be_on_the_host(operator, on_host, said):
+    """The meta device stands in for the GPU, and the recorder is told what would have run."""
+    recorder, there = StepRecorder(torch.device("meta")), torch.zeros(2, device="meta")
+    for number in (1, 2):
+        seed = on_host(number)
+        recorder.steps.append([])
+        recorder._note(getattr(torch.ops.aten, operator).default, [there], (there, seed))
+        recorder._note(torch.ops.aten.detach.default, [seed], seed.detach())
+    assert (said in recorder.obstacle()) if said else recorder.obstacle() is None
 
 
 @pytest.mark.parametrize("kind", KINDS)

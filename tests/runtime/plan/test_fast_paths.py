@@ -58,6 +58,10 @@ def test_graphs_are_off_with_the_reason(case, why):
     assert (choice.value, why in choice.reason) == (False, True), choice
 
 
+def test_the_weights_are_not_counted_twice():
+    assert settle(work=replace(WORK, resident_bytes=8 * GIB), step_gib=12)[0].cuda_graphs.value
+
+
 def test_graphs_that_are_asked_for_need_no_gain_but_still_their_trial():
     short = replace(WORK, steps=5, is_capturable=False)
     plan, tried = settle(work=short, clock=lambda variant: 1, cuda_graphs=True, deterministic=True)

@@ -49,7 +49,7 @@ def test_a_run_says_what_limited_it(tmp_path, slow, said):
         (30, 0.5, "data was the limit (the loop waited for data 50% of the time, and the GPU was busy 30%)"),
         (97, 0.5, "compute was the limit"),
         (97, 0.0, "compute was the limit (the loop waited for data 0% of the time, and the GPU was busy 97%)"),
-        (-1, 0.0, "compute was the limit (the loop waited for data 0% of the time)"),
+        (-1, 0.0, "compute or the host was the limit (the loop waited for data 0% of the time)"),
     ],
 )
 def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, percent, waiting, line):

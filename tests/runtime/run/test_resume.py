@@ -1,21 +1,19 @@
 import json
 import shutil
-import signal
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from kiln.engine.stopping import Paused, Stop, Stopped
+from kiln.engine.stopping import Paused, Stop
 from kiln.errors import InputError
-from kiln.observe.events import Stepped
 from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from tests.faults.runs import Folder
 from tests.runtime.toy import Points, Toy
-from tests.runtime.training import CPU, contents, read_events
+from tests.runtime.training import CPU, contents, read_events, stopped_at
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 
@@ -24,20 +22,6 @@ FORMAT_1 = Path(__file__).with_name("format-1")
 def asked(tmp_path):
     yield Settings(out=tmp_path / "run", epochs=4, deterministic=True, checkpoint_every=2, keep="last")
     torch.use_deterministic_algorithms(False)
-
-
-class SignalAt:
-    def __init__(self, step):
-        self.step = step
-
-    def handle(self, event):
-        if isinstance(event, Stepped) and event.step == self.step:
-            signal.raise_signal(signal.SIGTERM)
-
-
-def stopped_at(step, task, settings, machine=CPU):
-    with pytest.raises(Stopped), Stop().listening() as stop:
-        fit(task, settings, machine, sinks=[SignalAt(step)], stop=stop)
 
 
 def uninterrupted(task, settings):

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kiln.errors import InputError
 from kiln.run.fit import fit
 from kiln.settings import Settings
+from kiln.tasks.attention import skip_mask_building
 from kiln.tasks.builtin import open_task
 from kiln.tasks.first_token import compute_first_token_only
 from tests.runtime.toy import whole
@@ -213,3 +214,22 @@ def test_the_worst_mistakes_are_kept_as_they_were_written(asked, rows, monkeypat
     for each in mistakes["worst"]:
         row = f"{each['text']},{mistakes['classes'][each['label']]}"
         assert row == rows[int(each["name"].removeprefix("t.csv:")) - 2] if rows_searched else row in rows
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "skips"),
+    [
+        *((kind, {}, True) for kind in ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")),
+        ("mistral", {"sliding_window": 3}, False),
+    ],
+)
+def test_a_decoder_without_a_mask_gives_the_same_logits_and_saves_no_trace_of_it(kind, options, skips, tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=30, num_hidden_layers=2, **sizes, **options)
+    plain = transformers.AutoModelForCausalLM.from_config(config).eval()
+    skip_mask_building(unmasked := copy.deepcopy(plain), max_length=7, has_padding=True)
+    assert (unmasked.config._attn_implementation != "sdpa") == skips
+    ids, mask = torch.randint(2, 30, (3, 7)), torch.ones(3, 7).tril(4)
+    torch.testing.assert_close(*(model(ids, attention_mask=mask).logits[mask > 0] for model in (plain, unmasked)))
+    unmasked.save_pretrained(tmp_path)
+    assert "kiln" not in (tmp_path / "config.json").read_text()
