@@ -10,8 +10,8 @@ from kiln.plan.situation import AMPERE, NO_COMPILING, Situation, capability_of
 
 # The share of a run's time that compiling is taken to save, until a trial has measured it.
 _GPU_SAVING, _CPU_SAVING = 0.25, 0.03
-# Until this machine has compiled this work; fitted to `python -m benchmarks.compiling`.
-_START_SECONDS, _SECONDS_A_LAYER = 10, 0.4
+# Seconds to start and for each layer, until this machine has compiled this work. The CPU's fit benchmarks/compiling.py.
+_GPU_SECONDS, _CPU_SECONDS = (10, 0.4), (30, 1.2)
 _LONG_RUN_SECONDS = 2 * 3600
 
 
@@ -43,7 +43,8 @@ def ruled_out(situation: Situation) -> Choice[bool] | None:
     if seconds is None:
         return Choice(False, "the run has too few steps for compiling to pay")
     measured = situation.measurements.compile_seconds
-    cost = measured or _START_SECONDS + _SECONDS_A_LAYER * situation.workload.compiled_layers
+    to_start, a_layer = _GPU_SECONDS if gpu else _CPU_SECONDS
+    cost = measured or to_start + a_layer * situation.workload.compiled_layers
     if seconds * (_GPU_SAVING if gpu else _CPU_SAVING) < cost:
         takes = f"took {_duration(cost)} here" if measured else f"would take about {_duration(cost)}"
         return Choice(False, f"the run ends in about {_duration(seconds)}, before compiling would pay: it {takes}")
