@@ -17,6 +17,8 @@ from kiln.data.order import Draws
 class ImageStore:
     def __init__(self, view: View, shapes: np.ndarray, device: torch.device, read: Callable[[Draws], Batch]) -> None:
         """`shapes` are the heights and widths to make room for. `read` gives a batch once the store is freed."""
+        self.writes = 0
+        """Of images, so far."""
         self._view, self._read = view, read
         self._room = 3 * shapes.prod(1)
         self._offsets = np.cumsum(self._room) - self._room
@@ -59,6 +61,7 @@ class ImageStore:
         if new.content is not None and not self.has(new.indexes).all():
             self._write(self._pixels, new, new.content.to(self._pixels.device, non_blocking=True))
             self._shapes[new.indexes] = new.shapes.astype(np.int32).view(np.int64)[:, 0]
+            self.writes += len(new.indexes)
         return replace(batch, new_samples=None)
 
     def gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -159,5 +159,9 @@ class PictureSource(BatchSource):
         return pixels
 
 
+def stores_of(*datasets: object) -> list[ImageStore]:
+    return [source.store for source in image_sources(*datasets) if source.store and not source.store.is_freed]
+
+
 def image_sources(*datasets: object) -> list[PictureSource]:
     return [dataset for dataset in datasets if isinstance(dataset, PictureSource)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.batch import Batch
-from kiln.data.pictures import image_sources
+from kiln.data.pictures import stores_of
 from kiln.data.source import lengths_of
 from kiln.engine.compiling import CompiledParts
 from kiln.engine.device import Device
@@ -157,8 +157,7 @@ class Learner:
         """Gives up what only buys speed: the graphs first, since they hold the images' addresses."""
         if self.static_step and self.static_step.release("memory ran out"):
             return True
-        stores = [source.store for source in image_sources(self.task.train_set, self.task.val_set) if source.store]
-        held = [store for store in stores if not store.is_freed]
+        held = stores_of(self.task.train_set, self.task.val_set)
         for store in held:
             store.free()
             self.has_freed_images = True

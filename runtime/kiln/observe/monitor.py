@@ -30,8 +30,10 @@ class Monitor:
         card_memory: Callable[[], CardMemory | None],
         more_data: Callable[[Plan], str],
         on_crowding: Callable[[], None],
+        stored_images: Callable[[], int] = lambda: 0,
     ) -> None:
-        """`own_card` is a UUID."""
+        """`own_card` is a UUID. `stored_images` counts those that the device keeps."""
+        self._stored_images, self._stored_before = stored_images, 0
         self._tell, self._gauges, self._own_card, self._card_memory = tell, gauges, own_card, card_memory
         self._more_data, self._on_crowding = more_data, on_crowding
         self._steps, self._allocator, self._advice = 0, "", ""
@@ -85,6 +87,8 @@ class Monitor:
         self._stretch.utilizations += busy
         self._utilizations.update(busy)
         self._first_reading_at = self._first_reading_at or step.time
+        if (stored := self._stored_images()) != self._stored_before:  # on a CPU, a store that fills looks like a leak
+            self._stored_before, self._trends[leak.PROCESS] = stored, leak.Trend()
         self._follow(leak.PROCESS, step.step, own_memory_bytes())
         if workers := _memory_of_workers():
             self._follow(leak.WORKERS, step.step, workers)

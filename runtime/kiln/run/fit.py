@@ -84,7 +84,7 @@ def fit(
             resumed = [event.step for event in opening.events if isinstance(event, Resumed)]
             forward(stream, folder, settings, step=max(resumed, default=0))
             stream.add(MistakesFile(folder, task, keep=settings.keep))
-        gpu_utilization = watch_machine(stream, folder, settings, machine, held, leads=team.leads)
+        gpu_utilization = watch_machine(stream, folder, settings, machine, held, task, leads=team.leads)
         shared = is_shared(folder, team)
         if not shared:
             opening.events.append(not_shared_warning(folder))

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from itertools import count
 from pathlib import Path
 
+from kiln.data.pictures import stores_of
 from kiln.engine.memory_summary import card_memory, memory_summary
 from kiln.environment.site import find_site
 from kiln.machine.gauges import Gauges
@@ -18,12 +19,13 @@ from kiln.observe.stream import Stream
 from kiln.run.folder import EVENTS, MEMORY_SUMMARY, SETTINGS, TENSORBOARD, WANDB, WANDB_RUN, RunFolder
 from kiln.run.limit import advice_for_data
 from kiln.settings import Settings
+from kiln.tasks import Task
 
 _FORWARDING = "kiln.observe.forwarding"
 
 
 def watch_machine(
-    stream: Stream, folder: RunFolder, settings: Settings, machine: Machine, held: ExitStack, *, leads: bool
+    stream: Stream, folder: RunFolder, settings: Settings, machine: Machine, held: ExitStack, task: Task, *, leads: bool
 ) -> Callable[[], float | None]:
     """Rank 0 takes the readings, and each machine's first rank serves its metrics. Gives the GPU's utilization."""
     serves = settings.metrics_port if os.environ.get("LOCAL_RANK", "0") in ("", "0") else None
@@ -41,6 +43,7 @@ def watch_machine(
             card_memory=card_memory,
             more_data=advice_for_data,
             on_crowding=lambda: leave_memory_summary(folder, "The container's memory was nearly full."),
+            stored_images=lambda: sum(store.writes for store in stores_of(task.train_set, task.val_set)),
         )
         stream.add(monitor)
         return monitor.gpu_utilization

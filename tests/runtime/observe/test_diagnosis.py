@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from kiln.machine.gauges import Gauges
 from kiln.machine.usage import read_usage
 from kiln.observe.diagnosis.leak import CARD, Growth, Trend, leak_warning
 from kiln.observe.diagnosis.pressure import CardMemory, crowding_warning, fragmentation_warning
 from kiln.observe.diagnosis.starvation import Stretch, starvation_warning
+from kiln.observe.events import Stepped, Warned
+from kiln.observe.monitor import Monitor
 from kiln.run.fit import fit
 from kiln.settings import Settings
 from tests.faults.runs import Run
@@ -103,3 +106,14 @@ def test_fragmentation_is_reserved_memory_that_no_step_needed():
 def test_a_gpu_is_starved_only_if_it_has_no_work(waited, busy, words):
     warning = starvation_warning(Stretch(100, 10, waited, [busy]), on_card=True, more_data="raise --workers")
     assert warning is None if words is None else "the GPU is starved" in warning.cause and words in warning.cause
+
+
+def test_a_store_of_images_that_fills_is_no_leak_and_hides_none_that_goes_on(monkeypatch):
+    heard, step = [], 0
+    monkeypatch.setattr("kiln.observe.monitor.own_memory_bytes", lambda: step * 20 * MB)
+    others = {"own_card": None, "card_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
+    monitor = Monitor(heard.append, Gauges(()), stored_images=lambda: min(step, 40), **others)
+    for step in range(1, 60):
+        monitor.handle(Stepped(step=step, epoch=1, loss=1, lr=1, samples=1, data_wait_seconds=0, time=step))
+    (warning,) = [event for event in heard if isinstance(event, Warned) and "leaking" in event.cause]
+    assert "from step 40 to 49" in warning.cause
