@@ -69,7 +69,10 @@ def replay_obstacle(steps: TrialSteps, variant: Variant) -> str | None:
         learner.static_step.capture = recorder = StepRecorder(steps.device.target)
         for number in range(1 + _RECORDED_STEPS):
             trial_step(learner, steps.batch, number)
-    return learner.static_step.failure or recorder.obstacle()
+    obstacle = learner.static_step.failure or recorder.obstacle()
+    if obstacle and not all(group.get("fused") for group in learner.optimizer.param_groups):
+        return f"{obstacle}; an optimizer reads its learning rate back unless build_optimizer passes it fused=fused"
+    return obstacle
 
 
 def _eager(steps: TrialSteps, variant: Variant) -> Outcome:

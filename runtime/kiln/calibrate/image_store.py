@@ -31,7 +31,7 @@ def image_bytes(task: Task) -> int:
 def too_large_to_crop(task: Task) -> str | None:
     for source in image_sources(task.train_set):
         if (shapes := source.stored_shapes()) is not None and longest_crop(shapes) > MOST_SHRINKING * source.view.size:
-            return f"with --no-downscale, some crops are over {MOST_SHRINKING} times the image size"
+            return f"some crops are over {MOST_SHRINKING} times the image size, unless you drop --no-downscale"
     return None
 
 

@@ -35,7 +35,7 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
         "model": settings.model,
         "sizes": [settings.image_size, settings.max_length],
         "workload": asdict(replace(workload, steps=0, epochs=0, batch_bytes=0, image_bytes=0)),
-        "compile_mode": settings.compile_mode,
+        "compile_mode": settings.compile_mode or "default",
         "plan": {name: plan.choices()[name].value for name in _BEARING_ON_SPEED},
     }
     return json.loads(json.dumps(conditions))

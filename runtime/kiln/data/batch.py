@@ -24,6 +24,10 @@ def map_here(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 class DeviceStore(Protocol):
     """Samples that stay on the device. Their batches only say where they are."""
 
+    @property
+    def is_full(self) -> bool:
+        """Whether no batch has anything left to bring."""
+
     def receive(self, batch: "Batch") -> "Batch":
         """Stores the samples that the batch brings. Called before the step."""
 
@@ -101,9 +105,6 @@ class BatchSource(ABC):
     @abstractmethod
     def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
         """Called from several threads. What must be done for each sample goes through `mapper`."""
-
-    def is_on_device(self, draws: Draws) -> bool:
-        return False
 
 
 def collate(samples: Sequence[Sample]) -> Batch:

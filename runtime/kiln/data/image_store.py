@@ -17,8 +17,9 @@ from kiln.data.order import Draws
 class ImageStore:
     def __init__(self, view: View, shapes: np.ndarray, device: torch.device, read: Callable[[Draws], Batch]) -> None:
         """`shapes` are the heights and widths to make room for. `read` gives a batch once the store is freed."""
-        self.writes = 0
-        """Of images, so far."""
+        self.seen = 0
+        """How many images have been stored, or found unreadable."""
+        self._was_seen = np.zeros(len(shapes), bool)
         self._view, self._read = view, read
         self._room = 3 * shapes.prod(1)
         self._offsets = np.cumsum(self._room) - self._room
@@ -33,6 +34,10 @@ class ImageStore:
     @property
     def is_freed(self) -> bool:
         return bool(self._is_freed[0])
+
+    @property
+    def is_full(self) -> bool:
+        return self.seen == len(self._room) and not self.is_freed
 
     def free(self) -> None:
         self._is_freed[0] = True
@@ -61,7 +66,9 @@ class ImageStore:
         if new.content is not None and not self.has(new.indexes).all():
             self._write(self._pixels, new, new.content.to(self._pixels.device, non_blocking=True))
             self._shapes[new.indexes] = new.shapes.astype(np.int32).view(np.int64)[:, 0]
-            self.writes += len(new.indexes)
+        if not self.is_full:
+            self.seen += len(np.unique(new.draws.indexes[~self._was_seen[new.draws.indexes]]))
+            self._was_seen[new.draws.indexes] = True
         return replace(batch, new_samples=None)
 
     def gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -43,8 +43,8 @@ def _with_store(source: Source | BatchSource, batch: Batch) -> Batch:
     return replace(batch, store=source.store) if isinstance(source, BatchSource) and batch.new_samples else batch
 
 
-def _is_on_device(source: Source | BatchSource, draws: Draws) -> bool:
-    return isinstance(source, BatchSource) and source.is_on_device(draws)
+def _is_on_device(source: Source | BatchSource) -> bool:
+    return isinstance(source, BatchSource) and source.store is not None and source.store.is_full
 
 
 class Loader:
@@ -71,18 +71,18 @@ class Loader:
     ) -> Generator[Batch, None, None]:
         """With a `trial`, processes take over from threads if they measure faster. The batches are the same."""
         queue, is_on_device = _Steps(steps), partial(_is_on_device, source)
-        if self._workers and (self._processes or isinstance(source, DatasetSource)):
-            yield from self._in_processes(source, queue.until(is_on_device))
-        elif self._workers and trial:
-            coming = queue.until(lambda draws: trial.wants_processes or is_on_device(draws))
+        if self._workers and trial:
+            coming = queue.until(lambda: trial.wants_processes or is_on_device())
             yield from trial.time_threads(self._on_threads(source, coming))
-            coming = queue.until(lambda draws: not trial.wants_processes or is_on_device(draws))
+            coming = queue.until(lambda: not trial.wants_processes or is_on_device())
             yield from trial.time_processes(self._in_processes(source, coming))
+        forks = self._processes or isinstance(source, DatasetSource) or (trial and trial.wants_processes)
+        on_workers = self._in_processes if self._workers and forks else self._on_threads
         while queue.has_more:
+            yield from on_workers(source, queue.until(is_on_device))
             # These need no worker. They are made many at a time, since each step empties the CPU's caches.
-            stored = islice(queue.until(lambda draws: not is_on_device(draws)), _STORED_BATCHES_AT_ONCE)
+            stored = islice(queue.until(lambda: not is_on_device()), _STORED_BATCHES_AT_ONCE)
             yield from [self._stage(read_batch(source, draws)) for draws in stored]
-            yield from self._on_threads(source, queue.until(is_on_device))
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
@@ -126,8 +126,8 @@ class _Steps:
     def has_more(self) -> bool:
         return self._next is not None
 
-    def until(self, stops_at: Callable[[Draws], bool]) -> Iterator[Draws]:
-        while (draws := self._next) is not None and not stops_at(draws):
+    def until(self, is_over: Callable[[], bool]) -> Iterator[Draws]:
+        while (draws := self._next) is not None and not is_over():
             self._next = next(self._steps, None)
             yield draws
 

@@ -60,9 +60,6 @@ class PictureSource(BatchSource):
         assert shapes is not None
         self.store = ImageStore(self.view, shapes, device, self.load_batch)
 
-    def is_on_device(self, draws: Draws) -> bool:
-        return self.store is not None and not self.store.is_freed and bool(self.store.has(draws.indexes).all())
-
     @contextmanager
     def caching(self, room: Room, *, beside_store: bool = False) -> Iterator[None]:
         """A cache that cannot be made is simply not used. Only `beside_store` does it get what the device keeps."""

@@ -41,6 +41,8 @@ class Logbook:
         self.diverged_at = 0
         """The first step whose loss was not finite."""
         self.step_seconds: deque[float] = deque(maxlen=64)
+        self.wait_seconds: deque[float] = deque(maxlen=64)
+        """The part of each of those in which the loop had no batch."""
         self.validation_seconds = 0.0
         self._arriving: deque[tuple[Stepped, Arriving]] = deque()
         self._last_wait = 0.0
@@ -66,6 +68,7 @@ class Logbook:
         while self._arriving and (len(self._arriving) > _MOST_STEPS_AHEAD or self._arriving[0][1].has_arrived()):
             self._emit_oldest()
         self.step_seconds.append(self._count_time())
+        self.wait_seconds.append(wait)
 
     def catch_up(self) -> None:
         """Waits for the steps that the device has not finished."""

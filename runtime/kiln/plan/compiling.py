@@ -45,9 +45,9 @@ def ruled_out(situation: Situation) -> Choice[bool] | None:
     measured = situation.measurements.compile_seconds
     to_start, a_layer = _GPU_SECONDS if gpu else _CPU_SECONDS
     cost = measured or to_start + a_layer * situation.workload.compiled_layers
-    if seconds * (_GPU_SAVING if gpu else _CPU_SAVING) < cost:
+    if (saving := seconds * (_GPU_SAVING if gpu else _CPU_SAVING)) < cost:
         takes = f"took {_duration(cost)} here" if measured else f"would take about {_duration(cost)}"
-        return Choice(False, f"the run ends in about {_duration(seconds)}, before compiling would pay: it {takes}")
+        return Choice(False, f"compiling {takes}, to save about {_duration(saving)} of the run's {_duration(seconds)}")
     return None
 
 

@@ -13,7 +13,7 @@ def data_on_device(situation: Situation) -> Choice[bool]:
         return given(False)
     if failure := situation.measurements.data_on_device_failure:
         return impossible(asked, failure)
-    taken = f"the decoded images take {_size(needed)}"
+    taken = f"the decoded images need {_size(needed)} with their workspace"
     if asked:
         # The kernel would kill a process that fills the memory, where a GPU only refuses.
         is_fatal = not situation.gpu and needed > situation.machine.memory_bytes / 2
@@ -24,7 +24,7 @@ def data_on_device(situation: Situation) -> Choice[bool]:
         return Choice(False, "the step's memory has not been measured")
     if needed > spare:
         return Choice(False, f"{taken}, and the step leaves {_size(max(0, spare))} of the memory budget")
-    return Choice(True, f"{taken}, which fits beside the step")
+    return Choice(True, f"{taken}, and fit beside the step")
 
 
 def _size(count: float) -> str:

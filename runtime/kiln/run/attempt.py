@@ -206,7 +206,7 @@ class Attempt:
         set_up = time.perf_counter() - self._began
         follow(short := dry.shortened(self._course, self._val_samples, self._settings.dry_steps))
         keeper.save_to_stop()
-        estimates = dry.estimates(self._course, short, log, self._val_samples, set_up=set_up)
+        estimates = dry.estimates(self._course, short, log, self._val_samples, self._planner.plan, set_up=set_up)
         return self._finish(short, log, keeper) | {"dry_run": True} | estimates
 
     def _end_early(self, ending: BaseException, log: Logbook, writer: Writer) -> None:

@@ -34,6 +34,13 @@ from kiln.run.folder import CHECKPOINTS, COMPILED, MEASUREMENTS, RunFolder
 from kiln.settings import Settings, flag_of
 from kiln.tasks import Task
 
+_FIXES = {
+    "compile": "--compile off skips the attempt.",
+    "compile_mode": "drop --compile-mode, or --compile off.",
+    "cuda_graphs": "training is not affected; --cuda-graphs off silences this.",
+    "data_on_device": "training is not affected; --data-on-device auto silences this.",
+}
+
 
 class Planner:
     def __init__(self, folder: RunFolder, machine: Machine, settings: Settings, team: Team) -> None:
@@ -79,8 +86,8 @@ class Planner:
         stream.emit(Planned(plan=self.plan))
         for name, choice in self.plan.choices().items():
             if choice.warn:
-                flag, is_fallback = flag_of(name), name in ("compile", "cuda_graphs")
-                fix = f"{flag} off skips the attempt." if is_fallback else f"leave {flag} at auto."
+                flag = flag_of(name)
+                fix = _FIXES.get(name, f"leave {flag} at auto.")
                 stream.emit(Warned(cause=f"{flag[2:]} is {choice.text}: {choice.reason}.", fix=fix))
 
     def leave_load(self, load: Load, *, has_freed_images: bool) -> None:

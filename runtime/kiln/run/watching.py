@@ -43,7 +43,7 @@ def watch_machine(
             card_memory=card_memory,
             more_data=advice_for_data,
             on_crowding=lambda: leave_memory_summary(folder, "The container's memory was nearly full."),
-            stored_images=lambda: sum(store.writes for store in stores_of(task.train_set, task.val_set)),
+            stored_images=lambda: sum(store.seen for store in stores_of(task.train_set, task.val_set)),
         )
         stream.add(monitor)
         return monitor.gpu_utilization

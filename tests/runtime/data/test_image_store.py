@@ -1,5 +1,8 @@
+import multiprocessing
+from collections import deque
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +16,10 @@ from kiln.data import pictures as pictures_module
 from kiln.data.augment import View
 from kiln.data.loader import Loader, read_batch
 from kiln.data.order import Draws, Order
+from kiln.engine.course import Course
 from kiln.observe.events import Noted, Warned
+from kiln.plan import Choice, Measurements, make_plan
+from kiln.run import dry
 from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
@@ -136,3 +142,25 @@ def test_photos_that_are_too_large_to_crop_there_stay_on_the_host(asked):
     assert fit(*open_task(asked), CPU)["plan"]["data_on_device"]["value"] is True
     choice = fit(*open_task(replace(asked, downscale=False, fresh=True)), CPU)["plan"]["data_on_device"]
     assert (choice["value"], "--no-downscale" in choice["reason"]) == (False, True)
+
+
+def test_worker_processes_last_until_the_store_is_full_and_come_back_when_it_is_freed(asked):
+    source, others, has_workers = open_task(asked)[0].train_set, len(multiprocessing.active_children()), []
+    source.open_store(HERE)
+    steps = [Draws.of([0, 1])] * 20 + [Draws.of(range(len(source)))] * 60
+    with closing(Loader(workers=2, prefetch=2, processes=True)) as loader:
+        for number, batch in enumerate(loader.batches(source, steps)):
+            as_the_model_gets(batch)
+            has_workers.append(len(multiprocessing.active_children()) > others)
+            if number == 40:
+                source.store.free()
+    assert [has_workers[number] for number in (0, 15, 35, 65)] == [True, True, False, True]
+
+
+@pytest.mark.parametrize(("on_device", "seconds"), [(False, 1000), (True, 109)])
+def test_a_dry_run_counts_the_wait_for_decoding_in_the_first_epoch_alone(on_device, seconds):
+    course = Course(order=Order(samples=100, batch_size=10, seed=0), steps=1000, peak_lr=1, warmup=0, schedule="cosine")
+    log = SimpleNamespace(step_seconds=deque([1.0] * 8), wait_seconds=deque([0.9] * 8), validation_seconds=0)
+    plan = replace(make_plan(CPU, Settings(), Measurements()), data_on_device=Choice(on_device, ""))
+    found = dry.estimates(course, dry.shortened(course, 0, None), log, 0, plan, set_up=0)
+    assert (found["estimated_seconds"], found.get("limit", {}).get("by")) == (seconds, "compute" if on_device else None)

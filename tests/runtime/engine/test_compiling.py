@@ -56,10 +56,10 @@ def test_four_layers_take_one_compilation_and_train_as_eager_ones(kind, flags, g
 
 
 def test_the_next_run_weighs_the_compile_time_that_was_measured(tmp_path, compiled_graphs):
-    fit(Toy(), Settings(out=tmp_path / "first", compile=True), CPU)
+    fit(Toy(), Settings(out=tmp_path / "first", compile=True, compile_mode="default"), CPU)
     assert json.loads((tmp_path / "first/measurements.json").read_text())["compile_seconds"] > 0
     reason = fit(Toy(), Settings(out=tmp_path / "second", max_steps=200), CPU)["plan"]["compile"]["reason"]
-    assert "before compiling would pay: it took" in reason
+    assert reason.startswith("compiling took")
 
 
 def test_max_autotune_leaves_cuda_graphs_to_the_step():

@@ -209,7 +209,8 @@ def test_a_tensor_on_the_wrong_device_is_caught():
 
 
 @pytest.mark.parametrize(
-    ("task", "said"), [(Spoilt(lambda outputs, calls: outputs * calls), "a Python value"), (PlainDescent(), "reads")]
+    ("task", "said"),
+    [(Spoilt(lambda outputs, calls: outputs * calls), "a Python value"), (PlainDescent(), "fused=fused")],
 )
 def test_a_step_that_cannot_be_replayed_runs_eagerly_with_a_warning(task, said, tmp_path):
     heard = Recorder()

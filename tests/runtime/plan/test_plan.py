@@ -175,7 +175,7 @@ def test_a_quick_run_gets_one_trial_and_no_compiling():
     assert len(tried) == 1
     assert (plan.compile.value, plan.compile.reason) == (
         False,
-        "the run ends in about 20 s, before compiling would pay: it would take about 10 s",
+        "compiling would take about 10 s, to save about 5 s of the run's 20 s",
     )
 
 
