@@ -19,10 +19,10 @@ NOT_FOUND = 127
 
 def main() -> None:
     command = sys.argv[1:]
-    _require_program(command)
     try:
         prepare()
-        if not _checks_for_itself(command):
+        _add_user_scripts()
+        if command and shutil.which(command[0]) and not _checks_for_itself(command):
             warn_about_machine()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -32,7 +32,15 @@ def main() -> None:
         # Whatever went wrong, the user must still get a shell to look into it.
         cause = f"the start check could not run: {type(error).__name__}: {error}."
         print(Finding("start", "warning", cause, "set KILN_SKIP_CHECK=1 to turn it off."), file=sys.stderr)
+    _require_program(command)
     _become(command)
+
+
+def _add_user_scripts() -> None:
+    """Where pip puts them for a user who is not root. Last, since a mounted home may hold another Python's."""
+    folder = str(Path(os.environ.get("PYTHONUSERBASE") or Path(os.environ.get("HOME", "/"), ".local"), "bin"))
+    if folder not in os.get_exec_path():
+        os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
 
 
 def _require_program(command: list[str]) -> None:

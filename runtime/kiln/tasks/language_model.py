@@ -193,6 +193,12 @@ class LanguageModel:
             with _quiet():
                 yield
         except (OSError, ValueError, SafetensorError) as error:
+            if "CVE-2025-32434" in str(error):
+                raise InputError(
+                    f"{self.name} has its weights only as pytorch_model.bin, which Transformers refuses to load "
+                    f"with a torch before 2.6; this is {torch.__version__}.",
+                    "use a cell with torch 2.6 or later, or a model that has model.safetensors.",
+                ) from None
             fix = f"if files are damaged or missing in {self._folder}, fetch them again; else choose another model."
             raise InputError(f"cannot load {self.name}: {str(error).strip().splitlines()[0]}", fix) from None
 

@@ -158,6 +158,15 @@ def test_weights_that_would_stay_random_and_a_missing_tokenizer_are_refused(corp
         open_task(replace(corpus, model=str(copied)))
 
 
+def test_pickled_weights_on_an_old_torch_are_refused_for_that_reason(corpus, copied, monkeypatch):
+    torch.save(safetensors.torch.load_file(copied / "model.safetensors"), copied / "pytorch_model.bin")
+    (copied / "model.safetensors").unlink()
+    # Transformers' own refusal, told that torch is old.
+    monkeypatch.setattr("transformers.utils.import_utils.is_torch_greater_or_equal", lambda version: version < "2.5")
+    with pytest.raises(InputError, match=r"(?s)only as pytorch_model\.bin.*torch 2\.6 or later"):
+        fit(*open_task(replace(corpus, model=str(copied))), CPU)
+
+
 def test_a_text_begins_as_the_models_prompts_will(corpus, copied):
     tokenizer = transformers.AutoTokenizer.from_pretrained(copied, bos_token="z", add_bos_token=True)
     tokenizer.save_pretrained(copied)
