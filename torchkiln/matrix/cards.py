@@ -30,6 +30,18 @@ _MODELS = (
     (r"m ?(40|60)", "5.2"),
     (r"k ?80", "3.7"),
 )
+# The branch of the driver that came with the first CUDA to know each compute capability.
+_FIRST_DRIVER = {
+    "7.0": 384,
+    "7.5": 410,
+    "8.0": 450,
+    "8.6": 455,
+    "8.9": 520,
+    "10.0": 570,
+    "10.3": 575,
+    "12.0": 570,
+    "12.1": 575,
+}
 _MAKERS = r"nvidia|geforce|tesla"
 
 
@@ -53,6 +65,11 @@ class Card:
             "give its compute capability, as in --gpu 8.6: `nvidia-smi --query-gpu=compute_cap --format=csv` shows it.",
         )
 
+    @property
+    def first_driver(self) -> Version:
+        known = [Version(each) for each in _FIRST_DRIVER if Version(each) <= Version(self.capability)]
+        return Version(str(_FIRST_DRIVER[str(max(known))] if known else 0))
+
     def runs(self, architectures: Sequence[str]) -> bool:
         """A binary runs on the same major version, from its own minor up."""
         own = Version(self.capability)
@@ -73,16 +90,24 @@ def pick(matrix: Matrix, cards: Sequence[Card], driver: str | None, platform: Pl
     serving = [cell for cell in cells if all(card.runs(cell.architectures_on(platform)) for card in cards)]
     if not serving:
         raise MachineError(f"no cell has code for {described}.", "add a cell that does, or use another card.")
-    fitting = [cell for cell in serving if not driver or _version(driver) >= Version(cell.min_driver)]
+    of_cards = max((card.first_driver for card in cards), default=Version("0"))
+
+    def min_driver(cell: Cell) -> str:
+        return max(cell.min_driver, str(of_cards), key=Version)
+
+    fitting = [cell for cell in serving if not driver or _version(driver) >= Version(min_driver(cell))]
     if not fitting:
-        lowest = min(serving, key=lambda cell: Version(cell.min_driver))
-        raise MachineError(
-            f"driver {driver} is too old for every cell" + (f" that has code for {described}." if cards else "."),
-            f"upgrade the driver to {lowest.min_driver} or later, and use {lowest.name}.",
-        )
+        lowest = min(serving, key=lambda cell: Version(min_driver(cell)))
+        if driver and _version(driver) < of_cards:
+            cause = f"driver {driver} is too old for {described}, with any cell."
+        else:
+            cause = f"driver {driver} is too old for every cell" + (
+                f" that has code for {described}." if cards else "."
+            )
+        raise MachineError(cause, f"upgrade the driver to {min_driver(lowest)} or later, and use {lowest.name}.")
     cell = fitting[0]
     needs = [f"has code for {described}"] if cards else []
-    needs.append(f"runs on driver {driver}" if driver else f"needs driver {cell.min_driver} or later")
+    needs.append(f"runs on driver {driver}" if driver else f"needs driver {min_driver(cell)} or later")
     return Pick(
         cell, f"the newest cell that {' and '.join(needs)}" if driver else "the newest cell that " + "; it ".join(needs)
     )

@@ -94,7 +94,9 @@ def test_a_newer_driver_never_gives_an_older_cell(capabilities, driver, more):
 
 
 def test_what_nothing_fits():
-    torchkiln("pick", "--gpu", "4090", "--driver", "440.33").refused(3, "too old", "450.80.02")
+    torchkiln("pick", "--gpu", "4090", "--driver", "440.33").refused(3, "too old", "520")
+    torchkiln("pick", "--gpu", "5090", "--driver", "550.54").refused(3, "too old for", "570")
+    torchkiln("pick", "--gpu", "V100", "--driver", "390.1").refused(3, "too old for every cell", "440.33")
     torchkiln("pick", "--gpu", "4090", "--driver", "12.2").refused(2, "Driver Version")
 
 
