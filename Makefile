@@ -22,8 +22,9 @@ builder: .venv/builder.stamp
 setup: .venv/all.stamp
 
 # The downloads come first, because the tests talk only to servers that they start.
-test: setup system-packages .venv/conda/bin/weed
+test: setup system-packages .venv/conda/bin/podman .venv/moby
 	$(BIN)/torchkiln fetch --flavor dev
+	$(BIN)/python -m tests.support.conda_tools
 	@# The tests start hundreds of processes, and Python may have been told to write no bytecode.
 	$(BIN)/python -m compileall -q runtime torchkiln
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
@@ -50,7 +51,7 @@ $(BIN)/uv:
 # The builder alone: `make run` should not download a second torch.
 .venv/builder.stamp: lockfiles/dev/builder.txt pyproject.toml | $(BIN)/uv
 	@echo "installing the builder into .venv"
-	$(INSTALL) --require-hashes -r lockfiles/dev/builder.txt
+	$(INSTALL) --require-hashes --compile-bytecode -r lockfiles/dev/builder.txt
 	$(INSTALL) --no-deps --no-build-isolation -e .
 	@touch $@
 
@@ -60,8 +61,11 @@ $(BIN)/uv:
 	$(INSTALL) --no-deps --no-build-isolation -e runtime
 	@touch $@
 
-.venv/conda/bin/weed: | .venv/builder.stamp
-	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck seaweedfs=4.18
+.venv/conda/bin/podman: | .venv/builder.stamp
+	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck seaweedfs=4.18 podman=5.8
+
+.venv/moby: | .venv/all.stamp
+	$(BIN)/python -m tests.support.engines $@
 
 system-packages:
 	@missing=$$(for pair in $(TEST_PROGRAMS); do command -v $${pair%=*} >/dev/null || echo $${pair#*=}; done); \

@@ -4,7 +4,8 @@ import re
 
 
 def redact(text: str) -> str:
-    """Hide the credentials in every address in `text`."""
+    """Hide the credentials and the query of every address in `text`."""
+    text = re.sub(r"(://[^\s?]+\?)[^\s#'\"]+", r"\1***", text)
     return re.sub(r"(?<=://)([^/\s:]*:\S*|[^/\s]*)@", "***@", text)
 
 

@@ -21,6 +21,7 @@ _bars = Progress(
     redirect_stdout=False,
 )
 _guard = threading.Lock()
+_SILENT_SECONDS = 20.0
 
 
 def note(text: str) -> None:
@@ -36,20 +37,34 @@ def size(count: float) -> str:
 
 
 @contextmanager
-def task(description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-    """Show one piece of work. Yields a function that takes how much of `total` is done."""
-    started = time.monotonic()
+def task(description: str, total: int | None = None, *, quiet: bool = False) -> Iterator[Callable[[int], None]]:
+    """Show one piece of work. Yields a function that takes how much of `total` is done.
+
+    A `quiet` one leaves lines only if it takes long.
+    """
+    started, ended = time.monotonic(), threading.Event()
     with _guard:
         bar = _bars.add_task(description, total=total or None)
+        shown = next(each for each in _bars.tasks if each.id == bar)
         if _console.is_terminal:
             _bars.start()
-        else:
+        elif not quiet:
             note(f"{description} ...")
+
+    def keep_telling() -> None:
+        while not ended.wait(_SILENT_SECONDS):
+            share = f"{shown.percentage:.0f}%, " if total else ""
+            note(f"{description}: {share}{time.monotonic() - started:.0f} s so far")
+
+    if not _console.is_terminal:
+        threading.Thread(target=keep_telling, daemon=True).start()
     try:
         yield lambda done: _bars.update(bar, completed=done)
     finally:
+        ended.set()
         with _guard:
             _bars.remove_task(bar)
             if _console.is_terminal and not _bars.tasks:
                 _bars.stop()
-    note(f"{description}: done in {time.monotonic() - started:.0f} s")
+    if not quiet or time.monotonic() - started > _SILENT_SECONDS:
+        note(f"{description}: done in {time.monotonic() - started:.0f} s")

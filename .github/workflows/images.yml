@@ -39,8 +39,17 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      # The system disk has about 20 GB free, and both flavours need 30 GB at the peak.
       - name: Make room for the build
-        run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
+        run: |
+          sudo rm -rf /usr/share/{dotnet,swift} /usr/local/{lib/android,.ghcup,share/powershell} /opt/ghc /usr/lib/jvm \
+            /opt/hostedtoolcache/CodeQL
+          docker image prune --all --force
+          if mountpoint --quiet /mnt; then
+            sudo install --directory --owner "$USER" /mnt/torchkiln
+            echo TORCHKILN_CACHE=/mnt/torchkiln >>"$GITHUB_ENV"
+          fi
+          df -h / /mnt
       - run: make builder
       - name: Log in
         env:

@@ -61,12 +61,14 @@ set --
 [ "$mode" = bootstrap ] || set -- -cnewer /context/started
 mkdir -p /out
 cd /
+# What is mounted is the engine's, and each engine mounts other things.
+awk '$5 !~ "^/(etc|usr|var)?$" { print "." $5 }' /proc/self/mountinfo >/context/mounted
+printf '%s\n' ./.dockerenv ./etc/hosts ./etc/hostname ./etc/resolv.conf ./etc/mtab >>/context/mounted
 # Each file with its parent folders, so that those keep their owners and modes.
-find . -xdev -mindepth 1 \( -path ./out -o -path ./context -o -path ./dev -o -path ./proc -o -path ./sys \
-    -o -path ./.dockerenv -o -path ./etc/hosts -o -path ./etc/hostname -o -path ./etc/resolv.conf \
-    -o -path ./etc/mtab \) -prune -o "$@" -print |
+find . ./etc ./usr ./var -xdev -mindepth 1 \( -path ./out -o -path ./context \) -prune -o "$@" -print |
+    grep --invert-match --line-regexp --fixed-strings --file=/context/mounted |
     awk -F/ '{ path = "."; for (i = 2; i <= NF; i++) { path = path "/" $i; print path } }' | sort -u >/context/changed
-tar --create --file /context/layer.tar --no-recursion --hard-dereference --verbatim-files-from --files-from /context/changed
+tar --create --file /context/layer.tar --no-recursion --verbatim-files-from --files-from /context/changed
 tar --extract --file /context/layer.tar --directory /out --preserve-permissions --numeric-owner
 find /out -exec touch --no-dereference --date "@$SOURCE_DATE_EPOCH" {} +
 rm /context/layer.tar

@@ -42,6 +42,10 @@ def test_the_tools_are_there_and_no_host_key_is(dev):
     assert "/opt/conda/bin/train" in docker("run", "--rm", "--network=none", dev, "sh", "-ec", script).ok().out
 
 
+def test_nvcc_builds_a_torch_extension_with_no_gpu(dev):
+    assert torchkiln("verify", "--flavor", "dev", "--check=nvcc", "--json").json()["checks"][0]["result"] == "ok"
+
+
 @either_user
 def test_sshd_takes_keys_only_and_gives_the_environment_of_docker_exec(dev, options, tmp_path):
     call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "key").ok()

@@ -1,4 +1,7 @@
-"""`python -m tests.support.conda_tools PREFIX NAME…` installs programs that Debian lacks, from conda-forge."""
+"""`python -m tests.support.conda_tools PREFIX NAME…` installs programs that Debian lacks, from conda-forge.
+
+With no arguments, it downloads the locked cosign, which `torchkiln fetch` leaves to the first signature.
+"""
 
 import os
 import sys
@@ -6,8 +9,14 @@ from pathlib import Path
 
 from torchkiln.clients import conda
 from torchkiln.clients.store import Store
+from torchkiln.fetch import tools
 from torchkiln.matrix.project import Project, host_platform
 
 if __name__ == "__main__":
-    channel = Project.find().mirrors([os.environ.get("TORCHKILN_MIRROR", "")]).addresses("conda")[0]
-    conda.install(conda.solve(sys.argv[2:], host_platform(), channel, Store()), Path(sys.argv[1]).resolve(), Store())
+    project = Project.find()
+    mirrors = project.mirrors([os.environ.get("TORCHKILN_MIRROR", "")])
+    if sys.argv[1:]:
+        records = conda.solve(sys.argv[2:], host_platform(), mirrors.addresses("conda")[0], Store())
+        conda.install(records, Path(sys.argv[1]).resolve(), Store())
+    else:
+        tools.package("cosign", project, mirrors, Store())

@@ -1,10 +1,10 @@
 """Debian's docker-registry, on loopback."""
 
 import json
-import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import bcrypt
 
@@ -12,8 +12,8 @@ from tests.support.web import dead_address
 
 
 @contextmanager
-def registry(folder, *, login=None, read_only=False):
-    """Yields HOST:PORT. `login` is (user, password)."""
+def registry(folder, *, login=None, read_only=False, inside=()):
+    """Yields HOST:PORT. `login` is (user, password). `inside` starts it in the network of another engine."""
     with dead_address() as address:
         pass
     folder.mkdir(parents=True, exist_ok=True)
@@ -27,7 +27,7 @@ def registry(folder, *, login=None, read_only=False):
         settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
     (folder / "config.yml").write_text(json.dumps(settings))
     with (folder / "log").open("w") as log:
-        server = subprocess.Popen(["docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log)
+        server = subprocess.Popen([*inside, "docker-registry", "serve", folder / "config.yml"], stdout=log, stderr=log)
     try:
         _wait_for(address, server, folder / "log")
         yield address
@@ -37,11 +37,10 @@ def registry(folder, *, login=None, read_only=False):
 
 
 def _wait_for(address, server, log):
-    host, port = address.split(":")
     for _ in range(300):
         assert server.poll() is None, log.read_text()
-        with socket.socket() as probe:
-            if probe.connect_ex((host, int(port))) == 0:
-                return
+        # Its own table of sockets, since it may be in another network.
+        if f":{int(address.split(':')[1]):04X} 00000000:0000 0A" in Path(f"/proc/{server.pid}/net/tcp").read_text():
+            return
         time.sleep(0.1)
     raise TimeoutError(log.read_text())

@@ -13,18 +13,20 @@ import tomllib
 
 from tests.support.commands import CHECKOUT, torchkiln
 from tests.support.web import Site
-from tests.support.wheels import make_wheel, write_pages
+from tests.support.wheels import make_sdist, make_wheel, write_pages
 from torchkiln import digests
 from torchkiln.clients.conda import SUBDIRS
 from torchkiln.clients.store import Store
 from torchkiln.fetch.off_lock import remembered
+from torchkiln.lock import requests
 from torchkiln.lock.entries import Deb
 from torchkiln.lock.file import read_lock
-from torchkiln.lock.image_locks import collect
+from torchkiln.lock.image_locks import collect, read_current
 from torchkiln.matrix.project import Project, host_platform
 
 NAME = "torchkiln-test"
 NEW, OLD = "2.1.0-cuda12.1", "2.0.0-cuda11.7"
+TAG = f"{NAME}:{NEW}-runtime"
 _REAL = tomllib.loads((CHECKOUT / "images/matrix.toml").read_text())
 MATRIX = f"""\
 [image]
@@ -129,11 +131,20 @@ class Small:
             # The archive has dropped a locked package, and `fetch` took the current ones.
             shutil.copyfile(remembered(system, real), small.root / f"lockfiles/system/runtime-{locks.platform}.txt")
             system = read_lock(remembered(system, real), Deb)
-        for lock in (system, locks.python, locks.micromamba, locks.uv):
-            for entry in lock.entries:
-                assert real.has(entry.sha256), "the tests download nothing: run `torchkiln fetch` first, or `make test`"
-                small.store.path(entry.sha256).symlink_to(real.path(entry.sha256))
+        entries = [entry for lock in (system, locks.python, locks.micromamba, locks.uv) for entry in lock.entries]
+        for name in ("crane", "cosign"):
+            lock = read_current(requests.tool(project, name, host_platform()))
+            entries += [entry for entry in lock.entries if entry.name == name]
+        for entry in entries:
+            assert real.has(entry.sha256), "the tests download nothing: run `make test`, which fetches first"
+            small.store.path(entry.sha256).symlink_to(real.path(entry.sha256))
         return small
+
+    def copy(self, to, name):
+        """The same project, index and downloads, for images of another name."""
+        other = Small(shutil.copytree(self.root, to / "project"), self.cache, self.site)
+        other.edit(f'name = "{NAME}"', f'name = "{NAME}-{name}"')
+        return other
 
     @property
     def store(self):
@@ -170,6 +181,11 @@ class Small:
         wheel = make_wheel(self.site.root, name, version, **options)
         write_pages(self.site.root)
         return wheel
+
+    def publish_source(self, name, version, files):
+        """An sdist, beside whatever wheels the index has of it."""
+        make_sdist(self.site.root, name, version, files)
+        write_pages(self.site.root)
 
     def serve_conda(self, *, python):
         """A channel that lists these versions of Python. The files are stand-ins, good only for downloading."""

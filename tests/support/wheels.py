@@ -2,10 +2,20 @@
 
 import base64
 import hashlib
+import io
+import tarfile
 import zipfile
 from urllib.parse import quote
 
-from packaging.utils import parse_wheel_filename
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
+
+# A build backend that needs nothing, and hands over a wheel that lies beside it.
+HANDS_OVER = {
+    "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
+    "backend.py": "import glob, shutil\n"
+    "def build_wheel(to, config_settings=None, metadata_directory=None):\n"
+    "    return shutil.copy(*glob.glob('*.whl'), to).rpartition('/')[2]\n",
+}
 
 
 def make_wheel(folder, name, version, *, requires=(), files=None, tag="py3-none-any", scripts=None):
@@ -31,9 +41,25 @@ def make_wheel(folder, name, version, *, requires=(), files=None, tag="py3-none-
     return path
 
 
+def make_sdist(folder, name, version, files):
+    top = f"{name.replace('-', '_')}-{version}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(folder / f"{top}.tar.gz", "w:gz") as archive:
+        for inner, content in files.items():
+            data = content if isinstance(content, bytes) else content.encode()
+            member = tarfile.TarInfo(f"{top}/{inner}")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return folder / f"{top}.tar.gz"
+
+
+def _package_of(file):
+    return (parse_wheel_filename if file.suffix == ".whl" else parse_sdist_filename)(file.name)[0]
+
+
 def write_pages(folder, *, hashes=True):
-    """Make the wheels in `folder` both a flat page, at its top, and an index, at `simple/`."""
-    wheels = sorted(folder.glob("*.whl"))
+    """Make the wheels and sources in `folder` both a flat page, at its top, and an index, at `simple/`."""
+    wheels = sorted([*folder.glob("*.whl"), *folder.glob("*.tar.gz")])
 
     def page(path, listed, prefix):
         links = []
@@ -44,5 +70,5 @@ def write_pages(folder, *, hashes=True):
         (path / "index.html").write_text(f"<!DOCTYPE html><html><body>{'<br>'.join(links)}</body></html>")
 
     page(folder, wheels, "")
-    for name in {parse_wheel_filename(wheel.name)[0] for wheel in wheels}:
-        page(folder / "simple" / name, [w for w in wheels if parse_wheel_filename(w.name)[0] == name], "../../")
+    for name in set(map(_package_of, wheels)):
+        page(folder / "simple" / name, [w for w in wheels if _package_of(w) == name], "../../")

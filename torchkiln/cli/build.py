@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from torchkiln import progress
 from torchkiln.cli.options import (
     AllCells,
     Cells,
@@ -16,7 +17,7 @@ from torchkiln.cli.options import (
     chosen_cells,
     print_json,
 )
-from torchkiln.image import sbom
+from torchkiln.image import expected, sbom
 from torchkiln.matrix.model import BASE_FLAVOR
 
 
@@ -27,18 +28,26 @@ def build(
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
     no_cache: Annotated[bool, typer.Option("--no-cache", help="Build every layer again.")] = False,
+    record: Annotated[
+        bool,
+        typer.Option("--record", help="Write each digest to images/expected.json, for `verify`. Implies --locked."),
+    ] = False,
     locked: Locked = False,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
     """Download what is missing, and build images with no network."""
-    builder = builder_of(context, mirror, locked=locked, no_cache=no_cache)
+    builder = builder_of(context, mirror, locked=locked or record, no_cache=no_cache)
     recipes = [builder.recipe(cell, flavor, requirements) for cell in chosen_cells(builder.project, cells, everything)]
     report = []
     for recipe in recipes:
         built = builder.build(recipe)
         sbom.export(builder.project, built.tag)
         report.append({"cell": built.cell, "tag": built.tag, "image_id": built.image_id})
+        if record:
+            expected.record(builder.project, described := builder.describe(recipe))
+            report[-1]["digest"] = described.digest
+            progress.note(f"recorded {described.digest} in {expected.path(builder.project)}")
         if not as_json:
             print(built.tag, built.image_id, flush=True)
     if as_json:

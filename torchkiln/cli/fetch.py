@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from torchkiln import progress
 from torchkiln.cli.options import (
     AllCells,
     Cells,
@@ -17,6 +18,8 @@ from torchkiln.cli.options import (
     chosen_cells,
     print_json,
 )
+from torchkiln.errors import BuilderError
+from torchkiln.fetch import tools
 from torchkiln.image.context import lay_out
 from torchkiln.matrix.model import BASE_FLAVOR
 
@@ -43,5 +46,9 @@ def fetch(
         report.append({"cell": cell.name, "store": str(builder.store.root), "script": script and str(script)})
         if not as_json:
             print(f"{recipe.tag}: all files are in {builder.store.root}" + (f"; to build: {script}" if script else ""))
+    try:
+        tools.package("crane", builder.project, builder.mirrors, builder.store)
+    except BuilderError as error:
+        progress.warn(f"`push` will have to download its registry client: {error.cause}")
     if as_json:
         print_json(report)

@@ -8,6 +8,9 @@ import typer
 from torchkiln import progress
 from torchkiln.cli.options import Json, Mirror, RequirementsOption, chosen_cells, print_json, print_table, project_of
 from torchkiln.clients.store import Store
+from torchkiln.image.builder import Builder
+from torchkiln.image.wheel_builder import WheelBuilder
+from torchkiln.lock import requests
 from torchkiln.lock.image_locks import collect
 from torchkiln.lock.locker import Locker
 from torchkiln.lock.wheels import Resolver
@@ -31,7 +34,7 @@ def lock(
     """Bring the lock files up to date with the matrix, keeping their pins where they still fit."""
     project = project_of(context)
     locker = Locker(project.mirrors(mirror or ()), Store(), resolver, upgrade, upgrade_package or ())
-    own = Requirements.of(project, requirements)
+    own, builder = Requirements.of(project, requirements), Builder(project, locker.mirrors, locker.store)
     # A file of one's own seldom fits every cell, so with none named it is locked for the default one.
     for cell in chosen_cells(project, cells, everything=not cells and not requirements):
         if not cells and cell.index == "pytorch" and not (project.lockfiles / cell.name).is_dir():
@@ -40,8 +43,15 @@ def lock(
         for platform in _platforms(project, cell):
             for flavor in project.matrix.flavors:
                 locks = collect(project, cell, flavor, platform, locker.update)
-                if own and (platform == host_platform() or own.request(locks).path.exists()):
-                    own.update(locks, locker)
+                is_here = platform == host_platform()
+                nvcc = requests.nvcc(project, cell, platform)
+                if project.matrix.asks_for_nvcc(flavor) and cell.can_have_nvcc and (is_here or nvcc.path.exists()):
+                    locker.update(nvcc)
+                if own and (is_here or own.request(locks).path.exists()):
+                    own.tell_of_moved_pins(locks, own.update(locks, locker, WheelBuilder(builder).build))
+    for request in (requests.tool(project, name, host_platform()) for name in ("crane", "cosign")):
+        if request.path.exists():
+            locker.update(request)
     locker.check_upgrades_were_found()
     rows = [(os.path.relpath(c.lock, project.root), c.package, c.old, c.new) for c in locker.changes]
     if as_json:

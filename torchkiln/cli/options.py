@@ -77,6 +77,11 @@ def chosen_cells(project: Project, names: list[str] | None, everything: bool = F
     return [project.matrix.cell(name) for name in dict.fromkeys(names or ())] or [project.matrix.cell()]
 
 
+def require_key_file(key: str | None) -> None:
+    if key and "://" not in key and not key.startswith("pkcs11:") and not Path(key).is_file():
+        raise InputError("--key names no file.", "give a file that `cosign generate-key-pair` wrote, or a KMS URI.")
+
+
 def exit_on_signal(number: int, frame: object) -> NoReturn:
     """As a signal's handler, so that the command still tidies up."""
     sys.exit(128 + number)

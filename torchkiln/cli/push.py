@@ -14,10 +14,13 @@ from torchkiln.cli.options import (
     builder_of,
     chosen_cells,
     print_json,
+    require_key_file,
 )
+from torchkiln.clients.registry import Cosign, Crane
 from torchkiln.errors import InputError
 from torchkiln.image import push as pushing
 from torchkiln.image import pushed as records
+from torchkiln.image.blobs import Blobs, Compression
 from torchkiln.matrix.model import BASE_FLAVOR
 
 
@@ -31,15 +34,25 @@ def push(
     allow_off_lock: Annotated[
         bool, typer.Option("--allow-off-lock", help="Push an image whose system packages are not the locked ones.")
     ] = False,
+    compression: Annotated[
+        Compression, typer.Option(help="zstd is smaller and unpacks faster, but needs Docker 23 to pull.")
+    ] = Compression.GZIP,
+    sign: Annotated[bool, typer.Option("--sign", help="Sign the digest and attest the SBOM, with cosign.")] = False,
+    key: Annotated[str | None, typer.Option(help="cosign's private key, a file or a KMS URI. Else keyless.")] = None,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
     """Push images, building them first if needed, and record their digests in images/digests.json."""
     destination = pushing.Registry.parse(registry)
+    if key and not sign:
+        raise InputError("--key was given without --sign.", "add --sign.")
+    require_key_file(key)
     builder = builder_of(context, mirror)
     # Before the uploads, so that a damaged record does not come to light after them.
     records.read(builder.project)
     recipes = [builder.recipe(cell, flavor, requirements) for cell in chosen_cells(builder.project, cells, everything)]
+    cosign = Cosign(builder.tool("cosign"), key) if sign else None
+    pusher = pushing.Pusher(Crane(builder.tool("crane")), Blobs(builder.store, compression), cosign)
     report = []
     for recipe in recipes:
         built = builder.ensure(recipe)
@@ -49,7 +62,7 @@ def push(
                 "lock the current system packages with `torchkiln lock --upgrade-package tini`, "
                 "or push it as it is with --allow-off-lock.",
             )
-        pushed = pushing.push(built, destination, builder.store)
+        pushed = pusher.push(built, destination)
         records.record(builder.project, pushed)
         report.append(pushed.model_dump())
         if not as_json:

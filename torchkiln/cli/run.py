@@ -37,6 +37,6 @@ def run(
     if hub := builder.mirrors.addresses("models")[0]:
         os.environ.setdefault("HF_ENDPOINT", hub)
     # Before the build, so that a fault here does not come after minutes of it.
-    options, program = launch.options(matrix.run), launch.docker_program()
+    options, client = launch.options(matrix.run), launch.client()
     options += launch.metrics_options(context.meta["command"])
-    launch.replace_process(program, options, builder.ensure(recipe).tag, context.meta["command"])
+    launch.replace_process(client, options, builder.ensure(recipe).tag, context.meta["command"])

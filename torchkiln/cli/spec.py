@@ -8,7 +8,8 @@ import typer
 
 from torchkiln import progress
 from torchkiln.cli.options import RequirementsOption, builder_of, project_of
-from torchkiln.errors import InputError
+from torchkiln.clients import daemon
+from torchkiln.errors import InputError, MachineError
 from torchkiln.files import read_text
 from torchkiln.image import pushed
 from torchkiln.launch.specs import Job, Site, write
@@ -43,8 +44,11 @@ def spec(
             recipe = builder_of(context, None, locked=True).recipe(matrix.cell(cell), flavor, requirements)
             if record.platform == host_platform() and recipe.last.digest != record.inputs:
                 progress.warn(f"{record.reference} was pushed before the latest changes here.")
-    elif site not in (Site.DOCKER, Site.COMPOSE):
+    elif site not in (Site.DOCKER, Site.PODMAN, Site.COMPOSE):
         progress.warn(f"{tag} is only a local name. Push it, and write this again to name it by digest.")
     settings = matrix.run if gpus is None else matrix.run.model_copy(update={"gpus": gpus})
     name = re.sub(r"[._]", "-", matrix.image.name)
-    print(write(Job(name, image, tuple(context.meta["command"] or ["train"]), settings), site), end="")
+    engine = None
+    with suppress(MachineError):
+        engine = daemon.engine() if site is Site.COMPOSE else None
+    print(write(Job(name, image, tuple(context.meta["command"] or ["train"]), settings, engine), site), end="")

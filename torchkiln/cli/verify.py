@@ -6,12 +6,27 @@ from typing import Annotated
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, print_json, print_table
+from torchkiln.cli.options import (
+    Flavor,
+    Json,
+    Mirror,
+    RequirementsOption,
+    builder_of,
+    print_json,
+    print_table,
+    require_key_file,
+)
 from torchkiln.clients import daemon
+from torchkiln.clients.registry import Cosign, Crane
 from torchkiln.errors import BuilderError, InputError
+from torchkiln.image.builder import Builder
+from torchkiln.image.recipe import Recipe
 from torchkiln.matrix.model import BASE_FLAVOR
-from torchkiln.verify.checks import CHECKS, check_image
+from torchkiln.verify import digest
+from torchkiln.verify.checks import CHECKS, Finding, check_image
 from torchkiln.verify.rebuild import check_rebuild
+
+_CHECKS = (*CHECKS, "digest")
 
 
 def verify(
@@ -19,36 +34,72 @@ def verify(
     cell: Annotated[str | None, typer.Argument(help="The matrix's default cell if none is named.")] = None,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
-    check: Annotated[list[str] | None, typer.Option(help=f"Only these of: {', '.join(CHECKS)}.")] = None,
+    check: Annotated[list[str] | None, typer.Option(help=f"Only these of: {', '.join(_CHECKS)}.")] = None,
     rebuild: Annotated[bool, typer.Option("--rebuild", help="Also build it again uncached, and compare.")] = False,
+    image: Annotated[
+        str | None, typer.Option(metavar="REFERENCE", help="Check a pushed image's digest instead, with no pull.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(help="With --image: cosign's public key, to check the signature.")] = None,
+    identity: Annotated[str | None, typer.Option(help="With --image: who made a keyless signature.")] = None,
+    issuer: Annotated[str | None, typer.Option(metavar="URL", help="The OIDC issuer of --identity.")] = None,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
-    """Check a built image against its locks, and that what it holds really works."""
-    if unknown := set(check or ()) - set(CHECKS):
-        raise InputError(f"there is no check {min(unknown)!r}.", f"use one of {', '.join(CHECKS)}.")
+    """Check a built image against its locks and its recorded digest, and that what it holds really works."""
+    if unknown := set(check or ()) - set(_CHECKS):
+        raise InputError(f"there is no check {min(unknown)!r}.", f"use one of {', '.join(_CHECKS)}.")
+    if image and (check or rebuild):
+        raise InputError("--check and --rebuild are for a local image.", "leave them or --image out.")
+    if (key or identity or issuer) and not image:
+        raise InputError("only a pushed image has a signature.", "name it with --image.")
+    if bool(identity) != bool(issuer) or (key and identity):
+        raise InputError("it is unclear whose signature to expect.", "give --key, or both --identity and --issuer.")
+    require_key_file(key)
     builder = builder_of(context, mirror, locked=True)
     recipe = builder.recipe(builder.project.matrix.cell(cell), flavor, requirements)
-    if not (image := daemon.inspect(recipe.tag)):
-        raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
-    current = builder.current(recipe)
-    if not current and not rebuild:
-        progress.warn(f"{recipe.tag} was built from other files than these.")
-    if rebuild and not current:
-        raise InputError(
-            f"{recipe.tag} was built from other files than these.", "check out its commit, or build again."
+    if image:
+        facts, findings = _pushed(builder, recipe, image, key, identity, issuer)
+        fix = (
+            "check the cell, --flavor and the key, and check out the commit that it was built from; else do not use it."
         )
-    findings = check_image(builder, recipe, tuple(check or CHECKS)) + (
-        [check_rebuild(builder, recipe)] if rebuild else []
-    )
+    else:
+        facts, findings = _local(builder, recipe, check or list(_CHECKS), rebuild=rebuild)
+        fix = "build it again with --no-cache; if that changes nothing, mend the matrix where the detail points."
     failed = [finding for finding in findings if finding.result == "failed"]
     if as_json:
-        facts = {"cell": recipe.locks.cell.name, "tag": recipe.tag, "image_id": image["Id"], "bytes": image["Size"]}
-        print_json(facts | {"ok": not failed, "checks": [asdict(finding) for finding in findings]})
+        outcome = {"ok": not failed, "checks": [asdict(finding) for finding in findings]}
+        print_json({"cell": recipe.locks.cell.name, "tag": recipe.tag, **facts, **outcome})
     else:
         print_table(("check", "result", "detail"), [(found.check, found.result, found.detail) for found in findings])
     if failed:
-        raise BuilderError(
-            f"{recipe.tag} failed: " + "\n".join(f"{finding.check}: {finding.detail}" for finding in failed),
-            "build it again with --no-cache; if that changes nothing, mend the matrix where the detail points.",
-        )
+        details = "\n".join(f"{finding.check}: {finding.detail}" for finding in failed)
+        raise BuilderError(f"{image or recipe.tag} failed: {details}", fix)
+
+
+def _local(
+    builder: Builder, recipe: Recipe, checks: list[str], *, rebuild: bool
+) -> tuple[dict[str, object], list[Finding]]:
+    if not (image := daemon.inspect(recipe.tag)):
+        raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
+    if not builder.current(recipe):
+        other = f"{recipe.tag} was built from other files than these."
+        if rebuild:
+            raise InputError(other, "check out its commit, or build again.")
+        progress.warn(other)
+    inside = tuple(name for name in checks if name in CHECKS)
+    findings = check_image(builder, recipe, inside) if inside else []
+    findings += [digest.check_local(builder, recipe)] if "digest" in checks else []
+    findings += [check_rebuild(builder, recipe)] if rebuild else []
+    return {"image_id": image["Id"], "bytes": image["Size"]}, findings
+
+
+def _pushed(
+    builder: Builder, recipe: Recipe, image: str, key: str | None, identity: str | None, issuer: str | None
+) -> tuple[dict[str, object], list[Finding]]:
+    pinned, manifest = digest.resolve(Crane(builder.tool("crane")), image)
+    findings = [digest.check_pushed(recipe, pinned, manifest)]
+    if key or identity:
+        findings.append(digest.check_signature(Cosign(builder.tool("cosign"), key), pinned, identity, issuer))
+    elif findings[0].result == "skipped":
+        raise InputError(f"there is nothing to compare {image} with: {findings[0].detail}.", "do so, or give --key.")
+    return {"image": pinned}, findings

@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import tarfile
+import tempfile
 import threading
 import time
 from collections.abc import Coroutine, Sequence
@@ -64,9 +65,17 @@ def download(path: str, address: str | None, to: Path) -> None:
         raise ClientFailure(str(error)) from None
 
 
-def extract(package: Path, to: Path) -> None:
-    if package.name.endswith(".tar.bz2"):
+def copy_program(package: Path, filename: str, name: str, to: Path) -> None:
+    """A program that needs nothing else of its package."""
+    if filename.endswith(".tar.bz2"):
         with tarfile.open(package) as archive:
-            archive.extractall(to, filter="data")
+            program = archive.extractfile(f"bin/{name}")
+            assert program
+            to.write_bytes(program.read())
     else:
-        package_streaming.extract(package, to)
+        with tempfile.TemporaryDirectory(dir=to.parent) as folder:
+            # The extractor goes by the file's name.
+            Path(folder, filename).symlink_to(package)
+            package_streaming.extract(Path(folder, filename), Path(folder, "files"))
+            Path(folder, "files/bin", name).replace(to)
+    to.chmod(0o755)

@@ -1,4 +1,4 @@
-"""The Docker daemon, through its SDK."""
+"""The container engine, Docker or Podman, through Docker's SDK."""
 
 import functools
 import io
@@ -7,7 +7,9 @@ import tarfile
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
 import docker
 import requests
@@ -17,13 +19,14 @@ from torchkiln.errors import BuilderError, MachineError
 
 # Loading a layer of gigabytes is silent for minutes on a slow disk.
 _TIMEOUT_SECONDS = 3600
+_DOCKER_SOCKET, _PODMAN_SOCKET = Path("/var/run/docker.sock"), Path("/run/podman/podman.sock")
 
 
 @functools.cache
 def connect() -> docker.APIClient:
-    address = _address()
+    settings = _address()
     try:
-        client = docker.APIClient(version="auto", timeout=20, **address)
+        client = docker.APIClient(version="auto", timeout=20, **settings)
     except (docker.errors.DockerException, requests.RequestException) as error:
         if "Permission" in str(error):
             raise MachineError(
@@ -31,15 +34,46 @@ def connect() -> docker.APIClient:
                 "run `sudo usermod -aG docker $USER` and log in again, or use rootless Docker.",
             ) from None
         raise MachineError(
-            f"no Docker daemon answers at {address.get('base_url', 'the default socket')}.",
-            "start it (`sudo systemctl start docker`), or point DOCKER_HOST at one that runs.",
+            f"no Docker daemon answers at {settings.get('base_url', 'the default socket')}.",
+            "start it (`sudo systemctl start docker`, or `systemctl --user start podman.socket` for Podman), "
+            "or point DOCKER_HOST at one that runs.",
         ) from None
     client.timeout = _TIMEOUT_SECONDS
     return client
 
 
+@dataclass(frozen=True)
+class Engine:
+    store: Literal["classic", "containerd", "podman"]
+    """How it keeps images."""
+    rootless: bool
+    """A container's root is then the user who runs the engine."""
+
+    @property
+    def name(self) -> str:
+        return "Podman" if self.store == "podman" else "Docker"
+
+
+@functools.cache
+def engine() -> Engine:
+    info = connect().info()
+    rootless = any("rootless" in option for option in info.get("SecurityOptions") or ())
+    if any("Podman" in part["Name"] for part in connect().version().get("Components") or ()):
+        return Engine("podman", rootless)
+    return Engine("containerd" if "snapshotter" in str(info.get("DriverStatus")) else "classic", rootless)
+
+
+def address() -> str:
+    return str(_address().get("base_url", f"unix://{_DOCKER_SOCKET}"))
+
+
+def is_found_by_socket() -> bool:
+    """Whether the `docker` command would look elsewhere."""
+    return "DOCKER_HOST" not in os.environ and address() == f"unix://{_usual_socket()}" != f"unix://{_DOCKER_SOCKET}"
+
+
 def _address() -> dict[str, Any]:
-    """DOCKER_HOST, or else the context that the `docker` command uses."""
+    """DOCKER_HOST, the context that the `docker` command uses, or else the first of the usual sockets."""
     try:
         settings: dict[str, Any] = docker.utils.kwargs_from_env()
         name = os.environ.get("DOCKER_CONTEXT")
@@ -48,6 +82,8 @@ def _address() -> dict[str, Any]:
         raise MachineError(f"Docker's settings cannot be used: {error}", "mend the DOCKER_* variables.") from None
     if "base_url" not in settings and context and context.name != "default":
         settings = {"base_url": context.Host, "tls": context.TLSConfig}
+    if "base_url" not in settings and (socket := _usual_socket()):
+        settings = {"base_url": f"unix://{socket}"}
     if settings.get("base_url", "").startswith("ssh://"):
         raise MachineError(
             "torchkiln does not reach a Docker daemon over ssh://.",
@@ -56,12 +92,19 @@ def _address() -> dict[str, Any]:
     return settings
 
 
+def _usual_socket() -> Path | None:
+    own = os.environ.get("XDG_RUNTIME_DIR")
+    rootless = [Path(own, "docker.sock"), Path(own, "podman/podman.sock")] if own else []
+    sockets = (_DOCKER_SOCKET, *rootless, _PODMAN_SOCKET)
+    return next((socket for socket in sockets if os.access(socket, os.W_OK)), None)
+
+
 def inspect(image: str) -> dict[str, Any] | None:
     try:
         details: dict[str, Any] = connect().inspect_image(image)
     except docker.errors.NotFound:
         return None
-    return details
+    return details | {"RepoTags": [tag.removeprefix("docker.io/library/") for tag in details["RepoTags"] or ()]}
 
 
 def remove(image: str) -> None:
@@ -70,10 +113,9 @@ def remove(image: str) -> None:
         connect().remove_image(image)
 
 
-@functools.cache
-def knows_layers_by_hash() -> bool:
-    """The classic image store loads an archive that leaves out the layers it has. containerd's wants them all."""
-    return "snapshotter" not in str(connect().info().get("DriverStatus"))
+def full_name(tag: str) -> str:
+    """As Docker reads a name of one part. Podman would take it for one of `localhost`, and Docker's API for this."""
+    return tag if "/" in tag else f"docker.io/library/{tag}"
 
 
 def require(image: str) -> dict[str, Any]:

@@ -22,6 +22,8 @@ _PATHS = (
     "/usr/share/keyrings",
     "/var/lib/dpkg/status",
 )
+_DEBIAN_TEMPLATE = "usr/share/python-apt/templates/Debian.info"
+HOST = Path("/")
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,31 @@ class Distribution:
 
 
 def stock_image() -> str:
-    """Lends its apt, keys and default addresses to a host that is not Debian."""
+    """Lends its apt, keys and default addresses to a host that lacks them."""
     return os.environ.get("TORCHKILN_DEBIAN_IMAGE", "debian:bookworm-slim")
 
 
 @functools.cache
+def host() -> Distribution:
+    return Distribution.of_folder(HOST)
+
+
+@functools.cache
 def debian() -> Distribution:
-    host = Distribution.of_folder(Path("/"))
-    return host if host.name == "debian" and host.address("apt") else Distribution.of_image(stock_image())
+    return host() if host().name == "debian" and host().address("apt") else Distribution.of_image(stock_image())
+
+
+def debian_address(archive: Archive) -> str | None:
+    """Ubuntu knows Debian's addresses too, from the templates of its software settings."""
+    template = HOST / _DEBIAN_TEMPLATE
+    if host().name != "debian" and template.is_file():
+        suite = "{series}-security" if archive == "apt_security" else "{series}"
+        for entry in template.read_text("utf-8").split("\n\n"):
+            if f"Suite: {suite}\n" in entry and (found := re.search(r"^BaseURI: (\S+)", entry, re.MULTILINE)):
+                return found[1]
+    return debian().address(archive)
+
+
+def with_debians_keys(files: Mapping[str, bytes]) -> Distribution | None:
+    keys = {path: data for path, data in files.items() if Path(path).name.startswith("debian-archive-")}
+    return Distribution({"/usr/lib/os-release": b"ID=debian", **keys}) if keys else None

@@ -70,16 +70,18 @@ def download(
     )
 
 
-def wheel(source: str, hashes: Iterable[str], python: str, indexes: Indexes, folder: Path) -> Path:
-    """Build `source`, an address or a requirement. One that is a wheel already is only downloaded."""
+def wheel(
+    source: str, hashes: Iterable[str], config_settings: Iterable[str], python: str, indexes: Indexes, folder: Path
+) -> Path:
+    """Build `source`, a folder's address. A wheel's is only downloaded."""
     if urlsplit(source).path.endswith(".whl"):
         filename = unquote(urlsplit(source).path.rpartition("/")[2])
         platforms = [f"--platform={tag.platform}" for tag in parse_wheel_filename(filename)[3]]
-        action = ["download", f"--python-version={python}", *platforms, "--dest=."]
+        action = ["download", f"--python-version={python}", *platforms, "--dest=.", "--requirement=wanted.txt"]
+        (folder / "wanted.txt").write_text(source + "".join(f" --hash=sha256:{sha256}" for sha256 in hashes))
     else:
-        action = ["wheel", "--wheel-dir=."]
-    (folder / "wanted.txt").write_text(source + "".join(f" --hash=sha256:{sha256}" for sha256 in hashes))
-    options = ["--no-deps", "--no-cache-dir", "--ignore-requires-python", "--requirement=wanted.txt"]
+        action = ["wheel", source, "--wheel-dir=.", *(f"--config-settings={setting}" for setting in config_settings)]
+    options = ["--no-deps", "--no-cache-dir", "--ignore-requires-python"]
     env = environment(indexes) | {"TMPDIR": str(folder), "GIT_TERMINAL_PROMPT": "0"}
     process.run([sys.executable, "-m", "pip", *action, *options], cwd=folder, env=env)
     return next(folder.glob("*.whl"))

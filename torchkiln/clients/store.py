@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from torchkiln import digests
+from torchkiln.errors import BuilderError
 from torchkiln.matrix.project import cache_folder
 
 
@@ -23,6 +24,17 @@ class Store:
 
     def has(self, sha256: str) -> bool:
         return self.path(sha256).is_file()
+
+    def verified(self, sha256: str, name: str) -> Path:
+        """A download that is about to be used. It was right when it came, but disks and people change files."""
+        path = self.path(sha256)
+        if digests.of_file(path) != sha256:
+            path.unlink()
+            raise BuilderError(
+                f"the stored copy of {name} does not have its locked hash; it was thrown away.",
+                "run the command again to download it afresh.",
+            )
+        return path
 
     def add(self, file: Path, expected: str | None = None) -> str:
         """Move `file` in and return its hash. A file that is not the `expected` one is deleted instead."""

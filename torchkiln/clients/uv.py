@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torchkiln.clients import process
 from torchkiln.clients.indexes import Indexes, configured_index
 from torchkiln.matrix.model import Platform
 
+ALL = ":all:"
 _CUDA_BUILDS = ("torch", "torchvision", "torchaudio")
 _KNOWN_GLIBC_MINORS = (17, 28, *range(31, 41))
 
@@ -28,6 +30,13 @@ class Target:
     @property
     def glibc_minor(self) -> int:
         return max(minor for minor in _KNOWN_GLIBC_MINORS if minor <= int(self.glibc.split(".")[1]))
+
+
+class SourceOnlyError(Exception):
+    """The versions that pip would take have no wheel for the target."""
+
+    def __init__(self, pins: Sequence[str]) -> None:
+        self.pins = pins
 
 
 def run(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> str:
@@ -58,7 +67,7 @@ def _compile(
         project += f'[[tool.uv.index]]\nname = "torch"\nurl = {json.dumps(indexes.torch)}\nexplicit = true\n'
         project += 'format = "flat"\n' if indexes.torch_flat else ""
     (folder / "pyproject.toml").write_text(project)
-    for_target = [f"--python-version={target.python}", "--only-binary=:all:"]
+    for_target = [f"--python-version={target.python}"]
     for_target.append(f"--python-platform={target.platform}-manylinux_2_{target.glibc_minor}")
     run(["pip", "compile", "pyproject.toml", "--no-header", *for_target, *options, "-o", output], indexes, folder)
     return (folder / output).read_text()
@@ -71,17 +80,29 @@ def resolve(
     target: Target,
     indexes: Indexes,
     folder: Path,
+    only_binary: Sequence[str] = (ALL,),
 ) -> list[str]:
     """`name==version` for all that `requirements` need, keeping the `preferred` pins where they still fit."""
     (folder / "constraints.txt").write_text("\n".join(constraints))
     (folder / "pins.txt").write_text("\n".join(preferred))
-    pins = _compile(requirements, target, indexes, folder, "pins.txt", "--no-annotate", "-c", "constraints.txt")
+    options = ["--no-annotate", "-c", "constraints.txt", *(f"--only-binary={name}" for name in only_binary)]
+    if ALL not in only_binary:
+        # With no build backend at hand, uv only says which source it would build.
+        run(["venv", "--no-project", f"--python={sys.executable}", "bare"], indexes, folder)
+        options += ["--no-build-isolation", f"--python={folder}/bare"]
+    try:
+        pins = _compile(requirements, target, indexes, folder, "pins.txt", *options)
+    except process.ClientFailure as failure:
+        if source := re.search(r"Failed to (?:download and )?build\s+`([\w.-]+==[^`]+)`", failure.output):
+            raise SourceOnlyError([source[1]]) from None
+        raise
     return re.findall(r"^[\w.-]+==\S+", pins, re.MULTILINE)
 
 
 def list_wheels(pins: Sequence[str], target: Target, indexes: Indexes, folder: Path) -> list[dict[str, Any]]:
     """The `packages` of a pylock.toml: the files that the index has for each pin."""
+    options = ["--no-build-isolation", f"--python={folder}/bare"] if (folder / "bare").exists() else ["--no-build"]
     packages: list[dict[str, Any]] = tomllib.loads(
-        _compile(pins, target, indexes, folder, "pylock.toml", "--no-deps")
+        _compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", *options)
     ).get("packages", [])
     return packages

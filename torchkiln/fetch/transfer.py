@@ -16,6 +16,8 @@ from torchkiln.lock.file import E
 
 Place = TypeVar("Place")
 _PARALLEL_DOWNLOADS = 4
+# Whole phrases: packages have names too, such as ca-certificates.
+_UNTRUSTED = r"certificate[ _]verif|peer certificate|certificate is not trusted|self.signed certificate|local issuer"
 
 
 class Fault(Enum):
@@ -24,7 +26,7 @@ class Fault(Enum):
     WRONG_HASH = r"DO NOT MATCH THE HASHES|Hash Sum mismatch|has the SHA-256|File has unexpected size"
     UNREACHABLE = (
         r"(?i)connection refused|NewConnectionError|could not (connect|resolve)|unable to connect|failure resolving"
-        r"|name ?resolution|dns error|ConnectTimeout|certificate|error sending request"
+        rf"|name ?resolution|dns error|ConnectTimeout|error sending request|{_UNTRUSTED}"
     )
     NOT_FOUND = r"\b(404|410)\b|No matching distribution|File not found"
     OTHER = r""
@@ -90,7 +92,8 @@ def _reason(failure: ClientFailure) -> str:
         case Fault.WRONG_HASH:
             return "it served a file with another hash"
         case Fault.UNREACHABLE:
-            return "its certificate is not trusted" if "certificate" in failure.output else "it cannot be reached"
+            untrusted = re.search(_UNTRUSTED, failure.output, re.IGNORECASE)
+            return "its certificate is not trusted" if untrusted else "it cannot be reached"
         case Fault.NOT_FOUND:
             return "it does not have the file"
         case Fault.OTHER:

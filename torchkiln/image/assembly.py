@@ -3,19 +3,15 @@
 An image's ID is the hash of its configuration, where `docker build` writes the time, its version and container ids.
 """
 
-import json
-import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from torchkiln import digests
 from torchkiln.clients import daemon
-from torchkiln.clients.store import Store
-from torchkiln.errors import BuilderError, raise_if_disk_full
-from torchkiln.image import context
+from torchkiln.image import oci
+from torchkiln.image.blobs import Blobs
 from torchkiln.image.instructions import Instructions
 from torchkiln.image.stage import LayerFile
 from torchkiln.image.step import EPOCH
@@ -51,7 +47,7 @@ class Assembly:
         return cls(platform, image, tuple(layers), (*["base"] * (len(layers) - len(names)), *names), (), settings)
 
     def with_layer(self, name: str, layer: LayerFile) -> "Assembly":
-        layers = (*self.layers, f"sha256:{layer.sha256}")
+        layers = (*self.layers, layer.diff_id)
         return replace(self, layers=layers, names=(*self.names, name), files=(*self.files, layer.path))
 
     def with_settings(self, instructions: Instructions) -> "Assembly":
@@ -71,33 +67,10 @@ class Assembly:
             "history": [{"created": CREATED, "created_by": MARK + name} for name in self.names],
             "rootfs": {"type": "layers", "diff_ids": self.layers},
         }
-        return json.dumps(document, sort_keys=True, separators=(",", ":")).encode()
+        return oci.as_json(document)
 
-    def load(self, tag: str, store: Store) -> None:
-        """The image that had `tag` before goes, unless it has another."""
-        previous = daemon.inspect(tag)
-        paths = [f"{number}.tar" for number in range(len(self.layers))]
-        config = self.configuration()
-        name = f"{digests.of_bytes(config)}.json"
-        listing = json.dumps([{"Config": name, "RepoTags": [tag], "Layers": paths}]).encode()
-        with store.scratch() as scratch:
-            files = list(self.files)
-            if self.parent and not daemon.knows_layers_by_hash():
-                files = saved_layers(self.parent, scratch) + files
-            archive: dict[str, bytes | Path] = dict(zip(paths[-len(files) :], files, strict=True))
-            archive |= {name: config, "manifest.json": listing}
-            for event in daemon.connect().load_image(context.stream(archive)):
-                if "error" in event:
-                    raise_if_disk_full(event["error"], f"Docker loaded {tag}")
-                    raise BuilderError(f"Docker could not load {tag}: {event['error']}", "build again.")
-        if previous and (old := daemon.inspect(previous["Id"])) and not old["RepoTags"]:
-            daemon.remove(old["Id"])
-
-
-def saved_layers(image: str, folder: Path) -> list[Path]:
-    with (folder / "image.tar").open("wb") as file:
-        file.writelines(daemon.connect().get_image(image))
-    with tarfile.open(folder / "image.tar") as archive:
-        archive.extractall(folder / "saved", filter="data")
-    (folder / "image.tar").unlink()
-    return [folder / "saved" / path for path in json.loads((folder / "saved/manifest.json").read_text())[0]["Layers"]]
+    def packed(self, blobs: Blobs, types: oci.MediaTypes | None = None) -> oci.Image:
+        count = len(self.layers) - len(self.files)
+        below = blobs.of_image(self.parent, self.layers[:count]) if self.parent else []
+        on_top = map(blobs.add, self.names[count:], self.files, self.layers[count:])
+        return oci.Image(self.configuration(), [*below, *on_top], types or oci.PUSHED_AS[blobs.compression])

@@ -1,39 +1,47 @@
 """From locks to a tagged image."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from torchkiln import progress
+from torchkiln import digests, progress
 from torchkiln.clients import daemon
 from torchkiln.clients.indexes import ExtraSources
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
+from torchkiln.fetch import tools
 from torchkiln.fetch.fetcher import Fetcher
 from torchkiln.fetch.off_lock import substitute
 from torchkiln.fetch.space import require_space
 from torchkiln.fetch.transfer import DownloadError
-from torchkiln.image import runner
-from torchkiln.image.assembly import CREATED
+from torchkiln.image import disk, runner
+from torchkiln.image.assembly import CREATED, Assembly
+from torchkiln.image.blobs import Blobs
+from torchkiln.image.expected import Expected
+from torchkiln.image.importing import require_imports
 from torchkiln.image.recipe import Recipe
 from torchkiln.image.step import Step
+from torchkiln.image.wheel_builder import WheelBuilder
+from torchkiln.lock import requests
 from torchkiln.lock.debs import base_identity
 from torchkiln.lock.entries import Entry
-from torchkiln.lock.image_locks import collect, read_current
+from torchkiln.lock.image_locks import collect, read_current, with_nvcc
 from torchkiln.lock.locker import Locker
 from torchkiln.matrix.mirrors import Mirrors
-from torchkiln.matrix.model import BASE_FLAVOR, Cell, Platform
+from torchkiln.matrix.model import BASE_FLAVOR, OLDEST_NVCC, Cell, Platform
 from torchkiln.matrix.project import Project, host_platform
 from torchkiln.render.dockerfiles import LABEL
 from torchkiln.team.code import code_files
-from torchkiln.team.requirements import Requirements, variant
+from torchkiln.team.requirements import Requirements, replaced, variant
 
+Result = TypeVar("Result")
 INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL}.inputs", f"{LABEL}.off-lock"
-# Measured on the default cell: a download unpacks to about twice its size.
-UNPACKED = 2.2
 
 
 @dataclass(frozen=True)
@@ -61,25 +69,37 @@ class Builder:
         project, locker = self.project, Locker(self.mirrors, self.store)
         obtain = read_current if self.locked else locker.fill_in
         locks = collect(project, cell, flavor, platform or host_platform(), obtain)
+        if project.matrix.asks_for_nvcc(flavor) and locks.platform == host_platform():
+            if cell.can_have_nvcc:
+                locks = with_nvcc(project, locks, obtain)
+            else:
+                progress.note(f"{cell.name} comes without nvcc, which conda-forge has from CUDA {OLDEST_NVCC} on.")
         recipe = Recipe(project, locks, code=code_files(project), sources=ExtraSources(project.matrix.image.indexes))
         if not (own := Requirements.of(project, requirements)):
             return recipe
         request = own.request(locks)
         may_lock = not self.locked and (requirements or not request.path.exists())
-        lock = own.update(locks, locker) if may_lock else read_current(request)
+        lock = own.update(locks, locker, WheelBuilder(self).build) if may_lock else read_current(request)
         for change in locker.changes:
             progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
-        wheels = lock.beyond(locks.flavor_wheels)
+        own.tell_of_moved_pins(locks, lock)
+        moved = replaced(locks, lock)
+        of_the_matrix = requests.wheels(project, cell, BASE_FLAVOR, locks.target).requirements if moved else ()
         return dataclasses.replace(
             recipe,
-            requirements=wheels,
-            asked_for=[line.name for line in own.file.lines],
-            sources=own.sources,
+            locks=locks.without({wheel.name for wheel in moved}),
+            requirements=lock.beyond(locks.flavor_wheels),
+            asked_for=own.to_import(lock),
+            at_risk=[canonicalize_name(Requirement(text).name) for text in of_the_matrix],
+            sources=own.sources(locks),
             variant=variant(project, requirements),
         )
 
     def fetcher(self, recipe: Recipe) -> Fetcher:
         return Fetcher(self.store, self.mirrors, recipe.locks.cell, self.project.matrix.image.base, recipe.sources)
+
+    def tool(self, name: str) -> Path:
+        return tools.program(name, self.project, self.mirrors, self.store)
 
     def fetch(self, recipe: Recipe) -> Recipe:
         """Download all that the image is made of. The result is off its lock if it had to be."""
@@ -99,6 +119,10 @@ class Builder:
             recipe.locks.cell.name, recipe.tag, image["Id"], recipe.last.digest, labels.get(OFF_LOCK_LABEL) == "true"
         )
 
+    def describe(self, recipe: Recipe) -> Expected:
+        """The digests that the built image has in a registry."""
+        return Expected.of(recipe, Assembly.starting_at(recipe.tag, recipe.locks.platform).packed(Blobs(self.store)))
+
     def ensure(self, recipe: Recipe) -> Built:
         """Build only if needed. Unlike `build`, this does not try to bring an off-lock image back."""
         return self.current(recipe) or self.build(recipe)
@@ -108,20 +132,55 @@ class Builder:
         if found and not found.off_lock and not self.no_cache:
             return found
         with self.one_at_a_time():
-            self._check_base(recipe)
-            try:
-                self._make(recipe, recipe)
-            except DownloadError as error:
-                self._make(self._off_lock(recipe, error), recipe)
+            self._or_off_lock(recipe, lambda usable: self._make(usable, recipe))
         built = self.current(recipe)
         assert built
         return built
 
-    def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
-        steps = recipe.last.in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
+    def build_cell(self, recipe: Recipe) -> str:
+        """The name of an image with the cell's layers alone. The caller holds `one_at_a_time`."""
+
+        def make(usable: Recipe) -> str:
+            self._run(self._prepare(usable, usable.of_the_cell), usable)
+            return usable.of_the_cell.tag
+
+        return self._or_off_lock(recipe, make)
+
+    def _or_off_lock(self, recipe: Recipe, make: Callable[[Recipe], Result]) -> Result:
+        self._check_base(recipe)
+        try:
+            return make(recipe)
+        except DownloadError as error:
+            return make(self._off_lock(recipe, error))
+
+    def _prepare(self, recipe: Recipe, last: Step) -> list[Step]:
+        """The steps that are left, with their downloads in the store."""
+        steps = last.in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
         fetcher = self.fetcher(recipe)
-        self._check_space(steps, sum(entry.size for entry in fetcher.missing(_downloads(steps))), recipe.tag)
+        to_download = sum(entry.size for entry in fetcher.missing(_downloads(steps)))
+        require_space(disk.needs(steps, to_download, self.store), f"building {recipe.tag}")
         fetcher.fetch(_downloads(steps))
+        return steps
+
+    def _run(self, steps: Sequence[Step], recipe: Recipe) -> None:
+        if steps:
+            runner.run_steps(steps, steps[-1].tag, {}, recipe.locks.platform, self.store)
+
+    def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
+        steps = self._prepare(recipe, recipe.last)
+        theirs = recipe.with_requirements
+        passed = self.store.folder("imported") / digests.of_value([theirs.digest, sorted(recipe.asked_for)])
+        if recipe.requirements and (theirs in steps or (not passed.exists() and _is_loaded(theirs))):
+            # Before the last layer, so that an image that worked keeps its tag.
+            first = [step for step in theirs.in_order() if step in steps]
+            self._run(first, recipe)
+            try:
+                require_imports(recipe, theirs.tag)
+            except BaseException:
+                daemon.remove(theirs.tag)
+                raise
+            passed.touch()
+            steps = [step for step in steps if step not in first]
         labels = {
             "org.opencontainers.image.created": CREATED,
             f"{LABEL}.lock": recipe.locks.digest,
@@ -143,17 +202,6 @@ class Builder:
                 f"the local {base} is not the image that the lock was made for.",
                 "name the base by digest, or lock for this one with `torchkiln lock --upgrade-package tini`.",
             )
-
-    def _check_space(self, steps: Sequence[Step], to_download: int, tag: str) -> None:
-        sizes = sorted((sum(entry.size for entry in step.downloads) for step in steps), reverse=True)
-        # A stage that runs holds its downloads and their files, and its layer waits on the host to be loaded.
-        in_flight = sum(sizes[: runner.WORKERS])
-        needs = {self.store.folder("."): to_download + int(UNPACKED * in_flight)}
-        # A daemon on another machine, or in a VM, has a disk that cannot be seen from here.
-        docker_root = Path(daemon.connect().info()["DockerRootDir"])
-        if daemon.connect().base_url.startswith("http+docker://localhost") and docker_root.is_dir():
-            needs[docker_root] = int(UNPACKED * sum(sizes) + (1 + UNPACKED) * in_flight)
-        require_space(needs, f"building {tag}")
 
     def one_at_a_time(self) -> FileLock:
         """Builds share stage images and downloads, which a build or a prune may remove."""

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 
-from torchkiln import digests
 from torchkiln.clients.store import Store
-from torchkiln.errors import BuilderError, InputError
+from torchkiln.errors import InputError
 from torchkiln.image.step import EPOCH, STAGES, Derived, Step
 from torchkiln.lock.entries import Entry
 
@@ -17,15 +16,7 @@ _CHUNK_BYTES = 2**20
 
 
 def verified(store: Store, entry: Entry) -> Path:
-    """A download that is about to be used. It was right when it came, but disks and people change files."""
-    path = store.path(entry.sha256)
-    if digests.of_file(path) != entry.sha256:
-        path.unlink()
-        raise BuilderError(
-            f"the stored copy of {entry.filename} does not have its locked hash; it was thrown away.",
-            "run the command again to download it afresh.",
-        )
-    return path
+    return store.verified(entry.sha256, entry.filename)
 
 
 def gather(step: Step, store: Store, scratch: Path) -> dict[str, bytes | Path]:

@@ -56,11 +56,7 @@ def micromamba(packages: Iterable[CondaPackage]) -> Derived:
     package = next(package for package in packages if package.name == "micromamba")
 
     def write(store: Store, to: Path) -> None:
-        with store.scratch() as folder:
-            # The extractor goes by the file's name.
-            (folder / package.filename).symlink_to(verified(store, package))
-            conda.extract(folder / package.filename, folder / "files")
-            shutil.copyfile(folder / "files/bin/micromamba", to)
+        conda.copy_program(verified(store, package), package.filename, "micromamba", to)
 
     return Derived("micromamba", (package,), write)
 

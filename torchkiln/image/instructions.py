@@ -24,6 +24,8 @@ class Instructions:
     seed: str | None = None
     """A tar file of the context that is the first layer."""
     command: list[str] | None = None
+    volumes: list[str] = field(default_factory=list)
+    """Of a stage."""
     settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
@@ -45,6 +47,8 @@ def read(dockerfile: str, arguments: Mapping[str, str]) -> Instructions:
                 found.seed = rest.split()[0]
             case "RUN" if rest.startswith("[") and not found.command:
                 found.command = json.loads(rest)
+            case "VOLUME" if rest.startswith("[") and not found.command:
+                found.volumes += json.loads(rest)
             case "ENTRYPOINT" | "CMD":
                 found.settings[word.capitalize()] = json.loads(rest)
             case "WORKDIR" | "USER":

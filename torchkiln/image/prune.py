@@ -14,11 +14,13 @@ import docker
 from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
-from torchkiln.image import sbom
+from torchkiln.fetch import tools
+from torchkiln.image import blobs, sbom
 from torchkiln.image.assembly import MARK
+from torchkiln.image.blobs import Compression
 from torchkiln.image.step import STAGES
 from torchkiln.lock.file import hashes_in
-from torchkiln.matrix.project import Project
+from torchkiln.matrix.project import SHIPPED, Project
 
 # Younger scratch folders may belong to a command that still runs.
 _ABANDONED_SECONDS = 6 * 3600
@@ -51,17 +53,25 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
         if len(going) < len(named) or (not tags and image["RepoDigests"]):
             staying.append(image)
         old += going if tags or image["RepoDigests"] else [image["Id"]]
-    chains = [image["RootFS"]["Layers"] for image in staying]
+    # The containerd store lists no layers of an image whose blobs it had no need to pull.
+    chains = [image["RootFS"].get("Layers", []) for image in staying]
     for tag, stage in stages:
         layers = stage["RootFS"]["Layers"]
         if not any(chain[: len(layers)] == layers for chain in chains):
             old.append(tag)
-    locks = [] if everything else [*project.lockfiles.rglob("*.txt"), *project.root.glob("*.locks/*.txt")]
+    locks = [*project.lockfiles.rglob("*.txt"), *project.root.glob("*.locks/*.txt")]
+    locks = [] if everything else [*locks, *SHIPPED.glob("lockfiles/tools/*.txt")]
     needed = {sha256 for lock in locks for sha256 in hashes_in(lock)}
     for image in staying:
         components = json.loads(sbom.read(image["Id"]) or "{}").get("components", [])
         needed |= {digest["content"] for component in components for digest in component["hashes"]}
     files = [file for file in store.files.glob("*") if file.name not in needed]
+    kept = {layer.removeprefix("sha256:") for chain in chains for layer in chain}
+    compressors = {compression.compressor for compression in Compression}
+    for blob in store.root.glob(f"{blobs.FOLDER}/*/*"):
+        if blob.parent.name not in compressors or blob.name.partition("-")[0] not in kept:
+            files.append(blob)
+    files += [tool for tool in store.root.glob(f"{tools.FOLDER}/*") if tool.name.partition("-")[2] not in needed]
     files += [path for path in store.root.glob("scratch/*") if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS]
     if everything:
         files += [*store.root.glob("conda"), *store.root.glob("pip-tools")]
@@ -73,7 +83,7 @@ def _own_images() -> Iterator[dict[str, Any]]:
     client = daemon.connect()
     for image_id in set(client.images(quiet=True)):
         if any(entry["CreatedBy"].startswith(MARK) for entry in client.history(image_id)[:1]):
-            yield client.inspect_image(image_id)
+            yield from filter(None, [daemon.inspect(image_id)])
 
 
 def remove(leftovers: Leftovers) -> Leftovers:

@@ -2,21 +2,19 @@
 
 import re
 import time
-from dataclasses import dataclass
-
-import docker
-import requests
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torchkiln import digests, progress
-from torchkiln.clients import daemon
-from torchkiln.clients.store import Store
-from torchkiln.errors import BuilderError, InputError, raise_if_disk_full
-from torchkiln.image import context, sbom
+from torchkiln.clients.process import ClientFailure
+from torchkiln.clients.registry import Cosign, Crane
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.image import context, oci, sbom
 from torchkiln.image.assembly import Assembly
+from torchkiln.image.blobs import Blobs, Compression
 from torchkiln.image.builder import Built
 from torchkiln.image.pushed import Pushed
 from torchkiln.image.stage import LayerFile
-from torchkiln.image.step import STAGES
 from torchkiln.matrix.project import host_platform
 
 _PAUSES_SECONDS = (1, 4, 15)
@@ -45,102 +43,100 @@ class Registry:
         return f"{self.host}{self.namespace}/{name}"
 
 
-def push(built: Built, registry: Registry, store: Store) -> Pushed:
-    """The tag that moves goes last, so that it never names an image whose other parts are missing."""
-    name, tag = built.tag.split(":")
-    repository, platform = registry.repository(name), host_platform()
-    tag += "" if platform == "x86_64" else f"-{platform}"
-    pinned = f"{tag}-{built.image_id.removeprefix('sha256:')[:12]}"
-    upload(built.image_id, repository, pinned)
-    _upload_sbom(built, repository, f"{pinned}.sbom", store)
-    return Pushed(
-        cell=built.cell,
-        tag=built.tag,
-        platform=platform,
-        reference=f"{repository}:{tag}",
-        pinned=f"{repository}:{pinned}",
-        digest=upload(built.image_id, repository, tag),
-        image_id=built.image_id,
-        inputs=built.inputs,
-        sbom=f"{repository}:{pinned}.sbom",
-    )
+@dataclass(frozen=True)
+class Pusher:
+    crane: Crane
+    blobs: Blobs
+    cosign: Cosign | None = None
 
-
-def _upload_sbom(built: Built, repository: str, tag: str, store: Store) -> None:
-    """As an image of one file: some registries, Aliyun's among them, refuse attestations."""
-    local = f"{STAGES}:sbom-{built.image_id[-12:]}"
-    with store.scratch() as folder:
-        (folder / "layer").write_bytes(b"".join(context.stream({"sbom.cdx.json": sbom.read(built.image_id) or b""})))
-        layer = LayerFile(folder / "layer", digests.of_file(folder / "layer"))
-        Assembly(host_platform()).with_layer("sbom", layer).load(local, store)
-    try:
-        upload(local, repository, tag)
-    finally:
-        daemon.remove(local)
-
-
-def upload(image: str, repository: str, tag: str) -> str:
-    """The digest. Credentials are those of `docker login`; a broken upload goes on with the layers that are left."""
-    reference = f"{repository}:{tag}"
-    before = daemon.inspect(reference)
-    daemon.connect().tag(image, repository, tag, force=True)
-    try:
-        for pause in _PAUSES_SECONDS:
-            try:
-                return _upload_once(repository, tag)
-            except _BrokenUploadError as error:
-                progress.warn(f"the upload broke ({error.detail}); trying again in {pause} s.")
-                time.sleep(pause)
-        return _upload_once(repository, tag)
-    finally:
-        if before:
-            daemon.connect().tag(before["Id"], repository, tag, force=True)
-        else:
-            daemon.remove(reference)
-
-
-class _BrokenUploadError(BuilderError):
-    def __init__(self, reference: str, detail: str) -> None:
-        super().__init__(
-            f"cannot push {reference}: {detail}",
-            "check the registry's address and the network, and push again; layers that arrived are not sent twice.",
+    def push(self, built: Built, registry: Registry) -> Pushed:
+        """The tag that moves goes last, so that it never names an image whose other parts are missing."""
+        name, tag = built.tag.split(":")
+        repository, platform = registry.repository(name), host_platform()
+        image = Assembly.starting_at(built.image_id, platform)
+        image_id = oci.digest_of(image.configuration())
+        tag += "" if platform == "x86_64" else f"-{platform}"
+        pinned = f"{repository}:{tag}-{image_id.removeprefix('sha256:')[:12]}"
+        pinned += "" if self.blobs.compression is Compression.GZIP else f"-{self.blobs.compression}"
+        digest = self.upload(image, pinned)
+        with self.blobs.store.scratch() as folder:
+            (bill := folder / "sbom.cdx.json").write_bytes(sbom.read(built.image_id) or b"")
+            self._upload_sbom(bill, f"{pinned}.sbom")
+            if self.cosign:
+                self.cosign.sign(f"{repository}@{digest}", bill)
+        self.upload(image, f"{repository}:{tag}")
+        return Pushed(
+            cell=built.cell,
+            tag=built.tag,
+            platform=platform,
+            reference=f"{repository}:{tag}",
+            pinned=pinned,
+            digest=digest,
+            image_id=image_id,
+            inputs=built.inputs,
+            sbom=f"{pinned}.sbom",
         )
-        self.detail = detail
+
+    def _upload_sbom(self, bill: Path, reference: str) -> None:
+        """As an image of one file: some registries, Aliyun's among them, refuse attestations."""
+        (layer := bill.with_name("layer")).write_bytes(b"".join(context.stream({bill.name: bill})))
+        image = Assembly(host_platform()).with_layer("sbom", LayerFile(layer, digests.of_file(layer)))
+        replace(self, blobs=Blobs(self.blobs.store)).upload(image, reference)
+
+    def upload(self, image: Assembly, reference: str) -> str:
+        """The digest. A broken upload goes on with the layers that are left."""
+        pauses = list(_PAUSES_SECONDS)
+        while True:
+            try:
+                return self._upload_once(image.packed(self.blobs), reference)
+            except ClientFailure as failure:
+                detail = failure.tail(1).removeprefix("Error: ")
+            if "DIGEST_INVALID" in detail and self.blobs.drop_damaged(image.layers):
+                continue
+            if refused := refusal(reference, detail):
+                raise refused
+            if not pauses:
+                raise BuilderError(
+                    f"cannot push {reference}: {detail}",
+                    "check the registry's address and the network, and push again; "
+                    "layers that arrived are not sent twice.",
+                )
+            progress.warn(f"the upload broke ({detail}); trying again in {pauses[0]} s.")
+            time.sleep(pauses.pop(0))
+
+    def _upload_once(self, image: oci.Image, reference: str) -> str:
+        sizes, there = {blob.digest: blob.path.stat().st_size for blob in image.blobs}, set[str]()
+
+        def on_blob(digest: str) -> None:
+            there.add(digest)
+            show(sum(sizes.get(each, 0) for each in there))
+
+        with self.blobs.store.scratch() as folder, progress.task(f"push {reference}", sum(sizes.values())) as show:
+            for name, content in image.layout().items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, bytes):
+                    (folder / name).write_bytes(content)
+                else:
+                    (folder / name).hardlink_to(content)
+            self.crane.push(folder, reference, on_blob)
+        return image.digest
 
 
-def _upload_once(repository: str, tag: str) -> str:
-    reference, digest = f"{repository}:{tag}", None
-    sent: dict[str, int] = {}
-    try:
-        with progress.task(f"push {reference}", daemon.connect().inspect_image(reference)["Size"]) as show:
-            for event in daemon.connect().push(repository, tag, stream=True, decode=True):
-                if "error" in event:
-                    raise _refusal(reference, event["error"])
-                if current := event.get("progressDetail", {}).get("current"):
-                    sent[event["id"]] = current
-                    show(sum(sent.values()))
-                if found := re.search(r"digest: (sha256:\w+)", event.get("status", "")):
-                    digest = found[1]
-            if digest is None:
-                raise _BrokenUploadError(reference, "the registry did not confirm it")
-    except (docker.errors.APIError, requests.RequestException) as error:
-        raise _refusal(reference, getattr(error, "explanation", None) or str(error)) from None
-    except docker.errors.DockerException as error:
-        raise BuilderError(f"cannot read Docker's credentials: {error}", "run `docker login` again.") from None
-    return digest
-
-
-def _refusal(reference: str, detail: str) -> BuilderError:
-    raise_if_disk_full(detail, f"pushing {reference}")
+def refusal(reference: str, detail: str) -> BuilderError | None:
+    """What trying again would not mend."""
     host = reference.partition("/")[0]
     final = {
-        r"unauthorized|denied|no basic auth|authentication required|\b40[13] [A-Z]": (
+        r"error getting credentials|parsing config file": "mend ~/.docker/config.json, or run `docker login` again.",
+        r"unauthorized|denied|authentication required|\b40[13] [A-Z]": (
             f"run `docker login {host}` as a user who may write to this namespace."
         ),
-        r"HTTP response to HTTPS|x509": f"give Docker the certificate of {host}, or list it in insecure-registries.",
-        r"name unknown|not found|unsupported|\b405 [A-Z]|quota": "check that the namespace exists and takes uploads.",
+        r"^(?!.*http://).*HTTP response to HTTPS|x509": (
+            f"put the certificate of {host} in /etc/docker/certs.d/{host}, or list it in insecure-registries."
+        ),
+        r"name.unknown|not found|unsupported|\b405 [A-Z]|quota": "check that the namespace exists and takes uploads.",
+        r"manifest.invalid": "push without --compression zstd, which needs a registry that takes OCI images.",
     }
     for pattern, fix in final.items():
         if re.search(pattern, detail, re.IGNORECASE):
             return BuilderError(f"{host} refused {reference}: {detail}", fix)
-    return _BrokenUploadError(reference, detail)
+    return None

@@ -22,6 +22,7 @@ class Pushed(Table):
     """The tag that never moves."""
     digest: str
     image_id: str
+    """The configuration's digest."""
     sbom: str
     inputs: str
     """A digest of all that the image was built from."""

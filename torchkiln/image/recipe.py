@@ -12,7 +12,7 @@ from torchkiln.image import derived, sbom
 from torchkiln.image.layers import LIBRARIES, Layer, by_filename, group_wheels
 from torchkiln.image.manifest import manifest
 from torchkiln.image.step import EPOCH, ContextFile, Step
-from torchkiln.lock.entries import Deb, Wheel
+from torchkiln.lock.entries import CondaPackage, Deb, Wheel
 from torchkiln.lock.image_locks import ImageLocks
 from torchkiln.matrix.model import BASE_FLAVOR
 from torchkiln.matrix.project import Project
@@ -26,7 +26,9 @@ class Recipe:
     requirements: Sequence[Wheel] = ()
     """A team's wheels, beyond those of the locks."""
     asked_for: Sequence[str] = ()
-    """The names in the team's file."""
+    """The packages that the team's file names, and that are to import."""
+    at_risk: Sequence[str] = ()
+    """The matrix's own packages, if that file has moved a pin from under them."""
     code: Mapping[str, bytes] = field(default_factory=dict)
     sources: ExtraSources = field(default_factory=ExtraSources)
     variant: str = ""
@@ -42,20 +44,38 @@ class Recipe:
         return [*self.locks.flavor_wheels.entries, *self.requirements]
 
     @cached_property
-    def last(self) -> Step:
-        """The step that gives the finished image."""
-        image = self._python
+    def of_the_cell(self) -> Step:
+        """All that is below a team's own layers."""
+        image = below_libraries = self._python
         groups = group_wheels(self.locks.wheels.entries, self.project.matrix.layers)
         for layer, above in zip(groups, [*groups[1:], None], strict=True):
             image = self._stack(layer, image, keep=above is None or above.name == LIBRARIES)
-        if self.locks.flavor != BASE_FLAVOR:
-            image = self._flavor(image)
-        if self.requirements:
-            image = self._stack(Layer("requirements", by_filename(self.requirements)), image, keep=True)
+            if layer.name != LIBRARIES or any(name.startswith("nvidia_") for name in layer.wheels):
+                below_libraries = image
+        if self.locks.nvcc:
+            image = self._nvcc(self.locks.nvcc.entries, below_libraries, image)
+        return image if self.locks.flavor == BASE_FLAVOR else self._flavor(image)
+
+    @cached_property
+    def with_requirements(self) -> Step:
+        if not self.requirements:
+            return self.of_the_cell
+        return self._stack(Layer("requirements", by_filename(self.requirements)), self.of_the_cell, keep=True)
+
+    @cached_property
+    def last(self) -> Step:
+        """The step that gives the finished image."""
+        image = self.with_requirements
         if self.code:
             files = {f"{CODE}/{path}": data for path, data in self.code.items()}
             image = self._stack(Layer("code", files=files, editable=True), image, keep=True)
         return self._finish(image)
+
+    @property
+    def stages(self) -> list[Step]:
+        """The steps that make the image's layers, from the bottom up."""
+        stacking = (step for step in self.last.in_order() if "STAGE" in step.images)
+        return [stage for step in stacking if isinstance(stage := step.images["STAGE"], Step)]
 
     @cached_property
     def _dockerfiles(self) -> dict[str, str]:
@@ -84,10 +104,18 @@ class Recipe:
     @cached_property
     def _python(self) -> Step:
         files = self._scripts("install-python.sh", "finish_python.py", "finishing.py")
-        files |= {f"context/packages/{package.filename}": package for package in self.locks.python.entries}
-        files["context/micromamba"] = derived.micromamba(self.locks.micromamba.entries)
+        files |= self._conda(self.locks.python.entries)
         stage = Step("python-stage", self._dockerfiles["python"], files, {"PARENT": self._system})
         return Step("python", self._dockerfiles["stack"], images={"PARENT": self._system, "STAGE": stage}, keep=True)
+
+    def _conda(self, packages: Iterable[CondaPackage]) -> dict[str, ContextFile]:
+        files: dict[str, ContextFile] = {f"context/packages/{package.filename}": package for package in packages}
+        return files | {"context/micromamba": derived.micromamba(self.locks.micromamba.entries)}
+
+    def _nvcc(self, packages: Iterable[CondaPackage], with_cuda: Step, parent: Step) -> Step:
+        files = self._scripts("install_nvcc.py", "finishing.py") | self._conda(packages)
+        stage = Step("nvcc-stage", self._dockerfiles["nvcc"], files, {"PARENT": with_cuda})
+        return Step("nvcc", self._dockerfiles["stack"], images={"PARENT": parent, "STAGE": stage}, keep=True)
 
     def _context(self, layer: Layer, **more: Any) -> dict[str, ContextFile]:
         slim = [rule.model_dump() for rule in self.project.matrix.slim]
@@ -125,6 +153,7 @@ class Recipe:
             files["/etc/pip.conf"] = f"[global]\nindex-url = {index}\n".encode()
         contents = [*locks.flavor_system.entries, *locks.python.entries, *self.wheels]
         contents += locks.micromamba.entries if matrix.flavor(locks.flavor).mamba else ()
+        contents += locks.nvcc.entries if locks.nvcc else ()
         return files | {
             sbom.PATH: sbom.document(matrix.tag(locks.cell, locks.flavor), contents, locks.system.facts["distribution"])
         }

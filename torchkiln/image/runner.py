@@ -12,6 +12,8 @@ from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.image import context, instructions
 from torchkiln.image.assembly import Assembly
+from torchkiln.image.blobs import Blobs
+from torchkiln.image.loading import load
 from torchkiln.image.stage import LayerFile, run_stage
 from torchkiln.image.step import Step
 from torchkiln.matrix.model import Platform
@@ -49,38 +51,36 @@ class _Run:
     folder: Path
     cancelled: threading.Event = field(default_factory=threading.Event)
     layers: dict[str, LayerFile] = field(default_factory=dict)
-    unloaded: dict[str | None, Assembly] = field(default_factory=dict)
 
     def step(self, step: Step) -> None:
         told = instructions.read(step.dockerfile, step.arguments)
         if told.command:
-            with progress.task(f"build {step.name.removesuffix('-stage')}"):
-                self._stage(step, told, told.command)
+            name = step.name.removesuffix("-stage")
+            with progress.task(f"build {name}"):
+                layer = self.layers[step.tag] = self._stage(step, told, told.command)
+                # Now, while the layer is at hand: reading it back out of the engine would take far longer.
+                Blobs(self.store).add(name, layer.path, layer.diff_id, self.cancelled)
         else:
             self._stack(step, told)
 
-    def _stage(self, step: Step, told: instructions.Instructions, command: list[str]) -> None:
+    def _stage(self, step: Step, told: instructions.Instructions, command: list[str]) -> LayerFile:
         with self.store.scratch() as scratch:
             files = context.gather(step, self.store, scratch)
             if isinstance(seed := files.get(told.seed or ""), Path):
                 layer = LayerFile(seed, digests.of_file(seed))
-                Assembly(self.platform).with_layer("seed", layer).load(step.tag, self.store)
+                load(Assembly(self.platform).with_layer("seed", layer), step.tag, self.store)
             try:
-                to = self.folder / step.digest
-                self.layers[step.tag] = run_stage(step.name, told.start or step.tag, command, files, to, self.cancelled)
+                start, to = told.start or step.tag, self.folder / step.digest
+                return run_stage(step.name, start, command, told.volumes, files, to, self.cancelled)
             finally:
                 daemon.remove(step.tag)
 
     def _stack(self, step: Step, told: instructions.Instructions) -> None:
-        below = self.unloaded.pop(told.start, None) or Assembly.starting_at(told.start, self.platform)
+        below = Assembly.starting_at(told.start, self.platform)
         if step is self.last:
             told.labels.update(self.labels)
         image = below.with_layer(step.name, self.layers.pop(step.arguments["STAGE"])).with_settings(told)
-        # Where a load must send all the layers below too, there are to be few loads.
-        if not (step.keep or step is self.last or daemon.knows_layers_by_hash()):
-            self.unloaded[step.tag] = image
-            return
-        image.load(self.tag if step is self.last else step.tag, self.store)
+        load(image, self.tag if step is self.last else step.tag, self.store)
         for file in image.files:
             file.unlink()
         for need in step.needs:

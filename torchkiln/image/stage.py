@@ -16,7 +16,7 @@ _MEMORY_PER_CONTEXT_BYTE = 16
 # The locked system's own tar writes the layer, so that the host has no say in its bytes.
 _THEN_PACK = (
     'umask 022 && "$@" >&2 && cd /out && exec tar --create --file=- --format=gnu --blocking-factor=128 --sort=name '
-    f"--numeric-owner --hard-dereference --mtime=@{EPOCH} $(LC_ALL=C ls -A)"
+    f"--numeric-owner --mtime=@{EPOCH} $(LC_ALL=C ls -A)"
 )
 
 
@@ -25,16 +25,26 @@ class LayerFile:
     path: Path
     sha256: str
 
+    @property
+    def diff_id(self) -> str:
+        return f"sha256:{self.sha256}"
+
 
 def run_stage(
-    name: str, image: str, command: list[str], files: dict[str, bytes | Path], to: Path, cancelled: threading.Event
+    name: str,
+    image: str,
+    command: list[str],
+    volumes: list[str],
+    files: dict[str, bytes | Path],
+    to: Path,
+    cancelled: threading.Event,
 ) -> LayerFile:
     client = daemon.connect()
     # Not the container's own file system: writing through an overlay is many times slower.
     fits = _MEMORY_PER_CONTEXT_BYTE * sum(map(context.size_of, files.values())) < client.info()["MemTotal"]
     in_memory = {"/out": "exec,suid"} if fits else {}
-    volumes = [path for path in ("/context", "/out") if path not in in_memory]
-    host = client.create_host_config(network_mode="none", log_config={"type": "none"}, tmpfs=in_memory)
+    volumes = [path for path in ("/context", "/out", *volumes) if path not in in_memory]
+    host = client.create_host_config(network_mode="none", log_config={"type": "none"}, tmpfs=in_memory, init=False)
     options = {"entrypoint": ["/bin/sh", "-c", _THEN_PACK, "sh"], "user": "0", "hostname": "torchkiln"}
     digest, log = hashlib.sha256(), deque[bytes](maxlen=500)
     with daemon.container(image, command, volumes=volumes, host_config=host, **options) as container:

@@ -13,8 +13,8 @@ from torchkiln import digests
 from torchkiln.clients.store import Store
 from torchkiln.files import source_files
 from torchkiln.image import derived
-from torchkiln.image.builder import UNPACKED
 from torchkiln.image.context import stream, verified
+from torchkiln.image.disk import UNPACKED
 from torchkiln.install.environment import KERNEL_ROOT, MARK, MARKS, PYTHON_BYTES, Environment
 from torchkiln.lock.entries import Wheel
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchkiln import digests
 from torchkiln.image import derived
-from torchkiln.image.builder import UNPACKED
+from torchkiln.image.disk import UNPACKED
 from torchkiln.image.layers import group_wheels
 from torchkiln.image.manifest import PATH, manifest
 from torchkiln.image.recipe import Recipe

@@ -12,6 +12,8 @@ BUCKET_VARIABLES = (
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
 )
 """Not those that name a file, which a container lacks."""
+NO_SELINUX = "label=disable"
+"""Or a container of Podman's may open neither the GPUs nor the user's folders, short of relabelling them."""
 
 
 def bind(source: Path | str, target: str, *, read_only: bool = False) -> str:
@@ -27,5 +29,12 @@ def limits(settings: RunSettings) -> list[str]:
     return [f"--shm-size={settings.shm_bytes // 1024}k", *ulimits, f"--stop-timeout={settings.stop_timeout}"]
 
 
-def gpus(settings: RunSettings) -> list[str]:
-    return [f"--gpus={settings.gpus}"] if settings.gpus else []
+def gpus(settings: RunSettings, *, podman: bool = False) -> list[str]:
+    if not settings.gpus:
+        return []
+    # Podman before 5 takes --gpus and ignores it.
+    return [f"--device={name}" for name in cdi_devices(settings)] if podman else [f"--gpus={settings.gpus}"]
+
+
+def cdi_devices(settings: RunSettings) -> list[str]:
+    return [f"nvidia.com/gpu={name}" for name in (["all"] if settings.gpus == "all" else range(settings.gpus))]

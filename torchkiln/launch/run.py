@@ -1,6 +1,6 @@
 """`docker run`, as the caller and with all that training needs.
 
-The `docker` command does this part, not the SDK: it owns the terminal, the signals and the exit status.
+The `docker` or `podman` command does this part, not the SDK: it owns the terminal, the signals and the exit status.
 """
 
 import os
@@ -19,12 +19,18 @@ from torchkiln.matrix.run_settings import RunSettings
 _PASSED_ON = ("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES")
 _CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "KILN_STAGING": "kiln/staged"}
 _TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-ctk", "nvidia-container-toolkit")
+_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
 
 
-def docker_program() -> str:
+def client() -> list[str]:
+    """The command that talks to the engine that the builder talks to."""
+    address = daemon.address()
+    if daemon.engine().store == "podman" and (program := shutil.which("podman")):
+        return [program, f"--url={address}"]
     if program := shutil.which("docker"):
-        return program
-    raise MachineError("`run` needs the `docker` command, which is not on PATH.", "install Docker's client.")
+        return [program, *([f"--host={address}"] if daemon.is_found_by_socket() else [])]
+    name = daemon.engine().name
+    raise MachineError(f"`run` needs the `{name.lower()}` command, which is not on PATH.", f"install {name}'s client.")
 
 
 def has_gpu() -> bool:
@@ -33,24 +39,36 @@ def has_gpu() -> bool:
 
 def options(settings: RunSettings) -> list[str]:
     """Everything between `docker run` and the image."""
-    info = daemon.connect().info()
+    engine = daemon.engine()
+    is_podman = engine.store == "podman"
     found = ["--rm", "--pull=never", "--interactive"]
     found += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
-    # Under rootless Docker, the container's root is the caller.
-    rootless = "name=rootless" in (info.get("SecurityOptions") or [])
-    if not rootless:
+    if not engine.rootless:
         found += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
+    found += [f"--security-opt={arguments.NO_SELINUX}"] if is_podman else []
     found += arguments.limits(settings)
     if settings.gpus and has_gpu():
-        if "nvidia" not in info.get("Runtimes", {}) and not any(map(shutil.which, _TOOLKIT_PROGRAMS)):
-            raise MachineError(
-                "this machine has an NVIDIA GPU, but Docker cannot pass it into a container.",
-                "install NVIDIA's container toolkit and restart Docker, or set run.gpus = 0 in the matrix.",
-            )
-        found += arguments.gpus(settings)
+        _require_toolkit(engine)
+        found += arguments.gpus(settings, podman=is_podman)
     found += [arguments.bind(Path.cwd(), arguments.WORKSPACE), *_caches(), *_mounts(settings)]
     names = [name for name in sorted(os.environ) if name.startswith(_PASSED_ON + arguments.BUCKET_VARIABLES)]
     return found + [f"--env={name}" for name in names if name not in _CACHES]
+
+
+def _require_toolkit(engine: daemon.Engine) -> None:
+    if engine.store == "podman":
+        files = (file for folder in _CDI_FOLDERS for file in Path(folder).glob("*.*"))
+        if any(b"nvidia.com/gpu" in file.read_bytes() for file in files if os.access(file, os.R_OK)):
+            return
+        fix = "and run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+    elif "nvidia" in daemon.connect().info().get("Runtimes", {}) or any(map(shutil.which, _TOOLKIT_PROGRAMS)):
+        return
+    else:
+        fix = "and restart Docker"
+    raise MachineError(
+        f"this machine has an NVIDIA GPU, but {engine.name} cannot pass it into a container.",
+        f"install NVIDIA's container toolkit {fix}, or set run.gpus = 0 in the matrix.",
+    )
 
 
 def metrics_options(command: Sequence[str]) -> list[str]:
@@ -90,7 +108,7 @@ def _mounts(settings: RunSettings) -> list[str]:
     return found
 
 
-def replace_process(program: str, options: Sequence[str], image: str, command: Sequence[str]) -> None:
+def replace_process(client: Sequence[str], options: Sequence[str], image: str, command: Sequence[str]) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
-    os.execv(program, [program, "run", *options, image, *command])
+    os.execv(client[0], [*client, "run", *options, image, *command])

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from torchkiln.clients.daemon import Engine
 from torchkiln.errors import InputError
 from torchkiln.launch import arguments
 from torchkiln.launch.arguments import WORKSPACE
@@ -20,6 +21,7 @@ _SCNET_KEEPS = r"/root(/(private|public|group)_data(/.*)?)?|/(bin|etc|usr)(/.*)?
 
 class Site(StrEnum):
     DOCKER = "docker"
+    PODMAN = "podman"
     COMPOSE = "compose"
     KUBERNETES = "kubernetes"
     SLURM = "slurm"
@@ -32,6 +34,8 @@ class Job:
     image: str
     command: tuple[str, ...]
     settings: RunSettings
+    engine: Engine | None = None
+    """This machine's. A Compose file cannot ask when it runs."""
 
     @property
     def gpu_count(self) -> int:
@@ -71,11 +75,29 @@ def _with_workspace(settings: RunSettings) -> list[Mount]:
 
 
 def _docker(job: Job) -> str:
-    lines = ['docker run --rm --user "$(id -u):$(id -g)"']
-    lines.append(shlex.join([*arguments.gpus(job.settings), *arguments.limits(job.settings)]))
+    return _run_script(job, "docker", "{{.SecurityOptions}}", "*rootless*", arguments.gpus(job.settings))
+
+
+def _podman(job: Job) -> str:
+    options = [f"--security-opt={arguments.NO_SELINUX}", *arguments.gpus(job.settings, podman=True)]
+    return _run_script(job, "podman", "{{.Host.Security.Rootless}}", "true", options)
+
+
+def _run_script(job: Job, program: str, question: str, rootless: str, options: list[str]) -> str:
+    lines = [f'exec {program} run --rm --user "$user"', shlex.join([*options, *arguments.limits(job.settings)])]
     lines += [f"--env {name}" for name in job.variables]
     lines += [f"--volume {_volume(mount)}" for mount in _with_workspace(job.settings)]
-    return "#!/bin/sh\nexec " + " \\\n  ".join([*lines, shlex.join([job.image, *job.command])]) + "\n"
+    return "\n".join(
+        [
+            "#!/bin/sh",
+            "# Under a rootless engine, the container's root is you.",
+            f"case $({program} info --format '{question}') in",
+            f"{rootless}) user=0:0 ;;",
+            '*) user="$(id -u):$(id -g)" ;;',
+            "esac",
+            " \\\n  ".join([*lines, shlex.join([job.image, *job.command])]) + "\n",
+        ]
+    )
 
 
 def _compose(job: Job) -> str:
@@ -83,7 +105,7 @@ def _compose(job: Job) -> str:
     service: dict[str, Any] = {
         "image": job.image,
         "command": list(job.command),
-        "user": f"{os.getuid()}:{os.getgid()}",
+        "user": "0:0" if job.engine and job.engine.rootless else f"{os.getuid()}:{os.getgid()}",
         "shm_size": settings.shm_bytes,
         "ulimits": {name: {"soft": value, "hard": value} for name, value in settings.ulimits.items()},
         "stop_grace_period": f"{settings.stop_timeout}s",
@@ -91,7 +113,9 @@ def _compose(job: Job) -> str:
     }
     if job.variables:
         service["environment"] = job.variables
-    if settings.gpus:
+    if job.engine and job.engine.store == "podman":
+        service |= {"security_opt": [arguments.NO_SELINUX], "devices": arguments.cdi_devices(settings)}
+    elif settings.gpus:
         devices = [{"driver": "nvidia", "count": settings.gpus, "capabilities": ["gpu"]}]
         service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
     # Compose expands `$` everywhere.
@@ -179,6 +203,7 @@ def _scnet(job: Job) -> str:
 
 _WRITERS: dict[Site, Callable[[Job], str]] = {
     Site.DOCKER: _docker,
+    Site.PODMAN: _podman,
     Site.COMPOSE: _compose,
     Site.KUBERNETES: _kubernetes,
     Site.SLURM: _slurm,

@@ -1,8 +1,11 @@
 """Resolving system packages."""
 
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
+
+from debian.debfile import DebFile
 
 from torchkiln import digests
 from torchkiln.clients import apt, daemon, distribution
@@ -12,21 +15,48 @@ from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.lock.attempts import first_answer
 from torchkiln.lock.entries import Deb
-from torchkiln.lock.file import Lock
+from torchkiln.lock.file import Lock, read_lock
 from torchkiln.lock.requests import DebRequest
 from torchkiln.matrix.mirrors import Mirror, Mirrors, expand
+from torchkiln.matrix.model import BASE_FLAVOR
+from torchkiln.matrix.project import SHIPPED, host_platform
 
 # usr-is-merged keeps out usrmerge and its Perl; the seed is laid out merged from the start.
 _SEED = ("?essential", "apt", "mawk", "?exact-name(usr-is-merged)")
 
 
-def origin(base: str | None) -> Distribution:
-    """The system whose keys and default addresses apply."""
-    return Distribution.of_image(base) if base else distribution.debian()
+def origin(request: DebRequest, mirrors: Mirrors, store: Store) -> Distribution:
+    """The system whose keys apply."""
+    if request.base:
+        return Distribution.of_image(request.base)
+    host = distribution.host()
+    if host.name == "debian" or not apt.host_has_apt():
+        return distribution.debian()
+    # On Ubuntu, without Docker Hub.
+    keys = _locked_keys(mirrors, store) or host.files
+    return distribution.with_debians_keys(keys) or distribution.debian()
+
+
+def _locked_keys(mirrors: Mirrors, store: Store) -> dict[str, bytes]:
+    """Debian's keys are a package of the base, whose hash torchkiln's own lock vouches for."""
+    lock = read_lock(SHIPPED / f"lockfiles/system/{BASE_FLAVOR}-{host_platform()}.txt", Deb)
+    package = next(entry for entry in lock.entries if entry.name == "debian-archive-keyring")
+    for named in mirrors.addresses(package.archive):
+        if not store.has(package.sha256):
+            with store.scratch() as folder, suppress(ClientFailure):
+                apt.download(address(package.archive, named, None), [(package.path, package.sha256)], folder)
+                store.add(folder / package.sha256, package.sha256)
+    if not store.has(package.sha256):
+        return {}
+    with DebFile(store.verified(package.sha256, package.filename)) as deb:
+        files = deb.data.tgz()
+        return {str(each.name): file.read() for each in files if each.isfile() and (file := files.extractfile(each))}
 
 
 def address(archive: Archive, named: str | None, base: str | None) -> str:
-    if found := (named and expand(named)) or origin(base).address(archive):
+    if named:
+        return expand(named)
+    if found := Distribution.of_image(base).address(archive) if base else distribution.debian_address(archive):
         return found
     raise InputError(
         f"apt's sources in {base or 'this machine'} name no address for the {archive} archive.",
@@ -40,7 +70,7 @@ def base_identity(image: dict[str, Any]) -> str:
 
 def resolve_debs(request: DebRequest, mirrors: Mirrors, store: Store) -> Lock[Deb]:
     """Always the archive's current versions, since it serves no others."""
-    system = origin(request.base)
+    system = origin(request, mirrors, store)
     archives: tuple[Archive, ...] = ("ubuntu",) if system.name == "ubuntu" else ("apt", "apt_security")
 
     def ask(profile: Mirror) -> tuple[Deb, ...]:

@@ -1,6 +1,7 @@
 """All the locks that one image is built from."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol, cast
 
 from torchkiln import digests
@@ -40,6 +41,7 @@ class ImageLocks:
     flavor_system: Lock[Deb]
     """All of the flavour's packages, those of `system` among them."""
     flavor_wheels: Lock[Wheel]
+    nvcc: Lock[CondaPackage] | None = None
 
     @property
     def target(self) -> Target:
@@ -47,7 +49,16 @@ class ImageLocks:
 
     @property
     def digest(self) -> str:
-        return digests.of_value([lock.digest for lock in (self.flavor_system, self.python, self.flavor_wheels)])
+        parts = (self.flavor_system, self.python, self.flavor_wheels, self.nvcc)
+        return digests.of_value([lock.digest for lock in parts if lock])
+
+    def without(self, names: Collection[str]) -> "ImageLocks":
+        """Less the wheels that a user's requirements take the place of."""
+
+        def less(lock: Lock[Wheel]) -> Lock[Wheel]:
+            return replace(lock, entries=tuple(wheel for wheel in lock.entries if wheel.name not in names))
+
+        return replace(self, wheels=less(self.wheels), flavor_wheels=less(self.flavor_wheels))
 
 
 def existing(request: requests.Request[E]) -> Lock[E] | None:
@@ -74,12 +85,16 @@ def collect(project: Project, cell: Cell, flavor: str, platform: Platform, obtai
     system = flavor_system = obtain(requests.system(project, BASE_FLAVOR, platform))
     target = Target(cell.python, platform, system.facts["glibc"])
     python = obtain(requests.python(project, cell.python, platform))
-    micromamba, uv = obtain(requests.micromamba(project, platform)), obtain(requests.uv(project, platform))
+    micromamba, uv = obtain(requests.tool(project, "micromamba", platform)), obtain(requests.uv(project, platform))
     wheels = flavor_wheels = obtain(requests.wheels(project, cell, BASE_FLAVOR, target))
     if flavor != BASE_FLAVOR:
         flavor_system = obtain(requests.system(project, flavor, platform, system))
         flavor_wheels = obtain(requests.wheels(project, cell, flavor, target, wheels))
     return ImageLocks(cell, flavor, platform, system, python, micromamba, uv, wheels, flavor_system, flavor_wheels)
+
+
+def with_nvcc(project: Project, locks: ImageLocks, obtain: Obtain = read_current) -> ImageLocks:
+    return replace(locks, nvcc=obtain(requests.nvcc(project, locks.cell, locks.platform)))
 
 
 def state(project: Project, cell: Cell) -> Literal["locked", "unlocked", "stale"]:

@@ -81,8 +81,14 @@ def python(project: Project, version: str, platform: Platform) -> CondaRequest:
     return CondaRequest(project.lockfiles / "python" / f"{version}-{platform}.txt", platform, (f"python={version}",))
 
 
-def micromamba(project: Project, platform: Platform) -> CondaRequest:
-    return CondaRequest(project.lockfiles / "tools" / f"micromamba-{platform}.txt", platform, ("micromamba",))
+def tool(project: Project, name: str, platform: Platform) -> CondaRequest:
+    return CondaRequest(project.lockfiles / "tools" / f"{name}-{platform}.txt", platform, (name,))
+
+
+def nvcc(project: Project, cell: Cell, platform: Platform) -> CondaRequest:
+    """Without the `cuda-nvcc` package's own gcc, and without the libraries that torch's wheels bring."""
+    specs = ("cuda-nvcc-impl", "cuda-driver-dev", "cuda-profiler-api", "ninja", "make", f"cuda-version={cell.cuda}")
+    return CondaRequest(project.lockfiles / "nvcc" / f"{cell.cuda}-{platform}.txt", platform, specs)
 
 
 def uv(project: Project, platform: Platform) -> WheelRequest:

@@ -1,7 +1,8 @@
 """Resolving wheels: first the versions, then the one file for each."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -41,22 +42,35 @@ def resolve_wheels(
     mirrors: Mirrors,
     store: Store,
     resolver: Resolver = Resolver.UV,
+    only_binary: Sequence[str] = (uv.ALL,),
 ) -> Lock[Wheel]:
-    """The wheels in `keep` stay, file and hash, wherever their versions still fit."""
+    """The wheels in `keep` stay, file and hash, wherever their versions still fit.
+
+    For a package outside `only_binary`, this may raise SourceOnlyError.
+    """
     kept = {wheel.pin: wheel for wheel in keep}
     problem = (request.requirements, request.constraints, list(kept))
+    ranks = _tag_ranks(request.target)
+
+    def files_of(pins: list[str], indexes: Indexes, folder: Path) -> tuple[list[Wheel], list[dict[str, Any]]]:
+        wheels = [kept[pin] for pin in pins if pin in kept and _rank(kept[pin].filename, ranks) is not None]
+        new = sorted(set(pins) - {wheel.pin for wheel in wheels})
+        packages = uv.list_wheels(new, request.target, indexes, folder) if new else []
+        sources = [f"{each['name']}=={each['version']}" for each in packages if not _usable(each, ranks)]
+        if sources and uv.ALL not in only_binary:
+            raise uv.SourceOnlyError(sources)
+        return wheels, packages
 
     def ask(indexes: Indexes) -> tuple[Wheel, ...]:
         with store.scratch() as folder:
             if resolver is Resolver.PIP_TOOLS and request.target.platform == host_platform():
+                if uv.ALL not in only_binary:  # only uv can tell of a source without building it
+                    files_of(uv.resolve(*problem, request.target, indexes, folder, only_binary), indexes, folder)
                 python = pip_tools.interpreter(request.target.python, indexes, mirrors.addresses("conda")[0], store)
                 pins = pip_tools.resolve(*problem, python, indexes, folder)
             else:
-                pins = uv.resolve(*problem, request.target, indexes, folder)
-            ranks = _tag_ranks(request.target)
-            wheels = [kept[pin] for pin in pins if pin in kept and _rank(kept[pin].filename, ranks) is not None]
-            new = sorted(set(pins) - {wheel.pin for wheel in wheels})
-            packages = uv.list_wheels(new, request.target, indexes, folder) if new else []
+                pins = uv.resolve(*problem, request.target, indexes, folder, only_binary)
+            wheels, packages = files_of(pins, indexes, folder)
         return (*wheels, *(_choose(package, ranks, request.target, indexes, store) for package in packages))
 
     try:
@@ -93,17 +107,21 @@ def _rank(filename: str, ranks: dict[tags.Tag, int]) -> int | None:
     return min((ranks[tag] for tag in parse_wheel_filename(filename)[3] if tag in ranks), default=None)
 
 
-def _choose(
-    package: dict[str, Any], ranks: dict[tags.Tag, int], target: uv.Target, indexes: Indexes, store: Store
-) -> Wheel:
+def _usable(package: dict[str, Any], ranks: dict[tags.Tag, int]) -> dict[str, dict[str, Any]]:
+    """Its wheels that the target takes, by file name."""
     files = {
         file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]: file
         for file in package.get("wheels", [])
     }
-    usable = {name: rank for name in sorted(files) if (rank := _rank(name, ranks)) is not None}
-    if not usable:
+    return {name: files[name] for name in sorted(files) if _rank(name, ranks) is not None}
+
+
+def _choose(
+    package: dict[str, Any], ranks: dict[tags.Tag, int], target: uv.Target, indexes: Indexes, store: Store
+) -> Wheel:
+    if not (files := _usable(package, ranks)):
         raise ClientFailure(f"{package['name']} has no wheel for Python {target.python} on {target.platform}")
-    filename = max(usable, key=lambda name: (-usable[name], parse_wheel_filename(name)[2]))
+    filename = max(files, key=lambda name: (-(_rank(name, ranks) or 0), parse_wheel_filename(name)[2]))
     sha256, size = files[filename].get("hashes", {}).get("sha256"), files[filename].get("size", 0)
     if not sha256:
         with progress.task(f"download {filename} to hash it"), store.scratch() as folder:

@@ -16,6 +16,8 @@ from torchkiln.matrix.table import Table, matching
 Platform = Literal["x86_64", "aarch64"]
 BASE_FLAVOR = "runtime"
 OLDEST_RUNTIME_PYTHON = Version("3.10")
+OLDEST_NVCC = Version("12.0")
+"""Of those that conda-forge has."""
 
 
 def _requirement(text: str) -> str:
@@ -35,6 +37,7 @@ RequirementText = Annotated[str, AfterValidator(_requirement)]
 Name = Annotated[str, matching(r"[a-z0-9]+([._-][a-z0-9]+)*", "lower-case letters, digits and dashes")]
 Release = Annotated[str, matching(r"\d+\.\d+\.\d+", 'a release such as "2.14.1"')]
 MajorMinor = Annotated[str, matching(r"\d+\.\d+", 'a version such as "3.12"')]
+VariableName = Annotated[str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "the name of a variable")]
 DebianName = Annotated[str, matching(r"[a-z0-9][a-z0-9+.-]+", "the name of a Debian package")]
 ImageReference = Annotated[str, matching(r"[A-Za-z0-9][\w./:@-]*", 'an image such as "ubuntu:22.04"')]
 Address = Annotated[str, matching(r"(https?://|\$\{)\S+", "an http or https address"), AfterValidator(_without_secret)]
@@ -73,6 +76,10 @@ class Cell(Table):
     def has_runtime(self) -> bool:
         return Version(self.python) >= OLDEST_RUNTIME_PYTHON
 
+    @property
+    def can_have_nvcc(self) -> bool:
+        return Version(self.cuda) >= OLDEST_NVCC
+
     def architectures_on(self, platform: Platform) -> tuple[str, ...]:
         return self.architectures if platform == "x86_64" else self.architectures_aarch64
 
@@ -84,6 +91,8 @@ class Flavor(Table):
     requirements: tuple[RequirementText, ...] = ()
     mamba: bool = False
     """Keep the locked micromamba in the image, as `mamba`."""
+    nvcc: bool = False
+    """Add the CUDA compiler of the cell's CUDA version, with ninja and make."""
 
 
 class Image(Table):
@@ -99,6 +108,8 @@ class Image(Table):
     """A requirements file of the repository, for every image."""
     indexes: tuple[Address, ...] = ()
     """Private Python indexes, searched before the public one. `${NAME}` is read from the environment."""
+    build_env: dict[VariableName, str] = Field(default_factory=dict)
+    """Variables for building requirements from source in a container of the cell."""
     mirror: Name | None = None
     """The mirror profile that pip, apt, mamba and the model hub use inside the image."""
     source: Address | None = None
@@ -156,6 +167,9 @@ class Matrix(Table):
         if name not in self.flavors:
             raise InputError(f"there is no flavour {name!r}.", f"use one of {', '.join(self.flavors)}.")
         return self.flavors[name]
+
+    def asks_for_nvcc(self, flavor: str) -> bool:
+        return self.flavor(BASE_FLAVOR).nvcc or self.flavor(flavor).nvcc
 
     def newest_first(self) -> list[Cell]:
         return sorted(self.cells, key=lambda cell: (Version(cell.torch), Version(cell.cuda)), reverse=True)

@@ -12,7 +12,7 @@ from torchkiln.matrix.model import Cell, Matrix
 from torchkiln.matrix.project import Project
 
 LABEL = "io.torchkiln"
-CODE = "/opt/app"
+CODE, CUDA_HOME = "/opt/app", "/opt/cuda"
 
 
 def literal(text: str) -> str:
@@ -43,11 +43,12 @@ def dockerfiles(project: Project, cell: Cell) -> dict[str, str]:
         return template.render(image=matrix.image, cell=cell, **values)
 
     kinds = ["debs", "python", "wheels", "stack"] + ([] if matrix.image.base else ["bootstrap"])
+    kinds += ["nvcc"] if cell.can_have_nvcc else []
     texts = {kind: render(kind) for kind in kinds}
     texts["base"] = render("base", entry_point=["tini", "--", "kiln-entry"] if cell.has_runtime else ["tini", "--"])
     for flavor in matrix.flavors:
         values = {"tag": matrix.tag(cell, flavor), "labels": _labels(matrix, cell, flavor)}
-        texts[f"image-{flavor}"] = render("image", environment=_environment(matrix, flavor), **values)
+        texts[f"image-{flavor}"] = render("image", environment=_environment(matrix, cell, flavor), **values)
     return texts
 
 
@@ -79,10 +80,12 @@ def image_mirrors(matrix: Matrix) -> dict[str, Mirror]:
     return profiles
 
 
-def _environment(matrix: Matrix, flavor: str) -> dict[str, str]:
+def _environment(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
     environment = {"PYTHONPATH": CODE} if matrix.image.code else {}
     if matrix.flavor(flavor).mamba:
         environment["MAMBA_ROOT_PREFIX"] = "/opt/conda"
+    if matrix.asks_for_nvcc(flavor) and cell.can_have_nvcc:
+        environment["CUDA_HOME"] = CUDA_HOME
     if name := matrix.image.mirror:
         image_mirrors(matrix)
         environment["KILN_MIRROR"] = name

@@ -1,6 +1,7 @@
 """Requirements that contradict a cell's pins."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping
 
 from packaging.requirements import Requirement
@@ -9,7 +10,9 @@ from packaging.version import Version
 
 from torchkiln.lock.entries import Wheel
 from torchkiln.matrix.model import Cell, Platform
-from torchkiln.team.requirements_file import Line
+from torchkiln.team.requirements_file import Line, RequirementsFile
+
+_FIXED = r"torch|torchvision|triton|cuda-toolkit|nvidia-(?!ml-py).*"
 
 
 def applies(requirement: Requirement, cell: Cell, platform: Platform) -> bool:
@@ -34,6 +37,18 @@ def for_cell(requirement: Requirement, cell: Cell) -> Requirement:
     plain = copy.copy(requirement)
     plain.specifier = SpecifierSet(str(requirement.specifier).replace(f"+{cell.cuda_tag}", ""))
     return plain
+
+
+def fixed(wheels: Iterable[Wheel]) -> list[Wheel]:
+    """What a cell is: torch and CUDA. A user's requirements may move any other pin."""
+    return [wheel for wheel in wheels if re.fullmatch(_FIXED, wheel.name)]
+
+
+def limits(file: RequirementsFile, cell: Cell) -> list[str]:
+    torch = Version(cell.torch)
+    # Later torchaudio wheels no longer say which torch and CUDA they are built for.
+    audio = f"torchaudio<{torch.major}.{torch.minor + 1}"
+    return [*(str(for_cell(line.requirement, cell)) for line in file.constraints), audio]
 
 
 def pins_of(cell: Cell, wheels: Iterable[Wheel] = ()) -> dict[str, str]:

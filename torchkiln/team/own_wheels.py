@@ -1,53 +1,161 @@
 """Wheels built once from sources, and kept beside the lock: a second build could give other bytes."""
 
+import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 from urllib.parse import unquote, urlsplit
 
 from packaging.utils import parse_wheel_filename
 
 from torchkiln import digests, progress
-from torchkiln.clients import pip
+from torchkiln.clients import daemon, pip, sources
 from torchkiln.clients.indexes import Indexes
 from torchkiln.clients.process import ClientFailure
 from torchkiln.clients.store import Store
-from torchkiln.errors import InputError
+from torchkiln.errors import InputError, MachineError
 from torchkiln.files import write_text
 from torchkiln.lock.attempts import first_answer
+from torchkiln.lock.image_locks import ImageLocks
 from torchkiln.matrix.mirrors import expand
+from torchkiln.matrix.project import host_platform
+
+_COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".f90"}
+_WITH_SETTINGS = "-settings"
+Kind = Literal["shared", "cell", "without torch"]
+"""A shared wheel serves every cell. One built without torch serves only where there is no container."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """An address, or a pin."""
+    where: str
+    hashes: tuple[str, ...] = ()
+    config_settings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    source: Source
+    root: Path
+    project: Path
+    """At or below `root`."""
+
+    @property
+    def suffixes(self) -> set[str]:
+        return {file.suffix for file in self.project.rglob("*")}
+
+    @property
+    def needs_torch(self) -> bool:
+        """With no torch to import, many a setup.py leaves its extension out and succeeds."""
+        setup = self.project / "setup.py"
+        imports = setup.is_file() and re.search(rb"(?m)^\s*(import|from) torch\b", setup.read_bytes())
+        return bool(imports) or ".cu" in self.suffixes
+
+
+def cell_folder(folder: Path, locks: ImageLocks) -> Path:
+    """A wheel's name does not say which torch it was built against."""
+    return folder / f"{locks.cell.name}-{locks.platform}"
 
 
 @dataclass(frozen=True)
 class OwnWheels:
     folder: Path
+    locks: ImageLocks
+    build_env: Mapping[str, str]
     indexes: list[Indexes]
     store: Store
+    build_in_cell: Callable[[Unpacked, Path], Path] | None
+    """Makes the wheel in a folder. With None, nothing is made."""
 
-    def of(self, source: str, where: str, python: str, hashes: Sequence[str] = ()) -> Path:
-        """The wheel for an address, or for a requirement that its index has only as source."""
+    def of(self, source: Source) -> Path | None:
         # Named by a digest, since the address may hold a token or a path of this machine.
-        note = self.folder / f"{digests.of_value([identity(source), hashes])[:16]}.txt"
-        if note.exists() and (wheel := self.folder / note.read_text().strip()).exists():
-            return wheel
-        with progress.task(f"make a wheel of {source}"), self.store.scratch() as scratch:
+        key = [identity(source.name), source.hashes, *source.config_settings]
+        shared = self.folder / f"{digests.of_value(key)[:16]}{_WITH_SETTINGS * bool(source.config_settings)}.txt"
+        own = cell_folder(self.folder, self.locks) / f"{digests.of_value([key, dict(self.build_env)])[:16]}.txt"
+        notes: dict[Kind, Path] = {
+            "cell": own,
+            "shared": shared,
+            "without torch": own.with_stem(f"{own.stem}-no-torch"),
+        }
+        for kind, note in notes.items():
+            is_there = note.exists() and (wheel := note.with_name(note.read_text().strip())).exists()
+            if is_there and (kind != "without torch" or self._no_container()):
+                return wheel
+        if not self.build_in_cell:
+            return None
+        with progress.task(f"make a wheel of {source.name}"), self.store.scratch() as scratch:
             try:
-                made = first_answer(self.indexes, lambda at: pip.wheel(expand(source), hashes, python, at, scratch))
+                made, kind = self._make(source, scratch, self.build_in_cell)
             except ClientFailure as failure:
                 raise InputError(
-                    f"{where}: cannot make a wheel of {source}:\n{failure.tail()}",
-                    "check its name, address and hash, or build the wheel yourself and name that file instead.",
+                    f"{source.where}: cannot make a wheel of {source.name}:\n{failure.tail()}",
+                    "check its name, address and hash, pin a version that has a wheel, or name a wheel's file instead.",
                 ) from None
-            if not _is_wheel(source) and any(tag.platform != "any" for tag in parse_wheel_filename(made.name)[3]):
-                raise InputError(
-                    f"{where}: {source} has compiled code, and a wheel built on this machine may not fit the image.",
-                    "build it in the image (`torchkiln run -- pip wheel --no-deps …`), and name that file instead.",
-                )
-            self.folder.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(made, self.folder / made.name)
-        write_text(note, made.name + "\n")
-        return self.folder / made.name
+            return _keep(made, notes[kind])
+
+    def had_settings(self, filename: str) -> bool:
+        return any(note.read_text().strip() == filename for note in self.folder.glob(f"*{_WITH_SETTINGS}.txt"))
+
+    def _make(self, source: Source, scratch: Path, in_cell: Callable[[Unpacked, Path], Path]) -> tuple[Path, Kind]:
+        def on_host(address: str) -> Path:
+            (folder := scratch / "host").mkdir()
+            asked = (address, source.hashes, source.config_settings, self.locks.cell.python)
+            return first_answer(self.indexes, lambda at: pip.wheel(*asked, at, folder))
+
+        def unpack(at: Indexes) -> Unpacked:
+            shutil.rmtree(root := scratch / "source", ignore_errors=True)
+            return Unpacked(source, root, sources.unpack(expand(source.name), source.hashes, at, root))
+
+        if _is_wheel(source.name):
+            return on_host(expand(source.name)), "shared"
+        unpacked, obstacle = first_answer(self.indexes, unpack), self._no_container()
+        if obstacle or not unpacked.needs_torch:
+            # A copy, since a build leaves its objects in the tree.
+            copy = shutil.copytree(unpacked.root, scratch / "copy", symlinks=True)
+            try:
+                made = on_host((copy / unpacked.project.relative_to(unpacked.root)).as_uri())
+                if all(tag.platform == "any" for tag in parse_wheel_filename(made.name)[3]):
+                    if not unpacked.needs_torch:
+                        return made, "shared"
+                    progress.warn(
+                        f"{source.name} was built without torch, and may lack its extension: {obstacle}.\n"
+                        "To build it in the cell, delete this lock and lock again where there is Docker."
+                    )
+                    return made, "without torch"
+            except ClientFailure:
+                if not unpacked.needs_torch and not unpacked.suffixes & _COMPILED:
+                    raise
+        if obstacle:
+            raise InputError(
+                f"{source.where}: {source.name} has compiled code, which is built in a container of the cell; "
+                f"but {obstacle}.",
+                f"run `torchkiln lock` with this file on an {self.locks.platform} machine that has Docker, "
+                f"and copy {self.folder.parent.name} here.",
+            )
+        return in_cell(unpacked, scratch), "cell"
+
+    def _no_container(self) -> str | None:
+        if self.locks.platform != host_platform():
+            return f"this machine is not {self.locks.platform}"
+        try:
+            daemon.connect()
+        except MachineError as error:
+            return error.cause.removesuffix(".")
+        return None
+
+
+def _keep(made: Path, note: Path) -> Path:
+    note.parent.mkdir(parents=True, exist_ok=True)
+    for other in note.parent.glob("*.txt"):
+        if other.read_text().strip() == made.name:  # of other settings, whose file this one replaces
+            other.unlink()
+    shutil.copyfile(made, note.with_name(made.name))
+    write_text(note, made.name + "\n")
+    return note.with_name(made.name)
 
 
 def _is_wheel(source: str) -> bool:

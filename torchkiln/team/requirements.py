@@ -1,30 +1,32 @@
 """A user's requirements, locked against a cell's pins."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
-from packaging.utils import parse_wheel_filename
-from packaging.version import Version
+from packaging.requirements import Requirement
 
-from torchkiln import digests
+from torchkiln import digests, progress
 from torchkiln.clients.indexes import ExtraSources, indexes_for
+from torchkiln.clients.uv import SourceOnlyError
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.lock.entries import Wheel
 from torchkiln.lock.file import Lock
 from torchkiln.lock.image_locks import ImageLocks, MissingLockError, StaleLockError, collect
 from torchkiln.lock.locker import Locker
 from torchkiln.lock.requests import WheelRequest
-from torchkiln.lock.wheels import UnsatisfiableError, resolve_wheels
+from torchkiln.lock.wheels import UnsatisfiableError
 from torchkiln.matrix.mirrors import PYTORCH_INDEX
 from torchkiln.matrix.model import Cell
 from torchkiln.matrix.project import SHIPPED, Project
 from torchkiln.team import conflicts
-from torchkiln.team.own_wheels import OwnWheels, identity
+from torchkiln.team.own_wheels import OwnWheels, Unpacked, identity
 from torchkiln.team.requirements_file import RequirementsFile
+from torchkiln.team.solving import DIRECT, REMOVES, Solver, wheel_links
 
-_NO_WHEEL = r"Wheels are required for `([\w.-]+)`"
+BuildInCell = Callable[["Requirements", ImageLocks, Unpacked, Path], Path]
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,15 @@ class Requirements:
         """The locks go beside the file, to be committed with it."""
         return self.path.resolve().with_name(self.path.name.removesuffix(".txt") + ".locks")
 
-    @property
-    def sources(self) -> ExtraSources:
+    def sources(self, locks: ImageLocks) -> ExtraSources:
         def others(urls: list[str]) -> tuple[str, ...]:
             # torch comes from where the cell and the mirror profile say.
             return tuple(url for url in urls if not url.startswith(PYTORCH_INDEX.removesuffix("/{cuda}")))
 
-        file, own = self.file, self.folder / "wheels"
+        file = self.file
         return ExtraSources(
             (*self.project.matrix.image.indexes, *others(file.extra_indexes)),
-            (*([own.as_uri()] if own.is_dir() else []), *others(file.find_links)),
+            (*wheel_links(self.folder / "wheels", locks), *others(file.find_links)),
             next(iter(others([file.index] if file.index else [])), None),
             tuple(file.trusted_hosts),
             # Never beside a private index: a package that it has must not come from the public one.
@@ -66,92 +67,64 @@ class Requirements:
 
     def request(self, locks: ImageLocks) -> WheelRequest:
         cell, file = locks.cell, self.file
-        wanted, constraints = (
-            [str(conflicts.for_cell(line.requirement, cell)) for line in lines]
-            for lines in (file.lines, file.constraints)
-        )
+        wanted = [str(conflicts.for_cell(line.requirement, cell)) for line in file.lines]
         wanted += [pin for pin in locks.wheels.pins if pin.startswith(("torch==", "torchvision=="))]
-        # Later torchaudio wheels no longer say which torch and CUDA they are built for.
-        torch = Version(cell.torch)
-        constraints.append(f"torchaudio<{torch.major}.{torch.minor + 1}")
         also = [[identity(direct.address), direct.extras, direct.marker, direct.hashes] for direct in file.direct]
+        rest = [also, file.prereleases, sorted(sorted(line.hashes) for line in file.lines if line.hashes)]
+        settings = {line.name: line.config_settings for line in file.lines if line.config_settings}
+        settings |= {identity(each.address): each.config_settings for each in file.direct if each.config_settings}
+        rest += filter(None, [settings, self.project.matrix.image.build_env])
         return _RequirementsRequest(
             self.folder / f"{cell.name}-{locks.flavor}-{locks.platform}.txt",
             locks.target,
             tuple(sorted(set(wanted))),
-            tuple(sorted({*constraints, *locks.flavor_wheels.pins})),
+            tuple(sorted({*conflicts.limits(file, cell), *locks.flavor_wheels.pins})),
             cell,
-            replace(self.sources, prereleases=file.prereleases),
-            digests.of_value(
-                [also, file.prereleases, sorted(sorted(line.hashes) for line in file.lines if line.hashes)]
-            ),
+            replace(self.sources(locks), prereleases=file.prereleases),
+            digests.of_value(rest),
         )
 
-    def update(self, locks: ImageLocks, locker: Locker) -> Lock[Wheel]:
-        request = self.request(locks)
-        return locker.update(request, lambda keep: Lock(request.inputs, self._resolve(locks, keep, locker)))
-
-    def _resolve(self, locks: ImageLocks, keep: list[Wheel], locker: Locker) -> tuple[Wheel, ...]:
-        try:
-            entries = self._solve(locks, keep, locker, may_build=True)
-        except UnsatisfiableError as error:
-            raise InputError(error.cause, self._way_out(locks, locker)) from None
-        by_name = {wheel.name: wheel for wheel in entries}
-        for line in self.file.lines:
-            if line.hashes and line.name in by_name and by_name[line.name].sha256 not in line.hashes:
-                raise InputError(
-                    f"{line.where} does not list the hash of {by_name[line.name].filename}, which the image needs.",
-                    "generate the file's hashes again for Linux, or remove them: the lock has its own.",
-                )
-        return entries
-
-    def _solve(self, locks: ImageLocks, keep: list[Wheel], locker: Locker, *, may_build: bool) -> tuple[Wheel, ...]:
-        cell, lines = locks.cell, [*self.file.lines, *self.file.constraints]
-        pins = conflicts.pins_of(cell, locks.flavor_wheels.entries)
-        if found := conflicts.clashes(lines, cell, locks.platform, pins):
-            raise UnsatisfiableError(";\n".join(found) + ".", "")
-        own = OwnWheels(self.folder / "wheels", indexes_for(locker.mirrors, self.sources, cell), locker.store)
-        made, extra = [], []
-        for direct in self.file.direct:
-            made.append(wheel := _entry(own.of(direct.address, direct.where, cell.python, direct.hashes)))
-            extra.append(f"{wheel.name}{direct.extras}=={wheel.version}" + (direct.marker and f"; {direct.marker}"))
-        tried: set[str] = set()
-        while True:
-            request = self.request(locks)
-            request = replace(request, requirements=(*request.requirements, *extra))
-            # Later ones win: the cell's files, and then those made here, over the index's of the same version.
-            preferred = {wheel.name: wheel for wheel in (*keep, *made, *locks.flavor_wheels.entries)}
+    def update(self, locks: ImageLocks, locker: Locker, build: BuildInCell) -> Lock[Wheel]:
+        def resolve(keep: list[Wheel]) -> Lock[Wheel]:
             try:
-                return resolve_wheels(
-                    request, preferred.values(), locker.mirrors, locker.store, locker.resolver
-                ).entries
+                return self._solve(locks, keep, locker, build)
             except UnsatisfiableError as error:
-                source_only = set(re.findall(_NO_WHEEL, error.output)) - tried
-                if not source_only or not may_build:
-                    raise
-                output = error.output
-            for name in source_only:
-                if self.project.matrix.image.indexes:
-                    raise InputError(
-                        f"{name} has no wheel, and by name alone pip could take a public source for a private one.",
-                        f"name its archive or repository in {self.path}, as in `{name} @ https://…`.",
-                    )
-                named = [line for line in lines if line.name == name]
-                # Another package's pin on it shows only in the resolver's words.
-                pinned = re.findall(rf"depends on {re.escape(name)}([=<>~!][^\s]*\d)", output)[:1]
-                specifier = ",".join(filter(None, [*pinned, *(str(line.requirement.specifier) for line in named)]))
-                made.append(_entry(own.of(name + specifier, named[0].where if named else str(self.path), cell.python)))
-            tried |= source_only
+                raise InputError(error.cause, self._way_out(locks, locker, error)) from None
 
-    def _way_out(self, failed: ImageLocks, locker: Locker) -> str:
-        loosen = f"loosen or remove that in {self.path}, or move the cell's pin with its `constraints` in the matrix"
+        return locker.update(self.request(locks), resolve)
+
+    def tell_of_moved_pins(self, locks: ImageLocks, lock: Lock[Wheel]) -> None:
+        if moved := replaced(locks, lock):
+            each = (f"{old.name} {old.version} -> {new.version if new else '-'}" for old, new in moved.items())
+            progress.note(f"{self.path.name} moves the cell's pins: {', '.join(each)}")
+
+    def to_import(self, lock: Lock[Wheel]) -> list[str]:
+        """The packages that the file names."""
+        direct = zip(lock.facts.get(DIRECT, "").split(), self.file.direct, strict=False)
+        return [*(line.name for line in self.file.lines if line.imports), *(name for name, at in direct if at.imports)]
+
+    def _solve(
+        self, locks: ImageLocks, keep: Sequence[Wheel], locker: Locker, build: BuildInCell | None
+    ) -> Lock[Wheel]:
+        indexes = indexes_for(locker.mirrors, self.sources(locks), locks.cell)
+        env, in_cell = self.project.matrix.image.build_env, partial(build, self, locks) if build else None
+        own = OwnWheels(self.folder / "wheels", locks, env, indexes, locker.store, in_cell)
+        return Solver(self.project, self.file, locks, self.request(locks), locker, own).solve(keep)
+
+    def _way_out(self, failed: ImageLocks, locker: Locker, error: UnsatisfiableError) -> str:
+        loosen = f"loosen or remove that in {self.path}"
+        for text in failed.cell.constraints:
+            if re.search(rf"(?<![\w-]){re.escape(Requirement(text).name)}[<>=!~ ]", error.output):
+                loosen += f", or change `{text}` in the cell's `constraints` in the matrix and run `torchkiln lock`"
         own = self.project.matrix.newest_first()
-        if cell := next((cell for cell in own if self._fits(cell, failed, locker)), None):
-            return f"use the cell {cell.name}, which fits; or {loosen}."
-        others = (cell for cell in Project.load(SHIPPED).matrix.newest_first() if cell not in own)
-        if cell := next((cell for cell in others if self._has_the_wanted_torch(cell, failed)), None):
-            return f"add torchkiln's cell {cell.name} to your matrix; or {loosen}."
-        return f"no other cell fits: {loosen}."
+        if cell := next((cell for cell in own if self._resolves(cell, failed, locker)), None):
+            return f"use the cell {cell.name}, where the file resolves; or {loosen}."
+        shipped = [cell for cell in Project.load(SHIPPED).matrix.newest_first() if cell not in own]
+        for cell in (*own, *shipped):
+            if self._has_the_wanted_torch(cell, failed) and self._resolves(cell, failed, locker) is None:
+                how = f"try the cell {cell.name}" if cell in own else f"add torchkiln's cell {cell.name} to your matrix"
+                return f"{how}, which has that torch; or {loosen}."
+        return f"no other cell is known to fit: {loosen}."
 
     def _has_the_wanted_torch(self, cell: Cell, failed: ImageLocks) -> bool:
         """All that can be said of a cell without its lock, and only where torch was the trouble."""
@@ -160,20 +133,24 @@ class Requirements:
         )
         return bool(here) and not there
 
-    def _fits(self, cell: Cell, failed: ImageLocks, locker: Locker) -> bool:
+    def _resolves(self, cell: Cell, failed: ImageLocks, locker: Locker) -> bool | None:
+        """None where only a lock or a build could tell."""
         if cell == failed.cell or failed.platform not in cell.platforms:
             return False
         try:
-            locks = collect(self.project, cell, failed.flavor, failed.platform)
-        except (MissingLockError, StaleLockError):
-            return self._has_the_wanted_torch(cell, failed)
-        try:
-            self._solve(locks, [], locker, may_build=False)
-        except UnsatisfiableError as error:
-            return bool(re.search(_NO_WHEEL, error.output))
+            self._solve(collect(self.project, cell, failed.flavor, failed.platform), [], locker, None)
+        except (MissingLockError, StaleLockError, SourceOnlyError):
+            return None
         except BuilderError:
             return False
         return True
+
+
+def replaced(locks: ImageLocks, lock: Lock[Wheel]) -> dict[Wheel, Wheel | None]:
+    """The cell's wheels that a lock of requirements does without, each with the one in its place."""
+    other = {wheel.name: wheel for wheel in lock.beyond(locks.flavor_wheels)}
+    going = {*other, *lock.facts.get(REMOVES, "").split()}
+    return {wheel: other.get(wheel.name) for wheel in locks.flavor_wheels.entries if wheel.name in going}
 
 
 def variant(project: Project, path: Path | None) -> str:
@@ -189,8 +166,3 @@ def variant(project: Project, path: Path | None) -> str:
 @dataclass(frozen=True)
 class _RequirementsRequest(WheelRequest):
     rest_of_the_file: str = ""
-
-
-def _entry(wheel: Path) -> Wheel:
-    name, version, _, _ = parse_wheel_filename(wheel.name)
-    return Wheel(name, str(version), wheel.name, wheel.stat().st_size, digests.of_file(wheel))

@@ -9,12 +9,15 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
+from torchkiln import progress
 from torchkiln.errors import InputError
 from torchkiln.files import read_text
 
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links", "-e": "--editable"}
+_CONFIG_SETTING = r" (?:-C ?|--config-settings?[= ])((?:[^\s'\"]|'[^']*'|\"[^\"]*\")+)"
+NO_IMPORT = "torchkiln: no-import"
 # About how pip goes to work, not about what it installs.
-_WITHOUT_EFFECT = ("--prefer-binary", "--only-binary", "--no-binary", "--require-hashes", "--use-feature")
+_WITHOUT_EFFECT = ("--no-build-isolation", "--require-hashes", "--use-feature")
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Line:
     where: str
     requirement: Requirement
     hashes: frozenset[str] = frozenset()
+    config_settings: tuple[str, ...] = ()
+    """For its build backend, as KEY=VALUE."""
+    imports: bool = True
 
     @property
     def name(self) -> str:
@@ -37,6 +43,8 @@ class Direct:
     extras: str = ""
     marker: str = ""
     hashes: tuple[str, ...] = ()
+    config_settings: tuple[str, ...] = ()
+    imports: bool = True
 
 
 @dataclass
@@ -49,6 +57,8 @@ class RequirementsFile:
     find_links: list[str] = field(default_factory=list)
     trusted_hosts: list[str] = field(default_factory=list)
     prereleases: bool = False
+    prefer_binary: bool = False
+    only_binary: list[str] = field(default_factory=list)
 
     @classmethod
     def read(cls, path: Path) -> "RequirementsFile":
@@ -66,10 +76,11 @@ class RequirementsFile:
                 text = text[:-1] + " "
                 continue
             text, line = "", " ".join(text.split())
+            line = re.sub(r"^(-e ?|--editable[= ])(?=[^-\s])", "", line)
             if line.startswith("-"):
                 self._option(line, f"{path}:{number}", path, into, (*including, path.resolve()))
             elif line:
-                self._requirement(line, f"{path}:{number}", path, into)
+                self._requirement(line, f"{path}:{number}", path, into, imports=NO_IMPORT not in raw)
 
     def _option(self, line: str, where: str, path: Path, into: list[Line], including: tuple[Path, ...]) -> None:
         try:
@@ -91,15 +102,26 @@ class RequirementsFile:
                     self._requirement(value, where, path, into)
                 case "--trusted-host" if value:
                     self.trusted_hosts.append(value)
+                case "--prefer-binary":
+                    self.prefer_binary = True
+                case "--only-binary":
+                    self.only_binary += filter(None, value.split(","))
+                case "--no-binary":
+                    progress.warn(f"{where}: --no-binary is left out: a wheel that fits the image is always taken.")
                 case "--pre":
                     self.prereleases = True
                 case _ if option not in _WITHOUT_EFFECT:
                     raise InputError(
                         f"{where}: cannot use `{line}`.",
-                        "the options are -r and -c with a local file, -i, --extra-index-url, -f, -e and --pre.",
+                        "the options are -r and -c with a local file, -i, --extra-index-url, -f, -e, --pre, "
+                        "--only-binary and --prefer-binary; and after a requirement, --config-settings.",
                     )
 
-    def _requirement(self, line: str, where: str, path: Path, into: list[Line]) -> None:
+    def _requirement(self, line: str, where: str, path: Path, into: list[Line], *, imports: bool = True) -> None:
+        words, line = re.findall(_CONFIG_SETTING, line), re.sub(_CONFIG_SETTING, "", line)
+        settings = tuple(re.sub(r"(['\"])(.*?)\1", r"\2", word) for word in words)
+        if not all("=" in setting for setting in settings) or re.search(r" (-C|--config-settings?)\b", line):
+            raise InputError(f"{where}: a config setting has no value.", "write it as --config-settings KEY=VALUE.")
         hashes = frozenset(re.findall(r"--hash[= ]sha256:(\w+)", line))
         # People paste the options of a `pip install` command behind its requirement.
         line, *options = re.split(r" (?=--?[a-z])", line)
@@ -114,9 +136,9 @@ class RequirementsFile:
             address = _address(re.sub(r"(#egg=[\w.-]+)\[.*?\]", r"\1", address), where, path.parent)
             _check_wheel_name(address, where)
             _parse(f"name{extras}" + (marker and f"; {marker}"), where)
-            self.direct.append(Direct(where, address, extras, marker, tuple(sorted(hashes))))
+            self.direct.append(Direct(where, address, extras, marker, tuple(sorted(hashes)), settings, imports))
         else:
-            into.append(Line(where, _parse(line, where), hashes))
+            into.append(Line(where, _parse(line, where), hashes, settings, imports))
 
 
 def _parse(line: str, where: str) -> Requirement:

@@ -37,7 +37,8 @@ def start_matrix(root: Path, image: Mapping[str, Any], cells: Sequence[str], apt
             raise InputError("these values cannot be used:\n" + error.cause.partition("\n")[2], "mend them.") from None
     write_text(root / MATRIX, tomlkit.dumps(document))
     pythons = [f"python/{cell.python}-*" for cell in chosen]
-    for pattern in ("system/*", "tools/*", *pythons, *(f"{cell.name}/*" for cell in chosen)):
+    compilers = [f"nvcc/{cell.cuda}-*" for cell in chosen]
+    for pattern in ("system/*", "tools/*", *pythons, *compilers, *(f"{cell.name}/*" for cell in chosen)):
         for lock in shipped.lockfiles.glob(pattern):
             if not (copy := root / lock.relative_to(SHIPPED)).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)

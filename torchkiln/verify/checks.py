@@ -19,7 +19,7 @@ from torchkiln.image.builder import Builder
 from torchkiln.image.recipe import Recipe
 from torchkiln.lock import requests
 
-CHECKS = ("files", "system", "pip", "imports", "architectures", "transformers", "triton", "train")
+CHECKS = ("files", "system", "pip", "imports", "architectures", "transformers", "triton", "nvcc", "train")
 # Not root and with no name: what works for this user works for any.
 _USER = "12345"
 
@@ -34,7 +34,7 @@ class Finding:
 def check_image(builder: Builder, recipe: Recipe, checks: tuple[str, ...] = CHECKS) -> list[Finding]:
     builder.fetcher(recipe).fetch(recipe.wheels)
     scripts = recipe.project.templates / "scripts/verify"
-    files: dict[str, bytes | Path] = {f"verify/{file.name}": file for file in scripts.glob("*.py")}
+    files: dict[str, bytes | Path] = {f"verify/{file.name}": file for file in scripts.iterdir() if file.is_file()}
     files["verify/expected.json"] = json.dumps(_expected(builder, recipe)).encode()
     client = daemon.connect()
     host = client.create_host_config(
@@ -61,6 +61,7 @@ def _expected(builder: Builder, recipe: Recipe) -> dict[str, Any]:
         },
         "debs": {deb.name: deb.version for deb in locks.flavor_system.entries},
         "conda": {package.name: package.sha256 for package in locks.python.entries},
+        "nvcc": bool(locks.nvcc),
         "asked_for": sorted({canonicalize_name(Requirement(text).name) for text in asked} | set(recipe.asked_for)),
     }
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
-from torchkiln.image.assembly import Assembly, saved_layers
+from torchkiln.image.assembly import Assembly
 from torchkiln.image.builder import Builder
 from torchkiln.image.recipe import Recipe
+from torchkiln.image.saved import saved_layers
 from torchkiln.image.step import STAGES
 from torchkiln.verify.checks import Finding
 
@@ -40,7 +41,7 @@ def first_difference(first: str, second: str, recipe: Recipe, store: Store) -> s
         )
         return f"the layers are the same, and the configuration differs in {', '.join(keys) or 'its history'}"
     number = min(len(one.layers), len(other.layers)) if number is None else number
-    before, after = (_listing(image, number, store) for image in (first, second))
+    before, after = (_listing(image, number, store) for image in (one, other))
     both = before | after
     name = max(one.names, other.names, key=len)[number]
     # Files before folders, whose times change with any file in them.
@@ -52,9 +53,10 @@ def first_difference(first: str, second: str, recipe: Recipe, store: Store) -> s
     return f"the layer {name} holds the same files, packed in another way"
 
 
-def _listing(image: str, number: int, store: Store) -> dict[str, dict[str, object]]:
-    with store.scratch() as folder:
-        return {path: facts for layer in saved_layers(image, folder)[number:][:1] for path, facts in _files(layer)}
+def _listing(image: Assembly, number: int, store: Store) -> dict[str, dict[str, object]]:
+    if not image.parent or number >= len(image.layers):
+        return {}
+    return {path: facts for _, layer in saved_layers(image.parent, [number], store) for path, facts in _files(layer)}
 
 
 def _files(layer: Path) -> list[tuple[str, dict[str, object]]]:

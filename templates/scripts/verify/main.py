@@ -19,6 +19,7 @@ CHECKS = {
     "architectures": working.architectures,
     "transformers": working.transformers_model,
     "triton": working.triton_kernel,
+    "nvcc": working.nvcc,
     "train": working.train,
 }
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from outcome import Failed, Skipped
+import importing
+from outcome import Failed, Skipped, fail_on
 
 LOWEST_TRITON_CAPABILITY = 80
 LOWEST_DIGITS_ACCURACY = 0.97
@@ -37,19 +37,26 @@ def pip_check(expected: dict[str, Any]) -> str:
 
 
 def imports(expected: dict[str, Any]) -> str:
-    """Metadata can be content while a binary wants another numpy, or a library that is not there."""
-    modules = set()
-    for dist in metadata.distributions():
-        if re.sub(r"[-_.]+", "-", dist.metadata["Name"]).lower() in expected["asked_for"]:
-            modules |= set(re.findall(r"^([A-Za-z]\w*)/__init__\.py,", dist.read_text("RECORD") or "", re.MULTILINE))
-    # Importing pip changes how setuptools loads; functorch is torch's deprecated alias.
-    modules -= {"pip", "functorch"}
-    for module in sorted(modules):
-        try:
-            importlib.import_module(module)
-        except Exception as error:
-            raise Failed(f"import {module}: {type(error).__name__}: {error}") from None
-    return f"{len(modules)} packages import"
+    modules = importing.modules(expected["asked_for"])
+    failures = list(filter(None, map(importing.failure, sorted(modules))))
+    fail_on([text for text, needs_gpu in failures if not needs_gpu])
+    return f"{len(modules) - len(failures)} packages import" + f", and {len(failures)} need a GPU to" * bool(failures)
+
+
+def nvcc(expected: dict[str, Any]) -> str:
+    if not expected["nvcc"]:
+        raise Skipped("the image has no nvcc")
+    from torch.utils.cpp_extension import load
+
+    architectures = expected["manifest"]["architectures"]
+    os.environ["TORCH_CUDA_ARCH_LIST"] = architectures[-1]
+    with tempfile.TemporaryDirectory() as folder:
+        source = str(Path(__file__).with_name("extension.cu"))
+        load("extension", [source], extra_ldflags=["-lcublas"], build_directory=folder, is_python_module=False)
+    version = re.findall(r"release ([\d.]+)", _run("nvcc", "--version"))[0]
+    if version != expected["manifest"]["cuda"]:
+        raise Failed(f"nvcc is {version}, and torch's CUDA {expected['manifest']['cuda']}")
+    return f"nvcc {version} builds an extension for {architectures[-1]}, and torch loads it"
 
 
 def architectures(expected: dict[str, Any]) -> str:

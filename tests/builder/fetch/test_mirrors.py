@@ -99,3 +99,12 @@ def test_system_packages_go_on_after_a_break_and_skip_a_bad_mirror(locked):
 
 def test_an_unknown_profile(small):
     small("fetch", "--mirror", "aliyum").refused(2, "aliyum", "aliyun, tsinghua")
+
+
+def test_a_dropped_package_whose_name_says_certificate_is_missing_and_not_untrusted(locked):
+    deb = next(entry for entry in locked.locks().system.entries if entry.name == "ca-certificates")
+    locked.store.path(deb.sha256).unlink()
+    refused = locked("fetch", "--locked").refused(1, "is unavailable", "--upgrade-package ca-certificates")
+    assert "not trusted" not in refused.err
+    # Without --locked it turns to the current packages, of which this mirror has no list.
+    assert "off its lock" in locked("fetch").err

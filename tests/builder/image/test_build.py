@@ -7,34 +7,20 @@ from collections import namedtuple
 import pytest
 
 from tests.support.commands import call, docker, inspect
-from tests.support.registry import registry
-from tests.support.small import NAME, NEW, OLD, Small, fill_index
-from tests.support.web import flaky_link, serve
+from tests.support.small import NAME, NEW, OLD, TAG, Small
+from tests.support.web import serve
 from torchkiln import digests
-from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.errors import DiskFullError
-from torchkiln.image import context, push
+from torchkiln.image import context
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.builder import Builder
+from torchkiln.image.loading import load
 from torchkiln.image.stage import LayerFile
 from torchkiln.matrix.project import Project, host_platform
 from torchkiln.verify.rebuild import first_difference
 
-TAG = f"{NAME}:{NEW}-runtime"
 SITE_PACKAGES = "/opt/conda/lib/python3.12/site-packages"
-
-
-@pytest.fixture(scope="module")
-def built(tmp_path_factory, tidy_images):
-    """Never locked by hand: the first build does that."""
-    folder = tmp_path_factory.mktemp("built")
-    fill_index(folder / "site")
-    with serve(folder / "site") as site:
-        small = Small.create(folder, site)
-        (report,) = small("build", "--json").json()
-        assert report == {"cell": NEW, "tag": TAG, "image_id": inspect(TAG)["Id"]}
-        yield small
 
 
 def sh(script, *options, image=TAG):
@@ -82,8 +68,7 @@ def test_cells_share_the_blobs_of_the_same_groups(built):
 
 
 def test_a_changed_runtime_rebuilds_one_layer(built, tmp_path):
-    changed = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
-    changed.edit(f'name = "{NAME}"', f'name = "{NAME}-changed"')
+    changed = built.copy(tmp_path, "changed")
     changed.write("runtime/kiln/new.py", "")
     shown = changed("build", "--mirror", "nowhere").ok().err
     assert [line for line in shown.splitlines() if line.endswith("...")] == ["build runtime ..."]
@@ -110,8 +95,7 @@ def test_the_same_inputs_give_the_same_image_id(built, tmp_path):
 
 
 def test_plain_docker_builds_the_same_files_from_the_laid_out_contexts(built, tmp_path):
-    plain = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
-    plain.edit(f'name = "{NAME}"', f'name = "{NAME}-plain"')
+    plain = built.copy(tmp_path, "plain")
     (report,) = plain("fetch", "--contexts", tmp_path / "out", "--json").json()
     # The base and Python take `docker build` minutes, so the builder's own images stand in for their four steps.
     project = Project.load(plain.root)
@@ -128,18 +112,6 @@ def test_plain_docker_builds_the_same_files_from_the_laid_out_contexts(built, tm
             xargs -d '\\n' cksum | sort"""
     assert set(sh(listing, image=theirs).splitlines()) ^ set(sh(listing).splitlines()) == set()
     assert inspect(theirs)["Config"]["Labels"]["io.torchkiln.cell"] == NEW
-
-
-def test_an_image_store_that_wants_every_layer_gets_the_same_image(built, monkeypatch):
-    """Stands in for containerd's store: this daemon is sent the whole archives that one needs."""
-    first = inspect(TAG)["Id"]
-    stages = docker("images", "--format", "{{.Repository}}:{{.Tag}}", "torchkiln-stage").ok().out.split()
-    project = Project.load(built.root)
-    builder = Builder(project, project.mirrors(["local"]), Store(built.cache))
-    recipe = builder.recipe(project.matrix.cell())
-    docker("rmi", TAG, *(step.tag for step in recipe.last.in_order()[4:] if step.tag in stages)).ok()
-    monkeypatch.setattr(daemon, "knows_layers_by_hash", lambda: False)
-    assert builder.build(recipe).image_id == first
 
 
 def test_a_damaged_download_never_reaches_an_image(built, small):
@@ -171,49 +143,6 @@ def test_run_is_the_caller_in_this_folder_with_the_matrixs_settings(built, tmp_p
     assert (tmp_path / "models/model").exists()
 
 
-def test_push_needs_the_login_and_then_uses_it(built, tmp_path):
-    env = {"DOCKER_CONFIG": str(tmp_path / "docker")}
-    with registry(tmp_path / "registry", login=("ci", "s3cret")) as address:
-        built("push", "--registry", f"{address}/team", env=env).refused(1, f"docker login {address}")
-        docker("login", address, "--username=ci", "--password-stdin", stdin="s3cret", env=env).ok()
-        result = built("push", "--registry", f"https://{address}/team/", "--json", env=env)
-        (pushed,) = result.json()
-        assert "s3cret" not in result.err + result.out
-        assert (pushed["cell"], pushed["reference"]) == (NEW, f"{address}/team/{TAG}")
-        by_digest = f"{address}/team/{NAME}@{pushed['digest']}"
-        for reference in (by_digest, pushed["pinned"], pushed["sbom"]):
-            docker("pull", reference, env=env).ok()
-    assert inspect(by_digest)["Id"] == inspect(pushed["pinned"])["Id"] == inspect(TAG)["Id"]
-    assert daemon.read_files(pushed["sbom"], "/sbom.cdx.json")["/sbom.cdx.json"] == (built.root / SBOM).read_bytes()
-    docker("rmi", by_digest, pushed["pinned"], pushed["sbom"])
-    assert json.loads((built.root / "images/digests.json").read_text())["images"] == [pushed]
-    assert f"image: {by_digest}" in built("spec", "--for", "kubernetes").ok().out
-    (built.root / "images/digests.json").unlink()
-
-
-def test_a_push_goes_on_after_the_link_breaks(built, tmp_path):
-    with registry(tmp_path) as address, flaky_link(address, lambda sent: b"/manifests/" in sent, times=2) as link:
-        image = f"{NAME}-flaky:1"
-        (tmp_path / "layer").write_bytes(b"".join(context.stream({"file": b"data"})))
-        layer = LayerFile(tmp_path / "layer", digests.of_file(tmp_path / "layer"))
-        Assembly(host_platform()).with_layer("test", layer).load(image, built.store)
-        digest = push.upload(image, f"{link.address}/team/flaky", "1")
-        assert link.breaks == 2
-        assert (
-            tmp_path / "data/docker/registry/v2/repositories/team/flaky/_manifests/tags/1/current/link"
-        ).read_text() == digest
-
-
-def test_a_registry_that_takes_no_uploads(built, tmp_path):
-    with registry(tmp_path, read_only=True) as address:
-        built("push", "--registry", f"{address}/team").refused(1, "refused")
-
-
-@pytest.mark.parametrize("text", ["team", "localhost/Team", "me:a/s3cret@localhost/team"])
-def test_what_is_no_registry(small, text):
-    assert "s3cret" not in small("push", "--registry", text).refused(2, "HOST/NAMESPACE").err
-
-
 def test_labels_and_the_bill_of_materials(built):
     labels = inspect(TAG)["Config"]["Labels"]
     assert (labels["org.opencontainers.image.title"], labels["org.opencontainers.image.version"]) == tuple(
@@ -227,8 +156,7 @@ def test_labels_and_the_bill_of_materials(built):
 
 
 def test_verify_names_what_was_tampered_with(built, tmp_path):
-    other = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
-    other.edit(f'name = "{NAME}"', f'name = "{NAME}-tampered"')
+    other = built.copy(tmp_path, "tampered")
     other("verify").refused(2, "is not built")
     changes = {
         f"{SITE_PACKAGES}/tiny/cli.py": b"changed",
@@ -238,9 +166,8 @@ def test_verify_names_what_was_tampered_with(built, tmp_path):
     }
     (tmp_path / "layer").write_bytes(b"".join(context.stream({path[1:]: data for path, data in changes.items()})))
     layer = LayerFile(tmp_path / "layer", digests.of_file(tmp_path / "layer"))
-    Assembly.starting_at(TAG, host_platform()).with_layer("x", layer).load(
-        f"{NAME}-tampered:{NEW}-runtime", built.store
-    )
+    tampered = Assembly.starting_at(TAG, host_platform()).with_layer("x", layer)
+    load(tampered, f"{NAME}-tampered:{NEW}-runtime", built.store)
     result = other("verify", "--check=files", "--check=system", "--check=architectures")
     result.refused(
         1, "tiny/cli.py has changed", "stray.pth belongs to no", "pgrep has changed", "this.py has", "architectures:"

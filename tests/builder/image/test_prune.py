@@ -1,9 +1,10 @@
 """`prune` looks at the whole daemon, so what it finds is checked, and only the test's own images are removed."""
 
-from tests.support.commands import docker
+from tests.support.commands import docker, inspect
 from tests.support.small import NAME, NEW, OLD
 from torchkiln.clients.store import Store
 from torchkiln.image import prune
+from torchkiln.image.blobs import Blobs
 from torchkiln.matrix.project import Project
 
 
@@ -21,6 +22,8 @@ def test_only_our_own_old_things_go(small, tidy_images):
     before = set(small("prune", "--dry-run", "--json").json()["images"])
     assert not [image for image in before if image.startswith(name)]
 
+    old_layers, new_layers = (set(inspect(f"{name}:{cell}-runtime")["RootFS"]["Layers"]) for cell in (OLD, NEW))
+    assert Blobs(small.store).find(min(old_layers - new_layers))
     small.edit('torch = "2.0.0"', 'torch = "1.9.0"')
     small.lock_file(OLD).unlink()
     found = prune.find(Project.load(small.root), small.store, everything=False)
@@ -36,6 +39,8 @@ def test_only_our_own_old_things_go(small, tidy_images):
         "for-the-paper",
         "someones-own",
     ]
+    assert not any(map(Blobs(small.store).find, old_layers - new_layers))
+    assert all(map(Blobs(small.store).find, new_layers - old_layers))
     assert not small.store.has(old_torch.sha256)
     assert "download" not in small("fetch", "--mirror", "nowhere").ok().err
 

@@ -20,9 +20,9 @@ def mounting(small):
     return small
 
 
-def arguments_given_to(program, script, tmp_path):
+def arguments_given_to(program, script, tmp_path, info=""):
     """Runs the script, with a `program` that only prints its arguments."""
-    (tmp_path / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / program).write_text(f'#!/bin/sh\n[ "$1" = info ] && echo "{info}" || printf "%s\\n" "$@"\n')
     (tmp_path / program).chmod(0o755)
     return call("bash", "-c", script, cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}).ok().out.splitlines()
 
@@ -32,6 +32,30 @@ def test_docker(mounting, tmp_path):
     assert given[-4:] == [f"{NAME}:{NEW}-runtime", *AWKWARD]
     settings = {"--gpus=all", "--shm-size=262144k", "--ulimit=nofile=4321", "--stop-timeout=60"}
     assert settings | {f"{tmp_path}:/workspace", "/data/my $set:/data:ro"} <= set(given)
+
+
+@pytest.mark.parametrize(
+    ("program", "answer", "user"),
+    [
+        ("docker", "[name=seccomp name=rootless]", "0:0"),
+        ("docker", "[name=seccomp]", "1234:1234"),
+        ("podman", "true", "0:0"),
+        ("podman", "false", "1234:1234"),
+    ],
+)
+def test_the_user_is_whoever_owns_the_files_outside(small, tmp_path, program, answer, user):
+    (tmp_path / "id").write_text("#!/bin/sh\necho 1234\n")
+    (tmp_path / "id").chmod(0o755)
+    given = arguments_given_to(program, small("spec", "--for", program).ok().out, tmp_path, info=answer)
+    assert given[given.index("--user") + 1] == user
+
+
+def test_podman_takes_gpus_as_cdi_devices(small, tmp_path):
+    given = arguments_given_to("podman", small("spec", "--for", "podman", "--gpus", "2").ok().out, tmp_path)
+    assert [word for word in given if word.startswith(("--gpus", "--device"))] == [
+        "--device=nvidia.com/gpu=0",
+        "--device=nvidia.com/gpu=1",
+    ]
 
 
 def test_slurm(mounting, tmp_path):

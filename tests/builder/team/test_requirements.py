@@ -1,23 +1,17 @@
-import io
-import tarfile
-
 import pytest
 
 from tests.support.commands import call, torchkiln
 from tests.support.small import NEW, OLD
 from tests.support.web import serve
-from tests.support.wheels import make_wheel, write_pages
+from tests.support.wheels import HANDS_OVER, make_sdist, make_wheel, write_pages
+from torchkiln import digests
+from torchkiln.clients import sources
+from torchkiln.clients.indexes import ExtraSources, Indexes
+from torchkiln.clients.process import ClientFailure
+from torchkiln.image.builder import Builder
 from torchkiln.lock.entries import Wheel
 from torchkiln.lock.file import read_lock
-from torchkiln.matrix.project import host_platform
-
-# A build backend that needs nothing, and hands over a wheel that lies beside it.
-SOURCE = {
-    "pyproject.toml": '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]\n',
-    "backend.py": "import glob, shutil\n"
-    "def build_wheel(to, config_settings=None, metadata_directory=None):\n"
-    "    return shutil.copy(*glob.glob('*.whl'), to).rpartition('/')[2]\n",
-}
+from torchkiln.matrix.project import Project, host_platform
 
 
 def fetch(small, text, *arguments, **options):
@@ -57,7 +51,7 @@ def test_a_conflict_names_both_pins_and_the_cell_that_fits(small):
     )
     small.publish("picky", "1.0", requires=["torch<2.1"])
     fetch(small, "picky").refused(2, "torch<2.1", "torch==2.1.0", f"cell {OLD}")
-    fetch(small, "helper>5").refused(2, "helper>5", "helper==1.0", "no other cell fits")
+    fetch(small, "helper>5").refused(2, "helper>5", "no other cell is known to fit")
 
 
 def test_an_old_projects_file_is_sent_to_its_cell(tmp_path):
@@ -84,7 +78,7 @@ def test_a_hash_in_the_file_binds(small):
 def test_a_git_requirement_is_built_once_and_kept_beside_the_lock(small, tmp_path):
     repository = tmp_path / "repository"
     make_wheel(repository, "from-git", "1.0", requires=["helper"])
-    for name, text in SOURCE.items():
+    for name, text in HANDS_OVER.items():
         (repository / name).write_text(text)
     for command in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "first"]):
         call("git", *command, cwd=repository).ok()
@@ -95,23 +89,120 @@ def test_a_git_requirement_is_built_once_and_kept_beside_the_lock(small, tmp_pat
     assert added(small) == ["from-git==1.0", "more==1.0"]
 
 
-@pytest.mark.parametrize("tag", ["py3-none-any", f"cp311-abi3-linux_{host_platform()}"], ids=["pure", "compiled"])
-def test_a_source_only_package_is_built_or_refused_with_the_reason(small, tmp_path, tag):
-    wheel = make_wheel(tmp_path / "made", "old", "1.0", tag=tag)
-    folder = small.site.root / "simple/old"
-    folder.mkdir()
-    with tarfile.open(folder / "old-1.0.tar.gz", "w:gz") as archive:
-        archive.add(wheel, f"old-1.0/{wheel.name}")
-        for name, text in SOURCE.items():
-            member = tarfile.TarInfo(f"old-1.0/{name}")
-            member.size = len(text)
-            archive.addfile(member, io.BytesIO(text.encode()))
-    (folder / "index.html").write_text('<!DOCTYPE html><a href="old-1.0.tar.gz">old-1.0.tar.gz</a>')
-    if tag.endswith("any"):
-        fetch(small, "old").ok()
-        assert added(small) == ["old==1.0"]
-    else:
-        fetch(small, "old").refused(2, "requirements.txt:1", "compiled code")
+def source_of(tmp_path, name, version, **options):
+    wheel = make_wheel(tmp_path / "made", name, version, **options)
+    return HANDS_OVER | {wheel.name: wheel.read_bytes()}
+
+
+@pytest.mark.parametrize(
+    ("text", "version"),
+    [("deep", "2.0"), ("needs-deep", "2.0"), ("--prefer-binary\ndeep", "0.3"), ("--only-binary deep\ndeep", "0.3")],
+)
+@pytest.mark.parametrize("static", [False, True], ids=["metadata from a build", "static metadata"])
+def test_a_newer_source_wins_over_an_old_wheel_as_with_pip(small, tmp_path, text, version, static):
+    small.publish("deep", "0.3")
+    small.publish("needs-deep", "1.0", requires=["deep"])
+    metadata = {"PKG-INFO": "Metadata-Version: 2.2\nName: deep\nVersion: 2.0\n"} if static else {}
+    small.publish_source("deep", "2.0", source_of(tmp_path, "deep", "2.0") | metadata)
+    fetch(small, text).ok()
+    assert added(small)[0] == f"deep=={version}"
+
+
+def test_a_hash_binds_a_source(small, tmp_path):
+    small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
+    fetch(small, f"old==1.0 --hash=sha256:{'0' * 64}").refused(2, "requirements.txt:1", "cannot make a wheel")
+    fetch(small, f"old==1.0 --hash=sha256:{digests.of_file(small.site.root / 'old-1.0.tar.gz')}").ok()
+    assert added(small) == ["old==1.0"]
+
+
+def test_compiled_code_with_no_engine_is_refused_with_the_reason(small, tmp_path):
+    small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0", tag=f"cp311-abi3-linux_{host_platform()}"))
+    no_engine = {"DOCKER_HOST": f"unix://{tmp_path}/none"}
+    fetch(small, "old", env=no_engine).refused(2, "requirements.txt:1", "compiled code", "no Docker daemon")
+
+
+def test_a_private_source_never_comes_from_the_public_index(small, tmp_path):
+    small.publish_source("sauce", "1.0", source_of(tmp_path, "sauce", "1.0", requires=["not-there"]))
+    make_sdist(small.site.root / "private", "sauce", "1.0", source_of(tmp_path, "sauce", "1.0"))
+    write_pages(small.site.root / "private")
+    small.edit("[flavors", f'indexes = ["{small.site.url}/private/simple"]\n[flavors')
+    fetch(small, "sauce").ok()
+    assert added(small) == ["sauce==1.0"]
+
+
+def test_a_private_index_that_fails_is_not_passed_over(small, tmp_path):
+    small.publish_source("sauce", "1.0", source_of(tmp_path, "sauce", "1.0"))
+    with serve(tmp_path, login="ci:s3cret") as private, pytest.raises(ClientFailure, match="401"):
+        indexes = Indexes(f"{small.site.url}/simple", ExtraSources((f"{private.url}/simple",)))
+        sources.unpack("sauce==1.0", (), indexes, tmp_path / "source")
+
+
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("cut.tar.gz", "damaged"),
+        ("page.zip", "damaged"),
+        ("old-1.0.tar.gz#subdirectory=typo", "no pyproject.toml"),
+        ("none.tar.gz?private_token=${TOKEN}", "404"),
+    ],
+)
+def test_a_source_that_cannot_be_had(small, tmp_path, address, cause):
+    small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
+    (small.site.root / "cut.tar.gz").write_bytes((small.site.root / "old-1.0.tar.gz").read_bytes()[:300])
+    (small.site.root / "page.zip").write_text("<html>")
+    refused = fetch(small, f"old @ {small.site.url}/{address}", env={"TOKEN": "s3cret"}).refused(2, cause)
+    assert "s3cret" not in refused.err
+
+
+def test_settings_that_are_taken_away_build_it_again(small, tmp_path):
+    small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
+    assert all("make a wheel" in fetch(small, text).ok().err for text in ("old -C a=1", "old"))
+
+
+def in_the_image(small):
+    project = Project.load(small.root)
+    builder = Builder(project, project.mirrors(["local"]), small.store, locked=True)
+    recipe = builder.recipe(project.matrix.cell(), requirements=small.root / "requirements.txt")
+    pins = [wheel.pin for wheel in recipe.wheels]
+    return sorted(pin for pin in pins if not pin.startswith(("torch", "nvidia")))
+
+
+def test_a_users_pin_moves_the_cells_libraries_and_only_as_far_as_needed(small):
+    small.publish("helper", "2.0")
+    small.publish("extra", "1.0")
+    small.publish("tiny", "2.0", requires=["helper>=2", "extra"])
+    small("lock", NEW).ok()
+    assert "helper 2.0 -> 1.0, tiny 2.0 -> 1.0" in fetch(small, "helper<2").ok().err
+    assert in_the_image(small) == ["helper==1.0", "tiny==1.0"]
+    small.publish("more", "1.0")
+    small.publish("helper", "1.5")
+    fetch(small, "helper<2\nmore").ok()
+    assert in_the_image(small) == ["helper==1.0", "more==1.0", "tiny==1.0"]
+    fetch(small, "more").ok()
+    assert in_the_image(small) == ["extra==1.0", "helper==2.0", "more==1.0", "tiny==2.0"]
+
+
+def test_a_bare_name_gets_its_newest_version_though_a_library_must_move(small):
+    small.publish("helper", "2.0")
+    small("lock", NEW).ok()
+    small.publish("factory", "0.1", requires=["helper"])
+    small.publish("factory", "0.9", requires=["helper<2"])
+    fetch(small, "factory").ok()
+    assert in_the_image(small) == ["factory==0.9", "helper==1.0", "tiny==1.0"]
+
+
+def test_only_a_cell_that_resolves_is_named(small, tmp_path):
+    small("lock").ok()
+    small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
+    small.publish("picky", "1.0", requires=["torch<2", "old"])
+    for cell in (NEW, OLD):
+        fetch(small, "picky", cell).refused(2, "torch<2", "no other cell is known to fit")
+
+
+def test_a_constraint_of_the_cell_that_is_in_the_way_is_named(small):
+    small.publish("helper", "2.0")
+    small.edit('min_driver = "525', 'constraints = ["helper<2"]\nmin_driver = "525')
+    fetch(small, "helper>=2").refused(2, "change `helper<2` in the cell's `constraints`")
 
 
 def test_a_local_wheel(small):

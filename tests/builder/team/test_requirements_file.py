@@ -79,3 +79,17 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, saved):
 def test_what_cannot_be_used_is_named(tmp_path, line, message):
     with pytest.raises(InputError, match=message):
         read(tmp_path, f"tqdm\n{line}\n")
+
+
+def test_what_a_line_says_about_its_build(tmp_path):
+    text = 'a --config-settings=x=1 -C "y=2 3" --no-build-isolation\nb  # torchkiln: no-import\n--only-binary c,d'
+    file = read(tmp_path, text)
+    assert [(line.name, line.config_settings, line.imports) for line in file.lines] == [
+        ("a", ("x=1", "y=2 3"), True),
+        ("b", (), False),
+    ]
+    assert file.only_binary == ["c", "d"]
+    assert read(tmp_path, "a -C k=C:\\x\\ --pre").lines[0].config_settings == ("k=C:\\x\\",)
+    for text in ("a --config-settings x", "a --config-settings"):
+        with pytest.raises(InputError, match="has no value"):
+            read(tmp_path, text)

@@ -3,6 +3,6 @@ if [ -n "${KILN_CONTAINER_PATH:-}" ]; then
     PATH=$KILN_CONTAINER_PATH
     unset KILN_CONTAINER_PATH
 else
-    PATH=/opt/conda/bin:/usr/local/nvidia/bin:$PATH
+    PATH=/opt/conda/bin:/opt/cuda/bin:/usr/local/nvidia/bin:$PATH
 fi
 export PATH

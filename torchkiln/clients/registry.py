@@ -1,0 +1,109 @@
+"""A registry, through crane, and signatures, through cosign. Both read Docker's and Podman's logins."""
+
+import os
+import re
+import socket
+import subprocess
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+from typing import Any
+
+from torchkiln.clients import daemon, process
+from torchkiln.errors import BuilderError, MachineError
+
+_CERTIFICATES = ("/etc/docker/certs.d", "~/.config/docker/certs.d", "/etc/containers/certs.d")
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the engine is set to reach a host: what worked with `docker push` works here."""
+
+    env: dict[str, str]
+    insecure: bool
+
+    @classmethod
+    def of(cls, reference: str) -> "Access":
+        host = reference.partition("/")[0]
+        try:
+            info = daemon.connect().info()
+        except MachineError:  # a pushed image can be checked with no engine
+            info = {}
+        folders = [os.environ.get("SSL_CERT_DIR", "/etc/ssl/certs")]
+        folders += [str(Path(folder, host).expanduser()) for folder in _CERTIFICATES]
+        env = {"SSL_CERT_DIR": ":".join(folders)}
+        proxies = {"HTTP_PROXY": "HttpProxy", "HTTPS_PROXY": "HttpsProxy", "NO_PROXY": "NoProxy"}
+        if not any(name.upper() in proxies for name in os.environ):
+            # The daemon shows a proxy's password as xxxxx.
+            env |= {name: info[key] for name, key in proxies.items() if info.get(key) and "xxxxx" not in info[key]}
+        return cls(env, insecure=_is_insecure(host, info.get("RegistryConfig") or {}))
+
+
+def _is_insecure(host: str, settings: dict[str, Any]) -> bool:
+    if listed := (settings.get("IndexConfigs") or {}).get(host):
+        return not listed["Secure"]
+    networks = [ip_network(text, strict=False) for text in settings.get("InsecureRegistryCIDRs") or ()]
+    try:
+        found = socket.getaddrinfo(host.partition(":")[0], None)
+    except OSError:  # only a proxy may know the name
+        return False
+    return any(ip_address(entry[4][0]) in network for entry in found for network in networks)
+
+
+@dataclass(frozen=True)
+class Crane:
+    program: Path
+
+    def push(self, layout: Path, reference: str, on_blob: Callable[[str], None]) -> None:
+        """Skips the blobs that are there, and tries a broken one again while the others go on."""
+
+        def on_line(line: str) -> bool:
+            if found := re.search(r"(?:pushed|existing|mounted) blob: (sha256:\w+)", line):
+                on_blob(found[1])
+            return bool(found)
+
+        self._run(["push", str(layout)], reference, on_line)
+
+    def digest(self, reference: str) -> str:
+        return self._run(["digest"], reference).split()[-1]
+
+    def manifest(self, reference: str) -> str:
+        output = self._run(["manifest"], reference)
+        return output[output.index("{") :]
+
+    def _run(self, words: Sequence[str], reference: str, on_line: Callable[[str], bool] = lambda line: False) -> str:
+        access = Access.of(reference)
+        command = [str(self.program), *words, *["--insecure"] * access.insecure, "--", reference]
+        return process.run(command, cwd=Path.cwd(), env=access.env, on_line=on_line)
+
+
+@dataclass(frozen=True)
+class Cosign:
+    program: Path
+    key: str | None
+    """A file or a KMS address. With one, nothing goes to Sigstore's public log; with none, signing is keyless."""
+
+    def sign(self, reference: str, sbom: Path) -> None:
+        how = [f"--key={self.key}", "--use-signing-config=false", "--tlog-upload=false"] if self.key else []
+        for words in (["sign"], ["attest", "--type=cyclonedx", f"--predicate={sbom}"]):
+            command, env = self._command([*words, "--yes", *how], reference)
+            # On the user's terminal: it may ask for the key's password, or for a login.
+            if subprocess.run(command, env=os.environ | env, stdout=2, check=False).returncode:
+                raise BuilderError(
+                    f"{reference} is pushed, but cosign could not {words[0]} it; its reason is above.",
+                    "check --key and COSIGN_PASSWORD, and that the registry takes OCI artifacts; then push again.",
+                )
+
+    def verify(self, reference: str, identity: str | None, issuer: str | None) -> None:
+        """The signature and the SBOM's attestation. Raises ClientFailure."""
+        keyless = [f"--certificate-identity={identity}", f"--certificate-oidc-issuer={issuer}"]
+        how = [f"--key={self.key}", "--insecure-ignore-tlog"] if self.key else keyless
+        for words in (["verify"], ["verify-attestation", "--type=cyclonedx"]):
+            command, env = self._command([*words, *how], reference)
+            process.run(command, cwd=Path.cwd(), env=env)
+
+    def _command(self, words: Sequence[str], reference: str) -> tuple[list[str], dict[str, str]]:
+        access = Access.of(reference)
+        insecure = ["--allow-insecure-registry", "--allow-http-registry"] * access.insecure
+        return [str(self.program), *words, *insecure, "--", reference], access.env

@@ -1,0 +1,40 @@
+"""Importing a user's requirements in the image, before it counts as built."""
+
+import re
+
+from torchkiln import progress
+from torchkiln.clients import daemon
+from torchkiln.errors import InputError
+from torchkiln.image.recipe import Recipe
+from torchkiln.render.dockerfiles import CUDA_HOME
+from torchkiln.team.requirements_file import NO_IMPORT
+
+
+def require_imports(recipe: Recipe, image: str) -> None:
+    # What the cell has as it was locked is `verify`'s to import.
+    required = [wheel.name for wheel in recipe.requirements if wheel.name in recipe.asked_for]
+    if not (names := [*required, *recipe.at_risk]):
+        return
+    script = (recipe.project.templates / "scripts/verify/importing.py").read_text()
+    env = {"HF_HUB_OFFLINE": "1", "HOME": "/tmp"} | ({"CUDA_HOME": CUDA_HOME} if recipe.locks.nvcc else {})
+    with progress.task("import the requirements"):
+        status, output = daemon.run(
+            image, names, host={"network_mode": "none"}, entrypoint=["python", "-c", script], environment=env
+        )
+    failures = {}
+    for outcome, name, text in re.findall(r"^@(importing|ok|gpu|failed) (\S+) (.*)", output, re.MULTILINE):
+        failures[name, "died"] = f"{text} ended Python with status {status}" if outcome == "importing" else ""
+        if outcome == "failed" and name not in required:
+            progress.warn(f"with the moved pins, the image's {name} does not work, and `train` may need it: {text}")
+        elif outcome == "failed":
+            failures[name, text] = text
+        elif outcome == "gpu":
+            progress.warn(f"{name} cannot be imported without a GPU, and so is not checked: {text}")
+    versions = {wheel.name: wheel.pin for wheel in recipe.wheels}
+    causes = [f"{versions[name]}: {text}" for (name, _), text in failures.items() if text]
+    if causes or status:
+        raise InputError(
+            "a requirement is installed, but does not work.\n" + ("\n".join(causes) or output.strip()[-600:]),
+            "add the missing package to the file, or a missing library to the flavour's `apt`; pin another version, "
+            f"or move on with `torchkiln lock --upgrade-package NAME`. `# {NO_IMPORT}` after a line skips it.",
+        )
