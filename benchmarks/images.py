@@ -1,31 +1,39 @@
 """Build and push torchkiln's image and the usual one, side by side.
 
 The usual one has the same base and the same wheels, in one `pip install`. Both start with the base built and pushed
-and with all wheels on this machine. Run it alone: `python -m benchmarks.images`. It needs `make test`'s set-up, and
-removes the cell's local images first, so that the cold build is cold.
+and with all wheels on this machine. Ours is also built on two engines that the benchmark starts.
+
+Run it alone, as root, after `make test`'s set-up: `python -m benchmarks.images`. It removes the cell's local images and
+the compressed layers first, so that the cold build is cold.
 """
 
 import argparse
 import json
+import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import requests
 
 from tests.support.commands import CHECKOUT, docker, torchkiln
+from tests.support.engines import Engine, containerd_store, podman
 from tests.support.registry import registry
 from tests.support.web import serve
 from tests.support.wheels import make_wheel
 from torchkiln.clients import daemon
+from torchkiln.clients.registry import Crane
 from torchkiln.clients.store import Store
-from torchkiln.image import derived
-from torchkiln.image.assembly import MARK
+from torchkiln.image import derived, runner
+from torchkiln.image.assembly import MARK, Assembly
+from torchkiln.image.blobs import Blob, Blobs
 from torchkiln.image.builder import Builder
-from torchkiln.image.push import upload
+from torchkiln.image.push import Pusher
 from torchkiln.image.recipe import Recipe
 from torchkiln.matrix.project import Project
 
@@ -40,8 +48,8 @@ Figures = dict[str, Any]
 
 
 class Bench:
-    def __init__(self, folder: Path, address: str, cell: str | None) -> None:
-        self.folder, self.address, self.root = folder, address, folder / "project"
+    def __init__(self, folder: Path, cell: str | None) -> None:
+        self.folder, self.address, self.root = folder, "", folder / "project"
         for name in ("images", "lockfiles", "runtime"):
             shutil.copytree(CHECKOUT / name, self.root / name)
         project = Project.load(self.root)
@@ -70,7 +78,7 @@ class Bench:
             "largest_layer_bytes": max(layer["size"] for layer in layers),
             "compressed_bytes": sum(layer["size"] for layer in layers),
             "unpacked_bytes": daemon.connect().inspect_image(tag)["Size"],
-            "image_id": daemon.connect().inspect_image(tag)["Id"],
+            "digest": manifest_url.rpartition("/")[2],
         }
         print(tag, figures, flush=True)
         return figures
@@ -83,6 +91,13 @@ class Bench:
             return f"http://{self.address}/v2/torchkiln/manifests/{pushed['digest']}"
 
         return self.measure(lambda: torchkiln("build", *common, cwd=self.root).json()[0]["tag"], push)
+
+    def push_with_docker(self, image: str, tag: str) -> None:
+        docker("tag", image, reference := f"{self.address}/torchkiln:{tag}").ok()
+        try:
+            docker("push", reference).ok()
+        finally:
+            docker("rmi", reference)
 
     def usual(self) -> Figures:
         wheels, context = self.folder / "wheels", self.folder / "usual"
@@ -103,29 +118,46 @@ class Bench:
             return USUAL
 
         def push() -> str:
-            return f"http://{self.address}/v2/torchkiln/manifests/{upload(USUAL, f'{self.address}/torchkiln', 'usual')}"
+            self.push_with_docker(USUAL, "usual")
+            return f"http://{self.address}/v2/torchkiln/manifests/usual"
 
         return self.measure(build, push)
 
-    def run(self) -> dict[str, Figures]:
-        if not daemon.inspect(self.base.tag):
-            self.builder.build(self.recipe)
+    def changes(self, prefix: str = "") -> dict[str, Figures]:
+        """Ours, on whichever engine DOCKER_HOST names."""
+        with self.builder.one_at_a_time():
+            if steps := self.base.in_order(skip=lambda step: bool(daemon.inspect(step.tag))):
+                runner.run_steps(steps, self.base.tag, {}, self.recipe.locks.platform, self.builder.store)
         self.start_cold()
-        upload(self.base.tag, f"{self.address}/torchkiln", "base")
-        results = {"cold": self.ours()}
-        with (self.root / "runtime/kiln/__init__.py").open("a") as source:
-            source.write("# changed\n")
-        results["runtime changed"] = self.ours()
+        base = Assembly.starting_at(self.base.tag, self.recipe.locks.platform)
+        Pusher(Crane(self.builder.tool("crane")), Blobs(self.builder.store)).upload(
+            base, f"{self.address}/torchkiln:base"
+        )
+        results = {f"{prefix}cold": self.ours()}
+        source = self.root / "runtime/kiln/__init__.py"
+        source.write_text((original := source.read_text()) + "# changed\n")
+        results[f"{prefix}runtime changed"] = self.ours()
         # Locked once beforehand, so that what is timed is a change and not a first use.
         for version in ("1.0", "1.1"):
             wheel = make_wheel(self.root / "vendor", "small", version)
             (self.root / "benchmark.txt").write_text(f"./vendor/{wheel.name}\n")
-            results["requirement changed"] = self.ours("--requirements", "benchmark.txt")
-        results["usual"] = self.usual()
+            results[f"{prefix}requirement changed"] = self.ours("--requirements", "benchmark.txt")
+        source.write_text(original)
+        return results
+
+    def run(self) -> dict[str, Figures]:
+        results = {}
+        for prefix, engine in (("containerd store, ", containerd_store), ("Podman, ", podman), ("", None)):
+            with _on(engine), registry(self.folder / "registry") as self.address:
+                results |= self.changes(prefix)
+                if not engine:
+                    self.push_with_docker(self.base.tag, "usual-base")
+                    results["usual"] = self.usual()
+            shutil.rmtree(self.folder / "registry")
         return results
 
     def start_cold(self) -> None:
-        """The daemon would skip unpacking any layer that it still has."""
+        """The daemon would skip unpacking any layer that it still has, and the builder compressing it."""
         matrix, cell = self.builder.project.matrix, self.recipe.locks.cell
         for recipe in (self.builder.recipe(cell, flavor) for flavor in reversed(matrix.flavors)):
             above = [step.tag for step in recipe.last.in_order()[len(self.base.in_order()) :]]
@@ -134,6 +166,20 @@ class Bench:
         for image in daemon.connect().images(quiet=True):
             if any(entry["CreatedBy"] == MARK + next(iter(matrix.layers)) for entry in daemon.connect().history(image)):
                 raise SystemExit(f"{image[:19]} may share layers with this cell, and flatter it. Remove it first.")
+        kept = daemon.connect().inspect_image(self.base.tag)["RootFS"]["Layers"]
+        for blob in map(Blob, Blobs(self.builder.store).folder.iterdir()):
+            if blob.diff_id not in kept:
+                blob.path.unlink()
+
+
+@contextmanager
+def _on(engine: Callable[[], AbstractContextManager[Engine]] | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        if engine:
+            stack.enter_context(mock.patch.dict(os.environ, stack.enter_context(engine()).env))
+        daemon.connect.cache_clear()
+        daemon.engine.cache_clear()
+        yield
 
 
 def ratios(results: dict[str, Figures]) -> dict[str, float]:
@@ -143,7 +189,7 @@ def ratios(results: dict[str, Figures]) -> dict[str, float]:
         return float(results[name]["build_seconds"] + results[name]["push_seconds"])
 
     found = {key: results["cold"][key] / results["usual"][key] for key in ("unpacked_bytes", "largest_layer_bytes")}
-    for name in ("cold", "runtime changed", "requirement changed"):
+    for name in (name for name in results if name != "usual"):
         found[f"{name}: time"] = seconds(name) / seconds("usual")
         found[f"{name}: bytes"] = results[name]["uploaded_bytes"] / results["usual"]["uploaded_bytes"]
     return found
@@ -154,8 +200,8 @@ def main() -> None:
     parser.add_argument("cell", nargs="?")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, registry(Path(folder, "registry")) as address:
-        bench = Bench(Path(folder), address, arguments.cell)
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), arguments.cell)
         try:
             results = bench.run()
             report = json.dumps({"results": results, "ratios": ratios(results)}, indent=2)
