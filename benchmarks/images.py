@@ -1,7 +1,8 @@
 """Build and push torchkiln's image and the usual one, side by side.
 
 The usual one has the same base and the same wheels, in one `pip install`. Both start with the base built and pushed
-and with all wheels on this machine. Ours is also built on two engines that the benchmark starts.
+and with all wheels on this machine. Ours is also built on two engines that the benchmark starts, and on each it is
+pulled by its digest and trains.
 
 Run it alone, as root, after `make test`'s set-up: `python -m benchmarks.images`. It removes the cell's local images and
 the compressed layers first, so that the cold build is cold.
@@ -145,14 +146,33 @@ class Bench:
         source.write_text(original)
         return results
 
+    def pull_and_train(self, digest: str, engine: Engine | None) -> None:
+        """With none of the cell's layers at hand. The pulled image takes the usual tag."""
+        lowest = daemon.connect().inspect_image(self.recipe.tag)["RootFS"]["Layers"][:3]
+        for details in filter(None, map(daemon.inspect, daemon.connect().images(quiet=True))):
+            if details["RootFS"]["Layers"][:3] == lowest:
+                for name in details["RepoTags"] or [details["Id"]]:
+                    daemon.remove(name)
+        self.start_cold()
+        with registry(self.folder / "registry", inside=engine.inside if engine else ()) as address:
+            docker("pull", reference := f"{address}/torchkiln@{digest}").ok()
+        docker("tag", reference, self.recipe.tag).ok()
+        trained = docker("run", "--rm", "--network=none", reference, "train").ok()
+        print(digest, next(line for line in (trained.out + trained.err).splitlines() if "done:" in line), flush=True)
+        if not engine:
+            docker("rmi", reference).ok()
+
     def run(self) -> dict[str, Figures]:
         results = {}
-        for prefix, engine in (("containerd store, ", containerd_store), ("Podman, ", podman), ("", None)):
-            with _on(engine), registry(self.folder / "registry") as self.address:
-                results |= self.changes(prefix)
-                if not engine:
-                    self.push_with_docker(self.base.tag, "usual-base")
-                    results["usual"] = self.usual()
+        for prefix, start in (("", None), ("containerd store, ", containerd_store), ("Podman, ", podman)):
+            with _on(start) as engine:
+                with registry(self.folder / "registry") as self.address:
+                    results |= self.changes(prefix)
+                    if not engine:
+                        self.push_with_docker(self.base.tag, "usual-base")
+                        results["usual"] = self.usual()
+                        daemon.remove(USUAL)
+                self.pull_and_train(results[f"{prefix}cold"]["digest"], engine)
             shutil.rmtree(self.folder / "registry")
         return results
 
@@ -173,13 +193,14 @@ class Bench:
 
 
 @contextmanager
-def _on(engine: Callable[[], AbstractContextManager[Engine]] | None) -> Iterator[None]:
+def _on(start: Callable[[], AbstractContextManager[Engine]] | None) -> Iterator[Engine | None]:
     with ExitStack() as stack:
-        if engine:
-            stack.enter_context(mock.patch.dict(os.environ, stack.enter_context(engine()).env))
-        daemon.connect.cache_clear()
-        daemon.engine.cache_clear()
-        yield
+        engine = stack.enter_context(start()) if start else None
+        stack.enter_context(mock.patch.dict(os.environ, engine.env if engine else {}))
+        for forget in (daemon.connect.cache_clear, daemon.engine.cache_clear):
+            forget()
+            stack.callback(forget)
+        yield engine
 
 
 def ratios(results: dict[str, Figures]) -> dict[str, float]:
@@ -211,8 +232,6 @@ def main() -> None:
         finally:
             for image in (USUAL, f"{bench.recipe.tag}-benchmark"):
                 daemon.remove(image)
-        # The tag is on the image with the changed runtime.
-        bench.builder.build(bench.recipe)
 
 
 if __name__ == "__main__":
