@@ -19,6 +19,7 @@ import docker
 import requests
 
 from tests.support.commands import CHECKOUT, call
+from tests.support.registry import INSIDE
 from torchkiln.clients import apt, distribution
 from torchkiln.lock import debs
 from torchkiln.matrix.project import Project, host_platform
@@ -60,7 +61,7 @@ def podman():
             f'helper_binaries_dir = ["{CONDA}/lib/podman", "{CONDA}/libexec/podman", "{CONDA}/bin"]\n'
             f'[network]\nnetwork_config_dir = "{folder}/networks"\n',
             "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/data"\nrunroot = "{folder}/state"\n',
-            "registries.conf": '[[registry]]\nlocation = "127.0.0.1"\ninsecure = true\n',
+            "registries.conf": f'[[registry]]\nlocation = "{INSIDE}"\ninsecure = true\n',
             ".config/containers/policy.json": json.dumps({"default": [{"type": "insecureAcceptAnything"}]}),
         }
         for name, text in files.items():
