@@ -1,6 +1,7 @@
 """The `torchkiln` command."""
 
 import errno
+import signal
 import sys
 from itertools import takewhile
 
@@ -52,6 +53,7 @@ app.add_typer(autodl.app, name="autodl")
 
 
 def main() -> None:
+    signal.signal(signal.SIGTERM, options.exit_on_signal)  # so that nothing is left running, or billing untold
     try:
         app(_matrix_first(sys.argv[1:]), prog_name="torchkiln")
     except Reported as failure:

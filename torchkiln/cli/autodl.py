@@ -90,7 +90,6 @@ def up(
         timeout=_seconds(timeout),
     )
     rental = Rental(_account(interval), wish, untold := Untold(Store().root, wish.name))
-    signal.signal(signal.SIGTERM, exit_on_signal)  # so that what may be billing is still told
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, partial(_hang_up, rental))
     try:

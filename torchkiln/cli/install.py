@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import signal
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, cast
@@ -10,7 +9,7 @@ from typing import Annotated, cast
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, exit_on_signal, print_json
+from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, print_json
 from torchkiln.errors import InputError
 from torchkiln.install.environment import Environment
 from torchkiln.install.installing import bundle_into, install_into, require_bundle_place
@@ -49,7 +48,6 @@ def install(
         raise InputError("give one of --prefix and --bundle.", fix)
     if platform and prefix:
         raise InputError("--platform is for a bundle.", "drop it: an install is for this machine.")
-    signal.signal(signal.SIGTERM, exit_on_signal)  # so that the installer ends too
     builder = builder_of(context, mirror)
     if prefix and builder.store.root.is_relative_to(_absolute(prefix)):
         raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")

@@ -1,8 +1,13 @@
 """Requirements that need a container: those with compiled code, and their import."""
 
+import os
+import subprocess
+import sys
+import time
+
 import pytest
 
-from tests.support.commands import docker, inspect
+from tests.support.commands import CHECKOUT, docker, inspect
 from tests.support.small import NAME, NEW
 from tests.support.wheels import HANDS_OVER, make_wheel
 from torchkiln.matrix.project import host_platform
@@ -98,3 +103,18 @@ def test_a_moved_pin_that_breaks_a_library_of_the_image_is_told_of(team):
     team.publish("tiny", "0.5", files={"tiny/__init__.py": "import forgotten"})
     team.publish("picky", "1.0", requires=["tiny<1"])
     assert "the image's tiny does not work" in build(team, "picky").ok().err
+
+
+def test_a_terminated_build_leaves_no_container(team):
+    def containers(*filters):
+        return set(docker("ps", "--all", "--no-trunc", "--format={{.Command}}", *filters).ok().out.splitlines())
+
+    team.publish("sleepy", "1.0", files={"sleepy/__init__.py": "import time; time.sleep(600)"})
+    team.write("extra.txt", "sleepy")
+    command = [sys.executable, CHECKOUT / "build.py", "build", "--requirements", "extra.txt"]
+    with subprocess.Popen(command, cwd=team.root, env=os.environ | team.env) as process:
+        while not any("sleepy" in each for each in containers("--filter=status=running")):
+            assert process.poll() is None
+            time.sleep(0.2)
+        process.terminate()
+    assert (process.returncode, [each for each in containers() if "sleepy" in each]) == (143, [])
