@@ -155,7 +155,11 @@ class Bench:
                     daemon.remove(name)
         self.start_cold()
         with registry(self.folder / "registry", inside=engine.inside if engine else ()) as address:
-            docker("pull", reference := f"{address}/torchkiln@{digest}").ok()
+            reference = f"{address}/torchkiln@{digest}"
+            if engine:
+                engine.pull(reference)
+            else:
+                docker("pull", reference).ok()
         docker("tag", reference, self.recipe.tag).ok()
         trained = docker("run", "--rm", "--network=none", reference, "train").ok()
         print(digest, next(line for line in (trained.out + trained.err).splitlines() if "done:" in line), flush=True)

@@ -19,7 +19,6 @@ import docker
 import requests
 
 from tests.support.commands import CHECKOUT, call
-from tests.support.registry import INSIDE
 from torchkiln.clients import apt, distribution
 from torchkiln.lock import debs
 from torchkiln.matrix.project import Project, host_platform
@@ -36,6 +35,11 @@ class Engine:
     inside: list
     """Starts a command in its network."""
     program: str
+
+    def pull(self, reference):
+        """From a registry on its loopback, which Docker takes without TLS and Podman only when told."""
+        options = ["--tls-verify=false"] if self.program == "podman" else []
+        call(self.program, "pull", *options, reference, env=self.env).ok()
 
 
 @contextmanager
@@ -61,7 +65,6 @@ def podman():
             f'helper_binaries_dir = ["{CONDA}/lib/podman", "{CONDA}/libexec/podman", "{CONDA}/bin"]\n'
             f'[network]\nnetwork_config_dir = "{folder}/networks"\n',
             "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/data"\nrunroot = "{folder}/state"\n',
-            "registries.conf": f'[[registry]]\nlocation = "{INSIDE}"\ninsecure = true\n',
             ".config/containers/policy.json": json.dumps({"default": [{"type": "insecureAcceptAnything"}]}),
         }
         for name, text in files.items():
@@ -71,8 +74,8 @@ def podman():
             "HOME": str(folder),
             "PATH": f"{CONDA}/bin:{_SYSTEM_PATH}",
             "CONTAINERS_CONF": f"{folder}/containers.conf",
+            "CONTAINERS_STORAGE_CONF": f"{folder}/storage.conf",
         }
-        env |= {f"CONTAINERS_{name.upper()}_CONF": f"{folder}/{name}.conf" for name in ("storage", "registries")}
         return ["podman", "system", "service", "--time=0", f"unix://{folder}/socket"], env
 
     with _engine(start) as engine:

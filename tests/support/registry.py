@@ -10,15 +10,12 @@ import bcrypt
 
 from tests.support.web import dead_address
 
-INSIDE = "127.0.0.1:5000"
-"""In another engine's network. Podman must know an address without TLS before it starts."""
-
 
 @contextmanager
 def registry(folder, *, login=None, read_only=False, inside=()):
     """Yields HOST:PORT. `login` is (user, password). `inside` starts it in the network of another engine."""
-    with dead_address() as free:
-        address = INSIDE if inside else free
+    with dead_address() as address:
+        pass
     folder.mkdir(parents=True, exist_ok=True)
     storage = {
         "filesystem": {"rootdirectory": str(folder / "data")},

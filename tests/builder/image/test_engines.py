@@ -47,7 +47,7 @@ def test_it_pushes_the_same_digest_and_pulls_either_compression(other, tmp_path)
     (small.root / "images/digests.json").unlink()
     with registry(tmp_path, inside=engine.inside) as address:
         for each in pushed:
-            docker("pull", reference := f"{address}/{NAME}@{each['digest']}", env=engine.env).ok()
+            engine.pull(reference := f"{address}/{NAME}@{each['digest']}")
             assert docker("run", "--rm", "--network=none", reference, "tiny", env=engine.env).ok().out == "tiny\n"
 
 
