@@ -1,6 +1,7 @@
 """Where wheels are looked for."""
 
 import functools
+import os
 import subprocess
 import sys
 from dataclasses import dataclass, replace
@@ -32,6 +33,11 @@ class Indexes:
     torch: str | None = None
     """Only for cells whose torch is not the public index's."""
     torch_flat: bool = False
+
+    @property
+    def main_for_uv(self) -> str | None:
+        """A source has to come from the very index that uv chose its version from."""
+        return self.main or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or configured_index()
 
     def __str__(self) -> str:
         return " and ".join(filter(None, (self.main or "the default index", self.torch)))

@@ -18,7 +18,7 @@ _CERTIFICATES = ("/etc/docker/certs.d", "~/.config/docker/certs.d", "/etc/contai
 
 @dataclass(frozen=True)
 class Access:
-    """How the engine is set to reach a host: what worked with `docker push` works here."""
+    """How the engine is set to reach a host. crane has no way to send a client certificate."""
 
     env: dict[str, str]
     insecure: bool

@@ -14,7 +14,7 @@ import httpx2
 import unearth
 from unearth.fetchers import PyPIClient
 
-from torchkiln.clients.indexes import Indexes, configured_index
+from torchkiln.clients.indexes import Indexes
 from torchkiln.clients.process import ClientFailure
 
 _CANNOT_GET = (unearth.UnpackError, unearth.URLError, unearth.VCSBackendError, httpx2.HTTPError, OSError)
@@ -59,9 +59,8 @@ def unpack(source: str, hashes: Sequence[str], indexes: Indexes, to: Path) -> Pa
 
 def _index_urls(indexes: Indexes) -> list[str]:
     """Those that uv chose the version from, in its order."""
-    main = indexes.main or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or configured_index()
     urls = [*(indexes.extra.indexes or os.environ.get("UV_INDEX", "").split())]
-    urls.append(main or unearth.PackageFinder().sources[0]["url"])
+    urls.append(indexes.main_for_uv or unearth.PackageFinder().sources[0]["url"])
     return [re.sub(r"^[\w-]+=", "", url) for url in urls]
 
 

@@ -1,7 +1,6 @@
 """uv, as the resolver of wheels for a Python and a platform other than the host's."""
 
 import json
-import os
 import re
 import sys
 import tomllib
@@ -13,7 +12,7 @@ from typing import Any
 import uv
 
 from torchkiln.clients import process
-from torchkiln.clients.indexes import Indexes, configured_index
+from torchkiln.clients.indexes import Indexes
 from torchkiln.matrix.model import Platform
 
 ALL = ":all:"
@@ -41,8 +40,7 @@ class SourceOnlyError(Exception):
 
 def run(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> str:
     env = {"UV_PYTHON_DOWNLOADS": "never", "UV_SYSTEM_CERTS": "1"}
-    told_itself = {"UV_DEFAULT_INDEX", "UV_INDEX_URL"} & set(os.environ)
-    if main := indexes.main or (None if told_itself else configured_index()):
+    if main := indexes.main_for_uv:
         env["UV_DEFAULT_INDEX"] = main
     if indexes.extra.indexes:
         env["UV_INDEX"] = " ".join(indexes.extra.indexes)
