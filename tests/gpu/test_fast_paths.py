@@ -18,8 +18,9 @@ from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from tests.faults.runs import Folder
+from tests.gpu.support import run_python
 from tests.runtime.builtin_tasks import KINDS, settings_for, source_of
-from tests.runtime.checks.support import KILN_CHECK, run_python
+from tests.runtime.checks.support import KILN_CHECK
 from tests.runtime.training import RUNTIME, run_train, stopped_at
 
 pytestmark = pytest.mark.gpu

@@ -1,27 +1,16 @@
 """The start check on a real card."""
 
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 from kiln.machine import probe
+from tests.gpu.support import run_python
+from tests.runtime.checks.support import KILN_CHECK
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA card")]
-
-RUNTIME = Path(__file__).parents[2] / "runtime"
-KILN_CHECK = ("-c", "import typer; from kiln.cli.check import check; typer.run(check)")
-
-
-def run_python(*arguments, **variables):
-    # The machine's own variables stay: they may be how it finds its driver and its packages.
-    search_path = os.pathsep.join(filter(None, [str(RUNTIME), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": search_path, "KILN_CHECKED": "", "KILN_SKIP_CHECK": "", **variables}
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
 
 
 def check(*arguments, **variables):
