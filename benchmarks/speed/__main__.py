@@ -10,7 +10,8 @@ import math
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from importlib import metadata
 from itertools import product
 from pathlib import Path
@@ -52,23 +53,18 @@ def main() -> None:
     # As an installed package has it, and so the peers. Python may have been told to write none.
     compileall.compile_dir(CHECKOUT / "runtime", quiet=2)
     names = [name for asked in options.works for name in _GROUPS.get(asked, [asked])]
-    # Each work's main rows come first, then the rest of a round and the ablation, so that little time gives the most.
-    for part, seed in (
-        ("first", 0),
-        ("contenders", 0),
-        ("ablations", 0),
-        *product(["contenders"], range(1, options.repeats)),
-    ):
-        for name in names:
-            runs, work = results["runs"].setdefault(name, []), next((work for work in WORKS if work.name == name), None)
-            with tempfile.TemporaryDirectory() as folder:
-                for figures in _round(work, part, seed, Path(folder), runs, options):
-                    runs.append(figures)
-                    options.json.write_text(json.dumps(results, indent=1))
-                    _publish(results, options)
-                    print(
-                        name, figures["contender"], figures.get("failure") or figures["samples_per_second"], flush=True
-                    )
+    works = {work.name: work.tiny() if options.rehearse else work for work in WORKS if work.name in names}
+    with tempfile.TemporaryDirectory() as folder:
+        contest_of = cache(lambda name: _lay_out(works[name], Path(folder, name), options))
+        # Each work's main rows come first, then the rest of a round and the ablation: little time gives the most.
+        parts = [("first", 0), ("contenders", 0), ("ablations", 0), *product(["contenders"], range(1, options.repeats))]
+        for (part, seed), name in product(parts, names):
+            runs = results["runs"].setdefault(name, [])
+            for figures in _round(works.get(name), part, seed, contest_of, runs, options):
+                runs.append(figures)
+                options.json.write_text(json.dumps(results, indent=1))
+                _publish(results, options)
+                print(name, figures["contender"], figures.get("failure") or figures["samples_per_second"], flush=True)
     for name in names:
         print(f"\n{name}\n\n{table_of(name, results['runs'][name])}")
     _publish(results, options)
@@ -96,18 +92,22 @@ def _publish(results: dict[str, Any], options: Any) -> None:
 
 
 def _round(
-    work: Work | None, part: str, seed: int, folder: Path, done: list[dict[str, Any]], options: Any
+    work: Work | None,
+    part: str,
+    seed: int,
+    contest_of: Callable[[str], Contest],
+    done: list[dict[str, Any]],
+    options: Any,
 ) -> Iterator[dict[str, Any]]:
     """`part` is the work's list of whom to run."""
     had = {figures["contender"] for figures in done if figures["seed"] == seed}
     if work is None:
-        yield from () if had or part != "contenders" else _pipeline(folder, seed, options)
+        yield from () if had or part != "contenders" else _pipeline(seed, options)
         return
-    contest = None
     for name in getattr(work, part):
         if name in had or name not in (options.only or [name]):
             continue
-        contest = contest or _lay_out(work.tiny() if options.rehearse else work, folder, options)
+        contest = contest_of(work.name)
         if (left := options.deadline - time.monotonic()) < min(_LONGEST_RUN_SECONDS, 30 * options.minutes):
             print("the time is up; the same command goes on", file=sys.stderr)
             raise SystemExit(75)
@@ -119,6 +119,7 @@ def _round(
 
 
 def _lay_out(work: Work, folder: Path, options: Any) -> Contest:
+    folder.mkdir()
     if work.tiny_images:
         inputs.lay_out_tiny_images(folder, {"train": work.samples, "val": work.val_samples}, options.fashion_mnist)
         return Contest(work, folder, work.model, options.pretrained)
@@ -134,9 +135,11 @@ def _lay_out(work: Work, folder: Path, options: Any) -> Contest:
     return Contest(work, folder, str(folder / "model"), False)
 
 
-def _pipeline(folder: Path, seed: int, options: Any) -> Iterator[dict[str, Any]]:
-    inputs.lay_out_photos(folder, {"train": 128 if options.rehearse else _PIPELINE_PHOTOS}, options.photos, classes=100)
-    ran = run([sys.executable, "-m", "benchmarks.speed.pipeline", folder / "train"], cwd=folder)
+def _pipeline(seed: int, options: Any) -> Iterator[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as place:
+        folder, count = Path(place), 128 if options.rehearse else _PIPELINE_PHOTOS
+        inputs.lay_out_photos(folder, {"train": count}, options.photos, classes=100)
+        ran = run([sys.executable, "-m", "benchmarks.speed.pipeline", folder / "train"], cwd=folder)
     for name, speed in json.loads(ran.output).items():
         yield {"contender": name, "seed": seed, "samples_per_second": speed}
 
