@@ -35,6 +35,8 @@ class Engine:
     inside: list
     """Starts a command in its network."""
     program: str
+    certificates: Path
+    """What it sees as /etc/docker/certs.d."""
 
     def pull(self, reference):
         """From a registry on its loopback, which Docker takes without TLS and Podman only when told."""
@@ -88,6 +90,11 @@ def _engine(start):
     with tempfile.TemporaryDirectory(prefix="engine") as name, Path(name, "log").open("w") as log:
         command, env = start(Path(name))
         private = "ip link set lo up && mount -t tmpfs none /run && mount -t tmpfs none /var/lib"
+        # An overlay, so that the machine's /etc gets no folder to mount on.
+        certificates = Path(name, "etc/docker/certs.d")
+        certificates.mkdir(parents=True)
+        private += f" && mount -t overlay -o lowerdir={name}/etc:/etc none /etc"
+        private += f" && mount --bind {certificates} /etc/docker/certs.d"
         process = subprocess.Popen(
             ["unshare", "--net", "--mount", "sh", "-c", f"{private} && exec {shlex.join(command)}"],
             env=env,
@@ -99,7 +106,7 @@ def _engine(start):
             _wait_for(address, process, Path(log.name))
             program = command[0].removesuffix("d")
             client = {"DOCKER_HOST": address, "CONTAINER_HOST": address, "PATH": f"{os.environ['PATH']}:{CONDA}/bin"}
-            yield Engine(client, ["nsenter", f"--target={process.pid}", "--net"], program)
+            yield Engine(client, ["nsenter", f"--target={process.pid}", "--net"], program, certificates)
         finally:
             process.send_signal(signal.SIGTERM)
             process.wait()

@@ -1,6 +1,7 @@
 """Debian's docker-registry, on loopback."""
 
 import json
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager
@@ -8,12 +9,16 @@ from pathlib import Path
 
 import bcrypt
 
+from tests.support.commands import call
 from tests.support.web import dead_address
 
 
 @contextmanager
-def registry(folder, *, login=None, read_only=False, inside=()):
-    """Yields HOST:PORT. `login` is (user, password). `inside` starts it in the network of another engine."""
+def registry(folder, *, login=None, read_only=False, inside=(), certificates=None):
+    """Yields HOST:PORT. `login` is (user, password). `inside` starts it in the network of another engine.
+
+    With `certificates`, a folder from `write_certificates`, it speaks TLS and asks for a client certificate.
+    """
     with dead_address() as address:
         pass
     folder.mkdir(parents=True, exist_ok=True)
@@ -22,6 +27,9 @@ def registry(folder, *, login=None, read_only=False, inside=()):
         "maintenance": {"readonly": {"enabled": read_only}},
     }
     settings = {"version": 0.1, "storage": storage, "http": {"addr": address}}
+    if certificates:
+        own = str(certificates / "ca.crt")
+        settings["http"]["tls"] = {"certificate": own, "key": str(certificates / "client.key"), "clientcas": [own]}
     if login:
         (folder / "htpasswd").write_text(f"{login[0]}:{bcrypt.hashpw(login[1].encode(), bcrypt.gensalt(4)).decode()}\n")
         settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(folder / "htpasswd")}}
@@ -34,6 +42,16 @@ def registry(folder, *, login=None, read_only=False, inside=()):
     finally:
         server.terminate()
         server.wait()
+
+
+def write_certificates(folder):
+    """As a host's folder in certs.d. One self-signed certificate is the authority's, the server's and the client's."""
+    folder.mkdir(parents=True)
+    subject = ["-subj", "/CN=tests", "-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-keyout", folder / "client.key", "-out", folder / "ca.crt"]
+    call("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, *files).ok()
+    shutil.copyfile(folder / "ca.crt", folder / "client.cert")
+    return folder
 
 
 def _wait_for(address, server, log):

@@ -1,5 +1,6 @@
 """A registry, through crane, and signatures, through cosign. Both read Docker's and Podman's logins."""
 
+import functools
 import os
 import re
 import socket
@@ -13,19 +14,23 @@ from typing import Any
 from torchkiln.clients import daemon, process
 from torchkiln.errors import BuilderError, MachineError
 
-_CERTIFICATES = ("/etc/docker/certs.d", "~/.config/docker/certs.d", "/etc/containers/certs.d")
+_CERTIFICATES = [f"{root}/{name}/certs.d" for root in ("/etc", "~/.config") for name in ("docker", "containers")]
 
 
 @dataclass(frozen=True)
 class Access:
-    """How the engine is set to reach a host. crane has no way to send a client certificate."""
+    """How the engine is set to reach a host."""
 
     env: dict[str, str]
     insecure: bool
 
     @classmethod
     def of(cls, reference: str) -> "Access":
-        host = reference.partition("/")[0]
+        return cls._to(reference.partition("/")[0])
+
+    @classmethod
+    @functools.cache
+    def _to(cls, host: str) -> "Access":
         try:
             info = daemon.connect().info()
         except MachineError:  # a pushed image can be checked with no engine

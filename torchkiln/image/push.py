@@ -2,10 +2,11 @@
 
 import re
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from torchkiln import digests, progress
+from torchkiln.clients import daemon
 from torchkiln.clients.process import ClientFailure
 from torchkiln.clients.registry import Cosign, Crane
 from torchkiln.errors import BuilderError, InputError
@@ -13,6 +14,7 @@ from torchkiln.image import context, oci, sbom
 from torchkiln.image.assembly import Assembly
 from torchkiln.image.blobs import Blobs, Compression
 from torchkiln.image.builder import Built
+from torchkiln.image.engine_push import EnginePushError, push_with_engine, wants_client_certificate
 from torchkiln.image.pushed import Pushed
 from torchkiln.image.stage import LayerFile
 from torchkiln.matrix.project import host_platform
@@ -48,6 +50,8 @@ class Pusher:
     crane: Crane
     blobs: Blobs
     cosign: Cosign | None = None
+    _left_to_engine: set[str] = field(default_factory=set)
+    """The hosts that have asked for a client certificate."""
 
     def push(self, built: Built, registry: Registry) -> Pushed:
         """The tag that moves goes last, so that it never names an image whose other parts are missing."""
@@ -85,12 +89,19 @@ class Pusher:
 
     def upload(self, image: Assembly, reference: str) -> str:
         """The digest. A broken upload goes on with the layers that are left."""
-        pauses = list(_PAUSES_SECONDS)
+        pauses, host = list(_PAUSES_SECONDS), reference.partition("/")[0]
         while True:
             try:
+                if host in self._left_to_engine:
+                    return push_with_engine(image, reference, self.blobs.store)
                 return self._upload_once(image.packed(self.blobs), reference)
+            except EnginePushError as error:
+                detail = str(error)
             except ClientFailure as failure:
                 detail = failure.tail(1).removeprefix("Error: ")
+                if wants_client_certificate(failure.tail(20)):
+                    self._leave_to_engine(host)
+                    continue
             if "DIGEST_INVALID" in detail and self.blobs.drop_damaged(image.layers):
                 continue
             if refused := refusal(reference, detail):
@@ -103,6 +114,13 @@ class Pusher:
                 )
             progress.warn(f"the upload broke ({detail}); trying again in {pauses[0]} s.")
             time.sleep(pauses.pop(0))
+
+    def _leave_to_engine(self, host: str) -> None:
+        cause = f"{host} asks for a client certificate, which only {daemon.engine().name} itself can send"
+        if self.cosign or self.blobs.compression is not Compression.GZIP:
+            raise BuilderError(f"{cause}.", "push without --sign and --compression zstd.")
+        progress.warn(f"{cause}. It pushes the same image, but under another digest than the recorded one.")
+        self._left_to_engine.add(host)
 
     def _upload_once(self, image: oci.Image, reference: str) -> str:
         sizes, there = {blob.digest: blob.path.stat().st_size for blob in image.blobs}, set[str]()
@@ -125,9 +143,13 @@ class Pusher:
 def refusal(reference: str, detail: str) -> BuilderError | None:
     """What trying again would not mend."""
     host = reference.partition("/")[0]
+    if wants_client_certificate(detail):
+        return BuilderError(
+            f"{host} refused {reference}: {detail}", f"put client.cert and client.key in /etc/docker/certs.d/{host}."
+        )
     final = {
         r"error getting credentials|parsing config file": "mend ~/.docker/config.json, or run `docker login` again.",
-        r"unauthorized|denied|authentication required|\b40[13] [A-Z]": (
+        r"unauthorized|denied|no basic auth|authentication required|\b40[13] [A-Z]": (
             f"run `docker login {host}` as a user who may write to this namespace."
         ),
         r"^(?!.*http://).*HTTP response to HTTPS|x509": (

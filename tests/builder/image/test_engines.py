@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import sys
 
 import pytest
 
 from tests.support import engines
-from tests.support.commands import call, docker
-from tests.support.registry import registry
+from tests.support.commands import CHECKOUT, call, docker
+from tests.support.registry import registry, write_certificates
 from tests.support.small import NAME, NEW, TAG, Small
 from torchkiln import digests
 from torchkiln.clients import daemon
@@ -49,6 +50,26 @@ def test_it_pushes_the_same_digest_and_pulls_either_compression(other, tmp_path)
         for each in pushed:
             engine.pull(reference := f"{address}/{NAME}@{each['digest']}")
             assert docker("run", "--rm", "--network=none", reference, "tiny", env=engine.env).ok().out == "tiny\n"
+
+
+def test_the_engine_pushes_where_a_client_certificate_is_asked_for(other, tmp_path):
+    engine, small = other
+    keys = write_certificates(tmp_path / "keys")
+    env = small.env | engine.env | {"SSL_CERT_DIR": str(keys)}
+    with registry(tmp_path, inside=engine.inside, certificates=keys) as address:
+        command = [*engine.inside, sys.executable, CHECKOUT / "build.py", "push", "--registry", address, "--json"]
+        shutil.copytree(keys, engine.certificates / address, ignore=shutil.ignore_patterns("client.*"))
+        call(*command, cwd=small.root, env=env).refused(1, "client.cert")
+        shutil.copytree(keys, engine.certificates / address, dirs_exist_ok=True)
+        call(*command, "--compression=zstd", cwd=small.root, env=env).refused(1, "client certificate", "zstd")
+        result = call(*command, cwd=small.root, env=env)
+        (pushed,) = result.json()
+        (small.root / "images/digests.json").unlink()
+        assert result.err.count("another digest") == 1
+        assert address not in docker("images", "--format={{.Repository}}:{{.Tag}}", env=engine.env).ok().out
+        for reference in (pushed["sbom"], by_digest := f"{address}/{NAME}@{pushed['digest']}"):
+            engine.pull(reference)
+    assert docker("run", "--rm", "--network=none", by_digest, "tiny", env=engine.env).ok().out == "tiny\n"
 
 
 def test_a_small_change_sends_one_layer_and_reads_none_back(other, tmp_path):
