@@ -20,11 +20,10 @@ from torchkiln.fetch.fetcher import Fetcher
 from torchkiln.fetch.off_lock import substitute
 from torchkiln.fetch.space import require_space
 from torchkiln.fetch.transfer import DownloadError
-from torchkiln.image import disk, runner
+from torchkiln.image import disk, importing, runner
 from torchkiln.image.assembly import CREATED, Assembly
 from torchkiln.image.blobs import Blobs
 from torchkiln.image.expected import Expected
-from torchkiln.image.importing import require_imports
 from torchkiln.image.recipe import Recipe
 from torchkiln.image.step import Step
 from torchkiln.image.wheel_builder import WheelBuilder
@@ -130,6 +129,7 @@ class Builder:
     def build(self, recipe: Recipe) -> Built:
         found = self.current(recipe)
         if found and not found.off_lock and not self.no_cache:
+            self._require_imports(recipe, recipe.tag)  # what is to be imported is none of the image's inputs
             return found
         with self.one_at_a_time():
             self._or_off_lock(recipe, lambda usable: self._make(usable, recipe))
@@ -169,17 +169,15 @@ class Builder:
     def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
         steps = self._prepare(recipe, recipe.last)
         theirs = recipe.with_requirements
-        passed = self.store.folder("imported") / digests.of_value([theirs.digest, sorted(recipe.asked_for)])
-        if recipe.requirements and (theirs in steps or (not passed.exists() and _is_loaded(theirs))):
+        if recipe.requirements and (theirs in steps or _is_loaded(theirs)):
             # Before the last layer, so that an image that worked keeps its tag.
             first = [step for step in theirs.in_order() if step in steps]
             self._run(first, recipe)
             try:
-                require_imports(recipe, theirs.tag)
+                self._require_imports(recipe, theirs.tag, again=theirs in steps)
             except BaseException:
                 daemon.remove(theirs.tag)
                 raise
-            passed.touch()
             steps = [step for step in steps if step not in first]
         labels = {
             "org.opencontainers.image.created": CREATED,
@@ -188,6 +186,15 @@ class Builder:
             OFF_LOCK_LABEL: str(recipe.off_lock).lower(),
         }
         runner.run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
+
+    def _require_imports(self, recipe: Recipe, image: str, *, again: bool = False) -> None:
+        if not recipe.requirements:
+            return
+        checked = digests.of_value([recipe.with_requirements.digest, sorted(recipe.asked_for)])
+        passed = self.store.folder(importing.PASSED) / checked
+        if again or not passed.exists():
+            importing.require_imports(recipe, image)
+            passed.touch()
 
     def _off_lock(self, recipe: Recipe, error: DownloadError) -> Recipe:
         if self.locked or recipe.off_lock:

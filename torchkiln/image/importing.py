@@ -9,6 +9,9 @@ from torchkiln.image.recipe import Recipe
 from torchkiln.render.dockerfiles import CUDA_HOME
 from torchkiln.team.requirements_file import NO_IMPORT
 
+PASSED = "imported"
+"""The store's folder of empty files, one for each set of requirements that has passed."""
+
 
 def require_imports(recipe: Recipe, image: str) -> None:
     # What the cell has as it was locked is `verify`'s to import.

@@ -15,7 +15,7 @@ from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.fetch import tools
-from torchkiln.image import blobs, sbom
+from torchkiln.image import blobs, importing, sbom
 from torchkiln.image.assembly import MARK
 from torchkiln.image.blobs import Compression
 from torchkiln.image.step import STAGES
@@ -74,7 +74,7 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
     files += [tool for tool in store.root.glob(f"{tools.FOLDER}/*") if tool.name.partition("-")[2] not in needed]
     files += [path for path in store.root.glob("scratch/*") if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS]
     if everything:
-        files += [*store.root.glob("conda"), *store.root.glob("pip-tools")]
+        files += [*store.root.glob("conda"), *store.root.glob("pip-tools"), *store.root.glob(importing.PASSED)]
     return Leftovers(old, files)
 
 

@@ -86,6 +86,7 @@ def test_a_requirement_that_does_not_import_fails_the_build_and_the_last_image_s
     build(team, "crashing").refused(2, "crashing==1.0: import crashing ended Python")
     assert inspect(TAG)["Id"] == before
     build(team, "broken  # torchkiln: no-import").ok()
+    build(team, "broken").refused(2, "broken==1.0: import broken")
 
 
 def test_a_wheel_that_was_built_without_torch_is_built_again_where_there_is_an_engine(team, tmp_path):
