@@ -85,6 +85,10 @@ class Recipe:
         scripts = {f"context/{name}": (self.project.templates / "scripts" / name).read_bytes() for name in names}
         return {**scripts, "context/epoch": str(EPOCH).encode()}
 
+    @property
+    def _finishing(self) -> list[str]:
+        return ["finishing.py", *["settle_bytecode.py"] * (not self.locks.cell.has_stable_bytecode)]
+
     def _debs(self, debs: Iterable[Deb]) -> dict[str, ContextFile]:
         files = self._scripts("install-debs.sh")
         return files | {f"context/debs/{deb.filename}": deb for deb in debs}
@@ -103,7 +107,7 @@ class Recipe:
 
     @cached_property
     def _python(self) -> Step:
-        files = self._scripts("install-python.sh", "finish_python.py", "finishing.py")
+        files = self._scripts("install-python.sh", "finish_python.py", *self._finishing)
         files |= self._conda(self.locks.python.entries)
         stage = Step("python-stage", self._dockerfiles["python"], files, {"PARENT": self._system})
         return Step("python", self._dockerfiles["stack"], images={"PARENT": self._system, "STAGE": stage}, keep=True)
@@ -120,7 +124,7 @@ class Recipe:
     def _context(self, layer: Layer, **more: Any) -> dict[str, ContextFile]:
         slim = [rule.model_dump() for rule in self.project.matrix.slim]
         settings = {"name": layer.name, "editable": layer.editable, "slim": slim, **more}
-        return self._scripts("install_layer.py", "slimming.py", "finishing.py") | {
+        return self._scripts("install_layer.py", "slimming.py", *self._finishing) | {
             "context/uv": derived.uv(self.locks.uv.entries),
             "context/layer.json": json.dumps(settings, sort_keys=True).encode(),
             **{f"context/wheels/{name}": wheel for name, wheel in layer.wheels.items()},

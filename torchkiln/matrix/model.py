@@ -77,6 +77,10 @@ class Cell(Table):
         return Version(self.python) >= OLDEST_RUNTIME_PYTHON
 
     @property
+    def has_stable_bytecode(self) -> bool:
+        return Version(self.python) >= Version("3.11")
+
+    @property
     def can_have_nvcc(self) -> bool:
         return Version(self.cuda) >= OLDEST_NVCC
 
