@@ -22,7 +22,7 @@ builder: .venv/builder.stamp
 setup: .venv/all.stamp
 
 # The downloads come first, because the tests talk only to servers that they start.
-test: setup system-packages .venv/conda/bin/podman .venv/moby
+test: setup system-packages .venv/conda/bin/kubectl .venv/moby
 	$(BIN)/torchkiln fetch --flavor dev
 	$(BIN)/python -m tests.support.conda_tools
 	@# The tests start hundreds of processes, and Python may have been told to write no bytecode.
@@ -61,8 +61,8 @@ $(BIN)/uv:
 	$(INSTALL) --no-deps --no-build-isolation -e runtime
 	@touch $@
 
-.venv/conda/bin/podman: | .venv/builder.stamp
-	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck seaweedfs=4.18 podman=5.8
+.venv/conda/bin/kubectl: | .venv/builder.stamp
+	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck docker-compose kubernetes-client seaweedfs=4.18 podman=5.8
 
 .venv/moby: | .venv/all.stamp
 	$(BIN)/python -m tests.support.engines $@

@@ -4,9 +4,9 @@ import re
 
 
 def redact(text: str) -> str:
-    """Hide the credentials and the query of every address in `text`."""
-    text = re.sub(r"(://[^\s?]+\?)[^\s#'\"]+", r"\1***", text)
-    return re.sub(r"(?<=://)([^/\s:]*:\S*|[^/\s]*)@", "***@", text)
+    """Hide the credentials and the query of every address in `text`. A variable's name is no secret."""
+    text = re.sub(r"(://[^\s?]+\?)(?!\w+=\$\{\w+\}(?:[\s'\"]|$))[^\s#'\"]+", r"\1***", text)
+    return re.sub(r"(?<=://)(?!(?:user:)?\$\{\w+\}@[^\s@]*(?:\s|$))([^/\s:]*:\S*|[^/\s]*)@", "***@", text)
 
 
 class BuilderError(Exception):

@@ -7,13 +7,23 @@ from pathlib import Path
 
 import charset_normalizer
 
+from torchkiln import progress
 from torchkiln.errors import InputError
 
 LARGEST_TEXT_BYTES = 4 * 2**20
+UNICODE = ("utf_8", "utf_16", "utf_32")
+_ENCODINGS = [*UNICODE, "gb18030", "cp950", "cp932", "cp1251", "cp1252"]
 
 
 def read_text(path: Path) -> str:
-    """The file's text with plain line ends, in whatever encoding an editor saved it."""
+    """The file's text with plain line ends."""
+    text, encoding = read_with_encoding(path)
+    if encoding not in UNICODE:
+        progress.note(f"{path} is not UTF-8, and is read as {encoding}")
+    return text
+
+
+def read_with_encoding(path: Path) -> tuple[str, str]:
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_TEXT_BYTES + 1)
@@ -21,10 +31,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}.", "check the path and its permissions.") from None
     if len(data) > LARGEST_TEXT_BYTES:
         raise InputError(f"{path} is larger than the limit of 4 MiB.", "check that it is the file you meant.")
-    match = charset_normalizer.from_bytes(data, threshold=1.0, preemptive_behaviour=False).best()
+    matches = charset_normalizer.from_bytes(data, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
+    match = next((each for each in matches if each.encoding in UNICODE), matches.best())
     if match is None:
         raise InputError(f"{path} is not text.", "save it as UTF-8.")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n"), match.encoding
 
 
 def source_files(top: Path) -> dict[Path, bytes]:

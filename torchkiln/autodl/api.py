@@ -81,6 +81,8 @@ class Api:
 def _refusal(call: str, code: str, message: str) -> BuilderError:
     if "暂无库存" in message:
         return OutOfStock(f"AutoDL has no free card: {message}", "try later, or another card.")
+    if code == "ServerBusy":
+        return NoReply(f"AutoDL is too busy for {call}: {message}", "try again.")
     if re.search("余额|欠费|balance", f"{code} {message}", re.IGNORECASE):
         return InputError(f"the AutoDL balance is too low: {message}", "top it up on AutoDL's site.")
     if re.search("auth|token|登录|令牌", f"{code} {message}", re.IGNORECASE):

@@ -2,7 +2,8 @@
 
 import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -39,6 +40,17 @@ class Access:
             case ["ssh", "-p", port, target] if port.isdecimal():
                 return ["ssh", "-p", port, "--", target]
         raise BuilderError(f"AutoDL's SSH command has an unknown form: {self.ssh_command!r}.", "run it yourself.")
+
+
+@contextmanager
+def warning_of_bill(name: str) -> Iterator[None]:
+    """Around whatever must work for an instance to be powered off."""
+    try:
+        yield
+    except BuilderError as error:
+        cause = f"{name} MAY STILL BE ON, AND BILLING: {error.cause}"
+        kind = BuilderError if isinstance(error, NoReply) else type(error)  # it has been tried often enough
+        raise kind(cause, f"{error.fix} Or power it off on AutoDL's site now.") from None
 
 
 class Account:
@@ -94,8 +106,9 @@ class Account:
             if self.wait_for(instance, RUNNING, GOING_OFF, OFF) == RUNNING:
                 self.api.post("instance/pro/power_off", instance_uuid=instance.uuid)
 
-        self.insist(ask)
-        self.wait_for(instance, OFF)
+        with warning_of_bill(str(instance)):
+            self.insist(ask)
+            self.wait_for(instance, OFF)
 
     def release(self, instance: Instance) -> None:
         def ask() -> None:

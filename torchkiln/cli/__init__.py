@@ -58,7 +58,7 @@ def main() -> None:
         app(_matrix_first(sys.argv[1:]), prog_name="torchkiln")
     except Reported as failure:
         sys.exit(failure.exit_status)
-    except (BuilderError, docker.errors.DockerException, OSError) as error:
+    except (BuilderError, docker.errors.DockerException, OSError, RecursionError) as error:
         explained = explain(error)
         print(explained, file=sys.stderr)
         sys.exit(explained.exit_status)
@@ -77,6 +77,8 @@ def explain(error: Exception) -> BuilderError:
     """Faults of the machine, which can strike in any command, in the same form as the rest."""
     if isinstance(error, BuilderError):
         return error
+    if isinstance(error, RecursionError):
+        return InputError("a file is nested too deeply to be read.", "check the requirements and the locks.")
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in str(error).lower():
         return DiskFullError(f"the disk is full: {error}")
     if isinstance(error, docker.errors.APIError):

@@ -15,7 +15,7 @@ from filelock import Timeout
 
 from torchkiln import progress
 from torchkiln.autodl.api import Api
-from torchkiln.autodl.instances import RUNNING, STARTING, Account
+from torchkiln.autodl.instances import RUNNING, STARTING, Account, warning_of_bill
 from torchkiln.autodl.renting import Rental, Wish
 from torchkiln.autodl.untold import Untold, tell_untold
 from torchkiln.cli.options import Json, TakesCommand, exit_on_signal, print_json, print_table
@@ -131,16 +131,18 @@ def ssh(context: typer.Context, name: Name) -> None:
 @app.command()
 def down(name: Name) -> None:
     """Power an instance off. Its disk stays."""
-    account = _account()
-    account.power_off(instance := account.require(name))
+    with warning_of_bill(name):
+        instance = (account := _account()).require(name)
+    account.power_off(instance)
     print(f"{instance} is off")
 
 
 @app.command()
 def release(name: Name, yes: Yes = False) -> None:
     """Destroy an instance and its disk."""
-    account = _account()
-    _confirm(f"destroy {(instance := account.require(name))} and all its files?", yes)
+    with warning_of_bill(name):
+        instance = (account := _account()).require(name)
+    _confirm(f"destroy {instance} and all its files?", yes)
     account.release(instance)
     print(f"{instance} is released")
 

@@ -30,6 +30,11 @@ def init(
     for path in filter(None, [requirements, *(code or ())]):
         if not (root / path).exists() or not (root / path).resolve().is_relative_to(root):
             raise InputError(f"{path} is not in {root}.", "give its path from the repository's root.")
+    if any(re.search(r"[?&#](?!\w+=\$\{\w+\}(&|$))", address) for address in index or ()):
+        raise InputError(
+            "an --index has a query, which may be a token, and a matrix is committed.",
+            "write its value as a variable, in single quotes: 'https://host/simple?token=${TOKEN}'",
+        )
     start_matrix(root, image, _words(cell), _words(apt))
     print(f"Wrote {root / MATRIX}, with its locks and Dockerfiles.")
     print("Next, in that folder: `torchkiln lock && torchkiln build`. Commit images/ and lockfiles/.")

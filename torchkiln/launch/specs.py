@@ -159,8 +159,18 @@ def _kubernetes(job: Job) -> str:
     return notes + _yaml({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": job.name}, "spec": spec})
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        """YAML's readers differ in what is text: to Go's, 1e-4 and 0o7 are numbers, and y is true."""
+        is_plain = re.fullmatch(r"(-{1,2}|/)?[A-Za-z][\w./:@= -]+", data, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
 def _yaml(document: dict[str, Any]) -> str:
-    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10**6)
 
 
 def _slurm(job: Job) -> str:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from torchkiln.errors import InputError
-from torchkiln.files import read_text
+from torchkiln.files import UNICODE, read_with_encoding
 
 
 class Table(BaseModel):
@@ -30,8 +30,16 @@ def matching(pattern: str, meaning: str) -> AfterValidator:
 
 
 def read_table(path: Path, kind: type[T]) -> T:
+    text, encoding = read_with_encoding(path)
     try:
-        return kind.model_validate(tomllib.loads(read_text(path)))
+        if re.search(r"(?m)^(?:[^.=#\n,]*\.){100}", text):  # tomllib's time and memory grow with a key's parts squared
+            raise RecursionError
+        document = tomllib.loads(text)
+        if encoding not in UNICODE and not str(document).isascii():  # comments alone do no harm
+            raise InputError(f"{path} is not UTF-8, as TOML must be.", "save it as UTF-8.")
+        return kind.model_validate(document)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply.", "check that it is the file you meant.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}.", 'mend that line; text goes in straight quotes, as in name = "x".'

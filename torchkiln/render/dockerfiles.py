@@ -71,7 +71,7 @@ def image_mirrors(matrix: Matrix) -> dict[str, Mirror]:
         known = profiles | matrix.mirrors
         if name not in known:
             raise InputError(f"image.mirror names {name!r}, which is no profile.", f"use one of {', '.join(known)}.")
-        if re.search(r"\$\{|://[^/\s\"]*@", known[name].model_dump_json()):
+        if re.search(r"\$\{|\?|://[^/\s\"]*@", known[name].model_dump_json()):
             raise InputError(
                 f"image.mirror would put the credentials of the profile {name} into the image.",
                 "give the image a profile without credentials or variables, and keep this one for --mirror.",

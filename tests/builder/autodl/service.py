@@ -25,6 +25,8 @@ class Service:
     calls: list = field(default_factory=list)
     lost_replies: list = field(default_factory=list)
     lost_requests: list = field(default_factory=list)
+    refusals: list = field(default_factory=list)
+    """Pairs of a call and a code, each for one request."""
     after: dict = field(default_factory=dict)
     """By call: what happens before its reply is sent."""
 
@@ -100,6 +102,9 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if self.headers["Authorization"] != TOKEN:
                 raise Refused("AuthorizeFailed", f"bad token {self.headers['Authorization']}")
+            for refusal in [each for each in service.refusals if each[0] == call][:1]:
+                service.refusals.remove(refusal)
+                raise Refused(refusal[1], "服务正忙，请稍后再试")
             reply = {"code": "Success", "msg": "", "data": service.answer(self.command, call, body)}
         except Refused as refusal:
             reply = dict(zip(("code", "msg"), refusal.args, strict=True))

@@ -186,3 +186,17 @@ def test_stock_and_names(service):
     service.add("other 0", "running")
     autodl("down", "other 0").refused(2, "2 instances")
     autodl("down", "nobody").refused(2, "no instance")
+
+
+def test_down_outlasts_a_busy_service(service):
+    service.add("mine", "running")
+    service.refusals = [("list", "ServerBusy"), ("power_off", "ServerBusy")]
+    autodl("down", "mine").ok()
+    assert (mine(service), service.refusals) == ([("4090D", "shutdown")], [])
+
+
+def test_a_down_that_fails_says_that_the_bill_runs(service):
+    service.add("mine", "running")
+    autodl("down", "mine", env={"AUTODL_TOKEN": "expired"}).refused(2, "MAY STILL BE ON, AND BILLING", "token")
+    service.refusals = [("power_off", "AuthorizeFailed")]
+    autodl("down", "mine").refused(2, "MAY STILL BE ON, AND BILLING", "AutoDL's site")

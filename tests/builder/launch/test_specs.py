@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torchkiln.errors import InputError
 from torchkiln.launch.specs import Job, Site, write
 from torchkiln.matrix.run_settings import RunSettings
 
+TOOLS = Path(sys.prefix, "conda/bin")
 AWKWARD = ["echo", "$HOME $(id) 'a' \"b\"; c", "数据"]
 MOUNTS = 'mounts = [{ source = "/data/my $set", target = "/data", read_only = true }]\nshm_size'
 
@@ -93,6 +95,38 @@ def test_compose_asks_for_the_gpus_in_a_form_that_compose_takes(mounting, tmp_pa
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
+LOOK_LIKE_OTHER_TYPES = [
+    "--lr",
+    "1e-4",
+    "0o7",
+    "1_000",
+    "y",
+    "N",
+    "off",
+    "~",
+    "12:30",
+    ".5",
+    "0x1F",
+    "2026-01-01",
+    "a: b",
+    "",
+]
+
+
+def test_kubectl_reads_each_argument_as_text(small, tmp_path):
+    (tmp_path / "job.yaml").write_text(small("spec", "--for", "kubernetes", "--", *LOOK_LIKE_OTHER_TYPES).ok().out)
+    # This command decodes into Kubernetes' own types, with no cluster.
+    command = TOOLS / "kubectl", "set", "env", "--local", "--filename=job.yaml", "--output=json", "A=b"
+    job = call(*command, cwd=tmp_path, env={"KUBECONFIG": os.devnull, "HOME": str(tmp_path)}).json()
+    assert job["spec"]["template"]["spec"]["containers"][0]["args"] == LOOK_LIKE_OTHER_TYPES
+
+
+def test_compose_2_reads_each_argument_as_text(mounting, tmp_path):
+    (tmp_path / "compose.yaml").write_text(mounting("spec", "--for", "compose", "--", *LOOK_LIKE_OTHER_TYPES).ok().out)
+    config = call(TOOLS / "docker-compose", "--project-name=test", "config", "--format=json", cwd=tmp_path).json()
+    assert config["services"][NAME]["command"] == LOOK_LIKE_OTHER_TYPES
+
+
 def test_scnet_needs_the_dev_flavour():
     assert yaml.safe_load(torchkiln("spec", "--for", "scnet").ok().out)["image"] == "torchkiln:2.14.1-cuda13.0-dev"
     torchkiln("spec", "--for", "scnet", "--flavor", "runtime").refused(2, "--flavor dev")
@@ -109,6 +143,5 @@ def test_scnet_refuses_the_mounts_that_it_forbids(target):
 
 
 def test_the_workflow_passes_actionlint():
-    tools = Path(sys.prefix, "conda/bin")
-    result = call(tools / "actionlint", f"-shellcheck={tools / 'shellcheck'}", *CHECKOUT.glob(".github/workflows/*"))
+    result = call(TOOLS / "actionlint", f"-shellcheck={TOOLS / 'shellcheck'}", *CHECKOUT.glob(".github/workflows/*"))
     assert (result.status, result.out) == (0, "")

@@ -84,3 +84,15 @@ def test_mirrors_keep_their_order_and_fall_to_the_default(monkeypatch):
     monkeypatch.delenv("TOKEN")
     with pytest.raises(InputError, match="export TOKEN"):
         mirrors.addresses("pip")
+
+
+def test_a_value_in_a_code_page_is_refused(tmp_path):
+    mounting = MATRIX.replace("shm_size", 'mounts = [{ source = "/数据", target = "/data" }]\nshm_size')
+    with pytest.raises(InputError, match="not UTF-8, as TOML must be"):
+        load(tmp_path, mounting.encode("gbk"))
+
+
+@pytest.mark.parametrize("text", ["a = " + "[" * 9999, "a." * 99_999 + "a = 1"], ids=["arrays", "keys"])
+def test_deep_nesting_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match="nested too deeply"):
+        load(tmp_path, text)

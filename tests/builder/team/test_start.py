@@ -35,6 +35,18 @@ def test_a_bad_choice_leaves_nothing_behind(tmp_path, choice):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    ("index", "advice"),
+    [
+        ("https://example.test/simple?token=s3cret", "https://host/simple?token=${TOKEN}"),
+        ("https://ci:s3cret@example.test/simple", "https://user:${TOKEN}@host"),
+    ],
+)
+def test_a_token_stays_out_of_the_matrix_and_the_advice_works(tmp_path, index, advice):
+    assert "s3cret" not in torchkiln("init", f"--index={index}", cwd=tmp_path).refused(2, advice).err
+    torchkiln("init", f"--index={advice}", cwd=tmp_path).ok()
+
+
 def test_only_tracked_code_goes_in(small):
     small.edit("[flavors", 'code = ["src"]\n[flavors')
     small.write("src/模型.py", "x = 1")
