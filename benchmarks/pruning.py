@@ -15,7 +15,8 @@ from kiln.engine.stopping import Stop, Stopped
 from kiln.machine import Machine, probe
 from kiln.observe.events import Event, Started, Validated
 from kiln.run.fit import fit
-from kiln.run.folder import SUMMARY, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import SUMMARY
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.tune.space import default_space

@@ -3,11 +3,13 @@
 import sys
 from contextlib import suppress
 
+from kiln.printing import printable
+
 
 def tell(text: object) -> None:
     """On standard error, which may be a terminal that is gone."""
     with suppress(OSError):
-        print(text, file=sys.stderr, flush=True)
+        print(printable(str(text)), file=sys.stderr, flush=True)
 
 
 class KilnError(Exception):

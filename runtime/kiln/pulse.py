@@ -1,12 +1,12 @@
-"""A run's sign of life, for the process that waits to power the machine off."""
+"""A run's sign of life, for the ranks' supervisor, and for the process that waits to power the machine off."""
 
 import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
-PULSE = "KILN_PULSE"
-"""The file whose time is set."""
+PULSE, RANKS_PULSE = "KILN_PULSE", "KILN_RANKS_PULSE"
+"""The files whose time is set."""
 _SECONDS_APART = 0.5
 _last = 0.0
 
@@ -22,6 +22,6 @@ def pulse() -> None:
     global _last
     if (now := time.monotonic()) - _last > _SECONDS_APART:
         _last = now
-        if path := os.environ.get(PULSE):
+        for path in filter(None, map(os.environ.get, (PULSE, RANKS_PULSE))):
             with suppress(OSError):
                 os.utime(path)

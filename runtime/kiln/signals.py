@@ -1,8 +1,23 @@
 """The signals that ask a run to save and stop, and how a death by one is told."""
 
+import os
+import select
 import signal
+from contextlib import suppress
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means that the run goes on
+    STOP_SIGNALS += (signal.SIGHUP,)
+
+
+def drop_lost_output() -> None:
+    """A terminal that has hung up fails every write, and so does a pipe whose reader went with it."""
+    poll = select.poll()
+    for descriptor in (1, 2):
+        poll.register(descriptor, 0)
+    with suppress(OSError):
+        for descriptor, _ in poll.poll(0):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
 def shell_status(returncode: int) -> int:

@@ -1,6 +1,7 @@
 """Several ranks on the CPU, over gloo."""
 
 import os
+import re
 import signal
 import sys
 
@@ -65,7 +66,7 @@ def test_a_run_goes_from_two_ranks_to_one_to_three_sharded_and_back(tmp_path, al
 
 def test_the_job_outlives_a_rank_out_of_memory_and_a_hung_one(tmp_path, alone):
     run = plain(tmp_path, "run")
-    flags = ["--processes", 2, "--checkpoint-every", 4, "--max-restarts", 1, "--peer-timeout", "8s"]
+    flags = ["--processes", 2, "--checkpoint-every", 4, "--max-restarts", 1, "--peer-timeout", "8s", "--json"]
     with run.started(*flags, **SLOW) as process:
         process.wait_for_steps(6)
         (tmp_path / "tight-1").touch()
@@ -75,7 +76,18 @@ def test_the_job_outlives_a_rank_out_of_memory_and_a_hung_one(tmp_path, alone):
         said = process.ends_with(0)
     assert "memory ran out on rank 1" in said
     assert "silent for too long" in said
+    assert re.findall(r'^  "status": "(\w+)"', said, re.MULTILINE) == ["done"]
     assert [event["plan"]["micro_batch_size"]["value"] for event in run.events("plan")] == [6, 3, 3]
+    assert_same_within_rounding(run, alone)
+
+
+def test_ranks_that_all_hang_are_started_again(tmp_path, alone):
+    run = plain(tmp_path, "run")
+    with run.started("--processes", 2, "--checkpoint-every", 4, "--stall-timeout", "10s", **SLOW) as process:
+        process.wait_for_steps(6)
+        for pid in process.ranks().values():
+            os.kill(pid, signal.SIGSTOP)
+        assert "no rank on node 0 has shown a sign of life" in process.ends_with(0)
     assert_same_within_rounding(run, alone)
 
 

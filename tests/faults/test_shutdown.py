@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kiln.jobs.stall import Watch, new_pulse
+from kiln.launch.stall import Watch, new_pulse
 from tests.faults.runs import TASK, Run, children_of, free_port, hear_signals, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment
@@ -103,6 +103,7 @@ def test_ctrl_c_and_a_second_command_leave_the_machine_on_and_a_lost_connection_
         process.wait_for_steps(1)
         process.signal_group(signal.SIGHUP)
         process.ends_with(129)
+    assert run.events("signal")[-1]["cause"] == "SIGHUP"
     assert off.exists()
 
 

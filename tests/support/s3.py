@@ -34,7 +34,7 @@ USERS = json.dumps(
     }
 )
 OPTIONS = ["-s3", "-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=500", "-volume.max=100"]
-OPTIONS += ["-master.electionTimeout=1s", "-volume.minFreeSpace=0"]
+OPTIONS += ["-master.electionTimeout=1s", "-volume.minFreeSpace=0", "-s3.domainName=example.test"]
 
 
 def client(url):

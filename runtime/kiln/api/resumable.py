@@ -22,8 +22,9 @@ from kiln.errors import InputError
 from kiln.observe.events import Noted
 from kiln.observe.stream import Stream
 from kiln.observe.terminal import Terminal
-from kiln.run.folder import CHECKPOINTS, RunFolder
+from kiln.run.folder import RunFolder
 from kiln.run.session import stop_for
+from kiln.run_files import CHECKPOINTS
 from kiln.settings.resolve import settings_from_keywords
 
 

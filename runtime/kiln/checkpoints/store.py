@@ -14,7 +14,7 @@ from torch import Tensor
 from kiln.checkpoints.shelf import STATE, SUMS, Shelf, digest_of
 from kiln.checkpoints.tensor_file import write_tensors
 from kiln.errors import InputError
-from kiln.settings.resolve import FORMAT
+from kiln.run_files import FORMAT
 
 _PARTIAL = ".partial"
 
@@ -62,9 +62,23 @@ class Store(Shelf):
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
+    def replace(self, snapshot: Snapshot) -> None:
+        """Takes the place of its step's checkpoints, of which one is whole at any moment. It has no score."""
+        plain, validated = snapshot.name, f"{snapshot.name}-validated"
+        if plain in self.names() and validated not in self.names():
+            (self.folder / plain).rename(self.folder / validated)
+        self._remove(plain)
+        self.write(snapshot)
+        self._remove(validated)
+
     def prune(self, keep: int) -> None:
         names = self.names()
         for name in set(names) - {*names[:keep], *self.by_score()[:1]}:
+            self._remove(name)
+
+    def _remove(self, name: str) -> None:
+        if (self.folder / name).exists():
+            shutil.rmtree(self.folder / _PARTIAL, ignore_errors=True)
             # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
             shutil.rmtree((self.folder / name).rename(self.folder / _PARTIAL))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from kiln.checks import memo, presence
 from kiln.checks.finding import Finding, errors
 from kiln.checks.output import check_output
+from kiln.checks.shared_memory import check_shared_memory
 from kiln.checks.survey import survey
 from kiln.checks.unchecked import find_cards
 from kiln.errors import InputError, MachineError
@@ -49,6 +50,12 @@ def warn_about_machine() -> None:
         machine = probe()
         findings = _worth_saying(survey(machine), machine)
         _say([replace(finding, level="warning") if finding.level == "error" else finding for finding in findings])
+
+
+def warn_about_shared_memory(machine: Machine) -> None:
+    """For a script, whose DataLoader needs it with no GPU too."""
+    if not _is_turned_off() and (finding := check_shared_memory(machine)).level != "ok":
+        _say([finding])
 
 
 def _narrow_to(card: Gpu, machine: Machine) -> Machine:

@@ -11,7 +11,9 @@ import typer
 from kiln.checks.finding import Finding
 from kiln.cli.flags import given, with_setting_flags
 from kiln.data.inspection import inspect_data
+from kiln.data.overview import some
 from kiln.observe.json_text import to_json_text
+from kiln.printing import on_one_line, printable
 from kiln.settings import resolve_settings
 
 _FLAGS = [
@@ -37,7 +39,7 @@ def data(
 ) -> None:
     """Show what `train --data PATH` would read, and what is amiss with it."""
     report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ))
-    text = to_json_text(report, indent=2) if as_json else "\n".join(_lines(report))
+    text = to_json_text(report, indent=2) if as_json else printable("\n".join(_lines(report)))
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
     if refusal:
         raise refusal
@@ -45,13 +47,16 @@ def data(
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['kind']}: {report['samples']:,} samples in {report['path']}, {report['skipped']:,} skipped"
-    yield from (f"  {name}: {value}" for name, value in report["read_as"].items())
+    yield from (f"  {name}: {value}" for name, value in report["all_read_as"].items())
+    if report["unused_files"]:
+        yield f"  unused files: {on_one_line(some(report['unused_files']))}"
     yield from (f"  example: {example}" for example in report["examples"])
     source = f"from {report['val_path']}" if report["val_path"] else "held out"
     yield f"{report['train_samples']:,} to train on, and {report['val_samples']:,} to validate ({source})"
     if split := report["split"]:
         yield f"{'train':>9} {'val':>7}  class"
-        yield from (f"{train:>9,} {val:>7,}  {name}" for name, (train, val) in islice(split.items(), _MOST_SHOWN))
+        shown = islice(split.items(), _MOST_SHOWN)
+        yield from (f"{train:>9,} {val:>7,}  {on_one_line(name)}" for name, (train, val) in shown)
         yield from _rest(len(split), "classes")
     yield from (f"skipped {sample['name']}: {sample['cause']}." for sample in report["unreadable"][:_MOST_SHOWN])
     yield from _rest(len(report["unreadable"]), "skipped")

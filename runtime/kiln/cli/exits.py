@@ -9,8 +9,9 @@ from typing import NoReturn
 import typer
 
 from kiln.engine.stopping import Stopped
-from kiln.errors import InputError, KilnError, MemoryRanOut, PeerLost
+from kiln.errors import InputError, KilnError, MemoryRanOut, PeerLost, tell
 from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_note
+from kiln.signals import drop_lost_output
 
 
 def run_to_exit(app: typer.Typer, name: str) -> NoReturn:
@@ -27,13 +28,14 @@ def run_to_exit(app: typer.Typer, name: str) -> NoReturn:
 
 
 def leave(outcome: Outcome) -> NoReturn:
+    drop_lost_output()
     if is_supervised():
         sys.stdout.flush()
         sys.stderr.flush()
         leave_note(outcome)
         os._exit(0)  # any other status would make torchrun kill the ranks that are still saying their last
     if outcome.cause:
-        print(outcome, file=sys.stderr)
+        tell(outcome)
     sys.exit(outcome.status)
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kiln.errors import InputError
+from kiln.errors import InputError, tell
 from kiln.observe.json_text import to_json_text
 from kiln.settings import resolve_settings
 from kiln.use.finished import open_run
@@ -46,11 +46,11 @@ def predict(
         for result in predictions(open_run(run), inputs, options):
             if isinstance(result, Unreadable):
                 skipped += 1
-                print(f"warning: skipped {result.name}: {result.cause}.", file=sys.stderr)
+                tell(f"warning: skipped {result.name}: {result.cause}.")
             elif as_json:
                 answers.append(asdict(result))
-            else:  # a file's name may hold bytes that are no characters
-                print(str(result).encode(errors="backslashreplace").decode(), file=terminal, flush=True)
+            else:
+                print(result, file=terminal, flush=True)
     if as_json:
         print(to_json_text(answers, indent=2))
     if skipped:

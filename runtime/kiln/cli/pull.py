@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from kiln.cli.columns import printable
 from kiln.engine.stopping import Stop
 from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.jobs.state import read_job
+from kiln.printing import printable
 from kiln.remote.bucket import Bucket
-from kiln.run.folder import SETTINGS, SYNC_WORK, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import SETTINGS, SYNC_WORK
 from kiln.settings.address import Address
 from kiln.settings.kinds import ADDRESS
 from kiln.sync.archive import Archive, Stage

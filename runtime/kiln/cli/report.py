@@ -6,13 +6,15 @@ from typing import Annotated
 
 import typer
 
-from kiln.cli.columns import printable
 from kiln.cli.flags import given, with_setting_flags
 from kiln.cost.bill import Tariff
 from kiln.errors import InputError
 from kiln.jobs.state import all_named
 from kiln.observe.json_text import to_json_text
-from kiln.run.folder import REPORT, RunFolder
+from kiln.ownership import is_own_report
+from kiln.printing import printable
+from kiln.run.folder import RunFolder
+from kiln.run_files import REPORT
 from kiln.settings import resolve_settings
 
 
@@ -32,6 +34,8 @@ def report(
     target = out / REPORT if out and out.is_dir() else out or paths[0] / REPORT
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {target} is neither a folder nor an HTML file's name.", "end it in .html.")
+    if target.exists() and target.stat().st_size and not is_own_report(target):
+        raise InputError(f"{target} exists, and is no report of torchkiln's.", "give --out another file.")
     prices = {name: text for name, text in os.environ.items() if name.startswith("KILN_PRICE")}
     settings = resolve_settings(given(flags), prices)
     page, billed = report_on(paths, Tariff.of(settings.price, settings.prices))

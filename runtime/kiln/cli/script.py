@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from kiln.checks import require_usable_machine
+from kiln.checks.start import warn_about_shared_memory
 from kiln.cli.exits import leave
 from kiln.cli.ranks import processes_for
 from kiln.data.tables import SUFFIXES
@@ -52,6 +53,7 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
     if not settings.allocator and (torch_release() or (0, 0)) < _FIRST_WITH_EXPANDABLE_SEGMENTS:
         settings = replace(settings, allocator="default")
     machine = with_allocator_tried(require_usable_machine(device=settings.device, out=None), settings)
+    warn_about_shared_memory(machine)
     plan = make_plan(machine, settings, Measurements(workload=Workload(convolutional=True)))
     cluster = read_cluster(os.environ) if torchrun else None
     processes = processes_for(cluster, machine, settings) if cluster else 1

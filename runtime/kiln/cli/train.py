@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +22,7 @@ from kiln.jobs.detach import detach_into
 from kiln.jobs.presence import present_in
 from kiln.jobs.shutdown import guard, has_terminal
 from kiln.jobs.state import is_job
-from kiln.launch.outcome import Ending, Outcome, is_supervised
+from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_document
 from kiln.launch.platforms import Cluster, read_cluster
 from kiln.launch.processes import TRIAL, die_with_parent
 from kiln.launch.rank import CUDA_GRAPHS_FAILURE, STARTED_AT, is_launched, started_at
@@ -31,9 +31,10 @@ from kiln.machine import Machine
 from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
-from kiln.run.folder import SETTINGS, out_of
+from kiln.run.folder import out_of
 from kiln.run.notice import Notice, notifying, webhook_of
 from kiln.run.session import conduct, require_extras, require_recent_torch
+from kiln.run_files import SETTINGS
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.fitting import fitted_to
 from kiln.settings.resolve import as_variables
@@ -115,8 +116,11 @@ def _train_here(settings: Settings, machine: Machine, notice: Notice, *, as_json
         document.truncate(0)
         raise
     finally:
-        if document.getvalue():
-            print(document.getvalue(), end="", flush=True)
+        if document.getvalue() and is_supervised():
+            leave_document(document.getvalue())
+        elif document.getvalue():
+            with suppress(OSError):  # the terminal may be gone
+                print(document.getvalue(), end="", flush=True)
 
 
 @contextmanager

@@ -10,7 +10,6 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.cli.columns import printable
 from kiln.cli.flags import given, with_setting_flags
 from kiln.cli.train import ready_to_train
 from kiln.data.staging import data_of
@@ -22,9 +21,11 @@ from kiln.launch.platforms import read_cluster
 from kiln.launch.rank import is_launched
 from kiln.observe.json_text import to_json_text
 from kiln.observe.words import figure
-from kiln.run.folder import LOG, STUDY, STUDY_STORE, TRIALS, RunFolder, out_of
+from kiln.printing import printable
+from kiln.run.folder import RunFolder, out_of
 from kiln.run.notice import notifying
 from kiln.run.session import stop_for
+from kiln.run_files import LOG, STUDY, STUDY_STORE, TRIALS
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.declaration import DECLARATIONS, without_secrets
 from kiln.settings.fitting import fitted_to

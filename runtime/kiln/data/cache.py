@@ -2,7 +2,9 @@
 
 import fcntl
 import hashlib
+import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -11,8 +13,13 @@ from pathlib import Path
 
 from kiln.environment.site import find_site
 from kiln.errors import InputError
+from kiln.run_files import read_json
 
 _UNUSED_SECONDS = 30 * 86400
+STAGED = "staged"
+_INDEX = re.compile(r"index-[0-9a-f]{32}(\.partial)?")
+_STAGED_COPY = re.compile(r"[0-9a-f]{16}")
+_SIZES, _IN_USE = "sizes.json", "in-use"
 
 
 def cache_folder(chosen: Path | None) -> Path:
@@ -51,15 +58,20 @@ def locked(root: Path, name: str, on_wait: Callable[[], None] = lambda: None) ->
 
 
 def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
-    """The entry's folder. Of processes that ask at once, one fills it and the others wait."""
+    """The entry's folder, made again if damaged. Of processes that ask at once, one fills it and the others wait."""
     entry, partial = root / f"index-{key}", root / f"index-{key}.partial"
     with locked(root, f"index-{key[0]}.lock"):
-        if not entry.exists():
-            _drop_unused(root)
-            shutil.rmtree(partial, ignore_errors=True)
+        if not _is_whole(entry):
+            for place in (root, root / STAGED):
+                drop_unused(place)
+            for left in (entry, partial):
+                shutil.rmtree(left, ignore_errors=True)
             partial.mkdir()
             try:
                 fill(partial)
+                (partial / _SIZES).write_text(
+                    json.dumps({path.name: path.stat().st_size for path in partial.iterdir()})
+                )
                 _flush(partial)
                 partial.rename(entry)
             finally:
@@ -68,14 +80,36 @@ def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
     return entry
 
 
+def is_entry(folder: Path) -> bool:
+    """Whether the cache made it: `--cache` may be a folder that holds other things."""
+    return bool(_INDEX.fullmatch(folder.name) or (_STAGED_COPY.fullmatch(folder.name) and (folder / "lock").exists()))
+
+
+def hold(entry: Path) -> None:
+    """Keeps it for as long as this process lives, and for 30 days from now."""
+    with suppress(OSError):
+        entry.touch()
+        fcntl.flock(os.open(entry / _IN_USE, os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+
+
+def drop_unused(root: Path) -> None:
+    for entry in filter(is_entry, root.glob("*")):
+        with suppress(OSError):
+            if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS:
+                with (entry / _IN_USE).open("a") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    (entry / "whole").unlink(missing_ok=True)
+                    shutil.rmtree(entry)
+
+
+def _is_whole(entry: Path) -> bool:
+    sizes = read_json(entry / _SIZES)
+    return bool(sizes) and all(
+        (entry / name).is_file() and (entry / name).stat().st_size == sizes[name] for name in sizes
+    )
+
+
 def _flush(folder: Path) -> None:
     for path in folder.iterdir():
         with path.open("rb") as file:
             os.fsync(file.fileno())
-
-
-def _drop_unused(root: Path) -> None:
-    for entry in root.glob("index-*"):
-        with suppress(OSError):
-            if entry.is_dir() and time.time() - entry.stat().st_mtime > _UNUSED_SECONDS:
-                shutil.rmtree(entry)

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
+import re
 from array import array
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,11 @@ class Census:
     skipped: int = 0
     unreadable: tuple[Unreadable, ...] = ()
     """The first of the skipped."""
+    spellings: dict[str, list[str]] = field(default_factory=dict)
+    """Of the classes that the files spell in another way too."""
+    read_as: dict[str, list[str]] = field(default_factory=dict)
+    not_ascii: str | None = None
+    """The first text that has other characters, in which a wrong encoding would show."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -36,6 +42,7 @@ class Census:
     def save(self, folder: Path) -> None:
         np.savez(folder / "census.npz", labels=self.labels, keys=self.keys)
         rest = {"classes": self.classes, "skipped": self.skipped, "unreadable": list(map(asdict, self.unreadable))}
+        rest |= {"spellings": self.spellings, "read_as": self.read_as, "not_ascii": self.not_ascii}
         (folder / "census.json").write_text(json.dumps(rest))
 
     @classmethod
@@ -53,10 +60,13 @@ class Tally:
         self._numbers: dict[str, int] = {}
         self._labels, self._keys = array("i"), array("Q")
         self._skipped = 0
+        self._spellings: dict[tuple[str, str], None] = {}
         self._unreadable: list[Unreadable] = []
 
     def add(self, label: str | None, key: int) -> None:
-        self._labels.append(0 if label is None else self._numbers.setdefault(label, len(self._numbers)))
+        if label is not None:
+            self._spellings[str(label), getattr(label, "spelling", label)] = None
+        self._labels.append(0 if label is None else self._numbers.setdefault(str(label), len(self._numbers)))
         self._keys.append(key)
         if len(self._numbers) > MOST_CLASSES:
             cause = f"the data has over {MOST_CLASSES:,} different labels, such as {label!r}."
@@ -71,9 +81,13 @@ class Tally:
         """Classes are numbered in the order of their names, whatever the order of the samples."""
         classes = sorted(self._numbers)
         if numeric_order and all(map(_is_number, classes)):
-            classes.sort(key=float)
+            classes.sort(key=lambda name: float(name.replace(",", "")))
         labels = np.frombuffer(self._labels, np.int32)
+        spellings: dict[str, list[str]] = {label: [] for label, written in self._spellings if written != label}
+        for label, written in self._spellings:
+            spellings.get(label, []).append(written)
         return Census(
+            spellings=spellings,
             classes=classes,
             labels=renumbered(labels, list(self._numbers), classes),
             keys=np.frombuffer(self._keys, np.uint64),
@@ -93,6 +107,6 @@ def key_of_bytes(content: bytes) -> int:
 
 def _is_number(text: str) -> bool:
     try:
-        return math.isfinite(float(text))
+        return math.isfinite(float(re.sub(r"^([+-]?\d{1,3}),(?=\d{3}$)", r"\1", text)))
     except ValueError:
         return False

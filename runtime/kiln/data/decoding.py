@@ -10,6 +10,7 @@ from kiln.data.folders import UNSUPPORTED_SUFFIXES
 from kiln.data.source import Unreadable
 
 MOST_PIXELS = 120_000_000
+ALL_BITS = 16
 _TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; scale it down"
 _READ_BYTES = 2**22
 """A whole photo in one call, so that its thread takes the interpreter's lock less often."""
@@ -31,14 +32,17 @@ def open_picture(path: str) -> ImageFile.ImageFile:
     return picture
 
 
-def read_picture(path: str, shortest: int | None = None) -> np.ndarray:
-    """uint8, height × width × RGB. With `shortest`, it shrinks by a whole factor that keeps its sides that long."""
+def read_picture(path: str, shortest: int | None = None, bits: int = ALL_BITS) -> np.ndarray:
+    """uint8, height × width × RGB. With `shortest`, it shrinks by a whole factor that keeps its sides that long.
+
+    `bits` is how many of a 16-bit grey picture's bits are in use.
+    """
     with open_picture(path) as picture:
         picture.decodermaxblock = _READ_BYTES
         if shortest:
             picture.draft("RGB", (shortest, shortest))  # JPEG can skip most of its work
         ImageOps.exif_transpose(picture, in_place=True)
-        rgb = _as_rgb(picture)
+        rgb = _as_rgb(picture, bits)
         factor = min(rgb.size) // shortest if shortest else 1
         return np.asarray(rgb.reduce(factor) if factor > 1 else rgb)
 
@@ -53,10 +57,15 @@ def decoded_shapes(headers: np.ndarray, shortest: int | None) -> np.ndarray:
     return -(-shapes // (shapes.min(1) // shortest).clip(1)[:, None])
 
 
-def read_header(path: str) -> tuple[int, int, bool]:
-    """A row for `decoded_shapes`."""
+def read_header(path: str) -> tuple[int, int, bool, int, bool]:
+    """A row for `decoded_shapes`; then a 16-bit picture's highest value, or else 0, and whether it is 16-bit grey."""
     with open_picture(path) as picture:
-        return picture.height, picture.width, picture.format in ("JPEG", "MPO")
+        header = picture.height, picture.width, picture.format in ("JPEG", "MPO")
+        if picture.mode.startswith("I"):
+            return *header, int(np.asarray(picture).max()), True
+        # Of colours, Pillow gives the high byte alone.
+        is_deep = picture.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in picture.tile)
+        return *header, int(np.asarray(picture.convert("RGB")).max()) << 8 | 255 if is_deep else 0, False
 
 
 def unreadable(path: str, error: Exception) -> Unreadable:
@@ -70,9 +79,9 @@ def unreadable(path: str, error: Exception) -> Unreadable:
     return Unreadable(path, getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 
-def _as_rgb(picture: Image.Image) -> Image.Image:
+def _as_rgb(picture: Image.Image, bits: int) -> Image.Image:
     if picture.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-        return Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")
+        return Image.fromarray((np.asarray(picture).clip(0, 2**bits - 1) >> bits - 8).astype(np.uint8)).convert("RGB")
     if picture.has_transparency_data:  # what lies under a transparent pixel is arbitrary
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture if picture.mode == "RGB" else picture.convert("RGB")

@@ -2,13 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from kiln.checks.finding import Finding
 from kiln.data import tables
-from kiln.data.folders import SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, pictures_in
+from kiln.data.folders import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, pictures_in
 from kiln.errors import InputError
 
 Kind = Literal["images", "text"]
@@ -27,10 +27,26 @@ class Found:
     val_is_test: bool = False
     """It was found, not named, and is a test set, which often has no labels."""
     remarks: tuple[Finding, ...] = ()
+    unused: tuple[Path, ...] = ()
+    """What lies beside the splits."""
 
 
 def find_data(data: Path, val: Path | None) -> Found:
+    found = _find(data, val)
+    for folder in filter(None, (found.train, found.val)):
+        _require_whole_links(folder)
+    if data == found.train:
+        siblings = data.parent.glob("*.*") if data.is_file() and _named(_TRAINING, [data]) else ()
+        beside = named_as_held_out([path for path in sorted(siblings) if path.suffix.lower() in tables.SUFFIXES])
+    else:
+        beside = [Path(entry.path) for entry in entries_of(data)]
+    used = {path.resolve() for path in (found.train, found.val) if path}
+    return replace(found, unused=tuple(path for path in beside if path.resolve() not in used))
+
+
+def _find(data: Path, val: Path | None) -> Found:
     _require(data, "--data")
+    _require_whole_links(data)
     train, held_out, others = _splits(data) if data.is_dir() else (data, None, [])
     kind, remarks = _kind(train, "--data"), []
     if others:
@@ -44,6 +60,10 @@ def find_data(data: Path, val: Path | None) -> Found:
     if held_out and kind == "images" and not _has_pictures(held_out):
         return Found(kind, train, None, remarks=(*remarks, not_for_validation(held_out, "it has no class folders.")))
     return Found(kind, train, held_out, bool(held_out and _named(_HELD_OUT[-1], [held_out])), tuple(remarks))
+
+
+def named_as_held_out(paths: list[Path]) -> list[Path]:
+    return _named("|".join(_HELD_OUT), paths)
 
 
 def not_for_validation(path: Path | None, why: str) -> Finding:
@@ -61,6 +81,19 @@ def _require(path: Path, flag: str) -> None:
         raise InputError(f"{flag} {path} does not exist.", fix) from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.", f"let user {os.getuid()} read it.") from None
+
+
+def _require_whole_links(folder: Path) -> None:
+    """One that is not named as a file may well be a class or a split."""
+    entries = entries_of(folder) if folder.is_dir() else []
+    has_tables = any(path.suffix.lower() in tables.SUFFIXES and not _is_about_data(path) for path in map(Path, entries))
+    if has_tables and not _has_pictures(folder):
+        return  # there it is named among the unused files
+    for entry in entries:
+        is_broken = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110  (a link may loop)
+        if is_broken and not entry.name.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES + tables.SUFFIXES):
+            cause = f"{entry.path} is a link to {Path(entry).readlink()}, which is not there."
+            raise InputError(cause, f"mend the link, or remove it. {MOUNT_THE_TARGET}")
 
 
 def _in_another_case(path: Path) -> Path | None:
@@ -102,11 +135,11 @@ def _only(found: list[Path]) -> Path:
 
 
 def _is_about_data(file: Path) -> bool:
-    return file.name.startswith("~$") or file.stem.lower() in ("readme", "license")
+    return file.stem.lower() in ("readme", "license")
 
 
 def _has_pictures(folder: Path) -> bool:
-    return any(next(pictures_in(entry.path), None) for entry in entries_of(folder) if Path(entry.path).is_dir())
+    return any(Path(path).parent != folder for path in pictures_in(str(folder)))
 
 
 def _kind(path: Path, flag: str) -> Kind:

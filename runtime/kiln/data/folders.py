@@ -1,51 +1,93 @@
-"""Lists a folder that has one folder of pictures for each class. Imports no torch."""
+"""Lists a folder of data, and one that has a folder of pictures for each class. Imports no torch."""
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
+from kiln.checks.finding import Finding
+from kiln.data.cache import is_entry
 from kiln.errors import InputError
+from kiln.ownership import is_output, output_names
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg", ".dcm")
 """Listed with the rest, so that they are named and counted."""
+MOUNT_THE_TARGET = "In a container, mount its target too, at the same path."
 _LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
 
 
-def list_classes(folder: Path, flag: str) -> dict[str, list[str]]:
-    """Each class that has pictures, and their paths; both sorted, so that every machine numbers them alike."""
+def list_classes(folder: Path, flag: str) -> tuple[dict[str, list[str]], list[str]]:
+    """Each class that has pictures, and their paths, sorted so that every machine numbers them alike; and the rest."""
     classes: dict[str, list[str]] = {}
-    for entry in entries_of(folder):
-        if entry.is_dir() and (paths := list(pictures_in(entry.path))):
+    others = []
+    top = os.path.join(folder, "")  # noqa: PTH118
+    for path in files_in(str(folder)):
+        name, slash, _ = path.removeprefix(top).partition("/")
+        if slash and is_picture(path):
             # macOS stores an accented name in another form than other systems do.
-            classes.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(paths)
+            classes.setdefault(unicodedata.normalize("NFC", name), []).append(path)
+        else:
+            others.append(path)
     if not classes:
         fix = f"lay the pictures out as FOLDER/CLASS/PICTURE ({' '.join(SUFFIXES)})."
         raise InputError(f"{flag} {folder} has no class folders with pictures.", fix)
-    return dict(sorted(classes.items()))
+    return dict(sorted(classes.items())), others
 
 
 def entries_of(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Sorted, and without what systems and editors leave in folders."""
+    """Sorted; without what systems and editors leave in folders, and without what torchkiln wrote."""
+    return [entry for entry in _entries(folder) if not _is_own_folder(entry)]
+
+
+def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
-            wanted = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in _LITTER]
+            listed = sorted(entries, key=lambda entry: entry.name)
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}.", f"let user {os.getuid()} read it.") from None
-    return sorted(wanted, key=lambda entry: entry.name)
+    passed_over = _LITTER | output_names(Path(folder))
+    return [entry for entry in listed if not (entry.name.startswith((".", "~$")) or entry.name in passed_over)]
 
 
-def files_in(folder: str, parents: frozenset[str] = frozenset()) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in parents:  # a link back up the tree
-        return
-    for entry in entries_of(folder):
-        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112  (a link may loop)
-            yield from files_in(entry.path, parents | {real})
+def files_in(folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """A folder that is not entered is given as if it were a file: a run's, or a link to nowhere or back up."""
+    above = (*above, Path(folder).resolve())
+    for entry in _entries(folder):
+        if _is_own_folder(entry):
+            yield os.path.join(entry.path, "")  # noqa: PTH118
+        elif _is_folder(entry) and not (entry.is_symlink() and _leads_up(entry, above)):
+            yield from files_in(entry.path, above)
         else:
             yield entry.path
 
 
 def pictures_in(folder: str) -> Iterator[str]:
-    return (path for path in files_in(folder) if path.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES))
+    return filter(is_picture, files_in(folder))
+
+
+def is_picture(path: str) -> bool:
+    return path.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES)
+
+
+def remarks_on_links(passed_over: Iterable[str | Path]) -> Iterator[Finding]:
+    for link in islice(
+        (path for path in map(Path, passed_over) if path.is_symlink() and not path.is_file() and not is_output(path)), 5
+    ):
+        where = "back up the tree" if os.path.isdir(link) else "which is not there"  # noqa: PTH112  (a link may loop)
+        cause = f"the link {link} is not followed: it leads to {link.readlink()}, {where}."
+        yield Finding("files", "warning", cause, f"remove it, or mend it. {MOUNT_THE_TARGET}")
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # noqa: PTH112  (a link may loop)
+
+
+def _leads_up(link: os.DirEntry[str], above: tuple[Path, ...]) -> bool:
+    target = Path(link.path).resolve()
+    return any(folder.is_relative_to(target) for folder in above)
+
+
+def _is_own_folder(entry: os.DirEntry[str]) -> bool:
+    return _is_folder(entry) and (is_entry(Path(entry.path)) or is_output(Path(entry.path)))

@@ -2,10 +2,15 @@
 
 from dataclasses import asdict
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from kiln.data.bit_depth import bits_in_use, remarks_on_depth
 from kiln.data.cache import cache_folder
 from kiln.data.mistakes import find_mistakes
+from kiln.data.overview import files_of, reading_of, unused_files
 from kiln.data.picture_index import index_pictures
 from kiln.data.selection import require_trainable, select
 from kiln.data.staging import data_of
@@ -27,11 +32,17 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
     table, val_table, remarks = open_tables(found, layout) if is_text else (None, None, list(found.remarks))
     if table:
         data, val = count_text(table), count_text(val_table) if val_table else None
+        reading = reading_of([data, val] if val else [data], has_encoding=bool(settings.encoding))
+        reading = ({"files": files_of(found.train, table)} if found.train.is_dir() else {}) | reading
+        inside: list[str | Path] = [*table.unused, *(val_table.unused if val_table else ())]
     else:
         cache, named = cache_folder(settings.cache), {"--data": found.train, "--val": found.val}
         indexes = [index_pictures(path, flag, cache, decode=True) for flag, path in named.items() if path]
         data, val = indexes[0].census, indexes[1].census if found.val else None
         remarks += [remark for index in indexes for remark in index.remarks]
+        headers = np.concatenate([index.headers for index in indexes])
+        remarks += remarks_on_depth(headers, bits_in_use(headers))
+        reading, inside = {}, [path for index in indexes for path in index.unused]
     selection = select(data, val, seed=settings.seed, any_order=is_text and layout.labelled, remarks=remarks)
     counts = zip(selection.counts(selection.train).tolist(), selection.counts(selection.val).tolist(), strict=True)
     rows = (row for row in (table.rows() if table else ()) if isinstance(row, Row))
@@ -43,6 +54,8 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
         "path": found.train,
         "val_path": None if val is None else found.val,
         "read_as": table.describe() if table else {},
+        "all_read_as": reading,
+        "unused_files": unused_files(found, inside, has_val=val is not None),
         "examples": [_example(row) for row in islice(rows, _EXAMPLES)],
         "train_samples": len(selection.train),
         "val_samples": len(selection.val),

@@ -13,7 +13,15 @@ _DIFFERENT_BALANCE = 0.15
 
 
 def find_mistakes(selection: Selection) -> list[Finding]:
-    rules = (_in_both_splits, _missing_classes, _different_balance, _classes_alike, _lone_samples, _no_validation)
+    rules = (
+        _in_both_splits,
+        _in_two_classes,
+        _missing_classes,
+        _different_balance,
+        _classes_alike,
+        _lone_samples,
+        _no_validation,
+    )
     return [*selection.remarks, *(finding for rule in rules for finding in rule(selection))]
 
 
@@ -21,6 +29,16 @@ def _in_both_splits(selection: Selection) -> Iterator[Finding]:
     if count := int(np.isin(selection.val.keys, selection.train.keys).sum()):
         cause = f"{count:,} of the {len(selection.val):,} validation samples are in both splits."
         yield Finding("overlap", "warning", cause, "remove them from one, or the scores will flatter the model.")
+
+
+def _in_two_classes(selection: Selection) -> Iterator[Finding]:
+    order = np.argsort(selection.train.keys)
+    keys, labels = selection.train.keys[order], selection.train.labels[order]
+    if len(clashes := np.flatnonzero((keys[1:] == keys[:-1]) & (labels[1:] != labels[:-1]))):
+        one, other = (selection.classes[label] for label in labels[clashes[0] : clashes[0] + 2])
+        count = len(np.unique(keys[clashes]))
+        cause = f"{count:,} training samples are in more than one class, such as in both {one!r} and {other!r}."
+        yield Finding("classes", "warning", cause, "look for a copy or a link in the wrong class, or mend the labels.")
 
 
 def _missing_classes(selection: Selection) -> Iterator[Finding]:

@@ -13,10 +13,10 @@ from kiln.checks.finding import Finding
 from kiln.data.cache import cached, key_of
 from kiln.data.census import Census, Tally, key_of_bytes
 from kiln.data.decoding import read_header, read_picture, unreadable
-from kiln.data.folders import SUFFIXES, entries_of, list_classes
+from kiln.data.folders import SUFFIXES, entries_of, list_classes, remarks_on_links
 from kiln.data.source import Unreadable
 
-_VERSION = 2
+_VERSION = 3
 _END_BYTES = 4096
 _FILES_AT_ONCE = 256
 
@@ -28,15 +28,16 @@ class PictureIndex:
     remarks: list[Finding]
     headers: np.ndarray
     """For each path, what `read_header` gave."""
+    unused: list[str]
 
 
 def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> PictureIndex:
     """Looks at each file's header and ends. With `decode` it reads them whole, and so finds all damage."""
-    listed = list_classes(folder, flag)
+    listed, unused = list_classes(folder, flag)
     paths = [path for members in listed.values() for path in members]
 
     def fill(entry: Path) -> None:
-        headers: dict[str, tuple[int, int, bool]] = {}
+        headers: dict[str, tuple[int, ...]] = {}
 
         def look(path: str) -> None:
             headers[path] = read_header(path)
@@ -52,22 +53,23 @@ def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False
                 tally.add(name, key)
         tally.census().save(entry)
         np.save(entry / "readable.npy", places := np.flatnonzero([isinstance(key, int) for key in found]))
-        np.save(entry / "headers.npy", np.array([headers[paths[place]] for place in places], np.int32).reshape(-1, 3))
+        np.save(entry / "headers.npy", np.array([headers[paths[place]] for place in places], np.int32).reshape(-1, 5))
 
     entry = cached(cache, key_of(paths, "pictures", _VERSION, decode), fill)
     readable = [paths[place] for place in np.load(entry / "readable.npy")]
-    return PictureIndex(Census.load(entry), readable, list(_remarks_on(folder, listed)), np.load(entry / "headers.npy"))
+    remarks = [*_remarks_on(folder, listed), *remarks_on_links(unused)]
+    return PictureIndex(Census.load(entry), readable, remarks, np.load(entry / "headers.npy"), unused)
 
 
 def _remarks_on(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]:
-    inside = [entries_of(entry.path) for entry in entries_of(folder) if entry.is_dir()]
+    inside = [entries_of(entry.path) for entry in entries_of(folder) if Path(entry).is_dir()]
     loose = [entry for entry in entries_of(folder) if entry.name.lower().endswith(SUFFIXES)]
-    bare = [entry for entries in inside for entry in entries if "." not in entry.name and entry.is_file()]
+    bare = [entry for entries in inside for entry in entries if "." not in entry.name and Path(entry).is_file()]
     for files, what in ((loose, "pictures are in no class folder"), (bare, "files have no extension")):
         if files:
             cause = f"{len(files):,} {what}, and are not read, such as {files[0].path}."
             yield Finding("files", "warning", cause, "if they are samples, move or rename them.")
-    shared = set.intersection(*({entry.name for entry in entries if entry.is_dir()} for entries in inside))
+    shared = set.intersection(*({entry.name for entry in entries if os.path.isdir(entry)} for entries in inside))  # noqa: PTH112
     if len(listed) > 1 and len(shared) > 1:
         classes, folders = " and ".join(list(listed)[:3]), ", ".join(sorted(shared)[:3])
         cause = f"{classes} are taken as classes, and each has folders {folders}."

@@ -9,7 +9,7 @@ import torch
 
 from kiln.data.augment import RANDOM_NUMBERS, View
 from kiln.data.batch import Batch, BatchSource, Mapper, NewSamples, map_here
-from kiln.data.decoding import decoded_shapes, read_picture, unreadable
+from kiln.data.decoding import ALL_BITS, decoded_shapes, read_picture, unreadable
 from kiln.data.image_store import ImageStore
 from kiln.data.order import Draws
 from kiln.data.pixel_cache import PixelCache, Room
@@ -23,11 +23,12 @@ class Labelled:
     labels: np.ndarray
     headers: np.ndarray | None = None
     """For each, what `read_header` gives. Without them the images cannot be kept on the device."""
+    bits: int = ALL_BITS
 
     def subset(self, indexes: Iterable[int]) -> "Labelled":
         chosen = list(indexes)
         headers = None if self.headers is None else self.headers[chosen]
-        return Labelled([self.pictures[index] for index in chosen], self.labels[chosen], headers)
+        return Labelled([self.pictures[index] for index in chosen], self.labels[chosen], headers, self.bits)
 
 
 @dataclass
@@ -65,7 +66,9 @@ class PictureSource(BatchSource):
         """A cache that cannot be made is simply not used. Only `beside_store` does it get what the device keeps."""
         self._caches_beside_store = beside_store
         with suppress(OSError):
-            self._cache = PixelCache(room, list(map(str, self.labelled.pictures)), (self.view, self.shortest))
+            self._cache = PixelCache(
+                room, list(map(str, self.labelled.pictures)), (self.view, self.shortest, self.labelled.bits)
+            )
         try:
             yield
         finally:
@@ -147,7 +150,9 @@ class PictureSource(BatchSource):
             return pixels
         stored = self.labelled.pictures[index]
         try:
-            decoded = stored if isinstance(stored, np.ndarray) else read_picture(stored, self.shortest)
+            decoded = (
+                stored if isinstance(stored, np.ndarray) else read_picture(stored, self.shortest, self.labelled.bits)
+            )
         except Exception as error:
             return unreadable(str(stored), error)
         pixels = self.view.settled(decoded)

@@ -96,7 +96,7 @@ class PixelCache:
 
 
 def drop_unused(folder: Path) -> None:
-    for path in folder.glob("pixels-*[0-9a-f]"):
+    for path in folder.glob("pixels-" + "[0-9a-f]" * 32):
         with suppress(OSError), path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             path.with_suffix(".lock").unlink(missing_ok=True)

@@ -1,8 +1,9 @@
 """Which samples train and which validate, and what is amiss with them. Imports no torch."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -66,7 +67,7 @@ def select(
         classes=classes,
         train=train,
         val=held,
-        remarks=remarks,
+        remarks=[*remarks, *_merged_spellings([data, val] if val else [data])],
         skipped=data.skipped + (val.skipped if val else 0),
         unreadable=data.unreadable + (val.unreadable if val else ()),
     )
@@ -91,6 +92,18 @@ def require_few_skipped(skipped: int, total: int, most: float, example: Unreadab
             f"{skipped:,} of {total:,} samples cannot be read, which is over {most * 100:g}%{such_as}.",
             "mend or remove them (`kiln data PATH` names them), or raise --max-skipped.",
         )
+
+
+def _merged_spellings(censuses: list[Census]) -> Iterator[Finding]:
+    groups = []
+    for name in dict.fromkeys(name for census in censuses for name in census.spellings):
+        own = (census.spellings.get(name) or [name] * (name in census.classes) for census in censuses)
+        if len(spellings := dict.fromkeys(chain.from_iterable(own))) > 1:
+            groups.append(" = ".join(map(repr, spellings)))
+    if groups:
+        rest = f"; and {len(groups) - 5:,} more" if len(groups) > 5 else ""
+        cause = f"labels that are spelt differently are taken as one class: {'; '.join(groups[:5])}{rest}."
+        yield Finding("classes", "warning", cause, "if they are different classes, put a letter before each label.")
 
 
 def _divided(whole: Part, seed: int) -> tuple[Part, Part]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.checks.finding import Finding
-from kiln.data.cache import cache_folder, locked
+from kiln.data.cache import STAGED, cache_folder, drop_unused, hold, locked
 from kiln.data.discovery import Found, find_data
 from kiln.errors import InputError, tell
 from kiln.remote.bucket import Bucket, Unreachable, endpoint
@@ -31,13 +31,15 @@ def staged(address: Address, cache: Path | None) -> Path:
     root = (
         Path(os.environ["KILN_STAGING"])
         if not cache and os.environ.get("KILN_STAGING")
-        else cache_folder(cache) / "staged"
+        else cache_folder(cache) / STAGED
     )
     home = root / hashlib.sha256(repr((endpoint(), str(address))).encode()).hexdigest()[:16]
     copy, known = below(home / "data", address.name), json.loads(os.environ.get(_STAGED) or "[]")
     if str(copy) in known and (home / "whole").exists():
         return copy
     with locked(root, f"{home.name}/lock", lambda: tell(f"waiting for another command that copies {address}")):
+        hold(home)
+        drop_unused(root)
         _update(Bucket(address), copy, home)
     os.environ[_STAGED] = json.dumps([*known, str(copy)])
     return copy

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,15 @@ import numpy as np
 from kiln.checks.finding import Finding
 from kiln.data.cache import cached, key_of
 from kiln.data.census import Census, Tally, key_of_bytes
-from kiln.data.discovery import Found, not_for_validation
+from kiln.data.discovery import Found, named_as_held_out, not_for_validation
+from kiln.data.folders import remarks_on_links
 from kiln.data.source import Unreadable
 from kiln.data.tables import Layout, Row, Table, open_table
 from kiln.errors import InputError
 from kiln.settings import Settings
 
-_VERSION = 1
+_VERSION = 2
+_SHOWN_CHARACTERS = 30
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2**18
 TOKEN = np.dtype("<i4")
@@ -50,31 +52,44 @@ def layout_of(settings: Settings) -> Layout:
 
 def open_tables(found: Found, layout: Layout) -> tuple[Table, Table | None, list[Finding]]:
     """To train and to validate on, and what to say of them."""
-    train = open_table(found.train, layout)
+    train, val, remarks = open_table(found.train, layout), None, list(found.remarks)
     try:
-        return train, open_table(found.val, train.like_this(layout)) if found.val else None, list(found.remarks)
+        val = open_table(found.val, train.like_this(layout)) if found.val else None
     except InputError as error:
         if not found.val_is_test:
             raise
-        return train, None, [*found.remarks, not_for_validation(found.val, error.cause)]
+        remarks.append(not_for_validation(found.val, error.cause))
+    if len(train.files) > 1 and (
+        odd := named_as_held_out([file for file in train.files if file.parent == found.train])
+    ):
+        cause = f"{odd[0]} is trained on with the other files of its folder."
+        remarks.append(
+            Finding("split", "warning", cause, "if it is to be held out, name the files with --data and --val.")
+        )
+    return train, val, [*remarks, *remarks_on_links([*train.unused, *(val.unused if val else ())])]
 
 
-def count_text(table: Table) -> Census:
-    tally = Tally()
-    for _ in _counted(table, tally):
-        pass
-    return tally.census(numeric_order=True)
+def count_text(table: Table, take: Callable[[list[Row]], None] = lambda rows: None) -> Census:
+    """`take` gets all rows, a part at a time."""
+    tally, not_ascii = Tally(), None
+    for rows in _in_parts(_counted(table, tally)):
+        not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in rows if not row.text.isascii()), None)
+        take(rows)
+    read_as = {name: list(values) for name, values in table.read_as.items()}
+    return replace(tally.census(numeric_order=True), read_as=read_as, not_ascii=not_ascii)
 
 
 def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
     def fill(entry: Path) -> None:
-        tally, offsets = Tally(), array("q", [0])
+        offsets = array("q", [0])
+
+        def write(rows: list[Row]) -> None:
+            for tokens in encoder.encode(rows):
+                file.write(np.array(tokens, TOKEN).tobytes())
+                offsets.append(offsets[-1] + len(tokens))
+
         with (entry / "tokens").open("wb") as file:
-            for rows in _in_parts(_counted(table, tally)):
-                for tokens in encoder.encode(rows):
-                    file.write(np.array(tokens, TOKEN).tobytes())
-                    offsets.append(offsets[-1] + len(tokens))
-        tally.census(numeric_order=True).save(entry)
+            count_text(table, write).save(entry)
         np.save(entry / "offsets.npy", np.frombuffer(offsets, np.int64))
 
     entry = cached(cache, key_of(table.files, "text", _VERSION, table.layout, encoder.identity), fill)
@@ -88,6 +103,11 @@ def _counted(table: Table, tally: Tally) -> Iterator[Row]:
         else:
             tally.add(row.label, key_of_bytes(row.text.encode(errors="replace")))
             yield row
+
+
+def _beyond_ascii(text: str) -> str:
+    first = next(place for place, character in enumerate(text) if not character.isascii())
+    return text[max(0, first - _SHOWN_CHARACTERS) : first + _SHOWN_CHARACTERS]
 
 
 def _in_parts(rows: Iterable[Row]) -> Iterator[list[Row]]:

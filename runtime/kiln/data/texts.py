@@ -8,7 +8,6 @@ from kiln.data.batch import Batch, BatchSource, Mapper, map_here
 from kiln.data.order import Draws
 from kiln.data.selection import Part
 from kiln.data.text_index import TOKEN, TextIndex
-from kiln.errors import InputError
 
 
 class _Rows(BatchSource):
@@ -17,8 +16,6 @@ class _Rows(BatchSource):
         self._starts = index.offsets[part.rows]
         self._sizes = (index.offsets[part.rows + 1] - self._starts).astype(np.int32)
         size = int(index.offsets[-1]) * TOKEN.itemsize
-        if index.tokens.stat().st_size < size:
-            raise InputError(f"the token cache {index.tokens} is cut short.", f"delete {index.tokens.parent}.")
         with index.tokens.open("rb") as file:
             self._file = mmap.mmap(file.fileno(), size, prot=mmap.PROT_READ) if size else mmap.mmap(-1, TOKEN.itemsize)
         self._file.madvise(mmap.MADV_RANDOM)

@@ -41,7 +41,7 @@ def validate(learner: Learner, course: Course, loader: Loader, log: Logbook, hud
         totals.update(own)
     metrics = {name: total / weight for name, total in totals.items()}
     if not math.isfinite(metrics["loss"]):
-        raise diverged(log.progress.steps, "the validation loss is not finite")
+        raise diverged(log.progress.steps, "the validation loss is not finite", learner.device.plan.precision.value)
     score = score_of(metrics, learner.task)
     epoch, goal = course.epoch_of(log.progress.steps), _goal_of(metrics, learner.task)
     log.validated(metrics, score, epoch=epoch, samples=samples, goal=goal, verdicts=verdicts.of_all_ranks(team))

@@ -37,8 +37,10 @@ def not_finite_in(model: nn.Module, masks: set[str]) -> str | None:
     return None
 
 
-def diverged(step: int, sign: str) -> KilnError:
+def diverged(step: int, sign: str, precision: str) -> KilnError:
     fix = "lower --lr with --fresh, or go on from the last good checkpoint with --precision fp32."
+    if precision == "fp32":
+        fix = "lower --lr or set --clip, with --fresh; if it comes back, look for NaN in the data and the loss."
     return KilnError(f"training diverged: at step {step} {sign}.", fix)
 
 

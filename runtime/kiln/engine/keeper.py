@@ -30,10 +30,11 @@ class Keeper:
     def require_healthy(self) -> None:
         """Waits for the device. What has diverged is never saved."""
         self._log.catch_up()
+        precision = self._learner.device.plan.precision.value
         if self._log.diverged_at:
-            raise diverged(self._log.diverged_at, "the loss is not finite")
+            raise diverged(self._log.diverged_at, "the loss is not finite", precision)
         if sign := next(filter(None, self._learner.team.gather(not_finite_in(self._learner.model, self._masks))), None):
-            raise diverged(self._log.progress.steps, sign)
+            raise diverged(self._log.progress.steps, sign, precision)
 
     def save(self, score: list[float] | None = None) -> None:
         """Returns when the state is copied; the writing goes on."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from kiln.errors import KilnError
-from kiln.signals import STOP_SIGNALS
+from kiln.signals import STOP_SIGNALS, drop_lost_output
 
 _ECHO_SECONDS = 1.0
 """One Ctrl-C may arrive several times: from the terminal, and from each parent that passes it on."""
@@ -79,6 +79,7 @@ class Stop:
         return self.deadline is not None and time.time() + seconds > self.deadline
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        drop_lost_output()
         if not self.signal_number:
             self.signal_number, self._signalled_at = number, time.monotonic()
         insists = number == signal.SIGINT and time.monotonic() - self._signalled_at > _ECHO_SECONDS

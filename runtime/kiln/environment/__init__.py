@@ -7,6 +7,8 @@ from kiln.environment.folders import place_folders
 from kiln.environment.mirror import apply_mirror
 from kiln.environment.site import place_model_caches
 
+_HUB = "https://huggingface.co"
+
 
 def prepare() -> None:
     """Call it before torch is imported. A second call changes nothing."""
@@ -14,6 +16,8 @@ def prepare() -> None:
     place_model_caches()
     place_folders()
     apply_mirror()
+    if os.environ.get("HF_ENDPOINT", _HUB).rstrip("/") not in (_HUB, ""):
+        os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # Xet goes round a mirror, to hosts that may be blocked
     # CUDA otherwise numbers unlike cards by a guess at their speed, which NVML cannot reproduce.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from kiln.engine.stopping import Stopped
 from kiln.errors import InputError
 from kiln.jobs.presence import is_alive
-from kiln.run.folder import LOG, unwritable
+from kiln.run.folder import unwritable
+from kiln.run_files import LOG
 from kiln.signals import shell_status
 
 _SECONDS_TO_START = 30

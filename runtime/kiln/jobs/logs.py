@@ -8,7 +8,7 @@ from pathlib import Path
 from kiln.jobs.presence import is_alive
 from kiln.observe.past import Tail, parsed
 from kiln.observe.words import moment, narrated
-from kiln.run.folder import EVENTS, LOG, SETTINGS
+from kiln.run_files import EVENTS, LOG, SETTINGS
 
 _SECONDS_BETWEEN_STEPS = 10
 _POLL_SECONDS = 0.5

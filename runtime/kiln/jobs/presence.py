@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from kiln.run.folder import EVENTS, LOCK, STUDY, SUMMARY, unwritable
+from kiln.run.folder import unwritable
 from kiln.run.requests import heeding_requests
+from kiln.run_files import EVENTS, JOB, LOCK, STUDY, SUMMARY
 
-JOB = ".kiln-job"
-"""Held by a command for all its life. The run's own lock is free while it loads its data or restarts its ranks."""
 _SECONDS_OF_SILENCE = 300
 _TRIES = 20
 

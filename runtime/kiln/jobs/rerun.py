@@ -7,7 +7,8 @@ from pathlib import Path
 
 from kiln.errors import InputError
 from kiln.jobs.state import Job
-from kiln.run.folder import SETTINGS, STUDY, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import SETTINGS, STUDY
 
 _KILN = [sys.executable, "-m", "kiln"]
 

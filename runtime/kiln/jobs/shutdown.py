@@ -13,13 +13,14 @@ from kiln.checks.finding import Finding
 from kiln.errors import InputError, KilnError, tell
 from kiln.jobs.power import Switch, power_command
 from kiln.jobs.presence import is_alive
-from kiln.jobs.stall import Watch, family_of, new_pulse
 from kiln.launch.outcome import is_supervised
 from kiln.launch.processes import end_with_parent
 from kiln.launch.rank import is_launched
+from kiln.launch.stall import Watch, family_of, new_pulse
 from kiln.pulse import PULSE
 from kiln.remote.bucket import Bucket
 from kiln.run.folder import RunFolder
+from kiln.run.notice import Notice
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.kinds import seconds_of
@@ -29,6 +30,7 @@ from kiln.sync.push import Pusher, Taken, cause_of
 _SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
 _SECONDS_TO_NOTIFY = 3
 _SECONDS_BETWEEN_UPLOADS = 10
+_SECONDS_BETWEEN_ALARMS = 1800
 _SI_KERNEL = 0x80
 
 
@@ -78,29 +80,29 @@ class _Guard:
     ) -> None:
         self._when, self._out, self._pid, self._switch = settings.shutdown_when, out, pid, switch
         self._sync = settings.sync if uploads else None
-        self._patience = patience
+        self._patience, self._webhook = patience, settings.notify
         self._is_attended, self._began = is_attended, time.time()
         self._is_cancelled = self._has_stalled = False
 
     def carry_out(self) -> NoReturn:
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a lost connection ends the run, and must not leave the bill on
         for number in STOP_SIGNALS:
             signal.signal(number, self._pass_on)
         code = self._wait()
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a lost connection ends the run, and must not leave the bill on
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         status, is_only_unsent = 1 if self._has_stalled else shell_status(code), False
         with suppress(OSError):
             is_only_unsent = status == 1 and bool(Path(os.environ[PULSE]).read_text())
             Path(os.environ[PULSE]).unlink()
         try:
-            for number in STOP_SIGNALS:
+            for number in set(STOP_SIGNALS) - {signal.SIGHUP}:
                 signal.signal(number, signal.default_int_handler)
             if reason := self._reason_to_stay_on(0 if is_only_unsent else status):
                 tell(f"the machine stays on: {reason}")
             else:
                 time.sleep(_SECONDS_TO_NOTIFY if code < 0 else 0)
                 if self._out and self._sync:
-                    _upload(RunFolder(self._out), self._sync)
+                    _upload(RunFolder(self._out), self._sync, self._webhook)
                 status = 0 if is_only_unsent else status
                 self._power_off()
         except KeyboardInterrupt:
@@ -128,7 +130,9 @@ class _Guard:
         """The run's exit code, after a moment of passing signals on."""
         time.sleep(0.1)  # apart: sigtimedwait returns rubbish if Ctrl-Z holds it past its timeout
         while heard := signal.sigtimedwait(STOP_SIGNALS, 0):
-            if heard.si_code == _SI_KERNEL:  # a terminal's Ctrl-C, which the run has had too
+            if (
+                heard.si_code == _SI_KERNEL and heard.si_signo == signal.SIGINT
+            ):  # a terminal's Ctrl-C, which the run has had too
                 self._is_cancelled = True
             else:
                 self._pass_on(heard.si_signo, None)
@@ -177,9 +181,9 @@ class _Guard:
             tell("the machine stays on for another run, which will power it off")
 
 
-def _upload(folder: RunFolder, address: Address) -> None:
+def _upload(folder: RunFolder, address: Address, webhook: str | None) -> None:
     """For as long as it takes. The run may have died before it could."""
-    has_failed = False
+    told_at = -math.inf
     while True:
         try:
             Pusher(folder, Bucket(address)).push()  # anew, so that keys that were mended in ~/.aws count
@@ -187,8 +191,10 @@ def _upload(folder: RunFolder, address: Address) -> None:
         except Taken:
             raise
         except (KilnError, OSError) as error:
-            if not has_failed:
-                cause = cause_of(error, address)
-                tell(Finding("sync", "warning", cause, "the machine stays on, and bills, until the upload works."))
-            has_failed = True
+            if time.monotonic() - told_at > _SECONDS_BETWEEN_ALARMS:
+                told_at = time.monotonic()
+                cause = f"THE MACHINE IS STILL ON, AND BILLS, until the upload works: {cause_of(error, address)}"
+                fix = "mend that; or power off yourself, keep this machine's disk, and later run the same command."
+                tell(Finding("sync", "error", cause, fix))
+                Notice(webhook, folder.path).ended("failed", f"{cause} Fix: {fix}")
             time.sleep(_SECONDS_BETWEEN_UPLOADS)

@@ -9,10 +9,11 @@ from typing import Any
 
 from kiln.environment.site import run_named
 from kiln.errors import InputError
-from kiln.jobs.presence import JOB, is_alive
+from kiln.jobs.presence import is_alive
 from kiln.observe.past import last_records
-from kiln.run.folder import EVENTS, IDENTITY, LOG, SETTINGS, STUDY, SUMMARY, RunFolder
-from kiln.settings.resolve import FORMAT
+from kiln.ownership import has_run_settings, is_study
+from kiln.run.folder import RunFolder
+from kiln.run_files import EVENTS, IDENTITY, JOB, LOG, SETTINGS, STUDY, SUMMARY
 
 RUNS = Path("runs")
 _DEEPEST = 4
@@ -34,20 +35,9 @@ class Job:
     updated: float
 
 
-def is_run(path: Path) -> bool:
-    """Many programs write a settings.json, so that alone is no proof."""
-    settings = RunFolder(path).read(SETTINGS)
-    return settings.get("format") == FORMAT and {"batch_size", "checkpoint_every"} <= settings.keys()
-
-
-def is_study(path: Path) -> bool:
-    study = RunFolder(path).read(STUDY)
-    return study.get("format") == FORMAT and {"space", "wanted"} <= study.keys()
-
-
 def is_job(path: Path) -> bool:
     """Or one that has not got as far as to store its settings."""
-    return is_run(path) or is_study(path) or any(os.path.lexists(path / name) for name in (LOG, JOB))
+    return has_run_settings(path) or is_study(path) or any(os.path.lexists(path / name) for name in (LOG, JOB))
 
 
 def all_named(names: list[Path]) -> list[Path]:
@@ -66,7 +56,13 @@ def _named(name: Path) -> Path:
 def find_jobs(root: Path, depth: int = _DEEPEST) -> Iterator[Path]:
     if is_job(root):
         yield root
-    if depth and not is_run(root) and not is_study(root) and root.is_dir() and os.access(root, os.R_OK | os.X_OK):
+    if (
+        depth
+        and not has_run_settings(root)
+        and not is_study(root)
+        and root.is_dir()
+        and os.access(root, os.R_OK | os.X_OK)
+    ):
         for entry in sorted(os.scandir(root), key=lambda entry: entry.name):
             if entry.is_dir() and not entry.name.startswith("."):
                 yield from find_jobs(root / entry.name, depth - 1)

@@ -11,6 +11,7 @@ from kiln.errors import KilnError
 
 NOTES = "KILN_NOTES"
 """The folder in which a supervisor wants them."""
+_DOCUMENT = "document"
 
 
 class Ending(IntEnum):
@@ -56,3 +57,14 @@ def leave_note(outcome: Outcome) -> None:
 
 def read_notes(folder: Path) -> list[Outcome]:
     return [Outcome(**json.loads(path.read_text())) for path in sorted(folder.glob("*.json"))]
+
+
+def leave_document(text: str) -> None:
+    """What --json prints. The supervisor does that once, however often the ranks start."""
+    partial = Path(os.environ[NOTES], f"{_DOCUMENT}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.rename(partial.with_name(_DOCUMENT))
+
+
+def read_document(folder: Path) -> str:
+    return (folder / _DOCUMENT).read_text(encoding="utf-8") if (folder / _DOCUMENT).exists() else ""

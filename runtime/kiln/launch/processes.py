@@ -26,6 +26,7 @@ class Torchrun:
             env=variables | {_PARENT: str(os.getpid())},
             start_new_session=True,
         )
+        self.pid = self._process.pid
         self._told: dict[int, int] = {}
 
     @property

@@ -2,7 +2,6 @@
 
 import math
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -10,12 +9,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.errors import KilnError
+from kiln.errors import KilnError, tell
 from kiln.launch.meeting import POLL_SECONDS, Guest, Host, Meeting, Past, Start
-from kiln.launch.outcome import NOTES, Ending, Outcome, decisive, read_notes
+from kiln.launch.outcome import NOTES, Ending, Outcome, decisive, read_document, read_notes
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Torchrun
 from kiln.launch.rank import FIRST_CARD, JOB_ID, RESTART_CAUSE, STARTED_AT, started_at
+from kiln.launch.stall import Watch, new_pulse
+from kiln.pulse import RANKS_PULSE
 from kiln.settings import Settings
 from kiln.settings.kinds import seconds_of
 from kiln.signals import STOP_SIGNALS
@@ -38,7 +39,10 @@ def supervise(job: Job, settings: Settings) -> Outcome:
     supervisor = _Supervisor(job, settings)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, frame: supervisor.signals.append(number))
-    return supervisor.run()
+    outcome = supervisor.run()
+    with suppress(OSError):
+        print(supervisor.document, end="", flush=True)
+    return outcome
 
 
 def tell_other_nodes(cluster: Cluster, outcome: Outcome) -> None:
@@ -57,6 +61,11 @@ def _meeting(cluster: Cluster, *, silence: float, patience: float) -> Meeting:
 class _Supervisor:
     def __init__(self, job: Job, settings: Settings) -> None:
         self.signals: list[int] = []
+        self.document = ""
+        """For --json: the summary of the last attempt that left one."""
+        # A script shows no pulse, and the parent that powers off has its own way with a stall.
+        is_watched = not job.script and settings.shutdown_when != "ended"
+        self._patience = seconds_of(settings.stall_timeout) if is_watched else math.inf
         self._job, self._max_restarts, self._started_at = job, settings.max_restarts, started_at()
         self._silence = seconds_of(settings.peer_timeout)
         self._time_limit = self._started_at + (seconds_of(settings.time_limit) if settings.time_limit else math.inf)
@@ -81,18 +90,20 @@ class _Supervisor:
             if past.restarts > self._max_restarts:
                 fix = f"--max-restarts {self._max_restarts} is used up; the same command goes on from the checkpoint."
                 return replace(outcome, status=1, fix=fix)
-            print(f"starting again from the last checkpoint: {past.cause}", file=sys.stderr, flush=True)
+            tell(f"starting again from the last checkpoint: {past.cause}")
         return self._reason_to_stop() or Outcome(Ending.FAILED)
 
     def _attempt(self, start: Start) -> Outcome:
         with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-            torchrun = self._launch(start, folder)
+            pulse = new_pulse(Path(folder))
+            torchrun = self._launch(start, folder, pulse)
             try:
-                self._watch(torchrun, Path(folder))
+                silence = self._watch(torchrun, Path(folder), Watch(torchrun.pid, pulse))
                 status = torchrun.status
             finally:
                 torchrun.kill()
             notes = read_notes(Path(folder))
+            self.document = read_document(Path(folder)) or self.document
         if self._job.script and status == 0:
             return Outcome(Ending.STOPPED, 0)
         self._meeting.announce(ending=True)
@@ -101,19 +112,23 @@ class _Supervisor:
         stop = self._reason_to_stop()
         if self._job.script and stop:
             return stop
-        if len(notes) < self._job.processes:
+        if silence:
+            cause = f"no rank on node {self._job.cluster.node} has shown a sign of life for {silence:.0f} s"
+            notes.append(Outcome(Ending.CRASHED, cause=f"{cause}; if they are only slow, raise --stall-timeout."))
+        elif len(notes) < self._job.processes:
             notes.append(_without_note(self._job, status))
         if stop and any(note.calls_for_restart for note in notes):
             notes.append(replace(stop, cause=f"{stop.cause}, with nothing saved since the last checkpoint"))
         return decisive(notes)
 
-    def _watch(self, torchrun: Torchrun, notes: Path) -> None:
-        """Until the ranks have ended, or have had their time to."""
+    def _watch(self, torchrun: Torchrun, notes: Path, watch: Watch) -> float | None:
+        """Until the ranks have ended, or have had their time to. If they all hang, gives for how long."""
+        looked = time.monotonic()
         meeting, deadline = self._meeting, self._time_limit + self._silence
         is_signalled = is_ending = False
         while torchrun.status is None and time.time() < deadline:
             if (noted := len(read_notes(notes))) == self._job.processes:
-                return
+                break
             if (meeting.is_ending() or noted) and not is_ending:
                 meeting.announce(ending=True)
                 is_ending, deadline = True, min(deadline, time.time() + _GRACE_SECONDS)
@@ -123,8 +138,13 @@ class _Supervisor:
                 meeting.announce(signal=self.signals[0])
                 is_signalled, deadline = True, min(deadline, time.time() + self._silence)
             if self.signals and not torchrun.pass_on(self.signals):
-                return
+                break
+            if math.isfinite(self._patience) and time.monotonic() - looked > min(5, self._patience / 5):
+                looked = time.monotonic()
+                if not (is_signalled or is_ending) and (silence := watch.silence()) > self._patience:
+                    return silence
             time.sleep(POLL_SECONDS)
+        return None
 
     def _reason_to_stop(self) -> Outcome | None:
         if self.signals:
@@ -132,7 +152,7 @@ class _Supervisor:
             return Outcome(Ending.SIGNALLED, 128 + self.signals[0], f"stopped by {name}")
         return Outcome(Ending.SIGNALLED, 75, "paused at the time limit") if time.time() > self._time_limit else None
 
-    def _launch(self, start: Start, notes: str) -> Torchrun:
+    def _launch(self, start: Start, notes: str, pulse: Path) -> Torchrun:
         job, cluster = self._job, self._job.cluster
         options = [f"--nnodes={cluster.nodes}", f"--node_rank={cluster.node}", f"--nproc_per_node={job.processes}"]
         options += [f"--master_addr={cluster.address}", f"--master_port={start.port}", "--monitor_interval=0.1"]
@@ -144,7 +164,7 @@ class _Supervisor:
         if job.script:
             return Torchrun(options, job.script, variables)
         variables |= {NOTES: notes, JOB_ID: start.past.job, RESTART_CAUSE: start.past.cause, "PYTHONSAFEPATH": "1"}
-        return Torchrun([*options, "--module"], ["kiln", "train"], variables)
+        return Torchrun([*options, "--module"], ["kiln", "train"], variables | {RANKS_PULSE: str(pulse)})
 
 
 def _without_note(job: Job, status: int | None) -> Outcome:

@@ -37,6 +37,12 @@ class Started(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DataDescribed(Event):
+    name = "data"
+    rows: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Planned(Event):
     name = "plan"
     plan: Plan

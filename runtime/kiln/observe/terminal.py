@@ -4,10 +4,23 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TextIO
 
-from kiln.observe.events import Ended, Event, Noted, Planned, Resumed, Skipped, Started, Stepped, Validated, Warned
+from kiln.observe.events import (
+    DataDescribed,
+    Ended,
+    Event,
+    Noted,
+    Planned,
+    Resumed,
+    Skipped,
+    Started,
+    Stepped,
+    Validated,
+    Warned,
+)
 from kiln.observe.progress import Bar, Lines
 from kiln.plan import Plan
 from kiln.plan.situation import DOES_NOT_APPLY
+from kiln.printing import on_one_line, printable
 
 _MOST_SKIPS_NAMED = 10
 
@@ -26,6 +39,8 @@ class Terminal:
                 self._epochs = event.epochs
                 self._progress = (Bar if self._output.isatty() else Lines)(self._output, event.steps)
                 self._say(_opening(event))
+            case DataDescribed():
+                self._say("".join(f"\n{name:<22} {on_one_line(text)}" for name, text in event.rows.items()))
             case Planned():
                 self._say(f"\n{plan_table(event.plan)}\n")
             case Stepped():
@@ -60,7 +75,7 @@ class Terminal:
     def _print(self, text: str, file: TextIO) -> None:
         self._progress.clear()
         encoding = file.encoding or "utf-8"
-        print(text.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
 def plan_table(plan: Plan, without: Sequence[str] = ()) -> str:

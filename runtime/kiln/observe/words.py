@@ -27,6 +27,8 @@ def narrated(record: Record) -> str | None:
         case "start":
             where = f" on {record['ranks']} × {record['card']}" if record.get("card") else ""
             return f"started {record['model']}{where}: {record['steps']:,} steps of {record['batch_size']} samples"
+        case "data":
+            return "; ".join(f"{name}: {text}" for name, text in record["rows"].items())
         case "step":
             return f"step {record['step']:,}  loss {figure(record['loss'])}  lr {figure(record['lr'])}"
         case "validation":

@@ -14,6 +14,7 @@ from kiln.settings.address import Address
 
 PART_BYTES = 8 * 2**20
 _PARTS_AT_ONCE = 4
+_BY_HOST_NAME = (".aliyuncs.com", ".myqcloud.com")
 _KEYS = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 _ENDPOINT = "AWS_ENDPOINT_URL (and AWS_DEFAULT_REGION)"
 
@@ -41,10 +42,20 @@ class Bucket:
             import s3fs
         except ImportError:
             raise InputError(f"{address} needs s3fs, which is not installed.", "pip install s3fs") from None
-        self.address = address
+        self.address, host = address, urlsplit(endpoint()).hostname or ""
+        self._is_bucket_domain = host.endswith(_BY_HOST_NAME) and host.startswith(f"{address.bucket}.")
+        """Whether the endpoint stands for this one bucket, whose name must then stay out of the path."""
+        self._has_asked = True
         with self._explained():
-            self.fs = s3fs.S3FileSystem(config_kwargs=_options(), use_listings_cache=False, skip_instance_cache=True)
+            from aiobotocore.session import AioSession
+
+            (session := AioSession()).register("before-sign.s3", self._leave_out_bucket)
+            options = _options(by_host_name=host.endswith(_BY_HOST_NAME) and not self._is_bucket_domain)
+            self.fs = s3fs.S3FileSystem(
+                session=session, config_kwargs=options, use_listings_cache=False, skip_instance_cache=True
+            )
         self.fs.retries = 2  # the callers know how long it is worth trying
+        self._has_asked = host.endswith((*_BY_HOST_NAME, ".amazonaws.com")) or not re.search(r"\.[a-z]+$", host)
 
     def list(self, start: str = "") -> dict[str, Listed]:
         with self._explained():
@@ -95,9 +106,26 @@ class Bucket:
     def _path(self, name: str) -> str:
         return f"{self.address.path}/{name}" if name else self.address.path
 
+    def _ask_about_domain(self) -> None:
+        """A custom domain that is bound to one bucket takes the bucket's name for that of an object."""
+        try:
+            self.fs.call_s3("list_objects_v2", Bucket=self.address.bucket, MaxKeys=1)
+        except (FileNotFoundError, PermissionError) as error:
+            answer = getattr(error.__cause__, "response", {})
+            self._is_bucket_domain = answer.get("Error", {}).get("Code") == "NoSuchKey"
+        self._has_asked = True
+
+    def _leave_out_bucket(self, request: Any, **others: Any) -> None:
+        if self._is_bucket_domain:
+            parts = urlsplit(request.url)
+            path = re.sub(rf"^/{re.escape(self.address.bucket)}(/|$)", "/", parts.path)
+            request.url, request.auth_path = parts._replace(path=path).geturl(), None
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
+            if not self._has_asked:
+                self._ask_about_domain()
             yield
         except Exception as error:
             raise _explain(error, self.address) from None
@@ -107,7 +135,7 @@ def endpoint() -> str:
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL", "")
 
 
-def _options() -> dict[str, Any]:
+def _options(*, by_host_name: bool) -> dict[str, Any]:
     options: dict[str, Any] = {
         "connect_timeout": 10,
         "read_timeout": 30,
@@ -117,7 +145,7 @@ def _options() -> dict[str, Any]:
         "request_checksum_calculation": "when_required",
         "response_checksum_validation": "when_required",
     }
-    if (urlsplit(endpoint()).hostname or "").endswith((".aliyuncs.com", ".myqcloud.com")):
+    if by_host_name:
         options["s3"] = {"addressing_style": "virtual"}
     return options
 
@@ -136,6 +164,9 @@ def _explain(error: Exception, address: Address) -> KilnError:
         )
         if code == "NoSuchBucket":
             return InputError(f"there is no bucket {address.bucket}.", f"create it, or check its name and {_ENDPOINT}.")
+        if code == "PublicEndpointForbidden":
+            fix = "set AWS_ENDPOINT_URL to a custom domain of the bucket, or within Aliyun to the internal endpoint."
+            return InputError(f"OSS does not serve {address} at its public endpoint to accounts since 2025-03-20.", fix)
         if status in (404, 416):
             return Gone(f"a file of {address} has gone.", "run the same command again.")
         if status < 500 and status not in (408, 429) and code != "RequestTimeout":

@@ -9,12 +9,13 @@ from typing import Any
 import jinja2
 
 from kiln.cost.bill import Tariff
-from kiln.jobs.state import is_study
 from kiln.observe.words import moment
+from kiln.ownership import is_study
 from kiln.report import chart
 from kiln.report.sections import COLOURS, Billed, about_one, side_by_side
 from kiln.report.subject import read_subject
-from kiln.run.folder import STUDY, TRIALS, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import STUDY, TRIALS
 
 _MOST_IN_DETAIL = 8
 

@@ -70,6 +70,7 @@ def about_one(run: Billed) -> dict[str, Any]:
         "start": next(iter(subject.of("start")[::-1]), None),
         "figures": run.figures(),
         "remarks": remarks,
+        "data": next((record["rows"] for record in subject.of("data")[::-1]), {}),
         "curves": _curves([subject], marks=resumes),
         "has_resumed": bool(resumes),
         "resources": resource_charts(subject),

@@ -11,7 +11,8 @@ import numpy as np
 from kiln.jobs.state import Job, read_job
 from kiln.observe.past import Record, Span, read_records, spans_of
 from kiln.report.series import Series, condensed, rate
-from kiln.run.folder import EVENTS, MISTAKES, SETTINGS, SUMMARY, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import EVENTS, MISTAKES, SETTINGS, SUMMARY
 
 _OF_A_STEP = ("step", "loss", "lr", "samples", "data_wait_seconds", "time")
 _STEPS_AT_ONCE = 500

@@ -32,18 +32,19 @@ from kiln.engine.team import Team
 from kiln.errors import CudaGraphsFailed, MemoryRanOut
 from kiln.launch.rank import restart_cause, started_at
 from kiln.machine.record import Gpu, Machine
-from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
+from kiln.observe.events import DataDescribed, Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
 from kiln.observe.past import read_records
 from kiln.observe.stream import Stream
 from kiln.run import dry
 from kiln.run.caching import pixels_cached
-from kiln.run.folder import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SUMMARY, RunFolder
+from kiln.run.folder import RunFolder
 from kiln.run.lasting import crowding_warning, vanishing_warning
 from kiln.run.pace import UploadTime
 from kiln.run.planning import Planner
 from kiln.run.result import better_checkpoint, metrics_of, save_result
 from kiln.run.summary import scores, summarise
 from kiln.run.watching import leave_memory_summary
+from kiln.run_files import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SETTINGS, SUMMARY
 from kiln.settings import Settings
 from kiln.tasks import Task
 
@@ -142,6 +143,7 @@ class Attempt:
             card=gpu.name if (gpu := self._card()) else None,
             began=started_at() if not restart_cause() else None,
         )
+        yield DataDescribed(rows=task.describe_data() | {"trainable parameters": _trainable(self._model)})
         yield from (event for event in news if not isinstance(event, Faulted))
         if task.selection and not resumed:
             yield from (Skipped(sample=sample.name, cause=sample.cause) for sample in task.selection.unreadable)
@@ -154,10 +156,13 @@ class Attempt:
         if is_kept_here and (warning := vanishing_warning(self._folder.path)):
             yield warning
 
+    def require_fitting(self, snapshot: Snapshot) -> None:
+        require_same_weights(self._model, snapshot.tensors["model"], frozen=not self._task.rebuilds_frozen)
+
     def _prepare(self, snapshot: Snapshot | None, log: Logbook, writer: Writer) -> tuple[Learner, Keeper, PlanChanges]:
         task, model, course = self._task, self._model, self._course
         if snapshot:
-            require_same_weights(model, snapshot.tensors["model"], frozen=not task.rebuilds_frozen)
+            self.require_fitting(snapshot)
         self._planner.settle(task, model, course, snapshot, log.stream)
         plan, decay = self._planner.plan, self._settings.weight_decay
         self._learner = Learner(
@@ -198,6 +203,9 @@ class Attempt:
             seed_globals(self._settings.seed)
             load_weights(model := self._task.build_model(), gathered)
         best = better_checkpoint(keeper.writer.store, log) if self._settings.keep == "best" else None
+        if not self._folder.read(SETTINGS):
+            cause = f"{self._folder.path} has been deleted or emptied during the run."
+            log.stream.emit(Warned(cause=cause, fix="the result is saved there anew, without the run's history."))
         save_result(self._folder, self._task, model, best)
         kept = {"kept_step": best.step, **scores(metrics_of(best))} if best else {"kept_step": progress.steps}
         return self._summary(log, None) | kept | {"stopped_early": stopped_early}
@@ -268,3 +276,9 @@ class Attempt:
     def _notes(self) -> dict[str, Any]:
         events = self._folder.path / EVENTS
         return {"room": self._planner.room, "events_bytes": events.stat().st_size if events.exists() else 0}
+
+
+def _trainable(model: nn.Module) -> str:
+    total = sum(weight.numel() for weight in model.parameters())
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    return f"all {total:,}" if trained == total else f"{trained:,} of {total:,} ({trained / total:.2%})"

@@ -1,8 +1,8 @@
 """Trains a task: build, open the folder, plan, loop, save."""
 
-import shutil
-from collections.abc import Sequence
-from contextlib import ExitStack, closing
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,16 @@ from kiln.data.seeds import seed_globals
 from kiln.engine.course import Course, set_course
 from kiln.engine.stopping import Stop
 from kiln.engine.team import Team
+from kiln.errors import KilnError
 from kiln.launch.outcome import is_supervised
 from kiln.launch.rank import command_id, is_restart
 from kiln.machine.record import Machine
 from kiln.observe.events import Ended, Noted, Resumed
 from kiln.observe.json_sinks import EventFile
 from kiln.observe.stream import Sink, Stream
+from kiln.ownership import own_paths, require_free
 from kiln.run.attempt import Attempt
-from kiln.run.folder import CHECKPOINTS, DRY_RUN, EVENTS, FRESH, RunFolder, out_of
+from kiln.run.folder import RunFolder, out_of
 from kiln.run.generation import stamp
 from kiln.run.identity import identity_of, require_alike
 from kiln.run.mistakes import MistakesFile
@@ -27,6 +29,7 @@ from kiln.run.opening import Opening, open_folder
 from kiln.run.requests import heeding_requests
 from kiln.run.sharing import is_shared, not_shared_warning
 from kiln.run.watching import forward, watch_machine
+from kiln.run_files import CHECKPOINTS, DRY_RUN, EVENTS, FRESH
 from kiln.settings import Settings
 from kiln.tasks import Task
 from kiln.tasks.own import code_digest
@@ -51,19 +54,29 @@ def fit(
 
     as_run = _as_run(settings, course)
     identity = identity_of(as_run, steps=course.steps, data=_data_of(task, settings))
+    result = task.result_files()
 
-    with team.watching(), ExitStack() as held:
+    with _explaining_files(folder), team.watching(), ExitStack() as held:
         require_alike(team.gather(identity, patient=True))
 
         def begin() -> Opening:
             held.enter_context(folder.claimed())
             if not is_supervised():  # or the supervisor listens
                 held.enter_context(heeding_requests(folder.path, stop.request))
-            if settings.dry_run and (aside := folder.set_aside()):
-                shutil.rmtree(aside.parent)
+            if settings.dry_run:
+                require_free(out_of(settings), result)  # what the real run would refuse
+                folder.remove(own_paths(folder.path))
             # A restart must not start over again, unless --fresh never got to act.
             fresh = settings.fresh and not (is_restart() and folder.read(FRESH).get("by") == command_id())
-            opened = open_folder(folder, as_run, identity, fresh=fresh, allow_changes=settings.allow_changes)
+            opened = open_folder(
+                folder,
+                as_run,
+                identity,
+                result=result,
+                require_fitting=attempt.require_fitting,
+                fresh=fresh,
+                allow_changes=settings.allow_changes,
+            )
             if fresh:
                 folder.write_json(FRESH, {"by": command_id()})
             if settings.sync and not settings.dry_run:
@@ -95,6 +108,18 @@ def fit(
         return attempt.carry_out(
             read if shared else lambda: team.by_leader(read), opening.events, stream, gpu_utilization
         )
+
+
+@contextmanager
+def _explaining_files(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_ours = isinstance(error.filename, str | Path) and Path(error.filename).is_relative_to(folder.path)
+        if not is_ours or error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        fix = f"see that {folder.path} is there and can be written; the same command goes on from its checkpoint."
+        raise KilnError(f"cannot use {error.filename}: {error.strerror}.", fix) from None
 
 
 def _data_of(task: Task, settings: Settings) -> dict[str, Any]:

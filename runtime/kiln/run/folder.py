@@ -2,13 +2,13 @@
 
 import errno
 import fcntl
-import json
 import os
 import re
+import shutil
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
@@ -18,36 +18,11 @@ from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.machine.host import boot_id
 from kiln.observe.json_text import to_json_text
+from kiln.ownership import own_paths, result_paths
+from kiln.run_files import FORMAT, LOCK, MODEL, PREVIOUS, WRITTEN, read_json
 from kiln.settings import Settings
 from kiln.settings.address import Address
-from kiln.settings.resolve import FORMAT
 
-SETTINGS = "settings.json"
-EVENTS = "events.jsonl"
-MEASUREMENTS = "measurements.json"
-WEIGHTS = "model.safetensors"
-MODEL = "model.json"
-SUMMARY = "summary.json"
-IDENTITY = "identity.json"
-CHECKPOINTS = "checkpoints"
-COMPILED = "compile-cache"
-DRY_RUN = "dry-run"
-MISTAKES = "mistakes.json"
-MEMORY_SUMMARY = "out-of-memory.txt"
-TENSORBOARD = "tensorboard"
-WANDB = "wandb"
-WANDB_RUN = "wandb.json"
-REPORT = "report.html"
-LOG = "kiln.log"
-SYNC, SYNC_WORK = "sync.json", ".sync"
-PREVIOUS = "previous"
-LOCK = ".lock"
-FRESH = ".fresh"
-STUDY, STUDY_STORE, TRIALS = "study.json", "study.db", "trials"
-# The settings mark a folder as a run's, so they are the last to be moved.
-_FILES = (SUMMARY, WEIGHTS, MODEL, MEASUREMENTS, EVENTS, CHECKPOINTS, IDENTITY, SETTINGS)
-_BY_PRODUCTS = (MISTAKES, MEMORY_SUMMARY, TENSORBOARD, WANDB, WANDB_RUN, REPORT, SYNC)
-"""Where there is no run, files of these names are no reason to refuse the folder."""
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
 
@@ -94,36 +69,45 @@ class RunFolder:
         description = self.read(MODEL)
         return bool(description) and all((self.path / name).exists() for name in description.get("files", []))
 
-    def own_files(self) -> list[str]:
-        """Those of an earlier run. Someone else's files of the same names are refused."""
-        results = [name for name in self.read(MODEL).get("files", []) if Path(name).name == name]
-        present = [name for name in dict.fromkeys([*results, *_FILES]) if os.path.lexists(self.path / name)]
-        if present and self.read(SETTINGS).get("format") != FORMAT:
-            cause = f"{self.path} holds {present[0]}, and is not a run's folder of format {FORMAT}."
-            raise InputError(cause, "give another --out.")
-        return [name for name in _BY_PRODUCTS if present and os.path.lexists(self.path / name)] + present
+    def record(self, result: Iterable[str] = ()) -> None:
+        """Marks the folder as a run's. Call it with the result's files before they are put there."""
+        self.write_json(WRITTEN, {"result": sorted({*result_paths(self.path), *result})})
 
     def set_aside(self) -> Path | None:
         """Moves an earlier run to `previous/N`: within the folder, since the folder may be a mount."""
-        present = self.own_files()
-        if not present:
+        if not (paths := own_paths(self.path)):
             return None
-        return self.move_aside(present)
-
-    def move_aside(self, names: list[str]) -> Path:
-        aside = next(path for number in count(1) if not (path := self.path / PREVIOUS / str(number)).exists())
-        aside.mkdir(parents=True)
-        for name in names:
-            (self.path / name).rename(aside / name)
+        self.record()
+        result = result_paths(self.path)
+        RunFolder(aside := self.move_aside(paths)).record(result)
+        self.write_json(WRITTEN, {"result": []})
         return aside
+
+    def move_aside(self, paths: list[str]) -> Path:
+        aside = next(path for number in count(1) if not os.path.lexists(path := self.path / PREVIOUS / str(number)))
+        aside.mkdir(parents=True)
+        for each in paths:
+            (aside / each).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.path / each, aside / each)  # checkpoints/ may be a link to another disk
+        self._drop_empty_parents(paths)
+        return aside
+
+    def remove(self, paths: list[str]) -> None:
+        for path in (self.path / each for each in paths):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        self._drop_empty_parents(paths)
+
+    def _drop_empty_parents(self, paths: list[str]) -> None:
+        for parent in sorted({parent for path in paths for parent in Path(path).parents[:-1]}, reverse=True):
+            with suppress(OSError):  # it holds something else, or is a mount or a link
+                (self.path / parent).rmdir()
 
     def read(self, name: str) -> dict[str, Any]:
         """Empty if the file is missing or damaged."""
-        try:
-            document = json.loads((self.path / name).read_bytes())
-        except (OSError, ValueError):
-            return {}
-        return document if isinstance(document, dict) else {}
+        return read_json(self.path / name)
 
     def write_json(self, name: str, document: dict[str, Any]) -> None:
         self.write(name, (to_json_text({"format": FORMAT} | document, indent=2) + "\n").encode())

@@ -4,7 +4,8 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
 
-from kiln.run.folder import IDENTITY, SYNC, SYNC_WORK, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import IDENTITY, SYNC, SYNC_WORK
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,7 @@
 """What makes a run the same run. Imports no torch."""
 
 import json
+import re
 from dataclasses import asdict
 from typing import Any
 
@@ -21,6 +22,10 @@ _BINDING = [
     ),
 ]
 """Paths are not among them, since the data itself is compared; nor is the plan, which must suit each machine."""
+_OF_TRAINING_ALONE = {
+    *map(flag_of, ("batch_size", "lr", "weight_decay", "warmup", "schedule", "clip", "patience", "keep")),
+    *map(flag_of, ("deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
+}
 
 
 def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict[str, Any]:
@@ -30,13 +35,21 @@ def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A longer run is no difference. What an older version did not record cannot be compared."""
-    before = earlier.get("facts", {})
+    before = dict(earlier.get("facts", {}))
+    if str(before.get("classes")) == re.sub(r"(?<=\d),(?=\d)", ".", str(now["facts"].get("classes"))):
+        before.pop("classes", None)  # the first release spelt the label 1,500 as 1.500
     found = [
         _change(name, before[name], value) for name, value in now["facts"].items() if before.get(name, value) != value
     ]
     if not found and now["steps"] < earlier.get("steps", 0):
         found.append(f"--epochs and --max-steps gave {earlier['steps']:,} steps, and now give {now['steps']:,}")
     return found
+
+
+def has_same_scoring(earlier: dict[str, Any], now: dict[str, Any]) -> bool:
+    """Whether the same weights would still get the same validation scores."""
+    facts = {name: value for name, value in now["facts"].items() if name not in _OF_TRAINING_ALONE}
+    return bool(earlier) and not differences(earlier, {"facts": facts, "steps": earlier.get("steps", 0)})
 
 
 def require_alike(identities: list[dict[str, Any]]) -> None:

@@ -9,7 +9,7 @@ from kiln.checkpoints.shelf import Shelf
 from kiln.checks.finding import size
 from kiln.environment.site import Site, find_site
 from kiln.observe.events import Warned
-from kiln.run.folder import CHECKPOINTS
+from kiln.run_files import CHECKPOINTS
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 

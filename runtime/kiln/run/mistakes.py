@@ -6,7 +6,8 @@ import io
 from PIL import Image
 
 from kiln.observe.events import Event, Validated
-from kiln.run.folder import MISTAKES, SUMMARY, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import MISTAKES, SUMMARY
 from kiln.tasks import Task
 from kiln.tasks.task import Shown
 

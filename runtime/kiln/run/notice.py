@@ -17,7 +17,8 @@ from kiln.launch.rank import speaks_for_job
 from kiln.machine import isolation
 from kiln.observe.json_text import to_json_text
 from kiln.observe.terminal import closing_lines
-from kiln.run.folder import SUMMARY, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import SUMMARY
 from kiln.settings import Settings
 
 _SECONDS_TO_WAIT = 5

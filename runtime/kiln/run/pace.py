@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kiln.observe.events import Event, Warned
-from kiln.run.folder import SYNC_WORK, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import SYNC_WORK
 from kiln.settings import Settings
 from kiln.settings.kinds import seconds_of
 

@@ -30,7 +30,8 @@ from kiln.observe.stream import Stream
 from kiln.plan import Load, Measurements, Plan, Workload, make_plan
 from kiln.plan.agreement import agreed
 from kiln.run.compile_cache import CompileTime, keep_compiled_code_in
-from kiln.run.folder import CHECKPOINTS, COMPILED, MEASUREMENTS, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import CHECKPOINTS, COMPILED, MEASUREMENTS
 from kiln.settings import Settings, flag_of
 from kiln.tasks import Task
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kiln.checkpoints.shelf import Shelf
 from kiln.checks import require_usable_machine
 from kiln.cost.bill import Tariff
 from kiln.engine.stopping import Stop
@@ -19,7 +20,8 @@ from kiln.observe.stream import Sink
 from kiln.plan import Measurements, make_plan
 from kiln.plan.variables import export_plan
 from kiln.run.allocator import with_allocator_tried
-from kiln.run.folder import out_of
+from kiln.run.folder import RunFolder, out_of
+from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL
 from kiln.settings import Settings, flag_of
 from kiln.settings.kinds import seconds_of
 
@@ -39,16 +41,25 @@ def conduct(
         require_recent_torch(settings)
         require_extras(settings)
         machine = ready_machine(settings, out=out_of(settings), checked=checked)
+        is_built_in = task is None and not settings.task
         with importing() if task is None else nullcontext():
             with stop.deferred():  # an exception in the middle of torch's import can abort the process
                 from kiln.engine.ranks import join_team
                 from kiln.run.fit import fit
                 from kiln.tasks.builtin import open_task
+                from kiln.tasks.models.failures import blaming_model
             stop.check()
             team = join_team(settings)
             if task is None:
-                task, settings = open_task(settings)
-        return fit(task, settings, machine, sinks=sinks, stop=stop, team=team)
+                task, settings = open_task(settings, _resumed(settings))
+        with blaming_model(settings.model_name) if is_built_in else nullcontext():
+            return fit(task, settings, machine, sinks=sinks, stop=stop, team=team)
+
+
+def _resumed(settings: Settings) -> dict[str, Any] | None:
+    folder = RunFolder(out_of(settings))
+    has_weights = Shelf(folder.path / CHECKPOINTS).names() or folder.read(MODEL)
+    return folder.read(IDENTITY).get("facts") if has_weights and not settings.fresh else None
 
 
 def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:

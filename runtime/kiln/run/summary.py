@@ -9,7 +9,7 @@ from kiln.engine.stopping import Paused, Stopped
 from kiln.errors import KilnError
 from kiln.plan import Plan
 from kiln.run.limit import limit_of
-from kiln.settings.resolve import FORMAT
+from kiln.run_files import FORMAT
 from kiln.tasks import Task
 
 

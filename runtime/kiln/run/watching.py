@@ -16,8 +16,9 @@ from kiln.observe.events import Warned
 from kiln.observe.forwarding.companion import Forwarder
 from kiln.observe.monitor import Monitor
 from kiln.observe.stream import Stream
-from kiln.run.folder import EVENTS, MEMORY_SUMMARY, SETTINGS, TENSORBOARD, WANDB, WANDB_RUN, RunFolder
+from kiln.run.folder import RunFolder
 from kiln.run.limit import advice_for_data
+from kiln.run_files import EVENTS, MEMORY_SUMMARY, SETTINGS, TENSORBOARD, WANDB, WANDB_RUN
 from kiln.settings import Settings
 from kiln.tasks import Task
 

@@ -1,14 +1,19 @@
 """Reads `--config FILE` (TOML, YAML or JSON) into keys and the text of their values."""
 
 import json
+import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kiln.errors import InputError
+from kiln.encoding import UNICODE, encoding_of
+from kiln.errors import InputError, tell
 
 _DEEPEST = 1
+_LARGEST_BYTES = 2**20
+_DEEP_KEY = r"(?m)^(?:[^.=#\n,]*\.){100}"
 _EXAMPLE = "write one setting a key, such as epochs and batch_size, with no sections."
 
 
@@ -24,19 +29,26 @@ def read_config(path: Path) -> dict[str, str]:
 
 
 def read_document(path: Path, flag: str) -> object:
-    return _parse(path, _read_text(path, flag))
+    text, encoding = _read_text(path, flag)
+    document = _parse(path, text)
+    if encoding not in UNICODE and not str(document).isascii():  # comments alone do no harm
+        if path.suffix.lower() == ".toml":
+            raise InputError(f"{path} is not UTF-8, as TOML must be.", "save it as UTF-8.")
+        tell(f"{path} is not UTF-8, and is read as {encoding}")
+    return document
 
 
-def _read_text(path: Path, flag: str) -> str:
-    from charset_normalizer import from_bytes
-
+def _read_text(path: Path, flag: str) -> tuple[str, str]:
     try:
-        text = from_bytes(path.read_bytes()).best()
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.", f"give {flag} the path of a file.") from None
-    if text is None:
+    if len(content) > _LARGEST_BYTES:
+        raise InputError(f"{path} is larger than the limit of 1 MiB.", f"check that it is the file that {flag} means.")
+    if not (encoding := encoding_of(content)):
         raise InputError(f"{path} is not text.", "save it as UTF-8.")
-    return str(text)
+    return content.decode(encoding).removeprefix("\ufeff"), encoding
 
 
 def _parse(path: Path, text: str) -> object:
@@ -47,6 +59,8 @@ def _parse(path: Path, text: str) -> object:
         return parser(text)
     except ValueError as error:
         raise InputError(f"cannot parse {path}: {error}.", "correct the file at that place.") from None
+    except RecursionError:
+        raise InputError(f"cannot parse {path}: it is nested too deeply.", _EXAMPLE) from None
 
 
 def _parse_toml(text: str) -> object:
@@ -54,6 +68,8 @@ def _parse_toml(text: str) -> object:
         import tomllib
     else:
         import tomli as tomllib
+    if re.search(_DEEP_KEY, text):  # tomllib's time and memory grow with the square of its parts
+        raise RecursionError
     return tomllib.loads(text)
 
 
@@ -85,9 +101,8 @@ def _parse_yaml(text: str) -> object:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
             raise ValueError(f"{key!r} is given twice")
     return dict(pairs)
 

@@ -159,7 +159,10 @@ class Settings:
     )
     shutdown_command: str | None = _setting(_RENTED, COMMAND, "What powers off. Default: the platform's shutdown.")
     stall_timeout: str = _setting(
-        _RENTED, DURATION, "With `ended`: so long without a sign of life ends the run.", "30m"
+        _RENTED,
+        DURATION,
+        "So long without a sign of life restarts several ranks; with `ended`, it ends any run.",
+        "30m",
     )
 
     processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")

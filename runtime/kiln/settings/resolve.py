@@ -8,13 +8,13 @@ from typing import Any
 
 from kiln.errors import InputError
 from kiln.machine.allocator import ALLOCATOR_VARIABLES
+from kiln.run_files import FORMAT
 from kiln.settings.address import Address
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
 from kiln.settings.fitting import fitted_to
 from kiln.settings.kinds import BOOLEAN
 
-FORMAT = 1
 """The version of the run folder. Its settings.json carries it, and is a valid --config."""
 
 # `--no-pretrained` is also the key `no_pretrained` and the variable KILN_NO_PRETRAINED.

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from kiln.checkpoints.shelf import Shelf
 from kiln.errors import InputError
 from kiln.remote.bucket import Bucket, Gone
-from kiln.run.folder import CHECKPOINTS, SUMMARY, RunFolder
-from kiln.settings.resolve import FORMAT
+from kiln.run.folder import RunFolder
+from kiln.run_files import CHECKPOINTS, FORMAT, SUMMARY
 
 INDEX = "save.json"
 _START = "run-"

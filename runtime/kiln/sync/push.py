@@ -9,15 +9,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kiln import run_files as names
 from kiln.checkpoints.shelf import Shelf, digest_of, sums_in
 from kiln.errors import InputError, KilnError
 from kiln.observe.json_text import to_json_text
+from kiln.ownership import own_paths, result_paths
 from kiln.remote.bucket import Bucket, Gone, Unreachable
-from kiln.run import folder as names
-from kiln.run.folder import CHECKPOINTS, IDENTITY, MODEL, SYNC_WORK, RunFolder
+from kiln.run.folder import RunFolder
 from kiln.run.generation import Mark, identity_digest
 from kiln.run.pace import note_pace
-from kiln.settings.resolve import FORMAT
+from kiln.run_files import CHECKPOINTS, FORMAT, IDENTITY, MODEL, SYNC_WORK
 from kiln.sync.archive import INDEX, Archive, Position, Save, Stage
 
 OUTGOING, _RECEIPT = "outgoing-", "sent.json"
@@ -83,14 +84,16 @@ class Pusher:
         """Links keep a checkpoint that the run prunes while it is on its way."""
         path, shelf = self._folder.path, Shelf(self._folder.path / CHECKPOINTS)
         lasting = [f"{CHECKPOINTS}/{name}" for name in {*shelf.names()[:1], *shelf.by_score()[:1]}]
-        lasting += [MODEL, *self._folder.read(MODEL).get("files", [])] if position.stage == Stage.DONE else []
+        lasting += [MODEL, *result_paths(path)] if position.stage == Stage.DONE else []
         for name in lasting:
             if (path / name).is_dir():
                 shutil.copytree(path / name, held / name, copy_function=_link)
             elif (path / name).exists():
+                (held / name).parent.mkdir(parents=True, exist_ok=True)
                 _link(path / name, held / name)
+        own = {*own_paths(path), names.LOG}
         for name in (*_ALWAYS, *(_AT_THE_END if position.stage >= Stage.ENDED else ())):
-            if (path / name).exists():
+            if name in own and (path / name).exists():
                 # On a full disk a link still works, and after the end nothing is appended.
                 keep = _link if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile
                 keep(path / name, held / name)

@@ -11,11 +11,13 @@ from pathlib import Path
 from kiln.checkpoints.shelf import Shelf, digest_of
 from kiln.checks.finding import Finding
 from kiln.errors import InputError, tell
+from kiln.ownership import files_below, own_paths, require_free
 from kiln.remote.bucket import Bucket, Gone, Unreachable
 from kiln.remote.download import Wanted, below, download
-from kiln.run.folder import CHECKPOINTS, IDENTITY, LOG, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, SYNC_WORK, RunFolder
+from kiln.run.folder import RunFolder
 from kiln.run.generation import Mark, offer
 from kiln.run.identity import differences
+from kiln.run_files import CHECKPOINTS, IDENTITY, LOG, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, SYNC_WORK
 from kiln.sync.archive import Archive, Position, Save, Stage
 from kiln.sync.push import OUTGOING
 
@@ -89,7 +91,7 @@ def restore_newest(
 
 
 def _require_run_folder(folder: RunFolder) -> None:
-    folder.own_files()
+    require_free(folder.path)
     if folder.read(STUDY):
         raise InputError(f"{folder.path} holds a study of kiln tune.", "give another folder.")
 
@@ -149,22 +151,28 @@ def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_c
             cause = f"the best checkpoint, {best.name}, is damaged at {save.bucket.address}."
             tell(Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has."))
     mark.write(RunFolder(incoming))
-    if aside := folder.set_aside():
-        tell(f"{save.bucket.address} is ahead of this folder, whose run was moved to {aside}")
-    _move_in(incoming, folder.path)
+    _move_in(incoming, folder, save.bucket.address)
 
 
 def _checkpoint_of(path: str) -> str:
     return path.split("/")[1] if path.startswith(f"{CHECKPOINTS}/") else ""
 
 
-def _move_in(incoming: Path, folder: Path) -> None:
+def _move_in(incoming: Path, folder: RunFolder, address: str) -> None:
     """In an order in which a kill leaves a run that is behind the save, so that the next start restores it again."""
     order = {SETTINGS: -3, IDENTITY: -2, SYNC: -1, MODEL: 1, CHECKPOINTS: 2, SUMMARY: 3}
-    paths = sorted(incoming.iterdir(), key=lambda path: order.get(path.name, 0))
-    if clashes := [path.name for path in paths if path.name != LOG and os.path.lexists(folder / path.name)]:
-        tell(f"{', '.join(clashes)} of this folder moved to {RunFolder(folder).move_aside(clashes)}")
-    for path in paths:
-        if not os.path.lexists(folder / path.name):
-            path.rename(folder / path.name)
+    files = [file for file in files_below(incoming) if not _checkpoint_of(file)]
+    files += [str(path.relative_to(incoming)) for path in (incoming / CHECKPOINTS).glob("*")]
+    result = set(RunFolder(incoming).read(MODEL).get("files", []))
+    own = {*own_paths(folder.path), LOG}
+    if clash := next((file for file in files if file not in own and os.path.lexists(folder.path / file)), None):
+        cause = f"{folder.path} holds {clash}, which no run wrote, and the run at {address} has that name too."
+        raise InputError(cause, "give another folder, or move that away.")
+    if aside := folder.set_aside():
+        tell(f"{address} is ahead of this folder, whose run was moved to {aside}")
+    folder.record(file for file in files if file.partition("/")[0] in result)
+    for file in sorted(files, key=lambda file: (order.get(file.partition("/")[0], 0), file)):
+        if not os.path.lexists(target := folder.path / file):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(incoming / file, target)
     shutil.rmtree(incoming)

@@ -14,7 +14,8 @@ from kiln.launch.rank import speaks_for_job
 from kiln.machine import isolation
 from kiln.pulse import pulse, tell_done
 from kiln.remote.bucket import Bucket
-from kiln.run.folder import SUMMARY, RunFolder, out_of
+from kiln.run.folder import RunFolder, out_of
+from kiln.run_files import SUMMARY
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.kinds import seconds_of

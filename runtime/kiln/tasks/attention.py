@@ -9,6 +9,10 @@ _DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 _NAME = "kiln_no_mask"
 
 
+def is_well_known(model: Any) -> bool:
+    return model.config.model_type in (*ENCODERS, *_DECODERS)
+
+
 def takes_ready_masks(model: Any) -> bool:
     """Whether it is an encoder that uses a 4-D mask as it is."""
     return model.config.model_type in ENCODERS and _has_sdpa(model)

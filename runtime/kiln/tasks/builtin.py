@@ -1,5 +1,7 @@
 """Makes the task that the settings describe."""
 
+from typing import Any
+
 from kiln.data.staging import data_of
 from kiln.settings import Settings
 from kiln.settings.fitting import fitted_to
@@ -9,11 +11,12 @@ from kiln.tasks.task import Task
 from kiln.tasks.text_data import text_task
 
 
-def open_task(settings: Settings) -> tuple[Task, Settings]:
-    """The task, and the settings with what was left to it filled in."""
+def open_task(settings: Settings, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
+    """The task, and the settings with what was left to it filled in. `resumed` identifies a run that goes on."""
     if settings.task:
         return load_task(settings.task), settings
     if not settings.data:
         return digits_task(fitted_to("images", settings))
     found = data_of(settings)
-    return (folder_task if found.kind == "images" else text_task)(fitted_to(found.kind, settings), found)
+    settings = fitted_to(found.kind, settings)
+    return folder_task(settings, found, resumed) if found.kind == "images" else text_task(settings, found)

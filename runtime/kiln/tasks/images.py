@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.augment import View
-from kiln.data.decoding import read_picture
+from kiln.data.decoding import ALL_BITS, read_picture
 from kiln.data.distortion import Distortion
 from kiln.data.pictures import Labelled, PictureSource
 from kiln.errors import InputError
 from kiln.tasks.models.architecture import Architecture
 from kiln.tasks.task import Recipe, Shown, Task, Tensors
 
+BIT_DEPTH = "the bit depth"
 _THUMBNAIL_SIDE = 160
 _MARGIN = 256 / 224
 """What a picture's shorter side keeps beyond the image size, for crops."""
@@ -38,7 +39,9 @@ class ImageClassification(Task):
         distortion: Distortion,
         recipe: Recipe,
         downscale: bool = False,
+        overview: dict[str, str] | None = None,
     ) -> None:
+        self._overview = overview or {}
         self._architecture = architecture
         self._classes = list(classes)
         self._distortion = distortion
@@ -76,7 +79,23 @@ class ImageClassification(Task):
         return {"accuracy": outputs.argmax(1) == batch["labels"]}
 
     def show_val_samples(self, indexes: list[int]) -> list[Shown]:
-        return [_shown(index, self.val_set.labelled.pictures[index]) for index in indexes]
+        return [_shown(index, self.val_set.labelled.pictures[index], self.val_set.labelled.bits) for index in indexes]
+
+    def describe_data(self) -> dict[str, str]:
+        labelled, view, varying = self.train_set.labelled, self.train_set.view, self._distortion
+        steps = [{"crop": "a random crop", "shift": "a random shift", "none": "the central square"}[view.augment]]
+        steps += ["flips"] * varying.flip + ["colour jitter"] * bool(varying.jitter) + ["erasing"] * bool(varying.erase)
+        rows = {"input": f"3 × {view.size} × {view.size}, from {', '.join(steps)}"}
+        if labelled.bits != ALL_BITS:
+            rows["16-bit pictures"] = f"their values fit in {labelled.bits} bits, so {2**labelled.bits - 1:,} is white"
+        for number, index in enumerate(dict.fromkeys([0, len(labelled.labels) - 1]), 1):
+            picture, label = labelled.pictures[index], self._classes[labelled.labels[index]]
+            size = "" if labelled.headers is None else " ({1} × {0})".format(*labelled.headers[index])
+            rows[f"sample {number}"] = f"{picture if isinstance(picture, str) else f'#{index}'}{size} is {label!r}"
+        return self._overview | rows
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | ({} if (bits := self.train_set.labelled.bits) == ALL_BITS else {BIT_DEPTH: bits})
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -88,13 +107,13 @@ class ImageClassification(Task):
             "interpolation": "bilinear",
             "mean": self._architecture.mean,
             "std": self._architecture.std,
-        }
+        } | ({} if (bits := self.train_set.labelled.bits) == ALL_BITS else {"bit_depth": bits})
 
 
-def _shown(index: int, picture: str | np.ndarray) -> Shown:
+def _shown(index: int, picture: str | np.ndarray, bits: int) -> Shown:
     if isinstance(picture, np.ndarray):
         return Shown(f"#{index}", picture=picture)
-    return Shown("/".join(Path(picture).parts[-2:]), picture=read_picture(picture, _THUMBNAIL_SIDE))
+    return Shown("/".join(Path(picture).parts[-2:]), picture=read_picture(picture, _THUMBNAIL_SIDE, bits))
 
 
 @cache  # making them again would be a blocking copy in every step

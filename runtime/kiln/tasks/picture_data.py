@@ -1,20 +1,24 @@
 """Makes the task for class folders, or for the digits."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from kiln.data import digits
 from kiln.data.augment import View
+from kiln.data.bit_depth import bits_in_use, remarks_on_depth
 from kiln.data.cache import cache_folder
+from kiln.data.decoding import ALL_BITS
 from kiln.data.discovery import Found
 from kiln.data.distortion import Distortion
+from kiln.data.overview import overview_of, some, unused_files
 from kiln.data.picture_index import PictureIndex, index_pictures
 from kiln.data.pictures import Labelled
 from kiln.data.selection import Part, require_trainable, select
 from kiln.data.split import hold_out
 from kiln.settings import Settings
-from kiln.tasks.images import ImageClassification
+from kiln.tasks.images import BIT_DEPTH, ImageClassification
 from kiln.tasks.models import find_architecture
 from kiln.tasks.models.architecture import Architecture
 from kiln.tasks.task import Recipe, Task
@@ -38,25 +42,33 @@ def digits_task(settings: Settings) -> tuple[Task, Settings]:
         view=view,
         distortion=distortion,
         recipe=Recipe(epochs=8, batch_size=64, lr=5e-3),
+        overview={"training data": "scikit-learn's digits", "validation data": "held out of the training data"},
     )
     return task, _filled(settings, view, distortion)
 
 
-def folder_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
+def folder_task(settings: Settings, found: Found, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
     data = index_pictures(found.train, "--data", cache_folder(settings.cache))
     val = index_pictures(found.val, "--val", cache_folder(settings.cache)) if found.val else None
-    remarks = [*found.remarks, *data.remarks, *(val.remarks if val else ())]
+    indexes = [data, val] if val else [data]
+    headers = np.concatenate([index.headers for index in indexes])
+    bits = resumed.get(BIT_DEPTH, ALL_BITS) if resumed else bits_in_use(headers)  # weights know only their own scale
+    remarks = [*found.remarks, *(remark for index in indexes for remark in index.remarks)]
+    remarks += remarks_on_depth(headers, bits)
     selection = select(data.census, val.census if val else None, seed=settings.seed, any_order=False, remarks=remarks)
     require_trainable(selection, settings.max_skipped)
     size = settings.image_size or architecture.image_size
     view = View(size=size, augment=settings.augment or _usual_augment(size, len(selection.train)))
     distortion = _distortion(settings, view, flip=settings.flip is not False)
+    unused = unused_files(found, (path for index in indexes for path in index.unused), has_val=bool(val))
+    places = [str(place) for place in (found.train, found.val) if place]
     task = ImageClassification(
         architecture=architecture,
         classes=selection.classes,
-        train=_labelled(data, selection.train),
-        val=_labelled(val or data, selection.val),
+        train=_labelled(data, selection.train, bits),
+        val=_labelled(val or data, selection.val, bits),
+        overview=overview_of(selection, places, {"unused files": some(unused)} if unused else {}),
         view=view,
         distortion=distortion,
         recipe=_recipe(architecture, size, len(selection.train)),
@@ -91,8 +103,10 @@ def _recipe(architecture: Architecture, size: int, samples: int) -> Recipe:
     return Recipe(batch_size=64, lr=architecture.lr)
 
 
-def _labelled(index: PictureIndex, part: Part) -> Labelled:
-    return Labelled([index.paths[row] for row in part.rows], part.labels.astype(np.int64), index.headers[part.rows])
+def _labelled(index: PictureIndex, part: Part, bits: int) -> Labelled:
+    return Labelled(
+        [index.paths[row] for row in part.rows], part.labels.astype(np.int64), index.headers[part.rows], bits
+    )
 
 
 def _filled(settings: Settings, view: View, distortion: Distortion) -> Settings:

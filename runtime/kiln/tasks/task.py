@@ -119,6 +119,14 @@ class Task(ABC):
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
 
+    def result_files(self) -> list[str]:
+        """The names that `save_model` writes. A file of the user's under one of them is refused before training."""
+        return ["model.safetensors"] if type(self).save_model is Task.save_model else []
+
+    def describe_data(self) -> dict[str, str]:
+        """Rows that `train` prints before the plan, and the report shows: what is trained on, and what is left out."""
+        return {}
+
     def describe(self) -> dict[str, Any]:
         """What a user of the weights must know, as JSON; it is saved beside them."""
         return {}

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from kiln.data.batch import BatchSource
@@ -17,6 +18,7 @@ from kiln.tasks.language_model import LanguageModel
 from kiln.tasks.task import Recipe, Shown, Task, Tensors
 
 _MOST_ROWS_SEARCHED = 200_000
+_SHOWN_CHARACTERS = 100
 
 
 class _TextTask(Task):
@@ -33,7 +35,9 @@ class _TextTask(Task):
         recipe: Recipe,
         column: str | None,
         val_table: Table | None = None,
+        overview: dict[str, str] | None = None,
     ) -> None:
+        self._overview = overview or {}
         self._model, self._column, self._val_table = model, column, val_table
         self._classes: Sequence[str] = selection.classes
         self.selection, self.train_set, self.val_set, self.recipe = selection, train, val, recipe
@@ -63,7 +67,11 @@ class _TextTask(Task):
         return _padded(batch, length)
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
-        return model(input_ids=batch["input_ids"], attention_mask=self._mask(batch["attention_mask"])).logits
+        ids, mask = batch["input_ids"], batch["attention_mask"]
+        if self._model.padding_side == "left":
+            places = (torch.arange(ids.shape[1], device=ids.device) + mask.sum(1, keepdim=True)) % ids.shape[1]
+            ids, mask = ids.gather(1, places), mask.gather(1, places)
+        return model(input_ids=ids, attention_mask=self._mask(mask)).logits
 
     def _mask(self, mask: Tensor) -> Tensor | None:
         """Transformers looks into a plain mask for padding, which makes the host wait for the card."""
@@ -83,9 +91,34 @@ class _TextTask(Task):
     def save_model(self, model: nn.Module, folder: Path) -> None:
         self._model.save(model, folder)
 
+    def result_files(self) -> list[str]:
+        return self._model.result_files()
+
+    def describe_data(self) -> dict[str, str]:
+        model, rows = self._model, dict(self._overview)
+        lengths = lengths_of(self.train_set)
+        if lengths is None:
+            rows["length"] = f"the texts are packed into samples of {model.max_length} tokens"
+        else:
+            cut = int((lengths == model.max_length).sum())
+            reach = f"{cut:,} training texts reach --max-length {model.max_length}; longer ones are truncated there"
+            rows["length"] = reach if cut else f"up to {lengths.max()} tokens; none is truncated"
+        if model.end_token:
+            rows["end token"] = f"{model.end_token!r} within a text is read as a space"
+        for number, index in enumerate(dict.fromkeys([0, len(self.train_set) - 1]), 1):
+            sample = self.train_set.load_batch(Draws.of([index])).tensors
+            text = model.tokenizer.decode(sample["input_ids"][0].tolist())
+            text = text if len(text) < 2 * _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} … {text[-30:]}"
+            label = f" is {self._classes[int(sample['labels'])]!r}" if "labels" in sample else ""
+            rows[f"sample {number}"] = f"{text!r}{label}"
+        if self._classes:
+            rows["head"] = "the model's own, which has these classes" if model.keeps_head else "new, for these classes"
+        return rows
+
     def describe(self) -> dict[str, Any]:
         classes = {"classes": list(self._classes)} if self._classes else {}
         reading = {"max_length": self._model.max_length, "text_column": self._column}
+        reading |= {"padding_side": self._model.padding_side}
         return {"task": self.name, "model": self._model.name, **classes, **reading}
 
 

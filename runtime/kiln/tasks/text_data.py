@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from kiln.data.cache import cache_folder
 from kiln.data.discovery import Found
-from kiln.data.selection import require_trainable, select
-from kiln.data.text_index import index_text, layout_of, open_tables
+from kiln.data.overview import files_of, overview_of, reading_of, some, unused_files
+from kiln.data.selection import Selection, require_trainable, select
+from kiln.data.tables import Table
+from kiln.data.text_index import TextIndex, index_text, layout_of, open_tables
 from kiln.data.texts import PackedSource, RowSource
 from kiln.errors import InputError
 from kiln.settings import Settings
@@ -23,7 +25,8 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     train_table, val_table, remarks = open_tables(found, layout)  # before any download
     model = LanguageModel(settings)
     encoder = model.encoder()
-    indexes = [index_text(table, encoder, cache_folder(settings.cache)) for table in (train_table, val_table) if table]
+    tables = [table for table in (train_table, val_table) if table]
+    indexes = [index_text(table, encoder, cache_folder(settings.cache)) for table in tables]
     val = indexes[1].census if val_table else None
     selection = select(indexes[0].census, val, seed=settings.seed, any_order=layout.labelled, remarks=remarks)
     require_trainable(selection, settings.max_skipped)
@@ -43,7 +46,21 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     task = TextClassification if layout.labelled else CausalLanguageModelling
     filled = replace(settings, max_length=model.max_length)
     column, table = train_table.layout.usual_text, val_table or train_table
-    return task(model, selection, train=train_set, val=val_set, recipe=recipe, column=column, val_table=table), filled
+    overview = _overview(settings, found, selection, tables, indexes)
+    made = task(
+        model, selection, train=train_set, val=val_set, recipe=recipe, column=column, val_table=table, overview=overview
+    )
+    return made, filled
+
+
+def _overview(
+    settings: Settings, found: Found, selection: Selection, tables: list[Table], indexes: list[TextIndex]
+) -> dict[str, str]:
+    reading = reading_of([index.census for index in indexes], has_encoding=bool(settings.encoding))
+    if unused := unused_files(found, (path for table in tables for path in table.unused), has_val=len(tables) > 1):
+        reading["unused files"] = some(unused)
+    places = [files_of(place, table) for place, table in zip((found.train, found.val), tables, strict=False) if place]
+    return overview_of(selection, places, reading)
 
 
 def _require_known_words(source: PackedSource | RowSource, model: LanguageModel) -> None:

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.errors import InputError
-from kiln.run.folder import REPORT, SETTINGS, STUDY, STUDY_STORE, TRIALS, RunFolder
+from kiln.ownership import is_own_report
+from kiln.run.folder import RunFolder
+from kiln.run_files import REPORT, SETTINGS, STUDY, STUDY_STORE, TRIALS
 from kiln.settings import flag_of
 from kiln.settings.resolve import as_flags
 from kiln.tune.space import SEARCHABLE, Space
@@ -37,7 +39,7 @@ class Ledger:
         present = [
             name
             for name in (TRIALS, REPORT, f"{STUDY_STORE}-journal", STUDY_STORE, STUDY)
-            if os.path.lexists(path / name)
+            if os.path.lexists(path / name) and (name != REPORT or is_own_report(path / name))
         ]
         if "space" not in earlier:
             if strange := [name for name in present if name != REPORT]:

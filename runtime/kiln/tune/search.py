@@ -11,7 +11,7 @@ from optuna.trial import Trial
 from kiln.engine.stopping import Paused, Stop
 from kiln.errors import InputError, KilnError
 from kiln.observe.words import figure
-from kiln.run.folder import CHECKPOINTS, COMPILED, TRIALS
+from kiln.run_files import CHECKPOINTS, COMPILED, TRIALS
 from kiln.tune.ledger import Ledger
 from kiln.tune.study import Study
 from kiln.tune.trial import TrialRun

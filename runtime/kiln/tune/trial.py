@@ -12,7 +12,8 @@ from typing import Any
 from kiln.launch.processes import trial_variables
 from kiln.launch.rank import STARTED_AT
 from kiln.observe.past import STEP_LINE, Record, Tail, parsed
-from kiln.run.folder import EVENTS, LOG, SUMMARY, RunFolder
+from kiln.run.folder import RunFolder
+from kiln.run_files import EVENTS, LOG, SUMMARY
 from kiln.settings.declaration import DECLARATIONS, variable_of
 from kiln.signals import shell_status
 from kiln.tune.space import as_text

@@ -8,14 +8,13 @@ from typing import Any
 
 from kiln.environment.site import run_named
 from kiln.errors import InputError
-from kiln.settings.resolve import FORMAT
+from kiln.run_files import FORMAT, MODEL, SETTINGS, WEIGHTS
 
 PICTURES = "image-classification"
 TEXT_CLASSIFIER = "text-classification"
 LANGUAGE_MODEL = "causal-lm"
 OWN = "own"
 
-_WEIGHTS, _MODEL, _SETTINGS = "model.safetensors", "model.json", "settings.json"
 _KEYS = {
     PICTURES: {"model", "classes", "image_size", "centre_crop", "mean", "std"},
     TEXT_CLASSIFIER: {"classes", "max_length"},
@@ -37,21 +36,21 @@ class FinishedRun:
 
     @property
     def weights(self) -> Path:
-        return self.folder / _WEIGHTS
+        return self.folder / WEIGHTS
 
     def settings(self) -> dict[str, Any]:
-        return _read(self.folder / _SETTINGS)
+        return _read(self.folder / SETTINGS)
 
 
 def open_run(folder: Path) -> FinishedRun:
     _require_finished(folder := run_named(folder))
-    description = _read(folder / _MODEL)
+    description = _read(folder / MODEL)
     task = str(description.get("task"))
     if description.get("format", FORMAT) != FORMAT or task not in _KEYS:
-        cause = f"{folder / _MODEL} describes a kind of run that this version does not know."
+        cause = f"{folder / MODEL} describes a kind of run that this version does not know."
         raise InputError(cause, "use the image that trained it.")
     if lacking := _KEYS[task] - description.keys():
-        raise InputError(f"{folder / _MODEL} lacks {', '.join(sorted(lacking))}.", COPY_AGAIN)
+        raise InputError(f"{folder / MODEL} lacks {', '.join(sorted(lacking))}.", COPY_AGAIN)
     return FinishedRun(folder, description)
 
 
@@ -63,9 +62,9 @@ def _require_finished(folder: Path) -> None:
         raise InputError(f"there is no run's folder {folder}.", where) from None
     except OSError as error:
         raise InputError(f"cannot open {folder}: {error.strerror}.", where) from None
-    if not present & {_MODEL, _SETTINGS}:
+    if not present & {MODEL, SETTINGS}:
         raise InputError(f"{folder} is not a run's folder.", where)
-    if lacking := [name for name in (_MODEL, _WEIGHTS) if name not in present]:
+    if lacking := [name for name in (MODEL, WEIGHTS) if name not in present]:
         cause = f"the run in {folder} has not finished: it has no {lacking[0]}."
         raise InputError(cause, "run the same train command again, and let it end.")
 
@@ -75,7 +74,7 @@ def _read(path: Path) -> dict[str, Any]:
         document = json.loads(path.read_bytes())
     except PermissionError:
         raise InputError(f"cannot read {path}.", f"let user {os.getuid()} read it.") from None
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         document = None
     if not isinstance(document, dict):
         raise InputError(f"{path} is missing or damaged.", COPY_AGAIN)

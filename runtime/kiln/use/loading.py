@@ -59,7 +59,8 @@ def load_text_model(run: FinishedRun, *, dtype: torch.dtype | str = torch.float3
     )
     folder, options = run.folder.absolute(), {"local_files_only": True, "trust_remote_code": False}
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="right", **options)
+        side = run.description.get("padding_side", "right")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side, **options)
         model, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot load the model in {run.folder}: {first_line(error)}", COPY_AGAIN) from None

@@ -7,11 +7,11 @@ import struct
 from pathlib import Path
 
 import pytest
+from kiln.jobs.removal import delete_job
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 from wandb.proto.wandb_internal_pb2 import Record
 
-from kiln.jobs.removal import delete_job
 from tests.faults.runs import Run, wait_until
 
 OFFLINE = {"WANDB_MODE": "offline"}

@@ -1,4 +1,7 @@
 import random
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from hypothesis import given, settings
@@ -77,6 +80,29 @@ def test_oss_is_addressed_by_host_name(s3, monkeypatch):
     """Signing an address sends nothing."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", "https://oss-cn-test.aliyuncs.com")
     assert Bucket(Address("s3://pets/run")).fs.sign("pets/run").startswith("https://pets.oss-cn-test.aliyuncs.com/run?")
+
+
+@pytest.mark.parametrize("host", ["tests.example.test", "minio.other.test"], ids=["one bucket's", "a whole server's"])
+def test_a_custom_domain_is_addressed_as_it_answers(s3, monkeypatch, host):
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda name, *rest, **more: resolve("127.0.0.1", *rest, **more))
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{host}:{s3.server_address[1]}")
+    bucket = Bucket(Address(s3.address))
+    bucket.write("猫 one/a", b"content")
+    assert (s3.objects(), list(bucket.list()), bucket.read("猫 one/a")) == (["猫 one/a"], ["猫 one/a"], b"content")
+
+
+def test_a_public_endpoint_that_oss_forbids_is_explained(s3, monkeypatch):
+    class Forbidding(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(400)
+            self.end_headers()
+            self.wfile.write(b"<Error><Code>PublicEndpointForbidden</Code></Error>")
+
+    with HTTPServer(("127.0.0.1", 0), Forbidding) as server, pytest.raises(InputError, match="custom domain"):
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        Bucket(Address("s3://pets/run")).list()
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

@@ -127,6 +127,7 @@ class OnePixel(Toy):
     ("task", "asked", "said"),
     [
         (Toy(), {"lr": 1e30}, r"(?s)diverged.*--lr"),
+        (Toy(), {"lr": 1e30, "precision": "fp32"}, r"(?s)diverged(?!.*fp32)"),
         (Greedy(), {}, r"(?s)memory ran out.*--image-size"),
         (OnePixel(), {"batch_size": 1}, r"(?s)batch norm.*--batch-size"),
     ],

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from kiln.errors import InputError
+from kiln.ownership import require_free
 from kiln.run.folder import RunFolder, out_of
 from kiln.run.lasting import is_on_a_volume
 from kiln.settings import Settings
@@ -41,7 +42,8 @@ def test_which_folders_outlast_a_container(folder, lasts):
 def test_someone_elses_files_are_not_moved(tmp_path, content):
     (tmp_path / "settings.json").write_text(content)
     with pytest.raises(InputError, match="not a run's folder"):
-        RunFolder(tmp_path).set_aside()
+        require_free(tmp_path)
+    assert RunFolder(tmp_path).set_aside() is None
     assert (tmp_path / "settings.json").read_text() == content
 
 

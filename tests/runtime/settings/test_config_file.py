@@ -47,3 +47,23 @@ def test_a_bad_file_gets_cause_and_fix(tmp_path, name, content, said):
         (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=said):
         resolve_settings({}, {}, tmp_path / name)
+
+
+def test_toml_must_be_utf_8_but_for_its_comments_and_yaml_says_what_it_took(tmp_path, capsys):
+    for name, text in (*FILES.items(), ("commented.toml", "# 第一次训练\nepochs = 3\n")):
+        (tmp_path / name).write_bytes(text.encode("gbk"))
+    with pytest.raises(InputError, match="not UTF-8, as TOML must be"):
+        resolve_settings({}, {}, tmp_path / "c.toml")
+    assert resolve_settings({}, {}, tmp_path / "commented.toml").epochs == 3
+    assert resolve_settings({}, {}, tmp_path / "c.YML").data == Path("训练图片")
+    assert "is read as gb18030" in capsys.readouterr().err
+
+
+DEEP = {"a.toml": "a = " + "[" * 9999, "b.toml": "a." * 99_999 + "a = 1", "c.json": "[" * 99_999, "d.yaml": "[" * 600}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_nesting_is_refused(tmp_path, name):
+    (tmp_path / name).write_text(DEEP[name])
+    with pytest.raises(InputError, match="nested too deeply"):
+        resolve_settings({}, {}, tmp_path / name)

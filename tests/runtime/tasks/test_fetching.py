@@ -122,8 +122,8 @@ def test_fetch_fills_a_folder_with_real_files_and_can_be_repeated(server, capsys
     (folder / "notes.txt").write_text("mine")
     for _ in range(2):
         fetch(MODEL, folder, as_json=True)
-        assert json.loads(capsys.readouterr().out)["files"] == sorted([*LIGHT, INDEX, *SHARDS])
-    assert names_in(folder) == sorted([*LIGHT, INDEX, *SHARDS, "notes.txt"])
+        assert json.loads(capsys.readouterr().out)["files"] == sorted([*LIGHT, INDEX, *SHARDS, "kiln-model.json"])
+    assert names_in(folder) == sorted([*LIGHT, INDEX, *SHARDS, "kiln-model.json", "notes.txt"])
     assert not any(path.is_symlink() for path in folder.iterdir())
     assert snapshot(MODEL) == folder
 

@@ -5,6 +5,7 @@ import unicodedata
 from functools import lru_cache
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-][0-9]{1,2})?")
+_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _NARROW_DIGITS = str.maketrans("０１２３４５６７８９", "0123456789")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SPREADSHEET_ERRORS = {"#N/A", "#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#NUM!", "#NULL!"}
@@ -26,13 +27,26 @@ def as_text(cell: object) -> str:
     return str(cell)
 
 
+class Label(str):
+    spelling: str
+    """As the file has it."""
+
+
 @lru_cache(maxsize=1024)
-def as_label(text: str) -> str:
+def as_label(text: str) -> Label:
+    label = Label(_canonical(text))
+    label.spelling = unicodedata.normalize("NFC", text)
+    return label
+
+
+def _canonical(text: str) -> str:
     if text in _BOOLEANS:
         return _BOOLEANS[text]
     if not _NUMBER.fullmatch(text.translate(_NARROW_DIGITS)):
         return unicodedata.normalize("NFC", text)
-    text = text.translate(_NARROW_DIGITS).replace(",", ".")
+    if _THOUSANDS.fullmatch(text := text.translate(_NARROW_DIGITS)):
+        return text
+    text = text.replace(",", ".")
     # Only a fraction of zeros is dropped, since 1.1 and 1.10 may be the codes of two classes.
     return re.sub(r"\.0+$", "", str(float(text)) if "e" in text.lower() else text)
 

@@ -34,9 +34,13 @@ class Delimited:
         quoted = tabs_are_quoted(self.name, head, width) if separator == "\t" else None
         self._splitter = Splitter(self.name, separator, quoted, width)
         shown = "none" if separator == _ONE_COLUMN else _SEPARATORS.get(separator, separator)
-        self.facts = {"format": "delimited text", "encoding": file.encoding, "separator": shown}
+        self._separator_name = shown
         with closing(self._records()) as records:
             self.sample = take_sample(records)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"format": "delimited text", "encoding": self._file.encoding, "separator": self._separator_name}
 
     def records(self, wanted: Collection[int]) -> Generator[Record]:
         self._file.settle_encoding()

@@ -16,13 +16,15 @@ Sample = list[tuple[int, list[str]]]
 
 class Grid(Protocol):
     name: str
-    facts: dict[str, str]
-    """The format, and what was inferred about it."""
     keys: list[str] | None
     """The names of the columns, in a format that keeps them apart from the rows."""
     splits_text: bool
     """Whether a separator inside a text can shift the cells of a row."""
     sample: Sample
+
+    @property
+    def facts(self) -> dict[str, str]:
+        """The format, and what was inferred about it."""
 
     def records(self, wanted: Collection[int]) -> Generator[Record | Unreadable]:
         """Cells outside the `wanted` columns may be stand-ins that are not empty."""

@@ -22,7 +22,6 @@ class JsonLines:
     def __init__(self, file: TextFile) -> None:
         self.name = file.name
         self._file = file
-        self.facts = {"format": "JSON Lines", "encoding": file.encoding}
         if _ARRAY.match(file.head()):
             raise InputError(
                 f"{self.name} holds a JSON array, not one object a line.",
@@ -38,6 +37,10 @@ class JsonLines:
                 'write one object a line, such as {"text": "…", "label": "…"}; jq -c undoes indenting.',
             )
         self.keys: list[str] | None = list(self._keys)
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return {"format": "JSON Lines", "encoding": self._file.encoding}
 
     def records(self, wanted: Collection[int]) -> Generator[Record | Unreadable]:
         self._file.settle_encoding()

@@ -1,28 +1,28 @@
 """Lists the data files of a folder, and tells shards from class folders."""
 
-import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
+from kiln.data.folders import files_in
 from kiln.data.tables.formats import SUFFIXES
 from kiln.errors import InputError
 
-_LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "dataset_info.json", "dataset_infos.json"}
-_NOTICE = re.compile(r"(readme|licen[sc]e)([-_.][\w-]+)?\.(txt|md)", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)([-_.][\w-]+)?\.(txt|md)|dataset_infos?\.json", re.IGNORECASE)
 
 
-def list_files(folder: Path, *, labelled: bool) -> list[Path]:
-    found = list(_walk(folder))
+def list_files(folder: Path, *, labelled: bool) -> tuple[list[Path], list[Path]]:
+    """Those to read, and the rest."""
+    every = list(map(Path, files_in(str(folder))))
+    found = [path for path in every if not _ABOUT_THE_DATA.fullmatch(path.name)]
     suffixes = set(SUFFIXES) - {".md"} if labelled else set(SUFFIXES)
-    files = [path for path in found if path.suffix.lower() in suffixes]
+    files = [path for path in found if path.suffix.lower() in suffixes and not path.is_dir()]
     if not files and (others := [path for path in found if path.suffix.lower() == ".md"]):
-        return others  # whose reader says what to do with prose
+        return others, []  # whose reader says what to do with prose
     if not files:
         example = f", only others such as {found[0].relative_to(folder)}" if found else ""
         fix = f"unpack or convert the data, so that its files end in one of {' '.join(SUFFIXES)}"
         raise InputError(f"{folder} has no files of text data{example}.", fix)
-    return files
+    return files, sorted(set(every) - set(files))
 
 
 def are_class_folders(folder: Path, files: list[Path]) -> bool:
@@ -38,20 +38,3 @@ def _has_tabs_on_each_line(path: Path) -> bool:
         lines = file.read(1 << 14).replace(b"\0", b"").splitlines()
     filled = [line.strip() for line in lines if line.strip()]
     return len(filled) > 1 and sum(b"\t" in line for line in filled) > 0.6 * len(filled)
-
-
-def _walk(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in parents:  # a link back up the tree
-        return
-    with os.scandir(folder) as entries:
-        wanted = sorted((entry for entry in entries if not _is_litter(entry.name)), key=lambda entry: entry.name)
-    for entry in wanted:
-        if entry.is_dir():
-            yield from _walk(folder / entry.name, parents | {real})
-        else:
-            yield folder / entry.name
-
-
-def _is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in _LITTER or _NOTICE.fullmatch(name) is not None

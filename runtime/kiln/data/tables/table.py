@@ -1,7 +1,7 @@
 """A file or a folder as one stream of rows."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,8 +18,12 @@ from kiln.errors import InputError
 class Table:
     """Each file is judged by itself when it is reached, so `rows` too may raise an InputError."""
 
-    def __init__(self, folder: Path, files: list[Path], layout: Layout, *, by_class: bool = False) -> None:
-        self.files = tuple(files)
+    def __init__(
+        self, folder: Path, files: list[Path], layout: Layout, *, by_class: bool = False, unused: Sequence[Path] = ()
+    ) -> None:
+        self.files, self.unused = tuple(files), unused
+        self.read_as: dict[str, dict[str, None]] = {}
+        """Each value of each fact, over the files that `rows` has read."""
         self._folder = folder
         self.layout = layout
         self._by_class = by_class
@@ -41,7 +45,10 @@ class Table:
                 yield Unreadable(path.name, "it is in no class folder")
                 continue
             with _explaining_failures(path), suppress(NoRowsError):
-                yield from (self._first if path == self._first_path else self._open(path)).rows()
+                reader = self._first if path == self._first_path else self._open(path)
+                yield from reader.rows()
+                for name, value in reader.describe().items():
+                    self.read_as.setdefault(name, {})[value] = None
 
     def _first_with_rows(self) -> tuple[Path, Reader]:
         for path in self.files:
@@ -65,10 +72,10 @@ def open_table(path: Path, layout: Layout) -> Table:
     with _explaining_failures(path):
         if not path.is_dir():
             return Table(path.parent, [path], layout)
-        files = list_files(path, labelled=layout.labelled)
+        files, unused = list_files(path, labelled=layout.labelled)
         names_columns = layout.text_column or layout.label_column
         by_class = layout.labelled and not names_columns and are_class_folders(path, files)
-        return Table(path, files, layout, by_class=by_class)
+        return Table(path, files, layout, by_class=by_class, unused=unused)
 
 
 @contextmanager

@@ -38,6 +38,7 @@ class Tabular:
                 "for plain text, use --objective causal-lm; in a table, quote the cells that hold the separator.",
             )
         self._text, self._label = Chooser(grid.name, columns, is_whole_file(grid.sample)).choose(layout)
+        self._unused = [each for each in columns if each not in (self._text, self._label) and (each.name or each.count)]
 
     def describe(self) -> dict[str, str]:
         facts = dict(self._grid.facts)
@@ -46,7 +47,7 @@ class Tabular:
         for role, column in (("text", self._text), ("label", self._label)):
             if column:
                 facts[f"{role} column"] = column.name or str(column.index + 1)
-        return facts
+        return facts | ({"unused columns": ", ".join(map(str, self._unused))} if self._unused else {})
 
     def rows(self) -> Iterator[Row | Unreadable]:
         wanted = [column.index for column in (self._text, self._label) if column]

@@ -1,17 +1,22 @@
 """A file of text, read piece by piece, with its line ends made `\\n`."""
 
 import codecs
+import re
 from collections.abc import Generator
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import TextIO
 
 from kiln.data.tables.cells import is_damaged
-from kiln.data.tables.encoding import tell_encoding
 from kiln.data.tables.layout import ROW_LIMIT, too_long
+from kiln.encoding import encoding_of
 from kiln.errors import InputError
 
 _HEAD_BLOCKS = 256  # 16 MiB, which is more than any sample reads
 _PIECE = 1 << 16
+# No character of several bytes ends below 0x30, and those of UTF-32 end at a multiple of four.
+_WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*...[\x00-\x2f]|.+(?=[\xc0-\xff])")
+_CONTROL = re.compile("[\x01-\x08\x0e-\x1a]")
 _MARK_DAMAGE = "kiln-mark-damage"
 
 # Like surrogateescape, which however fails on UTF-16. The row that holds the mark is skipped.
@@ -22,14 +27,18 @@ class TextFile:
     def __init__(self, path: Path, name: str, given: str | None) -> None:
         self.name = name
         self._path = path
-        self.encoding = tell_encoding(path, name, given, _HEAD_BLOCKS)
+        self.encoding = self._encoding_of_sample(given, 1 if given else _HEAD_BLOCKS)
         if given:
             self._require_fit(given)
+        head = self.head()
+        if head.count("\0") > len(head) / 4 or len(_CONTROL.findall(head)) > len(head) / 16:
+            fix = "if it is UTF-16 with no byte-order mark, give --encoding utf-16-le."
+            raise InputError(f"{name} is not text: it is full of control characters.", fix)
 
     def settle_encoding(self) -> None:
         """Call before reading to the end: a head of pure ASCII says nothing about the rest."""
         if self.encoding == "ascii" and self._path.stat().st_size > _HEAD_BLOCKS * _PIECE:
-            self.encoding = tell_encoding(self._path, self.name, None, None)
+            self.encoding = self._encoding_of_sample(None, None)
 
     def head(self) -> str:
         with self._open() as file:
@@ -49,6 +58,21 @@ class TextFile:
                 if len(line) > ROW_LIMIT and not line.endswith("\n"):
                     raise too_long(f"{self.name}:{number}")
                 yield number, line.removeprefix("\ufeff")  # on any line, since files get joined with cat
+
+    def _encoding_of_sample(self, given: str | None, blocks: int | None) -> str:
+        """The sample is the first of so many blocks that is not ASCII."""
+        with self._path.open("rb") as file:
+            sample = next(filterfalse(bytes.isascii, islice(iter(lambda: file.read(_PIECE), b""), blocks)), None)
+        if sample is None:
+            return given or "ascii"
+        text = sample.decode(errors="replace")
+        if not given and 5 * text.count("\ufffd") < len(text) - len(text.encode("ascii", "ignore")):
+            return "utf_8"  # the library would give it up for one damaged row
+        whole = _WHOLE_CHARACTERS.match(sample) if len(sample) == _PIECE else None
+        if encoding := encoding_of(whole[0] if whole else sample, given):
+            return encoding
+        fix = "name it, such as --encoding gb18030, cp950 (Big5) or cp1252; or save the file as UTF-8."
+        raise InputError(f"cannot tell the encoding of {self.name}.", fix)
 
     def _open(self) -> TextIO:
         return self._path.open(encoding=self.encoding, errors=_MARK_DAMAGE)

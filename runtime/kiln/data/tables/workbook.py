@@ -1,20 +1,25 @@
 """One sheet of an .xlsx workbook."""
 
+import re
 import warnings
 import zlib
 from collections.abc import Collection, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
-from zipfile import BadZipFile
+from typing import IO, Any
+from zipfile import BadZipFile, ZipFile
 
 from kiln.data.tables.grid import Record, take_sample
-from kiln.data.tables.layout import Layout, NoRowsError
+from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError
 from kiln.errors import InputError
 
 # SyntaxError is what both XML parsers raise.
 _DAMAGE = (BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, ValueError, TypeError, OSError)
+_MOST_CELL_BYTES = 10 * ROW_LIMIT
+"""A character takes up to ten bytes in XML."""
+_HOLDS_CELLS = re.compile(r"(worksheets/[^/]*|sharedStrings)\.xml$", re.IGNORECASE)
+_CELL = re.compile(rb"<(\w+:)?(c|si|row)[ >/]")
 
 
 class Workbook:
@@ -24,14 +29,24 @@ class Workbook:
     def __init__(self, path: Path, name: str, layout: Layout) -> None:
         self.name = name
         self._path = path
+        self._require_bounded_cells()
         with self._open() as book:
             self._title = self._named(book, layout.sheet) if layout.sheet else self._with_data(book, layout.labelled)
             self.sample = take_sample(_records(book[self._title]))
-        self.facts = {"format": "xlsx", "sheet": self._title}
+            others = [sheet.title for sheet in book.worksheets if sheet.title != self._title]
+        self.facts = {"format": "xlsx", "sheet": self._title} | ({"unused sheets": _listed(others)} if others else {})
 
     def records(self, wanted: Collection[int]) -> Generator[Record]:
         with self._open() as book:
             yield from _records(book[self._title])
+
+    def _require_bounded_cells(self) -> None:
+        """openpyxl holds a whole cell several times over, and a few hundred kB can unpack to gigabytes."""
+        with suppress(*_DAMAGE), ZipFile(self._path) as archive:  # openpyxl will name the damage
+            for member in archive.infolist():
+                if member.file_size > _MOST_CELL_BYTES and _HOLDS_CELLS.search(member.filename):
+                    with archive.open(member) as part:
+                        _require_cell_ends(part, self.name)
 
     def _named(self, book: Any, wanted: str) -> str:
         titles: list[str] = [sheet.title for sheet in book.worksheets]
@@ -68,6 +83,17 @@ class Workbook:
             except _DAMAGE as error:
                 cause = f"{self.name} is not a sound .xlsx workbook: {str(error).rstrip('.')}."
                 raise InputError(cause, "save it again from the spreadsheet, as .xlsx or as CSV UTF-8.") from None
+
+
+def _require_cell_ends(part: IO[bytes], name: str) -> None:
+    since = 0
+    while block := part.read(2**20):
+        since = 0 if _CELL.search(block) else since + len(block)
+        if since > _MOST_CELL_BYTES:
+            cause = f"{name} has a cell that is longer than the limit of {ROW_LIMIT:,} characters."
+            raise InputError(
+                cause, "shorten or remove that cell; a language model reads long documents from .txt files."
+            )
 
 
 def _records(sheet: Any) -> Iterator[Record]:

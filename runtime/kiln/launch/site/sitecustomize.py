@@ -12,12 +12,32 @@ def _set_switches(torch: Any) -> None:
     switches = os.environ.get("KILN_SWITCHES", "").split()
     if "tf32" in switches:
         torch.backends.cuda.matmul.allow_tf32 = True
+        if hasattr(torch._C, "_set_fp32_precision_setter"):
+            _yield_to_fp32_precision(torch)
     if "no-tf32" in switches:
         torch.backends.cudnn.allow_tf32 = False
     if "cudnn-autotune" in switches:
         torch.backends.cudnn.benchmark = True
     if "deterministic" in switches:
         torch.use_deterministic_algorithms(True)
+
+
+def _yield_to_fp32_precision(torch: Any) -> None:
+    """Takes allow_tf32 back once the script sets another precision in the new way: torch refuses a mix of the two.
+
+    Setting TF32 in the new way from the start would break each library that still reads allow_tf32.
+    """
+    set_precision, precision_of = torch._C._set_fp32_precision_setter, torch._C._get_fp32_precision_getter
+
+    def set_after_undoing(backend: str, operator: str, precision: str) -> None:
+        is_of_matmul = backend in ("generic", "cuda") and operator in ("all", "matmul")
+        if is_of_matmul and precision not in ("tf32", precision_of(backend, operator)):
+            torch._C._set_fp32_precision_setter = set_precision
+            torch.backends.cuda.matmul.allow_tf32 = False
+            set_precision("cuda", "matmul", "none")
+        set_precision(backend, operator, precision)
+
+    torch._C._set_fp32_precision_setter = set_after_undoing
 
 
 class _AfterTorch:

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Protocol
 
 from kiln.observe.past import Record, Tail, parsed
+from kiln.run_files import SENT
 from kiln.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 1.0
 _SECONDS_AS_AN_ORPHAN = 120
 _NICENESS = 10
-SENT = ".last-step"
 
 
 class Outlet(Protocol):

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from kiln.observe.forwarding.follow import follow, scalars_of
 from kiln.observe.past import Record
-
-SUFFIX = ".kiln"
+from kiln.run_files import TENSORBOARD_SUFFIX
 
 
 def forward(events: str, offset: int, home: str, resumed_step: int) -> None:
@@ -20,7 +19,7 @@ class _Board:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self.first_step, self._event = first_step, event_pb2.Event
-        self._writer = EventFileWriter(home, filename_suffix=SUFFIX)
+        self._writer = EventFileWriter(home, filename_suffix=TENSORBOARD_SUFFIX)
         # It tells a reader to forget the earlier files' steps from here on.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         self._writer.add_event(self._event(wall_time=time.time(), step=first_step, session_log=restart))

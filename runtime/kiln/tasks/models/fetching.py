@@ -42,7 +42,8 @@ def _fetch_text_model(name: str, to: Path | None) -> Fetched:
     cached = published_snapshot(name)
     files = transformers_files.files_in(cached)
     if to:
-        fill(to, {file: cached / file for file in files})
+        fill(to, {local.NOTE: local.note_for(name)} | {file: cached / file for file in files})
+        files.append(local.NOTE)
     return _fetched(name, to or cached, files)
 
 

@@ -1,6 +1,7 @@
 """Gets models of the Hugging Face hub: from the cache with no request, or else after a quick look at the hub."""
 
 import os
+import re
 from pathlib import Path
 
 from kiln.errors import InputError, KilnError
@@ -32,6 +33,16 @@ def snapshot(name: str, *, weights: bool = True) -> Path:
         if "/" in name and local.folder_named(name.partition("/")[0]):  # as in models/bert, which may be either
             raise type(error)(f"there is no folder {name}, and {error.cause}", error.fix) from None
         raise
+
+
+def published_name(name: str, folder: Path) -> str:
+    """The hub's name for the model in `folder`, which holds on any machine. Else the folder's whole path."""
+    if not local.folder_named(name):
+        return name
+    if local.has_note(folder):
+        return local.noted_model(folder)
+    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(folder.absolute()))
+    return cached[1].replace("--", "/") if cached else str(folder.resolve())
 
 
 def published_snapshot(repository: str, *, weights: bool = True) -> Path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from kiln.errors import InputError
 
 NOTE = "kiln-model.json"
-"""Says which picture model a folder's weights belong to."""
+"""Says which published model a folder's weights belong to."""
 _FILL = "`kiln fetch MODEL --to DIR`"
 
 

@@ -13,6 +13,13 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
+    "entity_vocab.json",
+    "emoji.json",
+    "dict.txt",
+    "normalizer.json",
+    "target_vocab.json",
+    "word_pronunciation.json",
+    "word_shape.json",
 )
 _VOCABULARIES = (
     ("tokenizer.json",),
@@ -24,6 +31,10 @@ _VOCABULARIES = (
     ("spm.model",),
     ("sentencepiece.model",),
     ("sentencepiece.bpe.model",),
+    ("source.spm", "target.spm", "vocab.json"),
+    ("prophetnet.tokenizer",),
+    ("tiktoken.model",),
+    ("tekken.json",),
 )
 """Any one of these will do."""
 _NEED_NO_VOCABULARY = ("ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError
 
 from kiln.use.export.subject import Subject
 
@@ -19,6 +20,13 @@ def finish(raw: Path, subject: Subject, file: Path) -> None:
     onnx.helper.set_model_props(model, subject.metadata)
     is_large = sum(path.stat().st_size for path in raw.parent.iterdir()) > _LARGEST_FILE
     onnx.save(model, file, format="protobuf", save_as_external_data=is_large, location=f"{file.name}.data")
+
+
+def is_own(file: Path) -> bool:
+    try:
+        return any(each.key == "task" for each in onnx.load(file, "protobuf", load_external_data=False).metadata_props)
+    except (FileNotFoundError, DecodeError):
+        return False
 
 
 def _drop_unread_inputs(graph: onnx.GraphProto) -> None:

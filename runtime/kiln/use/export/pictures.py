@@ -8,7 +8,7 @@ from kiln.use.export.subject import Inputs, Subject
 from kiln.use.finished import FinishedRun
 from kiln.use.loading import load_picture_model, normalised
 
-_PREPROCESSING = ("image_size", "centre_crop", "interpolation", "mean", "std")
+_PREPROCESSING = ("image_size", "centre_crop", "interpolation", "mean", "std", "bit_depth")
 
 
 def picture_subject(run: FinishedRun) -> Subject:

@@ -25,7 +25,11 @@ def text_subject(run: FinishedRun) -> Subject:
     _make_masks_traceable()
     max_length = run.description["max_length"]
     longest = min(max_length, _LONGEST_TRIAL)
-    preprocessing = {"max_length": max_length, "padding_side": "right", "pad_token_id": tokenizer.pad_token_id}
+    preprocessing = {
+        "max_length": max_length,
+        "padding_side": tokenizer.padding_side,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
     labels = {"labels": json.dumps(run.description["classes"])} if "classes" in run.description else {}
     return Subject(
         model=model,
@@ -66,7 +70,7 @@ def _stored(tokenizer: Any, max_length: int) -> dict[str, str]:
     if tokenizer.is_fast:
         whole = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
         whole.enable_truncation(max_length, direction=tokenizer.truncation_side)
-        whole.enable_padding(pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+        whole.enable_padding(tokenizer.padding_side, pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
         return {"tokenizer": whole.to_str()}
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)

@@ -39,6 +39,12 @@ def _staging_folder(file: Path) -> tempfile.TemporaryDirectory[str]:
         # A slip such as --onnx RUN/model.safetensors must not cost the weights.
         if file.is_dir() or (file.exists() and file.suffix != ".onnx"):
             raise InputError(f"{file} exists, and is not an ONNX file.", "give --onnx a name such as model.onnx.")
+        if any(path.exists() and path.stat().st_size for path in (file, Path(f"{file}.data"))) and not graph.is_own(
+            file
+        ):
+            raise InputError(
+                f"{file} or its .data exists, and is no export of torchkiln's.", "give --onnx another name."
+            )
         file.parent.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".kiln-export-", dir=file.parent)
     except OSError as error:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from kiln.printing import on_one_line, printable
+
 
 @dataclass(frozen=True, kw_only=True)
 class Classified:
@@ -11,7 +13,7 @@ class Classified:
     probabilities: dict[str, float]
 
     def __str__(self) -> str:
-        return f"{self.label}\t{self.probability:.4f}\t{' '.join(self.input.splitlines())}"
+        return f"{on_one_line(self.label)}\t{self.probability:.4f}\t{on_one_line(self.input)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +23,7 @@ class Continued:
     """Without the prompt."""
 
     def __str__(self) -> str:
-        return self.input + self.text
+        return printable(self.input + self.text)
 
 
 def classified(input: str, classes: list[str], probabilities: list[float]) -> Classified:

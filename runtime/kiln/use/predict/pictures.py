@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from kiln.data.augment import View
+from kiln.data.decoding import ALL_BITS
 from kiln.data.loader import Loader
 from kiln.data.order import in_sequence
 from kiln.data.pictures import Labelled, PictureSource
@@ -27,7 +28,8 @@ def classify_pictures(
             paths.append(item)
     model = load_picture_model(run).to(device)
     view = View(size=run.description["image_size"], centre=run.description["centre_crop"])
-    source = PictureSource(Labelled(paths, np.zeros(len(paths), np.int64)), view)
+    bits = run.description.get("bit_depth", ALL_BITS)
+    source = PictureSource(Labelled(paths, np.zeros(len(paths), np.int64), bits=bits), view)
     remaining = iter(paths)
     with closing(Loader(workers=workers, prefetch=2)) as loader:
         for batch in loader.batches(source, in_sequence(len(paths), batch_size)):

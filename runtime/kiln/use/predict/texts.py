@@ -8,6 +8,7 @@ import torch
 
 from kiln.data.source import Unreadable
 from kiln.errors import InputError
+from kiln.tasks.models.length_limit import length_limit
 from kiln.use.finished import FinishedRun
 from kiln.use.loading import encoded, load_text_model
 from kiln.use.predict.answers import Classified, Continued, classified
@@ -19,11 +20,14 @@ def classify_texts(
     run: FinishedRun, texts: Texts, *, device: str, batch_size: int
 ) -> Iterator[Classified | Unreadable]:
     model, tokenizer = _load(run, device)
+    end = model.config.is_encoder_decoder and tokenizer.eos_token
     for batch, unreadable in _batches(texts, batch_size):
         yield from unreadable
         if batch:
+            # As in training: an encoder-decoder's classifier takes one end token in each text.
+            texts = [text.replace(end, " ") for text in batch] if end else batch
             with torch.inference_mode():
-                logits = model(**_tokens(tokenizer, batch, run.description["max_length"], device)).logits
+                logits = model(**_tokens(tokenizer, texts, run.description["max_length"], device)).logits
             for text, probabilities in zip(batch, logits.float().softmax(1).tolist(), strict=True):
                 yield classified(text, run.description["classes"], probabilities)
 
@@ -34,7 +38,7 @@ def continue_texts(
     model, tokenizer = _load(run, device)
     tokenizer.padding_side = tokenizer.truncation_side = "left"  # the end of a prompt is what goes on
     _make_greedy(model, tokenizer)
-    room = _room_for_prompts(model, max_new_tokens)
+    room = _room_for_prompts(length_limit(model.config, tokenizer) or 2**31, max_new_tokens)
     for batch, unreadable in _batches(texts, batch_size):
         yield from unreadable
         if batch:
@@ -71,8 +75,7 @@ def _make_greedy(model: Any, tokenizer: Any) -> None:
     )
 
 
-def _room_for_prompts(model: Any, max_new_tokens: int) -> int:
-    positions = getattr(model.config, "max_position_embeddings", None) or 2**31
+def _room_for_prompts(positions: int, max_new_tokens: int) -> int:
     if max_new_tokens >= positions:
         cause = f"--max-new-tokens {max_new_tokens} leaves no room for a prompt: the model takes {positions} tokens."
         raise InputError(cause, f"use a smaller one, such as --max-new-tokens {positions // 2}.")

@@ -1,8 +1,10 @@
 import pytest
 
+from kiln.data.inspection import inspect_data
 from kiln.data.source import Unreadable
 from kiln.data.tables import Layout, open_table
 from kiln.errors import InputError
+from kiln.settings import Settings
 
 SIMPLIFIED = [
     "味道很好，送餐也快",
@@ -38,6 +40,15 @@ def texts_of(path, **layout):
         ([*SIMPLIFIED, "很好吃😀"], "gb18030"),
         (TRADITIONAL * 2 + ["我覺得這個是他們最好的一道菜，大家都可以來試一下"], "big5"),
         (WESTERN, "cp1252"),
+        (["plain words"] * 300 + ["it’s the one curly quote"], "cp1252"),
+        (["Очень хороший товар, рекомендую всем", "Доставка была долгой и неудобной"] * 4, "cp1251"),
+        (["とても美味しかったです。また注文します", "配達が遅くて料理が冷めていた"] * 5, "cp932"),
+        (["정말 맛있어요 또 주문할게요", "배달이 너무 늦었어요"] * 5, "cp949"),
+        (["Πολύ καλό προϊόν, το συνιστώ", "Η παράδοση άργησε πολύ"] * 4, "cp1253"),
+        (["好吃", "fine"], "gbk"),
+        (["很好吃😊" * at for at in range(1, 200)], "utf-16"),
+        (["很好吃😊" * at for at in range(1, 200)], "gb18030"),
+        (["很好吃😊" * 20_000, "好"], "utf-8"),
         (SIMPLIFIED + WESTERN, "utf-16"),
         (SIMPLIFIED + WESTERN, "utf-8-sig"),
         (["★★★☆☆ ¯\\_(ツ)_/¯", "😀😀 ±§¶"], "utf-8"),
@@ -53,27 +64,23 @@ def test_gbk_below_a_head_of_ascii(tmp_path, rows):
     assert texts_of(saved(tmp_path, texts, "gbk"))[-5:] == texts[-5:]
 
 
-@pytest.mark.parametrize(
-    ("texts", "encoding"),
-    [
-        (["好吃", "fine"], "gbk"),
-        (TURKISH, "cp1254"),
-        (POLISH, "cp1250"),
-        (WESTERN, "mac-roman"),
-        (WESTERN, "utf-16-le"),
-    ],
-)
-def test_an_encoding_in_doubt_must_be_named(tmp_path, texts, encoding):
+@pytest.mark.parametrize(("texts", "encoding"), [(TURKISH, "cp1254"), (POLISH, "cp1250"), (WESTERN, "mac-roman")])
+def test_a_guess_is_shown_with_a_sample_and_the_flag_corrects_it(tmp_path, texts, encoding):
     path = saved(tmp_path, texts, encoding)
-    with pytest.raises(InputError, match=r"(?s)cannot tell the encoding of data\.txt.*--encoding"):
-        texts_of(path)
+    shown = inspect_data(Settings(data=path))[0]["all_read_as"]["encoding"]
+    assert "a guess that gives" in shown and "--encoding" in shown and texts[0] not in shown
     assert texts_of(path, encoding=encoding) == texts
 
 
-def test_damage_is_not_taken_for_a_byte_order_mark(tmp_path):
-    path = saved(tmp_path, ["fine", "dull"], "ascii", tail=b"\xff\xfe\t1\n")
-    with pytest.raises(InputError, match="cannot tell the encoding"):
+def test_utf_16_with_no_byte_order_mark_must_be_named(tmp_path):
+    path = saved(tmp_path, WESTERN, "utf-16-le")
+    with pytest.raises(InputError, match="--encoding utf-16-le"):
         texts_of(path)
+    assert texts_of(path, encoding="utf-16-le") == WESTERN
+
+
+def test_a_byte_order_mark_outranks_the_flag(tmp_path):
+    assert texts_of(saved(tmp_path, SIMPLIFIED, "utf-16"), encoding="gb18030") == SIMPLIFIED
 
 
 def test_a_damaged_row_costs_only_itself(tmp_path):

@@ -124,7 +124,7 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
         ("d.parquet", b"PAR1\x15 cut short", "not a sound Parquet file"),
         ("d.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("d.csv.gz", gzip.compress(b"text,label", mtime=0), "(?s)compressed.*unpack"),
-        ("d.csv", bytes(range(256)) * 9, "cannot tell the encoding"),
+        ("d.csv", bytes(range(256)) * 9, "is not text"),
         ("d.dat", b"text,label", "does not tell its format"),
     ],
 )

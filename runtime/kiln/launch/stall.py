@@ -64,8 +64,8 @@ def _bytes_moved(family: list[int], ways: str = "rw") -> int:
     return total
 
 
-def new_pulse() -> Path:
-    descriptor, path = tempfile.mkstemp(prefix="kiln-pulse-")
+def new_pulse(folder: Path | None = None) -> Path:
+    descriptor, path = tempfile.mkstemp(prefix="kiln-pulse-", dir=folder)
     os.close(descriptor)
     os.utime(path, (0, 0))
     return Path(path)

@@ -1,0 +1,46 @@
+"""Asks a Transformers model, with a few tokens on the CPU, what its config does not tell."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+_PADDING = 3
+_ROUNDING = {torch.float32: 1e-4}
+_HALF_ROUNDING = 0.05
+
+
+def padding_side(model: Any, tokens: list[int], pad: int) -> Literal["left", "right"]:
+    """The side on which padding leaves a classifier's logits alone. XLNet reads the last position, even padding."""
+    mask, padding = [1] * len(tokens), [pad] * _PADDING
+    with _evaluating(model):
+        alone = _logits(model, [tokens], [mask])
+        right = _logits(model, [tokens + padding], [mask + [0] * _PADDING])
+        if _is_rounding(model, right - alone, alone):
+            return "right"
+        left = _logits(model, [padding + tokens], [[0] * _PADDING + mask])
+    return "left" if _is_rounding(model, left - alone, alone) else "right"
+
+
+def sees_later_tokens(model: Any, tokens: list[int]) -> bool:
+    half = len(tokens) // 2
+    with _evaluating(model):
+        one, other = _logits(model, [tokens, tokens[:half] + tokens[:half]], [[1] * 2 * half] * 2)
+    return not _is_rounding(model, (one - other)[:half], one - other)
+
+
+def _logits(model: Any, ids: list[list[int]], mask: list[list[int]]) -> Tensor:
+    return model(input_ids=torch.tensor(ids), attention_mask=torch.tensor(mask)).logits.float()
+
+
+def _is_rounding(model: Any, difference: Tensor, scale: Tensor) -> bool:
+    return bool(difference.abs().max() <= _ROUNDING.get(model.dtype, _HALF_ROUNDING) * scale.abs().max())
+
+
+@contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    model.eval()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        yield
