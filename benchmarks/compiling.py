@@ -10,7 +10,7 @@ from benchmarks.processes import run
 from benchmarks.speed import inputs
 from benchmarks.speed.works import WORKS
 
-_WHOLE = "from kiln.engine import compiling; compiling.repeated_blocks = lambda model: []; "
+_WHOLE = "from kiln.trainer import torch_compile; torch_compile.repeated_blocks = lambda model: []; "
 _TRAIN = "from kiln.cli import train_main; train_main()"
 
 

@@ -11,14 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kiln.engine.stopping import Stop, Stopped
-from kiln.machine import Machine, probe
 from kiln.observe.events import Event, Started, Validated
-from kiln.run.fit import fit
-from kiln.run.folder import RunFolder
 from kiln.run_files import SUMMARY
+from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings
+from kiln.system.machine import Machine, probe
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
+from kiln.trainer.stop_signals import Stop, Stopped
 from kiln.tune.space import default_space
 from kiln.tune.study import Study
 

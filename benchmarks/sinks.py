@@ -24,8 +24,8 @@ from benchmarks.speed.inputs import lay_out_photos
 from kiln.observe.events import Event, Stepped
 from kiln.observe.stream import Stream
 from kiln.observe.terminal import Terminal
-from kiln.run.session import conduct
 from kiln.settings import Settings
+from kiln.trainer.setup.session import conduct
 
 _WARM_STEPS, _BATCH_SIZE = 10, 32
 _SECONDS_BETWEEN_SCRAPES = 5

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from kiln.checkpoints.state import load_weights
-from kiln.data.seeds import seed_globals
-from kiln.machine import Machine
-from kiln.run.fit import fit
+from kiln.data.loading.seeds import seed_globals
 from kiln.settings import Settings
+from kiln.system.machine import Machine
 from kiln.tasks import Task
 from kiln.tasks.builtin import open_task
 from kiln.tasks.models.failures import blaming_model
+from kiln.trainer.fit import fit
 
 _MACHINE = Machine(cpus=1, memory_bytes=16 * 2**30, shm_bytes=0)
 _MOST_DIFFERENCE = 1e-3

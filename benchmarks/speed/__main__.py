@@ -22,7 +22,7 @@ from benchmarks.speed import inputs
 from benchmarks.speed.contest import Contest
 from benchmarks.speed.table import table_of, write_into
 from benchmarks.speed.works import WORKS, Work
-from kiln.machine import probe
+from kiln.system.machine import probe
 
 _GROUPS = {
     "cpu": ["pipeline", "distilbert", "resnet18", "checkpointing-cpu"],

@@ -7,9 +7,9 @@ from kiln.cli import train_main
 
 
 def hold_one_batch() -> None:
-    from kiln.data.loader import Loader, read_batch
-    from kiln.data.source import lengths_of
-    from kiln.engine.device import Device
+    from kiln.data.loading.loader import Loader, read_batch
+    from kiln.data.loading.source import lengths_of
+    from kiln.trainer.device import Device
 
     class OneBatch(Loader):
         def __init__(self, device: Device) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, dataloader
 
 from benchmarks.speed.works import Work
-from kiln.machine import cgroup
+from kiln.system.machine import cgroup
 
 WEIGHT_DECAY, WARMUP = 0.05, 0.05
 CPUS = max(1, int(min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()])))

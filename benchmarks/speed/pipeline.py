@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.job import photos
-from kiln.data.loader import Loader
-from kiln.data.pixel_cache import Room
-from kiln.engine.course import set_course
-from kiln.engine.host_memory import keep_freed_memory
+from kiln.data.loading.loader import Loader
+from kiln.data.vision.pixel_cache import Room
 from kiln.settings import Settings
 from kiln.tasks import Tensors
 from kiln.tasks.builtin import open_task
+from kiln.trainer.host_memory import keep_freed_memory
+from kiln.trainer.schedule import set_course
 
 _BATCH_SIZE = 128
 

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from kiln.checks import warn_about_machine
-from kiln.checks.finding import Finding
-from kiln.environment import prepare
 from kiln.errors import KilnError
+from kiln.system.checks import warn_about_machine
+from kiln.system.checks.finding import Finding
+from kiln.system.environment import prepare
 
 # The shell's statuses.
 CANNOT_RUN = 126

@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 
-from kiln.printing import printable
+from kiln.utils.printing import printable
 
 
 def tell(text: object) -> None:

@@ -9,7 +9,7 @@ from tests.runtime.training import read_events, run_train
 TASK = """
 import os
 from pathlib import Path
-from kiln.engine import capture
+from kiln.trainer import cuda_graph_capture
 from tests.runtime.toy import Toy
 
 replays = []
@@ -22,7 +22,7 @@ def spoiling(self, step):
         step()
     return replay
 
-capture.NoCapture.capture = spoiling
+cuda_graph_capture.NoCapture.capture = spoiling
 task = Toy(stateful=True)
 """
 

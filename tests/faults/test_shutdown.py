@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kiln.launch.stall import Watch, new_pulse
+from kiln.launch.hang_detection import Watch, new_pulse
 from tests.faults.runs import TASK, Run, children_of, free_port, hear_signals, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment

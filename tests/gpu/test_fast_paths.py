@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from kiln.calibrate.image_store import max_pixel_difference
-from kiln.data.augment import View
-from kiln.data.order import Draws
-from kiln.engine import capture, static_step
-from kiln.engine.device import Device
-from kiln.machine import probe
+from kiln.data.loading.sampler import Draws
+from kiln.data.vision.transforms import View
 from kiln.plan import Measurements, make_plan
-from kiln.run.fit import fit
 from kiln.settings import Settings
+from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
+from kiln.trainer import cuda_graph_capture, cuda_graph_step
+from kiln.trainer.calibration.image_store import max_pixel_difference
+from kiln.trainer.device import Device
+from kiln.trainer.fit import fit
 from tests.faults.runs import Folder
 from tests.gpu.support import run_python
 from tests.runtime.builtin_tasks import KINDS, settings_for, source_of
@@ -79,7 +79,7 @@ def test_replays_across_stops_give_the_weights_of_steps_that_were_never_captured
     summary = fit(*open_task(asked), machine)
     assert values(summary)["cuda_graphs"], summary["plan"]["cuda_graphs"]
     assert values(summary)["data_on_device"] == (kind in ("crop", "shift"))
-    monkeypatch.setattr(static_step, "capture_on", lambda device: capture.NoCapture())
+    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: cuda_graph_capture.NoCapture())
     fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), machine)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
 

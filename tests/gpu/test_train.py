@@ -8,17 +8,17 @@ import pytest
 import safetensors.torch
 import torch
 
-from kiln.calibrate.trials import calibrate
-from kiln.calibrate.workload import size_up
-from kiln.data.loader import Loader
-from kiln.engine.course import set_course
-from kiln.engine.logbook import Logbook
-from kiln.machine import probe
+from kiln.data.loading.loader import Loader
 from kiln.observe.events import Stepped
 from kiln.observe.stream import Stream
 from kiln.plan import Measurements
 from kiln.settings import Settings
+from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
+from kiln.trainer.calibration.trials import calibrate
+from kiln.trainer.calibration.workload import size_up
+from kiln.trainer.metrics_logger import Logbook
+from kiln.trainer.schedule import set_course
 from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, learner_for, whole
 from tests.runtime.training import Recorder, read_events, run_train, write_pictures
 

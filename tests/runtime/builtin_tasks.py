@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from kiln.data.pictures import Labelled, PictureSource
+from kiln.data.vision.dataset import Labelled, PictureSource
 from kiln.settings import Settings
 from tests.runtime.training import write_pictures
 from tests.runtime.use.runs import text_run

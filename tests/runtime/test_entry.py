@@ -28,7 +28,7 @@ def test_with_no_gpu_no_process_imports_anything_heavy(tmp_path):
 
 @needs_no_gpu
 def test_train_below_a_shell_does_not_say_it_again():
-    script = "from kiln.checks import require_usable_machine as r; r(device='auto', out=None); print('trained')"
+    script = "from kiln.system.checks import require_usable_machine as r; r(device='auto', out=None); print('trained')"
     result = run_python(*ENTRY, "sh", "-c", '"$0" -c "$1"', sys.executable, script)
     assert (result.stdout, len(result.stderr.splitlines())) == ("trained\n", 1)
 

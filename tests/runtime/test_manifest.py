@@ -1,7 +1,7 @@
 import pytest
 
-from kiln import manifest
 from kiln.errors import InputError
+from kiln.system import manifest
 from tests.runtime.checks.support import CELLS, write_manifest
 
 

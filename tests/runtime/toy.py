@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from kiln.data.batch import Batch
-from kiln.data.loader import read_batch
-from kiln.data.order import in_sequence
-from kiln.engine.device import Device
-from kiln.engine.learner import Learner
-from kiln.machine.record import Machine
+from kiln.data.loading.batch import Batch
+from kiln.data.loading.loader import read_batch
+from kiln.data.loading.sampler import in_sequence
 from kiln.plan import Measurements, Workload, make_plan
 from kiln.settings import Settings
+from kiln.system.machine.info import Machine
 from kiln.tasks import Recipe, Sample, Task
+from kiln.trainer.device import Device
+from kiln.trainer.engine import Learner
 from tests.runtime.training import CPU
 
 

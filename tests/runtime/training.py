@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from kiln.engine.stopping import Stop, Stopped
-from kiln.machine.record import Machine
 from kiln.observe.events import Stepped
+from kiln.system.machine.info import Machine
+from kiln.trainer.stop_signals import Stop, Stopped
 
 RUNTIME = Path(__file__).parents[2] / "runtime"
 TRAIN = [sys.executable, "-m", "kiln", "train"]
@@ -85,7 +85,7 @@ class SignalAt:
 
 
 def stopped_at(step: int, task, settings, machine: Machine = CPU) -> None:
-    from kiln.run.fit import fit  # it imports torch
+    from kiln.trainer.fit import fit  # it imports torch
 
     with pytest.raises(Stopped), Stop().listening() as stop:
         fit(task, settings, machine, sinks=[SignalAt(step)], stop=stop)

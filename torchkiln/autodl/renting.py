@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torchkiln import progress
 from torchkiln.autodl.api import NoReply, OutOfStock
 from torchkiln.autodl.instances import GOING_OFF, OFF, RUNNING, STARTING, Access, Account, Instance
-from torchkiln.autodl.untold import Untold
+from torchkiln.autodl.pending_rental import Untold
 from torchkiln.errors import BuilderError, InputError
 
 GPUS = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")

@@ -16,8 +16,8 @@ from filelock import Timeout
 from torchkiln import progress
 from torchkiln.autodl.api import Api
 from torchkiln.autodl.instances import RUNNING, STARTING, Account, warning_of_bill
+from torchkiln.autodl.pending_rental import Untold, tell_untold
 from torchkiln.autodl.renting import Rental, Wish
-from torchkiln.autodl.untold import Untold, tell_untold
 from torchkiln.cli.options import Json, TakesCommand, exit_on_signal, print_json, print_table
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, MachineError

@@ -8,7 +8,7 @@ from torchkiln import progress
 from torchkiln.cli.options import Json, print_json, print_table, project_of
 from torchkiln.launch.gpus import machine_gpus
 from torchkiln.lock.image_locks import state
-from torchkiln.matrix.cards import Card, pick
+from torchkiln.matrix.gpus import Card, pick
 from torchkiln.matrix.project import host_platform
 
 _STATES = {"locked": "locked", "unlocked": "unlocked: the first build locks it", "stale": "stale: run `torchkiln lock`"}

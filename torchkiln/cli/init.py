@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from torchkiln.customize.init_matrix import start_matrix
 from torchkiln.errors import InputError
 from torchkiln.matrix.project import MATRIX
-from torchkiln.team.start import start_matrix
 
 Several = list[str] | None
 

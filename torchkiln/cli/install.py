@@ -15,7 +15,7 @@ from torchkiln.install.environment import Environment
 from torchkiln.install.installing import bundle_into, install_into, require_bundle_place
 from torchkiln.install.models import fetch_models, models_for_bundle
 from torchkiln.launch.gpus import machine_gpus
-from torchkiln.matrix.cards import pick
+from torchkiln.matrix.gpus import pick
 from torchkiln.matrix.mirrors import profile_names
 from torchkiln.matrix.model import BASE_FLAVOR, Matrix, Platform
 from torchkiln.matrix.project import host_platform

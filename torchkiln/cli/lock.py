@@ -8,6 +8,7 @@ import typer
 from torchkiln import progress
 from torchkiln.cli.options import Json, Mirror, RequirementsOption, chosen_cells, print_json, print_table, project_of
 from torchkiln.clients.store import Store
+from torchkiln.customize.requirements import Requirements
 from torchkiln.image.builder import Builder
 from torchkiln.image.wheel_builder import WheelBuilder
 from torchkiln.lock import requests
@@ -16,7 +17,6 @@ from torchkiln.lock.locker import Locker
 from torchkiln.lock.wheels import Resolver
 from torchkiln.matrix.model import Cell, Platform
 from torchkiln.matrix.project import Project, host_platform
-from torchkiln.team.requirements import Requirements
 
 
 def lock(

@@ -10,7 +10,7 @@ from torchkiln.cli.options import Flavor, Mirror, RequirementsOption, builder_of
 from torchkiln.errors import InputError
 from torchkiln.launch import run as launch
 from torchkiln.launch.gpus import machine_gpus
-from torchkiln.matrix.cards import pick
+from torchkiln.matrix.gpus import pick
 from torchkiln.matrix.model import BASE_FLAVOR
 from torchkiln.matrix.project import host_platform
 

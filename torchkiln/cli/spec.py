@@ -9,13 +9,13 @@ import typer
 from torchkiln import progress
 from torchkiln.cli.options import RequirementsOption, builder_of, project_of
 from torchkiln.clients import daemon
+from torchkiln.customize.requirements import Requirements, variant
 from torchkiln.errors import InputError, MachineError
 from torchkiln.files import read_text
 from torchkiln.image import pushed
 from torchkiln.launch.specs import Job, Site, write
 from torchkiln.matrix.model import BASE_FLAVOR
 from torchkiln.matrix.project import host_platform
-from torchkiln.team.requirements import Requirements, variant
 
 
 def spec(

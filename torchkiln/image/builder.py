@@ -14,6 +14,8 @@ from torchkiln import digests, progress
 from torchkiln.clients import daemon
 from torchkiln.clients.indexes import ExtraSources
 from torchkiln.clients.store import Store
+from torchkiln.customize.code import code_files
+from torchkiln.customize.requirements import Requirements, replaced, variant
 from torchkiln.errors import InputError
 from torchkiln.fetch import tools
 from torchkiln.fetch.fetcher import Fetcher
@@ -36,8 +38,6 @@ from torchkiln.matrix.mirrors import Mirrors
 from torchkiln.matrix.model import BASE_FLAVOR, OLDEST_NVCC, Cell, Platform
 from torchkiln.matrix.project import Project, host_platform
 from torchkiln.render.dockerfiles import LABEL
-from torchkiln.team.code import code_files
-from torchkiln.team.requirements import Requirements, replaced, variant
 
 Result = TypeVar("Result")
 INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL}.inputs", f"{LABEL}.off-lock"

@@ -4,10 +4,10 @@ import re
 
 from torchkiln import progress
 from torchkiln.clients import daemon
+from torchkiln.customize.requirements_file import NO_IMPORT
 from torchkiln.errors import InputError
 from torchkiln.image.recipe import Recipe
 from torchkiln.render.dockerfiles import CUDA_HOME
-from torchkiln.team.requirements_file import NO_IMPORT
 
 PASSED = "imported"
 """The store's folder of empty files, one for each set of requirements that has passed."""

@@ -13,6 +13,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from torchkiln.clients.process import ClientFailure
+from torchkiln.customize import conflicts
+from torchkiln.customize.requirements import Requirements
+from torchkiln.customize.source_wheels import Unpacked
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.image import context, derived
 from torchkiln.image.recipe import Recipe
@@ -23,9 +26,6 @@ from torchkiln.lock.locker import Locker
 from torchkiln.lock.wheels import resolve_wheels
 from torchkiln.matrix.model import BASE_FLAVOR, OLDEST_NVCC
 from torchkiln.render.dockerfiles import CUDA_HOME
-from torchkiln.team import conflicts
-from torchkiln.team.own_wheels import Unpacked
-from torchkiln.team.requirements import Requirements
 
 if TYPE_CHECKING:
     from torchkiln.image.builder import Builder

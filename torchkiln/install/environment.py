@@ -118,5 +118,5 @@ class Environment:
         mirror = f'"$TORCHKILN_PREFIX/{_MIRROR}"'
         lines.append(f'[ -n "${{KILN_MIRROR+set}}" ] || [ ! -s {mirror} ] || export KILN_MIRROR="$(cat {mirror})"')
         if self.runtime:
-            lines.append('eval "$("$TORCHKILN_PREFIX/bin/python" -I -m kiln.environment)"')
+            lines.append('eval "$("$TORCHKILN_PREFIX/bin/python" -I -m kiln.system.environment)"')
         return [*lines, "hash -r 2>/dev/null || true"]

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from torchkiln.errors import MachineError
-from torchkiln.matrix.cards import Card
+from torchkiln.matrix.gpus import Card
 
 _PATIENCE_SECONDS = 20
 

@@ -11,21 +11,21 @@ from typing import Any
 
 import torch
 
-from kiln.api.loading import TunedLoader
-from kiln.api.notebook import as_python_exit
+from kiln.api.dataloader import TunedLoader
+from kiln.api.training import as_python_exit
 from kiln.checkpoints.objects import Objects, device_random_state, set_device_random_state
 from kiln.checkpoints.store import Snapshot, Store
 from kiln.checkpoints.writer import Writer
-from kiln.engine.ranks import join_team
-from kiln.engine.stopping import Paused, Stopped
 from kiln.errors import InputError
 from kiln.observe.events import Noted
 from kiln.observe.stream import Stream
 from kiln.observe.terminal import Terminal
-from kiln.run.folder import RunFolder
-from kiln.run.session import stop_for
 from kiln.run_files import CHECKPOINTS
+from kiln.rundir.folder import RunFolder
 from kiln.settings.resolve import settings_from_keywords
+from kiln.trainer.distributed import join_team
+from kiln.trainer.setup.session import stop_for
+from kiln.trainer.stop_signals import Paused, Stopped
 
 
 class Resumable:

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kiln.checkpoints import state
-from kiln.checkpoints.packing import pack, unpack
+from kiln.checkpoints.serialization import pack, unpack
 from kiln.checkpoints.store import Snapshot
-from kiln.data.seeds import random_state, set_random_state
+from kiln.data.loading.seeds import random_state, set_random_state
 from kiln.errors import InputError
 
 _REST = "rest-of-state"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from kiln.checkpoints.packing import on_cpu
+from kiln.checkpoints.serialization import on_cpu
 from kiln.errors import InputError
 
 _OF_THIS_MACHINE = {"params", "param_names", "fused", "foreach", "capturable"}

@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from kiln.checkpoints.shelf import STATE, SUMS, Shelf, digest_of
+from kiln.checkpoints.directory import STATE, SUMS, Shelf, digest_of
 from kiln.checkpoints.tensor_file import write_tensors
 from kiln.errors import InputError
 from kiln.run_files import FORMAT

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kiln.checkpoints.store import Snapshot, Store
 from kiln.errors import KilnError
 from kiln.observe.events import Checkpointed, Event, Warned
-from kiln.settings.kinds import seconds_of
+from kiln.settings.value_types import seconds_of
 
 _SLOW_DISK_BYTES_A_SECOND = 100e6
 _SECONDS_TO_EXIT = 2

@@ -4,7 +4,6 @@ from typing import NoReturn
 
 import typer
 
-from kiln import environment
 from kiln.cli import runs
 from kiln.cli.bench import bench
 from kiln.cli.check import check
@@ -17,6 +16,7 @@ from kiln.cli.predict import predict
 from kiln.cli.report import report
 from kiln.cli.train import CONTEXT_SETTINGS, train
 from kiln.cli.tune import tune
+from kiln.system import environment
 
 
 def main() -> NoReturn:

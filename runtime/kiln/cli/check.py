@@ -6,16 +6,16 @@ from typing import Annotated
 
 import typer
 
-from kiln.checks import output
-from kiln.checks.fast_paths import FastPath, findings_of, table_of, try_fast_paths
-from kiln.checks.finding import Finding, errors
-from kiln.checks.full import check_fully
-from kiln.checks.survey import survey
-from kiln.environment.site import runs_folder
 from kiln.errors import InputError, MachineError
-from kiln.machine import probe
 from kiln.observe.json_text import to_json_text
-from kiln.run.session import OLDEST_TORCH, torch_release
+from kiln.system.checks import output_dir
+from kiln.system.checks.fast_paths import FastPath, findings_of, table_of, try_fast_paths
+from kiln.system.checks.finding import Finding, errors
+from kiln.system.checks.full import check_fully
+from kiln.system.checks.run_all import survey
+from kiln.system.environment.platform_disks import runs_folder
+from kiln.system.machine import probe
+from kiln.trainer.setup.session import OLDEST_TORCH, torch_release
 
 
 def check(
@@ -52,6 +52,6 @@ def check(
 
 
 def _check_folder(out: Path | None) -> Finding:
-    finding = output.check_output(out or runs_folder())
+    finding = output_dir.check_output(out or runs_folder())
     # The default folder is only a guess at where `train` will be told to write.
     return replace(finding, level="warning") if out is None and finding.level == "error" else finding

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from kiln.printing import on_one_line
+from kiln.utils.printing import on_one_line
 
 
 def in_columns(rows: Sequence[Sequence[str]]) -> str:

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.checks.finding import Finding
 from kiln.cli.flags import given, with_setting_flags
 from kiln.data.inspection import inspect_data
 from kiln.data.overview import some
 from kiln.observe.json_text import to_json_text
-from kiln.printing import on_one_line, printable
 from kiln.settings import resolve_settings
+from kiln.system.checks.finding import Finding
+from kiln.utils.printing import on_one_line, printable
 
 _FLAGS = [
     "val",

@@ -8,10 +8,10 @@ from typing import NoReturn
 
 import typer
 
-from kiln.engine.stopping import Stopped
 from kiln.errors import InputError, KilnError, MemoryRanOut, PeerLost, tell
 from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_note
-from kiln.signals import drop_lost_output
+from kiln.trainer.stop_signals import Stopped
+from kiln.utils.signals import drop_lost_output
 
 
 def run_to_exit(app: typer.Typer, name: str) -> NoReturn:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kiln.use.finished import open_run
+from kiln.inference.trained_run import open_run
 
 
 def export(
@@ -20,11 +20,11 @@ def export(
     """Export a run's model to ONNX, and compare the file with torch in ONNX Runtime."""
     finished = open_run(run)
     with redirect_stdout(sys.stderr):  # a user's task may print
-        from kiln.use.loading import require_packages
+        from kiln.inference.loading import require_packages
 
         require_packages("onnx", "onnx", "onnxruntime", "onnxscript")
-        from kiln.use.export.comparison import TOLERANCE
-        from kiln.use.export.writing import export_onnx
+        from kiln.inference.export.comparison import TOLERANCE
+        from kiln.inference.export.writing import export_onnx
 
         exported = export_onnx(finished, onnx)
     files, comparison = [str(file) for file in exported.files], exported.comparison

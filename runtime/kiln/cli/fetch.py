@@ -22,7 +22,7 @@ def fetch(
 ) -> None:
     """Download a model, so that `train --model DIR` needs no network."""
     with redirect_stdout(sys.stderr):
-        from kiln.tasks.models.fetching import fetch_model
+        from kiln.tasks.models.fetch import fetch_model
 
         fetched = fetch_model(model, to)
     if as_json:

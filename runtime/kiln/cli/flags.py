@@ -8,7 +8,7 @@ import typer
 
 from kiln.settings import Settings, flag_of
 from kiln.settings.declaration import DECLARATIONS
-from kiln.settings.kinds import BOOLEAN
+from kiln.settings.value_types import BOOLEAN
 
 _WIDEST_METAVAR = 11
 

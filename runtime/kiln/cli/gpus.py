@@ -9,13 +9,13 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.checks.finding import size
 from kiln.cli.columns import in_columns
 from kiln.errors import InputError, MachineError
-from kiln.jobs import leftovers
-from kiln.machine import FaultKind, Gpu
-from kiln.machine.driver import read_driver
-from kiln.machine.gauges import read_cards
+from kiln.jobs import gpu_processes
+from kiln.system.checks.finding import size
+from kiln.system.machine import FaultKind, Gpu
+from kiln.system.machine.driver import read_driver
+from kiln.system.machine.gpu_monitor import read_cards
 
 _SECONDS_BETWEEN_LOOKS = 2
 _CLEAR = "\x1b[H\x1b[2J"
@@ -33,9 +33,9 @@ def gpus(
         raise InputError(f"--watch does not go with {'--kill' if kill else '--json'}.", "drop one of the two.")
     found = _look()
     if kill:
-        leftovers.require_holders(kill, [each["pid"] for each in found["processes"] if each["is_here"]])
+        gpu_processes.require_holders(kill, [each["pid"] for each in found["processes"] if each["is_here"]])
         for pid in kill:
-            print(f"process {pid} ended on {leftovers.end_process(pid)}", file=sys.stderr)
+            print(f"process {pid} ended on {gpu_processes.end_process(pid)}", file=sys.stderr)
         found = _look()
     print(json.dumps(found, indent=2) if as_json else _in_words(found), flush=True)
     with suppress(KeyboardInterrupt):
@@ -49,8 +49,8 @@ def _look() -> dict[str, Any]:
     if driver.fault and driver.fault.kind is not FaultKind.NO_LIBRARY:
         raise MachineError(f"the driver gives no cards: {driver.fault.detail}.", "`kiln check` says what to do.")
     cards = read_cards() if driver.cards else ()
-    indexes, same_numbers = {card.uuid: card.index for card in cards}, leftovers.shares_numbers_with_driver()
-    holders = leftovers.holders_of_cards() if cards else []
+    indexes, same_numbers = {card.uuid: card.index for card in cards}, gpu_processes.shares_numbers_with_driver()
+    holders = gpu_processes.holders_of_cards() if cards else []
     processes = [
         _process(
             each.pid, indexes.get(gpu.mig_parent or gpu.uuid), each.used_bytes, same_numbers or each.pid in holders
@@ -67,7 +67,7 @@ def _look() -> dict[str, Any]:
 
 
 def _process(pid: int, card: int | None, used_bytes: int | None, is_here: bool) -> dict[str, Any]:
-    program = leftovers.program_of(pid) if is_here else None
+    program = gpu_processes.program_of(pid) if is_here else None
     return {"pid": pid, "card": card, "used_bytes": used_bytes, "program": program, "is_here": bool(program)}
 
 

@@ -10,9 +10,9 @@ from typing import Annotated
 import typer
 
 from kiln.errors import InputError, tell
+from kiln.inference.trained_run import open_run
 from kiln.observe.json_text import to_json_text
 from kiln.settings import resolve_settings
-from kiln.use.finished import open_run
 
 
 def predict(
@@ -33,9 +33,9 @@ def predict(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
     """Classify pictures or texts with a run's model, or continue prompts."""
-    from kiln.data.source import Unreadable
+    from kiln.data.loading.source import Unreadable
     from kiln.data.tables import Layout
-    from kiln.use.predict.predicting import Options, predictions
+    from kiln.inference.predict.run import Options, predictions
 
     _require_known(encoding)
     has_header = resolve_settings({"header": header}, {}).header

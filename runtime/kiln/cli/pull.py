@@ -7,18 +7,18 @@ from typing import Annotated
 
 import typer
 
-from kiln.engine.stopping import Stop
-from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.jobs.state import read_job
-from kiln.printing import printable
-from kiln.remote.bucket import Bucket
-from kiln.run.folder import RunFolder
+from kiln.jobs.sync.archive import Archive, Stage
+from kiln.jobs.sync.restore import restore_newest
 from kiln.run_files import SETTINGS, SYNC_WORK
+from kiln.rundir.folder import RunFolder
 from kiln.settings.address import Address
-from kiln.settings.kinds import ADDRESS
-from kiln.sync.archive import Archive, Stage
-from kiln.sync.restore import restore_newest
+from kiln.settings.value_types import ADDRESS
+from kiln.storage.bucket import Bucket
+from kiln.system.environment.platform_disks import runs_folder
+from kiln.trainer.stop_signals import Stop
+from kiln.utils.printing import printable
 
 
 def pull(

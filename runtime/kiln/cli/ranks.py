@@ -2,8 +2,8 @@
 
 from kiln.launch.platforms import Cluster
 from kiln.launch.rank import cards_for, require_card_for_each
-from kiln.machine import Machine
 from kiln.settings import Settings
+from kiln.system.machine import Machine
 
 
 def processes_for(cluster: Cluster, machine: Machine, settings: Settings) -> int:

@@ -7,15 +7,15 @@ from typing import Annotated
 import typer
 
 from kiln.cli.flags import given, with_setting_flags
-from kiln.cost.bill import Tariff
 from kiln.errors import InputError
 from kiln.jobs.state import all_named
+from kiln.observe.cost.cost_model import Tariff
 from kiln.observe.json_text import to_json_text
 from kiln.ownership import is_own_report
-from kiln.printing import printable
-from kiln.run.folder import RunFolder
 from kiln.run_files import REPORT
+from kiln.rundir.folder import RunFolder
 from kiln.settings import resolve_settings
+from kiln.utils.printing import printable
 
 
 @with_setting_flags(["price", "prices"])

@@ -11,25 +11,25 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.checks.finding import size
 from kiln.cli.columns import in_columns
 from kiln.cli.pull import pull
-from kiln.environment.site import runs_folder
 from kiln.errors import InputError, KilnError
+from kiln.jobs.liveness import is_alive
 from kiln.jobs.logs import show_logs
-from kiln.jobs.presence import is_alive
 from kiln.jobs.rerun import rerun_of
 from kiln.jobs.state import RUNS, Job, all_named, find_jobs, read_job
 from kiln.jobs.stopping import stop_jobs
+from kiln.observe.event_log import read_records, spans_of
+from kiln.observe.formatting import duration, figure, moment, narrated
 from kiln.observe.json_text import to_json_text
-from kiln.observe.past import read_records, spans_of
-from kiln.observe.words import duration, figure, moment, narrated
-from kiln.printing import printable
-from kiln.run.folder import RunFolder
-from kiln.run.removal import bytes_of, delete_job, jobs_within
 from kiln.run_files import EVENTS, SETTINGS, STUDY, SUMMARY
+from kiln.rundir.delete import bytes_of, delete_job, jobs_within
+from kiln.rundir.folder import RunFolder
 from kiln.settings.resolve import given_in
-from kiln.signals import STOP_SIGNALS, shell_status
+from kiln.system.checks.finding import size
+from kiln.system.environment.platform_disks import runs_folder
+from kiln.utils.printing import printable
+from kiln.utils.signals import STOP_SIGNALS, shell_status
 
 app = typer.Typer(help="List, inspect, stop, rerun, fetch and delete runs and studies.", no_args_is_help=True)
 app.command()(pull)

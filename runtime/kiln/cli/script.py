@@ -6,24 +6,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from kiln.checks import require_usable_machine
-from kiln.checks.start import warn_about_shared_memory
 from kiln.cli.exits import leave
 from kiln.cli.ranks import processes_for
 from kiln.data.tables import SUFFIXES
-from kiln.environment.site import runs_folder
 from kiln.errors import InputError
 from kiln.jobs.detach import detach
-from kiln.jobs.shutdown import guard, has_terminal
+from kiln.jobs.shutdown_watchdog import guard, has_terminal
 from kiln.launch.platforms import read_cluster
 from kiln.launch.supervisor import Job, supervise
-from kiln.launch.switches import export_switches
+from kiln.launch.torch_settings import export_switches
 from kiln.plan import Measurements, Workload, make_plan
-from kiln.plan.variables import export_plan
-from kiln.run.allocator import with_allocator_tried
-from kiln.run.session import torch_release
+from kiln.plan.env_vars import export_plan
 from kiln.settings import flag_of, resolve_settings
 from kiln.settings.declaration import variable_of
+from kiln.system.checks import require_usable_machine
+from kiln.system.checks.start import warn_about_shared_memory
+from kiln.system.environment.platform_disks import runs_folder
+from kiln.trainer.setup.allocator_trial import with_allocator_tried
+from kiln.trainer.setup.session import torch_release
 
 _PROCESS_WIDE = {"device", "tf32", "cudnn_autotune", "allocator", "threads", "deterministic"}
 _PROCESS_WIDE |= {"shutdown_when", "shutdown_command", "stall_timeout"}

@@ -10,35 +10,35 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.checks import require_usable_machine
 from kiln.cli.exits import leave
 from kiln.cli.flags import given, with_setting_flags
 from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
 from kiln.data.staging import data_of
-from kiln.engine.stopping import Stop
 from kiln.errors import CudaGraphsFailed, InputError, KilnError, tell
 from kiln.jobs.detach import detach_into
-from kiln.jobs.presence import present_in
-from kiln.jobs.shutdown import guard, has_terminal
+from kiln.jobs.liveness import present_in
+from kiln.jobs.notify import Notice, notifying, webhook_of
+from kiln.jobs.shutdown_watchdog import guard, has_terminal
 from kiln.jobs.state import is_job
+from kiln.jobs.sync.session import syncing
 from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_document
 from kiln.launch.platforms import Cluster, read_cluster
 from kiln.launch.processes import TRIAL, die_with_parent
 from kiln.launch.rank import CUDA_GRAPHS_FAILURE, STARTED_AT, is_launched, started_at
 from kiln.launch.supervisor import Job, supervise, tell_other_nodes
-from kiln.machine import Machine
 from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
-from kiln.run.folder import out_of
-from kiln.run.notice import Notice, notifying, webhook_of
-from kiln.run.session import conduct, require_extras, require_recent_torch
 from kiln.run_files import SETTINGS
+from kiln.rundir.folder import out_of
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.fitting import fitted_to
+from kiln.settings.applicability import fitted_to
 from kiln.settings.resolve import as_variables
-from kiln.sync.session import syncing
+from kiln.system.checks import require_usable_machine
+from kiln.system.machine import Machine
+from kiln.trainer.setup.session import conduct, require_extras, require_recent_torch
+from kiln.trainer.stop_signals import Stop
 
 # Everything after a script's name is the script's.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}

@@ -15,24 +15,24 @@ from kiln.cli.train import ready_to_train
 from kiln.data.staging import data_of
 from kiln.errors import InputError
 from kiln.jobs.detach import detach_into
-from kiln.jobs.presence import present_in
-from kiln.jobs.shutdown import guard, has_terminal
+from kiln.jobs.liveness import present_in
+from kiln.jobs.notify import notifying
+from kiln.jobs.shutdown_watchdog import guard, has_terminal
 from kiln.launch.platforms import read_cluster
 from kiln.launch.rank import is_launched
+from kiln.observe.formatting import figure
 from kiln.observe.json_text import to_json_text
-from kiln.observe.words import figure
-from kiln.printing import printable
-from kiln.run.folder import RunFolder, out_of
-from kiln.run.notice import notifying
-from kiln.run.session import stop_for
 from kiln.run_files import LOG, STUDY, STUDY_STORE, TRIALS
+from kiln.rundir.folder import RunFolder, out_of
 from kiln.settings import Settings, resolve_settings
+from kiln.settings.applicability import fitted_to
 from kiln.settings.declaration import DECLARATIONS, without_secrets
-from kiln.settings.fitting import fitted_to
 from kiln.settings.resolve import given_in, values_given
-from kiln.tune.ledger import Ledger
+from kiln.trainer.setup.session import stop_for
 from kiln.tune.slots import slots_for
 from kiln.tune.space import Range, Space, default_space, read_space
+from kiln.tune.study_file import Ledger
+from kiln.utils.printing import printable
 
 _OF_ONE_RUN = ("dry_run", "dry_steps", "allow_changes")
 _OF_THE_STUDY = ("out", "fresh")

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kiln.environment.site import find_site
 from kiln.errors import InputError
 from kiln.run_files import read_json
+from kiln.system.environment.platform_disks import find_site
 
 _UNUSED_SECONDS = 30 * 86400
 STAGED = "staged"

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from kiln.checks.finding import Finding
 from kiln.data import tables
 from kiln.data.folders import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, pictures_in
 from kiln.errors import InputError
+from kiln.system.checks.finding import Finding
 
 Kind = Literal["images", "text"]
 

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from kiln.data.bit_depth import bits_in_use, remarks_on_depth
 from kiln.data.cache import cache_folder
-from kiln.data.mistakes import find_mistakes
 from kiln.data.overview import files_of, reading_of, unused_files
-from kiln.data.picture_index import index_pictures
-from kiln.data.selection import require_trainable, select
+from kiln.data.quality_checks import find_mistakes
+from kiln.data.splits import require_trainable, select
 from kiln.data.staging import data_of
 from kiln.data.tables import Row
-from kiln.data.text_index import count_text, layout_of, open_tables
+from kiln.data.text.index import count_text, layout_of, open_tables
+from kiln.data.vision.bit_depth import bits_in_use, remarks_on_depth
+from kiln.data.vision.index import index_pictures
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.settings.fitting import fitted_to
+from kiln.settings.applicability import fitted_to
 
 _EXAMPLES = 3
 _EXAMPLE_CHARACTERS = 80

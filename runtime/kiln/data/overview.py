@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kiln.data.census import Census
 from kiln.data.discovery import Found
-from kiln.data.selection import Selection
+from kiln.data.index import Census
+from kiln.data.splits import Selection
 from kiln.data.tables import Table
-from kiln.encoding import UNICODE
+from kiln.utils.encoding import UNICODE
 
 _MOST_NAMED = 8
 

@@ -6,14 +6,14 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from kiln.checks.finding import Finding
 from kiln.data.cache import STAGED, cache_folder, drop_unused, hold, locked
 from kiln.data.discovery import Found, find_data
 from kiln.errors import InputError, tell
-from kiln.remote.bucket import Bucket, Unreachable, endpoint
-from kiln.remote.download import Wanted, below, download, is_copied
 from kiln.settings import Settings
 from kiln.settings.address import Address
+from kiln.storage.bucket import Bucket, Unreachable, endpoint
+from kiln.storage.download import Wanted, below, download, is_copied
+from kiln.system.checks.finding import Finding
 
 _STAGED = "KILN_STAGED"
 """The copies that this command has brought up to date. Its ranks and trials take them as they are."""

@@ -8,12 +8,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from kiln.engine.stopping import Stopped
 from kiln.errors import InputError
-from kiln.jobs.presence import is_alive
-from kiln.run.folder import unwritable
+from kiln.jobs.liveness import is_alive
 from kiln.run_files import LOG
-from kiln.signals import shell_status
+from kiln.rundir.folder import unwritable
+from kiln.trainer.stop_signals import Stopped
+from kiln.utils.signals import shell_status
 
 _SECONDS_TO_START = 30
 _INITS = ("tini", "docker-init", "dumb-init", "catatonit", "podman-init")

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from kiln.jobs.presence import is_alive
-from kiln.observe.past import Tail, parsed
-from kiln.observe.words import moment, narrated
+from kiln.jobs.liveness import is_alive
+from kiln.observe.event_log import Tail, parsed
+from kiln.observe.formatting import moment, narrated
 from kiln.run_files import EVENTS, LOG, SETTINGS
 
 _SECONDS_BETWEEN_STEPS = 10

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from kiln.errors import InputError
 from kiln.jobs.state import Job
-from kiln.run.folder import RunFolder
 from kiln.run_files import SETTINGS, STUDY
+from kiln.rundir.folder import RunFolder
 
 _KILN = [sys.executable, "-m", "kiln"]
 

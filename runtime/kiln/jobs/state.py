@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kiln.environment.site import run_named
 from kiln.errors import InputError
-from kiln.jobs.presence import is_alive
-from kiln.observe.past import last_records
+from kiln.jobs.liveness import is_alive
+from kiln.observe.event_log import last_records
 from kiln.ownership import has_run_settings, is_study
-from kiln.run.folder import RunFolder
 from kiln.run_files import EVENTS, IDENTITY, JOB, LOG, SETTINGS, STUDY, SUMMARY
+from kiln.rundir.folder import RunFolder
+from kiln.system.environment.platform_disks import run_named
 
 RUNS = Path("runs")
 _DEEPEST = 4

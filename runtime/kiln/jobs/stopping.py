@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.errors import InputError
-from kiln.jobs.presence import is_alive
-from kiln.run.requests import STOP, ask_to_stop
+from kiln.jobs.liveness import is_alive
+from kiln.rundir.stop_requests import STOP, ask_to_stop
 
 _POLL_SECONDS = 0.25
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from kiln.signals import shell_status
+from kiln.utils.signals import shell_status
 
 _PARENT = "KILN_PARENT"
 TRIAL = "KILN_TRIAL"

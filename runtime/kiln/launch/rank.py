@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kiln.errors import InputError
 from kiln.launch.outcome import is_supervised
-from kiln.machine import Machine
+from kiln.system.machine import Machine
 
 STARTED_AT = "KILN_STARTED_AT"
 RESTART_CAUSE = "KILN_RESTART_CAUSE"

@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kiln.errors import KilnError, tell
-from kiln.launch.meeting import POLL_SECONDS, Guest, Host, Meeting, Past, Start
+from kiln.launch.hang_detection import Watch, new_pulse
 from kiln.launch.outcome import NOTES, Ending, Outcome, decisive, read_document, read_notes
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Torchrun
 from kiln.launch.rank import FIRST_CARD, JOB_ID, RESTART_CAUSE, STARTED_AT, started_at
-from kiln.launch.stall import Watch, new_pulse
-from kiln.pulse import RANKS_PULSE
+from kiln.launch.rendezvous import POLL_SECONDS, Guest, Host, Meeting, Past, Start
 from kiln.settings import Settings
-from kiln.settings.kinds import seconds_of
-from kiln.signals import STOP_SIGNALS
+from kiln.settings.value_types import seconds_of
+from kiln.utils.heartbeat import RANKS_PULSE
+from kiln.utils.signals import STOP_SIGNALS
 
 _GRACE_SECONDS = 10
 """For the ranks to end by themselves, once one has."""

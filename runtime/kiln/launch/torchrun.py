@@ -6,7 +6,7 @@ import signal
 import sys
 
 from kiln.launch.processes import die_with_parent, take_ranks_along
-from kiln.signals import STOP_SIGNALS, shell_status
+from kiln.utils.signals import STOP_SIGNALS, shell_status
 
 
 def _ignore(signum: int, frame: object) -> None:

@@ -4,8 +4,8 @@ from dataclasses import asdict, dataclass, field, replace
 from time import time as now
 from typing import Any, ClassVar
 
-from kiln.machine.usage import Usage
 from kiln.plan import Plan
+from kiln.system.machine.usage import Usage
 
 
 @dataclass(frozen=True, kw_only=True)

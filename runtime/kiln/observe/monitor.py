@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from statistics import median
 
-from kiln.machine.gauges import Gauges
-from kiln.machine.usage import own_memory_bytes, read_usage
-from kiln.observe.diagnosis import leak
-from kiln.observe.diagnosis.pressure import CardMemory, crowding_warning, fragmentation_warning
-from kiln.observe.diagnosis.starvation import Stretch, starvation_warning
+from kiln.observe.diagnosis import memory_leak
+from kiln.observe.diagnosis.idle_gpu import Stretch, starvation_warning
+from kiln.observe.diagnosis.memory_pressure import CardMemory, crowding_warning, fragmentation_warning
 from kiln.observe.events import Event, Measured, Planned, Started, Stepped, Validated, Warned
 from kiln.plan import Plan
+from kiln.system.machine.gpu_monitor import Gauges
+from kiln.system.machine.usage import own_memory_bytes, read_usage
 
 _SECONDS_BETWEEN_READINGS = 0.25
 _MOST_SECONDS_BETWEEN_RECORDS = 10
@@ -37,7 +37,7 @@ class Monitor:
         self._tell, self._gauges, self._own_card, self._card_memory = tell, gauges, own_card, card_memory
         self._more_data, self._on_crowding = more_data, on_crowding
         self._steps, self._allocator, self._advice = 0, "", ""
-        self._trends: dict[str, leak.Trend] = defaultdict(leak.Trend)
+        self._trends: dict[str, memory_leak.Trend] = defaultdict(memory_leak.Trend)
         self._stretch, self._last_step_at = Stretch(), 0.0
         self._next_reading = self._next_record = 0.0
         self._between_records = 1.0
@@ -88,12 +88,14 @@ class Monitor:
         self._utilizations.update(busy)
         self._first_reading_at = self._first_reading_at or step.time
         if (stored := self._stored_images()) != self._stored_before:  # on a CPU, a store that fills looks like a leak
-            self._stored_before, self._trends[leak.PROCESS] = stored, leak.Trend()
-        self._follow(leak.PROCESS, step.step, own_memory_bytes())
+            self._stored_before, self._trends[memory_leak.PROCESS] = stored, memory_leak.Trend()
+        self._follow(memory_leak.PROCESS, step.step, own_memory_bytes())
         if workers := _memory_of_workers():
-            self._follow(leak.WORKERS, step.step, workers)
+            self._follow(memory_leak.WORKERS, step.step, workers)
         if card:
-            self._follow(leak.CARD, step.step, card.allocated_bytes, free_bytes=card.limit_bytes - card.peak_bytes)
+            self._follow(
+                memory_leak.CARD, step.step, card.allocated_bytes, free_bytes=card.limit_bytes - card.peak_bytes
+            )
             self._say("fragmented", fragmentation_warning(card, self._allocator))
         if step.time >= self._next_record:
             self._record(step, card)
@@ -102,7 +104,9 @@ class Monitor:
         if place not in self._said and (growth := self._trends[place].add(step, used_bytes)):
             if free_bytes is None:
                 free_bytes = (usage := read_usage()).memory_limit_bytes - usage.memory_bytes
-            self._say(place, leak.leak_warning(place, growth, step=step, steps=self._steps, free_bytes=free_bytes))
+            self._say(
+                place, memory_leak.leak_warning(place, growth, step=step, steps=self._steps, free_bytes=free_bytes)
+            )
 
     def _record(self, step: Stepped, card: CardMemory | None) -> None:
         # Often at first, so that a short run has a curve too.

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kiln.machine.gauges import Gauges
-from kiln.machine.usage import CardUsage, Usage, read_usage
 from kiln.observe.events import Checkpointed, Event, Measured, Started, Stepped, Validated
+from kiln.system.machine.gpu_monitor import Gauges
+from kiln.system.machine.usage import CardUsage, Usage, read_usage
 
 _OF_A_CARD = {
     "utilization": ("utilization_ratio", "The share of the time in which the card worked."),

@@ -19,8 +19,8 @@ from kiln.observe.events import (
 )
 from kiln.observe.progress import Bar, Lines
 from kiln.plan import Plan
-from kiln.plan.situation import DOES_NOT_APPLY
-from kiln.printing import on_one_line, printable
+from kiln.plan.inputs import DOES_NOT_APPLY
+from kiln.utils.printing import on_one_line, printable
 
 _MOST_SKIPS_NAMED = 10
 

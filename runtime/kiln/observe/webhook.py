@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from kiln.observe.forwarding.follow import say
-from kiln.signals import STOP_SIGNALS
+from kiln.utils.signals import STOP_SIGNALS
 
 _PAUSES = (2, 10, 30)
 _TIMEOUT_SECONDS = 15

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.compute import CLEAR_GAIN, eager_variant, fused_optimizer, gain_of, precision
 from kiln.plan.data_on_device import data_on_device
-from kiln.plan.maths import CLEAR_GAIN, eager_variant, fused_optimizer, gain_of, precision
+from kiln.plan.inputs import NO_CARD, Situation
 from kiln.plan.measurements import Variant
 from kiln.plan.micro_batch import gradient_checkpointing, spare_bytes, step_bytes
-from kiln.plan.situation import NO_CARD, Situation
 
 
 def ruled_out(situation: Situation) -> Choice[bool] | None:

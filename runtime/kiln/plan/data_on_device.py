@@ -1,8 +1,8 @@
 """Whether the decoded images stay on the device."""
 
 from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.inputs import NO_IMAGES, Situation
 from kiln.plan.micro_batch import spare_bytes
-from kiln.plan.situation import NO_IMAGES, Situation
 
 
 def data_on_device(situation: Situation) -> Choice[bool]:

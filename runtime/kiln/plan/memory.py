@@ -1,8 +1,8 @@
 """Rules for the allocators."""
 
-from kiln.machine.allocator import EXPANDABLE_SEGMENTS
 from kiln.plan.choice import Choice, given, impossible
-from kiln.plan.situation import NO_CARD, NO_CPU, Situation
+from kiln.plan.inputs import NO_CARD, NO_CPU, Situation
+from kiln.system.machine.allocator import EXPANDABLE_SEGMENTS
 
 _MOST = 0.95
 _LEAST = 0.05

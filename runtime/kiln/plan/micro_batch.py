@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from kiln.machine.record import Machine
 from kiln.plan.choice import Choice, given
+from kiln.plan.inputs import Situation
 from kiln.plan.measurements import Load, Measurements
 from kiln.plan.memory import memory_fraction
-from kiln.plan.situation import Situation
 from kiln.settings import Settings
+from kiln.system.machine.info import Machine
 
 _BUDGETS = {"conservative": (0.5, 0.8), "aggressive": (0.7, 0.9)}
 _AIM_BELOW = 0.03

@@ -8,14 +8,14 @@ from typing import Any
 
 import jinja2
 
-from kiln.cost.bill import Tariff
-from kiln.observe.words import moment
+from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.formatting import moment
 from kiln.ownership import is_study
 from kiln.report import chart
+from kiln.report.run_data import read_subject
 from kiln.report.sections import COLOURS, Billed, about_one, side_by_side
-from kiln.report.subject import read_subject
-from kiln.run.folder import RunFolder
 from kiln.run_files import STUDY, TRIALS
+from kiln.rundir.folder import RunFolder
 
 _MOST_IN_DETAIL = 8
 

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kiln.observe.past import Record
+from kiln.observe.event_log import Record
 from kiln.report.chart import Chart, draw
+from kiln.report.run_data import Subject
 from kiln.report.series import Series, condensed
-from kiln.report.subject import Subject
 
 _GB, _MB = 2**30, 2**20
 _OF_A_CARD = {

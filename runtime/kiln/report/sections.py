@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kiln.checks.finding import size
-from kiln.cost.bill import Tariff
+from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.formatting import duration, figure, moment, narrated
 from kiln.observe.terminal import limit_line
-from kiln.observe.words import duration, figure, moment, narrated
-from kiln.plan.situation import DOES_NOT_APPLY
+from kiln.plan.inputs import DOES_NOT_APPLY
 from kiln.report.chart import Chart, draw
 from kiln.report.confusion import confusion_of
 from kiln.report.resources import resource_charts
+from kiln.report.run_data import Subject
 from kiln.report.series import NOTHING
-from kiln.report.subject import Subject
 from kiln.settings.price import Price
 from kiln.settings.resolve import given_in
+from kiln.system.checks.finding import size
 
 COLOURS = 10
 _MOST_HISTORY = 100

@@ -1,6 +1,6 @@
 """The form of --allocator. The values are torch's to judge, in a trial on the card."""
 
-from kiln.settings.kinds import matching
+from kiln.settings.value_types import matching
 
 # Those of torch 2.14. A later torch's can be given in PYTORCH_ALLOC_CONF.
 _NAMES = (

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kiln.encoding import UNICODE, encoding_of
 from kiln.errors import InputError, tell
+from kiln.utils.encoding import UNICODE, encoding_of
 
 _DEEPEST = 1
 _LARGEST_BYTES = 2**20

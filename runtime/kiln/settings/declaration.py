@@ -8,7 +8,7 @@ from typing import Any
 
 from kiln.settings.address import Address
 from kiln.settings.allocator import ALLOCATOR
-from kiln.settings.kinds import (
+from kiln.settings.value_types import (
     ADDRESS,
     BOOLEAN,
     COMMAND,

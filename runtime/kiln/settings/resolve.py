@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
-from kiln.machine.allocator import ALLOCATOR_VARIABLES
 from kiln.run_files import FORMAT
 from kiln.settings.address import Address
+from kiln.settings.applicability import fitted_to
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
-from kiln.settings.fitting import fitted_to
-from kiln.settings.kinds import BOOLEAN
+from kiln.settings.value_types import BOOLEAN
+from kiln.system.machine.allocator import ALLOCATOR_VARIABLES
 
 """The version of the run folder. Its settings.json carries it, and is a valid --config."""
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from kiln.data.staging import data_of
 from kiln.settings import Settings
-from kiln.settings.fitting import fitted_to
-from kiln.tasks.own import load_task
-from kiln.tasks.picture_data import digits_task, folder_task
+from kiln.settings.applicability import fitted_to
+from kiln.tasks.custom import load_task
 from kiln.tasks.task import Task
-from kiln.tasks.text_data import text_task
+from kiln.tasks.text.build import text_task
+from kiln.tasks.vision.build import digits_task, folder_task
 
 
 def open_task(settings: Settings, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:

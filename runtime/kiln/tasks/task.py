@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from kiln.data.selection import Selection
+from kiln.data.splits import Selection
 from kiln.errors import InputError
 from kiln.tasks.blocks import recompute_blocks
 

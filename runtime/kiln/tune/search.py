@@ -8,12 +8,12 @@ from typing import Any
 
 from optuna.trial import Trial
 
-from kiln.engine.stopping import Paused, Stop
 from kiln.errors import InputError, KilnError
-from kiln.observe.words import figure
+from kiln.observe.formatting import figure
 from kiln.run_files import CHECKPOINTS, COMPILED, TRIALS
-from kiln.tune.ledger import Ledger
+from kiln.trainer.stop_signals import Paused, Stop
 from kiln.tune.study import Study
+from kiln.tune.study_file import Ledger
 from kiln.tune.trial import TrialRun
 
 _POLL_SECONDS = 0.05

@@ -4,8 +4,8 @@ from typing import Any
 
 from kiln.errors import InputError
 from kiln.launch.rank import cards_for
-from kiln.machine import Machine
 from kiln.settings import Settings
+from kiln.system.machine import Machine
 
 
 def slots_for(machine: Machine, settings: Settings, parallel: int | None) -> list[dict[str, Any]]:

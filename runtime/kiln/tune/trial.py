@@ -11,12 +11,12 @@ from typing import Any
 
 from kiln.launch.processes import trial_variables
 from kiln.launch.rank import STARTED_AT
-from kiln.observe.past import STEP_LINE, Record, Tail, parsed
-from kiln.run.folder import RunFolder
+from kiln.observe.event_log import STEP_LINE, Record, Tail, parsed
 from kiln.run_files import EVENTS, LOG, SUMMARY
+from kiln.rundir.folder import RunFolder
 from kiln.settings.declaration import DECLARATIONS, variable_of
-from kiln.signals import shell_status
 from kiln.tune.space import as_text
+from kiln.utils.signals import shell_status
 
 _NOT_INHERITED = {STARTED_AT, "WANDB_RUN_ID"} | {
     variable_of(key) for name in (*DECLARATIONS, "config", "json") for key in (name, f"no_{name}")

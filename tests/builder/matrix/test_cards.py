@@ -7,7 +7,7 @@ from tests.runtime.nvml_stub import Card as StubCard
 from tests.runtime.nvml_stub import stub_environment
 from tests.support.commands import CHECKOUT, torchkiln
 from torchkiln.errors import InputError, MachineError
-from torchkiln.matrix.cards import Card, pick
+from torchkiln.matrix.gpus import Card, pick
 from torchkiln.matrix.project import Project
 
 MATRIX = Project.load(CHECKOUT).matrix

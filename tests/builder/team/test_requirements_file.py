@@ -2,8 +2,8 @@ import codecs
 
 import pytest
 
+from torchkiln.customize.requirements_file import RequirementsFile
 from torchkiln.errors import InputError
-from torchkiln.team.requirements_file import RequirementsFile
 
 REAL = """\
 # 训练用的依赖，请不要随意修改版本

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.support.commands import call, torchkiln
+from torchkiln.customize.code import code_files
 from torchkiln.errors import InputError
 from torchkiln.matrix.project import Project
-from torchkiln.team.code import code_files
 
 
 def test_init_gives_a_matrix_that_is_locked_and_rendered(tmp_path):

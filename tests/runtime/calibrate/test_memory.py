@@ -3,9 +3,9 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks import Task
+from kiln.trainer.fit import fit
 from tests.runtime.training import CPU
 
 

@@ -3,13 +3,13 @@ import random
 import numpy as np
 import torch
 
-from kiln.calibrate.memory import probe_memory
-from kiln.calibrate.trials import calibrate
-from kiln.calibrate.workload import size_up
-from kiln.engine.course import set_course
 from kiln.observe.stream import Stream
 from kiln.plan import Measurements
 from kiln.settings import Settings
+from kiln.trainer.calibration.memory import probe_memory
+from kiln.trainer.calibration.trials import calibrate
+from kiln.trainer.calibration.workload import size_up
+from kiln.trainer.schedule import set_course
 from tests.runtime.toy import Toy, flat_weights
 from tests.runtime.training import CPU
 

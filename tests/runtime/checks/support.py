@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import kiln
-from kiln.machine import Gpu, Machine, host
+from kiln.system.machine import Gpu, Machine, host
 from tests.runtime.nvml_stub import GB, stub_environment
 
 RUNTIME = Path(kiln.__file__).parents[1]

@@ -2,9 +2,9 @@
 
 import torch
 
-from kiln.calibrate import fast_paths
-from kiln.checks.fast_paths import FastPath, findings_of, table_of, try_fast_paths
-from kiln.machine import isolation
+from kiln.system.checks.fast_paths import FastPath, findings_of, table_of, try_fast_paths
+from kiln.system.machine import isolation
+from kiln.trainer.calibration import fast_paths
 from tests.runtime.checks.support import machine
 
 

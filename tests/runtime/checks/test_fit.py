@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.checks.fit import check_fit
-from kiln.manifest import Build, parse_version
+from kiln.system.checks.compatibility import check_fit
+from kiln.system.manifest import Build, parse_version
 from tests.runtime.checks.support import CELLS, gpu
 
 BUILDS = [

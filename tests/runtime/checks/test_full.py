@@ -1,6 +1,6 @@
 """The ways in which the slow trials fail. tests/runtime/cli/test_check.py has them pass."""
 
-from kiln.checks.full import check_collective, check_compile
+from kiln.system.checks.full import check_collective, check_compile
 from tests.runtime.checks.support import gpu, machine
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from kiln.checks.presence import check_presence
-from kiln.machine import Fault, FaultKind
+from kiln.system.checks.gpu_presence import check_presence
+from kiln.system.machine import Fault, FaultKind
 from tests.runtime.checks.support import gpu, machine
 
 BARE = {"faults": (Fault(kind=FaultKind.NO_LIBRARY),)}

@@ -2,11 +2,11 @@
 
 import pytest
 
-from kiln.checks import gpu_pass, memo, require_usable_machine, warn_about_machine
 from kiln.errors import InputError, MachineError
-from kiln.machine import probe
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
+from kiln.system.checks import cached_results, gpu_compute, require_usable_machine, warn_about_machine
+from kiln.system.machine import probe
 from tests.runtime.checks.support import needs_no_gpu, use_stub, write_manifest
 from tests.runtime.nvml_stub import GB, Card, uuid_of
 
@@ -19,9 +19,9 @@ def tried(monkeypatch):
 
     def run_pass(devices):
         devices_tried.extend(devices)
-        return None, [gpu_pass.Outcome(1e-6)] * len(devices)
+        return None, [gpu_compute.Outcome(1e-6)] * len(devices)
 
-    monkeypatch.setattr(gpu_pass, "run_pass", run_pass)
+    monkeypatch.setattr(gpu_compute, "run_pass", run_pass)
     return devices_tried
 
 
@@ -140,7 +140,7 @@ def test_the_real_pass_fails_on_a_card_that_only_nvml_sees():
     use_stub(Card())
     with pytest.raises(MachineError, match=r"pass failed on cuda:0.*libcuda"):
         require()
-    assert not memo.has_passed(probe(), 0)
+    assert not cached_results.has_passed(probe(), 0)
 
 
 @needs_no_gpu

@@ -2,11 +2,11 @@
 
 import pytest
 
-from kiln.checks.cpu_quota import check_cpu_quota
-from kiln.checks.occupancy import check_occupancy
-from kiln.checks.shared_memory import check_shared_memory
-from kiln.checks.system_cuda import check_system_cuda
-from kiln.machine import GpuProcess
+from kiln.system.checks.cpu_quota import check_cpu_quota
+from kiln.system.checks.gpu_in_use import check_occupancy
+from kiln.system.checks.shared_memory import check_shared_memory
+from kiln.system.checks.system_cuda import check_system_cuda
+from kiln.system.machine import GpuProcess
 from tests.runtime.checks.support import gpu, machine
 from tests.runtime.nvml_stub import GB
 

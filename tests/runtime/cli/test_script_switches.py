@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kiln.checks.start import warn_about_shared_memory
+from kiln.system.checks.start import warn_about_shared_memory
 from tests.runtime.checks.support import machine
 from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.training import environment, run_train
@@ -47,7 +47,6 @@ def test_small_shared_memory_is_told_with_no_gpu(capsys):
 )
 def test_xet_is_off_behind_a_mirror(monkeypatch, given, disabled):
     monkeypatch.delenv("HF_HUB_DISABLE_XET", raising=False)
-    code = (
-        "import kiln.environment as e; e.prepare(); import huggingface_hub.constants as c; print(c.HF_HUB_DISABLE_XET)"
-    )
+    code = "import kiln.system.environment as e; e.prepare();"
+    code += "import huggingface_hub.constants as c; print(c.HF_HUB_DISABLE_XET)"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment(**given), text=True) == f"{disabled}\n"

@@ -1,8 +1,8 @@
 import pytest
 
-from kiln.cost.bill import Tariff
-from kiln.cost.prices import EXAMPLES, Offer, offer_for, read_offers
 from kiln.errors import InputError
+from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.cost.prices import EXAMPLES, Offer, offer_for, read_offers
 from kiln.settings.price import Price, parse_price
 
 GB = 2**30

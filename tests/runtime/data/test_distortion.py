@@ -1,7 +1,7 @@
 import torch
 from torchvision.transforms import functional
 
-from kiln.data.distortion import Distortion
+from kiln.data.vision.device_augment import Distortion
 
 PICTURE = torch.randint(80, 170, (3, 20, 20), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 

@@ -11,18 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from kiln.data import device_crop
-from kiln.data import pictures as pictures_module
-from kiln.data.augment import View
-from kiln.data.loader import Loader, read_batch
-from kiln.data.order import Draws, Order
-from kiln.engine.course import Course
+from kiln.data.loading.loader import Loader, read_batch
+from kiln.data.loading.sampler import Draws, Order
+from kiln.data.vision import dataset as pictures_module
+from kiln.data.vision import device_crop
+from kiln.data.vision.transforms import View
 from kiln.observe.events import Noted, Warned
 from kiln.plan import Choice, Measurements, make_plan
-from kiln.run import dry
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer import dry_run
+from kiln.trainer.fit import fit
+from kiln.trainer.schedule import Course
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import source_of
 from tests.runtime.training import CPU, Recorder
@@ -162,5 +162,5 @@ def test_a_dry_run_counts_the_wait_for_decoding_in_the_first_epoch_alone(on_devi
     course = Course(order=Order(samples=100, batch_size=10, seed=0), steps=1000, peak_lr=1, warmup=0, schedule="cosine")
     log = SimpleNamespace(step_seconds=deque([1.0] * 8), wait_seconds=deque([0.9] * 8), validation_seconds=0)
     plan = replace(make_plan(CPU, Settings(), Measurements()), data_on_device=Choice(on_device, ""))
-    found = dry.estimates(course, dry.shortened(course, 0, None), log, 0, plan, set_up=0)
+    found = dry_run.estimates(course, dry_run.shortened(course, 0, None), log, 0, plan, set_up=0)
     assert (found["estimated_seconds"], found.get("limit", {}).get("by")) == (seconds, "compute" if on_device else None)

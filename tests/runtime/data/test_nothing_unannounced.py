@@ -13,11 +13,11 @@ from PIL import Image
 
 from kiln.data import cache
 from kiln.data.inspection import inspect_data
-from kiln.data.mistakes import find_mistakes
+from kiln.data.quality_checks import find_mistakes
 from kiln.errors import InputError
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from tests.runtime.toy import Toy, whole
 from tests.runtime.training import CPU, write_pictures
 from tests.runtime.use.runs import kiln, text_run
@@ -192,7 +192,7 @@ def test_a_run_that_read_all_16_bits_goes_on_so(tmp_path, capsys, monkeypatch):
     asked = sixteen_bits(tmp_path / "scans", 1024, 4095)
     command = "train", "--data", asked.data, "--model", "small-cnn", "--image-size", 8, "--out", asked.out, "--epochs"
     with monkeypatch.context() as first_release:
-        first_release.setattr("kiln.tasks.picture_data.bits_in_use", lambda headers: 16)
+        first_release.setattr("kiln.tasks.vision.build.bits_in_use", lambda headers: 16)
         assert kiln(capsys, *command, 1)[0] == 0
     for more, depth in (([2], None), ([2, "--fresh"], 12), ([3], 12)):
         assert kiln(capsys, *command, *more)[0] == 0

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.data.order import Order, in_sequence, share_of
-from kiln.data.split import hold_out
+from kiln.data.holdout import hold_out
+from kiln.data.loading.sampler import Order, in_sequence, share_of
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
 

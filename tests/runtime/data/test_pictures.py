@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from kiln.data.augment import View
-from kiln.data.decoding import decoded_shapes, read_header, read_picture
 from kiln.data.folders import list_classes
-from kiln.data.order import Draws
-from kiln.data.pictures import Labelled, PictureSource
+from kiln.data.loading.sampler import Draws
+from kiln.data.vision.dataset import Labelled, PictureSource
+from kiln.data.vision.decoding import decoded_shapes, read_header, read_picture
+from kiln.data.vision.transforms import View
 
 
 def load(*paths, size=4):

@@ -4,11 +4,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kiln.data import pictures as pictures_module
-from kiln.data.pixel_cache import PixelCache, Room
-from kiln.run.fit import fit
+from kiln.data.vision import dataset as pictures_module
+from kiln.data.vision.pixel_cache import PixelCache, Room
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from tests.runtime.training import CPU
 
 PIXELS = np.random.default_rng(0).integers(0, 255, (3, 10, 20, 3), np.uint8)
@@ -61,7 +61,7 @@ def test_it_takes_only_its_room_and_gives_way_when_the_disk_fills(room, paths):
 def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(pictures, tmp_path, monkeypatch):
     read, decode = [], pictures_module.read_picture
     monkeypatch.setattr(pictures_module, "read_picture", lambda *given: read.append(given) or decode(*given))
-    monkeypatch.setattr("kiln.run.caching._FREE_FOR_OTHERS", 0)
+    monkeypatch.setattr("kiln.trainer.setup.pixel_cache._FREE_FOR_OTHERS", 0)
 
     def run(**flags):
         read.clear()

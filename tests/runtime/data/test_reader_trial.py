@@ -6,9 +6,9 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from kiln.data.loader import Loader
-from kiln.data.order import Order
-from kiln.data.reader_trial import ReaderTrial
+from kiln.data.loading.loader import Loader
+from kiln.data.loading.sampler import Order
+from kiln.data.loading.worker_trial import ReaderTrial
 from kiln.tasks import Sample
 
 

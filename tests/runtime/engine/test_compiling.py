@@ -8,11 +8,11 @@ import timm
 import torch
 import transformers
 
-from kiln.engine.compiling import compile_options, layers_to_compile, repeated_blocks
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.first_token import compute_first_token_only
+from kiln.tasks.text.first_token import compute_first_token_only
+from kiln.trainer.fit import fit
+from kiln.trainer.torch_compile import compile_options, layers_to_compile, repeated_blocks
 from tests.runtime.builtin_tasks import settings_for
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.engine.course import set_course
 from kiln.settings import Settings
+from kiln.trainer.schedule import set_course
 from tests.runtime.toy import Toy
 
 

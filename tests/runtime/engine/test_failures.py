@@ -3,10 +3,10 @@ import math
 import pytest
 import torch
 
-from kiln.engine.failures import explained
 from kiln.errors import KilnError
-from kiln.run.fit import fit
 from kiln.settings import Settings
+from kiln.trainer.failures import explained
+from kiln.trainer.fit import fit
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_json
 

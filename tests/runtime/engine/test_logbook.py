@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import torch
 
-from kiln.engine.device import Arriving
-from kiln.engine.logbook import Logbook
 from kiln.observe.stream import Stream
+from kiln.trainer.device import Arriving
+from kiln.trainer.metrics_logger import Logbook
 from tests.runtime.toy import Points, whole
 from tests.runtime.training import Recorder
 

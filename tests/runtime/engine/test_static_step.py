@@ -11,23 +11,23 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from kiln.calibrate import graph_trial
-from kiln.calibrate.graph_trial import TrialSteps, replay_obstacle, try_graph
-from kiln.calibrate.image_store import open_stores
-from kiln.calibrate.recording import StepRecorder
-from kiln.data.loader import read_batch
-from kiln.data.pictures import PictureSource
-from kiln.engine import capture, static_step
-from kiln.engine.course import set_course
-from kiln.engine.device import Device
-from kiln.engine.learner import Learner
+from kiln.data.loading.loader import read_batch
+from kiln.data.vision.dataset import PictureSource
 from kiln.errors import CudaGraphsFailed
 from kiln.observe.events import Noted, Warned
 from kiln.plan import Load, Measurements, Workload, make_plan
-from kiln.run.fit import fit
 from kiln.settings import Settings
-from kiln.tasks import images
 from kiln.tasks.builtin import open_task
+from kiln.tasks.vision import classification
+from kiln.trainer import cuda_graph_capture, cuda_graph_step
+from kiln.trainer.calibration import cuda_graph_trial
+from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, replay_obstacle, try_graph
+from kiln.trainer.calibration.image_store import open_stores
+from kiln.trainer.calibration.op_recorder import StepRecorder
+from kiln.trainer.device import Device
+from kiln.trainer.engine import Learner
+from kiln.trainer.fit import fit
+from kiln.trainer.schedule import set_course
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import KINDS, settings_for
 from tests.runtime.replay import ReplayingCapture
@@ -41,7 +41,7 @@ GRAPHED = replace(PLAN.variant, cuda_graphs=True)
 
 @pytest.fixture(autouse=True)
 def replaying(monkeypatch):
-    monkeypatch.setattr(static_step, "capture_on", lambda device: ReplayingCapture())
+    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: ReplayingCapture())
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +108,7 @@ def test_a_python_scalar_or_a_read_back_in_the_step_is_found(spoil, said):
     ids=["learning rate", "divisor"],
 )
 def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
-    captured = static_step.StaticStep._try_capture
+    captured = cuda_graph_step.StaticStep._try_capture
 
     def with_stale_value(step, inputs):
         own = step._rates, step._divisor
@@ -120,8 +120,8 @@ def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
     steps = steps_of(Toy(stateful=True), whole(Points(8)))
     result = try_graph(steps, GRAPHED)
     assert (result.difference.loss, result.difference.weights, result.failure) == (0, 0, None)
-    monkeypatch.setattr(static_step.StaticStep, "_try_capture", with_stale_value)
-    monkeypatch.setattr(graph_trial, "replay_obstacle", lambda *given: None)
+    monkeypatch.setattr(cuda_graph_step.StaticStep, "_try_capture", with_stale_value)
+    monkeypatch.setattr(cuda_graph_trial, "replay_obstacle", lambda *given: None)
     assert "against the eager step" in try_graph(steps, GRAPHED).failure
 
 
@@ -151,7 +151,7 @@ def test_a_stopped_run_with_every_path_on_ends_as_one_that_was_never_captured(ki
         stopped_at(step, *open_task(asked))
     plan = fit(*open_task(asked), CPU)["plan"]
     assert (plan["cuda_graphs"]["value"], plan["data_on_device"]["value"]) == (True, kind in ("crop", "shift"))
-    monkeypatch.setattr(static_step, "capture_on", capture.capture_on)
+    monkeypatch.setattr(cuda_graph_step, "capture_on", cuda_graph_capture.capture_on)
     fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), CPU)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
 
@@ -195,7 +195,7 @@ def forward_on_a_fake_gpu(task, batch):
             prepared = task.prepare(tensors)
             return task.loss(task.forward(model, prepared), prepared).device
         finally:
-            images._normalisation.cache_clear()
+            classification._normalisation.cache_clear()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -230,7 +230,7 @@ def test_a_capture_that_fails_within_the_run_changes_nothing_but_the_speed(tmp_p
             return replay
 
     fit(Toy(stateful=True), Settings(out=tmp_path / "graphed", cuda_graphs=True), CPU)
-    monkeypatch.setattr(static_step, "capture_on", lambda device: Failing())
+    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: Failing())
     summary = fit(Toy(stateful=True), Settings(out=tmp_path / "run", cuda_graphs=True), CPU, sinks=[heard])
     assert summary["plan"]["cuda_graphs"]["value"] is False
     assert ["CUDA graphs are off from step 2" in note.message for note in heard.of(Noted)] == [True]
@@ -258,7 +258,7 @@ def test_graphs_go_first_when_memory_runs_out_then_the_images_and_only_then_the_
 
 
 def test_shapes_beyond_the_most_graphs_are_trained_all_the_same(monkeypatch):
-    monkeypatch.setattr(static_step, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda_graph_step, "MOST_GRAPHS", 2)
     task, learners = Toy(), []
     for variant in GRAPHED, PLAN.variant:
         torch.manual_seed(0)
@@ -301,4 +301,4 @@ def test_only_a_capture_that_does_not_end_gives_the_process_up(monkeypatch, ends
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     with pytest.raises(raised, match="the first cause"):
-        capture.CudaCapture().capture(step)
+        cuda_graph_capture.CudaCapture().capture(step)

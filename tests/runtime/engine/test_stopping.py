@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from kiln.engine.stopping import Stop, Stopped
+from kiln.trainer.stop_signals import Stop, Stopped
 
 
 def test_a_deferred_signal_waits_for_the_check_and_only_a_later_ctrl_c_does_not(monkeypatch):
@@ -13,7 +13,7 @@ def test_a_deferred_signal_waits_for_the_check_and_only_a_later_ctrl_c_does_not(
             signal.raise_signal(number)
         with pytest.raises(Stopped, match="SIGTERM"):
             stop.check()
-        monkeypatch.setattr("kiln.engine.stopping._ECHO_SECONDS", 0)
+        monkeypatch.setattr("kiln.trainer.stop_signals._ECHO_SECONDS", 0)
         signal.raise_signal(signal.SIGTERM)
         with pytest.raises(Stopped):
             signal.raise_signal(signal.SIGINT)

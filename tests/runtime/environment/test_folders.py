@@ -10,13 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from kiln.environment import folders, scratch
+from kiln.system.environment import folders, scratch
 from tests.runtime.checks.support import RUNTIME
 
 STRANGER = 12345
 CHILD = f"""
 import getpass, json, os, pathlib, sys
-from kiln.environment import prepare, scratch
+from kiln.system.environment import prepare
+from kiln.system.environment import scratch
 root = pathlib.Path(sys.argv[1])
 scratch.TEMPORARY, scratch.SHARED_MEMORY = (root / "tmp",), root / "shm"
 if os.getuid() == 0:

@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.environment import mirror
+from kiln.system.environment import mirror
 from tests.runtime.checks.support import write_manifest
 
 NEAR = "https://near.example"

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from kiln.run.fit import fit
 from kiln.settings import Settings
+from kiln.trainer.fit import fit
 from tests.faults.runs import TASK, Folder, Run, wait_until
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.toy import Toy

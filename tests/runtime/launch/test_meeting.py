@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kiln.errors import InputError, KilnError
-from kiln.launch.meeting import Guest, Host, Past
 from kiln.launch.outcome import Ending, Outcome
 from kiln.launch.platforms import Cluster
+from kiln.launch.rendezvous import Guest, Host, Past
 from tests.faults.runs import free_port, wait_until
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.machine import cgroup
+from kiln.system.machine import cgroup
 
 V1 = "4:memory:{0}\n3:cpuset:{0}\n2:cpu,cpuacct:{0}\n1:name=systemd:{0}\n"
 V1_LIMITS = {

@@ -4,9 +4,9 @@ from contextlib import closing
 
 import pytest
 
-from kiln.machine import probe
-from kiln.machine.gauges import Gauges, read_cards
-from kiln.machine.usage import CardUsage, network_bytes, read_usage
+from kiln.system.machine import probe
+from kiln.system.machine.gpu_monitor import Gauges, read_cards
+from kiln.system.machine.usage import CardUsage, network_bytes, read_usage
 from tests.faults.runs import wait_until
 from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.machine import host
+from kiln.system.machine import host
 
 
 @pytest.mark.parametrize(

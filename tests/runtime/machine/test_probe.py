@@ -6,7 +6,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from kiln.machine import FaultKind, Gpu, GpuProcess, cgroup, host, probe
+from kiln.system.machine import FaultKind, Gpu, GpuProcess, cgroup, host, probe
 from tests.runtime.checks.support import needs_no_gpu, run_python, use_stub
 from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
 
@@ -101,7 +101,8 @@ def test_the_lowest_limit_wins(monkeypatch):
 
 def test_affinity_limits_the_cpus_and_torch_stays_unimported():
     script = (
-        f"import os, sys; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]); from kiln.machine import probe;"
+        f"import os, sys; os.sched_setaffinity(0, [{min(os.sched_getaffinity(0))}]);"
+        "from kiln.system.machine import probe;"
         "machine = probe(); print(machine.cpus <= 1, len(machine.gpus), 'torch' in sys.modules)"
     )
     assert run_python("-c", script, **stub_environment([Card()])).stdout == "True 1 False\n"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.machine.visibility import gpu_signs, visible_cards
+from kiln.system.machine.visibility import gpu_signs, visible_cards
 from tests.runtime.checks.support import gpu
 
 CARDS = [gpu(uuid=uuid) for uuid in ("GPU-aa1", "GPU-aa2", "GPU-b")]

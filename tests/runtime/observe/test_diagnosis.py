@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from kiln.machine.gauges import Gauges
-from kiln.machine.usage import read_usage
-from kiln.observe.diagnosis.leak import CARD, Growth, Trend, leak_warning
-from kiln.observe.diagnosis.pressure import CardMemory, crowding_warning, fragmentation_warning
-from kiln.observe.diagnosis.starvation import Stretch, starvation_warning
+from kiln.observe.diagnosis.idle_gpu import Stretch, starvation_warning
+from kiln.observe.diagnosis.memory_leak import CARD, Growth, Trend, leak_warning
+from kiln.observe.diagnosis.memory_pressure import CardMemory, crowding_warning, fragmentation_warning
 from kiln.observe.events import Stepped, Warned
 from kiln.observe.monitor import Monitor
-from kiln.run.fit import fit
 from kiln.settings import Settings
+from kiln.system.machine.gpu_monitor import Gauges
+from kiln.system.machine.usage import read_usage
+from kiln.trainer.fit import fit
 from tests.faults.runs import Run
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_events

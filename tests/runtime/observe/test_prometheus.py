@@ -11,8 +11,8 @@ from urllib.parse import urlencode
 import pytest
 import yaml
 
-from kiln.run.fit import fit
 from kiln.settings import Settings
+from kiln.trainer.fit import fit
 from tests.faults.runs import Run, free_port, wait_until
 from tests.runtime.nvml_stub import GB, Card, stub_environment
 from tests.runtime.toy import Toy

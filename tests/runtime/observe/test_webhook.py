@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from kiln.jobs.notify import Notice
 from kiln.observe.webhook import body_for
-from kiln.run.notice import Notice
 from tests.faults.runs import Run, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import contents

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kiln.plan import Load, Measurements, Probe, Trial, Variant, make_plan, next_probe, next_trial
-from kiln.plan.loading import TRIES_PROCESSES
+from kiln.plan.data_loading import TRIES_PROCESSES
 from kiln.settings import Settings
 from tests.runtime.plan.test_plan import CPU, GIB, RESNET, with_card
 

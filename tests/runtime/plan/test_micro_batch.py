@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.machine.record import Gpu, Machine
 from kiln.plan import Load, Measurements, Probe, Workload, make_plan, next_probe
 from kiln.settings import Settings
+from kiln.system.machine.info import Gpu, Machine
 
 TOTAL = 24 * 2**30
 CPU = Machine(cpus=8, memory_bytes=TOTAL, shm_bytes=0)

@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.errors import MachineError
-from kiln.machine.record import Gpu, Machine
 from kiln.plan import Measurements, Trial, Variant, Workload, make_plan, next_trial
-from kiln.plan.variables import export_plan
+from kiln.plan.env_vars import export_plan
 from kiln.settings import Settings
 from kiln.settings.declaration import DECLARATIONS
+from kiln.system.machine.info import Gpu, Machine
 
 GIB = 2**30
 CARDS = [

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from kiln.data.staging import staged
 from kiln.errors import InputError
-from kiln.remote import download
-from kiln.remote.bucket import Bucket, Unreachable
 from kiln.settings.address import Address
+from kiln.storage import download
+from kiln.storage.bucket import Bucket, Unreachable
 from tests.runtime.commands import kiln, kiln_json
 from tests.runtime.training import contents, read_json
 

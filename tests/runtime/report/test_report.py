@@ -15,9 +15,9 @@ from kiln.report.chart import BOTTOM, LEFT, RIGHT, TOP, draw
 from kiln.report.confusion import confusion_of
 from kiln.report.page import report_on
 from kiln.report.series import MOST_POINTS, condensed
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from tests.faults.runs import Run
 from tests.runtime.commands import kiln, kiln_json
 from tests.runtime.toy import Points, Toy, whole

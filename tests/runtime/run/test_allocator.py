@@ -2,13 +2,13 @@
 
 import pytest
 
-from kiln.checks import memo
-from kiln.checks.cards import check_cards
 from kiln.errors import InputError
-from kiln.machine import isolation
 from kiln.plan import Measurements, make_plan
-from kiln.run.allocator import with_allocator_tried
 from kiln.settings import Settings, resolve_settings
+from kiln.system.checks import cached_results
+from kiln.system.checks.gpus import check_cards
+from kiln.system.machine import isolation
+from kiln.trainer.setup.allocator_trial import with_allocator_tried
 from tests.runtime.checks.support import gpu, machine
 
 STAND_IN_TORCH = """
@@ -70,6 +70,6 @@ def test_a_start_check_that_passed_with_expandable_segments_spares_their_trial(c
         return {"cuda": None, "outcomes": [{"error": "operation not supported"} if fails else {"difference": 0}]}
 
     monkeypatch.setattr(isolation, "call", with_a_stand_in_pass)
-    monkeypatch.setenv(memo.VARIABLE, "")
+    monkeypatch.setenv(cached_results.VARIABLE, "")
     assert [finding.level for finding in check_cards(machine(gpus=(gpu(), gpu())), [device])] == ["ok"]
     assert (choose(device=f"cuda:{device}").value == "default", len(calls)) == (bool(device), children)

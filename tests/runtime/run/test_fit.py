@@ -6,12 +6,12 @@ import pytest
 import safetensors.torch
 import torch
 
-from kiln.engine.stopping import Stop, Stopped
 from kiln.errors import InputError, KilnError
 from kiln.observe.events import Noted, Warned
-from kiln.run.fit import fit
 from kiln.settings import Settings, resolve_settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
+from kiln.trainer.stop_signals import Stop, Stopped
 from tests.runtime.toy import Points, Toy, whole
 from tests.runtime.training import CPU, Recorder, contents, read_events, read_json
 

@@ -4,8 +4,8 @@ import pytest
 
 from kiln.errors import InputError
 from kiln.ownership import require_free
-from kiln.run.folder import RunFolder, out_of
-from kiln.run.lasting import is_on_a_volume
+from kiln.rundir.disk_checks import is_on_a_volume
+from kiln.rundir.folder import RunFolder, out_of
 from kiln.settings import Settings
 
 MOUNTS = """\

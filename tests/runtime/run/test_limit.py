@@ -4,15 +4,15 @@ from contextlib import closing
 
 import pytest
 
-from kiln.machine import probe
-from kiln.machine.gauges import Gauges
 from kiln.observe.events import Stepped
 from kiln.observe.monitor import Monitor
 from kiln.observe.terminal import Terminal, limit_line
 from kiln.plan import Measurements, make_plan
-from kiln.run.fit import fit
-from kiln.run.limit import limit_of
 from kiln.settings import Settings
+from kiln.system.machine import probe
+from kiln.system.machine.gpu_monitor import Gauges
+from kiln.trainer.fit import fit
+from kiln.trainer.results.bottleneck import limit_of
 from tests.faults.runs import wait_until
 from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.toy import Points, Toy

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from kiln.errors import InputError, KilnError
 from kiln.ownership import own_paths
-from kiln.run.fit import fit
-from kiln.run.removal import delete_job
+from kiln.rundir.delete import delete_job
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from tests.runtime.builtin_tasks import settings_for
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, Recorder, contents, stopped_at

@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from kiln.engine.stopping import Paused, Stop
 from kiln.errors import InputError
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
+from kiln.trainer.stop_signals import Paused, Stop
 from tests.faults.runs import Folder
 from tests.runtime.toy import Points, Toy
 from tests.runtime.training import CPU, contents, read_events, stopped_at

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from kiln.checkpoints.shelf import Shelf
+from kiln.checkpoints.directory import Shelf
 from kiln.errors import InputError
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from tests.runtime.training import CPU, contents, read_events, write_pictures
 
 

@@ -9,7 +9,7 @@ from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.declaration import DECLARATIONS, variable_of
-from kiln.settings.kinds import seconds_of
+from kiln.settings.value_types import seconds_of
 
 # For each setting, a text and the value that it means, unlike the default.
 EXAMPLES = {

@@ -8,12 +8,12 @@ import torch
 
 from kiln.checkpoints.store import Snapshot, Store
 from kiln.errors import InputError
-from kiln.remote.bucket import Bucket, Unreachable
-from kiln.run.folder import RunFolder
-from kiln.run.generation import stamp
+from kiln.jobs.sync.push import Pusher, Taken
+from kiln.jobs.sync.restore import catch_up
+from kiln.rundir.folder import RunFolder
+from kiln.rundir.generation import stamp
 from kiln.settings.address import Address
-from kiln.sync.push import Pusher, Taken
-from kiln.sync.restore import catch_up
+from kiln.storage.bucket import Bucket, Unreachable
 from tests.runtime.commands import kiln
 from tests.support.s3 import READER, SECRET
 

@@ -11,10 +11,10 @@ import transformers
 from benchmarks.architectures.__main__ import cases, outcome_of
 from benchmarks.architectures.text import write_checkpoint
 from kiln.errors import InputError
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.tasks.models import local
+from kiln.trainer.fit import fit
 from tests.runtime.training import CPU, RUNTIME
 from tests.runtime.use.runs import kiln
 

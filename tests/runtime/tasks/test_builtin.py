@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kiln.errors import InputError
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from tests.runtime.toy import whole
 from tests.runtime.training import CPU, write_pictures
 

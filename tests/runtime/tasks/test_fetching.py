@@ -14,7 +14,7 @@ import torchvision
 from kiln.cli.fetch import fetch
 from kiln.errors import InputError, KilnError
 from kiln.tasks.models import find_architecture
-from kiln.tasks.models.fetching import fetch_model
+from kiln.tasks.models.fetch import fetch_model
 from kiln.tasks.models.hub import snapshot
 from tests.runtime.tasks.hubs import refusing_address, server, use_hub
 

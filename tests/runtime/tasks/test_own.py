@@ -1,10 +1,10 @@
 import pytest
 
 from kiln.errors import InputError
-from kiln.run.fit import fit
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.own import load_task
+from kiln.tasks.custom import load_task
+from kiln.trainer.fit import fit
 from tests.runtime.training import CPU, RUNTIME
 
 EXAMPLE = RUNTIME.parent / "examples/task.py"

@@ -1,8 +1,8 @@
 import pytest
 
 from kiln.errors import InputError
-from kiln.machine.record import Gpu, Machine
 from kiln.settings import Settings
+from kiln.system.machine.info import Gpu, Machine
 from kiln.tune.slots import slots_for
 from kiln.tune.space import Choices, Range, default_space, read_space
 from kiln.tune.study import Study

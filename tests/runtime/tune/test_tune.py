@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from kiln.jobs.presence import present_in
+from kiln.jobs.liveness import present_in
 from tests.faults.runs import TASK, Folder, Run, wait_until
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.training import read_json

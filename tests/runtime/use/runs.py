@@ -9,8 +9,8 @@ import pytest
 import safetensors.torch
 import torch
 
-from kiln import environment
 from kiln.cli import main
+from kiln.system import environment
 from kiln.tasks.models import find_architecture
 
 CLASSES = ["bad", "good", "还行"]

@@ -7,7 +7,7 @@ import safetensors.torch
 import tokenizers
 import torch
 
-from kiln.use.export import exporters, graph
+from kiln.inference.export import exporters, graph
 from tests.runtime.use.runs import CLASSES, describe, kiln, picture_run
 
 TASK = """

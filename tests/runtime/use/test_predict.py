@@ -9,13 +9,13 @@ import timm
 import torch
 import torchvision
 
-from kiln.data.order import Draws
-from kiln.run.fit import fit
+from kiln.data.loading.sampler import Draws
+from kiln.inference.loading import load_picture_model
+from kiln.inference.trained_run import open_run
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.tasks.models import find_architecture, local
-from kiln.use.finished import open_run
-from kiln.use.loading import load_picture_model
+from kiln.trainer.fit import fit
 from tests.runtime.training import CPU, environment
 from tests.runtime.use.runs import CLASSES, WORDS, describe, kiln, picture_run, text_run
 
@@ -133,5 +133,5 @@ def test_a_run_that_cannot_predict_says_why(tmp_path, capsys, damage, message):
 
 
 def test_the_commands_start_without_torch():
-    code = "import sys, kiln.cli, kiln.use.predict.predicting; sys.exit('torch' in sys.modules)"
+    code = "import sys, kiln.cli, kiln.inference.predict.run; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0

@@ -7,7 +7,7 @@ from kiln.data.tables.grid import Grid
 from kiln.data.tables.json_lines import JsonLines
 from kiln.data.tables.layout import Layout, Reader
 from kiln.data.tables.parquet import Parquet
-from kiln.data.tables.prose import Prose
+from kiln.data.tables.plain_text import Prose
 from kiln.data.tables.tabular import Tabular
 from kiln.data.tables.text_file import TextFile
 from kiln.data.tables.workbook import Workbook

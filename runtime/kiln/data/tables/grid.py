@@ -3,7 +3,7 @@
 from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import Protocol
 
-from kiln.data.source import Unreadable
+from kiln.data.loading.source import Unreadable
 from kiln.data.tables.cells import as_text
 
 SAMPLE_ROWS = 1_000

@@ -6,7 +6,7 @@ from collections.abc import Collection, Generator
 from contextlib import closing
 from itertools import islice
 
-from kiln.data.source import Unreadable
+from kiln.data.loading.source import Unreadable
 from kiln.data.tables.grid import SAMPLE_ROWS, Record, take_sample
 from kiln.data.tables.text_file import TextFile
 from kiln.errors import InputError

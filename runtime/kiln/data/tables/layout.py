@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from kiln.data.source import Unreadable
+from kiln.data.loading.source import Unreadable
 from kiln.errors import InputError
 
 ROW_LIMIT = 1_000_000

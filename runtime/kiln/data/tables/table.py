@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.data.source import Unreadable
+from kiln.data.loading.source import Unreadable
 from kiln.data.tables.formats import open_reader
 from kiln.data.tables.layout import Layout, NoRowsError, Reader, Row
 from kiln.data.tables.listing import are_class_folders, list_files
-from kiln.data.tables.prose import Document
+from kiln.data.tables.plain_text import Document
 from kiln.data.tables.text_file import TextFile
 from kiln.errors import InputError
 

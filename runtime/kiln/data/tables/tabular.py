@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from kiln.data.source import Unreadable
+from kiln.data.loading.source import Unreadable
 from kiln.data.tables.cells import as_label, as_text, fault_of
 from kiln.data.tables.columns import Chooser
 from kiln.data.tables.grid import Grid, Sample, column_of, is_whole_file

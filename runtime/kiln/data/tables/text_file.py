@@ -9,8 +9,8 @@ from typing import TextIO
 
 from kiln.data.tables.cells import is_damaged
 from kiln.data.tables.layout import ROW_LIMIT, too_long
-from kiln.encoding import encoding_of
 from kiln.errors import InputError
+from kiln.utils.encoding import encoding_of
 
 _HEAD_BLOCKS = 256  # 16 MiB, which is more than any sample reads
 _PIECE = 1 << 16

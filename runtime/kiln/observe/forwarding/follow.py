@@ -12,9 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
-from kiln.observe.past import Record, Tail, parsed
+from kiln.observe.event_log import Record, Tail, parsed
 from kiln.run_files import SENT
-from kiln.signals import STOP_SIGNALS
+from kiln.utils.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 1.0
 _SECONDS_AS_AN_ORPHAN = 120

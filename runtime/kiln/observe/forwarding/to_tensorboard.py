@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
+from kiln.observe.event_log import Record
 from kiln.observe.forwarding.follow import follow, scalars_of
-from kiln.observe.past import Record
 from kiln.run_files import TENSORBOARD_SUFFIX
 
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from kiln.observe.event_log import Record
 from kiln.observe.forwarding.follow import follow, say, scalars_of
-from kiln.observe.past import Record
 
 _SECONDS_TO_CONNECT = 60
 # They would describe the forwarder, not the run; and the machine's details include its command line.

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from kiln.checks.gpu_pass import TOLERANCE, Outcome, check_pass
-from kiln.checks.trials.forward_backward import difference, run, step
+from kiln.system.checks.gpu_compute import TOLERANCE, Outcome, check_pass
+from kiln.system.checks.trials.forward_backward import difference, run, step
 from tests.runtime.checks.support import machine
 
 

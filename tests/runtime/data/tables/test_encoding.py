@@ -1,7 +1,7 @@
 import pytest
 
 from kiln.data.inspection import inspect_data
-from kiln.data.source import Unreadable
+from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, open_table
 from kiln.errors import InputError
 from kiln.settings import Settings

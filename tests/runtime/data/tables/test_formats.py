@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.data.source import Unreadable
+from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, Row, open_table
 from kiln.errors import InputError
 

@@ -1,0 +1,20 @@
+"""The counters of a run, which every checkpoint holds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(kw_only=True)
+class Progress:
+    """Of the whole run, across its resumes. A checkpoint holds it as JSON."""
+
+    steps: int = 0
+    samples: int = 0
+    train_seconds: float = 0.0
+    data_wait_seconds: float = 0.0
+    unreadable: dict[str, str] = field(default_factory=dict)
+    """The samples that failed when they were read, and why."""
+    validated_step: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    best_score: list[float] | None = None
+    validations_since_best: int = 0

@@ -1,0 +1,129 @@
+"""Samples stacked into tensors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kiln.data.loading.sampler import Draws
+from kiln.data.loading.source import Sample, Unreadable
+from kiln.errors import InputError
+
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+"""Like `map`, on the loader's workers."""
+
+
+def map_here(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return list(map(work, items))
+
+
+class DeviceStore(Protocol):
+    """Samples that stay on the device. Their batches only say where they are."""
+
+    @property
+    def is_full(self) -> bool:
+        """Whether no batch has anything left to bring."""
+
+    def receive(self, batch: "Batch") -> "Batch":
+        """Stores the samples that the batch brings. Called before the step."""
+
+    def gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A micro-batch's fields, with the samples in place of their addresses. It is part of the step."""
+
+
+@dataclass(frozen=True)
+class NewSamples:
+    """Those of a batch that its store did not have when the batch was read."""
+
+    draws: Draws
+    """The whole batch's, to read it again if the store is freed meanwhile."""
+    indexes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    shapes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
+    content: Tensor | None = None
+    """One after another, flat."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    tensors: dict[str, Tensor]
+    weights: Tensor
+    # Kept on the host, so that nothing waits for the device to learn them.
+    total_weight: float
+    samples: int
+    """Those with any weight."""
+    unreadable: tuple[Unreadable, ...] = ()
+    new_samples: NewSamples | None = None
+    store: DeviceStore | None = None
+
+    @classmethod
+    def of(
+        cls,
+        fields: dict[str, np.ndarray],
+        weights: np.ndarray,
+        unreadable: tuple[Unreadable, ...] = (),
+        new_samples: NewSamples | None = None,
+    ) -> "Batch":
+        return cls(
+            tensors={name: torch.from_numpy(array) for name, array in fields.items()},
+            weights=torch.from_numpy(weights.astype(np.float32)),
+            total_weight=float(weights.sum()),
+            samples=int(np.count_nonzero(weights > 0)),
+            unreadable=unreadable,
+            new_samples=new_samples,
+        )
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors, weights=change(self.weights))
+
+    def split(self, most: int) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
+        """Tensors and weights of micro-batches, as even as can be: a lone sample would break batch norm."""
+        count = -(-len(self) // most)
+        if count == 1:
+            yield dict(self.tensors), self.weights
+            return
+        parts = {name: tensor.tensor_split(count) for name, tensor in self.tensors.items()}
+        for index, weights in enumerate(self.weights.tensor_split(count)):
+            yield {name: pieces[index] for name, pieces in parts.items()}, weights
+
+
+class BatchSource(ABC):
+    """A dataset that reads a whole batch at once, where a Source reads sample by sample."""
+
+    store: DeviceStore | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+        """Called from several threads. What must be done for each sample goes through `mapper`."""
+
+
+def collate(samples: Sequence[Sample]) -> Batch:
+    return Batch.of(
+        {name: _stacked(name, [sample.fields[name] for sample in samples]) for name in samples[0].fields},
+        np.array([0.0 if sample.unreadable else sample.weight for sample in samples]),
+        tuple(sample.unreadable for sample in samples if sample.unreadable),
+    )
+
+
+def _stacked(name: str, arrays: list[np.ndarray]) -> np.ndarray:
+    """Sequences of unlike length are padded with zeros."""
+    shapes = sorted({array.shape for array in arrays})
+    if len(shapes) == 1:
+        return np.stack(arrays)
+    if any(len(shape) != 1 for shape in shapes):
+        cause = f"the samples' field {name!r} has the shapes {shapes[0]} and {shapes[-1]}, which cannot be stacked."
+        raise InputError(cause, "resize or pad the samples in the data set.")
+    padded = np.zeros((len(arrays), *shapes[-1]), arrays[0].dtype)
+    for row, array in zip(padded, arrays, strict=True):
+        row[: len(array)] = array
+    return padded

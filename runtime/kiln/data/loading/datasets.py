@@ -1,0 +1,76 @@
+"""A torch data set, or any sequence of samples, as a Source."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from kiln.data.loading.batch import BatchSource
+from kiln.data.loading.seeds import seed_globals
+from kiln.data.loading.source import Sample, Source, Unreadable
+from kiln.errors import InputError
+
+_MOST_STAND_INS = 8
+"""A neighbour holds an unreadable sample's slot, with no weight."""
+
+
+class DatasetSource:
+    """Its transforms draw on the global generators, so it is read by processes and never by threads."""
+
+    def __init__(self, dataset: Any) -> None:
+        if isinstance(dataset, IterableDataset) or not (
+            hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+        ):
+            cause = f"a data set needs __len__ and __getitem__, and {type(dataset).__name__} is read in sequence."
+            raise InputError(cause, "give the data set itself, not a DataLoader or a stream.")
+        self._dataset = dataset
+        self.lengths = np.asarray(dataset.lengths) if hasattr(dataset, "lengths") else None
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def item(self, index: int, rng: np.random.Generator) -> Any:
+        seed_globals(int(rng.integers(2**32)))
+        return self._dataset[index]
+
+    def load(self, index: int, rng: np.random.Generator) -> Sample:
+        try:
+            return Sample(self._fields(index, rng))
+        except OSError as error:  # a missing or damaged file
+            for other in range(index + 1, index + _MOST_STAND_INS):
+                with suppress(OSError):
+                    return Sample(
+                        self._fields(other % len(self), rng), unreadable=Unreadable(f"sample {index}", str(error))
+                    )
+            raise
+
+    def _fields(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        return {name: _array(name, value) for name, value in _named(self.item(index, rng)).items()}
+
+
+def as_source(data: Any) -> Source | BatchSource:
+    is_source = isinstance(data, BatchSource) or (hasattr(data, "load") and not hasattr(data, "__getitem__"))
+    return data if is_source else DatasetSource(data)
+
+
+def _named(item: Any) -> Mapping[str, Any]:
+    if isinstance(item, Mapping):
+        return item
+    parts = item if isinstance(item, tuple | list) else (item,)
+    if len(parts) > 2:
+        raise InputError(f"a sample has {len(parts)} parts with no names.", "return a dict, or (input, target).")
+    return dict(zip(("input", "target"), parts, strict=False))
+
+
+def _array(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        return value.numpy(force=True)
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        cause = f"the field {name!r} of a sample is a {type(value).__name__}, which cannot become a tensor."
+        raise InputError(cause, "turn it into numbers in the data set, or leave it out.")
+    # Python's floats have no width of their own, and models are in single precision.
+    return array.astype(np.float32) if array.dtype.kind == "f" and isinstance(value, float | list) else array

@@ -1,0 +1,1 @@
+"""Text datasets: the token index, and batches read from it."""

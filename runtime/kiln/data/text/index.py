@@ -1,0 +1,123 @@
+"""Turns a table, by streaming, into a census and a file of tokens. Imports no torch."""
+
+from array import array
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from kiln.data.cache import cached, key_of
+from kiln.data.discovery import Found, named_as_held_out, not_for_validation
+from kiln.data.folders import remarks_on_links
+from kiln.data.index import Census, Tally, key_of_bytes
+from kiln.data.loading.source import Unreadable
+from kiln.data.tables import Layout, Row, Table, open_table
+from kiln.errors import InputError
+from kiln.settings import Settings
+from kiln.system.checks.finding import Finding
+
+_VERSION = 2
+_SHOWN_CHARACTERS = 30
+_ROWS_AT_ONCE = 1000
+_CHARACTERS_AT_ONCE = 2**18
+TOKEN = np.dtype("<i4")
+
+
+@dataclass(frozen=True)
+class Encoder:
+    identity: str
+    """Changes whenever the tokens would."""
+    encode: Callable[[list[Row]], list[list[int]]]
+
+
+@dataclass(frozen=True)
+class TextIndex:
+    census: Census
+    tokens: Path
+    offsets: np.ndarray
+    """Where each row's tokens begin, and where the last row's end."""
+
+
+def layout_of(settings: Settings) -> Layout:
+    return Layout(
+        text_column=settings.text_column,
+        label_column=settings.label_column,
+        header=settings.header,
+        sheet=settings.sheet,
+        encoding=settings.encoding,
+        labelled=settings.objective == "classification",
+    )
+
+
+def open_tables(found: Found, layout: Layout) -> tuple[Table, Table | None, list[Finding]]:
+    """To train and to validate on, and what to say of them."""
+    train, val, remarks = open_table(found.train, layout), None, list(found.remarks)
+    try:
+        val = open_table(found.val, train.like_this(layout)) if found.val else None
+    except InputError as error:
+        if not found.val_is_test:
+            raise
+        remarks.append(not_for_validation(found.val, error.cause))
+    if len(train.files) > 1 and (
+        odd := named_as_held_out([file for file in train.files if file.parent == found.train])
+    ):
+        cause = f"{odd[0]} is trained on with the other files of its folder."
+        remarks.append(
+            Finding("split", "warning", cause, "if it is to be held out, name the files with --data and --val.")
+        )
+    return train, val, [*remarks, *remarks_on_links([*train.unused, *(val.unused if val else ())])]
+
+
+def count_text(table: Table, take: Callable[[list[Row]], None] = lambda rows: None) -> Census:
+    """`take` gets all rows, a part at a time."""
+    tally, not_ascii = Tally(), None
+    for rows in _in_parts(_counted(table, tally)):
+        not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in rows if not row.text.isascii()), None)
+        take(rows)
+    read_as = {name: list(values) for name, values in table.read_as.items()}
+    return replace(tally.census(numeric_order=True), read_as=read_as, not_ascii=not_ascii)
+
+
+def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
+    def fill(entry: Path) -> None:
+        offsets = array("q", [0])
+
+        def write(rows: list[Row]) -> None:
+            for tokens in encoder.encode(rows):
+                file.write(np.array(tokens, TOKEN).tobytes())
+                offsets.append(offsets[-1] + len(tokens))
+
+        with (entry / "tokens").open("wb") as file:
+            count_text(table, write).save(entry)
+        np.save(entry / "offsets.npy", np.frombuffer(offsets, np.int64))
+
+    entry = cached(cache, key_of(table.files, "text", _VERSION, table.layout, encoder.identity), fill)
+    return TextIndex(Census.load(entry), entry / "tokens", np.load(entry / "offsets.npy"))
+
+
+def _counted(table: Table, tally: Tally) -> Iterator[Row]:
+    for row in table.rows():
+        if isinstance(row, Unreadable):
+            tally.skip(row)
+        else:
+            tally.add(row.label, key_of_bytes(row.text.encode(errors="replace")))
+            yield row
+
+
+def _beyond_ascii(text: str) -> str:
+    first = next(place for place, character in enumerate(text) if not character.isascii())
+    return text[max(0, first - _SHOWN_CHARACTERS) : first + _SHOWN_CHARACTERS]
+
+
+def _in_parts(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    part: list[Row] = []
+    characters = 0
+    for row in rows:
+        part.append(row)
+        characters += len(row.text)
+        if len(part) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
+            yield part
+            part, characters = [], 0
+    if part:
+        yield part

@@ -1,0 +1,1 @@
+"""Image datasets: indexing, decoding, transforms and augmentation."""

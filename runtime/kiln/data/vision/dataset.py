@@ -1,0 +1,169 @@
+"""Labelled pictures as a data set."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from kiln.data.loading.batch import Batch, BatchSource, Mapper, NewSamples, map_here
+from kiln.data.loading.sampler import Draws
+from kiln.data.loading.source import Unreadable
+from kiln.data.vision.decoding import ALL_BITS, decoded_shapes, read_picture, unreadable
+from kiln.data.vision.image_store import ImageStore
+from kiln.data.vision.pixel_cache import PixelCache, Room
+from kiln.data.vision.transforms import RANDOM_NUMBERS, View
+
+
+@dataclass(frozen=True)
+class Labelled:
+    pictures: Sequence[str | np.ndarray]
+    """Paths, or pixels that are already in memory."""
+    labels: np.ndarray
+    headers: np.ndarray | None = None
+    """For each, what `read_header` gives. Without them the images cannot be kept on the device."""
+    bits: int = ALL_BITS
+
+    def subset(self, indexes: Iterable[int]) -> "Labelled":
+        chosen = list(indexes)
+        headers = None if self.headers is None else self.headers[chosen]
+        return Labelled([self.pictures[index] for index in chosen], self.labels[chosen], headers, self.bits)
+
+
+@dataclass
+class PictureSource(BatchSource):
+    """Its batches give the model the same pixels with the disk cache or the store on the device, and without."""
+
+    labelled: Labelled
+    view: View
+    dice: int = 0
+    """How many random numbers each sample takes along, for what is done to it on the device."""
+    shortest: int | None = None
+    """Larger pictures shrink towards this side as they are decoded."""
+    store: ImageStore | None = field(default=None, init=False)
+    _cache: PixelCache | None = field(default=None, init=False)
+    _caches_beside_store: bool = field(default=False, init=False)
+
+    def __len__(self) -> int:
+        return len(self.labelled.labels)
+
+    @property
+    def reads_files(self) -> bool:
+        return isinstance(self.labelled.pictures[0], str)
+
+    def stored_shapes(self) -> np.ndarray | None:
+        """Each image's height and width before its random crop."""
+        return None if self.labelled.headers is None else self._shapes(np.arange(len(self)))
+
+    def open_store(self, device: torch.device) -> None:
+        shapes = self.stored_shapes()
+        assert shapes is not None
+        self.store = ImageStore(self.view, shapes, device, self.load_batch)
+
+    @contextmanager
+    def caching(self, room: Room, *, beside_store: bool = False) -> Iterator[None]:
+        """A cache that cannot be made is simply not used. Only `beside_store` does it get what the device keeps."""
+        self._caches_beside_store = beside_store
+        with suppress(OSError):
+            self._cache = PixelCache(
+                room, list(map(str, self.labelled.pictures)), (self.view, self.shortest, self.labelled.bits)
+            )
+        try:
+            yield
+        finally:
+            cache, self._cache = self._cache, None
+            if cache:
+                cache.close()
+
+    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+        store = self.store
+        on_device = self._for_store(store, draws, mapper) if store and not store.is_freed else None
+        return on_device or self.load_on_host(draws, mapper)
+
+    def load_on_host(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+        uniform, size = self._uniform(draws), self.view.size
+        pixels = np.empty((len(draws), size, size, 3), np.uint8)
+        shapes = self._shapes(draws.indexes)
+        boxes = self.view.boxes(shapes, uniform[:, :RANDOM_NUMBERS]).tolist()
+
+        def load(place: int) -> Unreadable | None:
+            image = self._settled(int(draws.indexes[place]), keep=True)
+            if isinstance(image, Unreadable):
+                pixels[place] = 0
+                return image
+            if image.shape[:2] != tuple(shapes[place].tolist()):  # EXIF has turned it, which its header did not tell
+                boxes[place] = self.view.boxes(np.array([image.shape[:2]]), uniform[[place], :RANDOM_NUMBERS])[
+                    0
+                ].tolist()
+            pixels[place] = self.view.varied(image, boxes[place])
+            return None
+
+        failures = mapper(load, range(len(draws)))
+        readable = np.array([failure is None for failure in failures])
+        return self._batch(draws, uniform, {"pixels": pixels}, readable, failures)
+
+    def _for_store(self, store: ImageStore, draws: Draws, mapper: Mapper) -> Batch | None:
+        shapes, uniform = store.shapes_of(draws.indexes), self._uniform(draws)
+        new, found = NewSamples(draws), []
+        if not shapes.all():
+            lacking = shapes[:, 0] == 0
+            wanted, places = np.unique(draws.indexes[lacking], return_inverse=True)
+            found = mapper(lambda index: self._settled(index, keep=self._caches_beside_store), wanted.tolist())
+            sides = np.array([(0, 0) if isinstance(each, Unreadable) else each.shape[:2] for each in found])
+            shapes[lacking], was_read = sides[places], sides[:, 0] > 0
+            if images := [each.reshape(-1) for each in found if not isinstance(each, Unreadable)]:
+                new = NewSamples(draws, wanted[was_read], sides[was_read], torch.from_numpy(np.concatenate(images)))
+                if not store.has_room_for(new.indexes, new.shapes):
+                    return None
+        boxes = self.view.boxes(np.maximum(shapes, 1), uniform[:, :RANDOM_NUMBERS])
+        fields = {"address": store.addresses(draws.indexes, shapes, boxes)}
+        return self._batch(draws, uniform, fields, shapes[:, 0] > 0, found, new)
+
+    def _shapes(self, indexes: np.ndarray) -> np.ndarray:
+        if self.view.augment != "crop" or self.labelled.headers is None:
+            return np.full((len(indexes), 2), self.view.size)
+        return decoded_shapes(self.labelled.headers[indexes], self.shortest if self.reads_files else None)
+
+    def _uniform(self, draws: Draws) -> np.ndarray:
+        if self.view.augment == "none" and not self.dice:
+            return np.zeros((len(draws), RANDOM_NUMBERS))
+        return draws.uniform(RANDOM_NUMBERS + self.dice)
+
+    def _batch(
+        self,
+        draws: Draws,
+        uniform: np.ndarray,
+        fields: dict[str, np.ndarray],
+        readable: np.ndarray,
+        found: list[object],
+        new: NewSamples | None = None,
+    ) -> Batch:
+        fields["labels"] = self.labelled.labels[draws.indexes]
+        if self.dice:
+            fields["dice"] = uniform[:, RANDOM_NUMBERS:].astype(np.float32)
+        failures = tuple(each for each in found if isinstance(each, Unreadable))
+        return Batch.of(fields, readable & ~draws.padding, failures, new)
+
+    def _settled(self, index: int, *, keep: bool) -> np.ndarray | Unreadable:
+        if self._cache and (pixels := self._cache.get(index)) is not None:
+            return pixels
+        stored = self.labelled.pictures[index]
+        try:
+            decoded = (
+                stored if isinstance(stored, np.ndarray) else read_picture(stored, self.shortest, self.labelled.bits)
+            )
+        except Exception as error:
+            return unreadable(str(stored), error)
+        pixels = self.view.settled(decoded)
+        if self._cache and keep:
+            self._cache.put(index, pixels)
+        return pixels
+
+
+def stores_of(*datasets: object) -> list[ImageStore]:
+    return [source.store for source in image_sources(*datasets) if source.store and not source.store.is_freed]
+
+
+def image_sources(*datasets: object) -> list[PictureSource]:
+    return [dataset for dataset in datasets if isinstance(dataset, PictureSource)]

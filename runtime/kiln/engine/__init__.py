@@ -1,1 +1,0 @@
-"""Applies a plan and trains. Only `device.py` knows what kind of device it is."""

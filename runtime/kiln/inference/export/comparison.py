@@ -1,0 +1,50 @@
+"""Runs the exported file in ONNX Runtime, beside the model in torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+from kiln.errors import KilnError
+from kiln.inference.export.target import Subject
+
+TOLERANCE = 1e-3
+_FIX = "see that the model does nothing random, and takes no branch by a value or a size; or serve it with torch."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    inputs: dict[str, list[int | str]]
+    outputs: list[str]
+    max_difference: float
+    compared_at: list[list[int]]
+    """The first input's shape in each trial."""
+
+
+def compare(file: Path, subject: Subject) -> Comparison:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # left alone, it pins a thread to each of the host's cores
+    session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
+    inputs = {value.name: value.shape for value in session.get_inputs()}
+    differences: list[float] = []
+    for trial in subject.trials:
+        expected = subject.expected(trial)
+        found = session.run(list(expected), {name: trial[name].numpy() for name in inputs})
+        differences += map(_difference, found, (tensor.double().numpy() for tensor in expected.values()))
+    if (largest := max(differences)) > TOLERANCE:
+        raise KilnError(f"the exported model differs from torch by {largest:.2g}, which is over {TOLERANCE}.", _FIX)
+    return Comparison(
+        inputs=inputs,
+        outputs=[value.name for value in session.get_outputs()],
+        max_difference=largest,
+        compared_at=[list(trial[next(iter(inputs))].shape) for trial in subject.trials],
+    )
+
+
+def _difference(found: np.ndarray, expected: np.ndarray) -> float:
+    if found.shape != expected.shape:
+        raise KilnError(f"the exported model gives the shape {found.shape}, where torch gives {expected.shape}.", _FIX)
+    # Masked scores may be infinite on both sides. A NaN agrees with nothing.
+    gaps = np.where(found == expected, 0, np.abs(found - expected))
+    return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))

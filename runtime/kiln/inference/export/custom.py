@@ -1,0 +1,67 @@
+"""A user's own task, ready for export."""
+
+import json
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+from typing import cast
+
+from torch import nn
+
+from kiln.data.loading.batch import collate
+from kiln.data.loading.datasets import as_source
+from kiln.data.loading.loader import read_sample
+from kiln.data.loading.sampler import Draw
+from kiln.data.loading.source import Sample, Source
+from kiln.errors import InputError
+from kiln.inference.export.target import Inputs, Subject
+from kiln.inference.loading import with_weights
+from kiln.inference.trained_run import FinishedRun
+from kiln.tasks import Task
+from kiln.tasks.custom import load_task
+
+_BATCH_SIZES = (2, 3, 1)
+"""The example's, and then the trials'."""
+
+
+def own_subject(run: FinishedRun) -> Subject:
+    task = _task_of(run)
+    samples = cycle(_first_samples(cast(Source, as_source(task.train_set))))
+    batches = [list(islice(samples, size)) for size in _BATCH_SIZES]
+    example, *trials = (collate(batch).tensors for batch in batches)
+    shapes = {name: {sample.fields[name].shape for batch in batches for sample in batch} for name in example}
+
+    def call(model: nn.Module, inputs: Inputs) -> object:
+        # Copies, since prepare may work in place.
+        return task.forward(model, task.prepare({name: tensor.clone() for name, tensor in inputs.items()}))
+
+    classes = run.description.get("classes")
+    return Subject(
+        model=with_weights(task.build_model(), run),
+        call=call,
+        example=example,
+        trials=trials,
+        axes={name: {0: "batch"} | ({1: f"{name}_length"} if len(shapes[name]) > 1 else {}) for name in example},
+        metadata={"description": json.dumps(run.description)} | ({"labels": json.dumps(classes)} if classes else {}),
+    )
+
+
+def _task_of(run: FinishedRun) -> Task:
+    file = run.settings().get("task")
+    fix = f'put the task in a file, and that file\'s path under "task" in {run.folder / "settings.json"}.'
+    if not file:
+        raise InputError(f"the task of {run.folder} was not defined in a file, so its model cannot be built.", fix)
+    if not Path(file).is_file():
+        raise InputError(f"the task of {run.folder} was in {file}, which is no longer there.", fix)
+    return load_task(Path(file))
+
+
+def _first_samples(source: Source) -> list[Sample]:
+    def readable() -> Iterator[Sample]:
+        for index in range(len(source)):
+            if not (sample := read_sample(source, Draw(index, 0, 0, index))).unreadable:
+                yield sample
+
+    if samples := list(islice(readable(), sum(_BATCH_SIZES))):
+        return samples
+    raise InputError("the task's train_set has no readable sample to export with.", "mount its data, as for training.")

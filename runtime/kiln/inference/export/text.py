@@ -1,0 +1,78 @@
+"""A text classifier or a language model, ready for export."""
+
+import base64
+import json
+import random
+import tempfile
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kiln.inference.export.target import Inputs, Subject
+from kiln.inference.loading import load_text_model
+from kiln.inference.trained_run import FinishedRun
+
+_LONGEST_TRIAL = 48
+_INPUTS = ("input_ids", "attention_mask")
+
+
+def text_subject(run: FinishedRun) -> Subject:
+    model, tokenizer = load_text_model(run)
+    model.config.use_cache = False
+    _make_masks_traceable()
+    max_length = run.description["max_length"]
+    longest = min(max_length, _LONGEST_TRIAL)
+    preprocessing = {
+        "max_length": max_length,
+        "padding_side": tokenizer.padding_side,
+        "pad_token_id": tokenizer.pad_token_id,
+    }
+    labels = {"labels": json.dumps(run.description["classes"])} if "classes" in run.description else {}
+    return Subject(
+        model=model,
+        call=lambda model, inputs: {"logits": model(**inputs).logits},
+        example=_padded_texts(tokenizer, 2, longest * 3 // 4),
+        trials=[_padded_texts(tokenizer, 3, longest), _padded_texts(tokenizer, 1, longest // 2)],
+        axes={name: {0: "batch", 1: "sequence"} for name in _INPUTS},
+        metadata=labels | {"preprocessing": json.dumps(preprocessing)} | _stored(tokenizer, max_length),
+    )
+
+
+def _make_masks_traceable() -> None:
+    """Transformers 4 builds a decoder's mask with vmap, which cannot be traced, and ships this other way."""
+    import transformers
+
+    if transformers.__version__.startswith("4."):
+        with suppress(ImportError, AttributeError):
+            masks = import_module("transformers.integrations.executorch").sdpa_mask_without_vmap
+            transformers.AttentionMaskInterface.register("sdpa", masks)
+            # On torch 2.4 that way uses |= on truth values, which the exporter lacks.
+            torch.onnx.register_custom_op_symbolic("aten::__ior_", lambda graph, *both: graph.op("Or", *both), 18)
+
+
+def _padded_texts(tokenizer: Any, count: int, length: int) -> Inputs:
+    """The first is full and the others are not: with no padding at all, a model may skip its mask."""
+    rng = random.Random(count)
+    words = sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids))
+    shortest = tokenizer.num_special_tokens_to_add() + 1
+    rows = []
+    for row in range(count):
+        text = tokenizer.decode(rng.choices(words, k=2 * length + 2))
+        rows.append(tokenizer(text, truncation=True, max_length=max(shortest, length // (row + 1)))["input_ids"])
+    padded = tokenizer.pad({"input_ids": rows}, return_attention_mask=True, return_tensors="pt")
+    return {name: padded[name] for name in _INPUTS}
+
+
+def _stored(tokenizer: Any, max_length: int) -> dict[str, str]:
+    if tokenizer.is_fast:
+        whole = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
+        whole.enable_truncation(max_length, direction=tokenizer.truncation_side)
+        whole.enable_padding(tokenizer.padding_side, pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+        return {"tokenizer": whole.to_str()}
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = {path.name: base64.b64encode(path.read_bytes()).decode() for path in Path(folder).glob("*.*")}
+    return {"tokenizer_files": json.dumps(files)}

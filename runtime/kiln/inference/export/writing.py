@@ -1,0 +1,74 @@
+"""Exports beside the destination, and moves the result there only when it agrees with torch."""
+
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kiln.errors import InputError
+from kiln.inference.export import exporters, failures, graph
+from kiln.inference.export.comparison import Comparison, compare
+from kiln.inference.export.custom import own_subject
+from kiln.inference.export.images import picture_subject
+from kiln.inference.export.target import Subject
+from kiln.inference.export.text import text_subject
+from kiln.inference.trained_run import OWN, PICTURES, FinishedRun
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported:
+    files: list[Path]
+    exporter: str
+    comparison: Comparison
+
+
+def export_onnx(run: FinishedRun, file: Path) -> Exported:
+    with _staging_folder(file) as name:
+        staged = Path(name, file.name)
+        subject = _subject(run)
+        with exporters.silence():
+            exporter, comparison = _stage(subject, staged)
+        # Weights that lie beside the graph go first, so the graph never lacks them.
+        parts = [path for path in (staged.with_name(f"{file.name}.data"), staged) if path.exists()]
+        files = [part.replace(file.with_name(part.name)) for part in parts]
+    return Exported(files=files[::-1], exporter=exporter, comparison=comparison)
+
+
+def _staging_folder(file: Path) -> tempfile.TemporaryDirectory[str]:
+    try:
+        # A slip such as --onnx RUN/model.safetensors must not cost the weights.
+        if file.is_dir() or (file.exists() and file.suffix != ".onnx"):
+            raise InputError(f"{file} exists, and is not an ONNX file.", "give --onnx a name such as model.onnx.")
+        if any(path.exists() and path.stat().st_size for path in (file, Path(f"{file}.data"))) and not graph.is_own(
+            file
+        ):
+            raise InputError(
+                f"{file} or its .data exists, and is no export of torchkiln's.", "give --onnx another name."
+            )
+        file.parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".kiln-export-", dir=file.parent)
+    except OSError as error:
+        fix = f"give --onnx a file in a folder that user {os.getuid()} may write."
+        raise InputError(f"cannot write {file}: {error.strerror}.", fix) from None
+
+
+def _subject(run: FinishedRun) -> Subject:
+    subject = {PICTURES: picture_subject, OWN: own_subject}.get(run.task, text_subject)(run)
+    named = {key: str(run.description[key]) for key in ("task", "model") if key in run.description}
+    return replace(subject, metadata=named | subject.metadata)
+
+
+def _stage(subject: Subject, staged: Path) -> tuple[str, Comparison]:
+    errors: list[Exception] = []
+    for name, exporter in exporters.available().items():
+        try:
+            with tempfile.TemporaryDirectory(dir=staged.parent) as scratch:
+                exporter(subject, raw := Path(scratch, "raw.onnx"))
+                graph.finish(raw, subject, staged)
+            return name, compare(staged, subject)
+        except Exception as error:  # the exporters and ONNX Runtime raise a great many types
+            errors.append(error)
+            staged.with_name(f"{staged.name}.data").unlink(missing_ok=True)  # onnx would append to it
+            if failures.branches_on_values(error):
+                break  # tracing would keep the one branch that it saw, and the trials might not notice
+    raise failures.explain(errors) from None

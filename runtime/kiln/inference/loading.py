@@ -1,0 +1,84 @@
+"""Builds a finished run's model from its folder alone."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from kiln.errors import InputError
+from kiln.inference.trained_run import COPY_AGAIN, LANGUAGE_MODEL, FinishedRun
+from kiln.tasks.models import find_published
+
+
+def require_packages(extra: str, *names: str) -> None:
+    if lacking := [name for name in names if not find_spec(name)]:
+        raise InputError(f"{lacking[0]} is not installed.", f"pip install 'torchkiln-runtime[{extra}]'.")
+
+
+def with_weights(model: nn.Module, run: FinishedRun) -> nn.Module:
+    try:
+        saved = safetensors.torch.load_file(run.weights)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot read {run.weights}: {error}.", COPY_AGAIN) from None
+    # The model's own dictionary carries its layers' versions, without which MNASNet refuses to load.
+    state = model.state_dict()
+    state.clear()
+    state.update(saved)
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        cause = f"{run.weights} does not fit the model: {str(error).splitlines()[1].strip()[:200]}"
+        raise InputError(cause, "use the code and the image that trained it.") from None
+    return model.eval()
+
+
+def load_picture_model(run: FinishedRun) -> nn.Module:
+    described = run.description
+    architecture = find_published(described["model"], pretrained=False)
+    return with_weights(architecture.build(len(described["classes"]), described["image_size"]), run)
+
+
+def normalised(pixels: Tensor, run: FinishedRun) -> Tensor:
+    """From a batch of bytes, height × width × RGB, to what the model takes."""
+    mean, std = (torch.tensor(run.description[key], device=pixels.device) for key in ("mean", "std"))
+    return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
+
+
+def load_text_model(run: FinishedRun, *, dtype: torch.dtype | str = torch.float32) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    require_packages("text", "transformers")
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    is_language_model = run.task == LANGUAGE_MODEL
+    kind: Any = (
+        transformers.AutoModelForCausalLM if is_language_model else transformers.AutoModelForSequenceClassification
+    )
+    folder, options = run.folder.absolute(), {"local_files_only": True, "trust_remote_code": False}
+    try:
+        side = run.description.get("padding_side", "right")
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side, **options)
+        model, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot load the model in {run.folder}: {first_line(error)}", COPY_AGAIN) from None
+    if report["missing_keys"]:  # Transformers would go on with random weights there
+        raise InputError(f"{run.weights} lacks {min(report['missing_keys'])}.", COPY_AGAIN)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # and would make up an empty tokenizer
+        raise InputError(f"{run.folder} lacks its tokenizer's vocabulary.", COPY_AGAIN)
+    if getattr(model.config, "pad_token_id", None) is None:
+        model.config.pad_token_id = tokenizer.pad_token_id
+    return model.eval(), tokenizer
+
+
+def encoded(tokenizer: Any, texts: list[str], max_length: int) -> dict[str, Tensor]:
+    tokens = tokenizer(
+        texts, padding=True, truncation=True, max_length=max_length, return_attention_mask=True, return_tensors="pt"
+    )
+    return {name: tokens[name] for name in ("input_ids", "attention_mask")}
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

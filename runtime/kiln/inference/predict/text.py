@@ -1,0 +1,90 @@
+"""Classifies texts, or continues them."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from kiln.data.loading.source import Unreadable
+from kiln.errors import InputError
+from kiln.inference.loading import encoded, load_text_model
+from kiln.inference.predict.results import Classified, Continued, classified
+from kiln.inference.trained_run import FinishedRun
+from kiln.tasks.models.length_limit import length_limit
+
+Texts = Iterable[str | Unreadable]
+
+
+def classify_texts(
+    run: FinishedRun, texts: Texts, *, device: str, batch_size: int
+) -> Iterator[Classified | Unreadable]:
+    model, tokenizer = _load(run, device)
+    end = model.config.is_encoder_decoder and tokenizer.eos_token
+    for batch, unreadable in _batches(texts, batch_size):
+        yield from unreadable
+        if batch:
+            # As in training: an encoder-decoder's classifier takes one end token in each text.
+            texts = [text.replace(end, " ") for text in batch] if end else batch
+            with torch.inference_mode():
+                logits = model(**_tokens(tokenizer, texts, run.description["max_length"], device)).logits
+            for text, probabilities in zip(batch, logits.float().softmax(1).tolist(), strict=True):
+                yield classified(text, run.description["classes"], probabilities)
+
+
+def continue_texts(
+    run: FinishedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int
+) -> Iterator[Continued | Unreadable]:
+    model, tokenizer = _load(run, device)
+    tokenizer.padding_side = tokenizer.truncation_side = "left"  # the end of a prompt is what goes on
+    _make_greedy(model, tokenizer)
+    room = _room_for_prompts(length_limit(model.config, tokenizer) or 2**31, max_new_tokens)
+    for batch, unreadable in _batches(texts, batch_size):
+        yield from unreadable
+        if batch:
+            tokens = _tokens(tokenizer, batch, room, device)
+            rows = model.generate(**tokens, max_new_tokens=max_new_tokens).tolist()
+            for text, row in zip(batch, rows, strict=True):
+                yield Continued(input=text, text=_new_text(tokenizer, row, tokens["input_ids"].shape[1]))
+
+
+def _load(run: FinishedRun, device: str) -> tuple[Any, Any]:
+    # A card may have room for a large model only in the precision that it was saved in.
+    model, tokenizer = load_text_model(run, dtype=torch.float32 if device == "cpu" else "auto")
+    return model.to(device), tokenizer
+
+
+def _batches(texts: Texts, size: int) -> Iterator[tuple[list[str], list[Unreadable]]]:
+    remaining = iter(texts)
+    while items := list(islice(remaining, size)):
+        yield [item for item in items if isinstance(item, str)], [item for item in items if not isinstance(item, str)]
+
+
+def _tokens(tokenizer: Any, texts: list[str], max_length: int, device: str) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(device) for name, tensor in encoded(tokenizer, texts, max_length).items()}
+
+
+def _make_greedy(model: Any, tokenizer: Any) -> None:
+    """A published model's own settings may sample, or penalise repeats."""
+    from transformers import GenerationConfig
+
+    published = model.generation_config.eos_token_id
+    ends = {tokenizer.eos_token_id, *(published if isinstance(published, list) else [published])} - {None}
+    model.generation_config = GenerationConfig(
+        do_sample=False, eos_token_id=sorted(ends) or None, pad_token_id=tokenizer.pad_token_id
+    )
+
+
+def _room_for_prompts(positions: int, max_new_tokens: int) -> int:
+    if max_new_tokens >= positions:
+        cause = f"--max-new-tokens {max_new_tokens} leaves no room for a prompt: the model takes {positions} tokens."
+        raise InputError(cause, f"use a smaller one, such as --max-new-tokens {positions // 2}.")
+    return positions - max_new_tokens
+
+
+def _new_text(tokenizer: Any, row: list[int], prompt_length: int) -> str:
+    """Cut from the whole, since some tokenizers drop the space before the first word that they decode."""
+    whole, prompt, new = (
+        tokenizer.decode(part, skip_special_tokens=True) for part in (row, row[:prompt_length], row[prompt_length:])
+    )
+    return whole[len(prompt) :] if whole.startswith(prompt) else new

@@ -1,0 +1,81 @@
+"""A finished run's folder, as its user reads it. Imports no torch."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kiln.errors import InputError
+from kiln.run_files import FORMAT, MODEL, SETTINGS, WEIGHTS
+from kiln.system.environment.platform_disks import run_named
+
+PICTURES = "image-classification"
+TEXT_CLASSIFIER = "text-classification"
+LANGUAGE_MODEL = "causal-lm"
+OWN = "own"
+
+_KEYS = {
+    PICTURES: {"model", "classes", "image_size", "centre_crop", "mean", "std"},
+    TEXT_CLASSIFIER: {"classes", "max_length"},
+    LANGUAGE_MODEL: {"max_length"},
+    OWN: set(),
+}
+COPY_AGAIN = "copy the run's whole folder again, or train again."
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    folder: Path
+    description: dict[str, Any]
+    """The content of model.json."""
+
+    @property
+    def task(self) -> str:
+        return self.description["task"]
+
+    @property
+    def weights(self) -> Path:
+        return self.folder / WEIGHTS
+
+    def settings(self) -> dict[str, Any]:
+        return _read(self.folder / SETTINGS)
+
+
+def open_run(folder: Path) -> FinishedRun:
+    _require_finished(folder := run_named(folder))
+    description = _read(folder / MODEL)
+    task = str(description.get("task"))
+    if description.get("format", FORMAT) != FORMAT or task not in _KEYS:
+        cause = f"{folder / MODEL} describes a kind of run that this version does not know."
+        raise InputError(cause, "use the image that trained it.")
+    if lacking := _KEYS[task] - description.keys():
+        raise InputError(f"{folder / MODEL} lacks {', '.join(sorted(lacking))}.", COPY_AGAIN)
+    return FinishedRun(folder, description)
+
+
+def _require_finished(folder: Path) -> None:
+    where = "give the folder that train wrote: its --out, by default below runs/."
+    try:
+        present = {path.name for path in folder.iterdir()}
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"there is no run's folder {folder}.", where) from None
+    except OSError as error:
+        raise InputError(f"cannot open {folder}: {error.strerror}.", where) from None
+    if not present & {MODEL, SETTINGS}:
+        raise InputError(f"{folder} is not a run's folder.", where)
+    if lacking := [name for name in (MODEL, WEIGHTS) if name not in present]:
+        cause = f"the run in {folder} has not finished: it has no {lacking[0]}."
+        raise InputError(cause, "run the same train command again, and let it end.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except PermissionError:
+        raise InputError(f"cannot read {path}.", f"let user {os.getuid()} read it.") from None
+    except (OSError, ValueError, RecursionError):
+        document = None
+    if not isinstance(document, dict):
+        raise InputError(f"{path} is missing or damaged.", COPY_AGAIN)
+    return document

@@ -1,0 +1,106 @@
+"""--notify: tells a webhook how the command ended. Imports no torch."""
+
+import json
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from kiln.errors import KilnError
+from kiln.launch.outcome import Ending, Outcome
+from kiln.launch.rank import speaks_for_job
+from kiln.observe.json_text import to_json_text
+from kiln.observe.terminal import closing_lines
+from kiln.run_files import SUMMARY
+from kiln.rundir.folder import RunFolder
+from kiln.settings import Settings
+from kiln.system.checks.finding import Finding
+from kiln.system.machine import isolation
+from kiln.trainer.stop_signals import Stopped
+
+_SECONDS_TO_WAIT = 5
+
+
+class Notice:
+    """Only the first thing that it is told counts. Without an address it does nothing."""
+
+    def __init__(self, url: str | None, out: Path) -> None:
+        self._out = out
+        self._child = isolation.start("kiln.observe.webhook:deliver") if url else None
+        self._write(url)  # not as an argument, which `ps` would show
+        self._write(self._message("killed", "its process was killed; the same command goes on where it was"))
+
+    def done(self, summary: dict[str, Any] | None = None, words: str = "") -> None:
+        if self._child:
+            summary = summary or RunFolder(self._out).read(SUMMARY)
+            words = words or (closing_lines(summary).removeprefix("done: ") if summary else "")
+            self._send(self._message("done", words) | {"summary": summary})
+
+    def of_outcome(self, outcome: Outcome) -> None:
+        if not outcome.status:
+            self.done()
+        else:
+            was_asked = outcome.ending in (Ending.STOPPED, Ending.SIGNALLED)
+            self.ended("stopped" if was_asked else "failed", outcome.cause.rstrip().rpartition("\n")[2])
+
+    def dismiss(self) -> None:
+        """Another process takes over, and will tell."""
+        child, self._child = self._child, None
+        if child:
+            with child:
+                child.kill()
+
+    def ended(self, status: str, cause: str) -> None:
+        self._send(self._message(status, cause) | {"cause": cause})
+
+    def _message(self, status: str, words: str) -> dict[str, Any]:
+        host = socket.gethostname()
+        text = f"torchkiln: {self._out} on {host}: {status}. {words}"
+        return {"text": text, "status": status, "run": str(self._out), "host": host}
+
+    def _write(self, value: object) -> None:
+        if self._child:
+            with suppress(OSError):
+                print(to_json_text(value), file=self._child.stdin, flush=True)
+
+    def _send(self, message: dict[str, Any]) -> None:
+        self._write(message)
+        child, self._child = self._child, None
+        if not child:
+            return
+        assert child.stdin and child.stdout
+        with suppress(OSError):
+            child.stdin.close()
+        answers, output = [], child.stdout
+
+        def listen() -> None:
+            answers.extend(next(([json.loads(line)] for line in output if line.startswith("{")), []))
+
+        (listener := threading.Thread(target=listen, daemon=True)).start()
+        listener.join(_SECONDS_TO_WAIT)
+        if failure := answers[0]["failure"] if answers else f"it gave no answer in {_SECONDS_TO_WAIT} s":
+            fix = "check the address. It is tried three more times, if the container lives on."
+            print(Finding("notify", "warning", f"--notify's webhook was not told: {failure}.", fix), file=sys.stderr)
+
+
+def webhook_of(settings: Settings, node: int = 0) -> str | None:
+    """One process speaks for a job, and none for a timing."""
+    return settings.notify if speaks_for_job(node) and not settings.dry_steps else None
+
+
+@contextmanager
+def notifying(url: str | None, out: Path) -> Iterator[Notice]:
+    notice = Notice(url, out)
+    try:
+        yield notice
+    except (Stopped, KeyboardInterrupt) as stop:
+        notice.ended("stopped", str(stop) or "stopped by SIGINT")
+        raise
+    except BaseException as error:
+        known = next((each for each in (error, error.__context__) if isinstance(each, KilnError)), None)
+        notice.ended("failed", known.cause if known else f"{type(error).__name__}: {error}")
+        raise
+    notice.done()

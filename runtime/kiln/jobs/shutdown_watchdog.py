@@ -1,0 +1,200 @@
+"""--shutdown-when: a small parent that outlives the run, whatever befalls it, and then stops the bill."""
+
+import math
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from kiln.errors import InputError, KilnError, tell
+from kiln.jobs.liveness import is_alive
+from kiln.jobs.notify import Notice
+from kiln.jobs.power_off import Switch, power_command
+from kiln.jobs.sync.push import Pusher, Taken, cause_of
+from kiln.launch.hang_detection import Watch, family_of, new_pulse
+from kiln.launch.outcome import is_supervised
+from kiln.launch.processes import end_with_parent
+from kiln.launch.rank import is_launched
+from kiln.rundir.folder import RunFolder
+from kiln.settings import Settings
+from kiln.settings.address import Address
+from kiln.settings.value_types import seconds_of
+from kiln.storage.bucket import Bucket
+from kiln.system.checks.finding import Finding
+from kiln.utils.heartbeat import PULSE
+from kiln.utils.signals import STOP_SIGNALS, shell_status
+
+_SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
+_SECONDS_TO_NOTIFY = 3
+_SECONDS_BETWEEN_UPLOADS = 10
+_SECONDS_BETWEEN_ALARMS = 1800
+_SI_KERNEL = 0x80
+
+
+def has_terminal() -> bool:
+    """Also when the output goes to a pipe or a file. Ask before detaching."""
+    with suppress(OSError), Path("/dev/tty").open("rb"):
+        return True
+    return os.isatty(2)
+
+
+def guard(
+    settings: Settings, out: Path | None, *, is_attended: bool, uploads: bool = True, watches: bool = True
+) -> None:
+    """Returns in the process that does the work. Call it before any thread is started. A script has no `out`."""
+    if not settings.shutdown_when or settings.dry_run or is_supervised():
+        return
+    if is_launched():
+        fix = "let train start the ranks, or put the shutdown after your torchrun."
+        raise InputError("--shutdown-when cannot be given to each rank.", fix)
+    switch = Switch(power_command(settings.shutdown_command))
+    os.environ[PULSE] = str(new_pulse())
+    sys.stdout.flush()
+    sys.stderr.flush()
+    parent = os.getpid()
+    # Until each side has its handlers.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    if not (pid := os.fork()):
+        switch.let_go()
+        end_with_parent(parent)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        return
+    patience = seconds_of(settings.stall_timeout) if watches and settings.shutdown_when == "ended" else math.inf
+    _Guard(settings, out, pid, switch, is_attended=is_attended, uploads=uploads, patience=patience).carry_out()
+
+
+class _Guard:
+    def __init__(
+        self,
+        settings: Settings,
+        out: Path | None,
+        pid: int,
+        switch: Switch,
+        *,
+        is_attended: bool,
+        uploads: bool,
+        patience: float,
+    ) -> None:
+        self._when, self._out, self._pid, self._switch = settings.shutdown_when, out, pid, switch
+        self._sync = settings.sync if uploads else None
+        self._patience, self._webhook = patience, settings.notify
+        self._is_attended, self._began = is_attended, time.time()
+        self._is_cancelled = self._has_stalled = False
+
+    def carry_out(self) -> NoReturn:
+        for number in STOP_SIGNALS:
+            signal.signal(number, self._pass_on)
+        code = self._wait()
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a lost connection ends the run, and must not leave the bill on
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        status, is_only_unsent = 1 if self._has_stalled else shell_status(code), False
+        with suppress(OSError):
+            is_only_unsent = status == 1 and bool(Path(os.environ[PULSE]).read_text())
+            Path(os.environ[PULSE]).unlink()
+        try:
+            for number in set(STOP_SIGNALS) - {signal.SIGHUP}:
+                signal.signal(number, signal.default_int_handler)
+            if reason := self._reason_to_stay_on(0 if is_only_unsent else status):
+                tell(f"the machine stays on: {reason}")
+            else:
+                time.sleep(_SECONDS_TO_NOTIFY if code < 0 else 0)
+                if self._out and self._sync:
+                    _upload(RunFolder(self._out), self._sync, self._webhook)
+                status = 0 if is_only_unsent else status
+                self._power_off()
+        except KeyboardInterrupt:
+            tell("the machine stays on")
+        except KilnError as error:
+            tell(error)
+            status = status or 1
+        os._exit(status)
+
+    def _pass_on(self, number: int, frame: object) -> None:
+        self._is_cancelled |= number == signal.SIGINT
+        with suppress(ProcessLookupError):
+            os.kill(self._pid, number)
+
+    def _wait(self) -> int:
+        watch, looked = Watch(self._pid, Path(os.environ[PULSE]) if self._out else None), 0.0
+        while (code := self._poll()) is None:
+            if math.isfinite(self._patience) and time.monotonic() - looked > min(5, self._patience / 5):
+                looked = time.monotonic()
+                if (silence := watch.silence()) > self._patience:
+                    return self._end_stalled(silence)
+        return code
+
+    def _poll(self) -> int | None:
+        """The run's exit code, after a moment of passing signals on."""
+        time.sleep(0.1)  # apart: sigtimedwait returns rubbish if Ctrl-Z holds it past its timeout
+        while heard := signal.sigtimedwait(STOP_SIGNALS, 0):
+            if (
+                heard.si_code == _SI_KERNEL and heard.si_signo == signal.SIGINT
+            ):  # a terminal's Ctrl-C, which the run has had too
+                self._is_cancelled = True
+            else:
+                self._pass_on(heard.si_signo, None)
+        pid, status = os.waitpid(self._pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if pid else None
+
+    def _end_stalled(self, silence: float) -> int:
+        cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
+        tell(Finding("stall", "error", cause, "run it again; if it was only slow, raise --stall-timeout."))
+        self._has_stalled, family = True, family_of(self._pid)
+        os.kill(self._pid, signal.SIGTERM)
+        deadline = time.monotonic() + min(_SECONDS_TO_SAVE, self._patience)
+        while (code := self._poll()) is None and time.monotonic() < deadline:
+            pass
+        # Also what it has left behind, which may hold a card.
+        for member in {*family[1:], *(family_of(self._pid) if code is None else ())}:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(member, signal.SIGKILL)
+        time.sleep(1)  # and no longer: a process that hangs inside a driver outlives SIGKILL
+        return -signal.SIGKILL if code is None else code
+
+    def _reason_to_stay_on(self, status: int) -> str | None:
+        if self._is_cancelled or status == 128 + signal.SIGINT:
+            return "the run was stopped with Ctrl-C"
+        if self._is_taken_over():
+            return f"another command is at work in {self._out}"
+        if status and self._when == "done":
+            return "the run is not done; --shutdown-when ended powers off then too"
+        if status in (1, 2, 3) and self._is_attended and time.time() - self._began < _SECONDS_OF_A_FALSE_START:
+            return "the run failed at its start, and you are at its terminal"
+        return None
+
+    def _is_taken_over(self) -> bool:
+        return bool(self._out and not self._has_stalled and is_alive(self._out))
+
+    def _power_off(self) -> None:
+        if os.isatty(0) or os.isatty(2):
+            tell(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
+            time.sleep(_SECONDS_TO_OBJECT)
+        if self._is_taken_over():
+            tell(f"the machine stays on: another command is at work in {self._out}")
+        elif self._switch.is_the_last():
+            tell("powering off")
+            self._switch.power_off()
+        else:
+            tell("the machine stays on for another run, which will power it off")
+
+
+def _upload(folder: RunFolder, address: Address, webhook: str | None) -> None:
+    """For as long as it takes. The run may have died before it could."""
+    told_at = -math.inf
+    while True:
+        try:
+            Pusher(folder, Bucket(address)).push()  # anew, so that keys that were mended in ~/.aws count
+            return
+        except Taken:
+            raise
+        except (KilnError, OSError) as error:
+            if time.monotonic() - told_at > _SECONDS_BETWEEN_ALARMS:
+                told_at = time.monotonic()
+                cause = f"THE MACHINE IS STILL ON, AND BILLS, until the upload works: {cause_of(error, address)}"
+                fix = "mend that; or power off yourself, keep this machine's disk, and later run the same command."
+                tell(Finding("sync", "error", cause, fix))
+                Notice(webhook, folder.path).ended("failed", f"{cause} Fix: {fix}")
+            time.sleep(_SECONDS_BETWEEN_UPLOADS)

@@ -1,0 +1,156 @@
+"""Uploads a folder's newest state, if it is ahead of the bucket."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from kiln import run_files as names
+from kiln.checkpoints.directory import Shelf, digest_of, sums_in
+from kiln.errors import InputError, KilnError
+from kiln.jobs.sync.archive import INDEX, Archive, Position, Save, Stage
+from kiln.observe.json_text import to_json_text
+from kiln.ownership import own_paths, result_paths
+from kiln.run_files import CHECKPOINTS, FORMAT, IDENTITY, MODEL, SYNC_WORK
+from kiln.rundir.folder import RunFolder
+from kiln.rundir.generation import Mark, identity_digest
+from kiln.rundir.upload_rate import note_pace
+from kiln.storage.bucket import Bucket, Gone, Unreachable
+
+OUTGOING, _RECEIPT = "outgoing-", "sent.json"
+_ALWAYS = (names.SETTINGS, IDENTITY, names.EVENTS, names.MEASUREMENTS, names.MISTAKES, names.WANDB_RUN)
+_AT_THE_END = (names.SUMMARY, names.MEMORY_SUMMARY, names.LOG)
+
+
+class Taken(KilnError):
+    """Another run was started at the same address at the same time. Trying again does not help."""
+
+
+class Pusher:
+    def __init__(self, folder: RunFolder, bucket: Bucket, on_bytes: Callable[[int], None] = lambda count: None) -> None:
+        self._folder, self._bucket, self._on_bytes = folder, bucket, on_bytes
+        self._settled: Position | None = None
+        self._sent: dict[tuple[str, str], dict[str, Any]] = {}
+        self.ahead: Save | None = None
+        """Another machine's newer work."""
+        self.untidy: str | None = None
+        """Why old saves could not be deleted."""
+
+    def push(self) -> Position | None:
+        """Afterwards the bucket has the position that is returned, or a later one. None if no run is here yet."""
+        while mark := self._mark():
+            position = Position.of_folder(self._folder, mark.generation)
+            if position == self._settled:
+                return position
+            with tempfile.TemporaryDirectory(prefix=OUTGOING, dir=self._work(), ignore_cleanup_errors=True) as held:
+                try:
+                    self._hold(position, Path(held))
+                except OSError:
+                    if self._is_at(mark, position):
+                        raise
+                if self._is_at(mark, position):  # or the run has moved on meanwhile
+                    self._settle(mark, position, Path(held))
+                    return position
+        return None
+
+    def _settle(self, mark: Mark, position: Position, held: Path) -> None:
+        """What an earlier command has sent is safe also while the bucket cannot say so."""
+        work, receipt = RunFolder(self._work()), {"of": [mark.address, mark.identity, *position]}
+        try:
+            self._send(mark, position, held)
+        except (Unreachable, InputError):
+            if work.read(_RECEIPT).get("of") != receipt["of"]:
+                raise
+        with suppress(OSError):
+            work.write_json(_RECEIPT, receipt)
+        self._settled = position
+
+    def _mark(self) -> Mark | None:
+        mark = Mark.of(self._folder, self._bucket.address)
+        return mark if mark and mark.identity == identity_digest(self._folder) else None
+
+    def _is_at(self, mark: Mark, position: Position) -> bool:
+        return self._mark() == mark and Position.of_folder(self._folder, mark.generation) == position
+
+    def _work(self) -> Path:
+        (self._folder.path / SYNC_WORK).mkdir(exist_ok=True)
+        return self._folder.path / SYNC_WORK
+
+    def _hold(self, position: Position, held: Path) -> None:
+        """Links keep a checkpoint that the run prunes while it is on its way."""
+        path, shelf = self._folder.path, Shelf(self._folder.path / CHECKPOINTS)
+        lasting = [f"{CHECKPOINTS}/{name}" for name in {*shelf.names()[:1], *shelf.by_score()[:1]}]
+        lasting += [MODEL, *result_paths(path)] if position.stage == Stage.DONE else []
+        for name in lasting:
+            if (path / name).is_dir():
+                shutil.copytree(path / name, held / name, copy_function=_link)
+            elif (path / name).exists():
+                (held / name).parent.mkdir(parents=True, exist_ok=True)
+                _link(path / name, held / name)
+        own = {*own_paths(path), names.LOG}
+        for name in (*_ALWAYS, *(_AT_THE_END if position.stage >= Stage.ENDED else ())):
+            if name in own and (path / name).exists():
+                # On a full disk a link still works, and after the end nothing is appended.
+                keep = _link if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile
+                keep(path / name, held / name)
+
+    def _send(self, mark: Mark, position: Position, held: Path) -> None:
+        began, archive = time.monotonic(), Archive(self._bucket, mark.damaged)
+        self.ahead = next((save for save in archive.saves[-1:] if save.position[:2] > position[:2]), None)
+        # A later generation is no reason to hold back: this one has a folder of its own.
+        if own := [save for save in archive.saves if save.position.generation == mark.generation]:
+            if own[-1].position.step and own[-1].index["identity"] != mark.identity:
+                cause = f"{self._bucket.address} now holds another machine's different run."
+                raise Taken(cause, "stop this run, and go on with another --sync.")
+            if own[-1].position >= position and own[-1].index["identity"] == mark.identity:
+                return
+            self._sent |= {(path, file["sha256"]): file for path, file in own[-1].index["files"].items()}
+        name = position.new_name()
+        files = {
+            (path := str(file.relative_to(held))): self._upload(file, path, name, archive)
+            for file in sorted(held.rglob("*"))
+            if file.is_file()
+        }
+        archive = Archive(self._bucket, mark.damaged)
+        if not all(map(archive.holds, files.values())):
+            raise Gone(f"a file in {self._bucket.address} was deleted during the upload.", "it is sent again.")
+        document = {
+            "format": FORMAT,
+            "identity": mark.identity,
+            "facts": RunFolder(held).read(IDENTITY),
+            "files": files,
+        }
+        self._bucket.write(f"{name}/{INDEX}", to_json_text(document, indent=1).encode())
+        if sent := sum(file["bytes"] for file in files.values() if file["key"].startswith(f"{name}/{CHECKPOINTS}/")):
+            note_pace(self._folder, sent, time.monotonic() - began)
+        with suppress(KilnError, IndexError):  # the next upload tidies up
+            try:
+                Archive(self._bucket, mark.damaged).prune(mark.generation, str(mark.identity))
+            except InputError as refusal:
+                self.untidy = refusal.cause
+
+    def _upload(self, file: Path, path: str, save: str, archive: Archive) -> dict[str, Any]:
+        in_checkpoint = path.startswith(f"{CHECKPOINTS}/")
+        # The sum from when it was written, so that damage on this disk shows as damage.
+        sha256 = (in_checkpoint and sums_in(file.parent).get(file.name)) or digest_of(file)
+        known = self._sent.get((path, sha256)) if in_checkpoint else None
+        if known and archive.holds(known) and known["key"].partition("/")[0] == save.partition("/")[0]:
+            return known
+        self._bucket.upload(file, f"{save}/{path}", self._on_bytes)
+        self._sent[path, sha256] = {"key": f"{save}/{path}", "bytes": file.stat().st_size, "sha256": sha256}
+        return self._sent[path, sha256]
+
+
+def cause_of(error: Exception, address: str) -> str:
+    return error.cause if isinstance(error, KilnError) else f"cannot upload to {address}: {error}."
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # not every file system has links
+        shutil.copyfile(source, target)

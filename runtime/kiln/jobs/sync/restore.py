@@ -1,0 +1,178 @@
+"""Brings a folder up to the newest whole save, where that is ahead of it."""
+
+import os
+import secrets
+import shutil
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from kiln.checkpoints.directory import Shelf, digest_of
+from kiln.errors import InputError, tell
+from kiln.jobs.sync.archive import Archive, Position, Save, Stage
+from kiln.jobs.sync.push import OUTGOING
+from kiln.ownership import files_below, own_paths, require_free
+from kiln.run_files import CHECKPOINTS, IDENTITY, LOG, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, SYNC_WORK
+from kiln.rundir.folder import RunFolder
+from kiln.rundir.generation import Mark, offer
+from kiln.rundir.identity import differences
+from kiln.storage.bucket import Bucket, Gone, Unreachable
+from kiln.storage.download import Wanted, below, download
+from kiln.system.checks.finding import Finding
+
+
+def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: bool = False) -> None:
+    """Before a start. Call it with the folder claimed."""
+    _require_run_folder(folder)
+    for left in (folder.path / SYNC_WORK).glob(f"{OUTGOING}*"):
+        shutil.rmtree(left, ignore_errors=True)
+    mark = Mark.of(folder, bucket.address)
+    try:
+        require_writable(bucket)
+    except Unreachable as error:
+        # A machine with nothing of its own cannot know what it would be paid to do again.
+        if fresh or not mark or not Shelf(folder.path / CHECKPOINTS).names():
+            raise
+        offer(folder, mark)
+        tell(Finding("sync", "warning", error.cause, "training goes on from this machine's checkpoint."))
+        return
+    if fresh:
+        last = max(Archive(bucket, []).last_generation, mark.generation if mark else 0)
+        offer(folder, Mark(address=bucket.address, generation=last + 1, identity=None))
+    else:
+        # A damaged checkpoint must not pass for being as new as the bucket's copy.
+        shelf = Shelf(folder.path / CHECKPOINTS)
+        next(shelf.whole(shelf.names(), lambda found: tell(Finding("sync", "warning", found.cause, found.fix))), None)
+        offer(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
+
+
+def require_writable(bucket: Bucket) -> None:
+    bucket.write(name := f".kiln-probe-{secrets.token_hex(4)}", b"?")
+    with suppress(InputError):  # a key that may not delete still keeps a run safe
+        bucket.delete(name)
+
+
+def restore_newest(
+    folder: RunFolder,
+    bucket: Bucket,
+    *,
+    with_checkpoints: bool = True,
+    allow_changes: bool = False,
+    generation: int | None = None,
+) -> Mark:
+    """Returns the folder's mark, or the one that it should get. Only a finished run can do without checkpoints."""
+    _require_run_folder(folder)
+    own = Mark.of(folder, bucket.address)
+    damaged = list(own.damaged) if own else []
+    mark = own or Mark(address=bucket.address, generation=1, identity=None)
+    while (archive := Archive(bucket, damaged, generation)).saves:
+        save = archive.saves[-1]
+        try:
+            theirs = Mark(address=bucket.address, generation=save.position.generation, identity=save.index["identity"])
+            _require_same_run(save, folder, own, allow_changes=allow_changes)
+            if _is_ahead(save, folder, own) and (with_checkpoints or not own or own.restored != save.name):
+                mark = replace(theirs, restored=save.name, damaged=damaged)
+                _restore(save, archive, folder, mark, with_checkpoints or save.position.stage != Stage.DONE)
+                return mark
+            mark = own or theirs
+            break
+        except Gone as fault:
+            damaged.append(save.name)
+            if any(each.name == save.name for each in Archive(bucket, []).saves):  # or a running machine has pruned it
+                cause = f"{bucket.address}/{save.name} is damaged, and is passed over: {fault.cause.rstrip('.')}."
+                tell(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
+    mark = replace(
+        mark, damaged=damaged, generation=mark.generation if own or archive.saves else max(1, archive.last_generation)
+    )
+    if own:
+        mark.write(folder)
+    return mark
+
+
+def _require_run_folder(folder: RunFolder) -> None:
+    require_free(folder.path)
+    if folder.read(STUDY):
+        raise InputError(f"{folder.path} holds a study of kiln tune.", "give another folder.")
+
+
+def _require_same_run(save: Save, folder: RunFolder, own: Mark | None, *, allow_changes: bool) -> None:
+    """Before anything is moved. Only the command could say which of two runs is meant, and it is not read yet."""
+    if not (Shelf(folder.path / CHECKPOINTS).names() or folder.read(MODEL)):
+        return
+    changes = differences(save.index["facts"], folder.read(IDENTITY) | {"steps": sys.maxsize})
+    if own and own.generation < save.position.generation:
+        is_other = bool(changes) and not allow_changes
+    elif own:
+        is_other = (
+            own.generation == save.position.generation
+            and own.identity != save.index["identity"]
+            and save.position.step > 0
+        )
+    else:
+        is_other = bool(changes) and save.position[1:] != (0, Stage.ENDED)
+    if is_other:
+        how = "; ".join(changes) or "its length differs"
+        cause = f"{save.bucket.address} holds another run than {folder.path}: {how}."
+        raise InputError(cause, "for that run, give another folder; for this one, another address.")
+
+
+def _is_ahead(save: Save, folder: RunFolder, own: Mark | None) -> bool:
+    here = Position.of_folder(folder, own.generation if own else save.position.generation)
+    return not folder.read(SETTINGS) or save.position > here
+
+
+def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_checkpoints: bool) -> None:
+    work = folder.path / SYNC_WORK
+    incoming = work / f"incoming-{save.name.rpartition('/')[2]}"
+    for left in set(work.glob("incoming-*")) - {incoming}:
+        shutil.rmtree(left)
+    files = {path: file for path, file in save.index["files"].items() if with_checkpoints or not _checkpoint_of(path)}
+    wanted = [
+        Wanted(file["key"], archive.listing[file["key"]], below(incoming, path))
+        for path, file in files.items()
+        if archive.holds(file)
+    ]
+    download(
+        save.bucket,
+        wanted,
+        work / "partial",
+        what=f"step {save.position.step:,} from {save.bucket.address}",
+        fix="free some space, or put the run's folder on a larger disk.",
+    )
+    newest = max(map(_checkpoint_of, files), default="")
+    for path, file in files.items():
+        if (incoming / path).is_file() and digest_of(incoming / path) == file["sha256"]:
+            continue
+        if _checkpoint_of(path) in ("", newest):
+            raise Gone(f"{path} is missing or fails its checksum", "")
+        if (best := incoming / CHECKPOINTS / _checkpoint_of(path)).exists():
+            shutil.rmtree(best)
+            cause = f"the best checkpoint, {best.name}, is damaged at {save.bucket.address}."
+            tell(Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has."))
+    mark.write(RunFolder(incoming))
+    _move_in(incoming, folder, save.bucket.address)
+
+
+def _checkpoint_of(path: str) -> str:
+    return path.split("/")[1] if path.startswith(f"{CHECKPOINTS}/") else ""
+
+
+def _move_in(incoming: Path, folder: RunFolder, address: str) -> None:
+    """In an order in which a kill leaves a run that is behind the save, so that the next start restores it again."""
+    order = {SETTINGS: -3, IDENTITY: -2, SYNC: -1, MODEL: 1, CHECKPOINTS: 2, SUMMARY: 3}
+    files = [file for file in files_below(incoming) if not _checkpoint_of(file)]
+    files += [str(path.relative_to(incoming)) for path in (incoming / CHECKPOINTS).glob("*")]
+    result = set(RunFolder(incoming).read(MODEL).get("files", []))
+    own = {*own_paths(folder.path), LOG}
+    if clash := next((file for file in files if file not in own and os.path.lexists(folder.path / file)), None):
+        cause = f"{folder.path} holds {clash}, which no run wrote, and the run at {address} has that name too."
+        raise InputError(cause, "give another folder, or move that away.")
+    if aside := folder.set_aside():
+        tell(f"{address} is ahead of this folder, whose run was moved to {aside}")
+    folder.record(file for file in files if file.partition("/")[0] in result)
+    for file in sorted(files, key=lambda file: (order.get(file.partition("/")[0], 0), file)):
+        if not os.path.lexists(target := folder.path / file):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(incoming / file, target)
+    shutil.rmtree(incoming)

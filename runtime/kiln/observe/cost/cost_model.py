@@ -1,0 +1,73 @@
+"""Turns a run's hours into money."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from kiln.errors import InputError
+from kiln.observe.cost.prices import EXAMPLES, Offer, offer_for, read_offers
+from kiln.observe.event_log import Record, spans_of
+from kiln.observe.formatting import duration
+from kiln.settings.price import Price, parse_price
+from kiln.system.checks.finding import size
+
+_FITS = 0.8
+
+
+@dataclass(frozen=True)
+class Tariff:
+    price: Price | None
+    offers: list[Offer]
+    """The user's."""
+
+    @classmethod
+    def of(cls, price: str | None, prices: Path | None) -> "Tariff | None":
+        if not price and not prices:
+            return None
+        hourly, offers = parse_price(price) if price else None, read_offers(prices) if prices else []
+        if hourly and offers and (listed := offers[0].price.currency):
+            if hourly.currency not in ("", listed):
+                cause = f"--price is in {hourly.currency}, and {prices} in {listed}."
+                raise InputError(cause, "give both in one currency.")
+            hourly = replace(hourly, currency=listed)
+        return cls(hourly, offers)
+
+    def bill(self, history: Iterable[Record], peak_bytes: int | None) -> dict[str, Any]:
+        """Of every start, the steps that were lost included. `text` says it in words."""
+        records = list(history)
+        card = next((each.get("card") for each in reversed(records) if each["event"] == "start"), None)
+        if (price := self.price or self._listed(card, records)) is None:
+            return {"amount": None, "text": f"cost: unknown, since --prices lacks {card or 'a CPU'}; add --price"}
+        spans = spans_of(records)
+        seconds = sum(span.seconds for span in spans)
+        card_hours = sum(span.seconds * (span.ranks if card else 1) for span in spans) / 3600
+        total = Price(card_hours * price.amount, price.currency)
+        each = f" for each of {spans[-1].ranks} cards" if card and spans[-1].ranks > 1 else ""
+        text = f"cost: {total} for {duration(seconds)} at {price} an hour{each}"
+        ends = [record["summary"].get("peak_memory_bytes") or 0 for record in records if record["event"] == "end"]
+        peak = max([peak_bytes or 0, *ends, *(record.get("allocated_bytes") or 0 for record in records)])
+        if cheaper := self._cheaper(price, peak):
+            whose = "" if card else " (of the process, on a CPU)"
+            offer = f"{size(cheaper.memory_bytes)}, {cheaper.price} an hour{'' if self.offers else ' for example'}"
+            text += f"\nits peak memory of {size(peak)}{whose} fits a cheaper card: {cheaper.card} ({offer})"
+        return {
+            "amount": round(total.amount, 6),
+            "currency": price.currency,
+            "price": price.amount,
+            "card_hours": round(card_hours, 6),
+            "cheaper_card": cheaper.card if cheaper else None,
+            "text": text,
+        }
+
+    def _listed(self, card: str | None, records: list[Record]) -> Price | None:
+        seen = [each["total_bytes"] for record in records for each in record.get("cards", ()) if each["name"] == card]
+        offer = offer_for(card, seen[-1] if seen else None, self.offers) if card else None
+        return offer.price if offer else None
+
+    def _cheaper(self, price: Price, peak: int) -> Offer | None:
+        offers = self.offers or [offer for offer in EXAMPLES if price.currency in ("", offer.price.currency)]
+        fitting = [
+            each for each in offers if each.price.amount < price.amount and 0 < peak <= _FITS * each.memory_bytes
+        ]
+        return min(fitting, key=lambda offer: offer.price.amount, default=None)

@@ -1,0 +1,47 @@
+"""Memory that is about to run out, with no leak to blame."""
+
+import re
+from dataclasses import dataclass
+
+from kiln.observe.events import Warned
+from kiln.system.checks.finding import size
+from kiln.system.machine.usage import Usage
+
+_UNUSED_OF_CARD, _UNUSED_OF_PEAK = 0.2, 0.25
+_NEARLY_FULL = 0.9
+
+
+@dataclass(frozen=True, kw_only=True)
+class CardMemory:
+    """By torch's allocator."""
+
+    allocated_bytes: int
+    peak_bytes: int
+    reserved_bytes: int
+    limit_bytes: int
+
+
+def fragmentation_warning(memory: CardMemory, allocator: str) -> Warned | None:
+    """Against the peak, since between steps most of what a step needs lies free in any healthy run."""
+    unused = memory.reserved_bytes - memory.peak_bytes
+    if unused <= max(_UNUSED_OF_CARD * memory.limit_bytes, _UNUSED_OF_PEAK * memory.peak_bytes):
+        return None
+    cause = (
+        f"the card's memory is fragmented: torch has reserved {size(memory.reserved_bytes)} "
+        f"of {size(memory.limit_bytes)}, and tensors never took over {size(memory.peak_bytes)}."
+    )
+    collect = "garbage_collection_threshold:0.8"
+    if re.search(r"expandable_segments: *True", allocator):
+        return Warned(cause=cause, fix=f"add --allocator expandable_segments:True,{collect}, and keep the shapes few.")
+    fallback = f"where the card refuses that, --allocator max_split_size_mb:128,{collect}"
+    return Warned(cause=cause, fix=f"add --allocator expandable_segments:True; {fallback}.")
+
+
+def crowding_warning(usage: Usage) -> Warned | None:
+    if usage.memory_bytes <= _NEARLY_FULL * usage.memory_limit_bytes:
+        return None
+    used = f"{size(usage.memory_bytes)} of {size(usage.memory_limit_bytes)}"
+    return Warned(
+        cause=f"the container's memory is nearly full, at {used}; when it is full, the kernel kills the run.",
+        fix="lower --workers, --prefetch or --micro-batch-size, or give the container more memory.",
+    )

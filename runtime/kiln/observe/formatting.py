@@ -1,0 +1,53 @@
+"""Stored events and figures, as people say them."""
+
+import time
+from datetime import timedelta
+
+from kiln.observe.event_log import Record
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def moment(since_epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(since_epoch))
+
+
+def figure(value: object) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def narrated(record: Record) -> str | None:
+    """None for what only a program would read."""
+    lost = f"; {record['lost_steps']:,} steps were lost" if record.get("lost_steps") else ""
+    match record["event"]:
+        case "start":
+            where = f" on {record['ranks']} × {record['card']}" if record.get("card") else ""
+            return f"started {record['model']}{where}: {record['steps']:,} steps of {record['batch_size']} samples"
+        case "data":
+            return "; ".join(f"{name}: {text}" for name, text in record["rows"].items())
+        case "step":
+            return f"step {record['step']:,}  loss {figure(record['loss'])}  lr {figure(record['lr'])}"
+        case "validation":
+            scores = "  ".join(f"val_{name} {figure(value)}" for name, value in record["metrics"].items())
+            return f"epoch {record['epoch']}  {scores}"
+        case "checkpoint":
+            return f"saved step {record['step']:,}"
+        case "resume":
+            return f"resumed after step {record['step']:,}"
+        case "signal":
+            return f"stopped by {record['cause']} at step {record['step']:,}{lost}"
+        case "fault":
+            return f"fault after step {record['step']:,}: {record['cause'].rstrip('.')}{lost}"
+        case "skipped":
+            return f"skipped {record['sample']}: {record['cause']}"
+        case "note":
+            return str(record["message"])
+        case "warning":
+            return f"warning: {record['cause']} Fix: {record['fix']}"
+        case "end":
+            return f"{record['summary']['status']} after {record['summary']['steps']:,} steps"
+    return None

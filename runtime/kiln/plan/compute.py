@@ -1,0 +1,133 @@
+"""Rules for where and how the maths is done."""
+
+from dataclasses import replace
+
+from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.inputs import AMPERE, NO_CARD, Situation, capability_of
+from kiln.plan.measurements import Variant
+
+CLEAR_GAIN = 1.05
+"""A smaller difference between two trials is noise."""
+
+
+def device(situation: Situation) -> Choice[str]:
+    gpu, cards = situation.gpu, len(situation.machine.gpus)
+    if gpu is None:
+        if situation.settings.device == "cpu":
+            return given("cpu")
+        expected = situation.machine.gpu_signs and situation.machine.faults
+        return Choice("cpu", "no GPU can be opened" if expected else "this machine shows no GPU")
+    among = f", one of {cards} cards" if cards > 1 else ""
+    return Choice(f"cuda:{situation.gpu_index}", f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB{among}")
+
+
+def precision_by_rule(situation: Situation) -> Choice[str]:
+    gpu, asked = situation.gpu, situation.settings.precision
+    has_bf16 = gpu.capability >= AMPERE if gpu else situation.machine.cpu_has_bf16
+    if asked == "bf16" and not has_bf16:
+        return Choice(asked, "as you asked, though it is emulated here, which is slow", warn=True)
+    if asked:
+        return given(asked)
+    if gpu is None:
+        return Choice("bf16", "the CPU has it natively") if has_bf16 else Choice("fp32", "the CPU has no native bf16")
+    if has_bf16:
+        return Choice("bf16", f"{capability_of(gpu)} has it natively")
+    if gpu.capability >= (7, 0):
+        return Choice("fp16", f"with a gradient scaler: {capability_of(gpu)} has no native bf16")
+    return Choice("fp32", f"{capability_of(gpu)} has no tensor cores")
+
+
+def channels_last_by_rule(situation: Situation) -> Choice[bool]:
+    gpu, asked = situation.gpu, situation.settings.channels_last
+    if not situation.workload.convolutional:
+        return impossible(asked, "the model is not built on 2-D convolutions")
+    if situation.settings.shard:
+        return impossible(asked, "sharding needs the plain layout")
+    if asked is not None:
+        return given(asked)
+    if situation.workload.needs_plain_layout:
+        return Choice(False, "the model's view() needs the plain layout; reshape() would not")
+    if gpu is None:
+        return Choice(True, "the CPU's convolutions work in this layout")
+    if precision_by_rule(situation).value == "fp32" and not tf32(situation).value:
+        return Choice(False, "it helps only on tensor cores")
+    return Choice(True, "tensor cores work in this layout")
+
+
+def variant_by_rule(situation: Situation) -> Variant:
+    return Variant(precision_by_rule(situation).value, channels_last_by_rule(situation).value)
+
+
+def precision_rival(situation: Situation) -> Variant | None:
+    """On a card the rule is sure. On a CPU, bf16 can be slower than fp32."""
+    ruled = variant_by_rule(situation)
+    if situation.gpu or situation.settings.precision or ruled.precision == "fp32":
+        return None
+    return replace(ruled, precision="fp32")
+
+
+def precision(situation: Situation) -> Choice[str]:
+    gain = gain_of(situation, precision_rival(situation), over=variant_by_rule(situation))
+    if gain is None:
+        return precision_by_rule(situation)
+    if gain > CLEAR_GAIN:
+        return Choice("fp32", f"measured {gain:.2f}× the speed of bf16")
+    return Choice("bf16", f"measured {1 / gain:.2f}× the speed of fp32")
+
+
+def layout_rival(situation: Situation) -> Variant | None:
+    if situation.settings.channels_last is not None or not channels_last_by_rule(situation).value:
+        return None
+    return Variant(precision(situation).value, channels_last=False)
+
+
+def channels_last(situation: Situation) -> Choice[bool]:
+    gain = gain_of(situation, layout_rival(situation), over=Variant(precision(situation).value, channels_last=True))
+    if gain is None:
+        return channels_last_by_rule(situation)
+    if gain > CLEAR_GAIN:
+        return Choice(False, f"the plain layout measured {gain:.2f}× its speed")
+    return Choice(True, f"measured {1 / gain:.2f}× the speed of the plain layout")
+
+
+def eager_variant(situation: Situation) -> Variant:
+    return Variant(precision(situation).value, channels_last(situation).value)
+
+
+def gain_of(situation: Situation, rival: Variant | None, *, over: Variant) -> float | None:
+    """How many times faster `rival` measured, or None where no clock may or did decide."""
+    if rival is None or situation.settings.deterministic:
+        return None
+    theirs, ours = situation.measurements.step_seconds(rival), situation.measurements.step_seconds(over)
+    return ours / theirs if theirs and ours else None
+
+
+def tf32(situation: Situation) -> Choice[bool]:
+    gpu, asked = situation.gpu, situation.settings.tf32
+    if gpu is None:
+        return impossible(asked, NO_CARD)
+    if gpu.capability < AMPERE:
+        return impossible(asked, f"{capability_of(gpu)} lacks it")
+    return Choice(True, "what stays in fp32 runs on tensor cores") if asked is None else given(asked)
+
+
+def cudnn_autotune(situation: Situation) -> Choice[bool]:
+    asked = situation.settings.cudnn_autotune
+    if situation.gpu is None:
+        return impossible(asked, NO_CARD)
+    if situation.settings.deterministic:
+        return impossible(asked, "it picks kernels by the clock, which --deterministic forbids")
+    if asked is not None:
+        return given(asked)
+    if situation.workload.convolutional:
+        return Choice(True, "every step has the same shapes")
+    return Choice(False, "the model is not built on 2-D convolutions")
+
+
+def fused_optimizer(situation: Situation) -> Choice[bool]:
+    asked = situation.settings.fused_optimizer
+    return Choice(True, "one kernel updates all weights") if asked is None else given(asked)
+
+
+def deterministic(situation: Situation) -> Choice[bool]:
+    return given(True) if situation.settings.deterministic else Choice(False, "the fastest kernels may be used")

@@ -1,0 +1,110 @@
+"""Rules that share the CPUs between maths and reading."""
+
+from kiln.plan.choice import Choice, given, impossible
+from kiln.plan.data_on_device import data_on_device
+from kiln.plan.inputs import NO_CARD, NO_PICTURES, NO_PROCESSES, Situation
+
+TRIES_PROCESSES = "if they keep the loop waiting, processes are timed, and take over if they are faster"
+_MOST_WORKERS = 16
+_MOST_THREADS = 32
+_MOST_PREFETCH = 4
+_PREFETCH_SHARE_OF_MEMORY = 0.1
+_TINY_PARAMETERS = 250_000
+_TINY_BATCH_BYTES = 64 * 2**10
+
+
+def _cpus(situation: Situation) -> str:
+    count = situation.machine.cpus
+    return f"the {count:.3g} usable CPUs" if count != 1 else "the one usable CPU"
+
+
+def threads(situation: Situation) -> Choice[int]:
+    workload, count = situation.workload, max(1, int(situation.machine.cpus))
+    if situation.settings.threads:
+        return given(situation.settings.threads)
+    if situation.gpu:
+        return Choice(1, "the card does the maths, and the CPUs read")
+    if workload.parameters < _TINY_PARAMETERS and workload.batch_bytes < _TINY_BATCH_BYTES:
+        return Choice(1, "a step is too small to share between threads")
+    if count > _MOST_THREADS:
+        return Choice(_MOST_THREADS, f"of {_cpus(situation)}; more would mostly wait for each other")
+    return Choice(count, f"for {_cpus(situation)}")
+
+
+def workers(situation: Situation) -> Choice[int]:
+    if situation.settings.workers is not None:
+        return given(situation.settings.workers)
+    share = 0.75 if situation.gpu else 0.25
+    count = int(situation.machine.cpus * share)
+    if count > _MOST_WORKERS:
+        return Choice(_MOST_WORKERS, f"of {_cpus(situation)}; more would mostly wait for the loop")
+    if count < 1:
+        return Choice(1, f"one reads ahead, on {_cpus(situation)}")
+    return Choice(count, f"{share:.0%} of {_cpus(situation)}")
+
+
+def readers(situation: Situation) -> Choice[str]:
+    asked = situation.settings.readers
+    if situation.workload.read_in_processes:
+        return Choice("processes", "a torch data set draws on the global generators", warn=asked == "threads")
+    if asked:
+        return given(asked)
+    return Choice("threads", TRIES_PROCESSES if _tries_processes(situation) else "they need no shared memory")
+
+
+def _tries_processes(situation: Situation) -> bool:
+    settings, workload, count = situation.settings, situation.workload, workers(situation).value
+    # Each process holds a whole batch, and sends a copy of it.
+    fits = 2 * (count + _MOST_PREFETCH) * workload.batch_bytes < situation.machine.memory_bytes / 4
+    return workload.decodes_pictures and not settings.readers and not settings.deterministic and count > 1 and fits
+
+
+def pixel_cache(situation: Situation) -> Choice[bool]:
+    asked = situation.settings.pixel_cache
+    if not situation.workload.decodes_pictures:
+        return impossible(asked, NO_PICTURES)
+    if asked is not None:
+        return given(asked)
+    if situation.workload.epochs <= 1:
+        return Choice(False, "each picture is read once")
+    if data_on_device(situation).value and situation.machine.ranks == 1:
+        return Choice(True, "it is filled only if the images have to leave the device")
+    return Choice(True, "only the first epoch decodes, as far as memory and disk have room")
+
+
+def prefetch(situation: Situation) -> Choice[int]:
+    asked = situation.settings.prefetch
+    if workers(situation).value == 0:
+        return Choice(0, "there are no workers to read ahead", warn=bool(asked))
+    if asked is not None:
+        return given(asked)
+    fitting = int(situation.machine.memory_bytes * _PREFETCH_SHARE_OF_MEMORY / max(1, situation.workload.batch_bytes))
+    if fitting < _MOST_PREFETCH:
+        return Choice(max(1, fitting), "more batches would take over a tenth of the memory")
+    return Choice(_MOST_PREFETCH, "batches are read ahead, across epochs too")
+
+
+def shared_memory(situation: Situation) -> Choice[bool]:
+    count, asked = workers(situation).value, situation.settings.shared_memory
+    if (readers(situation).value == "threads" and not _tries_processes(situation)) or not count:
+        return impossible(asked, NO_PROCESSES)
+    if asked is not None:
+        return given(asked)
+    free = f"the {situation.machine.shm_bytes / 2**20:,.0f} MB of shared memory"
+    if not fit_in_shared_memory(
+        situation.workload.batch_bytes, count, prefetch(situation).value, situation.machine.shm_bytes
+    ):
+        return Choice(False, f"batches could fill {free}, so they go through pipes; docker run --shm-size adds more")
+    return Choice(True, f"the workers' batches fit in {free}")
+
+
+def fit_in_shared_memory(batch_bytes: int, workers: int, prefetch: int, free_bytes: int) -> bool:
+    # Training's batches stay in flight while validation has its own; and batches may differ in size.
+    return 2 * (prefetch + workers + 2) * batch_bytes <= free_bytes / 2
+
+
+def pin_memory(situation: Situation) -> Choice[bool]:
+    asked = situation.settings.pin_memory
+    if situation.gpu is None:
+        return impossible(asked, NO_CARD)
+    return Choice(True, "batches go to the card without blocking") if asked is None else given(asked)

@@ -1,0 +1,81 @@
+"""Everything that a run's folder has to tell."""
+
+from dataclasses import dataclass
+from itertools import groupby, islice
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kiln.jobs.state import Job, read_job
+from kiln.observe.event_log import Record, Span, read_records, spans_of
+from kiln.report.series import Series, condensed, rate
+from kiln.run_files import EVENTS, MISTAKES, SETTINGS, SUMMARY
+from kiln.rundir.folder import RunFolder
+
+_OF_A_STEP = ("step", "loss", "lr", "samples", "data_wait_seconds", "time")
+_STEPS_AT_ONCE = 500
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    name: str
+    job: Job
+    settings: dict[str, Any]
+    summary: dict[str, Any]
+    mistakes: dict[str, Any]
+    records: list[Record]
+    """Without most of the steps."""
+    spans: list[Span]
+    curves: dict[str, Series]
+
+    def of(self, *names: str) -> list[Record]:
+        return [record for record in self.records if record["event"] in names]
+
+
+def read_subject(path: Path, name: str) -> Subject:
+    folder = RunFolder(path)
+    blocks = [np.empty((0, len(_OF_A_STEP)))]
+    records: list[Record] = []
+    after_a_pause = [0]
+    steps = 0
+    for event, row in groupby(read_records(path / EVENTS), itemgetter("event")):
+        if event == "step":
+            while some := list(islice(row, _STEPS_AT_ONCE)):
+                blocks.append(np.array(list(map(itemgetter(*_OF_A_STEP), some)), float))
+                records.append(some[-1])
+                steps += len(some)
+        else:
+            records += row
+            after_a_pause += [steps] * (event in ("start", "validation"))
+    return Subject(
+        name=name,
+        job=read_job(path),
+        settings=folder.read(SETTINGS),
+        summary=folder.read(SUMMARY),
+        mistakes=folder.read(MISTAKES),
+        records=records,
+        spans=spans_of(records),
+        curves=_curves(name, np.concatenate(blocks), after_a_pause, records),
+    )
+
+
+def _curves(name: str, rows: np.ndarray, after_a_pause: list[int], records: list[Record]) -> dict[str, Series]:
+    step, loss, lr, samples, waited, time = rows.T
+    seconds = np.diff(time, prepend=np.nan)
+    seconds[[place for place in after_a_pause if place < len(seconds)]] = np.nan
+    validations = [record for record in records if record["event"] == "validation"]
+    scores = {
+        f"Validation {metric}": condensed(
+            name, [each["step"] for each in validations], [each["metrics"].get(metric) for each in validations]
+        )
+        for metric in (validations[-1]["metrics"] if validations else ())
+    }
+    return {
+        "Training loss": condensed(name, step, loss),
+        **scores,
+        "Learning rate": condensed(name, step, lr),
+        "Samples a second": rate(name, step, samples, seconds),
+        "Waiting for data, %": rate(name, step, 100 * np.minimum(waited, seconds), seconds),
+    }

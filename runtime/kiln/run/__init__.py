@@ -1,1 +1,0 @@
-"""One run from start to end: its folder, its summary, and the steps between them."""

@@ -1,0 +1,80 @@
+"""Tells what a folder is on: whether it will vanish with the container, has room, or is held in memory."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from kiln.checkpoints.directory import Shelf
+from kiln.observe.events import Warned
+from kiln.run_files import CHECKPOINTS
+from kiln.system.checks.finding import size
+from kiln.system.environment.platform_disks import Site, find_site
+
+_CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
+
+
+def vanishing_warning(folder: Path) -> Warned | None:
+    if site := find_site():
+        is_passing = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.passing)
+        if (
+            not site.loses_system_disk
+            or site.keeps(folder)
+            or (is_on_a_volume(folder.resolve(), _mounts()) and not is_passing)
+        ):
+            return None
+        cause = f"{folder.resolve()} will vanish with this container of {site.name}."
+        return Warned(cause=cause, fix=f"point --out at {_lasting_disk(site)}, or add --sync s3://….")
+    contained = any(Path(path).exists() for path in _CONTAINER_FILES) or "KUBERNETES_SERVICE_HOST" in os.environ
+    if not contained or not (mounts := _mounts()) or is_on_a_volume(folder.resolve(), mounts):
+        return None
+    return Warned(
+        cause=f"{folder.resolve()} is on the container's own file system, and will vanish with the container.",
+        fix='mount a folder (docker run -v "$PWD:/workspace" …), or point --out at a volume.',
+    )
+
+
+def crowding_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned | None:
+    """At its fullest the folder has the last ones, the best, and one that is being written."""
+    there = len(Shelf(folder / CHECKPOINTS).names())
+    needed, free = max(1, kept + 2 - there) * checkpoint_bytes, shutil.disk_usage(folder).free
+    if needed <= free:
+        return None
+    site = find_site()
+    is_system = folder.stat().st_dev == Path("/").stat().st_dev
+    disk = f"{site.name}'s system disk" if site and is_system else f"the disk of {folder}"
+    larger = _lasting_disk(site) if site and is_system else "a larger disk"
+    return Warned(
+        cause=f"the checkpoints will fill {disk}: they need {size(needed)}, and {size(free)} is free.",
+        fix=f"point --out at {larger}, or lower --keep-checkpoints.",
+    )
+
+
+def _lasting_disk(site: Site) -> str:
+    return str(site.lasting[0]) if site.lasting else "AutoDL's file storage, which is mounted once you turn it on"
+
+
+def is_on_a_volume(folder: Path, mounts: str) -> bool:
+    """`mounts` is the text of /proc/self/mounts."""
+    holder, kind = _mount_of(folder, mounts)
+    # A tmpfs under /dev is the container's. Elsewhere it may well be the host's /tmp, mounted in.
+    return holder != Path("/") and not (kind == "tmpfs" and holder.is_relative_to("/dev"))
+
+
+def is_in_memory(folder: Path) -> bool:
+    return _mount_of(folder.resolve(), _mounts())[1] in ("tmpfs", "ramfs")
+
+
+def _mount_of(folder: Path, mounts: str) -> tuple[Path, str]:
+    kinds = {}
+    for line in mounts.splitlines():
+        _, point, kind, *_ = line.split(" ")
+        kinds[Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), point))] = kind
+    return next(((path, kinds[path]) for path in (folder, *folder.parents) if path in kinds), (Path("/"), ""))
+
+
+def _mounts() -> str:
+    try:
+        return os.fsdecode(Path("/proc/self/mounts").read_bytes())
+    except OSError:
+        return ""

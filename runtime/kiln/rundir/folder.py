@@ -1,0 +1,149 @@
+"""The run's folder. Imports no torch."""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, TextIO
+
+from kiln.data.tables import SUFFIXES
+from kiln.errors import InputError
+from kiln.observe.json_text import to_json_text
+from kiln.ownership import own_paths, result_paths
+from kiln.run_files import FORMAT, LOCK, MODEL, PREVIOUS, WRITTEN, read_json
+from kiln.settings import Settings
+from kiln.settings.address import Address
+from kiln.system.environment.platform_disks import runs_folder
+from kiln.system.machine.host import boot_id
+
+_SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
+
+
+def out_of(settings: Settings) -> Path:
+    if settings.out:
+        return settings.out
+    if settings.task:
+        return runs_folder(settings.task.stem)
+    if isinstance(settings.data, Address):
+        name = Path(settings.data.name).stem if settings.data.lower().endswith(SUFFIXES) else settings.data.name
+    else:
+        data = Path(os.path.normpath(settings.data.absolute())) if settings.data else Path("digits")
+        name = data.stem if data.is_file() else data.name
+    model = settings.model_name.rstrip("/")
+    model = model if model.startswith("torchvision/") else model.rpartition("/")[2]
+    return runs_folder(re.sub(r"[^\w.-]+", "-", f"{name}-{model}"))
+
+
+def unwritable(error: OSError) -> InputError:
+    cause = f"cannot write {error.filename}: {error.strerror}."
+    return InputError(cause, f"give --out a folder that user {os.getuid()} may write.")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def claimed(self) -> Iterator["RunFolder"]:
+        """The kernel ends the claim with the process, so a dead run blocks nobody."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / LOCK).open("a+", errors="replace")
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise unwritable(error) from None
+        with lock:
+            # A loader's workers may outlive a killed run by seconds, and must not hold its claim.
+            os.register_at_fork(after_in_child=lock.close)
+            if not _took(lock):
+                raise InputError(f"another run is writing {self.path}.", "wait for it, or give another --out.")
+            yield self
+
+    def has_result(self) -> bool:
+        description = self.read(MODEL)
+        return bool(description) and all((self.path / name).exists() for name in description.get("files", []))
+
+    def record(self, result: Iterable[str] = ()) -> None:
+        """Marks the folder as a run's. Call it with the result's files before they are put there."""
+        self.write_json(WRITTEN, {"result": sorted({*result_paths(self.path), *result})})
+
+    def set_aside(self) -> Path | None:
+        """Moves an earlier run to `previous/N`: within the folder, since the folder may be a mount."""
+        if not (paths := own_paths(self.path)):
+            return None
+        self.record()
+        result = result_paths(self.path)
+        RunFolder(aside := self.move_aside(paths)).record(result)
+        self.write_json(WRITTEN, {"result": []})
+        return aside
+
+    def move_aside(self, paths: list[str]) -> Path:
+        aside = next(path for number in count(1) if not os.path.lexists(path := self.path / PREVIOUS / str(number)))
+        aside.mkdir(parents=True)
+        for each in paths:
+            (aside / each).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(self.path / each, aside / each)  # checkpoints/ may be a link to another disk
+        self._drop_empty_parents(paths)
+        return aside
+
+    def remove(self, paths: list[str]) -> None:
+        for path in (self.path / each for each in paths):
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+        self._drop_empty_parents(paths)
+
+    def _drop_empty_parents(self, paths: list[str]) -> None:
+        for parent in sorted({parent for path in paths for parent in Path(path).parents[:-1]}, reverse=True):
+            with suppress(OSError):  # it holds something else, or is a mount or a link
+                (self.path / parent).rmdir()
+
+    def read(self, name: str) -> dict[str, Any]:
+        """Empty if the file is missing or damaged."""
+        return read_json(self.path / name)
+
+    def write_json(self, name: str, document: dict[str, Any]) -> None:
+        self.write(name, (to_json_text({"format": FORMAT} | document, indent=2) + "\n").encode())
+
+    def write(self, name: str, content: bytes) -> None:
+        """Whole or not at all."""
+        partial = self.path / f".{name}.partial"
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path / name)) from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _took(lock: TextIO) -> bool:
+    """The file names the holder's machine, since a lost machine's lock lasts until its lease on the server ends."""
+    lock.seek(0)
+    deadline = time.monotonic() + (_SECONDS_TO_DIE if lock.read() in ("", boot_id()) else _SECONDS_OF_A_LEASE)
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.truncate(0)
+            os.write(lock.fileno(), boot_id().encode())
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+            continue
+        except OSError as error:
+            if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                print(
+                    f"warning: {lock.name} cannot be locked, so a second run there would go unnoticed.", file=sys.stderr
+                )
+        return True

@@ -1,0 +1,47 @@
+"""How quickly a run's checkpoints reach its bucket, so that --time-limit can keep time back for the last."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from kiln.observe.events import Event, Warned
+from kiln.run_files import SYNC_WORK
+from kiln.rundir.folder import RunFolder
+from kiln.settings import Settings
+from kiln.settings.value_types import seconds_of
+
+_PACE = "pace.json"
+_UPLOADS_AT_A_STOP = 3
+"""One that is under way, the newest checkpoint and the best."""
+_SECONDS_BETWEEN_LOOKS = 1
+
+
+def note_pace(folder: RunFolder, sent_bytes: int, seconds: float) -> None:
+    with suppress(OSError):
+        RunFolder(folder.path / SYNC_WORK).write_json(_PACE, {"seconds_a_byte": seconds / sent_bytes})
+
+
+class UploadTime:
+    """The training process's view of what the uploader has measured."""
+
+    def __init__(self, folder: RunFolder, limit: float, tell: Callable[[Event], None]) -> None:
+        self._work, self._limit, self._tell = RunFolder(folder.path / SYNC_WORK), limit, tell
+        self._has_warned = False
+        self._seconds_a_byte, self._looked = 0.0, -float("inf")
+
+    @classmethod
+    def of(cls, folder: RunFolder, settings: Settings, tell: Callable[[Event], None]) -> "UploadTime | None":
+        if settings.sync and settings.time_limit and not settings.dry_run:
+            return cls(folder, seconds_of(settings.time_limit), tell)
+        return None
+
+    def seconds(self, checkpoint_bytes: int) -> float:
+        """0 until it is measured. At most half the limit, or on a slow link a run would hardly train."""
+        if time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
+            self._seconds_a_byte, self._looked = self._work.read(_PACE).get("seconds_a_byte", 0), time.monotonic()
+        needed = _UPLOADS_AT_A_STOP * checkpoint_bytes * self._seconds_a_byte
+        if needed > self._limit / 2 and not self._has_warned:
+            self._has_warned = True
+            cause = f"the last uploads may take {needed:,.0f} s on this link, and end after --time-limit."
+            self._tell(Warned(cause=cause, fix=f"give a limit of {2 * needed:,.0f}s or more, or a nearer bucket."))
+        return min(needed, self._limit / 2)

@@ -1,0 +1,1 @@
+"""The machine, its environment, the start check and the image manifest. Imports no torch."""

@@ -1,0 +1,48 @@
+"""What NVML's failures mean, and what mends them."""
+
+from collections.abc import Sequence
+
+from kiln.system.checks.finding import Finding
+from kiln.system.machine import Fault, FaultKind
+
+GIVE_A_GPU = (
+    "start the container with `--gpus all` (it needs NVIDIA's container toolkit), or ask the platform for a GPU."
+)
+RELOAD_DRIVER = "reboot the host, or reload its nvidia kernel modules, and start the container again."
+LOST_CARD = "have the host rebooted or rent another machine; `dmesg | grep Xid` on the host gives the reason."
+HUNG_DRIVER = "reboot the host or rent another machine. If it is only slow, raise KILN_CHECK_TIMEOUT (seconds)."
+
+EXPLANATIONS = {
+    FaultKind.NO_LIBRARY: ("{sign}, but the driver's library libnvidia-ml.so.1 cannot be loaded.", GIVE_A_GPU),
+    FaultKind.NO_BINDING: ("{sign}, but this Python lacks pynvml, which reads the driver.", "install nvidia-ml-py."),
+    FaultKind.NOT_LOADED: (
+        "NVIDIA's library is here, but its kernel driver is not loaded.",
+        "load it on the host (`modprobe nvidia`); after a kernel update, reinstall the driver.",
+    ),
+    FaultKind.MISMATCH: (
+        "driver/library version mismatch: the driver was upgraded, and the old kernel module still runs.",
+        RELOAD_DRIVER,
+    ),
+    FaultKind.NO_PERMISSION: (
+        "this user has no permission to open /dev/nvidia*.",
+        "add the group that owns those files, such as with `docker run --group-add video`.",
+    ),
+    FaultKind.LOST: ("{subject} has fallen off the bus or needs a reset ({detail}).", LOST_CARD),
+    FaultKind.NO_MIG_SLICE: (
+        "{subject} is in MIG mode, and has no slice that this process may use.",
+        "ask the platform for a MIG slice, or have MIG turned off on that card.",
+    ),
+    FaultKind.HUNG: ("the NVIDIA driver hangs: {detail}.", HUNG_DRIVER),
+    FaultKind.OTHER: (
+        "the NVIDIA driver cannot describe {subject}: {detail}.",
+        "restart the container, which may have lost its devices. If `nvidia-smi` fails on the host too, reboot it.",
+    ),
+}
+
+
+def explain_fault(fault: Fault, signs: Sequence[str]) -> Finding:
+    """`signs` say why a GPU was expected."""
+    cause, fix = EXPLANATIONS[fault.kind]
+    subject = "the GPU" if fault.card is None else f"GPU {fault.card}"
+    sign = signs[0] if signs else "a GPU is expected"
+    return Finding("driver", "error", cause.format(sign=sign, subject=subject, detail=fault.detail), fix)

@@ -1,0 +1,74 @@
+"""The slower trials of `kiln check --full`: on the cards, or on the CPU where there are none."""
+
+from kiln.system.checks import gpu_compute
+from kiln.system.checks.cuda_failures import gist
+from kiln.system.checks.finding import Finding
+from kiln.system.checks.shared_memory import MORE_SHARED_MEMORY
+from kiln.system.machine import Machine, isolation
+
+TRIAL_SECONDS = 300
+LOWEST_TRITON_CAPABILITY = (8, 0)
+
+
+def check_fully(machine: Machine) -> list[Finding]:
+    findings = []
+    if not machine.gpus:  # cards have had their pass already
+        _, (outcome,) = gpu_compute.run_pass(["cpu"])
+        findings.append(gpu_compute.check_pass("the CPU", outcome, machine))
+    return [*findings, check_compile(machine), check_loader(machine), check_collective(machine)]
+
+
+def check_compile(machine: Machine) -> Finding:
+    """Never an error, since `train` falls back to eager mode."""
+    if machine.gpus and machine.gpus[0].capability < LOWEST_TRITON_CAPABILITY:
+        return Finding(
+            "compile", "info", f"Triton does not support the {machine.gpus[0].name}, so nothing is compiled."
+        )
+    if not machine.has_compiler:
+        cause = "torch.compile needs a C++ compiler and Python's headers, and this machine lacks one of them."
+        return Finding("compile", "warning", cause, "install g++ and the headers, or train with --compile off.")
+    device = _devices(machine)[0]
+    try:
+        difference = isolation.call("kiln.system.checks.trials.compiled:run", device, seconds=TRIAL_SECONDS)
+    except isolation.ChildFailed as error:
+        return Finding(
+            "compile",
+            "warning",
+            f"torch.compile failed on {device}: {gist(str(error))}.",
+            "train with --compile off, or see that the compiler works and that TORCHINDUCTOR_CACHE_DIR "
+            "and TRITON_CACHE_DIR are writable and not mounted noexec.",
+        )
+    if difference is None:
+        return Finding("compile", "info", "this torch is older than torch.compile.")
+    if difference <= gpu_compute.TOLERANCE:
+        return Finding("compile", "ok", f"a compiled pass on {device} is within {difference:.0e} of the eager one.")
+    cause = f"a compiled pass on {device} is off by {difference:.2g}."
+    return Finding("compile", "warning", cause, "train with --compile off.")
+
+
+def check_loader(machine: Machine) -> Finding:
+    device = _devices(machine)[0]
+    try:
+        workers = isolation.call("kiln.system.checks.trials.loader:run", device, seconds=TRIAL_SECONDS)
+    except isolation.ChildFailed as error:
+        return Finding("loader", "error", f"DataLoader workers failed: {gist(str(error))}.", MORE_SHARED_MEMORY)
+    return Finding("loader", "ok", f"{workers} DataLoader workers delivered every sample to {device}.")
+
+
+def check_collective(machine: Machine) -> Finding:
+    devices = _devices(machine)
+    try:
+        backend = isolation.call("kiln.system.checks.trials.collective:run", devices, seconds=TRIAL_SECONDS)
+    except isolation.ChildFailed as error:
+        fix = (
+            "raise --shm-size, or try NCCL_P2P_DISABLE=1; NCCL_DEBUG=INFO in your job shows the link that fails."
+            if machine.gpus
+            else "see that the loopback interface is up, and that GLOO_SOCKET_IFNAME names a real one."
+        )
+        return Finding("collective", "error", f"an all-reduce failed: {gist(str(error))}.", fix)
+    return Finding("collective", "ok", f"an all-reduce over {backend} gave the right sum on {', '.join(devices)}.")
+
+
+def _devices(machine: Machine) -> list[str]:
+    """One for each rank."""
+    return [f"cuda:{index}" for index in range(len(machine.gpus))] or ["cpu", "cpu"]

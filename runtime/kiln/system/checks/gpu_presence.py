@@ -1,0 +1,72 @@
+"""Is there a GPU, and if not, should there have been?"""
+
+from dataclasses import replace
+
+from kiln.system.checks.driver_faults import GIVE_A_GPU, explain_fault
+from kiln.system.checks.finding import Finding, size
+from kiln.system.machine import FaultKind, Gpu, Machine
+from kiln.system.machine.visibility import hides_all_cards
+
+CHECK = "gpu"
+# All that a machine with no NVIDIA software can be expected to say.
+NOTHING_INSTALLED = {FaultKind.NO_LIBRARY, FaultKind.NO_BINDING}
+
+
+def check_presence(machine: Machine, device: str = "auto") -> list[Finding]:
+    if hides_all_cards(machine.cuda_visible_devices):
+        return [_hidden(machine, device)]
+    signs = [*([f"--device is {device}"] if device.startswith("cuda") else []), *machine.gpu_signs]
+    faults = [fault for fault in machine.faults if signs or fault.kind not in NOTHING_INSTALLED]
+    if faults:
+        findings = [explain_fault(fault, signs) for fault in faults]
+        return [replace(finding, level="warning") for finding in findings] if spared_card(machine, device) else findings
+    if not machine.gpus:
+        return [_absent(machine, signs)]
+    count = len(machine.gpus)
+    if int(device.partition(":")[2] or 0) >= count:
+        choices = ", ".join(f"cuda:{index}" for index in range(count))
+        return [Finding(CHECK, "error", f"--device is {device}, and there is no such card.", f"use one of: {choices}.")]
+    return [_inventory(machine)]
+
+
+def spared_card(machine: Machine, device: str) -> Gpu | None:
+    """The sound card that cuda:N names beside broken ones, which keep their numbers."""
+    number = device.partition(":")[2]
+    broken = [fault.card if fault.place is None else fault.place for fault in machine.faults]
+    if not number or not broken or None in broken:
+        return None
+    places = [place for place in range(len(machine.gpus) + len(broken)) if place not in broken]
+    return dict(zip(places, machine.gpus, strict=False)).get(int(number))
+
+
+def _hidden(machine: Machine, device: str) -> Finding:
+    setting = f"CUDA_VISIBLE_DEVICES={machine.cuda_visible_devices!r}"
+    if device.startswith("cuda"):
+        return Finding(CHECK, "error", f"--device is {device}, but {setting} hides every GPU.", "unset that variable.")
+    return Finding(CHECK, "info", f"no GPU is visible ({setting}); using the CPU.")
+
+
+def _absent(machine: Machine, signs: list[str]) -> Finding:
+    if machine.card_count:
+        return Finding(
+            CHECK,
+            "error",
+            f"CUDA_VISIBLE_DEVICES={machine.cuda_visible_devices!r} selects no GPU, of the {machine.card_count} here.",
+            "unset it, or name each card once, by its UUID or its number in `nvidia-smi -L`. "
+            "In a container the numbers start at 0.",
+        )
+    if signs:
+        return Finding(CHECK, "error", f"{signs[0]}, but the driver shows no GPU.", GIVE_A_GPU)
+    if machine.host_has_driver:
+        # No error: a cluster also puts jobs that want no card on machines that have one.
+        cause = "no GPU was given to this container, though its host has NVIDIA's driver; using the CPU."
+        return Finding(CHECK, "warning", cause, GIVE_A_GPU)
+    return Finding(CHECK, "info", "no GPU found; using the CPU.")
+
+
+def _inventory(machine: Machine) -> Finding:
+    cards = "; ".join(
+        f"cuda:{index} {gpu.name}, {size(gpu.free_bytes)} of {size(gpu.total_bytes)} free"
+        for index, gpu in enumerate(machine.gpus)
+    )
+    return Finding(CHECK, "info", f"{cards}; driver {machine.driver}.")

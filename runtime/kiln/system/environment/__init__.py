@@ -1,0 +1,32 @@
+"""Makes the process's variables usable under any user id, on a read-only root, and behind a mirror."""
+
+import os
+import pwd
+
+from kiln.system.environment.folders import place_folders
+from kiln.system.environment.mirror import apply_mirror
+from kiln.system.environment.platform_disks import place_model_caches
+
+_HUB = "https://huggingface.co"
+
+
+def prepare() -> None:
+    """Call it before torch is imported. A second call changes nothing."""
+    _name_the_user()
+    place_model_caches()
+    place_folders()
+    apply_mirror()
+    if os.environ.get("HF_ENDPOINT", _HUB).rstrip("/") not in (_HUB, ""):
+        os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # Xet goes round a mirror, to hosts that may be blocked
+    # CUDA otherwise numbers unlike cards by a guess at their speed, which NVML cannot reproduce.
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+
+
+def _name_the_user() -> None:
+    """torch calls getpass.getuser(), which fails for a user id that has no passwd entry."""
+    try:
+        pwd.getpwuid(os.getuid())
+    except KeyError:
+        name = os.environ.get("USER") or os.environ.get("LOGNAME") or f"user{os.getuid()}"
+        for variable in ("USER", "LOGNAME"):
+            os.environ[variable] = os.environ.get(variable) or name

@@ -1,0 +1,47 @@
+"""The driver and its cards, read through NVML in a child process."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kiln.system.machine import isolation
+from kiln.system.machine.info import Fault, FaultKind, Gpu, GpuProcess
+
+# Without persistence mode, the driver wakes every card before it answers.
+NVML_SECONDS = 20
+TORCH_SECONDS = 120
+
+
+@dataclass(frozen=True, kw_only=True)
+class Driver:
+    version: str | None = None
+    cards: tuple[Gpu | Fault, ...] = ()
+    """In the order of the PCI bus. A broken card keeps its place."""
+    fault: Fault | None = None
+
+
+def read_driver() -> Driver:
+    try:
+        reply = isolation.call("kiln.system.machine.nvml:describe", seconds=NVML_SECONDS)
+    except isolation.ChildHung as error:
+        return Driver(fault=Fault(kind=FaultKind.HUNG, detail=str(error)))
+    except isolation.ChildFailed as error:
+        kind = FaultKind.NO_BINDING if "No module named 'pynvml'" in str(error) else FaultKind.OTHER
+        return Driver(fault=Fault(kind=kind, detail=str(error)))
+    if "fault" in reply:
+        return Driver(fault=_fault(reply))
+    cards = tuple(_fault(card) if "fault" in card else _gpu(card) for card in reply["cards"])
+    return Driver(version=reply["version"], cards=cards)
+
+
+def read_cards_through_torch() -> tuple[Gpu, ...]:
+    """The visible cards alone, in CUDA's order. Raises ChildFailed when CUDA cannot start."""
+    return tuple(map(_gpu, isolation.call("kiln.system.machine.torch_gpus:describe", seconds=TORCH_SECONDS)))
+
+
+def _fault(reply: dict[str, Any]) -> Fault:
+    return Fault(kind=FaultKind(reply["fault"]), detail=reply.get("detail", ""), card=reply.get("card"))
+
+
+def _gpu(reply: dict[str, Any]) -> Gpu:
+    processes = tuple(GpuProcess(pid=pid, used_bytes=used) for pid, used in reply["processes"])
+    return Gpu(**{**reply, "capability": tuple(reply["capability"]), "processes": processes})

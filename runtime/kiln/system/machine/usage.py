@@ -1,0 +1,68 @@
+"""What the container and its cards are using at this moment."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.system.machine import cgroup, host
+
+
+@dataclass(frozen=True, kw_only=True)
+class CardUsage:
+    """None is what the card does not tell."""
+
+    index: int
+    """As nvidia-smi numbers it."""
+    name: str
+    uuid: str
+    utilization: float | None = None
+    """From 0 to 1."""
+    used_bytes: int | None = None
+    total_bytes: int | None = None
+    temperature_celsius: float | None = None
+    power_watts: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    cpu_seconds: float
+    """A counter, as are the network's bytes."""
+    cpus: float
+    memory_bytes: int
+    memory_limit_bytes: int
+    shm_bytes: int
+    shm_limit_bytes: int
+    received_bytes: int
+    sent_bytes: int
+    cards: tuple[CardUsage, ...] = ()
+
+
+def read_usage(cards: tuple[CardUsage, ...] = ()) -> Usage:
+    """Where there is no control group to ask, CPU and memory are this process's."""
+    shm_limit, shm, _ = shutil.disk_usage(host.SHM) if host.SHM.is_dir() else (0, 0, 0)
+    received, sent = network_bytes()
+    return Usage(
+        cpu_seconds=round(cgroup.cpu_seconds() or sum(os.times()[:4]), 3),
+        cpus=min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()]),
+        memory_bytes=cgroup.memory_used() or own_memory_bytes(),
+        memory_limit_bytes=min([host.memory_bytes(), *cgroup.memory_limits()]),
+        shm_bytes=shm,
+        shm_limit_bytes=shm_limit,
+        received_bytes=received,
+        sent_bytes=sent,
+        cards=cards,
+    )
+
+
+def own_memory_bytes(pid: int | None = None) -> int:
+    """Resident, less mapped files, which the kernel can drop."""
+    _, resident, of_files, *_ = map(int, Path(f"/proc/{pid or 'self'}/statm").read_bytes().split())
+    return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+
+
+def network_bytes(table: Path = Path("/proc/net/dev")) -> tuple[int, int]:
+    """Received and sent, on every interface but loopback."""
+    lines = table.read_text(errors="replace").splitlines()[2:] if table.exists() else []
+    rows = [counts.split() for name, _, counts in (line.rpartition(":") for line in lines) if name.strip() != "lo"]
+    return sum(int(row[0]) for row in rows), sum(int(row[8]) for row in rows)

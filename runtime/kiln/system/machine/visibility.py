@@ -1,0 +1,58 @@
+"""Which cards CUDA will show, and whether any was meant to be there. NVML ignores CUDA_VISIBLE_DEVICES."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from kiln.system.machine.info import Fault, Gpu
+
+Card = Gpu | Fault
+
+
+def hides_all_cards(selection: str | None) -> bool:
+    """Whether CUDA_VISIBLE_DEVICES is one of the usual ways to ask for no GPU. "NoDevFiles" is Slurm's."""
+    return selection is not None and selection.strip().lower() in {"", "-1", "none", "void", "nodevfiles"}
+
+
+def visible_cards(cards: Sequence[Card], selection: str | None) -> list[Card]:
+    chosen = list(cards) if selection is None else _select(cards, selection)
+    # A process gets one MIG slice, and then no whole card.
+    slices = [card for card in chosen if isinstance(card, Gpu) and card.mig_parent]
+    return [slices[0]] if slices else chosen
+
+
+def gpu_signs(environ: Mapping[str, str], device_files: Sequence[str]) -> tuple[str, ...]:
+    signs = [f"{path} exists" for path in device_files[:1]]
+    for name in ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
+        if name in environ and not hides_all_cards(environ[name]):
+            signs.append(f"{name} is {environ[name]}")
+    if environ.get("SLURM_GPUS_ON_NODE", "0") not in {"", "0"}:
+        signs.append(f"SLURM_GPUS_ON_NODE is {environ['SLURM_GPUS_ON_NODE']}")
+    return tuple(signs)
+
+
+def _select(cards: Sequence[Card], selection: str) -> list[Card]:
+    """CUDA's rules: the list ends at the first entry that names no card, and a repeat empties it."""
+    positions: list[int] = []
+    for entry in selection.split(","):
+        position = _position(cards, entry.strip())
+        if position is None:
+            break
+        if position in positions:
+            return []
+        positions.append(position)
+    return [cards[position] for position in positions]
+
+
+def _position(cards: Sequence[Card], entry: str) -> int | None:
+    if number := re.match(r"\+?[0-9]+", entry):
+        return int(number[0]) if int(number[0]) < len(cards) else None
+    if not entry.startswith(("GPU-", "MIG-")):
+        return None
+    gpus = {position: card for position, card in enumerate(cards) if isinstance(card, Gpu)}
+    if matches := [position for position, gpu in gpus.items() if gpu.uuid.startswith(entry)]:
+        return matches[0] if len(matches) == 1 else None
+    # A sliced card's own UUID, alone or in the older form MIG-GPU-<uuid>/<instance>/<instance>.
+    parent = entry.removeprefix("MIG-").partition("/")[0]
+    if not parent.startswith("GPU-"):
+        return None
+    return next((position for position, gpu in gpus.items() if (gpu.mig_parent or "").startswith(parent)), None)

@@ -1,0 +1,52 @@
+"""Downloads a model of any kind into its cache, and from there into a folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from kiln.errors import InputError
+from kiln.tasks.models import find_published, is_picture_model, local, transformers_files
+from kiln.tasks.models.copy_files import fill, require_fillable
+from kiln.tasks.models.hub import published_snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fetched:
+    model: str
+    folder: Path
+    files: list[str]
+    bytes: int
+
+
+def fetch_model(name: str, to: Path | None = None) -> Fetched:
+    """The name is never taken for a folder: after `fetch resnet18 --to resnet18` there is one."""
+    if local.looks_like_path(name):
+        fix = "name a published model, and put the folder after --to: kiln fetch resnet18 --to DIR"
+        raise InputError(f"{name} is a path, not a model's name.", fix)
+    if to:
+        require_fillable(to)
+    return _fetch_picture_model(name, to) if is_picture_model(name) else _fetch_text_model(name, to)
+
+
+def _fetch_picture_model(name: str, to: Path | None) -> Fetched:
+    architecture = find_published(name, pretrained=True)
+    if architecture.weights is None:
+        raise InputError(f"{name} has no weights to fetch.", f"use --model {name} as it is: it needs no network.")
+    cached, place = architecture.weights.fetch(), architecture.weights.place
+    if to is None:
+        return _fetched(architecture.name, cached.parent, [cached.name])
+    fill(to, {place: cached, local.NOTE: local.note_for(architecture.name)})
+    return _fetched(architecture.name, to, [place, local.NOTE])
+
+
+def _fetch_text_model(name: str, to: Path | None) -> Fetched:
+    cached = published_snapshot(name)
+    files = transformers_files.files_in(cached)
+    if to:
+        fill(to, {local.NOTE: local.note_for(name)} | {file: cached / file for file in files})
+        files.append(local.NOTE)
+    return _fetched(name, to or cached, files)
+
+
+def _fetched(model: str, folder: Path, files: list[str]) -> Fetched:
+    size = sum((folder / file).stat().st_size for file in files)
+    return Fetched(model=model, folder=folder, files=sorted(files), bytes=size)

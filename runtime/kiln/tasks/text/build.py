@@ -1,0 +1,74 @@
+"""Makes the task for a table or for plain text."""
+
+from dataclasses import replace
+
+from kiln.data.cache import cache_folder
+from kiln.data.discovery import Found
+from kiln.data.overview import files_of, overview_of, reading_of, some, unused_files
+from kiln.data.splits import Selection, require_trainable, select
+from kiln.data.tables import Table
+from kiln.data.text.dataset import PackedSource, RowSource
+from kiln.data.text.index import TextIndex, index_text, layout_of, open_tables
+from kiln.errors import InputError
+from kiln.settings import Settings
+from kiln.tasks.task import Recipe, Task
+from kiln.tasks.text.language_model import LanguageModel
+from kiln.tasks.text.tasks import CausalLanguageModelling, TextClassification
+
+_MOST_UNKNOWN = 0.25
+_LOOKED_AT = 200
+_LARGE_DATA = 10_000
+
+
+def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
+    layout = layout_of(settings)
+    train_table, val_table, remarks = open_tables(found, layout)  # before any download
+    model = LanguageModel(settings)
+    encoder = model.encoder()
+    tables = [table for table in (train_table, val_table) if table]
+    indexes = [index_text(table, encoder, cache_folder(settings.cache)) for table in tables]
+    val = indexes[1].census if val_table else None
+    selection = select(indexes[0].census, val, seed=settings.seed, any_order=layout.labelled, remarks=remarks)
+    require_trainable(selection, settings.max_skipped)
+
+    kind = PackedSource if settings.packing and not layout.labelled else RowSource
+    train_set, val_set = (
+        kind(indexes[0], selection.train, model.max_length),
+        kind(indexes[-1], selection.val, model.max_length),
+    )
+    if not len(train_set):
+        raise InputError(f"--data {found.train} has too little text to learn from.", "add more.")
+    _require_known_words(train_set, model)
+    lr = 3e-4 if settings.lora or not settings.pretrained else model.usual_lr
+    # Small data needs the steps that small batches give.
+    batch_size = 8 if not layout.labelled else 16 if len(train_set) < _LARGE_DATA else 32
+    recipe = Recipe(epochs=3, batch_size=batch_size, lr=lr, clip=1.0)
+    task = TextClassification if layout.labelled else CausalLanguageModelling
+    filled = replace(settings, max_length=model.max_length)
+    column, table = train_table.layout.usual_text, val_table or train_table
+    overview = _overview(settings, found, selection, tables, indexes)
+    made = task(
+        model, selection, train=train_set, val=val_set, recipe=recipe, column=column, val_table=table, overview=overview
+    )
+    return made, filled
+
+
+def _overview(
+    settings: Settings, found: Found, selection: Selection, tables: list[Table], indexes: list[TextIndex]
+) -> dict[str, str]:
+    reading = reading_of([index.census for index in indexes], has_encoding=bool(settings.encoding))
+    if unused := unused_files(found, (path for table in tables for path in table.unused), has_val=len(tables) > 1):
+        reading["unused files"] = some(unused)
+    places = [files_of(place, table) for place, table in zip((found.train, found.val), tables, strict=False) if place]
+    return overview_of(selection, places, reading)
+
+
+def _require_known_words(source: PackedSource | RowSource, model: LanguageModel) -> None:
+    unknown = model.tokenizer.unk_token_id
+    if unknown is None or unknown == model.tokenizer.eos_token_id:  # byte-level tokenizers know all text
+        return
+    if (share := source.share_of_token(unknown, rows=_LOOKED_AT)) > _MOST_UNKNOWN:
+        raise InputError(
+            f"{model.name} does not know {share:.0%} of this text's tokens: it is made for another language.",
+            "use a model of the text's language, or --model google-bert/bert-base-multilingual-cased.",
+        )

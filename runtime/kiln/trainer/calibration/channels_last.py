@@ -1,0 +1,27 @@
+"""Tries a user's model in the channels-last layout, where `x.view(len(x), -1)` fails."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from kiln.data.loading.datasets import as_source
+from kiln.data.loading.loader import read_batch
+from kiln.data.loading.sampler import Draws
+from kiln.plan import Load, Plan
+from kiln.tasks import Task
+from kiln.trainer.calibration.preserve_state import untouched
+from kiln.trainer.device import Device
+from kiln.trainer.engine import Learner
+from kiln.trainer.failures import needs_plain_layout
+
+
+def fails_in_channels_last(task: Task, model: nn.Module, draws: Draws, plan: Plan) -> bool:
+    if task.takes_any_layout or not (plan.channels_last.value and plan.channels_last.is_open):
+        return False
+    device, batch = Device(plan), replace(read_batch(as_source(task.train_set), draws[:2]), total_weight=1)
+    try:
+        with untouched(model, device):
+            Learner(task, model, device, replace(plan.variant, compile=False), lr=1, load=Load(2)).accumulate(batch)
+    except (RuntimeError, ValueError, MemoryError) as error:  # any other will come again, where it is dealt with
+        return needs_plain_layout(error)
+    return False

@@ -1,0 +1,42 @@
+"""Sizes the work without running it."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from kiln.data.loading.datasets import DatasetSource, as_source
+from kiln.data.loading.loader import read_batch
+from kiln.data.loading.sampler import Draws
+from kiln.data.vision.dataset import PictureSource
+from kiln.plan import Workload
+from kiln.tasks import Task
+from kiln.trainer.calibration.image_store import image_bytes, stored_bytes
+from kiln.trainer.torch_compile import layers_to_compile
+
+
+def size_up(task: Task, model: nn.Module, draws: Draws, steps: int, epochs: float = 1) -> Workload:
+    """`draws` is this rank's part of a batch."""
+    source = as_source(task.train_set)
+    sample_bytes = sum(field.nbytes for field in read_batch(source, draws[:1]).tensors.values())
+    if isinstance(source, PictureSource):  # on their way to the store, images are whole
+        sample_bytes = max(sample_bytes, stored_bytes(source) // len(source))
+    return replace(
+        size_of_model(model),
+        steps=steps,
+        epochs=epochs,
+        decodes_pictures=isinstance(source, PictureSource) and source.reads_files,
+        batch_size=len(draws),
+        batch_bytes=len(draws) * sample_bytes,
+        read_in_processes=isinstance(source, DatasetSource),
+        image_bytes=image_bytes(task),
+        resident_bytes=sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters()),
+        is_capturable=task.capturable,
+        compiled_layers=layers_to_compile(model),
+    )
+
+
+def size_of_model(model: nn.Module) -> Workload:
+    return Workload(
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        convolutional=any(isinstance(module, nn.Conv2d) for module in model.modules()),
+    )

@@ -1,0 +1,147 @@
+"""Trains a task: build, open the folder, plan, loop, save."""
+
+import errno
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kiln.checkpoints.store import Snapshot, Store
+from kiln.data.loading.seeds import seed_globals
+from kiln.errors import KilnError
+from kiln.launch.outcome import is_supervised
+from kiln.launch.rank import command_id, is_restart
+from kiln.observe.events import Ended, Noted, Resumed
+from kiln.observe.json_sinks import EventFile
+from kiln.observe.stream import Sink, Stream
+from kiln.ownership import own_paths, require_free
+from kiln.run_files import CHECKPOINTS, DRY_RUN, EVENTS, FRESH
+from kiln.rundir.folder import RunFolder, out_of
+from kiln.rundir.generation import stamp
+from kiln.rundir.identity import identity_of, require_alike
+from kiln.rundir.resume import Opening, open_folder
+from kiln.rundir.stop_requests import heeding_requests
+from kiln.settings import Settings
+from kiln.system.machine.info import Machine
+from kiln.tasks import Task
+from kiln.tasks.custom import code_digest
+from kiln.trainer.results.misclassified import MistakesFile
+from kiln.trainer.schedule import Course, set_course
+from kiln.trainer.setup.monitoring import forward, watch_machine
+from kiln.trainer.setup.shared_folder import is_shared, not_shared_warning
+from kiln.trainer.stop_signals import Stop
+from kiln.trainer.strategy import Team
+from kiln.trainer.trainer import Attempt
+
+
+def fit(
+    task: Task,
+    settings: Settings,
+    machine: Machine,
+    *,
+    sinks: Sequence[Sink] = (),
+    stop: Stop | None = None,
+    team: Team | None = None,
+) -> dict[str, Any]:
+    """Returns the summary. A run that stops or fails writes its summary too, and raises."""
+    team, stop = team or Team(), stop or Stop()
+    folder = RunFolder(out_of(settings) / DRY_RUN if settings.dry_run else out_of(settings))
+    course = set_course(task, settings)
+    seed_globals(settings.seed)
+    # An earlier run is touched only once the data and the model have been found good.
+    attempt = Attempt(task, task.build_model(), course, folder, settings, machine, team, stop)
+
+    as_run = _as_run(settings, course)
+    identity = identity_of(as_run, steps=course.steps, data=_data_of(task, settings))
+    result = task.result_files()
+
+    with _explaining_files(folder), team.watching(), ExitStack() as held:
+        require_alike(team.gather(identity, patient=True))
+
+        def begin() -> Opening:
+            held.enter_context(folder.claimed())
+            if not is_supervised():  # or the supervisor listens
+                held.enter_context(heeding_requests(folder.path, stop.request))
+            if settings.dry_run:
+                require_free(out_of(settings), result)  # what the real run would refuse
+                folder.remove(own_paths(folder.path))
+            # A restart must not start over again, unless --fresh never got to act.
+            fresh = settings.fresh and not (is_restart() and folder.read(FRESH).get("by") == command_id())
+            opened = open_folder(
+                folder,
+                as_run,
+                identity,
+                result=result,
+                require_fitting=attempt.require_fitting,
+                fresh=fresh,
+                allow_changes=settings.allow_changes,
+            )
+            if fresh:
+                folder.write_json(FRESH, {"by": command_id()})
+            if settings.sync and not settings.dry_run:
+                stamp(folder, settings.sync)
+            return opened
+
+        opening = team.by_leader(begin)
+        stream = held.enter_context(closing(Stream(sinks if team.leads else [])))
+        if opening.finished:
+            stream.emit(Noted(message="this run is finished; more --epochs extend it, and --fresh starts over"))
+            summary = attempt.billed(opening.finished, until_now=False)
+            if team.leads:
+                forward(stream, folder, settings, step=summary["steps"], has_work=False)
+            stream.emit(Ended(summary=summary))
+            return summary
+        if team.leads:
+            stream.add(EventFile(folder.path / EVENTS))
+            resumed = [event.step for event in opening.events if isinstance(event, Resumed)]
+            forward(stream, folder, settings, step=max(resumed, default=0))
+            stream.add(MistakesFile(folder, task, keep=settings.keep))
+        gpu_utilization = watch_machine(stream, folder, settings, machine, held, task, leads=team.leads)
+        shared = is_shared(folder, team)
+        if not shared:
+            opening.events.append(not_shared_warning(folder))
+
+        def read() -> Snapshot | None:
+            return Store(folder.path / CHECKPOINTS).read(opening.checkpoint) if opening.checkpoint else None
+
+        return attempt.carry_out(
+            read if shared else lambda: team.by_leader(read), opening.events, stream, gpu_utilization
+        )
+
+
+@contextmanager
+def _explaining_files(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_ours = isinstance(error.filename, str | Path) and Path(error.filename).is_relative_to(folder.path)
+        if not is_ours or error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        fix = f"see that {folder.path} is there and can be written; the same command goes on from its checkpoint."
+        raise KilnError(f"cannot use {error.filename}: {error.strerror}.", fix) from None
+
+
+def _data_of(task: Task, settings: Settings) -> dict[str, Any]:
+    held_out = 0 if task.val_set is None else len(task.val_set)
+    counts = {"the number of training samples": len(task.train_set), "the number of validation samples": held_out}
+    return counts | task.identity() | ({"task's code": code_digest(settings.task)} if settings.task else {})
+
+
+def _as_run(settings: Settings, course: Course) -> Settings:
+    """With the task's defaults filled in. The plan's choices stay open, since the next machine may differ."""
+    return replace(
+        settings,
+        data=settings.data.absolute() if isinstance(settings.data, Path) else settings.data,
+        val=settings.val.absolute() if isinstance(settings.val, Path) else settings.val,
+        task=settings.task and settings.task.absolute(),
+        prices=settings.prices and settings.prices.absolute(),
+        out=out_of(settings).absolute(),
+        epochs=settings.epochs or (None if settings.max_steps else course.epochs),
+        batch_size=course.order.batch_size,
+        lr=course.peak_lr,
+        clip=course.clip,
+        dry_run=False,
+        fresh=False,
+        allow_changes=False,
+    )

@@ -1,0 +1,50 @@
+"""The most memory that a training step takes."""
+
+import torch
+from torch import Tensor
+
+from kiln.data.loading.batch import Batch
+from kiln.trainer.engine import Learner
+
+_COPIES_OF_A_TRAINED_WEIGHT = 7
+"""Itself, its gradient and Adam's two averages; and a checkpoint's copy of three of those."""
+_TEMPORARIES = 2
+"""Beside what it keeps for the backward pass, a step needs about as much again in passing."""
+
+
+def peak_bytes(learner: Learner, batch: Batch) -> int:
+    """Leaves the model changed. Running out of memory raises."""
+    return (_measured if learner.device.target.type == "cuda" else _counted)(learner, batch)
+
+
+def _measured(learner: Learner, batch: Batch) -> int:
+    target = learner.device.target
+    learner.device.release_cache()
+    # The optimiser's state comes with its first step, and a micro-batch finds the gradients of the one before.
+    learner.accumulate(batch)
+    learner.optimizer.zero_grad(set_to_none=False)  # they are scaled, and may be infinite
+    learner.optimizer.step()
+    # cuDNN's search takes whatever is free, and only once.
+    torch.cuda.reset_peak_memory_stats(target)
+    learner.accumulate(batch)
+    learner.optimizer.step()
+    return torch.cuda.max_memory_allocated(target)
+
+
+def _counted(learner: Learner, batch: Batch) -> int:
+    """torch keeps no account of the host's memory."""
+    kept: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            kept[storage.data_ptr()] = storage.nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        learner.accumulate(batch)
+    weights = 0
+    for weight in learner.model.parameters():
+        kept.pop(weight.untyped_storage().data_ptr(), None)
+        weights += weight.nbytes * (_COPIES_OF_A_TRAINED_WEIGHT if weight.requires_grad else 1)
+    return weights + _TEMPORARIES * sum(kept.values())

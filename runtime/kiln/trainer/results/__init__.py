@@ -1,0 +1,1 @@
+"""What a run leaves: the final model, the summary and its bottleneck."""

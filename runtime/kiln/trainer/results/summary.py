@@ -1,0 +1,60 @@
+"""What summary.json holds."""
+
+from pathlib import Path
+from typing import Any
+
+from kiln.checkpoints.train_state import Progress
+from kiln.errors import KilnError
+from kiln.plan import Plan
+from kiln.run_files import FORMAT
+from kiln.tasks import Task
+from kiln.trainer.device import peak_memory_bytes
+from kiln.trainer.results.bottleneck import limit_of
+from kiln.trainer.stop_signals import Paused, Stopped
+
+
+def summarise(
+    task: Task,
+    progress: Progress,
+    plan: Plan,
+    *,
+    out: Path,
+    seconds: float,
+    ending: BaseException | None,
+    gpu_utilization: float | None,
+) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        **_outcome(ending),
+        "steps": progress.steps,
+        "train_samples": len(task.train_set),
+        "val_samples": 0 if task.val_set is None else len(task.val_set),
+        "skipped": len(progress.unreadable) + (task.selection.skipped if task.selection else 0),
+        **scores({"loss": None, "accuracy": None} | progress.metrics),
+        "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
+        "data_wait_seconds": round(progress.data_wait_seconds, 3),
+        "limit": limit_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds), gpu_utilization)
+        if progress.train_seconds
+        else None,
+        "peak_memory_bytes": peak_memory_bytes(),
+        "seconds": round(seconds, 3),
+        "out": str(out),
+        "plan": plan.to_json(),
+    }
+
+
+def scores(metrics: dict[str, Any]) -> dict[str, Any]:
+    return {f"val_{name}": value for name, value in metrics.items()}
+
+
+def _outcome(ending: BaseException | None) -> dict[str, Any]:
+    if ending is None:
+        return {"status": "done"}
+    if isinstance(ending, Paused):
+        return {"status": "stopped", "time_limit": True}
+    if isinstance(ending, Stopped):
+        return {"status": "stopped", "signal": ending.signal_number}
+    if isinstance(ending, KeyboardInterrupt):
+        return {"status": "stopped"}
+    cause = ending.cause if isinstance(ending, KilnError) else f"{type(ending).__name__}: {ending}"
+    return {"status": "failed", "error": cause}

@@ -1,0 +1,1 @@
+"""What happens before the first step: checks, the plan, caches and monitoring."""

@@ -1,0 +1,144 @@
+"""Measures what the plan asks for, with what earlier starts have learnt, and settles one plan for all ranks."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from kiln.checkpoints.store import Snapshot
+from kiln.data.cache import cache_folder
+from kiln.data.loading.sampler import share_of
+from kiln.launch.rank import CUDA_GRAPHS_FAILURE
+from kiln.observe.events import Planned, Warned
+from kiln.observe.stream import Stream
+from kiln.plan import Load, Measurements, Plan, Workload, make_plan
+from kiln.plan.across_ranks import agreed
+from kiln.run_files import CHECKPOINTS, COMPILED, MEASUREMENTS
+from kiln.rundir.folder import RunFolder
+from kiln.settings import Settings, flag_of
+from kiln.system.machine.info import Machine
+from kiln.tasks import Task
+from kiln.trainer.calibration.channels_last import fails_in_channels_last
+from kiln.trainer.calibration.image_store import open_stores, too_large_to_crop
+from kiln.trainer.calibration.memory import probe_memory
+from kiln.trainer.calibration.saved_measurements import conditions_of, reusable_trials, saved_value, to_document
+from kiln.trainer.calibration.trials import calibrate
+from kiln.trainer.calibration.workload import size_up
+from kiln.trainer.device import Device
+from kiln.trainer.plan_changes import IMAGES_FREED
+from kiln.trainer.schedule import Course
+from kiln.trainer.setup.compile_cache import CompileTime, keep_compiled_code_in
+from kiln.trainer.strategy import Team
+
+_FIXES = {
+    "compile": "--compile off skips the attempt.",
+    "compile_mode": "drop --compile-mode, or --compile off.",
+    "cuda_graphs": "training is not affected; --cuda-graphs off silences this.",
+    "data_on_device": "training is not affected; --data-on-device auto silences this.",
+}
+
+
+class Planner:
+    def __init__(self, folder: RunFolder, machine: Machine, settings: Settings, team: Team) -> None:
+        self._folder, self._machine, self._settings, self._team = folder, machine, settings, team
+        self.plan: Plan = make_plan(machine, settings, Measurements())
+        self._measured = folder.read(MEASUREMENTS)  # now, since --fresh moves it aside
+        self._known = Measurements()
+        self._conditions: dict[str, Any] = {}
+
+    @property
+    def room(self) -> list[Any]:
+        """What a micro-batch was found for. With other cards or settings it is sought again."""
+        settings, cards = self._settings, [gpu.total_bytes for gpu in self._machine.gpus[:1]]
+        memory = [settings.memory, settings.memory_fraction, settings.micro_batch_size, settings.gradient_checkpointing]
+        return [cards or self._machine.memory_bytes, self._team.size, settings.shard, settings.precision, *memory]
+
+    def settle(self, task: Task, model: nn.Module, course: Course, snapshot: Snapshot | None, stream: Stream) -> None:
+        machine, settings, step = self._machine, self._settings, snapshot.step if snapshot else 0
+        # The next batch, so that a resume reads nothing that it skips.
+        draws = share_of(course.order.draws(step), self._team.rank, self._team.size)
+        workload = size_up(
+            task, model, draws, course.steps - step, (course.steps - step) / course.order.steps_per_epoch
+        )
+        if fails_in_channels_last(task, model, draws, make_plan(machine, settings, Measurements(workload=workload))):
+            workload = replace(workload, needs_plain_layout=True)
+        self._conditions = conditions_of(machine, settings, workload)
+        compile_time = CompileTime(cache_folder(settings.cache), self._conditions)
+        known = self._recalled(task, workload, snapshot, compile_time)
+        self.plan = make_plan(machine, settings, known)
+        known = probe_memory(task, model, draws, machine, settings, known)
+        if (plan := make_plan(machine, settings, known)).data_on_device.value:
+            known = replace(known, data_on_device_failure=open_stores(task, draws, Device(plan)))
+        self._known = known
+        self._known = calibrate(
+            task, model, draws, machine, settings, known, stream, self._keep_compiled_code, self._noting_a_crash
+        )
+        plans = self._team.gather(make_plan(machine, settings, self._known), patient=True)
+        self.plan = agreed(plans, self._team.rank)
+        if self.plan.compile.value:
+            self._keep_compiled_code()
+        self._save(self._known)
+        compile_time.record(next(filter(None, (trial.compile_seconds for trial in self._known.trials)), None))
+        stream.emit(Planned(plan=self.plan))
+        for name, choice in self.plan.choices().items():
+            if choice.warn:
+                flag = flag_of(name)
+                fix = _FIXES.get(name, f"leave {flag} at auto.")
+                stream.emit(Warned(cause=f"{flag[2:]} is {choice.text}: {choice.reason}.", fix=fix))
+
+    def leave_load(self, load: Load, *, has_freed_images: bool) -> None:
+        """For the next start. Any rank may call it, on its own."""
+        notes = RunFolder(self._folder.path / CHECKPOINTS)
+        notes.path.mkdir(parents=True, exist_ok=True)
+        freed = has_freed_images or self._known.data_on_device_failure == IMAGES_FREED
+        note = {"load": asdict(load), "room": self.room, "has_freed_images": freed}
+        notes.write_json(f"load-{self._team.rank}.json", note)
+
+    def leave_graphs_off(self, failure: str) -> None:
+        """For the next starts on this hardware."""
+        self._save(replace(self._known, cuda_graphs_failure=failure))
+
+    def _recalled(
+        self, task: Task, workload: Workload, snapshot: Snapshot | None, compile_time: CompileTime
+    ) -> Measurements:
+        saved, notes = partial(saved_value, self._measured, self._conditions), self._notes(snapshot)
+        loads = [Load(**note["load"]) for note in notes]
+        was_freed = any(note.get("has_freed_images") for note in notes)
+        return Measurements(
+            workload=workload,
+            trials=reusable_trials(self._measured, self._conditions),
+            earlier_load=min(loads, key=lambda load: (load.samples, not load.checkpointing), default=None),
+            compile_seconds=saved("compile_seconds", float) or compile_time.read(),
+            data_on_device_failure=IMAGES_FREED if was_freed else too_large_to_crop(task),
+            # --cuda-graphs on tries again, but not in the start that a failure has just led to.
+            cuda_graphs_failure=os.environ.get(CUDA_GRAPHS_FAILURE)
+            or (None if self._settings.cuda_graphs else saved("cuda_graphs_failure", str)),
+        )
+
+    @contextmanager
+    def _noting_a_crash(self) -> Iterator[None]:
+        self.leave_graphs_off("the process ended during their trial")
+        try:
+            yield
+        finally:
+            self._save(self._known)
+
+    def _save(self, known: Measurements) -> None:
+        if self._team.leads:
+            self._folder.write_json(MEASUREMENTS, to_document(known, self._conditions))
+
+    def _keep_compiled_code(self) -> None:
+        keep_compiled_code_in(self._folder.path / COMPILED)
+
+    def _notes(self, snapshot: Snapshot | None) -> list[dict[str, Any]]:
+        """What earlier starts found to fit in the same room."""
+        notes = [snapshot.state] if snapshot else []
+        for path in (self._folder.path / CHECKPOINTS).glob("load-*.json"):
+            with suppress(OSError, ValueError):
+                notes.append(json.loads(path.read_bytes()))
+        return [note for note in notes if note["room"] == self.room]

@@ -1,0 +1,100 @@
+"""From settings to a summary, in this process. Whatever can be refused without torch is refused before its import."""
+
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kiln.checkpoints.directory import Shelf
+from kiln.errors import InputError, MachineError
+from kiln.launch.rank import share_of_machine, started_at
+from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.stream import Sink
+from kiln.plan import Measurements, make_plan
+from kiln.plan.env_vars import export_plan
+from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL
+from kiln.rundir.folder import RunFolder, out_of
+from kiln.settings import Settings, flag_of
+from kiln.settings.value_types import seconds_of
+from kiln.system.checks import require_usable_machine
+from kiln.system.machine import Machine
+from kiln.trainer.setup.allocator_trial import with_allocator_tried
+from kiln.trainer.stop_signals import Stop
+from kiln.utils.imports import importing
+
+if TYPE_CHECKING:
+    from kiln.tasks import Task
+
+OLDEST_TORCH = (2, 4)
+_OLDEST_TO_SHARD = (2, 6)
+_LIBRARIES = {"metrics_port": "prometheus_client", "tensorboard": "tensorboard", "wandb": "wandb"}
+
+
+def conduct(
+    settings: Settings, sinks: Sequence[Sink], *, task: "Task | None" = None, checked: Machine | None = None
+) -> dict[str, Any]:
+    """Without a task, it is the one that the settings describe. `checked` is a machine that has passed its check."""
+    with stop_for(settings).listening() as stop:
+        require_recent_torch(settings)
+        require_extras(settings)
+        machine = ready_machine(settings, out=out_of(settings), checked=checked)
+        is_built_in = task is None and not settings.task
+        with importing() if task is None else nullcontext():
+            with stop.deferred():  # an exception in the middle of torch's import can abort the process
+                from kiln.tasks.builtin import open_task
+                from kiln.tasks.models.failures import blaming_model
+                from kiln.trainer.distributed import join_team
+                from kiln.trainer.fit import fit
+            stop.check()
+            team = join_team(settings)
+            if task is None:
+                task, settings = open_task(settings, _resumed(settings))
+        with blaming_model(settings.model_name) if is_built_in else nullcontext():
+            return fit(task, settings, machine, sinks=sinks, stop=stop, team=team)
+
+
+def _resumed(settings: Settings) -> dict[str, Any] | None:
+    folder = RunFolder(out_of(settings))
+    has_weights = Shelf(folder.path / CHECKPOINTS).names() or folder.read(MODEL)
+    return folder.read(IDENTITY).get("facts") if has_weights and not settings.fresh else None
+
+
+def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:
+    """This rank's share of it, with the variables set that torch reads as it starts."""
+    machine = share_of_machine(checked or require_usable_machine(device=settings.device, out=out), settings.device)
+    machine = with_allocator_tried(machine, settings)
+    export_plan(make_plan(machine, settings, Measurements()), machine, os.environ)
+    return machine
+
+
+def stop_for(settings: Settings) -> Stop:
+    return Stop(started_at() + seconds_of(settings.time_limit) if settings.time_limit else None)
+
+
+def require_extras(settings: Settings) -> None:
+    """What the flags that watch a run need."""
+    for name, library in _LIBRARIES.items():
+        if getattr(settings, name) and not find_spec(library):
+            raise InputError(f"{flag_of(name)} needs {library}, which is not installed.", f"pip install {library}")
+    Tariff.of(settings.price, settings.prices)
+
+
+def torch_release() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, metadata.version("torch").split(".")[:2]))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def require_recent_torch(settings: Settings) -> None:
+    if (release := torch_release()) is None:
+        raise MachineError("torch is not installed.", "use a torchkiln image, or pip install torch.")
+    version = metadata.version("torch")
+    if release < OLDEST_TORCH:
+        fix = "use torchkiln:2.4.1-cuda12.1-runtime or a newer image, or run your own script: train SCRIPT.py ARGS…"
+        raise MachineError(f"built-in training needs torch 2.4 or later, and this is {version}.", fix)
+    if settings.shard and release < _OLDEST_TO_SHARD:
+        raise InputError(f"--shard needs torch 2.6 or later, and this is {version}.", "drop it, or use a newer image.")

@@ -1,0 +1,66 @@
+"""The ranks of a run. This class is a team of one, whose agreements cost nothing."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from kiln.errors import KilnError
+from kiln.plan import Variant
+from kiln.trainer.device import Device
+
+Value = TypeVar("Value")
+
+
+class Team:
+    rank = 0
+    size = 1
+    sharded = False
+
+    @property
+    def leads(self) -> bool:
+        """Rank 0 alone writes the run's folder."""
+        return self.rank == 0
+
+    def compare(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+        """Every rank's numbers. Quick, and does not wait for the device."""
+        return [numbers]
+
+    def gather(self, value: Value, *, patient: bool = False) -> list[Value]:
+        """Every rank's value. With `patient` it waits long, for a peer that downloads, compiles or saves."""
+        return [value]
+
+    def by_leader(self, work: Callable[[], Value]) -> Value:
+        """Rank 0 does the work, and every rank waits patiently for its result or its KilnError."""
+        outcome: Value | KilnError | None = None
+        if self.leads:
+            try:
+                outcome = work()
+            except KilnError as error:
+                outcome = error
+        outcome = self._from_leader(outcome)
+        if isinstance(outcome, KilnError):
+            raise outcome
+        return outcome  # type: ignore[return-value]
+
+    def _from_leader(self, value: Value) -> Value:
+        return value
+
+    def mean(self, scalar: Tensor) -> Tensor:
+        return scalar
+
+    def spread(self, model: nn.Module, device: Device, variant: Variant, *, skips_parameters: bool) -> nn.Module:
+        """Puts the model on the ranks' devices, and returns what to call for a training step."""
+        return device.place(model, variant)
+
+    def exchanging(self, spread: nn.Module, *, now: bool) -> AbstractContextManager[None]:
+        """Gradients are exchanged only after a step's last micro-batch."""
+        return nullcontext()
+
+    def align_buffers(self, model: nn.Module) -> None:
+        """Gives every rank the running statistics of rank 0, which are the ones that are saved."""
+
+    def watching(self) -> AbstractContextManager[None]:
+        """In here, a collective that fails raises PeerLost."""
+        return nullcontext()

@@ -1,1 +1,0 @@
-"""What a finished run is for: predictions, and export to ONNX."""

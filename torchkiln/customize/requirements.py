@@ -1,0 +1,168 @@
+"""A user's requirements, locked against a cell's pins."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from torchkiln import digests, progress
+from torchkiln.clients.indexes import ExtraSources, indexes_for
+from torchkiln.clients.uv import SourceOnlyError
+from torchkiln.customize import conflicts
+from torchkiln.customize.requirements_file import RequirementsFile
+from torchkiln.customize.solving import DIRECT, REMOVES, Solver, wheel_links
+from torchkiln.customize.source_wheels import OwnWheels, Unpacked, identity
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.lock.entries import Wheel
+from torchkiln.lock.file import Lock
+from torchkiln.lock.image_locks import ImageLocks, MissingLockError, StaleLockError, collect
+from torchkiln.lock.locker import Locker
+from torchkiln.lock.requests import WheelRequest
+from torchkiln.lock.wheels import UnsatisfiableError
+from torchkiln.matrix.mirrors import PYTORCH_INDEX
+from torchkiln.matrix.model import Cell
+from torchkiln.matrix.project import SHIPPED, Project
+
+BuildInCell = Callable[["Requirements", ImageLocks, Unpacked, Path], Path]
+
+
+@dataclass(frozen=True)
+class Requirements:
+    project: Project
+    path: Path
+
+    @classmethod
+    def of(cls, project: Project, named: Path | None) -> "Requirements | None":
+        """The file that the user named, or else the matrix's."""
+        in_matrix = project.matrix.image.requirements
+        path = named or (project.root / in_matrix if in_matrix else None)
+        return cls(project, path) if path else None
+
+    @cached_property
+    def file(self) -> RequirementsFile:
+        return RequirementsFile.read(self.path)
+
+    @property
+    def folder(self) -> Path:
+        """The locks go beside the file, to be committed with it."""
+        return self.path.resolve().with_name(self.path.name.removesuffix(".txt") + ".locks")
+
+    def sources(self, locks: ImageLocks) -> ExtraSources:
+        def others(urls: list[str]) -> tuple[str, ...]:
+            # torch comes from where the cell and the mirror profile say.
+            return tuple(url for url in urls if not url.startswith(PYTORCH_INDEX.removesuffix("/{cuda}")))
+
+        file = self.file
+        return ExtraSources(
+            (*self.project.matrix.image.indexes, *others(file.extra_indexes)),
+            (*wheel_links(self.folder / "wheels", locks), *others(file.find_links)),
+            next(iter(others([file.index] if file.index else [])), None),
+            tuple(file.trusted_hosts),
+            # Never beside a private index: a package that it has must not come from the public one.
+            like_pip=bool(others(file.extra_indexes)) and not self.project.matrix.image.indexes,
+        )
+
+    def request(self, locks: ImageLocks) -> WheelRequest:
+        cell, file = locks.cell, self.file
+        wanted = [str(conflicts.for_cell(line.requirement, cell)) for line in file.lines]
+        wanted += [pin for pin in locks.wheels.pins if pin.startswith(("torch==", "torchvision=="))]
+        also = [[identity(direct.address), direct.extras, direct.marker, direct.hashes] for direct in file.direct]
+        rest = [also, file.prereleases, sorted(sorted(line.hashes) for line in file.lines if line.hashes)]
+        settings = {line.name: line.config_settings for line in file.lines if line.config_settings}
+        settings |= {identity(each.address): each.config_settings for each in file.direct if each.config_settings}
+        rest += filter(None, [settings, self.project.matrix.image.build_env])
+        return _RequirementsRequest(
+            self.folder / f"{cell.name}-{locks.flavor}-{locks.platform}.txt",
+            locks.target,
+            tuple(sorted(set(wanted))),
+            tuple(sorted({*conflicts.limits(file, cell), *locks.flavor_wheels.pins})),
+            cell,
+            replace(self.sources(locks), prereleases=file.prereleases),
+            digests.of_value(rest),
+        )
+
+    def update(self, locks: ImageLocks, locker: Locker, build: BuildInCell) -> Lock[Wheel]:
+        def resolve(keep: list[Wheel]) -> Lock[Wheel]:
+            try:
+                return self._solve(locks, keep, locker, build)
+            except UnsatisfiableError as error:
+                raise InputError(error.cause, self._way_out(locks, locker, error)) from None
+
+        return locker.update(self.request(locks), resolve)
+
+    def tell_of_moved_pins(self, locks: ImageLocks, lock: Lock[Wheel]) -> None:
+        if moved := replaced(locks, lock):
+            each = (f"{old.name} {old.version} -> {new.version if new else '-'}" for old, new in moved.items())
+            progress.note(f"{self.path.name} moves the cell's pins: {', '.join(each)}")
+
+    def to_import(self, lock: Lock[Wheel]) -> list[str]:
+        """The packages that the file names."""
+        direct = zip(lock.facts.get(DIRECT, "").split(), self.file.direct, strict=False)
+        return [*(line.name for line in self.file.lines if line.imports), *(name for name, at in direct if at.imports)]
+
+    def _solve(
+        self, locks: ImageLocks, keep: Sequence[Wheel], locker: Locker, build: BuildInCell | None
+    ) -> Lock[Wheel]:
+        indexes = indexes_for(locker.mirrors, self.sources(locks), locks.cell)
+        env, in_cell = self.project.matrix.image.build_env, partial(build, self, locks) if build else None
+        own = OwnWheels(self.folder / "wheels", locks, env, indexes, locker.store, in_cell)
+        return Solver(self.project, self.file, locks, self.request(locks), locker, own).solve(keep)
+
+    def _way_out(self, failed: ImageLocks, locker: Locker, error: UnsatisfiableError) -> str:
+        loosen = f"loosen or remove that in {self.path}"
+        for text in failed.cell.constraints:
+            if re.search(rf"(?<![\w-]){re.escape(Requirement(text).name)}[<>=!~ ]", error.output):
+                loosen += f", or change `{text}` in the cell's `constraints` in the matrix and run `torchkiln lock`"
+        own = self.project.matrix.newest_first()
+        if cell := next((cell for cell in own if self._resolves(cell, failed, locker)), None):
+            return f"use the cell {cell.name}, where the file resolves; or {loosen}."
+        shipped = [cell for cell in Project.load(SHIPPED).matrix.newest_first() if cell not in own]
+        for cell in (*own, *shipped):
+            if self._has_the_wanted_torch(cell, failed) and self._resolves(cell, failed, locker) is None:
+                how = f"try the cell {cell.name}" if cell in own else f"add torchkiln's cell {cell.name} to your matrix"
+                return f"{how}, which has that torch; or {loosen}."
+        return f"no other cell is known to fit: {loosen}."
+
+    def _has_the_wanted_torch(self, cell: Cell, failed: ImageLocks) -> bool:
+        """All that can be said of a cell without its lock, and only where torch was the trouble."""
+        here, there = (
+            conflicts.clashes(self.file.lines, of, failed.platform, conflicts.pins_of(of)) for of in (failed.cell, cell)
+        )
+        return bool(here) and not there
+
+    def _resolves(self, cell: Cell, failed: ImageLocks, locker: Locker) -> bool | None:
+        """None where only a lock or a build could tell."""
+        if cell == failed.cell or failed.platform not in cell.platforms:
+            return False
+        try:
+            self._solve(collect(self.project, cell, failed.flavor, failed.platform), [], locker, None)
+        except (MissingLockError, StaleLockError, SourceOnlyError):
+            return None
+        except BuilderError:
+            return False
+        return True
+
+
+def replaced(locks: ImageLocks, lock: Lock[Wheel]) -> dict[Wheel, Wheel | None]:
+    """The cell's wheels that a lock of requirements does without, each with the one in its place."""
+    other = {wheel.name: wheel for wheel in lock.beyond(locks.flavor_wheels)}
+    going = {*other, *lock.facts.get(REMOVES, "").split()}
+    return {wheel: other.get(wheel.name) for wheel in locks.flavor_wheels.entries if wheel.name in going}
+
+
+def variant(project: Project, path: Path | None) -> str:
+    """What a file that the user named adds to the image's tag. Two files of one project never share it."""
+    if path is None:
+        return ""
+    inside = path.resolve().is_relative_to(project.root)
+    name = (path.resolve().relative_to(project.root).as_posix() if inside else path.name).removesuffix(".txt")
+    plain = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:40].strip("-")
+    return "".join(f"-{part}" for part in (plain, "" if plain == name else digests.of_value(name)[:6]) if part)
+
+
+@dataclass(frozen=True)
+class _RequirementsRequest(WheelRequest):
+    rest_of_the_file: str = ""

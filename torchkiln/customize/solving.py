@@ -1,0 +1,149 @@
+"""Choosing the versions of a user's requirements: those that pip would install into the cell."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from torchkiln import digests
+from torchkiln.clients import uv
+from torchkiln.customize import conflicts
+from torchkiln.customize.requirements_file import RequirementsFile
+from torchkiln.customize.source_wheels import OwnWheels, Source, cell_folder
+from torchkiln.errors import InputError
+from torchkiln.lock import requests
+from torchkiln.lock.entries import Wheel
+from torchkiln.lock.file import Lock
+from torchkiln.lock.image_locks import ImageLocks
+from torchkiln.lock.locker import Locker
+from torchkiln.lock.requests import WheelRequest
+from torchkiln.lock.wheels import UnsatisfiableError, resolve_wheels
+from torchkiln.matrix.project import Project
+
+DIRECT, REMOVES = "direct", "removes"
+"""Facts of the lock: the packages at the file's addresses, in its order, and those of the cell that go."""
+_A_SOURCE_MAY_FIT = r"no usable wheels|no wheels with a matching|Wheels are required"
+_VERSIONS_TO_BUILD = 3
+
+
+@dataclass
+class Solver:
+    project: Project
+    file: RequirementsFile
+    locks: ImageLocks
+    request: WheelRequest
+    locker: Locker
+    own: OwnWheels
+    made: list[Wheel] = field(default_factory=list)
+
+    def solve(self, keep: Sequence[Wheel]) -> Lock[Wheel]:
+        """Raises SourceOnlyError if `own` may not build."""
+        cell, of_cell = self.locks.cell, self.locks.flavor_wheels
+        fixed = conflicts.fixed(of_cell.entries)
+        lines = [*self.file.lines, *self.file.constraints]
+        if found := conflicts.clashes(lines, cell, self.locks.platform, conflicts.pins_of(cell, fixed)):
+            raise UnsatisfiableError(";\n".join(found) + ".", "")
+        direct, wanted = [], list(self.request.requirements)
+        for each in self.file.direct:
+            direct.append(wheel := self._make(Source(each.address, each.where, each.hashes, each.config_settings)))
+            wanted.append(f"{wheel.name}{each.extras}=={wheel.version}" + (each.marker and f"; {each.marker}"))
+        limits = (*conflicts.limits(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed))
+        request = replace(self.request, requirements=tuple(wanted), constraints=limits)
+        entries = self._resolve(request, [*keep, *of_cell.entries])
+        facts = {DIRECT: " ".join(wheel.name for wheel in direct)}
+        versions = {wheel.name: wheel.version for wheel in of_cell.entries}
+        if any(versions.get(wheel.name, wheel.version) != wheel.version for wheel in entries):
+            entries = self._with_the_rest_of_the_cell(request, entries, keep)
+            facts[REMOVES] = " ".join(sorted(versions.keys() - {wheel.name for wheel in entries}))
+        finished = tuple(wheel if wheel in direct else self._as_asked(wheel) for wheel in entries)
+        return Lock(self.request.inputs, finished, {name: value for name, value in facts.items() if value})
+
+    def _with_the_rest_of_the_cell(
+        self, request: WheelRequest, chosen: Sequence[Wheel], keep: Sequence[Wheel]
+    ) -> Sequence[Wheel]:
+        """A pin of the cell has moved, so the cell's other libraries make way, as little as they can."""
+        locks, taken = self.locks, {wheel.name for wheel in chosen}
+        whole = requests.wheels(self.project, locks.cell, locks.flavor, locks.target).requirements
+        named = {canonicalize_name(Requirement(text).name) for text in request.requirements}
+        request = replace(request, requirements=(*request.requirements, *whole))
+        preferred = [*(wheel for wheel in (*keep, *locks.flavor_wheels.entries) if wheel.name not in taken), *chosen]
+        held = (*request.constraints, *(wheel.pin for wheel in chosen if wheel.name in named))
+        try:
+            return self._resolve(replace(request, constraints=held), preferred)
+        except UnsatisfiableError:
+            return self._resolve(request, preferred)
+
+    def _resolve(self, request: WheelRequest, preferred: Sequence[Wheel]) -> Sequence[Wheel]:
+        def attempt(only_binary: Iterable[str]) -> Sequence[Wheel]:
+            links = (*wheel_links(self.own.folder, self.locks), *request.sources.find_links)
+            now = replace(request, sources=replace(request.sources, find_links=tuple(dict.fromkeys(links))))
+            # Later ones win: those made here over the index's of the same version, and the cell's files over both.
+            pins = {wheel.pin for wheel in preferred}
+            names = {wheel.name for wheel in self.made}
+            of_cell = [wheel for wheel in self.locks.flavor_wheels.entries if wheel.pin in pins]
+            files = [*(wheel for wheel in preferred if wheel.name not in names), *self.made, *of_cell]
+            locker = self.locker
+            return resolve_wheels(now, files, locker.mirrors, locker.store, locker.resolver, tuple(only_binary)).entries
+
+        # Wheels first: for a conflict, the resolver would go back through every old source.
+        try:
+            entries = attempt([uv.ALL])
+            if self.file.prefer_binary or uv.ALL in self.file.only_binary:
+                return entries
+        except UnsatisfiableError as error:
+            if not re.search(_A_SOURCE_MAY_FIT, error.output):
+                raise
+        built = Counter[str]()
+        while True:
+            try:
+                return attempt(self.file.only_binary)
+            except uv.SourceOnlyError as error:
+                pins = error.pins
+            for pin in pins:
+                built[name := pin.partition("==")[0]] += 1
+                if built[name] > _VERSIONS_TO_BUILD:
+                    raise InputError(
+                        f"{_VERSIONS_TO_BUILD} builds of {name} from source gave no version that fits.",
+                        f"pin the version that you want, or add the line `--only-binary {name}`.",
+                    )
+                self._make(self._source(pin))
+
+    def _source(self, pin: str) -> Source:
+        line = next((line for line in self.file.lines if line.name == pin.partition("==")[0]), None)
+        if not line:
+            return Source(pin, "a dependency")
+        return Source(pin, line.where, tuple(sorted(line.hashes)), line.config_settings)
+
+    def _make(self, source: Source) -> Wheel:
+        if not (path := self.own.of(source)):
+            raise uv.SourceOnlyError([source.name])
+        self.made.append(wheel := _entry(path))
+        return wheel
+
+    def _as_asked(self, wheel: Wheel) -> Wheel:
+        """A wheel that was built here is built again if its settings have changed; any other has a listed hash."""
+        source = self._source(f"{wheel.name}=={wheel.version.partition('+')[0]}")
+        if (cell_folder(self.own.folder, self.locks) / wheel.filename).exists():
+            return self._make(source)
+        if (self.own.folder / wheel.filename).exists():
+            is_plain = not (source.config_settings or source.hashes or self.own.had_settings(wheel.filename))
+            return wheel if is_plain else self._make(source)
+        if source.hashes and wheel.sha256 not in source.hashes:
+            raise InputError(
+                f"{source.where} does not list the hash of {wheel.filename}, which the image needs.",
+                "generate the file's hashes again for Linux, or remove them: the lock has its own.",
+            )
+        return wheel
+
+
+def wheel_links(folder: Path, locks: ImageLocks) -> list[str]:
+    return [each.as_uri() for each in (cell_folder(folder, locks), folder) if each.is_dir()]
+
+
+def _entry(wheel: Path) -> Wheel:
+    name, version, _, _ = parse_wheel_filename(wheel.name)
+    return Wheel(name, str(version), wheel.name, wheel.stat().st_size, digests.of_file(wheel))
