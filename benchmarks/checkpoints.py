@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import run
-from tests.runtime.training import read_events, write_pictures
+from tests.runtime.training import read_events, write_images
 
 TRAIN = [sys.executable, "-m", "kiln", "train", "--no-pretrained", "--compile=off"]
 _LONG_EPOCH = """\
@@ -46,8 +46,8 @@ class Long(kiln.Task):
 
 def saving_cost(folder: Path, *, saves: int, every: int, batch_size: int) -> dict[str, Any]:
     steps = (saves + 1) * every
-    write_pictures(folder / "photos", each=steps * batch_size // 3 + 1, size=(64, 64))
-    write_pictures(folder / "val", each=1)
+    write_images(folder / "photos", each=steps * batch_size // 3 + 1, size=(64, 64))
+    write_images(folder / "val", each=1)
     flags = ["--data=photos", "--val=val", "--model=torchvision/resnet50", f"--batch-size={batch_size}", "--out=saving"]
     run([*TRAIN, *flags, f"--max-steps={steps}", f"--checkpoint-every={every}"], cwd=folder)
     times = [event["time"] for event in read_events(folder / "saving", "step")]

@@ -25,7 +25,7 @@ from kiln.observe.events import Event, Stepped
 from kiln.observe.stream import Stream
 from kiln.observe.terminal import Terminal
 from kiln.settings import Settings
-from kiln.trainer.setup.session import conduct
+from kiln.trainer.setup.session import run_training
 
 _WARM_STEPS, _BATCH_SIZE = 10, 32
 _SECONDS_BETWEEN_SCRAPES = 5
@@ -95,7 +95,7 @@ def _train(with_sinks: bool, steps: int) -> dict[str, float]:
             port = free.getsockname()[1]
         settings = replace(settings, metrics_port=port, tensorboard=True, wandb="benchmark")
         threading.Thread(target=meter.scrape, args=(port,), daemon=True).start()
-    conduct(settings, [Terminal(sys.stderr, sys.stderr)])
+    run_training(settings, [Terminal(sys.stderr, sys.stderr)])
     seconds, in_loop, beside = (last - first for first, last in zip(*meter.readings, strict=True))
     return {
         "samples_per_second": steps * _BATCH_SIZE / seconds,

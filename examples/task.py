@@ -9,7 +9,7 @@ import kiln
 
 
 class Digits(kiln.Task):
-    recipe = kiln.Recipe(epochs=10, batch_size=64, lr=5e-3)
+    defaults = kiln.Defaults(epochs=10, batch_size=64, lr=5e-3)
 
     def __init__(self) -> None:
         pixels, labels = load_digits(return_X_y=True)

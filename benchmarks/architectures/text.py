@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from benchmarks.architectures.tiny_config import PAD, tiny_config
 from benchmarks.architectures.training import Misread, NotBuilt, require_same, trained
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.settings import Settings
 
 TYPES = {
@@ -36,7 +36,7 @@ def try_text_model(model_type: str, objective: str, folder: Path, *, lora: bool)
     packing = objective != "causal-lm"  # so that there are samples of the longest length, and padded ones
     settings = Settings(**paths, objective=objective, lora=lora, lora_rank=2, batch_size=4, lr=0.01, packing=packing)
     task, model = trained(settings, folder)
-    batch = task.prepare(task.val_set.load_batch(Draws.of(range(3))).tensors)
+    batch = task.prepare(task.val_set.load_batch(BatchIndexes.of(range(3))).tensors)
     with torch.no_grad():
         ours = task.forward(model.eval(), batch)
         merged = auto.from_pretrained(folder / "run")

@@ -13,7 +13,7 @@ from kiln.settings import Settings
 from kiln.system.machine import Machine
 from kiln.tasks import Task
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models.failures import blaming_model
+from kiln.tasks.models.failures import explaining_model_errors
 from kiln.trainer.fit import fit
 
 _MACHINE = Machine(cpus=1, memory_bytes=16 * 2**30, shm_bytes=0)
@@ -41,7 +41,7 @@ def trained(settings: Settings, folder: Path) -> tuple[Task, nn.Module]:
         "keep_checkpoints": 1,
     }
     task, settings = open_task(replace(settings, **places, **quick))
-    with blaming_model("it"):
+    with explaining_model_errors("it"):
         fit(task, settings, _MACHINE)
     seed_globals(settings.seed)
     model = task.build_model()

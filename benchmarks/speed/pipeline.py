@@ -21,7 +21,7 @@ from kiln.settings import Settings
 from kiln.tasks import Tensors
 from kiln.tasks.builtin import open_task
 from kiln.trainer.host_memory import keep_freed_memory
-from kiln.trainer.schedule import set_course
+from kiln.trainer.schedule import make_schedule
 
 _BATCH_SIZE = 128
 
@@ -31,7 +31,7 @@ def measure(folder: Path, cache: Path) -> dict[str, float]:
         data=folder, val=folder, pretrained=False, batch_size=_BATCH_SIZE, cache=cache, color_jitter=0, erase=0
     )
     task = open_task(settings)[0]
-    source, order, stock = task.train_set, set_course(task, settings).order, photos(folder, 224)
+    source, order, stock = task.train_set, make_schedule(task, settings).sampler, photos(folder, 224)
 
     def speed(batches: Iterable[object]) -> float:
         began = time.perf_counter()

@@ -4,9 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kiln.api import Recipe, Resumable, Shown, Task, fit, get_plan, loader, prepare, scaler
+    from kiln.api import Defaults, Recipe, Resumable, SamplePreview, Shown, Task, fit, get_plan, loader, prepare, scaler
 
-__all__ = ["Recipe", "Resumable", "Shown", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]
+__all__ = [
+    "Defaults",
+    "Recipe",
+    "Resumable",
+    "SamplePreview",
+    "Shown",
+    "Task",
+    "fit",
+    "get_plan",
+    "loader",
+    "prepare",
+    "scaler",
+]
 
 
 def __getattr__(name: str) -> Any:

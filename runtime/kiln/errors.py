@@ -6,7 +6,7 @@ from contextlib import suppress
 from kiln.utils.printing import printable
 
 
-def tell(text: object) -> None:
+def print_stderr(text: object) -> None:
     """On standard error, which may be a terminal that is gone."""
     with suppress(OSError):
         print(printable(str(text)), file=sys.stderr, flush=True)

@@ -24,7 +24,7 @@ class Noisy(torch.utils.data.Dataset):
 
 
 class Faulty(kiln.Task):
-    recipe = kiln.Recipe(batch_size=12, lr=0.01, clip=1.0)
+    defaults = kiln.Defaults(batch_size=12, lr=0.01, max_grad_norm=1.0)
     skips_parameters = False
 
     def __init__(self):

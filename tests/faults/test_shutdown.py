@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kiln.launch.hang_detection import Watch, new_pulse
+from kiln.launch.hang_detection import HangDetector, new_heartbeat_file
 from tests.faults.runs import TASK, Run, children_of, free_port, hear_signals, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment
@@ -152,8 +152,8 @@ def test_before_the_first_batch_idle_reading_is_a_stall_and_copying_or_waiting_f
             process = held.enter_context(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE))
             held.callback(process.kill)
             process.stdout.readline()
-            watches[name] = Watch(process.pid, pulse := new_pulse())
-            held.callback(pulse.unlink)
+            watches[name] = HangDetector(process.pid, heartbeat := new_heartbeat_file())
+            held.callback(heartbeat.unlink)
         for _ in range(3):
             time.sleep(1)
             silences = {name: watch.silence() for name, watch in watches.items()}

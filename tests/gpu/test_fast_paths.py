@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from kiln.data.loading.sampler import Draws
-from kiln.data.vision.transforms import View
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.vision.transforms import ImageTransform
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
@@ -66,8 +66,8 @@ def values(summary):
 def test_the_gpu_crops_as_the_host_does_also_beyond_two_gigabytes(augment):
     rng, device = np.random.default_rng(0), Device(make_plan(probe(), Settings(), Measurements()))
     images = [rng.integers(0, 256, (*rng.integers(200, 511, 2), 3), np.uint8) for _ in range(16)] * 1000
-    source = source_of(images, View(size=224, augment=augment), device.target)
-    assert max_pixel_difference(source, Draws.of([*range(8), *range(15_992, 16_000)]), device) == 0
+    source = source_of(images, ImageTransform(size=224, augment=augment), device.target)
+    assert max_pixel_difference(source, BatchIndexes.of([*range(8), *range(15_992, 16_000)]), device) == 0
 
 
 @pytest.mark.parametrize("kind", KINDS)

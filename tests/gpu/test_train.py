@@ -16,11 +16,11 @@ from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
 from kiln.trainer.calibration.trials import calibrate
-from kiln.trainer.calibration.workload import size_up
-from kiln.trainer.metrics_logger import Logbook
-from kiln.trainer.schedule import set_course
-from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, learner_for, whole
-from tests.runtime.training import Recorder, read_events, run_train, write_pictures
+from kiln.trainer.calibration.workload import measure_workload
+from kiln.trainer.metrics_logger import MetricsLogger
+from kiln.trainer.schedule import make_schedule
+from tests.runtime.toy import PlainDescent, Points, Toy, engine_for, flat_weights, whole
+from tests.runtime.training import Recorder, read_events, run_train, write_images
 
 pytestmark = pytest.mark.gpu
 
@@ -34,7 +34,7 @@ def machine():
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    return write_pictures(tmp_path_factory.mktemp("data") / "photos", each=50, size=(96, 80))
+    return write_images(tmp_path_factory.mktemp("data") / "photos", each=50, size=(96, 80))
 
 
 @pytest.fixture
@@ -151,38 +151,38 @@ def test_every_card_is_used(tmp_path, flag):
 @pytest.mark.parametrize("precision", [None, "fp16"])
 def test_nothing_in_a_step_waits_for_the_card(machine, photos, precision):
     task, settings = open_task(Settings(data=photos, model="small-cnn"))
-    learner, order = learner_for(task, machine, precision=precision), set_course(task, settings).order
+    engine, order = engine_for(task, machine, precision=precision), make_schedule(task, settings).sampler
     heard = Recorder()
-    log = Logbook(Stream([heard]))
-    with closing(Loader(workers=2, prefetch=2, stage=learner.device.stage)) as loader:
+    log = MetricsLogger(Stream([heard]))
+    with closing(Loader(workers=2, prefetch=2, stage=engine.device.stage)) as loader:
         first, *others = loader.batches(task.train_set, map(order.draws, range(6)))
     assert first.tensors["pixels"].is_pinned()
     assert first.tensors["pixels"].dtype == torch.uint8
-    learner.step(first, 1e-3)
+    engine.step(first, 1e-3)
     losses = []
     with no_waiting_for_the_card():
         for batch in others:
-            losses.append(learner.step(batch, 1e-3))
-            log.stepped(batch, losses[-1], learner.device, epoch=1, lr=1e-3)
+            losses.append(engine.step(batch, 1e-3))
+            log.log_step(batch, losses[-1], engine.device, epoch=1, lr=1e-3)
     log.catch_up()
     assert [event.loss for event in heard.of(Stepped)] == [loss.item() for loss in losses]
 
 
 def test_micro_batches_on_the_card_give_the_cpus_update(machine):
     batch = whole(Points(6, [1.0, 0.0, 7.0, 1.0, 1.0, 0.0]))
-    on_cpu = learner_for(PlainDescent(6))
-    on_card = learner_for(PlainDescent(6), machine, precision="fp32", tf32=False, micro_batch_size=4)
-    for learner in on_cpu, on_card:
-        learner.step(batch, 0.5)
+    on_cpu = engine_for(PlainDescent(6))
+    on_card = engine_for(PlainDescent(6), machine, precision="fp32", tf32=False, micro_batch_size=4)
+    for engine in on_cpu, on_card:
+        engine.step(batch, 0.5)
     assert next(on_card.model.parameters()).is_cuda
     torch.testing.assert_close(flat_weights(on_card.model), flat_weights(on_cpu.model), atol=1e-4, rtol=0)
 
 
 def test_calibration_leaves_weights_and_the_cards_random_state(machine):
     task, settings = Toy(stateful=True), Settings(max_steps=10**9, compile=False)
-    model, course = task.build_model(), set_course(task, settings)
+    model, schedule = task.build_model(), make_schedule(task, settings)
     weights, state = flat_weights(model), torch.cuda.get_rng_state()
-    known = Measurements(workload=size_up(task, model, course.order.draws(0), course.steps))
-    assert calibrate(task, model, course.order.draws(0), machine, settings, known, Stream([])).trials
+    known = Measurements(workload=measure_workload(task, model, schedule.sampler.batch_indexes(0), schedule.steps))
+    assert calibrate(task, model, schedule.sampler.batch_indexes(0), machine, settings, known, Stream([])).trials
     assert torch.equal(flat_weights(model), weights)
     assert torch.equal(torch.cuda.get_rng_state(), state)

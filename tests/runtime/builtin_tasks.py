@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 import torch
 
-from kiln.data.vision.dataset import Labelled, PictureSource
+from kiln.data.vision.dataset import ImageSource, LabeledImages
 from kiln.settings import Settings
-from tests.runtime.training import write_pictures
+from tests.runtime.training import write_images
 from tests.runtime.use.runs import text_run
 
 KINDS = ["crop", "shift", "text-classification", "decoder-classification", "causal-lm", "lora"]
@@ -20,7 +20,7 @@ def settings_for(kind, folder):
     """Without `out`. The texts come in several lengths."""
     (folder := folder / kind).mkdir()
     if kind in ("crop", "shift"):
-        photos = write_pictures(folder / "photos", each=8, size=(40, 30))
+        photos = write_images(folder / "photos", each=8, size=(40, 30))
         return Settings(data=photos, model="small-cnn", image_size=16, augment=kind, batch_size=8, epochs=3)
     rng = random.Random(0)
     rows = [f"{' '.join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 24)))},{row % 2}" for row in range(60)]
@@ -35,6 +35,6 @@ def settings_for(kind, folder):
 def source_of(images, view, device="cpu"):
     """With an empty store on the device."""
     headers = np.array([(*image.shape[:2], False) for image in images])
-    source = PictureSource(Labelled(images, np.arange(len(images)), headers), view, dice=2)
+    source = ImageSource(LabeledImages(images, np.arange(len(images)), headers), view, augment_params=2)
     source.open_store(torch.device(device))
     return source

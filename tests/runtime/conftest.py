@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runtime.training import write_pictures
+from tests.runtime.training import write_images
 
 
 @pytest.fixture(autouse=True)
@@ -20,4 +20,4 @@ def no_outside_settings(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytes
 @pytest.fixture
 def pictures(tmp_path: Path) -> Path:
     """Three class folders of twelve pictures."""
-    return write_pictures(tmp_path / "pictures")
+    return write_images(tmp_path / "pictures")

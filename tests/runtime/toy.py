@@ -6,13 +6,13 @@ from torch import nn
 
 from kiln.data.loading.batch import Batch
 from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import in_sequence
+from kiln.data.loading.sampler import sequential_batches
 from kiln.plan import Measurements, Workload, make_plan
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
-from kiln.tasks import Recipe, Sample, Task
+from kiln.tasks import Defaults, Sample, Task
 from kiln.trainer.device import Device
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 from tests.runtime.training import CPU
 
 
@@ -33,7 +33,7 @@ class Points:
 
 
 class Toy(Task):
-    recipe = Recipe(epochs=2, batch_size=8, lr=0.01)
+    defaults = Defaults(epochs=2, batch_size=8, lr=0.01)
 
     def __init__(self, samples: int = 20, *, stateful: bool = False) -> None:
         self.train_set, self.val_set, self.stateful = Points(samples), Points(11), stateful
@@ -60,14 +60,14 @@ class PlainDescent(Toy):
 
 
 def whole(source) -> Batch:
-    return read_batch(source, next(in_sequence(len(source), len(source))))
+    return read_batch(source, next(sequential_batches(len(source), len(source))))
 
 
-def learner_for(task: Task, machine: Machine = CPU, **settings) -> Learner:
+def engine_for(task: Task, machine: Machine = CPU, **settings) -> Engine:
     workload = Workload(batch_size=len(task.train_set), convolutional=True)
     plan = make_plan(machine, Settings(**settings), Measurements(workload=workload))
     torch.manual_seed(0)
-    return Learner(task, task.build_model(), Device(plan), plan.variant, lr=0.1, clip=settings.get("clip", 0))
+    return Engine(task, task.build_model(), Device(plan), plan.variant, lr=0.1, clip=settings.get("clip", 0))
 
 
 def flat_weights(model: nn.Module) -> torch.Tensor:

@@ -21,7 +21,7 @@ CPU = Machine(cpus=1, memory_bytes=8 * 2**30, shm_bytes=0)
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
 
 
-def write_pictures(folder: Path, each: int = 12, size: tuple[int, int] = (20, 16), seed: int = 0) -> Path:
+def write_images(folder: Path, each: int = 12, size: tuple[int, int] = (20, 16), seed: int = 0) -> Path:
     rng = np.random.default_rng(seed)
     for name, colour in COLOURS.items():
         (folder / name).mkdir(parents=True)

@@ -14,7 +14,7 @@ from torchkiln.files import write_text
 _SECONDS_TO_APPEAR = 300
 
 
-class Untold:
+class PendingRental:
     def __init__(self, folder: Path, name: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._path = folder / f"autodl-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.untold"
@@ -42,7 +42,7 @@ class Untold:
             return 0
 
 
-def tell_untold(folder: Path) -> None:
+def report_pending_rentals(folder: Path) -> None:
     for path in folder.glob("autodl-*.untold"):
         with suppress(Timeout, FileNotFoundError), _lock_of(path):
             progress.warn(f"an earlier `up` was cut off: {path.read_text(encoding='utf-8')}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torchkiln import progress
 from torchkiln.autodl.api import NoReply, OutOfStock
 from torchkiln.autodl.instances import GOING_OFF, OFF, RUNNING, STARTING, Access, Account, Instance
-from torchkiln.autodl.pending_rental import Untold
+from torchkiln.autodl.pending_rental import PendingRental
 from torchkiln.errors import BuilderError, InputError
 
 GPUS = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
@@ -18,7 +18,7 @@ _NO_CARD = ("no card is free", "raise --timeout, or give more cards or regions."
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class InstanceSpec:
     name: str
     gpus: list[str]
     image: str | None
@@ -32,8 +32,8 @@ class Wish:
 
 
 class Rental:
-    def __init__(self, account: Account, wish: Wish, untold: Untold) -> None:
-        self._account, self._wish, self._untold = account, wish, untold
+    def __init__(self, account: Account, spec: InstanceSpec, pending: PendingRental) -> None:
+        self._account, self._spec, self._pending = account, spec, pending
         self._was_running = self._is_unheard = False
         self._instance: Instance | None = None
         self._may_bill = False
@@ -43,7 +43,7 @@ class Rental:
     def up(self, confirm: Callable[[str], None]) -> tuple[Instance, Access]:
         try:
             instance = self._obtain(confirm)
-            self._untold.settle_creation()
+            self._pending.settle_creation()
             self._account.wait_for(instance, RUNNING)
             access = self._account.access(instance)
             self._require_affordable(instance, access, confirm)
@@ -62,30 +62,30 @@ class Rental:
 
     def _told(self) -> None:
         if self._is_unheard and self._may_bill:
-            self._untold.write(self._what_may_bill())
+            self._pending.write(self._what_may_bill())
         else:
-            self._untold.clear()
+            self._pending.clear()
 
     def _obtain(self, confirm: Callable[[str], None]) -> Instance:
-        account, wish = self._account, self._wish
-        self._instance = account.named(wish.name)
-        if self._instance and (wish.gpus or wish.image):
+        account, spec = self._account, self._spec
+        self._instance = account.named(spec.name)
+        if self._instance and (spec.gpus or spec.image):
             progress.note(f"{self._instance} exists, and keeps its card and image; for others, give another --name")
         if self._instance and self._instance.status not in (OFF, GOING_OFF):
-            if wish.command:
+            if spec.command:
                 progress.warn("it is on already, so --command is not run.")
             self._may_bill = self._was_running = True
             return self._instance
-        if not self._instance and not (wish.gpus and wish.image):
-            raise InputError(f"there is no instance {wish.name!r} to power on.", "to create it, add --gpu and --image.")
+        if not self._instance and not (spec.gpus and spec.image):
+            raise InputError(f"there is no instance {spec.name!r} to power on.", "to create it, add --gpu and --image.")
         if self._instance:
             self._refuse_known_price(self._instance)
         wallet = account.insist(lambda: account.api.post("wallet/balance")) or {}
         if "assets" in wallet and wallet["assets"] <= 0 and not wallet.get("voucher_balance"):
             raise InputError("the AutoDL balance is empty.", "top it up on AutoDL's site.")
-        if strange := [gpu for gpu in wish.gpus if gpu not in GPUS]:
+        if strange := [gpu for gpu in spec.gpus if gpu not in GPUS]:
             progress.warn(f"{', '.join(strange)} may never come free: the known ids are {', '.join(GPUS)}.")
-        what = f"power on {self._instance}" if self._instance else f"rent {wish.count} × {' or '.join(wish.gpus)}"
+        what = f"power on {self._instance}" if self._instance else f"rent {spec.count} × {' or '.join(spec.gpus)}"
         confirm(f"{what}? It bills by the hour until `torchkiln autodl down`")
         for _ in self._rounds():
             self._obstacle = _NO_CARD
@@ -96,10 +96,10 @@ class Rental:
                 self._obstacle = (silence.cause.rstrip("."), silence.fix)
         cause, fix = self._obstacle
         rented = "" if self._may_bill else "; nothing was rented"
-        raise BuilderError(f"after {wish.timeout:g} s, {cause}{rented}.", fix)
+        raise BuilderError(f"after {spec.timeout:g} s, {cause}{rented}.", fix)
 
     def _rounds(self) -> Iterator[None]:
-        began, pause, timeout = time.monotonic(), self._account.interval, self._wish.timeout
+        began, pause, timeout = time.monotonic(), self._account.interval, self._spec.timeout
         yield
         while (waited := time.monotonic() - began) < (float("inf") if timeout is None else timeout):
             nap = pause if timeout is None else min(pause, timeout - waited)
@@ -109,11 +109,11 @@ class Rental:
             yield
 
     def _power_on(self, instance: Instance) -> Instance | None:
-        account, wish = self._account, self._wish
+        account, spec = self._account, self._spec
 
         def ask() -> None:
             if account.wait_for(instance, OFF, STARTING, RUNNING) == OFF:
-                body = {"instance_uuid": instance.uuid, "payload": "gpu", "start_command": wish.command}
+                body = {"instance_uuid": instance.uuid, "payload": "gpu", "start_command": spec.command}
                 self._spend("instance/pro/power_on", body)
 
         try:
@@ -124,31 +124,31 @@ class Rental:
         return instance
 
     def _create(self) -> Instance | None:
-        wish = self._wish
+        spec = self._spec
         # Someone may have made it while this command waited.
-        if made := self._account.named(wish.name):
+        if made := self._account.named(spec.name):
             self._instance = made
             return self._power_on(made)
-        if seconds := self._untold.seconds_in_doubt():
+        if seconds := self._pending.seconds_in_doubt():
             cause = f"what an earlier `up` asked for may still appear within {seconds:.0f} s"
             self._obstacle = (cause, "raise --timeout, or see `torchkiln autodl list`.")
             return None
-        for gpu in wish.gpus:
+        for gpu in spec.gpus:
             body = {
                 "gpu_spec_uuid": gpu,
-                "req_gpu_amount": wish.count,
-                "image_uuid": wish.image,
-                "cuda_v_from": wish.cuda_from,
-                "expand_system_disk_by_gb": wish.disk_gb,
-                "data_center_list": wish.regions or None,
-                "instance_name": wish.name,
-                "start_command": wish.command,
+                "req_gpu_amount": spec.count,
+                "image_uuid": spec.image,
+                "cuda_v_from": spec.cuda_from,
+                "expand_system_disk_by_gb": spec.disk_gb,
+                "data_center_list": spec.regions or None,
+                "instance_name": spec.name,
+                "start_command": spec.command,
             }
-            self._untold.ask_for_creation()
+            self._pending.ask_for_creation()
             try:
                 if not isinstance(uuid := self._spend("instance/pro/create", body), str):
                     raise NoReply("AutoDL named no instance.", "")
-                self._instance = Instance(uuid, wish.name, STARTING)
+                self._instance = Instance(uuid, spec.name, STARTING)
             except OutOfStock:
                 continue
             except NoReply as silence:
@@ -162,18 +162,18 @@ class Rental:
         for attempt in range(_LOOKS_AFTER_SILENCE):
             time.sleep(min(self._account.interval, 1) * 2**attempt)
             with suppress(NoReply):  # which must not lead to another round
-                if instance := self._account.named(self._wish.name):
+                if instance := self._account.named(self._spec.name):
                     return instance
         fix = "the same command waits a few minutes for it to appear, and else creates it."
-        raise BuilderError(f"{silence.cause} No instance {self._wish.name!r} has appeared since.", fix)
+        raise BuilderError(f"{silence.cause} No instance {self._spec.name!r} has appeared since.", fix)
 
     def _spend(self, call: str, body: Mapping[str, object]) -> object:
         before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
-        self._untold.write(self._what_may_bill())
+        self._pending.write(self._what_may_bill())
         try:
             return self._account.api.post(call, **body)
         except (InputError, OutOfStock):
-            self._untold.settle_creation()
+            self._pending.settle_creation()
             self._may_bill = before
             if not before:
                 self._told()
@@ -183,7 +183,7 @@ class Rental:
 
     def _refuse_known_price(self, instance: Instance) -> None:
         """Before it is powered on, if the service tells the price of one that is off."""
-        most, price = self._wish.max_price, None
+        most, price = self._spec.max_price, None
         with suppress(BuilderError):
             price = None if most is None else self._account.access(instance).price
         if most is not None and price is not None and price > most:
@@ -191,7 +191,7 @@ class Rental:
             raise BuilderError(cause, _if_too_dear(instance))
 
     def _require_affordable(self, instance: Instance, access: Access, confirm: Callable[[str], None]) -> None:
-        most = self._wish.max_price
+        most = self._spec.max_price
         if most is None or (access.price is not None and access.price <= most):
             return
         price = "an unknown price" if access.price is None else f"¥{access.price:g} an hour"
@@ -203,10 +203,10 @@ class Rental:
         raise BuilderError(cause, _if_too_dear(instance))
 
     def _what_may_bill(self) -> str:
-        billing = "billing" if self._wish.max_price is None else "billing, perhaps over --max-price"
+        billing = "billing" if self._spec.max_price is None else "billing, perhaps over --max-price"
         if self._instance:
             return f"{self._instance} may be {billing}. To power it off: torchkiln autodl down {self._instance.uuid}"
-        return f"an instance {self._wish.name!r} may have been created, and be {billing}. See `torchkiln autodl list`."
+        return f"an instance {self._spec.name!r} may have been created, and be {billing}. See `torchkiln autodl list`."
 
 
 def _if_too_dear(instance: Instance) -> str:

@@ -16,8 +16,8 @@ from filelock import Timeout
 from torchkiln import progress
 from torchkiln.autodl.api import Api
 from torchkiln.autodl.instances import RUNNING, STARTING, Account, warning_of_bill
-from torchkiln.autodl.pending_rental import Untold, tell_untold
-from torchkiln.autodl.renting import Rental, Wish
+from torchkiln.autodl.pending_rental import PendingRental, report_pending_rentals
+from torchkiln.autodl.renting import InstanceSpec, Rental
 from torchkiln.cli.options import Json, TakesCommand, exit_on_signal, print_json, print_table
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, MachineError
@@ -77,7 +77,7 @@ def up(
         raise InputError("--name is empty.", "give one, since it is how a second instance is prevented.")
     if not (version := re.fullmatch(r"(\d\d)\.?(\d)", cuda)):
         raise InputError(f"--cuda cannot be {cuda!r}.", "give a version such as 12.8.")
-    wish = Wish(
+    spec = InstanceSpec(
         name=name.strip(),
         gpus=_listed(gpus),
         image=image,
@@ -89,14 +89,14 @@ def up(
         max_price=max_price,
         timeout=_seconds(timeout),
     )
-    rental = Rental(_account(interval), wish, untold := Untold(Store().root, wish.name))
+    rental = Rental(_account(interval), spec, pending := PendingRental(Store().root, spec.name))
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         signal.signal(signal.SIGHUP, partial(_hang_up, rental))
     try:
-        with untold.lock:
+        with pending.lock:
             instance, access = rental.up(lambda question: _confirm(question, yes))
     except Timeout:
-        raise InputError(f"another `up` is at work on {wish.name!r}.", "wait for it, or end it.") from None
+        raise InputError(f"another `up` is at work on {spec.name!r}.", "wait for it, or end it.") from None
     if as_json:
         print_json(asdict(instance) | {"status": RUNNING} | asdict(access))
     else:
@@ -160,7 +160,7 @@ def save_image(
 
 
 def _account(interval: float = _INTERVAL_SECONDS) -> Account:
-    tell_untold(Store().root)
+    report_pending_rentals(Store().root)
     return Account(Api(), interval)
 
 

@@ -8,7 +8,7 @@ from torchkiln import progress
 from torchkiln.cli.options import Json, print_json, print_table, project_of
 from torchkiln.launch.gpus import machine_gpus
 from torchkiln.lock.image_locks import state
-from torchkiln.matrix.gpus import Card, pick
+from torchkiln.matrix.gpus import GpuModel, pick
 from torchkiln.matrix.project import host_platform
 
 _STATES = {"locked": "locked", "unlocked": "unlocked: the first build locks it", "stale": "stale: run `torchkiln lock`"}
@@ -52,7 +52,7 @@ def pick_cell(
     """Name the newest cell that fits this machine, or the named card and driver."""
     matrix = project_of(context).matrix
     if gpu:
-        picked = pick(matrix, [Card.named(name) for name in gpu], driver, "x86_64")
+        picked = pick(matrix, [GpuModel.named(name) for name in gpu], driver, "x86_64")
     else:
         cards, own_driver = machine_gpus()
         picked = pick(matrix, cards, driver or own_driver, host_platform())

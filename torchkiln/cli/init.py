@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from torchkiln.customize.init_matrix import start_matrix
+from torchkiln.customize.init_matrix import init_matrix
 from torchkiln.errors import InputError
 from torchkiln.matrix.project import MATRIX
 
@@ -35,7 +35,7 @@ def init(
             "an --index has a query, which may be a token, and a matrix is committed.",
             "write its value as a variable, in single quotes: 'https://host/simple?token=${TOKEN}'",
         )
-    start_matrix(root, image, _words(cell), _words(apt))
+    init_matrix(root, image, _words(cell), _words(apt))
     print(f"Wrote {root / MATRIX}, with its locks and Dockerfiles.")
     print("Next, in that folder: `torchkiln lock && torchkiln build`. Commit images/ and lockfiles/.")
 

@@ -15,7 +15,7 @@ from torchkiln.matrix.project import MATRIX, SHIPPED, Project
 from torchkiln.render import tree
 
 
-def start_matrix(root: Path, image: Mapping[str, Any], cells: Sequence[str], apt: Sequence[str]) -> Project:
+def init_matrix(root: Path, image: Mapping[str, Any], cells: Sequence[str], apt: Sequence[str]) -> Project:
     """`image` holds keys of `[image]`. The shipped locks come along, so that the pins start as tested ones."""
     if (root / MATRIX).exists():
         raise InputError(f"{root / MATRIX} exists already.", "edit it, or remove it to start again.")

@@ -14,7 +14,7 @@ from torchkiln.clients.uv import SourceOnlyError
 from torchkiln.customize import conflicts
 from torchkiln.customize.requirements_file import RequirementsFile
 from torchkiln.customize.solving import DIRECT, REMOVES, Solver, wheel_links
-from torchkiln.customize.source_wheels import OwnWheels, Unpacked, identity
+from torchkiln.customize.source_wheels import SourceWheels, Unpacked, identity
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.lock.entries import Wheel
 from torchkiln.lock.file import Lock
@@ -108,7 +108,7 @@ class Requirements:
     ) -> Lock[Wheel]:
         indexes = indexes_for(locker.mirrors, self.sources(locks), locks.cell)
         env, in_cell = self.project.matrix.image.build_env, partial(build, self, locks) if build else None
-        own = OwnWheels(self.folder / "wheels", locks, env, indexes, locker.store, in_cell)
+        own = SourceWheels(self.folder / "wheels", locks, env, indexes, locker.store, in_cell)
         return Solver(self.project, self.file, locks, self.request(locks), locker, own).solve(keep)
 
     def _way_out(self, failed: ImageLocks, locker: Locker, error: UnsatisfiableError) -> str:

@@ -13,7 +13,7 @@ from torchkiln import digests
 from torchkiln.clients import uv
 from torchkiln.customize import conflicts
 from torchkiln.customize.requirements_file import RequirementsFile
-from torchkiln.customize.source_wheels import OwnWheels, Source, cell_folder
+from torchkiln.customize.source_wheels import Source, SourceWheels, cell_folder
 from torchkiln.errors import InputError
 from torchkiln.lock import requests
 from torchkiln.lock.entries import Wheel
@@ -37,7 +37,7 @@ class Solver:
     locks: ImageLocks
     request: WheelRequest
     locker: Locker
-    own: OwnWheels
+    own: SourceWheels
     made: list[Wheel] = field(default_factory=list)
 
     def solve(self, keep: Sequence[Wheel]) -> Lock[Wheel]:

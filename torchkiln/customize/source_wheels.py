@@ -62,7 +62,7 @@ def cell_folder(folder: Path, locks: ImageLocks) -> Path:
 
 
 @dataclass(frozen=True)
-class OwnWheels:
+class SourceWheels:
     folder: Path
     locks: ImageLocks
     build_env: Mapping[str, str]

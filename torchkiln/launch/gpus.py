@@ -5,12 +5,12 @@ import subprocess
 import sys
 
 from torchkiln.errors import MachineError
-from torchkiln.matrix.gpus import Card
+from torchkiln.matrix.gpus import GpuModel
 
 _PATIENCE_SECONDS = 20
 
 
-def machine_gpus() -> tuple[list[Card], str | None]:
+def machine_gpus() -> tuple[list[GpuModel], str | None]:
     """Asked in a child process, because a hung driver cannot be interrupted."""
     fix = "check that `nvidia-smi` works (a reboot often mends it), or name the cell yourself."
     child = subprocess.Popen([sys.executable, "-P", "-c", _ASK_NVML], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -22,7 +22,7 @@ def machine_gpus() -> tuple[list[Card], str | None]:
     if child.returncode:
         raise MachineError(f"the NVIDIA driver cannot be read: {complaint.decode().strip().splitlines()[-1]}", fix)
     cards, driver = json.loads(answer)
-    return [Card(name, f"{major}.{minor}") for name, (major, minor) in cards], driver if cards else None
+    return [GpuModel(name, f"{major}.{minor}") for name, (major, minor) in cards], driver if cards else None
 
 
 _ASK_NVML = """

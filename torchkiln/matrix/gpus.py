@@ -46,12 +46,12 @@ _MAKERS = r"nvidia|geforce|tesla"
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuModel:
     name: str
     capability: str
 
     @classmethod
-    def named(cls, typed: str) -> "Card":
+    def named(cls, typed: str) -> "GpuModel":
         """`3090`, `rtx4090`, `A100-SXM4-40GB`, or a compute capability such as `8.6` or `sm_86`."""
         text = unicodedata.normalize("NFKC", typed).strip().lower()
         if direct := re.fullmatch(r"(\d{1,2})\.(\d)|sm_?(\d{1,2})(\d)a?", text):
@@ -82,7 +82,7 @@ class Pick:
     reason: str
 
 
-def pick(matrix: Matrix, cards: Sequence[Card], driver: str | None, platform: Platform) -> Pick:
+def pick(matrix: Matrix, cards: Sequence[GpuModel], driver: str | None, platform: Platform) -> Pick:
     if not cards and not driver:
         return Pick(matrix.cell(), "this machine shows no GPU, so it is the default cell")
     described = " and ".join(dict.fromkeys(f"the {card.name} (compute capability {card.capability})" for card in cards))

@@ -4,6 +4,18 @@ from kiln.api.dataloader import loader
 from kiln.api.model_setup import get_plan, prepare, scaler
 from kiln.api.resumable import Resumable
 from kiln.api.training import fit
-from kiln.tasks import Recipe, Shown, Task
+from kiln.tasks import Defaults, Recipe, SamplePreview, Shown, Task
 
-__all__ = ["Recipe", "Resumable", "Shown", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]
+__all__ = [
+    "Defaults",
+    "Recipe",
+    "Resumable",
+    "SamplePreview",
+    "Shown",
+    "Task",
+    "fit",
+    "get_plan",
+    "loader",
+    "prepare",
+    "scaler",
+]

@@ -13,13 +13,13 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from kiln.data.loading.datasets import DatasetSource
-from kiln.data.loading.sampler import Draws, Order, in_sequence, share_of
+from kiln.data.loading.sampler import BatchIndexes, BatchSampler, sequential_batches, shard_for_rank
 from kiln.data.loading.seeds import random_state_kept
 from kiln.data.loading.worker_processes import read_in_processes
 from kiln.plan import Plan
 from kiln.plan.data_loading import fit_in_shared_memory
 from kiln.system.machine.host import free_shm_bytes
-from kiln.trainer.distributed import join_team
+from kiln.trainer.distributed import init_strategy
 
 
 class TunedLoader:
@@ -36,7 +36,7 @@ class TunedLoader:
         collate: Callable[[list[Any]], Any] = default_collate,
     ) -> None:
         self._source, self._plan, self._shuffle, self._collate = DatasetSource(dataset), plan, shuffle, collate
-        self.order = Order(samples=len(dataset), batch_size=batch_size, seed=seed, lengths=self._source.lengths)
+        self.order = BatchSampler(samples=len(dataset), batch_size=batch_size, seed=seed, lengths=self._source.lengths)
         self._epoch = 0
 
     def __len__(self) -> int:
@@ -62,16 +62,16 @@ class TunedLoader:
         with closing(read_in_processes(self._read, steps, workers=workers, prefetch=prefetch, piped=piped)) as rest:
             yield from map(self._uploaded, rest)
 
-    def _steps(self, epoch: int, batch: int) -> Iterator[Draws]:
-        team, order = join_team(), self.order
+    def _steps(self, epoch: int, batch: int) -> Iterator[BatchIndexes]:
+        strategy, order = init_strategy(), self.order
         if self._shuffle:
-            steps = (order.draws(epoch * len(self) + step) for step in range(batch, len(self)))
+            steps = (order.batch_indexes(epoch * len(self) + step) for step in range(batch, len(self)))
         else:
-            unshuffled = islice(in_sequence(order.samples, order.batch_size), batch, None)
+            unshuffled = islice(sequential_batches(order.samples, order.batch_size), batch, None)
             steps = (replace(draws, seed=order.seed, epoch=epoch) for draws in unshuffled)
-        return (share_of(draws[~draws.padding], team.rank, team.size) for draws in steps)
+        return (shard_for_rank(draws[~draws.padding], strategy.rank, strategy.world_size) for draws in steps)
 
-    def _read(self, draws: Draws) -> Any:
+    def _read(self, draws: BatchIndexes) -> Any:
         with random_state_kept():
             return self._collate([self._source.item(draw.index, draw.rng()) for draw in draws])
 

@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_map_only
 
 from kiln.observe.terminal import plan_table
 from kiln.plan import Choice, Measurements, Plan, make_plan
-from kiln.plan.across_ranks import agreed
+from kiln.plan.across_ranks import merge_plans
 from kiln.settings.resolve import settings_from_keywords
 from kiln.system import environment
 from kiln.trainer.calibration.workload import size_of_model
 from kiln.trainer.device import Device, autocast
-from kiln.trainer.distributed import join_team
+from kiln.trainer.distributed import init_strategy
 from kiln.trainer.setup.session import ready_machine
 from kiln.trainer.torch_compile import compile_options
 
@@ -42,10 +42,10 @@ def get_plan(model: nn.Module, **settings: Any) -> Plan:
         plan = replace(
             plan, channels_last=Choice(False, "it breaks some uses of view(); channels_last=True turns it on")
         )
-    team = join_team(chosen)
-    plan = agreed(team.gather(plan, patient=True), team.rank)
+    strategy = init_strategy(chosen)
+    plan = merge_plans(strategy.all_gather(plan, patient=True), strategy.rank)
     Device(plan)
-    if team.leads:
+    if strategy.is_global_zero:
         print(plan_table(plan, without=_THE_LOOPS_OWN), flush=True)
     return plan
 
@@ -58,7 +58,7 @@ def prepare(model: nn.Module, plan: Plan) -> nn.Module:
     device = Device(plan)
     if plan.precision.value != "fp32":
         model.forward = partial(_in_precision, model, plan)  # a closure would tie a deepcopy to the original
-    model = join_team().spread(model, device, plan.variant, skips_parameters=True)
+    model = init_strategy().setup_model(model, device, plan.variant, skips_parameters=True)
     options = compile_options(plan.compile_mode.value)
     return cast(nn.Module, torch.compile(model, **options)) if plan.compile.value else model
 

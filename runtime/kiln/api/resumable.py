@@ -13,9 +13,9 @@ import torch
 
 from kiln.api.dataloader import TunedLoader
 from kiln.api.training import as_python_exit
-from kiln.checkpoints.objects import Objects, device_random_state, set_device_random_state
-from kiln.checkpoints.store import Snapshot, Store
-from kiln.checkpoints.writer import Writer
+from kiln.checkpoints.objects import StatefulObjects, device_random_state, set_device_random_state
+from kiln.checkpoints.store import Checkpoint, CheckpointStore
+from kiln.checkpoints.writer import CheckpointWriter
 from kiln.errors import InputError
 from kiln.observe.events import Noted
 from kiln.observe.stream import Stream
@@ -23,7 +23,7 @@ from kiln.observe.terminal import Terminal
 from kiln.run_files import CHECKPOINTS
 from kiln.rundir.folder import RunFolder
 from kiln.settings.resolve import settings_from_keywords
-from kiln.trainer.distributed import join_team
+from kiln.trainer.distributed import init_strategy
 from kiln.trainer.setup.session import stop_for
 from kiln.trainer.stop_signals import Paused, Stopped
 
@@ -50,8 +50,8 @@ class Resumable:
         """Batches that the loop has finished, across resumes."""
         asked = {"checkpoint_every": checkpoint_every, "keep_checkpoints": keep_checkpoints, "time_limit": time_limit}
         self._settings = settings_from_keywords(asked, os.environ)
-        self._folder, self._objects, self._team = RunFolder(Path(out)), Objects(objects), join_team()
-        self._stream = Stream([Terminal(sys.stdout, sys.stderr)] if self._team.leads else [])
+        self._folder, self._objects, self._strategy = RunFolder(Path(out)), StatefulObjects(objects), init_strategy()
+        self._stream = Stream([Terminal(sys.stdout, sys.stderr)] if self._strategy.is_global_zero else [])
         self._stop, self._held = stop_for(self._settings), ExitStack()
         self._epoch, self._batch, self._longest_step = 0, 0, 0.0
         self._random_at_epoch: Any = None
@@ -61,17 +61,17 @@ class Resumable:
 
     def __enter__(self) -> "Resumable":
         with ExitStack() as held:
-            store, settings = Store(self._folder.path / CHECKPOINTS), self._settings
+            store, settings = CheckpointStore(self._folder.path / CHECKPOINTS), self._settings
 
-            def newest() -> Snapshot | None:
+            def newest() -> Checkpoint | None:
                 held.enter_context(self._folder.claimed())
                 name = next(store.whole(store.names(), self._stream.emit), None)
                 return store.read(name) if name else None
 
-            if snapshot := self._team.by_leader(newest):
+            if snapshot := self._strategy.run_on_rank_zero(newest):
                 self._restore(snapshot)
             every, keep = settings.checkpoint_every, settings.keep_checkpoints
-            self._writer = Writer(store, every=every, keep=keep, step=self.step, tell=self._stream.emit)
+            self._writer = CheckpointWriter(store, every=every, keep=keep, step=self.step, tell=self._stream.emit)
             for context in (self._stop.listening(), self._stop.deferred(), closing(self._writer)):
                 held.enter_context(context)
             self._held = held.pop_all()
@@ -128,7 +128,7 @@ class Resumable:
     def _save_or_stop(self) -> None:
         self._writer.poll()
         needed = self._writer.seconds_to_stop(self._longest_step, self._objects.size)
-        views = self._team.compare(
+        views = self._strategy.all_gather_numbers(
             [self._stop.signal_number, self._stop.is_within(needed), self._writer.is_due(self.step)]
         )
         signal_number, out_of_time, is_due = map(max, zip(*views, strict=True))
@@ -140,20 +140,22 @@ class Resumable:
 
     def _save(self, *, wait: bool) -> None:
         now = device_random_state()
-        generators = self._team.gather([self._random_at_epoch or now, self._generators_at_epoch, now], patient=True)
-        if self._team.leads:
+        generators = self._strategy.all_gather(
+            [self._random_at_epoch or now, self._generators_at_epoch, now], patient=True
+        )
+        if self._strategy.is_global_zero:
             self._writer.wait()
             position = {"epoch": self._epoch, "batch": self._batch, "ended_of": self._ended_of, "random": generators}
             self._writer.begin(self._objects.snapshot(self.step, position, ends_epoch=not self._batch))
-        self._team.by_leader(self._writer.require_saved if wait else self._writer.poll)
+        self._strategy.run_on_rank_zero(self._writer.require_saved if wait else self._writer.poll)
 
-    def _restore(self, snapshot: Snapshot) -> None:
+    def _restore(self, snapshot: Checkpoint) -> None:
         position = self._objects.restore(snapshot)
         self.step, self._epoch, self._batch = snapshot.step, position["epoch"], position["batch"]
         self._ended_of = position["ended_of"]
-        if self._team.rank < len(position["random"]):
+        if self._strategy.rank < len(position["random"]):
             self._random_at_epoch, self._generators_at_epoch, self._random_at_batch = position["random"][
-                self._team.rank
+                self._strategy.rank
             ]
         self._stream.emit(Noted(message=f"resuming after step {self.step:,}"))
 

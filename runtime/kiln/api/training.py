@@ -10,13 +10,13 @@ from kiln.errors import InputError
 from kiln.jobs.notify import notifying, webhook_of
 from kiln.jobs.sync.session import syncing
 from kiln.observe.terminal import Terminal
-from kiln.rundir.folder import out_of
-from kiln.settings.applicability import fitted_to
+from kiln.rundir.folder import output_dir_of
+from kiln.settings.applicability import applicable_to
 from kiln.settings.resolve import settings_from_keywords
 from kiln.system import environment
 from kiln.system.environment.platform_disks import runs_folder
 from kiln.tasks import Task
-from kiln.trainer.setup.session import conduct
+from kiln.trainer.setup.session import run_training
 from kiln.trainer.stop_signals import Stopped
 
 
@@ -25,15 +25,15 @@ def fit(task: Task, **settings: Any) -> dict[str, Any]:
     if not isinstance(task, Task):
         raise InputError(f"fit takes a kiln.Task, not {task!r}.", "make one: kiln.fit(MyTask()).")
     environment.prepare()
-    chosen = fitted_to("own", settings_from_keywords(settings, os.environ))
+    chosen = applicable_to("own", settings_from_keywords(settings, os.environ))
     chosen = replace(chosen, task=None, out=chosen.out or runs_folder(type(task).__name__))
     if chosen.shutdown_when:
         raise InputError(
             "fit cannot power the machine off.", "run the program with: train --shutdown-when ended SCRIPT.py"
         )
     try:
-        with notifying(webhook_of(chosen), out_of(chosen)), syncing(chosen):
-            return conduct(chosen, [Terminal(sys.stdout, sys.stderr)], task=task)
+        with notifying(webhook_of(chosen), output_dir_of(chosen)), syncing(chosen):
+            return run_training(chosen, [Terminal(sys.stdout, sys.stderr)], task=task)
     except Stopped as stopped:
         raise as_python_exit(stopped) from None
 

@@ -15,7 +15,7 @@ _NAME = re.compile(r"step-\d{10}(-validated)?")
 STATE, SUMS = "state.json", "SHA256SUMS"
 
 
-class Shelf:
+class CheckpointDir:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from kiln.checkpoints import state
 from kiln.checkpoints.serialization import pack, unpack
-from kiln.checkpoints.store import Snapshot
+from kiln.checkpoints.store import Checkpoint
 from kiln.data.loading.seeds import random_state, set_random_state
 from kiln.errors import InputError
 
@@ -16,7 +16,7 @@ _REST = "rest-of-state"
 """No keyword has a hyphen."""
 
 
-class Objects:
+class StatefulObjects:
     def __init__(self, objects: dict[str, Any]) -> None:
         for name, kept in objects.items():
             if not isinstance(kept, dict) and not hasattr(kept, "load_state_dict"):
@@ -27,16 +27,16 @@ class Objects:
         self.size = state.checkpoint_bytes(self._named)
         pack({name: self._state_of(kept) for name, kept in self._others.items()}, {})  # refuses now, not at a stop
 
-    def snapshot(self, step: int, position: dict[str, Any], *, ends_epoch: bool) -> Snapshot:
+    def snapshot(self, step: int, position: dict[str, Any], *, ends_epoch: bool) -> Checkpoint:
         rest: dict[str, Tensor] = {}
         others = {name: self._state_of(kept) for name, kept in self._others.items()}
         # The loop may be in the middle of accumulating.
         gradients = {name: weight.grad for name, weight in self._named.named_parameters() if weight.grad is not None}
         document = pack({"objects": others, "position": position, "gradients": gradients}, rest)
         files = {name: state.copy_weights(model) for name, model in self._models.items()} | {_REST: rest}
-        return Snapshot(step=step, tensors=files, state={"loop": document}, score=[] if ends_epoch else None)
+        return Checkpoint(step=step, tensors=files, state={"loop": document}, score=[] if ends_epoch else None)
 
-    def restore(self, snapshot: Snapshot) -> dict[str, Any]:
+    def restore(self, snapshot: Checkpoint) -> dict[str, Any]:
         """Returns the position."""
         saved = unpack(snapshot.state["loop"], snapshot.tensors[_REST]) if "loop" in snapshot.state else {"objects": {}}
         names = sorted({*snapshot.tensors, *saved["objects"]} - {_REST})

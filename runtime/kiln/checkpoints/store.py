@@ -11,7 +11,7 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from kiln.checkpoints.directory import STATE, SUMS, Shelf, digest_of
+from kiln.checkpoints.directory import STATE, SUMS, CheckpointDir, digest_of
 from kiln.checkpoints.tensor_file import write_tensors
 from kiln.errors import InputError
 from kiln.run_files import FORMAT
@@ -20,7 +20,7 @@ _PARTIAL = ".partial"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Snapshot:
+class Checkpoint:
     step: int
     tensors: dict[str, dict[str, Tensor]]
     """By file and by key; on the CPU, and shared with nothing."""
@@ -33,8 +33,8 @@ class Snapshot:
         return f"step-{self.step:010}" + ("" if self.score is None else "-validated")
 
 
-class Store(Shelf):
-    def read(self, name: str) -> Snapshot:
+class CheckpointStore(CheckpointDir):
+    def read(self, name: str) -> Checkpoint:
         document = json.loads((self.folder / name / STATE).read_bytes())
         if document["format"] != FORMAT:
             cause = f"{self.folder / name} has format {document['format']}, and this version reads {FORMAT}."
@@ -42,9 +42,9 @@ class Store(Shelf):
         tensors = {
             path.stem: safetensors.torch.load_file(path) for path in (self.folder / name).glob("[!.]*.safetensors")
         }
-        return Snapshot(step=document["step"], tensors=tensors, state=document["state"], score=document["score"])
+        return Checkpoint(step=document["step"], tensors=tensors, state=document["state"], score=document["score"])
 
-    def write(self, snapshot: Snapshot) -> None:
+    def write(self, snapshot: Checkpoint) -> None:
         partial = self.folder / _PARTIAL
         shutil.rmtree(partial, ignore_errors=True)
         try:
@@ -62,7 +62,7 @@ class Store(Shelf):
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
-    def replace(self, snapshot: Snapshot) -> None:
+    def replace(self, snapshot: Checkpoint) -> None:
         """Takes the place of its step's checkpoints, of which one is whole at any moment. It has no score."""
         plain, validated = snapshot.name, f"{snapshot.name}-validated"
         if plain in self.names() and validated not in self.names():

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(kw_only=True)
-class Progress:
+class TrainState:
     """Of the whole run, across its resumes. A checkpoint holds it as JSON."""
 
     steps: int = 0

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kiln.checkpoints.store import Snapshot, Store
+from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.errors import KilnError
 from kiln.observe.events import Checkpointed, Event, Warned
 from kiln.settings.value_types import seconds_of
@@ -14,10 +14,12 @@ _SLOW_DISK_BYTES_A_SECOND = 100e6
 _SECONDS_TO_EXIT = 2
 
 
-class Writer:
+class CheckpointWriter:
     """One at a time, so that memory holds one snapshot. A failure is a warning, and keeps the older checkpoints."""
 
-    def __init__(self, store: Store, *, every: int | str, keep: int, step: int, tell: Callable[[Event], None]) -> None:
+    def __init__(
+        self, store: CheckpointStore, *, every: int | str, keep: int, step: int, tell: Callable[[Event], None]
+    ) -> None:
         self.store = store
         self.saved_step = step
         self._every, self._keep, self._tell = every, keep, tell
@@ -37,7 +39,7 @@ class Writer:
         a_save = size / _SLOW_DISK_BYTES_A_SECOND if self._seconds is None else self._seconds
         return 2 * (a_step + a_save) + _SECONDS_TO_EXIT
 
-    def begin(self, snapshot: Snapshot) -> None:
+    def begin(self, snapshot: Checkpoint) -> None:
         self.wait()
         self._since = time.monotonic()
         self._writing = self._thread.submit(self._write, snapshot)
@@ -70,7 +72,7 @@ class Writer:
         self.wait()
         self._thread.shutdown()
 
-    def _write(self, snapshot: Snapshot) -> Checkpointed:
+    def _write(self, snapshot: Checkpoint) -> Checkpointed:
         start = time.monotonic()
         if snapshot.name not in self.store.names():
             self.store.write(snapshot)

@@ -12,7 +12,7 @@ from kiln.system.checks import output_dir
 from kiln.system.checks.fast_paths import FastPath, findings_of, table_of, try_fast_paths
 from kiln.system.checks.finding import Finding, errors
 from kiln.system.checks.full import check_fully
-from kiln.system.checks.run_all import survey
+from kiln.system.checks.run_all import run_checks
 from kiln.system.environment.platform_disks import runs_folder
 from kiln.system.machine import probe
 from kiln.trainer.setup.session import OLDEST_TORCH, torch_release
@@ -32,7 +32,7 @@ def check(
 ) -> None:
     """Check that this machine can train: cards, driver, shared memory, CPUs and output."""
     machine = probe()
-    findings = survey(machine, again=True)
+    findings = run_checks(machine, again=True)
     environment, paths = "", list[FastPath]()
     if full and not errors(findings):
         findings += check_fully(machine)

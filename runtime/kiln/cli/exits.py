@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from kiln.errors import InputError, KilnError, MemoryRanOut, PeerLost, tell
+from kiln.errors import InputError, KilnError, MemoryRanOut, PeerLost, print_stderr
 from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_note
 from kiln.trainer.stop_signals import Stopped
 from kiln.utils.signals import drop_lost_output
@@ -35,7 +35,7 @@ def leave(outcome: Outcome) -> NoReturn:
         leave_note(outcome)
         os._exit(0)  # any other status would make torchrun kill the ranks that are still saying their last
     if outcome.cause:
-        tell(outcome)
+        print_stderr(outcome)
     sys.exit(outcome.status)
 
 

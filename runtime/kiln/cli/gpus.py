@@ -15,7 +15,7 @@ from kiln.jobs import gpu_processes
 from kiln.system.checks.finding import size
 from kiln.system.machine import FaultKind, Gpu
 from kiln.system.machine.driver import read_driver
-from kiln.system.machine.gpu_monitor import read_cards
+from kiln.system.machine.gpu_monitor import read_gpus
 
 _SECONDS_BETWEEN_LOOKS = 2
 _CLEAR = "\x1b[H\x1b[2J"
@@ -48,9 +48,9 @@ def _look() -> dict[str, Any]:
     driver = read_driver()
     if driver.fault and driver.fault.kind is not FaultKind.NO_LIBRARY:
         raise MachineError(f"the driver gives no cards: {driver.fault.detail}.", "`kiln check` says what to do.")
-    cards = read_cards() if driver.cards else ()
+    cards = read_gpus() if driver.cards else ()
     indexes, same_numbers = {card.uuid: card.index for card in cards}, gpu_processes.shares_numbers_with_driver()
-    holders = gpu_processes.holders_of_cards() if cards else []
+    holders = gpu_processes.processes_on_gpus() if cards else []
     processes = [
         _process(
             each.pid, indexes.get(gpu.mig_parent or gpu.uuid), each.used_bytes, same_numbers or each.pid in holders

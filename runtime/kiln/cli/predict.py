@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kiln.errors import InputError, tell
+from kiln.errors import InputError, print_stderr
 from kiln.inference.trained_run import open_run
 from kiln.observe.json_text import to_json_text
 from kiln.settings import resolve_settings
@@ -46,7 +46,7 @@ def predict(
         for result in predictions(open_run(run), inputs, options):
             if isinstance(result, Unreadable):
                 skipped += 1
-                tell(f"warning: skipped {result.name}: {result.cause}.")
+                print_stderr(f"warning: skipped {result.name}: {result.cause}.")
             elif as_json:
                 answers.append(asdict(result))
             else:

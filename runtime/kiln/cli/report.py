@@ -9,7 +9,7 @@ import typer
 from kiln.cli.flags import given, with_setting_flags
 from kiln.errors import InputError
 from kiln.jobs.state import all_named
-from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.json_text import to_json_text
 from kiln.ownership import is_own_report
 from kiln.run_files import REPORT
@@ -38,7 +38,7 @@ def report(
         raise InputError(f"{target} exists, and is no report of torchkiln's.", "give --out another file.")
     prices = {name: text for name, text in os.environ.items() if name.startswith("KILN_PRICE")}
     settings = resolve_settings(given(flags), prices)
-    page, billed = report_on(paths, Tariff.of(settings.price, settings.prices))
+    page, billed = report_on(paths, CostModel.of(settings.price, settings.prices))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         RunFolder(target.parent).write(target.name, page.encode(errors="replace"))

@@ -20,7 +20,7 @@ from kiln.jobs.rerun import rerun_of
 from kiln.jobs.state import RUNS, Job, all_named, find_jobs, read_job
 from kiln.jobs.stopping import stop_jobs
 from kiln.observe.event_log import read_records, spans_of
-from kiln.observe.formatting import duration, figure, moment, narrated
+from kiln.observe.formatting import describe_event, format_duration, format_number, format_time
 from kiln.observe.json_text import to_json_text
 from kiln.run_files import EVENTS, SETTINGS, STUDY, SUMMARY
 from kiln.rundir.delete import bytes_of, delete_job, jobs_within
@@ -146,8 +146,8 @@ def _require_idle(paths: list[Path]) -> None:
 
 def _row(job: Job) -> list[str]:
     name = "val_accuracy" if "val_accuracy" in job.scores else next(iter(job.scores), None)
-    score = f"{name} {figure(job.scores[name])}" if name else "–"
-    return [str(job.path), job.state, _progress(job), job.model or "–", score, moment(job.updated)]
+    score = f"{name} {format_number(job.scores[name])}" if name else "–"
+    return [str(job.path), job.state, _progress(job), job.model or "–", score, format_time(job.updated)]
 
 
 def _progress(job: Job) -> str:
@@ -163,18 +163,22 @@ def _document(job: Job) -> dict[str, Any]:
 
 def _facts(job: Job) -> list[list[str]]:
     folder = RunFolder(job.path)
-    facts = [[job.kind, str(job.path)], ["state", f"{job.state}, {_progress(job)}"], ["updated", moment(job.updated)]]
+    facts = [
+        [job.kind, str(job.path)],
+        ["state", f"{job.state}, {_progress(job)}"],
+        ["updated", format_time(job.updated)],
+    ]
     facts += [["error", job.error]] if job.error else []
-    facts += [[name, figure(value)] for name, value in job.scores.items()]
+    facts += [[name, format_number(value)] for name, value in job.scores.items()]
     if job.kind == "study":
         study = folder.read(STUDY)
         for trial in study["trials"]:
-            params = "  ".join(f"{name} {figure(value)}" for name, value in trial["params"].items())
-            words = f"{trial['state']:<8}  {figure(trial['value']):<8}  {params}  {trial.get('error', '')}"
+            params = "  ".join(f"{name} {format_number(value)}" for name, value in trial["params"].items())
+            words = f"{trial['state']:<8}  {format_number(trial['value']):<8}  {params}  {trial.get('error', '')}"
             facts.append([f"trial {trial['number']}", words])
         return facts + ([["best", study["command"]]] if study.get("command") else [])
     records = list(read_records(job.path / EVENTS, every_step=False))
-    facts += [["time", duration(sum(span.seconds for span in spans_of(records)))]]
+    facts += [["time", format_duration(sum(span.seconds for span in spans_of(records)))]]
     facts += (
         [["cost", cost["text"].removeprefix("cost: ").replace("\n", "; ")]]
         if (cost := folder.read(SUMMARY).get("cost"))
@@ -182,4 +186,4 @@ def _facts(job: Job) -> list[list[str]]:
     )
     facts += [[name.replace("_", "-"), str(value)] for name, value in given_in(folder.read(SETTINGS)).items()]
     history = [record for record in records if record["event"] in ("fault", "signal", "resume", "warning")]
-    return facts + [[moment(record["time"]), narrated(record) or ""] for record in history[-_MOST_HISTORY:]]
+    return facts + [[format_time(record["time"]), describe_event(record) or ""] for record in history[-_MOST_HISTORY:]]

@@ -11,10 +11,10 @@ from kiln.cli.ranks import processes_for
 from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError
 from kiln.jobs.detach import detach
-from kiln.jobs.shutdown_watchdog import guard, has_terminal
+from kiln.jobs.shutdown_watchdog import has_terminal, start_watchdog
 from kiln.launch.platforms import read_cluster
 from kiln.launch.supervisor import Job, supervise
-from kiln.launch.torch_settings import export_switches
+from kiln.launch.torch_settings import export_torch_settings
 from kiln.plan import Measurements, Workload, make_plan
 from kiln.plan.env_vars import export_plan
 from kiln.settings import flag_of, resolve_settings
@@ -58,7 +58,7 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
     cluster = read_cluster(os.environ) if torchrun else None
     processes = processes_for(cluster, machine, settings) if cluster else 1
     export_plan(plan, machine, os.environ)
-    export_switches(plan, settings, cpus=machine.cpus / processes)
+    export_torch_settings(plan, settings, cpus=machine.cpus / processes)
     if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif settings.device.startswith("cuda:"):
@@ -73,7 +73,7 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
         detach(
             runs_folder() / f"{script.stem}.log", sign=None, words="a script is no run of `kiln runs`; `kill` ends it"
         )
-    guard(settings, None, is_attended=is_attended, watches=is_watched)
+    start_watchdog(settings, None, is_attended=is_attended, watches=is_watched)
     # What the script starts is a part of it.
     os.environ.pop(variable_of("shutdown_when"), None)
     if cluster:

@@ -15,11 +15,11 @@ from kiln.cli.flags import given, with_setting_flags
 from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
 from kiln.data.staging import data_of
-from kiln.errors import CudaGraphsFailed, InputError, KilnError, tell
+from kiln.errors import CudaGraphsFailed, InputError, KilnError, print_stderr
 from kiln.jobs.detach import detach_into
-from kiln.jobs.liveness import present_in
-from kiln.jobs.notify import Notice, notifying, webhook_of
-from kiln.jobs.shutdown_watchdog import guard, has_terminal
+from kiln.jobs.liveness import marked_alive
+from kiln.jobs.notify import Notifier, notifying, webhook_of
+from kiln.jobs.shutdown_watchdog import has_terminal, start_watchdog
 from kiln.jobs.state import is_job
 from kiln.jobs.sync.session import syncing
 from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_document
@@ -31,13 +31,13 @@ from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
 from kiln.observe.terminal import Terminal
 from kiln.run_files import SETTINGS
-from kiln.rundir.folder import out_of
+from kiln.rundir.folder import output_dir_of
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.applicability import fitted_to
+from kiln.settings.applicability import applicable_to
 from kiln.settings.resolve import as_variables
 from kiln.system.checks import require_usable_machine
 from kiln.system.machine import Machine
-from kiln.trainer.setup.session import conduct, require_extras, require_recent_torch
+from kiln.trainer.setup.session import require_extras, require_recent_torch, run_training
 from kiln.trainer.stop_signals import Stop
 
 # Everything after a script's name is the script's.
@@ -80,21 +80,23 @@ def train(
             settings = resolve_settings(given(flags), os.environ, config)
             is_attended = has_terminal()
             if detach:
-                detach_into(out_of(settings), sign=SETTINGS, as_json=as_json)
+                detach_into(output_dir_of(settings), sign=SETTINGS, as_json=as_json)
                 as_json, asked["json"] = False, "off"
-            guard(settings, out_of(settings), is_attended=is_attended, uploads=not cluster.node)
+            start_watchdog(settings, output_dir_of(settings), is_attended=is_attended, uploads=not cluster.node)
             # A run that resumes is running from now on, and not only once its data is loaded.
             is_first = not cluster.node and not is_launched() and not settings.dry_run
-            if is_present := detach or (is_first and is_job(out_of(settings)) and os.access(out_of(settings), os.W_OK)):
-                held.enter_context(present_in(out_of(settings)))
-            notice = held.enter_context(notifying(webhook_of(settings, cluster.node), out_of(settings)))
+            if is_present := detach or (
+                is_first and is_job(output_dir_of(settings)) and os.access(output_dir_of(settings), os.W_OK)
+            ):
+                held.enter_context(marked_alive(output_dir_of(settings)))
+            notice = held.enter_context(notifying(webhook_of(settings, cluster.node), output_dir_of(settings)))
             settings, machine = ready_to_train(settings)
             processes = 1 if is_launched() else processes_for(cluster, machine, settings)
             synced = held.enter_context(ExitStack())
             synced.enter_context(syncing(settings, cluster.node))
         if processes * cluster.nodes > 1:
             if not is_present and not cluster.node:
-                held.enter_context(present_in(out_of(settings)))
+                held.enter_context(marked_alive(output_dir_of(settings)))
             job = Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ))
             outcome = supervise(job, settings)
             synced.close()
@@ -105,12 +107,12 @@ def train(
         notice.done(summary)
 
 
-def _train_here(settings: Settings, machine: Machine, notice: Notice, *, as_json: bool) -> dict[str, Any]:
+def _train_here(settings: Settings, machine: Machine, notice: Notifier, *, as_json: bool) -> dict[str, Any]:
     document = io.StringIO()
     sinks: list[Sink] = [SummaryPrinter(document)] if as_json else []
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            return conduct(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
+            return run_training(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
     except CudaGraphsFailed:  # the command has not ended
         notice.dismiss()
         document.truncate(0)
@@ -129,7 +131,7 @@ def _restarting_without_graphs(asked: dict[str, str]) -> Iterator[None]:
     try:
         yield
     except CudaGraphsFailed as error:
-        tell(f"{error.cause} Starting again from the last checkpoint, without them.")
+        print_stderr(f"{error.cause} Starting again from the last checkpoint, without them.")
         # --fresh has acted, and the parent that powers off is still there.
         environ = as_variables(asked | {"fresh": "off", "shutdown_when": "off"}, os.environ)
         environ |= {CUDA_GRAPHS_FAILURE: error.reason, "PYTHONSAFEPATH": "1"}
@@ -139,10 +141,10 @@ def _restarting_without_graphs(asked: dict[str, str]) -> Iterator[None]:
 
 def ready_to_train(settings: Settings) -> tuple[Settings, Machine]:
     if settings.data:
-        settings = fitted_to(data_of(settings).kind, settings)
+        settings = applicable_to(data_of(settings).kind, settings)
     require_recent_torch(settings)
     require_extras(settings)
-    return settings, require_usable_machine(device=settings.device, out=out_of(settings))
+    return settings, require_usable_machine(device=settings.device, out=output_dir_of(settings))
 
 
 @contextmanager

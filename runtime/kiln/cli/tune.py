@@ -15,23 +15,23 @@ from kiln.cli.train import ready_to_train
 from kiln.data.staging import data_of
 from kiln.errors import InputError
 from kiln.jobs.detach import detach_into
-from kiln.jobs.liveness import present_in
+from kiln.jobs.liveness import marked_alive
 from kiln.jobs.notify import notifying
-from kiln.jobs.shutdown_watchdog import guard, has_terminal
+from kiln.jobs.shutdown_watchdog import has_terminal, start_watchdog
 from kiln.launch.platforms import read_cluster
 from kiln.launch.rank import is_launched
-from kiln.observe.formatting import figure
+from kiln.observe.formatting import format_number
 from kiln.observe.json_text import to_json_text
 from kiln.run_files import LOG, STUDY, STUDY_STORE, TRIALS
-from kiln.rundir.folder import RunFolder, out_of
+from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.applicability import fitted_to
+from kiln.settings.applicability import applicable_to
 from kiln.settings.declaration import DECLARATIONS, without_secrets
 from kiln.settings.resolve import given_in, values_given
 from kiln.trainer.setup.session import stop_for
 from kiln.tune.slots import slots_for
 from kiln.tune.space import Range, Space, default_space, read_space
-from kiln.tune.study_file import Ledger
+from kiln.tune.study_file import StudyFile
 from kiln.utils.printing import printable
 
 _OF_ONE_RUN = ("dry_run", "dry_steps", "allow_changes")
@@ -62,9 +62,9 @@ def tune(
         raise InputError("--sync takes one run, and not a study.", "drop it, and keep --out on a disk that lasts.")
     fixed = {name for name, value in values_given(given(flags), os.environ, config).items() if value is not None}
     searched = _space(settings, space, fixed, flags=given(flags))
-    folder = RunFolder(settings.out or Path(f"{out_of(settings)}-tune"))
+    folder = RunFolder(settings.out or Path(f"{output_dir_of(settings)}-tune"))
     kept = given_in(without_secrets(settings)).items()
-    ledger = Ledger(
+    study_file = StudyFile(
         folder=folder,
         settings={name: value for name, value in kept if name not in (*_OF_ONE_RUN, *_OF_THE_STUDY, *searched)},
         space=searched,
@@ -75,7 +75,7 @@ def tune(
     if detach:
         detach_into(folder.path, sign=STUDY, as_json=as_json)
         as_json = False
-    guard(settings, folder.path, is_attended=is_attended)
+    start_watchdog(settings, folder.path, is_attended=is_attended)
 
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if as_json else sys.stdout, flush=True)
@@ -87,19 +87,19 @@ def tune(
         stop = held.enter_context(stop_for(settings).listening())
         notice = held.enter_context(notifying(settings.notify, folder.path))
         slots = slots_for(ready_to_train(replace(settings, out=folder.path))[1], settings, parallel)
-        for context in (present_in(folder.path), folder.claimed()):
+        for context in (marked_alive(folder.path), folder.claimed()):
             held.enter_context(context)
-        if moved := ledger.open(fresh=settings.fresh):
+        if moved := study_file.open(fresh=settings.fresh):
             say(moved)
         if not folder.read(STUDY):
-            ledger.write(None, "running")  # before the store, which is never there without it
+            study_file.write(None, "running")  # before the store, which is never there without it
         from kiln.tune.search import Search
         from kiln.tune.study import Study
 
         study = Study(folder.path / STUDY_STORE, searched, seed=settings.seed, prune=prune)
         say(f"{trials} trials, {study.count_ended()} of them ended, {len(slots)} at a time, in {folder.path}")
         say("\n".join(f"  {name} = {values}" for name, values in searched.items()))
-        document = Search(study, ledger, slots, say).carry_out(stop)
+        document = Search(study, study_file, slots, say).run(stop)
         result = {"trials": study.count_ended()} | {key: document[key] for key in _RESULT} | {"out": folder.path}
         notice.done(result, words := _closing(document, folder.path))
     say(words)
@@ -121,10 +121,10 @@ def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flag
     space = read_space(items, fixed=flags)  # it beats a file's settings, as any flag does
     for name, values in space.items():
         for value in (values.low, values.high) if isinstance(values, Range) else values.values:
-            fitted_to(kind, replace(settings, **{name: value}))
+            applicable_to(kind, replace(settings, **{name: value}))
     return space
 
 
 def _closing(study: dict[str, Any], out: Path) -> str:
-    best = f"best: trial {study['best_trial']}, with {study['metric']} {figure(study['best_value'])}"
+    best = f"best: trial {study['best_trial']}, with {study['metric']} {format_number(study['best_value'])}"
     return f"{best}; its model is in {out / TRIALS / str(study['best_trial'])}\nto train it:\n{study['command']}"

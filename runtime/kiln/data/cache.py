@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kiln.errors import InputError
 from kiln.run_files import read_json
-from kiln.system.environment.platform_disks import find_site
+from kiln.system.environment.platform_disks import find_platform
 
 _UNUSED_SECONDS = 30 * 86400
 STAGED = "staged"
@@ -23,7 +23,7 @@ _SIZES, _IN_USE = "sizes.json", "in-use"
 
 
 def cache_folder(chosen: Path | None) -> Path:
-    if not chosen and not os.environ.get("XDG_CACHE_HOME") and (site := find_site()) and site.caches:
+    if not chosen and not os.environ.get("XDG_CACHE_HOME") and (site := find_platform()) and site.caches:
         return site.caches / ".cache/kiln"
     return chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kiln").expanduser()
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from kiln.data import tables
-from kiln.data.folders import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, pictures_in
+from kiln.data.folders import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, images_in
 from kiln.errors import InputError
 from kiln.system.checks.finding import Finding
 
@@ -20,7 +20,7 @@ _HELD_OUT = ("val|valid|validation", "dev|eval", "test|testing")
 
 
 @dataclass(frozen=True)
-class Found:
+class DataPaths:
     kind: Kind
     train: Path
     val: Path | None
@@ -31,7 +31,7 @@ class Found:
     """What lies beside the splits."""
 
 
-def find_data(data: Path, val: Path | None) -> Found:
+def find_data(data: Path, val: Path | None) -> DataPaths:
     found = _find(data, val)
     for folder in filter(None, (found.train, found.val)):
         _require_whole_links(folder)
@@ -44,7 +44,7 @@ def find_data(data: Path, val: Path | None) -> Found:
     return replace(found, unused=tuple(path for path in beside if path.resolve() not in used))
 
 
-def _find(data: Path, val: Path | None) -> Found:
+def _find(data: Path, val: Path | None) -> DataPaths:
     _require(data, "--data")
     _require_whole_links(data)
     train, held_out, others = _splits(data) if data.is_dir() else (data, None, [])
@@ -56,10 +56,12 @@ def _find(data: Path, val: Path | None) -> Found:
         _require(val, "--val")
         if (other := _kind(val, "--val")) != kind:
             raise InputError(f"--data holds {kind}, and --val {val} holds {other}.", "give both the same kind.")
-        return Found(kind, train, val, remarks=tuple(remarks))
+        return DataPaths(kind, train, val, remarks=tuple(remarks))
     if held_out and kind == "images" and not _has_pictures(held_out):
-        return Found(kind, train, None, remarks=(*remarks, not_for_validation(held_out, "it has no class folders.")))
-    return Found(kind, train, held_out, bool(held_out and _named(_HELD_OUT[-1], [held_out])), tuple(remarks))
+        return DataPaths(
+            kind, train, None, remarks=(*remarks, not_for_validation(held_out, "it has no class folders."))
+        )
+    return DataPaths(kind, train, held_out, bool(held_out and _named(_HELD_OUT[-1], [held_out])), tuple(remarks))
 
 
 def named_as_held_out(paths: list[Path]) -> list[Path]:
@@ -139,7 +141,7 @@ def _is_about_data(file: Path) -> bool:
 
 
 def _has_pictures(folder: Path) -> bool:
-    return any(Path(path).parent != folder for path in pictures_in(str(folder)))
+    return any(Path(path).parent != folder for path in images_in(str(folder)))
 
 
 def _kind(path: Path, flag: str) -> Kind:

@@ -25,7 +25,7 @@ def list_classes(folder: Path, flag: str) -> tuple[dict[str, list[str]], list[st
     top = os.path.join(folder, "")  # noqa: PTH118
     for path in files_in(str(folder)):
         name, slash, _ = path.removeprefix(top).partition("/")
-        if slash and is_picture(path):
+        if slash and is_image(path):
             # macOS stores an accented name in another form than other systems do.
             classes.setdefault(unicodedata.normalize("NFC", name), []).append(path)
         else:
@@ -63,11 +63,11 @@ def files_in(folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
             yield entry.path
 
 
-def pictures_in(folder: str) -> Iterator[str]:
-    return filter(is_picture, files_in(folder))
+def images_in(folder: str) -> Iterator[str]:
+    return filter(is_image, files_in(folder))
 
 
-def is_picture(path: str) -> bool:
+def is_image(path: str) -> bool:
     return path.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES)
 
 

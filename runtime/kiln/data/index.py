@@ -18,7 +18,7 @@ MOST_CLASSES = 50_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Census:
+class DatasetIndex:
     classes: list[str]
     """Empty for text that has no labels."""
     labels: np.ndarray
@@ -46,14 +46,14 @@ class Census:
         (folder / "census.json").write_text(json.dumps(rest))
 
     @classmethod
-    def load(cls, folder: Path) -> "Census":
+    def load(cls, folder: Path) -> "DatasetIndex":
         rest = json.loads((folder / "census.json").read_text())
         rest["unreadable"] = tuple(Unreadable(**sample) for sample in rest["unreadable"])
         with np.load(folder / "census.npz") as arrays:
             return cls(**arrays, **rest)
 
 
-class Tally:
+class IndexBuilder:
     """Takes a census one sample at a time."""
 
     def __init__(self) -> None:
@@ -77,7 +77,7 @@ class Tally:
         if self._skipped <= _MOST_NAMED:
             self._unreadable.append(sample)
 
-    def census(self, *, numeric_order: bool = False) -> Census:
+    def build(self, *, numeric_order: bool = False) -> DatasetIndex:
         """Classes are numbered in the order of their names, whatever the order of the samples."""
         classes = sorted(self._numbers)
         if numeric_order and all(map(_is_number, classes)):
@@ -86,7 +86,7 @@ class Tally:
         spellings: dict[str, list[str]] = {label: [] for label, written in self._spellings if written != label}
         for label, written in self._spellings:
             spellings.get(label, []).append(written)
-        return Census(
+        return DatasetIndex(
             spellings=spellings,
             classes=classes,
             labels=renumbered(labels, list(self._numbers), classes),

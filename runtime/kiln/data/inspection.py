@@ -9,16 +9,16 @@ import numpy as np
 
 from kiln.data.cache import cache_folder
 from kiln.data.overview import files_of, reading_of, unused_files
-from kiln.data.quality_checks import find_mistakes
-from kiln.data.splits import require_trainable, select
+from kiln.data.quality_checks import check_data_quality
+from kiln.data.splits import make_splits, require_trainable
 from kiln.data.staging import data_of
 from kiln.data.tables import Row
 from kiln.data.text.index import count_text, layout_of, open_tables
 from kiln.data.vision.bit_depth import bits_in_use, remarks_on_depth
-from kiln.data.vision.index import index_pictures
+from kiln.data.vision.index import index_images
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.settings.applicability import fitted_to
+from kiln.settings.applicability import applicable_to
 
 _EXAMPLES = 3
 _EXAMPLE_CHARACTERS = 80
@@ -27,7 +27,7 @@ _EXAMPLE_CHARACTERS = 80
 def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]:
     """The report, and what `train` would refuse the data with."""
     found = data_of(settings)
-    layout, is_text = layout_of(fitted_to(found.kind, settings)), found.kind == "text"
+    layout, is_text = layout_of(applicable_to(found.kind, settings)), found.kind == "text"
 
     table, val_table, remarks = open_tables(found, layout) if is_text else (None, None, list(found.remarks))
     if table:
@@ -37,13 +37,13 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
         inside: list[str | Path] = [*table.unused, *(val_table.unused if val_table else ())]
     else:
         cache, named = cache_folder(settings.cache), {"--data": found.train, "--val": found.val}
-        indexes = [index_pictures(path, flag, cache, decode=True) for flag, path in named.items() if path]
+        indexes = [index_images(path, flag, cache, decode=True) for flag, path in named.items() if path]
         data, val = indexes[0].census, indexes[1].census if found.val else None
         remarks += [remark for index in indexes for remark in index.remarks]
         headers = np.concatenate([index.headers for index in indexes])
         remarks += remarks_on_depth(headers, bits_in_use(headers))
         reading, inside = {}, [path for index in indexes for path in index.unused]
-    selection = select(data, val, seed=settings.seed, any_order=is_text and layout.labelled, remarks=remarks)
+    selection = make_splits(data, val, seed=settings.seed, any_order=is_text and layout.labelled, remarks=remarks)
     counts = zip(selection.counts(selection.train).tolist(), selection.counts(selection.val).tolist(), strict=True)
     rows = (row for row in (table.rows() if table else ()) if isinstance(row, Row))
     report = {
@@ -61,7 +61,7 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
         "val_samples": len(selection.val),
         "split": dict(zip(selection.classes, counts, strict=False)),
         "unreadable": list(map(asdict, selection.unreadable)),
-        "findings": list(map(asdict, find_mistakes(selection))),
+        "findings": list(map(asdict, check_data_quality(selection))),
     }
     try:
         require_trainable(selection, settings.max_skipped)

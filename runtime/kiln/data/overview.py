@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kiln.data.discovery import Found
-from kiln.data.index import Census
-from kiln.data.splits import Selection
+from kiln.data.discovery import DataPaths
+from kiln.data.index import DatasetIndex
+from kiln.data.splits import DataSplits
 from kiln.data.tables import Table
 from kiln.utils.encoding import UNICODE
 
 _MOST_NAMED = 8
 
 
-def overview_of(selection: Selection, places: Sequence[str], reading: dict[str, str]) -> dict[str, str]:
+def overview_of(selection: DataSplits, places: Sequence[str], reading: dict[str, str]) -> dict[str, str]:
     """`places` has where the training data is, and then any validation data."""
     rows = {"training data": places[0], "validation data": places[1] if places[1:] else "held out of the training data"}
     if selection.classes:
@@ -21,7 +21,7 @@ def overview_of(selection: Selection, places: Sequence[str], reading: dict[str, 
     return rows | reading | ({"skipped": f"{selection.skipped:,} unreadable"} if selection.skipped else {})
 
 
-def reading_of(censuses: Sequence[Census], *, has_encoding: bool) -> dict[str, str]:
+def reading_of(censuses: Sequence[DatasetIndex], *, has_encoding: bool) -> dict[str, str]:
     """Where the files differ, each way is named. `has_encoding` is whether the user gave one."""
     facts: dict[str, dict[str, None]] = {}
     for census in censuses:
@@ -34,7 +34,7 @@ def reading_of(censuses: Sequence[Census], *, has_encoding: bool) -> dict[str, s
     return rows
 
 
-def unused_files(found: Found, inside: Iterable[str | Path], *, has_val: bool) -> list[str]:
+def unused_files(found: DataPaths, inside: Iterable[str | Path], *, has_val: bool) -> list[str]:
     """`inside` are those within the splits."""
     return list(map(str, [*found.unused, *([] if has_val or not found.val else [found.val]), *inside]))
 

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from kiln.data.splits import Selection
+from kiln.data.splits import DataSplits
 from kiln.system.checks.finding import Finding
 
 _DIFFERENT_BALANCE = 0.15
 """The share of one split's samples that would need another label to match the other split."""
 
 
-def find_mistakes(selection: Selection) -> list[Finding]:
+def check_data_quality(selection: DataSplits) -> list[Finding]:
     rules = (
         _in_both_splits,
         _in_two_classes,
@@ -25,13 +25,13 @@ def find_mistakes(selection: Selection) -> list[Finding]:
     return [*selection.remarks, *(finding for rule in rules for finding in rule(selection))]
 
 
-def _in_both_splits(selection: Selection) -> Iterator[Finding]:
+def _in_both_splits(selection: DataSplits) -> Iterator[Finding]:
     if count := int(np.isin(selection.val.keys, selection.train.keys).sum()):
         cause = f"{count:,} of the {len(selection.val):,} validation samples are in both splits."
         yield Finding("overlap", "warning", cause, "remove them from one, or the scores will flatter the model.")
 
 
-def _in_two_classes(selection: Selection) -> Iterator[Finding]:
+def _in_two_classes(selection: DataSplits) -> Iterator[Finding]:
     order = np.argsort(selection.train.keys)
     keys, labels = selection.train.keys[order], selection.train.labels[order]
     if len(clashes := np.flatnonzero((keys[1:] == keys[:-1]) & (labels[1:] != labels[:-1]))):
@@ -41,7 +41,7 @@ def _in_two_classes(selection: Selection) -> Iterator[Finding]:
         yield Finding("classes", "warning", cause, "look for a copy or a link in the wrong class, or mend the labels.")
 
 
-def _missing_classes(selection: Selection) -> Iterator[Finding]:
+def _missing_classes(selection: DataSplits) -> Iterator[Finding]:
     sides = (
         (selection.train, "training", "the model cannot learn them: add samples, or correct the labels."),
         (selection.val, "validation", "the scores say nothing of them: add samples."),
@@ -52,7 +52,7 @@ def _missing_classes(selection: Selection) -> Iterator[Finding]:
             yield Finding("classes", "warning", f"classes missing from the {side} split: {_some(missing)}.", fix)
 
 
-def _different_balance(selection: Selection) -> Iterator[Finding]:
+def _different_balance(selection: DataSplits) -> Iterator[Finding]:
     if not selection.classes or not len(selection.val):
         return
     train, val = (selection.counts(part) / len(part) for part in (selection.train, selection.val))
@@ -68,7 +68,7 @@ def _different_balance(selection: Selection) -> Iterator[Finding]:
         yield Finding("balance", "warning", cause, "if the data was cut while sorted by label, drop --val.")
 
 
-def _classes_alike(selection: Selection) -> Iterator[Finding]:
+def _classes_alike(selection: DataSplits) -> Iterator[Finding]:
     spellings = defaultdict(list)
     for name in selection.classes:
         spellings[name.casefold().strip()].append(name)
@@ -77,14 +77,14 @@ def _classes_alike(selection: Selection) -> Iterator[Finding]:
         yield Finding("classes", "warning", cause, "if they are one class, spell them alike.")
 
 
-def _lone_samples(selection: Selection) -> Iterator[Finding]:
+def _lone_samples(selection: DataSplits) -> Iterator[Finding]:
     counts = selection.counts(selection.train) + selection.counts(selection.val)
     if lone := [name for name, count in zip(selection.classes, counts, strict=False) if count == 1]:
         cause = f"some classes have a single sample: {_some(lone)}."
         yield Finding("classes", "warning", cause, "look for a mistyped label, or a row of totals.")
 
 
-def _no_validation(selection: Selection) -> Iterator[Finding]:
+def _no_validation(selection: DataSplits) -> Iterator[Finding]:
     if not len(selection.val):
         yield Finding("split", "warning", "there is too little data to hold any out.", "add data, or give --val.")
 

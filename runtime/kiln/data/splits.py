@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from kiln.data.holdout import hold_out
-from kiln.data.index import Census, renumbered
+from kiln.data.index import DatasetIndex, renumbered
 from kiln.data.loading.source import Unreadable
 from kiln.errors import InputError
 from kiln.system.checks.finding import Finding
@@ -19,7 +19,7 @@ _MOST_LONE_CLASSES = 100
 
 
 @dataclass(frozen=True)
-class Part:
+class Split:
     rows: np.ndarray
     """Places in its census."""
     labels: np.ndarray
@@ -30,26 +30,26 @@ class Part:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Selection:
+class DataSplits:
     classes: list[str]
-    train: Part
-    val: Part
+    train: Split
+    val: Split
     skipped: int = 0
     unreadable: tuple[Unreadable, ...] = ()
     remarks: Sequence[Finding] = ()
     """On the files themselves."""
 
-    def counts(self, part: Part) -> np.ndarray:
+    def counts(self, part: Split) -> np.ndarray:
         return np.bincount(part.labels, minlength=len(self.classes))
 
-    def digest(self, part: Part) -> str:
+    def digest(self, part: Split) -> str:
         """Of the samples' content and order, so that it holds when the files move to another machine."""
         return hashlib.sha256(part.keys.tobytes() + part.labels.tobytes()).hexdigest()[:16]
 
 
-def select(
-    data: Census, val: Census | None, *, seed: int, any_order: bool, remarks: Sequence[Finding] = ()
-) -> Selection:
+def make_splits(
+    data: DatasetIndex, val: DatasetIndex | None, *, seed: int, any_order: bool, remarks: Sequence[Finding] = ()
+) -> DataSplits:
     """With `any_order`, the result is the same however the files' rows are sorted."""
     for flag, census in (("--data", data), ("--val", val)):
         if census is not None and not len(census):
@@ -57,13 +57,13 @@ def select(
             raise InputError(f"no sample of {flag} could be read{why}.", "mend the files, or check the path.")
     classes = data.classes + (_classes_only_in(val, data) if val else [])
 
-    def part(census: Census) -> Part:
+    def part(census: DatasetIndex) -> Split:
         rows = np.lexsort((census.labels, census.keys)) if any_order else np.arange(len(census))
-        return Part(rows, renumbered(census.labels, census.classes, classes)[rows], census.keys[rows])
+        return Split(rows, renumbered(census.labels, census.classes, classes)[rows], census.keys[rows])
 
     whole = part(data)
     train, held = (whole, part(val)) if val else _divided(whole, seed)
-    return Selection(
+    return DataSplits(
         classes=classes,
         train=train,
         val=held,
@@ -73,7 +73,7 @@ def select(
     )
 
 
-def require_trainable(selection: Selection, max_skipped: float) -> None:
+def require_trainable(selection: DataSplits, max_skipped: float) -> None:
     total = len(selection.train) + len(selection.val) + selection.skipped
     require_few_skipped(selection.skipped, total, max_skipped, next(iter(selection.unreadable), None))
     if len(selection.classes) == 1:
@@ -94,7 +94,7 @@ def require_few_skipped(skipped: int, total: int, most: float, example: Unreadab
         )
 
 
-def _merged_spellings(censuses: list[Census]) -> Iterator[Finding]:
+def _merged_spellings(censuses: list[DatasetIndex]) -> Iterator[Finding]:
     groups = []
     for name in dict.fromkeys(name for census in censuses for name in census.spellings):
         own = (census.spellings.get(name) or [name] * (name in census.classes) for census in censuses)
@@ -106,7 +106,7 @@ def _merged_spellings(censuses: list[Census]) -> Iterator[Finding]:
         yield Finding("classes", "warning", cause, "if they are different classes, put a letter before each label.")
 
 
-def _divided(whole: Part, seed: int) -> tuple[Part, Part]:
+def _divided(whole: Split, seed: int) -> tuple[Split, Split]:
     # A group is known by its first place, so that the split does not hang on how a picture is encoded.
     _, first, group_of = np.unique(whole.keys, return_index=True, return_inverse=True)
     share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(whole))
@@ -114,11 +114,11 @@ def _divided(whole: Part, seed: int) -> tuple[Part, Part]:
     return _subset(whole, train), _subset(whole, held)
 
 
-def _subset(part: Part, places: np.ndarray) -> Part:
-    return Part(part.rows[places], part.labels[places], part.keys[places])
+def _subset(part: Split, places: np.ndarray) -> Split:
+    return Split(part.rows[places], part.labels[places], part.keys[places])
 
 
-def _classes_only_in(val: Census, data: Census) -> list[str]:
+def _classes_only_in(val: DatasetIndex, data: DatasetIndex) -> list[str]:
     known = set(data.classes)
     unknown = [name for name in val.classes if name not in known]
     folded = {name.casefold() for name in known}

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.data.cache import STAGED, cache_folder, drop_unused, hold, locked
-from kiln.data.discovery import Found, find_data
-from kiln.errors import InputError, tell
+from kiln.data.discovery import DataPaths, find_data
+from kiln.errors import InputError, print_stderr
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.storage.bucket import Bucket, Unreachable, endpoint
@@ -19,7 +19,7 @@ _STAGED = "KILN_STAGED"
 """The copies that this command has brought up to date. Its ranks and trials take them as they are."""
 
 
-def data_of(settings: Settings) -> Found:
+def data_of(settings: Settings) -> DataPaths:
     data, val = (
         staged(place, settings.cache) if isinstance(place, Address) else place
         for place in (settings.data, settings.val)
@@ -37,7 +37,7 @@ def staged(address: Address, cache: Path | None) -> Path:
     copy, known = below(home / "data", address.name), json.loads(os.environ.get(_STAGED) or "[]")
     if str(copy) in known and (home / "whole").exists():
         return copy
-    with locked(root, f"{home.name}/lock", lambda: tell(f"waiting for another command that copies {address}")):
+    with locked(root, f"{home.name}/lock", lambda: print_stderr(f"waiting for another command that copies {address}")):
         hold(home)
         drop_unused(root)
         _update(Bucket(address), copy, home)
@@ -52,7 +52,7 @@ def _update(bucket: Bucket, copy: Path, home: Path) -> None:
     except Unreachable as error:
         if not whole.exists():
             raise
-        tell(Finding("data", "warning", error.cause, "the copy on this machine is used."))
+        print_stderr(Finding("data", "warning", error.cause, "the copy on this machine is used."))
         return
     if not listing:
         raise InputError(f"there is nothing at {bucket.address}.", "check the address, and its letter case.")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.errors import InputError
-from kiln.inference.trained_run import COPY_AGAIN, LANGUAGE_MODEL, FinishedRun
+from kiln.inference.trained_run import COPY_AGAIN, LANGUAGE_MODEL, TrainedRun
 from kiln.tasks.models import find_published
 
 
@@ -17,7 +17,7 @@ def require_packages(extra: str, *names: str) -> None:
         raise InputError(f"{lacking[0]} is not installed.", f"pip install 'torchkiln-runtime[{extra}]'.")
 
 
-def with_weights(model: nn.Module, run: FinishedRun) -> nn.Module:
+def with_weights(model: nn.Module, run: TrainedRun) -> nn.Module:
     try:
         saved = safetensors.torch.load_file(run.weights)
     except (OSError, safetensors.SafetensorError) as error:
@@ -34,19 +34,19 @@ def with_weights(model: nn.Module, run: FinishedRun) -> nn.Module:
     return model.eval()
 
 
-def load_picture_model(run: FinishedRun) -> nn.Module:
+def load_image_model(run: TrainedRun) -> nn.Module:
     described = run.description
     architecture = find_published(described["model"], pretrained=False)
     return with_weights(architecture.build(len(described["classes"]), described["image_size"]), run)
 
 
-def normalised(pixels: Tensor, run: FinishedRun) -> Tensor:
+def normalized(pixels: Tensor, run: TrainedRun) -> Tensor:
     """From a batch of bytes, height × width × RGB, to what the model takes."""
     mean, std = (torch.tensor(run.description[key], device=pixels.device) for key in ("mean", "std"))
     return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 
 
-def load_text_model(run: FinishedRun, *, dtype: torch.dtype | str = torch.float32) -> tuple[Any, Any]:
+def load_text_model(run: TrainedRun, *, dtype: torch.dtype | str = torch.float32) -> tuple[Any, Any]:
     """The model and its tokenizer."""
     require_packages("text", "transformers")
     import transformers

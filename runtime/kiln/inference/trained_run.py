@@ -10,13 +10,13 @@ from kiln.errors import InputError
 from kiln.run_files import FORMAT, MODEL, SETTINGS, WEIGHTS
 from kiln.system.environment.platform_disks import run_named
 
-PICTURES = "image-classification"
+IMAGES = "image-classification"
 TEXT_CLASSIFIER = "text-classification"
 LANGUAGE_MODEL = "causal-lm"
 OWN = "own"
 
 _KEYS = {
-    PICTURES: {"model", "classes", "image_size", "centre_crop", "mean", "std"},
+    IMAGES: {"model", "classes", "image_size", "centre_crop", "mean", "std"},
     TEXT_CLASSIFIER: {"classes", "max_length"},
     LANGUAGE_MODEL: {"max_length"},
     OWN: set(),
@@ -25,7 +25,7 @@ COPY_AGAIN = "copy the run's whole folder again, or train again."
 
 
 @dataclass(frozen=True)
-class FinishedRun:
+class TrainedRun:
     folder: Path
     description: dict[str, Any]
     """The content of model.json."""
@@ -42,7 +42,7 @@ class FinishedRun:
         return _read(self.folder / SETTINGS)
 
 
-def open_run(folder: Path) -> FinishedRun:
+def open_run(folder: Path) -> TrainedRun:
     _require_finished(folder := run_named(folder))
     description = _read(folder / MODEL)
     task = str(description.get("task"))
@@ -51,7 +51,7 @@ def open_run(folder: Path) -> FinishedRun:
         raise InputError(cause, "use the image that trained it.")
     if lacking := _KEYS[task] - description.keys():
         raise InputError(f"{folder / MODEL} lacks {', '.join(sorted(lacking))}.", COPY_AGAIN)
-    return FinishedRun(folder, description)
+    return TrainedRun(folder, description)
 
 
 def _require_finished(folder: Path) -> None:

@@ -24,7 +24,7 @@ def shares_numbers_with_driver() -> bool:
     return False
 
 
-def holders_of_cards(card_file: str = _CARD_FILE) -> list[int]:
+def processes_on_gpus(card_file: str = _CARD_FILE) -> list[int]:
     found = []
     for process in PROC.glob("[0-9]*"):
         with suppress(OSError):  # another user's, or gone

@@ -10,21 +10,21 @@ from typing import TextIO
 
 from kiln.run_files import EVENTS, JOB, LOCK, STUDY, SUMMARY
 from kiln.rundir.folder import unwritable
-from kiln.rundir.stop_requests import heeding_requests
+from kiln.rundir.stop_requests import watching_stop_requests
 
 _SECONDS_OF_SILENCE = 300
 _TRIES = 20
 
 
 @contextmanager
-def present_in(folder: Path) -> Iterator[None]:
+def marked_alive(folder: Path) -> Iterator[None]:
     try:
         is_new = not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / JOB).open("a+")
     except OSError as error:
         raise unwritable(error) from None
-    with lock, heeding_requests(folder):
+    with lock, watching_stop_requests(folder):
         os.register_at_fork(after_in_child=lock.close)
         is_mine = _took(lock)
         try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kiln.jobs.liveness import is_alive
 from kiln.observe.event_log import Tail, parsed
-from kiln.observe.formatting import moment, narrated
+from kiln.observe.formatting import describe_event, format_time
 from kiln.run_files import EVENTS, LOG, SETTINGS
 
 _SECONDS_BETWEEN_STEPS = 10
@@ -46,5 +46,5 @@ class _Log:
                 if record["time"] - self._step_shown_at < _SECONDS_BETWEEN_STEPS:
                     continue
                 self._step_shown_at = record["time"]
-            if words := narrated(record):
-                yield f"{moment(record['time'])}  {words}"
+            if words := describe_event(record):
+                yield f"{format_time(record['time'])}  {words}"

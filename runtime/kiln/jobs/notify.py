@@ -24,7 +24,7 @@ from kiln.trainer.stop_signals import Stopped
 _SECONDS_TO_WAIT = 5
 
 
-class Notice:
+class Notifier:
     """Only the first thing that it is told counts. Without an address it does nothing."""
 
     def __init__(self, url: str | None, out: Path) -> None:
@@ -92,8 +92,8 @@ def webhook_of(settings: Settings, node: int = 0) -> str | None:
 
 
 @contextmanager
-def notifying(url: str | None, out: Path) -> Iterator[Notice]:
-    notice = Notice(url, out)
+def notifying(url: str | None, out: Path) -> Iterator[Notifier]:
+    notice = Notifier(url, out)
     try:
         yield notice
     except (Stopped, KeyboardInterrupt) as stop:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.errors import InputError, KilnError
-from kiln.system.environment.platform_disks import find_site
+from kiln.system.environment.platform_disks import find_platform
 
 _AUTODL = "/usr/bin/shutdown"
 
@@ -30,7 +30,7 @@ def power_command(given: str | None) -> str:
         if is_plain and subprocess.run(["sh", "-c", 'command -v "$0"', program], capture_output=True).returncode:
             raise InputError(f"--shutdown-command needs {program}, which is not here.", fix)
         return given
-    if (site := find_site()) and site.name == "AutoDL" and Path(_AUTODL).exists():
+    if (site := find_platform()) and site.name == "AutoDL" and Path(_AUTODL).exists():
         return _AUTODL
     found = shutil.which("shutdown", path=os.pathsep.join([os.environ.get("PATH", ""), "/sbin", "/usr/sbin"]))
     if not found or os.getuid():
@@ -38,7 +38,7 @@ def power_command(given: str | None) -> str:
     return f"{shlex.quote(found)} -h now"
 
 
-class Switch:
+class ShutdownLock:
     def __init__(self, command: str) -> None:
         self._command = command
         name = f".kiln-power-{os.getuid()}-{hashlib.sha256(os.fsencode(command)).hexdigest()[:12]}"

@@ -9,12 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from kiln.errors import InputError, KilnError, tell
+from kiln.errors import InputError, KilnError, print_stderr
 from kiln.jobs.liveness import is_alive
-from kiln.jobs.notify import Notice
-from kiln.jobs.power_off import Switch, power_command
+from kiln.jobs.notify import Notifier
+from kiln.jobs.power_off import ShutdownLock, power_command
 from kiln.jobs.sync.push import Pusher, Taken, cause_of
-from kiln.launch.hang_detection import Watch, family_of, new_pulse
+from kiln.launch.hang_detection import HangDetector, new_heartbeat_file, process_tree
 from kiln.launch.outcome import is_supervised
 from kiln.launch.processes import end_with_parent
 from kiln.launch.rank import is_launched
@@ -24,7 +24,7 @@ from kiln.settings.address import Address
 from kiln.settings.value_types import seconds_of
 from kiln.storage.bucket import Bucket
 from kiln.system.checks.finding import Finding
-from kiln.utils.heartbeat import PULSE
+from kiln.utils.heartbeat import HEARTBEAT
 from kiln.utils.signals import STOP_SIGNALS, shell_status
 
 _SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
@@ -41,7 +41,7 @@ def has_terminal() -> bool:
     return os.isatty(2)
 
 
-def guard(
+def start_watchdog(
     settings: Settings, out: Path | None, *, is_attended: bool, uploads: bool = True, watches: bool = True
 ) -> None:
     """Returns in the process that does the work. Call it before any thread is started. A script has no `out`."""
@@ -50,8 +50,8 @@ def guard(
     if is_launched():
         fix = "let train start the ranks, or put the shutdown after your torchrun."
         raise InputError("--shutdown-when cannot be given to each rank.", fix)
-    switch = Switch(power_command(settings.shutdown_command))
-    os.environ[PULSE] = str(new_pulse())
+    switch = ShutdownLock(power_command(settings.shutdown_command))
+    os.environ[HEARTBEAT] = str(new_heartbeat_file())
     sys.stdout.flush()
     sys.stderr.flush()
     parent = os.getpid()
@@ -63,16 +63,16 @@ def guard(
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return
     patience = seconds_of(settings.stall_timeout) if watches and settings.shutdown_when == "ended" else math.inf
-    _Guard(settings, out, pid, switch, is_attended=is_attended, uploads=uploads, patience=patience).carry_out()
+    _Watchdog(settings, out, pid, switch, is_attended=is_attended, uploads=uploads, patience=patience).run()
 
 
-class _Guard:
+class _Watchdog:
     def __init__(
         self,
         settings: Settings,
         out: Path | None,
         pid: int,
-        switch: Switch,
+        switch: ShutdownLock,
         *,
         is_attended: bool,
         uploads: bool,
@@ -84,7 +84,7 @@ class _Guard:
         self._is_attended, self._began = is_attended, time.time()
         self._is_cancelled = self._has_stalled = False
 
-    def carry_out(self) -> NoReturn:
+    def run(self) -> NoReturn:
         for number in STOP_SIGNALS:
             signal.signal(number, self._pass_on)
         code = self._wait()
@@ -92,13 +92,13 @@ class _Guard:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         status, is_only_unsent = 1 if self._has_stalled else shell_status(code), False
         with suppress(OSError):
-            is_only_unsent = status == 1 and bool(Path(os.environ[PULSE]).read_text())
-            Path(os.environ[PULSE]).unlink()
+            is_only_unsent = status == 1 and bool(Path(os.environ[HEARTBEAT]).read_text())
+            Path(os.environ[HEARTBEAT]).unlink()
         try:
             for number in set(STOP_SIGNALS) - {signal.SIGHUP}:
                 signal.signal(number, signal.default_int_handler)
             if reason := self._reason_to_stay_on(0 if is_only_unsent else status):
-                tell(f"the machine stays on: {reason}")
+                print_stderr(f"the machine stays on: {reason}")
             else:
                 time.sleep(_SECONDS_TO_NOTIFY if code < 0 else 0)
                 if self._out and self._sync:
@@ -106,9 +106,9 @@ class _Guard:
                 status = 0 if is_only_unsent else status
                 self._power_off()
         except KeyboardInterrupt:
-            tell("the machine stays on")
+            print_stderr("the machine stays on")
         except KilnError as error:
-            tell(error)
+            print_stderr(error)
             status = status or 1
         os._exit(status)
 
@@ -118,7 +118,7 @@ class _Guard:
             os.kill(self._pid, number)
 
     def _wait(self) -> int:
-        watch, looked = Watch(self._pid, Path(os.environ[PULSE]) if self._out else None), 0.0
+        watch, looked = HangDetector(self._pid, Path(os.environ[HEARTBEAT]) if self._out else None), 0.0
         while (code := self._poll()) is None:
             if math.isfinite(self._patience) and time.monotonic() - looked > min(5, self._patience / 5):
                 looked = time.monotonic()
@@ -141,14 +141,14 @@ class _Guard:
 
     def _end_stalled(self, silence: float) -> int:
         cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
-        tell(Finding("stall", "error", cause, "run it again; if it was only slow, raise --stall-timeout."))
-        self._has_stalled, family = True, family_of(self._pid)
+        print_stderr(Finding("stall", "error", cause, "run it again; if it was only slow, raise --stall-timeout."))
+        self._has_stalled, family = True, process_tree(self._pid)
         os.kill(self._pid, signal.SIGTERM)
         deadline = time.monotonic() + min(_SECONDS_TO_SAVE, self._patience)
         while (code := self._poll()) is None and time.monotonic() < deadline:
             pass
         # Also what it has left behind, which may hold a card.
-        for member in {*family[1:], *(family_of(self._pid) if code is None else ())}:
+        for member in {*family[1:], *(process_tree(self._pid) if code is None else ())}:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(member, signal.SIGKILL)
         time.sleep(1)  # and no longer: a process that hangs inside a driver outlives SIGKILL
@@ -170,15 +170,15 @@ class _Guard:
 
     def _power_off(self) -> None:
         if os.isatty(0) or os.isatty(2):
-            tell(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
+            print_stderr(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
             time.sleep(_SECONDS_TO_OBJECT)
         if self._is_taken_over():
-            tell(f"the machine stays on: another command is at work in {self._out}")
+            print_stderr(f"the machine stays on: another command is at work in {self._out}")
         elif self._switch.is_the_last():
-            tell("powering off")
+            print_stderr("powering off")
             self._switch.power_off()
         else:
-            tell("the machine stays on for another run, which will power it off")
+            print_stderr("the machine stays on for another run, which will power it off")
 
 
 def _upload(folder: RunFolder, address: Address, webhook: str | None) -> None:
@@ -195,6 +195,6 @@ def _upload(folder: RunFolder, address: Address, webhook: str | None) -> None:
                 told_at = time.monotonic()
                 cause = f"THE MACHINE IS STILL ON, AND BILLS, until the upload works: {cause_of(error, address)}"
                 fix = "mend that; or power off yourself, keep this machine's disk, and later run the same command."
-                tell(Finding("sync", "error", cause, fix))
-                Notice(webhook, folder.path).ended("failed", f"{cause} Fix: {fix}")
+                print_stderr(Finding("sync", "error", cause, fix))
+                Notifier(webhook, folder.path).ended("failed", f"{cause} Fix: {fix}")
             time.sleep(_SECONDS_BETWEEN_UPLOADS)

@@ -12,7 +12,7 @@ _LONGEST_MESSAGE = 2**20
 _SIOCGIFADDR = 0x8915
 
 
-class Line:
+class Connection:
     def __init__(self, connection: socket.socket, silence: float) -> None:
         self.heard: dict[str, Any] = {}
         """All that the other end has said. Each key is said once."""

@@ -13,33 +13,33 @@ _BUSY_BYTES_A_SECOND = 20_000
 """Ten times what idle helpers read."""
 
 
-class Watch:
+class HangDetector:
     """Until its first batch a run lives by what it reads and writes: it may be copying, indexing or compiling.
 
     A script has no `pulse`. It lives in that way throughout, and by the least that it prints.
     """
 
-    def __init__(self, pid: int, pulse: Path | None) -> None:
-        self._pid, self._pulse = pid, pulse
+    def __init__(self, pid: int, heartbeat: Path | None) -> None:
+        self._pid, self._heartbeat = pid, heartbeat
         self._beat, self._alive_at, self._last = 0, time.monotonic(), (time.monotonic(), 0)
 
     def silence(self) -> float:
         """Seconds since the last sign of life. The pulse's file starts with the time 0."""
         try:
-            beat = self._pulse.stat().st_mtime_ns if self._pulse else _bytes_moved(family_of(self._pid), "w")
+            beat = self._heartbeat.stat().st_mtime_ns if self._heartbeat else _bytes_moved(process_tree(self._pid), "w")
         except OSError:  # a cleaner has taken it, and a healthy run must not pay for that
             return 0
-        if beat != self._beat or (not (self._pulse and beat) and self._is_busy()):
+        if beat != self._beat or (not (self._heartbeat and beat) and self._is_busy()):
             self._beat, self._alive_at = beat, time.monotonic()
         return time.monotonic() - self._alive_at
 
     def _is_busy(self) -> bool:
-        family, now = family_of(self._pid), time.monotonic()
+        family, now = process_tree(self._pid), time.monotonic()
         (then, before), self._last = self._last, (now, moved := _bytes_moved(family))
         return abs(moved - before) > _BUSY_BYTES_A_SECOND * (now - then) or _waits_for_lock(family)
 
 
-def family_of(pid: int) -> list[int]:
+def process_tree(pid: int) -> list[int]:
     table, family = process_table(), [pid]
     for member in family:
         family += [child for child, parent, _ in table if parent == member]
@@ -64,7 +64,7 @@ def _bytes_moved(family: list[int], ways: str = "rw") -> int:
     return total
 
 
-def new_pulse(folder: Path | None = None) -> Path:
+def new_heartbeat_file(folder: Path | None = None) -> Path:
     descriptor, path = tempfile.mkstemp(prefix="kiln-pulse-", dir=folder)
     os.close(descriptor)
     os.utime(path, (0, 0))

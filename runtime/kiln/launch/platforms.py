@@ -20,7 +20,7 @@ class Cluster:
     port: int = _USUAL_PORT
     processes: int | None = None
     """On each node, where the platform says."""
-    first_card: int = 0
+    first_gpu: int = 0
 
 
 def read_cluster(environ: Mapping[str, str]) -> Cluster:
@@ -65,7 +65,7 @@ def _slurm(variables: Mapping[str, str]) -> Cluster:
         # Jobs may share a machine.
         port=_number(variables, "MASTER_PORT", default=20000 + _number(variables, "SLURM_JOB_ID", default=0) % 10000),
         processes=1 if tasks > machines else None,
-        first_card=_number(variables, "SLURM_LOCALID", default=0),
+        first_gpu=_number(variables, "SLURM_LOCALID", default=0),
     )
 
 

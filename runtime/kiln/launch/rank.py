@@ -12,7 +12,7 @@ STARTED_AT = "KILN_STARTED_AT"
 RESTART_CAUSE = "KILN_RESTART_CAUSE"
 CUDA_GRAPHS_FAILURE = "KILN_CUDA_GRAPHS_FAILURE"
 JOB_ID = "KILN_JOB_ID"
-FIRST_CARD = "KILN_FIRST_CARD"
+FIRST_GPU = "KILN_FIRST_CARD"
 
 
 def is_launched() -> bool:
@@ -55,23 +55,23 @@ def share_of_machine(machine: Machine, device: str) -> Machine:
     if not is_launched():
         return machine
     count = local_ranks()
-    require_card_for_each(machine, device, count)
+    require_gpu_per_rank(machine, device, count)
     return replace(
         machine,
         cpus=machine.cpus / count,
         memory_bytes=machine.memory_bytes // count,
         shm_bytes=machine.shm_bytes // count,
         ranks=world_size(),
-        own_card=(_number(FIRST_CARD, 0) + _number("LOCAL_RANK", 0)) % max(1, len(machine.gpus)),
+        own_card=(_number(FIRST_GPU, 0) + _number("LOCAL_RANK", 0)) % max(1, len(machine.gpus)),
     )
 
 
-def cards_for(machine: Machine, device: str) -> int:
+def gpus_for(machine: Machine, device: str) -> int:
     return 0 if device == "cpu" else 1 if ":" in device else len(machine.gpus)
 
 
-def require_card_for_each(machine: Machine, device: str, ranks: int) -> None:
-    if 0 < (cards := cards_for(machine, device)) < ranks:
+def require_gpu_per_rank(machine: Machine, device: str, ranks: int) -> None:
+    if 0 < (cards := gpus_for(machine, device)) < ranks:
         cause = f"{ranks} ranks need a card each, and --device {device} gives {cards}."
         raise InputError(cause, "start one rank for each card, or use --device cpu.")
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
 from kiln.errors import InputError, KilnError
-from kiln.launch.connection import Line
+from kiln.launch.connection import Connection
 from kiln.launch.outcome import Ending, Outcome, decisive
 from kiln.launch.platforms import Cluster
 
@@ -41,10 +41,10 @@ class Start:
     past: Past
 
 
-class Meeting(ABC):
+class Rendezvous(ABC):
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
         self._cluster, self._silence, self._patience = cluster, silence, patience
-        self._lines: dict[int, Line] = {}
+        self._lines: dict[int, Connection] = {}
         """Node 0 has one to each node, and each node one to node 0."""
 
     def wait_for_all(self, past: Past, is_called_off: Callable[[], object]) -> Start | None:
@@ -112,13 +112,13 @@ class Meeting(ABC):
         self._lines = {}
 
 
-class Host(Meeting):
+class RendezvousServer(Rendezvous):
     """Node 0's side."""
 
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
         super().__init__(cluster, silence=silence, patience=patience)
         self._door = _listener(cluster.port) if cluster.nodes > 1 else None
-        self._arrivals: list[Line] = []
+        self._arrivals: list[Connection] = []
 
     def is_ending(self) -> bool:
         for node in self._waiting().keys() & self._lines.keys():
@@ -147,11 +147,11 @@ class Host(Meeting):
         missing = sorted(set(range(1, self._cluster.nodes)) - self._waiting().keys())
         return f"node {', '.join(map(str, missing))} of {self._cluster.nodes} to reach port {self._cluster.port} here"
 
-    def _waiting(self) -> dict[int, Line]:
+    def _waiting(self) -> dict[int, Connection]:
         """Of two that claim one place, the later is the living one."""
         with suppress(OSError):
             while self._door:
-                self._arrivals.append(Line(self._door.accept()[0], self._silence))
+                self._arrivals.append(Connection(self._door.accept()[0], self._silence))
         for line in self._arrivals:
             line.listen()
             if line.heard.get("nodes", self._cluster.nodes) != self._cluster.nodes:
@@ -161,7 +161,7 @@ class Host(Meeting):
         return {line.heard["node"]: line for line in fitting if line.heard.get("node") in range(1, self._cluster.nodes)}
 
 
-class Guest(Meeting):
+class RendezvousClient(Rendezvous):
     def settle(self, own: Outcome) -> Outcome:
         self.announce(outcome=asdict(own))
         verdict = decisive([*self._outcomes_heard(), own])
@@ -172,7 +172,9 @@ class Guest(Meeting):
         cluster = self._cluster
         if not self._lines or self._lines[0].down:
             try:
-                self._lines = {0: Line(socket.create_connection((cluster.address, cluster.port), 2), self._silence)}
+                self._lines = {
+                    0: Connection(socket.create_connection((cluster.address, cluster.port), 2), self._silence)
+                }
             except OSError:  # its name may not even exist yet
                 time.sleep(0.5)
                 return None

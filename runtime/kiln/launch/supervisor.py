@@ -9,16 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from kiln.errors import KilnError, tell
-from kiln.launch.hang_detection import Watch, new_pulse
+from kiln.errors import KilnError, print_stderr
+from kiln.launch.hang_detection import HangDetector, new_heartbeat_file
 from kiln.launch.outcome import NOTES, Ending, Outcome, decisive, read_document, read_notes
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Torchrun
-from kiln.launch.rank import FIRST_CARD, JOB_ID, RESTART_CAUSE, STARTED_AT, started_at
-from kiln.launch.rendezvous import POLL_SECONDS, Guest, Host, Meeting, Past, Start
+from kiln.launch.rank import FIRST_GPU, JOB_ID, RESTART_CAUSE, STARTED_AT, started_at
+from kiln.launch.rendezvous import POLL_SECONDS, Past, Rendezvous, RendezvousClient, RendezvousServer, Start
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
-from kiln.utils.heartbeat import RANKS_PULSE
+from kiln.utils.heartbeat import RANKS_HEARTBEAT
 from kiln.utils.signals import STOP_SIGNALS
 
 _GRACE_SECONDS = 10
@@ -54,8 +54,8 @@ def tell_other_nodes(cluster: Cluster, outcome: Outcome) -> None:
         meeting.settle(outcome)
 
 
-def _meeting(cluster: Cluster, *, silence: float, patience: float) -> Meeting:
-    return (Guest if cluster.node else Host)(cluster, silence=silence, patience=patience)
+def _meeting(cluster: Cluster, *, silence: float, patience: float) -> Rendezvous:
+    return (RendezvousClient if cluster.node else RendezvousServer)(cluster, silence=silence, patience=patience)
 
 
 class _Supervisor:
@@ -90,15 +90,15 @@ class _Supervisor:
             if past.restarts > self._max_restarts:
                 fix = f"--max-restarts {self._max_restarts} is used up; the same command goes on from the checkpoint."
                 return replace(outcome, status=1, fix=fix)
-            tell(f"starting again from the last checkpoint: {past.cause}")
+            print_stderr(f"starting again from the last checkpoint: {past.cause}")
         return self._reason_to_stop() or Outcome(Ending.FAILED)
 
     def _attempt(self, start: Start) -> Outcome:
         with tempfile.TemporaryDirectory(prefix="kiln-") as folder:
-            pulse = new_pulse(Path(folder))
-            torchrun = self._launch(start, folder, pulse)
+            heartbeat = new_heartbeat_file(Path(folder))
+            torchrun = self._launch(start, folder, heartbeat)
             try:
-                silence = self._watch(torchrun, Path(folder), Watch(torchrun.pid, pulse))
+                silence = self._watch(torchrun, Path(folder), HangDetector(torchrun.pid, heartbeat))
                 status = torchrun.status
             finally:
                 torchrun.kill()
@@ -121,7 +121,7 @@ class _Supervisor:
             notes.append(replace(stop, cause=f"{stop.cause}, with nothing saved since the last checkpoint"))
         return decisive(notes)
 
-    def _watch(self, torchrun: Torchrun, notes: Path, watch: Watch) -> float | None:
+    def _watch(self, torchrun: Torchrun, notes: Path, watch: HangDetector) -> float | None:
         """Until the ranks have ended, or have had their time to. If they all hang, gives for how long."""
         looked = time.monotonic()
         meeting, deadline = self._meeting, self._time_limit + self._silence
@@ -152,7 +152,7 @@ class _Supervisor:
             return Outcome(Ending.SIGNALLED, 128 + self.signals[0], f"stopped by {name}")
         return Outcome(Ending.SIGNALLED, 75, "paused at the time limit") if time.time() > self._time_limit else None
 
-    def _launch(self, start: Start, notes: str, pulse: Path) -> Torchrun:
+    def _launch(self, start: Start, notes: str, heartbeat: Path) -> Torchrun:
         job, cluster = self._job, self._job.cluster
         options = [f"--nnodes={cluster.nodes}", f"--node_rank={cluster.node}", f"--nproc_per_node={job.processes}"]
         options += [f"--master_addr={cluster.address}", f"--master_port={start.port}", "--monitor_interval=0.1"]
@@ -160,11 +160,11 @@ class _Supervisor:
         defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR"} | (
             {"GLOO_SOCKET_IFNAME": start.interface} if start.interface else {}
         )
-        variables = {**defaults, **job.environ, STARTED_AT: str(self._started_at), FIRST_CARD: str(cluster.first_card)}
+        variables = {**defaults, **job.environ, STARTED_AT: str(self._started_at), FIRST_GPU: str(cluster.first_gpu)}
         if job.script:
             return Torchrun(options, job.script, variables)
         variables |= {NOTES: notes, JOB_ID: start.past.job, RESTART_CAUSE: start.past.cause, "PYTHONSAFEPATH": "1"}
-        return Torchrun([*options, "--module"], ["kiln", "train"], variables | {RANKS_PULSE: str(pulse)})
+        return Torchrun([*options, "--module"], ["kiln", "train"], variables | {RANKS_HEARTBEAT: str(heartbeat)})
 
 
 def _without_note(job: Job, status: int | None) -> Outcome:

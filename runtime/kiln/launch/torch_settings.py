@@ -9,7 +9,7 @@ from kiln.settings import Settings
 _SITE = Path(__file__).with_name("site")
 
 
-def export_switches(plan: Plan, settings: Settings, *, cpus: float) -> None:
+def export_torch_settings(plan: Plan, settings: Settings, *, cpus: float) -> None:
     # torch counts the host's cores, not the container's quota.
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cpus))))
     if settings.threads:

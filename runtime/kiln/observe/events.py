@@ -72,11 +72,11 @@ class Validated(Event):
     goal: tuple[str, str] | None = None
     """`max` or `min`, and the metric that tells the best weights."""
     is_best: bool = False
-    verdicts: dict[str, Any] | None = None
+    confusion: dict[str, Any] | None = None
     """Too large for the event file."""
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in Event.to_json(replace(self, verdicts=None)).items() if key != "verdicts"}
+        return {key: value for key, value in Event.to_json(replace(self, confusion=None)).items() if key != "confusion"}
 
 
 @dataclass(frozen=True, kw_only=True)

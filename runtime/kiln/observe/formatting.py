@@ -6,21 +6,21 @@ from datetime import timedelta
 from kiln.observe.event_log import Record
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
 
 
-def moment(since_epoch: float) -> str:
+def format_time(since_epoch: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(since_epoch))
 
 
-def figure(value: object) -> str:
+def format_number(value: object) -> str:
     if value is None:
         return "–"
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def narrated(record: Record) -> str | None:
+def describe_event(record: Record) -> str | None:
     """None for what only a program would read."""
     lost = f"; {record['lost_steps']:,} steps were lost" if record.get("lost_steps") else ""
     match record["event"]:
@@ -30,9 +30,9 @@ def narrated(record: Record) -> str | None:
         case "data":
             return "; ".join(f"{name}: {text}" for name, text in record["rows"].items())
         case "step":
-            return f"step {record['step']:,}  loss {figure(record['loss'])}  lr {figure(record['lr'])}"
+            return f"step {record['step']:,}  loss {format_number(record['loss'])}  lr {format_number(record['lr'])}"
         case "validation":
-            scores = "  ".join(f"val_{name} {figure(value)}" for name, value in record["metrics"].items())
+            scores = "  ".join(f"val_{name} {format_number(value)}" for name, value in record["metrics"].items())
             return f"epoch {record['epoch']}  {scores}"
         case "checkpoint":
             return f"saved step {record['step']:,}"

@@ -7,11 +7,11 @@ from contextlib import suppress
 from statistics import median
 
 from kiln.observe.diagnosis import memory_leak
-from kiln.observe.diagnosis.idle_gpu import Stretch, starvation_warning
-from kiln.observe.diagnosis.memory_pressure import CardMemory, crowding_warning, fragmentation_warning
+from kiln.observe.diagnosis.idle_gpu import Stretch, idle_gpu_warning
+from kiln.observe.diagnosis.memory_pressure import GpuMemory, fragmentation_warning, memory_pressure_warning
 from kiln.observe.events import Event, Measured, Planned, Started, Stepped, Validated, Warned
 from kiln.plan import Plan
-from kiln.system.machine.gpu_monitor import Gauges
+from kiln.system.machine.gpu_monitor import GpuMonitor
 from kiln.system.machine.usage import own_memory_bytes, read_usage
 
 _SECONDS_BETWEEN_READINGS = 0.25
@@ -24,17 +24,17 @@ class Monitor:
     def __init__(
         self,
         tell: Callable[[Event], None],
-        gauges: Gauges,
+        gauges: GpuMonitor,
         *,
         own_card: str | None,
-        card_memory: Callable[[], CardMemory | None],
+        gpu_memory: Callable[[], GpuMemory | None],
         more_data: Callable[[Plan], str],
         on_crowding: Callable[[], None],
         stored_images: Callable[[], int] = lambda: 0,
     ) -> None:
         """`own_card` is a UUID. `stored_images` counts those that the device keeps."""
         self._stored_images, self._stored_before = stored_images, 0
-        self._tell, self._gauges, self._own_card, self._card_memory = tell, gauges, own_card, card_memory
+        self._tell, self._gauges, self._own_card, self._card_memory = tell, gauges, own_card, gpu_memory
         self._more_data, self._on_crowding = more_data, on_crowding
         self._steps, self._allocator, self._advice = 0, "", ""
         self._trends: dict[str, memory_leak.Trend] = defaultdict(memory_leak.Trend)
@@ -79,7 +79,7 @@ class Monitor:
             self._stretch = Stretch()
             if self._steps - step.step > stretch.steps:  # or it is too late to do anything
                 on_card = self._own_card is not None
-                self._say("starved", starvation_warning(stretch, on_card=on_card, more_data=self._advice))
+                self._say("starved", idle_gpu_warning(stretch, on_card=on_card, more_data=self._advice))
 
     def _read(self, step: Stepped) -> None:
         card, cards = self._card_memory(), self._gauges.latest()
@@ -108,14 +108,14 @@ class Monitor:
                 place, memory_leak.leak_warning(place, growth, step=step, steps=self._steps, free_bytes=free_bytes)
             )
 
-    def _record(self, step: Stepped, card: CardMemory | None) -> None:
+    def _record(self, step: Stepped, card: GpuMemory | None) -> None:
         # Often at first, so that a short run has a curve too.
         self._next_record = step.time + self._between_records
         self._between_records = min(2 * self._between_records, _MOST_SECONDS_BETWEEN_RECORDS)
         usage = read_usage(self._gauges.latest())
         allocated, reserved = (card.peak_bytes, card.reserved_bytes) if card else (None, None)
         self._tell(Measured(step=step.step, usage=usage, allocated_bytes=allocated, reserved_bytes=reserved))
-        if self._say("crowded", crowding_warning(usage)):
+        if self._say("crowded", memory_pressure_warning(usage)):
             self._on_crowding()  # the kernel's kill leaves no time for it
 
     def _say(self, what: str, warning: Warned | None) -> bool:

@@ -10,8 +10,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from kiln.observe.events import Checkpointed, Event, Measured, Started, Stepped, Validated
-from kiln.system.machine.gpu_monitor import Gauges
-from kiln.system.machine.usage import CardUsage, Usage, read_usage
+from kiln.system.machine.gpu_monitor import GpuMonitor
+from kiln.system.machine.usage import GpuUsage, Usage, read_usage
 
 _OF_A_CARD = {
     "utilization": ("utilization_ratio", "The share of the time in which the card worked."),
@@ -34,7 +34,7 @@ _STEPS_OF_THE_THROUGHPUT = 50
 
 
 class Prometheus(Collector):
-    def __init__(self, gauges: Gauges, *, run: str, address: str, port: int) -> None:
+    def __init__(self, gauges: GpuMonitor, *, run: str, address: str, port: int) -> None:
         """Raises OSError if it cannot listen there."""
         self._gauges, self._run = gauges, run
         self._started: Started | None = None
@@ -100,7 +100,7 @@ class Prometheus(Collector):
             yield _metric("train_samples_per_second", "Over the last steps.", speed)
 
 
-def _of_cards(cards: tuple[CardUsage, ...]) -> Iterator[Metric]:
+def _of_cards(cards: tuple[GpuUsage, ...]) -> Iterator[Metric]:
     for field, (name, description) in _OF_A_CARD.items():
         family = GaugeMetricFamily(f"kiln_gpu_{name}", description, labels=["gpu", "name", "uuid"])
         for card in cards:

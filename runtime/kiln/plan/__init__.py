@@ -2,14 +2,17 @@
 
 from kiln.plan.choice import Choice, Plan
 from kiln.plan.make import make_plan
-from kiln.plan.measurements import Load, Measurements, Probe, Trial, Variant, Workload
+from kiln.plan.measurements import Measurements, MicroBatchConfig, Probe, Trial, Variant, Workload
 from kiln.plan.micro_batch import next_probe
 from kiln.plan.trials import next_trial
+
+Load = MicroBatchConfig  # the released name
 
 __all__ = [
     "Choice",
     "Load",
     "Measurements",
+    "MicroBatchConfig",
     "Plan",
     "Probe",
     "Trial",

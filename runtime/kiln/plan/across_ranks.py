@@ -5,7 +5,7 @@ from dataclasses import replace
 from kiln.plan.choice import Choice, Plan
 
 
-def agreed(plans: list[Plan], rank: int) -> Plan:
+def merge_plans(plans: list[Plan], rank: int) -> Plan:
     """The most cautious of each measured choice. Each rank keeps its own device, threads and readers."""
     precisions = {plan.precision.value for plan in plans}
     common = Choice("fp32" if "fp32" in precisions else "fp16", "the ranks' hardware differs, and all have this")

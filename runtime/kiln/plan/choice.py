@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Generic, TypeVar
 
-from kiln.plan.measurements import Load, Variant
+from kiln.plan.measurements import MicroBatchConfig, Variant
 from kiln.settings import flag_of
 
 Value = TypeVar("Value", covariant=True)
@@ -71,8 +71,8 @@ class Plan:
         return Variant(self.precision.value, self.channels_last.value, self.compile.value, self.cuda_graphs.value)
 
     @property
-    def load(self) -> Load:
-        return Load(self.micro_batch_size.value, self.gradient_checkpointing.value)
+    def load(self) -> MicroBatchConfig:
+        return MicroBatchConfig(self.micro_batch_size.value, self.gradient_checkpointing.value)
 
     def choices(self) -> dict[str, Choice[Any]]:
         return {item.name: getattr(self, item.name) for item in fields(self)}

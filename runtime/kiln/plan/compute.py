@@ -3,27 +3,27 @@
 from dataclasses import replace
 
 from kiln.plan.choice import Choice, given, impossible
-from kiln.plan.inputs import AMPERE, NO_CARD, Situation, capability_of
+from kiln.plan.inputs import AMPERE, NO_GPU, PlanInputs, capability_of
 from kiln.plan.measurements import Variant
 
 CLEAR_GAIN = 1.05
 """A smaller difference between two trials is noise."""
 
 
-def device(situation: Situation) -> Choice[str]:
-    gpu, cards = situation.gpu, len(situation.machine.gpus)
+def device(inputs: PlanInputs) -> Choice[str]:
+    gpu, cards = inputs.gpu, len(inputs.machine.gpus)
     if gpu is None:
-        if situation.settings.device == "cpu":
+        if inputs.settings.device == "cpu":
             return given("cpu")
-        expected = situation.machine.gpu_signs and situation.machine.faults
+        expected = inputs.machine.gpu_signs and inputs.machine.faults
         return Choice("cpu", "no GPU can be opened" if expected else "this machine shows no GPU")
     among = f", one of {cards} cards" if cards > 1 else ""
-    return Choice(f"cuda:{situation.gpu_index}", f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB{among}")
+    return Choice(f"cuda:{inputs.gpu_index}", f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB{among}")
 
 
-def precision_by_rule(situation: Situation) -> Choice[str]:
-    gpu, asked = situation.gpu, situation.settings.precision
-    has_bf16 = gpu.capability >= AMPERE if gpu else situation.machine.cpu_has_bf16
+def precision_by_rule(inputs: PlanInputs) -> Choice[str]:
+    gpu, asked = inputs.gpu, inputs.settings.precision
+    has_bf16 = gpu.capability >= AMPERE if gpu else inputs.machine.cpu_has_bf16
     if asked == "bf16" and not has_bf16:
         return Choice(asked, "as you asked, though it is emulated here, which is slow", warn=True)
     if asked:
@@ -37,97 +37,97 @@ def precision_by_rule(situation: Situation) -> Choice[str]:
     return Choice("fp32", f"{capability_of(gpu)} has no tensor cores")
 
 
-def channels_last_by_rule(situation: Situation) -> Choice[bool]:
-    gpu, asked = situation.gpu, situation.settings.channels_last
-    if not situation.workload.convolutional:
+def channels_last_by_rule(inputs: PlanInputs) -> Choice[bool]:
+    gpu, asked = inputs.gpu, inputs.settings.channels_last
+    if not inputs.workload.convolutional:
         return impossible(asked, "the model is not built on 2-D convolutions")
-    if situation.settings.shard:
+    if inputs.settings.shard:
         return impossible(asked, "sharding needs the plain layout")
     if asked is not None:
         return given(asked)
-    if situation.workload.needs_plain_layout:
+    if inputs.workload.needs_plain_layout:
         return Choice(False, "the model's view() needs the plain layout; reshape() would not")
     if gpu is None:
         return Choice(True, "the CPU's convolutions work in this layout")
-    if precision_by_rule(situation).value == "fp32" and not tf32(situation).value:
+    if precision_by_rule(inputs).value == "fp32" and not tf32(inputs).value:
         return Choice(False, "it helps only on tensor cores")
     return Choice(True, "tensor cores work in this layout")
 
 
-def variant_by_rule(situation: Situation) -> Variant:
-    return Variant(precision_by_rule(situation).value, channels_last_by_rule(situation).value)
+def variant_by_rule(inputs: PlanInputs) -> Variant:
+    return Variant(precision_by_rule(inputs).value, channels_last_by_rule(inputs).value)
 
 
-def precision_rival(situation: Situation) -> Variant | None:
+def precision_rival(inputs: PlanInputs) -> Variant | None:
     """On a card the rule is sure. On a CPU, bf16 can be slower than fp32."""
-    ruled = variant_by_rule(situation)
-    if situation.gpu or situation.settings.precision or ruled.precision == "fp32":
+    ruled = variant_by_rule(inputs)
+    if inputs.gpu or inputs.settings.precision or ruled.precision == "fp32":
         return None
     return replace(ruled, precision="fp32")
 
 
-def precision(situation: Situation) -> Choice[str]:
-    gain = gain_of(situation, precision_rival(situation), over=variant_by_rule(situation))
+def precision(inputs: PlanInputs) -> Choice[str]:
+    gain = gain_of(inputs, precision_rival(inputs), over=variant_by_rule(inputs))
     if gain is None:
-        return precision_by_rule(situation)
+        return precision_by_rule(inputs)
     if gain > CLEAR_GAIN:
         return Choice("fp32", f"measured {gain:.2f}× the speed of bf16")
     return Choice("bf16", f"measured {1 / gain:.2f}× the speed of fp32")
 
 
-def layout_rival(situation: Situation) -> Variant | None:
-    if situation.settings.channels_last is not None or not channels_last_by_rule(situation).value:
+def layout_rival(inputs: PlanInputs) -> Variant | None:
+    if inputs.settings.channels_last is not None or not channels_last_by_rule(inputs).value:
         return None
-    return Variant(precision(situation).value, channels_last=False)
+    return Variant(precision(inputs).value, channels_last=False)
 
 
-def channels_last(situation: Situation) -> Choice[bool]:
-    gain = gain_of(situation, layout_rival(situation), over=Variant(precision(situation).value, channels_last=True))
+def channels_last(inputs: PlanInputs) -> Choice[bool]:
+    gain = gain_of(inputs, layout_rival(inputs), over=Variant(precision(inputs).value, channels_last=True))
     if gain is None:
-        return channels_last_by_rule(situation)
+        return channels_last_by_rule(inputs)
     if gain > CLEAR_GAIN:
         return Choice(False, f"the plain layout measured {gain:.2f}× its speed")
     return Choice(True, f"measured {1 / gain:.2f}× the speed of the plain layout")
 
 
-def eager_variant(situation: Situation) -> Variant:
-    return Variant(precision(situation).value, channels_last(situation).value)
+def eager_variant(inputs: PlanInputs) -> Variant:
+    return Variant(precision(inputs).value, channels_last(inputs).value)
 
 
-def gain_of(situation: Situation, rival: Variant | None, *, over: Variant) -> float | None:
+def gain_of(inputs: PlanInputs, rival: Variant | None, *, over: Variant) -> float | None:
     """How many times faster `rival` measured, or None where no clock may or did decide."""
-    if rival is None or situation.settings.deterministic:
+    if rival is None or inputs.settings.deterministic:
         return None
-    theirs, ours = situation.measurements.step_seconds(rival), situation.measurements.step_seconds(over)
+    theirs, ours = inputs.measurements.step_seconds(rival), inputs.measurements.step_seconds(over)
     return ours / theirs if theirs and ours else None
 
 
-def tf32(situation: Situation) -> Choice[bool]:
-    gpu, asked = situation.gpu, situation.settings.tf32
+def tf32(inputs: PlanInputs) -> Choice[bool]:
+    gpu, asked = inputs.gpu, inputs.settings.tf32
     if gpu is None:
-        return impossible(asked, NO_CARD)
+        return impossible(asked, NO_GPU)
     if gpu.capability < AMPERE:
         return impossible(asked, f"{capability_of(gpu)} lacks it")
     return Choice(True, "what stays in fp32 runs on tensor cores") if asked is None else given(asked)
 
 
-def cudnn_autotune(situation: Situation) -> Choice[bool]:
-    asked = situation.settings.cudnn_autotune
-    if situation.gpu is None:
-        return impossible(asked, NO_CARD)
-    if situation.settings.deterministic:
+def cudnn_autotune(inputs: PlanInputs) -> Choice[bool]:
+    asked = inputs.settings.cudnn_autotune
+    if inputs.gpu is None:
+        return impossible(asked, NO_GPU)
+    if inputs.settings.deterministic:
         return impossible(asked, "it picks kernels by the clock, which --deterministic forbids")
     if asked is not None:
         return given(asked)
-    if situation.workload.convolutional:
+    if inputs.workload.convolutional:
         return Choice(True, "every step has the same shapes")
     return Choice(False, "the model is not built on 2-D convolutions")
 
 
-def fused_optimizer(situation: Situation) -> Choice[bool]:
-    asked = situation.settings.fused_optimizer
+def fused_optimizer(inputs: PlanInputs) -> Choice[bool]:
+    asked = inputs.settings.fused_optimizer
     return Choice(True, "one kernel updates all weights") if asked is None else given(asked)
 
 
-def deterministic(situation: Situation) -> Choice[bool]:
-    return given(True) if situation.settings.deterministic else Choice(False, "the fastest kernels may be used")
+def deterministic(inputs: PlanInputs) -> Choice[bool]:
+    return given(True) if inputs.settings.deterministic else Choice(False, "the fastest kernels may be used")

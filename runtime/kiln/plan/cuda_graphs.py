@@ -5,68 +5,68 @@ from dataclasses import replace
 from kiln.plan.choice import Choice, given, impossible
 from kiln.plan.compute import CLEAR_GAIN, eager_variant, fused_optimizer, gain_of, precision
 from kiln.plan.data_on_device import data_on_device
-from kiln.plan.inputs import NO_CARD, Situation
+from kiln.plan.inputs import NO_GPU, PlanInputs
 from kiln.plan.measurements import Variant
 from kiln.plan.micro_batch import gradient_checkpointing, spare_bytes, step_bytes
 
 
-def ruled_out(situation: Situation) -> Choice[bool] | None:
+def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
     """The choice not to capture, where that is clear without trying."""
-    asked = situation.settings.cuda_graphs
+    asked = inputs.settings.cuda_graphs
     if asked is False:
         return given(False)
-    if not asked and situation.gpu is None:
-        return Choice(False, NO_CARD)
-    if failure := situation.measurements.cuda_graphs_failure:
+    if not asked and inputs.gpu is None:
+        return Choice(False, NO_GPU)
+    if failure := inputs.measurements.cuda_graphs_failure:
         return Choice(False, f"they failed before, so the step runs eagerly: {failure}", warn=True)
-    if obstacle := _obstacle(situation):
+    if obstacle := _obstacle(inputs):
         return impossible(asked, obstacle)
     if asked:
         return None
-    if not situation.workload.is_capturable:
+    if not inputs.workload.is_capturable:
         return Choice(False, "a graph skips the task's Python code; set capturable = True on the task to allow it")
-    if situation.settings.deterministic:
+    if inputs.settings.deterministic:
         return Choice(False, "only a clock can tell whether they pay, which --deterministic forbids")
-    if situation.measurements.step_seconds(eager_variant(situation)) is None:
+    if inputs.measurements.step_seconds(eager_variant(inputs)) is None:
         return Choice(False, "the run has too few steps for a trial to pay")
-    step, spare = step_bytes(situation), spare_bytes(situation)
-    images = data_on_device(situation).value * situation.workload.image_bytes
-    if step is None or spare is None or step - situation.workload.resident_bytes > spare - images:
+    step, spare = step_bytes(inputs), spare_bytes(inputs)
+    images = data_on_device(inputs).value * inputs.workload.image_bytes
+    if step is None or spare is None or step - inputs.workload.resident_bytes > spare - images:
         return Choice(False, "a graph keeps a second copy of the activations and gradients, which does not fit")
     return None
 
 
-def _obstacle(situation: Situation) -> str | None:
+def _obstacle(inputs: PlanInputs) -> str | None:
     obstacles = {
-        "they do not support several ranks yet": situation.machine.ranks > 1 or situation.settings.shard,
-        "they do not support fp16's gradient scaler yet": precision(situation).value == "fp16",
-        "they do not support gradient checkpointing yet": gradient_checkpointing(situation).value,
-        "they need the fused optimizer": not fused_optimizer(situation).value,
+        "they do not support several ranks yet": inputs.machine.ranks > 1 or inputs.settings.shard,
+        "they do not support fp16's gradient scaler yet": precision(inputs).value == "fp16",
+        "they do not support gradient checkpointing yet": gradient_checkpointing(inputs).value,
+        "they need the fused optimizer": not fused_optimizer(inputs).value,
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def graphed(situation: Situation, variant: Variant) -> Variant | None:
+def graphed(inputs: PlanInputs, variant: Variant) -> Variant | None:
     """The variant to try against `variant`, if there is one."""
-    return None if ruled_out(situation) else replace(variant, cuda_graphs=True)
+    return None if ruled_out(inputs) else replace(variant, cuda_graphs=True)
 
 
-def fastest(situation: Situation, variant: Variant) -> Variant:
-    return replace(variant, cuda_graphs=cuda_graphs(situation, variant).value)
+def fastest(inputs: PlanInputs, variant: Variant) -> Variant:
+    return replace(variant, cuda_graphs=cuda_graphs(inputs, variant).value)
 
 
-def cuda_graphs(situation: Situation, variant: Variant) -> Choice[bool]:
+def cuda_graphs(inputs: PlanInputs, variant: Variant) -> Choice[bool]:
     """`variant` has the other choices."""
-    if refusal := ruled_out(situation):
+    if refusal := ruled_out(inputs):
         return refusal
-    asked, trial = situation.settings.cuda_graphs, situation.measurements.trial_of(replace(variant, cuda_graphs=True))
+    asked, trial = inputs.settings.cuda_graphs, inputs.measurements.trial_of(replace(variant, cuda_graphs=True))
     if trial is None:
         return Choice(False, "they have not been tried")
     if trial.failure:
         return impossible(asked, f"the trial failed, so the step runs eagerly: {trial.failure}")
-    if asked and situation.gpu is None:
+    if asked and inputs.gpu is None:
         return Choice(True, "there is no GPU, so the step runs on static buffers and nothing is captured", warn=True)
     if asked:
         return given(True)
-    gain = gain_of(situation, trial.variant, over=variant) or 0
+    gain = gain_of(inputs, trial.variant, over=variant) or 0
     return Choice(gain > CLEAR_GAIN, f"measured {gain:.2f}× the speed without them, with the same loss and weights")

@@ -2,7 +2,7 @@
 
 from kiln.plan.choice import Choice, given, impossible
 from kiln.plan.data_on_device import data_on_device
-from kiln.plan.inputs import NO_CARD, NO_PICTURES, NO_PROCESSES, Situation
+from kiln.plan.inputs import NO_GPU, NO_IMAGE_FILES, NO_PROCESSES, PlanInputs
 
 TRIES_PROCESSES = "if they keep the loop waiting, processes are timed, and take over if they are faster"
 _MOST_WORKERS = 16
@@ -13,87 +13,85 @@ _TINY_PARAMETERS = 250_000
 _TINY_BATCH_BYTES = 64 * 2**10
 
 
-def _cpus(situation: Situation) -> str:
-    count = situation.machine.cpus
+def _cpus(inputs: PlanInputs) -> str:
+    count = inputs.machine.cpus
     return f"the {count:.3g} usable CPUs" if count != 1 else "the one usable CPU"
 
 
-def threads(situation: Situation) -> Choice[int]:
-    workload, count = situation.workload, max(1, int(situation.machine.cpus))
-    if situation.settings.threads:
-        return given(situation.settings.threads)
-    if situation.gpu:
+def threads(inputs: PlanInputs) -> Choice[int]:
+    workload, count = inputs.workload, max(1, int(inputs.machine.cpus))
+    if inputs.settings.threads:
+        return given(inputs.settings.threads)
+    if inputs.gpu:
         return Choice(1, "the card does the maths, and the CPUs read")
     if workload.parameters < _TINY_PARAMETERS and workload.batch_bytes < _TINY_BATCH_BYTES:
         return Choice(1, "a step is too small to share between threads")
     if count > _MOST_THREADS:
-        return Choice(_MOST_THREADS, f"of {_cpus(situation)}; more would mostly wait for each other")
-    return Choice(count, f"for {_cpus(situation)}")
+        return Choice(_MOST_THREADS, f"of {_cpus(inputs)}; more would mostly wait for each other")
+    return Choice(count, f"for {_cpus(inputs)}")
 
 
-def workers(situation: Situation) -> Choice[int]:
-    if situation.settings.workers is not None:
-        return given(situation.settings.workers)
-    share = 0.75 if situation.gpu else 0.25
-    count = int(situation.machine.cpus * share)
+def workers(inputs: PlanInputs) -> Choice[int]:
+    if inputs.settings.workers is not None:
+        return given(inputs.settings.workers)
+    share = 0.75 if inputs.gpu else 0.25
+    count = int(inputs.machine.cpus * share)
     if count > _MOST_WORKERS:
-        return Choice(_MOST_WORKERS, f"of {_cpus(situation)}; more would mostly wait for the loop")
+        return Choice(_MOST_WORKERS, f"of {_cpus(inputs)}; more would mostly wait for the loop")
     if count < 1:
-        return Choice(1, f"one reads ahead, on {_cpus(situation)}")
-    return Choice(count, f"{share:.0%} of {_cpus(situation)}")
+        return Choice(1, f"one reads ahead, on {_cpus(inputs)}")
+    return Choice(count, f"{share:.0%} of {_cpus(inputs)}")
 
 
-def readers(situation: Situation) -> Choice[str]:
-    asked = situation.settings.readers
-    if situation.workload.read_in_processes:
+def readers(inputs: PlanInputs) -> Choice[str]:
+    asked = inputs.settings.readers
+    if inputs.workload.read_in_processes:
         return Choice("processes", "a torch data set draws on the global generators", warn=asked == "threads")
     if asked:
         return given(asked)
-    return Choice("threads", TRIES_PROCESSES if _tries_processes(situation) else "they need no shared memory")
+    return Choice("threads", TRIES_PROCESSES if _tries_processes(inputs) else "they need no shared memory")
 
 
-def _tries_processes(situation: Situation) -> bool:
-    settings, workload, count = situation.settings, situation.workload, workers(situation).value
+def _tries_processes(inputs: PlanInputs) -> bool:
+    settings, workload, count = inputs.settings, inputs.workload, workers(inputs).value
     # Each process holds a whole batch, and sends a copy of it.
-    fits = 2 * (count + _MOST_PREFETCH) * workload.batch_bytes < situation.machine.memory_bytes / 4
+    fits = 2 * (count + _MOST_PREFETCH) * workload.batch_bytes < inputs.machine.memory_bytes / 4
     return workload.decodes_pictures and not settings.readers and not settings.deterministic and count > 1 and fits
 
 
-def pixel_cache(situation: Situation) -> Choice[bool]:
-    asked = situation.settings.pixel_cache
-    if not situation.workload.decodes_pictures:
-        return impossible(asked, NO_PICTURES)
+def pixel_cache(inputs: PlanInputs) -> Choice[bool]:
+    asked = inputs.settings.pixel_cache
+    if not inputs.workload.decodes_pictures:
+        return impossible(asked, NO_IMAGE_FILES)
     if asked is not None:
         return given(asked)
-    if situation.workload.epochs <= 1:
+    if inputs.workload.epochs <= 1:
         return Choice(False, "each picture is read once")
-    if data_on_device(situation).value and situation.machine.ranks == 1:
+    if data_on_device(inputs).value and inputs.machine.ranks == 1:
         return Choice(True, "it is filled only if the images have to leave the device")
     return Choice(True, "only the first epoch decodes, as far as memory and disk have room")
 
 
-def prefetch(situation: Situation) -> Choice[int]:
-    asked = situation.settings.prefetch
-    if workers(situation).value == 0:
+def prefetch(inputs: PlanInputs) -> Choice[int]:
+    asked = inputs.settings.prefetch
+    if workers(inputs).value == 0:
         return Choice(0, "there are no workers to read ahead", warn=bool(asked))
     if asked is not None:
         return given(asked)
-    fitting = int(situation.machine.memory_bytes * _PREFETCH_SHARE_OF_MEMORY / max(1, situation.workload.batch_bytes))
+    fitting = int(inputs.machine.memory_bytes * _PREFETCH_SHARE_OF_MEMORY / max(1, inputs.workload.batch_bytes))
     if fitting < _MOST_PREFETCH:
         return Choice(max(1, fitting), "more batches would take over a tenth of the memory")
     return Choice(_MOST_PREFETCH, "batches are read ahead, across epochs too")
 
 
-def shared_memory(situation: Situation) -> Choice[bool]:
-    count, asked = workers(situation).value, situation.settings.shared_memory
-    if (readers(situation).value == "threads" and not _tries_processes(situation)) or not count:
+def shared_memory(inputs: PlanInputs) -> Choice[bool]:
+    count, asked = workers(inputs).value, inputs.settings.shared_memory
+    if (readers(inputs).value == "threads" and not _tries_processes(inputs)) or not count:
         return impossible(asked, NO_PROCESSES)
     if asked is not None:
         return given(asked)
-    free = f"the {situation.machine.shm_bytes / 2**20:,.0f} MB of shared memory"
-    if not fit_in_shared_memory(
-        situation.workload.batch_bytes, count, prefetch(situation).value, situation.machine.shm_bytes
-    ):
+    free = f"the {inputs.machine.shm_bytes / 2**20:,.0f} MB of shared memory"
+    if not fit_in_shared_memory(inputs.workload.batch_bytes, count, prefetch(inputs).value, inputs.machine.shm_bytes):
         return Choice(False, f"batches could fill {free}, so they go through pipes; docker run --shm-size adds more")
     return Choice(True, f"the workers' batches fit in {free}")
 
@@ -103,8 +101,8 @@ def fit_in_shared_memory(batch_bytes: int, workers: int, prefetch: int, free_byt
     return 2 * (prefetch + workers + 2) * batch_bytes <= free_bytes / 2
 
 
-def pin_memory(situation: Situation) -> Choice[bool]:
-    asked = situation.settings.pin_memory
-    if situation.gpu is None:
-        return impossible(asked, NO_CARD)
+def pin_memory(inputs: PlanInputs) -> Choice[bool]:
+    asked = inputs.settings.pin_memory
+    if inputs.gpu is None:
+        return impossible(asked, NO_GPU)
     return Choice(True, "batches go to the card without blocking") if asked is None else given(asked)

@@ -1,26 +1,26 @@
 """Whether the decoded images stay on the device."""
 
 from kiln.plan.choice import Choice, given, impossible
-from kiln.plan.inputs import NO_IMAGES, Situation
+from kiln.plan.inputs import NO_IMAGE_TASK, PlanInputs
 from kiln.plan.micro_batch import spare_bytes
 
 
-def data_on_device(situation: Situation) -> Choice[bool]:
-    asked, needed = situation.settings.data_on_device, situation.workload.image_bytes
+def data_on_device(inputs: PlanInputs) -> Choice[bool]:
+    asked, needed = inputs.settings.data_on_device, inputs.workload.image_bytes
     if not needed:
-        return impossible(asked, NO_IMAGES)
+        return impossible(asked, NO_IMAGE_TASK)
     if asked is False:
         return given(False)
-    if failure := situation.measurements.data_on_device_failure:
+    if failure := inputs.measurements.data_on_device_failure:
         return impossible(asked, failure)
     taken = f"the decoded images need {_size(needed)} with their workspace"
     if asked:
         # The kernel would kill a process that fills the memory, where a GPU only refuses.
-        is_fatal = not situation.gpu and needed > situation.machine.memory_bytes / 2
+        is_fatal = not inputs.gpu and needed > inputs.machine.memory_bytes / 2
         return impossible(asked, f"{taken}, over half of the memory") if is_fatal else given(True)
-    if situation.workload.epochs <= 1:
+    if inputs.workload.epochs <= 1:
         return Choice(False, "each image is read once")
-    if (spare := spare_bytes(situation)) is None:
+    if (spare := spare_bytes(inputs)) is None:
         return Choice(False, "the step's memory has not been measured")
     if needed > spare:
         return Choice(False, f"{taken}, and the step leaves {_size(max(0, spare))} of the memory budget")

@@ -10,17 +10,17 @@ from kiln.system.machine.info import Gpu, Machine
 AMPERE = (8, 0)
 """The first cards with bf16 and TF32, and the oldest that Triton supports."""
 
-NO_CARD = "only a GPU uses it"
+NO_GPU = "only a GPU uses it"
 NO_PROCESSES = "only worker processes use it"
-NO_PICTURES = "only picture files use it"
+NO_IMAGE_FILES = "only picture files use it"
 NO_CPU = "only a run on the CPU uses it"
-NO_IMAGES = "only the built-in image task uses it"
+NO_IMAGE_TASK = "only the built-in image task uses it"
 NO_COMPILING = "only torch.compile uses it"
-DOES_NOT_APPLY = (NO_CARD, NO_PROCESSES, NO_PICTURES, NO_CPU, NO_IMAGES, NO_COMPILING)
+DOES_NOT_APPLY = (NO_GPU, NO_PROCESSES, NO_IMAGE_FILES, NO_CPU, NO_IMAGE_TASK, NO_COMPILING)
 
 
 @dataclass(frozen=True)
-class Situation:
+class PlanInputs:
     machine: Machine
     settings: Settings
     measurements: Measurements

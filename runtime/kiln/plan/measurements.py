@@ -43,7 +43,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Load:
+class MicroBatchConfig:
     """How much of a step is in memory at once."""
 
     samples: int
@@ -55,7 +55,7 @@ class Load:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    load: Load
+    load: MicroBatchConfig
     peak_bytes: int | None
     """None if memory ran out."""
 
@@ -67,7 +67,7 @@ class Measurements:
     workload: Workload = field(default_factory=Workload)
     trials: tuple[Trial, ...] = ()
     probes: tuple[Probe, ...] = ()
-    earlier_load: Load | None = None
+    earlier_load: MicroBatchConfig | None = None
     """What the run that is resumed had come to, on the same hardware."""
     compile_seconds: float | None = None
     """How long this work took to compile on this machine before."""

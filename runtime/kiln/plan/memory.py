@@ -1,7 +1,7 @@
 """Rules for the allocators."""
 
 from kiln.plan.choice import Choice, given, impossible
-from kiln.plan.inputs import NO_CARD, NO_CPU, Situation
+from kiln.plan.inputs import NO_CPU, NO_GPU, PlanInputs
 from kiln.system.machine.allocator import EXPANDABLE_SEGMENTS
 
 _MOST = 0.95
@@ -10,32 +10,32 @@ _CONTEXT_BYTES = 768 * 2**20
 """Room for CUDA's context and libraries, which allocate outside torch."""
 
 
-def memory_fraction(situation: Situation) -> Choice[float | None]:
-    gpu, asked = situation.gpu, situation.settings.memory_fraction
+def memory_fraction(inputs: PlanInputs) -> Choice[float | None]:
+    gpu, asked = inputs.gpu, inputs.settings.memory_fraction
     if gpu is None:
-        return Choice(None, NO_CARD, warn=asked is not None)
+        return Choice(None, NO_GPU, warn=asked is not None)
     if asked:
         return given(asked)
-    if not situation.settings.deterministic and gpu.free_bytes < 0.9 * gpu.total_bytes:
+    if not inputs.settings.deterministic and gpu.free_bytes < 0.9 * gpu.total_bytes:
         free = (gpu.free_bytes - _CONTEXT_BYTES) / gpu.total_bytes
         return Choice(max(_LEAST, round(free, 2)), f"only {gpu.free_bytes / 2**30:.1f} GiB of the card is free")
     return Choice(_MOST, "leaves room for CUDA's own libraries")
 
 
-def allocator(situation: Situation) -> Choice[str]:
-    if situation.gpu is None:
-        return Choice("default", NO_CARD)
-    if situation.settings.allocator:
-        return given(situation.settings.allocator)
-    if failure := situation.machine.expandable_segments_failure:
+def allocator(inputs: PlanInputs) -> Choice[str]:
+    if inputs.gpu is None:
+        return Choice("default", NO_GPU)
+    if inputs.settings.allocator:
+        return given(inputs.settings.allocator)
+    if failure := inputs.machine.expandable_segments_failure:
         return Choice("default", f"expandable segments fail on this card ({failure})")
     return Choice(EXPANDABLE_SEGMENTS, "less memory is lost to fragmentation")
 
 
-def keep_memory(situation: Situation) -> Choice[bool]:
-    asked = situation.settings.keep_memory
-    if situation.gpu:
+def keep_memory(inputs: PlanInputs) -> Choice[bool]:
+    asked = inputs.settings.keep_memory
+    if inputs.gpu:
         return impossible(asked, NO_CPU)
-    if asked is None and situation.settings.gradient_checkpointing:
+    if asked is None and inputs.settings.gradient_checkpointing:
         return Choice(False, "it would keep much of what gradient checkpointing saves")
     return Choice(True, "a step reuses the last one's pages") if asked is None else given(asked)

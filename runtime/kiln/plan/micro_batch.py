@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from kiln.plan.choice import Choice, given
-from kiln.plan.inputs import Situation
-from kiln.plan.measurements import Load, Measurements
+from kiln.plan.inputs import PlanInputs
+from kiln.plan.measurements import Measurements, MicroBatchConfig
 from kiln.plan.memory import memory_fraction
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
@@ -25,90 +25,90 @@ class _Search:
     next_size: int | None = None
 
 
-def next_probe(machine: Machine, settings: Settings, measurements: Measurements) -> Load | None:
-    situation = Situation(machine, settings, measurements)
+def next_probe(machine: Machine, settings: Settings, measurements: Measurements) -> MicroBatchConfig | None:
+    inputs = PlanInputs(machine, settings, measurements)
     # A model that needs sharding cannot be tried on one card.
-    if settings.shard or (_is_settled(situation) and not _wants_spare_memory(situation)):
+    if settings.shard or (_is_settled(inputs) and not _wants_spare_memory(inputs)):
         return None
-    checkpointing = gradient_checkpointing(situation).value
-    size = _search(situation, checkpointing).next_size
-    return Load(size, checkpointing) if size else None
+    checkpointing = gradient_checkpointing(inputs).value
+    size = _search(inputs, checkpointing).next_size
+    return MicroBatchConfig(size, checkpointing) if size else None
 
 
-def step_bytes(situation: Situation) -> float | None:
+def step_bytes(inputs: PlanInputs) -> float | None:
     """The peak of a step with the planned micro-batch, if it has been measured and is within the budget."""
-    found = _search(situation, gradient_checkpointing(situation).value)
-    return found.peak_bytes if found.size == micro_batch_size(situation).value else None
+    found = _search(inputs, gradient_checkpointing(inputs).value)
+    return found.peak_bytes if found.size == micro_batch_size(inputs).value else None
 
 
-def spare_bytes(situation: Situation) -> float | None:
-    step = step_bytes(situation)
-    return None if step is None else _ceiling(situation) - step
+def spare_bytes(inputs: PlanInputs) -> float | None:
+    step = step_bytes(inputs)
+    return None if step is None else _ceiling(inputs) - step
 
 
-def _ceiling(situation: Situation) -> float:
+def _ceiling(inputs: PlanInputs) -> float:
     """For the step and what is kept beside it. On a CPU a step's bytes are an estimate, and too many are fatal."""
-    low, high = _BUDGETS[situation.settings.memory]
-    return (high if situation.gpu else low) * _capacity(situation)
+    low, high = _BUDGETS[inputs.settings.memory]
+    return (high if inputs.gpu else low) * _capacity(inputs)
 
 
-def _is_settled(situation: Situation) -> bool:
-    return bool(situation.settings.micro_batch_size or situation.measurements.earlier_load)
+def _is_settled(inputs: PlanInputs) -> bool:
+    return bool(inputs.settings.micro_batch_size or inputs.measurements.earlier_load)
 
 
-def _wants_spare_memory(situation: Situation) -> bool:
-    may_capture = situation.gpu and situation.settings.cuda_graphs is None and situation.workload.is_capturable
-    return bool(may_capture or _images_to_keep(situation))
+def _wants_spare_memory(inputs: PlanInputs) -> bool:
+    may_capture = inputs.gpu and inputs.settings.cuda_graphs is None and inputs.workload.is_capturable
+    return bool(may_capture or _images_to_keep(inputs))
 
 
-def _images_to_keep(situation: Situation) -> int:
-    is_open = situation.settings.data_on_device is None and not situation.measurements.data_on_device_failure
-    return situation.workload.image_bytes if is_open and situation.workload.epochs > 1 else 0
+def _images_to_keep(inputs: PlanInputs) -> int:
+    is_open = inputs.settings.data_on_device is None and not inputs.measurements.data_on_device_failure
+    return inputs.workload.image_bytes if is_open and inputs.workload.epochs > 1 else 0
 
 
-def gradient_checkpointing(situation: Situation) -> Choice[bool]:
-    asked, earlier = situation.settings.gradient_checkpointing, situation.measurements.earlier_load
+def gradient_checkpointing(inputs: PlanInputs) -> Choice[bool]:
+    asked, earlier = inputs.settings.gradient_checkpointing, inputs.measurements.earlier_load
     if asked is not None:
         return given(asked)
     if earlier:
         return Choice(earlier.checkpointing, "as before the run was resumed")
-    plain = _search(situation, checkpointing=False)
-    if not plain.size and not plain.next_size and not _is_settled(situation):
+    plain = _search(inputs, checkpointing=False)
+    if not plain.size and not plain.next_size and not _is_settled(inputs):
         return Choice(True, "without it, one sample does not fit in the memory budget")
     return Choice(False, "keeping the activations is faster")
 
 
-def micro_batch_size(situation: Situation) -> Choice[int]:
-    asked, batch, known = situation.settings.micro_batch_size, situation.workload.batch_size, situation.measurements
+def micro_batch_size(inputs: PlanInputs) -> Choice[int]:
+    asked, batch, known = inputs.settings.micro_batch_size, inputs.workload.batch_size, inputs.measurements
     if known.earlier_load and known.earlier_load.samples < min(batch, asked or batch):
         return Choice(known.earlier_load.samples, "as before the run was resumed")
     if asked and asked <= batch:
         return given(asked)
-    if not known.probes or _is_settled(situation):
+    if not known.probes or _is_settled(inputs):
         return Choice(batch, "the whole batch at once")
-    found = _search(situation, gradient_checkpointing(situation).value)
+    found = _search(inputs, gradient_checkpointing(inputs).value)
     if not found.size:
         return Choice(1, "even one sample is over the memory budget")
     if found.size == batch:
         return Choice(batch, "the whole batch fits in the memory budget")
-    low, high = _BUDGETS[situation.settings.memory]
-    of = "the card" if situation.gpu else "the memory"
-    share = found.peak_bytes / _capacity(situation)
+    low, high = _BUDGETS[inputs.settings.memory]
+    of = "the card" if inputs.gpu else "the memory"
+    share = found.peak_bytes / _capacity(inputs)
     return Choice(found.size, f"the longest samples take {share:.0%} of {of}; the budget is {low * 100:.0f}–{high:.0%}")
 
 
-def _capacity(situation: Situation) -> float:
+def _capacity(inputs: PlanInputs) -> float:
     """All of the card, unless other processes or the user have set a lower limit."""
-    gpu, fraction = situation.gpu, memory_fraction(situation).value or 1
-    return gpu.total_bytes * (1 if fraction >= 0.95 else fraction) if gpu else situation.machine.memory_bytes
+    gpu, fraction = inputs.gpu, memory_fraction(inputs).value or 1
+    return gpu.total_bytes * (1 if fraction >= 0.95 else fraction) if gpu else inputs.machine.memory_bytes
 
 
-def _search(situation: Situation, checkpointing: bool) -> _Search:
-    earlier, capacity = situation.measurements.earlier_load, _capacity(situation)
-    limits = (situation.workload.batch_size, situation.settings.micro_batch_size, earlier.samples if earlier else None)
+def _search(inputs: PlanInputs, checkpointing: bool) -> _Search:
+    earlier, capacity = inputs.measurements.earlier_load, _capacity(inputs)
+    limits = (inputs.workload.batch_size, inputs.settings.micro_batch_size, earlier.samples if earlier else None)
     batch = min(filter(None, limits))
-    low, high = (share * capacity for share in _BUDGETS[situation.settings.memory])
-    probes = [probe for probe in situation.measurements.probes if probe.load.checkpointing == checkpointing]
+    low, high = (share * capacity for share in _BUDGETS[inputs.settings.memory])
+    probes = [probe for probe in inputs.measurements.probes if probe.load.checkpointing == checkpointing]
     peaks = {probe.load.samples: probe.peak_bytes for probe in probes if probe.peak_bytes is not None}
     fitting = sorted(size for size, peak in peaks.items() if peak <= high)
     too_many = min((probe.load.samples for probe in probes if probe.load.samples not in fitting), default=batch + 1)
@@ -119,10 +119,10 @@ def _search(situation: Situation, checkpointing: bool) -> _Search:
     other = too_many if too_many in peaks else fitting[-2] if len(fitting) > 1 else 0
     each = max(1.0, (peak - peaks.get(other, 0)) / (size - other))
     whole = peak + each * (batch - size)
-    if not situation.gpu:
+    if not inputs.gpu:
         # Here a probe that is too large is not refused but killed, and the count of bytes is exactly linear.
-        images = _images_to_keep(situation)
-        if other or size == batch or (whole + images <= _ceiling(situation) if images else whole <= high):
+        images = _images_to_keep(inputs)
+        if other or size == batch or (whole + images <= _ceiling(inputs) if images else whole <= high):
             most = min(too_many - 1, size + max(0, int((high - peak) / each)))
             if too_many > batch or too_many in peaks:
                 return _Search(most, peak + each * (most - size))

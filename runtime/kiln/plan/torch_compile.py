@@ -5,7 +5,7 @@ from dataclasses import replace
 from kiln.plan import cuda_graphs
 from kiln.plan.choice import Choice, given, impossible
 from kiln.plan.compute import CLEAR_GAIN, eager_variant, gain_of
-from kiln.plan.inputs import AMPERE, NO_COMPILING, Situation, capability_of
+from kiln.plan.inputs import AMPERE, NO_COMPILING, PlanInputs, capability_of
 from kiln.plan.measurements import Variant
 
 # The share of a run's time that compiling is taken to save, until a trial has measured it.
@@ -15,66 +15,66 @@ _GPU_SECONDS, _CPU_SECONDS = (10, 0.4), (30, 1.2)
 _LONG_RUN_SECONDS = 2 * 3600
 
 
-def is_asked_for(situation: Situation) -> bool | None:
-    settings = situation.settings
+def is_asked_for(inputs: PlanInputs) -> bool | None:
+    settings = inputs.settings
     return True if settings.compile is None and settings.compile_mode == "max-autotune" else settings.compile
 
 
-def compiled_variant(situation: Situation) -> Variant:
-    return replace(eager_variant(situation), compile=True)
+def compiled_variant(inputs: PlanInputs) -> Variant:
+    return replace(eager_variant(inputs), compile=True)
 
 
-def ruled_out(situation: Situation) -> Choice[bool] | None:
+def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
     """The choice not to compile, where that is clear without trying."""
-    gpu, asked = situation.gpu, is_asked_for(situation)
+    gpu, asked = inputs.gpu, is_asked_for(inputs)
     if asked is False:
         return given(False)
     if gpu and gpu.capability < AMPERE:
         return impossible(asked, f"Triton does not support {capability_of(gpu)}")
-    if not situation.machine.has_compiler:
+    if not inputs.machine.has_compiler:
         return impossible(asked, "it needs a C++ compiler and Python's headers")
     if asked:
         return None
-    if situation.settings.shard:
+    if inputs.settings.shard:
         return Choice(False, "a sharded model takes no trial steps")
-    if situation.settings.deterministic:
+    if inputs.settings.deterministic:
         return Choice(False, "only a clock can tell whether it pays, which --deterministic forbids")
-    seconds = situation.measurements.run_seconds(cuda_graphs.fastest(situation, eager_variant(situation)))
+    seconds = inputs.measurements.run_seconds(cuda_graphs.fastest(inputs, eager_variant(inputs)))
     if seconds is None:
         return Choice(False, "the run has too few steps for compiling to pay")
-    measured = situation.measurements.compile_seconds
+    measured = inputs.measurements.compile_seconds
     to_start, a_layer = _GPU_SECONDS if gpu else _CPU_SECONDS
-    cost = measured or to_start + a_layer * situation.workload.compiled_layers
+    cost = measured or to_start + a_layer * inputs.workload.compiled_layers
     if (saving := seconds * (_GPU_SAVING if gpu else _CPU_SAVING)) < cost:
         takes = f"took {_duration(cost)} here" if measured else f"would take about {_duration(cost)}"
         return Choice(False, f"compiling {takes}, to save about {_duration(saving)} of the run's {_duration(seconds)}")
     return None
 
 
-def compile_choice(situation: Situation) -> Choice[bool]:
-    if refusal := ruled_out(situation):
+def compile_choice(inputs: PlanInputs) -> Choice[bool]:
+    if refusal := ruled_out(inputs):
         return refusal
-    trial = situation.measurements.trial_of(compiled_variant(situation))
+    trial = inputs.measurements.trial_of(compiled_variant(inputs))
     if trial and trial.failure:
         return Choice(False, f"compiling failed, so the model runs eagerly: {trial.failure}", warn=True)
-    if is_asked_for(situation):
+    if is_asked_for(inputs):
         return given(True)
-    compiled, eager = (cuda_graphs.fastest(situation, each(situation)) for each in (compiled_variant, eager_variant))
-    gain = gain_of(situation, compiled, over=eager)
+    compiled, eager = (cuda_graphs.fastest(inputs, each(inputs)) for each in (compiled_variant, eager_variant))
+    gain = gain_of(inputs, compiled, over=eager)
     if trial is None or gain is None:
         return Choice(False, "it has not been measured")
     took = f", and compiled in {_duration(trial.compile_seconds)}" if trial.compile_seconds else ""
     return Choice(gain > CLEAR_GAIN, f"measured {gain:.2f}× the speed of eager{took}")
 
 
-def compile_mode(situation: Situation) -> Choice[str]:
-    asked = situation.settings.compile_mode
-    if refusal := ruled_out(situation):
+def compile_mode(inputs: PlanInputs) -> Choice[str]:
+    asked = inputs.settings.compile_mode
+    if refusal := ruled_out(inputs):
         return Choice("default", NO_COMPILING, warn=asked == "max-autotune" and not refusal.warn)
     if asked:
         return given(asked)
-    seconds = situation.measurements.run_seconds(cuda_graphs.fastest(situation, compiled_variant(situation))) or 0
-    if situation.gpu and seconds > _LONG_RUN_SECONDS:
+    seconds = inputs.measurements.run_seconds(cuda_graphs.fastest(inputs, compiled_variant(inputs))) or 0
+    if inputs.gpu and seconds > _LONG_RUN_SECONDS:
         return Choice("default", f"the run takes about {_duration(seconds)}, so --compile-mode max-autotune may pay")
     return Choice("default", "max-autotune compiles for longer, and is for runs of hours")
 

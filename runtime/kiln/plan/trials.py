@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kiln.plan import compute, cuda_graphs, torch_compile
-from kiln.plan.inputs import Situation
+from kiln.plan.inputs import PlanInputs
 from kiln.plan.measurements import Measurements, Variant
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
@@ -14,26 +14,26 @@ _FEWEST_SECONDS = 30
 
 
 def next_trial(machine: Machine, settings: Settings, measurements: Measurements) -> Variant | None:
-    wanted = _wanted(Situation(machine, settings, measurements))
+    wanted = _wanted(PlanInputs(machine, settings, measurements))
     return next((variant for variant in wanted if variant and not measurements.trial_of(variant)), None)
 
 
-def _wanted(situation: Situation) -> Iterator[Variant | None]:
-    settings = situation.settings
+def _wanted(inputs: PlanInputs) -> Iterator[Variant | None]:
+    settings = inputs.settings
     if settings.shard:  # such a model may not fit on one card
         return
-    if not settings.deterministic and situation.workload.steps >= _FEWEST_STEPS:
-        baseline = compute.variant_by_rule(situation)
-        rivals = [compute.precision_rival(situation), compute.layout_rival(situation)]
-        may_capture = situation.gpu and settings.cuda_graphs is None and situation.workload.is_capturable
+    if not settings.deterministic and inputs.workload.steps >= _FEWEST_STEPS:
+        baseline = compute.variant_by_rule(inputs)
+        rivals = [compute.precision_rival(inputs), compute.layout_rival(inputs)]
+        may_capture = inputs.gpu and settings.cuda_graphs is None and inputs.workload.is_capturable
         if any(rivals) or settings.compile is None or may_capture:
             yield baseline
-        if (situation.measurements.run_seconds(baseline) or 0) >= _FEWEST_SECONDS:
+        if (inputs.measurements.run_seconds(baseline) or 0) >= _FEWEST_SECONDS:
             yield from rivals
     # Graphs come first, since they may leave a run too short to compile. A failure must show before the first step.
-    eager, compiled = compute.eager_variant(situation), torch_compile.compiled_variant(situation)
-    if not torch_compile.is_asked_for(situation):
-        yield cuda_graphs.graphed(situation, eager)
-    if torch_compile.ruled_out(situation) is None:
+    eager, compiled = compute.eager_variant(inputs), torch_compile.compiled_variant(inputs)
+    if not torch_compile.is_asked_for(inputs):
+        yield cuda_graphs.graphed(inputs, eager)
+    if torch_compile.ruled_out(inputs) is None:
         yield compiled
-    yield cuda_graphs.graphed(situation, compiled if situation.measurements.step_seconds(compiled) else eager)
+    yield cuda_graphs.graphed(inputs, compiled if inputs.measurements.step_seconds(compiled) else eager)

@@ -8,11 +8,11 @@ from typing import Any
 
 import jinja2
 
-from kiln.observe.cost.cost_model import Tariff
-from kiln.observe.formatting import moment
+from kiln.observe.cost.cost_model import CostModel
+from kiln.observe.formatting import format_time
 from kiln.ownership import is_study
 from kiln.report import chart
-from kiln.report.run_data import read_subject
+from kiln.report.run_data import read_run_data
 from kiln.report.sections import COLOURS, Billed, about_one, side_by_side
 from kiln.run_files import STUDY, TRIALS
 from kiln.rundir.folder import RunFolder
@@ -20,7 +20,7 @@ from kiln.rundir.folder import RunFolder
 _MOST_IN_DETAIL = 8
 
 
-def report_on(paths: list[Path], tariff: Tariff | None) -> tuple[str, list[Billed]]:
+def report_on(paths: list[Path], cost_model: CostModel | None) -> tuple[str, list[Billed]]:
     """The page, and the runs on it. A study stands for its trials, the best first."""
     runs, states, detailed = [], [], []
     study: dict[str, Any] = {}
@@ -29,12 +29,12 @@ def report_on(paths: list[Path], tariff: Tariff | None) -> tuple[str, list[Bille
             trials = _ranked(study)
             for trial in trials:
                 label = f"{name} " * (len(paths) > 1) + f"trial {trial['number']}"
-                subject = read_subject(path / TRIALS / str(trial["number"]), label)
-                runs.append(Billed.of(replace(subject, settings=trial["params"] | subject.settings), tariff))
+                subject = read_run_data(path / TRIALS / str(trial["number"]), label)
+                runs.append(Billed.of(replace(subject, settings=trial["params"] | subject.settings), cost_model))
                 states.append(runs[-1].subject.job.state if trial["state"] == "running" else trial["state"])
             detailed += runs[-len(trials) :][:1] if trials else []
         else:
-            runs.append(Billed.of(read_subject(path, name), tariff))
+            runs.append(Billed.of(read_run_data(path, name), cost_model))
             states.append(runs[-1].subject.job.state)
             detailed.append(runs[-1])
     study = study if len(paths) == 1 else {}
@@ -46,7 +46,7 @@ def report_on(paths: list[Path], tariff: Tariff | None) -> tuple[str, list[Bille
         study=study,
         comparison=side_by_side(runs, states, list(study.get("space", ()))) if len(runs) > 1 or study else None,
         runs=list(map(about_one, detailed[:_MOST_IN_DETAIL])),
-        written=moment(time.time()),
+        written=format_time(time.time()),
         box=chart,
         colours=COLOURS,
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from kiln.observe.event_log import Record
 from kiln.report.chart import Chart, draw
-from kiln.report.run_data import Subject
+from kiln.report.run_data import RunData
 from kiln.report.series import Series, condensed
 
 _GB, _MB = 2**30, 2**20
@@ -18,7 +18,7 @@ _OF_A_CARD = {
 }
 
 
-def resource_charts(subject: Subject) -> list[Chart]:
+def resource_charts(subject: RunData) -> list[Chart]:
     readings, seconds, starts = _on_one_clock(subject)
     if not readings:
         return []
@@ -55,7 +55,7 @@ def resource_charts(subject: Subject) -> list[Chart]:
     return [chart for title, series in charts.items() if (chart := draw(title, series, x_name=x_name, from_zero=True))]
 
 
-def _on_one_clock(subject: Subject) -> tuple[list[Record], np.ndarray, np.ndarray]:
+def _on_one_clock(subject: RunData) -> tuple[list[Record], np.ndarray, np.ndarray]:
     """The readings, the seconds that the run had run at each, and which start each is of."""
     readings, seconds, starts = [], [], []
     spans, start, before = subject.spans, -1, 0.0

@@ -19,7 +19,7 @@ _STEPS_AT_ONCE = 500
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class RunData:
     name: str
     job: Job
     settings: dict[str, Any]
@@ -34,7 +34,7 @@ class Subject:
         return [record for record in self.records if record["event"] in names]
 
 
-def read_subject(path: Path, name: str) -> Subject:
+def read_run_data(path: Path, name: str) -> RunData:
     folder = RunFolder(path)
     blocks = [np.empty((0, len(_OF_A_STEP)))]
     records: list[Record] = []
@@ -49,7 +49,7 @@ def read_subject(path: Path, name: str) -> Subject:
         else:
             records += row
             after_a_pause += [steps] * (event in ("start", "validation"))
-    return Subject(
+    return RunData(
         name=name,
         job=read_job(path),
         settings=folder.read(SETTINGS),

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kiln.observe.cost.cost_model import Tariff
-from kiln.observe.formatting import duration, figure, moment, narrated
+from kiln.observe.cost.cost_model import CostModel
+from kiln.observe.formatting import describe_event, format_duration, format_number, format_time
 from kiln.observe.terminal import limit_line
 from kiln.plan.inputs import DOES_NOT_APPLY
 from kiln.report.chart import Chart, draw
 from kiln.report.confusion import confusion_of
 from kiln.report.resources import resource_charts
-from kiln.report.run_data import Subject
+from kiln.report.run_data import RunData
 from kiln.report.series import NOTHING
 from kiln.settings.price import Price
 from kiln.settings.resolve import given_in
@@ -24,17 +24,17 @@ _FROM_ZERO = ("Learning rate", "Samples a second", "Waiting for data, %")
 
 @dataclass(frozen=True)
 class Billed:
-    subject: Subject
+    subject: RunData
     cost: dict[str, Any] | None
 
     @classmethod
-    def of(cls, subject: Subject, tariff: Tariff | None) -> "Billed":
+    def of(cls, subject: RunData, cost_model: CostModel | None) -> "Billed":
         """Without a tariff, by the price that the run was given."""
-        if tariff is None and not subject.summary.get("cost"):
+        if cost_model is None and not subject.summary.get("cost"):
             table = Path(subject.settings.get("prices") or "")
-            tariff = Tariff.of(subject.settings.get("price"), table if table.is_file() else None)
+            cost_model = CostModel.of(subject.settings.get("price"), table if table.is_file() else None)
         peak = subject.summary.get("peak_memory_bytes")
-        return cls(subject, tariff.bill(subject.records, peak) if tariff else subject.summary.get("cost"))
+        return cls(subject, cost_model.bill(subject.records, peak) if cost_model else subject.summary.get("cost"))
 
     @property
     def price(self) -> Price | None:
@@ -45,8 +45,8 @@ class Billed:
         speed, peak = summary.get("samples_per_second"), summary.get("peak_memory_bytes")
         found = {name.replace("_", " "): _score(name, value) for name, value in sorted(job.scores.items())} | {
             "steps": f"{job.progress:,}" + (f" of {job.length:,}" if job.length not in (None, job.progress) else ""),
-            "samples a second": speed and (f"{speed:,.0f}" if speed >= 100 else figure(float(speed))),
-            "time": duration(sum(span.seconds for span in self.subject.spans)),
+            "samples a second": speed and (f"{speed:,.0f}" if speed >= 100 else format_number(float(speed))),
+            "time": format_duration(sum(span.seconds for span in self.subject.spans)),
             "peak memory": peak and size(peak),
             "cost": self.price and str(self.price),
         }
@@ -74,7 +74,7 @@ def about_one(run: Billed) -> dict[str, Any]:
         "curves": _curves([subject], marks=resumes),
         "has_resumed": bool(resumes),
         "resources": resource_charts(subject),
-        "history": [(moment(record["time"]), record["event"], narrated(record)) for record in shown],
+        "history": [(format_time(record["time"]), record["event"], describe_event(record)) for record in shown],
         "left_out": len(history) - len(shown),
         "plan": [
             (name.replace("_", "-"), _setting(choice["value"]), choice["reason"])
@@ -117,7 +117,7 @@ def side_by_side(runs: list[Billed], states: list[str], searched: list[str]) -> 
     }
 
 
-def _curves(subjects: list[Subject], marks: list[float]) -> list[Chart]:
+def _curves(subjects: list[RunData], marks: list[float]) -> list[Chart]:
     titles = sorted(
         dict.fromkeys(title for each in subjects for title in each.curves), key=lambda title: title in _FROM_ZERO
     )
@@ -129,8 +129,8 @@ def _curves(subjects: list[Subject], marks: list[float]) -> list[Chart]:
 
 
 def _score(name: str, value: float) -> str:
-    return f"{value:.2%}" if name == "val_accuracy" and 0 <= value <= 1 else figure(value)
+    return f"{value:.2%}" if name == "val_accuracy" and 0 <= value <= 1 else format_number(value)
 
 
 def _setting(value: object) -> str:
-    return ("on" if value else "off") if isinstance(value, bool) else figure(value)
+    return ("on" if value else "off") if isinstance(value, bool) else format_number(value)

@@ -5,17 +5,17 @@ import re
 import shutil
 from pathlib import Path
 
-from kiln.checkpoints.directory import Shelf
+from kiln.checkpoints.directory import CheckpointDir
 from kiln.observe.events import Warned
 from kiln.run_files import CHECKPOINTS
 from kiln.system.checks.finding import size
-from kiln.system.environment.platform_disks import Site, find_site
+from kiln.system.environment.platform_disks import Platform, find_platform
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 
 
-def vanishing_warning(folder: Path) -> Warned | None:
-    if site := find_site():
+def ephemeral_disk_warning(folder: Path) -> Warned | None:
+    if site := find_platform():
         is_passing = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.passing)
         if (
             not site.loses_system_disk
@@ -34,13 +34,13 @@ def vanishing_warning(folder: Path) -> Warned | None:
     )
 
 
-def crowding_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned | None:
+def disk_space_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned | None:
     """At its fullest the folder has the last ones, the best, and one that is being written."""
-    there = len(Shelf(folder / CHECKPOINTS).names())
+    there = len(CheckpointDir(folder / CHECKPOINTS).names())
     needed, free = max(1, kept + 2 - there) * checkpoint_bytes, shutil.disk_usage(folder).free
     if needed <= free:
         return None
-    site = find_site()
+    site = find_platform()
     is_system = folder.stat().st_dev == Path("/").stat().st_dev
     disk = f"{site.name}'s system disk" if site and is_system else f"the disk of {folder}"
     larger = _lasting_disk(site) if site and is_system else "a larger disk"
@@ -50,7 +50,7 @@ def crowding_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned |
     )
 
 
-def _lasting_disk(site: Site) -> str:
+def _lasting_disk(site: Platform) -> str:
     return str(site.lasting[0]) if site.lasting else "AutoDL's file storage, which is mounted once you turn it on"
 
 

@@ -26,7 +26,7 @@ from kiln.system.machine.host import boot_id
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
 
-def out_of(settings: Settings) -> Path:
+def output_dir_of(settings: Settings) -> Path:
     if settings.out:
         return settings.out
     if settings.task:

@@ -8,18 +8,14 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings, flag_of
-from kiln.settings.declaration import DECLARATIONS, HOW, PICTURES, TEXT
+from kiln.settings.declaration import DECLARATIONS, HOW, IMAGES, TEXT
 
 _LENGTH = ("epochs", "max_steps")
 _BINDING = [
     "model",
     "pretrained",
     "objective",
-    *(
-        name
-        for name, declared in DECLARATIONS.items()
-        if declared.group in (HOW, PICTURES, TEXT) and name not in _LENGTH
-    ),
+    *(name for name, declared in DECLARATIONS.items() if declared.group in (HOW, IMAGES, TEXT) and name not in _LENGTH),
 ]
 """Paths are not among them, since the data itself is compared; nor is the plan, which must suit each machine."""
 _OF_TRAINING_ALONE = {

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from kiln.checkpoints.serialization import pack, unpack
-from kiln.checkpoints.store import Snapshot, Store
-from kiln.checkpoints.train_state import Progress
+from kiln.checkpoints.store import Checkpoint, CheckpointStore
+from kiln.checkpoints.train_state import TrainState
 from kiln.errors import InputError
 from kiln.observe.events import Event, Faulted, Noted, Resumed, Warned
 from kiln.ownership import is_run_folder, own_paths, require_free
@@ -24,7 +24,7 @@ _NO_STEP_LEFT = "this run has no step left, so its weights have not been trained
 
 
 @dataclass(frozen=True, kw_only=True)
-class Opening:
+class ResumeDecision:
     checkpoint: str | None = None
     finished: dict[str, Any] | None = None
     """The summary of a run that has nothing left to do."""
@@ -37,16 +37,16 @@ def open_folder(
     identity: dict[str, Any],
     *,
     result: list[str],
-    require_fitting: Callable[[Snapshot], None],
+    require_fitting: Callable[[Checkpoint], None],
     fresh: bool,
     allow_changes: bool,
-) -> Opening:
+) -> ResumeDecision:
     """Call it with the folder claimed. A refusal leaves the folder as it was. `result` has the result's files."""
-    store, earlier = Store(folder.path / CHECKPOINTS), folder.read(IDENTITY)
+    store, earlier = CheckpointStore(folder.path / CHECKPOINTS), folder.read(IDENTITY)
     if "space" in folder.read(STUDY):
         raise InputError(f"{folder.path} holds a study of kiln tune.", "give another --out.")
     require_free(folder.path, result)
-    opening = Opening()
+    opening = ResumeDecision()
     if own_paths(folder.path):
         changes = differences(earlier, identity) if earlier else [f"its {IDENTITY} is missing or damaged"]
         summary = folder.read(SUMMARY)
@@ -62,7 +62,7 @@ def open_folder(
             fix += " and --sync." if settings.sync else "."
             raise InputError(f"{folder.path} holds a different run: {'; '.join(changes)}.", fix)
         elif is_done and not changes and earlier.get("steps") == identity["steps"] and folder.has_result():
-            return Opening(finished=summary)
+            return ResumeDecision(finished=summary)
         else:
             _require_position(store, earlier, identity)
             _require_class_numbers(earlier, identity)
@@ -82,7 +82,7 @@ def open_folder(
     return opening
 
 
-def _require_position(store: Store, earlier: dict[str, Any], now: dict[str, Any]) -> None:
+def _require_position(store: CheckpointStore, earlier: dict[str, Any], now: dict[str, Any]) -> None:
     """--allow-changes cannot allow what takes the meaning from the checkpoint's step."""
     step, size = store.newest_step(), now["facts"]["--batch-size"]
     if step > now["steps"] or earlier.get("facts", {}).get("--batch-size", size) != size:
@@ -97,7 +97,7 @@ def _require_class_numbers(earlier: dict[str, Any], now: dict[str, Any]) -> None
         raise InputError(cause, "give the classes names that sort as before, or start over with --fresh.")
 
 
-def _resume(folder: RunFolder, store: Store, events: list[Event], *, keeps_scores: bool) -> Opening:
+def _resume(folder: RunFolder, store: CheckpointStore, events: list[Event], *, keeps_scores: bool) -> ResumeDecision:
     name = next(store.whole(store.names(), events.append), None)
     if name is None and folder.read(MODEL):
         cause = f"{folder.path} holds a trained model, and no whole checkpoint to go on from."
@@ -115,10 +115,10 @@ def _resume(folder: RunFolder, store: Store, events: list[Event], *, keeps_score
         events.append(Faulted(cause=_KILLED, step=tail.last_step, lost_steps=tail.last_step - step))
     if tail.last_step:
         events.append(Resumed(step=step, lost_steps=tail.last_step - step))
-    return Opening(checkpoint=name, events=events)
+    return ResumeDecision(checkpoint=name, events=events)
 
 
-def _without_scores(snapshot: Snapshot) -> Snapshot:
-    progress = Progress(**unpack(snapshot.state["progress"], {}))
+def _without_scores(snapshot: Checkpoint) -> Checkpoint:
+    progress = TrainState(**unpack(snapshot.state["progress"], {}))
     progress = replace(progress, validated_step=0, metrics={}, best_score=None, validations_since_best=0)
     return replace(snapshot, score=None, state=snapshot.state | {"progress": pack(asdict(progress), {})})

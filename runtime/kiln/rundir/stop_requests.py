@@ -26,7 +26,7 @@ def terminate_self() -> bool:
 
 
 @contextmanager
-def heeding_requests(folder: Path, stop: Callable[[], bool] = terminate_self) -> Iterator[None]:
+def watching_stop_requests(folder: Path, stop: Callable[[], bool] = terminate_self) -> Iterator[None]:
     """A request that is already there was meant for an earlier start."""
     stale, over = _request_in(folder), threading.Event()
 

@@ -16,7 +16,7 @@ _UPLOADS_AT_A_STOP = 3
 _SECONDS_BETWEEN_LOOKS = 1
 
 
-def note_pace(folder: RunFolder, sent_bytes: int, seconds: float) -> None:
+def record_upload_rate(folder: RunFolder, sent_bytes: int, seconds: float) -> None:
     with suppress(OSError):
         RunFolder(folder.path / SYNC_WORK).write_json(_PACE, {"seconds_a_byte": seconds / sent_bytes})
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kiln.errors import InputError
-from kiln.settings.declaration import DECLARATIONS, DEFAULT_TEXT_MODELS, PICTURES, TABLES, TEXT, Settings, flag_of
+from kiln.settings.declaration import DECLARATIONS, DEFAULT_TEXT_MODELS, IMAGES, TABLES, TEXT, Settings, flag_of
 
 
 def _in_groups(*groups: str) -> list[str]:
@@ -14,7 +14,7 @@ _SHORT_CUTS = ("downscale", "group_by_length", "first_token_only")
 """On by default. Turning one off asks for nothing that any data lacks."""
 _WITHOUT_EFFECT = {
     "images": ("pictures", ["objective", *_in_groups(TABLES, TEXT)]),
-    "text": ("text", _in_groups(PICTURES)),
+    "text": ("text", _in_groups(IMAGES)),
     "own": (
         "a task of your own",
         [
@@ -23,13 +23,13 @@ _WITHOUT_EFFECT = {
             "model",
             "pretrained",
             "objective",
-            *_in_groups(TABLES, TEXT, PICTURES),
+            *_in_groups(TABLES, TEXT, IMAGES),
         ],
     ),
 }
 
 
-def fitted_to(kind: str, settings: Settings) -> Settings:
+def applicable_to(kind: str, settings: Settings) -> Settings:
     what, names = _WITHOUT_EFFECT[kind]
     for name in sorted(names):
         if name not in _SHORT_CUTS and getattr(settings, name) != getattr(Settings(), name):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kiln.errors import InputError, tell
+from kiln.errors import InputError, print_stderr
 from kiln.utils.encoding import UNICODE, encoding_of
 
 _DEEPEST = 1
@@ -34,7 +34,7 @@ def read_document(path: Path, flag: str) -> object:
     if encoding not in UNICODE and not str(document).isascii():  # comments alone do no harm
         if path.suffix.lower() == ".toml":
             raise InputError(f"{path} is not UTF-8, as TOML must be.", "save it as UTF-8.")
-        tell(f"{path} is not UTF-8, and is read as {encoding}")
+        print_stderr(f"{path} is not UTF-8, and is read as {encoding}")
     return document
 
 

@@ -19,16 +19,16 @@ from kiln.settings.value_types import (
     PRICE,
     SWITCH,
     URL,
-    Kind,
+    ValueType,
+    integer,
     matching,
     number,
     one_of,
     or_auto,
     or_off,
-    whole,
 )
 
-DEFAULT_PICTURE_MODEL = "resnet18"
+DEFAULT_IMAGE_MODEL = "resnet18"
 DEFAULT_TEXT_MODELS = {"classification": "distilbert/distilbert-base-uncased", "causal-lm": "distilbert/distilgpt2"}
 SMALL_MODEL = "small-cnn"
 
@@ -36,19 +36,19 @@ SMALL_MODEL = "small-cnn"
 @dataclass(frozen=True)
 class Declaration:
     group: str
-    kind: Kind
+    kind: ValueType
     help: str
 
 
-def _setting(group: str, kind: Kind, help: str, default: object = None) -> Any:
+def _setting(group: str, kind: ValueType, help: str, default: object = None) -> Any:
     return field(default=default, repr=not kind.is_secret, metadata={"declaration": Declaration(group, kind, help)})
 
 
 WHAT, HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
-TABLES, PICTURES, TEXT, _RUN = "Reading tables", "Pictures", "Text", "The run"
+TABLES, IMAGES, TEXT, _RUN = "Reading tables", "Pictures", "Text", "The run"
 _RANKS, _WATCH = "Many cards and machines", "Watching the run, and its cost"
 _RENTED = "On a rented machine"
-_COUNT = or_auto(whole(1))
+_COUNT = or_auto(integer(1))
 _SHARE = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
 _UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 _NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
@@ -80,27 +80,27 @@ class Settings:
     encoding: str | None = _setting(TABLES, _NAME, "The file's encoding, such as gb18030.")
 
     image_size: int | None = _setting(
-        PICTURES, or_auto(whole(4, 8192)), "The side of the square that the model sees. Default: the model's own."
+        IMAGES, or_auto(integer(4, 8192)), "The side of the square that the model sees. Default: the model's own."
     )
     augment: str | None = _setting(
-        PICTURES, or_auto(one_of("crop", "shift", "none")), "Random crops, or small shifts. Default: by the size."
+        IMAGES, or_auto(one_of("crop", "shift", "none")), "Random crops, or small shifts. Default: by the size."
     )
-    flip: bool | None = _setting(PICTURES, SWITCH, "Mirror half of the pictures. Default: on, except for digits.")
+    flip: bool | None = _setting(IMAGES, SWITCH, "Mirror half of the pictures. Default: on, except for digits.")
     color_jitter: float | None = _setting(
-        PICTURES, or_auto(_UP_TO_ONE), "How far brightness, contrast and saturation vary. Default: 0.2 with crops."
+        IMAGES, or_auto(_UP_TO_ONE), "How far brightness, contrast and saturation vary. Default: 0.2 with crops."
     )
     erase: float | None = _setting(
-        PICTURES, or_auto(_UP_TO_ONE), "The share of pictures that lose a rectangle. Default: 0.1 with crops."
+        IMAGES, or_auto(_UP_TO_ONE), "The share of pictures that lose a rectangle. Default: 0.1 with crops."
     )
 
-    downscale: bool = _setting(PICTURES, BOOLEAN, "Shrink large photos before their random crop.", True)
+    downscale: bool = _setting(IMAGES, BOOLEAN, "Shrink large photos before their random crop.", True)
 
-    max_length: int | None = _setting(TEXT, or_auto(whole(4)), "Tokens in a sample. Default: up to 512.")
+    max_length: int | None = _setting(TEXT, or_auto(integer(4)), "Tokens in a sample. Default: up to 512.")
     group_by_length: bool = _setting(TEXT, BOOLEAN, "Batch texts of like length, which need less padding.", True)
     packing: bool = _setting(TEXT, BOOLEAN, "Join a language model's texts into full samples.", True)
     first_token_only: bool = _setting(TEXT, BOOLEAN, "Skip the last layer's work that no class depends on.", True)
     lora: bool = _setting(TEXT, BOOLEAN, "Train low-rank adapters, and freeze the rest.", False)
-    lora_rank: int = _setting(TEXT, whole(1), "The adapters' rank.", 16)
+    lora_rank: int = _setting(TEXT, integer(1), "The adapters' rank.", 16)
 
     epochs: int | None = _setting(HOW, _COUNT, "Passes over the data. Default: the task's, or what --max-steps takes.")
     max_steps: int | None = _setting(HOW, _COUNT, "End after this many steps; the schedule fits them.")
@@ -119,9 +119,9 @@ class Settings:
     clip: float | None = _setting(
         HOW, or_auto(_NOT_NEGATIVE), "The gradient's largest norm; 0 for no limit. Default: 1 for text, else 0."
     )
-    patience: int | None = _setting(HOW, whole(1), "Stop after this many validations that are no better.")
+    patience: int | None = _setting(HOW, integer(1), "Stop after this many validations that are no better.")
     keep: str = _setting(HOW, one_of("best", "last"), "Which validation's weights are the result.", "best")
-    seed: int = _setting(HOW, whole(0, 2**32 - 1), "Seeds the weights, the split, the order and augmentation.", 0)
+    seed: int = _setting(HOW, integer(0, 2**32 - 1), "Seeds the weights, the split, the order and augmentation.", 0)
     deterministic: bool = _setting(
         HOW, BOOLEAN, "Deterministic kernels, and no choice made from a clock or from free memory.", False
     )
@@ -131,14 +131,14 @@ class Settings:
         _RUN, PATH, "Where indexes and copies of data are kept. Default: ~/.cache/kiln, or on the data disk."
     )
     dry_run: bool = _setting(_RUN, BOOLEAN, "A few steps, a validation and a checkpoint; estimates the time.", False)
-    dry_steps: int | None = _setting(_RUN, whole(1), "The steps of a dry run. Default: 8, or 30 in kiln bench.")
+    dry_steps: int | None = _setting(_RUN, integer(1), "The steps of a dry run. Default: 8, or 30 in kiln bench.")
     checkpoint_every: int | str = _setting(_RUN, INTERVAL, "Steps or time between checkpoints.", "5m")
-    keep_checkpoints: int = _setting(_RUN, whole(1), "How many of the last checkpoints stay, beside the best.", 2)
+    keep_checkpoints: int = _setting(_RUN, integer(1), "How many of the last checkpoints stay, beside the best.", 2)
     time_limit: str | None = _setting(_RUN, DURATION, "Save and exit 75 before this much time has passed.")
     fresh: bool = _setting(_RUN, BOOLEAN, "Start over, and move the folder's earlier run aside.", False)
     allow_changes: bool = _setting(_RUN, BOOLEAN, "Resume although settings, data or code have changed.", False)
 
-    metrics_port: int | None = _setting(_WATCH, whole(1, 65535), "Serve metrics for Prometheus on this port.")
+    metrics_port: int | None = _setting(_WATCH, integer(1, 65535), "Serve metrics for Prometheus on this port.")
     metrics_address: str = _setting(
         _WATCH, matching("HOST", "an address, such as 0.0.0.0", r"[\w.:%-]+"), "Where they are served.", "127.0.0.1"
     )
@@ -167,7 +167,7 @@ class Settings:
 
     processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")
     shard: bool = _setting(_RANKS, BOOLEAN, "Shard the model and the optimiser over the ranks (FSDP2).", False)
-    max_restarts: int = _setting(_RANKS, whole(0), "How often the ranks start again after losing one.", 3)
+    max_restarts: int = _setting(_RANKS, integer(0), "How often the ranks start again after losing one.", 3)
     peer_timeout: str = _setting(_RANKS, DURATION, "How long a silent peer is waited for in a step.", "5m")
     join_timeout: str = _setting(_RANKS, DURATION, "How long the machines wait for each other to start.", "30m")
 
@@ -200,17 +200,17 @@ class Settings:
     memory_fraction: float | None = _setting(_SPEED, or_auto(_SHARE), "The share of the card that torch may take.")
     allocator: str | None = _setting(_SPEED, or_auto(ALLOCATOR), "Options of torch's CUDA allocator, or default.")
     keep_memory: bool | None = _setting(_SPEED, SWITCH, "On a CPU, keep freed memory for the next step.")
-    threads: int | None = _setting(_SPEED, or_auto(whole(1, 1024)), "Threads for torch's maths on the CPU.")
-    workers: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Readers of samples; 0 reads in the loop.")
+    threads: int | None = _setting(_SPEED, or_auto(integer(1, 1024)), "Threads for torch's maths on the CPU.")
+    workers: int | None = _setting(_SPEED, or_auto(integer(0, 1024)), "Readers of samples; 0 reads in the loop.")
     readers: str | None = _setting(_SPEED, or_auto(one_of("threads", "processes")), "What the workers are.")
     pixel_cache: bool | None = _setting(_SPEED, SWITCH, "Keep decoded pictures on disk for later epochs.")
-    prefetch: int | None = _setting(_SPEED, or_auto(whole(0, 1024)), "Batches read ahead.")
+    prefetch: int | None = _setting(_SPEED, or_auto(integer(0, 1024)), "Batches read ahead.")
     shared_memory: bool | None = _setting(_SPEED, SWITCH, "How worker processes pass batches; off uses pipes.")
     pin_memory: bool | None = _setting(_SPEED, SWITCH, "Page-locked batches, which copy without blocking.")
 
     @property
     def model_name(self) -> str:
-        return self.model or (DEFAULT_PICTURE_MODEL if self.data else SMALL_MODEL)
+        return self.model or (DEFAULT_IMAGE_MODEL if self.data else SMALL_MODEL)
 
 
 DECLARATIONS: dict[str, Declaration] = {item.name: item.metadata["declaration"] for item in fields(Settings)}

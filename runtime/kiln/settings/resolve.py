@@ -9,7 +9,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.run_files import FORMAT
 from kiln.settings.address import Address
-from kiln.settings.applicability import fitted_to
+from kiln.settings.applicability import applicable_to
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
 from kiln.settings.value_types import BOOLEAN
@@ -28,7 +28,7 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], confi
         raise InputError("--val is given without --data.", "add --data FOLDER, or drop --val to train on digits.")
     if settings.sync and isinstance(settings.data, Address) and f"{settings.sync}/".startswith(f"{settings.data}/"):
         raise InputError("--sync lies within --data, and would become part of it.", "give --sync another address.")
-    return fitted_to("own", settings) if settings.task else settings
+    return applicable_to("own", settings) if settings.task else settings
 
 
 def values_given(flags: Mapping[str, str], environ: Mapping[str, str], config: Path | None) -> dict[str, Any]:

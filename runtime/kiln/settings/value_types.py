@@ -15,7 +15,7 @@ _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueType:
     metavar: str
     expected: str
     parse: Callable[[str], object]
@@ -24,7 +24,7 @@ class Kind:
     """It is never stored or shown."""
 
 
-def whole(lowest: int, highest: int | None = None) -> Kind:
+def integer(lowest: int, highest: int | None = None) -> ValueType:
     def parse(text: str) -> int:
         value = float(text)  # files written by other programs hold 3.0 and 1e5
         if not value.is_integer() or value < lowest or (highest is not None and value > highest):
@@ -32,39 +32,41 @@ def whole(lowest: int, highest: int | None = None) -> Kind:
         return int(value)
 
     bounds = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest}"
-    return Kind("N", f"a whole number {bounds}", parse)
+    return ValueType("N", f"a whole number {bounds}", parse)
 
 
-def number(expected: str, accepts: Callable[[float], bool]) -> Kind:
+def number(expected: str, accepts: Callable[[float], bool]) -> ValueType:
     def parse(text: str) -> float:
         value = float(text)
         if not math.isfinite(value) or not accepts(value):
             raise ValueError(text)
         return value
 
-    return Kind("X", expected, parse)
+    return ValueType("X", expected, parse)
 
 
-def matching(metavar: str, expected: str, pattern: str) -> Kind:
+def matching(metavar: str, expected: str, pattern: str) -> ValueType:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise ValueError(text)
         return text
 
-    return Kind(metavar, expected, parse)
+    return ValueType(metavar, expected, parse)
 
 
-def one_of(*words: str) -> Kind:
+def one_of(*words: str) -> ValueType:
     def parse(text: str) -> str:
         return words[words.index(text.lower())]
 
-    return Kind("|".join(words), f"one of {', '.join(words)}", parse)
+    return ValueType("|".join(words), f"one of {', '.join(words)}", parse)
 
 
-def or_auto(kind: Kind) -> Kind:
+def or_auto(kind: ValueType) -> ValueType:
     """`auto` is None: the task or the plan decides."""
     metavar = f"auto|{kind.metavar}"
-    return Kind(metavar, f"auto, or {kind.expected}", lambda text: None if text.lower() == "auto" else kind.parse(text))
+    return ValueType(
+        metavar, f"auto, or {kind.expected}", lambda text: None if text.lower() == "auto" else kind.parse(text)
+    )
 
 
 def _parse_boolean(text: str) -> bool:
@@ -92,9 +94,9 @@ def _parse_command(text: str) -> str:
     return text
 
 
-def or_off(kind: Kind) -> Kind:
+def or_off(kind: ValueType) -> ValueType:
     """`off` undoes what a file or a variable has set."""
-    return Kind(
+    return ValueType(
         kind.metavar, f"{kind.expected}; or off", lambda text: None if text.lower() == "off" else kind.parse(text)
     )
 
@@ -138,16 +140,16 @@ def _parse_price(text: str) -> str:
     return text
 
 
-PRICE = Kind("PRICE", "a price for the hour, such as 1.2, ¥1.2 or '$0.50'", _parse_price)
-URL = Kind("URL", "an address that begins with https:// or http://", _parse_url, is_secret=True)
-DURATION = Kind("TIME", "a time, such as 90s, 10m or 1h30m", _parse_duration)
-INTERVAL = Kind("N|TIME", "a number of steps, such as 50, or a time, such as 10m", _parse_interval)
-BOOLEAN = Kind("", "true or false", _parse_boolean)
-SWITCH = or_auto(Kind("on|off", "on or off", _parse_boolean))
-PATH = Kind("PATH", "a path", _parse_path)
+PRICE = ValueType("PRICE", "a price for the hour, such as 1.2, ¥1.2 or '$0.50'", _parse_price)
+URL = ValueType("URL", "an address that begins with https:// or http://", _parse_url, is_secret=True)
+DURATION = ValueType("TIME", "a time, such as 90s, 10m or 1h30m", _parse_duration)
+INTERVAL = ValueType("N|TIME", "a number of steps, such as 50, or a time, such as 10m", _parse_interval)
+BOOLEAN = ValueType("", "true or false", _parse_boolean)
+SWITCH = or_auto(ValueType("on|off", "on or off", _parse_boolean))
+PATH = ValueType("PATH", "a path", _parse_path)
 _BUCKET = (
     "s3://BUCKET/PATH (for OSS too, with AWS_ENDPOINT_URL; keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"
 )
-PLACE = Kind("PATH", f"a path, or {_BUCKET}", _parse_place)
-ADDRESS = Kind("s3://…", _BUCKET, Address.parse)
-COMMAND = Kind("COMMAND", "a shell command", _parse_command, is_secret=True)
+PLACE = ValueType("PATH", f"a path, or {_BUCKET}", _parse_place)
+ADDRESS = ValueType("s3://…", _BUCKET, Address.parse)
+COMMAND = ValueType("COMMAND", "a shell command", _parse_command, is_secret=True)

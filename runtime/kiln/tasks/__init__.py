@@ -1,6 +1,8 @@
-"""What is trained. The built-in tasks use the public `Task` interface and nothing else."""
+"""What is trained: the public `Task` interface, and the built-in vision and text tasks, which subclass it."""
 
 from kiln.data.loading.source import Sample, Source
-from kiln.tasks.task import Recipe, Shown, Task, Tensors
+from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors
 
-__all__ = ["Recipe", "Sample", "Shown", "Source", "Task", "Tensors"]
+Recipe, Shown = Defaults, SamplePreview  # the released names
+
+__all__ = ["Defaults", "Recipe", "Sample", "SamplePreview", "Shown", "Source", "Task", "Tensors"]

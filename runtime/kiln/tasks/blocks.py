@@ -20,7 +20,7 @@ def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
             yield from blocks_of(child)
 
 
-def recompute_blocks(model: nn.Module) -> None:
+def enable_gradient_checkpointing(model: nn.Module) -> None:
     """A wrapper module would change the weights' names."""
     for block in blocks_of(model):
         if getattr(block.forward, "func", None) is not _recomputed:

@@ -4,7 +4,7 @@ from typing import Any
 
 from kiln.data.staging import data_of
 from kiln.settings import Settings
-from kiln.settings.applicability import fitted_to
+from kiln.settings.applicability import applicable_to
 from kiln.tasks.custom import load_task
 from kiln.tasks.task import Task
 from kiln.tasks.text.build import text_task
@@ -16,7 +16,7 @@ def open_task(settings: Settings, resumed: dict[str, Any] | None = None) -> tupl
     if settings.task:
         return load_task(settings.task), settings
     if not settings.data:
-        return digits_task(fitted_to("images", settings))
+        return digits_task(applicable_to("images", settings))
     found = data_of(settings)
-    settings = fitted_to(found.kind, settings)
+    settings = applicable_to(found.kind, settings)
     return folder_task(settings, found, resumed) if found.kind == "images" else text_task(settings, found)

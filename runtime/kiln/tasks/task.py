@@ -10,31 +10,36 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from kiln.data.splits import Selection
+from kiln.data.splits import DataSplits
 from kiln.errors import InputError
-from kiln.tasks.blocks import recompute_blocks
+from kiln.tasks.blocks import enable_gradient_checkpointing
 
 Tensors = dict[str, Tensor]
 """The samples' fields, stacked, on the device."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Defaults:
     """A task's defaults for the settings of the same names."""
 
     epochs: int = 10
     batch_size: int = 64
     lr: float = 1e-3
+    max_grad_norm: float | None = None
+    """Gradient clipping. By default there is none."""
     clip: float = 0.0
+    """The released name of `max_grad_norm`."""
 
 
 @dataclass(frozen=True)
-class Shown:
+class SamplePreview:
     """A sample as the report shows it."""
 
     name: str
     text: str | None = None
     picture: np.ndarray | None = None
+    """The released name of `image`."""
+    image: np.ndarray | None = None
     """uint8, height × width × RGB."""
 
 
@@ -42,10 +47,13 @@ class Task(ABC):
     train_set: Any
     """A torch data set whose samples are dicts or (input, target); or a Source."""
     val_set: Any = None
-    recipe: Recipe = Recipe()
+    defaults: Defaults = Defaults()
+    """The hyperparameters that apply where the user gives none."""
+    recipe: Defaults = defaults
+    """The released name of `defaults`."""
     goal: tuple[Literal["max", "min"], str] | None = None
     """The score that tells the best weights. By default it is the accuracy if there is one, and else the loss."""
-    selection: Selection | None = None
+    selection: DataSplits | None = None
     """The census of the data, where there is one: mistakes in it are reported, and a change is noticed."""
     skips_parameters: bool = True
     """Whether a step may leave some trained parameter unused."""
@@ -94,9 +102,9 @@ class Task(ABC):
         fits = isinstance(labels, Tensor) and labels.shape == logits.shape[:1] and not labels.is_floating_point()
         return (logits, labels) if fits and labels is not None else None
 
-    def show_val_samples(self, indexes: list[int]) -> list[Shown]:
+    def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
         """For the report's worst mistakes."""
-        return [Shown(f"#{index}") for index in indexes]
+        return [SamplePreview(f"#{index}") for index in indexes]
 
     def build_optimizer(
         self, model: nn.Module, *, lr: float, weight_decay: float, fused: bool
@@ -111,7 +119,7 @@ class Task(ABC):
 
     def checkpoint_gradients(self, model: nn.Module) -> None:
         """Makes the model compute its activations again in the backward pass, in place of keeping them."""
-        recompute_blocks(model)
+        enable_gradient_checkpointing(model)
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         """Writes the result into an empty folder, whose files then move into the run's."""
@@ -140,3 +148,9 @@ class Task(ABC):
             "training data": data.digest(data.train),
             "validation data": data.digest(data.val),
         }
+
+
+def defaults_of(task: Task) -> Defaults:
+    """A task written for the name `recipe` may use `defaults` for something else."""
+    is_set = isinstance(task.defaults, Defaults) and task.defaults is not Task.defaults
+    return task.defaults if is_set else task.recipe

@@ -7,31 +7,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kiln.data.loading.sampler import Draws
-from kiln.trainer.strategy import Team
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.trainer.strategy import Strategy
 
 _WORST = 24
 
 
-def verdicts_on(scores: Tensor, labels: Tensor) -> Tensor:
+def predictions_of(scores: Tensor, labels: Tensor) -> Tensor:
     """A row for each sample: its label, the prediction and the confidence in that. Nothing waits for the device."""
     confidence, predicted = scores.float().softmax(1).max(1)
     return torch.stack([labels.double(), predicted.double(), confidence.double()], 1)
 
 
-class Verdicts:
+class ConfusionMatrix:
     def __init__(self) -> None:
         self._rows: list[Tensor] = []
         self._indexes: list[int] = []
         self._counted: list[bool] = []
 
-    def add(self, draws: Draws, weights: Tensor, rows: list[Tensor]) -> None:
+    def add(self, draws: BatchIndexes, weights: Tensor, rows: list[Tensor]) -> None:
         if sum(map(len, rows)) == len(draws):
             self._rows += rows
             self._indexes += draws.indexes.tolist()
             self._counted += (weights > 0).tolist()
 
-    def of_all_ranks(self, team: Team) -> dict[str, Any] | None:
+    def of_all_ranks(self, strategy: Strategy) -> dict[str, Any] | None:
         """The confusion matrix's cells that are not empty, and the most confident mistakes."""
         rows = torch.cat(self._rows).cpu().numpy() if self._rows else np.zeros((0, 3))
         counted = np.array(self._counted, bool) & (rows[:, 0] >= 0)
@@ -43,7 +43,7 @@ class Verdicts:
             for at in wrong[np.argsort(-rows[wrong, 2], kind="stable")[:_WORST]]
             for label, predicted, confidence in [rows[at].tolist()]
         ]
-        everyones = team.gather((pairs, worst))
+        everyones = strategy.all_gather((pairs, worst))
         pairs = sum((own for own, _ in everyones), Counter())
         worst = sorted((each for _, own in everyones for each in own), key=lambda each: -each["confidence"])
         cells = [[*pair, count] for pair, count in sorted(pairs.items())]

@@ -8,11 +8,11 @@ from kiln.data.loading.batch import Batch
 from kiln.data.loading.source import Unreadable
 from kiln.data.splits import require_few_skipped
 from kiln.errors import InputError
-from kiln.trainer.checkpoint_manager import Keeper
-from kiln.trainer.engine import Learner
-from kiln.trainer.metrics_logger import Logbook
+from kiln.trainer.checkpoint_manager import CheckpointManager
+from kiln.trainer.engine import Engine
+from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.stop_signals import Paused, Stop, Stopped
-from kiln.utils.heartbeat import pulse
+from kiln.utils.heartbeat import heartbeat
 
 
 class _View(NamedTuple):
@@ -24,52 +24,52 @@ class _View(NamedTuple):
     diverged: float
     signal: float
     out_of_time: float
-    wants_to_save: float
+    should_checkpoint: float
 
 
-class Huddle:
+class StepCoordinator:
     def __init__(
         self,
-        learner: Learner,
-        log: Logbook,
-        keeper: Keeper,
+        engine: Engine,
+        log: MetricsLogger,
+        checkpointer: CheckpointManager,
         stop: Stop,
         *,
         max_skipped: float,
         seconds_to_upload: Callable[[int], float] | None = None,
     ) -> None:
         """`seconds_to_upload` takes a checkpoint's size, and gives 0 until one has been sent."""
-        self.wants_to_save = False
+        self.should_checkpoint = False
         """After the coming step."""
-        self._team, self._log, self._keeper, self._stop = learner.team, log, keeper, stop
+        self._strategy, self._log, self._checkpointer, self._stop = engine.strategy, log, checkpointer, stop
         self._max_skipped, self._seconds_to_upload = max_skipped, seconds_to_upload
-        self._first_step = log.progress.steps + 1
-        task = learner.task
+        self._first_step = log.state.steps + 1
+        task = engine.task
         self._skipped_before = task.selection.skipped if task.selection else 0
         self._samples = len(task.train_set) + (0 if task.val_set is None else len(task.val_set)) + self._skipped_before
 
-    def over(self, batch: Batch) -> Batch:
+    def before_step(self, batch: Batch) -> Batch:
         """The batch with the totals of all ranks. If the run is to stop, it saves and raises."""
-        pulse()
-        self._keeper.writer.poll()
-        views = [_View(*numbers) for numbers in self._team.compare(self._own_view(batch))]
+        heartbeat()
+        self._checkpointer.writer.poll()
+        views = [_View(*numbers) for numbers in self._strategy.all_gather_numbers(self._own_view(batch))]
         most = _View(*map(max, zip(*views, strict=True)))
         if most.diverged:
-            self._keeper.require_healthy()
+            self._checkpointer.require_healthy()
         if most.signal or most.out_of_time:
-            self._keeper.save_to_stop()
+            self._checkpointer.save_to_stop()
             raise Stopped(int(most.signal)) if most.signal else Paused()
         if most.unreadable:
             self._note_unreadable(batch)
-        self.wants_to_save = bool(views[0].wants_to_save)
+        self.should_checkpoint = bool(views[0].should_checkpoint)
         weight, samples = sum(view.weight for view in views), sum(view.samples for view in views)
         return replace(batch, total_weight=weight, samples=int(samples))
 
     def _own_view(self, batch: Batch) -> _View:
         log = self._log
-        needed = self._keeper.writer.seconds_to_stop(max(log.step_seconds, default=0), self._keeper.size)
-        upload = self._seconds_to_upload(self._keeper.size) if self._seconds_to_upload else None
-        tries_link = upload == 0 and log.progress.steps + 1 == self._first_step
+        needed = self._checkpointer.writer.seconds_to_stop(max(log.step_seconds, default=0), self._checkpointer.size)
+        upload = self._seconds_to_upload(self._checkpointer.size) if self._seconds_to_upload else None
+        tries_link = upload == 0 and log.state.steps + 1 == self._first_step
         return _View(
             weight=batch.total_weight,
             samples=batch.samples,
@@ -77,17 +77,19 @@ class Huddle:
             diverged=log.diverged_at,
             signal=self._stop.signal_number,
             # Each start makes at least one step, or a short limit would never let the run end.
-            out_of_time=self._team.leads and bool(log.step_seconds) and self._stop.is_within(needed + (upload or 0)),
-            wants_to_save=tries_link or self._keeper.writer.is_due(log.progress.steps + 1),
+            out_of_time=self._strategy.is_global_zero
+            and bool(log.step_seconds)
+            and self._stop.is_within(needed + (upload or 0)),
+            should_checkpoint=tries_link or self._checkpointer.writer.is_due(log.state.steps + 1),
         )
 
     def _note_unreadable(self, batch: Batch) -> None:
-        everyones = tuple(sample for samples in self._team.gather(batch.unreadable) for sample in samples)
+        everyones = tuple(sample for samples in self._strategy.all_gather(batch.unreadable) for sample in samples)
         self._log.note_unreadable(replace(batch, unreadable=everyones))
-        unreadable = self._log.progress.unreadable
+        unreadable = self._log.state.unreadable
         skipped, example = self._skipped_before + len(unreadable), Unreadable(*next(iter(unreadable.items())))
         try:
             require_few_skipped(skipped, self._samples, self._max_skipped, example)
         except InputError:
-            self._keeper.save_to_stop()
+            self._checkpointer.save_to_stop()
             raise

@@ -16,7 +16,7 @@ from kiln.trainer.cuda_graph_capture import capture_on
 from kiln.trainer.failures import first_line
 
 if TYPE_CHECKING:
-    from kiln.trainer.engine import Learner
+    from kiln.trainer.engine import Engine
 
 MOST_GRAPHS = 32
 
@@ -27,17 +27,17 @@ class _Graph:
     replay: Callable[[], None] | None = None
 
 
-class StaticStep:
+class CudaGraphStep:
     """A shape's first step is not captured, and is its warm-up. Captured or not, a step gives the same result."""
 
-    def __init__(self, learner: "Learner") -> None:
+    def __init__(self, engine: "Engine") -> None:
         self.failure: str | None = None
         """Why no more is captured."""
-        self.capture = capture_on(learner.device.target)
-        self._learner: Learner = weakref.proxy(learner)  # a cycle would keep a trial's GPU memory
+        self.capture = capture_on(engine.device.target)
+        self._engine: Engine = weakref.proxy(engine)  # a cycle would keep a trial's GPU memory
         self._graphs: dict[object, _Graph] = {}
         self._loss, self._divisor, *self._rates = (
-            torch.zeros((), device=learner.device.target) for _ in range(2 + len(learner.optimizer.param_groups))
+            torch.zeros((), device=engine.device.target) for _ in range(2 + len(engine.optimizer.param_groups))
         )
 
     @property
@@ -46,7 +46,7 @@ class StaticStep:
 
     def __call__(self, batch: Batch, rates: list[float]) -> Tensor:
         """`batch` is on the device, and `rates` has a learning rate for each of the optimizer's groups."""
-        batch = replace(batch, tensors=self._learner.task.pad_for_graph(batch.tensors))
+        batch = replace(batch, tensors=self._engine.task.pad_for_graph(batch.tensors))
         for scalar, value in zip((self._divisor, *self._rates), (batch.total_weight, *rates), strict=True):
             scalar.fill_(value)
         shape = batch.store, *((name, tensor.shape, tensor.dtype) for name, tensor in batch.tensors.items())
@@ -66,14 +66,14 @@ class StaticStep:
 
     def run(self, inputs: Batch) -> None:
         """All that a graph holds."""
-        self._loss.copy_(self._learner.forward_backward(inputs, self._divisor))
+        self._loss.copy_(self._engine.accumulate_gradients(inputs, self._divisor))
         with self._overriding_param_groups("lr", self._rates):
-            self._learner.update()
+            self._engine.optimizer_step()
 
     def release(self, reason: str) -> bool:
         """Frees the graphs' memory for good. False if there was none."""
         had_graphs, self.failure = bool(self._graphs), self.failure or reason
-        self._learner.device.synchronize()
+        self._engine.device.synchronize()
         self._graphs.clear()
         return had_graphs
 
@@ -86,14 +86,14 @@ class StaticStep:
             raise
         except Exception as error:
             reason = f"the capture failed: {first_line(error)}"
-        self._learner.optimizer.zero_grad()
+        self._engine.optimizer.zero_grad()
         self.release(reason)
         return None
 
     @contextmanager
     def _overriding_param_groups(self, key: str, values: list[Tensor] | list[bool]) -> Iterator[None]:
         """Only meanwhile, since a checkpoint holds the groups."""
-        groups = self._learner.optimizer.param_groups
+        groups = self._engine.optimizer.param_groups
         before = [dict(group) for group in groups]
         for group, value in zip(groups, values, strict=True):
             group[key] = value

@@ -55,7 +55,7 @@ class Device:
                 weight.data = weight.data.float()  # only bf16's autocast can mix it with the rest
         model.to(self.target)
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = self.lay_out(tensor.data, variant)
+            tensor.data = self.to_memory_format(tensor.data, variant)
         return model
 
     def seed(self, seed: int) -> None:
@@ -63,7 +63,7 @@ class Device:
         if self.target.type == "cuda":
             torch.cuda.manual_seed(seed)
 
-    def lay_out(self, tensor: Tensor, variant: Variant) -> Tensor:
+    def to_memory_format(self, tensor: Tensor, variant: Variant) -> Tensor:
         if tensor.ndim != 4:
             return tensor
         # Unlike contiguous(), to() also rewrites the ambiguous strides of 1 × 1 kernels.
@@ -107,11 +107,11 @@ class Device:
                 tensor.record_stream(torch.cuda.current_stream())
         return uploaded
 
-    def download(self, scalar: Tensor) -> "Arriving":
+    def download(self, scalar: Tensor) -> "AsyncScalar":
         copy = scalar.to("cpu", non_blocking=True)
         copied = self._backend.Event()
         copied.record()
-        return Arriving(copy, copied)
+        return AsyncScalar(copy, copied)
 
     def synchronize(self) -> None:
         self._backend.synchronize()
@@ -125,14 +125,14 @@ class Device:
             torch.cuda.reset_peak_memory_stats(self.target)
 
 
-class Arriving:
+class AsyncScalar:
     """A number on its way from the device."""
 
     def __init__(self, copy: Tensor, copied: Any) -> None:
         self._copy = copy
         self._copied = copied
 
-    def has_arrived(self) -> bool:
+    def is_ready(self) -> bool:
         return bool(self._copied.query())
 
     def wait(self) -> float:

@@ -23,25 +23,25 @@ from kiln.settings.value_types import seconds_of
 from kiln.tasks.blocks import blocks_of
 from kiln.trainer.device import Device
 from kiln.trainer.failures import is_out_of_memory
-from kiln.trainer.strategy import Team, Value
+from kiln.trainer.strategy import Strategy, Value
 
 _FROM_A_COLLECTIVE = re.compile(
     r"gloo/transport|Gloo connect|pair closure|Connection (closed|reset) by peer|nccl\w+Error"
 )
-_joined: list[Team] = []
+_joined: list[Strategy] = []
 
 
-def join_team(settings: Settings | None = None) -> Team:
+def init_strategy(settings: Settings | None = None) -> Strategy:
     """A process joins once."""
     if world_size() == 1:
-        return Team()
+        return Strategy()
     if not _joined:
         with _watching():
-            _joined.append(Ranks(settings or Settings()))
+            _joined.append(DistributedStrategy(settings or Settings()))
     return _joined[0]
 
 
-class Ranks(Team):
+class DistributedStrategy(Strategy):
     """Decisions go over gloo on every device, so that they never wait for the card."""
 
     def __init__(self, settings: Settings) -> None:
@@ -54,33 +54,33 @@ class Ranks(Team):
             store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
             atexit.register(_leave)
-        self.rank, self.size, self.sharded = dist.get_rank(), dist.get_world_size(), settings.shard
+        self.rank, self.world_size, self.sharded = dist.get_rank(), dist.get_world_size(), settings.shard
         self._deterministic = settings.deterministic
         self._patient: Any = dist.new_group(backend="gloo", timeout=patience)
         self._quick: Any = dist.new_group(backend="gloo", timeout=self._timeout)
         self._maths: Any = self._quick
 
-    def compare(self, numbers: Sequence[float]) -> list[Sequence[float]]:
-        table = torch.zeros(self.size, len(numbers), dtype=torch.float64)
+    def all_gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+        table = torch.zeros(self.world_size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
         dist.all_reduce(table, group=self._quick)
         return table.tolist()
 
-    def gather(self, value: Value, *, patient: bool = False) -> list[Value]:
-        values = [value] * self.size
+    def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
+        values = [value] * self.world_size
         dist.all_gather_object(values, value, group=self._patient if patient else self._quick)
         return values
 
-    def _from_leader(self, value: Value) -> Value:
+    def _broadcast(self, value: Value) -> Value:
         box = [value]
         dist.broadcast_object_list(box, src=0, group=self._patient)
-        return value if self.leads else box[0]
+        return value if self.is_global_zero else box[0]
 
-    def mean(self, scalar: Tensor) -> Tensor:
+    def all_reduce_mean(self, scalar: Tensor) -> Tensor:
         dist.all_reduce(scalar, group=self._maths)
-        return scalar / self.size
+        return scalar / self.world_size
 
-    def spread(self, model: nn.Module, device: Device, variant: Variant, *, skips_parameters: bool) -> nn.Module:
+    def setup_model(self, model: nn.Module, device: Device, variant: Variant, *, skips_parameters: bool) -> nn.Module:
         on_card = device.target.type == "cuda"
         if on_card and self._maths is self._quick:
             self._maths = dist.new_group(backend="nccl", timeout=self._timeout)
@@ -95,17 +95,17 @@ class Ranks(Team):
             find_unused_parameters=skips_parameters or self._deterministic,
         )
 
-    def exchanging(self, spread: nn.Module, *, now: bool) -> AbstractContextManager[None]:
+    def gradient_sync(self, spread: nn.Module, *, now: bool) -> AbstractContextManager[None]:
         # Shards exchange every time, since keeping whole gradients would undo the saving.
         return spread.no_sync() if isinstance(spread, DistributedDataParallel) and not now else nullcontext()
 
-    def align_buffers(self, model: nn.Module) -> None:
+    def broadcast_buffers(self, model: nn.Module) -> None:
         for buffer in model.buffers():
             copy = buffer.contiguous()
             dist.broadcast(copy, src=0, group=self._maths)
             buffer.copy_(copy)
 
-    def watching(self) -> AbstractContextManager[None]:
+    def detecting_lost_peers(self) -> AbstractContextManager[None]:
         return _watching()
 
     def _shard(self, model: nn.Module, device: Device) -> nn.Module:

@@ -7,44 +7,53 @@ from itertools import islice, tee
 
 from kiln.data.loading.datasets import as_source
 from kiln.data.loading.loader import Loader
-from kiln.data.loading.sampler import in_sequence, share_of
+from kiln.data.loading.sampler import sequential_batches, shard_for_rank
 from kiln.data.loading.source import lengths_of
 from kiln.errors import InputError
 from kiln.tasks import Task, Tensors
-from kiln.trainer.confusion_matrix import Verdicts
-from kiln.trainer.coordinator import Huddle
-from kiln.trainer.engine import Learner
+from kiln.trainer.confusion_matrix import ConfusionMatrix
+from kiln.trainer.coordinator import StepCoordinator
+from kiln.trainer.engine import Engine
 from kiln.trainer.failures import diverged
-from kiln.trainer.metrics_logger import Logbook
-from kiln.trainer.schedule import Course
+from kiln.trainer.metrics_logger import MetricsLogger
+from kiln.trainer.schedule import TrainSchedule
 
 
-def validate(learner: Learner, course: Course, loader: Loader, log: Logbook, huddle: Huddle) -> list[float]:
+def validate(
+    engine: Engine, schedule: TrainSchedule, loader: Loader, log: MetricsLogger, coordinator: StepCoordinator
+) -> list[float]:
     """Returns the score."""
-    source, team = as_source(learner.task.val_set), learner.team
-    steps = islice(in_sequence(len(source), course.order.batch_size, lengths_of(source)), 0, None, course.val_stride)
+    source, strategy = as_source(engine.task.val_set), engine.strategy
+    steps = islice(
+        sequential_batches(len(source), schedule.sampler.batch_size, lengths_of(source)), 0, None, schedule.val_stride
+    )
     sums: Tensors = {}
     weight, samples = 0.0, 0
-    team.align_buffers(learner.model)
-    learner.model.eval()
-    (to_read, shares), verdicts = tee(share_of(draws, team.rank, team.size) for draws in steps), Verdicts()
+    strategy.broadcast_buffers(engine.model)
+    engine.model.eval()
+    (to_read, shares), confusion = (
+        tee(shard_for_rank(draws, strategy.rank, strategy.world_size) for draws in steps),
+        ConfusionMatrix(),
+    )
     with closing(loader.batches(source, to_read)) as batches:
-        for batch, draws in zip(map(huddle.over, batches), shares, strict=True):
-            sums = {name: sums.get(name, 0) + value for name, value in learner.score(batch).items()}
-            verdicts.add(draws, batch.weights, learner.verdicts)
+        for batch, draws in zip(map(coordinator.before_step, batches), shares, strict=True):
+            sums = {name: sums.get(name, 0) + value for name, value in engine.eval_step(batch).items()}
+            confusion.add(draws, batch.weights, engine.predictions)
             weight, samples = weight + batch.total_weight, samples + batch.samples
-    learner.model.train()
+    engine.model.train()
     if not samples:
         raise InputError("no validation sample could be read.", "see the warnings above for the causes.")
     totals: Counter[str] = Counter()
-    for own in team.gather({name: total.item() for name, total in sums.items()}):
+    for own in strategy.all_gather({name: total.item() for name, total in sums.items()}):
         totals.update(own)
     metrics = {name: total / weight for name, total in totals.items()}
     if not math.isfinite(metrics["loss"]):
-        raise diverged(log.progress.steps, "the validation loss is not finite", learner.device.plan.precision.value)
-    score = score_of(metrics, learner.task)
-    epoch, goal = course.epoch_of(log.progress.steps), _goal_of(metrics, learner.task)
-    log.validated(metrics, score, epoch=epoch, samples=samples, goal=goal, verdicts=verdicts.of_all_ranks(team))
+        raise diverged(log.state.steps, "the validation loss is not finite", engine.device.plan.precision.value)
+    score = score_of(metrics, engine.task)
+    epoch, goal = schedule.epoch_of(log.state.steps), _goal_of(metrics, engine.task)
+    log.log_validation(
+        metrics, score, epoch=epoch, samples=samples, goal=goal, confusion=confusion.of_all_ranks(strategy)
+    )
     return score
 
 

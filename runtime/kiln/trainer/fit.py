@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kiln.checkpoints.store import Snapshot, Store
+from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.data.loading.seeds import seed_globals
 from kiln.errors import KilnError
 from kiln.launch.outcome import is_supervised
@@ -17,22 +17,22 @@ from kiln.observe.json_sinks import EventFile
 from kiln.observe.stream import Sink, Stream
 from kiln.ownership import own_paths, require_free
 from kiln.run_files import CHECKPOINTS, DRY_RUN, EVENTS, FRESH
-from kiln.rundir.folder import RunFolder, out_of
+from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.rundir.generation import stamp
 from kiln.rundir.identity import identity_of, require_alike
-from kiln.rundir.resume import Opening, open_folder
-from kiln.rundir.stop_requests import heeding_requests
+from kiln.rundir.resume import ResumeDecision, open_folder
+from kiln.rundir.stop_requests import watching_stop_requests
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
 from kiln.tasks.custom import code_digest
-from kiln.trainer.results.misclassified import MistakesFile
-from kiln.trainer.schedule import Course, set_course
+from kiln.trainer.results.misclassified import MisclassifiedFile
+from kiln.trainer.schedule import TrainSchedule, make_schedule
 from kiln.trainer.setup.monitoring import forward, watch_machine
 from kiln.trainer.setup.shared_folder import is_shared, not_shared_warning
 from kiln.trainer.stop_signals import Stop
-from kiln.trainer.strategy import Team
-from kiln.trainer.trainer import Attempt
+from kiln.trainer.strategy import Strategy
+from kiln.trainer.trainer import Trainer
 
 
 def fit(
@@ -42,29 +42,29 @@ def fit(
     *,
     sinks: Sequence[Sink] = (),
     stop: Stop | None = None,
-    team: Team | None = None,
+    strategy: Strategy | None = None,
 ) -> dict[str, Any]:
     """Returns the summary. A run that stops or fails writes its summary too, and raises."""
-    team, stop = team or Team(), stop or Stop()
-    folder = RunFolder(out_of(settings) / DRY_RUN if settings.dry_run else out_of(settings))
-    course = set_course(task, settings)
+    strategy, stop = strategy or Strategy(), stop or Stop()
+    folder = RunFolder(output_dir_of(settings) / DRY_RUN if settings.dry_run else output_dir_of(settings))
+    schedule = make_schedule(task, settings)
     seed_globals(settings.seed)
     # An earlier run is touched only once the data and the model have been found good.
-    attempt = Attempt(task, task.build_model(), course, folder, settings, machine, team, stop)
+    attempt = Trainer(task, task.build_model(), schedule, folder, settings, machine, strategy, stop)
 
-    as_run = _as_run(settings, course)
-    identity = identity_of(as_run, steps=course.steps, data=_data_of(task, settings))
+    as_run = _as_run(settings, schedule)
+    identity = identity_of(as_run, steps=schedule.steps, data=_data_of(task, settings))
     result = task.result_files()
 
-    with _explaining_files(folder), team.watching(), ExitStack() as held:
-        require_alike(team.gather(identity, patient=True))
+    with _explaining_files(folder), strategy.detecting_lost_peers(), ExitStack() as held:
+        require_alike(strategy.all_gather(identity, patient=True))
 
-        def begin() -> Opening:
+        def begin() -> ResumeDecision:
             held.enter_context(folder.claimed())
             if not is_supervised():  # or the supervisor listens
-                held.enter_context(heeding_requests(folder.path, stop.request))
+                held.enter_context(watching_stop_requests(folder.path, stop.request))
             if settings.dry_run:
-                require_free(out_of(settings), result)  # what the real run would refuse
+                require_free(output_dir_of(settings), result)  # what the real run would refuse
                 folder.remove(own_paths(folder.path))
             # A restart must not start over again, unless --fresh never got to act.
             fresh = settings.fresh and not (is_restart() and folder.read(FRESH).get("by") == command_id())
@@ -83,30 +83,32 @@ def fit(
                 stamp(folder, settings.sync)
             return opened
 
-        opening = team.by_leader(begin)
-        stream = held.enter_context(closing(Stream(sinks if team.leads else [])))
+        opening = strategy.run_on_rank_zero(begin)
+        stream = held.enter_context(closing(Stream(sinks if strategy.is_global_zero else [])))
         if opening.finished:
             stream.emit(Noted(message="this run is finished; more --epochs extend it, and --fresh starts over"))
             summary = attempt.billed(opening.finished, until_now=False)
-            if team.leads:
+            if strategy.is_global_zero:
                 forward(stream, folder, settings, step=summary["steps"], has_work=False)
             stream.emit(Ended(summary=summary))
             return summary
-        if team.leads:
+        if strategy.is_global_zero:
             stream.add(EventFile(folder.path / EVENTS))
             resumed = [event.step for event in opening.events if isinstance(event, Resumed)]
             forward(stream, folder, settings, step=max(resumed, default=0))
-            stream.add(MistakesFile(folder, task, keep=settings.keep))
-        gpu_utilization = watch_machine(stream, folder, settings, machine, held, task, leads=team.leads)
-        shared = is_shared(folder, team)
+            stream.add(MisclassifiedFile(folder, task, keep=settings.keep))
+        gpu_utilization = watch_machine(
+            stream, folder, settings, machine, held, task, is_global_zero=strategy.is_global_zero
+        )
+        shared = is_shared(folder, strategy)
         if not shared:
             opening.events.append(not_shared_warning(folder))
 
-        def read() -> Snapshot | None:
-            return Store(folder.path / CHECKPOINTS).read(opening.checkpoint) if opening.checkpoint else None
+        def read() -> Checkpoint | None:
+            return CheckpointStore(folder.path / CHECKPOINTS).read(opening.checkpoint) if opening.checkpoint else None
 
-        return attempt.carry_out(
-            read if shared else lambda: team.by_leader(read), opening.events, stream, gpu_utilization
+        return attempt.run(
+            read if shared else lambda: strategy.run_on_rank_zero(read), opening.events, stream, gpu_utilization
         )
 
 
@@ -128,7 +130,7 @@ def _data_of(task: Task, settings: Settings) -> dict[str, Any]:
     return counts | task.identity() | ({"task's code": code_digest(settings.task)} if settings.task else {})
 
 
-def _as_run(settings: Settings, course: Course) -> Settings:
+def _as_run(settings: Settings, schedule: TrainSchedule) -> Settings:
     """With the task's defaults filled in. The plan's choices stay open, since the next machine may differ."""
     return replace(
         settings,
@@ -136,11 +138,11 @@ def _as_run(settings: Settings, course: Course) -> Settings:
         val=settings.val.absolute() if isinstance(settings.val, Path) else settings.val,
         task=settings.task and settings.task.absolute(),
         prices=settings.prices and settings.prices.absolute(),
-        out=out_of(settings).absolute(),
-        epochs=settings.epochs or (None if settings.max_steps else course.epochs),
-        batch_size=course.order.batch_size,
-        lr=course.peak_lr,
-        clip=course.clip,
+        out=output_dir_of(settings).absolute(),
+        epochs=settings.epochs or (None if settings.max_steps else schedule.epochs),
+        batch_size=schedule.sampler.batch_size,
+        lr=schedule.peak_lr,
+        clip=schedule.clip,
         dry_run=False,
         fresh=False,
         allow_changes=False,

@@ -7,18 +7,18 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from kiln.observe.diagnosis.memory_pressure import CardMemory
+from kiln.observe.diagnosis.memory_pressure import GpuMemory
 from kiln.system.checks.finding import size
 from kiln.system.machine.usage import own_memory_bytes, read_usage
 
 _KINDS_SHOWN = 20
 
 
-def card_memory() -> CardMemory | None:
+def gpu_memory() -> GpuMemory | None:
     """From the allocator's own books, so nothing waits for the card."""
     if not torch.cuda.is_initialized() or not (stats := torch.cuda.memory_stats_as_nested_dict()):
         return None
-    return CardMemory(
+    return GpuMemory(
         allocated_bytes=stats["allocated_bytes"]["all"]["current"],
         peak_bytes=stats["allocated_bytes"]["all"]["peak"],
         reserved_bytes=stats["reserved_bytes"]["all"]["current"],
@@ -35,7 +35,7 @@ def memory_summary(occasion: str) -> str:
         f"this process: {size(own_memory_bytes())}",
         f"shared memory: {size(usage.shm_bytes)} of {size(usage.shm_limit_bytes)}",
     ]
-    if card := card_memory():
+    if card := gpu_memory():
         lines.append(f"card: {size(card.allocated_bytes)} in tensors, {size(card.reserved_bytes)} reserved")
     lines += ["", "The largest tensors that Python holds. Many of one shape suggest a leak.", *_largest_tensors()]
     return "\n".join([*lines, "", torch.cuda.memory_summary() if card else ""])

@@ -9,27 +9,28 @@ from typing import Any
 
 from torch import Tensor
 
-from kiln.checkpoints.train_state import Progress
+from kiln.checkpoints.train_state import TrainState
 from kiln.data.loading.batch import Batch
 from kiln.observe.events import Skipped, Stepped, Validated
 from kiln.observe.stream import Stream
-from kiln.trainer.device import Arriving, Device
+from kiln.trainer.device import AsyncScalar, Device
+from kiln.trainer.early_stopping import record_score
 
 _MOST_STEPS_AHEAD = 8
 """Graphs are queued far faster than they run, and a stop has to wait for all that is queued."""
 
 
-class Logbook:
-    def __init__(self, stream: Stream, progress: Progress | None = None) -> None:
+class MetricsLogger:
+    def __init__(self, stream: Stream, progress: TrainState | None = None) -> None:
         self.stream = stream
-        self.progress = progress or Progress()
+        self.state = progress or TrainState()
         self.diverged_at = 0
         """The first step whose loss was not finite."""
         self.step_seconds: deque[float] = deque(maxlen=64)
         self.wait_seconds: deque[float] = deque(maxlen=64)
         """The part of each of those in which the loop had no batch."""
         self.validation_seconds = 0.0
-        self._arriving: deque[tuple[Stepped, Arriving]] = deque()
+        self._arriving: deque[tuple[Stepped, AsyncScalar]] = deque()
         self._last_wait = 0.0
         self._since = time.perf_counter()
 
@@ -38,19 +39,19 @@ class Logbook:
         asked = self._since = time.perf_counter()
         for batch in batches:
             self._last_wait = time.perf_counter() - asked
-            self.progress.data_wait_seconds += self._last_wait
+            self.state.data_wait_seconds += self._last_wait
             yield batch
             asked = time.perf_counter()
 
-    def stepped(self, batch: Batch, loss: Tensor, device: Device, *, epoch: int, lr: float) -> None:
+    def log_step(self, batch: Batch, loss: Tensor, device: Device, *, epoch: int, lr: float) -> None:
         """The event follows when its loss has arrived, so the device is never left idle for it."""
-        self.progress.steps += 1
-        self.progress.samples += batch.samples
-        step, wait = self.progress.steps, round(self._last_wait, 6)
+        self.state.steps += 1
+        self.state.samples += batch.samples
+        step, wait = self.state.steps, round(self._last_wait, 6)
         event = Stepped(step=step, epoch=epoch, loss=0, lr=lr, samples=batch.samples, data_wait_seconds=wait)
         if batch.total_weight:
             self._arriving.append((event, device.download(loss)))
-        while self._arriving and (len(self._arriving) > _MOST_STEPS_AHEAD or self._arriving[0][1].has_arrived()):
+        while self._arriving and (len(self._arriving) > _MOST_STEPS_AHEAD or self._arriving[0][1].is_ready()):
             self._emit_oldest()
         self.step_seconds.append(self._count_time())
         self.wait_seconds.append(wait)
@@ -63,7 +64,7 @@ class Logbook:
             seconds = self._count_time()
             self.step_seconds[-1] += seconds
 
-    def validated(
+    def log_validation(
         self,
         metrics: dict[str, float],
         score: list[float],
@@ -71,23 +72,20 @@ class Logbook:
         epoch: int,
         samples: int,
         goal: tuple[str, str] | None = None,
-        verdicts: dict[str, Any] | None = None,
+        confusion: dict[str, Any] | None = None,
     ) -> None:
-        progress = self.progress
+        progress = self.state
         progress.validated_step, progress.metrics = progress.steps, metrics
-        if progress.best_score is None or score > progress.best_score:
-            progress.best_score, progress.validations_since_best = score, 0
-        else:
-            progress.validations_since_best += 1
+        record_score(progress, score)
         event = Validated(step=progress.steps, epoch=epoch, samples=samples, metrics=metrics)
-        self.stream.emit(replace(event, goal=goal, is_best=not progress.validations_since_best, verdicts=verdicts))
+        self.stream.emit(replace(event, goal=goal, is_best=not progress.validations_since_best, confusion=confusion))
         now = time.perf_counter()
         self.validation_seconds, self._since = now - self._since, now
 
     def note_unreadable(self, batch: Batch) -> None:
         for sample in batch.unreadable:
-            if sample.name not in self.progress.unreadable:
-                self.progress.unreadable[sample.name] = sample.cause
+            if sample.name not in self.state.unreadable:
+                self.state.unreadable[sample.name] = sample.cause
                 self.stream.emit(Skipped(sample=sample.name, cause=sample.cause))
 
     def _emit_oldest(self) -> None:
@@ -100,5 +98,5 @@ class Logbook:
     def _count_time(self) -> float:
         now = time.perf_counter()
         seconds, self._since = now - self._since, now
-        self.progress.train_seconds += seconds
+        self.state.train_seconds += seconds
         return seconds

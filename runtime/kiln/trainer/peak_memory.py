@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kiln.data.loading.batch import Batch
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 
 _COPIES_OF_A_TRAINED_WEIGHT = 7
 """Itself, its gradient and Adam's two averages; and a checkpoint's copy of three of those."""
@@ -12,26 +12,26 @@ _TEMPORARIES = 2
 """Beside what it keeps for the backward pass, a step needs about as much again in passing."""
 
 
-def peak_bytes(learner: Learner, batch: Batch) -> int:
+def peak_bytes(engine: Engine, batch: Batch) -> int:
     """Leaves the model changed. Running out of memory raises."""
-    return (_measured if learner.device.target.type == "cuda" else _counted)(learner, batch)
+    return (_measured if engine.device.target.type == "cuda" else _counted)(engine, batch)
 
 
-def _measured(learner: Learner, batch: Batch) -> int:
-    target = learner.device.target
-    learner.device.release_cache()
+def _measured(engine: Engine, batch: Batch) -> int:
+    target = engine.device.target
+    engine.device.release_cache()
     # The optimiser's state comes with its first step, and a micro-batch finds the gradients of the one before.
-    learner.accumulate(batch)
-    learner.optimizer.zero_grad(set_to_none=False)  # they are scaled, and may be infinite
-    learner.optimizer.step()
+    engine.forward_backward(batch)
+    engine.optimizer.zero_grad(set_to_none=False)  # they are scaled, and may be infinite
+    engine.optimizer.step()
     # cuDNN's search takes whatever is free, and only once.
     torch.cuda.reset_peak_memory_stats(target)
-    learner.accumulate(batch)
-    learner.optimizer.step()
+    engine.forward_backward(batch)
+    engine.optimizer.step()
     return torch.cuda.max_memory_allocated(target)
 
 
-def _counted(learner: Learner, batch: Batch) -> int:
+def _counted(engine: Engine, batch: Batch) -> int:
     """torch keeps no account of the host's memory."""
     kept: dict[int, int] = {}
 
@@ -42,9 +42,9 @@ def _counted(learner: Learner, batch: Batch) -> int:
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        learner.accumulate(batch)
+        engine.forward_backward(batch)
     weights = 0
-    for weight in learner.model.parameters():
+    for weight in engine.model.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
         weights += weight.nbytes * (_COPIES_OF_A_TRAINED_WEIGHT if weight.requires_grad else 1)
     return weights + _TEMPORARIES * sum(kept.values())

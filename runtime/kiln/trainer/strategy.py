@@ -13,54 +13,54 @@ from kiln.trainer.device import Device
 Value = TypeVar("Value")
 
 
-class Team:
+class Strategy:
     rank = 0
-    size = 1
+    world_size = 1
     sharded = False
 
     @property
-    def leads(self) -> bool:
+    def is_global_zero(self) -> bool:
         """Rank 0 alone writes the run's folder."""
         return self.rank == 0
 
-    def compare(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+    def all_gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         """Every rank's numbers. Quick, and does not wait for the device."""
         return [numbers]
 
-    def gather(self, value: Value, *, patient: bool = False) -> list[Value]:
+    def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
         """Every rank's value. With `patient` it waits long, for a peer that downloads, compiles or saves."""
         return [value]
 
-    def by_leader(self, work: Callable[[], Value]) -> Value:
+    def run_on_rank_zero(self, work: Callable[[], Value]) -> Value:
         """Rank 0 does the work, and every rank waits patiently for its result or its KilnError."""
         outcome: Value | KilnError | None = None
-        if self.leads:
+        if self.is_global_zero:
             try:
                 outcome = work()
             except KilnError as error:
                 outcome = error
-        outcome = self._from_leader(outcome)
+        outcome = self._broadcast(outcome)
         if isinstance(outcome, KilnError):
             raise outcome
         return outcome  # type: ignore[return-value]
 
-    def _from_leader(self, value: Value) -> Value:
+    def _broadcast(self, value: Value) -> Value:
         return value
 
-    def mean(self, scalar: Tensor) -> Tensor:
+    def all_reduce_mean(self, scalar: Tensor) -> Tensor:
         return scalar
 
-    def spread(self, model: nn.Module, device: Device, variant: Variant, *, skips_parameters: bool) -> nn.Module:
+    def setup_model(self, model: nn.Module, device: Device, variant: Variant, *, skips_parameters: bool) -> nn.Module:
         """Puts the model on the ranks' devices, and returns what to call for a training step."""
         return device.place(model, variant)
 
-    def exchanging(self, spread: nn.Module, *, now: bool) -> AbstractContextManager[None]:
+    def gradient_sync(self, spread: nn.Module, *, now: bool) -> AbstractContextManager[None]:
         """Gradients are exchanged only after a step's last micro-batch."""
         return nullcontext()
 
-    def align_buffers(self, model: nn.Module) -> None:
+    def broadcast_buffers(self, model: nn.Module) -> None:
         """Gives every rank the running statistics of rank 0, which are the ones that are saved."""
 
-    def watching(self) -> AbstractContextManager[None]:
+    def detecting_lost_peers(self) -> AbstractContextManager[None]:
         """In here, a collective that fails raises PeerLost."""
         return nullcontext()

@@ -12,19 +12,19 @@ from torch import nn
 
 from kiln.checkpoints.serialization import unpack
 from kiln.checkpoints.state import load_weights, require_same_weights
-from kiln.checkpoints.store import Snapshot, Store
-from kiln.checkpoints.train_state import Progress
-from kiln.checkpoints.writer import Writer
+from kiln.checkpoints.store import Checkpoint, CheckpointStore
+from kiln.checkpoints.train_state import TrainState
+from kiln.checkpoints.writer import CheckpointWriter
 from kiln.data.loading.seeds import seed_globals
-from kiln.data.quality_checks import find_mistakes
+from kiln.data.quality_checks import check_data_quality
 from kiln.errors import CudaGraphsFailed, MemoryRanOut
 from kiln.launch.rank import restart_cause, started_at
-from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.event_log import read_records
 from kiln.observe.events import DataDescribed, Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
 from kiln.observe.stream import Stream
 from kiln.run_files import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SETTINGS, SUMMARY
-from kiln.rundir.disk_checks import crowding_warning, vanishing_warning
+from kiln.rundir.disk_checks import disk_space_warning, ephemeral_disk_warning
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.upload_rate import UploadTime
 from kiln.settings import Settings
@@ -32,58 +32,60 @@ from kiln.system.machine.info import Gpu, Machine
 from kiln.tasks import Task
 from kiln.trainer import dry_run
 from kiln.trainer.calibration.image_store import close_stores
-from kiln.trainer.checkpoint_manager import Keeper
-from kiln.trainer.coordinator import Huddle
+from kiln.trainer.checkpoint_manager import CheckpointManager
+from kiln.trainer.coordinator import StepCoordinator
 from kiln.trainer.device import Device
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 from kiln.trainer.failures import explained, first_line, is_from_cuda, is_out_of_memory
 from kiln.trainer.loop import train
-from kiln.trainer.metrics_logger import Logbook
+from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.plan_changes import PlanChanges
 from kiln.trainer.results.final_model import better_checkpoint, metrics_of, save_result
-from kiln.trainer.results.summary import scores, summarise
-from kiln.trainer.schedule import Course
+from kiln.trainer.results.summary import scores, summarize
+from kiln.trainer.schedule import TrainSchedule
 from kiln.trainer.setup.monitoring import leave_memory_summary
 from kiln.trainer.setup.pixel_cache import pixels_cached
 from kiln.trainer.setup.planner import Planner
 from kiln.trainer.stop_signals import Stop, Stopped
-from kiln.trainer.strategy import Team
+from kiln.trainer.strategy import Strategy
 
 
-class Attempt:
+class Trainer:
     def __init__(
         self,
         task: Task,
         model: nn.Module,
-        course: Course,
+        schedule: TrainSchedule,
         folder: RunFolder,
         settings: Settings,
         machine: Machine,
-        team: Team,
+        strategy: Strategy,
         stop: Stop,
     ) -> None:
         self._began = time.perf_counter()
-        self._task, self._model, self._course, self._folder = task, model, course, folder
-        self._settings, self._machine, self._team, self._stop = settings, machine, team, stop
+        self._task, self._model, self._schedule, self._folder = task, model, schedule, folder
+        self._settings, self._machine, self._strategy, self._stop = settings, machine, strategy, stop
         self._val_samples = 0 if task.val_set is None else len(task.val_set)
-        self._planner = Planner(folder, machine, settings, team)
-        self._learner: Learner | None = None
+        self._planner = Planner(folder, machine, settings, strategy)
+        self._engine: Engine | None = None
         self._changes: PlanChanges | None = None
         self._gpu_utilization: Callable[[], float | None] = lambda: None
-        self._tariff = Tariff.of(settings.price, settings.prices) if team.leads and not settings.dry_run else None
+        self._cost_model = (
+            CostModel.of(settings.price, settings.prices) if strategy.is_global_zero and not settings.dry_run else None
+        )
 
-    def carry_out(
+    def run(
         self,
-        read: Callable[[], Snapshot | None],
+        read: Callable[[], Checkpoint | None],
         news: list[Event],
         stream: Stream,
         gpu_utilization: Callable[[], float | None],
     ) -> dict[str, Any]:
         self._gpu_utilization = gpu_utilization
         snapshot, settings = read(), self._settings
-        log = Logbook(stream, Progress(**unpack(snapshot.state["progress"], {})) if snapshot else None)
-        store, step = Store(self._folder.path / CHECKPOINTS), log.progress.steps
-        writer = Writer(
+        log = MetricsLogger(stream, TrainState(**unpack(snapshot.state["progress"], {})) if snapshot else None)
+        store, step = CheckpointStore(self._folder.path / CHECKPOINTS), log.state.steps
+        writer = CheckpointWriter(
             store, every=settings.checkpoint_every, keep=settings.keep_checkpoints, step=step, tell=stream.emit
         )
         try:
@@ -92,19 +94,21 @@ class Attempt:
             with (
                 explained(self._samples_at_once, self._machine),
                 self._blaming_graphs(),
-                self._team.watching(),
+                self._strategy.detecting_lost_peers(),
                 closing(writer),
             ):
-                learner, keeper, changes = self._prepare(snapshot, log, writer)
+                engine, checkpointer, changes = self._prepare(snapshot, log, writer)
                 del snapshot  # it is as large as the model and its optimiser
                 cached = pixels_cached(
-                    self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=keeper.size
+                    self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=checkpointer.size
                 )
                 with cached, self._stop.deferred():
-                    huddle = self._huddle(learner, log, keeper)
-                    follow = partial(train, learner, log=log, keeper=keeper, huddle=huddle, changes=changes)
-                    summary = (self._rehearse if settings.dry_run else self._train)(follow, log, keeper)
-                    return self._team.by_leader(lambda: self._end(summary, stream))
+                    coordinator = self._coordinator(engine, log, checkpointer)
+                    follow = partial(
+                        train, engine, log=log, checkpointer=checkpointer, coordinator=coordinator, changes=changes
+                    )
+                    summary = (self._rehearse if settings.dry_run else self._train)(follow, log, checkpointer)
+                    return self._strategy.run_on_rank_zero(lambda: self._end(summary, stream))
         except BaseException as ending:
             with suppress(OSError):  # on a full disk, the first failure is the one to tell
                 self._end_early(ending, log, writer)
@@ -118,29 +122,29 @@ class Attempt:
         try:
             yield
         except RuntimeError as error:
-            if self._learner and self._learner.static_step and is_from_cuda(error):
+            if self._engine and self._engine.graph_step and is_from_cuda(error):
                 raise CudaGraphsFailed(first_line(error)) from None
             raise
 
-    def _huddle(self, learner: Learner, log: Logbook, keeper: Keeper) -> Huddle:
-        upload = UploadTime.of(self._folder, self._settings, log.stream.emit) if self._team.leads else None
+    def _coordinator(self, engine: Engine, log: MetricsLogger, checkpointer: CheckpointManager) -> StepCoordinator:
+        upload = UploadTime.of(self._folder, self._settings, log.stream.emit) if self._strategy.is_global_zero else None
         seconds, most = upload.seconds if upload else None, self._settings.max_skipped
-        return Huddle(learner, log, keeper, self._stop, max_skipped=most, seconds_to_upload=seconds)
+        return StepCoordinator(engine, log, checkpointer, self._stop, max_skipped=most, seconds_to_upload=seconds)
 
     def _first_events(self, news: list[Event], *, resumed: bool) -> Iterator[Event]:
-        task, course = self._task, self._course
+        task, schedule = self._task, self._schedule
         yield from (event for event in news if isinstance(event, Faulted))  # it befell the start before this one
         yield Started(
             model=self._settings.model or type(task).__name__,
             parameters=sum(parameter.numel() for parameter in self._model.parameters()),
             train_samples=len(task.train_set),
             val_samples=self._val_samples,
-            epochs=course.epochs,
-            steps=course.steps,
-            batch_size=course.order.batch_size,
-            lr=course.peak_lr,
+            epochs=schedule.epochs,
+            steps=schedule.steps,
+            batch_size=schedule.sampler.batch_size,
+            lr=schedule.peak_lr,
             torch=str(torch.__version__),
-            ranks=self._team.size,
+            ranks=self._strategy.world_size,
             card=gpu.name if (gpu := self._card()) else None,
             began=started_at() if not restart_cause() else None,
         )
@@ -148,62 +152,66 @@ class Attempt:
         yield from (event for event in news if not isinstance(event, Faulted))
         if task.selection and not resumed:
             yield from (Skipped(sample=sample.name, cause=sample.cause) for sample in task.selection.unreadable)
-            yield from (Warned(cause=found.cause, fix=found.fix) for found in find_mistakes(task.selection))
+            yield from (Warned(cause=found.cause, fix=found.fix) for found in check_data_quality(task.selection))
         if cause := restart_cause():
             yield Noted(message=f"the ranks have started again: {cause}")
         if self._settings.patience and not self._val_samples:
             yield Warned(cause="--patience has no effect without validation.", fix="give the task a val_set.")
         is_kept_here = not self._settings.dry_steps and not self._settings.sync  # the first is a timing
-        if is_kept_here and (warning := vanishing_warning(self._folder.path)):
+        if is_kept_here and (warning := ephemeral_disk_warning(self._folder.path)):
             yield warning
 
-    def require_fitting(self, snapshot: Snapshot) -> None:
+    def require_fitting(self, snapshot: Checkpoint) -> None:
         require_same_weights(self._model, snapshot.tensors["model"], frozen=not self._task.rebuilds_frozen)
 
-    def _prepare(self, snapshot: Snapshot | None, log: Logbook, writer: Writer) -> tuple[Learner, Keeper, PlanChanges]:
-        task, model, course = self._task, self._model, self._course
+    def _prepare(
+        self, snapshot: Checkpoint | None, log: MetricsLogger, writer: CheckpointWriter
+    ) -> tuple[Engine, CheckpointManager, PlanChanges]:
+        task, model, schedule = self._task, self._model, self._schedule
         if snapshot:
             self.require_fitting(snapshot)
-        self._planner.settle(task, model, course, snapshot, log.stream)
+        self._planner.settle(task, model, schedule, snapshot, log.stream)
         plan, decay = self._planner.plan, self._settings.weight_decay
-        self._learner = Learner(
+        self._engine = Engine(
             task,
             model,
             Device(plan),
             plan.variant,
-            lr=course.peak_lr,
+            lr=schedule.peak_lr,
             weight_decay=decay,
-            clip=course.clip,
-            team=self._team,
+            clip=schedule.clip,
+            strategy=self._strategy,
         )
-        self._learner.on_shortage = lambda error: self._describe_shortage(error, log)
-        self._changes = PlanChanges(self._learner, log.stream)
-        keeper = Keeper(self._learner, log, writer, self._notes)
-        if self._team.leads and (
-            warning := crowding_warning(self._folder.path, keeper.size, self._settings.keep_checkpoints)
+        self._engine.on_out_of_memory = lambda error: self._describe_shortage(error, log)
+        self._changes = PlanChanges(self._engine, log.stream)
+        checkpointer = CheckpointManager(self._engine, log, writer, self._notes)
+        if self._strategy.is_global_zero and (
+            warning := disk_space_warning(self._folder.path, checkpointer.size, self._settings.keep_checkpoints)
         ):
             log.stream.emit(warning)
         if snapshot:
-            keeper.restore(snapshot, with_new_settings=self._settings.allow_changes)
-        self._team.gather(None, patient=True)  # from here on, a peer that is silent for long is lost
-        return self._learner, keeper, self._changes
+            checkpointer.restore(snapshot, with_new_settings=self._settings.allow_changes)
+        self._strategy.all_gather(None, patient=True)  # from here on, a peer that is silent for long is lost
+        return self._engine, checkpointer, self._changes
 
-    def _train(self, follow: Callable[[Course], None], log: Logbook, keeper: Keeper) -> dict[str, Any]:
-        follow(self._course)
-        return self._finish(self._course, log, keeper)
+    def _train(
+        self, follow: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
+    ) -> dict[str, Any]:
+        follow(self._schedule)
+        return self._finish(self._schedule, log, checkpointer)
 
-    def _finish(self, course: Course, log: Logbook, keeper: Keeper) -> dict[str, Any]:
-        self._team.by_leader(keeper.writer.wait)
-        progress, model = log.progress, self._model
-        gathered = keeper.weights() if self._team.sharded else None
-        if not self._team.leads:
+    def _finish(self, schedule: TrainSchedule, log: MetricsLogger, checkpointer: CheckpointManager) -> dict[str, Any]:
+        self._strategy.run_on_rank_zero(checkpointer.writer.wait)
+        progress, model = log.state, self._model
+        gathered = checkpointer.weights() if self._strategy.sharded else None
+        if not self._strategy.is_global_zero:
             return {}
-        if stopped_early := progress.steps < course.steps:
-            log.stream.emit(Noted(message=f"stopping early: {course.patience} validations were no better"))
+        if stopped_early := progress.steps < schedule.steps:
+            log.stream.emit(Noted(message=f"stopping early: {schedule.patience} validations were no better"))
         if gathered is not None:
             seed_globals(self._settings.seed)
             load_weights(model := self._task.build_model(), gathered)
-        best = better_checkpoint(keeper.writer.store, log) if self._settings.keep == "best" else None
+        best = better_checkpoint(checkpointer.writer.store, log) if self._settings.keep == "best" else None
         if not self._folder.read(SETTINGS):
             cause = f"{self._folder.path} has been deleted or emptied during the run."
             log.stream.emit(Warned(cause=cause, fix="the result is saved there anew, without the run's history."))
@@ -211,23 +219,25 @@ class Attempt:
         kept = {"kept_step": best.step, **scores(metrics_of(best))} if best else {"kept_step": progress.steps}
         return self._summary(log, None) | kept | {"stopped_early": stopped_early}
 
-    def _rehearse(self, follow: Callable[[Course], None], log: Logbook, keeper: Keeper) -> dict[str, Any]:
+    def _rehearse(
+        self, follow: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
+    ) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
-        follow(short := dry_run.shortened(self._course, self._val_samples, self._settings.dry_steps))
-        keeper.save_to_stop()
-        estimates = dry_run.estimates(self._course, short, log, self._val_samples, self._planner.plan, set_up=set_up)
-        return self._finish(short, log, keeper) | {"dry_run": True} | estimates
+        follow(short := dry_run.shortened(self._schedule, self._val_samples, self._settings.dry_steps))
+        checkpointer.save_to_stop()
+        estimates = dry_run.estimates(self._schedule, short, log, self._val_samples, self._planner.plan, set_up=set_up)
+        return self._finish(short, log, checkpointer) | {"dry_run": True} | estimates
 
-    def _end_early(self, ending: BaseException, log: Logbook, writer: Writer) -> None:
-        if isinstance(ending, MemoryRanOut) and self._learner:
-            self._planner.leave_load(self._learner.load, has_freed_images=self._learner.has_freed_images)
+    def _end_early(self, ending: BaseException, log: MetricsLogger, writer: CheckpointWriter) -> None:
+        if isinstance(ending, MemoryRanOut) and self._engine:
+            self._planner.leave_load(self._engine.micro_batch, has_freed_images=self._engine.has_freed_images)
         elif isinstance(ending, CudaGraphsFailed):
             self._planner.leave_graphs_off(ending.reason)
         elif isinstance(error := ending.__context__, Exception) and is_out_of_memory(error):
             self._describe_shortage(error, log)
             log.stream.emit(Noted(message=f"what held the memory is in {self._folder.path / MEMORY_SUMMARY}"))
-        if self._team.leads:
-            summary, step = self._summary(log, ending), log.progress.steps
+        if self._strategy.is_global_zero:
+            summary, step = self._summary(log, ending), log.state.steps
             if isinstance(ending, Stopped):
                 cause = signal.Signals(ending.signal_number).name if ending.signal_number else "time limit"
                 log.stream.emit(Signalled(cause=cause, step=step, lost_steps=step - writer.saved_step))
@@ -235,18 +245,18 @@ class Attempt:
                 log.stream.emit(Faulted(cause=summary["error"], step=step, lost_steps=step - writer.saved_step))
             self._end(summary, log.stream)
 
-    def _describe_shortage(self, error: Exception, log: Logbook) -> None:
-        where = f"in step {log.progress.steps + 1:,} on rank {self._team.rank}"
+    def _describe_shortage(self, error: Exception, log: MetricsLogger) -> None:
+        where = f"in step {log.state.steps + 1:,} on rank {self._strategy.rank}"
         leave_memory_summary(
             self._folder, f"Memory ran out {where}, with {self._samples_at_once()} samples at once.\n{error}"
         )
 
     def billed(self, summary: dict[str, Any], *, until_now: bool) -> dict[str, Any]:
-        if not self._tariff:
+        if not self._cost_model:
             return summary
         history = list(read_records(self._folder.path / EVENTS, every_step=False))
         history += [{"event": "now", "time": time.time()}] if until_now else []
-        return summary | {"cost": self._tariff.bill(history, summary.get("peak_memory_bytes"))}
+        return summary | {"cost": self._cost_model.bill(history, summary.get("peak_memory_bytes"))}
 
     def _end(self, summary: dict[str, Any], stream: Stream) -> dict[str, Any]:
         summary = self.billed(summary, until_now=True)
@@ -254,12 +264,12 @@ class Attempt:
         stream.emit(Ended(summary=summary))
         return summary
 
-    def _summary(self, log: Logbook, ending: BaseException | None) -> dict[str, Any]:
+    def _summary(self, log: MetricsLogger, ending: BaseException | None) -> dict[str, Any]:
         if self._changes:
-            self._changes.catch_up(log.progress.steps)
-        return summarise(
+            self._changes.catch_up(log.state.steps)
+        return summarize(
             self._task,
-            log.progress,
+            log.state,
             (self._changes or self._planner).plan,
             out=self._folder.path,
             seconds=time.perf_counter() - self._began,
@@ -272,7 +282,7 @@ class Attempt:
         return machine.gpus[machine.index_of(device)] if machine.gpus and device != "cpu" else None
 
     def _samples_at_once(self) -> int:
-        return (self._learner.load if self._learner else self._planner.plan.load).samples
+        return (self._engine.micro_batch if self._engine else self._planner.plan.load).samples
 
     def _notes(self) -> dict[str, Any]:
         events = self._folder.path / EVENTS

@@ -9,11 +9,11 @@ from typing import Any
 from optuna.trial import Trial
 
 from kiln.errors import InputError, KilnError
-from kiln.observe.formatting import figure
+from kiln.observe.formatting import format_number
 from kiln.run_files import CHECKPOINTS, COMPILED, TRIALS
 from kiln.trainer.stop_signals import Paused, Stop
 from kiln.tune.study import Study
-from kiln.tune.study_file import Ledger
+from kiln.tune.study_file import StudyFile
 from kiln.tune.trial import TrialRun
 
 _POLL_SECONDS = 0.05
@@ -30,29 +30,31 @@ class _Busy:
 
 
 class Search:
-    def __init__(self, study: Study, ledger: Ledger, slots: list[dict[str, Any]], say: Callable[[str], None]) -> None:
-        self._study, self._ledger, self._slots, self._say = study, ledger, slots, say
+    def __init__(
+        self, study: Study, study_file: StudyFile, slots: list[dict[str, Any]], say: Callable[[str], None]
+    ) -> None:
+        self._study, self._study_file, self._slots, self._say = study, study_file, slots, say
         self._busy: dict[int, _Busy] = {}
         self._ended, self._out_of_time = study.count_ended(), False
 
-    def carry_out(self, stop: Stop) -> dict[str, Any]:
+    def run(self, stop: Stop) -> dict[str, Any]:
         """Returns study.json. Trials that a stop or a kill interrupts go on at the next start."""
         try:
             with stop.deferred():
                 self._search(stop)
                 self._wind_down()
                 stop.check()
-            if self._ended < self._ledger.wanted:
+            if self._ended < self._study_file.wanted:
                 raise Paused
         except BaseException as ending:
             for busy in self._busy.values():
                 busy.run.kill()
-            self._ledger.write(self._study, "failed" if isinstance(ending, InputError) else "stopped")
+            self._study_file.write(self._study, "failed" if isinstance(ending, InputError) else "stopped")
             raise
-        document = self._ledger.write(self._study, "done" if self._study.best() else "failed")
+        document = self._study_file.write(self._study, "done" if self._study.best() else "failed")
         if document["best_trial"] is None:
             cause = next(trial["error"] for trial in reversed(document["trials"]) if "error" in trial)
-            fix = f"mend that, and give the command again. Each trial's log is in {self._ledger.folder.path / TRIALS}."
+            fix = f"fix that, and run the command again. The logs are in {self._study_file.folder.path / TRIALS}."
             raise KilnError(f"every trial failed; the last one with: {cause}", fix)
         return document
 
@@ -61,7 +63,7 @@ class Search:
         while not stop.signal_number:
             self._out_of_time |= not is_first_round and stop.is_within(_SECONDS_FOR_A_START)
             for slot in range(len(self._slots)):
-                is_wanted = self._ended + len(self._busy) < self._ledger.wanted and not self._out_of_time
+                is_wanted = self._ended + len(self._busy) < self._study_file.wanted and not self._out_of_time
                 if slot not in self._busy and is_wanted:
                     self._start(slot, stop)
             if not self._busy:
@@ -81,13 +83,13 @@ class Search:
                 self._look_at(slot, is_stopping=lambda: True)
 
     def _start(self, slot: int, stop: Stop) -> None:
-        trial, path = self._study.next_trial(), self._ledger.folder.path
-        settings = self._ledger.settings | self._slots[slot] | self._study.params_of(trial)
+        trial, path = self._study.next_trial(), self._study_file.folder.path
+        settings = self._study_file.settings | self._slots[slot] | self._study.params_of(trial)
         if stop.deadline:
             settings["time_limit"] = f"{max(1, int(stop.deadline - time.time()) - 1)}s"
         name = path.resolve().name
         variables = {"WANDB_NAME": f"{name}-{trial.number}", "WANDB_RUN_GROUP": name}
-        self._ledger.write(self._study, "running")
+        self._study_file.write(self._study, "running")
         self._busy[slot] = _Busy(trial, TrialRun(path / TRIALS / str(trial.number), settings, variables))
 
     def _look_at(self, slot: int, *, is_stopping: Callable[[], bool]) -> None:
@@ -123,12 +125,14 @@ class Search:
         self._ended += 1
         for bulky in (CHECKPOINTS, COMPILED):  # an ended trial never goes on
             shutil.rmtree(run.folder / bulky, ignore_errors=True)
-        document = self._ledger.write(study, "running")
-        self._say(f"{self._ended}/{self._ledger.wanted}  {_in_words(document['trials'][busy.trial.number], document)}")
+        document = self._study_file.write(study, "running")
+        self._say(
+            f"{self._ended}/{self._study_file.wanted}  {_in_words(document['trials'][busy.trial.number], document)}"
+        )
 
 
 def _in_words(trial: dict[str, Any], study: dict[str, Any]) -> str:
-    params = " ".join(f"{name}={figure(value)}" for name, value in trial["params"].items())
-    outcome = trial.get("error") or f"{study['metric']} {figure(trial['value'])} after {trial['steps']:,} steps"
+    params = " ".join(f"{name}={format_number(value)}" for name, value in trial["params"].items())
+    outcome = trial.get("error") or f"{study['metric']} {format_number(trial['value'])} after {trial['steps']:,} steps"
     is_best = study["best_trial"] == trial["number"]
     return f"trial {trial['number']} {trial['state']}: {outcome}  ({params}){'  best so far' * is_best}"

@@ -3,14 +3,14 @@
 from typing import Any
 
 from kiln.errors import InputError
-from kiln.launch.rank import cards_for
+from kiln.launch.rank import gpus_for
 from kiln.settings import Settings
 from kiln.system.machine import Machine
 
 
 def slots_for(machine: Machine, settings: Settings, parallel: int | None) -> list[dict[str, Any]]:
     """For each trial at a time, the settings that keep it to its share."""
-    cards = cards_for(machine, settings.device)
+    cards = gpus_for(machine, settings.device)
     if (settings.processes or 1) > 1:
         if (parallel or 1) > 1:
             raise InputError("--parallel needs trials of one process each.", "drop it, or --processes.")

@@ -12,9 +12,9 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.settings import Settings, flag_of
 from kiln.settings.config_file import read_document
-from kiln.settings.declaration import DECLARATIONS, HOW, PICTURES, SMALL_MODEL, TEXT
+from kiln.settings.declaration import DECLARATIONS, HOW, IMAGES, SMALL_MODEL, TEXT
 
-SEARCHABLE = ["model", "pretrained", *(name for name, it in DECLARATIONS.items() if it.group in (HOW, PICTURES, TEXT))]
+SEARCHABLE = ["model", "pretrained", *(name for name, it in DECLARATIONS.items() if it.group in (HOW, IMAGES, TEXT))]
 _EXAMPLE = "write a range, such as lr=1e-5..1e-2, or choices, such as batch-size=16,32,64."
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|(?<!\.)\.\d+)(?:e[-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}) *(?:\.\.|:|~|to) *({_NUMBER})(?:[ :,]+(log|linear))?", re.IGNORECASE)

@@ -22,7 +22,7 @@ _OF_THE_SEARCH_ALONE = ("time_limit", "metrics_port")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Ledger:
+class StudyFile:
     folder: RunFolder
     settings: dict[str, Any]
     """Those that the user gave, for every trial."""

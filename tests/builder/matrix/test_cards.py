@@ -3,11 +3,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from tests.runtime.nvml_stub import Card as StubCard
+from tests.runtime.nvml_stub import GpuModel as StubCard
 from tests.runtime.nvml_stub import stub_environment
 from tests.support.commands import CHECKOUT, torchkiln
 from torchkiln.errors import InputError, MachineError
-from torchkiln.matrix.gpus import Card, pick
+from torchkiln.matrix.gpus import GpuModel, pick
 from torchkiln.matrix.project import Project
 
 MATRIX = Project.load(CHECKOUT).matrix
@@ -53,13 +53,13 @@ NAMES = {
 
 @pytest.mark.parametrize(("capability", "name"), [(key, name) for key, names in NAMES.items() for name in names])
 def test_names_as_people_type_them(capability, name):
-    assert Card.named(name).capability == capability
+    assert GpuModel.named(name).capability == capability
 
 
 @pytest.mark.parametrize("name", ["RTX 6000", "MI300X", "A1000000", "", "Ascend 910B"])
 def test_a_name_that_is_unknown_or_stands_for_two_cards(name):
     with pytest.raises(InputError, match="compute capability"):
-        Card.named(name)
+        GpuModel.named(name)
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,13 @@ def test_a_name_that_is_unknown_or_stands_for_two_cards(name):
     ],
 )
 def test_the_newest_cell_that_fits(card, driver, cell):
-    assert pick(MATRIX, [Card.named(card)], driver, "x86_64").cell.name == cell
+    assert pick(MATRIX, [GpuModel.named(card)], driver, "x86_64").cell.name == cell
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(list(NAMES)), min_size=1, max_size=3), st.integers(400, 620), st.integers(1, 100))
 def test_a_newer_driver_never_gives_an_older_cell(capabilities, driver, more):
-    cards = [Card("card", capability) for capability in capabilities]
+    cards = [GpuModel("card", capability) for capability in capabilities]
     try:
         before = pick(MATRIX, cards, f"{driver}.1", "x86_64").cell
     except MachineError:

@@ -8,8 +8,8 @@ from kiln.plan import Measurements
 from kiln.settings import Settings
 from kiln.trainer.calibration.memory import probe_memory
 from kiln.trainer.calibration.trials import calibrate
-from kiln.trainer.calibration.workload import size_up
-from kiln.trainer.schedule import set_course
+from kiln.trainer.calibration.workload import measure_workload
+from kiln.trainer.schedule import make_schedule
 from tests.runtime.toy import Toy, flat_weights
 from tests.runtime.training import CPU
 
@@ -26,10 +26,10 @@ class Restless(Toy):
 
 def measure(task, model, **asked):
     settings = Settings(**asked)
-    course = set_course(task, settings)
-    known = Measurements(workload=size_up(task, model, course.order.draws(0), course.steps))
-    known = probe_memory(task, model, course.order.draws(0), CPU, settings, known)
-    return calibrate(task, model, course.order.draws(0), CPU, settings, known, Stream([]))
+    schedule = make_schedule(task, settings)
+    known = Measurements(workload=measure_workload(task, model, schedule.sampler.batch_indexes(0), schedule.steps))
+    known = probe_memory(task, model, schedule.sampler.batch_indexes(0), CPU, settings, known)
+    return calibrate(task, model, schedule.sampler.batch_indexes(0), CPU, settings, known, Stream([]))
 
 
 def random_state():

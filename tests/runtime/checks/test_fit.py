@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.system.checks.compatibility import check_fit
+from kiln.system.checks.compatibility import check_compatibility
 from kiln.system.manifest import Build, parse_version
 from tests.runtime.checks.support import CELLS, gpu
 
@@ -35,7 +35,9 @@ CARDS = [
 
 @pytest.mark.parametrize(("name", "capability", "fitting"), CARDS)
 def test_every_card_against_every_cell(name, capability, fitting):
-    findings = {build.cuda: check_fit(build, [gpu(name, capability)], "580.65.06", BUILDS) for build in BUILDS}
+    findings = {
+        build.cuda: check_compatibility(build, [gpu(name, capability)], "580.65.06", BUILDS) for build in BUILDS
+    }
     assert [cuda for cuda, finding in findings.items() if finding.level == "ok"] == fitting.split()
     for finding in findings.values():
         if finding.level != "ok":
@@ -44,7 +46,7 @@ def test_every_card_against_every_cell(name, capability, fitting):
 
 
 def test_an_old_driver():
-    assert str(check_fit(DEFAULT, [gpu()], "535.104", BUILDS)) == (
+    assert str(check_compatibility(DEFAULT, [gpu()], "535.104", BUILDS)) == (
         "error: this image cannot use the RTX 3090: "
         "CUDA 13.0 needs driver 580 or later, and this machine has 535.104.\n"
         "fix:   use torchkiln:2.10.0-cuda12.8-runtime, or upgrade the driver."
@@ -56,7 +58,7 @@ def test_an_old_driver():
     [("525.60.13", "ok"), ("525.60.11", "error"), ("525.105.17", "ok"), ("1000.1", "ok"), ("r36", "ok"), (None, "ok")],
 )
 def test_drivers_compare_as_numbers(driver, level):
-    assert check_fit(BUILDS[1], [gpu()], driver).level == level
+    assert check_compatibility(BUILDS[1], [gpu()], driver).level == level
 
 
 @pytest.mark.parametrize(
@@ -71,15 +73,17 @@ def test_drivers_compare_as_numbers(driver, level):
     ],
 )
 def test_the_fix(build, capabilities, driver, fix):
-    assert check_fit(build, [gpu(capability=each) for each in capabilities], driver, BUILDS).fix.startswith(fix)
+    assert check_compatibility(build, [gpu(capability=each) for each in capabilities], driver, BUILDS).fix.startswith(
+        fix
+    )
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(BUILDS), st.lists(st.sampled_from(CARDS), min_size=1, max_size=3), st.integers(430, 600))
 def test_the_image_that_is_advised_is_the_first_that_passes(build, cards, major):
     gpus, driver = [gpu(name, capability) for name, capability, _ in cards], f"{major}.90.07"
-    finding = check_fit(build, gpus, driver, BUILDS)
-    passing = [other.image for other in BUILDS if check_fit(other, gpus, driver).level == "ok"]
+    finding = check_compatibility(build, gpus, driver, BUILDS)
+    passing = [other.image for other in BUILDS if check_compatibility(other, gpus, driver).level == "ok"]
     if finding.level == "error" and passing:
         assert finding.fix.startswith(f"use {passing[0]}")
     else:

@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 from PIL import Image
 
-from tests.runtime.training import write_pictures
+from tests.runtime.training import write_images
 from tests.runtime.use.runs import kiln
 
 
@@ -54,8 +54,8 @@ def test_damage_is_counted_and_named_and_too_much_is_refused(data, pictures):
 
 
 def test_splits_under_one_root_are_found_and_compared(data, tmp_path):
-    train, val = write_pictures(tmp_path / "root/Train"), write_pictures(tmp_path / "root/valid", each=3, seed=1)
-    write_pictures(tmp_path / "root/test", each=1)
+    train, val = write_images(tmp_path / "root/Train"), write_images(tmp_path / "root/valid", each=3, seed=1)
+    write_images(tmp_path / "root/test", each=1)
     (train / "red").rename(train / unicodedata.normalize("NFD", "rosé"))
     (val / "red").rename(val / "rosé")
     shutil.rmtree(val / "blue")
@@ -116,7 +116,7 @@ def test_a_test_file_without_labels_is_not_scored_on_another_column(data, tmp_pa
 
 def test_pictures_that_are_not_read_and_splits_of_other_names_are_mentioned(data, tmp_path):
     for seed, name in enumerate(("训练集", "验证集")):
-        write_pictures(tmp_path / name, each=2, seed=seed)
+        write_images(tmp_path / name, each=2, seed=seed)
     shutil.copy(tmp_path / "训练集/red/0.png", tmp_path)
     said = causes(data(tmp_path))
     assert "1 pictures are in no class folder" in said

@@ -1,7 +1,7 @@
 import pytest
 
 from kiln.errors import InputError
-from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.cost.prices import EXAMPLES, Offer, offer_for, read_offers
 from kiln.settings.price import Price, parse_price
 
@@ -66,7 +66,7 @@ def test_a_bad_table_names_its_fault(tmp_path, text, cause):
 
 def test_every_start_and_card_is_paid_for_but_not_the_time_between():
     killed = [start(200, began=100, ranks=2), {"event": "resources", "time": 1900}, {"event": "fault", "time": 90_000}]
-    bill = Tariff.of("¥4.8", None).bill([*killed, start(90_000), {"event": "step", "time": 93_600}], 19 * GB)
+    bill = CostModel.of("¥4.8", None).bill([*killed, start(90_000), {"event": "step", "time": 93_600}], 19 * GB)
     assert (bill["amount"], bill["card_hours"], bill["cheaper_card"]) == (9.6, 2, "RTX 3090")
     assert bill["text"].startswith("cost: ¥9.60 for 1:30:00 at ¥4.80 an hour")
 
@@ -76,13 +76,13 @@ def test_every_start_and_card_is_paid_for_but_not_the_time_between():
     [("4.8", 19.2, "RTX 3090"), ("4.8", 19.3, None), ("9", 30, "A100"), ("1.2", 1, None), ("$9", 1, None)],
 )
 def test_a_cheaper_card_must_hold_the_peak_in_four_fifths(price, peak, cheaper):
-    assert Tariff.of(price, None).bill([start(0)], int(peak * GB))["cheaper_card"] == cheaper
+    assert CostModel.of(price, None).bill([start(0)], int(peak * GB))["cheaper_card"] == cheaper
 
 
 def test_the_table_gives_the_price_of_the_run_s_card(tmp_path):
-    tariff = Tariff.of(None, table(tmp_path, TABLE))
-    assert tariff.bill([start(0), {"event": "step", "time": 3600}], GB)["amount"] == 4.8
-    assert "lacks NVIDIA A10;" in tariff.bill([start(0, card="NVIDIA A10")], GB)["text"]
+    cost_model = CostModel.of(None, table(tmp_path, TABLE))
+    assert cost_model.bill([start(0), {"event": "step", "time": 3600}], GB)["amount"] == 4.8
+    assert "lacks NVIDIA A10;" in cost_model.bill([start(0, card="NVIDIA A10")], GB)["text"]
     offers = [Offer(name, size * GB, Price(1)) for name, size in (("A100", 40), ("A100", 80), ("RTX 3090", 24))]
     assert offer_for("NVIDIA A100 80GB PCIe", 80 * GB, offers) is offers[1]
     assert offer_for("NVIDIA GeForce RTX 3090 Ti", None, offers) is None

@@ -1,15 +1,17 @@
 import torch
 from torchvision.transforms import functional
 
-from kiln.data.vision.device_augment import Distortion
+from kiln.data.vision.device_augment import DeviceAugment
 
 PICTURE = torch.randint(80, 170, (3, 20, 20), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
 def distorted(**amounts):
-    distortion = Distortion(**amounts)
-    dice = torch.rand(200, distortion.dice, generator=torch.Generator().manual_seed(0))
-    return distortion.apply(PICTURE.expand(200, -1, -1, -1), dice, blank=torch.zeros(1, 3, 1, 1)), dice
+    device_augment = DeviceAugment(**amounts)
+    augment_params = torch.rand(200, device_augment.augment_params, generator=torch.Generator().manual_seed(0))
+    return device_augment.apply(
+        PICTURE.expand(200, -1, -1, -1), augment_params, blank=torch.zeros(1, 3, 1, 1)
+    ), augment_params
 
 
 def test_about_half_of_one_batch_is_flipped():
@@ -20,8 +22,10 @@ def test_about_half_of_one_batch_is_flipped():
 
 
 def test_jitter_is_torchvisions_with_each_samples_own_factors():
-    pictures, dice = distorted(jitter=0.2)
-    for picture, (brightness, contrast, saturation) in zip(pictures, (0.8 + 0.4 * dice[:, 1:4]).tolist(), strict=True):
+    pictures, augment_params = distorted(jitter=0.2)
+    for picture, (brightness, contrast, saturation) in zip(
+        pictures, (0.8 + 0.4 * augment_params[:, 1:4]).tolist(), strict=True
+    ):
         expected = functional.adjust_contrast(functional.adjust_brightness(PICTURE / 255, brightness), contrast)
         torch.testing.assert_close(picture, 255 * functional.adjust_saturation(expected, saturation), atol=0.05, rtol=0)
 

@@ -12,17 +12,17 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from kiln.data.loading.loader import Loader, read_batch
-from kiln.data.loading.sampler import Draws, Order
+from kiln.data.loading.sampler import BatchIndexes, BatchSampler
 from kiln.data.vision import dataset as pictures_module
 from kiln.data.vision import device_crop
-from kiln.data.vision.transforms import View
+from kiln.data.vision.transforms import ImageTransform
 from kiln.observe.events import Noted, Warned
 from kiln.plan import Choice, Measurements, make_plan
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer import dry_run
 from kiln.trainer.fit import fit
-from kiln.trainer.schedule import Course
+from kiln.trainer.schedule import TrainSchedule
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import source_of
 from tests.runtime.training import CPU, Recorder
@@ -51,11 +51,11 @@ def test_the_device_gives_the_hosts_pixels_when_it_fills_and_when_it_is_full(sha
     rng = np.random.default_rng(seed)
     images = [rng.integers(0, 256, (*(sides[::-1] if tall else sides), 3), np.uint8) for *sides, tall in shapes]
     source, order = (
-        source_of(images, View(size=size, augment=augment)),
-        Order(samples=len(images), batch_size=3, seed=seed),
+        source_of(images, ImageTransform(size=size, augment=augment)),
+        BatchSampler(samples=len(images), batch_size=3, seed=seed),
     )
     for step in range(2 * order.steps_per_epoch):
-        batch = read_batch(source, draws := order.draws(step))
+        batch = read_batch(source, draws := order.batch_indexes(step))
         assert "pixels" not in batch.tensors
         assert step < order.steps_per_epoch or batch.new_samples.content is None
         assert_as_on_the_host(source, batch, draws)
@@ -65,8 +65,8 @@ def test_fine_stripes_turn_grey_and_not_into_a_pattern(monkeypatch):
     monkeypatch.setattr(device_crop, "WORKSPACE_BYTES", 1)  # one image at a time
     stripes = np.zeros((100, 100, 3), np.uint8)
     stripes[::2] = 255
-    source = source_of([stripes, stripes.transpose(1, 0, 2)] * 4, View(size=25, augment="crop"))
-    pixels = as_the_model_gets(read_batch(source, Draws.of(range(8))))["pixels"][:, 1:-1, 1:-1]
+    source = source_of([stripes, stripes.transpose(1, 0, 2)] * 4, ImageTransform(size=25, augment="crop"))
+    pixels = as_the_model_gets(read_batch(source, BatchIndexes.of(range(8))))["pixels"][:, 1:-1, 1:-1]
     assert (pixels.float() - 127.5).abs().max() < 16
 
 
@@ -86,7 +86,7 @@ def test_files_that_changed_or_broke_after_their_index_was_made(asked, loader):
     Image.new("RGB", (5, 9), "teal").save(smaller)
     with open(broken, "wb"):  # noqa: PTH123
         pass
-    steps = list(map(Order(samples=len(source), batch_size=11, seed=0).draws, range(12)))
+    steps = list(map(BatchSampler(samples=len(source), batch_size=11, seed=0).draws, range(12)))
     with closing(Loader(prefetch=2, **loader)) as reader:
         for number, (batch, draws) in enumerate(zip(reader.batches(source, steps), steps, strict=True)):
             if number == 8:  # batches that are on their way only have addresses
@@ -96,7 +96,7 @@ def test_files_that_changed_or_broke_after_their_index_was_made(asked, loader):
 
 
 def test_each_image_is_decoded_once_and_the_result_is_that_of_the_host(asked, tmp_path, monkeypatch):
-    read, decode = [], pictures_module.read_picture
+    read, decode = [], pictures_module.read_image
     monkeypatch.setattr(pictures_module, "read_picture", lambda *given: read.append(given) or decode(*given))
     counts = []
     for epochs in (2, 3):
@@ -147,7 +147,7 @@ def test_photos_that_are_too_large_to_crop_there_stay_on_the_host(asked):
 def test_worker_processes_last_until_the_store_is_full_and_come_back_when_it_is_freed(asked):
     source, others, has_workers = open_task(asked)[0].train_set, len(multiprocessing.active_children()), []
     source.open_store(HERE)
-    steps = [Draws.of([0, 1])] * 20 + [Draws.of(range(len(source)))] * 60
+    steps = [BatchIndexes.of([0, 1])] * 20 + [BatchIndexes.of(range(len(source)))] * 60
     with closing(Loader(workers=2, prefetch=2, processes=True)) as loader:
         for number, batch in enumerate(loader.batches(source, steps)):
             as_the_model_gets(batch)
@@ -159,8 +159,10 @@ def test_worker_processes_last_until_the_store_is_full_and_come_back_when_it_is_
 
 @pytest.mark.parametrize(("on_device", "seconds"), [(False, 1000), (True, 109)])
 def test_a_dry_run_counts_the_wait_for_decoding_in_the_first_epoch_alone(on_device, seconds):
-    course = Course(order=Order(samples=100, batch_size=10, seed=0), steps=1000, peak_lr=1, warmup=0, schedule="cosine")
+    schedule = TrainSchedule(
+        sampler=BatchSampler(samples=100, batch_size=10, seed=0), steps=1000, peak_lr=1, warmup=0, decay="cosine"
+    )
     log = SimpleNamespace(step_seconds=deque([1.0] * 8), wait_seconds=deque([0.9] * 8), validation_seconds=0)
     plan = replace(make_plan(CPU, Settings(), Measurements()), data_on_device=Choice(on_device, ""))
-    found = dry_run.estimates(course, dry_run.shortened(course, 0, None), log, 0, plan, set_up=0)
+    found = dry_run.estimates(schedule, dry_run.shortened(schedule, 0, None), log, 0, plan, set_up=0)
     assert (found["estimated_seconds"], found.get("limit", {}).get("by")) == (seconds, "compute" if on_device else None)

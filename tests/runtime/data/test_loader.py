@@ -9,11 +9,11 @@ import torch
 
 from kiln.data.loading.datasets import as_source
 from kiln.data.loading.loader import Loader, read_batch
-from kiln.data.loading.sampler import Order
+from kiln.data.loading.sampler import BatchSampler
 from kiln.errors import InputError
 from tests.runtime.toy import Points
 
-ORDER = Order(samples=45, batch_size=20, seed=3)
+ORDER = BatchSampler(samples=45, batch_size=20, seed=3)
 
 
 def load(source, workers, prefetch):
@@ -31,7 +31,7 @@ def test_batches_are_the_same_whatever_the_workers(workers, prefetch):
 def test_slices_of_a_step_load_as_the_whole_does():
     batch = load(Points(45), 2, 2)[4]
     for rank in range(3):
-        part = read_batch(Points(45), ORDER.draws(4)[rank::3])
+        part = read_batch(Points(45), ORDER.batch_indexes(4)[rank::3])
         assert torch.equal(part.tensors["x"], batch.tensors["x"][rank::3])
 
 

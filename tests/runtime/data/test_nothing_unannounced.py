@@ -13,13 +13,13 @@ from PIL import Image
 
 from kiln.data import cache
 from kiln.data.inspection import inspect_data
-from kiln.data.quality_checks import find_mistakes
+from kiln.data.quality_checks import check_data_quality
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
 from tests.runtime.toy import Toy, whole
-from tests.runtime.training import CPU, write_pictures
+from tests.runtime.training import CPU, write_images
 from tests.runtime.use.runs import kiln, text_run
 
 
@@ -84,7 +84,7 @@ def test_twelve_bit_pictures_fill_the_range_in_training_and_in_predict(tmp_path,
 
 def test_one_bright_picture_among_dark_ones_is_warned_of(tmp_path):
     task = open_task(sixteen_bits(tmp_path / "scans", 900, 4000, 65535))[0]
-    assert any("nearly black" in finding.cause for finding in find_mistakes(task.selection))
+    assert any("nearly black" in finding.cause for finding in check_data_quality(task.selection))
 
 
 def test_train_and_the_report_show_what_is_trained_on_and_what_is_not(tmp_path, bert, capsys):
@@ -126,7 +126,7 @@ def test_a_second_run_reads_none_of_the_first_ones_files(tmp_path, bert, out):
 
 
 def test_a_folder_of_runs_does_not_turn_a_split_into_a_class(tmp_path):
-    write_pictures(tmp_path / "train")
+    write_images(tmp_path / "train")
     asked = Settings(data=tmp_path, model="small-cnn", image_size=8, out=tmp_path / "runs/first", max_steps=1)
     fit(*open_task(asked), CPU)
     assert open_task(asked)[0].selection.classes == ["blue", "green", "red"]

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.data.holdout import hold_out
-from kiln.data.loading.sampler import Order, in_sequence, share_of
+from kiln.data.loading.sampler import BatchSampler, sequential_batches, shard_for_rank
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
 
@@ -11,16 +11,16 @@ quick = settings(derandomize=True, max_examples=60, deadline=None)
 @quick
 @given(st.integers(1, 90), st.integers(1, 40), st.integers(0, 2**32 - 1), st.integers(0, 3))
 def test_an_epoch_counts_each_sample_once_in_full_batches(samples, batch_size, seed, epoch):
-    order = Order(samples=samples, batch_size=batch_size, seed=seed)
-    steps = [order.draws(epoch * order.steps_per_epoch + step) for step in range(order.steps_per_epoch)]
+    order = BatchSampler(samples=samples, batch_size=batch_size, seed=seed)
+    steps = [order.batch_indexes(epoch * order.steps_per_epoch + step) for step in range(order.steps_per_epoch)]
     assert sorted(draw.index for draws in steps for draw in draws if not draw.padding) == list(range(samples))
     assert all(len(draws) == batch_size and not draws.padding[0] for draws in steps)
-    assert [draw.index for draws in in_sequence(samples, batch_size) for draw in draws] == list(range(samples))
+    assert [draw.index for draws in sequential_batches(samples, batch_size) for draw in draws] == list(range(samples))
 
 
 def test_order_and_randomness_follow_from_seed_epoch_and_position():
     def seen(seed, step, batch_size=50):
-        draws = Order(samples=50, batch_size=batch_size, seed=seed).draws(step)
+        draws = BatchSampler(samples=50, batch_size=batch_size, seed=seed).batch_indexes(step)
         return [draw.index for draw in draws], [draw.rng().random() for draw in draws]
 
     first = seen(0, 0)
@@ -34,11 +34,11 @@ def test_order_and_randomness_follow_from_seed_epoch_and_position():
 @quick
 @given(st.integers(1, 40), st.integers(1, 5), st.integers(0, 2**32 - 1), st.integers(0, 9))
 def test_a_samples_random_numbers_depend_on_neither_the_batch_size_nor_the_ranks(batch_size, ranks, seed, step):
-    order = Order(samples=400, batch_size=batch_size, seed=seed)
-    epoch = Order(samples=400, batch_size=400, seed=seed)
-    share = share_of(order.draws(step), ranks - 1, ranks)
-    assert np.array_equal(share.uniform(13), epoch.draws(0).uniform(13)[share.positions])
-    assert len(np.unique([epoch.draws(0).uniform(13), epoch.draws(1).uniform(13)])) == 2 * 400 * 13
+    order = BatchSampler(samples=400, batch_size=batch_size, seed=seed)
+    epoch = BatchSampler(samples=400, batch_size=400, seed=seed)
+    share = shard_for_rank(order.batch_indexes(step), ranks - 1, ranks)
+    assert np.array_equal(share.uniform(13), epoch.batch_indexes(0).uniform(13)[share.positions])
+    assert len(np.unique([epoch.batch_indexes(0).uniform(13), epoch.batch_indexes(1).uniform(13)])) == 2 * 400 * 13
 
 
 @quick
@@ -67,9 +67,9 @@ def test_duplicates_stay_on_one_side(samples, seed):
 @given(st.integers(1, 300), st.integers(1, 20), st.integers(1, 5), st.booleans())
 def test_the_ranks_shares_hold_each_sample_once(samples, batch_size, ranks, grouped):
     lengths = np.random.default_rng(samples).integers(1, 99, samples) if grouped else None
-    order = Order(samples=samples, batch_size=batch_size, seed=0, lengths=lengths)
-    for steps in map(order.draws, range(order.steps_per_epoch)), in_sequence(samples, batch_size, lengths):
-        shares = [[share_of(draws, rank, ranks) for rank in range(ranks)] for draws in steps]
+    order = BatchSampler(samples=samples, batch_size=batch_size, seed=0, lengths=lengths)
+    for steps in map(order.draws, range(order.steps_per_epoch)), sequential_batches(samples, batch_size, lengths):
+        shares = [[shard_for_rank(draws, rank, ranks) for rank in range(ranks)] for draws in steps]
         assert all(len(set(map(len, step))) == 1 for step in shares)
         counted = [draw.index for step in shares for share in step for draw in share if not draw.padding]
         assert sorted(counted) == list(range(samples))
@@ -77,7 +77,7 @@ def test_the_ranks_shares_hold_each_sample_once(samples, batch_size, ranks, grou
 
 def test_grouping_by_length_saves_padding_and_keeps_the_batches_shuffled():
     lengths = np.random.default_rng(0).integers(1, 200, 3200)
-    order = Order(samples=3200, batch_size=32, seed=0, lengths=lengths)
-    longest = [max(lengths[draw.index] for draw in order.draws(step)) for step in range(100)]
+    order = BatchSampler(samples=3200, batch_size=32, seed=0, lengths=lengths)
+    longest = [max(lengths[draw.index] for draw in order.batch_indexes(step)) for step in range(100)]
     assert sum(longest) * 32 < 1.05 * lengths.sum()
     assert abs(np.corrcoef(longest, range(100))[0, 1]) < 0.3

@@ -7,20 +7,20 @@ from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
 from kiln.data.folders import list_classes
-from kiln.data.loading.sampler import Draws
-from kiln.data.vision.dataset import Labelled, PictureSource
-from kiln.data.vision.decoding import decoded_shapes, read_header, read_picture
-from kiln.data.vision.transforms import View
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.vision.dataset import ImageSource, LabeledImages
+from kiln.data.vision.decoding import decoded_shapes, read_header, read_image
+from kiln.data.vision.transforms import ImageTransform
 
 
 def load(*paths, size=4):
-    source = PictureSource(Labelled([str(path) for path in paths], np.arange(len(paths))), View(size=size))
-    return source.load_batch(Draws.of(range(len(paths))))
+    source = ImageSource(LabeledImages([str(path) for path in paths], np.arange(len(paths))), ImageTransform(size=size))
+    return source.load_batch(BatchIndexes.of(range(len(paths))))
 
 
 def varied(view, picture, seed):
-    source = PictureSource(Labelled([picture], np.zeros(1, int)), view)
-    return source.load_batch(replace(Draws.of([0]), seed=seed)).tensors["pixels"][0].numpy()
+    source = ImageSource(LabeledImages([picture], np.zeros(1, int)), view)
+    return source.load_batch(replace(BatchIndexes.of([0]), seed=seed)).tensors["pixels"][0].numpy()
 
 
 def test_an_unreadable_picture_keeps_its_slot_with_weight_zero(pictures):
@@ -52,7 +52,7 @@ def test_a_photo_is_turned_upright(tmp_path):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(["crop", "shift", "none"]), st.integers(0, 999))
 def test_a_view_stays_inside_any_picture(width, height, augment, seed):
-    view = View(size=16, augment=augment, centre=0.875)
+    view = ImageTransform(size=16, augment=augment, centre=0.875)
     pixels = varied(view, np.full((height, width, 3), 9, np.uint8), seed)
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
     assert (pixels == 9).all()
@@ -61,7 +61,7 @@ def test_a_view_stays_inside_any_picture(width, height, augment, seed):
 @pytest.mark.parametrize(("augment", "distinct"), [("none", 1), ("shift", 9), ("crop", 99)])
 def test_augmentation_varies_as_much_as_it_is_asked_to(augment, distinct):
     picture = np.random.default_rng(0).integers(0, 255, (400, 400, 3), np.uint8)
-    view = View(size=16, augment=augment)
+    view = ImageTransform(size=16, augment=augment)
     assert len({varied(view, picture, seed).tobytes() for seed in range(99)}) == distinct
 
 
@@ -97,14 +97,14 @@ def test_what_is_unsupported_or_too_large_is_named(tmp_path):
 def test_the_view_is_what_pillow_gives():
     picture = np.random.default_rng(0).integers(0, 255, (90, 120, 3), np.uint8)
     expected = Image.fromarray(picture).crop((20, 5, 100, 85)).resize((32, 32), Image.Resampling.BILINEAR)
-    assert np.abs(View(size=32, centre=8 / 9).settled(picture).astype(int) - expected).max() <= 1
+    assert np.abs(ImageTransform(size=32, centre=8 / 9).preprocess(picture).astype(int) - expected).max() <= 1
 
 
 @pytest.mark.parametrize("name", ["p.jpg", "p.png"])
 @pytest.mark.parametrize("side", [50, 127, 128, 500])
 def test_downscaling_never_goes_below_what_is_asked(tmp_path, name, side):
     Image.new("RGB", (2 * side, side), "white").save(tmp_path / name)
-    height, width, _ = read_picture(str(tmp_path / name), 64).shape
+    height, width, _ = read_image(str(tmp_path / name), 64).shape
     assert min(side, 64) <= height < 128
     assert width == pytest.approx(2 * height, abs=1)
 
@@ -115,4 +115,4 @@ def test_a_header_tells_the_size_of_the_decoded_image(tmp_path_factory, height, 
     path = str(tmp_path_factory.getbasetemp() / f"sized.{suffix}")
     Image.new("RGB", (width, height)).save(path)
     (told,) = decoded_shapes(np.array([read_header(path)]), shortest)
-    assert tuple(told) == read_picture(path, shortest).shape[:2]
+    assert tuple(told) == read_image(path, shortest).shape[:2]

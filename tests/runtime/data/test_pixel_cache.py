@@ -59,7 +59,7 @@ def test_it_takes_only_its_room_and_gives_way_when_the_disk_fills(room, paths):
 
 
 def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(pictures, tmp_path, monkeypatch):
-    read, decode = [], pictures_module.read_picture
+    read, decode = [], pictures_module.read_image
     monkeypatch.setattr(pictures_module, "read_picture", lambda *given: read.append(given) or decode(*given))
     monkeypatch.setattr("kiln.trainer.setup.pixel_cache._FREE_FOR_OTHERS", 0)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from kiln.data.loading.loader import Loader
-from kiln.data.loading.sampler import Order
-from kiln.data.loading.worker_trial import ReaderTrial
+from kiln.data.loading.sampler import BatchSampler
+from kiln.data.loading.worker_trial import WorkerTrial
 from kiln.tasks import Sample
 
 
@@ -33,7 +33,7 @@ def test_processes_are_tried_if_the_loop_waits_and_stay_if_faster(
         now[0] += waits.pop() if waits else 0
         return now[0]
 
-    class Timed(ReaderTrial):
+    class Timed(WorkerTrial):
         def _timed(self, batches, conclude):
             def waited():
                 for batch in batches:
@@ -42,7 +42,7 @@ def test_processes_are_tried_if_the_loop_waits_and_stay_if_faster(
 
             return super()._timed(waited(), conclude)
 
-    steps = list(map(Order(samples=300, batch_size=5, seed=0).draws, range(60)))
+    steps = list(map(BatchSampler(samples=300, batch_size=5, seed=0).draws, range(60)))
     trial = Timed(in_flight=4, report=lambda *said: heard.append(said), clock=clock)
     with closing(Loader(workers=2, prefetch=2)) as loader:
         for batch, draws in zip(loader.batches(Signed(), steps, trial), steps, strict=True):

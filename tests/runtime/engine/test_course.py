@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.settings import Settings
-from kiln.trainer.schedule import set_course
+from kiln.trainer.schedule import make_schedule
 from tests.runtime.toy import Toy
 
 
@@ -19,16 +19,16 @@ from tests.runtime.toy import Toy
     ],
 )
 def test_the_length_of_a_run(asked, validated_at):
-    course = set_course(Toy(20), Settings(**asked))
-    assert [step for step in range(1, course.steps + 1) if course.ends_epoch(step)] == validated_at
-    assert course.epochs == len(validated_at)
+    schedule = make_schedule(Toy(20), Settings(**asked))
+    assert [step for step in range(1, schedule.steps + 1) if schedule.ends_epoch(step)] == validated_at
+    assert schedule.epochs == len(validated_at)
 
 
 @settings(derandomize=True, max_examples=80, deadline=None)
 @given(st.integers(1, 200), st.floats(0, 1), st.sampled_from(["cosine", "linear", "constant"]))
-def test_the_rate_rises_to_its_peak_and_then_never_rises(steps, warmup, schedule):
-    course = set_course(Toy(), Settings(max_steps=steps, warmup=warmup, schedule=schedule, lr=0.5))
-    rates = [course.lr(step) for step in range(1, steps + 1)]
+def test_the_rate_rises_to_its_peak_and_then_never_rises(steps, warmup, decay):
+    schedule = make_schedule(Toy(), Settings(max_steps=steps, warmup=warmup, schedule=decay, lr=0.5))
+    rates = [schedule.lr(step) for step in range(1, steps + 1)]
     peak = rates.index(0.5)
     assert rates[: peak + 1] == sorted(rates[: peak + 1])
     assert rates[peak:] == sorted(rates[peak:], reverse=True)
@@ -36,7 +36,7 @@ def test_the_rate_rises_to_its_peak_and_then_never_rises(steps, warmup, schedule
     assert abs(peak - warmup * steps) <= 1
 
 
-@pytest.mark.parametrize(("schedule", "rate"), [("cosine", 0.1464), ("linear", 0.25), ("constant", 1)])
-def test_the_rate_three_quarters_of_the_way(schedule, rate):
-    course = set_course(Toy(), Settings(max_steps=100, warmup=0, schedule=schedule, lr=1))
-    assert course.lr(76) == pytest.approx(rate, abs=1e-4)
+@pytest.mark.parametrize(("decay", "rate"), [("cosine", 0.1464), ("linear", 0.25), ("constant", 1)])
+def test_the_rate_three_quarters_of_the_way(decay, rate):
+    schedule = make_schedule(Toy(), Settings(max_steps=100, warmup=0, schedule=decay, lr=1))
+    assert schedule.lr(76) == pytest.approx(rate, abs=1e-4)

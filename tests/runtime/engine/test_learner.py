@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.errors import InputError
-from kiln.plan import Load
-from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, learner_for, whole
+from kiln.plan import MicroBatchConfig
+from tests.runtime.toy import PlainDescent, Points, Toy, engine_for, flat_weights, whole
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
@@ -15,14 +15,14 @@ from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, learner_f
 def test_any_micro_batch_gives_the_update_of_a_plain_weighted_step(weights, micro):
     task = PlainDescent(len(weights))
     batch = whole(Points(len(weights), weights))
-    learner = learner_for(task, micro_batch_size=micro)
-    plain = copy.deepcopy(learner.model)
+    engine = engine_for(task, micro_batch_size=micro)
+    plain = copy.deepcopy(engine.model)
     expected = (task.loss(plain(batch.tensors["x"]), batch.tensors) * batch.weights).sum() / sum(weights)
     expected.backward()
     torch.optim.SGD(plain.parameters(), lr=0.5).step()
 
-    torch.testing.assert_close(learner.step(batch, lr=0.5), expected.detach())
-    torch.testing.assert_close(flat_weights(learner.model), flat_weights(plain))
+    torch.testing.assert_close(engine.step(batch, lr=0.5), expected.detach())
+    torch.testing.assert_close(flat_weights(engine.model), flat_weights(plain))
 
 
 def test_micro_batches_are_even():
@@ -30,10 +30,10 @@ def test_micro_batches_are_even():
 
 
 def test_a_batch_with_no_weight_changes_nothing():
-    learner = learner_for(Toy(stateful=True))
-    before = flat_weights(learner.model)
-    learner.step(whole(Points(4, [0.0] * 4)), lr=0.1)
-    assert torch.equal(flat_weights(learner.model), before)
+    engine = engine_for(Toy(stateful=True))
+    before = flat_weights(engine.model)
+    engine.step(whole(Points(4, [0.0] * 4)), lr=0.1)
+    assert torch.equal(flat_weights(engine.model), before)
 
 
 @pytest.mark.parametrize(
@@ -41,32 +41,32 @@ def test_a_batch_with_no_weight_changes_nothing():
 )
 @pytest.mark.parametrize("tuned", [True, False])
 def test_the_plan_reaches_the_maths(precision, dtype, tuned):
-    learner = learner_for(Toy(), precision=precision, channels_last=tuned, fused_optimizer=tuned)
+    engine = engine_for(Toy(), precision=precision, channels_last=tuned, fused_optimizer=tuned)
     seen = []
-    learner.model[0].register_forward_hook(lambda module, inputs, output: seen.append((inputs[0], output)))
-    losses = [learner.step(whole(Points(20)), lr=0.01).item() for _ in range(15)]
+    engine.model[0].register_forward_hook(lambda module, inputs, output: seen.append((inputs[0], output)))
+    losses = [engine.step(whole(Points(20)), lr=0.01).item() for _ in range(15)]
     assert losses[-1] < losses[0] / 3
     assert seen[0][1].dtype == dtype
-    for tensor in seen[0][0], learner.model[0].weight:
+    for tensor in seen[0][0], engine.model[0].weight:
         assert tensor.is_contiguous(memory_format=torch.channels_last) == tuned
-    assert bool(learner.optimizer.defaults["fused"]) == tuned
-    assert learner.scaler.is_enabled() == (precision == "fp16")
+    assert bool(engine.optimizer.defaults["fused"]) == tuned
+    assert engine.scaler.is_enabled() == (precision == "fp16")
 
 
 def test_the_fused_optimiser_agrees_with_the_plain_one_in_channels_last():
-    learners = [learner_for(Toy(), channels_last=tuned, fused_optimizer=tuned) for tuned in (True, False)]
-    for learner in learners * 3:
-        learner.step(whole(Points(20)), lr=0.01)
-    torch.testing.assert_close(*(flat_weights(learner.model) for learner in learners), atol=1e-4, rtol=0)
+    learners = [engine_for(Toy(), channels_last=tuned, fused_optimizer=tuned) for tuned in (True, False)]
+    for engine in learners * 3:
+        engine.step(whole(Points(20)), lr=0.01)
+    torch.testing.assert_close(*(flat_weights(engine.model) for engine in learners), atol=1e-4, rtol=0)
 
 
 def test_an_overflow_in_fp16_skips_the_update():
-    learner = learner_for(Toy(), precision="fp16")
-    learner.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
-    before = flat_weights(learner.model)
-    learner.step(whole(Points(20)), lr=0.1)
-    assert torch.equal(flat_weights(learner.model), before)
-    assert learner.scaler.get_scale() == 2.0**39
+    engine = engine_for(Toy(), precision="fp16")
+    engine.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    before = flat_weights(engine.model)
+    engine.step(whole(Points(20)), lr=0.1)
+    assert torch.equal(flat_weights(engine.model), before)
+    assert engine.scaler.get_scale() == 2.0**39
 
 
 def test_a_loss_that_is_already_averaged_is_refused():
@@ -75,7 +75,7 @@ def test_a_loss_that_is_already_averaged_is_refused():
             return super().loss(outputs, batch).mean()
 
     with pytest.raises(InputError, match="one value a sample"):
-        learner_for(Averaged()).step(whole(Points(4)), lr=0.1)
+        engine_for(Averaged()).step(whole(Points(4)), lr=0.1)
 
 
 class Cramped(PlainDescent):
@@ -104,25 +104,29 @@ class Cramped(PlainDescent):
 
 
 @pytest.mark.parametrize(
-    ("task", "load"), [(Cramped(4), Load(3)), (Cramped(12, needs_checkpointing=True), Load(1, checkpointing=True))]
+    ("task", "load"),
+    [
+        (Cramped(4), MicroBatchConfig(3)),
+        (Cramped(12, needs_checkpointing=True), MicroBatchConfig(1, checkpointing=True)),
+    ],
 )
 def test_running_out_of_memory_splits_the_step_and_gives_the_same_update(task, load):
     batch = whole(Points(12, [1.0, 0.0, 7.0] * 4))
-    split, unsplit = learner_for(task), learner_for(PlainDescent(12))
+    split, unsplit = engine_for(task), engine_for(PlainDescent(12))
     torch.testing.assert_close(split.step(batch, lr=0.5), unsplit.step(batch, lr=0.5))
     torch.testing.assert_close(flat_weights(split.model), flat_weights(unsplit.model))
     assert split.load == load
 
 
 def test_checkpointing_that_was_turned_off_stays_off():
-    learner = learner_for(Cramped(12, needs_checkpointing=True), gradient_checkpointing=False)
+    engine = engine_for(Cramped(12, needs_checkpointing=True), gradient_checkpointing=False)
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        learner.step(whole(Points(12)), lr=0.5)
+        engine.step(whole(Points(12)), lr=0.5)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_clipping_bounds_the_update_whatever_the_scaler(precision):
-    learner = learner_for(PlainDescent(), precision=precision, clip=0.01)
-    before = flat_weights(learner.model)
-    learner.step(whole(Points(4)), lr=1)
-    assert (flat_weights(learner.model) - before).norm() == pytest.approx(0.01, rel=1e-2)
+    engine = engine_for(PlainDescent(), precision=precision, clip=0.01)
+    before = flat_weights(engine.model)
+    engine.step(whole(Points(4)), lr=1)
+    assert (flat_weights(engine.model) - before).norm() == pytest.approx(0.01, rel=1e-2)

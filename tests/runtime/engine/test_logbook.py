@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import torch
 
 from kiln.observe.stream import Stream
-from kiln.trainer.device import Arriving
-from kiln.trainer.metrics_logger import Logbook
+from kiln.trainer.device import AsyncScalar
+from kiln.trainer.metrics_logger import MetricsLogger
 from tests.runtime.toy import Points, whole
 from tests.runtime.training import Recorder
 
@@ -16,7 +16,7 @@ class BusyCard:
         self.finished, self.waits = False, 0
 
     def download(self, scalar):
-        return Arriving(scalar, SimpleNamespace(query=lambda: self.finished, synchronize=self.wait))
+        return AsyncScalar(scalar, SimpleNamespace(query=lambda: self.finished, synchronize=self.wait))
 
     def wait(self):
         self.waits += not self.finished
@@ -24,10 +24,10 @@ class BusyCard:
 
 def test_a_step_is_logged_when_its_loss_arrives_and_never_waited_for():
     heard, card = Recorder(), BusyCard()
-    log = Logbook(Stream([heard]))
+    log = MetricsLogger(Stream([heard]))
 
     def step(loss):
-        log.stepped(whole(Points(4)), torch.tensor(loss), card, epoch=1, lr=0.1)
+        log.log_step(whole(Points(4)), torch.tensor(loss), card, epoch=1, lr=0.1)
         return [(event.step, event.loss) for event in heard.events]
 
     assert step(3.0) == step(2.0) == []

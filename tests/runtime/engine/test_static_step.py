@@ -12,10 +12,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from kiln.data.loading.loader import read_batch
-from kiln.data.vision.dataset import PictureSource
+from kiln.data.vision.dataset import ImageSource
 from kiln.errors import CudaGraphsFailed
 from kiln.observe.events import Noted, Warned
-from kiln.plan import Load, Measurements, Workload, make_plan
+from kiln.plan import Measurements, MicroBatchConfig, Workload, make_plan
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.tasks.vision import classification
@@ -25,9 +25,9 @@ from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, replay_obstacl
 from kiln.trainer.calibration.image_store import open_stores
 from kiln.trainer.calibration.op_recorder import StepRecorder
 from kiln.trainer.device import Device
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 from kiln.trainer.fit import fit
-from kiln.trainer.schedule import set_course
+from kiln.trainer.schedule import make_schedule
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import KINDS, settings_for
 from tests.runtime.replay import ReplayingCapture
@@ -55,8 +55,8 @@ def steps_of(task, batch):
 
 def first_batch(kind, folder):
     task, settings = open_task(settings_for(kind, folder))
-    draws = set_course(task, settings).order.draws(0)
-    if isinstance(task.train_set, PictureSource):
+    draws = make_schedule(task, settings).sampler.batch_indexes(0)
+    if isinstance(task.train_set, ImageSource):
         assert open_stores(task, draws, Device(PLAN)) is None
     return task, read_batch(task.train_set, draws)
 
@@ -108,7 +108,7 @@ def test_a_python_scalar_or_a_read_back_in_the_step_is_found(spoil, said):
     ids=["learning rate", "divisor"],
 )
 def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
-    captured = cuda_graph_step.StaticStep._try_capture
+    captured = cuda_graph_step.CudaGraphStep._try_capture
 
     def with_stale_value(step, inputs):
         own = step._rates, step._divisor
@@ -120,7 +120,7 @@ def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
     steps = steps_of(Toy(stateful=True), whole(Points(8)))
     result = try_graph(steps, GRAPHED)
     assert (result.difference.loss, result.difference.weights, result.failure) == (0, 0, None)
-    monkeypatch.setattr(cuda_graph_step.StaticStep, "_try_capture", with_stale_value)
+    monkeypatch.setattr(cuda_graph_step.CudaGraphStep, "_try_capture", with_stale_value)
     monkeypatch.setattr(cuda_graph_trial, "replay_obstacle", lambda *given: None)
     assert "against the eager step" in try_graph(steps, GRAPHED).failure
 
@@ -240,21 +240,26 @@ def test_a_capture_that_fails_within_the_run_changes_nothing_but_the_speed(tmp_p
 def test_graphs_go_first_when_memory_runs_out_then_the_images_and_only_then_the_micro_batch(folder):
     task, batch = first_batch("crop", folder)
     torch.manual_seed(0)
-    learner, store, states = Learner(task, task.build_model(), Device(PLAN), GRAPHED, lr=1), task.train_set.store, []
+    engine, store, states = Engine(task, task.build_model(), Device(PLAN), GRAPHED, lr=1), task.train_set.store, []
     for _ in range(3):
-        learner.step(batch, 0.01)
+        engine.step(batch, 0.01)
 
     def allocate(*given):
-        states.append((learner.static_step.captured, store.is_freed, learner.load))
+        states.append((engine.graph_step.captured, store.is_freed, engine.micro_batch))
         if len(states) <= 3:
             raise torch.cuda.OutOfMemoryError("CUDA out of memory")
 
-    learner.model.register_forward_hook(allocate)
-    learner.score(batch)
-    assert states[:4] == [(1, False, Load(8)), (0, False, Load(8)), (0, True, Load(8)), (0, True, Load(4))]
-    before = flat_weights(learner.model)
-    assert learner.step(batch, 0.01).isfinite()
-    assert not torch.equal(flat_weights(learner.model), before)
+    engine.model.register_forward_hook(allocate)
+    engine.eval_step(batch)
+    assert states[:4] == [
+        (1, False, MicroBatchConfig(8)),
+        (0, False, MicroBatchConfig(8)),
+        (0, True, MicroBatchConfig(8)),
+        (0, True, MicroBatchConfig(4)),
+    ]
+    before = flat_weights(engine.model)
+    assert engine.step(batch, 0.01).isfinite()
+    assert not torch.equal(flat_weights(engine.model), before)
 
 
 def test_shapes_beyond_the_most_graphs_are_trained_all_the_same(monkeypatch):
@@ -262,22 +267,22 @@ def test_shapes_beyond_the_most_graphs_are_trained_all_the_same(monkeypatch):
     task, learners = Toy(), []
     for variant in GRAPHED, PLAN.variant:
         torch.manual_seed(0)
-        learners.append(Learner(task, task.build_model(), Device(PLAN), variant, lr=1))
+        learners.append(Engine(task, task.build_model(), Device(PLAN), variant, lr=1))
         for samples in (3, 4, 5) * 3:
             learners[-1].step(whole(Points(samples)), 2**-7)
-    assert learners[0].static_step.captured == 2
-    assert torch.equal(*(flat_weights(learner.model) for learner in learners))
+    assert learners[0].graph_step.captured == 2
+    assert torch.equal(*(flat_weights(engine.model) for engine in learners))
 
 
 def test_a_learner_and_its_graphs_are_freed_without_the_collector():
     task = Toy()
     gc.disable()
     try:
-        learner = Learner(task, task.build_model(), Device(PLAN), GRAPHED, lr=1)
+        engine = Engine(task, task.build_model(), Device(PLAN), GRAPHED, lr=1)
         for _ in range(3):
-            learner.step(whole(Points(8)), 0.01)
-        step = weakref.ref(learner.static_step)
-        del learner
+            engine.step(whole(Points(8)), 0.01)
+        step = weakref.ref(engine.graph_step)
+        del engine
         assert step() is None
     finally:
         gc.enable()

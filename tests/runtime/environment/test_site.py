@@ -8,12 +8,12 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
 from kiln.data.cache import cache_folder
-from kiln.rundir.disk_checks import crowding_warning, vanishing_warning
-from kiln.rundir.folder import out_of
+from kiln.rundir.disk_checks import disk_space_warning, ephemeral_disk_warning
+from kiln.rundir.folder import output_dir_of
 from kiln.settings import Settings
 from kiln.system.environment.platform_disks import place_model_caches
 from tests.runtime.commands import kiln, kiln_json
-from tests.runtime.training import write_pictures
+from tests.runtime.training import write_images
 
 ORDINARY = {"AutoDLContainerUUID": "a", "AutoDLRegion": "west-B"}
 ELASTIC = {"AutoDLContainerUUID": "a"}
@@ -46,8 +46,8 @@ def test_defaults(rent, tmp_path, monkeypatch, disks, variables, runs, models, i
     rent(disks, variables)
     monkeypatch.setattr("kiln.rundir.disk_checks._mounts", lambda: "overlay / overlay rw 0 0")
     monkeypatch.setattr("kiln.rundir.disk_checks._CONTAINER_FILES", ())
-    assert (out := out_of(Settings())).absolute() == tmp_path / runs / "runs/digits-small-cnn"
-    assert bool(vanishing_warning(out)) == is_lost
+    assert (out := output_dir_of(Settings())).absolute() == tmp_path / runs / "runs/digits-small-cnn"
+    assert bool(ephemeral_disk_warning(out)) == is_lost
     place_model_caches()
     assert os.environ.get("HF_HUB_CACHE") == (models and f"{tmp_path}/{models}/.cache/huggingface/hub")
     assert "autodl-fs" not in str(cache_folder(None))
@@ -64,19 +64,19 @@ def test_what_the_user_has_chosen_or_begun_stays(rent, tmp_path, monkeypatch):
     assert "private_data" in os.environ["TORCH_HOME"]
     (earlier := Path("runs/digits-small-cnn")).mkdir(parents=True)
     (earlier / "settings.json").touch()
-    assert out_of(Settings()) == earlier
+    assert output_dir_of(Settings()) == earlier
     (study := Path("runs/task-tune")).mkdir()
     (study / "study.json").touch()
-    assert Path(f"{out_of(Settings(task=Path('task.py')))}-tune") == study
-    assert "private_data" in vanishing_warning(earlier).fix
+    assert Path(f"{output_dir_of(Settings(task=Path('task.py')))}-tune") == study
+    assert "private_data" in ephemeral_disk_warning(earlier).fix
     monkeypatch.chdir("private_data")
-    assert out_of(Settings()) == earlier
+    assert output_dir_of(Settings()) == earlier
 
 
 def test_checkpoints_that_will_not_fit_are_warned_of(tmp_path):
     free = shutil.disk_usage(tmp_path).free
-    assert "will fill" in crowding_warning(tmp_path, free // 3, kept=2).cause
-    assert crowding_warning(tmp_path, free // 8, kept=2) is None
+    assert "will fill" in disk_space_warning(tmp_path, free // 3, kept=2).cause
+    assert disk_space_warning(tmp_path, free // 8, kept=2) is None
 
 
 def test_a_run_on_autodl_is_on_the_data_disk_and_in_its_tensorboard(tmp_path):
@@ -87,7 +87,7 @@ def test_a_run_on_autodl_is_on_the_data_disk_and_in_its_tensorboard(tmp_path):
         f"{tmp_path}/autodl-tmp/runs/digits-small-cnn"
     ]
     assert kiln_json("runs", "show", "digits-small-cnn", **options)["state"] == "done"
-    picture = write_pictures(tmp_path / "new", each=1) / "red/0.png"
+    picture = write_images(tmp_path / "new", each=1) / "red/0.png"
     assert "0.png" in kiln("predict", "runs/digits-small-cnn", picture, **options).stdout
     board = EventMultiplexer().AddRunsFromDirectory(str(tmp_path / "tf-logs")).Reload()
     assert len(board.Tensors("digits-small-cnn", "train/loss")) == 3

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from kiln.jobs.gpu_processes import holders_of_cards, program_of, shares_numbers_with_driver
+from kiln.jobs.gpu_processes import processes_on_gpus, program_of, shares_numbers_with_driver
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.nvml_stub import GB, Card, stub_environment
 from tests.runtime.training import environment
@@ -39,7 +39,7 @@ def test_a_container_s_holders_are_found_by_their_open_files_and_shown_without_s
     with (tmp_path / "nvidia0").open("w") as card:  # stands in for the device file
         holder = subprocess.Popen(["sleep", "500", "7777"], stdout=card)
     try:
-        assert holders_of_cards(rf"{tmp_path}/nvidia\d+") == [holder.pid]
+        assert processes_on_gpus(rf"{tmp_path}/nvidia\d+") == [holder.pid]
         assert program_of(holder.pid) == "sleep 500"
     finally:
         holder.kill()

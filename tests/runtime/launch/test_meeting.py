@@ -8,7 +8,7 @@ import pytest
 from kiln.errors import InputError, KilnError
 from kiln.launch.outcome import Ending, Outcome
 from kiln.launch.platforms import Cluster
-from kiln.launch.rendezvous import Guest, Host, Past
+from kiln.launch.rendezvous import Past, RendezvousClient, RendezvousServer
 from tests.faults.runs import free_port, wait_until
 
 
@@ -17,7 +17,7 @@ def node():
     port = free_port()
 
     def made(number, nodes=3, silence=60, patience=60):
-        return (Guest if number else Host)(
+        return (RendezvousClient if number else RendezvousServer)(
             Cluster(nodes=nodes, node=number, port=port), silence=silence, patience=patience
         )
 
@@ -44,8 +44,8 @@ def test_all_start_together_past_a_stranger_and_the_true_cause_wins(node):
     assert [(start.port, start.past.cause) for start in starts] == [(starts[0].port, "it crashed")] * 3
     assert starts[1].interface == "lo"
     own = [Outcome(Ending.LOST_PEER), Outcome(Ending.LOST_PEER), Outcome(Ending.FAILED, 2, "bad data", "mend it")]
-    verdicts = together(*[lambda at=at: nodes[at].settle(own[at]) for at in range(3)])
-    assert verdicts == [own[2]] * 3
+    confusion = together(*[lambda at=at: nodes[at].settle(own[at]) for at in range(3)])
+    assert confusion == [own[2]] * 3
 
 
 def test_a_silent_node_is_noticed_and_may_come_back(node):

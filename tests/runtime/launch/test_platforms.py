@@ -24,7 +24,7 @@ ON_SLURM = {"address": "rack2-gpu03", "port": 20042}
         (SLURM, Cluster(nodes=2, node=1, **ON_SLURM)),
         (
             SLURM | {"SLURM_NTASKS": "8", "SLURM_PROCID": "6", "SLURM_LOCALID": "2"},
-            Cluster(nodes=8, node=6, processes=1, first_card=2, **ON_SLURM),
+            Cluster(nodes=8, node=6, processes=1, first_gpu=2, **ON_SLURM),
         ),
         (SLURM | {"SLURM_PROCID": "0", "ENVIRONMENT": "BATCH"}, Cluster()),
         (SLURM | {"ENVIRONMENT": "BATCH", "SLURM_STEP_ID": "0"}, Cluster(nodes=2, node=1, **ON_SLURM)),

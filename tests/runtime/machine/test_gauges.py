@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 from kiln.system.machine import probe
-from kiln.system.machine.gpu_monitor import Gauges, read_cards
-from kiln.system.machine.usage import CardUsage, network_bytes, read_usage
+from kiln.system.machine.gpu_monitor import GpuMonitor, read_gpus
+from kiln.system.machine.usage import GpuUsage, network_bytes, read_usage
 from tests.faults.runs import wait_until
 from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
 
@@ -24,8 +24,8 @@ def machine_with(monkeypatch):
 
 def test_each_card_gives_what_it_can_tell(machine_with):
     machine_with(Card(error=15), BUSY, Card(utilization=-1, power_watts=-1))
-    busy, reticent = read_cards()
-    assert busy == CardUsage(
+    busy, reticent = read_gpus()
+    assert busy == GpuUsage(
         index=1,
         name=BUSY.name,
         uuid=uuid_of(1),
@@ -41,7 +41,7 @@ def test_each_card_gives_what_it_can_tell(machine_with):
 def test_only_the_visible_cards_are_followed(machine_with, monkeypatch):
     machine_with(Card(), BUSY)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    with closing(Gauges(probe().gpus)) as gauges:
+    with closing(GpuMonitor(probe().gpus)) as gauges:
         assert [(card.index, card.utilization) for card in wait_until(gauges.latest, "a reading")] == [(1, 0.87)]
 
 
@@ -50,8 +50,8 @@ def test_a_hung_driver_gives_no_reading_and_holds_nobody(machine_with, monkeypat
     gpus = probe().gpus
     machine_with(BUSY, hang=True)
     monkeypatch.setenv("KILN_CHECK_TIMEOUT", "0.3")
-    with closing(Gauges(gpus)) as gauges:
-        assert gpus and read_cards() == gauges.latest() == ()
+    with closing(GpuMonitor(gpus)) as gauges:
+        assert gpus and read_gpus() == gauges.latest() == ()
 
 
 def test_the_network_is_counted_without_loopback(tmp_path):

@@ -26,7 +26,7 @@ class Points(torch.utils.data.Dataset):
 
 
 class Patient(kiln.Task):
-    recipe = kiln.Recipe(batch_size=2)
+    defaults = kiln.Defaults(batch_size=2)
     train_set = Points()
     steps = 0
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from kiln.observe.diagnosis.idle_gpu import Stretch, starvation_warning
+from kiln.observe.diagnosis.idle_gpu import Stretch, idle_gpu_warning
 from kiln.observe.diagnosis.memory_leak import CARD, Growth, Trend, leak_warning
-from kiln.observe.diagnosis.memory_pressure import CardMemory, crowding_warning, fragmentation_warning
+from kiln.observe.diagnosis.memory_pressure import GpuMemory, fragmentation_warning, memory_pressure_warning
 from kiln.observe.events import Stepped, Warned
 from kiln.observe.monitor import Monitor
 from kiln.settings import Settings
-from kiln.system.machine.gpu_monitor import Gauges
+from kiln.system.machine.gpu_monitor import GpuMonitor
 from kiln.system.machine.usage import read_usage
 from kiln.trainer.fit import fit
 from tests.faults.runs import Run
@@ -62,7 +62,7 @@ def test_running_out_leaves_a_summary_that_names_the_tensors(tmp_path):
 
 def test_a_nearly_full_container_gets_its_summary_before_the_kill(tmp_path, monkeypatch):
     usage = replace(read_usage(), memory_bytes=95 * MB, memory_limit_bytes=100 * MB)
-    assert crowding_warning(replace(usage, memory_bytes=89 * MB)) is None
+    assert memory_pressure_warning(replace(usage, memory_bytes=89 * MB)) is None
     monkeypatch.setattr("kiln.observe.monitor.read_usage", lambda cards: usage)
     fit(Toy(), Settings(out=tmp_path), CPU)
     assert any("nearly full, at 95 MB of 100 MB" in each["cause"] for each in read_events(tmp_path, "warning"))
@@ -93,7 +93,7 @@ def test_a_leak_s_warning_says_when_memory_runs_out():
 
 
 def test_fragmentation_is_reserved_memory_that_no_step_needed():
-    fragmented = CardMemory(allocated_bytes=2 * GB, peak_bytes=10 * GB, reserved_bytes=20 * GB, limit_bytes=24 * GB)
+    fragmented = GpuMemory(allocated_bytes=2 * GB, peak_bytes=10 * GB, reserved_bytes=20 * GB, limit_bytes=24 * GB)
     assert fragmentation_warning(replace(fragmented, peak_bytes=18 * GB), "default") is None
     assert "--allocator expandable_segments:True;" in fragmentation_warning(fragmented, "default").fix
     assert "garbage_collection_threshold" in fragmentation_warning(fragmented, "expandable_segments:True").fix
@@ -104,7 +104,7 @@ def test_fragmentation_is_reserved_memory_that_no_step_needed():
     [(6, 0.4, "waited for data 60%"), (6, 0.95, None), (0.1, 0.1, "worked 10%"), (0.1, 0.9, None)],
 )
 def test_a_gpu_is_starved_only_if_it_has_no_work(waited, busy, words):
-    warning = starvation_warning(Stretch(100, 10, waited, [busy]), on_card=True, more_data="raise --workers")
+    warning = idle_gpu_warning(Stretch(100, 10, waited, [busy]), on_card=True, more_data="raise --workers")
     assert warning is None if words is None else "the GPU is starved" in warning.cause and words in warning.cause
 
 
@@ -112,7 +112,7 @@ def test_a_store_of_images_that_fills_is_no_leak_and_hides_none_that_goes_on(mon
     heard, step = [], 0
     monkeypatch.setattr("kiln.observe.monitor.own_memory_bytes", lambda: step * 20 * MB)
     others = {"own_card": None, "card_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
-    monitor = Monitor(heard.append, Gauges(()), stored_images=lambda: min(step, 40), **others)
+    monitor = Monitor(heard.append, GpuMonitor(()), stored_images=lambda: min(step, 40), **others)
     for step in range(1, 60):
         monitor.handle(Stepped(step=step, epoch=1, loss=1, lr=1, samples=1, data_wait_seconds=0, time=step))
     (warning,) = [event for event in heard if isinstance(event, Warned) and "leaking" in event.cause]

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kiln.jobs.notify import Notice
+from kiln.jobs.notify import Notifier
 from kiln.observe.webhook import body_for
 from tests.faults.runs import Run, wait_until
 from tests.runtime.commands import kiln
@@ -59,7 +59,7 @@ def test_a_failure_before_training_is_posted_with_its_cause(hook, tmp_path):
 @pytest.mark.parametrize(("reply", "words"), [((503, b""), "503"), ((200, b'{"errcode": 310000}'), "error 310000")])
 def test_a_refusal_is_told_at_once_and_tried_again_behind(hook, tmp_path, capsys, reply, words):
     hook.replies.append(reply)
-    Notice(hook.url, tmp_path).ended("failed", "a bug")
+    Notifier(hook.url, tmp_path).ended("failed", "a bug")
     warning = capsys.readouterr().err
     assert words in warning and "s3cret" not in warning.partition("warning:")[2].partition("container")[0]
     wait_until(lambda: len(hook.posts) == 2, "the second try")

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.plan import Load, Measurements, Probe, Workload, make_plan, next_probe
+from kiln.plan import Measurements, MicroBatchConfig, Probe, Workload, make_plan, next_probe
 from kiln.settings import Settings
 from kiln.system.machine.info import Gpu, Machine
 
@@ -16,11 +16,11 @@ CARD = replace(CPU, gpus=(Gpu(name="3090", uuid="a", capability=(8, 6), total_by
 BUDGETS = {"conservative": (0.5, 0.8), "aggressive": (0.7, 0.9)}
 
 
-def search(machine, batch, share_of, **asked):
+def search(machine, batch, shard_for_rank, **asked):
     known = Measurements(workload=Workload(batch_size=batch))
     while load := next_probe(machine, Settings(**asked), known):
         assert load not in [probe.load for probe in known.probes]
-        peak = int(share_of(load) * TOTAL) if share_of(load) < 0.95 or not machine.gpus else None
+        peak = int(shard_for_rank(load) * TOTAL) if shard_for_rank(load) < 0.95 or not machine.gpus else None
         known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
     return make_plan(machine, Settings(**asked), known).load, [probe.load for probe in known.probes]
 
@@ -30,26 +30,26 @@ def search(machine, batch, share_of, **asked):
     st.floats(0.01, 0.6), st.floats(1e-4, 0.1), st.floats(0, 0.15), st.integers(1, 4096), st.sampled_from(list(BUDGETS))
 )
 def test_the_micro_batch_fills_the_budget_or_is_the_whole_batch(fixed, each, floor, batch, memory):
-    def share_of(load):
+    def shard_for_rank(load):
         """With few samples, the optimiser's step is the peak."""
         return fixed + max(floor, each * load.samples)
 
-    load, _ = search(CARD, batch, share_of, memory=memory)
+    load, _ = search(CARD, batch, shard_for_rank, memory=memory)
     low, high = BUDGETS[memory]
-    assert share_of(load) <= high + 1e-9
-    assert load.samples == batch or share_of(load) >= low - 1e-9
+    assert shard_for_rank(load) <= high + 1e-9
+    assert load.samples == batch or shard_for_rank(load) >= low - 1e-9
     assert not load.checkpointing
 
 
 @pytest.mark.parametrize("machine", [CARD, CPU])
 def test_checkpointing_comes_on_when_one_sample_does_not_fit(machine):
-    def share_of(load):
+    def shard_for_rank(load):
         return 0.3 + load.samples * (0.11 if load.checkpointing else 0.7)
 
-    assert search(machine, 32, share_of)[0] == Load(4, checkpointing=True)
-    assert search(machine, 32, share_of, gradient_checkpointing=False)[0] == Load(1)
+    assert search(machine, 32, shard_for_rank)[0] == MicroBatchConfig(4, checkpointing=True)
+    assert search(machine, 32, shard_for_rank, gradient_checkpointing=False)[0] == MicroBatchConfig(1)
 
 
 def test_a_cpu_is_never_asked_for_much_since_it_would_be_killed():
     load, probes = search(CPU, 512, lambda load: 0.205 + 0.01 * load.samples)
-    assert (load, probes) == (Load(59), [Load(2), Load(3)])
+    assert (load, probes) == (MicroBatchConfig(59), [MicroBatchConfig(2), MicroBatchConfig(3)])

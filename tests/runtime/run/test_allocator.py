@@ -6,7 +6,7 @@ from kiln.errors import InputError
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings, resolve_settings
 from kiln.system.checks import cached_results
-from kiln.system.checks.gpus import check_cards
+from kiln.system.checks.gpus import check_gpus
 from kiln.system.machine import isolation
 from kiln.trainer.setup.allocator_trial import with_allocator_tried
 from tests.runtime.checks.support import gpu, machine
@@ -71,5 +71,5 @@ def test_a_start_check_that_passed_with_expandable_segments_spares_their_trial(c
 
     monkeypatch.setattr(isolation, "call", with_a_stand_in_pass)
     monkeypatch.setenv(cached_results.VARIABLE, "")
-    assert [finding.level for finding in check_cards(machine(gpus=(gpu(), gpu())), [device])] == ["ok"]
+    assert [finding.level for finding in check_gpus(machine(gpus=(gpu(), gpu())), [device])] == ["ok"]
     assert (choose(device=f"cuda:{device}").value == "default", len(calls)) == (bool(device), children)

@@ -5,7 +5,7 @@ import pytest
 from kiln.errors import InputError
 from kiln.ownership import require_free
 from kiln.rundir.disk_checks import is_on_a_volume
-from kiln.rundir.folder import RunFolder, out_of
+from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings
 
 MOUNTS = """\
@@ -27,7 +27,7 @@ nas:/x /my\\040data nfs4 rw 0 0
     ],
 )
 def test_the_default_folder(settings, out):
-    assert out_of(settings) == Path(out)
+    assert output_dir_of(settings) == Path(out)
 
 
 @pytest.mark.parametrize(

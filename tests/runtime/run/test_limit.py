@@ -10,9 +10,9 @@ from kiln.observe.terminal import Terminal, limit_line
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
-from kiln.system.machine.gpu_monitor import Gauges
+from kiln.system.machine.gpu_monitor import GpuMonitor
 from kiln.trainer.fit import fit
-from kiln.trainer.results.bottleneck import limit_of
+from kiln.trainer.results.bottleneck import bottleneck_of
 from tests.faults.runs import wait_until
 from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.toy import Points, Toy
@@ -57,7 +57,7 @@ def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, perc
     for name, value in stub_environment([Card(utilization=percent)]).items():
         monkeypatch.setenv(name, value)
     machine = probe()
-    with closing(Gauges(machine.gpus)) as gauges:
+    with closing(GpuMonitor(machine.gpus)) as gauges:
         wait_until(gauges.latest, "a reading")
         others = {"card_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
         monitor = Monitor(lambda event: None, gauges, own_card=machine.gpus[0].uuid, **others)
@@ -65,4 +65,4 @@ def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, perc
             assert step > 5 or monitor.gpu_utilization() is None
             monitor.handle(Stepped(step=step, epoch=1, loss=1, lr=1, samples=1, data_wait_seconds=0, time=step))
     plan = make_plan(machine, Settings(cuda_graphs=False), Measurements())
-    assert limit_line(limit_of(plan, waiting, monitor.gpu_utilization())).startswith(line)
+    assert limit_line(bottleneck_of(plan, waiting, monitor.gpu_utilization())).startswith(line)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from kiln.checkpoints.store import Snapshot, Store
+from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.errors import InputError
 from kiln.jobs.sync.push import Pusher, Taken
 from kiln.jobs.sync.restore import catch_up
@@ -20,7 +20,7 @@ from tests.support.s3 import READER, SECRET
 
 class Machine:
     def __init__(self, path, s3):
-        self.folder, self.store = RunFolder(path), Store(path / "checkpoints")
+        self.folder, self.store = RunFolder(path), CheckpointStore(path / "checkpoints")
         self.address = Address.parse(s3.address)
 
     def start(self, *, lr=0.1, steps=1000, fresh=False):
@@ -36,7 +36,7 @@ class Machine:
 
     def reach(self, step, *, score=None, numbers=10, push=True):
         tensors = {"model": {"weight": torch.full([numbers], float(step))}}
-        self.store.write(Snapshot(step=step, tensors=tensors, state={"by": self.folder.path.name}, score=score))
+        self.store.write(Checkpoint(step=step, tensors=tensors, state={"by": self.folder.path.name}, score=score))
         self.store.prune(2)
         if push:
             self.pusher.push()
@@ -71,7 +71,7 @@ def test_a_stale_machine_changes_nothing_and_catches_up_at_its_next_start(machin
     assert a.reach(20).pusher.ahead.position.step == 50
     assert s3.objects() == before
     assert a.start().newest == (50, "b")
-    assert Store(a.folder.path / "previous/1/checkpoints").newest_step() == 20
+    assert CheckpointStore(a.folder.path / "previous/1/checkpoints").newest_step() == 20
 
 
 @pytest.mark.parametrize("change", [{"fresh": True}, {"lr": 0.5}, {"steps": 2000}])

@@ -6,9 +6,10 @@ import torch
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
+from kiln.tasks.task import defaults_of
 from kiln.trainer.fit import fit
 from tests.runtime.toy import whole
-from tests.runtime.training import CPU, write_pictures
+from tests.runtime.training import CPU, write_images
 
 
 @pytest.mark.parametrize("seed", [1, 3])
@@ -19,7 +20,7 @@ def test_digits_pass_97_percent(tmp_path, seed):
 
 
 def test_validation_classes_are_matched_by_name(pictures, tmp_path):
-    val = write_pictures(tmp_path / "val", each=2)
+    val = write_images(tmp_path / "val", each=2)
     shutil.rmtree(val / "blue")
     task, _ = open_task(Settings(data=pictures, val=val, model="small-cnn"))
     assert whole(task.val_set).tensors["labels"].tolist() == [1, 1, 2, 2]
@@ -45,7 +46,7 @@ def test_many_tiny_pictures_get_large_batches_and_no_shifts(pictures):
     for number in range(10_000):
         (pictures / "red" / f"more{number}.png").hardlink_to(pictures / "red/0.png")
     task, filled = open_task(Settings(data=pictures, val=pictures, image_size=32))
-    assert (filled.augment, task.recipe.batch_size, task.recipe.lr) == ("none", 128, pytest.approx(0.003))
+    assert (filled.augment, defaults_of(task).batch_size, defaults_of(task).lr) == ("none", 128, pytest.approx(0.003))
 
 
 def test_bytes_are_normalised_as_torchvision_does_it(pictures):

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from kiln.jobs.liveness import present_in
+from kiln.jobs.liveness import marked_alive
 from tests.faults.runs import TASK, Folder, Run, wait_until
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.training import read_json
@@ -83,7 +83,7 @@ def test_a_study_in_which_all_fail_says_why_and_starts_over(tmp_path):
     assert (tmp_path / "s/previous/1/study.db").exists()
     for command in ("logs", "show"):
         assert "resnet1800" in kiln("runs", command, "s", cwd=tmp_path).stdout
-    with present_in(tmp_path / "s/trials/0"):
+    with marked_alive(tmp_path / "s/trials/0"):
         assert "trials/0 is running" in kiln("runs", "delete", "s", "--yes", cwd=tmp_path, status=2).stderr
     kiln("runs", "delete", "s", "--yes", cwd=tmp_path)
     assert not (tmp_path / "s").exists()

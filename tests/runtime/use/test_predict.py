@@ -9,8 +9,8 @@ import timm
 import torch
 import torchvision
 
-from kiln.data.loading.sampler import Draws
-from kiln.inference.loading import load_picture_model
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.inference.loading import load_image_model
 from kiln.inference.trained_run import open_run
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
@@ -35,7 +35,7 @@ def test_pictures_score_as_in_validation_after_the_model_s_folder_is_gone(pictur
     fit(task, settings, CPU)
     model = task.build_model().eval()
     model.load_state_dict(safetensors.torch.load_file(run / "model.safetensors"))
-    batch = task.val_set.load_batch(Draws.of([0]))
+    batch = task.val_set.load_batch(BatchIndexes.of([0]))
     expected = task.forward(model, task.prepare(batch.tensors)).softmax(1)[0].tolist()
     shutil.rmtree(folder)
 
@@ -65,7 +65,7 @@ def test_a_pretrained_torchvision_model_is_the_same_when_it_is_built_again(monke
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(torchvision.models.get_model(name, **options).state_dict(), tmp_path / "hub/checkpoints/published.pth")
     trained = find_architecture(f"torchvision/{name}", pretrained=True).build(3, 32).eval()
-    again = load_picture_model(open_run(picture_run(tmp_path / "run", f"torchvision/{name}", trained)))
+    again = load_image_model(open_run(picture_run(tmp_path / "run", f"torchvision/{name}", trained)))
     pixels = 1000 * torch.randn(1, 3, 32, 32)
     assert torch.equal(trained(pixels), again(pixels))
     assert getattr(trained, "transform_input", None) == getattr(again, "transform_input", None)

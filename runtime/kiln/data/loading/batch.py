@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import Sample, Unreadable
 from kiln.errors import InputError
 
@@ -39,7 +39,7 @@ class DeviceStore(Protocol):
 class NewSamples:
     """Those of a batch that its store did not have when the batch was read."""
 
-    draws: Draws
+    draws: BatchIndexes
     """The whole batch's, to read it again if the store is freed meanwhile."""
     indexes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     shapes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
@@ -103,7 +103,7 @@ class BatchSource(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
         """Called from several threads. What must be done for each sample goes through `mapper`."""
 
 

@@ -11,10 +11,10 @@ from typing import Any
 
 from kiln.data.loading.batch import Batch, BatchSource, Mapper, collate, map_here
 from kiln.data.loading.datasets import DatasetSource
-from kiln.data.loading.sampler import Draw, Draws
+from kiln.data.loading.sampler import BatchIndexes, SampleIndex
 from kiln.data.loading.source import Sample, Source
 from kiln.data.loading.worker_processes import read_in_processes
-from kiln.data.loading.worker_trial import ReaderTrial
+from kiln.data.loading.worker_trial import WorkerTrial
 
 _LARGEST_CHUNK = 16
 """Closing waits for the chunks that are being read."""
@@ -23,16 +23,16 @@ _BATCHES_AT_ONCE = 2
 """Workers go on with the next batch while one is stacked and pinned."""
 
 
-def read_batch(source: Source | BatchSource, draws: Draws, mapper: Mapper = map_here) -> Batch:
+def read_batch(source: Source | BatchSource, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
     return _with_store(source, _read(source, draws, mapper))
 
 
-def read_sample(source: Source, draw: Draw) -> Sample:
+def read_sample(source: Source, draw: SampleIndex) -> Sample:
     sample = source.load(draw.index, draw.rng())
     return replace(sample, weight=0) if draw.padding else sample
 
 
-def _read(source: Source | BatchSource, draws: Draws, mapper: Mapper = map_here) -> Batch:
+def _read(source: Source | BatchSource, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
     if isinstance(source, BatchSource):
         return source.load_batch(draws, mapper)
     return collate(mapper(partial(read_sample, source), list(draws)))
@@ -67,7 +67,7 @@ class Loader:
         self._collator = ThreadPoolExecutor(_BATCHES_AT_ONCE, "kiln-collator")
 
     def batches(
-        self, source: Source | BatchSource, steps: Iterable[Draws], trial: ReaderTrial | None = None
+        self, source: Source | BatchSource, steps: Iterable[BatchIndexes], trial: WorkerTrial | None = None
     ) -> Generator[Batch, None, None]:
         """With a `trial`, processes take over from threads if they measure faster. The batches are the same."""
         queue, is_on_device = _Steps(steps), partial(_is_on_device, source)
@@ -88,8 +88,8 @@ class Loader:
         self._readers.shutdown(cancel_futures=True)
         self._collator.shutdown(cancel_futures=True)
 
-    def _on_threads(self, source: Source | BatchSource, steps: Iterable[Draws]) -> Generator[Batch, None, None]:
-        def read(draws: Draws) -> Batch:
+    def _on_threads(self, source: Source | BatchSource, steps: Iterable[BatchIndexes]) -> Generator[Batch, None, None]:
+        def read(draws: BatchIndexes) -> Batch:
             return self._stage(read_batch(source, draws, self._map))
 
         if self._workers:
@@ -97,7 +97,9 @@ class Loader:
         else:
             yield from (self._stage(read_batch(source, draws)) for draws in steps)
 
-    def _in_processes(self, source: Source | BatchSource, steps: Iterator[Draws]) -> Generator[Batch, None, None]:
+    def _in_processes(
+        self, source: Source | BatchSource, steps: Iterator[BatchIndexes]
+    ) -> Generator[Batch, None, None]:
         if (first := next(steps, None)) is None:
             return
         read, coming = partial(_read, source), chain([first], steps)
@@ -118,7 +120,7 @@ class Loader:
 class _Steps:
     """Hands the steps to one kind of worker after another."""
 
-    def __init__(self, steps: Iterable[Draws]) -> None:
+    def __init__(self, steps: Iterable[BatchIndexes]) -> None:
         self._steps = iter(steps)
         self._next = next(self._steps, None)
 
@@ -126,7 +128,7 @@ class _Steps:
     def has_more(self) -> bool:
         return self._next is not None
 
-    def until(self, is_over: Callable[[], bool]) -> Iterator[Draws]:
+    def until(self, is_over: Callable[[], bool]) -> Iterator[BatchIndexes]:
         while (draws := self._next) is not None and not is_over():
             self._next = next(self._steps, None)
             yield draws

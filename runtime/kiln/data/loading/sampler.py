@@ -12,7 +12,7 @@ _BATCHES_SORTED_TOGETHER = 50
 
 
 @dataclass(frozen=True)
-class Draw:
+class SampleIndex:
     index: int
     seed: int
     epoch: int
@@ -25,7 +25,7 @@ class Draw:
 
 
 @dataclass(frozen=True, eq=False)
-class Draws:
+class BatchIndexes:
     """A batch's draws, as arrays. Iterating gives them one by one."""
 
     indexes: np.ndarray
@@ -35,21 +35,21 @@ class Draws:
     epoch: int = 0
 
     @classmethod
-    def of(cls, indexes: "np.ndarray | list[int]") -> "Draws":
+    def of(cls, indexes: "np.ndarray | list[int]") -> "BatchIndexes":
         indexes = np.asarray(indexes, np.int64)
         return cls(indexes, indexes, np.zeros(len(indexes), bool))
 
     def __len__(self) -> int:
         return len(self.indexes)
 
-    def __getitem__(self, part: slice | np.ndarray) -> "Draws":
-        return Draws(self.indexes[part], self.positions[part], self.padding[part], self.seed, self.epoch)
+    def __getitem__(self, part: slice | np.ndarray) -> "BatchIndexes":
+        return BatchIndexes(self.indexes[part], self.positions[part], self.padding[part], self.seed, self.epoch)
 
-    def __iter__(self) -> Iterator[Draw]:
+    def __iter__(self) -> Iterator[SampleIndex]:
         for index, position, padding in zip(
             self.indexes.tolist(), self.positions.tolist(), self.padding.tolist(), strict=True
         ):
-            yield Draw(index, self.seed, self.epoch, position, padding)
+            yield SampleIndex(index, self.seed, self.epoch, position, padding)
 
     def uniform(self, count: int) -> np.ndarray:
         """A row of random numbers in [0, 1) for each sample, which does not depend on the rest of the batch."""
@@ -60,7 +60,7 @@ class Draws:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Order:
+class BatchSampler:
     samples: int
     batch_size: int
     seed: int
@@ -71,7 +71,7 @@ class Order:
     def steps_per_epoch(self) -> int:
         return -(-self.samples // self.batch_size)
 
-    def draws(self, step: int) -> Draws:
+    def batch_indexes(self, step: int) -> BatchIndexes:
         """The whole batch of a step, counted from 0. Any slice of it can be loaded alone.
 
         Every batch is full, so that compiled code and tuned kernels see one shape and batch norm sees enough samples.
@@ -79,17 +79,17 @@ class Order:
         epoch, batch = divmod(step, self.steps_per_epoch)
         positions = np.arange(batch * self.batch_size, (batch + 1) * self.batch_size)
         indexes = _shuffled(self, epoch)[positions % self.samples]
-        return Draws(indexes, positions, positions >= self.samples, self.seed, epoch)
+        return BatchIndexes(indexes, positions, positions >= self.samples, self.seed, epoch)
 
 
-def in_sequence(samples: int, batch_size: int, lengths: np.ndarray | None = None) -> Iterator[Draws]:
+def sequential_batches(samples: int, batch_size: int, lengths: np.ndarray | None = None) -> Iterator[BatchIndexes]:
     """Every sample once, for validation; the longest first, if lengths are known."""
-    draws = Draws.of(np.arange(samples) if lengths is None else np.argsort(-lengths, kind="stable"))
+    draws = BatchIndexes.of(np.arange(samples) if lengths is None else np.argsort(-lengths, kind="stable"))
     for start in range(0, samples, batch_size):
         yield draws[start : start + batch_size]
 
 
-def share_of(draws: Draws, rank: int, ranks: int) -> Draws:
+def shard_for_rank(draws: BatchIndexes, rank: int, ranks: int) -> BatchIndexes:
     """One rank's part of a batch. All parts are of one size, since the ranks must make the same calls."""
     if ranks == 1:
         return draws
@@ -100,7 +100,7 @@ def share_of(draws: Draws, rank: int, ranks: int) -> Draws:
 
 
 @lru_cache(maxsize=2)
-def _shuffled(order: Order, epoch: int) -> np.ndarray:
+def _shuffled(order: BatchSampler, epoch: int) -> np.ndarray:
     rng = np.random.default_rng([_SHUFFLE, order.seed, epoch])
     indexes = rng.permutation(order.samples)
     if order.lengths is not None:

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.errors import KilnError
 from kiln.utils.signals import STOP_SIGNALS
 
 
 class _Reader(Dataset[Any]):
-    def __init__(self, read: Callable[[Draws], Any], piped: bool) -> None:
+    def __init__(self, read: Callable[[BatchIndexes], Any], piped: bool) -> None:
         self._read, self._piped = read, piped
 
-    def __getitem__(self, draws: Draws) -> Any:
+    def __getitem__(self, draws: BatchIndexes) -> Any:
         try:
             batch = self._read(draws)
         except KilnError as error:  # torch would bury it in a traceback
@@ -31,7 +31,7 @@ class _Reader(Dataset[Any]):
 
 
 def read_in_processes(
-    read: Callable[[Draws], Any], steps: Iterable[Draws], *, workers: int, prefetch: int, piped: bool
+    read: Callable[[BatchIndexes], Any], steps: Iterable[BatchIndexes], *, workers: int, prefetch: int, piped: bool
 ) -> Generator[Any, None, None]:
     """With `piped`, batches come as bytes through a pipe, and need no shared memory."""
     before, parent = set(multiprocessing.active_children()), os.getpid()
@@ -63,7 +63,7 @@ def read_in_processes(
         end_workers()
 
 
-def _data_loader(reader: _Reader, steps: Iterable[Draws], workers: int, prefetch: int) -> DataLoader[Any]:
+def _data_loader(reader: _Reader, steps: Iterable[BatchIndexes], workers: int, prefetch: int) -> DataLoader[Any]:
     return DataLoader(
         reader,
         sampler=steps,

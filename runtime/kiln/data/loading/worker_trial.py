@@ -13,7 +13,7 @@ _STARVED = 0.1
 _CLEAR_GAIN = 1.1
 
 
-class ReaderTrial:
+class WorkerTrial:
     """Processes are tried once, and only if threads keep the loop waiting."""
 
     def __init__(

@@ -12,7 +12,7 @@ _ROWS_TO_JUDGE = 20
 
 
 @dataclass(frozen=True)
-class Chooser:
+class ColumnSelector:
     file: str
     columns: list[Column]
     saw_whole_file: bool

@@ -7,7 +7,7 @@ from kiln.data.tables.grid import Grid
 from kiln.data.tables.json_lines import JsonLines
 from kiln.data.tables.layout import Layout, Reader
 from kiln.data.tables.parquet import Parquet
-from kiln.data.tables.plain_text import Prose
+from kiln.data.tables.plain_text import PlainText
 from kiln.data.tables.tabular import Tabular
 from kiln.data.tables.text_file import TextFile
 from kiln.data.tables.workbook import Workbook
@@ -38,7 +38,7 @@ def open_reader(path: Path, name: str, layout: Layout) -> Reader:
     if suffix == ".md" and layout.labelled:
         raise InputError(f"{name} is prose, and has no labels.", "train on it with --objective causal-lm.")
     if suffix in PROSE and not layout.labelled and layout.text_column is None:
-        return Prose(TextFile(path, name, layout.encoding))
+        return PlainText(TextFile(path, name, layout.encoding))
     return Tabular(_open_grid(path, name, layout), layout)
 
 

@@ -11,7 +11,7 @@ _PASSAGE = 1_000
 _LONGEST_PASSAGE = 20_000
 
 
-class Prose:
+class PlainText:
     def __init__(self, file: TextFile) -> None:
         self._file = file
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables.cells import as_label, as_text, fault_of
-from kiln.data.tables.columns import Chooser
+from kiln.data.tables.columns import ColumnSelector
 from kiln.data.tables.grid import Grid, Sample, column_of, is_whole_file
 from kiln.data.tables.header import find_header
 from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, too_long
@@ -37,7 +37,7 @@ class Tabular:
                 f"{grid.name} does not split into a text and a label on each row.",
                 "for plain text, use --objective causal-lm; in a table, quote the cells that hold the separator.",
             )
-        self._text, self._label = Chooser(grid.name, columns, is_whole_file(grid.sample)).choose(layout)
+        self._text, self._label = ColumnSelector(grid.name, columns, is_whole_file(grid.sample)).choose(layout)
         self._unused = [each for each in columns if each not in (self._text, self._label) and (each.name or each.count)]
 
     def describe(self) -> dict[str, str]:

@@ -5,13 +5,13 @@ import mmap
 import numpy as np
 
 from kiln.data.loading.batch import Batch, BatchSource, Mapper, map_here
-from kiln.data.loading.sampler import Draws
-from kiln.data.splits import Part
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.splits import Split
 from kiln.data.text.index import TOKEN, TextIndex
 
 
 class _Rows(BatchSource):
-    def __init__(self, index: TextIndex, part: Part, max_length: int) -> None:
+    def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
         self._max_length = max_length
         self._starts = index.offsets[part.rows]
         self._sizes = (index.offsets[part.rows + 1] - self._starts).astype(np.int32)
@@ -37,13 +37,13 @@ class _Rows(BatchSource):
         self._file.madvise(mmap.MADV_DONTNEED)
         return {"input_ids": ids.astype(np.int64), "attention_mask": mask.astype(np.int64)}
 
-    def _to_continue(self, fields: dict[str, np.ndarray], draws: Draws) -> Batch:
+    def _to_continue(self, fields: dict[str, np.ndarray], draws: BatchIndexes) -> Batch:
         """Each token but the first is to be predicted."""
         return Batch.of(fields, (fields["attention_mask"].sum(1) - 1).clip(0) * ~draws.padding)
 
 
 class RowSource(_Rows):
-    def __init__(self, index: TextIndex, part: Part, max_length: int) -> None:
+    def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
         super().__init__(index, part, max_length)
         self._labels = part.labels if index.census.classes else None
         self.lengths = np.minimum(self._sizes, max_length)
@@ -51,7 +51,7 @@ class RowSource(_Rows):
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
         fields = self._of_rows(draws.indexes)
         if self._labels is None:
             return self._to_continue(fields, draws)
@@ -59,7 +59,7 @@ class RowSource(_Rows):
 
 
 class PackedSource(_Rows):
-    def __init__(self, index: TextIndex, part: Part, max_length: int) -> None:
+    def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
         super().__init__(index, part, max_length)
         self._bounds = np.concatenate([[0], np.cumsum(self._sizes, dtype=np.int64)])
         # Samples overlap by a token, so that none goes unpredicted.
@@ -68,7 +68,7 @@ class PackedSource(_Rows):
     def __len__(self) -> int:
         return max(0, -(-(int(self._bounds[-1]) - 1) // self._stride))
 
-    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
         firsts, end = draws.indexes * self._stride, int(self._bounds[-1])
         joined = firsts[:, None] + np.arange(min(self._max_length, end - int(firsts.min())))
         mask = joined < end

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from kiln.data.cache import cached, key_of
-from kiln.data.discovery import Found, named_as_held_out, not_for_validation
+from kiln.data.discovery import DataPaths, named_as_held_out, not_for_validation
 from kiln.data.folders import remarks_on_links
-from kiln.data.index import Census, Tally, key_of_bytes
+from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, Row, Table, open_table
 from kiln.errors import InputError
@@ -33,7 +33,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class TextIndex:
-    census: Census
+    census: DatasetIndex
     tokens: Path
     offsets: np.ndarray
     """Where each row's tokens begin, and where the last row's end."""
@@ -50,7 +50,7 @@ def layout_of(settings: Settings) -> Layout:
     )
 
 
-def open_tables(found: Found, layout: Layout) -> tuple[Table, Table | None, list[Finding]]:
+def open_tables(found: DataPaths, layout: Layout) -> tuple[Table, Table | None, list[Finding]]:
     """To train and to validate on, and what to say of them."""
     train, val, remarks = open_table(found.train, layout), None, list(found.remarks)
     try:
@@ -69,14 +69,14 @@ def open_tables(found: Found, layout: Layout) -> tuple[Table, Table | None, list
     return train, val, [*remarks, *remarks_on_links([*train.unused, *(val.unused if val else ())])]
 
 
-def count_text(table: Table, take: Callable[[list[Row]], None] = lambda rows: None) -> Census:
+def count_text(table: Table, take: Callable[[list[Row]], None] = lambda rows: None) -> DatasetIndex:
     """`take` gets all rows, a part at a time."""
-    tally, not_ascii = Tally(), None
+    tally, not_ascii = IndexBuilder(), None
     for rows in _in_parts(_counted(table, tally)):
         not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in rows if not row.text.isascii()), None)
         take(rows)
     read_as = {name: list(values) for name, values in table.read_as.items()}
-    return replace(tally.census(numeric_order=True), read_as=read_as, not_ascii=not_ascii)
+    return replace(tally.build(numeric_order=True), read_as=read_as, not_ascii=not_ascii)
 
 
 def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
@@ -93,10 +93,10 @@ def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
         np.save(entry / "offsets.npy", np.frombuffer(offsets, np.int64))
 
     entry = cached(cache, key_of(table.files, "text", _VERSION, table.layout, encoder.identity), fill)
-    return TextIndex(Census.load(entry), entry / "tokens", np.load(entry / "offsets.npy"))
+    return TextIndex(DatasetIndex.load(entry), entry / "tokens", np.load(entry / "offsets.npy"))
 
 
-def _counted(table: Table, tally: Tally) -> Iterator[Row]:
+def _counted(table: Table, tally: IndexBuilder) -> Iterator[Row]:
     for row in table.rows():
         if isinstance(row, Unreadable):
             tally.skip(row)

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from kiln.data.loading.batch import Batch, BatchSource, Mapper, NewSamples, map_here
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import Unreadable
-from kiln.data.vision.decoding import ALL_BITS, decoded_shapes, read_picture, unreadable
+from kiln.data.vision.decoding import ALL_BITS, decoded_shapes, read_image, unreadable
 from kiln.data.vision.image_store import ImageStore
 from kiln.data.vision.pixel_cache import PixelCache, Room
-from kiln.data.vision.transforms import RANDOM_NUMBERS, View
+from kiln.data.vision.transforms import RANDOM_NUMBERS, ImageTransform
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabeledImages:
     pictures: Sequence[str | np.ndarray]
     """Paths, or pixels that are already in memory."""
     labels: np.ndarray
@@ -25,19 +25,19 @@ class Labelled:
     """For each, what `read_header` gives. Without them the images cannot be kept on the device."""
     bits: int = ALL_BITS
 
-    def subset(self, indexes: Iterable[int]) -> "Labelled":
+    def subset(self, indexes: Iterable[int]) -> "LabeledImages":
         chosen = list(indexes)
         headers = None if self.headers is None else self.headers[chosen]
-        return Labelled([self.pictures[index] for index in chosen], self.labels[chosen], headers, self.bits)
+        return LabeledImages([self.pictures[index] for index in chosen], self.labels[chosen], headers, self.bits)
 
 
 @dataclass
-class PictureSource(BatchSource):
+class ImageSource(BatchSource):
     """Its batches give the model the same pixels with the disk cache or the store on the device, and without."""
 
-    labelled: Labelled
-    view: View
-    dice: int = 0
+    labelled: LabeledImages
+    view: ImageTransform
+    augment_params: int = 0
     """How many random numbers each sample takes along, for what is done to it on the device."""
     shortest: int | None = None
     """Larger pictures shrink towards this side as they are decoded."""
@@ -76,12 +76,12 @@ class PictureSource(BatchSource):
             if cache:
                 cache.close()
 
-    def load_batch(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
         store = self.store
         on_device = self._for_store(store, draws, mapper) if store and not store.is_freed else None
         return on_device or self.load_on_host(draws, mapper)
 
-    def load_on_host(self, draws: Draws, mapper: Mapper = map_here) -> Batch:
+    def load_on_host(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
         uniform, size = self._uniform(draws), self.view.size
         pixels = np.empty((len(draws), size, size, 3), np.uint8)
         shapes = self._shapes(draws.indexes)
@@ -96,14 +96,14 @@ class PictureSource(BatchSource):
                 boxes[place] = self.view.boxes(np.array([image.shape[:2]]), uniform[[place], :RANDOM_NUMBERS])[
                     0
                 ].tolist()
-            pixels[place] = self.view.varied(image, boxes[place])
+            pixels[place] = self.view.random_crop(image, boxes[place])
             return None
 
         failures = mapper(load, range(len(draws)))
         readable = np.array([failure is None for failure in failures])
         return self._batch(draws, uniform, {"pixels": pixels}, readable, failures)
 
-    def _for_store(self, store: ImageStore, draws: Draws, mapper: Mapper) -> Batch | None:
+    def _for_store(self, store: ImageStore, draws: BatchIndexes, mapper: Mapper) -> Batch | None:
         shapes, uniform = store.shapes_of(draws.indexes), self._uniform(draws)
         new, found = NewSamples(draws), []
         if not shapes.all():
@@ -125,14 +125,14 @@ class PictureSource(BatchSource):
             return np.full((len(indexes), 2), self.view.size)
         return decoded_shapes(self.labelled.headers[indexes], self.shortest if self.reads_files else None)
 
-    def _uniform(self, draws: Draws) -> np.ndarray:
-        if self.view.augment == "none" and not self.dice:
+    def _uniform(self, draws: BatchIndexes) -> np.ndarray:
+        if self.view.augment == "none" and not self.augment_params:
             return np.zeros((len(draws), RANDOM_NUMBERS))
-        return draws.uniform(RANDOM_NUMBERS + self.dice)
+        return draws.uniform(RANDOM_NUMBERS + self.augment_params)
 
     def _batch(
         self,
-        draws: Draws,
+        draws: BatchIndexes,
         uniform: np.ndarray,
         fields: dict[str, np.ndarray],
         readable: np.ndarray,
@@ -140,8 +140,8 @@ class PictureSource(BatchSource):
         new: NewSamples | None = None,
     ) -> Batch:
         fields["labels"] = self.labelled.labels[draws.indexes]
-        if self.dice:
-            fields["dice"] = uniform[:, RANDOM_NUMBERS:].astype(np.float32)
+        if self.augment_params:
+            fields["augment_params"] = uniform[:, RANDOM_NUMBERS:].astype(np.float32)
         failures = tuple(each for each in found if isinstance(each, Unreadable))
         return Batch.of(fields, readable & ~draws.padding, failures, new)
 
@@ -151,11 +151,11 @@ class PictureSource(BatchSource):
         stored = self.labelled.pictures[index]
         try:
             decoded = (
-                stored if isinstance(stored, np.ndarray) else read_picture(stored, self.shortest, self.labelled.bits)
+                stored if isinstance(stored, np.ndarray) else read_image(stored, self.shortest, self.labelled.bits)
             )
         except Exception as error:
             return unreadable(str(stored), error)
-        pixels = self.view.settled(decoded)
+        pixels = self.view.preprocess(decoded)
         if self._cache and keep:
             self._cache.put(index, pixels)
         return pixels
@@ -165,5 +165,5 @@ def stores_of(*datasets: object) -> list[ImageStore]:
     return [source.store for source in image_sources(*datasets) if source.store and not source.store.is_freed]
 
 
-def image_sources(*datasets: object) -> list[PictureSource]:
-    return [dataset for dataset in datasets if isinstance(dataset, PictureSource)]
+def image_sources(*datasets: object) -> list[ImageSource]:
+    return [dataset for dataset in datasets if isinstance(dataset, ImageSource)]

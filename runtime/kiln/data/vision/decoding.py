@@ -20,7 +20,7 @@ _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def open_picture(path: str) -> ImageFile.ImageFile:
+def open_image(path: str) -> ImageFile.ImageFile:
     """Reads the header alone."""
     picture = Image.open(path)
     if picture.width * picture.height > MOST_PIXELS:
@@ -32,12 +32,12 @@ def open_picture(path: str) -> ImageFile.ImageFile:
     return picture
 
 
-def read_picture(path: str, shortest: int | None = None, bits: int = ALL_BITS) -> np.ndarray:
+def read_image(path: str, shortest: int | None = None, bits: int = ALL_BITS) -> np.ndarray:
     """uint8, height × width × RGB. With `shortest`, it shrinks by a whole factor that keeps its sides that long.
 
     `bits` is how many of a 16-bit grey picture's bits are in use.
     """
-    with open_picture(path) as picture:
+    with open_image(path) as picture:
         picture.decodermaxblock = _READ_BYTES
         if shortest:
             picture.draft("RGB", (shortest, shortest))  # JPEG can skip most of its work
@@ -48,7 +48,7 @@ def read_picture(path: str, shortest: int | None = None, bits: int = ALL_BITS) -
 
 
 def decoded_shapes(headers: np.ndarray, shortest: int | None) -> np.ndarray:
-    """The height and width that `read_picture` will give, but for EXIF rotation. A row is height, width, is JPEG."""
+    """The height and width that `read_image` will give, but for EXIF rotation. A row is height, width, is JPEG."""
     shapes, is_jpeg = headers[:, :2].astype(np.int64), headers[:, 2] > 0
     if not shortest:
         return shapes
@@ -59,7 +59,7 @@ def decoded_shapes(headers: np.ndarray, shortest: int | None) -> np.ndarray:
 
 def read_header(path: str) -> tuple[int, int, bool, int, bool]:
     """A row for `decoded_shapes`; then a 16-bit picture's highest value, or else 0, and whether it is 16-bit grey."""
-    with open_picture(path) as picture:
+    with open_image(path) as picture:
         header = picture.height, picture.width, picture.format in ("JPEG", "MPO")
         if picture.mode.startswith("I"):
             return *header, int(np.asarray(picture).max()), True

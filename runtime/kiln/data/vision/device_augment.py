@@ -5,24 +5,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_DICE = 9
+_AUGMENT_PARAMS = 9
 _ERASED_AREA = (0.02, 0.25)
 _ERASED_ASPECT = 3.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Distortion:
+class DeviceAugment:
     flip: bool = False
     jitter: float = 0.0
     erase: float = 0.0
 
     @property
-    def dice(self) -> int:
-        return _DICE if self.flip or self.jitter or self.erase else 0
+    def augment_params(self) -> int:
+        return _AUGMENT_PARAMS if self.flip or self.jitter or self.erase else 0
 
-    def apply(self, pixels: Tensor, dice: Tensor, blank: Tensor) -> Tensor:
+    def apply(self, pixels: Tensor, augment_params: Tensor, blank: Tensor) -> Tensor:
         """From bytes to floats of 0 to 255, both sample × RGB × height × width. `blank` is the colour that erases."""
-        rolls = dice.T[:, :, None, None, None]
+        rolls = augment_params.T[:, :, None, None, None]
         if self.flip:
             pixels = torch.where(rolls[0] < 0.5, pixels.flip(3), pixels)
         pixels = pixels.float()

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from kiln.data.vision.dataset import Labelled
+from kiln.data.vision.dataset import LabeledImages
 
 CLASSES = tuple("0123456789")
 _BRIGHTEST = 16
 
 
-def load_digits() -> Labelled:
+def load_digits() -> LabeledImages:
     from sklearn import datasets
 
     digits = datasets.load_digits()
     pixels = np.round(digits.images * 255 / _BRIGHTEST).astype(np.uint8)
     headers = np.tile([*pixels.shape[1:], False], (len(pixels), 1))
-    return Labelled(list(pixels[..., None].repeat(3, axis=3)), digits.target.astype(np.int64), headers)
+    return LabeledImages(list(pixels[..., None].repeat(3, axis=3)), digits.target.astype(np.int64), headers)

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from kiln.data.loading.batch import Batch, NewSamples
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.vision.device_crop import Cropper
-from kiln.data.vision.transforms import View, longest_crop
+from kiln.data.vision.transforms import ImageTransform, longest_crop
 
 
 class ImageStore:
-    def __init__(self, view: View, shapes: np.ndarray, device: torch.device, read: Callable[[Draws], Batch]) -> None:
+    def __init__(
+        self, view: ImageTransform, shapes: np.ndarray, device: torch.device, read: Callable[[BatchIndexes], Batch]
+    ) -> None:
         """`shapes` are the heights and widths to make room for. `read` gives a batch once the store is freed."""
         self.seen = 0
         """How many images have been stored, or found unreadable."""

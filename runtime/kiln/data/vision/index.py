@@ -11,9 +11,9 @@ import numpy as np
 
 from kiln.data.cache import cached, key_of
 from kiln.data.folders import SUFFIXES, entries_of, list_classes, remarks_on_links
-from kiln.data.index import Census, Tally, key_of_bytes
+from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.loading.source import Unreadable
-from kiln.data.vision.decoding import read_header, read_picture, unreadable
+from kiln.data.vision.decoding import read_header, read_image, unreadable
 from kiln.system.checks.finding import Finding
 
 _VERSION = 3
@@ -22,8 +22,8 @@ _FILES_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
-class PictureIndex:
-    census: Census
+class ImageIndex:
+    census: DatasetIndex
     paths: list[str]
     remarks: list[Finding]
     headers: np.ndarray
@@ -31,7 +31,7 @@ class PictureIndex:
     unused: list[str]
 
 
-def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> PictureIndex:
+def index_images(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> ImageIndex:
     """Looks at each file's header and ends. With `decode` it reads them whole, and so finds all damage."""
     listed, unused = list_classes(folder, flag)
     paths = [path for members in listed.values() for path in members]
@@ -42,23 +42,23 @@ def index_pictures(folder: Path, flag: str, cache: Path, *, decode: bool = False
         def look(path: str) -> None:
             headers[path] = read_header(path)
             if decode:
-                read_picture(path)
+                read_image(path)
 
         found = _keys(paths, look)
-        tally = Tally()
+        tally = IndexBuilder()
         for name, key in zip((name for name, members in listed.items() for _ in members), found, strict=True):
             if isinstance(key, Unreadable):
                 tally.skip(key)
             else:
                 tally.add(name, key)
-        tally.census().save(entry)
+        tally.build().save(entry)
         np.save(entry / "readable.npy", places := np.flatnonzero([isinstance(key, int) for key in found]))
         np.save(entry / "headers.npy", np.array([headers[paths[place]] for place in places], np.int32).reshape(-1, 5))
 
     entry = cached(cache, key_of(paths, "pictures", _VERSION, decode), fill)
     readable = [paths[place] for place in np.load(entry / "readable.npy")]
     remarks = [*_remarks_on(folder, listed), *remarks_on_links(unused)]
-    return PictureIndex(Census.load(entry), readable, remarks, np.load(entry / "headers.npy"), unused)
+    return ImageIndex(DatasetIndex.load(entry), readable, remarks, np.load(entry / "headers.npy"), unused)
 
 
 def _remarks_on(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]:

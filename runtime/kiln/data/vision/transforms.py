@@ -14,13 +14,13 @@ _SHIFT_SHARE = 1 / 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class View:
+class ImageTransform:
     size: int
     augment: str = "none"
     centre: float = 1.0
     """The share of the shorter side that is kept when there is no random crop."""
 
-    def settled(self, pixels: np.ndarray) -> np.ndarray:
+    def preprocess(self, pixels: np.ndarray) -> np.ndarray:
         """The part of the work that is the same in every epoch. All pixels are uint8, height × width × RGB."""
         return pixels if self.augment == "crop" else self._resized(pixels, *_centre_box(pixels, self.centre))
 
@@ -31,7 +31,7 @@ class View:
         most = max(1, round(self.size * _SHIFT_SHARE)) if self.augment == "shift" else 0
         return np.concatenate([(uniform[:, :2] * (2 * most + 1)).astype(np.int64) - most, shapes], axis=1)
 
-    def varied(self, settled: np.ndarray, box: Sequence[int]) -> np.ndarray:
+    def random_crop(self, settled: np.ndarray, box: Sequence[int]) -> np.ndarray:
         """One image, on the host."""
         if self.augment == "none":
             return settled

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 
 from kiln.errors import KilnError
-from kiln.inference.export.target import Subject
+from kiln.inference.export.target import ExportTarget
 
 TOLERANCE = 1e-3
 _FIX = "see that the model does nothing random, and takes no branch by a value or a size; or serve it with torch."
@@ -22,7 +22,7 @@ class Comparison:
     """The first input's shape in each trial."""
 
 
-def compare(file: Path, subject: Subject) -> Comparison:
+def compare(file: Path, subject: ExportTarget) -> Comparison:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # left alone, it pins a thread to each of the host's cores
     session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])

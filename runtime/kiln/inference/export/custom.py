@@ -11,12 +11,12 @@ from torch import nn
 from kiln.data.loading.batch import collate
 from kiln.data.loading.datasets import as_source
 from kiln.data.loading.loader import read_sample
-from kiln.data.loading.sampler import Draw
+from kiln.data.loading.sampler import SampleIndex
 from kiln.data.loading.source import Sample, Source
 from kiln.errors import InputError
-from kiln.inference.export.target import Inputs, Subject
+from kiln.inference.export.target import ExportTarget, Inputs
 from kiln.inference.loading import with_weights
-from kiln.inference.trained_run import FinishedRun
+from kiln.inference.trained_run import TrainedRun
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
 
@@ -24,7 +24,7 @@ _BATCH_SIZES = (2, 3, 1)
 """The example's, and then the trials'."""
 
 
-def own_subject(run: FinishedRun) -> Subject:
+def custom_target(run: TrainedRun) -> ExportTarget:
     task = _task_of(run)
     samples = cycle(_first_samples(cast(Source, as_source(task.train_set))))
     batches = [list(islice(samples, size)) for size in _BATCH_SIZES]
@@ -36,7 +36,7 @@ def own_subject(run: FinishedRun) -> Subject:
         return task.forward(model, task.prepare({name: tensor.clone() for name, tensor in inputs.items()}))
 
     classes = run.description.get("classes")
-    return Subject(
+    return ExportTarget(
         model=with_weights(task.build_model(), run),
         call=call,
         example=example,
@@ -46,7 +46,7 @@ def own_subject(run: FinishedRun) -> Subject:
     )
 
 
-def _task_of(run: FinishedRun) -> Task:
+def _task_of(run: TrainedRun) -> Task:
     file = run.settings().get("task")
     fix = f'put the task in a file, and that file\'s path under "task" in {run.folder / "settings.json"}.'
     if not file:
@@ -59,7 +59,7 @@ def _task_of(run: FinishedRun) -> Task:
 def _first_samples(source: Source) -> list[Sample]:
     def readable() -> Iterator[Sample]:
         for index in range(len(source)):
-            if not (sample := read_sample(source, Draw(index, 0, 0, index))).unreadable:
+            if not (sample := read_sample(source, SampleIndex(index, 0, 0, index))).unreadable:
                 yield sample
 
     if samples := list(islice(readable(), sum(_BATCH_SIZES))):

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from kiln.inference.export.target import Positional, Subject
+from kiln.inference.export.target import ExportTarget, Positional
 
-Exporter = Callable[[Subject, Path], None]
+Exporter = Callable[[ExportTarget, Path], None]
 _OPSET = 18
 """The lowest that the newer exporter writes by itself, and one that torch 2.4 has too."""
 
@@ -25,17 +25,17 @@ def available() -> dict[str, Exporter]:
     return newer | {"TorchScript": _by_tracing}
 
 
-def _by_export(subject: Subject, file: Path) -> None:
+def _by_export(subject: ExportTarget, file: Path) -> None:
     shapes = tuple(dict.fromkeys(subject.axes[name], torch.export.Dim.AUTO) for name in subject.example)
     _export(subject, file, dynamo=True, dynamic_shapes=(shapes,))
 
 
-def _by_tracing(subject: Subject, file: Path) -> None:
+def _by_tracing(subject: ExportTarget, file: Path) -> None:
     choice = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
     _export(subject, file, dynamic_axes=subject.axes, **choice)
 
 
-def _export(subject: Subject, file: Path, **options: Any) -> None:
+def _export(subject: ExportTarget, file: Path, **options: Any) -> None:
     torch.onnx.export(
         Positional(subject).eval(),
         tuple(subject.example.values()),

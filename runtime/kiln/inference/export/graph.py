@@ -6,13 +6,13 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from kiln.inference.export.target import Subject
+from kiln.inference.export.target import ExportTarget
 
 _LARGEST_FILE = 2_000_000_000
 """Protocol buffers end at 2 GiB."""
 
 
-def finish(raw: Path, subject: Subject, file: Path) -> None:
+def finish(raw: Path, subject: ExportTarget, file: Path) -> None:
     """`raw` is alone in its folder, with any weights that were written beside it."""
     model = onnx.load(raw)
     _drop_unread_inputs(model.graph)
@@ -56,7 +56,7 @@ def _takes_batch_size(node: onnx.NodeProto) -> bool:
     return node.op_type == "Shape" and (bounds.get("start", 0), bounds.get("end")) == (0, 1)
 
 
-def _name_axes(graph: onnx.GraphProto, subject: Subject) -> None:
+def _name_axes(graph: onnx.GraphProto, subject: ExportTarget) -> None:
     names = {
         value.type.tensor_type.shape.dim[axis].dim_param: name
         for value in graph.input

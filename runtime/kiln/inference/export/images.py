@@ -4,18 +4,18 @@ import json
 
 import torch
 
-from kiln.inference.export.target import Inputs, Subject
-from kiln.inference.loading import load_picture_model, normalised
-from kiln.inference.trained_run import FinishedRun
+from kiln.inference.export.target import ExportTarget, Inputs
+from kiln.inference.loading import load_image_model, normalized
+from kiln.inference.trained_run import TrainedRun
 
 _PREPROCESSING = ("image_size", "centre_crop", "interpolation", "mean", "std", "bit_depth")
 
 
-def picture_subject(run: FinishedRun) -> Subject:
+def image_target(run: TrainedRun) -> ExportTarget:
     described = run.description
     preprocessing = {key: described[key] for key in _PREPROCESSING if key in described}
-    return Subject(
-        model=load_picture_model(run),
+    return ExportTarget(
+        model=load_image_model(run),
         call=lambda model, inputs: {"logits": model(inputs["pixels"])},
         example=_pictures(run, 2),
         trials=[_pictures(run, 3), _pictures(run, 1)],
@@ -27,6 +27,6 @@ def picture_subject(run: FinishedRun) -> Subject:
     )
 
 
-def _pictures(run: FinishedRun, count: int) -> Inputs:
+def _pictures(run: TrainedRun, count: int) -> Inputs:
     size, generator = run.description["image_size"], torch.Generator().manual_seed(count)
-    return {"pixels": normalised(torch.randint(256, (count, size, size, 3), generator=generator), run).contiguous()}
+    return {"pixels": normalized(torch.randint(256, (count, size, size, 3), generator=generator), run).contiguous()}

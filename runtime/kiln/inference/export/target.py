@@ -12,7 +12,7 @@ Inputs = dict[str, Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class ExportTarget:
     model: nn.Module
     call: Callable[[nn.Module, Inputs], Any]
     """Returns a tensor, or tensors in a tuple or under their names."""
@@ -41,7 +41,7 @@ class Subject:
 class Positional(nn.Module):
     """The form that both of torch's exporters take."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: ExportTarget) -> None:
         super().__init__()
         self.model = subject.model
         self._subject = subject

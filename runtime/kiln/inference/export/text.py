@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from kiln.inference.export.target import Inputs, Subject
+from kiln.inference.export.target import ExportTarget, Inputs
 from kiln.inference.loading import load_text_model
-from kiln.inference.trained_run import FinishedRun
+from kiln.inference.trained_run import TrainedRun
 
 _LONGEST_TRIAL = 48
 _INPUTS = ("input_ids", "attention_mask")
 
 
-def text_subject(run: FinishedRun) -> Subject:
+def text_target(run: TrainedRun) -> ExportTarget:
     model, tokenizer = load_text_model(run)
     model.config.use_cache = False
     _make_masks_traceable()
@@ -31,7 +31,7 @@ def text_subject(run: FinishedRun) -> Subject:
         "pad_token_id": tokenizer.pad_token_id,
     }
     labels = {"labels": json.dumps(run.description["classes"])} if "classes" in run.description else {}
-    return Subject(
+    return ExportTarget(
         model=model,
         call=lambda model, inputs: {"logits": model(**inputs).logits},
         example=_padded_texts(tokenizer, 2, longest * 3 // 4),

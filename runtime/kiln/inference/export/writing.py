@@ -8,11 +8,11 @@ from pathlib import Path
 from kiln.errors import InputError
 from kiln.inference.export import exporters, failures, graph
 from kiln.inference.export.comparison import Comparison, compare
-from kiln.inference.export.custom import own_subject
-from kiln.inference.export.images import picture_subject
-from kiln.inference.export.target import Subject
-from kiln.inference.export.text import text_subject
-from kiln.inference.trained_run import OWN, PICTURES, FinishedRun
+from kiln.inference.export.custom import custom_target
+from kiln.inference.export.images import image_target
+from kiln.inference.export.target import ExportTarget
+from kiln.inference.export.text import text_target
+from kiln.inference.trained_run import IMAGES, OWN, TrainedRun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Exported:
     comparison: Comparison
 
 
-def export_onnx(run: FinishedRun, file: Path) -> Exported:
+def export_onnx(run: TrainedRun, file: Path) -> Exported:
     with _staging_folder(file) as name:
         staged = Path(name, file.name)
         subject = _subject(run)
@@ -52,13 +52,13 @@ def _staging_folder(file: Path) -> tempfile.TemporaryDirectory[str]:
         raise InputError(f"cannot write {file}: {error.strerror}.", fix) from None
 
 
-def _subject(run: FinishedRun) -> Subject:
-    subject = {PICTURES: picture_subject, OWN: own_subject}.get(run.task, text_subject)(run)
+def _subject(run: TrainedRun) -> ExportTarget:
+    subject = {IMAGES: image_target, OWN: custom_target}.get(run.task, text_target)(run)
     named = {key: str(run.description[key]) for key in ("task", "model") if key in run.description}
     return replace(subject, metadata=named | subject.metadata)
 
 
-def _stage(subject: Subject, staged: Path) -> tuple[str, Comparison]:
+def _stage(subject: ExportTarget, staged: Path) -> tuple[str, Comparison]:
     errors: list[Exception] = []
     for name, exporter in exporters.available().items():
         try:

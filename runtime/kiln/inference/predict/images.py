@@ -7,18 +7,18 @@ import numpy as np
 import torch
 
 from kiln.data.loading.loader import Loader
-from kiln.data.loading.sampler import in_sequence
+from kiln.data.loading.sampler import sequential_batches
 from kiln.data.loading.source import Unreadable
-from kiln.data.vision.dataset import Labelled, PictureSource
+from kiln.data.vision.dataset import ImageSource, LabeledImages
 from kiln.data.vision.decoding import ALL_BITS
-from kiln.data.vision.transforms import View
-from kiln.inference.loading import load_picture_model, normalised
+from kiln.data.vision.transforms import ImageTransform
+from kiln.inference.loading import load_image_model, normalized
 from kiln.inference.predict.results import Classified, classified
-from kiln.inference.trained_run import FinishedRun
+from kiln.inference.trained_run import TrainedRun
 
 
-def classify_pictures(
-    run: FinishedRun, found: Iterable[str | Unreadable], *, device: str, batch_size: int, workers: int
+def classify_images(
+    run: TrainedRun, found: Iterable[str | Unreadable], *, device: str, batch_size: int, workers: int
 ) -> Iterator[Classified | Unreadable]:
     paths = []
     for item in found:
@@ -26,15 +26,15 @@ def classify_pictures(
             yield item
         else:
             paths.append(item)
-    model = load_picture_model(run).to(device)
-    view = View(size=run.description["image_size"], centre=run.description["centre_crop"])
+    model = load_image_model(run).to(device)
+    view = ImageTransform(size=run.description["image_size"], centre=run.description["centre_crop"])
     bits = run.description.get("bit_depth", ALL_BITS)
-    source = PictureSource(Labelled(paths, np.zeros(len(paths), np.int64), bits=bits), view)
+    source = ImageSource(LabeledImages(paths, np.zeros(len(paths), np.int64), bits=bits), view)
     remaining = iter(paths)
     with closing(Loader(workers=workers, prefetch=2)) as loader:
-        for batch in loader.batches(source, in_sequence(len(paths), batch_size)):
+        for batch in loader.batches(source, sequential_batches(len(paths), batch_size)):
             with torch.inference_mode():
-                rows = model(normalised(batch.tensors["pixels"].to(device), run)).softmax(1).tolist()
+                rows = model(normalized(batch.tensors["pixels"].to(device), run)).softmax(1).tolist()
             yield from batch.unreadable
             for probabilities, weight in zip(rows, batch.weights.tolist(), strict=True):
                 path = next(remaining)

@@ -18,7 +18,7 @@ _CHECK_PATH = "check the path; in a container, mount its folder."
 _AS_TEXT = "If it is meant as a text, give it on standard input, with - in its place."
 
 
-def list_pictures(arguments: list[str]) -> list[str | Unreadable]:
+def list_images(arguments: list[str]) -> list[str | Unreadable]:
     return [found for argument in arguments for found in _pictures_of(argument)]
 
 
@@ -26,7 +26,7 @@ def _pictures_of(argument: str) -> Iterable[str | Unreadable]:
     try:
         if not Path(argument).is_dir():
             return [argument] if os.path.lexists(argument) else [Unreadable(argument, "there is no such file")]
-        return list(folders.pictures_in(argument)) or [Unreadable(argument, "it holds no pictures")]
+        return list(folders.images_in(argument)) or [Unreadable(argument, "it holds no pictures")]
     except OSError as error:
         return [Unreadable(error.filename or argument, error.strerror or "it cannot be listed")]
 

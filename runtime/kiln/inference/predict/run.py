@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout
 from kiln.errors import InputError, KilnError
-from kiln.inference.predict.inputs import list_pictures, open_texts
+from kiln.inference.predict.inputs import list_images, open_texts
 from kiln.inference.predict.results import Classified, Continued
-from kiln.inference.trained_run import LANGUAGE_MODEL, OWN, PICTURES, FinishedRun
+from kiln.inference.trained_run import IMAGES, LANGUAGE_MODEL, OWN, TrainedRun
 from kiln.system.checks import require_usable_machine
 
 Results = Iterator[Classified | Continued | Unreadable]
@@ -24,27 +24,27 @@ class Options:
     layout: Layout
 
 
-def predictions(run: FinishedRun, arguments: list[str], options: Options) -> Results:
+def predictions(run: TrainedRun, arguments: list[str], options: Options) -> Results:
     if run.task == OWN:
         raise InputError(
             f"{run.folder} was trained with a task of your own, whose inputs predict cannot know.",
             f"build your model, and call model.load_state_dict(safetensors.torch.load_file({str(run.weights)!r})).",
         )
     layout = replace(options.layout, usual_text=run.description.get("text_column"))
-    inputs = list_pictures(arguments) if run.task == PICTURES else open_texts(arguments, layout)
+    inputs = list_images(arguments) if run.task == IMAGES else open_texts(arguments, layout)
     machine = require_usable_machine(device=options.device, out=None)
     device = f"cuda:{machine.index_of(options.device)}" if machine.gpus and options.device != "cpu" else "cpu"
     cpus, batch_size = max(1, int(machine.cpus)), options.batch_size
 
     import torch
 
-    from kiln.inference.predict.images import classify_pictures
+    from kiln.inference.predict.images import classify_images
     from kiln.inference.predict.text import classify_texts, continue_texts
 
     torch.set_num_threads(min(torch.get_num_threads(), cpus))  # torch counts the host's cores, not the quota
     try:
-        if run.task == PICTURES:
-            yield from classify_pictures(run, inputs, device=device, batch_size=batch_size, workers=min(cpus, 8))
+        if run.task == IMAGES:
+            yield from classify_images(run, inputs, device=device, batch_size=batch_size, workers=min(cpus, 8))
         elif run.task == LANGUAGE_MODEL:
             most = options.max_new_tokens
             yield from continue_texts(run, inputs, device=device, batch_size=batch_size, max_new_tokens=most)

@@ -10,15 +10,13 @@ from kiln.data.loading.source import Unreadable
 from kiln.errors import InputError
 from kiln.inference.loading import encoded, load_text_model
 from kiln.inference.predict.results import Classified, Continued, classified
-from kiln.inference.trained_run import FinishedRun
+from kiln.inference.trained_run import TrainedRun
 from kiln.tasks.models.length_limit import length_limit
 
 Texts = Iterable[str | Unreadable]
 
 
-def classify_texts(
-    run: FinishedRun, texts: Texts, *, device: str, batch_size: int
-) -> Iterator[Classified | Unreadable]:
+def classify_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: int) -> Iterator[Classified | Unreadable]:
     model, tokenizer = _load(run, device)
     end = model.config.is_encoder_decoder and tokenizer.eos_token
     for batch, unreadable in _batches(texts, batch_size):
@@ -33,7 +31,7 @@ def classify_texts(
 
 
 def continue_texts(
-    run: FinishedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int
+    run: TrainedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int
 ) -> Iterator[Continued | Unreadable]:
     model, tokenizer = _load(run, device)
     tokenizer.padding_side = tokenizer.truncation_side = "left"  # the end of a prompt is what goes on
@@ -48,7 +46,7 @@ def continue_texts(
                 yield Continued(input=text, text=_new_text(tokenizer, row, tokens["input_ids"].shape[1]))
 
 
-def _load(run: FinishedRun, device: str) -> tuple[Any, Any]:
+def _load(run: TrainedRun, device: str) -> tuple[Any, Any]:
     # A card may have room for a large model only in the precision that it was saved in.
     model, tokenizer = load_text_model(run, dtype=torch.float32 if device == "cpu" else "auto")
     return model.to(device), tokenizer

@@ -14,7 +14,7 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from kiln.checkpoints.directory import Shelf
+from kiln.checkpoints.directory import CheckpointDir
 from kiln.errors import InputError
 from kiln.run_files import CHECKPOINTS, FORMAT, SUMMARY
 from kiln.rundir.folder import RunFolder
@@ -42,7 +42,7 @@ class Position(NamedTuple):
     @classmethod
     def of_folder(cls, folder: RunFolder, generation: int) -> "Position":
         # The summary first: it is written after the last checkpoint.
-        status, shelf = folder.read(SUMMARY).get("status"), Shelf(folder.path / CHECKPOINTS)
+        status, shelf = folder.read(SUMMARY).get("status"), CheckpointDir(folder.path / CHECKPOINTS)
         newest = "".join(shelf.names()[:1])
         stage = Stage.DONE if status == "done" else Stage.ENDED if status else Stage(newest.endswith("validated"))
         return cls(generation, int(newest.split("-")[1]) if newest else 0, stage)

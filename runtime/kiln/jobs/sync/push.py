@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln import run_files as names
-from kiln.checkpoints.directory import Shelf, digest_of, sums_in
+from kiln.checkpoints.directory import CheckpointDir, digest_of, sums_in
 from kiln.errors import InputError, KilnError
 from kiln.jobs.sync.archive import INDEX, Archive, Position, Save, Stage
 from kiln.observe.json_text import to_json_text
@@ -18,7 +18,7 @@ from kiln.ownership import own_paths, result_paths
 from kiln.run_files import CHECKPOINTS, FORMAT, IDENTITY, MODEL, SYNC_WORK
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.generation import Mark, identity_digest
-from kiln.rundir.upload_rate import note_pace
+from kiln.rundir.upload_rate import record_upload_rate
 from kiln.storage.bucket import Bucket, Gone, Unreachable
 
 OUTGOING, _RECEIPT = "outgoing-", "sent.json"
@@ -82,7 +82,7 @@ class Pusher:
 
     def _hold(self, position: Position, held: Path) -> None:
         """Links keep a checkpoint that the run prunes while it is on its way."""
-        path, shelf = self._folder.path, Shelf(self._folder.path / CHECKPOINTS)
+        path, shelf = self._folder.path, CheckpointDir(self._folder.path / CHECKPOINTS)
         lasting = [f"{CHECKPOINTS}/{name}" for name in {*shelf.names()[:1], *shelf.by_score()[:1]}]
         lasting += [MODEL, *result_paths(path)] if position.stage == Stage.DONE else []
         for name in lasting:
@@ -126,7 +126,7 @@ class Pusher:
         }
         self._bucket.write(f"{name}/{INDEX}", to_json_text(document, indent=1).encode())
         if sent := sum(file["bytes"] for file in files.values() if file["key"].startswith(f"{name}/{CHECKPOINTS}/")):
-            note_pace(self._folder, sent, time.monotonic() - began)
+            record_upload_rate(self._folder, sent, time.monotonic() - began)
         with suppress(KilnError, IndexError):  # the next upload tidies up
             try:
                 Archive(self._bucket, mark.damaged).prune(mark.generation, str(mark.identity))

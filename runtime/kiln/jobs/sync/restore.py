@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.checkpoints.directory import Shelf, digest_of
-from kiln.errors import InputError, tell
+from kiln.checkpoints.directory import CheckpointDir, digest_of
+from kiln.errors import InputError, print_stderr
 from kiln.jobs.sync.archive import Archive, Position, Save, Stage
 from kiln.jobs.sync.push import OUTGOING
 from kiln.ownership import files_below, own_paths, require_free
@@ -32,18 +32,21 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
         require_writable(bucket)
     except Unreachable as error:
         # A machine with nothing of its own cannot know what it would be paid to do again.
-        if fresh or not mark or not Shelf(folder.path / CHECKPOINTS).names():
+        if fresh or not mark or not CheckpointDir(folder.path / CHECKPOINTS).names():
             raise
         offer(folder, mark)
-        tell(Finding("sync", "warning", error.cause, "training goes on from this machine's checkpoint."))
+        print_stderr(Finding("sync", "warning", error.cause, "training goes on from this machine's checkpoint."))
         return
     if fresh:
         last = max(Archive(bucket, []).last_generation, mark.generation if mark else 0)
         offer(folder, Mark(address=bucket.address, generation=last + 1, identity=None))
     else:
         # A damaged checkpoint must not pass for being as new as the bucket's copy.
-        shelf = Shelf(folder.path / CHECKPOINTS)
-        next(shelf.whole(shelf.names(), lambda found: tell(Finding("sync", "warning", found.cause, found.fix))), None)
+        shelf = CheckpointDir(folder.path / CHECKPOINTS)
+        next(
+            shelf.whole(shelf.names(), lambda found: print_stderr(Finding("sync", "warning", found.cause, found.fix))),
+            None,
+        )
         offer(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
 
 
@@ -81,7 +84,7 @@ def restore_newest(
             damaged.append(save.name)
             if any(each.name == save.name for each in Archive(bucket, []).saves):  # or a running machine has pruned it
                 cause = f"{bucket.address}/{save.name} is damaged, and is passed over: {fault.cause.rstrip('.')}."
-                tell(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
+                print_stderr(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
     mark = replace(
         mark, damaged=damaged, generation=mark.generation if own or archive.saves else max(1, archive.last_generation)
     )
@@ -98,7 +101,7 @@ def _require_run_folder(folder: RunFolder) -> None:
 
 def _require_same_run(save: Save, folder: RunFolder, own: Mark | None, *, allow_changes: bool) -> None:
     """Before anything is moved. Only the command could say which of two runs is meant, and it is not read yet."""
-    if not (Shelf(folder.path / CHECKPOINTS).names() or folder.read(MODEL)):
+    if not (CheckpointDir(folder.path / CHECKPOINTS).names() or folder.read(MODEL)):
         return
     changes = differences(save.index["facts"], folder.read(IDENTITY) | {"steps": sys.maxsize})
     if own and own.generation < save.position.generation:
@@ -149,7 +152,9 @@ def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_c
         if (best := incoming / CHECKPOINTS / _checkpoint_of(path)).exists():
             shutil.rmtree(best)
             cause = f"the best checkpoint, {best.name}, is damaged at {save.bucket.address}."
-            tell(Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has."))
+            print_stderr(
+                Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has.")
+            )
     mark.write(RunFolder(incoming))
     _move_in(incoming, folder, save.bucket.address)
 
@@ -169,7 +174,7 @@ def _move_in(incoming: Path, folder: RunFolder, address: str) -> None:
         cause = f"{folder.path} holds {clash}, which no run wrote, and the run at {address} has that name too."
         raise InputError(cause, "give another folder, or move that away.")
     if aside := folder.set_aside():
-        tell(f"{address} is ahead of this folder, whose run was moved to {aside}")
+        print_stderr(f"{address} is ahead of this folder, whose run was moved to {aside}")
     folder.record(file for file in files if file.partition("/")[0] in result)
     for file in sorted(files, key=lambda file: (order.get(file.partition("/")[0], 0), file)):
         if not os.path.lexists(target := folder.path / file):

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
-from kiln.errors import KilnError, tell
+from kiln.errors import KilnError, print_stderr
 from kiln.jobs.sync.restore import catch_up, require_writable
 from kiln.launch.rank import speaks_for_job
 from kiln.run_files import SUMMARY
-from kiln.rundir.folder import RunFolder, out_of
+from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.value_types import seconds_of
@@ -19,7 +19,7 @@ from kiln.storage.bucket import Bucket
 from kiln.system.checks.finding import Finding
 from kiln.system.machine import isolation
 from kiln.trainer.stop_signals import Stop
-from kiln.utils.heartbeat import pulse, tell_done
+from kiln.utils.heartbeat import heartbeat, tell_done
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -33,7 +33,7 @@ def syncing(settings: Settings, node: int = 0) -> Iterator[None]:
         require_writable(Bucket(settings.sync))
         yield
         return
-    folder, patience = RunFolder(out_of(settings)), seconds_of(settings.sync_timeout)
+    folder, patience = RunFolder(output_dir_of(settings)), seconds_of(settings.sync_timeout)
     with Stop().listening(), folder.claimed():
         catch_up(folder, Bucket(settings.sync), fresh=settings.fresh, allow_changes=settings.allow_changes)
     with closing(_Uploader(folder, settings.sync)) as uploader:
@@ -74,12 +74,12 @@ class _Uploader:
                 if (last and (last["fix"] or not tries_again)) or time.monotonic() - self._moved_at > patience:
                     return self._failure or f"{self._address} has taken nothing for {patience:g} s."
                 if time.monotonic() > line_at:
-                    tell(f"uploading to {self._address}: {self._sent / 2**20:,.0f} MB so far; Ctrl-C gives up")
+                    print_stderr(f"uploading to {self._address}: {self._sent / 2**20:,.0f} MB so far; Ctrl-C gives up")
                     line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
-                pulse()
+                heartbeat()
                 time.sleep(0.05)
         if last["step"] and not last["ahead"]:
-            tell(f"{self._address} has step {last['step']:,}")
+            print_stderr(f"{self._address} has step {last['step']:,}")
         return None
 
     def close(self) -> None:
@@ -104,7 +104,7 @@ class _Uploader:
         if "failure" in news and not self._failure:
             _warn(news["failure"], news["fix"] or "the run goes on, and the upload is tried again.")
         elif "step" in news and self._failure:
-            tell(f"uploads to {self._address} work again")
+            print_stderr(f"uploads to {self._address} work again")
         self._failure = news.get("failure")
         if news.get("ahead"):
             cause = f"another machine's newer work is at {self._address} ({news['ahead']}), and stays the newest."
@@ -121,4 +121,4 @@ class _Uploader:
 
 
 def _warn(cause: str, fix: str) -> None:
-    tell(Finding("sync", "warning", cause, fix))
+    print_stderr(Finding("sync", "warning", cause, fix))

@@ -8,7 +8,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.observe.cost.prices import EXAMPLES, Offer, offer_for, read_offers
 from kiln.observe.event_log import Record, spans_of
-from kiln.observe.formatting import duration
+from kiln.observe.formatting import format_duration
 from kiln.settings.price import Price, parse_price
 from kiln.system.checks.finding import size
 
@@ -16,13 +16,13 @@ _FITS = 0.8
 
 
 @dataclass(frozen=True)
-class Tariff:
+class CostModel:
     price: Price | None
     offers: list[Offer]
     """The user's."""
 
     @classmethod
-    def of(cls, price: str | None, prices: Path | None) -> "Tariff | None":
+    def of(cls, price: str | None, prices: Path | None) -> "CostModel | None":
         if not price and not prices:
             return None
         hourly, offers = parse_price(price) if price else None, read_offers(prices) if prices else []
@@ -44,7 +44,7 @@ class Tariff:
         card_hours = sum(span.seconds * (span.ranks if card else 1) for span in spans) / 3600
         total = Price(card_hours * price.amount, price.currency)
         each = f" for each of {spans[-1].ranks} cards" if card and spans[-1].ranks > 1 else ""
-        text = f"cost: {total} for {duration(seconds)} at {price} an hour{each}"
+        text = f"cost: {total} for {format_duration(seconds)} at {price} an hour{each}"
         ends = [record["summary"].get("peak_memory_bytes") or 0 for record in records if record["event"] == "end"]
         peak = max([peak_bytes or 0, *ends, *(record.get("allocated_bytes") or 0 for record in records)])
         if cheaper := self._cheaper(price, peak):

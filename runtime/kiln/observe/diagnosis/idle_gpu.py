@@ -24,7 +24,7 @@ class Stretch:
         return self.steps >= _LEAST_STEPS and self.seconds >= _LEAST_SECONDS
 
 
-def starvation_warning(stretch: Stretch, *, on_card: bool, more_data: str) -> Warned | None:
+def idle_gpu_warning(stretch: Stretch, *, on_card: bool, more_data: str) -> Warned | None:
     """`more_data` is the advice for a loop that waits."""
     waiting = min(1, stretch.waited / stretch.seconds)
     busy = fmean(stretch.utilizations) if stretch.utilizations else None

@@ -12,7 +12,7 @@ _NEARLY_FULL = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
-class CardMemory:
+class GpuMemory:
     """By torch's allocator."""
 
     allocated_bytes: int
@@ -21,7 +21,7 @@ class CardMemory:
     limit_bytes: int
 
 
-def fragmentation_warning(memory: CardMemory, allocator: str) -> Warned | None:
+def fragmentation_warning(memory: GpuMemory, allocator: str) -> Warned | None:
     """Against the peak, since between steps most of what a step needs lies free in any healthy run."""
     unused = memory.reserved_bytes - memory.peak_bytes
     if unused <= max(_UNUSED_OF_CARD * memory.limit_bytes, _UNUSED_OF_PEAK * memory.peak_bytes):
@@ -37,7 +37,7 @@ def fragmentation_warning(memory: CardMemory, allocator: str) -> Warned | None:
     return Warned(cause=cause, fix=f"add --allocator expandable_segments:True; {fallback}.")
 
 
-def crowding_warning(usage: Usage) -> Warned | None:
+def memory_pressure_warning(usage: Usage) -> Warned | None:
     if usage.memory_bytes <= _NEARLY_FULL * usage.memory_limit_bytes:
         return None
     used = f"{size(usage.memory_bytes)} of {size(usage.memory_limit_bytes)}"

@@ -9,7 +9,7 @@ from kiln.system.manifest import Build, Version, parse_version
 CHECK = "fit"
 
 
-def check_fit(build: Build, gpus: Sequence[Gpu], driver: str | None, cells: Sequence[Build] = ()) -> Finding:
+def check_compatibility(build: Build, gpus: Sequence[Gpu], driver: str | None, cells: Sequence[Build] = ()) -> Finding:
     """`driver` is None when its version sets no limit. `cells` are the images to choose another from, best first."""
     subject = "this image" if build.image else f"torch {build.torch}"
     strangers = [gpu for gpu in gpus if not _has_kernels(build, gpu)]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from kiln.system.checks.driver_faults import GIVE_A_GPU, explain_fault
 from kiln.system.checks.finding import Finding, size
 from kiln.system.machine import FaultKind, Gpu, Machine
-from kiln.system.machine.visibility import hides_all_cards
+from kiln.system.machine.visibility import hides_all_gpus
 
 CHECK = "gpu"
 # All that a machine with no NVIDIA software can be expected to say.
@@ -13,13 +13,13 @@ NOTHING_INSTALLED = {FaultKind.NO_LIBRARY, FaultKind.NO_BINDING}
 
 
 def check_presence(machine: Machine, device: str = "auto") -> list[Finding]:
-    if hides_all_cards(machine.cuda_visible_devices):
+    if hides_all_gpus(machine.cuda_visible_devices):
         return [_hidden(machine, device)]
     signs = [*([f"--device is {device}"] if device.startswith("cuda") else []), *machine.gpu_signs]
     faults = [fault for fault in machine.faults if signs or fault.kind not in NOTHING_INSTALLED]
     if faults:
         findings = [explain_fault(fault, signs) for fault in faults]
-        return [replace(finding, level="warning") for finding in findings] if spared_card(machine, device) else findings
+        return [replace(finding, level="warning") for finding in findings] if spared_gpu(machine, device) else findings
     if not machine.gpus:
         return [_absent(machine, signs)]
     count = len(machine.gpus)
@@ -29,7 +29,7 @@ def check_presence(machine: Machine, device: str = "auto") -> list[Finding]:
     return [_inventory(machine)]
 
 
-def spared_card(machine: Machine, device: str) -> Gpu | None:
+def spared_gpu(machine: Machine, device: str) -> Gpu | None:
     """The sound card that cuda:N names beside broken ones, which keep their numbers."""
     number = device.partition(":")[2]
     broken = [fault.card if fault.place is None else fault.place for fault in machine.faults]

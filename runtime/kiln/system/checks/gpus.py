@@ -5,13 +5,13 @@ from importlib import metadata
 
 from kiln.errors import InputError
 from kiln.system.checks import cached_results, gpu_compute
-from kiln.system.checks.compatibility import check_fit
+from kiln.system.checks.compatibility import check_compatibility
 from kiln.system.checks.finding import Finding, errors
 from kiln.system.machine import Machine
 from kiln.system.manifest import Build, Manifest, load_manifest
 
 
-def check_cards(machine: Machine, indexes: Sequence[int], *, again: bool = False) -> list[Finding]:
+def check_gpus(machine: Machine, indexes: Sequence[int], *, again: bool = False) -> list[Finding]:
     """Cards that passed earlier in this container are left alone, unless `again`."""
     findings = []
     try:
@@ -22,7 +22,9 @@ def check_cards(machine: Machine, indexes: Sequence[int], *, again: bool = False
 
     def fit(build: Build) -> Finding:
         driver = None if machine.has_compat_driver else machine.driver
-        return check_fit(build, [machine.gpus[i] for i in indexes], driver, manifest.cells if manifest else ())
+        return check_compatibility(
+            build, [machine.gpus[i] for i in indexes], driver, manifest.cells if manifest else ()
+        )
 
     if manifest and _describes_installed_torch(manifest):
         findings.append(fit(manifest.build))

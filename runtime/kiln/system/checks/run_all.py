@@ -9,15 +9,15 @@ from kiln.system.checks.system_cuda import check_system_cuda
 from kiln.system.machine import Machine
 
 
-def survey(machine: Machine, device: str = "auto", *, again: bool = False) -> list[Finding]:
+def run_checks(machine: Machine, device: str = "auto", *, again: bool = False) -> list[Finding]:
     """`device` is "auto" or "cuda" for every visible card, or "cuda:N" for one."""
     findings = check_presence(machine, device)
     if machine.gpus and not errors(findings):
         # Imported here to keep the start of a container with no GPU short.
-        from kiln.system.checks.gpus import check_cards
+        from kiln.system.checks.gpus import check_gpus
 
         _, _, number = device.partition(":")
         indexes = [int(number)] if number else range(len(machine.gpus))
         findings += [check_occupancy(index, machine.gpus[index]) for index in indexes]
-        findings += [check_system_cuda(machine), *check_cards(machine, indexes, again=again)]
+        findings += [check_system_cuda(machine), *check_gpus(machine, indexes, again=again)]
     return [*findings, check_shared_memory(machine), check_cpu_quota(machine)]

@@ -10,9 +10,9 @@ from kiln.errors import InputError, MachineError
 from kiln.system.checks import cached_results, gpu_presence
 from kiln.system.checks.finding import Finding, errors
 from kiln.system.checks.output_dir import check_output
-from kiln.system.checks.run_all import survey
+from kiln.system.checks.run_all import run_checks
 from kiln.system.checks.shared_memory import check_shared_memory
-from kiln.system.checks.without_nvml import find_cards
+from kiln.system.checks.without_nvml import find_gpus
 from kiln.system.machine import Gpu, Machine, probe
 
 
@@ -25,18 +25,18 @@ def require_usable_machine(*, device: str, out: Path | None) -> Machine:
     machine = probe()
     if device == "cpu":
         return machine
-    if card := gpu_presence.spared_card(machine, device):
+    if card := gpu_presence.spared_gpu(machine, device):
         _say(gpu_presence.check_presence(machine, device))
         machine, device = _narrow_to(card, machine), "cuda:0"
     if _is_turned_off():
-        machine, warnings = find_cards(machine, device)
+        machine, warnings = find_gpus(machine, device)
         _say(warnings)
         return machine
     rank = _local_rank()
     speaks = rank is None or (rank == 0 and not cached_results.exists())
     if rank is not None and machine.gpus and not machine.faults and ":" not in device:
         device = f"cuda:{rank % len(machine.gpus)}"  # each rank answers for its own card
-    findings = survey(machine, device)
+    findings = run_checks(machine, device)
     if speaks:
         _say([finding for finding in _worth_saying(findings, machine) if finding.level != "error"])
     if failures := errors(findings):
@@ -48,7 +48,7 @@ def warn_about_machine() -> None:
     """For a shell or any other command, which may be just what the user needs to mend the machine."""
     if not _is_turned_off():
         machine = probe()
-        findings = _worth_saying(survey(machine), machine)
+        findings = _worth_saying(run_checks(machine), machine)
         _say([replace(finding, level="warning") if finding.level == "error" else finding for finding in findings])
 
 

@@ -9,13 +9,13 @@ from kiln.system.checks.gpu_presence import CHECK, check_presence
 from kiln.system.machine import Machine, driver, isolation
 
 
-def find_cards(machine: Machine, device: str) -> tuple[Machine, list[Finding]]:
+def find_gpus(machine: Machine, device: str) -> tuple[Machine, list[Finding]]:
     """The machine to train on, and the warnings that go with it."""
     fault = check_presence(machine, device)[0]
     if fault.level == "info":
         return machine, []
     try:
-        gpus, reason = driver.read_cards_through_torch(), "it counts none"
+        gpus, reason = driver.read_gpus_through_torch(), "it counts none"
     except isolation.ChildFailed as error:
         gpus, reason = (), gist(str(error))
     if device != "auto" and int(device.partition(":")[2] or 0) >= len(gpus):

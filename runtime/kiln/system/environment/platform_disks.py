@@ -13,7 +13,7 @@ _MODEL_CACHES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Site:
+class Platform:
     name: str
     lasting: tuple[Path, ...]
     """Disks that outlive the container, the best for a run first."""
@@ -29,7 +29,7 @@ class Site:
         return any(folder.resolve().is_relative_to(disk.resolve()) for disk in self.lasting)
 
 
-def find_site() -> Site | None:
+def find_platform() -> Platform | None:
     # Both platforms log in as root.
     home = Path(os.environ.get("HOME") or "/root")
     data, shared, public, private = (home / name for name in ("autodl-tmp", "autodl-fs", "autodl-pub", "private_data"))
@@ -39,7 +39,7 @@ def find_site() -> Site | None:
         is_elastic = "AutoDLDeploymentUUID" in os.environ or (
             "AutoDLContainerUUID" in os.environ and "AutoDLRegion" not in os.environ
         )
-        return Site(
+        return Platform(
             name="AutoDL",
             lasting=tuple(disk for disk in disks if disk == shared or not is_elastic),
             caches=data if data in disks else None,  # the shared disk holds only 200,000 files
@@ -49,13 +49,13 @@ def find_site() -> Site | None:
         )
     # Anyone may have a folder of that name.
     if os.path.isdir(private) and (home == Path("/root") or os.path.lexists(home / "public_data")):  # noqa: PTH112
-        return Site(name="SCNet", lasting=(private,), caches=private, loses_system_disk=True)
+        return Platform(name="SCNet", lasting=(private,), caches=private, loses_system_disk=True)
     return None
 
 
 def place_model_caches() -> None:
     """Only those that the user has neither placed nor begun to fill."""
-    site = find_site()
+    site = find_platform()
     if not site or not (disk := site.caches or next(iter(site.lasting), None)) or os.environ.get("XDG_CACHE_HOME"):
         return
     for variable, (below, parent) in _MODEL_CACHES.items():
@@ -81,7 +81,7 @@ def run_named(path: Path) -> Path:
 
 def runs_folder(name: str = "") -> Path:
     """`runs/NAME` here, unless that is on a disk that is small or does not last. What is here already stays."""
-    here, site = Path("runs", name), find_site()
+    here, site = Path("runs", name), find_platform()
     if not site or not site.lasting or site.keeps(here):
         return here
     if name and ((here / "settings.json").exists() or Path(f"{here}-tune", "study.json").exists()):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from kiln.system.machine import cgroup, host, library_path
 from kiln.system.machine.driver import read_driver
 from kiln.system.machine.info import Fault, FaultKind, Gpu, GpuProcess, Machine
-from kiln.system.machine.visibility import gpu_signs, visible_cards
+from kiln.system.machine.visibility import gpu_signs, visible_gpus
 
 __all__ = ["Fault", "FaultKind", "Gpu", "GpuProcess", "Machine", "probe"]
 
@@ -15,7 +15,7 @@ def probe() -> Machine:
     """The machine as it is now. A driver that fails or hangs is recorded in `faults`."""
     driver = read_driver()
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = visible_cards(driver.cards, selection)
+    cards = visible_gpus(driver.cards, selection)
     broken = tuple(replace(card, place=place) for place, card in enumerate(cards) if isinstance(card, Fault))
     search_path = os.environ.get("LD_LIBRARY_PATH", "")
     cpu_name, cpu_has_bf16 = host.cpu_model()

@@ -33,7 +33,7 @@ def read_driver() -> Driver:
     return Driver(version=reply["version"], cards=cards)
 
 
-def read_cards_through_torch() -> tuple[Gpu, ...]:
+def read_gpus_through_torch() -> tuple[Gpu, ...]:
     """The visible cards alone, in CUDA's order. Raises ChildFailed when CUDA cannot start."""
     return tuple(map(_gpu, isolation.call("kiln.system.machine.torch_gpus:describe", seconds=TORCH_SECONDS)))
 

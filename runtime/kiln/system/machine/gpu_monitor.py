@@ -9,27 +9,27 @@ from contextlib import suppress
 from kiln.system.machine import isolation
 from kiln.system.machine.driver import NVML_SECONDS
 from kiln.system.machine.info import Gpu
-from kiln.system.machine.usage import CardUsage
+from kiln.system.machine.usage import GpuUsage
 
 _SECONDS_BETWEEN_READINGS = 2
 
 
-def read_cards() -> tuple[CardUsage, ...]:
+def read_gpus() -> tuple[GpuUsage, ...]:
     """None if the driver does not answer; `read_driver` says why."""
     try:
         return tuple(
-            CardUsage(**card) for card in isolation.call("kiln.system.machine.nvml:usage", seconds=NVML_SECONDS)
+            GpuUsage(**card) for card in isolation.call("kiln.system.machine.nvml:usage", seconds=NVML_SECONDS)
         )
     except isolation.ChildFailed:
         return ()
 
 
-class Gauges:
+class GpuMonitor:
     """Keeps the latest reading of these cards at hand, so that nobody waits for the driver."""
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._uuids = {gpu.mig_parent or gpu.uuid for gpu in gpus}
-        self._cards: tuple[CardUsage, ...] = ()
+        self._cards: tuple[GpuUsage, ...] = ()
         self._read_at = 0.0
         self._child = (
             isolation.start("kiln.system.machine.nvml:report_usage", _SECONDS_BETWEEN_READINGS) if gpus else None
@@ -37,7 +37,7 @@ class Gauges:
         if self._child:
             threading.Thread(target=self._listen, name="kiln-gauges", daemon=True).start()
 
-    def latest(self) -> tuple[CardUsage, ...]:
+    def latest(self) -> tuple[GpuUsage, ...]:
         return self._cards if time.monotonic() - self._read_at < NVML_SECONDS else ()
 
     def close(self) -> None:
@@ -48,5 +48,5 @@ class Gauges:
         assert self._child and self._child.stdout
         with self._child, suppress(ValueError):
             for line in self._child.stdout:
-                self._cards = tuple(CardUsage(**card) for card in json.loads(line) if card["uuid"] in self._uuids)
+                self._cards = tuple(GpuUsage(**card) for card in json.loads(line) if card["uuid"] in self._uuids)
                 self._read_at = time.monotonic()

@@ -9,7 +9,7 @@ from kiln.system.machine import cgroup, host
 
 
 @dataclass(frozen=True, kw_only=True)
-class CardUsage:
+class GpuUsage:
     """None is what the card does not tell."""
 
     index: int
@@ -35,10 +35,10 @@ class Usage:
     shm_limit_bytes: int
     received_bytes: int
     sent_bytes: int
-    cards: tuple[CardUsage, ...] = ()
+    cards: tuple[GpuUsage, ...] = ()
 
 
-def read_usage(cards: tuple[CardUsage, ...] = ()) -> Usage:
+def read_usage(cards: tuple[GpuUsage, ...] = ()) -> Usage:
     """Where there is no control group to ask, CPU and memory are this process's."""
     shm_limit, shm, _ = shutil.disk_usage(host.SHM) if host.SHM.is_dir() else (0, 0, 0)
     received, sent = network_bytes()

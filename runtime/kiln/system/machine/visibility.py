@@ -8,12 +8,12 @@ from kiln.system.machine.info import Fault, Gpu
 Card = Gpu | Fault
 
 
-def hides_all_cards(selection: str | None) -> bool:
+def hides_all_gpus(selection: str | None) -> bool:
     """Whether CUDA_VISIBLE_DEVICES is one of the usual ways to ask for no GPU. "NoDevFiles" is Slurm's."""
     return selection is not None and selection.strip().lower() in {"", "-1", "none", "void", "nodevfiles"}
 
 
-def visible_cards(cards: Sequence[Card], selection: str | None) -> list[Card]:
+def visible_gpus(cards: Sequence[Card], selection: str | None) -> list[Card]:
     chosen = list(cards) if selection is None else _select(cards, selection)
     # A process gets one MIG slice, and then no whole card.
     slices = [card for card in chosen if isinstance(card, Gpu) and card.mig_parent]
@@ -23,7 +23,7 @@ def visible_cards(cards: Sequence[Card], selection: str | None) -> list[Card]:
 def gpu_signs(environ: Mapping[str, str], device_files: Sequence[str]) -> tuple[str, ...]:
     signs = [f"{path} exists" for path in device_files[:1]]
     for name in ("NVIDIA_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"):
-        if name in environ and not hides_all_cards(environ[name]):
+        if name in environ and not hides_all_gpus(environ[name]):
             signs.append(f"{name} is {environ[name]}")
     if environ.get("SLURM_GPUS_ON_NODE", "0") not in {"", "0"}:
         signs.append(f"SLURM_GPUS_ON_NODE is {environ['SLURM_GPUS_ON_NODE']}")

@@ -13,10 +13,10 @@ from kiln.tasks.models.architecture import Architecture
 def find_architecture(name: str, *, pretrained: bool) -> Architecture:
     folder = local.folder_named(name)
     # Any other folder that happens to be called resnet18 does not hide that model.
-    if folder and (local.has_note(folder) or not is_picture_model(name)):
+    if folder and (local.has_note(folder) or not is_image_model(name)):
         return find_published(local.noted_model(folder), pretrained=pretrained, folder=folder)
     parent, slash, _ = name.partition("/")
-    if local.looks_like_path(name) or (slash and local.folder_named(parent) and not is_picture_model(name)):
+    if local.looks_like_path(name) or (slash and local.folder_named(parent) and not is_image_model(name)):
         raise local.missing(name)
     return find_published(name, pretrained=pretrained)
 
@@ -37,7 +37,7 @@ def find_published(name: str, *, pretrained: bool, folder: Path | None = None) -
     return found
 
 
-def is_picture_model(name: str) -> bool:
+def is_image_model(name: str) -> bool:
     """Whether the name is meant for a picture model, even if it is misspelt after the prefix or the dot."""
     if name == SMALL_MODEL or name.startswith((from_timm.PREFIX, from_torchvision.PREFIX)):
         return True

@@ -11,7 +11,7 @@ _MODEL_CODE = re.compile(r"/(transformers|timm|peft|torchvision/models|torch/aut
 
 
 @contextmanager
-def blaming_model(name: str) -> Iterator[None]:
+def explaining_model_errors(name: str) -> Iterator[None]:
     """For the built-in tasks. In a user's task, the traceback is what helps."""
     try:
         yield

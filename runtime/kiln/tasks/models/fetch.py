@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kiln.errors import InputError
-from kiln.tasks.models import find_published, is_picture_model, local, transformers_files
+from kiln.tasks.models import find_published, is_image_model, local, transformers_files
 from kiln.tasks.models.copy_files import fill, require_fillable
 from kiln.tasks.models.hub import published_snapshot
 
@@ -24,7 +24,7 @@ def fetch_model(name: str, to: Path | None = None) -> Fetched:
         raise InputError(f"{name} is a path, not a model's name.", fix)
     if to:
         require_fillable(to)
-    return _fetch_picture_model(name, to) if is_picture_model(name) else _fetch_text_model(name, to)
+    return _fetch_picture_model(name, to) if is_image_model(name) else _fetch_text_model(name, to)
 
 
 def _fetch_picture_model(name: str, to: Path | None) -> Fetched:

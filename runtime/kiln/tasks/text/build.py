@@ -3,24 +3,24 @@
 from dataclasses import replace
 
 from kiln.data.cache import cache_folder
-from kiln.data.discovery import Found
+from kiln.data.discovery import DataPaths
 from kiln.data.overview import files_of, overview_of, reading_of, some, unused_files
-from kiln.data.splits import Selection, require_trainable, select
+from kiln.data.splits import DataSplits, make_splits, require_trainable
 from kiln.data.tables import Table
 from kiln.data.text.dataset import PackedSource, RowSource
 from kiln.data.text.index import TextIndex, index_text, layout_of, open_tables
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.tasks.task import Recipe, Task
+from kiln.tasks.task import Defaults, Task
 from kiln.tasks.text.language_model import LanguageModel
-from kiln.tasks.text.tasks import CausalLanguageModelling, TextClassification
+from kiln.tasks.text.tasks import CausalLanguageModeling, TextClassification
 
 _MOST_UNKNOWN = 0.25
 _LOOKED_AT = 200
 _LARGE_DATA = 10_000
 
 
-def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
+def text_task(settings: Settings, found: DataPaths) -> tuple[Task, Settings]:
     layout = layout_of(settings)
     train_table, val_table, remarks = open_tables(found, layout)  # before any download
     model = LanguageModel(settings)
@@ -28,7 +28,7 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     tables = [table for table in (train_table, val_table) if table]
     indexes = [index_text(table, encoder, cache_folder(settings.cache)) for table in tables]
     val = indexes[1].census if val_table else None
-    selection = select(indexes[0].census, val, seed=settings.seed, any_order=layout.labelled, remarks=remarks)
+    selection = make_splits(indexes[0].census, val, seed=settings.seed, any_order=layout.labelled, remarks=remarks)
     require_trainable(selection, settings.max_skipped)
 
     kind = PackedSource if settings.packing and not layout.labelled else RowSource
@@ -42,19 +42,26 @@ def text_task(settings: Settings, found: Found) -> tuple[Task, Settings]:
     lr = 3e-4 if settings.lora or not settings.pretrained else model.usual_lr
     # Small data needs the steps that small batches give.
     batch_size = 8 if not layout.labelled else 16 if len(train_set) < _LARGE_DATA else 32
-    recipe = Recipe(epochs=3, batch_size=batch_size, lr=lr, clip=1.0)
-    task = TextClassification if layout.labelled else CausalLanguageModelling
+    defaults = Defaults(epochs=3, batch_size=batch_size, lr=lr, max_grad_norm=1.0)
+    task = TextClassification if layout.labelled else CausalLanguageModeling
     filled = replace(settings, max_length=model.max_length)
     column, table = train_table.layout.usual_text, val_table or train_table
     overview = _overview(settings, found, selection, tables, indexes)
     made = task(
-        model, selection, train=train_set, val=val_set, recipe=recipe, column=column, val_table=table, overview=overview
+        model,
+        selection,
+        train=train_set,
+        val=val_set,
+        defaults=defaults,
+        column=column,
+        val_table=table,
+        overview=overview,
     )
     return made, filled
 
 
 def _overview(
-    settings: Settings, found: Found, selection: Selection, tables: list[Table], indexes: list[TextIndex]
+    settings: Settings, found: DataPaths, selection: DataSplits, tables: list[Table], indexes: list[TextIndex]
 ) -> dict[str, str]:
     reading = reading_of([index.census for index in indexes], has_encoding=bool(settings.encoding))
     if unused := unused_files(found, (path for table in tables for path in table.unused), has_val=len(tables) > 1):

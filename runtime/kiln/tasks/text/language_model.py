@@ -20,7 +20,7 @@ from kiln.data.text.index import Encoder
 from kiln.errors import InputError, KilnError
 from kiln.run_files import ADAPTER, ADAPTER_FILES
 from kiln.settings import Settings
-from kiln.tasks.models import head, is_picture_model, local, lora, probing
+from kiln.tasks.models import head, is_image_model, local, lora, probing
 from kiln.tasks.models.hub import published_name, snapshot
 from kiln.tasks.models.length_limit import length_limit
 from kiln.tasks.models.transformers_files import CONFIG, has_tokenizer
@@ -209,7 +209,7 @@ class LanguageModel:
         return lora.with_adapters(model, rank=self._lora_rank, causal=self._causal, base_name=base_name)
 
     def _refuse_picture_model(self) -> None:
-        if not local.folder_named(self.name) and is_picture_model(self.name):
+        if not local.folder_named(self.name) and is_image_model(self.name):
             raise InputError(
                 f"{self.name} is a model for pictures, and the data is text.", "drop --model, or name one for text."
             )

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.loading.batch import BatchSource
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import lengths_of
-from kiln.data.splits import Selection
+from kiln.data.splits import DataSplits
 from kiln.data.tables import Row, Table
-from kiln.tasks.task import Recipe, Shown, Task, Tensors
+from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors
 from kiln.tasks.text.attention import skip_mask_building
 from kiln.tasks.text.language_model import LanguageModel
 
@@ -28,11 +28,11 @@ class _TextTask(Task):
     def __init__(
         self,
         model: LanguageModel,
-        selection: Selection,
+        selection: DataSplits,
         *,
         train: BatchSource,
         val: BatchSource,
-        recipe: Recipe,
+        defaults: Defaults,
         column: str | None,
         val_table: Table | None = None,
         overview: dict[str, str] | None = None,
@@ -40,7 +40,7 @@ class _TextTask(Task):
         self._overview = overview or {}
         self._model, self._column, self._val_table = model, column, val_table
         self._classes: Sequence[str] = selection.classes
-        self.selection, self.train_set, self.val_set, self.recipe = selection, train, val, recipe
+        self.selection, self.train_set, self.val_set, self.defaults = selection, train, val, defaults
         lengths = [lengths_of(source) for source in (train, val)]
         self._all_full = all(each is not None and (each == model.max_length).all() for each in lengths)
         self.rebuilds_frozen = model.pretrained
@@ -106,7 +106,7 @@ class _TextTask(Task):
         if model.end_token:
             rows["end token"] = f"{model.end_token!r} within a text is read as a space"
         for number, index in enumerate(dict.fromkeys([0, len(self.train_set) - 1]), 1):
-            sample = self.train_set.load_batch(Draws.of([index])).tensors
+            sample = self.train_set.load_batch(BatchIndexes.of([index])).tensors
             text = model.tokenizer.decode(sample["input_ids"][0].tolist())
             text = text if len(text) < 2 * _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} … {text[-30:]}"
             label = f" is {self._classes[int(sample['labels'])]!r}" if "labels" in sample else ""
@@ -131,7 +131,7 @@ class TextClassification(_TextTask):
     def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
         return {"accuracy": outputs.argmax(1) == batch["labels"]}
 
-    def show_val_samples(self, indexes: list[int]) -> list[Shown]:
+    def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
         """As they are written, if they are early enough in the table; else from their tokens."""
         assert self.selection
         places = [int(self.selection.val.rows[index]) for index in indexes]
@@ -139,16 +139,16 @@ class TextClassification(_TextTask):
         rows = (row for row in self._val_table.rows() if isinstance(row, Row)) if self._val_table else ()
         found = {place: row for place, row in enumerate(islice(rows, last + 1)) if place in wanted}
         return [
-            Shown(found[place].place, found[place].text) if place in found else self._from_tokens(index)
+            SamplePreview(found[place].place, found[place].text) if place in found else self._from_tokens(index)
             for index, place in zip(indexes, places, strict=True)
         ]
 
-    def _from_tokens(self, index: int) -> Shown:
-        tokens = self.val_set.load_batch(Draws.of([index])).tensors["input_ids"][0].tolist()
-        return Shown(f"#{index}", str(self._model.tokenizer.decode(tokens, skip_special_tokens=True)))
+    def _from_tokens(self, index: int) -> SamplePreview:
+        tokens = self.val_set.load_batch(BatchIndexes.of([index])).tensors["input_ids"][0].tolist()
+        return SamplePreview(f"#{index}", str(self._model.tokenizer.decode(tokens, skip_special_tokens=True)))
 
 
-class CausalLanguageModelling(_TextTask):
+class CausalLanguageModeling(_TextTask):
     """A sample's weight is its number of predicted tokens, so the loss is a mean over tokens."""
 
     name = "causal-lm"

@@ -6,21 +6,21 @@ from typing import Any
 import numpy as np
 
 from kiln.data.cache import cache_folder
-from kiln.data.discovery import Found
+from kiln.data.discovery import DataPaths
 from kiln.data.holdout import hold_out
 from kiln.data.overview import overview_of, some, unused_files
-from kiln.data.splits import Part, require_trainable, select
+from kiln.data.splits import Split, make_splits, require_trainable
 from kiln.data.vision import digits
 from kiln.data.vision.bit_depth import bits_in_use, remarks_on_depth
-from kiln.data.vision.dataset import Labelled
+from kiln.data.vision.dataset import LabeledImages
 from kiln.data.vision.decoding import ALL_BITS
-from kiln.data.vision.device_augment import Distortion
-from kiln.data.vision.index import PictureIndex, index_pictures
-from kiln.data.vision.transforms import View
+from kiln.data.vision.device_augment import DeviceAugment
+from kiln.data.vision.index import ImageIndex, index_images
+from kiln.data.vision.transforms import ImageTransform
 from kiln.settings import Settings
 from kiln.tasks.models import find_architecture
 from kiln.tasks.models.architecture import Architecture
-from kiln.tasks.task import Recipe, Task
+from kiln.tasks.task import Defaults, Task
 from kiln.tasks.vision.classification import BIT_DEPTH, ImageClassification
 
 _TINY_PICTURE = 64
@@ -30,8 +30,8 @@ _LARGE_DATA = 10_000
 
 def digits_task(settings: Settings) -> tuple[Task, Settings]:
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
-    view = View(size=settings.image_size or 8, augment=settings.augment or "none")
-    distortion = _distortion(settings, view, flip=bool(settings.flip))
+    view = ImageTransform(size=settings.image_size or 8, augment=settings.augment or "none")
+    device_augment = _device_augment(settings, view, flip=bool(settings.flip))
     whole = digits.load_digits()
     train, val = map(whole.subset, hold_out(whole.labels, 0.2, settings.seed))
     task = ImageClassification(
@@ -40,27 +40,29 @@ def digits_task(settings: Settings) -> tuple[Task, Settings]:
         train=train,
         val=val,
         view=view,
-        distortion=distortion,
-        recipe=Recipe(epochs=8, batch_size=64, lr=5e-3),
+        device_augment=device_augment,
+        defaults=Defaults(epochs=8, batch_size=64, lr=5e-3),
         overview={"training data": "scikit-learn's digits", "validation data": "held out of the training data"},
     )
-    return task, _filled(settings, view, distortion)
+    return task, _filled(settings, view, device_augment)
 
 
-def folder_task(settings: Settings, found: Found, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
+def folder_task(settings: Settings, found: DataPaths, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
-    data = index_pictures(found.train, "--data", cache_folder(settings.cache))
-    val = index_pictures(found.val, "--val", cache_folder(settings.cache)) if found.val else None
+    data = index_images(found.train, "--data", cache_folder(settings.cache))
+    val = index_images(found.val, "--val", cache_folder(settings.cache)) if found.val else None
     indexes = [data, val] if val else [data]
     headers = np.concatenate([index.headers for index in indexes])
     bits = resumed.get(BIT_DEPTH, ALL_BITS) if resumed else bits_in_use(headers)  # weights know only their own scale
     remarks = [*found.remarks, *(remark for index in indexes for remark in index.remarks)]
     remarks += remarks_on_depth(headers, bits)
-    selection = select(data.census, val.census if val else None, seed=settings.seed, any_order=False, remarks=remarks)
+    selection = make_splits(
+        data.census, val.census if val else None, seed=settings.seed, any_order=False, remarks=remarks
+    )
     require_trainable(selection, settings.max_skipped)
     size = settings.image_size or architecture.image_size
-    view = View(size=size, augment=settings.augment or _usual_augment(size, len(selection.train)))
-    distortion = _distortion(settings, view, flip=settings.flip is not False)
+    view = ImageTransform(size=size, augment=settings.augment or _usual_augment(size, len(selection.train)))
+    device_augment = _device_augment(settings, view, flip=settings.flip is not False)
     unused = unused_files(found, (path for index in indexes for path in index.unused), has_val=bool(val))
     places = [str(place) for place in (found.train, found.val) if place]
     task = ImageClassification(
@@ -70,17 +72,17 @@ def folder_task(settings: Settings, found: Found, resumed: dict[str, Any] | None
         val=_labelled(val or data, selection.val, bits),
         overview=overview_of(selection, places, {"unused files": some(unused)} if unused else {}),
         view=view,
-        distortion=distortion,
-        recipe=_recipe(architecture, size, len(selection.train)),
+        device_augment=device_augment,
+        defaults=_defaults(architecture, size, len(selection.train)),
         downscale=settings.downscale and view.augment == "crop",
     )
     task.selection = selection
-    return task, _filled(settings, view, distortion)
+    return task, _filled(settings, view, device_augment)
 
 
-def _distortion(settings: Settings, view: View, *, flip: bool) -> Distortion:
+def _device_augment(settings: Settings, view: ImageTransform, *, flip: bool) -> DeviceAugment:
     photos = view.augment == "crop"
-    return Distortion(
+    return DeviceAugment(
         flip=flip,
         jitter=0.2 * photos if settings.color_jitter is None else settings.color_jitter,
         erase=0.1 * photos if settings.erase is None else settings.erase,
@@ -94,28 +96,28 @@ def _usual_augment(size: int, samples: int) -> str:
     return "shift" if samples < _LARGE_DATA else "none"
 
 
-def _recipe(architecture: Architecture, size: int, samples: int) -> Recipe:
+def _defaults(architecture: Architecture, size: int, samples: int) -> Defaults:
     """Small data needs the steps that small batches give; tiny pictures need large batches to fill the hardware."""
     if samples < _LARGE_DATA:
-        return Recipe(batch_size=32, lr=architecture.lr)
+        return Defaults(batch_size=32, lr=architecture.lr)
     if size <= _TINY_PICTURE:
-        return Recipe(batch_size=128, lr=3 * architecture.lr)
-    return Recipe(batch_size=64, lr=architecture.lr)
+        return Defaults(batch_size=128, lr=3 * architecture.lr)
+    return Defaults(batch_size=64, lr=architecture.lr)
 
 
-def _labelled(index: PictureIndex, part: Part, bits: int) -> Labelled:
-    return Labelled(
+def _labelled(index: ImageIndex, part: Split, bits: int) -> LabeledImages:
+    return LabeledImages(
         [index.paths[row] for row in part.rows], part.labels.astype(np.int64), index.headers[part.rows], bits
     )
 
 
-def _filled(settings: Settings, view: View, distortion: Distortion) -> Settings:
+def _filled(settings: Settings, view: ImageTransform, device_augment: DeviceAugment) -> Settings:
     return replace(
         settings,
         model=settings.model_name,
         image_size=view.size,
         augment=view.augment,
-        flip=distortion.flip,
-        color_jitter=distortion.jitter,
-        erase=distortion.erase,
+        flip=device_augment.flip,
+        color_jitter=device_augment.jitter,
+        erase=device_augment.erase,
     )

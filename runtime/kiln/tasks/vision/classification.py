@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kiln.data.vision.dataset import Labelled, PictureSource
-from kiln.data.vision.decoding import ALL_BITS, read_picture
-from kiln.data.vision.device_augment import Distortion
-from kiln.data.vision.transforms import View
+from kiln.data.vision.dataset import ImageSource, LabeledImages
+from kiln.data.vision.decoding import ALL_BITS, read_image
+from kiln.data.vision.device_augment import DeviceAugment
+from kiln.data.vision.transforms import ImageTransform
 from kiln.errors import InputError
 from kiln.tasks.models.architecture import Architecture
-from kiln.tasks.task import Recipe, Shown, Task, Tensors
+from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors
 
 BIT_DEPTH = "the bit depth"
 _THUMBNAIL_SIDE = 160
@@ -33,23 +33,25 @@ class ImageClassification(Task):
         *,
         architecture: Architecture,
         classes: Sequence[str],
-        train: Labelled,
-        val: Labelled,
-        view: View,
-        distortion: Distortion,
-        recipe: Recipe,
+        train: LabeledImages,
+        val: LabeledImages,
+        view: ImageTransform,
+        device_augment: DeviceAugment,
+        defaults: Defaults,
         downscale: bool = False,
         overview: dict[str, str] | None = None,
     ) -> None:
         self._overview = overview or {}
         self._architecture = architecture
         self._classes = list(classes)
-        self._distortion = distortion
+        self._device_augment = device_augment
         # Random crops show things larger than they are, so validation looks a little closer too.
-        self._val_view = View(size=view.size, centre=architecture.centre if view.augment == "crop" else 1.0)
-        self.train_set = PictureSource(train, view, distortion.dice, round(view.size * _MARGIN) if downscale else None)
-        self.val_set = PictureSource(val, self._val_view) if len(val.labels) else None
-        self.recipe = recipe
+        self._val_view = ImageTransform(size=view.size, centre=architecture.centre if view.augment == "crop" else 1.0)
+        self.train_set = ImageSource(
+            train, view, device_augment.augment_params, round(view.size * _MARGIN) if downscale else None
+        )
+        self.val_set = ImageSource(val, self._val_view) if len(val.labels) else None
+        self.defaults = defaults
 
     def build_model(self) -> nn.Module:
         size = self._val_view.size
@@ -65,8 +67,8 @@ class ImageClassification(Task):
     def prepare(self, batch: Tensors) -> Tensors:
         pixels = batch["pixels"].permute(0, 3, 1, 2)
         scale, offset = _normalisation(self._architecture.mean, self._architecture.std, pixels.device)
-        if "dice" in batch:
-            pixels = self._distortion.apply(pixels, batch["dice"], blank=-offset / scale)
+        if "augment_params" in batch:
+            pixels = self._device_augment.apply(pixels, batch["augment_params"], blank=-offset / scale)
         return batch | {"pixels": pixels.float().mul_(scale).add_(offset)}
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
@@ -78,11 +80,11 @@ class ImageClassification(Task):
     def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
         return {"accuracy": outputs.argmax(1) == batch["labels"]}
 
-    def show_val_samples(self, indexes: list[int]) -> list[Shown]:
+    def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
         return [_shown(index, self.val_set.labelled.pictures[index], self.val_set.labelled.bits) for index in indexes]
 
     def describe_data(self) -> dict[str, str]:
-        labelled, view, varying = self.train_set.labelled, self.train_set.view, self._distortion
+        labelled, view, varying = self.train_set.labelled, self.train_set.view, self._device_augment
         steps = [{"crop": "a random crop", "shift": "a random shift", "none": "the central square"}[view.augment]]
         steps += ["flips"] * varying.flip + ["colour jitter"] * bool(varying.jitter) + ["erasing"] * bool(varying.erase)
         rows = {"input": f"3 × {view.size} × {view.size}, from {', '.join(steps)}"}
@@ -110,10 +112,10 @@ class ImageClassification(Task):
         } | ({} if (bits := self.train_set.labelled.bits) == ALL_BITS else {"bit_depth": bits})
 
 
-def _shown(index: int, picture: str | np.ndarray, bits: int) -> Shown:
+def _shown(index: int, picture: str | np.ndarray, bits: int) -> SamplePreview:
     if isinstance(picture, np.ndarray):
-        return Shown(f"#{index}", picture=picture)
-    return Shown("/".join(Path(picture).parts[-2:]), picture=read_picture(picture, _THUMBNAIL_SIDE, bits))
+        return SamplePreview(f"#{index}", image=picture)
+    return SamplePreview("/".join(Path(picture).parts[-2:]), image=read_image(picture, _THUMBNAIL_SIDE, bits))
 
 
 @cache  # making them again would be a blocking copy in every step

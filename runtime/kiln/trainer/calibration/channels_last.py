@@ -6,22 +6,24 @@ from torch import nn
 
 from kiln.data.loading.datasets import as_source
 from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import Draws
-from kiln.plan import Load, Plan
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.plan import MicroBatchConfig, Plan
 from kiln.tasks import Task
-from kiln.trainer.calibration.preserve_state import untouched
+from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.device import Device
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 from kiln.trainer.failures import needs_plain_layout
 
 
-def fails_in_channels_last(task: Task, model: nn.Module, draws: Draws, plan: Plan) -> bool:
+def fails_in_channels_last(task: Task, model: nn.Module, draws: BatchIndexes, plan: Plan) -> bool:
     if task.takes_any_layout or not (plan.channels_last.value and plan.channels_last.is_open):
         return False
     device, batch = Device(plan), replace(read_batch(as_source(task.train_set), draws[:2]), total_weight=1)
     try:
-        with untouched(model, device):
-            Learner(task, model, device, replace(plan.variant, compile=False), lr=1, load=Load(2)).accumulate(batch)
+        with preserve_state(model, device):
+            Engine(
+                task, model, device, replace(plan.variant, compile=False), lr=1, load=MicroBatchConfig(2)
+            ).forward_backward(batch)
     except (RuntimeError, ValueError, MemoryError) as error:  # any other will come again, where it is dealt with
         return needs_plain_layout(error)
     return False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.loading.batch import Batch
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 
 # One update alone, since over several the kernels' noise would grow. It is exact in float32, as a graph has it.
 _RATES = (0.0, 0.0, 2.0**-13, 0.0)
@@ -42,21 +42,21 @@ class Outcome:
         )
 
 
-def outcome_of(learner: Learner, batch: Batch) -> Outcome:
+def outcome_of(engine: Engine, batch: Batch) -> Outcome:
     """Leaves the model changed."""
-    before = _sampled(learner.model)
-    losses = [trial_step(learner, batch, number) for number in range(len(_RATES))]
-    weights, buffers = (now - then for now, then in zip(_sampled(learner.model), before, strict=True))
+    before = _sampled(engine.model)
+    losses = [trial_step(engine, batch, number) for number in range(len(_RATES))]
+    weights, buffers = (now - then for now, then in zip(_sampled(engine.model), before, strict=True))
     return Outcome(torch.stack(losses).double().cpu(), weights, buffers)
 
 
-def trial_step(learner: Learner, batch: Batch, number: int) -> Tensor:
+def trial_step(engine: Engine, batch: Batch, number: int) -> Tensor:
     """Each has the batch's shapes, and another order, other sample weights, another divisor and another seed."""
-    learner.device.seed(number)
+    engine.device.seed(number)
     weights = torch.linspace(1, 2 + number, len(batch))
     tensors = {name: tensor.roll(number, 0) for name, tensor in batch.tensors.items()}
     varied = replace(batch, tensors=tensors, weights=weights, total_weight=float(weights.sum()))
-    return learner.step(varied, _RATES[number])
+    return engine.step(varied, _RATES[number])
 
 
 def _sampled(model: nn.Module) -> tuple[Tensor, ...]:

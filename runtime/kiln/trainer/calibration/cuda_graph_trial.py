@@ -9,10 +9,10 @@ from kiln.plan import Variant
 from kiln.tasks import Task
 from kiln.trainer.calibration.comparison import Difference, Outcome, outcome_of, trial_step
 from kiln.trainer.calibration.op_recorder import StepRecorder
-from kiln.trainer.calibration.preserve_state import untouched
+from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.calibration.timing import step_seconds
 from kiln.trainer.device import Device
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 
 SAME = Difference(loss=1e-4, weights=1e-3)
 _NOISE_FACTOR = 3
@@ -31,8 +31,8 @@ class TrialSteps:
     batch: Batch
     clip: float = 0
 
-    def learner(self, variant: Variant) -> Learner:
-        return Learner(self.task, self.model, self.device, variant, lr=1, clip=self.clip)
+    def engine(self, variant: Variant) -> Engine:
+        return Engine(self.task, self.model, self.device, variant, lr=1, clip=self.clip)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +46,13 @@ def try_graph(steps: TrialSteps, variant: Variant) -> GraphResult:
     if obstacle := replay_obstacle(steps, variant):
         return GraphResult(failure=obstacle)
     reference = _eager(steps, variant)
-    with untouched(steps.model, steps.device):
-        learner = steps.learner(variant)
-        difference = outcome_of(learner, steps.batch).against(reference)
-        seconds = step_seconds(learner, steps.batch)
-    assert learner.static_step
-    failure = learner.static_step.failure
-    del learner  # and its graph's memory
+    with preserve_state(steps.model, steps.device):
+        engine = steps.engine(variant)
+        difference = outcome_of(engine, steps.batch).against(reference)
+        seconds = step_seconds(engine, steps.batch)
+    assert engine.graph_step
+    failure = engine.graph_step.failure
+    del engine  # and its graph's memory
     if not failure and not difference.is_within(SAME):
         # Kernels with atomic sums differ from themselves. One loss is too few numbers to tell by how much.
         noise = _eager(steps, variant).against(reference).weights
@@ -63,19 +63,19 @@ def try_graph(steps: TrialSteps, variant: Variant) -> GraphResult:
 
 def replay_obstacle(steps: TrialSteps, variant: Variant) -> str | None:
     """Finds most causes of a wrong replay or a failed capture, with no capture."""
-    with untouched(steps.model, steps.device):
-        learner = steps.learner(replace(variant, compile=False))
-        assert learner.static_step
-        learner.static_step.capture = recorder = StepRecorder(steps.device.target)
+    with preserve_state(steps.model, steps.device):
+        engine = steps.engine(replace(variant, compile=False))
+        assert engine.graph_step
+        engine.graph_step.capture = recorder = StepRecorder(steps.device.target)
         for number in range(1 + _RECORDED_STEPS):
-            trial_step(learner, steps.batch, number)
-    obstacle = learner.static_step.failure or recorder.obstacle()
-    if obstacle and not all(group.get("fused") for group in learner.optimizer.param_groups):
+            trial_step(engine, steps.batch, number)
+    obstacle = engine.graph_step.failure or recorder.obstacle()
+    if obstacle and not all(group.get("fused") for group in engine.optimizer.param_groups):
         return f"{obstacle}; an optimizer reads its learning rate back unless build_optimizer passes it fused=fused"
     return obstacle
 
 
 def _eager(steps: TrialSteps, variant: Variant) -> Outcome:
     padded = replace(steps.batch, tensors=steps.task.pad_for_graph(steps.batch.tensors))  # dropout depends on shapes
-    with untouched(steps.model, steps.device):
-        return outcome_of(steps.learner(replace(variant, cuda_graphs=False)), padded)
+    with preserve_state(steps.model, steps.device):
+        return outcome_of(steps.engine(replace(variant, cuda_graphs=False)), padded)

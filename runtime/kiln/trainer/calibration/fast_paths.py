@@ -10,24 +10,24 @@ from torch import Tensor, nn
 
 from kiln.data.loading.batch import Batch
 from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import Draws, Order
-from kiln.data.vision.dataset import Labelled
-from kiln.data.vision.device_augment import Distortion
-from kiln.data.vision.transforms import View
+from kiln.data.loading.sampler import BatchIndexes, BatchSampler
+from kiln.data.vision.dataset import LabeledImages
+from kiln.data.vision.device_augment import DeviceAugment
+from kiln.data.vision.transforms import ImageTransform
 from kiln.plan import Measurements, Plan, cuda_graphs, make_plan
-from kiln.plan.inputs import Situation
+from kiln.plan.inputs import PlanInputs
 from kiln.settings import Settings
 from kiln.system.machine import Machine, probe
-from kiln.tasks import Recipe, Task
+from kiln.tasks import Defaults, Task
 from kiln.tasks.models.architecture import Architecture
 from kiln.tasks.vision.classification import ImageClassification
 from kiln.trainer.calibration.comparison import Difference, Outcome, outcome_of
 from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, try_graph
 from kiln.trainer.calibration.image_store import max_pixel_difference, open_stores
 from kiln.trainer.calibration.timing import step_seconds
-from kiln.trainer.calibration.workload import size_up
+from kiln.trainer.calibration.workload import measure_workload
 from kiln.trainer.device import Device
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 from kiln.trainer.failures import first_line
 
 _EAGER: dict[str, Any] = {"precision": "fp32"} | dict.fromkeys(
@@ -57,14 +57,14 @@ def _rows(paths: dict[str, list[str]], machine: Machine) -> Iterator[dict[str, A
 def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
     # Compiled dropout draws other numbers than eager dropout, and so does dropout in another precision or layout.
     task = _task(dropout=0.1 * (switches[-1] in ("cuda_graphs", "data_on_device")))
-    draws = Order(samples=len(task.train_set), batch_size=_BATCH_SIZE, seed=0).draws(0)
-    known = Measurements(workload=size_up(task, task.build_model(), draws, steps=1))
+    draws = BatchSampler(samples=len(task.train_set), batch_size=_BATCH_SIZE, seed=0).batch_indexes(0)
+    known = Measurements(workload=measure_workload(task, task.build_model(), draws, steps=1))
 
     turned_on: dict[str, Any] = {name: None if name == "precision" else True for name in switches}
     settings = Settings(**_EAGER | turned_on)
     plan, name = make_plan(machine, settings, known), switches[-1]
     if name == "cuda_graphs":
-        if refusal := cuda_graphs.ruled_out(Situation(machine, settings, known)):
+        if refusal := cuda_graphs.ruled_out(PlanInputs(machine, settings, known)):
             return {"result": "not used", "detail": refusal.reason}
         return _compare_graph(task, plan, draws)
     if (choice := plan.choices()[name]).value in (False, "fp32"):
@@ -82,7 +82,7 @@ def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
     return _row(difference, eager_seconds / seconds, None if difference.is_within(_ROUNDING) else str(difference))
 
 
-def _compare_graph(task: Task, plan: Plan, draws: Draws) -> dict[str, Any]:
+def _compare_graph(task: Task, plan: Plan, draws: BatchIndexes) -> dict[str, Any]:
     device = Device(plan)
     open_stores(task, draws, device)  # a failure is told in that row
     batch = read_batch(task.train_set, draws)
@@ -102,15 +102,15 @@ def _row(difference: Difference, speed: float, failure: str | None) -> dict[str,
 
 
 def _steps(task: Task, plan: Plan, batch: Batch) -> tuple[Outcome, float]:
-    learner = Learner(task, task.build_model(), Device(plan), plan.variant, lr=1, clip=_CLIP)
-    return outcome_of(learner, batch), step_seconds(learner, batch)
+    engine = Engine(task, task.build_model(), Device(plan), plan.variant, lr=1, clip=_CLIP)
+    return outcome_of(engine, batch), step_seconds(engine, batch)
 
 
 def _task(*, dropout: float) -> Task:
     rng = np.random.default_rng(0)
     images = [rng.integers(0, 256, (*rng.integers(40, 200, 2), 3), np.uint8) for _ in range(_BATCH_SIZE)]
     headers = np.array([(*image.shape[:2], False) for image in images])
-    data = Labelled(images, rng.integers(0, _CLASSES, len(images)), headers)
+    data = LabeledImages(images, rng.integers(0, _CLASSES, len(images)), headers)
     return ImageClassification(
         architecture=Architecture(
             name="check",
@@ -123,9 +123,9 @@ def _task(*, dropout: float) -> Task:
         classes=list(map(str, range(_CLASSES))),
         train=data,
         val=data.subset([]),
-        view=View(size=_IMAGE_SIZE, augment="crop"),
-        distortion=Distortion(flip=True, jitter=0.2, erase=0.1),
-        recipe=Recipe(),
+        view=ImageTransform(size=_IMAGE_SIZE, augment="crop"),
+        device_augment=DeviceAugment(flip=True, jitter=0.2, erase=0.1),
+        defaults=Defaults(),
     )
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import Draws
-from kiln.data.vision.dataset import PictureSource, image_sources
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.vision.dataset import ImageSource, image_sources
 from kiln.data.vision.device_crop import MOST_SHRINKING, WORKSPACE_BYTES
 from kiln.data.vision.transforms import longest_crop
 from kiln.tasks import Task
@@ -16,7 +16,7 @@ _MOST_PIXEL_DIFFERENCE = 1
 """They are equal unless torch changes its filter."""
 
 
-def stored_bytes(source: PictureSource) -> int:
+def stored_bytes(source: ImageSource) -> int:
     shapes = source.stored_shapes()
     return 0 if shapes is None else 3 * int(shapes.prod(1).sum())
 
@@ -35,7 +35,7 @@ def too_large_to_crop(task: Task) -> str | None:
     return None
 
 
-def open_stores(task: Task, draws: Draws, device: Device) -> str | None:
+def open_stores(task: Task, draws: BatchIndexes, device: Device) -> str | None:
     """Returns why the images stay on the host after all."""
     sources = image_sources(task.train_set, task.val_set)
     try:
@@ -59,7 +59,7 @@ def close_stores(task: Task) -> None:
         source.store = None
 
 
-def max_pixel_difference(source: PictureSource, draws: Draws, device: Device) -> int:
+def max_pixel_difference(source: ImageSource, draws: BatchIndexes, device: Device) -> int:
     batch = device.upload(read_batch(source, draws))
     pixels = (batch.store.gather(batch.tensors) if batch.store else batch.tensors)["pixels"]
     return int((pixels.cpu().to(torch.int16) - source.load_on_host(draws).tensors["pixels"]).abs().max())

@@ -8,33 +8,33 @@ from torch import nn
 from kiln.data.loading.batch import Batch
 from kiln.data.loading.datasets import as_source
 from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import lengths_of
-from kiln.plan import Load, Measurements, Probe, make_plan, next_probe
+from kiln.plan import Measurements, MicroBatchConfig, Probe, make_plan, next_probe
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
-from kiln.trainer.calibration.preserve_state import untouched
+from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.device import Device
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 from kiln.trainer.failures import is_out_of_memory, needs_two_samples
 from kiln.trainer.peak_memory import peak_bytes
 
 
 def probe_memory(
-    task: Task, model: nn.Module, draws: Draws, machine: Machine, settings: Settings, known: Measurements
+    task: Task, model: nn.Module, draws: BatchIndexes, machine: Machine, settings: Settings, known: Measurements
 ) -> Measurements:
     """Adds to what is `known`. `draws` is a batch to take samples from, where their lengths are alike or unknown."""
     while load := next_probe(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
-        with untouched(model, device):
+        with preserve_state(model, device):
             peak = _peak_of(task, model, device, load, _longest(task, draws, load.samples))
         device.release_cache()
         known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
     return known
 
 
-def _longest(task: Task, draws: Draws, count: int) -> Batch:
+def _longest(task: Task, draws: BatchIndexes, count: int) -> Batch:
     source = as_source(task.train_set)
     if (lengths := lengths_of(source)) is not None:
         draws = replace(draws[np.zeros(count, int)], indexes=np.full(count, np.argmax(lengths)))
@@ -42,10 +42,10 @@ def _longest(task: Task, draws: Draws, count: int) -> Batch:
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 
 
-def _peak_of(task: Task, model: nn.Module, device: Device, load: Load, batch: Batch) -> int | None:
+def _peak_of(task: Task, model: nn.Module, device: Device, load: MicroBatchConfig, batch: Batch) -> int | None:
     try:
-        learner = Learner(task, model, device, replace(device.plan.variant, compile=False), lr=1e-9, load=load)
-        return peak_bytes(learner, batch)
+        engine = Engine(task, model, device, replace(device.plan.variant, compile=False), lr=1e-9, load=load)
+        return peak_bytes(engine, batch)
     except (RuntimeError, MemoryError, ValueError) as error:
         if is_out_of_memory(error) or needs_two_samples(error):
             return None

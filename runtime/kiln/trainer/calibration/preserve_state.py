@@ -11,7 +11,7 @@ from kiln.trainer.device import Device
 
 
 @contextmanager
-def untouched(model: nn.Module, device: Device) -> Iterator[None]:
+def preserve_state(model: nn.Module, device: Device) -> Iterator[None]:
     """Trials use the model itself: a copy would double the card's memory, and would need compiling again."""
     saved = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model).items()}
     try:

@@ -4,23 +4,23 @@ import statistics
 import time
 
 from kiln.data.loading.batch import Batch
-from kiln.trainer.engine import Learner
+from kiln.trainer.engine import Engine
 
 _FEWEST_STEPS, _MOST_STEPS = 2, 6
 _ENOUGH_SECONDS = 2
 _LR = 1e-6
 
 
-def step_seconds(learner: Learner, batch: Batch) -> float:
+def step_seconds(engine: Engine, batch: Batch) -> float:
     """Of a learner that is warmed up."""
-    seconds = [timed_step(learner, batch) for _ in range(_FEWEST_STEPS)]
+    seconds = [timed_step(engine, batch) for _ in range(_FEWEST_STEPS)]
     while len(seconds) < _MOST_STEPS and sum(seconds) < _ENOUGH_SECONDS:
-        seconds.append(timed_step(learner, batch))
+        seconds.append(timed_step(engine, batch))
     return statistics.median(seconds)
 
 
-def timed_step(learner: Learner, batch: Batch) -> float:
+def timed_step(engine: Engine, batch: Batch) -> float:
     start = time.perf_counter()
-    learner.step(batch, _LR)
-    learner.device.synchronize()
+    engine.step(batch, _LR)
+    engine.device.synchronize()
     return time.perf_counter() - start

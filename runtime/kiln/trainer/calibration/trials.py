@@ -8,7 +8,7 @@ from torch import nn
 
 from kiln.data.loading.batch import Batch
 from kiln.data.loading.datasets import as_source
-from kiln.data.loading.sampler import Draws
+from kiln.data.loading.sampler import BatchIndexes
 from kiln.errors import CudaGraphsFailed
 from kiln.observe.events import Noted
 from kiln.observe.stream import Stream
@@ -17,17 +17,17 @@ from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
 from kiln.trainer.calibration.cuda_graph_trial import GraphResult, TrialSteps, try_graph
-from kiln.trainer.calibration.preserve_state import untouched
+from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.calibration.timing import step_seconds, timed_step
 from kiln.trainer.device import Device
 from kiln.trainer.failures import first_line, is_from_cuda
-from kiln.trainer.schedule import clip_of
+from kiln.trainer.schedule import max_grad_norm_of
 
 
 def calibrate(
     task: Task,
     model: nn.Module,
-    draws: Draws,
+    draws: BatchIndexes,
     machine: Machine,
     settings: Settings,
     known: Measurements,
@@ -42,7 +42,7 @@ def calibrate(
     batch = _first_batch(task, draws, device)
     while variant := next_trial(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
-        steps = TrialSteps(task, model, device, batch, clip_of(task, settings))
+        steps = TrialSteps(task, model, device, batch, max_grad_norm_of(task, settings))
         if variant.cuda_graphs:
             with while_capturing():
                 trial = _graph_trial(steps, variant)
@@ -50,14 +50,14 @@ def calibrate(
             if variant.compile:
                 before_compiling()
                 stream.emit(Noted(message="compiling the model, which may take minutes; --compile off skips it"))
-            with untouched(model, device):
+            with preserve_state(model, device):
                 trial = _attempt(steps, variant)
         device.release_cache()
         known = replace(known, trials=(*known.trials, trial))
     return known
 
 
-def _first_batch(task: Task, draws: Draws, device: Device) -> Batch:
+def _first_batch(task: Task, draws: BatchIndexes, device: Device) -> Batch:
     with closing(device.loader()) as loader:
         (batch,) = loader.batches(as_source(task.train_set), [draws])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
@@ -65,9 +65,9 @@ def _first_batch(task: Task, draws: Draws, device: Device) -> Batch:
 
 def _attempt(steps: TrialSteps, variant: Variant) -> Trial:
     try:
-        learner = steps.learner(variant)
-        warm_up = [timed_step(learner, steps.batch) for _ in range(1 + variant.compile)]
-        seconds = step_seconds(learner, steps.batch)
+        engine = steps.engine(variant)
+        warm_up = [timed_step(engine, steps.batch) for _ in range(1 + variant.compile)]
+        seconds = step_seconds(engine, steps.batch)
     except Exception as error:
         if not variant.compile:
             raise

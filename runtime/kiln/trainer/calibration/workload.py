@@ -6,25 +6,25 @@ from torch import nn
 
 from kiln.data.loading.datasets import DatasetSource, as_source
 from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import Draws
-from kiln.data.vision.dataset import PictureSource
+from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.vision.dataset import ImageSource
 from kiln.plan import Workload
 from kiln.tasks import Task
 from kiln.trainer.calibration.image_store import image_bytes, stored_bytes
 from kiln.trainer.torch_compile import layers_to_compile
 
 
-def size_up(task: Task, model: nn.Module, draws: Draws, steps: int, epochs: float = 1) -> Workload:
+def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: int, epochs: float = 1) -> Workload:
     """`draws` is this rank's part of a batch."""
     source = as_source(task.train_set)
     sample_bytes = sum(field.nbytes for field in read_batch(source, draws[:1]).tensors.values())
-    if isinstance(source, PictureSource):  # on their way to the store, images are whole
+    if isinstance(source, ImageSource):  # on their way to the store, images are whole
         sample_bytes = max(sample_bytes, stored_bytes(source) // len(source))
     return replace(
         size_of_model(model),
         steps=steps,
         epochs=epochs,
-        decodes_pictures=isinstance(source, PictureSource) and source.reads_files,
+        decodes_pictures=isinstance(source, ImageSource) and source.reads_files,
         batch_size=len(draws),
         batch_bytes=len(draws) * sample_bytes,
         read_in_processes=isinstance(source, DatasetSource),

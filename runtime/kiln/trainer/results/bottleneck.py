@@ -6,7 +6,7 @@ _STARVED = 0.1
 _IDLE, _BUSY = 0.7, 0.85
 
 
-def limit_of(plan: Plan, waiting: float, gpu_utilization: float | None = None) -> dict[str, object]:
+def bottleneck_of(plan: Plan, waiting: float, gpu_utilization: float | None = None) -> dict[str, object]:
     """`waiting` is the share of the training time in which the loop had no batch."""
     # The loop runs ahead of the GPU, so it can wait while the GPU still has work.
     if waiting > _STARVED and (gpu_utilization or 0) < _BUSY:

@@ -11,28 +11,28 @@ from torch import nn
 
 from kiln.checkpoints.serialization import unpack
 from kiln.checkpoints.state import load_weights
-from kiln.checkpoints.store import Snapshot, Store, flush
+from kiln.checkpoints.store import Checkpoint, CheckpointStore, flush
 from kiln.errors import InputError, KilnError
 from kiln.ownership import files_below, result_paths
 from kiln.run_files import MODEL, WEIGHTS, WRITTEN
 from kiln.rundir.folder import RunFolder
 from kiln.tasks import Task
-from kiln.trainer.metrics_logger import Logbook
+from kiln.trainer.metrics_logger import MetricsLogger
 
 
-def better_checkpoint(store: Store, log: Logbook) -> Snapshot | None:
+def better_checkpoint(store: CheckpointStore, log: MetricsLogger) -> Checkpoint | None:
     """None if the weights of the last step are the best that there are."""
-    if not log.progress.validations_since_best:
+    if not log.state.validations_since_best:
         return None
     name = next(store.whole(store.by_score(), log.stream.emit), None)
     return store.read(name) if name else None
 
 
-def metrics_of(snapshot: Snapshot) -> dict[str, Any]:
+def metrics_of(snapshot: Checkpoint) -> dict[str, Any]:
     return unpack(snapshot.state["progress"], {})["metrics"]
 
 
-def save_result(folder: RunFolder, task: Task, model: nn.Module, best: Snapshot | None) -> None:
+def save_result(folder: RunFolder, task: Task, model: nn.Module, best: Checkpoint | None) -> None:
     if best:
         load_weights(model, best.tensors["model"])
     for tensor in (*model.parameters(), *model.buffers()):

@@ -9,22 +9,22 @@ from kiln.observe.events import Event, Validated
 from kiln.run_files import MISTAKES, SUMMARY
 from kiln.rundir.folder import RunFolder
 from kiln.tasks import Task
-from kiln.tasks.task import Shown
+from kiln.tasks.task import SamplePreview
 
 _THUMBNAIL = (160, 160)
 _MOST_CHARACTERS = 600
 
 
-class MistakesFile:
+class MisclassifiedFile:
     def __init__(self, folder: RunFolder, task: Task, *, keep: str) -> None:
         self._folder, self._task, self._keep = folder, task, keep
 
     def handle(self, event: Event) -> None:
-        if isinstance(event, Validated) and event.verdicts and (event.is_best or self._keep == "last"):
+        if isinstance(event, Validated) and event.confusion and (event.is_best or self._keep == "last"):
             if (self._folder.path / MISTAKES).exists() and "confusion" not in self._folder.read(MISTAKES):
                 return  # it is someone else's
             classes = self._task.describe().get("classes", [])
-            self._folder.write_json(MISTAKES, {"step": event.step, "classes": classes} | event.verdicts)
+            self._folder.write_json(MISTAKES, {"step": event.step, "classes": classes} | event.confusion)
 
     def close(self) -> None:
         """Finding the samples may take a pass over a table, so it is done once, and not at every validation."""
@@ -37,10 +37,10 @@ class MistakesFile:
             self._folder.write_json(MISTAKES, document)
 
 
-def _stored(sample: Shown) -> dict[str, str]:
+def _stored(sample: SamplePreview) -> dict[str, str]:
     stored = {"name": str(sample.name)} | ({"text": sample.text[:_MOST_CHARACTERS]} if sample.text else {})
-    if sample.picture is not None:
-        (picture := Image.fromarray(sample.picture).convert("RGB")).thumbnail(_THUMBNAIL)
+    if (pixels := sample.picture if sample.image is None else sample.image) is not None:
+        (picture := Image.fromarray(pixels).convert("RGB")).thumbnail(_THUMBNAIL)
         if (factor := _THUMBNAIL[0] // max(picture.size)) > 2:  # a browser would blur a tiny one
             picture = picture.resize((picture.width * factor, picture.height * factor), Image.Resampling.NEAREST)
         picture.save(file := io.BytesIO(), "JPEG", quality=85)

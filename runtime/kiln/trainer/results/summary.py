@@ -3,19 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from kiln.checkpoints.train_state import Progress
+from kiln.checkpoints.train_state import TrainState
 from kiln.errors import KilnError
 from kiln.plan import Plan
 from kiln.run_files import FORMAT
 from kiln.tasks import Task
 from kiln.trainer.device import peak_memory_bytes
-from kiln.trainer.results.bottleneck import limit_of
+from kiln.trainer.results.bottleneck import bottleneck_of
 from kiln.trainer.stop_signals import Paused, Stopped
 
 
-def summarise(
+def summarize(
     task: Task,
-    progress: Progress,
+    progress: TrainState,
     plan: Plan,
     *,
     out: Path,
@@ -33,7 +33,7 @@ def summarise(
         **scores({"loss": None, "accuracy": None} | progress.metrics),
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
         "data_wait_seconds": round(progress.data_wait_seconds, 3),
-        "limit": limit_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds), gpu_utilization)
+        "limit": bottleneck_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds), gpu_utilization)
         if progress.train_seconds
         else None,
         "peak_memory_bytes": peak_memory_bytes(),

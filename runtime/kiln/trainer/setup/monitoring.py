@@ -15,33 +15,40 @@ from kiln.observe.stream import Stream
 from kiln.run_files import EVENTS, MEMORY_SUMMARY, SETTINGS, TENSORBOARD, WANDB, WANDB_RUN
 from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings
-from kiln.system.environment.platform_disks import find_site
-from kiln.system.machine.gpu_monitor import Gauges
+from kiln.system.environment.platform_disks import find_platform
+from kiln.system.machine.gpu_monitor import GpuMonitor
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
-from kiln.trainer.memory_summary import card_memory, memory_summary
+from kiln.trainer.memory_summary import gpu_memory, memory_summary
 from kiln.trainer.results.bottleneck import advice_for_data
 
 _FORWARDING = "kiln.observe.forwarding"
 
 
 def watch_machine(
-    stream: Stream, folder: RunFolder, settings: Settings, machine: Machine, held: ExitStack, task: Task, *, leads: bool
+    stream: Stream,
+    folder: RunFolder,
+    settings: Settings,
+    machine: Machine,
+    held: ExitStack,
+    task: Task,
+    *,
+    is_global_zero: bool,
 ) -> Callable[[], float | None]:
     """Rank 0 takes the readings, and each machine's first rank serves its metrics. Gives the GPU's utilization."""
     serves = settings.metrics_port if os.environ.get("LOCAL_RANK", "0") in ("", "0") else None
-    if not (leads or serves):
+    if not (is_global_zero or serves):
         return lambda: None
     gpus = () if settings.device == "cpu" and not serves else machine.gpus
-    gauges = held.enter_context(closing(Gauges(gpus)))
+    gauges = held.enter_context(closing(GpuMonitor(gpus)))
     if serves:
         _serve(stream, gauges, folder.path, settings.metrics_address, serves)
-    if leads:
+    if is_global_zero:
         monitor = Monitor(
             stream.emit,
             gauges,
             own_card=gpus[machine.index_of(settings.device)].uuid if gpus and settings.device != "cpu" else None,
-            card_memory=card_memory,
+            gpu_memory=gpu_memory,
             more_data=advice_for_data,
             on_crowding=lambda: leave_memory_summary(folder, "The container's memory was nearly full."),
             stored_images=lambda: sum(store.seen for store in stores_of(task.train_set, task.val_set)),
@@ -61,19 +68,19 @@ def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int,
         stream.add(Forwarder(stream.emit, "TensorBoard", function, events, str(path / TENSORBOARD), step))
         _show_to_platform(path)
     if settings.wandb:
-        team, _, project = settings.wandb.rpartition("/")
+        strategy, _, project = settings.wandb.rpartition("/")
         known = folder.read(WANDB_RUN).get("id")
         run_id = known or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         folder.write_json(WANDB_RUN, {"id": run_id})
         name = os.environ.get("WANDB_NAME") or path.name
-        identity = {"id": run_id, "project": project, "entity": team or None, "name": name}
+        identity = {"id": run_id, "project": project, "entity": strategy or None, "name": name}
         arguments = str(path / WANDB), identity | {"config": folder.read(SETTINGS)}, has_work
         stream.add(Forwarder(stream.emit, "W&B", f"{_FORWARDING}.to_wandb:forward", events, *arguments))
 
 
 def _show_to_platform(run: Path) -> None:
     """A link, so that the curves stay with the run on its lasting disk."""
-    if (site := find_site()) and site.tensorboard and not run.resolve().is_relative_to(site.tensorboard.resolve()):
+    if (site := find_platform()) and site.tensorboard and not run.resolve().is_relative_to(site.tensorboard.resolve()):
         with suppress(OSError):
             site.tensorboard.mkdir(exist_ok=True)
             links = (site.tensorboard / (run.name + (f"-{number}" if number > 1 else "")) for number in count(1))
@@ -88,7 +95,7 @@ def leave_memory_summary(folder: RunFolder, occasion: str) -> None:
         folder.write(MEMORY_SUMMARY, memory_summary(occasion).encode(errors="replace"))
 
 
-def _serve(stream: Stream, gauges: Gauges, run: Path, address: str, port: int) -> None:
+def _serve(stream: Stream, gauges: GpuMonitor, run: Path, address: str, port: int) -> None:
     from kiln.observe.prometheus import Prometheus
 
     try:

@@ -10,14 +10,14 @@ from typing import Any
 
 from torch import nn
 
-from kiln.checkpoints.store import Snapshot
+from kiln.checkpoints.store import Checkpoint
 from kiln.data.cache import cache_folder
-from kiln.data.loading.sampler import share_of
+from kiln.data.loading.sampler import shard_for_rank
 from kiln.launch.rank import CUDA_GRAPHS_FAILURE
 from kiln.observe.events import Planned, Warned
 from kiln.observe.stream import Stream
-from kiln.plan import Load, Measurements, Plan, Workload, make_plan
-from kiln.plan.across_ranks import agreed
+from kiln.plan import Measurements, MicroBatchConfig, Plan, Workload, make_plan
+from kiln.plan.across_ranks import merge_plans
 from kiln.run_files import CHECKPOINTS, COMPILED, MEASUREMENTS
 from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings, flag_of
@@ -28,12 +28,12 @@ from kiln.trainer.calibration.image_store import open_stores, too_large_to_crop
 from kiln.trainer.calibration.memory import probe_memory
 from kiln.trainer.calibration.saved_measurements import conditions_of, reusable_trials, saved_value, to_document
 from kiln.trainer.calibration.trials import calibrate
-from kiln.trainer.calibration.workload import size_up
+from kiln.trainer.calibration.workload import measure_workload
 from kiln.trainer.device import Device
 from kiln.trainer.plan_changes import IMAGES_FREED
-from kiln.trainer.schedule import Course
+from kiln.trainer.schedule import TrainSchedule
 from kiln.trainer.setup.compile_cache import CompileTime, keep_compiled_code_in
-from kiln.trainer.strategy import Team
+from kiln.trainer.strategy import Strategy
 
 _FIXES = {
     "compile": "--compile off skips the attempt.",
@@ -44,8 +44,8 @@ _FIXES = {
 
 
 class Planner:
-    def __init__(self, folder: RunFolder, machine: Machine, settings: Settings, team: Team) -> None:
-        self._folder, self._machine, self._settings, self._team = folder, machine, settings, team
+    def __init__(self, folder: RunFolder, machine: Machine, settings: Settings, strategy: Strategy) -> None:
+        self._folder, self._machine, self._settings, self._strategy = folder, machine, settings, strategy
         self.plan: Plan = make_plan(machine, settings, Measurements())
         self._measured = folder.read(MEASUREMENTS)  # now, since --fresh moves it aside
         self._known = Measurements()
@@ -56,14 +56,22 @@ class Planner:
         """What a micro-batch was found for. With other cards or settings it is sought again."""
         settings, cards = self._settings, [gpu.total_bytes for gpu in self._machine.gpus[:1]]
         memory = [settings.memory, settings.memory_fraction, settings.micro_batch_size, settings.gradient_checkpointing]
-        return [cards or self._machine.memory_bytes, self._team.size, settings.shard, settings.precision, *memory]
+        return [
+            cards or self._machine.memory_bytes,
+            self._strategy.world_size,
+            settings.shard,
+            settings.precision,
+            *memory,
+        ]
 
-    def settle(self, task: Task, model: nn.Module, course: Course, snapshot: Snapshot | None, stream: Stream) -> None:
+    def settle(
+        self, task: Task, model: nn.Module, schedule: TrainSchedule, snapshot: Checkpoint | None, stream: Stream
+    ) -> None:
         machine, settings, step = self._machine, self._settings, snapshot.step if snapshot else 0
         # The next batch, so that a resume reads nothing that it skips.
-        draws = share_of(course.order.draws(step), self._team.rank, self._team.size)
-        workload = size_up(
-            task, model, draws, course.steps - step, (course.steps - step) / course.order.steps_per_epoch
+        draws = shard_for_rank(schedule.sampler.batch_indexes(step), self._strategy.rank, self._strategy.world_size)
+        workload = measure_workload(
+            task, model, draws, schedule.steps - step, (schedule.steps - step) / schedule.sampler.steps_per_epoch
         )
         if fails_in_channels_last(task, model, draws, make_plan(machine, settings, Measurements(workload=workload))):
             workload = replace(workload, needs_plain_layout=True)
@@ -78,8 +86,8 @@ class Planner:
         self._known = calibrate(
             task, model, draws, machine, settings, known, stream, self._keep_compiled_code, self._noting_a_crash
         )
-        plans = self._team.gather(make_plan(machine, settings, self._known), patient=True)
-        self.plan = agreed(plans, self._team.rank)
+        plans = self._strategy.all_gather(make_plan(machine, settings, self._known), patient=True)
+        self.plan = merge_plans(plans, self._strategy.rank)
         if self.plan.compile.value:
             self._keep_compiled_code()
         self._save(self._known)
@@ -91,23 +99,23 @@ class Planner:
                 fix = _FIXES.get(name, f"leave {flag} at auto.")
                 stream.emit(Warned(cause=f"{flag[2:]} is {choice.text}: {choice.reason}.", fix=fix))
 
-    def leave_load(self, load: Load, *, has_freed_images: bool) -> None:
+    def leave_load(self, load: MicroBatchConfig, *, has_freed_images: bool) -> None:
         """For the next start. Any rank may call it, on its own."""
         notes = RunFolder(self._folder.path / CHECKPOINTS)
         notes.path.mkdir(parents=True, exist_ok=True)
         freed = has_freed_images or self._known.data_on_device_failure == IMAGES_FREED
         note = {"load": asdict(load), "room": self.room, "has_freed_images": freed}
-        notes.write_json(f"load-{self._team.rank}.json", note)
+        notes.write_json(f"load-{self._strategy.rank}.json", note)
 
     def leave_graphs_off(self, failure: str) -> None:
         """For the next starts on this hardware."""
         self._save(replace(self._known, cuda_graphs_failure=failure))
 
     def _recalled(
-        self, task: Task, workload: Workload, snapshot: Snapshot | None, compile_time: CompileTime
+        self, task: Task, workload: Workload, snapshot: Checkpoint | None, compile_time: CompileTime
     ) -> Measurements:
         saved, notes = partial(saved_value, self._measured, self._conditions), self._notes(snapshot)
-        loads = [Load(**note["load"]) for note in notes]
+        loads = [MicroBatchConfig(**note["load"]) for note in notes]
         was_freed = any(note.get("has_freed_images") for note in notes)
         return Measurements(
             workload=workload,
@@ -129,13 +137,13 @@ class Planner:
             self._save(self._known)
 
     def _save(self, known: Measurements) -> None:
-        if self._team.leads:
+        if self._strategy.is_global_zero:
             self._folder.write_json(MEASUREMENTS, to_document(known, self._conditions))
 
     def _keep_compiled_code(self) -> None:
         keep_compiled_code_in(self._folder.path / COMPILED)
 
-    def _notes(self, snapshot: Snapshot | None) -> list[dict[str, Any]]:
+    def _notes(self, snapshot: Checkpoint | None) -> list[dict[str, Any]]:
         """What earlier starts found to fit in the same room."""
         notes = [snapshot.state] if snapshot else []
         for path in (self._folder.path / CHECKPOINTS).glob("load-*.json"):

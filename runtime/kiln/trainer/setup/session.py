@@ -8,15 +8,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kiln.checkpoints.directory import Shelf
+from kiln.checkpoints.directory import CheckpointDir
 from kiln.errors import InputError, MachineError
 from kiln.launch.rank import share_of_machine, started_at
-from kiln.observe.cost.cost_model import Tariff
+from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.stream import Sink
 from kiln.plan import Measurements, make_plan
 from kiln.plan.env_vars import export_plan
 from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL
-from kiln.rundir.folder import RunFolder, out_of
+from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, flag_of
 from kiln.settings.value_types import seconds_of
 from kiln.system.checks import require_usable_machine
@@ -33,32 +33,32 @@ _OLDEST_TO_SHARD = (2, 6)
 _LIBRARIES = {"metrics_port": "prometheus_client", "tensorboard": "tensorboard", "wandb": "wandb"}
 
 
-def conduct(
+def run_training(
     settings: Settings, sinks: Sequence[Sink], *, task: "Task | None" = None, checked: Machine | None = None
 ) -> dict[str, Any]:
     """Without a task, it is the one that the settings describe. `checked` is a machine that has passed its check."""
     with stop_for(settings).listening() as stop:
         require_recent_torch(settings)
         require_extras(settings)
-        machine = ready_machine(settings, out=out_of(settings), checked=checked)
+        machine = ready_machine(settings, out=output_dir_of(settings), checked=checked)
         is_built_in = task is None and not settings.task
         with importing() if task is None else nullcontext():
             with stop.deferred():  # an exception in the middle of torch's import can abort the process
                 from kiln.tasks.builtin import open_task
-                from kiln.tasks.models.failures import blaming_model
-                from kiln.trainer.distributed import join_team
+                from kiln.tasks.models.failures import explaining_model_errors
+                from kiln.trainer.distributed import init_strategy
                 from kiln.trainer.fit import fit
             stop.check()
-            team = join_team(settings)
+            strategy = init_strategy(settings)
             if task is None:
                 task, settings = open_task(settings, _resumed(settings))
-        with blaming_model(settings.model_name) if is_built_in else nullcontext():
-            return fit(task, settings, machine, sinks=sinks, stop=stop, team=team)
+        with explaining_model_errors(settings.model_name) if is_built_in else nullcontext():
+            return fit(task, settings, machine, sinks=sinks, stop=stop, strategy=strategy)
 
 
 def _resumed(settings: Settings) -> dict[str, Any] | None:
-    folder = RunFolder(out_of(settings))
-    has_weights = Shelf(folder.path / CHECKPOINTS).names() or folder.read(MODEL)
+    folder = RunFolder(output_dir_of(settings))
+    has_weights = CheckpointDir(folder.path / CHECKPOINTS).names() or folder.read(MODEL)
     return folder.read(IDENTITY).get("facts") if has_weights and not settings.fresh else None
 
 
@@ -79,7 +79,7 @@ def require_extras(settings: Settings) -> None:
     for name, library in _LIBRARIES.items():
         if getattr(settings, name) and not find_spec(library):
             raise InputError(f"{flag_of(name)} needs {library}, which is not installed.", f"pip install {library}")
-    Tariff.of(settings.price, settings.prices)
+    CostModel.of(settings.price, settings.prices)
 
 
 def torch_release() -> tuple[int, ...] | None:

@@ -5,22 +5,22 @@ import time
 
 from kiln.observe.events import Warned
 from kiln.rundir.folder import RunFolder
-from kiln.trainer.strategy import Team
+from kiln.trainer.strategy import Strategy
 
 _SECONDS_TO_APPEAR = 5
 
 
-def is_shared(folder: RunFolder, team: Team) -> bool:
-    if team.size == 1:
+def is_shared(folder: RunFolder, strategy: Strategy) -> bool:
+    if strategy.world_size == 1:
         return True
-    mark = folder.path / team.by_leader(lambda: f".mark-{secrets.token_hex(8)}")
-    team.by_leader(mark.touch)
+    mark = folder.path / strategy.run_on_rank_zero(lambda: f".mark-{secrets.token_hex(8)}")
+    strategy.run_on_rank_zero(mark.touch)
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     # Listing the folder makes a network file system look again.
     while mark not in folder.path.glob(".mark-*") and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = team.gather(mark.exists(), patient=True)
-    if team.leads:
+    seen = strategy.all_gather(mark.exists(), patient=True)
+    if strategy.is_global_zero:
         for left in folder.path.glob(".mark-*"):
             left.unlink()
     return all(seen)
