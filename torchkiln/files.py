@@ -3,6 +3,8 @@
 import os
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import charset_normalizer
@@ -45,11 +47,18 @@ def source_files(top: Path) -> dict[Path, bytes]:
     return {name: file.read_bytes() for name, file in files.items() if not litter.search(name.as_posix())}
 
 
-def write_text(path: Path, text: str) -> None:
+@contextmanager
+def atomic_write(path: Path) -> Iterator[Path]:
+    """Yields a path beside `path` to write to. It replaces `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     try:
-        partial.write_text(text, encoding="utf-8", newline="\n")
+        yield partial
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="\n")

@@ -11,7 +11,7 @@ import jinja2
 
 from torchkiln import digests
 from torchkiln.clients.store import Store
-from torchkiln.files import source_files
+from torchkiln.files import atomic_write, source_files
 from torchkiln.image import derived
 from torchkiln.image.context import stream, verified
 from torchkiln.image.disk import UNPACKED
@@ -41,17 +41,13 @@ def write_bundle(
         copies = [sum(places[w.sha256][1] for w in group.wheels if w.sha256 in places) for group in environment.groups]
         spare = max(copies, default=0) + sum(places[sha256][1] for sha256 in cached.values())
         script = header(environment, store, boot=boot, payload_bytes=offset, spare_bytes=spare)
-        partial = to.with_name(f".{to.name}.partial")
-        try:
+        with atomic_write(to) as partial:
             with partial.open("wb") as bundle:
                 bundle.write(script)
                 for file in (boot, *payload.values()):
                     with file.open("rb") as source:
                         shutil.copyfileobj(source, bundle, 2**22)
             partial.chmod(0o755)
-            partial.replace(to)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def header(

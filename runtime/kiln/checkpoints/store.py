@@ -1,11 +1,8 @@
 """A folder of checkpoints. Each is whole or absent, and carries its checksums."""
 
-import errno
 import json
-import os
 import shutil
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -15,6 +12,7 @@ from kiln.checkpoints.directory import STATE, SUMS, CheckpointDir, digest_of
 from kiln.checkpoints.tensor_file import write_tensors
 from kiln.errors import InputError
 from kiln.run_files import FORMAT
+from kiln.utils.atomic import atomic_write
 
 _PARTIAL = ".partial"
 
@@ -45,9 +43,7 @@ class CheckpointStore(CheckpointDir):
         return Checkpoint(step=document["step"], tensors=tensors, state=document["state"], score=document["score"])
 
     def write(self, snapshot: Checkpoint) -> None:
-        partial = self.folder / _PARTIAL
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
+        with atomic_write(self.folder / snapshot.name, partial=_PARTIAL) as partial:
             partial.mkdir(parents=True)
             document = {"format": FORMAT, "step": snapshot.step, "score": snapshot.score, "state": snapshot.state}
             (partial / STATE).write_text(json.dumps(document))
@@ -55,12 +51,6 @@ class CheckpointStore(CheckpointDir):
             for stem, tensors in snapshot.tensors.items():
                 sums[f"{stem}.safetensors"] = write_tensors(tensors, partial / f"{stem}.safetensors")
             (partial / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
-            for path in (*partial.iterdir(), partial):
-                flush(path)
-            partial.rename(self.folder / snapshot.name)
-            flush(self.folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
 
     def replace(self, snapshot: Checkpoint) -> None:
         """Takes the place of its step's checkpoints, of which one is whole at any moment. It has no score."""
@@ -81,14 +71,3 @@ class CheckpointStore(CheckpointDir):
             shutil.rmtree(self.folder / _PARTIAL, ignore_errors=True)
             # Renamed first, so that a kill leaves nothing that looks like a damaged checkpoint.
             shutil.rmtree((self.folder / name).rename(self.folder / _PARTIAL))
-
-
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot flush a folder
-            raise
-    finally:
-        os.close(descriptor)

@@ -1,6 +1,5 @@
 """Work on data that is done once a machine, and kept until the data changes. Imports no torch."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -14,6 +13,8 @@ from pathlib import Path
 from kiln.errors import InputError
 from kiln.run_files import read_json
 from kiln.system.environment.platform_disks import find_platform
+from kiln.utils.atomic import atomic_write
+from kiln.utils.locks import lock_file
 
 _UNUSED_SECONDS = 30 * 86400
 STAGED = "staged"
@@ -49,33 +50,25 @@ def locked(root: Path, name: str, on_wait: Callable[[], None] = lambda: None) ->
         raise InputError(f"cannot write the cache {root}: {error.strerror}.", "give --cache another folder.") from None
     with lock:
         with suppress(OSError):  # some network file systems have no locks
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not lock_file(lock):
                 on_wait()
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                lock_file(lock, wait=True)
         yield
 
 
 def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
     """The entry's folder, made again if damaged. Of processes that ask at once, one fills it and the others wait."""
-    entry, partial = root / f"index-{key}", root / f"index-{key}.partial"
+    entry = root / f"index-{key}"
     with locked(root, f"index-{key[0]}.lock"):
         if not _is_whole(entry):
             for place in (root, root / STAGED):
                 drop_unused(place)
-            for left in (entry, partial):
-                shutil.rmtree(left, ignore_errors=True)
-            partial.mkdir()
-            try:
+            shutil.rmtree(entry, ignore_errors=True)
+            with atomic_write(entry, partial=f"{entry.name}.partial") as partial:
+                partial.mkdir()
                 fill(partial)
-                (partial / _SIZES).write_text(
-                    json.dumps({path.name: path.stat().st_size for path in partial.iterdir()})
-                )
-                _flush(partial)
-                partial.rename(entry)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+                (partial / _SIZES).write_text(json.dumps(sizes))
         entry.touch()
     return entry
 
@@ -89,7 +82,7 @@ def hold(entry: Path) -> None:
     """Keeps it for as long as this process lives, and for 30 days from now."""
     with suppress(OSError):
         entry.touch()
-        fcntl.flock(os.open(entry / _IN_USE, os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+        lock_file(os.open(entry / _IN_USE, os.O_CREAT | os.O_RDWR), shared=True, wait=True)
 
 
 def drop_unused(root: Path) -> None:
@@ -97,9 +90,9 @@ def drop_unused(root: Path) -> None:
         with suppress(OSError):
             if time.time() - entry.stat().st_mtime > _UNUSED_SECONDS:
                 with (entry / _IN_USE).open("a") as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    (entry / "whole").unlink(missing_ok=True)
-                    shutil.rmtree(entry)
+                    if lock_file(lock):
+                        (entry / "whole").unlink(missing_ok=True)
+                        shutil.rmtree(entry)
 
 
 def _is_whole(entry: Path) -> bool:
@@ -107,9 +100,3 @@ def _is_whole(entry: Path) -> bool:
     return bool(sizes) and all(
         (entry / name).is_file() and (entry / name).stat().st_size == sizes[name] for name in sizes
     )
-
-
-def _flush(folder: Path) -> None:
-    for path in folder.iterdir():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())

@@ -1,6 +1,5 @@
 """Whether a command is at work in a folder. A lock ends with its process, so a dead one never seems alive."""
 
-import fcntl
 import os
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import TextIO
 from kiln.run_files import EVENTS, JOB, LOCK, STUDY, SUMMARY
 from kiln.rundir.folder import unwritable
 from kiln.rundir.stop_requests import watching_stop_requests
+from kiln.utils.locks import lock_file
 
 _SECONDS_OF_SILENCE = 300
 _TRIES = 20
@@ -40,8 +40,8 @@ def marked_alive(folder: Path) -> Iterator[None]:
 def _took(lock: TextIO) -> bool:
     for _ in range(_TRIES):  # someone who looks holds it for an instant
         with suppress(OSError):
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
+            if lock_file(lock):
+                return True
         time.sleep(0.01)
     return False
 
@@ -57,9 +57,6 @@ def is_alive(folder: Path) -> bool:
 def _is_held(path: Path) -> bool:
     try:
         with path.open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            return not lock_file(lock, shared=True)
     except FileNotFoundError:
         return False
-    except BlockingIOError:
-        return True
-    return False

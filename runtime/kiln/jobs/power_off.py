@@ -1,6 +1,5 @@
 """Powers the machine off, once no other run that is to do so is still at work."""
 
-import fcntl
 import hashlib
 import os
 import re
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from kiln.errors import InputError, KilnError
 from kiln.system.environment.platform_disks import find_platform
+from kiln.utils.locks import lock_file, unlock_file
 
 _AUTODL = "/usr/bin/shutdown"
 
@@ -45,7 +45,7 @@ class ShutdownLock:
         folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # runs may differ in TMPDIR
         self._lock = os.open(Path(folder, name), os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
         with suppress(OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
+            lock_file(self._lock, shared=True, wait=True)
 
     def let_go(self) -> None:
         os.close(self._lock)
@@ -53,12 +53,10 @@ class ShutdownLock:
     def is_the_last(self) -> bool:
         """Of two that end together, one is."""
         with suppress(OSError):
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            unlock_file(self._lock)
+            if not lock_file(self._lock):
                 return False
-            fcntl.flock(self._lock, fcntl.LOCK_SH)
+            lock_file(self._lock, shared=True, wait=True)
         return True
 
     def power_off(self) -> None:

@@ -8,6 +8,7 @@ from enum import IntEnum
 from pathlib import Path
 
 from kiln.errors import KilnError
+from kiln.utils.atomic import atomic_write
 
 NOTES = "KILN_NOTES"
 """The folder in which a supervisor wants them."""
@@ -50,9 +51,8 @@ def is_supervised() -> bool:
 
 
 def leave_note(outcome: Outcome) -> None:
-    partial = Path(os.environ[NOTES], f"{os.environ['LOCAL_RANK']}.partial")
-    partial.write_text(json.dumps(asdict(outcome)))
-    partial.rename(partial.with_suffix(".json"))
+    with atomic_write(Path(os.environ[NOTES], f"{os.environ['LOCAL_RANK']}.json")) as partial:
+        partial.write_text(json.dumps(asdict(outcome)))
 
 
 def read_notes(folder: Path) -> list[Outcome]:
@@ -61,9 +61,8 @@ def read_notes(folder: Path) -> list[Outcome]:
 
 def leave_document(text: str) -> None:
     """What --json prints. The supervisor does that once, however often the ranks start."""
-    partial = Path(os.environ[NOTES], f"{_DOCUMENT}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.rename(partial.with_name(_DOCUMENT))
+    with atomic_write(Path(os.environ[NOTES], _DOCUMENT)) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def read_document(folder: Path) -> str:

@@ -1,7 +1,6 @@
 """The run's folder. Imports no torch."""
 
 import errno
-import fcntl
 import os
 import re
 import shutil
@@ -22,6 +21,8 @@ from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.system.environment.platform_disks import runs_folder
 from kiln.system.machine.host import boot_id
+from kiln.utils.atomic import atomic_write
+from kiln.utils.locks import lock_file
 
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
@@ -114,36 +115,25 @@ class RunFolder:
 
     def write(self, name: str, content: bytes) -> None:
         """Whole or not at all."""
-        partial = self.path / f".{name}.partial"
         try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path / name)
+            with atomic_write(self.path / name) as partial:
+                partial.write_bytes(content)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path / name)) from None
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 def _took(lock: TextIO) -> bool:
     """The file names the holder's machine, since a lost machine's lock lasts until its lease on the server ends."""
     lock.seek(0)
     deadline = time.monotonic() + (_SECONDS_TO_DIE if lock.read() in ("", boot_id()) else _SECONDS_OF_A_LEASE)
-    while True:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            lock.truncate(0)
-            os.write(lock.fileno(), boot_id().encode())
-        except BlockingIOError:
+    try:
+        while not lock_file(lock):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.1)
-            continue
-        except OSError as error:
-            if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
-                print(
-                    f"warning: {lock.name} cannot be locked, so a second run there would go unnoticed.", file=sys.stderr
-                )
-        return True
+        lock.truncate(0)
+        os.write(lock.fileno(), boot_id().encode())
+    except OSError as error:
+        if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+            print(f"warning: {lock.name} cannot be locked, so a second run there would go unnoticed.", file=sys.stderr)
+    return True

@@ -1,6 +1,5 @@
 """Decoded pictures in a file that a machine's ranks share, so that only the first epoch decodes. Imports no torch."""
 
-import fcntl
 import mmap
 import os
 import struct
@@ -14,6 +13,7 @@ import numpy as np
 
 from kiln.data.cache import key_of
 from kiln.system.machine.host import boot_id
+from kiln.utils.locks import lock_file, locked_across_forks, unlock_file
 
 _SHAPE = struct.Struct("<II")
 _END, _GIVEN_UP, _FIRST_PICTURE = 0, 1, 2
@@ -42,7 +42,7 @@ class PixelCache:
             os.open(path, os.O_RDWR | os.O_CREAT, 0o666),
             8 * (_FIRST_PICTURE + len(paths)),
         )
-        fcntl.flock(self._pixels, fcntl.LOCK_SH)
+        lock_file(self._pixels, shared=True, wait=True)
         if not os.fstat(self._pixels).st_nlink:
             raise FileNotFoundError(f"{path} was being removed")
         # A file of its own, since on NFS the two kinds of lock would meet.
@@ -72,18 +72,16 @@ class PixelCache:
 
     def close(self) -> None:
         os.close(self._turn)
-        fcntl.flock(self._pixels, fcntl.LOCK_UN)
+        unlock_file(self._pixels)
         os.close(self._pixels)
         drop_unused(self._room.folder)
 
     def _reserve(self, size: int) -> int | None:
-        with self._lock:
-            fcntl.lockf(self._turn, fcntl.LOCK_EX)
+        with self._lock, locked_across_forks(self._turn):
             offset = self._table[_END]
             fits = offset + size <= self._room.most_bytes and self._free - size >= self._room.free_bytes
             if taken := fits and not self._table[_GIVEN_UP]:
                 self._table[_END], self._free = offset + size, self._free - size
-            fcntl.lockf(self._turn, fcntl.LOCK_UN)
         return self._table_bytes + offset if taken else None
 
     def _look_at_disk(self) -> None:
@@ -98,6 +96,6 @@ class PixelCache:
 def drop_unused(folder: Path) -> None:
     for path in folder.glob("pixels-" + "[0-9a-f]" * 32):
         with suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            path.with_suffix(".lock").unlink(missing_ok=True)
-            path.unlink()
+            if lock_file(file):
+                path.with_suffix(".lock").unlink(missing_ok=True)
+                path.unlink()

@@ -1,6 +1,5 @@
 """The forwarder's side: follows the event file until the run's process is gone."""
 
-import fcntl
 import json
 import math
 import os
@@ -14,6 +13,7 @@ from typing import Protocol
 
 from kiln.observe.event_log import Record, Tail, parsed
 from kiln.run_files import SENT
+from kiln.utils.locks import lock_file
 from kiln.utils.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 1.0
@@ -47,7 +47,7 @@ def follow(name: str, events: Path, offset: int, home: Path, open_outlet: Callab
         home.mkdir(exist_ok=True)
         with (home / SENT).open("a+") as mark:
             with suppress(OSError):
-                fcntl.flock(mark, fcntl.LOCK_EX)  # a killed start's forwarder may still be at work
+                lock_file(mark, wait=True)  # a killed start's forwarder may still be at work
             mark.seek(0)
             sent = int(mark.read() or 0)
             outlet = open_outlet(sent)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kiln.errors import InputError, KilnError
+from kiln.utils.atomic import atomic_write
 
 
 def require_fillable(folder: Path) -> None:
@@ -40,15 +41,11 @@ def _holds(path: Path, content: Path | bytes) -> bool:
 
 def _write(path: Path, content: Path | bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with atomic_write(path, partial=f".{path.name}.{os.getpid()}.partial") as partial:
         if isinstance(content, bytes):
             partial.write_bytes(content)
         else:
             shutil.copyfile(content, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

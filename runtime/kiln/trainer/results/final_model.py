@@ -11,13 +11,14 @@ from torch import nn
 
 from kiln.checkpoints.serialization import unpack
 from kiln.checkpoints.state import load_weights
-from kiln.checkpoints.store import Checkpoint, CheckpointStore, flush
+from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.errors import InputError, KilnError
 from kiln.ownership import files_below, result_paths
 from kiln.run_files import MODEL, WEIGHTS, WRITTEN
 from kiln.rundir.folder import RunFolder
 from kiln.tasks import Task
 from kiln.trainer.metrics_logger import MetricsLogger
+from kiln.utils.atomic import fsync
 
 
 def better_checkpoint(store: CheckpointStore, log: MetricsLogger) -> Checkpoint | None:
@@ -64,7 +65,7 @@ def _move_in(partial: Path, folder: RunFolder) -> None:
     folder.record(files)
     for file in files:
         shutil.copymode(folder.path / WRITTEN, partial / file)  # safetensors ignores the umask
-        flush(partial / file)
+        fsync(partial / file)
     for file in files:
         (folder.path / file).parent.mkdir(parents=True, exist_ok=True)
         (partial / file).replace(folder.path / file)
