@@ -12,7 +12,9 @@ from pathlib import Path
 
 from benchmarks.processes import run
 
-_MAKE_MODEL = "from pathlib import Path; from tests.runtime.use.runs import text_run; text_run(Path('model'), {!r})"
+_MAKE_MODEL = (
+    "from pathlib import Path; from tests.runtime.inference.runs import text_run; text_run(Path('model'), {!r})"
+)
 
 
 def write_table(path: Path, rows: int) -> None:

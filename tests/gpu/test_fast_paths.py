@@ -20,7 +20,7 @@ from kiln.trainer.fit import fit
 from tests.faults.runs import Folder
 from tests.gpu.support import run_python
 from tests.runtime.builtin_tasks import KINDS, settings_for, source_of
-from tests.runtime.checks.support import KILN_CHECK
+from tests.runtime.system.checks.support import KILN_CHECK
 from tests.runtime.training import RUNTIME, run_train, stopped_at
 
 pytestmark = pytest.mark.gpu

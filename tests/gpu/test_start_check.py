@@ -8,7 +8,7 @@ import torch
 
 from kiln.system.machine import probe
 from tests.gpu.support import run_python
-from tests.runtime.checks.support import KILN_CHECK
+from tests.runtime.system.checks.support import KILN_CHECK
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA card")]
 

@@ -9,7 +9,7 @@ from tests.runtime.training import read_events, run_train
 
 pytestmark = pytest.mark.gpu
 
-PATIENT = Path(__file__).parents[1] / "runtime/observe/patient.py"
+PATIENT = Path(__file__).parents[1] / "runtime/observe/faulty_task.py"
 
 
 def train(fault, *flags, cwd, steps=400):

@@ -9,8 +9,8 @@ import torch
 
 from kiln.data.vision.dataset import ImageSource, LabeledImages
 from kiln.settings import Settings
+from tests.runtime.inference.runs import text_run
 from tests.runtime.training import write_images
-from tests.runtime.use.runs import text_run
 
 KINDS = ["crop", "shift", "text-classification", "decoder-classification", "causal-lm", "lora"]
 

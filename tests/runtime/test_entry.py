@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from tests.runtime.checks.support import needs_no_gpu, run_python
 from tests.runtime.nvml_stub import Card, stub_environment
+from tests.runtime.system.checks.support import needs_no_gpu, run_python
 
 ENTRY = ("-m", "kiln.entry")
 

@@ -1,7 +1,7 @@
 import json
 
-from tests.runtime.checks.support import KILN_CHECK, needs_no_gpu, run_python, write_manifest
 from tests.runtime.nvml_stub import Card, stub_environment
+from tests.runtime.system.checks.support import KILN_CHECK, needs_no_gpu, run_python, write_manifest
 
 
 def levels(result):

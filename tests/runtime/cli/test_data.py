@@ -7,8 +7,8 @@ import unicodedata
 import pytest
 from PIL import Image
 
+from tests.runtime.inference.runs import kiln
 from tests.runtime.training import write_images
-from tests.runtime.use.runs import kiln
 
 
 @pytest.fixture

@@ -128,7 +128,7 @@ def test_delete_takes_only_what_a_run_wrote(finished, tmp_path):
 
 
 def test_a_run_of_format_1_is_listed_shown_and_reported(tmp_path):
-    old = next(Path(__file__).parents[1].glob("run/format-1/**/settings.json")).parent
+    old = next(Path(__file__).parents[1].glob("rundir/format-1/**/settings.json")).parent
     shutil.copytree(old, tmp_path / "runs/old")
     assert kiln_json("runs", "show", "old", cwd=tmp_path)["progress"] > 0
     assert "started " in kiln("runs", "logs", "old", cwd=tmp_path).stdout

@@ -19,7 +19,7 @@ from tests.faults.runs import Run
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_events
 
-PATIENT = Path(__file__).with_name("patient.py")
+PATIENT = Path(__file__).with_name("faulty_task.py")
 MB, GB = 2**20, 2**30
 
 

@@ -15,8 +15,8 @@ from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.tasks.models import local
 from kiln.trainer.fit import fit
+from tests.runtime.inference.runs import kiln
 from tests.runtime.training import CPU, RUNTIME
-from tests.runtime.use.runs import kiln
 
 CASES = cases()
 DOCS = (RUNTIME.parent / "docs/models.md").read_text()

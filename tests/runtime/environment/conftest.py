@@ -1,1 +1,0 @@
-from tests.runtime.checks.support import environ  # noqa: F401

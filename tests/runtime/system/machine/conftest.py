@@ -1,0 +1,1 @@
+from tests.runtime.system.checks.support import environ  # noqa: F401
