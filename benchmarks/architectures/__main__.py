@@ -9,6 +9,7 @@ import traceback
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from pathlib import Path
 
@@ -52,7 +53,10 @@ def outcome_of(case: Case) -> tuple[str, str]:
 def _apart(case: Case) -> tuple[str, str]:
     """These are large, and training keeps the memory that it has used."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(outcome_of, case).result()
+        try:
+            return pool.submit(outcome_of, case).result()
+        except BrokenProcessPool:
+            return "failed", "its process crashed"
 
 
 def main() -> None:

@@ -43,6 +43,8 @@ def channels_last_by_rule(inputs: PlanInputs) -> Choice[bool]:
         return impossible(asked, "the model is not built on 2-D convolutions")
     if inputs.settings.shard:
         return impossible(asked, "sharding needs the plain layout")
+    if gpu is None and inputs.workload.has_narrow_strided_conv:
+        return impossible(asked, "oneDNN corrupts memory on this model's strided 1×1 convolution")
     if asked is not None:
         return given(asked)
     if inputs.workload.needs_plain_layout:

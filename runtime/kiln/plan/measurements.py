@@ -22,6 +22,8 @@ class Workload:
     """The task says that its step can be replayed."""
     compiled_layers: int = 0
     """The layers that torch.compile would work through, with a repeated block counted once."""
+    has_narrow_strided_conv: bool = False
+    """A strided 1×1 convolution with under 16 input channels. oneDNN's channels-last kernel overruns its buffer."""
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ _BEARING_ON_SPEED = (
 
 def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> dict[str, Any]:
     plan = make_plan(machine, settings, Measurements(workload=workload))
+    sizes = asdict(replace(workload, steps=0, epochs=0, batch_bytes=0, image_bytes=0))
+    del sizes["has_narrow_strided_conv"]  # it follows from the model, and stored measurements lack it
     conditions = {
         "torch": str(torch.__version__),
         "cpu": machine.cpu_name,
@@ -34,7 +36,7 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
         "device": plan.device.value,
         "model": settings.model,
         "sizes": [settings.image_size, settings.max_length],
-        "workload": asdict(replace(workload, steps=0, epochs=0, batch_bytes=0, image_bytes=0)),
+        "workload": sizes,
         "compile_mode": settings.compile_mode or "default",
         "plan": {name: plan.choices()[name].value for name in _BEARING_ON_SPEED},
     }

@@ -13,6 +13,8 @@ from kiln.tasks import Task
 from kiln.trainer.calibration.image_store import image_bytes, stored_bytes
 from kiln.trainer.torch_compile import layers_to_compile
 
+_WIDEST_CHANNEL_BLOCK = 16
+
 
 def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: int, epochs: float = 1) -> Workload:
     """`draws` is this rank's part of a batch."""
@@ -36,7 +38,16 @@ def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: i
 
 
 def size_of_model(model: nn.Module) -> Workload:
+    convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     return Workload(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
-        convolutional=any(isinstance(module, nn.Conv2d) for module in model.modules()),
+        convolutional=bool(convolutions),
+        has_narrow_strided_conv=any(map(_is_narrow_and_strided, convolutions)),
     )
+
+
+def _is_narrow_and_strided(conv: nn.Conv2d) -> bool:
+    """See https://github.com/uxlfoundation/oneDNN/issues/6035. Depthwise convolutions take another kernel."""
+    is_depthwise = 1 < conv.groups == conv.in_channels
+    is_narrow = not is_depthwise and conv.in_channels // conv.groups < _WIDEST_CHANNEL_BLOCK
+    return conv.kernel_size == (1, 1) and max(conv.stride) > 1 and is_narrow
