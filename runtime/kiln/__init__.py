@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kiln.api import Defaults, Recipe, Resumable, SamplePreview, Shown, Task, fit, get_plan, loader, prepare, scaler
 
+__version__ = "0.1.0"
 __all__ = [
     "Defaults",
     "Recipe",

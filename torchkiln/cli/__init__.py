@@ -30,10 +30,9 @@ from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineErr
 app = typer.Typer(
     help="Build hash-locked, bit-reproducible PyTorch images, and run them.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.callback()(options.choose_matrix)
 app.command("list")(cells.list_cells)

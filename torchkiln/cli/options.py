@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from typer.core import TyperCommand
 
+from torchkiln import __version__
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
 from torchkiln.image.builder import Builder
@@ -45,6 +46,12 @@ class TakesCommand(TyperCommand):
         return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
+def _show_version(context: typer.Context, value: bool) -> None:
+    if value and not context.resilient_parsing:
+        print(f"torchkiln {__version__}")
+        raise typer.Exit
+
+
 def choose_matrix(
     context: typer.Context,
     matrix: Annotated[
@@ -54,6 +61,9 @@ def choose_matrix(
             help="The matrix. By default images/matrix.toml in or above this folder, or else torchkiln's own.",
         ),
     ] = None,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
 ) -> None:
     context.obj = matrix
 

@@ -12,6 +12,7 @@ from kiln.cli.exits import run_to_exit
 from kiln.cli.export import export
 from kiln.cli.fetch import fetch
 from kiln.cli.gpus import gpus
+from kiln.cli.help import CONTEXT, Command, Version, new_app
 from kiln.cli.predict import predict
 from kiln.cli.report import report
 from kiln.cli.train import CONTEXT_SETTINGS, train
@@ -19,25 +20,28 @@ from kiln.cli.tune import tune
 from kiln.system import environment
 
 
+def _program(version: Version = None) -> None:
+    """Check the GPU, train a model, and use the result."""
+
+
+def kiln_app() -> typer.Typer:
+    app = new_app()
+    app.callback()(_program)
+    app.command(cls=Command)(check)
+    app.command(cls=Command, context_settings=CONTEXT_SETTINGS)(train)
+    for command in (bench, data, fetch, predict, export, tune, report, gpus):
+        app.command(cls=Command)(command)
+    app.add_typer(runs.app, name="runs")
+    return app
+
+
 def main() -> NoReturn:
     environment.prepare()
-    app = typer.Typer(add_completion=False, help="Checks this machine, trains on it, and puts the result to use.")
-    app.command("check")(check)
-    app.command("train", context_settings=CONTEXT_SETTINGS)(train)
-    app.command("bench")(bench)
-    app.command("data")(data)
-    app.command("fetch")(fetch)
-    app.command("predict")(predict)
-    app.command("export")(export)
-    app.command("tune")(tune)
-    app.command("report")(report)
-    app.command("gpus")(gpus)
-    app.add_typer(runs.app, name="runs")
-    run_to_exit(app, "kiln")
+    run_to_exit(kiln_app(), "kiln")
 
 
 def train_main() -> NoReturn:
     environment.prepare()
-    app = typer.Typer(add_completion=False)
-    app.command(context_settings=CONTEXT_SETTINGS)(train)
+    app = new_app()
+    app.command(cls=Command, context_settings=CONTEXT | CONTEXT_SETTINGS)(train)
     run_to_exit(app, "train")

@@ -4,12 +4,13 @@ import errno
 import os
 import sys
 import traceback
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
 from kiln.errors import InputError, KilnError, MemoryRanOut, PeerLost, print_stderr
 from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_note
+from kiln.settings.equivalents import equivalent_of
 from kiln.trainer.stop_signals import Stopped
 from kiln.utils.signals import drop_lost_output
 
@@ -53,5 +54,12 @@ def _explain(error: Exception) -> KilnError | None:
         return KilnError(cause, "free some space, or point --out and --cache at a larger disk.")
     # A mistake on the command line. Its class is click's or typer's own, by typer's version.
     if hasattr(error, "format_message"):
+        option = getattr(error, "option_name", "")
+        if hasattr(error, "possibilities") and _takes_settings(error) and (advice := equivalent_of(option)):
+            return InputError(f"there is no option {option}.", advice)
         return InputError(error.format_message(), "add --help to see what this command takes.")
     return None
+
+
+def _takes_settings(error: Any) -> bool:
+    return error.ctx is not None and error.ctx.command.name in ("train", "tune", "bench")

@@ -1,27 +1,27 @@
 """Gives a command one flag for each setting."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any
 
 import typer
 
+from kiln.cli.help import COMMON_SETTINGS, HelpAll
 from kiln.settings import Settings, flag_of
 from kiln.settings.declaration import DECLARATIONS
+from kiln.settings.spellings import all_names
 from kiln.settings.value_types import BOOLEAN
-
-_WIDEST_METAVAR = 11
-
 
 Command = Callable[..., None]
 
 
-def with_setting_flags(names: Iterable[str] = DECLARATIONS) -> Callable[[Command], Command]:
+def with_setting_flags(names: Collection[str] = DECLARATIONS) -> Callable[[Command], Command]:
     """The command's `**flags` get text or a boolean, or None for a flag that was not given."""
 
     def decorate(command: Command) -> Command:
         own = [item for item in inspect.signature(command).parameters.values() if item.kind is not item.VAR_KEYWORD]
-        parameters = [*own, *map(_parameter, names)]
+        help_all = [_keyword("help_all", HelpAll)] if len(names) > len(COMMON_SETTINGS) else []
+        parameters = [*own, *help_all, *map(_parameter, names)]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -36,13 +36,17 @@ def given(flags: Mapping[str, str | bool | None]) -> dict[str, str]:
 def _parameter(name: str) -> inspect.Parameter:
     declared, default = DECLARATIONS[name], getattr(Settings(), name)
     shared: dict[str, Any] = {"rich_help_panel": declared.group, "show_default": False, "help": declared.help}
-    annotation: Any
     if declared.kind is BOOLEAN:
-        annotation = Annotated[bool | None, typer.Option(f"{flag_of(name)}/{flag_of('no_' + name)}", **shared)]
-    else:
-        metavar = declared.kind.metavar
-        if len(metavar) > _WIDEST_METAVAR:
-            metavar, shared["help"] = "WORD", f"{metavar.replace('|', ', ')}. {declared.help}"
-        shared["help"] += "" if default is None else f" Default: {default}."
-        annotation = Annotated[str | None, typer.Option(flag_of(name), metavar=metavar, **shared)]
+        shared["help"] += " Default: on." if default else ""
+        flags = [f"{flag_of(spelling)}/{flag_of('no_' + spelling)}" for spelling in all_names(name)]
+        return _keyword(name, Annotated[bool | None, typer.Option(*flags, **shared)])
+    shared["help"] += "" if default is None else f" Default: {default}."
+    metavar = declared.kind.metavar
+    if words := [word for word in metavar.replace("[:N]", "").split("|") if word.isidentifier() and word.islower()]:
+        shared["autocompletion"] = lambda: words
+    shared["metavar"] = metavar.removeprefix("auto|") if metavar in ("auto|N", "auto|X") else metavar
+    return _keyword(name, Annotated[str | None, typer.Option(*map(flag_of, all_names(name)), **shared)])
+
+
+def _keyword(name: str, annotation: object) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

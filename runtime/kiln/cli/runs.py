@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from kiln.cli.columns import in_columns
+from kiln.cli.help import Command
 from kiln.cli.pull import pull
 from kiln.errors import InputError, KilnError
 from kiln.jobs.liveness import is_alive
@@ -39,7 +40,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")
 _MOST_HISTORY = 20
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_runs(
     folders: Annotated[list[Path] | None, typer.Argument(metavar="[FOLDER…]", help="Default: runs.")] = None,
     as_json: AsJson = False,
@@ -58,7 +59,7 @@ def list_runs(
         print(f"there are no runs in {', '.join(map(str, folders))}")
 
 
-@app.command()
+@app.command(cls=Command)
 def show(runs: Runs, as_json: AsJson = False) -> None:
     """A run's state, scores, settings and faults."""
     jobs = [read_job(path) for path in all_named(runs)]
@@ -69,7 +70,7 @@ def show(runs: Runs, as_json: AsJson = False) -> None:
         print("\n\n".join(in_columns(_facts(job)) for job in jobs))
 
 
-@app.command()
+@app.command(cls=Command)
 def logs(
     runs: Runs,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
@@ -80,7 +81,7 @@ def logs(
         show_logs(all_named(runs), lambda line: print(printable(line), flush=True), last=lines, follow=follow)
 
 
-@app.command()
+@app.command(cls=Command)
 def stop(runs: Runs, wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for them.")] = 120) -> None:
     """Have runs save and stop. The same train command, or rerun, goes on."""
     paths = all_named(runs)
@@ -93,7 +94,7 @@ def stop(runs: Runs, wait: Annotated[float, typer.Option(min=0, help="Seconds to
         raise KilnError(f"{', '.join(map(str, running))} was asked to stop, and still runs after {wait:g} s.", fix)
 
 
-@app.command()
+@app.command(cls=Command)
 def rerun(
     runs: Runs,
     fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder, even if unfinished.")] = False,
@@ -120,7 +121,7 @@ def rerun(
     raise typer.Exit(status)
 
 
-@app.command()
+@app.command(cls=Command)
 def delete(runs: Runs, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False) -> None:
     """Delete runs, with their models and checkpoints. Other files in their folders stay."""
     paths = all_named(runs)

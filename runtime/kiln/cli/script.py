@@ -17,8 +17,9 @@ from kiln.launch.supervisor import Job, supervise
 from kiln.launch.torch_settings import export_torch_settings
 from kiln.plan import Measurements, Workload, make_plan
 from kiln.plan.env_vars import export_plan
-from kiln.settings import flag_of, resolve_settings
+from kiln.settings import resolve_settings
 from kiln.settings.declaration import variable_of
+from kiln.settings.spellings import usual_flag
 from kiln.system.checks import require_usable_machine
 from kiln.system.checks.start import warn_about_shared_memory
 from kiln.system.environment.platform_disks import runs_folder
@@ -44,7 +45,7 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
             f"{script} is a notebook, not a script.", f"convert it: jupyter nbconvert --to script {script}"
         )
     if unused := [
-        flag_of(name) for name in flags if name not in _PROCESS_WIDE | (_WITH_TORCHRUN if torchrun else set())
+        usual_flag(name) for name in flags if name not in _PROCESS_WIDE | (_WITH_TORCHRUN if torchrun else set())
     ]:
         raise InputError(f"{unused[0]} has no effect on a script.", f"put the script's own flags after {script}.")
     settings = resolve_settings(flags, os.environ)

@@ -12,6 +12,7 @@ import typer
 
 from kiln.cli.exits import leave
 from kiln.cli.flags import given, with_setting_flags
+from kiln.cli.help import Version
 from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
 from kiln.data.staging import data_of
@@ -56,20 +57,32 @@ def train(
         bool, typer.Option("--json", envvar="KILN_JSON", help="Print the summary alone on standard output.")
     ] = False,
     torchrun: Annotated[bool, typer.Option("--torchrun", help="Run the script through torchrun.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Go on in the background, past the SSH connection.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Run in the background, so that closing SSH does not stop it.")
+    ] = False,
+    version: Version = None,
     **flags: str | bool | None,
 ) -> None:
-    """Fine-tune a model on pictures or text, or train your own task; with no arguments, a small network on digits.
+    """Fine-tune a model on images or text, or train your own task or script.
 
-    The same command again resumes. Each setting is also a key of --config FILE and a variable: --batch-size is
-    batch_size and KILN_BATCH_SIZE.
+    \b
+    Examples:
+      train                                            a small CNN on digits, as a first test
+      train --data pets --model resnet50 --epochs 5    image classification, one folder per class
+      train --data reviews.csv --lr 2e-5               text classification
+      train --data corpus.txt --objective causal-lm    a language model
+      train --data pets --nproc-per-node 4             on four GPUs; by default, on all
+      train --task my_task.py                          your own model, dataset and loss
+
+    Run the same command again to resume from the last checkpoint. Every setting is also a key of --config FILE and
+    an environment variable: --batch-size is batch_size and KILN_BATCH_SIZE.
     """
     asked = given(flags | {"config": str(config) if config else None, "json": as_json or None})
     if script:
         run_script(script, asked, torchrun=torchrun, in_background=detach)
     if torchrun:
         raise InputError(
-            "--torchrun is for a script.", "drop it: train starts its own ranks, or as many as --processes."
+            "--torchrun is for a script.", "drop it: train starts its own ranks, or as many as --nproc-per-node."
         )
     if is_supervised() or os.environ.pop(TRIAL, ""):
         die_with_parent()

@@ -1,4 +1,7 @@
-"""What makes a run the same run. Imports no torch."""
+"""What must match for a run to resume: its settings, and digests of its data and code. Imports no torch.
+
+The keys are stored in run folders, and one that an earlier run lacks is not compared: never rename one.
+"""
 
 import json
 import re
@@ -8,20 +11,24 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings, flag_of
-from kiln.settings.declaration import DECLARATIONS, HOW, IMAGES, TEXT
+from kiln.settings.declaration import DECLARATIONS, IMAGES, OPTIMIZATION, TEXT
+from kiln.settings.spellings import usual_flag
 
 _LENGTH = ("epochs", "max_steps")
 _BINDING = [
     "model",
     "pretrained",
     "objective",
-    *(name for name, declared in DECLARATIONS.items() if declared.group in (HOW, IMAGES, TEXT) and name not in _LENGTH),
+    *(name for name, it in DECLARATIONS.items() if it.group in (OPTIMIZATION, IMAGES, TEXT) and name not in _LENGTH),
 ]
 """Paths are not among them, since the data itself is compared; nor is the plan, which must suit each machine."""
 _OF_TRAINING_ALONE = {
-    *map(flag_of, ("batch_size", "lr", "weight_decay", "warmup", "schedule", "clip", "patience", "keep")),
-    *map(flag_of, ("deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
+    *map(flag_of, ("batch_size", "lr", "weight_decay", "warmup", "warmup_steps", "schedule", "clip", "patience")),
+    *map(flag_of, ("keep", "deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
 }
+_ADDED = {flag_of("warmup_steps"): None}
+"""Settings that the first runs of format 1 did not record, with the value that those runs had."""
+_SHOWN_AS = {flag_of(name): usual_flag(name) for name in _BINDING}
 
 
 def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +38,7 @@ def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A longer run is no difference. What an older version did not record cannot be compared."""
-    before = dict(earlier.get("facts", {}))
+    before = _ADDED | earlier["facts"] if earlier.get("facts") else {}
     if str(before.get("classes")) == re.sub(r"(?<=\d),(?=\d)", ".", str(now["facts"].get("classes"))):
         before.pop("classes", None)  # the first release spelt the label 1,500 as 1.500
     found = [
@@ -59,7 +66,7 @@ def require_alike(identities: list[dict[str, Any]]) -> None:
 def _change(name: str, before: object, now: object) -> str:
     if name.endswith(("data", "code")):  # a digest says nothing to a reader
         return f"the {name} has changed"
-    return f"{name} was {_shown(before)}, and is now {_shown(now)}"
+    return f"{_SHOWN_AS.get(name, name)} was {_shown(before)}, and is now {_shown(now)}"
 
 
 def _shown(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Fits the settings to the kind of data: its default model, and no flag that would do nothing."""
+"""Picks the default model for the kind of data, and refuses settings that would have no effect on it."""
 
 from dataclasses import replace
 
@@ -10,10 +10,10 @@ def _in_groups(*groups: str) -> list[str]:
     return [name for name, declared in DECLARATIONS.items() if declared.group in groups]
 
 
-_SHORT_CUTS = ("downscale", "group_by_length", "first_token_only")
-"""On by default. Turning one off asks for nothing that any data lacks."""
+_SPEED_OPTIONS = ("downscale", "group_by_length", "first_token_only")
+"""On by default. Turning one off is harmless for any kind of data."""
 _WITHOUT_EFFECT = {
-    "images": ("pictures", ["objective", *_in_groups(TABLES, TEXT)]),
+    "images": ("images", ["objective", *_in_groups(TABLES, TEXT)]),
     "text": ("text", _in_groups(IMAGES)),
     "own": (
         "a task of your own",
@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = {
 def applicable_to(kind: str, settings: Settings) -> Settings:
     what, names = _WITHOUT_EFFECT[kind]
     for name in sorted(names):
-        if name not in _SHORT_CUTS and getattr(settings, name) != getattr(Settings(), name):
+        if name not in _SPEED_OPTIONS and getattr(settings, name) != getattr(Settings(), name):
             raise InputError(f"{flag_of(name)} has no effect on {what}.", "drop it.")
     if kind == "text" and not settings.model:
         return replace(settings, model=DEFAULT_TEXT_MODELS[settings.objective])

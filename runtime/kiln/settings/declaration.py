@@ -44,12 +44,15 @@ def _setting(group: str, kind: ValueType, help: str, default: object = None) -> 
     return field(default=default, repr=not kind.is_secret, metadata={"declaration": Declaration(group, kind, help)})
 
 
-WHAT, HOW, _SPEED = "What to train", "How to train", "The plan: each is chosen for this machine unless given"
-TABLES, IMAGES, TEXT, _RUN = "Reading tables", "Pictures", "Text", "The run"
-_RANKS, _WATCH = "Many cards and machines", "Watching the run, and its cost"
-_RENTED = "On a rented machine"
+# A resumed run must have the same OPTIMIZATION, IMAGES and TEXT settings, and `kiln tune` can search them.
+DATA, TABLES, IMAGES, TEXT = "Data and model", "Tables (CSV, JSONL, Parquet, Excel)", "Images", "Text"
+OPTIMIZATION = "Optimization"
+_OUTPUT, _MONITORING, _RENTED = "Output and checkpoints", "Monitoring and cost", "Rented machines"
+_DISTRIBUTED = "Multi-GPU and multi-node training"
+_PERFORMANCE = "Performance (chosen for this machine unless given)"
+
 _COUNT = or_auto(integer(1))
-_SHARE = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
+_FRACTION = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
 _UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 _NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
 _NAME = matching("NAME", "a name", r".+")
@@ -57,156 +60,253 @@ _NAME = matching("NAME", "a name", r".+")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """None leaves a setting to the task or to the plan."""
+    """The settings of a run. None leaves a setting to the task or to the plan."""
 
     data: Path | Address | None = _setting(
-        WHAT, PLACE, "Class folders of pictures, a table, or text; here or at s3://…. Default: digits."
+        DATA,
+        PLACE,
+        "Training dataset, local or at s3://…: one folder of images per class, a table, or text files. "
+        "Default: scikit-learn's digits.",
     )
-    val: Path | Address | None = _setting(WHAT, PLACE, "The same, to validate on. Default: a tenth of --data.")
-    task: Path | None = _setting(WHAT, PATH, "A Python file with your own kiln.Task, in place of --data.")
+    val: Path | Address | None = _setting(DATA, PLACE, "Validation dataset. Default: 10% of --data is held out.")
+    task: Path | None = _setting(DATA, PATH, "Python file that defines your own kiln.Task, in place of --data.")
     model: str | None = _setting(
-        WHAT,
+        DATA,
         matching("NAME", "a model's name, such as resnet18", r".+"),
-        f"A timm or Transformers model, torchvision/NAME, {SMALL_MODEL}, or a folder. Default: by the data.",
+        f"A timm or Transformers model, torchvision/NAME, {SMALL_MODEL}, or a local folder. "
+        "Default: ResNet-18 for images, DistilBERT for text, DistilGPT2 for causal-lm.",
     )
-    pretrained: bool = _setting(WHAT, BOOLEAN, "Start from the model's published weights.", True)
-    objective: str = _setting(WHAT, one_of("classification", "causal-lm"), "What text teaches.", "classification")
-    max_skipped: float = _setting(WHAT, _UP_TO_ONE, "The share of the samples that may be unreadable.", 0.01)
+    pretrained: bool = _setting(DATA, BOOLEAN, "Start from pretrained weights, rather than from scratch.", True)
+    objective: str = _setting(
+        DATA, one_of("classification", "causal-lm"), "Training objective for a text dataset.", "classification"
+    )
+    max_skipped: float = _setting(
+        DATA, _UP_TO_ONE, "Largest fraction of unreadable samples to skip before the run fails.", 0.01
+    )
 
-    text_column: str | None = _setting(TABLES, _NAME, "The text's column: a name, or a number from 1.")
-    label_column: str | None = _setting(TABLES, _NAME, "The label's column.")
-    header: bool | None = _setting(TABLES, SWITCH, "Whether the first row names the columns.")
-    sheet: str | None = _setting(TABLES, _NAME, "The sheet of a workbook.")
-    encoding: str | None = _setting(TABLES, _NAME, "The file's encoding, such as gb18030.")
+    text_column: str | None = _setting(TABLES, _NAME, "Column that holds the text: a name, or a number from 1.")
+    label_column: str | None = _setting(TABLES, _NAME, "Column that holds the label: a name, or a number from 1.")
+    header: bool | None = _setting(TABLES, SWITCH, "Whether the first row holds the column names.")
+    sheet: str | None = _setting(TABLES, _NAME, "Sheet to read from an Excel workbook.")
+    encoding: str | None = _setting(TABLES, _NAME, "Text encoding of the file, such as gb18030. Default: detected.")
 
     image_size: int | None = _setting(
-        IMAGES, or_auto(integer(4, 8192)), "The side of the square that the model sees. Default: the model's own."
+        IMAGES, or_auto(integer(4, 8192)), "Input resolution, in pixels per side. Default: the model's own."
     )
     augment: str | None = _setting(
-        IMAGES, or_auto(one_of("crop", "shift", "none")), "Random crops, or small shifts. Default: by the size."
+        IMAGES,
+        or_auto(one_of("crop", "shift", "none")),
+        "Data augmentation: random resized crops, small shifts, or none. Default: by the image size.",
     )
-    flip: bool | None = _setting(IMAGES, SWITCH, "Mirror half of the pictures. Default: on, except for digits.")
+    flip: bool | None = _setting(IMAGES, SWITCH, "Random horizontal flips. Default: on, except for digits.")
     color_jitter: float | None = _setting(
-        IMAGES, or_auto(_UP_TO_ONE), "How far brightness, contrast and saturation vary. Default: 0.2 with crops."
+        IMAGES,
+        or_auto(_UP_TO_ONE),
+        "Strength of brightness, contrast and saturation jitter. Default: 0.2 with --augment crop.",
     )
     erase: float | None = _setting(
-        IMAGES, or_auto(_UP_TO_ONE), "The share of pictures that lose a rectangle. Default: 0.1 with crops."
+        IMAGES, or_auto(_UP_TO_ONE), "Probability of random erasing. Default: 0.1 with --augment crop."
     )
+    downscale: bool = _setting(IMAGES, BOOLEAN, "Downscale large photos before the random crop, for speed.", True)
 
-    downscale: bool = _setting(IMAGES, BOOLEAN, "Shrink large photos before their random crop.", True)
+    max_length: int | None = _setting(
+        TEXT, or_auto(integer(4)), "Maximum sequence length, in tokens. Default: the model's limit, up to 512."
+    )
+    group_by_length: bool = _setting(TEXT, BOOLEAN, "Batch texts of similar length, to reduce padding.", True)
+    packing: bool = _setting(TEXT, BOOLEAN, "Pack a language model's texts into full-length sequences.", True)
+    first_token_only: bool = _setting(
+        TEXT, BOOLEAN, "In a classifier's last layer, compute only the [CLS] token, which gives the same logits.", True
+    )
+    lora: bool = _setting(TEXT, BOOLEAN, "Train LoRA adapters, and freeze the base model.", False)
+    lora_rank: int = _setting(TEXT, integer(1), "Rank of the LoRA adapters.", 16)
 
-    max_length: int | None = _setting(TEXT, or_auto(integer(4)), "Tokens in a sample. Default: up to 512.")
-    group_by_length: bool = _setting(TEXT, BOOLEAN, "Batch texts of like length, which need less padding.", True)
-    packing: bool = _setting(TEXT, BOOLEAN, "Join a language model's texts into full samples.", True)
-    first_token_only: bool = _setting(TEXT, BOOLEAN, "Skip the last layer's work that no class depends on.", True)
-    lora: bool = _setting(TEXT, BOOLEAN, "Train low-rank adapters, and freeze the rest.", False)
-    lora_rank: int = _setting(TEXT, integer(1), "The adapters' rank.", 16)
-
-    epochs: int | None = _setting(HOW, _COUNT, "Passes over the data. Default: the task's, or what --max-steps takes.")
-    max_steps: int | None = _setting(HOW, _COUNT, "End after this many steps; the schedule fits them.")
-    batch_size: int | None = _setting(HOW, _COUNT, "Samples in one optimiser step.")
+    epochs: int | None = _setting(
+        OPTIMIZATION,
+        _COUNT,
+        "Number of epochs. Default: 10 for images, 3 for text, or as many as --max-steps needs.",
+    )
+    max_steps: int | None = _setting(
+        OPTIMIZATION, _COUNT, "Stop after N optimizer steps. The learning-rate schedule is fitted to them."
+    )
+    batch_size: int | None = _setting(
+        OPTIMIZATION,
+        _COUNT,
+        "Global batch size: samples per optimizer step, over all GPUs. Default: by the dataset.",
+    )
     lr: float | None = _setting(
-        HOW, or_auto(number("a number above 0, such as 0.001", lambda value: value > 0)), "AdamW's peak learning rate."
+        OPTIMIZATION,
+        or_auto(number("a number above 0, such as 0.001", lambda value: value > 0)),
+        "Peak learning rate of AdamW. Default: by the model.",
     )
-    weight_decay: float = _setting(HOW, _NOT_NEGATIVE, "AdamW's decay, on weights alone.", 0.05)
+    weight_decay: float = _setting(
+        OPTIMIZATION, _NOT_NEGATIVE, "Weight decay of AdamW; not applied to biases and norms.", 0.05
+    )
     warmup: float = _setting(
-        HOW,
-        number("a share of the steps, from 0 to 1", lambda value: 0 <= value <= 1),
-        "The share of the steps over which the rate rises.",
+        OPTIMIZATION,
+        number(
+            "a fraction of the steps, from 0 to 1; for a number of steps, use --warmup-steps", lambda x: 0 <= x <= 1
+        ),
+        "Fraction of the steps used for learning-rate warmup.",
         0.05,
     )
-    schedule: str = _setting(HOW, one_of("cosine", "linear", "constant"), "How the rate falls afterwards.", "cosine")
+    warmup_steps: int | None = _setting(
+        OPTIMIZATION, or_auto(integer(0)), "Number of learning-rate warmup steps. Overrides --warmup."
+    )
+    schedule: str = _setting(
+        OPTIMIZATION, one_of("cosine", "linear", "constant"), "Learning-rate schedule after the warmup.", "cosine"
+    )
     clip: float | None = _setting(
-        HOW, or_auto(_NOT_NEGATIVE), "The gradient's largest norm; 0 for no limit. Default: 1 for text, else 0."
+        OPTIMIZATION,
+        or_auto(_NOT_NEGATIVE),
+        "Gradient clipping: the maximum norm, or 0 for none. Default: 1 for text, else 0.",
     )
-    patience: int | None = _setting(HOW, integer(1), "Stop after this many validations that are no better.")
-    keep: str = _setting(HOW, one_of("best", "last"), "Which validation's weights are the result.", "best")
-    seed: int = _setting(HOW, integer(0, 2**32 - 1), "Seeds the weights, the split, the order and augmentation.", 0)
+    patience: int | None = _setting(
+        OPTIMIZATION, integer(1), "Early stopping: end after N validations in a row with no improvement."
+    )
+    keep: str = _setting(
+        OPTIMIZATION, one_of("best", "last"), "Save the weights of the best validation, or the last weights.", "best"
+    )
+    seed: int = _setting(
+        OPTIMIZATION, integer(0, 2**32 - 1), "Random seed for initialization, the split, shuffling and augmentation.", 0
+    )
     deterministic: bool = _setting(
-        HOW, BOOLEAN, "Deterministic kernels, and no choice made from a clock or from free memory.", False
+        OPTIMIZATION, BOOLEAN, "Use deterministic kernels, and a plan that ignores timings and free memory.", False
     )
 
-    out: Path | None = _setting(_RUN, PATH, "The run's folder. Default: runs/<data>-<model>.")
+    out: Path | None = _setting(
+        _OUTPUT, PATH, "Run folder, for the model, checkpoints and logs. Default: runs/DATA-MODEL."
+    )
     cache: Path | None = _setting(
-        _RUN, PATH, "Where indexes and copies of data are kept. Default: ~/.cache/kiln, or on the data disk."
+        _OUTPUT, PATH, "Folder for dataset indexes and caches. Default: ~/.cache/kiln, or the platform's data disk."
     )
-    dry_run: bool = _setting(_RUN, BOOLEAN, "A few steps, a validation and a checkpoint; estimates the time.", False)
-    dry_steps: int | None = _setting(_RUN, integer(1), "The steps of a dry run. Default: 8, or 30 in kiln bench.")
-    checkpoint_every: int | str = _setting(_RUN, INTERVAL, "Steps or time between checkpoints.", "5m")
-    keep_checkpoints: int = _setting(_RUN, integer(1), "How many of the last checkpoints stay, beside the best.", 2)
-    time_limit: str | None = _setting(_RUN, DURATION, "Save and exit 75 before this much time has passed.")
-    fresh: bool = _setting(_RUN, BOOLEAN, "Start over, and move the folder's earlier run aside.", False)
-    allow_changes: bool = _setting(_RUN, BOOLEAN, "Resume although settings, data or code have changed.", False)
+    dry_run: bool = _setting(
+        _OUTPUT, BOOLEAN, "Try a few steps, a validation and a checkpoint, and estimate the training time.", False
+    )
+    dry_steps: int | None = _setting(_OUTPUT, integer(1), "Steps in a dry run. Default: 8, or 30 in kiln bench.")
+    checkpoint_every: int | str = _setting(
+        _OUTPUT, INTERVAL, "Checkpoint interval: a number of steps, or a time such as 10m.", "5m"
+    )
+    keep_checkpoints: int = _setting(_OUTPUT, integer(1), "Number of recent checkpoints to keep, plus the best.", 2)
+    time_limit: str | None = _setting(
+        _OUTPUT, DURATION, "Save a checkpoint and exit with status 75 before this time is up, such as 2h."
+    )
+    fresh: bool = _setting(_OUTPUT, BOOLEAN, "Start over instead of resuming. The earlier run is moved aside.", False)
+    allow_changes: bool = _setting(_OUTPUT, BOOLEAN, "Resume even if the settings, data or code have changed.", False)
 
-    metrics_port: int | None = _setting(_WATCH, integer(1, 65535), "Serve metrics for Prometheus on this port.")
+    metrics_port: int | None = _setting(_MONITORING, integer(1, 65535), "Serve Prometheus metrics on this port.")
     metrics_address: str = _setting(
-        _WATCH, matching("HOST", "an address, such as 0.0.0.0", r"[\w.:%-]+"), "Where they are served.", "127.0.0.1"
+        _MONITORING,
+        matching("HOST", "an address, such as 0.0.0.0", r"[\w.:%-]+"),
+        "Address that the metrics server listens on.",
+        "127.0.0.1",
     )
-    tensorboard: bool = _setting(_WATCH, BOOLEAN, "Write curves to tensorboard/ in the run's folder.", False)
+    tensorboard: bool = _setting(_MONITORING, BOOLEAN, "Write TensorBoard logs to the run folder.", False)
     wandb: str | None = _setting(
-        _WATCH,
+        _MONITORING,
         matching("PROJECT", "a project, such as pets or my-team/pets", r"([^/\\#?%:]+/)?[^/\\#?%:-][^/\\#?%:]*"),
         "Log to this Weights & Biases project, or TEAM/PROJECT.",
     )
-    notify: str | None = _setting(_WATCH, URL, "Post the end or the failure to this webhook. It is never stored.")
-    price: str | None = _setting(_WATCH, PRICE, "What an hour of one card costs.")
-    prices: Path | None = _setting(_WATCH, PATH, "Your table of cards, with their memory and price.")
+    notify: str | None = _setting(_MONITORING, URL, "Webhook to notify when the run ends or fails. Never stored.")
+    price: str | None = _setting(_MONITORING, PRICE, "Price of one GPU per hour, for cost estimates.")
+    prices: Path | None = _setting(_MONITORING, PATH, "Table of GPUs with their memory and price per hour.")
 
-    sync: Address | None = _setting(_RENTED, or_off(ADDRESS), "Upload checkpoints here, and go on from the newest.")
-    sync_timeout: str = _setting(_RENTED, DURATION, "How long a finished run waits for a bucket that is down.", "10m")
-    shutdown_when: str | None = _setting(
-        _RENTED, or_off(one_of("done", "ended")), "Power off after success, or after any end. It is never stored."
+    sync: Address | None = _setting(
+        _RENTED, or_off(ADDRESS), "Upload checkpoints to this S3 or OSS address, and resume from the newest there."
     )
-    shutdown_command: str | None = _setting(_RENTED, COMMAND, "What powers off. Default: the platform's shutdown.")
+    sync_timeout: str = _setting(
+        _RENTED, DURATION, "How long a finished run retries its upload while the bucket is unreachable.", "10m"
+    )
+    shutdown_when: str | None = _setting(
+        _RENTED,
+        or_off(one_of("done", "ended")),
+        "Power the machine off after success (done), or after success or failure (ended). Never stored.",
+    )
+    shutdown_command: str | None = _setting(
+        _RENTED, COMMAND, "Command that powers the machine off. Default: the platform's shutdown."
+    )
     stall_timeout: str = _setting(
         _RENTED,
         DURATION,
-        "So long without a sign of life restarts several ranks; with `ended`, it ends any run.",
+        "Time without progress after which a distributed run restarts. With --shutdown-when ended, any run is stopped.",
         "30m",
     )
 
-    processes: int | None = _setting(_RANKS, _COUNT, "Ranks on this machine. Default: one for each card.")
-    shard: bool = _setting(_RANKS, BOOLEAN, "Shard the model and the optimiser over the ranks (FSDP2).", False)
-    max_restarts: int = _setting(_RANKS, integer(0), "How often the ranks start again after losing one.", 3)
-    peer_timeout: str = _setting(_RANKS, DURATION, "How long a silent peer is waited for in a step.", "5m")
-    join_timeout: str = _setting(_RANKS, DURATION, "How long the machines wait for each other to start.", "30m")
+    processes: int | None = _setting(
+        _DISTRIBUTED, _COUNT, "Number of training processes (DDP ranks) on this machine. Default: one per GPU."
+    )
+    shard: bool = _setting(_DISTRIBUTED, BOOLEAN, "Shard the model and the optimizer state with FSDP2.", False)
+    max_restarts: int = _setting(_DISTRIBUTED, integer(0), "Maximum number of restarts after a rank fails.", 3)
+    peer_timeout: str = _setting(
+        _DISTRIBUTED, DURATION, "Timeout of collective operations (the NCCL or Gloo timeout).", "5m"
+    )
+    join_timeout: str = _setting(_DISTRIBUTED, DURATION, "Rendezvous timeout: how long nodes wait for the rest.", "30m")
 
     device: str = _setting(
-        _SPEED,
+        _PERFORMANCE,
         matching("auto|cpu|cuda[:N]", "auto, cpu, cuda or cuda:N", r"auto|cpu|cuda(:(0|[1-9][0-9]*))?"),
-        "Where to train.",
+        "Device to train on.",
         "auto",
     )
-    precision: str | None = _setting(_SPEED, or_auto(one_of("bf16", "fp16", "fp32")), "fp16 uses a gradient scaler.")
-    tf32: bool | None = _setting(_SPEED, SWITCH, "Tensor cores for fp32 maths.")
-    cudnn_autotune: bool | None = _setting(_SPEED, SWITCH, "Let cuDNN time its convolution kernels.")
-    channels_last: bool | None = _setting(_SPEED, SWITCH, "The NHWC memory layout.")
-    fused_optimizer: bool | None = _setting(_SPEED, SWITCH, "One kernel for the whole update.")
-    compile: bool | None = _setting(_SPEED, SWITCH, "torch.compile; a failure falls back to eager.")
+    precision: str | None = _setting(
+        _PERFORMANCE, or_auto(one_of("bf16", "fp16", "fp32")), "Mixed precision (AMP). fp16 uses a gradient scaler."
+    )
+    tf32: bool | None = _setting(_PERFORMANCE, SWITCH, "Use TF32 tensor cores for fp32 matmuls and convolutions.")
+    cudnn_autotune: bool | None = _setting(_PERFORMANCE, SWITCH, "Set torch.backends.cudnn.benchmark.")
+    channels_last: bool | None = _setting(_PERFORMANCE, SWITCH, "Use the channels-last (NHWC) memory format.")
+    fused_optimizer: bool | None = _setting(_PERFORMANCE, SWITCH, "Use the fused AdamW kernel.")
+    compile: bool | None = _setting(_PERFORMANCE, SWITCH, "Use torch.compile. A failure falls back to eager mode.")
     compile_mode: str | None = _setting(
-        _SPEED,
+        _PERFORMANCE,
         or_auto(one_of("default", "max-autotune")),
         "max-autotune compiles for longer to find faster kernels, which pays in long runs. It turns --compile on.",
     )
     cuda_graphs: bool | None = _setting(
-        _SPEED, SWITCH, "Replay the whole training step as a CUDA graph; a failure falls back to eager."
+        _PERFORMANCE, SWITCH, "Replay the whole training step as a CUDA graph. A failure falls back to eager mode."
     )
-    data_on_device: bool | None = _setting(_SPEED, SWITCH, "Keep decoded images in GPU memory, and crop them there.")
-    micro_batch_size: int | None = _setting(_SPEED, _COUNT, "The most samples in memory at once; steps accumulate.")
+    data_on_device: bool | None = _setting(
+        _PERFORMANCE, SWITCH, "Keep the decoded images in GPU memory, and augment them there."
+    )
+    micro_batch_size: int | None = _setting(
+        _PERFORMANCE,
+        _COUNT,
+        "Samples per forward pass on each GPU. Gradient accumulation makes up the rest of --batch-size. "
+        "Default: the largest that fits.",
+    )
     memory: str = _setting(
-        _SPEED, one_of("conservative", "aggressive"), "Fill 50–80% of the card, or 70–90%.", "conservative"
+        _PERFORMANCE,
+        one_of("conservative", "aggressive"),
+        "GPU memory budget for the micro-batch: 50–80%, or 70–90%.",
+        "conservative",
     )
-    gradient_checkpointing: bool | None = _setting(_SPEED, SWITCH, "Compute activations again, to save memory.")
-    memory_fraction: float | None = _setting(_SPEED, or_auto(_SHARE), "The share of the card that torch may take.")
-    allocator: str | None = _setting(_SPEED, or_auto(ALLOCATOR), "Options of torch's CUDA allocator, or default.")
-    keep_memory: bool | None = _setting(_SPEED, SWITCH, "On a CPU, keep freed memory for the next step.")
-    threads: int | None = _setting(_SPEED, or_auto(integer(1, 1024)), "Threads for torch's maths on the CPU.")
-    workers: int | None = _setting(_SPEED, or_auto(integer(0, 1024)), "Readers of samples; 0 reads in the loop.")
-    readers: str | None = _setting(_SPEED, or_auto(one_of("threads", "processes")), "What the workers are.")
-    pixel_cache: bool | None = _setting(_SPEED, SWITCH, "Keep decoded pictures on disk for later epochs.")
-    prefetch: int | None = _setting(_SPEED, or_auto(integer(0, 1024)), "Batches read ahead.")
-    shared_memory: bool | None = _setting(_SPEED, SWITCH, "How worker processes pass batches; off uses pipes.")
-    pin_memory: bool | None = _setting(_SPEED, SWITCH, "Page-locked batches, which copy without blocking.")
+    gradient_checkpointing: bool | None = _setting(
+        _PERFORMANCE, SWITCH, "Recompute activations in the backward pass, to save memory."
+    )
+    memory_fraction: float | None = _setting(
+        _PERFORMANCE, or_auto(_FRACTION), "Fraction of the GPU's memory that PyTorch may allocate."
+    )
+    allocator: str | None = _setting(
+        _PERFORMANCE, or_auto(ALLOCATOR), "CUDA allocator options, as in PYTORCH_ALLOC_CONF, or default for none."
+    )
+    keep_memory: bool | None = _setting(
+        _PERFORMANCE, SWITCH, "On a CPU, have malloc keep freed memory, to avoid page faults in the next step."
+    )
+    threads: int | None = _setting(
+        _PERFORMANCE, or_auto(integer(1, 1024)), "CPU threads for PyTorch operators (torch.set_num_threads)."
+    )
+    workers: int | None = _setting(
+        _PERFORMANCE, or_auto(integer(0, 1024)), "Number of data loader workers; 0 loads in the training loop."
+    )
+    readers: str | None = _setting(
+        _PERFORMANCE, or_auto(one_of("threads", "processes")), "Whether data loader workers are threads or processes."
+    )
+    pixel_cache: bool | None = _setting(_PERFORMANCE, SWITCH, "Cache decoded images on disk for later epochs.")
+    prefetch: int | None = _setting(_PERFORMANCE, or_auto(integer(0, 1024)), "Number of batches to load ahead.")
+    shared_memory: bool | None = _setting(
+        _PERFORMANCE, SWITCH, "Pass batches from worker processes through /dev/shm; off uses pipes."
+    )
+    pin_memory: bool | None = _setting(
+        _PERFORMANCE, SWITCH, "Load batches into pinned memory, for non-blocking copies to the GPU."
+    )
 
     @property
     def model_name(self) -> str:
@@ -223,6 +323,7 @@ def without_secrets(settings: Settings) -> dict[str, Any]:
 
 
 def flag_of(name: str) -> str:
+    """The flag that is spelled like the field. Run folders store it; messages show `usual_flag`."""
     return "--" + name.replace("_", "-")
 
 

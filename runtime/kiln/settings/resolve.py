@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,10 @@ from kiln.settings.address import Address
 from kiln.settings.applicability import applicable_to
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
+from kiln.settings.equivalents import equivalent_of
+from kiln.settings.spellings import KEYS, NEGATIONS, normalized, usual_flag, usual_name
 from kiln.settings.value_types import BOOLEAN
 from kiln.system.machine.allocator import ALLOCATOR_VARIABLES
-
-"""The version of the run folder. Its settings.json carries it, and is a valid --config."""
-
-# `--no-pretrained` is also the key `no_pretrained` and the variable KILN_NO_PRETRAINED.
-_NEGATIONS = {f"no_{name}": name for name, declared in DECLARATIONS.items() if declared.kind is BOOLEAN}
-_KEYS = [*DECLARATIONS, *_NEGATIONS]
 
 
 def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], config: Path | None = None) -> Settings:
@@ -35,7 +31,7 @@ def values_given(flags: Mapping[str, str], environ: Mapping[str, str], config: P
     values = _from_torch_variables(environ)
     values |= _from_file(config) if config else {}
     values |= _from_variables(environ)
-    return values | dict(_parse(name, text, flag_of(name)) for name, text in flags.items())
+    return values | _parse_all((name, text, usual_flag(name)) for name, text in flags.items())
 
 
 def settings_from_keywords(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
@@ -46,7 +42,7 @@ def settings_from_keywords(keywords: Mapping[str, object], environ: Mapping[str,
 
 def as_variables(flags: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
     """The environment in which a child needs no flags."""
-    overruled = {variable_of(key) for key, name in _NEGATIONS.items() if name in flags}
+    overruled = {variable_of(key) for key, name in KEYS.items() if name in flags}
     kept = {variable: text for variable, text in environ.items() if variable not in overruled}
     return kept | {variable_of(name): text for name, text in flags.items()}
 
@@ -61,53 +57,64 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     words = []
     for name, value in values.items():
         if DECLARATIONS[name].kind is BOOLEAN:
-            words.append(flag_of(name if value else f"no_{name}"))
+            words.append(flag_of(usual_name(name) if value else f"no_{usual_name(name)}"))
         else:
-            words += [flag_of(name), ("on" if value else "off") if isinstance(value, bool) else str(value)]
+            words += [usual_flag(name), ("on" if value else "off") if isinstance(value, bool) else str(value)]
     return words
 
 
 def _require_known(key: str, source: str) -> None:
-    if key not in _KEYS:
-        near = difflib.get_close_matches(key, _KEYS, n=1)
-        fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(DECLARATIONS)}."
-        raise InputError(f"{source} is not a setting.", fix)
+    if key not in KEYS:
+        near = difflib.get_close_matches(key, KEYS, n=1)
+        fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(map(usual_name, DECLARATIONS))}."
+        raise InputError(f"{source} is not a setting.", equivalent_of(key) or fix)
 
 
 def _from_torch_variables(environ: Mapping[str, str]) -> dict[str, Any]:
-    """What the user has told torch directly stands, as if it were a setting."""
+    """PYTORCH_ALLOC_CONF counts as --allocator."""
     options = next(filter(None, map(environ.get, ALLOCATOR_VARIABLES)), None)
     return {"allocator": options} if options else {}
 
 
 def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
     # Other KILN_* names are not errors: Kubernetes makes some for any service that is called kiln.
-    given = {key: text for key in _KEYS if (text := environ.get(variable_of(key)))}
-    return dict(_parse(key, text, variable_of(key)) for key, text in given.items())
+    return _parse_all((key, text, variable_of(key)) for key in KEYS if (text := environ.get(variable_of(key))))
 
 
 def _from_file(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written, text in read_config(path).items():
-        key = written.strip().lstrip("-").replace("-", "_").lower()
-        if key == "format":
+        key = normalized(written)
+        if key == "format":  # a run folder's settings.json is a valid --config
             if text != str(FORMAT):
                 raise InputError(f"{path} has format {text}, and this version reads {FORMAT}.", "use a newer image.")
             continue
         _require_known(key, f"{written!r} in {path}")
         name, value = _parse(key, text, f"{written} in {path}")
         if name in values:
-            raise InputError(f"{path} sets {name} twice.", "keep one of the two keys.")
+            raise InputError(f"{path} sets {usual_name(name)} twice.", "keep one of the two keys.")
         values[name] = value
     return values
 
 
+def _parse_all(given: Iterable[tuple[str, str, str]]) -> dict[str, Any]:
+    """Takes (key, text, source). Two spellings of a setting must agree, except that a negation wins."""
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for key, text, source in given:
+        name, value = _parse(key, text, source)
+        if values.get(name, value) != value and key not in NEGATIONS:
+            raise InputError(f"{sources[name]} and {source} give one setting two values.", "keep one of the two.")
+        values[name], sources[name] = value, source
+    return values
+
+
 def _parse(key: str, text: str, source: str) -> tuple[str, Any]:
-    name = _NEGATIONS.get(key, key)
+    name = KEYS[key]
     kind = DECLARATIONS[name].kind
     try:
         value = kind.parse(text.strip())
     except ValueError:
         shown = "what was given" if kind.is_secret or re.search("://.*[@?]", text) else repr(text)
         raise InputError(f"{source} cannot be {shown}.", f"give {kind.expected}.") from None
-    return name, (not value if key in _NEGATIONS else value)
+    return name, (not value if key in NEGATIONS else value)

@@ -19,6 +19,8 @@ class TrainSchedule:
     steps: int
     peak_lr: float
     warmup: float
+    warmup_steps: int | None = None
+    """Overrides `warmup`, which is a fraction of the steps."""
     decay: str
     clip: float = 0
     patience: int | None = None
@@ -40,7 +42,7 @@ class TrainSchedule:
             step,
             steps=self.steps,
             peak=self.peak_lr,
-            warmup_steps=math.ceil(self.warmup * self.steps),
+            warmup_steps=math.ceil(self.warmup * self.steps) if self.warmup_steps is None else self.warmup_steps,
             decay=self.decay,
         )
 
@@ -65,6 +67,7 @@ def make_schedule(task: Task, settings: Settings) -> TrainSchedule:
         steps=min(steps, settings.max_steps or steps),
         peak_lr=settings.lr or defaults_of(task).lr,
         warmup=settings.warmup,
+        warmup_steps=settings.warmup_steps,
         decay=settings.schedule,
         patience=settings.patience,
         clip=max_grad_norm_of(task, settings),

@@ -10,11 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
-from kiln.settings import Settings, flag_of
+from kiln.settings import Settings
 from kiln.settings.config_file import read_document
-from kiln.settings.declaration import DECLARATIONS, HOW, IMAGES, SMALL_MODEL, TEXT
+from kiln.settings.declaration import DECLARATIONS, IMAGES, OPTIMIZATION, SMALL_MODEL, TEXT
+from kiln.settings.equivalents import equivalent_of
+from kiln.settings.spellings import FIELD_OF, normalized, usual_flag, usual_name
 
-SEARCHABLE = ["model", "pretrained", *(name for name, it in DECLARATIONS.items() if it.group in (HOW, IMAGES, TEXT))]
+SEARCHABLE = [
+    "model",
+    "pretrained",
+    *(name for name, it in DECLARATIONS.items() if it.group in (OPTIMIZATION, IMAGES, TEXT)),
+]
 _EXAMPLE = "write a range, such as lr=1e-5..1e-2, or choices, such as batch-size=16,32,64."
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|(?<!\.)\.\d+)(?:e[-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}) *(?:\.\.|:|~|to) *({_NUMBER})(?:[ :,]+(log|linear))?", re.IGNORECASE)
@@ -55,6 +61,8 @@ def default_space(settings: Settings, *, is_text: bool, fixed: Collection[str]) 
     else:
         lr = Range(2e-5, 5e-3, True)
     space: Space = {"lr": lr, "weight_decay": Range(1e-4, 0.3, True), "warmup": Range(0.0, 0.2, False)}
+    if settings.warmup_steps is not None:
+        del space["warmup"]
     # With a fixed number of steps, a larger batch would win by seeing more.
     if not settings.max_steps and settings.objective == "classification":
         space["batch_size"] = Choices((16, 32) if is_text else (32, 64, 128))
@@ -73,7 +81,9 @@ def read_space(items: Sequence[str], *, fixed: Collection[str]) -> Space:
         else:
             space |= _from_file(Path(os.path.expanduser(item)))  # noqa: PTH111  (Path's own raises)
     if both := next((name for name in space if name in fixed), None):
-        raise InputError(f"{flag_of(both)} is both given and searched.", "drop one of the two.")
+        raise InputError(f"{usual_flag(both)} is both given and searched.", "drop one of the two.")
+    if "warmup" in space and "warmup_steps" in (*fixed, *space):
+        raise InputError("--warmup is searched, and --warmup-steps overrides it.", "drop one of the two.")
     return space
 
 
@@ -93,11 +103,12 @@ def _from_file(path: Path) -> Space:
 
 
 def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choices]:
-    name = key.strip().lstrip("-").replace("-", "_").lower()
+    name = FIELD_OF.get(normalized(key), normalized(key))
     if name not in SEARCHABLE:
-        near = difflib.get_close_matches({"learning_rate": "lr"}.get(name, name), SEARCHABLE, n=1)
-        fix = f"did you mean {near[0]}?" if near else f"search these: {', '.join(SEARCHABLE)}."
-        raise InputError(f"{source}: {key!r} is no setting that can be searched.", fix)
+        known = [usual_name(name) for name in SEARCHABLE]
+        near = difflib.get_close_matches(name, known, n=1)
+        fix = f"did you mean {near[0]}?" if near else f"search these: {', '.join(known)}."
+        raise InputError(f"{source}: {key!r} is not a setting that can be searched.", equivalent_of(key) or fix)
     if isinstance(values, dict):
         if not {"low", "high"} <= values.keys() <= {"low", "high", "log"}:
             raise InputError(f"{source} has the keys {', '.join(values)}.", "give low, high and, if you like, log.")

@@ -14,13 +14,12 @@ from kiln.launch.rank import STARTED_AT
 from kiln.observe.event_log import STEP_LINE, Record, Tail, parsed
 from kiln.run_files import EVENTS, LOG, SUMMARY
 from kiln.rundir.folder import RunFolder
-from kiln.settings.declaration import DECLARATIONS, variable_of
+from kiln.settings.declaration import variable_of
+from kiln.settings.spellings import KEYS
 from kiln.tune.space import as_text
 from kiln.utils.signals import shell_status
 
-_NOT_INHERITED = {STARTED_AT, "WANDB_RUN_ID"} | {
-    variable_of(key) for name in (*DECLARATIONS, "config", "json") for key in (name, f"no_{name}")
-}
+_NOT_INHERITED = {STARTED_AT, "WANDB_RUN_ID", *map(variable_of, [*KEYS, "config", "json"])}
 
 
 class TrialRun:

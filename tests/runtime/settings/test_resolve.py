@@ -25,6 +25,7 @@ EXAMPLES = {
     "lr": ("3e-4", 0.0003),
     "weight_decay": ("0", 0.0),
     "warmup": ("0.5", 0.5),
+    "warmup_steps": ("0", 0),
     "schedule": ("Linear", "linear"),
     "augment": ("none", "none"),
     "flip": ("off", False),

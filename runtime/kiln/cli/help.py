@@ -1,0 +1,91 @@
+"""The layout of --help: options by section, and the less common settings only under --help-all."""
+
+from collections import defaultdict
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from kiln import __version__
+from kiln.settings import flag_of
+from kiln.settings.declaration import DECLARATIONS
+from kiln.settings.spellings import listed_names
+
+COMMON_SETTINGS = (
+    *("data", "val", "task", "model", "objective", "lora"),
+    *("epochs", "max_steps", "batch_size", "lr", "patience", "micro_batch_size", "precision", "processes"),
+    *("out", "dry_run", "time_limit", "fresh", "tensorboard", "wandb"),
+)
+CONTEXT: dict[str, Any] = {
+    "help_option_names": ["-h", "--help"],
+    "max_content_width": 120,
+    "token_normalize_func": lambda name: name.replace("_", "-"),  # Transformers spells it --batch_size
+}
+_SHOW_ALL = "kiln.help_all"
+
+
+class Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(row_of(param)[0] for param in self.params if param.param_type_name == "argument")]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        params = self.get_params(ctx)
+        is_short = any(param.name == "help_all" for param in params) and not ctx.meta.get(_SHOW_ALL)
+        sections = defaultdict(list)
+        for section, param in sections_of(params):
+            if not is_short or param.name not in DECLARATIONS:
+                sections[section].append(row_of(param))
+        if is_short:
+            common = [row_of(param) for name in COMMON_SETTINGS for param in params if param.name == name]
+            sections = defaultdict(list, {"Common settings (--help-all lists the rest)": common} | sections)
+        for section, rows in sections.items():
+            with formatter.section(section):
+                formatter.write_dl(rows)
+
+
+def sections_of(params: list[Any]) -> list[tuple[str, Any]]:
+    return [
+        ("Arguments" if param.param_type_name == "argument" else param.rich_help_panel or "Options", param)
+        for param in params
+        if not param.hidden
+    ]
+
+
+def row_of(param: Any) -> tuple[str, str]:
+    """A parameter as it is typed, and its description."""
+    if param.param_type_name == "argument":
+        return param.metavar or param.name.upper(), param.help or ""
+    is_setting = param.rich_help_panel and param.name in DECLARATIONS
+    flags = ", ".join(
+        map(flag_of, listed_names(param.name)) if is_setting else sorted(param.opts, key=lambda flag: flag[1] == "-")
+    )
+    if param.is_flag:
+        is_on = param.default is True or "Default: on." in (param.help or "")
+        return f"{flags} / {param.secondary_opts[0]}" if is_on else flags, param.help or ""
+    default = "" if param.default is None or not param.show_default else f" Default: {param.default}."
+    return f"{flags} {param.metavar or param.name.upper().rpartition('_')[2]}", f"{param.help or ''}{default}"
+
+
+def _show_all(ctx: typer.Context, value: bool) -> None:
+    if value and not ctx.resilient_parsing:
+        ctx.meta[_SHOW_ALL] = True
+        print(ctx.get_help())
+        raise typer.Exit
+
+
+def _show_version(ctx: typer.Context, value: bool) -> None:
+    if value and not ctx.resilient_parsing:
+        print(f"kiln {__version__}")
+        raise typer.Exit
+
+
+HelpAll = Annotated[
+    bool | None, typer.Option("--help-all", callback=_show_all, is_eager=True, help="Show every setting and exit.")
+]
+Version = Annotated[
+    bool | None, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+]
+
+
+def new_app() -> typer.Typer:
+    return typer.Typer(rich_markup_mode=None, context_settings=CONTEXT)

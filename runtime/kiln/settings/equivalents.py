@@ -1,0 +1,65 @@
+"""What to use in place of the options of Transformers' Trainer, Lightning's Trainer and timm's train.py."""
+
+from kiln.settings.spellings import normalized
+
+_ADVICE = {
+    "num_train_epochs max_epochs": "use --epochs.",
+    "per_device_train_batch_size per_gpu_train_batch_size train_batch_size": (
+        "use --batch-size for the global batch size, and --micro-batch-size for the samples per forward pass."
+    ),
+    "per_device_eval_batch_size eval_batch_size validation_batch_size": "drop it: validation uses the same batches.",
+    "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps": (
+        "gradient accumulation is automatic: set the global --batch-size, and --micro-batch-size to limit each pass."
+    ),
+    "auto_find_batch_size": "drop it: the micro-batch is fitted to the GPU, and halved if memory runs out.",
+    "warmup_ratio": "use --warmup.",
+    "warmup_epochs": "use --warmup for a fraction of the run, or --warmup-steps.",
+    "lr_scheduler_type sched": "use --schedule cosine, linear or constant.",
+    "gradient_clip_val clip_grad": "use --max-grad-norm.",
+    "optim opt optimizer": "the optimizer is AdamW; for another, write a --task that defines it.",
+    "early_stopping_patience": "use --patience.",
+    "load_best_model_at_end": "drop it: --keep-weights best is the default.",
+    "bf16": "use --precision bf16, which is the default where the GPU has it.",
+    "fp16": "use --precision fp16.",
+    "amp amp_dtype mixed_precision": "mixed precision is on by default; --precision chooses bf16, fp16 or fp32.",
+    "torch_compile torchcompile": "use --compile on.",
+    "grad_checkpointing": "use --gradient-checkpointing on.",
+    "save_steps recovery_interval save_strategy": "use --checkpoint-every, with a number of steps or a time.",
+    "save_total_limit checkpoint_hist save_top_k": "use --keep-checkpoints.",
+    "resume resume_from_checkpoint ckpt_path": "drop it: the same command resumes from the last checkpoint in --out.",
+    "overwrite_output_dir": "use --fresh.",
+    "output default_root_dir experiment run_name": "use --out.",
+    "max_time": "use --time-limit.",
+    "fast_dev_run": "use --dry-run.",
+    "full_determinism": "use --deterministic.",
+    "do_train do_eval eval_strategy evaluation_strategy eval_steps val_check_interval": (
+        "drop it: validation runs at the end of each epoch."
+    ),
+    "logging_steps log_every_n_steps log_interval": "drop it: every step is logged to events.jsonl.",
+    "report_to logger log_wandb": "use --tensorboard, --wandb PROJECT or --metrics-port.",
+    "model_name_or_path model_name initial_checkpoint": "use --model.",
+    "data_dir train_dir train_file dataset dataset_name": "use --data, with a local path or an s3:// address.",
+    "validation_file validation_dir val_split": "use --val.",
+    "text_column_name text_column_names dataset_text_field": "use --text-column.",
+    "label_column_name": "use --label-column.",
+    "num_classes num_labels": "drop it: the classes are read from the dataset.",
+    "max_seq_length block_size": "use --max-length.",
+    "img_size input_size": "use --image-size.",
+    "hflip": "use --flip on or off.",
+    "reprob": "use --erase.",
+    "no_aug": "use --augment none.",
+    "use_peft": "use --lora.",
+    "lora_r": "use --lora-rank.",
+    "dataloader_num_workers": "use --workers.",
+    "dataloader_pin_memory pin_mem": "use --pin-memory on.",
+    "devices gpus num_processes": "every visible GPU is used; --nproc-per-node N uses fewer.",
+    "strategy deepspeed": "DDP is the default on several GPUs; --fsdp shards the model.",
+    "num_nodes nnodes": "drop it: the nodes are read from Slurm's, Kubernetes' or torchrun's variables.",
+    "ddp_timeout": "use --peer-timeout.",
+    "accelerator use_cpu no_cuda": "use --device.",
+}
+EQUIVALENTS = {option: advice for options, advice in _ADVICE.items() for option in options.split()}
+
+
+def equivalent_of(written: str) -> str | None:
+    return EQUIVALENTS.get(normalized(written))
