@@ -44,7 +44,7 @@ def main() -> None:
     parser.add_argument("--only", action="append", metavar="CONTENDER")
     parser.add_argument("--minutes", type=float, default=math.inf, help="end within this time, with status 75")
     parser.add_argument("--rehearse", action="store_true", help="on the CPU, at a tiny size")
-    parser.add_argument("--docs", action="store_true", help="write the tables into docs/speed.md")
+    parser.add_argument("--docs", action="store_true", help="write the tables into docs/concepts/benchmarks.md")
     options = parser.parse_args()
     if options.rehearse and options.docs:
         parser.error("a rehearsal's figures are not for the docs")
@@ -88,7 +88,7 @@ def _earlier_results(options: Any) -> dict[str, Any]:
 def _publish(results: dict[str, Any], options: Any) -> None:
     for name, runs in results["runs"].items():
         if runs and options.docs:
-            write_into(CHECKOUT / "docs/speed.md", name, table_of(name, runs))
+            write_into(CHECKOUT / "docs/concepts/benchmarks.md", name, table_of(name, runs))
 
 
 def _round(

@@ -19,7 +19,7 @@ from tests.runtime.inference.runs import kiln
 from tests.runtime.training import CPU, RUNTIME
 
 CASES = cases()
-DOCS = (RUNTIME.parent / "docs/models.md").read_text()
+DOCS = (RUNTIME.parent / "docs/guides/models.md").read_text()
 HARD = [
     *(("classification", name) for name in ("roberta", "markuplm", "xlnet", "bart", "t5")),
     *(("classification with LoRA", name) for name in ("bert", "gpt2")),
