@@ -46,7 +46,9 @@ def read_table(path: Path, kind: type[T]) -> T:
         ) from None
     except ValidationError as error:
         faults = "\n".join(f"  {_describe(fault, kind)}" for fault in error.errors()[:8])
-        raise InputError(f"{path} cannot be used:\n{faults}", "mend these keys; docs/reference/matrix.md lists them.") from None
+        raise InputError(
+            f"{path} cannot be used:\n{faults}", "mend these keys; docs/reference/matrix.md lists them."
+        ) from None
 
 
 def _describe(fault: ErrorDetails, kind: type[Table]) -> str:
