@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tests.runtime.training import TRAIN, environment
+from tests.support.forkserver import Forked, can_fork
 
 TASK = Path(__file__).with_name("task.py")
 PATIENCE = 400
@@ -76,17 +77,14 @@ class Run(Folder):
     @contextmanager
     def started(self, *flags, program=TRAIN, **variables):
         log = self.cwd / f"{self.path.name}-{time.time_ns()}.log"
-        with log.open("w") as output:
-            process = Process(
-                [*program, *map(str, [*self.flags, *flags])],
-                cwd=self.cwd,
-                env=environment(**self.variables | variables),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-                preexec_fn=hear_signals,
-            )
+        command, variables = [*program, *map(str, [*self.flags, *flags])], self.variables | variables
+        with log.open("w") as output, Path(os.devnull).open() as nothing:
+            options = {"cwd": self.cwd, "env": environment(**variables), "stdin": nothing}
+            if can_fork(command, variables):
+                process = ForkedProcess(command, stdout=output, stderr=output, **options)
+            else:
+                options |= {"start_new_session": True, "preexec_fn": hear_signals}
+                process = NewProcess(command, stdout=output, stderr=output, **options)
         process.log, process.began, process.folder = log, time.time(), self
         try:
             yield process
@@ -99,7 +97,7 @@ class Run(Folder):
             return process.ends_with(status)
 
 
-class Process(subprocess.Popen):
+class Watched:
     def wait_for_steps(self, count):
         began = time.time()
         self.wait_until(lambda: self.folder.steps_since(began) >= count, f"{count} steps")
@@ -123,6 +121,14 @@ class Process(subprocess.Popen):
             variables = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
             found |= {int(variable[5:]): pid for variable in variables if variable.startswith(b"RANK=")}
         return found
+
+
+class NewProcess(Watched, subprocess.Popen):
+    pass
+
+
+class ForkedProcess(Watched, Forked):
+    pass
 
 
 def children_of(*parents):

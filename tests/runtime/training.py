@@ -1,4 +1,4 @@
-"""Small data, tasks and launchers that the tests of training share, on the CPU and on a card."""
+"""Small data, tasks and launchers that the tests of training share, on the CPU and on a GPU."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from PIL import Image
 from kiln.observe.events import Stepped
 from kiln.system.machine.info import Machine
 from kiln.trainer.stop_signals import Stop, Stopped
+from tests.support import forkserver
 
 RUNTIME = Path(__file__).parents[2] / "runtime"
 TRAIN = [sys.executable, "-m", "kiln", "train"]
@@ -36,9 +37,15 @@ def environment(**variables: str) -> dict[str, str]:
     return os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"} | variables
 
 
+def run_to_end(command: list[str], *, cwd: Path, typed: str = "", **variables: str) -> subprocess.CompletedProcess[str]:
+    options = {"cwd": cwd, "env": environment(**variables), "input": typed, "timeout": 500}
+    if forkserver.can_fork(command, variables):
+        return forkserver.run(command, **options)
+    return subprocess.run(command, capture_output=True, text=True, **options)
+
+
 def run_train(*arguments: object, cwd: Path, **variables: str) -> subprocess.CompletedProcess[str]:
-    command = [*TRAIN, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=500)
+    return run_to_end([*TRAIN, *map(str, arguments)], cwd=cwd, **variables)
 
 
 def read_json(path: Path) -> dict:
@@ -59,7 +66,7 @@ def _refuse(constant: str) -> None:
 
 
 class Recorder:
-    """A sink that keeps what it hears."""
+    """A sink that keeps every event."""
 
     def __init__(self) -> None:
         self.events: list = []
