@@ -6,10 +6,10 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Card {{ $labels.gpu }} on {{ $labels.instance }} is idle."
-          fix: See whether the run waits for data, or uses fewer cards than you pay for.
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is idle."
+          fix: Check whether the run waits for data, or uses fewer GPUs than you pay for.
 
-      # The least use of each ten minutes has risen twice, and fast enough to fill the memory within six hours.
+      # The ten-minute minimum has risen twice in a row, fast enough to fill the memory within six hours.
       - alert: KilnMemoryGrowing
         expr: |
           min_over_time(kiln_container_memory_used_bytes[10m])
@@ -21,7 +21,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The memory of {{ $labels.instance }} keeps growing, and will be full within six hours."
-          fix: Look for what the task keeps of each step or sample.
+          fix: Look for a memory leak, such as a list or cache that grows with every step or sample.
 
       - alert: KilnGpuMemoryGrowing
         expr: |
@@ -33,12 +33,12 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "The memory of card {{ $labels.gpu }} on {{ $labels.instance }} will be full within six hours."
+          summary: "The memory of GPU {{ $labels.gpu }} on {{ $labels.instance }} will be full within six hours."
           fix: The run's log says whether it is a leak or fragmentation.
 
       - alert: KilnNoProgress
         expr: time() - kiln_train_progress_timestamp_seconds > 15 * 60
         labels: {severity: critical}
         annotations:
-          summary: "The run on {{ $labels.instance }} has ended no step or validation for 15 minutes."
-          fix: Read its log. If it hangs, end it; the same command goes on from the checkpoint.
+          summary: "The run on {{ $labels.instance }} has finished no step or validation for 15 minutes."
+          fix: Read its log. If it hangs, stop it, and run the same command to resume from the checkpoint.

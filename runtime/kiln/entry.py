@@ -1,4 +1,4 @@
-"""The image's entry point: prepares the environment, checks the machine, and becomes the command."""
+"""The image's entry point: prepares the environment, runs the start check, and execs the command."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ from kiln.system.checks import warn_about_machine
 from kiln.system.checks.finding import Finding
 from kiln.system.environment import prepare
 
-# The shell's statuses.
+# The exit statuses that a shell would give.
 CANNOT_RUN = 126
 NOT_FOUND = 127
 
@@ -29,15 +29,15 @@ def main() -> None:
     except KilnError as error:
         print(Finding("start", "warning", error.cause, error.fix), file=sys.stderr)
     except Exception as error:
-        # Whatever went wrong, the user must still get a shell to look into it.
+        # Whatever went wrong, the user must still get a shell to debug it.
         cause = f"the start check could not run: {type(error).__name__}: {error}."
         print(Finding("start", "warning", cause, "set KILN_SKIP_CHECK=1 to turn it off."), file=sys.stderr)
     _require_program(command)
-    _become(command)
+    _exec(command)
 
 
 def _add_user_scripts() -> None:
-    """Where pip puts them for a user who is not root. Last, since a mounted home may hold another Python's."""
+    """Adds pip's user scripts to PATH. Last, since a mounted home may hold another Python's."""
     folder = str(Path(os.environ.get("PYTHONUSERBASE") or Path(os.environ.get("HOME", "/"), ".local"), "bin"))
     if folder not in os.get_exec_path():
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), folder])
@@ -52,19 +52,19 @@ def _require_program(command: list[str]) -> None:
 
 
 def _checks_for_itself(command: list[str]) -> bool:
-    """These know which device is wanted, and fail where the entry point could only warn."""
+    """These commands run the check themselves: they know the device, and can fail where this could only warn."""
     program = Path(command[0]).name
     return program == "train" or (program == "kiln" and command[1:2] in (["train"], ["check"], ["predict"]))
 
 
-def _become(command: list[str]) -> NoReturn:
+def _exec(command: list[str]) -> NoReturn:
     # Python ignores these two, and an ignored signal stays ignored across exec: `yes | head` would complain.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        fix = "see that it is executable and starts with a valid #! line, or put `python` or `bash` before it."
+        fix = "check that it is executable and starts with a valid #! line, or put `python` or `bash` before it."
         _fail(f"cannot run {command[0]!r}: {error.strerror}.", fix, CANNOT_RUN)
 
 

@@ -11,7 +11,7 @@ ENTRY = ("-m", "kiln.entry")
 
 
 @needs_no_gpu
-def test_with_no_gpu_it_says_one_line_and_becomes_the_command():
+def test_with_no_gpu_it_prints_one_line_and_execs_the_command():
     result = run_python(*ENTRY, "sh", "-c", 'printf "[%s]" "$@"; exit 7', "sh", "two words", "--help")
     assert (result.returncode, result.stdout) == (7, "[two words][--help]")
     assert result.stderr == "info: no GPU found; using the CPU.\n"
@@ -27,7 +27,7 @@ def test_with_no_gpu_no_process_imports_anything_heavy(tmp_path):
 
 
 @needs_no_gpu
-def test_train_below_a_shell_does_not_say_it_again():
+def test_train_below_a_shell_does_not_print_it_again():
     script = "from kiln.system.checks import require_usable_machine as r; r(device='auto', out=None); print('trained')"
     result = run_python(*ENTRY, "sh", "-c", '"$0" -c "$1"', sys.executable, script)
     assert (result.stdout, len(result.stderr.splitlines())) == ("trained\n", 1)

@@ -22,21 +22,24 @@ def check(
     full: Annotated[
         bool,
         typer.Option(
-            "--full", help="Also try loader workers, a collective, and each fast path against the eager step."
+            "--full",
+            help="Also test torch.compile, data loader workers and an all-reduce, and compare each fast path "
+            "with the eager step.",
         ),
     ] = False,
     out: Annotated[
-        Path | None, typer.Option(help="A run's folder, which must be writable.", show_default=False)
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Output folder that must be writable. Default: runs/.", show_default=False),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
-    """Check that this machine can train: cards, driver, shared memory, CPUs and output."""
+    """Check that this machine can train: GPUs, driver, shared memory, CPUs and output folder."""
     machine = probe()
     findings = run_checks(machine, again=True)
     environment, paths = "", list[FastPath]()
     if full and not errors(findings):
         findings += check_fully(machine)
-        if (torch_release() or ()) >= OLDEST_TORCH:  # the fast paths are built-in training's
+        if (torch_release() or ()) >= OLDEST_TORCH:  # only built-in training uses the fast paths
             environment, paths = try_fast_paths(machine)
             findings += findings_of(paths)
     machine_failed = bool(errors(findings))

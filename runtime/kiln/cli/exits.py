@@ -1,4 +1,4 @@
-"""Turns the way a command ends into its message and exit status."""
+"""Turns a command's result or exception into a message and an exit status."""
 
 import errno
 import os
@@ -34,7 +34,7 @@ def leave(outcome: Outcome) -> NoReturn:
         sys.stdout.flush()
         sys.stderr.flush()
         leave_note(outcome)
-        os._exit(0)  # any other status would make torchrun kill the ranks that are still saying their last
+        os._exit(0)  # any other status would make torchrun kill the ranks that are still writing their outcomes
     if outcome.cause:
         print_stderr(outcome)
     sys.exit(outcome.status)
@@ -52,12 +52,12 @@ def _explain(error: Exception) -> KilnError | None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         cause = f"the disk is full: cannot write {error.filename or 'a file'}."
         return KilnError(cause, "free some space, or point --out and --cache at a larger disk.")
-    # A mistake on the command line. Its class is click's or typer's own, by typer's version.
+    # A usage error. Its class comes from click or from typer, depending on typer's version.
     if hasattr(error, "format_message"):
         option = getattr(error, "option_name", "")
         if hasattr(error, "possibilities") and _takes_settings(error) and (advice := equivalent_of(option)):
             return InputError(f"there is no option {option}.", advice)
-        return InputError(error.format_message(), "add --help to see what this command takes.")
+        return InputError(error.format_message(), "add --help to see this command's options.")
     return None
 
 

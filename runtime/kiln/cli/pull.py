@@ -1,4 +1,4 @@
-"""`kiln runs pull`: brings a synced run home."""
+"""`kiln runs pull`: downloads a synced run from object storage."""
 
 import sys
 from contextlib import suppress
@@ -22,31 +22,34 @@ from kiln.utils.printing import printable
 
 
 def pull(
-    address: Annotated[str, typer.Argument(metavar="s3://…", help="The run's --sync.")],
+    address: Annotated[str, typer.Argument(metavar="s3://…", help="The URL that the run was given as --sync.")],
     out: Annotated[
-        Path | None, typer.Argument(metavar="[FOLDER]", help="Default: the address's name in runs/.")
+        Path | None,
+        typer.Argument(metavar="[FOLDER]", help="Where to put the run. Default: runs/ and the last part of the URL."),
     ] = None,
-    checkpoints: Annotated[bool, typer.Option("--checkpoints", help="Also those of a finished run.")] = False,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Download the checkpoints even if the run is finished.")
+    ] = False,
     generation: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="An earlier one: run-N in the bucket.")
+        int | None, typer.Option(min=1, metavar="N", help="Download an earlier generation (run-N in the bucket).")
     ] = None,
 ) -> None:
-    """Copy a run's newest state from its bucket. It changes nothing there."""
+    """Download a run's latest state from object storage. The bucket is not modified."""
     try:
         place = Address.parse(address.strip())
     except ValueError:
-        raise InputError("that is no address.", f"give {ADDRESS.expected}.") from None
+        raise InputError("that is not a valid bucket URL.", f"give {ADDRESS.expected}.") from None
     bucket = Bucket(place)
     folder = RunFolder(out or runs_folder(place.name + (f"-{generation}" if generation else "")))
     if not (saves := Archive(bucket, [], generation).saves):
         which = f"generation {generation}" if generation else "run"
-        raise InputError(f"there is no {which} at {place}.", "give the address that train was given, to the letter.")
+        raise InputError(f"there is no {which} at {place}.", "give exactly the URL that train was given as --sync.")
     earlier = [save.position for save in saves if save.position.stage == Stage.DONE][-1:]
     if earlier and earlier[0].generation != saves[-1].position.generation:
         words = f"generation {earlier[0].generation} is finished, and {saves[-1].position.generation} is not"
         if not saves[-1].position.step:
             raise InputError(f"at {place}, {words} past its start.", f"add --generation {earlier[0].generation}.")
-        print(f"{words}; --generation {earlier[0].generation} fetches that one", file=sys.stderr)
+        print(f"{words}; --generation {earlier[0].generation} downloads the finished one", file=sys.stderr)
     with Stop().listening(), folder.claimed():
         if (
             restore_newest(folder, bucket, with_checkpoints=checkpoints, generation=generation).generation
@@ -56,6 +59,6 @@ def pull(
     with suppress(OSError):
         (folder.path / SYNC_WORK).rmdir()
     if not folder.read(SETTINGS):
-        raise InputError(f"no save at {place} is whole.", "go on from the disk of the machine that made them.")
+        raise InputError(f"no save at {place} is intact.", "resume on the machine that uploaded them.")
     job = read_job(folder.path)
     print(printable(f"{folder.path}: {'unfinished' if job.state == 'killed' else job.state}, {job.progress:,} steps"))

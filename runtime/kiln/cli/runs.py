@@ -1,4 +1,4 @@
-"""`kiln runs`: runs and studies as jobs."""
+"""`kiln runs`: manages runs and studies."""
 
 import os
 import signal
@@ -32,20 +32,22 @@ from kiln.system.environment.platform_disks import runs_folder
 from kiln.utils.printing import printable
 from kiln.utils.signals import STOP_SIGNALS, shell_status
 
-app = typer.Typer(help="List, inspect, stop, rerun, fetch and delete runs and studies.", no_args_is_help=True)
-app.command()(pull)
+app = typer.Typer(help="List, inspect, stop, rerun, download and delete runs and studies.", no_args_is_help=True)
+app.command(cls=Command)(pull)
 
-Runs = Annotated[list[Path], typer.Argument(metavar="RUN…", help="Folders, or names in runs/.", show_default=False)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN…", help="Run folders, or names in runs/.", show_default=False)]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _MOST_HISTORY = 20
 
 
 @app.command("list", cls=Command)
 def list_runs(
-    folders: Annotated[list[Path] | None, typer.Argument(metavar="[FOLDER…]", help="Default: runs.")] = None,
+    folders: Annotated[
+        list[Path] | None, typer.Argument(metavar="[FOLDER…]", help="Folders to search. Default: runs/.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Each run in these folders with its true state, the newest last."""
+    """List runs and studies with their state, progress and score, the newest last."""
     if missing := [folder for folder in folders or () if not folder.is_dir()]:
         raise InputError(f"there is no folder {missing[0]}.", "give the folder that holds the runs.")
     folders = folders or list(dict.fromkeys([RUNS, runs_folder()]))
@@ -61,7 +63,7 @@ def list_runs(
 
 @app.command(cls=Command)
 def show(runs: Runs, as_json: AsJson = False) -> None:
-    """A run's state, scores, settings and faults."""
+    """Show a run's state, metrics, settings and history of failures and resumes."""
     jobs = [read_job(path) for path in all_named(runs)]
     if as_json:
         documents = list(map(_document, jobs))
@@ -73,34 +75,45 @@ def show(runs: Runs, as_json: AsJson = False) -> None:
 @app.command(cls=Command)
 def logs(
     runs: Runs,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
-    lines: Annotated[int | None, typer.Option("--lines", "-n", min=0, max=10**9, help="Only the last so many.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep printing until the run ends.")] = False,
+    lines: Annotated[
+        int | None, typer.Option("--lines", "-n", min=0, max=10**9, metavar="N", help="Print only the last N lines.")
+    ] = None,
 ) -> None:
-    """What a run has said."""
+    """Print a run's log."""
     with suppress(KeyboardInterrupt):
         show_logs(all_named(runs), lambda line: print(printable(line), flush=True), last=lines, follow=follow)
 
 
 @app.command(cls=Command)
-def stop(runs: Runs, wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for them.")] = 120) -> None:
-    """Have runs save and stop. The same train command, or rerun, goes on."""
+def stop(
+    runs: Runs,
+    wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for the runs to exit.")] = 120,
+) -> None:
+    """Stop runs after they save a checkpoint. Resume with the same train command, or with `kiln runs rerun`."""
     paths = all_named(runs)
     idle = [path for path in paths if not is_alive(path)]
     running = stop_jobs(paths, seconds=wait)
     for job in (read_job(path) for path in paths if path not in running):
-        print(printable(f"{job.path}: {'was not running, but ' * (job.path in idle)}{job.state}, {_progress(job)}"))
+        print(
+            printable(f"{job.path}: {'not running; its state is ' * (job.path in idle)}{job.state}, {_progress(job)}")
+        )
     if running and wait:
-        fix = "it stops when its step and its checkpoint end. If it hangs, `kiln gpus --kill PID` ends it."
-        raise KilnError(f"{', '.join(map(str, running))} was asked to stop, and still runs after {wait:g} s.", fix)
+        fix = "it exits after the current step and a checkpoint. If it hangs, use `kiln gpus --kill PID`."
+        raise KilnError(
+            f"{', '.join(map(str, running))} was asked to stop, but is still running after {wait:g} s.", fix
+        )
 
 
 @app.command(cls=Command)
 def rerun(
     runs: Runs,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Start over in a new folder, even if unfinished.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="In the background, all at once.")] = False,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Start over in a new folder, even if the run is unfinished.")
+    ] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Start all the runs at once, in the background.")] = False,
 ) -> None:
-    """Go on with unfinished runs, and run finished ones again in a new folder; one after another."""
+    """Resume unfinished runs, and repeat finished ones in a new folder, one after another."""
     reruns = [rerun_of(read_job(path), fresh=fresh) for path in all_named(runs)]
     signals: list[int] = []
     status = 0
@@ -122,8 +135,10 @@ def rerun(
 
 
 @app.command(cls=Command)
-def delete(runs: Runs, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False) -> None:
-    """Delete runs, with their models and checkpoints. Other files in their folders stay."""
+def delete(
+    runs: Runs, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")] = False
+) -> None:
+    """Delete runs, with their models and checkpoints. Other files in their folders are kept."""
     paths = all_named(runs)
     _require_idle(paths)
     if not yes:
@@ -136,8 +151,10 @@ def delete(runs: Runs, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do
         try:
             left = delete_job(path)
         except OSError as error:
-            raise KilnError(f"cannot delete {error.filename}: {error.strerror}.", "do it as the run's user.") from None
-        print(printable(f"deleted {path}" + (f"; these other files stay: {', '.join(left[:10])}" if left else "")))
+            raise KilnError(
+                f"cannot delete {error.filename}: {error.strerror}.", "run this as the user who owns the run."
+            ) from None
+        print(printable(f"deleted {path}" + (f"; kept these other files: {', '.join(left[:10])}" if left else "")))
 
 
 def _require_idle(paths: list[Path]) -> None:

@@ -1,1 +1,1 @@
-"""Runs and studies as jobs: their true state, and what can be done to them. Imports no torch."""
+"""Runs and studies as jobs: state, logs, detaching, syncing, notification and shutdown. Imports no torch."""

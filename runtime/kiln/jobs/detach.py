@@ -1,4 +1,4 @@
-"""--detach: goes on in the background, where the end of the terminal or the SSH connection does not reach."""
+"""--detach: continues in the background, and survives a closed terminal or SSH connection."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _INITS = ("tini", "docker-init", "dumb-init", "catatonit", "podman-init")
 
 
 def detach_into(folder: Path, *, sign: str, as_json: bool) -> None:
-    """Returns only in the background. The command stays until the file `sign` is written, to show an early failure."""
+    """Returns only in the background process. The foreground waits for the file `sign`, to show an early failure."""
     if is_alive(folder):
         raise InputError(f"another run is writing {folder}.", "wait for it, or give another --out.")
     name = shlex.quote(str(folder))
@@ -31,8 +31,8 @@ def detach_into(folder: Path, *, sign: str, as_json: bool) -> None:
 def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -> None:
     """Call it before any thread is started."""
     if _is_the_container():
-        fix = "drop it, and start the container with `docker run --detach`."
-        raise InputError("--detach would end this container, and the run with it.", fix)
+        fix = "remove --detach, and start the container with `docker run --detach`."
+        raise InputError("--detach would stop this container, and the run with it.", fix)
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         output = log.open("ab")
@@ -53,10 +53,10 @@ def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -
     if as_json and not status:
         print(json.dumps({"pid": pid, "out": str(log.parent), "log": str(log)}))
     elif status is None:
-        print(f"it runs in the background as process {pid}, and writes to {log}\n{words}")
+        print(f"running in the background as process {pid}; the log is {log}\n{words}")
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(status or 0)  # whatever this command has opened is now the other process's to close
+    os._exit(status or 0)  # skip cleanup: the background process owns whatever this one opened
 
 
 def _status_at_start(pid: int, sign: Path | None, before: int | None) -> int | None:

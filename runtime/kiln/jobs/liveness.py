@@ -1,4 +1,4 @@
-"""Whether a command is at work in a folder. A lock ends with its process, so a dead one never seems alive."""
+"""Whether a command is running in a folder. A lock is released with its process, so a dead one never looks alive."""
 
 import os
 import time
@@ -38,7 +38,7 @@ def marked_alive(folder: Path) -> Iterator[None]:
 
 
 def _took(lock: TextIO) -> bool:
-    for _ in range(_TRIES):  # someone who looks holds it for an instant
+    for _ in range(_TRIES):  # `is_alive` in another process holds it for an instant
         with suppress(OSError):
             if lock_file(lock):
                 return True

@@ -1,4 +1,4 @@
-"""What a job has said: its output if it was detached, and else its events in words."""
+"""A job's log: its captured output if it was detached, otherwise its events as text."""
 
 import time
 from collections import deque
@@ -18,10 +18,10 @@ def show_logs(paths: list[Path], say: Callable[[str], None], *, last: int | None
     logs = [_Log(path, f"{path}: " if len(paths) > 1 else "") for path in paths]
     while logs:
         for log in list(logs):
-            goes_on = follow and is_alive(log.folder)  # before the reading, or its last lines could be missed
+            continues = follow and is_alive(log.folder)  # checked before reading, or the last lines could be missed
             for line in deque(log.new_lines(), last):
                 say(line)
-            if not goes_on:
+            if not continues:
                 logs.remove(log)
         last = None
         time.sleep(_POLL_SECONDS if logs else 0)
@@ -31,7 +31,7 @@ class _Log:
     def __init__(self, folder: Path, prefix: str) -> None:
         self.folder, self._prefix, self._step_shown_at = folder, prefix, 0.0
         log, settings = folder / LOG, folder / SETTINGS
-        # Each start writes the settings, so an older log is of an earlier start.
+        # Each start rewrites the settings, so a log older than them is from an earlier start.
         self._is_output = log.exists() and (not settings.exists() or log.stat().st_mtime >= settings.stat().st_mtime)
         self._tail = Tail(log if self._is_output else folder / EVENTS)
 

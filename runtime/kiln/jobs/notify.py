@@ -1,4 +1,4 @@
-"""--notify: tells a webhook how the command ended. Imports no torch."""
+"""--notify: posts the command's result to a webhook. Imports no torch."""
 
 import json
 import socket
@@ -25,13 +25,13 @@ _SECONDS_TO_WAIT = 5
 
 
 class Notifier:
-    """Only the first thing that it is told counts. Without an address it does nothing."""
+    """Posts only the first result that it is given. Without a URL it does nothing."""
 
     def __init__(self, url: str | None, out: Path) -> None:
         self._out = out
         self._child = isolation.start("kiln.observe.webhook:deliver") if url else None
         self._write(url)  # not as an argument, which `ps` would show
-        self._write(self._message("killed", "its process was killed; the same command goes on where it was"))
+        self._write(self._message("killed", "its process was killed; run the same command to resume"))
 
     def done(self, summary: dict[str, Any] | None = None, words: str = "") -> None:
         if self._child:
@@ -47,7 +47,7 @@ class Notifier:
             self.ended("stopped" if was_asked else "failed", outcome.cause.rstrip().rpartition("\n")[2])
 
     def dismiss(self) -> None:
-        """Another process takes over, and will tell."""
+        """Posts nothing: another process takes over the notification."""
         child, self._child = self._child, None
         if child:
             with child:
@@ -81,26 +81,28 @@ class Notifier:
 
         (listener := threading.Thread(target=listen, daemon=True)).start()
         listener.join(_SECONDS_TO_WAIT)
-        if failure := answers[0]["failure"] if answers else f"it gave no answer in {_SECONDS_TO_WAIT} s":
-            fix = "check the address. It is tried three more times, if the container lives on."
-            print(Finding("notify", "warning", f"--notify's webhook was not told: {failure}.", fix), file=sys.stderr)
+        if failure := answers[0]["failure"] if answers else f"no response in {_SECONDS_TO_WAIT} s":
+            fix = "check the URL. The post is retried three times, if the container keeps running."
+            print(
+                Finding("notify", "warning", f"cannot post to the --notify webhook: {failure}.", fix), file=sys.stderr
+            )
 
 
 def webhook_of(settings: Settings, node: int = 0) -> str | None:
-    """One process speaks for a job, and none for a timing."""
+    """Only one process of a job notifies, and none in a dry run."""
     return settings.notify if speaks_for_job(node) and not settings.dry_steps else None
 
 
 @contextmanager
 def notifying(url: str | None, out: Path) -> Iterator[Notifier]:
-    notice = Notifier(url, out)
+    notifier = Notifier(url, out)
     try:
-        yield notice
+        yield notifier
     except (Stopped, KeyboardInterrupt) as stop:
-        notice.ended("stopped", str(stop) or "stopped by SIGINT")
+        notifier.ended("stopped", str(stop) or "stopped by SIGINT")
         raise
     except BaseException as error:
         known = next((each for each in (error, error.__context__) if isinstance(each, KilnError)), None)
-        notice.ended("failed", known.cause if known else f"{type(error).__name__}: {error}")
+        notifier.ended("failed", known.cause if known else f"{type(error).__name__}: {error}")
         raise
-    notice.done()
+    notifier.done()

@@ -1,4 +1,4 @@
-"""Powers the machine off, once no other run that is to do so is still at work."""
+"""Powers the machine off, once the last run with --shutdown-when has finished."""
 
 import hashlib
 import os
@@ -19,22 +19,22 @@ _AUTODL = "/usr/bin/shutdown"
 
 
 def power_command(given: str | None) -> str:
-    """Refused now, and not after the night's bill."""
-    fix = "give --shutdown-command what powers this machine off, or drop --shutdown-when."
+    """Validates the command at the start, so that a bad one does not leave the machine billing all night."""
+    fix = "set --shutdown-command to a command that powers this machine off, or remove --shutdown-when."
     if given:
         try:
             program = next(word for word in shlex.split(given) if "=" not in word)
         except (ValueError, StopIteration):
             raise InputError("--shutdown-command is not a shell command.", fix) from None
-        is_plain = re.fullmatch(r"[\w./-]+", program)  # the shell alone can tell what the rest means
+        is_plain = re.fullmatch(r"[\w./-]+", program)  # only the shell can interpret anything else
         if is_plain and subprocess.run(["sh", "-c", 'command -v "$0"', program], capture_output=True).returncode:
-            raise InputError(f"--shutdown-command needs {program}, which is not here.", fix)
+            raise InputError(f"--shutdown-command needs {program}, which was not found.", fix)
         return given
     if (site := find_platform()) and site.name == "AutoDL" and Path(_AUTODL).exists():
         return _AUTODL
     found = shutil.which("shutdown", path=os.pathsep.join([os.environ.get("PATH", ""), "/sbin", "/usr/sbin"]))
     if not found or os.getuid():
-        raise InputError("only root can power off." if found else "there is no shutdown command here.", fix)
+        raise InputError("only root can power off." if found else "no shutdown command was found.", fix)
     return f"{shlex.quote(found)} -h now"
 
 
@@ -47,11 +47,11 @@ class ShutdownLock:
         with suppress(OSError):
             lock_file(self._lock, shared=True, wait=True)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         os.close(self._lock)
 
-    def is_the_last(self) -> bool:
-        """Of two that end together, one is."""
+    def is_last(self) -> bool:
+        """Of two runs that finish together, exactly one is the last."""
         with suppress(OSError):
             unlock_file(self._lock)
             if not lock_file(self._lock):

@@ -21,7 +21,7 @@ class Rerun:
 
 
 def rerun_of(job: Job, *, fresh: bool) -> Rerun:
-    """An unfinished job goes on in its folder. A finished one starts over beside it, and stays as it is."""
+    """An unfinished job resumes in its folder. A finished one is left as it is, and starts over in a new folder."""
     if job.state == "running":
         raise InputError(f"{job.path} is running.", "wait for it, or stop it first.")
     folder = RunFolder(job.path.resolve())
@@ -32,10 +32,10 @@ def rerun_of(job: Job, *, fresh: bool) -> Rerun:
         return Rerun([*_KILN, "tune", *study["arguments"], f"--out={out}"], out, cwd if cwd.is_dir() else None)
     settings = folder.read(SETTINGS)
     if not settings:
-        raise InputError(f"{job.path} ended before it stored its settings.", "give the train command again.")
+        raise InputError(f"{job.path} exited before it stored its settings.", "run the train command again.")
     if not settings.get("model") and not settings.get("task"):
         raise InputError(f"{job.path} was made by kiln.fit, and has no task file.", "run that program again.")
-    # A new run at the old address would only fetch the old one.
+    # With the old --sync URL, a new run would only download the old one.
     apart = ["--sync=off"] if out != folder.path else []
     return Rerun([*_KILN, "train", f"--config={folder.path / SETTINGS}", f"--out={out}", *apart], out)
 

@@ -1,4 +1,4 @@
-"""--shutdown-when: a small parent that outlives the run, whatever befalls it, and then stops the bill."""
+"""--shutdown-when: a small parent process that outlives the run, however it ends, and then powers the machine off."""
 
 import math
 import os
@@ -27,7 +27,7 @@ from kiln.system.checks.finding import Finding
 from kiln.utils.heartbeat import HEARTBEAT
 from kiln.utils.signals import STOP_SIGNALS, shell_status
 
-_SECONDS_TO_SAVE = _SECONDS_TO_OBJECT = _SECONDS_OF_A_FALSE_START = 60
+_SECONDS_TO_SAVE = _SECONDS_TO_CANCEL = _STARTUP_SECONDS = 60
 _SECONDS_TO_NOTIFY = 3
 _SECONDS_BETWEEN_UPLOADS = 10
 _SECONDS_BETWEEN_ALARMS = 1800
@@ -35,7 +35,7 @@ _SI_KERNEL = 0x80
 
 
 def has_terminal() -> bool:
-    """Also when the output goes to a pipe or a file. Ask before detaching."""
+    """True even if the output is redirected. Call it before detaching."""
     with suppress(OSError), Path("/dev/tty").open("rb"):
         return True
     return os.isatty(2)
@@ -48,22 +48,22 @@ def start_watchdog(
     if not settings.shutdown_when or settings.dry_run or is_supervised():
         return
     if is_launched():
-        fix = "let train start the ranks, or put the shutdown after your torchrun."
-        raise InputError("--shutdown-when cannot be given to each rank.", fix)
-    switch = ShutdownLock(power_command(settings.shutdown_command))
+        fix = "let train start the ranks, or run your own shutdown command after torchrun."
+        raise InputError("--shutdown-when cannot be used under your own torchrun.", fix)
+    lock = ShutdownLock(power_command(settings.shutdown_command))
     os.environ[HEARTBEAT] = str(new_heartbeat_file())
     sys.stdout.flush()
     sys.stderr.flush()
     parent = os.getpid()
-    # Until each side has its handlers.
+    # Block signals until the parent and the child have their handlers.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     if not (pid := os.fork()):
-        switch.let_go()
+        lock.release()
         end_with_parent(parent)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         return
     patience = seconds_of(settings.stall_timeout) if watches and settings.shutdown_when == "ended" else math.inf
-    _Watchdog(settings, out, pid, switch, is_attended=is_attended, uploads=uploads, patience=patience).run()
+    _Watchdog(settings, out, pid, lock, is_attended=is_attended, uploads=uploads, patience=patience).run()
 
 
 class _Watchdog:
@@ -72,13 +72,13 @@ class _Watchdog:
         settings: Settings,
         out: Path | None,
         pid: int,
-        switch: ShutdownLock,
+        lock: ShutdownLock,
         *,
         is_attended: bool,
         uploads: bool,
         patience: float,
     ) -> None:
-        self._when, self._out, self._pid, self._switch = settings.shutdown_when, out, pid, switch
+        self._when, self._out, self._pid, self._lock = settings.shutdown_when, out, pid, lock
         self._sync = settings.sync if uploads else None
         self._patience, self._webhook = patience, settings.notify
         self._is_attended, self._began = is_attended, time.time()
@@ -88,7 +88,7 @@ class _Watchdog:
         for number in STOP_SIGNALS:
             signal.signal(number, self._pass_on)
         code = self._wait()
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a lost connection ends the run, and must not leave the bill on
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a dropped connection must not prevent the shutdown
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         status, is_only_unsent = 1 if self._has_stalled else shell_status(code), False
         with suppress(OSError):
@@ -127,12 +127,12 @@ class _Watchdog:
         return code
 
     def _poll(self) -> int | None:
-        """The run's exit code, after a moment of passing signals on."""
-        time.sleep(0.1)  # apart: sigtimedwait returns rubbish if Ctrl-Z holds it past its timeout
+        """Forwards pending signals, and returns the run's exit code if it has exited."""
+        time.sleep(0.1)  # not in sigtimedwait, which returns garbage if Ctrl-Z suspends it past its timeout
         while heard := signal.sigtimedwait(STOP_SIGNALS, 0):
             if (
                 heard.si_code == _SI_KERNEL and heard.si_signo == signal.SIGINT
-            ):  # a terminal's Ctrl-C, which the run has had too
+            ):  # a terminal's Ctrl-C, which the run has received too
                 self._is_cancelled = True
             else:
                 self._pass_on(heard.si_signo, None)
@@ -140,15 +140,15 @@ class _Watchdog:
         return os.waitstatus_to_exitcode(status) if pid else None
 
     def _end_stalled(self, silence: float) -> int:
-        cause = f"the run has stalled: it has shown no sign of life for {silence:.0f} s, and is stopped."
+        cause = f"the run has stalled: it has made no progress for {silence:.0f} s, and is being stopped."
         print_stderr(Finding("stall", "error", cause, "run it again; if it was only slow, raise --stall-timeout."))
-        self._has_stalled, family = True, process_tree(self._pid)
+        self._has_stalled, tree = True, process_tree(self._pid)
         os.kill(self._pid, signal.SIGTERM)
         deadline = time.monotonic() + min(_SECONDS_TO_SAVE, self._patience)
         while (code := self._poll()) is None and time.monotonic() < deadline:
             pass
-        # Also what it has left behind, which may hold a card.
-        for member in {*family[1:], *(process_tree(self._pid) if code is None else ())}:
+        # Also kill leftover children, which may hold a GPU.
+        for member in {*tree[1:], *(process_tree(self._pid) if code is None else ())}:
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(member, signal.SIGKILL)
         time.sleep(1)  # and no longer: a process that hangs inside a driver outlives SIGKILL
@@ -158,11 +158,11 @@ class _Watchdog:
         if self._is_cancelled or status == 128 + signal.SIGINT:
             return "the run was stopped with Ctrl-C"
         if self._is_taken_over():
-            return f"another command is at work in {self._out}"
+            return f"another command is running in {self._out}"
         if status and self._when == "done":
-            return "the run is not done; --shutdown-when ended powers off then too"
-        if status in (1, 2, 3) and self._is_attended and time.time() - self._began < _SECONDS_OF_A_FALSE_START:
-            return "the run failed at its start, and you are at its terminal"
+            return "the run did not finish; use --shutdown-when ended to power off in that case too"
+        if status in (1, 2, 3) and self._is_attended and time.time() - self._began < _STARTUP_SECONDS:
+            return "the run failed at startup, and you are at its terminal"
         return None
 
     def _is_taken_over(self) -> bool:
@@ -170,31 +170,31 @@ class _Watchdog:
 
     def _power_off(self) -> None:
         if os.isatty(0) or os.isatty(2):
-            print_stderr(f"the machine powers off in {_SECONDS_TO_OBJECT} s; Ctrl-C keeps it on")
-            time.sleep(_SECONDS_TO_OBJECT)
+            print_stderr(f"the machine powers off in {_SECONDS_TO_CANCEL} s; Ctrl-C keeps it on")
+            time.sleep(_SECONDS_TO_CANCEL)
         if self._is_taken_over():
-            print_stderr(f"the machine stays on: another command is at work in {self._out}")
-        elif self._switch.is_the_last():
+            print_stderr(f"the machine stays on: another command is running in {self._out}")
+        elif self._lock.is_last():
             print_stderr("powering off")
-            self._switch.power_off()
+            self._lock.power_off()
         else:
             print_stderr("the machine stays on for another run, which will power it off")
 
 
 def _upload(folder: RunFolder, address: Address, webhook: str | None) -> None:
-    """For as long as it takes. The run may have died before it could."""
+    """Retries until it succeeds: the run may have died before its last upload."""
     told_at = -math.inf
     while True:
         try:
-            Pusher(folder, Bucket(address)).push()  # anew, so that keys that were mended in ~/.aws count
+            Pusher(folder, Bucket(address)).push()  # a new client, to pick up credentials fixed in ~/.aws
             return
         except Taken:
             raise
         except (KilnError, OSError) as error:
             if time.monotonic() - told_at > _SECONDS_BETWEEN_ALARMS:
                 told_at = time.monotonic()
-                cause = f"THE MACHINE IS STILL ON, AND BILLS, until the upload works: {cause_of(error, address)}"
-                fix = "mend that; or power off yourself, keep this machine's disk, and later run the same command."
+                cause = f"THE MACHINE IS STILL ON AND BILLING until the upload succeeds: {cause_of(error, address)}"
+                fix = "fix that; or power off yourself, keep this machine's disk, and later run the same command."
                 print_stderr(Finding("sync", "error", cause, fix))
                 Notifier(webhook, folder.path).ended("failed", f"{cause} Fix: {fix}")
             time.sleep(_SECONDS_BETWEEN_UPLOADS)

@@ -1,4 +1,4 @@
-"""Finds runs and studies, and tells where each one stands."""
+"""Finds runs and studies, and reads the state of each."""
 
 import difflib
 import os
@@ -36,7 +36,7 @@ class Job:
 
 
 def is_job(path: Path) -> bool:
-    """Or one that has not got as far as to store its settings."""
+    """Also true for a run that has not stored its settings yet."""
     return has_run_settings(path) or is_study(path) or any(os.path.lexists(path / name) for name in (LOG, JOB))
 
 
@@ -49,8 +49,8 @@ def _named(name: Path) -> Path:
     if found := next(filter(is_job, (name, RUNS / name, run_named(name))), None):
         return found
     near = difflib.get_close_matches(str(RUNS / name.name), map(str, find_jobs(RUNS)), n=1, cutoff=0.8)
-    fix = f"did you mean {near[0]}?" if near else "`kiln runs list [FOLDER]` names the runs that there are."
-    raise InputError(f"{name} is not a run's folder." if os.path.lexists(name) else f"there is no run {name}.", fix)
+    fix = f"did you mean {near[0]}?" if near else "`kiln runs list [FOLDER]` lists the runs."
+    raise InputError(f"{name} is not a run folder." if os.path.lexists(name) else f"there is no run {name}.", fix)
 
 
 def find_jobs(root: Path, depth: int = _DEEPEST) -> Iterator[Path]:
@@ -69,7 +69,7 @@ def find_jobs(root: Path, depth: int = _DEEPEST) -> Iterator[Path]:
 
 
 def read_job(path: Path) -> Job:
-    alive = is_alive(path)  # first: a run writes its summary before it lets go
+    alive = is_alive(path)  # first: a run writes its summary before it releases its lock
     folder = RunFolder(path)
     return _study(folder, alive) if is_study(path) else _run(folder, alive)
 
@@ -88,7 +88,7 @@ def _run(folder: RunFolder, alive: bool) -> Job:
         length=folder.read(IDENTITY).get("steps"),
         model=settings.get("model") or (settings.get("task") and Path(settings["task"]).name),
         scores={name: value for name, value in scores.items() if value is not None},
-        error=summary.get("error") if settings or alive else "it ended before it began to train; its log says why",
+        error=summary.get("error") if settings or alive else "it exited before training started; see its log",
         updated=_updated(folder.path, EVENTS, SETTINGS, LOG, JOB),
     )
 

@@ -12,15 +12,17 @@ _POLL_SECONDS = 0.25
 
 
 def stop_jobs(paths: list[Path], *, seconds: float) -> list[Path]:
-    """Returns those that still run."""
+    """Returns the jobs that are still running."""
     deadline = time.monotonic() + seconds
     running = list(filter(is_alive, paths))
     while running:
         for path in running:
             try:
-                ask_to_stop(path)  # again and again, since a job that is only starting takes the first for an old one
+                ask_to_stop(path)  # repeatedly, since a job that is still starting ignores the first as stale
             except OSError as error:
-                raise InputError(f"cannot ask {path} to stop: {error.strerror}.", "do it as the run's user.") from None
+                raise InputError(
+                    f"cannot ask {path} to stop: {error.strerror}.", "run this as the user who owns the run."
+                ) from None
         time.sleep(_POLL_SECONDS)
         running = list(filter(is_alive, running))
         if time.monotonic() > deadline:

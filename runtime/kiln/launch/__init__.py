@@ -1,1 +1,1 @@
-"""From a platform's variables to torchrun, and its supervision. Only `torchrun.py` imports torch."""
+"""Multi-GPU and multi-node launching: starts torchrun and supervises it. Only `torchrun.py` imports torch."""

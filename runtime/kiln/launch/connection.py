@@ -7,50 +7,50 @@ import time
 from contextlib import suppress
 from typing import Any
 
-_BEAT_SECONDS = 1
+_HEARTBEAT_SECONDS = 1
 _LONGEST_MESSAGE = 2**20
 _SIOCGIFADDR = 0x8915
 
 
 class Connection:
     def __init__(self, connection: socket.socket, silence: float) -> None:
-        self.heard: dict[str, Any] = {}
-        """All that the other end has said. Each key is said once."""
+        self.received: dict[str, Any] = {}
+        """Every message from the peer, merged. Each key is sent once."""
         self.down: str | None = None
         self._connection, self._silence = connection, silence
         self._unread = b""
-        self._heard_at = self._spoke_at = time.monotonic()
+        self._received_at = self._sent_at = time.monotonic()
         connection.setblocking(False)
 
-    def say(self, **message: Any) -> None:
-        self._spoke_at = time.monotonic()
-        with suppress(OSError):  # listening finds out
+    def send(self, **message: Any) -> None:
+        self._sent_at = time.monotonic()
+        with suppress(OSError):  # `poll` detects the broken connection
             self._connection.sendall(json.dumps(message).encode() + b"\n")
 
-    def listen(self) -> None:
+    def poll(self) -> None:
         if self.down:
             return
         try:
             while len(self._unread) < _LONGEST_MESSAGE and (chunk := self._connection.recv(65536)):
-                self._heard_at = time.monotonic()
+                self._received_at = time.monotonic()
                 *lines, self._unread = (self._unread + chunk).split(b"\n")
                 for line in lines:
-                    self.heard.update(json.loads(line))
+                    self.received.update(json.loads(line))
             self.close()
         except BlockingIOError:
-            if time.monotonic() - self._heard_at > self._silence:
+            if time.monotonic() - self._received_at > self._silence:
                 self.close(f"has been silent for {self._silence:.0f} s")
-            elif time.monotonic() - self._spoke_at > _BEAT_SECONDS:
-                self.say()
-        except (OSError, ValueError, TypeError):  # also a port scanner's talk
+            elif time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
+                self.send()
+        except (OSError, ValueError, TypeError):  # including garbage from a port scanner
             self.close()
 
-    def close(self, why: str = "is gone") -> None:
+    def close(self, why: str = "has disconnected") -> None:
         self.down = self.down or why
         self._connection.close()
 
     def interface(self) -> str | None:
-        """The one that reaches the other end."""
+        """The network interface that reaches the peer."""
         with suppress(OSError), socket.socket() as ipv4:
             own = self._connection.getsockname()[0].removeprefix("::ffff:")
             for _, name in socket.if_nameindex():

@@ -1,4 +1,4 @@
-"""How a rank, a node or a whole attempt ended. Ranks leave it in a file, since torchrun turns every status into 1."""
+"""How a rank, a node or a whole attempt ended. Ranks write it to a file, since torchrun turns every status into 1."""
 
 import json
 import os
@@ -11,12 +11,12 @@ from kiln.errors import KilnError
 from kiln.utils.atomic import atomic_write
 
 NOTES = "KILN_NOTES"
-"""The folder in which a supervisor wants them."""
+"""The variable that names the folder in which ranks write their outcomes."""
 _DOCUMENT = "document"
 
 
 class Ending(IntEnum):
-    """Of several, the highest tells what happened; the lower ones are its echoes."""
+    """Among several outcomes, the highest is the root cause; the lower ones follow from it."""
 
     STOPPED = 1
     LOST_PEER = 2
@@ -60,7 +60,7 @@ def read_notes(folder: Path) -> list[Outcome]:
 
 
 def leave_document(text: str) -> None:
-    """What --json prints. The supervisor does that once, however often the ranks start."""
+    """Stores the --json output. The supervisor prints it once, however often the ranks restart."""
     with atomic_write(Path(os.environ[NOTES], _DOCUMENT)) as partial:
         partial.write_text(text, encoding="utf-8")
 

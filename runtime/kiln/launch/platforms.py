@@ -1,4 +1,4 @@
-"""Reads a job's shape from the variables of Kubeflow, Slurm or SCNet, which give the same names different meanings."""
+"""Reads the cluster layout from the variables of Kubeflow, Slurm or SCNet, which use the same names differently."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _USUAL_PORT = 29500
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster:
-    """A node is one start of the command: usually a machine, and on Slurm a task."""
+    """A node is one instance of the command: usually a machine, and on Slurm a task."""
 
     nodes: int = 1
     node: int = 0
@@ -19,7 +19,7 @@ class Cluster:
     """Of node 0."""
     port: int = _USUAL_PORT
     processes: int | None = None
-    """On each node, where the platform says."""
+    """Processes per node, if the platform sets that."""
     first_gpu: int = 0
 
 
@@ -29,8 +29,9 @@ def read_cluster(environ: Mapping[str, str]) -> Cluster:
         if name in variables:
             cluster = read(variables)
             if cluster.node >= cluster.nodes or cluster.port > 65535:
-                cause = f"the variables make this node {cluster.node} of {cluster.nodes}, on port {cluster.port}."
-                raise InputError(cause, f"nodes count from 0, and ports end at 65535; unset {name} to train alone.")
+                cause = f"the environment makes this node {cluster.node} of {cluster.nodes}, on port {cluster.port}."
+                fix = f"node ranks start at 0, and the highest port is 65535; unset {name} to train on one node."
+                raise InputError(cause, fix)
             return cluster
     return Cluster()
 
@@ -81,7 +82,7 @@ def _text(variables: Mapping[str, str], *names: str) -> tuple[str, str]:
     for name in names:
         if name in variables:
             return name, variables[name]
-    raise InputError(f"the job has several machines, and {names[0]} is not set.", "set it on every machine.")
+    raise InputError(f"the job has several nodes, but {names[0]} is not set.", "set it on every node.")
 
 
 def _number(variables: Mapping[str, str], *names: str, default: int | None = None) -> int:
@@ -89,5 +90,5 @@ def _number(variables: Mapping[str, str], *names: str, default: int | None = Non
         return default
     name, text = _text(variables, *names)
     if not text.isdecimal():
-        raise InputError(f"{name} cannot be {text!r}.", "give a whole number.")
+        raise InputError(f"{name} cannot be {text!r}.", "set it to a non-negative integer.")
     return int(text)

@@ -1,4 +1,4 @@
-"""Starts torchrun, signals its ranks, and sees that none of them outlives its parent."""
+"""Starts torchrun, signals its ranks, and ensures that none of them outlives its parent."""
 
 import ctypes
 import os
@@ -20,7 +20,7 @@ class Torchrun:
     def __init__(self, options: Sequence[str], command: Sequence[str], environ: Mapping[str, str]) -> None:
         # torchrun takes PET_* as its own options.
         variables = {name: text for name, text in environ.items() if not name.startswith("PET_")}
-        # In a session of its own: on a signal to the group, it would give the ranks 30 s and then kill them.
+        # In its own session: on a signal to the process group, torchrun would kill the ranks after 30 s.
         self._process = subprocess.Popen(
             [sys.executable, "-m", "kiln.launch.torchrun", *options, "--", *command],
             env=variables | {_PARENT: str(os.getpid())},
@@ -36,7 +36,7 @@ class Torchrun:
         return None if status is None else shell_status(status)
 
     def pass_on(self, signals: Sequence[int]) -> bool:
-        """Gives each rank those that it has not had yet. False if no rank has started."""
+        """Sends each rank the signals that it has not had yet. False if no rank has started."""
         for rank in self._ranks():
             for number in signals[self._told.get(rank, 0) :]:
                 with suppress(ProcessLookupError):
@@ -54,18 +54,18 @@ class Torchrun:
 
 
 def _ranks_of(torchrun: int) -> list[int]:
-    """It gives each rank a group of its own, and its other children none."""
+    """torchrun makes each rank a process group leader, and none of its other children."""
     return [pid for pid, parent, group in process_table() if parent == torchrun and group == pid]
 
 
 def _kill(ranks: list[int]) -> None:
     for rank in ranks:
         with suppress(ProcessLookupError):
-            os.killpg(rank, signal.SIGKILL)  # with its loader's workers
+            os.killpg(rank, signal.SIGKILL)  # with its data loader workers
 
 
-def take_ranks_along() -> None:
-    """For the torchrun of a script, whose ranks do not `die_with_parent`."""
+def kill_ranks_with_parent() -> None:
+    """Kills the ranks when torchrun's parent dies. A user's script does not call `die_with_parent` itself."""
 
     def end(number: int, frame: object) -> None:
         _kill(_ranks_of(os.getpid()))
@@ -79,7 +79,7 @@ def process_table() -> list[tuple[int, int, int]]:
     """Each process's id, parent and group."""
     table = []
     for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError, ValueError):  # it has ended meanwhile
+        with suppress(OSError, ValueError):  # it has exited meanwhile
             _, parent, group, *_ = path.read_bytes().rpartition(b")")[2].split()
             table.append((int(path.parent.name), int(parent), int(group)))
     return table
@@ -91,7 +91,7 @@ def trial_variables() -> dict[str, str]:
 
 
 def die_with_parent() -> None:
-    """An orphan would hold its card and the run's folder. Passes the duty on to this process's children."""
+    """An orphan would hold its GPU and the run folder's lock. Children of this process can call this in turn."""
     end_with_parent(int(os.environ.get(_PARENT) or 0))
     os.environ[_PARENT] = str(os.getpid())
 

@@ -1,4 +1,4 @@
-"""What a process knows of its place in a job, from torchrun's variables and its supervisor's."""
+"""This process's rank and role in a job, from the variables of torchrun and the supervisor."""
 
 import os
 import time
@@ -16,12 +16,12 @@ FIRST_GPU = "KILN_FIRST_CARD"
 
 
 def is_launched() -> bool:
-    """A launcher is already the parent."""
+    """Whether torchrun or another launcher started this process."""
     return bool(os.environ.get("LOCAL_RANK"))
 
 
 def speaks_for_job(node: int) -> bool:
-    """One process does: the first node's command, or rank 0 of the user's own torchrun."""
+    """True in one process per job: node 0's command, or rank 0 of the user's own torchrun."""
     return not node and not is_supervised() and (not is_launched() or os.environ.get("RANK", "0") == "0")
 
 
@@ -43,7 +43,7 @@ def restart_cause() -> str | None:
 
 
 def command_id() -> str:
-    """The same for every start that a user's one command leads to."""
+    """The same across all restarts of one command."""
     return os.environ.get("SLURM_JOB_ID") or os.environ.get(JOB_ID) or str(os.getppid())
 
 
@@ -71,9 +71,9 @@ def gpus_for(machine: Machine, device: str) -> int:
 
 
 def require_gpu_per_rank(machine: Machine, device: str, ranks: int) -> None:
-    if 0 < (cards := gpus_for(machine, device)) < ranks:
-        cause = f"{ranks} ranks need a card each, and --device {device} gives {cards}."
-        raise InputError(cause, "start one rank for each card, or use --device cpu.")
+    if 0 < (gpus := gpus_for(machine, device)) < ranks:
+        cause = f"{ranks} ranks need a GPU each, but --device {device} provides {gpus}."
+        raise InputError(cause, "lower --nproc-per-node to one rank per GPU, or use --device cpu.")
 
 
 def _number(variable: str, default: int) -> int:

@@ -23,8 +23,8 @@ _SECONDS_BETWEEN_NOTICES = 60
 
 
 @dataclass(frozen=True)
-class Past:
-    """What a job has been through. A node that is started again learns it from the others."""
+class RestartHistory:
+    """A job's restart history. A restarted node gets it from the other nodes."""
 
     job: str = field(default_factory=lambda: secrets.token_hex(8))
     restarts: int = 0
@@ -37,24 +37,24 @@ class Start:
     port: int
     """For this attempt's torchrun."""
     interface: str | None
-    """The one that reaches the other nodes."""
-    past: Past
+    """The network interface that reaches the other nodes."""
+    past: RestartHistory
 
 
 class Rendezvous(ABC):
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
         self._cluster, self._silence, self._patience = cluster, silence, patience
-        self._lines: dict[int, Connection] = {}
-        """Node 0 has one to each node, and each node one to node 0."""
+        self._peers: dict[int, Connection] = {}
+        """Node 0 is connected to every node, and the other nodes only to node 0."""
 
-    def wait_for_all(self, past: Past, is_called_off: Callable[[], object]) -> Start | None:
+    def wait_for_all(self, past: RestartHistory, is_cancelled: Callable[[], object]) -> Start | None:
         began, notices = time.monotonic(), 0
         while not (start := self._try_to_start(past)):
-            if is_called_off():
+            if is_cancelled():
                 return None
             waited = time.monotonic() - began
             if waited > self._patience:
-                fix = "start the command on every machine, and let them reach that port; or raise --join-timeout."
+                fix = "start the command on every node and make that port reachable, or raise --join-timeout."
                 raise KilnError(f"gave up after {waited:.0f} s of waiting for {self._awaited()}.", fix)
             if waited > 2 + notices * _SECONDS_BETWEEN_NOTICES:
                 notices += 1
@@ -63,53 +63,53 @@ class Rendezvous(ABC):
         return start
 
     def is_ending(self) -> bool:
-        """Elsewhere. Call it often: it keeps the lines alive."""
-        for line in self._lines.values():
-            line.listen()
-        self._lines = {node: line for node, line in self._lines.items() if "left" not in line.heard}
-        return any(line.down or "ending" in line.heard for line in self._lines.values())
+        """Whether the attempt is ending on another node. Call it often: it sends the heartbeats."""
+        for peer in self._peers.values():
+            peer.poll()
+        self._peers = {node: peer for node, peer in self._peers.items() if "left" not in peer.received}
+        return any(peer.down or "ending" in peer.received for peer in self._peers.values())
 
     def announce(self, **news: object) -> None:
-        for line in self._lines.values():
-            line.say(**news)
+        for peer in self._peers.values():
+            peer.send(**news)
 
     def signal_elsewhere(self) -> int | None:
-        return next((line.heard["signal"] for line in self._lines.values() if "signal" in line.heard), None)
+        return next((peer.received["signal"] for peer in self._peers.values() if "signal" in peer.received), None)
 
     @abstractmethod
     def settle(self, own: Outcome) -> Outcome:
         """The attempt's outcome, the same on every node that can still be reached."""
 
     def leave(self) -> None:
-        """With success, which is no reason for the others to end."""
+        """Leaves after a success, without making the other nodes stop."""
         self.announce(left=True)
-        self._hang_up()
+        self._disconnect()
 
     @abstractmethod
-    def _try_to_start(self, past: Past) -> Start | None: ...
+    def _try_to_start(self, past: RestartHistory) -> Start | None: ...
 
     @abstractmethod
     def _awaited(self) -> str: ...
 
-    def _outcomes_heard(self) -> list[Outcome]:
+    def _peer_outcomes(self) -> list[Outcome]:
         deadline = time.monotonic() + _SECONDS_TO_WIND_DOWN
         while time.monotonic() < deadline and not all(
-            line.down or "outcome" in line.heard for line in self._lines.values()
+            peer.down or "outcome" in peer.received for peer in self._peers.values()
         ):
             self.is_ending()
             time.sleep(POLL_SECONDS)
         return [
-            Outcome(**line.heard["outcome"])
-            if "outcome" in line.heard
-            else Outcome(Ending.CRASHED, cause=f"node {node} {line.down or 'does not answer'}.")
-            for node, line in self._lines.items()
+            Outcome(**peer.received["outcome"])
+            if "outcome" in peer.received
+            else Outcome(Ending.CRASHED, cause=f"node {node} {peer.down or 'does not respond'}.")
+            for node, peer in self._peers.items()
         ]
 
-    def _hang_up(self) -> None:
-        for line in self._lines.values():
-            line.listen()  # closing with unread heartbeats would reset the connection, and lose the last words
-            line.close()
-        self._lines = {}
+    def _disconnect(self) -> None:
+        for peer in self._peers.values():
+            peer.poll()  # closing with unread heartbeats would reset the connection, and lose the last message
+            peer.close()
+        self._peers = {}
 
 
 class RendezvousServer(Rendezvous):
@@ -117,93 +117,101 @@ class RendezvousServer(Rendezvous):
 
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
         super().__init__(cluster, silence=silence, patience=patience)
-        self._door = _listener(cluster.port) if cluster.nodes > 1 else None
+        self._server = _listener(cluster.port) if cluster.nodes > 1 else None
         self._arrivals: list[Connection] = []
 
     def is_ending(self) -> bool:
-        for node in self._waiting().keys() & self._lines.keys():
-            self._lines[node].close("has started again")
+        for node in self._waiting().keys() & self._peers.keys():
+            self._peers[node].close("has restarted")
         return super().is_ending()
 
     def settle(self, own: Outcome) -> Outcome:
-        verdict = decisive([own, *self._outcomes_heard()])
-        self.announce(outcome=asdict(verdict))
-        self._hang_up()
-        return verdict
+        outcome = decisive([own, *self._peer_outcomes()])
+        self.announce(outcome=asdict(outcome))
+        self._disconnect()
+        return outcome
 
-    def _try_to_start(self, past: Past) -> Start | None:
+    def _try_to_start(self, past: RestartHistory) -> Start | None:
         waiting = self._waiting()
         if len(waiting) < self._cluster.nodes - 1:
             return None
-        self._lines, self._arrivals = waiting, []
-        pasts = [past, *(Past(**line.heard["past"]) for line in waiting.values())]
-        # Some nodes may be on this machine, and would tell the rest to call its loopback.
-        interface = next((name for line in waiting.values() if (name := line.interface()) != "lo"), "lo")
+        self._peers, self._arrivals = waiting, []
+        pasts = [past, *(RestartHistory(**peer.received["past"]) for peer in waiting.values())]
+        # Some nodes may be on this machine. Their loopback interface would be useless to the rest.
+        interface = next((name for peer in waiting.values() if (name := peer.interface()) != "lo"), "lo")
         start = Start(_free_port(), interface, max(pasts, key=lambda past: (past.restarts, bool(past.cause))))
         self.announce(start=asdict(start))
         return start
 
     def _awaited(self) -> str:
         missing = sorted(set(range(1, self._cluster.nodes)) - self._waiting().keys())
-        return f"node {', '.join(map(str, missing))} of {self._cluster.nodes} to reach port {self._cluster.port} here"
+        return f"node {', '.join(map(str, missing))} of {self._cluster.nodes} to connect to port {self._cluster.port}"
 
     def _waiting(self) -> dict[int, Connection]:
-        """Of two that claim one place, the later is the living one."""
+        """The nodes that are waiting. If two connections claim one node rank, the later one is the live one."""
         with suppress(OSError):
-            while self._door:
-                self._arrivals.append(Connection(self._door.accept()[0], self._silence))
-        for line in self._arrivals:
-            line.listen()
-            if line.heard.get("nodes", self._cluster.nodes) != self._cluster.nodes:
-                line.say(refused=self._cluster.nodes)
-        self._arrivals = [line for line in self._arrivals if not line.down]
-        fitting = [line for line in self._arrivals if line.heard.get("nodes") == self._cluster.nodes]
-        return {line.heard["node"]: line for line in fitting if line.heard.get("node") in range(1, self._cluster.nodes)}
+            while self._server:
+                self._arrivals.append(Connection(self._server.accept()[0], self._silence))
+        for peer in self._arrivals:
+            peer.poll()
+            if peer.received.get("nodes", self._cluster.nodes) != self._cluster.nodes:
+                peer.send(refused=self._cluster.nodes)
+        self._arrivals = [peer for peer in self._arrivals if not peer.down]
+        fitting = [peer for peer in self._arrivals if peer.received.get("nodes") == self._cluster.nodes]
+        return {
+            peer.received["node"]: peer
+            for peer in fitting
+            if peer.received.get("node") in range(1, self._cluster.nodes)
+        }
 
 
 class RendezvousClient(Rendezvous):
     def settle(self, own: Outcome) -> Outcome:
         self.announce(outcome=asdict(own))
-        verdict = decisive([*self._outcomes_heard(), own])
-        self._hang_up()
-        return verdict
+        outcome = decisive([*self._peer_outcomes(), own])
+        self._disconnect()
+        return outcome
 
-    def _try_to_start(self, past: Past) -> Start | None:
+    def _try_to_start(self, past: RestartHistory) -> Start | None:
         cluster = self._cluster
-        if not self._lines or self._lines[0].down:
+        if not self._peers or self._peers[0].down:
             try:
-                self._lines = {
+                self._peers = {
                     0: Connection(socket.create_connection((cluster.address, cluster.port), 2), self._silence)
                 }
-            except OSError:  # its name may not even exist yet
+            except OSError:  # node 0's host name may not even resolve yet
                 time.sleep(0.5)
                 return None
-            self._lines[0].say(node=cluster.node, nodes=cluster.nodes, past=asdict(past))
+            self._peers[0].send(node=cluster.node, nodes=cluster.nodes, past=asdict(past))
         self.is_ending()
-        heard = self._lines[0].heard
-        if "refused" in heard:
-            cause = f"node 0 is in a job of {heard['refused']} nodes, and this node in one of {cluster.nodes}."
-            raise InputError(cause, "give every machine the same number, and each job a port of its own.")
-        if not (start := heard.get("start")):
+        received = self._peers[0].received
+        if "refused" in received:
+            cause = f"node 0 is in a job of {received['refused']} nodes, but this node expects {cluster.nodes}."
+            raise InputError(cause, "set the same node count on every node, and give each job its own port.")
+        if not (start := received.get("start")):
             return None
-        own = self._lines[0].interface()
-        return Start(start["port"], start["interface"] if own == "lo" else own, Past(**start["past"]))
+        own = self._peers[0].interface()
+        return Start(start["port"], start["interface"] if own == "lo" else own, RestartHistory(**start["past"]))
 
     def _awaited(self) -> str:
-        is_connected = self._lines and not self._lines[0].down
+        is_connected = self._peers and not self._peers[0].down
         return "the other nodes" if is_connected else f"node 0 at {self._cluster.address}:{self._cluster.port}"
 
 
 def _listener(port: int) -> socket.socket:
     both = socket.has_dualstack_ipv6()
     try:
-        door = socket.create_server(("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both)
+        server = socket.create_server(
+            ("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
+        )
     except OSError as error:
-        raise InputError(f"cannot listen on port {port}: {error.strerror}.", "set MASTER_PORT to a free one.") from None
-    door.setblocking(False)
-    return door
+        raise InputError(
+            f"cannot listen on port {port}: {error.strerror}.", "set MASTER_PORT to a free port."
+        ) from None
+    server.setblocking(False)
+    return server
 
 
 def _free_port() -> int:
-    with _listener(0) as door:
-        return door.getsockname()[1]
+    with _listener(0) as server:
+        return server.getsockname()[1]

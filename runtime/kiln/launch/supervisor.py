@@ -1,4 +1,4 @@
-"""Runs a node's ranks under torchrun: passes signals on, restarts after a lost rank, and gives the true exit status."""
+"""Runs a node's ranks under torchrun: forwards signals, restarts after a lost rank, and keeps the real exit status."""
 
 import math
 import signal
@@ -15,15 +15,15 @@ from kiln.launch.outcome import NOTES, Ending, Outcome, decisive, read_document,
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Torchrun
 from kiln.launch.rank import FIRST_GPU, JOB_ID, RESTART_CAUSE, STARTED_AT, started_at
-from kiln.launch.rendezvous import POLL_SECONDS, Past, Rendezvous, RendezvousClient, RendezvousServer, Start
+from kiln.launch.rendezvous import POLL_SECONDS, Rendezvous, RendezvousClient, RendezvousServer, RestartHistory, Start
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
 from kiln.utils.heartbeat import RANKS_HEARTBEAT
 from kiln.utils.signals import STOP_SIGNALS
 
 _GRACE_SECONDS = 10
-"""For the ranks to end by themselves, once one has."""
-_SECONDS_TO_TELL = 20
+"""How long the other ranks get to exit after the first one has."""
+_SECONDS_TO_REPORT = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +32,7 @@ class Job:
     processes: int
     environ: Mapping[str, str]
     script: Sequence[str] = ()
-    """A user's, with its arguments. It leaves no notes, and is never restarted. Without one, the ranks run `train`."""
+    """A user's script and its arguments; it writes no outcome and is never restarted. If empty, ranks run `train`."""
 
 
 def supervise(job: Job, settings: Settings) -> Outcome:
@@ -46,15 +46,15 @@ def supervise(job: Job, settings: Settings) -> Outcome:
 
 
 def tell_other_nodes(cluster: Cluster, outcome: Outcome) -> None:
-    """Of a failure before this node could start, if they come soon."""
+    """Reports a failure from before this node could start, if the other nodes connect soon enough."""
     with suppress(KilnError, KeyboardInterrupt):
-        meeting = _meeting(cluster, silence=_SECONDS_TO_TELL, patience=_SECONDS_TO_TELL)
-        meeting.wait_for_all(Past(), lambda: False)
-        meeting.announce(ending=True)
-        meeting.settle(outcome)
+        rendezvous = _rendezvous(cluster, silence=_SECONDS_TO_REPORT, patience=_SECONDS_TO_REPORT)
+        rendezvous.wait_for_all(RestartHistory(), lambda: False)
+        rendezvous.announce(ending=True)
+        rendezvous.settle(outcome)
 
 
-def _meeting(cluster: Cluster, *, silence: float, patience: float) -> Rendezvous:
+def _rendezvous(cluster: Cluster, *, silence: float, patience: float) -> Rendezvous:
     return (RendezvousClient if cluster.node else RendezvousServer)(cluster, silence=silence, patience=patience)
 
 
@@ -63,34 +63,34 @@ class _Supervisor:
         self.signals: list[int] = []
         self.document = ""
         """For --json: the summary of the last attempt that left one."""
-        # A script shows no pulse, and the parent that powers off has its own way with a stall.
+        # A script has no heartbeat, and the shutdown watchdog handles stalls itself.
         is_watched = not job.script and settings.shutdown_when != "ended"
         self._patience = seconds_of(settings.stall_timeout) if is_watched else math.inf
         self._job, self._max_restarts, self._started_at = job, settings.max_restarts, started_at()
         self._silence = seconds_of(settings.peer_timeout)
         self._time_limit = self._started_at + (seconds_of(settings.time_limit) if settings.time_limit else math.inf)
-        self._meeting = _meeting(job.cluster, silence=self._silence, patience=seconds_of(settings.join_timeout))
+        self._rendezvous = _rendezvous(job.cluster, silence=self._silence, patience=seconds_of(settings.join_timeout))
 
     def run(self) -> Outcome:
-        past = Past()
-        # Nodes that are all there make a first start however short the time limit is.
+        past = RestartHistory()
+        # If all nodes are present, the first attempt starts however short the time limit is.
         while not (past.cause and self._reason_to_stop()) and (
-            start := self._meeting.wait_for_all(past, self._reason_to_stop)
+            start := self._rendezvous.wait_for_all(past, self._reason_to_stop)
         ):
             own, past = self._attempt(start), start.past
             if self._job.script and not own.status:
-                self._meeting.leave()
+                self._rendezvous.leave()
                 return own
-            outcome = self._meeting.settle(own)
+            outcome = self._rendezvous.settle(own)
             if not outcome.calls_for_restart or self._job.script:
                 return outcome
-            # Each new lack of memory halves the micro-batch, so those cannot go on for ever.
+            # Each new out-of-memory error halves the micro-batch, so these uncounted restarts cannot repeat forever.
             is_free = outcome.ending == Ending.OUT_OF_MEMORY and outcome.cause != past.cause
             past = replace(past, restarts=past.restarts + (not is_free), cause=outcome.cause)
             if past.restarts > self._max_restarts:
-                fix = f"--max-restarts {self._max_restarts} is used up; the same command goes on from the checkpoint."
+                fix = f"--max-restarts {self._max_restarts} is used up; run the same command to resume."
                 return replace(outcome, status=1, fix=fix)
-            print_stderr(f"starting again from the last checkpoint: {past.cause}")
+            print_stderr(f"restarting from the last checkpoint: {past.cause}")
         return self._reason_to_stop() or Outcome(Ending.FAILED)
 
     def _attempt(self, start: Start) -> Outcome:
@@ -106,14 +106,14 @@ class _Supervisor:
             self.document = read_document(Path(folder)) or self.document
         if self._job.script and status == 0:
             return Outcome(Ending.STOPPED, 0)
-        self._meeting.announce(ending=True)
+        self._rendezvous.announce(ending=True)
         if self._job.script and status:
             return Outcome(Ending.FAILED, status)
         stop = self._reason_to_stop()
         if self._job.script and stop:
             return stop
         if silence:
-            cause = f"no rank on node {self._job.cluster.node} has shown a sign of life for {silence:.0f} s"
+            cause = f"no rank on node {self._job.cluster.node} has made progress for {silence:.0f} s"
             notes.append(Outcome(Ending.CRASHED, cause=f"{cause}; if they are only slow, raise --stall-timeout."))
         elif len(notes) < self._job.processes:
             notes.append(_without_note(self._job, status))
@@ -122,20 +122,20 @@ class _Supervisor:
         return decisive(notes)
 
     def _watch(self, torchrun: Torchrun, notes: Path, watch: HangDetector) -> float | None:
-        """Until the ranks have ended, or have had their time to. If they all hang, gives for how long."""
+        """Waits until the ranks exit or their grace period is over. If they all hang, returns for how many seconds."""
         looked = time.monotonic()
-        meeting, deadline = self._meeting, self._time_limit + self._silence
+        rendezvous, deadline = self._rendezvous, self._time_limit + self._silence
         is_signalled = is_ending = False
         while torchrun.status is None and time.time() < deadline:
             if (noted := len(read_notes(notes))) == self._job.processes:
                 break
-            if (meeting.is_ending() or noted) and not is_ending:
-                meeting.announce(ending=True)
+            if (rendezvous.is_ending() or noted) and not is_ending:
+                rendezvous.announce(ending=True)
                 is_ending, deadline = True, min(deadline, time.time() + _GRACE_SECONDS)
-            if not self.signals and (number := meeting.signal_elsewhere()):
+            if not self.signals and (number := rendezvous.signal_elsewhere()):
                 self.signals.append(number)
             if self.signals and not is_signalled:
-                meeting.announce(signal=self.signals[0])
+                rendezvous.announce(signal=self.signals[0])
                 is_signalled, deadline = True, min(deadline, time.time() + self._silence)
             if self.signals and not torchrun.pass_on(self.signals):
                 break
@@ -156,7 +156,7 @@ class _Supervisor:
         job, cluster = self._job, self._job.cluster
         options = [f"--nnodes={cluster.nodes}", f"--node_rank={cluster.node}", f"--nproc_per_node={job.processes}"]
         options += [f"--master_addr={cluster.address}", f"--master_port={start.port}", "--monitor_interval=0.1"]
-        # Left to itself, gloo takes the host name's address, which is often one that only this machine reaches.
+        # By default gloo uses the host name's address, which other nodes often cannot reach.
         defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR"} | (
             {"GLOO_SOCKET_IFNAME": start.interface} if start.interface else {}
         )
@@ -170,6 +170,6 @@ class _Supervisor:
 def _without_note(job: Job, status: int | None) -> Outcome:
     place = f"a rank on node {job.cluster.node}"
     if status is None:
-        return Outcome(Ending.LOST_PEER, cause=f"{place} did not end with the others.")
-    how = f"was killed by {signal.Signals(status - 128).name}" if 128 < status < 160 else f"ended with status {status}"
+        return Outcome(Ending.LOST_PEER, cause=f"{place} did not exit with the others.")
+    how = f"was killed by {signal.Signals(status - 128).name}" if 128 < status < 160 else f"exited with status {status}"
     return Outcome(Ending.CRASHED, cause=f"{place} {how}.")

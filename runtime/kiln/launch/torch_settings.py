@@ -1,4 +1,4 @@
-"""The part of a plan that holds for a whole process, as variables for a user's script."""
+"""Exports the process-wide part of a plan as environment variables for a user's script."""
 
 import os
 from pathlib import Path

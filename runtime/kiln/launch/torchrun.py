@@ -1,21 +1,21 @@
-"""torchrun, with a failed rank's own exit status in place of a traceback: `OPTION… -- SCRIPT ARGUMENT…`."""
+"""Runs torchrun, and exits with a failed rank's status instead of a traceback: `OPTION… -- SCRIPT ARGUMENT…`."""
 
 import logging
 import os
 import signal
 import sys
 
-from kiln.launch.processes import die_with_parent, take_ranks_along
+from kiln.launch.processes import die_with_parent, kill_ranks_with_parent
 from kiln.utils.signals import STOP_SIGNALS, shell_status
 
 
 def _ignore(signum: int, frame: object) -> None:
-    """Unlike SIG_IGN, a handler does not pass to the ranks."""
+    """Unlike SIG_IGN, a handler is not inherited by the ranks."""
 
 
 def main() -> int:
     die_with_parent()
-    # A signal to every process of the job is for the ranks. torchrun would die of it, or kill them 30 s later.
+    # A signal sent to the whole job is meant for the ranks. torchrun would die of it, or kill them 30 s later.
     for number in STOP_SIGNALS:
         signal.signal(number, _ignore)
     from torch.distributed import run
@@ -26,10 +26,10 @@ def main() -> int:
     logging.disable(logging.ERROR)
     divide = sys.argv.index("--")
     options = run.parse_args([*sys.argv[1:divide], sys.argv[divide + 1]])
-    # Its parser would take some of them for its own, and it expands $local_rank.
+    # torchrun's parser would consume some of the script's arguments, and it expands $local_rank.
     options.training_script_args = [argument.replace("$", "$$") for argument in sys.argv[divide + 2 :]]
     if not options.module:
-        take_ranks_along()
+        kill_ranks_with_parent()
     try:
         run.run(options)
     except ChildFailedError as error:

@@ -14,7 +14,7 @@ _TAIL_BYTES = _BYTES_AT_ONCE = 2**16
 
 
 def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
-    """A kill or a power cut may have torn a line."""
+    """Skips invalid lines: a kill or a power cut may have truncated one."""
     for line in lines:
         try:
             record = json.loads(line)
@@ -25,7 +25,7 @@ def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
 
 
 def read_records(path: Path, *, every_step: bool = True) -> Iterator[Record]:
-    """Without `every_step`, most steps are left out, but never the last of a row, which is far quicker."""
+    """Without `every_step`, only the last of consecutive steps is parsed, which is much faster."""
     if path.is_file():
         with path.open("rb") as file:
             while lines := file.readlines(_BYTES_AT_ONCE):
@@ -60,7 +60,7 @@ def _without_inner_steps(lines: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class Tail:
-    """Gives a growing file's lines as they become whole."""
+    """Yields the complete lines of a growing file, like `tail -f`."""
 
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.offset, self._path = offset, path
@@ -78,7 +78,7 @@ class Tail:
 
 @dataclass
 class Span:
-    """One start of a run."""
+    """One attempt of a run, from its start to its last event."""
 
     began: float
     ended: float
@@ -94,6 +94,6 @@ def spans_of(records: Iterable[Record]) -> list[Span]:
     for record in records:
         if record["event"] == "start" and "time" in record:
             spans.append(Span(record.get("began") or record["time"], record["time"], record.get("ranks", 1)))
-        elif spans and record["event"] != "fault":  # a kill is written down by the next start
+        elif spans and record["event"] != "fault":  # a kill is recorded by the next start
             spans[-1].ended = record.get("time", spans[-1].ended)
     return spans

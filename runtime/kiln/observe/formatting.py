@@ -1,4 +1,4 @@
-"""Stored events and figures, as people say them."""
+"""Formats stored events, times and numbers for people."""
 
 import time
 from datetime import timedelta
@@ -21,7 +21,7 @@ def format_number(value: object) -> str:
 
 
 def describe_event(record: Record) -> str | None:
-    """None for what only a program would read."""
+    """None for an event that is only of use to programs."""
     lost = f"; {record['lost_steps']:,} steps were lost" if record.get("lost_steps") else ""
     match record["event"]:
         case "start":
@@ -35,7 +35,7 @@ def describe_event(record: Record) -> str | None:
             scores = "  ".join(f"val_{name} {format_number(value)}" for name, value in record["metrics"].items())
             return f"epoch {record['epoch']}  {scores}"
         case "checkpoint":
-            return f"saved step {record['step']:,}"
+            return f"saved a checkpoint at step {record['step']:,}"
         case "resume":
             return f"resumed after step {record['step']:,}"
         case "signal":

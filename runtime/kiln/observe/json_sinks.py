@@ -8,7 +8,7 @@ from kiln.observe.json_text import to_json_text
 
 
 class EventFile:
-    """One event a line, written at once, so that a killed run keeps its history."""
+    """Writes one event per line, flushed at once, so that a killed run keeps its history."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("a", encoding="utf-8", buffering=1)

@@ -1,4 +1,4 @@
-"""JSON that every parser takes."""
+"""Strict JSON, which every parser accepts."""
 
 import json
 import math

@@ -32,7 +32,7 @@ class Lines:
         self._last, self._since = event, []
 
     def clear(self) -> None:
-        """Lines are in nobody's way."""
+        """Plain lines need no clearing."""
 
 
 class Bar:
@@ -47,5 +47,5 @@ class Bar:
         self._progress.start()
 
     def clear(self) -> None:
-        """Until the next step."""
+        """Hides the bar until the next step."""
         self._progress.stop()

@@ -14,7 +14,7 @@ class Sink(Protocol):
 
 
 class Stream:
-    """A sink that fails is dropped, and the others hear of it. It never stops the run."""
+    """A sink that fails is dropped, and the other sinks get a warning. It never stops the run."""
 
     def __init__(self, sinks: Iterable[Sink]) -> None:
         self._sinks = list(sinks)
@@ -31,7 +31,7 @@ class Stream:
                 self._drop(sink)
                 failures.append(f"{type(sink).__name__} failed, and is off for the rest of the run: {error}.")
         for cause in failures:
-            self.emit(Warned(cause=cause, fix="training goes on; if the disk is full, free some before it ends."))
+            self.emit(Warned(cause=cause, fix="training continues; if the disk is full, free some space soon."))
 
     def close(self) -> None:
         for sink in self._sinks[::-1]:  # a later one may have a last warning for the earlier ones

@@ -1,4 +1,4 @@
-"""The sink for people."""
+"""The sink that prints a run's progress to the terminal."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -48,7 +48,7 @@ class Terminal:
             case Validated():
                 self._say(f"epoch {event.epoch}/{self._epochs}  {_scores(event.metrics)}")
             case Resumed():
-                again = f"; {event.lost_steps:,} later steps are done again" if event.lost_steps else ""
+                again = f"; {event.lost_steps:,} later steps will be repeated" if event.lost_steps else ""
                 self._say(f"resuming after step {event.step:,}{again}")
             case Noted():
                 self._say(event.message)
@@ -104,9 +104,9 @@ def limit_line(limit: dict[str, Any]) -> str:
     if (busy := limit.get("gpu_utilization")) is not None:
         seen += f", and the GPU was busy {busy:.0%}"
     if limit["by"] == "host":
-        return f"the host was the limit (the GPU waited for Python, and was busy {busy:.0%}): {limit['advice']}"
+        return f"bottleneck: host (the GPU waited for Python, and was busy {busy:.0%}): {limit['advice']}"
     is_unsure = limit["by"] == "compute" and "gpu_utilization" in limit and busy is None
-    return f"{limit['by']}{' or the host' * is_unsure} was the limit ({seen}): {limit['advice']}"
+    return f"bottleneck: {limit['by']}{' or host' * is_unsure} ({seen}): {limit['advice']}"
 
 
 def closing_lines(summary: dict[str, Any]) -> str:
@@ -120,8 +120,8 @@ def closing_lines(summary: dict[str, Any]) -> str:
         parts.append(f"{summary['samples_per_second']:,.0f} samples/s")
     parts += [f"{name} {summary[name]:.4f}" for name in ("val_loss", "val_accuracy") if summary.get(name) is not None]
     if summary.get("kept_step", summary["steps"]) != summary["steps"]:
-        parts[-1] += f" with the best weights, of step {summary['kept_step']:,}"
+        parts[-1] += f" with the best weights, from step {summary['kept_step']:,}"
     if summary["skipped"]:
-        parts.append(f"{summary['skipped']} unreadable skipped")
+        parts.append(f"{summary['skipped']} skipped as unreadable")
     cost = f"{summary['cost']['text']}\n" if summary.get("cost") else ""
     return f"{summary['status']}: {', '.join(parts)}\n{cost}the run is in {summary['out']}"

@@ -1,4 +1,4 @@
-"""Posts how a run ended. It runs in a process of its own, which can also tell of a kill."""
+"""Posts a run's result to a webhook. It runs in its own process, so it can also report a kill."""
 
 import base64
 import json
@@ -21,7 +21,7 @@ _MOST_CHARACTERS = 1800
 
 
 def deliver() -> None:
-    """Reads the address, the message for a kill and, if the run lives to send it, the true one."""
+    """Reads from standard input the URL, the message to post after a kill and, if the run survives, the real one."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     url, *messages = map(json.loads, sys.stdin)
@@ -34,7 +34,7 @@ def deliver() -> None:
 
 
 def body_for(host: str, message: dict[str, Any]) -> dict[str, Any]:
-    """Each chat service wants its own shape, and none may take a run's words for a mention or a link."""
+    """The payload in each chat service's format, escaped so that the text cannot become a mention or a link."""
     text = message["text"][:_MOST_CHARACTERS]
 
     def is_at(*domains: str) -> bool:
@@ -52,14 +52,14 @@ def body_for(host: str, message: dict[str, Any]) -> dict[str, Any]:
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would go on with a GET, and so lose the message."""
+    """urllib would follow a redirect with a GET, and lose the message."""
 
     def redirect_request(self, *arguments: Any) -> None:
         return None
 
 
 def _post(url: str, message: dict[str, Any]) -> str | None:
-    """Says what went wrong, without the address, which is the secret."""
+    """Returns the failure, if any. It never includes the URL, which is a secret."""
     parts = urlsplit(url)
     login, _, place = parts.netloc.rpartition("@")
     headers = {"Content-Type": "application/json", "User-Agent": "torchkiln"}
@@ -73,16 +73,16 @@ def _post(url: str, message: dict[str, Any]) -> str | None:
         with urllib.request.build_opener(_NoRedirects).open(request, timeout=_TIMEOUT_SECONDS) as reply:
             return _refusal_in(reply.read(4096))
     except urllib.error.HTTPError as error:
-        return f"it answered {error.code}"
+        return f"it returned HTTP {error.code}"
     except Exception as error:
         reason = getattr(error, "reason", error)
         return getattr(reason, "strerror", None) or type(reason).__name__
 
 
 def _refusal_in(reply: bytes) -> str | None:
-    """DingTalk, WeCom and Feishu refuse with status 200."""
+    """DingTalk, WeCom and Feishu report errors with HTTP 200."""
     with suppress(ValueError, AttributeError):
         answer = json.loads(reply)
         if (code := answer.get("errcode") or answer.get("code")) not in (None, 0, 200):
-            return f"it answered with error {code}"
+            return f"it returned error {code}"
     return None

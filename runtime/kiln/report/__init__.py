@@ -1,1 +1,1 @@
-"""One HTML file about runs, which needs no network and no script. Imports no torch."""
+"""A self-contained HTML report on runs, with no network access and no JavaScript. Imports no torch."""

@@ -16,7 +16,7 @@ _LOG_FROM_RATIO = 50
 @dataclass(frozen=True)
 class Line:
     label: str
-    colour: int
+    color: int
     points: str
     band: str
     dots: list[tuple[float, float, str]]
@@ -35,8 +35,8 @@ class Chart:
 def draw(
     title: str, series: Sequence[Series], *, x_name: str = "step", from_zero: bool = False, marks: Sequence[float] = ()
 ) -> Chart | None:
-    """A series' colour is its place, so a run has the same one in every chart. None if there is nothing to show."""
-    shown = {colour: each for colour, each in enumerate(series) if len(each.x)}
+    """A series' index sets its color, so a run has the same one in every chart. None if there is nothing to show."""
+    shown = {color: each for color, each in enumerate(series) if len(each.x)}
     if not shown:
         return None
     with_bands = len(shown) == 1
@@ -47,18 +47,18 @@ def draw(
     is_log = not from_zero and ys.min() > 0 and ys.max() > _LOG_FROM_RATIO * ys.min()
     across = _Axis(0, xs.max(), LEFT, RIGHT, rounded=False, whole=x_name == "step")
     up = _Axis(min(0, ys.min()) if from_zero else ys.min(), ys.max(), BOTTOM, TOP, rounded=True, log=is_log)
-    lines = [_line(each, colour, across, up, with_band=with_bands) for colour, each in shown.items()]
+    lines = [_line(each, color, across, up, with_band=with_bands) for color, each in shown.items()]
     places = sorted({round(float(across.place(mark))) for mark in marks if mark <= xs.max()})
     return Chart(title + ", log scale" * bool(is_log), x_name, lines, across.ticks, up.ticks, list(map(float, places)))
 
 
-def _line(series: Series, colour: int, across: "_Axis", up: "_Axis", *, with_band: bool) -> Line:
+def _line(series: Series, color: int, across: "_Axis", up: "_Axis", *, with_band: bool) -> Line:
     x, y = across.place(series.x), up.place(series.y)
     outline = np.concatenate([x, x[::-1]]), up.place(np.concatenate([series.low, series.high[::-1]]))
     band = _points(*outline) if with_band and (series.low != series.high).any() else ""
     values = (f"{at:,.6g}: {value:.4g}" for at, value in zip(series.x, series.y, strict=True))
     dots = list(zip(x.tolist(), y.tolist(), values, strict=True)) if len(x) <= _MOST_DOTS else []
-    return Line(series.label, colour, _points(x, y), band, dots)
+    return Line(series.label, color, _points(x, y), band, dots)
 
 
 def _points(x: np.ndarray, y: np.ndarray) -> str:
@@ -88,8 +88,8 @@ class _Axis:
         self.ticks = [(float(self.place(value)), _short(value)) for value in values]
 
     def place(self, values: np.ndarray | float) -> np.ndarray:
-        share = ((np.log10(values) if self._log else np.asarray(values)) - self._low) / (self._high - self._low)
-        return np.round(self._start + share * (self._end - self._start), 1)
+        fraction = ((np.log10(values) if self._log else np.asarray(values)) - self._low) / (self._high - self._low)
+        return np.round(self._start + fraction * (self._end - self._start), 1)
 
 
 def _short(value: float) -> str:

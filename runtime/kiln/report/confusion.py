@@ -1,4 +1,4 @@
-"""The confusion matrix and the worst mistakes, ready to show."""
+"""The confusion matrix and the most confident misclassifications, ready to render."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _MOST_CLASSES = 16
 class Row:
     name: str
     cells: list[tuple[int, float]]
-    """A count, and its share of the row."""
+    """Each cell's count, and its fraction of the row."""
     recall: float | None
 
 
@@ -27,7 +27,7 @@ class Confusion:
 
 
 def confusion_of(mistakes: dict[str, Any]) -> Confusion | None:
-    """Of many classes, those with the most mistakes; the others share a column."""
+    """With many classes, only the most confused are shown, and the others share one column."""
     counts = {(true, predicted): count for true, predicted, count in mistakes.get("confusion", ())}
     if not counts:
         return None

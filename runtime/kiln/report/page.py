@@ -13,7 +13,7 @@ from kiln.observe.formatting import format_time
 from kiln.ownership import is_study
 from kiln.report import chart
 from kiln.report.run_data import read_run_data
-from kiln.report.sections import COLOURS, Billed, about_one, side_by_side
+from kiln.report.sections import COLORS, Billed, about_one, side_by_side
 from kiln.run_files import STUDY, TRIALS
 from kiln.rundir.folder import RunFolder
 
@@ -48,7 +48,7 @@ def report_on(paths: list[Path], cost_model: CostModel | None) -> tuple[str, lis
         runs=list(map(about_one, detailed[:_MOST_IN_DETAIL])),
         written=format_time(time.time()),
         box=chart,
-        colours=COLOURS,
+        colors=COLORS,
     )
     return page, runs
 
@@ -64,7 +64,7 @@ def _ranked(study: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _names_of(paths: list[Path]) -> list[str]:
-    """As short as tells them apart."""
+    """The shortest names that tell the runs apart."""
     whole = [path.resolve() for path in paths]
     if len({path.name for path in whole}) == len(whole):
         return [path.name for path in whole]

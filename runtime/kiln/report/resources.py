@@ -1,4 +1,4 @@
-"""The charts of what a run used, over the time in which it ran."""
+"""Charts of a run's resource usage over its running time."""
 
 from collections.abc import Callable
 
@@ -10,8 +10,8 @@ from kiln.report.run_data import RunData
 from kiln.report.series import Series, condensed
 
 _GB, _MB = 2**30, 2**20
-_OF_A_CARD = {
-    "GPU use, %": ("utilization", 0.01),
+_GPU_CHARTS = {
+    "GPU utilization, %": ("utilization", 0.01),
     "GPU memory, GB": ("used_bytes", _GB),
     "GPU temperature, °C": ("temperature_celsius", 1),
     "GPU power, W": ("power_watts", 1),
@@ -33,30 +33,30 @@ def resource_charts(subject: RunData) -> list[Chart]:
         rates = np.diff([each[key] for each in readings]) / np.maximum(np.diff(seconds), 1e-3) / scale
         return condensed(label, seconds[1:] / unit, np.where(np.diff(starts), np.nan, rates))
 
-    def of_card(index: int, key: str, scale: float) -> Series:
+    def of_gpu(index: int, key: str, scale: float) -> Series:
         def read(record: Record) -> float | None:
-            return next((card[key] for card in record["cards"] if card["index"] == index), None)
+            return next((gpu[key] for gpu in record["cards"] if gpu["index"] == index), None)
 
-        return gauge(f"card {index}", read, scale)
+        return gauge(f"GPU {index}", read, scale)
 
     def of_run(label: str, key: str) -> Series:
         return gauge(label, lambda record: record.get(key), _GB)
 
-    cards, last = sorted({card["index"] for each in readings for card in each["cards"]}), readings[-1]
-    charts = {title: [of_card(index, *how) for index in cards] for title, how in _OF_A_CARD.items()} | {
-        "torch's memory, GB": [of_run("tensors' peak", "allocated_bytes"), of_run("reserved", "reserved_bytes")],
+    indexes, last = sorted({gpu["index"] for each in readings for gpu in each["cards"]}), readings[-1]
+    charts = {title: [of_gpu(index, *how) for index in indexes] for title, how in _GPU_CHARTS.items()} | {
+        "CUDA allocator, GB": [of_run("peak allocated", "allocated_bytes"), of_run("reserved", "reserved_bytes")],
         f"CPUs in use, of {last['cpus']:g}": [counter("CPUs", "cpu_seconds", 1)],
         f"Memory, GB of {last['memory_limit_bytes'] / _GB:.1f}": [
-            of_run("all", "memory_bytes"),
+            of_run("total", "memory_bytes"),
             of_run("shared", "shm_bytes"),
         ],
-        "Network, MB a second": [counter("received", "received_bytes", _MB), counter("sent", "sent_bytes", _MB)],
+        "Network, MB/s": [counter("received", "received_bytes", _MB), counter("sent", "sent_bytes", _MB)],
     }
     return [chart for title, series in charts.items() if (chart := draw(title, series, x_name=x_name, from_zero=True))]
 
 
 def _on_one_clock(subject: RunData) -> tuple[list[Record], np.ndarray, np.ndarray]:
-    """The readings, the seconds that the run had run at each, and which start each is of."""
+    """The readings, the total running time at each, and the attempt that each belongs to."""
     readings, seconds, starts = [], [], []
     spans, start, before = subject.spans, -1, 0.0
     for record in subject.of("start", "resources"):

@@ -1,4 +1,4 @@
-"""Everything that a run's folder has to tell."""
+"""Loads what the report needs from a run folder."""
 
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -14,7 +14,7 @@ from kiln.report.series import Series, condensed, rate
 from kiln.run_files import EVENTS, MISTAKES, SETTINGS, SUMMARY
 from kiln.rundir.folder import RunFolder
 
-_OF_A_STEP = ("step", "loss", "lr", "samples", "data_wait_seconds", "time")
+_STEP_FIELDS = ("step", "loss", "lr", "samples", "data_wait_seconds", "time")
 _STEPS_AT_ONCE = 500
 
 
@@ -36,14 +36,14 @@ class RunData:
 
 def read_run_data(path: Path, name: str) -> RunData:
     folder = RunFolder(path)
-    blocks = [np.empty((0, len(_OF_A_STEP)))]
+    blocks = [np.empty((0, len(_STEP_FIELDS)))]
     records: list[Record] = []
     after_a_pause = [0]
     steps = 0
     for event, row in groupby(read_records(path / EVENTS), itemgetter("event")):
         if event == "step":
             while some := list(islice(row, _STEPS_AT_ONCE)):
-                blocks.append(np.array(list(map(itemgetter(*_OF_A_STEP), some)), float))
+                blocks.append(np.array(list(map(itemgetter(*_STEP_FIELDS), some)), float))
                 records.append(some[-1])
                 steps += len(some)
         else:
@@ -76,6 +76,6 @@ def _curves(name: str, rows: np.ndarray, after_a_pause: list[int], records: list
         "Training loss": condensed(name, step, loss),
         **scores,
         "Learning rate": condensed(name, step, lr),
-        "Samples a second": rate(name, step, samples, seconds),
-        "Waiting for data, %": rate(name, step, 100 * np.minimum(waited, seconds), seconds),
+        "Throughput, samples/s": rate(name, step, samples, seconds),
+        "Time waiting for data, %": rate(name, step, 100 * np.minimum(waited, seconds), seconds),
     }

@@ -1,4 +1,4 @@
-"""What the page says of one run, and of several side by side."""
+"""The report's sections: the details of one run, and a comparison of several."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,9 +17,9 @@ from kiln.settings.price import Price
 from kiln.settings.resolve import given_in
 from kiln.system.checks.finding import size
 
-COLOURS = 10
+COLORS = 10
 _MOST_HISTORY = 100
-_FROM_ZERO = ("Learning rate", "Samples a second", "Waiting for data, %")
+_FROM_ZERO = ("Learning rate", "Throughput, samples/s", "Time waiting for data, %")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Billed:
 
     @classmethod
     def of(cls, subject: RunData, cost_model: CostModel | None) -> "Billed":
-        """Without a tariff, by the price that the run was given."""
+        """Without a cost model, uses the price that the run was started with."""
         if cost_model is None and not subject.summary.get("cost"):
             table = Path(subject.settings.get("prices") or "")
             cost_model = CostModel.of(subject.settings.get("price"), table if table.is_file() else None)
@@ -45,7 +45,7 @@ class Billed:
         speed, peak = summary.get("samples_per_second"), summary.get("peak_memory_bytes")
         found = {name.replace("_", " "): _score(name, value) for name, value in sorted(job.scores.items())} | {
             "steps": f"{job.progress:,}" + (f" of {job.length:,}" if job.length not in (None, job.progress) else ""),
-            "samples a second": speed and (f"{speed:,.0f}" if speed >= 100 else format_number(float(speed))),
+            "samples/s": speed and (f"{speed:,.0f}" if speed >= 100 else format_number(float(speed))),
             "time": format_duration(sum(span.seconds for span in self.subject.spans)),
             "peak memory": peak and size(peak),
             "cost": self.price and str(self.price),
@@ -87,7 +87,7 @@ def about_one(run: Billed) -> dict[str, Any]:
 
 
 def side_by_side(runs: list[Billed], states: list[str], searched: list[str]) -> dict[str, Any]:
-    """Its columns are the settings that differ, and the figures."""
+    """The comparison table, whose columns are the settings that differ and the results."""
     settings = [run.subject.settings for run in runs if run.subject.settings]
     differing = searched or [
         name
@@ -110,7 +110,7 @@ def side_by_side(runs: list[Billed], states: list[str], searched: list[str]) -> 
             )
             for run, state, own in zip(runs, states, figures, strict=True)
         ],
-        "curves": _curves([run.subject for run in runs[:COLOURS]], marks=[]),
+        "curves": _curves([run.subject for run in runs[:COLORS]], marks=[]),
         "total": Price(sum(price.amount for price in prices), prices[0].currency)
         if len({price.currency for price in prices}) == 1
         else None,

@@ -1,4 +1,4 @@
-"""Curves of any length, as a few hundred points."""
+"""Downsamples curves of any length to a few hundred points."""
 
 from dataclasses import dataclass
 
@@ -30,7 +30,7 @@ def condensed(label: str, x: ArrayLike, y: ArrayLike) -> Series:
 
 
 def rate(label: str, x: np.ndarray, amounts: np.ndarray, seconds: np.ndarray) -> Series:
-    """Sums over sums: a mean of rates would make too much of the quickest steps."""
+    """Divides sums by sums: a mean of rates would overweight the fastest steps."""
     x, amounts, seconds = (values[seconds > 0] for values in (x, amounts, seconds))
     if not len(x):
         return condensed(label, [], [])

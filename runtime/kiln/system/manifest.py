@@ -80,7 +80,7 @@ def _manifest(document: dict[str, Any]) -> Manifest:
 
 
 def _build(entry: dict[str, Any]) -> Build:
-    parse_version(entry["min_driver"])  # refused here, where the message can name the file
+    parse_version(entry["min_driver"])  # validated here, where the message can name the file
     return Build(
         image=entry["image"],
         torch=entry["torch"],

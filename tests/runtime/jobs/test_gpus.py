@@ -1,4 +1,4 @@
-"""The cards are those of the driver's stub; the processes are real."""
+"""The GPUs are those of the driver's stub; the processes are real."""
 
 import subprocess
 
@@ -20,24 +20,24 @@ def sleepers():
         process.wait()
 
 
-def test_only_a_named_process_on_a_card_is_ended(tmp_path, sleepers):
+def test_only_a_named_process_on_a_gpu_is_stopped(tmp_path, sleepers):
     leftover, bystander = sleepers
-    cards = stub_environment([Card(), Card(used_bytes=6 * GB, pid=leftover.pid, utilization=87)])
-    listed = kiln("gpus", cwd=tmp_path, **cards).stdout
+    gpus = stub_environment([Card(), Card(used_bytes=6 * GB, pid=leftover.pid, utilization=87)])
+    listed = kiln("gpus", cwd=tmp_path, **gpus).stdout
     assert "87%" in listed and "6.0 GB of 24.0 GB" in listed and str(leftover.pid) in listed
-    (process,) = kiln_json("gpus", cwd=tmp_path, **cards)["processes"]
+    (process,) = kiln_json("gpus", cwd=tmp_path, **gpus)["processes"]
     assert (process["pid"], process["card"], process["used_bytes"]) == (leftover.pid, 1, 6 * GB)
-    kiln("gpus", "--kill", leftover.pid, "--kill", bystander.pid, cwd=tmp_path, status=2, **cards)
+    kiln("gpus", "--kill", leftover.pid, "--kill", bystander.pid, cwd=tmp_path, status=2, **gpus)
     assert leftover.poll() is None
-    # In a container the driver's number may be another process's, and this one has no card open.
+    # In a container the driver's PID may belong to another process, and this one has no GPU open.
     on_the_host = shares_numbers_with_driver()
-    kiln("gpus", "--kill", leftover.pid, cwd=tmp_path, status=0 if on_the_host else 2, **cards)
+    kiln("gpus", "--kill", leftover.pid, cwd=tmp_path, status=0 if on_the_host else 2, **gpus)
     assert (leftover.poll(), bystander.poll()) == (-15 if on_the_host else None, None)
 
 
 def test_a_container_s_holders_are_found_by_their_open_files_and_shown_without_secrets(tmp_path):
-    with (tmp_path / "nvidia0").open("w") as card:  # stands in for the device file
-        holder = subprocess.Popen(["sleep", "500", "7777"], stdout=card)
+    with (tmp_path / "nvidia0").open("w") as device_file:  # stands in for the device file
+        holder = subprocess.Popen(["sleep", "500", "7777"], stdout=device_file)
     try:
         assert processes_on_gpus(rf"{tmp_path}/nvidia\d+") == [holder.pid]
         assert program_of(holder.pid) == "sleep 500"
@@ -46,13 +46,13 @@ def test_a_container_s_holders_are_found_by_their_open_files_and_shown_without_s
         holder.wait()
 
 
-def test_watch_looks_again(tmp_path):
+def test_watch_refreshes(tmp_path):
     variables = environment(**stub_environment([Card()]))
     with subprocess.Popen(
         [*KILN, "gpus", "--watch"], env=variables, stdout=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
     ) as watch:
-        cards = (line for line in watch.stdout if "RTX 3090" in line)
-        assert next(cards) == next(cards)
+        gpus = (line for line in watch.stdout if "RTX 3090" in line)
+        assert next(gpus) == next(gpus)
         watch.send_signal(2)
     assert watch.returncode == 0
 

@@ -36,7 +36,7 @@ def test_a_run_s_state_is_true_through_its_life(tmp_path):
         assert "is running" in kiln("runs", "delete", "run", "--yes", cwd=tmp_path, status=2).stderr
         assert "is running" in kiln("runs", "rerun", "run", cwd=tmp_path, status=2).stderr
     assert states(tmp_path, ".") == {"run": "killed"}
-    assert "was not running, but killed" in kiln("runs", "stop", "run", cwd=tmp_path).stdout
+    assert "not running; its state is killed" in kiln("runs", "stop", "run", cwd=tmp_path).stdout
     (run.path / ".stop").write_text("left over")
     assert "resuming after step" in kiln("runs", "rerun", "run", cwd=tmp_path).stdout
     before = contents(run.path)
@@ -119,7 +119,7 @@ def test_delete_takes_only_what_a_run_wrote(finished, tmp_path):
     (other / "compile-cache").symlink_to(photos)
     kiln("report", finished, cwd=tmp_path)
     for stranger in ("photos", "runs", "."):
-        assert "not a run's" in kiln("runs", "delete", finished, stranger, "-y", cwd=tmp_path, status=2).stderr
+        assert "not a run folder" in kiln("runs", "delete", finished, stranger, "-y", cwd=tmp_path, status=2).stderr
     assert finished.exists()
     assert "notes.txt" in kiln("runs", "delete", finished, "two", cwd=tmp_path, typed="y\n").stdout
     left = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*") if path.is_file())
@@ -135,6 +135,6 @@ def test_a_run_of_format_1_is_listed_shown_and_reported(tmp_path):
     assert "cost: ¥" in kiln("report", "old", "--price", "¥1.2", cwd=tmp_path).stdout
 
 
-def test_what_cannot_be_done_is_said(finished, tmp_path):
+def test_what_cannot_be_done_is_reported(finished, tmp_path):
     assert "kiln.fit" in kiln("runs", "rerun", finished, cwd=tmp_path, status=2).stderr
     assert "did you mean runs/猫 one?" in kiln("runs", "show", "猫 on", cwd=tmp_path, status=2).stderr

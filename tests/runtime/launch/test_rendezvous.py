@@ -8,7 +8,7 @@ import pytest
 from kiln.errors import InputError, KilnError
 from kiln.launch.outcome import Ending, Outcome
 from kiln.launch.platforms import Cluster
-from kiln.launch.rendezvous import Past, RendezvousClient, RendezvousServer
+from kiln.launch.rendezvous import RendezvousClient, RendezvousServer, RestartHistory
 from tests.faults.runs import free_port, wait_until
 
 
@@ -32,7 +32,10 @@ def together(*calls):
 
 def meet(*nodes, cause=""):
     return together(
-        *[lambda node=node: node.wait_for_all(Past(cause=cause * (node is nodes[-1])), lambda: False) for node in nodes]
+        *[
+            lambda node=node: node.wait_for_all(RestartHistory(cause=cause * (node is nodes[-1])), lambda: False)
+            for node in nodes
+        ]
     )
 
 
@@ -43,42 +46,42 @@ def test_all_start_together_past_a_stranger_and_the_true_cause_wins(node):
         starts = meet(*nodes, cause="it crashed")
     assert [(start.port, start.past.cause) for start in starts] == [(starts[0].port, "it crashed")] * 3
     assert starts[1].interface == "lo"
-    own = [Outcome(Ending.LOST_PEER), Outcome(Ending.LOST_PEER), Outcome(Ending.FAILED, 2, "bad data", "mend it")]
-    confusion = together(*[lambda at=at: nodes[at].settle(own[at]) for at in range(3)])
-    assert confusion == [own[2]] * 3
+    own = [Outcome(Ending.LOST_PEER), Outcome(Ending.LOST_PEER), Outcome(Ending.FAILED, 2, "bad data", "fix it")]
+    outcomes = together(*[lambda at=at: nodes[at].settle(own[at]) for at in range(3)])
+    assert outcomes == [own[2]] * 3
 
 
 def test_a_silent_node_is_noticed_and_may_come_back(node):
-    host = node(0, nodes=2, silence=2)
+    server = node(0, nodes=2, silence=2)
     silent = node(1, nodes=2)
-    meet(host, silent)
-    wait_until(host.is_ending, "the silence to be noticed")
-    assert host.settle(Outcome(Ending.LOST_PEER)).cause == "node 1 has been silent for 2 s."
-    assert all(meet(host, node(1, nodes=2)))
+    meet(server, silent)
+    wait_until(server.is_ending, "the silence to be noticed")
+    assert server.settle(Outcome(Ending.LOST_PEER)).cause == "node 1 has been silent for 2 s."
+    assert all(meet(server, node(1, nodes=2)))
 
 
 def test_waiting_ends_and_names_who_is_missing(node):
     with pytest.raises(KilnError, match=r"waiting for node 1, 2 of 3"):
-        node(0, patience=0).wait_for_all(Past(), lambda: False)
+        node(0, patience=0).wait_for_all(RestartHistory(), lambda: False)
 
 
 def test_a_node_of_another_job_is_turned_away(node):
-    host, guest, over = node(0), node(1, nodes=2), []
+    server, client, over = node(0), node(1, nodes=2), []
 
     def join():
         with pytest.raises(InputError, match="job of 3 nodes"):
             try:
-                guest.wait_for_all(Past(), lambda: False)
+                client.wait_for_all(RestartHistory(), lambda: False)
             finally:
                 over.append(True)
 
-    assert together(lambda: host.wait_for_all(Past(), lambda: bool(over)), join) == [None, None]
+    assert together(lambda: server.wait_for_all(RestartHistory(), lambda: bool(over)), join) == [None, None]
 
 
 def test_a_signal_is_heard_and_a_node_that_leaves_with_success_ends_nothing(node):
-    host, first, second = nodes = [node(number) for number in range(3)]
+    server, first, second = nodes = [node(number) for number in range(3)]
     meet(*nodes)
     first.leave()
     second.announce(signal=15)
-    wait_until(lambda: not host.is_ending() and host.signal_elsewhere(), "the signal")
-    assert (host.signal_elsewhere(), host.is_ending()) == (15, False)
+    wait_until(lambda: not server.is_ending() and server.signal_elsewhere(), "the signal")
+    assert (server.signal_elsewhere(), server.is_ending()) == (15, False)

@@ -1,6 +1,6 @@
-"""A stand-in for the NVIDIA driver's library, loaded by the real pynvml. It has no CUDA: torch still sees no card.
+"""A stand-in for the NVIDIA driver's library, loaded by the real pynvml. It has no CUDA: torch still sees no GPU.
 
-subprocess.run(command, env={**os.environ, **stub_environment([Card()], driver="535.104.05")})
+subprocess.run(command, env={**os.environ, **stub_environment([GPU()], driver="535.104.05")})
 
 In a container, mount `compiled_stub()` and pass its path there as `folder`.
 """
@@ -22,16 +22,16 @@ class Card:
     name: str = "NVIDIA GeForce RTX 3090"
     capability: tuple[int, int] = (8, 6)
     total_bytes: int = 24 * GB
-    """0 for a card that cannot report its memory."""
+    """0 for a GPU that cannot report its memory."""
     used_bytes: int = 0
     pid: int = 0
     """A process that holds `used_bytes`; 0 for none."""
     error: int = 0
-    """NVML's answer when the card is opened."""
+    """NVML's answer when the GPU is opened."""
     mig_slices: int = -1
     """-1 when MIG is off."""
     utilization: int = 0
-    """In per cent. This and the next two are -1 for a card that does not tell."""
+    """In percent. This and the next two are -1 for a GPU that does not report them."""
     temperature: int = 35
     power_watts: int = 20
 
@@ -54,7 +54,7 @@ def compiled_stub() -> Path:
 
 
 def stub_environment(
-    cards: Sequence[Card] = (),
+    gpus: Sequence[Card] = (),
     *,
     driver: str = "580.65.06",
     init_error: int = 0,
@@ -71,12 +71,12 @@ def stub_environment(
         "NVML_STUB_HANG": "1" if hang else "",
         "NVML_STUB_CRASH": "1" if crash else "",
         "NVML_STUB_LOG": str(log or ""),
-        **{f"NVML_STUB_CARD_{index}": _row(index, card) for index, card in enumerate(cards)},
-        f"NVML_STUB_CARD_{len(cards)}": "",
+        **{f"NVML_STUB_CARD_{index}": _row(index, gpu) for index, gpu in enumerate(gpus)},
+        f"NVML_STUB_CARD_{len(gpus)}": "",
     }
 
 
-def _row(index: int, card: Card) -> str:
-    memory = (card.total_bytes, card.total_bytes - card.used_bytes, card.pid, card.used_bytes)
-    state = (card.error, card.mig_slices, card.utilization, card.temperature, card.power_watts * 1000)
-    return "|".join(map(str, (card.name, uuid_of(index), *card.capability, *memory, *state)))
+def _row(index: int, gpu: Card) -> str:
+    memory = (gpu.total_bytes, gpu.total_bytes - gpu.used_bytes, gpu.pid, gpu.used_bytes)
+    state = (gpu.error, gpu.mig_slices, gpu.utilization, gpu.temperature, gpu.power_watts * 1000)
+    return "|".join(map(str, (gpu.name, uuid_of(index), *gpu.capability, *memory, *state)))

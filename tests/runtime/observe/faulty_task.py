@@ -1,4 +1,4 @@
-"""A task with the fault that PATIENT names, or none. It runs on a card too."""
+"""A task with the fault that PATIENT names, or none. It runs on a GPU too."""
 
 import os
 import time
@@ -25,7 +25,7 @@ class Points(torch.utils.data.Dataset):
         return torch.randn(4), index % 2
 
 
-class Patient(kiln.Task):
+class FaultyTask(kiln.Task):
     defaults = kiln.Defaults(batch_size=2)
     train_set = Points()
     steps = 0

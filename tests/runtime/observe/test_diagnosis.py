@@ -1,4 +1,4 @@
-"""Tasks with each fault, and without. A card's readings are stood in for here, and real in tests/gpu."""
+"""Tasks with and without each fault. GPU readings are faked here, and real in tests/gpu."""
 
 import random
 from dataclasses import replace
@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kiln.observe.diagnosis.idle_gpu import Stretch, idle_gpu_warning
-from kiln.observe.diagnosis.memory_leak import CARD, Growth, Trend, leak_warning
+from kiln.observe.diagnosis.idle_gpu import StepWindow, idle_gpu_warning
+from kiln.observe.diagnosis.memory_leak import GPU, Growth, Trend, leak_warning
 from kiln.observe.diagnosis.memory_pressure import GpuMemory, fragmentation_warning, memory_pressure_warning
 from kiln.observe.events import Stepped, Warned
 from kiln.observe.monitor import Monitor
@@ -23,7 +23,7 @@ PATIENT = Path(__file__).with_name("faulty_task.py")
 MB, GB = 2**20, 2**30
 
 
-def patient(tmp_path, fault, steps):
+def faulty_run(tmp_path, fault, steps):
     return Run(tmp_path, "run", "--task", PATIENT, "--max-steps", steps, "--workers", 1, PATIENT=fault)
 
 
@@ -35,26 +35,26 @@ def warnings_of(run):
     ("fault", "words"),
     [
         ("leak", "memory is leaking in the training process"),
-        ("hoarding-data", "memory is leaking in the loader's workers"),
+        ("hoarding-data", "memory is leaking in the data loader workers"),
         ("slow-data", "the CPU is starved: the loop waited for data"),
     ],
 )
-def test_a_fault_is_named_while_the_run_goes_on(tmp_path, fault, words):
-    run = patient(tmp_path, fault, 1000)
+def test_a_fault_is_named_while_the_run_continues(tmp_path, fault, words):
+    run = faulty_run(tmp_path, fault, 1000)
     with run.started() as process:
         process.wait_until(lambda: warnings_of(run), "a warning", every=0.2)
     assert [cause[: len(words)] for cause in warnings_of(run)] == [words]
 
 
-def test_a_healthy_task_hears_nothing(tmp_path):
-    run = patient(tmp_path, "", 10_000)
+def test_a_healthy_task_gets_no_warning(tmp_path):
+    run = faulty_run(tmp_path, "", 10_000)
     with run.started() as process:
         process.wait_until(lambda: len(run.events("resources")) > 4, "fifteen seconds", every=0.2)
     assert warnings_of(run) == [] and not (run.path / "out-of-memory.txt").exists()
 
 
 def test_running_out_leaves_a_summary_that_names_the_tensors(tmp_path):
-    run = patient(tmp_path, "too-large", 20)
+    run = faulty_run(tmp_path, "too-large", 20)
     assert "run/out-of-memory.txt" in run.finish(status=1)
     summary = (run.path / "out-of-memory.txt").read_text()
     assert "can't allocate memory" in summary and "× (5242880,) float32 on cpu" in summary
@@ -78,9 +78,9 @@ def first_growth(readings):
 def test_a_leak_is_found_under_any_noise_and_nothing_else_is(seed):
     rng = random.Random(seed)
     noise = [GB + rng.randrange(10 ** rng.randrange(6, 10)) for _ in range(12_000)]
-    a_step, jump = 10 ** rng.uniform(5, 7), rng.randrange(12_000)
-    growth = first_growth(used + a_step * step for step, used in enumerate(noise))
-    assert growth.grown_bytes / (growth.last_step - growth.first_step) == pytest.approx(a_step, rel=0.5)
+    per_step, jump = 10 ** rng.uniform(5, 7), rng.randrange(12_000)
+    growth = first_growth(used + per_step * step for step, used in enumerate(noise))
+    assert growth.grown_bytes / (growth.last_step - growth.first_step) == pytest.approx(per_step, rel=0.5)
     assert first_growth(noise) is None
     assert first_growth(used + GB * (step > jump) for step, used in enumerate(noise)) is None
     assert first_growth(used + GB * (1 - 0.6**step) for step, used in enumerate(noise)) is None
@@ -88,8 +88,8 @@ def test_a_leak_is_found_under_any_noise_and_nothing_else_is(seed):
 
 def test_a_leak_s_warning_says_when_memory_runs_out():
     growth = Growth(10, 110, 100 * MB)
-    assert "near step 1,144 of 5,000" in leak_warning(CARD, growth, step=120, steps=5000, free_bytes=GB).cause
-    assert "the run ends before" in leak_warning(CARD, growth, step=120, steps=1000, free_bytes=GB).cause
+    assert "near step 1,144 of 5,000" in leak_warning(GPU, growth, step=120, steps=5000, free_bytes=GB).cause
+    assert "the run ends before" in leak_warning(GPU, growth, step=120, steps=1000, free_bytes=GB).cause
 
 
 def test_fragmentation_is_reserved_memory_that_no_step_needed():
@@ -101,17 +101,17 @@ def test_fragmentation_is_reserved_memory_that_no_step_needed():
 
 @pytest.mark.parametrize(
     ("waited", "busy", "words"),
-    [(6, 0.4, "waited for data 60%"), (6, 0.95, None), (0.1, 0.1, "worked 10%"), (0.1, 0.9, None)],
+    [(6, 0.4, "waited for data 60%"), (6, 0.95, None), (0.1, 0.1, "was busy 10%"), (0.1, 0.9, None)],
 )
 def test_a_gpu_is_starved_only_if_it_has_no_work(waited, busy, words):
-    warning = idle_gpu_warning(Stretch(100, 10, waited, [busy]), on_card=True, more_data="raise --workers")
+    warning = idle_gpu_warning(StepWindow(100, 10, waited, [busy]), on_gpu=True, more_data="raise --workers")
     assert warning is None if words is None else "the GPU is starved" in warning.cause and words in warning.cause
 
 
-def test_a_store_of_images_that_fills_is_no_leak_and_hides_none_that_goes_on(monkeypatch):
+def test_a_cache_of_images_that_fills_is_no_leak_and_hides_none_that_continues(monkeypatch):
     heard, step = [], 0
     monkeypatch.setattr("kiln.observe.monitor.own_memory_bytes", lambda: step * 20 * MB)
-    others = {"own_card": None, "card_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
+    others = {"own_card": None, "gpu_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
     monitor = Monitor(heard.append, GpuMonitor(()), stored_images=lambda: min(step, 40), **others)
     for step in range(1, 60):
         monitor.handle(Stepped(step=step, epoch=1, loss=1, lr=1, samples=1, data_wait_seconds=0, time=step))

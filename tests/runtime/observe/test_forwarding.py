@@ -7,11 +7,11 @@ import struct
 from pathlib import Path
 
 import pytest
-from kiln.jobs.removal import delete_job
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 from wandb.proto.wandb_internal_pb2 import Record
 
+from kiln.rundir.delete import delete_job
 from tests.faults.runs import Run, wait_until
 
 OFFLINE = {"WANDB_MODE": "offline"}
@@ -92,7 +92,7 @@ def test_a_failure_is_an_alert_and_no_key_means_offline(tmp_path):
 
 def test_a_server_that_hangs_holds_no_step_and_a_finished_run_catches_up(tmp_path):
     run = Run(tmp_path, "run", "--epochs", 2, "--wandb", "pets", WANDB_API_KEY=KEY)
-    assert "W&B does not have all of the run yet" in run.finish()
+    assert "W&B has not received the whole run yet" in run.finish()
     assert run.summary()["status"] == "done"
     run.flags = run.flags[:-2]
     assert "this run is finished" in run.finish("--tensorboard")

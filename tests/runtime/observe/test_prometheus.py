@@ -1,4 +1,4 @@
-"""A real Prometheus scrapes a real run. The cards are those of the driver's stub."""
+"""A real Prometheus scrapes a real run. The GPUs are those of the driver's stub."""
 
 import json
 import socket
@@ -35,9 +35,9 @@ def scraped(tmp_path_factory):
     config["global"]["scrape_interval"], config["rule_files"] = "1s", [str(MONITORING / "alerts.yml")]
     config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{run_port}"]}]
     (folder / "prometheus.yml").write_text(json.dumps(config))
-    cards = stub_environment([Card(), Card(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)])
+    gpus = stub_environment([Card(), Card(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)])
     flags = "--epochs", 10_000, "--device", "cpu", "--metrics-port", run_port
-    run = Run(folder, "run", *flags, FAULT_STEP_SECONDS="0.1", CUDA_VISIBLE_DEVICES="0,1", **cards)
+    run = Run(folder, "run", *flags, FAULT_STEP_SECONDS="0.1", CUDA_VISIBLE_DEVICES="0,1", **gpus)
     options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{own_port}"]
 
     def query(expression):
@@ -63,7 +63,7 @@ def test_every_query_of_the_dashboard_has_an_answer(scraped):
     assert [each for each in filled if not scraped[2](each)] == []
 
 
-def test_the_figures_are_the_run_s_and_the_card_s(scraped):
+def test_the_figures_are_the_run_s_and_the_gpu_s(scraped):
     run, _, query = scraped
     assert [
         query(f'kiln_gpu_{name}{{gpu="1"}}')
@@ -90,7 +90,7 @@ def test_a_port_in_use_costs_only_a_warning(tmp_path):
     assert any("already in use" in event["cause"] for event in read_events(tmp_path, "warning"))
 
 
-SICK_AND_WELL = {
+FIRING_AND_QUIET = {
     "KilnGpuIdle": ({"kiln_gpu_utilization_ratio": "0.02x60"}, {"kiln_gpu_utilization_ratio": "0x8 0.9x52"}),
     "KilnNoProgress": (
         {"kiln_train_progress_timestamp_seconds": "0+60x20 1200x40"},
@@ -106,7 +106,7 @@ SICK_AND_WELL = {
 }
 
 
-@pytest.mark.parametrize("alert", SICK_AND_WELL)
+@pytest.mark.parametrize("alert", FIRING_AND_QUIET)
 def test_each_alert_fires_on_its_fault_alone(tmp_path, alert):
     tests = [
         {
@@ -116,11 +116,11 @@ def test_each_alert_fires_on_its_fault_alone(tmp_path, alert):
                 {
                     "expr": f'count(max_over_time(ALERTS{{alertname="{alert}", alertstate="firing"}}[1h]))',
                     "eval_time": "55m",
-                    "exp_samples": [{"labels": "{}", "value": 1}] * is_sick,
+                    "exp_samples": [{"labels": "{}", "value": 1}] * fires,
                 }
             ],
         }
-        for series, is_sick in zip(SICK_AND_WELL[alert], (True, False), strict=True)
+        for series, fires in zip(FIRING_AND_QUIET[alert], (True, False), strict=True)
     ]
     (tmp_path / "test.yml").write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yml")], "tests": tests}))
     subprocess.run(["promtool", "test", "rules", tmp_path / "test.yml"], check=True)

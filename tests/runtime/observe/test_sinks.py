@@ -62,7 +62,7 @@ def test_the_bar_draws_on_a_terminal_and_gives_the_cursor_back(monkeypatch):
     assert screen.getvalue().rindex("\x1b[?25h") > screen.getvalue().rindex("\x1b[?25l")
 
 
-def test_many_unreadable_pictures_do_not_flood_an_ascii_terminal():
+def test_many_unreadable_images_do_not_flood_an_ascii_terminal():
     warnings = io.TextIOWrapper(io.BytesIO(), "ascii")
     terminal = Terminal(io.StringIO(), warnings)
     for number in range(50):

@@ -90,7 +90,7 @@ def test_a_killed_run_of_two_ranks_stands_beside_another(tmp_path):
     assert told["runs"][0]["cost"]["amount"] > 1
     page = Page(tmp_path / "pages/both.html")
     assert all(
-        words in page.text for words in ("2 runs", "0.123", "the run was killed", "resumed after step", "in all")
+        words in page.text for words in ("2 runs", "0.123", "the run was killed", "resumed after step", "total cost")
     )
     assert ("path", "mark") in [(tag, attributes.get("class")) for tag, attributes in page.tags]
 

@@ -1,1 +1,1 @@
-"""--sync: a run's copy in a bucket, from which another machine goes on. Imports no torch."""
+"""--sync: keeps a copy of a run in object storage, from which another machine can resume. Imports no torch."""

@@ -1,6 +1,6 @@
-"""The saves at an address.
+"""The saves (uploaded snapshots of a run) at a bucket URL.
 
-Each has a name of its own, and counts once its list of files is there. Nothing is ever written twice, so machines need
+Each save has a unique name, and is valid once its index is uploaded. No object is ever overwritten, so machines need
 no lock and no conditional write, which OSS lacks.
 """
 
@@ -33,7 +33,7 @@ class Stage(IntEnum):
 
 
 class Position(NamedTuple):
-    """The greater one is the newer work."""
+    """How far a run has progressed. A greater position is newer."""
 
     generation: int
     step: int
@@ -42,8 +42,8 @@ class Position(NamedTuple):
     @classmethod
     def of_folder(cls, folder: RunFolder, generation: int) -> "Position":
         # The summary first: it is written after the last checkpoint.
-        status, shelf = folder.read(SUMMARY).get("status"), CheckpointDir(folder.path / CHECKPOINTS)
-        newest = "".join(shelf.names()[:1])
+        status, checkpoints = folder.read(SUMMARY).get("status"), CheckpointDir(folder.path / CHECKPOINTS)
+        newest = "".join(checkpoints.names()[:1])
         stage = Stage.DONE if status == "done" else Stage.ENDED if status else Stage(newest.endswith("validated"))
         return cls(generation, int(newest.split("-")[1]) if newest else 0, stage)
 
@@ -80,7 +80,7 @@ class Save:
 
 
 class Archive:
-    """As it was when it was listed."""
+    """The bucket's saves at the moment of listing."""
 
     def __init__(self, bucket: Bucket, damaged: list[str], generation: int | None = None) -> None:
         self.bucket, self.listing = bucket, bucket.list(_START if generation is None else f"{_START}{generation:04}/")
@@ -102,7 +102,7 @@ class Archive:
         return file["key"] in self.listing and self.listing[file["key"]].bytes == file["bytes"]
 
     def prune(self, generation: int, identity: str) -> None:
-        """Only what is behind this run's two newest steps. Other generations are never touched."""
+        """Deletes only saves older than this run's two newest steps. Other generations are never touched."""
         saves = [save for save in self.saves if save.position.generation == generation]
         steps = sorted({save.position.step for save in saves if save.index["identity"] == identity})[-_STEPS_KEPT:]
         kept = [save for save in saves if save.position.step >= steps[0] or save.index["identity"] != identity]

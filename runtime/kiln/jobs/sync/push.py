@@ -27,7 +27,7 @@ _AT_THE_END = (names.SUMMARY, names.MEMORY_SUMMARY, names.LOG)
 
 
 class Taken(KilnError):
-    """Another run was started at the same address at the same time. Trying again does not help."""
+    """Another run was started with the same --sync URL at the same time. Retrying does not help."""
 
 
 class Pusher:
@@ -36,7 +36,7 @@ class Pusher:
         self._settled: Position | None = None
         self._sent: dict[tuple[str, str], dict[str, Any]] = {}
         self.ahead: Save | None = None
-        """Another machine's newer work."""
+        """A newer save from another machine."""
         self.untidy: str | None = None
         """Why old saves could not be deleted."""
 
@@ -58,7 +58,7 @@ class Pusher:
         return None
 
     def _settle(self, mark: Mark, position: Position, held: Path) -> None:
-        """What an earlier command has sent is safe also while the bucket cannot say so."""
+        """Uploads and writes a receipt, so that a save that was already uploaded counts while the bucket is down."""
         work, receipt = RunFolder(self._work()), {"of": [mark.address, mark.identity, *position]}
         try:
             self._send(mark, position, held)
@@ -81,11 +81,11 @@ class Pusher:
         return self._folder.path / SYNC_WORK
 
     def _hold(self, position: Position, held: Path) -> None:
-        """Links keep a checkpoint that the run prunes while it is on its way."""
-        path, shelf = self._folder.path, CheckpointDir(self._folder.path / CHECKPOINTS)
-        lasting = [f"{CHECKPOINTS}/{name}" for name in {*shelf.names()[:1], *shelf.by_score()[:1]}]
-        lasting += [MODEL, *result_paths(path)] if position.stage == Stage.DONE else []
-        for name in lasting:
+        """Hard links keep a checkpoint alive if the run prunes it during the upload."""
+        path, checkpoints = self._folder.path, CheckpointDir(self._folder.path / CHECKPOINTS)
+        immutable = [f"{CHECKPOINTS}/{name}" for name in {*checkpoints.names()[:1], *checkpoints.by_score()[:1]}]
+        immutable += [MODEL, *result_paths(path)] if position.stage == Stage.DONE else []
+        for name in immutable:
             if (path / name).is_dir():
                 shutil.copytree(path / name, held / name, copy_function=_link)
             elif (path / name).exists():
@@ -101,11 +101,11 @@ class Pusher:
     def _send(self, mark: Mark, position: Position, held: Path) -> None:
         began, archive = time.monotonic(), Archive(self._bucket, mark.damaged)
         self.ahead = next((save for save in archive.saves[-1:] if save.position[:2] > position[:2]), None)
-        # A later generation is no reason to hold back: this one has a folder of its own.
+        # A later generation does not block the upload: each generation has its own prefix.
         if own := [save for save in archive.saves if save.position.generation == mark.generation]:
             if own[-1].position.step and own[-1].index["identity"] != mark.identity:
-                cause = f"{self._bucket.address} now holds another machine's different run."
-                raise Taken(cause, "stop this run, and go on with another --sync.")
+                cause = f"{self._bucket.address} now holds a different run, from another machine."
+                raise Taken(cause, "stop this run, and resume it with another --sync URL.")
             if own[-1].position >= position and own[-1].index["identity"] == mark.identity:
                 return
             self._sent |= {(path, file["sha256"]): file for path, file in own[-1].index["files"].items()}
@@ -117,7 +117,10 @@ class Pusher:
         }
         archive = Archive(self._bucket, mark.damaged)
         if not all(map(archive.holds, files.values())):
-            raise Gone(f"a file in {self._bucket.address} was deleted during the upload.", "it is sent again.")
+            raise Gone(
+                f"a file in {self._bucket.address} was deleted during the upload.",
+                "none is needed: the upload is retried.",
+            )
         document = {
             "format": FORMAT,
             "identity": mark.identity,
@@ -135,7 +138,7 @@ class Pusher:
 
     def _upload(self, file: Path, path: str, save: str, archive: Archive) -> dict[str, Any]:
         in_checkpoint = path.startswith(f"{CHECKPOINTS}/")
-        # The sum from when it was written, so that damage on this disk shows as damage.
+        # Use the checksum from when the file was written, so that corruption on this disk is detected.
         sha256 = (in_checkpoint and sums_in(file.parent).get(file.name)) or digest_of(file)
         known = self._sent.get((path, sha256)) if in_checkpoint else None
         if known and archive.holds(known) and known["key"].partition("/")[0] == save.partition("/")[0]:

@@ -1,4 +1,4 @@
-"""Brings a folder up to the newest whole save, where that is ahead of it."""
+"""Restores the newest intact save into a run folder, if the save is ahead of the folder."""
 
 import os
 import secrets
@@ -23,7 +23,7 @@ from kiln.system.checks.finding import Finding
 
 
 def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: bool = False) -> None:
-    """Before a start. Call it with the folder claimed."""
+    """Call it before training starts, with the folder claimed."""
     _require_run_folder(folder)
     for left in (folder.path / SYNC_WORK).glob(f"{OUTGOING}*"):
         shutil.rmtree(left, ignore_errors=True)
@@ -31,20 +31,22 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
     try:
         require_writable(bucket)
     except Unreachable as error:
-        # A machine with nothing of its own cannot know what it would be paid to do again.
+        # Without a local checkpoint, training might repeat paid work that is already in the bucket.
         if fresh or not mark or not CheckpointDir(folder.path / CHECKPOINTS).names():
             raise
         offer(folder, mark)
-        print_stderr(Finding("sync", "warning", error.cause, "training goes on from this machine's checkpoint."))
+        print_stderr(Finding("sync", "warning", error.cause, "training resumes from this machine's checkpoint."))
         return
     if fresh:
         last = max(Archive(bucket, []).last_generation, mark.generation if mark else 0)
         offer(folder, Mark(address=bucket.address, generation=last + 1, identity=None))
     else:
-        # A damaged checkpoint must not pass for being as new as the bucket's copy.
-        shelf = CheckpointDir(folder.path / CHECKPOINTS)
+        # A damaged local checkpoint must not count as being as new as the bucket's copy.
+        checkpoints = CheckpointDir(folder.path / CHECKPOINTS)
         next(
-            shelf.whole(shelf.names(), lambda found: print_stderr(Finding("sync", "warning", found.cause, found.fix))),
+            checkpoints.whole(
+                checkpoints.names(), lambda found: print_stderr(Finding("sync", "warning", found.cause, found.fix))
+            ),
             None,
         )
         offer(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
@@ -52,7 +54,7 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
 
 def require_writable(bucket: Bucket) -> None:
     bucket.write(name := f".kiln-probe-{secrets.token_hex(4)}", b"?")
-    with suppress(InputError):  # a key that may not delete still keeps a run safe
+    with suppress(InputError):  # credentials without delete permission are enough to sync
         bucket.delete(name)
 
 
@@ -83,7 +85,7 @@ def restore_newest(
         except Gone as fault:
             damaged.append(save.name)
             if any(each.name == save.name for each in Archive(bucket, []).saves):  # or a running machine has pruned it
-                cause = f"{bucket.address}/{save.name} is damaged, and is passed over: {fault.cause.rstrip('.')}."
+                cause = f"{bucket.address}/{save.name} is damaged, and is skipped: {fault.cause.rstrip('.')}."
                 print_stderr(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
     mark = replace(
         mark, damaged=damaged, generation=mark.generation if own or archive.saves else max(1, archive.last_generation)
@@ -100,7 +102,7 @@ def _require_run_folder(folder: RunFolder) -> None:
 
 
 def _require_same_run(save: Save, folder: RunFolder, own: Mark | None, *, allow_changes: bool) -> None:
-    """Before anything is moved. Only the command could say which of two runs is meant, and it is not read yet."""
+    """Fails before anything is moved: at this point it is not known which of two runs the command means."""
     if not (CheckpointDir(folder.path / CHECKPOINTS).names() or folder.read(MODEL)):
         return
     changes = differences(save.index["facts"], folder.read(IDENTITY) | {"steps": sys.maxsize})
@@ -116,8 +118,8 @@ def _require_same_run(save: Save, folder: RunFolder, own: Mark | None, *, allow_
         is_other = bool(changes) and save.position[1:] != (0, Stage.ENDED)
     if is_other:
         how = "; ".join(changes) or "its length differs"
-        cause = f"{save.bucket.address} holds another run than {folder.path}: {how}."
-        raise InputError(cause, "for that run, give another folder; for this one, another address.")
+        cause = f"{save.bucket.address} holds a different run from the one in {folder.path}: {how}."
+        raise InputError(cause, "use another folder for the bucket's run, or another URL for the local one.")
 
 
 def _is_ahead(save: Save, folder: RunFolder, own: Mark | None) -> bool:
@@ -153,7 +155,7 @@ def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_c
             shutil.rmtree(best)
             cause = f"the best checkpoint, {best.name}, is damaged at {save.bucket.address}."
             print_stderr(
-                Finding("sync", "warning", cause, "the run goes on, and keeps the best weights that it still has.")
+                Finding("sync", "warning", cause, "the run continues, and keeps the best weights that it still has.")
             )
     mark.write(RunFolder(incoming))
     _move_in(incoming, folder, save.bucket.address)
@@ -164,15 +166,15 @@ def _checkpoint_of(path: str) -> str:
 
 
 def _move_in(incoming: Path, folder: RunFolder, address: str) -> None:
-    """In an order in which a kill leaves a run that is behind the save, so that the next start restores it again."""
+    """Ordered so that a kill leaves the folder behind the save, and the next start restores it again."""
     order = {SETTINGS: -3, IDENTITY: -2, SYNC: -1, MODEL: 1, CHECKPOINTS: 2, SUMMARY: 3}
     files = [file for file in files_below(incoming) if not _checkpoint_of(file)]
     files += [str(path.relative_to(incoming)) for path in (incoming / CHECKPOINTS).glob("*")]
     result = set(RunFolder(incoming).read(MODEL).get("files", []))
     own = {*own_paths(folder.path), LOG}
     if clash := next((file for file in files if file not in own and os.path.lexists(folder.path / file)), None):
-        cause = f"{folder.path} holds {clash}, which no run wrote, and the run at {address} has that name too."
-        raise InputError(cause, "give another folder, or move that away.")
+        cause = f"{folder.path} holds {clash}, which no run wrote, and the run at {address} would overwrite it."
+        raise InputError(cause, "give another folder, or move that file away.")
     if aside := folder.set_aside():
         print_stderr(f"{address} is ahead of this folder, whose run was moved to {aside}")
     folder.record(file for file in files if file.partition("/")[0] in result)

@@ -43,7 +43,7 @@ def syncing(settings: Settings, node: int = 0) -> Iterator[None]:
             is_done = folder.read(SUMMARY).get("status") == "done"
         finally:
             if failure := uploader.finish(patience, tries_again=is_done):
-                cause = f"the run's last state is only in {folder.path}: {failure}"
+                cause = f"the run's latest state is only in {folder.path}: {failure}"
                 fix = "keep this machine's disk; the same command uploads it."
                 if is_done:
                     tell_done()
@@ -63,7 +63,7 @@ class _Uploader:
         self._listener.start()
 
     def finish(self, patience: float, *, tries_again: bool) -> str | None:
-        """Waits while bytes move. Returns why the upload is not done."""
+        """Waits as long as the upload makes progress. Returns the cause if it did not finish."""
         with suppress(OSError):
             print(file=self._child.stdin, flush=True)
         self._moved_at, line_at = time.monotonic(), time.monotonic() + 2
@@ -72,9 +72,9 @@ class _Uploader:
                 if not self._listener.is_alive():
                     return "the uploader has died."
                 if (last and (last["fix"] or not tries_again)) or time.monotonic() - self._moved_at > patience:
-                    return self._failure or f"{self._address} has taken nothing for {patience:g} s."
+                    return self._failure or f"the upload to {self._address} has made no progress for {patience:g} s."
                 if time.monotonic() > line_at:
-                    print_stderr(f"uploading to {self._address}: {self._sent / 2**20:,.0f} MB so far; Ctrl-C gives up")
+                    print_stderr(f"uploading to {self._address}: {self._sent / 2**20:,.0f} MB so far; Ctrl-C cancels")
                     line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
                 heartbeat()
                 time.sleep(0.05)
@@ -102,15 +102,19 @@ class _Uploader:
             self._moved_at, self._sent = time.monotonic(), self._sent + news["sent"]
             return
         if "failure" in news and not self._failure:
-            _warn(news["failure"], news["fix"] or "the run goes on, and the upload is tried again.")
+            _warn(news["failure"], news["fix"] or "the run continues, and the upload is retried.")
         elif "step" in news and self._failure:
             print_stderr(f"uploads to {self._address} work again")
         self._failure = news.get("failure")
         if news.get("ahead"):
-            cause = f"another machine's newer work is at {self._address} ({news['ahead']}), and stays the newest."
-            self._warn_once("ahead", cause, "stop one of the two. The same command goes on from the newer work.")
+            cause = f"another machine has uploaded a newer save to {self._address} ({news['ahead']}), which is kept."
+            self._warn_once("ahead", cause, "stop one of the two runs. The same command resumes from the newer save.")
         if news.get("untidy"):
-            self._warn_once("untidy", f"old saves cannot be deleted: {news['untidy']}", "let the keys delete objects.")
+            self._warn_once(
+                "untidy",
+                f"old saves cannot be deleted: {news['untidy']}",
+                "give the credentials permission to delete objects.",
+            )
         if news["is_last"]:
             self._last = news
 

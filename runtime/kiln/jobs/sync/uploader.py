@@ -1,4 +1,4 @@
-"""The process that uploads beside a run, so that neither hashing nor an outage can hold up a step."""
+"""The background upload process, which keeps hashing and outages from delaying a training step."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ _POLL_SECONDS, _LONGEST_PAUSE = 0.5, 30
 
 
 def upload(folder: str, address: str) -> None:
-    """A line on standard input says that the run is over. It ends with the command, however that ends."""
+    """A line on standard input means that the run is over. Exits when the command does, however that happens."""
     for number in STOP_SIGNALS:  # a scheduler signals every process, and the last checkpoint is yet to come
         signal.signal(number, signal.SIG_IGN)
     is_over = threading.Event()

@@ -1,4 +1,4 @@
-"""On a user's script's PYTHONPATH. Sets torch's switches once the script imports it, so the script's own come later."""
+"""Sets torch's global flags when a user's script imports torch, so the script can override them. On its PYTHONPATH."""
 
 import importlib.machinery
 import importlib.util
@@ -23,9 +23,9 @@ def _set_switches(torch: Any) -> None:
 
 
 def _yield_to_fp32_precision(torch: Any) -> None:
-    """Takes allow_tf32 back once the script sets another precision in the new way: torch refuses a mix of the two.
+    """Undoes allow_tf32 if the script sets `fp32_precision` to something else: torch rejects a mix of the two APIs.
 
-    Setting TF32 in the new way from the start would break each library that still reads allow_tf32.
+    Using `fp32_precision` from the start would break every library that still reads allow_tf32.
     """
     set_precision, precision_of = torch._C._set_fp32_precision_setter, torch._C._get_fp32_precision_getter
 
@@ -55,7 +55,7 @@ class _AfterTorch:
         return spec
 
 
-def _run_the_hidden_one() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]  # noqa: PTH120
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
@@ -63,4 +63,4 @@ def _run_the_hidden_one() -> None:
 
 
 sys.meta_path.insert(0, _AfterTorch())
-_run_the_hidden_one()
+_run_shadowed_sitecustomize()

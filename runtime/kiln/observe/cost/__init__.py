@@ -1,1 +1,1 @@
-"""What a run cost, and which card would have cost less. Imports no torch."""
+"""What a run cost, and which GPU would have cost less. Imports no torch."""

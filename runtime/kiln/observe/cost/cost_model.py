@@ -1,4 +1,4 @@
-"""Turns a run's hours into money."""
+"""Computes a run's cost from its GPU hours."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _FITS = 0.8
 class CostModel:
     price: Price | None
     offers: list[Offer]
-    """The user's."""
+    """The rows of --prices."""
 
     @classmethod
     def of(cls, price: str | None, prices: Path | None) -> "CostModel | None":
@@ -34,35 +34,40 @@ class CostModel:
         return cls(hourly, offers)
 
     def bill(self, history: Iterable[Record], peak_bytes: int | None) -> dict[str, Any]:
-        """Of every start, the steps that were lost included. `text` says it in words."""
+        """The cost of all attempts, including lost steps. `text` is the line to print."""
         records = list(history)
-        card = next((each.get("card") for each in reversed(records) if each["event"] == "start"), None)
-        if (price := self.price or self._listed(card, records)) is None:
-            return {"amount": None, "text": f"cost: unknown, since --prices lacks {card or 'a CPU'}; add --price"}
+        gpu = next((each.get("card") for each in reversed(records) if each["event"] == "start"), None)
+        if (price := self.price or self._listed(gpu, records)) is None:
+            return {
+                "amount": None,
+                "text": f"cost: unknown, since --prices does not list {gpu or 'a CPU'}; add --price",
+            }
         spans = spans_of(records)
         seconds = sum(span.seconds for span in spans)
-        card_hours = sum(span.seconds * (span.ranks if card else 1) for span in spans) / 3600
-        total = Price(card_hours * price.amount, price.currency)
-        each = f" for each of {spans[-1].ranks} cards" if card and spans[-1].ranks > 1 else ""
+        gpu_hours = sum(span.seconds * (span.ranks if gpu else 1) for span in spans) / 3600
+        total = Price(gpu_hours * price.amount, price.currency)
+        each = f" for each of {spans[-1].ranks} GPUs" if gpu and spans[-1].ranks > 1 else ""
         text = f"cost: {total} for {format_duration(seconds)} at {price} an hour{each}"
         ends = [record["summary"].get("peak_memory_bytes") or 0 for record in records if record["event"] == "end"]
         peak = max([peak_bytes or 0, *ends, *(record.get("allocated_bytes") or 0 for record in records)])
         if cheaper := self._cheaper(price, peak):
-            whose = "" if card else " (of the process, on a CPU)"
-            offer = f"{size(cheaper.memory_bytes)}, {cheaper.price} an hour{'' if self.offers else ' for example'}"
-            text += f"\nits peak memory of {size(peak)}{whose} fits a cheaper card: {cheaper.card} ({offer})"
+            whose = "" if gpu else " (of the process, on a CPU)"
+            offer = (
+                f"{size(cheaper.memory_bytes)}, {cheaper.price} an hour{'' if self.offers else ', an example price'}"
+            )
+            text += f"\nits peak memory of {size(peak)}{whose} fits a cheaper GPU: {cheaper.card} ({offer})"
         return {
             "amount": round(total.amount, 6),
             "currency": price.currency,
             "price": price.amount,
-            "card_hours": round(card_hours, 6),
+            "card_hours": round(gpu_hours, 6),
             "cheaper_card": cheaper.card if cheaper else None,
             "text": text,
         }
 
-    def _listed(self, card: str | None, records: list[Record]) -> Price | None:
-        seen = [each["total_bytes"] for record in records for each in record.get("cards", ()) if each["name"] == card]
-        offer = offer_for(card, seen[-1] if seen else None, self.offers) if card else None
+    def _listed(self, gpu: str | None, records: list[Record]) -> Price | None:
+        seen = [each["total_bytes"] for record in records for each in record.get("cards", ()) if each["name"] == gpu]
+        offer = offer_for(gpu, seen[-1] if seen else None, self.offers) if gpu else None
         return offer.price if offer else None
 
     def _cheaper(self, price: Price, peak: int) -> Offer | None:

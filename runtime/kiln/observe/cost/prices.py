@@ -1,4 +1,4 @@
-"""The user's table of cards and prices."""
+"""Reads --prices, the user's table of GPUs and hourly prices."""
 
 import csv
 import re
@@ -11,14 +11,14 @@ from kiln.errors import InputError
 from kiln.settings.price import Price, parse_price
 
 _MOST_BYTES = 2**20
-_EXAMPLE = "save a CSV table with the columns card, memory and price, in rows such as: RTX 3090,24 GB,¥1.2"
+_EXAMPLE = "save a CSV table with the columns GPU, memory and price, in rows such as: RTX 3090,24 GB,¥1.2"
 _MEMORY = re.compile(r"(\d+(?:[.,]\d\d?)?) *(?:gi?b?)?", re.IGNORECASE)
 _HEADINGS = {
     "memory": ("vram|显存|(gpu|card|video).*mem", "mem|ram|gb"),
     "price": ("hour|/ *h|时", "price|cost|价"),
     "card": ("model|型号", "card|gpu|卡", "name"),
 }
-"""The surest words first."""
+"""Patterns for each column's heading, the most reliable first."""
 _OTHER_HEADINGS = "count|number|数|day|week|month|minute|天|日|月|cpu|host"
 _MOST_TITLE_ROWS = 5
 
@@ -42,7 +42,7 @@ def read_offers(path: Path) -> list[Offer]:
     if wide := next((number for number, cells in rows if any(cells[len(rows[0][1]) if columns else 3 :])), None):
         raise InputError(f"{path}:{wide} has more cells than the table has columns.", "write decimals with a point.")
     if not offers:
-        raise InputError(f"{path} lists no card.", _EXAMPLE)
+        raise InputError(f"{path} lists no GPU.", _EXAMPLE)
     currencies = sorted({offer.price.currency for offer in offers} - {""})
     if len(currencies) > 1:
         raise InputError(f"{path} has prices in {' and '.join(currencies)}.", "give them all in one currency.")
@@ -65,7 +65,7 @@ def _rows(path: Path) -> list[tuple[int, list[str]]]:
 
 
 def _columns(path: Path, cells: list[str]) -> tuple[int, ...] | None:
-    """None if the row is no header."""
+    """The indexes of the GPU, memory and price columns. None if the row is not a header."""
     free = {at: cell.lower() for at, cell in enumerate(cells) if not re.search(_OTHER_HEADINGS, cell.lower())}
     named: dict[str, list[int]] = {}
     for name, patterns in _HEADINGS.items():
@@ -77,28 +77,30 @@ def _columns(path: Path, cells: list[str]) -> tuple[int, ...] | None:
     for name, places in named.items():
         if len(places) > 1:
             either = " or ".join(repr(cells[at]) for at in places)
-            raise InputError(f"in {path}, the {name} could be {either}.", "keep one of those columns.")
+            raise InputError(
+                f"in {path}, the {'GPU' if name == 'card' else name} could be {either}.", "keep one of those columns."
+            )
     return named["card"][0], named["memory"][0], named["price"][0]
 
 
 def _offer(place: str, cells: list[str], columns: tuple[int, ...]) -> Offer:
     if len(cells) <= max(columns) or not cells[columns[0]]:
-        raise InputError(f"{place} lacks a card, its memory or its price.", _EXAMPLE)
-    card, memory, price = (cells[column] for column in columns)
+        raise InputError(f"{place} lacks a GPU name, its memory or its price.", _EXAMPLE)
+    gpu, memory, price = (cells[column] for column in columns)
     if not (gigabytes := _MEMORY.fullmatch(memory)) or not 0 < (count := float(gigabytes[1].replace(",", "."))) < 1024:
-        raise InputError(f"{place}: {memory!r} is not a card's memory in GB.", _EXAMPLE)
+        raise InputError(f"{place}: {memory!r} is not a GPU memory size in GB.", _EXAMPLE)
     try:
-        return Offer(card, int(count * 2**30), parse_price(price))
+        return Offer(gpu, int(count * 2**30), parse_price(price))
     except ValueError:
         raise InputError(f"{place}: {price!r} is not a price.", _EXAMPLE) from None
 
 
-def offer_for(card: str, memory_bytes: int | None, offers: list[Offer]) -> Offer | None:
+def offer_for(gpu: str, memory_bytes: int | None, offers: list[Offer]) -> Offer | None:
     """The table's `A100` is the driver's `NVIDIA A100-SXM4-40GB`; its `A10` is not."""
-    words, in_name = _words(card), re.search(r"(\d+) ?GB", card)
+    words, in_name = _words(gpu), re.search(r"(\d+) ?GB", gpu)
     if memory_bytes := memory_bytes or (int(in_name[1]) * 2**30 if in_name else None):
         offers = [offer for offer in offers if abs(offer.memory_bytes / memory_bytes - 1) < 0.15]
-    found = [offer for offer in offers if _words(offer.card) <= words and _variant(offer.card) == _variant(card)]
+    found = [offer for offer in offers if _words(offer.card) <= words and _variant(offer.card) == _variant(gpu)]
     return min(
         found,
         key=lambda offer: (abs(offer.memory_bytes - (memory_bytes or offer.memory_bytes)), -len(offer.card)),

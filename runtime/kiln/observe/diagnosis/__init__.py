@@ -1,1 +1,1 @@
-"""What is amiss with a running run, in words. Each diagnosis is a function of readings, and does no I/O."""
+"""Diagnoses problems during training. Each diagnosis is a function of measurements, and does no I/O."""

@@ -1,4 +1,4 @@
-"""A card that has nothing to do."""
+"""Detects a starved GPU: a data loading bottleneck, or low utilization."""
 
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -11,8 +11,8 @@ _BUSY, _IDLE = 0.85, 0.3
 
 
 @dataclass
-class Stretch:
-    """Some training steps, without the validations between them."""
+class StepWindow:
+    """A window of training steps, excluding the validations between them."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -24,16 +24,17 @@ class Stretch:
         return self.steps >= _LEAST_STEPS and self.seconds >= _LEAST_SECONDS
 
 
-def idle_gpu_warning(stretch: Stretch, *, on_card: bool, more_data: str) -> Warned | None:
-    """`more_data` is the advice for a loop that waits."""
-    waiting = min(1, stretch.waited / stretch.seconds)
-    busy = fmean(stretch.utilizations) if stretch.utilizations else None
-    span = f"of the last {stretch.seconds:.0f} s"
-    # The loop runs ahead of the card, so it can wait while the card still has work.
+def idle_gpu_warning(window: StepWindow, *, on_gpu: bool, more_data: str) -> Warned | None:
+    """`more_data` is the fix for a data loading bottleneck."""
+    waiting = min(1, window.waited / window.seconds)
+    busy = fmean(window.utilizations) if window.utilizations else None
+    span = f"of the last {window.seconds:.0f} s"
+    # The loop runs ahead of the GPU, so it can wait for data while the GPU is still busy.
     if waiting > _WAITING and (busy is None or busy < _BUSY):
-        cause = f"the {'GPU' if on_card else 'CPU'} is starved: the loop waited for data {waiting:.0%} {span}."
+        cause = f"the {'GPU' if on_gpu else 'CPU'} is starved: the loop waited for data {waiting:.0%} {span}."
         return Warned(cause=cause, fix=f"{more_data}.")
     if busy is not None and busy < _IDLE:
-        cause = f"the GPU is starved: it worked {busy:.0%} {span}, although the data came in time."
-        return Warned(cause=cause, fix="raise --batch-size, take `.item()` and `.cpu()` out of the step, or rent less.")
+        cause = f"the GPU is starved: it was busy {busy:.0%} {span}, although data loading kept up."
+        fix = "raise --batch-size, remove `.item()` and `.cpu()` from the training step, or rent a smaller GPU."
+        return Warned(cause=cause, fix=fix)
     return None

@@ -1,4 +1,4 @@
-"""Tells memory that grows step after step from memory that fills once, or comes and goes."""
+"""Detects a memory leak: steady growth, as opposed to a cache that fills once or usage that fluctuates."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ _READINGS_IN_A_WINDOW = (1, 4, 16, 64, 256, 1024, 4096)
 """A fast leak shows in short windows. A slow one stands out from the noise only in long ones."""
 _LEAST_GROWTH = 64 * 2**20
 
-CARD, PROCESS, WORKERS = "on the card", "in the training process", "in the loader's workers"
-_KEPT_TENSORS = "look for a list, a sum or a cache that keeps each step's tensors; keep `.item()` instead."
+GPU, PROCESS, WORKERS = "on the GPU", "in the training process", "in the data loader workers"
+_KEPT_TENSORS = "look for a list, a sum or a cache that keeps each step's tensors; store `.item()` instead."
 _FIXES = {
-    CARD: f"no allocator setting helps: {_KEPT_TENSORS}",
+    GPU: f"no allocator setting helps: {_KEPT_TENSORS}",
     PROCESS: _KEPT_TENSORS,
-    WORKERS: "look for what the data set keeps of each sample, such as a cache with no bound.",
+    WORKERS: "look for something that the dataset keeps per sample, such as an unbounded cache.",
 }
 
 
@@ -37,7 +37,7 @@ class Trend:
 
 
 class _Floors:
-    """The least use in each window: what a step frees again is not in it."""
+    """Tracks the minimum usage in each window, which excludes memory that a step frees again."""
 
     def __init__(self, readings: int) -> None:
         self._readings, self._count = readings, 0
@@ -53,15 +53,17 @@ class _Floors:
         (first, first_step), (last, last_step) = self._floors[0], self._floors[-1]
         if len(self._floors) < _WINDOWS or last - first < _LEAST_GROWTH:
             return None
-        # Warming up is growth that slows down.
+        # Growth that slows down is warmup, not a leak.
         least_rise = (last - first) / (_WINDOWS - 1) / 2
         is_steady = all(later[0] - earlier[0] >= least_rise for earlier, later in pairwise(self._floors))
         return Growth(first_step, last_step, last - first) if is_steady else None
 
 
 def leak_warning(place: str, growth: Growth, *, step: int, steps: int, free_bytes: int) -> Warned:
-    a_step = growth.grown_bytes / (growth.last_step - growth.first_step)
-    full_at = step + int(max(0, free_bytes) / a_step)
-    outlook = f"it runs out near step {full_at:,} of {steps:,}" if full_at <= steps else "the run ends before it is out"
+    per_step = growth.grown_bytes / (growth.last_step - growth.first_step)
+    full_at = step + int(max(0, free_bytes) / per_step)
+    outlook = (
+        f"it runs out near step {full_at:,} of {steps:,}" if full_at <= steps else "the run ends before it runs out"
+    )
     since = f"{size(growth.grown_bytes)} from step {growth.first_step:,} to {growth.last_step:,}"
     return Warned(cause=f"memory is leaking {place}: it grew steadily, by {since}; {outlook}.", fix=_FIXES[place])

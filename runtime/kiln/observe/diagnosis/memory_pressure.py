@@ -1,4 +1,4 @@
-"""Memory that is about to run out, with no leak to blame."""
+"""Detects GPU memory fragmentation, and container memory that is nearly full."""
 
 import re
 from dataclasses import dataclass
@@ -7,13 +7,13 @@ from kiln.observe.events import Warned
 from kiln.system.checks.finding import size
 from kiln.system.machine.usage import Usage
 
-_UNUSED_OF_CARD, _UNUSED_OF_PEAK = 0.2, 0.25
+_UNUSED_OF_GPU, _UNUSED_OF_PEAK = 0.2, 0.25
 _NEARLY_FULL = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuMemory:
-    """By torch's allocator."""
+    """As torch's CUDA allocator reports it."""
 
     allocated_bytes: int
     peak_bytes: int
@@ -22,18 +22,18 @@ class GpuMemory:
 
 
 def fragmentation_warning(memory: GpuMemory, allocator: str) -> Warned | None:
-    """Against the peak, since between steps most of what a step needs lies free in any healthy run."""
+    """Compares with the peak, since between steps any healthy run has freed most of what a step needs."""
     unused = memory.reserved_bytes - memory.peak_bytes
-    if unused <= max(_UNUSED_OF_CARD * memory.limit_bytes, _UNUSED_OF_PEAK * memory.peak_bytes):
+    if unused <= max(_UNUSED_OF_GPU * memory.limit_bytes, _UNUSED_OF_PEAK * memory.peak_bytes):
         return None
     cause = (
-        f"the card's memory is fragmented: torch has reserved {size(memory.reserved_bytes)} "
-        f"of {size(memory.limit_bytes)}, and tensors never took over {size(memory.peak_bytes)}."
+        f"GPU memory is fragmented: torch has reserved {size(memory.reserved_bytes)} "
+        f"of {size(memory.limit_bytes)}, but has allocated at most {size(memory.peak_bytes)}."
     )
     collect = "garbage_collection_threshold:0.8"
     if re.search(r"expandable_segments: *True", allocator):
-        return Warned(cause=cause, fix=f"add --allocator expandable_segments:True,{collect}, and keep the shapes few.")
-    fallback = f"where the card refuses that, --allocator max_split_size_mb:128,{collect}"
+        return Warned(cause=cause, fix=f"add --allocator expandable_segments:True,{collect}, and use fewer shapes.")
+    fallback = f"if the GPU does not support that, use --allocator max_split_size_mb:128,{collect}"
     return Warned(cause=cause, fix=f"add --allocator expandable_segments:True; {fallback}.")
 
 

@@ -23,7 +23,7 @@ _NICENESS = 10
 
 class Outlet(Protocol):
     first_step: int
-    """Of the earlier starts' steps, it lacks this one and those after it."""
+    """The first step of earlier attempts that it has not received."""
 
     def send(self, record: Record) -> None: ...
 
@@ -38,16 +38,16 @@ def say(**message: object) -> None:
 
 
 def follow(name: str, events: Path, offset: int, home: Path, open_outlet: Callable[[int], Outlet]) -> None:
-    """This start's events begin at `offset`. `open_outlet` is given the last step that was ever sent."""
+    """This attempt's events begin at `offset`. `open_outlet` is given the last step that was ever sent."""
     os.nice(_NICENESS)
-    for number in STOP_SIGNALS:  # a scheduler signals every process, and the run has yet to say its last
+    for number in STOP_SIGNALS:  # a scheduler signals every process, and the run's last events are yet to come
         signal.signal(number, signal.SIG_IGN)
-    orphan = _Orphanhood(events)
+    orphan = _ParentWatch(events)
     try:
         home.mkdir(exist_ok=True)
         with (home / SENT).open("a+") as mark:
             with suppress(OSError):
-                lock_file(mark, wait=True)  # a killed start's forwarder may still be at work
+                lock_file(mark, wait=True)  # a killed attempt's forwarder may still be running
             mark.seek(0)
             sent = int(mark.read() or 0)
             outlet = open_outlet(sent)
@@ -60,11 +60,11 @@ def follow(name: str, events: Path, offset: int, home: Path, open_outlet: Callab
                 print(sent, end="", file=mark, flush=True)
             outlet.finish()
     except Exception as error:
-        fix = "training goes on, and the same command again sends what is missing."
+        fix = "training continues; run the same command again to send what is missing."
         say(cause=f"{name} failed, and is off for the rest of the run: {type(error).__name__}: {error}", fix=fix)
 
 
-class _Orphanhood:
+class _ParentWatch:
     def __init__(self, events: Path) -> None:
         self.began, self.events_bytes = threading.Event(), math.inf
         self._events = events
@@ -74,12 +74,12 @@ class _Orphanhood:
         while os.read(sys.stdin.fileno(), 1):
             pass
         with suppress(OSError):
-            self.events_bytes = self._events.stat().st_size  # what comes later is the next start's
+            self.events_bytes = self._events.stat().st_size  # later events belong to the next attempt
         signal.alarm(_SECONDS_AS_AN_ORPHAN)
         self.began.set()
 
 
-def _rounds(tail: Tail, offset: int, first_step: int, orphan: _Orphanhood) -> Iterator[Iterator[Record]]:
+def _rounds(tail: Tail, offset: int, first_step: int, orphan: _ParentWatch) -> Iterator[Iterator[Record]]:
     earlier = parsed(tail.lines(offset))
     yield (each for each in earlier if each["event"] in ("step", "validation") and each["step"] >= first_step)
     while not orphan.began.wait(_POLL_SECONDS):
@@ -88,7 +88,7 @@ def _rounds(tail: Tail, offset: int, first_step: int, orphan: _Orphanhood) -> It
 
 
 def scalars_of(record: Record) -> dict[str, float]:
-    """By the names that the curves have."""
+    """An event's values, keyed by the tags that TensorBoard and W&B show."""
     match record["event"]:
         case "step":
             found = {f"train/{name}": record[name] for name in ("loss", "lr", "data_wait_seconds")}
@@ -96,8 +96,8 @@ def scalars_of(record: Record) -> dict[str, float]:
             found = {f"val/{name}": value for name, value in record["metrics"].items()}
         case "resources":
             found = {f"system/{name}": record[name] for name in ("memory_bytes", "allocated_bytes", "reserved_bytes")}
-            for card in record["cards"]:
-                found |= {f"system/gpu{card['index']}_{name}": card[name] for name in ("utilization", "power_watts")}
+            for gpu in record["cards"]:
+                found |= {f"system/gpu{gpu['index']}_{name}": gpu[name] for name in ("utilization", "power_watts")}
         case _:
             return {}
     return {name: value for name, value in found.items() if value is not None}

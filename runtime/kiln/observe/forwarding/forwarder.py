@@ -16,9 +16,9 @@ _SECONDS_TO_FINISH, _SECONDS_WHEN_STOPPED, _SECONDS_TO_CONNECT = 15, 3, 5
 
 class Forwarder:
     def __init__(
-        self, tell: Callable[[Event], None], name: str, function: str, events: Path, *arguments: object
+        self, emit: Callable[[Event], None], name: str, function: str, events: Path, *arguments: object
     ) -> None:
-        self._tell, self._name = tell, name
+        self._emit, self._name = emit, name
         self._warnings: queue.SimpleQueue[Warned] = queue.SimpleQueue()
         self._patience, self._connecting_since = _SECONDS_WHEN_STOPPED, 0.0
         self._child = isolation.start(function, str(events), events.stat().st_size, *arguments)
@@ -27,10 +27,10 @@ class Forwarder:
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Ended):
-            # Whoever sent a signal will soon send a kill.
+            # A stop signal is usually followed by SIGKILL soon.
             self._patience = _SECONDS_WHEN_STOPPED if event.summary["status"] == "stopped" else _SECONDS_TO_FINISH
         elif not self._warnings.empty():
-            self._tell(self._warnings.get())
+            self._emit(self._warnings.get())
 
     def close(self) -> None:
         assert self._child.stdin
@@ -39,10 +39,10 @@ class Forwarder:
         while self._listener.is_alive() and time.monotonic() < deadline and not self._is_unanswered():
             self._listener.join(0.05)
         while not self._warnings.empty():
-            self._tell(self._warnings.get())
+            self._emit(self._warnings.get())
         if self._listener.is_alive():
-            fix = "it goes on for up to two minutes, if the container does; the same command again sends the rest."
-            self._tell(Warned(cause=f"{self._name} does not have all of the run yet.", fix=fix))
+            fix = "it keeps sending for two minutes, if the container runs; run the same command to send the rest."
+            self._emit(Warned(cause=f"{self._name} has not received the whole run yet.", fix=fix))
 
     def _is_unanswered(self) -> bool:
         return 0 < self._connecting_since < time.monotonic() - _SECONDS_TO_CONNECT

@@ -9,7 +9,7 @@ from kiln.run_files import TENSORBOARD_SUFFIX
 
 
 def forward(events: str, offset: int, home: str, resumed_step: int) -> None:
-    # The steps after the checkpoint are done again, and the last one sent may lack its validation.
+    # The steps after the checkpoint are repeated, and the last one sent may lack its validation.
     follow("TensorBoard", Path(events), offset, Path(home), lambda sent: _Board(home, min(resumed_step + 1, sent)))
 
 

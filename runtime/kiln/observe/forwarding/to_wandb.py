@@ -23,7 +23,7 @@ def forward(events: str, offset: int, home: str, identity: dict[str, Any], has_w
 class _Run:
     def __init__(self, home: Path, identity: dict[str, Any], sent: int, has_work: bool) -> None:
         self._run = _opened(home, identity)
-        # W&B's history cannot go back, so steps that are done again keep their first values.
+        # W&B's history cannot be rewound, so repeated steps keep their first values.
         self.first_step = max(sent + 1, self._run.step)
         self._status = "killed" if has_work else "done"
 
@@ -38,11 +38,11 @@ class _Run:
             self._run.log(scalars, step=max(record["step"], self.first_step))
 
     def flush(self) -> None:
-        """The library's own process has it all."""
+        """wandb's own process does the flushing."""
 
     def finish(self) -> None:
         if self._status == "killed":
-            self._alert("its process was killed; the same command goes on from the last checkpoint.")
+            self._alert("its process was killed; run the same command to resume from the last checkpoint.")
         if self._status == "stopped":
             self._run.mark_preempting()
         self._run.finish(exit_code=int(self._status != "done"))
@@ -64,7 +64,7 @@ def _opened(home: Path, identity: dict[str, Any]) -> Any:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         fix = f"check WANDB_API_KEY and the network. To upload it later: wandb sync --append {home}/offline-run-*"
-        say(cause=f"W&B took no run, so it is logged offline: {reason}.", fix=fix)
+        say(cause=f"cannot start the W&B run, so it is logged offline: {reason}.", fix=fix)
         wandb.teardown()
         os.environ["WANDB_MODE"] = "offline"
         return init(mode="offline")

@@ -1,4 +1,4 @@
-"""Does the card work under the allocator's options? vGPU profiles lack what expandable segments need."""
+"""Does the GPU work with these allocator options? vGPU profiles do not support expandable segments."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ from kiln.system.machine import isolation
 
 
 def allocation_failure(device: str, variables: Mapping[str, str]) -> str | None:
-    """In a child, since torch reads the options once a process, and can abort on bad ones."""
+    """Runs in a child process, since torch reads the options once per process and can abort on bad ones."""
     seconds = IMPORT_SECONDS + SECONDS_FOR_EACH_DEVICE
     try:
         isolation.call("kiln.system.checks.trials.allocation:run", device, dict(variables), seconds=seconds)

@@ -1,7 +1,7 @@
-"""What an earlier check in this container has shown and said, handed down in a variable.
+"""What an earlier check in this container has passed and printed, cached in an environment variable.
 
 A variable needs no writable disk, reaches every child and rank, and is gone when the container restarts.
-Only passes are kept: a failure may have been mended since.
+Only passes are cached: a failure may have been fixed since.
 """
 
 import hashlib
@@ -36,11 +36,11 @@ def record_expandable_segments(machine: Machine, index: int) -> None:
     _add(_digest(_pass_key(machine, index), EXPANDABLE_SEGMENTS))
 
 
-def was_said(finding: Finding) -> bool:
+def was_printed(finding: Finding) -> bool:
     return _finding_key(finding) in _keys()
 
 
-def record_said(finding: Finding) -> None:
+def record_printed(finding: Finding) -> None:
     _add(_finding_key(finding))
 
 
@@ -50,7 +50,7 @@ def _pass_key(machine: Machine, index: int) -> str:
 
 
 def _finding_key(finding: Finding) -> str:
-    # Free memory moves from one second to the next, which is no news.
+    # Free memory changes every second, which must not make a finding new.
     return _digest(os.uname().nodename, finding.check, re.sub(r"[0-9.]+ [MG]B", "", finding.cause))
 
 

@@ -1,10 +1,10 @@
-"""Are there enough CPUs to feed the cards?"""
+"""Are there enough CPUs to feed the GPUs?"""
 
 from kiln.system.checks.finding import Finding, size
 from kiln.system.machine import Machine
 
 CHECK = "cpu"
-# One to drive the card, one to load its data.
+# One to drive the GPU, one to load its data.
 CPUS_FOR_EACH_GPU = 2
 
 

@@ -1,4 +1,4 @@
-"""What NVML's failures mean, and what mends them."""
+"""Known NVML failures, each with its cause and its fix."""
 
 from collections.abc import Sequence
 
@@ -8,33 +8,33 @@ from kiln.system.machine import Fault, FaultKind
 GIVE_A_GPU = (
     "start the container with `--gpus all` (it needs NVIDIA's container toolkit), or ask the platform for a GPU."
 )
-RELOAD_DRIVER = "reboot the host, or reload its nvidia kernel modules, and start the container again."
-LOST_CARD = "have the host rebooted or rent another machine; `dmesg | grep Xid` on the host gives the reason."
+RELOAD_DRIVER = "reboot the host, or reload its nvidia kernel modules, and restart the container."
+LOST_GPU = "reboot the host or rent another machine; `dmesg | grep Xid` on the host gives the reason."
 HUNG_DRIVER = "reboot the host or rent another machine. If it is only slow, raise KILN_CHECK_TIMEOUT (seconds)."
 
 EXPLANATIONS = {
     FaultKind.NO_LIBRARY: ("{sign}, but the driver's library libnvidia-ml.so.1 cannot be loaded.", GIVE_A_GPU),
-    FaultKind.NO_BINDING: ("{sign}, but this Python lacks pynvml, which reads the driver.", "install nvidia-ml-py."),
+    FaultKind.NO_BINDING: ("{sign}, but this Python has no pynvml to query the driver.", "install nvidia-ml-py."),
     FaultKind.NOT_LOADED: (
-        "NVIDIA's library is here, but its kernel driver is not loaded.",
+        "NVIDIA's library is installed, but its kernel module is not loaded.",
         "load it on the host (`modprobe nvidia`); after a kernel update, reinstall the driver.",
     ),
     FaultKind.MISMATCH: (
-        "driver/library version mismatch: the driver was upgraded, and the old kernel module still runs.",
+        "driver/library version mismatch: the driver was upgraded, and the old kernel module is still loaded.",
         RELOAD_DRIVER,
     ),
     FaultKind.NO_PERMISSION: (
         "this user has no permission to open /dev/nvidia*.",
         "add the group that owns those files, such as with `docker run --group-add video`.",
     ),
-    FaultKind.LOST: ("{subject} has fallen off the bus or needs a reset ({detail}).", LOST_CARD),
+    FaultKind.LOST: ("{subject} has fallen off the bus or needs a reset ({detail}).", LOST_GPU),
     FaultKind.NO_MIG_SLICE: (
-        "{subject} is in MIG mode, and has no slice that this process may use.",
-        "ask the platform for a MIG slice, or have MIG turned off on that card.",
+        "{subject} is in MIG mode, and has no MIG instance that this process may use.",
+        "ask the platform for a MIG instance, or to turn MIG off on that GPU.",
     ),
     FaultKind.HUNG: ("the NVIDIA driver hangs: {detail}.", HUNG_DRIVER),
     FaultKind.OTHER: (
-        "the NVIDIA driver cannot describe {subject}: {detail}.",
+        "the NVIDIA driver cannot query {subject}: {detail}.",
         "restart the container, which may have lost its devices. If `nvidia-smi` fails on the host too, reboot it.",
     ),
 }

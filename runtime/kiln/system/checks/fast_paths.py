@@ -1,4 +1,7 @@
-"""The table of `kiln check --full`: each fast path against the eager step. The work is in `calibrate/fast_paths.py`."""
+"""The table of `kiln check --full`: each fast path against the eager step.
+
+The measurements are made by `kiln.trainer.calibration.fast_paths`.
+"""
 
 import platform
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from kiln.system.checks.full import TRIAL_SECONDS
 from kiln.system.machine import Machine, isolation
 
 _TUNED = ["precision", "tf32", "cudnn_autotune", "channels_last", "fused_optimizer", "data_on_device"]
-# A row's last setting is the one that it tests. Graphs come last, since a failure of theirs can spoil the rest.
+# A row tests its last setting. CUDA graphs come last, since their failure can break the rows after them.
 _PATHS = {name.replace("_", "-"): [name] for name in (*_TUNED, "compile")} | {
     "cuda-graphs": [*_TUNED, "cuda_graphs"],
     "cuda-graphs with compile": [*_TUNED, "compile", "cuda_graphs"],
@@ -31,7 +34,7 @@ class FastPath:
 
 
 def try_fast_paths(machine: Machine) -> tuple[str, list[FastPath]]:
-    """What it ran on, and the rows."""
+    """Returns a line that describes the software and hardware, and the table's rows."""
     paths = {name: switches for name, switches in _PATHS.items() if machine.gpus or "with" not in name}
     try:
         replies = [_call(paths)]
@@ -47,12 +50,12 @@ def try_fast_paths(machine: Machine) -> tuple[str, list[FastPath]]:
 
 
 def findings_of(rows: list[FastPath]) -> list[Finding]:
-    """Never errors, since `train` runs without each of them."""
+    """Only warnings, since `train` works without any fast path."""
     findings = []
     for row in rows:
         if row.result in ("differs", "failed"):
             flag = row.path.split()[0]
-            fix = f"train with --{flag} {'fp32' if flag == 'precision' else 'off'}, and report this table."
+            fix = f"train with --{flag} {'fp32' if flag == 'precision' else 'off'}, and file a bug with this table."
             findings.append(Finding("fast-paths", "warning", f"{row.path} {row.result}: {row.detail}.", fix))
     return findings
 

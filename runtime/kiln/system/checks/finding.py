@@ -1,4 +1,4 @@
-"""What a check has to say."""
+"""The result of one check: a level, a cause and a fix."""
 
 from dataclasses import dataclass
 from typing import Literal

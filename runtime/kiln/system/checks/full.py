@@ -1,4 +1,4 @@
-"""The slower trials of `kiln check --full`: on the cards, or on the CPU where there are none."""
+"""The slower checks of `kiln check --full`: on the GPUs, or on the CPU if there are none."""
 
 from kiln.system.checks import gpu_compute
 from kiln.system.checks.cuda_failures import gist
@@ -12,7 +12,7 @@ LOWEST_TRITON_CAPABILITY = (8, 0)
 
 def check_fully(machine: Machine) -> list[Finding]:
     findings = []
-    if not machine.gpus:  # cards have had their pass already
+    if not machine.gpus:  # on GPUs the start check has run this pass already
         _, (outcome,) = gpu_compute.run_pass(["cpu"])
         findings.append(gpu_compute.check_pass("the CPU", outcome, machine))
     return [*findings, check_compile(machine), check_loader(machine), check_collective(machine)]
@@ -25,7 +25,7 @@ def check_compile(machine: Machine) -> Finding:
             "compile", "info", f"Triton does not support the {machine.gpus[0].name}, so nothing is compiled."
         )
     if not machine.has_compiler:
-        cause = "torch.compile needs a C++ compiler and Python's headers, and this machine lacks one of them."
+        cause = "torch.compile needs a C++ compiler and Python's headers, and this machine is missing at least one."
         return Finding("compile", "warning", cause, "install g++ and the headers, or train with --compile off.")
     device = _devices(machine)[0]
     try:
@@ -35,14 +35,14 @@ def check_compile(machine: Machine) -> Finding:
             "compile",
             "warning",
             f"torch.compile failed on {device}: {gist(str(error))}.",
-            "train with --compile off, or see that the compiler works and that TORCHINDUCTOR_CACHE_DIR "
+            "train with --compile off, or check that the compiler works and that TORCHINDUCTOR_CACHE_DIR "
             "and TRITON_CACHE_DIR are writable and not mounted noexec.",
         )
     if difference is None:
-        return Finding("compile", "info", "this torch is older than torch.compile.")
+        return Finding("compile", "info", "this version of torch has no torch.compile.")
     if difference <= gpu_compute.TOLERANCE:
         return Finding("compile", "ok", f"a compiled pass on {device} is within {difference:.0e} of the eager one.")
-    cause = f"a compiled pass on {device} is off by {difference:.2g}."
+    cause = f"a compiled pass on {device} differs from the eager one by {difference:.2g}."
     return Finding("compile", "warning", cause, "train with --compile off.")
 
 
@@ -63,7 +63,7 @@ def check_collective(machine: Machine) -> Finding:
         fix = (
             "raise --shm-size, or try NCCL_P2P_DISABLE=1; NCCL_DEBUG=INFO in your job shows the link that fails."
             if machine.gpus
-            else "see that the loopback interface is up, and that GLOO_SOCKET_IFNAME names a real one."
+            else "check that the loopback interface is up, and that GLOO_SOCKET_IFNAME names a real one."
         )
         return Finding("collective", "error", f"an all-reduce failed: {gist(str(error))}.", fix)
     return Finding("collective", "ok", f"an all-reduce over {backend} gave the right sum on {', '.join(devices)}.")

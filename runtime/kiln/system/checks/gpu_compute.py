@@ -1,4 +1,4 @@
-"""Does each card compute what the CPU computes? The work is in `trials/forward_backward.py`."""
+"""Does each GPU compute the same result as the CPU? The pass itself is in `trials/forward_backward.py`."""
 
 import os
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from kiln.system.machine.allocator import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMEN
 from kiln.system.manifest import Build
 
 CHECK = "forward-backward"
-# TF32 convolutions keep 10 bits, so a sound card may be off by a part in a thousand.
+# TF32 convolutions keep 10 mantissa bits, so a healthy GPU may be off by 1e-3.
 TOLERANCE = 1e-2
 # Importing torch from a cold network disk can take a minute.
 IMPORT_SECONDS = 120
@@ -31,7 +31,7 @@ class Outcome:
 def run_pass(devices: list[str]) -> tuple[Build | None, list[Outcome]]:
     """What the installed torch was built for, if that is CUDA, and each device's outcome."""
     try:
-        # With the allocator that `train` wants, it needs no trial of its own, which would import torch once more.
+        # Try the allocator that `train` wants first. A pass saves a separate trial, and so another import of torch.
         if "cpu" not in devices and not any(map(os.environ.get, ALLOCATOR_VARIABLES)):
             build, outcomes = _run(devices, dict.fromkeys(ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS))
             if all(outcome.difference is not None and outcome.difference <= TOLERANCE for outcome in outcomes):
@@ -62,7 +62,7 @@ def check_pass(label: str, outcome: Outcome, machine: Machine) -> Finding:
         cause = f"a forward and backward pass on {label} is within {outcome.difference:.0e} of the CPU's in float64."
         return Finding(CHECK, "ok", cause)
     cause = f"{label} computes wrong numbers: a forward and backward pass is off by {outcome.difference:.2g}."
-    return Finding(CHECK, "error", cause, "do not train on it: use another card, and report this one to its owner.")
+    return Finding(CHECK, "error", cause, "do not train on it: use another GPU, and report this one to its owner.")
 
 
 def _build(reply: Mapping[str, Any]) -> Build | None:

@@ -8,7 +8,7 @@ from kiln.system.machine import FaultKind, Gpu, Machine
 from kiln.system.machine.visibility import hides_all_gpus
 
 CHECK = "gpu"
-# All that a machine with no NVIDIA software can be expected to say.
+# The only faults to expect on a machine with no NVIDIA software.
 NOTHING_INSTALLED = {FaultKind.NO_LIBRARY, FaultKind.NO_BINDING}
 
 
@@ -19,18 +19,18 @@ def check_presence(machine: Machine, device: str = "auto") -> list[Finding]:
     faults = [fault for fault in machine.faults if signs or fault.kind not in NOTHING_INSTALLED]
     if faults:
         findings = [explain_fault(fault, signs) for fault in faults]
-        return [replace(finding, level="warning") for finding in findings] if spared_gpu(machine, device) else findings
+        return [replace(finding, level="warning") for finding in findings] if healthy_gpu(machine, device) else findings
     if not machine.gpus:
         return [_absent(machine, signs)]
     count = len(machine.gpus)
     if int(device.partition(":")[2] or 0) >= count:
         choices = ", ".join(f"cuda:{index}" for index in range(count))
-        return [Finding(CHECK, "error", f"--device is {device}, and there is no such card.", f"use one of: {choices}.")]
+        return [Finding(CHECK, "error", f"--device is {device}, but there is no such GPU.", f"use one of: {choices}.")]
     return [_inventory(machine)]
 
 
-def spared_gpu(machine: Machine, device: str) -> Gpu | None:
-    """The sound card that cuda:N names beside broken ones, which keep their numbers."""
+def healthy_gpu(machine: Machine, device: str) -> Gpu | None:
+    """The healthy GPU that cuda:N names when others are broken. Broken GPUs keep their indexes."""
     number = device.partition(":")[2]
     broken = [fault.card if fault.place is None else fault.place for fault in machine.faults]
     if not number or not broken or None in broken:
@@ -51,22 +51,22 @@ def _absent(machine: Machine, signs: list[str]) -> Finding:
         return Finding(
             CHECK,
             "error",
-            f"CUDA_VISIBLE_DEVICES={machine.cuda_visible_devices!r} selects no GPU, of the {machine.card_count} here.",
-            "unset it, or name each card once, by its UUID or its number in `nvidia-smi -L`. "
-            "In a container the numbers start at 0.",
+            f"CUDA_VISIBLE_DEVICES={machine.cuda_visible_devices!r} selects no GPU ({machine.card_count} installed).",
+            "unset it, or list each GPU once, by its UUID or its index in `nvidia-smi -L`. "
+            "In a container the indexes start at 0.",
         )
     if signs:
         return Finding(CHECK, "error", f"{signs[0]}, but the driver shows no GPU.", GIVE_A_GPU)
     if machine.host_has_driver:
-        # No error: a cluster also puts jobs that want no card on machines that have one.
+        # Not an error: a cluster also schedules CPU jobs on GPU nodes.
         cause = "no GPU was given to this container, though its host has NVIDIA's driver; using the CPU."
         return Finding(CHECK, "warning", cause, GIVE_A_GPU)
     return Finding(CHECK, "info", "no GPU found; using the CPU.")
 
 
 def _inventory(machine: Machine) -> Finding:
-    cards = "; ".join(
+    listed = "; ".join(
         f"cuda:{index} {gpu.name}, {size(gpu.free_bytes)} of {size(gpu.total_bytes)} free"
         for index, gpu in enumerate(machine.gpus)
     )
-    return Finding(CHECK, "info", f"{cards}; driver {machine.driver}.")
+    return Finding(CHECK, "info", f"{listed}; driver {machine.driver}.")

@@ -1,4 +1,4 @@
-"""The checks of the cards, in order: the fit takes no time, so it comes before the pass."""
+"""The GPU checks, in order: compatibility takes no time, so it comes before the forward and backward pass."""
 
 from collections.abc import Sequence
 from importlib import metadata
@@ -12,7 +12,7 @@ from kiln.system.manifest import Build, Manifest, load_manifest
 
 
 def check_gpus(machine: Machine, indexes: Sequence[int], *, again: bool = False) -> list[Finding]:
-    """Cards that passed earlier in this container are left alone, unless `again`."""
+    """GPUs that passed earlier in this container are skipped, unless `again`."""
     findings = []
     try:
         manifest = load_manifest()
@@ -40,9 +40,9 @@ def check_gpus(machine: Machine, indexes: Sequence[int], *, again: bool = False)
             cached_results.record_pass(machine, index)
         if outcome.has_expandable_segments:
             cached_results.record_expandable_segments(machine, index)
-    # A misfit explains a failure better than CUDA's error does. A pass that works outranks the rule, as PTX may.
-    if errors(passes) and build and (misfit := fit(build)).level == "error":
-        return [*findings, misfit]
+    # An incompatibility explains a failure better than CUDA's error. A pass that works overrules it: PTX may run.
+    if errors(passes) and build and (incompatible := fit(build)).level == "error":
+        return [*findings, incompatible]
     return [*findings, *passes]
 
 

@@ -1,4 +1,4 @@
-"""Can the run's folder be written?"""
+"""Is the output folder writable?"""
 
 import errno
 import os
@@ -12,18 +12,18 @@ CHECK = "output"
 
 
 def check_output(out: Path) -> Finding:
-    """Really writes, since permission bits say nothing of a full disk or a quota. Leaves nothing behind."""
+    """Writes a temporary file, since permission bits do not reveal a full disk or a quota."""
     try:
         with tempfile.TemporaryFile(dir=nearest_existing(out), buffering=0) as file:
             file.write(bytes(4096))
     except OSError as error:
         return Finding(CHECK, "error", f"cannot write the output folder {out}: {error.strerror}.", _fix(error))
-    return Finding(CHECK, "ok", f"the output folder {out} can be written.")
+    return Finding(CHECK, "ok", f"the output folder {out} is writable.")
 
 
 def _fix(error: OSError) -> str:
     if error.errno in {errno.ENOSPC, errno.EDQUOT}:
-        return "free some space there, or give --out a folder on another disk."
+        return "free some space there, or set --out to a folder on another disk."
     if error.errno in {errno.EACCES, errno.EPERM, errno.EROFS}:
-        return f'give --out a folder that user {os.getuid()} may write, or mount one: -v "$PWD:/workspace".'
-    return "give --out a folder, or a new name inside one."
+        return f'set --out to a folder that user {os.getuid()} can write to, or mount one: -v "$PWD:/workspace".'
+    return "set --out to a folder, or to a new name inside an existing folder."

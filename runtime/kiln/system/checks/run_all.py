@@ -10,10 +10,10 @@ from kiln.system.machine import Machine
 
 
 def run_checks(machine: Machine, device: str = "auto", *, again: bool = False) -> list[Finding]:
-    """`device` is "auto" or "cuda" for every visible card, or "cuda:N" for one."""
+    """`device` is "auto" or "cuda" for every visible GPU, or "cuda:N" for one."""
     findings = check_presence(machine, device)
     if machine.gpus and not errors(findings):
-        # Imported here to keep the start of a container with no GPU short.
+        # Imported here, so that a container with no GPU starts quickly.
         from kiln.system.checks.gpus import check_gpus
 
         _, _, number = device.partition(":")

@@ -1,4 +1,4 @@
-"""The start check as the entry point and `train` run it: each thing is tried once, and said once."""
+"""The start check as the entry point and `train` run it: each check runs once, and each finding is printed once."""
 
 import os
 import re
@@ -25,57 +25,59 @@ def require_usable_machine(*, device: str, out: Path | None) -> Machine:
     machine = probe()
     if device == "cpu":
         return machine
-    if card := gpu_presence.spared_gpu(machine, device):
-        _say(gpu_presence.check_presence(machine, device))
-        machine, device = _narrow_to(card, machine), "cuda:0"
+    if gpu := gpu_presence.healthy_gpu(machine, device):
+        _print_once(gpu_presence.check_presence(machine, device))
+        machine, device = _narrow_to(gpu, machine), "cuda:0"
     if _is_turned_off():
         machine, warnings = find_gpus(machine, device)
-        _say(warnings)
+        _print_once(warnings)
         return machine
     rank = _local_rank()
-    speaks = rank is None or (rank == 0 and not cached_results.exists())
+    should_print = rank is None or (rank == 0 and not cached_results.exists())
     if rank is not None and machine.gpus and not machine.faults and ":" not in device:
-        device = f"cuda:{rank % len(machine.gpus)}"  # each rank answers for its own card
+        device = f"cuda:{rank % len(machine.gpus)}"  # each rank checks its own GPU
     findings = run_checks(machine, device)
-    if speaks:
-        _say([finding for finding in _worth_saying(findings, machine) if finding.level != "error"])
+    if should_print:
+        _print_once([finding for finding in _worth_printing(findings, machine) if finding.level != "error"])
     if failures := errors(findings):
         raise MachineError(failures[0].cause, f"{failures[0].fix} To train on the CPU anyway, pass --device cpu.")
     return machine
 
 
 def warn_about_machine() -> None:
-    """For a shell or any other command, which may be just what the user needs to mend the machine."""
+    """Only warns: the user may need this shell or command to fix the machine."""
     if not _is_turned_off():
         machine = probe()
-        findings = _worth_saying(run_checks(machine), machine)
-        _say([replace(finding, level="warning") if finding.level == "error" else finding for finding in findings])
+        findings = _worth_printing(run_checks(machine), machine)
+        _print_once(
+            [replace(finding, level="warning") if finding.level == "error" else finding for finding in findings]
+        )
 
 
 def warn_about_shared_memory(machine: Machine) -> None:
-    """For a script, whose DataLoader needs it with no GPU too."""
+    """For a user's script, whose DataLoader needs shared memory even without a GPU."""
     if not _is_turned_off() and (finding := check_shared_memory(machine)).level != "ok":
-        _say([finding])
+        _print_once([finding])
 
 
-def _narrow_to(card: Gpu, machine: Machine) -> Machine:
-    """By UUID, since CUDA may or may not give a broken card a number."""
-    os.environ["CUDA_VISIBLE_DEVICES"] = card.uuid
-    return replace(machine, gpus=(card,), faults=(), cuda_visible_devices=card.uuid, narrowed=True)
+def _narrow_to(gpu: Gpu, machine: Machine) -> Machine:
+    """By UUID, since CUDA may or may not give a broken GPU an index."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
+    return replace(machine, gpus=(gpu,), faults=(), cuda_visible_devices=gpu.uuid, narrowed=True)
 
 
-def _worth_saying(findings: list[Finding], machine: Machine) -> list[Finding]:
+def _worth_printing(findings: list[Finding], machine: Machine) -> list[Finding]:
     if not machine.gpus:
-        # Advice on how to feed a GPU would only bury the news that there is none.
+        # Warnings about feeding a GPU would only bury the finding that there is none.
         return errors(findings) or [finding for finding in findings if finding.check == gpu_presence.CHECK]
     return [finding for finding in findings if finding.level != "ok"]
 
 
-def _say(findings: list[Finding]) -> None:
+def _print_once(findings: list[Finding]) -> None:
     for finding in findings:
-        if not cached_results.was_said(finding):
+        if not cached_results.was_printed(finding):
             print(finding, file=sys.stderr, flush=True)
-            cached_results.record_said(finding)
+            cached_results.record_printed(finding)
 
 
 def _is_turned_off() -> bool:

@@ -11,4 +11,4 @@ def check_system_cuda(machine: Machine) -> Finding:
         return Finding(CHECK, "ok", "no other CUDA is on LD_LIBRARY_PATH.")
     folders = ", ".join(machine.system_cuda_dirs)
     cause = f"LD_LIBRARY_PATH puts the CUDA libraries in {folders} ahead of torch's own."
-    return Finding(CHECK, "warning", cause, f"take {folders} out of LD_LIBRARY_PATH: torch brings its own CUDA.")
+    return Finding(CHECK, "warning", cause, f"remove {folders} from LD_LIBRARY_PATH: torch ships its own CUDA.")

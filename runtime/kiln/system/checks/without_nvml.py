@@ -1,4 +1,4 @@
-"""With the check off, a fault of NVML's stops nothing: torch is asked for the cards."""
+"""With KILN_SKIP_CHECK set, an NVML failure is not fatal: the GPUs are found through torch."""
 
 from dataclasses import replace
 
@@ -15,10 +15,12 @@ def find_gpus(machine: Machine, device: str) -> tuple[Machine, list[Finding]]:
     if fault.level == "info":
         return machine, []
     try:
-        gpus, reason = driver.read_gpus_through_torch(), "it counts none"
+        gpus, reason = driver.read_gpus_through_torch(), "its device count is 0"
     except isolation.ChildFailed as error:
         gpus, reason = (), gist(str(error))
     if device != "auto" and int(device.partition(":")[2] or 0) >= len(gpus):
-        raise MachineError(f"{fault.cause} Nor can torch open {device}" + ("." if gpus else f": {reason}."), fault.fix)
-    outcome = "Using the cards that torch finds." if gpus else f"Using the CPU, as torch opens no card: {reason}."
+        raise MachineError(
+            f"{fault.cause} torch cannot open {device} either" + ("." if gpus else f": {reason}."), fault.fix
+        )
+    outcome = "Using the GPUs that torch finds." if gpus else f"Using the CPU, as torch cannot open a GPU: {reason}."
     return replace(machine, gpus=gpus), [Finding(CHECK, "warning", f"{fault.cause} {outcome}", fault.fix)]

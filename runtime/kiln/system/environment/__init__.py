@@ -1,4 +1,4 @@
-"""Makes the process's variables usable under any user id, on a read-only root, and behind a mirror."""
+"""Sets up environment variables for any user id, a read-only root file system, and a mirror."""
 
 import os
 import pwd
@@ -17,8 +17,8 @@ def prepare() -> None:
     place_folders()
     apply_mirror()
     if os.environ.get("HF_ENDPOINT", _HUB).rstrip("/") not in (_HUB, ""):
-        os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # Xet goes round a mirror, to hosts that may be blocked
-    # CUDA otherwise numbers unlike cards by a guess at their speed, which NVML cannot reproduce.
+        os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # Xet bypasses a mirror, for hosts that may be blocked
+    # CUDA otherwise orders different GPU models by their estimated speed, which NVML cannot reproduce.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
 

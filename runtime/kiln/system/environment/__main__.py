@@ -1,4 +1,4 @@
-"""Prints, as shell, what the image's entry point would set. An install's activation script evaluates it."""
+"""Prints the variables that the entry point would set, as shell code for an install's activation script."""
 
 import os
 import shlex

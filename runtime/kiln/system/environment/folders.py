@@ -1,4 +1,4 @@
-"""Points HOME, TMPDIR and each library's cache at a writable folder, only where the present one is unusable."""
+"""Points HOME, TMPDIR and each library's cache at a writable folder, only where the current one is unusable."""
 
 import contextlib
 import getpass

@@ -25,13 +25,13 @@ def apply_mirror() -> None:
         profile = _profile(name)
     except InputError as error:
         print(f"warning: {error.cause}\nfix:     {error.fix}", file=sys.stderr)
-        del os.environ["KILN_MIRROR"]  # so that the programs started from here do not say it again
+        del os.environ["KILN_MIRROR"]  # so that the programs started from here do not repeat the warning
         return
     for variable, address in _variables(profile).items():
         if address and not os.environ.get(variable):
             os.environ[variable] = address
     if installed_manifest():
-        return  # the system around an install is its owner's
+        return  # outside an image, apt's configuration belongs to the machine's owner
     # Only root on a writable file system can use apt at all.
     with contextlib.suppress(OSError, UnicodeError):
         sources = SOURCES_LIST.read_text()
@@ -55,11 +55,13 @@ def _profile(name: str) -> Mapping[str, str]:
     manifest = load_manifest()
     profiles = manifest.mirrors if manifest else {}
     if name not in profiles:
-        # A user may have put an address here, and an address may hold a password.
-        shown = "an address" if "/" in name or "@" in name else repr(name)
+        # A user may have put a URL here, and a URL may hold a password.
+        shown = "a URL" if "/" in name or "@" in name else repr(name)
         raise InputError(
-            f"KILN_MIRROR is {shown}, which names no mirror profile; the usual sources stay in use.",
-            f"use one of: {', '.join(sorted(profiles))}." if profiles else "unset it: there are no profiles here.",
+            f"KILN_MIRROR is {shown}, which is not a mirror profile; using the default sources.",
+            f"use one of: {', '.join(sorted(profiles))}."
+            if profiles
+            else "unset it: no mirror profiles are installed.",
         )
     return profiles[name]
 

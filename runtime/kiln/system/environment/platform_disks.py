@@ -1,4 +1,4 @@
-"""The disks of AutoDL and SCNet, and which of them last."""
+"""The disks of AutoDL and SCNet, and which of them are persistent."""
 
 import os
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ _MODEL_CACHES = {
 class Platform:
     name: str
     lasting: tuple[Path, ...]
-    """Disks that outlive the container, the best for a run first."""
+    """Persistent disks, which outlive the container. The best one for a run comes first."""
     caches: Path | None
-    """For large and many files."""
+    """The disk for caches: large files, and many of them."""
     loses_system_disk: bool
     passing: tuple[Path, ...] = ()
-    """Mounts that go with the container."""
+    """Mounts that are deleted with the container."""
     tensorboard: Path | None = None
     """Where the platform's own TensorBoard looks."""
 
@@ -54,7 +54,7 @@ def find_platform() -> Platform | None:
 
 
 def place_model_caches() -> None:
-    """Only those that the user has neither placed nor begun to fill."""
+    """Moves model caches to the platform's data disk, except those that the user has set or started to fill."""
     site = find_platform()
     if not site or not (disk := site.caches or next(iter(site.lasting), None)) or os.environ.get("XDG_CACHE_HOME"):
         return
@@ -80,13 +80,13 @@ def run_named(path: Path) -> Path:
 
 
 def runs_folder(name: str = "") -> Path:
-    """`runs/NAME` here, unless that is on a disk that is small or does not last. What is here already stays."""
+    """`runs/NAME` in the working directory, unless its disk is small or ephemeral. An existing run stays in place."""
     here, site = Path("runs", name), find_platform()
     if not site or not site.lasting or site.keeps(here):
         return here
     if name and ((here / "settings.json").exists() or Path(f"{here}-tune", "study.json").exists()):
         return here
-    # A disk that the user has mounted and gone to is their choice.
+    # Respect a disk that the user has mounted and made the working directory.
     is_own_mount = Path.cwd().stat().st_dev != site.lasting[0].parent.stat().st_dev and os.access(".", os.W_OK)
     if is_own_mount and not any(
         here.resolve().is_relative_to(disk.resolve()) for disk in (*site.passing, Path("/dev"))

@@ -1,4 +1,4 @@
-"""Finds somewhere to write when the usual place refuses."""
+"""Finds a writable folder when the usual one is not."""
 
 import os
 import stat
@@ -26,7 +26,7 @@ def can_run_code(folder: Path) -> bool:
 
 
 def for_temporary_files() -> Path | None:
-    # Sockets are made here, and a mounted folder may not hold them.
+    # Unix sockets are created here, and a mounted folder may not support them.
     return _private_folder([*TEMPORARY, SHARED_MEMORY, *_working_folder()])
 
 

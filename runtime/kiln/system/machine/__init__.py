@@ -15,8 +15,8 @@ def probe() -> Machine:
     """The machine as it is now. A driver that fails or hangs is recorded in `faults`."""
     driver = read_driver()
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
-    cards = visible_gpus(driver.cards, selection)
-    broken = tuple(replace(card, place=place) for place, card in enumerate(cards) if isinstance(card, Fault))
+    visible = visible_gpus(driver.cards, selection)
+    broken = tuple(replace(gpu, place=place) for place, gpu in enumerate(visible) if isinstance(gpu, Fault))
     search_path = os.environ.get("LD_LIBRARY_PATH", "")
     cpu_name, cpu_has_bf16 = host.cpu_model()
     return Machine(
@@ -27,7 +27,7 @@ def probe() -> Machine:
         cpu_has_bf16=cpu_has_bf16,
         has_compiler=host.has_compiler(),
         driver=driver.version,
-        gpus=tuple(card for card in cards if isinstance(card, Gpu)),
+        gpus=tuple(gpu for gpu in visible if isinstance(gpu, Gpu)),
         faults=(driver.fault,) if driver.fault else broken,
         card_count=len(driver.cards),
         cuda_visible_devices=selection,

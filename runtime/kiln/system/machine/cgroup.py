@@ -1,4 +1,4 @@
-"""The CPU and memory limits and use of this process's control groups, v1 and v2.
+"""The CPU and memory limits and use of this process's cgroups, v1 and v2.
 
 A parent's limit binds its children (Slurm and Kubernetes set it there), so every level is read.
 """
@@ -40,7 +40,7 @@ def cpu_seconds(root: Path = ROOT) -> float | None:
 
 
 def memory_used(root: Path = ROOT) -> int | None:
-    """What the kernel cannot take back: without the cache of files, and with shared memory."""
+    """Memory that the kernel cannot reclaim: it excludes the page cache, and includes shared memory."""
     for group in _groups("memory", root):
         stat = _table(group / "memory.stat")
         for own, shared in (("anon", "shmem"), ("total_rss", "total_shmem")):

@@ -1,4 +1,4 @@
-"""The driver and its cards, read through NVML in a child process."""
+"""The driver and its GPUs, read through NVML in a child process."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from kiln.system.machine import isolation
 from kiln.system.machine.info import Fault, FaultKind, Gpu, GpuProcess
 
-# Without persistence mode, the driver wakes every card before it answers.
+# Without persistence mode, the driver wakes every GPU before it answers.
 NVML_SECONDS = 20
 TORCH_SECONDS = 120
 
@@ -15,7 +15,7 @@ TORCH_SECONDS = 120
 class Driver:
     version: str | None = None
     cards: tuple[Gpu | Fault, ...] = ()
-    """In the order of the PCI bus. A broken card keeps its place."""
+    """In PCI bus order. A broken GPU keeps its index."""
     fault: Fault | None = None
 
 
@@ -29,12 +29,12 @@ def read_driver() -> Driver:
         return Driver(fault=Fault(kind=kind, detail=str(error)))
     if "fault" in reply:
         return Driver(fault=_fault(reply))
-    cards = tuple(_fault(card) if "fault" in card else _gpu(card) for card in reply["cards"])
-    return Driver(version=reply["version"], cards=cards)
+    gpus = tuple(_fault(entry) if "fault" in entry else _gpu(entry) for entry in reply["cards"])
+    return Driver(version=reply["version"], cards=gpus)
 
 
 def read_gpus_through_torch() -> tuple[Gpu, ...]:
-    """The visible cards alone, in CUDA's order. Raises ChildFailed when CUDA cannot start."""
+    """Only the visible GPUs, in CUDA's order. Raises ChildFailed if CUDA cannot start."""
     return tuple(map(_gpu, isolation.call("kiln.system.machine.torch_gpus:describe", seconds=TORCH_SECONDS)))
 
 

@@ -1,4 +1,4 @@
-"""What the cards are doing, read through NVML in a child process."""
+"""GPU utilization, memory, temperature and power, read through NVML in a child process."""
 
 import json
 import threading
@@ -15,21 +15,19 @@ _SECONDS_BETWEEN_READINGS = 2
 
 
 def read_gpus() -> tuple[GpuUsage, ...]:
-    """None if the driver does not answer; `read_driver` says why."""
+    """Empty if the driver does not respond; `read_driver` gives the reason."""
     try:
-        return tuple(
-            GpuUsage(**card) for card in isolation.call("kiln.system.machine.nvml:usage", seconds=NVML_SECONDS)
-        )
+        return tuple(GpuUsage(**gpu) for gpu in isolation.call("kiln.system.machine.nvml:usage", seconds=NVML_SECONDS))
     except isolation.ChildFailed:
         return ()
 
 
 class GpuMonitor:
-    """Keeps the latest reading of these cards at hand, so that nobody waits for the driver."""
+    """Polls these GPUs in the background, so that no caller waits for the driver."""
 
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._uuids = {gpu.mig_parent or gpu.uuid for gpu in gpus}
-        self._cards: tuple[GpuUsage, ...] = ()
+        self._gpus: tuple[GpuUsage, ...] = ()
         self._read_at = 0.0
         self._child = (
             isolation.start("kiln.system.machine.nvml:report_usage", _SECONDS_BETWEEN_READINGS) if gpus else None
@@ -38,7 +36,7 @@ class GpuMonitor:
             threading.Thread(target=self._listen, name="kiln-gauges", daemon=True).start()
 
     def latest(self) -> tuple[GpuUsage, ...]:
-        return self._cards if time.monotonic() - self._read_at < NVML_SECONDS else ()
+        return self._gpus if time.monotonic() - self._read_at < NVML_SECONDS else ()
 
     def close(self) -> None:
         if self._child:
@@ -48,5 +46,5 @@ class GpuMonitor:
         assert self._child and self._child.stdout
         with self._child, suppress(ValueError):
             for line in self._child.stdout:
-                self._cards = tuple(GpuUsage(**card) for card in json.loads(line) if card["uuid"] in self._uuids)
+                self._gpus = tuple(GpuUsage(**gpu) for gpu in json.loads(line) if gpu["uuid"] in self._uuids)
                 self._read_at = time.monotonic()

@@ -38,7 +38,7 @@ def has_compiler() -> bool:
 
 
 def gpu_device_files() -> list[str]:
-    # /dev/nvidiactl alone is no card: NVIDIA_VISIBLE_DEVICES=none mounts it too.
+    # /dev/nvidiactl alone does not mean a GPU: NVIDIA_VISIBLE_DEVICES=none mounts it too.
     return sorted(str(path) for path in Path("/dev").glob("nvidia[0-9]*"))
 
 
@@ -47,7 +47,7 @@ def has_nvidia_driver() -> bool:
 
 
 def boot_id() -> str:
-    """The same in all containers of a machine, until it is switched off. Empty where it is hidden."""
+    """The same in all containers of a machine, until it reboots. Empty where it is hidden."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:

@@ -19,7 +19,7 @@ class Gpu:
     free_bytes: int
     processes: tuple[GpuProcess, ...] = ()
     mig_parent: str | None = None
-    """For a MIG slice, the UUID of the card that it is cut from."""
+    """For a MIG instance, the UUID of its parent GPU."""
 
 
 class FaultKind(Enum):
@@ -36,14 +36,14 @@ class FaultKind(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Fault:
-    """Why NVML could not describe the driver, or one card."""
+    """Why NVML could not describe the driver, or one GPU."""
 
     kind: FaultKind
     detail: str = ""
     card: int | None = None
-    """The card's number in nvidia-smi; None when the whole driver is at fault."""
+    """The GPU's index in nvidia-smi; None if the whole driver has failed."""
     place: int | None = None
-    """The card's N in cuda:N, where CUDA_VISIBLE_DEVICES may have made that differ from `card`."""
+    """The GPU's N in cuda:N, where CUDA_VISIBLE_DEVICES may have made that differ from `card`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,29 +60,29 @@ class Machine:
     """A C++ compiler and Python's headers, which torch.compile needs."""
     driver: str | None = None
     gpus: tuple[Gpu, ...] = ()
-    """The cards that CUDA will show, in CUDA's order."""
+    """The GPUs that CUDA will show, in CUDA's order."""
     faults: tuple[Fault, ...] = ()
-    """Of the driver, or of cards that CUDA would otherwise show."""
+    """Of the driver, or of GPUs that CUDA would otherwise show."""
     card_count: int = 0
-    """Cards and MIG slices before CUDA_VISIBLE_DEVICES chooses among them."""
+    """The number of GPUs and MIG instances, before CUDA_VISIBLE_DEVICES selects among them."""
     cuda_visible_devices: str | None = None
     gpu_signs: tuple[str, ...] = ()
     """Device files and variables which say that this process was meant to have a GPU."""
     host_has_driver: bool = False
-    """The host's kernel drives a card, whether or not this container was given it."""
+    """The host has NVIDIA's kernel driver, whether or not this container was given a GPU."""
     system_cuda_dirs: tuple[str, ...] = ()
     """Folders on LD_LIBRARY_PATH whose CUDA libraries would be loaded in place of the wheels'."""
     has_compat_driver: bool = False
     """A forward-compatibility libcuda is on LD_LIBRARY_PATH, so the driver's version is not the limit."""
     narrowed: bool = False
-    """CUDA is shown only the card that --device names, which is therefore cuda:0."""
+    """CUDA is shown only the GPU that --device names, which is therefore cuda:0."""
     ranks: int = 1
-    """Of the job that this process is in."""
+    """The job's world size."""
     own_card: int = 0
-    """Of this rank, where the machine has several."""
+    """The index in `gpus` of this rank's GPU."""
     expandable_segments_failure: str | None = None
-    """What an allocation with expandable segments raised on the card to train on."""
+    """What an allocation with expandable segments raised on the GPU to train on."""
 
     def index_of(self, device: str) -> int:
-        """The place in `gpus` of what --device names."""
+        """The index in `gpus` of the GPU that --device names."""
         return 0 if self.narrowed else int(device.partition(":")[2] or self.own_card)

@@ -25,7 +25,7 @@ class ChildFailed(Exception):
 
 
 class ChildHung(ChildFailed):
-    """The call did not end in time."""
+    """The call timed out."""
 
 
 def call(function: str, *arguments: Any, seconds: float, variables: Mapping[str, str] | None = None) -> Any:
@@ -43,10 +43,10 @@ def call(function: str, *arguments: Any, seconds: float, variables: Mapping[str,
 
 
 def start(function: str, *arguments: Any) -> "subprocess.Popen[str]":
-    """A companion, with pipes to and from it. Its standard input ends when this process does, however it dies."""
+    """Starts a helper process with pipes. Its standard input closes when this process exits, however it does."""
     child = _spawn(function, arguments, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
     assert child.stdin
-    os.register_at_fork(after_in_child=child.stdin.close)  # or a loader's worker would keep it open
+    os.register_at_fork(after_in_child=child.stdin.close)  # or a data loader worker would keep it open
     return child
 
 
@@ -102,4 +102,6 @@ def _time_limit(default: float) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
             return min(float(text), 24 * 3600)
-    raise InputError(f"{TIMEOUT_VARIABLE} is {text!r}, not a number of seconds.", "set it to one such as 60.")
+    raise InputError(
+        f"{TIMEOUT_VARIABLE} is {text!r}, not a number of seconds.", "set it to a positive number, such as 60."
+    )

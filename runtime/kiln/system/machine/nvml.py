@@ -29,7 +29,7 @@ def describe() -> dict[str, Any]:
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return _fault(error)
-    return {"version": version, "cards": [card for index in range(count) for card in _cards_at(index)]}
+    return {"version": version, "cards": [gpu for index in range(count) for gpu in _gpus_at(index)]}
 
 
 def usage() -> list[dict[str, Any]]:
@@ -38,18 +38,18 @@ def usage() -> list[dict[str, Any]]:
 
 
 def report_usage(seconds: float) -> None:
-    """A line every so many seconds, until standard input ends."""
+    """Prints one JSON line per interval, until standard input closes."""
     print(json.dumps(usage()), flush=True)
     while not select.select([sys.stdin], [], [], seconds)[0]:
         print(json.dumps(_usage()), flush=True)
 
 
 def _usage() -> list[dict[str, Any]]:
-    cards = []
+    gpus = []
     for index in range(pynvml.nvmlDeviceGetCount()):
         with suppress(pynvml.NVMLError):
-            cards.append({"index": index} | _usage_of(pynvml.nvmlDeviceGetHandleByIndex(index)))
-    return cards
+            gpus.append({"index": index} | _usage_of(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    return gpus
 
 
 def _usage_of(handle: Any) -> dict[str, Any]:
@@ -60,32 +60,32 @@ def _usage_of(handle: Any) -> dict[str, Any]:
         "temperature_celsius": lambda: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
         "power_watts": lambda: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
     }
-    card: dict[str, Any] = {
+    gpu: dict[str, Any] = {
         "name": _text(pynvml.nvmlDeviceGetName(handle)),
         "uuid": _text(pynvml.nvmlDeviceGetUUID(handle)),
     }
     for name, read in gauges.items():
-        with suppress(pynvml.NVMLError):  # sliced and virtual cards tell only some
-            card[name] = read()
-    return card
+        with suppress(pynvml.NVMLError):  # MIG and vGPU devices report only some of these
+            gpu[name] = read()
+    return gpu
 
 
-def _cards_at(index: int) -> list[dict[str, Any]]:
-    """One card, or its MIG slices."""
+def _gpus_at(index: int) -> list[dict[str, Any]]:
+    """One GPU, or its MIG instances."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-        if not _is_sliced(handle):
-            return [_card(handle, capability)]
+        if not _is_mig_enabled(handle):
+            return [_gpu(handle, capability)]
         parent = _text(pynvml.nvmlDeviceGetUUID(handle))
-        slices = [{**_card(piece, capability), "mig_parent": parent} for piece in _slices(handle)]
+        slices = [{**_gpu(piece, capability), "mig_parent": parent} for piece in _slices(handle)]
         return slices or [{"fault": FaultKind.NO_MIG_SLICE.value, "card": index}]
     except pynvml.NVMLError as error:
-        # A scheduler denies a job the cards of other jobs, and CUDA does not number those.
+        # A scheduler denies access to other jobs' GPUs, and CUDA does not count those.
         return [] if error.value == pynvml.NVML_ERROR_NO_PERMISSION else [{**_fault(error), "card": index}]
 
 
-def _card(handle: Any, capability: tuple[int, int]) -> dict[str, Any]:
+def _gpu(handle: Any, capability: tuple[int, int]) -> dict[str, Any]:
     total, free = _memory(handle)
     return {
         "name": _text(pynvml.nvmlDeviceGetName(handle)),
@@ -103,7 +103,7 @@ def _memory(handle: Any) -> tuple[int, int]:
     except pynvml.NVMLError as error:
         if error.value != pynvml.NVML_ERROR_NOT_SUPPORTED:
             raise
-        # A card with no memory of its own uses the host's.
+        # A GPU with no memory of its own uses the host's.
         return memory_bytes(), memory_bytes()
     return memory.total, memory.free
 
@@ -112,11 +112,11 @@ def _processes(handle: Any) -> list[tuple[int, int | None]]:
     try:
         return [(entry.pid, entry.usedGpuMemory) for entry in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)]
     except pynvml.NVMLError:
-        # Old drivers lack the call and some containers are refused it; the card still works.
+        # Old drivers lack the call and some containers are refused it; the GPU still works.
         return []
 
 
-def _is_sliced(handle: Any) -> bool:
+def _is_mig_enabled(handle: Any) -> bool:
     try:
         return bool(pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
     except pynvml.NVMLError:

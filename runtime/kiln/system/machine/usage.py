@@ -1,4 +1,4 @@
-"""What the container and its cards are using at this moment."""
+"""The current resource usage of the container and its GPUs."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from kiln.system.machine import cgroup, host
 
 @dataclass(frozen=True, kw_only=True)
 class GpuUsage:
-    """None is what the card does not tell."""
+    """A field is None if the GPU does not report it."""
 
     index: int
     """As nvidia-smi numbers it."""
@@ -39,7 +39,7 @@ class Usage:
 
 
 def read_usage(cards: tuple[GpuUsage, ...] = ()) -> Usage:
-    """Where there is no control group to ask, CPU and memory are this process's."""
+    """Without a cgroup, CPU and memory are those of this process."""
     shm_limit, shm, _ = shutil.disk_usage(host.SHM) if host.SHM.is_dir() else (0, 0, 0)
     received, sent = network_bytes()
     return Usage(
@@ -56,7 +56,7 @@ def read_usage(cards: tuple[GpuUsage, ...] = ()) -> Usage:
 
 
 def own_memory_bytes(pid: int | None = None) -> int:
-    """Resident, less mapped files, which the kernel can drop."""
+    """Resident memory without mapped files, which the kernel can drop."""
     _, resident, of_files, *_ = map(int, Path(f"/proc/{pid or 'self'}/statm").read_bytes().split())
     return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
 

@@ -1,11 +1,11 @@
-"""Which cards CUDA will show, and whether any was meant to be there. NVML ignores CUDA_VISIBLE_DEVICES."""
+"""Which GPUs CUDA will see, and whether one was expected. NVML ignores CUDA_VISIBLE_DEVICES."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from kiln.system.machine.info import Fault, Gpu
 
-Card = Gpu | Fault
+Device = Gpu | Fault
 
 
 def hides_all_gpus(selection: str | None) -> bool:
@@ -13,10 +13,10 @@ def hides_all_gpus(selection: str | None) -> bool:
     return selection is not None and selection.strip().lower() in {"", "-1", "none", "void", "nodevfiles"}
 
 
-def visible_gpus(cards: Sequence[Card], selection: str | None) -> list[Card]:
-    chosen = list(cards) if selection is None else _select(cards, selection)
-    # A process gets one MIG slice, and then no whole card.
-    slices = [card for card in chosen if isinstance(card, Gpu) and card.mig_parent]
+def visible_gpus(devices: Sequence[Device], selection: str | None) -> list[Device]:
+    chosen = list(devices) if selection is None else _select(devices, selection)
+    # A process gets one MIG instance, and then no whole GPU.
+    slices = [device for device in chosen if isinstance(device, Gpu) and device.mig_parent]
     return [slices[0]] if slices else chosen
 
 
@@ -30,28 +30,28 @@ def gpu_signs(environ: Mapping[str, str], device_files: Sequence[str]) -> tuple[
     return tuple(signs)
 
 
-def _select(cards: Sequence[Card], selection: str) -> list[Card]:
-    """CUDA's rules: the list ends at the first entry that names no card, and a repeat empties it."""
+def _select(devices: Sequence[Device], selection: str) -> list[Device]:
+    """CUDA's rules: the list ends at the first entry that names no GPU, and a repeat empties it."""
     positions: list[int] = []
     for entry in selection.split(","):
-        position = _position(cards, entry.strip())
+        position = _position(devices, entry.strip())
         if position is None:
             break
         if position in positions:
             return []
         positions.append(position)
-    return [cards[position] for position in positions]
+    return [devices[position] for position in positions]
 
 
-def _position(cards: Sequence[Card], entry: str) -> int | None:
+def _position(devices: Sequence[Device], entry: str) -> int | None:
     if number := re.match(r"\+?[0-9]+", entry):
-        return int(number[0]) if int(number[0]) < len(cards) else None
+        return int(number[0]) if int(number[0]) < len(devices) else None
     if not entry.startswith(("GPU-", "MIG-")):
         return None
-    gpus = {position: card for position, card in enumerate(cards) if isinstance(card, Gpu)}
+    gpus = {position: device for position, device in enumerate(devices) if isinstance(device, Gpu)}
     if matches := [position for position, gpu in gpus.items() if gpu.uuid.startswith(entry)]:
         return matches[0] if len(matches) == 1 else None
-    # A sliced card's own UUID, alone or in the older form MIG-GPU-<uuid>/<instance>/<instance>.
+    # The parent GPU's UUID, alone or in the older form MIG-GPU-<uuid>/<instance>/<instance>.
     parent = entry.removeprefix("MIG-").partition("/")[0]
     if not parent.startswith("GPU-"):
         return None

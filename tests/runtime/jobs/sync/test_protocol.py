@@ -1,4 +1,4 @@
-"""Machines as folders, against a real server. The runs are written by hand, so that many histories are cheap."""
+"""Each machine is a folder, synced to a real S3 server. Runs are faked, so that many histories are cheap."""
 
 import random
 import shutil
@@ -98,7 +98,7 @@ def test_two_runs_never_share_an_address(machine):
 def test_a_folder_is_not_replaced_by_a_later_run_of_other_settings(machine):
     a = machine("a").start().reach(10)
     machine("b").start(lr=0.2, fresh=True).reach(5)
-    with pytest.raises(InputError, match="holds another run"):
+    with pytest.raises(InputError, match="holds a different run"):
         a.start()
     assert a.newest == (10, "a")
 
@@ -145,7 +145,7 @@ def test_an_upload_that_breaks_does_not_count_and_its_parts_are_cleared(machine,
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "save.json", "events.jsonl"])
-def test_a_damaged_save_is_passed_over_and_can_be_replaced(machine, s3, name, capsys):
+def test_a_damaged_save_is_skipped_and_can_be_replaced(machine, s3, name, capsys):
     a = machine("a").start()
     (a.folder.path / "events.jsonl").write_text("{}\n")
     a.reach(10).reach(20)
@@ -162,7 +162,7 @@ def test_only_a_machine_with_a_checkpoint_starts_in_an_outage(machine, s3, capsy
     a = machine("a").start().reach(10)
     s3.cut()
     assert a.start().newest == (10, "a")
-    assert "training goes on" in capsys.readouterr().err
+    assert "training resumes" in capsys.readouterr().err
     with pytest.raises(Unreachable):
         machine("b").start()
 

@@ -51,10 +51,10 @@ def test_a_table_is_read_as_people_save_it(tmp_path, text, encoding):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("card,memory,price\n", "lists no card"),
+        ("card,memory,price\n", "lists no GPU"),
         ("card,memory,spot price,price\nT4,16,1,2", "could be 'spot price' or 'price'"),
         (TABLE + "T4,16\n", ":4 lacks"),
-        (TABLE + "T4,16384,1\n", "not a card's memory"),
+        (TABLE + "T4,16384,1\n", "not a GPU memory size"),
         (TABLE + "T4,16,1,5\n", "more cells"),
         (TABLE + "T4,16,$1\n", r"in \$ and ¥"),
     ],
@@ -64,7 +64,7 @@ def test_a_bad_table_names_its_fault(tmp_path, text, cause):
         read_offers(table(tmp_path, text))
 
 
-def test_every_start_and_card_is_paid_for_but_not_the_time_between():
+def test_every_start_and_gpu_is_paid_for_but_not_the_time_between():
     killed = [start(200, began=100, ranks=2), {"event": "resources", "time": 1900}, {"event": "fault", "time": 90_000}]
     bill = CostModel.of("¥4.8", None).bill([*killed, start(90_000), {"event": "step", "time": 93_600}], 19 * GB)
     assert (bill["amount"], bill["card_hours"], bill["cheaper_card"]) == (9.6, 2, "RTX 3090")
@@ -75,21 +75,21 @@ def test_every_start_and_card_is_paid_for_but_not_the_time_between():
     ("price", "peak", "cheaper"),
     [("4.8", 19.2, "RTX 3090"), ("4.8", 19.3, None), ("9", 30, "A100"), ("1.2", 1, None), ("$9", 1, None)],
 )
-def test_a_cheaper_card_must_hold_the_peak_in_four_fifths(price, peak, cheaper):
+def test_a_cheaper_gpu_must_hold_the_peak_in_four_fifths(price, peak, cheaper):
     assert CostModel.of(price, None).bill([start(0)], int(peak * GB))["cheaper_card"] == cheaper
 
 
-def test_the_table_gives_the_price_of_the_run_s_card(tmp_path):
+def test_the_table_gives_the_price_of_the_run_s_gpu(tmp_path):
     cost_model = CostModel.of(None, table(tmp_path, TABLE))
     assert cost_model.bill([start(0), {"event": "step", "time": 3600}], GB)["amount"] == 4.8
-    assert "lacks NVIDIA A10;" in cost_model.bill([start(0, card="NVIDIA A10")], GB)["text"]
+    assert "does not list NVIDIA A10;" in cost_model.bill([start(0, card="NVIDIA A10")], GB)["text"]
     offers = [Offer(name, size * GB, Price(1)) for name, size in (("A100", 40), ("A100", 80), ("RTX 3090", 24))]
     assert offer_for("NVIDIA A100 80GB PCIe", 80 * GB, offers) is offers[1]
     assert offer_for("NVIDIA GeForce RTX 3090 Ti", None, offers) is None
 
 
 @pytest.mark.parametrize(
-    ("card", "row", "gigabytes", "is_it"),
+    ("gpu", "row", "gigabytes", "is_it"),
     [
         ("NVIDIA A100-SXM4-40GB", "A40", 40, False),
         ("NVIDIA A100-SXM4-80GB", "A100", 40, False),
@@ -99,5 +99,5 @@ def test_the_table_gives_the_price_of_the_run_s_card(tmp_path):
         ("Tesla V100-SXM2-32GB", "V100 32G", 32, True),
     ],
 )
-def test_a_row_is_only_its_own_card(card, row, gigabytes, is_it):
-    assert bool(offer_for(card, None, [Offer(row, gigabytes * GB, Price(1))])) == is_it
+def test_a_row_is_only_its_own_gpu(gpu, row, gigabytes, is_it):
+    assert bool(offer_for(gpu, None, [Offer(row, gigabytes * GB, Price(1))])) == is_it

@@ -68,9 +68,9 @@ def plain_environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(STEERING_PREFIXES)}
 
 
-def use_stub(*cards, **settings):
+def use_stub(*gpus, **settings):
     """Only under the `environ` fixture."""
-    os.environ.update(stub_environment(cards, **settings))
+    os.environ.update(stub_environment(gpus, **settings))
 
 
 def run_python(*arguments, cwd=None, **variables):

@@ -14,8 +14,8 @@ BUILDS = [
     for cell in CELLS
 ]
 DEFAULT = BUILDS[0]
-# Card, capability, and the CUDA versions of the cells that have kernels for it.
-CARDS = [
+# GPU, capability, and the CUDA versions of the cells that have kernels for it.
+GPUS = [
     ("V100", (7, 0), "12.8 12.1 11.7 10.2"),
     ("T4", (7, 5), "13.0 12.8 12.1 11.7 10.2"),
     ("2080 Ti", (7, 5), "13.0 12.8 12.1 11.7 10.2"),
@@ -33,8 +33,8 @@ CARDS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "capability", "fitting"), CARDS)
-def test_every_card_against_every_cell(name, capability, fitting):
+@pytest.mark.parametrize(("name", "capability", "fitting"), GPUS)
+def test_every_gpu_against_every_cell(name, capability, fitting):
     findings = {
         build.cuda: check_compatibility(build, [gpu(name, capability)], "580.65.06", BUILDS) for build in BUILDS
     }
@@ -68,7 +68,7 @@ def test_drivers_compare_as_numbers(driver, level):
         (DEFAULT, [(9, 0), (6, 1)], "580.1", "use torchkiln:2.4.1-cuda12.1-runtime."),
         (DEFAULT, [(9, 0)], "470.82", "upgrade the driver, or use a torch built for an older CUDA"),
         (BUILDS[3], [(9, 0)], "470.82", "upgrade the driver to 580 or later, and use torchkiln:2.14.1"),
-        (DEFAULT, [(12, 0), (6, 1)], "580.1", "choose cards of one kind"),
+        (DEFAULT, [(12, 0), (6, 1)], "580.1", "select GPUs of one architecture"),
         (DEFAULT, [(3, 5)], "470.82", "use a torch built for compute capability 3.5"),
     ],
 )
@@ -79,9 +79,9 @@ def test_the_fix(build, capabilities, driver, fix):
 
 
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.sampled_from(BUILDS), st.lists(st.sampled_from(CARDS), min_size=1, max_size=3), st.integers(430, 600))
-def test_the_image_that_is_advised_is_the_first_that_passes(build, cards, major):
-    gpus, driver = [gpu(name, capability) for name, capability, _ in cards], f"{major}.90.07"
+@given(st.sampled_from(BUILDS), st.lists(st.sampled_from(GPUS), min_size=1, max_size=3), st.integers(430, 600))
+def test_the_image_that_is_advised_is_the_first_that_passes(build, rows, major):
+    gpus, driver = [gpu(name, capability) for name, capability, _ in rows], f"{major}.90.07"
     finding = check_compatibility(build, gpus, driver, BUILDS)
     passing = [other.image for other in BUILDS if check_compatibility(other, gpus, driver).level == "ok"]
     if finding.level == "error" and passing:

@@ -1,4 +1,4 @@
-"""The messages are written as torch and CUDA word them; no card produced them here."""
+"""The messages are written as torch and CUDA word them; no GPU produced them here."""
 
 import pytest
 
@@ -16,12 +16,12 @@ SYMBOL = "ImportError: libcusparse.so.12: undefined symbol: __nvJitLinkComplete_
         (START + "Error 803: system has unsupported display driver / cuda driver combination", "803", "reboot"),
         (START + "Error 802: system not yet initialized", "802", "fabricmanager"),
         (START + "Error 34: CUDA driver is a stub library", "stub", "stubs folder"),
-        (START + "Error 2: out of memory", "out of memory", "end the processes"),
+        (START + "Error 2: out of memory", "out of memory", "stop the processes"),
         ("CUDA error: CUDA driver version is insufficient for CUDA runtime version", "35", "upgrade the driver"),
         ("The NVIDIA driver on your system is too old (found version 12020).", "35", "upgrade the driver"),
         ("CUDA error: no kernel image is available for execution on the device", "architecture", "image"),
-        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "out of memory", "another card"),
-        ("CUDA error: all CUDA-capable devices are busy or unavailable", "exclusive", "end that process"),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "out of memory", "another GPU"),
+        ("CUDA error: all CUDA-capable devices are busy or unavailable", "exclusive", "stop that process"),
         ("CUDA error: uncorrectable ECC error encountered", "hardware fault", "another machine"),
         ("CUDA unknown error - this may be due to an incorrectly set up environment", "cannot open", "nvidia_uvm"),
         ("AssertionError: Torch not compiled with CUDA enabled", "no torch with CUDA", "install"),
@@ -39,5 +39,5 @@ def test_cause_and_fix(message, cause, fix):
 
 def test_a_system_cuda_is_blamed_only_for_what_has_no_other_cause():
     polluted = machine(system_cuda_dirs=("/usr/local/cuda/lib64",))
-    assert "take /usr/local/cuda/lib64 out" in explain_cuda_failure(SYMBOL, polluted)[1]
+    assert "remove /usr/local/cuda/lib64 from" in explain_cuda_failure(SYMBOL, polluted)[1]
     assert "fabricmanager" in explain_cuda_failure(START + "Error 802", polluted)[1]

@@ -16,7 +16,7 @@ def test_a_kernel_that_computes_something_else_is_named_in_the_table(monkeypatch
     rows = [FastPath(**row) for row in reply["rows"]]
     assert [row.result for row in rows] == ["differs", "ok"]
     assert [finding.fix for finding in findings_of(rows)] == [
-        "train with --fused-optimizer off, and report this table."
+        "train with --fused-optimizer off, and file a bug with this table."
     ]
     assert "| fused-optimizer | differs |" in table_of("", rows)
 

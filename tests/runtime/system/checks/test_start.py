@@ -1,4 +1,4 @@
-"""What `train` and the entry point call. The stub gives the cards; `tried` stands in for the pass on them."""
+"""What `train` and the entry point call. The NVML stub provides the GPUs; `tried` replaces the pass on them."""
 
 import pytest
 
@@ -30,7 +30,7 @@ def require(device="auto", out=None):
 
 
 @needs_no_gpu
-def test_no_gpu_is_one_line_said_once(capsys):
+def test_no_gpu_is_one_line_printed_once(capsys):
     warn_about_machine()
     assert require().gpus == ()
     assert capsys.readouterr() == ("", "info: no GPU found; using the CPU.\n")
@@ -45,7 +45,7 @@ def test_a_gpu_that_was_asked_for_must_be_there(environ):
         require()
 
 
-def test_a_misfit_only_warns_a_shell_but_still_stops_train(environ, tmp_path, tried, capsys):
+def test_an_incompatible_gpu_only_warns_a_shell_but_still_stops_train(environ, tmp_path, tried, capsys):
     use_stub(Card(), driver="535.104.05")
     environ["KILN_MANIFEST"] = write_manifest(tmp_path)
     warn_about_machine()
@@ -64,7 +64,7 @@ def test_the_cpu_is_a_way_past_a_broken_driver(environ, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_train_repeats_neither_the_entry_points_pass_nor_its_words(tried, capsys):
+def test_train_repeats_neither_the_entry_points_pass_nor_its_findings(tried, capsys):
     use_stub(Card(), Card(used_bytes=9 * GB, pid=77))
     warn_about_machine()
     assert "process 77" in capsys.readouterr().err
@@ -73,7 +73,7 @@ def test_train_repeats_neither_the_entry_points_pass_nor_its_words(tried, capsys
     assert (tried, capsys.readouterr().err) == (["cuda:0", "cuda:1"], "")
 
 
-def test_a_pass_vouches_only_for_its_card_and_driver(environ, tried):
+def test_a_pass_vouches_only_for_its_gpu_and_driver(environ, tried):
     use_stub(Card(), Card())
     require("cuda:1")
     environ["CUDA_VISIBLE_DEVICES"] = "1,0"
@@ -84,7 +84,7 @@ def test_a_pass_vouches_only_for_its_card_and_driver(environ, tried):
     assert tried[2:] == ["cuda:0", "cuda:1"]
 
 
-def test_ranks_of_a_checked_parent_try_and_say_nothing(environ, tried, capsys):
+def test_ranks_of_a_checked_parent_try_and_print_nothing(environ, tried, capsys):
     use_stub(Card(), Card())
     require()
     capsys.readouterr()
@@ -95,14 +95,14 @@ def test_ranks_of_a_checked_parent_try_and_say_nothing(environ, tried, capsys):
 
 
 @pytest.mark.parametrize(("rank", "speaks"), [(0, True), (1, False)])
-def test_ranks_of_an_unchecked_parent_each_try_their_own_card(environ, tried, capsys, rank, speaks):
+def test_ranks_of_an_unchecked_parent_each_try_their_own_gpu(environ, tried, capsys, rank, speaks):
     use_stub(Card(), Card())
     environ["LOCAL_RANK"] = str(rank)
     require()
     assert (tried, bool(capsys.readouterr().err)) == ([f"cuda:{rank}"], speaks)
 
 
-def test_only_the_chosen_card_must_fit(environ, tmp_path, tried):
+def test_only_the_chosen_gpu_must_fit(environ, tmp_path, tried):
     use_stub(Card("Tesla V100", (7, 0)), Card())
     environ["KILN_MANIFEST"] = write_manifest(tmp_path)
     require("cuda:1")
@@ -136,7 +136,7 @@ def test_a_damaged_manifest_warns_and_the_pass_decides(environ, tmp_path, tried,
 
 
 @needs_no_gpu
-def test_the_real_pass_fails_on_a_card_that_only_nvml_sees():
+def test_the_real_pass_fails_on_a_gpu_that_only_nvml_sees():
     use_stub(Card())
     with pytest.raises(MachineError, match=r"pass failed on cuda:0.*libcuda"):
         require()
@@ -160,9 +160,9 @@ def test_bad_input(tmp_path):
 
 STAND_IN_TORCH = """
 from types import SimpleNamespace as Space
-card = Space(name="Stand-in", major=8, minor=6, total_memory=100)
+gpu = Space(name="Stand-in", major=8, minor=6, total_memory=100)
 cuda = Space(
-    init=lambda: None, device_count=lambda: 2, get_device_properties=lambda _: card, mem_get_info=lambda _: (60, 100)
+    init=lambda: None, device_count=lambda: 2, get_device_properties=lambda _: gpu, mem_get_info=lambda _: (60, 100)
 )
 """
 
@@ -173,8 +173,8 @@ def test_with_the_check_off_torch_describes_what_nvml_cannot(environ, tmp_path, 
     monkeypatch.syspath_prepend(tmp_path)
     use_stub(Card(), init_error=18)
     environ.update(KILN_SKIP_CHECK="1", CUDA_VISIBLE_DEVICES="3,2")
-    cards = [(gpu.uuid, gpu.capability, gpu.free_bytes) for gpu in require(device).gpus]
-    assert cards == [("3", (8, 6), 60), ("2", (8, 6), 60)]
+    found = [(gpu.uuid, gpu.capability, gpu.free_bytes) for gpu in require(device).gpus]
+    assert found == [("3", (8, 6), 60), ("2", (8, 6), 60)]
     assert capsys.readouterr().err.startswith("warning: driver/library version mismatch")
 
 
@@ -184,17 +184,17 @@ def test_with_the_check_off_the_cpu_comes_with_a_warning_that_names_the_fault(en
     assert require().gpus == ()
     said = capsys.readouterr().err
     assert said.startswith("warning: ") and "libnvidia-ml.so.1" in said and "Using the CPU" in said
-    with pytest.raises(MachineError, match=r"libnvidia-ml.*Nor can torch open cuda"):
+    with pytest.raises(MachineError, match=r"libnvidia-ml.*torch cannot open cuda either"):
         require("cuda")
 
 
-@pytest.mark.parametrize(("selection", "sound", "lost"), [("0,1", "cuda:1", "cuda:0"), ("1,0", "cuda:0", "cuda:1")])
-def test_a_lost_card_does_not_block_a_sound_one(environ, tried, capsys, selection, sound, lost):
+@pytest.mark.parametrize(("selection", "healthy", "lost"), [("0,1", "cuda:1", "cuda:0"), ("1,0", "cuda:0", "cuda:1")])
+def test_a_lost_gpu_does_not_block_a_healthy_one(environ, tried, capsys, selection, healthy, lost):
     use_stub(Card(error=15), Card())
     environ["CUDA_VISIBLE_DEVICES"] = selection
     for device in (lost, "auto"):
         with pytest.raises(MachineError, match="GPU 0 has fallen off the bus"):
             require(device)
-    plan = make_plan(require(sound), Settings(device=sound), Measurements())
+    plan = make_plan(require(healthy), Settings(device=healthy), Measurements())
     assert (environ["CUDA_VISIBLE_DEVICES"], tried, plan.device.value) == (uuid_of(1), ["cuda:0"], "cuda:0")
     assert "warning: GPU 0 has fallen off the bus" in capsys.readouterr().err

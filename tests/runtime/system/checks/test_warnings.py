@@ -24,7 +24,7 @@ from tests.runtime.system.checks.support import gpu, machine
         (check_occupancy(1, gpu(processes=(GpuProcess(pid=7, used_bytes=GB),))), "warning", "process 7 (1.0 GB)"),
         (check_occupancy(1, gpu(processes=(GpuProcess(pid=7, used_bytes=None),))), "warning", "process 7:"),
         (check_system_cuda(machine()), "ok", "no other CUDA"),
-        (check_system_cuda(machine(system_cuda_dirs=("/opt/cuda/lib64",))), "warning", "take /opt/cuda/lib64 out"),
+        (check_system_cuda(machine(system_cuda_dirs=("/opt/cuda/lib64",))), "warning", "remove /opt/cuda/lib64 from"),
     ],
 )
 def test_verdict(finding, level, words):

@@ -106,7 +106,7 @@ def test_caches_mounted_below_a_read_only_home_stay_in_use(root, variables):
     assert changed["TORCH_HOME"] == str(root / "home/.cache/torch")
 
 
-def test_a_scratch_name_that_is_a_link_is_passed_over(root):
+def test_a_scratch_name_that_is_a_link_is_skipped(root):
     (root / "tmp").mkdir()
     (root / "tmp" / f".kiln-{os.getuid() or STRANGER}").symlink_to(root / "home/open")
     changed = prepared(root, writable=["tmp", "shm", "home/open"])

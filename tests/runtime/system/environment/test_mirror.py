@@ -81,5 +81,5 @@ def test_an_unknown_name_warns_once_and_lists_the_known(environ, capsys):
 def test_an_address_in_place_of_a_name_is_not_printed(environ, capsys):
     applied(environ, "https://ada:hunter2@near.example/simple")
     message = capsys.readouterr().err
-    assert "KILN_MIRROR is an address" in message
+    assert "KILN_MIRROR is a URL" in message
     assert "hunter2" not in message

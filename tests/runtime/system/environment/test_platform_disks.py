@@ -87,7 +87,7 @@ def test_a_run_on_autodl_is_on_the_data_disk_and_in_its_tensorboard(tmp_path):
         f"{tmp_path}/autodl-tmp/runs/digits-small-cnn"
     ]
     assert kiln_json("runs", "show", "digits-small-cnn", **options)["state"] == "done"
-    picture = write_images(tmp_path / "new", each=1) / "red/0.png"
-    assert "0.png" in kiln("predict", "runs/digits-small-cnn", picture, **options).stdout
+    image = write_images(tmp_path / "new", each=1) / "red/0.png"
+    assert "0.png" in kiln("predict", "runs/digits-small-cnn", image, **options).stdout
     board = EventMultiplexer().AddRunsFromDirectory(str(tmp_path / "tf-logs")).Reload()
     assert len(board.Tensors("digits-small-cnn", "train/loss")) == 3

@@ -15,16 +15,16 @@ BUSY = Card(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)
 
 @pytest.fixture
 def machine_with(monkeypatch):
-    def set_up(*cards, **options):
-        for name, value in stub_environment(cards, **options).items():
+    def set_up(*gpus, **options):
+        for name, value in stub_environment(gpus, **options).items():
             monkeypatch.setenv(name, value)
 
     return set_up
 
 
-def test_each_card_gives_what_it_can_tell(machine_with):
+def test_each_gpu_gives_what_it_reports(machine_with):
     machine_with(Card(error=15), BUSY, Card(utilization=-1, power_watts=-1))
-    busy, reticent = read_gpus()
+    busy, partial = read_gpus()
     assert busy == GpuUsage(
         index=1,
         name=BUSY.name,
@@ -35,14 +35,14 @@ def test_each_card_gives_what_it_can_tell(machine_with):
         temperature_celsius=71,
         power_watts=310,
     )
-    assert (reticent.utilization, reticent.power_watts, reticent.temperature_celsius) == (None, None, 35)
+    assert (partial.utilization, partial.power_watts, partial.temperature_celsius) == (None, None, 35)
 
 
-def test_only_the_visible_cards_are_followed(machine_with, monkeypatch):
+def test_only_the_visible_gpus_are_followed(machine_with, monkeypatch):
     machine_with(Card(), BUSY)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    with closing(GpuMonitor(probe().gpus)) as gauges:
-        assert [(card.index, card.utilization) for card in wait_until(gauges.latest, "a reading")] == [(1, 0.87)]
+    with closing(GpuMonitor(probe().gpus)) as monitor:
+        assert [(gpu.index, gpu.utilization) for gpu in wait_until(monitor.latest, "a reading")] == [(1, 0.87)]
 
 
 def test_a_hung_driver_gives_no_reading_and_holds_nobody(machine_with, monkeypatch):
@@ -50,8 +50,8 @@ def test_a_hung_driver_gives_no_reading_and_holds_nobody(machine_with, monkeypat
     gpus = probe().gpus
     machine_with(BUSY, hang=True)
     monkeypatch.setenv("KILN_CHECK_TIMEOUT", "0.3")
-    with closing(GpuMonitor(gpus)) as gauges:
-        assert gpus and read_gpus() == gauges.latest() == ()
+    with closing(GpuMonitor(gpus)) as monitor:
+        assert gpus and read_gpus() == monitor.latest() == ()
 
 
 def test_the_network_is_counted_without_loopback(tmp_path):

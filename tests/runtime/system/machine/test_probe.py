@@ -13,7 +13,7 @@ from tests.runtime.system.checks.support import needs_no_gpu, run_python, use_st
 pytestmark = pytest.mark.usefixtures("environ")
 
 
-def test_reads_each_card_and_its_processes():
+def test_reads_each_gpu_and_its_processes():
     use_stub(Card("Tesla T4", (7, 5), 16 * GB), Card(used_bytes=5 * GB, pid=77), driver="535.104.05")
     machine = probe()
     assert (machine.driver, machine.faults) == ("535.104.05", ())
@@ -32,19 +32,19 @@ def test_follows_cuda_visible_devices(environ):
     assert machine.card_count == 3
 
 
-def test_a_mig_slice_has_its_own_memory_and_its_cards_capability(environ):
+def test_a_mig_slice_has_its_own_memory_and_its_gpus_capability(environ):
     use_stub(Card("NVIDIA A100", (8, 0), 70 * GB, mig_slices=3))
     environ["CUDA_VISIBLE_DEVICES"] = "MIG-0-2"
     (gpu,) = probe().gpus
     assert (gpu.uuid, gpu.total_bytes, gpu.capability, gpu.mig_parent) == ("MIG-0-2", 10 * GB, (8, 0), uuid_of(0))
 
 
-def test_a_card_without_memory_of_its_own_has_the_hosts():
+def test_a_gpu_without_memory_of_its_own_has_the_hosts():
     use_stub(Card(total_bytes=0))
     assert probe().gpus[0].total_bytes == host.memory_bytes()
 
 
-def test_another_jobs_card_is_not_numbered(environ):
+def test_another_jobs_gpu_is_not_numbered(environ):
     use_stub(Card(error=pynvml.NVML_ERROR_NO_PERMISSION), Card())
     environ["CUDA_VISIBLE_DEVICES"] = "0"
     machine = probe()
@@ -52,11 +52,11 @@ def test_another_jobs_card_is_not_numbered(environ):
 
 
 @pytest.mark.parametrize(
-    ("card", "kind"),
+    ("stub_gpu", "kind"),
     [(Card(error=pynvml.NVML_ERROR_GPU_IS_LOST), FaultKind.LOST), (Card(mig_slices=0), FaultKind.NO_MIG_SLICE)],
 )
-def test_a_broken_card_is_a_fault_only_while_it_is_visible(environ, card, kind):
-    use_stub(Card(), card)
+def test_a_broken_gpu_is_a_fault_only_while_it_is_visible(environ, stub_gpu, kind):
+    use_stub(Card(), stub_gpu)
     assert [(fault.kind, fault.card) for fault in probe().faults] == [(kind, 1)]
     environ["CUDA_VISIBLE_DEVICES"] = "0"
     assert probe().faults == ()

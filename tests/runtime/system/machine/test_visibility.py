@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from kiln.system.machine.visibility import gpu_signs, visible_gpus
 from tests.runtime.system.checks.support import gpu
 
-CARDS = [gpu(uuid=uuid) for uuid in ("GPU-aa1", "GPU-aa2", "GPU-b")]
+GPUS = [gpu(uuid=uuid) for uuid in ("GPU-aa1", "GPU-aa2", "GPU-b")]
 SLICES = [gpu(uuid=uuid, mig_parent="GPU-c") for uuid in ("MIG-x", "MIG-y")]
 
 
@@ -26,7 +26,7 @@ SLICES = [gpu(uuid=uuid, mig_parent="GPU-c") for uuid in ("MIG-x", "MIG-y")]
     ],
 )
 def test_selection(selection, positions):
-    assert visible_gpus(CARDS, selection) == [CARDS[position] for position in positions]
+    assert visible_gpus(GPUS, selection) == [GPUS[position] for position in positions]
 
 
 @pytest.mark.parametrize(
@@ -34,15 +34,15 @@ def test_selection(selection, positions):
     [(None, "MIG-x"), ("MIG-y", "MIG-y"), ("MIG-y,MIG-x", "MIG-y"), ("MIG-GPU-c/1/0", "MIG-x"), ("GPU-b", "GPU-b")],
 )
 def test_a_process_gets_one_mig_slice(selection, uuid):
-    assert [card.uuid for card in visible_gpus(CARDS + SLICES, selection)] == [uuid]
+    assert [each.uuid for each in visible_gpus(GPUS + SLICES, selection)] == [uuid]
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["0", "1", "2", "3", "-1", "GPU-b", "GPU-", "MIG-", "²"]) | st.text(max_size=3)))
-def test_any_selection_gives_distinct_cards_that_their_uuids_select_again(entries):
-    chosen = visible_gpus(CARDS, ",".join(entries))
+def test_any_selection_gives_distinct_gpus_that_their_uuids_select_again(entries):
+    chosen = visible_gpus(GPUS, ",".join(entries))
     assert len(set(chosen)) == len(chosen)
-    assert visible_gpus(CARDS, ",".join(card.uuid for card in chosen)) == chosen
+    assert visible_gpus(GPUS, ",".join(each.uuid for each in chosen)) == chosen
 
 
 @pytest.mark.parametrize(

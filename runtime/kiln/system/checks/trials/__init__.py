@@ -1,1 +1,1 @@
-"""Real work for torch. Only child processes import these, and they keep to what torch 1.12 has."""
+"""The checks that run torch. Only child processes import them, and they use only the API of torch 1.12."""

@@ -5,6 +5,6 @@ import os
 
 def run(device: str, variables: dict[str, str]) -> None:
     os.environ.update(variables)
-    import torch  # only now, since it reads some options as it is imported
+    import torch  # after the update, since torch reads some options at import
 
     torch.ones(2**20, device=device).sum().item()

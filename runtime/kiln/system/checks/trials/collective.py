@@ -1,4 +1,4 @@
-"""An all-reduce among one process for each device."""
+"""An all-reduce with one process per device."""
 
 import os
 import tempfile

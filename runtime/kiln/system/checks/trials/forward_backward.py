@@ -12,7 +12,7 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 
 
 def run(devices: list[str]) -> dict[str, Any]:
-    # get_arch_list() is empty when CUDA cannot start, which is just when it is wanted.
+    # get_arch_list() is empty when CUDA cannot start, which is exactly when it is needed.
     flags = getattr(torch._C, "_cuda_getArchFlags", lambda: "")() or ""
     return {
         "torch": str(torch.__version__),
@@ -25,7 +25,7 @@ def run(devices: list[str]) -> dict[str, Any]:
 def step(
     device: str, dtype: torch.dtype = torch.float32, wrap: Callable[[nn.Module], Forward] = lambda network: network
 ) -> list[torch.Tensor]:
-    """The logits and every gradient, from the same weights and batch each time. It takes in cuDNN and cuBLAS."""
+    """The logits and every gradient, from the same weights and batch each time. Exercises cuDNN and cuBLAS."""
     torch.default_generator.manual_seed(0)
     # A smooth activation: at ReLU's corner, rounding alone would change a gradient.
     network = nn.Sequential(nn.Conv2d(3, 16, 3), nn.Tanh(), nn.Flatten(), nn.Linear(16 * 14 * 14, 10))
@@ -38,7 +38,7 @@ def step(
 
 
 def difference(results: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
-    """The largest relative error; infinite for a NaN, which max() would pass over."""
+    """The largest relative error; infinite for a NaN, which max() would ignore."""
     errors = [float((result - right).norm() / right.norm()) for result, right in zip(results, expected, strict=True)]
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 

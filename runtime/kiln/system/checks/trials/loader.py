@@ -11,5 +11,5 @@ def run(device: str) -> int:
     loader = DataLoader(TensorDataset(images), batch_size=16, num_workers=WORKERS, pin_memory=device != "cpu")
     delivered = torch.cat([batch.to(device, non_blocking=True) for (batch,) in loader])
     if not torch.equal(delivered.cpu(), images):
-        raise RuntimeError("the batches differ from the data set")
+        raise RuntimeError("the batches differ from the dataset")
     return WORKERS

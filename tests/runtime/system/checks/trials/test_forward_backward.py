@@ -15,9 +15,9 @@ def keep_random_state():
 
 
 def test_the_cpu_agrees_up_to_rounding_and_one_failure_spares_the_rest():
-    absent, sound = run(["cuda:99", "cpu"])["outcomes"]
+    absent, healthy = run(["cuda:99", "cpu"])["outcomes"]
     assert absent["error"]
-    assert 0 < sound["difference"] < 1e-5
+    assert 0 < healthy["difference"] < 1e-5
 
 
 def test_precision_as_low_as_tf32s_is_tolerated():
