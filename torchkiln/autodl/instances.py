@@ -43,7 +43,7 @@ class Access:
 
 
 @contextmanager
-def warning_of_bill(name: str) -> Iterator[None]:
+def billing_warning(name: str) -> Iterator[None]:
     """Around whatever must work for an instance to be powered off."""
     try:
         yield
@@ -106,7 +106,7 @@ class Account:
             if self.wait_for(instance, RUNNING, GOING_OFF, OFF) == RUNNING:
                 self.api.post("instance/pro/power_off", instance_uuid=instance.uuid)
 
-        with warning_of_bill(str(instance)):
+        with billing_warning(str(instance)):
             self.insist(ask)
             self.wait_for(instance, OFF)
 

@@ -25,34 +25,49 @@ from torchkiln.cli import (
     spec,
     verify,
 )
+from torchkiln.cli.help import Command, Group
 from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineError, Reported
 
+_HELP = """Build hash-locked, bit-reproducible PyTorch images, and run them.
+
+The matrix, images/matrix.toml, lists the images to build. A cell is one PyTorch and CUDA combination in it, such as
+2.10.0-cuda12.8. Each cell comes in flavors: runtime for training, and dev, which adds SSH and Jupyter.
+
+\b
+Examples:
+  torchkiln list                   show the cells
+  torchkiln build                  build the default cell's image
+  torchkiln run -- train           train in a container
+  torchkiln install --prefix env   install the same packages without Docker
+"""
+
 app = typer.Typer(
-    help="Build hash-locked, bit-reproducible PyTorch images, and run them.",
+    cls=Group,
+    help=_HELP,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
 app.callback()(options.choose_matrix)
-app.command("list")(cells.list_cells)
-app.command("pick")(cells.pick_cell)
-app.command()(lock.lock)
-app.command()(render.render)
-app.command()(fetch.fetch)
-app.command()(build.build)
-app.command()(push.push)
+app.command("list", cls=Command)(cells.list_cells)
+app.command("pick", cls=Command)(cells.pick_cell)
+app.command(cls=Command)(lock.lock)
+app.command(cls=Command)(render.render)
+app.command(cls=Command)(fetch.fetch)
+app.command(cls=Command)(build.build)
+app.command(cls=Command)(push.push)
 app.command(cls=options.TakesCommand)(run.run)
-app.command()(verify.verify)
-app.command()(prune.prune)
-app.command()(init.init)
+app.command(cls=Command)(verify.verify)
+app.command(cls=Command)(prune.prune)
+app.command(cls=Command)(init.init)
 app.command(cls=options.TakesCommand)(spec.spec)
-app.command()(install.install)
+app.command(cls=Command)(install.install)
 app.add_typer(autodl.app, name="autodl")
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, options.exit_on_signal)  # so that nothing is left running, or billing untold
+    signal.signal(signal.SIGTERM, options.exit_on_signal)  # to remove containers, and warn of billing instances
     try:
         app(_matrix_first(sys.argv[1:]), prog_name="torchkiln")
     except Reported as failure:
@@ -64,7 +79,7 @@ def main() -> None:
 
 
 def _matrix_first(words: list[str]) -> list[str]:
-    """`--matrix` belongs to the whole program, and people write it after the command too."""
+    """Move `--matrix` to the front: it is a global option, but is also accepted after the command."""
     for start, word in enumerate(takewhile(lambda word: word != "--", words)):
         if word.partition("=")[0] == "--matrix":
             end = start + (1 if "=" in word else 2)
@@ -73,7 +88,7 @@ def _matrix_first(words: list[str]) -> list[str]:
 
 
 def explain(error: Exception) -> BuilderError:
-    """Faults of the machine, which can strike in any command, in the same form as the rest."""
+    """Give a cause and a fix to the disk, file and Docker errors that any command can raise."""
     if isinstance(error, BuilderError):
         return error
     if isinstance(error, RecursionError):
@@ -81,10 +96,11 @@ def explain(error: Exception) -> BuilderError:
     if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "no space left" in str(error).lower():
         return DiskFullError(f"the disk is full: {error}")
     if isinstance(error, docker.errors.APIError):
-        return BuilderError(f"Docker refused: {error.explanation}", "mend that, and run the command again.")
+        return BuilderError(f"Docker returned an error: {error.explanation}", "fix that, and run the command again.")
     if isinstance(error, docker.errors.DockerException | requests.RequestException):
         return MachineError(
-            f"the Docker daemon stopped answering: {error}", "check that it runs and has disk space, and try again."
+            f"the Docker daemon stopped responding: {error}",
+            "check that it is running and has disk space, and try again.",
         )
     return InputError(
         f"cannot use a file: {error}.", "check the path and its permissions. TORCHKILN_CACHE moves the downloads."

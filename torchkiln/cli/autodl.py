@@ -15,18 +15,25 @@ from filelock import Timeout
 
 from torchkiln import progress
 from torchkiln.autodl.api import Api
-from torchkiln.autodl.instances import RUNNING, STARTING, Account, warning_of_bill
+from torchkiln.autodl.instances import RUNNING, STARTING, Account, billing_warning
 from torchkiln.autodl.pending_rental import PendingRental, report_pending_rentals
-from torchkiln.autodl.renting import InstanceSpec, Rental
+from torchkiln.autodl.renting import GPUS, InstanceSpec, Rental
+from torchkiln.cli.help import Command, Group
 from torchkiln.cli.options import Json, TakesCommand, exit_on_signal, print_json, print_table
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, MachineError
 
-app = typer.Typer(help="Rent AutoDL's Pro instances. The token is AUTODL_TOKEN.", no_args_is_help=True)
+app = typer.Typer(
+    cls=Group,
+    help="Rent and manage AutoDL Pro instances.\n\nSet AUTODL_TOKEN to the developer token of your AutoDL account.",
+    no_args_is_help=True,
+)
 
-Name = Annotated[str, typer.Argument(help="An instance's name or id.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")]
-Regions = Annotated[list[str] | None, typer.Option("--region", metavar="ID[,ID…]", help="By default, all.")]
+Name = Annotated[str, typer.Argument(metavar="NAME", help="Name or ID of the instance.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
+Regions = Annotated[
+    list[str] | None, typer.Option("--region", metavar="ID[,ID…]", help="Regions, such as westDC2. Default: all.")
+]
 
 _INTERVAL_SECONDS = 30
 _REGIONS = [
@@ -35,14 +42,17 @@ _REGIONS = [
 ]
 
 
-@app.command()
+@app.command(cls=Command)
 def stock(regions: Regions = None, as_json: Json = False) -> None:
-    """The free cards of each region's elastic pool, which are only a hint for Pro instances."""
+    """Show the free GPUs in each region.
+
+    The counts are those of AutoDL's elastic pool, so they are only a hint for Pro instances.
+    """
     account = _account()
     rows: list[dict[str, object]] = []
     for region in _listed(regions) or _REGIONS:
         try:
-            cards = account.insist(partial(account.api.post, "machine/region/gpu_stock", region_sign=region))
+            entries = account.insist(partial(account.api.post, "machine/region/gpu_stock", region_sign=region))
         except InputError as refusal:
             if not rows:
                 raise
@@ -50,31 +60,64 @@ def stock(regions: Regions = None, as_json: Json = False) -> None:
             continue
         rows += [
             {"region": region, "gpu": gpu, "idle": counts["idle_gpu_num"], "total": counts["total_gpu_num"]}
-            for entry in cards or ()
+            for entry in entries or ()
             for gpu, counts in entry.items()
         ]
     _show(rows, ("region", "gpu", "idle", "total"), as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def up(
-    name: Annotated[str, typer.Option(help="If there is an instance of this name, it is powered on.")],
-    gpus: Annotated[list[str] | None, typer.Option("--gpu", metavar="ID[,ID…]", help="In order of choice.")] = None,
-    image: Annotated[str | None, typer.Option(metavar="UUID", help="The image of a new instance.")] = None,
+    name: Annotated[
+        str,
+        typer.Option(
+            "--name", metavar="NAME", help="Name of the instance. If it exists, it is powered on, not created."
+        ),
+    ],
+    gpus: Annotated[
+        list[str] | None,
+        typer.Option("--gpu", metavar="ID[,ID…]", help=f"GPU types, in order of preference: {', '.join(GPUS)}."),
+    ] = None,
+    image: Annotated[str | None, typer.Option(metavar="UUID", help="AutoDL image for a new instance.")] = None,
     regions: Regions = None,
-    count: Annotated[int, typer.Option(min=1, max=4, help="Cards.")] = 1,
-    disk: Annotated[int, typer.Option(min=0, max=500, metavar="GB", help="More system disk.")] = 0,
-    cuda: Annotated[str, typer.Option(metavar="VERSION", help="The least that the driver must run.")] = "11.8",
-    command: Annotated[str | None, typer.Option(help="Run at the start. It bills on if this fails.")] = None,
-    max_price: Annotated[float | None, typer.Option(min=0, metavar="YUAN", help="An hour; if dearer, off.")] = None,
-    interval: Annotated[float, typer.Option(min=0.01, metavar="SECONDS", help="Between tries.")] = _INTERVAL_SECONDS,
-    timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after 90, 10m or 2h.")] = None,
+    count: Annotated[int, typer.Option(min=1, max=4, metavar="N", help="Number of GPUs, from 1 to 4.")] = 1,
+    disk: Annotated[int, typer.Option(min=0, max=500, metavar="GB", help="Extra system disk, up to 500 GB.")] = 0,
+    cuda: Annotated[
+        str, typer.Option(metavar="VERSION", help="Minimum CUDA version that the driver must support.")
+    ] = "11.8",
+    command: Annotated[
+        str | None,
+        typer.Option(
+            "--command",
+            metavar="COMMAND",
+            help="Shell command to run when the instance starts. If it fails, the instance stays on and keeps billing.",
+        ),
+    ] = None,
+    max_price: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="YUAN", help="Maximum price per hour. An instance that costs more is powered off."),
+    ] = None,
+    interval: Annotated[
+        float, typer.Option(min=0.01, metavar="SECONDS", help="Initial wait between attempts when no GPU is free.")
+    ] = _INTERVAL_SECONDS,
+    timeout: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Stop waiting for a GPU after this long: 90s, 10m or 2h. Default: no limit."),
+    ] = None,
     yes: Yes = False,
     as_json: Json = False,
 ) -> None:
-    """Wait for a free card, create or power on the instance, and print how to connect."""
+    """Create or power on an instance, waiting for a free GPU.
+
+    Prints the SSH command. The instance bills by the hour until `torchkiln autodl down`.
+
+    \b
+    Examples:
+      torchkiln autodl up --name lab --gpu 4090D --image UUID --max-price 3
+      torchkiln autodl up --name lab --timeout 2h
+    """
     if not name.strip():
-        raise InputError("--name is empty.", "give one, since it is how a second instance is prevented.")
+        raise InputError("--name is empty.", "give a name: it prevents renting the same instance twice.")
     if not (version := re.fullmatch(r"(\d\d)\.?(\d)", cuda)):
         raise InputError(f"--cuda cannot be {cuda!r}.", "give a version such as 12.8.")
     spec = InstanceSpec(
@@ -96,7 +139,7 @@ def up(
         with pending.lock:
             instance, access = rental.up(lambda question: _confirm(question, yes))
     except Timeout:
-        raise InputError(f"another `up` is at work on {spec.name!r}.", "wait for it, or end it.") from None
+        raise InputError(f"another `up` is already running for {spec.name!r}.", "wait for it, or stop it.") from None
     if as_json:
         print_json(asdict(instance) | {"status": RUNNING} | asdict(access))
     else:
@@ -104,21 +147,21 @@ def up(
         print(f"{instance} is running{price}. Its password is on AutoDL's site.\n{access.ssh_command}")
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_instances(as_json: Json = False) -> None:
-    """The account's instances."""
+    """List your instances."""
     _show(list(map(asdict, _account().instances())), ("name", "status", "uuid"), as_json)
 
 
-@app.command()
+@app.command(cls=Command)
 def images(as_json: Json = False) -> None:
-    """The images that you have saved."""
+    """List your saved images."""
     _show(_account().images(), ("name", "status", "image_uuid"), as_json)
 
 
 @app.command(cls=TakesCommand)
 def ssh(context: typer.Context, name: Name) -> None:
-    """Connect to an instance, or run a command on it."""
+    """Connect to an instance over SSH, or run a command on it."""
     account = _account()
     if (instance := account.require(name)).status != RUNNING:
         raise InputError(f"{instance} is {instance.status}.", f"torchkiln autodl up --name {instance.uuid}")
@@ -128,35 +171,39 @@ def ssh(context: typer.Context, name: Name) -> None:
     os.execve(program, words, {name: text for name, text in os.environ.items() if name != "AUTODL_TOKEN"})
 
 
-@app.command()
+@app.command(cls=Command)
 def down(name: Name) -> None:
-    """Power an instance off. Its disk stays."""
-    with warning_of_bill(name):
+    """Power off an instance, and keep its disk."""
+    with billing_warning(name):
         instance = (account := _account()).require(name)
     account.power_off(instance)
     print(f"{instance} is off")
 
 
-@app.command()
+@app.command(cls=Command)
 def release(name: Name, yes: Yes = False) -> None:
     """Destroy an instance and its disk."""
-    with warning_of_bill(name):
+    with billing_warning(name):
         instance = (account := _account()).require(name)
     _confirm(f"destroy {instance} and all its files?", yes)
     account.release(instance)
     print(f"{instance} is released")
 
 
-@app.command("save-image")
+@app.command("save-image", cls=Command)
 def save_image(
-    name: Name, image_name: Annotated[str, typer.Argument(help="The new image's name.")], yes: Yes = False
+    name: Name,
+    image_name: Annotated[str, typer.Argument(metavar="IMAGE_NAME", help="Name of the new image.")],
+    yes: Yes = False,
 ) -> None:
-    """Power an instance off, and save its system disk as a private image."""
+    """Power off an instance, and save its system disk as an image."""
     account = _account()
     if (instance := account.require(name)).status in (RUNNING, STARTING):
-        _confirm(f"power {instance} off, to save it?", yes)
+        _confirm(f"power off {instance} to save its image?", yes)
     uuid = account.save_image(instance, image_name)
-    print(f"{image_name} is being saved, as {uuid or 'an image whose id is on the site'}; {instance} stays off")
+    print(
+        f"{image_name} is being saved as {uuid or 'an image whose ID is in the AutoDL console'}; {instance} stays off"
+    )
 
 
 def _account(interval: float = _INTERVAL_SECONDS) -> Account:
@@ -187,7 +234,7 @@ def _hang_up(rental: Rental, number: int, frame: object) -> None:
     if not rental.outlive_terminal():
         exit_on_signal(number, frame)
     for stream in (1, 2):
-        if stat.S_ISCHR(os.fstat(stream).st_mode):  # a terminal that is gone fails every write
+        if stat.S_ISCHR(os.fstat(stream).st_mode):  # every write to a closed terminal fails
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 

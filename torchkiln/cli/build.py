@@ -27,16 +27,25 @@ def build(
     everything: AllCells = False,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Build every layer again.")] = False,
+    no_cache: Annotated[bool, typer.Option("--no-cache", help="Rebuild every layer, ignoring cached ones.")] = False,
     record: Annotated[
         bool,
-        typer.Option("--record", help="Write each digest to images/expected.json, for `verify`. Implies --locked."),
+        typer.Option("--record", help="Record each digest in images/expected.json for `verify`. Implies --locked."),
     ] = False,
     locked: Locked = False,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
-    """Download what is missing, and build images with no network."""
+    """Build images from their lock files.
+
+    Missing files are downloaded first. The build itself runs with no network.
+
+    \b
+    Examples:
+      torchkiln build
+      torchkiln build 2.10.0-cuda12.8 --flavor dev
+      torchkiln build -r requirements.txt --mirror aliyun
+    """
     builder = builder_of(context, mirror, locked=locked or record, no_cache=no_cache)
     recipes = [builder.recipe(cell, flavor, requirements) for cell in chosen_cells(builder.project, cells, everything)]
     report = []

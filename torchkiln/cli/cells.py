@@ -15,7 +15,7 @@ _STATES = {"locked": "locked", "unlocked": "unlocked: the first build locks it",
 
 
 def list_cells(context: typer.Context, as_json: Json = False) -> None:
-    """Show the cells of the matrix."""
+    """List the matrix's cells: its PyTorch and CUDA combinations."""
     project = project_of(context)
     states = {cell: state(project, cell) for cell in project.matrix.newest_first()}
     default = project.matrix.cell()
@@ -44,18 +44,29 @@ def list_cells(context: typer.Context, as_json: Json = False) -> None:
 def pick_cell(
     context: typer.Context,
     gpu: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A card, such as 3090, A100-SXM4-40GB or 8.6.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="GPU model or compute capability: 3090, A100-SXM4-40GB or 8.6. Repeatable."),
     ] = None,
-    driver: Annotated[str | None, typer.Option(metavar="VERSION", help="Its driver, such as 535.104.")] = None,
+    driver: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="NVIDIA driver version, such as 535.104.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Name the newest cell that fits this machine, or the named card and driver."""
+    """Print the newest cell that supports a GPU and its driver.
+
+    A cell is one PyTorch and CUDA combination. Without --gpu, this machine's GPUs and driver are detected.
+
+    \b
+    Examples:
+      torchkiln pick
+      torchkiln pick --gpu 4090 --driver 535.104
+    """
     matrix = project_of(context).matrix
     if gpu:
         picked = pick(matrix, [GpuModel.named(name) for name in gpu], driver, "x86_64")
     else:
-        cards, own_driver = machine_gpus()
-        picked = pick(matrix, cards, driver or own_driver, host_platform())
+        gpus, own_driver = machine_gpus()
+        picked = pick(matrix, gpus, driver or own_driver, host_platform())
     if as_json:
         print_json({"cell": picked.cell.name, "reason": picked.reason})
     else:

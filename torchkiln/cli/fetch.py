@@ -31,13 +31,20 @@ def fetch(
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
     contexts: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Also lay out contexts and a script for plain `docker build`.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Also write build contexts and a script for plain `docker build` here."),
     ] = None,
     locked: Locked = False,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
-    """Download all that an image is made of, so that building it needs no network."""
+    """Download an image's packages, to build it offline later.
+
+    \b
+    Examples:
+      torchkiln fetch --mirror tsinghua
+      torchkiln fetch 2.10.0-cuda12.8 --contexts contexts
+    """
     builder = builder_of(context, mirror, locked=locked)
     report = []
     for cell in chosen_cells(builder.project, cells, everything):

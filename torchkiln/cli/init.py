@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from torchkiln.cli.options import CELL_HELP
 from torchkiln.customize.init_matrix import init_matrix
 from torchkiln.errors import InputError
 from torchkiln.matrix.project import MATRIX
@@ -14,16 +15,35 @@ Several = list[str] | None
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(help="The root of your repository.")] = Path(),
-    name: Annotated[str | None, typer.Option(help="The images' name. By default the folder's.")] = None,
-    cell: Annotated[Several, typer.Option(help="A cell to take over; the first is the default.")] = None,
-    apt: Annotated[Several, typer.Option(metavar="PACKAGE", help="A system package to add.")] = None,
-    requirements: Annotated[str | None, typer.Option(metavar="FILE", help="Your requirements file.")] = None,
-    code: Annotated[Several, typer.Option(metavar="PATH", help="A file or folder to put into the image.")] = None,
-    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="A Debian or Ubuntu image to build on.")] = None,
-    index: Annotated[Several, typer.Option(metavar="URL", help="A private index; may hold ${VARIABLE}.")] = None,
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", help="Root of your repository. Default: the current folder.")
+    ] = Path(),
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Name of the images. Default: the folder's name.")
+    ] = None,
+    cell: Annotated[
+        Several, typer.Option("--cell", metavar="CELL", help=f"{CELL_HELP} Repeatable; the first becomes the default.")
+    ] = None,
+    apt: Annotated[Several, typer.Option(metavar="PACKAGE", help="System package to install. Repeatable.")] = None,
+    requirements: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A pip requirements file to install in every image.")
+    ] = None,
+    code: Annotated[
+        Several, typer.Option(metavar="PATH", help="File or folder to copy into the image. Repeatable.")
+    ] = None,
+    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="Debian or Ubuntu base image to build on.")] = None,
+    index: Annotated[
+        Several, typer.Option(metavar="URL", help="Private Python index. Write a secret as ${VARIABLE}. Repeatable.")
+    ] = None,
 ) -> None:
-    """Start a matrix in your own repository. Paths are relative to its root."""
+    """Create a matrix for custom images in your own repository.
+
+    Writes images/matrix.toml, with its lock files and Dockerfiles. Paths are relative to the repository's root.
+
+    \b
+    Example:
+      torchkiln init --requirements requirements.txt --code src --apt ffmpeg
+    """
     root = folder.resolve()
     name = name or "-".join(re.findall(r"[a-z0-9]+", root.name.lower())) or "images"
     image = {"name": name, "requirements": requirements, "code": code, "base": base, "indexes": index}
@@ -32,7 +52,7 @@ def init(
             raise InputError(f"{path} is not in {root}.", "give its path from the repository's root.")
     if any(re.search(r"[?&#](?!\w+=\$\{\w+\}(&|$))", address) for address in index or ()):
         raise InputError(
-            "an --index has a query, which may be a token, and a matrix is committed.",
+            "an --index URL has a query string, which may hold a token that would be committed with the matrix.",
             "write its value as a variable, in single quotes: 'https://host/simple?token=${TOKEN}'",
         )
     init_matrix(root, image, _words(cell), _words(apt))

@@ -9,7 +9,7 @@ from typing import Annotated, cast
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import Flavor, Json, Mirror, RequirementsOption, builder_of, print_json
+from torchkiln.cli.options import CellOrPicked, Flavor, Json, Mirror, RequirementsOption, builder_of, print_json
 from torchkiln.errors import InputError
 from torchkiln.install.environment import Environment
 from torchkiln.install.installing import bundle_into, install_into, require_bundle_place
@@ -29,31 +29,44 @@ class Processor(StrEnum):
 
 def install(
     context: typer.Context,
-    cell: Annotated[str | None, typer.Argument(help="If none is named, the one that `pick` gives.")] = None,
-    prefix: Annotated[Path | None, typer.Option(metavar="DIR", help="The folder to install into.")] = None,
+    cell: CellOrPicked = None,
+    prefix: Annotated[Path | None, typer.Option(metavar="DIR", help="Folder to install into.")] = None,
     bundle: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write one file that installs itself elsewhere, offline.")
+        Path | None, typer.Option(metavar="FILE", help="Write an offline installer for another machine instead.")
     ] = None,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
-    model: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A model to bring along. Repeat it.")] = None,
-    kernel: Annotated[bool, typer.Option(help="Register a Jupyter kernel.")] = True,
-    platform: Annotated[Processor | None, typer.Option(help="What a bundle is for. Default: x86_64.")] = None,
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Pretrained model to download too. Repeatable.")
+    ] = None,
+    kernel: Annotated[bool, typer.Option(help="Register a Jupyter kernel. Default: on.")] = True,
+    platform: Annotated[
+        Processor | None,
+        typer.Option(metavar="ARCH", help="CPU architecture of the bundle: x86_64 or aarch64. Default: x86_64."),
+    ] = None,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
-    """Make an image's environment in a folder, with no Docker and no root. Run it again to finish or update it."""
+    """Install an image's environment in a folder, without Docker.
+
+    Needs no root. Run it again to finish an interrupted install, or to update one.
+
+    \b
+    Examples:
+      torchkiln install --prefix ~/kiln
+      torchkiln install 2.10.0-cuda12.8 --bundle kiln.sh --model resnet18
+    """
     if bool(prefix) == bool(bundle):
-        fix = "--prefix DIR installs here; --bundle FILE is installed elsewhere, with `sh FILE --prefix DIR`."
+        fix = "--prefix DIR installs here; --bundle FILE writes an installer, to run as `sh FILE --prefix DIR`."
         raise InputError("give one of --prefix and --bundle.", fix)
     if platform and prefix:
-        raise InputError("--platform is for a bundle.", "drop it: an install is for this machine.")
+        raise InputError("--platform only applies to --bundle.", "remove it: --prefix installs for this machine.")
     builder = builder_of(context, mirror)
     if prefix and builder.store.root.is_relative_to(_absolute(prefix)):
         raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")
     matrix = builder.project.matrix
     target = cast(Platform, str(platform or Processor.X86_64)) if bundle else host_platform()
-    # An empty one is refused: it is what "$(torchkiln pick …)" gives when it fails.
+    # An empty cell name is an error: "$(torchkiln pick …)" expands to it when `pick` fails.
     recipe = builder.recipe(
         matrix.cell(_picked(matrix, target) if cell is None else cell), flavor, requirements, target
     )
@@ -76,16 +89,16 @@ def install(
 
 
 def _picked(matrix: Matrix, platform: Platform) -> str:
-    cards, driver = machine_gpus()
-    picked = pick(matrix, cards, driver, platform)
+    gpus, driver = machine_gpus()
+    picked = pick(matrix, gpus, driver, platform)
     progress.note(f"using {picked.cell.name}: {picked.reason}")
-    if not cards:
-        progress.warn("it may not fit the card: `torchkiln pick --gpu NAME --driver VERSION` names the cell that does.")
+    if not gpus:
+        progress.warn("this cell may not support your GPU: check with `torchkiln pick --gpu NAME --driver VERSION`.")
     return picked.cell.name
 
 
 def _mirror_inside(matrix: Matrix, asked: list[str]) -> str | None:
-    """Only one that the manifest knows, since those hold no credentials."""
+    """The mirror profile for the installed environment. Only the manifest's qualify: they hold no credentials."""
     known = next((name for name in profile_names(asked) if name in image_mirrors(matrix)), matrix.image.mirror)
     return known or ("" if asked else None)
 

@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""Options and helpers that several commands share."""
 
 import json
 import sys
@@ -9,33 +9,56 @@ from typing import Annotated, Any, NoReturn
 import typer
 from rich.console import Console
 from rich.table import Table
-from typer.core import TyperCommand
 
 from torchkiln import __version__
+from torchkiln.cli.help import Command
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
 from torchkiln.image.builder import Builder
 from torchkiln.matrix.model import Cell
 from torchkiln.matrix.project import Project
 
+CELL_HELP = "Cell: one PyTorch and CUDA combination from `torchkiln list`."
+CELLS_HELP = "Cells: PyTorch and CUDA combinations from `torchkiln list`."
+
 Cells = Annotated[
-    list[str] | None, typer.Argument(metavar="[CELL]...", help="The matrix's default cell if none is named.")
+    list[str] | None, typer.Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: the matrix's default cell.")
 ]
-AllCells = Annotated[bool, typer.Option("--all", help="Every cell of the matrix.")]
-Flavor = Annotated[str, typer.Option("--flavor", "--flavour", help="Which flavour of the image.")]
+CellOrDefault = Annotated[
+    str | None, typer.Argument(metavar="[CELL]", help=f"{CELL_HELP} Default: the matrix's default cell.")
+]
+CellOrPicked = Annotated[
+    str | None, typer.Argument(metavar="[CELL]", help=f"{CELL_HELP} Default: the one that `torchkiln pick` chooses.")
+]
+AllCells = Annotated[bool, typer.Option("--all", help="Use every cell of the matrix.")]
+Flavor = Annotated[
+    str, typer.Option("--flavor", "--flavour", metavar="NAME", help="Flavor of the image, such as runtime or dev.")
+]
 Mirror = Annotated[
     list[str] | None,
-    typer.Option(envvar="TORCHKILN_MIRROR", help="A mirror profile to download from. Several are tried in order."),
+    typer.Option(
+        envvar="TORCHKILN_MIRROR",
+        metavar="NAME",
+        help="Mirror profile to download from, such as aliyun or tsinghua. Repeat it to try several in order.",
+    ),
 ]
 RequirementsOption = Annotated[
-    Path | None, typer.Option("--requirements", "-r", metavar="FILE", help="Your own requirements, as one more layer.")
+    Path | None,
+    typer.Option(
+        "--requirements", "-r", metavar="FILE", help="A pip requirements file to install on top of the cell's packages."
+    ),
 ]
-Locked = Annotated[bool, typer.Option("--locked", help="Refuse a missing lock or an unavailable system package.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
+Locked = Annotated[
+    bool,
+    typer.Option(
+        "--locked", help="Fail if a lock is missing or stale, or a locked system package is no longer available."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON on standard output.")]
 
 
-class TakesCommand(TyperCommand):
-    """Takes what follows `--` away from the parser, which would not say where the cell ends."""
+class TakesCommand(Command):
+    """Keeps the words after `--` from the parser, which could not tell them from the command's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         split = args.index("--") if "--" in args else len(args)
@@ -58,7 +81,9 @@ def choose_matrix(
         Path | None,
         typer.Option(
             envvar="TORCHKILN_MATRIX",
-            help="The matrix. By default images/matrix.toml in or above this folder, or else torchkiln's own.",
+            metavar="PATH",
+            help="Matrix file, or the folder that holds images/matrix.toml. "
+            "Default: images/matrix.toml in or above the current folder, or else the built-in matrix.",
         ),
     ] = None,
     version: Annotated[
@@ -89,11 +114,14 @@ def chosen_cells(project: Project, names: list[str] | None, everything: bool = F
 
 def require_key_file(key: str | None) -> None:
     if key and "://" not in key and not key.startswith("pkcs11:") and not Path(key).is_file():
-        raise InputError("--key names no file.", "give a file that `cosign generate-key-pair` wrote, or a KMS URI.")
+        raise InputError(
+            "--key is not the path of a file.",
+            "give a file that `cosign generate-key-pair` wrote, or a KMS URI.",
+        )
 
 
 def exit_on_signal(number: int, frame: object) -> NoReturn:
-    """As a signal's handler, so that the command still tidies up."""
+    """A signal handler that raises SystemExit, so that the command still cleans up."""
     sys.exit(128 + number)
 
 

@@ -12,12 +12,12 @@ from torchkiln.image import prune as pruning
 def prune(
     context: typer.Context,
     everything: Annotated[
-        bool, typer.Option("--all", help="Also this matrix's current images, and their stages and downloads.")
+        bool, typer.Option("--all", help="Also remove this matrix's current images, with their stages and downloads.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be removed, and remove nothing.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove torchkiln's own old images, stages and downloads."""
+    """Remove torchkiln's unused images, build stages and downloads."""
     builder = builder_of(context, None)
     with builder.one_at_a_time(), builder.store.downloading():
         leftovers = pruning.find(builder.project, builder.store, everything=everything)

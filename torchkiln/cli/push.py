@@ -26,29 +26,49 @@ from torchkiln.matrix.model import BASE_FLAVOR
 
 def push(
     context: typer.Context,
-    registry: Annotated[str, typer.Option(envvar="TORCHKILN_REGISTRY", metavar="HOST/NAMESPACE", help="Where to.")],
+    registry: Annotated[
+        str,
+        typer.Option(envvar="TORCHKILN_REGISTRY", metavar="HOST/NAMESPACE", help="Registry and namespace to push to."),
+    ],
     cells: Cells = None,
     everything: AllCells = False,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
     allow_off_lock: Annotated[
-        bool, typer.Option("--allow-off-lock", help="Push an image whose system packages are not the locked ones.")
+        bool, typer.Option("--allow-off-lock", help="Push an image even if its system packages differ from the lock.")
     ] = False,
     compression: Annotated[
-        Compression, typer.Option(help="zstd is smaller and unpacks faster, but needs Docker 23 to pull.")
+        Compression,
+        typer.Option(
+            metavar="FORMAT",
+            help="Layer compression: gzip or zstd. zstd is smaller and unpacks faster, but pulling needs Docker 23.",
+        ),
     ] = Compression.GZIP,
     sign: Annotated[bool, typer.Option("--sign", help="Sign the digest and attest the SBOM, with cosign.")] = False,
-    key: Annotated[str | None, typer.Option(help="cosign's private key, a file or a KMS URI. Else keyless.")] = None,
+    key: Annotated[
+        str | None,
+        typer.Option(
+            "--key", metavar="KEY", help="Private key for --sign: a file or a KMS URI. Default: keyless signing."
+        ),
+    ] = None,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
-    """Push images, building them first if needed, and record their digests in images/digests.json."""
+    """Push images to a registry, building them first if needed.
+
+    Their digests are recorded in images/digests.json. Log in with `docker login` first.
+
+    \b
+    Examples:
+      torchkiln push --registry registry.example.com/team
+      torchkiln push --all --registry registry.example.com/team --sign
+    """
     destination = pushing.Registry.parse(registry)
     if key and not sign:
         raise InputError("--key was given without --sign.", "add --sign.")
     require_key_file(key)
     builder = builder_of(context, mirror)
-    # Before the uploads, so that a damaged record does not come to light after them.
+    # Read now, so that a damaged record fails before the uploads and not after them.
     records.read(builder.project)
     recipes = [builder.recipe(cell, flavor, requirements) for cell in chosen_cells(builder.project, cells, everything)]
     cosign = Cosign(builder.tool("cosign"), key) if sign else None
@@ -58,7 +78,7 @@ def push(
         built = builder.ensure(recipe)
         if built.off_lock and not allow_off_lock:
             raise InputError(
-                f"{built.tag} is off its lock, so nobody could build it again.",
+                f"{built.tag} is off-lock: its system packages differ from the lock, so it cannot be reproduced.",
                 "lock the current system packages with `torchkiln lock --upgrade-package tini`, "
                 "or push it as it is with --allow-off-lock.",
             )

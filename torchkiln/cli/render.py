@@ -14,7 +14,7 @@ def render(
     check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if a file would change.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Write each cell's Dockerfiles and run settings under images/."""
+    """Write each cell's Dockerfiles and run settings to images/."""
     project = project_of(context)
     changed = [str(path.relative_to(project.root)) for path in (tree.drift if check else tree.render)(project)]
     if as_json:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import RequirementsOption, builder_of, project_of
+from torchkiln.cli.options import CellOrDefault, RequirementsOption, builder_of, project_of
 from torchkiln.clients import daemon
 from torchkiln.customize.requirements import Requirements, variant
 from torchkiln.errors import InputError, MachineError
@@ -20,32 +20,50 @@ from torchkiln.matrix.project import host_platform
 
 def spec(
     context: typer.Context,
-    site: Annotated[Site, typer.Option("--for", case_sensitive=False, help="The platform.")],
-    cell: Annotated[str | None, typer.Argument(help="The matrix's default cell if none is named.")] = None,
-    flavor: Annotated[str | None, typer.Option("--flavor", "--flavour", help="runtime; dev for SCNet.")] = None,
+    site: Annotated[
+        Site,
+        typer.Option("--for", case_sensitive=False, metavar="PLATFORM", help=f"Platform to run on: {', '.join(Site)}."),
+    ],
+    cell: CellOrDefault = None,
+    flavor: Annotated[
+        str | None,
+        typer.Option(
+            "--flavor", "--flavour", metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet."
+        ),
+    ] = None,
     requirements: RequirementsOption = None,
-    gpus: Annotated[int | None, typer.Option(min=0, help="How many cards, instead of the matrix's run.gpus.")] = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Number of GPUs. Default: run.gpus in the matrix.")
+    ] = None,
 ) -> None:
-    """Print a job that runs COMMAND (by default `train`) with the matrix's run settings."""
+    """Print a job spec for Docker, Kubernetes, Slurm and others.
+
+    The job runs COMMAND, by default `train`, with the matrix's run settings.
+
+    \b
+    Examples:
+      torchkiln spec --for kubernetes --gpus 4 -- train --data pets > job.yaml
+      torchkiln spec --for slurm > job.sh
+    """
     project = project_of(context)
     matrix = project.matrix
     flavor = flavor or ("dev" if site is Site.SCNET else BASE_FLAVOR)
     packages = {*matrix.flavor(BASE_FLAVOR).apt, *matrix.flavor(flavor).apt}
     if site is Site.SCNET and not {"openssh-server", "sudo"} <= packages:
-        raise InputError(f"SCNet needs sshd and sudo, which the {flavor} flavour lacks.", "use --flavor dev.")
+        raise InputError(f"SCNet needs sshd and sudo, which the {flavor} flavor lacks.", "use --flavor dev.")
     if own := Requirements.of(project, requirements):
         read_text(own.path)
     image = tag = matrix.tag(matrix.cell(cell), flavor) + variant(project, requirements)
     if records := [record for record in pushed.read(project) if record.tag == tag]:
         record = ([record for record in records if record.platform == host_platform()] or records)[-1]
         image = record.by_digest
-        # The pushed image runs whatever state the locks here are in.
+        # The pushed image is usable even if the local locks are missing or stale.
         with suppress(InputError):
             recipe = builder_of(context, None, locked=True).recipe(matrix.cell(cell), flavor, requirements)
             if record.platform == host_platform() and recipe.last.digest != record.inputs:
-                progress.warn(f"{record.reference} was pushed before the latest changes here.")
+                progress.warn(f"{record.reference} was pushed before the latest local changes.")
     elif site not in (Site.DOCKER, Site.PODMAN, Site.COMPOSE):
-        progress.warn(f"{tag} is only a local name. Push it, and write this again to name it by digest.")
+        progress.warn(f"{tag} is only a local name. Push it and run `spec` again, to refer to it by digest.")
     settings = matrix.run if gpus is None else matrix.run.model_copy(update={"gpus": gpus})
     name = re.sub(r"[._]", "-", matrix.image.name)
     engine = None

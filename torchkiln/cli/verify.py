@@ -7,6 +7,7 @@ import typer
 
 from torchkiln import progress
 from torchkiln.cli.options import (
+    CellOrDefault,
     Flavor,
     Json,
     Mirror,
@@ -31,40 +32,61 @@ _CHECKS = (*CHECKS, "digest")
 
 def verify(
     context: typer.Context,
-    cell: Annotated[str | None, typer.Argument(help="The matrix's default cell if none is named.")] = None,
+    cell: CellOrDefault = None,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
-    check: Annotated[list[str] | None, typer.Option(help=f"Only these of: {', '.join(_CHECKS)}.")] = None,
-    rebuild: Annotated[bool, typer.Option("--rebuild", help="Also build it again uncached, and compare.")] = False,
-    image: Annotated[
-        str | None, typer.Option(metavar="REFERENCE", help="Check a pushed image's digest instead, with no pull.")
+    check: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help=f"Run only this check: {', '.join(_CHECKS)}. Repeatable.")
     ] = None,
-    key: Annotated[str | None, typer.Option(help="With --image: cosign's public key, to check the signature.")] = None,
-    identity: Annotated[str | None, typer.Option(help="With --image: who made a keyless signature.")] = None,
-    issuer: Annotated[str | None, typer.Option(metavar="URL", help="The OIDC issuer of --identity.")] = None,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Also rebuild the image without the cache, and compare.")
+    ] = False,
+    image: Annotated[
+        str | None, typer.Option(metavar="REFERENCE", help="Check a pushed image's digest instead, without pulling it.")
+    ] = None,
+    key: Annotated[
+        str | None,
+        typer.Option("--key", metavar="KEY", help="With --image: check the signature with this cosign public key."),
+    ] = None,
+    identity: Annotated[
+        str | None, typer.Option(metavar="SIGNER", help="With --image: the expected identity of a keyless signature.")
+    ] = None,
+    issuer: Annotated[str | None, typer.Option(metavar="URL", help="OIDC issuer of --identity.")] = None,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
-    """Check a built image against its locks and its recorded digest, and that what it holds really works."""
+    """Check an image against its lock files and recorded digest.
+
+    For a local image, this also tests that its packages work.
+
+    \b
+    Examples:
+      torchkiln verify
+      torchkiln verify --check digest --rebuild
+      torchkiln verify --image REFERENCE --key cosign.pub
+    """
     if unknown := set(check or ()) - set(_CHECKS):
         raise InputError(f"there is no check {min(unknown)!r}.", f"use one of {', '.join(_CHECKS)}.")
     if image and (check or rebuild):
-        raise InputError("--check and --rebuild are for a local image.", "leave them or --image out.")
+        raise InputError("--check and --rebuild only apply to a local image.", "remove them, or remove --image.")
     if (key or identity or issuer) and not image:
         raise InputError("only a pushed image has a signature.", "name it with --image.")
     if bool(identity) != bool(issuer) or (key and identity):
-        raise InputError("it is unclear whose signature to expect.", "give --key, or both --identity and --issuer.")
+        raise InputError(
+            "the signature options are incomplete or conflict.", "give --key, or both --identity and --issuer."
+        )
     require_key_file(key)
     builder = builder_of(context, mirror, locked=True)
     recipe = builder.recipe(builder.project.matrix.cell(cell), flavor, requirements)
     if image:
         facts, findings = _pushed(builder, recipe, image, key, identity, issuer)
         fix = (
-            "check the cell, --flavor and the key, and check out the commit that it was built from; else do not use it."
+            "check the cell, --flavor and the key, and check out the commit that the image was built from. "
+            "If it still fails, do not use the image."
         )
     else:
         facts, findings = _local(builder, recipe, check or list(_CHECKS), rebuild=rebuild)
-        fix = "build it again with --no-cache; if that changes nothing, mend the matrix where the detail points."
+        fix = "rebuild it with --no-cache. If it still fails, fix the cause above in the matrix."
     failed = [finding for finding in findings if finding.result == "failed"]
     if as_json:
         outcome = {"ok": not failed, "checks": [asdict(finding) for finding in findings]}
@@ -82,7 +104,7 @@ def _local(
     if not (image := daemon.inspect(recipe.tag)):
         raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
     if not builder.current(recipe):
-        other = f"{recipe.tag} was built from other files than these."
+        other = f"{recipe.tag} was built from different inputs than the current files."
         if rebuild:
             raise InputError(other, "check out its commit, or build again.")
         progress.warn(other)
@@ -101,5 +123,7 @@ def _pushed(
     if key or identity:
         findings.append(digest.check_signature(Cosign(builder.tool("cosign"), key), pinned, identity, issuer))
     elif findings[0].result == "skipped":
-        raise InputError(f"there is nothing to compare {image} with: {findings[0].detail}.", "do so, or give --key.")
+        raise InputError(
+            f"there is nothing to compare {image} with: {findings[0].detail}.", "record a digest, or give --key."
+        )
     return {"image": pinned}, findings

@@ -93,7 +93,7 @@ class Requirements:
 
         return locker.update(self.request(locks), resolve)
 
-    def tell_of_moved_pins(self, locks: ImageLocks, lock: Lock[Wheel]) -> None:
+    def report_changed_pins(self, locks: ImageLocks, lock: Lock[Wheel]) -> None:
         if moved := replaced(locks, lock):
             each = (f"{old.name} {old.version} -> {new.version if new else '-'}" for old, new in moved.items())
             progress.note(f"{self.path.name} moves the cell's pins: {', '.join(each)}")

@@ -81,7 +81,7 @@ class Builder:
         lock = own.update(locks, locker, WheelBuilder(self).build) if may_lock else read_current(request)
         for change in locker.changes:
             progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
-        own.tell_of_moved_pins(locks, lock)
+        own.report_changed_pins(locks, lock)
         moved = replaced(locks, lock)
         of_the_matrix = requests.wheels(project, cell, BASE_FLAVOR, locks.target).requirements if moved else ()
         return dataclasses.replace(
