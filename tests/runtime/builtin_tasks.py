@@ -17,7 +17,7 @@ KINDS = ["crop", "shift", "text-classification", "decoder-classification", "caus
 
 @cache
 def settings_for(kind, folder):
-    """Without `out`. The texts come in several lengths."""
+    """Settings without `out`. The texts vary in length."""
     (folder := folder / kind).mkdir()
     if kind in ("crop", "shift"):
         photos = write_images(folder / "photos", each=8, size=(40, 30))
@@ -32,9 +32,9 @@ def settings_for(kind, folder):
     return Settings(data=folder / "t.csv", model=str(model), batch_size=8, epochs=2, **objective)
 
 
-def source_of(images, view, device="cpu"):
-    """With an empty store on the device."""
+def source_of(images, transform, device="cpu"):
+    """An ImageSource with an empty device store."""
     headers = np.array([(*image.shape[:2], False) for image in images])
-    source = ImageSource(LabeledImages(images, np.arange(len(images)), headers), view, augment_params=2)
+    source = ImageSource(LabeledImages(images, np.arange(len(images)), headers), transform, augment_params=2)
     source.open_store(torch.device(device))
     return source

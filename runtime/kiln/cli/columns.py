@@ -1,4 +1,4 @@
-"""Plain tables, which no narrow terminal cuts short."""
+"""Formats plain-text tables that are never truncated to the terminal's width."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""`kiln data`: what `train` would read. Imports no torch."""
+"""`kiln data`: inspects a dataset as `train` would read it. Imports no torch."""
 
 import os
 import sys
@@ -28,16 +28,18 @@ _FLAGS = [
     "seed",
     "cache",
 ]
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 @with_setting_flags(_FLAGS)
 def data(
-    path: Annotated[str, typer.Argument(metavar="PATH", help="What train's --data would be.")],
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="Dataset to inspect, as for train --data: local or at s3://….")
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     **flags: str | bool | None,
 ) -> None:
-    """Show what `train --data PATH` would read, and what is amiss with it."""
+    """Inspect a dataset: its samples, classes and splits, and any problems that training would meet."""
     report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ))
     text = to_json_text(report, indent=2) if as_json else printable("\n".join(_lines(report)))
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
@@ -52,16 +54,16 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"  unused files: {on_one_line(some(report['unused_files']))}"
     yield from (f"  example: {example}" for example in report["examples"])
     source = f"from {report['val_path']}" if report["val_path"] else "held out"
-    yield f"{report['train_samples']:,} to train on, and {report['val_samples']:,} to validate ({source})"
+    yield f"{report['train_samples']:,} training samples, {report['val_samples']:,} validation samples ({source})"
     if split := report["split"]:
         yield f"{'train':>9} {'val':>7}  class"
-        shown = islice(split.items(), _MOST_SHOWN)
+        shown = islice(split.items(), _MAX_SHOWN)
         yield from (f"{train:>9,} {val:>7,}  {on_one_line(name)}" for name, (train, val) in shown)
         yield from _rest(len(split), "classes")
-    yield from (f"skipped {sample['name']}: {sample['cause']}." for sample in report["unreadable"][:_MOST_SHOWN])
+    yield from (f"skipped {sample['name']}: {sample['cause']}." for sample in report["unreadable"][:_MAX_SHOWN])
     yield from _rest(len(report["unreadable"]), "skipped")
     yield from (str(Finding(**finding)) for finding in report["findings"])
 
 
 def _rest(count: int, what: str) -> list[str]:
-    return [f"and {count - _MOST_SHOWN:,} more {what}, which --json lists"] if count > _MOST_SHOWN else []
+    return [f"and {count - _MAX_SHOWN:,} more {what}, which --json lists"] if count > _MAX_SHOWN else []

@@ -1,4 +1,4 @@
-"""`kiln export`: a finished run as an ONNX file."""
+"""`kiln export`: exports a finished run's model to ONNX."""
 
 import json
 import sys
@@ -13,11 +13,13 @@ from kiln.inference.trained_run import open_run
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")],
-    onnx: Annotated[Path, typer.Option(metavar="FILE", help="The ONNX file to write.", show_default=False)],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="Folder of a finished run.")],
+    onnx: Annotated[
+        Path, typer.Option(metavar="FILE", help="ONNX file to write, such as model.onnx.", show_default=False)
+    ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Export a run's model to ONNX, and compare the file with torch in ONNX Runtime."""
+    """Export a run's model to ONNX, and check that ONNX Runtime's outputs match PyTorch's."""
     finished = open_run(run)
     with redirect_stdout(sys.stderr):  # a user's task may print
         from kiln.inference.loading import require_packages

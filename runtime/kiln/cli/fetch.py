@@ -1,4 +1,4 @@
-"""`kiln fetch`: downloads a model, for the cache or for a machine with no network."""
+"""`kiln fetch`: downloads a model into the cache, or into a folder for offline use."""
 
 import json
 import shlex
@@ -13,14 +13,14 @@ import typer
 
 def fetch(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="A Transformers model, a timm model or torchvision/NAME.")
+        str, typer.Argument(metavar="MODEL", help="Name of a Transformers or timm model, or torchvision/NAME.")
     ],
     to: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder to fill. Default: only the model cache.")
+        Path | None, typer.Option(metavar="DIR", help="Folder to copy the model to. Default: the model cache only.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Download a model, so that `train --model DIR` needs no network."""
+    """Download a pretrained model, so that `train --model DIR` works offline."""
     with redirect_stdout(sys.stderr):
         from kiln.tasks.models.fetch import fetch_model
 

@@ -1,4 +1,4 @@
-"""`kiln predict`: a finished run's answers for new inputs."""
+"""`kiln predict`: runs inference with a finished run's model."""
 
 import codecs
 import sys
@@ -16,23 +16,37 @@ from kiln.settings import resolve_settings
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folder.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="Folder of a finished run.")],
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT…", help="Pictures or folders; or texts, .txt files, tables, - for standard input."
+            metavar="INPUT…",
+            help="For an image model: image files or folders. "
+            "For a text model: texts, .txt files, tables, or - for standard input.",
         ),
     ],
-    device: Annotated[str, typer.Option(envvar="KILN_DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Inputs in memory at once.")] = 32,
-    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most that a language model adds.")] = 50,
-    text_column: Annotated[str | None, typer.Option(help="A table's column of texts: a name or a number.")] = None,
-    header: Annotated[str, typer.Option(metavar="auto|on|off", help="Whether a table names its columns.")] = "auto",
-    sheet: Annotated[str | None, typer.Option(help="The sheet of a workbook.")] = None,
-    encoding: Annotated[str | None, typer.Option(help="Of text files, such as gb18030.")] = None,
+    device: Annotated[
+        str, typer.Option(envvar="KILN_DEVICE", metavar="auto|cpu|cuda|cuda:N", help="Device to run the model on.")
+    ] = "auto",
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Inputs per forward pass.")] = 32,
+    max_new_tokens: Annotated[
+        int,
+        typer.Option(min=1, metavar="N", help="Maximum number of tokens that a language model generates per prompt."),
+    ] = 50,
+    text_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Column that holds the text: a name, or a number from 1.")
+    ] = None,
+    header: Annotated[
+        str, typer.Option(metavar="auto|on|off", help="Whether the first row holds the column names.")
+    ] = "auto",
+    sheet: Annotated[str | None, typer.Option(metavar="NAME", help="Sheet to read from an Excel workbook.")] = None,
+    encoding: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Text encoding of the input files, such as gb18030. Default: detected."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Classify pictures or texts with a run's model, or continue prompts."""
+    """Run inference with a finished run's model: classify images or texts, or generate text from prompts."""
     from kiln.data.loading.source import Unreadable
     from kiln.data.tables import Layout
     from kiln.inference.predict.run import Options, predictions
@@ -54,11 +68,11 @@ def predict(
     if as_json:
         print(to_json_text(answers, indent=2))
     if skipped:
-        raise InputError(f"{skipped:,} of the inputs could not be read.", "mend or leave out those named above.")
+        raise InputError(f"{skipped:,} of the inputs could not be read.", "fix or remove the inputs listed above.")
 
 
 def _require_known(encoding: str | None) -> None:
     try:
         codecs.lookup(encoding or "utf-8")
     except LookupError:
-        raise InputError(f"there is no encoding {encoding!r}.", "use one such as utf-8, gb18030 or cp1252.") from None
+        raise InputError(f"unknown encoding {encoding!r}.", "use one such as utf-8, gb18030 or cp1252.") from None

@@ -1,1 +1,1 @@
-"""Data sets as indexes, the order in which they are read, and the loader."""
+"""Datasets: discovery, indexing, train/validation splits, sampling and loading."""

@@ -1,4 +1,4 @@
-"""Work on data that is done once a machine, and kept until the data changes. Imports no torch."""
+"""On-disk cache of dataset indexes, built once per machine and valid until the data changes. Imports no torch."""
 
 import hashlib
 import json
@@ -29,9 +29,9 @@ def cache_folder(chosen: Path | None) -> Path:
     return chosen or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kiln").expanduser()
 
 
-def key_of(files: Iterable[str | Path], *recipe: object) -> str:
-    """Changes with a file's name, size or times, and with the recipe. Reads no file."""
-    digest = hashlib.sha256(repr((Path.cwd(), recipe)).encode(errors="backslashreplace"))
+def key_of(files: Iterable[str | Path], *params: object) -> str:
+    """A cache key from the files' names, sizes and timestamps, and from `params`. Reads no file."""
+    digest = hashlib.sha256(repr((Path.cwd(), params)).encode(errors="backslashreplace"))
     for file in files:
         digest.update(os.fsencode(file))
         with suppress(OSError):
@@ -47,7 +47,9 @@ def locked(root: Path, name: str, on_wait: Callable[[], None] = lambda: None) ->
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         lock = (root / name).open("a")
     except OSError as error:
-        raise InputError(f"cannot write the cache {root}: {error.strerror}.", "give --cache another folder.") from None
+        raise InputError(
+            f"cannot write the cache {root}: {error.strerror}.", "set --cache to a writable folder."
+        ) from None
     with lock:
         with suppress(OSError):  # some network file systems have no locks
             if not lock_file(lock):
@@ -57,10 +59,10 @@ def locked(root: Path, name: str, on_wait: Callable[[], None] = lambda: None) ->
 
 
 def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
-    """The entry's folder, made again if damaged. Of processes that ask at once, one fills it and the others wait."""
+    """The entry's folder, rebuilt if damaged. One process fills it while the others wait."""
     entry = root / f"index-{key}"
     with locked(root, f"index-{key[0]}.lock"):
-        if not _is_whole(entry):
+        if not _is_complete(entry):
             for place in (root, root / STAGED):
                 drop_unused(place)
             shutil.rmtree(entry, ignore_errors=True)
@@ -74,12 +76,12 @@ def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
 
 
 def is_entry(folder: Path) -> bool:
-    """Whether the cache made it: `--cache` may be a folder that holds other things."""
+    """Whether the cache created this folder. `--cache` may point to a folder that holds other files."""
     return bool(_INDEX.fullmatch(folder.name) or (_STAGED_COPY.fullmatch(folder.name) and (folder / "lock").exists()))
 
 
 def hold(entry: Path) -> None:
-    """Keeps it for as long as this process lives, and for 30 days from now."""
+    """Protects an entry from eviction while this process runs, and for 30 days from this call."""
     with suppress(OSError):
         entry.touch()
         lock_file(os.open(entry / _IN_USE, os.O_CREAT | os.O_RDWR), shared=True, wait=True)
@@ -95,7 +97,7 @@ def drop_unused(root: Path) -> None:
                         shutil.rmtree(entry)
 
 
-def _is_whole(entry: Path) -> bool:
+def _is_complete(entry: Path) -> bool:
     sizes = read_json(entry / _SIZES)
     return bool(sizes) and all(
         (entry / name).is_file() and (entry / name).stat().st_size == sizes[name] for name in sizes

@@ -1,4 +1,4 @@
-"""Lists a folder of data, and one that has a folder of pictures for each class. Imports no torch."""
+"""Lists a dataset's files, and the images in each class folder. Imports no torch."""
 
 import os
 import unicodedata
@@ -13,13 +13,13 @@ from kiln.system.checks.finding import Finding
 
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".psd", ".svg", ".dcm")
-"""Listed with the rest, so that they are named and counted."""
+"""Listed like other images, so that they are reported as skipped."""
 MOUNT_THE_TARGET = "In a container, mount its target too, at the same path."
-_LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
+_JUNK = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
 
 
 def list_classes(folder: Path, flag: str) -> tuple[dict[str, list[str]], list[str]]:
-    """Each class that has pictures, and their paths, sorted so that every machine numbers them alike; and the rest."""
+    """Image paths by class, sorted so that every machine assigns the same labels, and all other paths."""
     classes: dict[str, list[str]] = {}
     others = []
     top = os.path.join(folder, "")  # noqa: PTH118
@@ -31,13 +31,13 @@ def list_classes(folder: Path, flag: str) -> tuple[dict[str, list[str]], list[st
         else:
             others.append(path)
     if not classes:
-        fix = f"lay the pictures out as FOLDER/CLASS/PICTURE ({' '.join(SUFFIXES)})."
-        raise InputError(f"{flag} {folder} has no class folders with pictures.", fix)
+        fix = f"arrange the images as FOLDER/CLASS/IMAGE ({' '.join(SUFFIXES)})."
+        raise InputError(f"{flag} {folder} has no class folders with images.", fix)
     return dict(sorted(classes.items())), others
 
 
 def entries_of(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Sorted; without what systems and editors leave in folders, and without what torchkiln wrote."""
+    """Sorted entries, without hidden files, OS and editor junk, or torchkiln's own output."""
     return [entry for entry in _entries(folder) if not _is_own_folder(entry)]
 
 
@@ -47,12 +47,12 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
             listed = sorted(entries, key=lambda entry: entry.name)
     except OSError as error:
         raise InputError(f"cannot list {folder}: {error.strerror}.", f"let user {os.getuid()} read it.") from None
-    passed_over = _LITTER | output_names(Path(folder))
-    return [entry for entry in listed if not (entry.name.startswith((".", "~$")) or entry.name in passed_over)]
+    ignored = _JUNK | output_names(Path(folder))
+    return [entry for entry in listed if not (entry.name.startswith((".", "~$")) or entry.name in ignored)]
 
 
 def files_in(folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """A folder that is not entered is given as if it were a file: a run's, or a link to nowhere or back up."""
+    """Walks the tree. Run folders, caches, broken links and links to a parent are yielded, but not entered."""
     above = (*above, Path(folder).resolve())
     for entry in _entries(folder):
         if _is_own_folder(entry):
@@ -71,13 +71,13 @@ def is_image(path: str) -> bool:
     return path.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES)
 
 
-def remarks_on_links(passed_over: Iterable[str | Path]) -> Iterator[Finding]:
+def check_links(ignored: Iterable[str | Path]) -> Iterator[Finding]:
     for link in islice(
-        (path for path in map(Path, passed_over) if path.is_symlink() and not path.is_file() and not is_output(path)), 5
+        (path for path in map(Path, ignored) if path.is_symlink() and not path.is_file() and not is_output(path)), 5
     ):
-        where = "back up the tree" if os.path.isdir(link) else "which is not there"  # noqa: PTH112  (a link may loop)
-        cause = f"the link {link} is not followed: it leads to {link.readlink()}, {where}."
-        yield Finding("files", "warning", cause, f"remove it, or mend it. {MOUNT_THE_TARGET}")
+        where = "a parent folder" if os.path.isdir(link) else "which does not exist"  # noqa: PTH112  (a link may loop)
+        cause = f"the link {link} is not followed: it points to {link.readlink()}, {where}."
+        yield Finding("files", "warning", cause, f"fix or remove the link. {MOUNT_THE_TARGET}")
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

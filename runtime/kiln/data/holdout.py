@@ -4,11 +4,11 @@ import numpy as np
 
 
 def hold_out(
-    labels: np.ndarray, share: float, seed: int, groups: np.ndarray | None = None
+    labels: np.ndarray, fraction: float, seed: int, groups: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Indexes to train and to validate on.
+    """Training and validation indexes, stratified by class.
 
-    Samples of one group stay on one side. Each class gives its share of groups; a class of one group only trains.
+    Samples of one group stay in the same split. A class with a single group goes to the training split.
     """
     _, first, group_of = np.unique(
         np.arange(len(labels)) if groups is None else groups, return_index=True, return_inverse=True
@@ -17,6 +17,6 @@ def hold_out(
     held = np.zeros(len(first), dtype=bool)
     by_class = np.argsort(labels[first], kind="stable")
     for members in np.split(by_class, np.flatnonzero(np.diff(labels[first][by_class])) + 1):
-        count = min(len(members) - 1, max(1, round(share * len(members))))
+        count = min(len(members) - 1, max(1, round(fraction * len(members))))
         held[rng.choice(members, count, replace=False)] = True
     return np.flatnonzero(~held[group_of]), np.flatnonzero(held[group_of])

@@ -1,4 +1,4 @@
-"""What a data set holds, as a few numbers a sample. Imports no torch."""
+"""The dataset index: a label and a content hash for each sample. Imports no torch."""
 
 import hashlib
 import json
@@ -13,8 +13,8 @@ import numpy as np
 from kiln.data.loading.source import Unreadable
 from kiln.errors import InputError
 
-_MOST_NAMED = 1000
-MOST_CLASSES = 50_000
+_MAX_LISTED = 1000
+MAX_CLASSES = 50_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +23,15 @@ class DatasetIndex:
     """Empty for text that has no labels."""
     labels: np.ndarray
     keys: np.ndarray
-    """Equal for duplicates."""
+    """Content hashes, equal for duplicate samples."""
     skipped: int = 0
     unreadable: tuple[Unreadable, ...] = ()
-    """The first of the skipped."""
+    """The first skipped samples, for messages."""
     spellings: dict[str, list[str]] = field(default_factory=dict)
-    """Of the classes that the files spell in another way too."""
+    """For each class whose label was normalized, its spellings in the files."""
     read_as: dict[str, list[str]] = field(default_factory=dict)
     not_ascii: str | None = None
-    """The first text that has other characters, in which a wrong encoding would show."""
+    """An excerpt of the first non-ASCII text, shown so that a wrong encoding is noticed."""
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -54,7 +54,7 @@ class DatasetIndex:
 
 
 class IndexBuilder:
-    """Takes a census one sample at a time."""
+    """Builds a DatasetIndex one sample at a time."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
@@ -68,13 +68,13 @@ class IndexBuilder:
             self._spellings[str(label), getattr(label, "spelling", label)] = None
         self._labels.append(0 if label is None else self._numbers.setdefault(str(label), len(self._numbers)))
         self._keys.append(key)
-        if len(self._numbers) > MOST_CLASSES:
-            cause = f"the data has over {MOST_CLASSES:,} different labels, such as {label!r}."
-            raise InputError(cause, "name the column of the classes with --label-column.")
+        if len(self._numbers) > MAX_CLASSES:
+            cause = f"the data has over {MAX_CLASSES:,} different labels, such as {label!r}."
+            raise InputError(cause, "choose the column of class labels with --label-column.")
 
     def skip(self, sample: Unreadable) -> None:
         self._skipped += 1
-        if self._skipped <= _MOST_NAMED:
+        if self._skipped <= _MAX_LISTED:
             self._unreadable.append(sample)
 
     def build(self, *, numeric_order: bool = False) -> DatasetIndex:

@@ -1,4 +1,4 @@
-"""What the data holds and what is left out of it, as `train`, `kiln data` and the report show it. Imports no torch."""
+"""The dataset summary that `train`, `kiln data` and the report show. Imports no torch."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,33 +9,33 @@ from kiln.data.splits import DataSplits
 from kiln.data.tables import Table
 from kiln.utils.encoding import UNICODE
 
-_MOST_NAMED = 8
+_MAX_LISTED = 8
 
 
-def overview_of(selection: DataSplits, places: Sequence[str], reading: dict[str, str]) -> dict[str, str]:
-    """`places` has where the training data is, and then any validation data."""
+def overview_of(splits: DataSplits, places: Sequence[str], reading: dict[str, str]) -> dict[str, str]:
+    """`places` holds the location of the training data, then that of any validation data."""
     rows = {"training data": places[0], "validation data": places[1] if places[1:] else "held out of the training data"}
-    if selection.classes:
-        counts = zip(selection.classes, selection.counts(selection.train), selection.counts(selection.val), strict=True)
+    if splits.classes:
+        counts = zip(splits.classes, splits.counts(splits.train), splits.counts(splits.val), strict=True)
         rows["classes (train + val)"] = some(f"{name!r} {train:,} + {val:,}" for name, train, val in counts)
-    return rows | reading | ({"skipped": f"{selection.skipped:,} unreadable"} if selection.skipped else {})
+    return rows | reading | ({"skipped": f"{splits.skipped:,} unreadable"} if splits.skipped else {})
 
 
-def reading_of(censuses: Sequence[DatasetIndex], *, has_encoding: bool) -> dict[str, str]:
-    """Where the files differ, each way is named. `has_encoding` is whether the user gave one."""
+def reading_of(indexes: Sequence[DatasetIndex], *, has_encoding: bool) -> dict[str, str]:
+    """How the files were parsed, with every variant if they differ. `has_encoding` is whether --encoding was set."""
     facts: dict[str, dict[str, None]] = {}
-    for census in censuses:
-        for name, values in census.read_as.items():
+    for index in indexes:
+        for name, values in index.read_as.items():
             facts.setdefault(name, {}).update(dict.fromkeys(values))
     rows = {name: some(values, " | ") for name, values in facts.items()}
     if not has_encoding and set(facts.get("encoding", ())) - {"ascii", *UNICODE}:
-        text = next((census.not_ascii for census in censuses if census.not_ascii), None)
-        rows["encoding"] += ", a guess" + (f" that gives {text!r}" if text else "") + "; --encoding names another"
+        text = next((index.not_ascii for index in indexes if index.not_ascii), None)
+        rows["encoding"] += ", a guess" + (f" that gives {text!r}" if text else "") + "; --encoding overrides it"
     return rows
 
 
 def unused_files(found: DataPaths, inside: Iterable[str | Path], *, has_val: bool) -> list[str]:
-    """`inside` are those within the splits."""
+    """`inside` holds the unused files within the splits."""
     return list(map(str, [*found.unused, *([] if has_val or not found.val else [found.val]), *inside]))
 
 
@@ -45,5 +45,5 @@ def files_of(place: Path, table: Table) -> str:
 
 def some(names: Iterable[str], between: str = ", ") -> str:
     listed = list(names)
-    rest = f" and {len(listed) - _MOST_NAMED:,} more" if len(listed) > _MOST_NAMED else ""
-    return between.join(listed[:_MOST_NAMED]) + rest
+    rest = f" and {len(listed) - _MAX_LISTED:,} more" if len(listed) > _MAX_LISTED else ""
+    return between.join(listed[:_MAX_LISTED]) + rest

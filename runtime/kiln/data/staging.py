@@ -1,4 +1,4 @@
-"""Keeps a copy on this machine of data that lies in a bucket. Imports no torch."""
+"""Keeps a local copy of a dataset that is in object storage. Imports no torch."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from kiln.storage.download import Wanted, below, download, is_copied
 from kiln.system.checks.finding import Finding
 
 _STAGED = "KILN_STAGED"
-"""The copies that this command has brought up to date. Its ranks and trials take them as they are."""
+"""Lists the copies that this command has already synced, so that its ranks and trials skip the sync."""
 
 
 def data_of(settings: Settings) -> DataPaths:
@@ -37,7 +37,9 @@ def staged(address: Address, cache: Path | None) -> Path:
     copy, known = below(home / "data", address.name), json.loads(os.environ.get(_STAGED) or "[]")
     if str(copy) in known and (home / "whole").exists():
         return copy
-    with locked(root, f"{home.name}/lock", lambda: print_stderr(f"waiting for another command that copies {address}")):
+    with locked(
+        root, f"{home.name}/lock", lambda: print_stderr(f"waiting for another command that is downloading {address}")
+    ):
         hold(home)
         drop_unused(root)
         _update(Bucket(address), copy, home)
@@ -73,7 +75,11 @@ def _update(bucket: Bucket, copy: Path, home: Path) -> None:
             with suppress(OSError):
                 os.removedirs(stray.parent)
         download(
-            bucket, files, home / "partial", what=bucket.address, fix="free some space, or give --cache a larger disk."
+            bucket,
+            files,
+            home / "partial",
+            what=bucket.address,
+            fix="free some space, or set --cache to a larger disk.",
         )
     whole.touch()
 

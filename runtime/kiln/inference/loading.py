@@ -1,4 +1,4 @@
-"""Builds a finished run's model from its folder alone."""
+"""Loads a finished run's model, using only its run folder."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -29,8 +29,8 @@ def with_weights(model: nn.Module, run: TrainedRun) -> nn.Module:
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
-        cause = f"{run.weights} does not fit the model: {str(error).splitlines()[1].strip()[:200]}"
-        raise InputError(cause, "use the code and the image that trained it.") from None
+        cause = f"{run.weights} does not match the model: {str(error).splitlines()[1].strip()[:200]}"
+        raise InputError(cause, "use the code and the container image that trained it.") from None
     return model.eval()
 
 
@@ -41,7 +41,7 @@ def load_image_model(run: TrainedRun) -> nn.Module:
 
 
 def normalized(pixels: Tensor, run: TrainedRun) -> Tensor:
-    """From a batch of bytes, height × width × RGB, to what the model takes."""
+    """Converts a uint8 NHWC batch to the model's normalized NCHW input."""
     mean, std = (torch.tensor(run.description[key], device=pixels.device) for key in ("mean", "std"))
     return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 
@@ -64,9 +64,9 @@ def load_text_model(run: TrainedRun, *, dtype: torch.dtype | str = torch.float32
         model, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot load the model in {run.folder}: {first_line(error)}", COPY_AGAIN) from None
-    if report["missing_keys"]:  # Transformers would go on with random weights there
+    if report["missing_keys"]:  # Transformers would silently initialize them at random
         raise InputError(f"{run.weights} lacks {min(report['missing_keys'])}.", COPY_AGAIN)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # and would make up an empty tokenizer
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # Transformers would create an empty tokenizer
         raise InputError(f"{run.folder} lacks its tokenizer's vocabulary.", COPY_AGAIN)
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id

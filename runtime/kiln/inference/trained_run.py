@@ -1,4 +1,4 @@
-"""A finished run's folder, as its user reads it. Imports no torch."""
+"""Opens and validates a finished run's folder. Imports no torch."""
 
 import json
 import os
@@ -21,7 +21,7 @@ _KEYS = {
     LANGUAGE_MODEL: {"max_length"},
     OWN: set(),
 }
-COPY_AGAIN = "copy the run's whole folder again, or train again."
+COPY_AGAIN = "copy the whole run folder again, or train again."
 
 
 @dataclass(frozen=True)
@@ -48,25 +48,25 @@ def open_run(folder: Path) -> TrainedRun:
     task = str(description.get("task"))
     if description.get("format", FORMAT) != FORMAT or task not in _KEYS:
         cause = f"{folder / MODEL} describes a kind of run that this version does not know."
-        raise InputError(cause, "use the image that trained it.")
+        raise InputError(cause, "use the container image that trained it.")
     if lacking := _KEYS[task] - description.keys():
         raise InputError(f"{folder / MODEL} lacks {', '.join(sorted(lacking))}.", COPY_AGAIN)
     return TrainedRun(folder, description)
 
 
 def _require_finished(folder: Path) -> None:
-    where = "give the folder that train wrote: its --out, by default below runs/."
+    where = "pass the folder that train wrote: its --out, by default under runs/."
     try:
         present = {path.name for path in folder.iterdir()}
     except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"there is no run's folder {folder}.", where) from None
+        raise InputError(f"there is no run folder {folder}.", where) from None
     except OSError as error:
         raise InputError(f"cannot open {folder}: {error.strerror}.", where) from None
     if not present & {MODEL, SETTINGS}:
-        raise InputError(f"{folder} is not a run's folder.", where)
+        raise InputError(f"{folder} is not a run folder.", where)
     if lacking := [name for name in (MODEL, WEIGHTS) if name not in present]:
         cause = f"the run in {folder} has not finished: it has no {lacking[0]}."
-        raise InputError(cause, "run the same train command again, and let it end.")
+        raise InputError(cause, "run the same train command again, and let it finish.")
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""S3, and what speaks its protocol. Imports no torch, and s3fs only when it is used."""
+"""S3-compatible object storage. Imports no torch, and s3fs only when it is used."""

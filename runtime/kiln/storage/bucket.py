@@ -1,4 +1,4 @@
-"""What lies below an address, through fsspec. Only calls that S3 and Aliyun OSS both have."""
+"""The objects under an s3:// address, through fsspec. Uses only calls that both S3 and Aliyun OSS support."""
 
 import os
 import re
@@ -20,7 +20,7 @@ _ENDPOINT = "AWS_ENDPOINT_URL (and AWS_DEFAULT_REGION)"
 
 
 class Unreachable(KilnError):
-    """It may pass."""
+    """A failure that may be temporary, so a retry can succeed."""
 
 
 class Gone(KilnError):
@@ -44,8 +44,8 @@ class Bucket:
             raise InputError(f"{address} needs s3fs, which is not installed.", "pip install s3fs") from None
         self.address, host = address, urlsplit(endpoint()).hostname or ""
         self._is_bucket_domain = host.endswith(_BY_HOST_NAME) and host.startswith(f"{address.bucket}.")
-        """Whether the endpoint stands for this one bucket, whose name must then stay out of the path."""
-        self._has_asked = True
+        """Whether the endpoint is bound to this bucket, whose name must then be left out of the URL path."""
+        self._is_domain_checked = True
         with self._explained():
             from aiobotocore.session import AioSession
 
@@ -55,7 +55,7 @@ class Bucket:
                 session=session, config_kwargs=options, use_listings_cache=False, skip_instance_cache=True
             )
         self.fs.retries = 2  # the callers know how long it is worth trying
-        self._has_asked = host.endswith((*_BY_HOST_NAME, ".amazonaws.com")) or not re.search(r"\.[a-z]+$", host)
+        self._is_domain_checked = host.endswith((*_BY_HOST_NAME, ".amazonaws.com")) or not re.search(r"\.[a-z]+$", host)
 
     def list(self, start: str = "") -> dict[str, Listed]:
         with self._explained():
@@ -89,12 +89,12 @@ class Bucket:
             self.fs.put_file(str(file), self._path(name), Counting(), chunksize=part, max_concurrency=_PARTS_AT_ONCE)
 
     def delete(self, name: str) -> None:
-        """One at a time: OSS refuses botocore's way to delete many."""
+        """One at a time: OSS rejects botocore's batch delete."""
         with self._explained():
             self.fs.rm_file(self._path(name))
 
     def abort_uploads(self, start: str, is_abandoned: Callable[[str], bool]) -> None:
-        """The parts of an upload that was killed are billed, and show in no listing."""
+        """The parts of an interrupted multipart upload are billed, but do not show in listings."""
         bucket, _, key = self._path(start).partition("/")
         with self._explained():
             for upload in self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
@@ -106,14 +106,14 @@ class Bucket:
     def _path(self, name: str) -> str:
         return f"{self.address.path}/{name}" if name else self.address.path
 
-    def _ask_about_domain(self) -> None:
-        """A custom domain that is bound to one bucket takes the bucket's name for that of an object."""
+    def _detect_bucket_domain(self) -> None:
+        """Detects a custom domain bound to one bucket: it treats the bucket name in the path as an object key."""
         try:
             self.fs.call_s3("list_objects_v2", Bucket=self.address.bucket, MaxKeys=1)
         except (FileNotFoundError, PermissionError) as error:
             answer = getattr(error.__cause__, "response", {})
             self._is_bucket_domain = answer.get("Error", {}).get("Code") == "NoSuchKey"
-        self._has_asked = True
+        self._is_domain_checked = True
 
     def _leave_out_bucket(self, request: Any, **others: Any) -> None:
         if self._is_bucket_domain:
@@ -124,8 +124,8 @@ class Bucket:
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
-            if not self._has_asked:
-                self._ask_about_domain()
+            if not self._is_domain_checked:
+                self._detect_bucket_domain()
             yield
         except Exception as error:
             raise _explain(error, self.address) from None
@@ -151,7 +151,7 @@ def _options(*, by_host_name: bool) -> dict[str, Any]:
 
 
 def _explain(error: Exception, address: Address) -> KilnError:
-    """By its kind and code: a server's own words may quote the request, and with it a key."""
+    """Uses only the error's type and code: the server's message may quote the request, credentials included."""
     from botocore import exceptions as boto
 
     cause = next(
@@ -166,15 +166,17 @@ def _explain(error: Exception, address: Address) -> KilnError:
             return InputError(f"there is no bucket {address.bucket}.", f"create it, or check its name and {_ENDPOINT}.")
         if code == "PublicEndpointForbidden":
             fix = "set AWS_ENDPOINT_URL to a custom domain of the bucket, or within Aliyun to the internal endpoint."
-            return InputError(f"OSS does not serve {address} at its public endpoint to accounts since 2025-03-20.", fix)
+            return InputError(
+                f"OSS does not serve {address} at its public endpoint to accounts created since 2025-03-20.", fix
+            )
         if status in (404, 416):
-            return Gone(f"a file of {address} has gone.", "run the same command again.")
+            return Gone(f"an object under {address} was deleted or replaced.", "run the same command again.")
         if status < 500 and status not in (408, 429) and code != "RequestTimeout":
-            fix = f"check {_KEYS}, what they may do, {_ENDPOINT}, and this machine's clock."
+            fix = f"check {_KEYS}, their permissions, {_ENDPOINT}, and this machine's clock."
             return InputError(f"{address} refused: {code}.", fix)
         why = f"it answered {code}"
     elif isinstance(error, boto.NoCredentialsError | boto.PartialCredentialsError):
-        return InputError(f"there are no keys for {address}.", f"set {_KEYS}.")
+        return InputError(f"there are no credentials for {address}.", f"set {_KEYS}.")
     elif isinstance(error, ValueError | boto.ProfileNotFound | boto.ConfigParseError | boto.ParamValidationError):
         return InputError(
             f"the settings for {address} are not valid.",

@@ -1,4 +1,4 @@
-"""Copies objects to the disk, many at once. A copy that breaks goes on from its last whole part."""
+"""Downloads objects in parallel. An interrupted download resumes from its last complete part."""
 
 import hashlib
 import os
@@ -32,21 +32,21 @@ class Wanted:
 
 
 def below(folder: Path, name: str) -> Path:
-    """A name in a bucket may be anything."""
+    """The local path of an object. Rejects keys that are not valid paths or would escape `folder`."""
     parts = name.split("/")
     if {"", ".", ".."} & set(parts) or any(len(os.fsencode(part)) > 255 for part in parts):
-        raise InputError(f"the object {name!r} has a name that no file can have.", "rename it in the bucket.")
+        raise InputError(f"the object {name!r} does not have a valid file name.", "rename it in the bucket.")
     return folder / PurePosixPath(name)
 
 
 def is_copied(wanted: Wanted) -> bool:
-    """A whole copy has the object's time."""
+    """A complete copy has the object's size and modification time."""
     status = wanted.target.stat() if wanted.target.is_file() else None
     return bool(status and (status.st_size, int(status.st_mtime)) == (wanted.listed.bytes, wanted.listed.modified))
 
 
 def download(bucket: Bucket, files: Sequence[Wanted], partials: Path, *, what: str, fix: str) -> None:
-    """`fix` is for a disk that is too small."""
+    """`fix` is the advice shown if the disk is too small."""
     if not (missing := [wanted for wanted in files if not is_copied(wanted)]):
         return
     partials.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What is trained: the public `Task` interface, and the built-in vision and text tasks, which subclass it."""
+"""The public `Task` interface and its types. The built-in tasks are in `vision` and `text`."""
 
 from kiln.data.loading.source import Sample, Source
 from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors

@@ -1,4 +1,4 @@
-"""A model's repeated blocks: the units that are computed again, or sharded."""
+"""A model's repeated blocks: the units of gradient checkpointing and FSDP sharding."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
-    """The members of its outermost lists and sequences that have weights."""
+    """The children of its outermost ModuleList and Sequential containers that have parameters."""
     for child in model.children():
         is_member = isinstance(model, nn.ModuleList | nn.Sequential)
         if is_member and not isinstance(child, nn.ModuleList | nn.ModuleDict):  # those are never called
@@ -21,7 +21,7 @@ def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def enable_gradient_checkpointing(model: nn.Module) -> None:
-    """A wrapper module would change the weights' names."""
+    """Patches each block's `forward`, since a wrapper module would change the state dict's keys."""
     for block in blocks_of(model):
         if getattr(block.forward, "func", None) is not _recomputed:
             block.forward = partial(_recomputed, block.forward)

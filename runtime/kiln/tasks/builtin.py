@@ -1,4 +1,4 @@
-"""Makes the task that the settings describe."""
+"""Builds the task that the settings describe."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from kiln.tasks.vision.build import digits_task, folder_task
 
 
 def open_task(settings: Settings, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
-    """The task, and the settings with what was left to it filled in. `resumed` identifies a run that goes on."""
+    """The task, and the settings with its defaults filled in. `resumed` is the identity of a resumed run."""
     if settings.task:
         return load_task(settings.task), settings
     if not settings.data:

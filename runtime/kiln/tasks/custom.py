@@ -1,4 +1,4 @@
-"""Loads the task in a user's file."""
+"""Loads a custom task from a Python file."""
 
 import hashlib
 import importlib.util
@@ -28,11 +28,11 @@ def load_task(path: Path) -> Task:
     if len(leaves) != 1:
         names = ", ".join(kind.__name__ for kind in leaves)
         cause = f"{path} has several tasks: {names}." if leaves else f"{path} has no subclass of kiln.Task."
-        fix = "end it with `task = TheOne()`." if leaves else f"write one, or run it as a script: train {path}"
+        fix = "end the file with `task = MyTask()`." if leaves else f"write one, or run it as a script: train {path}"
         raise InputError(cause, fix)
     (kind,) = leaves
     if missing := sorted(kind.__abstractmethods__):
-        raise InputError(f"{kind.__name__} in {path} lacks {' and '.join(missing)}.", "add what is missing.")
+        raise InputError(f"{kind.__name__} in {path} lacks {' and '.join(missing)}.", "implement these methods.")
     try:
         inspect.signature(kind).bind()
     except TypeError:
@@ -42,7 +42,7 @@ def load_task(path: Path) -> Task:
 
 
 def code_digest(path: Path) -> str:
-    """Comments and layout do not count."""
+    """A hash of the file's code that ignores comments and formatting."""
     with tokenize.open(path) as file:
         tokens = [token for token in tokenize.generate_tokens(file.readline) if token.type not in _LAYOUT]
     code = "".join(_STRUCTURE.get(token.type, token.string) for token in tokens)
@@ -53,7 +53,7 @@ def _imported(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(_MODULE, path) if path.is_file() else None
     if spec is None or spec.loader is None:
         raise InputError(f"--task {path} is not a Python file.", "check the path; in a container, mount its folder.")
-    sys.path.insert(0, str(path.absolute().parent))  # as for a script, so that it finds its neighbours
+    sys.path.insert(0, str(path.absolute().parent))  # as for a script, so that it can import sibling modules
     module = sys.modules[_MODULE] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

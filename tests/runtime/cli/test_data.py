@@ -1,4 +1,4 @@
-"""`kiln data`, and so the reading that `train` shares with it."""
+"""`kiln data`, and the dataset reading that it shares with `train`."""
 
 import json
 import shutil
@@ -14,8 +14,8 @@ from tests.runtime.training import write_images
 @pytest.fixture
 def data(capsys):
     def report(*arguments, status=0):
-        ended, out, err = kiln(capsys, "data", *arguments, "--json")
-        assert ended == status, err
+        exit_status, out, err = kiln(capsys, "data", *arguments, "--json")
+        assert exit_status == status, err
         return json.loads(out) if out else err
 
     return report
@@ -31,16 +31,16 @@ def causes(report):
     return " ".join(finding["cause"] for finding in report["findings"])
 
 
-def test_pictures_as_people_save_them_count_as_clean_ones(data, pictures):
+def test_mixed_formats_and_junk_files_give_the_same_report(data, pictures):
     clean = data(pictures)
     assert [clean[key] for key in ("kind", "samples", "skipped", "findings")] == ["images", 36, 0, []]
     assert clean["classes"] == {"blue": 12, "green": 12, "red": 12}
     (pictures / "red/0.png").rename(pictures / "red/0.JPG")
     Image.open(pictures / "red/1.png").save(pictures / "red/1 照片.WebP", lossless=True)
     (pictures / "red/1.png").unlink()
-    for litter in ("red/.DS_Store", "red/desktop.ini", "red/._2.png", "System Volume Information/a.png", "labels.csv"):
-        (pictures / litter).parent.mkdir(exist_ok=True)
-        (pictures / litter).touch()
+    for junk in ("red/.DS_Store", "red/desktop.ini", "red/._2.png", "System Volume Information/a.png", "labels.csv"):
+        (pictures / junk).parent.mkdir(exist_ok=True)
+        (pictures / junk).touch()
     assert data(pictures) == clean
 
 
@@ -71,7 +71,7 @@ def test_a_class_may_be_called_train(data, pictures):
     assert list(data(pictures)["classes"]) == ["blue", "green", "train"]
 
 
-def test_tables_that_were_cut_while_sorted_are_noticed(data, tmp_path):
+def test_tables_that_were_split_while_sorted_are_reported(data, tmp_path):
     table(tmp_path / "reviews_train.csv", [2] * 90 + [10] * 10)
     table(tmp_path / "reviews_dev.csv", [10] * 40 + [7], start=100)
     report = data(tmp_path)
@@ -82,14 +82,14 @@ def test_tables_that_were_cut_while_sorted_are_noticed(data, tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "said"),
-    [("PICTURES/Red", "use --data {}/pictures/red"), ("a.zip", "unpack it"), ("pictures/red", "FOLDER/CLASS/PICTURE")],
+    [("PICTURES/Red", "use --data {}/pictures/red"), ("a.zip", "unpack it"), ("pictures/red", "FOLDER/CLASS/IMAGE")],
 )
-def test_the_wrong_path_gets_its_fix(data, pictures, tmp_path, path, said):
+def test_the_wrong_path_gets_its_fix(data, pictures, tmp_path, path, message):
     (tmp_path / "a.zip").write_bytes(b"PK\3\4")
-    assert said.format(tmp_path) in data(tmp_path / path, status=2)
+    assert message.format(tmp_path) in data(tmp_path / path, status=2)
 
 
-def test_people_get_the_classes_and_the_warnings(capsys, tmp_path):
+def test_the_plain_output_shows_classes_and_warnings(capsys, tmp_path):
     _, out, _ = kiln(capsys, "data", table(tmp_path / "t.csv", ["good"] * 20 + ["bad"] * 10 + ["Good"]))
     assert "       18       2  good\n" in out
     assert "warning: some classes differ only in letter case or spaces: 'Good' and 'good'" in out
@@ -114,13 +114,13 @@ def test_a_test_file_without_labels_is_not_scored_on_another_column(data, tmp_pa
     assert "has them in 'target'" in data(tmp_path / "train.csv", "--val", tmp_path / "test.csv", status=2)
 
 
-def test_pictures_that_are_not_read_and_splits_of_other_names_are_mentioned(data, tmp_path):
+def test_images_that_are_not_read_and_splits_of_other_names_are_mentioned(data, tmp_path):
     for seed, name in enumerate(("训练集", "验证集")):
         write_images(tmp_path / name, each=2, seed=seed)
     shutil.copy(tmp_path / "训练集/red/0.png", tmp_path)
-    said = causes(data(tmp_path))
-    assert "1 pictures are in no class folder" in said
-    assert "训练集 and 验证集 are taken as classes" in said
+    message = causes(data(tmp_path))
+    assert "1 images are not in a class folder" in message
+    assert "训练集 and 验证集 are treated as classes" in message
 
 
 def test_labels_for_regression_are_refused(capsys, tmp_path):

@@ -1,4 +1,4 @@
-"""What `train` says that it trains on, and what it leaves out."""
+"""The dataset summary and warnings that `train` and `kiln data` print."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def bert(tmp_path_factory):
 
 def test_thousands_stay_apart_and_merged_spellings_are_named(tmp_path):
     report = report_on(table(tmp_path / "t.csv", ["1", "1,000", "10", "10,000"] * 3))
-    assert (list(report["classes"]), "spelt" in report["said"]) == (["1", "10", "1,000", "10,000"], False)
+    assert (list(report["classes"]), "spelled" in report["said"]) == (["1", "10", "1,000", "10,000"], False)
     assert "'250' = '250.0' = '250.00'" in report_on(table(tmp_path / "t.csv", ["250", "250.0", "250.00", "4"]))["said"]
     across = report_on(table(tmp_path / "t.csv", "0101"), val=table(tmp_path / "v.csv", ["0.0", "1.0"], text="e"))
     assert "'0' = '0.0'; '1' = '1.0'" in across["said"]
@@ -72,7 +72,7 @@ def sixteen_bits(folder, *values):
 
 
 @pytest.mark.parametrize(("values", "read"), [((1024, 4095), {64, 255}), ((16384, 65535), {64, 255})])
-def test_twelve_bit_pictures_fill_the_range_in_training_and_in_predict(tmp_path, capsys, values, read):
+def test_twelve_bit_images_fill_the_range_in_training_and_in_predict(tmp_path, capsys, values, read):
     task, asked = open_task(sixteen_bits(tmp_path / "scans", *values))
     assert set(whole(task.val_set).tensors["pixels"].unique().tolist()) == read
     assert ("16-bit pictures" in task.describe_data()) == (values[1] == 4095)
@@ -82,7 +82,7 @@ def test_twelve_bit_pictures_fill_the_range_in_training_and_in_predict(tmp_path,
     assert np.mean(losses) == pytest.approx(summary["val_loss"], rel=1e-3)
 
 
-def test_one_bright_picture_among_dark_ones_is_warned_of(tmp_path):
+def test_one_bright_image_among_dark_ones_is_warned_of(tmp_path):
     task = open_task(sixteen_bits(tmp_path / "scans", 900, 4000, 65535))[0]
     assert any("nearly black" in finding.cause for finding in check_data_quality(task.selection))
 
@@ -91,7 +91,7 @@ def test_train_and_the_report_show_what_is_trained_on_and_what_is_not(tmp_path, 
     for name in ("train", "dev", "test"):
         table(tmp_path / f"data/{name}.csv", ["no", "yes"] * 5, "cp1252", text=f"a b c d e café {name}")
     flags = "--model", bert, "--lora", "--lora-rank", 1, "--max-steps", 1, "--max-length", 12, "--out", tmp_path / "run"
-    status, said, _ = kiln(capsys, "train", "--data", tmp_path / "data", *flags)
+    status, output, _ = kiln(capsys, "train", "--data", tmp_path / "data", *flags)
     kiln(capsys, "report", tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text().replace("&#39;", "'")
     assert status == 0
@@ -106,7 +106,7 @@ def test_train_and_the_report_show_what_is_trained_on_and_what_is_not(tmp_path, 
         "'a b c d e [UNK] [UNK] d",
         "258 of 3,",
     ):
-        assert words in said.partition("\ndevice")[0] and words in page, said
+        assert words in output.partition("\ndevice")[0] and words in page, output
 
 
 def test_a_split_beside_the_file_and_files_of_other_kinds_are_named(tmp_path, pictures):
@@ -175,7 +175,7 @@ def test_escape_codes_and_tabs_in_the_data_do_not_reach_the_terminal(tmp_path, b
     assert [line.count("\t") for line in outputs[-1][1].splitlines()] == [2, 2]
 
 
-def test_what_would_be_learnt_by_mistake_or_passed_over_is_named(tmp_path, pictures):
+def test_mislabeled_leaked_and_ignored_files_are_reported(tmp_path, pictures):
     (pictures / "red/more").symlink_to("../blue")
     assert "in more than one class" in report_on(pictures)["said"]
     (pictures / "red/more").unlink()
@@ -184,11 +184,11 @@ def test_what_would_be_learnt_by_mistake_or_passed_over_is_named(tmp_path, pictu
     for name in ("reviews", "test"):
         table(tmp_path / f"tables/{name}.csv", "0101", text=name)
     (tmp_path / "tables/venv").symlink_to("gone")
-    said = report_on(tmp_path / "tables")["said"]
-    assert "test.csv is trained on" in said and "venv is not followed" in said
+    output = report_on(tmp_path / "tables")["said"]
+    assert "test.csv is trained on" in output and "venv is not followed" in output
 
 
-def test_a_run_that_read_all_16_bits_goes_on_so(tmp_path, capsys, monkeypatch):
+def test_a_resumed_run_keeps_its_bit_depth(tmp_path, capsys, monkeypatch):
     asked = sixteen_bits(tmp_path / "scans", 1024, 4095)
     command = "train", "--data", asked.data, "--model", "small-cnn", "--image-size", 8, "--out", asked.out, "--epochs"
     with monkeypatch.context() as first_release:

@@ -34,7 +34,7 @@ def describe(folder: Path, description: dict, **settings) -> Path:
     return folder
 
 
-def picture_run(folder: Path, name: str = "small-cnn", model=None) -> Path:
+def image_run(folder: Path, name: str = "small-cnn", model=None) -> Path:
     model = model or find_architecture(name, pretrained=False).build(len(CLASSES), 32)
     preprocessing = {"image_size": 32, "centre_crop": 0.875, "mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.4]}
     describe(folder, {"task": "image-classification", "model": name, "classes": CLASSES} | preprocessing)
@@ -43,7 +43,7 @@ def picture_run(folder: Path, name: str = "small-cnn", model=None) -> Path:
 
 
 def text_run(folder: Path, task: str) -> Path:
-    """Its words are the letters."""
+    """A text run whose vocabulary is the lowercase letters."""
     import tokenizers
     import transformers
 

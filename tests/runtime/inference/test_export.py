@@ -8,7 +8,7 @@ import tokenizers
 import torch
 
 from kiln.inference.export import exporters, graph
-from tests.runtime.inference.runs import CLASSES, describe, kiln, picture_run
+from tests.runtime.inference.runs import CLASSES, describe, image_run, kiln
 
 TASK = """
 import torch
@@ -63,8 +63,8 @@ def each_exporter(request, monkeypatch):
     monkeypatch.setattr(exporters, "available", lambda: chosen)
 
 
-def test_pictures_carry_their_labels_and_preprocessing(each_exporter, tmp_path, capfd):
-    report, session, metadata = export(capfd, picture_run(tmp_path / "run"), tmp_path / "new/model.onnx")
+def test_images_carry_their_labels_and_preprocessing(each_exporter, tmp_path, capfd):
+    report, session, metadata = export(capfd, image_run(tmp_path / "run"), tmp_path / "new/model.onnx")
     assert report["inputs"] == {"pixels": ["batch", 3, 32, 32]}
     assert session.run(["logits"], {"pixels": np.zeros((7, 3, 32, 32), np.float32)})[0].shape == (7, 3)
     assert json.loads(metadata["labels"]) == CLASSES
@@ -91,7 +91,7 @@ def test_a_language_model_takes_any_length(language_model, tmp_path, capfd):
         assert session.run(["logits"], feed)[0].shape == (*shape, 29)
 
 
-def test_an_own_task_takes_only_the_fields_that_it_reads(each_exporter, monkeypatch, tmp_path, capfd):
+def test_a_custom_task_takes_only_the_fields_that_it_reads(each_exporter, monkeypatch, tmp_path, capfd):
     monkeypatch.setattr(graph, "_LARGEST_FILE", 0)
     run = own_run(tmp_path, "{'scores': y.reshape(batch['x'].shape[0], -1), 'x': y.sum(1)}")
     report, _, _ = export(capfd, run, tmp_path / "model.onnx")
@@ -106,7 +106,7 @@ def test_an_own_task_takes_only_the_fields_that_it_reads(each_exporter, monkeypa
         ("y + torch.rand_like(y)", "differs from torch"),
         pytest.param(
             "y if y.sum() < 1e9 else -y",
-            "takes a branch",
+            "data-dependent control flow",
             marks=pytest.mark.skipif(torch.__version__ < "2.6", reason="tracing cannot see a branch"),
         ),
     ],
@@ -121,8 +121,8 @@ def test_a_failure_is_named_and_keeps_the_earlier_file(tmp_path, capfd, result, 
     assert {path.name: path.read_text() for path in out.iterdir()} == {"model.onnx": "earlier"}
 
 
-def test_a_slip_does_not_overwrite_the_weights(tmp_path, capfd):
-    weights = picture_run(tmp_path / "run") / "model.safetensors"
+def test_a_wrong_output_path_does_not_overwrite_the_weights(tmp_path, capfd):
+    weights = image_run(tmp_path / "run") / "model.safetensors"
     before = weights.read_bytes()
     assert kiln(capfd, "export", weights.parent, "--onnx", weights)[0] == 2
     assert weights.read_bytes() == before

@@ -16,7 +16,7 @@ from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.tasks.models import find_architecture, local
 from kiln.trainer.fit import fit
-from tests.runtime.inference.runs import CLASSES, WORDS, describe, kiln, picture_run, text_run
+from tests.runtime.inference.runs import CLASSES, WORDS, describe, image_run, kiln, text_run
 from tests.runtime.training import CPU, environment
 
 
@@ -25,7 +25,7 @@ def predict(capsys, run, *arguments):
     return status, json.loads(out) if out else None, err
 
 
-def test_pictures_score_as_in_validation_after_the_model_s_folder_is_gone(pictures, tmp_path, capsys):
+def test_images_score_as_in_validation_after_the_model_s_folder_is_gone(pictures, tmp_path, capsys):
     (folder := tmp_path / "model").mkdir()
     (folder / local.NOTE).write_bytes(local.note_for("test_resnet.r160_in1k"))
     safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), folder / "model.safetensors")
@@ -41,19 +41,19 @@ def test_pictures_score_as_in_validation_after_the_model_s_folder_is_gone(pictur
 
     status, answers, _ = predict(capsys, run, pictures, "--batch-size=5")
     assert (status, len(answers)) == (0, 36)
-    answer = next(answer for answer in answers if answer["input"] == task.val_set.labelled.pictures[0])
+    answer = next(answer for answer in answers if answer["input"] == task.val_set.data.images[0])
     assert answer["probabilities"] == pytest.approx(
         dict(zip(["blue", "green", "red"], expected, strict=True)), abs=1e-5
     )
     assert answer["probability"] == answer["probabilities"][answer["label"]] == max(answer["probabilities"].values())
 
 
-def test_unreadable_pictures_are_named_and_the_rest_go_on(pictures, tmp_path, capsys):
-    (tmp_path / "torn.png").write_text("no picture")
+def test_unreadable_images_are_reported_and_the_rest_are_classified(pictures, tmp_path, capsys):
+    (tmp_path / "torn.png").write_text("no image")
     (tmp_path / "empty").mkdir()
     good = [str(pictures / "red/0.png"), str(pictures / "blue/0.png")]
     bad = [tmp_path / name for name in ("torn.png", "gone.png", "empty")]
-    status, answers, err = predict(capsys, picture_run(tmp_path / "run"), good[0], *bad, good[1])
+    status, answers, err = predict(capsys, image_run(tmp_path / "run"), good[0], *bad, good[1])
     assert (status, [answer["input"] for answer in answers]) == (2, good)
     assert all(str(path) in err for path in bad)
 
@@ -65,7 +65,7 @@ def test_a_pretrained_torchvision_model_is_the_same_when_it_is_built_again(monke
     (tmp_path / "hub/checkpoints").mkdir(parents=True)
     torch.save(torchvision.models.get_model(name, **options).state_dict(), tmp_path / "hub/checkpoints/published.pth")
     trained = find_architecture(f"torchvision/{name}", pretrained=True).build(3, 32).eval()
-    again = load_image_model(open_run(picture_run(tmp_path / "run", f"torchvision/{name}", trained)))
+    again = load_image_model(open_run(image_run(tmp_path / "run", f"torchvision/{name}", trained)))
     pixels = 1000 * torch.randn(1, 3, 32, 32)
     assert torch.equal(trained(pixels), again(pixels))
     assert getattr(trained, "transform_input", None) == getattr(again, "transform_input", None)
@@ -99,7 +99,7 @@ def test_a_missing_file_is_not_taken_for_a_sentence(classifier, capsys, name):
     assert f"there is no file {name}" in err
 
 
-def test_prompts_of_any_length_are_continued_greedily(language_model, capsys):
+def test_generation_is_greedy_for_prompts_of_any_length(language_model, capsys):
     import transformers
 
     model = transformers.AutoModelForCausalLM.from_pretrained(language_model)
@@ -117,11 +117,11 @@ def test_prompts_of_any_length_are_continued_greedily(language_model, capsys):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (shutil.rmtree, "there is no run's folder"),
+        (shutil.rmtree, "there is no run folder"),
         (lambda run: (run / "model.json").unlink(), "run the same train command again"),
         (lambda run: (run / "model.json").write_text("{"), "damaged"),
         (lambda run: (run / "model.safetensors").write_text("{"), "cannot load"),
-        (lambda run: (run / "tokenizer.json").unlink(), "copy the run's whole folder"),
+        (lambda run: (run / "tokenizer.json").unlink(), "copy the whole run folder"),
         (lambda run: describe(run, {"task": "own"}), "load_state_dict"),
     ],
 )

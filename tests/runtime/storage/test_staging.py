@@ -27,7 +27,7 @@ def stage(s3, tmp_path, monkeypatch):
     return as_a_new_command
 
 
-def test_the_copy_follows_the_bucket_and_only_changes_travel(s3, stage, pictures):
+def test_the_copy_mirrors_the_bucket_and_downloads_only_changes(s3, stage, pictures):
     (pictures / "red/猫 #1 [a].png").write_bytes(random.Random(0).randbytes(500_000))
     for name, data in contents(pictures).items():
         s3.fs.pipe_file(f"{s3.path}/pets/{name}", data)
@@ -43,7 +43,7 @@ def test_the_copy_follows_the_bucket_and_only_changes_travel(s3, stage, pictures
     assert sorted(path.name for path in copy.iterdir()) == ["green", "red"]
 
 
-def test_a_broken_copy_goes_on_and_is_not_used_until_it_is_whole(s3, stage, monkeypatch, capsys):
+def test_an_interrupted_download_resumes_and_is_not_used_until_complete(s3, stage, monkeypatch, capsys):
     monkeypatch.setattr(download, "PART_BYTES", 2**18)
     data = random.Random(0).randbytes(8 * 2**20)
     s3.fs.pipe_file(f"{s3.path}/corpus.txt", data)

@@ -111,8 +111,8 @@ def test_a_model_that_sees_later_tokens_is_no_language_model(asked):
 def test_a_failure_in_the_models_own_code_is_a_message(asked, capsys):
     settings = asked("xmod")
     transformers.AutoConfig.from_pretrained(settings.model, default_language=None).save_pretrained(settings.model)
-    status, _, said = kiln(capsys, "train", "--data", settings.data, "--model", settings.model, "--out", settings.out)
-    assert (status, "cannot be trained: ValueError in modeling_xmod.py" in said, "Traceback" in said) == (
+    status, _, output = kiln(capsys, "train", "--data", settings.data, "--model", settings.model, "--out", settings.out)
+    assert (status, "cannot be trained: ValueError in modeling_xmod.py" in output, "Traceback" in output) == (
         2,
         True,
         False,

@@ -42,14 +42,14 @@ def test_augmentation_suits_the_image_size(pictures, size, augment):
     assert (filled.augment, filled.flip) == (augment, True)
 
 
-def test_many_tiny_pictures_get_large_batches_and_no_shifts(pictures):
+def test_many_tiny_images_get_large_batches_and_no_shifts(pictures):
     for number in range(10_000):
         (pictures / "red" / f"more{number}.png").hardlink_to(pictures / "red/0.png")
     task, filled = open_task(Settings(data=pictures, val=pictures, image_size=32))
     assert (filled.augment, defaults_of(task).batch_size, defaults_of(task).lr) == ("none", 128, pytest.approx(0.003))
 
 
-def test_bytes_are_normalised_as_torchvision_does_it(pictures):
+def test_bytes_are_normalized_as_torchvision_does_it(pictures):
     from torchvision.transforms.functional import normalize
 
     task, _ = open_task(Settings(data=pictures, model="torchvision/resnet18", image_size=8))
@@ -62,5 +62,5 @@ def test_bytes_are_normalised_as_torchvision_does_it(pictures):
 @pytest.mark.parametrize(("model", "size"), [("torchvision/squeezenet1_1", 8), ("test_vit", 8)])
 def test_a_size_that_the_model_cannot_take_is_refused(pictures, model, size):
     task, _ = open_task(Settings(data=pictures, model=model, pretrained=False, image_size=size))
-    with pytest.raises(InputError, match=r"(?s)cannot take pictures of 8 pixels.*--image-size \d+"):
+    with pytest.raises(InputError, match=r"(?s)cannot take images of 8 pixels.*--image-size \d+"):
         task.build_model()

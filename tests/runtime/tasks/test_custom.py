@@ -32,7 +32,7 @@ def test_the_example_learns_and_only_a_change_of_its_code_is_another_run(tmp_pat
         ("class A(Task):\n  build_model = loss = __init__ = lambda self, size: None", r"task = A\(…\)"),
     ],
 )
-def test_a_file_without_one_usable_task_is_refused(tmp_path, code, said):
+def test_a_file_without_one_usable_task_is_refused(tmp_path, code, message):
     (tmp_path / "mine.py").write_text(f"from kiln import Task\n{code}")
-    with pytest.raises(InputError, match=said):
+    with pytest.raises(InputError, match=message):
         load_task(tmp_path / "mine.py")

@@ -22,14 +22,14 @@ def map_here(work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 
 class DeviceStore(Protocol):
-    """Samples that stay on the device. Their batches only say where they are."""
+    """Samples cached in device memory. Their batches carry only addresses into the store."""
 
     @property
     def is_full(self) -> bool:
-        """Whether no batch has anything left to bring."""
+        """Whether every sample has been stored or found unreadable."""
 
     def receive(self, batch: "Batch") -> "Batch":
-        """Stores the samples that the batch brings. Called before the step."""
+        """Stores the samples that the batch carries. Called before the step."""
 
     def gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A micro-batch's fields, with the samples in place of their addresses. It is part of the step."""
@@ -37,24 +37,24 @@ class DeviceStore(Protocol):
 
 @dataclass(frozen=True)
 class NewSamples:
-    """Those of a batch that its store did not have when the batch was read."""
+    """The samples of a batch that were not yet in the device store when the batch was read."""
 
-    draws: BatchIndexes
-    """The whole batch's, to read it again if the store is freed meanwhile."""
+    sampled: BatchIndexes
+    """The whole batch's indexes, to read it again if the store is freed in the meantime."""
     indexes: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     shapes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
     content: Tensor | None = None
-    """One after another, flat."""
+    """The samples, flattened and concatenated."""
 
 
 @dataclass(frozen=True)
 class Batch:
     tensors: dict[str, Tensor]
     weights: Tensor
-    # Kept on the host, so that nothing waits for the device to learn them.
+    # Kept on the host, so that reading them needs no device synchronization.
     total_weight: float
     samples: int
-    """Those with any weight."""
+    """The number of samples with nonzero weight."""
     unreadable: tuple[Unreadable, ...] = ()
     new_samples: NewSamples | None = None
     store: DeviceStore | None = None
@@ -84,7 +84,7 @@ class Batch:
         return replace(self, tensors=tensors, weights=change(self.weights))
 
     def split(self, most: int) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
-        """Tensors and weights of micro-batches, as even as can be: a lone sample would break batch norm."""
+        """Tensors and weights of micro-batches, evenly sized, since a single sample would break batch norm."""
         count = -(-len(self) // most)
         if count == 1:
             yield dict(self.tensors), self.weights
@@ -103,8 +103,8 @@ class BatchSource(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
-        """Called from several threads. What must be done for each sample goes through `mapper`."""
+    def load_batch(self, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
+        """Called from several threads. Per-sample work goes through `mapper`."""
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
@@ -116,13 +116,13 @@ def collate(samples: Sequence[Sample]) -> Batch:
 
 
 def _stacked(name: str, arrays: list[np.ndarray]) -> np.ndarray:
-    """Sequences of unlike length are padded with zeros."""
+    """Sequences of different lengths are padded with zeros."""
     shapes = sorted({array.shape for array in arrays})
     if len(shapes) == 1:
         return np.stack(arrays)
     if any(len(shape) != 1 for shape in shapes):
         cause = f"the samples' field {name!r} has the shapes {shapes[0]} and {shapes[-1]}, which cannot be stacked."
-        raise InputError(cause, "resize or pad the samples in the data set.")
+        raise InputError(cause, "resize or pad the samples in the dataset.")
     padded = np.zeros((len(arrays), *shapes[-1]), arrays[0].dtype)
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array

@@ -1,4 +1,4 @@
-"""A torch data set, or any sequence of samples, as a Source."""
+"""Adapts a map-style torch Dataset, or any sequence of samples, to a Source."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,19 +13,19 @@ from kiln.data.loading.seeds import seed_globals
 from kiln.data.loading.source import Sample, Source, Unreadable
 from kiln.errors import InputError
 
-_MOST_STAND_INS = 8
-"""A neighbour holds an unreadable sample's slot, with no weight."""
+_MAX_PLACEHOLDERS = 8
+"""A neighboring sample fills an unreadable sample's slot, with weight zero."""
 
 
 class DatasetSource:
-    """Its transforms draw on the global generators, so it is read by processes and never by threads."""
+    """The dataset's transforms use the global RNGs, so it is read by worker processes and never by threads."""
 
     def __init__(self, dataset: Any) -> None:
         if isinstance(dataset, IterableDataset) or not (
             hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
         ):
-            cause = f"a data set needs __len__ and __getitem__, and {type(dataset).__name__} is read in sequence."
-            raise InputError(cause, "give the data set itself, not a DataLoader or a stream.")
+            cause = f"a dataset needs __len__ and __getitem__, and {type(dataset).__name__} is not map-style."
+            raise InputError(cause, "use a map-style dataset, not a DataLoader or an IterableDataset.")
         self._dataset = dataset
         self.lengths = np.asarray(dataset.lengths) if hasattr(dataset, "lengths") else None
 
@@ -40,7 +40,7 @@ class DatasetSource:
         try:
             return Sample(self._fields(index, rng))
         except OSError as error:  # a missing or damaged file
-            for other in range(index + 1, index + _MOST_STAND_INS):
+            for other in range(index + 1, index + _MAX_PLACEHOLDERS):
                 with suppress(OSError):
                     return Sample(
                         self._fields(other % len(self), rng), unreadable=Unreadable(f"sample {index}", str(error))
@@ -71,6 +71,6 @@ def _array(name: str, value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         cause = f"the field {name!r} of a sample is a {type(value).__name__}, which cannot become a tensor."
-        raise InputError(cause, "turn it into numbers in the data set, or leave it out.")
-    # Python's floats have no width of their own, and models are in single precision.
+        raise InputError(cause, "convert it to numbers in the dataset, or leave it out.")
+    # numpy makes Python floats float64, but models expect float32.
     return array.astype(np.float32) if array.dtype.kind == "f" and isinstance(value, float | list) else array

@@ -1,4 +1,4 @@
-"""Reads batches ahead: on threads, which need no shared memory, or in processes."""
+"""The data loader. It prefetches batches on threads, which need no shared memory, or in processes."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -20,26 +20,26 @@ _LARGEST_CHUNK = 16
 """Closing waits for the chunks that are being read."""
 _STORED_BATCHES_AT_ONCE = 16
 _BATCHES_AT_ONCE = 2
-"""Workers go on with the next batch while one is stacked and pinned."""
+"""Workers continue with the next batch while one is stacked and pinned."""
 
 
-def read_batch(source: Source | BatchSource, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
-    return _with_store(source, _read(source, draws, mapper))
+def read_batch(source: Source | BatchSource, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
+    return _with_store(source, _read(source, sampled, mapper))
 
 
-def read_sample(source: Source, draw: SampleIndex) -> Sample:
-    sample = source.load(draw.index, draw.rng())
-    return replace(sample, weight=0) if draw.padding else sample
+def read_sample(source: Source, sample_index: SampleIndex) -> Sample:
+    sample = source.load(sample_index.index, sample_index.rng())
+    return replace(sample, weight=0) if sample_index.padding else sample
 
 
-def _read(source: Source | BatchSource, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
+def _read(source: Source | BatchSource, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
     if isinstance(source, BatchSource):
-        return source.load_batch(draws, mapper)
-    return collate(mapper(partial(read_sample, source), list(draws)))
+        return source.load_batch(sampled, mapper)
+    return collate(mapper(partial(read_sample, source), list(sampled)))
 
 
 def _with_store(source: Source | BatchSource, batch: Batch) -> Batch:
-    """A worker process cannot send the store along."""
+    """Attaches the device store here, since a worker process cannot pickle it."""
     return replace(batch, store=source.store) if isinstance(source, BatchSource) and batch.new_samples else batch
 
 
@@ -63,7 +63,7 @@ class Loader:
         self._prefetch = prefetch
         self._processes, self._piped = processes, piped
         self._stage = stage
-        self._readers = ThreadPoolExecutor(max(1, workers), "kiln-reader")
+        self._worker_pool = ThreadPoolExecutor(max(1, workers), "kiln-reader")
         self._collator = ThreadPoolExecutor(_BATCHES_AT_ONCE, "kiln-collator")
 
     def batches(
@@ -80,22 +80,22 @@ class Loader:
         on_workers = self._in_processes if self._workers and forks else self._on_threads
         while queue.has_more:
             yield from on_workers(source, queue.until(is_on_device))
-            # These need no worker. They are made many at a time, since each step empties the CPU's caches.
+            # On-device batches need no worker. Build several at once, since each step evicts the CPU's caches.
             stored = islice(queue.until(lambda: not is_on_device()), _STORED_BATCHES_AT_ONCE)
-            yield from [self._stage(read_batch(source, draws)) for draws in stored]
+            yield from [self._stage(read_batch(source, sampled)) for sampled in stored]
 
     def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
+        self._worker_pool.shutdown(cancel_futures=True)
         self._collator.shutdown(cancel_futures=True)
 
     def _on_threads(self, source: Source | BatchSource, steps: Iterable[BatchIndexes]) -> Generator[Batch, None, None]:
-        def read(draws: BatchIndexes) -> Batch:
-            return self._stage(read_batch(source, draws, self._map))
+        def read(sampled: BatchIndexes) -> Batch:
+            return self._stage(read_batch(source, sampled, self._map))
 
         if self._workers:
-            yield from _ahead((self._collator.submit(read, draws) for draws in steps), by=self._prefetch)
+            yield from _ahead((self._collator.submit(read, sampled) for sampled in steps), by=self._prefetch)
         else:
-            yield from (self._stage(read_batch(source, draws)) for draws in steps)
+            yield from (self._stage(read_batch(source, sampled)) for sampled in steps)
 
     def _in_processes(
         self, source: Source | BatchSource, steps: Iterator[BatchIndexes]
@@ -109,16 +109,16 @@ class Loader:
             yield from _ahead(staged, by=1)
 
     def _map(self, work: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        # All workers share each batch, so the first comes soon and memory does not grow with their number.
+        # All workers share each batch, so the first arrives early and memory does not grow with the worker count.
         size = max(1, min(_LARGEST_CHUNK, -(-len(items) // self._workers)))
         chunks: list[Future[list[Any]]] = [
-            self._readers.submit(map_here, work, items[at : at + size]) for at in range(0, len(items), size)
+            self._worker_pool.submit(map_here, work, items[at : at + size]) for at in range(0, len(items), size)
         ]
         return [result for chunk in chunks for result in chunk.result()]
 
 
 class _Steps:
-    """Hands the steps to one kind of worker after another."""
+    """A queue of steps that lets the loader switch between threads and processes mid-run."""
 
     def __init__(self, steps: Iterable[BatchIndexes]) -> None:
         self._steps = iter(steps)
@@ -129,9 +129,9 @@ class _Steps:
         return self._next is not None
 
     def until(self, is_over: Callable[[], bool]) -> Iterator[BatchIndexes]:
-        while (draws := self._next) is not None and not is_over():
+        while (sampled := self._next) is not None and not is_over():
             self._next = next(self._steps, None)
-            yield draws
+            yield sampled
 
 
 def _ahead(coming: Iterable[Future[Batch]], *, by: int) -> Iterator[Batch]:

@@ -1,4 +1,4 @@
-"""Order is a function: a step's samples and their randomness follow from (seed, epoch, position) alone."""
+"""A stateless sampler: a step's samples and their RNG depend only on (seed, epoch, position)."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-# Keep the streams apart; numpy gives [1, 2] and [1, 2, 0] the same one.
+# Seed prefixes that keep the RNG streams apart: numpy treats the seeds [1, 2] and [1, 2, 0] as equal.
 _SHUFFLE, _AUGMENT, _AUGMENT_BATCH = 1, 2, 3
 _BATCHES_SORTED_TOGETHER = 50
 
@@ -18,7 +18,7 @@ class SampleIndex:
     epoch: int
     position: int
     padding: bool = False
-    """A repeat with weight zero, which fills an epoch's last batch or a rank's share."""
+    """A repeat with weight zero, which pads an epoch's last batch or a rank's shard."""
 
     def rng(self) -> np.random.Generator:
         return np.random.default_rng([_AUGMENT, self.seed, self.epoch, self.position])
@@ -26,7 +26,7 @@ class SampleIndex:
 
 @dataclass(frozen=True, eq=False)
 class BatchIndexes:
-    """A batch's draws, as arrays. Iterating gives them one by one."""
+    """A batch's sample indexes, as arrays. Iterating yields a SampleIndex for each."""
 
     indexes: np.ndarray
     positions: np.ndarray
@@ -54,7 +54,7 @@ class BatchIndexes:
     def uniform(self, count: int) -> np.ndarray:
         """A row of random numbers in [0, 1) for each sample, which does not depend on the rest of the batch."""
         first, last = int(self.positions.min()), int(self.positions.max())
-        # Each double takes one step of the generator, so a position's row can be skipped to.
+        # Each double takes one step of the generator, so it can advance straight to a position's row.
         bits = np.random.PCG64([_AUGMENT_BATCH, self.seed, self.epoch]).advance(first * count)
         return np.random.Generator(bits).random((last - first + 1, count))[self.positions - first]
 
@@ -65,7 +65,7 @@ class BatchSampler:
     batch_size: int
     seed: int
     lengths: np.ndarray | None = None
-    """If given, a batch holds samples of like length."""
+    """If given, a batch holds samples of similar length."""
 
     @property
     def steps_per_epoch(self) -> int:
@@ -84,30 +84,30 @@ class BatchSampler:
 
 def sequential_batches(samples: int, batch_size: int, lengths: np.ndarray | None = None) -> Iterator[BatchIndexes]:
     """Every sample once, for validation; the longest first, if lengths are known."""
-    draws = BatchIndexes.of(np.arange(samples) if lengths is None else np.argsort(-lengths, kind="stable"))
+    sampled = BatchIndexes.of(np.arange(samples) if lengths is None else np.argsort(-lengths, kind="stable"))
     for start in range(0, samples, batch_size):
-        yield draws[start : start + batch_size]
+        yield sampled[start : start + batch_size]
 
 
-def shard_for_rank(draws: BatchIndexes, rank: int, ranks: int) -> BatchIndexes:
-    """One rank's part of a batch. All parts are of one size, since the ranks must make the same calls."""
+def shard_for_rank(sampled: BatchIndexes, rank: int, ranks: int) -> BatchIndexes:
+    """One rank's part of a batch. All parts have the same size, since the ranks must make the same calls."""
     if ranks == 1:
-        return draws
-    places = rank + ranks * np.arange(-(-len(draws) // ranks))
-    is_extra = places >= len(draws)
-    own = draws[np.where(is_extra, 0, places)]
+        return sampled
+    places = rank + ranks * np.arange(-(-len(sampled) // ranks))
+    is_extra = places >= len(sampled)
+    own = sampled[np.where(is_extra, 0, places)]
     return replace(own, padding=own.padding | is_extra)
 
 
 @lru_cache(maxsize=2)
-def _shuffled(order: BatchSampler, epoch: int) -> np.ndarray:
-    rng = np.random.default_rng([_SHUFFLE, order.seed, epoch])
-    indexes = rng.permutation(order.samples)
-    if order.lengths is not None:
-        full = indexes[: order.samples - order.samples % order.batch_size]
-        span = order.batch_size * _BATCHES_SORTED_TOGETHER
+def _shuffled(sampler: BatchSampler, epoch: int) -> np.ndarray:
+    rng = np.random.default_rng([_SHUFFLE, sampler.seed, epoch])
+    indexes = rng.permutation(sampler.samples)
+    if sampler.lengths is not None:
+        full = indexes[: sampler.samples - sampler.samples % sampler.batch_size]
+        span = sampler.batch_size * _BATCHES_SORTED_TOGETHER
         for start in range(0, len(full), span):
             part = full[start : start + span]
-            part[:] = part[np.argsort(order.lengths[part], kind="stable")]
-        rng.shuffle(full.reshape(-1, order.batch_size))
+            part[:] = part[np.argsort(sampler.lengths[part], kind="stable")]
+        rng.shuffle(full.reshape(-1, sampler.batch_size))
     return indexes

@@ -1,4 +1,4 @@
-"""Seeds the generators that other people's code draws on."""
+"""Seeds, saves and restores the global RNGs, which user and library code rely on."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 
 def seed_globals(seed: int) -> None:
-    """Python's, numpy's and torch's on the CPU. Cheap enough to call for every sample."""
+    """Seeds Python, numpy and torch on the CPU. Cheap enough to call for every sample."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
@@ -18,7 +18,7 @@ def seed_globals(seed: int) -> None:
 
 def random_state() -> dict[str, Any]:
     kind, keys, *rest = np.random.get_state()
-    numpy = (kind, np.asarray(keys, np.int64), *rest)  # older safetensors has no unsigned 32 bits
+    numpy = (kind, np.asarray(keys, np.int64), *rest)  # older safetensors has no uint32
     return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state()}
 
 

@@ -1,4 +1,4 @@
-"""What a data set must offer."""
+"""The interface that the data loader expects of a dataset."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,9 +16,9 @@ class Unreadable:
 class Sample:
     fields: dict[str, np.ndarray]
     weight: float = 1.0
-    """Its share of the loss: 1 for a picture, or a text's number of tokens."""
+    """Its weight in the loss: 1 for an image, or a text's number of tokens."""
     unreadable: Unreadable | None = None
-    """Set when `fields` only hold the sample's slot, which then has weight zero."""
+    """Set when `fields` are a placeholder for an unreadable sample, which has weight zero."""
 
 
 class Source(Protocol):
@@ -29,5 +29,5 @@ class Source(Protocol):
 
 
 def lengths_of(source: object) -> np.ndarray | None:
-    """A source whose samples differ in length says so in an attribute `lengths`, one number a sample."""
+    """Each sample's length, from the optional `lengths` attribute of a source with variable-length samples."""
     return getattr(source, "lengths", None)

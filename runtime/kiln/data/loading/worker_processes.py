@@ -1,4 +1,4 @@
-"""Reads batches ahead in torch's worker processes."""
+"""Prefetches batches in DataLoader worker processes."""
 
 import atexit
 import gc
@@ -22,9 +22,9 @@ class _Reader(Dataset[Any]):
     def __init__(self, read: Callable[[BatchIndexes], Any], piped: bool) -> None:
         self._read, self._piped = read, piped
 
-    def __getitem__(self, draws: BatchIndexes) -> Any:
+    def __getitem__(self, sampled: BatchIndexes) -> Any:
         try:
-            batch = self._read(draws)
+            batch = self._read(sampled)
         except KilnError as error:  # torch would bury it in a traceback
             return error
         return pickle.dumps(batch) if self._piped else batch
@@ -35,32 +35,32 @@ def read_in_processes(
 ) -> Generator[Any, None, None]:
     """With `piped`, batches come as bytes through a pipe, and need no shared memory."""
     before, parent = set(multiprocessing.active_children()), os.getpid()
-    # Workers inherit the mask: a signal to the whole process group must leave them to finish the step.
+    # Workers inherit the mask: a signal to the whole process group must let them finish the step.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of their number, which the plan has chosen, and of forking
+            warnings.simplefilter("ignore")  # about the worker count, which the plan chose, and about forking
             batches = iter(_data_loader(_Reader(read, piped), steps, workers, prefetch))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     started = set(multiprocessing.active_children()) - before
 
-    def end_workers() -> None:
-        # multiprocessing would end them with SIGTERM, and wait for ever.
+    def stop_workers() -> None:
+        # multiprocessing would send SIGTERM, which they block, and wait forever.
         if os.getpid() == parent:
             batches._shutdown_workers()  # type: ignore[attr-defined]
             for worker in started:
                 worker.kill()
 
-    atexit.register(end_workers)
+    atexit.register(stop_workers)
     try:
         for batch in batches:
             if isinstance(batch, KilnError):
                 raise batch
             yield pickle.loads(batch) if piped else batch
     finally:
-        atexit.unregister(end_workers)
-        end_workers()
+        atexit.unregister(stop_workers)
+        stop_workers()
 
 
 def _data_loader(reader: _Reader, steps: Iterable[BatchIndexes], workers: int, prefetch: int) -> DataLoader[Any]:

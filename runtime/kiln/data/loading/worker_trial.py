@@ -1,4 +1,4 @@
-"""Times threads against processes on the run's own batches, so that the first step waits for no trial."""
+"""Benchmarks worker threads against processes during training, so that the first step is not delayed."""
 
 import statistics
 import time
@@ -7,8 +7,8 @@ from contextlib import closing
 
 from kiln.data.loading.batch import Batch
 
-_FEWEST_BATCHES = 8
-_FEWEST_SECONDS = 1.0
+_MIN_BATCHES = 8
+_MIN_SECONDS = 1.0
 _STARVED = 0.1
 _CLEAR_GAIN = 1.1
 
@@ -23,7 +23,7 @@ class WorkerTrial:
         report: Callable[[float, bool], None],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        """`in_flight` batches are read ahead. `report` gets the processes' gain, and whether they stay."""
+        """`in_flight` batches are prefetched. `report` gets the speedup with processes, and whether they are kept."""
         self.wants_processes = False
         self._in_flight, self._report, self._clock = in_flight, report, clock
         self._thread_seconds = 0.0
@@ -58,9 +58,9 @@ class WorkerTrial:
                     continue
                 waits.append(wait)
                 steps.append(asked - given)
-                # Processes deliver in bursts, so whole rounds count.
-                is_whole = len(waits) >= _FEWEST_BATCHES and not len(waits) % self._in_flight
-                if is_whole and sum(waits) + sum(steps) >= _FEWEST_SECONDS:
-                    conclude(statistics.fmean(waits), statistics.median(steps))  # a validation is no step
+                # Processes deliver in bursts, so only whole rounds are measured.
+                is_whole = len(waits) >= _MIN_BATCHES and not len(waits) % self._in_flight
+                if is_whole and sum(waits) + sum(steps) >= _MIN_SECONDS:
+                    conclude(statistics.fmean(waits), statistics.median(steps))  # the median ignores evaluations
                     break
             yield from batches

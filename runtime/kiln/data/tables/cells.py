@@ -1,4 +1,4 @@
-"""Spells a cell in one way, whichever format and locale stored it."""
+"""Normalizes cell values, whichever format and locale stored them."""
 
 import re
 import unicodedata
@@ -29,7 +29,7 @@ def as_text(cell: object) -> str:
 
 class Label(str):
     spelling: str
-    """As the file has it."""
+    """The label as written in the file."""
 
 
 @lru_cache(maxsize=1024)
@@ -47,7 +47,7 @@ def _canonical(text: str) -> str:
     if _THOUSANDS.fullmatch(text := text.translate(_NARROW_DIGITS)):
         return text
     text = text.replace(",", ".")
-    # Only a fraction of zeros is dropped, since 1.1 and 1.10 may be the codes of two classes.
+    # Only an all-zero decimal part is dropped, since 1.1 and 1.10 may be the codes of two classes.
     return re.sub(r"\.0+$", "", str(float(text)) if "e" in text.lower() else text)
 
 
@@ -62,11 +62,11 @@ def is_damaged(text: str) -> bool:
 
 
 def fault_of(text: str) -> str | None:
-    """Why this cannot be a text or a label."""
+    """Why this cell cannot be a text or a label, or None if it can."""
     if not text:
         return "is empty"
     if is_damaged(text):
-        return "holds bytes that are not characters in the file's encoding"
+        return "has bytes that are not valid in the file's encoding"
     if text in _SPREADSHEET_ERRORS:
         return f"is the spreadsheet error {text}"
     return None

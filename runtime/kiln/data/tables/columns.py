@@ -1,4 +1,4 @@
-"""Chooses the column of texts and the column of labels: by flag, else by name, else by what they hold."""
+"""Chooses the text column and the label column: by flag, else by name, else by content."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -23,10 +23,10 @@ class ColumnSelector:
             return text or self._text(self.columns), None
         label = self._flagged("label", layout.label_column) or self._usual(layout.usual_label)
         if text and text == label:
-            raise InputError(f"{text} of {self.file} is given as both text and label.", "name two different columns.")
+            raise InputError(f"{text} of {self.file} is given as both text and label.", "choose two different columns.")
         label = label or self._only("label", _named([each for each in self.columns if each != text], {"label"}))
         text = text or self._text([each for each in self.columns if each != label])
-        # An unlabelled test file has the same columns but one, and another may look like labels.
+        # An unlabeled test file lacks only the label column, and another column may look like labels.
         if (
             not label
             and layout.usual_label
@@ -48,7 +48,7 @@ class ColumnSelector:
             exact = [column for column in self.columns if column.name == wanted]
             found = exact or _named(self.columns, {names.fold(wanted)})
         if not found:
-            fix = f"give --{role}-column a number from 1, or a name. It has {_listed(self.columns)}."
+            fix = f"set --{role}-column to a name, or a number from 1. It has {_listed(self.columns)}."
             raise InputError(f"{self.file} has no column {wanted!r}.", fix)
         return self._only(role, found)
 
@@ -91,7 +91,7 @@ class ColumnSelector:
     def _missing(self, role: str, note: str) -> InputError:
         return InputError(
             f"{self.file} has no column that looks like {role}s; it has {_listed(self.columns)}.",
-            f"name it with --{role}-column; {note}.",
+            f"choose it with --{role}-column; {note}.",
         )
 
 

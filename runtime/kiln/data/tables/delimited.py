@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin, whatever the separator."""
+"""Reads CSV, TSV and other delimited text, and detects the separator."""
 
 import re
 from collections import Counter
@@ -65,12 +65,12 @@ def _split(name: str, head: list[Line], separator: str) -> list[list[str]]:
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
-    """The commonest number of cells, and how many rows have it."""
+    """The most common number of cells, and how many rows have it."""
     return Counter(map(len, rows)).most_common(1)[0] if rows else (1, 0)
 
 
 def _choose_separator(name: str, head: list[Line], layout: Layout) -> str:
-    """The one that gives a header of known names, or else the most rows of one width."""
+    """The separator that gives a header of known names, or else the most rows of equal width."""
     scores = {}
     for separator in _SEPARATORS:
         if not any(separator in text for _, text in head):

@@ -1,4 +1,4 @@
-"""Picks a file's reader, and names what a file is when it cannot be read."""
+"""Picks the reader for a file's format, and identifies unsupported formats for the error message."""
 
 from pathlib import Path
 
@@ -18,15 +18,15 @@ PROSE = (".txt", ".md")
 SUFFIXES: tuple[str, ...] = (".csv", ".tsv", *_JSON, ".parquet", ".xlsx", *PROSE)
 
 _ZIP = b"PK\x03\x04"
-_UNPACK = "unpack it, and give the file or the folder inside."
+_UNPACK = "unpack it, and pass the extracted file or folder."
 _SAVE_AS = "save it as .xlsx with no password, or as CSV UTF-8."
 _SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers", ".et")
 _SIGNATURES = {
-    (_ZIP, b"PK\x05\x06"): ("a zip archive", f"{_UNPACK} If it is a workbook, end its name in .xlsx."),
+    (_ZIP, b"PK\x05\x06"): ("a zip archive", f"{_UNPACK} If it is a workbook, rename it to .xlsx."),
     (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): ("compressed", _UNPACK),
     (b"7z\xbc\xaf", b"Rar!\x1a"): ("an archive", _UNPACK),
     (b"\xd0\xcf\x11\xe0",): ("an old .xls workbook, or one with a password", _SAVE_AS),
-    (b"PAR1\x15",): ("a Parquet file", "end its name in .parquet."),
+    (b"PAR1\x15",): ("a Parquet file", "rename it to .parquet."),
     (b"version https://git-lfs",): ("a Git LFS pointer, not the data", "fetch the data with git lfs pull."),
     (b"<!DOCTYPE html", b"<!doctype html"): ("a web page", "download the file itself, not the page that shows it."),
 }
@@ -36,7 +36,7 @@ def open_reader(path: Path, name: str, layout: Layout) -> Reader:
     require_supported(path, name)
     suffix = path.suffix.lower()
     if suffix == ".md" and layout.labelled:
-        raise InputError(f"{name} is prose, and has no labels.", "train on it with --objective causal-lm.")
+        raise InputError(f"{name} is plain text, and has no labels.", "train on it with --objective causal-lm.")
     if suffix in PROSE and not layout.labelled and layout.text_column is None:
         return PlainText(TextFile(path, name, layout.encoding))
     return Tabular(_open_grid(path, name, layout), layout)
@@ -44,7 +44,9 @@ def open_reader(path: Path, name: str, layout: Layout) -> Reader:
 
 def require_supported(path: Path, name: str) -> None:
     if not path.is_file():
-        raise InputError(f"{name} is a pipe, a device or a broken link.", "give a file, which can be read twice.")
+        raise InputError(
+            f"{name} is a pipe, a device or a broken link.", "pass a regular file: it is read more than once."
+        )
     suffix = path.suffix.lower()
     if suffix in _SPREADSHEETS:
         raise InputError(f"{name} is a {suffix} workbook, which cannot be read.", _SAVE_AS)
@@ -58,7 +60,7 @@ def require_supported(path: Path, name: str) -> None:
     if head[257:263] in (b"ustar\0", b"ustar ") and 0 in head:
         raise InputError(f"{name} is a tar archive.", _UNPACK)
     if suffix not in SUFFIXES:
-        raise InputError(f"the name of {name} does not tell its format.", f"end it in one of {' '.join(SUFFIXES)}")
+        raise InputError(f"{name} has no known file extension.", f"rename it to one of {' '.join(SUFFIXES)}")
 
 
 def _open_grid(path: Path, name: str, layout: Layout) -> Grid:

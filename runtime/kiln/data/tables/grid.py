@@ -1,4 +1,4 @@
-"""What every format of table offers: numbered records of cells."""
+"""The interface of every table format: numbered records of cells."""
 
 from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import Protocol
@@ -24,10 +24,10 @@ class Grid(Protocol):
 
     @property
     def facts(self) -> dict[str, str]:
-        """The format, and what was inferred about it."""
+        """The format, and what was detected about it, such as the encoding."""
 
     def records(self, wanted: Collection[int]) -> Generator[Record | Unreadable]:
-        """Cells outside the `wanted` columns may be stand-ins that are not empty."""
+        """Cells outside the `wanted` columns may be non-empty placeholders."""
 
 
 def take_sample(records: Iterable[Record | Unreadable]) -> Sample:
@@ -55,5 +55,5 @@ def is_whole_file(sample: Sample) -> bool:
 
 
 def column_of(sample: Sample, index: int) -> list[str]:
-    """Its cells that are not empty."""
+    """The column's non-empty cells."""
     return [cells[index] for _, cells in sample if index < len(cells) and cells[index]]

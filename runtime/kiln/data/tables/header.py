@@ -1,4 +1,4 @@
-"""Finds the row that names the columns, below any title."""
+"""Detects the header row, below any title rows."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _TOP_ROWS = 10
 @dataclass(frozen=True)
 class Header:
     number: int
-    """Its row; 0 if it has none."""
+    """The header's row number, or 0 if there is no such row."""
     names: list[str]
     """Empty if there is no header."""
 
@@ -58,14 +58,14 @@ def _known_names(sample: Sample, at: int, given: set[str]) -> int:
     known = [index for index, cell in enumerate(cells) if cell and (names.is_known(cell) or names.fold(cell) in given)]
     if not known:
         return 0
-    # A word that comes again in its column is a label, such as `question` or `comment`.
+    # A word that recurs in its column is a label, such as `question` or `comment`.
     others = [record for record in sample if record[1] != cells]
     recurring = [index for index in known if cells[index] in column_of(others, index)]
     return len(known) if len(recurring) < len(known) else 0
 
 
 def _reads_as_names(name: str, sample: Sample) -> bool:
-    """Judges a first row that has no known name by how it differs from the rows below."""
+    """Whether a first row with no known column name is a header, from how it differs from the rows below."""
     (number, cells), below = sample[0], sample[1:]
     filled = {index: cell for index, cell in enumerate(cells) if cell}
     if len(filled) > 1 and list(filled.values()) == [str(position) for position in range(len(filled))]:
@@ -83,8 +83,8 @@ def _reads_as_names(name: str, sample: Sample) -> bool:
     elif not any(" " not in cell and _is_shortest(cell, columns[index]) for index, cell in filled.items()):
         return False
     raise InputError(
-        f"cannot tell whether {name}:{number} names the columns: {', '.join(repr(cell[:40]) for cell in cells)}.",
-        "say so with --header on or --header off.",
+        f"cannot tell whether {name}:{number} is a header row: {', '.join(repr(cell[:40]) for cell in cells)}.",
+        "pass --header on or --header off.",
     )
 
 

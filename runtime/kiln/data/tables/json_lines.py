@@ -1,4 +1,4 @@
-"""One JSON object a line."""
+"""Reads JSON Lines: one object per line."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from kiln.data.tables.grid import SAMPLE_ROWS, Record, take_sample
 from kiln.data.tables.text_file import TextFile
 from kiln.errors import InputError
 
-_MOST_KEYS = 1_000
+_MAX_KEYS = 1_000
 _ARRAY = re.compile(r"\s*\[")
 _decode = json.JSONDecoder(strict=False).decode
 
@@ -24,17 +24,17 @@ class JsonLines:
         self._file = file
         if _ARRAY.match(file.head()):
             raise InputError(
-                f"{self.name} holds a JSON array, not one object a line.",
+                f"{self.name} holds a JSON array, not one object per line.",
                 f"convert it to JSON Lines: jq -c '.[]' {self.name} > data.jsonl",
             )
         self._keys: dict[str, None] = {}
-        self._sound = self._broken = 0
+        self._valid = self._broken = 0
         with closing(self._discovering_keys()) as records:
             self.sample = take_sample(records)
-        if self._broken > self._sound:
+        if self._broken > self._valid:
             raise InputError(
                 f"most lines of {self.name} are not JSON objects.",
-                'write one object a line, such as {"text": "…", "label": "…"}; jq -c undoes indenting.',
+                'write one object per line, such as {"text": "…", "label": "…"}; jq -c removes indentation.',
             )
         self.keys: list[str] | None = list(self._keys)
 
@@ -59,13 +59,13 @@ class JsonLines:
             if isinstance(found, str):
                 self._broken += 1
             elif found:
-                self._sound += 1
-                self._keys.update(dict.fromkeys(islice(found, _MOST_KEYS - len(self._keys))))
+                self._valid += 1
+                self._keys.update(dict.fromkeys(islice(found, _MAX_KEYS - len(self._keys))))
                 yield number, list(map(found.get, self._keys))
 
 
 def _parse(line: str) -> dict[str, object] | str:
-    """The object, or why there is none."""
+    """The parsed object, or the reason that the line is not one."""
     try:
         found = _decode(line)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""What the user says about the data, and what a reader gives back."""
+"""The table options, and the rows that a reader yields."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ from kiln.data.loading.source import Unreadable
 from kiln.errors import InputError
 
 ROW_LIMIT = 1_000_000
-"""The most characters in a row."""
+"""Maximum number of characters in a row."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
-    """The flags of the same names. What is None is inferred."""
+    """The flags of the same names; None means detect. Its repr is part of the token cache's key."""
 
     text_column: str | None = None
     """A name, or a number from 1."""
@@ -22,7 +22,7 @@ class Layout:
     sheet: str | None = None
     encoding: str | None = None
     labelled: bool = True
-    """False for a language model and for prediction: no label is looked for."""
+    """False for a language model and for prediction: no label column is needed."""
     usual_text: str | None = None
     usual_label: str | None = None
     """The columns that the training data used. A file that has those names uses them too."""
@@ -37,7 +37,7 @@ class Row(NamedTuple):
 
 
 class Reader(Protocol):
-    """One file."""
+    """Reads one file."""
 
     def describe(self) -> dict[str, str]: ...
 
@@ -45,11 +45,13 @@ class Reader(Protocol):
 
 
 class NoRowsError(InputError):
-    """Passed over when the file is one shard among others."""
+    """Ignored when the file is one shard among others."""
 
     @classmethod
     def of(cls, name: str) -> "NoRowsError":
-        return cls(f"{name} has no rows of data.", "check that it is the right file, and that it was copied whole.")
+        return cls(
+            f"{name} has no rows of data.", "check that it is the right file, and that it was copied completely."
+        )
 
 
 def too_long(place: str) -> InputError:

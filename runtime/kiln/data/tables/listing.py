@@ -11,13 +11,13 @@ _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)([-_.][\w-]+)?\.(txt|md)|datas
 
 
 def list_files(folder: Path, *, labelled: bool) -> tuple[list[Path], list[Path]]:
-    """Those to read, and the rest."""
+    """The files to read, and the unused ones."""
     every = list(map(Path, files_in(str(folder))))
     found = [path for path in every if not _ABOUT_THE_DATA.fullmatch(path.name)]
     suffixes = set(SUFFIXES) - {".md"} if labelled else set(SUFFIXES)
     files = [path for path in found if path.suffix.lower() in suffixes and not path.is_dir()]
     if not files and (others := [path for path in found if path.suffix.lower() == ".md"]):
-        return others, []  # whose reader says what to do with prose
+        return others, []  # their reader's error suggests --objective causal-lm
     if not files:
         example = f", only others such as {found[0].relative_to(folder)}" if found else ""
         fix = f"unpack or convert the data, so that its files end in one of {' '.join(SUFFIXES)}"
@@ -33,7 +33,7 @@ def are_class_folders(folder: Path, files: list[Path]) -> bool:
 
 
 def _has_tabs_on_each_line(path: Path) -> bool:
-    """As the tables have that Excel saves as .txt. An indent does not count."""
+    """Detects tab-separated tables, which Excel saves as .txt. Indentation does not count."""
     with path.open("rb") as file:
         lines = file.read(1 << 14).replace(b"\0", b"").splitlines()
     filled = [line.strip() for line in lines if line.strip()]

@@ -1,4 +1,4 @@
-"""The names that people give to columns."""
+"""Common names of text, label and index columns."""
 
 import re
 import unicodedata
@@ -22,7 +22,7 @@ _INDEX = re.compile(r"id|idx|index|uuid|guid|unnamed\d+|indexlevel\d+|序号|编
 
 
 def fold(name: str) -> str:
-    """`Review Text` and `review_text` are one name."""
+    """Normalizes a name, so that `Review Text` equals `review_text`."""
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 

@@ -1,4 +1,4 @@
-"""Parquet, a batch at a time, and only the columns that are needed."""
+"""Reads Parquet a batch at a time, and only the columns that are needed."""
 
 from collections.abc import Collection, Generator, Iterator
 from contextlib import closing, contextmanager
@@ -22,12 +22,12 @@ class Parquet:
         with self._open() as file:
             schema = file.schema_arrow
         self.keys: list[str] | None = schema.names
-        # A nested column may hold pictures or vectors, and is never a text or a label.
+        # A nested column may hold images or vectors, and is never a text or a label.
         self._flat = {index: field.name for index, field in enumerate(schema) if not field.type.num_fields}
         self._width = len(schema)
         if not self._flat:
             cause = f"the columns of {name} hold only lists or objects: {', '.join(map(repr, schema.names))}."
-            raise InputError(cause, "write one row a sample, with its text as one string.")
+            raise InputError(cause, "write one row per sample, with its text as one string.")
         with closing(self.records(self._flat)) as records:
             self.sample = take_sample(records)
 
@@ -55,7 +55,7 @@ class Parquet:
                 # With no buffer, or with pre_buffer, a row group is read whole.
                 yield pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
             except (pyarrow.ArrowException, OSError, KeyError, UnicodeError) as error:
-                cause = f"{self.name} is not a sound Parquet file: {str(error).splitlines()[0].rstrip('.')}."
+                cause = f"{self.name} is not a valid Parquet file: {str(error).splitlines()[0].rstrip('.')}."
                 raise InputError(cause, "copy or export it again.") from None
 
 

@@ -1,4 +1,4 @@
-"""Plain text: passages for a language model, or a whole file as one sample of a class."""
+"""Reads plain text: passages for a language model, or a whole file as one sample of a class."""
 
 from collections.abc import Iterator
 
@@ -68,12 +68,12 @@ def _passages(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def _end_of_passage(text: str, start: int) -> int | None:
-    """None until more text is at hand."""
+    """None if more text is needed."""
     earliest, latest = start + _PASSAGE - 1, start + _LONGEST_PASSAGE
     if (line_end := text.find("\n", earliest, latest)) >= 0:
         return line_end + 1
     if len(text) <= latest:
         return None
-    # The space opens the next passage, as it opens a word's token.
+    # The space starts the next passage, since tokenizers attach it to the following word.
     space = text.rfind(" ", earliest, latest)
     return space if space >= 0 else latest

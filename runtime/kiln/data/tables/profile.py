@@ -1,4 +1,4 @@
-"""What the sample shows of one column."""
+"""Statistics of one column, from a sample of rows."""
 
 import re
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ class Column:
     index: int
     name: str
     count: int
-    """Of its cells that are not empty."""
+    """The number of non-empty cells."""
     distinct: int
     words: float
-    """The mean of a cell."""
+    """The mean number of words per cell."""
     numeric: bool
     numbers_rows: bool
 
@@ -49,7 +49,7 @@ class Column:
 
 
 def _words(text: str) -> float:
-    """Chinese, Japanese and Thai have no spaces, and about two characters a word."""
+    """Chinese, Japanese and Thai have no spaces, and about two characters per word."""
     spaced, characters = _UNSPACED.subn(" ", text[:1000])
     return characters / 2 + sum(_LETTER.search(word) is not None for word in spaced.split())
 

@@ -1,4 +1,4 @@
-"""Splits lines into cells, so that a stray quote costs no other row."""
+"""Splits lines into cells, without letting a stray quote swallow the rows after it."""
 
 import csv
 from collections import deque
@@ -57,7 +57,7 @@ class Splitter:
         return None
 
     def _swallowed_rows(self, cells: list[str], first: str, last: str) -> bool:
-        """One tweet opens a quote, and a later one happens to end in a quote."""
+        """Whether the cell spans several real rows: one opens a quote, and a later one happens to end in one."""
         if not self._are_rows(first, last):
             return False
         if len(cells) != first.count(self._separator) + 1:
@@ -82,7 +82,7 @@ def tabs_are_quoted(name: str, lines: list[Line], width: int) -> bool | None:
 
 
 def _count_quotes(splitter: Splitter, lines: list[Line]) -> tuple[int, int, int]:
-    """The rows whose quoting is needed, those whose quoting is idle, and those whose quotes are text."""
+    """Counts the rows whose quotes are needed, those where they are optional, and those where they are text."""
     texts = dict(lines)
     needed = idle = stray = 0
     for number, cells in splitter.split(lines):

@@ -16,14 +16,14 @@ from kiln.errors import InputError
 
 
 class Table:
-    """Each file is judged by itself when it is reached, so `rows` too may raise an InputError."""
+    """Each file's format is detected when it is reached, so `rows` may also raise an InputError."""
 
     def __init__(
         self, folder: Path, files: list[Path], layout: Layout, *, by_class: bool = False, unused: Sequence[Path] = ()
     ) -> None:
         self.files, self.unused = tuple(files), unused
         self.read_as: dict[str, dict[str, None]] = {}
-        """Each value of each fact, over the files that `rows` has read."""
+        """The detected properties (format, encoding and so on) of all the files that `rows` has read."""
         self._folder = folder
         self.layout = layout
         self._by_class = by_class
@@ -31,7 +31,7 @@ class Table:
         self.layout = self.like_this(layout)
 
     def like_this(self, layout: Layout) -> Layout:
-        """For another file of the same data."""
+        """The layout for another file of the same dataset, which prefers this table's columns."""
         facts = self.describe()
         return replace(layout, usual_text=facts.get("text column"), usual_label=facts.get("label column"))
 
@@ -42,7 +42,7 @@ class Table:
     def rows(self) -> Iterator[Row | Unreadable]:
         for path in self.files:
             if self._is_outside_classes(path):
-                yield Unreadable(path.name, "it is in no class folder")
+                yield Unreadable(path.name, "it is not in a class folder")
                 continue
             with _explaining_failures(path), suppress(NoRowsError):
                 reader = self._first if path == self._first_path else self._open(path)
@@ -84,4 +84,4 @@ def _explaining_failures(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = f"cannot read {error.filename or path}: {error.strerror}."
-        raise InputError(cause, f"check that it is there, and that user {os.getuid()} may read it.") from None
+        raise InputError(cause, f"check that it exists, and that user {os.getuid()} can read it.") from None

@@ -67,7 +67,7 @@ class Tabular:
         return _filled_width(self._header.names) or usual
 
     def _row(self, number: int, cells: Sequence[object]) -> Row | Unreadable | None:
-        """None for an empty row, and for the header again, as in files that were joined."""
+        """None for an empty row, and for a repeated header, as in concatenated files."""
         place = f"{self._grid.name}:{number}"
         if len(cells) < self._width:
             cells = [*cells, *[None] * (self._width - len(cells))]

@@ -1,4 +1,4 @@
-"""A file of text, read piece by piece, with its line ends made `\\n`."""
+"""Streams a text file, detects its encoding, and converts line endings to `\\n`."""
 
 import codecs
 import re
@@ -14,7 +14,7 @@ from kiln.utils.encoding import encoding_of
 
 _HEAD_BLOCKS = 256  # 16 MiB, which is more than any sample reads
 _PIECE = 1 << 16
-# No character of several bytes ends below 0x30, and those of UTF-32 end at a multiple of four.
+# No multi-byte character ends below 0x30, and UTF-32 characters end at a multiple of four.
 _WHOLE_CHARACTERS = re.compile(rb"(?s)(?:....)*...[\x00-\x2f]|.+(?=[\xc0-\xff])")
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1a]")
 _MARK_DAMAGE = "kiln-mark-damage"
@@ -32,7 +32,7 @@ class TextFile:
             self._require_fit(given)
         head = self.head()
         if head.count("\0") > len(head) / 4 or len(_CONTROL.findall(head)) > len(head) / 16:
-            fix = "if it is UTF-16 with no byte-order mark, give --encoding utf-16-le."
+            fix = "if it is UTF-16 with no byte-order mark, pass --encoding utf-16-le."
             raise InputError(f"{name} is not text: it is full of control characters.", fix)
 
     def settle_encoding(self) -> None:
@@ -60,19 +60,19 @@ class TextFile:
                 yield number, line.removeprefix("\ufeff")  # on any line, since files get joined with cat
 
     def _encoding_of_sample(self, given: str | None, blocks: int | None) -> str:
-        """The sample is the first of so many blocks that is not ASCII."""
+        """Detects the encoding from the first non-ASCII block among the first `blocks` blocks."""
         with self._path.open("rb") as file:
             sample = next(filterfalse(bytes.isascii, islice(iter(lambda: file.read(_PIECE), b""), blocks)), None)
         if sample is None:
             return given or "ascii"
         text = sample.decode(errors="replace")
         if not given and 5 * text.count("\ufffd") < len(text) - len(text.encode("ascii", "ignore")):
-            return "utf_8"  # the library would give it up for one damaged row
+            return "utf_8"  # the detector would reject UTF-8 over one damaged row
         whole = _WHOLE_CHARACTERS.match(sample) if len(sample) == _PIECE else None
         if encoding := encoding_of(whole[0] if whole else sample, given):
             return encoding
-        fix = "name it, such as --encoding gb18030, cp950 (Big5) or cp1252; or save the file as UTF-8."
-        raise InputError(f"cannot tell the encoding of {self.name}.", fix)
+        fix = "set it, such as --encoding gb18030, cp950 (Big5) or cp1252; or save the file as UTF-8."
+        raise InputError(f"cannot detect the encoding of {self.name}.", fix)
 
     def _open(self) -> TextIO:
         return self._path.open(encoding=self.encoding, errors=_MARK_DAMAGE)
@@ -82,7 +82,7 @@ class TextFile:
             lines = self.head().split("\n")
         except LookupError:
             raise InputError(
-                f"--encoding {given} is not an encoding of text.", "give one such as utf-8, gb18030, cp950 or cp1252."
+                f"--encoding {given} is not a text encoding.", "use one such as utf-8, gb18030, cp950 or cp1252."
             ) from None
         except UnicodeError:  # UTF-16 with no byte-order mark
             lines = []

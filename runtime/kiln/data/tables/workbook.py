@@ -1,4 +1,4 @@
-"""One sheet of an .xlsx workbook."""
+"""Reads one sheet of an .xlsx workbook."""
 
 import re
 import warnings
@@ -16,7 +16,7 @@ from kiln.errors import InputError
 
 # SyntaxError is what both XML parsers raise.
 _DAMAGE = (BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, ValueError, TypeError, OSError)
-_MOST_CELL_BYTES = 10 * ROW_LIMIT
+_MAX_CELL_BYTES = 10 * ROW_LIMIT
 """A character takes up to ten bytes in XML."""
 _HOLDS_CELLS = re.compile(r"(worksheets/[^/]*|sharedStrings)\.xml$", re.IGNORECASE)
 _CELL = re.compile(rb"<(\w+:)?(c|si|row)[ >/]")
@@ -41,10 +41,10 @@ class Workbook:
             yield from _records(book[self._title])
 
     def _require_bounded_cells(self) -> None:
-        """openpyxl holds a whole cell several times over, and a few hundred kB can unpack to gigabytes."""
-        with suppress(*_DAMAGE), ZipFile(self._path) as archive:  # openpyxl will name the damage
+        """openpyxl keeps several copies of a cell in memory, and a few hundred kB can decompress to gigabytes."""
+        with suppress(*_DAMAGE), ZipFile(self._path) as archive:  # openpyxl will report the damage
             for member in archive.infolist():
-                if member.file_size > _MOST_CELL_BYTES and _HOLDS_CELLS.search(member.filename):
+                if member.file_size > _MAX_CELL_BYTES and _HOLDS_CELLS.search(member.filename):
                     with archive.open(member) as part:
                         _require_cell_ends(part, self.name)
 
@@ -53,7 +53,7 @@ class Workbook:
         for title in titles:
             if title.strip().casefold() == wanted.strip().casefold():
                 return title
-        raise InputError(f"{self.name} has no sheet {wanted!r}.", f"give --sheet one of {_listed(titles)}.")
+        raise InputError(f"{self.name} has no sheet {wanted!r}.", f"set --sheet to one of {_listed(titles)}.")
 
     def _with_data(self, book: Any, labelled: bool) -> str:
         visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
@@ -65,7 +65,9 @@ class Workbook:
         if not titles:
             raise NoRowsError.of(self.name)
         if len(titles) > 1:
-            raise InputError(f"{self.name} has several sheets with data: {_listed(titles)}.", "name one with --sheet.")
+            raise InputError(
+                f"{self.name} has several sheets with data: {_listed(titles)}.", "choose one with --sheet."
+            )
         return titles[0]
 
     @contextmanager
@@ -81,7 +83,7 @@ class Workbook:
                     book = load_workbook(stream, read_only=True, data_only=True, keep_links=False)
                 yield book
             except _DAMAGE as error:
-                cause = f"{self.name} is not a sound .xlsx workbook: {str(error).rstrip('.')}."
+                cause = f"{self.name} is not a valid .xlsx workbook: {str(error).rstrip('.')}."
                 raise InputError(cause, "save it again from the spreadsheet, as .xlsx or as CSV UTF-8.") from None
 
 
@@ -89,7 +91,7 @@ def _require_cell_ends(part: IO[bytes], name: str) -> None:
     since = 0
     while block := part.read(2**20):
         since = 0 if _CELL.search(block) else since + len(block)
-        if since > _MOST_CELL_BYTES:
+        if since > _MAX_CELL_BYTES:
             cause = f"{name} has a cell that is longer than the limit of {ROW_LIMIT:,} characters."
             raise InputError(
                 cause, "shorten or remove that cell; a language model reads long documents from .txt files."

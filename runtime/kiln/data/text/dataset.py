@@ -1,4 +1,4 @@
-"""Rows of a text index as a dataset: one a sample, or packed end to end. A batch is sliced out at once."""
+"""Datasets over a token index: one row per sample, or rows packed end to end. Batches are sliced whole."""
 
 import mmap
 
@@ -21,8 +21,8 @@ class _Rows(BatchSource):
         self._file.madvise(mmap.MADV_RANDOM)
         self._tokens = np.frombuffer(self._file, TOKEN)
 
-    def share_of_token(self, token: int, *, rows: int) -> float:
-        """In so many rows, spread over the data."""
+    def token_fraction(self, token: int, *, rows: int) -> float:
+        """The fraction of tokens that equal `token`, estimated from about `rows` evenly spaced rows."""
         fields = self._of_rows(np.arange(0, len(self._sizes), max(1, len(self._sizes) // rows)))
         return float(np.mean(fields["input_ids"][fields["attention_mask"] > 0] == token))
 
@@ -33,44 +33,44 @@ class _Rows(BatchSource):
 
     def _fields(self, places: np.ndarray, mask: np.ndarray) -> dict[str, np.ndarray]:
         ids = self._tokens.take(places * mask) * mask
-        # Or the mapped pages would count as this process's memory, until it held the whole corpus.
+        # Otherwise the mapped pages would count toward this process's RSS, up to the size of the corpus.
         self._file.madvise(mmap.MADV_DONTNEED)
         return {"input_ids": ids.astype(np.int64), "attention_mask": mask.astype(np.int64)}
 
-    def _to_continue(self, fields: dict[str, np.ndarray], draws: BatchIndexes) -> Batch:
-        """Each token but the first is to be predicted."""
-        return Batch.of(fields, (fields["attention_mask"].sum(1) - 1).clip(0) * ~draws.padding)
+    def _causal_lm_batch(self, fields: dict[str, np.ndarray], sampled: BatchIndexes) -> Batch:
+        """A causal LM batch: a sample's weight is its number of predicted tokens, which is all but the first."""
+        return Batch.of(fields, (fields["attention_mask"].sum(1) - 1).clip(0) * ~sampled.padding)
 
 
 class RowSource(_Rows):
     def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
         super().__init__(index, part, max_length)
-        self._labels = part.labels if index.census.classes else None
+        self._labels = part.labels if index.samples.classes else None
         self.lengths = np.minimum(self._sizes, max_length)
 
     def __len__(self) -> int:
         return len(self._sizes)
 
-    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
-        fields = self._of_rows(draws.indexes)
+    def load_batch(self, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
+        fields = self._of_rows(sampled.indexes)
         if self._labels is None:
-            return self._to_continue(fields, draws)
-        return Batch.of(fields | {"labels": self._labels[draws.indexes].astype(np.int64)}, ~draws.padding)
+            return self._causal_lm_batch(fields, sampled)
+        return Batch.of(fields | {"labels": self._labels[sampled.indexes].astype(np.int64)}, ~sampled.padding)
 
 
 class PackedSource(_Rows):
     def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
         super().__init__(index, part, max_length)
         self._bounds = np.concatenate([[0], np.cumsum(self._sizes, dtype=np.int64)])
-        # Samples overlap by a token, so that none goes unpredicted.
+        # Samples overlap by a token, so that every token is predicted.
         self._stride = max_length - 1
 
     def __len__(self) -> int:
         return max(0, -(-(int(self._bounds[-1]) - 1) // self._stride))
 
-    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
-        firsts, end = draws.indexes * self._stride, int(self._bounds[-1])
+    def load_batch(self, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
+        firsts, end = sampled.indexes * self._stride, int(self._bounds[-1])
         joined = firsts[:, None] + np.arange(min(self._max_length, end - int(firsts.min())))
         mask = joined < end
         rows = np.searchsorted(self._bounds, joined * mask, side="right") - 1
-        return self._to_continue(self._fields(self._starts[rows] + joined - self._bounds[rows], mask), draws)
+        return self._causal_lm_batch(self._fields(self._starts[rows] + joined - self._bounds[rows], mask), sampled)

@@ -1,4 +1,4 @@
-"""Turns a table, by streaming, into a census and a file of tokens. Imports no torch."""
+"""Streams a table into a dataset index and a file of token IDs. Imports no torch."""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from kiln.data.cache import cached, key_of
 from kiln.data.discovery import DataPaths, named_as_held_out, not_for_validation
-from kiln.data.folders import remarks_on_links
+from kiln.data.folders import check_links
 from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, Row, Table, open_table
@@ -33,7 +33,7 @@ class Encoder:
 
 @dataclass(frozen=True)
 class TextIndex:
-    census: DatasetIndex
+    samples: DatasetIndex
     tokens: Path
     offsets: np.ndarray
     """Where each row's tokens begin, and where the last row's end."""
@@ -51,32 +51,30 @@ def layout_of(settings: Settings) -> Layout:
 
 
 def open_tables(found: DataPaths, layout: Layout) -> tuple[Table, Table | None, list[Finding]]:
-    """To train and to validate on, and what to say of them."""
-    train, val, remarks = open_table(found.train, layout), None, list(found.remarks)
+    """The training table, the validation table, and warnings about them."""
+    train, val, findings = open_table(found.train, layout), None, list(found.findings)
     try:
         val = open_table(found.val, train.like_this(layout)) if found.val else None
     except InputError as error:
         if not found.val_is_test:
             raise
-        remarks.append(not_for_validation(found.val, error.cause))
+        findings.append(not_for_validation(found.val, error.cause))
     if len(train.files) > 1 and (
         odd := named_as_held_out([file for file in train.files if file.parent == found.train])
     ):
         cause = f"{odd[0]} is trained on with the other files of its folder."
-        remarks.append(
-            Finding("split", "warning", cause, "if it is to be held out, name the files with --data and --val.")
-        )
-    return train, val, [*remarks, *remarks_on_links([*train.unused, *(val.unused if val else ())])]
+        findings.append(Finding("split", "warning", cause, "to hold it out, choose the files with --data and --val."))
+    return train, val, [*findings, *check_links([*train.unused, *(val.unused if val else ())])]
 
 
 def count_text(table: Table, take: Callable[[list[Row]], None] = lambda rows: None) -> DatasetIndex:
-    """`take` gets all rows, a part at a time."""
-    tally, not_ascii = IndexBuilder(), None
-    for rows in _in_parts(_counted(table, tally)):
+    """Indexes the table. `take` receives all rows, in chunks."""
+    builder, not_ascii = IndexBuilder(), None
+    for rows in _in_parts(_counted(table, builder)):
         not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in rows if not row.text.isascii()), None)
         take(rows)
     read_as = {name: list(values) for name, values in table.read_as.items()}
-    return replace(tally.build(numeric_order=True), read_as=read_as, not_ascii=not_ascii)
+    return replace(builder.build(numeric_order=True), read_as=read_as, not_ascii=not_ascii)
 
 
 def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
@@ -96,12 +94,12 @@ def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
     return TextIndex(DatasetIndex.load(entry), entry / "tokens", np.load(entry / "offsets.npy"))
 
 
-def _counted(table: Table, tally: IndexBuilder) -> Iterator[Row]:
+def _counted(table: Table, builder: IndexBuilder) -> Iterator[Row]:
     for row in table.rows():
         if isinstance(row, Unreadable):
-            tally.skip(row)
+            builder.skip(row)
         else:
-            tally.add(row.label, key_of_bytes(row.text.encode(errors="replace")))
+            builder.add(row.label, key_of_bytes(row.text.encode(errors="replace")))
             yield row
 
 

@@ -1,4 +1,4 @@
-"""How many bits the 16-bit pictures of a dataset use: cameras and scanners store 10, 12 or 14. Imports no torch."""
+"""How many bits the 16-bit images of a dataset use: cameras and scanners store 10, 12 or 14. Imports no torch."""
 
 from collections.abc import Iterator
 
@@ -11,14 +11,14 @@ _NEARLY_BLACK = 1 / 8
 
 
 def bits_in_use(headers: np.ndarray) -> int:
-    """One number for all, so that a dark picture stays darker than the others. A row is what `read_header` gives."""
-    grey = headers[headers[:, 4] > 0, 3]
-    return min(ALL_BITS, max(8, -(-int(grey.max()).bit_length() // 2) * 2)) if len(grey) else ALL_BITS
+    """One depth for the whole dataset, to keep relative brightness. `headers` has rows from `read_header`."""
+    gray = headers[headers[:, 4] > 0, 3]
+    return min(ALL_BITS, max(8, -(-int(gray.max()).bit_length() // 2) * 2)) if len(gray) else ALL_BITS
 
 
-def remarks_on_depth(headers: np.ndarray, bits: int) -> Iterator[Finding]:
-    brightest, is_grey = headers[headers[:, 3] > 0, 3:].T
-    dark = int((brightest < _NEARLY_BLACK * np.where(is_grey, 2**bits, 2**ALL_BITS)).sum())
+def check_bit_depth(headers: np.ndarray, bits: int) -> Iterator[Finding]:
+    brightest, is_gray = headers[headers[:, 3] > 0, 3:].T
+    dark = int((brightest < _NEARLY_BLACK * np.where(is_gray, 2**bits, 2**ALL_BITS)).sum())
     if dark > len(brightest) / 2:
-        cause = f"{dark:,} 16-bit pictures use under an eighth of the range, and are read as nearly black."
-        yield Finding("files", "warning", cause, "scale them to the whole range, or save them with 8 bits.")
+        cause = f"{dark:,} 16-bit images use under an eighth of the range, and are read as nearly black."
+        yield Finding("files", "warning", cause, "scale them to the full range, or save them with 8 bits.")

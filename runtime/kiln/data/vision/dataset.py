@@ -1,4 +1,4 @@
-"""Labelled pictures as a data set."""
+"""The dataset of labeled images."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -18,43 +18,43 @@ from kiln.data.vision.transforms import RANDOM_NUMBERS, ImageTransform
 
 @dataclass(frozen=True)
 class LabeledImages:
-    pictures: Sequence[str | np.ndarray]
+    images: Sequence[str | np.ndarray]
     """Paths, or pixels that are already in memory."""
     labels: np.ndarray
     headers: np.ndarray | None = None
-    """For each, what `read_header` gives. Without them the images cannot be kept on the device."""
+    """A row from `read_header` for each image. Without them the images cannot be kept on the device."""
     bits: int = ALL_BITS
 
     def subset(self, indexes: Iterable[int]) -> "LabeledImages":
         chosen = list(indexes)
         headers = None if self.headers is None else self.headers[chosen]
-        return LabeledImages([self.pictures[index] for index in chosen], self.labels[chosen], headers, self.bits)
+        return LabeledImages([self.images[index] for index in chosen], self.labels[chosen], headers, self.bits)
 
 
 @dataclass
 class ImageSource(BatchSource):
-    """Its batches give the model the same pixels with the disk cache or the store on the device, and without."""
+    """The model gets the same pixels with or without the disk cache and the device store."""
 
-    labelled: LabeledImages
+    data: LabeledImages
     view: ImageTransform
     augment_params: int = 0
-    """How many random numbers each sample takes along, for what is done to it on the device."""
+    """How many random numbers each sample carries for augmentation on the device."""
     shortest: int | None = None
-    """Larger pictures shrink towards this side as they are decoded."""
+    """Larger images are downscaled while decoding, but keep a shorter side of at least this length."""
     store: ImageStore | None = field(default=None, init=False)
     _cache: PixelCache | None = field(default=None, init=False)
     _caches_beside_store: bool = field(default=False, init=False)
 
     def __len__(self) -> int:
-        return len(self.labelled.labels)
+        return len(self.data.labels)
 
     @property
     def reads_files(self) -> bool:
-        return isinstance(self.labelled.pictures[0], str)
+        return isinstance(self.data.images[0], str)
 
     def stored_shapes(self) -> np.ndarray | None:
         """Each image's height and width before its random crop."""
-        return None if self.labelled.headers is None else self._shapes(np.arange(len(self)))
+        return None if self.data.headers is None else self._shapes(np.arange(len(self)))
 
     def open_store(self, device: torch.device) -> None:
         shapes = self.stored_shapes()
@@ -63,12 +63,10 @@ class ImageSource(BatchSource):
 
     @contextmanager
     def caching(self, room: Room, *, beside_store: bool = False) -> Iterator[None]:
-        """A cache that cannot be made is simply not used. Only `beside_store` does it get what the device keeps."""
+        """Uses a disk cache if one can be created. With `beside_store`, it also caches on-device images."""
         self._caches_beside_store = beside_store
         with suppress(OSError):
-            self._cache = PixelCache(
-                room, list(map(str, self.labelled.pictures)), (self.view, self.shortest, self.labelled.bits)
-            )
+            self._cache = PixelCache(room, list(map(str, self.data.images)), (self.view, self.shortest, self.data.bits))
         try:
             yield
         finally:
@@ -76,83 +74,80 @@ class ImageSource(BatchSource):
             if cache:
                 cache.close()
 
-    def load_batch(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
+    def load_batch(self, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
         store = self.store
-        on_device = self._for_store(store, draws, mapper) if store and not store.is_freed else None
-        return on_device or self.load_on_host(draws, mapper)
+        on_device = self._for_store(store, sampled, mapper) if store and not store.is_freed else None
+        return on_device or self.load_on_host(sampled, mapper)
 
-    def load_on_host(self, draws: BatchIndexes, mapper: Mapper = map_here) -> Batch:
-        uniform, size = self._uniform(draws), self.view.size
-        pixels = np.empty((len(draws), size, size, 3), np.uint8)
-        shapes = self._shapes(draws.indexes)
+    def load_on_host(self, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
+        uniform, size = self._uniform(sampled), self.view.size
+        pixels = np.empty((len(sampled), size, size, 3), np.uint8)
+        shapes = self._shapes(sampled.indexes)
         boxes = self.view.boxes(shapes, uniform[:, :RANDOM_NUMBERS]).tolist()
 
         def load(place: int) -> Unreadable | None:
-            image = self._settled(int(draws.indexes[place]), keep=True)
+            image = self._preprocessed(int(sampled.indexes[place]), keep=True)
             if isinstance(image, Unreadable):
                 pixels[place] = 0
                 return image
-            if image.shape[:2] != tuple(shapes[place].tolist()):  # EXIF has turned it, which its header did not tell
-                boxes[place] = self.view.boxes(np.array([image.shape[:2]]), uniform[[place], :RANDOM_NUMBERS])[
-                    0
-                ].tolist()
+            if image.shape[:2] != tuple(shapes[place].tolist()):  # EXIF rotation is not in the indexed header
+                rotated = np.array([image.shape[:2]])
+                boxes[place] = self.view.boxes(rotated, uniform[[place], :RANDOM_NUMBERS])[0].tolist()
             pixels[place] = self.view.random_crop(image, boxes[place])
             return None
 
-        failures = mapper(load, range(len(draws)))
+        failures = mapper(load, range(len(sampled)))
         readable = np.array([failure is None for failure in failures])
-        return self._batch(draws, uniform, {"pixels": pixels}, readable, failures)
+        return self._batch(sampled, uniform, {"pixels": pixels}, readable, failures)
 
-    def _for_store(self, store: ImageStore, draws: BatchIndexes, mapper: Mapper) -> Batch | None:
-        shapes, uniform = store.shapes_of(draws.indexes), self._uniform(draws)
-        new, found = NewSamples(draws), []
+    def _for_store(self, store: ImageStore, sampled: BatchIndexes, mapper: Mapper) -> Batch | None:
+        shapes, uniform = store.shapes_of(sampled.indexes), self._uniform(sampled)
+        new, found = NewSamples(sampled), []
         if not shapes.all():
             lacking = shapes[:, 0] == 0
-            wanted, places = np.unique(draws.indexes[lacking], return_inverse=True)
-            found = mapper(lambda index: self._settled(index, keep=self._caches_beside_store), wanted.tolist())
+            wanted, places = np.unique(sampled.indexes[lacking], return_inverse=True)
+            found = mapper(lambda index: self._preprocessed(index, keep=self._caches_beside_store), wanted.tolist())
             sides = np.array([(0, 0) if isinstance(each, Unreadable) else each.shape[:2] for each in found])
             shapes[lacking], was_read = sides[places], sides[:, 0] > 0
             if images := [each.reshape(-1) for each in found if not isinstance(each, Unreadable)]:
-                new = NewSamples(draws, wanted[was_read], sides[was_read], torch.from_numpy(np.concatenate(images)))
+                new = NewSamples(sampled, wanted[was_read], sides[was_read], torch.from_numpy(np.concatenate(images)))
                 if not store.has_room_for(new.indexes, new.shapes):
                     return None
         boxes = self.view.boxes(np.maximum(shapes, 1), uniform[:, :RANDOM_NUMBERS])
-        fields = {"address": store.addresses(draws.indexes, shapes, boxes)}
-        return self._batch(draws, uniform, fields, shapes[:, 0] > 0, found, new)
+        fields = {"address": store.addresses(sampled.indexes, shapes, boxes)}
+        return self._batch(sampled, uniform, fields, shapes[:, 0] > 0, found, new)
 
     def _shapes(self, indexes: np.ndarray) -> np.ndarray:
-        if self.view.augment != "crop" or self.labelled.headers is None:
+        if self.view.augment != "crop" or self.data.headers is None:
             return np.full((len(indexes), 2), self.view.size)
-        return decoded_shapes(self.labelled.headers[indexes], self.shortest if self.reads_files else None)
+        return decoded_shapes(self.data.headers[indexes], self.shortest if self.reads_files else None)
 
-    def _uniform(self, draws: BatchIndexes) -> np.ndarray:
+    def _uniform(self, sampled: BatchIndexes) -> np.ndarray:
         if self.view.augment == "none" and not self.augment_params:
-            return np.zeros((len(draws), RANDOM_NUMBERS))
-        return draws.uniform(RANDOM_NUMBERS + self.augment_params)
+            return np.zeros((len(sampled), RANDOM_NUMBERS))
+        return sampled.uniform(RANDOM_NUMBERS + self.augment_params)
 
     def _batch(
         self,
-        draws: BatchIndexes,
+        sampled: BatchIndexes,
         uniform: np.ndarray,
         fields: dict[str, np.ndarray],
         readable: np.ndarray,
         found: list[object],
         new: NewSamples | None = None,
     ) -> Batch:
-        fields["labels"] = self.labelled.labels[draws.indexes]
+        fields["labels"] = self.data.labels[sampled.indexes]
         if self.augment_params:
             fields["augment_params"] = uniform[:, RANDOM_NUMBERS:].astype(np.float32)
         failures = tuple(each for each in found if isinstance(each, Unreadable))
-        return Batch.of(fields, readable & ~draws.padding, failures, new)
+        return Batch.of(fields, readable & ~sampled.padding, failures, new)
 
-    def _settled(self, index: int, *, keep: bool) -> np.ndarray | Unreadable:
+    def _preprocessed(self, index: int, *, keep: bool) -> np.ndarray | Unreadable:
         if self._cache and (pixels := self._cache.get(index)) is not None:
             return pixels
-        stored = self.labelled.pictures[index]
+        stored = self.data.images[index]
         try:
-            decoded = (
-                stored if isinstance(stored, np.ndarray) else read_image(stored, self.shortest, self.labelled.bits)
-            )
+            decoded = stored if isinstance(stored, np.ndarray) else read_image(stored, self.shortest, self.data.bits)
         except Exception as error:
             return unreadable(str(stored), error)
         pixels = self.view.preprocess(decoded)

@@ -1,4 +1,4 @@
-"""Reads a picture file as a viewer shows it. Imports no torch."""
+"""Decodes image files to RGB, with EXIF rotation and transparency applied. Imports no torch."""
 
 import warnings
 from pathlib import Path
@@ -9,46 +9,46 @@ from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from kiln.data.folders import UNSUPPORTED_SUFFIXES
 from kiln.data.loading.source import Unreadable
 
-MOST_PIXELS = 120_000_000
+MAX_PIXELS = 120_000_000
 ALL_BITS = 16
-_TOO_LARGE = f"it has over {MOST_PIXELS:,} pixels; scale it down"
+_TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels; scale it down"
 _READ_BYTES = 2**22
-"""A whole photo in one call, so that its thread takes the interpreter's lock less often."""
+"""Enough for a whole photo in one call, so that the thread takes the GIL less often."""
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 
-# The limit above takes its place.
+# MAX_PIXELS replaces Pillow's warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def open_image(path: str) -> ImageFile.ImageFile:
-    """Reads the header alone."""
-    picture = Image.open(path)
-    if picture.width * picture.height > MOST_PIXELS:
-        picture.close()
+    """Reads only the header."""
+    image = Image.open(path)
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
         raise Image.DecompressionBombError
-    if picture.mode == "F" or (picture.mode == "I" and picture.format == "TIFF"):
-        picture.close()
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        image.close()
         raise ValueError("its 32-bit pixels have no fixed range; convert it to 8 or 16 bits")
-    return picture
+    return image
 
 
 def read_image(path: str, shortest: int | None = None, bits: int = ALL_BITS) -> np.ndarray:
-    """uint8, height × width × RGB. With `shortest`, it shrinks by a whole factor that keeps its sides that long.
+    """uint8, height × width × RGB. With `shortest`, it is downscaled by an integer factor to no less than that.
 
-    `bits` is how many of a 16-bit grey picture's bits are in use.
+    `bits` is how many of a 16-bit gray image's bits are in use.
     """
-    with open_image(path) as picture:
-        picture.decodermaxblock = _READ_BYTES
+    with open_image(path) as image:
+        image.decodermaxblock = _READ_BYTES
         if shortest:
-            picture.draft("RGB", (shortest, shortest))  # JPEG can skip most of its work
-        ImageOps.exif_transpose(picture, in_place=True)
-        rgb = _as_rgb(picture, bits)
+            image.draft("RGB", (shortest, shortest))  # JPEG can skip most of its work
+        ImageOps.exif_transpose(image, in_place=True)
+        rgb = _as_rgb(image, bits)
         factor = min(rgb.size) // shortest if shortest else 1
         return np.asarray(rgb.reduce(factor) if factor > 1 else rgb)
 
 
 def decoded_shapes(headers: np.ndarray, shortest: int | None) -> np.ndarray:
-    """The height and width that `read_image` will give, but for EXIF rotation. A row is height, width, is JPEG."""
+    """The height and width that `read_image` will give, ignoring EXIF rotation. A row is height, width, is JPEG."""
     shapes, is_jpeg = headers[:, :2].astype(np.int64), headers[:, 2] > 0
     if not shortest:
         return shapes
@@ -58,18 +58,18 @@ def decoded_shapes(headers: np.ndarray, shortest: int | None) -> np.ndarray:
 
 
 def read_header(path: str) -> tuple[int, int, bool, int, bool]:
-    """A row for `decoded_shapes`; then a 16-bit picture's highest value, or else 0, and whether it is 16-bit grey."""
-    with open_image(path) as picture:
-        header = picture.height, picture.width, picture.format in ("JPEG", "MPO")
-        if picture.mode.startswith("I"):
-            return *header, int(np.asarray(picture).max()), True
-        # Of colours, Pillow gives the high byte alone.
-        is_deep = picture.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in picture.tile)
-        return *header, int(np.asarray(picture.convert("RGB")).max()) << 8 | 255 if is_deep else 0, False
+    """Height, width, whether it is JPEG, its maximum value if 16-bit (else 0), and whether it is 16-bit gray."""
+    with open_image(path) as image:
+        header = image.height, image.width, image.format in ("JPEG", "MPO")
+        if image.mode.startswith("I"):
+            return *header, int(np.asarray(image).max()), True
+        # For 16-bit color, Pillow returns only the high byte.
+        is_deep = image.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in image.tile)
+        return *header, int(np.asarray(image.convert("RGB")).max()) << 8 | 255 if is_deep else 0, False
 
 
 def unreadable(path: str, error: Exception) -> Unreadable:
-    """Pillow's decoders raise many types for a damaged file."""
+    """Pillow's decoders raise many exception types for a damaged file."""
     if isinstance(error, MemoryError):
         raise error
     if isinstance(error, Image.DecompressionBombError):
@@ -79,12 +79,12 @@ def unreadable(path: str, error: Exception) -> Unreadable:
     return Unreadable(path, getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 
-def _as_rgb(picture: Image.Image, bits: int) -> Image.Image:
-    if picture.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-        return Image.fromarray((np.asarray(picture).clip(0, 2**bits - 1) >> bits - 8).astype(np.uint8)).convert("RGB")
-    if picture.has_transparency_data:  # what lies under a transparent pixel is arbitrary
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+def _as_rgb(image: Image.Image, bits: int) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
+        return Image.fromarray((np.asarray(image).clip(0, 2**bits - 1) >> bits - 8).astype(np.uint8)).convert("RGB")
+    if image.has_transparency_data:  # what lies under a transparent pixel is arbitrary
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _why_unknown(path: Path) -> str:
@@ -94,4 +94,4 @@ def _why_unknown(path: Path) -> str:
         return "it is HEIC, which is not supported; convert it to JPEG"
     if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
         return f"{path.suffix[1:].upper()} is not supported; convert it to JPEG or PNG"
-    return "it is not a picture" if head else "it is empty"
+    return "it is not an image" if head else "it is empty"

@@ -1,4 +1,4 @@
-"""Flips, colour jitter and erasing, on the device. Each sample brings its own random numbers."""
+"""Random flips, color jitter and random erasing on the device. Each sample carries its own random numbers."""
 
 from dataclasses import dataclass
 
@@ -21,24 +21,24 @@ class DeviceAugment:
         return _AUGMENT_PARAMS if self.flip or self.jitter or self.erase else 0
 
     def apply(self, pixels: Tensor, augment_params: Tensor, blank: Tensor) -> Tensor:
-        """From bytes to floats of 0 to 255, both sample × RGB × height × width. `blank` is the colour that erases."""
-        rolls = augment_params.T[:, :, None, None, None]
+        """From uint8 to floats in [0, 255], both NCHW. `blank` is the fill color for random erasing."""
+        uniform = augment_params.T[:, :, None, None, None]
         if self.flip:
-            pixels = torch.where(rolls[0] < 0.5, pixels.flip(3), pixels)
+            pixels = torch.where(uniform[0] < 0.5, pixels.flip(3), pixels)
         pixels = pixels.float()
         if self.jitter:
-            brightness, contrast, saturation = 1 + self.jitter * (2 * rolls[1:4] - 1)
+            brightness, contrast, saturation = 1 + self.jitter * (2 * uniform[1:4] - 1)
             pixels = _jittered(pixels, brightness, contrast, saturation)
         if self.erase:
-            pixels = torch.where(_rectangles(pixels, rolls[4] < self.erase, *rolls[5:9]), blank, pixels)
+            pixels = torch.where(_rectangles(pixels, uniform[4] < self.erase, *uniform[5:9]), blank, pixels)
         return pixels
 
 
 def _jittered(pixels: Tensor, brightness: Tensor, contrast: Tensor, saturation: Tensor) -> Tensor:
-    """The three are linear, so they take one pass over the pixels."""
-    grey = (pixels[:, 0:1] * 0.299).add_(pixels[:, 1:2], alpha=0.587).add_(pixels[:, 2:3], alpha=0.114)
-    level = grey.mean((2, 3), keepdim=True) * brightness * (1 - contrast)
-    rest = grey.mul_(brightness * contrast * (1 - saturation)).add_(level)
+    """All three are linear, so they take one pass over the pixels."""
+    gray = (pixels[:, 0:1] * 0.299).add_(pixels[:, 1:2], alpha=0.587).add_(pixels[:, 2:3], alpha=0.114)
+    level = gray.mean((2, 3), keepdim=True) * brightness * (1 - contrast)
+    rest = gray.mul_(brightness * contrast * (1 - saturation)).add_(level)
     return pixels.mul_(brightness * contrast * saturation).add_(rest).clamp_(0, 255)
 
 
@@ -50,6 +50,6 @@ def _rectangles(pixels: Tensor, chosen: Tensor, area: Tensor, aspect: Tensor, to
 
 
 def _stretch(count: int, length: Tensor, place: Tensor) -> Tensor:
-    centres = (torch.arange(count, device=length.device) + 0.5) / count
+    centers = (torch.arange(count, device=length.device) + 0.5) / count
     start = place * (1 - length)
-    return (centres >= start) & (centres < start + length)
+    return (centers >= start) & (centers < start + length)

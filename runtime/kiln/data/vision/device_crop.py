@@ -1,7 +1,7 @@
 """Antialiased crops of images of any size, in tensor operations whose shapes never change.
 
-The filter is the one that torch has for bytes on the CPU, with its fixed-point weights and its rounding after each
-axis. Every sum is exact in float32, so the pixels equal those of `View.varied`.
+The filter is the one that torch uses for uint8 on the CPU, with its fixed-point weights and its rounding after each
+axis. Every sum is exact in float32, so the pixels equal those of `ImageTransform.random_crop`.
 """
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 MOST_SHRINKING = 4
-"""Beyond it the weights have too many bits for float32, and the work grows with its square."""
+"""Largest downscale factor: beyond it the weights have too many bits for float32. The work grows with its square."""
 WORKSPACE_BYTES = 256 * 2**20
 
 
@@ -25,7 +25,7 @@ class Cropper:
         self._at_once = max(1, workspace // (3 * longest * (5 * longest + 8 * size)))
 
     def __call__(self, store: Tensor, offsets: Tensor, heights: Tensor, boxes: Tensor) -> Tensor:
-        """Sample × size × size × RGB. An image lies at its offset as width × RGB × height; `longest` bytes follow."""
+        """Returns NHWC crops. `store` holds each image as width × RGB × height, and ends in `longest` spare bytes."""
         top, left, high, wide = boxes.unbind(1)
         columns = left[:, None] + torch.minimum(self._lines, wide[:, None] - 1)
         starts = (offsets + top)[:, None, None] + (3 * columns[:, :, None] + self._channels) * heights[:, None, None]
@@ -42,7 +42,7 @@ class Cropper:
         return pixels
 
     def _resized(self, lines: Tensor, lengths: Tensor) -> Tensor:
-        """Each image has `longest` lines, of which the first `length` become `size`. The half is for rounding."""
+        """Each image has `longest` lines, of which the first `length` become `size`. Adding 0.5 rounds the result."""
         firsts = torch.arange(0, len(lines), self._longest, device=lines.device)
         taps = (self._taps[lengths] + firsts[:, None, None]).flatten(0, 1)
         weights = self._weights[lengths].flatten(0, 1)
@@ -53,11 +53,11 @@ def _filters(longest: int, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Input length × output line × tap: which input lines are summed, and their weights."""
     lengths = np.arange(longest + 1).clip(1)[:, None]
     scale = lengths / size
-    support, centres = np.maximum(scale, 1), scale * (np.arange(size) + 0.5)
-    first = (centres - support + 0.5).astype(np.int32).clip(0)
-    end = np.minimum((centres + support + 0.5).astype(np.int32), lengths)
+    support, centers = np.maximum(scale, 1), scale * (np.arange(size) + 0.5)
+    first = (centers - support + 0.5).astype(np.int32).clip(0)
+    end = np.minimum((centers + support + 0.5).astype(np.int32), lengths)
     taps = first + np.arange((end - first).max(), dtype=np.int32)[:, None, None]
-    weights = (1 - np.abs((taps - centres + 0.5) * (1 / support))).clip(0) * (taps < end)
+    weights = (1 - np.abs((taps - centers + 0.5) * (1 / support))).clip(0) * (taps < end)
     weights /= weights.sum(0)
     # As many bits as keep a length's largest weight within an int16.
     bits = (np.floor(weights.max((0, 2))[:, None] * 2.0 ** np.arange(1, 23) + 0.5) < 2**15).sum(1, keepdims=True)

@@ -16,20 +16,20 @@ from kiln.data.vision.transforms import ImageTransform, longest_crop
 
 class ImageStore:
     def __init__(
-        self, view: ImageTransform, shapes: np.ndarray, device: torch.device, read: Callable[[BatchIndexes], Batch]
+        self, transform: ImageTransform, shapes: np.ndarray, device: torch.device, read: Callable[[BatchIndexes], Batch]
     ) -> None:
         """`shapes` are the heights and widths to make room for. `read` gives a batch once the store is freed."""
         self.seen = 0
         """How many images have been stored, or found unreadable."""
         self._was_seen = np.zeros(len(shapes), bool)
-        self._view, self._read = view, read
+        self._transform, self._read = transform, read
         self._room = 3 * shapes.prod(1)
         self._offsets = np.cumsum(self._room) - self._room
         self._longest = longest_crop(shapes)
-        self._cropper = Cropper(view.size, self._longest, device) if view.augment == "crop" else None
-        self._lines = torch.arange(view.size, device=device)
+        self._cropper = Cropper(transform.size, self._longest, device) if transform.augment == "crop" else None
+        self._lines = torch.arange(transform.size, device=device)
         self._pixels: Tensor | None = torch.empty(self._room.sum() + self._longest, dtype=torch.uint8, device=device)
-        # Forked workers must see what has been stored since. One word an image, so that none is read half written.
+        # Shared memory, so that forked workers see later writes. One int64 per image makes each write atomic.
         self._shapes = np.frombuffer(mmap.mmap(-1, 8 * len(shapes)), np.int64)
         self._is_freed = np.frombuffer(mmap.mmap(-1, 1), bool)
 
@@ -64,23 +64,23 @@ class ImageStore:
         if (new := batch.new_samples) is None:
             return batch
         if self._pixels is None:
-            return replace(self._read(new.draws), total_weight=batch.total_weight, samples=batch.samples)
+            return replace(self._read(new.sampled), total_weight=batch.total_weight, samples=batch.samples)
         if new.content is not None and not self.has(new.indexes).all():
             self._write(self._pixels, new, new.content.to(self._pixels.device, non_blocking=True))
             self._shapes[new.indexes] = new.shapes.astype(np.int32).view(np.int64)[:, 0]
         if not self.is_full:
-            self.seen += len(np.unique(new.draws.indexes[~self._was_seen[new.draws.indexes]]))
-            self._was_seen[new.draws.indexes] = True
+            self.seen += len(np.unique(new.sampled.indexes[~self._was_seen[new.sampled.indexes]]))
+            self._was_seen[new.sampled.indexes] = True
         return replace(batch, new_samples=None)
 
     def gather(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         assert self._pixels is not None
         fields = dict(tensors)
-        address, size = fields.pop("address"), self._view.size
+        address, size = fields.pop("address"), self._transform.size
         offsets, heights, boxes = address[:, 0], address[:, 1], address[:, 2:]
         if self._cropper:
             pixels = self._cropper(self._pixels, offsets, heights, boxes)
-        elif self._view.augment == "shift":
+        elif self._transform.augment == "shift":
             rows, columns = (boxes[:, :2, None] + self._lines).clamp_(0, size - 1).unbind(1)
             numbers = offsets // (3 * size * size)
             pixels = self._squares(self._pixels)[numbers[:, None, None], rows[:, :, None], columns[:, None, :]]
@@ -101,4 +101,4 @@ class ImageStore:
             pixels[offset : offset + len(image)].view(-1, height).copy_(image.view(height, -1).T)
 
     def _squares(self, pixels: Tensor) -> Tensor:
-        return pixels[: -self._longest].view(-1, self._view.size, self._view.size, 3)
+        return pixels[: -self._longest].view(-1, self._transform.size, self._transform.size, 3)

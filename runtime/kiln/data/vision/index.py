@@ -1,4 +1,4 @@
-"""Takes the census of class folders. Imports no torch."""
+"""Indexes a dataset that has one folder of images per class. Imports no torch."""
 
 import os
 from collections import Counter
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from kiln.data.cache import cached, key_of
-from kiln.data.folders import SUFFIXES, entries_of, list_classes, remarks_on_links
+from kiln.data.folders import SUFFIXES, check_links, entries_of, list_classes
 from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.loading.source import Unreadable
 from kiln.data.vision.decoding import read_header, read_image, unreadable
@@ -23,16 +23,16 @@ _FILES_AT_ONCE = 256
 
 @dataclass(frozen=True)
 class ImageIndex:
-    census: DatasetIndex
+    samples: DatasetIndex
     paths: list[str]
-    remarks: list[Finding]
+    findings: list[Finding]
     headers: np.ndarray
-    """For each path, what `read_header` gave."""
+    """A row from `read_header` for each path."""
     unused: list[str]
 
 
 def index_images(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> ImageIndex:
-    """Looks at each file's header and ends. With `decode` it reads them whole, and so finds all damage."""
+    """Reads each file's header, and hashes its first and last bytes. `decode` also finds truncated images."""
     listed, unused = list_classes(folder, flag)
     paths = [path for members in listed.values() for path in members]
 
@@ -45,35 +45,35 @@ def index_images(folder: Path, flag: str, cache: Path, *, decode: bool = False) 
                 read_image(path)
 
         found = _keys(paths, look)
-        tally = IndexBuilder()
+        builder = IndexBuilder()
         for name, key in zip((name for name, members in listed.items() for _ in members), found, strict=True):
             if isinstance(key, Unreadable):
-                tally.skip(key)
+                builder.skip(key)
             else:
-                tally.add(name, key)
-        tally.build().save(entry)
+                builder.add(name, key)
+        builder.build().save(entry)
         np.save(entry / "readable.npy", places := np.flatnonzero([isinstance(key, int) for key in found]))
         np.save(entry / "headers.npy", np.array([headers[paths[place]] for place in places], np.int32).reshape(-1, 5))
 
     entry = cached(cache, key_of(paths, "pictures", _VERSION, decode), fill)
     readable = [paths[place] for place in np.load(entry / "readable.npy")]
-    remarks = [*_remarks_on(folder, listed), *remarks_on_links(unused)]
-    return ImageIndex(DatasetIndex.load(entry), readable, remarks, np.load(entry / "headers.npy"), unused)
+    findings = [*_check_layout(folder, listed), *check_links(unused)]
+    return ImageIndex(DatasetIndex.load(entry), readable, findings, np.load(entry / "headers.npy"), unused)
 
 
-def _remarks_on(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]:
+def _check_layout(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]:
     inside = [entries_of(entry.path) for entry in entries_of(folder) if Path(entry).is_dir()]
     loose = [entry for entry in entries_of(folder) if entry.name.lower().endswith(SUFFIXES)]
     bare = [entry for entries in inside for entry in entries if "." not in entry.name and Path(entry).is_file()]
-    for files, what in ((loose, "pictures are in no class folder"), (bare, "files have no extension")):
+    for files, what in ((loose, "images are not in a class folder"), (bare, "files have no extension")):
         if files:
             cause = f"{len(files):,} {what}, and are not read, such as {files[0].path}."
             yield Finding("files", "warning", cause, "if they are samples, move or rename them.")
     shared = set.intersection(*({entry.name for entry in entries if os.path.isdir(entry)} for entries in inside))  # noqa: PTH112
     if len(listed) > 1 and len(shared) > 1:
         classes, folders = " and ".join(list(listed)[:3]), ", ".join(sorted(shared)[:3])
-        cause = f"{classes} are taken as classes, and each has folders {folders}."
-        yield Finding("split", "warning", cause, "if they are splits, name them with --data and --val.")
+        cause = f"{classes} are treated as classes, and each has folders {folders}."
+        yield Finding("split", "warning", cause, "if they are splits, pass them as --data and --val.")
 
 
 def _keys(paths: list[str], read: Callable[[str], object]) -> list[int | Unreadable]:

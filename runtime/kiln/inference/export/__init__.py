@@ -1,1 +1,1 @@
-"""Writes a finished model as ONNX, and proves the file against torch."""
+"""Exports a trained model to ONNX, and verifies the file against PyTorch."""

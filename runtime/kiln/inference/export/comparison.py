@@ -1,4 +1,4 @@
-"""Runs the exported file in ONNX Runtime, beside the model in torch."""
+"""Compares the exported file's outputs in ONNX Runtime with the model's in PyTorch."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from kiln.errors import KilnError
 from kiln.inference.export.target import ExportTarget
 
 TOLERANCE = 1e-3
-_FIX = "see that the model does nothing random, and takes no branch by a value or a size; or serve it with torch."
+_FIX = "remove randomness and value- or shape-dependent control flow from the model, or serve it with torch."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,14 +22,14 @@ class Comparison:
     """The first input's shape in each trial."""
 
 
-def compare(file: Path, subject: ExportTarget) -> Comparison:
+def compare(file: Path, target: ExportTarget) -> Comparison:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1  # left alone, it pins a thread to each of the host's cores
+    options.intra_op_num_threads = 1  # by default it pins a thread to each of the host's cores
     session = onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
     inputs = {value.name: value.shape for value in session.get_inputs()}
     differences: list[float] = []
-    for trial in subject.trials:
-        expected = subject.expected(trial)
+    for trial in target.trials:
+        expected = target.expected(trial)
         found = session.run(list(expected), {name: trial[name].numpy() for name in inputs})
         differences += map(_difference, found, (tensor.double().numpy() for tensor in expected.values()))
     if (largest := max(differences)) > TOLERANCE:
@@ -38,7 +38,7 @@ def compare(file: Path, subject: ExportTarget) -> Comparison:
         inputs=inputs,
         outputs=[value.name for value in session.get_outputs()],
         max_difference=largest,
-        compared_at=[list(trial[next(iter(inputs))].shape) for trial in subject.trials],
+        compared_at=[list(trial[next(iter(inputs))].shape) for trial in target.trials],
     )
 
 

@@ -1,4 +1,4 @@
-"""A user's own task, ready for export."""
+"""The export target for a custom task."""
 
 import json
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from kiln.tasks import Task
 from kiln.tasks.custom import load_task
 
 _BATCH_SIZES = (2, 3, 1)
-"""The example's, and then the trials'."""
+"""For the example input, then for each verification trial."""
 
 
 def custom_target(run: TrainedRun) -> ExportTarget:
@@ -52,7 +52,7 @@ def _task_of(run: TrainedRun) -> Task:
     if not file:
         raise InputError(f"the task of {run.folder} was not defined in a file, so its model cannot be built.", fix)
     if not Path(file).is_file():
-        raise InputError(f"the task of {run.folder} was in {file}, which is no longer there.", fix)
+        raise InputError(f"the task of {run.folder} was in {file}, which does not exist.", fix)
     return load_task(Path(file))
 
 

@@ -1,4 +1,4 @@
-"""torch's two exporters, and a way to keep them quiet."""
+"""PyTorch's two ONNX exporters, and a context manager that silences them."""
 
 import inspect
 import logging
@@ -16,32 +16,32 @@ from kiln.inference.export.target import ExportTarget, Positional
 
 Exporter = Callable[[ExportTarget, Path], None]
 _OPSET = 18
-"""The lowest that the newer exporter writes by itself, and one that torch 2.4 has too."""
+"""The lowest opset that the torch.export exporter writes natively. torch 2.4 supports it too."""
 
 
 def available() -> dict[str, Exporter]:
-    """In the order in which to try them."""
+    """The exporters, in order of preference."""
     newer = {"torch.export": _by_export} if torch.__version__ >= "2.6" else {}
     return newer | {"TorchScript": _by_tracing}
 
 
-def _by_export(subject: ExportTarget, file: Path) -> None:
-    shapes = tuple(dict.fromkeys(subject.axes[name], torch.export.Dim.AUTO) for name in subject.example)
-    _export(subject, file, dynamo=True, dynamic_shapes=(shapes,))
+def _by_export(target: ExportTarget, file: Path) -> None:
+    shapes = tuple(dict.fromkeys(target.axes[name], torch.export.Dim.AUTO) for name in target.example)
+    _export(target, file, dynamo=True, dynamic_shapes=(shapes,))
 
 
-def _by_tracing(subject: ExportTarget, file: Path) -> None:
+def _by_tracing(target: ExportTarget, file: Path) -> None:
     choice = {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
-    _export(subject, file, dynamic_axes=subject.axes, **choice)
+    _export(target, file, dynamic_axes=target.axes, **choice)
 
 
-def _export(subject: ExportTarget, file: Path, **options: Any) -> None:
+def _export(target: ExportTarget, file: Path, **options: Any) -> None:
     torch.onnx.export(
-        Positional(subject).eval(),
-        tuple(subject.example.values()),
+        Positional(target).eval(),
+        tuple(target.example.values()),
         str(file),
-        input_names=list(subject.example),
-        output_names=list(subject.expected(subject.example)),
+        input_names=list(target.example),
+        output_names=list(target.expected(target.example)),
         opset_version=_OPSET,
         **options,
     )

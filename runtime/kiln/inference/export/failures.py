@@ -1,4 +1,4 @@
-"""Finds the one useful line in an exporter's pages of traceback."""
+"""Turns an exporter's long traceback into a short error."""
 
 import errno
 import re
@@ -28,13 +28,13 @@ def explain(errors: list[Exception]) -> Exception:
     for cause in causes:
         for pattern in _OPERATORS:
             if operator := re.search(pattern, str(cause)):
-                fix = "replace it in the model with operators that ONNX has, or try an image with a newer torch."
+                fix = "replace it with operators that ONNX supports, or try a container image with a newer torch."
                 return KilnError(f"the operator {operator[1].replace('.', '::')} cannot be exported to ONNX.", fix)
     if branches_on_values(errors[0]):
         fix = "use torch.where or torch.cond in place of `if` and .item()."
-        return KilnError("the model cannot be exported: it takes a branch, or a size, from a tensor's values.", fix)
+        return KilnError("the model cannot be exported: it has data-dependent control flow or shapes.", fix)
     *_, root = _chain(errors[0])
-    return KilnError(f"the model cannot be exported: {first_line(root)}", "try an image with a newer torch.")
+    return KilnError(f"the model cannot be exported: {first_line(root)}", "try a container image with a newer torch.")
 
 
 def branches_on_values(error: Exception) -> bool:

@@ -1,4 +1,4 @@
-"""Finishes the graph that an exporter wrote: its inputs, the names of its axes, and its metadata."""
+"""Post-processes an exported graph: its inputs, the names of its axes, and its metadata."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,15 +9,15 @@ from google.protobuf.message import DecodeError
 from kiln.inference.export.target import ExportTarget
 
 _LARGEST_FILE = 2_000_000_000
-"""Protocol buffers end at 2 GiB."""
+"""Protocol buffers are limited to 2 GiB."""
 
 
-def finish(raw: Path, subject: ExportTarget, file: Path) -> None:
+def finish(raw: Path, target: ExportTarget, file: Path) -> None:
     """`raw` is alone in its folder, with any weights that were written beside it."""
     model = onnx.load(raw)
     _drop_unread_inputs(model.graph)
-    _name_axes(model.graph, subject)
-    onnx.helper.set_model_props(model, subject.metadata)
+    _name_axes(model.graph, target)
+    onnx.helper.set_model_props(model, target.metadata)
     is_large = sum(path.stat().st_size for path in raw.parent.iterdir()) > _LARGEST_FILE
     onnx.save(model, file, format="protobuf", save_as_external_data=is_large, location=f"{file.name}.data")
 
@@ -30,7 +30,7 @@ def is_own(file: Path) -> bool:
 
 
 def _drop_unread_inputs(graph: onnx.GraphProto) -> None:
-    """Such as the labels. An exporter may ask any input for the batch size, so that alone is not a reading."""
+    """Drops unused inputs, such as the labels. Reading only the batch size from an input is not a use."""
     nodes = list(_nodes(graph))
     read = {name for node in nodes if not _takes_batch_size(node) for name in node.input}
     read |= {output.name for output in graph.output}
@@ -56,11 +56,11 @@ def _takes_batch_size(node: onnx.NodeProto) -> bool:
     return node.op_type == "Shape" and (bounds.get("start", 0), bounds.get("end")) == (0, 1)
 
 
-def _name_axes(graph: onnx.GraphProto, subject: ExportTarget) -> None:
+def _name_axes(graph: onnx.GraphProto, target: ExportTarget) -> None:
     names = {
         value.type.tensor_type.shape.dim[axis].dim_param: name
         for value in graph.input
-        for axis, name in subject.axes[value.name].items()
+        for axis, name in target.axes[value.name].items()
     }
     for value in (*graph.input, *graph.output, *graph.value_info):
         for dimension in value.type.tensor_type.shape.dim:

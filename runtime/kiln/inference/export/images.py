@@ -1,4 +1,4 @@
-"""A picture classifier, ready for export."""
+"""The export target for an image classifier."""
 
 import json
 
@@ -17,8 +17,8 @@ def image_target(run: TrainedRun) -> ExportTarget:
     return ExportTarget(
         model=load_image_model(run),
         call=lambda model, inputs: {"logits": model(inputs["pixels"])},
-        example=_pictures(run, 2),
-        trials=[_pictures(run, 3), _pictures(run, 1)],
+        example=_random_images(run, 2),
+        trials=[_random_images(run, 3), _random_images(run, 1)],
         axes={"pixels": {0: "batch"}},
         metadata={
             "labels": json.dumps(described["classes"]),
@@ -27,6 +27,6 @@ def image_target(run: TrainedRun) -> ExportTarget:
     )
 
 
-def _pictures(run: TrainedRun, count: int) -> Inputs:
+def _random_images(run: TrainedRun, count: int) -> Inputs:
     size, generator = run.description["image_size"], torch.Generator().manual_seed(count)
     return {"pixels": normalized(torch.randint(256, (count, size, size, 3), generator=generator), run).contiguous()}

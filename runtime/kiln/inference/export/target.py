@@ -1,4 +1,4 @@
-"""What is exported: a function of named tensors, samples to trace and to test it with, and notes for its user."""
+"""What is exported: a function of named tensors, inputs to trace and verify it with, and metadata."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class ExportTarget:
     """Returns a tensor, or tensors in a tuple or under their names."""
     example: Inputs
     trials: list[Inputs]
-    """Of other sizes than the example, on each dynamic axis."""
+    """Inputs for verification. They differ in size from the example on every dynamic axis."""
     axes: dict[str, dict[int, str]]
     """The names of each input's dynamic axes."""
     metadata: dict[str, str]
@@ -39,12 +39,12 @@ class ExportTarget:
 
 
 class Positional(nn.Module):
-    """The form that both of torch's exporters take."""
+    """Wraps the target in a module with positional inputs, as both exporters require."""
 
-    def __init__(self, subject: ExportTarget) -> None:
+    def __init__(self, target: ExportTarget) -> None:
         super().__init__()
-        self.model = subject.model
-        self._subject = subject
+        self.model = target.model
+        self._target = target
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self._subject.outputs(dict(zip(self._subject.example, tensors, strict=True))).values())
+        return tuple(self._target.outputs(dict(zip(self._target.example, tensors, strict=True))).values())

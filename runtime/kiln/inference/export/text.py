@@ -1,4 +1,4 @@
-"""A text classifier or a language model, ready for export."""
+"""The export target for a text classifier or a language model."""
 
 import base64
 import json
@@ -42,19 +42,19 @@ def text_target(run: TrainedRun) -> ExportTarget:
 
 
 def _make_masks_traceable() -> None:
-    """Transformers 4 builds a decoder's mask with vmap, which cannot be traced, and ships this other way."""
+    """Transformers 4 builds a decoder's mask with vmap, which cannot be traced, but ships an alternative."""
     import transformers
 
     if transformers.__version__.startswith("4."):
         with suppress(ImportError, AttributeError):
             masks = import_module("transformers.integrations.executorch").sdpa_mask_without_vmap
             transformers.AttentionMaskInterface.register("sdpa", masks)
-            # On torch 2.4 that way uses |= on truth values, which the exporter lacks.
+            # On torch 2.4 the alternative uses |= on booleans, which the exporter does not support.
             torch.onnx.register_custom_op_symbolic("aten::__ior_", lambda graph, *both: graph.op("Or", *both), 18)
 
 
 def _padded_texts(tokenizer: Any, count: int, length: int) -> Inputs:
-    """The first is full and the others are not: with no padding at all, a model may skip its mask."""
+    """Every text but the first is padded: with no padding at all, a model may skip its attention mask."""
     rng = random.Random(count)
     words = sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids))
     shortest = tokenizer.num_special_tokens_to_add() + 1

@@ -1,4 +1,4 @@
-"""Exports beside the destination, and moves the result there only when it agrees with torch."""
+"""Exports to a temporary folder, and moves the result into place only if it matches PyTorch."""
 
 import os
 import tempfile
@@ -25,10 +25,10 @@ class Exported:
 def export_onnx(run: TrainedRun, file: Path) -> Exported:
     with _staging_folder(file) as name:
         staged = Path(name, file.name)
-        subject = _subject(run)
+        target = _target_of(run)
         with exporters.silence():
-            exporter, comparison = _stage(subject, staged)
-        # Weights that lie beside the graph go first, so the graph never lacks them.
+            exporter, comparison = _stage(target, staged)
+        # External weights move first, so the graph is never there without them.
         parts = [path for path in (staged.with_name(f"{file.name}.data"), staged) if path.exists()]
         files = [part.replace(file.with_name(part.name)) for part in parts]
     return Exported(files=files[::-1], exporter=exporter, comparison=comparison)
@@ -36,37 +36,37 @@ def export_onnx(run: TrainedRun, file: Path) -> Exported:
 
 def _staging_folder(file: Path) -> tempfile.TemporaryDirectory[str]:
     try:
-        # A slip such as --onnx RUN/model.safetensors must not cost the weights.
+        # A mistake such as --onnx RUN/model.safetensors must not overwrite the weights.
         if file.is_dir() or (file.exists() and file.suffix != ".onnx"):
-            raise InputError(f"{file} exists, and is not an ONNX file.", "give --onnx a name such as model.onnx.")
+            raise InputError(f"{file} exists, and is not an ONNX file.", "set --onnx to a name such as model.onnx.")
         if any(path.exists() and path.stat().st_size for path in (file, Path(f"{file}.data"))) and not graph.is_own(
             file
         ):
             raise InputError(
-                f"{file} or its .data exists, and is no export of torchkiln's.", "give --onnx another name."
+                f"{file} or its .data exists, and was not exported by torchkiln.", "set --onnx to another name."
             )
         file.parent.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(prefix=".kiln-export-", dir=file.parent)
     except OSError as error:
-        fix = f"give --onnx a file in a folder that user {os.getuid()} may write."
+        fix = f"set --onnx to a file in a folder that user {os.getuid()} can write to."
         raise InputError(f"cannot write {file}: {error.strerror}.", fix) from None
 
 
-def _subject(run: TrainedRun) -> ExportTarget:
-    subject = {IMAGES: image_target, OWN: custom_target}.get(run.task, text_target)(run)
+def _target_of(run: TrainedRun) -> ExportTarget:
+    target = {IMAGES: image_target, OWN: custom_target}.get(run.task, text_target)(run)
     named = {key: str(run.description[key]) for key in ("task", "model") if key in run.description}
-    return replace(subject, metadata=named | subject.metadata)
+    return replace(target, metadata=named | target.metadata)
 
 
-def _stage(subject: ExportTarget, staged: Path) -> tuple[str, Comparison]:
+def _stage(target: ExportTarget, staged: Path) -> tuple[str, Comparison]:
     errors: list[Exception] = []
     for name, exporter in exporters.available().items():
         try:
             with tempfile.TemporaryDirectory(dir=staged.parent) as scratch:
-                exporter(subject, raw := Path(scratch, "raw.onnx"))
-                graph.finish(raw, subject, staged)
-            return name, compare(staged, subject)
-        except Exception as error:  # the exporters and ONNX Runtime raise a great many types
+                exporter(target, raw := Path(scratch, "raw.onnx"))
+                graph.finish(raw, target, staged)
+            return name, compare(staged, target)
+        except Exception as error:  # the exporters and ONNX Runtime raise many exception types
             errors.append(error)
             staged.with_name(f"{staged.name}.data").unlink(missing_ok=True)  # onnx would append to it
             if failures.branches_on_values(error):

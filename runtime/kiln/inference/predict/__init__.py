@@ -1,1 +1,1 @@
-"""Runs a finished model on new pictures or texts."""
+"""Runs a finished model on new images or texts."""

@@ -1,4 +1,4 @@
-"""Classifies picture files, read as validation reads them."""
+"""Classifies image files, with the same preprocessing as validation."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -27,9 +27,9 @@ def classify_images(
         else:
             paths.append(item)
     model = load_image_model(run).to(device)
-    view = ImageTransform(size=run.description["image_size"], centre=run.description["centre_crop"])
+    transform = ImageTransform(size=run.description["image_size"], center=run.description["centre_crop"])
     bits = run.description.get("bit_depth", ALL_BITS)
-    source = ImageSource(LabeledImages(paths, np.zeros(len(paths), np.int64), bits=bits), view)
+    source = ImageSource(LabeledImages(paths, np.zeros(len(paths), np.int64), bits=bits), transform)
     remaining = iter(paths)
     with closing(Loader(workers=workers, prefetch=2)) as loader:
         for batch in loader.batches(source, sequential_batches(len(paths), batch_size)):

@@ -1,4 +1,4 @@
-"""Works out what each argument of `kiln predict` is. Imports no torch."""
+"""Resolves the arguments of `kiln predict` to images or texts. Imports no torch."""
 
 import os
 import sys
@@ -15,24 +15,24 @@ from kiln.errors import InputError
 _LINES = (".txt", ".md")
 _FILE_ENDINGS = (*tables.SUFFIXES, *folders.SUFFIXES)
 _CHECK_PATH = "check the path; in a container, mount its folder."
-_AS_TEXT = "If it is meant as a text, give it on standard input, with - in its place."
+_AS_TEXT = "If it is meant as a text, pass it on standard input, with - in its place."
 
 
 def list_images(arguments: list[str]) -> list[str | Unreadable]:
-    return [found for argument in arguments for found in _pictures_of(argument)]
+    return [found for argument in arguments for found in _images_of(argument)]
 
 
-def _pictures_of(argument: str) -> Iterable[str | Unreadable]:
+def _images_of(argument: str) -> Iterable[str | Unreadable]:
     try:
         if not Path(argument).is_dir():
             return [argument] if os.path.lexists(argument) else [Unreadable(argument, "there is no such file")]
-        return list(folders.images_in(argument)) or [Unreadable(argument, "it holds no pictures")]
+        return list(folders.images_in(argument)) or [Unreadable(argument, "it holds no images")]
     except OSError as error:
         return [Unreadable(error.filename or argument, error.strerror or "it cannot be listed")]
 
 
 def open_texts(arguments: list[str], layout: tables.Layout) -> Iterator[str | Unreadable]:
-    """Refuses a bad argument now, before the model is loaded; the files are read as they are needed."""
+    """Validates the arguments at once, before the model is loaded. The files are read lazily."""
     return chain.from_iterable([_texts_of(argument, layout) for argument in arguments])
 
 
@@ -47,7 +47,7 @@ def _texts_of(argument: str, layout: tables.Layout) -> Iterable[str | Unreadable
     if _looks_like_file(argument):
         raise InputError(f"there is no file {argument}.", f"{_CHECK_PATH} {_AS_TEXT}")
     if not argument.strip() or is_damaged(argument):
-        raise InputError(f"the input {argument!r} is empty, or is not UTF-8.", "give a text, a file, or -.")
+        raise InputError(f"the input {argument!r} is empty, or is not UTF-8.", "pass a text, a file, or -.")
     return [argument]
 
 
@@ -61,20 +61,20 @@ def _looks_like_file(argument: str) -> bool:
 
 
 def _texts_in(path: Path, layout: tables.Layout) -> Iterable[str | Unreadable]:
-    if path.is_fifo() or path.is_char_device():  # what the shell makes of <(command)
+    if path.is_fifo() or path.is_char_device():  # process substitution: <(command)
         return _piped(path, str(path), layout.encoding)
     if path.name.lower().endswith(_LINES):
         file = TextFile(path, str(path), layout.encoding)
         file.settle_encoding()
         return _samples(file.lines(), str(path))
     if path.is_dir() or not path.name.lower().endswith(tables.SUFFIXES):
-        cause = f"{path} is not a file of texts, which this run's model takes."
-        raise InputError(cause, f"give one of {' '.join(tables.SUFFIXES)}. {_AS_TEXT}")
+        cause = f"{path} is not a text file or a table, and this run's model takes text."
+        raise InputError(cause, f"pass one of {' '.join(tables.SUFFIXES)}. {_AS_TEXT}")
     return (row if isinstance(row, Unreadable) else row.text for row in tables.open_table(path, layout).rows())
 
 
 def _piped(file: Path | int, name: str, encoding: str | None) -> Iterator[str | Unreadable]:
-    """It can be read only once, so its encoding is not inferred."""
+    """A pipe can be read only once, so its encoding is not detected."""
     with open(file, encoding=encoding or "utf-8", errors="surrogateescape", closefd=isinstance(file, Path)) as lines:
         yield from _samples(enumerate(lines, 1), name)
 
@@ -82,6 +82,6 @@ def _piped(file: Path | int, name: str, encoding: str | None) -> Iterator[str | 
 def _samples(lines: Iterable[tuple[int, str]], name: str) -> Iterator[str | Unreadable]:
     for number, line in lines:
         if is_damaged(line):
-            yield Unreadable(f"{name}:{number}", "it holds bytes that are no characters; see --encoding")
+            yield Unreadable(f"{name}:{number}", "it has bytes that are not valid in this encoding; see --encoding")
         elif text := line.removeprefix("\ufeff").strip():
             yield text

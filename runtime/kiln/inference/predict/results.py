@@ -1,4 +1,4 @@
-"""What a prediction is. The fields are the keys of --json, and the text is the line without it."""
+"""Prediction results. The fields are the keys of the --json output, and `str` gives the plain output."""
 
 from dataclasses import dataclass
 
@@ -17,10 +17,10 @@ class Classified:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Continued:
+class Generated:
     input: str
     text: str
-    """Without the prompt."""
+    """The generated text, without the prompt."""
 
     def __str__(self) -> str:
         return printable(self.input + self.text)

@@ -7,11 +7,11 @@ from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout
 from kiln.errors import InputError, KilnError
 from kiln.inference.predict.inputs import list_images, open_texts
-from kiln.inference.predict.results import Classified, Continued
+from kiln.inference.predict.results import Classified, Generated
 from kiln.inference.trained_run import IMAGES, LANGUAGE_MODEL, OWN, TrainedRun
 from kiln.system.checks import require_usable_machine
 
-Results = Iterator[Classified | Continued | Unreadable]
+Results = Iterator[Classified | Generated | Unreadable]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +27,7 @@ class Options:
 def predictions(run: TrainedRun, arguments: list[str], options: Options) -> Results:
     if run.task == OWN:
         raise InputError(
-            f"{run.folder} was trained with a task of your own, whose inputs predict cannot know.",
+            f"{run.folder} was trained with a custom task, which predict does not support.",
             f"build your model, and call model.load_state_dict(safetensors.torch.load_file({str(run.weights)!r})).",
         )
     layout = replace(options.layout, usual_text=run.description.get("text_column"))
@@ -39,7 +39,7 @@ def predictions(run: TrainedRun, arguments: list[str], options: Options) -> Resu
     import torch
 
     from kiln.inference.predict.images import classify_images
-    from kiln.inference.predict.text import classify_texts, continue_texts
+    from kiln.inference.predict.text import classify_texts, generate_texts
 
     torch.set_num_threads(min(torch.get_num_threads(), cpus))  # torch counts the host's cores, not the quota
     try:
@@ -47,9 +47,9 @@ def predictions(run: TrainedRun, arguments: list[str], options: Options) -> Resu
             yield from classify_images(run, inputs, device=device, batch_size=batch_size, workers=min(cpus, 8))
         elif run.task == LANGUAGE_MODEL:
             most = options.max_new_tokens
-            yield from continue_texts(run, inputs, device=device, batch_size=batch_size, max_new_tokens=most)
+            yield from generate_texts(run, inputs, device=device, batch_size=batch_size, max_new_tokens=most)
         else:
             yield from classify_texts(run, inputs, device=device, batch_size=batch_size)
     except torch.cuda.OutOfMemoryError:
-        cause = f"{device} ran out of memory with batches of {batch_size}."
+        cause = f"{device} ran out of memory at batch size {batch_size}."
         raise KilnError(cause, "use a smaller --batch-size, or --device cpu.") from None

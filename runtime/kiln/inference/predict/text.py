@@ -1,4 +1,4 @@
-"""Classifies texts, or continues them."""
+"""Classifies texts, or generates text from prompts."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -9,7 +9,7 @@ import torch
 from kiln.data.loading.source import Unreadable
 from kiln.errors import InputError
 from kiln.inference.loading import encoded, load_text_model
-from kiln.inference.predict.results import Classified, Continued, classified
+from kiln.inference.predict.results import Classified, Generated, classified
 from kiln.inference.trained_run import TrainedRun
 from kiln.tasks.models.length_limit import length_limit
 
@@ -22,7 +22,7 @@ def classify_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: in
     for batch, unreadable in _batches(texts, batch_size):
         yield from unreadable
         if batch:
-            # As in training: an encoder-decoder's classifier takes one end token in each text.
+            # As in training: an encoder-decoder's classifier expects exactly one EOS token per text.
             texts = [text.replace(end, " ") for text in batch] if end else batch
             with torch.inference_mode():
                 logits = model(**_tokens(tokenizer, texts, run.description["max_length"], device)).logits
@@ -30,11 +30,11 @@ def classify_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: in
                 yield classified(text, run.description["classes"], probabilities)
 
 
-def continue_texts(
+def generate_texts(
     run: TrainedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int
-) -> Iterator[Continued | Unreadable]:
+) -> Iterator[Generated | Unreadable]:
     model, tokenizer = _load(run, device)
-    tokenizer.padding_side = tokenizer.truncation_side = "left"  # the end of a prompt is what goes on
+    tokenizer.padding_side = tokenizer.truncation_side = "left"  # generation continues from the prompt's end
     _make_greedy(model, tokenizer)
     room = _room_for_prompts(length_limit(model.config, tokenizer) or 2**31, max_new_tokens)
     for batch, unreadable in _batches(texts, batch_size):
@@ -43,11 +43,11 @@ def continue_texts(
             tokens = _tokens(tokenizer, batch, room, device)
             rows = model.generate(**tokens, max_new_tokens=max_new_tokens).tolist()
             for text, row in zip(batch, rows, strict=True):
-                yield Continued(input=text, text=_new_text(tokenizer, row, tokens["input_ids"].shape[1]))
+                yield Generated(input=text, text=_new_text(tokenizer, row, tokens["input_ids"].shape[1]))
 
 
 def _load(run: TrainedRun, device: str) -> tuple[Any, Any]:
-    # A card may have room for a large model only in the precision that it was saved in.
+    # A large model may fit in GPU memory only in the dtype that it was saved in.
     model, tokenizer = load_text_model(run, dtype=torch.float32 if device == "cpu" else "auto")
     return model.to(device), tokenizer
 
@@ -63,7 +63,7 @@ def _tokens(tokenizer: Any, texts: list[str], max_length: int, device: str) -> d
 
 
 def _make_greedy(model: Any, tokenizer: Any) -> None:
-    """A published model's own settings may sample, or penalise repeats."""
+    """Forces greedy decoding: a pretrained model's generation config may sample or penalize repetition."""
     from transformers import GenerationConfig
 
     published = model.generation_config.eos_token_id
@@ -76,12 +76,12 @@ def _make_greedy(model: Any, tokenizer: Any) -> None:
 def _room_for_prompts(positions: int, max_new_tokens: int) -> int:
     if max_new_tokens >= positions:
         cause = f"--max-new-tokens {max_new_tokens} leaves no room for a prompt: the model takes {positions} tokens."
-        raise InputError(cause, f"use a smaller one, such as --max-new-tokens {positions // 2}.")
+        raise InputError(cause, f"use a smaller value, such as --max-new-tokens {positions // 2}.")
     return positions - max_new_tokens
 
 
 def _new_text(tokenizer: Any, row: list[int], prompt_length: int) -> str:
-    """Cut from the whole, since some tokenizers drop the space before the first word that they decode."""
+    """Sliced from the full text, since some tokenizers drop the space before the first word that they decode."""
     whole, prompt, new = (
         tokenizer.decode(part, skip_special_tokens=True) for part in (row, row[:prompt_length], row[prompt_length:])
     )

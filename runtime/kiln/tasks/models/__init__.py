@@ -1,4 +1,4 @@
-"""Finds a picture model by its name or its folder."""
+"""Finds, downloads and adapts pretrained models. This module resolves an image model's name or folder."""
 
 import difflib
 from importlib.util import find_spec
@@ -38,7 +38,7 @@ def find_published(name: str, *, pretrained: bool, folder: Path | None = None) -
 
 
 def is_image_model(name: str) -> bool:
-    """Whether the name is meant for a picture model, even if it is misspelt after the prefix or the dot."""
+    """Whether the name is meant for an image model, even if it is misspelled after the prefix or the dot."""
     if name == SMALL_MODEL or name.startswith((from_timm.PREFIX, from_torchvision.PREFIX)):
         return True
     return "/" not in name and find_spec("timm") is not None and from_timm.has_family(name)
@@ -50,5 +50,5 @@ def _unknown(name: str) -> InputError:
     elsewhere = [other for other in known if other == from_torchvision.PREFIX + wanted]
     longer = sorted((other for other in known if other.startswith(wanted)), key=len)[:2]
     near = list(dict.fromkeys(elsewhere + longer + difflib.get_close_matches(wanted, known, n=4)))
-    fix = f"did you mean {', '.join(near)}?" if near else "name a timm model, such as resnet18, or torchvision/NAME."
+    fix = f"did you mean {', '.join(near)}?" if near else "use a timm model, such as resnet18, or torchvision/NAME."
     return InputError(f"there is no model {local.shown(name)}.", fix)

@@ -1,4 +1,4 @@
-"""A picture model before it is built: what it expects of its input."""
+"""Describes an image model: how to build it, and the preprocessing that it expects."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +12,9 @@ _BATCH_NORM_FAMILIES = ("resnet", "resnext", "regnet", "densenet", "efficientnet
 @dataclass(frozen=True, kw_only=True)
 class Weights:
     fetch: Callable[[], Path]
-    """Downloads the file unless it is at hand."""
+    """Downloads the file unless it is cached."""
     place: str
-    """Where a model's folder keeps it."""
+    """The file's path within a model folder."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,11 +27,11 @@ class Architecture:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     lr: float
-    centre: float = 1.0
-    """The share of a picture's shorter side that its published validation keeps."""
+    center: float = 1.0
+    """The center-crop fraction of its published evaluation transform (timm's `crop_pct`)."""
     weights: Weights | None = None
 
 
 def usual_lr(name: str, *, pretrained: bool) -> float:
-    """Convolutional networks with batch norm take a rate that would wreck a pretrained transformer."""
+    """Convolutional networks with batch norm tolerate a learning rate too high for a pretrained transformer."""
     return 1e-3 if not pretrained or any(family in name for family in _BATCH_NORM_FAMILIES) else 1e-4

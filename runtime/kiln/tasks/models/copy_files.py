@@ -1,4 +1,4 @@
-"""Puts a model's files in a folder of the user's, beside whatever is there."""
+"""Copies a model's files into a folder, without overwriting other files."""
 
 import errno
 import filecmp
@@ -13,21 +13,21 @@ from kiln.utils.atomic import atomic_write
 
 
 def require_fillable(folder: Path) -> None:
-    """Before a long download."""
+    """Fails early, before a long download."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
-        raise InputError(f"{nearest} is not a folder.", "give --to a folder, new or not.")
+        raise InputError(f"{nearest} is not a folder.", "set --to to a new or existing folder.")
     if not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"cannot write {nearest}.", f"give --to a folder that user {os.getuid()} may write.")
+        raise InputError(f"cannot write {nearest}.", f"set --to to a folder that user {os.getuid()} can write to.")
 
 
 def fill(folder: Path, files: Mapping[str, Path | bytes]) -> None:
-    """Each file arrives whole or not at all, so one that differs is someone else's, and stays."""
+    """Files are written atomically, so an existing file that differs is not ours, and is kept."""
     with _explained(folder):
         for name, content in files.items():
             if os.path.lexists(folder / name) and not _holds(folder / name, content):
-                fix = "give --to another folder, or remove that file if you do not need it."
-                raise InputError(f"{folder / name} exists, and is not this model's.", fix)
+                fix = "set --to to another folder, or remove that file if you do not need it."
+                raise InputError(f"{folder / name} exists, and does not belong to this model.", fix)
         for name, content in files.items():
             if (folder / name).is_symlink() or not (folder / name).exists():
                 _write(folder / name, content)
@@ -54,4 +54,6 @@ def _explained(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         kind = KilnError if error.errno in (errno.ENOSPC, errno.EDQUOT) else InputError
-        raise kind(f"cannot fill {folder}: {error.strerror}.", "give --to a writable folder with free space.") from None
+        raise kind(
+            f"cannot write {folder}: {error.strerror}.", "set --to to a writable folder with free space."
+        ) from None

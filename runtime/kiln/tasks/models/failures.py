@@ -1,4 +1,4 @@
-"""Turns a failure within a published model's own code into a message."""
+"""Turns an exception in a library's model code into a short error."""
 
 import re
 import traceback

@@ -18,16 +18,16 @@ class Fetched:
 
 
 def fetch_model(name: str, to: Path | None = None) -> Fetched:
-    """The name is never taken for a folder: after `fetch resnet18 --to resnet18` there is one."""
+    """The name is never treated as a folder, since `fetch resnet18 --to resnet18` creates one."""
     if local.looks_like_path(name):
-        fix = "name a published model, and put the folder after --to: kiln fetch resnet18 --to DIR"
-        raise InputError(f"{name} is a path, not a model's name.", fix)
+        fix = "pass a model name, and put the folder after --to: kiln fetch resnet18 --to DIR"
+        raise InputError(f"{name} is a path, not a model name.", fix)
     if to:
         require_fillable(to)
-    return _fetch_picture_model(name, to) if is_image_model(name) else _fetch_text_model(name, to)
+    return _fetch_image_model(name, to) if is_image_model(name) else _fetch_text_model(name, to)
 
 
-def _fetch_picture_model(name: str, to: Path | None) -> Fetched:
+def _fetch_image_model(name: str, to: Path | None) -> Fetched:
     architecture = find_published(name, pretrained=True)
     if architecture.weights is None:
         raise InputError(f"{name} has no weights to fetch.", f"use --model {name} as it is: it needs no network.")

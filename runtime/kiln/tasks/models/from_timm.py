@@ -48,7 +48,7 @@ def find(name: str, *, pretrained: bool, folder: Path | None) -> Architecture | 
         image_size=config["input_size"][-1],
         mean=tuple(config["mean"]),
         std=tuple(config["std"]),
-        centre=min(1.0, config.get("crop_pct") or 0.875),
+        center=min(1.0, config.get("crop_pct") or 0.875),
         lr=usual_lr(name, pretrained=pretrained),
         weights=weights,
     )
@@ -67,7 +67,7 @@ def _build(name: str, config: dict[str, Any], classes: int, size: int, weights: 
     resized = config.get("fixed_input_size") and size != config["input_size"][-1]
     options: dict[str, Any] = {"img_size": size} if resized else {}
     if weights:
-        # Left to itself, timm asks the hub even for a cached file, and retries for long when it is away.
+        # By default timm contacts the hub even for a cached file, and retries for a long time when offline.
         file = weights.fetch()
         options["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": False}
     try:
@@ -79,4 +79,4 @@ def _build(name: str, config: dict[str, Any], classes: int, size: int, weights: 
         if not resized:
             raise
         fix = f"use --image-size {config['input_size'][-1]}, or another model."
-        raise InputError(f"{name} cannot take pictures of {size} pixels: {error}", fix) from None
+        raise InputError(f"{name} cannot take images of {size} pixels: {error}", fix) from None

@@ -16,7 +16,7 @@ from kiln.tasks.models import local
 from kiln.tasks.models.architecture import Architecture, Weights, usual_lr
 
 PREFIX = "torchvision/"
-_ANSWER_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _AUXILIARY_HEADS = {"googlenet": ("aux1", "aux2"), "inception_v3": ("AuxLogits",)}
 
 
@@ -46,7 +46,7 @@ def find(name: str, *, pretrained: bool, folder: Path | None) -> Architecture | 
         image_size=published.crop_size[0],
         mean=tuple(published.mean),
         std=tuple(published.std),
-        centre=min(1.0, published.crop_size[0] / published.resize_size[0]),
+        center=min(1.0, published.crop_size[0] / published.resize_size[0]),
         lr=usual_lr(bare, pretrained=pretrained),
         weights=weights if pretrained else None,
     )
@@ -82,7 +82,7 @@ def _trained(name: str, classes: int, file: Path, folder: Path | None) -> nn.Mod
 
 @contextmanager
 def _torch_home(folder: Path | None) -> Iterator[None]:
-    """torchvision's builders, which know how to adapt each model's weights, look for them nowhere else."""
+    """Points TORCH_HOME at the folder: torchvision's model builders look for weights only there."""
     before = os.environ.get("TORCH_HOME")
     if folder:
         os.environ["TORCH_HOME"] = str(folder.absolute())
@@ -96,18 +96,18 @@ def _torch_home(folder: Path | None) -> Iterator[None]:
 
 
 def _download(name: str, url: str) -> Path:
-    """Into the place where torchvision looks, but with a time limit, which its own download lacks."""
+    """Downloads into torchvision's cache with a timeout, which its own download lacks."""
     target = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
     if target.exists():
         return target
     digest = torch.hub.HASH_REGEX.search(target.name)
     before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(_ANSWER_SECONDS)
+    socket.setdefaulttimeout(_TIMEOUT_SECONDS)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         torch.hub.download_url_to_file(url, str(target), digest[1] if digest else None, progress=False)
     except (OSError, RuntimeError) as error:
-        fix = f"put that file at {target} (under TORCH_HOME), or use a timm model, whose hub HF_ENDPOINT can mirror."
+        fix = f"put that file at {target} (under TORCH_HOME), or use a timm model, with HF_ENDPOINT set to a mirror."
         raise KilnError(f"cannot download the weights of {PREFIX}{name} from {url}: {error}.", fix) from None
     finally:
         socket.setdefaulttimeout(before)

@@ -1,4 +1,4 @@
-"""A classifier's head, where the published model has one already."""
+"""Keeps or resets the classification head of a model that is already fine-tuned."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ def are_same_classes(published: Sequence[str], classes: Sequence[str]) -> bool:
 
 
 def reset_output_layer(model: Any) -> None:
-    """Transformers keeps it whenever the number of classes is the same, though its rows stand for other ones."""
+    """Transformers keeps the layer whenever the number of classes matches, even if the classes differ."""
     layers = [
         layer for part in head_modules(model).values() for layer in part.modules() if isinstance(layer, nn.Linear)
     ]

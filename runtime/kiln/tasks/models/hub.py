@@ -1,4 +1,4 @@
-"""Gets models of the Hugging Face hub: from the cache with no request, or else after a quick look at the hub."""
+"""Gets models from the Hugging Face hub. A cached model needs no request; an unreachable hub fails fast."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def snapshot(name: str, *, weights: bool = True) -> Path:
     """The folder of a Transformers model: its config, its tokenizer and, if asked for, one set of weights."""
     if folder := local.folder_named(name):
         if not os.access(folder / CONFIG, os.R_OK):
-            fix = "name the folder that directly holds a text model's files; `kiln fetch MODEL --to DIR` makes one."
+            fix = "pass the folder that directly holds a text model's files; `kiln fetch MODEL --to DIR` makes one."
             raise InputError(f"the model folder {name} has no {CONFIG} that can be read.", fix)
         return folder
     if local.looks_like_path(name):
@@ -36,7 +36,7 @@ def snapshot(name: str, *, weights: bool = True) -> Path:
 
 
 def published_name(name: str, folder: Path) -> str:
-    """The hub's name for the model in `folder`, which holds on any machine. Else the folder's whole path."""
+    """The hub name of the model in `folder`, which is valid on any machine, or else the folder's absolute path."""
     if not local.folder_named(name):
         return name
     if local.has_note(folder):
@@ -46,7 +46,7 @@ def published_name(name: str, folder: Path) -> str:
 
 
 def published_snapshot(repository: str, *, weights: bool = True) -> Path:
-    """A folder of the cache, whatever folders of that name there are here."""
+    """The model's folder in the hub cache. A local folder of the same name is ignored."""
     _require_hub_name(repository)
     config = _cached(repository, CONFIG)
     if config and transformers_files.is_whole(config.parent, weights=weights):
@@ -55,7 +55,7 @@ def published_snapshot(repository: str, *, weights: bool = True) -> Path:
     weights_file = transformers_files.weights_file(listed)
     if CONFIG not in listed or not transformers_files.has_tokenizer(listed):
         cause = f"{repository} is not a Transformers model for text: it lacks a {CONFIG} or a tokenizer."
-        raise InputError(cause, "name one such as distilbert/distilgpt2; pictures take timm's or torchvision's models.")
+        raise InputError(cause, "use one such as distilbert/distilgpt2; for images, use a timm or torchvision model.")
     if weights and not weights_file:
         fix = "choose a model that has model.safetensors or pytorch_model.bin."
         raise InputError(f"{repository} has no weights for PyTorch.", fix)
@@ -79,9 +79,9 @@ def _require_hub_name(name: str) -> None:
         from huggingface_hub.utils import validate_repo_id
     except ImportError:
         fix = "pip install 'torchkiln-runtime[text]'."
-        raise InputError("a model of the hub needs huggingface-hub, which is not installed.", fix) from None
+        raise InputError("a hub model needs huggingface-hub, which is not installed.", fix) from None
     try:
         validate_repo_id(name)
     except ValueError:
-        fix = "name a model as in distilbert/distilgpt2, or give its folder."
+        fix = "use a hub name such as distilbert/distilgpt2, or a model folder."
         raise InputError(f"there is no model or folder {local.shown(name)}.", fix) from None

@@ -7,23 +7,23 @@ from typing import Any
 
 from kiln.errors import InputError, KilnError
 
-_ANSWER_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _MIRROR = "set HF_ENDPOINT to a mirror that this machine reaches, such as https://hf-mirror.com"
 _OTHERWISE = "or run `kiln fetch MODEL --to DIR` on a machine that has a network, and train with --model DIR."
 _REFUSALS = (401, 403, 404)
-"""The hub hides an unknown model behind 401, and mirrors answer either of the others."""
+"""For an unknown model, the hub returns 401, and mirrors return 403 or 404."""
 
 
 def look(repository: str, method: str, url: str) -> Any:
-    """One request, where a download would retry for minutes. Any answer but a closed gate will do."""
+    """Probes the hub with one request, since a download would retry for minutes. Raises for a gated model."""
     import huggingface_hub as hub
     from huggingface_hub.utils import build_hf_headers
 
     if hub.constants.HF_HUB_OFFLINE:
-        fix = f"unset it (HF_ENDPOINT names a mirror); {_OTHERWISE}"
+        fix = f"unset it (HF_ENDPOINT selects a mirror); {_OTHERWISE}"
         raise InputError(f"{repository} is not in the model cache, and HF_HUB_OFFLINE is set.", fix)
     try:
-        answer = hub.get_session().request(method, url, headers=build_hf_headers(), timeout=_ANSWER_SECONDS)
+        answer = hub.get_session().request(method, url, headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # the types depend on which HTTP library this version of the client uses
         cause = f"{repository} is not in the model cache, and {_address()} cannot be reached ({type(error).__name__})."
         raise KilnError(cause, f"{_MIRROR}; {_OTHERWISE}") from None
@@ -47,7 +47,7 @@ def list_files(repository: str) -> set[str]:
 
 
 def download(repository: str, filename: str) -> Path:
-    """Into the cache."""
+    """Downloads one file into the hub cache."""
     import huggingface_hub as hub
 
     try:
@@ -78,7 +78,7 @@ def _gated(repository: str) -> InputError:
 
 
 def _address() -> str:
-    """Without a password."""
+    """The hub's endpoint, without credentials."""
     import huggingface_hub as hub
 
     return re.sub(r"//[^/]*@", "//", hub.constants.ENDPOINT)

@@ -1,4 +1,4 @@
-"""How many tokens a Transformers model takes."""
+"""The maximum sequence length of a Transformers model."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def length_limit(config: Any, tokenizer: Any) -> int | None:
 
 
 def _positions_after_padding(config: Any) -> list[int]:
-    """RoBERTa and its kin number the positions from the padding id on."""
+    """RoBERTa-style models start their position IDs after the padding ID."""
     import transformers
 
     if config.model_type == "prophetnet":  # it looks one position ahead too

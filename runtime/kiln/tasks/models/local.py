@@ -1,4 +1,4 @@
-"""Models that are named by a folder."""
+"""Models in a local folder."""
 
 import json
 import os
@@ -13,7 +13,7 @@ _FILL = "`kiln fetch MODEL --to DIR`"
 
 def folder_named(name: str) -> Path | None:
     path = os.path.expanduser(name)  # noqa: PTH111  (Path's raises for an unknown user)
-    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112  (Path's raises for a closed parent)
+    return Path(path) if os.path.isdir(path) else None  # noqa: PTH112  (Path's raises for an unreadable parent)
 
 
 def looks_like_path(name: str) -> bool:
@@ -22,13 +22,15 @@ def looks_like_path(name: str) -> bool:
 
 
 def shown(name: str) -> str:
-    """An address may hold a password."""
+    """The name for messages. A URL is hidden, since it may hold a password."""
     return "at that address" if "://" in name else repr(name)
 
 
 def missing(name: str) -> InputError:
     if os.path.lexists(name):
-        return InputError(f"the model {name} is not a folder.", f"give the folder of its files; {_FILL} makes one.")
+        return InputError(
+            f"the model {name} is not a folder.", f"pass the folder that holds its files; {_FILL} makes one."
+        )
     return InputError(f"there is no model folder {name}.", "check the path; in a container, mount the folder.")
 
 
@@ -44,7 +46,7 @@ def noted_model(folder: Path) -> str:
     try:
         return str(json.loads((folder / NOTE).read_bytes())["model"])
     except (OSError, ValueError, KeyError, TypeError):
-        cause = f"{folder} is not the folder of a picture model: it has no {NOTE} that can be read."
+        cause = f"{folder} is not the folder of an image model: it has no {NOTE} that can be read."
         raise InputError(cause, f"make one with {_FILL}, from a timm name or torchvision/NAME.") from None
 
 

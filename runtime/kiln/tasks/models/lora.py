@@ -11,7 +11,7 @@ from kiln.tasks.models.head import head_modules
 
 _WEIGHTS = "adapter_model.safetensors"
 _MAMBA = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
-"""Their fused kernels read the weight of out_proj, and would pass an adapter by."""
+"""Their fused kernels read the weight of out_proj, and would bypass an adapter."""
 
 
 def with_adapters(model: Any, *, rank: int, causal: bool, base_name: str) -> nn.Module:
@@ -24,19 +24,19 @@ def with_adapters(model: Any, *, rank: int, causal: bool, base_name: str) -> nn.
         options["exclude_modules"] = unfit
     if causal:
         return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
-    # The new head has nothing to adapt, and is trained whole.
+    # The new head has nothing to adapt, and is trained in full.
     config = peft.LoraConfig(task_type="SEQ_CLS", modules_to_save=list(head_modules(model)), **options)
     return peft.get_peft_model(model, config)
 
 
 def _is_unfit(layer: nn.Linear) -> bool:
-    """Such a layer returns more than its product, or multiplies group by group."""
+    """LoRA cannot wrap MoE routers, which return extra outputs, or grouped linear layers."""
     return type(layer).__name__.endswith(("Router", "GroupedLinear"))
 
 
 def save_adapter(model: Any, folder: Path, *, new_weights: Collection[str]) -> None:
     """`new_weights` are those that the base model lacks, such as a pooler: without them the adapter is of no use."""
-    # Left to itself, peft asks the hub whether the embeddings have changed.
+    # By default peft asks the hub whether the embeddings have changed.
     model.save_pretrained(folder, save_embedding_layers=False)
     frozen = {
         name: weight.detach().contiguous()

@@ -1,4 +1,4 @@
-"""Asks a Transformers model, with a few tokens on the CPU, what its config does not tell."""
+"""Runs a Transformers model on a few tokens on the CPU, to detect behavior that its config does not state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ _HALF_ROUNDING = 0.05
 
 
 def padding_side(model: Any, tokens: list[int], pad: int) -> Literal["left", "right"]:
-    """The side on which padding leaves a classifier's logits alone. XLNet reads the last position, even padding."""
+    """The side on which padding does not change a classifier's logits. XLNet reads the last position, even padding."""
     mask, padding = [1] * len(tokens), [pad] * _PADDING
     with _evaluating(model):
         alone = _logits(model, [tokens], [mask])

@@ -1,4 +1,4 @@
-"""A small network that needs no download, for digits and other tiny pictures."""
+"""A small network that needs no download, for digits and other tiny images."""
 
 from torch import nn
 

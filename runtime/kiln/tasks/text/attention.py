@@ -1,11 +1,11 @@
-"""Attention for which Transformers builds no mask. To build one it reads the padding back from the GPU."""
+"""Skips Transformers' attention mask construction, which synchronizes with the GPU to read the padding."""
 
 from typing import Any
 
 from kiln.tasks.text.first_token import ENCODERS
 
 _DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
-"""Their attention is plainly causal, but for a sliding window. Padding comes last, where no token looks."""
+"""Their attention is purely causal, apart from a sliding window, so no token attends to right padding."""
 _NAME = "kiln_no_mask"
 
 
@@ -19,7 +19,7 @@ def takes_ready_masks(model: Any) -> bool:
 
 
 def skip_mask_building(model: Any, max_length: int, *, has_padding: bool) -> None:
-    """Only where the model is known to need no mask. Within a capture, it would build one all the same."""
+    """Only where the model is known to need no mask. During CUDA graph capture it would build one anyway."""
     import transformers
 
     config = model.config

@@ -1,4 +1,4 @@
-"""An encoder's classifier reads only the first token, so the last feed-forward part need not compute the rest."""
+"""An encoder's classifier reads only the first token, so the last feed-forward layer can skip the others."""
 
 from typing import Any
 

@@ -28,8 +28,8 @@ from kiln.tasks.text.attention import is_well_known, takes_ready_masks
 from kiln.tasks.text.first_token import compute_first_token_only
 
 _USUAL_MAX_LENGTH = 512
-_CHARACTERS_A_TOKEN = 64
-"""More than any text averages. What lies beyond is cut off anyway, and would only take time and memory."""
+_CHARACTERS_PER_TOKEN = 64
+"""A generous bound on characters per token. Text beyond it would be truncated anyway, so is not tokenized."""
 _NEW_IN_BODY = r"pooler|^perceiver\.decoder\."
 _PROBE, _PROBE_TOKENS = "a few words to try the model with", 12
 
@@ -49,7 +49,7 @@ class LanguageModel:
                     f"this needs {package}, which is not installed.", "pip install 'torchkiln-runtime[text]'."
                 )
         if "/" in self.name or "-" not in self.name:  # no timm name has a hyphen, and asking imports timm
-            self._refuse_picture_model()
+            self._refuse_image_model()
         self._folder = snapshot(self.name, weights=self.pretrained)
         import transformers
 
@@ -60,11 +60,11 @@ class LanguageModel:
         if not has_tokenizer([path.name for path in self._folder.iterdir()]):  # Transformers would make an empty one
             raise InputError(f"{self.name} has no tokenizer.", "add one with tokenizer.save_pretrained(FOLDER).")
         self._vocab_size = getattr(self._config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
-        # Some models begin each text with a token of their own, and prompts will have it.
+        # Some models begin each text with a BOS token, and prompts will have it too.
         self._beginning = [token for token in self._ids(["a"])[0][:1] if token == self.tokenizer.bos_token_id]
         self._at_a_beginning = True
         self._settle_padding()
-        # Their classifiers read the end token, and refuse a batch whose texts differ in the number of those.
+        # Encoder-decoder classifiers read the EOS token, and require the same number of them in every text.
         self.end_token = self.tokenizer.eos_token if self._config.is_encoder_decoder and not self._causal else None
         with self._loading():
             self._limit = length_limit(self._config, self.tokenizer)
@@ -75,16 +75,16 @@ class LanguageModel:
 
     @property
     def usual_lr(self) -> float:
-        """For fine-tuning all of it. The deeper a model, the lower the rate at which it stays stable."""
+        """The default learning rate for full fine-tuning. Deeper models need a lower one to stay stable."""
         layers = getattr(self._config, "num_hidden_layers", 12)
         return 5e-5 if layers <= 12 else 2e-5
 
     def encoder(self) -> Encoder:
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
-        recipe = f"{self._beginning} {self.tokenizer.eos_token_id}" if self._causal else f"{self.max_length} at most"
-        identity = f"{hashlib.sha256(rules.encode()).hexdigest()} {recipe} {self._vocab_size} {self.end_token}"
-        return Encoder(identity, self._encode_to_continue if self._causal else self._encode_to_classify)
+        params = f"{self._beginning} {self.tokenizer.eos_token_id}" if self._causal else f"{self.max_length} at most"
+        identity = f"{hashlib.sha256(rules.encode()).hexdigest()} {params} {self._vocab_size} {self.end_token}"
+        return Encoder(identity, self._encode_for_causal_lm if self._causal else self._encode_for_classification)
 
     def build(self, classes: Sequence[str]) -> nn.Module:
         import transformers
@@ -104,7 +104,7 @@ class LanguageModel:
             self._probe(model)
             model = self._adapted(model)
         for weight in model.parameters():
-            if weight.requires_grad:  # an optimiser's small updates would vanish in half precision
+            if weight.requires_grad:  # an optimizer's small updates would vanish in half precision
                 weight.data = weight.data.float()
         return model.train()
 
@@ -116,7 +116,7 @@ class LanguageModel:
             model.config.use_cache = model.config.get_text_config().use_cache = self._causal
             model.save_pretrained(folder, max_shard_size="1000GB")
             tokenizer = self._tokenizer_to_save
-            if not self._causal:  # a language model's side is for generating
+            if not self._causal:  # a causal LM keeps its padding side, for generation
                 tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = self.padding_side
             tokenizer.save_pretrained(folder)
 
@@ -154,24 +154,24 @@ class LanguageModel:
         last = min(self._vocab_size, len(self.tokenizer)) // 2
         if probing.sees_later_tokens(model, [max(0, last - place) for place in range(length // 2 * 2)]):
             cause = f"{self.name} is not a causal language model: it sees the tokens that it should predict."
-            raise InputError(cause, "name one such as distilbert/distilgpt2.")
+            raise InputError(cause, "use one such as distilbert/distilgpt2.")
 
     def _settle_padding(self) -> None:
         tokenizer: Any = self.tokenizer
         candidates = filter(None, (tokenizer.pad_token, tokenizer.eos_token, tokenizer.unk_token))
         token = next((each for each in candidates if tokenizer.convert_tokens_to_ids(each) < self._vocab_size), None)
         if token is None:
-            cause = f"the tokenizer of {self.name} has no padding, end or unknown token that the model knows."
+            cause = f"the tokenizer of {self.name} has no padding, EOS or unknown token in the model's vocabulary."
             raise InputError(cause, "save a copy with tokenizer.pad_token set to one of its tokens.")
         tokenizer.pad_token = token
         self._config.pad_token_id = self._config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
-    def _encode_to_classify(self, rows: list[Row]) -> list[list[int]]:
-        texts = [row.text[: self.max_length * _CHARACTERS_A_TOKEN] for row in rows]
+    def _encode_for_classification(self, rows: list[Row]) -> list[list[int]]:
+        texts = [row.text[: self.max_length * _CHARACTERS_PER_TOKEN] for row in rows]
         texts = [text.replace(self.end_token, " ") for text in texts] if self.end_token else texts
         return self._ids(texts, truncation=True, max_length=self.max_length)
 
-    def _encode_to_continue(self, rows: list[Row]) -> list[list[int]]:
+    def _encode_for_causal_lm(self, rows: list[Row]) -> list[list[int]]:
         end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
         encoded = self._ids([row.text for row in rows], add_special_tokens=False, verbose=False)
         for row, tokens in zip(rows, encoded, strict=True):
@@ -180,13 +180,13 @@ class LanguageModel:
         return encoded
 
     def _require_loaded(self, model: Any) -> None:
-        """Transformers would go on with random weights. Only a classifier's head and pooler may be new."""
+        """Transformers would initialize missing weights at random. Only a classifier's head and pooler may be new."""
         names = self._new_weights
         body = f"{model.base_model_prefix}."
         if lacking := sorted(
             name for name in names if self._causal or (name.startswith(body) and not re.search(_NEW_IN_BODY, name))
         ):
-            cause = f"{len(lacking)} weights of {self.name} are missing or of another shape, such as {lacking[0]}."
+            cause = f"{len(lacking)} weights of {self.name} are missing or have the wrong shape, such as {lacking[0]}."
             raise InputError(cause, "save it again with save_pretrained, from the model itself and not a compiled one.")
 
     def _ids(self, texts: list[str], **options: Any) -> list[list[int]]:
@@ -208,10 +208,10 @@ class LanguageModel:
         base_name = published_name(self.name, self._folder)
         return lora.with_adapters(model, rank=self._lora_rank, causal=self._causal, base_name=base_name)
 
-    def _refuse_picture_model(self) -> None:
+    def _refuse_image_model(self) -> None:
         if not local.folder_named(self.name) and is_image_model(self.name):
             raise InputError(
-                f"{self.name} is a model for pictures, and the data is text.", "drop --model, or name one for text."
+                f"{self.name} is a model for images, and the data is text.", "omit --model, or choose a text model."
             )
 
     def _require_fitting_kind(self) -> None:
@@ -224,10 +224,10 @@ class LanguageModel:
                 kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
                 and kind not in transformers.MODEL_FOR_MASKED_LM_MAPPING
             )
-            cause, fix = "is not a causal language model", "name one such as distilbert/distilgpt2."
+            cause, fix = "is not a causal language model", "use one such as distilbert/distilgpt2."
         else:
             fits = kind in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-            cause, fix = "cannot classify text", "name one such as distilbert/distilbert-base-uncased."
+            cause, fix = "cannot classify text", "use one such as distilbert/distilbert-base-uncased."
         if not fits:
             raise InputError(f"{self.name} {cause}.", fix)
 
@@ -246,13 +246,13 @@ class LanguageModel:
             raise
         except ImportError as error:
             cause = f"{self.name} needs a package that is not installed: {_first_lines(error)}"
-            raise InputError(cause, "add it to the image's requirements, or choose another model.") from None
-        except Exception as error:  # each architecture and tokenizer has its own
+            raise InputError(cause, "add it to the container image's requirements, or choose another model.") from None
+        except Exception as error:  # each architecture and tokenizer raises its own types
             if "CVE-2025-32434" in str(error):
                 raise InputError(
                     f"{self.name} has its weights only as pytorch_model.bin, which Transformers refuses to load "
                     f"with a torch before 2.6; this is {torch.__version__}.",
-                    "use a cell with torch 2.6 or later, or a model that has model.safetensors.",
+                    "use a container image with torch 2.6 or later, or a model that has model.safetensors.",
                 ) from None
             fix = f"if files are damaged or missing in {self._folder}, fetch them again; else choose another model."
             raise InputError(f"cannot load {self.name}: {_first_lines(error)}", fix) from None
@@ -264,7 +264,7 @@ def _first_lines(error: Exception) -> str:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """A new head is meant, and so is all else that the libraries remark on."""
+    """Silences the libraries' expected warnings, such as the one about a newly initialized head."""
     from transformers.utils import logging
 
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

@@ -1,4 +1,4 @@
-"""Classifies text, or teaches a language model to continue it."""
+"""The text classification and causal language modeling tasks."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -17,7 +17,7 @@ from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors
 from kiln.tasks.text.attention import skip_mask_building
 from kiln.tasks.text.language_model import LanguageModel
 
-_MOST_ROWS_SEARCHED = 200_000
+_MAX_ROWS_SEARCHED = 200_000
 _SHOWN_CHARACTERS = 100
 
 
@@ -28,7 +28,7 @@ class _TextTask(Task):
     def __init__(
         self,
         model: LanguageModel,
-        selection: DataSplits,
+        splits: DataSplits,
         *,
         train: BatchSource,
         val: BatchSource,
@@ -39,8 +39,8 @@ class _TextTask(Task):
     ) -> None:
         self._overview = overview or {}
         self._model, self._column, self._val_table = model, column, val_table
-        self._classes: Sequence[str] = selection.classes
-        self.selection, self.train_set, self.val_set, self.defaults = selection, train, val, defaults
+        self._classes: Sequence[str] = splits.classes
+        self.selection, self.train_set, self.val_set, self.defaults = splits, train, val, defaults
         lengths = [lengths_of(source) for source in (train, val)]
         self._all_full = all(each is not None and (each == model.max_length).all() for each in lengths)
         self.rebuilds_frozen = model.pretrained
@@ -61,7 +61,7 @@ class _TextTask(Task):
 
     def pad_for_graph(self, batch: Tensors) -> Tensors:
         ids = batch["input_ids"]
-        # Four lengths for each doubling, so that a quarter is added at most: 20 graphs serve up to 512 tokens.
+        # Four lengths for each doubling, so padding adds at most a quarter: 20 graphs serve up to 512 tokens.
         multiple = max(8, 2 ** (ids.shape[1] - 1).bit_length() // 8)
         length = max(1, min(self._model.max_length, -(-ids.shape[1] // multiple) * multiple))
         return _padded(batch, length)
@@ -74,7 +74,7 @@ class _TextTask(Task):
         return model(input_ids=ids, attention_mask=self._mask(mask)).logits
 
     def _mask(self, mask: Tensor) -> Tensor | None:
-        """Transformers looks into a plain mask for padding, which makes the host wait for the card."""
+        """Transformers checks a 2-D mask for padding, which forces a GPU synchronization."""
         if not self._model.takes_ready_masks:
             return mask
         return None if self._all_full else mask.bool()[:, None, None, :]
@@ -132,10 +132,10 @@ class TextClassification(_TextTask):
         return {"accuracy": outputs.argmax(1) == batch["labels"]}
 
     def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
-        """As they are written, if they are early enough in the table; else from their tokens."""
+        """The original texts, if they are early enough in the table, or else their decoded tokens."""
         assert self.selection
         places = [int(self.selection.val.rows[index]) for index in indexes]
-        wanted, last = set(places), max((place for place in places if place < _MOST_ROWS_SEARCHED), default=-1)
+        wanted, last = set(places), max((place for place in places if place < _MAX_ROWS_SEARCHED), default=-1)
         rows = (row for row in self._val_table.rows() if isinstance(row, Row)) if self._val_table else ()
         found = {place: row for place, row in enumerate(islice(rows, last + 1)) if place in wanted}
         return [
@@ -156,7 +156,7 @@ class CausalLanguageModeling(_TextTask):
     compile_loss = True
 
     def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
-        # The targets move, not the logits, which are far larger.
+        # Shift the targets rather than the logits, which are far larger.
         losses = nn.functional.cross_entropy(
             outputs.flatten(0, 1).float(), _next_ids(batch).flatten(), reduction="none"
         )

@@ -1,4 +1,4 @@
-"""Makes the task for class folders, or for the digits."""
+"""Builds the image classification task, for class folders or for scikit-learn's digits."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from kiln.data.holdout import hold_out
 from kiln.data.overview import overview_of, some, unused_files
 from kiln.data.splits import Split, make_splits, require_trainable
 from kiln.data.vision import digits
-from kiln.data.vision.bit_depth import bits_in_use, remarks_on_depth
+from kiln.data.vision.bit_depth import bits_in_use, check_bit_depth
 from kiln.data.vision.dataset import LabeledImages
 from kiln.data.vision.decoding import ALL_BITS
 from kiln.data.vision.device_augment import DeviceAugment
@@ -23,15 +23,15 @@ from kiln.tasks.models.architecture import Architecture
 from kiln.tasks.task import Defaults, Task
 from kiln.tasks.vision.classification import BIT_DEPTH, ImageClassification
 
-_TINY_PICTURE = 64
-"""Up to this size a random crop leaves too little to recognise."""
+_TINY_IMAGE = 64
+"""Up to this size a random crop leaves too little to recognize."""
 _LARGE_DATA = 10_000
 
 
 def digits_task(settings: Settings) -> tuple[Task, Settings]:
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
-    view = ImageTransform(size=settings.image_size or 8, augment=settings.augment or "none")
-    device_augment = _device_augment(settings, view, flip=bool(settings.flip))
+    transform = ImageTransform(size=settings.image_size or 8, augment=settings.augment or "none")
+    device_augment = _device_augment(settings, transform, flip=bool(settings.flip))
     whole = digits.load_digits()
     train, val = map(whole.subset, hold_out(whole.labels, 0.2, settings.seed))
     task = ImageClassification(
@@ -39,12 +39,12 @@ def digits_task(settings: Settings) -> tuple[Task, Settings]:
         classes=digits.CLASSES,
         train=train,
         val=val,
-        view=view,
+        view=transform,
         device_augment=device_augment,
         defaults=Defaults(epochs=8, batch_size=64, lr=5e-3),
         overview={"training data": "scikit-learn's digits", "validation data": "held out of the training data"},
     )
-    return task, _filled(settings, view, device_augment)
+    return task, _filled(settings, transform, device_augment)
 
 
 def folder_task(settings: Settings, found: DataPaths, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
@@ -53,35 +53,35 @@ def folder_task(settings: Settings, found: DataPaths, resumed: dict[str, Any] | 
     val = index_images(found.val, "--val", cache_folder(settings.cache)) if found.val else None
     indexes = [data, val] if val else [data]
     headers = np.concatenate([index.headers for index in indexes])
-    bits = resumed.get(BIT_DEPTH, ALL_BITS) if resumed else bits_in_use(headers)  # weights know only their own scale
-    remarks = [*found.remarks, *(remark for index in indexes for remark in index.remarks)]
-    remarks += remarks_on_depth(headers, bits)
-    selection = make_splits(
-        data.census, val.census if val else None, seed=settings.seed, any_order=False, remarks=remarks
+    bits = resumed.get(BIT_DEPTH, ALL_BITS) if resumed else bits_in_use(headers)  # resuming keeps the input scale
+    findings = [*found.findings, *(finding for index in indexes for finding in index.findings)]
+    findings += check_bit_depth(headers, bits)
+    splits = make_splits(
+        data.samples, val.samples if val else None, seed=settings.seed, any_order=False, findings=findings
     )
-    require_trainable(selection, settings.max_skipped)
+    require_trainable(splits, settings.max_skipped)
     size = settings.image_size or architecture.image_size
-    view = ImageTransform(size=size, augment=settings.augment or _usual_augment(size, len(selection.train)))
-    device_augment = _device_augment(settings, view, flip=settings.flip is not False)
+    transform = ImageTransform(size=size, augment=settings.augment or _usual_augment(size, len(splits.train)))
+    device_augment = _device_augment(settings, transform, flip=settings.flip is not False)
     unused = unused_files(found, (path for index in indexes for path in index.unused), has_val=bool(val))
     places = [str(place) for place in (found.train, found.val) if place]
     task = ImageClassification(
         architecture=architecture,
-        classes=selection.classes,
-        train=_labelled(data, selection.train, bits),
-        val=_labelled(val or data, selection.val, bits),
-        overview=overview_of(selection, places, {"unused files": some(unused)} if unused else {}),
-        view=view,
+        classes=splits.classes,
+        train=_labeled_images(data, splits.train, bits),
+        val=_labeled_images(val or data, splits.val, bits),
+        overview=overview_of(splits, places, {"unused files": some(unused)} if unused else {}),
+        view=transform,
         device_augment=device_augment,
-        defaults=_defaults(architecture, size, len(selection.train)),
-        downscale=settings.downscale and view.augment == "crop",
+        defaults=_defaults(architecture, size, len(splits.train)),
+        downscale=settings.downscale and transform.augment == "crop",
     )
-    task.selection = selection
-    return task, _filled(settings, view, device_augment)
+    task.selection = splits
+    return task, _filled(settings, transform, device_augment)
 
 
-def _device_augment(settings: Settings, view: ImageTransform, *, flip: bool) -> DeviceAugment:
-    photos = view.augment == "crop"
+def _device_augment(settings: Settings, transform: ImageTransform, *, flip: bool) -> DeviceAugment:
+    photos = transform.augment == "crop"
     return DeviceAugment(
         flip=flip,
         jitter=0.2 * photos if settings.color_jitter is None else settings.color_jitter,
@@ -90,33 +90,33 @@ def _device_augment(settings: Settings, view: ImageTransform, *, flip: bool) -> 
 
 
 def _usual_augment(size: int, samples: int) -> str:
-    if size > _TINY_PICTURE:
+    if size > _TINY_IMAGE:
         return "crop"
-    # With many tiny pictures, a few epochs end before shifts pay.
+    # On a large dataset of tiny images, shifts do not help within a few epochs.
     return "shift" if samples < _LARGE_DATA else "none"
 
 
 def _defaults(architecture: Architecture, size: int, samples: int) -> Defaults:
-    """Small data needs the steps that small batches give; tiny pictures need large batches to fill the hardware."""
+    """A small dataset needs small batches to get enough steps. Tiny images need large ones to keep a GPU busy."""
     if samples < _LARGE_DATA:
         return Defaults(batch_size=32, lr=architecture.lr)
-    if size <= _TINY_PICTURE:
+    if size <= _TINY_IMAGE:
         return Defaults(batch_size=128, lr=3 * architecture.lr)
     return Defaults(batch_size=64, lr=architecture.lr)
 
 
-def _labelled(index: ImageIndex, part: Split, bits: int) -> LabeledImages:
+def _labeled_images(index: ImageIndex, part: Split, bits: int) -> LabeledImages:
     return LabeledImages(
         [index.paths[row] for row in part.rows], part.labels.astype(np.int64), index.headers[part.rows], bits
     )
 
 
-def _filled(settings: Settings, view: ImageTransform, device_augment: DeviceAugment) -> Settings:
+def _filled(settings: Settings, transform: ImageTransform, device_augment: DeviceAugment) -> Settings:
     return replace(
         settings,
         model=settings.model_name,
-        image_size=view.size,
-        augment=view.augment,
+        image_size=transform.size,
+        augment=transform.augment,
         flip=device_augment.flip,
         color_jitter=device_augment.jitter,
         erase=device_augment.erase,

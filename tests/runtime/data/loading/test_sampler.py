@@ -11,17 +11,23 @@ quick = settings(derandomize=True, max_examples=60, deadline=None)
 @quick
 @given(st.integers(1, 90), st.integers(1, 40), st.integers(0, 2**32 - 1), st.integers(0, 3))
 def test_an_epoch_counts_each_sample_once_in_full_batches(samples, batch_size, seed, epoch):
-    order = BatchSampler(samples=samples, batch_size=batch_size, seed=seed)
-    steps = [order.batch_indexes(epoch * order.steps_per_epoch + step) for step in range(order.steps_per_epoch)]
-    assert sorted(draw.index for draws in steps for draw in draws if not draw.padding) == list(range(samples))
-    assert all(len(draws) == batch_size and not draws.padding[0] for draws in steps)
-    assert [draw.index for draws in sequential_batches(samples, batch_size) for draw in draws] == list(range(samples))
+    sampler = BatchSampler(samples=samples, batch_size=batch_size, seed=seed)
+    steps = [sampler.batch_indexes(epoch * sampler.steps_per_epoch + step) for step in range(sampler.steps_per_epoch)]
+    assert sorted(
+        sample_index.index for sampled in steps for sample_index in sampled if not sample_index.padding
+    ) == list(range(samples))
+    assert all(len(sampled) == batch_size and not sampled.padding[0] for sampled in steps)
+    assert [
+        sample_index.index for sampled in sequential_batches(samples, batch_size) for sample_index in sampled
+    ] == list(range(samples))
 
 
 def test_order_and_randomness_follow_from_seed_epoch_and_position():
     def seen(seed, step, batch_size=50):
-        draws = BatchSampler(samples=50, batch_size=batch_size, seed=seed).batch_indexes(step)
-        return [draw.index for draw in draws], [draw.rng().random() for draw in draws]
+        sampled = BatchSampler(samples=50, batch_size=batch_size, seed=seed).batch_indexes(step)
+        return [sample_index.index for sample_index in sampled], [
+            sample_index.rng().random() for sample_index in sampled
+        ]
 
     first = seen(0, 0)
     assert len(set(first[1])) == 50
@@ -34,10 +40,10 @@ def test_order_and_randomness_follow_from_seed_epoch_and_position():
 @quick
 @given(st.integers(1, 40), st.integers(1, 5), st.integers(0, 2**32 - 1), st.integers(0, 9))
 def test_a_samples_random_numbers_depend_on_neither_the_batch_size_nor_the_ranks(batch_size, ranks, seed, step):
-    order = BatchSampler(samples=400, batch_size=batch_size, seed=seed)
+    sampler = BatchSampler(samples=400, batch_size=batch_size, seed=seed)
     epoch = BatchSampler(samples=400, batch_size=400, seed=seed)
-    share = shard_for_rank(order.batch_indexes(step), ranks - 1, ranks)
-    assert np.array_equal(share.uniform(13), epoch.batch_indexes(0).uniform(13)[share.positions])
+    shard = shard_for_rank(sampler.batch_indexes(step), ranks - 1, ranks)
+    assert np.array_equal(shard.uniform(13), epoch.batch_indexes(0).uniform(13)[shard.positions])
     assert len(np.unique([epoch.batch_indexes(0).uniform(13), epoch.batch_indexes(1).uniform(13)])) == 2 * 400 * 13
 
 
@@ -65,19 +71,28 @@ def test_duplicates_stay_on_one_side(samples, seed):
 
 @quick
 @given(st.integers(1, 300), st.integers(1, 20), st.integers(1, 5), st.booleans())
-def test_the_ranks_shares_hold_each_sample_once(samples, batch_size, ranks, grouped):
+def test_the_ranks_shards_hold_each_sample_once(samples, batch_size, ranks, grouped):
     lengths = np.random.default_rng(samples).integers(1, 99, samples) if grouped else None
-    order = BatchSampler(samples=samples, batch_size=batch_size, seed=0, lengths=lengths)
-    for steps in map(order.draws, range(order.steps_per_epoch)), sequential_batches(samples, batch_size, lengths):
-        shares = [[shard_for_rank(draws, rank, ranks) for rank in range(ranks)] for draws in steps]
-        assert all(len(set(map(len, step))) == 1 for step in shares)
-        counted = [draw.index for step in shares for share in step for draw in share if not draw.padding]
+    sampler = BatchSampler(samples=samples, batch_size=batch_size, seed=0, lengths=lengths)
+    for steps in (
+        map(sampler.batch_indexes, range(sampler.steps_per_epoch)),
+        sequential_batches(samples, batch_size, lengths),
+    ):
+        shards = [[shard_for_rank(sampled, rank, ranks) for rank in range(ranks)] for sampled in steps]
+        assert all(len(set(map(len, step))) == 1 for step in shards)
+        counted = [
+            sample_index.index
+            for step in shards
+            for shard in step
+            for sample_index in shard
+            if not sample_index.padding
+        ]
         assert sorted(counted) == list(range(samples))
 
 
 def test_grouping_by_length_saves_padding_and_keeps_the_batches_shuffled():
     lengths = np.random.default_rng(0).integers(1, 200, 3200)
-    order = BatchSampler(samples=3200, batch_size=32, seed=0, lengths=lengths)
-    longest = [max(lengths[draw.index] for draw in order.batch_indexes(step)) for step in range(100)]
+    sampler = BatchSampler(samples=3200, batch_size=32, seed=0, lengths=lengths)
+    longest = [max(lengths[sample_index.index] for sample_index in sampler.batch_indexes(step)) for step in range(100)]
     assert sum(longest) * 32 < 1.05 * lengths.sum()
     assert abs(np.corrcoef(longest, range(100))[0, 1]) < 0.3

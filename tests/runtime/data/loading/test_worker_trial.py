@@ -27,7 +27,7 @@ class Signed:
 def test_processes_are_tried_if_the_loop_waits_and_stay_if_faster(
     thread_wait, process_wait, reports, ends_in_processes
 ):
-    heard, now, in_processes, waits = [], [0.0], [], [0.0]
+    recorder, now, in_processes, waits = [], [0.0], [], [0.0]
 
     def clock():
         now[0] += waits.pop() if waits else 0
@@ -42,13 +42,13 @@ def test_processes_are_tried_if_the_loop_waits_and_stay_if_faster(
 
             return super()._timed(waited(), conclude)
 
-    steps = list(map(BatchSampler(samples=300, batch_size=5, seed=0).draws, range(60)))
-    trial = Timed(in_flight=4, report=lambda *said: heard.append(said), clock=clock)
+    steps = list(map(BatchSampler(samples=300, batch_size=5, seed=0).batch_indexes, range(60)))
+    trial = Timed(in_flight=4, report=lambda *message: recorder.append(message), clock=clock)
     with closing(Loader(workers=2, prefetch=2)) as loader:
-        for batch, draws in zip(loader.batches(Signed(), steps, trial), steps, strict=True):
-            assert batch.tensors["index"].tolist() == draws.indexes.tolist()
+        for batch, sampled in zip(loader.batches(Signed(), steps, trial), steps, strict=True):
+            assert batch.tensors["index"].tolist() == sampled.indexes.tolist()
             in_processes.append(bool(batch.tensors["pid"][0] != os.getpid()))
             waits.clear()
             now[0] += 1
-    assert (heard, any(in_processes), in_processes[-1]) == (reports, bool(reports), ends_in_processes)
+    assert (recorder, any(in_processes), in_processes[-1]) == (reports, bool(reports), ends_in_processes)
     assert not any(in_processes[:12])

@@ -68,7 +68,7 @@ def test_what_is_unclear_is_refused(table, lines, layout, message):
         table(lines, **layout)
 
 
-def test_flags_settle_it(table):
+def test_flags_override_detection(table):
     lines = ["a,B b,c,d", *lines_of("first of {n},second of {n},{bit},{word}")]
     assert next(table(lines, text_column="b_b", label_column="4").rows()) == ("second of 0", "good", "data.csv:2", True)
     assert next(table(["text,label", *lines_of("film {n},{word}")], header=False).rows())[:2] == ("text", "label")

@@ -54,7 +54,7 @@ def texts_of(path, **layout):
         (["★★★☆☆ ¯\\_(ツ)_/¯", "😀😀 ±§¶"], "utf-8"),
     ],
 )
-def test_the_encoding_is_told(tmp_path, texts, encoding):
+def test_the_encoding_is_detected(tmp_path, texts, encoding):
     assert texts_of(saved(tmp_path, texts, encoding)) == texts
 
 
@@ -85,12 +85,12 @@ def test_a_byte_order_mark_outranks_the_flag(tmp_path):
 
 def test_a_damaged_row_costs_only_itself(tmp_path):
     path = saved(tmp_path, WESTERN, "utf-8", tail=b"cut in caf\xc3\t1\n")
-    cause = "its text holds bytes that are not characters in the file's encoding"
+    cause = "its text has bytes that are not valid in the file's encoding"
     assert texts_of(path) == [*WESTERN, Unreadable("data.txt:6", cause)]
 
 
 @pytest.mark.parametrize(
-    ("given", "message"), [("utf-8", "is not in utf-8"), ("utf-16", "is not in utf-16"), ("gbq", "not an encoding")]
+    ("given", "message"), [("utf-8", "is not in utf-8"), ("utf-16", "is not in utf-16"), ("gbq", "not a text encoding")]
 )
 def test_a_wrong_flag_is_refused(tmp_path, given, message):
     with pytest.raises(InputError, match=message):

@@ -4,7 +4,7 @@ from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, Row, open_table
 from kiln.errors import InputError
 
-UNLABELLED = Layout(labelled=False)
+UNLABELED = Layout(labelled=False)
 
 
 def fill(folder, files):
@@ -15,9 +15,9 @@ def fill(folder, files):
 
 
 def test_shards_are_read_in_order_and_again(tmp_path):
-    litter = dict.fromkeys(["README.txt", "LICENSE.txt", "notes.md", ".a.csv", "~$a.xlsx", "__MACOSX/a.csv"], "?")
+    junk = dict.fromkeys(["README.txt", "LICENSE.txt", "notes.md", ".a.csv", "~$a.xlsx", "__MACOSX/a.csv"], "?")
     shards = {"0.csv": "text,label\n", "a/2.jsonl": '{"text": "two", "label": 0}', "b.csv": "label;text\n1,0;three"}
-    table = open_table(fill(tmp_path, litter | shards), Layout())
+    table = open_table(fill(tmp_path, junk | shards), Layout())
     assert table.files == tuple(tmp_path / name for name in shards)
     assert list(table.rows()) == list(table.rows()) == [Row("two", "0", "a/2.jsonl:1"), Row("three", "1", "b.csv:2")]
 
@@ -33,7 +33,7 @@ def test_class_folders(tmp_path):
         Row("Dull.\nSlow.", "neg", "neg/1.txt"),
         Unreadable("neg/2.txt", "its text is empty"),
         Row("Fine, really", "pos", "pos/deep/1.txt"),
-        Unreadable("urls.txt", "it is in no class folder"),
+        Unreadable("urls.txt", "it is not in a class folder"),
     ]
 
 
@@ -51,7 +51,7 @@ def test_a_folder_without_data_says_what_it_has(tmp_path):
 def test_passages_join_to_the_file(tmp_path):
     text = "".join(f"  Line {at}, with some words.\n" for at in range(5000)) + "\n"
     fill(tmp_path, {"a.txt": "\ufeff" + text.replace("\n", "\r\n"), "b.txt": "", "c.md": "# Short"})
-    *rows, last = open_table(tmp_path, UNLABELLED).rows()
+    *rows, last = open_table(tmp_path, UNLABELED).rows()
     assert "".join(row.text for row in rows) == text
     assert all(1000 <= len(row.text) < 1030 and row.text.endswith("\n") for row in rows[:-1])
     assert [row.ends_document for row in rows] == [False] * (len(rows) - 1) + [True]
@@ -61,7 +61,7 @@ def test_passages_join_to_the_file(tmp_path):
 
 @pytest.mark.parametrize(("unit", "start"), [(" words", " words"), ("没有空格", "没有空格")])
 def test_an_endless_line_is_cut(tmp_path, unit, start):
-    rows = list(open_table(fill(tmp_path, {"a.txt": unit * 300_000}) / "a.txt", UNLABELLED).rows())
+    rows = list(open_table(fill(tmp_path, {"a.txt": unit * 300_000}) / "a.txt", UNLABELED).rows())
     assert "".join(row.text for row in rows) == unit * 300_000
     assert all(len(row.text) <= 20_000 and row.text.startswith(start) for row in rows)
 

@@ -81,7 +81,7 @@ def test_json_lines_that_cannot_be_read_are_named(tmp_path):
         EXPECTED[1],
         Unreadable("d.jsonl:5", "its text is a list or an object"),
         Unreadable("d.jsonl:6", "its label is empty"),
-        Unreadable("d.jsonl:7", "its text holds bytes that are not characters in the file's encoding"),
+        Unreadable("d.jsonl:7", "its text has bytes that are not valid in the file's encoding"),
         Unreadable("d.jsonl:8", "it is not a JSON object"),
     ]
 
@@ -120,12 +120,12 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
         ("d.jsonl", b'{"messages": [{"role": "user"}]}', "no column that looks like texts; it has 'messages'"),
         ("d.xls", b"anything", r"(?s)\.xls workbook.*save it as \.xlsx"),
         ("d.xlsx", b"\xd0\xcf\x11\xe0", "one with a password"),
-        ("d.xlsx", b"text,label", "not a sound .xlsx workbook"),
-        ("d.parquet", b"PAR1\x15 cut short", "not a sound Parquet file"),
+        ("d.xlsx", b"text,label", "not a valid .xlsx workbook"),
+        ("d.parquet", b"PAR1\x15 cut short", "not a valid Parquet file"),
         ("d.parquet", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("d.csv.gz", gzip.compress(b"text,label", mtime=0), "(?s)compressed.*unpack"),
         ("d.csv", bytes(range(256)) * 9, "is not text"),
-        ("d.dat", b"text,label", "does not tell its format"),
+        ("d.dat", b"text,label", "has no known file extension"),
     ],
 )
 def test_what_is_unsupported_is_named(tmp_path, name, content, message):
@@ -134,7 +134,7 @@ def test_what_is_unsupported_is_named(tmp_path, name, content, message):
         open_table(tmp_path / name, Layout())
 
 
-@pytest.mark.parametrize(("name", "message"), [("d.zip", "a zip archive"), ("d.xlsx", "not a sound .xlsx")])
+@pytest.mark.parametrize(("name", "message"), [("d.zip", "a zip archive"), ("d.xlsx", "not a valid .xlsx")])
 def test_a_zip_archive_is_refused(tmp_path, name, message):
     with zipfile.ZipFile(tmp_path / name, "w") as archive:
         archive.writestr("d.csv", "text,label")

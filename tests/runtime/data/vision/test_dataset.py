@@ -18,12 +18,12 @@ def load(*paths, size=4):
     return source.load_batch(BatchIndexes.of(range(len(paths))))
 
 
-def varied(view, picture, seed):
-    source = ImageSource(LabeledImages([picture], np.zeros(1, int)), view)
+def augmented(transform, image, seed):
+    source = ImageSource(LabeledImages([image], np.zeros(1, int)), transform)
     return source.load_batch(replace(BatchIndexes.of([0]), seed=seed)).tensors["pixels"][0].numpy()
 
 
-def test_an_unreadable_picture_keeps_its_slot_with_weight_zero(pictures):
+def test_an_unreadable_image_keeps_its_slot_with_weight_zero(pictures):
     good, cut, text, gone = (pictures / "red" / f"{number}.png" for number in range(4))
     cut.write_bytes(cut.read_bytes()[:200])
     text.write_text("<html>")
@@ -35,9 +35,9 @@ def test_an_unreadable_picture_keeps_its_slot_with_weight_zero(pictures):
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
-def test_every_mode_gives_the_same_grey(tmp_path, mode):
-    grey = Image.new("I;16", (6, 6), 102 * 257) if mode == "I;16" else Image.new("L", (6, 6), 102).convert(mode)
-    grey.save(tmp_path / "p.tiff")
+def test_every_mode_gives_the_same_gray(tmp_path, mode):
+    gray = Image.new("I;16", (6, 6), 102 * 257) if mode == "I;16" else Image.new("L", (6, 6), 102).convert(mode)
+    gray.save(tmp_path / "p.tiff")
     assert load(tmp_path / "p.tiff").tensors["pixels"].unique().tolist() == [102]
 
 
@@ -51,24 +51,24 @@ def test_a_photo_is_turned_upright(tmp_path):
 
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.integers(1, 300), st.integers(1, 300), st.sampled_from(["crop", "shift", "none"]), st.integers(0, 999))
-def test_a_view_stays_inside_any_picture(width, height, augment, seed):
-    view = ImageTransform(size=16, augment=augment, centre=0.875)
-    pixels = varied(view, np.full((height, width, 3), 9, np.uint8), seed)
+def test_a_crop_stays_inside_any_image(width, height, augment, seed):
+    transform = ImageTransform(size=16, augment=augment, center=0.875)
+    pixels = augmented(transform, np.full((height, width, 3), 9, np.uint8), seed)
     assert (pixels.shape, pixels.dtype) == ((16, 16, 3), np.uint8)
     assert (pixels == 9).all()
 
 
 @pytest.mark.parametrize(("augment", "distinct"), [("none", 1), ("shift", 9), ("crop", 99)])
 def test_augmentation_varies_as_much_as_it_is_asked_to(augment, distinct):
-    picture = np.random.default_rng(0).integers(0, 255, (400, 400, 3), np.uint8)
-    view = ImageTransform(size=16, augment=augment)
-    assert len({varied(view, picture, seed).tobytes() for seed in range(99)}) == distinct
+    image = np.random.default_rng(0).integers(0, 255, (400, 400, 3), np.uint8)
+    transform = ImageTransform(size=16, augment=augment)
+    assert len({augmented(transform, image, seed).tobytes() for seed in range(99)}) == distinct
 
 
-def test_listing_passes_over_litter_and_follows_links(pictures):
-    for litter in (".ipynb_checkpoints/a.png", "__MACOSX/a.png", "red/._0.png", "red/Thumbs.db", "empty/notes.txt"):
-        (pictures / litter).parent.mkdir(exist_ok=True)
-        (pictures / litter).touch()
+def test_listing_ignores_junk_and_follows_links(pictures):
+    for junk in (".ipynb_checkpoints/a.png", "__MACOSX/a.png", "red/._0.png", "red/Thumbs.db", "empty/notes.txt"):
+        (pictures / junk).parent.mkdir(exist_ok=True)
+        (pictures / junk).touch()
     (pictures / "blue/深/").mkdir()
     (pictures / "blue/深/A.JPG").symlink_to(pictures / "blue/0.png")
     (pictures / "blue/深/loop").symlink_to(pictures / "blue")
@@ -94,10 +94,10 @@ def test_what_is_unsupported_or_too_large_is_named(tmp_path):
     ]
 
 
-def test_the_view_is_what_pillow_gives():
-    picture = np.random.default_rng(0).integers(0, 255, (90, 120, 3), np.uint8)
-    expected = Image.fromarray(picture).crop((20, 5, 100, 85)).resize((32, 32), Image.Resampling.BILINEAR)
-    assert np.abs(ImageTransform(size=32, centre=8 / 9).preprocess(picture).astype(int) - expected).max() <= 1
+def test_preprocessing_matches_pillow():
+    image = np.random.default_rng(0).integers(0, 255, (90, 120, 3), np.uint8)
+    expected = Image.fromarray(image).crop((20, 5, 100, 85)).resize((32, 32), Image.Resampling.BILINEAR)
+    assert np.abs(ImageTransform(size=32, center=8 / 9).preprocess(image).astype(int) - expected).max() <= 1
 
 
 @pytest.mark.parametrize("name", ["p.jpg", "p.png"])
@@ -114,5 +114,5 @@ def test_downscaling_never_goes_below_what_is_asked(tmp_path, name, side):
 def test_a_header_tells_the_size_of_the_decoded_image(tmp_path_factory, height, width, shortest, suffix):
     path = str(tmp_path_factory.getbasetemp() / f"sized.{suffix}")
     Image.new("RGB", (width, height)).save(path)
-    (told,) = decoded_shapes(np.array([read_header(path)]), shortest)
-    assert tuple(told) == read_image(path, shortest).shape[:2]
+    (predicted,) = decoded_shapes(np.array([read_header(path)]), shortest)
+    assert tuple(predicted) == read_image(path, shortest).shape[:2]

@@ -13,7 +13,7 @@ from PIL import Image
 
 from kiln.data.loading.loader import Loader, read_batch
 from kiln.data.loading.sampler import BatchIndexes, BatchSampler
-from kiln.data.vision import dataset as pictures_module
+from kiln.data.vision import dataset as dataset_module
 from kiln.data.vision import device_crop
 from kiln.data.vision.transforms import ImageTransform
 from kiln.observe.events import Noted, Warned
@@ -35,8 +35,8 @@ def as_the_model_gets(batch):
     return (batch.store.gather(batch.tensors) if batch.store else batch.tensors) | {"weights": batch.weights}
 
 
-def assert_as_on_the_host(source, batch, draws):
-    expected = as_the_model_gets(source.load_on_host(draws))
+def assert_as_on_the_host(source, batch, sampled):
+    expected = as_the_model_gets(source.load_on_host(sampled))
     torch.testing.assert_close(as_the_model_gets(batch), expected, atol=0, rtol=0)
 
 
@@ -50,18 +50,18 @@ def assert_as_on_the_host(source, batch, draws):
 def test_the_device_gives_the_hosts_pixels_when_it_fills_and_when_it_is_full(shapes, augment, size, seed):
     rng = np.random.default_rng(seed)
     images = [rng.integers(0, 256, (*(sides[::-1] if tall else sides), 3), np.uint8) for *sides, tall in shapes]
-    source, order = (
+    source, sampler = (
         source_of(images, ImageTransform(size=size, augment=augment)),
         BatchSampler(samples=len(images), batch_size=3, seed=seed),
     )
-    for step in range(2 * order.steps_per_epoch):
-        batch = read_batch(source, draws := order.batch_indexes(step))
+    for step in range(2 * sampler.steps_per_epoch):
+        batch = read_batch(source, sampled := sampler.batch_indexes(step))
         assert "pixels" not in batch.tensors
-        assert step < order.steps_per_epoch or batch.new_samples.content is None
-        assert_as_on_the_host(source, batch, draws)
+        assert step < sampler.steps_per_epoch or batch.new_samples.content is None
+        assert_as_on_the_host(source, batch, sampled)
 
 
-def test_fine_stripes_turn_grey_and_not_into_a_pattern(monkeypatch):
+def test_fine_stripes_turn_gray_and_not_into_a_pattern(monkeypatch):
     monkeypatch.setattr(device_crop, "WORKSPACE_BYTES", 1)  # one image at a time
     stripes = np.zeros((100, 100, 3), np.uint8)
     stripes[::2] = 255
@@ -81,23 +81,23 @@ def asked(pictures, tmp_path):
 def test_files_that_changed_or_broke_after_their_index_was_made(asked, loader):
     source = open_task(asked)[0].train_set
     source.open_store(HERE)
-    larger, smaller, broken = source.labelled.pictures[:3]
+    larger, smaller, broken = source.data.images[:3]
     Image.new("RGB", (90, 70), "teal").save(larger)
     Image.new("RGB", (5, 9), "teal").save(smaller)
     with open(broken, "wb"):  # noqa: PTH123
         pass
-    steps = list(map(BatchSampler(samples=len(source), batch_size=11, seed=0).draws, range(12)))
+    steps = list(map(BatchSampler(samples=len(source), batch_size=11, seed=0).batch_indexes, range(12)))
     with closing(Loader(prefetch=2, **loader)) as reader:
-        for number, (batch, draws) in enumerate(zip(reader.batches(source, steps), steps, strict=True)):
-            if number == 8:  # batches that are on their way only have addresses
+        for number, (batch, sampled) in enumerate(zip(reader.batches(source, steps), steps, strict=True)):
+            if number == 8:  # prefetched batches hold only addresses
                 source.store.free()
-            assert [each.name for each in batch.unreadable] == [broken] * (2 in draws.indexes)
-            assert_as_on_the_host(source, batch, draws)
+            assert [each.name for each in batch.unreadable] == [broken] * (2 in sampled.indexes)
+            assert_as_on_the_host(source, batch, sampled)
 
 
 def test_each_image_is_decoded_once_and_the_result_is_that_of_the_host(asked, tmp_path, monkeypatch):
-    read, decode = [], pictures_module.read_image
-    monkeypatch.setattr(pictures_module, "read_picture", lambda *given: read.append(given) or decode(*given))
+    read, decode = [], dataset_module.read_image
+    monkeypatch.setattr(dataset_module, "read_image", lambda *given: read.append(given) or decode(*given))
     counts = []
     for epochs in (2, 3):
         read.clear()
@@ -110,7 +110,7 @@ def test_each_image_is_decoded_once_and_the_result_is_that_of_the_host(asked, tm
 
 def test_the_memory_is_given_back_before_the_micro_batch_shrinks(asked, tmp_path):
     task, settings = open_task(asked)
-    heard, prepare = Recorder(), task.prepare
+    recorder, prepare = Recorder(), task.prepare
 
     def short_of_memory(batch):
         store = task.train_set.store
@@ -119,9 +119,9 @@ def test_the_memory_is_given_back_before_the_micro_batch_shrinks(asked, tmp_path
         return prepare(batch)
 
     task.prepare = short_of_memory
-    plan = fit(task, settings, CPU, sinks=[heard])["plan"]
+    plan = fit(task, settings, CPU, sinks=[recorder])["plan"]
     assert (plan["data_on_device"]["value"], plan["micro_batch_size"]["value"]) == (False, 11)
-    assert [note.message for note in heard.of(Noted)] == [
+    assert [note.message for note in recorder.of(Noted)] == [
         "memory ran out in step 3, which went on without the images on the device"
     ]
     fit(*open_task(replace(asked, out=tmp_path / "whole")), CPU)
@@ -129,11 +129,11 @@ def test_the_memory_is_given_back_before_the_micro_batch_shrinks(asked, tmp_path
 
 
 def test_a_device_that_crops_wrongly_is_not_used(asked, monkeypatch):
-    crop, heard = device_crop.Cropper.__call__, Recorder()
+    crop, recorder = device_crop.Cropper.__call__, Recorder()
     monkeypatch.setattr(device_crop.Cropper, "__call__", lambda *given: crop(*given).flip(1))
-    summary = fit(*open_task(replace(asked, data_on_device=True)), CPU, sinks=[heard])
+    summary = fit(*open_task(replace(asked, data_on_device=True)), CPU, sinks=[recorder])
     assert (summary["status"], summary["plan"]["data_on_device"]["value"]) == ("done", False)
-    assert any("levels off the host's" in warning.cause for warning in heard.of(Warned))
+    assert any("levels off the host's" in warning.cause for warning in recorder.of(Warned))
 
 
 def test_photos_that_are_too_large_to_crop_there_stay_on_the_host(asked):

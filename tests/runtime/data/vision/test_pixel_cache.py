@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kiln.data.vision import dataset as pictures_module
+from kiln.data.vision import dataset as dataset_module
 from kiln.data.vision.pixel_cache import PixelCache, Room
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
@@ -40,14 +40,14 @@ def test_ranks_share_it_and_the_last_one_out_removes_it(room, paths):
     assert not list(room.folder.iterdir())
 
 
-def test_a_changed_file_or_view_is_noticed(room, paths):
+def test_a_changed_file_or_transform_invalidates_it(room, paths):
     fill(PixelCache(room, paths, "view"))
     assert PixelCache(room, paths, "another view").get(0) is None
     shutil.copy(paths[1], paths[0])
     assert PixelCache(room, paths, "view").get(0) is None
 
 
-def test_it_takes_only_its_room_and_gives_way_when_the_disk_fills(room, paths):
+def test_it_respects_its_size_limit_and_empties_when_the_disk_fills(room, paths):
     free = shutil.disk_usage(room.folder.parent).free
     assert fill(PixelCache(replace(room, most_bytes=1300), paths, "small")) == [True, True, False]
     assert fill(PixelCache(replace(room, free_bytes=int(1.5 * free)), paths, "tight")) == [False] * 3
@@ -59,8 +59,8 @@ def test_it_takes_only_its_room_and_gives_way_when_the_disk_fills(room, paths):
 
 
 def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(pictures, tmp_path, monkeypatch):
-    read, decode = [], pictures_module.read_image
-    monkeypatch.setattr(pictures_module, "read_picture", lambda *given: read.append(given) or decode(*given))
+    read, decode = [], dataset_module.read_image
+    monkeypatch.setattr(dataset_module, "read_image", lambda *given: read.append(given) or decode(*given))
     monkeypatch.setattr("kiln.trainer.setup.pixel_cache._FREE_FOR_OTHERS", 0)
 
     def run(**flags):

@@ -128,7 +128,7 @@ def test_fetch_fills_a_folder_with_real_files_and_can_be_repeated(server, capsys
     assert snapshot(MODEL) == folder
 
 
-def test_fetch_replaces_nobody_s_file(server):
+def test_fetch_never_overwrites_other_files(server):
     publish(server, *LIGHT, "model.safetensors")
     Path("model.safetensors").write_text("a week of training")
     with pytest.raises(InputError, match=r"model\.safetensors exists"):
@@ -142,7 +142,7 @@ def test_fetch_replaces_nobody_s_file(server):
 @pytest.mark.parametrize(
     ("name", "kept"), [("test_resnet", TINY), (f"timm/{TINY}", TINY), ("torchvision/squeezenet1_1",) * 2]
 )
-def test_a_picture_model_s_folder_needs_no_cache_and_no_network(monkeypatch, tmp_path, server, name, kept):
+def test_an_image_model_s_folder_needs_no_cache_and_no_network(monkeypatch, tmp_path, server, name, kept):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "hub"))
     if name.startswith("torchvision"):
         monkeypatch.setattr(torchvision.models.SqueezeNet1_1_Weights.DEFAULT.value, "url", f"{server.url}/s.pth")

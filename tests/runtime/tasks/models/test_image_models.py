@@ -70,7 +70,7 @@ def test_offline_with_an_empty_cache(server, use_hub):
         ("hf-hub:someone/model", "timm model"),
     ],
 )
-def test_an_unknown_model_names_near_ones(name, near):
+def test_an_unknown_model_suggests_similar_names(name, near):
     with pytest.raises(InputError, match="there is no model") as caught:
         find_architecture(name, pretrained=True)
     assert near in caught.value.fix

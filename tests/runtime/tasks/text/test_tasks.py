@@ -30,7 +30,7 @@ def models(tmp_path_factory):
     made = {
         kind: text_run(folder / kind, task) for kind, task in (("bert", "text-classification"), ("gpt", "causal-lm"))
     }
-    for path in made.values():  # those weights are too wild to learn from
+    for path in made.values():  # those weights are too large to train from
         config = transformers.AutoConfig.from_pretrained(path, initializer_range=0.05)
         getattr(transformers, config.architectures[0])(config).save_pretrained(path)
     return {kind: str(path) for kind, path in made.items()}
@@ -126,12 +126,12 @@ def test_a_language_models_loss_falls_and_is_the_one_of_transformers(corpus, fla
     [
         ({"objective": "causal-lm"}, "not a causal language model"),
         ({"max_length": 64}, "at most 32 tokens"),
-        ({"model": "resnet18"}, "a model for pictures"),
+        ({"model": "resnet18"}, "a model for images"),
         ({"image_size": 32}, "--image-size has no effect on text"),
     ],
 )
-def test_what_does_not_fit_is_refused(asked, flags, said):
-    with pytest.raises(InputError, match=said):
+def test_what_does_not_fit_is_refused(asked, flags, message):
+    with pytest.raises(InputError, match=message):
         open_task(replace(asked, **flags))
 
 
@@ -150,7 +150,7 @@ def test_weights_that_would_stay_random_and_a_missing_tokenizer_are_refused(corp
     weights = safetensors.torch.load_file(copied / "model.safetensors")
     compiled = {f"_orig_mod.{name}": tensor.clone() for name, tensor in weights.items()}
     safetensors.torch.save_file(compiled, copied / "model.safetensors", metadata={"format": "pt"})
-    with pytest.raises(InputError, match="missing or of another shape"):
+    with pytest.raises(InputError, match="missing or have the wrong shape"):
         fit(*open_task(replace(corpus, model=str(copied))), CPU)
     for path in copied.glob("tokenizer*"):
         path.unlink()
@@ -204,7 +204,7 @@ def test_computing_the_first_token_alone_gives_the_same_logits_and_gradients(kin
 def test_an_encoders_step_reads_no_value_and_gives_the_logits_of_a_plain_call(asked, max_length):
     class NoReading(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            assert function is not torch.ops.aten._local_scalar_dense.default  # on a card, the host would wait
+            assert function is not torch.ops.aten._local_scalar_dense.default  # on a GPU, this would synchronize
             return function(*args, **kwargs or {})
 
     task = open_task(replace(asked, max_length=max_length))[0]
@@ -216,7 +216,7 @@ def test_an_encoders_step_reads_no_value_and_gives_the_logits_of_a_plain_call(as
 
 @pytest.mark.parametrize("rows_searched", [1000, 0])
 def test_the_worst_mistakes_are_kept_as_they_were_written(asked, rows, monkeypatch, rows_searched):
-    monkeypatch.setattr("kiln.tasks.text.tasks._MOST_ROWS_SEARCHED", rows_searched)
+    monkeypatch.setattr("kiln.tasks.text.tasks._MAX_ROWS_SEARCHED", rows_searched)
     fit(*open_task(replace(asked, max_steps=1, lr=1e-9)), CPU)
     mistakes = json.loads((asked.out / "mistakes.json").read_text())
     assert mistakes["worst"]
