@@ -1,0 +1,109 @@
+import re
+import shlex
+
+import pytest
+import tomllib
+import typer
+from typer.testing import CliRunner
+
+import kiln
+from kiln.cli import kiln_app
+from kiln.errors import InputError
+from kiln.settings import Settings, resolve_settings
+from kiln.settings.equivalents import EQUIVALENTS
+from kiln.settings.resolve import as_flags, as_variables, settings_from_keywords
+from kiln.settings.spellings import KEYS
+from kiln.trainer.schedule import make_schedule
+from kiln.tune.space import default_space, read_space
+from tests.runtime.commands import kiln as run_kiln
+from tests.runtime.toy import Toy
+from tests.runtime.training import RUNTIME
+
+USUAL = {"learning_rate": "0.5", "output_dir": "o", "num_workers": "3", "max_grad_norm": "2", "keep_weights": "last"}
+USUAL |= {"nproc_per_node": "4", "fsdp": "true"}
+MEANT = resolve_settings(
+    {"lr": "0.5", "out": "o", "workers": "3", "clip": "2", "keep": "last", "processes": "4", "shard": "true"}, {}
+)
+KILN = typer.main.get_command(kiln_app())
+
+
+def parsed(words):
+    with KILN.make_context("kiln", ["train"]) as parent:
+        params = KILN.commands["train"].make_context("train", words, parent).params
+    return resolve_settings({name: str(value) for name, value in params.items() if name in KEYS and value}, {})
+
+
+def help_of(*words):
+    return CliRunner().invoke(kiln_app(), list(words)).output
+
+
+def test_the_usual_names_are_flags_keys_variables_and_keywords(tmp_path):
+    (config := tmp_path / "c.yaml").write_text("".join(f"{key}: {text}\n" for key, text in USUAL.items()))
+    assert resolve_settings({}, {}, config) == MEANT
+    assert resolve_settings({}, {f"KILN_{key.upper()}": text for key, text in USUAL.items()}) == MEANT
+    assert settings_from_keywords(USUAL, {}) == MEANT
+    flags = "--learning-rate .5 --output_dir o --num-workers=3 --max_grad_norm 2 --keep-weights last --nproc_per_node 4"
+    assert parsed([*shlex.split(flags), "--fsdp"]) == MEANT
+    assert list(read_space(["learning-rate=0.1,0.2", "max_grad_norm=1..2"], fixed=())) == ["lr", "clip"]
+
+
+def test_printed_flags_have_the_usual_names():
+    assert as_flags({"clip": 2, "shard": True, "lr": 1}) == ["--max-grad-norm", "2", "--fsdp", "--lr", "1"]
+
+
+def test_two_spellings_must_agree(tmp_path):
+    assert resolve_settings({}, {"KILN_LR": "0.1", "KILN_LEARNING_RATE": "1e-1"}).lr == 0.1
+    with pytest.raises(InputError, match="KILN_LR and KILN_LEARNING_RATE"):
+        resolve_settings({}, {"KILN_LR": "0.1", "KILN_LEARNING_RATE": "0.2"})
+    with pytest.raises(InputError, match="two values"):
+        settings_from_keywords({"clip": 1, "max_grad_norm": 2}, {})
+    (config := tmp_path / "c.json").write_text('{"clip": 1, "max-grad-norm": 2}')
+    with pytest.raises(InputError, match="max_grad_norm twice"):
+        resolve_settings({}, {}, config)
+
+
+def test_a_flag_beats_every_spelling_of_its_variable_in_a_child_too():
+    environ = as_variables({"lr": "0.5", "shard": "on"}, {"KILN_LEARNING_RATE": "0.1", "KILN_NO_FSDP": "1"})
+    assert resolve_settings({}, environ) == Settings(lr=0.5, shard=True)
+
+
+def test_warmup_steps_override_the_fraction():
+    schedule = make_schedule(Toy(), Settings(max_steps=100, warmup=0.5, warmup_steps=4, lr=1))
+    assert [schedule.lr(step) for step in (1, 2, 4, 5)] == [0.25, 0.5, 1, 1]
+    assert "warmup" not in default_space(Settings(warmup_steps=0), is_text=False, fixed={"warmup_steps"})
+    with pytest.raises(InputError, match="overrides"):
+        read_space(["warmup=0..0.2"], fixed={"warmup_steps"})
+
+
+def test_another_trainers_option_names_its_equivalent(tmp_path):
+    assert "--checkpoint-every" in run_kiln("train", "--save_steps", 5, cwd=tmp_path, status=2).stderr
+    with pytest.raises(InputError) as caught:
+        settings_from_keywords({"gradient_accumulation_steps": 4}, {})
+    assert "--micro-batch-size" in caught.value.fix
+
+
+def test_equivalents_name_real_flags_and_hide_none():
+    assert not EQUIVALENTS.keys() & KEYS.keys()
+    named = {flag for advice in EQUIVALENTS.values() for flag in re.findall(r"--([\w-]+)", advice)}
+    assert {flag.replace("-", "_") for flag in named} <= KEYS.keys()
+
+
+def test_help_is_short_and_lists_only_the_usual_names():
+    short, whole = help_of("train", "--help"), help_of("train", "--help-all")
+    assert ("--learning-rate" in short, "--pin-memory" in short, "--pin-memory" in whole) == (True, False, True)
+    assert not re.search(r"--(clip|keep|shard|processes)\s", whole)
+    commands = [[name] for name in KILN.commands] + [["runs", name] for name in KILN.commands["runs"].commands]
+    assert [words for words in commands if re.search(r"<(str|bool|int|list|path)", help_of(*words, "-h"))] == []
+
+
+def test_the_version_is_the_distributions():
+    version = tomllib.loads((RUNTIME / "pyproject.toml").read_text())["project"]["version"]
+    assert help_of("--version") == help_of("train", "--version") == f"kiln {version}\n"
+    assert kiln.__version__ == version
+
+
+@pytest.mark.parametrize(("typed", "offered"), [("--learn", "--learning-rate"), ("--precision b", "bf16")])
+def test_the_shell_completes_flags_and_choices(typed, offered):
+    variables = {"COMP_WORDS": f"kiln train {typed}", "COMP_CWORD": str(len(typed.split()) + 1)}
+    result = CliRunner().invoke(kiln_app(), prog_name="kiln", env=variables | {"_KILN_COMPLETE": "complete_bash"})
+    assert result.output.split() == [offered]
