@@ -1,3 +1,3 @@
-"""The builder: a CUDA × PyTorch matrix in, reproducible images out."""
+"""The builder: turns a matrix of cells (each one PyTorch and CUDA combination) into reproducible images."""
 
 __version__ = "0.1.0"

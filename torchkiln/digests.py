@@ -1,4 +1,4 @@
-"""SHA-256, the one name that files, locks and build steps go by."""
+"""SHA-256 digests, which identify files, locks and build steps."""
 
 import hashlib
 import json

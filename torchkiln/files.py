@@ -1,4 +1,4 @@
-"""Reading what people wrote, and writing without ever leaving half a file."""
+"""Reading text files in any common encoding, and writing files atomically."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _ENCODINGS = [*UNICODE, "gb18030", "cp950", "cp932", "cp1251", "cp1252"]
 
 
 def read_text(path: Path) -> str:
-    """The file's text with plain line ends."""
+    """The file's text with LF line endings."""
     text, encoding = read_with_encoding(path)
     if encoding not in UNICODE:
         progress.note(f"{path} is not UTF-8, and is read as {encoding}")
@@ -41,10 +41,10 @@ def read_with_encoding(path: Path) -> tuple[str, str]:
 
 
 def source_files(top: Path) -> dict[Path, bytes]:
-    """The files below `top`, less what editors, merges and Python leave beside them in one checkout or another."""
-    litter = re.compile(r"(^|/)([.#]|__pycache__/)|(~|\.orig|\.rej|\.bak|\.swp)$")
+    """The files below `top`, without hidden files, bytecode, and editor or merge backups."""
+    ignored = re.compile(r"(^|/)([.#]|__pycache__/)|(~|\.orig|\.rej|\.bak|\.swp)$")
     files = {file.relative_to(top): file for file in sorted(top.rglob("*")) if file.is_file()}
-    return {name: file.read_bytes() for name, file in files.items() if not litter.search(name.as_posix())}
+    return {name: file.read_bytes() for name, file in files.items() if not ignored.search(name.as_posix())}
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def size(count: float) -> str:
 def task(description: str, total: int | None = None, *, quiet: bool = False) -> Iterator[Callable[[int], None]]:
     """Show one piece of work. Yields a function that takes how much of `total` is done.
 
-    A `quiet` one leaves lines only if it takes long.
+    A `quiet` one prints lines only if it takes long.
     """
     started, ended = time.monotonic(), threading.Event()
     with _guard:
@@ -51,13 +51,13 @@ def task(description: str, total: int | None = None, *, quiet: bool = False) -> 
         elif not quiet:
             note(f"{description} ...")
 
-    def keep_telling() -> None:
+    def report_periodically() -> None:
         while not ended.wait(_SILENT_SECONDS):
-            share = f"{shown.percentage:.0f}%, " if total else ""
-            note(f"{description}: {share}{time.monotonic() - started:.0f} s so far")
+            percent = f"{shown.percentage:.0f}%, " if total else ""
+            note(f"{description}: {percent}{time.monotonic() - started:.0f} s so far")
 
     if not _console.is_terminal:
-        threading.Thread(target=keep_telling, daemon=True).start()
+        threading.Thread(target=report_periodically, daemon=True).start()
     try:
         yield lambda done: _bars.update(bar, completed=done)
     finally:

@@ -34,7 +34,7 @@ def test_its_locks_are_current_for_its_matrix(tmp_path):
 def test_its_base_python_and_tools_build_under_small_wheels(small, tidy_images):
     debs = read_lock(FORMAT_1 / "lockfiles/system/runtime-x86_64.txt", Deb).entries
     if not all(small.store.has(deb.sha256) for deb in debs):
-        pytest.skip("the present locks have left its Debian packages behind, and the tests download nothing")
+        pytest.skip("the current locks have newer Debian packages than these, and the tests download nothing")
     shutil.rmtree(small.root / "lockfiles")
     shutil.copytree(FORMAT_1 / "lockfiles", small.root / "lockfiles")
     small.edit(apt_of(small.root), apt_of(FORMAT_1))

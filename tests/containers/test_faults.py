@@ -1,4 +1,4 @@
-"""Faults of containers of the real image."""
+"""Fault injection in containers of the real image."""
 
 import os
 import time
@@ -55,7 +55,7 @@ def test_docker_stop_loses_no_step(start, tmp_path):
     assert folder.last_checkpoint().name.startswith(f"step-{folder.steps()[-1]:010}")
 
 
-def test_two_instances_end_with_the_uninterrupted_weights_after_a_kill_and_a_cut(start, tmp_path):
+def test_two_instances_end_with_the_uninterrupted_weights_after_a_kill_and_a_network_outage(start, tmp_path):
     def instances(out, **variables):
         scnet = {"WORLD_SIZE": 2, "MASTER_ADDR": f"{out}-0", "MASTER_PORT": 23456}
         flags = [f"--max-steps={STEPS}", "--checkpoint-every=5", "--peer-timeout=10s"]
@@ -71,7 +71,11 @@ def test_two_instances_end_with_the_uninterrupted_weights_after_a_kill_and_a_cut
     wait_until(lambda: folder.events("resume"), "a resume")
     wait_for_steps(folder, 8)
     docker("network", "disconnect", start.network, second).ok()
-    wait_until(lambda: "starting again" in docker("logs", first).err, "the cut to be noticed", every=0.5)
+    wait_until(
+        lambda: "restarting from the last checkpoint" in docker("logs", first).err,
+        "the outage to be noticed",
+        every=0.5,
+    )
     docker("network", "connect", start.network, second).ok()
 
     assert [status_of(first), status_of(second)] == [0, 0], docker("logs", first).err + docker("logs", second).err

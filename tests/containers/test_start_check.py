@@ -1,4 +1,4 @@
-"""The start check in the real default image. NVML is the compiled stub: no card is needed."""
+"""The start check in the real default image. NVML is the compiled stub: no GPU is needed."""
 
 import json
 
@@ -17,9 +17,9 @@ def with_driver(version):
 
 def test_with_no_gpu_one_line_says_so_and_torch_stays_unimported(image):
     result = run(image, "echo", "hello", options=["--env=PYTHONPROFILEIMPORTTIME=1"]).ok()
-    said = [line for line in result.err.splitlines() if not line.startswith("import time:")]
+    messages = [line for line in result.err.splitlines() if not line.startswith("import time:")]
     imported = {line.split("|")[-1].strip() for line in result.err.splitlines()}
-    assert (result.out, len(said), "GPU" in said[0]) == ("hello\n", 1, True)
+    assert (result.out, len(messages), "GPU" in messages[0]) == ("hello\n", 1, True)
     assert "kiln.entry" in imported
     assert "torch" not in imported
 
@@ -34,7 +34,7 @@ def test_for_a_shell_it_only_warns_and_a_variable_silences_it(image):
     assert run(image, "true", options=[*with_driver("535.104.05"), "--env=KILN_SKIP_CHECK=1"]).ok().err == ""
 
 
-def test_a_card_that_nvml_shows_and_cuda_cannot_use_is_never_a_run_on_the_cpu(image):
+def test_a_gpu_that_nvml_shows_and_cuda_cannot_use_is_never_a_run_on_the_cpu(image):
     run(image, "train", options=with_driver("580.65.06")).refused(3)
 
 

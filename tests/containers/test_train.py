@@ -27,8 +27,8 @@ def test_any_user_on_a_read_only_root_with_the_entry_point_replaced(image, tmp_p
     assert (tmp_path / "run/model.safetensors").stat().st_uid == 12345
 
 
-def test_pictures_load_within_dockers_default_shared_memory(image, tmp_path):
-    """Two batches of 256 pictures at 224 pixels are more than its 64 MB."""
+def test_images_load_within_dockers_default_shared_memory(image, tmp_path):
+    """Two batches of 256 images at 224 pixels are more than its 64 MB."""
     for number in range(700):
         folder = tmp_path / ("red", "blue")[number % 2]
         folder.mkdir(exist_ok=True)

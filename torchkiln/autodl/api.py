@@ -1,4 +1,4 @@
-"""AutoDL's calls, and what its refusals mean."""
+"""The client of AutoDL's API, which turns its error codes into errors with a fix."""
 
 import os
 import re
@@ -15,15 +15,15 @@ _TIMEOUT_SECONDS = 30
 _PAGE_SIZE = 100
 _TOKEN_FIX = "set AUTODL_TOKEN to the developer token in AutoDL's account settings."
 _FIXES = {
-    "RequestParameterIsWrong": "check the card, region and image; `torchkiln autodl stock` lists the regions.",
-    "RecordNotFoundError": "check the image's or the instance's id.",
+    "RequestParameterIsWrong": "check the GPU type, region and image; `torchkiln autodl stock` lists the regions.",
+    "RecordNotFoundError": "check the image ID or the instance ID.",
     "BadRequest": "this call needs an enterprise account.",
     "TORealName": "verify your identity on AutoDL's site.",
 }
 
 
 class NoReply(BuilderError):
-    """The call may or may not have been carried out."""
+    """No usable response came, so the call may or may not have taken effect."""
 
 
 class NotFound(InputError):
@@ -38,18 +38,18 @@ class Api:
     def __init__(self) -> None:
         self._token = os.environ.get("AUTODL_TOKEN", "").strip()
         if not re.fullmatch(r"[!-~]+", self._token):
-            raise InputError(f"AUTODL_TOKEN is {'not one word' if self._token else 'not set'}.", _TOKEN_FIX)
+            raise InputError(f"AUTODL_TOKEN is {'malformed' if self._token else 'not set'}.", _TOKEN_FIX)
         self._address = (os.environ.get("AUTODL_API_URL") or _ADDRESS).strip().rstrip("/")
         if not re.match(r"https?://[^/]", self._address):
-            raise InputError("AUTODL_API_URL is not an address.", f"unset it, or give one such as {_ADDRESS}")
+            raise InputError("AUTODL_API_URL is not a URL.", f"unset it, or set it to a URL such as {_ADDRESS}")
         if "/api/" not in self._address:
             self._address += "/api/v1/dev"
 
     def get(self, call: str, **query: str) -> Any:
-        return self._ask("GET", call, params=query)
+        return self._request("GET", call, params=query)
 
     def post(self, call: str, **body: object) -> Any:
-        return self._ask("POST", call, json={name: value for name, value in body.items() if value is not None})
+        return self._request("POST", call, json={name: value for name, value in body.items() if value is not None})
 
     def pages(self, call: str) -> Iterator[dict[str, Any]]:
         for index in count(1):
@@ -58,7 +58,7 @@ class Api:
             if index >= (page.get("max_page") or 0):
                 return
 
-    def _ask(self, method: str, call: str, **options: Any) -> Any:
+    def _request(self, method: str, call: str, **options: Any) -> Any:
         def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
             request.headers["Authorization"] = self._token  # as `auth`, or ~/.netrc would replace it
             return request
@@ -71,16 +71,16 @@ class Api:
             answer = reply.json()
             code = answer["code"]
         except (requests.RequestException, KeyError, TypeError) as error:
-            cause = f"AutoDL gave no answer to {call} ({type(error).__name__})."
+            cause = f"AutoDL did not respond to {call} ({type(error).__name__})."
             raise NoReply(cause, "check the network and AUTODL_API_URL, and try again.") from None
         if code != "Success":
-            raise _refusal(call, str(code), str(answer.get("msg") or code).replace(self._token, "***"))
+            raise _error_for(call, str(code), str(answer.get("msg") or code).replace(self._token, "***"))
         return answer.get("data")
 
 
-def _refusal(call: str, code: str, message: str) -> BuilderError:
+def _error_for(call: str, code: str, message: str) -> BuilderError:
     if "暂无库存" in message:
-        return OutOfStock(f"AutoDL has no free card: {message}", "try later, or another card.")
+        return OutOfStock(f"AutoDL has no free GPU: {message}", "try again later, or choose another GPU type.")
     if code == "ServerBusy":
         return NoReply(f"AutoDL is too busy for {call}: {message}", "try again.")
     if re.search("余额|欠费|balance", f"{code} {message}", re.IGNORECASE):
@@ -88,7 +88,9 @@ def _refusal(call: str, code: str, message: str) -> BuilderError:
     if re.search("auth|token|登录|令牌", f"{code} {message}", re.IGNORECASE):
         return InputError(f"AutoDL refused the token: {message}", _TOKEN_FIX)
     cause = f"AutoDL refused {call} with {code}: {message}"
-    # Its own fault may have struck after the work was done.
+    # The server may have failed after the call took effect.
     if code == "InternalError":
         return NoReply(cause, "try again.")
-    return (NotFound if code == "RecordNotFoundError" else InputError)(cause, _FIXES.get(code, "mend that."))
+    return (NotFound if code == "RecordNotFoundError" else InputError)(
+        cause, _FIXES.get(code, "fix that, and try again.")
+    )

@@ -1,4 +1,4 @@
-"""The account's instances. Of a reply, only what is named here is ever shown, since the rest holds secrets."""
+"""The account's instances. Only the response fields named here are ever shown, since the rest hold secrets."""
 
 import shlex
 import time
@@ -32,10 +32,10 @@ class Instance:
 class Access:
     ssh_command: str
     price: float | None
-    """Yuan an hour."""
+    """Yuan per hour."""
 
     def ssh_words(self) -> list[str]:
-        """The service's text is never run as it is."""
+        """The SSH command's arguments. The text from AutoDL is validated, never run as is."""
         match shlex.split(self.ssh_command):
             case ["ssh", "-p", port, target] if port.isdecimal():
                 return ["ssh", "-p", port, "--", target]
@@ -44,12 +44,12 @@ class Access:
 
 @contextmanager
 def billing_warning(name: str) -> Iterator[None]:
-    """Around whatever must work for an instance to be powered off."""
+    """Wraps the steps of a power-off: if one fails, the error warns that the instance may still be billing."""
     try:
         yield
     except BuilderError as error:
         cause = f"{name} MAY STILL BE ON, AND BILLING: {error.cause}"
-        kind = BuilderError if isinstance(error, NoReply) else type(error)  # it has been tried often enough
+        kind = BuilderError if isinstance(error, NoReply) else type(error)  # already retried, so do not retry again
         raise kind(cause, f"{error.fix} Or power it off on AutoDL's site now.") from None
 
 
@@ -58,33 +58,33 @@ class Account:
         self.api, self.interval = api, interval
 
     def instances(self) -> list[Instance]:
-        rows = self.insist(lambda: list(self.api.pages("instance/pro/list")))
+        rows = self.with_retries(lambda: list(self.api.pages("instance/pro/list")))
         return list({row["uuid"]: Instance(row["uuid"], row.get("name") or "", row["status"]) for row in rows}.values())
 
     def named(self, name: str) -> Instance | None:
-        """By its name or its id."""
+        """Find an instance by name or ID."""
         found = [instance for instance in self.instances() if name in (instance.name, instance.uuid)]
         if len(found) > 1:
             ids = ", ".join(instance.uuid for instance in found)
-            raise InputError(f"{len(found)} instances are called {name}.", f"give one's id: {ids}.")
+            raise InputError(f"{len(found)} instances are called {name}.", f"give one of their IDs: {ids}.")
         return next(iter(found), None)
 
     def require(self, name: str) -> Instance:
         if instance := self.named(name):
             return instance
-        raise InputError(f"there is no instance {name!r}.", "`torchkiln autodl list` names them.")
+        raise InputError(f"there is no instance {name!r}.", "`torchkiln autodl list` lists them.")
 
     def status(self, instance: Instance) -> str:
         def ask() -> str:
             try:
                 return str(self.api.get("instance/pro/status", instance_uuid=instance.uuid))
-            except NotFound as error:  # a new one may not be known everywhere yet
+            except NotFound as error:  # a new instance may not be visible to every endpoint yet
                 raise NoReply(error.cause, error.fix) from None
 
-        return self.insist(ask)
+        return self.with_retries(ask)
 
     def access(self, instance: Instance) -> Access:
-        snapshot = self.insist(lambda: self.api.get("instance/pro/snapshot", instance_uuid=instance.uuid)) or {}
+        snapshot = self.with_retries(lambda: self.api.get("instance/pro/snapshot", instance_uuid=instance.uuid)) or {}
         price = snapshot.get("payg_price")
         return Access(snapshot.get("ssh_command") or "", None if price is None else price / 1000)
 
@@ -92,9 +92,9 @@ class Account:
         deadline, shown = time.monotonic() + _SECONDS_TO_CHANGE, None
         while (status := self.status(instance)) not in wanted:
             if time.monotonic() > deadline:
-                raise BuilderError(f"{instance} is still {status} after 15 minutes.", "look at it on AutoDL's site.")
+                raise BuilderError(f"{instance} is still {status} after 15 minutes.", "check it on AutoDL's site.")
             if "fail" in status or (status == OFF and shown not in (None, OFF)):
-                raise BuilderError(f"{instance} has become {status}.", "look at it on AutoDL's site.")
+                raise BuilderError(f"{instance} has become {status}.", "check it on AutoDL's site.")
             if status != shown:
                 progress.note(f"{instance} is {(shown := status)}")
             time.sleep(min(self.interval, 3))
@@ -102,12 +102,12 @@ class Account:
 
     def power_off(self, instance: Instance) -> None:
         def ask() -> None:
-            # Each try looks first, since the one before may have worked.
+            # Check the status first, since the previous attempt may have worked.
             if self.wait_for(instance, RUNNING, GOING_OFF, OFF) == RUNNING:
                 self.api.post("instance/pro/power_off", instance_uuid=instance.uuid)
 
         with billing_warning(str(instance)):
-            self.insist(ask)
+            self.with_retries(ask)
             self.wait_for(instance, OFF)
 
     def release(self, instance: Instance) -> None:
@@ -117,23 +117,23 @@ class Account:
 
         if instance.status in (RUNNING, STARTING, GOING_OFF):
             self.power_off(instance)
-        self.insist(ask)
+        self.with_retries(ask)
 
     def images(self) -> list[dict[str, object]]:
-        rows = self.insist(lambda: list(self.api.pages("instance/pro/image/private/list")))
+        rows = self.with_retries(lambda: list(self.api.pages("instance/pro/image/private/list")))
         return [{key: row.get(key) for key in ("name", "status", "image_uuid")} for row in rows]
 
     def save_image(self, instance: Instance, name: str) -> str | None:
-        """Returns its id. It is not tried twice, which could make two."""
+        """Returns the image ID. Never retried, since that could save two images."""
         self.power_off(instance)
         try:
             saved = self.api.post("instance/pro/image/save", instance_uuid=instance.uuid, image_name=name)
-        except NoReply as silence:
-            raise BuilderError(silence.cause, "if `torchkiln autodl images` does not show it, try again.") from None
+        except NoReply as error:
+            raise BuilderError(error.cause, "if `torchkiln autodl images` does not show it, try again.") from None
         return saved.get("image_uuid") if isinstance(saved, dict) else saved
 
-    def insist(self, call: Callable[[], Value]) -> Value:
-        """For a call that does no harm when it is made twice."""
+    def with_retries(self, call: Callable[[], Value]) -> Value:
+        """Retry with exponential backoff. Only for idempotent calls."""
         for attempt in range(_TRIES - 1):
             try:
                 return call()

@@ -1,4 +1,4 @@
-"""Notes on disk that outlive a kill: that an `up` may have spent unheard, and that a creation has had no answer."""
+"""Marker files that survive a killed `up`: an unreported instance may be billing, or a create request is open."""
 
 import hashlib
 import os
@@ -18,9 +18,9 @@ class PendingRental:
     def __init__(self, folder: Path, name: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._path = folder / f"autodl-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.untold"
-        self._asked = self._path.with_suffix(".asked")
+        self._create_marker = self._path.with_suffix(".asked")
         self.lock = _lock_of(self._path)
-        """Held by the `up` of this name."""
+        """Held while `up` runs for this instance name."""
 
     def write(self, text: str) -> None:
         write_text(self._path, text)
@@ -28,16 +28,16 @@ class PendingRental:
     def clear(self) -> None:
         self._path.unlink(missing_ok=True)
 
-    def ask_for_creation(self) -> None:
-        self._asked.touch()
+    def mark_create_requested(self) -> None:
+        self._create_marker.touch()
 
-    def settle_creation(self) -> None:
-        self._asked.unlink(missing_ok=True)
+    def mark_create_resolved(self) -> None:
+        self._create_marker.unlink(missing_ok=True)
 
-    def seconds_in_doubt(self) -> float:
-        """For how much longer a creation that had no answer may yet show its instance."""
+    def seconds_until_create_expires(self) -> float:
+        """How much longer an unanswered create request may still produce an instance."""
         try:
-            return max(0, _SECONDS_TO_APPEAR - abs(time.time() - self._asked.stat().st_mtime))
+            return max(0, _SECONDS_TO_APPEAR - abs(time.time() - self._create_marker.stat().st_mtime))
         except FileNotFoundError:
             return 0
 
@@ -45,7 +45,7 @@ class PendingRental:
 def report_pending_rentals(folder: Path) -> None:
     for path in folder.glob("autodl-*.untold"):
         with suppress(Timeout, FileNotFoundError), _lock_of(path):
-            progress.warn(f"an earlier `up` was cut off: {path.read_text(encoding='utf-8')}")
+            progress.warn(f"an earlier `up` was interrupted: {path.read_text(encoding='utf-8')}")
             path.unlink()
 
 

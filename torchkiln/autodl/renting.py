@@ -1,4 +1,4 @@
-"""`up`: waits for a free card, and ends with exactly one running instance of a name."""
+"""`up`: waits for a free GPU, and leaves exactly one running instance with the given name."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,8 +13,8 @@ from torchkiln.errors import BuilderError, InputError
 
 GPUS = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
 _BACK_OFF, _LONGEST_PAUSE = 1.5, 4
-_LOOKS_AFTER_SILENCE = 6
-_NO_CARD = ("no card is free", "raise --timeout, or give more cards or regions.")
+_POLLS_AFTER_NO_REPLY = 6
+_NO_GPU = ("no GPU is free", "raise --timeout, or give more GPU types or regions.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,35 +34,35 @@ class InstanceSpec:
 class Rental:
     def __init__(self, account: Account, spec: InstanceSpec, pending: PendingRental) -> None:
         self._account, self._spec, self._pending = account, spec, pending
-        self._was_running = self._is_unheard = False
+        self._was_running = self._terminal_is_gone = False
         self._instance: Instance | None = None
         self._may_bill = False
-        self._obstacle = _NO_CARD
-        """Why the last round gave no instance, and the fix."""
+        self._obstacle = _NO_GPU
+        """Why the last attempt got no instance, and the fix."""
 
     def up(self, confirm: Callable[[str], None]) -> tuple[Instance, Access]:
         try:
             instance = self._obtain(confirm)
-            self._pending.settle_creation()
+            self._pending.mark_create_resolved()
             self._account.wait_for(instance, RUNNING)
             access = self._account.access(instance)
             self._require_affordable(instance, access, confirm)
         except BaseException:
             if self._may_bill:
-                progress.warn(self._what_may_bill())
-            self._told()
+                progress.warn(self._billing_notice())
+            self._update_pending_notice()
             raise
-        self._told()
+        self._update_pending_notice()
         return instance, access
 
     def outlive_terminal(self) -> bool:
-        """Whether to go on: what may be billing must still have its price checked."""
-        self._is_unheard = True
+        """Whether to continue after a hangup: an instance that may be billing still needs its price checked."""
+        self._terminal_is_gone = True
         return self._may_bill
 
-    def _told(self) -> None:
-        if self._is_unheard and self._may_bill:
-            self._pending.write(self._what_may_bill())
+    def _update_pending_notice(self) -> None:
+        if self._terminal_is_gone and self._may_bill:
+            self._pending.write(self._billing_notice())
         else:
             self._pending.clear()
 
@@ -70,30 +70,30 @@ class Rental:
         account, spec = self._account, self._spec
         self._instance = account.named(spec.name)
         if self._instance and (spec.gpus or spec.image):
-            progress.note(f"{self._instance} exists, and keeps its card and image; for others, give another --name")
+            progress.note(f"{self._instance} exists and keeps its GPU and image; to change them, use another --name")
         if self._instance and self._instance.status not in (OFF, GOING_OFF):
             if spec.command:
-                progress.warn("it is on already, so --command is not run.")
+                progress.warn("the instance is already on, so --command is not run.")
             self._may_bill = self._was_running = True
             return self._instance
         if not self._instance and not (spec.gpus and spec.image):
             raise InputError(f"there is no instance {spec.name!r} to power on.", "to create it, add --gpu and --image.")
         if self._instance:
             self._refuse_known_price(self._instance)
-        wallet = account.insist(lambda: account.api.post("wallet/balance")) or {}
+        wallet = account.with_retries(lambda: account.api.post("wallet/balance")) or {}
         if "assets" in wallet and wallet["assets"] <= 0 and not wallet.get("voucher_balance"):
             raise InputError("the AutoDL balance is empty.", "top it up on AutoDL's site.")
-        if strange := [gpu for gpu in spec.gpus if gpu not in GPUS]:
-            progress.warn(f"{', '.join(strange)} may never come free: the known ids are {', '.join(GPUS)}.")
+        if unknown := [gpu for gpu in spec.gpus if gpu not in GPUS]:
+            progress.warn(f"{', '.join(unknown)} may never be available: the known GPU types are {', '.join(GPUS)}.")
         what = f"power on {self._instance}" if self._instance else f"rent {spec.count} × {' or '.join(spec.gpus)}"
         confirm(f"{what}? It bills by the hour until `torchkiln autodl down`")
         for _ in self._rounds():
-            self._obstacle = _NO_CARD
+            self._obstacle = _NO_GPU
             try:
                 if found := self._power_on(self._instance) if self._instance else self._create():
                     return found
-            except NoReply as silence:  # of a call that is safe to repeat
-                self._obstacle = (silence.cause.rstrip("."), silence.fix)
+            except NoReply as error:  # from a call that is safe to repeat
+                self._obstacle = (error.cause.rstrip("."), error.fix)
         cause, fix = self._obstacle
         rented = "" if self._may_bill else "; nothing was rented"
         raise BuilderError(f"after {spec.timeout:g} s, {cause}{rented}.", fix)
@@ -103,7 +103,7 @@ class Rental:
         yield
         while (waited := time.monotonic() - began) < (float("inf") if timeout is None else timeout):
             nap = pause if timeout is None else min(pause, timeout - waited)
-            progress.note(f"after {waited:.0f} s, {self._obstacle[0]}; asking again in {nap:.0f} s")
+            progress.note(f"after {waited:.0f} s, {self._obstacle[0]}; retrying in {nap:.0f} s")
             time.sleep(nap)
             pause = min(pause * _BACK_OFF, self._account.interval * _LONGEST_PAUSE)
             yield
@@ -117,7 +117,7 @@ class Rental:
                 self._spend("instance/pro/power_on", body)
 
         try:
-            account.insist(ask)
+            account.with_retries(ask)
         except OutOfStock:
             return None
         self._may_bill = True
@@ -125,12 +125,12 @@ class Rental:
 
     def _create(self) -> Instance | None:
         spec = self._spec
-        # Someone may have made it while this command waited.
+        # Someone may have created it while this command waited.
         if made := self._account.named(spec.name):
             self._instance = made
             return self._power_on(made)
-        if seconds := self._pending.seconds_in_doubt():
-            cause = f"what an earlier `up` asked for may still appear within {seconds:.0f} s"
+        if seconds := self._pending.seconds_until_create_expires():
+            cause = f"the instance that an earlier `up` requested may still appear within {seconds:.0f} s"
             self._obstacle = (cause, "raise --timeout, or see `torchkiln autodl list`.")
             return None
         for gpu in spec.gpus:
@@ -144,70 +144,70 @@ class Rental:
                 "instance_name": spec.name,
                 "start_command": spec.command,
             }
-            self._pending.ask_for_creation()
+            self._pending.mark_create_requested()
             try:
                 if not isinstance(uuid := self._spend("instance/pro/create", body), str):
-                    raise NoReply("AutoDL named no instance.", "")
+                    raise NoReply("AutoDL returned no instance ID.", "")
                 self._instance = Instance(uuid, spec.name, STARTING)
             except OutOfStock:
                 continue
-            except NoReply as silence:
-                self._instance = self._look_for_it(silence)
+            except NoReply as error:
+                self._instance = self._poll_for_instance(error)
             progress.note(f"created {self._instance}, which bills from now on")
             return self._instance
         return None
 
-    def _look_for_it(self, silence: NoReply) -> Instance:
-        """It is never asked for again: the first request may still be on its way, and would make a second one."""
-        for attempt in range(_LOOKS_AFTER_SILENCE):
+    def _poll_for_instance(self, error: NoReply) -> Instance:
+        """The create request is never repeated: the first may still arrive, which would rent two instances."""
+        for attempt in range(_POLLS_AFTER_NO_REPLY):
             time.sleep(min(self._account.interval, 1) * 2**attempt)
-            with suppress(NoReply):  # which must not lead to another round
+            with suppress(NoReply):  # it must not trigger another create request
                 if instance := self._account.named(self._spec.name):
                     return instance
-        fix = "the same command waits a few minutes for it to appear, and else creates it."
-        raise BuilderError(f"{silence.cause} No instance {self._spec.name!r} has appeared since.", fix)
+        fix = "run the same command again: it waits a few minutes for the instance to appear, then creates it."
+        raise BuilderError(f"{error.cause} No instance {self._spec.name!r} has appeared since.", fix)
 
     def _spend(self, call: str, body: Mapping[str, object]) -> object:
         before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
-        self._pending.write(self._what_may_bill())
+        self._pending.write(self._billing_notice())
         try:
             return self._account.api.post(call, **body)
         except (InputError, OutOfStock):
-            self._pending.settle_creation()
+            self._pending.mark_create_resolved()
             self._may_bill = before
             if not before:
-                self._told()
-                if self._is_unheard:
-                    raise BuilderError("the terminal is gone.", "run it under nohup.") from None
+                self._update_pending_notice()
+                if self._terminal_is_gone:
+                    raise BuilderError("the terminal was closed.", "run it under nohup.") from None
             raise
 
     def _refuse_known_price(self, instance: Instance) -> None:
-        """Before it is powered on, if the service tells the price of one that is off."""
-        most, price = self._spec.max_price, None
+        """Apply --max-price before powering on, if AutoDL reports the price of an instance that is off."""
+        max_price, price = self._spec.max_price, None
         with suppress(BuilderError):
-            price = None if most is None else self._account.access(instance).price
-        if most is not None and price is not None and price > most:
-            cause = f"{instance} costs ¥{price:g} an hour, over --max-price {most:g}, so it stays off."
-            raise BuilderError(cause, _if_too_dear(instance))
+            price = None if max_price is None else self._account.access(instance).price
+        if max_price is not None and price is not None and price > max_price:
+            cause = f"{instance} costs ¥{price:g} an hour, over --max-price {max_price:g}, so it stays off."
+            raise BuilderError(cause, _fix_for_price(instance))
 
     def _require_affordable(self, instance: Instance, access: Access, confirm: Callable[[str], None]) -> None:
-        most = self._spec.max_price
-        if most is None or (access.price is not None and access.price <= most):
+        max_price = self._spec.max_price
+        if max_price is None or (access.price is not None and access.price <= max_price):
             return
         price = "an unknown price" if access.price is None else f"¥{access.price:g} an hour"
         if self._was_running:
-            confirm(f"{instance} was on already, and costs {price}. Power it off, with whatever runs there?")
+            confirm(f"{instance} is already on, and costs {price}. Power it off, stopping whatever runs on it?")
         self._account.power_off(instance)
         self._may_bill = False
-        cause = f"{instance} costs {price}, over --max-price {most:g}, so it was powered off."
-        raise BuilderError(cause, _if_too_dear(instance))
+        cause = f"{instance} costs {price}, over --max-price {max_price:g}, so it was powered off."
+        raise BuilderError(cause, _fix_for_price(instance))
 
-    def _what_may_bill(self) -> str:
+    def _billing_notice(self) -> str:
         billing = "billing" if self._spec.max_price is None else "billing, perhaps over --max-price"
         if self._instance:
             return f"{self._instance} may be {billing}. To power it off: torchkiln autodl down {self._instance.uuid}"
         return f"an instance {self._spec.name!r} may have been created, and be {billing}. See `torchkiln autodl list`."
 
 
-def _if_too_dear(instance: Instance) -> str:
+def _fix_for_price(instance: Instance) -> str:
     return f"raise --max-price, or destroy it: torchkiln autodl release {instance.uuid}"

@@ -52,7 +52,7 @@ def stock(regions: Regions = None, as_json: Json = False) -> None:
     rows: list[dict[str, object]] = []
     for region in _listed(regions) or _REGIONS:
         try:
-            entries = account.insist(partial(account.api.post, "machine/region/gpu_stock", region_sign=region))
+            entries = account.with_retries(partial(account.api.post, "machine/region/gpu_stock", region_sign=region))
         except InputError as refusal:
             if not rows:
                 raise

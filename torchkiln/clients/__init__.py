@@ -1,1 +1,1 @@
-"""The outside programs that the builder drives, and the store that they fill."""
+"""Wrappers of the external programs that the builder runs, and the download store."""

@@ -15,7 +15,7 @@ from torchkiln.matrix.model import Platform
 
 HELPER = Path("/usr/lib/apt/apt-helper")
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-# The host's proxies and credentials stay in force; its hooks, sources and pins do not.
+# The host's proxies and credentials still apply; its hooks, sources and pins do not.
 _CONFIGURATION = """\
 #clear APT::Update::Pre-Invoke; #clear APT::Update::Post-Invoke; #clear APT::Update::Post-Invoke-Success;
 #clear APT::Architectures; #clear APT::Default-Release; #clear Acquire::IndexTargets::deb::DEP-11;
@@ -114,12 +114,12 @@ def _same_place(one: str, other: str) -> bool:
 
 
 def download(address: str, files: Iterable[tuple[str, str]], folder: Path) -> None:
-    """Fetch (path, SHA-256) pairs into `folder`, named by hash. A partial file there goes on."""
+    """Fetch (path, SHA-256) pairs into `folder`, named by hash. A partial download there is resumed."""
     options = ["APT::Sandbox::User=root", "Acquire::Retries=3"]
     parts = urlsplit(address)
     host = parts.netloc.rpartition("@")[2]
     with tempfile.NamedTemporaryFile("w", dir=folder) as logins:
-        # In a private file, since a command line shows to every user.
+        # In a private file, since a command line is visible to every user.
         if parts.username:
             login = f"login {unquote(parts.username)} password {unquote(parts.password or '')}"
             print(f"machine {parts.scheme}://{host} {login}", file=logins, flush=True)

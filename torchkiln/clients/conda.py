@@ -20,7 +20,7 @@ from torchkiln.matrix.model import Platform
 
 Result = TypeVar("Result")
 SUBDIRS: dict[Platform, rattler.platform.SubdirLiteral] = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
-# The oldest that a supported base has, so one Python serves them all.
+# The oldest glibc of any supported base image, so that one Python lock serves them all.
 _GLIBC = "2.28"
 
 
@@ -28,7 +28,7 @@ def _run(work: Coroutine[Any, Any, Result]) -> Result:
     try:
         return asyncio.run(work)
     finally:
-        # The thread of rattler's that gave the answer may still be inside Python, and would abort an exit.
+        # The rattler thread that delivered the result may still run Python code, which would abort an exit.
         for _ in range(200):
             if set(sys._current_frames()) <= {thread.ident for thread in threading.enumerate()}:
                 break
@@ -66,7 +66,7 @@ def download(path: str, address: str | None, to: Path) -> None:
 
 
 def copy_program(package: Path, filename: str, name: str, to: Path) -> None:
-    """A program that needs nothing else of its package."""
+    """Extract one self-contained program from a conda package."""
     if filename.endswith(".tar.bz2"):
         with tarfile.open(package) as archive:
             program = archive.extractfile(f"bin/{name}")

@@ -30,13 +30,13 @@ def connect() -> docker.APIClient:
     except (docker.errors.DockerException, requests.RequestException) as error:
         if "Permission" in str(error):
             raise MachineError(
-                "this user may not talk to the Docker daemon.",
+                "this user has no permission to use the Docker daemon.",
                 "run `sudo usermod -aG docker $USER` and log in again, or use rootless Docker.",
             ) from None
         raise MachineError(
-            f"no Docker daemon answers at {settings.get('base_url', 'the default socket')}.",
+            f"no Docker daemon responds at {settings.get('base_url', 'the default socket')}.",
             "start it (`sudo systemctl start docker`, or `systemctl --user start podman.socket` for Podman), "
-            "or point DOCKER_HOST at one that runs.",
+            "or point DOCKER_HOST at a running one.",
         ) from None
     client.timeout = _TIMEOUT_SECONDS
     return client
@@ -45,7 +45,7 @@ def connect() -> docker.APIClient:
 @dataclass(frozen=True)
 class Engine:
     store: Literal["classic", "containerd", "podman"]
-    """How it keeps images."""
+    """The image store that it uses."""
     rootless: bool
     """A container's root is then the user who runs the engine."""
 
@@ -68,7 +68,7 @@ def address() -> str:
 
 
 def is_found_by_socket() -> bool:
-    """Whether the `docker` command would look elsewhere."""
+    """Whether the engine is at a non-default socket, which the `docker` command must be told."""
     return "DOCKER_HOST" not in os.environ and address() == f"unix://{_usual_socket()}" != f"unix://{_DOCKER_SOCKET}"
 
 
@@ -79,14 +79,14 @@ def _address() -> dict[str, Any]:
         name = os.environ.get("DOCKER_CONTEXT")
         context = docker.ContextAPI.get_context(name) if name else docker.ContextAPI.get_current_context()
     except docker.errors.DockerException as error:
-        raise MachineError(f"Docker's settings cannot be used: {error}", "mend the DOCKER_* variables.") from None
+        raise MachineError(f"Docker's settings cannot be used: {error}", "fix the DOCKER_* variables.") from None
     if "base_url" not in settings and context and context.name != "default":
         settings = {"base_url": context.Host, "tls": context.TLSConfig}
     if "base_url" not in settings and (socket := _usual_socket()):
         settings = {"base_url": f"unix://{socket}"}
     if settings.get("base_url", "").startswith("ssh://"):
         raise MachineError(
-            "torchkiln does not reach a Docker daemon over ssh://.",
+            "torchkiln cannot use a Docker daemon over ssh://.",
             "run it on that machine, or forward the socket with `ssh -L` and point DOCKER_HOST at it.",
         )
     return settings
@@ -114,12 +114,12 @@ def remove(image: str) -> None:
 
 
 def full_name(tag: str) -> str:
-    """As Docker reads a name of one part. Podman would take it for one of `localhost`, and Docker's API for this."""
+    """The fully qualified name, as Docker expands it. Podman would put a short name under `localhost`."""
     return tag if "/" in tag else f"docker.io/library/{tag}"
 
 
 def require(image: str) -> dict[str, Any]:
-    """Someone else's image, pulled if it is not here."""
+    """Inspect a third-party image, pulling it first if needed."""
     if details := inspect(image):
         return details
     try:
@@ -145,7 +145,7 @@ def container(image: str, command: list[str] | None = None, **options: Any) -> I
 
 @contextmanager
 def killed_when(cancelled: threading.Event, container: str) -> Iterator[None]:
-    """Lets one thread end the container that another is waiting for."""
+    """Lets one thread kill the container that another is waiting for."""
     finished = threading.Event()
 
     def watch() -> None:

@@ -1,4 +1,4 @@
-"""What a Debian or Ubuntu system says about itself: its release, archives, keys and installed packages."""
+"""Reading a Debian or Ubuntu system's release, archives, keys and installed packages."""
 
 import functools
 import os
@@ -85,7 +85,7 @@ class Distribution:
 
 
 def stock_image() -> str:
-    """Lends its apt, keys and default addresses to a host that lacks them."""
+    """The image that provides apt, its keys and its default URLs on a host that lacks them."""
     return os.environ.get("TORCHKILN_DEBIAN_IMAGE", "debian:bookworm-slim")
 
 
@@ -100,7 +100,7 @@ def debian() -> Distribution:
 
 
 def debian_address(archive: Archive) -> str | None:
-    """Ubuntu knows Debian's addresses too, from the templates of its software settings."""
+    """The URL of a Debian archive. On Ubuntu it comes from python-apt's templates."""
     template = HOST / _DEBIAN_TEMPLATE
     if host().name != "debian" and template.is_file():
         suite = "{series}-security" if archive == "apt_security" else "{series}"

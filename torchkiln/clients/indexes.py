@@ -1,4 +1,4 @@
-"""Where wheels are looked for."""
+"""The package indexes to search for wheels."""
 
 import functools
 import os
@@ -12,31 +12,31 @@ from torchkiln.matrix.model import Cell
 
 @dataclass(frozen=True)
 class ExtraSources:
-    """A team's own places, from its matrix or a requirements file."""
+    """Extra indexes and links, from the matrix or a requirements file."""
 
     indexes: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
     main: str | None = None
-    """Takes the place of the default index, though not of a mirror that was asked for."""
+    """Replaces the default index, but not the index of a --mirror."""
     trusted_hosts: tuple[str, ...] = ()
     like_pip: bool = False
-    """Look further when the first index that has a package has no version that fits."""
+    """Search later indexes when the first one that has a package has no matching version."""
     prereleases: bool = False
 
 
 @dataclass(frozen=True)
 class Indexes:
-    """One mirror's view."""
+    """The indexes to use with one mirror profile."""
 
     main: str | None
     extra: ExtraSources
     torch: str | None = None
-    """Only for cells whose torch is not the public index's."""
+    """Only for cells whose torch comes from PyTorch's own index."""
     torch_flat: bool = False
 
     @property
     def main_for_uv(self) -> str | None:
-        """A source has to come from the very index that uv chose its version from."""
+        """The index that uv resolves from. Source distributions must be downloaded from the same one."""
         return self.main or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or configured_index()
 
     def __str__(self) -> str:

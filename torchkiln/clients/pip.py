@@ -13,7 +13,7 @@ from torchkiln.clients.indexes import Indexes
 
 
 def environment(indexes: Indexes) -> dict[str, str]:
-    """Addresses travel in variables, since a command line would show their credentials to every user."""
+    """URLs go in environment variables, since a command line would show their credentials to every user."""
     extra, links = list(indexes.extra.indexes), list(indexes.extra.find_links)
     if indexes.torch:
         (links if indexes.torch_flat else extra).append(indexes.torch)
@@ -73,7 +73,7 @@ def download(
 def wheel(
     source: str, hashes: Iterable[str], config_settings: Iterable[str], python: str, indexes: Indexes, folder: Path
 ) -> Path:
-    """Build `source`, a folder's address. A wheel's is only downloaded."""
+    """Build a wheel from `source`, the URL of a folder. If it is a wheel's URL, only download it."""
     if urlsplit(source).path.endswith(".whl"):
         filename = unquote(urlsplit(source).path.rpartition("/")[2])
         platforms = [f"--platform={tag.platform}" for tag in parse_wheel_filename(filename)[3]]

@@ -9,7 +9,7 @@ from torchkiln.errors import raise_if_disk_full, redact
 
 
 class ClientFailure(Exception):
-    """A client gave up. The caller knows what that means, and whether another mirror may do better."""
+    """A client program failed. The caller explains the failure, or tries another mirror."""
 
     def __init__(self, output: str) -> None:
         self.output = redact(output.strip())
@@ -26,7 +26,7 @@ def run(
     env: Mapping[str, str] | None = None,
     on_line: Callable[[str], bool] = lambda line: False,
 ) -> str:
-    """The program's output, less the lines that `on_line` claims."""
+    """The program's output, without the lines for which `on_line` returns True."""
     with subprocess.Popen(
         command,
         cwd=cwd,

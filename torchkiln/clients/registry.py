@@ -19,7 +19,7 @@ _CERTIFICATES = [f"{root}/{name}/certs.d" for root in ("/etc", "~/.config") for 
 
 @dataclass(frozen=True)
 class Access:
-    """How the engine is set to reach a host."""
+    """The engine's certificate, proxy and insecure-registry settings for a host."""
 
     env: dict[str, str]
     insecure: bool
@@ -61,7 +61,7 @@ class Crane:
     program: Path
 
     def push(self, layout: Path, reference: str, on_blob: Callable[[str], None]) -> None:
-        """Skips the blobs that are there, and tries a broken one again while the others go on."""
+        """Skips the blobs that the registry has, and retries a failed one while the others continue."""
 
         def on_line(line: str) -> bool:
             if found := re.search(r"(?:pushed|existing|mounted) blob: (sha256:\w+)", line):
@@ -87,7 +87,7 @@ class Crane:
 class Cosign:
     program: Path
     key: str | None
-    """A file or a KMS address. With one, nothing goes to Sigstore's public log; with none, signing is keyless."""
+    """A file or a KMS URI. With a key, nothing goes to Sigstore's public log; without one, signing is keyless."""
 
     def sign(self, reference: str, sbom: Path) -> None:
         how = [f"--key={self.key}", "--use-signing-config=false", "--tlog-upload=false"] if self.key else []
@@ -97,11 +97,11 @@ class Cosign:
             if subprocess.run(command, env=os.environ | env, stdout=2, check=False).returncode:
                 raise BuilderError(
                     f"{reference} is pushed, but cosign could not {words[0]} it; its reason is above.",
-                    "check --key and COSIGN_PASSWORD, and that the registry takes OCI artifacts; then push again.",
+                    "check --key and COSIGN_PASSWORD, and that the registry accepts OCI artifacts; then push again.",
                 )
 
     def verify(self, reference: str, identity: str | None, issuer: str | None) -> None:
-        """The signature and the SBOM's attestation. Raises ClientFailure."""
+        """Verify the signature and the SBOM's attestation. Raises ClientFailure."""
         keyless = [f"--certificate-identity={identity}", f"--certificate-oidc-issuer={issuer}"]
         how = [f"--key={self.key}", "--insecure-ignore-tlog"] if self.key else keyless
         for words in (["verify"], ["verify-attestation", "--type=cyclonedx"]):

@@ -1,4 +1,4 @@
-"""Every download, addressed by its hash. Cells share it, and a file in it needs no network again."""
+"""The download store: a cache of files named by their SHA-256, which all cells share."""
 
 import os
 import shutil
@@ -26,13 +26,13 @@ class Store:
         return self.path(sha256).is_file()
 
     def verified(self, sha256: str, name: str) -> Path:
-        """A download that is about to be used. It was right when it came, but disks and people change files."""
+        """The path of a download, after checking its hash again: the file may have changed on disk."""
         path = self.path(sha256)
         if digests.of_file(path) != sha256:
             path.unlink()
             raise BuilderError(
-                f"the stored copy of {name} does not have its locked hash; it was thrown away.",
-                "run the command again to download it afresh.",
+                f"the stored copy of {name} does not have its locked hash; it was deleted.",
+                "run the command again to download a fresh copy.",
             )
         return path
 
@@ -54,7 +54,7 @@ class Store:
         return path
 
     def downloading(self) -> FileLock:
-        """Held while files come in: partial ones have fixed names, so that a later run can go on with them."""
+        """The lock to hold while downloading. Partial files have fixed names, so that a later run can resume them."""
         return FileLock(self.folder("partial") / "lock")
 
     @contextmanager

@@ -85,7 +85,7 @@ def resolve(
     (folder / "pins.txt").write_text("\n".join(preferred))
     options = ["--no-annotate", "-c", "constraints.txt", *(f"--only-binary={name}" for name in only_binary)]
     if ALL not in only_binary:
-        # With no build backend at hand, uv only says which source it would build.
+        # With no build backend installed, uv fails and names the source distribution that it would build.
         run(["venv", "--no-project", f"--python={sys.executable}", "bare"], indexes, folder)
         options += ["--no-build-isolation", f"--python={folder}/bare"]
     try:

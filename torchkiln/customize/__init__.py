@@ -1,1 +1,1 @@
-"""A team's own additions: requirements, code, and a matrix to start from."""
+"""Custom images: the user's requirements and code, and the matrix that `init` creates."""

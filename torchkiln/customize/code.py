@@ -12,15 +12,17 @@ LARGEST_CODE_BYTES = 500_000_000
 
 
 def code_files(project: Project) -> dict[str, bytes]:
-    """By path below the project. Only what git tracks, so that a stray `.env` or data set stays out."""
+    """File contents by relative path. Only files that git tracks, so that a stray `.env` or dataset stays out."""
     found: list[Path] = []
     for name in project.matrix.image.code:
         path = Path(os.path.normpath(project.root / name))
         if not path.exists() or not path.is_relative_to(project.root):
-            raise InputError(f"image.code names {name}, which is not in {project.root}.", "mend it in the matrix.")
+            raise InputError(f"image.code names {name}, which is not in {project.root}.", "fix it in the matrix.")
         tracked = [file for file in _tracked(project.root, path) if file.exists()]
         if not tracked:
-            raise InputError(f"git tracks no file of {name}, and only tracked files go in.", f"run `git add {name}`.")
+            raise InputError(
+                f"git tracks no file of {name}, and only tracked files are copied.", f"run `git add {name}`."
+            )
         found += tracked
     for file in found:
         if file.is_dir():
@@ -32,7 +34,7 @@ def code_files(project: Project) -> dict[str, bytes]:
             raise InputError(f"{file} is a link to a file outside the repository.", "replace it with a copy.")
     if (size := sum(file.stat().st_size for file in set(found))) > LARGEST_CODE_BYTES:
         raise InputError(
-            f"image.code is {progress.size(size)}, past the limit of {progress.size(LARGEST_CODE_BYTES)}.",
+            f"image.code is {progress.size(size)}, over the limit of {progress.size(LARGEST_CODE_BYTES)}.",
             "mount data and weights instead, with run.mounts.",
         )
     return {file.relative_to(project.root).as_posix(): file.read_bytes() for file in sorted(found)}

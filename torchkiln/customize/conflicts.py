@@ -16,7 +16,7 @@ _FIXED = r"torch|torchvision|triton|cuda-toolkit|nvidia-(?!ml-py).*"
 
 
 def applies(requirement: Requirement, cell: Cell, platform: Platform) -> bool:
-    """Markers are about the image, not about the machine that builds it."""
+    """Evaluate the requirement's marker for the image, not for the machine that builds it."""
     image = {
         "os_name": "posix",
         "sys_platform": "linux",
@@ -31,7 +31,7 @@ def applies(requirement: Requirement, cell: Cell, platform: Platform) -> bool:
 
 
 def for_cell(requirement: Requirement, cell: Cell) -> Requirement:
-    """The public index's `torch==2.14.1` is the build that PyTorch's own calls `2.14.1+cu130`."""
+    """Drop the CUDA suffix: PyPI's `torch==2.14.1` is the build that PyTorch's index calls `2.14.1+cu130`."""
     if cell.index == "pytorch" or not requirement.name.lower().startswith("torch"):
         return requirement
     plain = copy.copy(requirement)
@@ -40,13 +40,13 @@ def for_cell(requirement: Requirement, cell: Cell) -> Requirement:
 
 
 def fixed(wheels: Iterable[Wheel]) -> list[Wheel]:
-    """What a cell is: torch and CUDA. A user's requirements may move any other pin."""
+    """The wheels that define a cell: torch and CUDA. A user's requirements may change any other pin."""
     return [wheel for wheel in wheels if re.fullmatch(_FIXED, wheel.name)]
 
 
 def limits(file: RequirementsFile, cell: Cell) -> list[str]:
     torch = Version(cell.torch)
-    # Later torchaudio wheels no longer say which torch and CUDA they are built for.
+    # Later torchaudio wheels do not declare which torch and CUDA they are built for.
     audio = f"torchaudio<{torch.major}.{torch.minor + 1}"
     return [*(str(for_cell(line.requirement, cell)) for line in file.constraints), audio]
 
@@ -61,7 +61,7 @@ def pins_of(cell: Cell, wheels: Iterable[Wheel] = ()) -> dict[str, str]:
 def clashes(lines: Iterable[Line], cell: Cell, platform: Platform, pins: Mapping[str, str]) -> list[str]:
     """One sentence for each line that rules out a pin."""
     return [
-        f"{line.where} wants {line.requirement}, and {cell.name} has {line.name}=={pins[line.name]}"
+        f"{line.where} requires {line.requirement}, and {cell.name} has {line.name}=={pins[line.name]}"
         for line in lines
         if line.name in pins
         and applies(line.requirement, cell, platform)

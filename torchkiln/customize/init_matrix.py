@@ -1,4 +1,4 @@
-"""A team's first matrix, made from torchkiln's own."""
+"""Creating a user's matrix from the built-in one."""
 
 import shutil
 import tempfile
@@ -16,9 +16,9 @@ from torchkiln.render import tree
 
 
 def init_matrix(root: Path, image: Mapping[str, Any], cells: Sequence[str], apt: Sequence[str]) -> Project:
-    """`image` holds keys of `[image]`. The shipped locks come along, so that the pins start as tested ones."""
+    """`image` holds keys of `[image]`. The built-in locks are copied too, so that the first pins are tested ones."""
     if (root / MATRIX).exists():
-        raise InputError(f"{root / MATRIX} exists already.", "edit it, or remove it to start again.")
+        raise InputError(f"{root / MATRIX} already exists.", "edit it, or remove it to start again.")
     shipped = Project.load(SHIPPED)
     chosen = [shipped.matrix.cell(name) for name in dict.fromkeys(cells)] or [shipped.matrix.cell()]
     document: Any = tomlkit.parse((SHIPPED / MATRIX).read_text("utf-8"))
@@ -28,13 +28,13 @@ def init_matrix(root: Path, image: Mapping[str, Any], cells: Sequence[str], apt:
     for position in reversed(range(len(shipped.matrix.cells))):
         if shipped.matrix.cells[position] not in chosen:
             del document["cells"][position]
-    # Read back before anything is written, so that a bad value leaves nothing behind.
+    # Validate before anything is written, so that a bad value leaves nothing behind.
     with tempfile.TemporaryDirectory() as folder:
         write_text(Path(folder, "matrix.toml"), tomlkit.dumps(document))
         try:
             Project.load(Path(folder, "matrix.toml"))
         except InputError as error:
-            raise InputError("these values cannot be used:\n" + error.cause.partition("\n")[2], "mend them.") from None
+            raise InputError("these values cannot be used:\n" + error.cause.partition("\n")[2], "fix them.") from None
     write_text(root / MATRIX, tomlkit.dumps(document))
     pythons = [f"python/{cell.python}-*" for cell in chosen]
     compilers = [f"nvcc/{cell.cuda}-*" for cell in chosen]

@@ -61,7 +61,7 @@ class Requirements:
             (*wheel_links(self.folder / "wheels", locks), *others(file.find_links)),
             next(iter(others([file.index] if file.index else [])), None),
             tuple(file.trusted_hosts),
-            # Never beside a private index: a package that it has must not come from the public one.
+            # Never with a private index: a package that it has must not come from the public one.
             like_pip=bool(others(file.extra_indexes)) and not self.project.matrix.image.indexes,
         )
 
@@ -89,14 +89,14 @@ class Requirements:
             try:
                 return self._solve(locks, keep, locker, build)
             except UnsatisfiableError as error:
-                raise InputError(error.cause, self._way_out(locks, locker, error)) from None
+                raise InputError(error.cause, self._suggest_fix(locks, locker, error)) from None
 
         return locker.update(self.request(locks), resolve)
 
     def report_changed_pins(self, locks: ImageLocks, lock: Lock[Wheel]) -> None:
         if moved := replaced(locks, lock):
             each = (f"{old.name} {old.version} -> {new.version if new else '-'}" for old, new in moved.items())
-            progress.note(f"{self.path.name} moves the cell's pins: {', '.join(each)}")
+            progress.note(f"{self.path.name} changes the cell's pins: {', '.join(each)}")
 
     def to_import(self, lock: Lock[Wheel]) -> list[str]:
         """The packages that the file names."""
@@ -111,7 +111,7 @@ class Requirements:
         own = SourceWheels(self.folder / "wheels", locks, env, indexes, locker.store, in_cell)
         return Solver(self.project, self.file, locks, self.request(locks), locker, own).solve(keep)
 
-    def _way_out(self, failed: ImageLocks, locker: Locker, error: UnsatisfiableError) -> str:
+    def _suggest_fix(self, failed: ImageLocks, locker: Locker, error: UnsatisfiableError) -> str:
         loosen = f"loosen or remove that in {self.path}"
         for text in failed.cell.constraints:
             if re.search(rf"(?<![\w-]){re.escape(Requirement(text).name)}[<>=!~ ]", error.output):
@@ -127,14 +127,14 @@ class Requirements:
         return f"no other cell is known to fit: {loosen}."
 
     def _has_the_wanted_torch(self, cell: Cell, failed: ImageLocks) -> bool:
-        """All that can be said of a cell without its lock, and only where torch was the trouble."""
+        """Whether the conflict was over torch and `cell` has the required version. This needs no lock."""
         here, there = (
             conflicts.clashes(self.file.lines, of, failed.platform, conflicts.pins_of(of)) for of in (failed.cell, cell)
         )
         return bool(here) and not there
 
     def _resolves(self, cell: Cell, failed: ImageLocks, locker: Locker) -> bool | None:
-        """None where only a lock or a build could tell."""
+        """Whether the file resolves in `cell`, or None if finding out would need a lock or a source build."""
         if cell == failed.cell or failed.platform not in cell.platforms:
             return False
         try:
@@ -147,14 +147,14 @@ class Requirements:
 
 
 def replaced(locks: ImageLocks, lock: Lock[Wheel]) -> dict[Wheel, Wheel | None]:
-    """The cell's wheels that a lock of requirements does without, each with the one in its place."""
+    """The cell's wheels that the requirements' lock replaces or removes, each with its replacement or None."""
     other = {wheel.name: wheel for wheel in lock.beyond(locks.flavor_wheels)}
     going = {*other, *lock.facts.get(REMOVES, "").split()}
     return {wheel: other.get(wheel.name) for wheel in locks.flavor_wheels.entries if wheel.name in going}
 
 
 def variant(project: Project, path: Path | None) -> str:
-    """What a file that the user named adds to the image's tag. Two files of one project never share it."""
+    """The tag suffix for a --requirements file. It is unique among the files of one project."""
     if path is None:
         return ""
     inside = path.resolve().is_relative_to(project.root)
@@ -166,3 +166,4 @@ def variant(project: Project, path: Path | None) -> str:
 @dataclass(frozen=True)
 class _RequirementsRequest(WheelRequest):
     rest_of_the_file: str = ""
+    """A digest of the file's URLs, hashes and build settings. The field's name is hashed into the lock's inputs."""

@@ -16,7 +16,7 @@ from torchkiln.files import read_text
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links", "-e": "--editable"}
 _CONFIG_SETTING = r" (?:-C ?|--config-settings?[= ])((?:[^\s'\"]|'[^']*'|\"[^\"]*\")+)"
 NO_IMPORT = "torchkiln: no-import"
-# About how pip goes to work, not about what it installs.
+# Ignored: these change how pip works, not what it installs.
 _WITHOUT_EFFECT = ("--no-build-isolation", "--require-hashes", "--use-feature")
 
 
@@ -36,7 +36,7 @@ class Line:
 
 @dataclass(frozen=True)
 class Direct:
-    """A repository, an archive or a wheel, named by its address."""
+    """A repository, an archive or a wheel, given by its URL."""
 
     where: str
     address: str
@@ -107,7 +107,7 @@ class RequirementsFile:
                 case "--only-binary":
                     self.only_binary += filter(None, value.split(","))
                 case "--no-binary":
-                    progress.warn(f"{where}: --no-binary is left out: a wheel that fits the image is always taken.")
+                    progress.warn(f"{where}: --no-binary is ignored: a compatible wheel is always used.")
                 case "--pre":
                     self.prereleases = True
                 case _ if option not in _WITHOUT_EFFECT:
@@ -123,7 +123,7 @@ class RequirementsFile:
         if not all("=" in setting for setting in settings) or re.search(r" (-C|--config-settings?)\b", line):
             raise InputError(f"{where}: a config setting has no value.", "write it as --config-settings KEY=VALUE.")
         hashes = frozenset(re.findall(r"--hash[= ]sha256:(\w+)", line))
-        # People paste the options of a `pip install` command behind its requirement.
+        # People paste the options of a `pip install` command after its requirement.
         line, *options = re.split(r" (?=--?[a-z])", line)
         for option in options:
             if not option.startswith("--hash"):
@@ -147,9 +147,9 @@ def _parse(line: str, where: str) -> Requirement:
         if requirement.marker:
             requirement.marker.evaluate()
     except (ValueError, KeyError):
-        fix = "write one requirement a line, as in `numpy==1.26.4`."
+        fix = "write one requirement per line, as in `numpy==1.26.4`."
         if re.match(r"[\w.-]+=[\d.]+(=|$)", line):
-            fix = "that is conda's form; pip's has two equals signs, as `pip list --format=freeze` writes it."
+            fix = "that is conda's syntax. Use pip's, with two equals signs, as `pip list --format=freeze` prints it."
         raise InputError(f"{where}: `{line[:200]}` is not a requirement.", fix) from None
     return requirement
 
@@ -161,7 +161,7 @@ def _check_wheel_name(address: str, where: str) -> None:
             parse_wheel_filename(name)
     except ValueError:
         raise InputError(
-            f"{where}: {name} is not a wheel's name.", "give it back the name it was built with."
+            f"{where}: {name} is not a valid wheel file name.", "restore the name that it was built with."
         ) from None
 
 

@@ -25,7 +25,7 @@ from torchkiln.lock.wheels import UnsatisfiableError, resolve_wheels
 from torchkiln.matrix.project import Project
 
 DIRECT, REMOVES = "direct", "removes"
-"""Facts of the lock: the packages at the file's addresses, in its order, and those of the cell that go."""
+"""Header keys of the lock: the packages that the file gives by URL, in order, and the cell's removed packages."""
 _A_SOURCE_MAY_FIT = r"no usable wheels|no wheels with a matching|Wheels are required"
 _VERSIONS_TO_BUILD = 3
 
@@ -65,7 +65,7 @@ class Solver:
     def _with_the_rest_of_the_cell(
         self, request: WheelRequest, chosen: Sequence[Wheel], keep: Sequence[Wheel]
     ) -> Sequence[Wheel]:
-        """A pin of the cell has moved, so the cell's other libraries make way, as little as they can."""
+        """One of the cell's pins has changed, so resolve its other libraries again, changing as few as possible."""
         locks, taken = self.locks, {wheel.name for wheel in chosen}
         whole = requests.wheels(self.project, locks.cell, locks.flavor, locks.target).requirements
         named = {canonicalize_name(Requirement(text).name) for text in request.requirements}
@@ -81,7 +81,7 @@ class Solver:
         def attempt(only_binary: Iterable[str]) -> Sequence[Wheel]:
             links = (*wheel_links(self.own.folder, self.locks), *request.sources.find_links)
             now = replace(request, sources=replace(request.sources, find_links=tuple(dict.fromkeys(links))))
-            # Later ones win: those made here over the index's of the same version, and the cell's files over both.
+            # Later ones win: wheels built here over the index's of the same version, and the cell's over both.
             pins = {wheel.pin for wheel in preferred}
             names = {wheel.name for wheel in self.made}
             of_cell = [wheel for wheel in self.locks.flavor_wheels.entries if wheel.pin in pins]
@@ -89,7 +89,7 @@ class Solver:
             locker = self.locker
             return resolve_wheels(now, files, locker.mirrors, locker.store, locker.resolver, tuple(only_binary)).entries
 
-        # Wheels first: for a conflict, the resolver would go back through every old source.
+        # Wheels first: on a conflict, the resolver would backtrack through every old source distribution.
         try:
             entries = attempt([uv.ALL])
             if self.file.prefer_binary or uv.ALL in self.file.only_binary:
@@ -125,7 +125,7 @@ class Solver:
         return wheel
 
     def _as_asked(self, wheel: Wheel) -> Wheel:
-        """A wheel that was built here is built again if its settings have changed; any other has a listed hash."""
+        """Rebuild a locally built wheel whose settings changed. Check any other against the file's hashes."""
         source = self._source(f"{wheel.name}=={wheel.version.partition('+')[0]}")
         if (cell_folder(self.own.folder, self.locks) / wheel.filename).exists():
             return self._make(source)

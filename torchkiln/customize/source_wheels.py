@@ -1,4 +1,4 @@
-"""Wheels built once from sources, and kept beside the lock: a second build could give other bytes."""
+"""Wheels built once from source and kept beside the lock, since a second build could give different bytes."""
 
 import re
 import shutil
@@ -25,13 +25,13 @@ from torchkiln.matrix.project import host_platform
 _COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".f90"}
 _WITH_SETTINGS = "-settings"
 Kind = Literal["shared", "cell", "without torch"]
-"""A shared wheel serves every cell. One built without torch serves only where there is no container."""
+"""A shared wheel serves every cell. One built without torch is used only where no container can run."""
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    """An address, or a pin."""
+    """A URL or a pin."""
     where: str
     hashes: tuple[str, ...] = ()
     config_settings: tuple[str, ...] = ()
@@ -50,7 +50,7 @@ class Unpacked:
 
     @property
     def needs_torch(self) -> bool:
-        """With no torch to import, many a setup.py leaves its extension out and succeeds."""
+        """If torch cannot be imported, many setup.py files silently skip their extension."""
         setup = self.project / "setup.py"
         imports = setup.is_file() and re.search(rb"(?m)^\s*(import|from) torch\b", setup.read_bytes())
         return bool(imports) or ".cu" in self.suffixes
@@ -69,10 +69,10 @@ class SourceWheels:
     indexes: list[Indexes]
     store: Store
     build_in_cell: Callable[[Unpacked, Path], Path] | None
-    """Makes the wheel in a folder. With None, nothing is made."""
+    """Builds a wheel into a folder, in a container of the cell. If None, nothing is built."""
 
     def of(self, source: Source) -> Path | None:
-        # Named by a digest, since the address may hold a token or a path of this machine.
+        # Named by a digest, since the URL may hold a token or a path of this machine.
         key = [identity(source.name), source.hashes, *source.config_settings]
         shared = self.folder / f"{digests.of_value(key)[:16]}{_WITH_SETTINGS * bool(source.config_settings)}.txt"
         own = cell_folder(self.folder, self.locks) / f"{digests.of_value([key, dict(self.build_env)])[:16]}.txt"
@@ -87,13 +87,13 @@ class SourceWheels:
                 return wheel
         if not self.build_in_cell:
             return None
-        with progress.task(f"make a wheel of {source.name}"), self.store.scratch() as scratch:
+        with progress.task(f"build a wheel of {source.name}"), self.store.scratch() as scratch:
             try:
                 made, kind = self._make(source, scratch, self.build_in_cell)
             except ClientFailure as failure:
                 raise InputError(
-                    f"{source.where}: cannot make a wheel of {source.name}:\n{failure.tail()}",
-                    "check its name, address and hash, pin a version that has a wheel, or name a wheel's file instead.",
+                    f"{source.where}: cannot build a wheel of {source.name}:\n{failure.tail()}",
+                    "check its name, URL and hash, pin a version that has a wheel, or give a wheel file instead.",
                 ) from None
             return _keep(made, notes[kind])
 
@@ -123,7 +123,7 @@ class SourceWheels:
                         return made, "shared"
                     progress.warn(
                         f"{source.name} was built without torch, and may lack its extension: {obstacle}.\n"
-                        "To build it in the cell, delete this lock and lock again where there is Docker."
+                        "To build it in the cell, delete this lock and lock again on a machine with Docker."
                     )
                     return made, "without torch"
             except ClientFailure:
@@ -151,7 +151,7 @@ class SourceWheels:
 def _keep(made: Path, note: Path) -> Path:
     note.parent.mkdir(parents=True, exist_ok=True)
     for other in note.parent.glob("*.txt"):
-        if other.read_text().strip() == made.name:  # of other settings, whose file this one replaces
+        if other.read_text().strip() == made.name:  # built with other settings; this wheel replaces it
             other.unlink()
     shutil.copyfile(made, note.with_name(made.name))
     write_text(note, made.name + "\n")
@@ -163,7 +163,7 @@ def _is_wheel(source: str) -> bool:
 
 
 def identity(source: str) -> str:
-    """A local file counts by its contents, so that a lock holds in any checkout."""
+    """A local file is identified by its contents, so that a lock is valid in any checkout."""
     if source.startswith("file://"):
         return digests.of_file(Path(unquote(urlsplit(source).path)))[:16]
     return digests.of_value(source)[:16]

@@ -1,1 +1,1 @@
-"""Lock files → the download store."""
+"""Downloading the files that the locks name into the download store."""

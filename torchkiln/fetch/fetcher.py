@@ -1,4 +1,4 @@
-"""Filling the store. All that is particular to a machine's network stays on this side of a build."""
+"""Downloading into the store. Mirrors, proxies and credentials are used here, and never reach a build."""
 
 import itertools
 import threading
@@ -18,7 +18,7 @@ from torchkiln.lock.entries import CondaPackage, Deb, Entry, Wheel
 from torchkiln.matrix.mirrors import Mirrors
 from torchkiln.matrix.model import Cell
 
-# pip keeps nothing of a run that fails, so a run is given little to lose.
+# pip discards all downloads of a run that fails, so batches are small.
 _BATCH_BYTES = 30_000_000
 _BATCH_FILES = 40
 
@@ -100,7 +100,7 @@ def _counter(show: Callable[[int], None]) -> Count:
 
 
 def _batches(wheels: list[Wheel]) -> list[list[Wheel]]:
-    """Large wheels alone and first; small ones together, since starting pip costs more than they do."""
+    """Large wheels alone and first; small ones together, since starting pip takes longer than downloading one."""
     batches: list[list[Wheel]] = []
     # One run of pip can hold one version of a package.
     for wheel in sorted(wheels, key=lambda wheel: -wheel.size):

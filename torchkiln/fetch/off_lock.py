@@ -1,4 +1,4 @@
-"""Going on with the current system packages, when the archives have dropped a locked one."""
+"""Off-lock builds: falling back to the current system packages when the archives have dropped a locked one."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,18 +17,18 @@ from torchkiln.matrix.project import Project
 
 
 def remembered(lock: Lock[Deb], store: Store) -> Path:
-    """What last stood in for `lock`, so that a build after such a `fetch` still needs no network."""
+    """Where the substitute for `lock` is kept, so that a build after an off-lock `fetch` needs no network."""
     return store.root / "off-lock" / f"{lock.digest}.txt"
 
 
 def substitute(project: Project, locks: ImageLocks, error: DownloadError, mirrors: Mirrors, store: Store) -> ImageLocks:
-    """Raises `error` again where it is not of this kind."""
+    """The locks with current system packages. Re-raises `error` unless it is about a dropped system package."""
     known_gone = error.fault is Fault.UNREACHABLE and remembered(locks.flavor_system, store).exists()
     if not isinstance(error.entry, Deb) or not (error.fault is Fault.NOT_FOUND or known_gone):
         raise error
     progress.warn(
-        f"{error.cause}\nTaking newer system packages instead, and labelling the image as off its lock.\n"
-        f"To get back on a lock, run `torchkiln lock --upgrade-package {error.entry.name}`."
+        f"{error.cause}\nUsing newer system packages instead, and labeling the image as off-lock.\n"
+        f"To make it reproducible again, run `torchkiln lock --upgrade-package {error.entry.name}`."
     )
 
     def current(lock: Lock[Deb], flavor: str, below: Lock[Deb] | None = None) -> Lock[Deb]:

@@ -1,4 +1,4 @@
-"""Refusing work that the disk cannot hold, before it starts."""
+"""Checking for enough free disk space before work starts."""
 
 import shutil
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ def require_space(needs: Mapping[Path, int], what: str, fix: str | None = None) 
         free = shutil.disk_usage(folder).free
         if needed > free:
             raise DiskFullError(
-                f"there is no room for {what}: about {progress.size(needed)} is needed, "
+                f"not enough disk space for {what}: about {progress.size(needed)} is needed, "
                 f"and the disk of {folder} has {progress.size(free)} free.",
                 fix,
             )

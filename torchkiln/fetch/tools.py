@@ -1,4 +1,4 @@
-"""Programs that the builder runs on the host, locked like all else."""
+"""Programs that the builder runs on the host, locked like the images' packages."""
 
 import shutil
 import sys
@@ -19,7 +19,7 @@ FOLDER = "tools"
 
 
 def package(name: str, project: Project, mirrors: Mirrors, store: Store) -> CondaPackage:
-    """Downloaded. The project's own lock says which, or else torchkiln's."""
+    """Download the tool's package, as pinned by the project's lock or else by the built-in one."""
     own, shipped = (requests.tool(each, name, host_platform()) for each in (project, replace(project, root=SHIPPED)))
     lock = Locker(mirrors, store).fill_in(shipped if shipped.path.exists() and not own.path.exists() else own)
     found = next(entry for entry in lock.entries if entry.name == name)

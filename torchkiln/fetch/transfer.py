@@ -16,7 +16,7 @@ from torchkiln.lock.file import E
 
 Place = TypeVar("Place")
 _PARALLEL_DOWNLOADS = 4
-# Whole phrases: packages have names too, such as ca-certificates.
+# Whole phrases, so that a package name such as ca-certificates does not match.
 _UNTRUSTED = r"certificate[ _]verif|peer certificate|certificate is not trusted|self.signed certificate|local issuer"
 
 
@@ -74,7 +74,7 @@ class Transfer(Generic[E, Place]):
                     progress.warn(f"{_name(place)} failed ({_reason(failure)}); trying the next mirror.")
         if len(batch) == 1:
             raise _explain(batch[0], failures)
-        # One bad file spoils a batch, and each mirror may lack a different one.
+        # Retry one by one: a single bad file fails a batch, and each mirror may lack a different one.
         for entry in self._missing(batch):
             self._fetch([entry])
         return None
@@ -84,13 +84,13 @@ class Transfer(Generic[E, Place]):
 
 
 def _name(place: object) -> str:
-    return str(place or "the default address")
+    return str(place or "the default URL")
 
 
 def _reason(failure: ClientFailure) -> str:
     match Fault.of(failure):
         case Fault.WRONG_HASH:
-            return "it served a file with another hash"
+            return "it served a file with a different hash"
         case Fault.UNREACHABLE:
             untrusted = re.search(_UNTRUSTED, failure.output, re.IGNORECASE)
             return "its certificate is not trusted" if untrusted else "it cannot be reached"
@@ -107,15 +107,15 @@ def _explain(entry: E, failures: dict[Place, ClientFailure]) -> BuilderError:
         return DownloadError(
             entry,
             Fault.WRONG_HASH,
-            f"{entry.filename} does not have its locked hash, sha256:{entry.sha256}; it was thrown away.\n{tried}",
-            "use another --mirror. If all of them agree, check the lock's history in git before you lock again.",
+            f"{entry.filename} does not have its locked hash, sha256:{entry.sha256}; it was deleted.\n{tried}",
+            "use another --mirror. If every mirror does this, check the lock's git history before you lock again.",
         )
     if Fault.NOT_FOUND in faults:
         return DownloadError(
             entry,
             Fault.NOT_FOUND,
             f"{entry.filename} is unavailable.\n{tried}",
-            f"use another --mirror, or move the lock on with `torchkiln lock --upgrade-package {entry.name}`.",
+            f"use another --mirror, or update the lock with `torchkiln lock --upgrade-package {entry.name}`.",
         )
     return DownloadError(
         entry,

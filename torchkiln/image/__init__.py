@@ -1,1 +1,1 @@
-"""Dockerfiles and downloads → images, and images → a registry."""
+"""Building images from Dockerfiles and downloads, and pushing them to a registry."""

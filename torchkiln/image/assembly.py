@@ -1,6 +1,7 @@
-"""Putting layers on top of an image, under a configuration that follows from the contents alone.
+"""Stacking layers on an image, with a configuration that depends only on the contents.
 
-An image's ID is the hash of its configuration, where `docker build` writes the time, its version and container ids.
+An image's ID is the hash of its configuration, in which `docker build` would record the time, its own version and
+container IDs.
 """
 
 from collections.abc import Mapping
@@ -32,7 +33,7 @@ class Assembly:
     layers: tuple[str, ...] = ()
     names: tuple[str, ...] = ()
     files: tuple[Path, ...] = ()
-    """Of the top layers."""
+    """The tar files of the top layers."""
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod

@@ -47,7 +47,7 @@ _COMPRESSORS = {Compression.GZIP: ("deflate", 2), Compression.ZSTD: ("zstandard"
 @dataclass(frozen=True)
 class Blob:
     path: Path
-    """Named for the layer's hash, then its own."""
+    """Named DIFF_ID-DIGEST: the hashes of the layer before and after compression."""
 
     @property
     def diff_id(self) -> str:
@@ -91,7 +91,7 @@ class Blobs:
             return Blob((scratch / "blob").replace(to))
 
     def of_image(self, image: str, diff_ids: Sequence[str]) -> list[Blob]:
-        """Its layers' blobs. Those that the store lacks, as of a base image, are read out of the engine."""
+        """The image's blobs. Those missing from the store, such as a base image's, are exported from the engine."""
         found = {diff_id: blob for diff_id in diff_ids if (blob := self.find(diff_id))}
         if missing := [number for number, diff_id in enumerate(diff_ids) if diff_id not in found]:
             for number, layer in saved_layers(image, missing, self.store):
@@ -100,11 +100,11 @@ class Blobs:
         return [found[diff_id] for diff_id in diff_ids]
 
     def drop_damaged(self, diff_ids: Sequence[str]) -> bool:
-        """Whether there was a blob whose bytes have changed on the disk. It is made again when next needed."""
+        """Delete corrupted blobs, and return whether there were any. They are recreated when next needed."""
         found = filter(None, map(self.find, dict.fromkeys(diff_ids)))
         damaged = [blob for blob in found if f"sha256:{digests.of_file(blob.path)}" != blob.digest]
         for blob in damaged:
-            progress.warn(f"the stored copy of the layer {blob.digest[:19]} was damaged, and was thrown away.")
+            progress.warn(f"the stored copy of the layer {blob.digest[:19]} was damaged, and was deleted.")
             blob.path.unlink()
         return bool(damaged)
 

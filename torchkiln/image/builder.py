@@ -58,13 +58,13 @@ class Builder:
     mirrors: Mirrors
     store: Store
     locked: bool = False
-    """Refuse a missing lock and an unavailable package, where a first run would go on."""
+    """Fail on a missing lock or an unavailable package, instead of resolving it or building off-lock."""
     no_cache: bool = False
 
     def recipe(
         self, cell: Cell, flavor: str = BASE_FLAVOR, requirements: Path | None = None, platform: Platform | None = None
     ) -> Recipe:
-        """`requirements` takes the place of the matrix's file, and is locked again whenever it has changed."""
+        """`requirements` replaces the matrix's file, and is locked again whenever it has changed."""
         project, locker = self.project, Locker(self.mirrors, self.store)
         obtain = read_current if self.locked else locker.fill_in
         locks = collect(project, cell, flavor, platform or host_platform(), obtain)
@@ -72,7 +72,7 @@ class Builder:
             if cell.can_have_nvcc:
                 locks = with_nvcc(project, locks, obtain)
             else:
-                progress.note(f"{cell.name} comes without nvcc, which conda-forge has from CUDA {OLDEST_NVCC} on.")
+                progress.note(f"{cell.name} has no nvcc: conda-forge has it only for CUDA {OLDEST_NVCC} and later.")
         recipe = Recipe(project, locks, code=code_files(project), sources=ExtraSources(project.matrix.image.indexes))
         if not (own := Requirements.of(project, requirements)):
             return recipe
@@ -101,7 +101,7 @@ class Builder:
         return tools.program(name, self.project, self.mirrors, self.store)
 
     def fetch(self, recipe: Recipe) -> Recipe:
-        """Download all that the image is made of. The result is off its lock if it had to be."""
+        """Download everything that the image needs. Returns an off-lock recipe if a locked package is gone."""
         try:
             self.fetcher(recipe).fetch(_downloads(recipe.last.in_order()))
         except DownloadError as error:
@@ -109,7 +109,7 @@ class Builder:
         return recipe
 
     def current(self, recipe: Recipe) -> Built | None:
-        """The image, if it was built from these very inputs."""
+        """The image, if it was built from exactly these inputs."""
         image = daemon.inspect(recipe.tag)
         labels = (image and image["Config"].get("Labels")) or {}
         if not image or labels.get(INPUTS_LABEL) != recipe.last.digest:
@@ -123,13 +123,13 @@ class Builder:
         return Expected.of(recipe, Assembly.starting_at(recipe.tag, recipe.locks.platform).packed(Blobs(self.store)))
 
     def ensure(self, recipe: Recipe) -> Built:
-        """Build only if needed. Unlike `build`, this does not try to bring an off-lock image back."""
+        """Build only if needed. Unlike `build`, this accepts an existing off-lock image."""
         return self.current(recipe) or self.build(recipe)
 
     def build(self, recipe: Recipe) -> Built:
         found = self.current(recipe)
         if found and not found.off_lock and not self.no_cache:
-            self._require_imports(recipe, recipe.tag)  # what is to be imported is none of the image's inputs
+            self._require_imports(recipe, recipe.tag)  # the list of imports to check is not an input of the image
             return found
         with self.one_at_a_time():
             self._or_off_lock(recipe, lambda usable: self._make(usable, recipe))
@@ -154,7 +154,7 @@ class Builder:
             return make(self._off_lock(recipe, error))
 
     def _prepare(self, recipe: Recipe, last: Step) -> list[Step]:
-        """The steps that are left, with their downloads in the store."""
+        """The steps that still have to run, after downloading their files."""
         steps = last.in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
         fetcher = self.fetcher(recipe)
         to_download = sum(entry.size for entry in fetcher.missing(_downloads(steps)))
@@ -168,15 +168,15 @@ class Builder:
 
     def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
         steps = self._prepare(recipe, recipe.last)
-        theirs = recipe.with_requirements
-        if recipe.requirements and (theirs in steps or _is_loaded(theirs)):
-            # Before the last layer, so that an image that worked keeps its tag.
-            first = [step for step in theirs.in_order() if step in steps]
+        with_requirements = recipe.with_requirements
+        if recipe.requirements and (with_requirements in steps or _is_loaded(with_requirements)):
+            # Check imports before the last layer, so that a failure leaves the tag on the previous image.
+            first = [step for step in with_requirements.in_order() if step in steps]
             self._run(first, recipe)
             try:
-                self._require_imports(recipe, theirs.tag, again=theirs in steps)
+                self._require_imports(recipe, with_requirements.tag, again=with_requirements in steps)
             except BaseException:
-                daemon.remove(theirs.tag)
+                daemon.remove(with_requirements.tag)
                 raise
             steps = [step for step in steps if step not in first]
         labels = {
@@ -217,7 +217,7 @@ class Builder:
             with lock.acquire(timeout=0):
                 return lock
         except Timeout:
-            progress.note("waiting for another torchkiln build or prune to end ...")
+            progress.note("waiting for another torchkiln build or prune to finish ...")
             return lock
 
 

@@ -1,4 +1,4 @@
-"""A step's context: streamed to the daemon, or laid out for plain `docker build`."""
+"""A step's build context: streamed to the daemon, or written out for plain `docker build`."""
 
 import shlex
 import shutil
@@ -51,12 +51,12 @@ def _chunks(path: Path) -> Iterator[bytes]:
 
 
 def _plain(image: str) -> str:
-    """Docker packs the same files into other bytes, so its stages must not pass for the builder's."""
+    """`docker build` gives different layers for the same files, so its stages get different tags."""
     return f"{image}-plain" if image.startswith(f"{STAGES}:") else image
 
 
 def lay_out(last: Step, tag: str, store: Store, to: Path) -> Path:
-    """Write one folder a step, and return the script that builds them in order."""
+    """Write one folder per step, and return the script that builds them in order."""
     if to.exists() and any(to.iterdir()):
         raise InputError(f"{to} is not empty.", "remove it, or name another folder.")
     script = ["#!/bin/sh", "set -eux", 'cd "$(dirname "$0")"']

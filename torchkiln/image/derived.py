@@ -1,4 +1,4 @@
-"""Context files that the host makes, because nothing in the build could yet."""
+"""Context files that are generated on the host, because the build has no tools to generate them yet."""
 
 import io
 import shutil
@@ -74,7 +74,7 @@ def uv(wheels: Iterable[Wheel]) -> Derived:
 def runtime_wheel(source: Path) -> tuple[str, bytes]:
     """The runtime's wheel, by file name: the same bytes from any checkout of the same source."""
     with tempfile.TemporaryDirectory() as folder:
-        # A copy leaves behind the checkout's modes, times and editors' litter.
+        # Copying drops the checkout's file modes, timestamps and editor backups.
         shutil.copyfile(source / "pyproject.toml", Path(folder, "pyproject.toml"))
         for name, data in source_files(source / "kiln").items():
             Path(folder, "kiln", name).parent.mkdir(parents=True, exist_ok=True)

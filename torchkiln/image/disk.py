@@ -1,4 +1,4 @@
-"""What a build needs of each disk."""
+"""Estimating the disk space that a build needs on each disk."""
 
 import os
 from collections import Counter

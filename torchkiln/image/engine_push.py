@@ -22,7 +22,7 @@ def wants_client_certificate(detail: str) -> bool:
 
 
 def push_with_engine(image: Assembly, reference: str, store: Store) -> str:
-    """The digest. The engine compresses the layers itself, so it is not the recorded one."""
+    """Returns the digest. It differs from the recorded one, since the engine compresses the layers itself."""
     client, before = daemon.connect(), daemon.inspect(reference)
     repository, _, tag = reference.rpartition(":")
     if image.files:
@@ -34,7 +34,7 @@ def push_with_engine(image: Assembly, reference: str, store: Store) -> str:
             events = list(client.push(repository, tag, stream=True, decode=True))
     except (docker.errors.DockerException, requests.RequestException) as error:
         raise EnginePushError(getattr(error, "explanation", None) or str(error)) from None
-    except KeyError as error:  # Podman's refusal lacks the key that the SDK reads
+    except KeyError as error:  # Podman's error response lacks the key that the SDK reads
         raise EnginePushError(getattr(error.__context__, "response", requests.Response()).text.strip()) from None
     finally:
         if before and daemon.inspect(before["Id"]):

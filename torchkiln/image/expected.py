@@ -1,4 +1,4 @@
-"""`images/expected.json`: the digest that each image is to have, wherever it is built. To be committed."""
+"""`images/expected.json`: the digest that each image must have, wherever it is built. The file is committed."""
 
 import json
 from pathlib import Path
@@ -19,11 +19,11 @@ class Expected(Table):
     inputs: str
     """A digest of all that the image was built from."""
     digest: str
-    """The manifest's, with gzip."""
+    """The manifest's digest, with gzip compression."""
     image_id: str
     """The configuration's digest, which is the same with any compression."""
     layers: dict[str, str]
-    """Each layer's hash, by its name and inputs: most outlast a change to the runtime."""
+    """Each layer's hash, by its name and inputs: most stay the same when the runtime changes."""
 
     @classmethod
     def of(cls, recipe: Recipe, image: oci.Image) -> "Expected":

@@ -1,4 +1,4 @@
-"""Importing a user's requirements in the image, before it counts as built."""
+"""The import check: a build fails if one of the user's requirements cannot be imported in the image."""
 
 import re
 
@@ -14,7 +14,7 @@ PASSED = "imported"
 
 
 def require_imports(recipe: Recipe, image: str) -> None:
-    # What the cell has as it was locked is `verify`'s to import.
+    # The cell's unchanged packages are left to `verify`.
     required = [wheel.name for wheel in recipe.requirements if wheel.name in recipe.asked_for]
     if not (names := [*required, *recipe.at_risk]):
         return
@@ -26,9 +26,9 @@ def require_imports(recipe: Recipe, image: str) -> None:
         )
     failures = {}
     for outcome, name, text in re.findall(r"^@(importing|ok|gpu|failed) (\S+) (.*)", output, re.MULTILINE):
-        failures[name, "died"] = f"{text} ended Python with status {status}" if outcome == "importing" else ""
+        failures[name, "died"] = f"{text} crashed Python with exit status {status}" if outcome == "importing" else ""
         if outcome == "failed" and name not in required:
-            progress.warn(f"with the moved pins, the image's {name} does not work, and `train` may need it: {text}")
+            progress.warn(f"with the changed pins, the image's {name} does not work, and `train` may need it: {text}")
         elif outcome == "failed":
             failures[name, text] = text
         elif outcome == "gpu":
@@ -38,6 +38,6 @@ def require_imports(recipe: Recipe, image: str) -> None:
     if causes or status:
         raise InputError(
             "a requirement is installed, but does not work.\n" + ("\n".join(causes) or output.strip()[-600:]),
-            "add the missing package to the file, or a missing library to the flavour's `apt`; pin another version, "
-            f"or move on with `torchkiln lock --upgrade-package NAME`. `# {NO_IMPORT}` after a line skips it.",
+            "add the missing package to the file or the missing library to the flavor's `apt`, pin another version, "
+            f"or run `torchkiln lock --upgrade-package NAME`. To skip this check, end the line with `# {NO_IMPORT}`.",
         )

@@ -1,4 +1,4 @@
-"""Reading the rendered Dockerfiles, which the builder carries out itself.
+"""Parsing the rendered Dockerfiles, which the builder executes itself.
 
 `docker build` copies and hashes each byte of a stage five times, and the bytes of its layers depend on the
 daemon's version and storage driver. The same instructions, run on volumes and loaded as tar files, do neither.
@@ -25,7 +25,7 @@ class Instructions:
     """A tar file of the context that is the first layer."""
     command: list[str] | None = None
     volumes: list[str] = field(default_factory=list)
-    """Of a stage."""
+    """The volumes to mount while the stage runs."""
     settings: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
@@ -58,7 +58,7 @@ def read(dockerfile: str, arguments: Mapping[str, str]) -> Instructions:
                 (found.environment if word == "ENV" else found.labels).update(pairs)
             case _:
                 raise InputError(
-                    f"a template has an instruction that the builder does not carry out: {line}",
+                    f"a template has an instruction that the builder does not support: {line}",
                     "do that work in the stage's script, under templates/scripts.",
                 )
     return found

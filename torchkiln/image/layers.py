@@ -1,4 +1,4 @@
-"""What goes into which layer, from stable to volatile."""
+"""What goes into which layer, from the least to the most often changed."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Layer:
     files: Mapping[str, ContextFile] = field(default_factory=dict)
     """By absolute path in the image."""
     editable: bool = False
-    """People edit this code in a container, so its bytecode must notice."""
+    """People edit this code in a container, so Python must check its bytecode against the source."""
 
 
 def by_filename(wheels: Iterable[Wheel]) -> dict[str, ContextFile]:

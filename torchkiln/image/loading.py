@@ -1,4 +1,4 @@
-"""Loading an image into the engine, without the layers that it has."""
+"""Loading an image into the engine, skipping the layers that it already has."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ Archive = Mapping[str, bytes | Path]
 
 
 def load(image: Assembly, tag: str, store: Store) -> None:
-    """The image that had `tag` before goes, unless it has another."""
+    """The image that previously had `tag` is removed, unless it has another tag."""
     previous = daemon.inspect(tag)
     is_classic = daemon.engine().store == "classic"
     archive = _docker_archive(image, tag) if is_classic else _oci_archive(image, tag, store)
@@ -42,7 +42,7 @@ def _docker_archive(image: Assembly, tag: str) -> Archive:
 
 
 def _oci_archive(image: Assembly, tag: str, store: Store) -> Archive:
-    """These engines know a layer by its blob, so they get the very blobs that `push` uploads."""
+    """For Podman and the containerd store, which identify a layer by its blob: the same blobs that `push` uploads."""
     # Podman 4 reads no Docker manifest in a layout.
     types = oci.OCI if daemon.engine().store == "podman" else oci.DOCKER
     known = 0
@@ -50,7 +50,7 @@ def _oci_archive(image: Assembly, tag: str, store: Store) -> Archive:
         parent = Assembly.starting_at(image.parent, image.platform).packed(Blobs(store), types)
         details = daemon.connect().inspect_image(image.parent)
         names = [details["Id"], *(details["RepoDigests"] or ())]
-        # It has other blobs of a base image, or of one that an earlier release loaded.
+        # The engine may hold different blobs for a base image, or for an image that an earlier release loaded.
         known = len(parent.blobs) if any(name.endswith(parent.digest) for name in names) else 0
     return image.packed(Blobs(store), types).layout(daemon.full_name(tag), without=known)
 
@@ -68,7 +68,7 @@ def _send(archive: Archive, name: str, tag: str) -> None:
         except docker.errors.APIError as error:
             events = [{"error": error.explanation}]
         for event in events:
-            # The containerd store tells of a layer that it could not unpack as if it were progress.
+            # The containerd store reports a layer that it could not unpack as a progress message.
             if (failure := event.get("error")) or (failure := event.get("stream", "")).startswith("Error"):
                 raise_if_disk_full(failure, f"{daemon.engine().name} loaded {tag}")
                 raise BuilderError(f"{daemon.engine().name} could not load {tag}: {failure.strip()}", "build again.")

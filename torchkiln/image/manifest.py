@@ -1,4 +1,4 @@
-"""`/etc/torchkiln/image.json`: all that the builder tells the runtime."""
+"""`/etc/torchkiln/image.json`: the image's manifest, through which the builder informs the runtime."""
 
 from typing import Any
 

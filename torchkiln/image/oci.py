@@ -55,7 +55,7 @@ class Image:
         return digest_of(self.config)
 
     def layout(self, name: str | None = None, *, without: int = 0) -> dict[str, bytes | Path]:
-        """An OCI layout's files, `without` so many of the lowest layers."""
+        """An OCI layout's files, omitting the blobs of the lowest `without` layers."""
         names = ("io.containerd.image.name", "org.opencontainers.image.ref.name") if name else ()
         entry = _descriptor(self.types.manifest, self.manifest) | {"annotations": dict.fromkeys(names, name)}
         contents: dict[str, bytes | Path] = {self.digest: self.manifest, self.id: self.config}

@@ -1,4 +1,4 @@
-"""Freeing the disk of what torchkiln made and no longer needs."""
+"""Removing the images and files that torchkiln created and does not need anymore."""
 
 import json
 import re
@@ -38,7 +38,7 @@ class Leftovers:
 
 
 def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
-    """Old are images whose cell has left the matrix or that have no name, and what no remaining image is made of."""
+    """Untagged images, images of cells that left the matrix, and the stages and files that nothing uses."""
     matrix = project.matrix
     current = tuple(matrix.tag(cell, flavor) for cell in matrix.cells for flavor in matrix.flavors)
     built_here = rf"{re.escape(matrix.image.name)}:[\d.]+-cuda[\d.]+-({'|'.join(map(re.escape, matrix.flavors))})(-.+)?"
@@ -49,7 +49,7 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
         named = [tag for tag in tags if not tag.startswith(f"{STAGES}:")]
         going = [tag for tag in named if re.fullmatch(built_here, tag)]
         going = [tag for tag in going if everything or not tag.startswith(current)]
-        # Another name is someone's wish to keep it, and so is a pull by digest.
+        # Keep an image that someone gave another tag, or pulled by digest.
         if len(going) < len(named) or (not tags and image["RepoDigests"]):
             staying.append(image)
         old += going if tags or image["RepoDigests"] else [image["Id"]]
@@ -79,7 +79,7 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
 
 
 def _own_images() -> Iterator[dict[str, Any]]:
-    """By their history: an image built FROM one of ours has our labels too."""
+    """Identified by their history, not their labels: an image built FROM one of them inherits the labels."""
     client = daemon.connect()
     for image_id in set(client.images(quiet=True)):
         if any(entry["CreatedBy"].startswith(MARK) for entry in client.history(image_id)[:1]):
@@ -87,14 +87,14 @@ def _own_images() -> Iterator[dict[str, Any]]:
 
 
 def remove(leftovers: Leftovers) -> Leftovers:
-    """What really went: an image that a container uses stays."""
+    """Returns what was removed. An image that a container uses is kept."""
     removed = []
     for image in leftovers.images:
         try:
             daemon.connect().remove_image(image)
             removed.append(image)
         except docker.errors.APIError as error:
-            progress.warn(f"{image} stays: {error.explanation}")
+            progress.warn(f"cannot remove {image}: {error.explanation}")
     for path in leftovers.files:
         if path.is_dir():
             shutil.rmtree(path)

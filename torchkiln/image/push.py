@@ -30,14 +30,14 @@ class Registry:
 
     @classmethod
     def parse(cls, text: str) -> "Registry":
-        """Also takes an address as a browser shows it, with a scheme or a last slash."""
+        """Also accepts a URL, with a scheme or a trailing slash."""
         bare = re.sub(r"^https?://", "", text.strip()).rstrip("/")
         match = re.fullmatch(rf"([A-Za-z0-9.-]+(?::\d+)?)((?:/{_PART})*)", bare)
         # Docker reads any other first part as a Docker Hub account, and would upload there.
         if not match or not (re.search(r"[.:]", match[1]) or match[1] == "localhost"):
             raise InputError(
                 f"{re.sub(r'^.*@', '***@', bare)!r} is not HOST/NAMESPACE.",
-                "write it in lower case, as in ghcr.io/team or docker.io/team. Passwords go to `docker login`.",
+                "write it in lower case, as in ghcr.io/team or docker.io/team. Use `docker login` for passwords.",
             )
         return cls(match[1].lower(), match[2])
 
@@ -54,7 +54,7 @@ class Pusher:
     """The hosts that have asked for a client certificate."""
 
     def push(self, built: Built, registry: Registry) -> Pushed:
-        """The tag that moves goes last, so that it never names an image whose other parts are missing."""
+        """The mutable tag is pushed last, so that it never names an image whose other parts are missing."""
         name, tag = built.tag.split(":")
         repository, platform = registry.repository(name), host_platform()
         image = Assembly.starting_at(built.image_id, platform)
@@ -64,10 +64,10 @@ class Pusher:
         pinned += "" if self.blobs.compression is Compression.GZIP else f"-{self.blobs.compression}"
         digest = self.upload(image, pinned)
         with self.blobs.store.scratch() as folder:
-            (bill := folder / "sbom.cdx.json").write_bytes(sbom.read(built.image_id) or b"")
-            self._upload_sbom(bill, f"{pinned}.sbom")
+            (sbom_file := folder / "sbom.cdx.json").write_bytes(sbom.read(built.image_id) or b"")
+            self._upload_sbom(sbom_file, f"{pinned}.sbom")
             if self.cosign:
-                self.cosign.sign(f"{repository}@{digest}", bill)
+                self.cosign.sign(f"{repository}@{digest}", sbom_file)
         self.upload(image, f"{repository}:{tag}")
         return Pushed(
             cell=built.cell,
@@ -81,14 +81,14 @@ class Pusher:
             sbom=f"{pinned}.sbom",
         )
 
-    def _upload_sbom(self, bill: Path, reference: str) -> None:
+    def _upload_sbom(self, sbom_file: Path, reference: str) -> None:
         """As an image of one file: some registries, Aliyun's among them, refuse attestations."""
-        (layer := bill.with_name("layer")).write_bytes(b"".join(context.stream({bill.name: bill})))
+        (layer := sbom_file.with_name("layer")).write_bytes(b"".join(context.stream({sbom_file.name: sbom_file})))
         image = Assembly(host_platform()).with_layer("sbom", LayerFile(layer, digests.of_file(layer)))
         replace(self, blobs=Blobs(self.blobs.store)).upload(image, reference)
 
     def upload(self, image: Assembly, reference: str) -> str:
-        """The digest. A broken upload goes on with the layers that are left."""
+        """Returns the digest. A failed upload is retried with the remaining layers."""
         pauses, host = list(_PAUSES_SECONDS), reference.partition("/")[0]
         while True:
             try:
@@ -112,14 +112,14 @@ class Pusher:
                     "check the registry's address and the network, and push again; "
                     "layers that arrived are not sent twice.",
                 )
-            progress.warn(f"the upload broke ({detail}); trying again in {pauses[0]} s.")
+            progress.warn(f"the upload failed ({detail}); trying again in {pauses[0]} s.")
             time.sleep(pauses.pop(0))
 
     def _leave_to_engine(self, host: str) -> None:
         cause = f"{host} asks for a client certificate, which only {daemon.engine().name} itself can send"
         if self.cosign or self.blobs.compression is not Compression.GZIP:
             raise BuilderError(f"{cause}.", "push without --sign and --compression zstd.")
-        progress.warn(f"{cause}. It pushes the same image, but under another digest than the recorded one.")
+        progress.warn(f"{cause}. It pushes the same image, but its digest will differ from the recorded one.")
         self._left_to_engine.add(host)
 
     def _upload_once(self, image: oci.Image, reference: str) -> str:
@@ -141,22 +141,22 @@ class Pusher:
 
 
 def refusal(reference: str, detail: str) -> BuilderError | None:
-    """What trying again would not mend."""
+    """The error for a failure that retrying cannot fix, or else None."""
     host = reference.partition("/")[0]
     if wants_client_certificate(detail):
         return BuilderError(
             f"{host} refused {reference}: {detail}", f"put client.cert and client.key in /etc/docker/certs.d/{host}."
         )
     final = {
-        r"error getting credentials|parsing config file": "mend ~/.docker/config.json, or run `docker login` again.",
+        r"error getting credentials|parsing config file": "fix ~/.docker/config.json, or run `docker login` again.",
         r"unauthorized|denied|no basic auth|authentication required|\b40[13] [A-Z]": (
             f"run `docker login {host}` as a user who may write to this namespace."
         ),
         r"^(?!.*http://).*HTTP response to HTTPS|x509": (
             f"put the certificate of {host} in /etc/docker/certs.d/{host}, or list it in insecure-registries."
         ),
-        r"name.unknown|not found|unsupported|\b405 [A-Z]|quota": "check that the namespace exists and takes uploads.",
-        r"manifest.invalid": "push without --compression zstd, which needs a registry that takes OCI images.",
+        r"name.unknown|not found|unsupported|\b405 [A-Z]|quota": "check that the namespace exists and accepts pushes.",
+        r"manifest.invalid": "push without --compression zstd, which needs a registry that accepts OCI images.",
     }
     for pattern, fix in final.items():
         if re.search(pattern, detail, re.IGNORECASE):

@@ -1,4 +1,4 @@
-"""`images/digests.json`: what was pushed where, to be committed."""
+"""`images/digests.json`: the record of pushed images. The file is committed."""
 
 import json
 from pathlib import Path
@@ -17,9 +17,9 @@ class Pushed(Table):
     """The image's local name."""
     platform: str
     reference: str
-    """The tag that moves with each push."""
+    """The mutable tag, which each push updates."""
     pinned: str
-    """The tag that never moves."""
+    """The immutable tag."""
     digest: str
     image_id: str
     """The configuration's digest."""

@@ -24,15 +24,15 @@ class Recipe:
     project: Project
     locks: ImageLocks
     requirements: Sequence[Wheel] = ()
-    """A team's wheels, beyond those of the locks."""
+    """The user's wheels, in addition to the cell's."""
     asked_for: Sequence[str] = ()
-    """The packages that the team's file names, and that are to import."""
+    """The packages that the requirements file names, for the import check."""
     at_risk: Sequence[str] = ()
-    """The matrix's own packages, if that file has moved a pin from under them."""
+    """The matrix's own packages, which are also import-checked if that file changed one of the cell's pins."""
     code: Mapping[str, bytes] = field(default_factory=dict)
     sources: ExtraSources = field(default_factory=ExtraSources)
     variant: str = ""
-    """Ends the tag of an image that is not the matrix's own, so that it never passes for that."""
+    """The tag suffix of an image built with --requirements, which tells it from the matrix's own image."""
     off_lock: bool = False
 
     @property
@@ -45,7 +45,7 @@ class Recipe:
 
     @cached_property
     def of_the_cell(self) -> Step:
-        """All that is below a team's own layers."""
+        """The cell's layers, without the user's requirements and code."""
         image = below_libraries = self._python
         groups = group_wheels(self.locks.wheels.entries, self.project.matrix.layers)
         for layer, above in zip(groups, [*groups[1:], None], strict=True):
@@ -136,7 +136,7 @@ class Recipe:
         return Step(layer.name, self._dockerfiles["stack"], images={"PARENT": parent, "STAGE": stage}, keep=keep)
 
     def _flavor(self, image: Step) -> Step:
-        """On top of the runtime flavour's layers, so that both share everything heavy."""
+        """On top of the runtime flavor's layers, so that both share everything heavy."""
         locks, name = self.locks, self.locks.flavor
         if debs := locks.flavor_system.beyond(locks.system):
             stage = Step(f"{name}-system-stage", self._dockerfiles["debs"], self._debs(debs), {"PARENT": self._system})
@@ -152,7 +152,7 @@ class Recipe:
         files: dict[str, ContextFile] = {}
         for folder in (self.project.templates / "files" / name for name in (BASE_FLAVOR, locks.flavor)):
             files |= {f"/{name}": data for name, data in source_files(folder).items()}
-        # `docker exec` passes no entry point that could apply the profile.
+        # `docker exec` bypasses the entry point, which would otherwise apply the mirror profile.
         if matrix.image.mirror and (index := image_mirrors(matrix)[matrix.image.mirror].pip):
             files["/etc/pip.conf"] = f"[global]\nindex-url = {index}\n".encode()
         contents = [*locks.flavor_system.entries, *locks.python.entries, *self.wheels]

@@ -1,4 +1,4 @@
-"""Carrying out steps, side by side where they do not need each other."""
+"""Running build steps, in parallel where they do not depend on each other."""
 
 import os
 import threading
@@ -23,7 +23,7 @@ WORKERS = min(4, (os.cpu_count() or 1) + 1)
 
 
 def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platform: Platform, store: Store) -> None:
-    """`steps` come in an order that works. The last gives `tag`, and the kept ones stay under their own tags."""
+    """`steps` come in dependency order. The last gets `tag`, and the kept ones stay under their own tags."""
     with store.scratch() as folder, ThreadPoolExecutor(WORKERS) as pool:
         run = _Run(steps[-1], tag, labels, platform, store, folder)
         waiting, running = list(steps), dict[Future[None], Step]()
@@ -53,33 +53,33 @@ class _Run:
     layers: dict[str, LayerFile] = field(default_factory=dict)
 
     def step(self, step: Step) -> None:
-        told = instructions.read(step.dockerfile, step.arguments)
-        if told.command:
+        parsed = instructions.read(step.dockerfile, step.arguments)
+        if parsed.command:
             name = step.name.removesuffix("-stage")
             with progress.task(f"build {name}"):
-                layer = self.layers[step.tag] = self._stage(step, told, told.command)
-                # Now, while the layer is at hand: reading it back out of the engine would take far longer.
+                layer = self.layers[step.tag] = self._stage(step, parsed, parsed.command)
+                # Compress the layer while it is on disk: exporting it from the engine later is far slower.
                 Blobs(self.store).add(name, layer.path, layer.diff_id, self.cancelled)
         else:
-            self._stack(step, told)
+            self._stack(step, parsed)
 
-    def _stage(self, step: Step, told: instructions.Instructions, command: list[str]) -> LayerFile:
+    def _stage(self, step: Step, parsed: instructions.Instructions, command: list[str]) -> LayerFile:
         with self.store.scratch() as scratch:
             files = context.gather(step, self.store, scratch)
-            if isinstance(seed := files.get(told.seed or ""), Path):
+            if isinstance(seed := files.get(parsed.seed or ""), Path):
                 layer = LayerFile(seed, digests.of_file(seed))
                 load(Assembly(self.platform).with_layer("seed", layer), step.tag, self.store)
             try:
-                start, to = told.start or step.tag, self.folder / step.digest
-                return run_stage(step.name, start, command, told.volumes, files, to, self.cancelled)
+                start, to = parsed.start or step.tag, self.folder / step.digest
+                return run_stage(step.name, start, command, parsed.volumes, files, to, self.cancelled)
             finally:
                 daemon.remove(step.tag)
 
-    def _stack(self, step: Step, told: instructions.Instructions) -> None:
-        below = Assembly.starting_at(told.start, self.platform)
+    def _stack(self, step: Step, parsed: instructions.Instructions) -> None:
+        below = Assembly.starting_at(parsed.start, self.platform)
         if step is self.last:
-            told.labels.update(self.labels)
-        image = below.with_layer(step.name, self.layers.pop(step.arguments["STAGE"])).with_settings(told)
+            parsed.labels.update(self.labels)
+        image = below.with_layer(step.name, self.layers.pop(step.arguments["STAGE"])).with_settings(parsed)
         load(image, self.tag if step is self.last else step.tag, self.store)
         for file in image.files:
             file.unlink()

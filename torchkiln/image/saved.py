@@ -21,7 +21,7 @@ _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\x28\xb5\x2f\xfd": zstan
 
 
 def saved_layers(image: str, numbers: Sequence[int], store: Store) -> Iterator[tuple[int, Path]]:
-    """Each of these layers as a plain tar file, which lasts until the next is asked for."""
+    """Each of these layers as a plain tar file, which is overwritten by the next one."""
     image = _smallest_with(image, max(numbers) + 1)
     size = daemon.connect().inspect_image(image)["Size"]
     with store.scratch() as folder:
@@ -42,7 +42,7 @@ def saved_layers(image: str, numbers: Sequence[int], store: Store) -> Iterator[t
 
 
 def _smallest_with(image: str, count: int) -> str:
-    """An engine saves only whole images, and a stage may hold this image's lowest `count` layers and few more."""
+    """The smallest image or stage with this image's lowest `count` layers: an engine saves only whole images."""
     client = daemon.connect()
     names = [image, *client.images(STAGES, quiet=True)]
     chains = {name: details["RootFS"].get("Layers", []) for name in names if (details := daemon.inspect(name))}

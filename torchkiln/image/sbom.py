@@ -1,4 +1,4 @@
-"""The image's bill of materials, in CycloneDX."""
+"""The image's software bill of materials (SBOM), in CycloneDX format."""
 
 import json
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ PATH = "/etc/torchkiln/sbom.cdx.json"
 
 
 def document(tag: str, entries: Iterable[Entry], distribution: str) -> bytes:
-    """No time and no serial number: it is part of the image."""
+    """The SBOM has no timestamp or serial number, since it is part of a reproducible image."""
 
     def component(entry: Entry) -> dict[str, object]:
         kind = (

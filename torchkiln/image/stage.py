@@ -13,7 +13,7 @@ from torchkiln.image.step import EPOCH
 
 # A context unpacks to at most about four times its size, and four stages may run at once.
 _MEMORY_PER_CONTEXT_BYTE = 16
-# The locked system's own tar writes the layer, so that the host has no say in its bytes.
+# The locked system's own tar writes the layer, so that its bytes do not depend on the host.
 _THEN_PACK = (
     'umask 022 && "$@" >&2 && cd /out && exec tar --create --file=- --format=gnu --blocking-factor=128 --sort=name '
     f"--numeric-owner --mtime=@{EPOCH} $(LC_ALL=C ls -A)"
@@ -67,4 +67,4 @@ def run_stage(
 def _failure(name: str, log: str) -> BuilderError:
     raise_if_disk_full(log, f"Docker built {name}")
     tail = "".join(f"\n  {line}" for line in log.strip().splitlines()[-15:])
-    return BuilderError(f"{name} failed:{tail}", "mend the cause above and build again; finished layers are kept.")
+    return BuilderError(f"{name} failed:{tail}", "fix the cause above and build again; finished layers are kept.")

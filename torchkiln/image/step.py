@@ -1,4 +1,4 @@
-"""One link of the chain: a Dockerfile, its context, and the images that it starts from."""
+"""One build step: a Dockerfile, its context, and the images that it starts from."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,10 +16,10 @@ EPOCH = 1704067200
 
 @dataclass(frozen=True)
 class Derived:
-    """A file that the host makes out of locked ones."""
+    """A file that the host generates from locked files."""
 
     recipe: str
-    """Stands for `write` in the step's digest: change it when `write` gives other bytes."""
+    """Stands for `write` in the step's digest: change it when `write` gives different bytes."""
     sources: tuple[Entry, ...]
     write: Callable[[Store, Path], None]
 
@@ -35,7 +35,7 @@ class Step:
     images: Mapping[str, "Step | str"] = field(default_factory=dict)
     """By build argument."""
     keep: bool = False
-    """Later builds start here. The other steps' images go once they have been used."""
+    """Later builds start here. The other steps' images are removed once they have been used."""
     foreign_base: str = ""
     """The identity of an image that the step starts from and that no step made."""
 
@@ -65,7 +65,7 @@ class Step:
         return found
 
     def in_order(self, skip: Callable[["Step"], bool] = lambda step: False) -> list["Step"]:
-        """This step after all that it needs. A skipped step takes its own needs with it."""
+        """This step and its dependencies, in build order. Skipping a step also skips what only it needs."""
         ordered: dict[Step, bool] = {}
 
         def visit(step: Step) -> None:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from torchkiln.image.builder import Builder
 
 _LEGACY = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
-# These download their makers' wheel unless told not to.
+# These packages download a prebuilt wheel unless forced to build.
 _WOULD_DOWNLOAD = ("FLASH_ATTENTION", "CAUSAL_CONV1D", "MAMBA")
 
 
@@ -56,7 +56,7 @@ class WheelBuilder:
             "context/build_wheel.py": recipe.project.templates / "scripts/build_wheel.py",
             "context/uv": scratch / "uv",
         }
-        # Not while it compiles, which may take hours.
+        # The lock is released before compiling, which may take hours.
         with self.builder.one_at_a_time():
             image, requires = self.builder.build_cell(recipe), list(backend["requires"])
             self.builder.fetcher(recipe).fetch(locks.uv.entries)
@@ -74,7 +74,7 @@ class WheelBuilder:
     def _recipe(self, own: Requirements, locks: ImageLocks, unpacked: Unpacked) -> Recipe:
         project, cell, builder = self.builder.project, locks.cell, self.builder
         obtain = Locker(builder.mirrors, builder.store).fill_in
-        # Many a setup.py calls git.
+        # Many setup.py files call git.
         flavor = next((name for name, each in project.matrix.flavors.items() if "git" in each.apt), BASE_FLAVOR)
         locks = collect(project, cell, flavor, locks.platform, obtain)
         if cell.can_have_nvcc and (".cu" in unpacked.suffixes or project.matrix.asks_for_nvcc(flavor)):
@@ -84,7 +84,7 @@ class WheelBuilder:
     def _environment(self, locks: ImageLocks) -> dict[str, str]:
         env = {f"{name}_FORCE_BUILD": "TRUE" for name in _WOULD_DOWNLOAD}
         if locks.nvcc:
-            # With no GPU to ask, a setup.py builds for none unless it is told.
+            # With no GPU to detect, a setup.py needs the architectures given explicitly.
             architectures = ";".join(locks.cell.architectures_on(locks.platform)) + "+PTX"
             env |= {"CUDA_HOME": CUDA_HOME, "FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": architectures}
         return env | self.builder.project.matrix.image.build_env
@@ -103,12 +103,12 @@ class WheelBuilder:
         try:
             lock = resolve_wheels(request, locks.flavor_wheels.entries, builder.mirrors, builder.store)
         except InputError as error:
-            raise ClientFailure(f"its build requirements cannot be had: {error.cause}") from None
+            raise ClientFailure(f"its build requirements cannot be resolved: {error.cause}") from None
         builder.fetcher(recipe).fetch(wheels := lock.beyond(locks.flavor_wheels))
         return wheels
 
     def _run(self, image: str, files: dict[str, bytes | Path], unpacked: Unpacked, scratch: Path) -> Path:
-        """The one file that the script leaves."""
+        """Run the build script, and return the one file that it writes."""
         command, source = ["python", "/context/build_wheel.py"], unpacked.source
         try:
             run_stage(f"building {source.name}", image, command, [], files, scratch / "out.tar", threading.Event())
@@ -117,8 +117,8 @@ class WheelBuilder:
                 raise
             raise InputError(
                 f"{source.where}: {error.cause}",
-                "pin a version that supports this torch, set what its build needs in image.build_env, or name its "
-                f"makers' wheel. The build has no network, and nvcc only from CUDA {OLDEST_NVCC} on.",
+                "pin a version that supports this torch, set what its build needs in image.build_env, or use a "
+                f"prebuilt wheel. The build has no network, and has nvcc only for CUDA {OLDEST_NVCC} and later.",
             ) from None
         with tarfile.open(scratch / "out.tar") as archive:
             (member,) = archive.getmembers()

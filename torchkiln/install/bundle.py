@@ -1,4 +1,4 @@
-"""One file that installs itself: a shell script, a tar archive that holds Python, and then the wheels and models."""
+"""The bundle, an offline installer: a shell script, a tar archive with Python, and then the wheels and models."""
 
 import json
 import shlex
@@ -24,7 +24,7 @@ HEADER_BYTES = 2**16
 def write_bundle(
     environment: Environment, store: Store, to: Path, *, wheels: list[Wheel], models: Mapping[str, Path] | None = None
 ) -> None:
-    """It holds `wheels`, and takes the others from the store. `models` go by their path in a cache."""
+    """The bundle embeds `wheels`, and reads any others from the store. `models` is keyed by cache path."""
     with store.scratch() as scratch:
         own = {wheel.sha256: scratch / wheel.filename for wheel in environment.runtime}
         for wheel, data in environment.runtime.items():
@@ -53,11 +53,11 @@ def write_bundle(
 def header(
     environment: Environment, store: Store, *, boot: Path | None = None, payload_bytes: int = 0, spare_bytes: int = 0
 ) -> bytes:
-    """Without the rest it can still `--check`."""
+    """The bundle's shell script. Even without the payload it can run `--check`."""
     text = (environment.recipe.project.templates / "install.sh.j2").read_text()
     templates = jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True)
     templates.filters["word"] = lambda value: shlex.quote(str(value))
-    # Some indexes tell no sizes.
+    # Some indexes report no sizes.
     sizes = {w: store.path(w.sha256).stat().st_size if store.has(w.sha256) else w.size for w in environment.wheels()}
     boot_bytes = boot.stat().st_size if boot else 0
     script = templates.from_string(text).render(

@@ -17,13 +17,13 @@ from torchkiln.lock.entries import Entry, Wheel
 from torchkiln.render.dockerfiles import CODE
 
 KERNEL_ROOT = "share/torchkiln/kernel"
-"""ipykernel and what it needs lie here, so that the environment's packages are the image's and no more."""
+"""ipykernel and its dependencies go here, so that the environment has exactly the image's packages."""
 MARK = "torchkiln-"
-"""With a wheel's hash, the name of a file in its dist-info. pip takes it away with the package."""
+"""MARK plus a wheel's hash names a marker file in its dist-info, which pip removes with the package."""
 MARKS = [f"{root}lib/python*/site-packages/*.dist-info/{MARK}*" for root in ("", f"{KERNEL_ROOT}/")]
-"""Where they are below the prefix, as patterns."""
+"""Glob patterns for the marker files, relative to the prefix."""
 PYTHON_BYTES = 700_000_000
-"""While it is unpacked, with the installer's tools."""
+"""Peak disk space for unpacking Python, with the installer's tools."""
 _WORK_WITHOUT_BINARIES = ("debugpy", "tensorboard-data-server")
 """They ask for a newer glibc than torch, and fall back to Python where their compiled part does not load."""
 _MIRROR = "etc/torchkiln/mirror"
@@ -43,7 +43,7 @@ class Environment:
     recipe: Recipe
     kernel: tuple[Wheel, ...] = ()
     mirror: str | None = None
-    """The profile that pip and the model hub use in it. None keeps that of an earlier install."""
+    """The profile that pip and the model hub use in it. None keeps an earlier install's profile."""
 
     @property
     def name(self) -> str:

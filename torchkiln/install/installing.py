@@ -1,4 +1,4 @@
-"""Installs on this machine, through the script that a bundle has, or writes the bundle."""
+"""Installing on this machine with the bundle's script, or writing a bundle."""
 
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -30,11 +30,11 @@ def install_into(builder: Builder, environment: Environment, prefix: Path, *, ke
 
 def require_bundle_place(file: Path) -> None:
     if file.is_dir() or not file.parent.is_dir():
-        raise InputError(f"cannot write the bundle {file}.", "give --bundle a file's name, in a folder that exists.")
+        raise InputError(f"cannot write the bundle {file}.", "give --bundle a file name in a folder that exists.")
     if file.exists():
         with file.open("rb") as old:
             if old.read(len(_START)) != _START:
-                raise InputError(f"{file} exists, and is no bundle.", "give --bundle another name.")
+                raise InputError(f"{file} exists, and is not a bundle.", "give --bundle another name.")
 
 
 def bundle_into(
@@ -58,11 +58,11 @@ def _fetched(
 
 
 def _run(*arguments: str | Path) -> None:
-    run_aloud(["sh", *arguments])
+    run_visibly(["sh", *arguments])
 
 
-def run_aloud(command: Sequence[str | Path], environ: Mapping[str, str] | None = None) -> str:
-    """For a program that says by itself what went wrong. Returns its standard output."""
+def run_visibly(command: Sequence[str | Path], environ: Mapping[str, str] | None = None) -> str:
+    """Run a program that prints its own errors, and return its standard output."""
     with subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True) as child:
         try:
             output = child.communicate()[0]

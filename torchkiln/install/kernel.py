@@ -1,4 +1,4 @@
-"""The wheels that a Jupyter kernel needs beyond an environment's, from the lock of a flavour that has them."""
+"""The wheels that a Jupyter kernel needs beyond an environment's, from the lock of a flavor that has them."""
 
 import zipfile
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _KERNEL = "ipykernel"
 
 
 def kernel_wheels(builder: Builder, recipe: Recipe) -> tuple[Wheel, ...]:
-    """Downloads them, since only a wheel says what it needs."""
+    """Downloads the wheels too, since their dependencies are only in their metadata."""
     project, locks = recipe.project, recipe.locks
     have = {wheel.name for wheel in recipe.wheels}
     flavors = [
@@ -28,8 +28,10 @@ def kernel_wheels(builder: Builder, recipe: Recipe) -> tuple[Wheel, ...]:
     ]
     if _KERNEL in have or not flavors:
         return ()
-    richer = collect(project, locks.cell, flavors[0], locks.platform, Locker(builder.mirrors, builder.store).fill_in)
-    spare = {wheel.name: wheel for wheel in richer.flavor_wheels.entries if wheel.name not in have}
+    with_kernel = collect(
+        project, locks.cell, flavors[0], locks.platform, Locker(builder.mirrors, builder.store).fill_in
+    )
+    spare = {wheel.name: wheel for wheel in with_kernel.flavor_wheels.entries if wheel.name not in have}
     found: list[Wheel] = []
     wanted = {_KERNEL}
     while wheels := [spare.pop(name) for name in sorted(wanted) if name in spare]:

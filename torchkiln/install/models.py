@@ -10,17 +10,17 @@ from pathlib import Path
 from torchkiln import progress
 from torchkiln.image.builder import Builder
 from torchkiln.install.environment import Environment
-from torchkiln.install.installing import install_into, run_aloud
+from torchkiln.install.installing import install_into, run_visibly
 
 
 def fetch_models(builder: Builder, kiln: Path, names: Sequence[str]) -> dict[str, Path]:
-    """Their files, by path below `hub` (Hugging Face's cache) or `torch` (torch's)."""
+    """Download models. Returns their files by path below `hub` (Hugging Face's cache) or `torch` (torch's)."""
     hub = builder.mirrors.addresses("models")[0]
     files: dict[str, Path] = {}
     for name in names:
         with progress.task(f"fetch {name}"):
             environ = ({"HF_ENDPOINT": hub} if hub else {}) | dict(os.environ)
-            fetched = json.loads(run_aloud([kiln, "fetch", "--json", "--", name], environ))
+            fetched = json.loads(run_visibly([kiln, "fetch", "--json", "--", name], environ))
         folder = Path(fetched["folder"])
         own = [folder / file for file in fetched["files"]]
         if folder.parent.name == "snapshots":
@@ -36,7 +36,7 @@ def models_for_bundle(builder: Builder, environment: Environment, names: Sequenc
         return {}
     if kiln := shutil.which("kiln", path=str(Path(sys.executable).parent)):
         return fetch_models(builder, Path(kiln), names)
-    progress.note("no runtime is installed beside torchkiln, so one is installed for a moment to fetch the models.")
+    progress.note("`kiln` is not installed beside torchkiln, so a temporary copy is installed to fetch the models.")
     here = Environment(builder.recipe(environment.recipe.locks.cell))
     with builder.store.scratch() as scratch:
         install_into(builder, here, scratch / "runtime", kernel=False)

@@ -11,9 +11,9 @@ BUCKET_VARIABLES = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
 )
-"""Not those that name a file, which a container lacks."""
+"""Object storage variables to pass on. Those that name a file are omitted: the container lacks the file."""
 NO_SELINUX = "label=disable"
-"""Or a container of Podman's may open neither the GPUs nor the user's folders, short of relabelling them."""
+"""Without this, a Podman container can open neither the GPUs nor the user's folders unless they are relabeled."""
 
 
 def bind(source: Path | str, target: str, *, read_only: bool = False) -> str:
@@ -32,7 +32,7 @@ def limits(settings: RunSettings) -> list[str]:
 def gpus(settings: RunSettings, *, podman: bool = False) -> list[str]:
     if not settings.gpus:
         return []
-    # Podman before 5 takes --gpus and ignores it.
+    # Podman before 5 accepts --gpus and ignores it.
     return [f"--device={name}" for name in cdi_devices(settings)] if podman else [f"--gpus={settings.gpus}"]
 
 

@@ -1,4 +1,4 @@
-"""`docker run`, as the caller and with all that training needs.
+"""`docker run`, as the calling user and with the options that training needs.
 
 The `docker` or `podman` command does this part, not the SDK: it owns the terminal, the signals and the exit status.
 """
@@ -72,7 +72,7 @@ def _require_toolkit(engine: daemon.Engine) -> None:
 
 
 def metrics_options(command: Sequence[str]) -> list[str]:
-    """The container's loopback is not the caller's, so the port is published on the address that was meant."""
+    """Publish --metrics-port on the requested host address, since the container has its own loopback."""
     port, address = (_setting(name, command) for name in ("metrics-port", "metrics-address"))
     if not port or not port.isdecimal():
         return []
@@ -103,7 +103,7 @@ def _mounts(settings: RunSettings) -> list[str]:
     for mount in settings.mounts:
         source = Path(mount.source).expanduser().resolve()
         if not source.exists():
-            raise InputError(f"the matrix mounts {source}, which does not exist.", "create it, or mend run.mounts.")
+            raise InputError(f"the matrix mounts {source}, which does not exist.", "create it, or fix run.mounts.")
         found.append(arguments.bind(source, mount.target, read_only=mount.read_only))
     return found
 

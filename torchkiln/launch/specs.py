@@ -16,7 +16,7 @@ from torchkiln.launch import arguments
 from torchkiln.launch.arguments import WORKSPACE
 from torchkiln.matrix.run_settings import Mount, RunSettings
 
-_SCNET_KEEPS = r"/root(/(private|public|group)_data(/.*)?)?|/(bin|etc|usr)(/.*)?"
+_SCNET_RESERVED = r"/root(/(private|public|group)_data(/.*)?)?|/(bin|etc|usr)(/.*)?"
 
 
 class Site(StrEnum):
@@ -35,7 +35,7 @@ class Job:
     command: tuple[str, ...]
     settings: RunSettings
     engine: Engine | None = None
-    """This machine's. A Compose file cannot ask when it runs."""
+    """This machine's engine. A Compose file, unlike a script, cannot detect it at run time."""
 
     @property
     def gpu_count(self) -> int:
@@ -44,7 +44,7 @@ class Job:
 
     @property
     def variables(self) -> list[str]:
-        """Those to pass on by name."""
+        """The environment variables to pass into the container, by name only."""
         return list(arguments.BUCKET_VARIABLES) if any("s3://" in word for word in self.command) else []
 
 
@@ -64,7 +64,7 @@ def _shell_path(source: str, after: str) -> str:
 def _volume(mount: Mount) -> str:
     if re.search(r"[:,]", mount.source + mount.target):
         raise InputError(
-            f"this platform cannot mount {mount.source}: its path has : or ,.", "rename it, or link to it."
+            f"this platform cannot mount {mount.source}: its path has a colon or a comma.", "rename it, or link to it."
         )
     return _shell_path(mount.source, after=f":{mount.target}{':ro' if mount.read_only else ''}")
 
@@ -126,7 +126,10 @@ def _kubernetes(job: Job) -> str:
     settings = job.settings
     for mount in settings.mounts:
         if not mount.source.startswith("/"):
-            raise InputError(f"a node has no {mount.source}.", "give the mount an absolute source in the matrix.")
+            raise InputError(
+                f"Kubernetes cannot mount the relative path {mount.source}.",
+                "give the mount an absolute source in the matrix.",
+            )
     volumes: dict[str, tuple[str, dict[str, Any]]] = {
         "/dev/shm": ("shm", {"emptyDir": {"medium": "Memory", "sizeLimit": f"{settings.shm_bytes // 1024}Ki"}}),
         WORKSPACE: ("workspace", {"persistentVolumeClaim": {"claimName": f"{job.name}-workspace"}}),
@@ -151,7 +154,7 @@ def _kubernetes(job: Job) -> str:
         "containers": [container],
         "volumes": [{"name": name, **source} for name, source in volumes.values()],
     }
-    # A pod that the cluster took away is replaced, and resumes. Any other failure is final.
+    # A preempted or evicted pod is replaced, and resumes. Any other failure is final.
     disruption = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     spec = {"backoffLimit": 0, "podFailurePolicy": {"rules": [disruption]}, "template": {"spec": pod}}
     notes = "# Kubernetes takes ulimits from the node's container runtime, not from a job.\n" * bool(settings.ulimits)
@@ -161,7 +164,7 @@ def _kubernetes(job: Job) -> str:
 
 class _Dumper(yaml.SafeDumper):
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        """YAML's readers differ in what is text: to Go's, 1e-4 and 0o7 are numbers, and y is true."""
+        """Quote ambiguous strings, since YAML parsers differ: to Go's, 1e-4 and 0o7 are numbers, and y is true."""
         is_plain = re.fullmatch(r"(-{1,2}|/)?[A-Za-z][\w./:@= -]+", data, re.ASCII)
         return self.represent_scalar("tag:yaml.org,2002:str", data, None if is_plain else '"')
 
@@ -195,7 +198,7 @@ def _slurm(job: Job) -> str:
 def _scnet(job: Job) -> str:
     for mount in job.settings.mounts:
         target = os.path.normpath("/" + mount.target.lstrip("/"))
-        if not mount.source.startswith("/") or re.fullmatch(_SCNET_KEEPS, target):
+        if not mount.source.startswith("/") or re.fullmatch(_SCNET_RESERVED, target):
             raise InputError(
                 f"SCNet cannot mount {mount.source} at {target}.",
                 "give an absolute source, and a target other than /root, /bin, /etc, /usr and SCNet's data folders.",

@@ -1,1 +1,1 @@
-"""Matrix → lock files."""
+"""Resolving the matrix into lock files."""

@@ -1,4 +1,4 @@
-"""Asking one mirror after another."""
+"""Trying one mirror after another."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -16,5 +16,5 @@ def first_answer(places: Sequence[Place], ask: Callable[[Place], Answer]) -> Ans
         try:
             return ask(place)
         except ClientFailure as failure:
-            progress.warn(f"{place or 'the default address'} failed; trying the next mirror: {failure.tail(1)}")
+            progress.warn(f"{place or 'the default URL'} failed; trying the next mirror: {failure.tail(1)}")
     return ask(places[-1])

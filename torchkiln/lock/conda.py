@@ -19,7 +19,7 @@ def resolve_conda(request: CondaRequest, mirrors: Mirrors, store: Store) -> Lock
         )
     except ClientFailure as failure:
         raise BuilderError(
-            f"conda-forge could not give {wanted} for {request.platform}:\n{failure.tail()}",
+            f"cannot resolve {wanted} for {request.platform} from conda-forge:\n{failure.tail()}",
             "check the cell's `python` and the network, or use --mirror.",
         ) from None
     entries = []

@@ -59,7 +59,7 @@ def address(archive: Archive, named: str | None, base: str | None) -> str:
     if found := Distribution.of_image(base).address(archive) if base else distribution.debian_address(archive):
         return found
     raise InputError(
-        f"apt's sources in {base or 'this machine'} name no address for the {archive} archive.",
+        f"apt's sources in {base or 'this machine'} have no URL for the {archive} archive.",
         f"use --mirror with a profile that sets `{archive}`.",
     )
 
@@ -94,7 +94,7 @@ def resolve_debs(request: DebRequest, mirrors: Mirrors, store: Store) -> Lock[De
     except ClientFailure as failure:
         if unknown := re.findall(r"Unable to locate package (\S+)|'(\S+)' has no installation", failure.output):
             names = ", ".join("".join(match) for match in unknown)
-            raise InputError(f"apt has no package {names}.", "mend the `apt` list in the matrix.") from None
+            raise InputError(f"apt has no package {names}.", "fix the `apt` list in the matrix.") from None
         raise BuilderError(
             f"apt could not resolve the system packages:\n{failure.tail()}", "check the network, or use --mirror."
         ) from None

@@ -18,7 +18,7 @@ class Entry:
     name: str
     version: str
     path: str
-    """Below the archive or channel; for a wheel, its file name."""
+    """Relative to the archive or channel; for a wheel, its file name."""
     size: int
     """In bytes; 0 where the index did not say."""
     sha256: str

@@ -20,7 +20,7 @@ class Lock(Generic[E]):
     inputs: str
     entries: tuple[E, ...]
     facts: Mapping[str, str] = field(default_factory=dict)
-    """What later locks and the build need to know, such as the base's glibc."""
+    """Header values for dependent locks and the build, such as the base's glibc."""
 
     @property
     def pins(self) -> list[str]:

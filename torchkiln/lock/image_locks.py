@@ -23,7 +23,7 @@ class StaleLockError(InputError):
 
 
 class Obtain(Protocol):
-    """Answers a request, from its file or by resolving it."""
+    """Returns a request's lock, by reading its file or by resolving it."""
 
     def __call__(self, request: requests.Request[E]) -> Lock[E]: ...
 
@@ -39,7 +39,7 @@ class ImageLocks:
     uv: Lock[Wheel]
     wheels: Lock[Wheel]
     flavor_system: Lock[Deb]
-    """All of the flavour's packages, those of `system` among them."""
+    """All of the flavor's system packages, including those of `system`."""
     flavor_wheels: Lock[Wheel]
     nvcc: Lock[CondaPackage] | None = None
 
@@ -53,7 +53,7 @@ class ImageLocks:
         return digests.of_value([lock.digest for lock in parts if lock])
 
     def without(self, names: Collection[str]) -> "ImageLocks":
-        """Less the wheels that a user's requirements take the place of."""
+        """These locks without the wheels that a user's requirements replace."""
 
         def less(lock: Lock[Wheel]) -> Lock[Wheel]:
             return replace(lock, entries=tuple(wheel for wheel in lock.entries if wheel.name not in names))

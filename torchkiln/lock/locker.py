@@ -1,4 +1,4 @@
-"""Bringing lock files up to date, while moving as little as possible."""
+"""Bringing lock files up to date, while changing as few pins as possible."""
 
 import difflib
 from collections.abc import Callable, Collection
@@ -35,7 +35,7 @@ class Locker:
     resolver: Resolver = Resolver.UV
     upgrade_all: bool = False
     upgrade: Collection[str] = ()
-    """Packages that may move. System packages and Python's move a whole lock at a time."""
+    """Packages to upgrade. A system or conda package upgrades its whole lock."""
     changes: list[Change] = field(default_factory=list)
     _done: dict[Path, Lock[Any]] = field(default_factory=dict)
 
@@ -65,7 +65,9 @@ class Locker:
                 near = difflib.get_close_matches(name, names, n=1)
                 raise InputError(
                     f"no lock has a package {name!r}.",
-                    f"did you mean {near[0]}?" if near else "give a name alone; versions belong in the matrix.",
+                    f"did you mean {near[0]}?"
+                    if near
+                    else "give the package name only; versions belong in the matrix.",
                 )
 
     def _moves(self, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""What each lock file is to be resolved from. A lock is stale when its request has changed."""
+"""The inputs that each lock file is resolved from. A lock is stale when its request has changed."""
 
 import tomllib
 from dataclasses import asdict, dataclass, field

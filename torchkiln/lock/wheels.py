@@ -64,7 +64,7 @@ def resolve_wheels(
     def ask(indexes: Indexes) -> tuple[Wheel, ...]:
         with store.scratch() as folder:
             if resolver is Resolver.PIP_TOOLS and request.target.platform == host_platform():
-                if uv.ALL not in only_binary:  # only uv can tell of a source without building it
+                if uv.ALL not in only_binary:  # only uv detects a source-only package without building it
                     files_of(uv.resolve(*problem, request.target, indexes, folder, only_binary), indexes, folder)
                 python = pip_tools.interpreter(request.target.python, indexes, mirrors.addresses("conda")[0], store)
                 pins = pip_tools.resolve(*problem, python, indexes, folder)
@@ -90,7 +90,7 @@ def resolve_wheels(
 
 
 def _tag_ranks(target: uv.Target) -> dict[tags.Tag, int]:
-    """The tags that the image's Python takes, best first, as pip would rank them there."""
+    """The tags that the image's Python supports, best first, as pip would rank them there."""
     platforms = []
     for minor in range(target.glibc_minor, 4, -1):
         platforms.append(f"manylinux_2_{minor}_{target.platform}")
@@ -108,7 +108,7 @@ def _rank(filename: str, ranks: dict[tags.Tag, int]) -> int | None:
 
 
 def _usable(package: dict[str, Any], ranks: dict[tags.Tag, int]) -> dict[str, dict[str, Any]]:
-    """Its wheels that the target takes, by file name."""
+    """The package's wheels that the target supports, by file name."""
     files = {
         file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]: file
         for file in package.get("wheels", [])

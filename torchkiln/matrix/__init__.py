@@ -1,1 +1,1 @@
-"""What the user describes: cells, flavours, mirrors and run settings."""
+"""The matrix: cells (each one PyTorch and CUDA combination), flavors, mirrors and run settings."""

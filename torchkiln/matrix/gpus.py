@@ -1,4 +1,4 @@
-"""NVIDIA cards by name, and the cell that fits a card and its driver."""
+"""NVIDIA GPUs by name, and the cell that supports a GPU and its driver."""
 
 import re
 import unicodedata
@@ -30,7 +30,7 @@ _MODELS = (
     (r"m ?(40|60)", "5.2"),
     (r"k ?80", "3.7"),
 )
-# The branch of the driver that came with the first CUDA to know each compute capability.
+# For each compute capability, the driver branch of the first CUDA release to support it.
 _FIRST_DRIVER = {
     "7.0": 384,
     "7.5": 410,
@@ -55,13 +55,13 @@ class GpuModel:
         """`3090`, `rtx4090`, `A100-SXM4-40GB`, or a compute capability such as `8.6` or `sm_86`."""
         text = unicodedata.normalize("NFKC", typed).strip().lower()
         if direct := re.fullmatch(r"(\d{1,2})\.(\d)|sm_?(\d{1,2})(\d)a?", text):
-            return cls("card", ".".join(filter(None, direct.groups())))
+            return cls("GPU", ".".join(filter(None, direct.groups())))
         words = " ".join(re.split(rf"[^a-z0-9]+|{_MAKERS}|^\d+x", text))
         for pattern, capability in _MODELS:
             if re.search(rf"\b({pattern})(?![0-9])", words):
                 return cls(typed.strip(), capability)
         raise InputError(
-            f"the card {typed!r} is not known, or not by that name alone.",
+            f"the GPU name {typed!r} is unknown or ambiguous.",
             "give its compute capability, as in --gpu 8.6: `nvidia-smi --query-gpu=compute_cap --format=csv` shows it.",
         )
 
@@ -82,31 +82,29 @@ class Pick:
     reason: str
 
 
-def pick(matrix: Matrix, cards: Sequence[GpuModel], driver: str | None, platform: Platform) -> Pick:
-    if not cards and not driver:
-        return Pick(matrix.cell(), "this machine shows no GPU, so it is the default cell")
-    described = " and ".join(dict.fromkeys(f"the {card.name} (compute capability {card.capability})" for card in cards))
+def pick(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, platform: Platform) -> Pick:
+    if not gpus and not driver:
+        return Pick(matrix.cell(), "the default cell, since no GPU was detected")
+    described = " and ".join(dict.fromkeys(f"the {gpu.name} (compute capability {gpu.capability})" for gpu in gpus))
     cells = [cell for cell in matrix.newest_first() if platform in cell.platforms]
-    serving = [cell for cell in cells if all(card.runs(cell.architectures_on(platform)) for card in cards)]
-    if not serving:
-        raise MachineError(f"no cell has code for {described}.", "add a cell that does, or use another card.")
-    of_cards = max((card.first_driver for card in cards), default=Version("0"))
+    supporting = [cell for cell in cells if all(gpu.runs(cell.architectures_on(platform)) for gpu in gpus)]
+    if not supporting:
+        raise MachineError(f"no cell supports {described}.", "add a cell that does, or use another GPU.")
+    first_driver = max((gpu.first_driver for gpu in gpus), default=Version("0"))
 
     def min_driver(cell: Cell) -> str:
-        return max(cell.min_driver, str(of_cards), key=Version)
+        return max(cell.min_driver, str(first_driver), key=Version)
 
-    fitting = [cell for cell in serving if not driver or _version(driver) >= Version(min_driver(cell))]
+    fitting = [cell for cell in supporting if not driver or _version(driver) >= Version(min_driver(cell))]
     if not fitting:
-        lowest = min(serving, key=lambda cell: Version(min_driver(cell)))
-        if driver and _version(driver) < of_cards:
+        lowest = min(supporting, key=lambda cell: Version(min_driver(cell)))
+        if driver and _version(driver) < first_driver:
             cause = f"driver {driver} is too old for {described}, with any cell."
         else:
-            cause = f"driver {driver} is too old for every cell" + (
-                f" that has code for {described}." if cards else "."
-            )
+            cause = f"driver {driver} is too old for every cell" + (f" that supports {described}." if gpus else ".")
         raise MachineError(cause, f"upgrade the driver to {min_driver(lowest)} or later, and use {lowest.name}.")
     cell = fitting[0]
-    needs = [f"has code for {described}"] if cards else []
+    needs = [f"supports {described}"] if gpus else []
     needs.append(f"runs on driver {driver}" if driver else f"needs driver {min_driver(cell)} or later")
     return Pick(
         cell, f"the newest cell that {' and '.join(needs)}" if driver else "the newest cell that " + "; it ".join(needs)
@@ -121,7 +119,7 @@ def _version(driver: str) -> Version:
     # Drivers have had three digits for twenty years: a smaller number is the CUDA version printed beside it.
     if version.major < 100:
         raise InputError(
-            f"{driver!r} is not a driver's version.", 'give "Driver Version" from nvidia-smi, as in 535.104.'
+            f"{driver!r} is not a driver version.", 'give "Driver Version" from nvidia-smi, as in 535.104.'
         )
     # A branch alone, such as 525, stands for its current releases.
     return Version(f"{version.major}.999") if len(version.release) == 1 else version

@@ -1,4 +1,4 @@
-"""Mirror profiles: a lock says what, and a profile says where."""
+"""Mirror profiles: a lock says which files to download, and a profile says from where."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from torchkiln.errors import InputError
 from torchkiln.matrix.table import Table, matching
 
-Url = Annotated[str, matching(r"((https?|file)://|\$\{)\S+", "an http, https or file address")]
+Url = Annotated[str, matching(r"((https?|file)://|\$\{)\S+", "an http, https or file URL")]
 Service = Literal["pip", "apt", "apt_security", "ubuntu", "conda", "models"]
 
 
@@ -16,18 +16,23 @@ class Mirror(Table):
     """A key that is left out means the client's own default, or the machine's configuration."""
 
     pip: Url | None = None
+    """The Python package index."""
     apt: Url | None = None
+    """Debian's package archive."""
     apt_security: Url | None = None
+    """Debian's security archive."""
     ubuntu: Url | None = None
+    """Ubuntu's package archive, for an Ubuntu base image."""
     apt_snapshot: tuple[Url, ...] = ()
-    """Archives that keep old system packages; asked only for files that the others have dropped."""
+    """Snapshot archives of old system packages, tried when the other archives cannot provide a file."""
     conda: Url | None = None
     """The conda-forge channel."""
     torch: Url | None = None
     """PyTorch's CUDA builds. `{cuda}` stands for `cu118` and the like."""
     torch_flat: bool = False
-    """`torch` is one page of links, not an index."""
+    """Whether `torch` is a flat page of links instead of an index."""
     models: Url | None = None
+    """A mirror of the Hugging Face Hub, used as `HF_ENDPOINT`."""
 
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl/{cuda}"
@@ -92,7 +97,7 @@ def expand(url: str) -> str:
 
     def value(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
-            raise InputError(f"an address needs the variable {match[1]}, which is not set.", f"export {match[1]}.")
+            raise InputError(f"a URL needs the variable {match[1]}, which is not set.", f"export {match[1]}.")
         return os.environ[match[1]]
 
     return re.sub(r"\$\{(\w+)\}", value, url)

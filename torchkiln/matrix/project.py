@@ -44,7 +44,7 @@ class Project:
 
     @classmethod
     def find(cls) -> "Project":
-        """The matrix in or above the current folder, or else torchkiln's own."""
+        """The matrix in or above the current folder, or else the built-in one."""
         for folder in (Path.cwd(), *Path.cwd().parents):
             if (folder / MATRIX).is_file():
                 return cls.load(folder)
@@ -67,8 +67,8 @@ class Project:
     def templates(self) -> Path:
         return self._own_or_shipped("templates", "Dockerfile.stack.j2")
 
-    def _own_or_shipped(self, folder: str, telltale: str) -> Path:
-        return (self.root if (self.root / folder / telltale).is_file() else SHIPPED) / folder
+    def _own_or_shipped(self, folder: str, marker: str) -> Path:
+        return (self.root if (self.root / folder / marker).is_file() else SHIPPED) / folder
 
     def mirrors(self, names: Iterable[str] = ()) -> Mirrors:
         file = platformdirs.user_config_path("torchkiln") / "mirrors.toml"
@@ -77,7 +77,7 @@ class Project:
 
 
 def cache_folder() -> Path:
-    """Always a folder of our own name, since `prune` empties it and users name disks that hold their work."""
+    """Always a folder named `torchkiln`: `prune` empties it, and TORCHKILN_CACHE may point at the user's data."""
     usual = platformdirs.user_cache_path("torchkiln")
     # AutoDL's and SCNet's system disks are small.
     known = (Path.home() / "autodl-tmp", Path("/root/private_data"))
@@ -98,7 +98,7 @@ def host_platform() -> Platform:
 
 
 def _writable_copy() -> Path:
-    """First builds add locks and pushes record digests, and site-packages is no place for those."""
+    """A copy of the built-in matrix, so that new locks and pushed digests are not written to site-packages."""
     folders = ("images", "lockfiles")
     files = sorted(file for folder in folders for file in (SHIPPED / folder).rglob("*") if file.is_file())
     copy = cache_folder() / "projects" / digests.of_value([digests.of_file(file) for file in files])[:16]

@@ -1,4 +1,4 @@
-"""TOML tables as frozen records, and their faults in the user's terms."""
+"""TOML tables as frozen pydantic models, with readable validation errors."""
 
 import difflib
 import re
@@ -32,7 +32,7 @@ def matching(pattern: str, meaning: str) -> AfterValidator:
 def read_table(path: Path, kind: type[T]) -> T:
     text, encoding = read_with_encoding(path)
     try:
-        if re.search(r"(?m)^(?:[^.=#\n,]*\.){100}", text):  # tomllib's time and memory grow with a key's parts squared
+        if re.search(r"(?m)^(?:[^.=#\n,]*\.){100}", text):  # tomllib's time and memory are quadratic in a key's parts
             raise RecursionError
         document = tomllib.loads(text)
         if encoding not in UNICODE and not str(document).isascii():  # comments alone do no harm
@@ -42,29 +42,29 @@ def read_table(path: Path, kind: type[T]) -> T:
         raise InputError(f"{path} is nested too deeply.", "check that it is the file you meant.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
-            f"{path} is not valid TOML: {error}.", 'mend that line; text goes in straight quotes, as in name = "x".'
+            f"{path} is not valid TOML: {error}.", 'fix that line; text goes in straight quotes, as in name = "x".'
         ) from None
     except ValidationError as error:
-        faults = "\n".join(f"  {_describe(fault, kind)}" for fault in error.errors()[:8])
+        problems = "\n".join(f"  {_describe(detail, kind)}" for detail in error.errors()[:8])
         raise InputError(
-            f"{path} cannot be used:\n{faults}", "mend these keys; docs/reference/matrix.md lists them."
+            f"{path} cannot be used:\n{problems}", "fix these keys; docs/reference/matrix.md lists them."
         ) from None
 
 
-def _describe(fault: ErrorDetails, kind: type[Table]) -> str:
-    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in fault["loc"]).lstrip(".")
-    match fault["type"]:
+def _describe(detail: ErrorDetails, kind: type[Table]) -> str:
+    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in detail["loc"]).lstrip(".")
+    match detail["type"]:
         case "extra_forbidden":
-            near = difflib.get_close_matches(str(fault["loc"][-1]).lower(), _keys(kind), n=1)
+            near = difflib.get_close_matches(str(detail["loc"][-1]).lower(), _keys(kind), n=1)
             problem = "unknown key" + (f"; did you mean {near[0]}?" if near else "")
         case "missing":
             problem = "missing"
-        case "string_type" if isinstance(fault["input"], int | float):
+        case "string_type" if isinstance(detail["input"], int | float):
             problem = "write it in quotes (as a number, 3.10 would be read as 3.1)"
         case "tuple_type":
             problem = 'should be a list, as in ["a", "b"]'
         case _:
-            problem = fault["msg"].removeprefix("Value error, ").splitlines()[0]
+            problem = detail["msg"].removeprefix("Value error, ").splitlines()[0]
     return f"{key}: {problem}" if key else problem
 
 

@@ -1,1 +1,1 @@
-"""Matrix → Dockerfiles and run settings."""
+"""Rendering the matrix into Dockerfiles and run settings."""

@@ -35,7 +35,7 @@ def _templates(folder: Path) -> jinja2.Environment:
 
 
 def dockerfiles(project: Project, cell: Cell) -> dict[str, str]:
-    """By kind. The last Dockerfile of each flavour is `image-FLAVOR`."""
+    """By kind. The last Dockerfile of each flavor is `image-FLAVOR`."""
     matrix = project.matrix
 
     def render(kind: str, **values: object) -> str:
@@ -53,6 +53,7 @@ def dockerfiles(project: Project, cell: Cell) -> dict[str, str]:
 
 
 def _labels(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
+    # These texts, spelling included, are part of every image's digest.
     oci = {
         "title": matrix.image.name,
         "description": f"PyTorch {cell.torch} on CUDA {cell.cuda} with Python {cell.python}, {flavor} flavour",
@@ -70,7 +71,9 @@ def image_mirrors(matrix: Matrix) -> dict[str, Mirror]:
     if name := matrix.image.mirror:
         known = profiles | matrix.mirrors
         if name not in known:
-            raise InputError(f"image.mirror names {name!r}, which is no profile.", f"use one of {', '.join(known)}.")
+            raise InputError(
+                f"image.mirror names {name!r}, which is not a mirror profile.", f"use one of {', '.join(known)}."
+            )
         if re.search(r"\$\{|\?|://[^/\s\"]*@", known[name].model_dump_json()):
             raise InputError(
                 f"image.mirror would put the credentials of the profile {name} into the image.",

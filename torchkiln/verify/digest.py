@@ -1,4 +1,4 @@
-"""Comparing a local or a pushed image with the digest that it is to have, and checking its signature."""
+"""Comparing a local or a pushed image with its recorded digest, and checking its signature."""
 
 import json
 import re
@@ -25,15 +25,15 @@ def check_local(builder: Builder, recipe: Recipe) -> Finding:
     if not (expected := _recorded(recipe)):
         return Finding("digest", "skipped", f"no digest is recorded for this image; {_RECORD}")
     if not builder.current(recipe):
-        return Finding("digest", "skipped", "the image was built from other files than these")
+        return Finding("digest", "skipped", "the image was built from different inputs than the current files")
     found = builder.describe(recipe)
     shared = [stage for stage in found.layers if stage in expected.layers]
     if differing := [stage for stage in shared if found.layers[stage] != expected.layers[stage]]:
         name = differing[0].rpartition("-stage-")[0]
-        return Finding("digest", "failed", f"the layer {name} is not the recorded one, though its inputs are")
+        return Finding("digest", "failed", f"the layer {name} differs from the recorded one, although its inputs match")
     if found.inputs != expected.inputs:
-        same = f"{len(shared)} of {len(found.layers)} layers have its inputs, and are the same"
-        return Finding("digest", "skipped", f"the recorded digest is of other sources; {same}")
+        same = f"{len(shared)} of {len(found.layers)} layers have the recorded inputs, and match"
+        return Finding("digest", "skipped", f"the recorded digest is for different inputs; {same}")
     if found.digest != expected.digest:
         part = "compression" if found.image_id == expected.image_id else "configuration"
         return Finding("digest", "failed", f"{found.digest} is not the recorded {expected.digest}: its {part} differs")
@@ -41,7 +41,7 @@ def check_local(builder: Builder, recipe: Recipe) -> Finding:
 
 
 def resolve(crane: Crane, reference: str) -> tuple[str, dict[str, object]]:
-    """The image by its digest, so that all checks are of one image though its tag moves, and its manifest."""
+    """The image's reference by digest, and its manifest. All checks then see one image, even if its tag moves."""
     try:
         repository = re.sub(r"(:[^/@]*)?(@.*)?$", "", reference, count=1)
         pinned = f"{repository}@{crane.digest(reference)}"
@@ -57,7 +57,9 @@ def check_pushed(recipe: Recipe, pinned: str, manifest: dict[str, object]) -> Fi
     if not (expected := _recorded(recipe)):
         return Finding("digest", "skipped", f"no digest is recorded for {recipe.tag}; {_RECORD}")
     digest = pinned.partition("@")[2]
-    stale = "" if expected.inputs == recipe.last.digest else "; the record is of other sources than these"
+    stale = (
+        "" if expected.inputs == recipe.last.digest else "; the record is for different inputs than the current files"
+    )
     if digest == expected.digest:
         return Finding("digest", "ok", f"{digest}, as recorded{stale}")
     config = manifest.get("config")

@@ -1,4 +1,4 @@
-"""Building an image again from nothing, and finding where the two part."""
+"""Rebuilding an image without the cache, and finding the first difference between the two builds."""
 
 import dataclasses
 import hashlib
@@ -16,7 +16,7 @@ from torchkiln.verify.checks import Finding
 
 
 def check_rebuild(builder: Builder, recipe: Recipe) -> Finding:
-    """The image keeps its tag, whatever comes of it."""
+    """The original image keeps its tag, whatever the result."""
     first = daemon.connect().inspect_image(recipe.tag)["Id"]
     held, second = f"{STAGES}:verify-{first[-12:]}", None
     daemon.connect().tag(first, *held.split(":"))
@@ -50,7 +50,7 @@ def first_difference(first: str, second: str, recipe: Recipe, store: Store) -> s
             return f"/{path} is only in the {'first' if path in before else 'second'} build (layer {name})"
         if differing := [key for key in before[path] if before[path][key] != after[path][key]]:
             return f"/{path} differs in its {', '.join(differing)} (layer {name})"
-    return f"the layer {name} holds the same files, packed in another way"
+    return f"the layer {name} holds the same files, packed differently"
 
 
 def _listing(image: Assembly, number: int, store: Store) -> dict[str, dict[str, object]]:

@@ -1,4 +1,4 @@
-"""Stands in for AutoDL, on loopback, with its documented replies, paging and errors."""
+"""A fake AutoDL API on loopback, with its documented replies, paging and errors."""
 
 import json
 import threading

@@ -33,13 +33,13 @@ def mine(service):
     return [(each["gpu"], each["status"]) for each in service.instances if each["name"] == "mine"]
 
 
-def test_an_instance_s_whole_life(service):
+def test_the_whole_life_cycle_of_an_instance(service):
     service.free = set()
     service.after["create"] = lambda: len(service.bodies("create")) == 5 and service.free.update({"4090D", "h800"})
     flags = "--gpu", "h800, 4090D", "--region", "westDC2", "--cuda", "12.8", "--command", "echo '$x'", "--json"
     result = autodl(*UP, *flags, stdin="y\n")
     assert (result.json()["price"], result.json()["ssh_command"]) == (1.98, "ssh -p 2222 root@host.invalid")
-    assert result.err.count("no card is free") == 2 and mine(service) == [("4090D", "running")]
+    assert result.err.count("no GPU is free") == 2 and mine(service) == [("4090D", "running")]
     assert [body["gpu_spec_uuid"] for body in service.bodies("create")] == ["h800", "4090D"] * 3
     asked = service.bodies("create")[-1]
     assert (asked["data_center_list"], asked["cuda_v_from"], asked["start_command"]) == (["westDC2"], 128, "echo '$x'")
@@ -56,7 +56,7 @@ def test_an_instance_s_whole_life(service):
     assert mine(service) == []
 
 
-def test_nothing_is_spent_unasked_or_after_the_timeout(service):
+def test_nothing_is_rented_without_confirmation_or_after_the_timeout(service):
     autodl(*UP, "--gpu", "4090D").refused(1, "--yes")
     assert not service.bodies("create")
     result = autodl(*UP, "--gpu", "5090-p", "--timeout", 0.1, "--yes").refused(1, "nothing was rented")
@@ -99,14 +99,14 @@ def test_an_instance_that_is_listed_late_after_an_interrupt_is_waited_for(servic
     assert mine(service) == [("4090D", "running")] and not service.bodies("create")
 
 
-def test_an_outage_is_not_taken_for_a_lack_of_cards(service):
+def test_an_outage_is_not_reported_as_no_free_gpu(service):
     service.after["balance"] = lambda: service.lost_requests.extend(["list"] * 99)
-    result = autodl(*UP, "--gpu", "4090D", "--timeout", 0.5, "--yes").refused(1, "no answer", "check the network")
-    assert "no card" not in result.err
+    result = autodl(*UP, "--gpu", "4090D", "--timeout", 0.5, "--yes").refused(1, "did not respond", "check the network")
+    assert "no GPU" not in result.err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupt_tells_of_what_may_be_billing(service, number):
+def test_an_interrupt_warns_that_an_instance_may_be_billing(service, number):
     service.after["create"] = lambda: (process.send_signal(number), process.wait())
     command = [sys.executable, CHECKOUT / "build.py", "autodl", *map(str, UP), "--gpu", "4090D", "--yes"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c) as process:
@@ -115,7 +115,7 @@ def test_an_interrupt_tells_of_what_may_be_billing(service, number):
     assert mine(service) == [("4090D", "running")]
 
 
-def test_a_dearer_instance_is_powered_off(service):
+def test_an_instance_over_max_price_is_powered_off(service):
     service.lost_replies = ["power_off"]
     autodl(*UP, "--gpu", "h800", "--max-price", 5, "--yes").refused(1, "¥8.88 an hour", "powered off")
     autodl(*UP, "--max-price", 5, "--yes").refused(1, "¥8.88 an hour", "stays off")
@@ -123,7 +123,7 @@ def test_a_dearer_instance_is_powered_off(service):
     assert mine(service) == [("h800", "shutdown")]
 
 
-def test_what_runs_already_is_powered_off_only_after_asking(service):
+def test_a_running_instance_is_powered_off_only_after_asking(service):
     service.add("mine", "running", "h800")
     autodl("up", "--name", "mine", "--max-price", 5).refused(1, "nothing was done")
     service.add("new", "starting")
@@ -134,17 +134,17 @@ def test_what_runs_already_is_powered_off_only_after_asking(service):
 @pytest.mark.parametrize(
     ("number", "gpu", "left"), [(1, "h800", "shutdown"), (1, "4090D", "running"), (9, "h800", "starting")]
 )
-def test_after_a_lost_terminal_or_a_kill_the_next_command_tells(service, number, gpu, left):
+def test_after_a_lost_terminal_or_a_kill_the_next_command_warns(service, number, gpu, left):
     service.after["create"] = lambda: process.send_signal(number)
     command = [sys.executable, CHECKOUT / "build.py", "autodl", *map(str, UP), "--gpu", gpu, "--max-price=5", "--yes"]
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)) as process:
         process.wait()
     assert mine(service) == [(gpu, left)]
-    assert ("was cut off" in autodl("stock", "--region", "westDC2").ok().err) == (left != "shutdown")
+    assert ("was interrupted" in autodl("stock", "--region", "westDC2").ok().err) == (left != "shutdown")
     assert not autodl("list").ok().err
 
 
-def test_the_wait_outlasts_nohup_and_an_outage(service):
+def test_the_wait_survives_a_hangup_under_nohup_and_an_outage(service):
     def later():
         service.lost_requests, service.free, service.after = ["list"] * 7, {"4090D"}, {}
         process.send_signal(signal.SIGHUP)
@@ -171,12 +171,12 @@ def test_a_bad_token_or_an_empty_balance_is_not_retried(service):
     assert not service.bodies("create")
 
 
-def test_ssh_becomes_the_client(service, tmp_path):
-    (tmp_path / "ssh").write_text('#!/bin/sh\necho "$@" "$AUTODL_TOKEN"')  # stands in for it
+def test_ssh_execs_the_client_without_the_token(service, tmp_path):
+    (tmp_path / "ssh").write_text('#!/bin/sh\necho "$@" "$AUTODL_TOKEN"')  # a fake client
     (tmp_path / "ssh").chmod(0o755)
     service.add("mine", "running")
-    said = autodl("ssh", "mine", "--", "ls", "-l", env={"PATH": str(tmp_path)}).ok().out
-    assert said.split() == ["-p", "2222", "--", "root@host.invalid", "ls", "-l"]
+    output = autodl("ssh", "mine", "--", "ls", "-l", env={"PATH": str(tmp_path)}).ok().out
+    assert output.split() == ["-p", "2222", "--", "root@host.invalid", "ls", "-l"]
     autodl("ssh", "other 1").refused(2, "is shutdown")
 
 
@@ -188,14 +188,14 @@ def test_stock_and_names(service):
     autodl("down", "nobody").refused(2, "no instance")
 
 
-def test_down_outlasts_a_busy_service(service):
+def test_down_retries_a_busy_service(service):
     service.add("mine", "running")
     service.refusals = [("list", "ServerBusy"), ("power_off", "ServerBusy")]
     autodl("down", "mine").ok()
     assert (mine(service), service.refusals) == ([("4090D", "shutdown")], [])
 
 
-def test_a_down_that_fails_says_that_the_bill_runs(service):
+def test_a_down_that_fails_warns_of_billing(service):
     service.add("mine", "running")
     autodl("down", "mine", env={"AUTODL_TOKEN": "expired"}).refused(2, "MAY STILL BE ON, AND BILLING", "token")
     service.refusals = [("power_off", "AuthorizeFailed")]

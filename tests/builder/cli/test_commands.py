@@ -26,8 +26,8 @@ def test_an_unknown_cell(command):
     torchkiln(command, "9.9-cuda1").refused(2, "no cell '9.9-cuda1'", "2.14.1-cuda13.0")
 
 
-def test_an_unknown_flavour():
-    torchkiln("build", "--flavor", "slim").refused(2, "no flavour 'slim'", "runtime")
+def test_an_unknown_flavor():
+    torchkiln("build", "--flavor", "slim").refused(2, "no flavor 'slim'", "runtime")
 
 
 def test_a_command_without_its_dashes():
@@ -42,7 +42,7 @@ def test_locked_refuses_a_missing_lock(small):
     small("build", "--locked").refused(2, "no lock", "torchkiln lock")
 
 
-def test_a_full_disk_is_named_wherever_it_strikes():
+def test_a_full_disk_is_explained_in_any_command():
     assert "torchkiln prune" in explain(OSError(errno.ENOSPC, "No space left on device")).fix
 
 

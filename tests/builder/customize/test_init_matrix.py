@@ -13,10 +13,10 @@ def test_init_gives_a_matrix_that_is_locked_and_rendered(tmp_path):
     assert cells == [("2.10.0-cuda12.8", True, True), ("2.4.1-cuda12.1", True, False)]
     assert Project.load(root).matrix.image.name == "my-lab"
     torchkiln("render", "--check", cwd=root).ok()
-    torchkiln("init", root).refused(2, "exists already")
+    torchkiln("init", root).refused(2, "already exists")
 
 
-def test_init_takes_the_teams_own_choices(tmp_path):
+def test_init_writes_its_options_into_the_matrix(tmp_path):
     index = "https://ci:${TOKEN}@pypi.example.test/simple"
     choices = ["--name=lab", "--apt=ffmpeg", '--code=src "x"', "--base=ubuntu:22.04", f"--index={index}"]
     (tmp_path / 'src "x"').mkdir()
@@ -47,7 +47,7 @@ def test_a_token_stays_out_of_the_matrix_and_the_advice_works(tmp_path, index, a
     torchkiln("init", f"--index={advice}", cwd=tmp_path).ok()
 
 
-def test_only_tracked_code_goes_in(small):
+def test_only_tracked_code_is_copied(small):
     small.edit("[flavors", 'code = ["src"]\n[flavors')
     small.write("src/模型.py", "x = 1")
     small.write("src/.env", "TOKEN=s3cret")

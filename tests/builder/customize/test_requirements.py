@@ -47,14 +47,14 @@ def test_a_changed_file_is_locked_again_around_its_pins_unless_locked(small):
 def test_a_conflict_names_both_pins_and_the_cell_that_fits(small):
     small("lock").ok()
     fetch(small, "\ntorch==2.0.0").refused(
-        2, "requirements.txt:2 wants torch==2.0.0", "has torch==2.1.0", f"cell {OLD}"
+        2, "requirements.txt:2 requires torch==2.0.0", "has torch==2.1.0", f"cell {OLD}"
     )
     small.publish("picky", "1.0", requires=["torch<2.1"])
     fetch(small, "picky").refused(2, "torch<2.1", "torch==2.1.0", f"cell {OLD}")
     fetch(small, "helper>5").refused(2, "helper>5", "no other cell is known to fit")
 
 
-def test_an_old_projects_file_is_sent_to_its_cell(tmp_path):
+def test_an_old_projects_file_gets_the_matching_cell_suggested(tmp_path):
     (tmp_path / "old.txt").write_text("--extra-index-url https://download.pytorch.org/whl/cu113\ntorch==1.12.1+cu113\n")
     result = torchkiln("lock", "--requirements", tmp_path / "old.txt")
     result.refused(2, "torch==1.12.1+cu113", "torch==2.14.1", "cell 1.12.1-cuda11.3")
@@ -70,7 +70,7 @@ def test_a_private_index_with_its_password_in_the_environment(small, tmp_path):
     assert not [file for file in small.root.rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
 
 
-def test_a_hash_in_the_file_binds(small):
+def test_a_hash_in_the_file_is_enforced(small):
     small.publish("mine", "1.0")
     fetch(small, f"mine==1.0 --hash=sha256:{'0' * 64}").refused(2, "does not list the hash")
 
@@ -108,9 +108,9 @@ def test_a_newer_source_wins_over_an_old_wheel_as_with_pip(small, tmp_path, text
     assert added(small)[0] == f"deep=={version}"
 
 
-def test_a_hash_binds_a_source(small, tmp_path):
+def test_the_hash_of_a_source_distribution_is_enforced(small, tmp_path):
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
-    fetch(small, f"old==1.0 --hash=sha256:{'0' * 64}").refused(2, "requirements.txt:1", "cannot make a wheel")
+    fetch(small, f"old==1.0 --hash=sha256:{'0' * 64}").refused(2, "requirements.txt:1", "cannot build a wheel")
     fetch(small, f"old==1.0 --hash=sha256:{digests.of_file(small.site.root / 'old-1.0.tar.gz')}").ok()
     assert added(small) == ["old==1.0"]
 
@@ -130,7 +130,7 @@ def test_a_private_source_never_comes_from_the_public_index(small, tmp_path):
     assert added(small) == ["sauce==1.0"]
 
 
-def test_a_private_index_that_fails_is_not_passed_over(small, tmp_path):
+def test_a_private_index_that_fails_is_not_skipped(small, tmp_path):
     small.publish_source("sauce", "1.0", source_of(tmp_path, "sauce", "1.0"))
     with serve(tmp_path, login="ci:s3cret") as private, pytest.raises(ClientFailure, match="401"):
         indexes = Indexes(f"{small.site.url}/simple", ExtraSources((f"{private.url}/simple",)))
@@ -146,7 +146,7 @@ def test_a_private_index_that_fails_is_not_passed_over(small, tmp_path):
         ("none.tar.gz?private_token=${TOKEN}", "404"),
     ],
 )
-def test_a_source_that_cannot_be_had(small, tmp_path, address, cause):
+def test_a_source_that_cannot_be_downloaded_or_unpacked(small, tmp_path, address, cause):
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
     (small.site.root / "cut.tar.gz").write_bytes((small.site.root / "old-1.0.tar.gz").read_bytes()[:300])
     (small.site.root / "page.zip").write_text("<html>")
@@ -154,9 +154,9 @@ def test_a_source_that_cannot_be_had(small, tmp_path, address, cause):
     assert "s3cret" not in refused.err
 
 
-def test_settings_that_are_taken_away_build_it_again(small, tmp_path):
+def test_removing_config_settings_rebuilds_the_wheel(small, tmp_path):
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
-    assert all("make a wheel" in fetch(small, text).ok().err for text in ("old -C a=1", "old"))
+    assert all("build a wheel" in fetch(small, text).ok().err for text in ("old -C a=1", "old"))
 
 
 def in_the_image(small):
@@ -211,9 +211,9 @@ def test_a_local_wheel(small):
     assert added(small) == ["vendored==1.0"]
 
 
-def test_a_hash_on_an_address_binds(small):
+def test_the_hash_of_a_url_is_enforced(small):
     wheel = small.publish("mine", "1.0")
-    fetch(small, f"mine @ {small.site.url}/{wheel.name} --hash=sha256:{'0' * 64}").refused(2, "cannot make a wheel")
+    fetch(small, f"mine @ {small.site.url}/{wheel.name} --hash=sha256:{'0' * 64}").refused(2, "cannot build a wheel")
 
 
 def test_torchaudio_is_held_to_the_cells_torch(small):

@@ -65,13 +65,13 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, saved):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("numpy=1.21.2=py38h20f2e39_0", "conda's form"),
+        ("numpy=1.21.2=py38h20f2e39_0", "conda's syntax"),
         ("pip install numpy", r"requirements.txt:2: `pip install numpy` is not a requirement"),
         ("certifi @ file:///croot/certifi_1671/work/certifi", "pip list --format=freeze"),
         ("-e .", "image.code"),
         ("-r requirements.txt", "includes itself"),
         ("-r gone.txt", "cannot read .*gone.txt"),
-        ("http://files.example.test/flash_attn.whl", "not a wheel's name"),
+        ("http://files.example.test/flash_attn.whl", "not a valid wheel file name"),
         ('tqdm; python_version ~= "abc"', "not a requirement"),
         ("--no-deps", "cannot use `--no-deps`"),
     ],
@@ -81,7 +81,7 @@ def test_what_cannot_be_used_is_named(tmp_path, line, message):
         read(tmp_path, f"tqdm\n{line}\n")
 
 
-def test_what_a_line_says_about_its_build(tmp_path):
+def test_the_build_options_of_a_line(tmp_path):
     text = 'a --config-settings=x=1 -C "y=2 3" --no-build-isolation\nb  # torchkiln: no-import\n--only-binary c,d'
     file = read(tmp_path, text)
     assert [(line.name, line.config_settings, line.imports) for line in file.lines] == [

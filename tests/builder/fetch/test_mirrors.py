@@ -27,7 +27,7 @@ def test_a_full_store_needs_no_network(locked):
     assert "download" not in locked("fetch", "--mirror", "nowhere").ok().err
 
 
-def test_a_mirror_that_is_down_is_passed_over(locked):
+def test_a_mirror_that_is_down_is_skipped(locked):
     assert "cannot be reached" in locked("fetch", "--mirror", "nowhere", "--mirror", "local").ok().err
     assert stored(locked) == EVERYTHING
 
@@ -36,7 +36,7 @@ def test_with_every_mirror_down_the_message_says_so(locked):
     locked("fetch", "--mirror", "nowhere").refused(1, "cannot be reached", "--mirror")
 
 
-def test_a_broken_download_goes_on_where_it_broke(locked):
+def test_an_interrupted_download_resumes(locked):
     locked.site.cut_after[BIG] = 120_000
     locked.site.requests.clear()
     locked("fetch").ok()
@@ -49,14 +49,14 @@ def test_a_broken_download_goes_on_where_it_broke(locked):
     [{"cut_after": {BIG: 1000}, "ranges": False}, {"replaced": {BIG: b"PK wrong"}}, {"replaced": {BIG: None}}],
     ids=["truncates", "wrong file", "lacks it"],
 )
-def test_a_bad_mirror_is_passed_over(locked, faults):
+def test_a_bad_mirror_is_skipped(locked, faults):
     with serve(locked.site.root, **faults) as bad:
         locked.append(profile("bad", bad.url))
         assert "trying the next mirror" in locked("fetch", "--mirror", "bad,local").ok().err
     assert stored(locked) == EVERYTHING
 
 
-def test_mirrors_that_each_lack_a_file_make_a_whole(locked):
+def test_mirrors_that_each_lack_a_file_complete_each_other(locked):
     locked.site.replaced[BIG] = None
     with serve(locked.site.root, replaced={"tiny-1.0-py3-none-any.whl": None}) as other:
         locked.append(profile("other", other.url))
@@ -79,7 +79,7 @@ def test_credentials_come_from_the_environment_and_are_never_shown(locked):
     assert stored(locked) == EVERYTHING
 
 
-def test_system_packages_go_on_after_a_break_and_skip_a_bad_mirror(locked):
+def test_system_packages_resume_after_an_interruption_and_skip_a_bad_mirror(locked):
     locked("fetch").ok()
     deb = next(entry for entry in locked.locks().system.entries if entry.name == "tini")
     served = locked.site.root / {"apt": "debian", "apt_security": "security"}[deb.archive] / deb.path
@@ -106,5 +106,5 @@ def test_a_dropped_package_whose_name_says_certificate_is_missing_and_not_untrus
     locked.store.path(deb.sha256).unlink()
     refused = locked("fetch", "--locked").refused(1, "is unavailable", "--upgrade-package ca-certificates")
     assert "not trusted" not in refused.err
-    # Without --locked it turns to the current packages, of which this mirror has no list.
-    assert "off its lock" in locked("fetch").err
+    # Without --locked it falls back to the current packages, of which this mirror has no list.
+    assert "as off-lock" in locked("fetch").err

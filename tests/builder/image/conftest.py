@@ -7,7 +7,7 @@ from tests.support.web import serve
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory, tidy_images):
-    """Never locked by hand: the first build does that."""
+    """The small matrix, built once. It starts unlocked, so the first build locks it."""
     folder = tmp_path_factory.mktemp("built")
     fill_index(folder / "site")
     with serve(folder / "site") as site:

@@ -41,5 +41,5 @@ def test_any_number_of_cores_gives_one_blob_that_unpacks_to_the_layer(tmp_path, 
 @pytest.mark.parametrize(
     ("compression", "digest"), [(Compression.GZIP, "6a085cb84ea2e908"), (Compression.ZSTD, "8428ac7da631d620")]
 )
-def test_the_compressors_give_the_bytes_that_every_recorded_digest_rests_on(tmp_path, compression, digest):
+def test_the_compressors_give_the_bytes_that_every_recorded_digest_depends_on(tmp_path, compression, digest):
     assert add(tmp_path, words(0, 9_000_000), compression).digest[7:23] == digest

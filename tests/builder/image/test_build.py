@@ -128,7 +128,7 @@ def test_a_build_that_cannot_fit_is_refused_before_it_starts(built, monkeypatch)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(10**6))
     project = Project.load(built.root)
     builder = Builder(project, project.mirrors(["local"]), Store(built.cache), no_cache=True)
-    with pytest.raises(DiskFullError, match=r"no room for building .* 1\.0 MB free"):
+    with pytest.raises(DiskFullError, match=r"not enough disk space for building .* 1\.0 MB free"):
         builder.build(builder.recipe(project.matrix.cell()))
 
 
@@ -174,7 +174,7 @@ def test_verify_names_what_was_tampered_with(built, tmp_path):
     )
 
 
-def test_a_teams_requirements_code_and_mirror(built, tmp_path):
+def test_custom_requirements_code_and_mirror(built, tmp_path):
     team = Small(shutil.copytree(built.root, tmp_path / "project"), built.cache, built.site)
     team.edit(f'name = "{NAME}"', f'name = "{NAME}-team"\ncode = ["lab"]\nmirror = "aliyun"')
     team.write("lab/net.py", "import mine\nprint('net', mine.__version__)")

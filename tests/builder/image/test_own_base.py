@@ -1,4 +1,4 @@
-"""A base image of the user's, system packages from a real archive, and that archive dropping one."""
+"""A custom base image, with system packages from a real apt archive that later drops one."""
 
 import shutil
 
@@ -65,12 +65,12 @@ def test_an_unknown_system_package(moved_on, tmp_path):
     other("lock").refused(2, "apt has no package greting")
 
 
-def test_a_dropped_package_is_refused_or_replaced_in_the_open_or_taken_from_a_snapshot(moved_on):
+def test_a_dropped_package_is_refused_or_replaced_with_a_warning_or_taken_from_a_snapshot(moved_on):
     moved_on("build", "--locked").refused(1, "greeting_1_all.deb is unavailable", "--upgrade-package greeting")
-    assert "off its lock" in moved_on("fetch").ok().err
-    assert "off its lock" in moved_on("build", "--mirror", "nowhere").ok().err
+    assert "as off-lock" in moved_on("fetch").ok().err
+    assert "as off-lock" in moved_on("build", "--mirror", "nowhere").ok().err
     assert inspect(TAG)["Config"]["Labels"]["io.torchkiln.off-lock"] == "true"
     assert docker("run", "--rm", TAG, "sh", "-c", "tiny; cat /usr/share/greeting/version").ok().out == "tiny\n2"
-    moved_on("push", "--registry", f"{moved_on.site.url}/team").refused(2, "off its lock", "--allow-off-lock")
-    assert "off its lock" not in moved_on("fetch", "--locked", "--mirror", "with-snapshot").ok().err
+    moved_on("push", "--registry", f"{moved_on.site.url}/team").refused(2, "is off-lock", "--allow-off-lock")
+    assert "as off-lock" not in moved_on("fetch", "--locked", "--mirror", "with-snapshot").ok().err
     assert moved_on.store.has(moved_on.locks().system.entries[0].sha256)

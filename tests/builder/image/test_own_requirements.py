@@ -21,7 +21,7 @@ def get_requires_for_build_wheel(config_settings=None):
 
 def build_wheel(to, config_settings=None, metadata_directory=None):
     import early_tool, late_tool, torch
-    said = " ".join([torch.__version__, config_settings["speed"], os.environ["FLAVOUR"]])
+    said = " ".join([torch.__version__, config_settings["speed"], os.environ["FLAVOR"]])
     subprocess.run(["g++", "-shared", "-fPIC", f'-DSAID="{said}"', "said.cpp", "-o", "said.so"], check=True)
     name = f"fast-1.0-cp312-cp312-linux_{os.uname().machine}.whl"
     with zipfile.ZipFile("skeleton.zip") as skeleton, zipfile.ZipFile(f"{to}/{name}", "w") as wheel:
@@ -46,7 +46,7 @@ def publish_fast(small, tmp_path, code):
 @pytest.fixture
 def team(built, tmp_path):
     team = built.copy(tmp_path, "own")
-    team.edit("[flavors", 'build_env = { FLAVOUR = "mint" }\n[flavors')
+    team.edit("[flavors", 'build_env = { FLAVOR = "mint" }\n[flavors')
     return team
 
 
@@ -68,7 +68,7 @@ def test_compiled_code_is_built_once_in_the_cell_with_its_settings(team, tmp_pat
     build(team, "fast --config-settings speed=high").ok()
     assert said() == "2.1.0 high mint\n"
     assert len(list(team.root.glob(f"extra.locks/wheels/{NEW}-{host_platform()}/fast-1.0-*.whl"))) == 1
-    assert "make a wheel" not in build(team, "fast --config-settings speed=high\nhelper").ok().err
+    assert "build a wheel" not in build(team, "fast --config-settings speed=high\nhelper").ok().err
     build(team, 'fast --config-settings="speed=very low"').ok()
     assert said() == "2.1.0 very low mint\n"
     docker("run", "--rm", "--network=none", TAG, "sh", "-c", "! python -c 'import early_tool'").ok()
@@ -83,7 +83,7 @@ def test_a_requirement_that_does_not_import_fails_the_build_and_the_last_image_s
     before = inspect(TAG)["Id"]
     for _ in range(2):
         build(team, "fine\nbroken").refused(2, "broken==1.0: import broken", "No module named 'forgotten'")
-    build(team, "crashing").refused(2, "crashing==1.0: import crashing ended Python")
+    build(team, "crashing").refused(2, "crashing==1.0: import crashing crashed Python")
     assert inspect(TAG)["Id"] == before
     build(team, "broken  # torchkiln: no-import").ok()
     build(team, "broken").refused(2, "broken==1.0: import broken")
@@ -96,11 +96,11 @@ def test_a_wheel_that_was_built_without_torch_is_built_again_where_there_is_an_e
     lock = ("lock", "--requirements", "extra.txt")
     assert "built without torch" in team(*lock, env={"DOCKER_HOST": f"unix://{tmp_path}/none"}).ok().err
     next(team.root.glob("extra.locks/*.txt")).unlink()
-    said = team(*lock).ok().err
-    assert ("make a wheel" in said, "built without torch" in said) == (True, False)
+    output = team(*lock).ok().err
+    assert ("build a wheel" in output, "built without torch" in output) == (True, False)
 
 
-def test_a_moved_pin_that_breaks_a_library_of_the_image_is_told_of(team):
+def test_a_moved_pin_that_breaks_a_library_of_the_image_gives_a_warning(team):
     team.publish("tiny", "0.5", files={"tiny/__init__.py": "import forgotten"})
     team.publish("picky", "1.0", requires=["tiny<1"])
     assert "the image's tiny does not work" in build(team, "picky").ok().err

@@ -8,7 +8,7 @@ from torchkiln.image.blobs import Blobs
 from torchkiln.matrix.project import Project
 
 
-def test_only_our_own_old_things_go(small, tidy_images):
+def test_only_torchkilns_unused_images_and_files_are_removed(small, tidy_images):
     name = f"{NAME}-prune"
     small.edit(f'name = "{NAME}"', f'name = "{name}"')
     small.publish("torch", "2.0.0", files={"torch/only_here.py": ""})

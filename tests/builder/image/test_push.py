@@ -61,7 +61,7 @@ def test_a_broken_upload_is_sent_again_alone_and_a_second_push_sends_nothing(bui
         assert uploads(tmp_path) == first
 
 
-def test_a_push_goes_on_after_the_link_is_down_for_a_while(built, tmp_path):
+def test_a_push_resumes_after_the_link_is_down_for_a_while(built, tmp_path):
     with registry(tmp_path) as address, flaky_link(address, lambda sent: b"/manifests/" in sent, times=5) as link:
         result = built("push", "--registry", link.address, "--json")
     assert "trying again" in result.err
@@ -100,7 +100,7 @@ def test_verify_compares_a_local_and_a_pushed_image_with_the_record(built, tmp_p
         project("verify", "--image", f"{address}/none:1").refused(1, "cannot read")
     assert outcome("--check=digest")[0] == "skipped"
     project.edit(inspect(TAG)["RootFS"]["Layers"][3], f"sha256:{'0' * 64}", "images/expected.json")
-    project("verify", "--check=digest").refused(1, "the layer torch is not the recorded one")
+    project("verify", "--check=digest").refused(1, "the layer torch differs from the recorded one")
 
 
 def test_a_signature_and_the_attested_sbom_verify_with_their_key_alone(built, tmp_path):
@@ -127,5 +127,5 @@ def test_a_registry_that_takes_no_uploads(built, tmp_path):
 
 
 @pytest.mark.parametrize("text", ["team", "localhost/Team", "me:a/s3cret@localhost/team"])
-def test_what_is_no_registry(small, text):
+def test_an_invalid_registry_is_refused(small, text):
     assert "s3cret" not in small("push", "--registry", text).refused(2, "HOST/NAMESPACE").err

@@ -1,4 +1,4 @@
-"""The real Python, uv and scripts, with the small matrix's wheels. No Docker daemon is in reach."""
+"""The real Python, uv and scripts, with the small matrix's wheels. No Docker daemon is reachable."""
 
 import json
 import os
@@ -27,7 +27,7 @@ LOCKED = "helper==1.0 nvidia-cublas==1.0 tiny==1.0 torch==2.1.0 torchkiln-runtim
 def install(small, tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-daemon")
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "jupyter"))
-    small.write("runtime/kiln/environment.py", "print('export PREPARED=yes')\n")
+    small.write("runtime/kiln/system/environment.py", "print('export PREPARED=yes')\n")
     return lambda *arguments: small("install", *arguments)
 
 
@@ -39,7 +39,7 @@ def packages(prefix):
     return inside(prefix, f'python -c "{PACKAGES}"')
 
 
-def test_an_install_is_the_lock_and_is_brought_back_to_it(install, small, tmp_path):
+def test_an_install_matches_the_lock_and_a_rerun_repairs_it(install, small, tmp_path):
     prefix = tmp_path / "我的 env"
     assert install("--prefix", prefix, "--json").json()["cell"] == NEW
     assert packages(prefix) == LOCKED
@@ -75,7 +75,7 @@ def test_an_install_is_the_lock_and_is_brought_back_to_it(install, small, tmp_pa
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_a_bundle_needs_no_python_and_goes_on_after_each_interruption(install, small, tmp_path, number):
+def test_a_bundle_needs_no_python_and_resumes_after_each_interruption(install, small, tmp_path, number):
     install("--bundle", bundle := tmp_path / "kiln.sh").ok()
     shutil.rmtree(small.cache)
     (tools := tmp_path / "tools").mkdir()
@@ -116,12 +116,12 @@ def test_a_wrong_place_is_refused_before_any_download(install, small, tmp_path):
     install("--prefix", notes.parent).refused(2, "is not empty")
     install("--prefix", notes).refused(2, "cannot write")
     install("--prefix", tmp_path / "a:b").refused(2, "cannot hold")
-    install("--bundle", notes).refused(2, "is no bundle")
+    install("--bundle", notes).refused(2, "is not a bundle")
     install("", "--prefix", tmp_path / "env").refused(2, "no cell ''")
     install().refused(2, "--prefix and --bundle")
     lock = small.lock_file()
     lock.write_text(re.sub(r"\.whl \d+", f".whl {10**15}", lock.read_text()))
-    install("--prefix", tmp_path / "env").refused(3, "no room")
+    install("--prefix", tmp_path / "env").refused(3, "not enough disk space")
     assert (notes.read_text(), small.site.requests, (tmp_path / "env").exists()) == ("my torchkiln", [], False)
 
 

@@ -14,10 +14,10 @@ ON_LOOPBACK = ["--publish=127.0.0.1:8000:8000", "--env=KILN_METRICS_ADDRESS=0.0.
         ("train --metrics-port 1:2", []),
     ],
 )
-def test_the_port_is_published_where_it_was_meant(command, options):
+def test_the_port_is_published_on_the_requested_address(command, options):
     assert metrics_options(command.split()) == options
 
 
-def test_its_variable_counts_too(monkeypatch):
+def test_the_environment_variable_publishes_the_port_too(monkeypatch):
     monkeypatch.setenv("KILN_METRICS_PORT", "8000")
     assert metrics_options(["train"]) == ON_LOOPBACK

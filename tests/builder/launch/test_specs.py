@@ -127,7 +127,7 @@ def test_compose_2_reads_each_argument_as_text(mounting, tmp_path):
     assert config["services"][NAME]["command"] == LOOK_LIKE_OTHER_TYPES
 
 
-def test_scnet_needs_the_dev_flavour():
+def test_scnet_needs_the_dev_flavor():
     assert yaml.safe_load(torchkiln("spec", "--for", "scnet").ok().out)["image"] == "torchkiln:2.14.1-cuda13.0-dev"
     torchkiln("spec", "--for", "scnet", "--flavor", "runtime").refused(2, "--flavor dev")
 

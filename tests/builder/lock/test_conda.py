@@ -10,7 +10,7 @@ def test_python_is_locked_by_hash_with_no_address_and_fetched(small):
     assert small.store.path(python.sha256).read_bytes() == (small.site.root / "conda" / python.path).read_bytes()
 
 
-def test_a_wrong_package_is_thrown_away(small):
+def test_a_wrong_package_is_deleted(small):
     small.edit('python = "3.12"', 'python = "3.13"')
     small.serve_conda(python=["3.13.2"])
     small.site.replaced["python-3.13.2-0.conda"] = b"something else"

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from tests.runtime.nvml_stub import GpuModel as StubCard
+from tests.runtime.nvml_stub import GpuModel as StubGpu
 from tests.runtime.nvml_stub import stub_environment
 from tests.support.commands import CHECKOUT, torchkiln
 from torchkiln.errors import InputError, MachineError
@@ -57,13 +57,13 @@ def test_names_as_people_type_them(capability, name):
 
 
 @pytest.mark.parametrize("name", ["RTX 6000", "MI300X", "A1000000", "", "Ascend 910B"])
-def test_a_name_that_is_unknown_or_stands_for_two_cards(name):
+def test_a_name_that_is_unknown_or_ambiguous(name):
     with pytest.raises(InputError, match="compute capability"):
         GpuModel.named(name)
 
 
 @pytest.mark.parametrize(
-    ("card", "driver", "cell"),
+    ("gpu", "driver", "cell"),
     [
         ("5090", "580.65.06", "2.16.0-cuda13.2"),
         ("5090", "570.86", "2.10.0-cuda12.8"),
@@ -76,24 +76,24 @@ def test_a_name_that_is_unknown_or_stands_for_two_cards(name):
         ("V100", "440.33", "1.12.1-cuda10.2"),
     ],
 )
-def test_the_newest_cell_that_fits(card, driver, cell):
-    assert pick(MATRIX, [GpuModel.named(card)], driver, "x86_64").cell.name == cell
+def test_the_newest_cell_that_fits(gpu, driver, cell):
+    assert pick(MATRIX, [GpuModel.named(gpu)], driver, "x86_64").cell.name == cell
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(list(NAMES)), min_size=1, max_size=3), st.integers(400, 620), st.integers(1, 100))
 def test_a_newer_driver_never_gives_an_older_cell(capabilities, driver, more):
-    cards = [GpuModel("card", capability) for capability in capabilities]
+    gpus = [GpuModel("GPU", capability) for capability in capabilities]
     try:
-        before = pick(MATRIX, cards, f"{driver}.1", "x86_64").cell
+        before = pick(MATRIX, gpus, f"{driver}.1", "x86_64").cell
     except MachineError:
         return
-    after = pick(MATRIX, cards, f"{driver + more}.1", "x86_64").cell
+    after = pick(MATRIX, gpus, f"{driver + more}.1", "x86_64").cell
     assert Version(after.torch) >= Version(before.torch)
-    assert all(card.runs(after.architectures) for card in cards)
+    assert all(gpu.runs(after.architectures) for gpu in gpus)
 
 
-def test_what_nothing_fits():
+def test_a_driver_that_no_cell_supports():
     torchkiln("pick", "--gpu", "4090", "--driver", "440.33").refused(3, "too old", "520")
     torchkiln("pick", "--gpu", "5090", "--driver", "550.54").refused(3, "too old for", "570")
     torchkiln("pick", "--gpu", "V100", "--driver", "390.1").refused(3, "too old for every cell", "440.33")
@@ -101,5 +101,5 @@ def test_what_nothing_fits():
 
 
 def test_this_machine_is_read_through_nvml():
-    picked = torchkiln("pick", "--json", env=stub_environment([StubCard()], driver="535.104.05")).json()
+    picked = torchkiln("pick", "--json", env=stub_environment([StubGpu()], driver="535.104.05")).json()
     assert (picked["cell"], "535.104.05" in picked["reason"]) == ("2.10.0-cuda12.8", True)

@@ -50,7 +50,7 @@ def test_a_matrix_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("cuda = [", "runtime = [", "layers.runtime has the name of"),
     ],
 )
-def test_a_fault_is_named_with_its_key(tmp_path, old, new, message):
+def test_an_error_is_named_with_its_key(tmp_path, old, new, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, MATRIX.replace(old, new, 1))
 
