@@ -1,16 +1,19 @@
-"""Failures that the user can mend: each has a cause, a fix and an exit status."""
+"""Errors that the user can fix. Each has a cause, a fix and an exit status."""
 
 import re
 
 
 def redact(text: str) -> str:
-    """Hide the credentials and the query of every address in `text`. A variable's name is no secret."""
+    """Hide the credentials and the query of every URL in `text`. A `${NAME}` placeholder is left as it is."""
     text = re.sub(r"(://[^\s?]+\?)(?!\w+=\$\{\w+\}(?:[\s'\"]|$))[^\s#'\"]+", r"\1***", text)
     return re.sub(r"(?<=://)(?!(?:user:)?\$\{\w+\}@[^\s@]*(?:\s|$))([^/\s:]*:\S*|[^/\s]*)@", "***@", text)
 
 
 class BuilderError(Exception):
-    """Printed as `error:` and `fix:` lines, with no traceback."""
+    """A failure, such as a wrong hash, a refused push or a failed build.
+
+    The base class of the builder's errors. It is printed as `error:` and `fix:` lines, with no traceback.
+    """
 
     exit_status = 1
 
@@ -25,13 +28,13 @@ class BuilderError(Exception):
 
 
 class InputError(BuilderError):
-    """Bad settings or input."""
+    """Bad input, such as an unknown cell, an invalid matrix or a stale lock file."""
 
     exit_status = 2
 
 
 class MachineError(BuilderError):
-    """This machine cannot do the job as it stands."""
+    """This machine cannot do the job: it has no Docker daemon or no disk space, for example."""
 
     exit_status = 3
 
@@ -44,13 +47,13 @@ class DiskFullError(MachineError):
 
 
 class Reported(Exception):
-    """A program of ours has failed, and has said why."""
+    """A subprocess has failed, and has already printed its own error."""
 
     def __init__(self, exit_status: int) -> None:
         self.exit_status = exit_status
 
 
 def raise_if_disk_full(output: str, doing: str) -> None:
-    """Programs report a full disk in passing, among errors that would send the user the wrong way."""
+    """Tools bury a full disk among other errors, which would mislead the user."""
     if "no space left on device" in output.lower():
         raise DiskFullError(f"the disk filled up while {doing}.")

@@ -1,4 +1,4 @@
-"""Failures that the user can mend: each has a cause, a fix and an exit status."""
+"""Errors that the user can fix. Each has a cause, a fix and an exit status."""
 
 import sys
 from contextlib import suppress
@@ -7,13 +7,17 @@ from kiln.utils.printing import printable
 
 
 def print_stderr(text: object) -> None:
-    """On standard error, which may be a terminal that is gone."""
+    """Ignores write errors, because the terminal may have closed."""
     with suppress(OSError):
         print(printable(str(text)), file=sys.stderr, flush=True)
 
 
 class KilnError(Exception):
-    """Printed as `error:` and `fix:` lines, with no traceback."""
+    """A failure, such as an unreachable model hub, a full disk, running out of memory, a CUDA error or divergence.
+
+    The base class of the runtime's errors. It has the attributes `cause` and `fix`, which the commands print as
+    `error:` and `fix:` lines, with no traceback.
+    """
 
     exit_status = 1
 
@@ -33,23 +37,23 @@ class InputError(KilnError):
 
 
 class PeerLost(KilnError):
-    """Another rank died or hangs. The job can go on from its checkpoint."""
+    """Another rank died or hangs. The job can resume from its checkpoint."""
 
 
 class MemoryRanOut(KilnError):
-    """On one of several ranks. The job can go on from its checkpoint with a lighter load."""
+    """One rank of a distributed run is out of memory. The job can resume with a smaller micro-batch."""
 
 
 class CudaGraphsFailed(KilnError):
-    """This process can no longer use CUDA. A new one can go on from the checkpoint, without graphs."""
+    """CUDA is unusable in this process. A new process can resume from the checkpoint, without CUDA graphs."""
 
     def __init__(self, reason: str) -> None:
-        fix = "start Python again, and pass cuda_graphs=False: the run goes on from its checkpoint."
+        fix = "restart Python, and pass cuda_graphs=False: the run resumes from its checkpoint."
         super().__init__(f"CUDA graphs failed, and left CUDA unusable in this process ({reason}).", fix)
         self.reason = reason
 
 
 class MachineError(KilnError):
-    """The machine failed its check."""
+    """The machine failed the start check, or its PyTorch is too old."""
 
     exit_status = 3

@@ -1,4 +1,4 @@
-"""The keys of `images/matrix.toml`, documented where they are declared."""
+"""The keys of `images/matrix.toml`, documented where they are declared. The reference shows the docstrings."""
 
 import difflib
 import re
@@ -17,13 +17,13 @@ Platform = Literal["x86_64", "aarch64"]
 BASE_FLAVOR = "runtime"
 OLDEST_RUNTIME_PYTHON = Version("3.10")
 OLDEST_NVCC = Version("12.0")
-"""Of those that conda-forge has."""
+"""The oldest that conda-forge has."""
 
 
 def _requirement(text: str) -> str:
     requirement = Requirement(text)
     if requirement.url:
-        raise ValueError("an address belongs in a file for `--requirements`, not in the matrix")
+        raise ValueError("a URL belongs in a file for `--requirements`, not in the matrix")
     return str(requirement)
 
 
@@ -44,21 +44,28 @@ Address = Annotated[str, matching(r"(https?://|\$\{)\S+", "an http or https addr
 
 
 class Cell(Table):
+    """A cell is one PyTorch version on one CUDA version. Its name is `TORCH-cudaCUDA`."""
+
     torch: Release
+    """PyTorch version, such as `"2.14.1"`."""
     torchvision: Release
+    """The matching torchvision version."""
     cuda: MajorMinor
+    """CUDA version, such as `"13.0"`."""
     python: MajorMinor
+    """Python version, such as `"3.12"`. Below 3.10 an image has no runtime: no start check, and no `train`."""
     index: Literal["pypi", "pytorch"] = "pypi"
     """`pytorch` takes torch and torchvision from PyTorch's own index, as `+cuXYZ` builds."""
     architectures: tuple[MajorMinor, ...] = Field(min_length=1)
-    """Compute capabilities in the x86_64 wheel."""
+    """GPU compute capabilities that the x86_64 wheel supports."""
     architectures_aarch64: tuple[MajorMinor, ...] = ()
-    """The same for the aarch64 wheel. Empty where there is no CUDA wheel for it."""
+    """The same for the aarch64 CUDA wheel, if there is one. With this key, the cell is locked for aarch64 too."""
     min_driver: Annotated[str, matching(r"\d+(\.\d+)*", 'a driver version such as "525.60.13"')]
+    """The oldest NVIDIA driver that works."""
     constraints: tuple[RequirementText, ...] = ()
-    """Limits that the packages' own metadata leaves out."""
+    """Version constraints that the packages' own metadata leaves out, such as `"numpy<2"`."""
     without: tuple[Name, ...] = ()
-    """Requirements of the flavours that this cell leaves out."""
+    """Requirements of the flavors that this cell leaves out."""
 
     @property
     def name(self) -> str:
@@ -89,72 +96,95 @@ class Cell(Table):
 
 
 class Flavor(Table):
-    """What a flavour installs. Every other flavour adds to `runtime`."""
+    """A flavor is a set of packages to install. `runtime` must exist, and every other flavor adds to it.
+
+    The runtime's own dependencies are always installed.
+    """
 
     apt: tuple[DebianName, ...] = ()
+    """System packages."""
     requirements: tuple[RequirementText, ...] = ()
+    """Python requirements. Only wheels are installed."""
     mamba: bool = False
-    """Keep the locked micromamba in the image, as `mamba`."""
+    """Keep the locked micromamba in the image, as `mamba`. Not allowed in `runtime`."""
     nvcc: bool = False
     """Add the CUDA compiler of the cell's CUDA version, with ninja and make."""
 
 
 class Image(Table):
+    """What all images of the matrix share."""
+
     name: Name
+    """The image name, as in `NAME:CELL-FLAVOR`."""
     default_cell: str
+    """The cell that commands use when none is named."""
     suite: Name = "bookworm"
-    """The Debian release that the base is bootstrapped from."""
+    """The Debian release that the base image is bootstrapped from."""
     base: ImageReference | None = None
     """A Debian or Ubuntu image to build on instead."""
     code: tuple[str, ...] = ()
-    """Files and folders of the repository that go into the image."""
+    """Files and folders of your repository to copy into the image."""
     requirements: str | None = None
-    """A requirements file of the repository, for every image."""
+    """A requirements file of your repository, installed in every image."""
     indexes: tuple[Address, ...] = ()
     """Private Python indexes, searched before the public one. `${NAME}` is read from the environment."""
     build_env: dict[VariableName, str] = Field(default_factory=dict)
-    """Variables for building requirements from source in a container of the cell."""
+    """Environment variables for building requirements from source, such as `{ MAX_JOBS = "4" }`. The matrix is
+    committed, so put no secrets here."""
     mirror: Name | None = None
     """The mirror profile that pip, apt, mamba and the model hub use inside the image."""
     source: Address | None = None
-    """The repository's address, for the OCI label."""
+    """The repository's URL, for the OCI source label."""
 
 
 class Slim(Table):
-    """Files of installed wheels that nothing loads."""
+    """A rule that removes or strips files of installed wheels that nothing loads, to make the image smaller.
+
+    Each package's `RECORD` stays correct, and the image's manifest lists every affected file under `slimmed`.
+    """
 
     files: tuple[str, ...]
-    """Patterns, relative to site-packages."""
+    """Glob patterns, relative to site-packages."""
     action: Literal["remove", "strip"]
+    """`remove` deletes the files, and `strip` removes their debug sections."""
     why: str
+    """Why nothing needs what is removed."""
 
 
 class Matrix(Table):
     format: Literal[1] = 1
+    """Version of the file format."""
     image: Image
+    """The image's name, base and additions."""
     cells: tuple[Cell, ...] = Field(min_length=1)
+    """The combinations of PyTorch, CUDA and Python."""
     flavors: dict[Name, Flavor]
+    """The sets of packages, by name."""
     layers: dict[Name, tuple[str, ...]] = Field(default_factory=dict)
-    """Groups of wheels by name pattern, from stable to volatile. The first match wins; the rest are `libraries`."""
+    """`NAME = ["pattern", …]` puts the wheels whose names match into one image layer. The first match wins, and all
+    other wheels form the layer `libraries`. Layers stack in this order, so list those that change least first."""
     slim: tuple[Slim, ...] = ()
+    """Rules that make the image smaller."""
     run: RunSettings = RunSettings()
+    """How containers of the image are started."""
     mirrors: dict[Name, Mirror] = Field(default_factory=dict)
+    """Your own mirror profiles, by name."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         names = [cell.name for cell in self.cells]
         if twice := {name for name in names if names.count(name) > 1}:
-            raise ValueError(f"the cell {min(twice)} stands twice")
+            raise ValueError(f"the cell {min(twice)} is listed twice")
         if self.image.default_cell not in names:
             raise ValueError(f"image.default_cell is {self.image.default_cell!r}; the cells are {', '.join(names)}")
         if BASE_FLAVOR not in self.flavors:
             raise ValueError(f"[flavors.{BASE_FLAVOR}] is missing")
         _without_secret("".join(profile.model_dump_json() for profile in self.mirrors.values()))
         if self.flavors[BASE_FLAVOR].mamba:
-            raise ValueError(f"mamba belongs in a flavour other than {BASE_FLAVOR}")
+            raise ValueError(f"mamba belongs in a flavor other than {BASE_FLAVOR}")
         taken = {"system", "python", "tools", "libraries", "requirements", "code", "image", *self.flavors}
         if clash := taken & set(self.layers):
-            raise ValueError(f"layers.{min(clash)} has the name of a flavour or a built-in layer")
+            raise ValueError(f"layers.{min(clash)} has the name of a flavor or a built-in layer")
         return self
 
     def cell(self, name: str | None = None) -> Cell:
@@ -169,7 +199,7 @@ class Matrix(Table):
 
     def flavor(self, name: str) -> Flavor:
         if name not in self.flavors:
-            raise InputError(f"there is no flavour {name!r}.", f"use one of {', '.join(self.flavors)}.")
+            raise InputError(f"there is no flavor {name!r}.", f"use one of {', '.join(self.flavors)}.")
         return self.flavors[name]
 
     def asks_for_nvcc(self, flavor: str) -> bool:

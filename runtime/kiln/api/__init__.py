@@ -1,4 +1,4 @@
-"""What `import kiln` offers to notebooks and hand-written loops."""
+"""The public Python API, for notebooks and custom training loops."""
 
 from kiln.api.dataloader import loader
 from kiln.api.model_setup import get_plan, prepare, scaler

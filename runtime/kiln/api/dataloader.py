@@ -1,4 +1,4 @@
-"""The tuned loader, for a hand-written loop."""
+"""`kiln.loader`: the data loader for a custom training loop."""
 
 import pickle
 from collections.abc import Callable, Iterator
@@ -23,7 +23,12 @@ from kiln.trainer.distributed import init_strategy
 
 
 class TunedLoader:
-    """Each pass is an epoch, whose order and random transforms follow from the seed. Batches come on the device."""
+    """A data loader that follows the plan, and yields batches on the device.
+
+    Each pass is one epoch. Its order and random transforms depend only on `seed` and the epoch. Worker processes pass
+    batches through shared memory if they fit, and through pipes if not. Under torchrun, `batch_size` is the global
+    batch size, and a batch that does not divide evenly among the ranks repeats a sample.
+    """
 
     def __init__(
         self,
@@ -47,20 +52,20 @@ class TunedLoader:
         return self.from_position(self._epoch - 1, 0)
 
     def from_position(self, epoch: int, batch: int) -> Iterator[Any]:
-        """Reads nothing that comes before."""
+        """Iterates over the rest of an epoch, without loading the skipped batches. Both numbers count from 0."""
         steps, workers, prefetch = self._steps(epoch, batch), self._plan.workers.value, self._plan.prefetch.value
-        if (draws := next(steps, None)) is None:
+        if (indexes := next(steps, None)) is None:
             return
-        first = self._read(draws)  # it tells how large they are
-        yield self._uploaded(first)
+        first = self._read(indexes)  # its size decides between shared memory and pipes
+        yield self._to_device(first)
         if not workers:
-            yield from map(self._uploaded, map(self._read, steps))
+            yield from map(self._to_device, map(self._read, steps))
             return
         choice = self._plan.shared_memory
         fits = fit_in_shared_memory(len(pickle.dumps(first)), workers, prefetch, free_shm_bytes())
         piped = not (fits if choice.is_open else choice.value)
         with closing(read_in_processes(self._read, steps, workers=workers, prefetch=prefetch, piped=piped)) as rest:
-            yield from map(self._uploaded, rest)
+            yield from map(self._to_device, rest)
 
     def _steps(self, epoch: int, batch: int) -> Iterator[BatchIndexes]:
         strategy, order = init_strategy(), self.order
@@ -68,14 +73,14 @@ class TunedLoader:
             steps = (order.batch_indexes(epoch * len(self) + step) for step in range(batch, len(self)))
         else:
             unshuffled = islice(sequential_batches(order.samples, order.batch_size), batch, None)
-            steps = (replace(draws, seed=order.seed, epoch=epoch) for draws in unshuffled)
-        return (shard_for_rank(draws[~draws.padding], strategy.rank, strategy.world_size) for draws in steps)
+            steps = (replace(indexes, seed=order.seed, epoch=epoch) for indexes in unshuffled)
+        return (shard_for_rank(indexes[~indexes.padding], strategy.rank, strategy.world_size) for indexes in steps)
 
-    def _read(self, draws: BatchIndexes) -> Any:
+    def _read(self, indexes: BatchIndexes) -> Any:
         with random_state_kept():
-            return self._collate([self._source.item(draw.index, draw.rng()) for draw in draws])
+            return self._collate([self._source.item(sample.index, sample.rng()) for sample in indexes])
 
-    def _uploaded(self, batch: Any) -> Any:
+    def _to_device(self, batch: Any) -> Any:
         target, pin = torch.device(self._plan.device.value), self._plan.pin_memory.value
 
         def upload(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Saving, resuming and stopping, for a hand-written loop."""
+"""`kiln.Resumable`: checkpoints, resuming and stop signals, for a custom training loop."""
 
 import os
 import sys
@@ -29,12 +29,19 @@ from kiln.trainer.stop_signals import Paused, Stopped
 
 
 class Resumable:
-    """Give it, by keyword, whatever has a `state_dict`. Entering it puts the newest whole checkpoint back.
+    """A context manager that checkpoints a training loop in the folder `out`, and resumes it.
 
+    ```python
     with kiln.Resumable("runs/mine", model=model, optimizer=optimizer) as run:
         for epoch in run.epochs(3):
             for batch in run.batches(loader):
                 ...
+    ```
+
+    Pass by keyword each object that has a `state_dict`, and any plain dict. They are saved with the random state and
+    rank 0's pending gradients: between batches, and when the loop finishes. Entering the context restores the newest
+    intact checkpoint. On a stop signal or at `time_limit`, it saves a checkpoint and exits the process.
+    `checkpoint_every`, `keep_checkpoints` and `time_limit` are the settings of the same names.
     """
 
     def __init__(
@@ -47,7 +54,7 @@ class Resumable:
         **objects: Any,
     ) -> None:
         self.step = 0
-        """Batches that the loop has finished, across resumes."""
+        """Number of batches that the loop has finished, across resumes."""
         asked = {"checkpoint_every": checkpoint_every, "keep_checkpoints": keep_checkpoints, "time_limit": time_limit}
         self._settings = settings_from_keywords(asked, os.environ)
         self._folder, self._objects, self._strategy = RunFolder(Path(out)), StatefulObjects(objects), init_strategy()
@@ -57,7 +64,7 @@ class Resumable:
         self._random_at_epoch: Any = None
         self._random_at_batch: Any = None
         self._generators_at_epoch: list[torch.Tensor] = []
-        self._count, self._ended_of, self._may_read = 0, 0, False
+        self._count, self._count_at_break, self._may_read = 0, 0, False
 
     def __enter__(self) -> "Resumable":
         with ExitStack() as held:
@@ -68,8 +75,8 @@ class Resumable:
                 name = next(store.whole(store.names(), self._stream.emit), None)
                 return store.read(name) if name else None
 
-            if snapshot := self._strategy.run_on_rank_zero(newest):
-                self._restore(snapshot)
+            if checkpoint := self._strategy.run_on_rank_zero(newest):
+                self._restore(checkpoint)
             every, keep = settings.checkpoint_every, settings.keep_checkpoints
             self._writer = CheckpointWriter(store, every=every, keep=keep, step=self.step, tell=self._stream.emit)
             for context in (self._stop.listening(), self._stop.deferred(), closing(self._writer)):
@@ -80,17 +87,17 @@ class Resumable:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._held:
             if error is None:
-                if self._batch:  # the loop has ended with `break`
-                    self._ended_of = self._count
+                if self._batch:  # the loop was left with `break`
+                    self._count_at_break = self._count
                     self._next_epoch()
                 self._save(wait=True)
         if isinstance(error, Stopped):
             raise as_python_exit(error) from None
 
     def epochs(self, count: int) -> Iterator[int]:
-        """Those that are left, counted from 0. A loop that has ended with `break` has none, unless it asks for more."""
+        """Yields the remaining epochs, counted from 0. After a `break` none remain, unless `count` is raised."""
         self._count = count
-        while self._epoch < count and count > self._ended_of:
+        while self._epoch < count and count > self._count_at_break:
             if self._random_at_epoch is None:
                 self._random_at_epoch = device_random_state()
             else:
@@ -100,7 +107,10 @@ class Resumable:
             self._next_epoch()
 
     def batches(self, loader: Iterable[Any]) -> Iterator[Any]:
-        """The rest of this epoch. Any loader but kiln's has to read what is skipped."""
+        """Yields the remaining batches of this epoch. Call it once per epoch, for the training data.
+
+        On a resume, `kiln.loader` jumps to the position. Any other loader is read up to it.
+        """
         if not self._may_read:
             fix = "write `for epoch in run.epochs(N):` around it, and read validation data directly."
             raise InputError("run.batches() is for the training data, once in each of run.epochs().", fix)
@@ -128,10 +138,10 @@ class Resumable:
     def _save_or_stop(self) -> None:
         self._writer.poll()
         needed = self._writer.seconds_to_stop(self._longest_step, self._objects.size)
-        views = self._strategy.all_gather_numbers(
+        per_rank = self._strategy.all_gather_numbers(
             [self._stop.signal_number, self._stop.is_within(needed), self._writer.is_due(self.step)]
         )
-        signal_number, out_of_time, is_due = map(max, zip(*views, strict=True))
+        signal_number, out_of_time, is_due = map(max, zip(*per_rank, strict=True))
         if signal_number or out_of_time:
             self._save(wait=True)
             raise Stopped(int(signal_number)) if signal_number else Paused()
@@ -145,14 +155,19 @@ class Resumable:
         )
         if self._strategy.is_global_zero:
             self._writer.wait()
-            position = {"epoch": self._epoch, "batch": self._batch, "ended_of": self._ended_of, "random": generators}
+            position = {
+                "epoch": self._epoch,
+                "batch": self._batch,
+                "ended_of": self._count_at_break,
+                "random": generators,
+            }
             self._writer.begin(self._objects.snapshot(self.step, position, ends_epoch=not self._batch))
         self._strategy.run_on_rank_zero(self._writer.require_saved if wait else self._writer.poll)
 
-    def _restore(self, snapshot: Checkpoint) -> None:
-        position = self._objects.restore(snapshot)
-        self.step, self._epoch, self._batch = snapshot.step, position["epoch"], position["batch"]
-        self._ended_of = position["ended_of"]
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        position = self._objects.restore(checkpoint)
+        self.step, self._epoch, self._batch = checkpoint.step, position["epoch"], position["batch"]
+        self._count_at_break = position["ended_of"]
         if self._strategy.rank < len(position["random"]):
             self._random_at_epoch, self._generators_at_epoch, self._random_at_batch = position["random"][
                 self._strategy.rank

@@ -21,9 +21,14 @@ from kiln.trainer.stop_signals import Stopped
 
 
 def fit(task: Task, **settings: Any) -> dict[str, Any]:
-    """Trains as `train --task` does, and returns the summary. Each flag is a keyword: `batch_size=32`."""
+    """Trains a task as `train --task` does, and returns the run's summary.
+
+    Each setting is a keyword: `batch_size=32`. The run folder is `runs/CLASS` by default, and calling `fit` again
+    resumes it. Changes to the task's class are not detected, so pass `fresh=True` to start over. It trains on one
+    device, or as one rank under torchrun.
+    """
     if not isinstance(task, Task):
-        raise InputError(f"fit takes a kiln.Task, not {task!r}.", "make one: kiln.fit(MyTask()).")
+        raise InputError(f"fit takes a kiln.Task, not {task!r}.", "pass an instance: kiln.fit(MyTask()).")
     environment.prepare()
     chosen = applicable_to("own", settings_from_keywords(settings, os.environ))
     chosen = replace(chosen, task=None, out=chosen.out or runs_folder(type(task).__name__))

@@ -1,4 +1,4 @@
-"""What a run reports. Steps and epochs count from 1."""
+"""The events that a run emits. Steps and epochs count from 1. The docstrings appear in the reference."""
 
 from dataclasses import asdict, dataclass, field, replace
 from time import time as now
@@ -19,33 +19,51 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class Started(Event):
+    """Training starts. Each resume and each restart has one too."""
+
     name = "start"
     model: str
+    """Name of the model, or of the task's class."""
     parameters: int
+    """Number of parameters, including frozen ones."""
     train_samples: int
+    """Size of the training dataset."""
     val_samples: int
+    """Size of the validation dataset."""
     epochs: int
+    """Number of epochs in the whole run."""
     steps: int
+    """Number of optimizer steps in the whole run."""
     batch_size: int
+    """Global batch size."""
     lr: float
+    """Peak learning rate."""
     torch: str
+    """PyTorch version."""
     ranks: int = 1
+    """World size: the number of training processes."""
     card: str | None = None
-    """Its name; each rank has one."""
+    """Name of the GPU, if one is used. Each rank has one."""
     began: float | None = None
-    """When the command was given."""
+    """Unix time at which the command started. It is null for a restart after a rank failed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataDescribed(Event):
+    """The description of the data that is printed before the plan."""
+
     name = "data"
     rows: dict[str, str]
+    """The text of each row, by its label."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Planned(Event):
+    """The plan has been made."""
+
     name = "plan"
     plan: Plan
+    """Each choice by name, with its `value`, its `reason`, and the `flag` that overrides it."""
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"plan": self.plan.to_json()}
@@ -53,27 +71,42 @@ class Planned(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Stepped(Event):
+    """An optimizer step has finished."""
+
     name = "step"
     step: int
+    """Number of the step."""
     epoch: int
+    """Number of its epoch."""
     loss: float
+    """Training loss of the batch."""
     lr: float
+    """Learning rate of the step."""
     samples: int
+    """Number of samples in the batch, over all ranks."""
     data_wait_seconds: float
+    """Time that the step waited for the data loader."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Validated(Event):
+    """A validation has finished."""
+
     name = "validation"
     step: int
+    """The step that it follows."""
     epoch: int
+    """The epoch of that step."""
     samples: int
+    """Number of samples evaluated."""
     metrics: dict[str, float]
+    """The validation loss and the task's metrics, by name."""
     goal: tuple[str, str] | None = None
-    """`max` or `min`, and the metric that tells the best weights."""
+    """`max` or `min`, and the metric that selects the best weights."""
     is_best: bool = False
-    confusion: dict[str, Any] | None = None
-    """Too large for the event file."""
+    """Whether this is the best validation so far."""
+    confusion: dict[str, Any] | None = field(default=None, metadata={"stored": False})
+    """The confusion matrix, which is too large for the event file."""
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in Event.to_json(replace(self, confusion=None)).items() if key != "confusion"}
@@ -81,12 +114,17 @@ class Validated(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Measured(Event):
+    """A periodic reading of resource use."""
+
     name = "resources"
     step: int
+    """The latest step."""
     usage: Usage
+    """Its fields are stored in the event itself."""
     allocated_bytes: int | None = None
-    """The most that tensors have taken on rank 0's card."""
+    """Peak GPU memory allocated to tensors, on rank 0."""
     reserved_bytes: int | None = None
+    """GPU memory reserved by PyTorch's caching allocator, on rank 0."""
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for key, value in super().to_json().items() if key != "usage"} | asdict(self.usage)
@@ -94,58 +132,89 @@ class Measured(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpointed(Event):
+    """A checkpoint has been written."""
+
     name = "checkpoint"
     step: int
+    """The last step that it includes."""
     folder: str
+    """Name of its folder in `checkpoints/`."""
     seconds: float
+    """Time taken to write it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Resumed(Event):
+    """The run resumes from a checkpoint."""
+
     name = "resume"
     step: int
+    """The checkpoint's step."""
     lost_steps: int
-    """Those that were done after the checkpoint, and are done again."""
+    """Number of steps that had finished after the checkpoint, and are repeated."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Signalled(Event):
+    """The run stops on a signal, or at its time limit."""
+
     name = "signal"
     cause: str
-    """The signal's name, or "time limit"."""
+    """The signal's name, or `time limit`."""
     step: int
+    """The last step that finished."""
     lost_steps: int
+    """Number of steps since the last checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Faulted(Event):
+    """The run has failed. If it was killed, the next start writes this event."""
+
     name = "fault"
     cause: str
+    """The error message."""
     step: int
+    """The last step that finished."""
     lost_steps: int
+    """Number of steps since the last checkpoint."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Skipped(Event):
+    """An unreadable sample has been skipped."""
+
     name = "skipped"
     sample: str
+    """Name of the sample."""
     cause: str
+    """Why it cannot be read."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Noted(Event):
+    """An informational message."""
+
     name = "note"
     message: str
+    """The text that is printed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Warned(Event):
+    """A warning. Training continues."""
+
     name = "warning"
     cause: str
+    """What is wrong."""
     fix: str
+    """What to do about it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ended(Event):
+    """The run has finished, stopped or failed."""
+
     name = "end"
     summary: dict[str, Any]
+    """The contents of `summary.json`."""

@@ -1,4 +1,4 @@
-"""Serves a run's figures to Prometheus. The machine is read when it is scraped, not in the step."""
+"""Serves a run's metrics to Prometheus. Resource use is read at each scrape, not in the training step."""
 
 import os
 import time
@@ -13,40 +13,63 @@ from kiln.observe.events import Checkpointed, Event, Measured, Started, Stepped,
 from kiln.system.machine.gpu_monitor import GpuMonitor
 from kiln.system.machine.usage import GpuUsage, Usage, read_usage
 
-_OF_A_CARD = {
-    "utilization": ("utilization_ratio", "The share of the time in which the card worked."),
-    "used_bytes": ("memory_used_bytes", "The card's memory that any process holds."),
-    "total_bytes": ("memory_limit_bytes", "The card's memory."),
-    "temperature_celsius": ("temperature_celsius", "The card's temperature."),
-    "power_watts": ("power_watts", "The power that the card draws."),
+TRAINING_METRICS = {
+    "kiln_run_info": "Always 1. Its labels name the run folder and the model.",
+    "kiln_train_step": "Number of the latest optimizer step.",
+    "kiln_train_planned_steps": "Number of steps in the whole run.",
+    "kiln_train_loss": "Training loss of the latest step.",
+    "kiln_train_learning_rate": "Learning rate of the latest step.",
+    "kiln_train_samples_total": "Samples trained on by all ranks since the process started.",
+    "kiln_train_samples_per_second": "Throughput over the latest 50 steps. It falls when training stalls.",
+    "kiln_train_data_wait_seconds_total": "Time that the training loop has waited for the data loader.",
+    "kiln_train_progress_timestamp_seconds": "Unix time at which the latest step or validation finished.",
+    "kiln_validation_score": "Each metric of the latest validation.",
+    "kiln_checkpoint_age_seconds": "Time since the latest checkpoint, or since the process started.",
+    "kiln_torch_allocated_bytes": "Peak GPU memory allocated to tensors.",
+    "kiln_torch_reserved_bytes": "GPU memory reserved by PyTorch's caching allocator.",
 }
-_OF_THE_CONTAINER = {
-    "cpu_seconds": ("cpu_seconds_total", "CPU time used."),
-    "cpus": ("cpu_limit_cores", "The CPUs that may be used."),
-    "memory_bytes": ("memory_used_bytes", "Memory in use, without the cache of files."),
-    "memory_limit_bytes": ("memory_limit_bytes", "The memory that may be used."),
-    "shm_bytes": ("shared_memory_used_bytes", "In use in /dev/shm."),
-    "shm_limit_bytes": ("shared_memory_limit_bytes", "The size of /dev/shm."),
-    "received_bytes": ("network_receive_bytes_total", "Received, loopback aside."),
-    "sent_bytes": ("network_transmit_bytes_total", "Sent, loopback aside."),
+GPU_METRICS = {
+    "utilization": ("kiln_gpu_utilization_ratio", "GPU utilization, from 0 to 1."),
+    "used_bytes": ("kiln_gpu_memory_used_bytes", "GPU memory in use by all processes."),
+    "total_bytes": ("kiln_gpu_memory_limit_bytes", "Total GPU memory."),
+    "temperature_celsius": ("kiln_gpu_temperature_celsius", "GPU temperature."),
+    "power_watts": ("kiln_gpu_power_watts", "GPU power draw."),
 }
-_STEPS_OF_THE_THROUGHPUT = 50
+"""The name and description for each field of `GpuUsage`."""
+CONTAINER_METRICS = {
+    "cpu_seconds": ("kiln_container_cpu_seconds_total", "CPU time used."),
+    "cpus": ("kiln_container_cpu_limit_cores", "Number of CPUs that may be used."),
+    "memory_bytes": ("kiln_container_memory_used_bytes", "Memory in use, excluding the page cache."),
+    "memory_limit_bytes": ("kiln_container_memory_limit_bytes", "Memory limit."),
+    "shm_bytes": ("kiln_container_shared_memory_used_bytes", "Shared memory in use in /dev/shm."),
+    "shm_limit_bytes": ("kiln_container_shared_memory_limit_bytes", "Size of /dev/shm."),
+    "received_bytes": ("kiln_container_network_receive_bytes_total", "Bytes received, excluding loopback."),
+    "sent_bytes": ("kiln_container_network_transmit_bytes_total", "Bytes sent, excluding loopback."),
+}
+"""The name and description for each field of `Usage`."""
+LABELS = {
+    "kiln_run_info": ["run", "model"],
+    "kiln_validation_score": ["metric"],
+    **{name: ["gpu", "name", "uuid"] for name, _ in GPU_METRICS.values()},
+}
+_DESCRIPTIONS = TRAINING_METRICS | dict([*GPU_METRICS.values(), *CONTAINER_METRICS.values()])
+_THROUGHPUT_STEPS = 50
 
 
 class Prometheus(Collector):
-    def __init__(self, gauges: GpuMonitor, *, run: str, address: str, port: int) -> None:
-        """Raises OSError if it cannot listen there."""
-        self._gauges, self._run = gauges, run
+    def __init__(self, gpu_monitor: GpuMonitor, *, run: str, address: str, port: int) -> None:
+        """Raises OSError if it cannot listen on that address and port."""
+        self._gpu_monitor, self._run = gpu_monitor, run
         self._started: Started | None = None
         self._measured: Measured | None = None
-        self._recent: deque[Stepped] = deque(maxlen=_STEPS_OF_THE_THROUGHPUT)
+        self._recent: deque[Stepped] = deque(maxlen=_THROUGHPUT_STEPS)
         self._scores: dict[str, float] = {}
         self._samples, self._waited = 0, 0.0
         self._saved_at = self._progressed_at = time.time()
         registry = CollectorRegistry()
         registry.register(self)
         self._server, _ = start_http_server(port, address, registry)
-        # A loader's worker that outlives a killed run must not hold the port.
+        # A data loader worker that outlives a killed run must not hold the port.
         os.register_at_fork(after_in_child=self._server.socket.close)
 
     def handle(self, event: Event) -> None:
@@ -70,50 +93,58 @@ class Prometheus(Collector):
         self._server.server_close()
 
     def collect(self) -> Iterator[Metric]:
-        yield from _of_cards(self._gauges.latest())
-        yield from _of_container(read_usage())
-        yield from self._of_training()
-        scores = GaugeMetricFamily("kiln_validation_score", "Of the last validation.", labels=["metric"])
+        yield from _gpu_metrics(self._gpu_monitor.latest())
+        yield from _container_metrics(read_usage())
+        yield from self._training_metrics()
+        scores = _labeled_gauge("kiln_validation_score")
         for name, value in self._scores.items():
             scores.add_metric([name], value)
         yield scores
-        yield _metric(
-            "checkpoint_age_seconds", "Since the last checkpoint, or the start.", time.time() - self._saved_at
-        )
+        yield _metric("kiln_checkpoint_age_seconds", time.time() - self._saved_at)
         if (measured := self._measured) and measured.allocated_bytes and measured.reserved_bytes:
-            yield _metric("torch_allocated_bytes", "The most that tensors took on the card.", measured.allocated_bytes)
-            yield _metric("torch_reserved_bytes", "What torch holds of the card.", measured.reserved_bytes)
+            yield _metric("kiln_torch_allocated_bytes", measured.allocated_bytes)
+            yield _metric("kiln_torch_reserved_bytes", measured.reserved_bytes)
 
-    def _of_training(self) -> Iterator[Metric]:
-        yield _metric("train_samples_total", "Samples trained on since the start, by all ranks.", self._samples)
-        yield _metric("train_data_wait_seconds_total", "Time in which the loop had no batch.", self._waited)
-        yield _metric("train_progress_timestamp_seconds", "When a step or validation last ended.", self._progressed_at)
+    def _training_metrics(self) -> Iterator[Metric]:
+        yield _metric("kiln_train_samples_total", self._samples)
+        yield _metric("kiln_train_data_wait_seconds_total", self._waited)
+        yield _metric("kiln_train_progress_timestamp_seconds", self._progressed_at)
         if started := self._started:
-            yield InfoMetricFamily("kiln_run", "What is trained.", {"run": self._run, "model": started.model})
-            yield _metric("train_planned_steps", "The steps of the whole run.", started.steps)
+            info = InfoMetricFamily("kiln_run", _DESCRIPTIONS["kiln_run_info"], labels=LABELS["kiln_run_info"])
+            info.add_metric([self._run, started.model], {})
+            yield info
+            yield _metric("kiln_train_planned_steps", started.steps)
         if recent := list(self._recent):
-            yield _metric("train_step", "The last step.", recent[-1].step)
-            yield _metric("train_loss", "The last step's loss.", recent[-1].loss)
-            yield _metric("train_learning_rate", "The last step's learning rate.", recent[-1].lr)
-            # Up to now, so that it falls when the steps stop coming.
+            yield _metric("kiln_train_step", recent[-1].step)
+            yield _metric("kiln_train_loss", recent[-1].loss)
+            yield _metric("kiln_train_learning_rate", recent[-1].lr)
+            # Measured up to the scrape, so that it falls when training stalls.
             speed = sum(step.samples for step in recent[1:]) / max(time.time() - recent[0].time, 1e-6)
-            yield _metric("train_samples_per_second", "Over the last steps.", speed)
+            yield _metric("kiln_train_samples_per_second", speed)
 
 
-def _of_cards(cards: tuple[GpuUsage, ...]) -> Iterator[Metric]:
-    for field, (name, description) in _OF_A_CARD.items():
-        family = GaugeMetricFamily(f"kiln_gpu_{name}", description, labels=["gpu", "name", "uuid"])
-        for card in cards:
-            if (value := getattr(card, field)) is not None:
-                family.add_metric([str(card.index), card.name, card.uuid], value)
+def is_counter(name: str) -> bool:
+    return name.endswith("_total")
+
+
+def _gpu_metrics(gpus: tuple[GpuUsage, ...]) -> Iterator[Metric]:
+    for field, (name, _) in GPU_METRICS.items():
+        family = _labeled_gauge(name)
+        for gpu in gpus:
+            if (value := getattr(gpu, field)) is not None:
+                family.add_metric([str(gpu.index), gpu.name, gpu.uuid], value)
         yield family
 
 
-def _of_container(usage: Usage) -> Iterator[Metric]:
-    for field, (name, description) in _OF_THE_CONTAINER.items():
-        yield _metric(f"container_{name}", description, getattr(usage, field))
+def _container_metrics(usage: Usage) -> Iterator[Metric]:
+    for field, (name, _) in CONTAINER_METRICS.items():
+        yield _metric(name, getattr(usage, field))
 
 
-def _metric(name: str, description: str, value: float) -> Metric:
-    family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    return family(f"kiln_{name}", description, value=value)
+def _labeled_gauge(name: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(name, _DESCRIPTIONS[name], labels=LABELS[name])
+
+
+def _metric(name: str, value: float) -> Metric:
+    family = CounterMetricFamily if is_counter(name) else GaugeMetricFamily
+    return family(name, _DESCRIPTIONS[name], value=value)

@@ -15,7 +15,7 @@ from tests.runtime.training import RUNTIME
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
+def working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     before = dict(os.environ)
     os.environ |= {"KILN_DEVICE": "cpu", "KILN_THREADS": "1"}
@@ -32,15 +32,15 @@ def test_fit_takes_flags_as_keywords(tmp_path):
 
 
 def test_the_example_loop_learns_and_has_nothing_left_the_second_time(capsys):
-    said = []
+    outputs = []
     for _ in range(2):
         runpy.run_path(RUNTIME.parent / "examples/loop.py")
-        said.append(capsys.readouterr().out)
-    assert float(said[0].split()[-1]) > 0.95
-    assert said[1].endswith(f"resuming after step 290\n{said[0].splitlines()[-1]}\n")
+        outputs.append(capsys.readouterr().out)
+    assert float(outputs[0].split()[-1]) > 0.95
+    assert outputs[1].endswith(f"resuming after step 290\n{outputs[0].splitlines()[-1]}\n")
 
 
-def test_a_prepared_model_computes_in_the_plans_precision_and_answers_in_fp32():
+def test_a_prepared_model_computes_in_the_plans_precision_and_returns_fp32():
     model, seen = nn.Sequential(nn.Conv2d(3, 4, 3)), []
     model[0].register_forward_hook(lambda module, inputs, output: seen.append(output.dtype))
     prepared = kiln.prepare(model, kiln.get_plan(model, precision="bf16", channels_last=True))
@@ -51,7 +51,7 @@ def test_a_prepared_model_computes_in_the_plans_precision_and_answers_in_fp32():
     assert not twin(torch.ones(1, 3, 5, 5)).any()
 
 
-class Counted(torch.utils.data.Dataset):
+class CountingDataset(torch.utils.data.Dataset):
     def __init__(self):
         self.read = []
 
@@ -65,7 +65,11 @@ class Counted(torch.utils.data.Dataset):
 
 def loop(out, *, tuned, stop_at=None):
     torch.manual_seed(0)
-    model, data, totals = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)), Counted(), {"loss": 0.0}
+    model, data, totals = (
+        nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1)),
+        CountingDataset(),
+        {"loss": 0.0},
+    )
     plan = kiln.get_plan(model, workers=0)
     plain = torch.utils.data.DataLoader(data, 5, shuffle=True, generator=torch.Generator() if tuned is None else None)
     loader = kiln.loader(data, plan, batch_size=5) if tuned else plain
@@ -91,8 +95,8 @@ def loop(out, *, tuned, stop_at=None):
 
 
 @pytest.mark.parametrize("tuned", [True, False, None], ids=["kiln's loader", "torch's", "torch's with a generator"])
-def test_a_stopped_loop_ends_as_an_uninterrupted_one(tuned):
-    for step in (2, 5, 12):  # the second is an epoch's last
+def test_a_stopped_loop_resumes_to_the_same_result_as_an_uninterrupted_one(tuned):
+    for step in (2, 5, 12):  # the second is the last step of an epoch
         with pytest.raises(SystemExit) as ending:
             loop("stopped", tuned=tuned, stop_at=step)
         assert ending.value.code == 143
