@@ -1,0 +1,1 @@
+"""Tools for working on the repository. They are not installed."""

@@ -1,0 +1,98 @@
+"""kiln.md and torchkiln.md: every command and option."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+
+from kiln.cli import kiln_app
+from kiln.cli.help import COMMON_SETTINGS, row_of
+from kiln.settings.declaration import DECLARATIONS
+from kiln.settings.spellings import usual_flag
+from tools.reference.markup import code, codes, fenced, from_help, joined, table, wrapped
+from torchkiln.cli import app as torchkiln_app
+from torchkiln.cli.options import TakesCommand
+
+_PREFORMATTED = "\b\n"  # Click's mark for a paragraph that must not be rewrapped
+
+
+def kiln_blocks() -> dict[str, str]:
+    return _blocks(kiln_app(), "kiln")
+
+
+def torchkiln_blocks() -> dict[str, str]:
+    return _blocks(torchkiln_app, "torchkiln")
+
+
+def _blocks(app: typer.Typer, program: str) -> dict[str, str]:
+    return {"commands": joined(*_sections(typer.main.get_command(app), program))}
+
+
+def _sections(command: Any, path: str) -> Iterator[str]:
+    subcommands = {f"{path} {name}": each for name, each in getattr(command, "commands", {}).items() if not each.hidden}
+    summary, *details = _paragraphs(command)
+    yield f"{'###' if path.count(' ') > 1 else '##'} {path}"
+    yield from (summary, fenced(_usage(command, path), "text"), *details)
+    if subcommands:
+        rows = [
+            (f"[{code(name)}](#{name.replace(' ', '-')})", _paragraphs(each)[0]) for name, each in subcommands.items()
+        ]
+        yield table(("Command", "Description"), rows)
+    yield from _parameters(command)
+    for name, each in subcommands.items():
+        yield from _sections(each, name)
+
+
+def _paragraphs(command: Any) -> list[str]:
+    return [
+        fenced(textwrap.dedent(text.removeprefix(_PREFORMATTED)), "text")
+        if text.startswith(_PREFORMATTED)
+        else wrapped(from_help(text))
+        for text in inspect.cleandoc(command.help).split("\n\n")
+    ]
+
+
+def _usage(command: Any, path: str) -> str:
+    words = [path, "[OPTIONS]"]
+    for param in filter(_is_argument, command.params):
+        name = row_of(param)[0]
+        words.append(name if param.required or name.startswith("[") else f"[{name}]")
+    if hasattr(command, "commands"):
+        words.append("COMMAND")
+    if isinstance(command, TakesCommand):
+        words.append("[-- COMMAND...]")
+    return " ".join(words)
+
+
+def _parameters(command: Any) -> Iterator[str]:
+    params = sorted((param for param in command.params if not param.hidden), key=lambda param: not _is_argument(param))
+    settings = [param for param in params if param.rich_help_panel and param.name in DECLARATIONS]
+    if len(settings) > len(COMMON_SETTINGS):
+        params = [param for param in params if param not in settings]
+        missing = [usual_flag(name) for name in DECLARATIONS if name not in {param.name for param in settings}]
+        exceptions = f" except {codes(missing)}" if missing else ""
+        yield wrapped(f"It takes every [training setting](settings.md){exceptions}, and these:")
+    if params:
+        yield table(("Argument or option", "Description"), [_row(command, param) for param in params])
+
+
+def _row(command: Any, param: Any) -> tuple[str, str]:
+    label, description = row_of(param)
+    notes = [from_help(description)]
+    # Typer's own help shows an enumeration as <a|b>.
+    if choices := re.search(r"<(\S+\|\S+)>", param.get_help_record(typer.Context(command))[0]):
+        notes.append(f"Values: {codes(choices[1].split('|'))}.")
+    if param.required and not _is_argument(param):
+        notes.append("Required.")
+    if param.multiple:
+        notes.append("Repeatable.")
+    if param.envvar:
+        notes.append(f"Variable: {code(param.envvar)}.")
+    return code(label), " ".join(notes)
+
+
+def _is_argument(param: Any) -> bool:
+    return param.param_type_name == "argument"
