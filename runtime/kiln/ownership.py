@@ -35,7 +35,7 @@ def has_run_settings(folder: Path) -> bool:
 def is_run_folder(folder: Path) -> bool:
     if read_json(folder / names.WRITTEN).get("format") == FORMAT:
         return True
-    # It is older than that record. A copy of its settings, to pass to --config, is no run.
+    # Older runs lack that record. A copy of settings.json alone, made for --config, is not a run.
     return has_run_settings(folder) and any((folder / name).exists() for name in (names.IDENTITY, names.EVENTS))
 
 
@@ -49,7 +49,7 @@ def is_own_report(file: Path) -> bool:
 
 
 def own_paths(folder: Path) -> list[str]:
-    """Of the run in this folder, relative to it. Its caches, locks and log are not among them."""
+    """The files of the run in this folder, relative to it, without its caches, locks and log."""
     if not is_run_folder(folder):
         return []
     found = [*_among_shared(folder), *result_paths(folder), *_checkpoints(folder), *_FILES]
@@ -73,7 +73,7 @@ def files_below(folder: Path) -> list[str]:
 
 
 def require_free(folder: Path, result: Sequence[str] = ()) -> None:
-    """Refuses a folder in which the run would write over someone else's file. `result` has the result's names."""
+    """Refuses a folder in which the run would overwrite someone else's file. `result` names the result's files."""
     taken = [*result, *(name.partition("/")[0] for name in result if not (folder / name.partition("/")[0]).is_dir())]
     if is_run_folder(folder):
         own = result_paths(folder)
@@ -81,10 +81,10 @@ def require_free(folder: Path, result: Sequence[str] = ()) -> None:
         what = "holds"
     else:
         taken += [*_FILES, names.COMPILED, *_checkpoints(folder)]
-        what = f"is not a run's folder of format {FORMAT}, and holds"
+        what = f"is not a run folder of format {FORMAT}, and holds"
     if clash := next((name for name in taken if os.path.lexists(folder / name)), None):
-        cause = f"{folder} {what} {clash}, which this run did not write, and would write over."
-        raise InputError(cause, "give another --out, or move that away.")
+        cause = f"{folder} {what} {clash}, which this run did not write, and would overwrite."
+        raise InputError(cause, "use another --out, or move that away.")
 
 
 def is_output(folder: Path, depth: int = _DEEPEST) -> bool:
@@ -105,7 +105,7 @@ def is_output(folder: Path, depth: int = _DEEPEST) -> bool:
 
 
 def output_names(folder: Path) -> set[str]:
-    """What to pass over where the data's own folder is also --out."""
+    """The names to skip when the dataset's folder is also --out."""
     if not (is_run_folder(folder) or is_study(folder)):
         return set()
     beside = {names.LOG, names.COMPILED, names.STUDY, names.STUDY_STORE}

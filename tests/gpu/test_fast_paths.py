@@ -25,17 +25,17 @@ from tests.runtime.training import RUNTIME, run_train, stopped_at
 
 pytestmark = pytest.mark.gpu
 
-SPOILING_TASK = """
+UNCAPTURABLE_TASK = """
 import torch
 from tests.runtime.toy import Toy
 
-class Spoiling(Toy):
+class Uncapturable(Toy):
     def forward(self, model, batch):
         if torch.cuda.is_current_stream_capturing():
             batch["x"].sum().item()
         return super().forward(model, batch)
 
-task = Spoiling(stateful=True)
+task = Uncapturable(stateful=True)
 """
 
 
@@ -106,8 +106,8 @@ def test_compiled_blocks_are_replayed(mode, machine, tmp_path):
 
 
 def test_a_capture_that_cuda_refuses_ends_in_an_eager_run(machine, tmp_path):
-    (tmp_path / "task.py").write_text(SPOILING_TASK)
-    flags = ("--task", "task.py", "--cuda-graphs", "on", "--processes", 1, "--json")
+    (tmp_path / "task.py").write_text(UNCAPTURABLE_TASK)
+    flags = ("--task", "task.py", "--cuda-graphs", "on", "--nproc-per-node", 1, "--json")
     result = run_train(*flags, cwd=tmp_path, PYTHONPATH=str(RUNTIME.parent))
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)

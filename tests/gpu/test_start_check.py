@@ -1,4 +1,4 @@
-"""The start check on a real card."""
+"""The start check on a real GPU."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ from kiln.system.machine import probe
 from tests.gpu.support import run_python
 from tests.runtime.system.checks.support import KILN_CHECK
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA card")]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")]
 
 
 def check(*arguments, **variables):
@@ -23,12 +23,12 @@ def levels(findings, name):
     return [finding["level"] for finding in findings if finding["check"] == name]
 
 
-def test_nvml_describes_the_cards_that_cuda_shows():
+def test_nvml_describes_the_gpus_that_cuda_shows():
     machine = probe()
-    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     assert machine.faults == ()
     assert sorted((gpu.uuid[4:], gpu.capability) for gpu in machine.gpus) == sorted(
-        (str(card.uuid), (card.major, card.minor)) for card in cards
+        (str(gpu.uuid), (gpu.major, gpu.minor)) for gpu in gpus
     )
 
 
@@ -40,12 +40,12 @@ def test_the_full_check_passes():
     assert levels(findings, "compile") == ["ok" if torch.cuda.get_device_capability() >= (8, 0) else "info"], findings
 
 
-def test_a_card_chosen_by_uuid_is_the_only_one_tried():
+def test_a_gpu_chosen_by_uuid_is_the_only_one_tried():
     status, findings = check(CUDA_VISIBLE_DEVICES=probe().gpus[-1].uuid)
     assert (status, levels(findings, "forward-backward")) == (0, ["ok"])
 
 
-def test_a_selection_of_no_card_fails():
+def test_a_selection_of_no_gpu_fails():
     status, findings = check(CUDA_VISIBLE_DEVICES="99")
     assert (status, levels(findings, "gpu")) == (3, ["error"])
 

@@ -1,4 +1,4 @@
-"""The tuned path on a real card."""
+"""The tuned path on a real GPU."""
 
 import json
 import re
@@ -44,7 +44,7 @@ def ampere():
 
 
 def train(*arguments, cwd, **variables):
-    result = run_train("--json", "--processes", 1, *arguments, cwd=cwd, **variables)
+    result = run_train("--json", "--nproc-per-node", 1, *arguments, cwd=cwd, **variables)
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)
     assert summary["plan"]["device"]["value"] == "cuda:0"
@@ -52,7 +52,7 @@ def train(*arguments, cwd, **variables):
 
 
 @contextmanager
-def no_waiting_for_the_card():
+def no_waiting_for_the_gpu():
     torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -116,15 +116,15 @@ def test_a_step_that_runs_out_of_memory_is_split(tmp_path, photos):
 
 @pytest.mark.parametrize(("memory", "low", "high"), [("conservative", 0.5, 0.8), ("aggressive", 0.7, 0.9)])
 def test_the_micro_batch_fills_its_budget(tmp_path, photos, memory, low, high):
-    """Within 4 GiB, which 135 such pictures overflow on any card."""
+    """Within 4 GiB, which 135 such images overflow on any GPU."""
     fraction = 2**32 / torch.cuda.get_device_properties(0).total_memory
     arguments = ("--data", photos, *RESNET, "--image-size", 640, "--batch-size", 135, "--max-steps", 2)
     summary, _ = train(*arguments, "--memory", memory, "--memory-fraction", fraction, cwd=tmp_path)
-    share = re.match(r"the longest samples take (\d+)%", summary["plan"]["micro_batch_size"]["reason"])
-    assert low <= int(share[1]) / 100 <= high
+    percent = re.match(r"the longest samples take (\d+)%", summary["plan"]["micro_batch_size"]["reason"])
+    assert low <= int(percent[1]) / 100 <= high
 
 
-def test_a_checkpoint_goes_from_the_card_to_the_cpu_and_back(tmp_path):
+def test_a_checkpoint_goes_from_the_gpu_to_the_cpu_and_back(tmp_path):
     for epochs, device in ((2, "cuda"), (4, "cpu"), (8, "cuda")):
         result = run_train("--json", "--epochs", epochs, "--device", device, "--out", "run", cwd=tmp_path)
         assert result.returncode == 0, result.stderr
@@ -133,34 +133,34 @@ def test_a_checkpoint_goes_from_the_card_to_the_cpu_and_back(tmp_path):
 
 
 def test_a_paused_run_ends_bit_equal(tmp_path, photos):
-    arguments = ("--data", photos, *RESNET, "--deterministic", "--max-steps", 12, "--keep", "last")
+    arguments = ("--data", photos, *RESNET, "--deterministic", "--max-steps", 12, "--keep-weights", "last")
     assert run_train(*arguments, "--out", "paused", "--time-limit", "1s", cwd=tmp_path).returncode == 75
     for out in ("paused", "whole"):
         train(*arguments, "--out", out, cwd=tmp_path)
     assert (tmp_path / "paused/model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two cards")
-@pytest.mark.parametrize("flag", ["--no-shard", "--shard"])
-def test_every_card_is_used(tmp_path, flag):
-    summary, _ = train(flag, "--processes", "auto", "--out", "run", cwd=tmp_path)
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("flag", ["--no-fsdp", "--fsdp"])
+def test_every_gpu_is_used(tmp_path, flag):
+    summary, _ = train(flag, "--nproc-per-node", "auto", "--out", "run", cwd=tmp_path)
     assert read_events(tmp_path / "run", "start")[0]["ranks"] == torch.cuda.device_count()
     assert summary["val_accuracy"] >= 0.97
 
 
 @pytest.mark.parametrize("precision", [None, "fp16"])
-def test_nothing_in_a_step_waits_for_the_card(machine, photos, precision):
+def test_nothing_in_a_step_waits_for_the_gpu(machine, photos, precision):
     task, settings = open_task(Settings(data=photos, model="small-cnn"))
-    engine, order = engine_for(task, machine, precision=precision), make_schedule(task, settings).sampler
+    engine, sampler = engine_for(task, machine, precision=precision), make_schedule(task, settings).sampler
     heard = Recorder()
     log = MetricsLogger(Stream([heard]))
     with closing(Loader(workers=2, prefetch=2, stage=engine.device.stage)) as loader:
-        first, *others = loader.batches(task.train_set, map(order.draws, range(6)))
+        first, *others = loader.batches(task.train_set, map(sampler.batch_indexes, range(6)))
     assert first.tensors["pixels"].is_pinned()
     assert first.tensors["pixels"].dtype == torch.uint8
     engine.step(first, 1e-3)
     losses = []
-    with no_waiting_for_the_card():
+    with no_waiting_for_the_gpu():
         for batch in others:
             losses.append(engine.step(batch, 1e-3))
             log.log_step(batch, losses[-1], engine.device, epoch=1, lr=1e-3)
@@ -168,17 +168,17 @@ def test_nothing_in_a_step_waits_for_the_card(machine, photos, precision):
     assert [event.loss for event in heard.of(Stepped)] == [loss.item() for loss in losses]
 
 
-def test_micro_batches_on_the_card_give_the_cpus_update(machine):
+def test_micro_batches_on_the_gpu_give_the_cpus_update(machine):
     batch = whole(Points(6, [1.0, 0.0, 7.0, 1.0, 1.0, 0.0]))
     on_cpu = engine_for(PlainDescent(6))
-    on_card = engine_for(PlainDescent(6), machine, precision="fp32", tf32=False, micro_batch_size=4)
-    for engine in on_cpu, on_card:
+    on_gpu = engine_for(PlainDescent(6), machine, precision="fp32", tf32=False, micro_batch_size=4)
+    for engine in on_cpu, on_gpu:
         engine.step(batch, 0.5)
-    assert next(on_card.model.parameters()).is_cuda
-    torch.testing.assert_close(flat_weights(on_card.model), flat_weights(on_cpu.model), atol=1e-4, rtol=0)
+    assert next(on_gpu.model.parameters()).is_cuda
+    torch.testing.assert_close(flat_weights(on_gpu.model), flat_weights(on_cpu.model), atol=1e-4, rtol=0)
 
 
-def test_calibration_leaves_weights_and_the_cards_random_state(machine):
+def test_calibration_leaves_weights_and_the_gpus_random_state(machine):
     task, settings = Toy(stateful=True), Settings(max_steps=10**9, compile=False)
     model, schedule = task.build_model(), make_schedule(task, settings)
     weights, state = flat_weights(model), torch.cuda.get_rng_state()

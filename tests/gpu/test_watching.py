@@ -1,4 +1,4 @@
-"""The diagnoses and the readings on a real card."""
+"""The diagnoses and the readings on a real GPU."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ PATIENT = Path(__file__).parents[1] / "runtime/observe/faulty_task.py"
 
 
 def train(fault, *flags, cwd, steps=400):
-    flags = "--task", PATIENT, "--out", "run", "--processes", 1, "--max-steps", steps, "--compile", "off", *flags
+    flags = "--task", PATIENT, "--out", "run", "--nproc-per-node", 1, "--max-steps", steps, "--compile", "off", *flags
     result = run_train("--json", *flags, cwd=cwd, PATIENT=fault)
     return result, " ".join(event["cause"] for event in read_events(cwd / "run", "warning"))
 
@@ -32,7 +32,7 @@ def test_a_fault_is_named(tmp_path, fault, flags, words, not_these):
     assert words in warnings and not_these not in warnings
 
 
-def test_the_allocator_setting_cures_the_fragments_and_the_card_is_read(tmp_path):
+def test_the_allocator_setting_cures_the_fragments_and_the_gpu_is_read(tmp_path):
     result, warnings = train("fragments", "--allocator", "expandable_segments:True", "--price", 20, cwd=tmp_path)
     assert "fragmented" not in warnings and "leaking" not in warnings
     reading = read_events(tmp_path / "run", "resources")[-1]

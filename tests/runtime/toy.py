@@ -53,7 +53,7 @@ class Toy(Task):
 
 
 class PlainDescent(Toy):
-    """Its update is the gradient itself, which Adam would normalise."""
+    """Its update is the gradient itself, which Adam would normalize."""
 
     def build_optimizer(self, model, *, lr, weight_decay, fused):
         return torch.optim.SGD(model.parameters(), lr=lr)

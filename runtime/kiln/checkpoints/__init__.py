@@ -1,1 +1,1 @@
-"""Checkpoints as safetensors and JSON: taking them, writing them, and putting them back."""
+"""Checkpoints as safetensors and JSON: taking snapshots, writing them and restoring them."""

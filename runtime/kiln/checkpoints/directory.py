@@ -1,4 +1,4 @@
-"""Which checkpoints a folder holds, and whether they are whole. Imports no torch."""
+"""Which checkpoints a folder holds, and whether they are intact. Imports no torch."""
 
 import hashlib
 import json
@@ -35,20 +35,20 @@ class CheckpointDir:
         return sorted(filter(scores.get, scores), key=scores.__getitem__, reverse=True)
 
     def whole(self, names: list[str], warn: Callable[[Warned], None]) -> Iterator[str]:
-        """A damaged one is renamed, so that its step can be written again."""
+        """Yields the intact checkpoints. A damaged one is renamed, so that its step can be written again."""
         for name in names:
             if damage := _damage_in(self.folder / name):
                 aside = self.folder / f"damaged-{name}"
                 shutil.rmtree(aside, ignore_errors=True)
                 (self.folder / name).rename(aside)
-                cause = f"the checkpoint {name} is damaged ({damage}), and is passed over."
+                cause = f"the checkpoint {name} is damaged ({damage}), and is skipped."
                 warn(Warned(cause=cause, fix=f"delete {aside} when you like; if this recurs, check the disk."))
             else:
                 yield name
 
 
 def sums_in(checkpoint: Path) -> dict[str, str]:
-    """By file."""
+    """The recorded SHA-256 of each file, by name."""
     lines = re.findall(r"^(\w{64})  ([\w.-]+)\n", (checkpoint / SUMS).read_text(errors="replace"), re.MULTILINE)
     return {name: digest for digest, name in lines}
 
@@ -70,4 +70,4 @@ def _damage_in(folder: Path) -> str | None:
     except FileNotFoundError as error:
         return f"{Path(error.filename).name} is missing"
     except OSError as error:  # not the checkpoint's fault, so it stays
-        raise KilnError(f"cannot read {error.filename}: {error.strerror}.", "mend that, and run this again.") from None
+        raise KilnError(f"cannot read {error.filename}: {error.strerror}.", "fix that, and run this again.") from None

@@ -13,7 +13,7 @@ from kiln.data.loading.seeds import random_state, set_random_state
 from kiln.errors import InputError
 
 _REST = "rest-of-state"
-"""No keyword has a hyphen."""
+"""The hyphen keeps it from clashing with an object's name, which is a keyword argument."""
 
 
 class StatefulObjects:
@@ -25,24 +25,24 @@ class StatefulObjects:
         self._others = {name: kept for name, kept in objects.items() if name not in self._models}
         self._named = nn.ModuleDict({name: state.unwrapped(model) for name, model in self._models.items()})
         self.size = state.checkpoint_bytes(self._named)
-        pack({name: self._state_of(kept) for name, kept in self._others.items()}, {})  # refuses now, not at a stop
+        pack({name: self._state_of(kept) for name, kept in self._others.items()}, {})  # fails before training
 
     def snapshot(self, step: int, position: dict[str, Any], *, ends_epoch: bool) -> Checkpoint:
         rest: dict[str, Tensor] = {}
         others = {name: self._state_of(kept) for name, kept in self._others.items()}
-        # The loop may be in the middle of accumulating.
+        # The loop may be in the middle of gradient accumulation.
         gradients = {name: weight.grad for name, weight in self._named.named_parameters() if weight.grad is not None}
         document = pack({"objects": others, "position": position, "gradients": gradients}, rest)
         files = {name: state.copy_weights(model) for name, model in self._models.items()} | {_REST: rest}
         return Checkpoint(step=step, tensors=files, state={"loop": document}, score=[] if ends_epoch else None)
 
     def restore(self, snapshot: Checkpoint) -> dict[str, Any]:
-        """Returns the position."""
+        """Returns the loop's position."""
         saved = unpack(snapshot.state["loop"], snapshot.tensors[_REST]) if "loop" in snapshot.state else {"objects": {}}
         names = sorted({*snapshot.tensors, *saved["objects"]} - {_REST})
         if "position" not in saved or names != sorted({*self._models, *self._others}):
-            cause = f"the checkpoint is of another loop, which saved {', '.join(names)}."
-            raise InputError(cause, "give the same objects under the same names, or use another folder.")
+            cause = f"the checkpoint is from a different loop, which saved {', '.join(names)}."
+            raise InputError(cause, "pass the same objects under the same names, or use another folder.")
         for name, model in self._models.items():
             state.require_same_weights(model, snapshot.tensors[name])
             state.load_weights(model, snapshot.tensors[name])

@@ -17,7 +17,7 @@ def on_cpu(tensor: Tensor) -> Tensor:
 
 
 def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
-    """JSON, in which each tensor is its key in `tensors`."""
+    """Returns JSON data. Each tensor is added to `tensors`, and replaced by its key."""
     if isinstance(value, Tensor | np.ndarray):
         tensors[path] = on_cpu(torch.as_tensor(value))
         return {"tensor" if isinstance(value, Tensor) else "array": path}
@@ -33,7 +33,7 @@ def pack(value: Any, tensors: dict[str, Tensor], path: str = "") -> Any:
     if value is None or isinstance(value, bool | int | float | str):
         return value
     cause = f"cannot save {path}: a {type(value).__name__} is neither a tensor nor plain data."
-    raise InputError(cause, "keep only tensors, numbers, text, lists and dicts in a state_dict.")
+    raise InputError(cause, "keep only tensors, numbers, strings, lists and dicts in a state_dict.")
 
 
 def unpack(packed: Any, tensors: Mapping[str, Tensor]) -> Any:

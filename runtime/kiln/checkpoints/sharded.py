@@ -1,4 +1,4 @@
-"""The state of a sharded model, in the same form as any other's. Every rank must make these calls."""
+"""The state of an FSDP model, in the same form as an unsharded one's. Every rank must make these calls."""
 
 from collections.abc import Mapping
 from typing import Any, cast
@@ -12,7 +12,7 @@ from kiln.checkpoints.state import groups_with, portable, saved_tensors
 
 
 def gather(model: nn.Module, optimizer: Optimizer, *, frozen: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """Whole on rank 0, and empty on the others."""
+    """The full state on rank 0, and nothing on the other ranks."""
     options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=not frozen)
     weights, state = cast(tuple[dict[str, Any], dict[str, Any]], get_state_dict(model, optimizer, options=options))
     wanted = {name: weights[name].clone() for name in saved_tensors(model, frozen=frozen) if name in weights}

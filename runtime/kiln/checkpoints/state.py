@@ -1,4 +1,4 @@
-"""A model's and an optimiser's state by parameter name, whatever the device, the layout or the wrappers."""
+"""Model and optimizer state by parameter name, independent of the device, the memory format and any wrappers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from kiln.checkpoints.serialization import on_cpu
 from kiln.errors import InputError
 
-_OF_THIS_MACHINE = {"params", "param_names", "fused", "foreach", "capturable"}
+_MACHINE_SPECIFIC = {"params", "param_names", "fused", "foreach", "capturable"}
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -20,7 +20,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 
 def checkpoint_bytes(model: nn.Module, *, frozen: bool = True) -> int:
-    """The weights, and Adam's two averages of them."""
+    """The weights, and Adam's two moments."""
     return 3 * sum(tensor.numel() * tensor.element_size() for tensor in saved_tensors(model, frozen=frozen).values())
 
 
@@ -43,7 +43,7 @@ def require_same_weights(model: nn.Module, weights: Mapping[str, Tensor], *, fro
     for name in [*needed, *weights]:
         here, there = (tuple(side[name].shape) if name in side else "absent" for side in (own, weights))
         if here != there:
-            cause = f"the checkpoint is of another model: {name} is {there} there, and {here} here."
+            cause = f"the checkpoint is from another model: {name} is {there} in it, and {here} in this model."
             raise InputError(cause, "use the model that wrote it, or start over with --fresh.")
 
 
@@ -60,13 +60,15 @@ def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
 
 
 def portable(state: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
-    kept = [{key: value for key, value in group.items() if key not in _OF_THIS_MACHINE} for group in groups]
+    kept = [{key: value for key, value in group.items() if key not in _MACHINE_SPECIFIC} for group in groups]
     return {"state": state, "groups": kept}
 
 
 def groups_with(saved: dict[str, Any], groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
     if len(saved["groups"]) != len(groups):
-        raise InputError("the checkpoint is of another optimiser.", "use that one, or start over with --fresh.")
+        raise InputError(
+            "the checkpoint is from another optimizer.", "use the optimizer that wrote it, or start over with --fresh."
+        )
     return [own | theirs for own, theirs in zip(groups, saved["groups"], strict=True)]
 
 
@@ -81,7 +83,7 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, saved: dict[str, Any]
 
 
 def _like(parameter: Tensor, value: Any) -> Any:
-    """Fused optimisers walk a weight and its averages in memory order, so the layouts must match."""
+    """Fused optimizers read a weight and its moments in memory order, so their memory formats must match."""
     if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
         return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
     return value

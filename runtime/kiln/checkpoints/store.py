@@ -1,4 +1,4 @@
-"""A folder of checkpoints. Each is whole or absent, and carries its checksums."""
+"""A folder of checkpoints. Each is written atomically, with its checksums."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ class Checkpoint:
     """By file and by key; on the CPU, and shared with nothing."""
     state: dict[str, Any]
     score: list[float] | None = None
-    """Of the validation at this step; higher is better."""
+    """The validation score at this step; higher is better."""
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ class CheckpointStore(CheckpointDir):
             (partial / SUMS).write_text("".join(f"{digest}  {name}\n" for name, digest in sorted(sums.items())))
 
     def replace(self, snapshot: Checkpoint) -> None:
-        """Takes the place of its step's checkpoints, of which one is whole at any moment. It has no score."""
+        """Replaces the checkpoints of its step, so that one is intact at every moment. `snapshot` has no score."""
         plain, validated = snapshot.name, f"{snapshot.name}-validated"
         if plain in self.names() and validated not in self.names():
             (self.folder / plain).rename(self.folder / validated)

@@ -1,7 +1,7 @@
-"""Writes a safetensors file and takes its checksum, in one pass.
+"""Writes a safetensors file and computes its checksum, in one pass.
 
-The library's own writer fills the page cache, and the file would have to be read again to be summed. On a busy machine
-that doubles what a checkpoint costs, and pushes the training data out of the cache.
+The library's own writer fills the page cache, and the file would have to be read again for its checksum. On a busy
+machine that doubles what a checkpoint costs, and pushes the training data out of the cache.
 """
 
 import hashlib
@@ -49,7 +49,7 @@ def _parts(tensors: dict[str, Tensor]) -> Iterator[bytes | memoryview]:
     for name, tensor in ordered:
         kind, start, end = str(tensor.dtype).removeprefix("torch."), end, end + tensor.nbytes
         if kind not in _TYPES:
-            raise InputError(f"cannot save {name}: safetensors has no {kind}.", "keep it as real numbers.")
+            raise InputError(f"cannot save {name}: safetensors has no {kind}.", "convert it to a supported dtype.")
         header[name] = {"dtype": _TYPES[kind], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

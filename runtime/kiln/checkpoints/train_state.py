@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(kw_only=True)
 class TrainState:
-    """Of the whole run, across its resumes. A checkpoint holds it as JSON."""
+    """Covers the whole run, across resumes. A checkpoint holds it as JSON."""
 
     steps: int = 0
     samples: int = 0

@@ -10,7 +10,7 @@ from kiln.errors import KilnError
 from kiln.observe.events import Checkpointed, Event, Warned
 from kiln.settings.value_types import seconds_of
 
-_SLOW_DISK_BYTES_A_SECOND = 100e6
+_SLOW_DISK_BYTES_PER_SECOND = 100e6
 _SECONDS_TO_EXIT = 2
 
 
@@ -34,10 +34,10 @@ class CheckpointWriter:
             return step % self._every == 0
         return time.monotonic() - self._since >= seconds_of(self._every)
 
-    def seconds_to_stop(self, a_step: float, size: int) -> float:
-        """Two of each: the step to come and a slower one; a checkpoint that is being written, and the last."""
-        a_save = size / _SLOW_DISK_BYTES_A_SECOND if self._seconds is None else self._seconds
-        return 2 * (a_step + a_save) + _SECONDS_TO_EXIT
+    def seconds_to_stop(self, step_seconds: float, size: int) -> float:
+        """Allows for two steps (the next, and a slower one) and two checkpoints (one in progress, and the last)."""
+        save_seconds = size / _SLOW_DISK_BYTES_PER_SECOND if self._seconds is None else self._seconds
+        return 2 * (step_seconds + save_seconds) + _SECONDS_TO_EXIT
 
     def begin(self, snapshot: Checkpoint) -> None:
         self.wait()
@@ -56,7 +56,9 @@ class CheckpointWriter:
             written = writing.result()
         except OSError as error:
             if not self._failure:
-                self._tell(Warned(cause=self._cause(error), fix="training goes on; free some space for the next one."))
+                self._tell(
+                    Warned(cause=self._cause(error), fix="training continues; free some space for the next one.")
+                )
             self._failure = error
         else:
             self.saved_step, self._seconds, self._failure = written.step, written.seconds, None
@@ -65,7 +67,7 @@ class CheckpointWriter:
     def require_saved(self) -> None:
         self.wait()
         if self._failure:
-            fix = "free some space, or move the run's folder to a larger disk; then run the same command again."
+            fix = "free some space, or move the run folder to a larger disk; then run the same command again."
             raise KilnError(self._cause(self._failure), fix)
 
     def close(self) -> None:
@@ -80,6 +82,6 @@ class CheckpointWriter:
         return Checkpointed(step=snapshot.step, folder=snapshot.name, seconds=round(time.monotonic() - start, 3))
 
     def _cause(self, error: OSError) -> str:
-        kept = f"the one of step {self.saved_step} stands" if self.saved_step else "there is no earlier one"
+        kept = f"the one from step {self.saved_step} is kept" if self.saved_step else "there is no earlier one"
         why = "the disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
         return f"cannot write a checkpoint in {self.store.folder}: {why}; {kept}."

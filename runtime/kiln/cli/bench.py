@@ -1,4 +1,4 @@
-"""`kiln bench`: a dry run with every tuning off, against one with the plan."""
+"""`kiln bench`: compares a dry run with every optimization off against one with the plan."""
 
 import json
 import os
@@ -29,15 +29,25 @@ _STOCK |= dict.fromkeys(
 
 @with_setting_flags()
 def bench(
-    config: Annotated[Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="As for train.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    config: Annotated[
+        Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     **flags: str | bool | None,
 ) -> None:
-    """Time train's arguments on this machine: with the tuning off, and on. It leaves no run folder."""
+    """Compare training speed on this machine with the optimizations off and on.
+
+    \b
+    Examples:
+      kiln bench --data pets --model resnet50          samples per second, peak memory and estimated time
+      kiln bench --data reviews.csv --dry-steps 100    time more steps
+
+    Takes the same settings as train, and leaves no run folder.
+    """
     settings = resolve_settings(given(flags), os.environ, config)
     steps = {} if settings.dry_steps else {"dry_steps": str(_STEPS)}
     asked = given(flags | {"config": str(config) if config else None}) | steps | {"dry_run": "on", "json": "on"}
-    # Stock PyTorch has TF32 for convolutions, and not for matrices; the flag is for both.
+    # Stock PyTorch uses TF32 for convolutions but not for matmuls; --tf32 sets both.
     is_text = settings.data and data_of(settings).kind == "text"
     stock, tuned = _dry_run("stock", asked | _STOCK | ({"tf32": "off"} if is_text else {})), _dry_run("tuned", asked)
     speed_up = round(tuned["samples_per_second"] / stock["samples_per_second"], 2)
@@ -53,7 +63,7 @@ def bench(
 
 def _dry_run(name: str, flags: dict[str, str]) -> dict[str, Any]:
     print(f"{name}:", file=sys.stderr, flush=True)
-    # A process each: the allocators' settings and the peak of memory last as long as one.
+    # One process for each run: allocator settings and peak memory cannot be reset within a process.
     with tempfile.TemporaryDirectory(prefix="kiln-bench-") as out:
         environ = as_variables(flags | {"out": out}, os.environ)
         with subprocess.Popen([sys.executable, "-m", "kiln", "train"], env=environ, stdout=subprocess.PIPE) as child:

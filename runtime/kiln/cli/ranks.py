@@ -1,4 +1,4 @@
-"""How many ranks this start of the command runs."""
+"""How many ranks to start on this node."""
 
 from kiln.launch.platforms import Cluster
 from kiln.launch.rank import gpus_for, require_gpu_per_rank

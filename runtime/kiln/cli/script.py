@@ -67,15 +67,17 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
     is_attended = has_terminal()
     # Only its author knows how long a script may be silent.
     is_watched = "stall_timeout" in flags or bool(os.environ.get(variable_of("stall_timeout")))
-    is_watched &= not (cluster and cluster.node)  # the other machines' ranks seldom print, and end with the first's
+    is_watched &= not (cluster and cluster.node)  # ranks on other nodes seldom print, and exit with node 0
     if in_background or is_watched:
         os.environ["PYTHONUNBUFFERED"] = "1"
     if in_background:
         detach(
-            runs_folder() / f"{script.stem}.log", sign=None, words="a script is no run of `kiln runs`; `kill` ends it"
+            runs_folder() / f"{script.stem}.log",
+            sign=None,
+            words="`kiln runs` does not list scripts; stop it with `kill`",
         )
     start_watchdog(settings, None, is_attended=is_attended, watches=is_watched)
-    # What the script starts is a part of it.
+    # A `train` that the script starts must not power the machine off.
     os.environ.pop(variable_of("shutdown_when"), None)
     if cluster:
         leave(supervise(Job(cluster=cluster, processes=processes, environ=os.environ, script=command), settings))

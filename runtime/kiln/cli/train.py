@@ -1,4 +1,4 @@
-"""`train`. Whatever can be refused without torch is refused before torch is imported."""
+"""`train`. Every check that needs no torch runs before torch is imported."""
 
 import io
 import os
@@ -48,15 +48,18 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 @with_setting_flags()
 def train(
     script: Annotated[
-        list[str] | None, typer.Argument(metavar="[SCRIPT.py ARGS…]", help="Run your own script instead.")
+        list[str] | None,
+        typer.Argument(metavar="[SCRIPT.py ARGS…]", help="Run your own training script instead, with these arguments."),
     ] = None,
     config: Annotated[
         Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
     ] = None,
     as_json: Annotated[
-        bool, typer.Option("--json", envvar="KILN_JSON", help="Print the summary alone on standard output.")
+        bool, typer.Option("--json", envvar="KILN_JSON", help="Print only the summary, as JSON, on standard output.")
     ] = False,
-    torchrun: Annotated[bool, typer.Option("--torchrun", help="Run the script through torchrun.")] = False,
+    torchrun: Annotated[
+        bool, typer.Option("--torchrun", help="Launch the script with torchrun, by default one process per GPU.")
+    ] = False,
     detach: Annotated[
         bool, typer.Option("--detach", help="Run in the background, so that closing SSH does not stop it.")
     ] = False,
@@ -82,7 +85,7 @@ def train(
         run_script(script, asked, torchrun=torchrun, in_background=detach)
     if torchrun:
         raise InputError(
-            "--torchrun is for a script.", "drop it: train starts its own ranks, or as many as --nproc-per-node."
+            "--torchrun is for a script.", "drop it: train starts one rank per GPU, or as many as --nproc-per-node."
         )
     if is_supervised() or os.environ.pop(TRIAL, ""):
         die_with_parent()
@@ -96,7 +99,7 @@ def train(
                 detach_into(output_dir_of(settings), sign=SETTINGS, as_json=as_json)
                 as_json, asked["json"] = False, "off"
             start_watchdog(settings, output_dir_of(settings), is_attended=is_attended, uploads=not cluster.node)
-            # A run that resumes is running from now on, and not only once its data is loaded.
+            # A resumed run shows as running from here on, while its data is still loading.
             is_first = not cluster.node and not is_launched() and not settings.dry_run
             if is_present := detach or (
                 is_first and is_job(output_dir_of(settings)) and os.access(output_dir_of(settings), os.W_OK)
@@ -126,7 +129,7 @@ def _train_here(settings: Settings, machine: Machine, notice: Notifier, *, as_js
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
             return run_training(settings, [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
-    except CudaGraphsFailed:  # the command has not ended
+    except CudaGraphsFailed:  # the command restarts, so there is no result yet
         notice.dismiss()
         document.truncate(0)
         raise
@@ -140,12 +143,12 @@ def _train_here(settings: Settings, machine: Machine, notice: Notifier, *, as_js
 
 @contextmanager
 def _restarting_without_graphs(asked: dict[str, str]) -> Iterator[None]:
-    """In this process's place, which frees its GPU memory, and keeps its id for whoever watches or signals it."""
+    """Restarts with exec, which frees the GPU memory and keeps the PID for whoever watches or signals it."""
     try:
         yield
     except CudaGraphsFailed as error:
         print_stderr(f"{error.cause} Starting again from the last checkpoint, without them.")
-        # --fresh has acted, and the parent that powers off is still there.
+        # --fresh has been applied, and the shutdown watchdog is still running.
         environ = as_variables(asked | {"fresh": "off", "shutdown_when": "off"}, os.environ)
         environ |= {CUDA_GRAPHS_FAILURE: error.reason, "PYTHONSAFEPATH": "1"}
         sys.stdout.flush()

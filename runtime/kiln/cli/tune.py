@@ -1,4 +1,4 @@
-"""`kiln tune`: searches train's settings."""
+"""`kiln tune`: hyperparameter search over train's settings."""
 
 import os
 import sys
@@ -41,25 +41,46 @@ _RESULT = ("best_value", "best_params", "best_trial", "metric", "command")
 
 @with_setting_flags([name for name in DECLARATIONS if name not in _OF_ONE_RUN])
 def tune(
-    trials: Annotated[int, typer.Option(min=1, metavar="N", help="Go on until so many have ended.")] = 20,
+    trials: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Total number of trials, including pruned and failed ones.")
+    ] = 20,
     space: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUES", help="lr=1e-5..1e-2, batch-size=16,32, or a file. Repeat it."),
+        typer.Option(
+            metavar="NAME=VALUES",
+            help="Search space: a range (lr=1e-5..1e-2), choices (batch-size=16,32), or a TOML, YAML or JSON file. "
+            "Repeatable. Default: learning rate, weight decay, warmup and batch size.",
+        ),
     ] = None,
     parallel: Annotated[
-        int | None, typer.Option(min=1, max=64, metavar="N", help="Trials at once. Default: one for each card.")
+        int | None, typer.Option(min=1, max=64, metavar="N", help="Number of concurrent trials. Default: one per GPU.")
     ] = None,
-    prune: Annotated[bool, typer.Option(help="End a trial that lags behind the earlier ones.")] = True,
-    config: Annotated[Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="As for train.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", envvar="KILN_JSON", help="Print one JSON document.")] = False,
-    detach: Annotated[bool, typer.Option("--detach", help="Go on in the background.")] = False,
+    prune: Annotated[
+        bool, typer.Option(help="Stop a trial early if it scores below the median of earlier trials.")
+    ] = True,
+    config: Annotated[
+        Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", envvar="KILN_JSON", help="Print the result as JSON.")] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Run in the background, so that closing SSH does not stop it.")
+    ] = False,
     **flags: str | bool | None,
 ) -> None:
-    """Search for the best settings. It takes train's arguments, and the same command again goes on."""
+    """Search for the best hyperparameters, with Optuna.
+
+    \b
+    Examples:
+      kiln tune --data pets --epochs 5                       the default search space
+      kiln tune --data reviews.csv --space lr=1e-5..1e-4     the learning rate alone
+      kiln tune --data pets --space space.toml --trials 50   a search space from a file
+
+    Takes the same settings as train; those that you give are fixed. Run the same command again to resume the study.
+    """
     settings = resolve_settings(given(flags), os.environ, config)
     _require_one_machine_and_optuna()
     if settings.sync:
-        raise InputError("--sync takes one run, and not a study.", "drop it, and keep --out on a disk that lasts.")
+        raise InputError("--sync works for one run, not for a study.", "drop it, and keep --out on a persistent disk.")
     fixed = {name for name, value in values_given(given(flags), os.environ, config).items() if value is not None}
     searched = _space(settings, space, fixed, flags=given(flags))
     folder = RunFolder(settings.out or Path(f"{output_dir_of(settings)}-tune"))
@@ -92,12 +113,12 @@ def tune(
         if moved := study_file.open(fresh=settings.fresh):
             say(moved)
         if not folder.read(STUDY):
-            study_file.write(None, "running")  # before the store, which is never there without it
+            study_file.write(None, "running")  # first, so that the database never exists without it
         from kiln.tune.search import Search
         from kiln.tune.study import Study
 
         study = Study(folder.path / STUDY_STORE, searched, seed=settings.seed, prune=prune)
-        say(f"{trials} trials, {study.count_ended()} of them ended, {len(slots)} at a time, in {folder.path}")
+        say(f"{trials} trials, {study.count_ended()} finished, {len(slots)} at a time, in {folder.path}")
         say("\n".join(f"  {name} = {values}" for name, values in searched.items()))
         document = Search(study, study_file, slots, say).run(stop)
         result = {"trials": study.count_ended()} | {key: document[key] for key in _RESULT} | {"out": folder.path}
@@ -109,7 +130,9 @@ def tune(
 
 def _require_one_machine_and_optuna() -> None:
     if is_launched() or read_cluster(os.environ).nodes > 1:
-        raise InputError("kiln tune runs once, on one machine.", "start one task, with all the cards of that machine.")
+        raise InputError(
+            "kiln tune runs as one process on one node.", "start one task, with all the GPUs of that node."
+        )
     if not find_spec("optuna"):
         raise InputError("kiln tune needs optuna, which is not installed.", "pip install optuna")
 
@@ -118,7 +141,7 @@ def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flag
     kind = "own" if settings.task else data_of(settings).kind if settings.data else "images"
     if not items:
         return default_space(settings, is_text=kind == "text", fixed=fixed)
-    space = read_space(items, fixed=flags)  # it beats a file's settings, as any flag does
+    space = read_space(items, fixed=flags)  # like any flag, it overrides the config file
     for name, values in space.items():
         for value in (values.low, values.high) if isinstance(values, Range) else values.values:
             applicable_to(kind, replace(settings, **{name: value}))

@@ -6,9 +6,11 @@ from kiln.plan.choice import Choice, Plan
 
 
 def merge_plans(plans: list[Plan], rank: int) -> Plan:
-    """The most cautious of each measured choice. Each rank keeps its own device, threads and readers."""
+    """Takes the most cautious of each measured choice. Each rank keeps its own device, threads and workers."""
     precisions = {plan.precision.value for plan in plans}
-    common = Choice("fp32" if "fp32" in precisions else "fp16", "the ranks' hardware differs, and all have this")
+    common = Choice(
+        "fp32" if "fp32" in precisions else "fp16", "the ranks' hardware differs, and all of it supports this"
+    )
     return replace(
         plans[rank],
         precision=plans[0].precision if len(precisions) == 1 else common,

@@ -15,7 +15,7 @@ class Choice(Generic[Value]):
     value: Value
     reason: str
     warn: bool = False
-    """The user would expect something else, and is told so."""
+    """The user would expect something else, and gets a warning."""
 
     @property
     def is_open(self) -> bool:

@@ -1,4 +1,4 @@
-"""Rules for where and how the maths is done."""
+"""Rules for the device, the precision, the memory format and the kernels."""
 
 from dataclasses import replace
 
@@ -11,13 +11,13 @@ CLEAR_GAIN = 1.05
 
 
 def device(inputs: PlanInputs) -> Choice[str]:
-    gpu, cards = inputs.gpu, len(inputs.machine.gpus)
+    gpu, count = inputs.gpu, len(inputs.machine.gpus)
     if gpu is None:
         if inputs.settings.device == "cpu":
             return given("cpu")
         expected = inputs.machine.gpu_signs and inputs.machine.faults
-        return Choice("cpu", "no GPU can be opened" if expected else "this machine shows no GPU")
-    among = f", one of {cards} cards" if cards > 1 else ""
+        return Choice("cpu", "no GPU can be opened" if expected else "no GPU is visible")
+    among = f", one of {count} GPUs" if count > 1 else ""
     return Choice(f"cuda:{inputs.gpu_index}", f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB{among}")
 
 
@@ -25,35 +25,35 @@ def precision_by_rule(inputs: PlanInputs) -> Choice[str]:
     gpu, asked = inputs.gpu, inputs.settings.precision
     has_bf16 = gpu.capability >= AMPERE if gpu else inputs.machine.cpu_has_bf16
     if asked == "bf16" and not has_bf16:
-        return Choice(asked, "as you asked, though it is emulated here, which is slow", warn=True)
+        return Choice(asked, "as you asked, but this hardware emulates bf16, which is slow", warn=True)
     if asked:
         return given(asked)
     if gpu is None:
-        return Choice("bf16", "the CPU has it natively") if has_bf16 else Choice("fp32", "the CPU has no native bf16")
+        return Choice("bf16", "the CPU has native bf16") if has_bf16 else Choice("fp32", "the CPU has no native bf16")
     if has_bf16:
-        return Choice("bf16", f"{capability_of(gpu)} has it natively")
+        return Choice("bf16", f"{capability_of(gpu)} has native bf16")
     if gpu.capability >= (7, 0):
-        return Choice("fp16", f"with a gradient scaler: {capability_of(gpu)} has no native bf16")
+        return Choice("fp16", f"{capability_of(gpu)} has no native bf16; fp16 uses a gradient scaler")
     return Choice("fp32", f"{capability_of(gpu)} has no tensor cores")
 
 
 def channels_last_by_rule(inputs: PlanInputs) -> Choice[bool]:
     gpu, asked = inputs.gpu, inputs.settings.channels_last
     if not inputs.workload.convolutional:
-        return impossible(asked, "the model is not built on 2-D convolutions")
+        return impossible(asked, "the model has no 2-D convolutions")
     if inputs.settings.shard:
-        return impossible(asked, "sharding needs the plain layout")
+        return impossible(asked, "--fsdp needs the contiguous memory format")
     if gpu is None and inputs.workload.has_narrow_strided_conv:
         return impossible(asked, "oneDNN corrupts memory on this model's strided 1×1 convolution")
     if asked is not None:
         return given(asked)
     if inputs.workload.needs_plain_layout:
-        return Choice(False, "the model's view() needs the plain layout; reshape() would not")
+        return Choice(False, "the model calls view(), which fails in channels-last; reshape() would work")
     if gpu is None:
-        return Choice(True, "the CPU's convolutions work in this layout")
+        return Choice(True, "the native format of oneDNN's CPU convolutions")
     if precision_by_rule(inputs).value == "fp32" and not tf32(inputs).value:
         return Choice(False, "it helps only on tensor cores")
-    return Choice(True, "tensor cores work in this layout")
+    return Choice(True, "the native format of tensor-core convolutions")
 
 
 def variant_by_rule(inputs: PlanInputs) -> Variant:
@@ -61,7 +61,7 @@ def variant_by_rule(inputs: PlanInputs) -> Variant:
 
 
 def precision_rival(inputs: PlanInputs) -> Variant | None:
-    """On a card the rule is sure. On a CPU, bf16 can be slower than fp32."""
+    """The precision to time against the rule's. Only on a CPU, where bf16 can be slower than fp32."""
     ruled = variant_by_rule(inputs)
     if inputs.gpu or inputs.settings.precision or ruled.precision == "fp32":
         return None
@@ -88,19 +88,19 @@ def channels_last(inputs: PlanInputs) -> Choice[bool]:
     if gain is None:
         return channels_last_by_rule(inputs)
     if gain > CLEAR_GAIN:
-        return Choice(False, f"the plain layout measured {gain:.2f}× its speed")
-    return Choice(True, f"measured {1 / gain:.2f}× the speed of the plain layout")
+        return Choice(False, f"the contiguous format measured {gain:.2f}× its speed")
+    return Choice(True, f"measured {1 / gain:.2f}× the speed of the contiguous format")
 
 
 def eager_variant(inputs: PlanInputs) -> Variant:
     return Variant(precision(inputs).value, channels_last(inputs).value)
 
 
-def gain_of(inputs: PlanInputs, rival: Variant | None, *, over: Variant) -> float | None:
-    """How many times faster `rival` measured, or None where no clock may or did decide."""
-    if rival is None or inputs.settings.deterministic:
+def gain_of(inputs: PlanInputs, alternative: Variant | None, *, over: Variant) -> float | None:
+    """How many times faster `alternative` measured, or None if it was not timed or timings must be ignored."""
+    if alternative is None or inputs.settings.deterministic:
         return None
-    theirs, ours = inputs.measurements.step_seconds(rival), inputs.measurements.step_seconds(over)
+    theirs, ours = inputs.measurements.step_seconds(alternative), inputs.measurements.step_seconds(over)
     return ours / theirs if theirs and ours else None
 
 
@@ -109,8 +109,8 @@ def tf32(inputs: PlanInputs) -> Choice[bool]:
     if gpu is None:
         return impossible(asked, NO_GPU)
     if gpu.capability < AMPERE:
-        return impossible(asked, f"{capability_of(gpu)} lacks it")
-    return Choice(True, "what stays in fp32 runs on tensor cores") if asked is None else given(asked)
+        return impossible(asked, f"{capability_of(gpu)} has no TF32")
+    return Choice(True, "fp32 matmuls and convolutions run on tensor cores") if asked is None else given(asked)
 
 
 def cudnn_autotune(inputs: PlanInputs) -> Choice[bool]:
@@ -118,12 +118,12 @@ def cudnn_autotune(inputs: PlanInputs) -> Choice[bool]:
     if inputs.gpu is None:
         return impossible(asked, NO_GPU)
     if inputs.settings.deterministic:
-        return impossible(asked, "it picks kernels by the clock, which --deterministic forbids")
+        return impossible(asked, "it picks kernels by timing them, which --deterministic rules out")
     if asked is not None:
         return given(asked)
     if inputs.workload.convolutional:
-        return Choice(True, "every step has the same shapes")
-    return Choice(False, "the model is not built on 2-D convolutions")
+        return Choice(True, "input shapes are fixed, so cuDNN can pick its fastest kernels")
+    return Choice(False, "the model has no 2-D convolutions")
 
 
 def fused_optimizer(inputs: PlanInputs) -> Choice[bool]:
@@ -132,4 +132,6 @@ def fused_optimizer(inputs: PlanInputs) -> Choice[bool]:
 
 
 def deterministic(inputs: PlanInputs) -> Choice[bool]:
-    return given(True) if inputs.settings.deterministic else Choice(False, "the fastest kernels may be used")
+    return (
+        given(True) if inputs.settings.deterministic else Choice(False, "faster, nondeterministic kernels are allowed")
+    )

@@ -1,4 +1,4 @@
-"""Whether the step is replayed as a CUDA graph. What no trial on one GPU can vouch for stays eager."""
+"""Whether the step is replayed as a CUDA graph. Whatever a trial on one GPU cannot verify stays eager."""
 
 from dataclasses import replace
 
@@ -18,17 +18,17 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
     if not asked and inputs.gpu is None:
         return Choice(False, NO_GPU)
     if failure := inputs.measurements.cuda_graphs_failure:
-        return Choice(False, f"they failed before, so the step runs eagerly: {failure}", warn=True)
+        return Choice(False, f"they failed before, so the step runs in eager mode: {failure}", warn=True)
     if obstacle := _obstacle(inputs):
         return impossible(asked, obstacle)
     if asked:
         return None
     if not inputs.workload.is_capturable:
-        return Choice(False, "a graph skips the task's Python code; set capturable = True on the task to allow it")
+        return Choice(False, "a replay skips the task's Python code; set capturable = True on the task to allow it")
     if inputs.settings.deterministic:
-        return Choice(False, "only a clock can tell whether they pay, which --deterministic forbids")
+        return Choice(False, "choosing them needs timings, which --deterministic rules out")
     if inputs.measurements.step_seconds(eager_variant(inputs)) is None:
-        return Choice(False, "the run has too few steps for a trial to pay")
+        return Choice(False, "the run has too few steps to be worth a trial")
     step, spare = step_bytes(inputs), spare_bytes(inputs)
     images = data_on_device(inputs).value * inputs.workload.image_bytes
     if step is None or spare is None or step - inputs.workload.resident_bytes > spare - images:
@@ -38,9 +38,9 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
 
 def _obstacle(inputs: PlanInputs) -> str | None:
     obstacles = {
-        "they do not support several ranks yet": inputs.machine.ranks > 1 or inputs.settings.shard,
-        "they do not support fp16's gradient scaler yet": precision(inputs).value == "fp16",
-        "they do not support gradient checkpointing yet": gradient_checkpointing(inputs).value,
+        "not supported yet with several ranks or --fsdp": inputs.machine.ranks > 1 or inputs.settings.shard,
+        "not supported yet with fp16's gradient scaler": precision(inputs).value == "fp16",
+        "not supported yet with gradient checkpointing": gradient_checkpointing(inputs).value,
         "they need the fused optimizer": not fused_optimizer(inputs).value,
     }
     return next((reason for reason, applies in obstacles.items() if applies), None)
@@ -63,7 +63,7 @@ def cuda_graphs(inputs: PlanInputs, variant: Variant) -> Choice[bool]:
     if trial is None:
         return Choice(False, "they have not been tried")
     if trial.failure:
-        return impossible(asked, f"the trial failed, so the step runs eagerly: {trial.failure}")
+        return impossible(asked, f"the trial failed, so the step runs in eager mode: {trial.failure}")
     if asked and inputs.gpu is None:
         return Choice(True, "there is no GPU, so the step runs on static buffers and nothing is captured", warn=True)
     if asked:

@@ -1,14 +1,14 @@
-"""Rules that share the CPUs between maths and reading."""
+"""Rules for data loading, and for dividing the CPUs between compute and the data loader workers."""
 
 from kiln.plan.choice import Choice, given, impossible
 from kiln.plan.data_on_device import data_on_device
 from kiln.plan.inputs import NO_GPU, NO_IMAGE_FILES, NO_PROCESSES, PlanInputs
 
-TRIES_PROCESSES = "if they keep the loop waiting, processes are timed, and take over if they are faster"
-_MOST_WORKERS = 16
-_MOST_THREADS = 32
-_MOST_PREFETCH = 4
-_PREFETCH_SHARE_OF_MEMORY = 0.1
+TRIES_PROCESSES = "switches to processes if training waits for data and they measure faster"
+_MAX_WORKERS = 16
+_MAX_THREADS = 32
+_MAX_PREFETCH = 4
+_PREFETCH_MEMORY_FRACTION = 0.1
 _TINY_PARAMETERS = 250_000
 _TINY_BATCH_BYTES = 64 * 2**10
 
@@ -23,39 +23,41 @@ def threads(inputs: PlanInputs) -> Choice[int]:
     if inputs.settings.threads:
         return given(inputs.settings.threads)
     if inputs.gpu:
-        return Choice(1, "the card does the maths, and the CPUs read")
+        return Choice(1, "the GPU computes, which leaves the CPUs for data loading")
     if workload.parameters < _TINY_PARAMETERS and workload.batch_bytes < _TINY_BATCH_BYTES:
-        return Choice(1, "a step is too small to share between threads")
-    if count > _MOST_THREADS:
-        return Choice(_MOST_THREADS, f"of {_cpus(inputs)}; more would mostly wait for each other")
-    return Choice(count, f"for {_cpus(inputs)}")
+        return Choice(1, "a step is too small to split across threads")
+    if count > _MAX_THREADS:
+        return Choice(_MAX_THREADS, f"of {_cpus(inputs)}; more would mostly wait for each other")
+    return Choice(count, f"to match {_cpus(inputs)}")
 
 
 def workers(inputs: PlanInputs) -> Choice[int]:
     if inputs.settings.workers is not None:
         return given(inputs.settings.workers)
-    share = 0.75 if inputs.gpu else 0.25
-    count = int(inputs.machine.cpus * share)
-    if count > _MOST_WORKERS:
-        return Choice(_MOST_WORKERS, f"of {_cpus(inputs)}; more would mostly wait for the loop")
+    fraction = 0.75 if inputs.gpu else 0.25
+    count = int(inputs.machine.cpus * fraction)
+    if count > _MAX_WORKERS:
+        return Choice(_MAX_WORKERS, f"of {_cpus(inputs)}; more workers would mostly be idle")
     if count < 1:
-        return Choice(1, f"one reads ahead, on {_cpus(inputs)}")
-    return Choice(count, f"{share:.0%} of {_cpus(inputs)}")
+        return Choice(1, f"one worker loads ahead, given {_cpus(inputs)}")
+    return Choice(count, f"{fraction:.0%} of {_cpus(inputs)}")
 
 
 def readers(inputs: PlanInputs) -> Choice[str]:
     asked = inputs.settings.readers
     if inputs.workload.read_in_processes:
-        return Choice("processes", "a torch data set draws on the global generators", warn=asked == "threads")
+        return Choice(
+            "processes", "a torch Dataset uses the global RNGs, which threads would share", warn=asked == "threads"
+        )
     if asked:
         return given(asked)
-    return Choice("threads", TRIES_PROCESSES if _tries_processes(inputs) else "they need no shared memory")
+    return Choice("threads", TRIES_PROCESSES if _tries_processes(inputs) else "worker threads need no shared memory")
 
 
 def _tries_processes(inputs: PlanInputs) -> bool:
     settings, workload, count = inputs.settings, inputs.workload, workers(inputs).value
     # Each process holds a whole batch, and sends a copy of it.
-    fits = 2 * (count + _MOST_PREFETCH) * workload.batch_bytes < inputs.machine.memory_bytes / 4
+    fits = 2 * (count + _MAX_PREFETCH) * workload.batch_bytes < inputs.machine.memory_bytes / 4
     return workload.decodes_pictures and not settings.readers and not settings.deterministic and count > 1 and fits
 
 
@@ -66,22 +68,22 @@ def pixel_cache(inputs: PlanInputs) -> Choice[bool]:
     if asked is not None:
         return given(asked)
     if inputs.workload.epochs <= 1:
-        return Choice(False, "each picture is read once")
+        return Choice(False, "each image is read only once")
     if data_on_device(inputs).value and inputs.machine.ranks == 1:
-        return Choice(True, "it is filled only if the images have to leave the device")
-    return Choice(True, "only the first epoch decodes, as far as memory and disk have room")
+        return Choice(True, "a fallback, filled only if the images cannot stay on the device")
+    return Choice(True, "images are decoded in the first epoch only, as far as memory and disk allow")
 
 
 def prefetch(inputs: PlanInputs) -> Choice[int]:
     asked = inputs.settings.prefetch
     if workers(inputs).value == 0:
-        return Choice(0, "there are no workers to read ahead", warn=bool(asked))
+        return Choice(0, "there are no workers to load ahead", warn=bool(asked))
     if asked is not None:
         return given(asked)
-    fitting = int(inputs.machine.memory_bytes * _PREFETCH_SHARE_OF_MEMORY / max(1, inputs.workload.batch_bytes))
-    if fitting < _MOST_PREFETCH:
-        return Choice(max(1, fitting), "more batches would take over a tenth of the memory")
-    return Choice(_MOST_PREFETCH, "batches are read ahead, across epochs too")
+    fitting = int(inputs.machine.memory_bytes * _PREFETCH_MEMORY_FRACTION / max(1, inputs.workload.batch_bytes))
+    if fitting < _MAX_PREFETCH:
+        return Choice(max(1, fitting), "more batches would take over 10% of RAM")
+    return Choice(_MAX_PREFETCH, "batches loaded ahead, across epochs too")
 
 
 def shared_memory(inputs: PlanInputs) -> Choice[bool]:

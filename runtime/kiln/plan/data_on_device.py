@@ -15,16 +15,16 @@ def data_on_device(inputs: PlanInputs) -> Choice[bool]:
         return impossible(asked, failure)
     taken = f"the decoded images need {_size(needed)} with their workspace"
     if asked:
-        # The kernel would kill a process that fills the memory, where a GPU only refuses.
+        # Running out of RAM kills the process, whereas a GPU only raises an error.
         is_fatal = not inputs.gpu and needed > inputs.machine.memory_bytes / 2
-        return impossible(asked, f"{taken}, over half of the memory") if is_fatal else given(True)
+        return impossible(asked, f"{taken}, which is over half of RAM") if is_fatal else given(True)
     if inputs.workload.epochs <= 1:
-        return Choice(False, "each image is read once")
+        return Choice(False, "each image is read only once")
     if (spare := spare_bytes(inputs)) is None:
-        return Choice(False, "the step's memory has not been measured")
+        return Choice(False, "the step's peak memory has not been measured")
     if needed > spare:
-        return Choice(False, f"{taken}, and the step leaves {_size(max(0, spare))} of the memory budget")
-    return Choice(True, f"{taken}, and fit beside the step")
+        return Choice(False, f"{taken}, and the step leaves only {_size(max(0, spare))} of the memory budget")
+    return Choice(True, f"{taken}, and fit in the memory budget")
 
 
 def _size(count: float) -> str:

@@ -8,15 +8,17 @@ from kiln.settings import Settings
 from kiln.system.machine.info import Gpu, Machine
 
 AMPERE = (8, 0)
-"""The first cards with bf16 and TF32, and the oldest that Triton supports."""
+"""The first GPUs with bf16 and TF32, and the oldest that Triton supports."""
 
 NO_GPU = "only a GPU uses it"
 NO_PROCESSES = "only worker processes use it"
-NO_IMAGE_FILES = "only picture files use it"
+NO_IMAGE_FILES = "only image files use it"
 NO_CPU = "only a run on the CPU uses it"
 NO_IMAGE_TASK = "only the built-in image task uses it"
 NO_COMPILING = "only torch.compile uses it"
-DOES_NOT_APPLY = (NO_GPU, NO_PROCESSES, NO_IMAGE_FILES, NO_CPU, NO_IMAGE_TASK, NO_COMPILING)
+_AS_FIRST_RELEASED = "only picture files use it"
+DOES_NOT_APPLY = (NO_GPU, NO_PROCESSES, NO_IMAGE_FILES, NO_CPU, NO_IMAGE_TASK, NO_COMPILING, _AS_FIRST_RELEASED)
+"""Reasons whose rows are hidden. Reports match them against stored summaries, so a released one must stay here."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,12 @@ class PlanInputs:
 
     @property
     def gpu_index(self) -> int | None:
-        asked, cards = self.settings.device, len(self.machine.gpus)
-        if asked == "cpu" or (asked == "auto" and not cards):
+        asked, count = self.settings.device, len(self.machine.gpus)
+        if asked == "cpu" or (asked == "auto" and not count):
             return None
         index = self.machine.index_of(asked)
-        if index >= cards:
-            raise MachineError(f"--device is {asked}, and {cards} cards are visible.", "use --device auto.")
+        if index >= count:
+            raise MachineError(f"--device is {asked}, and {count} GPUs are visible.", "use --device auto.")
         return index
 
     @property

@@ -17,7 +17,7 @@ class Workload:
     image_bytes: int = 0
     """What the decoded images and their cropping would take on the device."""
     resident_bytes: int = 0
-    """Of the weights and the optimizer's state."""
+    """The size of the weights and the optimizer state."""
     is_capturable: bool = False
     """The task says that its step can be replayed."""
     compiled_layers: int = 0
@@ -28,7 +28,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Variant:
-    """The choices that only a clock can settle."""
+    """The choices that are settled by timing."""
 
     precision: str
     channels_last: bool
@@ -46,7 +46,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class MicroBatchConfig:
-    """How much of a step is in memory at once."""
+    """The micro-batch size, and whether gradient checkpointing is on."""
 
     samples: int
     checkpointing: bool = False
@@ -70,12 +70,12 @@ class Measurements:
     trials: tuple[Trial, ...] = ()
     probes: tuple[Probe, ...] = ()
     earlier_load: MicroBatchConfig | None = None
-    """What the run that is resumed had come to, on the same hardware."""
+    """The micro-batch that the resumed run last used on the same hardware."""
     compile_seconds: float | None = None
     """How long this work took to compile on this machine before."""
     data_on_device_failure: str | None = None
     cuda_graphs_failure: str | None = None
-    """Of an earlier start."""
+    """From an earlier start."""
 
     def trial_of(self, variant: Variant) -> Trial | None:
         return next((trial for trial in self.trials if trial.variant == variant), None)

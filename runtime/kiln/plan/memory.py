@@ -4,8 +4,8 @@ from kiln.plan.choice import Choice, given, impossible
 from kiln.plan.inputs import NO_CPU, NO_GPU, PlanInputs
 from kiln.system.machine.allocator import EXPANDABLE_SEGMENTS
 
-_MOST = 0.95
-_LEAST = 0.05
+_MAX_FRACTION = 0.95
+_MIN_FRACTION = 0.05
 _CONTEXT_BYTES = 768 * 2**20
 """Room for CUDA's context and libraries, which allocate outside torch."""
 
@@ -18,8 +18,10 @@ def memory_fraction(inputs: PlanInputs) -> Choice[float | None]:
         return given(asked)
     if not inputs.settings.deterministic and gpu.free_bytes < 0.9 * gpu.total_bytes:
         free = (gpu.free_bytes - _CONTEXT_BYTES) / gpu.total_bytes
-        return Choice(max(_LEAST, round(free, 2)), f"only {gpu.free_bytes / 2**30:.1f} GiB of the card is free")
-    return Choice(_MOST, "leaves room for CUDA's own libraries")
+        return Choice(
+            max(_MIN_FRACTION, round(free, 2)), f"only {gpu.free_bytes / 2**30:.1f} GiB of GPU memory is free"
+        )
+    return Choice(_MAX_FRACTION, "leaves room for the CUDA context and libraries")
 
 
 def allocator(inputs: PlanInputs) -> Choice[str]:
@@ -28,8 +30,8 @@ def allocator(inputs: PlanInputs) -> Choice[str]:
     if inputs.settings.allocator:
         return given(inputs.settings.allocator)
     if failure := inputs.machine.expandable_segments_failure:
-        return Choice("default", f"expandable segments fail on this card ({failure})")
-    return Choice(EXPANDABLE_SEGMENTS, "less memory is lost to fragmentation")
+        return Choice("default", f"expandable segments fail on this GPU ({failure})")
+    return Choice(EXPANDABLE_SEGMENTS, "reduces memory fragmentation")
 
 
 def keep_memory(inputs: PlanInputs) -> Choice[bool]:
@@ -37,5 +39,5 @@ def keep_memory(inputs: PlanInputs) -> Choice[bool]:
     if inputs.gpu:
         return impossible(asked, NO_CPU)
     if asked is None and inputs.settings.gradient_checkpointing:
-        return Choice(False, "it would keep much of what gradient checkpointing saves")
-    return Choice(True, "a step reuses the last one's pages") if asked is None else given(asked)
+        return Choice(False, "it would hold on to much of the memory that gradient checkpointing saves")
+    return Choice(True, "each step reuses freed memory, which avoids page faults") if asked is None else given(asked)

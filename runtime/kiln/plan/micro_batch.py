@@ -14,7 +14,7 @@ _AIM_BELOW = 0.03
 _FIRST_SIZE = 2
 """Batch norm may refuse one sample."""
 _WORTH_A_PROBE = 1.1
-_MOST_PROBES = 12
+_MAX_PROBES = 12
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class _Search:
 
 def next_probe(machine: Machine, settings: Settings, measurements: Measurements) -> MicroBatchConfig | None:
     inputs = PlanInputs(machine, settings, measurements)
-    # A model that needs sharding cannot be tried on one card.
+    # A model that needs sharding cannot be tried on one GPU.
     if settings.shard or (_is_settled(inputs) and not _wants_spare_memory(inputs)):
         return None
     checkpointing = gradient_checkpointing(inputs).value
@@ -47,7 +47,7 @@ def spare_bytes(inputs: PlanInputs) -> float | None:
 
 
 def _ceiling(inputs: PlanInputs) -> float:
-    """For the step and what is kept beside it. On a CPU a step's bytes are an estimate, and too many are fatal."""
+    """The budget for the step and what is kept beside it. Lower on a CPU, where running out kills the process."""
     low, high = _BUDGETS[inputs.settings.memory]
     return (high if inputs.gpu else low) * _capacity(inputs)
 
@@ -75,7 +75,7 @@ def gradient_checkpointing(inputs: PlanInputs) -> Choice[bool]:
     plain = _search(inputs, checkpointing=False)
     if not plain.size and not plain.next_size and not _is_settled(inputs):
         return Choice(True, "without it, one sample does not fit in the memory budget")
-    return Choice(False, "keeping the activations is faster")
+    return Choice(False, "recomputing activations would slow each step")
 
 
 def micro_batch_size(inputs: PlanInputs) -> Choice[int]:
@@ -85,20 +85,20 @@ def micro_batch_size(inputs: PlanInputs) -> Choice[int]:
     if asked and asked <= batch:
         return given(asked)
     if not known.probes or _is_settled(inputs):
-        return Choice(batch, "the whole batch at once")
+        return Choice(batch, "the whole batch, with no gradient accumulation")
     found = _search(inputs, gradient_checkpointing(inputs).value)
     if not found.size:
         return Choice(1, "even one sample is over the memory budget")
     if found.size == batch:
-        return Choice(batch, "the whole batch fits in the memory budget")
+        return Choice(batch, "the whole batch fits in the memory budget, so no gradient accumulation")
     low, high = _BUDGETS[inputs.settings.memory]
-    of = "the card" if inputs.gpu else "the memory"
-    share = found.peak_bytes / _capacity(inputs)
-    return Choice(found.size, f"the longest samples take {share:.0%} of {of}; the budget is {low * 100:.0f}–{high:.0%}")
+    used = f"{found.peak_bytes / _capacity(inputs):.0%} of {'GPU memory' if inputs.gpu else 'RAM'}"
+    budget = f"{low * 100:.0f}–{high:.0%}"
+    return Choice(found.size, f"the longest samples take {used} (budget {budget}); gradients are accumulated")
 
 
 def _capacity(inputs: PlanInputs) -> float:
-    """All of the card, unless other processes or the user have set a lower limit."""
+    """All of the GPU's memory, unless other processes or the user have set a lower limit."""
     gpu, fraction = inputs.gpu, memory_fraction(inputs).value or 1
     return gpu.total_bytes * (1 if fraction >= 0.95 else fraction) if gpu else inputs.machine.memory_bytes
 
@@ -107,7 +107,7 @@ def _search(inputs: PlanInputs, checkpointing: bool) -> _Search:
     earlier, capacity = inputs.measurements.earlier_load, _capacity(inputs)
     limits = (inputs.workload.batch_size, inputs.settings.micro_batch_size, earlier.samples if earlier else None)
     batch = min(filter(None, limits))
-    low, high = (share * capacity for share in _BUDGETS[inputs.settings.memory])
+    low, high = (fraction * capacity for fraction in _BUDGETS[inputs.settings.memory])
     probes = [probe for probe in inputs.measurements.probes if probe.load.checkpointing == checkpointing]
     peaks = {probe.load.samples: probe.peak_bytes for probe in probes if probe.peak_bytes is not None}
     fitting = sorted(size for size, peak in peaks.items() if peak <= high)
@@ -120,7 +120,7 @@ def _search(inputs: PlanInputs, checkpointing: bool) -> _Search:
     each = max(1.0, (peak - peaks.get(other, 0)) / (size - other))
     whole = peak + each * (batch - size)
     if not inputs.gpu:
-        # Here a probe that is too large is not refused but killed, and the count of bytes is exactly linear.
+        # On a CPU, too large a probe would kill the process, and the estimate is exactly linear: extrapolate.
         images = _images_to_keep(inputs)
         if other or size == batch or (whole + images <= _ceiling(inputs) if images else whole <= high):
             most = min(too_many - 1, size + max(0, int((high - peak) / each)))
@@ -134,4 +134,4 @@ def _search(inputs: PlanInputs, checkpointing: bool) -> _Search:
     if peak < low or not other:
         guess = max(guess, size + 1)
     worth_it = size < guess < too_many and (peak < low or not other or guess == batch or guess > size * _WORTH_A_PROBE)
-    return _Search(size, peak, guess if worth_it and len(probes) < _MOST_PROBES else None)
+    return _Search(size, peak, guess if worth_it and len(probes) < _MAX_PROBES else None)

@@ -1,4 +1,4 @@
-"""Whether torch.compile pays."""
+"""Whether torch.compile saves more time than it takes."""
 
 from dataclasses import replace
 
@@ -8,9 +8,9 @@ from kiln.plan.compute import CLEAR_GAIN, eager_variant, gain_of
 from kiln.plan.inputs import AMPERE, NO_COMPILING, PlanInputs, capability_of
 from kiln.plan.measurements import Variant
 
-# The share of a run's time that compiling is taken to save, until a trial has measured it.
+# The fraction of a run's time that compiling is assumed to save, until a trial has measured it.
 _GPU_SAVING, _CPU_SAVING = 0.25, 0.03
-# Seconds to start and for each layer, until this machine has compiled this work. The CPU's fit benchmarks/compiling.py.
+# Assumed compile time (fixed, per layer), until it is measured. The CPU's figures are from benchmarks/compiling.py.
 _GPU_SECONDS, _CPU_SECONDS = (10, 0.4), (30, 1.2)
 _LONG_RUN_SECONDS = 2 * 3600
 
@@ -36,15 +36,15 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
     if asked:
         return None
     if inputs.settings.shard:
-        return Choice(False, "a sharded model takes no trial steps")
+        return Choice(False, "no trial steps are run with --fsdp")
     if inputs.settings.deterministic:
-        return Choice(False, "only a clock can tell whether it pays, which --deterministic forbids")
+        return Choice(False, "choosing it needs timings, which --deterministic rules out")
     seconds = inputs.measurements.run_seconds(cuda_graphs.fastest(inputs, eager_variant(inputs)))
     if seconds is None:
-        return Choice(False, "the run has too few steps for compiling to pay")
+        return Choice(False, "the run has too few steps to be worth compiling")
     measured = inputs.measurements.compile_seconds
-    to_start, a_layer = _GPU_SECONDS if gpu else _CPU_SECONDS
-    cost = measured or to_start + a_layer * inputs.workload.compiled_layers
+    to_start, per_layer = _GPU_SECONDS if gpu else _CPU_SECONDS
+    cost = measured or to_start + per_layer * inputs.workload.compiled_layers
     if (saving := seconds * (_GPU_SAVING if gpu else _CPU_SAVING)) < cost:
         takes = f"took {_duration(cost)} here" if measured else f"would take about {_duration(cost)}"
         return Choice(False, f"compiling {takes}, to save about {_duration(saving)} of the run's {_duration(seconds)}")
@@ -56,7 +56,7 @@ def compile_choice(inputs: PlanInputs) -> Choice[bool]:
         return refusal
     trial = inputs.measurements.trial_of(compiled_variant(inputs))
     if trial and trial.failure:
-        return Choice(False, f"compiling failed, so the model runs eagerly: {trial.failure}", warn=True)
+        return Choice(False, f"compiling failed, so the model runs in eager mode: {trial.failure}", warn=True)
     if is_asked_for(inputs):
         return given(True)
     compiled, eager = (cuda_graphs.fastest(inputs, each(inputs)) for each in (compiled_variant, eager_variant))
@@ -64,7 +64,7 @@ def compile_choice(inputs: PlanInputs) -> Choice[bool]:
     if trial is None or gain is None:
         return Choice(False, "it has not been measured")
     took = f", and compiled in {_duration(trial.compile_seconds)}" if trial.compile_seconds else ""
-    return Choice(gain > CLEAR_GAIN, f"measured {gain:.2f}× the speed of eager{took}")
+    return Choice(gain > CLEAR_GAIN, f"measured {gain:.2f}× the speed of eager mode{took}")
 
 
 def compile_mode(inputs: PlanInputs) -> Choice[str]:
@@ -75,8 +75,8 @@ def compile_mode(inputs: PlanInputs) -> Choice[str]:
         return given(asked)
     seconds = inputs.measurements.run_seconds(cuda_graphs.fastest(inputs, compiled_variant(inputs))) or 0
     if inputs.gpu and seconds > _LONG_RUN_SECONDS:
-        return Choice("default", f"the run takes about {_duration(seconds)}, so --compile-mode max-autotune may pay")
-    return Choice("default", "max-autotune compiles for longer, and is for runs of hours")
+        return Choice("default", f"the run takes about {_duration(seconds)}, so --compile-mode max-autotune may help")
+    return Choice("default", "max-autotune takes longer to compile, and suits runs of hours")
 
 
 def _duration(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""Deletes what torchkiln wrote in a run's or a study's folder, and nothing else."""
+"""Deletes what torchkiln wrote in a run folder or a study folder, and nothing else."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Tells what a folder is on: whether it will vanish with the container, has room, or is held in memory."""
+"""Checks a folder's disk: whether it is deleted with the container, has enough space, or is in memory."""
 
 import os
 import re
@@ -16,15 +16,15 @@ _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 
 def ephemeral_disk_warning(folder: Path) -> Warned | None:
     if site := find_platform():
-        is_passing = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.passing)
+        is_ephemeral = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.passing)
         if (
             not site.loses_system_disk
             or site.keeps(folder)
-            or (is_on_a_volume(folder.resolve(), _mounts()) and not is_passing)
+            or (is_on_a_volume(folder.resolve(), _mounts()) and not is_ephemeral)
         ):
             return None
         cause = f"{folder.resolve()} will vanish with this container of {site.name}."
-        return Warned(cause=cause, fix=f"point --out at {_lasting_disk(site)}, or add --sync s3://….")
+        return Warned(cause=cause, fix=f"point --out at {_persistent_disk(site)}, or add --sync s3://….")
     contained = any(Path(path).exists() for path in _CONTAINER_FILES) or "KUBERNETES_SERVICE_HOST" in os.environ
     if not contained or not (mounts := _mounts()) or is_on_a_volume(folder.resolve(), mounts):
         return None
@@ -35,7 +35,7 @@ def ephemeral_disk_warning(folder: Path) -> Warned | None:
 
 
 def disk_space_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned | None:
-    """At its fullest the folder has the last ones, the best, and one that is being written."""
+    """At most, the folder holds the recent checkpoints, the best, and one that is being written."""
     there = len(CheckpointDir(folder / CHECKPOINTS).names())
     needed, free = max(1, kept + 2 - there) * checkpoint_bytes, shutil.disk_usage(folder).free
     if needed <= free:
@@ -43,14 +43,14 @@ def disk_space_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned
     site = find_platform()
     is_system = folder.stat().st_dev == Path("/").stat().st_dev
     disk = f"{site.name}'s system disk" if site and is_system else f"the disk of {folder}"
-    larger = _lasting_disk(site) if site and is_system else "a larger disk"
+    larger = _persistent_disk(site) if site and is_system else "a larger disk"
     return Warned(
         cause=f"the checkpoints will fill {disk}: they need {size(needed)}, and {size(free)} is free.",
         fix=f"point --out at {larger}, or lower --keep-checkpoints.",
     )
 
 
-def _lasting_disk(site: Platform) -> str:
+def _persistent_disk(site: Platform) -> str:
     return str(site.lasting[0]) if site.lasting else "AutoDL's file storage, which is mounted once you turn it on"
 
 

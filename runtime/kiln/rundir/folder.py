@@ -1,4 +1,4 @@
-"""The run's folder. Imports no torch."""
+"""The run folder. Imports no torch."""
 
 import errno
 import os
@@ -53,17 +53,17 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator["RunFolder"]:
-        """The kernel ends the claim with the process, so a dead run blocks nobody."""
+        """Locks the folder. The kernel releases the lock when the process exits, so a dead run blocks nobody."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / LOCK).open("a+", errors="replace")
         except (PermissionError, FileExistsError, NotADirectoryError) as error:
             raise unwritable(error) from None
         with lock:
-            # A loader's workers may outlive a killed run by seconds, and must not hold its claim.
+            # Data loader workers may outlive a killed run by seconds, and must not hold its lock.
             os.register_at_fork(after_in_child=lock.close)
-            if not _took(lock):
-                raise InputError(f"another run is writing {self.path}.", "wait for it, or give another --out.")
+            if not _acquire(lock):
+                raise InputError(f"another run is writing {self.path}.", "wait for it, or use another --out.")
             yield self
 
     def has_result(self) -> bool:
@@ -71,7 +71,7 @@ class RunFolder:
         return bool(description) and all((self.path / name).exists() for name in description.get("files", []))
 
     def record(self, result: Iterable[str] = ()) -> None:
-        """Marks the folder as a run's. Call it with the result's files before they are put there."""
+        """Marks the folder as a run folder. Call it with the result's files before they are put there."""
         self.write_json(WRITTEN, {"result": sorted({*result_paths(self.path), *result})})
 
     def set_aside(self) -> Path | None:
@@ -114,7 +114,7 @@ class RunFolder:
         self.write(name, (to_json_text({"format": FORMAT} | document, indent=2) + "\n").encode())
 
     def write(self, name: str, content: bytes) -> None:
-        """Whole or not at all."""
+        """Writes atomically."""
         try:
             with atomic_write(self.path / name) as partial:
                 partial.write_bytes(content)
@@ -122,7 +122,7 @@ class RunFolder:
             raise OSError(error.errno, error.strerror, str(self.path / name)) from None
 
 
-def _took(lock: TextIO) -> bool:
+def _acquire(lock: TextIO) -> bool:
     """The file names the holder's machine, since a lost machine's lock lasts until its lease on the server ends."""
     lock.seek(0)
     deadline = time.monotonic() + (_SECONDS_TO_DIE if lock.read() in ("", boot_id()) else _SECONDS_OF_A_LEASE)

@@ -1,4 +1,4 @@
-"""Which of the runs at a --sync address a folder holds. Starting over or changing the run begins a later one."""
+"""Which generation of the run at a --sync address a folder holds. Starting over or changing the run begins the next."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ class Mark:
     """A digest. None stands for whatever run the folder is opened for."""
     restored: str | None = None
     damaged: list[str] = field(default_factory=list)
-    """Saves that do not count."""
+    """Uploads that were found damaged, and are ignored."""
 
     @classmethod
     def of(cls, folder: RunFolder, address: str) -> "Mark | None":
@@ -36,7 +36,7 @@ def identity_digest(folder: RunFolder) -> str:
 
 
 def offer(folder: RunFolder, mark: Mark) -> None:
-    """What the folder becomes if it has no mark once it is opened."""
+    """Leaves the mark that `stamp` uses if the folder has none once it is opened."""
     (folder.path / SYNC_WORK).mkdir(exist_ok=True)
     mark.write(RunFolder(folder.path / SYNC_WORK))
 

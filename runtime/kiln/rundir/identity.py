@@ -21,8 +21,8 @@ _BINDING = [
     "objective",
     *(name for name, it in DECLARATIONS.items() if it.group in (OPTIMIZATION, IMAGES, TEXT) and name not in _LENGTH),
 ]
-"""Paths are not among them, since the data itself is compared; nor is the plan, which must suit each machine."""
-_OF_TRAINING_ALONE = {
+"""The settings that must match. Not paths, since the data itself is compared; nor the plan, which varies."""
+_TRAINING_ONLY = {
     *map(flag_of, ("batch_size", "lr", "weight_decay", "warmup", "warmup_steps", "schedule", "clip", "patience")),
     *map(flag_of, ("keep", "deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
 }
@@ -37,10 +37,10 @@ def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict
 
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """A longer run is no difference. What an older version did not record cannot be compared."""
+    """Extending a run is not a difference. What an older version did not record cannot be compared."""
     before = _ADDED | earlier["facts"] if earlier.get("facts") else {}
     if str(before.get("classes")) == re.sub(r"(?<=\d),(?=\d)", ".", str(now["facts"].get("classes"))):
-        before.pop("classes", None)  # the first release spelt the label 1,500 as 1.500
+        before.pop("classes", None)  # the first release spelled the label 1,500 as 1.500
     found = [
         _change(name, before[name], value) for name, value in now["facts"].items() if before.get(name, value) != value
     ]
@@ -51,16 +51,16 @@ def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def has_same_scoring(earlier: dict[str, Any], now: dict[str, Any]) -> bool:
     """Whether the same weights would still get the same validation scores."""
-    facts = {name: value for name, value in now["facts"].items() if name not in _OF_TRAINING_ALONE}
+    facts = {name: value for name, value in now["facts"].items() if name not in _TRAINING_ONLY}
     return bool(earlier) and not differences(earlier, {"facts": facts, "steps": earlier.get("steps", 0)})
 
 
 def require_alike(identities: list[dict[str, Any]]) -> None:
-    """Of all ranks."""
+    """Checks that all ranks have the same identity."""
     for rank, identity in enumerate(identities):
         if found := differences(identities[0], identity) or differences(identity, identities[0]):
-            cause = f"rank {rank} was given another run than rank 0: {'; '.join(found)}."
-            raise InputError(cause, "give every machine the same command and the same data.")
+            cause = f"rank {rank} was given a different run from rank 0: {'; '.join(found)}."
+            raise InputError(cause, "give every node the same command and the same data.")
 
 
 def _change(name: str, before: object, now: object) -> str:

@@ -1,4 +1,4 @@
-"""Decides what a start does with its folder: begin, resume, or say that the run is finished."""
+"""Decides from the run folder whether to start, to resume, or to report that the run is finished."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -44,21 +44,21 @@ def open_folder(
     """Call it with the folder claimed. A refusal leaves the folder as it was. `result` has the result's files."""
     store, earlier = CheckpointStore(folder.path / CHECKPOINTS), folder.read(IDENTITY)
     if "space" in folder.read(STUDY):
-        raise InputError(f"{folder.path} holds a study of kiln tune.", "give another --out.")
+        raise InputError(f"{folder.path} holds a study of kiln tune.", "use another --out.")
     require_free(folder.path, result)
-    opening = ResumeDecision()
+    decision = ResumeDecision()
     if own_paths(folder.path):
         changes = differences(earlier, identity) if earlier else [f"its {IDENTITY} is missing or damaged"]
         summary = folder.read(SUMMARY)
         is_done = summary.get("status") == "done"
-        # A run that came from a bucket and has not ended may be on its way to a checkpoint elsewhere.
+        # An unfinished run that was restored from a bucket may be about to write a checkpoint elsewhere.
         is_worth_keeping = bool(
             store.names() or folder.read(MODEL) or (folder.read(SYNC).get("restored") and not summary)
         )
         if fresh or (changes and not is_worth_keeping):
-            opening.events.append(Noted(message=f"the earlier run in this folder was moved to {folder.set_aside()}"))
+            decision.events.append(Noted(message=f"the earlier run in this folder was moved to {folder.set_aside()}"))
         elif changes and not allow_changes:
-            fix = "undo the change; or add --fresh to start over, which keeps that run aside; or give another --out"
+            fix = "undo the change; or add --fresh to start over, which moves that run aside; or use another --out"
             fix += " and --sync." if settings.sync else "."
             raise InputError(f"{folder.path} holds a different run: {'; '.join(changes)}.", fix)
         elif is_done and not changes and earlier.get("steps") == identity["steps"] and folder.has_result():
@@ -66,12 +66,14 @@ def open_folder(
         else:
             _require_position(store, earlier, identity)
             _require_class_numbers(earlier, identity)
-            if changes and (newest := next(store.whole(store.names(), opening.events.append), None)):
+            if changes and (newest := next(store.whole(store.names(), decision.events.append), None)):
                 require_fitting(store.read(newest))
-            opening = _resume(folder, store, opening.events, keeps_scores=has_same_scoring(earlier, identity))
-            opening.events.extend(Noted(message=f"going on although {change}") for change in changes)
+            decision = _resume(folder, store, decision.events, keeps_scores=has_same_scoring(earlier, identity))
+            decision.events.extend(Noted(message=f"resuming although {change}") for change in changes)
             if is_done and changes and store.newest_step() == identity["steps"]:
-                opening.events.append(Warned(cause=_NO_STEP_LEFT, fix="add more --epochs, or start over with --fresh."))
+                decision.events.append(
+                    Warned(cause=_NO_STEP_LEFT, fix="add more --epochs, or start over with --fresh.")
+                )
     folder.record()
     folder.write_json(SETTINGS, without_secrets(settings))
     folder.write_json(IDENTITY, identity)
@@ -79,15 +81,15 @@ def open_folder(
     if is_run_folder(folder.path / DRY_RUN):
         with suppress(OSError):
             delete_job(folder.path / DRY_RUN)
-    return opening
+    return decision
 
 
 def _require_position(store: CheckpointStore, earlier: dict[str, Any], now: dict[str, Any]) -> None:
-    """--allow-changes cannot allow what takes the meaning from the checkpoint's step."""
+    """Even with --allow-changes, the checkpoint's step must still be the same position in the data."""
     step, size = store.newest_step(), now["facts"]["--batch-size"]
     if step > now["steps"] or earlier.get("facts", {}).get("--batch-size", size) != size:
-        cause = f"step {step:,} of the earlier run has no place in one of {now['steps']:,} steps of {size} samples."
-        raise InputError(cause, "keep its --batch-size and at least its length, or start over with --fresh.")
+        cause = f"cannot resume from step {step:,} in a run of {now['steps']:,} steps with batch size {size}."
+        raise InputError(cause, "keep its --batch-size and at least as many steps, or start over with --fresh.")
 
 
 def _require_class_numbers(earlier: dict[str, Any], now: dict[str, Any]) -> None:
@@ -100,14 +102,14 @@ def _require_class_numbers(earlier: dict[str, Any], now: dict[str, Any]) -> None
 def _resume(folder: RunFolder, store: CheckpointStore, events: list[Event], *, keeps_scores: bool) -> ResumeDecision:
     name = next(store.whole(store.names(), events.append), None)
     if name is None and folder.read(MODEL):
-        cause = f"{folder.path} holds a trained model, and no whole checkpoint to go on from."
-        raise InputError(cause, "add --fresh to start over, which keeps that run aside.")
+        cause = f"{folder.path} holds a trained model, but no intact checkpoint to resume from."
+        raise InputError(cause, "add --fresh to start over, which moves that run aside.")
     if name and not keeps_scores:
         whole = list(store.whole(store.names(), events.append))
         for each in {each.removesuffix("-validated"): each for each in whole}.values():
             store.replace(_without_scores(store.read(each)))
         name = store.names()[0]
-        events.append(Noted(message="the earlier scores do not hold after this change, and no longer count"))
+        events.append(Noted(message="after this change, the earlier validation scores no longer count"))
     snapshot = store.read(name) if name else None
     step, offset = (snapshot.step, snapshot.state["events_bytes"]) if snapshot else (0, 0)
     tail = rewind(folder.path / EVENTS, offset, step)

@@ -1,4 +1,4 @@
-"""Takes the event file back to a checkpoint. Imports no torch."""
+"""Rewinds the event file to a checkpoint. Imports no torch."""
 
 import json
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ _DONE_AGAIN = {Stepped.name, Validated.name, Skipped.name}
 class Tail:
     last_step: int
     ended: bool
-    """Whether the last start lived to say how it ended."""
+    """Whether the last start logged its end event."""
 
 
 def rewind(path: Path, offset: int, step: int) -> Tail:
-    """Drops the work that was logged after the checkpoint, so that each step stands once. The history stays."""
+    """Drops the steps that were logged after the checkpoint, so that each appears once. Other events stay."""
     kept: list[bytes] = []
     ended = False
     path.touch()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 STOP = ".stop"
 _POLL_SECONDS = 0.5
-# A command and its run both listen, and a second signal would break into the first one's ending.
+# A command and its run both listen, and a second signal would interrupt the handling of the first.
 _passing_on, _passed_on = threading.Lock(), threading.Event()
 
 

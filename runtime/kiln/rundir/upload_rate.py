@@ -1,4 +1,4 @@
-"""How quickly a run's checkpoints reach its bucket, so that --time-limit can keep time back for the last."""
+"""How quickly a run's checkpoints reach its bucket, so that --time-limit can reserve time for the last upload."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from kiln.settings.value_types import seconds_of
 _PACE = "pace.json"
 _UPLOADS_AT_A_STOP = 3
 """One that is under way, the newest checkpoint and the best."""
-_SECONDS_BETWEEN_LOOKS = 1
+_POLL_SECONDS = 1
 
 
 def record_upload_rate(folder: RunFolder, sent_bytes: int, seconds: float) -> None:
@@ -37,11 +37,11 @@ class UploadTime:
 
     def seconds(self, checkpoint_bytes: int) -> float:
         """0 until it is measured. At most half the limit, or on a slow link a run would hardly train."""
-        if time.monotonic() - self._looked > _SECONDS_BETWEEN_LOOKS:
+        if time.monotonic() - self._looked > _POLL_SECONDS:
             self._seconds_a_byte, self._looked = self._work.read(_PACE).get("seconds_a_byte", 0), time.monotonic()
         needed = _UPLOADS_AT_A_STOP * checkpoint_bytes * self._seconds_a_byte
         if needed > self._limit / 2 and not self._has_warned:
             self._has_warned = True
-            cause = f"the last uploads may take {needed:,.0f} s on this link, and end after --time-limit."
-            self._tell(Warned(cause=cause, fix=f"give a limit of {2 * needed:,.0f}s or more, or a nearer bucket."))
+            cause = f"the last uploads may take {needed:,.0f} s on this connection, and finish after --time-limit."
+            self._tell(Warned(cause=cause, fix=f"set a limit of {2 * needed:,.0f}s or more, or use a closer bucket."))
         return min(needed, self._limit / 2)

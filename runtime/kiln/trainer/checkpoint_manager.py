@@ -1,4 +1,4 @@
-"""Takes a run's checkpoints, and puts one back."""
+"""Saves and restores a run's checkpoints."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -30,7 +30,7 @@ class CheckpointManager:
         self.size = state.checkpoint_bytes(engine.model, frozen=self._frozen)
 
     def require_healthy(self) -> None:
-        """Waits for the device. What has diverged is never saved."""
+        """Waits for the device. Raises if training has diverged, so that such a state is never saved."""
         self._log.catch_up()
         precision = self._engine.device.plan.precision.value
         if self._log.diverged_at:
@@ -41,33 +41,33 @@ class CheckpointManager:
             raise diverged(self._log.state.steps, sign, precision)
 
     def save(self, score: list[float] | None = None) -> None:
-        """Returns when the state is copied; the writing goes on."""
-        progress, engine = self._log.state, self._engine
-        if self._taken == (progress.steps, progress.validated_step):
+        """Returns when the state is copied; it is written in the background."""
+        train_state, engine = self._log.state, self._engine
+        if self._taken == (train_state.steps, train_state.validated_step):
             return
         self.require_healthy()
-        self._taken = (progress.steps, progress.validated_step)
+        self._taken = (train_state.steps, train_state.validated_step)
         engine.strategy.run_on_rank_zero(self.writer.wait)  # a slow disk must not look like a hung peer
         if engine.strategy.is_global_zero or engine.strategy.sharded:
             weights, optimizer = self._state()
         if engine.strategy.is_global_zero:
             tensors: dict[str, Tensor] = {}
             document = {
-                "progress": pack(asdict(progress), {}),
+                "progress": pack(asdict(train_state), {}),
                 "optimizer": pack(optimizer, tensors),
                 "scaler": engine.scaler.state_dict(),
                 "load": asdict(engine.micro_batch),
                 **self._notes(),
             }
             files = {"model": weights, "optimizer": tensors}
-            self.writer.begin(Checkpoint(step=progress.steps, tensors=files, state=document, score=score))
+            self.writer.begin(Checkpoint(step=train_state.steps, tensors=files, state=document, score=score))
         if engine.strategy.world_size > 1:
             engine.strategy.all_gather(None, patient=True)
 
     def save_to_stop(self) -> None:
         self.writer.wait()
         if self._engine.strategy.run_on_rank_zero(lambda: self.writer.saved_step != self._log.state.steps):
-            self._taken = (-1, -1)  # its writing has failed
+            self._taken = (-1, -1)  # the write failed, so save again
         self.save()
         self._engine.strategy.run_on_rank_zero(self.writer.require_saved)
 

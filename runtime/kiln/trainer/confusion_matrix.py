@@ -1,4 +1,4 @@
-"""What a classifier made of each validation sample."""
+"""The confusion matrix of a validation, and its most confident mistakes."""
 
 from collections import Counter
 from typing import Any
@@ -43,8 +43,8 @@ class ConfusionMatrix:
             for at in wrong[np.argsort(-rows[wrong, 2], kind="stable")[:_WORST]]
             for label, predicted, confidence in [rows[at].tolist()]
         ]
-        everyones = strategy.all_gather((pairs, worst))
-        pairs = sum((own for own, _ in everyones), Counter())
-        worst = sorted((each for _, own in everyones for each in own), key=lambda each: -each["confidence"])
+        gathered = strategy.all_gather((pairs, worst))
+        pairs = sum((own for own, _ in gathered), Counter())
+        worst = sorted((each for _, own in gathered for each in own), key=lambda each: -each["confidence"])
         cells = [[*pair, count] for pair, count in sorted(pairs.items())]
         return {"confusion": cells, "worst": worst[:_WORST]} if cells else None

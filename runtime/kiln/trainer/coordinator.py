@@ -1,4 +1,4 @@
-"""What the ranks settle before each batch: its whole weight, and whether to save or to stop."""
+"""What the ranks agree on before each batch: its total weight, and whether to save a checkpoint or stop."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,8 +15,8 @@ from kiln.trainer.stop_signals import Paused, Stop, Stopped
 from kiln.utils.heartbeat import heartbeat
 
 
-class _View(NamedTuple):
-    """One rank's."""
+class _RankStatus(NamedTuple):
+    """What one rank contributes to the decision."""
 
     weight: float
     samples: float
@@ -40,7 +40,7 @@ class StepCoordinator:
     ) -> None:
         """`seconds_to_upload` takes a checkpoint's size, and gives 0 until one has been sent."""
         self.should_checkpoint = False
-        """After the coming step."""
+        """Whether to save a checkpoint after the next step."""
         self._strategy, self._log, self._checkpointer, self._stop = engine.strategy, log, checkpointer, stop
         self._max_skipped, self._seconds_to_upload = max_skipped, seconds_to_upload
         self._first_step = log.state.steps + 1
@@ -52,25 +52,25 @@ class StepCoordinator:
         """The batch with the totals of all ranks. If the run is to stop, it saves and raises."""
         heartbeat()
         self._checkpointer.writer.poll()
-        views = [_View(*numbers) for numbers in self._strategy.all_gather_numbers(self._own_view(batch))]
-        most = _View(*map(max, zip(*views, strict=True)))
-        if most.diverged:
+        statuses = [_RankStatus(*numbers) for numbers in self._strategy.all_gather_numbers(self._own_status(batch))]
+        highest = _RankStatus(*map(max, zip(*statuses, strict=True)))
+        if highest.diverged:
             self._checkpointer.require_healthy()
-        if most.signal or most.out_of_time:
+        if highest.signal or highest.out_of_time:
             self._checkpointer.save_to_stop()
-            raise Stopped(int(most.signal)) if most.signal else Paused()
-        if most.unreadable:
+            raise Stopped(int(highest.signal)) if highest.signal else Paused()
+        if highest.unreadable:
             self._note_unreadable(batch)
-        self.should_checkpoint = bool(views[0].should_checkpoint)
-        weight, samples = sum(view.weight for view in views), sum(view.samples for view in views)
+        self.should_checkpoint = bool(statuses[0].should_checkpoint)
+        weight, samples = sum(status.weight for status in statuses), sum(status.samples for status in statuses)
         return replace(batch, total_weight=weight, samples=int(samples))
 
-    def _own_view(self, batch: Batch) -> _View:
+    def _own_status(self, batch: Batch) -> _RankStatus:
         log = self._log
         needed = self._checkpointer.writer.seconds_to_stop(max(log.step_seconds, default=0), self._checkpointer.size)
         upload = self._seconds_to_upload(self._checkpointer.size) if self._seconds_to_upload else None
-        tries_link = upload == 0 and log.state.steps + 1 == self._first_step
-        return _View(
+        measures_upload = upload == 0 and log.state.steps + 1 == self._first_step
+        return _RankStatus(
             weight=batch.total_weight,
             samples=batch.samples,
             unreadable=len(batch.unreadable),
@@ -80,12 +80,12 @@ class StepCoordinator:
             out_of_time=self._strategy.is_global_zero
             and bool(log.step_seconds)
             and self._stop.is_within(needed + (upload or 0)),
-            should_checkpoint=tries_link or self._checkpointer.writer.is_due(log.state.steps + 1),
+            should_checkpoint=measures_upload or self._checkpointer.writer.is_due(log.state.steps + 1),
         )
 
     def _note_unreadable(self, batch: Batch) -> None:
-        everyones = tuple(sample for samples in self._strategy.all_gather(batch.unreadable) for sample in samples)
-        self._log.note_unreadable(replace(batch, unreadable=everyones))
+        gathered = tuple(sample for samples in self._strategy.all_gather(batch.unreadable) for sample in samples)
+        self._log.note_unreadable(replace(batch, unreadable=gathered))
         unreadable = self._log.state.unreadable
         skipped, example = self._skipped_before + len(unreadable), Unreadable(*next(iter(unreadable.items())))
         try:

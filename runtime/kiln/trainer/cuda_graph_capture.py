@@ -15,10 +15,10 @@ _never_freed: list[object] = []
 
 class Capture(Protocol):
     def warm_up(self, step: Callable[[], None]) -> None:
-        """Does the step."""
+        """Runs the step."""
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        """Does not do the step. Calling the result does."""
+        """Records the step without running it, and returns a function that replays it."""
 
 
 class NoCapture:
@@ -68,7 +68,7 @@ def capture_on(device: torch.device) -> Capture:
 
 
 def _fatal_on_error(graph: object, call: Callable[[], None]) -> None:
-    """After such a failure, torch's generator and allocator may go on as if the capture had not ended."""
+    """After such a failure, torch's generator and allocator may behave as if the capture had not ended."""
     try:
         call()
     except Exception as error:

@@ -32,7 +32,7 @@ class CudaGraphStep:
 
     def __init__(self, engine: "Engine") -> None:
         self.failure: str | None = None
-        """Why no more is captured."""
+        """Why capturing has stopped."""
         self.capture = capture_on(engine.device.target)
         self._engine: Engine = weakref.proxy(engine)  # a cycle would keep a trial's GPU memory
         self._graphs: dict[object, _Graph] = {}
@@ -92,7 +92,7 @@ class CudaGraphStep:
 
     @contextmanager
     def _overriding_param_groups(self, key: str, values: list[Tensor] | list[bool]) -> Iterator[None]:
-        """Only meanwhile, since a checkpoint holds the groups."""
+        """Temporary, since checkpoints store the parameter groups."""
         groups = self._engine.optimizer.param_groups
         before = [dict(group) for group in groups]
         for group, value in zip(groups, values, strict=True):

@@ -23,7 +23,7 @@ def autocast(target: torch.device, variant: Variant) -> AbstractContextManager[A
 
 
 def peak_memory_bytes() -> int:
-    """Of the card if one is in use, and else of this process."""
+    """Peak GPU memory if a GPU is in use, or else this process's peak RSS."""
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -90,7 +90,7 @@ class Device:
         """Called on the loader's thread."""
         if not self.plan.pin_memory.value:
             return batch
-        self._backend.set_device(self.target)  # or a new thread would open a context on card 0
+        self._backend.set_device(self.target)  # or a new thread would open a context on GPU 0
         if (new := batch.new_samples) and new.content is not None:
             batch = replace(batch, new_samples=replace(new, content=new.content.pin_memory()))
         return batch.map(Tensor.pin_memory)
@@ -126,7 +126,7 @@ class Device:
 
 
 class AsyncScalar:
-    """A number on its way from the device."""
+    """A scalar that is being copied from the device without blocking."""
 
     def __init__(self, copy: Tensor, copied: Any) -> None:
         self._copy = copy

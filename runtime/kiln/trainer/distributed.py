@@ -1,4 +1,4 @@
-"""A team of several ranks, on torch.distributed."""
+"""Multi-GPU and multi-node training with DDP or FSDP2, on torch.distributed."""
 
 import atexit
 import os
@@ -32,102 +32,102 @@ _joined: list[Strategy] = []
 
 
 def init_strategy(settings: Settings | None = None) -> Strategy:
-    """A process joins once."""
+    """A process joins the process group only once."""
     if world_size() == 1:
         return Strategy()
     if not _joined:
-        with _watching():
+        with _detecting_lost_peers():
             _joined.append(DistributedStrategy(settings or Settings()))
     return _joined[0]
 
 
 class DistributedStrategy(Strategy):
-    """Decisions go over gloo on every device, so that they never wait for the card."""
+    """Control messages always go over Gloo, so that they never wait for the GPU."""
 
     def __init__(self, settings: Settings) -> None:
-        patience, self._timeout = (
+        join_timeout, self._timeout = (
             timedelta(seconds=seconds_of(time)) for time in (settings.join_timeout, settings.peer_timeout)
         )
         if not dist.is_initialized():
             # torchrun keeps its store across its own restarts, and the last attempt's addresses are still in it.
-            store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+            store, rank, size = next(dist.rendezvous("env://", timeout=join_timeout))
             store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
-            atexit.register(_leave)
+            dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=join_timeout)
+            atexit.register(_destroy_process_group)
         self.rank, self.world_size, self.sharded = dist.get_rank(), dist.get_world_size(), settings.shard
         self._deterministic = settings.deterministic
-        self._patient: Any = dist.new_group(backend="gloo", timeout=patience)
-        self._quick: Any = dist.new_group(backend="gloo", timeout=self._timeout)
-        self._maths: Any = self._quick
+        self._long_timeout_group: Any = dist.new_group(backend="gloo", timeout=join_timeout)
+        self._control_group: Any = dist.new_group(backend="gloo", timeout=self._timeout)
+        self._compute_group: Any = self._control_group
 
     def all_gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
         table = torch.zeros(self.world_size, len(numbers), dtype=torch.float64)
         table[self.rank] = torch.tensor(numbers, dtype=torch.float64)
-        dist.all_reduce(table, group=self._quick)
+        dist.all_reduce(table, group=self._control_group)
         return table.tolist()
 
     def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
         values = [value] * self.world_size
-        dist.all_gather_object(values, value, group=self._patient if patient else self._quick)
+        dist.all_gather_object(values, value, group=self._long_timeout_group if patient else self._control_group)
         return values
 
     def _broadcast(self, value: Value) -> Value:
         box = [value]
-        dist.broadcast_object_list(box, src=0, group=self._patient)
+        dist.broadcast_object_list(box, src=0, group=self._long_timeout_group)
         return value if self.is_global_zero else box[0]
 
     def all_reduce_mean(self, scalar: Tensor) -> Tensor:
-        dist.all_reduce(scalar, group=self._maths)
+        dist.all_reduce(scalar, group=self._compute_group)
         return scalar / self.world_size
 
     def setup_model(self, model: nn.Module, device: Device, variant: Variant, *, skips_parameters: bool) -> nn.Module:
-        on_card = device.target.type == "cuda"
-        if on_card and self._maths is self._quick:
-            self._maths = dist.new_group(backend="nccl", timeout=self._timeout)
+        on_gpu = device.target.type == "cuda"
+        if on_gpu and self._compute_group is self._control_group:
+            self._compute_group = dist.new_group(backend="nccl", timeout=self._timeout)
         if self.sharded:
             return self._shard(model, device)
         return DistributedDataParallel(
             device.place(model, variant),
-            device_ids=[device.target] if on_card else None,
-            process_group=self._maths,
+            device_ids=[device.target] if on_gpu else None,
+            process_group=self._compute_group,
             gradient_as_bucket_view=True,
             # This also keeps DDP from rebuilding its buckets after a first step, which would change the order of sums.
             find_unused_parameters=skips_parameters or self._deterministic,
         )
 
-    def gradient_sync(self, spread: nn.Module, *, now: bool) -> AbstractContextManager[None]:
-        # Shards exchange every time, since keeping whole gradients would undo the saving.
-        return spread.no_sync() if isinstance(spread, DistributedDataParallel) and not now else nullcontext()
+    def gradient_sync(self, wrapped: nn.Module, *, now: bool) -> AbstractContextManager[None]:
+        # FSDP reduces after every micro-batch, since keeping unsharded gradients would undo its memory saving.
+        return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) and not now else nullcontext()
 
     def broadcast_buffers(self, model: nn.Module) -> None:
         for buffer in model.buffers():
             copy = buffer.contiguous()
-            dist.broadcast(copy, src=0, group=self._maths)
+            dist.broadcast(copy, src=0, group=self._compute_group)
             buffer.copy_(copy)
 
     def detecting_lost_peers(self) -> AbstractContextManager[None]:
-        return _watching()
+        return _detecting_lost_peers()
 
     def _shard(self, model: nn.Module, device: Device) -> nn.Module:
         from torch.distributed.device_mesh import DeviceMesh
         from torch.distributed.fsdp import fully_shard
 
-        mesh = DeviceMesh.from_group(self._maths, device.target.type)
+        mesh = DeviceMesh.from_group(self._compute_group, device.target.type)
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for block in blocks_of(model):
-            if all(uses[id(weight)] == 1 for weight in block.parameters()):  # tied weights belong to the whole
+            if all(uses[id(weight)] == 1 for weight in block.parameters()):  # tied weights stay with the root
                 fully_shard(block, mesh=mesh)
         fully_shard(model, mesh=mesh)
         return model
 
 
-def _leave() -> None:
+def _destroy_process_group() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 @contextmanager
-def _watching() -> Iterator[None]:
+def _detecting_lost_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -135,7 +135,7 @@ def _watching() -> Iterator[None]:
         is_torchs = isinstance(error, dist.DistError) or raised_in.endswith("distributed_c10d.py")
         if is_out_of_memory(error) or not (is_torchs or _FROM_A_COLLECTIVE.search(str(error))):
             raise
-        said = re.sub(r"^\[.*?\] ", "", str(error).strip().splitlines()[0]).partition(". ")[0]
-        how = "has been silent for too long" if re.search("timed out|timeout", said.lower()) else "cannot be reached"
-        fix = "run the same command again: it goes on from its checkpoint."
-        raise PeerLost(f"another rank {how} ({said[:200]}).", fix) from None
+        message = re.sub(r"^\[.*?\] ", "", str(error).strip().splitlines()[0]).partition(". ")[0]
+        how = "has been silent for too long" if re.search("timed out|timeout", message.lower()) else "cannot be reached"
+        fix = "run the same command again: it resumes from its last checkpoint."
+        raise PeerLost(f"another rank {how} ({message[:200]}).", fix) from None

@@ -1,4 +1,4 @@
-"""A dry run: a short course through every part of a run, and an estimate of the whole."""
+"""A dry run: a few steps that exercise every part of a run, and an estimate of the full run's time."""
 
 from dataclasses import replace
 
@@ -23,19 +23,19 @@ def estimates(
     schedule: TrainSchedule, short: TrainSchedule, log: MetricsLogger, val_samples: int, plan: Plan, *, set_up: float
 ) -> dict[str, object]:
     timed = range(max(min(_WARM_STEPS, short.steps - 1), short.steps - len(log.step_seconds)), short.steps)
-    a_step = float(np.mean(list(log.step_seconds)[-len(timed) :]))
+    per_step = float(np.mean(list(log.step_seconds)[-len(timed) :]))
     of_whole_run = {}
     if plan.data_on_device.value:  # these steps waited for decoding, as only those of the first epoch will
         waited = float(np.mean(list(log.wait_seconds)[-len(timed) :]))
-        a_wait = waited * min(1, schedule.sampler.steps_per_epoch / schedule.steps)
-        a_step += a_wait - waited
-        of_whole_run["limit"] = bottleneck_of(plan, a_wait / a_step)
+        wait_per_step = waited * min(1, schedule.sampler.steps_per_epoch / schedule.steps)
+        per_step += wait_per_step - waited
+        of_whole_run["limit"] = bottleneck_of(plan, wait_per_step / per_step)
     if (lengths := schedule.sampler.lengths) is not None:  # these few batches may have been short ones, or long
-        a_step *= lengths.mean() / np.mean([lengths[schedule.sampler.batch_indexes(step).indexes] for step in timed])
+        per_step *= lengths.mean() / np.mean([lengths[schedule.sampler.batch_indexes(step).indexes] for step in timed])
     batches = -(-val_samples // schedule.sampler.batch_size)
-    a_validation = log.validation_seconds * batches / max(1, len(range(0, batches, short.val_stride)))
+    per_validation = log.validation_seconds * batches / max(1, len(range(0, batches, short.val_stride)))
     return {
-        "samples_per_second": round(schedule.sampler.batch_size / a_step, 2),
-        "estimated_seconds": round(set_up + schedule.steps * a_step + schedule.epochs * a_validation, 1),
+        "samples_per_second": round(schedule.sampler.batch_size / per_step, 2),
+        "estimated_seconds": round(set_up + schedule.steps * per_step + schedule.epochs * per_validation, 1),
         **of_whole_run,
     }

@@ -1,4 +1,4 @@
-"""A model on its device with its optimiser: one training step, or the scores of one batch."""
+"""A model on its device with its optimizer: one training step, or one evaluation step."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 class Engine:
     micro_batch: MicroBatchConfig
     predictions: list[Tensor]
-    """On the batch that was last scored, if the task classifies."""
+    """For the last evaluated batch, if the task is a classifier."""
 
     def __init__(
         self,
@@ -53,14 +53,14 @@ class Engine:
         self.on_out_of_memory: Callable[[Exception], None] = lambda error: None
         self.has_freed_images = False
         self._is_updating = False
-        self._take_on(load or device.plan.load)
-        self._spread = self.strategy.setup_model(model, device, variant, skips_parameters=task.skips_parameters)
+        self._use_micro_batch(load or device.plan.load)
+        self._wrapped = self.strategy.setup_model(model, device, variant, skips_parameters=task.skips_parameters)
         self._compiled = self._compile()
         fused = device.plan.fused_optimizer.value
         self.optimizer = task.build_optimizer(model, lr=lr, weight_decay=weight_decay, fused=fused)
         self.scaler = device.scaler(variant)
-        # A task's own optimiser may give its groups different rates.
-        self._lr_shares = [group["lr"] / lr for group in self.optimizer.param_groups]
+        # A task's own optimizer may give its parameter groups different learning rates.
+        self._lr_scales = [group["lr"] / lr for group in self.optimizer.param_groups]
         self.graph_step = CudaGraphStep(self) if variant.cuda_graphs else None
         model.train()
 
@@ -71,10 +71,10 @@ class Engine:
         """
         if not batch.total_weight:
             return torch.zeros((), device=self.device.target)
-        rates = [lr * share for share in self._lr_shares]
+        rates = [lr * scale for scale in self._lr_scales]
         for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
-        return self.strategy.all_reduce_mean(self._within_memory(partial(self._step, rates), batch))
+        return self.strategy.all_reduce_mean(self._retrying_on_oom(partial(self._step, rates), batch))
 
     def _step(self, rates: list[float], batch: Batch) -> Tensor:
         if self.graph_step:
@@ -102,7 +102,7 @@ class Engine:
 
     @contextmanager
     def _micro_batch_context(self, is_last: bool) -> Iterator[None]:
-        with self.strategy.gradient_sync(self._spread, now=is_last), self._compiled.installed():
+        with self.strategy.gradient_sync(self._wrapped, now=is_last), self._compiled.installed():
             yield
 
     def optimizer_step(self) -> None:
@@ -117,7 +117,7 @@ class Engine:
 
     def eval_step(self, batch: Batch) -> Tensors:
         """Weighted sums of the loss and of each metric. Eager: a second compilation would not pay."""
-        return self._within_memory(self._eval_step, batch)
+        return self._retrying_on_oom(self._eval_step, batch)
 
     @torch.no_grad()
     def _eval_step(self, batch: Batch) -> Tensors:
@@ -132,32 +132,32 @@ class Engine:
                 self.predictions.append(predictions_of(*scored))
         return sums
 
-    def _within_memory(self, work: Callable[[Batch], Result], batch: Batch) -> Result:
+    def _retrying_on_oom(self, work: Callable[[Batch], Result], batch: Batch) -> Result:
         while True:
             try:
                 return work(batch)
             except (RuntimeError, MemoryError) as error:
-                # Half an update cannot be done again.
+                # A partly applied update cannot be retried.
                 if not is_out_of_memory(error) or self._is_updating:
                     raise
-                lighter = self.micro_batch if self._free_memory() else self._lighter_load(len(batch))
-                if lighter is None:
+                smaller = self.micro_batch if self._free_memory() else self._smaller_micro_batch(len(batch))
+                if smaller is None:
                     raise
                 self.on_out_of_memory(error)
                 if self.strategy.world_size > 1:  # the others wait in a collective, and cannot be told
                     beside, then = (
-                        (" beside the images", "without them")
-                        if lighter == self.micro_batch
-                        else ("", f"with {lighter}")
+                        (" and the images on the device", "without them")
+                        if smaller == self.micro_batch
+                        else ("", f"with {smaller}")
                     )
                     cause = f"memory ran out on rank {self.strategy.rank}, with {self.micro_batch}{beside}."
-                    self.micro_batch = lighter
-                    raise MemoryRanOut(cause, f"run the same command again: it goes on {then}.") from None
-            # Only out here has the failed attempt let go of its tensors.
+                    self.micro_batch = smaller
+                    raise MemoryRanOut(cause, f"run the same command again: it resumes {then}.") from None
+            # The failed attempt's tensors are released only outside the except block.
             self.optimizer.zero_grad()
             self.device.release_cache()
-            if lighter != self.micro_batch:
-                self._take_on(lighter)
+            if smaller != self.micro_batch:
+                self._use_micro_batch(smaller)
                 self._compiled = self._compile()
 
     def _free_memory(self) -> bool:
@@ -170,14 +170,14 @@ class Engine:
             self.has_freed_images = True
         return bool(held)
 
-    def _lighter_load(self, samples: int) -> MicroBatchConfig | None:
+    def _smaller_micro_batch(self, samples: int) -> MicroBatchConfig | None:
         at_once = min(samples, self.micro_batch.samples)
         if at_once > 1:
             return MicroBatchConfig(-(-at_once // 2), self.micro_batch.checkpointing)
         may_checkpoint = not self.micro_batch.checkpointing and self.device.plan.gradient_checkpointing.is_open
         return MicroBatchConfig(1, checkpointing=True) if may_checkpoint else None
 
-    def _take_on(self, load: MicroBatchConfig) -> None:
+    def _use_micro_batch(self, load: MicroBatchConfig) -> None:
         self.micro_batch = load
         if load.checkpointing:
             self.task.checkpoint_gradients(self.model)
@@ -185,7 +185,7 @@ class Engine:
     def _compile(self) -> CompiledParts:
         ragged = (lengths := lengths_of(self.task.train_set)) is not None and bool(np.ptp(lengths))
         mode = self.device.plan.compile_mode.value if self._variant.compile else None
-        return CompiledParts(self.task, self.model, self._spread, mode=mode, ragged=ragged)
+        return CompiledParts(self.task, self.model, self._wrapped, mode=mode, ragged=ragged)
 
     def _forward(
         self, model: nn.Module, loss: Callable[[Any, Tensors], Tensor], batch: Batch, tensors: Tensors

@@ -1,4 +1,4 @@
-"""Scores the model on the validation set, each sample once."""
+"""Evaluates the model on the validation set, each sample once."""
 
 import math
 from collections import Counter
@@ -31,12 +31,12 @@ def validate(
     weight, samples = 0.0, 0
     strategy.broadcast_buffers(engine.model)
     engine.model.eval()
-    (to_read, shares), confusion = (
+    (to_read, shards), confusion = (
         tee(shard_for_rank(draws, strategy.rank, strategy.world_size) for draws in steps),
         ConfusionMatrix(),
     )
     with closing(loader.batches(source, to_read)) as batches:
-        for batch, draws in zip(map(coordinator.before_step, batches), shares, strict=True):
+        for batch, draws in zip(map(coordinator.before_step, batches), shards, strict=True):
             sums = {name: sums.get(name, 0) + value for name, value in engine.eval_step(batch).items()}
             confusion.add(draws, batch.weights, engine.predictions)
             weight, samples = weight + batch.total_weight, samples + batch.samples
@@ -58,7 +58,7 @@ def validate(
 
 
 def score_of(metrics: dict[str, float], task: Task) -> list[float]:
-    """Higher is better. The loss settles ties."""
+    """Higher is better. The loss breaks ties."""
     direction, name = _goal_of(metrics, task)
     if name not in metrics or direction not in ("max", "min"):
         fix = f'set goal = ("max", NAME) or ("min", NAME), with one of: {", ".join(metrics)}.'

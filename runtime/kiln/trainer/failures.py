@@ -1,4 +1,4 @@
-"""Failures of training that the user can mend, put in the user's terms."""
+"""Turns training failures that the user can fix into a cause and a fix."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from kiln.system.checks.cuda_failures import explain_cuda_failure
 from kiln.system.machine import Machine
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|_ALLOC(ATION)?_FAILED")
-# What cuDNN says when no algorithm's workspace fits, and also when none suits the card.
+# What cuDNN says when no algorithm's workspace fits, and also when none suits the GPU.
 _NO_ALGORITHM = re.compile(r"Unable to find a valid cuDNN algorithm|unable to find an engine")
 _FROM_CUDA = re.compile(
     r"CUDA (\w+ )?error|CU[A-Z]+_STATUS_|cuDNN|Error \[CUDA\]|cudaGetDeviceCount|CUDA GPUs|NVIDIA driver"
@@ -21,7 +21,7 @@ _FROM_CUDA = re.compile(
 
 
 def masks_of(model: nn.Module) -> set[str]:
-    """The buffers that are infinite by design, such as attention masks. Ask before training."""
+    """The buffers that are infinite by design, such as attention masks. Call it before training."""
     return {name for name, buffer in model.named_buffers() if buffer.is_floating_point() and buffer.isinf().any()}
 
 
@@ -38,9 +38,9 @@ def not_finite_in(model: nn.Module, masks: set[str]) -> str | None:
 
 
 def diverged(step: int, sign: str, precision: str) -> KilnError:
-    fix = "lower --lr with --fresh, or go on from the last good checkpoint with --precision fp32."
+    fix = "lower --lr with --fresh, or resume from the last good checkpoint with --precision fp32."
     if precision == "fp32":
-        fix = "lower --lr or set --clip, with --fresh; if it comes back, look for NaN in the data and the loss."
+        fix = "lower --lr or set --max-grad-norm, with --fresh; if it recurs, look for NaN in the data and the loss."
     return KilnError(f"training diverged: at step {step} {sign}.", fix)
 
 
@@ -65,17 +65,19 @@ def needs_two_samples(error: Exception) -> bool:
 
 
 @contextmanager
-def explained(samples_at_once: Callable[[], int], machine: Machine) -> Iterator[None]:
+def explained(current_micro_batch_size: Callable[[], int], machine: Machine) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, MemoryError) as error:
-        micro_batch_size = samples_at_once()
-        smaller = f"add --micro-batch-size {micro_batch_size // 2}, which keeps the batch size."
+        micro_batch_size = current_micro_batch_size()
+        smaller = (
+            f"add --micro-batch-size {micro_batch_size // 2}, which keeps the batch size by gradient accumulation."
+        )
         use_less = smaller if micro_batch_size > 1 else "use a smaller --image-size, --max-length or model, or --lora."
         if is_out_of_memory(error):
-            raise KilnError(f"memory ran out with {micro_batch_size} samples at once.", use_less) from None
+            raise KilnError(f"memory ran out with a micro-batch size of {micro_batch_size}.", use_less) from None
         if _NO_ALGORITHM.search(str(error)):
-            cause = f"cuDNN found no algorithm for {micro_batch_size} samples at once, most likely for lack of memory."
+            cause = f"cuDNN found no algorithm for micro-batches of {micro_batch_size}, probably for lack of memory."
             raise KilnError(cause, f"{use_less} Failing that, try --precision fp32.") from None
         if needs_two_samples(error):
             cause = "this model's batch norm cannot train on one sample at a time at this image size."

@@ -49,8 +49,8 @@ def fit(
     folder = RunFolder(output_dir_of(settings) / DRY_RUN if settings.dry_run else output_dir_of(settings))
     schedule = make_schedule(task, settings)
     seed_globals(settings.seed)
-    # An earlier run is touched only once the data and the model have been found good.
-    attempt = Trainer(task, task.build_model(), schedule, folder, settings, machine, strategy, stop)
+    # An earlier run is touched only once the data and the model have loaded without error.
+    trainer = Trainer(task, task.build_model(), schedule, folder, settings, machine, strategy, stop)
 
     as_run = _as_run(settings, schedule)
     identity = identity_of(as_run, steps=schedule.steps, data=_data_of(task, settings))
@@ -66,14 +66,14 @@ def fit(
             if settings.dry_run:
                 require_free(output_dir_of(settings), result)  # what the real run would refuse
                 folder.remove(own_paths(folder.path))
-            # A restart must not start over again, unless --fresh never got to act.
+            # A restart must not start over again, unless --fresh has not been applied yet.
             fresh = settings.fresh and not (is_restart() and folder.read(FRESH).get("by") == command_id())
             opened = open_folder(
                 folder,
                 as_run,
                 identity,
                 result=result,
-                require_fitting=attempt.require_fitting,
+                require_fitting=trainer.require_fitting,
                 fresh=fresh,
                 allow_changes=settings.allow_changes,
             )
@@ -83,18 +83,18 @@ def fit(
                 stamp(folder, settings.sync)
             return opened
 
-        opening = strategy.run_on_rank_zero(begin)
+        decision = strategy.run_on_rank_zero(begin)
         stream = held.enter_context(closing(Stream(sinks if strategy.is_global_zero else [])))
-        if opening.finished:
+        if decision.finished:
             stream.emit(Noted(message="this run is finished; more --epochs extend it, and --fresh starts over"))
-            summary = attempt.billed(opening.finished, until_now=False)
+            summary = trainer.billed(decision.finished, until_now=False)
             if strategy.is_global_zero:
                 forward(stream, folder, settings, step=summary["steps"], has_work=False)
             stream.emit(Ended(summary=summary))
             return summary
         if strategy.is_global_zero:
             stream.add(EventFile(folder.path / EVENTS))
-            resumed = [event.step for event in opening.events if isinstance(event, Resumed)]
+            resumed = [event.step for event in decision.events if isinstance(event, Resumed)]
             forward(stream, folder, settings, step=max(resumed, default=0))
             stream.add(MisclassifiedFile(folder, task, keep=settings.keep))
         gpu_utilization = watch_machine(
@@ -102,13 +102,13 @@ def fit(
         )
         shared = is_shared(folder, strategy)
         if not shared:
-            opening.events.append(not_shared_warning(folder))
+            decision.events.append(not_shared_warning(folder))
 
         def read() -> Checkpoint | None:
-            return CheckpointStore(folder.path / CHECKPOINTS).read(opening.checkpoint) if opening.checkpoint else None
+            return CheckpointStore(folder.path / CHECKPOINTS).read(decision.checkpoint) if decision.checkpoint else None
 
-        return attempt.run(
-            read if shared else lambda: strategy.run_on_rank_zero(read), opening.events, stream, gpu_utilization
+        return trainer.run(
+            read if shared else lambda: strategy.run_on_rank_zero(read), decision.events, stream, gpu_utilization
         )
 
 
@@ -120,7 +120,7 @@ def _explaining_files(folder: RunFolder) -> Iterator[None]:
         is_ours = isinstance(error.filename, str | Path) and Path(error.filename).is_relative_to(folder.path)
         if not is_ours or error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
-        fix = f"see that {folder.path} is there and can be written; the same command goes on from its checkpoint."
+        fix = f"check that {folder.path} exists and is writable; the same command resumes from the last checkpoint."
         raise KilnError(f"cannot use {error.filename}: {error.strerror}.", fix) from None
 
 

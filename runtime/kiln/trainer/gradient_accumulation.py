@@ -31,7 +31,7 @@ def accumulate(
 def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
     if not isinstance(values, Tensor) or values.shape[:1] != weights.shape:
         given = f"the shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
-        cause = f"a task's loss and metrics give one value a sample, not {given} for {len(weights)} samples."
+        cause = f"a task's loss and metrics must give one value per sample, not {given} for {len(weights)} samples."
         raise InputError(cause, 'pass reduction="none" to the loss, and take no mean.')
     values = values.float()
     return ((values.flatten(1).mean(1) if values.ndim > 1 else values) * weights).sum()

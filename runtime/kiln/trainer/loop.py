@@ -41,7 +41,7 @@ def train(
         for step, batch in enumerate(log.timed(batches), start=state.steps + 1):
             if should_stop_early(state, schedule.patience):
                 return
-            # With a seed for each step, a checkpoint needs no generator's state, and holds on any device.
+            # With a seed for each step, a checkpoint needs no RNG state, and resumes on any device.
             device.seed(seed_from(_TRAINING, schedule.sampler.seed, step, strategy.rank))
             batch, lr = coordinator.before_step(batch), schedule.lr(step)
             loss = engine.step(batch, lr)

@@ -1,4 +1,4 @@
-"""Where the memory is, for a reader who has just run out of it."""
+"""Describes what holds the memory, for diagnosing an out-of-memory error."""
 
 import gc
 import warnings
@@ -15,7 +15,7 @@ _KINDS_SHOWN = 20
 
 
 def gpu_memory() -> GpuMemory | None:
-    """From the allocator's own books, so nothing waits for the card."""
+    """From the allocator's statistics, so nothing waits for the GPU."""
     if not torch.cuda.is_initialized() or not (stats := torch.cuda.memory_stats_as_nested_dict()):
         return None
     return GpuMemory(
@@ -35,10 +35,10 @@ def memory_summary(occasion: str) -> str:
         f"this process: {size(own_memory_bytes())}",
         f"shared memory: {size(usage.shm_bytes)} of {size(usage.shm_limit_bytes)}",
     ]
-    if card := gpu_memory():
-        lines.append(f"card: {size(card.allocated_bytes)} in tensors, {size(card.reserved_bytes)} reserved")
+    if gpu := gpu_memory():
+        lines.append(f"GPU: {size(gpu.allocated_bytes)} in tensors, {size(gpu.reserved_bytes)} reserved")
     lines += ["", "The largest tensors that Python holds. Many of one shape suggest a leak.", *_largest_tensors()]
-    return "\n".join([*lines, "", torch.cuda.memory_summary() if card else ""])
+    return "\n".join([*lines, "", torch.cuda.memory_summary() if gpu else ""])
 
 
 def _largest_tensors() -> list[str]:

@@ -16,21 +16,21 @@ from kiln.observe.stream import Stream
 from kiln.trainer.device import AsyncScalar, Device
 from kiln.trainer.early_stopping import record_score
 
-_MOST_STEPS_AHEAD = 8
+_MAX_STEPS_AHEAD = 8
 """Graphs are queued far faster than they run, and a stop has to wait for all that is queued."""
 
 
 class MetricsLogger:
-    def __init__(self, stream: Stream, progress: TrainState | None = None) -> None:
+    def __init__(self, stream: Stream, state: TrainState | None = None) -> None:
         self.stream = stream
-        self.state = progress or TrainState()
+        self.state = state or TrainState()
         self.diverged_at = 0
         """The first step whose loss was not finite."""
         self.step_seconds: deque[float] = deque(maxlen=64)
         self.wait_seconds: deque[float] = deque(maxlen=64)
-        """The part of each of those in which the loop had no batch."""
+        """How long each of those steps waited for data."""
         self.validation_seconds = 0.0
-        self._arriving: deque[tuple[Stepped, AsyncScalar]] = deque()
+        self._pending: deque[tuple[Stepped, AsyncScalar]] = deque()
         self._last_wait = 0.0
         self._since = time.perf_counter()
 
@@ -50,16 +50,16 @@ class MetricsLogger:
         step, wait = self.state.steps, round(self._last_wait, 6)
         event = Stepped(step=step, epoch=epoch, loss=0, lr=lr, samples=batch.samples, data_wait_seconds=wait)
         if batch.total_weight:
-            self._arriving.append((event, device.download(loss)))
-        while self._arriving and (len(self._arriving) > _MOST_STEPS_AHEAD or self._arriving[0][1].is_ready()):
+            self._pending.append((event, device.download(loss)))
+        while self._pending and (len(self._pending) > _MAX_STEPS_AHEAD or self._pending[0][1].is_ready()):
             self._emit_oldest()
         self.step_seconds.append(self._count_time())
         self.wait_seconds.append(wait)
 
     def catch_up(self) -> None:
         """Waits for the steps that the device has not finished."""
-        if self._arriving:
-            while self._arriving:
+        if self._pending:
+            while self._pending:
                 self._emit_oldest()
             seconds = self._count_time()
             self.step_seconds[-1] += seconds
@@ -74,11 +74,11 @@ class MetricsLogger:
         goal: tuple[str, str] | None = None,
         confusion: dict[str, Any] | None = None,
     ) -> None:
-        progress = self.state
-        progress.validated_step, progress.metrics = progress.steps, metrics
-        record_score(progress, score)
-        event = Validated(step=progress.steps, epoch=epoch, samples=samples, metrics=metrics)
-        self.stream.emit(replace(event, goal=goal, is_best=not progress.validations_since_best, confusion=confusion))
+        state = self.state
+        state.validated_step, state.metrics = state.steps, metrics
+        record_score(state, score)
+        event = Validated(step=state.steps, epoch=epoch, samples=samples, metrics=metrics)
+        self.stream.emit(replace(event, goal=goal, is_best=not state.validations_since_best, confusion=confusion))
         now = time.perf_counter()
         self.validation_seconds, self._since = now - self._since, now
 
@@ -89,8 +89,8 @@ class MetricsLogger:
                 self.stream.emit(Skipped(sample=sample.name, cause=sample.cause))
 
     def _emit_oldest(self) -> None:
-        event, arriving = self._arriving.popleft()
-        loss = arriving.wait()
+        event, pending = self._pending.popleft()
+        loss = pending.wait()
         if not math.isfinite(loss) and not self.diverged_at:
             self.diverged_at = event.step
         self.stream.emit(replace(event, loss=loss, time=time.time()))

@@ -1,4 +1,4 @@
-"""The most memory that a training step takes."""
+"""The peak memory of a training step."""
 
 import torch
 from torch import Tensor
@@ -7,9 +7,9 @@ from kiln.data.loading.batch import Batch
 from kiln.trainer.engine import Engine
 
 _COPIES_OF_A_TRAINED_WEIGHT = 7
-"""Itself, its gradient and Adam's two averages; and a checkpoint's copy of three of those."""
+"""Itself, its gradient and Adam's two moments; and a checkpoint's copy of three of those."""
 _TEMPORARIES = 2
-"""Beside what it keeps for the backward pass, a step needs about as much again in passing."""
+"""Beside what it keeps for the backward pass, a step needs about as much again for temporaries."""
 
 
 def peak_bytes(engine: Engine, batch: Batch) -> int:
@@ -20,7 +20,7 @@ def peak_bytes(engine: Engine, batch: Batch) -> int:
 def _measured(engine: Engine, batch: Batch) -> int:
     target = engine.device.target
     engine.device.release_cache()
-    # The optimiser's state comes with its first step, and a micro-batch finds the gradients of the one before.
+    # The optimizer allocates its state in its first step, and a micro-batch runs beside the previous one's gradients.
     engine.forward_backward(batch)
     engine.optimizer.zero_grad(set_to_none=False)  # they are scaled, and may be infinite
     engine.optimizer.step()
@@ -32,7 +32,7 @@ def _measured(engine: Engine, batch: Batch) -> int:
 
 
 def _counted(engine: Engine, batch: Batch) -> int:
-    """torch keeps no account of the host's memory."""
+    """An estimate from the saved activations, since torch does not track CPU memory."""
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where a run departs from its plan as it goes: tells of each change once, and keeps the plan true."""
+"""Changes to the plan during a run: reports each one once, and keeps the plan up to date."""
 
 from dataclasses import replace
 
@@ -22,30 +22,34 @@ class PlanChanges:
             self._say(message)
 
     def catch_up(self, step: int) -> list[str]:
-        engine, static, news = self._engine, self._engine.graph_step, []
-        if static and static.failure and self.plan.cuda_graphs.value:
-            self.plan = replace(self.plan, cuda_graphs=Choice(False, static.failure))
-            news.append(f"CUDA graphs are off from step {step}, and the steps run eagerly: {static.failure}")
+        engine, graph_step, messages = self._engine, self._engine.graph_step, []
+        if graph_step and graph_step.failure and self.plan.cuda_graphs.value:
+            self.plan = replace(self.plan, cuda_graphs=Choice(False, graph_step.failure))
+            messages.append(
+                f"CUDA graphs are off from step {step}, and the steps run in eager mode: {graph_step.failure}"
+            )
         if engine.has_freed_images and self.plan.data_on_device.value:
             self.plan = replace(self.plan, data_on_device=Choice(False, IMAGES_FREED))
-            news.append(f"memory ran out in step {step}, which went on without the images on the device")
+            messages.append(f"memory ran out in step {step}, which was retried without the images on the device")
         if (load := engine.micro_batch) != self.plan.load:
             if load.samples != self.plan.load.samples:
-                self.plan = replace(self.plan, micro_batch_size=Choice(load.samples, "memory ran out with more"))
+                self.plan = replace(
+                    self.plan, micro_batch_size=Choice(load.samples, "memory ran out with larger micro-batches")
+                )
             if load != self.plan.load:
                 self.plan = replace(self.plan, gradient_checkpointing=Choice(True, "memory ran out without it"))
-            news.append(f"memory ran out in step {step}, which went on with {load}")
-        return news
+            messages.append(f"memory ran out in step {step}, which was retried with {load}")
+        return messages
 
     def worker_trial(self) -> WorkerTrial | None:
         if self.plan.readers.reason != TRIES_PROCESSES:
             return None
-        return WorkerTrial(in_flight=self.plan.workers.value + self.plan.prefetch.value, report=self._note_readers)
+        return WorkerTrial(in_flight=self.plan.workers.value + self.plan.prefetch.value, report=self._note_workers)
 
-    def _note_readers(self, gain: float, processes_stay: bool) -> None:
+    def _note_workers(self, gain: float, processes_stay: bool) -> None:
         reason = f"processes measured {gain:.2f}× the speed of threads"
         self.plan = replace(self.plan, readers=Choice("processes" if processes_stay else "threads", reason))
-        self._say(f"images are decoded in {self.plan.readers.value} from now on: {reason}")
+        self._say(f"images are decoded in worker {self.plan.readers.value} from now on: {reason}")
 
     def _say(self, message: str) -> None:
         self._stream.emit(Noted(message=message))

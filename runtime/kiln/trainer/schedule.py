@@ -25,7 +25,7 @@ class TrainSchedule:
     clip: float = 0
     patience: int | None = None
     val_stride: int = 1
-    """A dry run validates on every so-many-th batch."""
+    """A dry run validates on every Nth batch only."""
 
     @property
     def epochs(self) -> int:

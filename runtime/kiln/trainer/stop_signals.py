@@ -1,4 +1,4 @@
-"""Turns a stop signal or the time limit into a clean end. Imports no torch."""
+"""Turns a stop signal or the time limit into a clean exit. Imports no torch."""
 
 import os
 import signal
@@ -26,7 +26,7 @@ class Stopped(BaseException):
 
 class Paused(Stopped):
     def __init__(self) -> None:
-        BaseException.__init__(self, "paused at the time limit; the same command goes on")
+        BaseException.__init__(self, "paused at the time limit; run the same command again to resume")
         self.signal_number = 0
         self.exit_status = 75
 
@@ -75,7 +75,7 @@ class Stop:
             raise Stopped(self.signal_number)
 
     def is_within(self, seconds: float) -> bool:
-        """Whether the time limit comes within so many seconds."""
+        """Whether the time limit comes within `seconds`."""
         return self.deadline is not None and time.time() + seconds > self.deadline
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:

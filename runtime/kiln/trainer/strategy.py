@@ -1,4 +1,4 @@
-"""The ranks of a run. This class is a team of one, whose agreements cost nothing."""
+"""How a run's ranks work together. This base class is for a single process, where each collective is a no-op."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -20,7 +20,7 @@ class Strategy:
 
     @property
     def is_global_zero(self) -> bool:
-        """Rank 0 alone writes the run's folder."""
+        """Rank 0 alone writes the run folder."""
         return self.rank == 0
 
     def all_gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
@@ -28,11 +28,11 @@ class Strategy:
         return [numbers]
 
     def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
-        """Every rank's value. With `patient` it waits long, for a peer that downloads, compiles or saves."""
+        """Every rank's value. `patient` uses --join-timeout, for a peer that downloads, compiles or saves."""
         return [value]
 
     def run_on_rank_zero(self, work: Callable[[], Value]) -> Value:
-        """Rank 0 does the work, and every rank waits patiently for its result or its KilnError."""
+        """Rank 0 does the work, and every rank waits, up to --join-timeout, for its result or its KilnError."""
         outcome: Value | KilnError | None = None
         if self.is_global_zero:
             try:
@@ -54,7 +54,7 @@ class Strategy:
         """Puts the model on the ranks' devices, and returns what to call for a training step."""
         return device.place(model, variant)
 
-    def gradient_sync(self, spread: nn.Module, *, now: bool) -> AbstractContextManager[None]:
+    def gradient_sync(self, wrapped: nn.Module, *, now: bool) -> AbstractContextManager[None]:
         """Gradients are exchanged only after a step's last micro-batch."""
         return nullcontext()
 

@@ -11,7 +11,7 @@ from torch import nn
 from kiln.tasks import Task
 from kiln.tasks.blocks import blocks_of
 
-_MOST_RECOMPILATIONS = 64
+_MAX_RECOMPILATIONS = 64
 """Blocks of one class share one limit, and differ in their sizes."""
 
 
@@ -19,7 +19,7 @@ class CompiledParts:
     """What a training step calls. The model itself stays eager, for validation and saving."""
 
     def __init__(self, task: Task, model: nn.Module, wrapped: nn.Module, *, mode: str | None, ragged: bool) -> None:
-        """`wrapped` is the model as the ranks call it. With no `mode`, nothing is compiled."""
+        """`wrapped` is the model in its DDP wrapper, if any. With no `mode`, nothing is compiled."""
         self.model, self.loss = wrapped, task.loss
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
         if mode is None:
@@ -32,7 +32,7 @@ class CompiledParts:
         if not blocks:
             self.model = cast(nn.Module, torch.compile(wrapped, **options))
             return
-        torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, _MOST_RECOMPILATIONS)
+        torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, _MAX_RECOMPILATIONS)
         if not ragged and len(set(map(_kind_of, blocks))) > 1:
             options["dynamic"] = False  # or the second size would be taken for a shape that varies
         self._forwards = {block: torch.compile(block.forward, **options) for block in blocks}

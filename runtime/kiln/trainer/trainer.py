@@ -77,7 +77,7 @@ class Trainer:
     def run(
         self,
         read: Callable[[], Checkpoint | None],
-        news: list[Event],
+        resume_events: list[Event],
         stream: Stream,
         gpu_utilization: Callable[[], float | None],
     ) -> dict[str, Any]:
@@ -89,36 +89,36 @@ class Trainer:
             store, every=settings.checkpoint_every, keep=settings.keep_checkpoints, step=step, tell=stream.emit
         )
         try:
-            for event in self._first_events(news, resumed=bool(snapshot)):
+            for event in self._first_events(resume_events, resumed=bool(snapshot)):
                 stream.emit(event)
             with (
-                explained(self._samples_at_once, self._machine),
-                self._blaming_graphs(),
+                explained(self._micro_batch_size, self._machine),
+                self._attributing_errors_to_graphs(),
                 self._strategy.detecting_lost_peers(),
                 closing(writer),
             ):
                 engine, checkpointer, changes = self._prepare(snapshot, log, writer)
-                del snapshot  # it is as large as the model and its optimiser
+                del snapshot  # it is as large as the model and its optimizer
                 cached = pixels_cached(
                     self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=checkpointer.size
                 )
                 with cached, self._stop.deferred():
                     coordinator = self._coordinator(engine, log, checkpointer)
-                    follow = partial(
+                    run_loop = partial(
                         train, engine, log=log, checkpointer=checkpointer, coordinator=coordinator, changes=changes
                     )
-                    summary = (self._rehearse if settings.dry_run else self._train)(follow, log, checkpointer)
+                    summary = (self._dry_run if settings.dry_run else self._train)(run_loop, log, checkpointer)
                     return self._strategy.run_on_rank_zero(lambda: self._end(summary, stream))
         except BaseException as ending:
-            with suppress(OSError):  # on a full disk, the first failure is the one to tell
+            with suppress(OSError):  # on a full disk, the first failure is the one to report
                 self._end_early(ending, log, writer)
             raise
         finally:
             close_stores(self._task)  # a notebook keeps the task
 
     @contextmanager
-    def _blaming_graphs(self) -> Iterator[None]:
-        """A replay's fault shows in any later call. If the graphs were innocent, the eager run will tell."""
+    def _attributing_errors_to_graphs(self) -> Iterator[None]:
+        """An error in a replay can surface in any later call. If the graphs were not the cause, it recurs without."""
         try:
             yield
         except RuntimeError as error:
@@ -131,9 +131,9 @@ class Trainer:
         seconds, most = upload.seconds if upload else None, self._settings.max_skipped
         return StepCoordinator(engine, log, checkpointer, self._stop, max_skipped=most, seconds_to_upload=seconds)
 
-    def _first_events(self, news: list[Event], *, resumed: bool) -> Iterator[Event]:
+    def _first_events(self, resume_events: list[Event], *, resumed: bool) -> Iterator[Event]:
         task, schedule = self._task, self._schedule
-        yield from (event for event in news if isinstance(event, Faulted))  # it befell the start before this one
+        yield from (event for event in resume_events if isinstance(event, Faulted))  # it belongs to the previous start
         yield Started(
             model=self._settings.model or type(task).__name__,
             parameters=sum(parameter.numel() for parameter in self._model.parameters()),
@@ -145,19 +145,19 @@ class Trainer:
             lr=schedule.peak_lr,
             torch=str(torch.__version__),
             ranks=self._strategy.world_size,
-            card=gpu.name if (gpu := self._card()) else None,
+            card=gpu.name if (gpu := self._gpu()) else None,
             began=started_at() if not restart_cause() else None,
         )
         yield DataDescribed(rows=task.describe_data() | {"trainable parameters": _trainable(self._model)})
-        yield from (event for event in news if not isinstance(event, Faulted))
+        yield from (event for event in resume_events if not isinstance(event, Faulted))
         if task.selection and not resumed:
             yield from (Skipped(sample=sample.name, cause=sample.cause) for sample in task.selection.unreadable)
             yield from (Warned(cause=found.cause, fix=found.fix) for found in check_data_quality(task.selection))
         if cause := restart_cause():
-            yield Noted(message=f"the ranks have started again: {cause}")
+            yield Noted(message=f"the ranks have restarted: {cause}")
         if self._settings.patience and not self._val_samples:
             yield Warned(cause="--patience has no effect without validation.", fix="give the task a val_set.")
-        is_kept_here = not self._settings.dry_steps and not self._settings.sync  # the first is a timing
+        is_kept_here = not self._settings.dry_steps and not self._settings.sync  # --dry-steps only measures
         if is_kept_here and (warning := ephemeral_disk_warning(self._folder.path)):
             yield warning
 
@@ -182,7 +182,7 @@ class Trainer:
             clip=schedule.clip,
             strategy=self._strategy,
         )
-        self._engine.on_out_of_memory = lambda error: self._describe_shortage(error, log)
+        self._engine.on_out_of_memory = lambda error: self._describe_oom(error, log)
         self._changes = PlanChanges(self._engine, log.stream)
         checkpointer = CheckpointManager(self._engine, log, writer, self._notes)
         if self._strategy.is_global_zero and (
@@ -195,9 +195,9 @@ class Trainer:
         return self._engine, checkpointer, self._changes
 
     def _train(
-        self, follow: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
+        self, run_loop: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
     ) -> dict[str, Any]:
-        follow(self._schedule)
+        run_loop(self._schedule)
         return self._finish(self._schedule, log, checkpointer)
 
     def _finish(self, schedule: TrainSchedule, log: MetricsLogger, checkpointer: CheckpointManager) -> dict[str, Any]:
@@ -207,35 +207,35 @@ class Trainer:
         if not self._strategy.is_global_zero:
             return {}
         if stopped_early := progress.steps < schedule.steps:
-            log.stream.emit(Noted(message=f"stopping early: {schedule.patience} validations were no better"))
+            log.stream.emit(Noted(message=f"early stopping: no improvement in {schedule.patience} validations"))
         if gathered is not None:
             seed_globals(self._settings.seed)
             load_weights(model := self._task.build_model(), gathered)
         best = better_checkpoint(checkpointer.writer.store, log) if self._settings.keep == "best" else None
         if not self._folder.read(SETTINGS):
             cause = f"{self._folder.path} has been deleted or emptied during the run."
-            log.stream.emit(Warned(cause=cause, fix="the result is saved there anew, without the run's history."))
+            log.stream.emit(Warned(cause=cause, fix="the result is saved there again, without the run's history."))
         save_result(self._folder, self._task, model, best)
         kept = {"kept_step": best.step, **scores(metrics_of(best))} if best else {"kept_step": progress.steps}
         return self._summary(log, None) | kept | {"stopped_early": stopped_early}
 
-    def _rehearse(
-        self, follow: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
+    def _dry_run(
+        self, run_loop: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
     ) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
-        follow(short := dry_run.shortened(self._schedule, self._val_samples, self._settings.dry_steps))
+        run_loop(short := dry_run.shortened(self._schedule, self._val_samples, self._settings.dry_steps))
         checkpointer.save_to_stop()
         estimates = dry_run.estimates(self._schedule, short, log, self._val_samples, self._planner.plan, set_up=set_up)
         return self._finish(short, log, checkpointer) | {"dry_run": True} | estimates
 
     def _end_early(self, ending: BaseException, log: MetricsLogger, writer: CheckpointWriter) -> None:
         if isinstance(ending, MemoryRanOut) and self._engine:
-            self._planner.leave_load(self._engine.micro_batch, has_freed_images=self._engine.has_freed_images)
+            self._planner.save_micro_batch(self._engine.micro_batch, has_freed_images=self._engine.has_freed_images)
         elif isinstance(ending, CudaGraphsFailed):
-            self._planner.leave_graphs_off(ending.reason)
+            self._planner.save_graphs_failure(ending.reason)
         elif isinstance(error := ending.__context__, Exception) and is_out_of_memory(error):
-            self._describe_shortage(error, log)
-            log.stream.emit(Noted(message=f"what held the memory is in {self._folder.path / MEMORY_SUMMARY}"))
+            self._describe_oom(error, log)
+            log.stream.emit(Noted(message=f"a summary of the memory in use is in {self._folder.path / MEMORY_SUMMARY}"))
         if self._strategy.is_global_zero:
             summary, step = self._summary(log, ending), log.state.steps
             if isinstance(ending, Stopped):
@@ -245,10 +245,10 @@ class Trainer:
                 log.stream.emit(Faulted(cause=summary["error"], step=step, lost_steps=step - writer.saved_step))
             self._end(summary, log.stream)
 
-    def _describe_shortage(self, error: Exception, log: MetricsLogger) -> None:
+    def _describe_oom(self, error: Exception, log: MetricsLogger) -> None:
         where = f"in step {log.state.steps + 1:,} on rank {self._strategy.rank}"
         leave_memory_summary(
-            self._folder, f"Memory ran out {where}, with {self._samples_at_once()} samples at once.\n{error}"
+            self._folder, f"Memory ran out {where}, with a micro-batch size of {self._micro_batch_size()}.\n{error}"
         )
 
     def billed(self, summary: dict[str, Any], *, until_now: bool) -> dict[str, Any]:
@@ -277,11 +277,11 @@ class Trainer:
             gpu_utilization=self._gpu_utilization(),
         )
 
-    def _card(self) -> Gpu | None:
+    def _gpu(self) -> Gpu | None:
         machine, device = self._machine, self._settings.device
         return machine.gpus[machine.index_of(device)] if machine.gpus and device != "cpu" else None
 
-    def _samples_at_once(self) -> int:
+    def _micro_batch_size(self) -> int:
         return (self._engine.micro_batch if self._engine else self._planner.plan.load).samples
 
     def _notes(self) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""Searches for the best settings with Optuna. Each trial is a run of `train`, so nothing here imports torch."""
+"""Hyperparameter search with Optuna. Each trial is a run of `train`, so nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Keeps every slot busy with a trial until enough have ended."""
+"""Keeps every slot busy with a trial until enough have finished."""
 
 import shutil
 import time
@@ -38,7 +38,7 @@ class Search:
         self._ended, self._out_of_time = study.count_ended(), False
 
     def run(self, stop: Stop) -> dict[str, Any]:
-        """Returns study.json. Trials that a stop or a kill interrupts go on at the next start."""
+        """Returns study.json. Trials that a stop or a kill interrupts resume at the next start."""
         try:
             with stop.deferred():
                 self._search(stop)
@@ -71,7 +71,7 @@ class Search:
             is_first_round = False
             time.sleep(_POLL_SECONDS)
             for slot in list(self._busy):
-                self._look_at(slot, is_stopping=lambda: bool(stop.signal_number))
+                self._poll(slot, is_stopping=lambda: bool(stop.signal_number))
 
     def _wind_down(self) -> None:
         for busy in self._busy.values():
@@ -80,7 +80,7 @@ class Search:
         while self._busy and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
             for slot in list(self._busy):
-                self._look_at(slot, is_stopping=lambda: True)
+                self._poll(slot, is_stopping=lambda: True)
 
     def _start(self, slot: int, stop: Stop) -> None:
         trial, path = self._study.next_trial(), self._study_file.folder.path
@@ -92,12 +92,12 @@ class Search:
         self._study_file.write(self._study, "running")
         self._busy[slot] = _Busy(trial, TrialRun(path / TRIALS / str(trial.number), settings, variables))
 
-    def _look_at(self, slot: int, *, is_stopping: Callable[[], bool]) -> None:
+    def _poll(self, slot: int, *, is_stopping: Callable[[], bool]) -> None:
         busy = self._busy[slot]
-        status = busy.run.status  # first, so that no validation of an ended trial is missed
+        status = busy.run.status  # first, so that no validation of a finished trial is missed
         for record in busy.run.new_validations():
-            is_hopeless = self._study.is_hopeless(busy.trial, record["goal"], record["epoch"], record["metrics"])
-            if is_hopeless and record["epoch"] < busy.run.epochs and not busy.pruned_at and status is None:
+            should_prune = self._study.is_hopeless(busy.trial, record["goal"], record["epoch"], record["metrics"])
+            if should_prune and record["epoch"] < busy.run.epochs and not busy.pruned_at and status is None:
                 busy.pruned_at = time.monotonic()
                 busy.run.stop()
         if status is None:
@@ -123,15 +123,15 @@ class Search:
         else:
             study.fail(busy.trial, summary.get("steps", 0), run.cause_of_failure())
         self._ended += 1
-        for bulky in (CHECKPOINTS, COMPILED):  # an ended trial never goes on
+        for bulky in (CHECKPOINTS, COMPILED):  # a finished trial never resumes
             shutil.rmtree(run.folder / bulky, ignore_errors=True)
         document = self._study_file.write(study, "running")
         self._say(
-            f"{self._ended}/{self._study_file.wanted}  {_in_words(document['trials'][busy.trial.number], document)}"
+            f"{self._ended}/{self._study_file.wanted}  {_describe(document['trials'][busy.trial.number], document)}"
         )
 
 
-def _in_words(trial: dict[str, Any], study: dict[str, Any]) -> str:
+def _describe(trial: dict[str, Any], study: dict[str, Any]) -> str:
     params = " ".join(f"{name}={format_number(value)}" for name, value in trial["params"].items())
     outcome = trial.get("error") or f"{study['metric']} {format_number(trial['value'])} after {trial['steps']:,} steps"
     is_best = study["best_trial"] == trial["number"]

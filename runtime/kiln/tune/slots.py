@@ -1,4 +1,4 @@
-"""Shares the machine among the trials that run side by side."""
+"""Divides the machine among concurrent trials."""
 
 from typing import Any
 
@@ -9,23 +9,23 @@ from kiln.system.machine import Machine
 
 
 def slots_for(machine: Machine, settings: Settings, parallel: int | None) -> list[dict[str, Any]]:
-    """For each trial at a time, the settings that keep it to its share."""
-    cards = gpus_for(machine, settings.device)
+    """For each concurrent trial, the settings that limit it to its part of the machine."""
+    gpus = gpus_for(machine, settings.device)
     if (settings.processes or 1) > 1:
         if (parallel or 1) > 1:
-            raise InputError("--parallel needs trials of one process each.", "drop it, or --processes.")
+            raise InputError("--parallel needs trials of one process each.", "drop it, or --nproc-per-node.")
         return [{}]
-    count = parallel or max(1, cards)
+    count = parallel or max(1, gpus)
     slots: list[dict[str, Any]] = [{"processes": 1} for _ in range(count)]
     for number, slot in enumerate(slots):
-        if cards > 1:
-            slot["device"] = f"cuda:{number % cards}"
+        if gpus > 1:
+            slot["device"] = f"cuda:{number % gpus}"
         if settings.metrics_port:
             slot["metrics_port"] = settings.metrics_port + number
-        if count > 1 and not cards and not settings.threads:
+        if count > 1 and not gpus and not settings.threads:
             slot["threads"] = max(1, int(machine.cpus / count))
         if count > 1 and settings.workers is None:
-            slot["workers"] = min(16, max(1, int(machine.cpus / count * (0.75 if cards else 0.25))))
-        if 0 < cards < count and not settings.memory_fraction:
-            slot["memory_fraction"] = round(0.9 / -(-count // cards), 3)
+            slot["workers"] = min(16, max(1, int(machine.cpus / count * (0.75 if gpus else 0.25))))
+        if 0 < gpus < count and not settings.memory_fraction:
+            slot["memory_fraction"] = round(0.9 / -(-count // gpus), 3)
     return slots

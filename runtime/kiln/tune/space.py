@@ -1,4 +1,4 @@
-"""The settings to search, and the values that each may take."""
+"""The search space: the settings to search, and the values that each may take."""
 
 import difflib
 import os
@@ -25,7 +25,7 @@ _EXAMPLE = "write a range, such as lr=1e-5..1e-2, or choices, such as batch-size
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|(?<!\.)\.\d+)(?:e[-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}) *(?:\.\.|:|~|to) *({_NUMBER})(?:[ :,]+(log|linear))?", re.IGNORECASE)
 _LOG_FROM_RATIO = 10
-_MOST_CHOICES = 1000
+_MAX_CHOICES = 1000
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,14 @@ def default_space(settings: Settings, *, is_text: bool, fixed: Collection[str]) 
     if not settings.max_steps and settings.objective == "classification":
         space["batch_size"] = Choices((16, 32) if is_text else (32, 64, 128))
     if not (space := {name: values for name, values in space.items() if name not in fixed}):
-        raise InputError("every setting of the default search is given.", "leave one out, or add --space NAME=VALUES.")
+        raise InputError(
+            "every setting of the default search space is given.", "leave one out, or add --space NAME=VALUES."
+        )
     return space
 
 
 def read_space(items: Sequence[str], *, fixed: Collection[str]) -> Space:
-    """Each item is NAME=VALUES or a file. A later one beats an earlier one."""
+    """Each item is NAME=VALUES or a file. A later one overrides an earlier one."""
     space: Space = {}
     for item in items:
         name, equals, values = item.partition("=")
@@ -111,7 +113,7 @@ def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choi
         raise InputError(f"{source}: {key!r} is not a setting that can be searched.", equivalent_of(key) or fix)
     if isinstance(values, dict):
         if not {"low", "high"} <= values.keys() <= {"low", "high", "log"}:
-            raise InputError(f"{source} has the keys {', '.join(values)}.", "give low, high and, if you like, log.")
+            raise InputError(f"{source} has the keys {', '.join(values)}.", "give low, high and, optionally, log.")
         log = _value("pretrained", values["log"], source) if "log" in values else None
         return name, _range(name, values["low"], values["high"], log, source)
     if not isinstance(values, list):
@@ -119,10 +121,12 @@ def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choi
         if found := _RANGE.fullmatch(text):
             return name, _range(name, found[1], found[2], found[3] and found[3].lower() == "log", source)
         if re.search(r"\d,0\d", text):
-            raise InputError(f"{source} has a decimal comma, and commas part choices.", "write decimals with a point.")
+            raise InputError(
+                f"{source} has a decimal comma, and commas separate choices.", "write decimals with a point."
+            )
         values = text.split(",")
-    choices = tuple(dict.fromkeys(_value(name, each, source) for each in values[: _MOST_CHOICES + 1] if each != ""))
-    if not 0 < len(choices) <= _MOST_CHOICES:
+    choices = tuple(dict.fromkeys(_value(name, each, source) for each in values[: _MAX_CHOICES + 1] if each != ""))
+    if not 0 < len(choices) <= _MAX_CHOICES:
         raise InputError(f"{source} has {'too many' if choices else 'no'} values.", _EXAMPLE)
     return name, Choices(choices)
 
@@ -130,7 +134,7 @@ def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choi
 def _range(name: str, first: object, last: object, log: Any, source: str) -> Range:
     low, high = _value(name, first, source), _value(name, last, source)
     if not all(type(end) in (int, float) for end in (low, high)) or not low < high:
-        raise InputError(f"{source} is no range from a lower number to a higher one.", _EXAMPLE)
+        raise InputError(f"{source} is not a range from a lower number to a higher one.", _EXAMPLE)
     if log and low <= 0:
         raise InputError(f"{source} is on a log scale, which cannot begin at {low:g}.", "begin above 0.")
     return Range(low, high, 0 < _LOG_FROM_RATIO * low <= high * (1 + 1e-9) if log is None else log)

@@ -1,4 +1,4 @@
-"""Optuna's study: which settings to try next, and which trial to cut short."""
+"""Optuna's study: which settings to try next, and which trial to prune."""
 
 import math
 import sqlite3
@@ -18,14 +18,14 @@ _STATES = {TrialState.COMPLETE: "done", TrialState.PRUNED: "pruned", TrialState.
 
 
 class Study:
-    """The goal is known only once a trial has validated, so Optuna always maximises, and a loss is stored negated."""
+    """The goal is known only once a trial has validated, so Optuna always maximizes, and a loss is stored negated."""
 
     def __init__(self, path: Path, space: Space, *, seed: int, prune: bool) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._space, self._seed = space, seed
         pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING) if prune else optuna.pruners.NopPruner()
         try:
-            # By a function, since a path is no URL.
+            # Through a creator function, since a path may hold characters that are special in a URL.
             opened = {"creator": lambda: sqlite3.connect(path)}
             self._storage = optuna.storages.RDBStorage("sqlite://", engine_kwargs=opened)
             self._study = optuna.create_study(
@@ -33,7 +33,7 @@ class Study:
             )
         except (DatabaseError, RuntimeError) as error:
             cause = f"cannot read {path}: {getattr(error, 'orig', error)}."
-            raise InputError(cause, "add --fresh to start over, which keeps that study aside.") from None
+            raise InputError(cause, "add --fresh to start over, which moves that study aside.") from None
         self._interrupted = [trial.number for trial in self._study.get_trials(states=[TrialState.RUNNING])]
 
     @property
@@ -45,7 +45,7 @@ class Study:
 
     def next_trial(self) -> Trial:
         """One that was interrupted, with the settings that it had; or else a new one."""
-        # A seed for each trial, or a study that goes on would draw its first trials again.
+        # A seed for each trial, or a resumed study would draw its first trials again.
         seed = (self._seed * 100_003 + len(self._study.get_trials(deepcopy=False))) % 2**32
         self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
         if self._interrupted:
@@ -71,7 +71,7 @@ class Study:
         return params
 
     def is_hopeless(self, trial: Trial, goal: list[str], epoch: int, metrics: dict[str, float | None]) -> bool:
-        """Takes note of a validation."""
+        """Reports a validation, and returns whether to prune the trial."""
         if not self.goal:
             self._study.set_user_attr("goal", list(goal))
         if epoch not in self._study.get_trials(deepcopy=False)[trial.number].intermediate_values:
@@ -107,7 +107,7 @@ class Study:
         ]
 
     def best(self) -> dict[str, Any] | None:
-        """The loss settles ties."""
+        """The loss breaks ties."""
         done = [trial for trial in self.trials() if trial["state"] == "done"]
         return max(done, key=lambda trial: (self._signed(trial["value"]), -trial["val_loss"]), default=None)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kiln.tune.study import Study
 
 _BINDING = [*SEARCHABLE, "data", "val", "task", "objective"]
-_OF_THE_SEARCH_ALONE = ("time_limit", "metrics_port")
+_SEARCH_ONLY = ("time_limit", "metrics_port")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class StudyFile:
         """Call it with the folder claimed. Says where an earlier study was moved to, if it was."""
         path, earlier = self.folder.path, self.folder.read(STUDY)
         if self.folder.read(SETTINGS):
-            raise InputError(f"{path} holds a run, not a study.", "give another --out.")
+            raise InputError(f"{path} holds a run, not a study.", "use another --out.")
         present = [
             name
             for name in (TRIALS, REPORT, f"{STUDY_STORE}-journal", STUDY_STORE, STUDY)
@@ -44,13 +44,13 @@ class StudyFile:
         if "space" not in earlier:
             if strange := [name for name in present if name != REPORT]:
                 if not (fresh and STUDY_STORE in strange):
-                    fix = "give another --out" + (", or start over with --fresh." if STUDY_STORE in strange else ".")
-                    raise InputError(f"{path} holds {strange[0]}, and no whole {STUDY}.", fix)
+                    fix = "use another --out" + (", or start over with --fresh." if STUDY_STORE in strange else ".")
+                    raise InputError(f"{path} holds {strange[0]}, but no valid {STUDY}.", fix)
                 return f"the earlier study in this folder was moved to {self.folder.move_aside(present)}"
             return None
         states, changes = {trial["state"] for trial in earlier["trials"]}, self._changes(earlier)
         if states & {"done", "pruned"} and changes and not fresh:
-            fix = "undo the change; or add --fresh to start over, which keeps that study aside; or give another --out."
+            fix = "undo the change; or add --fresh to start over, which moves that study aside; or use another --out."
             raise InputError(f"{path} holds a different study: {'; '.join(changes)}.", fix)
         if fresh or changes or earlier["status"] == "failed" or (states and STUDY_STORE not in present):
             return f"the earlier study in this folder was moved to {self.folder.move_aside(present)}"
@@ -79,7 +79,7 @@ class StudyFile:
         return document
 
     def _command(self, params: dict[str, Any]) -> str:
-        settings = {name: value for name, value in self.settings.items() if name not in _OF_THE_SEARCH_ALONE}
+        settings = {name: value for name, value in self.settings.items() if name not in _SEARCH_ONLY}
         path = self.folder.path if self.folder.path.name not in ("", "..") else self.folder.path.resolve()
         chosen = {name: value for name, value in params.items() if value is not None}
         return shlex.join(["train", *as_flags(settings | chosen | {"out": f"{path}-best"})])

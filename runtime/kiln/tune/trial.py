@@ -30,7 +30,7 @@ class TrialRun:
         environ |= {variable_of(name): as_text(value) for name, value in {**settings, "out": folder}.items()}
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / LOG).open("ab") as log:
-            # In a session of its own, so that it hears of a Ctrl-C only from the study.
+            # In a session of its own, so that a Ctrl-C reaches it only through the study.
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "kiln", "train"],
                 env=environ | dict(variables) | trial_variables(),
@@ -60,7 +60,7 @@ class TrialRun:
         if cause := self.summary.get("error"):
             return str(cause)
         if 128 < (status := self.status or 0) < 160:
-            return f"it was ended by {signal.Signals(status - 128).name}."
+            return f"it was killed by {signal.Signals(status - 128).name}."
         lines = (self.folder / LOG).read_text(errors="replace").strip().splitlines() or [f"it exited with {status}."]
         return " ".join(line.split(None, 1)[1] for line in lines[-2:]) if lines[-1].startswith("fix: ") else lines[-1]
 

@@ -1,8 +1,8 @@
-"""Asks charset_normalizer for an encoding."""
+"""Detects a text encoding with charset_normalizer."""
 
 UNICODE = ("utf_8", "utf_16", "utf_32")
 _CANDIDATES = [*UNICODE, "cp1252", "gb18030", "cp950", "cp932", "cp949", "cp1251", "cp1253", "cp1255", "cp1256"]
-"""Of those that fit alike, the first is taken."""
+"""Of those that fit equally well, the first wins."""
 
 
 def encoding_of(content: bytes, given: str | None = None) -> str | None:

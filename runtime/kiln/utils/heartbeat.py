@@ -1,4 +1,4 @@
-"""A run's sign of life, for the ranks' supervisor, and for the process that waits to power the machine off."""
+"""A run's heartbeat, for the ranks' supervisor and the shutdown watchdog."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 HEARTBEAT, RANKS_HEARTBEAT = "KILN_PULSE", "KILN_RANKS_PULSE"
-"""The files whose time is set."""
+"""Variables that name the files to touch."""
 _SECONDS_APART = 0.5
 _last = 0.0
 

@@ -2,7 +2,7 @@
 
 import re
 
-# Control characters but for tab and line feed, changes of direction, and bytes that were no text.
+# Control characters other than tab and line feed, bidirectional overrides, and undecodable bytes.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -1,4 +1,4 @@
-"""The signals that ask a run to save and stop, and how a death by one is told."""
+"""The signals that ask a run to save and stop, and the exit status of a process that one killed."""
 
 import os
 import select
@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
-if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means that the run goes on
+if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means that the run continues
     STOP_SIGNALS += (signal.SIGHUP,)
 
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from kiln.settings import flag_of
 from kiln.settings.declaration import DECLARATIONS
+from kiln.settings.spellings import usual_flag
 from tests.runtime.training import RUNTIME, TRAIN, environment, read_events, read_json, run_train
 
 
@@ -51,11 +51,11 @@ def test_no_arguments_train_digits_and_json_is_alone_on_stdout(tmp_path):
     assert "\x1b" not in result.stderr
 
 
-def test_help_lists_every_setting_without_torch(tmp_path, torch_stub):
-    result = run_train("--help", cwd=tmp_path, COLUMNS="200", **torch_stub())
+def test_help_all_lists_every_setting_without_torch(tmp_path, torch_stub):
+    result = run_train("--help-all", cwd=tmp_path, COLUMNS="200", **torch_stub())
     assert result.returncode == 0, result.stderr
     plain = re.sub(r"\x1b\[[\d;]*m", "", result.stdout)
-    assert [name for name in DECLARATIONS if f"{flag_of(name)} " not in plain] == []
+    assert [name for name in DECLARATIONS if not re.search(rf"^  {usual_flag(name)}[ ,]", plain, re.M)] == []
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_script_takes_the_process_and_its_signals(tmp_path):
     assert process.returncode == -signal.SIGTERM
 
 
-def test_a_script_does_not_start_without_the_card_that_was_asked_for(tmp_path, torch_stub):
+def test_a_script_does_not_start_without_the_gpu_that_was_asked_for(tmp_path, torch_stub):
     (tmp_path / "mine.py").write_text("print('ran')")
     assert_refused(run_train("--device", "cuda", "mine.py", cwd=tmp_path, **torch_stub()), 3, "--device cpu")
 
@@ -132,7 +132,7 @@ def test_through_torchrun_a_script_keeps_its_arguments_its_signals_and_its_statu
         "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))\n"
         "os.write(1, f\"{os.environ['RANK']} {sys.argv[1:]}\\n\".encode()); time.sleep(100)"
     )
-    with start("--torchrun", "--processes", 2, "mine.py", "--n", "$$ $local_rank", "--", cwd=tmp_path) as process:
+    with start("--torchrun", "--nproc-per-node", 2, "mine.py", "--n", "$$ $local_rank", "--", cwd=tmp_path) as process:
         lines = sorted(process.stdout.readline() for _ in range(2))
         process.send_signal(signal.SIGUSR1)
         assert "Traceback" not in process.stderr.read()

@@ -7,10 +7,10 @@ import pytest
 from kiln.plan import Measurements, MicroBatchConfig, Probe, Trial, Variant, make_plan, next_probe, next_trial
 from kiln.plan.data_loading import TRIES_PROCESSES
 from kiln.settings import Settings
-from tests.runtime.plan.test_plan import CPU, GIB, RESNET, with_card
+from tests.runtime.plan.test_plan import CPU, GIB, RESNET, with_gpu
 
 WORK = replace(RESNET, is_capturable=True, decodes_pictures=True, epochs=3, image_bytes=GIB, compiled_layers=50)
-GPU = with_card()
+GPU = with_gpu()
 
 
 def host_bound(variant):
@@ -44,7 +44,7 @@ def test_with_no_flags_a_gpu_gets_every_path():
         ({"work": replace(WORK, is_capturable=False)}, "capturable = True"),
         ({"work": replace(WORK, steps=50)}, "too few steps"),
         ({"machine": replace(GPU, ranks=2)}, "several ranks"),
-        ({"machine": with_card("T4", (7, 5))}, "gradient scaler"),
+        ({"machine": with_gpu("T4", (7, 5))}, "gradient scaler"),
         ({"machine": CPU}, "only a GPU"),
         ({"gradient_checkpointing": True}, "gradient checkpointing"),
         ({"fused_optimizer": False}, "fused optimizer"),

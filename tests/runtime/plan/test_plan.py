@@ -12,7 +12,7 @@ from kiln.settings.declaration import DECLARATIONS
 from kiln.system.machine.info import Gpu, Machine
 
 GIB = 2**30
-CARDS = [
+GPUS = [
     # name, capability, GiB → precision, TF32, can compile
     ("V100", (7, 0), 32, "fp16", False, False),
     ("T4", (7, 5), 16, "fp16", False, False),
@@ -34,14 +34,14 @@ CPU = Machine(cpus=8, memory_bytes=32 * GIB, shm_bytes=64 * 2**20)
 BF16_CPU = replace(CPU, cpu_has_bf16=True)
 
 
-def with_card(name="RTX 3090", capability=(8, 6), gib=24, free_gib=None):
+def with_gpu(name="RTX 3090", capability=(8, 6), gib=24, free_gib=None):
     free = (free_gib or gib - 0.4) * GIB
     gpu = Gpu(name=name, uuid="GPU-0", capability=capability, total_bytes=gib * GIB, free_bytes=int(free))
     return replace(CPU, gpus=(gpu,))
 
 
 def settle(machine, asked=None, workload=RESNET, clock=lambda variant: 0.05 if variant.compile else 0.1):
-    """Calibration's loop, with `clock` standing in for trial steps. A text from it is a failure."""
+    """Calibration's loop, with `clock` standing in for trial steps. A string from it is a failure."""
     asked, known = asked or Settings(), Measurements(workload=workload)
     while variant := next_trial(machine, asked, known):
         result = clock(variant)
@@ -50,9 +50,9 @@ def settle(machine, asked=None, workload=RESNET, clock=lambda variant: 0.05 if v
     return make_plan(machine, asked, known), [trial.variant for trial in known.trials]
 
 
-@pytest.mark.parametrize(("name", "capability", "gib", "precision", "tf32", "compiles"), CARDS)
-def test_every_card(name, capability, gib, precision, tf32, compiles):
-    plan, _ = settle(with_card(name, capability, gib))
+@pytest.mark.parametrize(("name", "capability", "gib", "precision", "tf32", "compiles"), GPUS)
+def test_every_gpu(name, capability, gib, precision, tf32, compiles):
+    plan, _ = settle(with_gpu(name, capability, gib))
     assert {name: choice.value for name, choice in plan.choices().items()} == {
         "device": "cuda:0",
         "precision": precision,
@@ -83,8 +83,8 @@ def test_every_card(name, capability, gib, precision, tf32, compiles):
     assert not any(choice.warn for choice in plan.choices().values())
 
 
-def test_a_card_without_tensor_cores_keeps_fp32_and_the_plain_layout():
-    plan, _ = settle(with_card("P100", (6, 0), 16))
+def test_a_gpu_without_tensor_cores_keeps_fp32_and_the_contiguous_format():
+    plan, _ = settle(with_gpu("P100", (6, 0), 16))
     assert plan.variant == Variant("fp32", channels_last=False)
 
 
@@ -114,20 +114,20 @@ def test_every_choice_has_a_flag_that_overrides_it():
         "pin_memory": False,
         "deterministic": True,
     }
-    plan, tried = settle(replace(CPU, gpus=with_card().gpus * 2), Settings(**asked))
+    plan, tried = settle(replace(CPU, gpus=with_gpu().gpus * 2), Settings(**asked))
     assert {name: choice.value for name, choice in plan.choices().items()} == asked
     assert set(asked) <= set(DECLARATIONS)
     assert tried == []
 
 
-def test_the_cpu_can_be_asked_for_beside_a_card():
-    plan, _ = settle(with_card(), Settings(device="cpu"))
+def test_the_cpu_can_be_asked_for_beside_a_gpu():
+    plan, _ = settle(with_gpu(), Settings(device="cpu"))
     assert (plan.device.value, plan.precision.value, plan.threads.value) == ("cpu", "fp32", 8)
     assert not any([plan.tf32.value, plan.pin_memory.value, plan.memory_fraction.value, plan.cudnn_autotune.value])
 
 
-@pytest.mark.parametrize(("machine", "device"), [(CPU, "cuda"), (with_card(), "cuda:1")])
-def test_a_missing_card_is_never_the_cpu(machine, device):
+@pytest.mark.parametrize(("machine", "device"), [(CPU, "cuda"), (with_gpu(), "cuda:1")])
+def test_a_missing_gpu_is_never_the_cpu(machine, device):
     with pytest.raises(MachineError, match=device):
         settle(machine, Settings(device=device))
 
@@ -136,9 +136,9 @@ def test_a_missing_card_is_never_the_cpu(machine, device):
     ("machine", "name", "why"),
     [
         (CPU, "tf32", "GPU"),
-        (with_card("T4", (7, 5)), "tf32", "7.5"),
-        (with_card("T4", (7, 5)), "compile", "Triton"),
-        (replace(with_card(), has_compiler=False), "compile", "C++"),
+        (with_gpu("T4", (7, 5)), "tf32", "7.5"),
+        (with_gpu("T4", (7, 5)), "compile", "Triton"),
+        (replace(with_gpu(), has_compiler=False), "compile", "C++"),
     ],
 )
 def test_what_cannot_be_had_is_off_with_a_warning(machine, name, why):
@@ -148,21 +148,21 @@ def test_what_cannot_be_had_is_off_with_a_warning(machine, name, why):
 
 
 def test_emulated_bf16_is_obeyed_with_a_warning():
-    choice = settle(with_card("T4", (7, 5)), Settings(precision="bf16"))[0].precision
+    choice = settle(with_gpu("T4", (7, 5)), Settings(precision="bf16"))[0].precision
     assert (choice.value, choice.warn) == ("bf16", True)
 
 
-def test_a_shared_card_leaves_the_others_their_memory():
-    assert settle(with_card(gib=24, free_gib=12.75))[0].memory_fraction.value == 0.5
+def test_a_shared_gpu_leaves_the_others_their_memory():
+    assert settle(with_gpu(gib=24, free_gib=12.75))[0].memory_fraction.value == 0.5
 
 
 @pytest.mark.parametrize(("cpus", "workers"), [(0.5, 1), (2.5, 1), (4, 3), (8, 6), (192, 16)])
 def test_workers_follow_the_quota(cpus, workers):
-    assert settle(replace(with_card(), cpus=cpus))[0].workers.value == workers
+    assert settle(replace(with_gpu(), cpus=cpus))[0].workers.value == workers
 
 
 def test_prefetch_fits_the_memory():
-    assert settle(replace(with_card(), memory_bytes=GIB))[0].prefetch.value == 2
+    assert settle(replace(with_gpu(), memory_bytes=GIB))[0].prefetch.value == 2
 
 
 def test_a_short_run_is_not_calibrated():
@@ -171,7 +171,7 @@ def test_a_short_run_is_not_calibrated():
 
 
 def test_a_quick_run_gets_one_trial_and_no_compiling():
-    plan, tried = settle(with_card(), clock=lambda variant: 0.002)
+    plan, tried = settle(with_gpu(), clock=lambda variant: 0.002)
     assert len(tried) == 1
     assert (plan.compile.value, plan.compile.reason) == (
         False,
@@ -192,19 +192,19 @@ def test_the_fastest_trial_is_kept(fastest):
 
 @pytest.mark.parametrize("asked", [None, True])
 def test_a_failed_compilation_falls_back_with_a_warning(asked):
-    plan, _ = settle(with_card(), Settings(compile=asked), clock=lambda variant: "no ptxas" if variant.compile else 1)
+    plan, _ = settle(with_gpu(), Settings(compile=asked), clock=lambda variant: "no ptxas" if variant.compile else 1)
     assert (plan.compile.value, plan.compile.warn) == (False, True)
     assert "no ptxas" in plan.compile.reason
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(
-    card=st.sampled_from([None, *CARDS]),
+    model=st.sampled_from([None, *GPUS]),
     free_gib=st.floats(1, 11),
     seconds=st.lists(st.floats(1e-4, 10), min_size=12, max_size=12),
 )
-def test_a_deterministic_plan_ignores_clocks_and_free_memory(card, free_gib, seconds):
-    idle, busy = (with_card(*card[:3]), with_card(*card[:3], free_gib)) if card else (BF16_CPU, BF16_CPU)
+def test_a_deterministic_plan_ignores_timings_and_free_memory(model, free_gib, seconds):
+    idle, busy = (with_gpu(*model[:3]), with_gpu(*model[:3], free_gib)) if model else (BF16_CPU, BF16_CPU)
     variants = [Variant(p, layout, c) for p in ("bf16", "fp16", "fp32") for layout in (0, 1) for c in (0, 1)]
     trials = tuple(Trial(variant=variant, step_seconds=s) for variant, s in zip(variants, seconds, strict=True))
     asked = Settings(deterministic=True)
@@ -214,7 +214,7 @@ def test_a_deterministic_plan_ignores_clocks_and_free_memory(card, free_gib, sec
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.sampled_from([CPU, BF16_CPU, with_card()]), st.integers(1, 10**6), st.data())
+@given(st.sampled_from([CPU, BF16_CPU, with_gpu()]), st.integers(1, 10**6), st.data())
 def test_calibration_ends_and_compiles_only_what_it_tried(machine, steps, data):
     asked = Settings(compile=data.draw(st.sampled_from([None, True, False])))
     plan, tried = settle(machine, asked, replace(RESNET, steps=steps), lambda _: data.draw(st.floats(1e-3, 2)))
@@ -224,14 +224,14 @@ def test_calibration_ends_and_compiles_only_what_it_tried(machine, steps, data):
 
 def test_the_allocator_is_exported_under_both_names():
     environ = {}
-    export_plan(settle(with_card(), Settings(deterministic=True))[0], with_card(), environ)
+    export_plan(settle(with_gpu(), Settings(deterministic=True))[0], with_gpu(), environ)
     assert environ == {
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
         "TORCHINDUCTOR_COMPILE_THREADS": "8",
     }
-    export_plan(settle(with_card(), Settings(allocator="default"))[0], with_card(), environ)
+    export_plan(settle(with_gpu(), Settings(allocator="default"))[0], with_gpu(), environ)
     assert not [name for name in environ if "ALLOC" in name]
 
 

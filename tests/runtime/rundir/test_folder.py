@@ -41,7 +41,7 @@ def test_which_folders_outlast_a_container(folder, lasts):
 @pytest.mark.parametrize("content", ["{}", '{"format": 2}', "not JSON"])
 def test_someone_elses_files_are_not_moved(tmp_path, content):
     (tmp_path / "settings.json").write_text(content)
-    with pytest.raises(InputError, match="not a run's folder"):
+    with pytest.raises(InputError, match="not a run folder"):
         require_free(tmp_path)
     assert RunFolder(tmp_path).set_aside() is None
     assert (tmp_path / "settings.json").read_text() == content

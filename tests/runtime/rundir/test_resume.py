@@ -106,7 +106,7 @@ def test_fresh_acts_once_for_a_job_that_is_restarted(asked, monkeypatch):
     assert read_events(asked.out, "resume")[0]["step"] == 2
 
 
-def test_pictures_may_move_and_may_not_change(asked, pictures, tmp_path):
+def test_images_may_move_and_may_not_change(asked, pictures, tmp_path):
     asked = replace(asked, data=pictures, model="small-cnn", image_size=8)
     stopped_at(1, *open_task(asked))
     asked = replace(asked, data=shutil.move(pictures, tmp_path / "moved"))
@@ -119,7 +119,7 @@ def test_pictures_may_move_and_may_not_change(asked, pictures, tmp_path):
 @pytest.mark.parametrize(
     "damage", ["model.safetensors", "optimizer.safetensors", "state.json", "SHA256SUMS", "bit", "gone"]
 )
-def test_a_damaged_checkpoint_is_passed_over(asked, damage):
+def test_a_damaged_checkpoint_is_skipped(asked, damage):
     stopped_at(5, Toy(stateful=True), asked)
     newest = Folder(asked.out).last_checkpoint()
     path = newest / (damage if damage not in ("bit", "gone") else "optimizer.safetensors")
@@ -133,7 +133,7 @@ def test_a_damaged_checkpoint_is_passed_over(asked, damage):
     assert Folder(asked.out).outcome() == uninterrupted(Toy(stateful=True), asked)
 
 
-def test_an_event_file_that_lost_its_end_is_mended(asked):
+def test_an_event_file_that_lost_its_end_is_repaired(asked):
     stopped_at(5, Toy(), asked)
     path = asked.out / "events.jsonl"
     path.write_bytes(path.read_bytes()[: path.read_bytes().index(b'"step": 3')])
@@ -141,7 +141,7 @@ def test_an_event_file_that_lost_its_end_is_mended(asked):
     assert [event["step"] for event in read_events(asked.out, "step")] == [1, 2, *range(6, 13)]
 
 
-def test_a_checkpoint_opens_in_another_layout_and_with_another_optimiser_kernel(asked):
+def test_a_checkpoint_opens_in_another_layout_and_with_another_optimizer_kernel(asked):
     stopped_at(4, Toy(), replace(asked, channels_last=False, fused_optimizer=False))
     resumed = fit(Toy(), replace(asked, channels_last=True, fused_optimizer=True), CPU)
     assert resumed["val_loss"] == pytest.approx(fit(Toy(), replace(asked, fresh=True), CPU)["val_loss"], rel=1e-3)
@@ -154,7 +154,7 @@ def test_a_time_limit_that_has_passed_still_makes_a_step(asked):
         assert Folder(asked.out).summary()["steps"] == step
 
 
-def test_a_run_folder_of_format_1_goes_on_to_the_result_that_it_had(asked):
+def test_a_run_folder_of_format_1_resumes_to_the_result_that_it_had(asked):
     """It was stopped at step 5 with torch 2.4, compiled. Never make it again: later versions must open this one."""
     shutil.copytree(FORMAT_1 / "run", asked.out)
     summary = fit(Toy(stateful=False), asked, CPU)

@@ -28,7 +28,7 @@ def swap_red_and_blue(folder):
     (folder / "aside").rename(folder / "blue")
 
 
-def test_a_finished_run_is_scored_again_on_relabelled_data(finished):
+def test_a_finished_run_is_scored_again_on_relabeled_data(finished):
     swap_red_and_blue(finished.val)
     for _ in range(2):
         assert fit(*open_task(finished), CPU)["val_accuracy"] == pytest.approx(1 / 3)

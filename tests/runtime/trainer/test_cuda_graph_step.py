@@ -69,7 +69,7 @@ def test_two_steps_of_each_built_in_task_are_the_same_operators(kind, precision,
     assert replay_obstacle(steps_of(task, batch), replace(GRAPHED, precision=precision)) is None
 
 
-class Spoilt(Toy):
+class Uncapturable(Toy):
     def __init__(self, spoil):
         super().__init__()
         self.spoil, self.calls = spoil, 0
@@ -84,7 +84,7 @@ class Spoilt(Toy):
     [
         (lambda outputs, calls: outputs * calls, "a Python value that is given to aten.mul"),
         (lambda outputs, calls: outputs * torch.tensor(float(calls)), "a Python value that is given to aten.lift"),
-        (lambda outputs, calls: outputs.tanh() if calls % 2 else outputs, "other operators"),
+        (lambda outputs, calls: outputs.tanh() if calls % 2 else outputs, "different operators"),
         (lambda outputs, calls: outputs + 0 * outputs.sum().item(), "reads a value back"),
         (lambda outputs, calls: outputs if outputs.isfinite().all() else 0, "reads a value back"),
         (lambda outputs, calls: outputs + outputs[outputs > -1e9].sum(), "reads a value back"),
@@ -95,7 +95,7 @@ class Spoilt(Toy):
     ],
 )
 def test_a_python_scalar_or_a_read_back_in_the_step_is_found(spoil, said):
-    task = Spoilt(spoil)
+    task = Uncapturable(spoil)
     assert said in replay_obstacle(steps_of(task, whole(Points(8))), GRAPHED)
 
 
@@ -130,7 +130,7 @@ def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
     [
         ("_scaled_dot_product_efficient_attention", torch.tensor, None),
         ("tanh", torch.tensor, "a Python value"),
-        ("tanh", torch.zeros, "a tensor of the host"),
+        ("tanh", torch.zeros, "a CPU tensor"),
     ],
 )
 def test_beside_a_gpu_only_attentions_seed_may_be_on_the_host(operator, on_host, said):
@@ -177,7 +177,7 @@ def test_texts_of_up_to_512_tokens_need_few_graphs(folder):
 
 
 def forward_on_a_fake_gpu(task, batch):
-    """It needs no GPU, and raises where a tensor of the host meets one of the device."""
+    """It needs no GPU, and raises where a CPU tensor meets a GPU tensor."""
     model, gpu = task.build_model(), torch.device("cuda:0")
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
 
@@ -205,12 +205,12 @@ def test_no_tensor_of_a_built_in_task_is_on_the_wrong_device(kind, folder):
 
 def test_a_tensor_on_the_wrong_device_is_caught():
     with pytest.raises(RuntimeError, match="device"):
-        forward_on_a_fake_gpu(Spoilt(lambda outputs, calls: outputs + torch.zeros(2)), whole(Points(8)))
+        forward_on_a_fake_gpu(Uncapturable(lambda outputs, calls: outputs + torch.zeros(2)), whole(Points(8)))
 
 
 @pytest.mark.parametrize(
     ("task", "said"),
-    [(Spoilt(lambda outputs, calls: outputs * calls), "a Python value"), (PlainDescent(), "fused=fused")],
+    [(Uncapturable(lambda outputs, calls: outputs * calls), "a Python value"), (PlainDescent(), "fused=fused")],
 )
 def test_a_step_that_cannot_be_replayed_runs_eagerly_with_a_warning(task, said, tmp_path):
     heard = Recorder()
@@ -264,17 +264,17 @@ def test_graphs_go_first_when_memory_runs_out_then_the_images_and_only_then_the_
 
 def test_shapes_beyond_the_most_graphs_are_trained_all_the_same(monkeypatch):
     monkeypatch.setattr(cuda_graph_step, "MOST_GRAPHS", 2)
-    task, learners = Toy(), []
+    task, engines = Toy(), []
     for variant in GRAPHED, PLAN.variant:
         torch.manual_seed(0)
-        learners.append(Engine(task, task.build_model(), Device(PLAN), variant, lr=1))
+        engines.append(Engine(task, task.build_model(), Device(PLAN), variant, lr=1))
         for samples in (3, 4, 5) * 3:
-            learners[-1].step(whole(Points(samples)), 2**-7)
-    assert learners[0].graph_step.captured == 2
-    assert torch.equal(*(flat_weights(engine.model) for engine in learners))
+            engines[-1].step(whole(Points(samples)), 2**-7)
+    assert engines[0].graph_step.captured == 2
+    assert torch.equal(*(flat_weights(engine.model) for engine in engines))
 
 
-def test_a_learner_and_its_graphs_are_freed_without_the_collector():
+def test_an_engine_and_its_graphs_are_freed_without_the_collector():
     task = Toy()
     gc.disable()
     try:

@@ -40,7 +40,7 @@ def test_a_batch_with_no_weight_changes_nothing():
     ("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)]
 )
 @pytest.mark.parametrize("tuned", [True, False])
-def test_the_plan_reaches_the_maths(precision, dtype, tuned):
+def test_the_plan_reaches_the_forward_pass(precision, dtype, tuned):
     engine = engine_for(Toy(), precision=precision, channels_last=tuned, fused_optimizer=tuned)
     seen = []
     engine.model[0].register_forward_hook(lambda module, inputs, output: seen.append((inputs[0], output)))
@@ -53,11 +53,11 @@ def test_the_plan_reaches_the_maths(precision, dtype, tuned):
     assert engine.scaler.is_enabled() == (precision == "fp16")
 
 
-def test_the_fused_optimiser_agrees_with_the_plain_one_in_channels_last():
-    learners = [engine_for(Toy(), channels_last=tuned, fused_optimizer=tuned) for tuned in (True, False)]
-    for engine in learners * 3:
+def test_the_fused_optimizer_agrees_with_the_plain_one_in_channels_last():
+    engines = [engine_for(Toy(), channels_last=tuned, fused_optimizer=tuned) for tuned in (True, False)]
+    for engine in engines * 3:
         engine.step(whole(Points(20)), lr=0.01)
-    torch.testing.assert_close(*(flat_weights(engine.model) for engine in learners), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*(flat_weights(engine.model) for engine in engines), atol=1e-4, rtol=0)
 
 
 def test_an_overflow_in_fp16_skips_the_update():
@@ -74,12 +74,12 @@ def test_a_loss_that_is_already_averaged_is_refused():
         def loss(self, outputs, batch):
             return super().loss(outputs, batch).mean()
 
-    with pytest.raises(InputError, match="one value a sample"):
+    with pytest.raises(InputError, match="one value per sample"):
         engine_for(Averaged()).step(whole(Points(4)), lr=0.1)
 
 
 class Cramped(PlainDescent):
-    """Stands in for a card that holds so many samples, and fails after some gradients have been added."""
+    """Stands in for a GPU that holds `most` samples, and fails after some gradients have been added."""
 
     def __init__(self, most, *, needs_checkpointing=False):
         super().__init__(12)
@@ -115,7 +115,7 @@ def test_running_out_of_memory_splits_the_step_and_gives_the_same_update(task, l
     split, unsplit = engine_for(task), engine_for(PlainDescent(12))
     torch.testing.assert_close(split.step(batch, lr=0.5), unsplit.step(batch, lr=0.5))
     torch.testing.assert_close(flat_weights(split.model), flat_weights(unsplit.model))
-    assert split.load == load
+    assert split.micro_batch == load
 
 
 def test_checkpointing_that_was_turned_off_stays_off():

@@ -91,7 +91,7 @@ def test_bad_input_leaves_an_earlier_run_where_it_is(pictures, out):
     assert not (out / "previous").exists()
 
 
-def test_unreadable_pictures_are_named_once_and_not_scored(pictures, out):
+def test_unreadable_images_are_named_once_and_not_scored(pictures, out):
     cut, empty = pictures / "red/0.png", pictures / "red/1.png"
     cut.write_bytes(cut.read_bytes()[:200])  # its header is whole, so only reading it shows the damage
     empty.write_bytes(b"")
@@ -236,7 +236,7 @@ def test_a_dry_run_tries_every_part_and_leaves_the_real_run_alone(out):
     assert not (out / "dry-run").exists()
 
 
-def test_a_model_that_flattens_with_view_gets_the_plain_layout(out):
+def test_a_model_that_flattens_with_view_gets_the_contiguous_format(out):
     class Viewing(Toy):
         def forward(self, model, batch):
             maps = model[:2](batch["x"])
@@ -245,7 +245,7 @@ def test_a_model_that_flattens_with_view_gets_the_plain_layout(out):
     assert fit(Viewing(), Settings(out=out), CPU)["plan"]["channels_last"]["value"] is False
 
 
-def test_a_file_that_a_users_data_set_cannot_read_is_skipped(out):
+def test_a_file_that_a_users_dataset_cannot_read_is_skipped(out):
     class Files(list):
         def __getitem__(self, index):
             if index == 7:

@@ -26,7 +26,7 @@ def test_the_length_of_a_run(asked, validated_at):
 
 @settings(derandomize=True, max_examples=80, deadline=None)
 @given(st.integers(1, 200), st.floats(0, 1), st.sampled_from(["cosine", "linear", "constant"]))
-def test_the_rate_rises_to_its_peak_and_then_never_rises(steps, warmup, decay):
+def test_the_learning_rate_rises_to_its_peak_and_then_never_rises(steps, warmup, decay):
     schedule = make_schedule(Toy(), Settings(max_steps=steps, warmup=warmup, schedule=decay, lr=0.5))
     rates = [schedule.lr(step) for step in range(1, steps + 1)]
     peak = rates.index(0.5)
@@ -37,6 +37,6 @@ def test_the_rate_rises_to_its_peak_and_then_never_rises(steps, warmup, decay):
 
 
 @pytest.mark.parametrize(("decay", "rate"), [("cosine", 0.1464), ("linear", 0.25), ("constant", 1)])
-def test_the_rate_three_quarters_of_the_way(decay, rate):
+def test_the_learning_rate_three_quarters_of_the_way(decay, rate):
     schedule = make_schedule(Toy(), Settings(max_steps=100, warmup=0, schedule=decay, lr=1))
     assert schedule.lr(76) == pytest.approx(rate, abs=1e-4)

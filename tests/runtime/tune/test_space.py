@@ -27,8 +27,8 @@ def test_a_file_and_flags_give_the_same_space(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("item", "words"),
     [
-        ("learning_rate=0.1,0.2", "did you mean lr"),
-        ("out=a,b", "no setting that can be searched"),
+        ("weight_decai=0.1,0.2", "did you mean weight_decay"),
+        ("out=a,b", "not a setting that can be searched"),
         ("lr=1e-2..1e-5", "from a lower number"),
         ("warmup=0..0.2:log", "cannot begin at 0"),
         ("batch-size=16,many", "cannot take 'many'"),
@@ -51,7 +51,7 @@ def test_the_default_space_leaves_out_what_is_given():
     assert "batch_size" not in default_space(Settings(max_steps=5), is_text=True, fixed=())
 
 
-def test_each_card_gets_a_trial():
+def test_each_gpu_gets_a_trial():
     gpus = tuple(Gpu(name="A", uuid=str(n), capability=(8, 0), total_bytes=1, free_bytes=1) for n in range(3))
     machine = Machine(cpus=24, memory_bytes=1, shm_bytes=1, gpus=gpus)
     slots = slots_for(machine, Settings(metrics_port=8000), None)
@@ -59,7 +59,7 @@ def test_each_card_gets_a_trial():
     assert [slot["memory_fraction"] for slot in slots_for(machine, Settings(device="cuda:1"), 2)] == [0.45, 0.45]
 
 
-def test_a_study_that_goes_on_tries_new_settings_and_seeks_the_lowest_loss(tmp_path):
+def test_a_resumed_study_tries_new_settings_and_seeks_the_lowest_loss(tmp_path):
     for _ in range(4):
         study = Study(tmp_path / "a?b%20.db", SPACE, seed=0, prune=True)
         trial = study.next_trial()

@@ -1,4 +1,4 @@
-"""Tries a user's model in the channels-last layout, where `x.view(len(x), -1)` fails."""
+"""Tries a user's model in the channels-last memory format, where `x.view(len(x), -1)` fails."""
 
 from dataclasses import replace
 
@@ -24,6 +24,6 @@ def fails_in_channels_last(task: Task, model: nn.Module, draws: BatchIndexes, pl
             Engine(
                 task, model, device, replace(plan.variant, compile=False), lr=1, load=MicroBatchConfig(2)
             ).forward_backward(batch)
-    except (RuntimeError, ValueError, MemoryError) as error:  # any other will come again, where it is dealt with
+    except (RuntimeError, ValueError, MemoryError) as error:  # any other error recurs later, and is handled there
         return needs_plain_layout(error)
     return False

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from kiln.data.loading.batch import Batch
 from kiln.trainer.engine import Engine
 
-# One update alone, since over several the kernels' noise would grow. It is exact in float32, as a graph has it.
+# Learning rates. Only one step updates, since kernel noise grows over several. It is exact in float32, as in a graph.
 _RATES = (0.0, 0.0, 2.0**-13, 0.0)
-_VALUES_A_TENSOR = 4096
+_VALUES_PER_TENSOR = 4096
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def outcome_of(engine: Engine, batch: Batch) -> Outcome:
 
 
 def trial_step(engine: Engine, batch: Batch, number: int) -> Tensor:
-    """Each has the batch's shapes, and another order, other sample weights, another divisor and another seed."""
+    """Trial steps share the batch's shapes, and differ in sample order, sample weights, divisor and seed."""
     engine.device.seed(number)
     weights = torch.linspace(1, 2 + number, len(batch))
     tensors = {name: tensor.roll(number, 0) for name, tensor in batch.tensors.items()}
@@ -70,7 +70,7 @@ def _sampled(model: nn.Module) -> tuple[Tensor, ...]:
 
 def _some_of(tensor: Tensor) -> Tensor:
     """A mask's infinities never change, and would make every difference NaN."""
-    return tensor.flatten()[:: 1 + tensor.numel() // _VALUES_A_TENSOR].nan_to_num(math.nan, 0, 0)
+    return tensor.flatten()[:: 1 + tensor.numel() // _VALUES_PER_TENSOR].nan_to_num(math.nan, 0, 0)
 
 
 def _ratio(error: Tensor, size: Tensor) -> float:

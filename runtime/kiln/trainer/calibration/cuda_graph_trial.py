@@ -16,7 +16,7 @@ from kiln.trainer.engine import Engine
 
 SAME = Difference(loss=1e-4, weights=1e-3)
 _NOISE_FACTOR = 3
-_MOST_NOISE = Difference(loss=0.01, weights=0.2)
+_MAX_NOISE = Difference(loss=0.01, weights=0.2)
 """Beyond it, a wrong step could pass for a noisy one."""
 _RECORDED_STEPS = 2
 
@@ -54,9 +54,9 @@ def try_graph(steps: TrialSteps, variant: Variant) -> GraphResult:
     failure = engine.graph_step.failure
     del engine  # and its graph's memory
     if not failure and not difference.is_within(SAME):
-        # Kernels with atomic sums differ from themselves. One loss is too few numbers to tell by how much.
+        # Kernels with atomic adds vary from run to run. The weights show by how much; one loss cannot.
         noise = _eager(steps, variant).against(reference).weights
-        allowed = replace(_MOST_NOISE, weights=min(_MOST_NOISE.weights, SAME.weights + _NOISE_FACTOR * noise))
+        allowed = replace(_MAX_NOISE, weights=min(_MAX_NOISE.weights, SAME.weights + _NOISE_FACTOR * noise))
         failure = None if noise and difference.is_within(allowed) else f"against the eager step, {difference}"
     return GraphResult(failure=failure, difference=difference, step_seconds=seconds)
 

@@ -34,13 +34,13 @@ _EAGER: dict[str, Any] = {"precision": "fp32"} | dict.fromkeys(
     ("tf32", "cudnn_autotune", "channels_last", "fused_optimizer", "compile", "cuda_graphs", "data_on_device"), False
 )
 _ROUNDING = Difference(loss=0.02, weights=0.4)
-"""AdamW makes a whole step of a tiny gradient's sign, so other rounding shows. A wrong gradient gives 1 or more."""
+"""AdamW turns a tiny gradient's sign into a full step, so rounding shows. A wrong gradient gives 1 or more."""
 _BATCH_SIZE, _IMAGE_SIZE, _WIDTH, _CLASSES = 32, 64, 64, 10
 _CLIP = 1.0
 
 
 def run(paths: dict[str, list[str]]) -> dict[str, Any]:
-    """`paths` gives each row's name the settings that it turns on."""
+    """`paths` maps each row's name to the settings that it turns on."""
     machine = probe()
     versions = f"torch {torch.__version__}, CUDA {torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
     return {"versions": versions, "rows": list(_rows(paths, machine))}
@@ -55,7 +55,7 @@ def _rows(paths: dict[str, list[str]], machine: Machine) -> Iterator[dict[str, A
 
 
 def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
-    # Compiled dropout draws other numbers than eager dropout, and so does dropout in another precision or layout.
+    # Dropout draws different random numbers when compiled, and in another precision or memory format.
     task = _task(dropout=0.1 * (switches[-1] in ("cuda_graphs", "data_on_device")))
     draws = BatchSampler(samples=len(task.train_set), batch_size=_BATCH_SIZE, seed=0).batch_indexes(0)
     known = Measurements(workload=measure_workload(task, task.build_model(), draws, steps=1))
@@ -76,7 +76,7 @@ def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
         if failure := open_stores(task, draws, Device(plan)):
             return {"result": "failed", "detail": failure}
         if levels := max_pixel_difference(task.train_set, draws, Device(plan)):
-            return {"result": "differs", "detail": f"its pixels are up to {levels} levels off the host's"}
+            return {"result": "differs", "detail": f"its pixels differ from the CPU's by up to {levels} levels"}
     outcome, seconds = _steps(task, plan, read_batch(task.train_set, draws))
     difference = outcome.against(reference)
     return _row(difference, eager_seconds / seconds, None if difference.is_within(_ROUNDING) else str(difference))
@@ -84,7 +84,7 @@ def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
 
 def _compare_graph(task: Task, plan: Plan, draws: BatchIndexes) -> dict[str, Any]:
     device = Device(plan)
-    open_stores(task, draws, device)  # a failure is told in that row
+    open_stores(task, draws, device)  # the data_on_device row reports a failure
     batch = read_batch(task.train_set, draws)
     eager_seconds = _steps(task, plan, batch)[1]
     steps = TrialSteps(task, task.build_model(), device, batch, _CLIP)

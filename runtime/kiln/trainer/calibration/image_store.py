@@ -1,4 +1,4 @@
-"""Makes room for the images on the device, and checks that it crops them as the host does."""
+"""Allocates the images on the device, and checks that its crops equal the CPU's."""
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from kiln.tasks import Task
 from kiln.trainer.device import Device
 from kiln.trainer.failures import first_line, is_out_of_memory
 
-_MOST_PIXEL_DIFFERENCE = 1
+_MAX_PIXEL_DIFFERENCE = 1
 """They are equal unless torch changes its filter."""
 
 
@@ -36,14 +36,14 @@ def too_large_to_crop(task: Task) -> str | None:
 
 
 def open_stores(task: Task, draws: BatchIndexes, device: Device) -> str | None:
-    """Returns why the images stay on the host after all."""
+    """Returns None, or why the images must stay on the host."""
     sources = image_sources(task.train_set, task.val_set)
     try:
         for source in sources:
             source.open_store(device.target)
-        # The one that lies farthest into the store.
+        # The image at the largest offset in the store.
         levels = max_pixel_difference(task.train_set, draws[np.argmax(draws.indexes, keepdims=True)], device)
-        failure = f"a crop on the device is {levels} levels off the host's" if levels > _MOST_PIXEL_DIFFERENCE else None
+        failure = f"device and CPU crops differ by {levels} pixel levels" if levels > _MAX_PIXEL_DIFFERENCE else None
     except (RuntimeError, MemoryError) as error:
         failure = "the decoded images do not fit in memory" if is_out_of_memory(error) else first_line(error)
     if failure:

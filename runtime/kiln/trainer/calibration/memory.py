@@ -1,4 +1,4 @@
-"""Runs the probes of memory that the plan asks for, on the longest samples."""
+"""Runs the memory probes that the plan asks for, on the longest samples."""
 
 from dataclasses import replace
 

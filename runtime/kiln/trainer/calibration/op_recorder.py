@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 _READ_BACK_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READ_BACK_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-_MOST_CONSTANTS_COMPARED = 1024
+_MAX_CONSTANTS_COMPARED = 1024
 
 
 class StepRecorder:
@@ -47,7 +47,7 @@ class StepRecorder:
             return self._faults[0]
         for one, other in zip_longest(first, second):
             if not one or not other or one[0] != other[0]:
-                return "the step runs other operators from batch to batch"
+                return "the step runs different operators from batch to batch"
             if one != other:
                 return f"a Python value that is given to {one[0]} changes from step to step"
         return None
@@ -65,9 +65,9 @@ class StepRecorder:
         if self._device.type != "cpu" and (
             any(each.ndim for each in on_host) or (is_constant and result.device.type != "cpu")
         ):
-            self._faults.append(f"the step uses a tensor of the host, in {name}")
+            self._faults.append(f"the step uses a CPU tensor, in {name}")
         # A graph keeps the value of a Python number, and of a tensor that is made from one.
-        fixed = [each for each in (tensors if is_constant else on_host) if each.numel() <= _MOST_CONSTANTS_COMPARED]
+        fixed = [each for each in (tensors if is_constant else on_host) if each.numel() <= _MAX_CONSTANTS_COMPARED]
         described = [(each.shape, each.dtype) if torch.is_tensor(each) else repr(each) for each in arguments]
         self.steps[-1].append((name, [*described, *(repr(Tensor.tolist(each)) for each in fixed)]))
 
@@ -86,7 +86,7 @@ class _Operators(TorchDispatchMode):
 
 
 class _Methods(TorchFunctionMode):
-    """On a CPU these reach no operator."""
+    """Catches the read-back methods, which dispatch no operator on a CPU."""
 
     def __init__(self, fault: Callable[[str], None]) -> None:
         super().__init__()

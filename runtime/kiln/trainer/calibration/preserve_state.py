@@ -12,7 +12,7 @@ from kiln.trainer.device import Device
 
 @contextmanager
 def preserve_state(model: nn.Module, device: Device) -> Iterator[None]:
-    """Trials use the model itself: a copy would double the card's memory, and would need compiling again."""
+    """Trials use the model itself: a copy would double the GPU memory, and would need compiling again."""
     saved = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model).items()}
     try:
         with random_state_kept(), device.fork_rng():

@@ -12,7 +12,7 @@ from kiln.system.machine.info import Machine
 
 Value = TypeVar("Value")
 
-_BEARING_ON_SPEED = (
+_AFFECTING_SPEED = (
     "tf32",
     "cudnn_autotune",
     "fused_optimizer",
@@ -38,7 +38,7 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
         "sizes": [settings.image_size, settings.max_length],
         "workload": sizes,
         "compile_mode": settings.compile_mode or "default",
-        "plan": {name: plan.choices()[name].value for name in _BEARING_ON_SPEED},
+        "plan": {name: plan.choices()[name].value for name in _AFFECTING_SPEED},
     }
     return json.loads(json.dumps(conditions))
 

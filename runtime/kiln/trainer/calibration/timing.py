@@ -6,15 +6,15 @@ import time
 from kiln.data.loading.batch import Batch
 from kiln.trainer.engine import Engine
 
-_FEWEST_STEPS, _MOST_STEPS = 2, 6
+_MIN_STEPS, _MAX_STEPS = 2, 6
 _ENOUGH_SECONDS = 2
 _LR = 1e-6
 
 
 def step_seconds(engine: Engine, batch: Batch) -> float:
-    """Of a learner that is warmed up."""
-    seconds = [timed_step(engine, batch) for _ in range(_FEWEST_STEPS)]
-    while len(seconds) < _MOST_STEPS and sum(seconds) < _ENOUGH_SECONDS:
+    """The median step time. The engine must be warmed up."""
+    seconds = [timed_step(engine, batch) for _ in range(_MIN_STEPS)]
+    while len(seconds) < _MAX_STEPS and sum(seconds) < _ENOUGH_SECONDS:
         seconds.append(timed_step(engine, batch))
     return statistics.median(seconds)
 

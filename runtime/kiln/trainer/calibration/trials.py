@@ -35,7 +35,7 @@ def calibrate(
     before_compiling: Callable[[], None] = lambda: None,
     while_capturing: Callable[[], AbstractContextManager[None]] = nullcontext,
 ) -> Measurements:
-    """Adds to what is `known`. Where no trial can pay, it does nothing."""
+    """Adds to what is `known`. Does nothing if no trial is worth its time."""
     if next_trial(machine, settings, known) is None:
         return known
     device = Device(make_plan(machine, settings, known))
@@ -81,10 +81,10 @@ def _graph_trial(steps: TrialSteps, variant: Variant) -> Trial:
     try:
         result = try_graph(steps, variant)
     except Exception as error:
-        # Putting the weights back may have failed in its turn.
+        # Restoring the weights may have failed too, and hidden the first error.
         if fatal := next((each for each in _chain(error) if isinstance(each, CudaGraphsFailed)), None):
             raise fatal from None
-        if is_from_cuda(error):  # most of them last as long as the process
+        if is_from_cuda(error):  # most CUDA errors persist until the process exits
             raise CudaGraphsFailed(first_line(error)) from None
         result = GraphResult(failure=first_line(error))
     return Trial(variant=variant, failure=result.failure, step_seconds=None if result.failure else result.step_seconds)

@@ -7,7 +7,7 @@ _IDLE, _BUSY = 0.7, 0.85
 
 
 def bottleneck_of(plan: Plan, waiting: float, gpu_utilization: float | None = None) -> dict[str, object]:
-    """`waiting` is the share of the training time in which the loop had no batch."""
+    """`waiting` is the fraction of the training time that the loop waited for data."""
     # The loop runs ahead of the GPU, so it can wait while the GPU still has work.
     if waiting > _STARVED and (gpu_utilization or 0) < _BUSY:
         by, advice = "data", advice_for_data(plan)
@@ -27,8 +27,8 @@ def advice_for_data(plan: Plan) -> str:
     if not plan.pixel_cache.value and not plan.pixel_cache.is_open and not plan.data_on_device.value:
         return "leave --pixel-cache at auto"
     if plan.readers.value == "threads" and plan.workers.value >= 4 and not plan.readers.is_open:
-        return "leave --readers at auto; else put the data on a local disk, or rent more CPUs"
-    return "raise --workers if CPUs are idle; else put the data on a local disk, or rent more CPUs"
+        return "leave --readers at auto; otherwise put the data on a local disk, or rent more CPUs"
+    return "raise --workers if CPUs are idle; otherwise put the data on a local disk, or rent more CPUs"
 
 
 def _for_host(plan: Plan) -> str:
@@ -46,7 +46,7 @@ def _for_compute(plan: Plan) -> str:
     if plan.precision.value == "fp32" and not plan.precision.is_open:
         return "leave --precision at auto"
     if plan.gradient_checkpointing.value:
-        return "use a card with more memory, which needs no gradient checkpointing"
+        return "use a GPU with more memory, to avoid gradient checkpointing"
     if not plan.compile.value and not plan.compile.is_open:
         return "leave --compile at auto"
-    return "try a larger --batch-size; else it takes more cards, or a faster one"
+    return "try a larger --batch-size; otherwise use more GPUs, or a faster one"

@@ -37,7 +37,7 @@ def save_result(folder: RunFolder, task: Task, model: nn.Module, best: Checkpoin
     if best:
         load_weights(model, best.tensors["model"])
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.cpu().contiguous()  # safetensors refuses the channels-last layout
+        tensor.data = tensor.data.cpu().contiguous()  # safetensors refuses the channels-last memory format
     partial = folder.path / ".model.partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:
@@ -45,13 +45,13 @@ def save_result(folder: RunFolder, task: Task, model: nn.Module, best: Checkpoin
         task.save_model(model, partial)
         names = sorted(os.listdir(partial))  # noqa: PTH208
         _move_in(partial, folder)
-    except Exception as error:  # safetensors, tokenizers and torch each have their own kind
+    except Exception as error:  # safetensors, tokenizers and torch each raise their own exception type
         if not (number := _error_number(error)):
             raise
-        fix = "free some space" if number in (errno.ENOSPC, errno.EDQUOT) else "mend that"
+        fix = "free some space" if number in (errno.ENOSPC, errno.EDQUOT) else "fix that"
         why = "the disk is full" if number in (errno.ENOSPC, errno.EDQUOT) else os.strerror(number)
         cause = f"cannot write the result, {folder.path / WEIGHTS}: {why}."
-        raise KilnError(cause, f"{fix}; the same command goes on from the last checkpoint.") from None
+        raise KilnError(cause, f"{fix}; the same command resumes from the last checkpoint.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     folder.write_json(MODEL, {"task": "own"} | task.describe() | {"files": names})

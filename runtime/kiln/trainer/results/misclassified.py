@@ -1,4 +1,4 @@
-"""Keeps the confusion matrix and the worst mistakes of the weights that will be the result."""
+"""Keeps the confusion matrix and the worst mistakes of the weights that the run will save."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ from kiln.tasks import Task
 from kiln.tasks.task import SamplePreview
 
 _THUMBNAIL = (160, 160)
-_MOST_CHARACTERS = 600
+_MAX_CHARACTERS = 600
 
 
 class MisclassifiedFile:
@@ -38,11 +38,13 @@ class MisclassifiedFile:
 
 
 def _stored(sample: SamplePreview) -> dict[str, str]:
-    stored = {"name": str(sample.name)} | ({"text": sample.text[:_MOST_CHARACTERS]} if sample.text else {})
+    stored = {"name": str(sample.name)} | ({"text": sample.text[:_MAX_CHARACTERS]} if sample.text else {})
     if (pixels := sample.picture if sample.image is None else sample.image) is not None:
-        (picture := Image.fromarray(pixels).convert("RGB")).thumbnail(_THUMBNAIL)
-        if (factor := _THUMBNAIL[0] // max(picture.size)) > 2:  # a browser would blur a tiny one
-            picture = picture.resize((picture.width * factor, picture.height * factor), Image.Resampling.NEAREST)
-        picture.save(file := io.BytesIO(), "JPEG", quality=85)
+        (thumbnail := Image.fromarray(pixels).convert("RGB")).thumbnail(_THUMBNAIL)
+        if (factor := _THUMBNAIL[0] // max(thumbnail.size)) > 2:  # a browser would blur a tiny one
+            thumbnail = thumbnail.resize(
+                (thumbnail.width * factor, thumbnail.height * factor), Image.Resampling.NEAREST
+            )
+        thumbnail.save(file := io.BytesIO(), "JPEG", quality=85)
         stored["jpeg"] = base64.b64encode(file.getvalue()).decode()
     return stored

@@ -1,4 +1,4 @@
-"""Tries the plan's allocator options on the card before this process commits to them."""
+"""Tries the plan's allocator options on the GPU before this process commits to them."""
 
 from dataclasses import replace
 

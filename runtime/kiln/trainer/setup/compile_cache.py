@@ -13,7 +13,7 @@ _VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 class CompileTime:
-    """Of the first time that this machine compiled this work. Later ones may have found their code in a cache."""
+    """How long this workload first took to compile on this machine. Later compilations may hit a cache."""
 
     def __init__(self, cache: Path, conditions: dict[str, Any]) -> None:
         key = hashlib.sha256(json.dumps(conditions, sort_keys=True).encode()).hexdigest()[:32]
@@ -32,7 +32,7 @@ class CompileTime:
 
 
 def keep_compiled_code_in(folder: Path) -> None:
-    """Unless the user has named a place. torch sets the variable too, to its own default."""
+    """Unless the user has set a cache folder. torch sets the variable too, to its own default."""
     name = Path(os.environ.get(_VARIABLE, "torchinductor_")).name
     if name.startswith(("torchinductor_", folder.name)) and can_run_code(folder):
         from torch._inductor.codecache import cache_dir

@@ -1,4 +1,4 @@
-"""Adds the sinks that watch a run."""
+"""Adds the sinks that monitor a run."""
 
 import os
 import secrets
@@ -35,7 +35,7 @@ def watch_machine(
     *,
     is_global_zero: bool,
 ) -> Callable[[], float | None]:
-    """Rank 0 takes the readings, and each machine's first rank serves its metrics. Gives the GPU's utilization."""
+    """Rank 0 takes the readings, and each node's first rank serves its metrics. Returns a getter of GPU utilization."""
     serves = settings.metrics_port if os.environ.get("LOCAL_RANK", "0") in ("", "0") else None
     if not (is_global_zero or serves):
         return lambda: None
@@ -59,7 +59,7 @@ def watch_machine(
 
 
 def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int, has_work: bool = True) -> None:
-    """`step` is the last one that is not done again."""
+    """Forwards events to TensorBoard and W&B. `step` is the step that the run resumes from."""
     path = folder.path.absolute()
     if settings.dry_run or not (events := path / EVENTS).exists():
         return
@@ -68,18 +68,18 @@ def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int,
         stream.add(Forwarder(stream.emit, "TensorBoard", function, events, str(path / TENSORBOARD), step))
         _show_to_platform(path)
     if settings.wandb:
-        strategy, _, project = settings.wandb.rpartition("/")
+        entity, _, project = settings.wandb.rpartition("/")
         known = folder.read(WANDB_RUN).get("id")
         run_id = known or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
         folder.write_json(WANDB_RUN, {"id": run_id})
         name = os.environ.get("WANDB_NAME") or path.name
-        identity = {"id": run_id, "project": project, "entity": strategy or None, "name": name}
+        identity = {"id": run_id, "project": project, "entity": entity or None, "name": name}
         arguments = str(path / WANDB), identity | {"config": folder.read(SETTINGS)}, has_work
         stream.add(Forwarder(stream.emit, "W&B", f"{_FORWARDING}.to_wandb:forward", events, *arguments))
 
 
 def _show_to_platform(run: Path) -> None:
-    """A link, so that the curves stay with the run on its lasting disk."""
+    """A link, so that the curves stay with the run on its persistent disk."""
     if (site := find_platform()) and site.tensorboard and not run.resolve().is_relative_to(site.tensorboard.resolve()):
         with suppress(OSError):
             site.tensorboard.mkdir(exist_ok=True)
@@ -91,7 +91,7 @@ def _show_to_platform(run: Path) -> None:
 
 
 def leave_memory_summary(folder: RunFolder, occasion: str) -> None:
-    with suppress(Exception):  # memory is short, and the failure to tell is the first one
+    with suppress(Exception):  # memory is short, and this must not hide the original error
         folder.write(MEMORY_SUMMARY, memory_summary(occasion).encode(errors="replace"))
 
 
@@ -102,4 +102,4 @@ def _serve(stream: Stream, gauges: GpuMonitor, run: Path, address: str, port: in
         stream.add(Prometheus(gauges, run=str(run).encode(errors="replace").decode(), address=address, port=port))
     except (OSError, UnicodeError) as error:
         cause = f"no metrics are served: cannot listen on {address}:{port}: {getattr(error, 'strerror', error)}."
-        stream.emit(Warned(cause=cause, fix="training goes on; give another --metrics-port or --metrics-address."))
+        stream.emit(Warned(cause=cause, fix="training continues; use another --metrics-port or --metrics-address."))

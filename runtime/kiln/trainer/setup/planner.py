@@ -1,4 +1,4 @@
-"""Measures what the plan asks for, with what earlier starts have learnt, and settles one plan for all ranks."""
+"""Measures what the plan asks for, reusing what earlier starts measured, and settles one plan for all ranks."""
 
 import json
 import os
@@ -53,11 +53,11 @@ class Planner:
 
     @property
     def room(self) -> list[Any]:
-        """What a micro-batch was found for. With other cards or settings it is sought again."""
-        settings, cards = self._settings, [gpu.total_bytes for gpu in self._machine.gpus[:1]]
+        """The hardware and settings that a micro-batch size holds for. With others, it is searched for again."""
+        settings, gpu_bytes = self._settings, [gpu.total_bytes for gpu in self._machine.gpus[:1]]
         memory = [settings.memory, settings.memory_fraction, settings.micro_batch_size, settings.gradient_checkpointing]
         return [
-            cards or self._machine.memory_bytes,
+            gpu_bytes or self._machine.memory_bytes,
             self._strategy.world_size,
             settings.shard,
             settings.precision,
@@ -84,7 +84,7 @@ class Planner:
             known = replace(known, data_on_device_failure=open_stores(task, draws, Device(plan)))
         self._known = known
         self._known = calibrate(
-            task, model, draws, machine, settings, known, stream, self._keep_compiled_code, self._noting_a_crash
+            task, model, draws, machine, settings, known, stream, self._keep_compiled_code, self._recording_a_crash
         )
         plans = self._strategy.all_gather(make_plan(machine, settings, self._known), patient=True)
         self.plan = merge_plans(plans, self._strategy.rank)
@@ -99,7 +99,7 @@ class Planner:
                 fix = _FIXES.get(name, f"leave {flag} at auto.")
                 stream.emit(Warned(cause=f"{flag[2:]} is {choice.text}: {choice.reason}.", fix=fix))
 
-    def leave_load(self, load: MicroBatchConfig, *, has_freed_images: bool) -> None:
+    def save_micro_batch(self, load: MicroBatchConfig, *, has_freed_images: bool) -> None:
         """For the next start. Any rank may call it, on its own."""
         notes = RunFolder(self._folder.path / CHECKPOINTS)
         notes.path.mkdir(parents=True, exist_ok=True)
@@ -107,7 +107,7 @@ class Planner:
         note = {"load": asdict(load), "room": self.room, "has_freed_images": freed}
         notes.write_json(f"load-{self._strategy.rank}.json", note)
 
-    def leave_graphs_off(self, failure: str) -> None:
+    def save_graphs_failure(self, failure: str) -> None:
         """For the next starts on this hardware."""
         self._save(replace(self._known, cuda_graphs_failure=failure))
 
@@ -129,8 +129,8 @@ class Planner:
         )
 
     @contextmanager
-    def _noting_a_crash(self) -> Iterator[None]:
-        self.leave_graphs_off("the process ended during their trial")
+    def _recording_a_crash(self) -> Iterator[None]:
+        self.save_graphs_failure("the process died during their trial")
         try:
             yield
         finally:
@@ -144,7 +144,7 @@ class Planner:
         keep_compiled_code_in(self._folder.path / COMPILED)
 
     def _notes(self, snapshot: Checkpoint | None) -> list[dict[str, Any]]:
-        """What earlier starts found to fit in the same room."""
+        """The micro-batch sizes that earlier starts recorded for the same hardware and settings."""
         notes = [snapshot.state] if snapshot else []
         for path in (self._folder.path / CHECKPOINTS).glob("load-*.json"):
             with suppress(OSError, ValueError):

@@ -1,4 +1,4 @@
-"""From settings to a summary, in this process. Whatever can be refused without torch is refused before its import."""
+"""From settings to a summary, in this process. Every check that needs no torch runs before torch is imported."""
 
 import os
 from collections.abc import Sequence
@@ -75,7 +75,7 @@ def stop_for(settings: Settings) -> Stop:
 
 
 def require_extras(settings: Settings) -> None:
-    """What the flags that watch a run need."""
+    """Checks that the monitoring flags have their libraries and valid prices."""
     for name, library in _LIBRARIES.items():
         if getattr(settings, name) and not find_spec(library):
             raise InputError(f"{flag_of(name)} needs {library}, which is not installed.", f"pip install {library}")
@@ -97,4 +97,4 @@ def require_recent_torch(settings: Settings) -> None:
         fix = "use torchkiln:2.4.1-cuda12.1-runtime or a newer image, or run your own script: train SCRIPT.py ARGS…"
         raise MachineError(f"built-in training needs torch 2.4 or later, and this is {version}.", fix)
     if settings.shard and release < _OLDEST_TO_SHARD:
-        raise InputError(f"--shard needs torch 2.6 or later, and this is {version}.", "drop it, or use a newer image.")
+        raise InputError(f"--fsdp needs torch 2.6 or later, and this is {version}.", "drop it, or use a newer image.")

@@ -28,7 +28,7 @@ def is_shared(folder: RunFolder, strategy: Strategy) -> bool:
 
 def not_shared_warning(folder: RunFolder) -> Warned:
     return Warned(
-        cause=f"{folder.path} is not shared between the machines: only the first one's disk holds the checkpoints "
+        cause=f"{folder.path} is not shared between the nodes: only node 0's disk holds the checkpoints "
         "and the result, and the run starts over if that disk is lost.",
-        fix="point --out at a folder that every machine mounts.",
+        fix="point --out at a folder that every node mounts.",
     )

@@ -15,7 +15,7 @@ from tests.runtime.training import CPU
 
 
 class Restless(Toy):
-    """Draws on every global generator."""
+    """Uses every global RNG."""
 
     calls = 0
 
@@ -56,4 +56,4 @@ def test_trials_leave_weights_statistics_and_random_state_as_they_were():
 def test_a_short_run_takes_no_trial_step():
     task = Restless()
     assert measure(task, task.build_model(), max_steps=20).trials == ()
-    assert task.calls == 1  # the probe of memory
+    assert task.calls == 1  # the memory probe

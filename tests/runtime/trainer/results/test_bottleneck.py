@@ -59,7 +59,7 @@ def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, perc
     machine = probe()
     with closing(GpuMonitor(machine.gpus)) as gauges:
         wait_until(gauges.latest, "a reading")
-        others = {"card_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
+        others = {"gpu_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
         monitor = Monitor(lambda event: None, gauges, own_card=machine.gpus[0].uuid, **others)
         for step in range(1, 9):
             assert step > 5 or monitor.gpu_utilization() is None
