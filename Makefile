@@ -12,7 +12,7 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninte
 TEST_PROGRAMS := docker-registry=docker-registry pgrep=procps g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose \
 	prometheus=prometheus chromium=chromium
 
-.PHONY: run builder setup test lint dev-locks system-packages
+.PHONY: run builder setup check test lint dev-locks system-packages
 
 run: .venv/builder.stamp
 	$(BIN)/torchkiln run -- train $(ARGS)
@@ -20,6 +20,9 @@ run: .venv/builder.stamp
 builder: .venv/builder.stamp
 
 setup: .venv/all.stamp
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --no-subprocess --quiet $(ARGS)
 
 # The downloads come first, because the tests talk only to servers that they start.
 test: setup system-packages .venv/conda/bin/kubectl .venv/moby

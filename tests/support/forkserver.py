@@ -33,6 +33,7 @@ class Forked:
     """The part of Popen that the tests use. The streams are files."""
 
     def __init__(self, command, *, cwd, env, stdin, stdout, stderr):
+        sys.audit("tests.forkserver")
         self.args, self.returncode = command, None
         self._line, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         request = json.dumps([command[len(KILN) :], str(cwd), env]).encode()

@@ -42,7 +42,7 @@ def image_run(folder: Path, name: str = "small-cnn", model=None) -> Path:
     return folder
 
 
-def text_run(folder: Path, task: str) -> Path:
+def text_run(folder: Path, task: str, positions: int = 32) -> Path:
     """A text run whose vocabulary is the lowercase letters."""
     import tokenizers
     import transformers
@@ -52,7 +52,7 @@ def text_run(folder: Path, task: str) -> Path:
     special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "eos_token": "[END]"}
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
     torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": positions}
     sizes |= {"vocab_size": len(WORDS), "initializer_range": 0.5, "pad_token_id": 0}
     description = {"task": task, "model": "someone/tiny", "max_length": 16}
     if task == "causal-lm":
