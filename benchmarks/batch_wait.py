@@ -1,4 +1,7 @@
-"""The loop's wait for a batch of 32-pixel images with no workers: `python -m benchmarks.batch_wait`. Run it alone."""
+"""Times the wait for a batch of 32-pixel images, with no data loader workers: `python -m benchmarks.batch_wait`.
+
+Run it on an idle machine.
+"""
 
 import argparse
 import json
@@ -31,12 +34,12 @@ def wait_seconds(folder: Path, runtime: Path, flags: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", metavar="COMMIT", help="also time the runtime of this commit")
-    parser.add_argument("--augment", default="none", choices=["none", "shift", "crop"])
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--augment", default="none", choices=["none", "shift", "crop"], help="as for train")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each variant")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
-        inputs.lay_out_tiny_images(folder := Path(name), {"train": 2560, "val": 100}, None)
-        ways = {
+        inputs.write_tiny_images(folder := Path(name), {"train": 2560, "val": 100}, None)
+        variants = {
             f"--data-on-device {value}": (CHECKOUT / "runtime", [f"--data-on-device={value}"])
             for value in ("on", "off")
         }
@@ -45,17 +48,17 @@ def main() -> None:
                 ["git", "archive", options.against, "runtime"], cwd=CHECKOUT, check=True, stdout=subprocess.PIPE
             )
             subprocess.run(["tar", "-x"], cwd=folder, input=files.stdout, check=True)
-            ways[options.against] = folder / "runtime", []
+            variants[options.against] = folder / "runtime", []
         rounds = [
             [
                 wait_seconds(folder, runtime, [*flags, f"--augment={options.augment}"])
-                for runtime, flags in ways.values()
+                for runtime, flags in variants.values()
             ]
             for _ in range(options.repeats)
         ]
     medians = [statistics.median(own) for own in zip(*rounds, strict=True)]
-    for way, seconds in zip(ways, medians, strict=True):
-        print(f"{way}: {1000 * seconds:.2f} ms a batch, {seconds / medians[-1]:.3f} of the last")
+    for variant, seconds in zip(variants, medians, strict=True):
+        print(f"{variant}: {1000 * seconds:.2f} ms per batch, {seconds / medians[-1]:.3f}× the last row")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""What checkpoints cost: `python -m benchmarks.checkpoints`. Run it alone.
+"""Measures the cost of saving and resuming: `python -m benchmarks.checkpoints`. Run it on an idle machine.
 
-Throughput: one run of ResNet-50 saves every few steps. A step varies by more than 1%, so the cost is taken where it
-falls: the steps that a save overlaps, against their neighbours that none does. It is then spread over a minute.
-Resuming: the time from the command to its first step, early and late in an epoch, in turns.
+Saving: a ResNet-50 run saves a checkpoint every few steps. Step times vary by more than 1%, so the steps that overlap a
+save are compared with neighboring steps that do not. The difference is given as a fraction of one minute.
+Resuming: the time from starting the command to its first step, from checkpoints early and late in an epoch.
 """
 
 import argparse
@@ -51,7 +51,7 @@ def saving_cost(folder: Path, *, saves: int, every: int, batch_size: int) -> dic
     flags = ["--data=photos", "--val=val", "--model=torchvision/resnet50", f"--batch-size={batch_size}", "--out=saving"]
     run([*TRAIN, *flags, f"--max-steps={steps}", f"--checkpoint-every={every}"], cwd=folder)
     times = [event["time"] for event in read_events(folder / "saving", "step")]
-    seconds = [later - earlier for earlier, later in pairwise(times)]  # of the steps from the second on
+    seconds = [later - earlier for earlier, later in pairwise(times)]  # step times, from the second step on
     costs = []
     for save in read_events(folder / "saving", "checkpoint")[:saves]:
         cycle = seconds[save["step"] - 1 :][:every]
@@ -86,9 +86,9 @@ def resume_time(folder: Path, *, repeats: int) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--saves", type=int, default=12)
-    parser.add_argument("--every", type=int, default=8, help="steps between saves; they must take longer than a save")
-    parser.add_argument("--batch-size", type=int, default=4)
+    parser.add_argument("--saves", type=int, default=12, help="number of saves to measure")
+    parser.add_argument("--every", type=int, default=8, help="steps between saves; must outlast one save")
+    parser.add_argument("--batch-size", type=int, default=4, help="batch size of the ResNet-50 run")
     with tempfile.TemporaryDirectory() as name:
         saving = saving_cost(Path(name), **vars(parser.parse_args()))
         print(json.dumps({"saving": saving, "resuming": resume_time(Path(name), repeats=3)}, indent=2))

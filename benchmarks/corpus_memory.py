@@ -1,8 +1,9 @@
-"""Peak memory of `train` on 100,000 rows and on ten times as many: `python -m benchmarks.corpus_memory`.
+"""Peak memory of `train` on 100,000 rows and on 1,000,000: `python -m benchmarks.corpus_memory`.
 
-The model is tiny, so that its memory hides nothing. Each run tokenises the whole table, trains and validates.
+The model is tiny, so that the dataset's memory use shows. Each run tokenizes the whole table, trains and validates.
 """
 
+import argparse
 import json
 import random
 import string
@@ -26,13 +27,14 @@ def write_table(path: Path, rows: int) -> None:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     report = {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for rows in (100_000, 1_000_000):
             write_table(folder / f"{rows}.csv", rows)
         for objective, task in (("classification", "text-classification"), ("causal-lm", "causal-lm")):
-            # In a process of its own: a child's peak begins at its parent's size.
+            # In a subprocess, to keep this process small: a child's peak RSS starts at its parent's RSS.
             run([sys.executable, "-c", _MAKE_MODEL.format(task)], cwd=folder)
             train = [sys.executable, "-m", "kiln", "train", "--model=model", f"--objective={objective}", "--fresh"]
             few, many = (run([*train, "--max-steps=150", f"--data={rows}.csv"], cwd=folder) for rows in (10**5, 10**6))

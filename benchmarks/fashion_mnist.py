@@ -39,7 +39,7 @@ def write_split(images: np.ndarray, labels: np.ndarray, folder: Path) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, help="where train/ and val/ go")
+    parser.add_argument("folder", type=Path, help="output folder, for train/ and val/")
     parser.add_argument("--source", type=Path, default=DEBIAN_FOLDER, help="the folder of the four .gz files")
     arguments = parser.parse_args()
     for split in SPLITS:
@@ -47,7 +47,7 @@ def main() -> None:
             count = write_split(*read_split(arguments.source, split), arguments.folder / split)
         except FileNotFoundError as error:
             parser.exit(2, f"error: {error.filename} is missing.\nfix:   apt-get install dataset-fashion-mnist\n")
-        print(f"{arguments.folder / split}: {count:,} pictures")
+        print(f"{arguments.folder / split}: {count:,} images")
 
 
 if __name__ == "__main__":

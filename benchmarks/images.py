@@ -1,11 +1,11 @@
-"""Build and push torchkiln's image and the usual one, side by side.
+"""Times building and pushing torchkiln's image against the usual Dockerfile: `python -m benchmarks.images`.
 
-The usual one has the same base and the same wheels, in one `pip install`. Both start with the base built and pushed
-and with all wheels on this machine. Ours is also built on two engines that the benchmark starts, and on each it is
-pulled by its digest and trains.
+The usual Dockerfile installs the same wheels on the same base, in one `pip install`. Both start with the base built and
+pushed, and with all wheels on this machine. torchkiln's image is also built on Docker's containerd store and on Podman,
+which the benchmark starts. On each engine, it is then pulled by digest and runs `train`.
 
-Run it alone, as root, after `make test`'s set-up: `python -m benchmarks.images`. It removes the cell's local images and
-the compressed layers first, so that the cold build is cold.
+Run it as root on an idle machine, after `make test` has installed its tools. To make the first build cold, it removes
+the cell's local images and the compressed layers.
 """
 
 import argparse
@@ -64,7 +64,7 @@ class Bench:
         )
 
     def measure(self, build: Callable[[], str], push: Callable[[], str]) -> Figures:
-        """`build` gives the local tag, and `push` the address of the manifest."""
+        """`build` returns the local tag, and `push` returns the manifest's URL."""
         before, start = self.stored_bytes(), time.monotonic()
         tag = build()
         built = time.monotonic()
@@ -125,7 +125,7 @@ class Bench:
         return self.measure(build, push)
 
     def changes(self, prefix: str = "") -> dict[str, Figures]:
-        """Ours, on whichever engine DOCKER_HOST names."""
+        """Times torchkiln's cold build and two rebuilds, on the engine that DOCKER_HOST names."""
         with self.builder.one_at_a_time():
             if steps := self.base.in_order(skip=lambda step: bool(daemon.inspect(step.tag))):
                 runner.run_steps(steps, self.base.tag, {}, self.recipe.locks.platform, self.builder.store)
@@ -138,7 +138,7 @@ class Bench:
         source = self.root / "runtime/kiln/__init__.py"
         source.write_text((original := source.read_text()) + "# changed\n")
         results[f"{prefix}runtime changed"] = self.ours()
-        # Locked once beforehand, so that what is timed is a change and not a first use.
+        # The second result replaces the first, so the figure is for a changed requirement and not a new one.
         for version in ("1.0", "1.1"):
             wheel = make_wheel(self.root / "vendor", "small", version)
             (self.root / "benchmark.txt").write_text(f"./vendor/{wheel.name}\n")
@@ -147,7 +147,7 @@ class Bench:
         return results
 
     def pull_and_train(self, digest: str, engine: Engine | None) -> None:
-        """With none of the cell's layers at hand. The pulled image takes the usual tag."""
+        """Removes the cell's layers from the engine first. The pulled image gets the cell's local tag."""
         lowest = daemon.connect().inspect_image(self.recipe.tag)["RootFS"]["Layers"][:3]
         for details in filter(None, map(daemon.inspect, daemon.connect().images(quiet=True))):
             if details["RootFS"]["Layers"][:3] == lowest:
@@ -181,7 +181,7 @@ class Bench:
         return results
 
     def start_cold(self) -> None:
-        """The daemon would skip unpacking any layer that it still has, and the builder compressing it."""
+        """Removes cached layers, which the engine would not unpack again and the builder would not compress again."""
         matrix, cell = self.builder.project.matrix, self.recipe.locks.cell
         for recipe in (self.builder.recipe(cell, flavor) for flavor in reversed(matrix.flavors)):
             above = [step.tag for step in recipe.last.in_order()[len(self.base.in_order()) :]]
@@ -189,7 +189,7 @@ class Bench:
                 daemon.remove(tag)
         for image in daemon.connect().images(quiet=True):
             if any(entry["CreatedBy"] == MARK + next(iter(matrix.layers)) for entry in daemon.connect().history(image)):
-                raise SystemExit(f"{image[:19]} may share layers with this cell, and flatter it. Remove it first.")
+                raise SystemExit(f"{image[:19]} may share layers with this cell and skew the timing. Remove it.")
         kept = daemon.connect().inspect_image(self.base.tag)["RootFS"]["Layers"]
         for blob in map(Blob, Blobs(self.builder.store).folder.iterdir()):
             if blob.diff_id not in kept:
@@ -222,8 +222,8 @@ def ratios(results: dict[str, Figures]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cell", nargs="?")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    parser.add_argument("cell", nargs="?", help="the cell to build (default: the default cell)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), arguments.cell)

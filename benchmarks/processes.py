@@ -1,4 +1,4 @@
-"""Runs a command of a benchmark, and measures it from outside."""
+"""Runs a benchmark's command in a subprocess, and measures its time and peak memory."""
 
 import os
 import subprocess
@@ -13,31 +13,31 @@ CHECKOUT = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
-class Ran:
+class Result:
     began: float
-    """In seconds since the epoch, as events have it."""
+    """Unix time, like the timestamps of events."""
     seconds: float
     peak_bytes: int
-    """Resident, of its largest process."""
+    """Peak RSS of its largest process."""
     output: str
 
 
-def run(command: Sequence[object], *, cwd: Path, status: int = 0, patience: float = 86400, **variables: str) -> Ran:
-    """From the checkout, with nothing installed but the dependencies."""
+def run(command: Sequence[object], *, cwd: Path, status: int = 0, timeout: float = 86400, **variables: str) -> Result:
+    """Imports torchkiln from the checkout, so only the dependencies must be installed. Raises on another `status`."""
     path = os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "runtime")])
     environ = os.environ | {"PYTHONPATH": path, "KILN_CACHE": str(cwd / "cache"), "HF_HUB_OFFLINE": "1"} | variables
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.time()
         process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=environ, stdout=output, stderr=errors)
-        timer = threading.Timer(patience, process.kill)
+        timer = threading.Timer(timeout, process.kill)
         timer.start()
         try:
-            _, ending, usage = os.wait4(process.pid, 0)
+            _, wait_status, usage = os.wait4(process.pid, 0)
         finally:
             timer.cancel()
-        seconds, process.returncode = time.time() - began, os.waitstatus_to_exitcode(ending)
+        seconds, process.returncode = time.time() - began, os.waitstatus_to_exitcode(wait_status)
         output.seek(0)
         errors.seek(0)
         if process.returncode != status:
-            raise ChildProcessError(f"it ended with {process.returncode}:\n{errors.read()[-3000:]}")
-        return Ran(began, seconds, usage.ru_maxrss * 1024, output.read())
+            raise ChildProcessError(f"the command exited with {process.returncode}:\n{errors.read()[-3000:]}")
+        return Result(began, seconds, usage.ru_maxrss * 1024, output.read())

@@ -1,6 +1,6 @@
-"""The steps that pruning saves on the digits: `python -m benchmarks.pruning`.
+"""Counts the steps that pruning saves in a hyperparameter search on the digits: `python -m benchmarks.pruning`.
 
-It drives `kiln tune`'s own study and default space. The trials train in this process, which saves importing torch.
+It uses `kiln tune`'s study and default search space. Trials train in this process, so torch is imported only once.
 """
 
 import argparse
@@ -25,8 +25,8 @@ from kiln.tune.study import Study
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--trials", type=int, default=20, help="trials in each search")
+    parser.add_argument("--seeds", type=int, default=5, help="number of searches to average")
     options, machine = parser.parse_args(), probe()
     savings = []
     print(
@@ -47,17 +47,17 @@ def _search(machine: Machine, seed: int, trials: int, prune: bool) -> tuple[int,
         )
         for number in range(trials):
             trial, out = study.next_trial(), Path(folder, str(number))
-            judge = _Judge(study, trial)
+            pruner = _PruningSink(study, trial)
             try:
                 task, filled = open_task(replace(settings, out=out, **study.params_of(trial)))
-                study.complete(trial, fit(task, filled, machine, sinks=[judge], stop=judge.stop))
+                study.complete(trial, fit(task, filled, machine, sinks=[pruner], stop=pruner.stop))
             except Stopped:
                 study.prune(trial, RunFolder(out).read(SUMMARY)["steps"])
         ended = study.trials()
     return sum(trial["steps"] for trial in ended), max(trial["value"] for trial in ended if trial["state"] == "done")
 
 
-class _Judge:
+class _PruningSink:
     def __init__(self, study: Study, trial: Any) -> None:
         self.stop, self._study, self._trial, self._epochs = Stop(), study, trial, 0
 

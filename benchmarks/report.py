@@ -1,6 +1,6 @@
-"""The report of a very long run: `python -m benchmarks.report`. Run it alone.
+"""Times `kiln report` on a very long run: `python -m benchmarks.report`. Run it on an idle machine.
 
-The run is a real one on the digits, whose events are then repeated. The peer only parses that file.
+The run is a real one on the digits, with its events repeated. The baseline only parses the event file.
 """
 
 import argparse
@@ -18,7 +18,7 @@ _STEPS_BETWEEN = {"resources": 100, "checkpoint": 3000, "validation": 5000}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--steps", type=int, default=1_000_000, help="length of the run")
     steps = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -26,11 +26,13 @@ def main() -> None:
         _lengthen(folder / "run/events.jsonl", steps)
         for _ in range(3):
             ours = run([sys.executable, "-m", "kiln", "report", "run", "--price", "4.8"], cwd=folder)
-            peer = run(
+            baseline = run(
                 [sys.executable, "-c", "import json; list(map(json.loads, open('run/events.jsonl')))"], cwd=folder
             )
             megabytes = (folder / "run/report.html").stat().st_size / 1e6
-            print(f"{ours.seconds:.1f} s, {ours.seconds / peer.seconds:.2f}× loading the events; {megabytes:.2f} MB")
+            print(
+                f"{ours.seconds:.1f} s, {ours.seconds / baseline.seconds:.2f}× loading the events; {megabytes:.2f} MB"
+            )
 
 
 def _lengthen(path: Path, steps: int) -> None:

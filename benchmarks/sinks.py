@@ -1,6 +1,6 @@
-"""What all sinks together cost ResNet-18: `python -m benchmarks.sinks`. Run it alone.
+"""Measures the overhead of Prometheus, TensorBoard and W&B together, on ResNet-18: `python -m benchmarks.sinks`.
 
-Two runs differ by more than 1% on most machines, so beside their ratio the sinks' own time is counted.
+Run it on an idle machine. Two runs usually differ by more than 1%, so the time spent in the sinks is also measured.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.processes import run
-from benchmarks.speed.inputs import lay_out_photos
+from benchmarks.speed.inputs import write_photos
 from kiln.observe.events import Event, Stepped
 from kiln.observe.stream import Stream
 from kiln.observe.terminal import Terminal
@@ -33,8 +33,8 @@ _SECONDS_BETWEEN_SCRAPES = 5
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=25)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=25, help="timed steps in each run")
+    parser.add_argument("--repeats", type=int, default=3, help="runs with sinks, and without")
     parser.add_argument("--one", choices=["on", "off"], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
@@ -42,7 +42,7 @@ def main() -> None:
         return
     runs: dict[str, list[dict[str, float]]] = {"off": [], "on": []}
     with tempfile.TemporaryDirectory() as folder:
-        lay_out_photos(Path(folder), {"train": (_WARM_STEPS + options.steps) * _BATCH_SIZE, "val": 32}, None)
+        write_photos(Path(folder), {"train": (_WARM_STEPS + options.steps) * _BATCH_SIZE, "val": 32}, None)
         for sinks in list(runs) * options.repeats:
             command = [sys.executable, "-m", "benchmarks.sinks", "--one", sinks, "--steps", options.steps]
             runs[sinks].append(json.loads(run(command, cwd=Path(folder), WANDB_MODE="offline").output))
@@ -52,12 +52,12 @@ def main() -> None:
     )
     print(f"throughput with all sinks: {on['samples_per_second'] / off['samples_per_second']:.3f}× that without")
     print(
-        f"their own time: {on['share']:.2%} of the steps'; in the loop, {on['loop_seconds_a_step'] * 1e3:.2f} ms a step"
+        f"time in sinks: {on['share']:.2%} of step time; in the loop, {on['loop_seconds_a_step'] * 1e3:.2f} ms per step"
     )
 
 
 class _Meter:
-    """Counts the time in the loop's calls to sinks, in scrapes, and on the CPU in child processes."""
+    """Adds up the time of the loop's calls to sinks, the time of scrapes, and the CPU time of child processes."""
 
     def __init__(self) -> None:
         self.readings: list[tuple[float, float, float]] = []

@@ -1,4 +1,4 @@
-"""Lock, build and use the example stacks: `python -m benchmarks.stacks [NAME...]`. It downloads from the real index."""
+"""Locks, builds and tests the example stacks: `python -m benchmarks.stacks [NAME...]`. Needs Docker and a network."""
 
 import argparse
 import shutil
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tests.support.commands import CHECKOUT, docker, torchkiln
 
-# The flavour, and what has to work beyond the import that a build makes.
+# Each stack's flavor, and a script that tests more than the build's import check does.
 STACKS = {
     "trl": (
         "dev",
@@ -41,20 +41,20 @@ def try_out(name: str, cell: list[str]) -> None:
         (built,) = torchkiln("build", *options, "--json").json()
         seconds = time.monotonic() - start
         try:
-            said = docker("run", "--rm", "--network=none", built["tag"], "python", "-c", script).ok().out
+            output = docker("run", "--rm", "--network=none", built["tag"], "python", "-c", script).ok().out
             torchkiln("verify", *options, "--check=pip", "--check=transformers", "--check=train").ok()
         finally:
             docker("rmi", built["tag"])
-    print(f"{name}: locked and built in {seconds:.0f} s; {said.splitlines()[-1]}", flush=True)
+    print(f"{name}: locked and built in {seconds:.0f} s; {output.splitlines()[-1]}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(STACKS)}; by default all")
-    parser.add_argument("--cell")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(STACKS)} (default: all)")
+    parser.add_argument("--cell", help="the cell to build on (default: the default cell)")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(STACKS):
-        parser.error(f"there is no stack {min(unknown)}")
+        parser.error(f"unknown stack: {min(unknown)}")
     for name in arguments.names or STACKS:
         try_out(name, [arguments.cell] if arguments.cell else [])
 

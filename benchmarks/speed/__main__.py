@@ -1,6 +1,6 @@
-"""torchkiln against its peers, in turns: `python -m benchmarks.speed cpu|gpu|WORK…`. Run it alone.
+"""Compares `train` with plain PyTorch, Lightning and Trainer: `python -m benchmarks.speed cpu|gpu|WORKLOAD…`.
 
-Each figure is added to the JSON file as it comes, and the same command goes on from there.
+Run it on an idle machine. Each result is saved to the JSON file as it arrives, and the same command resumes from there.
 """
 
 import argparse
@@ -21,12 +21,12 @@ from benchmarks.processes import CHECKOUT, run
 from benchmarks.speed import inputs
 from benchmarks.speed.contest import Contest
 from benchmarks.speed.table import table_of, write_into
-from benchmarks.speed.works import WORKS, Work
+from benchmarks.speed.works import WORKLOADS, Workload
 from kiln.system.machine import probe
 
 _GROUPS = {
     "cpu": ["pipeline", "distilbert", "resnet18", "checkpointing-cpu"],
-    "gpu": [work.name for work in WORKS if work.device == "cuda"],
+    "gpu": [work.name for work in WORKLOADS if work.device == "cuda"],
 }
 _LONGEST_RUN_SECONDS = 120
 _PIPELINE_PHOTOS = 1280
@@ -34,29 +34,29 @@ _PIPELINE_PHOTOS = 1280
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("works", nargs="+", choices=[*_GROUPS, "pipeline", *(work.name for work in WORKS)])
-    parser.add_argument("--json", type=Path, default=Path("speed.json"), metavar="FILE")
-    parser.add_argument("--photos", type=Path, metavar="FOLDER", help="JPEG files; by default they are generated")
-    parser.add_argument("--sst2", type=Path, metavar="FOLDER", help="with train.tsv and dev.tsv; by default generated")
-    parser.add_argument("--fashion-mnist", type=Path, metavar="FOLDER", help="its four .gz files; by default generated")
-    parser.add_argument("--pretrained", action="store_true", help="take the weights from the model cache")
-    parser.add_argument("--repeats", type=int, default=3, help="each with its own seed; ablations are run once")
-    parser.add_argument("--only", action="append", metavar="CONTENDER")
-    parser.add_argument("--minutes", type=float, default=math.inf, help="end within this time, with status 75")
-    parser.add_argument("--rehearse", action="store_true", help="on the CPU, at a tiny size")
+    parser.add_argument("workloads", nargs="+", choices=[*_GROUPS, "pipeline", *(work.name for work in WORKLOADS)])
+    parser.add_argument("--json", type=Path, default=Path("speed.json"), metavar="FILE", help="where results are saved")
+    parser.add_argument("--photos", type=Path, metavar="FOLDER", help="JPEG files (default: generated)")
+    parser.add_argument("--sst2", type=Path, metavar="FOLDER", help="train.tsv and dev.tsv (default: generated)")
+    parser.add_argument("--fashion-mnist", type=Path, metavar="FOLDER", help="four .gz files (default: generated)")
+    parser.add_argument("--pretrained", action="store_true", help="use pretrained weights from the model cache")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds, each with its own seed; ablations run once")
+    parser.add_argument("--only", action="append", metavar="CONTENDER", help="run only this row; repeatable")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="time limit; exits with 75 if it is reached")
+    parser.add_argument("--rehearse", action="store_true", help="test the benchmark on the CPU, at a tiny size")
     parser.add_argument("--docs", action="store_true", help="write the tables into docs/concepts/benchmarks.md")
     options = parser.parse_args()
     if options.rehearse and options.docs:
-        parser.error("a rehearsal's figures are not for the docs")
+        parser.error("--docs cannot be used with --rehearse, whose figures mean nothing")
     options.deadline = time.monotonic() + 60 * options.minutes
     results = _earlier_results(options)
-    # As an installed package has it, and so the peers. Python may have been told to write none.
+    # The baselines are installed with bytecode. PYTHONDONTWRITEBYTECODE would leave the runtime without any.
     compileall.compile_dir(CHECKOUT / "runtime", quiet=2)
-    names = [name for asked in options.works for name in _GROUPS.get(asked, [asked])]
-    works = {work.name: work.tiny() if options.rehearse else work for work in WORKS if work.name in names}
+    names = [name for asked in options.workloads for name in _GROUPS.get(asked, [asked])]
+    works = {work.name: work.tiny() if options.rehearse else work for work in WORKLOADS if work.name in names}
     with tempfile.TemporaryDirectory() as folder:
-        contest_of = cache(lambda name: _lay_out(works[name], Path(folder, name), options))
-        # Each work's main rows come first, then the rest of a round and the ablation: little time gives the most.
+        contest_of = cache(lambda name: _prepare(works[name], Path(folder, name), options))
+        # Each workload's main rows come first, so that a short time limit still gives the most useful results.
         parts = [("first", 0), ("contenders", 0), ("ablations", 0), *product(["contenders"], range(1, options.repeats))]
         for (part, seed), name in product(parts, names):
             runs = results["runs"].setdefault(name, [])
@@ -81,7 +81,7 @@ def _earlier_results(options: Any) -> dict[str, Any]:
     }
     results = json.loads(options.json.read_text()) if options.json.exists() else {"conditions": conditions, "runs": {}}
     if results.get("conditions") != conditions:
-        raise SystemExit(f"{options.json} was measured under other conditions than {conditions}; give another --json.")
+        raise SystemExit(f"{options.json} was not measured under {conditions}. Pass another --json file.")
     return results
 
 
@@ -92,24 +92,24 @@ def _publish(results: dict[str, Any], options: Any) -> None:
 
 
 def _round(
-    work: Work | None,
+    work: Workload | None,
     part: str,
     seed: int,
     contest_of: Callable[[str], Contest],
     done: list[dict[str, Any]],
     options: Any,
 ) -> Iterator[dict[str, Any]]:
-    """`part` is the work's list of whom to run."""
-    had = {figures["contender"] for figures in done if figures["seed"] == seed}
+    """`part` names the field of `work` that lists the contenders to run."""
+    finished = {figures["contender"] for figures in done if figures["seed"] == seed}
     if work is None:
-        yield from () if had or part != "contenders" else _pipeline(seed, options)
+        yield from () if finished or part != "contenders" else _pipeline(seed, options)
         return
     for name in getattr(work, part):
-        if name in had or name not in (options.only or [name]):
+        if name in finished or name not in (options.only or [name]):
             continue
         contest = contest_of(work.name)
         if (left := options.deadline - time.monotonic()) < min(_LONGEST_RUN_SECONDS, 30 * options.minutes):
-            print("the time is up; the same command goes on", file=sys.stderr)
+            print("time limit reached; run the same command to resume", file=sys.stderr)
             raise SystemExit(75)
         try:
             figures = contest.figures_of(name, seed, min(left, 86400))
@@ -118,18 +118,18 @@ def _round(
         yield {"contender": name, "seed": seed} | figures
 
 
-def _lay_out(work: Work, folder: Path, options: Any) -> Contest:
+def _prepare(work: Workload, folder: Path, options: Any) -> Contest:
     folder.mkdir()
     if work.tiny_images:
-        inputs.lay_out_tiny_images(folder, {"train": work.samples, "val": work.val_samples}, options.fashion_mnist)
+        inputs.write_tiny_images(folder, {"train": work.samples, "val": work.val_samples}, options.fashion_mnist)
         return Contest(work, folder, work.model, options.pretrained)
     if work.image_size:
-        inputs.lay_out_photos(folder, {"train": work.samples, "val": work.val_samples}, options.photos)
+        inputs.write_photos(folder, {"train": work.samples, "val": work.val_samples}, options.photos)
         return Contest(work, folder, work.model, options.pretrained)
-    inputs.lay_out_texts(folder, work, options.sst2)
+    inputs.write_texts(folder, work, options.sst2)
     if options.pretrained:
         return Contest(work, folder, work.model, True)
-    # In a process of its own: a child's peak of memory begins at its parent's size.
+    # In a subprocess, to keep this process small: a child's peak RSS starts at its parent's RSS.
     make = f"from benchmarks.speed.inputs import *; write_untrained_text_model(Path('model'), {work.model!r})"
     run([sys.executable, "-c", make], cwd=folder)
     return Contest(work, folder, str(folder / "model"), False)
@@ -138,7 +138,7 @@ def _lay_out(work: Work, folder: Path, options: Any) -> Contest:
 def _pipeline(seed: int, options: Any) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as place:
         folder, count = Path(place), 128 if options.rehearse else _PIPELINE_PHOTOS
-        inputs.lay_out_photos(folder, {"train": count}, options.photos, classes=100)
+        inputs.write_photos(folder, {"train": count}, options.photos, classes=100)
         ran = run([sys.executable, "-m", "benchmarks.speed.pipeline", folder / "train"], cwd=folder)
     for name, speed in json.loads(ran.output).items():
         yield {"contender": name, "seed": seed, "samples_per_second": speed}

@@ -6,7 +6,7 @@ from typing import Any
 from kiln.cli import train_main
 
 
-def hold_one_batch() -> None:
+def repeat_one_batch() -> None:
     from kiln.data.loading.loader import Loader, read_batch
     from kiln.data.loading.source import lengths_of
     from kiln.trainer.device import Device
@@ -18,8 +18,8 @@ def hold_one_batch() -> None:
 
         def batches(self, source: Any, steps: Iterable[Any], trial: Any = None) -> Iterator[Any]:
             steps, lengths = list(steps), lengths_of(source)
-            if lengths is not None:  # one of middling length
-                steps.sort(key=lambda draws: abs(lengths[draws.indexes].max() - lengths.mean()))
+            if lengths is not None:  # use the batch whose padded length is closest to the mean
+                steps.sort(key=lambda step: abs(lengths[step.indexes].max() - lengths.mean()))
             batch = self._device.upload(read_batch(source, steps[0]))
             yield from [batch] * len(steps)
 
@@ -27,5 +27,5 @@ def hold_one_batch() -> None:
 
 
 if __name__ == "__main__":
-    hold_one_batch()
+    repeat_one_batch()
     train_main()

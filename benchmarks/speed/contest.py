@@ -1,4 +1,4 @@
-"""Runs one contender once, as a command of its own with cold caches, and gives its figures."""
+"""Runs one contender once, in its own process with cold caches, and returns its measurements."""
 
 import json
 import os
@@ -10,37 +10,37 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import run
-from benchmarks.speed.works import Work
+from benchmarks.speed.works import Workload
 
 
 @dataclass(frozen=True)
 class Contest:
-    work: Work
+    work: Workload
     data: Path
     model_name: str
     pretrained: bool
 
-    def figures_of(self, name: str, seed: int, patience: float) -> dict[str, Any]:
+    def figures_of(self, name: str, seed: int, timeout: float) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as place:
             folder, is_ours = Path(place), name.startswith(("torchkiln", "ceiling"))
-            peer = ["benchmarks.speed.peers", json.dumps(asdict(self) | {"name": name, "seed": seed}, default=str)]
+            baseline = ["benchmarks.speed.peers", json.dumps(asdict(self) | {"name": name, "seed": seed}, default=str)]
             variables = {cache: str(folder / cache) for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
             variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-            command = [sys.executable, "-m", *(self._ours(name, seed) if is_ours else peer)]
-            ran = run(command, cwd=folder, patience=patience, **variables)
+            command = [sys.executable, "-m", *(self._ours(name, seed) if is_ours else baseline)]
+            ran = run(command, cwd=folder, timeout=timeout, **variables)
             report = _our_report(folder / "run") if is_ours else json.loads((folder / "report.json").read_text())
         for flag in re.findall(r"--([\w-]+) (?:on|max-autotune)", name):
             if report["plan"][flag.replace("-", "_")] in (False, "default"):
-                raise ChildProcessError(f"--{flag} failed, and it ran without")
+                raise ChildProcessError(f"--{flag} was requested, but the run fell back to running without it")
         report["first_step_seconds"] = report.pop("first_step") - ran.began
         return report | {"wall_seconds": ran.seconds} | ({"accuracy": None} if name.startswith("ceiling") else {})
 
     def _ours(self, name: str, seed: int) -> list[str]:
-        """Nothing but the work: the peers have no colour jitter or erasing, and keep their last weights."""
+        """The same training as the baselines, which have no color jitter or erasing, and keep their last weights."""
         work, suffix = self.work, "" if self.work.image_size else ".tsv"
         flags = [f"--data={self.data}/train{suffix}", f"--val={self.data}/val{suffix}", f"--model={self.model_name}"]
         flags += [f"--batch-size={work.batch_size}", f"--epochs={work.epochs}", f"--lr={work.lr}", f"--seed={seed}"]
-        flags += ["--out=run", "--keep=last", f"--device={'cuda:0' if work.device == 'cuda' else 'cpu'}"]
+        flags += ["--out=run", "--keep-weights=last", f"--device={'cuda:0' if work.device == 'cuda' else 'cpu'}"]
         if work.image_size:
             flags += [
                 f"--image-size={work.image_size}",

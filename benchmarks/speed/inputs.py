@@ -1,4 +1,4 @@
-"""Lays out a work's data and model. What is not given is generated, so that nothing needs a network."""
+"""Writes a workload's dataset and model. Inputs that are not given are generated, so no network is needed."""
 
 import io
 import random
@@ -10,26 +10,30 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import fashion_mnist
-from benchmarks.speed.works import Work
+from benchmarks.speed.works import Workload
 
 _CLASSES = 32
 _WORDS = [first + second for first in string.ascii_lowercase for second in string.ascii_lowercase]
 _SIZES = {"tiny": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}}
 
 
-def lay_out_photos(folder: Path, counts: dict[str, int], given: Path | None, classes: int = _CLASSES) -> None:
+def write_photos(folder: Path, counts: dict[str, int], given: Path | None, classes: int = _CLASSES) -> None:
     """Each photo is a class, and its copies are its samples."""
-    photos = [path.read_bytes() for path in sorted(given.iterdir())] if given else list(map(_stand_in, range(classes)))
+    photos = (
+        [path.read_bytes() for path in sorted(given.iterdir())]
+        if given
+        else list(map(_synthetic_photo, range(classes)))
+    )
     for split, count in counts.items():
         for number, (label, photo) in enumerate(
             islice(cycle(enumerate(photos[: min(classes, *counts.values())])), count)
         ):
             (folder / split / f"{label:03}").mkdir(parents=True, exist_ok=True)
-            # Decoders stop before this ending, which keeps the copies from being duplicates.
+            # Decoders ignore trailing bytes. These keep the copies from being detected as duplicates.
             (folder / split / f"{label:03}" / f"{number}.jpg").write_bytes(photo + f"{split}{number}".encode())
 
 
-def lay_out_tiny_images(folder: Path, counts: dict[str, int], given: Path | None) -> None:
+def write_tiny_images(folder: Path, counts: dict[str, int], given: Path | None) -> None:
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, 128, (len(fashion_mnist.CLASSES), 28, 28), np.uint8)
     for split, count in counts.items():
@@ -41,7 +45,7 @@ def lay_out_tiny_images(folder: Path, counts: dict[str, int], given: Path | None
         fashion_mnist.write_split(images, labels, folder / split)
 
 
-def lay_out_texts(folder: Path, work: Work, given: Path | None) -> None:
+def write_texts(folder: Path, work: Workload, given: Path | None) -> None:
     rng = random.Random(0)
     for split, name, count in (("train", "train.tsv", work.samples), ("val", "dev.tsv", work.val_samples)):
         if given and not work.tokens:
@@ -69,8 +73,8 @@ def write_untrained_text_model(folder: Path, name: str) -> None:
     transformers.AutoModel.from_config(config).save_pretrained(folder)
 
 
-def _stand_in(seed: int) -> bytes:
-    """About the size and the detail of an ImageNet photo."""
+def _synthetic_photo(seed: int) -> bytes:
+    """A JPEG with about the size and the level of detail of an ImageNet photo."""
     rng = np.random.default_rng(seed)
     layers = [
         Image.fromarray(rng.integers(0, 255, (side, side, 3), np.uint8)).resize((500, 375)) for side in (4, 40, 250)

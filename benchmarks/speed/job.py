@@ -1,4 +1,4 @@
-"""What every peer shares: the model, the data, the loaders and the clock. Runs in the peer's own process."""
+"""What all baselines lr_factor: the model, datasets, data loaders and timing. Runs in the baseline's process."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, dataloader
 
-from benchmarks.speed.works import Work
+from benchmarks.speed.works import Workload
 from kiln.system.machine import cgroup
 
 WEIGHT_DECAY, WARMUP = 0.05, 0.05
@@ -21,7 +21,7 @@ CPUS = max(1, int(min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()])))
 
 @dataclass
 class Job:
-    work: Work
+    work: Workload
     data: Path
     model_name: str
     pretrained: bool
@@ -30,12 +30,12 @@ class Job:
     times: dict[str, float] = field(default_factory=dict)
 
     @property
-    def on_card(self) -> bool:
+    def on_gpu(self) -> bool:
         return self.work.device == "cuda"
 
     @property
     def bf16(self) -> bool:
-        return self.tuned and (self.on_card or "avx512_bf16" in Path("/proc/cpuinfo").read_text())
+        return self.tuned and (self.on_gpu or "avx512_bf16" in Path("/proc/cpuinfo").read_text())
 
     @property
     def compiles(self) -> bool:
@@ -43,11 +43,11 @@ class Job:
 
     @property
     def workers(self) -> int:
-        """Text is tokenised beforehand, and workers would only cost."""
+        """Text is tokenized in advance, so workers would only add overhead."""
         return max(1, min(16, CPUS * 3 // 4)) if self.work.image_size else 0
 
     @cached_property
-    def sets(self) -> tuple[Any, Any]:
+    def splits(self) -> tuple[Any, Any]:
         if self.work.image_size:
             read = partial(photos, size=self.work.image_size, crops=not self.work.tiny_images)
             return read(self.data / "train"), read(self.data / "val", train=False)
@@ -70,7 +70,7 @@ class Job:
             return AutoModelForSequenceClassification.from_pretrained(self.model_name, num_labels=2).train()
         import timm
 
-        model = timm.create_model(self.model_name, pretrained=self.pretrained, num_classes=len(self.sets[0].classes))
+        model = timm.create_model(self.model_name, pretrained=self.pretrained, num_classes=len(self.splits[0].classes))
         return model.to(memory_format=torch.channels_last) if self.tuned else model
 
     def logits(self, model: torch.nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -84,32 +84,32 @@ class Job:
         return dict(self.tokenizer.pad(samples, pad_to_multiple_of=8 if self.bf16 else None, return_tensors="pt"))
 
     def loader(self, *, train: bool) -> DataLoader:
-        data, size, order = self.sets[not train], self.work.batch_size, {"shuffle": train}
+        data, size, order = self.splits[not train], self.work.batch_size, {"shuffle": train}
         if train and self.tuned and not self.work.image_size:
             from transformers.trainer_pt_utils import LengthGroupedSampler
 
             order = {"sampler": LengthGroupedSampler(size, lengths=[len(row["input_ids"]) for row in data])}
-        tuning = {"pin_memory": self.on_card, "persistent_workers": bool(self.workers)} if self.tuned else {}
+        tuning = {"pin_memory": self.on_gpu, "persistent_workers": bool(self.workers)} if self.tuned else {}
         return DataLoader(data, size, collate_fn=self.collate, num_workers=self.workers, **order, **tuning)
 
     def optimizer(self, model: torch.nn.Module) -> tuple[torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler]:
-        steps = self.work.epochs * math.ceil(len(self.sets[0]) / self.work.batch_size)
-        rising = math.ceil(WARMUP * steps)
+        steps = self.work.epochs * math.ceil(len(self.splits[0]) / self.work.batch_size)
+        warmup_steps = math.ceil(WARMUP * steps)
 
-        def share(step: int) -> float:
+        def lr_factor(step: int) -> float:
             return (
-                (step + 1) / rising
-                if step < rising
-                else (1 + math.cos(math.pi * (step - rising) / (steps - rising))) / 2
+                (step + 1) / warmup_steps
+                if step < warmup_steps
+                else (1 + math.cos(math.pi * (step - warmup_steps) / (steps - warmup_steps))) / 2
             )
 
         optimizer = torch.optim.AdamW(
             model.parameters(), self.work.lr, weight_decay=WEIGHT_DECAY, fused=self.tuned or None
         )
-        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lr_factor)
 
     @property
-    def clip(self) -> float:
+    def max_grad_norm(self) -> float:
         return 0.0 if self.work.image_size else 1.0
 
     def epoch_begins(self) -> None:
@@ -119,7 +119,7 @@ class Job:
     def step_ends(self) -> None:
         if "first_step" not in self.times:
             self.times["first_step"] = self._now()
-            if self.on_card:  # cuDNN's search takes whatever is free, once
+            if self.on_gpu:  # cuDNN's autotuning briefly takes all free memory
                 torch.cuda.reset_peak_memory_stats()
         if self.work.epochs > 1 and not self.times["uncounted"]:
             self._start_clock()
@@ -134,15 +134,15 @@ class Job:
     def report(self, accuracy: float | None) -> dict[str, Any]:
         seconds, host = self.times["ended"] - self.times["began"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {
-            "samples_per_second": (len(self.sets[0]) - self.times["uncounted"]) / seconds,
+            "samples_per_second": (len(self.splits[0]) - self.times["uncounted"]) / seconds,
             "first_step": self.times["first_step"],
-            "peak_bytes": torch.cuda.max_memory_allocated() if self.on_card else host * 1024,
+            "peak_bytes": torch.cuda.max_memory_allocated() if self.on_gpu else host * 1024,
             "data_wait_share": self.times["waited"] / seconds,
             "accuracy": accuracy,
         }
 
     def _now(self) -> float:
-        if self.on_card:
+        if self.on_gpu:
             torch.cuda.synchronize()
         return time.time()
 
@@ -153,14 +153,14 @@ class Job:
 
 
 def photos(folder: Path, size: int, *, train: bool = True, crops: bool = True) -> Any:
-    """The stock pipeline, with torchkiln's range of crops."""
+    """The stock pipeline, with torchkiln's range of crop scales."""
     from torchvision import datasets, transforms
 
     sized = transforms.RandomResizedCrop(size, (0.35, 1)) if crops else transforms.Resize(size)
-    centred = [transforms.Resize(round(size / 0.95) if crops else size), transforms.CenterCrop(size)]
-    view = [sized, transforms.RandomHorizontalFlip()] if train else centred
+    centered = [transforms.Resize(round(size / 0.95) if crops else size), transforms.CenterCrop(size)]
+    steps = [sized, transforms.RandomHorizontalFlip()] if train else centered
     scale = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    return datasets.ImageFolder(folder, transforms.Compose([*view, transforms.ToTensor(), scale]))
+    return datasets.ImageFolder(folder, transforms.Compose([*steps, transforms.ToTensor(), scale]))
 
 
 _waited, _next = [0.0], dataloader._BaseDataLoaderIter.__next__
@@ -174,5 +174,5 @@ def _timed_next(batches: Any) -> Any:
         _waited[0] += time.perf_counter() - began
 
 
-# The one place that every framework's loop goes through.
+# Every framework's loop gets its batches through this method, so the wait for data is timed here.
 dataloader._BaseDataLoaderIter.__next__ = _timed_next

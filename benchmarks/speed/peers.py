@@ -1,4 +1,4 @@
-"""One peer's run: `python -m benchmarks.speed.peers JSON`. Each validates after every epoch and saves its weights."""
+"""Runs one baseline: `python -m benchmarks.speed.peers JSON`. Each validates every epoch and saves its weights."""
 
 import json
 import sys
@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from benchmarks.speed.job import WARMUP, WEIGHT_DECAY, Job
-from benchmarks.speed.works import Work
+from benchmarks.speed.works import Workload
 
 
 def plain_loop(job: Job) -> float:
@@ -29,8 +29,8 @@ def plain_loop(job: Job) -> float:
         job.epoch_begins()
         for batch in train:
             cross_entropy(*predict(forward, batch)).backward()
-            if job.clip:
-                torch.nn.utils.clip_grad_norm_(model.parameters(), job.clip)
+            if job.max_grad_norm:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), job.max_grad_norm)
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
@@ -38,11 +38,11 @@ def plain_loop(job: Job) -> float:
         job.epoch_ends()
         model.eval()
         with torch.no_grad():
-            right = sum(
+            correct = sum(
                 (logits.argmax(1) == labels).sum() for logits, labels in (predict(model, batch) for batch in val)
             )
     torch.save(model.state_dict(), "model.pt")
-    return int(right) / len(val.dataset)
+    return int(correct) / len(val.dataset)
 
 
 def with_lightning(job: Job) -> float:
@@ -58,16 +58,16 @@ def with_lightning(job: Job) -> float:
             return cross_entropy(job.logits(self.called[0], batch), batch["labels"])
 
         def validation_step(self, batch: dict[str, torch.Tensor]) -> None:
-            right = job.logits(self.model, batch).argmax(1) == batch["labels"]
-            self.log("accuracy", right.float().mean(), batch_size=len(right))
+            correct = job.logits(self.model, batch).argmax(1) == batch["labels"]
+            self.log("accuracy", correct.float().mean(), batch_size=len(correct))
 
         def configure_optimizers(self) -> Any:
             optimizer, schedule = job.optimizer(self.model)
             return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
-        def configure_gradient_clipping(self, optimizer: Any, *given: Any, **named: Any) -> None:
-            if job.clip:  # its own refuses a fused optimiser under mixed precision
-                torch.nn.utils.clip_grad_norm_(self.parameters(), job.clip)
+        def configure_gradient_clipping(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            if job.max_grad_norm:  # Lightning's clipping refuses a fused optimizer under mixed precision
+                torch.nn.utils.clip_grad_norm_(self.parameters(), job.max_grad_norm)
 
         def on_train_epoch_start(self) -> None:
             job.epoch_begins()
@@ -92,36 +92,36 @@ def with_lightning(job: Job) -> float:
 def with_trainer(job: Job) -> float:
     import transformers
 
-    class Pictures(torch.nn.Module):
+    class ImageClassifier(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
             self.model = job.model()
 
-        def state_dict(self, *given: Any, **named: Any) -> dict[str, torch.Tensor]:
+        def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
             """Trainer cannot save the channels-last layout."""
-            return {name: tensor.contiguous() for name, tensor in super().state_dict(*given, **named).items()}
+            return {name: tensor.contiguous() for name, tensor in super().state_dict(*args, **kwargs).items()}
 
         def forward(self, pixels: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
             logits = job.logits(self.model, {"pixels": pixels})
             return {"loss": cross_entropy(logits, labels), "logits": logits}
 
     class Clock(transformers.TrainerCallback):
-        def on_epoch_begin(self, *given: Any, **named: Any) -> None:
+        def on_epoch_begin(self, *args: Any, **kwargs: Any) -> None:
             job.epoch_begins()
 
-        def on_step_end(self, arguments: Any, state: Any, *given: Any, **named: Any) -> None:
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             job.step_ends()
-            if state.global_step % (state.max_steps // work.epochs) == 0:  # before it saves
+            if state.global_step % (state.max_steps // work.epochs) == 0:  # before Trainer saves a checkpoint
                 job.epoch_ends()
 
     work = job.work
     tuning = {"dataloader_persistent_workers": bool(job.workers), "torch_compile": job.compiles, "disable_tqdm": True}
-    tuning |= {"bf16": job.bf16, "tf32": job.on_card or None, "logging_nan_inf_filter": False}
-    tuning |= {"accelerator_config": {"non_blocking": job.on_card}}
+    tuning |= {"bf16": job.bf16, "tf32": job.on_gpu or None, "logging_nan_inf_filter": False}
+    tuning |= {"accelerator_config": {"non_blocking": job.on_gpu}}
     tuning |= {} if work.image_size else {"train_sampling_strategy": "group_by_length"}
     arguments = transformers.TrainingArguments(
         "trainer",
-        use_cpu=not job.on_card,
+        use_cpu=not job.on_gpu,
         per_device_train_batch_size=work.batch_size,
         per_device_eval_batch_size=work.batch_size,
         num_train_epochs=work.epochs,
@@ -129,20 +129,20 @@ def with_trainer(job: Job) -> float:
         lr_scheduler_type="cosine",
         warmup_steps=WARMUP,
         weight_decay=WEIGHT_DECAY,
-        max_grad_norm=job.clip,
+        max_grad_norm=job.max_grad_norm,
         seed=job.seed,
         eval_strategy="epoch",
         remove_unused_columns=False,
-        dataloader_num_workers=job.workers,  # its default of none would starve it of pictures
+        dataloader_num_workers=job.workers,  # with the default of 0, it would wait for images
         report_to="none",
         **(tuning if job.tuned else {}),
     )
     trainer = transformers.Trainer(
-        Pictures() if work.image_size else job.model(),
+        ImageClassifier() if work.image_size else job.model(),
         arguments,
         data_collator=job.collate,
-        train_dataset=job.sets[0],
-        eval_dataset=job.sets[1],
+        train_dataset=job.splits[0],
+        eval_dataset=job.splits[1],
         compute_metrics=lambda found: {"accuracy": (found.predictions.argmax(1) == found.label_ids).mean()},
         callbacks=[Clock()],
     )
@@ -153,7 +153,7 @@ def with_trainer(job: Job) -> float:
 def main() -> None:
     given = json.loads(sys.argv[1])
     name = given.pop("name")
-    job = Job(**given | {"work": Work(**given["work"]), "data": Path(given["data"]), "tuned": "tuned" in name})
+    job = Job(**given | {"work": Workload(**given["work"]), "data": Path(given["data"]), "tuned": "tuned" in name})
     accuracy = {"lightning": with_lightning, "trainer": with_trainer}.get(name.split()[0], plain_loop)(job)
     Path("report.json").write_text(json.dumps(job.report(accuracy)))
 

@@ -1,6 +1,6 @@
-"""JPEG files into training batches, on one core: `python -m benchmarks.speed.pipeline FOLDER`.
+"""Times JPEG decoding and batching on one core: `python -m benchmarks.speed.pipeline FOLDER`.
 
-Stock batches are normalised floats. torchkiln's are bytes, which the device flips and normalises.
+Stock batches are normalized floats. torchkiln's are uint8, which the device flips and normalizes.
 """
 
 import json
@@ -31,7 +31,7 @@ def measure(folder: Path, cache: Path) -> dict[str, float]:
         data=folder, val=folder, pretrained=False, batch_size=_BATCH_SIZE, cache=cache, color_jitter=0, erase=0
     )
     task = open_task(settings)[0]
-    source, order, stock = task.train_set, make_schedule(task, settings).sampler, photos(folder, 224)
+    source, sampler, stock = task.train_set, make_schedule(task, settings).sampler, photos(folder, 224)
 
     def speed(batches: Iterable[object]) -> float:
         began = time.perf_counter()
@@ -40,14 +40,14 @@ def measure(folder: Path, cache: Path) -> dict[str, float]:
         return len(source) / (time.perf_counter() - began)
 
     def epoch(number: int, then: Callable[[Tensors], object] = len) -> float:
-        steps = range(number * order.steps_per_epoch, (number + 1) * order.steps_per_epoch)
-        return speed(then(batch.tensors) for batch in loader.batches(source, map(order.draws, steps)))
+        steps = range(number * sampler.steps_per_epoch, (number + 1) * sampler.steps_per_epoch)
+        return speed(then(batch.tensors) for batch in loader.batches(source, map(sampler.batch_indexes, steps)))
 
     found = {
         name: speed(torch.utils.data.DataLoader(stock, _BATCH_SIZE, shuffle=True, num_workers=workers))
         for name, workers in (("stock, in a worker", 1), ("stock, in the loop", 0))
     }
-    keep_freed_memory()  # as the plan has it on a CPU
+    keep_freed_memory()  # as the plan does on a CPU
     with closing(Loader(workers=1, prefetch=4)) as loader:
         found["torchkiln, a single epoch"] = epoch(0)
         with source.caching(Room(folder=cache, most_bytes=2**40, free_bytes=0)):

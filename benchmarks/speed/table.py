@@ -1,4 +1,4 @@
-"""The docs' tables, from the JSON."""
+"""Formats the results as the Markdown tables of docs/concepts/benchmarks.md."""
 
 import re
 import statistics
@@ -10,7 +10,7 @@ _HEAD = [
     "",
     "Runs",
     "Samples/s",
-    "× first peer",
+    "× first baseline",
     "Wall time",
     "To first step",
     "Peak memory",
@@ -20,14 +20,16 @@ _HEAD = [
 
 
 def table_of(work: str, runs: Runs) -> str:
-    """Medians; and for speed and accuracy, the lowest and the highest."""
+    """Medians, with the range for throughput and accuracy."""
     by_name: dict[str, Runs] = {}
     for run in runs:
         if "failure" not in run:
             by_name.setdefault(run["contender"], []).append(run)
     stock = [name for name in by_name if name.startswith("stock")]
-    peer = max(stock, key=lambda name: _median(by_name[name], "samples_per_second"), default=next(iter(by_name), ""))
-    head = [cell.replace("first peer", "stock" if stock else "the first") for cell in _HEAD]
+    baseline = max(
+        stock, key=lambda name: _median(by_name[name], "samples_per_second"), default=next(iter(by_name), "")
+    )
+    head = [cell.replace("first baseline", "stock" if stock else "the first") for cell in _HEAD]
     rows = [head[:4] if work == "pipeline" else head]
     rows.append(["---"] * len(rows[0]))
     for name, own in by_name.items():
@@ -37,14 +39,14 @@ def table_of(work: str, runs: Runs) -> str:
             str(len(own)),
             f"{speed:,.{digits}f}{_spread(own, 'samples_per_second', f',.{digits}f', ' ({})')}",
         ]
-        cells.append(f"{speed / _median(by_name[peer], 'samples_per_second'):.2f}")
+        cells.append(f"{speed / _median(by_name[baseline], 'samples_per_second'):.2f}")
         if work != "pipeline":
             cells += [f"{_median(own, key):.1f} s" for key in ("wall_seconds", "first_step_seconds")]
             cells += [f"{_median(own, 'peak_bytes') / 1e9:.2f} GB", f"{_median(own, 'data_wait_share'):.1%}"]
             accuracy = own[0]["accuracy"]
             cells.append("–" if accuracy is None else _spread(own, "accuracy", ".1%", "{}") or f"{accuracy:.1%}")
         rows.append(cells)
-    if work == "accuracy":  # so long a work need not have the machine to itself, so its times say nothing
+    if work == "accuracy":  # this long workload may share the machine, so its timings are left out
         rows = [[*cells[:2], cells[-1]] for cells in rows]
     rows += [[name, "failed"] for name in dict.fromkeys(run["contender"] for run in runs) if name not in by_name]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)

@@ -1,51 +1,51 @@
-"""What is trained, and by whom."""
+"""The workloads, and the contenders that run each."""
 
 from dataclasses import dataclass, replace
 
-PEERS = ("stock", "hand-tuned", "lightning", "lightning tuned", "trainer", "trainer tuned")
+BASELINES = ("stock", "hand-tuned", "lightning", "lightning tuned", "trainer", "trainer tuned")
 ON, OFF = "torchkiln --{} on".format, "torchkiln --{} off".format
 
 
 @dataclass(frozen=True, kw_only=True)
-class Work:
+class Workload:
     name: str
     device: str
     model: str
     batch_size: int
     samples: int
-    """0 is all that there are."""
+    """0 means the whole dataset."""
     val_samples: int
     epochs: int
     image_size: int = 0
     tiny_images: bool = False
     """Fashion-MNIST in place of photos: no crops, only flips."""
     tokens: int = 0
-    """If set, every text has so many."""
+    """If set, every text has this many tokens."""
     compiled: bool = False
-    """Whether tuned peers compile. On a CPU that costs a minute, which so short a run never gets back."""
-    contenders: tuple[str, ...] = ("torchkiln", *PEERS)
-    """Of ours, the words after the first are flags."""
+    """Whether the tuned baselines use torch.compile. On a CPU it takes a minute, more than these short runs save."""
+    contenders: tuple[str, ...] = ("torchkiln", *BASELINES)
+    """For torchkiln and ceiling, the words after the first are flags of `train`."""
     ablations: tuple[str, ...] = ()
     first: tuple[str, ...] = ()
-    """Those of both that are run before all others, so that ten minutes give each work's main rows."""
+    """The contenders and ablations to run first, so that ten minutes give each workload's main rows."""
 
     @property
     def lr(self) -> float:
         return 1e-3 if self.image_size else 5e-5
 
-    def tiny(self) -> "Work":
-        """For a rehearsal."""
+    def tiny(self) -> "Workload":
+        """The same workload at the size of --rehearse."""
         sizes = {"image_size": 32, "model": "test_resnet"} if self.image_size else {"tokens": 16, "model": "tiny"}
         return replace(self, device="cpu", batch_size=4, samples=8, val_samples=4, epochs=min(2, self.epochs), **sizes)
 
 
-# A run as short as these does not compile by itself; a long one would.
-_ON_A_CARD = ("torchkiln", ON("compile"), *PEERS, "ceiling", "ceiling --compile on")
-_OF_A_CARD = (OFF("tf32"), OFF("fused-optimizer"), OFF("pin-memory"), "torchkiln --precision fp32")
-_OF_PICTURES = (OFF("channels-last"), OFF("data-on-device"), f"{OFF('data-on-device')} --pixel-cache off")
+# These runs are too short for `train` to compile by default. `--compile on` shows what a long run does.
+_GPU_CONTENDERS = ("torchkiln", ON("compile"), *BASELINES, "ceiling", "ceiling --compile on")
+_GPU_ABLATIONS = (OFF("tf32"), OFF("fused-optimizer"), OFF("pin-memory"), "torchkiln --precision fp32")
+_IMAGE_ABLATIONS = (OFF("channels-last"), OFF("data-on-device"), f"{OFF('data-on-device')} --pixel-cache off")
 _FIRST = ("torchkiln", "stock", "hand-tuned")
-_OF_TEXT = ("torchkiln --no-first-token-only",)
-_RESNET_50 = Work(
+_TEXT_ABLATIONS = ("torchkiln --no-first-token-only",)
+_RESNET_50 = Workload(
     name="resnet50-128",
     device="cuda",
     model="resnet50",
@@ -55,11 +55,17 @@ _RESNET_50 = Work(
     val_samples=256,
     epochs=3,
     compiled=True,
-    contenders=_ON_A_CARD,
+    contenders=_GPU_CONTENDERS,
     first=(*_FIRST, OFF("data-on-device")),
-    ablations=(*_OF_A_CARD, *_OF_PICTURES, OFF("cudnn-autotune"), OFF("cuda-graphs"), "torchkiln --readers threads"),
+    ablations=(
+        *_GPU_ABLATIONS,
+        *_IMAGE_ABLATIONS,
+        OFF("cudnn-autotune"),
+        OFF("cuda-graphs"),
+        "torchkiln --readers threads",
+    ),
 )
-_BERT = Work(
+_BERT = Workload(
     name="bert",
     device="cuda",
     model="google-bert/bert-base-uncased",
@@ -69,7 +75,7 @@ _BERT = Work(
     val_samples=64,
     epochs=2,
 )
-_DISTILBERT = Work(
+_DISTILBERT = Workload(
     name="distilbert",
     device="cpu",
     model="distilbert/distilbert-base-uncased",
@@ -80,12 +86,18 @@ _DISTILBERT = Work(
 )
 _CHECKPOINTING = (OFF("gradient-checkpointing"), ON("gradient-checkpointing"))
 
-WORKS = (
+WORKLOADS = (
     replace(
         _DISTILBERT,
-        ablations=(*_OF_TEXT, "torchkiln --no-group-by-length", OFF("keep-memory"), OFF("fused-optimizer"), "ceiling"),
+        ablations=(
+            *_TEXT_ABLATIONS,
+            "torchkiln --no-group-by-length",
+            OFF("keep-memory"),
+            OFF("fused-optimizer"),
+            "ceiling",
+        ),
     ),
-    Work(
+    Workload(
         name="resnet18",
         device="cpu",
         model="resnet18",
@@ -94,7 +106,7 @@ WORKS = (
         samples=192,
         val_samples=32,
         epochs=2,
-        ablations=(*_OF_PICTURES, OFF("keep-memory"), "ceiling"),
+        ablations=(*_IMAGE_ABLATIONS, OFF("keep-memory"), "ceiling"),
     ),
     replace(
         _BERT,
@@ -126,16 +138,16 @@ WORKS = (
         samples=6920,
         val_samples=872,
         compiled=True,
-        contenders=_ON_A_CARD,
+        contenders=_GPU_CONTENDERS,
         first=_FIRST,
-        ablations=(OFF("cuda-graphs"), "torchkiln --no-group-by-length", *_OF_TEXT),
+        ablations=(OFF("cuda-graphs"), "torchkiln --no-group-by-length", *_TEXT_ABLATIONS),
     ),
     replace(
         _BERT,
         compiled=True,
-        contenders=_ON_A_CARD,
+        contenders=_GPU_CONTENDERS,
         first=(*_FIRST, ON("compile")),
-        ablations=(*_OF_A_CARD, *_OF_TEXT, ON("cuda-graphs"), "torchkiln --compile-mode max-autotune"),
+        ablations=(*_GPU_ABLATIONS, *_TEXT_ABLATIONS, ON("cuda-graphs"), "torchkiln --compile-mode max-autotune"),
     ),
     replace(_RESNET_50, name="resnet50-256", batch_size=256, first=(), ablations=()),
     replace(_BERT, name="checkpointing", contenders=_CHECKPOINTING),
