@@ -1,4 +1,4 @@
-"""A hand-written loop with the plan, the tuned loader and exact resuming: `python examples/loop.py`."""
+"""A custom training loop with the plan, the tuned data loader and exact resuming: `python examples/loop.py`."""
 
 import torch
 from sklearn.datasets import load_digits

@@ -1,4 +1,4 @@
-"""A script that knows nothing of torchkiln: `train examples/script.py --steps 100`."""
+"""A plain PyTorch script, run unchanged after the start check: `train examples/script.py --steps 100`."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""A task of your own: `train --task examples/task.py`, or `kiln.fit(Digits())` in a notebook."""
+"""A custom task: `train --task examples/task.py`, or `kiln.fit(Digits())` in a notebook."""
 
 import torch
 from sklearn.datasets import load_digits
