@@ -1,7 +1,6 @@
 """kiln.md and torchkiln.md: every command and option."""
 
 import inspect
-import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -74,22 +73,19 @@ def _parameters(command: Any) -> Iterator[str]:
         params = [param for param in params if param not in settings]
         missing = [usual_flag(name) for name in DECLARATIONS if name not in {param.name for param in settings}]
         exceptions = f" except {codes(missing)}" if missing else ""
-        yield wrapped(f"It takes every [training setting](settings.md){exceptions}, and these:")
+        yield wrapped(f"Options: every [training setting](settings.md){exceptions}, and the following.")
     if params:
-        yield table(("Argument or option", "Description"), [_row(command, param) for param in params])
+        yield table(("Argument or option", "Description"), [_row(param) for param in params])
 
 
-def _row(command: Any, param: Any) -> tuple[str, str]:
+def _row(param: Any) -> tuple[str, str]:
     label, description = row_of(param)
     notes = [from_help(description)]
-    # Typer's own help shows an enumeration as <a|b>.
-    if choices := re.search(r"<(\S+\|\S+)>", param.get_help_record(typer.Context(command))[0]):
-        notes.append(f"Values: {codes(choices[1].split('|'))}.")
-    if param.required and not _is_argument(param):
+    if param.required and not _is_argument(param) and "Required" not in description:
         notes.append("Required.")
-    if param.multiple:
+    if param.multiple and "Repeatable" not in description:
         notes.append("Repeatable.")
-    if param.envvar:
+    if param.envvar and param.envvar not in description:
         notes.append(f"Variable: {code(param.envvar)}.")
     return code(label), " ".join(notes)
 

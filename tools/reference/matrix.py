@@ -22,18 +22,6 @@ TABLES: dict[str, type[Table]] = {
     "mounts": Mount,
     "mirrors": Mirror,
 }
-_WITHOUT_DOCSTRING = {
-    "RunSettings.shm_size": "Size of the shared memory in `/dev/shm`.",
-    "RunSettings.gpus": "`all`, or a number of GPUs. 0 passes none in.",
-    "RunSettings.mounts": "Folders of the host to mount in the container.",
-    "Mount.target": "An absolute path in the container.",
-    "Mount.read_only": "Mount it read-only.",
-    "Mirror.pip": "The Python package index.",
-    "Mirror.apt": "The Debian archive.",
-    "Mirror.apt_security": "The Debian security archive.",
-    "Mirror.ubuntu": "The Ubuntu archive, for an Ubuntu base image.",
-    "Mirror.models": "The Hugging Face Hub endpoint.",
-}
 
 
 def blocks() -> dict[str, str]:
@@ -41,11 +29,11 @@ def blocks() -> dict[str, str]:
 
 
 def _keys(model: type[Table]) -> str:
-    attributes, rows = attributes_of(model), []
-    for key, field in model.model_fields.items():
-        name = f"{model.__name__}.{key}"
-        doc = required(attributes[key].doc or _WITHOUT_DOCSTRING.get(name, ""), name)
-        rows.append((code(key), _default(field), doc))
+    attributes = attributes_of(model)
+    rows = [
+        (code(key), _default(field), required(attributes[key].doc, f"{model.__name__}.{key}"))
+        for key, field in model.model_fields.items()
+    ]
     return table(("Key", "Default", "Description"), rows)
 
 

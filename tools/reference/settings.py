@@ -52,5 +52,5 @@ def _default(name: str) -> str:
     if kind is BOOLEAN:
         return "on" if default else "off"
     if default is None:
-        return code("auto") if kind.metavar.startswith("auto|") else "none"
+        return code("auto") if kind.metavar.startswith("auto|") else "not set"
     return code(default)
