@@ -21,7 +21,7 @@ def train(fault, *flags, cwd, steps=400):
 @pytest.mark.parametrize(
     ("fault", "flags", "words", "not_these"),
     [
-        ("leak", (), "leaking on the card", "fragmented"),
+        ("leak", (), "leaking on the GPU", "fragmented"),
         ("fragments", ("--allocator", "default"), "fragmented", "leaking"),
         ("slow-data", ("--workers", 1), "the GPU is starved: the loop waited", "leaking"),
     ],

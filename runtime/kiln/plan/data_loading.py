@@ -107,4 +107,4 @@ def pin_memory(inputs: PlanInputs) -> Choice[bool]:
     asked = inputs.settings.pin_memory
     if inputs.gpu is None:
         return impossible(asked, NO_GPU)
-    return Choice(True, "batches go to the card without blocking") if asked is None else given(asked)
+    return Choice(True, "host-to-GPU copies do not block") if asked is None else given(asked)

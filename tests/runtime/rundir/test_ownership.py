@@ -109,7 +109,7 @@ def test_a_report_replaces_only_a_report(tmp_path, capsys):
     assert [kiln(capsys, "report", tmp_path)[0] for _ in range(2)] == [0, 0]
     put(tmp_path, "report.html")
     status, _, said = kiln(capsys, "report", tmp_path)
-    assert (status, "no report of torchkiln's" in said, mine_in(tmp_path)) == (2, True, ["report.html"])
+    assert (status, "not a torchkiln report" in said, mine_in(tmp_path)) == (2, True, ["report.html"])
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)

@@ -195,7 +195,7 @@ def forward_on_a_fake_gpu(task, batch):
             prepared = task.prepare(tensors)
             return task.loss(task.forward(model, prepared), prepared).device
         finally:
-            classification._normalisation.cache_clear()
+            classification._normalization.cache_clear()
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -37,19 +37,19 @@ def test_a_run_says_what_limited_it(tmp_path, slow, said):
     if slow == "data":
         task.train_set = SlowPoints(20)
     fit(task, Settings(out=tmp_path), CPU, sinks=[Terminal(output, output)])
-    (line,) = [line for line in output.getvalue().splitlines() if "was the limit" in line]
-    assert line.startswith(slow)
+    (line,) = [line for line in output.getvalue().splitlines() if "bottleneck: " in line]
+    assert line.startswith(f"bottleneck: {slow}")
     assert said in line
 
 
 @pytest.mark.parametrize(
     ("percent", "waiting", "line"),
     [
-        (30, 0.0, "the host was the limit (the GPU waited for Python, and was busy 30%): leave --cuda-graphs at auto"),
-        (30, 0.5, "data was the limit (the loop waited for data 50% of the time, and the GPU was busy 30%)"),
-        (97, 0.5, "compute was the limit"),
-        (97, 0.0, "compute was the limit (the loop waited for data 0% of the time, and the GPU was busy 97%)"),
-        (-1, 0.0, "compute or the host was the limit (the loop waited for data 0% of the time)"),
+        (30, 0.0, "bottleneck: host (the GPU waited for Python, and was busy 30%): leave --cuda-graphs at auto"),
+        (30, 0.5, "bottleneck: data (the loop waited for data 50% of the time, and the GPU was busy 30%)"),
+        (97, 0.5, "bottleneck: compute ("),
+        (97, 0.0, "bottleneck: compute (the loop waited for data 0% of the time, and the GPU was busy 97%)"),
+        (-1, 0.0, "bottleneck: compute or host (the loop waited for data 0% of the time)"),
     ],
 )
 def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, percent, waiting, line):
