@@ -70,7 +70,9 @@ def _stored(tokenizer: Any, max_length: int) -> dict[str, str]:
     if tokenizer.is_fast:
         whole = type(tokenizer.backend_tokenizer).from_str(tokenizer.backend_tokenizer.to_str())
         whole.enable_truncation(max_length, direction=tokenizer.truncation_side)
-        whole.enable_padding(tokenizer.padding_side, pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token)
+        whole.enable_padding(
+            direction=tokenizer.padding_side, pad_id=tokenizer.pad_token_id, pad_token=tokenizer.pad_token
+        )
         return {"tokenizer": whole.to_str()}
     with tempfile.TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
