@@ -41,7 +41,8 @@ def test_mixed_formats_and_junk_files_give_the_same_report(data, pictures):
     for junk in ("red/.DS_Store", "red/desktop.ini", "red/._2.png", "System Volume Information/a.png", "labels.csv"):
         (pictures / junk).parent.mkdir(exist_ok=True)
         (pictures / junk).touch()
-    assert data(pictures) == clean
+    unused = [str(pictures / name) for name in ("labels.csv", "red/desktop.ini")]
+    assert data(pictures) == clean | {"unused_files": unused}
 
 
 def test_damage_is_counted_and_named_and_too_much_is_refused(data, pictures):
@@ -81,7 +82,7 @@ def test_tables_that_were_split_while_sorted_are_reported(data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("path", "said"),
+    ("path", "message"),
     [("PICTURES/Red", "use --data {}/pictures/red"), ("a.zip", "unpack it"), ("pictures/red", "FOLDER/CLASS/IMAGE")],
 )
 def test_the_wrong_path_gets_its_fix(data, pictures, tmp_path, path, message):

@@ -32,7 +32,7 @@ def table(path, labels, encoding="utf-8", text="a b c"):
 
 def report_on(data, **flags):
     report = inspect_data(Settings(data=data, **flags))[0]
-    return report | {"said": " ".join(finding["cause"] for finding in report["findings"])}
+    return report | {"causes": " ".join(finding["cause"] for finding in report["findings"])}
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +42,12 @@ def bert(tmp_path_factory):
 
 def test_thousands_stay_apart_and_merged_spellings_are_named(tmp_path):
     report = report_on(table(tmp_path / "t.csv", ["1", "1,000", "10", "10,000"] * 3))
-    assert (list(report["classes"]), "spelled" in report["said"]) == (["1", "10", "1,000", "10,000"], False)
-    assert "'250' = '250.0' = '250.00'" in report_on(table(tmp_path / "t.csv", ["250", "250.0", "250.00", "4"]))["said"]
+    assert (list(report["classes"]), "spelled" in report["causes"]) == (["1", "10", "1,000", "10,000"], False)
+    assert (
+        "'250' = '250.0' = '250.00'" in report_on(table(tmp_path / "t.csv", ["250", "250.0", "250.00", "4"]))["causes"]
+    )
     across = report_on(table(tmp_path / "t.csv", "0101"), val=table(tmp_path / "v.csv", ["0.0", "1.0"], text="e"))
-    assert "'0' = '0.0'; '1' = '1.0'" in across["said"]
+    assert "'0' = '0.0'; '1' = '1.0'" in across["causes"]
 
 
 def test_a_class_that_is_a_dangling_link_is_refused(pictures):
@@ -61,7 +63,7 @@ def test_a_link_back_up_or_to_nowhere_adds_nothing_and_is_named(pictures, place,
     (pictures / place).symlink_to(target)
     report = report_on(pictures)
     assert report["classes"] == {"blue": 12, "green": 12, "red": 12}
-    assert f"{place} is not followed" in report["said"]
+    assert f"{place} is not followed" in report["causes"]
 
 
 def sixteen_bits(folder, *values):
@@ -177,14 +179,14 @@ def test_escape_codes_and_tabs_in_the_data_do_not_reach_the_terminal(tmp_path, b
 
 def test_mislabeled_leaked_and_ignored_files_are_reported(tmp_path, pictures):
     (pictures / "red/more").symlink_to("../blue")
-    assert "in more than one class" in report_on(pictures)["said"]
+    assert "in more than one class" in report_on(pictures)["causes"]
     (pictures / "red/more").unlink()
     fit(Toy(), Settings(out=pictures / "green"), CPU)
     assert report_on(pictures)["unused_files"] == [f"{pictures}/green/"]
     for name in ("reviews", "test"):
         table(tmp_path / f"tables/{name}.csv", "0101", text=name)
     (tmp_path / "tables/venv").symlink_to("gone")
-    output = report_on(tmp_path / "tables")["said"]
+    output = report_on(tmp_path / "tables")["causes"]
     assert "test.csv is trained on" in output and "venv is not followed" in output
 
 

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import safetensors.torch
@@ -113,12 +114,14 @@ def test_a_custom_task_takes_only_the_fields_that_it_reads(each_exporter, monkey
 )
 def test_a_failure_is_named_and_keeps_the_earlier_file(tmp_path, capfd, result, message):
     (out := tmp_path / "out").mkdir()
-    (out / "model.onnx").write_text("earlier")
+    # Only an export of torchkiln's, known by this metadata key, may be overwritten.
+    earlier = onnx.ModelProto(metadata_props=[{"key": "task", "value": "own"}]).SerializeToString()
+    (out / "model.onnx").write_bytes(earlier)
     status, printed, err = kiln(capfd, "export", own_run(tmp_path, result), "--onnx", out / "model.onnx")
     assert (status, printed) == (1, "")
     assert message in err
     assert len(err.replace("building\n", "").splitlines()) == 2
-    assert {path.name: path.read_text() for path in out.iterdir()} == {"model.onnx": "earlier"}
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == {"model.onnx": earlier}
 
 
 def test_a_wrong_output_path_does_not_overwrite_the_weights(tmp_path, capfd):

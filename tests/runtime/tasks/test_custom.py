@@ -24,7 +24,7 @@ def test_the_example_learns_and_only_a_change_of_its_code_is_another_run(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("code", "said"),
+    ("code", "message"),
     [
         ("", "no subclass of kiln.Task"),
         ("class A(Task): pass\nclass B(Task): pass", "several tasks: A, B"),

@@ -76,7 +76,7 @@ def test_a_torch_dataset_gives_the_same_batches_from_processes(piped):
 
 
 @pytest.mark.parametrize(
-    ("data", "said"),
+    ("data", "message"),
     [
         ([("text", 1)] * 45, "'input' of a sample is a str"),
         ([(1, 2, 3)] * 45, "3 parts"),

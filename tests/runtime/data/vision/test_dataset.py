@@ -72,7 +72,7 @@ def test_listing_ignores_junk_and_follows_links(pictures):
     (pictures / "blue/深/").mkdir()
     (pictures / "blue/深/A.JPG").symlink_to(pictures / "blue/0.png")
     (pictures / "blue/深/loop").symlink_to(pictures / "blue")
-    found = list_classes(pictures, "--data")
+    found, _ = list_classes(pictures, "--data")
     assert [(name, len(paths)) for name, paths in found.items()] == [("blue", 13), ("green", 12), ("red", 12)]
 
 

@@ -122,7 +122,7 @@ def test_the_memory_is_given_back_before_the_micro_batch_shrinks(asked, tmp_path
     plan = fit(task, settings, CPU, sinks=[recorder])["plan"]
     assert (plan["data_on_device"]["value"], plan["micro_batch_size"]["value"]) == (False, 11)
     assert [note.message for note in recorder.of(Noted)] == [
-        "memory ran out in step 3, which went on without the images on the device"
+        "memory ran out in step 3, which was retried without the images on the device"
     ]
     fit(*open_task(replace(asked, out=tmp_path / "whole")), CPU)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
@@ -133,7 +133,7 @@ def test_a_device_that_crops_wrongly_is_not_used(asked, monkeypatch):
     monkeypatch.setattr(device_crop.Cropper, "__call__", lambda *given: crop(*given).flip(1))
     summary = fit(*open_task(replace(asked, data_on_device=True)), CPU, sinks=[recorder])
     assert (summary["status"], summary["plan"]["data_on_device"]["value"]) == ("done", False)
-    assert any("levels off the host's" in warning.cause for warning in recorder.of(Warned))
+    assert any("device and CPU crops differ by" in warning.cause for warning in recorder.of(Warned))
 
 
 def test_photos_that_are_too_large_to_crop_there_stay_on_the_host(asked):

@@ -122,7 +122,7 @@ def test_a_language_models_loss_falls_and_is_the_one_of_transformers(corpus, fla
 
 
 @pytest.mark.parametrize(
-    ("flags", "said"),
+    ("flags", "message"),
     [
         ({"objective": "causal-lm"}, "not a causal language model"),
         ({"max_length": 64}, "at most 32 tokens"),
