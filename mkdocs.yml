@@ -7,7 +7,11 @@ use_directory_urls: false # so that the pages also open from disk
 theme:
   name: readthedocs
   highlightjs: false # it is loaded from a CDN
-  navigation_depth: 2
+  navigation_depth: 3
+extra_css:
+  - assets/site.css
+extra_javascript:
+  - assets/search.js
 
 plugins:
   - search
