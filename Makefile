@@ -12,7 +12,7 @@ APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninte
 TEST_PROGRAMS := docker-registry=docker-registry pgrep=procps g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose \
 	prometheus=prometheus chromium=chromium
 
-.PHONY: run builder setup check test lint dev-locks system-packages
+.PHONY: run builder setup check test lint docs dev-locks system-packages
 
 run: .venv/builder.stamp
 	$(BIN)/torchkiln run -- train $(ARGS)
@@ -37,6 +37,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	PYTHONPATH=runtime $(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python -m tools.reference
+	$(BIN)/mkdocs build --strict
 
 # After a change to a pyproject.toml or to lockfiles/dev/*.in.
 dev-locks: $(BIN)/uv

@@ -43,7 +43,7 @@ class Faulty(kiln.Task):
             raise ZeroDivisionError("a bug in the task")
         outputs = model(batch["input"])
         if Path(f"tight-{RANK}").exists() and len(batch["input"]) > 3:
-            raise torch.cuda.OutOfMemoryError("CUDA out of memory")  # stands in for a card
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory")  # stands in for a GPU
         return outputs
 
     def loss(self, outputs, batch):

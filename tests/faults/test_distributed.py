@@ -87,7 +87,7 @@ def test_ranks_that_all_hang_are_started_again(tmp_path, alone):
         process.wait_for_steps(6)
         for pid in process.ranks().values():
             os.kill(pid, signal.SIGSTOP)
-        assert "no rank on node 0 has shown a sign of life" in process.ends_with(0)
+        assert "no rank on node 0 has made progress" in process.ends_with(0)
     assert_same_within_rounding(run, alone)
 
 
@@ -101,7 +101,7 @@ def test_a_bug_on_one_machine_ends_both_and_a_folder_that_is_not_shared_still_re
             host.wait_for_steps(10)
             (tmp_path / "other/bug-1").touch()
             assert all("ZeroDivisionError: a bug in the task" in node.ends_with(1) for node in (host, guest))
-    assert "is not shared between the machines" in host.log.read_text()
+    assert "is not shared between the nodes" in host.log.read_text()
 
     (tmp_path / "other/bug-1").unlink()
     with first.started("--shard", RANK="0", **job) as host, second.started("--shard", RANK="1", **job) as guest:

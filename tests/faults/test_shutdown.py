@@ -47,7 +47,7 @@ def test_done_waits_for_the_upload_and_is_not_stored(s3, tmp_path, off):
     with run.started(FAULT_STEP_SECONDS="0.1") as process:
         process.wait_for_steps(1)
         s3.cut()
-        process.wait_until(lambda: "stays on, and bills" in process.log.read_text(), "the wait", every=0.2)
+        process.wait_until(lambda: "STILL ON AND BILLING" in process.log.read_text(), "the wait", every=0.2)
         assert run.summary()["status"] == "done"
         assert not off.exists()
         s3.mend()
@@ -73,7 +73,7 @@ def test_after_a_kill_the_last_checkpoint_is_sent_first(s3, tmp_path, off):
         s3.cut()
         process.wait_for_steps(6)
         os.kill(children_of(process.pid)[0], signal.SIGKILL)
-        process.wait_until(lambda: "stays on, and bills" in process.log.read_text(), "the wait", every=0.2)
+        process.wait_until(lambda: "STILL ON AND BILLING" in process.log.read_text(), "the wait", every=0.2)
         s3.mend()
         process.ends_with(137)
     assert off.exists()
@@ -94,7 +94,7 @@ def test_ctrl_c_and_a_second_command_leave_the_machine_on_and_a_lost_connection_
     run = Run(tmp_path, "run", "--max-steps=9999", "--shutdown-when=ended", FAULT_STEP_SECONDS="0.1")
     with run.started() as process:
         process.wait_for_steps(1)
-        assert "another command is at work" in run.finish(status=2)
+        assert "another command is running" in run.finish(status=2)
         process.signal_group(signal.SIGINT)
         process.ends_with(130)
     assert run.summary()["status"] == "stopped"

@@ -59,7 +59,7 @@ def test_an_outage_stops_no_step_and_the_same_command_sends_the_result(s3, tmp_p
         process.wait_for_steps(1)
         s3.cut()
         log = process.ends_with(1)
-    assert "error: the run's last state is only in run" in log
+    assert "error: the run's latest state is only in run" in log
     assert run.outcome() == whole
     s3.mend()
     assert f"{s3.address} has step 60" in run.finish()
@@ -98,7 +98,7 @@ def test_a_time_limit_keeps_back_what_the_link_needs(s3, tmp_path):
         pace.write_text('{"seconds_a_byte": 1}')
         return run.finish(status=status, **{STARTED_AT: str(time.time() - hours * 3600)})
 
-    assert "and end after --time-limit" in after(5.1, status=75)
+    assert "and finish after --time-limit" in after(5.1, status=75)
     assert s3.newest_step() == run.steps()[-1] < 300
     after(4.5, status=0)
 

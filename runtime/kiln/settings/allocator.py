@@ -1,4 +1,4 @@
-"""The form of --allocator. The values are torch's to judge, in a trial on the card."""
+"""The syntax of --allocator. PyTorch judges the values, in a trial on the GPU."""
 
 from kiln.settings.value_types import matching
 

@@ -1,4 +1,4 @@
-"""A Triton kernel, compiled for a card that need not be there."""
+"""A Triton kernel, compiled for a GPU that need not be there."""
 
 import triton
 import triton.language as tl

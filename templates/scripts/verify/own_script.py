@@ -7,12 +7,12 @@ import torchvision
 
 torch.manual_seed(0)
 model = torchvision.models.resnet18(num_classes=2)
-pictures, labels = torch.rand(8, 3, 32, 32), torch.arange(8) % 2
+images, labels = torch.rand(8, 3, 32, 32), torch.arange(8) % 2
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
 losses = []
 for _ in range(3):
     optimizer.zero_grad()
-    loss = torch.nn.functional.cross_entropy(model(pictures), labels)
+    loss = torch.nn.functional.cross_entropy(model(images), labels)
     loss.backward()
     optimizer.step()
     losses.append(loss.detach().numpy())

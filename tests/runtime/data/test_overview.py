@@ -77,7 +77,7 @@ def sixteen_bits(folder, *values):
 def test_twelve_bit_images_fill_the_range_in_training_and_in_predict(tmp_path, capsys, values, read):
     task, asked = open_task(sixteen_bits(tmp_path / "scans", *values))
     assert set(whole(task.val_set).tensors["pixels"].unique().tolist()) == read
-    assert ("16-bit pictures" in task.describe_data()) == (values[1] == 4095)
+    assert ("16-bit images" in task.describe_data()) == (values[1] == 4095)
     summary = fit(task, asked, CPU)
     answers = json.loads(kiln(capsys, "predict", asked.out, asked.data, "--json")[1])
     losses = [-np.log(each["probabilities"][each["input"].split("/")[-2]]) for each in answers]

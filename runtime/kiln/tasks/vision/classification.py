@@ -95,7 +95,7 @@ class ImageClassification(Task):
         )
         rows = {"input": f"3 × {view.size} × {view.size}, from {', '.join(steps)}"}
         if data.bits != ALL_BITS:
-            rows["16-bit pictures"] = f"their values fit in {data.bits} bits, so {2**data.bits - 1:,} is white"
+            rows["16-bit images"] = f"their values fit in {data.bits} bits, so {2**data.bits - 1:,} is white"
         for number, index in enumerate(dict.fromkeys([0, len(data.labels) - 1]), 1):
             image, label = data.images[index], self._classes[data.labels[index]]
             size = "" if data.headers is None else " ({1} × {0})".format(*data.headers[index])
