@@ -1,6 +1,6 @@
 """A stand-in for the NVIDIA driver's library, loaded by the real pynvml. It has no CUDA: torch still sees no GPU.
 
-subprocess.run(command, env={**os.environ, **stub_environment([GPU()], driver="535.104.05")})
+subprocess.run(command, env={**os.environ, **stub_environment([Card()], driver="535.104.05")})
 
 In a container, mount `compiled_stub()` and pass its path there as `folder`.
 """

@@ -189,7 +189,7 @@ def test_whatever_the_machines_do_a_new_one_gets_the_furthest_step_that_was_sent
     [
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, None, "refused: SignatureDoesNotMatch"),
         ({"AWS_ACCESS_KEY_ID": READER}, None, "refused: AccessDenied"),
-        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, None, "there are no keys"),
+        ({"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}, None, "there are no credentials"),
         ({"AWS_ENDPOINT_URL": "no-scheme"}, None, "begins with https://"),
         ({}, f"s3://key:{SECRET}@tests/run", "keys go in"),
         ({}, "oss://tests/run", "for OSS too"),
