@@ -50,7 +50,7 @@ def test_done_waits_for_the_upload_and_is_not_stored(s3, tmp_path, off):
         process.wait_until(lambda: "STILL ON AND BILLING" in process.log.read_text(), "the wait", every=0.2)
         assert run.summary()["status"] == "done"
         assert not off.exists()
-        s3.mend()
+        s3.restore()
         process.ends_with(0)
     assert off.read_text() == "off\n"
     assert "-done-" in s3.saves()[-1]
@@ -74,7 +74,7 @@ def test_after_a_kill_the_last_checkpoint_is_sent_first(s3, tmp_path, off):
         process.wait_for_steps(6)
         os.kill(children_of(process.pid)[0], signal.SIGKILL)
         process.wait_until(lambda: "STILL ON AND BILLING" in process.log.read_text(), "the wait", every=0.2)
-        s3.mend()
+        s3.restore()
         process.ends_with(137)
     assert off.exists()
     assert s3.newest_step() == int(run.last_checkpoint().name[5:15])

@@ -34,7 +34,7 @@ def test_a_run_killed_within_an_upload_ends_on_an_empty_disk_with_the_same_weigh
     sent = s3.newest_step()
     assert sent < max(run.steps())
     shutil.rmtree(run.path)
-    s3.mend()
+    s3.restore()
 
     log = run.finish()
     assert f"resuming after step {sent}" in log
@@ -61,7 +61,7 @@ def test_an_outage_stops_no_step_and_the_same_command_sends_the_result(s3, tmp_p
         log = process.ends_with(1)
     assert "error: the run's latest state is only in run" in log
     assert run.outcome() == whole
-    s3.mend()
+    s3.restore()
     assert f"{s3.address} has step 60" in run.finish()
     assert "-done-" in s3.saves()[-1]
 

@@ -18,6 +18,6 @@ def no_outside_settings(monkeypatch: pytest.MonkeyPatch, tmp_path_factory: pytes
 
 
 @pytest.fixture
-def pictures(tmp_path: Path) -> Path:
-    """Three class folders of twelve pictures."""
+def image_folder(tmp_path: Path) -> Path:
+    """Three class folders of twelve images."""
     return write_images(tmp_path / "pictures")

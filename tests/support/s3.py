@@ -97,7 +97,7 @@ class Link(ThreadingTCPServer):
     def cut(self, after=0):
         self.allowance = after
 
-    def mend(self):
+    def restore(self):
         self.allowance = float("inf")
 
     def objects(self):

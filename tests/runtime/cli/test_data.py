@@ -31,27 +31,27 @@ def causes(report):
     return " ".join(finding["cause"] for finding in report["findings"])
 
 
-def test_mixed_formats_and_junk_files_give_the_same_report(data, pictures):
-    clean = data(pictures)
+def test_mixed_formats_and_junk_files_give_the_same_report(data, image_folder):
+    clean = data(image_folder)
     assert [clean[key] for key in ("kind", "samples", "skipped", "findings")] == ["images", 36, 0, []]
     assert clean["classes"] == {"blue": 12, "green": 12, "red": 12}
-    (pictures / "red/0.png").rename(pictures / "red/0.JPG")
-    Image.open(pictures / "red/1.png").save(pictures / "red/1 照片.WebP", lossless=True)
-    (pictures / "red/1.png").unlink()
+    (image_folder / "red/0.png").rename(image_folder / "red/0.JPG")
+    Image.open(image_folder / "red/1.png").save(image_folder / "red/1 照片.WebP", lossless=True)
+    (image_folder / "red/1.png").unlink()
     for junk in ("red/.DS_Store", "red/desktop.ini", "red/._2.png", "System Volume Information/a.png", "labels.csv"):
-        (pictures / junk).parent.mkdir(exist_ok=True)
-        (pictures / junk).touch()
-    unused = [str(pictures / name) for name in ("labels.csv", "red/desktop.ini")]
-    assert data(pictures) == clean | {"unused_files": unused}
+        (image_folder / junk).parent.mkdir(exist_ok=True)
+        (image_folder / junk).touch()
+    unused = [str(image_folder / name) for name in ("labels.csv", "red/desktop.ini")]
+    assert data(image_folder) == clean | {"unused_files": unused}
 
 
-def test_damage_is_counted_and_named_and_too_much_is_refused(data, pictures):
-    data(pictures)  # what it has cached must not hide the change
-    cut = pictures / "red/0.png"
+def test_damage_is_counted_and_named_and_too_much_is_refused(data, image_folder):
+    data(image_folder)  # what it has cached must not hide the change
+    cut = image_folder / "red/0.png"
     cut.write_bytes(cut.read_bytes()[:200])
-    report = data(pictures, status=2)
+    report = data(image_folder, status=2)
     assert (report["samples"], report["skipped"], report["unreadable"][0]["name"]) == (35, 1, str(cut))
-    assert data(pictures, "--max-skipped", 0.05) == report
+    assert data(image_folder, "--max-skipped", 0.05) == report
 
 
 def test_splits_under_one_root_are_found_and_compared(data, tmp_path):
@@ -67,9 +67,9 @@ def test_splits_under_one_root_are_found_and_compared(data, tmp_path):
     assert "missing from the validation split: blue" in causes(report)
 
 
-def test_a_class_may_be_called_train(data, pictures):
-    (pictures / "red").rename(pictures / "train")
-    assert list(data(pictures)["classes"]) == ["blue", "green", "train"]
+def test_a_class_may_be_called_train(data, image_folder):
+    (image_folder / "red").rename(image_folder / "train")
+    assert list(data(image_folder)["classes"]) == ["blue", "green", "train"]
 
 
 def test_tables_that_were_split_while_sorted_are_reported(data, tmp_path):
@@ -85,7 +85,7 @@ def test_tables_that_were_split_while_sorted_are_reported(data, tmp_path):
     ("path", "message"),
     [("PICTURES/Red", "use --data {}/pictures/red"), ("a.zip", "unpack it"), ("pictures/red", "FOLDER/CLASS/IMAGE")],
 )
-def test_the_wrong_path_gets_its_fix(data, pictures, tmp_path, path, message):
+def test_the_wrong_path_gets_its_fix(data, image_folder, tmp_path, path, message):
     (tmp_path / "a.zip").write_bytes(b"PK\3\4")
     assert message.format(tmp_path) in data(tmp_path / path, status=2)
 

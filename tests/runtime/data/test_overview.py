@@ -50,18 +50,18 @@ def test_thousands_stay_apart_and_merged_spellings_are_named(tmp_path):
     assert "'0' = '0.0'; '1' = '1.0'" in across["causes"]
 
 
-def test_a_class_that_is_a_dangling_link_is_refused(pictures):
-    (pictures / "001.yellow").symlink_to("/mnt/not-mounted")
+def test_a_class_that_is_a_dangling_link_is_refused(image_folder):
+    (image_folder / "001.yellow").symlink_to("/mnt/not-mounted")
     with pytest.raises(InputError, match=r"(?s)001\.yellow is a link to /mnt/not-mounted.*mount"):
-        report_on(pictures)
+        report_on(image_folder)
 
 
 @pytest.mark.parametrize(
     ("place", "target"), [("red/up", ".."), ("red/up", "../.."), ("all", "."), ("red/more", "gone")]
 )
-def test_a_link_back_up_or_to_nowhere_adds_nothing_and_is_named(pictures, place, target):
-    (pictures / place).symlink_to(target)
-    report = report_on(pictures)
+def test_a_link_back_up_or_to_nowhere_adds_nothing_and_is_named(image_folder, place, target):
+    (image_folder / place).symlink_to(target)
+    report = report_on(image_folder)
     assert report["classes"] == {"blue": 12, "green": 12, "red": 12}
     assert f"{place} is not followed" in report["causes"]
 
@@ -111,11 +111,11 @@ def test_train_and_the_report_show_what_is_trained_on_and_what_is_not(tmp_path, 
         assert words in output.partition("\ndevice")[0] and words in page, output
 
 
-def test_a_split_beside_the_file_and_files_of_other_kinds_are_named(tmp_path, pictures):
+def test_a_split_beside_the_file_and_files_of_other_kinds_are_named(tmp_path, image_folder):
     train, test = (table(tmp_path / f"{name}.csv", "0101") for name in ("train", "test"))
     assert report_on(train)["unused_files"] == [str(test)]
-    (pictures / "red/clip.mp4").touch()
-    assert report_on(pictures)["unused_files"] == [str(pictures / "red/clip.mp4")]
+    (image_folder / "red/clip.mp4").touch()
+    assert report_on(image_folder)["unused_files"] == [str(image_folder / "red/clip.mp4")]
 
 
 @pytest.mark.parametrize("out", ["runs/first", "."])
@@ -177,12 +177,12 @@ def test_escape_codes_and_tabs_in_the_data_do_not_reach_the_terminal(tmp_path, b
     assert [line.count("\t") for line in outputs[-1][1].splitlines()] == [2, 2]
 
 
-def test_mislabeled_leaked_and_ignored_files_are_reported(tmp_path, pictures):
-    (pictures / "red/more").symlink_to("../blue")
-    assert "in more than one class" in report_on(pictures)["causes"]
-    (pictures / "red/more").unlink()
-    fit(Toy(), Settings(out=pictures / "green"), CPU)
-    assert report_on(pictures)["unused_files"] == [f"{pictures}/green/"]
+def test_mislabeled_leaked_and_ignored_files_are_reported(tmp_path, image_folder):
+    (image_folder / "red/more").symlink_to("../blue")
+    assert "in more than one class" in report_on(image_folder)["causes"]
+    (image_folder / "red/more").unlink()
+    fit(Toy(), Settings(out=image_folder / "green"), CPU)
+    assert report_on(image_folder)["unused_files"] == [f"{image_folder}/green/"]
     for name in ("reviews", "test"):
         table(tmp_path / f"tables/{name}.csv", "0101", text=name)
     (tmp_path / "tables/venv").symlink_to("gone")

@@ -25,12 +25,12 @@ def predict(capsys, run, *arguments):
     return status, json.loads(out) if out else None, err
 
 
-def test_images_score_as_in_validation_after_the_model_s_folder_is_gone(pictures, tmp_path, capsys):
+def test_images_score_as_in_validation_after_the_model_s_folder_is_gone(image_folder, tmp_path, capsys):
     (folder := tmp_path / "model").mkdir()
     (folder / local.NOTE).write_bytes(local.note_for("test_resnet.r160_in1k"))
     safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), folder / "model.safetensors")
     run = tmp_path / "run"
-    settings = Settings(data=pictures, model=str(folder), image_size=32, augment="crop", max_steps=2, out=run)
+    settings = Settings(data=image_folder, model=str(folder), image_size=32, augment="crop", max_steps=2, out=run)
     task, settings = open_task(settings)
     fit(task, settings, CPU)
     model = task.build_model().eval()
@@ -39,7 +39,7 @@ def test_images_score_as_in_validation_after_the_model_s_folder_is_gone(pictures
     expected = task.forward(model, task.prepare(batch.tensors)).softmax(1)[0].tolist()
     shutil.rmtree(folder)
 
-    status, answers, _ = predict(capsys, run, pictures, "--batch-size=5")
+    status, answers, _ = predict(capsys, run, image_folder, "--batch-size=5")
     assert (status, len(answers)) == (0, 36)
     answer = next(answer for answer in answers if answer["input"] == task.val_set.data.images[0])
     assert answer["probabilities"] == pytest.approx(
@@ -48,10 +48,10 @@ def test_images_score_as_in_validation_after_the_model_s_folder_is_gone(pictures
     assert answer["probability"] == answer["probabilities"][answer["label"]] == max(answer["probabilities"].values())
 
 
-def test_unreadable_images_are_reported_and_the_rest_are_classified(pictures, tmp_path, capsys):
+def test_unreadable_images_are_reported_and_the_rest_are_classified(image_folder, tmp_path, capsys):
     (tmp_path / "torn.png").write_text("no image")
     (tmp_path / "empty").mkdir()
-    good = [str(pictures / "red/0.png"), str(pictures / "blue/0.png")]
+    good = [str(image_folder / "red/0.png"), str(image_folder / "blue/0.png")]
     bad = [tmp_path / name for name in ("torn.png", "gone.png", "empty")]
     status, answers, err = predict(capsys, image_run(tmp_path / "run"), good[0], *bad, good[1])
     assert (status, [answer["input"] for answer in answers]) == (2, good)

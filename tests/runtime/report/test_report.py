@@ -46,11 +46,13 @@ class Page(HTMLParser):
         self.text += data
 
 
-def test_a_page_needs_no_network_and_shows_every_label_as_text(pictures, tmp_path):
-    (pictures / "red").rename(pictures / MARKUP)
-    (pictures / "blue").rename(pictures / "蓝色的猫")
+def test_a_page_needs_no_network_and_shows_every_label_as_text(image_folder, tmp_path):
+    (image_folder / "red").rename(image_folder / MARKUP)
+    (image_folder / "blue").rename(image_folder / "蓝色的猫")
     out = tmp_path / "<b>run"
-    settings = Settings(data=pictures, val=pictures, model="small-cnn", epochs=1, lr=1e-9, out=out, price="¥4.8")
+    settings = Settings(
+        data=image_folder, val=image_folder, model="small-cnn", epochs=1, lr=1e-9, out=out, price="¥4.8"
+    )
     summary = fit(*open_task(settings), CPU)
     assert summary["cost"]["amount"] > 0 and summary["cost"]["text"] in kiln("report", out, cwd=tmp_path).stdout
     page = Page(out / "report.html")

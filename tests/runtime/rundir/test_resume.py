@@ -106,10 +106,10 @@ def test_fresh_acts_once_for_a_job_that_is_restarted(asked, monkeypatch):
     assert read_events(asked.out, "resume")[0]["step"] == 2
 
 
-def test_images_may_move_and_may_not_change(asked, pictures, tmp_path):
-    asked = replace(asked, data=pictures, model="small-cnn", image_size=8)
+def test_images_may_move_and_may_not_change(asked, image_folder, tmp_path):
+    asked = replace(asked, data=image_folder, model="small-cnn", image_size=8)
     stopped_at(1, *open_task(asked))
-    asked = replace(asked, data=shutil.move(pictures, tmp_path / "moved"))
+    asked = replace(asked, data=shutil.move(image_folder, tmp_path / "moved"))
     stopped_at(2, *open_task(asked))
     shutil.copy(asked.data / "red/0.png", asked.data / "blue/0.png")
     with pytest.raises(InputError, match="data has changed"):

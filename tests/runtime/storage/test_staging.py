@@ -27,12 +27,12 @@ def stage(s3, tmp_path, monkeypatch):
     return as_a_new_command
 
 
-def test_the_copy_mirrors_the_bucket_and_downloads_only_changes(s3, stage, pictures):
-    (pictures / "red/猫 #1 [a].png").write_bytes(random.Random(0).randbytes(500_000))
-    for name, data in contents(pictures).items():
+def test_the_copy_mirrors_the_bucket_and_downloads_only_changes(s3, stage, image_folder):
+    (image_folder / "red/猫 #1 [a].png").write_bytes(random.Random(0).randbytes(500_000))
+    for name, data in contents(image_folder).items():
         s3.fs.pipe_file(f"{s3.path}/pets/{name}", data)
     s3.fs.pipe_file(f"{s3.path}/pets-old/1.png", b"beside it")
-    assert contents(stage("pets/")) == contents(pictures)
+    assert contents(stage("pets/")) == contents(image_folder)
 
     s3.fs.pipe_file(f"{s3.path}/pets/red/0.png", b"new")
     s3.fs.rm(f"{s3.path}/pets/blue", recursive=True)
@@ -51,7 +51,7 @@ def test_an_interrupted_download_resumes_and_is_not_used_until_complete(s3, stag
     for _ in range(2):
         with pytest.raises(Unreachable):
             stage("corpus.txt")
-    s3.mend()
+    s3.restore()
     s3.carried = 0
     assert stage("corpus.txt").read_bytes() == data
     assert s3.carried < 3 * 2**20
@@ -66,14 +66,14 @@ def test_a_wrong_address_is_refused(s3, stage, tmp_path):
     assert "there is no bucket" in kiln("data", "s3://no-such-bucket/x", cwd=tmp_path, status=2).stderr
 
 
-def test_train_reads_a_bucket_as_it_reads_a_folder(s3, pictures, tmp_path):
-    for name, data in contents(pictures).items():
+def test_train_reads_a_bucket_as_it_reads_a_folder(s3, image_folder, tmp_path):
+    for name, data in contents(image_folder).items():
         s3.fs.pipe_file(f"{s3.path}/pictures/{name}", data)
     address, flags = f"{s3.address}/pictures", ["--model=small-cnn", "--max-steps=2", "--deterministic"]
     assert kiln_json("data", address, cwd=tmp_path)["samples"] == 36
     assert kiln_json("train", "--data", address, *flags, cwd=tmp_path)["status"] == "done"
     assert read_json(tmp_path / "runs/pictures-small-cnn/settings.json")["data"] == address
-    assert "this run is finished" in kiln("train", "--data", pictures, *flags, cwd=tmp_path).stdout
+    assert "this run is finished" in kiln("train", "--data", image_folder, *flags, cwd=tmp_path).stdout
 
 
 def test_oss_is_addressed_by_host_name(s3, monkeypatch):

@@ -48,8 +48,8 @@ def test_the_saved_model_gives_the_reported_scores(out):
     assert steps == [(1, 1, 8), (2, 1, 8), (3, 1, 4), (4, 2, 8), (5, 2, 8), (6, 2, 4)]
 
 
-def test_saved_settings_repeat_the_run_whatever_the_workers(pictures, out, tmp_path):
-    asked = Settings(data=pictures, model="small-cnn", epochs=2, batch_size=8, seed=5, deterministic=True, out=out)
+def test_saved_settings_repeat_the_run_whatever_the_workers(image_folder, out, tmp_path):
+    asked = Settings(data=image_folder, model="small-cnn", epochs=2, batch_size=8, seed=5, deterministic=True, out=out)
     fit(*open_task(asked), CPU)
     for flags, same in [({"workers": "0"}, True), ({"workers": "5"}, True), ({"seed": "6"}, False)]:
         again = resolve_settings(flags | {"out": str(tmp_path / "again"), "fresh": "on"}, {}, out / "settings.json")
@@ -80,10 +80,10 @@ def test_fresh_moves_the_earlier_run_aside_and_says_so(out):
     assert (out / "notes.txt").read_text() == "mine"
 
 
-def test_bad_input_leaves_an_earlier_run_where_it_is(pictures, out):
+def test_bad_input_leaves_an_earlier_run_where_it_is(image_folder, out):
     fit(Toy(), Settings(out=out), CPU)
     asked = Settings(
-        data=pictures, model="torchvision/squeezenet1_1", pretrained=False, image_size=8, out=out, fresh=True
+        data=image_folder, model="torchvision/squeezenet1_1", pretrained=False, image_size=8, out=out, fresh=True
     )
     with pytest.raises(InputError):
         fit(*open_task(asked), CPU)
@@ -91,11 +91,13 @@ def test_bad_input_leaves_an_earlier_run_where_it_is(pictures, out):
     assert not (out / "previous").exists()
 
 
-def test_unreadable_images_are_named_once_and_not_scored(pictures, out):
-    cut, empty = pictures / "red/0.png", pictures / "red/1.png"
+def test_unreadable_images_are_named_once_and_not_scored(image_folder, out):
+    cut, empty = image_folder / "red/0.png", image_folder / "red/1.png"
     cut.write_bytes(cut.read_bytes()[:200])  # its header is whole, so only reading it shows the damage
     empty.write_bytes(b"")
-    asked = Settings(data=pictures, val=pictures, model="small-cnn", epochs=15, batch_size=12, image_size=8, out=out)
+    asked = Settings(
+        data=image_folder, val=image_folder, model="small-cnn", epochs=15, batch_size=12, image_size=8, out=out
+    )
     with pytest.raises(InputError, match=r"2 of 72 samples cannot be read, which is over 1%.*it is empty"):
         open_task(asked)
     with pytest.raises(InputError, match=r"3 of 72 samples.*truncated"):
@@ -106,11 +108,11 @@ def test_unreadable_images_are_named_once_and_not_scored(pictures, out):
     assert read_events(out, "validation")[-1]["samples"] == 34
 
 
-def test_nothing_readable_is_a_failure(pictures, out):
-    for path in pictures.glob("*/*"):
+def test_nothing_readable_is_a_failure(image_folder, out):
+    for path in image_folder.glob("*/*"):
         path.write_bytes(b"")
     with pytest.raises(InputError, match="no sample of --data could be read"):
-        fit(*open_task(Settings(data=pictures, model="small-cnn", out=out)), CPU)
+        fit(*open_task(Settings(data=image_folder, model="small-cnn", out=out)), CPU)
 
 
 class Greedy(Toy):

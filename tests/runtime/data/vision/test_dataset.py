@@ -23,8 +23,8 @@ def augmented(transform, image, seed):
     return source.load_batch(replace(BatchIndexes.of([0]), seed=seed)).tensors["pixels"][0].numpy()
 
 
-def test_an_unreadable_image_keeps_its_slot_with_weight_zero(pictures):
-    good, cut, text, gone = (pictures / "red" / f"{number}.png" for number in range(4))
+def test_an_unreadable_image_keeps_its_slot_with_weight_zero(image_folder):
+    good, cut, text, gone = (image_folder / "red" / f"{number}.png" for number in range(4))
     cut.write_bytes(cut.read_bytes()[:200])
     text.write_text("<html>")
     gone.unlink()
@@ -65,14 +65,14 @@ def test_augmentation_varies_as_much_as_it_is_asked_to(augment, distinct):
     assert len({augmented(transform, image, seed).tobytes() for seed in range(99)}) == distinct
 
 
-def test_listing_ignores_junk_and_follows_links(pictures):
+def test_listing_ignores_junk_and_follows_links(image_folder):
     for junk in (".ipynb_checkpoints/a.png", "__MACOSX/a.png", "red/._0.png", "red/Thumbs.db", "empty/notes.txt"):
-        (pictures / junk).parent.mkdir(exist_ok=True)
-        (pictures / junk).touch()
-    (pictures / "blue/深/").mkdir()
-    (pictures / "blue/深/A.JPG").symlink_to(pictures / "blue/0.png")
-    (pictures / "blue/深/loop").symlink_to(pictures / "blue")
-    found, _ = list_classes(pictures, "--data")
+        (image_folder / junk).parent.mkdir(exist_ok=True)
+        (image_folder / junk).touch()
+    (image_folder / "blue/深/").mkdir()
+    (image_folder / "blue/深/A.JPG").symlink_to(image_folder / "blue/0.png")
+    (image_folder / "blue/深/loop").symlink_to(image_folder / "blue")
+    found, _ = list_classes(image_folder, "--data")
     assert [(name, len(paths)) for name, paths in found.items()] == [("blue", 13), ("green", 12), ("red", 12)]
 
 

@@ -71,9 +71,15 @@ def test_fine_stripes_turn_gray_and_not_into_a_pattern(monkeypatch):
 
 
 @pytest.fixture
-def asked(pictures, tmp_path):
+def asked(image_folder, tmp_path):
     return Settings(
-        data=pictures, model="small-cnn", image_size=8, augment="crop", batch_size=11, epochs=3, out=tmp_path / "run"
+        data=image_folder,
+        model="small-cnn",
+        image_size=8,
+        augment="crop",
+        batch_size=11,
+        epochs=3,
+        out=tmp_path / "run",
     )
 
 

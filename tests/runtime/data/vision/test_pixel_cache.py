@@ -15,8 +15,8 @@ PIXELS = np.random.default_rng(0).integers(0, 255, (3, 10, 20, 3), np.uint8)
 
 
 @pytest.fixture
-def paths(pictures):
-    return [str(pictures / f"red/{number}.png") for number in range(3)]
+def paths(image_folder):
+    return [str(image_folder / f"red/{number}.png") for number in range(3)]
 
 
 @pytest.fixture
@@ -58,14 +58,14 @@ def test_it_respects_its_size_limit_and_empties_when_the_disk_fills(room, paths)
     assert sorted(path.stat().st_size for path in room.folder.glob("*[0-9a-f]")) == [40, 40, 40 + 1216]
 
 
-def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(pictures, tmp_path, monkeypatch):
+def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(image_folder, tmp_path, monkeypatch):
     read, decode = [], dataset_module.read_image
     monkeypatch.setattr(dataset_module, "read_image", lambda *given: read.append(given) or decode(*given))
     monkeypatch.setattr("kiln.trainer.setup.pixel_cache._FREE_FOR_OTHERS", 0)
 
     def run(**flags):
         read.clear()
-        asked = Settings(data=pictures, model="small-cnn", image_size=8, augment="crop", batch_size=11, epochs=3)
+        asked = Settings(data=image_folder, model="small-cnn", image_size=8, augment="crop", batch_size=11, epochs=3)
         fit(*open_task(replace(asked, out=tmp_path / "run", fresh=True, data_on_device=False, **flags)), CPU)
         return (tmp_path / "run/model.safetensors").read_bytes(), len(read)
 

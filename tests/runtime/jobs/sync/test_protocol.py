@@ -136,7 +136,7 @@ def test_an_upload_that_breaks_does_not_count_and_its_parts_are_cleared(machine,
         return s3.fs.call_s3("list_multipart_uploads", Bucket="tests", Prefix=s3.path[6:]).get("Uploads", [])
 
     assert begun()
-    s3.mend()
+    s3.restore()
     b = machine("b").start()
     assert b.newest == (10, "a")
     b.reach(30).reach(40)
