@@ -87,7 +87,7 @@ def _row(param: Any) -> tuple[str, str]:
         notes.append("Repeatable.")
     if param.envvar and param.envvar not in description:
         notes.append(f"Variable: {code(param.envvar)}.")
-    return code(label), " ".join(notes)
+    return code(label.replace(", --flavour", "")), " ".join(notes)
 
 
 def _is_argument(param: Any) -> bool:

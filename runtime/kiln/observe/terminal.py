@@ -59,7 +59,7 @@ class Terminal:
                 if self._skipped <= _MOST_SKIPS_NAMED:
                     self._warn(f"warning: skipped {event.sample}: {event.cause}.")
             case Ended():
-                if limit := event.summary.get("limit"):
+                if (limit := event.summary.get("limit")) and event.summary["status"] != "failed":
                     self._say(limit_line(limit))
                 self._say(closing_lines(event.summary))
 
