@@ -1,9 +1,11 @@
+import io
 import math
 
 import pytest
 import torch
 
 from kiln.errors import KilnError
+from kiln.observe.terminal import Terminal
 from kiln.settings import Settings
 from kiln.trainer.failures import explained
 from kiln.trainer.fit import fit
@@ -36,8 +38,10 @@ class Masked(Toy):
     ("task", "said"), [(Overflowing(stateful=True), "running statistics"), (BadInValidation(), "validation loss")]
 )
 def test_a_run_that_diverges_with_finite_weights_fails(tmp_path, task, said):
+    output = io.StringIO()
     with pytest.raises(KilnError, match=f"diverged.*{said}"):
-        fit(task, Settings(out=tmp_path, max_steps=2), CPU)
+        fit(task, Settings(out=tmp_path, max_steps=2), CPU, sinks=[Terminal(output, output)])
+    assert "bottleneck" not in output.getvalue()
     assert read_json(tmp_path / "summary.json")["status"] == "failed"
     assert not (tmp_path / "model.safetensors").exists()
 
