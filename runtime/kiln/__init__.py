@@ -3,10 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kiln.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from kiln.api import Defaults, Recipe, Resumable, SamplePreview, Shown, Task, fit, get_plan, loader, prepare, scaler
 
-__version__ = "0.1.0"
 __all__ = [
     "Defaults",
     "Recipe",

@@ -2,7 +2,7 @@
 
 import json
 
-from tests.runtime.nvml_stub import StubGpu, compiled_stub, stub_environment
+from tests.runtime.nvml_stub import Card, compiled_stub, stub_environment
 from tests.support.commands import docker
 
 
@@ -11,7 +11,7 @@ def run(image, *command, options=()):
 
 
 def with_driver(version):
-    variables = stub_environment([StubGpu()], driver=version, folder="/stub")
+    variables = stub_environment([Card()], driver=version, folder="/stub")
     return [f"--volume={compiled_stub()}:/stub:ro", *(f"--env={name}={value}" for name, value in variables.items())]
 
 

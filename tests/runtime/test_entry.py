@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.runtime.nvml_stub import StubGpu, stub_environment
+from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.system.checks.support import needs_no_gpu, run_python
 
 ENTRY = ("-m", "kiln.entry")
@@ -42,7 +42,7 @@ def test_train_below_a_shell_does_not_print_it_again():
     ],
 )
 def test_trouble_only_warns(variables, words):
-    result = run_python(*ENTRY, "echo", "ran", **stub_environment([StubGpu()]) | variables)
+    result = run_python(*ENTRY, "echo", "ran", **stub_environment([Card()]) | variables)
     assert (result.returncode, result.stdout) == (0, "ran\n")
     assert re.fullmatch(f"warning: .*{words}.*\nfix: .*\n", result.stderr)
 

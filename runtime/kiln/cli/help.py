@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from kiln import __version__
 from kiln.settings import flag_of
 from kiln.settings.declaration import DECLARATIONS
 from kiln.settings.spellings import listed_names
+from kiln.version import __version__
 
 COMMON_SETTINGS = (
     *("data", "val", "task", "model", "objective", "lora"),

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from packaging.version import Version
 
-from tests.runtime.nvml_stub import StubGpu, stub_environment
+from tests.runtime.nvml_stub import Card, stub_environment
 from tests.support.commands import CHECKOUT, torchkiln
 from torchkiln.errors import InputError, MachineError
 from torchkiln.matrix.gpus import GpuModel, pick
@@ -100,5 +100,5 @@ def test_a_driver_that_no_cell_supports():
 
 
 def test_this_machine_is_read_through_nvml():
-    picked = torchkiln("pick", "--json", env=stub_environment([StubGpu()], driver="535.104.05")).json()
+    picked = torchkiln("pick", "--json", env=stub_environment([Card()], driver="535.104.05")).json()
     assert (picked["cell"], "535.104.05" in picked["reason"]) == ("2.10.0-cuda12.8", True)

@@ -1,6 +1,6 @@
 import json
 
-from tests.runtime.nvml_stub import StubGpu, stub_environment
+from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.system.checks.support import KILN_CHECK, needs_no_gpu, run_python, write_manifest
 
 
@@ -19,7 +19,7 @@ def test_the_document(tmp_path):
 
 
 def test_an_incompatible_gpu_is_status_3_even_with_the_start_check_off(tmp_path):
-    variables = {**stub_environment([StubGpu("Tesla V100", (7, 0))]), "KILN_MANIFEST": write_manifest(tmp_path)}
+    variables = {**stub_environment([Card("Tesla V100", (7, 0))]), "KILN_MANIFEST": write_manifest(tmp_path)}
     as_json = run_python(*KILN_CHECK, "--json", "--full", **variables, KILN_SKIP_CHECK="1")
     assert (as_json.returncode, json.loads(as_json.stdout)["ok"], levels(as_json)["fit"]) == (3, False, "error")
     assert "compile" not in levels(as_json)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kiln.system.checks.start import warn_about_shared_memory
-from tests.runtime.nvml_stub import StubGpu, stub_environment
+from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.system.checks.support import machine
 from tests.runtime.training import environment, run_train
 
@@ -26,7 +26,7 @@ SHOW = "matmul = torch.backends.cuda.matmul\nprint(matmul.fp32_precision, matmul
 def test_tf32_is_on_until_the_script_says_otherwise_in_either_way(tmp_path, setting, shown):
     (tmp_path / "mine.py").write_text(f"import torch\n{setting}\n{SHOW}")
     result = run_train(
-        "--allocator=default", "mine.py", cwd=tmp_path, KILN_SKIP_CHECK="1", **stub_environment([StubGpu()])
+        "--allocator=default", "mine.py", cwd=tmp_path, KILN_SKIP_CHECK="1", **stub_environment([Card()])
     )
     assert result.stdout.strip() == shown, result.stderr
 

@@ -6,7 +6,7 @@ import pytest
 
 from kiln.jobs.gpu_processes import processes_on_gpus, program_of, shares_numbers_with_driver
 from tests.runtime.commands import KILN, kiln, kiln_json
-from tests.runtime.nvml_stub import GB, StubGpu, stub_environment
+from tests.runtime.nvml_stub import GB, Card, stub_environment
 from tests.runtime.training import environment
 from tests.support.commands import hear_ctrl_c
 
@@ -22,7 +22,7 @@ def sleepers():
 
 def test_only_a_named_process_on_a_gpu_is_stopped(tmp_path, sleepers):
     leftover, bystander = sleepers
-    gpus = stub_environment([StubGpu(), StubGpu(used_bytes=6 * GB, pid=leftover.pid, utilization=87)])
+    gpus = stub_environment([Card(), Card(used_bytes=6 * GB, pid=leftover.pid, utilization=87)])
     listed = kiln("gpus", cwd=tmp_path, **gpus).stdout
     assert "87%" in listed and "6.0 GB of 24.0 GB" in listed and str(leftover.pid) in listed
     (process,) = kiln_json("gpus", cwd=tmp_path, **gpus)["processes"]
@@ -47,7 +47,7 @@ def test_a_container_s_holders_are_found_by_their_open_files_and_shown_without_s
 
 
 def test_watch_refreshes(tmp_path):
-    variables = environment(**stub_environment([StubGpu()]))
+    variables = environment(**stub_environment([Card()]))
     with subprocess.Popen(
         [*KILN, "gpus", "--watch"], env=variables, stdout=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
     ) as watch:

@@ -1,6 +1,6 @@
 """A stand-in for the NVIDIA driver's library, loaded by the real pynvml. It has no CUDA: torch still sees no GPU.
 
-subprocess.run(command, env={**os.environ, **stub_environment([StubGpu()], driver="535.104.05")})
+subprocess.run(command, env={**os.environ, **stub_environment([Card()], driver="535.104.05")})
 
 In a container, mount `compiled_stub()` and pass its path there as `folder`.
 """
@@ -18,7 +18,7 @@ GB = 2**30
 
 
 @dataclass(frozen=True)
-class StubGpu:
+class Card:
     name: str = "NVIDIA GeForce RTX 3090"
     capability: tuple[int, int] = (8, 6)
     total_bytes: int = 24 * GB
@@ -54,7 +54,7 @@ def compiled_stub() -> Path:
 
 
 def stub_environment(
-    gpus: Sequence[StubGpu] = (),
+    gpus: Sequence[Card] = (),
     *,
     driver: str = "580.65.06",
     init_error: int = 0,
@@ -76,7 +76,7 @@ def stub_environment(
     }
 
 
-def _row(index: int, gpu: StubGpu) -> str:
+def _row(index: int, gpu: Card) -> str:
     memory = (gpu.total_bytes, gpu.total_bytes - gpu.used_bytes, gpu.pid, gpu.used_bytes)
     state = (gpu.error, gpu.mig_slices, gpu.utilization, gpu.temperature, gpu.power_watts * 1000)
     return "|".join(map(str, (gpu.name, uuid_of(index), *gpu.capability, *memory, *state)))

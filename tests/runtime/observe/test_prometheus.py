@@ -14,7 +14,7 @@ import yaml
 from kiln.settings import Settings
 from kiln.trainer.fit import fit
 from tests.faults.runs import Run, free_port, wait_until
-from tests.runtime.nvml_stub import GB, StubGpu, stub_environment
+from tests.runtime.nvml_stub import GB, Card, stub_environment
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_events
 
@@ -35,7 +35,7 @@ def scraped(tmp_path_factory):
     config["global"]["scrape_interval"], config["rule_files"] = "1s", [str(MONITORING / "alerts.yml")]
     config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{run_port}"]}]
     (folder / "prometheus.yml").write_text(json.dumps(config))
-    gpus = stub_environment([StubGpu(), StubGpu(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)])
+    gpus = stub_environment([Card(), Card(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)])
     flags = "--epochs", 10_000, "--device", "cpu", "--metrics-port", run_port
     run = Run(folder, "run", *flags, FAULT_STEP_SECONDS="0.1", CUDA_VISIBLE_DEVICES="0,1", **gpus)
     options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address=127.0.0.1:{own_port}"]

@@ -7,7 +7,7 @@ from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.checks import cached_results, gpu_compute, require_usable_machine, warn_about_machine
 from kiln.system.machine import probe
-from tests.runtime.nvml_stub import GB, StubGpu, uuid_of
+from tests.runtime.nvml_stub import GB, Card, uuid_of
 from tests.runtime.system.checks.support import needs_no_gpu, use_stub, write_manifest
 
 pytestmark = pytest.mark.usefixtures("environ")
@@ -46,7 +46,7 @@ def test_a_gpu_that_was_asked_for_must_be_there(environ):
 
 
 def test_an_incompatible_gpu_only_warns_a_shell_but_still_stops_train(environ, tmp_path, tried, capsys):
-    use_stub(StubGpu(), driver="535.104.05")
+    use_stub(Card(), driver="535.104.05")
     environ["KILN_MANIFEST"] = write_manifest(tmp_path)
     warn_about_machine()
     assert "warning: this image cannot use the NVIDIA GeForce RTX 3090" in capsys.readouterr().err
@@ -56,7 +56,7 @@ def test_an_incompatible_gpu_only_warns_a_shell_but_still_stops_train(environ, t
 
 
 def test_the_cpu_is_a_way_past_a_broken_driver(environ, capsys):
-    use_stub(StubGpu(), init_error=18)
+    use_stub(Card(), init_error=18)
     environ["KILN_SKIP_CHECK"] = "0"
     with pytest.raises(MachineError, match="mismatch"):
         require()
@@ -65,30 +65,30 @@ def test_the_cpu_is_a_way_past_a_broken_driver(environ, capsys):
 
 
 def test_train_repeats_neither_the_entry_points_pass_nor_its_findings(tried, capsys):
-    use_stub(StubGpu(), StubGpu(used_bytes=9 * GB, pid=77))
+    use_stub(Card(), Card(used_bytes=9 * GB, pid=77))
     warn_about_machine()
     assert "process 77" in capsys.readouterr().err
-    use_stub(StubGpu(), StubGpu(used_bytes=10 * GB, pid=77))
+    use_stub(Card(), Card(used_bytes=10 * GB, pid=77))
     assert require().gpus[1].free_bytes == 14 * GB
     assert (tried, capsys.readouterr().err) == (["cuda:0", "cuda:1"], "")
 
 
 def test_a_pass_vouches_only_for_its_gpu_and_driver(environ, tried):
-    use_stub(StubGpu(), StubGpu())
+    use_stub(Card(), Card())
     require("cuda:1")
     environ["CUDA_VISIBLE_DEVICES"] = "1,0"
     require()
     assert tried == ["cuda:1", "cuda:1"]
-    use_stub(StubGpu(), StubGpu(), driver="590.1")
+    use_stub(Card(), Card(), driver="590.1")
     require()
     assert tried[2:] == ["cuda:0", "cuda:1"]
 
 
 def test_ranks_of_a_checked_parent_try_and_print_nothing(environ, tried, capsys):
-    use_stub(StubGpu(), StubGpu())
+    use_stub(Card(), Card())
     require()
     capsys.readouterr()
-    use_stub(StubGpu(pid=1), StubGpu(pid=2))
+    use_stub(Card(pid=1), Card(pid=2))
     environ["LOCAL_RANK"] = "0"
     require()
     assert (tried, capsys.readouterr().err) == (["cuda:0", "cuda:1"], "")
@@ -96,14 +96,14 @@ def test_ranks_of_a_checked_parent_try_and_print_nothing(environ, tried, capsys)
 
 @pytest.mark.parametrize(("rank", "speaks"), [(0, True), (1, False)])
 def test_ranks_of_an_unchecked_parent_each_try_their_own_gpu(environ, tried, capsys, rank, speaks):
-    use_stub(StubGpu(), StubGpu())
+    use_stub(Card(), Card())
     environ["LOCAL_RANK"] = str(rank)
     require()
     assert (tried, bool(capsys.readouterr().err)) == ([f"cuda:{rank}"], speaks)
 
 
 def test_only_the_chosen_gpu_must_fit(environ, tmp_path, tried):
-    use_stub(StubGpu("Tesla V100", (7, 0)), StubGpu())
+    use_stub(Card("Tesla V100", (7, 0)), Card())
     environ["KILN_MANIFEST"] = write_manifest(tmp_path)
     require("cuda:1")
     with pytest.raises(MachineError, match="V100"):
@@ -111,7 +111,7 @@ def test_only_the_chosen_gpu_must_fit(environ, tmp_path, tried):
 
 
 def test_the_pass_decides_under_a_compat_driver(environ, tmp_path, tried):
-    use_stub(StubGpu("NVIDIA A100", (8, 0)), driver="535.104.05")
+    use_stub(Card("NVIDIA A100", (8, 0)), driver="535.104.05")
     (tmp_path / "compat").mkdir()
     (tmp_path / "compat/libcuda.so.1").touch()
     environ["LD_LIBRARY_PATH"] += f":{tmp_path}/compat"
@@ -121,14 +121,14 @@ def test_the_pass_decides_under_a_compat_driver(environ, tmp_path, tried):
 
 
 def test_the_pass_decides_when_another_torch_was_installed(environ, tmp_path, tried):
-    use_stub(StubGpu(), driver="535.104.05")
+    use_stub(Card(), driver="535.104.05")
     environ["KILN_MANIFEST"] = write_manifest(tmp_path, torch="9.9.9")
     require()
     assert tried == ["cuda:0"]
 
 
 def test_a_damaged_manifest_warns_and_the_pass_decides(environ, tmp_path, tried, capsys):
-    use_stub(StubGpu())
+    use_stub(Card())
     environ["KILN_MANIFEST"] = write_manifest(tmp_path, min_driver="new")
     require()
     assert "warning: the manifest" in capsys.readouterr().err
@@ -137,7 +137,7 @@ def test_a_damaged_manifest_warns_and_the_pass_decides(environ, tmp_path, tried,
 
 @needs_no_gpu
 def test_the_real_pass_fails_on_a_gpu_that_only_nvml_sees():
-    use_stub(StubGpu())
+    use_stub(Card())
     with pytest.raises(MachineError, match=r"pass failed on cuda:0.*libcuda"):
         require()
     assert not cached_results.has_passed(probe(), 0)
@@ -145,7 +145,7 @@ def test_the_real_pass_fails_on_a_gpu_that_only_nvml_sees():
 
 @needs_no_gpu
 def test_outside_an_image_the_real_torch_says_what_it_fits():
-    use_stub(StubGpu("Tesla K40", (3, 5)))
+    use_stub(Card("Tesla K40", (3, 5)))
     with pytest.raises(MachineError, match=r"torch \S+ cannot use the Tesla K40.*built for .*8\.6"):
         require()
 
@@ -171,7 +171,7 @@ cuda = Space(
 def test_with_the_check_off_torch_describes_what_nvml_cannot(environ, tmp_path, monkeypatch, capsys, device):
     (tmp_path / "torch.py").write_text(STAND_IN_TORCH)
     monkeypatch.syspath_prepend(tmp_path)
-    use_stub(StubGpu(), init_error=18)
+    use_stub(Card(), init_error=18)
     environ.update(KILN_SKIP_CHECK="1", CUDA_VISIBLE_DEVICES="3,2")
     found = [(gpu.uuid, gpu.capability, gpu.free_bytes) for gpu in require(device).gpus]
     assert found == [("3", (8, 6), 60), ("2", (8, 6), 60)]
@@ -190,7 +190,7 @@ def test_with_the_check_off_the_cpu_comes_with_a_warning_that_names_the_fault(en
 
 @pytest.mark.parametrize(("selection", "healthy", "lost"), [("0,1", "cuda:1", "cuda:0"), ("1,0", "cuda:0", "cuda:1")])
 def test_a_lost_gpu_does_not_block_a_healthy_one(environ, tried, capsys, selection, healthy, lost):
-    use_stub(StubGpu(error=15), StubGpu())
+    use_stub(Card(error=15), Card())
     environ["CUDA_VISIBLE_DEVICES"] = selection
     for device in (lost, "auto"):
         with pytest.raises(MachineError, match="GPU 0 has fallen off the bus"):

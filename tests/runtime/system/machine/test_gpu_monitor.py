@@ -8,9 +8,9 @@ from kiln.system.machine import probe
 from kiln.system.machine.gpu_monitor import GpuMonitor, read_gpus
 from kiln.system.machine.usage import GpuUsage, network_bytes, read_usage
 from tests.faults.runs import wait_until
-from tests.runtime.nvml_stub import GB, StubGpu, stub_environment, uuid_of
+from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
 
-BUSY = StubGpu(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)
+BUSY = Card(used_bytes=6 * GB, utilization=87, temperature=71, power_watts=310)
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def machine_with(monkeypatch):
 
 
 def test_each_gpu_gives_what_it_reports(machine_with):
-    machine_with(StubGpu(error=15), BUSY, StubGpu(utilization=-1, power_watts=-1))
+    machine_with(Card(error=15), BUSY, Card(utilization=-1, power_watts=-1))
     busy, partial = read_gpus()
     assert busy == GpuUsage(
         index=1,
@@ -39,7 +39,7 @@ def test_each_gpu_gives_what_it_reports(machine_with):
 
 
 def test_only_the_visible_gpus_are_followed(machine_with, monkeypatch):
-    machine_with(StubGpu(), BUSY)
+    machine_with(Card(), BUSY)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with closing(GpuMonitor(probe().gpus)) as monitor:
         assert [(gpu.index, gpu.utilization) for gpu in wait_until(monitor.latest, "a reading")] == [(1, 0.87)]

@@ -7,14 +7,14 @@ import pynvml
 import pytest
 
 from kiln.system.machine import FaultKind, Gpu, GpuProcess, cgroup, host, probe
-from tests.runtime.nvml_stub import GB, StubGpu, stub_environment, uuid_of
+from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
 from tests.runtime.system.checks.support import needs_no_gpu, run_python, use_stub
 
 pytestmark = pytest.mark.usefixtures("environ")
 
 
 def test_reads_each_gpu_and_its_processes():
-    use_stub(StubGpu("Tesla T4", (7, 5), 16 * GB), StubGpu(used_bytes=5 * GB, pid=77), driver="535.104.05")
+    use_stub(Card("Tesla T4", (7, 5), 16 * GB), Card(used_bytes=5 * GB, pid=77), driver="535.104.05")
     machine = probe()
     assert (machine.driver, machine.faults) == ("535.104.05", ())
     assert machine.gpus[0] == Gpu(
@@ -25,7 +25,7 @@ def test_reads_each_gpu_and_its_processes():
 
 
 def test_follows_cuda_visible_devices(environ):
-    use_stub(StubGpu(), StubGpu(), StubGpu())
+    use_stub(Card(), Card(), Card())
     environ["CUDA_VISIBLE_DEVICES"] = "2,0"
     machine = probe()
     assert [gpu.uuid for gpu in machine.gpus] == [uuid_of(2), uuid_of(0)]
@@ -33,19 +33,19 @@ def test_follows_cuda_visible_devices(environ):
 
 
 def test_a_mig_slice_has_its_own_memory_and_its_gpus_capability(environ):
-    use_stub(StubGpu("NVIDIA A100", (8, 0), 70 * GB, mig_slices=3))
+    use_stub(Card("NVIDIA A100", (8, 0), 70 * GB, mig_slices=3))
     environ["CUDA_VISIBLE_DEVICES"] = "MIG-0-2"
     (gpu,) = probe().gpus
     assert (gpu.uuid, gpu.total_bytes, gpu.capability, gpu.mig_parent) == ("MIG-0-2", 10 * GB, (8, 0), uuid_of(0))
 
 
 def test_a_gpu_without_memory_of_its_own_has_the_hosts():
-    use_stub(StubGpu(total_bytes=0))
+    use_stub(Card(total_bytes=0))
     assert probe().gpus[0].total_bytes == host.memory_bytes()
 
 
 def test_another_jobs_gpu_is_not_numbered(environ):
-    use_stub(StubGpu(error=pynvml.NVML_ERROR_NO_PERMISSION), StubGpu())
+    use_stub(Card(error=pynvml.NVML_ERROR_NO_PERMISSION), Card())
     environ["CUDA_VISIBLE_DEVICES"] = "0"
     machine = probe()
     assert ([gpu.uuid for gpu in machine.gpus], machine.faults) == ([uuid_of(1)], ())
@@ -53,10 +53,10 @@ def test_another_jobs_gpu_is_not_numbered(environ):
 
 @pytest.mark.parametrize(
     ("stub_gpu", "kind"),
-    [(StubGpu(error=pynvml.NVML_ERROR_GPU_IS_LOST), FaultKind.LOST), (StubGpu(mig_slices=0), FaultKind.NO_MIG_SLICE)],
+    [(Card(error=pynvml.NVML_ERROR_GPU_IS_LOST), FaultKind.LOST), (Card(mig_slices=0), FaultKind.NO_MIG_SLICE)],
 )
 def test_a_broken_gpu_is_a_fault_only_while_it_is_visible(environ, stub_gpu, kind):
-    use_stub(StubGpu(), stub_gpu)
+    use_stub(Card(), stub_gpu)
     assert [(fault.kind, fault.card) for fault in probe().faults] == [(kind, 1)]
     environ["CUDA_VISIBLE_DEVICES"] = "0"
     assert probe().faults == ()
@@ -73,13 +73,13 @@ def test_a_broken_gpu_is_a_fault_only_while_it_is_visible(environ, stub_gpu, kin
     ],
 )
 def test_a_failing_driver_is_recorded(settings, kind):
-    use_stub(StubGpu(), **settings)
+    use_stub(Card(), **settings)
     machine = probe()
     assert (machine.gpus, [fault.kind for fault in machine.faults]) == ((), [kind])
 
 
 def test_a_hung_driver_is_given_up_and_leaves_no_process(environ, tmp_path):
-    use_stub(StubGpu(), hang=True, log=tmp_path / "log")
+    use_stub(Card(), hang=True, log=tmp_path / "log")
     environ["KILN_CHECK_TIMEOUT"] = "3"
     assert [fault.kind for fault in probe().faults] == [FaultKind.HUNG]
     assert not Path("/proc", (tmp_path / "log").read_text().strip()).exists()
@@ -105,4 +105,4 @@ def test_affinity_limits_the_cpus_and_torch_stays_unimported():
         "from kiln.system.machine import probe;"
         "machine = probe(); print(machine.cpus <= 1, len(machine.gpus), 'torch' in sys.modules)"
     )
-    assert run_python("-c", script, **stub_environment([StubGpu()])).stdout == "True 1 False\n"
+    assert run_python("-c", script, **stub_environment([Card()])).stdout == "True 1 False\n"

@@ -14,7 +14,7 @@ from kiln.system.machine.gpu_monitor import GpuMonitor
 from kiln.trainer.fit import fit
 from kiln.trainer.results.bottleneck import bottleneck_of
 from tests.faults.runs import wait_until
-from tests.runtime.nvml_stub import StubGpu, stub_environment
+from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.toy import Points, Toy
 from tests.runtime.training import CPU
 
@@ -54,7 +54,7 @@ def test_a_run_says_what_limited_it(tmp_path, slow, said):
 )
 def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, percent, waiting, line):
     """The driver's library is a stub."""
-    for name, value in stub_environment([StubGpu(utilization=percent)]).items():
+    for name, value in stub_environment([Card(utilization=percent)]).items():
         monkeypatch.setenv(name, value)
     machine = probe()
     with closing(GpuMonitor(machine.gpus)) as gauges:
