@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from markdown.extensions.toc import slugify
 from mkdocs.commands.build import build
 from mkdocs.config import load_config
 from mkdocs.exceptions import Abort
@@ -60,3 +61,14 @@ def test_links_in_code_are_left_alone(build_page):
 def test_a_broken_link_fails_the_build(build_page, target):
     with pytest.raises(Abort):
         build_page(f"[link]({target})")
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
+def test_the_links_of_pages_outside_the_manual_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)(?:#([^)]+))?\)", page.read_text())
+    assert links
+    for path, anchor in links:
+        assert (ROOT / path).exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.+)", (ROOT / path).read_text())
+            assert anchor in [slugify(heading, "-") for heading in headings], f"{path}#{anchor}"

@@ -16,7 +16,7 @@ def survive_kills(cwd, *, kills, seed, ranks=1):
     flags = ["--max-steps", (kills + 2) * _STEPS_A_LIFE, "--processes", ranks]
     whole, run = Run(cwd, f"whole-{ranks}", *flags), Run(cwd, f"killed-{ranks}", *flags, "--checkpoint-every", 4)
     partial, during_saves = run.path / "checkpoints/.partial", 0
-    whole.finish()
+    whole.finish(PYTHONHASHSEED="random")  # a new interpreter: forked starts share their string hashes
     for kill in range(kills):
         with run.started(FAULT_STEP_SECONDS=str(_STEP_SECONDS)) as process:
             moment = ("step", "save", "step", "save", "resume")[kill % 5]

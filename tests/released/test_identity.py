@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from kiln.errors import InputError
+from kiln.rundir.identity import differences, has_same_scoring, identity_of
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
@@ -23,7 +24,7 @@ def released(tmp_path):
     data, out = write_images(tmp_path / "images"), tmp_path / "run"
     settings = Settings(data=data, model="small-cnn", image_size=8, epochs=2, out=out, cache=tmp_path / "cache")
     stopped_at(1, *open_task(settings))
-    assert read_json(IDENTITY)["facts"].items() <= read_json(out / "identity.json")["facts"].items()
+    assert read_json(out / "identity.json") == read_json(IDENTITY)  # --sync compares its digest
     shutil.copy(IDENTITY, out)
     return settings
 
@@ -45,6 +46,18 @@ def test_a_released_run_refuses_changed_data(released):
 def test_a_released_run_refuses_changed_settings(released, change, said):
     with pytest.raises(InputError, match=said):
         fit(*open_task(replace(released, **change)), CPU)
+
+
+def test_dropping_a_newer_setting_is_a_change_that_keeps_the_scores():
+    with_it, without = (identity_of(Settings(warmup_steps=steps), steps=9, data={}) for steps in (2, None))
+    assert differences(with_it, without) == ["--warmup-steps was 2, and is now not given"]
+    assert has_same_scoring(with_it, without)
+    assert has_same_scoring(without, with_it)
+
+
+def test_a_label_that_the_first_release_spelled_with_a_point_is_the_same_class():
+    earlier, now, other = ({"steps": 9, "facts": {"classes": ["2", label]}} for label in ("1.500", "1,500", "1,600"))
+    assert (differences(earlier, now), len(differences(earlier, other))) == ([], 1)
 
 
 def test_a_released_run_of_a_custom_task_refuses_more_samples(tmp_path):

@@ -139,5 +139,8 @@ if __name__ == "__main__":
     os.environ.clear()
     os.environ.update(environ)
     tempfile.tempdir = None
+    # Unseeded draws must differ between starts, as they really do.
+    sys.modules["torch"].seed()
+    sys.modules["numpy"].random.seed()
     sys.path.insert(0, os.getcwd())  # noqa: PTH109  (as -m does)
     runpy.run_module("kiln", run_name="__main__", alter_sys=True)

@@ -83,7 +83,7 @@ def _row(param: Any) -> tuple[str, str]:
     notes = [from_help(description)]
     if param.required and not _is_argument(param) and "Required" not in description:
         notes.append("Required.")
-    if param.multiple and "Repeatable" not in description:
+    if param.multiple and "Repeat" not in description:
         notes.append("Repeatable.")
     if param.envvar and param.envvar not in description:
         notes.append(f"Variable: {code(param.envvar)}.")

@@ -52,5 +52,9 @@ def _default(name: str) -> str:
     if kind is BOOLEAN:
         return "on" if default else "off"
     if default is None:
-        return code("auto") if kind.metavar.startswith("auto|") else "not set"
+        return (
+            code("auto")
+            if kind.metavar.startswith("auto|") and name not in ("max_steps", "warmup_steps")
+            else "not set"
+        )
     return code(default)

@@ -4,8 +4,9 @@ from collections import defaultdict
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
+from kiln.cli.booleans import with_usual_booleans
 from kiln.settings import flag_of
 from kiln.settings.declaration import DECLARATIONS
 from kiln.settings.spellings import listed_names
@@ -25,6 +26,9 @@ _SHOW_ALL = "kiln.help_all"
 
 
 class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args if ctx.resilient_parsing else with_usual_booleans(args, self.params))
+
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(row_of(param)[0] for param in self.params if param.param_type_name == "argument")]
 
@@ -41,6 +45,13 @@ class Command(TyperCommand):
         for section, rows in sections.items():
             with formatter.section(section):
                 formatter.write_dl(rows)
+
+
+class Group(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Wraps each command's first paragraph, which Click would cut off."""
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, (each.help or "").split("\n\n")[0]) for name, each in self.commands.items()])
 
 
 def sections_of(params: list[Any]) -> list[tuple[str, Any]]:
@@ -88,4 +99,4 @@ Version = Annotated[
 
 
 def new_app() -> typer.Typer:
-    return typer.Typer(rich_markup_mode=None, context_settings=CONTEXT)
+    return typer.Typer(cls=Group, rich_markup_mode=None, context_settings=CONTEXT)

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from kiln.cli.columns import in_columns
-from kiln.cli.help import Command
+from kiln.cli.help import Command, Group
 from kiln.cli.pull import pull
 from kiln.errors import InputError, KilnError
 from kiln.jobs.liveness import is_alive
@@ -32,7 +32,9 @@ from kiln.system.environment.platform_disks import runs_folder
 from kiln.utils.printing import printable
 from kiln.utils.signals import STOP_SIGNALS, shell_status
 
-app = typer.Typer(help="List, inspect, stop, rerun, download and delete runs and studies.", no_args_is_help=True)
+app = typer.Typer(
+    cls=Group, help="List, inspect, stop, rerun, download and delete runs and studies.", no_args_is_help=True
+)
 app.command(cls=Command)(pull)
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN…", help="Run folders, or names in runs/.", show_default=False)]

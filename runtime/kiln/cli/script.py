@@ -37,7 +37,10 @@ def run_script(command: list[str], flags: dict[str, str], *, torchrun: bool, in_
     if script.is_dir():
         raise InputError(f"{script} is a folder, not a script.", f"to train on it, use: train --data {script}")
     if not script.is_file():
-        raise InputError(f"there is no script {script}.", "check the path; in a container, mount its folder.")
+        fix = "check the path; in a container, mount its folder."
+        if not script.suffix:
+            fix += " If this was meant as a flag's value: flags such as --lora and --fsdp take none."
+        raise InputError(f"there is no script {script}.", fix)
     if script.suffix.lower() in SUFFIXES:
         raise InputError(f"{script} is data, not a script.", f"to train on it, use: train --data {script}")
     if script.suffix.lower() == ".ipynb":

@@ -35,8 +35,10 @@ from kiln.run_files import SETTINGS
 from kiln.rundir.folder import output_dir_of
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.applicability import applicable_to
+from kiln.settings.equivalents import ignored_variables
 from kiln.settings.resolve import as_variables
 from kiln.system.checks import require_usable_machine
+from kiln.system.checks.finding import Finding
 from kiln.system.machine import Machine
 from kiln.trainer.setup.session import require_extras, require_recent_torch, run_training
 from kiln.trainer.stop_signals import Stop
@@ -94,6 +96,7 @@ def train(
     with _restarting_without_graphs(asked), ExitStack() as held:
         with _failing_together(cluster), Stop().listening():
             settings = resolve_settings(given(flags), os.environ, config)
+            _warn_about_ignored_variables()
             is_attended = has_terminal()
             if detach:
                 detach_into(output_dir_of(settings), sign=SETTINGS, as_json=as_json)
@@ -121,6 +124,12 @@ def train(
         summary = _train_here(settings, machine, notice, as_json=as_json)
         synced.close()
         notice.done(summary)
+
+
+def _warn_about_ignored_variables() -> None:
+    if not is_launched():
+        for variable, advice in ignored_variables(os.environ).items():
+            print_stderr(Finding("settings", "warning", f"{variable} is not a setting, and is ignored.", advice))
 
 
 def _train_here(settings: Settings, machine: Machine, notice: Notifier, *, as_json: bool) -> dict[str, Any]:

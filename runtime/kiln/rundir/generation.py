@@ -9,7 +9,7 @@ from kiln.rundir.folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Mark:
+class SyncState:
     address: str
     generation: int
     identity: str | None
@@ -19,13 +19,13 @@ class Mark:
     """Uploads that were found damaged, and are ignored."""
 
     @classmethod
-    def of(cls, folder: RunFolder, address: str) -> "Mark | None":
+    def of(cls, folder: RunFolder, address: str) -> "SyncState | None":
         document = folder.read(SYNC)
         try:
-            mark = cls(**{name: document[name] for name in cls.__dataclass_fields__})
+            sync_state = cls(**{name: document[name] for name in cls.__dataclass_fields__})
         except KeyError:
             return None
-        return mark if mark.address == address else None
+        return sync_state if sync_state.address == address else None
 
     def write(self, folder: RunFolder) -> None:
         folder.write_json(SYNC, asdict(self))
@@ -35,14 +35,16 @@ def identity_digest(folder: RunFolder) -> str:
     return hashlib.sha256(json.dumps(folder.read(IDENTITY), sort_keys=True).encode()).hexdigest()[:16]
 
 
-def offer(folder: RunFolder, mark: Mark) -> None:
-    """Leaves the mark that `stamp` uses if the folder has none once it is opened."""
+def stage_sync_state(folder: RunFolder, sync_state: SyncState) -> None:
+    """Saves the state for `record_generation`, which uses it if the opened run folder has none of its own."""
     (folder.path / SYNC_WORK).mkdir(exist_ok=True)
-    mark.write(RunFolder(folder.path / SYNC_WORK))
+    sync_state.write(RunFolder(folder.path / SYNC_WORK))
 
 
-def stamp(folder: RunFolder, address: str) -> None:
-    """Call it with the folder claimed and opened."""
-    if mark := Mark.of(folder, address) or Mark.of(RunFolder(folder.path / SYNC_WORK), address):
+def record_generation(folder: RunFolder, address: str) -> None:
+    """Starts the next generation if the run's identity has changed. The folder must be locked and opened."""
+    if sync_state := SyncState.of(folder, address) or SyncState.of(RunFolder(folder.path / SYNC_WORK), address):
         now = identity_digest(folder)
-        replace(mark, generation=mark.generation + (mark.identity not in (None, now)), identity=now).write(folder)
+        replace(
+            sync_state, generation=sync_state.generation + (sync_state.identity not in (None, now)), identity=now
+        ).write(folder)

@@ -27,12 +27,14 @@ _TRAINING_ONLY = {
     *map(flag_of, ("keep", "deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
 }
 _ADDED = {flag_of("warmup_steps"): None}
-"""Settings that the first runs of format 1 did not record, with the value that those runs had."""
+"""Settings that the first release lacked, with their defaults. A default is not stored, so that the identity of an
+earlier run, and its digest in a bucket, stay the same."""
 _SHOWN_AS = {flag_of(name): usual_flag(name) for name in _BINDING}
 
 
 def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict[str, Any]:
     given = {flag_of(name): value for name, value in asdict(settings).items() if name in _BINDING}
+    given = {flag: value for flag, value in given.items() if (flag, value) not in _ADDED.items()}
     return json.loads(to_json_text({"steps": steps, "facts": given | data}))
 
 
@@ -41,9 +43,8 @@ def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     before = _ADDED | earlier["facts"] if earlier.get("facts") else {}
     if str(before.get("classes")) == re.sub(r"(?<=\d),(?=\d)", ".", str(now["facts"].get("classes"))):
         before.pop("classes", None)  # the first release spelled the label 1,500 as 1.500
-    found = [
-        _change(name, before[name], value) for name, value in now["facts"].items() if before.get(name, value) != value
-    ]
+    facts = _ADDED | now["facts"]
+    found = [_change(name, before[name], value) for name, value in facts.items() if before.get(name, value) != value]
     if not found and now["steps"] < earlier.get("steps", 0):
         found.append(f"--epochs and --max-steps gave {earlier['steps']:,} steps, and now give {now['steps']:,}")
     return found
@@ -52,10 +53,11 @@ def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def has_same_scoring(earlier: dict[str, Any], now: dict[str, Any]) -> bool:
     """Whether the same weights would still get the same validation scores."""
     facts = {name: value for name, value in now["facts"].items() if name not in _TRAINING_ONLY}
+    facts |= {name: value for name, value in earlier.get("facts", {}).items() if name in _TRAINING_ONLY}
     return bool(earlier) and not differences(earlier, {"facts": facts, "steps": earlier.get("steps", 0)})
 
 
-def require_alike(identities: list[dict[str, Any]]) -> None:
+def require_same_on_all_ranks(identities: list[dict[str, Any]]) -> None:
     """Checks that all ranks have the same identity."""
     for rank, identity in enumerate(identities):
         if found := differences(identities[0], identity) or differences(identity, identities[0]):

@@ -37,7 +37,7 @@ def open_folder(
     identity: dict[str, Any],
     *,
     result: list[str],
-    require_fitting: Callable[[Checkpoint], None],
+    require_compatible: Callable[[Checkpoint], None],
     fresh: bool,
     allow_changes: bool,
 ) -> ResumeDecision:
@@ -58,8 +58,8 @@ def open_folder(
         if fresh or (changes and not is_worth_keeping):
             decision.events.append(Noted(message=f"the earlier run in this folder was moved to {folder.set_aside()}"))
         elif changes and not allow_changes:
-            fix = "undo the change; or add --fresh to start over, which moves that run aside; or use another --out"
-            fix += " and --sync." if settings.sync else "."
+            fix = "undo the change; or add --allow-changes to resume anyway; or add --fresh to start over, "
+            fix += f"which moves that run aside; or use another --out{' and --sync' * bool(settings.sync)}."
             raise InputError(f"{folder.path} holds a different run: {'; '.join(changes)}.", fix)
         elif is_done and not changes and earlier.get("steps") == identity["steps"] and folder.has_result():
             return ResumeDecision(finished=summary)
@@ -67,7 +67,7 @@ def open_folder(
             _require_position(store, earlier, identity)
             _require_class_numbers(earlier, identity)
             if changes and (newest := next(store.whole(store.names(), decision.events.append), None)):
-                require_fitting(store.read(newest))
+                require_compatible(store.read(newest))
             decision = _resume(folder, store, decision.events, keeps_scores=has_same_scoring(earlier, identity))
             decision.events.extend(Noted(message=f"resuming although {change}") for change in changes)
             if is_done and changes and store.newest_step() == identity["steps"]:

@@ -1,5 +1,8 @@
 """What to use in place of the options of Transformers' Trainer, Lightning's Trainer and timm's train.py."""
 
+from collections.abc import Mapping
+
+from kiln.settings.declaration import variable_of
 from kiln.settings.spellings import normalized
 
 _ADVICE = {
@@ -8,16 +11,18 @@ _ADVICE = {
         "use --batch-size for the global batch size, and --micro-batch-size for the samples per forward pass."
     ),
     "per_device_eval_batch_size eval_batch_size validation_batch_size": "drop it: validation uses the same batches.",
-    "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps": (
+    "gradient_accumulation_steps accumulate_grad_batches grad_accum_steps grad_accum accum_steps": (
         "gradient accumulation is automatic: set the global --batch-size, and --micro-batch-size to limit each pass."
     ),
     "auto_find_batch_size": "drop it: the micro-batch is fitted to the GPU, and halved if memory runs out.",
+    "b": "use --batch-size.",
+    "wd": "use --weight-decay.",
     "warmup_ratio": "use --warmup.",
     "warmup_epochs": "use --warmup for a fraction of the run, or --warmup-steps.",
     "lr_scheduler_type sched": "use --schedule cosine, linear or constant.",
-    "gradient_clip_val clip_grad": "use --max-grad-norm.",
-    "optim opt optimizer": "the optimizer is AdamW; for another, write a --task that defines it.",
-    "early_stopping_patience": "use --patience.",
+    "gradient_clip_val clip_grad clip_norm": "use --max-grad-norm.",
+    "optim opt optimizer adam_beta1 adam_beta2 adam_epsilon": "the optimizer is AdamW; to change it, write a --task that defines it.",
+    "early_stopping_patience early_stopping": "use --patience.",
     "load_best_model_at_end": "drop it: --keep-weights best is the default.",
     "metric_for_best_model": "drop it: the best has the highest accuracy, or else the lowest loss.",
     "label_smoothing_factor smoothing": "write a --task with your own loss.",
@@ -33,7 +38,7 @@ _ADVICE = {
     "overwrite_output_dir": "use --fresh.",
     "output default_root_dir experiment run_name": "use --out.",
     "max_time": "use --time-limit.",
-    "fast_dev_run": "use --dry-run.",
+    "fast_dev_run": "use train --dry-run.",
     "full_determinism": "use --deterministic.",
     "do_train do_eval eval_strategy evaluation_strategy eval_steps val_check_interval": (
         "drop it: validation runs at the end of each epoch."
@@ -50,12 +55,12 @@ _ADVICE = {
     "img_size input_size": "use --image-size.",
     "hflip": "use --flip on or off.",
     "reprob": "use --erase.",
-    "no_aug": "use --augment none.",
+    "no_aug": "use --augment none --flip off.",
     "use_peft": "use --lora.",
     "lora_r": "use --lora-rank.",
     "dataloader_num_workers": "use --workers.",
     "dataloader_pin_memory pin_mem": "use --pin-memory on.",
-    "devices gpus num_processes": "every visible GPU is used; --nproc-per-node N uses fewer.",
+    "devices gpus num_gpus num_processes": "every visible GPU is used; --nproc-per-node N uses fewer.",
     "strategy deepspeed": "DDP is the default on several GPUs; --fsdp shards the model.",
     "num_nodes nnodes": "drop it: the nodes are read from Slurm's, Kubernetes' or torchrun's variables.",
     "ddp_timeout": "use --peer-timeout.",
@@ -66,3 +71,8 @@ EQUIVALENTS = {option: advice for options, advice in _ADVICE.items() for option 
 
 def equivalent_of(written: str) -> str | None:
     return EQUIVALENTS.get(normalized(written))
+
+
+def ignored_variables(environ: Mapping[str, str]) -> dict[str, str]:
+    """KILN_* variables that are named after those options, each with its advice."""
+    return {variable_of(option): advice for option, advice in EQUIVALENTS.items() if environ.get(variable_of(option))}

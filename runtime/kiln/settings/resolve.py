@@ -13,7 +13,7 @@ from kiln.settings.applicability import applicable_to
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
 from kiln.settings.equivalents import equivalent_of
-from kiln.settings.spellings import KEYS, NEGATIONS, normalized, usual_flag, usual_name
+from kiln.settings.spellings import KEYS, NEGATIONS, listed_names, normalized, usual_flag, usual_name
 from kiln.settings.value_types import BOOLEAN
 from kiln.system.machine.allocator import ALLOCATOR_VARIABLES
 
@@ -65,7 +65,7 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 
 def _require_known(key: str, source: str) -> None:
     if key not in KEYS:
-        near = difflib.get_close_matches(key, KEYS, n=1)
+        near = difflib.get_close_matches(key, [each for name in DECLARATIONS for each in listed_names(name)], n=1)
         fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(map(usual_name, DECLARATIONS))}."
         raise InputError(f"{source} is not a setting.", equivalent_of(key) or fix)
 

@@ -18,8 +18,8 @@ from kiln.observe.stream import Sink, Stream
 from kiln.ownership import own_paths, require_free
 from kiln.run_files import CHECKPOINTS, DRY_RUN, EVENTS, FRESH
 from kiln.rundir.folder import RunFolder, output_dir_of
-from kiln.rundir.generation import stamp
-from kiln.rundir.identity import identity_of, require_alike
+from kiln.rundir.generation import record_generation
+from kiln.rundir.identity import identity_of, require_same_on_all_ranks
 from kiln.rundir.resume import ResumeDecision, open_folder
 from kiln.rundir.stop_requests import watching_stop_requests
 from kiln.settings import Settings
@@ -57,7 +57,7 @@ def fit(
     result = task.result_files()
 
     with _explaining_files(folder), strategy.detecting_lost_peers(), ExitStack() as held:
-        require_alike(strategy.all_gather(identity, patient=True))
+        require_same_on_all_ranks(strategy.all_gather(identity, patient=True))
 
         def begin() -> ResumeDecision:
             held.enter_context(folder.claimed())
@@ -73,14 +73,14 @@ def fit(
                 as_run,
                 identity,
                 result=result,
-                require_fitting=trainer.require_fitting,
+                require_compatible=trainer.require_compatible,
                 fresh=fresh,
                 allow_changes=settings.allow_changes,
             )
             if fresh:
                 folder.write_json(FRESH, {"by": command_id()})
             if settings.sync and not settings.dry_run:
-                stamp(folder, settings.sync)
+                record_generation(folder, settings.sync)
             return opened
 
         decision = strategy.run_on_rank_zero(begin)

@@ -161,7 +161,7 @@ class Trainer:
         if is_kept_here and (warning := ephemeral_disk_warning(self._folder.path)):
             yield warning
 
-    def require_fitting(self, snapshot: Checkpoint) -> None:
+    def require_compatible(self, snapshot: Checkpoint) -> None:
         require_same_weights(self._model, snapshot.tensors["model"], frozen=not self._task.rebuilds_frozen)
 
     def _prepare(
@@ -169,7 +169,7 @@ class Trainer:
     ) -> tuple[Engine, CheckpointManager, PlanChanges]:
         task, model, schedule = self._task, self._model, self._schedule
         if snapshot:
-            self.require_fitting(snapshot)
+            self.require_compatible(snapshot)
         self._planner.settle(task, model, schedule, snapshot, log.stream)
         plan, decay = self._planner.plan, self._settings.weight_decay
         self._engine = Engine(
@@ -207,7 +207,8 @@ class Trainer:
         if not self._strategy.is_global_zero:
             return {}
         if stopped_early := progress.steps < schedule.steps:
-            log.stream.emit(Noted(message=f"early stopping: no improvement in {schedule.patience} validations"))
+            waited = f"{schedule.patience} validation{'s' * (schedule.patience != 1)}"
+            log.stream.emit(Noted(message=f"early stopping: no improvement in {waited}"))
         if gathered is not None:
             seed_globals(self._settings.seed)
             load_weights(model := self._task.build_model(), gathered)

@@ -13,7 +13,6 @@ from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.config_file import read_document
 from kiln.settings.declaration import DECLARATIONS, IMAGES, OPTIMIZATION, SMALL_MODEL, TEXT
-from kiln.settings.equivalents import equivalent_of
 from kiln.settings.spellings import FIELD_OF, normalized, usual_flag, usual_name
 
 SEARCHABLE = [
@@ -110,7 +109,7 @@ def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choi
         known = [usual_name(name) for name in SEARCHABLE]
         near = difflib.get_close_matches(name, known, n=1)
         fix = f"did you mean {near[0]}?" if near else f"search these: {', '.join(known)}."
-        raise InputError(f"{source}: {key!r} is not a setting that can be searched.", equivalent_of(key) or fix)
+        raise InputError(f"{source}: {key!r} is not a setting that can be searched.", fix)
     if isinstance(values, dict):
         if not {"low", "high"} <= values.keys() <= {"low", "high", "log"}:
             raise InputError(f"{source} has the keys {', '.join(values)}.", "give low, high and, optionally, log.")

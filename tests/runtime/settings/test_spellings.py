@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 import kiln
 from kiln.cli import kiln_app
+from kiln.cli.booleans import with_usual_booleans
 from kiln.errors import InputError
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.equivalents import EQUIVALENTS
@@ -30,7 +31,9 @@ KILN = typer.main.get_command(kiln_app())
 def parsed(words):
     with KILN.make_context("kiln", ["train"]) as parent:
         params = KILN.commands["train"].make_context("train", words, parent).params
-    return resolve_settings({name: str(value) for name, value in params.items() if name in KEYS and value}, {})
+    return resolve_settings(
+        {name: str(value) for name, value in params.items() if name in KEYS and value is not None}, {}
+    )
 
 
 def help_of(*words):
@@ -45,6 +48,19 @@ def test_the_usual_names_are_flags_keys_variables_and_keywords(tmp_path):
     flags = "--learning-rate .5 --output_dir o --num-workers=3 --max_grad_norm 2 --keep-weights last --nproc_per_node 4"
     assert parsed([*shlex.split(flags), "--fsdp"]) == MEANT
     assert list(read_space(["learning-rate=0.1,0.2", "max_grad_norm=1..2"], fixed=())) == ["lr", "clip"]
+
+
+def test_booleans_are_taken_as_transformers_takes_them():
+    typed = "--lora True --pretrained false --gradient_checkpointing --model true --flip off --compile"
+    meant = Settings(lora=True, pretrained=False, gradient_checkpointing=True, model="true", flip=False, compile=True)
+    assert parsed(typed.split()) == meant
+    script = ["mine.py", "--lora", "True", "--compile"]
+    assert with_usual_booleans(["--tf32", "on", *script], KILN.commands["train"].params) == ["--tf32", "on", *script]
+
+
+def test_a_variable_named_after_another_trainers_option_is_not_ignored_in_silence(tmp_path):
+    result = run_kiln("train", "--data", "gone", cwd=tmp_path, status=2, KILN_GRADIENT_ACCUMULATION_STEPS="4")
+    assert re.search(r"KILN_GRADIENT_ACCUMULATION_STEPS is not a setting.*\n.*--micro-batch-size", result.stderr)
 
 
 def test_printed_flags_have_the_usual_names():

@@ -17,7 +17,7 @@ from kiln.observe.json_text import to_json_text
 from kiln.ownership import own_paths, result_paths
 from kiln.run_files import CHECKPOINTS, FORMAT, IDENTITY, MODEL, SYNC_WORK
 from kiln.rundir.folder import RunFolder
-from kiln.rundir.generation import Mark, identity_digest
+from kiln.rundir.generation import SyncState, identity_digest
 from kiln.rundir.upload_rate import record_upload_rate
 from kiln.storage.bucket import Bucket, Gone, Unreachable
 
@@ -42,26 +42,26 @@ class Pusher:
 
     def push(self) -> Position | None:
         """Afterwards the bucket has the position that is returned, or a later one. None if no run is here yet."""
-        while mark := self._mark():
-            position = Position.of_folder(self._folder, mark.generation)
+        while sync_state := self._sync_state():
+            position = Position.of_folder(self._folder, sync_state.generation)
             if position == self._settled:
                 return position
             with tempfile.TemporaryDirectory(prefix=OUTGOING, dir=self._work(), ignore_cleanup_errors=True) as held:
                 try:
                     self._hold(position, Path(held))
                 except OSError:
-                    if self._is_at(mark, position):
+                    if self._is_at(sync_state, position):
                         raise
-                if self._is_at(mark, position):  # or the run has moved on meanwhile
-                    self._settle(mark, position, Path(held))
+                if self._is_at(sync_state, position):  # or the run has moved on meanwhile
+                    self._settle(sync_state, position, Path(held))
                     return position
         return None
 
-    def _settle(self, mark: Mark, position: Position, held: Path) -> None:
+    def _settle(self, sync_state: SyncState, position: Position, held: Path) -> None:
         """Uploads and writes a receipt, so that a save that was already uploaded counts while the bucket is down."""
-        work, receipt = RunFolder(self._work()), {"of": [mark.address, mark.identity, *position]}
+        work, receipt = RunFolder(self._work()), {"of": [sync_state.address, sync_state.identity, *position]}
         try:
-            self._send(mark, position, held)
+            self._send(sync_state, position, held)
         except (Unreachable, InputError):
             if work.read(_RECEIPT).get("of") != receipt["of"]:
                 raise
@@ -69,12 +69,12 @@ class Pusher:
             work.write_json(_RECEIPT, receipt)
         self._settled = position
 
-    def _mark(self) -> Mark | None:
-        mark = Mark.of(self._folder, self._bucket.address)
-        return mark if mark and mark.identity == identity_digest(self._folder) else None
+    def _sync_state(self) -> SyncState | None:
+        sync_state = SyncState.of(self._folder, self._bucket.address)
+        return sync_state if sync_state and sync_state.identity == identity_digest(self._folder) else None
 
-    def _is_at(self, mark: Mark, position: Position) -> bool:
-        return self._mark() == mark and Position.of_folder(self._folder, mark.generation) == position
+    def _is_at(self, sync_state: SyncState, position: Position) -> bool:
+        return self._sync_state() == sync_state and Position.of_folder(self._folder, sync_state.generation) == position
 
     def _work(self) -> Path:
         (self._folder.path / SYNC_WORK).mkdir(exist_ok=True)
@@ -98,15 +98,15 @@ class Pusher:
                 keep = _link if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile
                 keep(path / name, held / name)
 
-    def _send(self, mark: Mark, position: Position, held: Path) -> None:
-        began, archive = time.monotonic(), Archive(self._bucket, mark.damaged)
+    def _send(self, sync_state: SyncState, position: Position, held: Path) -> None:
+        began, archive = time.monotonic(), Archive(self._bucket, sync_state.damaged)
         self.ahead = next((save for save in archive.saves[-1:] if save.position[:2] > position[:2]), None)
         # A later generation does not block the upload: each generation has its own prefix.
-        if own := [save for save in archive.saves if save.position.generation == mark.generation]:
-            if own[-1].position.step and own[-1].index["identity"] != mark.identity:
+        if own := [save for save in archive.saves if save.position.generation == sync_state.generation]:
+            if own[-1].position.step and own[-1].index["identity"] != sync_state.identity:
                 cause = f"{self._bucket.address} now holds a different run, from another machine."
                 raise Taken(cause, "stop this run, and resume it with another --sync URL.")
-            if own[-1].position >= position and own[-1].index["identity"] == mark.identity:
+            if own[-1].position >= position and own[-1].index["identity"] == sync_state.identity:
                 return
             self._sent |= {(path, file["sha256"]): file for path, file in own[-1].index["files"].items()}
         name = position.new_name()
@@ -115,7 +115,7 @@ class Pusher:
             for file in sorted(held.rglob("*"))
             if file.is_file()
         }
-        archive = Archive(self._bucket, mark.damaged)
+        archive = Archive(self._bucket, sync_state.damaged)
         if not all(map(archive.holds, files.values())):
             raise Gone(
                 f"a file in {self._bucket.address} was deleted during the upload.",
@@ -123,7 +123,7 @@ class Pusher:
             )
         document = {
             "format": FORMAT,
-            "identity": mark.identity,
+            "identity": sync_state.identity,
             "facts": RunFolder(held).read(IDENTITY),
             "files": files,
         }
@@ -132,7 +132,7 @@ class Pusher:
             record_upload_rate(self._folder, sent, time.monotonic() - began)
         with suppress(KilnError, IndexError):  # the next upload tidies up
             try:
-                Archive(self._bucket, mark.damaged).prune(mark.generation, str(mark.identity))
+                Archive(self._bucket, sync_state.damaged).prune(sync_state.generation, str(sync_state.identity))
             except InputError as refusal:
                 self.untidy = refusal.cause
 

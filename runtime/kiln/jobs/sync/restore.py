@@ -15,7 +15,7 @@ from kiln.jobs.sync.push import OUTGOING
 from kiln.ownership import files_below, own_paths, require_free
 from kiln.run_files import CHECKPOINTS, IDENTITY, LOG, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, SYNC_WORK
 from kiln.rundir.folder import RunFolder
-from kiln.rundir.generation import Mark, offer
+from kiln.rundir.generation import SyncState, stage_sync_state
 from kiln.rundir.identity import differences
 from kiln.storage.bucket import Bucket, Gone, Unreachable
 from kiln.storage.download import Wanted, below, download
@@ -27,19 +27,19 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
     _require_run_folder(folder)
     for left in (folder.path / SYNC_WORK).glob(f"{OUTGOING}*"):
         shutil.rmtree(left, ignore_errors=True)
-    mark = Mark.of(folder, bucket.address)
+    sync_state = SyncState.of(folder, bucket.address)
     try:
         require_writable(bucket)
     except Unreachable as error:
         # Without a local checkpoint, training might repeat paid work that is already in the bucket.
-        if fresh or not mark or not CheckpointDir(folder.path / CHECKPOINTS).names():
+        if fresh or not sync_state or not CheckpointDir(folder.path / CHECKPOINTS).names():
             raise
-        offer(folder, mark)
+        stage_sync_state(folder, sync_state)
         print_stderr(Finding("sync", "warning", error.cause, "training resumes from this machine's checkpoint."))
         return
     if fresh:
-        last = max(Archive(bucket, []).last_generation, mark.generation if mark else 0)
-        offer(folder, Mark(address=bucket.address, generation=last + 1, identity=None))
+        last = max(Archive(bucket, []).last_generation, sync_state.generation if sync_state else 0)
+        stage_sync_state(folder, SyncState(address=bucket.address, generation=last + 1, identity=None))
     else:
         # A damaged local checkpoint must not count as being as new as the bucket's copy.
         checkpoints = CheckpointDir(folder.path / CHECKPOINTS)
@@ -49,7 +49,7 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
             ),
             None,
         )
-        offer(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
+        stage_sync_state(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
 
 
 def require_writable(bucket: Bucket) -> None:
@@ -65,34 +65,38 @@ def restore_newest(
     with_checkpoints: bool = True,
     allow_changes: bool = False,
     generation: int | None = None,
-) -> Mark:
-    """Returns the folder's mark, or the one that it should get. Only a finished run can do without checkpoints."""
+) -> SyncState:
+    """Returns the sync state that the folder has or should get. Only a finished run can do without checkpoints."""
     _require_run_folder(folder)
-    own = Mark.of(folder, bucket.address)
+    own = SyncState.of(folder, bucket.address)
     damaged = list(own.damaged) if own else []
-    mark = own or Mark(address=bucket.address, generation=1, identity=None)
+    sync_state = own or SyncState(address=bucket.address, generation=1, identity=None)
     while (archive := Archive(bucket, damaged, generation)).saves:
         save = archive.saves[-1]
         try:
-            theirs = Mark(address=bucket.address, generation=save.position.generation, identity=save.index["identity"])
+            theirs = SyncState(
+                address=bucket.address, generation=save.position.generation, identity=save.index["identity"]
+            )
             _require_same_run(save, folder, own, allow_changes=allow_changes)
             if _is_ahead(save, folder, own) and (with_checkpoints or not own or own.restored != save.name):
-                mark = replace(theirs, restored=save.name, damaged=damaged)
-                _restore(save, archive, folder, mark, with_checkpoints or save.position.stage != Stage.DONE)
-                return mark
-            mark = own or theirs
+                sync_state = replace(theirs, restored=save.name, damaged=damaged)
+                _restore(save, archive, folder, sync_state, with_checkpoints or save.position.stage != Stage.DONE)
+                return sync_state
+            sync_state = own or theirs
             break
         except Gone as fault:
             damaged.append(save.name)
             if any(each.name == save.name for each in Archive(bucket, []).saves):  # or a running machine has pruned it
                 cause = f"{bucket.address}/{save.name} is damaged, and is skipped: {fault.cause.rstrip('.')}."
                 print_stderr(Finding("sync", "warning", cause, "if this recurs, check what else writes to the bucket."))
-    mark = replace(
-        mark, damaged=damaged, generation=mark.generation if own or archive.saves else max(1, archive.last_generation)
+    sync_state = replace(
+        sync_state,
+        damaged=damaged,
+        generation=sync_state.generation if own or archive.saves else max(1, archive.last_generation),
     )
     if own:
-        mark.write(folder)
-    return mark
+        sync_state.write(folder)
+    return sync_state
 
 
 def _require_run_folder(folder: RunFolder) -> None:
@@ -101,7 +105,7 @@ def _require_run_folder(folder: RunFolder) -> None:
         raise InputError(f"{folder.path} holds a study of kiln tune.", "give another folder.")
 
 
-def _require_same_run(save: Save, folder: RunFolder, own: Mark | None, *, allow_changes: bool) -> None:
+def _require_same_run(save: Save, folder: RunFolder, own: SyncState | None, *, allow_changes: bool) -> None:
     """Fails before anything is moved: at this point it is not known which of two runs the command means."""
     if not (CheckpointDir(folder.path / CHECKPOINTS).names() or folder.read(MODEL)):
         return
@@ -122,12 +126,12 @@ def _require_same_run(save: Save, folder: RunFolder, own: Mark | None, *, allow_
         raise InputError(cause, "use another folder for the bucket's run, or another URL for the local one.")
 
 
-def _is_ahead(save: Save, folder: RunFolder, own: Mark | None) -> bool:
+def _is_ahead(save: Save, folder: RunFolder, own: SyncState | None) -> bool:
     here = Position.of_folder(folder, own.generation if own else save.position.generation)
     return not folder.read(SETTINGS) or save.position > here
 
 
-def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_checkpoints: bool) -> None:
+def _restore(save: Save, archive: Archive, folder: RunFolder, sync_state: SyncState, with_checkpoints: bool) -> None:
     work = folder.path / SYNC_WORK
     incoming = work / f"incoming-{save.name.rpartition('/')[2]}"
     for left in set(work.glob("incoming-*")) - {incoming}:
@@ -157,7 +161,7 @@ def _restore(save: Save, archive: Archive, folder: RunFolder, mark: Mark, with_c
             print_stderr(
                 Finding("sync", "warning", cause, "the run continues, and keeps the best weights that it still has.")
             )
-    mark.write(RunFolder(incoming))
+    sync_state.write(RunFolder(incoming))
     _move_in(incoming, folder, save.bucket.address)
 
 

@@ -11,7 +11,7 @@ from kiln.errors import InputError
 from kiln.jobs.sync.push import Pusher, Taken
 from kiln.jobs.sync.restore import catch_up
 from kiln.rundir.folder import RunFolder
-from kiln.rundir.generation import stamp
+from kiln.rundir.generation import record_generation
 from kiln.settings.address import Address
 from kiln.storage.bucket import Bucket, Unreachable
 from tests.runtime.commands import kiln
@@ -30,7 +30,7 @@ class Machine:
             self.folder.set_aside()
         self.folder.write_json("settings.json", {"batch_size": 1, "checkpoint_every": 1})
         self.folder.write_json("identity.json", {"steps": steps, "facts": {"--lr": lr}})
-        stamp(self.folder, self.address)
+        record_generation(self.folder, self.address)
         self.pusher = Pusher(self.folder, Bucket(self.address))
         return self
 
@@ -74,7 +74,7 @@ def test_a_stale_machine_changes_nothing_and_catches_up_at_its_next_start(machin
     assert CheckpointStore(a.folder.path / "previous/1/checkpoints").newest_step() == 20
 
 
-@pytest.mark.parametrize("change", [{"fresh": True}, {"lr": 0.5}, {"steps": 2000}])
+@pytest.sync_state.parametrize("change", [{"fresh": True}, {"lr": 0.5}, {"steps": 2000}])
 def test_a_changed_run_is_newer_than_any_step_of_the_one_before(machine, s3, change):
     a = machine("a").start().reach(100)
     earlier = s3.objects()
@@ -144,7 +144,7 @@ def test_an_upload_that_breaks_does_not_count_and_its_parts_are_cleared(machine,
     assert not any("step-0000000020" in key for key in s3.objects())
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "save.json", "events.jsonl"])
+@pytest.sync_state.parametrize("name", ["model.safetensors", "save.json", "events.jsonl"])
 def test_a_damaged_save_is_skipped_and_can_be_replaced(machine, s3, name, capsys):
     a = machine("a").start()
     (a.folder.path / "events.jsonl").write_text("{}\n")
@@ -184,7 +184,7 @@ def test_whatever_the_machines_do_a_new_one_gets_the_furthest_step_that_was_sent
             assert machine(f"new-{turn}").start().newest[0] == furthest
 
 
-@pytest.mark.parametrize(
+@pytest.sync_state.parametrize(
     ("variables", "address", "words"),
     [
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, None, "refused: SignatureDoesNotMatch"),
