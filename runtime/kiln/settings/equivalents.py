@@ -21,7 +21,7 @@ _ADVICE = {
     "warmup_epochs": "use --warmup for a fraction of the run, or --warmup-steps.",
     "lr_scheduler_type sched": "use --schedule cosine, linear or constant.",
     "gradient_clip_val clip_grad clip_norm": "use --max-grad-norm.",
-    "optim opt optimizer adam_beta1 adam_beta2 adam_epsilon": "the optimizer is AdamW; to change it, write a --task that defines it.",
+    "optim opt optimizer adam_beta1 adam_beta2 adam_epsilon": "AdamW is built in; to change it, write a --task.",
     "early_stopping_patience early_stopping": "use --patience.",
     "load_best_model_at_end": "drop it: --keep-weights best is the default.",
     "metric_for_best_model": "drop it: the best has the highest accuracy, or else the lowest loss.",
