@@ -65,7 +65,7 @@ def test_the_engine_pushes_where_a_client_certificate_is_asked_for(other, tmp_pa
         result = call(*command, cwd=small.root, env=env)
         (pushed,) = result.json()
         (small.root / "images/digests.json").unlink()
-        assert result.err.count("another digest") == 1
+        assert result.err.count("digest will differ") == 1
         assert address not in docker("images", "--format={{.Repository}}:{{.Tag}}", env=engine.env).ok().out
         for reference in (pushed["sbom"], by_digest := f"{address}/{NAME}@{pushed['digest']}"):
             engine.pull(reference)

@@ -36,7 +36,7 @@ def test_push_needs_the_login_and_then_uses_it(built, tmp_path):
     assert daemon.read_files(pushed["sbom"], "/sbom.cdx.json")["/sbom.cdx.json"] == sbom.read_bytes()
     docker("rmi", by_digest, pushed["pinned"], pushed["sbom"])
     assert json.loads((built.root / "images/digests.json").read_text())["images"] == [pushed]
-    assert f"image: {by_digest}" in built("spec", "--for", "kubernetes").ok().out
+    assert f'image: "{by_digest}"' in built("spec", "--for", "kubernetes").ok().out
     (built.root / "images/digests.json").unlink()
 
 
