@@ -90,7 +90,7 @@ def test_a_disk_that_fills_keeps_the_old_checkpoints(image):
     options = ["--rm", "--network=none", "--tmpfs=/small:size=11m", f"--volume={TASK}:/task.py:ro"]
     result = docker("run", *options, image, "sh", "-c", script).ok()
     assert "the disk is full; the one from step 4 is kept" in result.err
-    assert "error: the disk is full" in result.err
+    assert "error: cannot write the result, /small/run/model.safetensors: the disk is full" in result.err
     assert "Traceback" not in result.err
     assert "status 1" in result.out
     assert "resuming after step 4" in result.out

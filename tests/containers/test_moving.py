@@ -111,7 +111,7 @@ def test_a_run_begins_in_a_container_is_killed_and_ends_in_the_install(bare, bas
             "server",
             "-dir=/tmp",
         ]
-        server += ["-ip=127.0.0.1", "-ip.bind=0.0.0.0", "-s3.config=/users.json", f"-s3.domainName={OSS}", *s3.OPTIONS]
+        server += ["-ip=127.0.0.1", "-ip.bind=0.0.0.0", "-s3.config=/users.json", *s3.OPTIONS, f"-s3.domainName={OSS}"]
         docker("run", "--detach", *server).ok()
         docker("run", "--rm", USER, *options, disk("whole"), image, *train.split()).ok()
         wait_until(lambda: "created bucket" in ask("s3.bucket.create -name runs"), "the bucket", every=1)
