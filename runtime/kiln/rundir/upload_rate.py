@@ -10,7 +10,7 @@ from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
 
-_PACE = "pace.json"
+RATE_FILE = "pace.json"
 _UPLOADS_AT_A_STOP = 3
 """One that is under way, the newest checkpoint and the best."""
 _POLL_SECONDS = 1
@@ -18,7 +18,7 @@ _POLL_SECONDS = 1
 
 def record_upload_rate(folder: RunFolder, sent_bytes: int, seconds: float) -> None:
     with suppress(OSError):
-        RunFolder(folder.path / SYNC_WORK).write_json(_PACE, {"seconds_a_byte": seconds / sent_bytes})
+        RunFolder(folder.path / SYNC_WORK).write_json(RATE_FILE, {"seconds_a_byte": seconds / sent_bytes})
 
 
 class UploadTime:
@@ -38,7 +38,7 @@ class UploadTime:
     def seconds(self, checkpoint_bytes: int) -> float:
         """0 until it is measured. At most half the limit, or on a slow link a run would hardly train."""
         if time.monotonic() - self._looked > _POLL_SECONDS:
-            self._seconds_a_byte, self._looked = self._work.read(_PACE).get("seconds_a_byte", 0), time.monotonic()
+            self._seconds_a_byte, self._looked = self._work.read(RATE_FILE).get("seconds_a_byte", 0), time.monotonic()
         needed = _UPLOADS_AT_A_STOP * checkpoint_bytes * self._seconds_a_byte
         if needed > self._limit / 2 and not self._has_warned:
             self._has_warned = True

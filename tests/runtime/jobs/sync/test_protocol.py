@@ -74,7 +74,7 @@ def test_a_stale_machine_changes_nothing_and_catches_up_at_its_next_start(machin
     assert CheckpointStore(a.folder.path / "previous/1/checkpoints").newest_step() == 20
 
 
-@pytest.sync_state.parametrize("change", [{"fresh": True}, {"lr": 0.5}, {"steps": 2000}])
+@pytest.mark.parametrize("change", [{"fresh": True}, {"lr": 0.5}, {"steps": 2000}])
 def test_a_changed_run_is_newer_than_any_step_of_the_one_before(machine, s3, change):
     a = machine("a").start().reach(100)
     earlier = s3.objects()
@@ -144,7 +144,7 @@ def test_an_upload_that_breaks_does_not_count_and_its_parts_are_cleared(machine,
     assert not any("step-0000000020" in key for key in s3.objects())
 
 
-@pytest.sync_state.parametrize("name", ["model.safetensors", "save.json", "events.jsonl"])
+@pytest.mark.parametrize("name", ["model.safetensors", "save.json", "events.jsonl"])
 def test_a_damaged_save_is_skipped_and_can_be_replaced(machine, s3, name, capsys):
     a = machine("a").start()
     (a.folder.path / "events.jsonl").write_text("{}\n")
@@ -184,7 +184,7 @@ def test_whatever_the_machines_do_a_new_one_gets_the_furthest_step_that_was_sent
             assert machine(f"new-{turn}").start().newest[0] == furthest
 
 
-@pytest.sync_state.parametrize(
+@pytest.mark.parametrize(
     ("variables", "address", "words"),
     [
         ({"AWS_SECRET_ACCESS_KEY": "wrong"}, None, "refused: SignatureDoesNotMatch"),
