@@ -8,8 +8,8 @@ from pathlib import Path
 from kiln import run_files as names
 from kiln.ownership import is_own_report, is_run_folder, is_study, own_paths
 from kiln.rundir.folder import RunFolder
-from kiln.rundir.upload_rate import RATE_FILE
 from kiln.rundir.stop_requests import STOP
+from kiln.rundir.upload_rate import RATE_FILE
 
 _IN_SYNC_WORK = (names.SYNC, RATE_FILE, "sent.json", "partial", "incoming-*", "outgoing-*")
 
