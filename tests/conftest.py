@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 _STARTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", "tests.forkserver"}
+_NEED_DOWNLOADS = {"small", "s3_server"}  # fixtures; only `make test` downloads what they use
 
 
 def pytest_addoption(parser):
@@ -26,6 +27,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group("docker"))
             if config.getoption("no_subprocess"):
                 item.add_marker(pytest.mark.skip(reason="needs Docker"))
+        if config.getoption("no_subprocess") and _NEED_DOWNLOADS.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.skip(reason="needs the downloads of `make test`"))
     if config.getoption("no_subprocess"):
         sys.addaudithook(_skip_at_a_start)
 
