@@ -13,6 +13,7 @@ from kiln.settings.declaration import DECLARATIONS
 from kiln.settings.spellings import usual_flag
 from tools.reference.markup import code, codes, fenced, from_help, joined, table, wrapped
 from torchkiln.cli import app as torchkiln_app
+from torchkiln.cli import help as builder_help
 from torchkiln.cli.options import TakesCommand
 
 _PREFORMATTED = "\b\n"  # Click's mark for a paragraph that must not be rewrapped
@@ -40,7 +41,7 @@ def _sections(command: Any, path: str) -> Iterator[str]:
             (f"[{code(name)}](#{name.replace(' ', '-')})", _paragraphs(each)[0]) for name, each in subcommands.items()
         ]
         yield table(("Command", "Description"), rows)
-    yield from _parameters(command)
+    yield from _parameters(command, path)
     for name, each in subcommands.items():
         yield from _sections(each, name)
 
@@ -66,7 +67,7 @@ def _usage(command: Any, path: str) -> str:
     return " ".join(words)
 
 
-def _parameters(command: Any) -> Iterator[str]:
+def _parameters(command: Any, path: str) -> Iterator[str]:
     params = sorted((param for param in command.params if not param.hidden), key=lambda param: not _is_argument(param))
     settings = [param for param in params if param.rich_help_panel and param.name in DECLARATIONS]
     if len(settings) > len(COMMON_SETTINGS):
@@ -75,11 +76,11 @@ def _parameters(command: Any) -> Iterator[str]:
         exceptions = f" except {codes(missing)}" if missing else ""
         yield wrapped(f"Options: every [training setting](settings.md){exceptions}, and the following.")
     if params:
-        yield table(("Argument or option", "Description"), [_row(param) for param in params])
+        as_in_help = builder_help.row_of if path.startswith("torchkiln") else row_of
+        yield table(("Argument or option", "Description"), [_row(param, *as_in_help(param)) for param in params])
 
 
-def _row(param: Any) -> tuple[str, str]:
-    label, description = row_of(param)
+def _row(param: Any, label: str, description: str) -> tuple[str, str]:
     notes = [from_help(description)]
     if param.required and not _is_argument(param) and "Required" not in description:
         notes.append("Required.")
@@ -87,7 +88,7 @@ def _row(param: Any) -> tuple[str, str]:
         notes.append("Repeatable.")
     if param.envvar and param.envvar not in description:
         notes.append(f"Variable: {code(param.envvar)}.")
-    return code(label.replace(", --flavour", "")), " ".join(notes)
+    return code(label), " ".join(notes)
 
 
 def _is_argument(param: Any) -> bool:
