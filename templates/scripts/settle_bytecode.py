@@ -1,6 +1,7 @@
 """Makes the bytecode in /out the same in every build, for a Python before 3.11."""
 
 import marshal
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -29,12 +30,22 @@ def depends_on_addresses(value: object, *, in_set: bool = False) -> bool:
     return in_set and (value is None or value is ... or value != value)
 
 
+def without_references(pyc: bytes) -> bytes:
+    """Later marshal formats mark each object that has a second reference, and that varies from run to run."""
+    return pyc[:_HEADER_BYTES] + marshal.dumps(marshal.loads(pyc[_HEADER_BYTES:]), 2)
+
+
 def main() -> None:
+    if sys.flags.hash_randomization:  # the seed orders the sets that are written
+        os.execve(sys.executable, [sys.executable, "-B", __file__], {**os.environ, "PYTHONHASHSEED": "0"})
     if OUT in Path(sys.executable).parents:
         compile_itself_again()
     for file in list(OUT.rglob(f"__pycache__/*.{sys.implementation.cache_tag}.pyc")):
-        if depends_on_addresses(marshal.loads(file.read_bytes()[_HEADER_BYTES:])):
+        pyc = file.read_bytes()
+        if depends_on_addresses(marshal.loads(pyc[_HEADER_BYTES:])):
             file.unlink()  # Python compiles these few as it imports them
+        else:
+            file.write_bytes(without_references(pyc))
     finishing.normalise()
 
 
