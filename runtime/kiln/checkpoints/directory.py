@@ -37,7 +37,7 @@ class CheckpointDir:
     def whole(self, names: list[str], warn: Callable[[Warned], None]) -> Iterator[str]:
         """Yields the intact checkpoints. A damaged one is renamed, so that its step can be written again."""
         for name in names:
-            if damage := _damage_in(self.folder / name):
+            if damage := damage_in(self.folder / name):
                 aside = self.folder / f"damaged-{name}"
                 shutil.rmtree(aside, ignore_errors=True)
                 (self.folder / name).rename(aside)
@@ -61,7 +61,7 @@ def digest_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _damage_in(folder: Path) -> str | None:
+def damage_in(folder: Path) -> str | None:
     try:
         sums = sums_in(folder)
         if not {STATE, *(path.name for path in folder.glob("[!.]*.safetensors"))} <= set(sums):

@@ -5,7 +5,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.optim import Optimizer
 
 from kiln.checkpoints.state import groups_with, portable, saved_tensors
@@ -30,6 +35,10 @@ def scatter(model: nn.Module, optimizer: Optimizer, weights: Mapping[str, Tensor
     state = {"state": unused | saved["state"], "param_groups": groups_with(saved, own["param_groups"])}
     options = StateDictOptions(full_state_dict=True, strict=False)
     set_state_dict(model, optimizer, model_state_dict=dict(weights), optim_state_dict=state, options=options)
+
+
+def scatter_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    set_model_state_dict(model, dict(weights), options=StateDictOptions(full_state_dict=True, strict=False))
 
 
 def _zeros(value: Any) -> Any:

@@ -19,6 +19,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, FSDP keeps a gathered copy, which would miss any change."""
+    for module in model.modules():
+        if hasattr(module, "reshard") and hasattr(module, "unshard"):
+            module.reshard()  # type: ignore[operator]
+
+
 def checkpoint_bytes(model: nn.Module, *, frozen: bool = True) -> int:
     """The weights, and Adam's two moments."""
     return 3 * sum(tensor.numel() * tensor.element_size() for tensor in saved_tensors(model, frozen=frozen).values())

@@ -15,6 +15,7 @@ from kiln.run_files import FORMAT
 from kiln.utils.atomic import atomic_write
 
 _PARTIAL = ".partial"
+EMA = "ema"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,11 @@ class Checkpoint:
     state: dict[str, Any]
     score: list[float] | None = None
     """The validation score at this step; higher is better."""
+
+    @property
+    def validated_weights(self) -> dict[str, Tensor]:
+        """With --ema, these are the average."""
+        return self.tensors["model"] | self.tensors.get(EMA, {})
 
     @property
     def name(self) -> str:

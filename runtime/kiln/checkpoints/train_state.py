@@ -15,6 +15,10 @@ class TrainState:
     unreadable: dict[str, str] = field(default_factory=dict)
     """The samples that failed when they were read, and why."""
     validated_step: int = 0
+    validated_seconds: float = 0.0
+    """`train_seconds` at that step."""
     metrics: dict[str, Any] = field(default_factory=dict)
+    metric: str | None = None
+    """The one that selects the best weights."""
     best_score: list[float] | None = None
     validations_since_best: int = 0

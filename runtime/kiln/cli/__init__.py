@@ -8,6 +8,7 @@ from kiln.cli import runs
 from kiln.cli.bench import bench
 from kiln.cli.check import check
 from kiln.cli.data import data
+from kiln.cli.eval import evaluate
 from kiln.cli.exits import run_to_exit
 from kiln.cli.export import export
 from kiln.cli.fetch import fetch
@@ -29,8 +30,8 @@ def kiln_app() -> typer.Typer:
     app.callback()(_program)
     app.command(cls=Command)(check)
     app.command(cls=Command, context_settings=CONTEXT_SETTINGS)(train)
-    for command in (bench, data, fetch, predict, export, tune, report, gpus):
-        app.command(cls=Command)(command)
+    for command in (bench, data, fetch, evaluate, predict, export, tune, report, gpus):
+        app.command("eval" if command is evaluate else None, cls=Command)(command)
     app.add_typer(runs.app, name="runs")
     return app
 

@@ -18,9 +18,13 @@ from kiln.utils.printing import on_one_line, printable
 
 _FLAGS = [
     "val",
+    "test",
+    "images",
     "objective",
     "max_skipped",
     "text_column",
+    "pair_column",
+    "image_column",
     "label_column",
     "header",
     "sheet",
@@ -34,7 +38,8 @@ _MAX_SHOWN = 20
 @with_setting_flags(_FLAGS)
 def data(
     path: Annotated[
-        str, typer.Argument(metavar="PATH", help="Dataset to inspect, as for train --data: local or at s3://….")
+        str,
+        typer.Argument(metavar="PATH", help="Dataset to inspect, as for train --data: local, or at s3://… or hf://…."),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     **flags: str | bool | None,
@@ -49,7 +54,7 @@ def data(
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['kind']}: {report['samples']:,} samples in {report['path']}, {report['skipped']:,} skipped"
-    yield from (f"  {name}: {value}" for name, value in report["all_read_as"].items())
+    yield from (f"  {name}: {value}" for name, value in (report["overview"] | report["all_read_as"]).items())
     if report["unused_files"]:
         yield f"  unused files: {on_one_line(some(report['unused_files']))}"
     yield from (f"  example: {example}" for example in report["examples"])

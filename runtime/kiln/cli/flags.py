@@ -15,13 +15,15 @@ from kiln.settings.value_types import BOOLEAN
 Command = Callable[..., None]
 
 
-def with_setting_flags(names: Collection[str] = DECLARATIONS) -> Callable[[Command], Command]:
-    """The command's `**flags` get text or a boolean, or None for a flag that was not given."""
+def with_setting_flags(
+    names: Collection[str] = DECLARATIONS, helps: Mapping[str, str] | None = None
+) -> Callable[[Command], Command]:
+    """The command's `**flags` get text or a boolean, or None for a flag that was not given. `helps` rewords some."""
 
     def decorate(command: Command) -> Command:
         own = [item for item in inspect.signature(command).parameters.values() if item.kind is not item.VAR_KEYWORD]
         help_all = [_keyword("help_all", HelpAll)] if len(names) > len(COMMON_SETTINGS) else []
-        parameters = [*own, *help_all, *map(_parameter, names)]
+        parameters = [*own, *help_all, *(_parameter(name, (helps or {}).get(name)) for name in names)]
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -33,9 +35,9 @@ def given(flags: Mapping[str, str | bool | None]) -> dict[str, str]:
     return {name: str(value) for name, value in flags.items() if value is not None}
 
 
-def _parameter(name: str) -> inspect.Parameter:
+def _parameter(name: str, help: str | None) -> inspect.Parameter:
     declared, default = DECLARATIONS[name], getattr(Settings(), name)
-    shared: dict[str, Any] = {"rich_help_panel": declared.group, "show_default": False, "help": declared.help}
+    shared: dict[str, Any] = {"rich_help_panel": declared.group, "show_default": False, "help": help or declared.help}
     if declared.kind is BOOLEAN:
         shared["help"] += " Default: on." if default else ""
         flags = [f"{flag_of(spelling)}/{flag_of('no_' + spelling)}" for spelling in all_names(name)]

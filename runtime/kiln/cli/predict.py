@@ -2,8 +2,7 @@
 
 import codecs
 import sys
-from contextlib import redirect_stdout
-from dataclasses import asdict
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +20,7 @@ def predict(
         list[str],
         typer.Argument(
             metavar="INPUT…",
-            help="For an image model: image files or folders. "
+            help="For an image model: image files, folders, archives or tables. "
             "For a text model: texts, .txt files, tables, or - for standard input.",
         ),
     ],
@@ -36,6 +35,18 @@ def predict(
     text_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="Column that holds the text: a name, or a number from 1.")
     ] = None,
+    pair_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Column that holds the second text of a pair.")
+    ] = None,
+    image_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Column that holds the image, its file name or its id.")
+    ] = None,
+    id_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Column to keep in the output. Default: one named like an id.")
+    ] = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Folder or archive with the images that a table names.")
+    ] = None,
     header: Annotated[
         str, typer.Option(metavar="auto|on|off", help="Whether the first row holds the column names.")
     ] = "auto",
@@ -44,29 +55,50 @@ def predict(
         str | None,
         typer.Option(metavar="NAME", help="Text encoding of the input files, such as gb18030. Default: detected."),
     ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Write the predictions to this CSV file.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Run inference with a finished run's model: classify images or texts, or generate text from prompts."""
+    """Run inference with a finished run's model: predict for images or texts, or generate text from prompts."""
     from kiln.data.loading.source import Unreadable
     from kiln.data.tables import Layout
-    from kiln.inference.predict.run import Options, predictions
+    from kiln.inference.predict.csv_file import writing_csv
+    from kiln.inference.predict.run import Options, open_inputs, predictions
 
     _require_known(encoding)
-    has_header = resolve_settings({"header": header}, {}).header
-    layout = Layout(labelled=False, text_column=text_column, header=has_header, sheet=sheet, encoding=encoding)
-    options = Options(device=device, batch_size=batch_size, max_new_tokens=max_new_tokens, layout=layout)
-    answers, skipped, terminal = [], 0, sys.stdout
-    with redirect_stdout(sys.stderr):
-        for result in predictions(open_run(run), inputs, options):
+    layout = Layout(
+        labelled=False,
+        text_column=text_column or image_column,
+        pair_column=pair_column,
+        id_column=id_column,
+        header=resolve_settings({"header": header}, {}).header,
+        sheet=sheet,
+        encoding=encoding,
+    )
+    options = Options(device=device, batch_size=batch_size, max_new_tokens=max_new_tokens)
+    answers, done, skipped, terminal = [], 0, 0, sys.stdout
+    with redirect_stdout(sys.stderr), ExitStack() as held:
+        opened = open_inputs(finished := open_run(run), inputs, layout, images)
+        write = held.enter_context(writing_csv(out, finished, opened.id_column)) if out else None
+        for result in predictions(finished, opened, options):
             if isinstance(result, Unreadable):
                 skipped += 1
                 print_stderr(f"warning: skipped {result.name}: {result.cause}.")
-            elif as_json:
-                answers.append(asdict(result))
-            else:
+                continue
+            done += 1
+            if write:
+                write(result)
+            if as_json:
+                answers.append(result.to_json())
+            elif not write:
                 print(result, file=terminal, flush=True)
     if as_json:
         print(to_json_text(answers, indent=2))
+    elif out:
+        print(
+            f"wrote {done:,} predictions to {out}" + f", with the column {opened.id_column!r}" * bool(opened.id_column)
+        )
     if skipped:
         raise InputError(f"{skipped:,} of the inputs could not be read.", "fix or remove the inputs listed above.")
 

@@ -165,7 +165,7 @@ def _require_idle(paths: list[Path]) -> None:
 
 
 def _row(job: Job) -> list[str]:
-    name = "val_accuracy" if "val_accuracy" in job.scores else next(iter(job.scores), None)
+    name = next((name for name in (job.metric, "val_accuracy", *job.scores) if name in job.scores), None)
     score = f"{name} {format_number(job.scores[name])}" if name else "–"
     return [str(job.path), job.state, _progress(job), job.model or "–", score, format_time(job.updated)]
 

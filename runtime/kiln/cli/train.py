@@ -15,7 +15,6 @@ from kiln.cli.flags import given, with_setting_flags
 from kiln.cli.help import Version
 from kiln.cli.ranks import processes_for
 from kiln.cli.script import run_script
-from kiln.data.staging import data_of
 from kiln.errors import CudaGraphsFailed, InputError, KilnError, print_stderr
 from kiln.jobs.detach import detach_into
 from kiln.jobs.liveness import marked_alive
@@ -34,13 +33,12 @@ from kiln.observe.terminal import Terminal
 from kiln.run_files import SETTINGS
 from kiln.rundir.folder import output_dir_of
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.applicability import applicable_to
 from kiln.settings.equivalents import ignored_variables
 from kiln.settings.resolve import as_variables
 from kiln.system.checks import require_usable_machine
 from kiln.system.checks.finding import Finding
 from kiln.system.machine import Machine
-from kiln.trainer.setup.session import require_extras, require_recent_torch, run_training
+from kiln.trainer.setup.session import for_its_data, require_extras, require_recent_torch, run_training
 from kiln.trainer.stop_signals import Stop
 
 # Everything after a script's name is the script's.
@@ -97,6 +95,9 @@ def train(
         with _failing_together(cluster), Stop().listening():
             settings = resolve_settings(given(flags), os.environ, config)
             _warn_about_ignored_variables()
+            if not settings.out and not settings.model and isinstance(settings.data, Path):
+                with suppress(KilnError):  # it recurs below, where a failure also notifies and shuts down
+                    settings = for_its_data(settings)  # the log and the watchdog need the run folder's name
             is_attended = has_terminal()
             if detach:
                 detach_into(output_dir_of(settings), sign=SETTINGS, as_json=as_json)
@@ -165,8 +166,7 @@ def _restarting_without_graphs(asked: dict[str, str]) -> Iterator[None]:
 
 
 def ready_to_train(settings: Settings) -> tuple[Settings, Machine]:
-    if settings.data:
-        settings = applicable_to(data_of(settings).kind, settings)
+    settings = for_its_data(settings)
     require_recent_torch(settings)
     require_extras(settings)
     return settings, require_usable_machine(device=settings.device, out=output_dir_of(settings))

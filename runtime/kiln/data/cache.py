@@ -1,4 +1,4 @@
-"""On-disk cache of dataset indexes, built once per machine and valid until the data changes. Imports no torch."""
+"""On-disk cache of dataset indexes and unpacked files, each valid until its data changes. Imports no torch."""
 
 import hashlib
 import json
@@ -31,9 +31,9 @@ def cache_folder(chosen: Path | None) -> Path:
 
 def key_of(files: Iterable[str | Path], *params: object) -> str:
     """A cache key from the files' names, sizes and timestamps, and from `params`. Reads no file."""
-    digest = hashlib.sha256(repr((Path.cwd(), params)).encode(errors="backslashreplace"))
+    digest, here = hashlib.sha256(repr(params).encode(errors="backslashreplace")), os.fsencode(Path.cwd())
     for file in files:
-        digest.update(os.fsencode(file))
+        digest.update((name := os.fsencode(file)) + here * (name[:1] != b"/"))
         with suppress(OSError):
             status = os.stat(file)  # noqa: PTH116  (there may be millions)
             digest.update(f"\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\0".encode())
@@ -69,7 +69,7 @@ def cached(root: Path, key: str, fill: Callable[[Path], None]) -> Path:
             with atomic_write(entry, partial=f"{entry.name}.partial") as partial:
                 partial.mkdir()
                 fill(partial)
-                sizes = {path.name: path.stat().st_size for path in partial.iterdir()}
+                sizes = {path.name: path.stat().st_size if path.is_file() else None for path in partial.iterdir()}
                 (partial / _SIZES).write_text(json.dumps(sizes))
         entry.touch()
     return entry
@@ -100,5 +100,5 @@ def drop_unused(root: Path) -> None:
 def _is_complete(entry: Path) -> bool:
     sizes = read_json(entry / _SIZES)
     return bool(sizes) and all(
-        (entry / name).is_file() and (entry / name).stat().st_size == sizes[name] for name in sizes
+        (entry / name).exists() and sizes[name] in (None, (entry / name).stat().st_size) for name in sizes
     )

@@ -11,19 +11,27 @@ from pathlib import Path
 import numpy as np
 
 from kiln.data.loading.source import Unreadable
+from kiln.data.tables.cells import LIST, TRUTHS, as_number
 from kiln.errors import InputError
 
 _MAX_LISTED = 1000
-MAX_CLASSES = 50_000
+MAX_CLASSES, MAX_LABELS = 50_000, 5_000
+"""For classification, and for multi-label."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetIndex:
     classes: list[str]
-    """Empty for text that has no labels."""
+    """Empty for text that has no labels. For regression, the name of the target."""
     labels: np.ndarray
+    """A class number for each sample; or a row, of 0 and 1 for multi-label and of one float for regression."""
+    values: np.ndarray
+    """Each label as a number, or NaN."""
     keys: np.ndarray
     """Content hashes, equal for duplicate samples."""
+    has_all_classes: bool = True
+    """False if there are too many different numbers for them to be classes."""
+    label_columns: tuple[str, ...] = ()
     skipped: int = 0
     unreadable: tuple[Unreadable, ...] = ()
     """The first skipped samples, for messages."""
@@ -37,40 +45,41 @@ class DatasetIndex:
         return len(self.keys)
 
     def counts(self) -> dict[str, int]:
-        return dict(zip(self.classes, np.bincount(self.labels, minlength=len(self.classes)).tolist(), strict=False))
+        return dict(zip(self.classes, class_counts(self.labels, len(self.classes)).tolist(), strict=False))
 
     def save(self, folder: Path) -> None:
-        np.savez(folder / "census.npz", labels=self.labels, keys=self.keys)
-        rest = {"classes": self.classes, "skipped": self.skipped, "unreadable": list(map(asdict, self.unreadable))}
-        rest |= {"spellings": self.spellings, "read_as": self.read_as, "not_ascii": self.not_ascii}
-        (folder / "census.json").write_text(json.dumps(rest))
+        np.savez(folder / "census.npz", labels=self.labels, values=self.values, keys=self.keys)
+        rest = {name: value for name, value in vars(self).items() if not isinstance(value, np.ndarray)}
+        (folder / "census.json").write_text(json.dumps(rest | {"unreadable": list(map(asdict, self.unreadable))}))
 
     @classmethod
     def load(cls, folder: Path) -> "DatasetIndex":
         rest = json.loads((folder / "census.json").read_text())
         rest["unreadable"] = tuple(Unreadable(**sample) for sample in rest["unreadable"])
         with np.load(folder / "census.npz") as arrays:
-            return cls(**arrays, **rest)
+            return cls(**arrays, **rest | {"label_columns": tuple(rest["label_columns"])})
 
 
 class IndexBuilder:
     """Builds a DatasetIndex one sample at a time."""
 
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-        self._labels, self._keys = array("i"), array("Q")
+    def __init__(self, label_columns: tuple[str, ...] = ()) -> None:
+        self._columns = label_columns
+        self._numbers = {name: number for number, name in enumerate(label_columns) if label_columns[1:]}
+        self._labels, self._sizes, self._values, self._keys = array("i"), array("H"), array("f"), array("Q")
+        self._has_lists, self._has_all_classes = False, True
         self._skipped = 0
         self._spellings: dict[tuple[str, str], None] = {}
         self._unreadable: list[Unreadable] = []
 
     def add(self, label: str | None, key: int) -> None:
-        if label is not None:
-            self._spellings[str(label), getattr(label, "spelling", label)] = None
-        self._labels.append(0 if label is None else self._numbers.setdefault(str(label), len(self._numbers)))
+        is_list = label is not None and label.startswith(LIST)
+        items = list(filter(None, label.split(LIST))) if label and is_list else [label]
+        self._labels.extend(0 if item is None else self._number_of(item) for item in items)
+        self._sizes.append(len(items))
+        self._values.append(math.nan if label is None or is_list else as_number(label))
         self._keys.append(key)
-        if len(self._numbers) > MAX_CLASSES:
-            cause = f"the data has over {MAX_CLASSES:,} different labels, such as {label!r}."
-            raise InputError(cause, "choose the column of class labels with --label-column.")
+        self._has_lists |= is_list
 
     def skip(self, sample: Unreadable) -> None:
         self._skipped += 1
@@ -79,26 +88,73 @@ class IndexBuilder:
 
     def build(self, *, numeric_order: bool = False) -> DatasetIndex:
         """Classes are numbered in the order of their names, whatever the order of the samples."""
-        classes = sorted(self._numbers)
+        classes = list(self._numbers) if self._columns[1:] else sorted(self._numbers)
         if numeric_order and all(map(_is_number, classes)):
             classes.sort(key=lambda name: float(name.replace(",", "")))
-        labels = np.frombuffer(self._labels, np.int32)
+        labels = renumbered(np.frombuffer(self._labels, np.int32), list(self._numbers), classes)
+        classes, labels = self._multi_hot(classes, labels) if self._has_lists else (classes, labels)
         spellings: dict[str, list[str]] = {label: [] for label, written in self._spellings if written != label}
         for label, written in self._spellings:
             spellings.get(label, []).append(written)
         return DatasetIndex(
             spellings=spellings,
             classes=classes,
-            labels=renumbered(labels, list(self._numbers), classes),
+            labels=labels,
+            values=np.frombuffer(self._values, np.float32),
             keys=np.frombuffer(self._keys, np.uint64),
+            has_all_classes=self._has_all_classes,
+            label_columns=self._columns,
             skipped=self._skipped,
             unreadable=tuple(self._unreadable),
         )
 
+    def _number_of(self, label: str) -> int:
+        if len(self._numbers) >= MAX_CLASSES and label not in self._numbers:
+            if math.isnan(as_number(label)) and self._has_all_classes:
+                raise too_many_classes(label)
+            self._has_all_classes = False
+            return 0
+        self._spellings[str(label), getattr(label, "spelling", label)] = None
+        return self._numbers.setdefault(str(label), len(self._numbers))
+
+    def _multi_hot(self, classes: list[str], items: np.ndarray) -> tuple[list[str], np.ndarray]:
+        sizes = np.frombuffer(self._sizes, np.uint16)
+        if sizes.min() == sizes.max() > 1 and set(classes) <= TRUTHS.keys() and not self._columns[1:]:
+            rows = np.array([TRUTHS[name] for name in classes], np.uint8)[items].reshape(len(sizes), -1)
+            return list(map(str, range(rows.shape[1]))), rows  # the lists are rows of 0 and 1 already
+        if len(classes) > MAX_LABELS:
+            cause = f"the data has {len(classes):,} different labels, and the limit for multi-label is {MAX_LABELS:,}."
+            raise InputError(cause, "drop the rare labels, or choose another --label-column.")
+        rows = np.zeros((len(sizes), len(classes)), np.uint8)
+        rows[np.repeat(np.arange(len(sizes)), sizes), items] = 1
+        return classes, rows
+
+
+def too_many_classes(example: str) -> InputError:
+    cause = f"the data has over {MAX_CLASSES:,} different labels, such as {example!r}."
+    return InputError(cause, "choose the column of labels with --label-column, or another --objective.")
+
+
+def as_targets(labels: np.ndarray) -> np.ndarray:
+    """In the type that their loss takes."""
+    return labels.astype(np.int64 if labels.ndim == 1 else np.float32)
+
+
+def class_counts(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Empty for regression."""
+    if labels.ndim == 1:
+        return np.bincount(labels, minlength=classes)
+    return np.zeros(0, np.int64) if labels.dtype.kind == "f" else labels.sum(0, np.int64)
+
 
 def renumbered(labels: np.ndarray, before: list[str], after: list[str]) -> np.ndarray:
     numbers = {name: number for number, name in enumerate(after)}
-    return np.array([numbers[name] for name in before], np.int32)[labels] if before else labels
+    places = np.array([numbers[name] for name in before], np.int32)
+    if labels.ndim == 1:
+        return places[labels] if before else labels
+    rows = np.zeros((len(labels), len(after)), labels.dtype)
+    rows[:, places] = labels
+    return rows
 
 
 def key_of_bytes(content: bytes) -> int:

@@ -1,24 +1,49 @@
 """The dataset summary that `train`, `kiln data` and the report show. Imports no torch."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
+from typing import Any
 
-from kiln.data.discovery import DataPaths
 from kiln.data.index import DatasetIndex
+from kiln.data.indexing import IndexedData
 from kiln.data.splits import DataSplits
-from kiln.data.tables import Table
+from kiln.settings.declaration import MULTI_LABEL, REGRESSION
 from kiln.utils.encoding import UNICODE
 
 _MAX_LISTED = 8
 
 
-def overview_of(splits: DataSplits, places: Sequence[str], reading: dict[str, str]) -> dict[str, str]:
-    """`places` holds the location of the training data, then that of any validation data."""
-    rows = {"training data": places[0], "validation data": places[1] if places[1:] else "held out of the training data"}
-    if splits.classes:
+def overview_of(data: IndexedData[Any], splits: DataSplits, *, has_encoding: bool) -> dict[str, str]:
+    """`has_encoding` is whether --encoding was set."""
+    held = files_of(data, "val") if "val" in data.indexes else "held out of the training data"
+    if "val" in data.found.detected and "val" in data.indexes:
+        held += "; to keep this test split for the end instead, pass it as --test"
+    rows = {"training data": files_of(data, "train"), "validation data": held} | test_row(data, splits)
+    rows |= {"images": data.found.shown(data.found.images)} if data.found.images else {}
+    rows |= objective_rows(data, splits)
+    if splits.classes and splits.objective != REGRESSION:
         counts = zip(splits.classes, splits.counts(splits.train), splits.counts(splits.val), strict=True)
         rows["classes (train + val)"] = some(f"{name!r} {train:,} + {val:,}" for name, train, val in counts)
-    return rows | reading | ({"skipped": f"{splits.skipped:,} unreadable"} if splits.skipped else {})
+    rows |= reading_of([index.samples for index in data.indexes.values()], has_encoding=has_encoding)
+    rows |= {"unused files": some(map(data.found.shown, unused))} if (unused := unused_files(data)) else {}
+    return rows | ({"skipped": f"{splits.skipped:,} unreadable"} if splits.skipped else {})
+
+
+def test_row(data: IndexedData[Any], splits: DataSplits) -> dict[str, str]:
+    if splits.test:
+        skipped = data.indexes["test"].samples.skipped
+        count = f"{len(splits.test):,} samples" + f" and {skipped:,} unreadable" * bool(skipped)
+        return {"test data": f"{files_of(data, 'test')}: {count}, scored once at the end"}
+    return {"test data": f"none that can be scored: {data.why_no_test}"} if data.why_no_test else {}
+
+
+def objective_rows(data: IndexedData[Any], splits: DataSplits) -> dict[str, str]:
+    rows, labels = {"objective": f"{splits.objective}: {data.reason}"}, splits.train.labels
+    if splits.objective == REGRESSION:
+        rows["labels"] = f"from {labels.min():g} to {labels.max():g}, mean {labels.mean():.4g}, std {labels.std():.4g}"
+    elif splits.objective == MULTI_LABEL:
+        sizes = labels.sum(1)
+        rows["labels"] = f"{sizes.mean():.2f} per sample; {int((sizes == 0).sum()):,} training samples have none"
+    return rows
 
 
 def reading_of(indexes: Sequence[DatasetIndex], *, has_encoding: bool) -> dict[str, str]:
@@ -34,13 +59,18 @@ def reading_of(indexes: Sequence[DatasetIndex], *, has_encoding: bool) -> dict[s
     return rows
 
 
-def unused_files(found: DataPaths, inside: Iterable[str | Path], *, has_val: bool) -> list[str]:
-    """`inside` holds the unused files within the splits."""
-    return list(map(str, [*found.unused, *([] if has_val or not found.val else [found.val]), *inside]))
+def unused_files(data: IndexedData[Any]) -> list[str]:
+    dropped = [path for name, path in data.found.splits().items() if name not in data.indexes]
+    holders = data.tables.values() if data.tables else data.indexes.values()
+    return list(map(str, [*data.found.unused, *dropped, *(path for holder in holders for path in holder.unused)]))
 
 
-def files_of(place: Path, table: Table) -> str:
-    return f"{place}: {some(str(file.relative_to(place)) for file in table.files)}" if place.is_dir() else str(place)
+def files_of(data: IndexedData[Any], split: str) -> str:
+    place, table = data.found.splits()[split], data.tables.get(split)
+    if table and (place.is_dir() or table.files[1:]):
+        names = (str(file.relative_to(place if place.is_dir() else place.parent)) for file in table.files)
+        return f"{data.found.shown(place)}: {some(names)}"
+    return data.found.shown(place)
 
 
 def some(names: Iterable[str], between: str = ", ") -> str:

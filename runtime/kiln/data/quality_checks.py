@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from kiln.data.splits import DataSplits
+from kiln.settings.declaration import CLASSIFICATION
 from kiln.system.checks.finding import Finding
 
 _DIFFERENT_BALANCE = 0.15
@@ -26,12 +27,16 @@ def check_data_quality(splits: DataSplits) -> list[Finding]:
 
 
 def _in_both_splits(splits: DataSplits) -> Iterator[Finding]:
-    if count := int(np.isin(splits.val.keys, splits.train.keys).sum()):
-        cause = f"{count:,} of the {len(splits.val):,} validation samples are in both splits."
-        yield Finding("overlap", "warning", cause, "remove them from one split: this leakage inflates the metrics.")
+    sides = ((splits.val, "validation", "in both splits"), (splits.test, "test", "in the training data too"))
+    for part, side, where in sides:
+        if part and (count := int(np.isin(part.keys, splits.train.keys).sum())):
+            cause = f"{count:,} of the {len(part):,} {side} samples are {where}."
+            yield Finding("overlap", "warning", cause, "remove them from one split: this leakage inflates the metrics.")
 
 
 def _in_two_classes(splits: DataSplits) -> Iterator[Finding]:
+    if splits.objective != CLASSIFICATION:
+        return
     order = np.argsort(splits.train.keys)
     keys, labels = splits.train.keys[order], splits.train.labels[order]
     if len(clashes := np.flatnonzero((keys[1:] == keys[:-1]) & (labels[1:] != labels[:-1]))):
@@ -53,7 +58,7 @@ def _missing_classes(splits: DataSplits) -> Iterator[Finding]:
 
 
 def _different_balance(splits: DataSplits) -> Iterator[Finding]:
-    if not splits.classes or not len(splits.val):
+    if splits.objective != CLASSIFICATION or not len(splits.val):
         return
     train, val = (splits.counts(part) / len(part) for part in (splits.train, splits.val))
     gaps = np.abs(train - val)

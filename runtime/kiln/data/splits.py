@@ -8,9 +8,10 @@ from itertools import chain
 import numpy as np
 
 from kiln.data.holdout import hold_out
-from kiln.data.index import DatasetIndex, renumbered
+from kiln.data.index import DatasetIndex, class_counts, renumbered
 from kiln.data.loading.source import Unreadable
 from kiln.errors import InputError
+from kiln.settings.declaration import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from kiln.system.checks.finding import Finding
 
 _HELD_OUT_FRACTION = 0.1
@@ -34,13 +35,18 @@ class DataSplits:
     classes: list[str]
     train: Split
     val: Split
+    test: Split | None = None
+    objective: str = CLASSIFICATION
     skipped: int = 0
     unreadable: tuple[Unreadable, ...] = ()
     findings: Sequence[Finding] = ()
     """Warnings about the files, found while indexing."""
 
+    def parts(self) -> dict[str, Split]:
+        return {"train": self.train, "val": self.val} | ({"test": self.test} if self.test else {})
+
     def counts(self, part: Split) -> np.ndarray:
-        return np.bincount(part.labels, minlength=len(self.classes))
+        return class_counts(part.labels, len(self.classes))
 
     def digest(self, part: Split) -> str:
         """A hash of the samples' content and order. It stays the same when the files move to another machine."""
@@ -48,23 +54,31 @@ class DataSplits:
 
 
 def make_splits(
-    data: DatasetIndex, val: DatasetIndex | None, *, seed: int, any_order: bool, findings: Sequence[Finding] = ()
+    data: DatasetIndex,
+    val: DatasetIndex | None,
+    *,
+    objective: str,
+    seed: int,
+    any_order: bool,
+    findings: Sequence[Finding] = (),
 ) -> DataSplits:
     """With `any_order`, the result is the same however the files' rows are sorted."""
     for flag, index in (("--data", data), ("--val", val)):
-        if index is not None and not len(index):
-            why = "".join(f": {sample.name}: {sample.cause}" for sample in index.unreadable[:1])
-            raise InputError(f"no sample of {flag} could be read{why}.", "fix the files, or check the path.")
-    classes = data.classes + (_classes_only_in(val, data) if val else [])
+        if index is not None:
+            _require_samples(index, flag)
+    classes = data.classes + (_classes_only_in(val, data) if val and objective != REGRESSION else [])
 
     def part(index: DatasetIndex) -> Split:
-        rows = np.lexsort((index.labels, index.keys)) if any_order else np.arange(len(index))
-        return Split(rows, renumbered(index.labels, index.classes, classes)[rows], index.keys[rows])
+        labels = _labels_for(index, classes)
+        ties = [labels] if labels.ndim == 1 else [labels.argmax(1), labels.sum(1)]
+        rows = np.lexsort((*ties, index.keys)) if any_order else np.arange(len(index))
+        return Split(rows, labels[rows], index.keys[rows])
 
     whole = part(data)
     train, held = (whole, part(val)) if val else _divided(whole, seed)
     return DataSplits(
         classes=classes,
+        objective=objective,
         train=train,
         val=held,
         findings=[*findings, *_merged_spellings([data, val] if val else [data])],
@@ -73,9 +87,36 @@ def make_splits(
     )
 
 
+def split_like(index: DatasetIndex, classes: list[str], place: str) -> Split:
+    """All of the index, with its labels numbered as in `classes`."""
+    _require_samples(index, place)
+    if index.labels.dtype.kind != "f" and (unknown := [name for name in index.classes if name not in classes]):
+        cause = f"{place} has labels that the model lacks: {', '.join(map(repr, unknown[:5]))}."
+        raise InputError(cause, f"use the model's labels: {', '.join(map(repr, classes[:10]))}.")
+    return Split(np.arange(len(index)), _labels_for(index, classes), index.keys)
+
+
+def _labels_for(index: DatasetIndex, classes: list[str]) -> np.ndarray:
+    return index.labels if index.labels.dtype.kind == "f" else renumbered(index.labels, index.classes, classes)
+
+
+def _require_samples(index: DatasetIndex, place: str) -> None:
+    if not len(index):
+        why = "".join(f": {sample.name}: {sample.cause}" for sample in index.unreadable[:1])
+        raise InputError(f"no sample of {place} could be read{why}.", "fix the files, or check the path.")
+
+
 def require_trainable(splits: DataSplits, max_skipped: float) -> None:
     total = len(splits.train) + len(splits.val) + splits.skipped
     require_few_skipped(splits.skipped, total, max_skipped, next(iter(splits.unreadable), None))
+    if splits.objective == REGRESSION and not np.ptp(splits.train.labels):
+        cause = f"every label of --data is {splits.train.labels[0, 0]:g}, so there is nothing to learn."
+        raise InputError(cause, "choose another column with --label-column.")
+    if splits.objective == MULTI_LABEL and len(splits.classes) < 2:
+        cause = f"multi-label needs two different labels, and --data has {splits.classes or 'none'}."
+        raise InputError(cause, "list the columns in --label-column, as in toxic,insult; or drop --objective.")
+    if splits.objective != CLASSIFICATION:
+        return
     if len(splits.classes) == 1:
         cause = f"--data has one class, {splits.classes[0]!r}, and a classifier needs two."
         raise InputError(
@@ -84,7 +125,9 @@ def require_trainable(splits: DataSplits, max_skipped: float) -> None:
     lone = int((splits.counts(splits.train) + splits.counts(splits.val) == 1).sum())
     if lone > max(_MAX_SINGLETON_CLASSES, total / 2):
         cause = f"{lone:,} of the {total:,} samples have a unique label, such as {splits.classes[0]!r}."
-        raise InputError(cause, "a classifier needs several samples per class; for regression, write a --task.")
+        raise InputError(
+            cause, "a classifier needs several samples per class; for numbers, use --objective regression."
+        )
 
 
 def require_few_skipped(skipped: int, total: int, most: float, example: Unreadable | None) -> None:
@@ -112,7 +155,8 @@ def _divided(whole: Split, seed: int) -> tuple[Split, Split]:
     # A group of duplicates is identified by its first row, so that the split does not depend on image encoding.
     _, first, group_of = np.unique(whole.keys, return_index=True, return_inverse=True)
     fraction = min(_HELD_OUT_FRACTION, _MAX_HELD_OUT / len(whole))
-    train, held = hold_out(whole.labels, fraction, seed, first[group_of])
+    strata = whole.labels if whole.labels.ndim == 1 else np.zeros(len(whole), np.int32)
+    train, held = hold_out(strata, fraction, seed, first[group_of])
     return _subset(whole, train), _subset(whole, held)
 
 

@@ -1,16 +1,21 @@
-"""Keeps a local copy of a dataset that is in object storage. Imports no torch."""
+"""Keeps a local copy of a dataset that is in object storage, on the hub or in an archive. Imports no torch."""
 
 import hashlib
 import json
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from kiln.data.archives import is_archive, unpacked
 from kiln.data.cache import STAGED, cache_folder, drop_unused, hold, locked
-from kiln.data.discovery import DataPaths, find_data
+from kiln.data.discovery import IN_SUBFOLDER, DataPaths, Hints, find_data
+from kiln.data.hub_datasets import downloaded
 from kiln.errors import InputError, print_stderr
 from kiln.settings import Settings
-from kiln.settings.address import Address
+from kiln.settings.address import Address, HubAddress
+from kiln.settings.declaration import CAUSAL_LM
 from kiln.storage.bucket import Bucket, Unreachable, endpoint
 from kiln.storage.download import Wanted, below, download, is_copied
 from kiln.system.checks.finding import Finding
@@ -19,12 +24,32 @@ _STAGED = "KILN_STAGED"
 """Lists the copies that this command has already synced, so that its ranks and trials skip the sync."""
 
 
-def data_of(settings: Settings) -> DataPaths:
-    data, val = (
-        staged(place, settings.cache) if isinstance(place, Address) else place
-        for place in (settings.data, settings.val)
+def data_of(settings: Settings, resumed: dict[str, Any] | None = None) -> DataPaths:
+    """`resumed` has the facts of a run that is resumed."""
+    given = {"data": settings.data, "val": settings.val, "test": settings.test, "images": settings.images}
+    data, val, test, images = (local_path(place, settings) if place else None for place in given.values())
+    if data and isinstance(settings.images, Path) and not settings.images.exists():
+        inside = (data if data.is_dir() else data.parent) / settings.images  # as in an archive from Kaggle
+        images = local_path(inside, settings) if inside.exists() else images
+    says_text = settings.text_column or settings.objective == CAUSAL_LM or (resumed or {}).get("--max-length")
+    hints = Hints(
+        is_image_table=True if images or settings.image_column else False if says_text else None,
+        as_released=bool(resumed) and IN_SUBFOLDER not in (resumed or {}),
     )
-    return find_data(data or Path(), val)
+    found = find_data(data or Path(), val, test, images, hints)
+    copies = zip((data, val, test, images), given.values(), strict=True)
+    return replace(found, origins={copy: str(place) for copy, place in copies if copy and copy != place})
+
+
+def local_path(place: Path | Address, settings: Settings) -> Path:
+    """Downloads and unpacks it, if it needs that."""
+    if isinstance(place, HubAddress):
+        known = json.loads(os.environ.get(_STAGED) or "[]")
+        path = downloaded(place, cache_folder(settings.cache), refresh=place not in known)
+        os.environ[_STAGED] = json.dumps(list(dict.fromkeys([*known, place])))
+    else:
+        path = staged(place, settings.cache) if isinstance(place, Address) else place
+    return unpacked(path, cache_folder(settings.cache), settings.encoding) if is_archive(path) else path
 
 
 def staged(address: Address, cache: Path | None) -> Path:

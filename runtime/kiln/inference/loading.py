@@ -1,6 +1,7 @@
 """Loads a finished run's model, using only its run folder."""
 
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -8,8 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from kiln.errors import InputError
-from kiln.inference.trained_run import COPY_AGAIN, LANGUAGE_MODEL, TrainedRun
+from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
+from kiln.settings.declaration import CAUSAL_LM
+from kiln.tasks import Task
+from kiln.tasks.custom import load_task
 from kiln.tasks.models import find_published
+from kiln.tasks.objectives import OBJECTIVES, Objective
 
 
 def require_packages(extra: str, *names: str) -> None:
@@ -34,6 +39,21 @@ def with_weights(model: nn.Module, run: TrainedRun) -> nn.Module:
     return model.eval()
 
 
+def task_of(run: TrainedRun) -> Task:
+    """For a run of a custom task."""
+    file = run.settings().get("task")
+    fix = f'put the task in a file, and that file\'s path under "task" in {run.folder / "settings.json"}.'
+    if not file:
+        raise InputError(f"the task of {run.folder} was not defined in a file, so its model cannot be built.", fix)
+    if not Path(file).is_file():
+        raise InputError(f"the task of {run.folder} was in {file}, which does not exist.", fix)
+    return load_task(Path(file))
+
+
+def objective_of(run: TrainedRun) -> Objective:
+    return OBJECTIVES[run.objective](run.description.get("classes", ()), run.description)
+
+
 def load_image_model(run: TrainedRun) -> nn.Module:
     described = run.description
     architecture = find_published(described["model"], pretrained=False)
@@ -53,7 +73,7 @@ def load_text_model(run: TrainedRun, *, dtype: torch.dtype | str = torch.float32
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    is_language_model = run.task == LANGUAGE_MODEL
+    is_language_model = run.task == CAUSAL_LM
     kind: Any = (
         transformers.AutoModelForCausalLM if is_language_model else transformers.AutoModelForSequenceClassification
     )
@@ -73,11 +93,12 @@ def load_text_model(run: TrainedRun, *, dtype: torch.dtype | str = torch.float32
     return model.eval(), tokenizer
 
 
-def encoded(tokenizer: Any, texts: list[str], max_length: int) -> dict[str, Tensor]:
-    tokens = tokenizer(
-        texts, padding=True, truncation=True, max_length=max_length, return_attention_mask=True, return_tensors="pt"
-    )
-    return {name: tokens[name] for name in ("input_ids", "attention_mask")}
+def encoded(
+    tokenizer: Any, texts: list[str], max_length: int, *, pairs: list[str] | None = None, token_types: bool = False
+) -> dict[str, Tensor]:
+    options = {"return_attention_mask": True, "return_token_type_ids": token_types, "return_tensors": "pt"}
+    tokens = tokenizer(texts, pairs, padding=True, truncation=True, max_length=max_length, **options)
+    return {name: tokens[name] for name in ("input_ids", "attention_mask", *["token_type_ids"] * token_types)}
 
 
 def first_line(error: BaseException) -> str:

@@ -2,23 +2,22 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kiln.data.tables import Layout
 from kiln.errors import InputError
 from kiln.run_files import FORMAT, MODEL, SETTINGS, WEIGHTS
+from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION
 from kiln.system.environment.platform_disks import run_named
 
-IMAGES = "image-classification"
-TEXT_CLASSIFIER = "text-classification"
-LANGUAGE_MODEL = "causal-lm"
 OWN = "own"
-
+_WITH_LABELS = (CLASSIFICATION, REGRESSION, MULTI_LABEL)
 _KEYS = {
-    IMAGES: {"model", "classes", "image_size", "centre_crop", "mean", "std"},
-    TEXT_CLASSIFIER: {"classes", "max_length"},
-    LANGUAGE_MODEL: {"max_length"},
+    **{f"image-{name}": {"model", "classes", "image_size", "centre_crop", "mean", "std"} for name in _WITH_LABELS},
+    **{f"text-{name}": {"classes", "max_length"} for name in _WITH_LABELS},
+    CAUSAL_LM: {"max_length"},
     OWN: set(),
 }
 COPY_AGAIN = "copy the whole run folder again, or train again."
@@ -33,6 +32,31 @@ class TrainedRun:
     @property
     def task(self) -> str:
         return self.description["task"]
+
+    @property
+    def takes_images(self) -> bool:
+        return self.task.startswith("image-")
+
+    @property
+    def takes_pairs(self) -> bool:
+        return "pair_column" in self.description
+
+    @property
+    def objective(self) -> str:
+        return self.task.removeprefix("image-").removeprefix("text-")
+
+    def like_its_data(self, layout: Layout) -> Layout:
+        """The layout that prefers the columns of the training data."""
+        described, label = self.description, self.description.get("label_column")
+        is_one_hot = label == ", ".join(described.get("classes", ()))
+        return replace(
+            layout,
+            usual_text=described.get("text_column") or described.get("image_column"),
+            usual_pair=described.get("pair_column"),
+            usual_label=label,
+            usual_one_hot=tuple(described["classes"]) if is_one_hot else (),
+            pairs=self.takes_pairs,
+        )
 
     @property
     def weights(self) -> Path:

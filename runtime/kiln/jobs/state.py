@@ -10,6 +10,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.jobs.liveness import is_alive
 from kiln.observe.event_log import last_records
+from kiln.observe.formatting import scores_in
 from kiln.ownership import has_run_settings, is_study
 from kiln.run_files import EVENTS, IDENTITY, JOB, LOG, SETTINGS, STUDY, SUMMARY
 from kiln.rundir.folder import RunFolder
@@ -33,6 +34,8 @@ class Job:
     scores: dict[str, Any]
     error: str | None
     updated: float
+    metric: str | None = None
+    """The score that selects the best weights."""
 
 
 def is_job(path: Path) -> bool:
@@ -76,7 +79,7 @@ def read_job(path: Path) -> Job:
 
 def _run(folder: RunFolder, alive: bool) -> Job:
     settings, summary, records = folder.read(SETTINGS), folder.read(SUMMARY), last_records(folder.path / EVENTS)
-    scores = {name: value for name, value in summary.items() if name.startswith("val_") and name != "val_samples"}
+    scores = scores_in(summary)
     if not scores and (validations := [record for record in records if record["event"] == "validation"]):
         scores = {f"val_{name}": value for name, value in validations[-1]["metrics"].items()}
     steps = [record["step"] for record in records if record["event"] in ("step", "resume")]
@@ -90,6 +93,7 @@ def _run(folder: RunFolder, alive: bool) -> Job:
         scores={name: value for name, value in scores.items() if value is not None},
         error=summary.get("error") if settings or alive else "it exited before training started; see its log",
         updated=_updated(folder.path, EVENTS, SETTINGS, LOG, JOB),
+        metric=summary.get("metric"),
     )
 
 

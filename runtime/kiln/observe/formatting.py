@@ -2,8 +2,11 @@
 
 import time
 from datetime import timedelta
+from typing import Any
 
 from kiln.observe.event_log import Record
+
+_COUNTS = ("val_samples", "test_samples")
 
 
 def format_duration(seconds: float) -> str:
@@ -20,6 +23,12 @@ def format_number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def scores_in(summary: dict[str, Any], prefixes: tuple[str, ...] = ("val_", "test_")) -> dict[str, float]:
+    """Those that are one number."""
+    named = {name: value for name, value in summary.items() if name.startswith(prefixes)}
+    return {name: value for name, value in named.items() if isinstance(value, int | float) and name not in _COUNTS}
+
+
 def describe_event(record: Record) -> str | None:
     """None for an event that is only of use to programs."""
     lost = f"; {record['lost_steps']:,} steps were lost" if record.get("lost_steps") else ""
@@ -33,7 +42,7 @@ def describe_event(record: Record) -> str | None:
             return f"step {record['step']:,}  loss {format_number(record['loss'])}  lr {format_number(record['lr'])}"
         case "validation":
             scores = "  ".join(f"val_{name} {format_number(value)}" for name, value in record["metrics"].items())
-            return f"epoch {record['epoch']}  {scores}"
+            return f"epoch {record['epoch']}  {scores}  (step {record['step']:,})"
         case "checkpoint":
             return f"saved a checkpoint at step {record['step']:,}"
         case "resume":

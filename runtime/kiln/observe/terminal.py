@@ -17,12 +17,14 @@ from kiln.observe.events import (
     Validated,
     Warned,
 )
+from kiln.observe.formatting import scores_in
 from kiln.observe.progress import Bar, Lines
 from kiln.plan import Plan
 from kiln.plan.inputs import DOES_NOT_APPLY
 from kiln.utils.printing import on_one_line, printable
 
 _MOST_SKIPS_NAMED = 10
+_HEADLINE = ("val_loss", "val_accuracy", "val_f1", "val_mae", "val_spearman")
 
 
 class Terminal:
@@ -30,13 +32,14 @@ class Terminal:
         self._output = output
         self._warnings = warnings
         self._progress: Bar | Lines = Lines(output, 0)
-        self._epochs = 0
+        self._epochs, self._steps, self._steps_per_epoch = 0, 0, 1
         self._skipped = 0
 
     def handle(self, event: Event) -> None:
         match event:
             case Started():
-                self._epochs = event.epochs
+                self._epochs, self._steps = event.epochs, event.steps
+                self._steps_per_epoch = max(1, -(-event.train_samples // event.batch_size))
                 self._progress = (Bar if self._output.isatty() else Lines)(self._output, event.steps)
                 self._say(_opening(event))
             case DataDescribed():
@@ -46,7 +49,10 @@ class Terminal:
             case Stepped():
                 self._progress.advance(event)
             case Validated():
-                self._say(f"epoch {event.epoch}/{self._epochs}  {_scores(event.metrics)}")
+                within = f"step {event.step:,}  " * bool(
+                    event.step % self._steps_per_epoch and event.step != self._steps
+                )
+                self._say(f"epoch {event.epoch}/{self._epochs}  {within}{_scores(event.metrics)}")
             case Resumed():
                 again = f"; {event.lost_steps:,} later steps will be repeated" if event.lost_steps else ""
                 self._say(f"resuming after step {event.step:,}{again}")
@@ -118,10 +124,17 @@ def closing_lines(summary: dict[str, Any]) -> str:
     parts = [f"{summary['steps']:,} steps in {summary['seconds']:.1f} s"]
     if summary["samples_per_second"]:
         parts.append(f"{summary['samples_per_second']:,.0f} samples/s")
-    parts += [f"{name} {summary[name]:.4f}" for name in ("val_loss", "val_accuracy") if summary.get(name) is not None]
+    scores = scores_in(summary, ("val_",))
+    parts += [
+        f"{name} {scores[name]:.4f}"
+        for name in dict.fromkeys([*_HEADLINE, summary.get("metric", "")])
+        if name in scores
+    ]
     if summary.get("kept_step", summary["steps"]) != summary["steps"]:
         parts[-1] += f" with the best weights, from step {summary['kept_step']:,}"
     if summary["skipped"]:
         parts.append(f"{summary['skipped']} skipped as unreadable")
     cost = f"{summary['cost']['text']}\n" if summary.get("cost") else ""
-    return f"{summary['status']}: {', '.join(parts)}\n{cost}the run is in {summary['out']}"
+    tested = "  ".join(f"{name} {value:.4f}" for name, value in scores_in(summary, ("test_",)).items())
+    test = f"test set, {summary['test_samples']:,} samples: {tested}\n" if tested else ""
+    return f"{test}{summary['status']}: {', '.join(parts)}\n{cost}the run is in {summary['out']}"

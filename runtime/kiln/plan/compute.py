@@ -5,6 +5,7 @@ from dataclasses import replace
 from kiln.plan.choice import Choice, given, impossible
 from kiln.plan.inputs import AMPERE, NO_GPU, PlanInputs, capability_of
 from kiln.plan.measurements import Variant
+from kiln.settings.optimizers import OPTIMIZERS
 
 CLEAR_GAIN = 1.05
 """A smaller difference between two trials is noise."""
@@ -127,7 +128,9 @@ def cudnn_autotune(inputs: PlanInputs) -> Choice[bool]:
 
 
 def fused_optimizer(inputs: PlanInputs) -> Choice[bool]:
-    asked = inputs.settings.fused_optimizer
+    asked, name = inputs.settings.fused_optimizer, inputs.settings.optimizer
+    if not OPTIMIZERS[name].has_fused_kernel:
+        return impossible(asked, f"{name} has no fused kernel")
     return Choice(True, "one kernel updates all weights") if asked is None else given(asked)
 
 

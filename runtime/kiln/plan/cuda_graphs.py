@@ -8,6 +8,7 @@ from kiln.plan.data_on_device import data_on_device
 from kiln.plan.inputs import NO_GPU, PlanInputs
 from kiln.plan.measurements import Variant
 from kiln.plan.micro_batch import gradient_checkpointing, spare_bytes, step_bytes
+from kiln.settings.optimizers import OPTIMIZERS
 
 
 def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
@@ -37,13 +38,15 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
 
 
 def _obstacle(inputs: PlanInputs) -> str | None:
+    optimizer = inputs.settings.optimizer
     obstacles = {
         "not supported yet with several ranks or --fsdp": inputs.machine.ranks > 1 or inputs.settings.shard,
         "not supported yet with fp16's gradient scaler": precision(inputs).value == "fp16",
         "not supported yet with gradient checkpointing": gradient_checkpointing(inputs).value,
+        f"they need a fused optimizer, and {optimizer} has none": not OPTIMIZERS[optimizer].has_fused_kernel,
         "they need the fused optimizer": not fused_optimizer(inputs).value,
     }
-    return next((reason for reason, applies in obstacles.items() if applies), None)
+    return next((reason for reason, applies in obstacles.items() if applies), inputs.workload.graph_obstacle)
 
 
 def graphed(inputs: PlanInputs, variant: Variant) -> Variant | None:

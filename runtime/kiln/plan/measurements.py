@@ -20,6 +20,8 @@ class Workload:
     """The size of the weights and the optimizer state."""
     is_capturable: bool = False
     """The task says that its step can be replayed."""
+    graph_obstacle: str | None = None
+    """Why it cannot be, whatever the task says."""
     compiled_layers: int = 0
     """The layers that torch.compile would work through, with a repeated block counted once."""
     has_narrow_strided_conv: bool = False

@@ -16,9 +16,11 @@ from kiln.report.series import NOTHING
 from kiln.settings.price import Price
 from kiln.settings.resolve import given_in
 from kiln.system.checks.finding import size
+from kiln.trainer.evaluation.baseline import baseline_warning
 
 COLORS = 10
-_MOST_HISTORY = 100
+_MOST_HISTORY, _MOST_CLASSES = 100, 30
+_PER_CLASS = {"precision", "recall", "f1", "samples"}
 _FROM_ZERO = ("Learning rate", "Throughput, samples/s", "Time waiting for data, %")
 
 
@@ -43,7 +45,10 @@ class Billed:
     def figures(self) -> dict[str, str]:
         job, summary = self.subject.job, self.subject.summary
         speed, peak = summary.get("samples_per_second"), summary.get("peak_memory_bytes")
-        found = {name.replace("_", " "): _score(name, value) for name, value in sorted(job.scores.items())} | {
+        found = {
+            name.replace("_", " "): _score(name, value)
+            for name, value in sorted(job.scores.items(), key=_validation_first)
+        } | {
             "steps": f"{job.progress:,}" + (f" of {job.length:,}" if job.length not in (None, job.progress) else ""),
             "samples/s": speed and (f"{speed:,.0f}" if speed >= 100 else format_number(float(speed))),
             "time": format_duration(sum(span.seconds for span in self.subject.spans)),
@@ -70,6 +75,8 @@ def about_one(run: Billed) -> dict[str, Any]:
         "start": next(iter(subject.of("start")[::-1]), None),
         "figures": run.figures(),
         "remarks": remarks,
+        "baseline": baseline_warning({name.removeprefix("val_"): value for name, value in subject.summary.items()}),
+        "per_class": _weakest_classes(subject.summary.get("val_per_class")),
         "data": next((record["rows"] for record in subject.of("data")[::-1]), {}),
         "curves": _curves([subject], marks=resumes),
         "has_resumed": bool(resumes),
@@ -128,8 +135,18 @@ def _curves(subjects: list[RunData], marks: list[float]) -> list[Chart]:
     return [chart for chart in charts if chart]
 
 
+def _validation_first(score: tuple[str, object]) -> tuple[bool, str]:
+    return score[0].startswith("test_"), score[0]
+
+
+def _weakest_classes(per_class: object) -> list[tuple[str, dict[str, float]]]:
+    rows = per_class.items() if isinstance(per_class, dict) else ()
+    scored = [(name, row) for name, row in rows if isinstance(row, dict) and row.keys() >= _PER_CLASS]
+    return sorted(scored, key=lambda each: each[1]["f1"])[:_MOST_CLASSES]
+
+
 def _score(name: str, value: float) -> str:
-    return f"{value:.2%}" if name == "val_accuracy" and 0 <= value <= 1 else format_number(value)
+    return f"{value:.2%}" if name in ("val_accuracy", "test_accuracy") and 0 <= value <= 1 else format_number(value)
 
 
 def _setting(value: object) -> str:

@@ -12,6 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
+from kiln.data.archives import ARCHIVE_SUFFIXES
 from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
@@ -33,10 +34,11 @@ def output_dir_of(settings: Settings) -> Path:
     if settings.task:
         return runs_folder(settings.task.stem)
     if isinstance(settings.data, Address):
-        name = Path(settings.data.name).stem if settings.data.lower().endswith(SUFFIXES) else settings.data.name
+        name, is_file = settings.data.name, settings.data.lower().endswith(SUFFIXES + ARCHIVE_SUFFIXES)
     else:
         data = Path(os.path.normpath(settings.data.absolute())) if settings.data else Path("digits")
-        name = data.stem if data.is_file() else data.name
+        name, is_file = data.name, data.is_file()
+    name = Path(name).stem.removesuffix(".tar") if is_file else name
     model = settings.model_name.rstrip("/")
     model = model if model.startswith("torchvision/") else model.rpartition("/")[2]
     return runs_folder(re.sub(r"[^\w.-]+", "-", f"{name}-{model}"))

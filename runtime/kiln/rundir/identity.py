@@ -11,7 +11,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings, flag_of
-from kiln.settings.declaration import DECLARATIONS, IMAGES, OPTIMIZATION, TEXT
+from kiln.settings.declaration import CLASSIFICATION, DECLARATIONS, IMAGES, OPTIMIZATION, TEXT
 from kiln.settings.spellings import usual_flag
 
 _LENGTH = ("epochs", "max_steps")
@@ -25,8 +25,15 @@ _BINDING = [
 _TRAINING_ONLY = {
     *map(flag_of, ("batch_size", "lr", "weight_decay", "warmup", "warmup_steps", "schedule", "clip", "patience")),
     *map(flag_of, ("keep", "deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
+    *map(flag_of, ("optimizer", "label_smoothing", "mixup", "cutmix", "freeze", "eval_every")),
 }
-_ADDED = {flag_of("warmup_steps"): None}
+_ADDED = {
+    flag_of(name): getattr(Settings(), name)
+    for name in (
+        *("warmup_steps", "optimizer", "label_smoothing", "class_weights", "ema", "freeze", "eval_every", "metric"),
+        *("mixup", "cutmix"),
+    )
+}
 """Settings that the first release lacked, with their defaults. A default is not stored, so that the identity of an
 earlier run, and its digest in a bucket, stay the same."""
 _SHOWN_AS = {flag_of(name): usual_flag(name) for name in _BINDING}
@@ -34,6 +41,7 @@ _SHOWN_AS = {flag_of(name): usual_flag(name) for name in _BINDING}
 
 def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict[str, Any]:
     given = {flag_of(name): value for name, value in asdict(settings).items() if name in _BINDING}
+    given["--objective"] = settings.objective or CLASSIFICATION
     given = {flag: value for flag, value in given.items() if (flag, value) not in _ADDED.items()}
     return json.loads(to_json_text({"steps": steps, "facts": given | data}))
 

@@ -66,6 +66,7 @@ def open_folder(
         else:
             _require_position(store, earlier, identity)
             _require_class_numbers(earlier, identity)
+            _require_optimizer(earlier, identity)
             if changes and (newest := next(store.whole(store.names(), decision.events.append), None)):
                 require_compatible(store.read(newest))
             decision = _resume(folder, store, decision.events, keeps_scores=has_same_scoring(earlier, identity))
@@ -90,6 +91,13 @@ def _require_position(store: CheckpointStore, earlier: dict[str, Any], now: dict
     if step > now["steps"] or earlier.get("facts", {}).get("--batch-size", size) != size:
         cause = f"cannot resume from step {step:,} in a run of {now['steps']:,} steps with batch size {size}."
         raise InputError(cause, "keep its --batch-size and at least as many steps, or start over with --fresh.")
+
+
+def _require_optimizer(earlier: dict[str, Any], now: dict[str, Any]) -> None:
+    before, after = (identity.get("facts", {}).get("--optimizer", "adamw") for identity in (earlier, now))
+    if earlier and before != after:
+        cause = f"the checkpoint holds the state of {before}, which {after} cannot use."
+        raise InputError(cause, f"keep --optimizer {before}, or start over with --fresh.")
 
 
 def _require_class_numbers(earlier: dict[str, Any], now: dict[str, Any]) -> None:

@@ -1,6 +1,9 @@
-"""Addresses in object storage."""
+"""Addresses in object storage and on the Hugging Face hub."""
 
 import re
+from urllib.parse import unquote
+
+_ON_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/\w+/\w+|[\w.%-]+))?(?:/([^?\x00-\x1f]+))?", re.ASCII)
 
 
 class Address(str):
@@ -25,3 +28,21 @@ class Address(str):
     @property
     def name(self) -> str:
         return self.rpartition("/")[2]
+
+
+class HubAddress(Address):
+    """hf://datasets/OWNER/NAME[@REVISION][/PATH], as pandas and Datasets write it."""
+
+    @classmethod
+    def parse(cls, text: str) -> "HubAddress":
+        found = _ON_HUB.fullmatch(text.rstrip("/"))
+        if not found or {"", ".", ".."} & set(found[0].split("/")[2:]):
+            raise ValueError(text)
+        return cls(found[0])
+
+    @property
+    def parts(self) -> tuple[str, str, str]:
+        """The repository, the revision, and the path within it."""
+        found = _ON_HUB.fullmatch(self)
+        assert found
+        return found[1], unquote(found[2] or "main"), found[3] or ""

@@ -29,8 +29,9 @@ from kiln.settings.value_types import (
 )
 
 DEFAULT_IMAGE_MODEL = "resnet18"
-DEFAULT_TEXT_MODELS = {"classification": "distilbert/distilbert-base-uncased", "causal-lm": "distilbert/distilgpt2"}
+DEFAULT_TEXT_MODEL, DEFAULT_LANGUAGE_MODEL = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
 SMALL_MODEL = "small-cnn"
+CLASSIFICATION, REGRESSION, MULTI_LABEL, CAUSAL_LM = "classification", "regression", "multi-label", "causal-lm"
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ _PERFORMANCE = "Performance (chosen for this machine unless given)"
 _COUNT = or_auto(integer(1))
 _FRACTION = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
 _UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+_BELOW_ONE = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
 _NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
 _NAME = matching("NAME", "a name", r".+")
 
@@ -65,27 +67,39 @@ class Settings:
     data: Path | Address | None = _setting(
         DATA,
         PLACE,
-        "Training dataset, local or at s3://…: one folder of images per class, a table, or text files. "
-        "Default: scikit-learn's digits.",
+        "Training dataset: one folder of images per class, a table, text files, or a zip or tar of these. "
+        "Local, or at s3://… or hf://datasets/…. Default: scikit-learn's digits.",
     )
     val: Path | Address | None = _setting(DATA, PLACE, "Validation dataset. Default: 10% of --data is held out.")
+    test: Path | Address | None = _setting(
+        DATA, PLACE, "Test dataset, scored once after training. Default: a test split beside --data."
+    )
+    images: Path | Address | None = _setting(
+        DATA, PLACE, "Folder or archive with the images that a table names, by file name or by id."
+    )
     task: Path | None = _setting(DATA, PATH, "Python file that defines your own kiln.Task, in place of --data.")
     model: str | None = _setting(
         DATA,
         matching("NAME", "a model's name, such as resnet18", r".+"),
-        f"A timm or Transformers model, torchvision/NAME, {SMALL_MODEL}, or a local folder. "
+        f"A timm or Transformers model, torchvision/NAME, {SMALL_MODEL}, a local folder, or an earlier run. "
         "Default: ResNet-18 for images, DistilBERT for text, DistilGPT2 for causal-lm.",
     )
     pretrained: bool = _setting(DATA, BOOLEAN, "Start from pretrained weights, rather than from scratch.", True)
-    objective: str = _setting(
-        DATA, one_of("classification", "causal-lm"), "Training objective for a text dataset.", "classification"
+    objective: str | None = _setting(
+        DATA,
+        or_auto(one_of(CLASSIFICATION, REGRESSION, MULTI_LABEL, CAUSAL_LM)),
+        "Training objective. Default: inferred from the labels.",
     )
     max_skipped: float = _setting(
         DATA, _UP_TO_ONE, "Largest fraction of unreadable samples to skip before the run fails.", 0.01
     )
 
     text_column: str | None = _setting(TABLES, _NAME, "Column that holds the text: a name, or a number from 1.")
-    label_column: str | None = _setting(TABLES, _NAME, "Column that holds the label: a name, or a number from 1.")
+    pair_column: str | None = _setting(TABLES, _NAME, "Column that holds the second text of a pair.")
+    image_column: str | None = _setting(TABLES, _NAME, "Column that holds the image, its file name or its id.")
+    label_column: str | None = _setting(
+        TABLES, _NAME, "Column that holds the label. For multi-label, several columns of 0 and 1: toxic,insult."
+    )
     header: bool | None = _setting(TABLES, SWITCH, "Whether the first row holds the column names.")
     sheet: str | None = _setting(TABLES, _NAME, "Sheet to read from an Excel workbook.")
     encoding: str | None = _setting(TABLES, _NAME, "Text encoding of the file, such as gb18030. Default: detected.")
@@ -107,6 +121,8 @@ class Settings:
     erase: float | None = _setting(
         IMAGES, or_auto(_UP_TO_ONE), "Probability of random erasing. Default: 0.1 with --augment crop."
     )
+    mixup: float = _setting(IMAGES, _NOT_NEGATIVE, "Mixup's alpha, such as 0.2.", 0.0)
+    cutmix: float = _setting(IMAGES, _NOT_NEGATIVE, "CutMix's alpha, such as 1. With both, each image gets one.", 0.0)
     downscale: bool = _setting(IMAGES, BOOLEAN, "Downscale large photos before the random crop, for speed.", True)
 
     max_length: int | None = _setting(
@@ -133,13 +149,22 @@ class Settings:
         _COUNT,
         "Global batch size: samples per optimizer step, over all GPUs. Default: by the dataset.",
     )
+    optimizer: str = _setting(
+        OPTIMIZATION,
+        one_of("adamw", "adam", "sgd", "rmsprop", "adafactor", "lamb", "lion"),
+        "Optimizer. SGD has Nesterov momentum of 0.9.",
+        "adamw",
+    )
     lr: float | None = _setting(
         OPTIMIZATION,
         or_auto(number("a number above 0, such as 0.001", lambda value: value > 0)),
-        "Peak learning rate of AdamW. Default: by the model.",
+        "Peak learning rate. Default: by the model and the optimizer.",
     )
     weight_decay: float = _setting(
-        OPTIMIZATION, _NOT_NEGATIVE, "Weight decay of AdamW; not applied to biases and norms.", 0.05
+        OPTIMIZATION,
+        _NOT_NEGATIVE,
+        "Weight decay; not applied to biases and norms. Each optimizer has its own default.",
+        0.05,
     )
     warmup: float = _setting(
         OPTIMIZATION,
@@ -159,6 +184,31 @@ class Settings:
         OPTIMIZATION,
         or_auto(_NOT_NEGATIVE),
         "Gradient clipping: the maximum norm, or 0 for none. Default: 1 for text, else 0.",
+    )
+    label_smoothing: float = _setting(OPTIMIZATION, _BELOW_ONE, "Label smoothing of the training loss.", 0.0)
+    class_weights: str | None = _setting(
+        OPTIMIZATION, or_off(one_of("balanced")), "Weight the training loss by the inverse frequency of each class."
+    )
+    ema: float = _setting(
+        OPTIMIZATION,
+        _BELOW_ONE,
+        "Decay of an exponential moving average of the weights, such as 0.999. It is what is validated and saved.",
+        0.0,
+    )
+    freeze: str | None = _setting(
+        OPTIMIZATION,
+        or_off(matching("NAMES", "backbone, or names of modules, such as conv1,layer1", r".*[^\s,].*")),
+        "Freeze the backbone (all but the head), or the modules with these names, such as conv1,layer1.",
+    )
+    eval_every: int | str | None = _setting(
+        OPTIMIZATION,
+        or_auto(INTERVAL),
+        "Validation interval: a number of steps, or a time such as 10m. Default: each epoch.",
+    )
+    metric: str | None = _setting(
+        OPTIMIZATION,
+        or_auto(matching("NAME", "a metric, such as f1, or min:NAME or max:NAME", r"((min|max):)?[^\s:]+")),
+        "Validation metric that selects the best weights, such as f1. Default: by the objective.",
     )
     patience: int | None = _setting(
         OPTIMIZATION, integer(1), "Early stopping: end after N validations in a row with no improvement."
@@ -253,7 +303,7 @@ class Settings:
     tf32: bool | None = _setting(_PERFORMANCE, SWITCH, "Use TF32 tensor cores for fp32 matmuls and convolutions.")
     cudnn_autotune: bool | None = _setting(_PERFORMANCE, SWITCH, "Set torch.backends.cudnn.benchmark.")
     channels_last: bool | None = _setting(_PERFORMANCE, SWITCH, "Use the channels-last (NHWC) memory format.")
-    fused_optimizer: bool | None = _setting(_PERFORMANCE, SWITCH, "Use the fused AdamW kernel.")
+    fused_optimizer: bool | None = _setting(_PERFORMANCE, SWITCH, "Use the optimizer's fused kernel.")
     compile: bool | None = _setting(_PERFORMANCE, SWITCH, "Use torch.compile. A failure falls back to eager mode.")
     compile_mode: str | None = _setting(
         _PERFORMANCE,

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,18 @@ from kiln.settings.applicability import applicable_to
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
 from kiln.settings.equivalents import equivalent_of
+from kiln.settings.optimizers import OPTIMIZERS
 from kiln.settings.spellings import KEYS, NEGATIONS, listed_names, normalized, usual_flag, usual_name
 from kiln.settings.value_types import BOOLEAN
 from kiln.system.machine.allocator import ALLOCATOR_VARIABLES
 
 
 def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], config: Path | None = None) -> Settings:
-    settings = Settings(**values_given(flags, environ, config))
-    if settings.val and not settings.data:
-        raise InputError("--val is given without --data.", "add --data FOLDER, or drop --val to train on digits.")
+    values = values_given(flags, environ, config)
+    settings = replace(_defaults_for(values), **values)
+    for flag in ("--val", "--test", "--images"):
+        if getattr(settings, flag[2:]) and not settings.data:
+            raise InputError(f"{flag} is given without --data.", f"add --data PATH, or drop {flag}.")
     if settings.sync and isinstance(settings.data, Address) and f"{settings.sync}/".startswith(f"{settings.data}/"):
         raise InputError("--sync lies within --data, and would become part of it.", "give --sync another address.")
     return applicable_to("own", settings) if settings.task else settings
@@ -49,7 +53,7 @@ def as_variables(flags: Mapping[str, str], environ: Mapping[str, str]) -> dict[s
 
 def given_in(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are not at their defaults."""
-    defaults = Settings()
+    defaults = _defaults_for(values)
     return {name: value for name, value in values.items() if name in DECLARATIONS and value != getattr(defaults, name)}
 
 
@@ -61,6 +65,12 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
         else:
             words += [usual_flag(name), ("on" if value else "off") if isinstance(value, bool) else str(value)]
     return words
+
+
+def _defaults_for(values: Mapping[str, Any]) -> Settings:
+    return Settings(
+        weight_decay=OPTIMIZERS.get(values.get("optimizer", ""), OPTIMIZERS[Settings.optimizer]).weight_decay
+    )
 
 
 def _require_known(key: str, source: str) -> None:

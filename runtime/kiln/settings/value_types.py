@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kiln.settings.address import Address
+from kiln.settings.address import Address, HubAddress
 from kiln.settings.price import parse_price
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
@@ -85,6 +85,8 @@ def _parse_path(text: str) -> Path:
 
 
 def _parse_place(text: str) -> Path | Address:
+    if text.startswith("hf://"):
+        return HubAddress.parse(text)
     return Address.parse(text) if re.match(r"[A-Za-z][\w+]+://", text) else _parse_path(text)
 
 
@@ -150,6 +152,6 @@ PATH = ValueType("PATH", "a path", _parse_path)
 _BUCKET = (
     "s3://BUCKET/PATH (for OSS too, with AWS_ENDPOINT_URL; keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"
 )
-PLACE = ValueType("PATH", f"a path, or {_BUCKET}", _parse_place)
+PLACE = ValueType("PATH", f"a path, hf://datasets/OWNER/NAME, or {_BUCKET}", _parse_place)
 ADDRESS = ValueType("s3://…", _BUCKET, Address.parse)
 COMMAND = ValueType("COMMAND", "a shell command", _parse_command, is_secret=True)

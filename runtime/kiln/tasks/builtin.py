@@ -8,7 +8,7 @@ from kiln.settings.applicability import applicable_to
 from kiln.tasks.custom import load_task
 from kiln.tasks.task import Task
 from kiln.tasks.text.build import text_task
-from kiln.tasks.vision.build import digits_task, folder_task
+from kiln.tasks.vision.build import digits_task, image_task
 
 
 def open_task(settings: Settings, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
@@ -17,6 +17,6 @@ def open_task(settings: Settings, resumed: dict[str, Any] | None = None) -> tupl
         return load_task(settings.task), settings
     if not settings.data:
         return digits_task(applicable_to("images", settings))
-    found = data_of(settings)
+    found = data_of(settings, resumed)
     settings = applicable_to(found.kind, settings)
-    return folder_task(settings, found, resumed) if found.kind == "images" else text_task(settings, found)
+    return (text_task if found.kind == "text" else image_task)(settings, found, resumed)

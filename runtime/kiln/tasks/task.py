@@ -1,6 +1,7 @@
 """The interface between what is trained and the trainer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -10,12 +11,17 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from kiln.data.loading.batch import BatchSource, collate
+from kiln.data.loading.collated import CollatedSource
+from kiln.data.loading.datasets import as_fields, as_source
+from kiln.data.loading.source import Sample, Source
 from kiln.data.splits import DataSplits
 from kiln.errors import InputError
 from kiln.tasks.blocks import enable_gradient_checkpointing
+from kiln.tasks.optimizers import make_optimizer
 
 Tensors = dict[str, Tensor]
-"""A batch: each field of the samples, stacked and on the device."""
+"""A batch: each field of the samples, stacked and on the device. With `collate`, fields may be lists and dicts too."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,16 +59,20 @@ class Task(ABC):
 
     train_set: Any
     """The training dataset: a map-style dataset, or a `kiln.tasks.Source`. A sample is a dict of tensors or numbers,
-    or a pair, which becomes the fields `input` and `target`."""
+    or a pair, which becomes the fields `input` and `target`. With `collate`, it can be anything."""
     val_set: Any = None
     """The validation dataset, in the same form."""
+    test_set: Any = None
+    """The test dataset, which is scored once, with the weights that are saved."""
     defaults: Defaults = Defaults()
     """The hyperparameters that apply where the user gives none."""
     recipe: Defaults = defaults
     """Older name of `defaults`."""
     goal: tuple[Literal["max", "min"], str] | None = None
     """The metric that selects the best weights, such as `("min", "error")`. By default it is the accuracy if there is
-    one, and otherwise the loss."""
+    one, and otherwise the loss. `--metric` overrides it."""
+    sanity_val_steps: int = 2
+    """Validation batches that are evaluated before training, so that a mistake in the evaluation shows at once."""
     selection: DataSplits | None = None
     """The indexed splits of a built-in task. With them, data problems are reported and changed data is detected."""
     skips_parameters: bool = True
@@ -80,6 +90,14 @@ class Task(ABC):
     @abstractmethod
     def build_model(self) -> nn.Module:
         """Returns the model, on the CPU. The random seed is already set."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Makes a batch of the dataset's samples, in the data loader's workers. The default stacks them.
+
+        It returns a dict, or a pair. Each tensor or list in it has one entry per sample, so that the trainer can split
+        it for gradient accumulation. Transformers' data collators fit.
+        """
+        return collate([Sample(as_fields(sample)) for sample in samples]).tensors
 
     def prepare(self, batch: Tensors) -> Tensors:
         """Preprocesses a batch on the device, outside autocast: normalization, for example."""
@@ -100,20 +118,54 @@ class Task(ABC):
     def loss(self, outputs: Any, batch: Tensors) -> Tensor:
         """Returns the loss per sample, as with `reduction="none"`. The trainer weights and averages it.
 
-        The first dimension is the batch, and any others are averaged.
+        The first dimension is the batch, and any others are averaged. With `loss_weights`, it may instead return a
+        scalar, such as `outputs.loss`.
         """
+
+    def loss_weights(self, batch: Tensors) -> Tensor | float:
+        """Returns each sample's weight in the loss, for a batch on the CPU: what a scalar loss is a mean over.
+
+        That is 1 for a mean over samples, and `(batch["labels"] != -100).sum(1)` for a mean over tokens. With it,
+        gradient accumulation and several GPUs give the mean over the whole batch.
+        """
+        return 1
+
+    def eval_step(self, model: nn.Module, batch: Tensors) -> tuple[Tensor | None, Any]:
+        """Returns the loss and the outputs of a validation batch. The default calls `forward` and `loss`.
+
+        Override it to generate, for example. The loss may be None, if `goal` names a metric.
+        """
+        outputs = self.forward(model, batch)
+        return self.loss(outputs, batch), outputs
 
     def metrics(self, outputs: Any, batch: Tensors) -> Tensors:
         """Returns validation metrics by name, with one value per sample. Each mean is reported as `val_NAME`."""
         return {}
+
+    def build_metrics(self) -> Mapping[str, Any]:
+        """Returns metrics over the whole validation set by name: `torchmetrics` objects, or functions.
+
+        An object is updated with `metric_inputs`, and merged across ranks. A function is called once, with those of all
+        samples as numpy arrays or lists. A metric that gives a dict reports each of its keys.
+        """
+        return {}
+
+    def metric_inputs(self, outputs: Any, batch: Tensors) -> tuple[Any, ...]:
+        """Returns a batch's arguments for the metrics of `build_metrics`. The batch has no padding samples.
+
+        The default is the outputs or their `logits`, and the field `labels`, `label`, `target` or `y`.
+        """
+        if (labels := _labels_of(batch)) is None:
+            cause = f"the samples have the fields {', '.join(batch)}, and none is called labels or target."
+            raise InputError(cause, "give the task a method metric_inputs(self, outputs, batch).")
+        return getattr(outputs, "logits", outputs), labels
 
     def class_scores(self, outputs: Any, batch: Tensors) -> tuple[Tensor, Tensor] | None:
         """Returns the logits and labels for the report's confusion matrix, if `metrics` has an `accuracy`.
 
         The default takes the outputs, and the field `labels`, `label`, `target` or `y`.
         """
-        logits = getattr(outputs, "logits", outputs)
-        labels = next((batch[name] for name in ("labels", "label", "target", "y") if name in batch), None)
+        logits, labels = getattr(outputs, "logits", outputs), _labels_of(batch)
         if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
             return None
         fits = isinstance(labels, Tensor) and labels.shape == logits.shape[:1] and not labels.is_floating_point()
@@ -130,13 +182,16 @@ class Task(ABC):
 
         The learning-rate schedule scales the rate of each parameter group.
         """
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": weight_decay},
-            {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
-        ]
-        # fused=False would also turn off the foreach kernels; None keeps them.
-        return torch.optim.AdamW([group for group in groups if group["params"]], lr=lr, fused=fused or None)
+        return make_optimizer("adamw", model, lr=lr, weight_decay=weight_decay, fused=fused)
+
+    def build_scheduler(
+        self, optimizer: torch.optim.Optimizer, steps: int
+    ) -> torch.optim.lr_scheduler.LRScheduler | None:
+        """Returns a learning-rate scheduler for a run of `steps` optimizer steps, in place of `--schedule`.
+
+        It is stepped after every optimizer step; `ReduceLROnPlateau` after every validation, with the goal's metric.
+        """
+        return None
 
     def checkpoint_gradients(self, model: nn.Module) -> None:
         """Turns on gradient checkpointing, which recomputes activations in the backward pass to save memory.
@@ -146,7 +201,16 @@ class Task(ABC):
         enable_gradient_checkpointing(model)
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
-        """Writes the final model into an empty folder. Its files are then moved into the run folder."""
+        """Writes the final model into an empty folder. Its files are then moved into the run folder.
+
+        The default writes `model.safetensors`, and calls `save_pretrained` for a model that has it.
+        """
+        if save_pretrained := getattr(model, "save_pretrained", None):
+            save_pretrained(folder)
+        if (folder / "model.safetensors").exists():
+            with safetensors.safe_open(folder / "model.safetensors", "pt") as saved:
+                if set(saved.keys()) == set(model.state_dict()):  # or `load_state_dict` would miss tied weights
+                    return
         # Copies, because safetensors refuses tied weights.
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
@@ -181,3 +245,20 @@ def defaults_of(task: Task) -> Defaults:
     """A task that sets `recipe` may have an unrelated attribute called `defaults`."""
     is_set = isinstance(task.defaults, Defaults) and task.defaults is not Task.defaults
     return task.defaults if is_set else task.recipe
+
+
+def overrides(task: Task, method: str) -> bool:
+    own = getattr(task, method)
+    return getattr(own, "__func__", own) is not getattr(Task, method)
+
+
+def source_of(task: Task, dataset: Any) -> Source | BatchSource:
+    """One of the task's datasets, as the loader reads it."""
+    source = as_source(dataset)
+    if overrides(task, "collate") or overrides(task, "loss_weights"):
+        return CollatedSource(dataset, task.collate, task.loss_weights)
+    return source
+
+
+def _labels_of(batch: Tensors) -> Any:
+    return next((batch[name] for name in ("labels", "label", "target", "y") if name in batch), None)

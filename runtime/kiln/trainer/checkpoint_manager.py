@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kiln.checkpoints import state
 from kiln.checkpoints.serialization import pack, unpack
-from kiln.checkpoints.store import Checkpoint
+from kiln.checkpoints.store import EMA, Checkpoint
 from kiln.checkpoints.writer import CheckpointWriter
 from kiln.trainer.engine import Engine
 from kiln.trainer.failures import diverged, masks_of, not_finite_in
@@ -27,7 +27,7 @@ class CheckpointManager:
         self._frozen = not engine.task.rebuilds_frozen
         self._masks = masks_of(engine.model)
         self._taken = (log.state.steps, log.state.validated_step)
-        self.size = state.checkpoint_bytes(engine.model, frozen=self._frozen)
+        self.size = state.checkpoint_bytes(engine.model, frozen=self._frozen) + (engine.ema.bytes if engine.ema else 0)
 
     def require_healthy(self) -> None:
         """Waits for the device. Raises if training has diverged, so that such a state is never saved."""
@@ -49,6 +49,7 @@ class CheckpointManager:
         self._taken = (train_state.steps, train_state.validated_step)
         engine.strategy.run_on_rank_zero(self.writer.wait)  # a slow disk must not look like a hung peer
         if engine.strategy.is_global_zero or engine.strategy.sharded:
+            averaged = {EMA: engine.ema.state_dict()} if engine.ema else {}
             weights, optimizer = self._state()
         if engine.strategy.is_global_zero:
             tensors: dict[str, Tensor] = {}
@@ -57,9 +58,10 @@ class CheckpointManager:
                 "optimizer": pack(optimizer, tensors),
                 "scaler": engine.scaler.state_dict(),
                 "load": asdict(engine.micro_batch),
+                **({"scheduler": pack(engine.scheduler.state_dict(), {})} if engine.scheduler else {}),
                 **self._notes(),
             }
-            files = {"model": weights, "optimizer": tensors}
+            files = {"model": weights, "optimizer": tensors, **averaged}
             self.writer.begin(Checkpoint(step=train_state.steps, tensors=files, state=document, score=score))
         if engine.strategy.world_size > 1:
             engine.strategy.all_gather(None, patient=True)
@@ -74,8 +76,10 @@ class CheckpointManager:
     def restore(self, snapshot: Checkpoint, *, with_new_settings: bool) -> None:
         engine, weights = self._engine, snapshot.tensors["model"]
         optimizer = unpack(snapshot.state["optimizer"], snapshot.tensors["optimizer"])
-        if with_new_settings:
+        if with_new_settings or (engine.scheduler and not engine.scheduler.follows_metric):
             optimizer["groups"] = [{} for _ in optimizer["groups"]]
+        if engine.scheduler:
+            engine.scheduler.restore(unpack(snapshot.state.get("scheduler"), {}), snapshot.step)
         if engine.strategy.sharded:
             from kiln.checkpoints import sharded
 
@@ -85,9 +89,20 @@ class CheckpointManager:
             state.load_optimizer(engine.optimizer, engine.model, optimizer)
         if snapshot.state["scaler"]:
             engine.scaler.load_state_dict(snapshot.state["scaler"])
+        if engine.ema:
+            engine.ema.restore(snapshot.tensors.get(EMA, {}), snapshot.step)
 
     def weights(self) -> dict[str, Tensor]:
         return self._state()[0]
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        if self._engine.strategy.sharded:
+            from kiln.checkpoints import sharded
+
+            state.reshard(self._engine.model)
+            sharded.scatter_weights(self._engine.model, weights)
+        else:
+            state.load_weights(self._engine.model, weights)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         model, optimizer = self._engine.model, self._engine.optimizer

@@ -25,6 +25,7 @@ class _RankStatus(NamedTuple):
     signal: float
     out_of_time: float
     should_checkpoint: float
+    seconds_since_validation: float
 
 
 class StepCoordinator:
@@ -41,12 +42,17 @@ class StepCoordinator:
         """`seconds_to_upload` takes a checkpoint's size, and gives 0 until one has been sent."""
         self.should_checkpoint = False
         """Whether to save a checkpoint after the next step."""
+        self.seconds_since_validation = 0.0
+        """Of training, by rank 0's clock."""
+        self.saves_to_stop = True
+        """False once the model holds the kept weights, which are not those of the last step."""
         self._strategy, self._log, self._checkpointer, self._stop = engine.strategy, log, checkpointer, stop
         self._max_skipped, self._seconds_to_upload = max_skipped, seconds_to_upload
         self._first_step = log.state.steps + 1
         task = engine.task
         self._skipped_before = task.selection.skipped if task.selection else 0
-        self._samples = len(task.train_set) + (0 if task.val_set is None else len(task.val_set)) + self._skipped_before
+        datasets = (task.train_set, task.val_set, task.test_set)
+        self._samples = sum(len(each) for each in datasets if each is not None) + self._skipped_before
 
     def before_step(self, batch: Batch) -> Batch:
         """The batch with the totals of all ranks. If the run is to stop, it saves and raises."""
@@ -57,11 +63,12 @@ class StepCoordinator:
         if highest.diverged:
             self._checkpointer.require_healthy()
         if highest.signal or highest.out_of_time:
-            self._checkpointer.save_to_stop()
+            self._save_to_stop()
             raise Stopped(int(highest.signal)) if highest.signal else Paused()
         if highest.unreadable:
             self._note_unreadable(batch)
         self.should_checkpoint = bool(statuses[0].should_checkpoint)
+        self.seconds_since_validation = statuses[0].seconds_since_validation
         weight, samples = sum(status.weight for status in statuses), sum(status.samples for status in statuses)
         return replace(batch, total_weight=weight, samples=int(samples))
 
@@ -81,6 +88,7 @@ class StepCoordinator:
             and bool(log.step_seconds)
             and self._stop.is_within(needed + (upload or 0)),
             should_checkpoint=measures_upload or self._checkpointer.writer.is_due(log.state.steps + 1),
+            seconds_since_validation=log.state.train_seconds - log.state.validated_seconds,
         )
 
     def _note_unreadable(self, batch: Batch) -> None:
@@ -91,5 +99,9 @@ class StepCoordinator:
         try:
             require_few_skipped(skipped, self._samples, self._max_skipped, example)
         except InputError:
-            self._checkpointer.save_to_stop()
+            self._save_to_stop()
             raise
+
+    def _save_to_stop(self) -> None:
+        if self.saves_to_stop:
+            self._checkpointer.save_to_stop()

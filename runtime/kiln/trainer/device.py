@@ -103,8 +103,7 @@ class Device:
             uploaded = batch.map(lambda tensor: tensor.to(self.target, non_blocking=True))
         if self._copies:
             torch.cuda.current_stream().wait_stream(self._copies)
-            for tensor in (*uploaded.tensors.values(), uploaded.weights):
-                tensor.record_stream(torch.cuda.current_stream())
+            uploaded.map(_used_on_this_stream)
         return uploaded
 
     def download(self, scalar: Tensor) -> "AsyncScalar":
@@ -123,6 +122,11 @@ class Device:
         if self.target.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.target)
+
+
+def _used_on_this_stream(tensor: Tensor) -> Tensor:
+    tensor.record_stream(torch.cuda.current_stream())
+    return tensor
 
 
 class AsyncScalar:

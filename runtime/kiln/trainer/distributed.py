@@ -110,7 +110,7 @@ class DistributedStrategy(Strategy):
 
     def _shard(self, model: nn.Module, device: Device) -> nn.Module:
         from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 
         mesh = DeviceMesh.from_group(self._compute_group, device.target.type)
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
@@ -118,6 +118,8 @@ class DistributedStrategy(Strategy):
             if all(uses[id(weight)] == 1 for weight in block.parameters()):  # tied weights stay with the root
                 fully_shard(block, mesh=mesh)
         fully_shard(model, mesh=mesh)
+        if hasattr(model, "generate"):  # for a task's eval_step
+            register_fsdp_forward_method(model, "generate")
         return model
 
 

@@ -1,5 +1,6 @@
 """A dry run: a few steps that exercise every part of a run, and an estimate of the full run's time."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,9 @@ _VALIDATION_BATCHES = 4
 
 def shortened(schedule: TrainSchedule, val_samples: int, steps: int | None) -> TrainSchedule:
     stride = max(1, -(-val_samples // (schedule.sampler.batch_size * _VALIDATION_BATCHES)))
-    return replace(schedule, steps=min(steps or _STEPS, schedule.steps), val_stride=stride, patience=None)
+    return replace(
+        schedule, steps=min(steps or _STEPS, schedule.steps), is_dry_run=True, val_stride=stride, patience=None
+    )
 
 
 def estimates(
@@ -34,8 +37,9 @@ def estimates(
         per_step *= lengths.mean() / np.mean([lengths[schedule.sampler.batch_indexes(step).indexes] for step in timed])
     batches = -(-val_samples // schedule.sampler.batch_size)
     per_validation = log.validation_seconds * batches / max(1, len(range(0, batches, short.val_stride)))
+    validations = max(schedule.validations, math.ceil(schedule.steps * per_step / schedule.eval_seconds))
     return {
         "samples_per_second": round(schedule.sampler.batch_size / per_step, 2),
-        "estimated_seconds": round(set_up + schedule.steps * per_step + schedule.epochs * per_validation, 1),
+        "estimated_seconds": round(set_up + schedule.steps * per_step + validations * per_validation, 1),
         **of_whole_run,
     }

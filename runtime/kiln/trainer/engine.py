@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -9,27 +10,42 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kiln.data.loading.batch import Batch
+from kiln.data.loading.batch import Batch, MicroBatch, map_tensors
 from kiln.data.loading.source import lengths_of
 from kiln.data.vision.dataset import stores_of
-from kiln.errors import MemoryRanOut
+from kiln.errors import InputError, MemoryRanOut
 from kiln.plan import MicroBatchConfig, Variant
 from kiln.tasks import Task, Tensors
-from kiln.trainer.confusion_matrix import predictions_of
+from kiln.tasks.optimizers import make_optimizer
+from kiln.tasks.task import overrides
 from kiln.trainer.cuda_graph_step import CudaGraphStep
 from kiln.trainer.device import Device
+from kiln.trainer.ema import WeightAverage
+from kiln.trainer.evaluation.confusion_matrix import predictions_of
 from kiln.trainer.failures import is_out_of_memory
 from kiln.trainer.gradient_accumulation import accumulate, weighted_sum
 from kiln.trainer.strategy import Strategy
+from kiln.trainer.task_scheduler import TaskScheduler
 from kiln.trainer.torch_compile import CompiledParts
 
 Result = TypeVar("Result")
 
 
+@dataclass
+class EvalOutputs:
+    """Of one batch's real samples. All is on the device, and nothing has waited for it."""
+
+    sums: Tensors = field(default_factory=dict)
+    """The weighted sums of the loss and of each per-sample metric."""
+    metric_inputs: list[tuple[Any, ...]] = field(default_factory=list)
+    predictions: list[Tensor] = field(default_factory=list)
+    """For a classifier's confusion matrix."""
+
+
 class Engine:
     micro_batch: MicroBatchConfig
-    predictions: list[Tensor]
-    """For the last evaluated batch, if the task is a classifier."""
+    scheduler: TaskScheduler | None = None
+    ema: WeightAverage | None = None
 
     def __init__(
         self,
@@ -41,6 +57,7 @@ class Engine:
         lr: float,
         weight_decay: float = 0,
         clip: float = 0,
+        optimizer: str = "adamw",
         load: MicroBatchConfig | None = None,
         strategy: Strategy | None = None,
     ) -> None:
@@ -53,11 +70,13 @@ class Engine:
         self.on_out_of_memory: Callable[[Exception], None] = lambda error: None
         self.has_freed_images = False
         self._is_updating = False
+        self._loss_may_be_mean = overrides(task, "loss_weights")
         self._use_micro_batch(load or device.plan.load)
         self._wrapped = self.strategy.setup_model(model, device, variant, skips_parameters=task.skips_parameters)
         self._compiled = self._compile()
         fused = device.plan.fused_optimizer.value
-        self.optimizer = task.build_optimizer(model, lr=lr, weight_decay=weight_decay, fused=fused)
+        build = task.build_optimizer if optimizer == "adamw" else partial(make_optimizer, optimizer)
+        self.optimizer = build(model, lr=lr, weight_decay=weight_decay, fused=fused)
         self.scaler = device.scaler(variant)
         # A task's own optimizer may give its parameter groups different learning rates.
         self._lr_scales = [group["lr"] / lr for group in self.optimizer.param_groups]
@@ -67,18 +86,25 @@ class Engine:
     def step(self, batch: Batch, lr: float) -> Tensor:
         """Updates the weights, and returns the mean loss without waiting for the device.
 
-        The batch's total weight is that of all ranks.
+        The batch's total weight is that of all ranks. A task's own scheduler overrides `lr`.
         """
-        if not batch.total_weight:
-            return torch.zeros((), device=self.device.target)
-        rates = [lr * scale for scale in self._lr_scales]
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
-        return self.strategy.all_reduce_mean(self._retrying_on_oom(partial(self._step, rates), batch))
+        if not self.scheduler:
+            for group, scale in zip(self.optimizer.param_groups, self._lr_scales, strict=True):
+                group["lr"] = lr * scale
+        if batch.total_weight:
+            loss = self.strategy.all_reduce_mean(self._retrying_on_oom(self._step, batch))
+        else:
+            loss = torch.zeros((), device=self.device.target)
+        if self.scheduler:
+            self.scheduler.step()
+        if self.ema:
+            self.ema.update()
+        return loss
 
-    def _step(self, rates: list[float], batch: Batch) -> Tensor:
-        if self.graph_step:
-            return self.graph_step(self.device.upload(batch), rates)
+    def _step(self, batch: Batch) -> Tensor:
+        drops_padding = self._loss_may_be_mean and batch.is_real is not None  # which no graph could replay
+        if self.graph_step and not drops_padding:
+            return self.graph_step(self.device.upload(batch), [group["lr"] for group in self.optimizer.param_groups])
         loss = self.forward_backward(batch)
         self.optimizer_step()
         return loss
@@ -93,8 +119,8 @@ class Engine:
         """One micro-batch after another. `batch` is on the device."""
         self._is_updating = False
         return accumulate(
-            list(batch.split(self.micro_batch.samples)),
-            lambda tensors: self._forward(self._compiled.model, self._compiled.loss, batch, tensors)[2],
+            list(batch.split(self.micro_batch.samples, real_only=self._loss_may_be_mean)),
+            partial(self._summed_loss, batch),
             divisor=divisor,
             scaler=self.scaler,
             context=self._micro_batch_context,
@@ -115,22 +141,31 @@ class Engine:
         self.optimizer.zero_grad()
         self._is_updating = False
 
-    def eval_step(self, batch: Batch) -> Tensors:
-        """Weighted sums of the loss and of each metric. Eager: a second compilation would not pay."""
-        return self._retrying_on_oom(self._eval_step, batch)
+    def eval_step(self, batch: Batch, *, for_metrics: bool = False) -> EvalOutputs:
+        """Eager: a second compilation would not pay. With `for_metrics`, it asks the task for `metric_inputs`."""
+        return self._retrying_on_oom(partial(self._eval_step, for_metrics=for_metrics), batch)
 
     @torch.no_grad()
-    def _eval_step(self, batch: Batch) -> Tensors:
-        sums: Tensors = {}
-        self.predictions = []
+    def _eval_step(self, batch: Batch, *, for_metrics: bool) -> EvalOutputs:
+        task, found = self.task, EvalOutputs()
         batch = self.device.upload(batch)
-        for tensors, weights in batch.split(self.micro_batch.samples):
-            prepared, outputs, losses = self._forward(self.model, self.task.loss, batch, tensors)
-            for name, values in ({"loss": losses} | self.task.metrics(outputs, prepared)).items():
-                sums[name] = sums.get(name, 0) + weighted_sum(values, weights).double()
-            if "accuracy" in sums and (scored := self.task.class_scores(outputs, prepared)):
-                self.predictions.append(predictions_of(*scored))
-        return sums
+        for part in batch.split(self.micro_batch.samples, real_only=True):
+            prepared = self._prepared(batch, part)
+            with self.device.autocast(self._variant):
+                loss, outputs = _as_tuple("eval_step", "loss, outputs", task.eval_step(self.model, prepared), 2)
+            if not part.is_real:
+                continue
+            per_sample = ({} if loss is None else {"loss": loss}) | task.metrics(outputs, prepared)
+            for name, values in per_sample.items():
+                total = weighted_sum(values, part.weights, may_be_mean=name == "loss" and self._loss_may_be_mean)
+                found.sums[name] = found.sums.get(name, 0) + total.double()
+            if for_metrics:
+                found.metric_inputs.append(
+                    _as_tuple("metric_inputs", "preds, target", task.metric_inputs(outputs, prepared))
+                )
+            if "accuracy" in per_sample and (scored := task.class_scores(outputs, prepared)):
+                found.predictions.append(predictions_of(*scored))
+        return found
 
     def _retrying_on_oom(self, work: Callable[[Batch], Result], batch: Batch) -> Result:
         while True:
@@ -187,12 +222,18 @@ class Engine:
         mode = self.device.plan.compile_mode.value if self._variant.compile else None
         return CompiledParts(self.task, self.model, self._wrapped, mode=mode, ragged=ragged)
 
-    def _forward(
-        self, model: nn.Module, loss: Callable[[Any, Tensors], Tensor], batch: Batch, tensors: Tensors
-    ) -> tuple[Tensors, Any, Tensor]:
-        """`tensors` are a part of `batch`."""
-        prepared = self.task.prepare(batch.store.gather(tensors) if batch.store else tensors)
-        prepared = {name: self.device.to_memory_format(tensor, self._variant) for name, tensor in prepared.items()}
+    def _summed_loss(self, batch: Batch, part: MicroBatch) -> Tensor:
+        prepared = self._prepared(batch, part)
         with self.device.autocast(self._variant):
-            outputs = self.task.forward(model, prepared)
-            return prepared, outputs, loss(outputs, prepared)
+            loss = self._compiled.loss(self.task.forward(self._compiled.model, prepared), prepared)
+        return weighted_sum(loss, part.weights, may_be_mean=self._loss_may_be_mean)
+
+    def _prepared(self, batch: Batch, part: MicroBatch) -> Tensors:
+        prepared = self.task.prepare(batch.store.gather(part.tensors) if batch.store else part.tensors)
+        return map_tensors(lambda tensor: self.device.to_memory_format(tensor, self._variant), prepared)
+
+
+def _as_tuple(method: str, wanted: str, returned: Any, length: int | None = None) -> tuple[Any, ...]:
+    if not isinstance(returned, tuple) or len(returned) != (length or len(returned)):
+        raise InputError(f"the task's {method} returned a {type(returned).__name__}.", f"return a tuple: {wanted}")
+    return returned

@@ -23,11 +23,14 @@ from kiln.rundir.identity import identity_of, require_same_on_all_ranks
 from kiln.rundir.resume import ResumeDecision, open_folder
 from kiln.rundir.stop_requests import watching_stop_requests
 from kiln.settings import Settings
+from kiln.settings.address import Address
+from kiln.settings.declaration import CLASSIFICATION
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
 from kiln.tasks.custom import code_digest
 from kiln.trainer.results.misclassified import MisclassifiedFile
 from kiln.trainer.schedule import TrainSchedule, make_schedule
+from kiln.trainer.setup.model import model_for
 from kiln.trainer.setup.monitoring import forward, watch_machine
 from kiln.trainer.setup.shared_folder import is_shared, not_shared_warning
 from kiln.trainer.stop_signals import Stop
@@ -50,7 +53,7 @@ def fit(
     schedule = make_schedule(task, settings)
     seed_globals(settings.seed)
     # An earlier run is touched only once the data and the model have loaded without error.
-    trainer = Trainer(task, task.build_model(), schedule, folder, settings, machine, strategy, stop)
+    trainer = Trainer(task, model_for(task, settings), schedule, folder, settings, machine, strategy, stop)
 
     as_run = _as_run(settings, schedule)
     identity = identity_of(as_run, steps=schedule.steps, data=_data_of(task, settings))
@@ -87,6 +90,8 @@ def fit(
         stream = held.enter_context(closing(Stream(sinks if strategy.is_global_zero else [])))
         if decision.finished:
             stream.emit(Noted(message="this run is finished; more --epochs extend it, and --fresh starts over"))
+            if task.test_set is not None and "test_samples" not in decision.finished:
+                stream.emit(Noted(message=f"to score the test set, run: kiln eval {folder.path} --data PATH"))
             summary = trainer.billed(decision.finished, until_now=False)
             if strategy.is_global_zero:
                 forward(stream, folder, settings, step=summary["steps"], has_work=False)
@@ -134,8 +139,10 @@ def _as_run(settings: Settings, schedule: TrainSchedule) -> Settings:
     """With the task's defaults filled in. The plan's choices stay open, since the next machine may differ."""
     return replace(
         settings,
-        data=settings.data.absolute() if isinstance(settings.data, Path) else settings.data,
-        val=settings.val.absolute() if isinstance(settings.val, Path) else settings.val,
+        data=_absolute(settings.data),
+        val=_absolute(settings.val),
+        test=_absolute(settings.test),
+        images=_absolute(settings.images),
         task=settings.task and settings.task.absolute(),
         prices=settings.prices and settings.prices.absolute(),
         out=output_dir_of(settings).absolute(),
@@ -143,7 +150,13 @@ def _as_run(settings: Settings, schedule: TrainSchedule) -> Settings:
         batch_size=schedule.sampler.batch_size,
         lr=schedule.peak_lr,
         clip=schedule.clip,
+        objective=settings.objective or CLASSIFICATION,
         dry_run=False,
         fresh=False,
         allow_changes=False,
     )
+
+
+def _absolute(place: Path | Address | None) -> Path | Address | None:
+    """One that does not exist is within --data, or is a pattern."""
+    return place.absolute() if isinstance(place, Path) and (place.exists() or "*" in place.name) else place

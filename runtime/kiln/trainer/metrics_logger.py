@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from kiln.observe.events import Skipped, Stepped, Validated
 from kiln.observe.stream import Stream
 from kiln.trainer.device import AsyncScalar, Device
 from kiln.trainer.early_stopping import record_score
+from kiln.trainer.evaluation.loop import Evaluation
 
 _MAX_STEPS_AHEAD = 8
 """Graphs are queued far faster than they run, and a stop has to wait for all that is queued."""
@@ -64,21 +64,12 @@ class MetricsLogger:
             seconds = self._count_time()
             self.step_seconds[-1] += seconds
 
-    def log_validation(
-        self,
-        metrics: dict[str, float],
-        score: list[float],
-        *,
-        epoch: int,
-        samples: int,
-        goal: tuple[str, str] | None = None,
-        confusion: dict[str, Any] | None = None,
-    ) -> None:
+    def log_validation(self, found: Evaluation, score: list[float], *, epoch: int, goal: tuple[str, str]) -> None:
         state = self.state
-        state.validated_step, state.metrics = state.steps, metrics
+        state.validated_step, state.metrics, state.metric = state.steps, found.results, goal[1]
         record_score(state, score)
-        event = Validated(step=state.steps, epoch=epoch, samples=samples, metrics=metrics)
-        self.stream.emit(replace(event, goal=goal, is_best=not state.validations_since_best, confusion=confusion))
+        event = Validated(step=state.steps, epoch=epoch, samples=found.samples, metrics=found.metrics, goal=goal)
+        self.stream.emit(replace(event, is_best=not state.validations_since_best, confusion=found.confusion))
         now = time.perf_counter()
         self.validation_seconds, self._since = now - self._since, now
 

@@ -2,14 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
-from kiln.data.loading.datasets import as_source
 from kiln.data.loading.sampler import BatchSampler
 from kiln.data.loading.source import lengths_of
 from kiln.errors import InputError
 from kiln.settings import Settings
+from kiln.settings.optimizers import OPTIMIZERS
+from kiln.settings.value_types import seconds_of
 from kiln.tasks import Task
-from kiln.tasks.task import defaults_of
+from kiln.tasks.task import defaults_of, source_of
 from kiln.trainer.lr_schedule import learning_rate
 
 
@@ -24,6 +26,9 @@ class TrainSchedule:
     decay: str
     clip: float = 0
     patience: int | None = None
+    eval_every: int | str | None = None
+    metric: str | None = None
+    is_dry_run: bool = False
     val_stride: int = 1
     """A dry run validates on every Nth batch only."""
 
@@ -34,8 +39,21 @@ class TrainSchedule:
     def epoch_of(self, step: int) -> int:
         return -(-step // self.sampler.steps_per_epoch)
 
-    def ends_epoch(self, step: int) -> bool:
-        return step % self.sampler.steps_per_epoch == 0 or step == self.steps
+    @cached_property
+    def eval_seconds(self) -> float:
+        return seconds_of(self.eval_every) if isinstance(self.eval_every, str) else math.inf
+
+    @property
+    def eval_steps(self) -> int:
+        """With an interval of time, only the last step is sure to be validated."""
+        return self.steps if isinstance(self.eval_every, str) else self.eval_every or self.sampler.steps_per_epoch
+
+    @property
+    def validations(self) -> int:
+        return -(-self.steps // self.eval_steps)
+
+    def validates_after(self, step: int) -> bool:
+        return step % self.eval_steps == 0 or step == self.steps
 
     def lr(self, step: int) -> float:
         return learning_rate(
@@ -53,7 +71,7 @@ def max_grad_norm_of(task: Task, settings: Settings) -> float:
 
 
 def make_schedule(task: Task, settings: Settings) -> TrainSchedule:
-    if getattr(task, "train_set", None) is None or not (samples := len(source := as_source(task.train_set))):
+    if getattr(task, "train_set", None) is None or not (samples := len(source := source_of(task, task.train_set))):
         raise InputError(f"{type(task).__name__} has no samples to train on.", "set self.train_set in its __init__.")
     batch_size = min(settings.batch_size or defaults_of(task).batch_size, samples)
     lengths = lengths_of(source) if settings.group_by_length else None
@@ -62,13 +80,16 @@ def make_schedule(task: Task, settings: Settings) -> TrainSchedule:
         steps = settings.max_steps
     else:
         steps = (settings.epochs or defaults_of(task).epochs) * sampler.steps_per_epoch
+    factor = OPTIMIZERS[settings.optimizer].lr_factor
     return TrainSchedule(
         sampler=sampler,
         steps=min(steps, settings.max_steps or steps),
-        peak_lr=settings.lr or defaults_of(task).lr,
+        peak_lr=settings.lr or float(f"{defaults_of(task).lr * factor:.3g}" if factor != 1 else defaults_of(task).lr),
         warmup=settings.warmup,
         warmup_steps=settings.warmup_steps,
         decay=settings.schedule,
         patience=settings.patience,
+        eval_every=settings.eval_every,
+        metric=settings.metric,
         clip=max_grad_norm_of(task, settings),
     )

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from kiln.checkpoints.serialization import unpack
-from kiln.checkpoints.state import load_weights, require_same_weights
+from kiln.checkpoints.state import load_weights, require_same_weights, reshard
 from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.checkpoints.train_state import TrainState
 from kiln.checkpoints.writer import CheckpointWriter
@@ -35,19 +35,25 @@ from kiln.trainer.calibration.image_store import close_stores
 from kiln.trainer.checkpoint_manager import CheckpointManager
 from kiln.trainer.coordinator import StepCoordinator
 from kiln.trainer.device import Device
+from kiln.trainer.ema import WeightAverage
 from kiln.trainer.engine import Engine
+from kiln.trainer.evaluation import sanity_check
+from kiln.trainer.evaluation.baseline import baseline_warning
 from kiln.trainer.failures import explained, first_line, is_from_cuda, is_out_of_memory
 from kiln.trainer.loop import train
 from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.plan_changes import PlanChanges
-from kiln.trainer.results.final_model import better_checkpoint, metrics_of, save_result
+from kiln.trainer.results.final_model import save_result
+from kiln.trainer.results.kept_weights import load_kept_weights, score_test_set
 from kiln.trainer.results.summary import scores, summarize
 from kiln.trainer.schedule import TrainSchedule
+from kiln.trainer.setup.idle_settings import idle_settings
 from kiln.trainer.setup.monitoring import leave_memory_summary
 from kiln.trainer.setup.pixel_cache import pixels_cached
 from kiln.trainer.setup.planner import Planner
 from kiln.trainer.stop_signals import Stop, Stopped
 from kiln.trainer.strategy import Strategy
+from kiln.trainer.task_scheduler import TaskScheduler
 
 
 class Trainer:
@@ -107,7 +113,12 @@ class Trainer:
                     run_loop = partial(
                         train, engine, log=log, checkpointer=checkpointer, coordinator=coordinator, changes=changes
                     )
-                    summary = (self._dry_run if settings.dry_run else self._train)(run_loop, log, checkpointer)
+                    finish = partial(self._finish, engine, log=log, checkpointer=checkpointer, coordinator=coordinator)
+                    if settings.dry_run:
+                        summary = self._dry_run(run_loop, finish, log, checkpointer)
+                    else:
+                        run_loop(self._schedule)
+                        summary = finish(self._schedule)
                     return self._strategy.run_on_rank_zero(lambda: self._end(summary, stream))
         except BaseException as ending:
             with suppress(OSError):  # on a full disk, the first failure is the one to report
@@ -155,8 +166,7 @@ class Trainer:
             yield from (Warned(cause=found.cause, fix=found.fix) for found in check_data_quality(task.selection))
         if cause := restart_cause():
             yield Noted(message=f"the ranks have restarted: {cause}")
-        if self._settings.patience and not self._val_samples:
-            yield Warned(cause="--patience has no effect without validation.", fix="give the task a val_set.")
+        yield from idle_settings(task, schedule, self._settings)
         is_kept_here = not self._settings.dry_steps and not self._settings.sync  # --dry-steps only measures
         if is_kept_here and (warning := ephemeral_disk_warning(self._folder.path)):
             yield warning
@@ -170,18 +180,24 @@ class Trainer:
         task, model, schedule = self._task, self._model, self._schedule
         if snapshot:
             self.require_compatible(snapshot)
+        settings, batch_size = self._settings, schedule.sampler.batch_size
+        if sanity_check.wants_check(task) and not self._strategy.sharded:
+            sanity_check.check_before_planning(task, model, self._planner.plan, settings, batch_size)
         self._planner.settle(task, model, schedule, snapshot, log.stream)
-        plan, decay = self._planner.plan, self._settings.weight_decay
+        plan = self._planner.plan
         self._engine = Engine(
             task,
             model,
             Device(plan),
             plan.variant,
             lr=schedule.peak_lr,
-            weight_decay=decay,
+            weight_decay=settings.weight_decay,
+            optimizer=settings.optimizer,
             clip=schedule.clip,
             strategy=self._strategy,
         )
+        self._engine.scheduler = TaskScheduler.of(task, self._engine.optimizer, schedule.steps)
+        self._engine.ema = WeightAverage(model, settings.ema) if settings.ema else None
         self._engine.on_out_of_memory = lambda error: self._describe_oom(error, log)
         self._changes = PlanChanges(self._engine, log.stream)
         checkpointer = CheckpointManager(self._engine, log, writer, self._notes)
@@ -192,42 +208,53 @@ class Trainer:
         if snapshot:
             checkpointer.restore(snapshot, with_new_settings=self._settings.allow_changes)
         self._strategy.all_gather(None, patient=True)  # from here on, a peer that is silent for long is lost
+        if sanity_check.wants_check(task) and self._strategy.sharded:  # no rank could hold the model alone
+            sanity_check.check_evaluation(self._engine, settings, batch_size)
+            reshard(model)
         return self._engine, checkpointer, self._changes
 
-    def _train(
-        self, run_loop: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
+    def _finish(
+        self,
+        engine: Engine,
+        schedule: TrainSchedule,
+        *,
+        log: MetricsLogger,
+        checkpointer: CheckpointManager,
+        coordinator: StepCoordinator,
     ) -> dict[str, Any]:
-        run_loop(self._schedule)
-        return self._finish(self._schedule, log, checkpointer)
-
-    def _finish(self, schedule: TrainSchedule, log: MetricsLogger, checkpointer: CheckpointManager) -> dict[str, Any]:
-        self._strategy.run_on_rank_zero(checkpointer.writer.wait)
         progress, model = log.state, self._model
-        gathered = checkpointer.weights() if self._strategy.sharded else None
-        if not self._strategy.is_global_zero:
-            return {}
         if stopped_early := progress.steps < schedule.steps:
             waited = f"{schedule.patience} validation{'s' * (schedule.patience != 1)}"
             log.stream.emit(Noted(message=f"early stopping: no improvement in {waited}"))
+        step, results = load_kept_weights(engine, checkpointer, log, best=self._settings.keep == "best")
+        coordinator.saves_to_stop = False
+        tested = score_test_set(engine, schedule, coordinator)
+        gathered = checkpointer.weights() if self._strategy.sharded else None
+        if not self._strategy.is_global_zero:
+            return {}
         if gathered is not None:
             seed_globals(self._settings.seed)
             load_weights(model := self._task.build_model(), gathered)
-        best = better_checkpoint(checkpointer.writer.store, log) if self._settings.keep == "best" else None
         if not self._folder.read(SETTINGS):
             cause = f"{self._folder.path} has been deleted or emptied during the run."
             log.stream.emit(Warned(cause=cause, fix="the result is saved there again, without the run's history."))
-        save_result(self._folder, self._task, model, best)
-        kept = {"kept_step": best.step, **scores(metrics_of(best))} if best else {"kept_step": progress.steps}
-        return self._summary(log, None) | kept | {"stopped_early": stopped_early}
+        save_result(self._folder, self._task, model)
+        if not self._settings.dry_run and (warning := baseline_warning(results)):
+            log.stream.emit(warning)
+        return self._summary(log, None) | scores(results) | tested | {"kept_step": step, "stopped_early": stopped_early}
 
     def _dry_run(
-        self, run_loop: Callable[[TrainSchedule], None], log: MetricsLogger, checkpointer: CheckpointManager
+        self,
+        run_loop: Callable[[TrainSchedule], None],
+        finish: Callable[[TrainSchedule], dict[str, Any]],
+        log: MetricsLogger,
+        checkpointer: CheckpointManager,
     ) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
         run_loop(short := dry_run.shortened(self._schedule, self._val_samples, self._settings.dry_steps))
         checkpointer.save_to_stop()
         estimates = dry_run.estimates(self._schedule, short, log, self._val_samples, self._planner.plan, set_up=set_up)
-        return self._finish(short, log, checkpointer) | {"dry_run": True} | estimates
+        return finish(short) | {"dry_run": True} | estimates
 
     def _end_early(self, ending: BaseException, log: MetricsLogger, writer: CheckpointWriter) -> None:
         if isinstance(ending, MemoryRanOut) and self._engine:

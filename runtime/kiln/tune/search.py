@@ -96,8 +96,9 @@ class Search:
         busy = self._busy[slot]
         status = busy.run.status  # first, so that no validation of a finished trial is missed
         for record in busy.run.new_validations():
-            should_prune = self._study.is_hopeless(busy.trial, record["goal"], record["epoch"], record["metrics"])
-            if should_prune and record["epoch"] < busy.run.epochs and not busy.pruned_at and status is None:
+            progress = record["step" if self._study_file.settings.get("eval_every") else "epoch"]
+            should_prune = self._study.is_hopeless(busy.trial, record["goal"], progress, record["metrics"])
+            if should_prune and record["step"] < busy.run.steps and not busy.pruned_at and status is None:
                 busy.pruned_at = time.monotonic()
                 busy.run.stop()
         if status is None:

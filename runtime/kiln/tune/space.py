@@ -12,7 +12,8 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.config_file import read_document
-from kiln.settings.declaration import DECLARATIONS, IMAGES, OPTIMIZATION, SMALL_MODEL, TEXT
+from kiln.settings.declaration import CAUSAL_LM, DECLARATIONS, IMAGES, OPTIMIZATION, SMALL_MODEL, TEXT
+from kiln.settings.optimizers import OPTIMIZERS
 from kiln.settings.spellings import FIELD_OF, normalized, usual_flag, usual_name
 
 SEARCHABLE = [
@@ -59,11 +60,14 @@ def default_space(settings: Settings, *, is_text: bool, fixed: Collection[str]) 
         lr = Range(1e-4, 3e-2, True)
     else:
         lr = Range(2e-5, 5e-3, True)
-    space: Space = {"lr": lr, "weight_decay": Range(1e-4, 0.3, True), "warmup": Range(0.0, 0.2, False)}
+    usual = OPTIMIZERS[settings.optimizer]
+    lr = Range(lr.low * usual.lr_factor, lr.high * usual.lr_factor, True)
+    decay = Range(1e-4, 0.3, True) if usual.weight_decay > 0.01 else Range(1e-6, 1e-3, True)
+    space: Space = {"lr": lr, "weight_decay": decay, "warmup": Range(0.0, 0.2, False)}
     if settings.warmup_steps is not None:
         del space["warmup"]
     # With a fixed number of steps, a larger batch would win by seeing more.
-    if not settings.max_steps and settings.objective == "classification":
+    if not settings.max_steps and settings.objective != CAUSAL_LM:
         space["batch_size"] = Choices((16, 32) if is_text else (32, 64, 128))
     if not (space := {name: values for name, values in space.items() if name not in fixed}):
         raise InputError(

@@ -70,12 +70,12 @@ class Study:
                 params[name] = min(max(float(f"{value:.3g}"), values.low), values.high)
         return params
 
-    def is_hopeless(self, trial: Trial, goal: list[str], epoch: int, metrics: dict[str, float | None]) -> bool:
-        """Reports a validation, and returns whether to prune the trial."""
+    def is_hopeless(self, trial: Trial, goal: list[str], progress: int, metrics: dict[str, float | None]) -> bool:
+        """Reports a validation at this epoch or step, and returns whether to prune the trial."""
         if not self.goal:
             self._study.set_user_attr("goal", list(goal))
-        if epoch not in self._study.get_trials(deepcopy=False)[trial.number].intermediate_values:
-            trial.report(self._signed(metrics.get(goal[1])), epoch)
+        if progress not in self._study.get_trials(deepcopy=False)[trial.number].intermediate_values:
+            trial.report(self._signed(metrics.get(goal[1])), progress)
         return trial.should_prune()
 
     def complete(self, trial: Trial, summary: dict[str, Any]) -> None:
@@ -109,7 +109,7 @@ class Study:
     def best(self) -> dict[str, Any] | None:
         """The loss breaks ties."""
         done = [trial for trial in self.trials() if trial["state"] == "done"]
-        return max(done, key=lambda trial: (self._signed(trial["value"]), -trial["val_loss"]), default=None)
+        return max(done, key=lambda trial: (self._signed(trial["value"]), -(trial["val_loss"] or 0)), default=None)
 
     def _signed(self, value: float | None) -> float:
         return math.nan if value is None else -value if self.goal and self.goal[0] == "min" else value

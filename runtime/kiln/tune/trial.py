@@ -24,7 +24,7 @@ _NOT_INHERITED = {STARTED_AT, "WANDB_RUN_ID", *map(variable_of, [*KEYS, "config"
 
 class TrialRun:
     def __init__(self, folder: Path, settings: Mapping[str, Any], variables: Mapping[str, str]) -> None:
-        self.folder, self.epochs = folder, 0
+        self.folder, self.steps = folder, 0
         self._tail = Tail(folder / EVENTS)
         environ = {name: text for name, text in os.environ.items() if name not in _NOT_INHERITED}
         environ |= {variable_of(name): as_text(value) for name, value in {**settings, "out": folder}.items()}
@@ -52,7 +52,7 @@ class TrialRun:
     def new_validations(self) -> Iterator[Record]:
         for record in parsed(line for line in self._tail.lines() if not line.startswith(STEP_LINE)):
             if record["event"] == "start":
-                self.epochs = record["epochs"]
+                self.steps = record["steps"]
             elif record["event"] == "validation":
                 yield record
 

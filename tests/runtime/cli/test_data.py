@@ -124,6 +124,7 @@ def test_images_that_are_not_read_and_splits_of_other_names_are_mentioned(data, 
     assert "训练集 and 验证集 are treated as classes" in message
 
 
-def test_labels_for_regression_are_refused(capsys, tmp_path):
-    status, _, err = kiln(capsys, "data", table(tmp_path / "t.csv", [number / 7 for number in range(200)]))
-    assert (status, "for regression" in err) == (2, True)
+def test_numbers_that_are_all_different_are_refused_as_classes(capsys, tmp_path):
+    path = table(tmp_path / "t.csv", [number / 7 for number in range(200)])
+    status, _, err = kiln(capsys, "data", path, "--objective", "classification")
+    assert (status, "--objective regression" in err) == (2, True)

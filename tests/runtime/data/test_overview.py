@@ -112,8 +112,8 @@ def test_train_and_the_report_show_what_is_trained_on_and_what_is_not(tmp_path, 
 
 
 def test_a_split_beside_the_file_and_files_of_other_kinds_are_named(tmp_path, image_folder):
-    train, test = (table(tmp_path / f"{name}.csv", "0101") for name in ("train", "test"))
-    assert report_on(train)["unused_files"] == [str(test)]
+    train, dev = (table(tmp_path / f"{name}.csv", "0101") for name in ("train", "dev"))
+    assert report_on(train)["unused_files"] == [str(dev)]
     (image_folder / "red/clip.mp4").touch()
     assert report_on(image_folder)["unused_files"] == [str(image_folder / "red/clip.mp4")]
 
@@ -194,7 +194,7 @@ def test_a_resumed_run_keeps_its_bit_depth(tmp_path, capsys, monkeypatch):
     asked = sixteen_bits(tmp_path / "scans", 1024, 4095)
     command = "train", "--data", asked.data, "--model", "small-cnn", "--image-size", 8, "--out", asked.out, "--epochs"
     with monkeypatch.context() as first_release:
-        first_release.setattr("kiln.tasks.vision.build.bits_in_use", lambda headers: 16)
+        first_release.setattr("kiln.data.vision.index.bits_in_use", lambda headers: 16)
         assert kiln(capsys, *command, 1)[0] == 0
     for more, depth in (([2], None), ([2, "--fresh"], 12), ([3], 12)):
         assert kiln(capsys, *command, *more)[0] == 0

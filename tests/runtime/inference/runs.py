@@ -49,8 +49,13 @@ def text_run(folder: Path, task: str, positions: int = 32) -> Path:
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    pairs = {"single": "$A", "pair": "$A [END] $B:1", "special_tokens": [("[END]", 2)]}
+    words.post_processor = tokenizers.processors.TemplateProcessing(**pairs)
     special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "eos_token": "[END]"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
+    inputs = ["input_ids", *["token_type_ids"] * (task != "causal-lm"), "attention_mask"]
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, model_input_names=inputs, **special).save_pretrained(
+        folder
+    )
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": positions}
     sizes |= {"vocab_size": len(WORDS), "initializer_range": 0.5, "pad_token_id": 0}

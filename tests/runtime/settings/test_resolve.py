@@ -15,6 +15,13 @@ from kiln.settings.value_types import seconds_of
 EXAMPLES = {
     "data": ("图片", Path("图片")),
     "val": ("held out", Path("held out")),
+    "test": ("hf://datasets/a/b@v1/c/", "hf://datasets/a/b@v1/c"),
+    "images": ("photos", Path("photos")),
+    "optimizer": ("SGD", "sgd"),
+    "class_weights": ("balanced", "balanced"),
+    "eval_every": ("10m", "10m"),
+    **dict.fromkeys(("pair_column", "image_column", "freeze", "metric"), ("a", "a")),
+    **dict.fromkeys(("mixup", "cutmix", "label_smoothing", "ema"), ("0.5", 0.5)),
     "model": ("resnet50", "resnet50"),
     "pretrained": ("false", False),
     "image_size": ("32", 32),

@@ -18,7 +18,8 @@ from kiln.observe.events import Noted, Warned
 from kiln.plan import Measurements, MicroBatchConfig, Workload, make_plan
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.vision import classification
+from kiln.tasks.objectives.base import on_device
+from kiln.tasks.vision import task as image_task
 from kiln.trainer import cuda_graph_capture, cuda_graph_step
 from kiln.trainer.calibration import cuda_graph_trial
 from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, replay_obstacle, try_graph
@@ -195,7 +196,8 @@ def forward_on_a_fake_gpu(task, batch):
             prepared = task.prepare(tensors)
             return task.loss(task.forward(model, prepared), prepared).device
         finally:
-            classification._normalization.cache_clear()
+            image_task._normalization.cache_clear()
+            on_device.cache_clear()
 
 
 @pytest.mark.parametrize("kind", KINDS)

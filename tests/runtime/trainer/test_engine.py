@@ -26,7 +26,7 @@ def test_any_micro_batch_gives_the_update_of_a_plain_weighted_step(weights, micr
 
 
 def test_micro_batches_are_even():
-    assert [len(weights) for _, weights in whole(Points(9)).split(4)] == [3, 3, 3]
+    assert [len(part.weights) for part in whole(Points(9)).split(4)] == [3, 3, 3]
 
 
 def test_a_batch_with_no_weight_changes_nothing():

@@ -148,6 +148,8 @@ def test_one_sample_left_over_does_not_break_batch_norm(out):
 
 def test_a_signal_lets_the_step_finish(out):
     class Signalled(Toy):
+        sanity_val_steps = 0
+
         def forward(self, model, batch):
             signal.raise_signal(signal.SIGINT)
             return super().forward(model, batch)
@@ -185,6 +187,7 @@ class Worsening(Toy):
     """Its score is highest at the second validation."""
 
     goal = ("max", "score")
+    sanity_val_steps = 0  # it counts its validations
 
     def __init__(self):
         super().__init__()
@@ -205,7 +208,7 @@ def test_early_stopping_keeps_the_best_weights(out):
 
 def test_a_loss_that_is_not_finite_stops_at_once_and_keeps_the_last_good_checkpoint(out):
     class Exploding(Toy):
-        steps = 0
+        steps = sanity_val_steps = 0
 
         def loss(self, outputs, batch):
             self.steps += 1

@@ -20,7 +20,7 @@ from tests.runtime.toy import Toy
 )
 def test_the_length_of_a_run(asked, validated_at):
     schedule = make_schedule(Toy(20), Settings(**asked))
-    assert [step for step in range(1, schedule.steps + 1) if schedule.ends_epoch(step)] == validated_at
+    assert [step for step in range(1, schedule.steps + 1) if schedule.validates_after(step)] == validated_at
     assert schedule.epochs == len(validated_at)
 
 

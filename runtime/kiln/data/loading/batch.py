@@ -1,13 +1,14 @@
 """Samples stacked into tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import Sample, Unreadable
@@ -49,15 +50,18 @@ class NewSamples:
 
 @dataclass(frozen=True)
 class Batch:
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Any]
+    """Tensors; after a task's own `collate`, also lists and dicts."""
     weights: Tensor
     # Kept on the host, so that reading them needs no device synchronization.
     total_weight: float
     samples: int
-    """The number of samples with nonzero weight."""
+    """The number of real samples."""
     unreadable: tuple[Unreadable, ...] = ()
     new_samples: NewSamples | None = None
     store: DeviceStore | None = None
+    is_real: np.ndarray | None = None
+    """False for a repeat that pads the batch, and for an unreadable sample's placeholder. None if there is neither."""
 
     @classmethod
     def of(
@@ -74,24 +78,56 @@ class Batch:
             samples=int(np.count_nonzero(weights > 0)),
             unreadable=unreadable,
             new_samples=new_samples,
+            is_real=None if (weights > 0).all() else weights > 0,
         )
 
     def __len__(self) -> int:
         return len(self.weights)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
-        return replace(self, tensors=tensors, weights=change(self.weights))
+        return replace(self, tensors=map_tensors(change, self.tensors), weights=change(self.weights))
 
-    def split(self, most: int) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
-        """Tensors and weights of micro-batches, evenly sized, since a single sample would break batch norm."""
+    def split(self, most: int, *, real_only: bool = False) -> Iterator["MicroBatch"]:
+        """Evenly sized, since a single sample would break batch norm.
+
+        With `real_only`, a micro-batch loses its padding, unless that is all it has: every rank must make every call.
+        """
         count = -(-len(self) // most)
-        if count == 1:
-            yield dict(self.tensors), self.weights
-            return
-        parts = {name: tensor.tensor_split(count) for name, tensor in self.tensors.items()}
-        for index, weights in enumerate(self.weights.tensor_split(count)):
-            yield {name: pieces[index] for name, pieces in parts.items()}, weights
+        size, longer = divmod(len(self), count)
+        for number in range(count):
+            start, end = (at * size + min(at, longer) for at in (number, number + 1))
+            is_real = np.ones(1, bool) if self.is_real is None else self.is_real[start:end]
+            if real_only and is_real.any() and not is_real.all():
+                rows = (start + np.flatnonzero(is_real)).tolist()
+                yield MicroBatch(_rows_of(self.tensors, rows), self.weights[rows])
+            elif count == 1:
+                yield MicroBatch(dict(self.tensors), self.weights, bool(is_real.any()))
+            else:
+                yield MicroBatch(
+                    _rows_of(self.tensors, slice(start, end)), self.weights[start:end], bool(is_real.any())
+                )
+
+
+class MicroBatch(NamedTuple):
+    tensors: dict[str, Any]
+    weights: Tensor
+    is_real: bool = True
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: change(value) if isinstance(value, Tensor) else tree_map_only(Tensor, change, value)
+        for name, value in fields.items()
+    }
+
+
+def _rows_of(value: Any, rows: Any) -> Any:
+    """`rows` is a slice or a list."""
+    if isinstance(value, dict):
+        return {name: _rows_of(each, rows) for name, each in value.items()}
+    if isinstance(value, list) and isinstance(rows, list):
+        return [value[row] for row in rows]
+    return value[rows] if isinstance(value, Tensor | list) else value
 
 
 class BatchSource(ABC):
@@ -122,7 +158,7 @@ def _stacked(name: str, arrays: list[np.ndarray]) -> np.ndarray:
         return np.stack(arrays)
     if any(len(shape) != 1 for shape in shapes):
         cause = f"the samples' field {name!r} has the shapes {shapes[0]} and {shapes[-1]}, which cannot be stacked."
-        raise InputError(cause, "resize or pad the samples in the dataset.")
+        raise InputError(cause, "resize or pad the samples in the dataset, or give the task a collate method.")
     padded = np.zeros((len(arrays), *shapes[-1]), arrays[0].dtype)
     for row, array in zip(padded, arrays, strict=True):
         row[: len(array)] = array

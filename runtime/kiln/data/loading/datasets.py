@@ -1,6 +1,6 @@
 """Adapts a map-style torch Dataset, or any sequence of samples, to a Source."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -37,18 +37,21 @@ class DatasetSource:
         return self._dataset[index]
 
     def load(self, index: int, rng: np.random.Generator) -> Sample:
+        fields, unreadable = self.read_or_replace(index, lambda at: as_fields(self.item(at, rng)))
+        return Sample(fields, unreadable=unreadable)
+
+    def read_or_replace(self, index: int, read: Callable[[int], Any]) -> tuple[Any, Unreadable | None]:
         try:
-            return Sample(self._fields(index, rng))
+            return read(index), None
         except OSError as error:  # a missing or damaged file
             for other in range(index + 1, index + _MAX_PLACEHOLDERS):
                 with suppress(OSError):
-                    return Sample(
-                        self._fields(other % len(self), rng), unreadable=Unreadable(f"sample {index}", str(error))
-                    )
+                    return read(other % len(self)), Unreadable(f"sample {index}", str(error))
             raise
 
-    def _fields(self, index: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        return {name: _array(name, value) for name, value in _named(self.item(index, rng)).items()}
+
+def as_fields(item: Any) -> dict[str, np.ndarray]:
+    return {name: _array(name, value) for name, value in with_names(item).items()}
 
 
 def as_source(data: Any) -> Source | BatchSource:
@@ -56,7 +59,7 @@ def as_source(data: Any) -> Source | BatchSource:
     return data if is_source else DatasetSource(data)
 
 
-def _named(item: Any) -> Mapping[str, Any]:
+def with_names(item: Any) -> Mapping[str, Any]:
     if isinstance(item, Mapping):
         return item
     parts = item if isinstance(item, tuple | list) else (item,)
@@ -71,6 +74,8 @@ def _array(name: str, value: Any) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         cause = f"the field {name!r} of a sample is a {type(value).__name__}, which cannot become a tensor."
-        raise InputError(cause, "convert it to numbers in the dataset, or leave it out.")
+        raise InputError(
+            cause, "convert it to numbers in the dataset, leave it out, or give the task a collate method."
+        )
     # numpy makes Python floats float64, but models expect float32.
     return array.astype(np.float32) if array.dtype.kind == "f" and isinstance(value, float | list) else array

@@ -1,4 +1,4 @@
-"""Streams text data as rows: delimited text, JSON Lines, Parquet, Excel and plain text. Imports no torch."""
+"""Streams data as rows: delimited text, JSON, Parquet, Excel and plain text. Imports no torch."""
 
 from kiln.data.tables.formats import SUFFIXES
 from kiln.data.tables.layout import Layout, Row

@@ -1,9 +1,18 @@
 """Normalizes cell values, whichever format and locale stored them."""
 
+import math
 import re
 import unicodedata
 from functools import lru_cache
 
+LIST = "\0"
+"""No text holds it."""
+SEPARATORS = re.compile("[,;|，；、]")
+"""Between the labels of one cell."""
+TRUTHS = {"0": False, "1": True, "false": False, "true": True}
+_LONGEST_LIST = 5_000
+_LARGEST_NUMBER = 1e18
+"""Its square fits in float32."""
 _NUMBER = re.compile(r"[+-]?[0-9]+(?:[.,][0-9]+)?(?:[eE][+-][0-9]{1,2})?")
 _THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2},[0-9]{3}")
 _NARROW_DIGITS = str.maketrans("０１２３４５６７８９", "0123456789")
@@ -25,6 +34,21 @@ def as_text(cell: object) -> str:
     if cell is None or isinstance(cell, list | dict) or cell != cell:  # NaN differs from itself
         return ""
     return str(cell)
+
+
+def as_list_text(cell: object) -> str:
+    """A short list of scalars as one string, with LIST before each item; or empty, for any other value."""
+    if not isinstance(cell, list) or len(cell) > _LONGEST_LIST or any(isinstance(item, list | dict) for item in cell):
+        return ""
+    return LIST + LIST.join(as_label(text) for item in cell if (text := as_text(item)))
+
+
+def as_number(label: str) -> float:
+    """NaN for a label that is no number, or could be either of two, as 1,500."""
+    try:
+        return value if abs(value := float(label)) < _LARGEST_NUMBER and "_" not in label else math.nan
+    except ValueError:
+        return math.nan
 
 
 class Label(str):

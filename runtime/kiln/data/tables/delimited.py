@@ -26,6 +26,7 @@ class Delimited:
     def __init__(self, file: TextFile, layout: Layout) -> None:
         self.name = file.name
         self._file = file
+        self.lists: dict[int, list[str]] = {}
         hint = _EXCEL_HINT.match(file.head())
         self._skipped_lines = 1 if hint else 0
         head = self._head()
@@ -97,4 +98,4 @@ def _is_header(cells: list[str], layout: Layout) -> bool:
 
 
 def _is_name(cell: str, layout: Layout) -> bool:
-    return names.is_known(cell) or (cell in (layout.text_column, layout.label_column) and not cell.isdecimal())
+    return names.is_known(cell) or names.fold(cell) in layout.column_names()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from kiln.data.tables.delimited import Delimited
 from kiln.data.tables.grid import Grid
-from kiln.data.tables.json_lines import JsonLines
+from kiln.data.tables.json_records import JsonRecords
 from kiln.data.tables.layout import Layout, Reader
 from kiln.data.tables.parquet import Parquet
 from kiln.data.tables.plain_text import PlainText
@@ -37,7 +37,7 @@ def open_reader(path: Path, name: str, layout: Layout) -> Reader:
     suffix = path.suffix.lower()
     if suffix == ".md" and layout.labelled:
         raise InputError(f"{name} is plain text, and has no labels.", "train on it with --objective causal-lm.")
-    if suffix in PROSE and not layout.labelled and layout.text_column is None:
+    if suffix in PROSE and not (layout.labelled or layout.images) and layout.text_column is None:
         return PlainText(TextFile(path, name, layout.encoding))
     return Tabular(_open_grid(path, name, layout), layout)
 
@@ -66,9 +66,9 @@ def require_supported(path: Path, name: str) -> None:
 def _open_grid(path: Path, name: str, layout: Layout) -> Grid:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        return Parquet(path, name)
+        return Parquet(path, name, images=layout.images)
     if suffix == ".xlsx":
         return Workbook(path, name, layout)
     file = TextFile(path, name, layout.encoding)
     is_json = suffix in _JSON or file.head().startswith('{"')
-    return JsonLines(file) if is_json else Delimited(file, layout)
+    return JsonRecords(file) if is_json else Delimited(file, layout)

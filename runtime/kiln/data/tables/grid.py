@@ -1,13 +1,15 @@
 """The interface of every table format: numbered records of cells."""
 
 from collections.abc import Collection, Generator, Iterable, Sequence
+from itertools import islice
 from typing import Protocol
 
 from kiln.data.loading.source import Unreadable
-from kiln.data.tables.cells import as_text
+from kiln.data.tables.cells import as_list_text, as_text
 
 SAMPLE_ROWS = 1_000
 SAMPLE_CHARACTERS = 2_000_000
+_LIST_ROWS = 50
 
 Record = tuple[int, Sequence[object]]
 """The number of a line or row, from 1, and its cells."""
@@ -21,6 +23,8 @@ class Grid(Protocol):
     splits_text: bool
     """Whether a separator inside a text can shift the cells of a row."""
     sample: Sample
+    lists: dict[int, list[str]]
+    """From `take_lists`."""
 
     @property
     def facts(self) -> dict[str, str]:
@@ -44,6 +48,16 @@ def take_sample(records: Iterable[Record | Unreadable]) -> Sample:
         if is_full(len(sample), characters):
             break
     return sample
+
+
+def take_lists(records: Iterable[Record | Unreadable]) -> dict[int, list[str]]:
+    """For each column of lists, its first cells. They are kept out of the sample, since they may be long vectors."""
+    lists: dict[int, list[str]] = {}
+    for record in islice(records, _LIST_ROWS):
+        for index, cell in enumerate(() if isinstance(record, Unreadable) else record[1]):
+            if text := as_list_text(cell):
+                lists.setdefault(index, []).append(text)
+    return lists
 
 
 def is_full(rows: int, characters: int) -> bool:

@@ -1,10 +1,11 @@
 """The table options, and the rows that a reader yields."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from kiln.data.loading.source import Unreadable
+from kiln.data.tables.names import fold
 from kiln.errors import InputError
 
 ROW_LIMIT = 1_000_000
@@ -16,28 +17,58 @@ class Layout:
     """The flags of the same names; None means detect. Its repr is part of the token cache's key."""
 
     text_column: str | None = None
-    """A name, or a number from 1."""
+    """A name, or a number from 1. With `images`, this is --image-column."""
+    pair_column: str | None = None
     label_column: str | None = None
+    id_column: str | None = None
     header: bool | None = None
     sheet: str | None = None
     encoding: str | None = None
+    objective: str | None = None
+    """Regression or multi-label, once that is known: they read a label's cell in their own ways."""
     labelled: bool = True
     """False for a language model and for prediction: no label column is needed."""
+    pairs: bool | None = None
+    """Whether a sample is two texts."""
+    images: bool = False
+    """Whether a sample is an image, which a cell holds or names."""
+    names_image: Callable[[str], bool] | None = field(default=None, repr=False)
+    """Whether a cell names a file in --images."""
     usual_text: str | None = None
+    usual_pair: str | None = None
     usual_label: str | None = None
+    usual_one_hot: tuple[str, ...] = ()
     """The columns that the training data used. A file that has those names uses them too."""
+    resumes: bool = field(default=False, repr=False)
+    """For a resumed run on single texts. The first release took the longest of several text columns."""
+
+    @property
+    def usual_labels(self) -> tuple[str, ...]:
+        return self.usual_one_hot or ((self.usual_label,) if self.usual_label else ())
+
+    def column_names(self) -> set[str]:
+        """The names that the flags give, folded."""
+        given = (self.text_column, self.pair_column, self.id_column, *(self.label_column or "").split(","))
+        return {fold(name) for name in (*given, self.label_column) if name and not name.replace(",", "").isdecimal()}
 
 
 class Row(NamedTuple):
     text: str
+    """In a table of images, the image's name."""
     label: str | None
     place: str
     """Such as `reviews.csv:17`, for messages."""
     ends_document: bool = True
+    pair: str | None = None
+    id: str | None = None
+    image: bytes | None = None
+    """The content of the image file, if the table holds it."""
 
 
 class Reader(Protocol):
     """Reads one file."""
+
+    label_columns: tuple[str, ...]
 
     def describe(self) -> dict[str, str]: ...
 

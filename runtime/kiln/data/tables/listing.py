@@ -1,5 +1,6 @@
 """Lists the data files of a folder, and tells shards from class folders."""
 
+import os
 import re
 from pathlib import Path
 
@@ -23,6 +24,12 @@ def list_files(folder: Path, *, labelled: bool) -> tuple[list[Path], list[Path]]
         fix = f"unpack or convert the data, so that its files end in one of {' '.join(SUFFIXES)}"
         raise InputError(f"{folder} has no files of text data{example}.", fix)
     return files, sorted(set(every) - set(files))
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The files that a pattern such as train-*.parquet stands for. Empty for any other path."""
+    is_pattern = "*" in path.name and "**" not in path.name and not os.path.lexists(path)
+    return sorted(path.parent.glob(path.name)) if is_pattern else []
 
 
 def are_class_folders(folder: Path, files: list[Path]) -> bool:

@@ -1,4 +1,4 @@
-"""Common names of text, label and index columns."""
+"""Common names of text, image, label and index columns, folded."""
 
 import re
 import unicodedata
@@ -18,6 +18,40 @@ LABEL = _names(
     "klasse kategorie classe catégorie étiquette etiqueta categoría categoria etichetta "
     "标签 类别 分类 情感 標籤 類別 分類"
 )
+MORE_LABELS = _names("tags genres categories topics classes goldlabel")
+"""Taken only where no other column looks like labels."""
+CLASS = _names("class classes classid labelid category categoryid intent topic code icd 类别 分类 類別 分類")
+"""The numbers in such a column are not quantities."""
+QUANTITY = _names("score similarity similarityscore relatednessscore price age value rating 分数 价格 年龄")
+IMAGE = _names("image img imageid imagename imagepath file filename filepath fname path photo picture 图片 文件名")
+PAIRS = tuple(
+    tuple(pair.split("+"))
+    for pair in [
+        "sentence1+sentence2",
+        "sentencea+sentenceb",
+        "text1+text2",
+        "texta+textb",
+        "text+textpair",
+        "premise+hypothesis",
+        "question1+question2",
+        "question+sentence",
+        "question+passage",
+        "question+context",
+        "question+answer",
+        "query+passage",
+        "query+document",
+        "claim+evidence",
+        "title+content",
+        "title+text",
+        "title+body",
+        "title+description",
+        "title+abstract",
+        "句子1+句子2",
+        "标题+内容",
+        "标题+正文",
+    ]
+)
+_FILE_OR_ID = re.compile(r"(image|img|file|photo|picture).*|.*(id|path)|idcode|fname")
 _INDEX = re.compile(r"id|idx|index|uuid|guid|unnamed\d+|indexlevel\d+|序号|编号|序號|編號")
 
 
@@ -28,6 +62,15 @@ def fold(name: str) -> str:
 
 def is_index(name: str) -> bool:
     return _INDEX.fullmatch(fold(name)) is not None
+
+
+def is_file_or_id(name: str) -> bool:
+    return _FILE_OR_ID.fullmatch(fold(name)) is not None
+
+
+def is_id(name: str) -> bool:
+    """Also `qid`, `textID` and `image_id`."""
+    return is_index(name) or re.search(r"^.?id$|[\W_](?i:id)$|[a-z](Id|ID)$|^(?i:id)[\W_]", name) is not None
 
 
 def is_known(name: str) -> bool:

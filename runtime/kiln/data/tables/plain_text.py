@@ -12,6 +12,8 @@ _LONGEST_PASSAGE = 20_000
 
 
 class PlainText:
+    label_columns: tuple[str, ...] = ()
+
     def __init__(self, file: TextFile) -> None:
         self._file = file
 
@@ -36,6 +38,8 @@ class PlainText:
 
 
 class Document:
+    label_columns: tuple[str, ...] = ()
+
     def __init__(self, file: TextFile, label: str) -> None:
         self._file = file
         self._label = as_label(label.strip())

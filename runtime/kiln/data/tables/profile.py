@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from kiln.data.tables import names
-from kiln.data.tables.cells import as_label, is_scalar
+from kiln.data.tables.cells import SEPARATORS, TRUTHS, as_label, is_scalar
 
 _LETTER = re.compile(r"[^\W\d_]")
 _UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
@@ -22,18 +22,29 @@ class Column:
     """The mean number of words per cell."""
     numeric: bool
     numbers_rows: bool
+    truths: frozenset[bool]
+    """Which of 0 and 1 it holds. Empty if it holds anything else."""
+    is_list: bool
+    may_be_spaced: bool
+    """No cell has another separator, so spaces may be what separates its labels."""
+    examples: tuple[str, ...]
 
     @classmethod
-    def of(cls, index: int, name: str, values: list[str], *, headed: bool) -> "Column":
+    def of(cls, index: int, name: str, values: list[str], *, headed: bool, is_list: bool = False) -> "Column":
+        labels = {as_label(value[:100]) for value in values}
         measured = values[:: len(values) // _VALUES_MEASURED + 1]
         return cls(
             index=index,
             name=name,
             count=len(values),
-            distinct=len({as_label(value[:100]) for value in values}),
+            distinct=len(labels),
             words=sum(map(_words, measured)) / max(1, len(measured)),
             numeric=sum(map(is_scalar, values)) > 0.9 * len(values),
             numbers_rows=names.is_index(name) or (headed and index == 0 and not name) or _counts_up(values),
+            truths=frozenset(map(TRUTHS.__getitem__, labels) if labels <= TRUTHS.keys() else ()),
+            is_list=is_list,
+            may_be_spaced=not any(map(SEPARATORS.search, values)),
+            examples=tuple(measured),
         )
 
     @property
@@ -43,6 +54,10 @@ class Column:
     @property
     def unique(self) -> bool:
         return self.distinct > 0.9 * self.count
+
+    @property
+    def title(self) -> str:
+        return self.name or str(self.index + 1)
 
     def __str__(self) -> str:
         return repr(self.name) if self.name else f"column {self.index + 1}"

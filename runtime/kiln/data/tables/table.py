@@ -9,7 +9,7 @@ from pathlib import Path
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables.formats import open_reader
 from kiln.data.tables.layout import Layout, NoRowsError, Reader, Row
-from kiln.data.tables.listing import are_class_folders, list_files
+from kiln.data.tables.listing import are_class_folders, list_files, shards_of
 from kiln.data.tables.plain_text import Document
 from kiln.data.tables.text_file import TextFile
 from kiln.errors import InputError
@@ -22,8 +22,7 @@ class Table:
         self, folder: Path, files: list[Path], layout: Layout, *, by_class: bool = False, unused: Sequence[Path] = ()
     ) -> None:
         self.files, self.unused = tuple(files), unused
-        self.read_as: dict[str, dict[str, None]] = {}
-        """The detected properties (format, encoding and so on) of all the files that `rows` has read."""
+        self._read_as: dict[str, dict[str, None]] = {}
         self._folder = folder
         self.layout = layout
         self._by_class = by_class
@@ -33,11 +32,31 @@ class Table:
     def like_this(self, layout: Layout) -> Layout:
         """The layout for another file of the same dataset, which prefers this table's columns."""
         facts = self.describe()
-        return replace(layout, usual_text=facts.get("text column"), usual_label=facts.get("label column"))
+        text, pair = facts.get("text column") or facts.get("image column"), facts.get("pair column")
+        layout = replace(layout, usual_text=text, usual_pair=pair, pairs=bool(pair))
+        if self.label_columns[1:]:
+            return replace(layout, usual_one_hot=self.label_columns)
+        return replace(layout, usual_label=facts.get("label column"))
+
+    def for_objective(self, objective: str) -> "Table":
+        layout = replace(self.layout, objective=objective)
+        return Table(self._folder, list(self.files), layout, by_class=self._by_class, unused=self.unused)
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        return self._first.label_columns
+
+    @property
+    def id_column(self) -> str | None:
+        return getattr(self._first, "id_column", None)
 
     def describe(self) -> dict[str, str]:
         """What was inferred for the first file."""
         return self._first.describe()
+
+    def all_read_as(self) -> dict[str, list[str]]:
+        """The detected properties (format, encoding and so on) of all the files that `rows` has read."""
+        return {name: list(values) for name, values in self._read_as.items()}
 
     def rows(self) -> Iterator[Row | Unreadable]:
         for path in self.files:
@@ -48,7 +67,7 @@ class Table:
                 reader = self._first if path == self._first_path else self._open(path)
                 yield from reader.rows()
                 for name, value in reader.describe().items():
-                    self.read_as.setdefault(name, {})[value] = None
+                    self._read_as.setdefault(name, {})[value] = None
 
     def _first_with_rows(self) -> tuple[Path, Reader]:
         for path in self.files:
@@ -71,9 +90,9 @@ def open_table(path: Path, layout: Layout) -> Table:
     """Reads only a bounded sample of the first file."""
     with _explaining_failures(path):
         if not path.is_dir():
-            return Table(path.parent, [path], layout)
+            return Table(path.parent, shards_of(path) or [path], layout)
         files, unused = list_files(path, labelled=layout.labelled)
-        names_columns = layout.text_column or layout.label_column
+        names_columns = layout.text_column or layout.label_column or layout.images
         by_class = layout.labelled and not names_columns and are_class_folders(path, files)
         return Table(path, files, layout, by_class=by_class, unused=unused)
 

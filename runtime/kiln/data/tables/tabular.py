@@ -1,13 +1,14 @@
-"""Turns the records of any table into rows of text and label."""
+"""Turns the records of any table into rows, each with its input and its label."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kiln.data.loading.source import Unreadable
-from kiln.data.tables.cells import as_label, as_text, fault_of
+from kiln.data.tables.cells import as_text, fault_of
 from kiln.data.tables.columns import ColumnSelector
 from kiln.data.tables.grid import Grid, Sample, column_of, is_whole_file
 from kiln.data.tables.header import find_header
+from kiln.data.tables.label_cells import BadLabel, read_label
 from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, too_long
 from kiln.data.tables.profile import Column
 from kiln.errors import InputError
@@ -25,7 +26,11 @@ class Tabular:
         self._width = self._count_columns(body)
         titles = self._header.names + [""] * self._width
         headed = bool(self._header.names)
-        columns = [Column.of(at, titles[at], column_of(body, at), headed=headed) for at in range(self._width)]
+        columns = [
+            Column.of(at, titles[at], values or grid.lists.get(at, []), headed=headed, is_list=not values)
+            for at in range(self._width)
+            for values in [column_of(body, at)]
+        ]
         # Lines of prose may happen to have one comma each.
         clauses = grid.facts.get("separator") == "comma" and all(each.unique and each.words > 2 for each in columns)
         if (
@@ -37,21 +42,29 @@ class Tabular:
                 f"{grid.name} does not split into a text and a label on each row.",
                 "for plain text, use --objective causal-lm; in a table, quote the cells that hold the separator.",
             )
-        self._text, self._label = ColumnSelector(grid.name, columns, is_whole_file(grid.sample)).choose(layout)
-        self._unused = [each for each in columns if each not in (self._text, self._label) and (each.name or each.count)]
+        self._layout = layout
+        chosen = ColumnSelector(grid.name, columns, is_whole_file(grid.sample), layout).choose()
+        self._text, self._pair, self._labels, self._id = chosen.text, chosen.pair, chosen.labels, chosen.id
+        self._used = [each for each in (self._text, self._pair, *self._labels, self._id) if each]
+        self._unused = [each for each in columns if each not in self._used[: -1 if self._id else None]]
+        self.label_columns = tuple(each.title for each in self._labels)
 
     def describe(self) -> dict[str, str]:
         facts = dict(self._grid.facts)
         if self._grid.keys is None:
             facts["header"] = f"row {self._header.number}" if self._header.number else "none"
-        for role, column in (("text", self._text), ("label", self._label)):
-            if column:
-                facts[f"{role} column"] = column.name or str(column.index + 1)
-        return facts | ({"unused columns": ", ".join(map(str, self._unused))} if self._unused else {})
+        facts["image column" if self._layout.images else "text column"] = self._text.title
+        facts |= {"pair column": self._pair.title} if self._pair else {}
+        facts |= {"label column": ", ".join(self.label_columns)} if self._labels else {}
+        unused = [str(each) for each in self._unused if each.name or each.count]
+        return facts | ({"unused columns": ", ".join(unused)} if unused else {})
+
+    @property
+    def id_column(self) -> str | None:
+        return self._id.title if self._id else None
 
     def rows(self) -> Iterator[Row | Unreadable]:
-        wanted = [column.index for column in (self._text, self._label) if column]
-        for record in self._grid.records(wanted):
+        for record in self._grid.records([column.index for column in self._used]):
             if isinstance(record, Unreadable):
                 yield record
             elif record[0] > self._header.number and (row := self._row(*record)):
@@ -74,20 +87,26 @@ class Tabular:
         elif len(cells) > self._width and self._grid.splits_text and any(map(as_text, cells[self._width :])):
             return Unreadable(place, f"it has {len(cells)} cells, where the table has {self._width}")
         text = as_text(cells[self._text.index])
+        if not text and self._pair and as_text(cells[self._pair.index]):  # as where an article has no title
+            text = " "
         if len(text) > ROW_LIMIT:
             raise too_long(place)
         if fault := fault_of(text):
             if all(not isinstance(cell, list | dict) and not as_text(cell) for cell in cells):
                 return None
-            return _unreadable(place, "text", cells[self._text.index], fault)
+            return _unreadable(place, "image" if self._layout.images else "text", cells[self._text.index], fault)
         if text == self._text.name and self._header.number and self._repeats_header(cells):
             return None
-        if self._label is None:
-            return Row(text, None, place)
-        label = as_text(cells[self._label.index])
-        if fault := fault_of(label):
-            return _unreadable(place, "label", cells[self._label.index], fault)
-        return Row(text, as_label(label), place)
+        pair = as_text(cells[self._pair.index]) if self._pair else None
+        if pair and len(pair) > ROW_LIMIT:
+            raise too_long(place)
+        if pair and (fault := fault_of(pair)):
+            return Unreadable(place, f"its second text {fault}")
+        label = read_label(cells, self._labels, self._layout.objective) if self._labels else None
+        if isinstance(label, BadLabel):
+            return Unreadable(place, label.cause)
+        row_id = as_text(cells[self._id.index]) if self._id else None
+        return Row(text, label, place, pair=pair, id=row_id, image=getattr(cells[self._text.index], "content", None))
 
     def _repeats_header(self, cells: Sequence[object]) -> bool:
         return self._width > 1 and all(as_text(a) == b for a, b in zip(cells, self._header.names, strict=False))

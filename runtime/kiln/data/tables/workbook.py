@@ -29,6 +29,7 @@ class Workbook:
     def __init__(self, path: Path, name: str, layout: Layout) -> None:
         self.name = name
         self._path = path
+        self.lists: dict[int, list[str]] = {}
         self._require_bounded_cells()
         with self._open() as book:
             self._title = self._named(book, layout.sheet) if layout.sheet else self._with_data(book, layout.labelled)

@@ -4,10 +4,11 @@ import mmap
 
 import numpy as np
 
+from kiln.data.index import as_targets
 from kiln.data.loading.batch import Batch, BatchSource, Mapper, map_here
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.splits import Split
-from kiln.data.text.index import TOKEN, TextIndex
+from kiln.data.text.index import TOKEN, TYPE_SHIFT, TextIndex
 
 
 class _Rows(BatchSource):
@@ -24,7 +25,7 @@ class _Rows(BatchSource):
     def token_fraction(self, token: int, *, rows: int) -> float:
         """The fraction of tokens that equal `token`, estimated from about `rows` evenly spaced rows."""
         fields = self._of_rows(np.arange(0, len(self._sizes), max(1, len(self._sizes) // rows)))
-        return float(np.mean(fields["input_ids"][fields["attention_mask"] > 0] == token))
+        return float(np.mean(fields["input_ids"][fields["attention_mask"] > 0] % (1 << TYPE_SHIFT) == token))
 
     def _of_rows(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         lengths = np.minimum(self._sizes[rows], self._max_length)
@@ -43,9 +44,10 @@ class _Rows(BatchSource):
 
 
 class RowSource(_Rows):
-    def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
+    def __init__(self, index: TextIndex, part: Split, max_length: int, *, token_types: bool = False) -> None:
         super().__init__(index, part, max_length)
-        self._labels = part.labels if index.samples.classes else None
+        self._labels = part.labels if index.samples.classes or part.labels.ndim > 1 else None
+        self._token_types = token_types
         self.lengths = np.minimum(self._sizes, max_length)
 
     def __len__(self) -> int:
@@ -55,7 +57,9 @@ class RowSource(_Rows):
         fields = self._of_rows(sampled.indexes)
         if self._labels is None:
             return self._causal_lm_batch(fields, sampled)
-        return Batch.of(fields | {"labels": self._labels[sampled.indexes].astype(np.int64)}, ~sampled.padding)
+        if self._token_types:
+            fields["token_type_ids"], fields["input_ids"] = np.divmod(fields["input_ids"], 1 << TYPE_SHIFT)
+        return Batch.of(fields | {"labels": as_targets(self._labels[sampled.indexes])}, ~sampled.padding)
 
 
 class PackedSource(_Rows):

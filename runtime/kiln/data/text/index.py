@@ -8,20 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from kiln.data.cache import cached, key_of
-from kiln.data.discovery import DataPaths, named_as_held_out, not_for_validation
-from kiln.data.folders import check_links
 from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.loading.source import Unreadable
-from kiln.data.tables import Layout, Row, Table, open_table
-from kiln.errors import InputError
-from kiln.settings import Settings
-from kiln.system.checks.finding import Finding
+from kiln.data.tables import Row, Table
 
-_VERSION = 2
+_VERSION = 3
 _SHOWN_CHARACTERS = 30
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2**18
 TOKEN = np.dtype("<i4")
+TYPE_SHIFT = 28
+"""A token's type is in the bits above its ID."""
 
 
 @dataclass(frozen=True)
@@ -39,42 +36,13 @@ class TextIndex:
     """Where each row's tokens begin, and where the last row's end."""
 
 
-def layout_of(settings: Settings) -> Layout:
-    return Layout(
-        text_column=settings.text_column,
-        label_column=settings.label_column,
-        header=settings.header,
-        sheet=settings.sheet,
-        encoding=settings.encoding,
-        labelled=settings.objective == "classification",
-    )
-
-
-def open_tables(found: DataPaths, layout: Layout) -> tuple[Table, Table | None, list[Finding]]:
-    """The training table, the validation table, and warnings about them."""
-    train, val, findings = open_table(found.train, layout), None, list(found.findings)
-    try:
-        val = open_table(found.val, train.like_this(layout)) if found.val else None
-    except InputError as error:
-        if not found.val_is_test:
-            raise
-        findings.append(not_for_validation(found.val, error.cause))
-    if len(train.files) > 1 and (
-        odd := named_as_held_out([file for file in train.files if file.parent == found.train])
-    ):
-        cause = f"{odd[0]} is trained on with the other files of its folder."
-        findings.append(Finding("split", "warning", cause, "to hold it out, choose the files with --data and --val."))
-    return train, val, [*findings, *check_links([*train.unused, *(val.unused if val else ())])]
-
-
 def count_text(table: Table, take: Callable[[list[Row]], None] = lambda rows: None) -> DatasetIndex:
     """Indexes the table. `take` receives all rows, in chunks."""
-    builder, not_ascii = IndexBuilder(), None
+    builder, not_ascii = IndexBuilder(table.label_columns), None
     for rows in _in_parts(_counted(table, builder)):
         not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in rows if not row.text.isascii()), None)
         take(rows)
-    read_as = {name: list(values) for name, values in table.read_as.items()}
-    return replace(builder.build(numeric_order=True), read_as=read_as, not_ascii=not_ascii)
+    return replace(builder.build(numeric_order=True), read_as=table.all_read_as(), not_ascii=not_ascii)
 
 
 def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
@@ -99,7 +67,8 @@ def _counted(table: Table, builder: IndexBuilder) -> Iterator[Row]:
         if isinstance(row, Unreadable):
             builder.skip(row)
         else:
-            builder.add(row.label, key_of_bytes(row.text.encode(errors="replace")))
+            content = row.text if row.pair is None else f"{row.text}\0{row.pair}"
+            builder.add(row.label, key_of_bytes(content.encode(errors="replace")))
             yield row
 
 
@@ -113,7 +82,7 @@ def _in_parts(rows: Iterable[Row]) -> Iterator[list[Row]]:
     characters = 0
     for row in rows:
         part.append(row)
-        characters += len(row.text)
+        characters += len(row.text) + len(row.pair or "")
         if len(part) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
             yield part
             part, characters = [], 0

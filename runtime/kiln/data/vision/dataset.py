@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from kiln.data.index import as_targets
 from kiln.data.loading.batch import Batch, BatchSource, Mapper, NewSamples, map_here
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import Unreadable
 from kiln.data.vision.decoding import ALL_BITS, decoded_shapes, read_image, unreadable
 from kiln.data.vision.image_store import ImageStore
+from kiln.data.vision.mixup import Mixup
 from kiln.data.vision.pixel_cache import PixelCache, Room
 from kiln.data.vision.transforms import RANDOM_NUMBERS, ImageTransform
 
@@ -41,6 +43,7 @@ class ImageSource(BatchSource):
     """How many random numbers each sample carries for augmentation on the device."""
     shortest: int | None = None
     """Larger images are downscaled while decoding, but keep a shorter side of at least this length."""
+    mixup: Mixup = field(default_factory=Mixup)
     store: ImageStore | None = field(default=None, init=False)
     _cache: PixelCache | None = field(default=None, init=False)
     _caches_beside_store: bool = field(default=False, init=False)
@@ -123,9 +126,9 @@ class ImageSource(BatchSource):
         return decoded_shapes(self.data.headers[indexes], self.shortest if self.reads_files else None)
 
     def _uniform(self, sampled: BatchIndexes) -> np.ndarray:
-        if self.view.augment == "none" and not self.augment_params:
+        if self.view.augment == "none" and not self.augment_params and not self.mixup.random_numbers:
             return np.zeros((len(sampled), RANDOM_NUMBERS))
-        return sampled.uniform(RANDOM_NUMBERS + self.augment_params)
+        return sampled.uniform(RANDOM_NUMBERS + self.augment_params + self.mixup.random_numbers)
 
     def _batch(
         self,
@@ -136,9 +139,11 @@ class ImageSource(BatchSource):
         found: list[object],
         new: NewSamples | None = None,
     ) -> Batch:
-        fields["labels"] = self.data.labels[sampled.indexes]
+        fields["labels"], end = as_targets(self.data.labels[sampled.indexes]), RANDOM_NUMBERS + self.augment_params
         if self.augment_params:
-            fields["augment_params"] = uniform[:, RANDOM_NUMBERS:].astype(np.float32)
+            fields["augment_params"] = uniform[:, RANDOM_NUMBERS:end].astype(np.float32)
+        if self.mixup.random_numbers:
+            fields["mix_params"] = self.mixup.params(uniform[:, end:], self.view.size)
         failures = tuple(each for each in found if isinstance(each, Unreadable))
         return Batch.of(fields, readable & ~sampled.padding, failures, new)
 

@@ -1,22 +1,29 @@
-"""Indexes a dataset that has one folder of images per class. Imports no torch."""
+"""Indexes labeled images: one folder of them per class, or a table of them. Imports no torch."""
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from kiln.data.cache import cached, key_of
+from kiln.data.cache import cache_folder, cached, key_of
 from kiln.data.folders import SUFFIXES, check_links, entries_of, list_classes
 from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
+from kiln.data.indexing import IndexedData, layout_of
 from kiln.data.loading.source import Unreadable
+from kiln.data.tables import Layout, Table
+from kiln.data.vision.bit_depth import bits_in_use, check_bit_depth
 from kiln.data.vision.decoding import read_header, read_image, unreadable
+from kiln.data.vision.table import ImageFinder, for_images, list_table
+from kiln.settings import Settings
 from kiln.system.checks.finding import Finding
 
-_VERSION = 3
+_VERSION = 4
 _END_BYTES = 4096
 _FILES_AT_ONCE = 256
 
@@ -25,40 +32,82 @@ _FILES_AT_ONCE = 256
 class ImageIndex:
     samples: DatasetIndex
     paths: list[str]
-    findings: list[Finding]
     headers: np.ndarray
     """A row from `read_header` for each path."""
-    unused: list[str]
+    findings: list[Finding] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
 
 
-def index_images(folder: Path, flag: str, cache: Path, *, decode: bool = False) -> ImageIndex:
-    """Reads each file's header, and hashes its first and last bytes. `decode` also finds truncated images."""
+def index_image_data(
+    data: IndexedData[Any],
+    settings: Settings,
+    *,
+    decode: bool = False,
+    bits: int | None = None,
+    layout: Layout | None = None,
+) -> int:
+    """Returns the bit depth of 16-bit images, which `bits` may fix. `decode` also finds truncated images."""
+    cache = cache_folder(settings.cache)
+    if data.found.kind == "images":
+        data.index_folders(lambda folder, flag: _index_folder(folder, flag, cache, decode=decode))
+    else:
+        finder = ImageFinder(data.found.images) if data.found.images else None
+        data.open_tables(for_images(layout or layout_of(settings), finder))
+        data.index_tables(lambda table: _index_table(table, finder, cache, decode=decode))
+    headers = np.concatenate([index.headers for name, index in data.indexes.items() if name != "test"])
+    bits = bits or bits_in_use(headers)
+    data.findings += [finding for index in data.indexes.values() for finding in index.findings]
+    data.findings += check_bit_depth(headers, bits)
+    return bits
+
+
+def _index_folder(folder: Path, flag: str, cache: Path, *, decode: bool) -> ImageIndex:
     listed, unused = list_classes(folder, flag)
     paths = [path for members in listed.values() for path in members]
+    labels = (name for name, members in listed.items() for _ in members)
+    index = _index_files(paths, labels, IndexBuilder(), cache, decode=decode)
+    return replace(index, findings=[*_check_layout(folder, listed), *check_links(unused)], unused=unused)
+
+
+def _index_table(table: Table, finder: ImageFinder | None, cache: Path, *, decode: bool) -> ImageIndex:
+    builder, paths, labels = IndexBuilder(table.label_columns), [], []
+    rows, read_as = list_table(table, finder, cache)
+    for row in rows:
+        if isinstance(row, Unreadable):
+            builder.skip(row)
+        else:
+            paths.append(row.text)
+            labels.append(row.label)
+    index = _index_files(paths, labels, builder, cache, decode=decode, key=key_of(table.files, table.layout))
+    return replace(index, samples=replace(index.samples, read_as=read_as()))
+
+
+def _index_files(
+    paths: list[str], labels: Iterable[str | None], builder: IndexBuilder, cache: Path, *, decode: bool, key: str = ""
+) -> ImageIndex:
+    """Reads each file's header, and hashes its first and last bytes. A table's `key` stands for its labels."""
 
     def fill(entry: Path) -> None:
-        headers: dict[str, tuple[int, ...]] = {}
+        headers = np.zeros((len(paths), 5), np.int32)
 
-        def look(path: str) -> None:
-            headers[path] = read_header(path)
+        def look(place: int) -> None:
+            headers[place] = read_header(paths[place])
             if decode:
-                read_image(path)
+                read_image(paths[place])
 
         found = _keys(paths, look)
-        builder = IndexBuilder()
-        for name, key in zip((name for name, members in listed.items() for _ in members), found, strict=True):
-            if isinstance(key, Unreadable):
-                builder.skip(key)
+        for label, each in zip(labels, found, strict=True):
+            if isinstance(each, Unreadable):
+                builder.skip(each)
             else:
-                builder.add(name, key)
-        builder.build().save(entry)
-        np.save(entry / "readable.npy", places := np.flatnonzero([isinstance(key, int) for key in found]))
-        np.save(entry / "headers.npy", np.array([headers[paths[place]] for place in places], np.int32).reshape(-1, 5))
+                builder.add(label, each)
+        builder.build(numeric_order=bool(key)).save(entry)
+        np.save(entry / "readable.npy", places := np.flatnonzero([isinstance(each, int) for each in found]))
+        np.save(entry / "headers.npy", headers[places])
 
-    entry = cached(cache, key_of(paths, "pictures", _VERSION, decode), fill)
+    entry = cached(cache, key_of(paths, "pictures", _VERSION, decode, key), fill)
     readable = [paths[place] for place in np.load(entry / "readable.npy")]
-    findings = [*_check_layout(folder, listed), *check_links(unused)]
-    return ImageIndex(DatasetIndex.load(entry), readable, findings, np.load(entry / "headers.npy"), unused)
+    return ImageIndex(DatasetIndex.load(entry), readable, np.load(entry / "headers.npy"))
 
 
 def _check_layout(folder: Path, listed: dict[str, list[str]]) -> Iterator[Finding]:
@@ -76,8 +125,8 @@ def _check_layout(folder: Path, listed: dict[str, list[str]]) -> Iterator[Findin
         yield Finding("split", "warning", cause, "if they are splits, pass them as --data and --val.")
 
 
-def _keys(paths: list[str], read: Callable[[str], object]) -> list[int | Unreadable]:
-    found = list(_in_parallel(lambda path: _quick_key(path, read), paths))
+def _keys(paths: list[str], read: Callable[[int], object]) -> list[int | Unreadable]:
+    found = list(_in_parallel(lambda place: _quick_key(paths[place], partial(read, place)), range(len(paths))))
     seen = Counter(found)
     # Files that are alike at both ends may still differ in the middle.
     return [
@@ -86,9 +135,9 @@ def _keys(paths: list[str], read: Callable[[str], object]) -> list[int | Unreada
     ]
 
 
-def _quick_key(path: str, read: Callable[[str], object]) -> int | Unreadable:
+def _quick_key(path: str, read: Callable[[], object]) -> int | Unreadable:
     try:
-        read(path)
+        read()
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             size = os.fstat(file.fileno()).st_size
             ends = file.read(_END_BYTES) + os.pread(file.fileno(), _END_BYTES, max(0, size - _END_BYTES))
@@ -97,8 +146,8 @@ def _quick_key(path: str, read: Callable[[str], object]) -> int | Unreadable:
     return key_of_bytes(b"%d " % size + ends)
 
 
-def _in_parallel(look: Callable[[str], int | Unreadable], paths: list[str]) -> Iterator[int | Unreadable]:
-    parts = (paths[start : start + _FILES_AT_ONCE] for start in range(0, len(paths), _FILES_AT_ONCE))
+def _in_parallel(look: Callable[[int], int | Unreadable], places: range) -> Iterator[int | Unreadable]:
+    parts = (places[start : start + _FILES_AT_ONCE] for start in places[::_FILES_AT_ONCE])
     pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))))
     try:
         for found in pool.map(lambda part: list(map(look, part)), parts):

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from itertools import cycle, islice
-from pathlib import Path
 from typing import cast
 
 from torch import nn
@@ -15,17 +14,21 @@ from kiln.data.loading.sampler import SampleIndex
 from kiln.data.loading.source import Sample, Source
 from kiln.errors import InputError
 from kiln.inference.export.target import ExportTarget, Inputs
-from kiln.inference.loading import with_weights
+from kiln.inference.loading import task_of, with_weights
 from kiln.inference.trained_run import TrainedRun
-from kiln.tasks import Task
-from kiln.tasks.custom import load_task
+from kiln.tasks.task import overrides
 
 _BATCH_SIZES = (2, 3, 1)
 """For the example input, then for each verification trial."""
 
 
 def custom_target(run: TrainedRun) -> ExportTarget:
-    task = _task_of(run)
+    task = task_of(run)
+    if overrides(task, "collate"):
+        raise InputError(
+            f"the task of {run.folder} has its own collate, which export does not support.",
+            "load its weights, and call torch.onnx.export.",
+        )
     samples = cycle(_first_samples(cast(Source, as_source(task.train_set))))
     batches = [list(islice(samples, size)) for size in _BATCH_SIZES]
     example, *trials = (collate(batch).tensors for batch in batches)
@@ -44,16 +47,6 @@ def custom_target(run: TrainedRun) -> ExportTarget:
         axes={name: {0: "batch"} | ({1: f"{name}_length"} if len(shapes[name]) > 1 else {}) for name in example},
         metadata={"description": json.dumps(run.description)} | ({"labels": json.dumps(classes)} if classes else {}),
     )
-
-
-def _task_of(run: TrainedRun) -> Task:
-    file = run.settings().get("task")
-    fix = f'put the task in a file, and that file\'s path under "task" in {run.folder / "settings.json"}.'
-    if not file:
-        raise InputError(f"the task of {run.folder} was not defined in a file, so its model cannot be built.", fix)
-    if not Path(file).is_file():
-        raise InputError(f"the task of {run.folder} was in {file}, which does not exist.", fix)
-    return load_task(Path(file))
 
 
 def _first_samples(source: Source) -> list[Sample]:

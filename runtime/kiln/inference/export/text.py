@@ -14,6 +14,7 @@ import torch
 from kiln.inference.export.target import ExportTarget, Inputs
 from kiln.inference.loading import load_text_model
 from kiln.inference.trained_run import TrainedRun
+from kiln.tasks.models.token_types import takes_token_types
 
 _LONGEST_TRIAL = 48
 _INPUTS = ("input_ids", "attention_mask")
@@ -31,12 +32,17 @@ def text_target(run: TrainedRun) -> ExportTarget:
         "pad_token_id": tokenizer.pad_token_id,
     }
     labels = {"labels": json.dumps(run.description["classes"])} if "classes" in run.description else {}
+    types = run.takes_pairs and takes_token_types(model.config, tokenizer)
+    example, *trials = (
+        _padded_texts(tokenizer, count, length, token_types=types)
+        for count, length in ((2, longest * 3 // 4), (3, longest), (1, longest // 2))
+    )
     return ExportTarget(
         model=model,
         call=lambda model, inputs: {"logits": model(**inputs).logits},
-        example=_padded_texts(tokenizer, 2, longest * 3 // 4),
-        trials=[_padded_texts(tokenizer, 3, longest), _padded_texts(tokenizer, 1, longest // 2)],
-        axes={name: {0: "batch", 1: "sequence"} for name in _INPUTS},
+        example=example,
+        trials=trials,
+        axes={name: {0: "batch", 1: "sequence"} for name in example},
         metadata=labels | {"preprocessing": json.dumps(preprocessing)} | _stored(tokenizer, max_length),
     )
 
@@ -53,7 +59,7 @@ def _make_masks_traceable() -> None:
             torch.onnx.register_custom_op_symbolic("aten::__ior_", lambda graph, *both: graph.op("Or", *both), 18)
 
 
-def _padded_texts(tokenizer: Any, count: int, length: int) -> Inputs:
+def _padded_texts(tokenizer: Any, count: int, length: int, *, token_types: bool) -> Inputs:
     """Every text but the first is padded: with no padding at all, a model may skip its attention mask."""
     rng = random.Random(count)
     words = sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids))
@@ -63,7 +69,8 @@ def _padded_texts(tokenizer: Any, count: int, length: int) -> Inputs:
         text = tokenizer.decode(rng.choices(words, k=2 * length + 2))
         rows.append(tokenizer(text, truncation=True, max_length=max(shortest, length // (row + 1)))["input_ids"])
     padded = tokenizer.pad({"input_ids": rows}, return_attention_mask=True, return_tensors="pt")
-    return {name: padded[name] for name in _INPUTS}
+    in_second_half = padded["attention_mask"] * (torch.arange(padded["input_ids"].shape[1]) >= length // 2)
+    return {name: padded[name] for name in _INPUTS} | ({"token_type_ids": in_second_half} if token_types else {})
 
 
 def _stored(tokenizer: Any, max_length: int) -> dict[str, str]:

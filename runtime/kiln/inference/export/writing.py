@@ -12,7 +12,7 @@ from kiln.inference.export.custom import custom_target
 from kiln.inference.export.images import image_target
 from kiln.inference.export.target import ExportTarget
 from kiln.inference.export.text import text_target
-from kiln.inference.trained_run import IMAGES, OWN, TrainedRun
+from kiln.inference.trained_run import OWN, TrainedRun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +53,7 @@ def _staging_folder(file: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _target_of(run: TrainedRun) -> ExportTarget:
-    target = {IMAGES: image_target, OWN: custom_target}.get(run.task, text_target)(run)
+    target = (custom_target if run.task == OWN else image_target if run.takes_images else text_target)(run)
     named = {key: str(run.description[key]) for key in ("task", "model") if key in run.description}
     return replace(target, metadata=named | target.metadata)
 

@@ -1,32 +1,34 @@
-"""Prediction results. The fields are the keys of the --json output, and `str` gives the plain output."""
+"""Prediction results: as a line of plain output, and as --json."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from kiln.data.tables import Row
 from kiln.utils.printing import on_one_line, printable
 
 
-@dataclass(frozen=True, kw_only=True)
-class Classified:
-    input: str
-    label: str
-    probability: float
-    probabilities: dict[str, float]
+@dataclass(frozen=True)
+class Prediction:
+    row: Row
+    fields: dict[str, Any]
+    """From the objective's `predict`; or `text`, which a language model has generated after the prompt."""
+
+    @property
+    def answer(self) -> str:
+        if "labels" in self.fields:
+            return ",".join(self.fields["labels"])
+        return (
+            f"{self.fields['value']:.7g}"
+            if "value" in self.fields
+            else str(self.fields.get("label", self.fields.get("text")))
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        given = {"id": self.row.id, "input": self.row.text, "pair": self.row.pair}
+        return {key: value for key, value in given.items() if value is not None} | self.fields
 
     def __str__(self) -> str:
-        return f"{on_one_line(self.label)}\t{self.probability:.4f}\t{on_one_line(self.input)}"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Generated:
-    input: str
-    text: str
-    """The generated text, without the prompt."""
-
-    def __str__(self) -> str:
-        return printable(self.input + self.text)
-
-
-def classified(input: str, classes: list[str], probabilities: list[float]) -> Classified:
-    by_class = dict(zip(classes, probabilities, strict=True))
-    label = max(by_class, key=by_class.__getitem__)
-    return Classified(input=input, label=label, probability=by_class[label], probabilities=by_class)
+        if "text" in self.fields:
+            return printable(self.row.text + self.fields["text"])
+        sure = [f"{self.fields['probability']:.4f}"] if "probability" in self.fields else []
+        return "\t".join(map(on_one_line, [self.answer, *sure, self.row.text, *filter(None, [self.row.pair])]))

@@ -1,4 +1,4 @@
-"""Classifies texts, or generates text from prompts."""
+"""Predicts for texts, or generates text from prompts."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -7,32 +7,42 @@ from typing import Any
 import torch
 
 from kiln.data.loading.source import Unreadable
+from kiln.data.tables import Row
 from kiln.errors import InputError
-from kiln.inference.loading import encoded, load_text_model
-from kiln.inference.predict.results import Classified, Generated, classified
+from kiln.inference.loading import encoded, load_text_model, objective_of
+from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import TrainedRun
 from kiln.tasks.models.length_limit import length_limit
+from kiln.tasks.models.token_types import takes_token_types
 
-Texts = Iterable[str | Unreadable]
+Texts = Iterable[Row | Unreadable]
 
 
-def classify_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: int) -> Iterator[Classified | Unreadable]:
-    model, tokenizer = _load(run, device)
+def predict_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: int) -> Iterator[Prediction | Unreadable]:
+    (model, tokenizer), objective = _load(run, device), objective_of(run)
     end = model.config.is_encoder_decoder and tokenizer.eos_token
+    token_types = run.takes_pairs and takes_token_types(model.config, tokenizer)
+
+    def cleaned(text: str | None) -> str:
+        """As in training: an encoder-decoder's classifier expects the same number of EOS tokens in every text."""
+        return (text or "").replace(end, " ") if end else text or ""
+
     for batch, unreadable in _batches(texts, batch_size):
         yield from unreadable
         if batch:
-            # As in training: an encoder-decoder's classifier expects exactly one EOS token per text.
-            texts = [text.replace(end, " ") for text in batch] if end else batch
+            firsts, pairs = [cleaned(row.text) for row in batch], [cleaned(row.pair) for row in batch]
+            length = run.description["max_length"]
+            tokens = encoded(
+                tokenizer, firsts, length, pairs=pairs if run.takes_pairs else None, token_types=token_types
+            )
             with torch.inference_mode():
-                logits = model(**_tokens(tokenizer, texts, run.description["max_length"], device)).logits
-            for text, probabilities in zip(batch, logits.float().softmax(1).tolist(), strict=True):
-                yield classified(text, run.description["classes"], probabilities)
+                logits = model(**_on(device, tokens)).logits
+            yield from map(Prediction, batch, objective.predict(logits.float()))
 
 
 def generate_texts(
     run: TrainedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int
-) -> Iterator[Generated | Unreadable]:
+) -> Iterator[Prediction | Unreadable]:
     model, tokenizer = _load(run, device)
     tokenizer.padding_side = tokenizer.truncation_side = "left"  # generation continues from the prompt's end
     _make_greedy(model, tokenizer)
@@ -40,10 +50,10 @@ def generate_texts(
     for batch, unreadable in _batches(texts, batch_size):
         yield from unreadable
         if batch:
-            tokens = _tokens(tokenizer, batch, room, device)
+            tokens = _on(device, encoded(tokenizer, [row.text for row in batch], room))
             rows = model.generate(**tokens, max_new_tokens=max_new_tokens).tolist()
-            for text, row in zip(batch, rows, strict=True):
-                yield Generated(input=text, text=_new_text(tokenizer, row, tokens["input_ids"].shape[1]))
+            for prompt, row in zip(batch, rows, strict=True):
+                yield Prediction(prompt, {"text": _new_text(tokenizer, row, tokens["input_ids"].shape[1])})
 
 
 def _load(run: TrainedRun, device: str) -> tuple[Any, Any]:
@@ -52,14 +62,14 @@ def _load(run: TrainedRun, device: str) -> tuple[Any, Any]:
     return model.to(device), tokenizer
 
 
-def _batches(texts: Texts, size: int) -> Iterator[tuple[list[str], list[Unreadable]]]:
+def _batches(texts: Texts, size: int) -> Iterator[tuple[list[Row], list[Unreadable]]]:
     remaining = iter(texts)
     while items := list(islice(remaining, size)):
-        yield [item for item in items if isinstance(item, str)], [item for item in items if not isinstance(item, str)]
+        yield [item for item in items if isinstance(item, Row)], [item for item in items if not isinstance(item, Row)]
 
 
-def _tokens(tokenizer: Any, texts: list[str], max_length: int, device: str) -> dict[str, torch.Tensor]:
-    return {name: tensor.to(device) for name, tensor in encoded(tokenizer, texts, max_length).items()}
+def _on(device: str, tokens: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(device) for name, tensor in tokens.items()}
 
 
 def _make_greedy(model: Any, tokenizer: Any) -> None:

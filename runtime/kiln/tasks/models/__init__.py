@@ -1,17 +1,25 @@
 """Finds, downloads and adapts pretrained models. This module resolves an image model's name or folder."""
 
 import difflib
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from kiln.errors import InputError
 from kiln.settings.declaration import SMALL_MODEL
-from kiln.tasks.models import from_timm, from_torchvision, local, small
-from kiln.tasks.models.architecture import Architecture
+from kiln.tasks.models import earlier_run, from_timm, from_torchvision, local, small
+from kiln.tasks.models.architecture import Architecture, usual_lr
 
 
 def find_architecture(name: str, *, pretrained: bool) -> Architecture:
     folder = local.folder_named(name)
+    if (
+        folder
+        and not (local.has_note(folder) or is_image_model(name))
+        and (described := earlier_run.description_of(folder))
+    ):
+        return _of_run(folder, described, pretrained=pretrained)
     # Any other folder that happens to be called resnet18 does not hide that model.
     if folder and (local.has_note(folder) or not is_image_model(name)):
         return find_published(local.noted_model(folder), pretrained=pretrained, folder=folder)
@@ -19,6 +27,12 @@ def find_architecture(name: str, *, pretrained: bool) -> Architecture:
     if local.looks_like_path(name) or (slash and local.folder_named(parent) and not is_image_model(name)):
         raise local.missing(name)
     return find_published(name, pretrained=pretrained)
+
+
+def _of_run(folder: Path, described: dict[str, Any], *, pretrained: bool) -> Architecture:
+    found = find_published(described["model"], pretrained=False)
+    lr = found.lr if found.name == SMALL_MODEL else usual_lr(found.name, pretrained=pretrained)
+    return replace(found, image_size=described["image_size"], lr=lr, run=folder if pretrained else None)
 
 
 def find_published(name: str, *, pretrained: bool, folder: Path | None = None) -> Architecture:

@@ -30,6 +30,8 @@ class Architecture:
     center: float = 1.0
     """The center-crop fraction of its published evaluation transform (timm's `crop_pct`)."""
     weights: Weights | None = None
+    run: Path | None = None
+    """An earlier run, whose weights are to be loaded into what `build` gives."""
 
 
 def usual_lr(name: str, *, pretrained: bool) -> float:

@@ -54,6 +54,18 @@ def find(name: str, *, pretrained: bool, folder: Path | None) -> Architecture | 
     )
 
 
+def imagenet_classes(name: str) -> dict[str, str]:
+    """The synsets of a published model's outputs, each with its description. Empty if they are not ImageNet's."""
+    import timm
+    from timm.data import ImageNetInfo, infer_imagenet_subset
+
+    published = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
+    if not published or not (subset := infer_imagenet_subset(published.to_dict())):
+        return {}
+    info = ImageNetInfo(subset)
+    return {synset: info.label_name_to_description(synset) for synset in info.label_names()}
+
+
 def _weights(config: dict[str, Any], folder: Path | None) -> Weights:
     place = config.get("hf_hub_filename") or "model.safetensors"
     return Weights(

@@ -1,1 +1,1 @@
-"""Text classification and causal language modeling."""
+"""The built-in task for text, with any objective."""

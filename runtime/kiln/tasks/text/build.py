@@ -1,73 +1,61 @@
-"""Builds the text classification or causal language modeling task."""
+"""Builds the task for text."""
 
 from dataclasses import replace
+from typing import Any
 
 from kiln.data.cache import cache_folder
 from kiln.data.discovery import DataPaths
-from kiln.data.overview import files_of, overview_of, reading_of, some, unused_files
-from kiln.data.splits import DataSplits, make_splits, require_trainable
-from kiln.data.tables import Table
+from kiln.data.indexing import IndexedData, begin_indexing, layout_of
+from kiln.data.splits import Split, require_trainable
 from kiln.data.text.dataset import PackedSource, RowSource
-from kiln.data.text.index import TextIndex, index_text, layout_of, open_tables
+from kiln.data.text.index import TextIndex, index_text
 from kiln.errors import InputError
 from kiln.settings import Settings
+from kiln.settings.applicability import applicable_to
+from kiln.settings.declaration import CAUSAL_LM
+from kiln.tasks.objectives import OBJECTIVES
+from kiln.tasks.objectives.base import for_training
 from kiln.tasks.task import Defaults, Task
 from kiln.tasks.text.language_model import LanguageModel
-from kiln.tasks.text.tasks import CausalLanguageModeling, TextClassification
+from kiln.tasks.text.task import TextTask
 
 _MAX_UNKNOWN = 0.25
 _SAMPLED_ROWS = 200
 _LARGE_DATA = 10_000
 
 
-def text_task(settings: Settings, found: DataPaths) -> tuple[Task, Settings]:
-    layout = layout_of(settings)
-    train_table, val_table, findings = open_tables(found, layout)  # before any download
-    model = LanguageModel(settings)
-    encoder = model.encoder()
-    tables = [table for table in (train_table, val_table) if table]
-    indexes = [index_text(table, encoder, cache_folder(settings.cache)) for table in tables]
-    val = indexes[1].samples if val_table else None
-    splits = make_splits(indexes[0].samples, val, seed=settings.seed, any_order=layout.labelled, findings=findings)
-    require_trainable(splits, settings.max_skipped)
-
-    kind = PackedSource if settings.packing and not layout.labelled else RowSource
-    train_set, val_set = (
-        kind(indexes[0], splits.train, model.max_length),
-        kind(indexes[-1], splits.val, model.max_length),
-    )
-    if not len(train_set):
+def text_task(settings: Settings, found: DataPaths, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
+    data: IndexedData[TextIndex] = begin_indexing(found, settings, resumed)
+    data.open_tables(layout_of(settings, resumed))
+    model = tokenize(data, settings)
+    settings = applicable_to(found.kind, replace(settings, objective=data.objective, max_length=model.max_length))
+    require_trainable(splits := data.splits(settings), settings.max_skipped)
+    sources = {name: text_source(data.index_of(name), part, model, settings) for name, part in splits.parts().items()}
+    if not (samples := len(sources["train"])):
         raise InputError(f"--data {found.train} has too little text to train on.", "add more text.")
-    _require_known_words(train_set, model)
+    _require_known_words(sources["train"], model)
+    objective = for_training(OBJECTIVES[splits.objective], splits.classes, splits.train.labels, settings)
+    task = TextTask(model, objective, dict(sources), data.tables)
+    task.use_data(data, splits, settings)
     lr = 3e-4 if settings.lora or not settings.pretrained else model.usual_lr
     # A small dataset needs small batches to get enough steps.
-    batch_size = 8 if not layout.labelled else 16 if len(train_set) < _LARGE_DATA else 32
-    defaults = Defaults(epochs=3, batch_size=batch_size, lr=lr, max_grad_norm=1.0)
-    task = TextClassification if layout.labelled else CausalLanguageModeling
-    filled = replace(settings, max_length=model.max_length)
-    column, table = train_table.layout.usual_text, val_table or train_table
-    overview = _overview(settings, found, splits, tables, indexes)
-    made = task(
-        model,
-        splits,
-        train=train_set,
-        val=val_set,
-        defaults=defaults,
-        column=column,
-        val_table=table,
-        overview=overview,
-    )
-    return made, filled
+    batch_size = 8 if splits.objective == CAUSAL_LM else 16 if samples < _LARGE_DATA else 32
+    task.defaults = Defaults(epochs=3, batch_size=batch_size, lr=lr, max_grad_norm=1.0)
+    return task, settings
 
 
-def _overview(
-    settings: Settings, found: DataPaths, splits: DataSplits, tables: list[Table], indexes: list[TextIndex]
-) -> dict[str, str]:
-    reading = reading_of([index.samples for index in indexes], has_encoding=bool(settings.encoding))
-    if unused := unused_files(found, (path for table in tables for path in table.unused), has_val=len(tables) > 1):
-        reading["unused files"] = some(unused)
-    places = [files_of(place, table) for place, table in zip((found.train, found.val), tables, strict=False) if place]
-    return overview_of(splits, places, reading)
+def tokenize(data: IndexedData[TextIndex], settings: Settings) -> LanguageModel:
+    """Indexes the open tables with the model's tokenizer."""
+    model = LanguageModel(settings, pairs=bool(data.tables["train"].layout.pairs))
+    encoder = model.encoder()
+    data.index_tables(lambda table: index_text(table, encoder, cache_folder(settings.cache)))
+    return model
+
+
+def text_source(index: TextIndex, part: Split, model: LanguageModel, settings: Settings) -> PackedSource | RowSource:
+    if settings.packing and settings.objective == CAUSAL_LM:
+        return PackedSource(index, part, model.max_length)
+    return RowSource(index, part, model.max_length, token_types=model.has_token_types)
 
 
 def _require_known_words(source: PackedSource | RowSource, model: LanguageModel) -> None:

@@ -16,14 +16,17 @@ import torch
 from torch import nn
 
 from kiln.data.tables import Row
-from kiln.data.text.index import Encoder
+from kiln.data.text.index import TYPE_SHIFT, Encoder
 from kiln.errors import InputError, KilnError
 from kiln.run_files import ADAPTER, ADAPTER_FILES
 from kiln.settings import Settings
+from kiln.settings.declaration import CAUSAL_LM
 from kiln.tasks.models import head, is_image_model, local, lora, probing
 from kiln.tasks.models.hub import published_name, snapshot
 from kiln.tasks.models.length_limit import length_limit
+from kiln.tasks.models.token_types import takes_token_types
 from kiln.tasks.models.transformers_files import CONFIG, has_tokenizer
+from kiln.tasks.objectives import Objective
 from kiln.tasks.text.attention import is_well_known, takes_ready_masks
 from kiln.tasks.text.first_token import compute_first_token_only
 
@@ -35,9 +38,9 @@ _PROBE, _PROBE_TOKENS = "a few words to try the model with", 12
 
 
 class LanguageModel:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, pairs: bool = False) -> None:
         self.name, self.pretrained = settings.model_name, settings.pretrained
-        self._causal = settings.objective == "causal-lm"
+        self._causal = settings.objective == CAUSAL_LM
         self.takes_ready_masks, self.padding_side, self.keeps_head = False, "right", False
         self._new_weights: set[str] = set()
         self._first_token_only = settings.first_token_only and not self._causal
@@ -69,6 +72,7 @@ class LanguageModel:
         with self._loading():
             self._limit = length_limit(self._config, self.tokenizer)
         self.max_length = self._allowed_length(settings.max_length)
+        self.has_token_types = pairs and takes_token_types(self._config, self.tokenizer)
         self._published_classes = [name for _, name in sorted(self._config.id2label.items())]
         self._tokenizer_to_save = copy.deepcopy(self.tokenizer)  # encoding leaves its truncation in a tokenizer
         self._tokenizer_to_save.model_max_length = min(self.tokenizer.model_max_length, self._limit or float("inf"))
@@ -84,19 +88,20 @@ class LanguageModel:
         rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
         params = f"{self._beginning} {self.tokenizer.eos_token_id}" if self._causal else f"{self.max_length} at most"
         identity = f"{hashlib.sha256(rules.encode()).hexdigest()} {params} {self._vocab_size} {self.end_token}"
+        identity += " with types" * self.has_token_types
         return Encoder(identity, self._encode_for_causal_lm if self._causal else self._encode_for_classification)
 
-    def build(self, classes: Sequence[str]) -> nn.Module:
+    def build(self, objective: Objective) -> nn.Module:
         import transformers
 
         kind: Any = (
             transformers.AutoModelForCausalLM if self._causal else transformers.AutoModelForSequenceClassification
         )
-        config = self._config
+        config, classes = self._config, objective.classes
         config.use_cache = config.get_text_config().use_cache = False
         if classes:
             config.id2label, config.label2id = dict(enumerate(classes)), {name: n for n, name in enumerate(classes)}
-            config.problem_type = "single_label_classification"
+            config.problem_type = objective.problem_type
         with self._loading():
             model = self._pretrained(kind, classes) if self.pretrained else kind.from_config(config).float()
             model.config.pad_token_id = self.tokenizer.pad_token_id
@@ -167,9 +172,13 @@ class LanguageModel:
         self._config.pad_token_id = self._config.get_text_config().pad_token_id = tokenizer.pad_token_id
 
     def _encode_for_classification(self, rows: list[Row]) -> list[list[int]]:
-        texts = [row.text[: self.max_length * _CHARACTERS_PER_TOKEN] for row in rows]
-        texts = [text.replace(self.end_token, " ") for text in texts] if self.end_token else texts
-        return self._ids(texts, truncation=True, max_length=self.max_length)
+        def cleaned(text: str | None) -> str:
+            text = (text or "")[: self.max_length * _CHARACTERS_PER_TOKEN]
+            return text.replace(self.end_token, " ") if self.end_token else text
+
+        pairs: dict[str, Any] = {} if rows[0].pair is None else {"text_pair": [cleaned(row.pair) for row in rows]}
+        options: dict[str, Any] = {"truncation": True, "max_length": self.max_length, "types": self.has_token_types}
+        return self._ids([cleaned(row.text) for row in rows], **options, **pairs)
 
     def _encode_for_causal_lm(self, rows: list[Row]) -> list[list[int]]:
         end = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
@@ -189,15 +198,21 @@ class LanguageModel:
             cause = f"{len(lacking)} weights of {self.name} are missing or have the wrong shape, such as {lacking[0]}."
             raise InputError(cause, "save it again with save_pretrained, from the model itself and not a compiled one.")
 
-    def _ids(self, texts: list[str], **options: Any) -> list[list[int]]:
-        rows = self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=False, **options)["input_ids"]
+    def _ids(self, texts: list[str], *, types: bool = False, **options: Any) -> list[list[int]]:
+        encoded = self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=types, **options)
+        rows = encoded["input_ids"]
         if (token := max(max(row, default=0) for row in rows)) >= self._vocab_size:  # on a GPU, a device-side assert
             word = self.tokenizer.convert_ids_to_tokens(token)
             cause = (
                 f"the tokenizer of {self.name} gives {word!r} the id {token}, and the model has {self._vocab_size} ids."
             )
             raise InputError(cause, "save a copy after model.resize_token_embeddings(len(tokenizer)).")
-        return rows
+        if not types:
+            return rows
+        return [
+            [token | kind << TYPE_SHIFT for token, kind in zip(*both, strict=True)]
+            for both in zip(rows, encoded["token_type_ids"], strict=True)
+        ]
 
     def _adapted(self, model: Any) -> nn.Module:
         self.takes_ready_masks = takes_ready_masks(model)

@@ -1,1 +1,1 @@
-"""Image classification."""
+"""The built-in task for images, with any objective."""

@@ -30,9 +30,10 @@ class TrialSteps:
     device: Device
     batch: Batch
     clip: float = 0
+    optimizer: str = "adamw"
 
     def engine(self, variant: Variant) -> Engine:
-        return Engine(self.task, self.model, self.device, variant, lr=1, clip=self.clip)
+        return Engine(self.task, self.model, self.device, variant, lr=1, clip=self.clip, optimizer=self.optimizer)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,9 +18,10 @@ from kiln.plan import Measurements, Plan, cuda_graphs, make_plan
 from kiln.plan.inputs import PlanInputs
 from kiln.settings import Settings
 from kiln.system.machine import Machine, probe
-from kiln.tasks import Defaults, Task
+from kiln.tasks import Task
 from kiln.tasks.models.architecture import Architecture
-from kiln.tasks.vision.classification import ImageClassification
+from kiln.tasks.objectives import Classification
+from kiln.tasks.vision.task import ImageTask
 from kiln.trainer.calibration.comparison import Difference, Outcome, outcome_of
 from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, try_graph
 from kiln.trainer.calibration.image_store import max_pixel_difference, open_stores
@@ -111,8 +112,8 @@ def _task(*, dropout: float) -> Task:
     images = [rng.integers(0, 256, (*rng.integers(40, 200, 2), 3), np.uint8) for _ in range(_BATCH_SIZE)]
     headers = np.array([(*image.shape[:2], False) for image in images])
     data = LabeledImages(images, rng.integers(0, _CLASSES, len(images)), headers)
-    return ImageClassification(
-        architecture=Architecture(
+    return ImageTask(
+        Architecture(
             name="check",
             build=lambda *_: _Model(dropout),
             image_size=_IMAGE_SIZE,
@@ -120,12 +121,10 @@ def _task(*, dropout: float) -> Task:
             std=(0.25,) * 3,
             lr=1,
         ),
-        classes=list(map(str, range(_CLASSES))),
-        train=data,
-        val=data.subset([]),
+        Classification(list(map(str, range(_CLASSES)))),
+        {"train": data},
         view=ImageTransform(size=_IMAGE_SIZE, augment="crop"),
         device_augment=DeviceAugment(flip=True, jitter=0.2, erase=0.1),
-        defaults=Defaults(),
     )
 
 

@@ -6,7 +6,6 @@ import numpy as np
 from torch import nn
 
 from kiln.data.loading.batch import Batch
-from kiln.data.loading.datasets import as_source
 from kiln.data.loading.loader import read_batch
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import lengths_of
@@ -14,6 +13,7 @@ from kiln.plan import Measurements, MicroBatchConfig, Probe, make_plan, next_pro
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
+from kiln.tasks.task import source_of
 from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
@@ -28,24 +28,28 @@ def probe_memory(
     while load := next_probe(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
         with preserve_state(model, device):
-            peak = _peak_of(task, model, device, load, _longest(task, draws, load.samples))
+            peak = _peak_of(task, model, device, load, _longest(task, draws, load.samples), settings)
         device.release_cache()
         known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
     return known
 
 
 def _longest(task: Task, draws: BatchIndexes, count: int) -> Batch:
-    source = as_source(task.train_set)
+    source = source_of(task, task.train_set)
     if (lengths := lengths_of(source)) is not None:
         draws = replace(draws[np.zeros(count, int)], indexes=np.full(count, np.argmax(lengths)))
     batch = read_batch(source, draws[:count])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 
 
-def _peak_of(task: Task, model: nn.Module, device: Device, load: MicroBatchConfig, batch: Batch) -> int | None:
+def _peak_of(
+    task: Task, model: nn.Module, device: Device, load: MicroBatchConfig, batch: Batch, settings: Settings
+) -> int | None:
     try:
-        engine = Engine(task, model, device, replace(device.plan.variant, compile=False), lr=1e-9, load=load)
-        return peak_bytes(engine, batch)
+        eager = replace(device.plan.variant, compile=False)
+        engine = Engine(task, model, device, eager, lr=1e-9, optimizer=settings.optimizer, load=load)
+        averaged = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad and settings.ema)
+        return peak_bytes(engine, batch) + averaged
     except (RuntimeError, MemoryError, ValueError) as error:
         if is_out_of_memory(error) or needs_two_samples(error):
             return None

@@ -7,7 +7,6 @@ from dataclasses import replace
 from torch import nn
 
 from kiln.data.loading.batch import Batch
-from kiln.data.loading.datasets import as_source
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.errors import CudaGraphsFailed
 from kiln.observe.events import Noted
@@ -16,6 +15,7 @@ from kiln.plan import Measurements, Trial, Variant, make_plan, next_trial
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
+from kiln.tasks.task import source_of
 from kiln.trainer.calibration.cuda_graph_trial import GraphResult, TrialSteps, try_graph
 from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.calibration.timing import step_seconds, timed_step
@@ -42,7 +42,7 @@ def calibrate(
     batch = _first_batch(task, draws, device)
     while variant := next_trial(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
-        steps = TrialSteps(task, model, device, batch, max_grad_norm_of(task, settings))
+        steps = TrialSteps(task, model, device, batch, max_grad_norm_of(task, settings), settings.optimizer)
         if variant.cuda_graphs:
             with while_capturing():
                 trial = _graph_trial(steps, variant)
@@ -59,7 +59,7 @@ def calibrate(
 
 def _first_batch(task: Task, draws: BatchIndexes, device: Device) -> Batch:
     with closing(device.loader()) as loader:
-        (batch,) = loader.batches(as_source(task.train_set), [draws])
+        (batch,) = loader.batches(source_of(task, task.train_set), [draws])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 
 

@@ -1,15 +1,18 @@
 """Sizes the work without running it."""
 
 from dataclasses import replace
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from kiln.data.loading.datasets import DatasetSource, as_source
+from kiln.data.loading.datasets import DatasetSource
 from kiln.data.loading.loader import read_batch
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.vision.dataset import ImageSource
 from kiln.plan import Workload
 from kiln.tasks import Task
+from kiln.tasks.task import overrides, source_of
 from kiln.trainer.calibration.image_store import image_bytes, stored_bytes
 from kiln.trainer.torch_compile import layers_to_compile
 
@@ -18,8 +21,9 @@ _WIDEST_CHANNEL_BLOCK = 16
 
 def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: int, epochs: float = 1) -> Workload:
     """`draws` is this rank's part of a batch."""
-    source = as_source(task.train_set)
-    sample_bytes = sum(field.nbytes for field in read_batch(source, draws[:1]).tensors.values())
+    source = source_of(task, task.train_set)
+    fields = read_batch(source, draws[:1]).tensors
+    sample_bytes = sum(leaf.nbytes for leaf in tree_leaves(fields) if isinstance(leaf, Tensor))
     if isinstance(source, ImageSource):  # on their way to the store, images are whole
         sample_bytes = max(sample_bytes, stored_bytes(source) // len(source))
     return replace(
@@ -33,8 +37,16 @@ def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: i
         image_bytes=image_bytes(task),
         resident_bytes=sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters()),
         is_capturable=task.capturable,
+        graph_obstacle=_graph_obstacle(task, fields),
         compiled_layers=layers_to_compile(model),
     )
+
+
+def _graph_obstacle(task: Task, fields: dict[str, Any]) -> str | None:
+    if overrides(task, "build_scheduler"):
+        return "the task's scheduler may change more than the learning rate, which a replay would miss"
+    odd = next((name for name, value in fields.items() if not isinstance(value, Tensor)), None)
+    return odd and f"they need batches of tensors alone, and {odd!r} is a {type(fields[odd]).__name__}"
 
 
 def size_of_model(model: nn.Module) -> Workload:

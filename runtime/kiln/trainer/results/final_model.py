@@ -1,41 +1,22 @@
-"""Writes a finished run's model: the best weights, or the last."""
+"""Writes a finished run's model."""
 
 import errno
 import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
-from kiln.checkpoints.serialization import unpack
-from kiln.checkpoints.state import load_weights
-from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.errors import InputError, KilnError
 from kiln.ownership import files_below, result_paths
 from kiln.run_files import MODEL, WEIGHTS, WRITTEN
 from kiln.rundir.folder import RunFolder
 from kiln.tasks import Task
-from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.utils.atomic import fsync
 
 
-def better_checkpoint(store: CheckpointStore, log: MetricsLogger) -> Checkpoint | None:
-    """None if the weights of the last step are the best that there are."""
-    if not log.state.validations_since_best:
-        return None
-    name = next(store.whole(store.by_score(), log.stream.emit), None)
-    return store.read(name) if name else None
-
-
-def metrics_of(snapshot: Checkpoint) -> dict[str, Any]:
-    return unpack(snapshot.state["progress"], {})["metrics"]
-
-
-def save_result(folder: RunFolder, task: Task, model: nn.Module, best: Checkpoint | None) -> None:
-    if best:
-        load_weights(model, best.tensors["model"])
+def save_result(folder: RunFolder, task: Task, model: nn.Module) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.cpu().contiguous()  # safetensors refuses the channels-last memory format
     partial = folder.path / ".model.partial"

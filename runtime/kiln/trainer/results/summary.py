@@ -31,6 +31,7 @@ def summarize(
         "val_samples": 0 if task.val_set is None else len(task.val_set),
         "skipped": len(progress.unreadable) + (task.selection.skipped if task.selection else 0),
         **scores({"loss": None, "accuracy": None} | progress.metrics),
+        "metric": progress.metric and f"val_{progress.metric}",
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
         "data_wait_seconds": round(progress.data_wait_seconds, 3),
         "limit": bottleneck_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds), gpu_utilization)

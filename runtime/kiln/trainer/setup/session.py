@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.checkpoints.directory import CheckpointDir
+from kiln.data.staging import data_of
 from kiln.errors import InputError, MachineError
 from kiln.launch.rank import share_of_machine, started_at
 from kiln.observe.cost.cost_model import CostModel
@@ -18,6 +19,7 @@ from kiln.plan.env_vars import export_plan
 from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, flag_of
+from kiln.settings.applicability import applicable_to, with_text_model
 from kiln.settings.value_types import seconds_of
 from kiln.system.checks import require_usable_machine
 from kiln.system.machine import Machine
@@ -51,15 +53,25 @@ def run_training(
             stop.check()
             strategy = init_strategy(settings)
             if task is None:
-                task, settings = open_task(settings, _resumed(settings))
+                task, settings = open_task(settings, resumed_facts(settings))
         with explaining_model_errors(settings.model_name) if is_built_in else nullcontext():
             return fit(task, settings, machine, sinks=sinks, stop=stop, strategy=strategy)
 
 
-def _resumed(settings: Settings) -> dict[str, Any] | None:
+def resumed_facts(settings: Settings) -> dict[str, Any] | None:
+    """The identity of the run that these settings resume, if there is one."""
     folder = RunFolder(output_dir_of(settings))
     has_weights = CheckpointDir(folder.path / CHECKPOINTS).names() or folder.read(MODEL)
     return folder.read(IDENTITY).get("facts") if has_weights and not settings.fresh else None
+
+
+def for_its_data(settings: Settings) -> Settings:
+    """With the default model for the kind of data, which names the default run folder."""
+    if not settings.data:
+        return settings
+    # The first release read every table as text.
+    resumed = resumed_facts(with_text_model(settings)) or resumed_facts(settings)
+    return applicable_to(data_of(settings, resumed).kind, settings)
 
 
 def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:

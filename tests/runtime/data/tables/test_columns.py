@@ -70,7 +70,7 @@ def test_what_is_unclear_is_refused(table, lines, layout, message):
 
 def test_flags_override_detection(table):
     lines = ["a,B b,c,d", *lines_of("first of {n},second of {n},{bit},{word}")]
-    assert next(table(lines, text_column="b_b", label_column="4").rows()) == ("second of 0", "good", "data.csv:2", True)
+    assert next(table(lines, text_column="b_b", label_column="4").rows())[:3] == ("second of 0", "good", "data.csv:2")
     assert next(table(["text,label", *lines_of("film {n},{word}")], header=False).rows())[:2] == ("text", "label")
     assert next(table(["hi,greet", "where is it,ask", "see you,bye"], header=True).rows())[:2] == ("where is it", "ask")
 

@@ -115,7 +115,7 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("d.json", b'[{"text": "a", "label": 1}]', "(?s)a JSON array.*jq"),
+        ("d.json", b'[{"text": "a", "label": 1}, {"text": "b", "la', "(?s)not a valid JSON array, at item 2.*cut off"),
         ("d.json", b'{\n "text": "a",\n "label": 1\n}', "not JSON objects"),
         ("d.jsonl", b'{"messages": [{"role": "user"}]}', "no column that looks like texts; it has 'messages'"),
         ("d.xls", b"anything", r"(?s)\.xls workbook.*save it as \.xlsx"),

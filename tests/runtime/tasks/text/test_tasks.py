@@ -216,7 +216,7 @@ def test_an_encoders_step_reads_no_value_and_gives_the_logits_of_a_plain_call(as
 
 @pytest.mark.parametrize("rows_searched", [1000, 0])
 def test_the_worst_mistakes_are_kept_as_they_were_written(asked, rows, monkeypatch, rows_searched):
-    monkeypatch.setattr("kiln.tasks.text.tasks._MAX_ROWS_SEARCHED", rows_searched)
+    monkeypatch.setattr("kiln.tasks.text.task._MAX_ROWS_SEARCHED", rows_searched)
     fit(*open_task(replace(asked, max_steps=1, lr=1e-9)), CPU)
     mistakes = json.loads((asked.out / "mistakes.json").read_text())
     assert mistakes["worst"]

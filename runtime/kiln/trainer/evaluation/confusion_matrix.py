@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kiln.data.loading.sampler import BatchIndexes
 from kiln.trainer.strategy import Strategy
 
 _WORST = 24
@@ -23,18 +22,16 @@ class ConfusionMatrix:
     def __init__(self) -> None:
         self._rows: list[Tensor] = []
         self._indexes: list[int] = []
-        self._counted: list[bool] = []
 
-    def add(self, draws: BatchIndexes, weights: Tensor, rows: list[Tensor]) -> None:
-        if sum(map(len, rows)) == len(draws):
+    def add(self, indexes: np.ndarray, rows: list[Tensor]) -> None:
+        if sum(map(len, rows)) == len(indexes):
             self._rows += rows
-            self._indexes += draws.indexes.tolist()
-            self._counted += (weights > 0).tolist()
+            self._indexes += indexes.tolist()
 
     def of_all_ranks(self, strategy: Strategy) -> dict[str, Any] | None:
         """The confusion matrix's cells that are not empty, and the most confident mistakes."""
         rows = torch.cat(self._rows).cpu().numpy() if self._rows else np.zeros((0, 3))
-        counted = np.array(self._counted, bool) & (rows[:, 0] >= 0)
+        counted = rows[:, 0] >= 0
         rows, indexes = rows[counted], np.array(self._indexes, int)[counted]
         pairs = Counter(map(tuple, rows[:, :2].astype(int).tolist()))
         wrong = np.flatnonzero(rows[:, 0] != rows[:, 1])

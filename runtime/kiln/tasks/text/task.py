@@ -1,6 +1,5 @@
-"""The text classification and causal language modeling tasks."""
+"""The task for texts and pairs of texts."""
 
-from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,45 +7,40 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kiln.data.indexing import PAIRS
 from kiln.data.loading.batch import BatchSource
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import lengths_of
-from kiln.data.splits import DataSplits
 from kiln.data.tables import Row, Table
-from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors
+from kiln.settings.declaration import CAUSAL_LM
+from kiln.tasks.objectives import Objective, ObjectiveTask
+from kiln.tasks.task import SamplePreview, Tensors
 from kiln.tasks.text.attention import skip_mask_building
 from kiln.tasks.text.language_model import LanguageModel
 
 _MAX_ROWS_SEARCHED = 200_000
 _SHOWN_CHARACTERS = 100
+_PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 
 
-class _TextTask(Task):
-    name: str
+class TextTask(ObjectiveTask):
     capturable = True
 
     def __init__(
-        self,
-        model: LanguageModel,
-        splits: DataSplits,
-        *,
-        train: BatchSource,
-        val: BatchSource,
-        defaults: Defaults,
-        column: str | None,
-        val_table: Table | None = None,
-        overview: dict[str, str] | None = None,
+        self, model: LanguageModel, objective: Objective, sources: dict[str, BatchSource], tables: dict[str, Table]
     ) -> None:
-        self._overview = overview or {}
-        self._model, self._column, self._val_table = model, column, val_table
-        self._classes: Sequence[str] = splits.classes
-        self.selection, self.train_set, self.val_set, self.defaults = splits, train, val, defaults
-        lengths = [lengths_of(source) for source in (train, val)]
+        """`sources` and `tables` are by split."""
+        self.use_objective(objective)
+        self._model, self._tables = model, tables
+        self._read_as = tables["train"].describe()
+        self.train_set, self.val_set, self.test_set = map(sources.get, ("train", "val", "test"))
+        lengths = map(lengths_of, sources.values())
         self._all_full = all(each is not None and (each == model.max_length).all() for each in lengths)
-        self.rebuilds_frozen = model.pretrained
+        self.rebuilds_frozen, self.compile_loss = model.pretrained, objective.name == CAUSAL_LM
 
     def build_model(self) -> nn.Module:
-        model = self._model.build(self._classes)
+        model = self._model.build(self.objective)
+        self.objective.attach(model, has_new_head=not self._model.keeps_head)
         skip_mask_building(model, self._model.max_length, has_padding=not self._all_full)
         return model
 
@@ -67,11 +61,11 @@ class _TextTask(Task):
         return _padded(batch, length)
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
-        ids, mask = batch["input_ids"], batch["attention_mask"]
+        inputs, mask = {name: batch[name] for name in _PER_TOKEN if name in batch}, batch["attention_mask"]
         if self._model.padding_side == "left":
-            places = (torch.arange(ids.shape[1], device=ids.device) + mask.sum(1, keepdim=True)) % ids.shape[1]
-            ids, mask = ids.gather(1, places), mask.gather(1, places)
-        return model(input_ids=ids, attention_mask=self._mask(mask)).logits
+            places = (torch.arange(mask.shape[1], device=mask.device) + mask.sum(1, keepdim=True)) % mask.shape[1]
+            inputs = {name: tensor.gather(1, places) for name, tensor in inputs.items()}
+        return self.objective.scaled(model(**inputs | {"attention_mask": self._mask(inputs["attention_mask"])}).logits)
 
     def _mask(self, mask: Tensor) -> Tensor | None:
         """Transformers checks a 2-D mask for padding, which forces a GPU synchronization."""
@@ -89,13 +83,14 @@ class _TextTask(Task):
             super().checkpoint_gradients(model)
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
+        self.objective.finish(model)
         self._model.save(model, folder)
 
     def result_files(self) -> list[str]:
         return self._model.result_files()
 
     def describe_data(self) -> dict[str, str]:
-        model, rows = self._model, dict(self._overview)
+        model, rows = self._model, dict(self.overview)
         lengths = lengths_of(self.train_set)
         if lengths is None:
             rows["length"] = f"the texts are packed into samples of {model.max_length} tokens"
@@ -109,37 +104,39 @@ class _TextTask(Task):
             sample = self.train_set.load_batch(BatchIndexes.of([index])).tensors
             text = model.tokenizer.decode(sample["input_ids"][0].tolist())
             text = text if len(text) < 2 * _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} … {text[-30:]}"
-            label = f" is {self._classes[int(sample['labels'])]!r}" if "labels" in sample else ""
+            label = f" is {self.objective.show(sample['labels'][0])}" if "labels" in sample else ""
             rows[f"sample {number}"] = f"{text!r}{label}"
-        if self._classes:
-            rows["head"] = "the model's own, which has these classes" if model.keeps_head else "new, for these classes"
+        if self.objective.classes:
+            rows["head"] = "the model's own, which has these labels" if model.keeps_head else "new, for these labels"
         return rows
 
     def describe(self) -> dict[str, Any]:
-        classes = {"classes": list(self._classes)} if self._classes else {}
-        reading = {"max_length": self._model.max_length, "text_column": self._column}
-        reading |= {"padding_side": self._model.padding_side}
-        return {"task": self.name, "model": self._model.name, **classes, **reading}
+        objective, model = self.objective, self._model
+        described = {
+            "task": objective.name if objective.name == CAUSAL_LM else f"text-{objective.name}",
+            "model": model.name,
+        }
+        labels = (
+            {"classes": objective.classes, "label_column": self._read_as.get("label column")}
+            if objective.classes
+            else {}
+        )
+        pair = {"pair_column": self._read_as["pair column"]} if "pair column" in self._read_as else {}
+        reading = {"max_length": model.max_length, "text_column": self._tables["train"].layout.usual_text}
+        return described | labels | objective.describe() | reading | pair | {"padding_side": model.padding_side}
 
-
-class TextClassification(_TextTask):
-    name = "text-classification"
-
-    def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
-        return nn.functional.cross_entropy(outputs.float(), batch["labels"], reduction="none")
-
-    def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
-        return {"accuracy": outputs.argmax(1) == batch["labels"]}
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | ({PAIRS: True} if "pair column" in self._read_as else {})
 
     def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
         """The original texts, if they are early enough in the table, or else their decoded tokens."""
         assert self.selection
         places = [int(self.selection.val.rows[index]) for index in indexes]
         wanted, last = set(places), max((place for place in places if place < _MAX_ROWS_SEARCHED), default=-1)
-        rows = (row for row in self._val_table.rows() if isinstance(row, Row)) if self._val_table else ()
+        rows = (row for row in self._tables.get("val", self._tables["train"]).rows() if isinstance(row, Row))
         found = {place: row for place, row in enumerate(islice(rows, last + 1)) if place in wanted}
         return [
-            SamplePreview(found[place].place, found[place].text) if place in found else self._from_tokens(index)
+            _preview(found[place]) if place in found else self._from_tokens(index)
             for index, place in zip(indexes, places, strict=True)
         ]
 
@@ -148,34 +145,11 @@ class TextClassification(_TextTask):
         return SamplePreview(f"#{index}", str(self._model.tokenizer.decode(tokens, skip_special_tokens=True)))
 
 
-class CausalLanguageModeling(_TextTask):
-    """A sample's weight is its number of predicted tokens, so the loss is a mean over tokens."""
-
-    name = "causal-lm"
-    goal = ("min", "loss")
-    compile_loss = True
-
-    def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
-        # Shift the targets rather than the logits, which are far larger.
-        losses = nn.functional.cross_entropy(
-            outputs.flatten(0, 1).float(), _next_ids(batch).flatten(), reduction="none"
-        )
-        return _mean_over_tokens(losses.view(len(outputs), -1), batch)
-
-    def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
-        return {"accuracy": _mean_over_tokens(outputs.argmax(2) == _next_ids(batch), batch)}
+def _preview(row: Row) -> SamplePreview:
+    return SamplePreview(row.place, row.text if row.pair is None else f"{row.text[:290]}\n\n{row.pair}")
 
 
 def _padded(batch: Tensors, length: int) -> Tensors:
     if not (lacking := max(1, length) - batch["input_ids"].shape[1]):
         return batch
-    return batch | {name: nn.functional.pad(batch[name], (0, lacking)) for name in ("input_ids", "attention_mask")}
-
-
-def _next_ids(batch: Tensors) -> Tensor:
-    return batch["input_ids"].roll(-1, 1)
-
-
-def _mean_over_tokens(values: Tensor, batch: Tensors) -> Tensor:
-    has_next = batch["attention_mask"][:, 1:]
-    return (values[:, :-1] * has_next).sum(1) / has_next.sum(1).clamp(min=1)
+    return batch | {name: nn.functional.pad(batch[name], (0, lacking)) for name in _PER_TOKEN if name in batch}

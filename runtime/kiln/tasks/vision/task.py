@@ -1,6 +1,5 @@
-"""The image classification task."""
+"""The task for labeled images."""
 
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,13 @@ from torch import Tensor, nn
 from kiln.data.vision.dataset import ImageSource, LabeledImages
 from kiln.data.vision.decoding import ALL_BITS, read_image
 from kiln.data.vision.device_augment import DeviceAugment
+from kiln.data.vision.mixup import Mixup, mix
 from kiln.data.vision.transforms import ImageTransform
 from kiln.errors import InputError
+from kiln.tasks.models import earlier_run
 from kiln.tasks.models.architecture import Architecture
-from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors
+from kiln.tasks.objectives import Objective, ObjectiveTask
+from kiln.tasks.task import SamplePreview, Tensors
 
 BIT_DEPTH = "the bit depth"
 _THUMBNAIL_SIDE = 160
@@ -23,41 +25,46 @@ _MARGIN = 256 / 224
 """Downscaling keeps the shorter side at this multiple of the image size, to leave room for crops."""
 
 
-class ImageClassification(Task):
+class ImageTask(ObjectiveTask):
     skips_parameters = False
     takes_any_layout = True
     capturable = True
 
     def __init__(
         self,
-        *,
         architecture: Architecture,
-        classes: Sequence[str],
-        train: LabeledImages,
-        val: LabeledImages,
+        objective: Objective,
+        splits: dict[str, LabeledImages],
+        *,
         view: ImageTransform,
-        device_augment: DeviceAugment,
-        defaults: Defaults,
+        device_augment: DeviceAugment | None = None,
+        mixup: Mixup | None = None,
         downscale: bool = False,
-        overview: dict[str, str] | None = None,
     ) -> None:
-        self._overview = overview or {}
+        self.use_objective(objective)
+        self.columns: dict[str, str] = {}
+        """Those of a table of images."""
+        self.keeps_head = False
         self._architecture = architecture
-        self._classes = list(classes)
-        self._device_augment = device_augment
+        self._device_augment = device_augment or DeviceAugment()
         # Random crops magnify objects, so validation uses a center crop to match.
-        self._val_transform = ImageTransform(
-            size=view.size, center=architecture.center if view.augment == "crop" else 1.0
-        )
+        center = architecture.center if view.augment == "crop" else view.center
+        self._val_transform = ImageTransform(size=view.size, center=center)
+        shortest = round(view.size * _MARGIN) if downscale else None
         self.train_set = ImageSource(
-            train, view, device_augment.augment_params, round(view.size * _MARGIN) if downscale else None
+            splits["train"], view, self._device_augment.augment_params, shortest, mixup or Mixup()
         )
-        self.val_set = ImageSource(val, self._val_transform) if len(val.labels) else None
-        self.defaults = defaults
+        self.val_set, self.test_set = (
+            ImageSource(splits[name], self._val_transform) if name in splits and len(splits[name].labels) else None
+            for name in ("val", "test")
+        )
 
     def build_model(self) -> nn.Module:
         size = self._val_transform.size
-        model = self._architecture.build(len(self._classes), size)
+        model = self._architecture.build(len(self.objective.classes), size)
+        if self._architecture.run:
+            self.keeps_head = earlier_run.load_into(model, self._architecture.run, self.objective.classes)
+        self.objective.attach(model, has_new_head=not self.keeps_head)
         try:
             with torch.no_grad():
                 model.eval()(torch.zeros(1, 3, size, size))
@@ -71,16 +78,26 @@ class ImageClassification(Task):
         scale, offset = _normalization(self._architecture.mean, self._architecture.std, pixels.device)
         if "augment_params" in batch:
             pixels = self._device_augment.apply(pixels, batch["augment_params"], blank=-offset / scale)
-        return batch | {"pixels": pixels.float().mul_(scale).add_(offset)}
+        pixels = pixels.float().mul_(scale).add_(offset)
+        if "mix_params" not in batch:
+            return batch | {"pixels": pixels}
+        return batch | dict(zip(("pixels", "own_share"), mix(pixels, batch["mix_params"]), strict=True))
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensor:
-        return model(batch["pixels"])
+        return self.objective.scaled(model(batch["pixels"]))
 
     def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
-        return nn.functional.cross_entropy(outputs.float(), batch["labels"], reduction="none")
+        own = super().loss(outputs, batch)
+        if "own_share" not in batch:
+            return own
+        return torch.lerp(super().loss(outputs, {"labels": batch["labels"].roll(1, 0)}), own, batch["own_share"])
 
-    def metrics(self, outputs: Tensor, batch: Tensors) -> Tensors:
-        return {"accuracy": outputs.argmax(1) == batch["labels"]}
+    def save_model(self, model: nn.Module, folder: Path) -> None:
+        self.objective.finish(model)
+        super().save_model(model, folder)
+
+    def result_files(self) -> list[str]:
+        return ["model.safetensors"]
 
     def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
         return [_preview(index, self.val_set.data.images[index], self.val_set.data.bits) for index in indexes]
@@ -92,24 +109,30 @@ class ImageClassification(Task):
             ["flips"] * augment.flip
             + ["color jitter"] * bool(augment.jitter)
             + ["random erasing"] * bool(augment.erase)
+            + ["mixup"] * bool(self.train_set.mixup.mixup_alpha)
+            + ["CutMix"] * bool(self.train_set.mixup.cutmix_alpha)
         )
         rows = {"input": f"3 × {view.size} × {view.size}, from {', '.join(steps)}"}
         if data.bits != ALL_BITS:
             rows["16-bit images"] = f"their values fit in {data.bits} bits, so {2**data.bits - 1:,} is white"
         for number, index in enumerate(dict.fromkeys([0, len(data.labels) - 1]), 1):
-            image, label = data.images[index], self._classes[data.labels[index]]
+            image, label = data.images[index], self.objective.show(data.labels[index])
             size = "" if data.headers is None else " ({1} × {0})".format(*data.headers[index])
-            rows[f"sample {number}"] = f"{image if isinstance(image, str) else f'#{index}'}{size} is {label!r}"
-        return self._overview | rows
+            rows[f"sample {number}"] = f"{image if isinstance(image, str) else f'#{index}'}{size} is {label}"
+        if self._architecture.run:
+            rows["head"] = "the earlier run's, which has these labels" if self.keeps_head else "new, for these labels"
+        return dict(self.overview) | rows
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | ({} if (bits := self.train_set.data.bits) == ALL_BITS else {BIT_DEPTH: bits})
 
     def describe(self) -> dict[str, Any]:
         return {
-            "task": "image-classification",
+            "task": f"image-{self.objective.name}",
             "model": self._architecture.name,
-            "classes": self._classes,
+            "classes": self.objective.classes,
+            **self.columns,
+            **self.objective.describe(),
             "image_size": self._val_transform.size,
             "centre_crop": self._val_transform.center,
             "interpolation": "bilinear",

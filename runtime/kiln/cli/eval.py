@@ -1,0 +1,76 @@
+"""`kiln eval`: scores a run, a checkpoint or a published model on a dataset."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from kiln.cli.flags import given, with_setting_flags
+from kiln.errors import print_stderr
+from kiln.evaluate.subject import find_subject
+from kiln.observe.json_text import to_json_text
+from kiln.settings import resolve_settings
+from kiln.system.checks.finding import Finding
+from kiln.trainer.evaluation.baseline import baseline_warning
+from kiln.trainer.setup.session import ready_machine, require_recent_torch
+from kiln.utils.printing import on_one_line, printable
+
+_FLAGS = [
+    *("data", "images", "max_skipped", "text_column", "pair_column", "image_column", "label_column"),
+    *("header", "sheet", "encoding", "batch_size", "cache", "device", "precision"),
+]
+_HELP = {
+    "data": "Labeled dataset to score, in any form that train reads. A custom task's run needs none.",
+    "batch_size": "Samples per forward pass. Default: 32.",
+    "device": "Device to run the model on.",
+    "precision": "Precision of the forward pass. Default: fp32.",
+}
+_MAX_SHOWN = 30
+
+
+@with_setting_flags(_FLAGS, _HELP)
+def evaluate(
+    run: Annotated[
+        str,
+        typer.Argument(metavar="RUN", help="A finished run, a folder in its checkpoints/, or a model from the hub."),
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Evaluate a run, one of its checkpoints or a published model on a labeled dataset.
+
+    \b
+    Examples:
+      kiln eval runs/reviews --data test.csv
+      kiln eval runs/pets/checkpoints/step-0000000500 --data more-pets --json
+    """
+    variables = {name: text for name, text in os.environ.items() if name.lower().removeprefix("kiln_") in _FLAGS}
+    settings, subject = resolve_settings(given(flags), variables), find_subject(run)
+    require_recent_torch(settings)
+    with redirect_stdout(sys.stderr):  # a user's task may print
+        machine = ready_machine(settings, out=None)
+        from kiln.evaluate.run import evaluate_subject
+
+        report = evaluate_subject(subject, settings, machine)
+    for name, cause in islice(report["unreadable"].items(), _MAX_SHOWN):
+        print_stderr(f"warning: skipped {name}: {cause}.")
+    text = to_json_text(report, indent=2) if as_json else printable("\n".join(_lines(report)))
+    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    if warning := baseline_warning(report):
+        print_stderr(Finding("model", "warning", warning.cause, warning.fix))
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['model']} on {report['data']}: {report['samples']:,} samples, {report['skipped']:,} skipped"
+    yield from (f"  {name}: {value}" for name, value in report.get("read_as", {}).items())
+    yield from (f"{name:<12} {value:.4f}" for name, value in report.items() if isinstance(value, float))
+    if "objective" in report and (per_class := report.get("per_class")):
+        yield f"\n{'precision':>9} {'recall':>7} {'f1':>7} {'samples':>8}  class"
+        for name, row in islice(per_class.items(), _MAX_SHOWN):
+            yield "{precision:>9.4f} {recall:>7.4f} {f1:>7.4f} {samples:>8,}  ".format(**row) + on_one_line(name)
+        if len(per_class) > _MAX_SHOWN:
+            yield f"and {len(per_class) - _MAX_SHOWN:,} more classes, which --json lists"

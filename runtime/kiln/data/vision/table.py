@@ -1,0 +1,111 @@
+"""Gives each row of a table of images a file: the one that it names, or one with the bytes that it holds."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import takewhile
+from operator import eq
+from pathlib import Path
+
+from kiln.data.cache import cached, hold, key_of
+from kiln.data.folders import images_in, is_image
+from kiln.data.loading.source import Unreadable
+from kiln.data.tables import Layout, Row, Table
+from kiln.data.tables.cells import as_label
+from kiln.data.tables.parquet import EMBEDDED
+from kiln.errors import InputError
+
+_FILES_PER_FOLDER = 1000
+
+
+class ImageFinder:
+    """Finds an image in a folder or below it, by its path, its file name, or that name without the extension."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._paths: dict[str, str] = {}
+        self._namesakes: dict[str, list[str]] = {}
+        for path in images_in(str(folder)) if folder.is_dir() else ():
+            if (first := self._paths.setdefault(stem := _stem(_normalized(path)), path)) != path:
+                self._namesakes.setdefault(stem, [first]).append(path)
+        if not self._paths:
+            raise InputError(f"--images {folder} holds no images.", "pass the folder or the archive that holds them.")
+
+    def matches(self, name: str) -> list[str]:
+        """Those whose paths end most like `name`, which may be a path on another machine."""
+        stem = _stem(name := _normalized(name))
+        if stem not in self._namesakes:
+            return [self._paths[stem]] if stem in self._paths else []
+        likeness = {path: self._likeness(path, name) for path in self._namesakes[stem]}
+        best = max(likeness.values())
+        return [path for path, own in likeness.items() if own == best]
+
+    def file_of(self, row: Row) -> Row | Unreadable:
+        if len(found := self.matches(row.text)) == 1:
+            return row._replace(text=found[0])
+        why = f"could be {found[0]} or {found[1]}" if found else f"is not in {self._folder}"
+        return Unreadable(row.place, f"its image {row.text[:200]!r} {why}")
+
+    def _likeness(self, path: str, name: str) -> tuple[int, bool]:
+        own = _normalized(path if is_image(name) else path.rpartition(".")[0])
+        shared = sum(takewhile(bool, map(eq, own.split("/")[::-1], name.split("/")[::-1])))
+        return shared, own == _normalized(f"{self._folder}/{name}")
+
+
+def for_images(layout: Layout, finder: ImageFinder | None) -> Layout:
+    def names_image(cell: str) -> bool:
+        return cell == EMBEDDED or bool(finder and finder.matches(cell))
+
+    return replace(layout, images=True, pairs=False, names_image=names_image)
+
+
+def list_table(
+    table: Table, finder: ImageFinder | None, cache: Path
+) -> tuple[Iterator[Row | Unreadable], Callable[[], dict[str, list[str]]]]:
+    """The rows, each with its file's path as its text; and how the table was read, once the rows have been."""
+    if finder:
+        return (finder.file_of(row) if isinstance(row, Row) else row for row in table.rows()), table.all_read_as
+    entry = cached(
+        cache, key_of(map(Path.absolute, table.files), "embedded", table.layout), lambda to: _extract(table, to)
+    )
+    hold(entry)
+    return _extracted(entry), lambda: json.loads((entry / "read-as.json").read_text())
+
+
+def _extract(table: Table, folder: Path) -> None:
+    """The loader then reads them at random, which a Parquet file does not allow."""
+    with (folder / "rows.jsonl").open("w") as listing:
+        for number, row in enumerate(table.rows()):
+            if isinstance(row, Row) and not row.image:
+                row = Unreadable(row.place, "it only names its image, so --images must be that image's folder")
+            if isinstance(row, Unreadable):
+                print(json.dumps([row.name, row.cause]), file=listing)
+                continue
+            name = f"{number // _FILES_PER_FOLDER}/{number}-{re.sub(r'[^A-Za-z0-9.-]+', '_', row.place)[-80:]}"
+            if not (folder / name).parent.exists():
+                (folder / name).parent.mkdir()
+            (folder / name).write_bytes(row.image or b"")
+            label = getattr(row.label, "spelling", row.label)
+            print(json.dumps([row.place, name, label, label != row.label, row.id]), file=listing)
+    (folder / "read-as.json").write_text(json.dumps(table.all_read_as()))
+
+
+def _extracted(folder: Path) -> Iterator[Row | Unreadable]:
+    with (folder / "rows.jsonl").open() as listing:
+        for place, *rest in map(json.loads, listing):
+            if rest[1:]:
+                name, label, is_respelled, row_id = rest
+                yield Row(f"{folder}/{name}", as_label(label) if is_respelled else label, place, id=row_id)
+            else:
+                yield Unreadable(place, rest[0])
+
+
+def _normalized(path: str) -> str:
+    return unicodedata.normalize("NFC", path).replace("\\", "/")
+
+
+def _stem(path: str) -> str:
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[0] if is_image(name) else name

@@ -1,0 +1,115 @@
+"""Loads the model, evaluates it on one device, and reports."""
+
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from kiln.checkpoints.state import load_weights, require_same_weights, saved_tensors
+from kiln.checkpoints.store import CheckpointStore
+from kiln.data.discovery import DataPaths
+from kiln.data.loading.seeds import seed_globals
+from kiln.data.overview import files_of, reading_of
+from kiln.data.staging import data_of
+from kiln.errors import InputError
+from kiln.evaluate.subject import Subject
+from kiln.evaluate.tasks import scoring_task
+from kiln.inference.loading import task_of, with_weights
+from kiln.inference.trained_run import OWN
+from kiln.plan import Measurements, make_plan
+from kiln.settings import Settings
+from kiln.system.machine import Machine
+from kiln.tasks import Task
+from kiln.tasks.task import defaults_of
+from kiln.trainer.calibration.workload import size_of_model
+from kiln.trainer.device import Device
+from kiln.trainer.engine import Engine
+from kiln.trainer.evaluation.loop import evaluate
+from kiln.trainer.failures import explained
+
+_BATCH_SIZE = 32
+
+
+def evaluate_subject(subject: Subject, settings: Settings, machine: Machine) -> dict[str, Any]:
+    """The document of --json."""
+    if subject.run and subject.run.task == OWN:
+        task, about = _custom_task(subject, settings)
+    else:
+        task, about = _built_in_task(subject, replace(settings, **subject.settings))
+    seed_globals(subject.settings.get("seed", 0))  # a checkpoint leaves out what building gives again
+    model = _with_weights(task.build_model(), task, subject)
+    batch_size = settings.batch_size or min(_BATCH_SIZE, defaults_of(task).batch_size)
+    workload = replace(size_of_model(model), batch_size=batch_size, needs_plain_layout=not task.takes_any_layout)
+    # Full precision unless asked, so that the scores are those of `kiln predict`.
+    plain = replace(
+        settings, precision=settings.precision or "fp32", compile=False, cuda_graphs=False, micro_batch_size=batch_size
+    )
+    plan, unreadable = make_plan(machine, plain, Measurements(workload=workload)), dict[str, str]()
+    engine = Engine(task, model, device := Device(plan), plan.variant, lr=1)
+    with closing(device.loader()) as loader, explained(lambda: engine.micro_batch.samples, machine):
+        found = evaluate(
+            engine,
+            task.val_set,
+            loader,
+            batch_size=batch_size,
+            before_batch=lambda batch: unreadable.update((each.name, each.cause) for each in batch.unreadable),
+        )
+    skipped = {
+        "skipped": about.pop("skipped", 0) + len(unreadable),
+        "unreadable": about.pop("unreadable", {}) | unreadable,
+    }
+    return {"model": subject.name, **about, "samples": found.samples, **skipped, **found.results}
+
+
+def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, Any]]:
+    assert subject.run
+    if settings.data:
+        raise InputError("--data has no effect on a task of your own.", "drop it, and set the task's test_set.")
+    task = task_of(subject.run)
+    name = "val_set" if task.test_set is None else "test_set"
+    if getattr(task, name) is None:
+        raise InputError("the task has no test_set and no val_set.", "give it one.")
+    task.val_set = getattr(task, name)
+    return task, {"data": f"the task's {name}"}
+
+
+def _built_in_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, Any]]:
+    if not settings.data:
+        raise InputError("there is no dataset to evaluate on.", "add --data PATH.")
+    *preferred, last = _splits_to_try(data_of(settings))
+    for found in preferred:
+        try:
+            task, data = scoring_task(subject, settings, found)
+            break
+        except InputError:  # a test split often has no labels
+            continue
+    else:
+        task, data = scoring_task(subject, settings, last)
+    samples = data.indexes["train"].samples
+    read_as = reading_of([samples], has_encoding=bool(settings.encoding))
+    return task, {
+        "data": files_of(data, "train"),
+        "objective": data.objective,
+        "read_as": read_as | ({"labels": data.label_mapping} if data.label_mapping else {}),
+        "skipped": samples.skipped,
+        "unreadable": {each.name: each.cause for each in samples.unreadable},
+    }
+
+
+def _splits_to_try(found: DataPaths) -> list[DataPaths]:
+    """Of a folder with splits: the test split, or else the validation split."""
+    places = [place for place in (found.test, found.val) if place] if found.val else [found.train]
+    return [replace(found, train=place, val=None, test=None) for place in places]
+
+
+def _with_weights(model: nn.Module, task: Task, subject: Subject) -> nn.Module:
+    if subject.checkpoint:
+        weights = CheckpointStore(subject.checkpoint.parent).read(subject.checkpoint.name).validated_weights
+        if task.rebuilds_frozen:  # what --freeze left out is as it was built
+            weights = saved_tensors(model) | weights
+        require_same_weights(model, weights)
+        load_weights(model, weights)
+    elif subject.run and subject.run.task == OWN:
+        with_weights(model, subject.run)
+    return model

@@ -1,0 +1,58 @@
+"""What is to be evaluated, described as a finished run describes itself. Imports no torch."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kiln.checkpoints.directory import STATE, CheckpointDir, damage_in
+from kiln.data.indexing import PAIRS
+from kiln.errors import InputError
+from kiln.inference.trained_run import OWN, TrainedRun, open_run
+from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL, SETTINGS, read_json
+from kiln.settings.declaration import CAUSAL_LM
+from kiln.system.environment.platform_disks import run_named
+
+_TO_BUILD = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    run: TrainedRun | None = None
+    """None for a published model."""
+    checkpoint: Path | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that build its model."""
+
+
+def find_subject(name: str) -> Subject:
+    folder = run_named(Path(name))
+    if (folder / STATE).exists() and folder.absolute().parent.name == CHECKPOINTS:
+        return _of_checkpoint(name, folder)
+    if not (folder / MODEL).exists() and not (folder / SETTINGS).exists():
+        return Subject(name, settings={"model": name})
+    if not (folder / MODEL).exists() and (names := CheckpointDir(folder / CHECKPOINTS).names()):
+        fix = f"let it finish, or evaluate a checkpoint: kiln eval {folder / CHECKPOINTS / names[0]} …"
+        raise InputError(f"the run in {folder} has not finished.", fix)
+    run = open_run(folder)
+    sizes = {key: run.description.get(key) for key in ("max_length", "image_size")}
+    return Subject(name, run, settings={"model": str(folder.absolute()), **sizes})
+
+
+def _of_checkpoint(name: str, checkpoint: Path) -> Subject:
+    if damage := damage_in(checkpoint):
+        raise InputError(f"the checkpoint {checkpoint} is damaged: {damage}.", "copy it again, or choose another.")
+    folder = checkpoint.absolute().parents[1]
+    settings, facts = read_json(folder / SETTINGS), read_json(folder / IDENTITY).get("facts")
+    if not settings or not facts:
+        raise InputError(f"{folder} lacks its {SETTINGS} or {IDENTITY}.", "keep the checkpoint in its run folder.")
+    objective = facts["--objective"]
+    task = objective if objective == CAUSAL_LM else f"{'text' if settings.get('max_length') else 'image'}-{objective}"
+    described = {key: value for key, value in facts.items() if key in ("classes", "label_mean", "label_std")}
+    described |= {key: settings.get(key) for key in ("text_column", "image_column", "label_column")}
+    described |= {"pair_column": settings.get("pair_column")} if PAIRS in facts else {}
+    described |= {"bit_depth": facts["the bit depth"]} if "the bit depth" in facts else {}
+    described |= {"task": task if settings.get("model") else OWN}
+    if described["task"] != OWN and "classes" not in facts:
+        raise InputError(f"{folder} is a run on the built-in digits.", "evaluate the finished run instead.")
+    return Subject(name, TrainedRun(folder, described), checkpoint, {key: settings[key] for key in _TO_BUILD})

@@ -1,0 +1,109 @@
+"""Builds the task that scores a model on one dataset, which is the task's `val_set`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from kiln.data.discovery import DataPaths
+from kiln.data.indexing import IndexedData, layout_of
+from kiln.data.overview import some
+from kiln.data.splits import Split
+from kiln.data.vision.decoding import ALL_BITS
+from kiln.data.vision.index import index_image_data
+from kiln.data.vision.transforms import ImageTransform
+from kiln.errors import InputError
+from kiln.evaluate.subject import Subject
+from kiln.inference.loading import objective_of
+from kiln.run_files import read_json
+from kiln.settings import Settings
+from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION
+from kiln.tasks.models import find_architecture, from_timm, is_image_model, local
+from kiln.tasks.models.hub import snapshot
+from kiln.tasks.models.transformers_files import CONFIG
+from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask
+from kiln.tasks.text.build import text_source, tokenize
+from kiln.tasks.text.task import TextTask
+from kiln.tasks.vision.build import labeled_images
+from kiln.tasks.vision.task import ImageTask
+
+Aliases = dict[str, str]
+"""Other names of the classes, in lower case."""
+
+
+def scoring_task(subject: Subject, settings: Settings, found: DataPaths) -> tuple[ObjectiveTask, IndexedData[Any]]:
+    """`found` has the dataset as its training split."""
+    is_for_images = subject.run.takes_images if subject.run else _is_for_images(subject.name)
+    if is_for_images == (found.kind == "text"):
+        own, other = ("images", "text") if is_for_images else ("text", "images")
+        raise InputError(f"{subject.name} is a model for {own}, and the data is {other}.", "check --data and --images.")
+    if subject.run:
+        objective, aliases = objective_of(subject.run), Aliases()
+    else:
+        objective, aliases = (_of_image_model if is_for_images else _of_text_model)(subject.name)
+    settings = replace(settings, objective=objective.name)
+    layout = subject.run.like_its_data(layout_of(settings)) if subject.run else layout_of(settings)
+    data: IndexedData[Any] = IndexedData(found, objective.name)
+    task: ObjectiveTask
+    if is_for_images:
+        described = subject.run.description if subject.run else {}
+        bits = index_image_data(data, settings, bits=described.get("bit_depth", ALL_BITS), layout=layout)
+        architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
+        center = described.get("centre_crop") or (architecture.center if settings.augment in (None, "crop") else 1.0)
+        images = labeled_images(data.indexes["train"], _scored(data, objective, aliases, settings), bits)
+        view = ImageTransform(size=settings.image_size or architecture.image_size, center=center)
+        task = ImageTask(architecture, objective, {"train": images, "val": images}, view=view)
+    else:
+        data.open_tables(layout)
+        model = tokenize(data, settings)
+        source = text_source(data.indexes["train"], _scored(data, objective, aliases, settings), model, settings)
+        task = TextTask(model, objective, {"train": source, "val": source}, data.tables)
+    return task, data
+
+
+def _scored(data: IndexedData[Any], objective: Objective, aliases: Aliases, settings: Settings) -> Split:
+    index = data.indexes["train"]
+    names = {
+        name: aliases.get(name.casefold(), name) for name in index.samples.classes if name not in objective.classes
+    }
+    if objective.name != REGRESSION and (
+        renamed := [f"{own!r} is {theirs!r}" for own, theirs in names.items() if own != theirs]
+    ):
+        classes = [names.get(name, name) for name in index.samples.classes]
+        data.indexes["train"] = replace(index, samples=replace(index.samples, classes=classes))
+        data.label_mapping = some(renamed)
+    return data.scored("train", objective.classes, settings.max_skipped)
+
+
+def _is_for_images(name: str) -> bool:
+    folder = local.folder_named(name)
+    return is_image_model(local.noted_model(folder) if folder and local.has_note(folder) else name)
+
+
+def _of_text_model(name: str) -> tuple[Objective, Aliases]:
+    config = read_json(snapshot(name, weights=False) / CONFIG)
+    kind = " ".join(config.get("architectures") or ["a model with no head"])
+    if re.search("ForCausalLM|LMHeadModel", kind):
+        return OBJECTIVES[CAUSAL_LM](()), {}
+    if "ForSequenceClassification" not in kind:
+        cause = f"{name} is {kind}, which is neither a text classifier nor a causal language model."
+        raise InputError(cause, f"fine-tune it first: train --model {name} --data …")
+    labels = config.get("id2label") or {number: f"LABEL_{number}" for number in range(config.get("num_labels", 2))}
+    classes = [labels[number] for number in sorted(labels, key=int)]
+    is_multi_label = config.get("problem_type") == OBJECTIVES[MULTI_LABEL].problem_type
+    objective = REGRESSION if len(classes) == 1 else MULTI_LABEL if is_multi_label else CLASSIFICATION
+    return OBJECTIVES[objective](classes), _aliases(classes)
+
+
+def _of_image_model(name: str) -> tuple[Objective, Aliases]:
+    if not (descriptions := from_timm.imagenet_classes(find_architecture(name, pretrained=True).name)):
+        cause = f"the classes of {name} are not known: among published image models, only timm's for ImageNet are."
+        raise InputError(cause, f"fine-tune it first: train --model {name} --data …")
+    classes = list(descriptions)
+    described = {text.partition(",")[0].casefold(): synset for synset, text in descriptions.items()}
+    return OBJECTIVES[CLASSIFICATION](classes), described | _aliases(classes)
+
+
+def _aliases(classes: Sequence[str]) -> Aliases:
+    numbers = {} if any(map(str.isdecimal, classes)) else {str(number): name for number, name in enumerate(classes)}
+    return numbers | {name.casefold(): name for name in classes}

@@ -1,0 +1,17 @@
+"""The built-in objectives. `kiln.data.labels` has the layout of each one's labels, under the same name."""
+
+from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION
+from kiln.tasks.objectives.base import Objective, ObjectiveTask
+from kiln.tasks.objectives.causal_lm import CausalLanguageModeling
+from kiln.tasks.objectives.classification import Classification
+from kiln.tasks.objectives.multi_label import MultiLabel
+from kiln.tasks.objectives.regression import Regression
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    CLASSIFICATION: Classification,
+    REGRESSION: Regression,
+    MULTI_LABEL: MultiLabel,
+    CAUSAL_LM: CausalLanguageModeling,
+}
+
+__all__ = ["OBJECTIVES", "Classification", "Objective", "ObjectiveTask"]

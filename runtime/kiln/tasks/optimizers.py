@@ -1,0 +1,38 @@
+"""The optimizers of --optimizer, from torch and timm."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from torch import nn, optim
+
+from kiln.errors import InputError
+from kiln.settings.optimizers import OPTIMIZERS
+
+_FROM_TORCH: dict[str, Callable[..., optim.Optimizer]] = {
+    "adamw": optim.AdamW,
+    "adam": optim.Adam,
+    "sgd": partial(optim.SGD, momentum=0.9, nesterov=True),
+    "rmsprop": optim.RMSprop,
+}
+
+
+def make_optimizer(name: str, model: nn.Module, *, lr: float, weight_decay: float, fused: bool) -> optim.Optimizer:
+    """Biases and norms get no weight decay."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if name in _FROM_TORCH:
+        # fused=False would also turn off the foreach kernels; None keeps them.
+        return _FROM_TORCH[name](
+            groups, lr=lr, **({"fused": fused or None} if OPTIMIZERS[name].has_fused_kernel else {})
+        )
+    if not find_spec("timm"):
+        raise InputError(f"--optimizer {name} needs timm, which is not installed.", "pip install timm")
+    from timm.optim import create_optimizer_v2
+
+    return create_optimizer_v2(groups, name, lr=lr)

@@ -1,0 +1,1 @@
+"""Evaluation of a model on a dataset: the loop, the metrics, and which of them selects the weights."""

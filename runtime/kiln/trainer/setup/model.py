@@ -1,0 +1,20 @@
+"""Builds a task's model as the settings ask."""
+
+from torch import nn
+
+from kiln.errors import InputError
+from kiln.settings import Settings
+from kiln.tasks import Task
+from kiln.tasks.freeze import freeze
+from kiln.tasks.task import overrides
+
+
+def model_for(task: Task, settings: Settings) -> nn.Module:
+    if settings.optimizer != Settings.optimizer and overrides(task, "build_optimizer"):
+        raise InputError("--optimizer has no effect on a task that has its own build_optimizer.", "drop it.")
+    if settings.freeze and settings.lora:
+        raise InputError("--freeze does not go with --lora, which freezes the base model itself.", "drop one of them.")
+    model = task.build_model()
+    if settings.freeze:
+        freeze(model, settings.freeze)
+    return model
