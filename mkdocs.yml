@@ -38,7 +38,9 @@ nav:
           - guides/training.md
           - guides/image-classification.md
           - guides/text-classification.md
+          - guides/objectives.md
           - guides/language-models.md
+          - guides/evaluation.md
           - guides/datasets.md
           - guides/text-data.md
           - guides/models.md

@@ -12,7 +12,7 @@ import timm
 import typer
 
 from kiln.cli import kiln_app
-from kiln.settings.declaration import DECLARATIONS, DEFAULT_TEXT_MODELS
+from kiln.settings.declaration import DECLARATIONS, DEFAULT_LANGUAGE_MODEL, DEFAULT_TEXT_MODEL
 from tests.docs.pages import GUIDES, PAGES, ROOT, blocks_of, calls_in
 from tests.runtime.conftest import no_outside_settings  # noqa: F401
 from tests.runtime.inference.runs import text_run
@@ -42,7 +42,7 @@ def hub_cache(tmp_path_factory):
     home = tmp_path_factory.mktemp("hub")
     weights = cached(home, timm.get_pretrained_cfg("resnet18").hf_hub_id) / "model.safetensors"
     safetensors.torch.save_file(timm.create_model("resnet18").state_dict(), weights)
-    for objective, name in DEFAULT_TEXT_MODELS.items():
+    for objective, name in (("classification", DEFAULT_TEXT_MODEL), ("causal-lm", DEFAULT_LANGUAGE_MODEL)):
         folder = text_run(cached(home, name), objective, positions=1024)
         for file in ("model.json", "settings.json"):
             (folder / file).unlink()
@@ -56,6 +56,11 @@ def folder(tmp_path):
     texts = [f"{chr(97 + row % 26)} {chr(97 + row // 26)} c d" for row in range(600)]
     rows = [f"{text},{('bad', 'good')[row % 2]}" for row, text in enumerate(texts[:40])]
     (tmp_path / "reviews.csv").write_text("\n".join(["text,label", *rows]))
+    (tmp_path / "test.csv").write_text("\n".join(["id,text,label", *(f"{at},x {row}" for at, row in enumerate(rows))]))
+    pairs = [f"{text},{text} e,{row / 8}" for row, text in enumerate(texts[:40])]
+    (tmp_path / "similarity.csv").write_text("\n".join(["sentence1,sentence2,score", *pairs]))
+    named = [f"{path.parent.name}/{path.name},{path.parent.name}" for path in sorted(tmp_path.glob("pets/*/*"))]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label", *named]))
     (tmp_path / "corpus.txt").write_text("\n\n".join(texts))
     return tmp_path
 

@@ -78,7 +78,7 @@ def test_replays_across_stops_give_the_weights_of_steps_that_were_never_captured
     stopped_at(2, *open_task(asked), machine)
     summary = fit(*open_task(asked), machine)
     assert values(summary)["cuda_graphs"], summary["plan"]["cuda_graphs"]
-    assert values(summary)["data_on_device"] == (kind in ("crop", "shift"))
+    assert values(summary)["data_on_device"] == (kind in ("crop", "shift", "mixed"))
     monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: cuda_graph_capture.NoCapture())
     fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), machine)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()

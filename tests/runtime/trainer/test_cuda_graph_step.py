@@ -151,7 +151,7 @@ def test_a_stopped_run_with_every_path_on_ends_as_one_that_was_never_captured(ki
     for step in (2, 4):
         stopped_at(step, *open_task(asked))
     plan = fit(*open_task(asked), CPU)["plan"]
-    assert (plan["cuda_graphs"]["value"], plan["data_on_device"]["value"]) == (True, kind in ("crop", "shift"))
+    assert (plan["cuda_graphs"]["value"], plan["data_on_device"]["value"]) == (True, kind in ("crop", "shift", "mixed"))
     monkeypatch.setattr(cuda_graph_step, "capture_on", cuda_graph_capture.capture_on)
     fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), CPU)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()

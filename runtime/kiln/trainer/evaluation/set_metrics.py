@@ -33,6 +33,8 @@ class SetMetrics:
         return bool(self._metrics)
 
     def update(self, inputs: tuple[Any, ...]) -> None:
+        if all(isinstance(each, Tensor) and not each.numel() for each in inputs):
+            return  # as where a micro-batch has no labeled token; torchmetrics would fail
         inputs = tree_map_only(Tensor, lambda each: each.float() if each.dtype in _HALF else each, inputs)
         for metric in self._objects.values():
             metric.update(*inputs)
