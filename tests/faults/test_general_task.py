@@ -24,23 +24,8 @@ class Worsening(Tagger):
 
 def test_ranks_and_shards_agree_with_one_process_and_survive_a_stop_during_validation(tmp_path):
     (task := tmp_path / "tagger.py").write_text(TASK)
-    alone, ranks = (
-        Run(
-            tmp_path,
-            name,
-            "--task",
-            task,
-            "--precision=fp32",
-            "--ema",
-            0.9,
-            "--eval-every",
-            2,
-            "--micro-batch-size",
-            2,
-            PYTHONPATH=str(RUNTIME.parent),
-        )
-        for name in ("alone", "ranks")
-    )
+    flags = ["--task", task, "--precision=fp32", "--ema=0.9", "--eval-every=2", "--micro-batch-size=2"]
+    alone, ranks = (Run(tmp_path, name, *flags, PYTHONPATH=str(RUNTIME.parent)) for name in ("alone", "ranks"))
     alone.finish()
     with ranks.started("--processes", 3, EVAL_SECONDS="0.1") as process:
         process.wait_until(lambda: 4 in ranks.steps(), "the second validation")
