@@ -131,6 +131,8 @@ def fused_optimizer(inputs: PlanInputs) -> Choice[bool]:
     asked, name = inputs.settings.fused_optimizer, inputs.settings.optimizer
     if not OPTIMIZERS[name].has_fused_kernel:
         return impossible(asked, f"{name} has no fused kernel")
+    if name == "sgd" and inputs.settings.shard:
+        return impossible(asked, "SGD's fused kernel does not take sharded weights")
     return Choice(True, "one kernel updates all weights") if asked is None else given(asked)
 
 

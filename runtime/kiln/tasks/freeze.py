@@ -1,6 +1,7 @@
 """--freeze."""
 
 from fnmatch import fnmatchcase
+from functools import partial
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -31,4 +32,15 @@ def freeze(model: nn.Module, names: str) -> None:
     for norm in model.modules():
         if isinstance(norm, _BatchNorm) and norm.affine and not norm.weight.requires_grad:
             # Its running statistics stay too. timm would swap the class, which changes the state dict.
-            norm.eval().train = lambda mode=True, norm=norm: norm  # type: ignore[method-assign, misc]
+            vars(norm.eval())["train"] = partial(_stay_in_eval_mode, norm)
+
+
+def release_norms(model: nn.Module) -> None:
+    """So that a model which is pickled whole holds nothing of torchkiln's."""
+    for module in model.modules():
+        if getattr(module.train, "func", None) is _stay_in_eval_mode:
+            del vars(module)["train"]
+
+
+def _stay_in_eval_mode(norm: nn.Module, mode: bool = True) -> nn.Module:
+    return norm

@@ -1,19 +1,28 @@
 """The optimizers of --optimizer, from torch and timm."""
 
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import nn, optim
 
 from kiln.errors import InputError
 from kiln.settings.optimizers import OPTIMIZERS
 
+
+def _sgd(groups: list[dict[str, Any]], **options: Any) -> optim.Optimizer:
+    optimizer = optim.SGD(groups, momentum=0.9, nesterov=True, **options)
+    # The fused kernel would leave them uninitialized if fp16 skips the first step, or if a gradient first comes later.
+    for group in groups:
+        optimizer.state.update({weight: {"momentum_buffer": torch.zeros_like(weight)} for weight in group["params"]})
+    return optimizer
+
+
 _FROM_TORCH: dict[str, Callable[..., optim.Optimizer]] = {
     "adamw": optim.AdamW,
     "adam": optim.Adam,
-    "sgd": partial(optim.SGD, momentum=0.9, nesterov=True),
+    "sgd": _sgd,
     "rmsprop": optim.RMSprop,
 }
 

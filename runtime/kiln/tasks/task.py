@@ -189,7 +189,8 @@ class Task(ABC):
     ) -> torch.optim.lr_scheduler.LRScheduler | None:
         """Returns a learning-rate scheduler for a run of `steps` optimizer steps, in place of `--schedule`.
 
-        It is stepped after every optimizer step; `ReduceLROnPlateau` after every validation, with the goal's metric.
+        It is stepped after every optimizer step; `ReduceLROnPlateau` after every validation, with the goal's metric
+        if its `mode` is the goal's direction, and otherwise with the loss.
         """
         return None
 
@@ -248,16 +249,16 @@ def defaults_of(task: Task) -> Defaults:
 
 
 def overrides(task: Task, method: str) -> bool:
+    """A task may have an unrelated attribute of that name, such as a tensor called `loss_weights`."""
     own = getattr(task, method)
-    return getattr(own, "__func__", own) is not getattr(Task, method)
+    return callable(own) and getattr(own, "__func__", own) is not getattr(Task, method)
 
 
 def source_of(task: Task, dataset: Any) -> Source | BatchSource:
     """One of the task's datasets, as the loader reads it."""
-    source = as_source(dataset)
-    if overrides(task, "collate") or overrides(task, "loss_weights"):
+    if overrides(task, "loss_weights"):
         return CollatedSource(dataset, task.collate, task.loss_weights)
-    return source
+    return CollatedSource(dataset, task.collate, lambda batch: 1) if overrides(task, "collate") else as_source(dataset)
 
 
 def _labels_of(batch: Tensors) -> Any:

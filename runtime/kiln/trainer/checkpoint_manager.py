@@ -76,7 +76,7 @@ class CheckpointManager:
     def restore(self, snapshot: Checkpoint, *, with_new_settings: bool) -> None:
         engine, weights = self._engine, snapshot.tensors["model"]
         optimizer = unpack(snapshot.state["optimizer"], snapshot.tensors["optimizer"])
-        if with_new_settings or (engine.scheduler and not engine.scheduler.follows_metric):
+        if with_new_settings or engine.scheduler:
             optimizer["groups"] = [{} for _ in optimizer["groups"]]
         if engine.scheduler:
             engine.scheduler.restore(unpack(snapshot.state.get("scheduler"), {}), snapshot.step)

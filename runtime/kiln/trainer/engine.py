@@ -102,7 +102,7 @@ class Engine:
         return loss
 
     def _step(self, batch: Batch) -> Tensor:
-        drops_padding = self._loss_may_be_mean and batch.is_real is not None  # which no graph could replay
+        drops_padding = self._loss_may_be_mean and batch.has_weight is not None  # which no graph could replay
         if self.graph_step and not drops_padding:
             return self.graph_step(self.device.upload(batch), [group["lr"] for group in self.optimizer.param_groups])
         loss = self.forward_backward(batch)
@@ -119,7 +119,7 @@ class Engine:
         """One micro-batch after another. `batch` is on the device."""
         self._is_updating = False
         return accumulate(
-            list(batch.split(self.micro_batch.samples, real_only=self._loss_may_be_mean)),
+            list((batch.split_for_mean if self._loss_may_be_mean else batch.split)(self.micro_batch.samples)),
             partial(self._summed_loss, batch),
             divisor=divisor,
             scaler=self.scaler,
@@ -149,7 +149,7 @@ class Engine:
     def _eval_step(self, batch: Batch, *, for_metrics: bool) -> EvalOutputs:
         task, found = self.task, EvalOutputs()
         batch = self.device.upload(batch)
-        for part in batch.split(self.micro_batch.samples, real_only=True):
+        for part in batch.split_for_evaluation(self.micro_batch.samples):
             prepared = self._prepared(batch, part)
             with self.device.autocast(self._variant):
                 loss, outputs = _as_tuple("eval_step", "loss, outputs", task.eval_step(self.model, prepared), 2)

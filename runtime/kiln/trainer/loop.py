@@ -92,6 +92,6 @@ def _validate(
     goal = goal_of(engine.task, schedule.metric, found)
     score = score_of(found.metrics, goal)
     if engine.scheduler:
-        engine.scheduler.validated(found.metrics[goal[1]])
+        engine.scheduler.validated(found.metrics, goal)
     log.log_validation(found, score, epoch=schedule.epoch_of(log.state.steps), goal=goal)
     return score

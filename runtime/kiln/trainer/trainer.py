@@ -44,8 +44,8 @@ from kiln.trainer.loop import train
 from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.plan_changes import PlanChanges
 from kiln.trainer.results.final_model import save_result
-from kiln.trainer.results.kept_weights import load_kept_weights, score_test_set
-from kiln.trainer.results.summary import scores, summarize
+from kiln.trainer.results.kept_weights import load_kept_weights, score_test_set, undefined_goal
+from kiln.trainer.results.summary import summarize
 from kiln.trainer.schedule import TrainSchedule
 from kiln.trainer.setup.idle_settings import idle_settings
 from kiln.trainer.setup.monitoring import leave_memory_summary
@@ -182,7 +182,7 @@ class Trainer:
             self.require_compatible(snapshot)
         settings, batch_size = self._settings, schedule.sampler.batch_size
         if sanity_check.wants_check(task) and not self._strategy.sharded:
-            sanity_check.check_before_planning(task, model, self._planner.plan, settings, batch_size)
+            sanity_check.check_before_planning(task, model, self._planner.plan, settings, batch_size, log.stream)
         self._planner.settle(task, model, schedule, snapshot, log.stream)
         plan = self._planner.plan
         self._engine = Engine(
@@ -209,7 +209,7 @@ class Trainer:
             checkpointer.restore(snapshot, with_new_settings=self._settings.allow_changes)
         self._strategy.all_gather(None, patient=True)  # from here on, a peer that is silent for long is lost
         if sanity_check.wants_check(task) and self._strategy.sharded:  # no rank could hold the model alone
-            sanity_check.check_evaluation(self._engine, settings, batch_size)
+            sanity_check.check_evaluation(self._engine, settings, batch_size, log.stream)
             reshard(model)
         return self._engine, checkpointer, self._changes
 
@@ -226,9 +226,9 @@ class Trainer:
         if stopped_early := progress.steps < schedule.steps:
             waited = f"{schedule.patience} validation{'s' * (schedule.patience != 1)}"
             log.stream.emit(Noted(message=f"early stopping: no improvement in {waited}"))
-        step, results = load_kept_weights(engine, checkpointer, log, best=self._settings.keep == "best")
+        step, progress.metrics = load_kept_weights(engine, checkpointer, log, best=self._settings.keep == "best")
         coordinator.saves_to_stop = False
-        tested = score_test_set(engine, schedule, coordinator)
+        tested = score_test_set(engine, schedule, coordinator, log.stream)
         gathered = checkpointer.weights() if self._strategy.sharded else None
         if not self._strategy.is_global_zero:
             return {}
@@ -239,9 +239,9 @@ class Trainer:
             cause = f"{self._folder.path} has been deleted or emptied during the run."
             log.stream.emit(Warned(cause=cause, fix="the result is saved there again, without the run's history."))
         save_result(self._folder, self._task, model)
-        if not self._settings.dry_run and (warning := baseline_warning(results)):
+        if not self._settings.dry_run and (warning := baseline_warning(progress.metrics) or undefined_goal(progress)):
             log.stream.emit(warning)
-        return self._summary(log, None) | scores(results) | tested | {"kept_step": step, "stopped_early": stopped_early}
+        return self._summary(log, None) | tested | {"kept_step": step, "stopped_early": stopped_early}
 
     def _dry_run(
         self,

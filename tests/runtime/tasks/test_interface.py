@@ -1,5 +1,8 @@
 """What a custom task can define: collate, a scalar loss, its evaluation, a scheduler, and how it is saved."""
 
+import pickle
+from dataclasses import replace
+
 import pytest
 import safetensors.torch
 import torch
@@ -99,6 +102,7 @@ def test_the_plan_says_why_a_scheduler_rules_out_graphs_and_idle_flags_are_named
         ({"goal": ("max", "f2")}, InputError, "one of: loss, f1, auc"),
         ({"loss_weights": lambda self, batch: batch["tags"].sum()}, InputError, "one weight per sample"),
         ({"collate": lambda self, samples: {"flat": torch.zeros(99)}}, InputError, "'flat' a length of 99"),
+        ({"collate": lambda self, samples: {"count": len(samples)}}, InputError, "one number for the whole batch"),
     ],
 )
 def test_a_mistake_shows_before_the_plan_and_the_first_step(tmp_path, members, raised, said):
@@ -149,7 +153,49 @@ def test_freeze_takes_names_and_keeps_batch_norm_still(tmp_path):
     fit(task, Settings(out=tmp_path / "run", freeze="backbone"), CPU)
     after = trained(task, tmp_path / "run").state_dict()
     assert [name for name in before if not torch.equal(before[name], after[name])] == ["5.weight", "5.bias"]
-    assert isinstance(task.build_model()[1], nn.BatchNorm2d)
+    task.save_model = lambda model, folder: (folder / "model.pkl").write_bytes(pickle.dumps(model))
+    fit(task, Settings(out=tmp_path / "pickled", freeze="1", max_steps=1), CPU)
+    assert b"kiln" not in (tmp_path / "pickled/model.pkl").read_bytes()
     for names, said in (("0,stem", "stem matches no parameter"), ("*", "nothing to train")):
         with pytest.raises(InputError, match=said):
             fit(task, Settings(out=tmp_path / "other", freeze=names), CPU)
+
+
+def test_a_mean_that_would_be_nan_or_break_batch_norm_in_some_micro_batch(tmp_path):
+    class ByHand(Tagger):
+        def loss(self, outputs, batch):
+            losses = nn.functional.cross_entropy(outputs.transpose(1, 2), batch["tags"], reduction="none")
+            return losses.sum() / (batch["tags"] != -100).sum()
+
+    class Normed(Toy):
+        def build_model(self):
+            return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(128), nn.Linear(128, 2))
+
+        def loss_weights(self, batch):
+            return 1
+
+    whole, single = (fit(ByHand(), Settings(out=tmp_path / str(size), micro_batch_size=size), CPU) for size in (10, 1))
+    assert single["val_loss"] == pytest.approx(whole["val_loss"], rel=1e-4)
+    (task := Normed()).train_set = task.val_set = [{"x": torch.randn(8, 4, 4), "y": at % 2} for at in range(17)]
+    assert fit(task, Settings(out=tmp_path / "normed"), CPU)["steps"] == 6
+
+
+@pytest.mark.parametrize("steps", [2, 0])
+def test_attributes_that_a_released_task_may_have_do_not_stop_it(tmp_path, steps):
+    task, heard = Toy(), Recorder()
+    task.loss_weights, task.test_set, task.sanity_val_steps = torch.ones(2), [{"x": torch.zeros(8, 4, 4)}], steps
+    assert "test_loss" not in fit(task, Settings(out=tmp_path), CPU, sinks=[heard])
+    assert sum("test set cannot be scored" in warning.cause for warning in heard.of(Warned)) == 1
+    assert (tmp_path / "model.safetensors").exists()
+
+
+def test_a_plateau_in_the_default_mode_is_the_losss_and_outlasts_a_change(tmp_path):
+    class Falling(Toy):
+        def build_scheduler(self, optimizer, steps):
+            return torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+
+    fit(Falling(), Settings(out=tmp_path / "falling", epochs=3), CPU)
+    assert {event["lr"] for event in read_events(tmp_path / "falling", "step")} == {0.01}
+    stopped_at(7, OnPlateau(), settings := Settings(out=tmp_path / "run", eval_every=2))
+    fit(OnPlateau(), replace(settings, lr=0.1, allow_changes=True), CPU)
+    assert [event["lr"] for event in read_events(settings.out, "step")][6:8] == [0.25, 0.05]

@@ -1,5 +1,7 @@
 """--optimizer, --ema, --eval-every, --metric, --label-smoothing, --class-weights, --mixup and --cutmix."""
 
+import copy
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -18,6 +20,7 @@ from kiln.settings.optimizers import OPTIMIZERS
 from kiln.tasks.builtin import open_task
 from kiln.tasks.objectives import Classification
 from kiln.tasks.objectives.base import for_training
+from kiln.tasks.optimizers import make_optimizer
 from kiln.trainer.fit import fit
 from tests.faults.runs import Folder
 from tests.runtime.toy import Toy, whole
@@ -61,6 +64,23 @@ def test_an_optimizer_has_its_own_defaults_and_cannot_be_swapped(images):
     assert read_events(images.out, "start")[0]["lr"] == 0.05
     with pytest.raises(InputError, match="the state of sgd"):
         fit(*open_task(replace(images, allow_changes=True)), CPU)
+
+
+def test_sgd_survives_a_skipped_first_step_and_a_late_gradient():
+    model = torch.nn.ModuleList([torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)])
+    plain = copy.deepcopy(model)
+    fused, scaler = make_optimizer("sgd", model, lr=0.1, weight_decay=0, fused=True), torch.amp.GradScaler("cpu")
+    reference = torch.optim.SGD(plain.parameters(), lr=0.1, momentum=0.9, nesterov=True)
+    for factor, used in ((math.inf, 1), (1, 1), (1, 2)):
+        scaler.scale(factor * sum(layer(torch.ones(2)).sum() for layer in model[:used])).backward()
+        scaler.step(fused)
+        scaler.update()
+        fused.zero_grad()
+        if factor == 1:
+            sum(layer(torch.ones(2)).sum() for layer in plain[:used]).backward()
+            reference.step()
+            reference.zero_grad()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 def test_the_average_is_what_is_validated_and_saved_and_training_does_not_see_it(tmp_path):

@@ -62,6 +62,8 @@ class Batch:
     store: DeviceStore | None = None
     is_real: np.ndarray | None = None
     """False for a repeat that pads the batch, and for an unreadable sample's placeholder. None if there is neither."""
+    has_weight: np.ndarray | None = None
+    """With a task's `loss_weights`, where some are zero."""
 
     @classmethod
     def of(
@@ -87,25 +89,44 @@ class Batch:
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, tensors=map_tensors(change, self.tensors), weights=change(self.weights))
 
-    def split(self, most: int, *, real_only: bool = False) -> Iterator["MicroBatch"]:
-        """Evenly sized, since a single sample would break batch norm.
+    def split(self, most: int) -> Iterator["MicroBatch"]:
+        if len(self) <= most:
+            yield MicroBatch(dict(self.tensors), self.weights)
+        else:
+            yield from map(self._part, self._slices(most))
 
-        With `real_only`, a micro-batch loses its padding, unless that is all it has: every rank must make every call.
-        """
+    def split_for_evaluation(self, most: int) -> Iterator["MicroBatch"]:
+        """A micro-batch loses its padding, unless that is all it has: every rank must make every call."""
+        if self.is_real is None:
+            yield from self.split(most)
+            return
+        for rows in self._slices(most):
+            real = (rows.start + np.flatnonzero(self.is_real[rows])).tolist()
+            yield self._part(real) if real else self._part(rows)._replace(is_real=False)
+
+    def split_for_mean(self, most: int) -> Iterator["MicroBatch"]:
+        """For a loss that is a mean over its micro-batch, which padding would enter, and no weight would make NaN."""
+        if self.has_weight is None:
+            yield from self.split(most)
+            return
+        is_real = np.ones(len(self), bool) if self.is_real is None else self.is_real
+        for rows in self._slices(most):
+            real, share = (rows.start + np.flatnonzero(is_real[rows])).tolist(), 1.0
+            if not self.has_weight[rows].any():
+                real, share = [int(self.has_weight.argmax())], 0.0
+            if len(real) == 1 < rows.stop - rows.start:  # twice gives the same mean, and batch norm needs two
+                real, share = real * 2, share / 2
+            tensors, weights, _ = self._part(real)
+            yield MicroBatch(tensors, weights * share)
+
+    def _slices(self, most: int) -> Iterator[slice]:
+        """Evenly sized, since a single sample would break batch norm."""
         count = -(-len(self) // most)
         size, longer = divmod(len(self), count)
-        for number in range(count):
-            start, end = (at * size + min(at, longer) for at in (number, number + 1))
-            is_real = np.ones(1, bool) if self.is_real is None else self.is_real[start:end]
-            if real_only and is_real.any() and not is_real.all():
-                rows = (start + np.flatnonzero(is_real)).tolist()
-                yield MicroBatch(_rows_of(self.tensors, rows), self.weights[rows])
-            elif count == 1:
-                yield MicroBatch(dict(self.tensors), self.weights, bool(is_real.any()))
-            else:
-                yield MicroBatch(
-                    _rows_of(self.tensors, slice(start, end)), self.weights[start:end], bool(is_real.any())
-                )
+        return (slice(*(at * size + min(at, longer) for at in (number, number + 1))) for number in range(count))
+
+    def _part(self, rows: slice | list[int]) -> "MicroBatch":
+        return MicroBatch(_rows_of(self.tensors, rows), self.weights[rows])
 
 
 class MicroBatch(NamedTuple):

@@ -34,6 +34,7 @@ class CollatedSource(DatasetSource, BatchSource):
             samples=int(is_real.sum()),
             unreadable=tuple(filter(None, failures)),
             is_real=None if is_real.all() else is_real,
+            has_weight=None if weights.all() else weights.bool().numpy(),
         )
 
     def _read(self, sample: SampleIndex) -> tuple[Any, Any]:
@@ -52,9 +53,12 @@ class CollatedSource(DatasetSource, BatchSource):
 def _checked(name: str, value: Any, samples: int) -> Any:
     if isinstance(value, Mapping):
         return {key: _checked(f"{name}.{key}", each, samples) for key, each in value.items()}
-    value = (
-        torch.from_numpy(value) if isinstance(value, np.ndarray) else list(value) if isinstance(value, tuple) else value
-    )
+    if isinstance(value, np.ndarray):
+        value = torch.from_numpy(value) if value.dtype.kind in "biufc" else value.tolist()
+    value = list(value) if isinstance(value, tuple) else value
+    if isinstance(value, int | float | np.number) and not isinstance(value, bool):
+        cause = f"collate gave {name!r} one number for the whole batch, which would be wrong for a micro-batch."
+        raise InputError(cause, "give one per sample, or compute it in prepare.")
     entries = len(value) if isinstance(value, list) or (isinstance(value, Tensor) and value.ndim) else None
     if isinstance(value, Tensor | list) and entries != samples:
         cause = f"collate gave {name!r} a length of {entries or 0}, for {samples} samples, so it cannot be split."

@@ -55,7 +55,9 @@ def trial_step(engine: Engine, batch: Batch, number: int) -> Tensor:
     engine.device.seed(number)
     weights = torch.linspace(1, 2 + number, len(batch))
     tensors = {name: tensor.roll(number, 0) for name, tensor in batch.tensors.items()}
-    varied = replace(batch, tensors=tensors, weights=weights, total_weight=float(weights.sum()), is_real=None)
+    varied = replace(
+        batch, tensors=tensors, weights=weights, total_weight=float(weights.sum()), is_real=None, has_weight=None
+    )
     return engine.step(varied, _RATES[number])
 
 

@@ -53,7 +53,9 @@ class SetMetrics:
         for name, metric in self._metrics.items():
             value = _plain(metric.compute() if name in self._objects else metric(*arguments))
             for key, each in value.items() if isinstance(value, dict) else [(name, value)]:
-                results[key := f"{name}_{key}" if key in results else key] = each
+                results[key := f"{name}_{key}" if key in results or key in self._metrics.keys() - {name} else key] = (
+                    each
+                )
                 if isinstance(is_higher := getattr(metric, "higher_is_better", None), bool):
                     self.higher_is_better[key] = is_higher
         return strategy.all_gather(results, patient=True)[0]  # all ranks must stop early together

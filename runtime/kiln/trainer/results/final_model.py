@@ -13,10 +13,12 @@ from kiln.ownership import files_below, result_paths
 from kiln.run_files import MODEL, WEIGHTS, WRITTEN
 from kiln.rundir.folder import RunFolder
 from kiln.tasks import Task
+from kiln.tasks.freeze import release_norms
 from kiln.utils.atomic import fsync
 
 
 def save_result(folder: RunFolder, task: Task, model: nn.Module) -> None:
+    release_norms(model)
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.cpu().contiguous()  # safetensors refuses the channels-last memory format
     partial = folder.path / ".model.partial"
