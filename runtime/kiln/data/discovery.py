@@ -50,9 +50,11 @@ class DataPaths:
     def splits(self) -> dict[str, Path]:
         return {name: path for name in ("train", "val", "test") if (path := getattr(self, name))}
 
-    def shown(self, path: Path | str) -> str:
-        copy = next((copy for copy in self.origins if Path(path).is_relative_to(copy)), None)
-        return f"{self.origins[copy]}/{Path(path).relative_to(copy)}".removesuffix("/.") if copy else str(path)
+    def shown(self, text: Path | str) -> str:
+        """With each local copy's path replaced by where it is from."""
+        for copy in sorted(self.origins, reverse=True):
+            text = str(text).replace(str(copy), self.origins[copy])
+        return str(text)
 
 
 def find_data(data: Path, val: Path | None, test: Path | None, images: Path | None, hints: Hints) -> DataPaths:
@@ -91,8 +93,8 @@ def _folder_of_splits(data: Path) -> Path:
 def _find(data: Path, val: Path | None, test: Path | None, hints: Hints) -> DataPaths:
     splits = _splits(data, hints)
     kind, findings = _kind(splits.train, "--data", hints), []
-    if splits.others:
-        cause = f"only the splits in {data} are read, and not {', '.join(path.name for path in splits.others[:5])}."
+    if others := [path.name for path in splits.others if "submission" not in path.name.lower()]:
+        cause = f"only the splits in {data} are read, and not {', '.join(others[:5])}."
         findings.append(Finding("files", "warning", cause, "to train on those too, put them in a folder train/."))
     for flag, path in (("--val", val), ("--test", test)):
         if path and (other := _kind(path, flag, hints)) != kind:
@@ -118,7 +120,7 @@ def _splits(data: Path, hints: Hints) -> FoundSplits:
     if not hints.is_image_table:
         return splits_in(data, folders=True, files=not _has_images(data)) or FoundSplits(data)
     if found := splits_in(data, folders=False, files=True):
-        return replace(found, others=[])  # as Kaggle's sample_submission.csv
+        return found
     files = [Path(entry.path) for entry in entries_of(data) if is_table(Path(entry.path))]
     if len(files) > 1 and not all(file.suffix.lower() == ".parquet" for file in files):
         cause = f"{data} has several tables: {', '.join(file.name for file in files[:5])}."

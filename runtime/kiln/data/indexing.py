@@ -69,6 +69,8 @@ class IndexedData(Generic[Index]):
         for name, table in list(self.tables.items())[1:]:
             with self._unless_unusable(name):
                 self.indexes[name] = index_of(table)
+                if name in self.found.detected and (name == "test" or self.objective in (REGRESSION, MULTI_LABEL)):
+                    self.require_real_labels(name)
 
     def index_folders(self, index_of: Callable[[Path, str], Index]) -> None:
         """`index_of` takes a folder and the flag that names it."""
@@ -86,7 +88,9 @@ class IndexedData(Generic[Index]):
             objective=self.objective,
             seed=settings.seed,
             any_order=bool(self.tables) and self.objective != CAUSAL_LM,
-            findings=[*self.found.findings, *self.findings],
+            findings=[
+                replace(each, cause=self.found.shown(each.cause)) for each in (*self.found.findings, *self.findings)
+            ],
         )
         if "test" in self.indexes:
             with self._unless_unusable("test"):
@@ -102,6 +106,13 @@ class IndexedData(Generic[Index]):
         index, place = self.labeled(name), self.found.shown(self.found.splits()[name])
         require_few_skipped(index.skipped, len(index) + index.skipped, max_skipped, next(iter(index.unreadable), None))
         return split_like(index, classes, place)
+
+    def require_real_labels(self, name: str) -> None:
+        """A test split may have a placeholder in every row, such as -1 or nothing."""
+        labels = self.labeled(name).labels
+        if self.objective != CAUSAL_LM and len(labels) > 1 and (labels == labels[0]).all():
+            cause = f"every label of {self.found.shown(self.found.splits()[name])} is the same, like a placeholder."
+            raise InputError(cause, "to score it all the same, pass it as --test.")
 
     def index_of(self, name: str) -> Index:
         """A split that is held out has its rows in the training data's index."""

@@ -50,6 +50,7 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
         "path": found.train,
         "val_path": found.val if "val" in data.indexes else None,
         "test_path": found.test if splits.test else None,
+        "origins": {str(copy): origin for copy, origin in found.origins.items()},
         "read_as": table.describe() if table else {},
         "all_read_as": reading,
         "overview": objective_rows(data, splits) | test_row(data, splits),

@@ -1,5 +1,7 @@
 """What each objective takes as its labels, and which objective a dataset's labels call for. Imports no torch."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,7 +10,7 @@ import numpy as np
 
 from kiln.data.index import DatasetIndex, too_many_classes
 from kiln.data.tables import names
-from kiln.data.tables.cells import SEPARATORS, is_scalar
+from kiln.data.tables.cells import SEPARATORS, as_number, is_scalar
 from kiln.data.tables.label_cells import split_labels
 from kiln.errors import InputError
 from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION
@@ -16,6 +18,7 @@ from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, RE
 _FEW_DECIMALS, _MANY_DECIMALS, _FEW_INTEGERS = 5, 12, 20
 """Numbers of different values."""
 _NEARLY_ALL = 0.95
+_AMOUNT = re.compile(r"[-+]?[$€£¥]? ?\d[\d., ]*([%€元]|e[-+]\d+)?")
 
 
 def _as_classes(index: DatasetIndex) -> DatasetIndex:
@@ -58,7 +61,18 @@ def infer_objective(index: DatasetIndex) -> tuple[str, str]:
         return CLASSIFICATION, "each folder is a class"
     if joined := _joined_labels(index):
         return MULTI_LABEL, f"labels such as {joined!r} are lists"
-    if np.isfinite(index.values).mean() < _NEARLY_ALL:
+    if (share := np.isfinite(index.values).mean()) < _NEARLY_ALL:
+        amounts = [name for name in index.classes if _AMOUNT.fullmatch(name)]
+        if (
+            len(amounts) > max(_FEW_INTEGERS, 0.9 * len(index.classes))
+            and names.fold(index.label_columns[0]) not in names.CLASS
+        ):
+            odd = next(name for name in index.classes if math.isnan(as_number(name)))
+            cause = f"the labels look like numbers, but {1 - share:.0%} of them are such as {odd!r}."
+            fix = (
+                "for regression, write them with no units or thousands separators, and remove the rows that have none; "
+            )
+            raise InputError(cause, f"{fix}otherwise add --objective {CLASSIFICATION}.")
         return CLASSIFICATION, "the labels are names"
     return _for_numbers(index)
 
@@ -79,15 +93,13 @@ def _joined_labels(index: DatasetIndex) -> str | None:
         spaced = list(words)
     # A spreadsheet's 3,7 may be a decimal.
     decimals = [written for each in index.spellings.values() for written in each if "," in written]
-    if decimals and all(classes.issuperset(each.split(",")) for each in decimals) and _mostly_whole(index.values):
-        recurring += decimals
-    if unclear := (recurring if 2 * len(recurring) > len(joined) else []) or spaced[1:]:
+    if decimals and all(classes.issuperset(each.split(",")) for each in decimals):
+        raise _unclear(
+            index, f"a label such as {decimals[0]!r} could be a decimal or two labels", REGRESSION, MULTI_LABEL
+        )
+    if unclear := (recurring if 2 * len(recurring) > len(joined) else []) or spaced:
         raise _unclear(index, f"a label such as {unclear[0]!r} could be one label or several", MULTI_LABEL)
     return None
-
-
-def _mostly_whole(values: np.ndarray) -> bool:
-    return bool((values % 1 == 0).mean() > 0.6)
 
 
 def _for_numbers(index: DatasetIndex) -> tuple[str, str]:
@@ -105,6 +117,6 @@ def _for_numbers(index: DatasetIndex) -> tuple[str, str]:
     raise _unclear(index, f"{seen}, which could be classes or quantities", REGRESSION)
 
 
-def _unclear(index: DatasetIndex, why: str, other: str) -> InputError:
+def _unclear(index: DatasetIndex, why: str, *others: str) -> InputError:
     cause = f"cannot infer the objective from the column {index.label_columns[0]!r}: {why}."
-    return InputError(cause, f"add --objective {other} or --objective {CLASSIFICATION}.")
+    return InputError(cause, f"add --objective {' or --objective '.join([*others, CLASSIFICATION])}.")

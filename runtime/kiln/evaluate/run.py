@@ -12,7 +12,7 @@ from kiln.data.discovery import DataPaths
 from kiln.data.loading.seeds import seed_globals
 from kiln.data.overview import files_of, reading_of
 from kiln.data.staging import data_of
-from kiln.errors import InputError
+from kiln.errors import InputError, print_stderr
 from kiln.evaluate.subject import Subject
 from kiln.evaluate.tasks import scoring_task
 from kiln.inference.loading import task_of, with_weights
@@ -78,12 +78,15 @@ def _built_in_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str
     if not settings.data:
         raise InputError("there is no dataset to evaluate on.", "add --data PATH.")
     *preferred, last = _splits_to_try(data_of(settings))
+    left_out = {}
     for found in preferred:
         try:
             task, data = scoring_task(subject, settings, found)
+            data.require_real_labels("train")
             break
-        except InputError:  # a test split often has no labels
-            continue
+        except InputError as error:  # a test split often has no labels
+            left_out = {"test split": f"not used: {error.cause}"}
+            print_stderr(f"warning: the test split is not used, but the validation split: {error.cause}")
     else:
         task, data = scoring_task(subject, settings, last)
     samples = data.indexes["train"].samples
@@ -91,7 +94,7 @@ def _built_in_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str
     return task, {
         "data": files_of(data, "train"),
         "objective": data.objective,
-        "read_as": read_as | ({"labels": data.label_mapping} if data.label_mapping else {}),
+        "read_as": left_out | read_as | ({"labels": data.label_mapping} if data.label_mapping else {}),
         "skipped": samples.skipped,
         "unreadable": {each.name: each.cause for each in samples.unreadable},
     }

@@ -56,6 +56,7 @@ class TrainedRun:
             usual_label=label,
             usual_one_hot=tuple(described["classes"]) if is_one_hot else (),
             pairs=self.takes_pairs,
+            spaced_labels=not any(" " in name for name in described.get("classes", ())),
         )
 
     @property

@@ -68,7 +68,8 @@ def test_the_objective_is_inferred(report, name, labels, objective):
         ("code", [f"{number}.1" for number in range(400, 430)], "regression"),
         ("labels", ["a,b", "b,c", "a,c"], "multi-label"),
         ("labels", ["scab", "rust", "rot", "scab rust", "rust rot"], "multi-label"),
-        ("labels", ["1", "2", "3", "1", "2", "3", "1,2"], "multi-label"),
+        ("labels", ["1", "2", "3", "1,2", "2,3", "1,3"], "multi-label"),
+        ("labels", ["a", "b", "a b"], "multi-label"),
     ],
 )
 def test_unclear_labels_are_refused_and_either_flag_settles_them(report, name, labels, other):
@@ -109,6 +110,36 @@ def test_every_way_to_write_several_labels_gives_the_same_counts(report, tmp_pat
     assert inspect_data(Settings(data=tmp_path / "t.json"))[0]["classes"] == dict(
         zip("012", counts.values(), strict=True)
     )
+
+
+@pytest.mark.parametrize(
+    "written", [lambda at: f"${at}", lambda at: f"{at * 40:,}", lambda at: at / 7 if at % 9 else "NA"]
+)
+def test_numbers_that_do_not_all_parse_are_no_classes(report, written):
+    with pytest.raises(InputError, match="no units or thousands separators"):
+        report("text,price", labeled([written(at) for at in range(1, 41)]))
+
+
+def test_a_column_of_folds_does_not_beat_a_score(report):
+    with pytest.raises(InputError, match="'kfold', 'score' could be the label"):
+        report("text,kfold,score", [(f"the film number {at}", at % 5, at / 7) for at in range(60)])
+
+
+def test_a_label_with_a_space_is_one_label_in_every_split(report, tmp_path):
+    (tmp_path / "v.csv").write_text("text,labels\nthe other film,science fiction\nthe last film,drama")
+    found = report(
+        "text,labels",
+        [*labeled(["drama", "science fiction"], 1100), ("a film", "drama,science fiction")],
+        val=tmp_path / "v.csv",
+    )
+    assert found["split"] == {"drama": (551, 1), "science fiction": (551, 1)}
+
+
+def test_one_bad_cell_costs_its_row_and_not_its_column(report):
+    found = report(
+        "text,a,b,c", [(f"the film number {at}", at % 2 if at else "NA", at % 3 // 2, 1 - at % 2) for at in range(120)]
+    )
+    assert (list(found["classes"]), found["skipped"]) == (["a", "b", "c"], 1)
 
 
 def test_a_label_that_is_no_number_is_skipped_by_its_row(report):

@@ -84,6 +84,19 @@ def test_a_name_that_fits_no_image_or_two_is_skipped_by_its_row(image_folder, tm
     ]
 
 
+@pytest.mark.parametrize("images", ["train_images", "."])
+def test_each_split_gets_its_own_images_where_their_names_are_the_same(tmp_path, images):
+    for seed, split in enumerate(("train", "test")):
+        files = sorted(write_images(tmp_path / split, each=4, seed=seed).glob("*/*"))
+        (folder := tmp_path / "kaggle" / f"{split}_images").mkdir(parents=True)
+        rows = [
+            f"{Path(shutil.copy(file, folder / f'{at}.png')).stem},{file.parent.name}" for at, file in enumerate(files)
+        ]
+        (tmp_path / f"kaggle/{split}.csv").write_text("\n".join(["id,label", *rows]))
+    expected = samples_of(tmp_path / "train", val=tmp_path / "test")
+    assert samples_of(tmp_path / "kaggle", images=tmp_path / "kaggle" / images) == expected
+
+
 def test_parquet_with_images_and_texts_needs_a_flag(image_folder, tmp_path):
     table = pyarrow.parquet.read_table(as_parquet(image_folder, path := tmp_path / "t.parquet"))
     pyarrow.parquet.write_table(table.append_column("text", [[f"a photo of {at}" for at in range(36)]]), path)
@@ -201,7 +214,7 @@ def test_a_test_split_is_scored_if_it_has_the_models_labels(tmp_path):
     assert sizes() == (18, 14, 0)  # as released
     assert sizes(test=tmp_path / "test.csv") == (16, 2, 14)
     write_table(tmp_path / "test.csv", ["-1"] * 9)
-    assert "labels that the model lacks: '-1'" in report_on(tmp_path / "train.csv")["overview"]["test data"]
+    assert "like a placeholder" in report_on(tmp_path / "train.csv")["overview"]["test data"]
     with pytest.raises(InputError, match="labels that the model lacks"):
         sizes(test=tmp_path / "test.csv")
 

@@ -1,5 +1,6 @@
 """Chooses a table's input columns and label columns: by flag, else by name, else by content."""
 
+import shlex
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -96,10 +97,11 @@ class ColumnSelector:
         others = [each for each in columns if each.count and not each.numbers_rows]
         if len(others) >= 2 + needs_label:
             for first, second in names.PAIRS:
-                if len(both := _named(texts, {first}) + _named(texts, {second})) == 2:
+                both = _named(texts, {first}) + _named(texts, {second})
+                if len(both) == 2 and (both[1].varied or both[1].words >= 2):  # an answer of yes or no is a label
                     return both[0], both[1]
         # With no header and no other column, there is nothing else that two texts could be for.
-        prose = _prose(texts)
+        prose = prose_in(texts)
         is_bare = not any(each.name for each in columns) and len(others) <= 3 - (self.layout.labelled > needs_label)
         return (prose[0], prose[1]) if len(prose) == 2 and is_bare and len(others) >= 2 + needs_label else (None, None)
 
@@ -115,7 +117,7 @@ class ColumnSelector:
             most = max((each.words for each in prose), default=0)
             likely = [each for each in likely if each.words >= min(3, most / 2)]
             return self._only("text", likely or usable) or usable[0]
-        likely = [each for each in usable if each in likely or each in _prose(usable)] or usable
+        likely = [each for each in usable if each in likely or each in prose_in(usable)] or usable
         text = self._only("text", likely) or likely[0]
         if all(map(is_image, text.examples)) or (text.unique and text.words <= 1 and names.is_file_or_id(text.name)):
             cause = f"{text} of {self.file} holds file names or ids, such as {text.examples[0][:80]!r}, and not texts."
@@ -133,11 +135,15 @@ class ColumnSelector:
         numbers = [each for each in filled if each.numeric and not names.is_id(each.name)]
         one_hot, lists = [each for each in filled if each.truths], [each for each in filled if each.is_list]
         if objective == REGRESSION:
-            found = _named(numbers, names.QUANTITY) or numbers
+            found = _named(filled, names.QUANTITY) or numbers
         elif objective == MULTI_LABEL:
             found = _named(filled, names.MORE_LABELS) or lists or (one_hot if one_hot[1:] else self._classes(filled))
         else:
             found = self._classes(filled) or _named(filled, names.MORE_LABELS) or numbers
+            if not self.layout.resumes:  # the first release took a column of folds or genres over a score
+                is_constant = self.saw_whole_file and all(each.distinct == 1 for each in found)
+                found = numbers if is_constant and numbers else found
+                found = [each for each in filled if each in found or each in _named(numbers, names.QUANTITY)]
         if found[1:] and all(each.truths for each in found) and objective != REGRESSION:
             return one_hot
         if label := self._only("label", found):
@@ -152,7 +158,7 @@ class ColumnSelector:
         return ([each for each in usable if each.distinct > 1] if self.saw_whole_file else []) or usable
 
     def _id(self) -> Column | None:
-        found = [each for each in self.columns if names.is_id(each.name) and each.distinct == each.count]
+        found = [each for each in self.columns if names.is_id(each.name) and (each.unique or names.is_index(each.name))]
         return self._flagged("id", self.layout.id_column) or next(iter(_named(found, {"id"}) + found), None)
 
     def _only(self, role: str, found: list[Column]) -> Column | None:
@@ -160,6 +166,8 @@ class ColumnSelector:
             fix = f"choose with --{role}-column, by name or by number (such as --{role}-column {found[0].index + 1})"
             if role == "text" and self.layout.labelled:
                 fix += f"; to train on two texts, add --pair-column {found[1].index + 1}"
+            if role == "label" and len(one_hot := [each.title for each in found if each.truths]) > 1:
+                fix += f"; for multi-label, list them: --label-column {shlex.quote(','.join(one_hot))}"
             raise InputError(f"in {self.file}, each of {_listed(found)} could be the {role}.", f"{fix}.")
         return found[0] if found else None
 
@@ -174,7 +182,7 @@ def _strings(columns: list[Column]) -> list[Column]:
     return [each for each in columns if each.count and not (each.numeric or each.is_list or names.is_index(each.name))]
 
 
-def _prose(columns: list[Column]) -> list[Column]:
+def prose_in(columns: list[Column]) -> list[Column]:
     """One text of a pair may recur, as a question does with each of its answers."""
     recurring = [each for each in columns if each.words >= 4 and each.distinct > max(_ROWS_TO_JUDGE, each.count / 10)]
     return [each for each in columns if (each.varied and each.words >= 2) or each in recurring]

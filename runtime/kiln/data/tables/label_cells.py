@@ -25,7 +25,9 @@ class BadLabel:
     cause: str
 
 
-def read_label(cells: Sequence[object], columns: list[Column], objective: str | None) -> str | BadLabel:
+def read_label(
+    cells: Sequence[object], columns: list[Column], objective: str | None, *, at_spaces: bool
+) -> str | BadLabel:
     """A list, or several columns, give a label that starts with LIST."""
     if len(columns) > 1:
         return _from_one_hot(cells, columns)
@@ -38,9 +40,9 @@ def read_label(cells: Sequence[object], columns: list[Column], objective: str | 
     if fault := fault_of(text):
         return BadLabel(f"its label {fault}")
     if objective == MULTI_LABEL:
-        return as_list_text(split_labels(text, at_spaces=columns[0].may_be_spaced))
+        return as_list_text(split_labels(text, at_spaces=at_spaces))
     if objective == REGRESSION and math.isnan(as_number(as_label(text))):
-        return BadLabel(f"its label {text[:40]!r} cannot be read as one number")
+        return BadLabel(f"its label {text[:40]!r} is no plain number, without units or thousands separators")
     return as_label(text)
 
 

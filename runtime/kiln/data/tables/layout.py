@@ -26,6 +26,8 @@ class Layout:
     encoding: str | None = None
     objective: str | None = None
     """Regression or multi-label, once that is known: they read a label's cell in their own ways."""
+    spaced_labels: bool | None = None
+    """Whether spaces separate the labels of a cell that has no other separator."""
     labelled: bool = True
     """False for a language model and for prediction: no label column is needed."""
     pairs: bool | None = None

@@ -23,7 +23,7 @@ class Column:
     numeric: bool
     numbers_rows: bool
     truths: frozenset[bool]
-    """Which of 0 and 1 it holds. Empty if it holds anything else."""
+    """Which of 0 and 1 it holds. Empty unless nearly every cell is one of them."""
     is_list: bool
     may_be_spaced: bool
     """No cell has another separator, so spaces may be what separates its labels."""
@@ -31,17 +31,18 @@ class Column:
 
     @classmethod
     def of(cls, index: int, name: str, values: list[str], *, headed: bool, is_list: bool = False) -> "Column":
-        labels = {as_label(value[:100]) for value in values}
+        labels = [as_label(value[:100]) for value in values]
+        truths = [TRUTHS[label] for label in labels if label in TRUTHS]
         measured = values[:: len(values) // _VALUES_MEASURED + 1]
         return cls(
             index=index,
             name=name,
             count=len(values),
-            distinct=len(labels),
+            distinct=len(set(labels)),
             words=sum(map(_words, measured)) / max(1, len(measured)),
             numeric=sum(map(is_scalar, values)) > 0.9 * len(values),
             numbers_rows=names.is_index(name) or (headed and index == 0 and not name) or _counts_up(values),
-            truths=frozenset(map(TRUTHS.__getitem__, labels) if labels <= TRUTHS.keys() else ()),
+            truths=frozenset(truths if len(truths) > 0.9 * len(labels) else ()),
             is_list=is_list,
             may_be_spaced=not any(map(SEPARATORS.search, values)),
             examples=tuple(measured),

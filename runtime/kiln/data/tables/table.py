@@ -33,7 +33,9 @@ class Table:
         """The layout for another file of the same dataset, which prefers this table's columns."""
         facts = self.describe()
         text, pair = facts.get("text column") or facts.get("image column"), facts.get("pair column")
-        layout = replace(layout, usual_text=text, usual_pair=pair, pairs=bool(pair))
+        layout = replace(
+            layout, usual_text=text, usual_pair=pair, pairs=bool(pair), spaced_labels="label separator" in facts
+        )
         if self.label_columns[1:]:
             return replace(layout, usual_one_hot=self.label_columns)
         return replace(layout, usual_label=facts.get("label column"))

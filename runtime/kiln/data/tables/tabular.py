@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables.cells import as_text, fault_of
-from kiln.data.tables.columns import ColumnSelector
+from kiln.data.tables.columns import ColumnSelector, prose_in
 from kiln.data.tables.grid import Grid, Sample, column_of, is_whole_file
 from kiln.data.tables.header import find_header
 from kiln.data.tables.label_cells import BadLabel, read_label
 from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, too_long
 from kiln.data.tables.profile import Column
 from kiln.errors import InputError
+from kiln.settings.declaration import MULTI_LABEL
 
 
 class Tabular:
@@ -47,6 +48,10 @@ class Tabular:
         self._text, self._pair, self._labels, self._id = chosen.text, chosen.pair, chosen.labels, chosen.id
         self._used = [each for each in (self._text, self._pair, *self._labels, self._id) if each]
         self._unused = [each for each in columns if each not in self._used[: -1 if self._id else None]]
+        is_string = layout.objective == MULTI_LABEL and len(self._labels) == 1 and not self._labels[0].is_list
+        self._at_spaces = is_string and (
+            self._labels[0].may_be_spaced if layout.spaced_labels is None else layout.spaced_labels
+        )
         self.label_columns = tuple(each.title for each in self._labels)
 
     def describe(self) -> dict[str, str]:
@@ -56,6 +61,10 @@ class Tabular:
         facts["image column" if self._layout.images else "text column"] = self._text.title
         facts |= {"pair column": self._pair.title} if self._pair else {}
         facts |= {"label column": ", ".join(self.label_columns)} if self._labels else {}
+        facts |= {"label separator": "space"} if self._at_spaces else {}
+        is_inferred = self._labels and not (self._pair or self._layout.text_column or self._layout.images)
+        if is_inferred and (other := next(iter(prose_in([each for each in self._unused if not each.is_list])), None)):
+            facts["unused text"] = f"{other}; to train on both texts, add --pair-column {other.index + 1}"
         unused = [str(each) for each in self._unused if each.name or each.count]
         return facts | ({"unused columns": ", ".join(unused)} if unused else {})
 
@@ -102,7 +111,9 @@ class Tabular:
             raise too_long(place)
         if pair and (fault := fault_of(pair)):
             return Unreadable(place, f"its second text {fault}")
-        label = read_label(cells, self._labels, self._layout.objective) if self._labels else None
+        label = (
+            read_label(cells, self._labels, self._layout.objective, at_spaces=self._at_spaces) if self._labels else None
+        )
         if isinstance(label, BadLabel):
             return Unreadable(place, label.cause)
         row_id = as_text(cells[self._id.index]) if self._id else None

@@ -52,8 +52,16 @@ def index_image_data(
         data.index_folders(lambda folder, flag: _index_folder(folder, flag, cache, decode=decode))
     else:
         finder = ImageFinder(data.found.images) if data.found.images else None
-        data.open_tables(for_images(layout or layout_of(settings), finder))
-        data.index_tables(lambda table: _index_table(table, finder, cache, decode=decode))
+        has_splits = finder and len(data.found.splits()) > 1
+        finders = [finder, *(finder.siblings.values() if has_splits else ())] if finder else []
+        data.open_tables(for_images(layout or layout_of(settings), finders))
+        data.index_tables(
+            lambda table: _index_table(
+                table, finder.for_table(table) if finder and has_splits else finder, cache, decode=decode
+            )
+        )
+        used = {finder.for_table(table).folder.resolve() for table in data.tables.values() if finder and has_splits}
+        data.found = replace(data.found, unused=tuple(path for path in data.found.unused if path.resolve() not in used))
     headers = np.concatenate([index.headers for name, index in data.indexes.items() if name != "test"])
     bits = bits or bits_in_use(headers)
     data.findings += [finding for index in data.indexes.values() for finding in index.findings]

@@ -3,9 +3,10 @@
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import takewhile
+from functools import cached_property
+from itertools import islice, takewhile
 from operator import eq
 from pathlib import Path
 
@@ -17,14 +18,14 @@ from kiln.data.tables.cells import as_label
 from kiln.data.tables.parquet import EMBEDDED
 from kiln.errors import InputError
 
-_FILES_PER_FOLDER = 1000
+_FILES_PER_FOLDER, _ROWS_TRIED = 1000, 20
 
 
 class ImageFinder:
     """Finds an image in a folder or below it, by its path, its file name, or that name without the extension."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._paths: dict[str, str] = {}
         self._namesakes: dict[str, list[str]] = {}
         for path in images_in(str(folder)) if folder.is_dir() else ():
@@ -33,30 +34,46 @@ class ImageFinder:
         if not self._paths:
             raise InputError(f"--images {folder} holds no images.", "pass the folder or the archive that holds them.")
 
-    def matches(self, name: str) -> list[str]:
-        """Those whose paths end most like `name`, which may be a path on another machine."""
+    @cached_property
+    def siblings(self) -> dict[str, "ImageFinder"]:
+        """By split: test_images, if this is train_images. The two may use the same names."""
+        if not (split := _split_in(self.folder.name)):
+            return {}
+        start, _, end = self.folder.name.lower().partition(split)
+        others = [path for path in self.folder.parent.iterdir() if path.is_dir() and path != self.folder]
+        alike = [path for path in others if path.name.lower() == f"{start}{_split_in(path.name)}{end}"]
+        return {_split_in(path.name)[:3]: ImageFinder(path) for path in alike if any(images_in(str(path)))}
+
+    def for_table(self, table: Table) -> "ImageFinder":
+        first = [row.text for row in islice(table.rows(), _ROWS_TRIED) if isinstance(row, Row)]
+        sibling = self.siblings.get(_split_in(table.files[0].name)[:3])
+        return sibling if sibling and 2 * sum(bool(sibling.matches(name)) for name in first) > len(first) else self
+
+    def matches(self, name: str, split: str = "") -> list[str]:
+        """Those whose paths end most like `name`, which may be a path on another machine; then those of the split."""
         stem = _stem(name := _normalized(name))
         if stem not in self._namesakes:
             return [self._paths[stem]] if stem in self._paths else []
-        likeness = {path: self._likeness(path, name) for path in self._namesakes[stem]}
+        likeness = {path: self._likeness(path, name, split) for path in self._namesakes[stem]}
         best = max(likeness.values())
         return [path for path, own in likeness.items() if own == best]
 
     def file_of(self, row: Row) -> Row | Unreadable:
-        if len(found := self.matches(row.text)) == 1:
+        if len(found := self.matches(row.text, _split_in(row.place))) == 1:
             return row._replace(text=found[0])
-        why = f"could be {found[0]} or {found[1]}" if found else f"is not in {self._folder}"
+        why = f"could be {found[0]} or {found[1]}" if found else f"is not in {self.folder}"
         return Unreadable(row.place, f"its image {row.text[:200]!r} {why}")
 
-    def _likeness(self, path: str, name: str) -> tuple[int, bool]:
+    def _likeness(self, path: str, name: str, split: str) -> tuple[int, bool, bool]:
         own = _normalized(path if is_image(name) else path.rpartition(".")[0])
         shared = sum(takewhile(bool, map(eq, own.split("/")[::-1], name.split("/")[::-1])))
-        return shared, own == _normalized(f"{self._folder}/{name}")
+        is_of_split = bool(split) and _split_in(str(Path(path).parent.relative_to(self.folder)))[:3] == split[:3]
+        return shared, own == _normalized(f"{self.folder}/{name}"), is_of_split
 
 
-def for_images(layout: Layout, finder: ImageFinder | None) -> Layout:
+def for_images(layout: Layout, finders: Sequence[ImageFinder]) -> Layout:
     def names_image(cell: str) -> bool:
-        return cell == EMBEDDED or bool(finder and finder.matches(cell))
+        return cell == EMBEDDED or any(finder.matches(cell) for finder in finders)
 
     return replace(layout, images=True, pairs=False, names_image=names_image)
 
@@ -100,6 +117,11 @@ def _extracted(folder: Path) -> Iterator[Row | Unreadable]:
                 yield Row(f"{folder}/{name}", as_label(label) if is_respelled else label, place, id=row_id)
             else:
                 yield Unreadable(place, rest[0])
+
+
+def _split_in(name: str) -> str:
+    found = re.search(r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev)(?![a-z])", name.lower())
+    return found[0] if found else ""
 
 
 def _normalized(path: str) -> str:

@@ -65,7 +65,7 @@ def _images_of(argument: str, layout: tables.Layout, finder: ImageFinder | None)
 def _in_table(path: Path, layout: tables.Layout, finder: ImageFinder | None) -> Inputs:
     if not finder and path.suffix.lower() != ".parquet":
         raise InputError(f"{path} is a table, and this run's model takes images.", "add their folder as --images.")
-    table = tables.open_table(path, for_images(layout, finder))
+    table = tables.open_table(path, for_images(layout, [finder] if finder else []))
     if not table.id_column and finder:  # the image's name identifies the row
         table = tables.open_table(path, replace(table.layout, id_column=table.describe()["image column"]))
     return Inputs(list_table(table, finder, cache_folder(None))[0], table.id_column)
