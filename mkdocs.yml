@@ -40,6 +40,7 @@ nav:
           - guides/text-classification.md
           - guides/objectives.md
           - guides/language-models.md
+          - guides/chat.md
           - guides/evaluation.md
           - guides/datasets.md
           - guides/text-data.md

@@ -36,9 +36,13 @@ def try_text_model(model_type: str, objective: str, folder: Path, *, lora: bool)
     packing = objective != "causal-lm"  # so that there are samples of the longest length, and padded ones
     settings = Settings(**paths, objective=objective, lora=lora, lora_rank=2, batch_size=4, lr=0.01, packing=packing)
     task, model = trained(settings, folder)
-    batch = task.prepare(task.val_set.load_batch(BatchIndexes.of(range(3))).tensors)
+    loaded = task.val_set.load_batch(BatchIndexes.of(range(3)))
+    (part,) = loaded.laid_out(3, few_shapes=False, agree=int).split(3)
+    batch = task.prepare(part.tensors)
     with torch.no_grad():
         ours = task.forward(model.eval(), batch)
+        if objective == "causal-lm":
+            ours = _logits_behind(ours["log_probability"], model, batch)
         merged = auto.from_pretrained(folder / "run")
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "run")
         rows = [ids[mask > 0].tolist() for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)]
@@ -54,6 +58,14 @@ def try_text_model(model_type: str, objective: str, folder: Path, *, lora: bool)
             require_same(
                 "the adapter", counted(_adapted(folder / "run/adapter", objective)(**inputs).logits), counted(ours)
             )
+
+
+def _logits_behind(scores: torch.Tensor, model: torch.nn.Module, batch: dict) -> torch.Tensor:
+    """The model's own logits, once the chunked loss has been found to agree with them."""
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    each = logits[:, :-1].log_softmax(2).gather(2, batch["input_ids"][:, 1:, None])[..., 0]
+    require_same("the chunked loss", scores, (each * batch["attention_mask"][:, 1:]).sum(1))
+    return logits
 
 
 def _adapted(folder: Path, objective: str) -> torch.nn.Module:

@@ -13,6 +13,7 @@ MODEL = "model.json"
 ADAPTER = "adapter"
 """With `--lora`: the LoRA adapter, in PEFT's format."""
 ADAPTER_FILES = ("README.md", "adapter_config.json", "adapter_model.safetensors")
+CHAT_TEMPLATE = "chat_template.jinja"
 SUMMARY = "summary.json"
 """How the run ended, with its validation metrics and throughput."""
 SETTINGS = "settings.json"

@@ -34,8 +34,11 @@ def checkpoint_bytes(model: nn.Module, *, frozen: bool = True) -> int:
 def saved_tensors(model: nn.Module, *, frozen: bool = True) -> dict[str, Tensor]:
     """The model's own tensors, tied ones once."""
     firsts: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in unwrapped(model).state_dict(keep_vars=True).items():
-        is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    tensors = unwrapped(model).state_dict(keep_vars=True)
+    for name, tensor in tensors.items():
+        # A quantized weight has its scales under its own name.
+        owner = tensors.get(name.partition(".weight.")[0] + ".weight", tensor) if ".weight." in name else tensor
+        is_frozen = isinstance(owner, nn.Parameter) and not owner.requires_grad
         if isinstance(tensor, Tensor) and (frozen or not is_frozen):
             firsts.setdefault(id(tensor), (name.replace("_orig_mod.", ""), tensor))
     return dict(firsts.values())

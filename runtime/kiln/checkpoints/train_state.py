@@ -10,6 +10,7 @@ class TrainState:
 
     steps: int = 0
     samples: int = 0
+    tokens: int = 0
     train_seconds: float = 0.0
     data_wait_seconds: float = 0.0
     unreadable: dict[str, str] = field(default_factory=dict)
@@ -22,3 +23,5 @@ class TrainState:
     """The one that selects the best weights."""
     best_score: list[float] | None = None
     validations_since_best: int = 0
+    first_answers: dict[str, str] = field(default_factory=dict)
+    """The task's `sample_answers` before training."""

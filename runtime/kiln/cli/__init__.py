@@ -6,6 +6,7 @@ import typer
 
 from kiln.cli import runs
 from kiln.cli.bench import bench
+from kiln.cli.chat import chat
 from kiln.cli.check import check
 from kiln.cli.data import data
 from kiln.cli.eval import evaluate
@@ -14,6 +15,7 @@ from kiln.cli.export import export
 from kiln.cli.fetch import fetch
 from kiln.cli.gpus import gpus
 from kiln.cli.help import CONTEXT, Command, Version, new_app
+from kiln.cli.merge import merge
 from kiln.cli.predict import predict
 from kiln.cli.report import report
 from kiln.cli.train import CONTEXT_SETTINGS, train
@@ -30,7 +32,7 @@ def kiln_app() -> typer.Typer:
     app.callback()(_program)
     app.command(cls=Command)(check)
     app.command(cls=Command, context_settings=CONTEXT_SETTINGS)(train)
-    for command in (bench, data, fetch, evaluate, predict, export, tune, report, gpus):
+    for command in (bench, data, fetch, evaluate, predict, chat, merge, export, tune, report, gpus):
         app.command("eval" if command is evaluate else None, cls=Command)(command)
     app.add_typer(runs.app, name="runs")
     return app

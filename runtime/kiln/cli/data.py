@@ -1,4 +1,4 @@
-"""`kiln data`: inspects a dataset as `train` would read it. Imports no torch."""
+"""`kiln data`: inspects a dataset as `train` would read it. Imports torch only for --model."""
 
 import os
 import sys
@@ -9,10 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from kiln.cli.flags import given, with_setting_flags
+from kiln.data.indexing import IndexedData
 from kiln.data.inspection import inspect_data
 from kiln.data.overview import some
 from kiln.observe.json_text import to_json_text
-from kiln.settings import resolve_settings
+from kiln.settings import Settings, resolve_settings
+from kiln.settings.declaration import CHAT
 from kiln.system.checks.finding import Finding
 from kiln.utils.printing import on_one_line, printable
 
@@ -21,6 +23,9 @@ _FLAGS = [
     "test",
     "images",
     "objective",
+    "model",
+    "chat_template",
+    "max_length",
     "max_skipped",
     "text_column",
     "pair_column",
@@ -45,7 +50,7 @@ def data(
     **flags: str | bool | None,
 ) -> None:
     """Inspect a dataset: its samples, classes and splits, and any problems that training would meet."""
-    report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ))
+    report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ), _tokenize)
     text = to_json_text(report, indent=2) if as_json else printable("\n".join(_lines(report)))
     for copy, origin in () if as_json else sorted(report["origins"].items(), reverse=True):
         text = text.replace(copy, printable(origin))
@@ -54,12 +59,22 @@ def data(
         raise refusal
 
 
+def _tokenize(indexed: IndexedData[Any], settings: Settings) -> dict[str, Any]:
+    from kiln.tasks.causal_lm.build import inspect_tokens
+
+    return inspect_tokens(indexed, settings)
+
+
 def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['kind']}: {report['samples']:,} samples in {report['path']}, {report['skipped']:,} skipped"
     yield from (f"  {name}: {value}" for name, value in (report["overview"] | report["all_read_as"]).items())
     if report["unused_files"]:
         yield f"  unused files: {on_one_line(some(report['unused_files']))}"
     yield from (f"  example: {example}" for example in report["examples"])
+    if report.get("sample"):
+        yield f"a sample as {report['model']} sees it, with the trained tokens in ⟦ ⟧:\n{report['sample']}\n"
+    elif report["objective"] in CHAT and "model" not in report:
+        yield "  add --model NAME to see the trained tokens and the lengths"
     source = f"from {report['val_path']}" if report["val_path"] else "held out"
     yield f"{report['train_samples']:,} training samples, {report['val_samples']:,} validation samples ({source})"
     if split := report["split"]:

@@ -29,9 +29,13 @@ def predict(
     ] = "auto",
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Inputs per forward pass.")] = 32,
     max_new_tokens: Annotated[
-        int,
-        typer.Option(min=1, metavar="N", help="Maximum number of tokens that a language model generates per prompt."),
-    ] = 50,
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Maximum number of tokens that a language model generates per prompt. Default: 50, or 512 for chat.",
+        ),
+    ] = None,
     text_column: Annotated[
         str | None, typer.Option(metavar="NAME", help="Column that holds the text: a name, or a number from 1.")
     ] = None,

@@ -12,6 +12,7 @@ import typer
 
 from kiln.cli.flags import given, with_setting_flags
 from kiln.cli.train import ready_to_train
+from kiln.data.indexing import begin_indexing
 from kiln.data.staging import data_of
 from kiln.errors import InputError
 from kiln.jobs.detach import detach_into
@@ -26,7 +27,7 @@ from kiln.run_files import LOG, STUDY, STUDY_STORE, TRIALS
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.applicability import applicable_to
-from kiln.settings.declaration import DECLARATIONS, without_secrets
+from kiln.settings.declaration import CHAT, DECLARATIONS, without_secrets
 from kiln.settings.resolve import given_in, values_given
 from kiln.trainer.setup.session import stop_for
 from kiln.tune.slots import slots_for
@@ -139,6 +140,9 @@ def _require_one_machine_and_optuna() -> None:
 
 def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flags: dict[str, str]) -> Space:
     kind = "own" if settings.task else data_of(settings).kind if settings.data else "images"
+    if kind == "text":
+        settings = replace(settings, objective=begin_indexing(data_of(settings), settings).objective)
+        settings = applicable_to(kind, settings) if settings.objective in CHAT else settings
     if not items:
         return default_space(settings, is_text=kind == "text", fixed=fixed)
     space = read_space(items, fixed=flags)  # like any flag, it overrides the config file

@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from kiln.data.chat_detection import chat_objective
 from kiln.data.discovery import DataPaths, not_for_validation
 from kiln.data.folders import check_links
 from kiln.data.index import DatasetIndex
@@ -17,11 +18,11 @@ from kiln.data.splits import DataSplits, Split, make_splits, require_few_skipped
 from kiln.data.tables import Layout, Table, open_table
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.settings.declaration import CAUSAL_LM, MULTI_LABEL, REGRESSION
+from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
 from kiln.system.checks.finding import Finding
 
-PAIRS = "text pairs"
-"""A key of the run's identity."""
+PAIRS, JOINED = "text pairs", "conversations as plain text"
+"""Keys of the run's identity."""
 
 
 class HasSamples(Protocol):
@@ -87,7 +88,7 @@ class IndexedData(Generic[Index]):
             self.labeled("val") if "val" in self.indexes else None,
             objective=self.objective,
             seed=settings.seed,
-            any_order=bool(self.tables) and self.objective != CAUSAL_LM,
+            any_order=bool(self.tables) and self.objective not in LANGUAGE_MODELING,
             findings=[
                 replace(each, cause=self.found.shown(each.cause)) for each in (*self.found.findings, *self.findings)
             ],
@@ -110,7 +111,7 @@ class IndexedData(Generic[Index]):
     def require_real_labels(self, name: str) -> None:
         """A test split may have a placeholder in every row, such as -1 or nothing."""
         labels = self.labeled(name).labels
-        if self.objective != CAUSAL_LM and len(labels) > 1 and (labels == labels[0]).all():
+        if self.objective not in LANGUAGE_MODELING and len(labels) > 1 and (labels == labels[0]).all():
             cause = f"every label of {self.found.shown(self.found.splits()[name])} is the same, like a placeholder."
             raise InputError(cause, "to score it all the same, pass it as --test.")
 
@@ -143,10 +144,20 @@ def layout_of(settings: Settings, resumed: dict[str, Any] | None = None) -> Layo
         sheet=settings.sheet,
         encoding=settings.encoding,
         objective=settings.objective if settings.objective in (REGRESSION, MULTI_LABEL) else None,
+        chat=settings.objective if settings.objective in CHAT else None,
         labelled=settings.objective != CAUSAL_LM,
         pairs=False if (is_single and not settings.pair_column) or settings.objective == CAUSAL_LM else None,
         resumes=is_single,
     )
+
+
+def text_layout(found: DataPaths, settings: Settings, resumed: dict[str, Any] | None = None) -> Layout:
+    """For causal-lm, a conversation is one document, except in a run that began on one of its columns."""
+    layout = layout_of(settings, resumed)
+    may_join = settings.objective == CAUSAL_LM and (not resumed or JOINED in resumed)
+    if may_join and chat_objective(found.train, layout, CAUSAL_LM):
+        return replace(layout, chat=CAUSAL_LM, labelled=True)
+    return layout
 
 
 def begin_indexing(found: DataPaths, settings: Settings, resumed: dict[str, Any] | None = None) -> IndexedData[Any]:
@@ -154,6 +165,9 @@ def begin_indexing(found: DataPaths, settings: Settings, resumed: dict[str, Any]
     earlier = (resumed or {}).get("--objective")
     if not settings.objective and earlier and earlier != CAUSAL_LM:
         return IndexedData(found, earlier, "as when the run began")
+    if not settings.objective and found.kind == "text" and (chat := chat_objective(found.train, layout_of(settings))):
+        reason = "the data has chosen and rejected answers" if chat == DPO else "the data has prompts and answers"
+        return IndexedData(found, chat, reason)
     return IndexedData(found, settings.objective)
 
 

@@ -1,11 +1,12 @@
 """Reads all of the data as `train` would, and reports on it. Imports no torch."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from typing import Any
 
 from kiln.data.index import DatasetIndex
-from kiln.data.indexing import begin_indexing, layout_of
+from kiln.data.indexing import IndexedData, begin_indexing, text_layout
 from kiln.data.overview import files_of, objective_rows, reading_of, test_row, unused_files
 from kiln.data.quality_checks import check_data_quality
 from kiln.data.splits import require_trainable
@@ -17,9 +18,12 @@ from kiln.data.vision.index import index_image_data
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.applicability import applicable_to
+from kiln.settings.declaration import CHAT
 
 _EXAMPLES = 3
 _EXAMPLE_CHARACTERS = 80
+Tokenize = Callable[[IndexedData[Any], Settings], dict[str, Any]]
+"""Indexes the open tables of conversations, and reports on their tokens."""
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,18 @@ class _Counted:
     samples: DatasetIndex
 
 
-def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]:
-    """The report, and the error that `train` would raise for this data, if any."""
+def inspect_data(settings: Settings, tokenize: Tokenize | None = None) -> tuple[dict[str, Any], InputError | None]:
+    """The report, and the error that `train` would raise for this data, if any. `tokenize` is used with --model."""
     found = data_of(settings)
     data = begin_indexing(found, applicable_to(found.kind, settings))
+    tokens: dict[str, Any] = {}
     if found.kind == "text":
-        data.open_tables(layout_of(settings))
-        data.index_tables(lambda table: _Counted(count_text(table)))
+        settings = replace(settings, objective=data.objective)
+        data.open_tables(text_layout(found, settings))
+        if tokenize and data.objective in CHAT and (settings.model or settings.chat_template or settings.max_length):
+            tokens = tokenize(data, applicable_to(found.kind, settings))
+        else:
+            data.index_tables(lambda table: _Counted(count_text(table)))
     else:
         index_image_data(data, settings, decode=True)
     splits, table = data.splits(settings), data.tables.get("train")
@@ -53,7 +62,8 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
         "origins": {str(copy): origin for copy, origin in found.origins.items()},
         "read_as": table.describe() if table else {},
         "all_read_as": reading,
-        "overview": objective_rows(data, splits) | test_row(data, splits),
+        "overview": objective_rows(data, splits) | test_row(data, splits) | tokens.pop("overview", {}),
+        **tokens,
         "unused_files": unused_files(data),
         "examples": [_example(row) for row in islice(rows, _EXAMPLES)],
         "train_samples": len(splits.train),
@@ -71,6 +81,11 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
 
 
 def _example(row: Row) -> str:
+    if row.conversation:
+        turns = (
+            (turn["role"], turn["content"] or str(turn.get("tool_calls", ""))) for turn in row.conversation.messages
+        )
+        return ", ".join(f"{role} {text[:_EXAMPLE_CHARACTERS]!r}" for role, text in islice(turns, _EXAMPLES))
     texts = " and ".join(repr(text[:_EXAMPLE_CHARACTERS]) for text in (row.text, row.pair) if text is not None)
     if row.label is None:
         return texts

@@ -15,7 +15,7 @@ from kiln.data.hub_datasets import downloaded
 from kiln.errors import InputError, print_stderr
 from kiln.settings import Settings
 from kiln.settings.address import Address, HubAddress
-from kiln.settings.declaration import CAUSAL_LM
+from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.storage.bucket import Bucket, Unreachable, endpoint
 from kiln.storage.download import Wanted, below, download, is_copied
 from kiln.system.checks.finding import Finding
@@ -31,7 +31,7 @@ def data_of(settings: Settings, resumed: dict[str, Any] | None = None) -> DataPa
     if data and isinstance(settings.images, Path) and not settings.images.exists():
         inside = (data if data.is_dir() else data.parent) / settings.images  # as in an archive from Kaggle
         images = local_path(inside, settings) if inside.exists() else images
-    says_text = settings.text_column or settings.objective == CAUSAL_LM or (resumed or {}).get("--max-length")
+    says_text = settings.text_column or settings.objective in LANGUAGE_MODELING or (resumed or {}).get("--max-length")
     hints = Hints(
         is_image_table=True if images or settings.image_column else False if says_text else None,
         as_released=bool(resumed) and IN_SUBFOLDER not in (resumed or {}),

@@ -21,6 +21,8 @@ from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import Machine
 from kiln.tasks import Task
+from kiln.tasks.causal_lm.task import LanguageModelTask
+from kiln.tasks.models import lora
 from kiln.tasks.task import defaults_of
 from kiln.trainer.calibration.workload import size_of_model
 from kiln.trainer.device import Device
@@ -36,7 +38,7 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine) -> 
     if subject.run and subject.run.task == OWN:
         task, about = _custom_task(subject, settings)
     else:
-        task, about = _built_in_task(subject, replace(settings, **subject.settings))
+        task, about = _built_in_task(subject, replace(settings, **subject.settings), machine)
     seed_globals(subject.settings.get("seed", 0))  # a checkpoint leaves out what building gives again
     model = _with_weights(task.build_model(), task, subject)
     batch_size = settings.batch_size or min(_BATCH_SIZE, defaults_of(task).batch_size)
@@ -74,23 +76,24 @@ def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, 
     return task, {"data": f"the task's {name}"}
 
 
-def _built_in_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, Any]]:
+def _built_in_task(subject: Subject, settings: Settings, machine: Machine) -> tuple[Task, dict[str, Any]]:
     if not settings.data:
         raise InputError("there is no dataset to evaluate on.", "add --data PATH.")
     *preferred, last = _splits_to_try(data_of(settings))
     left_out = {}
     for found in preferred:
         try:
-            task, data = scoring_task(subject, settings, found)
+            task, data = scoring_task(subject, settings, found, machine)
             data.require_real_labels("train")
             break
         except InputError as error:  # a test split often has no labels
             left_out = {"test split": f"not used: {error.cause}"}
             print_stderr(f"warning: the test split is not used, but the validation split: {error.cause}")
     else:
-        task, data = scoring_task(subject, settings, last)
+        task, data = scoring_task(subject, settings, last, machine)
     samples = data.indexes["train"].samples
     read_as = reading_of([samples], has_encoding=bool(settings.encoding))
+    read_as |= task.length_rows if isinstance(task, LanguageModelTask) else {}
     return task, {
         "data": files_of(data, "train"),
         "objective": data.objective,
@@ -113,6 +116,8 @@ def _with_weights(model: nn.Module, task: Task, subject: Subject) -> nn.Module:
             weights = saved_tensors(model) | weights
         require_same_weights(model, weights)
         load_weights(model, weights)
+    elif subject.adapter:
+        lora.load_adapter(model, subject.adapter)
     elif subject.run and subject.run.task == OWN:
         with_weights(model, subject.run)
     return model

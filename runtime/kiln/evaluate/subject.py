@@ -8,11 +8,12 @@ from kiln.checkpoints.directory import STATE, CheckpointDir, damage_in
 from kiln.data.indexing import PAIRS
 from kiln.errors import InputError
 from kiln.inference.trained_run import OWN, TrainedRun, open_run
-from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL, SETTINGS, read_json
-from kiln.settings.declaration import CAUSAL_LM
+from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, IDENTITY, MODEL, SETTINGS, read_json
+from kiln.settings.declaration import CHAT, DPO, LANGUAGE_MODELING
 from kiln.system.environment.platform_disks import run_named
 
-_TO_BUILD = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
+_TO_BUILD: tuple[str, ...] = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
+_TO_BUILD += ("lora_alpha", "lora_targets", "quantize", "chat_template", "dpo_beta")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Subject:
     checkpoint: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that build its model."""
+    adapter: Path | None = None
+    """A LoRA adapter to load into that model."""
 
 
 def find_subject(name: str) -> Subject:
@@ -35,6 +38,11 @@ def find_subject(name: str) -> Subject:
         fix = f"let it finish, or evaluate a checkpoint: kiln eval {folder / CHECKPOINTS / names[0]} …"
         raise InputError(f"the run in {folder} has not finished.", fix)
     run = open_run(folder)
+    if not run.is_merged or run.task == DPO:  # whose reference is the base model
+        adapter = folder / ADAPTER
+        base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
+        own = {"model": base, "chat_template": str(folder / CHAT_TEMPLATE) if run.task in CHAT else None}
+        return Subject(name, run, settings=_to_build(run.settings()) | own, adapter=adapter)
     sizes = {key: run.description.get(key) for key in ("max_length", "image_size")}
     return Subject(name, run, settings={"model": str(folder.absolute()), **sizes})
 
@@ -47,7 +55,11 @@ def _of_checkpoint(name: str, checkpoint: Path) -> Subject:
     if not settings or not facts:
         raise InputError(f"{folder} lacks its {SETTINGS} or {IDENTITY}.", "keep the checkpoint in its run folder.")
     objective = facts["--objective"]
-    task = objective if objective == CAUSAL_LM else f"{'text' if settings.get('max_length') else 'image'}-{objective}"
+    task = (
+        objective
+        if objective in LANGUAGE_MODELING
+        else f"{'text' if settings.get('max_length') else 'image'}-{objective}"
+    )
     described = {key: value for key, value in facts.items() if key in ("classes", "label_mean", "label_std")}
     described |= {key: settings.get(key) for key in ("text_column", "image_column", "label_column")}
     described |= {"pair_column": settings.get("pair_column")} if PAIRS in facts else {}
@@ -55,4 +67,8 @@ def _of_checkpoint(name: str, checkpoint: Path) -> Subject:
     described |= {"task": task if settings.get("model") else OWN}
     if described["task"] != OWN and "classes" not in facts:
         raise InputError(f"{folder} is a run on the built-in digits.", "evaluate the finished run instead.")
-    return Subject(name, TrainedRun(folder, described), checkpoint, {key: settings[key] for key in _TO_BUILD})
+    return Subject(name, TrainedRun(folder, described), checkpoint, _to_build(settings))
+
+
+def _to_build(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: settings[key] for key in _TO_BUILD if key in settings}

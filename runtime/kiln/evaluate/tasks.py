@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from kiln.data.chat_detection import chat_objective
 from kiln.data.discovery import DataPaths
-from kiln.data.indexing import IndexedData, layout_of
+from kiln.data.indexing import IndexedData, layout_of, text_layout
 from kiln.data.overview import some
 from kiln.data.splits import Split
 from kiln.data.vision.decoding import ALL_BITS
@@ -17,11 +18,16 @@ from kiln.evaluate.subject import Subject
 from kiln.inference.loading import objective_of
 from kiln.run_files import read_json
 from kiln.settings import Settings
-from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION
+from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
+from kiln.system.machine import Machine
+from kiln.tasks.causal_lm import build as causal_lm
+from kiln.tasks.causal_lm.overview import length_facts, length_rows
+from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.models import find_architecture, from_timm, is_image_model, local
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.models.transformers_files import CONFIG
 from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask
+from kiln.tasks.objectives.base import for_training
 from kiln.tasks.text.build import text_source, tokenize
 from kiln.tasks.text.task import TextTask
 from kiln.tasks.vision.build import labeled_images
@@ -31,7 +37,9 @@ Aliases = dict[str, str]
 """Other names of the classes, in lower case."""
 
 
-def scoring_task(subject: Subject, settings: Settings, found: DataPaths) -> tuple[ObjectiveTask, IndexedData[Any]]:
+def scoring_task(
+    subject: Subject, settings: Settings, found: DataPaths, machine: Machine
+) -> tuple[ObjectiveTask, IndexedData[Any]]:
     """`found` has the dataset as its training split."""
     is_for_images = subject.run.takes_images if subject.run else _is_for_images(subject.name)
     if is_for_images == (found.kind == "text"):
@@ -41,6 +49,8 @@ def scoring_task(subject: Subject, settings: Settings, found: DataPaths) -> tupl
         objective, aliases = objective_of(subject.run), Aliases()
     else:
         objective, aliases = (_of_image_model if is_for_images else _of_text_model)(subject.name)
+    if objective.name in LANGUAGE_MODELING:
+        return _language_model_task(subject, settings, found, machine, objective.name)
     settings = replace(settings, objective=objective.name)
     layout = subject.run.like_its_data(layout_of(settings)) if subject.run else layout_of(settings)
     data: IndexedData[Any] = IndexedData(found, objective.name)
@@ -56,8 +66,30 @@ def scoring_task(subject: Subject, settings: Settings, found: DataPaths) -> tupl
     else:
         data.open_tables(layout)
         model = tokenize(data, settings)
-        source = text_source(data.indexes["train"], _scored(data, objective, aliases, settings), model, settings)
+        source = text_source(data.indexes["train"], _scored(data, objective, aliases, settings), model)
         task = TextTask(model, objective, {"train": source, "val": source}, data.tables)
+    return task, data
+
+
+def _language_model_task(
+    subject: Subject, settings: Settings, found: DataPaths, machine: Machine, name: str
+) -> tuple[ObjectiveTask, IndexedData[Any]]:
+    if not subject.run and chat_objective(found.train, layout_of(settings)):
+        name = SFT  # a published model has no reference for DPO
+    settings = replace(settings, objective=name, precision=settings.precision or "fp32")
+    layout = text_layout(found, settings)
+    if subject.run and subject.run.description.get("text_column"):
+        layout = subject.run.like_its_data(layout_of(settings))
+    data: IndexedData[Any] = IndexedData(found, name)
+    data.open_tables(layout)
+    model = causal_lm.tokenize(data, settings, replace(causal_lm.placement_on(machine, settings), trains=False))
+    part, index = data.scored("train", [], settings.max_skipped), data.indexes["train"]
+    if model.chat and not len(part := index.with_answers(part, model.max_length)):
+        raise causal_lm.no_answers(index, model.max_length)
+    source = causal_lm.sequences(index, part, model, settings, separate=True)
+    objective = for_training(OBJECTIVES[name], (), part.labels, settings)
+    task = LanguageModelTask(model, objective, {"train": source, "val": source}, data.tables, settings)
+    task.length_rows = length_rows(length_facts([index], model.max_length)) if model.chat else {}
     return task, data
 
 

@@ -1,4 +1,4 @@
-"""Loads a finished run's model, using only its run folder."""
+"""Loads a finished run's model, using only its run folder and, if it is not merged, its base model."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from kiln.errors import InputError
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
-from kiln.settings.declaration import CAUSAL_LM
+from kiln.run_files import ADAPTER, read_json
+from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
-from kiln.tasks.models import find_published
+from kiln.tasks.models import find_published, lora
+from kiln.tasks.models.hub import snapshot
 from kiln.tasks.objectives import OBJECTIVES, Objective
 
 
@@ -66,14 +68,16 @@ def normalized(pixels: Tensor, run: TrainedRun) -> Tensor:
     return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 
 
-def load_text_model(run: TrainedRun, *, dtype: torch.dtype | str = torch.float32) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
+def load_text_model(
+    run: TrainedRun, *, dtype: torch.dtype | str = torch.float32, device: str = "cpu"
+) -> tuple[Any, Any]:
+    """The model and its tokenizer. `device` spares the host a copy, where accelerate is installed."""
     require_packages("text", "transformers")
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    is_language_model = run.task == CAUSAL_LM
+    is_language_model = run.task in LANGUAGE_MODELING
     kind: Any = (
         transformers.AutoModelForCausalLM if is_language_model else transformers.AutoModelForSequenceClassification
     )
@@ -81,7 +85,13 @@ def load_text_model(run: TrainedRun, *, dtype: torch.dtype | str = torch.float32
     try:
         side = run.description.get("padding_side", "right")
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side, **options)
-        model, report = kind.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+        placed = {"dtype": dtype} | (
+            {"device_map": {"": device}} if device != "cpu" and find_spec("accelerate") else {}
+        )
+        if run.is_merged:
+            model, report = kind.from_pretrained(folder, output_loading_info=True, **placed, **options)
+        else:
+            model, report = _with_adapter(run, placed), {"missing_keys": ()}
     except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot load the model in {run.folder}: {first_line(error)}", COPY_AGAIN) from None
     if report["missing_keys"]:  # Transformers would silently initialize them at random
@@ -91,6 +101,17 @@ def load_text_model(run: TrainedRun, *, dtype: torch.dtype | str = torch.float32
     if getattr(model.config, "pad_token_id", None) is None:
         model.config.pad_token_id = tokenizer.pad_token_id
     return model.eval(), tokenizer
+
+
+def _with_adapter(run: TrainedRun, options: dict[str, Any]) -> Any:
+    import transformers
+
+    require_packages("text", "peft")
+    if not (base := read_json(run.folder / ADAPTER / "adapter_config.json").get("base_model_name_or_path")):
+        raise InputError(f"{run.folder / ADAPTER} lacks its adapter_config.json.", COPY_AGAIN)
+    model = lora.merged(snapshot(base), run.folder.absolute() / ADAPTER, **options)
+    model.generation_config = transformers.GenerationConfig.from_pretrained(run.folder.absolute())
+    return model
 
 
 def encoded(

@@ -8,8 +8,8 @@ from typing import Any
 
 from kiln.data.tables import Layout
 from kiln.errors import InputError
-from kiln.run_files import FORMAT, MODEL, SETTINGS, WEIGHTS
-from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION
+from kiln.run_files import ADAPTER, FORMAT, MODEL, SETTINGS, WEIGHTS, read_json
+from kiln.settings.declaration import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
 from kiln.system.environment.platform_disks import run_named
 
 OWN = "own"
@@ -17,7 +17,7 @@ _WITH_LABELS = (CLASSIFICATION, REGRESSION, MULTI_LABEL)
 _KEYS = {
     **{f"image-{name}": {"model", "classes", "image_size", "centre_crop", "mean", "std"} for name in _WITH_LABELS},
     **{f"text-{name}": {"classes", "max_length"} for name in _WITH_LABELS},
-    CAUSAL_LM: {"max_length"},
+    **{name: {"max_length"} for name in LANGUAGE_MODELING},
     OWN: set(),
 }
 COPY_AGAIN = "copy the whole run folder again, or train again."
@@ -40,6 +40,11 @@ class TrainedRun:
     @property
     def takes_pairs(self) -> bool:
         return "pair_column" in self.description
+
+    @property
+    def is_merged(self) -> bool:
+        """False if it holds a LoRA adapter alone."""
+        return self.description.get("merged", True)
 
     @property
     def objective(self) -> str:
@@ -89,7 +94,8 @@ def _require_finished(folder: Path) -> None:
         raise InputError(f"cannot open {folder}: {error.strerror}.", where) from None
     if not present & {MODEL, SETTINGS}:
         raise InputError(f"{folder} is not a run folder.", where)
-    if lacking := [name for name in (MODEL, WEIGHTS) if name not in present]:
+    weights = WEIGHTS if read_json(folder / MODEL).get("merged", True) else ADAPTER
+    if lacking := [name for name in (MODEL, weights) if name not in present]:
         cause = f"the run in {folder} has not finished: it has no {lacking[0]}."
         raise InputError(cause, "run the same train command again, and let it finish.")
 

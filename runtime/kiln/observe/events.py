@@ -86,6 +86,8 @@ class Stepped(Event):
     """Number of samples in the batch, over all ranks."""
     data_wait_seconds: float
     """Time that the step waited for the data loader."""
+    tokens: int = 0
+    """For a language model, the number of tokens in the batch, without padding."""
 
 
 @dataclass(frozen=True, kw_only=True)

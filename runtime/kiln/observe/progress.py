@@ -1,5 +1,6 @@
 """Shows the steps: a bar on a terminal, plain lines elsewhere."""
 
+from collections import deque
 from typing import TextIO
 
 from rich.console import Console
@@ -27,7 +28,9 @@ class Lines:
             seconds = event.time - self._last.time
             left = (self._steps - event.step) * seconds / len(self._since)
             speed = sum(step.samples for step in self._since) / seconds
-            line += f"  {speed:,.0f} samples/s  {left // 60:.0f}:{int(left % 60):02} left"
+            tokens = sum(step.tokens for step in self._since) / seconds
+            line += f"  {tokens:,.0f} tokens/s" if tokens else f"  {speed:,.0f} samples/s"
+            line += f"  {left // 60:.0f}:{int(left % 60):02} left"
         print(line, file=self._output, flush=True)
         self._last, self._since = event, []
 
@@ -40,9 +43,13 @@ class Bar:
         columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
         self._progress = Progress(*columns, console=Console(file=output), transient=True, refresh_per_second=4)
         self._task = self._progress.add_task("", total=steps)
+        self._recent: deque[Stepped] = deque(maxlen=20)
 
     def advance(self, event: Stepped) -> None:
         description = f"epoch {event.epoch}  loss {event.loss:.4f}"
+        self._recent.append(event)
+        if event.tokens and (seconds := event.time - self._recent[0].time) > 0:
+            description += f"  {sum(step.tokens for step in list(self._recent)[1:]) / seconds:,.0f} tokens/s"
         self._progress.update(self._task, completed=event.step, description=description)
         self._progress.start()
 

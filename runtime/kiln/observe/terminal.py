@@ -24,7 +24,7 @@ from kiln.plan.inputs import DOES_NOT_APPLY
 from kiln.utils.printing import on_one_line, printable
 
 _MOST_SKIPS_NAMED = 10
-_HEADLINE = ("val_loss", "val_accuracy", "val_f1", "val_mae", "val_spearman")
+_HEADLINE = ("val_loss", "val_perplexity", "val_accuracy", "val_f1", "val_mae", "val_spearman")
 
 
 class Terminal:
@@ -65,6 +65,8 @@ class Terminal:
                 if self._skipped <= _MOST_SKIPS_NAMED:
                     self._warn(f"warning: skipped {event.sample}: {event.cause}.")
             case Ended():
+                for each in event.summary.get("answers", ()):
+                    self._say("".join(f"{name + ':':<8}{on_one_line(text[:300])}\n" for name, text in each.items()))
                 if (limit := event.summary.get("limit")) and event.summary["status"] != "failed":
                     self._say(limit_line(limit))
                 self._say(closing_lines(event.summary))
@@ -122,7 +124,9 @@ def closing_lines(summary: dict[str, Any]) -> str:
             f"dry run: {summary['steps']} steps, a validation and a checkpoint worked; the run would take about {whole}"
         )
     parts = [f"{summary['steps']:,} steps in {summary['seconds']:.1f} s"]
-    if summary["samples_per_second"]:
+    if summary.get("tokens_per_second"):
+        parts.append(f"{summary['tokens_per_second']:,.0f} tokens/s")
+    elif summary["samples_per_second"]:
         parts.append(f"{summary['samples_per_second']:,.0f} samples/s")
     scores = scores_in(summary, ("val_",))
     parts += [

@@ -51,6 +51,7 @@ class Plan:
     compile: Choice[bool]
     compile_mode: Choice[str] = _DEFAULT_MODE
     cuda_graphs: Choice[bool] = _OFF
+    packing: Choice[bool] = _OFF
     micro_batch_size: Choice[int]
     gradient_checkpointing: Choice[bool]
     memory_fraction: Choice[float | None]

@@ -16,8 +16,18 @@ NO_IMAGE_FILES = "only image files use it"
 NO_CPU = "only a run on the CPU uses it"
 NO_IMAGE_TASK = "only the built-in image task uses it"
 NO_COMPILING = "only torch.compile uses it"
+NO_LANGUAGE_MODEL = "only a language model uses it"
 _AS_FIRST_RELEASED = "only picture files use it"
-DOES_NOT_APPLY = (NO_GPU, NO_PROCESSES, NO_IMAGE_FILES, NO_CPU, NO_IMAGE_TASK, NO_COMPILING, _AS_FIRST_RELEASED)
+DOES_NOT_APPLY = (
+    NO_GPU,
+    NO_PROCESSES,
+    NO_IMAGE_FILES,
+    NO_CPU,
+    NO_IMAGE_TASK,
+    NO_COMPILING,
+    NO_LANGUAGE_MODEL,
+    _AS_FIRST_RELEASED,
+)
 """Reasons whose rows are hidden. Reports match them against stored summaries, so a released one must stay here."""
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kiln.plan import compute, cuda_graphs, data_loading, data_on_device, memory, micro_batch, torch_compile
+from kiln.plan import compute, cuda_graphs, data_loading, data_on_device, memory, micro_batch, packing, torch_compile
 from kiln.plan.choice import Plan
 from kiln.plan.inputs import PlanInputs
 from kiln.plan.measurements import Measurements
@@ -23,6 +23,7 @@ def make_plan(machine: Machine, settings: Settings, measurements: Measurements) 
         compile=compiled,
         compile_mode=torch_compile.compile_mode(inputs),
         cuda_graphs=cuda_graphs.cuda_graphs(inputs, replace(compute.eager_variant(inputs), compile=compiled.value)),
+        packing=packing.packing(inputs),
         micro_batch_size=micro_batch.micro_batch_size(inputs),
         gradient_checkpointing=micro_batch.gradient_checkpointing(inputs),
         memory_fraction=memory.memory_fraction(inputs),

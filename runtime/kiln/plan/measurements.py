@@ -4,6 +4,19 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
+class PackingFacts:
+    """How a language model's batches are laid out."""
+
+    is_packed: bool
+    obstacle: str | None
+    """Why the model cannot keep packed sequences apart."""
+    joins_documents: bool
+    has_varlen: bool
+    has_full_logits: bool
+    longest_sample: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Workload:
     steps: int = 1
     batch_size: int = 1
@@ -26,6 +39,7 @@ class Workload:
     """The layers that torch.compile would work through, with a repeated block counted once."""
     has_narrow_strided_conv: bool = False
     """A strided 1×1 convolution with under 16 input channels. oneDNN's channels-last kernel overruns its buffer."""
+    packing: PackingFacts | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from kiln.plan.choice import Choice, given
 from kiln.plan.inputs import PlanInputs
 from kiln.plan.measurements import Measurements, MicroBatchConfig
 from kiln.plan.memory import memory_fraction
+from kiln.plan.packing import useful_micro_batch
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 
@@ -84,9 +85,12 @@ def micro_batch_size(inputs: PlanInputs) -> Choice[int]:
         return Choice(known.earlier_load.samples, "as before the run was resumed")
     if asked and asked <= batch:
         return given(asked)
-    if not known.probes or _is_settled(inputs):
-        return Choice(batch, "the whole batch, with no gradient accumulation")
     found = _search(inputs, gradient_checkpointing(inputs).value)
+    is_unmeasured, useful = not known.probes or _is_settled(inputs), useful_micro_batch(inputs)
+    if useful and useful.value < batch and (is_unmeasured or found.size == useful.value):
+        return useful
+    if is_unmeasured:
+        return Choice(batch, "the whole batch, with no gradient accumulation")
     if not found.size:
         return Choice(1, "even one sample is over the memory budget")
     if found.size == batch:
@@ -94,7 +98,9 @@ def micro_batch_size(inputs: PlanInputs) -> Choice[int]:
     low, high = _BUDGETS[inputs.settings.memory]
     used = f"{found.peak_bytes / _capacity(inputs):.0%} of {'GPU memory' if inputs.gpu else 'RAM'}"
     budget = f"{low * 100:.0f}–{high:.0%}"
-    return Choice(found.size, f"the longest samples take {used} (budget {budget}); gradients are accumulated")
+    facts = inputs.workload.packing
+    what = f"{found.size * facts.longest_sample:,} tokens" if facts and facts.is_packed else "the longest samples"
+    return Choice(found.size, f"{what} take {used} (budget {budget}); gradients are accumulated")
 
 
 def _capacity(inputs: PlanInputs) -> float:
@@ -106,7 +112,8 @@ def _capacity(inputs: PlanInputs) -> float:
 def _search(inputs: PlanInputs, checkpointing: bool) -> _Search:
     earlier, capacity = inputs.measurements.earlier_load, _capacity(inputs)
     limits = (inputs.workload.batch_size, inputs.settings.micro_batch_size, earlier.samples if earlier else None)
-    batch = min(filter(None, limits))
+    useful = useful_micro_batch(inputs)
+    batch = min(filter(None, (*limits, useful.value if useful else None)))
     low, high = (fraction * capacity for fraction in _BUDGETS[inputs.settings.memory])
     probes = [probe for probe in inputs.measurements.probes if probe.load.checkpointing == checkpointing]
     peaks = {probe.load.samples: probe.peak_bytes for probe in probes if probe.peak_bytes is not None}

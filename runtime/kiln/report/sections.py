@@ -51,6 +51,7 @@ class Billed:
         } | {
             "steps": f"{job.progress:,}" + (f" of {job.length:,}" if job.length not in (None, job.progress) else ""),
             "samples/s": speed and (f"{speed:,.0f}" if speed >= 100 else format_number(float(speed))),
+            "tokens/s": (tokens := summary.get("tokens_per_second")) and f"{tokens:,.0f}",
             "time": format_duration(sum(span.seconds for span in self.subject.spans)),
             "peak memory": peak and size(peak),
             "cost": self.price and str(self.price),
@@ -77,6 +78,7 @@ def about_one(run: Billed) -> dict[str, Any]:
         "remarks": remarks,
         "baseline": baseline_warning({name.removeprefix("val_"): value for name, value in subject.summary.items()}),
         "per_class": _weakest_classes(subject.summary.get("val_per_class")),
+        "answers": subject.summary.get("answers"),
         "data": next((record["rows"] for record in subject.of("data")[::-1]), {}),
         "curves": _curves([subject], marks=resumes),
         "has_resumed": bool(resumes),

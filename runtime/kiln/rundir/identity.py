@@ -25,13 +25,13 @@ _BINDING = [
 _TRAINING_ONLY = {
     *map(flag_of, ("batch_size", "lr", "weight_decay", "warmup", "warmup_steps", "schedule", "clip", "patience")),
     *map(flag_of, ("keep", "deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
-    *map(flag_of, ("optimizer", "label_smoothing", "mixup", "cutmix", "freeze", "eval_every")),
+    *map(flag_of, ("optimizer", "label_smoothing", "mixup", "cutmix", "freeze", "eval_every", "lora_dropout")),
 }
 _ADDED = {
     flag_of(name): getattr(Settings(), name)
     for name in (
         *("warmup_steps", "optimizer", "label_smoothing", "class_weights", "ema", "freeze", "eval_every", "metric"),
-        *("mixup", "cutmix"),
+        *("mixup", "cutmix", "lora_alpha", "lora_dropout", "lora_targets", "quantize", "chat_template", "dpo_beta"),
     )
 }
 """Settings that the first release lacked, with their defaults. A default is not stored, so that the identity of an

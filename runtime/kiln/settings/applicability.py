@@ -5,12 +5,18 @@ from dataclasses import replace
 from kiln.errors import InputError
 from kiln.settings.declaration import (
     CAUSAL_LM,
+    CHAT,
     CLASSIFICATION,
     DECLARATIONS,
+    DEFAULT_CHAT_MODEL,
     DEFAULT_LANGUAGE_MODEL,
     DEFAULT_TEXT_MODEL,
+    DPO,
     IMAGES,
+    LANGUAGE_MODELING,
+    MULTI_LABEL,
     REGRESSION,
+    SFT,
     TABLES,
     TEXT,
     Settings,
@@ -25,6 +31,7 @@ def _in_groups(*groups: str) -> list[str]:
 _SPEED_OPTIONS = ("downscale", "group_by_length", "first_token_only")
 """On by default. Turning one off is harmless for any kind of data."""
 _FOR_CLASSES = ["label_smoothing", "class_weights"]
+_FOR_LANGUAGE_MODELS = ["quantize", "chat_template", "dpo_beta", "merge"]
 _WITHOUT_EFFECT = {
     "images": ("images in class folders", ["objective", *_in_groups(TABLES, TEXT)]),
     "image table": ("images", ["text_column", "pair_column", *_in_groups(TEXT)]),
@@ -37,23 +44,32 @@ _WITHOUT_EFFECT = {
             *_in_groups(TABLES, TEXT, IMAGES),
         ],
     ),
-    REGRESSION: ("regression", _FOR_CLASSES),
-    CAUSAL_LM: ("a language model", ["pair_column", *_FOR_CLASSES]),
+    CLASSIFICATION: ("classification", _FOR_LANGUAGE_MODELS),
+    MULTI_LABEL: ("multi-label", _FOR_LANGUAGE_MODELS),
+    REGRESSION: ("regression", [*_FOR_CLASSES, *_FOR_LANGUAGE_MODELS]),
+    CAUSAL_LM: ("a language model", ["pair_column", "chat_template", "dpo_beta", *_FOR_CLASSES]),
+    SFT: ("supervised fine-tuning", ["pair_column", "dpo_beta", *_FOR_CLASSES]),
+    DPO: ("DPO", ["pair_column", "label_column", *_FOR_CLASSES]),
+    "no LoRA": ("a run without --lora", ["lora_alpha", "lora_dropout", "lora_targets", "merge"]),
 }
 
 
 def applicable_to(kind: str, settings: Settings) -> Settings:
     _require_effect(kind, settings)
-    if kind == "image table" and settings.objective == CAUSAL_LM:
-        raise InputError(f"--objective {CAUSAL_LM} is for text, and the data is images.", "drop it.")
+    if kind == "image table" and settings.objective in LANGUAGE_MODELING:
+        raise InputError(f"--objective {settings.objective} is for text, and the data is images.", "drop it.")
     if settings.objective in _WITHOUT_EFFECT:
         _require_effect(settings.objective, settings)
+    if settings.quantize or settings.objective == DPO:  # whose reference is the model with its adapter off
+        settings = replace(settings, lora=True)
+    if not settings.lora:
+        _require_effect("no LoRA", settings)
     return with_text_model(settings) if kind == "text" else settings
 
 
 def with_text_model(settings: Settings) -> Settings:
-    default = DEFAULT_LANGUAGE_MODEL if settings.objective == CAUSAL_LM else DEFAULT_TEXT_MODEL
-    return replace(settings, model=settings.model or default)
+    defaults = {CAUSAL_LM: DEFAULT_LANGUAGE_MODEL} | dict.fromkeys(CHAT, DEFAULT_CHAT_MODEL)
+    return replace(settings, model=settings.model or defaults.get(settings.objective or "", DEFAULT_TEXT_MODEL))
 
 
 def _require_effect(kind: str, settings: Settings) -> None:

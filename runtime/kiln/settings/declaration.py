@@ -30,8 +30,11 @@ from kiln.settings.value_types import (
 
 DEFAULT_IMAGE_MODEL = "resnet18"
 DEFAULT_TEXT_MODEL, DEFAULT_LANGUAGE_MODEL = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
+DEFAULT_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_MODEL = "small-cnn"
 CLASSIFICATION, REGRESSION, MULTI_LABEL, CAUSAL_LM = "classification", "regression", "multi-label", "causal-lm"
+CHAT = SFT, DPO = "sft", "dpo"
+LANGUAGE_MODELING = (CAUSAL_LM, *CHAT)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ _FRACTION = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
 _UP_TO_ONE = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 _BELOW_ONE = number("a number from 0 to below 1", lambda value: 0 <= value < 1)
 _NOT_NEGATIVE = number("a number of 0 or more", lambda value: value >= 0)
+_POSITIVE = number("a number above 0", lambda value: value > 0)
 _NAME = matching("NAME", "a name", r".+")
 
 
@@ -82,23 +86,27 @@ class Settings:
         DATA,
         matching("NAME", "a model's name, such as resnet18", r".+"),
         f"A timm or Transformers model, torchvision/NAME, {SMALL_MODEL}, a local folder, or an earlier run. "
-        "Default: ResNet-18 for images, DistilBERT for text, DistilGPT2 for causal-lm.",
+        "Default: ResNet-18 for images, DistilBERT for text, DistilGPT2 for causal-lm, SmolLM2 for chat.",
     )
     pretrained: bool = _setting(DATA, BOOLEAN, "Start from pretrained weights, rather than from scratch.", True)
     objective: str | None = _setting(
         DATA,
-        or_auto(one_of(CLASSIFICATION, REGRESSION, MULTI_LABEL, CAUSAL_LM)),
-        "Training objective. Default: inferred from the labels.",
+        or_auto(one_of(CLASSIFICATION, REGRESSION, MULTI_LABEL, *LANGUAGE_MODELING)),
+        "Training objective. Default: inferred from the columns and the labels.",
     )
     max_skipped: float = _setting(
         DATA, _UP_TO_ONE, "Largest fraction of unreadable samples to skip before the run fails.", 0.01
     )
 
-    text_column: str | None = _setting(TABLES, _NAME, "Column that holds the text: a name, or a number from 1.")
+    text_column: str | None = _setting(
+        TABLES, _NAME, "Column that holds the text, or the prompt for sft: a name, or a number from 1."
+    )
     pair_column: str | None = _setting(TABLES, _NAME, "Column that holds the second text of a pair.")
     image_column: str | None = _setting(TABLES, _NAME, "Column that holds the image, its file name or its id.")
     label_column: str | None = _setting(
-        TABLES, _NAME, "Column that holds the label. For multi-label, several columns of 0 and 1: toxic,insult."
+        TABLES,
+        _NAME,
+        "Column that holds the label, or the answer for sft. For multi-label, several of 0 and 1: toxic,insult.",
     )
     header: bool | None = _setting(TABLES, SWITCH, "Whether the first row holds the column names.")
     sheet: str | None = _setting(TABLES, _NAME, "Sheet to read from an Excel workbook.")
@@ -126,15 +134,34 @@ class Settings:
     downscale: bool = _setting(IMAGES, BOOLEAN, "Downscale large photos before the random crop, for speed.", True)
 
     max_length: int | None = _setting(
-        TEXT, or_auto(integer(4)), "Maximum sequence length, in tokens. Default: the model's limit, up to 512."
+        TEXT,
+        or_auto(integer(4)),
+        "Maximum sequence length, in tokens. Default: the model's limit, up to 512; for chat, by the data.",
     )
     group_by_length: bool = _setting(TEXT, BOOLEAN, "Batch texts of similar length, to reduce padding.", True)
-    packing: bool = _setting(TEXT, BOOLEAN, "Pack a language model's texts into full-length sequences.", True)
+    packing: bool = _setting(TEXT, BOOLEAN, "Pack a language model's texts or conversations, with no padding.", True)
     first_token_only: bool = _setting(
         TEXT, BOOLEAN, "In a classifier's last layer, compute only the [CLS] token, which gives the same logits.", True
     )
     lora: bool = _setting(TEXT, BOOLEAN, "Train LoRA adapters, and freeze the base model.", False)
     lora_rank: int = _setting(TEXT, integer(1), "Rank of the LoRA adapters.", 16)
+    lora_alpha: float | None = _setting(TEXT, or_auto(_POSITIVE), "LoRA's scaling factor. Default: twice the rank.")
+    lora_dropout: float = _setting(TEXT, _BELOW_ONE, "Dropout on the input of the LoRA adapters.", 0.0)
+    lora_targets: str | None = _setting(
+        TEXT,
+        or_auto(matching("NAMES", "names of modules, such as q_proj,v_proj", r".*[^\s,].*")),
+        "Modules that get LoRA adapters, such as q_proj,v_proj. Default: all-linear.",
+    )
+    quantize: str | None = _setting(
+        TEXT, or_off(one_of("nf4")), "QLoRA: hold a language model's frozen weights in 4 bits. It turns --lora on."
+    )
+    chat_template: str | None = _setting(
+        TEXT,
+        matching("NAME", "a template's name or file", r".+"),
+        "Chat template for a base model: a Jinja file, a model that has one, or one of TRL's, such as qwen2_5. "
+        "Default: the model's own.",
+    )
+    dpo_beta: float = _setting(TEXT, _POSITIVE, "DPO's beta. A higher one keeps the model closer to its start.", 0.1)
 
     epochs: int | None = _setting(
         OPTIMIZATION,
@@ -151,7 +178,7 @@ class Settings:
     )
     optimizer: str = _setting(
         OPTIMIZATION,
-        one_of("adamw", "adam", "sgd", "rmsprop", "adafactor", "lamb", "lion"),
+        one_of("adamw", "adamw-8bit", "adam", "sgd", "rmsprop", "adafactor", "lamb", "lion"),
         "Optimizer. SGD has Nesterov momentum of 0.9.",
         "adamw",
     )
@@ -228,6 +255,9 @@ class Settings:
     )
     cache: Path | None = _setting(
         _OUTPUT, PATH, "Folder for dataset indexes and caches. Default: ~/.cache/kiln, or the platform's data disk."
+    )
+    merge: bool = _setting(
+        _OUTPUT, BOOLEAN, "Save a language model with its LoRA adapter merged in, beside the adapter itself.", True
     )
     dry_run: bool = _setting(
         _OUTPUT, BOOLEAN, "Try a few steps, a validation and a checkpoint, and estimate the training time.", False
@@ -320,6 +350,7 @@ class Settings:
         _PERFORMANCE,
         _COUNT,
         "Samples per forward pass on each GPU. Gradient accumulation makes up the rest of --batch-size. "
+        "With packing, a pass takes as many tokens as N of the longest samples have. "
         "Default: the largest that fits.",
     )
     memory: str = _setting(

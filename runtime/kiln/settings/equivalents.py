@@ -1,4 +1,4 @@
-"""What to use in place of the options of Transformers' Trainer, Lightning's Trainer and timm's train.py."""
+"""What to use in place of the options of Transformers' Trainer, TRL, Lightning's Trainer and timm's train.py."""
 
 from collections.abc import Mapping
 
@@ -56,13 +56,19 @@ _ADVICE = {
     "text_column_name text_column_names dataset_text_field": "use --text-column, and --pair-column for a second text.",
     "label_column_name": "use --label-column.",
     "num_classes num_labels": "drop it: the classes are read from the dataset.",
-    "max_seq_length block_size": "use --max-length.",
+    "max_seq_length block_size cutoff_len": "use --max-length.",
     "img_size input_size": "use --image-size.",
     "hflip": "use --flip on or off.",
     "reprob": "use --erase.",
     "no_aug": "use --augment none --flip off.",
     "use_peft": "use --lora.",
     "lora_r": "use --lora-rank.",
+    "lora_target_modules lora_target target_modules": "use --lora-targets.",
+    "load_in_4bit quantization_bit bnb_4bit_quant_type": "use --quantize nf4.",
+    "assistant_only_loss completion_only_loss": "drop it: for conversations, the loss is on the assistant's tokens.",
+    "padding_free": "drop it: conversations are packed with no padding.",
+    "chat_template_path template": "use --chat-template.",
+    "beta pref_beta": "use --dpo-beta.",
     "dataloader_num_workers": "use --workers.",
     "dataloader_pin_memory pin_mem": "use --pin-memory on.",
     "devices gpus num_gpus num_processes": "every visible GPU is used; --nproc-per-node N uses fewer.",

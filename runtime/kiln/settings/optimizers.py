@@ -14,6 +14,7 @@ class OptimizerDefaults:
 
 OPTIMIZERS = {
     "adamw": OptimizerDefaults(1, 0.05, has_fused_kernel=True),
+    "adamw-8bit": OptimizerDefaults(1, 0.05),
     "adam": OptimizerDefaults(1, 0, has_fused_kernel=True),
     "sgd": OptimizerDefaults(10, 1e-4, has_fused_kernel=True),
     "rmsprop": OptimizerDefaults(0.5, 0),

@@ -1,4 +1,4 @@
-"""The optimizers of --optimizer, from torch and timm."""
+"""The optimizers of --optimizer, from torch, timm and bitsandbytes."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -40,8 +40,13 @@ def make_optimizer(name: str, model: nn.Module, *, lr: float, weight_decay: floa
         return _FROM_TORCH[name](
             groups, lr=lr, **({"fused": fused or None} if OPTIMIZERS[name].has_fused_kernel else {})
         )
-    if not find_spec("timm"):
-        raise InputError(f"--optimizer {name} needs timm, which is not installed.", "pip install timm")
+    library = "bitsandbytes" if name == "adamw-8bit" else "timm"
+    if not find_spec(library):
+        raise InputError(f"--optimizer {name} needs {library}, which is not installed.", f"pip install {library}")
+    if library == "bitsandbytes":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=lr)
     from timm.optim import create_optimizer_v2
 
     return create_optimizer_v2(groups, name, lr=lr)

@@ -86,6 +86,8 @@ class Task(ABC):
     skips their Python code."""
     compile_loss: bool = False
     """Whether `torch.compile` also compiles `loss`. That helps when the model's outputs are large."""
+    saves_from_device: bool = False
+    """Whether `save_model` gets the model on its device. By default it is first moved to the CPU."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -174,6 +176,10 @@ class Task(ABC):
     def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
         """Returns previews of these validation samples, for the report's list of misclassified samples."""
         return [SamplePreview(f"#{index}") for index in indexes]
+
+    def sample_answers(self, model: nn.Module) -> dict[str, str]:
+        """Returns a few prompts, each with the model's answer. They are shown from before and after training."""
+        return {}
 
     def build_optimizer(
         self, model: nn.Module, *, lr: float, weight_decay: float, fused: bool

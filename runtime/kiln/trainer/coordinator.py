@@ -20,6 +20,7 @@ class _RankStatus(NamedTuple):
 
     weight: float
     samples: float
+    tokens: float
     unreadable: float
     diverged: float
     signal: float
@@ -69,8 +70,8 @@ class StepCoordinator:
             self._note_unreadable(batch)
         self.should_checkpoint = bool(statuses[0].should_checkpoint)
         self.seconds_since_validation = statuses[0].seconds_since_validation
-        weight, samples = sum(status.weight for status in statuses), sum(status.samples for status in statuses)
-        return replace(batch, total_weight=weight, samples=int(samples))
+        total = _RankStatus(*map(sum, zip(*statuses, strict=True)))
+        return replace(batch, total_weight=total.weight, samples=int(total.samples), tokens=int(total.tokens))
 
     def _own_status(self, batch: Batch) -> _RankStatus:
         log = self._log
@@ -80,6 +81,7 @@ class StepCoordinator:
         return _RankStatus(
             weight=batch.total_weight,
             samples=batch.samples,
+            tokens=batch.tokens,
             unreadable=len(batch.unreadable),
             diverged=log.diverged_at,
             signal=self._stop.signal_number,

@@ -50,10 +50,12 @@ class Device:
             torch.cuda.set_per_process_memory_fraction(plan.memory_fraction.value, self.target)
 
     def place(self, model: nn.Module, variant: Variant) -> nn.Module:
-        for weight in model.parameters():
-            if weight.dtype == torch.bfloat16 and not weight.requires_grad and variant.precision != "bf16":
-                weight.data = weight.data.float()  # only bf16's autocast can mix it with the rest
         model.to(self.target)
+        for weight in model.parameters():
+            # Only bf16's autocast can mix bf16 with the rest. After a trial in fp32, going back loses nothing.
+            if not weight.requires_grad and (weight.dtype == torch.bfloat16 or vars(weight).get("was_bf16")):
+                weight.data = weight.data.to(torch.bfloat16 if variant.precision == "bf16" else torch.float32)
+                vars(weight)["was_bf16"] = True
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.data = self.to_memory_format(tensor.data, variant)
         return model

@@ -116,11 +116,19 @@ class DistributedStrategy(Strategy):
         uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
         for block in blocks_of(model):
             if all(uses[id(weight)] == 1 for weight in block.parameters()):  # tied weights stay with the root
-                fully_shard(block, mesh=mesh)
-        fully_shard(model, mesh=mesh)
+                fully_shard(_upcast(block, device), mesh=mesh)
+        fully_shard(_upcast(model, device), mesh=mesh)
         if hasattr(model, "generate"):  # for a task's eval_step
             register_fsdp_forward_method(model, "generate")
         return model
+
+
+def _upcast(module: nn.Module, device: Device) -> nn.Module:
+    """A large model leaves that until each block is sharded, so that the host never holds a copy of it."""
+    for weight in module.parameters():
+        if dtype := vars(weight).pop("sharded_dtype", None):
+            weight.data = weight.data.to(device.target).to(dtype)
+    return module
 
 
 def _destroy_process_group() -> None:

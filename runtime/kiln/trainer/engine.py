@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kiln.checkpoints.state import reshard
 from kiln.data.loading.batch import Batch, MicroBatch, map_tensors
 from kiln.data.loading.source import lengths_of
 from kiln.data.vision.dataset import stores_of
@@ -67,6 +68,8 @@ class Engine:
         self.strategy = strategy or Strategy()
         self._variant = variant
         self._clip = clip
+        self.few_shapes = device.target.type == "cuda" or variant.compile or variant.cuda_graphs
+        """Whether packed micro-batches are padded to one of a few sizes."""
         self.on_out_of_memory: Callable[[Exception], None] = lambda error: None
         self.has_freed_images = False
         self._is_updating = False
@@ -104,7 +107,7 @@ class Engine:
     def _step(self, batch: Batch) -> Tensor:
         drops_padding = self._loss_may_be_mean and batch.has_weight is not None  # which no graph could replay
         if self.graph_step and not drops_padding:
-            return self.graph_step(self.device.upload(batch), [group["lr"] for group in self.optimizer.param_groups])
+            return self.graph_step(self._uploaded(batch), [group["lr"] for group in self.optimizer.param_groups])
         loss = self.forward_backward(batch)
         self.optimizer_step()
         return loss
@@ -113,7 +116,11 @@ class Engine:
         """Adds the batch's gradients."""
         # The ranks' gradients are averaged, not added. A tensor, to round as a graph does.
         divisor = torch.full((), batch.total_weight / self.strategy.world_size, device=self.device.target)
-        return self.accumulate_gradients(self.device.upload(batch), divisor)
+        return self.accumulate_gradients(self._uploaded(batch), divisor)
+
+    def _uploaded(self, batch: Batch) -> Batch:
+        most, agree = self.micro_batch.samples, self.strategy.common_micro_batches
+        return self.device.upload(batch.laid_out(most, few_shapes=self.few_shapes, agree=agree))
 
     def accumulate_gradients(self, batch: Batch, divisor: Tensor) -> Tensor:
         """One micro-batch after another. `batch` is on the device."""
@@ -148,7 +155,7 @@ class Engine:
     @torch.no_grad()
     def _eval_step(self, batch: Batch, *, for_metrics: bool) -> EvalOutputs:
         task, found = self.task, EvalOutputs()
-        batch = self.device.upload(batch)
+        batch = self._uploaded(batch)
         for part in batch.split_for_evaluation(self.micro_batch.samples):
             prepared = self._prepared(batch, part)
             with self.device.autocast(self._variant):
@@ -166,6 +173,16 @@ class Engine:
             if "accuracy" in per_sample and (scored := task.class_scores(outputs, prepared)):
                 found.predictions.append(predictions_of(*scored))
         return found
+
+    def sample_answers(self) -> dict[str, str]:
+        """Every rank calls it."""
+        if not overrides(self.task, "sample_answers"):
+            return {}
+        self.model.eval()
+        with torch.no_grad(), self.device.autocast(self._variant):
+            answers = self.task.sample_answers(self.model)
+        reshard(self.model.train())
+        return answers
 
     def _retrying_on_oom(self, work: Callable[[Batch], Result], batch: Batch) -> Result:
         while True:

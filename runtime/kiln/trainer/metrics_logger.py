@@ -47,8 +47,11 @@ class MetricsLogger:
         """The event follows when its loss has arrived, so the device is never left idle for it."""
         self.state.steps += 1
         self.state.samples += batch.samples
+        self.state.tokens += batch.tokens
         step, wait = self.state.steps, round(self._last_wait, 6)
-        event = Stepped(step=step, epoch=epoch, loss=0, lr=lr, samples=batch.samples, data_wait_seconds=wait)
+        event = Stepped(
+            step=step, epoch=epoch, loss=0, lr=lr, samples=batch.samples, tokens=batch.tokens, data_wait_seconds=wait
+        )
         if batch.total_weight:
             self._pending.append((event, device.download(loss)))
         while self._pending and (len(self._pending) > _MAX_STEPS_AHEAD or self._pending[0][1].is_ready()):

@@ -74,7 +74,8 @@ def make_schedule(task: Task, settings: Settings) -> TrainSchedule:
     if getattr(task, "train_set", None) is None or not (samples := len(source := source_of(task, task.train_set))):
         raise InputError(f"{type(task).__name__} has no samples to train on.", "set self.train_set in its __init__.")
     batch_size = min(settings.batch_size or defaults_of(task).batch_size, samples)
-    lengths = lengths_of(source) if settings.group_by_length else None
+    # Packed batches have no padding for grouping to save.
+    lengths = lengths_of(source) if settings.group_by_length and getattr(source, "groups_by_length", True) else None
     sampler = BatchSampler(samples=samples, batch_size=batch_size, seed=settings.seed, lengths=lengths)
     if settings.max_steps and not settings.epochs:
         steps = settings.max_steps

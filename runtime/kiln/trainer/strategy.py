@@ -47,6 +47,10 @@ class Strategy:
     def _broadcast(self, value: Value) -> Value:
         return value
 
+    def common_micro_batches(self, own: int) -> int:
+        """How many micro-batches this rank makes of a step. With FSDP, all must make the same calls."""
+        return int(max(count for (count,) in self.all_gather_numbers([own]))) if self.sharded else own
+
     def all_reduce_mean(self, scalar: Tensor) -> Tensor:
         return scalar
 

@@ -36,6 +36,9 @@ class CompiledParts:
         if not ragged and len(set(map(_kind_of, blocks))) > 1:
             options["dynamic"] = False  # or the second size would be taken for a shape that varies
         self._forwards = {block: torch.compile(block.forward, **options) for block in blocks}
+        for part in model.modules():
+            if getattr(part, "compiles_alone", False):
+                self._forwards[part] = torch.compile(part.forward, **compile_options(mode))
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -105,6 +105,8 @@ class Trainer:
             ):
                 engine, checkpointer, changes = self._prepare(snapshot, log, writer)
                 del snapshot  # it is as large as the model and its optimizer
+                if not log.state.steps and not settings.dry_steps:
+                    log.state.first_answers = engine.sample_answers()
                 cached = pixels_cached(
                     self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=checkpointer.size
                 )
@@ -147,7 +149,7 @@ class Trainer:
         yield from (event for event in resume_events if isinstance(event, Faulted))  # it belongs to the previous start
         yield Started(
             model=self._settings.model or type(task).__name__,
-            parameters=sum(parameter.numel() for parameter in self._model.parameters()),
+            parameters=sum(map(_size_of, self._model.parameters())),
             train_samples=len(task.train_set),
             val_samples=self._val_samples,
             epochs=schedule.epochs,
@@ -229,6 +231,7 @@ class Trainer:
         step, progress.metrics = load_kept_weights(engine, checkpointer, log, best=self._settings.keep == "best")
         coordinator.saves_to_stop = False
         tested = score_test_set(engine, schedule, coordinator, log.stream)
+        tested |= _answers(progress.first_answers, engine.sample_answers()) if progress.first_answers else {}
         gathered = checkpointer.weights() if self._strategy.sharded else None
         if not self._strategy.is_global_zero:
             return {}
@@ -317,7 +320,19 @@ class Trainer:
         return {"room": self._planner.room, "events_bytes": events.stat().st_size if events.exists() else 0}
 
 
+def _answers(before: dict[str, str], after: dict[str, str]) -> dict[str, Any]:
+    both = [
+        {"prompt": prompt, "before": before[prompt], "after": after[prompt]} for prompt in after if prompt in before
+    ]
+    return {"answers": both}
+
+
 def _trainable(model: nn.Module) -> str:
-    total = sum(weight.numel() for weight in model.parameters())
+    total = sum(map(_size_of, model.parameters()))
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     return f"all {total:,}" if trained == total else f"{trained:,} of {total:,} ({trained / total:.2%})"
+
+
+def _size_of(weight: nn.Parameter) -> int:
+    """A quantized one holds two values in each byte."""
+    return state.shape.numel() if (state := getattr(weight, "quant_state", None)) else weight.numel()

@@ -12,7 +12,7 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.config_file import read_document
-from kiln.settings.declaration import CAUSAL_LM, DECLARATIONS, IMAGES, OPTIMIZATION, SMALL_MODEL, TEXT
+from kiln.settings.declaration import DECLARATIONS, DPO, IMAGES, LANGUAGE_MODELING, OPTIMIZATION, SMALL_MODEL, TEXT
 from kiln.settings.optimizers import OPTIMIZERS
 from kiln.settings.spellings import FIELD_OF, normalized, usual_flag, usual_name
 
@@ -54,7 +54,9 @@ def as_text(value: object) -> str:
 
 
 def default_space(settings: Settings, *, is_text: bool, fixed: Collection[str]) -> Space:
-    if is_text:
+    if settings.objective == DPO:
+        lr = Range(2e-6, 2e-4, True)
+    elif is_text:
         lr = Range(5e-5, 2e-3, True) if settings.lora or not settings.pretrained else Range(1e-5, 2e-4, True)
     elif settings.task or settings.model_name == SMALL_MODEL or not settings.pretrained:
         lr = Range(1e-4, 3e-2, True)
@@ -67,7 +69,7 @@ def default_space(settings: Settings, *, is_text: bool, fixed: Collection[str]) 
     if settings.warmup_steps is not None:
         del space["warmup"]
     # With a fixed number of steps, a larger batch would win by seeing more.
-    if not settings.max_steps and settings.objective != CAUSAL_LM:
+    if not settings.max_steps and settings.objective not in LANGUAGE_MODELING:
         space["batch_size"] = Choices((16, 32) if is_text else (32, 64, 128))
     if not (space := {name: values for name, values in space.items() if name not in fixed}):
         raise InputError(

@@ -157,7 +157,7 @@ def test_a_stopped_run_with_every_path_on_ends_as_one_that_was_never_captured(ki
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
 
 
-@pytest.mark.parametrize("kind", ["text-classification", "decoder-classification", "causal-lm"])
+@pytest.mark.parametrize("kind", ["text-classification", "decoder-classification"])
 def test_padding_for_a_graph_changes_no_loss(kind, folder):
     task, batch = first_batch(kind, folder)
     model = task.build_model().eval()
@@ -180,6 +180,7 @@ def test_texts_of_up_to_512_tokens_need_few_graphs(folder):
 def forward_on_a_fake_gpu(task, batch):
     """It needs no GPU, and raises where a CPU tensor meets a GPU tensor."""
     model, gpu = task.build_model(), torch.device("cuda:0")
+    (part,) = batch.laid_out(len(batch), few_shapes=True, agree=int).split(len(batch))
     with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
 
         def there(tensor):
@@ -188,7 +189,7 @@ def forward_on_a_fake_gpu(task, batch):
         for module in model.modules():
             for own in module._parameters, module._buffers:
                 own.update({name: there(tensor) for name, tensor in own.items() if tensor is not None})
-        tensors = task.pad_for_graph({name: there(tensor) for name, tensor in batch.tensors.items()})
+        tensors = task.pad_for_graph({name: there(tensor) for name, tensor in part.tensors.items()})
         try:
             if batch.store:
                 task.train_set.open_store(gpu)

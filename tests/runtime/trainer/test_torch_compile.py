@@ -46,6 +46,7 @@ def compiled_graphs(monkeypatch):
 def test_four_layers_take_one_compilation_and_train_as_eager_ones(kind, flags, graphs, tmp_path, compiled_graphs):
     asked = replace(settings_for(kind, tmp_path), pretrained=False, max_steps=5, **flags)
     config = transformers.AutoConfig.from_pretrained(asked.model, num_hidden_layers=4, initializer_range=0.05)
+    config.update(dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0))  # dropout depends on the padding
     config.save_pretrained(asked.model)
     for compile in (True, False):
         summary = fit(*open_task(replace(asked, compile=compile, out=tmp_path / str(compile))), CPU)

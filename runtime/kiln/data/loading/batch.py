@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import Sample, Unreadable
 from kiln.errors import InputError
 
+Kind = TypeVar("Kind", bound="Batch")
 Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 """Like `map`, on the loader's workers."""
 
@@ -64,15 +65,17 @@ class Batch:
     """False for a repeat that pads the batch, and for an unreadable sample's placeholder. None if there is neither."""
     has_weight: np.ndarray | None = None
     """With a task's `loss_weights`, where some are zero."""
+    tokens: int = 0
+    """Of a language model's real samples, without padding."""
 
     @classmethod
     def of(
-        cls,
+        cls: type[Kind],
         fields: dict[str, np.ndarray],
         weights: np.ndarray,
         unreadable: tuple[Unreadable, ...] = (),
         new_samples: NewSamples | None = None,
-    ) -> "Batch":
+    ) -> Kind:
         return cls(
             tensors={name: torch.from_numpy(array) for name, array in fields.items()},
             weights=torch.from_numpy(weights.astype(np.float32)),
@@ -88,6 +91,10 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, tensors=map_tensors(change, self.tensors), weights=change(self.weights))
+
+    def laid_out(self, most: int, *, few_shapes: bool, agree: Callable[[int], int]) -> "Batch":
+        """Arranged on the host for micro-batches of size `most`. `agree` gives the number that all ranks then make."""
+        return self
 
     def split(self, most: int) -> Iterator["MicroBatch"]:
         if len(self) <= most:

@@ -98,4 +98,4 @@ def _is_header(cells: list[str], layout: Layout) -> bool:
 
 
 def _is_name(cell: str, layout: Layout) -> bool:
-    return names.is_known(cell) or names.fold(cell) in layout.column_names()
+    return names.is_known(cell) or names.fold(cell) in layout.column_names() | layout.usual_names()

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from kiln.data.tables.chat.reader import Conversations
 from kiln.data.tables.delimited import Delimited
 from kiln.data.tables.grid import Grid
 from kiln.data.tables.json_records import JsonRecords
@@ -39,7 +40,7 @@ def open_reader(path: Path, name: str, layout: Layout) -> Reader:
         raise InputError(f"{name} is plain text, and has no labels.", "train on it with --objective causal-lm.")
     if suffix in PROSE and not (layout.labelled or layout.images) and layout.text_column is None:
         return PlainText(TextFile(path, name, layout.encoding))
-    return Tabular(_open_grid(path, name, layout), layout)
+    return (Conversations if layout.chat else Tabular)(_open_grid(path, name, layout), layout)
 
 
 def require_supported(path: Path, name: str) -> None:
@@ -66,7 +67,7 @@ def require_supported(path: Path, name: str) -> None:
 def _open_grid(path: Path, name: str, layout: Layout) -> Grid:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        return Parquet(path, name, images=layout.images)
+        return Parquet(path, name, images=layout.images, nested=bool(layout.chat))
     if suffix == ".xlsx":
         return Workbook(path, name, layout)
     file = TextFile(path, name, layout.encoding)

@@ -29,7 +29,7 @@ def find_header(grid: Grid, layout: Layout) -> Header:
     first = _first_below_title(sample)
     given = layout.column_names()
     top = range(min(_TOP_ROWS, len(sample)))
-    known = [_known_names(sample, at, given | (names.IMAGE if layout.images else set())) for at in top]
+    known = [_known_names(sample, at, given | layout.usual_names()) for at in top]
     # Away from the top of the table, one known word may be chance: a title, or a text.
     at = next((at for at in top if known[at] > 1 or (known[at] and at == first)), None)
     if at is not None:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from kiln.data.loading.source import Unreadable
-from kiln.data.tables.names import fold
+from kiln.data.tables.chat.conversation import Conversation
+from kiln.data.tables.names import IMAGE, OF_CHAT, fold
 from kiln.errors import InputError
 
 ROW_LIMIT = 1_000_000
 """Maximum number of characters in a row."""
+DETECT, PROMPTS = "detect", "prompts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,8 @@ class Layout:
     """False for a language model and for prediction: no label column is needed."""
     pairs: bool | None = None
     """Whether a sample is two texts."""
+    chat: str | None = None
+    """Reads conversations: for an objective, to DETECT which one they are for, or as PROMPTS with no answer."""
     images: bool = False
     """Whether a sample is an image, which a cell holds or names."""
     names_image: Callable[[str], bool] | None = field(default=None, repr=False)
@@ -53,6 +57,10 @@ class Layout:
         given = (self.text_column, self.pair_column, self.id_column, *(self.label_column or "").split(","))
         return {fold(name) for name in (*given, self.label_column) if name and not name.replace(",", "").isdecimal()}
 
+    def usual_names(self) -> frozenset[str]:
+        """Of the columns of this kind of data, beside those of any table."""
+        return OF_CHAT if self.chat else IMAGE if self.images else frozenset()
+
 
 class Row(NamedTuple):
     text: str
@@ -65,6 +73,8 @@ class Row(NamedTuple):
     id: str | None = None
     image: bytes | None = None
     """The content of the image file, if the table holds it."""
+    conversation: Conversation | None = None
+    """Its last message from the user is the row's text."""
 
 
 class Reader(Protocol):

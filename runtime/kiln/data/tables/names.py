@@ -51,6 +51,23 @@ PAIRS = tuple(
         "标题+正文",
     ]
 )
+CHAT = {
+    role: tuple(listed.split())
+    for role, listed in {
+        "messages": "messages conversations conversation dialog dialogue chat 对话",
+        "system": "system systemprompt systemmessage",
+        "history": "history",
+        "prompt": "instruction prompt question query problem input inputs user human 指令 问题 提问 输入",
+        "input": "input context 输入",
+        "answer": "output completion response solution answer outputs targets assistant reply 输出 回答 答案 回复",
+        "chosen": "chosen chosenresponse responsechosen",
+        "rejected": "rejected rejectedresponse responserejected",
+        "tools": "tools functions",
+        "options": "chattemplatekwargs",
+    }.items()
+}
+"""The columns of a chat dataset, each by its names in the order of preference."""
+OF_CHAT = frozenset(name for listed in CHAT.values() for name in listed)
 _FILE_OR_ID = re.compile(r"(image|img|file|photo|picture).*|.*(id|path)|idcode|fname")
 _INDEX = re.compile(r"id|idx|index|uuid|guid|unnamed\d+|indexlevel\d+|序号|编号|序號|編號")
 

@@ -24,8 +24,11 @@ class EmbeddedImage(str):
 class Parquet:
     splits_text = False
 
-    def __init__(self, path: Path, name: str, *, images: bool = False) -> None:
-        """With `images`, columns of images are read too, and classes have the names that Datasets stored."""
+    def __init__(self, path: Path, name: str, *, images: bool = False, nested: bool = False) -> None:
+        """With `images`, columns of images are read too, and classes have the names that Datasets stored.
+
+        With `nested`, so are columns of objects.
+        """
         self.name = name
         self._path = path
         self.facts = {"format": "Parquet"}
@@ -37,8 +40,8 @@ class Parquet:
         self._classes = _class_names(schema) if images else {}
         flat = [index for index, field in enumerate(schema) if not field.type.num_fields and index not in self._images]
         lists = [index for index, field in enumerate(schema) if _is_flat_list(field.type)]
-        self._readable = {*flat, *lists, *self._images}
-        if not flat and not self._images:
+        self._readable = set(range(len(schema))) if nested else {*flat, *lists, *self._images}
+        if not (flat or self._images or nested):
             cause = f"the columns of {name} hold only lists or objects: {', '.join(map(repr, schema.names))}."
             raise InputError(cause, "write one row per sample, with its text as one string.")
         with closing(self.records(flat)) as records:

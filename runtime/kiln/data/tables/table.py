@@ -52,6 +52,10 @@ class Table:
     def id_column(self) -> str | None:
         return getattr(self._first, "id_column", None)
 
+    @property
+    def chat_objective(self) -> str | None:
+        return getattr(self._first, "objective", None)
+
     def describe(self) -> dict[str, str]:
         """What was inferred for the first file."""
         return self._first.describe()
@@ -94,7 +98,7 @@ def open_table(path: Path, layout: Layout) -> Table:
         if not path.is_dir():
             return Table(path.parent, shards_of(path) or [path], layout)
         files, unused = list_files(path, labelled=layout.labelled)
-        names_columns = layout.text_column or layout.label_column or layout.images
+        names_columns = layout.text_column or layout.label_column or layout.images or layout.chat
         by_class = layout.labelled and not names_columns and are_class_folders(path, files)
         return Table(path, files, layout, by_class=by_class, unused=unused)
 

@@ -1,4 +1,4 @@
-"""Datasets over a token index: one row per sample, or rows packed end to end. Batches are sliced whole."""
+"""Reads the rows of a token index, and is a classifier's dataset. Batches are sliced whole."""
 
 import mmap
 
@@ -11,7 +11,7 @@ from kiln.data.splits import Split
 from kiln.data.text.index import TOKEN, TYPE_SHIFT, TextIndex
 
 
-class _Rows(BatchSource):
+class TokenRows(BatchSource):
     def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
         self._max_length = max_length
         self._starts = index.offsets[part.rows]
@@ -38,15 +38,11 @@ class _Rows(BatchSource):
         self._file.madvise(mmap.MADV_DONTNEED)
         return {"input_ids": ids.astype(np.int64), "attention_mask": mask.astype(np.int64)}
 
-    def _causal_lm_batch(self, fields: dict[str, np.ndarray], sampled: BatchIndexes) -> Batch:
-        """A causal LM batch: a sample's weight is its number of predicted tokens, which is all but the first."""
-        return Batch.of(fields, (fields["attention_mask"].sum(1) - 1).clip(0) * ~sampled.padding)
 
-
-class RowSource(_Rows):
+class RowSource(TokenRows):
     def __init__(self, index: TextIndex, part: Split, max_length: int, *, token_types: bool = False) -> None:
         super().__init__(index, part, max_length)
-        self._labels = part.labels if index.samples.classes or part.labels.ndim > 1 else None
+        self._labels = part.labels
         self._token_types = token_types
         self.lengths = np.minimum(self._sizes, max_length)
 
@@ -55,26 +51,6 @@ class RowSource(_Rows):
 
     def load_batch(self, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
         fields = self._of_rows(sampled.indexes)
-        if self._labels is None:
-            return self._causal_lm_batch(fields, sampled)
         if self._token_types:
             fields["token_type_ids"], fields["input_ids"] = np.divmod(fields["input_ids"], 1 << TYPE_SHIFT)
         return Batch.of(fields | {"labels": as_targets(self._labels[sampled.indexes])}, ~sampled.padding)
-
-
-class PackedSource(_Rows):
-    def __init__(self, index: TextIndex, part: Split, max_length: int) -> None:
-        super().__init__(index, part, max_length)
-        self._bounds = np.concatenate([[0], np.cumsum(self._sizes, dtype=np.int64)])
-        # Samples overlap by a token, so that every token is predicted.
-        self._stride = max_length - 1
-
-    def __len__(self) -> int:
-        return max(0, -(-(int(self._bounds[-1]) - 1) // self._stride))
-
-    def load_batch(self, sampled: BatchIndexes, mapper: Mapper = map_here) -> Batch:
-        firsts, end = sampled.indexes * self._stride, int(self._bounds[-1])
-        joined = firsts[:, None] + np.arange(min(self._max_length, end - int(firsts.min())))
-        mask = joined < end
-        rows = np.searchsorted(self._bounds, joined * mask, side="right") - 1
-        return self._causal_lm_batch(self._fields(self._starts[rows] + joined - self._bounds[rows], mask), sampled)

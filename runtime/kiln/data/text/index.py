@@ -19,6 +19,8 @@ _CHARACTERS_AT_ONCE = 2**18
 TOKEN = np.dtype("<i4")
 TYPE_SHIFT = 28
 """A token's type is in the bits above its ID."""
+STARTS, UNTRAINED = 1 << TYPE_SHIFT, 2 << TYPE_SHIFT
+"""For a language model, those bits mark the first token of a sequence, and the tokens of a prompt."""
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,14 @@ class TextIndex:
     """Where each row's tokens begin, and where the last row's end."""
 
 
-def count_text(table: Table, take: Callable[[list[Row]], None] = lambda rows: None) -> DatasetIndex:
-    """Indexes the table. `take` receives all rows, in chunks."""
+def count_text(
+    table: Table, take: Callable[[list[Row]], None] = lambda rows: None, rows: Iterable[Row | Unreadable] | None = None
+) -> DatasetIndex:
+    """Indexes the table, or `rows` that come from it. `take` receives all rows, in chunks."""
     builder, not_ascii = IndexBuilder(table.label_columns), None
-    for rows in _in_parts(_counted(table, builder)):
-        not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in rows if not row.text.isascii()), None)
-        take(rows)
+    for part in _in_parts(_counted(rows or table.rows(), builder)):
+        not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in part if not row.text.isascii()), None)
+        take(part)
     return replace(builder.build(numeric_order=True), read_as=table.all_read_as(), not_ascii=not_ascii)
 
 
@@ -62,14 +66,18 @@ def index_text(table: Table, encoder: Encoder, cache: Path) -> TextIndex:
     return TextIndex(DatasetIndex.load(entry), entry / "tokens", np.load(entry / "offsets.npy"))
 
 
-def _counted(table: Table, builder: IndexBuilder) -> Iterator[Row]:
-    for row in table.rows():
+def _counted(rows: Iterable[Row | Unreadable], builder: IndexBuilder) -> Iterator[Row]:
+    for row in rows:
         if isinstance(row, Unreadable):
             builder.skip(row)
         else:
-            content = row.text if row.pair is None else f"{row.text}\0{row.pair}"
-            builder.add(row.label, key_of_bytes(content.encode(errors="replace")))
+            builder.add(row.label, key_of_row(row))
             yield row
+
+
+def key_of_row(row: Row) -> int:
+    content = row.text if row.pair is None else f"{row.text}\0{row.pair}"
+    return key_of_bytes((row.conversation.to_json() if row.conversation else content).encode(errors="replace"))
 
 
 def _beyond_ascii(text: str) -> str:

@@ -13,6 +13,7 @@ from kiln.data.cache import cache_folder
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Row
 from kiln.data.tables.cells import is_damaged
+from kiln.data.tables.chat.columns import NoConversationsError
 from kiln.data.tables.text_file import TextFile
 from kiln.data.vision.table import ImageFinder, for_images, list_table
 from kiln.errors import InputError
@@ -115,7 +116,10 @@ def _texts_in(path: Path, layout: tables.Layout) -> Inputs:
     if path.is_dir() or not path.name.lower().endswith(tables.SUFFIXES):
         cause = f"{path} is not a text file or a table, and this run's model takes text."
         raise InputError(cause, f"pass one of {' '.join(tables.SUFFIXES)}. {_AS_TEXT}")
-    table = tables.open_table(path, layout)
+    try:
+        table = tables.open_table(path, layout)
+    except NoConversationsError:
+        table = tables.open_table(path, replace(layout, chat=None))
     return Inputs(table.rows(), table.id_column)
 
 

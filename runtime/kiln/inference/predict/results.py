@@ -12,6 +12,7 @@ class Prediction:
     row: Row
     fields: dict[str, Any]
     """From the objective's `predict`; or `text`, which a language model has generated after the prompt."""
+    continues_input: bool = True
 
     @property
     def answer(self) -> str:
@@ -29,6 +30,6 @@ class Prediction:
 
     def __str__(self) -> str:
         if "text" in self.fields:
-            return printable(self.row.text + self.fields["text"])
+            return printable(self.row.text * self.continues_input + self.fields["text"])
         sure = [f"{self.fields['probability']:.4f}"] if "probability" in self.fields else []
         return "\t".join(map(on_one_line, [self.answer, *sure, self.row.text, *filter(None, [self.row.pair])]))

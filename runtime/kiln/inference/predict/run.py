@@ -1,17 +1,21 @@
 """Checks the inputs and the machine, and only then imports torch and predicts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout
+from kiln.data.tables.layout import PROMPTS
 from kiln.errors import InputError, KilnError
 from kiln.inference.predict.inputs import Inputs, open_images, open_texts
 from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import OWN, TrainedRun
-from kiln.settings.declaration import CAUSAL_LM
+from kiln.settings.declaration import CAUSAL_LM, CHAT
 from kiln.system.checks import require_usable_machine
+
+_NEW_TOKENS = 50
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +24,7 @@ class Options:
 
     device: str
     batch_size: int
-    max_new_tokens: int
+    max_new_tokens: int | None
 
 
 def open_inputs(run: TrainedRun, arguments: list[str], layout: Layout, images: Path | None) -> Inputs:
@@ -33,29 +37,37 @@ def open_inputs(run: TrainedRun, arguments: list[str], layout: Layout, images: P
         raise InputError("--images has no effect on a model for text.", "drop it.")
     if layout.pair_column and not run.takes_pairs:
         raise InputError("--pair-column has no effect on a model that was not trained on pairs.", "drop it.")
-    layout = run.like_its_data(layout)
+    layout = replace(run.like_its_data(layout), chat=PROMPTS if run.task in CHAT else None)
     return open_images(arguments, layout, images) if run.takes_images else open_texts(arguments, layout)
 
 
-def predictions(run: TrainedRun, inputs: Inputs, options: Options) -> Iterator[Prediction | Unreadable]:
-    machine = require_usable_machine(device=options.device, out=None)
-    device = f"cuda:{machine.index_of(options.device)}" if machine.gpus and options.device != "cpu" else "cpu"
-    cpus, batch_size = max(1, int(machine.cpus)), options.batch_size
+@contextmanager
+def on_device(asked: str, to_use_less: str) -> Iterator[tuple[str, int]]:
+    """Checks the machine, and then imports torch. Gives the device and the number of CPUs."""
+    machine = require_usable_machine(device=asked, out=None)
+    device = f"cuda:{machine.index_of(asked)}" if machine.gpus and asked != "cpu" else "cpu"
+    cpus = max(1, int(machine.cpus))
 
     import torch
 
-    from kiln.inference.predict.images import predict_images
-    from kiln.inference.predict.text import generate_texts, predict_texts
-
     torch.set_num_threads(min(torch.get_num_threads(), cpus))  # torch counts the host's cores, not the quota
     try:
-        if run.takes_images:
-            yield from predict_images(run, inputs.rows, device=device, batch_size=batch_size, workers=min(cpus, 8))
-        elif run.task == CAUSAL_LM:
-            most = options.max_new_tokens
-            yield from generate_texts(run, inputs.rows, device=device, batch_size=batch_size, max_new_tokens=most)
-        else:
-            yield from predict_texts(run, inputs.rows, device=device, batch_size=batch_size)
+        yield device, cpus
     except torch.cuda.OutOfMemoryError:
-        cause = f"{device} ran out of memory at batch size {batch_size}."
-        raise KilnError(cause, "use a smaller --batch-size, or --device cpu.") from None
+        raise KilnError(f"{device} ran out of memory.", to_use_less) from None
+
+
+def predictions(run: TrainedRun, inputs: Inputs, options: Options) -> Iterator[Prediction | Unreadable]:
+    rows, size, most = inputs.rows, options.batch_size, options.max_new_tokens
+    with on_device(options.device, f"use a smaller --batch-size than {size}, or --device cpu.") as (device, cpus):
+        from kiln.inference.predict.images import predict_images
+        from kiln.inference.predict.text import answer_prompts, generate_texts, predict_texts
+
+        if run.takes_images:
+            yield from predict_images(run, rows, device=device, batch_size=size, workers=min(cpus, 8))
+        elif run.task in CHAT:
+            yield from answer_prompts(run, rows, device=device, batch_size=size, max_new_tokens=most)
+        elif run.task == CAUSAL_LM:
+            yield from generate_texts(run, rows, device=device, batch_size=size, max_new_tokens=most or _NEW_TOKENS)
+        else:
+            yield from predict_texts(run, rows, device=device, batch_size=size)

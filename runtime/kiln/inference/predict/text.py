@@ -8,18 +8,18 @@ import torch
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Row
-from kiln.errors import InputError
-from kiln.inference.loading import encoded, load_text_model, objective_of
+from kiln.data.tables.chat.conversation import Conversation, Malformed
+from kiln.inference.generation import answer_tokens, load_on, prompt_ids, room_for_prompts, stop_tokens, template_of
+from kiln.inference.loading import encoded, objective_of
 from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import TrainedRun
-from kiln.tasks.models.length_limit import length_limit
 from kiln.tasks.models.token_types import takes_token_types
 
 Texts = Iterable[Row | Unreadable]
 
 
 def predict_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: int) -> Iterator[Prediction | Unreadable]:
-    (model, tokenizer), objective = _load(run, device), objective_of(run)
+    (model, tokenizer), objective = load_on(run, device), objective_of(run)
     end = model.config.is_encoder_decoder and tokenizer.eos_token
     token_types = run.takes_pairs and takes_token_types(model.config, tokenizer)
 
@@ -43,10 +43,10 @@ def predict_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: int
 def generate_texts(
     run: TrainedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int
 ) -> Iterator[Prediction | Unreadable]:
-    model, tokenizer = _load(run, device)
+    model, tokenizer = load_on(run, device)
     tokenizer.padding_side = tokenizer.truncation_side = "left"  # generation continues from the prompt's end
     _make_greedy(model, tokenizer)
-    room = _room_for_prompts(length_limit(model.config, tokenizer) or 2**31, max_new_tokens)
+    room = room_for_prompts(model, tokenizer, max_new_tokens)
     for batch, unreadable in _batches(texts, batch_size):
         yield from unreadable
         if batch:
@@ -56,10 +56,30 @@ def generate_texts(
                 yield Prediction(prompt, {"text": _new_text(tokenizer, row, tokens["input_ids"].shape[1])})
 
 
-def _load(run: TrainedRun, device: str) -> tuple[Any, Any]:
-    # A large model may fit in GPU memory only in the dtype that it was saved in.
-    model, tokenizer = load_text_model(run, dtype=torch.float32 if device == "cpu" else "auto")
-    return model.to(device), tokenizer
+def answer_prompts(
+    run: TrainedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int | None
+) -> Iterator[Prediction | Unreadable]:
+    """Each text is a message from the user. Of a conversation, the last answer is generated anew."""
+    model, tokenizer = load_on(run, device)
+    _make_greedy(model, tokenizer)
+    most = max_new_tokens or answer_tokens(model, tokenizer)
+    template, room = template_of(run, tokenizer), room_for_prompts(model, tokenizer, most)
+    for batch, unreadable in _batches(texts, batch_size):
+        yield from unreadable
+        prompts = []
+        for row in batch:
+            whole = row.conversation or Conversation([{"role": "user", "content": row.text}])
+            try:
+                if len(ids := prompt_ids(template, Conversation(whole.prompt(), whole.tools, whole.options))) > room:
+                    raise Malformed(f"it has {len(ids):,} tokens, and the model has room for {room:,}")
+                prompts.append((row, ids))
+            except Malformed as fault:
+                yield Unreadable(row.place, str(fault))
+        if prompts:
+            tokens = tokenizer.pad({"input_ids": [ids for _, ids in prompts]}, padding_side="left", return_tensors="pt")
+            answers = model.generate(**_on(device, tokens), max_new_tokens=most)[:, tokens["input_ids"].shape[1] :]
+            for (row, _), text in zip(prompts, tokenizer.batch_decode(answers, skip_special_tokens=True), strict=True):
+                yield Prediction(row, {"text": text.strip()}, continues_input=False)
 
 
 def _batches(texts: Texts, size: int) -> Iterator[tuple[list[Row], list[Unreadable]]]:
@@ -76,18 +96,9 @@ def _make_greedy(model: Any, tokenizer: Any) -> None:
     """Forces greedy decoding: a pretrained model's generation config may sample or penalize repetition."""
     from transformers import GenerationConfig
 
-    published = model.generation_config.eos_token_id
-    ends = {tokenizer.eos_token_id, *(published if isinstance(published, list) else [published])} - {None}
     model.generation_config = GenerationConfig(
-        do_sample=False, eos_token_id=sorted(ends) or None, pad_token_id=tokenizer.pad_token_id
+        do_sample=False, eos_token_id=stop_tokens(model, tokenizer) or None, pad_token_id=tokenizer.pad_token_id
     )
-
-
-def _room_for_prompts(positions: int, max_new_tokens: int) -> int:
-    if max_new_tokens >= positions:
-        cause = f"--max-new-tokens {max_new_tokens} leaves no room for a prompt: the model takes {positions} tokens."
-        raise InputError(cause, f"use a smaller value, such as --max-new-tokens {positions // 2}.")
-    return positions - max_new_tokens
 
 
 def _new_text(tokenizer: Any, row: list[int], prompt_length: int) -> str:

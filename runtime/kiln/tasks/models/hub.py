@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from kiln.errors import InputError, KilnError
+from kiln.run_files import MODEL, read_json
 from kiln.tasks.models import hub_requests, local, transformers_files
 from kiln.tasks.models.transformers_files import CONFIG
 
@@ -21,6 +22,8 @@ def fetch(repository: str, filename: str) -> Path:
 def snapshot(name: str, *, weights: bool = True) -> Path:
     """The folder of a Transformers model: its config, its tokenizer and, if asked for, one set of weights."""
     if folder := local.folder_named(name):
+        if read_json(folder / MODEL).get("merged") is False:
+            raise InputError(f"{name} holds a LoRA adapter alone.", f"merge it first: kiln merge {name} --out DIR")
         if not os.access(folder / CONFIG, os.R_OK):
             fix = "pass the folder that directly holds a text model's files; `kiln fetch MODEL --to DIR` makes one."
             raise InputError(f"the model folder {name} has no {CONFIG} that can be read.", fix)

@@ -1,6 +1,6 @@
-"""Runs a Transformers model on a few tokens on the CPU, to detect behavior that its config does not state."""
+"""Runs a Transformers model on a few tokens, to detect behavior that its config does not state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -31,8 +31,20 @@ def sees_later_tokens(model: Any, tokens: list[int]) -> bool:
     return not _is_rounding(model, (one - other)[:half], one - other)
 
 
+def gives_its_logits(model: Any, tokens: list[int], other_way: Callable[..., Tensor]) -> bool:
+    """Whether `other_way` gives the same logits as the model's own `forward`."""
+    ids = torch.tensor([tokens], device=model.device)
+    with _evaluating(model):
+        own = _logits(model, [tokens], [[1] * len(tokens)])
+        try:
+            return _is_rounding(model, other_way(input_ids=ids, attention_mask=torch.ones_like(ids)) - own, own)
+        except Exception:  # a model that is put together differently can raise anything
+            return False
+
+
 def _logits(model: Any, ids: list[list[int]], mask: list[list[int]]) -> Tensor:
-    return model(input_ids=torch.tensor(ids), attention_mask=torch.tensor(mask)).logits.float()
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    return model(**{name: torch.tensor(rows, device=model.device) for name, rows in inputs.items()}).logits.float()
 
 
 def _is_rounding(model: Any, difference: Tensor, scale: Tensor) -> bool:

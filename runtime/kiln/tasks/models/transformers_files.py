@@ -5,14 +5,16 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ONE_FILE = "1000GB"
+"""As the largest shard, so that the weights are saved in one file."""
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 _SETTINGS = (
     _TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "generation_config.json",
+    GENERATION_CONFIG,
     "entity_vocab.json",
     "emoji.json",
     "dict.txt",

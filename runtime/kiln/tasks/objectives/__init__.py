@@ -1,8 +1,8 @@
 """The built-in objectives. `kiln.data.labels` has the layout of each one's labels, under the same name."""
 
-from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION
+from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, DPO, MULTI_LABEL, REGRESSION, SFT
 from kiln.tasks.objectives.base import Objective, ObjectiveTask
-from kiln.tasks.objectives.causal_lm import CausalLanguageModeling
+from kiln.tasks.objectives.causal_lm import CausalLanguageModeling, DirectPreferenceOptimization, SupervisedFineTuning
 from kiln.tasks.objectives.classification import Classification
 from kiln.tasks.objectives.multi_label import MultiLabel
 from kiln.tasks.objectives.regression import Regression
@@ -12,6 +12,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     REGRESSION: Regression,
     MULTI_LABEL: MultiLabel,
     CAUSAL_LM: CausalLanguageModeling,
+    SFT: SupervisedFineTuning,
+    DPO: DirectPreferenceOptimization,
 }
 
 __all__ = ["OBJECTIVES", "Classification", "Objective", "ObjectiveTask"]

@@ -1,4 +1,4 @@
-"""The task for texts and pairs of texts."""
+"""The task for labeled texts and pairs of texts."""
 
 from itertools import islice
 from pathlib import Path
@@ -12,14 +12,13 @@ from kiln.data.loading.batch import BatchSource
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import lengths_of
 from kiln.data.tables import Row, Table
-from kiln.settings.declaration import CAUSAL_LM
 from kiln.tasks.objectives import Objective, ObjectiveTask
 from kiln.tasks.task import SamplePreview, Tensors
 from kiln.tasks.text.attention import skip_mask_building
-from kiln.tasks.text.language_model import LanguageModel
+from kiln.tasks.text.classifier import TextClassifier
+from kiln.tasks.text.text_model import enable_checkpointing, shortened
 
 _MAX_ROWS_SEARCHED = 200_000
-_SHOWN_CHARACTERS = 100
 _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 
 
@@ -27,7 +26,7 @@ class TextTask(ObjectiveTask):
     capturable = True
 
     def __init__(
-        self, model: LanguageModel, objective: Objective, sources: dict[str, BatchSource], tables: dict[str, Table]
+        self, model: TextClassifier, objective: Objective, sources: dict[str, BatchSource], tables: dict[str, Table]
     ) -> None:
         """`sources` and `tables` are by split."""
         self.use_objective(objective)
@@ -36,7 +35,7 @@ class TextTask(ObjectiveTask):
         self.train_set, self.val_set, self.test_set = map(sources.get, ("train", "val", "test"))
         lengths = map(lengths_of, sources.values())
         self._all_full = all(each is not None and (each == model.max_length).all() for each in lengths)
-        self.rebuilds_frozen, self.compile_loss = model.pretrained, objective.name == CAUSAL_LM
+        self.rebuilds_frozen = model.pretrained
 
     def build_model(self) -> nn.Module:
         model = self._model.build(self.objective)
@@ -74,13 +73,7 @@ class TextTask(ObjectiveTask):
         return None if self._all_full else mask.bool()[:, None, None, :]
 
     def checkpoint_gradients(self, model: Any) -> None:
-        if model.supports_gradient_checkpointing:
-            enable = getattr(
-                model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
-            )  # its new name
-            enable({"use_reentrant": False})
-        else:
-            super().checkpoint_gradients(model)
+        enable_checkpointing(model)
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         self.objective.finish(model)
@@ -91,36 +84,23 @@ class TextTask(ObjectiveTask):
 
     def describe_data(self) -> dict[str, str]:
         model, rows = self._model, dict(self.overview)
-        lengths = lengths_of(self.train_set)
-        if lengths is None:
-            rows["length"] = f"the texts are packed into samples of {model.max_length} tokens"
-        else:
-            cut = int((lengths == model.max_length).sum())
-            reach = f"{cut:,} training texts reach --max-length {model.max_length}; longer ones are truncated there"
-            rows["length"] = reach if cut else f"up to {lengths.max()} tokens; none is truncated"
+        lengths = self.train_set.lengths
+        cut = int((lengths == model.max_length).sum())
+        reach = f"{cut:,} training texts reach --max-length {model.max_length}; longer ones are truncated there"
+        rows["length"] = reach if cut else f"up to {lengths.max()} tokens; none is truncated"
         if model.end_token:
             rows["end token"] = f"{model.end_token!r} within a text is read as a space"
         for number, index in enumerate(dict.fromkeys([0, len(self.train_set) - 1]), 1):
             sample = self.train_set.load_batch(BatchIndexes.of([index])).tensors
-            text = model.tokenizer.decode(sample["input_ids"][0].tolist())
-            text = text if len(text) < 2 * _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]} … {text[-30:]}"
-            label = f" is {self.objective.show(sample['labels'][0])}" if "labels" in sample else ""
-            rows[f"sample {number}"] = f"{text!r}{label}"
-        if self.objective.classes:
-            rows["head"] = "the model's own, which has these labels" if model.keeps_head else "new, for these labels"
+            text = shortened(model.tokenizer.decode(sample["input_ids"][0].tolist()))
+            rows[f"sample {number}"] = f"{text!r} is {self.objective.show(sample['labels'][0])}"
+        rows["head"] = "the model's own, which has these labels" if model.keeps_head else "new, for these labels"
         return rows
 
     def describe(self) -> dict[str, Any]:
         objective, model = self.objective, self._model
-        described = {
-            "task": objective.name if objective.name == CAUSAL_LM else f"text-{objective.name}",
-            "model": model.name,
-        }
-        labels = (
-            {"classes": objective.classes, "label_column": self._read_as.get("label column")}
-            if objective.classes
-            else {}
-        )
+        described = {"task": f"text-{objective.name}", "model": model.name}
+        labels = {"classes": objective.classes, "label_column": self._read_as.get("label column")}
         pair = {"pair_column": self._read_as["pair column"]} if "pair column" in self._read_as else {}
         reading = {"max_length": model.max_length, "text_column": self._tables["train"].layout.usual_text}
         return described | labels | objective.describe() | reading | pair | {"padding_side": model.padding_side}

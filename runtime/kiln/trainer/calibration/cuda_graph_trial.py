@@ -79,4 +79,6 @@ def replay_obstacle(steps: TrialSteps, variant: Variant) -> str | None:
 def _eager(steps: TrialSteps, variant: Variant) -> Outcome:
     padded = replace(steps.batch, tensors=steps.task.pad_for_graph(steps.batch.tensors))  # dropout depends on shapes
     with preserve_state(steps.model, steps.device):
-        return outcome_of(steps.engine(replace(variant, cuda_graphs=False)), padded)
+        engine = steps.engine(replace(variant, cuda_graphs=False))
+        engine.few_shapes = True
+        return outcome_of(engine, padded)

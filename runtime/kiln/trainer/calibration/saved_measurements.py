@@ -26,7 +26,7 @@ _AFFECTING_SPEED = (
 def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> dict[str, Any]:
     plan = make_plan(machine, settings, Measurements(workload=workload))
     sizes = asdict(replace(workload, steps=0, epochs=0, batch_bytes=0, image_bytes=0))
-    del sizes["has_narrow_strided_conv"], sizes["graph_obstacle"]  # stored measurements lack them
+    del sizes["has_narrow_strided_conv"], sizes["graph_obstacle"], sizes["packing"]  # stored measurements lack them
     conditions = {
         "torch": str(torch.__version__),
         "cpu": machine.cpu_name,
@@ -42,6 +42,7 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
     }
     conditions |= {} if settings.optimizer == "adamw" else {"optimizer": settings.optimizer}
     conditions |= {"freeze": settings.freeze} if settings.freeze else {}
+    conditions |= {"packing": asdict(workload.packing), "quantize": settings.quantize} if workload.packing else {}
     return json.loads(json.dumps(conditions))
 
 

@@ -12,6 +12,7 @@ from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.vision.dataset import ImageSource
 from kiln.plan import Workload
 from kiln.tasks import Task
+from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.task import overrides, source_of
 from kiln.trainer.calibration.image_store import image_bytes, stored_bytes
 from kiln.trainer.torch_compile import layers_to_compile
@@ -38,6 +39,7 @@ def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: i
         resident_bytes=sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters()),
         is_capturable=task.capturable,
         graph_obstacle=_graph_obstacle(task, fields),
+        packing=task.packing_facts() if isinstance(task, LanguageModelTask) else None,
         compiled_layers=layers_to_compile(model),
     )
 

@@ -9,7 +9,9 @@ from kiln.tasks.objectives.base import metric_name
 from kiln.trainer.evaluation.loop import Evaluation
 
 _LOWER = re.compile(r"(.+_)?(loss|error|mae|r?mse|perplexity|wer|cer)")
-_HIGHER = re.compile(r"(.+_)?(acc|accuracy|f1|precision|recall|auc|pearson|spearman|r2|m?iou|dice|bleu|rouge\w*|map)")
+_HIGHER = re.compile(
+    r"(.+_)?(acc|accuracy|f1|precision|recall|auc|pearson|spearman|r2|m?iou|dice|bleu|rouge\w*|map|margin)"
+)
 
 
 def goal_of(task: Task, asked: str | None, evaluation: Evaluation) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from kiln.utils.atomic import fsync
 
 def save_result(folder: RunFolder, task: Task, model: nn.Module) -> None:
     release_norms(model)
-    for tensor in (*model.parameters(), *model.buffers()):
+    for tensor in () if task.saves_from_device else (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.cpu().contiguous()  # safetensors refuses the channels-last memory format
     partial = folder.path / ".model.partial"
     shutil.rmtree(partial, ignore_errors=True)

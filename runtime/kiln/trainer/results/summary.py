@@ -33,6 +33,7 @@ def summarize(
         **scores({"loss": None, "accuracy": None} | progress.metrics),
         "metric": progress.metric and f"val_{progress.metric}",
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
+        **({"tokens_per_second": round(progress.tokens / progress.train_seconds, 1)} if progress.tokens else {}),
         "data_wait_seconds": round(progress.data_wait_seconds, 3),
         "limit": bottleneck_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds), gpu_utilization)
         if progress.train_seconds

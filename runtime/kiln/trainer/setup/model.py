@@ -12,9 +12,9 @@ from kiln.tasks.task import overrides
 def model_for(task: Task, settings: Settings) -> nn.Module:
     if settings.optimizer != Settings.optimizer and overrides(task, "build_optimizer"):
         raise InputError("--optimizer has no effect on a task that has its own build_optimizer.", "drop it.")
-    if settings.optimizer == "adafactor" and settings.shard:
+    if settings.optimizer in ("adafactor", "adamw-8bit") and settings.shard:
         raise InputError(
-            "--optimizer adafactor does not take sharded weights.", "drop --fsdp, or use another optimizer."
+            f"--optimizer {settings.optimizer} does not take sharded weights.", "drop --fsdp, or use another optimizer."
         )
     if settings.freeze and settings.lora:
         raise InputError("--freeze does not go with --lora, which freezes the base model itself.", "drop one of them.")

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.checkpoints.directory import CheckpointDir
+from kiln.data.indexing import begin_indexing
 from kiln.data.staging import data_of
 from kiln.errors import InputError, MachineError
 from kiln.launch.rank import share_of_machine, started_at
@@ -20,6 +22,7 @@ from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, flag_of
 from kiln.settings.applicability import applicable_to, with_text_model
+from kiln.settings.declaration import CHAT
 from kiln.settings.value_types import seconds_of
 from kiln.system.checks import require_usable_machine
 from kiln.system.machine import Machine
@@ -53,7 +56,7 @@ def run_training(
             stop.check()
             strategy = init_strategy(settings)
             if task is None:
-                task, settings = open_task(settings, resumed_facts(settings))
+                task, settings = open_task(settings, resumed_facts(settings), machine)
         with explaining_model_errors(settings.model_name) if is_built_in else nullcontext():
             return fit(task, settings, machine, sinks=sinks, stop=stop, strategy=strategy)
 
@@ -71,7 +74,10 @@ def for_its_data(settings: Settings) -> Settings:
         return settings
     # The first release read every table as text.
     resumed = resumed_facts(with_text_model(settings)) or resumed_facts(settings)
-    return applicable_to(data_of(settings, resumed).kind, settings)
+    found = data_of(settings, resumed)
+    if found.kind == "text" and (objective := begin_indexing(found, settings, resumed).objective) in CHAT:
+        return replace(applicable_to(found.kind, replace(settings, objective=objective)), objective=settings.objective)
+    return applicable_to(found.kind, settings)
 
 
 def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:

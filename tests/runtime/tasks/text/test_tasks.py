@@ -116,6 +116,7 @@ def test_a_language_models_loss_falls_and_is_the_one_of_transformers(corpus, fla
     summary = fit(task, settings, CPU)
     assert summary["val_loss"] < read_events(corpus.out, "step")[0]["loss"] - 0.2
     val = whole(task.val_set).tensors
+    val = {name: val[name] for name in ("input_ids", "attention_mask")}
     labels = val["input_ids"].masked_fill(val["attention_mask"] == 0, -100)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(corpus.out)(**val, labels=labels).loss
     assert summary["val_loss"] == pytest.approx(theirs.item(), rel=1e-3)

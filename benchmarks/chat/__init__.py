@@ -1,0 +1,1 @@
+"""Chat fine-tuning, against TRL."""

@@ -1,0 +1,52 @@
+"""`kiln chat`: a conversation with a finished run's model."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kiln.errors import InputError, print_stderr
+from kiln.inference.trained_run import open_run
+from kiln.settings.declaration import LANGUAGE_MODELING
+
+
+def chat(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="Folder of a finished run.")],
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="System message.")] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="X", help="Sampling temperature, or 0 for greedy. Default: the model's own."),
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Maximum number of tokens per answer. Default: 512.")
+    ] = None,
+    device: Annotated[
+        str, typer.Option(envvar="KILN_DEVICE", metavar="auto|cpu|cuda|cuda:N", help="Device to run the model on.")
+    ] = "auto",
+) -> None:
+    """Chat with a finished run's model. Each line of the input is one message."""
+    from kiln.inference.predict.run import on_device
+
+    if (finished := open_run(run)).task not in LANGUAGE_MODELING:
+        raise InputError(f"{finished.folder} is not a language model's run.", "use kiln predict.")
+    with on_device(device, "use a shorter conversation, or --device cpu.") as (target, _):
+        from kiln.inference.chat import Chat, ChatOptions
+
+        options = ChatOptions(system=system, temperature=temperature, max_new_tokens=max_new_tokens)
+        Chat(finished, target, options).run(_lines())
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        yield from (line.decode(errors="replace") for line in sys.stdin.buffer)
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  (it gives `input` line editing)
+    print_stderr("/clear starts over, and /exit or Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            yield input("> ").encode(errors="replace").decode()
+    print()

@@ -1,0 +1,113 @@
+"""Recognizes the columns of a chat dataset, by their names and their first cells."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kiln.data.tables import names
+from kiln.data.tables.cells import as_text
+from kiln.data.tables.chat.conversation import holds_messages
+from kiln.data.tables.layout import DETECT, PROMPTS, Layout
+from kiln.errors import InputError
+from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
+
+_VERDICTS = {"label", "labels", "ktotag"}
+_FEWEST_ROWS_PER_CLASS, _LONGEST_CLASS = 3, 40
+
+Cells = Callable[[int], list[object]]
+"""The first cells of a column."""
+
+
+class NoConversationsError(InputError):
+    pass
+
+
+class LabeledConversationsError(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class ChatColumns:
+    by_role: dict[str, int]
+    """The keys are those of `names.CHAT`."""
+    objective: str
+
+
+def chat_columns(file: str, titles: list[str], cells: Cells, layout: Layout) -> ChatColumns:
+    folded = list(map(names.fold, titles))
+    found = _by_flags(file, titles, layout)
+    for role, usual in names.CHAT.items():
+        free = (folded.index(name) for name in usual if name in folded and folded.index(name) not in found.values())
+        if role not in found and (column := next(free, None)) is not None:
+            found[role] = column
+    if layout.text_column and not layout.label_column and any(map(holds_messages, cells(found["prompt"]))):
+        found |= {} if {"chosen", "answer"} & found.keys() else {"messages": found.pop("prompt")}
+    elif "messages" in found and (layout.text_column or not any(map(holds_messages, cells(found["messages"])))):
+        del found["messages"]
+    is_preference = {"chosen", "rejected"} <= found.keys() and not layout.label_column
+    found = _used(found, cells, is_preference=is_preference, needs_answer=layout.chat != PROMPTS)
+    if not found or (layout.chat == DPO and not is_preference):
+        wanted = "prompt, chosen and rejected" if layout.chat == DPO else "messages, or prompt and completion"
+        raise NoConversationsError(
+            f"{file} has no columns of conversations: it has {', '.join(map(repr, titles[:12])) or 'no header'}.",
+            f"name them {wanted}."
+            if layout.chat == DPO
+            else f"name them {wanted}; or give --text-column for the prompt and --label-column for the answer.",
+        )
+    if layout.chat in (DETECT, CAUSAL_LM):
+        _require_no_other_reading(file, found, folded, cells, layout)
+    return ChatColumns(found, DPO if is_preference and layout.chat in (DETECT, DPO) else SFT)
+
+
+def _by_flags(file: str, titles: list[str], layout: Layout) -> dict[str, int]:
+    found, folded = {}, list(map(names.fold, titles))
+    for role, flag, name in (("prompt", "text", layout.text_column), ("answer", "label", layout.label_column)):
+        if name and names.fold(name) in folded:
+            found[role] = folded.index(names.fold(name))
+        elif name and name.isdecimal() and 0 < int(name) <= len(titles):
+            found[role] = int(name) - 1
+        elif name:
+            fix = f"set --{flag}-column to one of {', '.join(map(repr, titles[:12]))}, or to a number from 1."
+            raise InputError(f"{file} has no column {name!r}.", fix)
+    return found
+
+
+def _used(found: dict[str, int], cells: Cells, *, is_preference: bool, needs_answer: bool) -> dict[str, int]:
+    """Empty if they make no conversation."""
+    if is_preference:
+        has_prompt = {"prompt", "messages"} & found.keys() or any(map(holds_messages, cells(found["chosen"])))
+        unused = {"answer", *(("prompt", "input") if "messages" in found else ())}
+        return {role: at for role, at in found.items() if role not in unused} if has_prompt else {}
+    if "messages" in found:
+        return {role: at for role, at in found.items() if role in ("messages", "system", "tools", "options")}
+    is_whole = "prompt" in found and ("answer" in found or not needs_answer)
+    return {role: at for role, at in found.items() if role not in ("chosen", "rejected")} if is_whole else {}
+
+
+def _require_no_other_reading(
+    file: str, found: dict[str, int], folded: list[str], cells: Cells, layout: Layout
+) -> None:
+    """A table with labels is for classification, and one with a text column is plain text for causal-lm."""
+    others = {name for at, name in enumerate(folded) if at not in found.values()}
+    has_text = bool(others & names.TEXT)
+    if layout.chat == CAUSAL_LM:
+        is_other = has_text
+    elif "chosen" in found:
+        is_other = False
+    elif "messages" in found:
+        if (is_other := bool(others & _VERDICTS)) and not has_text:
+            raise LabeledConversationsError(
+                f"{file} has conversations and a column of labels, which may mark some answers as bad.",
+                "to train on every answer, add --objective sft.",
+            )
+    elif folded[found["prompt"]] == "instruction" or folded[found["answer"]] == "completion":
+        is_other = bool(others & _VERDICTS)
+    else:
+        is_other = bool(others & (names.LABEL - {"category", "topic"})) or _are_classes(cells(found["answer"]))
+    if is_other:
+        raise NoConversationsError(f"{file} is not a chat dataset.", "add --objective sft.")
+
+
+def _are_classes(cells: list[object]) -> bool:
+    answers = list(filter(None, map(as_text, cells)))
+    are_short = bool(answers) and max(map(len, answers)) <= _LONGEST_CLASS
+    return are_short and len(answers) >= _FEWEST_ROWS_PER_CLASS * len(set(answers))

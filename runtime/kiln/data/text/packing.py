@@ -1,0 +1,150 @@
+"""Lays a language model's batch out in micro-batches: packed with no padding, or padded if the model needs that."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kiln.data.loading.batch import Batch, MicroBatch
+
+IGNORED = -100
+"""The label of a token that is not trained on, as in Transformers."""
+_FEWEST_BOUNDS = 32
+_SIZES_PER_DOUBLING, _FINEST_SIZE = 8, 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Packing:
+    packs: bool
+    longest_sample: int
+    """A micro-batch of size N holds N times this many tokens."""
+    longest_sequence: int
+    pairs: bool = False
+    """Whether a sample is a chosen and a rejected sequence."""
+
+
+class _Sequence(NamedTuple):
+    ids: np.ndarray
+    labels: np.ndarray
+    slot: int
+    """Where its tokens' scores are summed."""
+
+
+@dataclass(frozen=True)
+class SequenceBatch(Batch):
+    """Its fields have a row for each sample, whose `position_ids` restart at each sequence in it."""
+
+    packing: Packing = Packing(packs=False, longest_sample=2, longest_sequence=2)
+
+    def laid_out(self, most: int, *, few_shapes: bool, agree: Callable[[int], int]) -> Batch:
+        fields = {name: tensor.numpy() for name, tensor in self.tensors.items()}
+        lengths, weights = fields["attention_mask"].sum(1), self.weights.numpy()
+        rows = sorted(np.flatnonzero(weights > 0).tolist(), key=lambda row: -lengths[row])
+        if self.packing.packs:
+            groups = _balanced(rows, lengths, most * self.packing.longest_sample)
+        else:
+            groups = [rows[start : start + most] for start in range(0, len(rows), most)]
+        groups += [[]] * (agree(max(1, len(groups))) - len(groups))
+        slots = len(self)
+        parts = [list(self._sequences(fields, lengths, group)) or [_NOTHING] for group in groups]
+        width = _rounded(max(sum(len(each.ids) for each in part) for part in parts)) if few_shapes else 0
+        tensors, laid_weights = dict[str, Any](), np.zeros((len(groups), slots), np.float32)
+        for number, (group, part) in enumerate(zip(groups, parts, strict=True)):
+            laid_weights[number, : len(group)] = weights[group]
+            inputs, starts = (
+                _packed(part, width, self.packing.longest_sequence)
+                if self.packing.packs
+                else _padded(part, self.packing.longest_sequence if few_shapes else 0)
+            )
+            step = max(1, inputs["input_ids"].size // 4) if few_shapes else 1
+            inputs |= _targets(part, starts, slots * (1 + self.packing.pairs), step)
+            tensors |= {f"{number}/{name}": _as_tensor(value) for name, value in inputs.items()}
+        return _LaidOut(tensors, torch.from_numpy(laid_weights), self.total_weight, self.samples)
+
+    def _sequences(self, fields: dict[str, np.ndarray], lengths: np.ndarray, group: list[int]) -> Iterator[_Sequence]:
+        for slot, row in enumerate(group):
+            starts = np.flatnonzero(fields["position_ids"][row, : lengths[row]] == 0).tolist()
+            for number, (start, end) in enumerate(zip(starts, [*starts[1:], lengths[row]], strict=True)):
+                own = 2 * slot + number if self.packing.pairs else slot
+                yield _Sequence(fields["input_ids"][row, start:end], fields["labels"][row, start:end], own)
+
+
+_NOTHING = _Sequence(np.zeros(2, np.int64), np.array([IGNORED, 0]), 0)
+"""For a rank that has fewer micro-batches than another, and must make the same calls. Its weight is zero."""
+
+
+@dataclass(frozen=True)
+class _LaidOut(Batch):
+    """Its fields are named NUMBER/NAME, and its weights have a row for each micro-batch."""
+
+    def split(self, most: int) -> Iterator[MicroBatch]:
+        for number, weights in enumerate(self.weights):
+            prefix = f"{number}/"
+            own = {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
+            yield MicroBatch(own | {"weights": weights}, weights)
+
+
+def _balanced(rows: list[int], lengths: np.ndarray, capacity: int) -> list[list[int]]:
+    """The fewest groups within `capacity` that come of giving each row, longest first, to the lightest."""
+    for count in range(-(-int(lengths[rows].sum()) // capacity), len(rows)):
+        groups: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
+        for row in rows:
+            tokens, number, group = groups[0]
+            heapq.heapreplace(groups, (tokens + int(lengths[row]), number, [*group, row]))
+        if max(groups)[0] <= capacity:
+            return [group for _, _, group in sorted(groups, reverse=True)]
+    return [[row] for row in rows]
+
+
+def _packed(sequences: list[_Sequence], width: int, longest: int) -> tuple[dict[str, Any], np.ndarray]:
+    """One row. With a `width`, it is filled up with sequences of padding."""
+    lengths = [len(each.ids) for each in sequences]
+    starts, padding = np.cumsum([0, *lengths[:-1]]), max(0, width - sum(lengths))
+    lengths += [min(longest, padding - done) for done in range(0, padding, longest)]
+    fields: dict[str, Any] = {
+        "input_ids": np.pad(np.concatenate([each.ids for each in sequences]), (0, padding))[None],
+        "position_ids": np.concatenate([np.arange(length) for length in lengths])[None],
+    }
+    if not width:
+        return fields | {"lengths": tuple(lengths)}, starts
+    bounds = np.pad(np.cumsum([0, *lengths]), (0, _bounds_for(len(lengths)) - len(lengths)), "edge")
+    return fields | {"bounds": bounds.astype(np.int32)}, starts
+
+
+def _padded(sequences: list[_Sequence], rounded_up_to: int) -> tuple[dict[str, Any], np.ndarray]:
+    """A row for each sequence. `rounded_up_to` is 0 for no more padding than is needed."""
+    lengths = np.array([len(each.ids) for each in sequences])
+    width = max(longest := int(lengths.max()), min(_rounded(longest), rounded_up_to))
+    ids = np.stack([np.pad(each.ids, (0, width - len(each.ids))) for each in sequences])
+    mask = (np.arange(width) < lengths[:, None]).astype(np.int64)
+    return {"input_ids": ids, "attention_mask": mask}, width * np.arange(len(sequences))
+
+
+def _targets(sequences: list[_Sequence], starts: np.ndarray, slots: int, step: int) -> dict[str, np.ndarray]:
+    """The places whose next token is trained on. They are padded to a multiple of `step`, with a slot of their own."""
+    own = [np.flatnonzero(each.labels[1:] != IGNORED) for each in sequences]
+    owners = np.repeat([each.slot for each in sequences], list(map(len, own)))
+    fill = (0, -len(owners) % step)
+    return {
+        "places": np.pad(np.concatenate([start + at for start, at in zip(starts, own, strict=True)]), fill),
+        "targets": np.pad(np.concatenate([each.labels[at + 1] for each, at in zip(sequences, own, strict=True)]), fill),
+        "slots": np.pad(owners, fill, constant_values=slots),
+        "counts": np.bincount(owners, minlength=slots).astype(np.float32),
+    }
+
+
+def _rounded(tokens: int) -> int:
+    """Up to one of a few sizes, so that padding adds at most an eighth."""
+    multiple = max(_FINEST_SIZE, 2 ** (tokens - 1).bit_length() // (2 * _SIZES_PER_DOUBLING))
+    return -(-tokens // multiple) * multiple
+
+
+def _bounds_for(sequences: int) -> int:
+    return max(_FEWEST_BOUNDS, 2 ** (sequences - 1).bit_length())
+
+
+def _as_tensor(value: Any) -> Any:
+    return torch.from_numpy(value) if isinstance(value, np.ndarray) else value

@@ -1,0 +1,121 @@
+"""Builds the task for a causal language model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from kiln.data.cache import cache_folder
+from kiln.data.indexing import IndexedData
+from kiln.data.splits import DataSplits, Split, require_trainable
+from kiln.data.text.conversations import ChatIndex, index_conversations, length_for
+from kiln.data.text.index import index_text
+from kiln.data.text.sequences import JoinedDocuments, RowSequences, SequenceSource
+from kiln.errors import InputError
+from kiln.plan import Measurements, make_plan
+from kiln.settings import Settings
+from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
+from kiln.system.machine.info import Machine
+from kiln.tasks.causal_lm.memory_estimate import Room, require_room
+from kiln.tasks.causal_lm.model import CausalModel, Placement
+from kiln.tasks.causal_lm.overview import length_facts, length_rows, marked_sample
+from kiln.tasks.causal_lm.task import SEPARATE, LanguageModelTask
+from kiln.tasks.objectives import OBJECTIVES
+from kiln.tasks.objectives.base import for_training
+from kiln.tasks.task import Defaults, Task
+from kiln.tasks.text.build import require_known_words
+
+_LARGE_DATA = 10_000
+_LORA_LR = {SFT: 2e-4, DPO: 2e-5}
+
+
+def language_model_task(
+    settings: Settings, data: IndexedData[Any], resumed: dict[str, Any] | None, machine: Machine | None
+) -> tuple[Task, Settings]:
+    """`data` has its tables open. With a `machine`, the model loads straight to its device, if it fits there."""
+    on_cpu = Placement(precision=settings.precision or "fp32")
+    model = tokenize(data, settings, placement_on(machine, settings) if machine else on_cpu)
+    settings = replace(settings, max_length=model.max_length)
+    require_trainable(splits := data.splits(settings), settings.max_skipped)
+    splits = with_answers(data, splits, model.max_length)
+    separate = not resumed or SEPARATE in resumed
+    sources = {
+        name: sequences(data.index_of(name), part, model, settings, separate=separate)
+        for name, part in splits.parts().items()
+    }
+    if not (samples := len(sources["train"])):
+        raise InputError(f"--data {data.found.train} has too little text to train on.", "add more text.")
+    require_known_words(sources["train"], model)
+    if machine:
+        require_room(model, settings, _room_on(machine, settings), sources["train"].packing.longest_sample)
+    objective = for_training(OBJECTIVES[splits.objective], (), splits.train.labels, settings)
+    task = LanguageModelTask(model, objective, sources, data.tables, settings)
+    task.use_data(data, splits, settings)
+    if model.chat:
+        task.length_rows = length_rows(length_facts(list(data.indexes.values()), model.max_length))
+    lr = _LORA_LR.get(splits.objective, model.usual_lr) if settings.lora else model.usual_lr
+    batch_size = 32 if model.chat and samples >= _LARGE_DATA else 8
+    task.defaults = Defaults(epochs=3, batch_size=batch_size, lr=lr, max_grad_norm=1.0)
+    return task, settings
+
+
+def placement_on(machine: Machine, settings: Settings) -> Placement:
+    plan = make_plan(machine, settings, Measurements())
+    return Placement(plan.device.value, plan.precision.value)
+
+
+def tokenize(data: IndexedData[Any], settings: Settings, placement: Placement) -> CausalModel:
+    """Indexes the open tables with the model's tokenizer. It downloads no weights."""
+    model, cache = CausalModel(settings, placement), cache_folder(settings.cache)
+    if not model.chat:
+        documents = model.encoder()
+        data.index_tables(lambda table: index_text(table, documents, cache))
+        return model
+    conversations = model.chat_encoder()
+    data.index_tables(lambda table: index_conversations(table, conversations, cache))
+    lengths = [index.lengths.max(1) for name, index in data.indexes.items() if name != "test"]
+    model.max_length = settings.max_length or length_for(np.concatenate(lengths), model.limit)
+    return model
+
+
+def sequences(index: Any, part: Split, model: CausalModel, settings: Settings, *, separate: bool) -> SequenceSource:
+    can_pack = settings.packing and not model.why_not_packed
+    if settings.packing and settings.objective == CAUSAL_LM:
+        return JoinedDocuments(index, part, model.max_length, separate=can_pack and separate)
+    return RowSequences(index, part, model.max_length, packs=can_pack)
+
+
+def with_answers(data: IndexedData[Any], splits: DataSplits, max_length: int) -> DataSplits:
+    if not isinstance(data.indexes["train"], ChatIndex):
+        return splits
+    parts = {name: data.index_of(name).with_answers(part, max_length) for name, part in splits.parts().items()}
+    if not len(parts["train"]):
+        raise no_answers(data.indexes["train"], max_length)
+    return replace(splits, **parts)
+
+
+def no_answers(index: ChatIndex, max_length: int) -> InputError:
+    cause = f"--max-length {max_length} leaves no answer in any sample: the shortest prompt has "
+    return InputError(f"{cause}{index.prompt_lengths.min():,} tokens.", "raise --max-length, or drop it.")
+
+
+def inspect_tokens(data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
+    """Indexes the open tables, for `kiln data --model`."""
+    model = tokenize(data, settings, Placement())
+    splits = data.splits(settings)
+    assert model.chat
+    facts = length_facts(list(data.indexes.values()), model.max_length)
+    part = data.indexes["train"].with_answers(splits.train, model.max_length)
+    source = sequences(data.indexes["train"], part, model, settings, separate=True)
+    return {
+        "model": model.name,
+        "lengths": facts,
+        "overview": model.chat.describe() | length_rows(facts),
+        "sample": marked_sample(source, model.tokenizer, 0) if len(source) else None,
+    }
+
+
+def _room_on(machine: Machine, settings: Settings) -> Room:
+    placement = placement_on(machine, settings)
+    gpu = machine.gpus[machine.index_of(placement.device)] if placement.device != "cpu" else None
+    return Room(gpu.total_bytes if gpu else machine.memory_bytes, machine.ranks, bool(gpu), placement.precision)

@@ -1,0 +1,204 @@
+"""Tokenizes conversations, and marks the tokens that are trained on: the assistant's, with its end-of-turn token."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.resources import files
+from importlib.util import find_spec
+from itertools import groupby, takewhile
+from pathlib import Path
+from typing import Any
+
+from kiln.data.tables.chat.conversation import Conversation, Malformed, Message
+from kiln.errors import InputError
+from kiln.tasks.causal_lm.template import ANSWER, PLAIN, ChatTemplate
+from kiln.tasks.models import local
+from kiln.tasks.models.hub import snapshot
+from kiln.tasks.text.text_model import quiet
+
+Tokens = tuple[list[int], list[bool]]
+_GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+_MARKER = re.compile(r"<[^<>\s]+>")
+_USE_A_TEMPLATE = (
+    "add --chat-template with a Jinja file, a model that has a template, or one of TRL's, such as qwen2_5."
+)
+
+
+class ChatTokenizer:
+    def __init__(self, tokenizer: Any, model_name: str, stop_ids: list[int], asked: str | None) -> None:
+        """`stop_ids` are those at which the model stops generating, and `asked` is --chat-template."""
+        self._tokenizer, self._asked, self.stop_ids = tokenizer, asked, list(stop_ids)
+        own = _default_of(tokenizer.chat_template)
+        if not (source := _named_template(asked) if asked else own):
+            cause = f"{model_name} has no chat template, as is usual for a base model."
+            raise InputError(cause, f"use its instruct version, or {_USE_A_TEMPLATE}")
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise InputError(f"the tokenizer of {model_name} gives no offsets.", "use a copy that has tokenizer.json.")
+        marked = _with_markers(tokenizer, source)
+        self._has_markers = marked is not None
+        self._markers_from = "its generation markers" if marked == source else "TRL's version with generation markers"
+        self.template, self._training = ChatTemplate(tokenizer, source), ChatTemplate(tokenizer, marked or source)
+        self._appended, self._end, self.ending = "", "", ""
+        try:
+            self._settle_ending(model_name)
+        except Malformed as fault:
+            cause = f"a question and its answer cannot be rendered: {fault}."
+            raise InputError(cause, "correct the template, or choose another with --chat-template.") from None
+
+    @property
+    def identity(self) -> str:
+        rules = f"{self.template.source}\0{self._training.source}\0{self._appended}"
+        return hashlib.sha256(rules.encode()).hexdigest()[:16]
+
+    def describe(self) -> dict[str, str]:
+        found = self._markers_from if self._has_markers else "comparing each turn's rendering with its prompt's"
+        source = self._asked or "the model's own"
+        limits = "".join(f"; {limit}" for limit in self._training.limits())
+        return {"chat template": f"{source}; answers are found by {found}{limits}", "end of turn": self.ending}
+
+    def encode(self, conversation: Conversation) -> list[Tokens]:
+        if conversation.rejected is None:
+            return [self._answers(self._prepared(conversation, conversation.messages, self._training))]
+        # As in TRL's DPOTrainer: the model's own template, and all that follows the prompt.
+        prompt = self.prompt_ids(replace(conversation, messages=conversation.messages[: conversation.prompt_length]))
+        template = self.template if self._ends_last_turn else self._training
+        both = [
+            self._ids(template.render(self._prepared(conversation, messages, template)))
+            for messages in (conversation.messages, conversation.rejected)
+        ]
+        shared = min(_shared_length(prompt, ids) for ids in both)
+        return [_checked(ids, [at >= shared for at in range(len(ids))]) for ids in both]
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        prepared = self._prepared(conversation, conversation.messages, self.template)
+        return self._ids(self.template.render(prepared, add_generation_prompt=True))
+
+    def _settle_ending(self, model_name: str) -> None:
+        """A base model has never seen an end-of-turn token, and with a frozen head could not learn it. It knows EOS."""
+        tokenizer, eos = self._tokenizer, self._tokenizer.eos_token
+        after = self._training.render(PLAIN).rpartition(ANSWER)[2]
+        added = set(tokenizer.get_added_vocab().values())
+        ends = [token for token in self._ids(after) if token in added and tokenizer.decode([token]).strip()]
+        marker = next(iter(_MARKER.findall(after)[::-1]), None)
+        if stops := [token for token in ends if token in self.stop_ids]:
+            self._end = tokenizer.decode(stops[:1])
+            self.ending = f"{self._end!r}, which is trained on"
+        elif ends and not self._asked:
+            self._end = tokenizer.decode(ends[-1:])
+            self.stop_ids.append(ends[-1])
+            self.ending = f"{self._end!r}, which is trained on and made a stop token. If {model_name} is a base model, "
+            self.ending += "--chat-template ends turns with its EOS token instead, which it learns more easily"
+        elif not eos:
+            raise InputError(f"{model_name} has no EOS token to end an answer with.", "use another model.")
+        elif marker and marker in self.template.source:
+            self.template, self._training = (
+                ChatTemplate(tokenizer, each.source.replace(marker, eos)) for each in (self.template, self._training)
+            )
+            self._end, self.ending = eos, f"the model's EOS token {eos!r}, in place of the template's {marker!r}"
+        else:
+            self._appended = self._end = eos
+            self.ending = f"the model's EOS token {eos!r}, since the template has none"
+        self._ends_last_turn = bool(self._appended) or self._end in self.template.render(PLAIN).rpartition(ANSWER)[2]
+
+    def _prepared(self, conversation: Conversation, messages: list[Message], template: ChatTemplate) -> Conversation:
+        adapted = template.adapted(replace(conversation, messages=messages))
+        ended = [
+            turn | {"content": turn["content"] + self._appended} if turn["role"] == "assistant" else turn
+            for turn in adapted.messages
+        ]
+        return replace(adapted, messages=ended)
+
+    def _answers(self, conversation: Conversation) -> Tokens:
+        if self._has_markers:
+            options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
+            found = self._training.render(conversation, **options, tokenizer_kwargs={"verbose": False})
+            ids, mask = found["input_ids"], list(map(bool, found["assistant_masks"]))
+        else:
+            text = self._training.render(conversation)
+            found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            spans = list(self._answer_spans(conversation, text))
+            ids = found["input_ids"]
+            mask = [
+                any(start < last and first < end for start, end in spans) for first, last in found["offset_mapping"]
+            ]
+        return _checked(ids, _without_context(mask, conversation.messages))
+
+    def _answer_spans(self, conversation: Conversation, text: str) -> Iterator[tuple[int, int]]:
+        """For a template with no markers. One for reasoning renders the last answer differently from earlier ones."""
+        done = 0
+        for at, message in enumerate(conversation.messages):
+            if message["role"] != "assistant" or not at:
+                continue
+            before, through = (replace(conversation, messages=conversation.messages[:end]) for end in (at, at + 1))
+            start = _shared_length(self._training.render(before, add_generation_prompt=True), text)
+            if text.startswith(whole := self._training.render(through)):
+                end = whole.rfind(self._end, start) + len(self._end) if self._end in whole[start:] else len(whole)
+            else:
+                end = text.find(self._end, start) + len(self._end)
+            if not done <= start < end:
+                raise Malformed("its answers cannot be told from the rest, without {% generation %} in the template")
+            yield start, (done := end)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _without_context(mask: list[bool], messages: list[Message]) -> list[bool]:
+    """An answer with the weight 0 is not trained on."""
+    wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
+    if all(wanted):
+        return mask
+    runs = [(is_answer, len(list(run))) for is_answer, run in groupby(mask)]
+    if sum(is_answer for is_answer, _ in runs) != len(wanted):
+        raise Malformed("some of its answers are not to be trained on, and the template runs them together")
+    return [kept for is_answer, length in runs for kept in [is_answer and wanted.pop(0)] * length]
+
+
+def _checked(ids: list[int], mask: list[bool]) -> Tokens:
+    if not any(mask[1:]):
+        raise Malformed("the chat template leaves none of its answers")
+    return ids, mask
+
+
+def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    return len(list(takewhile(lambda both: both[0] == both[1], zip(one, other, strict=False))))
+
+
+def _with_markers(tokenizer: Any, source: str) -> str | None:
+    if _GENERATION_MARKER.search(source):
+        return source
+    if not find_spec("trl"):
+        return None
+    from trl.chat_template_utils import get_training_chat_template
+
+    own, tokenizer.chat_template = tokenizer.chat_template, source
+    try:
+        return get_training_chat_template(tokenizer, require_prefix_preservation=False)
+    except ValueError:  # TRL does not know it
+        return None
+    finally:
+        tokenizer.chat_template = own
+
+
+def _named_template(name: str) -> str | None:
+    if (path := Path(name)).is_file():
+        try:
+            return path.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot read {name}: {error}.", "save the template as UTF-8 text.") from None
+    if "/" not in name and find_spec("trl") and (stored := files("trl") / f"chat_templates/{name}.jinja").is_file():
+        return stored.read_text("utf-8")
+    if ("/" not in name and not local.folder_named(name)) or name.endswith(".jinja"):
+        raise InputError(f"there is no chat template {name}.", _USE_A_TEMPLATE)
+    import transformers
+
+    with quiet():
+        other = transformers.AutoTokenizer.from_pretrained(snapshot(name, weights=False), trust_remote_code=False)
+    if not other.chat_template:
+        raise InputError(f"{name} has no chat template.", _USE_A_TEMPLATE)
+    return _default_of(other.chat_template)
+
+
+def _default_of(template: str | dict[str, str] | None) -> str | None:
+    return template.get("default") if isinstance(template, dict) else template

@@ -1,0 +1,202 @@
+"""What a text classifier and a language model share: a Transformers config and tokenizer, and loading the weights."""
+
+import copy
+import hashlib
+import os
+import tempfile
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from kiln.data.text.index import TYPE_SHIFT
+from kiln.errors import InputError, KilnError
+from kiln.run_files import ADAPTER, ADAPTER_FILES
+from kiln.settings import Settings
+from kiln.tasks.blocks import enable_gradient_checkpointing
+from kiln.tasks.models import is_image_model, local, lora
+from kiln.tasks.models.hub import published_name, snapshot
+from kiln.tasks.models.length_limit import length_limit
+from kiln.tasks.models.transformers_files import has_tokenizer
+
+_USUAL_MAX_LENGTH = 512
+
+
+class TextModel(ABC):
+    def __init__(self, settings: Settings, *, with_weights: bool = True) -> None:
+        """Without `with_weights`, they are not downloaded yet."""
+        self.name, self.pretrained, self._settings = settings.model_name, settings.pretrained, settings
+        self._new_weights: set[str] = set()
+        require_packages("transformers", *(["peft"] if settings.lora else []))
+        if "/" in self.name or "-" not in self.name:  # no timm name has a hyphen, and asking imports timm
+            self._refuse_image_model()
+        self._folder = snapshot(self.name, weights=self.pretrained and with_weights)
+        import transformers
+
+        with self._loading():
+            self.config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        self._require_fitting_kind()
+        if not has_tokenizer([path.name for path in self._folder.iterdir()]):  # Transformers would make an empty one
+            raise InputError(f"{self.name} has no tokenizer.", "add one with tokenizer.save_pretrained(FOLDER).")
+        self._vocab_size = getattr(self.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
+        self._ids(["a"])
+        self._settle_padding()
+        self.config.use_cache = self.config.get_text_config().use_cache = False
+        with self._loading():
+            self.limit = length_limit(self.config, self.tokenizer)
+        self.max_length = self._allowed_length(settings.max_length)
+        self._tokenizer_to_save = copy.deepcopy(self.tokenizer)  # encoding leaves its truncation in a tokenizer
+        self._tokenizer_to_save.model_max_length = min(self.tokenizer.model_max_length, self.limit or float("inf"))
+
+    @property
+    def usual_lr(self) -> float:
+        """The default learning rate. Deeper models need a lower one to stay stable in full fine-tuning."""
+        if self._settings.lora or not self.pretrained:
+            return 3e-4
+        return 5e-5 if getattr(self.config, "num_hidden_layers", 12) <= 12 else 2e-5
+
+    @abstractmethod
+    def _require_fitting_kind(self) -> None: ...
+
+    def _tokenizer_identity(self) -> str:
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else repr(sorted(self.tokenizer.get_vocab().items()))
+        return f"{hashlib.sha256(rules.encode()).hexdigest()} {self._vocab_size}"
+
+    def _files_beside_weights(self) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._tokenizer_to_save.save_pretrained(folder)
+            names = os.listdir(folder)  # noqa: PTH208
+        return names + [f"{ADAPTER}/{name}" for name in ADAPTER_FILES if self._settings.lora]
+
+    def _frozen_dtype(self) -> torch.dtype:
+        """Frozen weights take half the memory in bf16."""
+        return torch.bfloat16 if self._settings.lora and self.config.dtype == torch.bfloat16 else torch.float32
+
+    def _from_pretrained(self, kind: Any, **options: Any) -> Any:
+        model, report = kind.from_pretrained(
+            self._folder, config=self.config, ignore_mismatched_sizes=True, output_loading_info=True, **options
+        )
+        mismatched = (key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])
+        self._new_weights = {*report["missing_keys"], *mismatched}
+        # Transformers would leave them at random.
+        if lacking := sorted(name for name in self._new_weights if not self._may_be_new(model, name)):
+            cause = f"{len(lacking)} weights of {self.name} are missing or have the wrong shape, such as {lacking[0]}."
+            raise InputError(cause, "save it again with save_pretrained, from the model itself and not a compiled one.")
+        return model
+
+    def _may_be_new(self, model: Any, name: str) -> bool:
+        return False
+
+    def _with_adapters(self, model: Any, *, causal: bool) -> Any:
+        if not self._settings.lora:
+            return model
+        with quiet():
+            base_name = published_name(self.name, self._folder)
+            return lora.with_adapters(model, self._settings, causal=causal, base_name=base_name)
+
+    def _settle_padding(self) -> None:
+        tokenizer = self.tokenizer
+        candidates = filter(None, (tokenizer.pad_token, tokenizer.eos_token, tokenizer.unk_token))
+        token = next((each for each in candidates if tokenizer.convert_tokens_to_ids(each) < self._vocab_size), None)
+        if token is None:
+            cause = f"the tokenizer of {self.name} has no padding, EOS or unknown token in the model's vocabulary."
+            raise InputError(cause, "save a copy with tokenizer.pad_token set to one of its tokens.")
+        tokenizer.pad_token = token
+        self.config.pad_token_id = self.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+
+    def _ids(self, texts: list[str], *, types: bool = False, **options: Any) -> list[list[int]]:
+        encoded = self.tokenizer(texts, return_attention_mask=False, return_token_type_ids=types, **options)
+        rows = encoded["input_ids"]
+        self._require_in_vocabulary(max(max(row, default=0) for row in rows))
+        if not types:
+            return rows
+        return [
+            [token | kind << TYPE_SHIFT for token, kind in zip(*both, strict=True)]
+            for both in zip(rows, encoded["token_type_ids"], strict=True)
+        ]
+
+    def _require_in_vocabulary(self, token: int) -> None:
+        if token >= self._vocab_size:  # on a GPU, a device-side assert
+            word = self.tokenizer.convert_ids_to_tokens(token)
+            cause = (
+                f"the tokenizer of {self.name} gives {word!r} the id {token}, and the model has {self._vocab_size} ids."
+            )
+            raise InputError(cause, "save a copy after model.resize_token_embeddings(len(tokenizer)).")
+
+    def _refuse_image_model(self) -> None:
+        if not local.folder_named(self.name) and is_image_model(self.name):
+            raise InputError(
+                f"{self.name} is a model for images, and the data is text.", "omit --model, or choose a text model."
+            )
+
+    def _allowed_length(self, asked: int | None) -> int:
+        most = self.limit
+        if asked and most and asked > most:
+            raise InputError(f"{self.name} takes at most {most} tokens, not {asked}.", f"use --max-length {most}.")
+        return asked or min(most or _USUAL_MAX_LENGTH, _USUAL_MAX_LENGTH)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            with quiet():
+                yield
+        except (KilnError, MemoryError):
+            raise
+        except ImportError as error:
+            cause = f"{self.name} needs a package that is not installed: {_first_lines(error)}"
+            raise InputError(cause, "add it to the container image's requirements, or choose another model.") from None
+        except Exception as error:  # each architecture and tokenizer raises its own types
+            if "CVE-2025-32434" in str(error):
+                raise InputError(
+                    f"{self.name} has its weights only as pytorch_model.bin, which Transformers refuses to load "
+                    f"with a torch before 2.6; this is {torch.__version__}.",
+                    "use a container image with torch 2.6 or later, or a model that has model.safetensors.",
+                ) from None
+            fix = f"if files are damaged or missing in {self._folder}, fetch them again; else choose another model."
+            raise InputError(f"cannot load {self.name}: {_first_lines(error)}", fix) from None
+
+
+def _first_lines(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silences the libraries' expected warnings, such as the one about a newly initialized head."""
+    from transformers.utils import logging
+
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def require_packages(*names: str) -> None:
+    if lacking := next((name for name in names if not find_spec(name)), None):
+        extra = "chat" if lacking == "bitsandbytes" else "text"
+        raise InputError(f"this needs {lacking}, which is not installed.", f"pip install 'torchkiln-runtime[{extra}]'.")
+
+
+def enable_checkpointing(model: Any) -> None:
+    if model.supports_gradient_checkpointing:
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # its new name
+        enable({"use_reentrant": False})
+    else:
+        enable_gradient_checkpointing(model)
+
+
+def shortened(text: str, shown: int = 100) -> str:
+    return text if len(text) < 2 * shown else f"{text[:shown]} … {text[-30:]}"

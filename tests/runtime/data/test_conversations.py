@@ -1,0 +1,140 @@
+"""Chat datasets in every form give the same conversations."""
+
+import csv
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from kiln.data.inspection import inspect_data
+from kiln.data.tables import Layout, Row, open_table
+from kiln.errors import InputError
+from kiln.settings import Settings
+from tests.runtime.chat import turns, write_rows
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+WANTED = [SYSTEM, *turns("Hi", "Hello", 'Add, "please"\n\n1 + 1', "二")]
+SHAREGPT = [{"from": {"user": "human", "assistant": "gpt"}[m["role"]], "value": m["content"]} for m in WANTED[1:]]
+FORMS = {
+    "openai": {"messages": WANTED},
+    "parts": {"messages": [each | {"content": [{"type": "text", "text": each["content"]}]} for each in WANTED]},
+    "sharegpt": {"conversations": SHAREGPT, "system": "Be brief."},
+    "ultrachat": {"prompt": "Hi", "prompt_id": "f0e3", "messages": WANTED},
+    "alpaca": {
+        "instruction": 'Add, "please"',
+        "input": "1 + 1",
+        "output": "二",
+        "system": "Be brief.",
+        "history": [["Hi", "Hello"]],
+    },
+}
+ANSWERS = [{"role": "assistant", "content": text} for text in ("good", "bad")]
+PREFERENCES = {
+    "strings": {"prompt": "Hi", "chosen": "good", "rejected": "bad"},
+    "trl": {"prompt": turns("Hi"), "chosen": ANSWERS[:1], "rejected": ANSWERS[1:]},
+    "implicit": {"prompt": "Hi", "chosen": turns("Hi", "good"), "rejected": turns("Hi", "bad"), "messages": WANTED},
+    "sharegpt": {"conversations": SHAREGPT[:1], "chosen": {"from": "gpt", "value": "good"}, "rejected": ANSWERS[1]},
+}
+
+
+def write(folder, form, rows):
+    path = folder / f"d.{form.removeprefix('pandas ')}"
+    if form == "jsonl":
+        write_rows(path, rows)
+    elif form == "json":
+        path.write_text(json.dumps(rows, indent=2, ensure_ascii=False), "utf-8-sig")
+    elif form == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    else:
+        encode = repr if form == "pandas csv" else json.dumps
+        with path.open("w", newline="") as file:
+            cells = ([cell if isinstance(cell, str) else encode(cell) for cell in row.values()] for row in rows)
+            csv.writer(file).writerows([rows[0], *cells])
+    return path
+
+
+def read(path, **layout):
+    return list(open_table(path, Layout(chat="detect", **layout)).rows())
+
+
+def objective_of(path, **flags):
+    return inspect_data(Settings(data=path, **flags))[0]["objective"]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "json", "parquet", "csv", "pandas csv"])
+def test_every_layout_in_every_format_is_recognized(form, tmp_path):
+    for row in FORMS.values():
+        path = write(tmp_path, form, [row] * 3)
+        assert [each.conversation.messages for each in read(path)] == [WANTED] * 3
+        assert objective_of(path) == "sft"
+    for row in PREFERENCES.values():
+        found = read(path := write(tmp_path, form, [row] * 3))[0].conversation
+        assert (found.messages, found.rejected, found.prompt_length) == (turns("Hi", "good"), turns("Hi", "bad"), 1)
+        assert objective_of(path) == "dpo"
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet"])
+def test_tool_calls_get_the_form_that_templates_take(form, tmp_path):
+    call, tool = {"name": "add", "arguments": {"a": 1}}, {"name": "add", "description": "Adds"}
+    said = zip(("human", "function_call", "observation", "gpt"), ("Hi", json.dumps(call), "2", "Two"), strict=True)
+    sharegpt = {"conversations": [{"from": who, "value": text} for who, text in said], "tools": json.dumps([tool])}
+    calls = [{"type": "function", "function": call | {"arguments": '{"a": 1}'}}]
+    middle = [{"role": "assistant", "content": None, "tool_calls": calls}, {"role": "tool", "content": "2"}]
+    first, last = turns("Hi", "Two")
+    openai = {"messages": [first, *middle, last], "tools": [{"type": "function", "function": tool}]}
+    one, other = (read(write(tmp_path, form, [row]))[0].conversation for row in (sharegpt, openai))
+    assert one == other
+    assert one.messages[1]["tool_calls"] == [{"type": "function", "function": call}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([{"role": "narrator", "content": "a"}], "message 1 of its 'messages' has the role 'narrator'"),
+        ([*turns("a"), "b"], "message 2 of its 'messages' has no role"),
+        (turns("a"), "no message from the assistant"),
+        (turns("a", " "), "one of its answers is empty"),
+        ("[{'role': 'user'", "is not a list of messages"),
+        (None, "is empty"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], "such as an image"),
+        ([*turns("a"), {"from": "function_call", "value": "add(1)"}], "tool call that is not a JSON object"),
+        (turns("a", "\ud83d"), "not valid in the file's encoding"),
+    ],
+)
+def test_a_malformed_conversation_is_named_by_its_row(messages, cause, tmp_path):
+    rows = [{"id": 1, "messages": WANTED}, {"id": 2, "messages": messages}, {"id": 3, "messages": WANTED}]
+    first, bad, last = read(write_rows(tmp_path / "d.jsonl", rows))
+    assert isinstance(first, Row)
+    assert isinstance(last, Row)
+    assert bad.name == "d.jsonl:2"
+    assert cause in bad.cause
+
+
+def test_questions_with_labels_are_still_for_classification(tmp_path):
+    def table(**more):
+        rows = [{"question": f"is it number {n}?"} | {key: make(n) for key, make in more.items()} for n in range(30)]
+        return write(tmp_path, "csv", rows)
+
+    assert objective_of(table(answer=lambda n: f"it is number {n}")) == "sft"
+    assert objective_of(path := table(answer=lambda n: ["yes", "no"][n % 2])) == "classification"
+    assert objective_of(path, objective="sft") == "sft"
+    assert objective_of(table(answer=lambda n: f"it is number {n}", label=lambda n: n % 2)) == "classification"
+
+
+def test_conversations_with_verdicts_need_the_flag(tmp_path):
+    path = write_rows(tmp_path / "d.jsonl", [{"messages": WANTED, "label": False}] * 3)
+    with pytest.raises(InputError, match="--objective sft"):
+        objective_of(path)
+    assert objective_of(path, objective="sft") == "sft"
+
+
+def test_flags_name_other_columns(tmp_path):
+    path = write(tmp_path, "csv", [{"de": f"Hallo {number}", "en": f"Hello {number}"} for number in range(9)])
+    table = open_table(path, Layout(chat="sft", text_column="de", label_column="2"))
+    assert next(table.rows()).conversation.messages == turns("Hallo 0", "Hello 0")
+
+
+def test_a_language_model_on_plain_text_sees_the_answers_too(tmp_path):
+    path = write_rows(tmp_path / "d.jsonl", [{"question": f"Why {n}?", "answer": f"So {n}."} for n in range(9)])
+    assert inspect_data(Settings(data=path, objective="causal-lm"))[0]["examples"][0] == repr("Why 0?\n\nSo 0.")
