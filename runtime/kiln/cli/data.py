@@ -50,7 +50,7 @@ def data(
     **flags: str | bool | None,
 ) -> None:
     """Inspect a dataset: its samples, classes and splits, and any problems that training would meet."""
-    report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ), _tokenize)
+    report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ), _Models())
     text = to_json_text(report, indent=2) if as_json else printable("\n".join(_lines(report)))
     for copy, origin in () if as_json else sorted(report["origins"].items(), reverse=True):
         text = text.replace(copy, printable(origin))
@@ -59,10 +59,16 @@ def data(
         raise refusal
 
 
-def _tokenize(indexed: IndexedData[Any], settings: Settings) -> dict[str, Any]:
-    from kiln.tasks.causal_lm.build import inspect_tokens
+class _Models:
+    def is_chat_model(self, name: str) -> bool:
+        from kiln.tasks.models.hub import is_chat_model
 
-    return inspect_tokens(indexed, settings)
+        return is_chat_model(name)
+
+    def tokenize(self, data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
+        from kiln.tasks.causal_lm.build import inspect_tokens
+
+        return inspect_tokens(data, settings)
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

@@ -16,9 +16,10 @@ from kiln.data.labels import LABELS_FOR, infer_objective
 from kiln.data.split_names import named_as_held_out
 from kiln.data.splits import DataSplits, Split, make_splits, require_few_skipped, split_like
 from kiln.data.tables import Layout, Table, open_table
+from kiln.data.tables.layout import DETECT_FOR_CHAT_MODEL
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
+from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
 from kiln.system.checks.finding import Finding
 
 PAIRS, JOINED = "text pairs", "conversations as plain text"
@@ -46,6 +47,8 @@ class IndexedData(Generic[Index]):
     why_no_test: str | None = None
     label_mapping: str | None = None
     """Says how the labels were matched with those of a published model."""
+    alternative: str | None = None
+    """How to get another objective that fits the data too."""
 
     def open_tables(self, layout: Layout) -> None:
         """Reads only their first rows, so that a mistake shows before a model is downloaded."""
@@ -160,15 +163,28 @@ def text_layout(found: DataPaths, settings: Settings, resumed: dict[str, Any] | 
     return layout
 
 
-def begin_indexing(found: DataPaths, settings: Settings, resumed: dict[str, Any] | None = None) -> IndexedData[Any]:
+def begin_indexing(
+    found: DataPaths,
+    settings: Settings,
+    resumed: dict[str, Any] | None = None,
+    is_chat_model: Callable[[str], bool] = lambda name: False,
+) -> IndexedData[Any]:
     """A resumed run keeps its objective, whatever this version would infer."""
     earlier = (resumed or {}).get("--objective")
     if not settings.objective and earlier and earlier != CAUSAL_LM:
         return IndexedData(found, earlier, "as when the run began")
-    if not settings.objective and found.kind == "text" and (chat := chat_objective(found.train, layout_of(settings))):
-        reason = "the data has chosen and rejected answers" if chat == DPO else "the data has prompts and answers"
-        return IndexedData(found, chat, reason)
-    return IndexedData(found, settings.objective)
+    if settings.objective or found.kind != "text":
+        return IndexedData(found, settings.objective)
+    layout = layout_of(settings)
+    if chat := chat_objective(found.train, layout):
+        return IndexedData(
+            found, chat, f"the data has {'chosen and rejected' if chat == DPO else 'prompts and'} answers"
+        )
+    if not chat_objective(found.train, layout, DETECT_FOR_CHAT_MODEL):
+        return IndexedData(found)
+    if settings.chat_template or (settings.model and is_chat_model(settings.model)):
+        return IndexedData(found, SFT, "the data has prompts and a few different answers, and the model is for chat")
+    return IndexedData(found, alternative="to train a chat model on these answers, add --objective sft")
 
 
 def _reads_the_same(index: DatasetIndex, objective: str) -> bool:

@@ -1,9 +1,8 @@
 """Reads all of the data as `train` would, and reports on it. Imports no torch."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 from kiln.data.index import DatasetIndex
 from kiln.data.indexing import IndexedData, begin_indexing, text_layout
@@ -22,8 +21,15 @@ from kiln.settings.declaration import CHAT
 
 _EXAMPLES = 3
 _EXAMPLE_CHARACTERS = 80
-Tokenize = Callable[[IndexedData[Any], Settings], dict[str, Any]]
-"""Indexes the open tables of conversations, and reports on their tokens."""
+
+
+class Models(Protocol):
+    """What --model needs, which imports torch."""
+
+    def is_chat_model(self, name: str) -> bool: ...
+
+    def tokenize(self, data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
+        """Indexes the open tables of conversations, and reports on their tokens."""
 
 
 @dataclass(frozen=True)
@@ -31,16 +37,18 @@ class _Counted:
     samples: DatasetIndex
 
 
-def inspect_data(settings: Settings, tokenize: Tokenize | None = None) -> tuple[dict[str, Any], InputError | None]:
-    """The report, and the error that `train` would raise for this data, if any. `tokenize` is used with --model."""
+def inspect_data(settings: Settings, models: Models | None = None) -> tuple[dict[str, Any], InputError | None]:
+    """The report, and the error that `train` would raise for this data, if any."""
     found = data_of(settings)
-    data = begin_indexing(found, applicable_to(found.kind, settings))
+    data = begin_indexing(
+        found, applicable_to(found.kind, settings), None, lambda name: bool(models and models.is_chat_model(name))
+    )
     tokens: dict[str, Any] = {}
     if found.kind == "text":
         settings = replace(settings, objective=data.objective)
         data.open_tables(text_layout(found, settings))
-        if tokenize and data.objective in CHAT and (settings.model or settings.chat_template or settings.max_length):
-            tokens = tokenize(data, applicable_to(found.kind, settings))
+        if models and data.objective in CHAT and (settings.model or settings.chat_template or settings.max_length):
+            tokens = models.tokenize(data, applicable_to(found.kind, settings))
         else:
             data.index_tables(lambda table: _Counted(count_text(table)))
     else:

@@ -37,7 +37,10 @@ def test_row(data: IndexedData[Any], splits: DataSplits) -> dict[str, str]:
 
 
 def objective_rows(data: IndexedData[Any], splits: DataSplits) -> dict[str, str]:
-    rows, labels = {"objective": f"{splits.objective}: {data.reason}"}, splits.train.labels
+    rows, labels = (
+        {"objective": "; ".join(filter(None, [f"{splits.objective}: {data.reason}", data.alternative]))},
+        splits.train.labels,
+    )
     if splits.objective == REGRESSION:
         rows["labels"] = f"from {labels.min():g} to {labels.max():g}, mean {labels.mean():.4g}, std {labels.std():.4g}"
     elif splits.objective == MULTI_LABEL:

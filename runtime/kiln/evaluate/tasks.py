@@ -10,6 +10,7 @@ from kiln.data.discovery import DataPaths
 from kiln.data.indexing import IndexedData, layout_of, text_layout
 from kiln.data.overview import some
 from kiln.data.splits import Split
+from kiln.data.tables.layout import DETECT_FOR_CHAT_MODEL
 from kiln.data.vision.decoding import ALL_BITS
 from kiln.data.vision.index import index_image_data
 from kiln.data.vision.transforms import ImageTransform
@@ -24,7 +25,7 @@ from kiln.tasks.causal_lm import build as causal_lm
 from kiln.tasks.causal_lm.overview import length_facts, length_rows
 from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.models import find_architecture, from_timm, is_image_model, local
-from kiln.tasks.models.hub import snapshot
+from kiln.tasks.models.hub import is_chat_model, snapshot
 from kiln.tasks.models.transformers_files import CONFIG
 from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask
 from kiln.tasks.objectives.base import for_training
@@ -74,7 +75,11 @@ def scoring_task(
 def _language_model_task(
     subject: Subject, settings: Settings, found: DataPaths, machine: Machine, name: str
 ) -> tuple[ObjectiveTask, IndexedData[Any]]:
-    if not subject.run and chat_objective(found.train, layout_of(settings)):
+    if (
+        not subject.run
+        and is_chat_model(subject.name)
+        and chat_objective(found.train, layout_of(settings), DETECT_FOR_CHAT_MODEL)
+    ):
         name = SFT  # a published model has no reference for DPO
     settings = replace(settings, objective=name, precision=settings.precision or "fp32")
     layout = text_layout(found, settings)

@@ -11,6 +11,7 @@ from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.system.machine.info import Machine
 from kiln.tasks.causal_lm.build import language_model_task
 from kiln.tasks.custom import load_task
+from kiln.tasks.models.hub import is_chat_model
 from kiln.tasks.task import Task
 from kiln.tasks.text.build import text_task
 from kiln.tasks.vision.build import digits_task, image_task
@@ -27,7 +28,7 @@ def open_task(
     found = data_of(settings, resumed)
     if found.kind != "text":
         return image_task(applicable_to(found.kind, settings), found, resumed)
-    data = begin_indexing(found, settings, resumed)
+    data = begin_indexing(found, settings, resumed, is_chat_model)
     if data.objective not in LANGUAGE_MODELING:
         return text_task(applicable_to(found.kind, settings), data, resumed)
     settings = applicable_to(found.kind, replace(settings, objective=data.objective))

@@ -11,7 +11,7 @@ from kiln.errors import InputError
 
 ROW_LIMIT = 1_000_000
 """Maximum number of characters in a row."""
-DETECT, PROMPTS = "detect", "prompts"
+DETECT, DETECT_FOR_CHAT_MODEL, PROMPTS = "detect", "detect for a chat model", "prompts"
 
 
 @dataclass(frozen=True, kw_only=True)

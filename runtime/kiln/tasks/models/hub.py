@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 
 from kiln.errors import InputError, KilnError
-from kiln.run_files import MODEL, read_json
+from kiln.run_files import CHAT_TEMPLATE, MODEL, read_json
 from kiln.tasks.models import hub_requests, local, transformers_files
-from kiln.tasks.models.transformers_files import CONFIG
+from kiln.tasks.models.transformers_files import CONFIG, TOKENIZER_CONFIG
 
 
 def fetch(repository: str, filename: str) -> Path:
@@ -36,6 +36,15 @@ def snapshot(name: str, *, weights: bool = True) -> Path:
         if "/" in name and local.folder_named(name.partition("/")[0]):  # as in models/bert, which may be either
             raise type(error)(f"there is no folder {name}, and {error.cause}", error.fix) from None
         raise
+
+
+def is_chat_model(name: str) -> bool:
+    """Whether it has a chat template. One that cannot be found is reported when it is loaded."""
+    try:
+        folder = snapshot(name, weights=False)
+    except InputError:
+        return False
+    return (folder / CHAT_TEMPLATE).exists() or bool(read_json(folder / TOKENIZER_CONFIG).get("chat_template"))
 
 
 def published_name(name: str, folder: Path) -> str:

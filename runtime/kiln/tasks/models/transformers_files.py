@@ -8,9 +8,9 @@ from typing import Any
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ONE_FILE = "1000GB"
 """As the largest shard, so that the weights are saved in one file."""
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 _SETTINGS = (
-    _TOKENIZER_CONFIG,
+    TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
@@ -51,7 +51,7 @@ def tokenizer_files(present: Collection[str]) -> list[str]:
 
 
 def has_tokenizer(present: Collection[str]) -> bool:
-    return _TOKENIZER_CONFIG in present or _has_vocabulary(present)
+    return TOKENIZER_CONFIG in present or _has_vocabulary(present)
 
 
 def weights_file(present: Collection[str]) -> str | None:
@@ -74,7 +74,7 @@ def files_in(folder: Path) -> list[str]:
 def is_whole(folder: Path, *, weights: bool) -> bool:
     """Judged from the files alone, so a cache that Transformers itself filled counts too."""
     present = _present(folder)
-    tokenizer = _read(folder / _TOKENIZER_CONFIG).get("tokenizer_class")
+    tokenizer = _read(folder / TOKENIZER_CONFIG).get("tokenizer_class")
     if CONFIG not in present or not (_has_vocabulary(present) or tokenizer in _NEED_NO_VOCABULARY):
         return False
     return not weights or (weights_file(present) is not None and present.issuperset(files_in(folder)))

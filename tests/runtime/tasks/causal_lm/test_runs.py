@@ -177,3 +177,8 @@ def test_a_job_that_cannot_fit_is_refused_with_no_weights_at_hand(chats, gibibyt
     with pytest.raises(InputError, match=r"8\.2 billion") as refusal:
         open_task(settings, None, machine)
     assert all(text in refusal.value.fix for text in advice), refusal.value.fix
+
+
+def test_a_chat_model_is_tuned_on_answers_that_could_be_classes(chats):
+    write_rows(chats.data, [{"question": f"is {n} even?", "answer": ["yes", "no"][n % 2]} for n in range(30)])
+    assert open_task(chats)[1].objective == "sft"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kiln.data.tables import names
 from kiln.data.tables.cells import as_text
 from kiln.data.tables.chat.conversation import holds_messages
-from kiln.data.tables.layout import DETECT, PROMPTS, Layout
+from kiln.data.tables.layout import DETECT, DETECT_FOR_CHAT_MODEL, PROMPTS, Layout
 from kiln.errors import InputError
 from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
 
@@ -53,7 +53,7 @@ def chat_columns(file: str, titles: list[str], cells: Cells, layout: Layout) -> 
             if layout.chat == DPO
             else f"name them {wanted}; or give --text-column for the prompt and --label-column for the answer.",
         )
-    if layout.chat in (DETECT, CAUSAL_LM):
+    if layout.chat in (DETECT, DETECT_FOR_CHAT_MODEL, CAUSAL_LM):
         _require_no_other_reading(file, found, folded, cells, layout)
     return ChatColumns(found, DPO if is_preference and layout.chat in (DETECT, DPO) else SFT)
 
@@ -102,7 +102,8 @@ def _require_no_other_reading(
     elif folded[found["prompt"]] == "instruction" or folded[found["answer"]] == "completion":
         is_other = bool(others & _VERDICTS)
     else:
-        is_other = bool(others & (names.LABEL - {"category", "topic"})) or _are_classes(cells(found["answer"]))
+        are_classes = layout.chat == DETECT and _are_classes(cells(found["answer"]))
+        is_other = are_classes or bool(others & (names.LABEL - {"category", "topic"}))
     if is_other:
         raise NoConversationsError(f"{file} is not a chat dataset.", "add --objective sft.")
 
