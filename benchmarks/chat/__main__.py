@@ -16,6 +16,7 @@ import sys
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import median
 
 from benchmarks.chat.peer import WAYS
 from benchmarks.processes import Result, run
@@ -36,8 +37,8 @@ def generated(count: int, *, preferences: bool = False) -> list[dict]:
     """Their lengths in bytes are like Alpaca's in tokens."""
     rng = random.Random(0)
 
-    def text(median: int) -> str:
-        return "".join(rng.choices(string.ascii_lowercase, k=1 + min(450, int(median * rng.lognormvariate(0, 0.7)))))
+    def text(usual: int) -> str:
+        return "".join(rng.choices(string.ascii_lowercase, k=1 + min(450, int(usual * rng.lognormvariate(0, 0.7)))))
 
     answers = ("chosen", "rejected") if preferences else ("output",)
     return [{"instruction": text(40)} | {name: text(130) for name in answers} for _ in range(count)]
@@ -83,21 +84,32 @@ def compare(folder: Path, arguments: argparse.Namespace) -> dict:
     else:
         run([sys.executable, "-m", "kiln", "fetch", model := MODEL], cwd=folder, HF_HUB_OFFLINE="0")
     flags = ["--data=train.json", f"--model={model}", f"--batch-size={batch_size}", *_AS_THE_PEER]
-    ours = run([*_TRAIN, *flags, *["--compile=on"] * on_gpu], cwd=folder)
-    summary, events = json.loads(ours.output), map(json.loads, (folder / "run/events.jsonl").read_text().splitlines())
-    ends, tokens = zip(*((each["time"], each["tokens"]) for each in events if each["event"] == "step"), strict=True)
-    own = figures(ours, ends, tokens, on_gpu and summary["peak_memory_bytes"], summary["val_loss"])
-    report = {"train": own | {name: summary["plan"][name]["value"] for name in ("device", "precision", "cuda_graphs")}}
-    print(json.dumps(report), file=sys.stderr)
-    if not find_spec("trl"):
-        return report | {"TRL": "not installed"}
-    for way in ["unpadded"] if is_dpo else WAYS:
-        result = run([sys.executable, "-m", "benchmarks.chat.peer", "run", way], cwd=folder)
-        found = json.loads(result.output.splitlines()[-1])
-        peer = figures(result, found["step_ends"], tokens, found["gpu_bytes"], found["val_loss"])
-        ratios = {f"{name} ratio": round(own[name] / value, 3) for name, value in peer.items()}
-        report[f"TRL, {WAYS[way]}"] = peer | ratios
-    return report
+    ways = [] if not find_spec("trl") else ["unpadded"] if is_dpo else list(WAYS)
+    rounds: dict[str, list[dict]] = {name: [] for name in ("train", *ways)}
+    for number in range(arguments.rounds):
+        ours = run([*_TRAIN, *flags, *["--compile=on"] * on_gpu], cwd=folder)
+        summary, events = json.loads(ours.output), (folder / "run/events.jsonl").read_text().splitlines()
+        steps = [event for event in map(json.loads, events) if event["event"] == "step"]
+        ends, tokens = ([step[key] for step in steps] for key in ("time", "tokens"))
+        rounds["train"].append(
+            figures(ours, ends, tokens, on_gpu and summary["peak_memory_bytes"], summary["val_loss"])
+        )
+        # Later rounds repeat only the fastest peer.
+        for way in sorted(ways, key=lambda way: -rounds[way][0]["tokens_per_second"])[:1] if number else ways:
+            result = run([sys.executable, "-m", "benchmarks.chat.peer", "run", way], cwd=folder)
+            found = json.loads(result.output.splitlines()[-1])
+            rounds[way].append(figures(result, found["step_ends"], tokens, found["gpu_bytes"], found["val_loss"]))
+    own = rounds.pop("train")
+    plan = {name: summary["plan"][name]["value"] for name in ("device", "precision", "compile", "cuda_graphs")}
+    peers = {
+        f"TRL, {WAYS[way]}": {"rounds": theirs, "train's ratio": ratios(own, theirs)} for way, theirs in rounds.items()
+    }
+    return {"train": plan | {"rounds": own}} | (peers or {"TRL": "not installed"})
+
+
+def ratios(ours: list[dict], theirs: list[dict]) -> dict:
+    """The median over the rounds that both ran in."""
+    return {key: round(median(a[key] / b[key] for a, b in zip(ours, theirs, strict=False)), 3) for key in ours[0]}
 
 
 def scaling(folder: Path) -> dict:
@@ -120,6 +132,7 @@ def main() -> None:
     parser.add_argument("what", choices=["sft", "dpo", "scaling", "write"], help="write only makes a model, here")
     parser.add_argument("data", nargs="?", type=Path, metavar="DATA")
     parser.add_argument("--steps", type=int, help="default: 8 on a CPU, 240 on a GPU")
+    parser.add_argument("--rounds", type=int, default=1, help="the contenders take turns")
     parser.add_argument("--rehearse", action="store_true", help="use a tiny random model")
     arguments = parser.parse_args()
     if arguments.what == "write":

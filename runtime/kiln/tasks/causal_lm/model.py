@@ -83,9 +83,10 @@ class CausalModel(TextModel):
             if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack it for inference alone
                 vars(module)["support_avx512bf16_for_cpu"] = False
         model = self._with_adapters(model, causal=True)
-        for module in model.modules():
-            if hasattr(module, "cast_input_dtype_enabled"):  # autocast does that, with no fp32 copy of the input
-                module.cast_input_dtype_enabled = False
+        if settings.lora and not self.why_not_packed:
+            from kiln.tasks.causal_lm.fused_lora import fuse_adapters
+
+            fuse_adapters(model)
         self._settle_dtypes(model)
         options = {"chunked": self.is_chunked, "varlen": self.has_varlen, "with_reference": settings.objective == DPO}
         add_scoring(model, longest=longest, **options)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 _FEWEST_TOKENS = 64
 
 
