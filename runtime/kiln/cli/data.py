@@ -51,7 +51,11 @@ def data(
 ) -> None:
     """Inspect a dataset: its samples, classes and splits, and any problems that training would meet."""
     report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ), _Models())
-    text = to_json_text(report, indent=2) if as_json else printable("\n".join(_lines(report)))
+    text = (
+        to_json_text(report, indent=2, encoding=sys.stdout.encoding)
+        if as_json
+        else printable("\n".join(_lines(report)))
+    )
     for copy, origin in () if as_json else sorted(report["origins"].items(), reverse=True):
         text = text.replace(copy, printable(origin))
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))

@@ -58,7 +58,11 @@ def evaluate(
         report = evaluate_subject(subject, settings, machine)
     for name, cause in islice(report["unreadable"].items(), _MAX_SHOWN):
         print_stderr(f"warning: skipped {name}: {cause}.")
-    text = to_json_text(report, indent=2) if as_json else printable("\n".join(_lines(report)))
+    text = (
+        to_json_text(report, indent=2, encoding=sys.stdout.encoding)
+        if as_json
+        else printable("\n".join(_lines(report)))
+    )
     print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
     if warning := baseline_warning(report):
         print_stderr(Finding("model", "warning", warning.cause, warning.fix))

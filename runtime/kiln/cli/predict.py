@@ -98,7 +98,7 @@ def predict(
             elif not write:
                 print(result, file=terminal, flush=True)
     if as_json:
-        print(to_json_text(answers, indent=2))
+        print(to_json_text(answers, indent=2, encoding=sys.stdout.encoding))
     elif out:
         print(
             f"wrote {done:,} predictions to {out}" + f", with the column {opened.id_column!r}" * bool(opened.id_column)

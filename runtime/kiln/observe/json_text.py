@@ -5,9 +5,11 @@ import math
 from typing import Any
 
 
-def to_json_text(document: Any, *, indent: int | None = None) -> str:
-    """NaN and infinity, which JSON lacks, become null; paths become strings."""
-    text = json.dumps(_finite(document), indent=indent, ensure_ascii=False, default=str)
+def to_json_text(document: Any, *, indent: int | None = None, encoding: str = "utf-8") -> str:
+    """NaN and infinity, which JSON lacks, become null; paths become strings. `encoding` is that of its destination."""
+    text = json.dumps(
+        _finite(document), indent=indent, ensure_ascii=not encoding.lower().startswith("utf"), default=str
+    )
     return text.encode(errors="backslashreplace").decode()  # file names need not be UTF-8
 
 

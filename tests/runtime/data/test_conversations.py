@@ -10,6 +10,7 @@ import pytest
 from kiln.data.inspection import inspect_data
 from kiln.data.tables import Layout, Row, open_table
 from kiln.errors import InputError
+from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings
 from tests.runtime.chat import turns, write_rows
 
@@ -94,6 +95,7 @@ def test_tool_calls_get_the_form_that_templates_take(form, tmp_path):
         ([{"role": "narrator", "content": "a"}], "message 1 of its 'messages' has the role 'narrator'"),
         ([*turns("a"), "b"], "message 2 of its 'messages' has no role"),
         (turns("a"), "no message from the assistant"),
+        (turns("", "b"), "no prompt"),
         (turns("a", " "), "one of its answers is empty"),
         ("[{'role': 'user'", "is not a list of messages"),
         (None, "is empty"),
@@ -138,3 +140,7 @@ def test_flags_name_other_columns(tmp_path):
 def test_a_language_model_on_plain_text_sees_the_answers_too(tmp_path):
     path = write_rows(tmp_path / "d.jsonl", [{"question": f"Why {n}?", "answer": f"So {n}."} for n in range(9)])
     assert inspect_data(Settings(data=path, objective="causal-lm"))[0]["examples"][0] == repr("Why 0?\n\nSo 0.")
+
+
+def test_the_report_is_json_in_any_locale():
+    assert json.loads(to_json_text(WANTED, encoding="ascii").encode("ascii")) == WANTED

@@ -138,7 +138,7 @@ def _text_of(content: object, role: str, place: str) -> str:
     if all(isinstance(part, dict) and part.get("type") == "text" for part in parts):
         return "".join(str(part.get("text") or "") for part in parts)
     if not isinstance(content, list | dict):
-        return "" if content is None else str(content)
+        return "" if content is None else str(content).replace("\0", "")
     if role != "tool":
         raise Malformed(f"{place} holds something other than text, such as an image")
     return json.dumps(content, ensure_ascii=False, default=str)

@@ -164,5 +164,5 @@ def _require_answered(messages: list[Message], empty_column: str | None) -> None
         raise Malformed("it has no message from the assistant to train on")
     if not all(answer["content"].strip() or answer.get("tool_calls") for answer in answers):
         raise Malformed("one of its answers is empty")
-    if messages[0]["role"] == "assistant" and len(messages) == 1:
+    if not any(message["content"].strip() for message in messages if message["role"] != "assistant"):
         raise Malformed("it has an answer and no prompt")
