@@ -77,3 +77,8 @@ def read_json(path: Path) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError):
         return {}
     return document if isinstance(document, dict) else {}
+
+
+def without_data(summary: dict[str, Any]) -> dict[str, Any]:
+    """What may go to another service: the sample answers quote the dataset."""
+    return {name: value for name, value in summary.items() if name != "answers"}

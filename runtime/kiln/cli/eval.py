@@ -27,7 +27,7 @@ _HELP = {
     "data": "Labeled dataset to score, in any form that train reads. A custom task's run needs none.",
     "batch_size": "Samples per forward pass. Default: 32.",
     "device": "Device to run the model on.",
-    "precision": "Precision of the forward pass. Default: fp32.",
+    "precision": "Precision of the forward pass. Default: fp32, or bf16 for a language model on a GPU that has it.",
 }
 _MAX_SHOWN = 30
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.data.tables import Layout, open_table
-from kiln.data.tables.chat.columns import LabeledConversationsError
+from kiln.data.tables.chat.columns import UnfitConversationsError
 from kiln.data.tables.layout import DETECT
 from kiln.errors import InputError
 
@@ -15,7 +15,7 @@ def chat_objective(path: Path, layout: Layout, reading: str = DETECT) -> str | N
         return None
     try:
         return open_table(path, replace(layout, chat=reading, labelled=True)).chat_objective
-    except LabeledConversationsError:
+    except UnfitConversationsError:
         raise
     except InputError:  # any fault of the file shows again when it is read as what it is
         return None

@@ -14,7 +14,7 @@ from kiln.data.overview import files_of, reading_of
 from kiln.data.staging import data_of
 from kiln.errors import InputError, print_stderr
 from kiln.evaluate.subject import Subject
-from kiln.evaluate.tasks import scoring_task
+from kiln.evaluate.tasks import precision_for, scoring_task
 from kiln.inference.loading import task_of, with_weights
 from kiln.inference.trained_run import OWN
 from kiln.plan import Measurements, make_plan
@@ -43,10 +43,8 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine) -> 
     model = _with_weights(task.build_model(), task, subject)
     batch_size = settings.batch_size or min(_BATCH_SIZE, defaults_of(task).batch_size)
     workload = replace(size_of_model(model), batch_size=batch_size, needs_plain_layout=not task.takes_any_layout)
-    # Full precision unless asked, so that the scores are those of `kiln predict`.
-    plain = replace(
-        settings, precision=settings.precision or "fp32", compile=False, cuda_graphs=False, micro_batch_size=batch_size
-    )
+    precision = precision_for(settings, machine, is_language_model=isinstance(task, LanguageModelTask))
+    plain = replace(settings, precision=precision, compile=False, cuda_graphs=False, micro_batch_size=batch_size)
     plan, unreadable = make_plan(machine, plain, Measurements(workload=workload)), dict[str, str]()
     engine = Engine(task, model, device := Device(plan), plan.variant, lr=1)
     with closing(device.loader()) as loader, explained(lambda: engine.micro_batch.samples, machine):

@@ -72,6 +72,13 @@ def scoring_task(
     return task, data
 
 
+def precision_for(settings: Settings, machine: Machine, *, is_language_model: bool) -> str:
+    """Full precision, so that the scores are those of `kiln predict`; but a language model may not fit a GPU in it."""
+    placement = causal_lm.placement_on(machine, settings)
+    fits_in_half = is_language_model and placement.device != "cpu" and placement.precision == "bf16"
+    return settings.precision or ("bf16" if fits_in_half else "fp32")
+
+
 def _language_model_task(
     subject: Subject, settings: Settings, found: DataPaths, machine: Machine, name: str
 ) -> tuple[ObjectiveTask, IndexedData[Any]]:
@@ -81,7 +88,7 @@ def _language_model_task(
         and chat_objective(found.train, layout_of(settings), DETECT_FOR_CHAT_MODEL)
     ):
         name = SFT  # a published model has no reference for DPO
-    settings = replace(settings, objective=name, precision=settings.precision or "fp32")
+    settings = replace(settings, objective=name, precision=precision_for(settings, machine, is_language_model=True))
     layout = text_layout(found, settings)
     if subject.run and subject.run.description.get("text_column"):
         layout = subject.run.like_its_data(layout_of(settings))

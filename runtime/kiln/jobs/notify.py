@@ -14,7 +14,7 @@ from kiln.launch.outcome import Ending, Outcome
 from kiln.launch.rank import speaks_for_job
 from kiln.observe.json_text import to_json_text
 from kiln.observe.terminal import closing_lines
-from kiln.run_files import SUMMARY
+from kiln.run_files import SUMMARY, without_data
 from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings
 from kiln.system.checks.finding import Finding
@@ -37,7 +37,7 @@ class Notifier:
         if self._child:
             summary = summary or RunFolder(self._out).read(SUMMARY)
             words = words or (closing_lines(summary).removeprefix("done: ") if summary else "")
-            self._send(self._message("done", words) | {"summary": summary})
+            self._send(self._message("done", words) | {"summary": without_data(summary)})
 
     def of_outcome(self, outcome: Outcome) -> None:
         if not outcome.status:

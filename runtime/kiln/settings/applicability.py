@@ -81,4 +81,5 @@ def _require_effect(kind: str, settings: Settings) -> None:
             and getattr(settings, name) != getattr(Settings(), name)
             and not is_stored_default
         ):
-            raise InputError(f"{flag_of(name)} has no effect on {what}.", "drop it.")
+            flag = "--no-merge" if name == "merge" else flag_of(name)
+            raise InputError(f"{flag} has no effect on {what}.", "add --lora." if kind == "no LoRA" else "drop it.")

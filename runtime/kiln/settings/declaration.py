@@ -158,7 +158,7 @@ class Settings:
     chat_template: str | None = _setting(
         TEXT,
         matching("NAME", "a template's name or file", r".+"),
-        "Chat template for a base model: a Jinja file, a model that has one, or one of TRL's, such as qwen2_5. "
+        "Chat template for a base model: a Jinja file, a model that has one, or one of TRL's, such as llama3. "
         "Default: the model's own.",
     )
     dpo_beta: float = _setting(TEXT, _POSITIVE, "DPO's beta. A higher one keeps the model closer to its start.", 0.1)

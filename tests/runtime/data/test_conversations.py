@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -144,3 +145,34 @@ def test_a_language_model_on_plain_text_sees_the_answers_too(tmp_path):
 
 def test_the_report_is_json_in_any_locale():
     assert json.loads(to_json_text(WANTED, encoding="ascii").encode("ascii")) == WANTED
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": WANTED, "images": ["a.jpg"]}, "only text is supported"),
+        ({"prompt": "a", "completion": "b", "label": False}, "may mark some of them as bad"),
+        ({"chosen": "Human: a Assistant: b", "rejected": "Human: a Assistant: c"}, "and no prompt"),
+    ],
+)
+def test_other_kinds_of_chat_data_are_named(row, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        objective_of(write_rows(tmp_path / "d.jsonl", [row] * 3))
+
+
+def test_messages_that_pandas_wrote_from_parquet_are_read(tmp_path):
+    path = write(tmp_path, "csv", [{"messages": str(np.array(WANTED))}] * 2)
+    assert read(path)[0].conversation.messages == WANTED
+
+
+@pytest.mark.parametrize(
+    ("row", "wanted"),
+    [
+        ({"instruction": '{"role": "user"}', "output": '{"from": "Oslo"}'}, ['{"role": "user"}', '{"from": "Oslo"}']),
+        ({"prompt": "def f():", "completion": "    return 1\n"}, ["def f():", "    return 1"]),
+        ({"instruction": "a", "input": "", "context": "b", "output": "c"}, ["a\n\nb", "c"]),
+        ({"messages": turns("a"), "completion": "b"}, ["a", "b"]),
+    ],
+)
+def test_no_part_of_a_text_is_lost(row, wanted, tmp_path):
+    assert read(write_rows(tmp_path / "d.jsonl", [row]))[0].conversation.messages == turns(*wanted)

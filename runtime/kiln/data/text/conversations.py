@@ -1,8 +1,9 @@
 """Streams conversations into a token index, and chooses their maximum length. Imports no torch."""
 
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ from kiln.data.tables import Row, Table
 from kiln.data.tables.chat.conversation import Conversation, Malformed
 from kiln.data.text.index import STARTS, TOKEN, UNTRAINED, TextIndex, count_text
 
-_VERSION = 1
+_VERSION = 2
 _NEVER_CUT_BELOW, _ROUNDED_TO = 1024, 64
 
 
@@ -32,7 +33,7 @@ class ChatIndex(TextIndex):
     lengths: np.ndarray
     """Of each row's sequences, in two columns. Only a preference has a second."""
     prompt_lengths: np.ndarray
-    """The tokens before the first trained one."""
+    """The tokens before the first trained one; of a preference, at least those that both sequences share."""
     trained: np.ndarray
     """How many tokens of each row are trained on."""
 
@@ -62,7 +63,9 @@ def index_conversations(table: Table, encoder: ChatEncoder, cache: Path) -> Chat
                 file.write(tokens.tobytes())
             lengths = [len(ids) for ids, _ in sequences] + [0]
             masks = [is_trained for _, is_trained in sequences]
-            return [*lengths[:2], max(mask.index(True, 1) for mask in masks), sum(map(sum, masks))]
+            # A pair teaches nothing until its two sequences differ.
+            shared = shared_length(sequences[0][0], sequences[1][0]) if sequences[1:] else 0
+            return [*lengths[:2], max(shared, *(mask.index(True, 1) for mask in masks)), sum(map(sum, masks))]
 
         with (entry / "tokens").open("wb") as file:
             count_text(table, rows=encoded()).save(entry)
@@ -79,3 +82,7 @@ def length_for(lengths: np.ndarray, limit: int | None) -> int:
     usual = max(_NEVER_CUT_BELOW, 2 * int(np.quantile(lengths, 0.99))) if len(lengths) else 0
     rounded = max(1, -(-min(int(lengths.max(initial=0)), usual) // _ROUNDED_TO)) * _ROUNDED_TO
     return min(rounded, limit or rounded)
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    return len(list(takewhile(lambda both: both[0] == both[1], zip(one, other, strict=False))))

@@ -6,6 +6,7 @@ from typing import Any
 
 from kiln.observe.event_log import Record
 from kiln.observe.forwarding.follow import follow, say, scalars_of
+from kiln.run_files import without_data
 
 _SECONDS_TO_CONNECT = 60
 # They would describe the forwarder, not the run; and the machine's details include its command line.
@@ -31,7 +32,7 @@ class _Run:
         if record["event"] == "end":
             summary = record["summary"]
             self._status = summary["status"]
-            self._run.summary.update({name: value for name, value in summary.items() if name != "plan"})
+            self._run.summary.update({name: value for name, value in without_data(summary).items() if name != "plan"})
             if self._status == "failed":
                 self._alert(summary["error"])
         elif (scalars := scalars_of(record)) and record["step"] >= self.first_step - (record["event"] != "step"):

@@ -15,6 +15,7 @@ from kiln.errors import InputError
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
+from kiln.system.checks.finding import Finding
 from kiln.system.machine.info import Machine
 from kiln.tasks.causal_lm.memory_estimate import Room, require_room
 from kiln.tasks.causal_lm.model import CausalModel, Placement
@@ -61,7 +62,7 @@ def language_model_task(
 
 def placement_on(machine: Machine, settings: Settings) -> Placement:
     plan = make_plan(machine, settings, Measurements())
-    return Placement(plan.device.value, plan.precision.value)
+    return Placement(plan.device.value, plan.precision.value, is_sharded=settings.shard and machine.ranks > 1)
 
 
 def tokenize(data: IndexedData[Any], settings: Settings, placement: Placement) -> CausalModel:
@@ -91,11 +92,15 @@ def with_answers(data: IndexedData[Any], splits: DataSplits, max_length: int) ->
     parts = {name: data.index_of(name).with_answers(part, max_length) for name, part in splits.parts().items()}
     if not len(parts["train"]):
         raise no_answers(data.indexes["train"], max_length)
-    return replace(splits, **parts)
+    findings, total = list(splits.findings), len(splits.train)
+    if lost := total - len(parts["train"]):
+        cause = f"{lost:,} of {total:,} training samples are left out, as --max-length {max_length} leaves no answer."
+        findings.append(Finding("length", "warning", cause, "raise --max-length to train on them."))
+    return replace(splits, **parts, findings=findings)
 
 
 def no_answers(index: ChatIndex, max_length: int) -> InputError:
-    cause = f"--max-length {max_length} leaves no answer in any sample: the shortest prompt has "
+    cause = f"--max-length {max_length} leaves no answer in any sample: before it come at least "
     return InputError(f"{cause}{index.prompt_lengths.min():,} tokens.", "raise --max-length, or drop it.")
 
 

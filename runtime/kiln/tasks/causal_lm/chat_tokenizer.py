@@ -2,15 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.resources import files
 from importlib.util import find_spec
-from itertools import groupby, takewhile
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from kiln.data.tables.chat.conversation import Conversation, Malformed, Message
+from kiln.data.text.conversations import shared_length
 from kiln.errors import InputError
 from kiln.tasks.causal_lm.template import ANSWER, PLAIN, ChatTemplate
 from kiln.tasks.models import local
@@ -21,7 +22,8 @@ Tokens = tuple[list[int], list[bool]]
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MARKER = re.compile(r"<[^<>\s]+>")
 _USE_A_TEMPLATE = (
-    "add --chat-template with a Jinja file, a model that has a template, or one of TRL's, such as qwen2_5."
+    "add --chat-template with a Jinja file, a model that has a template, or one of TRL's: "
+    "qwen3_instruct_2507 (ChatML), llama3, gemma3 and others."
 )
 
 
@@ -58,6 +60,8 @@ class ChatTokenizer:
         return {"chat template": f"{source}; answers are found by {found}{limits}", "end of turn": self.ending}
 
     def encode(self, conversation: Conversation) -> list[Tokens]:
+        if any(self._end in turn["content"] for turn in (*conversation.messages, *(conversation.rejected or ()))):
+            raise Malformed(f"its text holds {self._end!r}, as if a chat template had been applied already")
         if conversation.rejected is None:
             return [self._answers(self._prepared(conversation, conversation.messages, self._training))]
         # As in TRL's DPOTrainer: the model's own template, and all that follows the prompt.
@@ -67,7 +71,7 @@ class ChatTokenizer:
             self._ids(template.render(self._prepared(conversation, messages, template)))
             for messages in (conversation.messages, conversation.rejected)
         ]
-        shared = min(_shared_length(prompt, ids) for ids in both)
+        shared = min(shared_length(prompt, ids) for ids in both)
         return [_checked(ids, [at >= shared for at in range(len(ids))]) for ids in both]
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
@@ -77,9 +81,12 @@ class ChatTokenizer:
     def _settle_ending(self, model_name: str) -> None:
         """A base model has never seen an end-of-turn token, and with a frozen head could not learn it. It knows EOS."""
         tokenizer, eos = self._tokenizer, self._tokenizer.eos_token
-        after = self._training.render(PLAIN).rpartition(ANSWER)[2]
+        _, answer, after = self._training.render(PLAIN).rpartition(ANSWER)
+        if not answer:
+            raise Malformed("the chat template leaves out the answer")
         added = set(tokenizer.get_added_vocab().values())
         ends = [token for token in self._ids(after) if token in added and tokenizer.decode([token]).strip()]
+        self._other_ends = [tokenizer.decode([token]) for token in ends]
         marker = next(iter(_MARKER.findall(after)[::-1]), None)
         if stops := [token for token in ends if token in self.stop_ids]:
             self._end = tokenizer.decode(stops[:1])
@@ -131,17 +138,29 @@ class ChatTokenizer:
             if message["role"] != "assistant" or not at:
                 continue
             before, through = (replace(conversation, messages=conversation.messages[:end]) for end in (at, at + 1))
-            start = _shared_length(self._training.render(before, add_generation_prompt=True), text)
+            start = _answer_start(self._training.render(before, add_generation_prompt=True), text, before, done)
             if text.startswith(whole := self._training.render(through)):
                 end = whole.rfind(self._end, start) + len(self._end) if self._end in whole[start:] else len(whole)
             else:
-                end = text.find(self._end, start) + len(self._end)
+                ends = (
+                    text.find(end, start) + len(end) for end in (self._end, *self._other_ends) if end in text[start:]
+                )
+                end = min(ends, default=0)
             if not done <= start < end:
                 raise Malformed("its answers cannot be told from the rest, without {% generation %} in the template")
             yield start, (done := end)
 
     def _ids(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+def _answer_start(prompt: str, text: str, before: Conversation, searched_from: int) -> int:
+    """Where the prompt's rendering ends in `text`. Mistral's differs earlier, as it moves the system message."""
+    start, asked = shared_length(prompt, text), before.messages[-1]["content"].strip()
+    after = text.find(asked, max(searched_from, start - len(asked) + 1)) + len(asked)
+    if asked and asked in prompt and start < prompt.rfind(asked) + len(asked) and after >= len(asked):
+        return after + shared_length(prompt.rpartition(asked)[2], text[after:])
+    return start
 
 
 def _without_context(mask: list[bool], messages: list[Message]) -> list[bool]:
@@ -159,10 +178,6 @@ def _checked(ids: list[int], mask: list[bool]) -> Tokens:
     if not any(mask[1:]):
         raise Malformed("the chat template leaves none of its answers")
     return ids, mask
-
-
-def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return len(list(takewhile(lambda both: both[0] == both[1], zip(one, other, strict=False))))
 
 
 def _with_markers(tokenizer: Any, source: str) -> str | None:

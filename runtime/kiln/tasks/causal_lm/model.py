@@ -21,6 +21,7 @@ from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer, Tokens
 from kiln.tasks.causal_lm.forward import add_scoring, decoder_of
 from kiln.tasks.causal_lm.scoring import TokenScorer
 from kiln.tasks.models import lora, probing
+from kiln.tasks.models.generation_config import savable
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG, ONE_FILE
 from kiln.tasks.text.text_model import TextModel, quiet, require_packages
@@ -36,6 +37,12 @@ class Placement:
     device: str = "cpu"
     precision: str = "fp32"
     trains: bool = True
+    is_sharded: bool = False
+
+    @property
+    def holds_bf16(self) -> bool:
+        """Whether frozen weights may stay in bf16. Before torch 2.8, FSDP needs one dtype in each block."""
+        return self.precision == "bf16" and not (self.is_sharded and torch.__version__ < "2.8")
 
 
 class CausalModel(TextModel):
@@ -94,7 +101,7 @@ class CausalModel(TextModel):
         return model.train()
 
     def save(self, model: Any, folder: Path) -> None:
-        generation = model.generation_config
+        generation = savable(model.generation_config)
         if self.chat:
             generation.eos_token_id = self.stop_ids
         generation.use_cache = True
@@ -134,7 +141,7 @@ class CausalModel(TextModel):
         import transformers
 
         placement = self._placement
-        if self._settings.shard and not self._is_built:
+        if self._placement.is_sharded and not self._is_built:
             # In their stored dtype the weights stay memory-mapped, until FSDP takes each block's shard.
             return {"dtype": self.config.dtype or torch.float32}
         options: dict[str, Any] = {"dtype": self._frozen_dtype()}
@@ -145,12 +152,12 @@ class CausalModel(TextModel):
                 bnb_4bit_use_double_quant=True,
                 bnb_4bit_compute_dtype=_DTYPES[placement.precision],
             )
-        goes_to_gpu = placement.device != "cpu" and not self._settings.shard and find_spec("accelerate")
+        goes_to_gpu = placement.device != "cpu" and not self._placement.is_sharded and find_spec("accelerate")
         return options | ({"device_map": {"": placement.device}} if goes_to_gpu or self._settings.quantize else {})
 
     def _frozen_dtype(self) -> torch.dtype:
         is_frozen = self._settings.lora or not self._placement.trains
-        stays = is_frozen and self.config.dtype == torch.bfloat16 and self._placement.precision == "bf16"
+        stays = is_frozen and self.config.dtype == torch.bfloat16 and self._placement.holds_bf16
         return torch.bfloat16 if stays else torch.float32
 
     def _settle_dtypes(self, model: nn.Module) -> None:
@@ -159,7 +166,7 @@ class CausalModel(TextModel):
             dtype = torch.float32 if weight.requires_grad and self._placement.trains else self._frozen_dtype()
             if not weight.is_floating_point() or weight.dtype in (dtype, torch.float32):
                 continue
-            if self._settings.shard and not self._is_built:
+            if self._placement.is_sharded and not self._is_built:
                 vars(weight)["sharded_dtype"] = dtype
             else:
                 weight.data = weight.data.to(dtype)

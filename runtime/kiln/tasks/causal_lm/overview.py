@@ -42,10 +42,12 @@ def length_rows(facts: dict[str, Any]) -> dict[str, str]:
 def marked_sample(source: SequenceSource, tokenizer: Any, index: int, *, shortened_to: int | None = None) -> str:
     """Its text, with the trained tokens in brackets. `shortened_to` bounds the characters of each part."""
     fields = source.load_batch(BatchIndexes.of([index])).tensors
-    tokens = zip(fields["input_ids"][0].tolist(), (fields["labels"][0] != IGNORED).tolist(), strict=True)
-    parts = []
-    for is_trained, run in groupby(tokens, lambda token: token[1]):
-        text = tokenizer.decode([token for token, _ in run])
+    sequence = (fields["position_ids"][0] == 0).cumsum(0).tolist()
+    tokens = zip(fields["input_ids"][0].tolist(), (fields["labels"][0] != IGNORED).tolist(), sequence, strict=True)
+    parts, headings = [], {1: "chosen:\n", 2: "\n\nrejected:\n"} if source.packing.pairs else {}
+    for (is_trained, number), run in groupby(tokens, lambda token: token[1:]):
+        parts.append(headings.pop(number, ""))
+        text = tokenizer.decode([token for token, *_ in run])
         if shortened_to and len(text) > shortened_to:
             text = f"{text[: shortened_to // 2]} … {text[-shortened_to // 2 :]}"
         parts.append(f"{OPEN}{text}{CLOSE}" if is_trained else text)

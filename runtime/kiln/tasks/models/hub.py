@@ -26,6 +26,8 @@ def snapshot(name: str, *, weights: bool = True) -> Path:
             raise InputError(f"{name} holds a LoRA adapter alone.", f"merge it first: kiln merge {name} --out DIR")
         if not os.access(folder / CONFIG, os.R_OK):
             fix = "pass the folder that directly holds a text model's files; `kiln fetch MODEL --to DIR` makes one."
+            if (folder / "adapter_config.json").exists():
+                fix = "that is a LoRA adapter: pass its run folder, or the folder that `kiln merge` makes of it."
             raise InputError(f"the model folder {name} has no {CONFIG} that can be read.", fix)
         return folder
     if local.looks_like_path(name):

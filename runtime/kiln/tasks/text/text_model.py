@@ -148,6 +148,9 @@ class TextModel(ABC):
                 yield
         except (KilnError, MemoryError):
             raise
+        except torch.cuda.OutOfMemoryError:
+            fix = "free the GPU's memory, or use --quantize nf4, --fsdp on several GPUs, or a larger GPU."
+            raise KilnError(f"the GPU ran out of memory while {self.name} was loaded.", fix) from None
         except ImportError as error:
             cause = f"{self.name} needs a package that is not installed: {_first_lines(error)}"
             raise InputError(cause, "add it to the container image's requirements, or choose another model.") from None

@@ -22,6 +22,8 @@ def idle_settings(task: Task, schedule: TrainSchedule, settings: Settings) -> It
         count = "once" if schedule.validations == 1 else f"{schedule.validations} times"
         cause = f"--patience {settings.patience} cannot stop this run early, since it validates only {count}."
         yield Warned(cause=cause, fix=f"validate more often, as with --eval-every {max(1, schedule.steps // 10)}.")
+    if given("lora_rank") and not settings.lora:
+        yield Warned(cause="--lora-rank has no effect without --lora, so all weights are trained.", fix="add --lora.")
     if overrides(task, "build_scheduler"):
         for flag in given("schedule", "warmup", "warmup_steps"):
             yield Warned(cause=f"{flag} has no effect on a task that has its own build_scheduler.", fix="drop it.")

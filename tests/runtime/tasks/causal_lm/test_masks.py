@@ -67,11 +67,13 @@ def test_no_template_loses_a_system_message_or_a_tool_call_in_silence(name, end)
     assert all(text in whole and text not in "".join(parts) for text in ("Cold?", "minus five"))
 
 
-@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1", "gemma3", "mistral_7b_v0_3", "deepseekv3"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5", "qwen3", "llama3_1", "gemma3", "mistral_7b_v0_3", "deepseekv3", "mistral_nemo"]
+)
 def test_a_template_that_trl_does_not_know_is_masked_by_comparing_prefixes(name):
     chat, tokenizer = chat_tokenizer(trl_template(name) + "{# edited #}", end := FAMILIES[name])
     assert "comparing" in chat.describe()["chat template"]
-    first, last = trained_parts(chat, tokenizer, Conversation(TWO_TURNS))[0]
+    first, last = trained_parts(chat, tokenizer, Conversation([WITH_TOOLS.messages[0], *TWO_TURNS]))[0]
     assert first.strip() == f"Because.{end}"
     assert last.removeprefix("<think>\n\n</think>").strip() == f"是的。{end}"
 
@@ -111,3 +113,8 @@ def test_a_conversation_that_the_template_refuses_gives_its_reason():
     chat, _ = chat_tokenizer(trl_template("gemma3"), "<end_of_turn>")
     with pytest.raises(Malformed, match="must alternate"):
         chat.encode(Conversation([TWO_TURNS[0], *TWO_TURNS]))
+
+
+def test_a_text_that_has_been_through_the_template_is_refused():
+    with pytest.raises(Malformed, match="applied already"):
+        chat_tokenizer(CHATML)[0].encode(Conversation(turns("a", "b<|im_end|>")))

@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from kiln.errors import InputError
+from kiln.run_files import without_data
 from kiln.system.machine.info import Gpu
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
@@ -182,3 +183,21 @@ def test_a_job_that_cannot_fit_is_refused_with_no_weights_at_hand(chats, gibibyt
 def test_a_chat_model_is_tuned_on_answers_that_could_be_classes(chats):
     write_rows(chats.data, [{"question": f"is {n} even?", "answer": ["yes", "no"][n % 2]} for n in range(30)])
     assert open_task(chats)[1].objective == "sft"
+
+
+def test_pairs_that_are_cut_before_they_differ_are_left_out_with_a_warning(chats):
+    rows = [{"prompt": f"{n}?", "chosen": "a" * n + "yes", "rejected": "a" * n + "no"} for n in (1, 2, 3, 40)]
+    task, _ = open_task(replace(chats, data=write_rows(chats.data, rows), val=chats.data, max_length=40))
+    assert len(task.train_set) == 3
+    assert "1 of 4 training samples are left out" in task.selection.findings[0].cause
+
+
+def test_fsdp_on_one_rank_trains_in_fp32_and_an_inconsistent_generation_config_is_saved(chats, tmp_path):
+    model = chat_model(tmp_path / "model", dtype="bfloat16")
+    (tmp_path / "model/generation_config.json").write_text('{"do_sample": false, "temperature": 0.9}')
+    summary = fit(*open_task(replace(chats, model=model, shard=True, max_steps=1), None, CPU), CPU)
+    assert {each.dtype for each in safetensors.torch.load_file(chats.out / "model.safetensors").values()} == {
+        torch.float32
+    }
+    assert read_json(chats.out / "generation_config.json")["eos_token_id"]
+    assert summary.keys() - without_data(summary).keys() == {"answers"}

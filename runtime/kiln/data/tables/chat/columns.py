@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 from kiln.data.tables import names
 from kiln.data.tables.cells import as_text
-from kiln.data.tables.chat.conversation import holds_messages
+from kiln.data.tables.chat.conversation import ends_with_answer, holds_messages
 from kiln.data.tables.layout import DETECT, DETECT_FOR_CHAT_MODEL, PROMPTS, Layout
 from kiln.errors import InputError
 from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
 
 _VERDICTS = {"label", "labels", "ktotag"}
+_MEDIA = {"images", "videos", "audios"}
 _FEWEST_ROWS_PER_CLASS, _LONGEST_CLASS = 3, 40
 
 Cells = Callable[[int], list[object]]
@@ -21,8 +22,8 @@ class NoConversationsError(InputError):
     pass
 
 
-class LabeledConversationsError(InputError):
-    pass
+class UnfitConversationsError(InputError):
+    """They are conversations, so reading the table in another way would not help."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,18 @@ def chat_columns(file: str, titles: list[str], cells: Cells, layout: Layout) -> 
         del found["messages"]
     is_preference = {"chosen", "rejected"} <= found.keys() and not layout.label_column
     found = _used(found, cells, is_preference=is_preference, needs_answer=layout.chat != PROMPTS)
-    if not found or (layout.chat == DPO and not is_preference):
-        wanted = "prompt, chosen and rejected" if layout.chat == DPO else "messages, or prompt and completion"
+    listed = ", ".join(map(repr, titles[:12])) or "no header"
+    if is_preference and not found and layout.chat in (DETECT, DPO, SFT):
+        fix = "put the prompt into a column named prompt, or make chosen and rejected lists of messages."
+        raise UnfitConversationsError(f"{file} has chosen and rejected texts, and no prompt.", fix)
+    if layout.chat == DPO and not is_preference:
+        cause = f"DPO needs the columns prompt, chosen and rejected, and {file} has {listed}."
+        raise NoConversationsError(cause, "use a dataset of preferences; conversations alone are for --objective sft.")
+    if not found:
         raise NoConversationsError(
-            f"{file} has no columns of conversations: it has {', '.join(map(repr, titles[:12])) or 'no header'}.",
-            f"name them {wanted}."
-            if layout.chat == DPO
-            else f"name them {wanted}; or give --text-column for the prompt and --label-column for the answer.",
+            f"{file} has no columns of conversations: it has {listed}.",
+            "use lists of messages in a column named messages, or name the columns prompt and completion; or give "
+            "--text-column for the prompt and --label-column for the answer.",
         )
     if layout.chat in (DETECT, DETECT_FOR_CHAT_MODEL, CAUSAL_LM):
         _require_no_other_reading(file, found, folded, cells, layout)
@@ -75,10 +81,12 @@ def _used(found: dict[str, int], cells: Cells, *, is_preference: bool, needs_ans
     """Empty if they make no conversation."""
     if is_preference:
         has_prompt = {"prompt", "messages"} & found.keys() or any(map(holds_messages, cells(found["chosen"])))
-        unused = {"answer", *(("prompt", "input") if "messages" in found else ())}
+        unused = {"answer", *(("prompt", "input", "context") if "messages" in found else ())}
         return {role: at for role, at in found.items() if role not in unused} if has_prompt else {}
     if "messages" in found:
-        return {role: at for role, at in found.items() if role in ("messages", "system", "tools", "options")}
+        is_answered = any(map(ends_with_answer, cells(found["messages"])))
+        used = ("messages", "system", "tools", "options", *(() if is_answered else ("answer",)))
+        return {role: at for role, at in found.items() if role in used}
     is_whole = "prompt" in found and ("answer" in found or not needs_answer)
     return {role: at for role, at in found.items() if role not in ("chosen", "rejected")} if is_whole else {}
 
@@ -91,19 +99,22 @@ def _require_no_other_reading(
     has_text = bool(others & names.TEXT)
     if layout.chat == CAUSAL_LM:
         is_other = has_text
+    elif media := [name for name in others & _MEDIA if any(cells(folded.index(name)))]:
+        cause = f"{file} has conversations with {media[0]}, and only text is supported."
+        raise UnfitConversationsError(cause, "to train on the text alone, add --objective sft.")
     elif "chosen" in found:
         is_other = False
-    elif "messages" in found:
+    elif "messages" in found or folded[found["answer"]] == "completion":
         if (is_other := bool(others & _VERDICTS)) and not has_text:
-            raise LabeledConversationsError(
-                f"{file} has conversations and a column of labels, which may mark some answers as bad.",
-                "to train on every answer, add --objective sft.",
+            raise UnfitConversationsError(
+                f"{file} has answers and a column of labels, which may mark some of them as bad.",
+                "to train on every answer, add --objective sft. To classify, give --text-column and --label-column.",
             )
-    elif folded[found["prompt"]] == "instruction" or folded[found["answer"]] == "completion":
+    elif folded[found["prompt"]] == "instruction":
         is_other = bool(others & _VERDICTS)
     else:
         are_classes = layout.chat == DETECT and _are_classes(cells(found["answer"]))
-        is_other = are_classes or bool(others & (names.LABEL - {"category", "topic"}))
+        is_other = are_classes or bool(others & (names.LABEL - {"category", "topic"} | {"choices", "options"}))
     if is_other:
         raise NoConversationsError(f"{file} is not a chat dataset.", "add --objective sft.")
 

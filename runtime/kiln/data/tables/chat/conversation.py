@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
+_CONTENT = ("content", "value", "text")
 _KEPT = ("name", "tool_call_id", "reasoning_content", "thinking")
 
 
@@ -57,11 +59,16 @@ class Conversation:
 def parsed(cell: object) -> object:
     """A list or an object that is stored as text: as JSON, or as pandas writes it."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _python_literal):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return parse(cell.strip())
     return cell
+
+
+def _python_literal(text: str) -> object:
+    """NumPy puts a line break between the items of an array, and no comma."""
+    return ast.literal_eval(text.replace("}\n {", "}, {"))
 
 
 def is_message(item: object) -> bool:
@@ -69,8 +76,28 @@ def is_message(item: object) -> bool:
 
 
 def holds_messages(cell: object) -> bool:
+    """A text may be JSON that happens to have a key such as `from`."""
     value = parsed(cell)
-    return is_message(value[0] if isinstance(value, list) and value else value)
+    first: Any = value[0] if isinstance(value, list) and value else value
+    if not is_message(first) or not isinstance(cell, str):
+        return is_message(first)
+    return _role_of(first) is not None and any(key in first for key in (*_CONTENT, "tool_calls"))
+
+
+def ends_with_answer(cell: object) -> bool:
+    value = parsed(cell)
+    return isinstance(value, list) and any(is_message(last) and _role_of(last) == "assistant" for last in value[-1:])
+
+
+def text_in(cell: object) -> str:
+    """Its indentation is kept. One space before it is that of a typed CSV."""
+    if not isinstance(cell, str) or not as_text(cell):
+        return as_text(cell)
+    return re.sub(r"^ (?=\S)", "", cell.replace("\r\n", "\n").replace("\0", "")).rstrip()
+
+
+def _role_of(item: Message) -> str | None:
+    return _ROLES.get(str(item.get("role") or item.get("from")).strip().lower())
 
 
 def messages_in(cell: object, role: str, column: str) -> list[Message]:
@@ -79,7 +106,7 @@ def messages_in(cell: object, role: str, column: str) -> list[Message]:
         return listed_messages(cell, column)
     if isinstance(cell, list | dict) and cell:
         raise Malformed(f"its {column} is a list or an object, but not of messages")
-    return [{"role": role, "content": text}] if (text := as_text(cell)) else []
+    return [{"role": role, "content": text}] if (text := text_in(cell)) else []
 
 
 def listed_messages(cell: object, column: str) -> list[Message]:
@@ -104,7 +131,7 @@ def history_in(cell: object) -> list[Message]:
     if not isinstance(turns, list) or not all(isinstance(turn, list | tuple) and len(turn) == 2 for turn in turns):
         raise Malformed("its history is not a list of [question, answer] pairs")
     pairs = (zip(("user", "assistant"), turn, strict=True) for turn in turns)
-    return [{"role": role, "content": as_text(text)} for pair in pairs for role, text in pair]
+    return [{"role": role, "content": text_in(text)} for pair in pairs for role, text in pair]
 
 
 def tools_in(cell: object) -> list[Any] | None:
@@ -121,13 +148,15 @@ def _message(item: object, place: str) -> Message:
     if not isinstance(item, dict) or not is_message(item):
         raise Malformed(f"{place} has no role")
     written = item.get("role") or item.get("from")
-    if not (role := _ROLES.get(str(written).strip().lower())):
+    if not (role := _role_of(item)):
         raise Malformed(f"{place} has the role {written!r}, not system, user, assistant or tool")
-    content = next((item[key] for key in ("content", "value", "text") if item.get(key) is not None), None)
+    content = next((item[key] for key in _CONTENT if item.get(key) is not None), None)
     if role == "call":
         return {"role": "assistant", "content": "", "tool_calls": _calls(content, place)}
     message: Message = {"role": role, "content": _text_of(content, role, place)}
     message |= {key: item[key] for key in _KEPT if isinstance(item.get(key), str)}
+    if isinstance(item.get("reasoning"), str):
+        message |= {"reasoning": item["reasoning"], "reasoning_content": item["reasoning"]}
     if calls := item.get("tool_calls") or item.get("function_call"):
         message["tool_calls"] = _calls(calls, place)
     return message | ({"weight": 0} if item.get("weight") == 0 and role == "assistant" else {})

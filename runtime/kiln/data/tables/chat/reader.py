@@ -87,6 +87,7 @@ class Conversations:
         """Not an empty row, nor a header, which concatenated files repeat."""
         number, cells = record
         is_filled = any(isinstance(cell, list | dict) or as_text(cell) for cell in cells)
+        is_filled |= self._grid.keys is not None
         return number > self._header.number and is_filled and list(map(as_text, cells)) != self._titles
 
     def _row(self, cells: Sequence[object], place: str) -> Row:
@@ -125,10 +126,13 @@ class Conversations:
 
     def _prompt(self, cells: dict[str, object]) -> list[Message]:
         if "messages" in self._columns:
-            return listed_messages(cells.get("messages"), self._title("messages"))
-        turns = self._messages(cells, "prompt", "user") + self._messages(cells, "input", "user")
-        if [turn["role"] for turn in turns] == ["user", "user"]:
-            turns = [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns)}]
+            turns = listed_messages(cells.get("messages"), self._title("messages"))
+            if "answer" not in self._columns:
+                return turns
+        else:
+            turns = [turn for role in ("prompt", "input", "context") for turn in self._messages(cells, role, "user")]
+            if turns[1:] and all(turn["role"] == "user" for turn in turns):
+                turns = [{"role": "user", "content": "\n\n".join(turn["content"] for turn in turns)}]
         # As in TRL, the answers within a prompt column are context.
         context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
         if not turns and "prompt" in self._columns and "chosen" not in self._columns:
