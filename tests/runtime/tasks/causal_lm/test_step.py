@@ -9,13 +9,14 @@ import transformers
 from hypothesis import given
 from hypothesis import settings as hypothesis
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.text.packing import Packing, SequenceBatch
 from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.tasks.builtin import open_task
-from kiln.tasks.causal_lm.attention import PACKABLE
+from kiln.tasks.causal_lm.attention import PACKABLE, _attention
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from tests.runtime.chat import chat_model, write_preferences, write_rows
@@ -166,3 +167,13 @@ def test_a_layout_scores_every_trained_token_once_within_its_budget(lengths, mos
         assert few_shapes or not packs or not is_real.any() or own["input_ids"].all()
         scored += own["targets"][is_real].tolist()
     assert sorted(scored) == labels[labels > 0].tolist()
+
+
+@pytest.mark.parametrize("window", [None, 7])
+def test_flash_attention_is_called_with_arguments_that_torch_takes(window):
+    """On fake tensors, which need no GPU."""
+    with FakeTensorMode():
+        query, key = (torch.empty(1, heads, 64, 16, device="cuda", dtype=torch.bfloat16) for heads in (4, 2))
+        given = {"packed_bounds": torch.empty(33, dtype=torch.int32, device="cuda"), "packed_dtype": torch.bfloat16}
+        output, _ = _attention(None, query, key, key, None, sliding_window=window, packed_longest=40, **given)
+    assert output.shape == (1, 64, 4, 16)
