@@ -183,14 +183,12 @@ def _checked(ids: list[int], mask: list[bool]) -> Tokens:
 def _with_markers(tokenizer: Any, source: str) -> str | None:
     if _GENERATION_MARKER.search(source):
         return source
-    if not find_spec("trl"):
-        return None
-    from trl.chat_template_utils import get_training_chat_template
-
     own, tokenizer.chat_template = tokenizer.chat_template, source
     try:
+        from trl.chat_template_utils import get_training_chat_template
+
         return get_training_chat_template(tokenizer, require_prefix_preservation=False)
-    except ValueError:  # TRL does not know it
+    except (ValueError, ImportError, TypeError):  # TRL does not know it, is missing, or is too old
         return None
     finally:
         tokenizer.chat_template = own
