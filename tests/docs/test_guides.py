@@ -14,6 +14,7 @@ import typer
 from kiln.cli import kiln_app
 from kiln.settings.declaration import DECLARATIONS, DEFAULT_LANGUAGE_MODEL, DEFAULT_TEXT_MODEL
 from tests.docs.pages import GUIDES, PAGES, ROOT, blocks_of, calls_in
+from tests.runtime.chat import byte_tokenizer, chat_model, write_chats, write_preferences
 from tests.runtime.conftest import no_outside_settings  # noqa: F401
 from tests.runtime.inference.runs import text_run
 from tests.runtime.training import run_to_end, write_images
@@ -46,6 +47,8 @@ def hub_cache(tmp_path_factory):
         folder = text_run(cached(home, name), objective, positions=1024)
         for file in ("model.json", "settings.json"):
             (folder / file).unlink()
+    chat_model(cached(home, "Qwen/Qwen3-8B"), "qwen3")
+    chat_model(cached(home, "HuggingFaceTB/SmolLM2-135M"), tokenizer=byte_tokenizer(None, "<eos>"))
     return home
 
 
@@ -62,6 +65,8 @@ def folder(tmp_path):
     named = [f"{path.parent.name}/{path.name},{path.parent.name}" for path in sorted(tmp_path.glob("pets/*/*"))]
     (tmp_path / "labels.csv").write_text("\n".join(["file,label", *named]))
     (tmp_path / "corpus.txt").write_text("\n\n".join(texts))
+    write_chats(tmp_path / "chats.json")
+    write_preferences(tmp_path / "preferences.json")
     return tmp_path
 
 

@@ -10,9 +10,14 @@ import pytest
 
 import kiln
 from kiln.errors import KilnError
+from kiln.settings import Settings
+from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from kiln.trainer.results.summary import _outcome
 from kiln.trainer.stop_signals import Paused, Stopped
+from tests.runtime.chat import chat_model, write_chats
 from tests.runtime.toy import Toy
+from tests.runtime.training import CPU
 from tools.reference import markup, matrix, pages, run_folder
 from torchkiln.matrix.table import Table
 
@@ -65,9 +70,12 @@ def test_the_files_of_a_real_run_are_listed(run):
     assert {path.name + "/" * path.is_dir() for path in run[0].iterdir()} <= first_column("Files")
 
 
-def test_the_summary_keys_are_those_of_a_real_run(run):
+def test_the_summary_keys_are_those_of_a_real_run(run, tmp_path):
+    chats, model = write_chats(tmp_path / "chats.jsonl"), chat_model(tmp_path / "model")
+    tuned = fit(*open_task(Settings(data=chats, test=chats, model=model, max_steps=1, out=tmp_path / "run")), CPU)
     endings = Paused(), Stopped(signal.SIGTERM), KilnError("cause", "fix")
-    keys = run[1] | {key for ending in endings for key in _outcome(ending)}
+    keys = run[1] | {re.sub(r"^test_(?!samples).*", "test_NAME", key) for key in tuned}
+    keys |= {key for ending in endings for key in _outcome(ending)}
     assert {re.sub(r"^val_(?!loss|accuracy|samples).*", "val_NAME", key) for key in keys} | {
         "val_NAME"
     } == first_column("Summary")
