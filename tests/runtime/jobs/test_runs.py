@@ -77,7 +77,7 @@ def test_a_detached_run_outlives_its_terminal(tmp_path):
         follow = [*KILN, "runs", "logs", "--follow", "far"]
         with subprocess.Popen(follow, cwd=tmp_path, env=variables, stdout=subprocess.PIPE, text=True) as logs:
             kiln("runs", "stop", "far", cwd=tmp_path)
-            assert re.search(r"(?s)samples to train on.*stopped: \d+ steps", logs.stdout.read())
+            assert re.search(r"(?s)samples to train on.*stopped: [\d,]+ steps", logs.stdout.read())
         assert states(tmp_path) == {"runs/far": "stopped"}
     finally:
         with suppress(ProcessLookupError):
