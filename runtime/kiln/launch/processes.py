@@ -85,9 +85,14 @@ def process_table() -> list[tuple[int, int, int]]:
     return table
 
 
+def child_variables() -> dict[str, str]:
+    """For a module of this package that calls `die_with_parent`."""
+    return {_PARENT: str(os.getpid()), "PYTHONSAFEPATH": "1"}
+
+
 def trial_variables() -> dict[str, str]:
     """For a `train` that must not outlive this process."""
-    return {TRIAL: "1", _PARENT: str(os.getpid()), "PYTHONSAFEPATH": "1"}
+    return {TRIAL: "1", **child_variables()}
 
 
 def die_with_parent() -> None:
