@@ -15,13 +15,10 @@ from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
 from kiln.tasks.models import find_published, lora
+from kiln.tasks.models.failures import first_line
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.objectives import OBJECTIVES, Objective
-
-
-def require_packages(extra: str, *names: str) -> None:
-    if lacking := [name for name in names if not find_spec(name)]:
-        raise InputError(f"{lacking[0]} is not installed.", f"pip install 'torchkiln-runtime[{extra}]'.")
+from kiln.tasks.packages import require_packages
 
 
 def with_weights(model: nn.Module, run: TrainedRun) -> nn.Module:
@@ -120,7 +117,3 @@ def encoded(
     options = {"return_attention_mask": True, "return_token_type_ids": token_types, "return_tensors": "pt"}
     tokens = tokenizer(texts, pairs, padding=True, truncation=True, max_length=max_length, **options)
     return {name: tokens[name] for name in ("input_ids", "attention_mask", *["token_type_ids"] * token_types)}
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__

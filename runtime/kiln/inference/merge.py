@@ -7,8 +7,9 @@ from pathlib import Path
 import safetensors
 
 from kiln.errors import InputError, KilnError
-from kiln.inference.loading import first_line, load_text_model
+from kiln.inference.loading import load_text_model
 from kiln.inference.trained_run import TrainedRun
+from kiln.tasks.models.failures import first_line
 from kiln.tasks.models.transformers_files import CONFIG
 
 

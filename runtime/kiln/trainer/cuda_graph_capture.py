@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from kiln.errors import CudaGraphsFailed
-from kiln.trainer.failures import first_line
+from kiln.tasks.models.failures import first_line
 
 _never_freed: list[object] = []
 """The destructor of a graph whose capture did not end can abort the process."""

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from kiln.data.loading.batch import Batch
 from kiln.errors import KilnError
+from kiln.tasks.models.failures import first_line
 from kiln.trainer.cuda_graph_capture import capture_on
-from kiln.trainer.failures import first_line
 
 if TYPE_CHECKING:
     from kiln.trainer.engine import Engine

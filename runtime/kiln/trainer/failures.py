@@ -52,10 +52,6 @@ def is_from_cuda(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_FROM_CUDA.search(str(error))) and not is_out_of_memory(error)
 
 
-def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".strip().splitlines()[0][:200]
-
-
 def needs_plain_layout(error: Exception) -> bool:
     return "view size is not compatible" in str(error)
 

@@ -30,6 +30,8 @@ from kiln.rundir.upload_rate import UploadTime
 from kiln.settings import Settings
 from kiln.system.machine.info import Gpu, Machine
 from kiln.tasks import Task
+from kiln.tasks.models.failures import first_line
+from kiln.tasks.models.parameter_count import count_parameters, describe_trainable
 from kiln.trainer import dry_run
 from kiln.trainer.calibration.image_store import close_stores
 from kiln.trainer.checkpoint_manager import CheckpointManager
@@ -39,13 +41,13 @@ from kiln.trainer.ema import WeightAverage
 from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation import sanity_check
 from kiln.trainer.evaluation.baseline import baseline_warning
-from kiln.trainer.failures import explained, first_line, is_from_cuda, is_out_of_memory
+from kiln.trainer.failures import explained, is_from_cuda, is_out_of_memory
 from kiln.trainer.loop import train
 from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.plan_changes import PlanChanges
 from kiln.trainer.results.final_model import save_result
 from kiln.trainer.results.kept_weights import load_kept_weights, score_test_set, undefined_goal
-from kiln.trainer.results.summary import summarize
+from kiln.trainer.results.summary import compared_answers, summarize
 from kiln.trainer.schedule import TrainSchedule
 from kiln.trainer.setup.idle_settings import idle_settings
 from kiln.trainer.setup.monitoring import leave_memory_summary
@@ -149,7 +151,7 @@ class Trainer:
         yield from (event for event in resume_events if isinstance(event, Faulted))  # it belongs to the previous start
         yield Started(
             model=self._settings.model or type(task).__name__,
-            parameters=sum(map(_size_of, self._model.parameters())),
+            parameters=count_parameters(self._model),
             train_samples=len(task.train_set),
             val_samples=self._val_samples,
             epochs=schedule.epochs,
@@ -161,7 +163,7 @@ class Trainer:
             card=gpu.name if (gpu := self._gpu()) else None,
             began=started_at() if not restart_cause() else None,
         )
-        yield DataDescribed(rows=task.describe_data() | {"trainable parameters": _trainable(self._model)})
+        yield DataDescribed(rows=task.describe_data() | {"trainable parameters": describe_trainable(self._model)})
         yield from (event for event in resume_events if not isinstance(event, Faulted))
         if task.selection and not resumed:
             yield from (Skipped(sample=sample.name, cause=sample.cause) for sample in task.selection.unreadable)
@@ -231,7 +233,8 @@ class Trainer:
         step, progress.metrics = load_kept_weights(engine, checkpointer, log, best=self._settings.keep == "best")
         coordinator.saves_to_stop = False
         tested = score_test_set(engine, schedule, coordinator, log.stream)
-        tested |= _answers(progress.first_answers, engine.sample_answers()) if progress.first_answers else {}
+        if progress.first_answers:
+            tested["answers"] = compared_answers(progress.first_answers, engine.sample_answers())
         gathered = checkpointer.weights() if self._strategy.sharded else None
         if not self._strategy.is_global_zero:
             return {}
@@ -318,21 +321,3 @@ class Trainer:
     def _notes(self) -> dict[str, Any]:
         events = self._folder.path / EVENTS
         return {"room": self._planner.room, "events_bytes": events.stat().st_size if events.exists() else 0}
-
-
-def _answers(before: dict[str, str], after: dict[str, str]) -> dict[str, Any]:
-    both = [
-        {"prompt": prompt, "before": before[prompt], "after": after[prompt]} for prompt in after if prompt in before
-    ]
-    return {"answers": both}
-
-
-def _trainable(model: nn.Module) -> str:
-    total = sum(map(_size_of, model.parameters()))
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    return f"all {total:,}" if trained == total else f"{trained:,} of {total:,} ({trained / total:.2%})"
-
-
-def _size_of(weight: nn.Parameter) -> int:
-    """A quantized one holds two values in each byte."""
-    return state.shape.numel() if (state := getattr(weight, "quant_state", None)) else weight.numel()

@@ -1,9 +1,8 @@
 """Streams conversations into a token index, and chooses their maximum length. Imports no torch."""
 
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ from kiln.data.index import DatasetIndex
 from kiln.data.loading.source import Unreadable
 from kiln.data.splits import Split
 from kiln.data.tables import Row, Table
-from kiln.data.tables.chat.conversation import Conversation, Malformed
+from kiln.data.tables.chat.conversation import Conversation, Malformed, shared_length
 from kiln.data.text.index import STARTS, TOKEN, UNTRAINED, TextIndex, count_text
 
 _VERSION = 2
@@ -82,7 +81,3 @@ def length_for(lengths: np.ndarray, limit: int | None) -> int:
     usual = max(_NEVER_CUT_BELOW, 2 * int(np.quantile(lengths, 0.99))) if len(lengths) else 0
     rounded = max(1, -(-min(int(lengths.max(initial=0)), usual) // _ROUNDED_TO)) * _ROUNDED_TO
     return min(rounded, limit or rounded)
-
-
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    return len(list(takewhile(lambda both: both[0] == both[1], zip(one, other, strict=False))))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from kiln.errors import KilnError
-from kiln.inference.loading import first_line
+from kiln.tasks.models.failures import first_line
 
 _OPERATORS = (
     r"No ONNX function found for .*?op='([\w.]+)'",

@@ -70,7 +70,7 @@ def answer_prompts(
         for row in batch:
             whole = row.conversation or Conversation([{"role": "user", "content": row.text}])
             try:
-                if len(ids := prompt_ids(template, Conversation(whole.prompt(), whole.tools, whole.options))) > room:
+                if len(ids := prompt_ids(template, whole.prompt())) > room:
                     raise Malformed(f"it has {len(ids):,} tokens, and the model has room for {room:,}")
                 prompts.append((row, ids))
             except Malformed as fault:

@@ -10,8 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from kiln.data.tables.chat.conversation import Conversation, Malformed, Message
-from kiln.data.text.conversations import shared_length
+from kiln.data.tables.chat.conversation import Conversation, Malformed, Message, shared_length
 from kiln.errors import InputError
 from kiln.tasks.causal_lm.template import ANSWER, PLAIN, ChatTemplate
 from kiln.tasks.models import local

@@ -24,7 +24,8 @@ from kiln.tasks.models import lora, probing
 from kiln.tasks.models.generation_config import savable
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG, ONE_FILE
-from kiln.tasks.text.text_model import TextModel, quiet, require_packages
+from kiln.tasks.packages import require_packages
+from kiln.tasks.text.text_model import TextModel, quiet
 
 _PROBE_TOKENS = 12
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -47,7 +48,7 @@ class Placement:
 
 class CausalModel(TextModel):
     def __init__(self, settings: Settings, placement: Placement) -> None:
-        require_packages(*["bitsandbytes"] * bool(settings.quantize))
+        require_packages("chat", *["bitsandbytes"] * bool(settings.quantize))
         if settings.quantize and (settings.shard or not settings.pretrained):
             cause = f"--quantize does not go with {'--fsdp' if settings.shard else '--no-pretrained'}."
             raise InputError(cause, "drop one of them. On several GPUs, each can hold the whole quantized model.")

@@ -12,7 +12,7 @@ from kiln.data.indexing import JOINED
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import lengths_of
 from kiln.data.tables import Row, Table
-from kiln.data.tables.chat.conversation import Conversation, Malformed
+from kiln.data.tables.chat.conversation import Malformed
 from kiln.data.text.index import key_of_row
 from kiln.data.text.sequences import JoinedDocuments, SequenceSource
 from kiln.plan.measurements import PackingFacts
@@ -155,7 +155,7 @@ class LanguageModelTask(ObjectiveTask):
         room = min(_LONGEST_PROMPT, (self._model.limit or 2**31) - _ANSWER_TOKENS)
         for row in islice(self._tables.get("val", self._tables["train"]).rows(), _MAX_ROWS_SEARCHED):
             if isinstance(row, Row) and (whole := row.conversation) and key_of_row(row) in held_out:
-                asked = Conversation(whole.prompt(), whole.tools, whole.options)
+                asked = whole.prompt()
                 try:
                     ids = chat.prompt_ids(asked)
                 except Malformed:

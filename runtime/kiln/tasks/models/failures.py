@@ -25,3 +25,7 @@ def explaining_model_errors(name: str) -> Iterator[None]:
         place = f"{frames[-1].filename.rpartition('/')[2]}:{frames[-1].lineno}"
         cause = f"{name} cannot be trained: {type(error).__name__} in {place}{': ' * bool(said)}{said}."
         raise InputError(cause, "choose another model, or call this one from a --task of your own.") from None
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ").splitlines()[0][:300]

@@ -8,7 +8,6 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from kiln.tasks.models import is_image_model, local, lora
 from kiln.tasks.models.hub import published_name, snapshot
 from kiln.tasks.models.length_limit import length_limit
 from kiln.tasks.models.transformers_files import has_tokenizer
+from kiln.tasks.packages import require_packages
 
 _USUAL_MAX_LENGTH = 512
 
@@ -31,7 +31,7 @@ class TextModel(ABC):
         """Without `with_weights`, they are not downloaded yet."""
         self.name, self.pretrained, self._settings = settings.model_name, settings.pretrained, settings
         self._new_weights: set[str] = set()
-        require_packages("transformers", *(["peft"] if settings.lora else []))
+        require_packages("text", "transformers", *(["peft"] if settings.lora else []))
         if "/" in self.name or "-" not in self.name:  # no timm name has a hyphen, and asking imports timm
             self._refuse_image_model()
         self._folder = snapshot(self.name, weights=self.pretrained and with_weights)
@@ -185,12 +185,6 @@ def quiet() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
-
-
-def require_packages(*names: str) -> None:
-    if lacking := next((name for name in names if not find_spec(name)), None):
-        extra = "chat" if lacking == "bitsandbytes" else "text"
-        raise InputError(f"this needs {lacking}, which is not installed.", f"pip install 'torchkiln-runtime[{extra}]'.")
 
 
 def enable_checkpointing(model: Any) -> None:

@@ -20,6 +20,7 @@ from kiln.settings import Settings
 from kiln.system.machine import Machine, probe
 from kiln.tasks import Task
 from kiln.tasks.models.architecture import Architecture
+from kiln.tasks.models.failures import first_line
 from kiln.tasks.objectives import Classification
 from kiln.tasks.vision.task import ImageTask
 from kiln.trainer.calibration.comparison import Difference, Outcome, outcome_of
@@ -29,7 +30,6 @@ from kiln.trainer.calibration.timing import step_seconds
 from kiln.trainer.calibration.workload import measure_workload
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
-from kiln.trainer.failures import first_line
 
 _EAGER: dict[str, Any] = {"precision": "fp32"} | dict.fromkeys(
     ("tf32", "cudnn_autotune", "channels_last", "fused_optimizer", "compile", "cuda_graphs", "data_on_device"), False

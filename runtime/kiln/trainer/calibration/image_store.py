@@ -9,8 +9,9 @@ from kiln.data.vision.dataset import ImageSource, image_sources
 from kiln.data.vision.device_crop import MOST_SHRINKING, WORKSPACE_BYTES
 from kiln.data.vision.transforms import longest_crop
 from kiln.tasks import Task
+from kiln.tasks.models.failures import first_line
 from kiln.trainer.device import Device
-from kiln.trainer.failures import first_line, is_out_of_memory
+from kiln.trainer.failures import is_out_of_memory
 
 _MAX_PIXEL_DIFFERENCE = 1
 """They are equal unless torch changes its filter."""

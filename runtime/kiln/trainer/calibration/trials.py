@@ -15,12 +15,13 @@ from kiln.plan import Measurements, Trial, Variant, make_plan, next_trial
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
+from kiln.tasks.models.failures import first_line
 from kiln.tasks.task import source_of
 from kiln.trainer.calibration.cuda_graph_trial import GraphResult, TrialSteps, try_graph
 from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.calibration.timing import step_seconds, timed_step
 from kiln.trainer.device import Device
-from kiln.trainer.failures import first_line, is_from_cuda
+from kiln.trainer.failures import is_from_cuda
 from kiln.trainer.schedule import max_grad_norm_of
 
 

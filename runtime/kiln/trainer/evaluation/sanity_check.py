@@ -13,12 +13,13 @@ from kiln.observe.stream import Stream
 from kiln.plan import MicroBatchConfig, Plan
 from kiln.settings import Settings
 from kiln.tasks import Task
+from kiln.tasks.models.failures import first_line
 from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation.goal import goal_of
 from kiln.trainer.evaluation.loop import Evaluation, evaluate
-from kiln.trainer.failures import first_line, is_from_cuda
+from kiln.trainer.failures import is_from_cuda
 
 _SAMPLES_AT_ONCE = 8
 

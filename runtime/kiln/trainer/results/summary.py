@@ -49,6 +49,12 @@ def scores(metrics: dict[str, Any]) -> dict[str, Any]:
     return {f"val_{name}": value for name, value in metrics.items()}
 
 
+def compared_answers(before: dict[str, str], after: dict[str, str]) -> list[dict[str, str]]:
+    return [
+        {"prompt": prompt, "before": before[prompt], "after": after[prompt]} for prompt in after if prompt in before
+    ]
+
+
 def _outcome(ending: BaseException | None) -> dict[str, Any]:
     if ending is None:
         return {"status": "done"}

@@ -4,8 +4,10 @@ import ast
 import json
 import re
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from kiln.data.tables.cells import as_text
@@ -44,16 +46,21 @@ class Conversation:
         parts = [self.messages, self.tools, self.options, self.rejected]
         return json.dumps(parts, ensure_ascii=False, sort_keys=True, default=str)
 
-    def prompt(self) -> list[Message]:
+    def prompt(self) -> "Conversation":
         """All before the last answer."""
         roles = [message["role"] for message in self.messages]
-        return self.messages[: max((at + 1 for at, role in enumerate(roles) if role != "assistant"), default=0)]
+        end = max((at + 1 for at, role in enumerate(roles) if role != "assistant"), default=0)
+        return Conversation(self.messages[:end], self.tools, self.options)
 
     def question(self) -> str:
         return next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), "")
 
     def as_document(self) -> str:
         return "\n\n".join(filter(None, (message["content"] for message in self.messages)))
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    return len(list(takewhile(lambda both: both[0] == both[1], zip(one, other, strict=False))))
 
 
 def parsed(cell: object) -> object:

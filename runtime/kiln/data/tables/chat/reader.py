@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import islice, takewhile
+from itertools import islice
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import names
@@ -17,6 +17,7 @@ from kiln.data.tables.chat.conversation import (
     listed_messages,
     messages_in,
     parsed,
+    shared_length,
     tools_in,
 )
 from kiln.data.tables.grid import SAMPLE_ROWS, Grid, Record
@@ -142,9 +143,7 @@ class Conversations:
     def _preference(self, prompt: list[Message], cells: dict[str, object]) -> tuple[list[Message], ...]:
         chosen, rejected = (self._messages(cells, role, "assistant") for role in ("chosen", "rejected"))
         if chosen and chosen[0]["role"] != "assistant":  # each is a whole conversation
-            shared = len(
-                list(takewhile(lambda both: both[0] == both[1], zip(chosen[:-1], rejected[:-1], strict=False)))
-            )
+            shared = shared_length(chosen[:-1], rejected[:-1])
             prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         for role, answer in (("chosen", chosen), ("rejected", rejected)):
             if not answer:
