@@ -14,6 +14,7 @@ from kiln.errors import InputError
 
 _MAX_KEYS = 1_000
 _ARRAY = re.compile(r"\s*\[")
+_BY_COLUMN = re.compile(r'\s*\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(strict=False)
 _LONGEST_ITEM = 6 * ROW_LIMIT
@@ -30,6 +31,11 @@ class JsonRecords:
         self.name = file.name
         self._file = file
         self._is_array = bool(_ARRAY.match(file.head()))
+        if self._is_by_column():
+            raise InputError(
+                f"{self.name} holds its table by column, as pandas' to_json() writes it by default.",
+                'write one object per row: df.to_json(PATH, orient="records", lines=True).',
+            )
         self._keys: dict[str, None] = {}
         self._valid = self._broken = 0
         with closing(self._discovering_keys()) as records:
@@ -50,6 +56,17 @@ class JsonRecords:
     def records(self, wanted: Collection[int]) -> Generator[Record | Unreadable]:
         self._file.settle_encoding()
         return self._records()
+
+    def _is_by_column(self) -> bool:
+        """A row of JSON Lines may begin in the same way, but has other values than objects."""
+        if not _BY_COLUMN.match(self._file.head()):
+            return False
+        try:
+            with closing(self._file.lines()) as lines:
+                first = next(filter(None, (_parse(line) for _, line in lines)))
+        except InputError:  # the whole table is one line, longer than a row may be
+            return True
+        return isinstance(first, str) or all(isinstance(cell, dict) for cell in first.values())
 
     def _records(self) -> Generator[Record | Unreadable]:
         for number, found in self._objects():

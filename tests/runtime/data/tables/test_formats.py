@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, Row, open_table
+from kiln.data.tables.layout import ROW_LIMIT
 from kiln.errors import InputError
 
 ROWS = [("text", "label"), ("a fine film", 1), ("dull and slow", 0)]
@@ -132,6 +133,23 @@ def test_what_is_unsupported_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         open_table(tmp_path / name, Layout())
+
+
+@pytest.mark.parametrize("chat", [None, "sft"])
+@pytest.mark.parametrize(
+    ("indent", "length"), [(None, 1), (2, 1), (None, ROW_LIMIT)], ids=["plain", "indented", "large"]
+)
+def test_json_by_column_is_named_with_the_way_to_write_rows(tmp_path, indent, length, chat):
+    columns = {"prompt": {"7": "a" * length, "2": "b"}, "answer": {"7": "c", "2": "d"}}
+    (tmp_path / "d.json").write_text(json.dumps(columns, indent=indent))
+    with pytest.raises(InputError, match=r'(?s)by column.*orient="records"'):
+        open_table(tmp_path / "d.json", Layout(chat=chat))
+
+
+def test_a_row_that_begins_like_a_column_is_read(tmp_path):
+    rows = ({"votes": {"0": 1}, "text": text, "label": label} for text, label in ROWS[1:])
+    (tmp_path / "d.json").write_text("\n".join(map(json.dumps, rows)))
+    assert read(tmp_path / "d.json") == EXPECTED
 
 
 @pytest.mark.parametrize(("name", "message"), [("d.zip", "a zip archive"), ("d.xlsx", "not a valid .xlsx")])
