@@ -96,7 +96,7 @@ def predict(
             if as_json:
                 answers.append(result.to_json())
             elif not write:
-                print(result, file=terminal, flush=True)
+                print(result if opened.is_one_text else result.among_others(), file=terminal, flush=True)
     if as_json:
         print(to_json_text(answers, indent=2, encoding=sys.stdout.encoding))
     elif out:

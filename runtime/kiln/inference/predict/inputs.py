@@ -31,11 +31,14 @@ class Inputs:
     rows: Rows
     """An image's row has its path as the text."""
     id_column: str | None = None
+    is_one_text: bool = False
+    """Whether it is a single text from the command line."""
 
     @classmethod
     def joined(cls, parts: list["Inputs"]) -> "Inputs":
         id_column = next((part.id_column for part in parts if part.id_column), None)
-        return cls(chain.from_iterable(part.rows for part in parts), id_column)
+        is_one_text = len(parts) == 1 and parts[0].is_one_text
+        return cls(chain.from_iterable(part.rows for part in parts), id_column, is_one_text)
 
 
 def open_images(arguments: list[str], layout: tables.Layout, images: Path | None) -> Inputs:
@@ -94,7 +97,7 @@ def _texts_of(argument: str, layout: tables.Layout) -> Inputs:
             f"the model takes two texts, and {argument[:80]!r} is one.",
             "put a tab between them, as in $'one\\tother'; or pass a table.",
         )
-    return Inputs([row])
+    return Inputs([row], is_one_text=True)
 
 
 def _looks_like_file(argument: str) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 from kiln.data.tables import Row
 from kiln.utils.printing import on_one_line, printable
 
+_SHOWN_CHARACTERS = 60
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -27,6 +29,13 @@ class Prediction:
     def to_json(self) -> dict[str, Any]:
         given = {"id": self.row.id, "input": self.row.text, "pair": self.row.pair}
         return {key: value for key, value in given.items() if value is not None} | self.fields
+
+    def among_others(self) -> str:
+        """As `str`, but a chat answer of several lines is marked where it begins and ends."""
+        if self.continues_input or "\n" not in self.answer:
+            return str(self)
+        prompt = self.row.text[:_SHOWN_CHARACTERS] + "…" * (len(self.row.text) > _SHOWN_CHARACTERS)
+        return f"--- answer to: {on_one_line(prompt)}\n{self}\n--- end"
 
     def __str__(self) -> str:
         if "text" in self.fields:
