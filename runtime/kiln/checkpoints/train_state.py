@@ -12,6 +12,8 @@ class TrainState:
     samples: int = 0
     tokens: int = 0
     train_seconds: float = 0.0
+    seconds_before_tokens: float = 0.0
+    """The part of `train_seconds` that `tokens` does not cover, since older checkpoints hold no token count."""
     data_wait_seconds: float = 0.0
     unreadable: dict[str, str] = field(default_factory=dict)
     """The samples that failed when they were read, and why."""
@@ -25,3 +27,7 @@ class TrainState:
     validations_since_best: int = 0
     first_answers: dict[str, str] = field(default_factory=dict)
     """The task's `sample_answers` before training."""
+
+    def __post_init__(self) -> None:
+        if not self.tokens:
+            self.seconds_before_tokens = self.train_seconds

@@ -23,6 +23,7 @@ def summarize(
     ending: BaseException | None,
     gpu_utilization: float | None,
 ) -> dict[str, Any]:
+    token_seconds = progress.tokens and progress.train_seconds - progress.seconds_before_tokens
     return {
         "format": FORMAT,
         **_outcome(ending),
@@ -33,7 +34,7 @@ def summarize(
         **scores({"loss": None, "accuracy": None} | progress.metrics),
         "metric": progress.metric and f"val_{progress.metric}",
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
-        **({"tokens_per_second": round(progress.tokens / progress.train_seconds, 1)} if progress.tokens else {}),
+        **({"tokens_per_second": round(progress.tokens / token_seconds, 1)} if token_seconds else {}),
         "data_wait_seconds": round(progress.data_wait_seconds, 3),
         "limit": bottleneck_of(plan, min(1, progress.data_wait_seconds / progress.train_seconds), gpu_utilization)
         if progress.train_seconds
