@@ -17,7 +17,7 @@ from kiln.data.vision.transforms import ImageTransform
 from kiln.errors import InputError
 from kiln.evaluate.subject import Subject
 from kiln.inference.loading import objective_of
-from kiln.run_files import read_json
+from kiln.run_files import IDENTITY, read_json
 from kiln.settings import Settings
 from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
 from kiln.system.machine import Machine
@@ -98,7 +98,9 @@ def _language_model_task(
     part, index = data.scored("train", [], settings.max_skipped), data.indexes["train"]
     if model.chat and not len(part := index.with_answers(part, model.max_length)):
         raise causal_lm.no_answers(index, model.max_length)
-    source = causal_lm.sequences(index, part, model, settings, separate=True)
+    facts = read_json(subject.run.folder / IDENTITY).get("facts", {}) if subject.run else {}
+    packed_as_trained = replace(settings, packing=facts.get("--packing", True))
+    source = causal_lm.sequences(index, part, model, packed_as_trained, separate=causal_lm.separates_documents(facts))
     objective = for_training(OBJECTIVES[name], (), part.labels, settings)
     task = LanguageModelTask(model, objective, {"train": source, "val": source}, data.tables, settings)
     task.length_rows = length_rows(length_facts([index], model.max_length)) if model.chat else {}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kiln.errors import InputError
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
-from kiln.run_files import ADAPTER, read_json
+from kiln.run_files import ADAPTER, SETTINGS, read_json
 from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
@@ -106,6 +106,9 @@ def _with_adapter(run: TrainedRun, options: dict[str, Any]) -> Any:
     require_packages("text", "peft")
     if not (base := read_json(run.folder / ADAPTER / "adapter_config.json").get("base_model_name_or_path")):
         raise InputError(f"{run.folder / ADAPTER} lacks its adapter_config.json.", COPY_AGAIN)
+    if not read_json(run.folder / SETTINGS).get("pretrained", True):
+        cause = f"{run.folder} holds only an adapter, and its base model was not saved: --no-pretrained made it random."
+        raise InputError(cause, "train again, with --fresh and without --no-merge.")
     model = lora.merged(snapshot(base), run.folder.absolute() / ADAPTER, **options)
     model.generation_config = transformers.GenerationConfig.from_pretrained(run.folder.absolute())
     return model

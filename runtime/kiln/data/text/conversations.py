@@ -15,7 +15,7 @@ from kiln.data.tables import Row, Table
 from kiln.data.tables.chat.conversation import Conversation, Malformed, shared_length
 from kiln.data.text.index import STARTS, TOKEN, UNTRAINED, TextIndex, count_text
 
-_VERSION = 2
+_VERSION = 3
 _NEVER_CUT_BELOW, _ROUNDED_TO = 1024, 64
 
 
@@ -25,6 +25,7 @@ class ChatEncoder:
     """Changes whenever the tokens would."""
     encode: Callable[[Conversation], list[tuple[list[int], list[bool]]]]
     """The tokens, and which are trained on: of one sequence, or of the chosen and the rejected one."""
+    drops_reasoning: Callable[[Conversation], bool]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class ChatIndex(TextIndex):
     """The tokens before the first trained one; of a preference, at least those that both sequences share."""
     trained: np.ndarray
     """How many tokens of each row are trained on."""
+    loses_reasoning: np.ndarray
+    """Whether the chat template leaves out reasoning that the row has."""
 
     def with_answers(self, part: Split, max_length: int) -> Split:
         """Without the rows whose prompt alone fills `max_length`."""
@@ -50,7 +53,8 @@ def index_conversations(table: Table, encoder: ChatEncoder, cache: Path) -> Chat
             for row in table.rows():
                 try:
                     if isinstance(row, Row) and row.conversation:
-                        sizes.extend(write(encoder.encode(row.conversation)))
+                        sequences, loses = encoder.encode(row.conversation), encoder.drops_reasoning(row.conversation)
+                        sizes.extend([*write(sequences), loses])
                     yield row
                 except Malformed as fault:
                     yield Unreadable(row.place if isinstance(row, Row) else row.name, str(fault))
@@ -68,12 +72,12 @@ def index_conversations(table: Table, encoder: ChatEncoder, cache: Path) -> Chat
 
         with (entry / "tokens").open("wb") as file:
             count_text(table, rows=encoded()).save(entry)
-        np.save(entry / "sizes.npy", np.frombuffer(sizes, np.int32).reshape(-1, 4))
+        np.save(entry / "sizes.npy", np.frombuffer(sizes, np.int32).reshape(-1, 5))
 
     entry = cached(cache, key_of(table.files, "chat", _VERSION, table.layout, encoder.identity), fill)
     sizes = np.load(entry / "sizes.npy")
     offsets = np.concatenate([[0], np.cumsum(sizes[:, :2].sum(1), dtype=np.int64)])
-    return ChatIndex(DatasetIndex.load(entry), entry / "tokens", offsets, sizes[:, :2], sizes[:, 2], sizes[:, 3])
+    return ChatIndex(DatasetIndex.load(entry), entry / "tokens", offsets, sizes[:, :2], *sizes[:, 2:].T)
 
 
 def length_for(lengths: np.ndarray, limit: int | None) -> int:

@@ -28,6 +28,7 @@ from kiln.tasks.text.build import require_known_words
 
 _LARGE_DATA = 10_000
 _LORA_LR = {SFT: 2e-4, DPO: 2e-5}
+_SPLITS = {"train": ("training", "train on"), "val": ("validation", "score"), "test": ("test", "score")}
 
 
 def language_model_task(
@@ -39,9 +40,8 @@ def language_model_task(
     settings = replace(settings, max_length=model.max_length)
     require_trainable(splits := data.splits(settings), settings.max_skipped)
     splits = with_answers(data, splits, model.max_length)
-    separate = not resumed or SEPARATE in resumed
     sources = {
-        name: sequences(data.index_of(name), part, model, settings, separate=separate)
+        name: sequences(data.index_of(name), part, model, settings, separate=separates_documents(resumed))
         for name, part in splits.parts().items()
     }
     if not (samples := len(sources["train"])):
@@ -74,9 +74,19 @@ def tokenize(data: IndexedData[Any], settings: Settings, placement: Placement) -
         return model
     conversations = model.chat_encoder()
     data.index_tables(lambda table: index_conversations(table, conversations, cache))
+    if lost := sum(int(index.loses_reasoning.sum()) for index in data.indexes.values()):
+        total = sum(len(index.samples) for index in data.indexes.values())
+        cause = f"the chat template leaves out the reasoning of {lost:,} of {total:,} conversations."
+        fix = "to train on it, put it into the answer's content, or use a --chat-template that has it, such as qwen3."
+        data.findings.append(Finding("template", "warning", cause, fix))
     lengths = [index.lengths.max(1) for name, index in data.indexes.items() if name != "test"]
     model.max_length = settings.max_length or length_for(np.concatenate(lengths), model.limit)
     return model
+
+
+def separates_documents(identity: dict[str, Any] | None) -> bool:
+    """A run that began with attention across documents keeps it."""
+    return not identity or SEPARATE in identity
 
 
 def sequences(index: Any, part: Split, model: CausalModel, settings: Settings, *, separate: bool) -> SequenceSource:
@@ -92,10 +102,13 @@ def with_answers(data: IndexedData[Any], splits: DataSplits, max_length: int) ->
     parts = {name: data.index_of(name).with_answers(part, max_length) for name, part in splits.parts().items()}
     if not len(parts["train"]):
         raise no_answers(data.indexes["train"], max_length)
-    findings, total = list(splits.findings), len(splits.train)
-    if lost := total - len(parts["train"]):
-        cause = f"{lost:,} of {total:,} training samples are left out, as --max-length {max_length} leaves no answer."
-        findings.append(Finding("length", "warning", cause, "raise --max-length to train on them."))
+    findings = list(splits.findings)
+    for name, whole in splits.parts().items():
+        if lost := len(whole) - len(parts[name]):
+            kind, use = _SPLITS[name]
+            cause = f"{lost:,} of {len(whole):,} {kind} samples are left out, "
+            cause += f"as --max-length {max_length} leaves no answer."
+            findings.append(Finding("length", "warning", cause, f"raise --max-length to {use} them."))
     return replace(splits, **parts, findings=findings)
 
 

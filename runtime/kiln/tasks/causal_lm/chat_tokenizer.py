@@ -10,7 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from kiln.data.tables.chat.conversation import Conversation, Malformed, Message, shared_length
+from kiln.data.tables.chat.conversation import REASONING, Conversation, Malformed, Message, shared_length
 from kiln.errors import InputError
 from kiln.tasks.causal_lm.template import ANSWER, PLAIN, ChatTemplate
 from kiln.tasks.models import local
@@ -65,13 +65,19 @@ class ChatTokenizer:
             return [self._answers(self._prepared(conversation, conversation.messages, self._training))]
         # As in TRL's DPOTrainer: the model's own template, and all that follows the prompt.
         prompt = self.prompt_ids(replace(conversation, messages=conversation.messages[: conversation.prompt_length]))
-        template = self.template if self._ends_last_turn else self._training
-        both = [
-            self._ids(template.render(self._prepared(conversation, messages, template)))
-            for messages in (conversation.messages, conversation.rejected)
-        ]
+        both = [self._ids(self._text(conversation, each)) for each in (conversation.messages, conversation.rejected)]
         shared = min(shared_length(prompt, ids) for ids in both)
         return [_checked(ids, [at >= shared for at in range(len(ids))]) for ids in both]
+
+    def drops_reasoning(self, conversation: Conversation) -> bool:
+        """Whether an answer that is trained on has reasoning that the template does not render."""
+        for messages in (conversation.messages, conversation.rejected or []):
+            trained = (turn for turn in messages[conversation.prompt_length :] if turn.get("weight") != 0)
+            if thoughts := [turn[key].strip() for turn in trained for key in REASONING if turn.get(key)]:
+                text = self._text(conversation, messages)
+                if not all(thought in text for thought in thoughts):
+                    return True
+        return False
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
         prepared = self._prepared(conversation, conversation.messages, self.template)
@@ -106,6 +112,11 @@ class ChatTokenizer:
             self._appended = self._end = eos
             self.ending = f"the model's EOS token {eos!r}, since the template has none"
         self._ends_last_turn = bool(self._appended) or self._end in self.template.render(PLAIN).rpartition(ANSWER)[2]
+
+    def _text(self, conversation: Conversation, messages: list[Message]) -> str:
+        """As it is trained on."""
+        template = self.template if conversation.rejected is not None and self._ends_last_turn else self._training
+        return template.render(self._prepared(conversation, messages, template))
 
     def _prepared(self, conversation: Conversation, messages: list[Message], template: ChatTemplate) -> Conversation:
         adapted = template.adapted(replace(conversation, messages=messages))

@@ -52,6 +52,9 @@ class CausalModel(TextModel):
         if settings.quantize and (settings.shard or not settings.pretrained):
             cause = f"--quantize does not go with {'--fsdp' if settings.shard else '--no-pretrained'}."
             raise InputError(cause, "drop one of them. On several GPUs, each can hold the whole quantized model.")
+        if not settings.merge and not settings.pretrained:
+            cause = "--no-merge saves only the adapter, and with --no-pretrained its random base model would be lost."
+            raise InputError(cause, "drop --no-merge.")
         super().__init__(settings, with_weights=False)
         self._placement, self._is_built = placement, False
         self.stop_ids = self._published_stop_ids()
@@ -72,7 +75,8 @@ class CausalModel(TextModel):
 
     def chat_encoder(self) -> ChatEncoder:
         assert self.chat
-        return ChatEncoder(f"{self._tokenizer_identity()} {self.chat.identity}", self._encode_conversation)
+        identity = f"{self._tokenizer_identity()} {self.chat.identity}"
+        return ChatEncoder(identity, self._encode_conversation, self.chat.drops_reasoning)
 
     def build(self, *, packs: bool, longest: int) -> nn.Module:
         """`longest` is the length of the longest sequence that it will score."""

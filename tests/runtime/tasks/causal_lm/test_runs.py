@@ -3,20 +3,22 @@
 import io
 import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
+from kiln.checkpoints.serialization import unpack
 from kiln.errors import InputError
 from kiln.run_files import without_data
 from kiln.system.machine.info import Gpu
 from kiln.tasks.builtin import open_task
+from kiln.trainer import checkpoint_manager
 from kiln.trainer.fit import fit
 from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_preferences, write_rows
-from tests.runtime.inference.runs import kiln
+from tests.runtime.inference.runs import describe, kiln
 from tests.runtime.training import CPU, read_events, read_json, run_train, stopped_at
 
 
@@ -149,6 +151,7 @@ def test_kiln_data_marks_the_trained_tokens_and_counts_what_is_cut(chats, capsys
         ({"lora": True, "lora_targets": "q_proj,vproj"}, "names vproj.*\n.*v_proj"),
         ({"lora_alpha": 8}, "no effect on a run without --lora"),
         ({"quantize": "nf4", "shard": True}, "does not go with --fsdp"),
+        ({"lora": True, "pretrained": False, "merge": False}, "--no-pretrained.*\n.*drop --no-merge"),
         ({"objective": "dpo"}, "prompt, chosen and rejected"),
     ],
 )
@@ -201,3 +204,90 @@ def test_fsdp_on_one_rank_trains_in_fp32_and_an_inconsistent_generation_config_i
     }
     assert read_json(chats.out / "generation_config.json")["eos_token_id"]
     assert summary.keys() - without_data(summary).keys() == {"answers"}
+
+
+def test_a_stored_adapter_of_random_weights_is_not_put_on_the_published_ones(chats, tmp_path, capsys):
+    fit(*open_task(replace(chats, lora=True, merge=False, max_steps=1)), CPU)
+    stored = chats.out / "settings.json"
+    stored.write_text(json.dumps(read_json(stored) | {"pretrained": False}))
+    for command in (["predict", chats.out, "a?", "--max-new-tokens=1"], ["merge", chats.out, "--out", tmp_path / "m"]):
+        status, _, said = kiln(capsys, *command)
+        assert (status, "--no-pretrained" in said) == (2, True)
+
+
+@pytest.fixture
+def documents(chats):
+    rows = [{"text": f"{number} is a number" * (1 + number % 3)} for number in range(12)]
+    return replace(chats, data=write_rows(chats.data, rows), val=chats.data, objective="causal-lm", max_length=64)
+
+
+def test_throughput_leaves_out_the_time_before_tokens_were_counted(documents, monkeypatch):
+    def newest_progress():
+        stored = read_json(max((documents.out / "checkpoints").glob("step-*")) / "state.json")
+        return unpack(stored["state"]["progress"], {})
+
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            checkpoint_manager, "asdict", lambda it: {k: v for k, v in asdict(it).items() if "token" not in k}
+        )
+        stopped_at(2, *open_task(documents))
+    before = newest_progress()
+    stopped_at(4, *open_task(documents))
+    summary, after = fit(*open_task(documents), CPU), newest_progress()
+    tokens = sum(step["tokens"] for step in read_events(documents.out, "step")[before["steps"] :])
+    seconds = after["train_seconds"] - before["train_seconds"]
+    assert summary["tokens_per_second"] == pytest.approx(tokens / seconds, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("began_as", "packing"),
+    [(None, True), ({"--objective": "causal-lm"}, True), (None, False)],
+    ids=["separate", "attending across documents", "unpacked"],
+)
+def test_eval_cuts_and_masks_documents_as_the_run_did(documents, began_as, packing, capsys):
+    summary = fit(*open_task(replace(documents, max_steps=1, packing=packing), began_as), CPU)
+    for run in (documents.out, max((documents.out / "checkpoints").glob("step-*"))):
+        scores = json.loads(kiln(capsys, "eval", run, "--data", documents.val, "--json")[1])
+        assert scores["loss"] == pytest.approx(summary["val_loss"], rel=1e-5)
+
+
+def test_held_out_samples_with_no_answer_are_left_out_with_a_warning(chats, tmp_path):
+    def written(name, *lengths):
+        return write_rows(tmp_path / f"{name}.jsonl", [{"messages": turns(name[1] * n, "yes")} for n in lengths])
+
+    files = {"data": written("train", 1, 2), "val": written("val", 1, 2, 60), "test": written("test", 60, 61)}
+    task, _ = open_task(replace(chats, **files, max_length=40))
+    causes = [finding.cause.partition(" samples are left out")[0] for finding in task.selection.findings]
+    assert causes == ["1 of 3 validation", "2 of 2 test"]
+
+
+@pytest.mark.parametrize("template", [None, "qwen3"])
+@pytest.mark.parametrize("objective", ["sft", "dpo"])
+def test_reasoning_that_the_template_leaves_out_is_reported(chats, template, objective, capsys):
+    def row(number):
+        question, answer = turns(f"{number}?", "yes")
+        answer |= {"reasoning_content": "\nLet me see.\n"} if number < 3 else {}
+        return {"prompt": [question], "chosen": [answer], "rejected": "no"}
+
+    write_rows(chats.data, list(map(row, range(20))))
+    task, _ = open_task(replace(chats, chat_template=template, objective=objective))
+    warning = "leaves out the reasoning of 3 of 20 conversations"
+    assert any(warning in finding.cause for finding in task.selection.findings) == (template is None)
+    flags = ["--model", chats.model, "--objective", objective, *(["--chat-template", template] if template else [])]
+    assert (warning in kiln(capsys, "data", chats.data, *flags)[1]) == (template is None)
+
+
+def test_predict_marks_where_an_answer_of_several_lines_ends(tmp_path, capsys, monkeypatch):
+    chat_model(tmp_path)
+    run = describe(tmp_path, {"task": "sft", "max_length": 64})
+    answers = ["one\n\ntwo", "yes"]
+    monkeypatch.setattr(
+        transformers.PreTrainedTokenizerFast, "batch_decode", lambda _, rows, **__: answers[: len(rows)]
+    )
+
+    def printed(*arguments):
+        return kiln(capsys, "predict", run, *arguments, "--max-new-tokens=1")[1]
+
+    assert printed("a\nb?", "c?") == "--- answer to: a b?\none\n\ntwo\n--- end\nyes\n"
+    assert printed("a?") == "one\n\ntwo\n"
+    assert [each["text"] for each in json.loads(printed("a?", "c?", "--json"))] == answers

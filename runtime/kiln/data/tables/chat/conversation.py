@@ -23,7 +23,8 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
 }
 _CONTENT = ("content", "value", "text")
-_KEPT = ("name", "tool_call_id", "reasoning_content", "thinking")
+REASONING = ("reasoning_content", "thinking")
+_KEPT = ("name", "tool_call_id", *REASONING)
 
 
 class Malformed(Exception):
