@@ -13,11 +13,11 @@ _SIOCGIFADDR = 0x8915
 
 
 class Connection:
-    def __init__(self, connection: socket.socket, silence: float) -> None:
+    def __init__(self, connection: socket.socket, silence: float, *, heartbeats: bool = True) -> None:
         self.received: dict[str, Any] = {}
         """Every message from the peer, merged. Each key is sent once."""
         self.down: str | None = None
-        self._connection, self._silence = connection, silence
+        self._connection, self._silence, self._has_heartbeats = connection, silence, heartbeats
         self._unread = b""
         self._received_at = self._sent_at = time.monotonic()
         connection.setblocking(False)
@@ -40,7 +40,7 @@ class Connection:
         except BlockingIOError:
             if time.monotonic() - self._received_at > self._silence:
                 self.close(f"has been silent for {self._silence:.0f} s")
-            elif time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
+            elif self._has_heartbeats and time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
                 self.send()
         except (OSError, ValueError, TypeError):  # including garbage from a port scanner
             self.close()

@@ -21,10 +21,12 @@ class Ending(IntEnum):
     STOPPED = 1
     LOST_PEER = 2
     CRASHED = 3
-    OUT_OF_MEMORY = 4
-    SIGNALLED = 5
-    FAILED = 6
-    DONE = 7
+    RESIZED = 4
+    """A node has joined an elastic job, or is leaving it."""
+    OUT_OF_MEMORY = 5
+    SIGNALLED = 6
+    FAILED = 7
+    DONE = 8
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Outcome:
 
     @property
     def calls_for_restart(self) -> bool:
-        return self.ending in (Ending.LOST_PEER, Ending.CRASHED, Ending.OUT_OF_MEMORY)
+        return self.ending in (Ending.LOST_PEER, Ending.CRASHED, Ending.RESIZED, Ending.OUT_OF_MEMORY)
 
     def __str__(self) -> str:
         return str(KilnError(self.cause, self.fix)) if self.fix else self.cause

@@ -5,8 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kiln.errors import InputError
+from kiln.launch import endpoint, slurm_task
 
 _USUAL_PORT = 29500
+_C10D_PORT = 29400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Elastic:
+    """The settings of torchrun's rendezvous, for a job whose nodes have no fixed ranks."""
+
+    min_nodes: int
+    id: str
+    options: Mapping[str, str]
+    max_restarts: int | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +33,8 @@ class Cluster:
     processes: int | None = None
     """Processes per node, if the platform sets that."""
     first_gpu: int = 0
+    elastic: Elastic | None = None
+    """If set, `nodes` is the most nodes, and `node` is 0 on the rendezvous' host and 1 on all others."""
 
 
 def read_cluster(environ: Mapping[str, str]) -> Cluster:
@@ -43,6 +57,8 @@ def _kubeflow(variables: Mapping[str, str]) -> Cluster:
     processes = None if each in ("auto", "cpu", "gpu") else _number(variables, "PET_NPROC_PER_NODE")
     if nodes == 1:
         return Cluster(processes=processes)
+    if "PET_RDZV_ENDPOINT" in variables and not {"PET_NODE_RANK", "RANK"} & variables.keys():
+        return _elastic(variables, nodes, processes)
     return Cluster(
         nodes=nodes,
         node=_number(variables, "PET_NODE_RANK", "RANK"),
@@ -52,19 +68,44 @@ def _kubeflow(variables: Mapping[str, str]) -> Cluster:
     )
 
 
+def _elastic(variables: Mapping[str, str], nodes: int, processes: int | None) -> Cluster:
+    if (backend := variables.get("PET_RDZV_BACKEND", "c10d")) != "c10d":
+        fix = "use c10d (rdzvBackend in a PyTorchJob), or make the command `torchrun -m kiln train …`."
+        raise InputError(f"train cannot use the rendezvous backend {backend!r}.", fix)
+    least = _number({"PET_NNODES": variables["PET_NNODES"].partition(":")[0]}, "PET_NNODES")
+    if not 0 < least <= nodes:
+        raise InputError(f"PET_NNODES cannot be {variables['PET_NNODES']!r}.", "set it to MIN:MAX, such as 1:4.")
+    found = re.fullmatch(r"(?:\[([\w:.]+)\]|([\w.-]+))(?::(\d+))?", variables["PET_RDZV_ENDPOINT"], re.ASCII)
+    if not found or not 0 < (port := int(found[3] or _C10D_PORT)) < 65536:
+        raise InputError(f"PET_RDZV_ENDPOINT cannot be {variables['PET_RDZV_ENDPOINT']!r}.", "set it to HOST:PORT.")
+    pairs = [pair.partition("=") for pair in variables.get("PET_RDZV_CONF", "").split(",") if pair.strip()]
+    options = {key.strip(): value.strip() for key, _, value in pairs}
+    if not all([*options, *options.values()]):
+        raise InputError(f"PET_RDZV_CONF cannot be {variables['PET_RDZV_CONF']!r}.", "set it to KEY=VALUE,KEY=VALUE.")
+    address, said = found[1] or found[2], options.pop("is_host", "").lower()
+    is_host = said in ("1", "true", "t", "yes", "y") if said else endpoint.hosts(address, port)
+    elastic = Elastic(
+        min_nodes=least,
+        id=variables.get("PET_RDZV_ID", "none"),
+        options=options,
+        max_restarts=_number(variables, "PET_MAX_RESTARTS") if "PET_MAX_RESTARTS" in variables else None,
+    )
+    return Cluster(nodes=nodes, node=int(not is_host), address=address, port=port, processes=processes, elastic=elastic)
+
+
 def _slurm(variables: Mapping[str, str]) -> Cluster:
     machines = _number(variables, "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", default=1)
-    tasks = _number(variables, "SLURM_NTASKS", default=machines)
-    # A batch script sees the whole job's size, but without srun it is the only task.
-    if tasks == 1 or (variables.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in variables):
+    tasks = _number(variables, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=machines)
+    if tasks == 1 or slurm_task.runs_alone(variables):
         return Cluster()
+    job, step = (_number(variables, name, default=0) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     hosts = _text(variables, "MASTER_ADDR", "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")[1]
     return Cluster(
         nodes=tasks,
         node=_number(variables, "SLURM_PROCID"),
         address=re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0],  # gpu[03-05,07],big1 begins with gpu03
-        # Jobs may share a machine.
-        port=_number(variables, "MASTER_PORT", default=20000 + _number(variables, "SLURM_JOB_ID", default=0) % 10000),
+        # Jobs may share a machine, and so may the steps of one job.
+        port=_number(variables, "MASTER_PORT", default=20000 + (job + step * 1009) % 10000),
         processes=1 if tasks > machines else None,
         first_gpu=_number(variables, "SLURM_LOCALID", default=0),
     )

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from kiln.errors import InputError, KilnError
 from kiln.launch.connection import Connection
@@ -43,13 +44,15 @@ class Start:
 
 class Rendezvous(ABC):
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
-        self._cluster, self._silence, self._patience = cluster, silence, patience
+        self.cluster, self._silence, self._patience = cluster, silence, patience
+        self.has_finished_node = False
+        """Whether a node has left after a success, so that it would miss another attempt."""
         self._peers: dict[int, Connection] = {}
         """Node 0 is connected to every node, and the other nodes only to node 0."""
 
     def wait_for_all(self, past: RestartHistory, is_cancelled: Callable[[], object]) -> Start | None:
         began, notices = time.monotonic(), 0
-        while not (start := self._try_to_start(past)):
+        while not (start := self.try_to_start(past)):
             if is_cancelled():
                 return None
             waited = time.monotonic() - began
@@ -66,6 +69,7 @@ class Rendezvous(ABC):
         """Whether the attempt is ending on another node. Call it often: it sends the heartbeats."""
         for peer in self._peers.values():
             peer.poll()
+        self.has_finished_node |= any("left" in peer.received for peer in self._peers.values())
         self._peers = {node: peer for node, peer in self._peers.items() if "left" not in peer.received}
         return any(peer.down or "ending" in peer.received for peer in self._peers.values())
 
@@ -73,8 +77,12 @@ class Rendezvous(ABC):
         for peer in self._peers.values():
             peer.send(**news)
 
+    def heard(self, key: str) -> Any:
+        """What another node has announced under this key, if any has."""
+        return next((peer.received[key] for peer in self._peers.values() if key in peer.received), None)
+
     def signal_elsewhere(self) -> int | None:
-        return next((peer.received["signal"] for peer in self._peers.values() if "signal" in peer.received), None)
+        return self.heard("signal")
 
     @abstractmethod
     def settle(self, own: Outcome) -> Outcome:
@@ -83,10 +91,13 @@ class Rendezvous(ABC):
     def leave(self) -> None:
         """Leaves after a success, without making the other nodes stop."""
         self.announce(left=True)
+        self.close()
+
+    def close(self) -> None:
         self._disconnect()
 
     @abstractmethod
-    def _try_to_start(self, past: RestartHistory) -> Start | None: ...
+    def try_to_start(self, past: RestartHistory) -> Start | None: ...
 
     @abstractmethod
     def _awaited(self) -> str: ...
@@ -125,27 +136,33 @@ class RendezvousServer(Rendezvous):
             self._peers[node].close("has restarted")
         return super().is_ending()
 
+    def close(self) -> None:
+        super().close()
+        for opened in (self._server, *self._arrivals):
+            if opened:
+                opened.close()
+
     def settle(self, own: Outcome) -> Outcome:
         outcome = decisive([own, *self._peer_outcomes()])
         self.announce(outcome=asdict(outcome))
         self._disconnect()
         return outcome
 
-    def _try_to_start(self, past: RestartHistory) -> Start | None:
+    def try_to_start(self, past: RestartHistory) -> Start | None:
         waiting = self._waiting()
-        if len(waiting) < self._cluster.nodes - 1:
+        if len(waiting) < self.cluster.nodes - 1:
             return None
         self._peers, self._arrivals = waiting, []
         pasts = [past, *(RestartHistory(**peer.received["past"]) for peer in waiting.values())]
         # Some nodes may be on this machine. Their loopback interface would be useless to the rest.
         interface = next((name for peer in waiting.values() if (name := peer.interface()) != "lo"), "lo")
-        start = Start(_free_port(), interface, max(pasts, key=lambda past: (past.restarts, bool(past.cause))))
+        start = Start(free_port(), interface, max(pasts, key=lambda past: (past.restarts, bool(past.cause))))
         self.announce(start=asdict(start))
         return start
 
     def _awaited(self) -> str:
-        missing = sorted(set(range(1, self._cluster.nodes)) - self._waiting().keys())
-        return f"node {', '.join(map(str, missing))} of {self._cluster.nodes} to connect to port {self._cluster.port}"
+        missing = sorted(set(range(1, self.cluster.nodes)) - self._waiting().keys())
+        return f"node {', '.join(map(str, missing))} of {self.cluster.nodes} to connect to port {self.cluster.port}"
 
     def _waiting(self) -> dict[int, Connection]:
         """The nodes that are waiting. If two connections claim one node rank, the later one is the live one."""
@@ -154,14 +171,12 @@ class RendezvousServer(Rendezvous):
                 self._arrivals.append(Connection(self._server.accept()[0], self._silence))
         for peer in self._arrivals:
             peer.poll()
-            if peer.received.get("nodes", self._cluster.nodes) != self._cluster.nodes:
-                peer.send(refused=self._cluster.nodes)
+            if peer.received.get("nodes", self.cluster.nodes) != self.cluster.nodes:
+                peer.send(refused=self.cluster.nodes)
         self._arrivals = [peer for peer in self._arrivals if not peer.down]
-        fitting = [peer for peer in self._arrivals if peer.received.get("nodes") == self._cluster.nodes]
+        fitting = [peer for peer in self._arrivals if peer.received.get("nodes") == self.cluster.nodes]
         return {
-            peer.received["node"]: peer
-            for peer in fitting
-            if peer.received.get("node") in range(1, self._cluster.nodes)
+            peer.received["node"]: peer for peer in fitting if peer.received.get("node") in range(1, self.cluster.nodes)
         }
 
 
@@ -172,8 +187,8 @@ class RendezvousClient(Rendezvous):
         self._disconnect()
         return outcome
 
-    def _try_to_start(self, past: RestartHistory) -> Start | None:
-        cluster = self._cluster
+    def try_to_start(self, past: RestartHistory) -> Start | None:
+        cluster = self.cluster
         if not self._peers or self._peers[0].down:
             try:
                 self._peers = {
@@ -195,7 +210,7 @@ class RendezvousClient(Rendezvous):
 
     def _awaited(self) -> str:
         is_connected = self._peers and not self._peers[0].down
-        return "the other nodes" if is_connected else f"node 0 at {self._cluster.address}:{self._cluster.port}"
+        return "the other nodes" if is_connected else f"node 0 at {self.cluster.address}:{self.cluster.port}"
 
 
 def _listener(port: int) -> socket.socket:
@@ -212,6 +227,6 @@ def _listener(port: int) -> socket.socket:
     return server
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with _listener(0) as server:
         return server.getsockname()[1]

@@ -1,0 +1,122 @@
+"""An elastic job: torchrun's c10d rendezvous picks each attempt's nodes, whose supervisors then meet as in any job."""
+
+import json
+import math
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from typing import Any
+
+from kiln.errors import InputError, KilnError
+from kiln.launch.connection import Connection
+from kiln.launch.outcome import Outcome
+from kiln.launch.platforms import Cluster, Elastic
+from kiln.launch.processes import child_variables
+from kiln.launch.rendezvous import (
+    Rendezvous,
+    RendezvousClient,
+    RendezvousServer,
+    RestartHistory,
+    Start,
+    free_port,
+)
+
+_SECONDS_TO_CONNECT = 30
+"""A node that was picked and has not connected by then is lost."""
+
+
+class _Round:
+    """This node's part in one round. Node 0 hosts a new store for each, so that no lost node has to expire first."""
+
+    def __init__(self, cluster: Cluster, elastic: Elastic) -> None:
+        parameters = dict(elastic.options) | {
+            "address": cluster.address,
+            "port": cluster.port,
+            "own_port": None if cluster.node else free_port(),
+            "is_host": not cluster.node,
+            "run_id": elastic.id,
+            "min_nodes": elastic.min_nodes,
+            "max_nodes": cluster.nodes,
+            # Only a name here. Containers may share both their host name and their process ids.
+            "local_addr": f"{socket.gethostname()}-{secrets.token_hex(4)}",
+        }
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "kiln.launch.c10d", str(theirs.fileno()), json.dumps(parameters)],
+                env=os.environ | child_variables() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # torch logs each lost connection with a C++ stack trace
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self.connection = Connection(ours, math.inf, heartbeats=False)
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self.connection.close()
+
+
+class ElasticRendezvous(Rendezvous):
+    def __init__(self, cluster: Cluster, elastic: Elastic, *, silence: float, patience: float) -> None:
+        super().__init__(cluster, silence=silence, patience=patience)
+        self._largest, self._elastic = cluster, elastic
+        self._round: _Round | None = None
+        self._members: Rendezvous | None = None
+        self._deadline = math.inf
+
+    def is_ending(self) -> bool:
+        return bool(self._members and self._members.is_ending())
+
+    def announce(self, **news: object) -> None:
+        if self._members:
+            self._members.announce(**news)
+
+    def heard(self, key: str) -> Any:
+        if key == "resize" and self._round and self.cluster.nodes < self._largest.nodes:
+            self._round.connection.poll()
+            if "waiting" in self._round.connection.received:
+                return "a node has joined."
+        return self._members.heard(key) if self._members else None
+
+    def settle(self, own: Outcome) -> Outcome:
+        outcome = self._members.settle(own) if self._members else own
+        self.has_finished_node = bool(self._members and self._members.has_finished_node)
+        self.close()
+        return outcome
+
+    def close(self) -> None:
+        for part in (self._members, self._round):
+            if part:
+                part.close()
+        self._round, self._members, self._deadline = None, None, math.inf
+
+    def try_to_start(self, past: RestartHistory) -> Start | None:
+        self._round = self._round or _Round(self._largest, self._elastic)
+        connection = self._round.connection
+        connection.poll()
+        if reason := connection.received.get("invalid"):
+            raise InputError(f"torchrun refuses PET_RDZV_CONF: {reason}", "correct the job's rdzvConf, or remove it.")
+        if reason := connection.received.get("failed"):
+            cause = f"cannot host the rendezvous at {self._largest.address}:{self._largest.port}: {reason}"
+            raise KilnError(cause, "give PET_RDZV_ENDPOINT a free port, and a name that resolves on every node.")
+        if not self._members and (members := connection.received.get("members")):
+            self.cluster, self._deadline = replace(self._largest, **members), time.monotonic() + _SECONDS_TO_CONNECT
+            side = RendezvousClient if self.cluster.node else RendezvousServer
+            self._members = side(self.cluster, silence=self._silence, patience=self._patience)
+        if self._members and (start := self._members.try_to_start(past)):
+            return start
+        if connection.down or time.monotonic() > self._deadline:
+            self.close()
+        return None
+
+    def _awaited(self) -> str:
+        job, least = self._largest, self._elastic.min_nodes
+        count = f"{least} to {job.nodes}" if least < job.nodes else least
+        return f"{count} nodes to join the rendezvous at {job.address}:{job.port}"

@@ -1,0 +1,21 @@
+"""Recognizes Slurm tasks that run alone although their variables count several."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+
+def runs_alone(variables: Mapping[str, str]) -> bool:
+    """A batch script sees the whole job's size. And in `srun -n4 --pty bash`, only one task gets what is typed."""
+    if variables.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in variables:
+        return True
+    # Variables cannot tell the rest, because srun and sbatch pass on those of the step that they are called in.
+    with suppress(KeyError, OSError, ValueError):
+        task = Path("/proc", str(int(variables["SLURM_TASK_PID"])))
+        if any(word.endswith(b"/slurm_script") for word in (task / "cmdline").read_bytes().split(b"\0")[:3]):
+            return True
+        _, _, group, _, terminal, *_ = (task / "stat").read_bytes().rpartition(b")")[2].split()
+        # An interactive shell gives each command a process group of its own.
+        return int(terminal) != 0 and int(group) != os.getpgrp()
+    return False
