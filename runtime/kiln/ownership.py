@@ -44,6 +44,17 @@ def is_study(folder: Path) -> bool:
     return study.get("format") == FORMAT and {"space", "wanted"} <= study.keys()
 
 
+def is_command_run(folder: Path) -> bool:
+    record = read_json(folder / names.COMMAND)
+    return record.get("format") == FORMAT and {"command", "settings"} <= record.keys()
+
+
+def has_command_summary(folder: Path) -> bool:
+    """False for a summary.json that the command itself has written."""
+    summary = read_json(folder / names.SUMMARY)
+    return summary.get("format") == FORMAT and {"status", "exit_status", "restarts"} <= summary.keys()
+
+
 def is_own_report(file: Path) -> bool:
     return file.is_file() and _END_OF_A_REPORT in file.read_bytes()[-200:]
 
@@ -74,6 +85,8 @@ def files_below(folder: Path) -> list[str]:
 
 def require_free(folder: Path, result: Sequence[str] = ()) -> None:
     """Refuses a folder in which the run would overwrite someone else's file. `result` names the result's files."""
+    if is_command_run(folder):
+        raise InputError(f"{folder} holds the run of a script or a command.", "use another --out.")
     taken = [*result, *(name.partition("/")[0] for name in result if not (folder / name.partition("/")[0]).is_dir())]
     if is_run_folder(folder):
         own = result_paths(folder)
@@ -89,7 +102,7 @@ def require_free(folder: Path, result: Sequence[str] = ()) -> None:
 
 def is_output(folder: Path, depth: int = _DEEPEST) -> bool:
     """Whether it is a run or a study, or holds nothing else, as runs/ does. No such folder is read as data."""
-    if os.path.lexists(folder / names.JOB) or is_run_folder(folder) or is_study(folder):
+    if os.path.lexists(folder / names.JOB) or is_run_folder(folder) or is_study(folder) or is_command_run(folder):
         return True
     has_any = False
     try:

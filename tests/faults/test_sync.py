@@ -11,8 +11,8 @@ import pytest
 
 from kiln.launch.rank import STARTED_AT
 from tests.faults.runs import TASK, Folder, Run, free_port
-from tests.runtime.commands import kiln
-from tests.runtime.training import environment
+from tests.runtime.commands import KILN, kiln
+from tests.runtime.training import contents, environment
 from tests.support.s3 import KEY, SECRET
 
 FLAGS = ("--max-steps=60", "--checkpoint-every=5")
@@ -138,3 +138,20 @@ def test_fit_syncs_with_keys_from_a_file(s3, tmp_path, monkeypatch):
     program = f"import kiln, task; kiln.fit(task.Faulty(), max_steps=5, sync={s3.address!r})"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment(), check=True)
     assert "home: done, 5 steps" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
+
+
+def test_a_study_that_is_killed_ends_on_another_machine(s3, tmp_path):
+    flags, tune = ("--epochs=2", "--trials=2", "--checkpoint-every=2", "--sync", s3.address), [*KILN, "tune"]
+    with Run(tmp_path, "first", *flags).started(program=tune, FAULT_STEP_SECONDS="0.3") as process:
+        process.wait_until(lambda: sum("trials/1/checkpoints" in key for key in s3.objects()) > 4, "uploads", every=0.2)
+    second = Run(tmp_path, "second", *flags)
+    assert "2 trials, 1 finished" in second.finish(program=tune)
+    assert Folder(second.path / "trials/1").events("resume")
+    assert "home: done" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
+    assert contents(tmp_path / "home/trials") == contents(second.path / "trials")
+    assert (
+        "holds a study, not a command"
+        in kiln("train", "--out=x", "--sync", s3.address, "--", "true", cwd=tmp_path, status=2).stderr
+    )
+    kiln("runs", "delete", "--yes", "home", "second", cwd=tmp_path)
+    assert not (tmp_path / "home").exists() and not second.path.exists()

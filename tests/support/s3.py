@@ -65,8 +65,14 @@ def make_bucket(fs, name):
 
 @pytest.fixture(scope="session")
 def s3_server(tmp_path_factory):
+    with running_server(tmp_path_factory.mktemp("weed")) as port:
+        yield port
+
+
+@contextmanager
+def running_server(folder):
     assert WEED.exists(), "run `make test` once: it installs seaweedfs"
-    folder = tmp_path_factory.mktemp("weed")
+    folder.mkdir(exist_ok=True)
     (folder / "users.json").write_text(USERS)
     names = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
     with ExitStack() as held:

@@ -22,7 +22,7 @@ def export(
     """Export a run's model to ONNX, and check that ONNX Runtime's outputs match PyTorch's."""
     finished = open_run(run)
     with redirect_stdout(sys.stderr):  # a user's task may print
-        from kiln.inference.loading import require_packages
+        from kiln.tasks.packages import require_packages
 
         require_packages("onnx", "onnx", "onnxruntime", "onnxscript")
         from kiln.inference.export.comparison import TOLERANCE

@@ -27,7 +27,12 @@ _SHOW_ALL = "kiln.help_all"
 
 class Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, args if ctx.resilient_parsing else with_usual_booleans(args, self.params))
+        if ctx.resilient_parsing:
+            return super().parse_args(ctx, args)
+        options, rest = with_usual_booleans(args, self.params)
+        # The parser drops one `--`. A command that takes a script gets its own `--` or `-m` as an argument.
+        is_marked = rest[:1] == ["-m"] or (rest[:1] == ["--"] and len(rest) > 1)
+        return super().parse_args(ctx, [*options, *["--"] * (is_marked and not ctx.allow_interspersed_args), *rest])
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(row_of(param)[0] for param in self.params if param.param_type_name == "argument")]

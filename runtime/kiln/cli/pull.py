@@ -10,8 +10,10 @@ import typer
 from kiln.errors import InputError
 from kiln.jobs.state import read_job
 from kiln.jobs.sync.archive import Archive, Stage
+from kiln.jobs.sync.folder.archive import Archive as FolderArchive
+from kiln.jobs.sync.folder.restore import pull_folder
 from kiln.jobs.sync.restore import restore_newest
-from kiln.run_files import SETTINGS, SYNC_WORK
+from kiln.run_files import SETTINGS, SYNC_WORK, UNFINISHED
 from kiln.rundir.folder import RunFolder
 from kiln.settings.address import Address
 from kiln.settings.value_types import ADDRESS
@@ -41,6 +43,9 @@ def pull(
         raise InputError("that is not a valid bucket URL.", f"give {ADDRESS.expected}.") from None
     bucket = Bucket(place)
     folder = RunFolder(out or runs_folder(place.name + (f"-{generation}" if generation else "")))
+    if (archive := FolderArchive(bucket, generation)).saves:
+        _pull_folder(folder, archive)
+        return
     if not (saves := Archive(bucket, [], generation).saves):
         which = f"generation {generation}" if generation else "run"
         raise InputError(f"there is no {which} at {place}.", "give exactly the URL that train was given as --sync.")
@@ -62,3 +67,15 @@ def pull(
         raise InputError(f"no save at {place} is intact.", "resume on the machine that uploaded them.")
     job = read_job(folder.path)
     print(printable(f"{folder.path}: {'unfinished' if job.state == 'killed' else job.state}, {job.progress:,} steps"))
+
+
+def _pull_folder(folder: RunFolder, archive: FolderArchive) -> None:
+    """A command's run, or a study."""
+    with Stop().listening(), folder.claimed():
+        state = pull_folder(folder, archive)
+    job = read_job(folder.path)
+    print(
+        printable(f"{folder.path}: {'unfinished' if job.state == 'killed' else job.state}, {len(state.files):,} files")
+    )
+    if state.unfinished:
+        print(printable(f"the files in {folder.path / UNFINISHED} may be half-written"))

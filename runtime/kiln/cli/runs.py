@@ -1,6 +1,6 @@
 """`kiln runs`: manages runs and studies."""
 
-import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -23,7 +23,7 @@ from kiln.jobs.stopping import stop_jobs
 from kiln.observe.event_log import read_records, spans_of
 from kiln.observe.formatting import describe_event, format_duration, format_number, format_time
 from kiln.observe.json_text import to_json_text
-from kiln.run_files import EVENTS, SETTINGS, STUDY, SUMMARY
+from kiln.run_files import COMMAND, EVENTS, STUDY
 from kiln.rundir.delete import bytes_of, delete_job, jobs_within
 from kiln.rundir.folder import RunFolder
 from kiln.settings.resolve import given_in
@@ -97,9 +97,7 @@ def stop(
     idle = [path for path in paths if not is_alive(path)]
     running = stop_jobs(paths, seconds=wait)
     for job in (read_job(path) for path in paths if path not in running):
-        print(
-            printable(f"{job.path}: {'not running; its state is ' * (job.path in idle)}{job.state}, {_progress(job)}")
-        )
+        print(printable(f"{job.path}: {'not running; its state is ' * (job.path in idle)}{_state(job)}"))
     if running and wait:
         fix = "it exits after the current step and a checkpoint. If it hangs, use `kiln gpus --kill PID`."
         raise KilnError(
@@ -116,13 +114,12 @@ def rerun(
     detach: Annotated[bool, typer.Option("--detach", help="Start all the runs at once, in the background.")] = False,
 ) -> None:
     """Resume unfinished runs, and repeat finished ones in a new folder, one after another."""
-    reruns = [rerun_of(read_job(path), fresh=fresh) for path in all_named(runs)]
+    reruns = [rerun_of(read_job(path), fresh=fresh, detach=detach) for path in all_named(runs)]
     signals: list[int] = []
     status = 0
     for each in reruns:
         print(printable(f"running in {each.out}"), flush=True)
-        command = [*each.command, *["--detach"] * detach]
-        with subprocess.Popen(command, cwd=each.cwd, env=os.environ | {"PYTHONSAFEPATH": "1"}) as child:
+        with subprocess.Popen(each.command, cwd=each.cwd) as child:
 
             def pass_on(number: int, frame: object, child: "subprocess.Popen[bytes]" = child) -> None:
                 signals.append(number)
@@ -170,24 +167,33 @@ def _row(job: Job) -> list[str]:
     return [str(job.path), job.state, _progress(job), job.model or "–", score, format_time(job.updated)]
 
 
+def _state(job: Job) -> str:
+    return f"{job.state}, {_progress(job)}".removesuffix(", –")
+
+
 def _progress(job: Job) -> str:
+    if job.kind == "command" and not (job.progress or job.length):
+        return "–"
     length = f"/{job.length:,}" if job.length else ""
     return f"{job.progress:,}{length} {'trials' if job.kind == 'study' else 'steps'}"
 
 
 def _document(job: Job) -> dict[str, Any]:
     folder = RunFolder(job.path)
-    names = {"study": STUDY} if job.kind == "study" else {"settings": SETTINGS, "summary": SUMMARY}
-    return asdict(job) | {key: folder.read(name) or None for key, name in names.items()}
+    if job.kind == "study":
+        return asdict(job) | {"study": folder.read(STUDY) or None}
+    command = {"command": folder.read(COMMAND)["command"]} if job.kind == "command" else {}
+    return asdict(job) | command | {"settings": folder.settings() or None, "summary": folder.summary() or None}
 
 
 def _facts(job: Job) -> list[list[str]]:
     folder = RunFolder(job.path)
     facts = [
-        [job.kind, str(job.path)],
-        ["state", f"{job.state}, {_progress(job)}"],
+        ["study" if job.kind == "study" else "run", str(job.path)],
+        ["state", _state(job)],
         ["updated", format_time(job.updated)],
     ]
+    facts += [["command", shlex.join(folder.read(COMMAND)["command"])]] if job.kind == "command" else []
     facts += [["error", job.error]] if job.error else []
     facts += [[name, format_number(value)] for name, value in job.scores.items()]
     if job.kind == "study":
@@ -201,9 +207,9 @@ def _facts(job: Job) -> list[list[str]]:
     facts += [["time", format_duration(sum(span.seconds for span in spans_of(records)))]]
     facts += (
         [["cost", cost["text"].removeprefix("cost: ").replace("\n", "; ")]]
-        if (cost := folder.read(SUMMARY).get("cost"))
+        if (cost := folder.summary().get("cost"))
         else []
     )
-    facts += [[name.replace("_", "-"), str(value)] for name, value in given_in(folder.read(SETTINGS)).items()]
+    facts += [[name.replace("_", "-"), str(value)] for name, value in given_in(folder.settings()).items()]
     history = [record for record in records if record["event"] in ("fault", "signal", "resume", "warning")]
     return facts + [[format_time(record["time"]), describe_event(record) or ""] for record in history[-_MOST_HISTORY:]]

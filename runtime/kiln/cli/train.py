@@ -49,7 +49,10 @@ CONTEXT_SETTINGS = {"allow_interspersed_args": False}
 def train(
     script: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[SCRIPT.py ARGS…]", help="Run your own training script instead, with these arguments."),
+        typer.Argument(
+            metavar="[SCRIPT | -m MODULE | -- COMMAND] [ARGS…]",
+            help="Run your own Python or shell script, module or command instead. With --out, it is a run.",
+        ),
     ] = None,
     config: Annotated[
         Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
@@ -76,6 +79,7 @@ def train(
       train --data corpus.txt --objective causal-lm    a language model
       train --data pets --nproc-per-node 4             on four GPUs; by default, on all
       train --task my_task.py                          your own model, dataset and loss
+      train --out runs/sft sft.py --lr 1e-5            your own script, with a log, a report and --sync
 
     Run the same command again to resume from the last checkpoint. Every setting is also a key of --config FILE and
     an environment variable: --batch-size is batch_size and KILN_BATCH_SIZE.

@@ -15,10 +15,13 @@ from kiln.cli.train import ready_to_train
 from kiln.data.indexing import begin_indexing
 from kiln.data.staging import data_of
 from kiln.errors import InputError
-from kiln.jobs.detach import detach_into
+from kiln.jobs.detach import detach_into, reopen_log
 from kiln.jobs.liveness import marked_alive
 from kiln.jobs.notify import notifying
 from kiln.jobs.shutdown_watchdog import has_terminal, start_watchdog
+from kiln.jobs.sync.folder.archive import STUDY_KIND
+from kiln.jobs.sync.folder.restore import catch_up_folder, require_free_for_study
+from kiln.jobs.sync.session import uploading
 from kiln.launch.platforms import read_cluster
 from kiln.launch.rank import is_launched
 from kiln.observe.formatting import format_number
@@ -28,7 +31,8 @@ from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.applicability import applicable_to
 from kiln.settings.declaration import CHAT, DECLARATIONS, without_secrets
-from kiln.settings.resolve import given_in, values_given
+from kiln.settings.resolve import as_flags, given_in, values_given
+from kiln.storage.bucket import Bucket
 from kiln.trainer.setup.session import stop_for
 from kiln.tune.slots import slots_for
 from kiln.tune.space import Range, Space, default_space, read_space
@@ -36,7 +40,7 @@ from kiln.tune.study_file import StudyFile
 from kiln.utils.printing import printable
 
 _OF_ONE_RUN = ("dry_run", "dry_steps", "allow_changes")
-_OF_THE_STUDY = ("out", "fresh")
+_OF_THE_STUDY = ("out", "fresh", "sync", "sync_timeout")
 _RESULT = ("best_value", "best_params", "best_trial", "metric", "command")
 
 
@@ -80,18 +84,17 @@ def tune(
     """
     settings = resolve_settings(given(flags), os.environ, config)
     _require_one_machine_and_optuna()
-    if settings.sync:
-        raise InputError("--sync works for one run, not for a study.", "drop it, and keep --out on a persistent disk.")
     fixed = {name for name, value in values_given(given(flags), os.environ, config).items() if value is not None}
     searched = _space(settings, space, fixed, flags=given(flags))
     folder = RunFolder(settings.out or Path(f"{output_dir_of(settings)}-tune"))
     kept = given_in(without_secrets(settings)).items()
+    synced = {name: value for name, value in kept if name in ("sync", "sync_timeout")}
     study_file = StudyFile(
         folder=folder,
         settings={name: value for name, value in kept if name not in (*_OF_ONE_RUN, *_OF_THE_STUDY, *searched)},
         space=searched,
         wanted=trials,
-        options=[f"--parallel={parallel}"] * bool(parallel) + ["--no-prune"] * (not prune),
+        options=[f"--parallel={parallel}"] * bool(parallel) + ["--no-prune"] * (not prune) + as_flags(synced),
     )
     is_attended = has_terminal()
     if detach:
@@ -111,6 +114,11 @@ def tune(
         slots = slots_for(ready_to_train(replace(settings, out=folder.path))[1], settings, parallel)
         for context in (marked_alive(folder.path), folder.claimed()):
             held.enter_context(context)
+        if settings.sync:
+            require_free_for_study(folder)
+            catch_up_folder(folder, Bucket(settings.sync), STUDY_KIND, fresh=settings.fresh)
+            if detach:
+                reopen_log(folder.path / LOG)
         if moved := study_file.open(fresh=settings.fresh):
             say(moved)
         if not folder.read(STUDY):
@@ -121,10 +129,11 @@ def tune(
         study = Study(folder.path / STUDY_STORE, searched, seed=settings.seed, prune=prune)
         say(f"{trials} trials, {study.count_ended()} finished, {len(slots)} at a time, in {folder.path}")
         say("\n".join(f"  {name} = {values}" for name, values in searched.items()))
-        document = Search(study, study_file, slots, say).run(stop)
+        with uploading(folder, settings):
+            document = Search(study, study_file, slots, say).run(stop)
+            say(words := _closing(document, folder.path))
         result = {"trials": study.count_ended()} | {key: document[key] for key in _RESULT} | {"out": folder.path}
-        notice.done(result, words := _closing(document, folder.path))
-    say(words)
+        notice.done(result, words)
     if as_json:
         print(to_json_text(result, indent=2))
 

@@ -59,6 +59,13 @@ def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -
     os._exit(status or 0)  # skip cleanup: the background process owns whatever this one opened
 
 
+def reopen_log(log: Path) -> None:
+    """After a restore or --fresh has replaced the file."""
+    with log.open("ab") as output:
+        for number in (1, 2):
+            os.dup2(output.fileno(), number)
+
+
 def _status_at_start(pid: int, sign: Path | None, before: int | None) -> int | None:
     deadline = time.monotonic() + (_SECONDS_TO_START if sign else 1)
     with suppress(KeyboardInterrupt, Stopped):

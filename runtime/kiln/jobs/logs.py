@@ -3,15 +3,19 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from kiln.jobs.liveness import is_alive
 from kiln.observe.event_log import Tail, parsed
 from kiln.observe.formatting import describe_event, format_time
+from kiln.ownership import is_command_run
 from kiln.run_files import EVENTS, LOG, SETTINGS
+from kiln.utils.printing import printable
 
 _SECONDS_BETWEEN_STEPS = 10
 _POLL_SECONDS = 0.5
+_BYTES_A_LINE = 500
 
 
 def show_logs(paths: list[Path], say: Callable[[str], None], *, last: int | None, follow: bool) -> None:
@@ -19,12 +23,20 @@ def show_logs(paths: list[Path], say: Callable[[str], None], *, last: int | None
     while logs:
         for log in list(logs):
             continues = follow and is_alive(log.folder)  # checked before reading, or the last lines could be missed
-            for line in deque(log.new_lines(), last):
+            for line in log.new_lines() if last is None else deque(log.new_lines(), last):
                 say(line)
             if not continues:
                 logs.remove(log)
         last = None
         time.sleep(_POLL_SECONDS if logs else 0)
+
+
+def last_lines(log: Path, count: int) -> str:
+    """It reads only the end, since a log may be very large."""
+    with suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - count * _BYTES_A_LINE))
+        return printable(b"".join(deque(file, count)).decode(errors="replace"))
+    return ""
 
 
 class _Log:
@@ -33,6 +45,7 @@ class _Log:
         log, settings = folder / LOG, folder / SETTINGS
         # Each start rewrites the settings, so a log older than them is from an earlier start.
         self._is_output = log.exists() and (not settings.exists() or log.stat().st_mtime >= settings.stat().st_mtime)
+        self._is_output |= is_command_run(folder)  # whose settings.json is its own
         self._tail = Tail(log if self._is_output else folder / EVENTS)
 
     def new_lines(self) -> Iterator[str]:

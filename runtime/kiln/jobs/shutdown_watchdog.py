@@ -13,7 +13,8 @@ from kiln.errors import InputError, KilnError, print_stderr
 from kiln.jobs.liveness import is_alive
 from kiln.jobs.notify import Notifier
 from kiln.jobs.power_off import ShutdownLock, power_command
-from kiln.jobs.sync.push import Pusher, Taken, cause_of
+from kiln.jobs.sync.push import Taken, cause_of
+from kiln.jobs.sync.uploader import pusher_for
 from kiln.launch.hang_detection import HangDetector, new_heartbeat_file, process_tree
 from kiln.launch.outcome import is_supervised
 from kiln.launch.processes import end_with_parent
@@ -186,7 +187,7 @@ def _upload(folder: RunFolder, address: Address, webhook: str | None) -> None:
     told_at = -math.inf
     while True:
         try:
-            Pusher(folder, Bucket(address)).push()  # a new client, to pick up credentials fixed in ~/.aws
+            pusher_for(folder, Bucket(address))(True)  # a new client, to pick up credentials fixed in ~/.aws
             return
         except Taken:
             raise

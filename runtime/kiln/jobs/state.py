@@ -9,10 +9,10 @@ from typing import Any
 
 from kiln.errors import InputError
 from kiln.jobs.liveness import is_alive
-from kiln.observe.event_log import last_records
+from kiln.observe.event_log import last_records, read_records
 from kiln.observe.formatting import scores_in
-from kiln.ownership import has_run_settings, is_study
-from kiln.run_files import EVENTS, IDENTITY, JOB, LOG, SETTINGS, STUDY, SUMMARY
+from kiln.ownership import has_run_settings, is_command_run, is_study
+from kiln.run_files import COMMAND, EVENTS, IDENTITY, JOB, LOG, SETTINGS, STUDY, SUMMARY
 from kiln.rundir.folder import RunFolder
 from kiln.system.environment.platform_disks import run_named
 
@@ -24,7 +24,7 @@ _DEEPEST = 4
 class Job:
     path: Path
     kind: str
-    """`run` or `study`."""
+    """`run`, `command` or `study`."""
     state: str
     """`running`, `done`, `stopped`, `failed` or `killed`."""
     progress: int
@@ -40,7 +40,8 @@ class Job:
 
 def is_job(path: Path) -> bool:
     """Also true for a run that has not stored its settings yet."""
-    return has_run_settings(path) or is_study(path) or any(os.path.lexists(path / name) for name in (LOG, JOB))
+    marks = (LOG, JOB, COMMAND)
+    return has_run_settings(path) or is_study(path) or any(os.path.lexists(path / name) for name in marks)
 
 
 def all_named(names: list[Path]) -> list[Path]:
@@ -74,6 +75,8 @@ def find_jobs(root: Path, depth: int = _DEEPEST) -> Iterator[Path]:
 def read_job(path: Path) -> Job:
     alive = is_alive(path)  # first: a run writes its summary before it releases its lock
     folder = RunFolder(path)
+    if is_command_run(path):
+        return _command(folder, alive)
     return _study(folder, alive) if is_study(path) else _run(folder, alive)
 
 
@@ -94,6 +97,24 @@ def _run(folder: RunFolder, alive: bool) -> Job:
         error=summary.get("error") if settings or alive else "it exited before training started; see its log",
         updated=_updated(folder.path, EVENTS, SETTINGS, LOG, JOB),
         metric=summary.get("metric"),
+    )
+
+
+def _command(folder: RunFolder, alive: bool) -> Job:
+    summary, records = folder.summary(), list(read_records(folder.path / EVENTS, every_step=False))
+    training = next((record for record in records[::-1] if record["event"] == "training"), {})
+    validations = [record["metrics"] for record in records if record["event"] == "validation"]
+    scores = {f"val_{name}": value for metrics in validations for name, value in metrics.items() if value is not None}
+    return Job(
+        path=folder.path,
+        kind="command",
+        state="running" if alive else summary.get("status", "killed"),
+        progress=summary.get("steps", next((record["step"] for record in records[::-1] if "step" in record), 0)),
+        length=training.get("steps") or None,
+        model=training.get("model") or folder.read(COMMAND).get("name"),
+        scores=scores,
+        error=summary.get("error"),
+        updated=_updated(folder.path, EVENTS, COMMAND, LOG),
     )
 
 

@@ -1,4 +1,4 @@
-"""Runs torchrun, and exits with a failed rank's status instead of a traceback: `OPTION… -- SCRIPT ARGUMENT…`."""
+"""Runs torchrun, and exits with a failed rank's status instead of a traceback: `OPTION… -- PROGRAM ARGUMENT…`."""
 
 import logging
 import os
@@ -29,6 +29,7 @@ def main() -> int:
     # torchrun's parser would consume some of the script's arguments, and it expands $local_rank.
     options.training_script_args = [argument.replace("$", "$$") for argument in sys.argv[divide + 2 :]]
     if not options.module:
+        options.no_python = True  # a Python script comes with its interpreter
         kill_ranks_with_parent()
     try:
         run.run(options)

@@ -19,11 +19,11 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class Started(Event):
-    """Training starts. Each resume and each restart has one too."""
+    """Training starts. Each resume and each restart has one too. For your own command, the sizes and `lr` are 0."""
 
     name = "start"
     model: str
-    """Name of the model, or of the task's class."""
+    """Name of the model, of the task's class, or of your own command."""
     parameters: int
     """Number of parameters, including frozen ones."""
     train_samples: int
@@ -49,6 +49,25 @@ class Started(Event):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TrainingBegan(Event):
+    """From a callback in your own command: its training loop begins. A size that is not known is 0."""
+
+    name = "training"
+    step: int
+    """The step that it resumes from, or 0."""
+    model: str
+    """Name of the model."""
+    parameters: int
+    """Number of parameters, including frozen ones."""
+    train_samples: int
+    """Size of the training dataset."""
+    steps: int
+    """Number of optimizer steps in the whole run."""
+    batch_size: int
+    """Global batch size."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataDescribed(Event):
     """The description of the data that is printed before the plan."""
 
@@ -71,7 +90,7 @@ class Planned(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Stepped(Event):
-    """An optimizer step has finished."""
+    """An optimizer step has finished. A callback reports only the logged steps, with the samples since the last."""
 
     name = "step"
     step: int
@@ -88,6 +107,17 @@ class Stepped(Event):
     """Time that the step waited for the data loader."""
     tokens: int = 0
     """For a language model, the number of tokens in the batch, without padding."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logged(Event):
+    """From a callback in your own command: the other metrics of a logged step."""
+
+    name = "metrics"
+    step: int
+    """Number of the step."""
+    metrics: dict[str, float]
+    """By name, such as `grad_norm`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +170,7 @@ class Checkpointed(Event):
     step: int
     """The last step that it includes."""
     folder: str
-    """Name of its folder in `checkpoints/`."""
+    """Name of its folder in `checkpoints/`; from a callback, its name if that is known."""
     seconds: float
     """Time taken to write it."""
 

@@ -35,7 +35,9 @@ def describe_event(record: Record) -> str | None:
     match record["event"]:
         case "start":
             where = f" on {record['ranks']} × {record['card']}" if record.get("card") else ""
-            return f"started {record['model']}{where}: {record['steps']:,} steps of {record['batch_size']} samples"
+            return f"started {record['model']}{where}{_length(record)}"
+        case "training":
+            return f"began to train {record['model']}{_length(record)}"
         case "data":
             return "; ".join(f"{name}: {text}" for name, text in record["rows"].items())
         case "step":
@@ -48,9 +50,9 @@ def describe_event(record: Record) -> str | None:
         case "resume":
             return f"resumed after step {record['step']:,}"
         case "signal":
-            return f"stopped by {record['cause']} at step {record['step']:,}{lost}"
+            return f"stopped by {record['cause']}{_at('at', record)}{lost}"
         case "fault":
-            return f"fault after step {record['step']:,}: {record['cause'].rstrip('.')}{lost}"
+            return f"fault{_at('after', record)}: {record['cause'].rstrip('.')}{lost}"
         case "skipped":
             return f"skipped {record['sample']}: {record['cause']}"
         case "note":
@@ -58,5 +60,15 @@ def describe_event(record: Record) -> str | None:
         case "warning":
             return f"warning: {record['cause']} Fix: {record['fix']}"
         case "end":
-            return f"{record['summary']['status']} after {record['summary']['steps']:,} steps"
+            steps = record["summary"]["steps"]
+            return record["summary"]["status"] + f" after {steps:,} steps" * bool(steps)
     return None
+
+
+def _length(record: Record) -> str:
+    return f": {record['steps']:,} steps of {record['batch_size']} samples" if record["steps"] else ""
+
+
+def _at(word: str, record: Record) -> str:
+    """A command without a callback has no steps."""
+    return f" {word} step {record['step']:,}" if record["step"] else ""

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kiln.observe.events import Checkpointed, Event, Measured, Started, Stepped, Validated
+from kiln.observe.events import Checkpointed, Event, Measured, Started, Stepped, TrainingBegan, Validated
 from kiln.system.machine.gpu_monitor import GpuMonitor
 from kiln.system.machine.usage import GpuUsage, Usage, read_usage
 
@@ -60,7 +60,7 @@ class Prometheus(Collector):
     def __init__(self, gpu_monitor: GpuMonitor, *, run: str, address: str, port: int) -> None:
         """Raises OSError if it cannot listen on that address and port."""
         self._gpu_monitor, self._run = gpu_monitor, run
-        self._started: Started | None = None
+        self._started: Started | TrainingBegan | None = None
         self._measured: Measured | None = None
         self._recent: deque[Stepped] = deque(maxlen=_THROUGHPUT_STEPS)
         self._scores: dict[str, float] = {}
@@ -85,7 +85,7 @@ class Prometheus(Collector):
                 self._saved_at = event.time
             case Measured():
                 self._measured = event
-            case Started():
+            case Started() | TrainingBegan():
                 self._started = event
 
     def close(self) -> None:
@@ -100,20 +100,28 @@ class Prometheus(Collector):
         for name, value in self._scores.items():
             scores.add_metric([name], value)
         yield scores
-        yield _metric("kiln_checkpoint_age_seconds", time.time() - self._saved_at)
+        if self._knows_steps:
+            yield _metric("kiln_checkpoint_age_seconds", time.time() - self._saved_at)
         if (measured := self._measured) and measured.allocated_bytes and measured.reserved_bytes:
             yield _metric("kiln_torch_allocated_bytes", measured.allocated_bytes)
             yield _metric("kiln_torch_reserved_bytes", measured.reserved_bytes)
 
+    @property
+    def _knows_steps(self) -> bool:
+        """A command without a callback reports none, and would set off the alerts for a stall."""
+        return not (isinstance(self._started, Started) and not self._started.steps)
+
     def _training_metrics(self) -> Iterator[Metric]:
-        yield _metric("kiln_train_samples_total", self._samples)
-        yield _metric("kiln_train_data_wait_seconds_total", self._waited)
-        yield _metric("kiln_train_progress_timestamp_seconds", self._progressed_at)
+        if self._knows_steps:
+            yield _metric("kiln_train_samples_total", self._samples)
+            yield _metric("kiln_train_data_wait_seconds_total", self._waited)
+            yield _metric("kiln_train_progress_timestamp_seconds", self._progressed_at)
         if started := self._started:
             info = InfoMetricFamily("kiln_run", _DESCRIPTIONS["kiln_run_info"], labels=LABELS["kiln_run_info"])
             info.add_metric([self._run, started.model], {})
             yield info
-            yield _metric("kiln_train_planned_steps", started.steps)
+            if started.steps:
+                yield _metric("kiln_train_planned_steps", started.steps)
         if recent := list(self._recent):
             yield _metric("kiln_train_step", recent[-1].step)
             yield _metric("kiln_train_loss", recent[-1].loss)

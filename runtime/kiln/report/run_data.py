@@ -11,11 +11,12 @@ import numpy as np
 from kiln.jobs.state import Job, read_job
 from kiln.observe.event_log import Record, Span, read_records, spans_of
 from kiln.report.series import Series, condensed, rate
-from kiln.run_files import EVENTS, MISTAKES, SETTINGS, SUMMARY
+from kiln.run_files import EVENTS, MISTAKES
 from kiln.rundir.folder import RunFolder
 
 _STEP_FIELDS = ("step", "loss", "lr", "samples", "data_wait_seconds", "time")
 _STEPS_AT_ONCE = 500
+_MOST_METRICS = 40
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class RunData:
 
 
 def read_run_data(path: Path, name: str) -> RunData:
-    folder = RunFolder(path)
+    folder, job = RunFolder(path), read_job(path)
     blocks = [np.empty((0, len(_STEP_FIELDS)))]
     records: list[Record] = []
     after_a_pause = [0]
@@ -48,13 +49,13 @@ def read_run_data(path: Path, name: str) -> RunData:
                 steps += len(some)
         else:
             records += row
-            after_a_pause += [steps] * (event in ("start", "validation"))
+            after_a_pause += [steps] * (event in ("start", "training", "validation"))
     return RunData(
         name=name,
-        job=read_job(path),
-        settings=folder.read(SETTINGS),
-        summary=folder.read(SUMMARY),
-        mistakes=folder.read(MISTAKES),
+        job=job,
+        settings=folder.settings(),
+        summary=folder.summary(),
+        mistakes={} if job.kind == "command" else folder.read(MISTAKES),
         records=records,
         spans=spans_of(records),
         curves=_curves(name, np.concatenate(blocks), after_a_pause, records),
@@ -65,17 +66,22 @@ def _curves(name: str, rows: np.ndarray, after_a_pause: list[int], records: list
     step, loss, lr, samples, waited, time = rows.T
     seconds = np.diff(time, prepend=np.nan)
     seconds[[place for place in after_a_pause if place < len(seconds)]] = np.nan
-    validations = [record for record in records if record["event"] == "validation"]
-    scores = {
-        f"Validation {metric}": condensed(
-            name, [each["step"] for each in validations], [each["metrics"].get(metric) for each in validations]
-        )
-        for metric in (validations[-1]["metrics"] if validations else ())
-    }
-    return {
+    curves = {
         "Training loss": condensed(name, step, loss),
-        **scores,
+        **_metric_curves(name, "Validation", [record for record in records if record["event"] == "validation"]),
+        **_metric_curves(name, "Training", [record for record in records if record["event"] == "metrics"]),
         "Learning rate": condensed(name, step, lr),
         "Throughput, samples/s": rate(name, step, samples, seconds),
-        "Time waiting for data, %": rate(name, step, 100 * np.minimum(waited, seconds), seconds),
     }
+    if any(record["event"] == "training" for record in records):  # a callback cannot see the data loader
+        return curves
+    return curves | {"Time waiting for data, %": rate(name, step, 100 * np.minimum(waited, seconds), seconds)}
+
+
+def _metric_curves(name: str, kind: str, records: list[Record]) -> dict[str, Series]:
+    curves = {}
+    for metric in dict.fromkeys(metric for record in records[::-1] for metric in record["metrics"]):
+        having = [record for record in records if metric in record["metrics"]]
+        values = [each["metrics"][metric] for each in having]
+        curves[f"{kind} {metric}"] = condensed(name, [each["step"] for each in having], values)
+    return dict(islice(curves.items(), _MOST_METRICS))

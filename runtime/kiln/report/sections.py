@@ -1,9 +1,11 @@
 """The report's sections: the details of one run, and a comparison of several."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kiln.jobs.logs import last_lines
 from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.formatting import describe_event, format_duration, format_number, format_time
 from kiln.observe.terminal import limit_line
@@ -13,13 +15,15 @@ from kiln.report.confusion import confusion_of
 from kiln.report.resources import resource_charts
 from kiln.report.run_data import RunData
 from kiln.report.series import NOTHING
+from kiln.run_files import COMMAND, LOG
+from kiln.rundir.folder import RunFolder
 from kiln.settings.price import Price
 from kiln.settings.resolve import given_in
 from kiln.system.checks.finding import size
 from kiln.trainer.evaluation.baseline import baseline_warning
 
 COLORS = 10
-_MOST_HISTORY, _MOST_CLASSES = 100, 30
+_MOST_HISTORY, _MOST_CLASSES, _MOST_LOG_LINES = 100, 30, 200
 _PER_CLASS = {"precision", "recall", "f1", "samples"}
 _FROM_ZERO = ("Learning rate", "Throughput, samples/s", "Time waiting for data, %")
 
@@ -45,11 +49,12 @@ class Billed:
     def figures(self) -> dict[str, str]:
         job, summary = self.subject.job, self.subject.summary
         speed, peak = summary.get("samples_per_second"), summary.get("peak_memory_bytes")
+        steps = f"{job.progress:,}" + (f" of {job.length:,}" if job.length not in (None, job.progress) else "")
         found = {
             name.replace("_", " "): _score(name, value)
             for name, value in sorted(job.scores.items(), key=_validation_first)
         } | {
-            "steps": f"{job.progress:,}" + (f" of {job.length:,}" if job.length not in (None, job.progress) else ""),
+            "steps": steps if job.progress or job.kind != "command" else None,
             "samples/s": speed and (f"{speed:,.0f}" if speed >= 100 else format_number(float(speed))),
             "tokens/s": (tokens := summary.get("tokens_per_second")) and f"{tokens:,.0f}",
             "time": format_duration(sum(span.seconds for span in self.subject.spans)),
@@ -60,9 +65,9 @@ class Billed:
 
 
 def about_one(run: Billed) -> dict[str, Any]:
-    subject = run.subject
+    subject, is_command = run.subject, run.subject.job.kind == "command"
     resumes = [record["step"] for record in subject.of("resume")]
-    history = subject.of("start", "resume", "signal", "fault", "warning", "note", "skipped", "end")
+    history = subject.of("start", "training", "resume", "signal", "fault", "warning", "note", "skipped", "end")
     shown = history if len(history) <= _MOST_HISTORY else history[: _MOST_HISTORY // 2] + history[-_MOST_HISTORY // 2 :]
     plan: dict[str, Any] = subject.summary.get("plan") or next(
         (record["plan"] for record in subject.of("plan")[::-1]), {}
@@ -74,9 +79,14 @@ def about_one(run: Billed) -> dict[str, Any]:
         "name": subject.name,
         "job": subject.job,
         "start": next(iter(subject.of("start")[::-1]), None),
+        "training": next(iter(subject.of("training")[::-1]), None),
+        "command": shlex.join(RunFolder(subject.job.path).read(COMMAND)["command"]) if is_command else None,
+        "log": last_lines(subject.job.path / LOG, _MOST_LOG_LINES) if is_command else None,
         "figures": run.figures(),
         "remarks": remarks,
-        "baseline": baseline_warning({name.removeprefix("val_"): value for name, value in subject.summary.items()}),
+        "baseline": None
+        if is_command
+        else baseline_warning({name.removeprefix("val_"): value for name, value in subject.summary.items()}),
         "per_class": _weakest_classes(subject.summary.get("val_per_class")),
         "answers": subject.summary.get("answers"),
         "data": next((record["rows"] for record in subject.of("data")[::-1]), {}),

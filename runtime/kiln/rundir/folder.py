@@ -16,8 +16,8 @@ from kiln.data.archives import ARCHIVE_SUFFIXES
 from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
-from kiln.ownership import own_paths, result_paths
-from kiln.run_files import FORMAT, LOCK, MODEL, PREVIOUS, WRITTEN, read_json
+from kiln.ownership import is_command_run, own_paths, result_paths
+from kiln.run_files import COMMAND, FORMAT, LOCK, MODEL, PREVIOUS, SETTINGS, SUMMARY, WRITTEN, read_json
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.system.environment.platform_disks import runs_folder
@@ -111,6 +111,12 @@ class RunFolder:
     def read(self, name: str) -> dict[str, Any]:
         """Empty if the file is missing or damaged."""
         return read_json(self.path / name)
+
+    def settings(self) -> dict[str, Any]:
+        return self.read(COMMAND)["settings"] if is_command_run(self.path) else self.read(SETTINGS)
+
+    def summary(self) -> dict[str, Any]:
+        return self.read(COMMAND).get("summary") or {} if is_command_run(self.path) else self.read(SUMMARY)
 
     def write_json(self, name: str, document: dict[str, Any]) -> None:
         self.write(name, (to_json_text({"format": FORMAT} | document, indent=2) + "\n").encode())

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from kiln.observe.events import Ended, Skipped, Started, Stepped, Validated
+from kiln.observe.event_log import parsed
+from kiln.observe.events import Ended, Logged, Skipped, Started, Stepped, Validated
 
-_DONE_AGAIN = {Stepped.name, Validated.name, Skipped.name}
+_DONE_AGAIN = {Stepped.name, Validated.name, Skipped.name, Logged.name}
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,17 @@ def rewind(path: Path, offset: int, step: int) -> Tail:
         file.writelines(kept)
         file.truncate()
     return Tail(step, ended)
+
+
+def rewind_to_step(path: Path, step: int) -> int:
+    """For a checkpoint that does not know its place in the file. Returns the last step that was logged."""
+    offset = 0
+    with path.open("rb") as file:
+        for line in file:
+            if any(each["event"] in _DONE_AGAIN and each.get("step", 0) > step for each in parsed([line])):
+                break
+            offset += len(line)
+    return rewind(path, offset, step).last_step
 
 
 def _start_of_line(file: BinaryIO, offset: int) -> int:

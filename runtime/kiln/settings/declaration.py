@@ -315,7 +315,12 @@ class Settings:
         _DISTRIBUTED, _COUNT, "Number of training processes (DDP ranks) on this machine. Default: one per GPU."
     )
     shard: bool = _setting(_DISTRIBUTED, BOOLEAN, "Shard the model and the optimizer state with FSDP2.", False)
-    max_restarts: int = _setting(_DISTRIBUTED, integer(0), "Maximum number of restarts after a rank fails.", 3)
+    max_restarts: int = _setting(
+        _DISTRIBUTED,
+        integer(0),
+        "Maximum number of restarts after a rank fails. Your own command restarts only if this is given.",
+        3,
+    )
     peer_timeout: str = _setting(
         _DISTRIBUTED, DURATION, "Timeout of collective operations (the NCCL or Gloo timeout).", "5m"
     )

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.errors import InputError
+from kiln.jobs.sync.folder.restore import require_free_for_study
 from kiln.ownership import is_own_report
-from kiln.run_files import REPORT, SETTINGS, STUDY, STUDY_STORE, TRIALS
+from kiln.run_files import REPORT, STUDY, STUDY_STORE, TRIALS
 from kiln.rundir.folder import RunFolder
 from kiln.settings.resolve import as_flags
 from kiln.settings.spellings import usual_flag
@@ -34,8 +35,7 @@ class StudyFile:
     def open(self, *, fresh: bool) -> str | None:
         """Call it with the folder claimed. Says where an earlier study was moved to, if it was."""
         path, earlier = self.folder.path, self.folder.read(STUDY)
-        if self.folder.read(SETTINGS):
-            raise InputError(f"{path} holds a run, not a study.", "use another --out.")
+        require_free_for_study(self.folder)
         present = [
             name
             for name in (TRIALS, REPORT, f"{STUDY_STORE}-journal", STUDY_STORE, STUDY)

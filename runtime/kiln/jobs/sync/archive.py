@@ -79,6 +79,10 @@ class Save:
             raise Gone(f"its {INDEX} cannot be read", "") from None
 
 
+def holds_run(bucket: Bucket) -> bool:
+    return bool(bucket.list(_START))
+
+
 class Archive:
     """The bucket's saves at the moment of listing."""
 

@@ -87,15 +87,15 @@ class Pusher:
         immutable += [MODEL, *result_paths(path)] if position.stage == Stage.DONE else []
         for name in immutable:
             if (path / name).is_dir():
-                shutil.copytree(path / name, held / name, copy_function=_link)
+                shutil.copytree(path / name, held / name, copy_function=link_or_copy)
             elif (path / name).exists():
                 (held / name).parent.mkdir(parents=True, exist_ok=True)
-                _link(path / name, held / name)
+                link_or_copy(path / name, held / name)
         own = {*own_paths(path), names.LOG}
         for name in (*_ALWAYS, *(_AT_THE_END if position.stage >= Stage.ENDED else ())):
             if name in own and (path / name).exists():
                 # On a full disk a link still works, and after the end nothing is appended.
-                keep = _link if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile
+                keep = link_or_copy if position.stage >= Stage.ENDED and name != names.LOG else shutil.copyfile
                 keep(path / name, held / name)
 
     def _send(self, sync_state: SyncState, position: Position, held: Path) -> None:
@@ -152,7 +152,7 @@ def cause_of(error: Exception, address: str) -> str:
     return error.cause if isinstance(error, KilnError) else f"cannot upload to {address}: {error}."
 
 
-def _link(source: str | Path, target: str | Path) -> None:
+def link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # not every file system has links

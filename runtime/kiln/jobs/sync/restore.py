@@ -11,6 +11,7 @@ from pathlib import Path
 from kiln.checkpoints.directory import CheckpointDir, digest_of
 from kiln.errors import InputError, print_stderr
 from kiln.jobs.sync.archive import Archive, Position, Save, Stage
+from kiln.jobs.sync.folder.archive import Archive as FolderArchive
 from kiln.jobs.sync.push import OUTGOING
 from kiln.ownership import files_below, own_paths, require_free
 from kiln.run_files import CHECKPOINTS, IDENTITY, LOG, MODEL, SETTINGS, STUDY, SUMMARY, SYNC, SYNC_WORK
@@ -25,8 +26,7 @@ from kiln.system.checks.finding import Finding
 def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: bool = False) -> None:
     """Call it before training starts, with the folder claimed."""
     _require_run_folder(folder)
-    for left in (folder.path / SYNC_WORK).glob(f"{OUTGOING}*"):
-        shutil.rmtree(left, ignore_errors=True)
+    drop_outgoing(folder)
     sync_state = SyncState.of(folder, bucket.address)
     try:
         require_writable(bucket)
@@ -37,6 +37,8 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
         stage_sync_state(folder, sync_state)
         print_stderr(Finding("sync", "warning", error.cause, "training resumes from this machine's checkpoint."))
         return
+    if not sync_state and FolderArchive(bucket).saves:
+        raise InputError(f"{bucket.address} holds a command's run or a study.", "use another --sync URL.")
     if fresh:
         last = max(Archive(bucket, []).last_generation, sync_state.generation if sync_state else 0)
         stage_sync_state(folder, SyncState(address=bucket.address, generation=last + 1, identity=None))
@@ -50,6 +52,11 @@ def catch_up(folder: RunFolder, bucket: Bucket, *, fresh: bool, allow_changes: b
             None,
         )
         stage_sync_state(folder, restore_newest(folder, bucket, allow_changes=allow_changes))
+
+
+def drop_outgoing(folder: RunFolder) -> None:
+    for left in (folder.path / SYNC_WORK).glob(f"{OUTGOING}*"):
+        shutil.rmtree(left, ignore_errors=True)
 
 
 def require_writable(bucket: Bucket) -> None:

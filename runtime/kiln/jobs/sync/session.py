@@ -10,7 +10,8 @@ from typing import Any
 from kiln.errors import KilnError, print_stderr
 from kiln.jobs.sync.restore import catch_up, require_writable
 from kiln.launch.rank import speaks_for_job
-from kiln.run_files import SUMMARY
+from kiln.ownership import is_study
+from kiln.run_files import STUDY
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings
 from kiln.settings.address import Address
@@ -33,14 +34,25 @@ def syncing(settings: Settings, node: int = 0) -> Iterator[None]:
         require_writable(Bucket(settings.sync))
         yield
         return
-    folder, patience = RunFolder(output_dir_of(settings)), seconds_of(settings.sync_timeout)
+    folder = RunFolder(output_dir_of(settings))
     with Stop().listening(), folder.claimed():
         catch_up(folder, Bucket(settings.sync), fresh=settings.fresh, allow_changes=settings.allow_changes)
+    with uploading(folder, settings):
+        yield
+
+
+@contextmanager
+def uploading(folder: RunFolder, settings: Settings) -> Iterator[None]:
+    """For a folder that has caught up with --sync."""
+    if not settings.sync:
+        yield
+        return
+    patience = seconds_of(settings.sync_timeout)
     with closing(_Uploader(folder, settings.sync)) as uploader:
         is_done = False
         try:
             yield
-            is_done = folder.read(SUMMARY).get("status") == "done"
+            is_done = (folder.read(STUDY) if is_study(folder.path) else folder.summary()).get("status") == "done"
         finally:
             if failure := uploader.finish(patience, tries_again=is_done):
                 cause = f"the run's latest state is only in {folder.path}: {failure}"
@@ -68,7 +80,7 @@ class _Uploader:
             print(file=self._child.stdin, flush=True)
         self._moved_at, line_at = time.monotonic(), time.monotonic() + 2
         with Stop().listening():
-            while "step" not in (last := self._last):
+            while "has" not in (last := self._last):
                 if not self._listener.is_alive():
                     return "the uploader has died."
                 if (last and (last["fix"] or not tries_again)) or time.monotonic() - self._moved_at > patience:
@@ -78,8 +90,8 @@ class _Uploader:
                     line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
                 heartbeat()
                 time.sleep(0.05)
-        if last["step"] and not last["ahead"]:
-            print_stderr(f"{self._address} has step {last['step']:,}")
+        if last["has"] and not last.get("ahead"):
+            print_stderr(f"{self._address} has {last['has']}")
         return None
 
     def close(self) -> None:
@@ -103,7 +115,7 @@ class _Uploader:
             return
         if "failure" in news and not self._failure:
             _warn(news["failure"], news["fix"] or "the run continues, and the upload is retried.")
-        elif "step" in news and self._failure:
+        elif "has" in news and self._failure:
             print_stderr(f"uploads to {self._address} work again")
         self._failure = news.get("failure")
         if news.get("ahead"):
@@ -115,6 +127,9 @@ class _Uploader:
                 f"old saves cannot be deleted: {news['untidy']}",
                 "give the credentials permission to delete objects.",
             )
+        for link in news.get("left_out", ()):
+            cause = f"{link} is a link that leads out of the run folder, and is not uploaded."
+            self._warn_once(link, cause, "if the run needs it, write it into the folder itself.")
         if news["is_last"]:
             self._last = news
 

@@ -5,16 +5,22 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from kiln.jobs.sync.folder.push import FolderPusher
+from kiln.jobs.sync.folder.state import FolderState
 from kiln.jobs.sync.push import Pusher, Taken, cause_of
 from kiln.observe.forwarding.follow import say
 from kiln.rundir.folder import RunFolder
 from kiln.settings.address import Address
 from kiln.storage.bucket import Bucket
+from kiln.system.checks.finding import size
 from kiln.utils.signals import STOP_SIGNALS
 
 _POLL_SECONDS, _LONGEST_PAUSE = 0.5, 30
+_SHARE_OF_A_CPU = 0.005
 
 
 def upload(folder: str, address: str) -> None:
@@ -23,24 +29,51 @@ def upload(folder: str, address: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     is_over = threading.Event()
     threading.Thread(target=_listen, args=(is_over,), daemon=True).start()
-    pusher = Pusher(RunFolder(Path(folder)), Bucket(Address(address)), lambda count: say(sent=count))
+    push = pusher_for(RunFolder(Path(folder)), Bucket(Address(address)), lambda count: say(sent=count))
     pause = _POLL_SECONDS
     while True:
-        is_last = is_over.is_set()
+        is_last, cpu_before = is_over.is_set(), time.thread_time()
         try:
-            position = pusher.push()
+            news = push(is_last)
         except Exception as error:
             cause = cause_of(error, address)
             say(failure=cause, is_last=is_last, fix=error.fix if isinstance(error, Taken) else None)
             pause = min(2 * pause, _LONGEST_PAUSE)
         else:
-            ahead = pusher.ahead and pusher.ahead.name
-            say(step=position and position.step, ahead=ahead, untidy=pusher.untidy, is_last=is_last)
-            pause = _POLL_SECONDS
+            say(**news, is_last=is_last)
+            # Looking through a folder of very many files must not take a CPU from the training.
+            idle = 0 if news.get("has_uploaded", True) else (time.thread_time() - cpu_before) / _SHARE_OF_A_CPU
+            pause = min(max(_POLL_SECONDS, idle), _LONGEST_PAUSE)
         if is_last:
             time.sleep(pause)
         else:
             is_over.wait(pause)
+
+
+def pusher_for(
+    folder: RunFolder, bucket: Bucket, on_bytes: Callable[[int], None] = lambda count: None
+) -> Callable[[bool], dict[str, Any]]:
+    """The function takes whether the run is over. In what it returns, `has` says what the bucket now has."""
+    if not FolderState.of(folder, bucket.address):
+        run = Pusher(folder, bucket, on_bytes)
+
+        def push_run(is_last: bool) -> dict[str, Any]:
+            position = run.push()
+            has = f"step {position.step:,}" if position and position.step else None
+            return {"has": has, "ahead": run.ahead and run.ahead.name, "untidy": run.untidy}
+
+        return push_run
+    files = FolderPusher(folder, bucket, on_bytes)
+
+    def push_folder(is_last: bool) -> dict[str, Any]:
+        before = files.state
+        state = files.push(is_last=is_last)
+        has = state and f"{len(state.files):,} files, {size(sum(entry.bytes for entry in state.files.values()))}"
+        if state and state.unfinished:
+            has = f"{has}; and apart from them {len(state.unfinished):,} that may be half-written"
+        return {"has": has, "untidy": files.untidy, "left_out": files.left_out, "has_uploaded": state is not before}
+
+    return push_folder
 
 
 def _listen(is_over: threading.Event) -> None:

@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from kiln.observe.events import Warned
+from kiln.system.machine.usage import GpuUsage
 
 _LEAST_SECONDS, _LEAST_STEPS = 10, 30
 _WAITING = 0.3
+_SECONDS_FROM_OUTSIDE = 60
+_UNUSED = 0.02
 _BUSY, _IDLE = 0.85, 0.3
 
 
@@ -37,4 +40,37 @@ def idle_gpu_warning(window: StepWindow, *, on_gpu: bool, more_data: str) -> War
         cause = f"the GPU is starved: it was busy {busy:.0%} {span}, although data loading kept up."
         fix = "raise --batch-size, remove `.item()` and `.cpu()` from the training step, or rent a smaller GPU."
         return Warned(cause=cause, fix=fix)
+    return None
+
+
+class GpuWindow:
+    """The utilization of a command's GPUs, which is all that can be seen of it from outside."""
+
+    def __init__(self, began: float) -> None:
+        self._began, self.seconds = began, 0.0
+        self.utilizations: dict[int, list[float]] = {}
+
+    def add(self, now: float, gpus: tuple[GpuUsage, ...]) -> None:
+        self.seconds = now - self._began
+        for gpu in gpus:
+            if gpu.utilization is not None:
+                self.utilizations.setdefault(gpu.index, []).append(gpu.utilization)
+
+    @property
+    def is_long_enough(self) -> bool:
+        return self.seconds >= _SECONDS_FROM_OUTSIDE
+
+
+def unused_gpu_warning(window: GpuWindow) -> Warned | None:
+    busy = {index: fmean(readings) for index, readings in window.utilizations.items()}
+    most, span = max(busy.values(), default=1), f"the last {window.seconds:.0f} s"
+    if most < _UNUSED:
+        fix = "unless it is still downloading or preparing data, check that it moves its model to the GPU."
+        return Warned(cause=f"the GPU is idle: the command has not used it in {span}.", fix=fix)
+    if most < _IDLE:
+        fix = "give the DataLoader more workers, raise the batch size, or rent a smaller GPU."
+        return Warned(cause=f"the GPU is starved: it was busy {most:.0%} of {span}.", fix=fix)
+    if idle := [str(index) for index, share in busy.items() if share < _UNUSED]:
+        cause = f"{len(idle)} of {len(busy)} GPUs ({', '.join(idle)}) were idle for {span}."
+        return Warned(cause=cause, fix="start one process per GPU, as --torchrun does, or rent fewer GPUs.")
     return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from kiln.observe.events import Warned
+from kiln.observe.formatting import format_duration
 from kiln.system.checks.finding import size
 
 _WINDOWS = 10
@@ -13,6 +14,7 @@ _READINGS_IN_A_WINDOW = (1, 4, 16, 64, 256, 1024, 4096)
 _LEAST_GROWTH = 64 * 2**20
 
 GPU, PROCESS, WORKERS = "on the GPU", "in the training process", "in the data loader workers"
+COMMAND = "in the command's processes"
 _KEPT_TENSORS = "look for a list, a sum or a cache that keeps each step's tensors; store `.item()` instead."
 _FIXES = {
     GPU: f"no allocator setting helps: {_KEPT_TENSORS}",
@@ -67,3 +69,12 @@ def leak_warning(place: str, growth: Growth, *, step: int, steps: int, free_byte
     )
     since = f"{size(growth.grown_bytes)} from step {growth.first_step:,} to {growth.last_step:,}"
     return Warned(cause=f"memory is leaking {place}: it grew steadily, by {since}; {outlook}.", fix=_FIXES[place])
+
+
+def growth_warning(place: str, growth: Growth, *, free_bytes: int) -> Warned:
+    """For a command, whose `growth` is over seconds. Seen from outside, loading a dataset looks the same as a leak."""
+    seconds = growth.last_step - growth.first_step
+    left = format_duration(max(0, free_bytes) * seconds / growth.grown_bytes)
+    grown = f"{size(growth.grown_bytes)} in {format_duration(seconds)}"
+    cause = f"memory is growing steadily {place}, by {grown}; at that rate it runs out in {left}."
+    return Warned(cause=cause, fix=f"unless it is still loading its data or model, {_KEPT_TENSORS}")

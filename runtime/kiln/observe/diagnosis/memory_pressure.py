@@ -9,6 +9,7 @@ from kiln.system.machine.usage import Usage
 
 _UNUSED_OF_GPU, _UNUSED_OF_PEAK = 0.2, 0.25
 _NEARLY_FULL = 0.9
+_LESS_MEMORY = "lower --workers, --prefetch or --micro-batch-size, or give the container more memory."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +38,11 @@ def fragmentation_warning(memory: GpuMemory, allocator: str) -> Warned | None:
     return Warned(cause=cause, fix=f"add --allocator expandable_segments:True; {fallback}.")
 
 
-def memory_pressure_warning(usage: Usage) -> Warned | None:
+def memory_pressure_warning(usage: Usage, fix: str = _LESS_MEMORY) -> Warned | None:
     if usage.memory_bytes <= _NEARLY_FULL * usage.memory_limit_bytes:
         return None
     used = f"{size(usage.memory_bytes)} of {size(usage.memory_limit_bytes)}"
     return Warned(
         cause=f"the container's memory is nearly full, at {used}; when it is full, the kernel kills the run.",
-        fix="lower --workers, --prefetch or --micro-batch-size, or give the container more memory.",
+        fix=fix,
     )

@@ -8,9 +8,9 @@ from itertools import count
 from pathlib import Path
 
 from kiln.data.vision.dataset import stores_of
-from kiln.observe.events import Warned
 from kiln.observe.forwarding.forwarder import Forwarder
 from kiln.observe.monitor import Monitor
+from kiln.observe.serving import serve_metrics
 from kiln.observe.stream import Stream
 from kiln.run_files import EVENTS, MEMORY_SUMMARY, SETTINGS, TENSORBOARD, WANDB, WANDB_RUN
 from kiln.rundir.folder import RunFolder
@@ -42,7 +42,7 @@ def watch_machine(
     gpus = () if settings.device == "cpu" and not serves else machine.gpus
     gauges = held.enter_context(closing(GpuMonitor(gpus)))
     if serves:
-        _serve(stream, gauges, folder.path, settings.metrics_address, serves)
+        serve_metrics(stream, gauges, folder.path, settings.metrics_address, serves)
     if is_global_zero:
         monitor = Monitor(
             stream.emit,
@@ -93,13 +93,3 @@ def _show_to_platform(run: Path) -> None:
 def leave_memory_summary(folder: RunFolder, occasion: str) -> None:
     with suppress(Exception):  # memory is short, and this must not hide the original error
         folder.write(MEMORY_SUMMARY, memory_summary(occasion).encode(errors="replace"))
-
-
-def _serve(stream: Stream, gauges: GpuMonitor, run: Path, address: str, port: int) -> None:
-    from kiln.observe.prometheus import Prometheus
-
-    try:
-        stream.add(Prometheus(gauges, run=str(run).encode(errors="replace").decode(), address=address, port=port))
-    except (OSError, UnicodeError) as error:
-        cause = f"no metrics are served: cannot listen on {address}:{port}: {getattr(error, 'strerror', error)}."
-        stream.emit(Warned(cause=cause, fix="training continues; use another --metrics-port or --metrics-address."))

@@ -1,0 +1,34 @@
+"""Which of train's settings apply to a script or a command, and the environment variables that carry them."""
+
+import os
+from dataclasses import replace
+
+from kiln.launch.torch_settings import export_torch_settings
+from kiln.plan import Measurements, Workload, make_plan
+from kiln.plan.env_vars import export_plan
+from kiln.settings import Settings
+from kiln.system.checks.start import warn_about_shared_memory
+from kiln.system.machine import Machine
+from kiln.trainer.setup.allocator_trial import with_allocator_tried
+from kiln.trainer.setup.session import torch_release
+
+PROCESS_WIDE = {"device", "tf32", "cudnn_autotune", "allocator", "threads", "deterministic"}
+FOR_SHUTDOWN = {"shutdown_when", "shutdown_command", "stall_timeout"}
+WITH_TORCHRUN = {"processes", "peer_timeout", "join_timeout"}
+OF_A_RUN = {"out", "fresh", "time_limit", "max_restarts", "stall_timeout", "sync", "sync_timeout"}
+OF_A_RUN |= {"notify", "metrics_port", "metrics_address", "price", "prices"}
+_FIRST_WITH_EXPANDABLE_SEGMENTS = (2, 1)
+
+
+def prepare_environment(machine: Machine, settings: Settings, *, processes: int) -> None:
+    if not settings.allocator and (torch_release() or (0, 0)) < _FIRST_WITH_EXPANDABLE_SEGMENTS:
+        settings = replace(settings, allocator="default")
+    machine = with_allocator_tried(machine, settings)
+    warn_about_shared_memory(machine)
+    plan = make_plan(machine, settings, Measurements(workload=Workload(convolutional=True)))
+    export_plan(plan, machine, os.environ)
+    export_torch_settings(plan, settings, cpus=machine.cpus / processes)
+    if settings.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif settings.device.startswith("cuda:"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = machine.gpus[machine.index_of(settings.device)].uuid

@@ -1,0 +1,87 @@
+"""For Transformers' Trainer."""
+
+import math
+import os
+from collections.abc import Sized
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from kiln.integrations.reporter import Reporter
+from kiln.integrations.stop_signal import StopSignal, protect_loader_workers
+from kiln.observe.events import TrainingBegan
+from kiln.rundir.file_formats import is_complete_folder
+
+__all__ = ["KilnCallback", "last_checkpoint"]
+
+_NOT_SCORES = ("runtime", "_per_second", "model_preparation_time", "epoch")
+
+
+class KilnCallback(TrainerCallback):
+    """Puts Trainer's metrics into the run. On a stop signal it saves a checkpoint, and exits with 128 + the signal."""
+
+    _reporter: Reporter
+    _stop: StopSignal
+
+    def __init__(self) -> None:
+        protect_loader_workers()
+        self._exit_status = 0
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        model, dataset = kwargs["model"], getattr(kwargs.get("train_dataloader"), "dataset", None)
+        began = TrainingBegan(
+            step=state.global_step,
+            model=getattr(model, "name_or_path", "") or type(model).__name__,
+            parameters=sum(each.numel() for each in model.parameters()),
+            train_samples=len(dataset) if isinstance(dataset, Sized) else 0,
+            steps=state.max_steps,
+            batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        )
+        self._reporter, self._stop = Reporter(began, is_global_zero=state.is_world_process_zero), StopSignal()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._reporter.stepped(state.global_step)
+        if number := self._stop.on_any_rank(args.device):
+            self._exit_status, control.should_save, control.should_evaluate = 128 + number, True, False
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = {name: value for name, value in kwargs["logs"].items() if name != "epoch"}
+        if "loss" in logs and hasattr(self, "_reporter"):
+            loss, lr = float(logs.pop("loss")), float(logs.pop("learning_rate", 0))
+            self._reporter.logged(state.global_step, _epoch(state), loss, lr, logs)
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if hasattr(self, "_reporter"):  # or evaluate() was called before train()
+            metrics = {name.removeprefix("eval_"): value for name, value in kwargs["metrics"].items()}
+            scores = {name: value for name, value in metrics.items() if not name.endswith(_NOT_SCORES)}
+            self._reporter.validated(state.global_step, _epoch(state), scores)
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._reporter.saved(state.global_step, f"checkpoint-{state.global_step}")
+        if self._exit_status:
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                torch.distributed.barrier()  # torchrun kills the other ranks when one exits
+            self._stop.close()
+            # If train() returned, the script would go on to save this model as the final one.
+            raise SystemExit(self._exit_status)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._reporter.finished(state.global_step)
+        self._stop.close()
+
+
+def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
+    """The newest complete `checkpoint-N` in the folder, for `resume_from_checkpoint`. None on the first start."""
+    found = [each for each in Path(folder).glob("checkpoint-*") if each.name.partition("-")[2].isdecimal()]
+    found.sort(key=lambda each: -int(each.name.partition("-")[2]))
+    return next((str(each) for each in found if is_complete_folder(each)), None)
+
+
+def _epoch(state: TrainerState) -> int:
+    return max(1, math.ceil(state.epoch or 0))

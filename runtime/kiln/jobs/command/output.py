@@ -1,0 +1,129 @@
+"""Copies standard output and error to the log, and still shows them. A terminal stays a terminal."""
+
+import fcntl
+import os
+import select
+import sys
+import termios
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from kiln.jobs.command.log_file import LineWriter
+from kiln.jobs.command.secrets import Secrets
+
+_CHUNK_BYTES = 2**16
+_TAIL_BYTES = 2**15
+_SECONDS_TO_DRAIN = 1
+
+
+class Output:
+    """Takes over this process's descriptors 1 and 2, which a child inherits. Its standard input stays as it is."""
+
+    def __init__(self, log: Path, secrets: Secrets, *, is_shown: bool) -> None:
+        self._log, self._lock = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), threading.Lock()
+        self._tail = b""
+        # One channel for both keeps their lines in order.
+        groups = [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]
+        self._channels = [_Channel(group, LineWriter(self._write, secrets), is_shown) for group in groups]
+
+    def take_tail(self) -> str:
+        """The last lines since the previous call."""
+        for channel in self._channels:
+            channel.drain()
+        with self._lock:
+            tail, self._tail = self._tail, b""
+        return tail.decode(errors="replace")
+
+    def resize(self) -> None:
+        for channel in self._channels:
+            channel.resize()
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+        os.close(self._log)
+
+    def _write(self, lines: bytes) -> None:
+        with self._lock, suppress(OSError):  # a full disk must not stop the command
+            self._tail = (self._tail + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
+            os.write(self._log, lines)
+
+
+@contextmanager
+def captured(log: Path, secrets: Secrets, *, is_shown: bool) -> Iterator[Output]:
+    _flush()
+    output = Output(log, secrets, is_shown=is_shown)
+    try:
+        yield output
+    finally:
+        _flush()
+        output.close()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+
+
+class _Channel:
+    def __init__(self, numbers: tuple[int, ...], lines: LineWriter, is_shown: bool) -> None:
+        self._numbers, self._lines, self._is_shown = numbers, lines, is_shown
+        self._shown = os.dup(numbers[0])
+        self._reader, writer = os.openpty() if os.isatty(self._shown) else os.pipe()
+        if os.isatty(writer):
+            modes = termios.tcgetattr(writer)
+            modes[1] &= ~termios.OPOST  # the real terminal does that
+            termios.tcsetattr(writer, termios.TCSANOW, modes)
+            self.resize()
+        for number in numbers:
+            os.dup2(writer, number)
+        os.close(writer)
+        self._busy, self._is_closed = threading.Lock(), False
+        self._thread = threading.Thread(target=self._copy, name="kiln-output", daemon=True)
+        self._thread.start()
+
+    def resize(self) -> None:
+        with suppress(OSError):
+            fcntl.ioctl(self._reader, termios.TIOCSWINSZ, fcntl.ioctl(self._shown, termios.TIOCGWINSZ, bytes(8)))
+
+    def drain(self) -> None:
+        """Not for ever: a process that the command has left in the background may go on writing."""
+        deadline = time.monotonic() + _SECONDS_TO_DRAIN
+        while time.monotonic() < deadline and select.select([self._reader], [], [], 0.02)[0]:
+            time.sleep(0.01)
+        with self._busy:
+            self._lines.close()
+
+    def close(self) -> None:
+        for number in self._numbers:
+            os.dup2(self._shown, number)
+        # A slow reader, such as a pager, gets all that is still buffered: at most a few chunks.
+        for _ in range(4):
+            self._thread.join(0.05)
+            with self._busy:
+                pass
+        with self._busy:
+            self._is_closed = True
+            self._lines.close()
+
+    def _copy(self) -> None:
+        with suppress(OSError):  # a pseudo-terminal ends with EIO
+            while select.select([self._reader], [], []):
+                with self._busy:
+                    if self._is_closed or not (chunk := os.read(self._reader, _CHUNK_BYTES)):
+                        return
+                    self._lines.feed(chunk)
+                    self._show(memoryview(chunk))
+
+    def _show(self, chunk: memoryview) -> None:
+        while chunk and self._is_shown:
+            try:
+                chunk = chunk[os.write(self._shown, chunk) :]
+            except BlockingIOError:
+                select.select([], [self._shown], [])
+            except OSError:  # the terminal or the reader is gone, and the log goes on
+                self._is_shown = False

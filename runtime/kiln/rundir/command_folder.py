@@ -1,0 +1,87 @@
+"""The run folder of a user's command, which shares it with whatever the command writes."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from kiln.errors import InputError
+from kiln.ownership import has_command_summary, is_command_run, is_run_folder, is_study
+from kiln.run_files import ATTEMPTS, COMMAND, EVENTS, LOCK, SUMMARY
+from kiln.rundir.folder import RunFolder
+
+SECOND = 10**9
+LONGEST_SAVE_PAUSE = 60 * SECOND
+"""How long a command may write nothing in the middle of saving a checkpoint."""
+_BETWEEN_EVENTS = 30 * SECOND
+_MOST_CRASHES = 1000
+
+
+def require_free_for_command(folder: RunFolder) -> None:
+    if is_study(folder.path) or is_run_folder(folder.path):
+        what = "a study of kiln tune" if is_study(folder.path) else "a run of train's own training loop"
+        raise InputError(f"{folder.path} holds {what}.", "use another --out.")
+    # A restore that was interrupted has recorded its attempts, and may not have the command yet.
+    if not is_command_run(folder.path) and not folder.read(ATTEMPTS):
+        for name in (COMMAND, EVENTS):
+            if os.path.lexists(folder.path / name):
+                cause = f"{folder.path} holds {name}, which this run did not write, and would overwrite."
+                raise InputError(cause, "use another --out, or move that away.")
+
+
+def write_command(folder: RunFolder, record: dict[str, Any], summary: dict[str, Any] | None = None) -> None:
+    """summary.json is only a copy, since the command may write a file of that name."""
+    is_ours = has_command_summary(folder.path) or not os.path.lexists(folder.path / SUMMARY)
+    folder.write_json(COMMAND, record | {"summary": summary})
+    if is_ours and summary:
+        folder.write_json(SUMMARY, summary)
+    elif is_ours:
+        (folder.path / SUMMARY).unlink(missing_ok=True)
+
+
+def file_system_time(folder: RunFolder) -> int:
+    """Now, in nanoseconds. A file server's clock may differ from this machine's."""
+    (folder.path / LOCK).touch()
+    return (folder.path / LOCK).stat().st_mtime_ns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempts:
+    """When the command ran in this folder, by the file system's clock."""
+
+    since: int
+    """Older files are not the command's."""
+    began: int | None = None
+    """Of the attempt that has not ended."""
+    crashes: list[list[int]] = field(default_factory=list)
+    """The first and last moment of each period whose files may have been cut off."""
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Attempts":
+        document = folder.read(ATTEMPTS)
+        if not cls.__dataclass_fields__.keys() <= document.keys():
+            return cls(since=0 if is_command_run(folder.path) else file_system_time(folder))
+        return cls(**{name: document[name] for name in cls.__dataclass_fields__})
+
+    def write(self, folder: RunFolder) -> "Attempts":
+        folder.write_json(ATTEMPTS, asdict(self))
+        return self
+
+    def started(self, folder: RunFolder) -> "Attempts":
+        return replace(self, began=file_system_time(folder))
+
+    def succeeded(self) -> "Attempts":
+        return replace(self, began=None)
+
+    def crashed(self, folder: RunFolder) -> "Attempts":
+        """Also for an attempt that was killed long ago, which its last event dates."""
+        if self.began is None:
+            return self
+        last = self.began
+        with suppress(OSError):
+            last = max(last, (folder.path / EVENTS).stat().st_mtime_ns)
+        period = [max(self.began, last - LONGEST_SAVE_PAUSE), min(file_system_time(folder), last + _BETWEEN_EVENTS)]
+        return replace(self, began=None, crashes=[*self.crashes, period][-_MOST_CRASHES:])
+
+    def crash_at(self, time: int) -> int | None:
+        return next((last for first, last in self.crashes if first <= time <= last), None)

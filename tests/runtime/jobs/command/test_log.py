@@ -1,0 +1,86 @@
+"""What a command's log and its stored arguments hold."""
+
+import tracemalloc
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kiln.jobs.command.log_file import LineWriter
+from kiln.jobs.command.secrets import Secrets
+
+SECRET = "s3cret-value"
+SECRETS = Secrets(["--token", SECRET], {})
+
+
+def logged(*chunks):
+    written = []
+    writer = LineWriter(written.append, SECRETS)
+    for chunk in chunks:
+        writer.feed(chunk)
+    writer.close()
+    return b"".join(written)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--hf_token", "@"],
+        ["--hub-token=@"],
+        ["--wandb_api_key", "@"],
+        ["--apiKey", "@"],
+        ["-password", "@"],
+        ["+logger.api_key=@"],
+        ["env", "AWS_SECRET_ACCESS_KEY=@", "python"],
+        ["sh", "-c", "HF_TOKEN=@ python a.py --lr 1"],
+        ["sh", "-c", "python a.py --do_train --token '@' --lr 1"],
+        ["--config", '{"lr": 1, "hub": {"token": "@"}}'],
+        ["--data", "https://host/a.csv?x=1&token=@&y=2"],
+        ["--data=https://host/a.csv?X-Amz-Signature=@"],
+        ["-H", "Authorization: Bearer @"],
+    ],
+)
+def test_a_secret_is_hidden_wherever_it_is_named(words):
+    typed = [word.replace("@", SECRET) for word in words]
+    assert Secrets(typed, {}).arguments == [word.replace("@", "***") for word in words]
+
+
+def test_a_secret_is_known_by_its_shape_or_its_variable_and_a_short_one_by_its_place():
+    secrets = Secrets(["hf_" + "a" * 34, f"x={SECRET}", "--password", "1", "--lr", "1"], {"WANDB_API_KEY": SECRET})
+    assert secrets.arguments == ["***", "x=***", "--password", "***", "--lr", "1"]
+
+
+def test_ordinary_arguments_are_not_secrets():
+    words = ["--tokenizer", "gpt2", "--max_new_tokens", "1000", "--pad_token", "<pad>", "--text_key", "content"]
+    words += ["--use_auth_token", "True"]
+    words += ["--keys", "a,b", "--token", "--lr", "1", "s3://bucket/key", "git@host:a/b", "sh", "a --token $HF_TOKEN"]
+    environ = {"TOKENIZERS_PARALLELISM": "whatever1", "PWD": "whatever1", "GOOGLE_APPLICATION_CREDENTIALS": "/a/b.json"}
+    secrets = Secrets(words, environ)
+    assert (secrets.arguments, secrets.values) == (words, [])
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.sampled_from([SECRET, "\n", "\r", "\r\n", "é", "\x1b[1m", "x" * 65_530]), max_size=12), st.data())
+def test_no_secret_reaches_the_log_however_the_output_is_cut(parts, data):
+    text = "".join(parts).encode()
+    cuts = sorted(data.draw(st.lists(st.sampled_from([n for n in range(len(text) + 1) if text[n : n + 2] != b"xx"]))))
+    log = logged(*(text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)))
+    assert SECRET.encode() not in log.replace(b"\n", b"") and b"\r" not in log
+    if b"\r" not in text and b"\x1b" not in text:
+        assert log.replace(b"\n", b"") == text.replace(SECRET.encode(), b"***").replace(b"\n", b"")
+
+
+def test_a_progress_bar_leaves_a_few_plain_lines():
+    bar = [b"\r\x1b[32m%d%%\x1b[0m" % percent for percent in range(101)]
+    assert logged(b"first\r\n", *bar, b"\n", b"last") == b"first\n0%\n100%\nlast\n"
+
+
+@pytest.mark.parametrize("unit", [b"a line\n", b"x", b"50%\r", b"\r"])
+def test_endless_output_is_not_kept(unit):
+    writer, chunk = LineWriter(len, SECRETS), unit * (2**14 // len(unit))
+    tracemalloc.start()
+    for _ in range(256):
+        writer.feed(chunk)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**20
