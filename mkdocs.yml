@@ -46,6 +46,7 @@ nav:
           - guides/text-data.md
           - guides/models.md
           - guides/own-code.md
+          - guides/own-commands.md
           - guides/multi-gpu.md
           - guides/hyperparameter-search.md
           - guides/migrating.md
