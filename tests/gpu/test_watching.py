@@ -43,3 +43,11 @@ def test_the_allocator_setting_cures_the_fragments_and_the_gpu_is_read(tmp_path)
 def test_running_out_leaves_torch_s_summary(tmp_path):
     assert train("too-large", cwd=tmp_path, steps=20)[0].returncode == 1
     assert "PyTorch CUDA memory summary" in (tmp_path / "run/out-of-memory.txt").read_text()
+
+
+def test_a_command_is_read_from_outside_and_its_running_out_is_named(tmp_path):
+    script = "import time, torch\nkept = torch.ones(2**28, device='cuda')\ntime.sleep(10)\nkept.new_empty(2**40)"
+    (tmp_path / "mine.py").write_text(script)
+    result = run_train("--out", "run", "mine.py", cwd=tmp_path)
+    assert (result.returncode, "mine.py ran out of GPU memory" in result.stderr) == (1, True), result.stderr
+    assert read_events(tmp_path / "run", "end")[0]["summary"]["peak_memory_bytes"] > 2**30
