@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from safetensors import safe_open
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from kiln.errors import print_stderr
 from kiln.integrations.reporter import Reporter
 from kiln.integrations.stop_signal import StopSignal, protect_loader_workers
 from kiln.observe.events import TrainingBegan
@@ -33,6 +35,8 @@ class KilnCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         model, dataset = kwargs["model"], getattr(kwargs.get("train_dataloader"), "dataset", None)
+        if state.global_step and isinstance(model, PreTrainedModel) and not (args.fsdp or args.deepspeed):
+            _load_renamed_weights(model, Path(args.output_dir or "", f"checkpoint-{state.global_step}"))
         began = TrainingBegan(
             step=state.global_step,
             model=getattr(model, "name_or_path", "") or type(model).__name__,
@@ -81,6 +85,23 @@ def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     found = [each for each in Path(folder).glob("checkpoint-*") if each.name.partition("-")[2].isdecimal()]
     found.sort(key=lambda each: -int(each.name.partition("-")[2]))
     return next((str(each) for each in found if is_complete_folder(each)), None)
+
+
+def _load_renamed_weights(model: PreTrainedModel, checkpoint: Path) -> None:
+    """Transformers 5 saves some models, such as ViT, under older weight names, which Trainer skips on a resume."""
+    saved = set()
+    for file in checkpoint.glob("model*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            saved.update(tensors.keys())
+    if skipped := saved - model.state_dict().keys():
+        loaded = type(model).from_pretrained(checkpoint, config=model.config, dtype=model.dtype)
+        converted = loaded.state_dict().keys() - saved
+        model.load_state_dict(
+            {name: each for name, each in loaded.state_dict().items() if name in converted}, strict=False
+        )
+        print_stderr(
+            f"loaded the {len(skipped):,} weights of {checkpoint.name} that Trainer has skipped for their names"
+        )
 
 
 def _epoch(state: TrainerState) -> int:

@@ -1,10 +1,13 @@
 """The callbacks, in real scripts of the real libraries under `train --out`."""
 
+from pathlib import Path
+
 from tests.faults.commands import EXAMPLE, Command
 from tests.runtime.chat import chat_model
 from tests.runtime.commands import kiln, kiln_json
 from tests.runtime.training import contents
 
+WEIGHTS = Path("model.safetensors")
 SIGNAL = """
 class Signal(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
@@ -78,6 +81,8 @@ trainer.train("""
     assert second.steps() == [25, 50, 75, 100]
     assert "home: done" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
     assert contents(tmp_path / "home/final") == contents(second.path / "final") != {}
+    Command(tmp_path, "whole", *words[3:]).finish()
+    assert contents(tmp_path / "whole/final")[WEIGHTS] == contents(second.path / "final")[WEIGHTS]
     job = kiln_json("runs", "show", "home", cwd=tmp_path)
     assert (job["progress"], job["length"], set(job["scores"])) == (100, 100, {"val_loss", "val_accuracy"})
 
