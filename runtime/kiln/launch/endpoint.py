@@ -1,12 +1,19 @@
 """Whether this command hosts an elastic job's rendezvous, which makes it node 0."""
 
+import os
 import socket
 from contextlib import suppress
 from functools import cache
 
+_HOSTED = "KILN_HOSTED_ENDPOINT"
+"""For a `train` that this command starts, which is the same node."""
+
 
 def hosts(address: str, port: int) -> bool:
-    return _is_this_machine(address) and _claim(port) is not None
+    endpoint = f"{address}:{port}"
+    if os.environ.get(_HOSTED) != endpoint and _is_this_machine(address) and _claim(port):
+        os.environ[_HOSTED] = endpoint
+    return os.environ.get(_HOSTED) == endpoint
 
 
 def _is_this_machine(address: str) -> bool:

@@ -79,7 +79,9 @@ def test_elastic_settings_that_make_no_job_are_refused(change):
         read_cluster(ELASTIC | change)
 
 
-def test_of_the_commands_on_the_endpoints_machine_only_the_first_is_node_0():
+def test_of_the_commands_on_the_endpoints_machine_only_the_first_is_node_0(monkeypatch):
+    monkeypatch.setenv("KILN_HOSTED_ENDPOINT", "")
+
     def node(port):
         return read_cluster({"PET_NNODES": "2", "PET_RDZV_ENDPOINT": f"{socket.gethostname()}.team.svc:{port}"}).node
 
