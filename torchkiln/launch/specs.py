@@ -159,7 +159,8 @@ def _kubernetes(job: Job) -> str:
     spec = {"backoffLimit": 0, "podFailurePolicy": {"rules": [disruption]}, "template": {"spec": pod}}
     notes = "# Kubernetes takes ulimits from the node's container runtime, not from a job.\n" * bool(settings.ulimits)
     notes += f"# Create the volume claim {job.name}-workspace first.\n" * (volumes[WORKSPACE][0] == "workspace")
-    return notes + _yaml({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": job.name}, "spec": spec})
+    name = job.name[:63].rstrip("-")  # it becomes a label of the pod
+    return notes + _yaml({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec})
 
 
 class _Dumper(yaml.SafeDumper):
@@ -178,7 +179,7 @@ def _yaml(document: dict[str, Any]) -> str:
 
 def _slurm(job: Job) -> str:
     settings = job.settings
-    header = [f"--job-name={job.name}", "--nodes=1", "--ntasks=1", f"--signal=TERM@{settings.stop_timeout}"]
+    header = [f"--job-name={job.name}", "--nodes=1", "--ntasks=1", f"--signal=B:USR1@{settings.stop_timeout}"]
     header += [f"--gres=gpu:{job.gpu_count}"] if job.gpu_count else []
     limits = [f"--{name}={'unlimited' if value < 0 else value}" for name, value in settings.ulimits.items()]
     lines = ["srun apptainer exec" + (" --nv" if job.gpu_count else "") + f" --pwd {WORKSPACE}"]
@@ -190,7 +191,11 @@ def _slurm(job: Job) -> str:
             *(f"#SBATCH {option}" for option in header),
             "# Apptainer shares the node's /dev/shm. srun passes these limits on, as far as the cluster allows them.",
             *(f"prlimit --pid $$ {limit} || true" for limit in limits),
-            " \\\n  ".join(lines) + "\n",
+            "# Before the time limit, stop only the task: Slurm would also stop the process that mounts the image.",
+            """task() { scontrol listpids "$SLURM_JOB_ID" | awk '$3 ~ /^[0-9]+$/ && $4 == 0 {print $1}'; }""",
+            "trap 'task | xargs -r kill' USR1",
+            " \\\n  ".join(lines) + " &",
+            "wait $! || wait $!  # the signal interrupts the first\n",
         ]
     )
 

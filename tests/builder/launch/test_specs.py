@@ -62,10 +62,13 @@ def test_podman_takes_gpus_as_cdi_devices(small, tmp_path):
 
 def test_slurm(mounting, tmp_path):
     script = mounting("spec", "--for", "slurm", "--gpus", "2", "--", *AWKWARD).ok().out
-    assert {"#SBATCH --gres=gpu:2", "#SBATCH --signal=TERM@60"} <= set(script.splitlines())
+    assert {"#SBATCH --gres=gpu:2", "#SBATCH --signal=B:USR1@60"} <= set(script.splitlines())
     given = arguments_given_to("srun", script, tmp_path)
     assert (given[:3], given[-3:]) == (["apptainer", "exec", "--nv"], AWKWARD)
     assert "/data/my $set:/data:ro" in given
+    (tmp_path / "srun").write_text("#!/bin/sh\nexit 75\n")
+    assert call("bash", "-c", script, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}).status == 75
+    call(TOOLS / "shellcheck", "--severity=warning", "-", stdin=script).ok()
 
 
 def test_kubernetes(mounting):
