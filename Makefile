@@ -10,9 +10,9 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
 # Programs that the tests run, as PROGRAM=DEBIAN_PACKAGE.
 TEST_PROGRAMS := docker-registry=docker-registry pgrep=procps g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose \
-	prometheus=prometheus chromium=chromium
+	prometheus=prometheus chromium=chromium ip=iproute2
 
-.PHONY: run builder setup check test lint docs dev-locks system-packages
+.PHONY: run builder setup check test platforms lint docs dev-locks system-packages
 
 run: .venv/builder.stamp
 	$(BIN)/torchkiln run -- train $(ARGS)
@@ -25,12 +25,18 @@ check: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --no-subprocess --quiet $(ARGS)
 
 # The downloads come first, because the tests talk only to servers that they start.
-test: setup system-packages .venv/conda/bin/kubectl .venv/moby
+test: setup system-packages .venv/conda/bin/kubectl .venv/platforms/bin/apptainer .venv/moby
 	$(BIN)/torchkiln fetch --flavor dev
 	$(BIN)/python -m tests.support.conda_tools
 	@# The tests start hundreds of processes, and Python may have been told to write no bytecode.
 	$(BIN)/python -m compileall -q runtime torchkiln
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+# Slurm, Apptainer and Kubernetes themselves. As root, because the hosts are namespaces.
+platforms: setup system-packages .venv/conda/bin/kubectl .venv/platforms/bin/apptainer .venv/slurm
+	$(BIN)/torchkiln fetch
+	$(BIN)/python -m tests.support.conda_tools
+	$(BIN)/pytest -m '' tests/platforms $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -70,6 +76,18 @@ $(BIN)/uv:
 
 .venv/conda/bin/kubectl: | .venv/builder.stamp
 	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck docker-compose kubernetes-client seaweedfs=4.18 podman=5.8
+
+.venv/platforms/bin/apptainer: | .venv/builder.stamp
+	$(BIN)/python -m tests.support.conda_tools .venv/platforms apptainer kubernetes-server etcd
+
+# Unpacked, not installed, so that no service starts. conda-forge's Slurm cannot load its own plugins.
+.venv/slurm: | .venv/builder.stamp
+	rm -rf $@.debs && mkdir -p $@.debs/partial
+	$(APT_INSTALL) --download-only --reinstall -o Dir::Cache::archives=$(abspath $@.debs) -o APT::Sandbox::User=root \
+		slurmctld slurmd slurm-client munge
+	for package in $@.debs/*.deb; do dpkg -x $$package $@.debs/files || exit; done
+	cd $@.debs/files/usr/sbin && for program in *-wlm; do [ ! -e $$program ] || ln -s $$program $${program%-wlm}; done
+	mv $@.debs/files $@ && rm -rf $@.debs
 
 .venv/moby: | .venv/all.stamp
 	$(BIN)/python -m tests.support.engines $@
