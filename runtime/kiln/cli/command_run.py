@@ -11,7 +11,7 @@ from kiln.cli.exits import leave
 from kiln.cli.script_environment import OF_A_RUN, PROCESS_WIDE, WITH_TORCHRUN, prepare_environment
 from kiln.errors import print_stderr
 from kiln.jobs.command.command_line import CommandLine
-from kiln.jobs.command.folder_setup import is_only_unsent, open_command_folder
+from kiln.jobs.command.folder_setup import is_only_unsent, open_command_folder, require_apart_from_code
 from kiln.jobs.command.run import CommandRun, closing_words, run_recorded, run_unrecorded
 from kiln.jobs.command.secrets import Secrets
 from kiln.jobs.detach import detach_into, reopen_log
@@ -46,7 +46,7 @@ def run_command(
 ) -> NoReturn:
     assert settings.out
     os.environ[STARTED_AT] = str(started_at())
-    folder, secrets = RunFolder(settings.out), Secrets(command.words, os.environ)
+    folder, secrets = RunFolder(settings.out), Secrets(command.words, os.environ, command.shell_text)
     given = {name for name, value in values_given(flags, os.environ, None).items() if value is not None}
     usable = PROCESS_WIDE | OF_A_RUN | (WITH_TORCHRUN if torchrun else set())
     stored = {
@@ -58,6 +58,7 @@ def run_command(
     with Stop().listening():
         require_extras(Settings(metrics_port=settings.metrics_port, price=settings.price, prices=settings.prices))
         require_free_for_command(folder)
+        require_apart_from_code(folder, settings, command)
         if in_background:
             detach_into(folder.path, sign=COMMAND, as_json=as_json)
         # The run itself watches for a stall.
@@ -76,6 +77,7 @@ def run_command(
             argv=argv,
             environ=_environment(folder.path),
             settings=settings,
+            is_script=command.argv[0] == sys.executable and not torchrun,
             # Only its author knows whether a command can start again, and how long it may be silent.
             max_restarts=settings.max_restarts if "max_restarts" in given else 0,
             stall_seconds=seconds_of(settings.stall_timeout) if "stall_timeout" in given and is_first else math.inf,

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import sys
+import zipfile
 from collections.abc import Mapping, Sized
 from importlib.util import find_spec
 from pathlib import Path
@@ -109,7 +110,17 @@ def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         if each.exists() and each.relative_to(folder).parts[0] not in aside
     ]
     found.sort(key=lambda each: -each.stat().st_mtime_ns)
-    return next((str(each) for each in found if each.is_dir() or is_complete_file(each)), None)
+    return next(
+        (str(each) for each in found if each.is_dir() or (is_complete_file(each) and _has_optimizer(each))), None
+    )
+
+
+def _has_optimizer(checkpoint: Path) -> bool:
+    """Training cannot resume from one that was saved with `save_weights_only`."""
+    with zipfile.ZipFile(checkpoint) as archive:
+        return any(
+            b"optimizer_states" in archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl")
+        )
 
 
 def _batch_size(loader: Any) -> int:

@@ -14,7 +14,8 @@ from kiln.errors import print_stderr
 from kiln.integrations.reporter import Reporter
 from kiln.integrations.stop_signal import StopSignal, protect_loader_workers
 from kiln.observe.events import TrainingBegan
-from kiln.rundir.file_formats import is_complete_folder
+from kiln.run_files import read_json
+from kiln.rundir.file_formats import TRAINER_STATE, is_complete_file
 
 __all__ = ["KilnCallback", "last_checkpoint"]
 
@@ -84,7 +85,12 @@ def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     """The newest complete `checkpoint-N` in the folder, for `resume_from_checkpoint`. None on the first start."""
     found = [each for each in Path(folder).glob("checkpoint-*") if each.name.partition("-")[2].isdecimal()]
     found.sort(key=lambda each: -int(each.name.partition("-")[2]))
-    return next((str(each) for each in found if is_complete_folder(each)), None)
+    return next((str(each) for each in found if _is_complete(each)), None)
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    has_state = bool(read_json(checkpoint / TRAINER_STATE))
+    return has_state and all(is_complete_file(each) is not False for each in checkpoint.iterdir() if each.is_file())
 
 
 def _load_renamed_weights(model: PreTrainedModel, checkpoint: Path) -> None:

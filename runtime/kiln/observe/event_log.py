@@ -2,14 +2,21 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
+
+from kiln.observe.events import Event
+from kiln.ownership import is_command_run
 
 Record = dict[str, Any]
 """An event as it is stored."""
 
 STEP_LINE = b'{"event": "step"'
+_KEYS = {
+    event.name: {"time", *(each.name for each in fields(event) if each.default is MISSING)} - {"usage"}
+    for event in Event.__subclasses__()
+}
 _TAIL_BYTES = _BYTES_AT_ONCE = 2**16
 
 
@@ -27,9 +34,16 @@ def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
 def read_records(path: Path, *, every_step: bool = True) -> Iterator[Record]:
     """Without `every_step`, only the last of consecutive steps is parsed, which is much faster."""
     if path.is_file():
+        is_shared = is_command_run(path.parent)
         with path.open("rb") as file:
             while lines := file.readlines(_BYTES_AT_ONCE):
-                yield from _parsed_together(lines) if every_step else parsed(_without_inner_steps(lines))
+                records = _parsed_together(lines) if every_step else parsed(_without_inner_steps(lines))
+                yield from filter(is_own, records) if is_shared else records
+
+
+def is_own(record: Record) -> bool:
+    """A user's command may write lines of its own to an events.jsonl."""
+    return isinstance(name := record["event"], str) and name in _KEYS and record.keys() >= _KEYS[name]
 
 
 def _parsed_together(lines: list[bytes]) -> Iterable[Record]:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from kiln.rundir.command_folder import LONGEST_SAVE_PAUSE, SECOND, Attempts, file_system_time
-from kiln.rundir.file_formats import is_complete_file, is_complete_folder
+from kiln.rundir.file_formats import POINTER, is_complete_file, is_complete_folder, is_named_by
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.written_files import File, checkpoint_of, command_files, is_weights
 
@@ -29,16 +29,20 @@ class Completeness:
 
     def complete_among(self, paths: Collection[str]) -> set[str]:
         """A checkpoint folder is complete as a whole or not at all, and so are weights files that lie side by side."""
-        checkpoints, groups = set(), defaultdict(list)
+        checkpoints, pointers, groups = set(), {}, defaultdict(list)
         for path in paths:
             if checkpoint := checkpoint_of(path):
                 checkpoints.add(checkpoint)
+            elif named := self._checkpoint_named_by(path):
+                pointers[path] = named
             else:
                 crash = self._attempts.crash_at(self._files[path].mtime_ns)
                 groups[os.path.split(path)[0] if is_weights(path) else path, crash].append(path)
         complete = {path for each in checkpoints if self._is_complete(each) for path in self._checkpoints[each]}
+        complete.update(path for path, named in pointers.items() if self._is_complete(named))
         for (_, crash), group in groups.items():
-            if crash is not None:
+            # A command that has since succeeded has done with its other files, such as a tokenizer.
+            if crash is not None and (any(map(is_weights, group)) or not self._is_done):
                 complete.update(group if all(map(self._check, group)) else ())
             elif self._is_idle(group, _PAUSE_BETWEEN_FILES):
                 complete.update(path for path in group if self._check(path) is not False)
@@ -51,6 +55,11 @@ class Completeness:
             return False
         pause = _PAUSE_BETWEEN_RANKS if is_marked or self._has_successor(checkpoint) else LONGEST_SAVE_PAUSE
         return self._is_idle(paths, pause) and all(self._check(path) is not False for path in paths)
+
+    def _checkpoint_named_by(self, path: str) -> str | None:
+        parent, name = os.path.split(path)
+        beside = (each for each in self._checkpoints if name.startswith(POINTER) and os.path.split(each)[0] == parent)
+        return next((each for each in beside if is_named_by(self._folder.path / path, os.path.split(each)[1])), None)
 
     def _has_successor(self, checkpoint: str) -> bool:
         series, newest = re.sub(r"\d+$", "", checkpoint), self._newest(self._checkpoints[checkpoint])
@@ -72,6 +81,10 @@ class Completeness:
 
     def _newest(self, paths: list[str]) -> int:
         return max(self._files[path].mtime_ns for path in paths)
+
+    @cached_property
+    def _is_done(self) -> bool:
+        return self._attempts.began is None and self._folder.summary().get("status") == "done"
 
     @cached_property
     def _now(self) -> int:

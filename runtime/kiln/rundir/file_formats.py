@@ -1,13 +1,15 @@
 """Tells from a checkpoint's format whether it was written to the end. Imports no torch, and unpickles nothing."""
 
+import os
 import pickletools
 import re
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 from kiln.run_files import read_json
 
-TRAINER_STATE = "trainer_state.json"
+TRAINER_STATE, POINTER = "trainer_state.json", "latest"
 _BEFORE_TRAINER_STATE = re.compile(r"(adapter_|pytorch_)?model([-.].*)?\.(safetensors|bin)|optimizer\.pt")
 _WRITTEN_LAST = ("SHA256SUMS", ".metadata")
 """By train's own loop, and by torch.distributed.checkpoint."""
@@ -20,6 +22,9 @@ def is_complete_file(path: Path) -> bool | None:
             return _is_complete_safetensors(path)
         with path.open("rb") as file:
             start = file.read(4)
+            if start[:1] == b"\x80" and path.suffix in (".pkl", ".pickle"):
+                file.seek(-1, os.SEEK_END)
+                return None if file.read(1) == b"." else False
         if start == b"PK\x03\x04":
             return _is_complete_zip(path)
         return False if not start and path.suffix in (".pt", ".pth", ".ckpt") else None
@@ -28,19 +33,30 @@ def is_complete_file(path: Path) -> bool | None:
 
 
 def is_complete_folder(path: Path) -> bool | None:
-    """Whether a checkpoint folder has the file that its library writes last. None if the library is unknown."""
+    """Whether a checkpoint folder has the file that its library writes last. None if that cannot tell."""
     try:
         if (state := path / TRAINER_STATE).exists():
-            # A checkpoint that is being overwritten still has its old state.
+            if not read_json(state):
+                return False
+            # Newer weights may be a callback's, or the start of a save over this one.
             earlier = [each for each in path.iterdir() if _BEFORE_TRAINER_STATE.fullmatch(each.name)]
-            is_last = all(each.stat().st_mtime_ns <= state.stat().st_mtime_ns for each in earlier)
-            return is_last and bool(read_json(state))
+            return all(each.stat().st_mtime_ns <= state.stat().st_mtime_ns for each in earlier) or None
     except OSError:
         return False
     if any((path / name).exists() for name in _WRITTEN_LAST):
         return True
+    if any(is_named_by(pointer, path.name) for pointer in path.parent.glob(f"{POINTER}*")):
+        return True
     is_of_trainer = (path / "training_args.bin").exists() or any(path.parent.glob(f"checkpoint-*/{TRAINER_STATE}"))
     return False if is_of_trainer and path.name.startswith("checkpoint-") else None
+
+
+def is_named_by(pointer: Path, checkpoint: str) -> bool:
+    """DeepSpeed's `latest` holds the folder's name, and Megatron's its number. Each is written after the folder."""
+    with suppress(OSError), pointer.open(errors="replace") as file:
+        text, number = file.read(255).strip(), re.search(r"\d+$", checkpoint)
+        return text == checkpoint or bool(number and text.isdecimal() and int(text) == int(number[0]))
+    return False
 
 
 def _is_complete_safetensors(path: Path) -> bool:

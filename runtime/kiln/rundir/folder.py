@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
@@ -20,16 +21,23 @@ from kiln.ownership import is_command_run, own_paths, result_paths
 from kiln.run_files import COMMAND, FORMAT, LOCK, MODEL, PREVIOUS, SETTINGS, SUMMARY, WRITTEN, read_json
 from kiln.settings import Settings
 from kiln.settings.address import Address
+from kiln.settings.declaration import variable_of
 from kiln.system.environment.platform_disks import runs_folder
 from kiln.system.machine.host import boot_id
 from kiln.utils.atomic import atomic_write
 from kiln.utils.locks import lock_file
 
+COMMAND_ID = "KILN_COMMAND_ID"
+"""The variable that marks the processes of a user's command."""
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 
 
 def output_dir_of(settings: Settings) -> Path:
     if settings.out:
+        # A `train` within a command's run has inherited that run's folder.
+        is_inherited = COMMAND_ID in os.environ and str(settings.out) == os.environ.get(variable_of("out"))
+        if is_inherited and is_command_run(settings.out):
+            return settings.out / output_dir_of(replace(settings, out=None)).name
         return settings.out
     if settings.task:
         return runs_folder(settings.task.stem)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from kiln.observe.event_log import parsed
+from kiln.observe.event_log import is_own, parsed
 from kiln.observe.events import Ended, Logged, Skipped, Started, Stepped, Validated
 
 _DONE_AGAIN = {Stepped.name, Validated.name, Skipped.name, Logged.name}
@@ -32,6 +32,9 @@ def rewind(path: Path, offset: int, step: int) -> Tail:
                 name = event["event"]
             except (ValueError, KeyError, TypeError):
                 continue
+            if not is_own(event):
+                kept.append(line)
+                continue
             ended = name == Ended.name or (ended and name != Started.name)
             if name == Stepped.name:
                 step = max(step, event["step"])
@@ -48,7 +51,9 @@ def rewind_to_step(path: Path, step: int) -> int:
     offset = 0
     with path.open("rb") as file:
         for line in file:
-            if any(each["event"] in _DONE_AGAIN and each.get("step", 0) > step for each in parsed([line])):
+            if any(
+                is_own(each) and each["event"] in _DONE_AGAIN and each.get("step", 0) > step for each in parsed([line])
+            ):
                 break
             offset += len(line)
     return rewind(path, offset, step).last_step

@@ -10,12 +10,15 @@ from typing import NamedTuple
 
 from kiln import run_files as names
 from kiln.ownership import is_own_report
+from kiln.rundir.file_formats import POINTER
 from kiln.rundir.stop_requests import STOP
 
 _LOCAL = {names.LOCK, names.JOB, names.FRESH, names.SYNC_WORK, names.COMPILED, names.ATTEMPTS, names.REPORTED, STOP}
+_NEVER_UPLOADED = {".git", ".env"}
 _TEMPORARY = re.compile(r"__pycache__|\.tmp.*|\.nfs.*|tmp-checkpoint-\d+|.*\.(tmp|temp|part|partial)")
-_CHECKPOINT = re.compile(r"(global_)?(checkpoint|ckpt|step|epoch|iter)[-_=]?\d+(-validated)?|.*\.ckpt")
-_LOG = re.compile(r".*\.(log|out|err|txt|csv|tsv|jsonl|wandb)|(.*/)?events\.out\.tfevents\..*")
+_CHECKPOINT = re.compile(r"(checkpoint|ckpt)[-_=]?\d+|step-\d{10}(-validated)?|.*\.ckpt")
+_CHECKPOINT_OR_STAGE = re.compile(r"(global_)?(step|epoch|iter)[-_=]?\d+")
+_LOG = re.compile(r".*\.(log|out|err|txt|csv|tsv|jsonl|wandb)|events\.out\.tfevents\..*")
 _WEIGHTS = (".pt", ".pth", ".pth.tar", ".bin", ".safetensors", ".ckpt", ".distcp", ".pkl", ".npz", ".gguf", ".onnx")
 _OF_A_STUDY = (names.STUDY, names.STUDY_STORE, names.LOG, names.TRIALS)
 RECORDS = (names.COMMAND, names.SUMMARY, names.STUDY, names.EVENTS, names.LOG, names.MEMORY_SUMMARY)
@@ -47,7 +50,7 @@ def study_files(folder: Path) -> dict[str, File]:
 
 def _walk(folder: Path, paths: list[str]) -> Iterator[tuple[str, File, int]]:
     for path in paths:
-        if (name := path.rpartition("/")[2]) in _LOCAL or _TEMPORARY.fullmatch(name):
+        if (name := path.rpartition("/")[2]) in _LOCAL or name in _NEVER_UPLOADED or _TEMPORARY.fullmatch(name):
             continue
         with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             status = os.lstat(place := f"{folder}/{path}")
@@ -61,13 +64,18 @@ def _walk(folder: Path, paths: list[str]) -> Iterator[tuple[str, File, int]]:
 
 def checkpoint_of(path: str) -> str | None:
     """The checkpoint folder, such as checkpoint-500, that holds the file."""
-    parts = path.split("/")[:-1]
-    return next(("/".join(parts[: n + 1]) for n, part in enumerate(parts) if _CHECKPOINT.fullmatch(part)), None)
+    *parts, name = path.split("/")
+    found = [n for n, part in enumerate(parts) if _CHECKPOINT.fullmatch(part)][:1]
+    # A folder such as step1 may be a stage of a pipeline, with checkpoints and a growing log inside.
+    if not found and (name.endswith(".txt") or not _LOG.fullmatch(name)):
+        found = [n for n, part in enumerate(parts) if _CHECKPOINT_OR_STAGE.fullmatch(part)][-1:]
+    return "/".join(parts[: found[0] + 1]) if found else None
 
 
 def is_log(path: str) -> bool:
     """A log is of use at any length."""
-    return path in RECORDS or bool(_LOG.fullmatch(path) and not checkpoint_of(path))
+    name = path.rpartition("/")[2]
+    return path in RECORDS or bool(_LOG.fullmatch(name) and not name.startswith(POINTER) and not checkpoint_of(path))
 
 
 def is_weights(path: str) -> bool:

@@ -26,6 +26,8 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], confi
     for flag in ("--val", "--test", "--images"):
         if getattr(settings, flag[2:]) and not settings.data:
             raise InputError(f"{flag} is given without --data.", f"add --data PATH, or drop {flag}.")
+    if settings.out and settings.out.parts[:1] == ("s3:",):
+        raise InputError("--out is a folder on this machine, not a bucket.", "give the bucket's address to --sync.")
     if settings.sync and isinstance(settings.data, Address) and f"{settings.sync}/".startswith(f"{settings.data}/"):
         raise InputError("--sync lies within --data, and would become part of it.", "give --sync another address.")
     return applicable_to("own", settings) if settings.task else settings

@@ -51,6 +51,8 @@ class Model(pl.LightningModule):
 out, loader = os.environ["KILN_OUT"], torch.utils.data.DataLoader(torch.ones(32, 2), 4, num_workers=1)
 options = dict(max_epochs=3, accumulate_grad_batches=2, log_every_n_steps=1, logger=False)
 trainer = pl.Trainer(default_root_dir=out, callbacks=[KilnCallback()], **options)
+import atexit
+atexit.register(trainer.save_checkpoint, f"{out}/best.ckpt", weights_only=True)
 trainer.fit(Model(), loader, loader, ckpt_path=last_checkpoint(out))
 """
 

@@ -19,6 +19,15 @@ class CommandLine:
     """As they were typed after train's own flags, with the `-m` or `--`."""
     argv: list[str]
     name: str
+    script: Path | None = None
+
+    @property
+    def shell_text(self) -> str:
+        """The start of a shell script, which `set -x` would print."""
+        if not self.script or self.argv[0] == sys.executable:
+            return ""
+        with self.script.open(errors="replace") as file:
+            return file.read(2**16)
 
 
 def command_line_of(words: list[str]) -> CommandLine:
@@ -37,8 +46,8 @@ def command_line_of(words: list[str]) -> CommandLine:
         return CommandLine(words, given, path.name)
     _require_script(path, may_be_program=bool(marker))
     if (interpreter := _interpreter_of(path)) is None:
-        return CommandLine(words, [sys.executable, "--", *given], path.name)
-    return CommandLine(words, [*interpreter, os.path.join(".", given[0]), *given[1:]], path.name)  # noqa: PTH118
+        return CommandLine(words, [sys.executable, "--", *given], path.name, path)
+    return CommandLine(words, [*interpreter, os.path.join(".", given[0]), *given[1:]], path.name, path)  # noqa: PTH118
 
 
 def _require_script(script: Path, *, may_be_program: bool) -> None:
@@ -46,6 +55,11 @@ def _require_script(script: Path, *, may_be_program: bool) -> None:
         raise InputError(f"{script} is a folder, not a script.", f"to train on it, use: train --data {script}")
     if not script.is_file():
         fix = "check the path; in a container, mount its folder."
+        if may_be_program and re.search(r"[=\s]", str(script)):
+            fix = (
+                "give the program and each argument apart; put `env` before NAME=VALUE, or `sh -c` before a whole line."
+            )
+            raise InputError("the word after -- is not a program.", fix)
         if may_be_program:
             raise InputError(f"there is no program or script {script}.", f"install the program, or {fix}")
         if shutil.which(script):

@@ -30,6 +30,7 @@ def oom_kills() -> int:
 
 def failure_of(name: str, status: int, output: str, *, has_oom_kill: bool) -> Failure:
     lines = [line.strip() for line in output.splitlines() if line.strip()][-_LAST_LINES:]
+    lines = lines[:-1] if lines[1:] and lines[-1].startswith("fix: ") else lines  # of a `train` within it
     errors = [found[1] for line in lines if (found := _EXCEPTION.match(line))]
     # A launcher's own error follows that of the rank.
     last = next(

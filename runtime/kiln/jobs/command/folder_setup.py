@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from kiln.errors import InputError, print_stderr
+from kiln.jobs.command.command_line import CommandLine
 from kiln.jobs.sync.folder.archive import COMMAND_KIND
 from kiln.jobs.sync.folder.restore import catch_up_folder
 from kiln.jobs.sync.folder.state import FolderState
@@ -17,15 +18,24 @@ from kiln.settings import Settings
 from kiln.storage.bucket import Bucket
 
 
+def require_apart_from_code(folder: RunFolder, settings: Settings, command: CommandLine) -> None:
+    """In a project's folder, the user's own edits could not be told from what the command writes."""
+    places = {"the working directory": Path.cwd(), command.name: command.script}
+    held = next(
+        (name for name, path in places.items() if path and path.resolve().is_relative_to(folder.path.resolve())), None
+    )
+    if held and (settings.sync or settings.fresh):
+        flag = "--sync would upload" if settings.sync else "--fresh would move"
+        cause = f"--out {folder.path} holds {held}, and {flag} every file that changes there, your own too."
+        raise InputError(cause, f"give the run a folder of its own, such as {folder.path / 'runs/1'}.")
+
+
 def open_command_folder(folder: RunFolder, settings: Settings, words: list[str]) -> None:
     """Call it with the folder claimed. `words` are the command's, without secrets."""
     require_free_for_command(folder)
     attempts = Attempts.of(folder).crashed(folder).write(folder)
     # A job that the scheduler has requeued must not start over again.
     fresh = settings.fresh and not (is_restart() and folder.read(FRESH).get("by") == command_id())
-    if fresh and is_command_run(folder.path) and Path.cwd().is_relative_to(folder.path.resolve()):
-        cause = f"--fresh would move every file that has changed in {folder.path}, which holds the working directory."
-        raise InputError(cause, "use another --out.")
     if settings.sync:
         catch_up_folder(folder, Bucket(settings.sync), COMMAND_KIND, fresh=fresh)
         _tell_what_is_not_synced(folder, attempts, settings.sync)

@@ -23,8 +23,9 @@ class Output:
     """Takes over this process's descriptors 1 and 2, which a child inherits. Its standard input stays as it is."""
 
     def __init__(self, log: Path, secrets: Secrets, *, is_shown: bool) -> None:
-        self._log, self._lock = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666), threading.Lock()
+        self._log, self._lock = log.absolute(), threading.Lock()
         self._tail = b""
+        self._write(b"")
         # One channel for both keeps their lines in order.
         groups = [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]
         self._channels = [_Channel(group, LineWriter(self._write, secrets), is_shown) for group in groups]
@@ -44,12 +45,12 @@ class Output:
     def close(self) -> None:
         for channel in self._channels:
             channel.close()
-        os.close(self._log)
 
     def _write(self, lines: bytes) -> None:
         with self._lock, suppress(OSError):  # a full disk must not stop the command
             self._tail = (self._tail + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-            os.write(self._log, lines)
+            with self._log.open("ab") as log:  # each time, since the command may have deleted it
+                log.write(lines)
 
 
 @contextmanager

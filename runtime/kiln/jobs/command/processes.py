@@ -13,9 +13,9 @@ from pathlib import Path
 
 from kiln.jobs.command.command_line import not_runnable
 from kiln.launch.processes import process_table
+from kiln.rundir.folder import COMMAND_ID
 from kiln.utils.signals import STOP_SIGNALS, shell_status
 
-_MARK = "KILN_COMMAND_ID"
 _PASSED_ON = (*STOP_SIGNALS, signal.SIGUSR2, signal.SIGQUIT)
 _ECHO_SECONDS = 0.5
 """One signal may arrive again from each parent that passes it on."""
@@ -32,7 +32,7 @@ class Processes:
         self._received_at: dict[int, float] = {}
         self._told: set[int] = set()
         self._last_signal, self._was_to_group = 0, False
-        guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py")), f"{_MARK}={self._mark}"]
+        guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py")), f"{COMMAND_ID}={self._mark}"]
         guard += [str(int(number)) for number in _PASSED_ON]
         self._guard = subprocess.Popen(guard, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._heard_by_guard(10)  # once it listens
@@ -47,11 +47,15 @@ class Processes:
         assert self._child
         return None if (code := self._child.poll()) is None else shell_status(code)
 
+    @property
+    def died_of_signal(self) -> bool:
+        return bool(self._child and (self._child.returncode or 0) < 0)
+
     def start(self, argv: list[str], environ: Mapping[str, str]) -> None:
         self._told, self._last_signal = set(), 0
         try:
             # Descriptors that the caller has passed, as with <(…), are the command's.
-            self._child = subprocess.Popen(argv, env={**environ, _MARK: self._mark}, close_fds=False)
+            self._child = subprocess.Popen(argv, env={**environ, COMMAND_ID: self._mark}, close_fds=False)
         except OSError as error:
             raise not_runnable(argv, error) from None
 
@@ -82,13 +86,15 @@ class Processes:
         for pid, parent, _ in process_table():
             if pid in members and parent not in members and pid not in self._told and self._last_signal:
                 self._told.add(pid)
-                if not (self._was_to_group and _is_in_group(pid)):
+                if _ignores(pid, self._last_signal):  # as a shell's background jobs do with Ctrl-C
+                    _signal([pid], signal.SIGTERM)
+                elif not (self._was_to_group and _is_in_group(pid)):
                     _signal([pid], self._last_signal)
         return bool(members)
 
     def members(self) -> set[int]:
         """Those that have inherited the command's environment, and their descendants."""
-        table, mark = process_table(), f"{_MARK}={self._mark}".encode()
+        table, mark = process_table(), f"{COMMAND_ID}={self._mark}".encode()
         found = [self.pid] if self.status is None else []
         for pid, _, _ in table:
             with suppress(OSError):
@@ -132,6 +138,13 @@ def command_processes() -> Iterator[Processes]:
 def _is_in_group(pid: int) -> bool:
     with suppress(OSError):
         return os.getpgid(pid) == os.getpgrp()
+    return False
+
+
+def _ignores(pid: int, number: int) -> bool:
+    with suppress(OSError):
+        mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"SigIgn:")[2].split()[0]
+        return bool(int(mask, 16) >> (number - 1) & 1)
     return False
 
 

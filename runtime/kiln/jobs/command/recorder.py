@@ -6,21 +6,20 @@ from contextlib import ExitStack, closing, suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from kiln.errors import print_stderr
 from kiln.jobs.command.attempt import Exit
 from kiln.jobs.command.failures import Failure
 from kiln.jobs.command.processes import Processes
 from kiln.jobs.command.progress import Progress
+from kiln.jobs.command.records import Records
 from kiln.jobs.command.resources import ResourceMonitor
+from kiln.jobs.command.sinks import EventAppender, Messages
 from kiln.launch.rank import started_at
 from kiln.observe.cost.cost_model import CostModel
-from kiln.observe.event_log import last_records, read_records
-from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Started, Warned
-from kiln.observe.json_sinks import EventFile
+from kiln.observe.event_log import is_own, last_records, read_records
+from kiln.observe.events import Ended, Faulted, Noted, Signalled, Started, Warned
 from kiln.observe.serving import serve_metrics
 from kiln.observe.stream import Stream
 from kiln.run_files import EVENTS, FORMAT, MEMORY_SUMMARY
-from kiln.rundir.command_folder import Attempts, write_command
 from kiln.rundir.completeness import half_written_checkpoints
 from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings
@@ -41,11 +40,11 @@ class Recorder:
         nodes: int,
     ) -> None:
         """`record` is what kiln-command.json holds."""
-        self._folder, self._record, self._gpus, self._nodes = folder, record, gpus, nodes
+        self.folder, self._record, self._gpus, self._nodes = folder, record, gpus, nodes
         self._cost_model = CostModel.of(settings.price, settings.prices)
-        self._attempts, self._starts = Attempts.of(folder), 0
+        self._records, self._starts = Records(folder, record, settings.sync, held), 0
         earlier = self._close_history()
-        self._stream = held.enter_context(closing(Stream([EventFile(folder.path / EVENTS), _Messages()])))
+        self._stream = held.enter_context(closing(Stream([EventAppender(folder.path / EVENTS), Messages()])))
         gpu_monitor = held.enter_context(closing(GpuMonitor(gpus)))
         if settings.metrics_port:
             serve_metrics(self._stream, gpu_monitor, folder.path, settings.metrics_address, settings.metrics_port)
@@ -58,27 +57,26 @@ class Recorder:
         self._resources = ResourceMonitor(self._stream.emit, gpu_monitor.latest, processes.members)
 
     def begin(self) -> None:
-        if cut_off := half_written_checkpoints(self._folder, self._attempts):
-            aside = self._folder.move_aside(cut_off)
+        if cut_off := half_written_checkpoints(self.folder, self._records.attempts):
+            aside = self.folder.move_aside(cut_off)
             self.note(f"{', '.join(cut_off)} was half-written, and was moved to {aside}")
-        self._attempts = self._attempts.started(self._folder).write(self._folder)
-        write_command(self._folder, self._record)
+        self._records.started()
         self.progress.reset()
         self._resources.reset(time.monotonic())
-        self._stream.emit(
-            Started(
-                model=self._record["name"],
-                **dict.fromkeys(("parameters", "train_samples", "val_samples", "epochs", "steps", "batch_size"), 0),
-                lr=0,
-                torch=_torch_version(),
-                ranks=max(1, len(self._gpus)) * self._nodes,
-                card=self._gpus[0].name if self._gpus else None,
-                began=None if self._starts else started_at(),
-            )
+        self._started = Started(
+            model=self._record["name"],
+            **dict.fromkeys(("parameters", "train_samples", "val_samples", "epochs", "steps", "batch_size"), 0),
+            lr=0,
+            torch=_torch_version(),
+            ranks=max(1, len(self._gpus)) * self._nodes,
+            card=self._gpus[0].name if self._gpus else None,
+            began=None if self._starts else started_at(),
         )
+        self._stream.emit(self._started)
         self._starts += 1
 
     def poll(self) -> None:
+        self._restore_records(is_running=True)
         was_training = self.progress.is_training
         self.progress.read()
         if self.progress.is_training and not was_training:
@@ -88,7 +86,8 @@ class Recorder:
     def note(self, message: str) -> None:
         self._stream.emit(Noted(message=message))
 
-    def exited(self, exit: Exit, failure: Failure | None, output: str) -> None:
+    def exited(self, exit: Exit, failure: Failure | None, output: str, *, is_script: bool) -> None:
+        self._restore_records(is_running=False)
         self.progress.read()
         steps = {"step": self.progress.step, "lost_steps": max(0, self.progress.step - self.progress.saved_step)}
         if failure:
@@ -98,13 +97,11 @@ class Recorder:
             self._stream.emit(Signalled(cause=cause, **steps))
         with suppress(OSError):  # the disk may be full
             if failure and failure.is_out_of_memory:
-                self._folder.write(MEMORY_SUMMARY, f"{failure.cause}\n\nIts last output:\n{output}".encode())
-            (self._folder.path / EVENTS).touch()  # it dates the crash
-            self._attempts = self._attempts.crashed(self._folder) if exit.status else self._attempts.succeeded()
-            self._attempts.write(self._folder)
+                self.folder.write(MEMORY_SUMMARY, f"{failure.cause}\n\nIts last output:\n{output}".encode())
+            self._records.exited(exit, is_script=is_script)
 
     def end(self, exit: Exit, failure: Failure | None, seconds: float) -> dict[str, Any]:
-        history = [*read_records(self._folder.path / EVENTS, every_step=False), {"event": "", "time": time.time()}]
+        history = [*read_records(self.folder.path / EVENTS, every_step=False), {"event": "", "time": time.time()}]
         validations = [each["metrics"] for each in history if each["event"] == "validation"]
         summary = {
             "format": FORMAT,
@@ -115,7 +112,7 @@ class Recorder:
             **{f"val_{name}": value for metrics in validations for name, value in metrics.items()},
             "peak_memory_bytes": self._resources.peak_bytes or None,
             "seconds": round(seconds, 3),
-            "out": str(self._folder.path),
+            "out": str(self.folder.path),
         }
         if self._cost_model:
             summary["cost"] = self._cost_model.bill(history, self._resources.peak_bytes)
@@ -123,28 +120,21 @@ class Recorder:
         self.progress.reset()
         return summary
 
+    def _restore_records(self, *, is_running: bool) -> None:
+        if self._records.restore(is_running=is_running):
+            self._stream.emit(self._started)
+            cause = f"the command has cleared {self.folder.path}, with the run's log, history and checkpoints."
+            self._stream.emit(Warned(cause=cause, fix="if it is to resume after a crash, let it keep its files."))
+
     def _close_history(self) -> list[dict[str, Any]]:
         """A kill, or an upload in the middle of a write, may have cut the last line."""
-        with (path := self._folder.path / EVENTS).open("a+b") as file:
+        with (path := self.folder.path / EVENTS).open("a+b") as file:
             if file.tell() and file.seek(-1, 2) is not None and file.read(1) != b"\n":
                 file.write(b"\n")
         return [
             each | {"step": each["summary"]["steps"]} if each["event"] == Ended.name else each
-            for each in last_records(path)
+            for each in filter(is_own, last_records(path))
         ]
-
-
-class _Messages:
-    """On standard error, since standard output is the command's."""
-
-    def handle(self, event: Event) -> None:
-        if isinstance(event, Warned):
-            print_stderr(f"warning: {event.cause}\nfix:     {event.fix}")
-        elif isinstance(event, Noted):
-            print_stderr(event.message)
-
-    def close(self) -> None:
-        """It holds nothing."""
 
 
 def _outcome(exit: Exit, failure: Failure | None) -> dict[str, Any]:

@@ -15,9 +15,10 @@ from kiln.jobs.command.processes import Processes, command_processes
 from kiln.jobs.command.progress import REPORT_TO
 from kiln.jobs.command.recorder import Recorder
 from kiln.jobs.command.secrets import Secrets
+from kiln.jobs.command.sinks import Messages
+from kiln.jobs.sync.folder.restore import repair_folder
 from kiln.launch.outcome import Ending, Outcome
 from kiln.launch.rank import started_at
-from kiln.observe.events import Warned
 from kiln.observe.formatting import format_duration
 from kiln.run_files import LOG
 from kiln.rundir.command_folder import write_command
@@ -25,6 +26,7 @@ from kiln.rundir.folder import RunFolder
 from kiln.rundir.upload_rate import UploadTime, uploaded_checkpoint_bytes
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
+from kiln.storage.bucket import Bucket
 from kiln.system.machine import Gpu
 from kiln.utils.signals import STOP_SIGNALS
 
@@ -37,6 +39,8 @@ class CommandRun:
     argv: list[str]
     environ: dict[str, str]
     settings: Settings
+    is_script: bool
+    """Whether the process is the user's own Python, and not a shell or a launcher."""
     max_restarts: int
     stall_seconds: float
 
@@ -100,19 +104,21 @@ def _attempts(
         if failure:
             processes.kill()  # what is left of it may hold a GPU
         if recorder:
-            recorder.exited(exit, failure, tail)
+            recorder.exited(exit, failure, tail, is_script=run.is_script)
         is_signalled = any(number in STOP_SIGNALS for number in processes.pass_signals_on())
         if not failure or restarts == run.max_restarts or is_signalled or limits.is_time_to_stop:
             return exit, failure
         restarts += 1
         (recorder.note if recorder else print_stderr)(f"restart {restarts} of {run.max_restarts}: {failure.cause}")
+        if recorder and run.settings.sync:
+            repair_folder(recorder.folder, Bucket(run.settings.sync))
 
 
 def _limits(run: CommandRun, folder: RunFolder | None, recorder: Recorder | None) -> Limits:
     if not run.settings.time_limit:
         return Limits(stall_seconds=run.stall_seconds)
     limit = seconds_of(run.settings.time_limit)
-    upload = folder and UploadTime.of(folder, run.settings, _print_warning)
+    upload = folder and UploadTime.of(folder, run.settings, Messages().handle)
 
     def seconds_to_stop() -> float:
         saving = 2 * (recorder.progress.step_seconds + recorder.progress.save_seconds) if recorder else 0
@@ -120,11 +126,6 @@ def _limits(run: CommandRun, folder: RunFolder | None, recorder: Recorder | None
         return min(_SECONDS_TO_STOP + saving + uploading, limit / 2)
 
     return Limits(started_at() + limit, seconds_to_stop, run.stall_seconds)
-
-
-def _print_warning(event: object) -> None:
-    assert isinstance(event, Warned)
-    print_stderr(f"warning: {event.cause}\nfix:     {event.fix}")
 
 
 def _outcome(exit: Exit, failure: Failure | None) -> Outcome:

@@ -6,34 +6,41 @@ from collections.abc import Mapping, Sequence
 
 HIDDEN = "***"
 _SECRET_NAME = re.compile(
-    r"(^|_)(secret|password|passwd|passphrase|pwd|pass|credentials?|authorization|auth|webhook(_url)?|notify)$"
-    r"|(^|_)(api|access|secret|private|account|license|wandb|openai|comet|swanlab)_?key(_id)?$|^key$|(^|_)token$"
+    r"(^|_)(secret|password|passwd|passphrase|credentials?|authorization|auth|webhook(_url)?|notify|(db|user)_(pass|pwd))$"
+    r"|(^|_)(api|access|secret|private|auth|session|bearer|hf|hub|wandb|github|gh)_?(key|token)(_id)?$|^(key|token|pass)$"
 )
-_NOT_SECRET = re.compile(
-    r"(^|_)(pad|eos|bos|unk|sep|cls|mask|image|video|stop|start|end|special|placeholder|initializer|class|max|per)_token$"
-    r"|(forward|backward|single|second)_pass$|^(old)?pwd$"
-)
+_AMBIGUOUS_NAME = re.compile(r"(key|token|pat|pass)(_|$)")
+"""As in --eos_token or --text_key. The value decides."""
+_CREDENTIAL = re.compile(r"(?=.*\d)(?=.*[A-Za-z])\w[\w+/=.:-]{15,}", re.ASCII)
 _VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s"',;&}]+)"""
 # Within one argument, such as the text after `bash -c`, or JSON.
 _NAMED = (
     re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]+)["']?(=|: ?){_VALUE})"""),
     re.compile(rf"(?<![\w.-])(?=(?P<name>--[\w.-]+) +(?!-){_VALUE})"),
 )
+_PREFIXES = ("hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "wandb_v1_")
+_WITH_PREFIX = rf"\b((?:{'|'.join(_PREFIXES)})(?=[\w-]*[A-Z]|\w*[a-z0-9]{{30}})[\w-]{{30,}})"
+_IN_URL = r"://[^/\s:@]*:([^/\s]+)@"
 _BY_SHAPE = re.compile(
-    r"://[^/\s:@]*:([^/\s]+)@|://([\w-]{20,})@|(?:Bearer|Basic) +([\w.~+/=-]{8,})|[?&](?:sig|[\w-]*signature)=([^&\s]+)"
-    r"|\b(hf_[a-z0-9]{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|wandb_v1_\w{30,}|AKIA\w{16})"
-    r"|(?:hooks\.slack\.com/services|/api/webhooks|/bot/v2/hook)/(\S+)",
-    re.IGNORECASE,
+    rf"{_WITH_PREFIX}|{_IN_URL}|\b(AKIA\w{{16}})|://([\w-]{{20,}})@|(?i:[?&](?:sig|[\w-]*signature)=)([^&\s]+)"
+    r"|(?:Bearer|: Basic) +(?=\S*[\d=])([\w.~+/=-]{8,})|(?:hooks\.slack\.com/services|/api/webhooks|/bot/v2/hook)/(\S+)"
+    r"|\blogin +(?:--\S+ +)*(\w{30,})|(?:^| )(?:-u|--user)[ =][^\s:]+:(\S+)"
 )
+_IN_OUTPUT = re.compile(f"{_WITH_PREFIX}|{_IN_URL}".encode())
+_SIGNS = [b"@", *map(str.encode, _PREFIXES)]
+"""Looking for these first is many times faster."""
 _SWITCHES = ("", "true", "false", "none", "null", "on", "off", "bearer", "basic")
 _SHORTEST_IN_TEXT, _SHORTEST_VARIABLE = 4, 8
 
 
 class Secrets:
-    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str]) -> None:
+    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str], script: str = "") -> None:
         given = [_secrets_in(word, before) for before, word in zip(["", *arguments], arguments, strict=False)]
-        values = {value for each in given for value in each if len(value) >= _SHORTEST_IN_TEXT}
+        values = {
+            value for each in (*given, _secrets_in(script, "-c")) for value in each if len(value) >= _SHORTEST_IN_TEXT
+        }
         for name, value in environ.items():
+            values.update(each for each in re.findall(_IN_URL, value) if len(each) >= _SHORTEST_IN_TEXT)
             if _is_secret(name, value) and len(value) >= _SHORTEST_VARIABLE and not value.startswith("/"):
                 values.add(value)
         self.values = sorted(map(os.fsencode, values), key=len, reverse=True)
@@ -43,12 +50,18 @@ class Secrets:
     def hide(self, text: bytes) -> bytes:
         for value in self.values:
             text = text.replace(value, HIDDEN.encode())
+        if any(sign in text for sign in _SIGNS):
+            text = _IN_OUTPUT.sub(lambda found: HIDDEN.encode() if found[1] else _without_password(found), text)
         return text
 
     def _without(self, word: str, own: list[str]) -> str:
         for value in own:
             word = word.replace(value, HIDDEN)
         return os.fsdecode(self.hide(os.fsencode(word)))
+
+
+def _without_password(url: re.Match[bytes]) -> bytes:
+    return url[0][: url.start(2) - url.start()] + f"{HIDDEN}@".encode()
 
 
 def _secrets_in(word: str, before: str) -> list[str]:
@@ -61,11 +74,15 @@ def _secrets_in(word: str, before: str) -> list[str]:
     ):
         return [whole[2]]
     named = [(found["name"], found["value"].strip("\"'")) for pattern in _NAMED for found in pattern.finditer(word)]
-    shaped = [value for found in _BY_SHAPE.finditer(word) for value in found.groups() if value]
+    shaped = [
+        value for found in _BY_SHAPE.finditer(f"{before} {word}") for value in found.groups() if value and value in word
+    ]
     return sorted([value for name, value in named if _is_secret(name, value)] + shaped, key=len, reverse=True)
 
 
 def _is_secret(name: str, value: str) -> bool:
     words = re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
-    is_value = value.lower() not in _SWITCHES and not re.fullmatch(r"\$\{?[A-Z_]+\}?", value)
-    return is_value and bool(_SECRET_NAME.search(words)) and not _NOT_SECRET.search(words)
+    is_value = value.lower() not in _SWITCHES and not re.fullmatch(r"\$(\{?[A-Z_\d]+(:.*)?\}?|\(.*)", value)
+    return is_value and bool(
+        _SECRET_NAME.search(words) or (_AMBIGUOUS_NAME.search(words) and _CREDENTIAL.fullmatch(value))
+    )

@@ -27,7 +27,7 @@ _AT_THE_END = (names.SUMMARY, names.MEMORY_SUMMARY, names.LOG)
 
 
 class Taken(KilnError):
-    """Another run was started with the same --sync URL at the same time. Retrying does not help."""
+    """Another run, or something else, writes to the --sync URL. Retrying does not help."""
 
 
 class Pusher:

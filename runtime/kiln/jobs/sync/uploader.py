@@ -54,26 +54,28 @@ def pusher_for(
     folder: RunFolder, bucket: Bucket, on_bytes: Callable[[int], None] = lambda count: None
 ) -> Callable[[bool], dict[str, Any]]:
     """The function takes whether the run is over. In what it returns, `has` says what the bucket now has."""
-    if not FolderState.of(folder, bucket.address):
-        run = Pusher(folder, bucket, on_bytes)
+    run, files = Pusher(folder, bucket, on_bytes), FolderPusher(folder, bucket, on_bytes)
 
-        def push_run(is_last: bool) -> dict[str, Any]:
-            position = run.push()
-            has = f"step {position.step:,}" if position and position.step else None
-            return {"has": has, "ahead": run.ahead and run.ahead.name, "untidy": run.untidy}
+    def push(is_last: bool) -> dict[str, Any]:
+        # Read again, since a command may have cleared its folder just as this process started.
+        files.state = files.state or FolderState.of(folder, bucket.address)
+        return _push_folder(files, is_last) if files.state else _push_run(run)
 
-        return push_run
-    files = FolderPusher(folder, bucket, on_bytes)
+    return push
 
-    def push_folder(is_last: bool) -> dict[str, Any]:
-        before = files.state
-        state = files.push(is_last=is_last)
-        has = state and f"{len(state.files):,} files, {size(sum(entry.bytes for entry in state.files.values()))}"
-        if state and state.unfinished:
-            has = f"{has}; and apart from them {len(state.unfinished):,} that may be half-written"
-        return {"has": has, "untidy": files.untidy, "left_out": files.left_out, "has_uploaded": state is not before}
 
-    return push_folder
+def _push_run(pusher: Pusher) -> dict[str, Any]:
+    position = pusher.push()
+    has = f"step {position.step:,}" if position and position.step else None
+    return {"has": has, "ahead": pusher.ahead and pusher.ahead.name, "untidy": pusher.untidy}
+
+
+def _push_folder(pusher: FolderPusher, is_last: bool) -> dict[str, Any]:
+    before, state = pusher.state, pusher.push(is_last=is_last)
+    has = state and f"{len(state.files):,} files, {size(sum(entry.bytes for entry in state.files.values()))}"
+    if state and state.unfinished:
+        has = f"{has}; and apart from them {len(state.unfinished):,} that may be half-written"
+    return {"has": has, "untidy": pusher.untidy, "left_out": pusher.left_out, "has_uploaded": state is not before}
 
 
 def _listen(is_over: threading.Event) -> None:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kiln.jobs.command.log_file import LineWriter
 from kiln.jobs.command.secrets import Secrets
 
-SECRET = "s3cret-value"
+SECRET = "s3cret-value-0123"
 SECRETS = Secrets(["--token", SECRET], {})
 
 
@@ -37,6 +37,10 @@ def logged(*chunks):
         ["--config", '{"lr": 1, "hub": {"token": "@"}}'],
         ["--data", "https://host/a.csv?x=1&token=@&y=2"],
         ["--data=https://host/a.csv?X-Amz-Signature=@"],
+        ["--anthropic_key", "@"],
+        ["--hftoken=@"],
+        ["--hf_token_read", "@"],
+        ["curl", "-u", "me:@"],
         ["-H", "Authorization: Bearer @"],
     ],
 )
@@ -50,9 +54,16 @@ def test_a_secret_is_known_by_its_shape_or_its_variable_and_a_short_one_by_its_p
     assert secrets.arguments == ["***", "x=***", "--password", "***", "--lr", "1"]
 
 
+def test_a_shell_scripts_secrets_and_those_of_a_known_shape_stay_out_of_the_log():
+    script = f"set -x\nexport MY_PASSWORD={SECRET} HF_TOKEN=${{HF_TOKEN:-}}\nwandb login {'a1' * 20}\n"
+    printed = f"{SECRET} {'a1' * 20} hf_{'aB' * 17} postgres://me:pw@host/db $HF_TOKEN"
+    assert Secrets([], {}, script).hide(printed.encode()) == b"*** *** *** postgres://me:***@host/db $HF_TOKEN"
+
+
 def test_ordinary_arguments_are_not_secrets():
     words = ["--tokenizer", "gpt2", "--max_new_tokens", "1000", "--pad_token", "<pad>", "--text_key", "content"]
-    words += ["--use_auth_token", "True"]
+    words += ["--use_auth_token", "True", "--eot_token", "<|eot|>", "--num_token", "4096", "--p", "Basic arithmetic"]
+    words += ["--tokenizer", "meta-llama/Llama-3.1-8B", "hf_model_with_a_long_name_of_many_words"]
     words += ["--keys", "a,b", "--token", "--lr", "1", "s3://bucket/key", "git@host:a/b", "sh", "a --token $HF_TOKEN"]
     environ = {"TOKENIZERS_PARALLELISM": "whatever1", "PWD": "whatever1", "GOOGLE_APPLICATION_CREDENTIALS": "/a/b.json"}
     secrets = Secrets(words, environ)

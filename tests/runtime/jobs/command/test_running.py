@@ -55,6 +55,9 @@ def test_each_kind_of_command_gets_its_arguments_and_gives_its_status(tmp_path, 
         (["--out", "run", "--lr", "1", "a.py"], "--lr has no effect on a script"),
         (["--", "no-such-program"], "there is no program or script no-such-program"),
         (["sh", "-c", "true"], "put -- before it"),
+        (["--", "A=1", "true"], "put `env` before"),
+        (["--out", ".", "--fresh", "a.py"], "--fresh would move every file"),
+        (["--out", "s3://b/x", "a.py"], "give the bucket's address to --sync"),
         (["-m"], "no module follows -m"),
         (["-m", "a.py"], "a.py is not a module's name"),
         (["windows.sh"], "Windows line endings"),
@@ -252,6 +255,48 @@ def test_a_finished_command_does_not_run_again_only_to_upload(s3, tmp_path):
     assert "home: done" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
     assert (tmp_path / "home/result").read_text() == "x\n"
     assert "holds a command's run" in run_train("--sync", s3.address, cwd=tmp_path).stderr
+
+
+@pytest.mark.parametrize(
+    "words", [["a.py"], ["--", "sh", "-c", "sleep 900 & python3 a.py; echo next"]], ids=["python", "sh"]
+)
+def test_what_is_saved_on_ctrl_c_is_complete(s3, tmp_path, words):
+    (tmp_path / "a.py").write_text(
+        SAVING.replace("SIGTERM", "SIGINT") + "open('run/state', 'w').write('1'); sys.exit(130)"
+    )
+    run = Command(tmp_path, "run", "--sync", s3.address, *words)
+    with run.started() as process:
+        process.wait_until(lambda: "ready" in run.log(), "the start")
+        process.signal_group(signal.SIGINT)
+        assert "half-written" not in process.ends_with(130)
+    assert [key for key in s3.objects() if key.endswith("/state")]
+
+
+def test_a_command_that_clears_its_folder_is_still_synced_and_repaired(s3, tmp_path):
+    (tmp_path / "a.py").write_text("""
+import os, pathlib, pickle, shutil, time
+state = pathlib.Path("run/state.pkl")
+if not state.exists():
+    shutil.rmtree("run"), os.mkdir("run")
+    state.write_bytes(pickle.dumps("the first"))
+    while not (pathlib.Path("run/.sync/files.json").exists() and "state.pkl" in open("run/.sync/files.json").read()):
+        time.sleep(0.1)
+    print('{"event": "validation", "time": 1}', file=open("run/events.jsonl", "a"))
+    state.write_bytes(pickle.dumps("the second")[:-4])
+print("resumed from", pickle.loads(state.read_bytes()))
+""")
+    log = Command(tmp_path, "run", "--sync", s3.address, "--max-restarts=1", "a.py").finish()
+    assert "has cleared run" in log and "resumed from the first" in log
+    assert "home: done" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
+    assert "resumed from the first" in (tmp_path / "home/kiln.log").read_text()
+
+
+def test_a_train_within_the_command_gets_a_folder_inside(tmp_path):
+    Command(tmp_path, "run", "--", *TRAIN, "--max-steps=1").finish()
+    assert [(job["path"], job["state"]) for job in kiln_json("runs", "list", "run", cwd=tmp_path)] == [
+        ("run/digits-small-cnn", "done"),
+        ("run", "done"),
+    ]
 
 
 def test_of_two_nodes_the_first_keeps_the_run_and_both_restart(tmp_path):

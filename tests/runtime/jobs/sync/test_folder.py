@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import pickle
 import random
 import shutil
 import time
@@ -136,6 +137,23 @@ def test_a_checkpoint_of_an_unknown_kind_waits_for_a_long_pause_or_the_next_one(
     assert sorted(each.name for each in b.start().path.glob("step_*")) == ["step_1", "step_2"]
 
 
+def test_the_layouts_of_other_libraries(a, later):
+    stage = {f"step1/{path}": content for path, content in of_trainer(1).items()} | {"step1/train.log": b"1"}
+    deepspeed = {"global_step2/a.pt": weights(2), "latest": b"global_step2"}
+    assert a.start().write(stage | deepspeed).pushed() == {*stage, *deepspeed}
+    saved_again = of_trainer(3)
+    a.write(saved_again).write(dict(list(saved_again.items())[:1]))
+    assert not a.pushed() & saved_again.keys()
+    later[0] = 61
+    assert a.pushed() >= saved_again.keys()
+
+
+def test_after_a_success_only_the_weights_of_an_earlier_crash_stay_in_doubt(a):
+    a.start().write({"tokenizer.model": b"?", "state.bin": b"?"})
+    assert not a.pushed(is_last=True)
+    assert a.start().write({"cut.pkl": pickle.dumps([1] * 50)[:-9]}).finish() == {"tokenizer.model"}
+
+
 def test_a_file_that_a_kill_has_cut_is_mended_from_the_bucket(a):
     a.start().write({"last.pt": weights(1)}).pushed()
     a.write({"last.pt": weights(2)[:300]}).pushed(is_last=True)
@@ -175,12 +193,15 @@ def test_of_two_machines_the_one_that_falls_behind_overwrites_nothing(a, b):
 
 
 def test_links_modes_and_times_come_back_and_other_files_stay_out(a, b, capsys):
-    a.write({".env": b"KEY=1"}).start().write({"é/1.ckpt": weights(1), "run.sh": b"true", "a.tmp": b"", "empty": b""})
+    a.write({"notes.md": b"mine"}).start().write(
+        {"é/1.ckpt": weights(1), "run.sh": b"true", "a.tmp": b"", "empty": b""}
+    )
+    a.write({"a\\b?versionId=1": b"1"})
     (a.path / "run.sh").chmod(0o755)
     (a.path / "last.ckpt").symlink_to("é/1.ckpt")
     (a.path / "data").symlink_to("../elsewhere")
-    assert a.finish() == {"é/1.ckpt", "run.sh", "last.ckpt", "empty"}
-    assert a.pusher.left_out == ["data"] and "are not uploaded (1): .env" in capsys.readouterr().err
+    assert a.finish() == {"é/1.ckpt", "run.sh", "last.ckpt", "empty", "a\\b?versionId=1"}
+    assert a.pusher.left_out == ["data"] and "are not uploaded (1): notes.md" in capsys.readouterr().err
     assert b.start().has({"last.ckpt": weights(1), "empty": b""}) and os.access(b.path / "run.sh", os.X_OK)
     assert (b.path / "last.ckpt").stat().st_mtime_ns == (a.path / "last.ckpt").stat().st_mtime_ns
 

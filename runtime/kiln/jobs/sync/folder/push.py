@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
 from kiln.checkpoints.directory import digest_of
 from kiln.errors import InputError, KilnError
@@ -29,6 +30,7 @@ from kiln.storage.bucket import PART_BYTES, Bucket, Gone
 
 _SECONDS_BETWEEN_LOGS = 60
 _FILES_AT_ONCE = 4
+_TRIES, _MOST_LOSSES = 10, 3
 
 
 class _Changed(Exception):
@@ -41,7 +43,7 @@ class FolderPusher:
         self.state = FolderState.of(folder, bucket.address)
         self._uploaded: dict[tuple[str, File], Entry] = {}
         """Since the last save, so that a retry does not upload them again."""
-        self._logs_due_at = -math.inf
+        self._logs_due_at, self._losses = -math.inf, 0
         self.untidy: str | None = None
         """Why old saves could not be deleted."""
         self.left_out: list[str] = []
@@ -49,12 +51,15 @@ class FolderPusher:
 
     def push(self, *, is_last: bool = False) -> FolderState | None:
         """`is_last` says that nothing writes any more. None if nothing is synced from this folder yet."""
-        while self.state and any((self._folder.path / name).exists() for name in (COMMAND, STUDY)):
+        for _ in range(_TRIES):
+            if not self.state or not any((self._folder.path / name).exists() for name in (COMMAND, STUDY)):
+                return None
+            (self._folder.path / SYNC_WORK).mkdir(exist_ok=True)
             with suppress(_Changed):
                 if (doubtful := self._push_complete(self.state, is_last)) and is_last:
                     self._push_unfinished(self.state, doubtful)
                 return self.state
-        return None
+        raise KilnError(f"the files in {self._folder.path} keep changing during their upload.", "")
 
     def _push_complete(self, state: FolderState, is_last: bool) -> dict[str, File]:
         """Returns the files that are held back."""
@@ -105,7 +110,7 @@ class FolderPusher:
                 raise _Changed
 
             def send(path: str) -> None:
-                key = f"{prefix}/{os.fsencode(path).decode(errors='replace')}"
+                key = f"{prefix}/{_as_key(path)}"
                 self._uploaded[path, files[path]] = self._send(Path(held, path), files[path], key, as_is=as_is)
 
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -146,8 +151,12 @@ class FolderPusher:
         self._require_lead(state, archive)
         self._uploaded = {}
         if lost := [path for path, entry in files.items() if not archive.holds(entry)]:
-            self.state = replace(state, files=_without(state.files, lost))
+            self.state, self._losses = replace(state, files=_without(state.files, lost)), self._losses + 1
+            if self._losses >= _MOST_LOSSES:
+                cause = f"{self._bucket.address} does not list {lost[0]} after it was uploaded."
+                raise Taken(cause, "check what else deletes objects there, or use another --sync URL.")
             raise _Changed
+        self._losses = 0
         unfinished = {path: entry for path, entry in unfinished.items() if archive.holds(entry)}
         number = max((save.number for save in archive.saves), default=0) + 1
         save, index = Save(state.generation, number, state.writer, self._bucket), Index(state.kind, files, unfinished)
@@ -172,6 +181,14 @@ class FolderPusher:
     def _stamp(self) -> list[File]:
         """Changes when an attempt or a trial begins or ends. A save must not span that."""
         return [File.at(path) for name in (ATTEMPTS, STUDY_STORE) if (path := self._folder.path / name).exists()]
+
+
+def _as_key(path: str) -> str:
+    """Servers and libraries give other characters a meaning. The index has the real path."""
+    return "".join(
+        each if each.isalnum() or each in "/._=-" else quote(os.fsencode(each), safe="").replace("%", "+")
+        for each in path
+    )
 
 
 def _without(entries: Entries, paths: Collection[str]) -> Entries:

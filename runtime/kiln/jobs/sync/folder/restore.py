@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.checkpoints.directory import digest_of
-from kiln.errors import InputError, print_stderr
+from kiln.errors import InputError, KilnError, print_stderr
 from kiln.jobs.sync.archive import holds_run
 from kiln.jobs.sync.folder.archive import COMMAND_KIND, STUDY_KIND, Archive, Entries, Entry, Save, work_in
 from kiln.jobs.sync.folder.state import FolderState
@@ -67,6 +67,29 @@ def restore_folder(folder: RunFolder, archive: Archive, kind: str) -> FolderStat
     return replace(state, generation=saves[-1].generation, seen=saves[-1].key, files={}) if saves else state
 
 
+def repair_folder(folder: RunFolder, bucket: Bucket) -> None:
+    """Before a restart, replaces the files that the crash has left half-overwritten."""
+    if not (state := FolderState.of(folder, bucket.address)):
+        return
+    local = state.local_files(folder)
+    if broken := {
+        path: state.files[path] for path in _broken(folder, local, state.changed_among(local) & state.files.keys())
+    }:
+        try:
+            incoming = _download(folder, Archive(bucket, state.generation), broken)
+        except KilnError as error:
+            print_stderr(Finding("sync", "warning", f"{min(broken)} may be half-written: {error.cause}", error.fix))
+            return
+        aside = folder.move_aside(sorted(broken))
+        _move_in(incoming, folder.path, broken)
+        print_stderr(f"{', '.join(sorted(broken))} may be half-written: moved to {aside}, and replaced from the bucket")
+
+
+def _broken(folder: RunFolder, local: dict[str, File], rewritten: set[str]) -> set[str]:
+    rewritten = {path for path in rewritten if not is_log(path)}
+    return rewritten - Completeness(folder, local, Attempts.of(folder)).complete_among(rewritten)
+
+
 def pull_folder(folder: RunFolder, archive: Archive) -> FolderState:
     """Also downloads the files that may be half-written, apart from the others."""
     kind = _kind_of(archive)
@@ -109,8 +132,7 @@ def _restore(folder: RunFolder, archive: Archive, save: Save, state: FolderState
         taken, foreign = set(theirs), changed - theirs.keys()
     else:
         if state.kind == COMMAND_KIND:
-            rewritten = {path for path in changed & theirs.keys() if not is_log(path)}
-            taken |= rewritten - Completeness(folder, local, Attempts.of(folder)).complete_among(rewritten)
+            taken |= _broken(folder, local, changed & theirs.keys())
         checkpoints = set(filter(None, map(checkpoint_of, taken)))
         taken |= {path for path in theirs if checkpoint_of(path) in checkpoints}
         foreign = {path for path in changed - theirs.keys() if checkpoint_of(path) in checkpoints}
