@@ -1,7 +1,6 @@
 """A user's script for torchrun: counts steps in a file, until the file `finish` appears."""
 
 import os
-import sys
 import time
 from pathlib import Path
 
@@ -13,7 +12,7 @@ while True:
     state = torch.tensor([1, Path("finish").exists()])
     dist.all_reduce(state)
     if Path("bug").exists():
-        sys.exit(7)
+        os._exit(7)  # with its process group alive, Python may abort on the way out
     if dist.get_rank() == 0:
         with Path("steps").open("a") as steps:
             print(os.environ["NAME"], os.environ["TORCHELASTIC_RUN_ID"], int(state[0]), file=steps)
