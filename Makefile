@@ -36,7 +36,7 @@ test: setup system-packages .venv/conda/bin/kubectl .venv/platforms/bin/apptaine
 platforms: setup system-packages .venv/conda/bin/kubectl .venv/platforms/bin/apptainer .venv/slurm
 	$(BIN)/torchkiln fetch
 	$(BIN)/python -m tests.support.conda_tools
-	$(BIN)/pytest -m '' tests/platforms $(ARGS)
+	CI=true $(BIN)/pytest -m '' tests/platforms $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -78,7 +78,7 @@ $(BIN)/uv:
 	$(BIN)/python -m tests.support.conda_tools .venv/conda actionlint shellcheck docker-compose kubernetes-client seaweedfs=4.18 podman=5.8
 
 .venv/platforms/bin/apptainer: | .venv/builder.stamp
-	$(BIN)/python -m tests.support.conda_tools .venv/platforms apptainer kubernetes-server etcd
+	$(BIN)/python -m tests.support.conda_tools .venv/platforms apptainer=1.4 kubernetes-server=1.34 etcd
 
 # Unpacked, not installed, so that no service starts. conda-forge's Slurm cannot load its own plugins.
 .venv/slurm: | .venv/builder.stamp

@@ -142,3 +142,17 @@ def test_a_script_with_a_run_folder_is_recorded_by_the_host(tmp_path, node):
     for process in [node(run, PET_NNODES="2", NAME="any") for _ in range(2)]:
         process.ends_with(0)
     assert (last_step(tmp_path), run.summary()["status"]) == ("any pets 2", "done")
+
+
+@pytest.mark.platforms
+def test_a_spare_node_exits_with_the_job(tmp_path, node):
+    run = Run(tmp_path, "run", "--max-steps", 10**6, PET_NNODES="2", **SLOW)
+    host = node(run, PET_RDZV_CONF="is_host=1")
+    guest = node(run, PET_RDZV_CONF="is_host=0")
+    wait_for_ranks(host, 2)
+    spare = node(run, PET_RDZV_CONF="is_host=0")
+    spare.wait_until(lambda: "waiting for" in spare.log.read_text(), "the wait")
+    host.wait_for_steps(100)
+    host.send_signal(signal.SIGTERM)
+    for each in (host, guest, spare):
+        each.ends_with(143)

@@ -195,7 +195,7 @@ def _slurm(job: Job) -> str:
             """task() { scontrol listpids "$SLURM_JOB_ID" | awk '$3 ~ /^[0-9]+$/ && $4 == 0 {print $1}'; }""",
             "trap 'task | xargs -r kill' USR1",
             " \\\n  ".join(lines) + " &",
-            "wait $! || wait $!  # the signal interrupts the first\n",
+            "wait $! || { status=$?; [ $status = 138 ] || exit $status; wait $!; }  # USR1 interrupts the first wait\n",
         ]
     )
 

@@ -5,6 +5,7 @@ Its arguments are a socket to the supervisor, and a JSON object of the rendezvou
 
 import json
 import os
+import select
 import socket
 import sys
 import time
@@ -17,6 +18,7 @@ from kiln.launch.processes import die_with_parent
 
 _HOST = "kiln/host"
 _SECONDS_BETWEEN_TRIES = 0.5
+_SECONDS_TO_ANSWER = 0.3
 
 
 def _take_part(supervisor: Connection, *, address: str, port: int, own_port: int | None, **parameters: Any) -> None:
@@ -24,7 +26,10 @@ def _take_part(supervisor: Connection, *, address: str, port: int, own_port: int
 
     if own_port is None:
         # The store's own retries back off for so long that this node would miss the last call.
-        socket.create_connection((address, port), 2).close()
+        with socket.create_connection((address, port), 2) as probe:
+            if select.select([probe], [], [], _SECONDS_TO_ANSWER)[0]:  # a store never speaks first
+                with suppress(ValueError), probe.makefile("rb") as answer:
+                    return supervisor.send(ended=json.loads(answer.readline()))
     endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
     handler = registry.get_rendezvous_handler(RendezvousParameters("c10d", endpoint, **parameters))
     found: Any = handler.next_rendezvous()

@@ -4,11 +4,13 @@ import json
 import math
 import os
 import secrets
+import select
 import socket
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from kiln.errors import InputError, KilnError
@@ -23,8 +25,10 @@ from kiln.launch.rendezvous import (
     RestartHistory,
     Start,
     free_port,
+    listener,
 )
 
+_SECONDS_TO_TELL = 4
 _SECONDS_TO_CONNECT = 30
 """A node that was picked and has not connected by then is lost."""
 
@@ -61,6 +65,15 @@ class _Round:
         self._process.kill()
         self._process.wait()
         self.connection.close()
+
+
+def tell_waiting_nodes(cluster: Cluster, outcome: Outcome, seconds: float = _SECONDS_TO_TELL) -> None:
+    """Node 0 answers at the endpoint in place of the store, or a spare node would wait for the next round."""
+    deadline = time.monotonic() + seconds
+    with suppress(KilnError, OSError), listener(cluster.port) as server:
+        while select.select([server], [], [], max(0, deadline - time.monotonic()))[0] and time.monotonic() < deadline:
+            with suppress(OSError), server.accept()[0] as peer:
+                peer.sendall(json.dumps(asdict(outcome)).encode() + b"\n")
 
 
 class ElasticRendezvous(Rendezvous):
@@ -101,6 +114,8 @@ class ElasticRendezvous(Rendezvous):
         self._round = self._round or _Round(self._largest, self._elastic)
         connection = self._round.connection
         connection.poll()
+        if ended := connection.received.get("ended"):
+            self.ended = Outcome(**ended)
         if reason := connection.received.get("invalid"):
             raise InputError(f"torchrun refuses PET_RDZV_CONF: {reason}", "correct the job's rdzvConf, or remove it.")
         if reason := connection.received.get("failed"):

@@ -9,6 +9,7 @@ from kiln.launch import endpoint, slurm_task
 
 _USUAL_PORT = 29500
 _C10D_PORT = 29400
+_YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,11 @@ def _kubeflow(variables: Mapping[str, str]) -> Cluster:
     processes = None if each in ("auto", "cpu", "gpu") else _number(variables, "PET_NPROC_PER_NODE")
     if nodes == 1:
         return Cluster(processes=processes)
-    if "PET_RDZV_ENDPOINT" in variables and not {"PET_NODE_RANK", "RANK"} & variables.keys():
+    has_fixed_rank = {"PET_NODE_RANK", "RANK"} & variables.keys() and {
+        "PET_MASTER_ADDR",
+        "MASTER_ADDR",
+    } & variables.keys()
+    if "PET_RDZV_ENDPOINT" in variables and not has_fixed_rank:
         return _elastic(variables, nodes, processes)
     return Cluster(
         nodes=nodes,
@@ -73,7 +78,7 @@ def _elastic(variables: Mapping[str, str], nodes: int, processes: int | None) ->
         fix = "use c10d (rdzvBackend in a PyTorchJob), or make the command `torchrun -m kiln train …`."
         raise InputError(f"train cannot use the rendezvous backend {backend!r}.", fix)
     least = _number({"PET_NNODES": variables["PET_NNODES"].partition(":")[0]}, "PET_NNODES")
-    if not 0 < least <= nodes:
+    if not 0 < least <= nodes or variables["PET_NNODES"].count(":") > 1:
         raise InputError(f"PET_NNODES cannot be {variables['PET_NNODES']!r}.", "set it to MIN:MAX, such as 1:4.")
     found = re.fullmatch(r"(?:\[([\w:.]+)\]|([\w.-]+))(?::(\d+))?", variables["PET_RDZV_ENDPOINT"], re.ASCII)
     if not found or not 0 < (port := int(found[3] or _C10D_PORT)) < 65536:
@@ -83,7 +88,9 @@ def _elastic(variables: Mapping[str, str], nodes: int, processes: int | None) ->
     if not all([*options, *options.values()]):
         raise InputError(f"PET_RDZV_CONF cannot be {variables['PET_RDZV_CONF']!r}.", "set it to KEY=VALUE,KEY=VALUE.")
     address, said = found[1] or found[2], options.pop("is_host", "").lower()
-    is_host = said in ("1", "true", "t", "yes", "y") if said else endpoint.hosts(address, port)
+    if said and said not in (*_YES, *_NO):
+        raise InputError(f"PET_RDZV_CONF cannot be {variables['PET_RDZV_CONF']!r}.", "set is_host to 1 or 0.")
+    is_host = said in _YES if said else endpoint.hosts(address, port)
     elastic = Elastic(
         min_nodes=least,
         id=variables.get("PET_RDZV_ID", "none"),

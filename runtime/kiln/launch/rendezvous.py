@@ -45,6 +45,8 @@ class Start:
 class Rendezvous(ABC):
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
         self.cluster, self._silence, self._patience = cluster, silence, patience
+        self.ended: Outcome | None = None
+        """How the job has ended, while this node was waiting to join."""
         self.has_finished_node = False
         """Whether a node has left after a success, so that it would miss another attempt."""
         self._peers: dict[int, Connection] = {}
@@ -53,7 +55,7 @@ class Rendezvous(ABC):
     def wait_for_all(self, past: RestartHistory, is_cancelled: Callable[[], object]) -> Start | None:
         began, notices = time.monotonic(), 0
         while not (start := self.try_to_start(past)):
-            if is_cancelled():
+            if self.ended or is_cancelled():
                 return None
             waited = time.monotonic() - began
             if waited > self._patience:
@@ -128,7 +130,7 @@ class RendezvousServer(Rendezvous):
 
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
         super().__init__(cluster, silence=silence, patience=patience)
-        self._server = _listener(cluster.port) if cluster.nodes > 1 else None
+        self._server = listener(cluster.port) if cluster.nodes > 1 else None
         self._arrivals: list[Connection] = []
 
     def is_ending(self) -> bool:
@@ -213,7 +215,7 @@ class RendezvousClient(Rendezvous):
         return "the other nodes" if is_connected else f"node 0 at {self.cluster.address}:{self.cluster.port}"
 
 
-def _listener(port: int) -> socket.socket:
+def listener(port: int) -> socket.socket:
     both = socket.has_dualstack_ipv6()
     try:
         server = socket.create_server(
@@ -228,5 +230,5 @@ def _listener(port: int) -> socket.socket:
 
 
 def free_port() -> int:
-    with _listener(0) as server:
+    with listener(0) as server:
         return server.getsockname()[1]

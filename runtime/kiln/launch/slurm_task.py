@@ -1,9 +1,12 @@
 """Recognizes Slurm tasks that run alone although their variables count several."""
 
 import os
+import signal
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+
+from kiln.utils.signals import is_ignored
 
 
 def runs_alone(variables: Mapping[str, str]) -> bool:
@@ -16,6 +19,6 @@ def runs_alone(variables: Mapping[str, str]) -> bool:
         if any(word.endswith(b"/slurm_script") for word in (task / "cmdline").read_bytes().split(b"\0")[:3]):
             return True
         _, _, group, _, terminal, *_ = (task / "stat").read_bytes().rpartition(b")")[2].split()
-        # An interactive shell gives each command a process group of its own.
-        return int(terminal) != 0 and int(group) != os.getpgrp()
+        # An interactive shell ignores Ctrl-Z, and gives each command a process group of its own, as `timeout` does too.
+        return int(terminal) != 0 and int(group) != os.getpgrp() and is_ignored(signal.SIGTSTP, int(task.name))
     return False

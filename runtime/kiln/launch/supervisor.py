@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kiln.errors import KilnError, print_stderr
-from kiln.launch.elastic import ElasticRendezvous
+from kiln.launch.elastic import ElasticRendezvous, tell_waiting_nodes
 from kiln.launch.hang_detection import HangDetector, new_heartbeat_file
 from kiln.launch.outcome import NOTES, Ending, Outcome, decisive, read_document, read_notes
 from kiln.launch.platforms import Cluster
@@ -47,6 +47,8 @@ def supervise(job: Job, settings: Settings) -> Outcome:
         signal.signal(number, lambda number, frame: supervisor.signals.append(number))
     with closing(supervisor.rendezvous):
         outcome = supervisor.run()
+    if job.cluster.elastic and not job.cluster.node:
+        tell_waiting_nodes(job.cluster, outcome)
     with suppress(OSError):
         print(supervisor.document, end="", flush=True)
     return outcome
@@ -55,7 +57,9 @@ def supervise(job: Job, settings: Settings) -> Outcome:
 def tell_other_nodes(cluster: Cluster, outcome: Outcome) -> None:
     """Reports a failure from before this node could start, if the other nodes connect soon enough."""
     if cluster.elastic:
-        return  # they may train without it
+        if not cluster.node:  # they may train without any other
+            tell_waiting_nodes(cluster, outcome, _SECONDS_TO_REPORT)
+        return
     with suppress(KilnError, KeyboardInterrupt):
         rendezvous = _rendezvous(cluster, silence=_SECONDS_TO_REPORT, patience=_SECONDS_TO_REPORT)
         rendezvous.wait_for_all(RestartHistory(), lambda: False)
@@ -110,7 +114,7 @@ class _Supervisor:
                 fix = f"{self._restarts_setting} {self._max_restarts} is used up; run the same command to resume."
                 return replace(outcome, status=outcome.status if self._job.script else 1, fix=fix)
             print_stderr(f"restarting {'the script' if self._job.script else 'from the last checkpoint'}: {past.cause}")
-        return self._reason_to_stop() or Outcome(Ending.FAILED)
+        return self._reason_to_stop() or self.rendezvous.ended or Outcome(Ending.FAILED)
 
     def _may_restart_script(self) -> bool:
         return bool(self._job.cluster.elastic) and not self.rendezvous.has_finished_node

@@ -4,6 +4,7 @@ import os
 import select
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means that the run continues
@@ -18,6 +19,13 @@ def drop_lost_output() -> None:
     with suppress(OSError):
         for descriptor, _ in poll.poll(0):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def is_ignored(number: int, pid: int) -> bool:
+    with suppress(OSError, IndexError):
+        mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"SigIgn:")[2].split()[0]
+        return bool(int(mask, 16) >> (number - 1) & 1)
+    return False
 
 
 def shell_status(returncode: int) -> int:

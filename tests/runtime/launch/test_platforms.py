@@ -1,10 +1,14 @@
+import os
+import pty
 import socket
+import sys
 
 import pytest
 
 from kiln.errors import InputError
 from kiln.launch.platforms import Cluster, Elastic, read_cluster
 from tests.faults.runs import free_port
+from tests.runtime.training import environment
 
 SCNET = {"WORLD_SIZE": "2", "RANK": "1", "MASTER_ADDR": "worker-0", "MASTER_PORT": "23456"}
 KUBEFLOW = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "job-0", "PET_MASTER_PORT": "29400"}
@@ -71,6 +75,8 @@ def test_variables_that_make_no_job_are_refused(change, said):
         {"PET_RDZV_ENDPOINT": "job-worker-0:99999"},
         {"PET_RDZV_ENDPOINT": "http://job-worker-0"},
         {"PET_RDZV_CONF": "is_host"},
+        {"PET_RDZV_CONF": "is_host=maybe"},
+        {"PET_NNODES": "1:2:3"},
         {"PET_MAX_RESTARTS": "many"},
     ],
 )
@@ -89,3 +95,15 @@ def test_of_the_commands_on_the_endpoints_machine_only_the_first_is_node_0(monke
         taken = server.getsockname()[1]
         earlier.bind(f"\0kiln-rendezvous-{taken}")
         assert [node(taken), node(free := free_port()), node(free)] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(("shell", "nodes"), [("-ic", b"1"), ("-c", b"2")])
+def test_only_an_interactive_shell_trains_alone(shell, nodes):
+    code = "import os, kiln.launch.platforms as p; print(p.read_cluster(os.environ).nodes)"
+    line = f"SLURM_TASK_PID=$$ timeout 100 {sys.executable} -c '{code}'; true"
+    pid, terminal = pty.fork()
+    if not pid:
+        os.execvpe("bash", ["bash", "--norc", shell, line], environment(**SLURM))
+    with os.fdopen(terminal, "rb") as shown:
+        assert shown.readline().strip() == nodes
+        os.waitpid(pid, 0)

@@ -90,7 +90,7 @@ def _interpreter_of(script: Path) -> list[str] | None:
     named = text[2:].strip().split(None, 1) if text.startswith("#!") else []
     if "python" in " ".join(named) or not (named or script.suffix.lower() in _SHELL_SUFFIXES):
         return None
-    if line.endswith(b"\r\n") or line.startswith(b"\xef\xbb\xbf"):
+    if b"\r" in line or line.startswith(b"\xef\xbb\xbf"):
         cause = f"{script} has Windows line endings or a byte-order mark, which a shell takes for part of a command."
         raise InputError(cause, rf"remove them: sed -i '1s/^\xef\xbb\xbf//; s/\r$//' {script}")
     interpreter = named or ["bash"]

@@ -14,7 +14,7 @@ from pathlib import Path
 from kiln.jobs.command.command_line import not_runnable
 from kiln.launch.processes import process_table
 from kiln.rundir.folder import COMMAND_ID
-from kiln.utils.signals import STOP_SIGNALS, shell_status
+from kiln.utils.signals import STOP_SIGNALS, is_ignored, shell_status
 
 _PASSED_ON = (*STOP_SIGNALS, signal.SIGUSR2, signal.SIGQUIT)
 _ECHO_SECONDS = 0.5
@@ -86,7 +86,7 @@ class Processes:
         for pid, parent, _ in process_table():
             if pid in members and parent not in members and pid not in self._told and self._last_signal:
                 self._told.add(pid)
-                if _ignores(pid, self._last_signal):  # as a shell's background jobs do with Ctrl-C
+                if is_ignored(self._last_signal, pid):  # as a shell's background jobs do with Ctrl-C
                     _signal([pid], signal.SIGTERM)
                 elif not (self._was_to_group and _is_in_group(pid)):
                     _signal([pid], self._last_signal)
@@ -138,13 +138,6 @@ def command_processes() -> Iterator[Processes]:
 def _is_in_group(pid: int) -> bool:
     with suppress(OSError):
         return os.getpgid(pid) == os.getpgrp()
-    return False
-
-
-def _ignores(pid: int, number: int) -> bool:
-    with suppress(OSError):
-        mask = Path(f"/proc/{pid}/status").read_bytes().partition(b"SigIgn:")[2].split()[0]
-        return bool(int(mask, 16) >> (number - 1) & 1)
     return False
 
 
