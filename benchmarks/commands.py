@@ -8,6 +8,7 @@ output: the memory of `train` while its command prints 1 GB, against 1 MB.
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -17,22 +18,35 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.processes import run
 from kiln.launch.hang_detection import process_tree
 from tests.faults.commands import EXAMPLE, survive_trainer_kills
 from tests.runtime.training import TRAIN, environment
 from tests.support.s3 import Link, linked, running_server
 
 _TIMER = """
-import time, transformers
+import json, time, transformers
 from pathlib import Path
 
 class Timer(transformers.TrainerCallback):
+    in_callback = 0
+
     def on_train_begin(self, *args, **kwargs):
-        Path("began").write_text(str(time.time()))
+        Path("began").touch()
+        Timer.in_callback, self.began = 0, (time.perf_counter(), time.thread_time())
 
     def on_train_end(self, *args, **kwargs):
-        Path("ended").write_text(str(time.time()))
+        times = time.perf_counter() - self.began[0], time.thread_time() - self.began[1], Timer.in_callback
+        Path("ended").write_text(json.dumps(times))
+
+def timed(method):
+    def call(*args, **kwargs):
+        began = time.thread_time()
+        method(*args, **kwargs)
+        Timer.in_callback += time.thread_time() - began
+    return call
+
+for name in ("on_step_end", "on_log", "on_evaluate", "on_save"):
+    setattr(KilnCallback, name, timed(getattr(KilnCallback, name)))
 """
 
 
@@ -64,6 +78,11 @@ def overhead(folder: Path, s3: Link, options: argparse.Namespace) -> dict[str, A
     return {
         "speed, wrapped / plain": round(median(ratios), 4),
         "in each round": [round(each, 4) for each in ratios],
+        # Unlike the speed, this does not change with the speed of a shared CPU.
+        **{
+            f"{name}: % of the time in the callback or off the CPU": median(each[f"{name} lost %"] for each in rounds)
+            for name in ("plain", "wrapped")
+        },
         "CPU of train and its helpers, % of one core": median(each["wrapped helpers %"] for each in rounds),
         "seconds more outside training": round(
             median(each["wrapped other s"] - each["plain other s"] for each in rounds), 1
@@ -85,10 +104,11 @@ def _timed(command: list[str], folder: Path, out: str) -> dict[str, float]:
             time.sleep(0.5)
     if process.returncode:
         raise ChildProcessError(f"{command} exited with {process.returncode}")
-    seconds = float((folder / "ended").read_text()) - float((folder / "began").read_text())
+    seconds, on_cpu, in_callback = json.loads((folder / "ended").read_text())
     share = (readings[-2][1] - readings[0][1]) / (readings[-2][0] - readings[0][0])
     return {
         "training s": round(seconds, 2),
+        "lost %": round(100 * (seconds - on_cpu + in_callback) / seconds, 2),
         "other s": round(time.time() - started - seconds, 1),
         "helpers %": round(100 * share, 2),
     }
@@ -112,24 +132,20 @@ def output(folder: Path, s3: Link, options: argparse.Namespace) -> dict[str, Any
     }
     results = {}
     for name, source in sources.items():
-        peaks = []
+        began, peaks = time.time(), []
         for size in ("1M", "1G"):
-            words = [
-                *TRAIN,
-                f"--out={folder / size}",
-                "--",
-                "sh",
-                "-c",
-                f"{source} | head -c {size}",
-                "--token=0123456789",
-            ]
-            result = run(["sh", "-c", 'exec "$@" >/dev/null', "sh", *words], cwd=folder)
+            # The parent of the shell is train.
+            line = f"{source} | head -c {size}; grep VmHWM /proc/$PPID/status >peak"
+            command = [*TRAIN, f"--out={size}", "--", "sh", "-c", line, "--token=0123456789"]
+            subprocess.run(
+                command, cwd=folder, env=environment(), check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+            )
             (folder / size / "kiln.log").unlink()
-            peaks.append(result.peak_bytes)
+            peaks.append(int(re.findall(r"\d+", (folder / "peak").read_text())[0]) / 1024)
         results[name] = {
-            "peak MB": round(peaks[1] / 2**20, 1),
-            "1 GB / 1 MB": round(peaks[1] / peaks[0], 3),
-            "seconds": round(result.seconds, 1),
+            "peak MB with 1 MB and 1 GB": [round(each, 1) for each in peaks],
+            "ratio": round(peaks[1] / peaks[0], 3),
+            "seconds": round(time.time() - began, 1),
         }
     return results
 
