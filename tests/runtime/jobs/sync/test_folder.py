@@ -8,6 +8,7 @@ import random
 import shutil
 import time
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -171,6 +172,16 @@ def test_a_checkpoint_that_is_overwritten_during_its_upload_is_sent_again(a, b, 
     monkeypatch.setattr(a.bucket, "upload", overwritten)
     a.start().write(newer | {"step-1/a.pt": weights(1)}).pushed()
     assert b.start().has(newer)
+
+
+def test_on_a_full_disk_nothing_is_copied(a, b, monkeypatch):
+    files = {"last.pt": weights(1), "samples.jsonl": b"{}\n"}
+    a.start().write(files)
+    with monkeypatch.context() as patched:
+        patched.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+        patched.delattr(shutil, "copy")
+        assert a.pushed() == files.keys()
+    assert b.start().has(files)
 
 
 def test_work_that_was_not_uploaded_is_not_lost_when_the_run_comes_back(a, b):

@@ -125,7 +125,7 @@ class FolderPusher:
             if path == STUDY_STORE:
                 with closing(sqlite3.connect(source)) as database, closing(sqlite3.connect(held)) as copy:
                     database.backup(copy)
-            elif is_log(path) or not (is_final or checkpoint_of(path) or _is_short_of_space(held.parent, file)):
+            elif (is_log(path) or not (is_final or checkpoint_of(path))) and not _is_short_of_space(held.parent, file):
                 shutil.copy(source, held)
             else:
                 link_or_copy(source, held)
