@@ -55,7 +55,7 @@ def test_booleans_are_taken_as_transformers_takes_them():
     meant = Settings(lora=True, pretrained=False, gradient_checkpointing=True, model="true", flip=False, compile=True)
     assert parsed(typed.split()) == meant
     script = ["mine.py", "--lora", "True", "--compile"]
-    assert with_usual_booleans(["--tf32", "on", *script], KILN.commands["train"].params) == ["--tf32", "on", *script]
+    assert with_usual_booleans(["--tf32", "on", *script], KILN.commands["train"].params) == (["--tf32", "on"], script)
 
 
 def test_a_variable_named_after_another_trainers_option_is_not_ignored_in_silence(tmp_path):
