@@ -36,7 +36,7 @@ def test_the_full_check_passes():
     status, findings = check("--full")
     assert status == 0, findings
     assert levels(findings, "forward-backward") == ["ok"] * torch.cuda.device_count()
-    assert levels(findings, "loader") + levels(findings, "collective") == ["ok", "ok"]
+    assert levels(findings, "loader") + levels(findings, "transformers") + levels(findings, "collective") == ["ok"] * 3
     assert levels(findings, "compile") == ["ok" if torch.cuda.get_device_capability() >= (8, 0) else "info"], findings
 
 

@@ -14,6 +14,13 @@ from torchkiln.matrix.project import Project
 LABEL = "io.torchkiln"
 CODE, CUDA_HOME = "/opt/app", "/opt/cuda"
 
+_HUB_KERNELS = ("quantization-bitsandbytes", "rwkv", "yoso", "mra")
+_NO_HUB_KERNELS = {
+    "USE_HUB_KERNELS": "0",
+    "LOCAL_KERNELS": ":".join(f"kernels-community/{name}=/hub-kernels-are-off" for name in _HUB_KERNELS),
+}
+"""As the entry point sets them. `docker exec`, and a pod's own `command`, bypass it."""
+
 
 def literal(text: str) -> str:
     """`text` as one Dockerfile word, with nothing in it expanded."""
@@ -84,7 +91,7 @@ def image_mirrors(matrix: Matrix) -> dict[str, Mirror]:
 
 
 def _environment(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
-    environment = {"PYTHONPATH": CODE} if matrix.image.code else {}
+    environment = _NO_HUB_KERNELS | ({"PYTHONPATH": CODE} if matrix.image.code else {})
     if matrix.flavor(flavor).mamba:
         environment["MAMBA_ROOT_PREFIX"] = "/opt/conda"
     if matrix.asks_for_nvcc(flavor) and cell.can_have_nvcc:

@@ -12,6 +12,7 @@ from kiln.data.loading.batch import Batch
 from kiln.data.loading.loader import Loader
 from kiln.data.loading.seeds import seed_globals
 from kiln.plan import Plan, Variant
+from kiln.system.environment import wants_hub_kernels
 from kiln.trainer.host_memory import keep_freed_memory
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,6 +52,10 @@ class Device:
 
     def place(self, model: nn.Module, variant: Variant) -> nn.Module:
         model.to(self.target)
+        for module in model.modules():
+            # A model that was loaded before they were turned off would look for Hub kernels in train() and eval().
+            if vars(module).get("_use_kernels") and not wants_hub_kernels():
+                vars(module)["_use_kernels"] = False
         for weight in model.parameters():
             # Only bf16's autocast can mix bf16 with the rest. After a trial in fp32, going back loses nothing.
             if not weight.requires_grad and (weight.dtype == torch.bfloat16 or vars(weight).get("was_bf16")):

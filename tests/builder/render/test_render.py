@@ -12,6 +12,14 @@ def test_the_committed_files_have_not_drifted():
     assert torchkiln("render", "--check", "--json").json() == {"changed": []}
 
 
+def test_every_image_turns_hub_kernels_off_as_its_entry_point_does():
+    from kiln.system.environment import NO_HUB_KERNELS
+
+    files = list(CHECKOUT.glob("images/*/Dockerfile.image-*"))
+    assert files
+    assert all(f'{name}="{value}"' in file.read_text() for file in files for name, value in NO_HUB_KERNELS.items())
+
+
 def test_the_dockerfiles_are_classic():
     files = list(CHECKOUT.glob("images/*/Dockerfile.*"))
     assert files

@@ -37,7 +37,7 @@ def test_an_unwritable_output_fails_only_when_it_was_named():
 
 def test_the_full_check_really_runs_on_the_cpu():
     result = run_python(*KILN_CHECK, "--json", "--full", CUDA_VISIBLE_DEVICES="")
-    trials = ["forward-backward", "compile", "loader", "collective"]
+    trials = ["forward-backward", "compile", "loader", "transformers", "collective"]
     assert [levels(result)[trial] for trial in trials] == ["ok"] * 4, result.stdout
     assert result.returncode == 0
     paths = {row["path"]: row["result"] for row in json.loads(result.stdout)["fast_paths"]}

@@ -1,9 +1,12 @@
 """The slower checks of `kiln check --full`: on the GPUs, or on the CPU if there are none."""
 
+import math
+
 from kiln.system.checks import gpu_compute
 from kiln.system.checks.cuda_failures import gist
 from kiln.system.checks.finding import Finding
 from kiln.system.checks.shared_memory import MORE_SHARED_MEMORY
+from kiln.system.environment import wants_hub_kernels
 from kiln.system.machine import Machine, isolation
 
 TRIAL_SECONDS = 300
@@ -15,7 +18,13 @@ def check_fully(machine: Machine) -> list[Finding]:
     if not machine.gpus:  # on GPUs the start check has run this pass already
         _, (outcome,) = gpu_compute.run_pass(["cpu"])
         findings.append(gpu_compute.check_pass("the CPU", outcome, machine))
-    return [*findings, check_compile(machine), check_loader(machine), check_collective(machine)]
+    return [
+        *findings,
+        check_compile(machine),
+        check_loader(machine),
+        check_transformers(machine),
+        check_collective(machine),
+    ]
 
 
 def check_compile(machine: Machine) -> Finding:
@@ -53,6 +62,23 @@ def check_loader(machine: Machine) -> Finding:
     except isolation.ChildFailed as error:
         return Finding("loader", "error", f"DataLoader workers failed: {gist(str(error))}.", MORE_SHARED_MEMORY)
     return Finding("loader", "ok", f"{workers} DataLoader workers delivered every sample to {device}.")
+
+
+def check_transformers(machine: Machine) -> Finding:
+    device, what = _devices(machine)[0], "loading a Transformers model, train() and eval()"
+    try:
+        found = isolation.call("kiln.system.checks.trials.transformers_model:run", device, seconds=TRIAL_SECONDS)
+    except isolation.ChildFailed as error:
+        fix = "unset USE_HUB_KERNELS." if wants_hub_kernels() else "use the versions that the image was built with."
+        return Finding("transformers", "error", f"{what} failed on {device}: {gist(str(error))}.", fix)
+    if found is None:
+        return Finding("transformers", "info", "Transformers is not installed.")
+    if "hosts" in found:
+        cause = f"{what} on {device} tried to reach {found['hosts'][0]}, and may run code that no lock covers."
+        return Finding("transformers", "warning" if wants_hub_kernels() else "error", cause, "set USE_HUB_KERNELS=0.")
+    if not math.isfinite(found["loss"]):
+        return Finding("transformers", "error", f"{what} gave a loss of NaN on {device}.", "use another machine.")
+    return Finding("transformers", "ok", f"{what} ran on {device}, with version {found['version']} and no network.")
 
 
 def check_collective(machine: Machine) -> Finding:

@@ -10,6 +10,7 @@ from torch import nn
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.models.head import head_modules
+from kiln.tasks.models.transformers_files import load_config
 
 _WEIGHTS = "adapter_model.safetensors"
 _MAMBA = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
@@ -91,5 +92,6 @@ def merged(base: Path, adapter: Path, **options: Any) -> Any:
     import peft
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(base, trust_remote_code=False, **options)
+    kind: Any = transformers.AutoModelForCausalLM
+    model = kind.from_pretrained(base, config=load_config(base), trust_remote_code=False, **options)
     return peft.PeftModel.from_pretrained(model, adapter, torch_device=str(model.device)).merge_and_unload()

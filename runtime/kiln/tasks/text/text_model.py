@@ -20,7 +20,7 @@ from kiln.tasks.blocks import enable_gradient_checkpointing
 from kiln.tasks.models import is_image_model, local, lora
 from kiln.tasks.models.hub import published_name, snapshot
 from kiln.tasks.models.length_limit import length_limit
-from kiln.tasks.models.transformers_files import has_tokenizer
+from kiln.tasks.models.transformers_files import has_tokenizer, load_config
 from kiln.tasks.packages import require_packages
 
 _USUAL_MAX_LENGTH = 512
@@ -38,7 +38,7 @@ class TextModel(ABC):
         import transformers
 
         with self._loading():
-            self.config = transformers.AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
+            self.config = load_config(self._folder)
             self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
         self._require_fitting_kind()
         if not has_tokenizer([path.name for path in self._folder.iterdir()]):  # Transformers would make an empty one
