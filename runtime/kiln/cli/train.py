@@ -25,7 +25,7 @@ from kiln.jobs.sync.session import syncing
 from kiln.launch.outcome import Ending, Outcome, is_supervised, leave_document
 from kiln.launch.platforms import Cluster, read_cluster
 from kiln.launch.processes import TRIAL, die_with_parent
-from kiln.launch.rank import CUDA_GRAPHS_FAILURE, STARTED_AT, is_launched, started_at
+from kiln.launch.rank import CUDA_GRAPHS_FAILURE, OMP_UNSET, STARTED_AT, is_launched, started_at
 from kiln.launch.supervisor import Job, supervise, tell_other_nodes
 from kiln.observe.json_sinks import SummaryPrinter
 from kiln.observe.stream import Sink
@@ -121,7 +121,8 @@ def train(
         if processes * cluster.nodes > 1:
             if not is_present and not cluster.node:
                 held.enter_context(marked_alive(output_dir_of(settings)))
-            job = Job(cluster=cluster, processes=processes, environ=as_variables(asked, os.environ))
+            environ = as_variables(asked, os.environ) | ({} if machine.omp_threads else {OMP_UNSET: "1"})
+            job = Job(cluster=cluster, processes=processes, environ=environ)
             outcome = supervise(job, settings)
             synced.close()
             notice.of_outcome(outcome)

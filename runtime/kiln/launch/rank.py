@@ -13,6 +13,8 @@ RESTART_CAUSE = "KILN_RESTART_CAUSE"
 CUDA_GRAPHS_FAILURE = "KILN_CUDA_GRAPHS_FAILURE"
 JOB_ID = "KILN_JOB_ID"
 FIRST_GPU = "KILN_FIRST_CARD"
+OMP_UNSET = "KILN_OMP_UNSET"
+"""Tells the ranks that their OMP_NUM_THREADS is torchrun's default, and not the user's."""
 
 
 def is_launched() -> bool:
@@ -61,6 +63,7 @@ def share_of_machine(machine: Machine, device: str) -> Machine:
         cpus=machine.cpus / count,
         memory_bytes=machine.memory_bytes // count,
         shm_bytes=machine.shm_bytes // count,
+        omp_threads=None if os.environ.get(OMP_UNSET) else machine.omp_threads,
         ranks=world_size(),
         own_card=(_number(FIRST_GPU, 0) + _number("LOCAL_RANK", 0)) % max(1, len(machine.gpus)),
     )

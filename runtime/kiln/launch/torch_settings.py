@@ -5,15 +5,14 @@ from pathlib import Path
 
 from kiln.plan import Plan
 from kiln.settings import Settings
+from kiln.system.machine.host import omp_threads
 
 _SITE = Path(__file__).with_name("site")
 
 
 def export_torch_settings(plan: Plan, settings: Settings, *, cpus: float) -> None:
-    # torch counts the host's cores, not the container's quota.
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, int(cpus))))
-    if settings.threads:
-        os.environ["OMP_NUM_THREADS"] = str(settings.threads)
+    if settings.threads or not omp_threads():  # torch counts the host's cores, not the container's quota
+        os.environ["OMP_NUM_THREADS"] = str(settings.threads or max(1, int(cpus)))
     switches = {
         "tf32": plan.tf32.value,
         "no-tf32": settings.tf32 is False,

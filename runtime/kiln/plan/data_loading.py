@@ -22,6 +22,8 @@ def threads(inputs: PlanInputs) -> Choice[int]:
     workload, count = inputs.workload, max(1, int(inputs.machine.cpus))
     if inputs.settings.threads:
         return given(inputs.settings.threads)
+    if inputs.machine.omp_threads:
+        return Choice(inputs.machine.omp_threads, "as OMP_NUM_THREADS asks")
     if inputs.gpu:
         return Choice(1, "the GPU computes, which leaves the CPUs for data loading")
     if workload.parameters < _TINY_PARAMETERS and workload.batch_bytes < _TINY_BATCH_BYTES:

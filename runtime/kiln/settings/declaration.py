@@ -377,7 +377,7 @@ class Settings:
         _PERFORMANCE, SWITCH, "On a CPU, have malloc keep freed memory, to avoid page faults in the next step."
     )
     threads: int | None = _setting(
-        _PERFORMANCE, or_auto(integer(1, 1024)), "CPU threads for PyTorch operators (torch.set_num_threads)."
+        _PERFORMANCE, or_auto(integer(1, 1024)), "CPU threads for PyTorch operators. It overrides OMP_NUM_THREADS."
     )
     workers: int | None = _setting(
         _PERFORMANCE, or_auto(integer(0, 1024)), "Number of data loader workers; 0 loads in the training loop."

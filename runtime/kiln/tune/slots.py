@@ -22,7 +22,7 @@ def slots_for(machine: Machine, settings: Settings, parallel: int | None) -> lis
             slot["device"] = f"cuda:{number % gpus}"
         if settings.metrics_port:
             slot["metrics_port"] = settings.metrics_port + number
-        if count > 1 and not gpus and not settings.threads:
+        if count > 1 and not gpus and not settings.threads and not machine.omp_threads:
             slot["threads"] = max(1, int(machine.cpus / count))
         if count > 1 and settings.workers is None:
             slot["workers"] = min(16, max(1, int(machine.cpus / count * (0.75 if gpus else 0.25))))

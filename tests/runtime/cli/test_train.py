@@ -138,3 +138,17 @@ def test_through_torchrun_a_script_keeps_its_arguments_its_signals_and_its_statu
         assert "Traceback" not in process.stderr.read()
     assert lines == [f"{rank} ['--n', '$$ $local_rank', '--']\n" for rank in (0, 1)]
     assert process.returncode == 7
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(("flags", "threads"), [([], 3), (["--threads", 2], 2), (["--nproc-per-node", 2], 3)])
+def test_omp_num_threads_is_the_default_of_threads(tmp_path, flags, threads):
+    result = run_train("--max-steps", 1, "--json", *flags, cwd=tmp_path, OMP_NUM_THREADS="3")
+    assert json.loads(result.stdout)["plan"]["threads"]["value"] == threads, result.stderr
+
+
+@pytest.mark.ci
+def test_the_omp_num_threads_that_torchrun_sets_is_not_the_users(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    result = run_train("--max-steps", 1, "--json", "--nproc-per-node", 2, cwd=tmp_path)
+    assert "OMP_NUM_THREADS" not in json.loads(result.stdout)["plan"]["threads"]["reason"]

@@ -9,6 +9,7 @@ from kiln.plan import Measurements, Trial, Variant, Workload, make_plan, next_tr
 from kiln.plan.env_vars import export_plan
 from kiln.settings import Settings
 from kiln.settings.declaration import DECLARATIONS
+from kiln.system.machine.host import omp_threads
 from kiln.system.machine.info import Gpu, Machine
 
 GIB = 2**30
@@ -120,6 +121,12 @@ def test_every_choice_has_a_flag_that_overrides_it():
     assert {name: choice.value for name, choice in plan.choices().items()} == asked
     assert set(asked) <= set(DECLARATIONS)
     assert tried == []
+
+
+@pytest.mark.parametrize(("variable", "threads"), [("3", 3), (" 12,1", 12), ("0", 8), ("", 8), ("many", 8)])
+def test_a_valid_omp_num_threads_is_followed(monkeypatch, variable, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", variable)
+    assert settle(replace(CPU, omp_threads=omp_threads()))[0].threads.value == threads
 
 
 def test_the_cpu_can_be_asked_for_beside_a_gpu():

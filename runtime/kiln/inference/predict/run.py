@@ -50,7 +50,8 @@ def on_device(asked: str, to_use_less: str) -> Iterator[tuple[str, int]]:
 
     import torch
 
-    torch.set_num_threads(min(torch.get_num_threads(), cpus))  # torch counts the host's cores, not the quota
+    # torch counts the host's cores, not the quota.
+    torch.set_num_threads(machine.omp_threads or min(torch.get_num_threads(), cpus))
     try:
         yield device, cpus
     except torch.cuda.OutOfMemoryError:

@@ -23,6 +23,7 @@ def probe() -> Machine:
         cpus=min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()]),
         memory_bytes=min([host.memory_bytes(), *cgroup.memory_limits()]),
         shm_bytes=host.free_shm_bytes(),
+        omp_threads=host.omp_threads(),
         cpu_name=cpu_name,
         cpu_has_bf16=cpu_has_bf16,
         has_compiler=host.has_compiler(),

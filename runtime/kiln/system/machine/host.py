@@ -24,6 +24,12 @@ def cpu_model(cpuinfo: Path = Path("/proc/cpuinfo")) -> tuple[str, bool]:
     return fields.get("model name", os.uname().machine), not BF16_FLAGS.isdisjoint(flags)
 
 
+def omp_threads() -> int | None:
+    """OMP_NUM_THREADS may list a number for each level of nesting. OpenMP ignores an invalid one, such as 0."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(first) or None if first.isdecimal() else None
+
+
 def memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 

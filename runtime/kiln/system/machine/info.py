@@ -54,6 +54,8 @@ class Machine:
     """The lower of the host's memory and the cgroup's limit."""
     shm_bytes: int
     """Free space in /dev/shm."""
+    omp_threads: int | None = None
+    """The number of threads that OMP_NUM_THREADS asks for."""
     cpu_name: str = ""
     cpu_has_bf16: bool = False
     has_compiler: bool = True
