@@ -31,6 +31,8 @@ _MARKED_CHATML = (
 )
 _QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
 _QWEN |= {"num_key_value_heads": 2, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
+_QWEN |= {"max_position_embeddings": 32768, "initializer_range": 0.02}
+_LONGEST_CHAT, _TEMPLATE_TOKENS = 3840, 21
 
 
 def generated(count: int, *, preferences: bool = False) -> list[dict]:
@@ -44,11 +46,23 @@ def generated(count: int, *, preferences: bool = False) -> list[dict]:
     return [{"instruction": text(40)} | {name: text(130) for name in answers} for _ in range(count)]
 
 
+def mixed_lengths(count: int) -> list[dict]:
+    """Chats of about 412 bytes on average and 3,840 at most, of which a third is the question."""
+    rng, rows = random.Random(0), []
+    for _ in range(count):
+        length = min(_LONGEST_CHAT - _TEMPLATE_TOKENS, 8 + int(260 * rng.lognormvariate(0, 0.9)))
+        text, split = "".join(rng.choices(string.ascii_lowercase, k=length)), 1 + int(length * rng.betavariate(2, 4))
+        rows.append({"instruction": text[: min(split, length - 1)], "output": text[min(split, length - 1) :]})
+    return rows
+
+
 def write_model(folder: Path, size: str) -> None:
+    import torch
+
     from tests.runtime.chat import byte_tokenizer, chat_model
 
-    sizes = _QWEN | {"initializer_range": 0.02} if size == "1.5B" else {}
-    chat_model(folder, "llama", byte_tokenizer(_MARKED_CHATML), "bfloat16", **sizes)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # where random numbers take no time
+        chat_model(folder, "llama", byte_tokenizer(_MARKED_CHATML), "bfloat16", **_QWEN if size == "1.5B" else {})
 
 
 def made_model(folder: Path, size: str) -> str:

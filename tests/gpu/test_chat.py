@@ -23,8 +23,8 @@ def test_flash_attention_for_packed_sequences_passes_its_check():
 
     from kiln.tasks.causal_lm.attention import varlen_failure
 
-    if torch.__version__ < "2.11" or torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("needs torch 2.11 and Ampere")
+    if torch.__version__ < "2.7" or torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs torch 2.7 and Ampere")
     assert varlen_failure("cuda:0", torch.bfloat16, 128) is None
 
 

@@ -10,6 +10,9 @@ from kiln.plan.measurements import Variant
 from kiln.plan.micro_batch import gradient_checkpointing, spare_bytes, step_bytes
 from kiln.settings.optimizers import OPTIMIZERS
 
+_POOL_SIZE = 1.3
+"""Relative to what an eager step takes: graphs of many shapes leave gaps in the pool that they share."""
+
 
 def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
     """The choice not to capture, where that is clear without trying."""
@@ -32,8 +35,10 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
         return Choice(False, "the run has too few steps to be worth a trial")
     step, spare = step_bytes(inputs), spare_bytes(inputs)
     images = data_on_device(inputs).value * inputs.workload.image_bytes
-    if step is None or spare is None or step - inputs.workload.resident_bytes > spare - images:
-        return Choice(False, "a graph keeps a second copy of the activations and gradients, which does not fit")
+    # The graphs' pool takes the place of the step's memory, unless a warm-up needs that beside it.
+    copies = _POOL_SIZE - 1 if inputs.workload.warms_up_once else _POOL_SIZE
+    if step is None or spare is None or copies * (step - inputs.workload.resident_bytes) > spare - images:
+        return Choice(False, "the graphs keep memory of their own for activations and gradients, which does not fit")
     return None
 
 

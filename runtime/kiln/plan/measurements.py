@@ -33,6 +33,7 @@ class Workload:
     """The size of the weights and the optimizer state."""
     is_capturable: bool = False
     """The task says that its step can be replayed."""
+    warms_up_once: bool = False
     graph_obstacle: str | None = None
     """Why it cannot be, whatever the task says."""
     compiled_layers: int = 0

@@ -4,6 +4,9 @@ from kiln.plan.choice import Choice, given
 from kiln.plan.inputs import NO_LANGUAGE_MODEL, PlanInputs
 
 _TOKENS_ON_A_CPU = 512
+_FEWEST_TOKENS_ON_A_GPU = 4096
+_WORK_ON_A_GPU = 6e12
+"""Tokens × parameters that keep a GPU busy. Hopper and Blackwell in data centers take twice that."""
 
 
 def packing(inputs: PlanInputs) -> Choice[bool]:
@@ -25,7 +28,13 @@ def packing(inputs: PlanInputs) -> Choice[bool]:
 def useful_micro_batch(inputs: PlanInputs) -> Choice[int] | None:
     """The size beyond which a packed micro-batch is no faster, if there is one."""
     facts = inputs.workload.packing
-    if not facts or not facts.is_packed or inputs.gpu or inputs.settings.micro_batch_size:
+    if not facts or not facts.is_packed or inputs.settings.micro_batch_size:
         return None
-    size = max(1, _TOKENS_ON_A_CPU // facts.longest_sample)
-    return Choice(size, f"up to {size * facts.longest_sample:,} tokens; on a CPU, more would only take more memory")
+    tokens = _TOKENS_ON_A_CPU
+    if gpu := inputs.gpu:
+        if inputs.machine.ranks > 1:  # with no CUDA graphs, each micro-batch costs its launches and collectives
+            return None
+        tokens = max(_FEWEST_TOKENS_ON_A_GPU, int(_WORK_ON_A_GPU / max(1, inputs.workload.parameters)))
+        tokens *= 2 if gpu.capability[0] in (9, 10) else 1
+    size, where = max(1, tokens // facts.longest_sample), "this GPU" if gpu else "a CPU"
+    return Choice(size, f"up to {size * facts.longest_sample:,} tokens; on {where}, more would only take more memory")

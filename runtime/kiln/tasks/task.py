@@ -84,6 +84,9 @@ class Task(ABC):
     capturable: bool = False
     """Allows CUDA graphs. Set it only if `prepare`, `forward` and `loss` are pure tensor operations, because a replay
     skips their Python code."""
+    warms_up_once: bool = False
+    """Whether a new shape can be captured with no eager step before it, so that the graphs need no second copy of the
+    activations. Set it only if nothing is tuned or cached for each shape, as cuDNN's convolutions are."""
     compile_loss: bool = False
     """Whether `torch.compile` also compiles `loss`. That helps when the model's outputs are large."""
     saves_from_device: bool = False

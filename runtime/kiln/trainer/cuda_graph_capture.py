@@ -1,7 +1,8 @@
 """The only part of a graphed step that needs CUDA."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import torch
@@ -36,9 +37,13 @@ class CudaCapture:
 
     def __init__(self) -> None:
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        """Also those whose step raised: a pool that has lost its last graph cannot take another."""
+        self._has_run_eagerly = True
 
     def warm_up(self, step: Callable[[], None]) -> None:
         """On the stream of the capture, so that its workspaces exist by then."""
+        self._has_run_eagerly = True
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
@@ -48,12 +53,13 @@ class CudaCapture:
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Any error but CudaGraphsFailed leaves CUDA as it was."""
-        gc.collect()  # destroying an old graph in the middle of a capture would break it
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # a capture cannot take over cached memory
-        graph = torch.cuda.CUDAGraph()
+        if self._has_run_eagerly:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # a capture cannot take over cached memory
+        self._has_run_eagerly = False
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         # Not torch.cuda.graph(), which stays on its stream after a failure, and hides which part failed.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_garbage_collection():
             # thread_local: the loader's threads pin memory meanwhile.
             _fatal_on_error(graph, lambda: graph.capture_begin(pool=self._pool, capture_error_mode="thread_local"))
             try:
@@ -65,6 +71,18 @@ class CudaCapture:
 
 def capture_on(device: torch.device) -> Capture:
     return CudaCapture() if device.type == "cuda" else NoCapture()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Destroying an old graph in the middle of a capture would break it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _fatal_on_error(graph: object, call: Callable[[], None]) -> None:

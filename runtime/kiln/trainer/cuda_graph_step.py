@@ -3,32 +3,39 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kiln.data.loading.batch import Batch
 from kiln.errors import KilnError
 from kiln.tasks.models.failures import first_line
-from kiln.trainer.cuda_graph_capture import capture_on
+from kiln.trainer.cuda_graph_capture import NoCapture, capture_on
 
 if TYPE_CHECKING:
     from kiln.trainer.engine import Engine
 
-MOST_GRAPHS = 32
+MOST_GRAPHS = 96
+_OTHER_WEIGHTS = "the steps differ in which weights they use"
 
 
 @dataclass
 class _Graph:
     inputs: Batch
     replay: Callable[[], None] | None = None
+    kept: list[Tensor] = field(default_factory=list)
+    """What the model had cached at the capture, such as rotary embeddings. It may replace that, and free it."""
 
 
 class CudaGraphStep:
-    """A shape's first step is not captured, and is its warm-up. Captured or not, a step gives the same result."""
+    """Captured or not, a step gives the same result. A shape's first step is usually eager, as its warm-up.
+
+    A batch is one graph. Micro-batches that were laid out in shapes of their own would need too many, so each of those
+    is a graph that adds to fixed gradients, and the optimizer step is another.
+    """
 
     def __init__(self, engine: "Engine") -> None:
         self.failure: str | None = None
@@ -36,6 +43,8 @@ class CudaGraphStep:
         self.capture = capture_on(engine.device.target)
         self._engine: Engine = weakref.proxy(engine)  # a cycle would keep a trial's GPU memory
         self._graphs: dict[object, _Graph] = {}
+        self._gradients: dict[nn.Parameter, Tensor] = {}
+        self._skips_warm_up = False
         self._loss, self._divisor, *self._rates = (
             torch.zeros((), device=engine.device.target) for _ in range(2 + len(engine.optimizer.param_groups))
         )
@@ -49,39 +58,69 @@ class CudaGraphStep:
         batch = replace(batch, tensors=self._engine.task.pad_for_graph(batch.tensors))
         for scalar, value in zip((self._divisor, *self._rates), (batch.total_weight, *rates), strict=True):
             scalar.fill_(value)
-        shape = batch.store, *((name, tensor.shape, tensor.dtype) for name, tensor in batch.tensors.items())
-        if graph := self._graphs.get(shape):
-            for name, tensor in batch.tensors.items():
-                graph.inputs.tensors[name].copy_(tensor)
-            graph.inputs.weights.copy_(batch.weights)
-            graph.replay = graph.replay or self._try_capture(graph.inputs)
-            (graph.replay or partial(self.run, graph.inputs))()
-        elif self.failure or len(self._graphs) >= MOST_GRAPHS:
-            self.run(batch)
+        if self.failure:
+            self._gradients.clear()
+            self._step(batch)
+        elif parts := batch.laid_out_parts():
+            self._loss.zero_()
+            known = len(self._gradients)
+            for part in parts:
+                self._call(self._accumulate, part)
+            if 0 < known < len(self._gradients):
+                self.release(_OTHER_WEIGHTS)
+            self._call(self._update, Batch({}, batch.weights.new_empty(0), 0, 0))
         else:
-            inputs = batch.map(partial(Tensor.clone, memory_format=torch.contiguous_format))
-            self.capture.warm_up(partial(self.run, inputs))
-            self._graphs[shape] = _Graph(inputs)
+            self._call(self._step, batch)
+        self._skips_warm_up = self._engine.task.warms_up_once and hasattr(torch.compiler, "set_stance")
         return self._loss.clone()
-
-    def run(self, inputs: Batch) -> None:
-        """All that a graph holds."""
-        self._loss.copy_(self._engine.accumulate_gradients(inputs, self._divisor))
-        with self._overriding_param_groups("lr", self._rates):
-            self._engine.optimizer_step()
 
     def release(self, reason: str) -> bool:
         """Frees the graphs' memory for good. False if there was none."""
         had_graphs, self.failure = bool(self._graphs), self.failure or reason
         self._engine.device.synchronize()
         self._graphs.clear()
+        self.capture = NoCapture()
         return had_graphs
 
-    def _try_capture(self, inputs: Batch) -> Callable[[], None] | None:
+    def _step(self, batch: Batch) -> None:
+        self._loss.copy_(self._engine.accumulate_gradients(batch, self._divisor))
+        self._optimizer_step()
+
+    def _accumulate(self, part: Batch) -> None:
+        with self._fixed_gradients():
+            self._loss += self._engine.accumulate_gradients(part, self._divisor)
+            self._gradients |= {each: each.grad for each in self._engine.model.parameters() if each.grad is not None}
+
+    def _update(self, _: Batch) -> None:
+        with self._fixed_gradients():
+            self._optimizer_step()
+        torch._foreach_zero_(list(self._gradients.values()))
+
+    def _optimizer_step(self) -> None:
+        with self._overriding_param_groups("lr", self._rates):
+            self._engine.optimizer_step()
+
+    def _call(self, work: Callable[[Batch], None], batch: Batch) -> None:
+        shape = work.__name__, batch.store, *((name, each.shape, each.dtype) for name, each in batch.tensors.items())
+        if graph := self._graphs.get(shape):
+            for name, tensor in batch.tensors.items():
+                graph.inputs.tensors[name].copy_(tensor)
+            graph.inputs.weights.copy_(batch.weights)
+            if not graph.replay:
+                self._try_capture(work, graph)
+            (graph.replay or partial(work, graph.inputs))()
+        elif self.failure or len(self._graphs) >= MOST_GRAPHS:
+            work(batch)
+        else:
+            graph = _Graph(batch.map(partial(Tensor.clone, memory_format=torch.contiguous_format)))
+            if self._skips_warm_up:
+                self._try_capture_unseen(work, graph)
+            (graph.replay or partial(self.capture.warm_up, partial(work, graph.inputs)))()
+            self._graphs[shape] = graph
+
+    def _try_capture(self, work: Callable[[Batch], None], graph: _Graph) -> None:
         try:
-            # The fused kernel is the same either way, and torch warns if this is set outside a capture.
-            with self._overriding_param_groups("capturable", [True] * len(self._rates)):
-                return self.capture.capture(partial(self.run, inputs))
+            return self._capture(work, graph)
         except KilnError:
             raise
         except Exception as error:
@@ -89,6 +128,40 @@ class CudaGraphStep:
         self._engine.optimizer.zero_grad()
         self.release(reason)
         return None
+
+    def _try_capture_unseen(self, work: Callable[[Batch], None], graph: _Graph) -> None:
+        """A shape that must be compiled first gets its warm-up after all: tuning kernels would break the capture."""
+        try:
+            with torch.compiler.set_stance("fail_on_recompile"):
+                self._capture(work, graph)
+        except KilnError:
+            raise
+        except Exception:
+            self._engine.optimizer.zero_grad()
+
+    def _capture(self, work: Callable[[Batch], None], graph: _Graph) -> None:
+        known = dict(self._gradients)
+        try:
+            # The fused kernel is the same either way, and torch warns if this is set outside a capture.
+            with self._overriding_param_groups("capturable", [True] * len(self._rates)):
+                replay = self.capture.capture(partial(work, graph.inputs))
+            if len(self._gradients) > len(known):  # one in the graphs' pool would be overwritten by other graphs
+                raise RuntimeError(_OTHER_WEIGHTS)
+        finally:
+            self._gradients = known
+        graph.replay = replay
+        for module in self._engine.model.modules():
+            graph.kept += [each for each in (*vars(module).values(), *module._buffers.values()) if type(each) is Tensor]
+
+    @contextmanager
+    def _fixed_gradients(self) -> Iterator[None]:
+        """Elsewhere the weights have no gradients between steps."""
+        for weight, gradient in self._gradients.items():
+            weight.grad = gradient
+        try:
+            yield
+        finally:
+            self._engine.optimizer.zero_grad()
 
     @contextmanager
     def _overriding_param_groups(self, key: str, values: list[Tensor] | list[bool]) -> Iterator[None]:

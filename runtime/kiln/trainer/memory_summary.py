@@ -3,6 +3,7 @@
 import gc
 import warnings
 from collections import Counter
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -23,7 +24,15 @@ def gpu_memory() -> GpuMemory | None:
         peak_bytes=stats["allocated_bytes"]["all"]["peak"],
         reserved_bytes=stats["reserved_bytes"]["all"]["current"],
         limit_bytes=torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory,
+        graph_bytes=_graph_bytes(stats["reserved_bytes"]["all"]["allocated"], stats["reserved_bytes"]["all"]["freed"]),
     )
+
+
+@lru_cache(maxsize=1)
+def _graph_bytes(ever_reserved: int, ever_released: int) -> int:
+    """A snapshot is slow, so it is taken only when the reservations have changed."""
+    segments = torch.cuda.memory_snapshot()
+    return sum(each["total_size"] for each in segments if tuple(each.get("segment_pool_id", (0, 0))) != (0, 0))
 
 
 def memory_summary(occasion: str) -> str:

@@ -111,12 +111,11 @@ def test_a_python_scalar_or_a_read_back_in_the_step_is_found(spoil, said):
 def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
     captured = cuda_graph_step.CudaGraphStep._try_capture
 
-    def with_stale_value(step, inputs):
+    def with_stale_value(step, work, graph):
         own = step._rates, step._divisor
         spoil(step, [rate.clone() for rate in step._rates])
-        replay = captured(step, inputs)
+        captured(step, work, graph)
         step._rates, step._divisor = own
-        return replay
 
     steps = steps_of(Toy(stateful=True), whole(Points(8)))
     result = try_graph(steps, GRAPHED)
@@ -137,9 +136,9 @@ def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
 def test_beside_a_gpu_only_attentions_seed_may_be_on_the_host(operator, on_host, said):
     """The meta device stands in for the GPU, and the recorder is told what would have run."""
     recorder, there = StepRecorder(torch.device("meta")), torch.zeros(2, device="meta")
-    for number in (1, 2):
-        seed = on_host(number)
-        recorder.steps.append([])
+    recorder.graphs = [[[], []]]
+    for number, recording in enumerate(recorder.graphs[0], start=1):
+        seed, recorder.recording = on_host(number), recording
         recorder._note(getattr(torch.ops.aten, operator).default, [there], (there, seed))
         recorder._note(torch.ops.aten.detach.default, [seed], seed.detach())
     assert (said in recorder.obstacle()) if said else recorder.obstacle() is None

@@ -96,6 +96,10 @@ class Batch:
         """Arranged on the host for micro-batches of size `most`. `agree` gives the number that all ranks then make."""
         return self
 
+    def laid_out_parts(self) -> list["Batch"]:
+        """Each micro-batch as a batch, if they were laid out in shapes of their own."""
+        return []
+
     def split(self, most: int) -> Iterator["MicroBatch"]:
         if len(self) <= most:
             yield MicroBatch(dict(self.tensors), self.weights)

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from kiln.data.loading.batch import Batch, MicroBatch
 
 IGNORED = -100
 """The label of a token that is not trained on, as in Transformers."""
-_FEWEST_BOUNDS = 32
+_SPARE_BOUNDS = 4
+"""For the padding, which is more than one sequence where the samples are short."""
 _SIZES_PER_DOUBLING, _FINEST_SIZE = 8, 64
 
 
@@ -48,19 +49,19 @@ class SequenceBatch(Batch):
         else:
             groups = [rows[start : start + most] for start in range(0, len(rows), most)]
         groups += [[]] * (agree(max(1, len(groups))) - len(groups))
-        slots = len(self)
+        slots, sequences = len(self), len(self) * (1 + self.packing.pairs)
         parts = [list(self._sequences(fields, lengths, group)) or [_NOTHING] for group in groups]
         width = _rounded(max(sum(len(each.ids) for each in part) for part in parts)) if few_shapes else 0
         tensors, laid_weights = dict[str, Any](), np.zeros((len(groups), slots), np.float32)
         for number, (group, part) in enumerate(zip(groups, parts, strict=True)):
             laid_weights[number, : len(group)] = weights[group]
             inputs, starts = (
-                _packed(part, width, self.packing.longest_sequence)
+                _packed(part, width, self.packing.longest_sequence, sequences)
                 if self.packing.packs
                 else _padded(part, self.packing.longest_sequence if few_shapes else 0)
             )
             step = max(1, inputs["input_ids"].size // 4) if few_shapes else 1
-            inputs |= _targets(part, starts, slots * (1 + self.packing.pairs), step)
+            inputs |= _targets(part, starts, sequences, step)
             tensors |= {f"{number}/{name}": _as_tensor(value) for name, value in inputs.items()}
         return _LaidOut(tensors, torch.from_numpy(laid_weights), self.total_weight, self.samples)
 
@@ -80,11 +81,19 @@ _NOTHING = _Sequence(np.zeros(2, np.int64), np.array([IGNORED, 0]), 0)
 class _LaidOut(Batch):
     """Its fields are named NUMBER/NAME, and its weights have a row for each micro-batch."""
 
+    def laid_out_parts(self) -> list[Batch]:
+        return [
+            replace(self, tensors={f"0/{name}": each for name, each in self._fields(number).items()}, weights=weights)
+            for number, weights in enumerate(self.weights.split(1))
+        ]
+
     def split(self, most: int) -> Iterator[MicroBatch]:
         for number, weights in enumerate(self.weights):
-            prefix = f"{number}/"
-            own = {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
-            yield MicroBatch(own | {"weights": weights}, weights)
+            yield MicroBatch(self._fields(number) | {"weights": weights}, weights)
+
+    def _fields(self, number: int) -> dict[str, Any]:
+        prefix = f"{number}/"
+        return {name.removeprefix(prefix): each for name, each in self.tensors.items() if name.startswith(prefix)}
 
 
 def _balanced(rows: list[int], lengths: np.ndarray, capacity: int) -> list[list[int]]:
@@ -99,8 +108,10 @@ def _balanced(rows: list[int], lengths: np.ndarray, capacity: int) -> list[list[
     return [[row] for row in rows]
 
 
-def _packed(sequences: list[_Sequence], width: int, longest: int) -> tuple[dict[str, Any], np.ndarray]:
-    """One row. With a `width`, it is filled up with sequences of padding."""
+def _packed(
+    sequences: list[_Sequence], width: int, longest: int, usual_count: int
+) -> tuple[dict[str, Any], np.ndarray]:
+    """One row. With a `width`, it is filled up with sequences of padding, and has bounds for over `usual_count`."""
     lengths = [len(each.ids) for each in sequences]
     starts, padding = np.cumsum([0, *lengths[:-1]]), max(0, width - sum(lengths))
     lengths += [min(longest, padding - done) for done in range(0, padding, longest)]
@@ -110,7 +121,10 @@ def _packed(sequences: list[_Sequence], width: int, longest: int) -> tuple[dict[
     }
     if not width:
         return fields | {"lengths": tuple(lengths)}, starts
-    bounds = np.pad(np.cumsum([0, *lengths]), (0, _bounds_for(len(lengths)) - len(lengths)), "edge")
+    count = usual_count + _SPARE_BOUNDS
+    while count < len(lengths):  # joined documents
+        count *= 2
+    bounds = np.pad(np.cumsum([0, *lengths]), (0, count - len(lengths)), "edge")
     return fields | {"bounds": bounds.astype(np.int32)}, starts
 
 
@@ -140,10 +154,6 @@ def _rounded(tokens: int) -> int:
     """Up to one of a few sizes, so that padding adds at most an eighth."""
     multiple = max(_FINEST_SIZE, 2 ** (tokens - 1).bit_length() // (2 * _SIZES_PER_DOUBLING))
     return -(-tokens // multiple) * multiple
-
-
-def _bounds_for(sequences: int) -> int:
-    return max(_FEWEST_BOUNDS, 2 ** (sequences - 1).bit_length())
 
 
 def _as_tensor(value: Any) -> Any:

@@ -20,11 +20,13 @@ class GpuMemory:
     peak_bytes: int
     reserved_bytes: int
     limit_bytes: int
+    graph_bytes: int = 0
+    """What CUDA graphs have reserved. They use it all the time, though the allocator counts it as free."""
 
 
 def fragmentation_warning(memory: GpuMemory, allocator: str) -> Warned | None:
     """Compares with the peak, since between steps any healthy run has freed most of what a step needs."""
-    unused = memory.reserved_bytes - memory.peak_bytes
+    unused = memory.reserved_bytes - memory.graph_bytes - memory.peak_bytes
     if unused <= max(_UNUSED_OF_GPU * memory.limit_bytes, _UNUSED_OF_PEAK * memory.peak_bytes):
         return None
     cause = (

@@ -1,6 +1,5 @@
 """Attention that stays within each of the sequences that are packed into one row."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from kiln.tasks.text.attention import has_sdpa, sdpa
+
 PACKABLE = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma3_text", "glm", "glm4"),
     *("glm4_moe", "deepseek_v3", "phi3", "olmo2", "granite", "cohere", "smollm3", "starcoder2", "gpt2", "gpt_neox"),
 )
 """Model types whose tokens meet only in softmax attention. A test compares each one, packed and unpacked."""
-_NAME = "kiln_packed"
+_NAME, _RIGHT_PADDED = "kiln_packed", "kiln_right_padded"
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -40,12 +41,25 @@ def use_packed_attention(model: Any) -> None:
     model.base_model.warn_if_padding_and_no_attention_mask = lambda *inputs: None  # so would this check
 
 
+def ignore_right_padding(model: Any) -> None:
+    """No token attends to padding that follows it. Transformers would look for it in the mask, and wait for the GPU."""
+    import transformers
+
+    if has_sdpa(model) and model._supports_attention_backend and model.config is model.config.get_text_config():
+        mask_of = transformers.AttentionMaskInterface()["sdpa"]
+        transformers.AttentionInterface.register(_RIGHT_PADDED, sdpa)
+        transformers.AttentionMaskInterface.register(
+            _RIGHT_PADDED, lambda **given: mask_of(**given | {"attention_mask": None})
+        )
+        model.config._attn_implementation = _RIGHT_PADDED
+
+
 @contextmanager
 def ordinary_attention(model: Any) -> Iterator[None]:
     """For generating."""
     config = model.config.get_text_config()
     before = config._attn_implementation
-    config._attn_implementation = "sdpa" if before == _NAME else before
+    config._attn_implementation = "sdpa" if before in (_NAME, _RIGHT_PADDED) else before
     try:
         yield
     finally:
@@ -78,11 +92,10 @@ def _attention(
     **given: Any,
 ) -> tuple[Tensor, None]:
     """The inputs are 1 × heads × tokens × size, and the output 1 × tokens × heads × size."""
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         options: dict[str, Any] = {"dropout": dropout, "scaling": scaling, "is_causal": mask is None}
-        return sdpa_attention_forward(module, query, key, value, mask, **options)[0]
+        return sdpa(module, query, key, value, mask, **options)[0]
 
     if "packed_masks" in given:
         if len(mask := given["packed_masks"][sliding_window]) == 1:
@@ -124,13 +137,54 @@ def _in_blocks(tensor: Tensor, count: int, size: int) -> Tensor:
 def _varlen(
     query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float | None, window: int | None
 ) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
     query, key, value = (each[0].transpose(0, 1).contiguous() for each in (query, key, value))
-    size = (window - 1 if window else -1, 0)
-    outputs: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=size)
-    return outputs[None]
+    return torch.ops.kiln.varlen_attention(query, key, value, bounds, longest, scale, (window or 0) - 1)[0][None]
+
+
+@cache
+def _define_varlen_attention() -> None:
+    """FlashAttention for packed sequences, as an operator that torch.compile leaves alone.
+
+    torch's `varlen_attn` calls the same kernel, but lacks a scale and a window before 2.11, takes no grouped keys in
+    2.11, and later prefers cuDNN on Hopper, which is not deterministic.
+    """
+
+    @torch.library.custom_op("kiln::varlen_attention", mutates_args=())
+    def forward(
+        query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float, left: int
+    ) -> tuple[Tensor, Tensor]:
+        options = {"scale": scale, "window_size_left": left, "window_size_right": 0}
+        layout = bounds, bounds, longest, longest
+        return torch.ops.aten._flash_attention_forward(query, key, value, *layout, 0.0, True, False, **options)[:2]
+
+    @torch.library.custom_op("kiln::varlen_attention_backward", mutates_args=())
+    def backward(
+        gradient: Tensor, saved: list[Tensor], bounds: Tensor, longest: int, scale: float, left: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        options = {"scale": scale, "window_size_left": left, "window_size_right": 0}
+        layout, no_seed = (bounds, bounds, longest, longest), bounds.new_empty(2, dtype=torch.uint64)
+        return torch.ops.aten._flash_attention_backward(
+            gradient.contiguous(), *saved, *layout, 0.0, True, no_seed, no_seed, **options
+        )
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:3], *output, inputs[3])
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
+        ctx.options = inputs[4:]
+
+    def gradients(ctx: Any, gradient: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        *saved, bounds = ctx.saved_tensors
+        return *backward(gradient, saved, bounds, *ctx.options), None, None, None, None
+
+    forward.register_autograd(gradients, setup_context=save)
+    forward.register_fake(lambda query, *_: (torch.empty_like(query), _empty_log_sums(query)))
+    backward.register_fake(lambda gradient, saved, *_: tuple(map(torch.empty_like, saved[:3])))
+
+
+def _empty_log_sums(query: Tensor) -> Tensor:
+    return query.new_empty(query.shape[1], query.shape[0], dtype=torch.float32)
 
 
 def has_varlen(config: Any, device: str, precision: str) -> bool:
@@ -149,22 +203,21 @@ def varlen_failure(device: str, dtype: torch.dtype, head_size: int) -> str | Non
     lengths, generator = [37, 5, 22], torch.Generator().manual_seed(0)
     positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
     bounds = torch.tensor([0, *lengths, 0, 0]).cumsum(0).int().to(device)
-    inputs = [torch.randn(1, 2, 64, head_size, generator=generator).to(device, dtype) for _ in range(3)]
+    inputs = [torch.randn(1, heads, 64, head_size, generator=generator).to(device, dtype) for heads in (4, 2, 2)]
     inputs = [each.requires_grad_() for each in inputs]
+    if torch.__version__ < "2.7":
+        return "this torch has an older FlashAttention"
+    _define_varlen_attention()
     try:
-        from torch.nn.attention.varlen import varlen_attn
-
-        if not {"scale", "window_size"} <= inspect.signature(varlen_attn).parameters.keys():
-            return "this torch has an older varlen_attn"
         for window in (None, 8):
             with torch.enable_grad():
-                masked = scaled_dot_product_attention(
-                    inputs[0], inputs[1], inputs[2], _mask(positions, window, dtype), scale=0.1
-                ).transpose(1, 2)
+                key, value = (each.float().repeat_interleave(2, 1) for each in inputs[1:])
+                mask = _mask(positions, window, torch.float32)
+                masked = scaled_dot_product_attention(inputs[0].float(), key, value, mask, scale=0.1).transpose(1, 2)
                 both = _varlen(inputs[0], inputs[1], inputs[2], bounds, 64, 0.1, window), masked
                 own, wanted = ([each, *torch.autograd.grad(each.float().square().sum(), inputs)] for each in both)
             if not all((a - b).float().norm() <= 0.03 * b.float().norm() for a, b in zip(own, wanted, strict=True)):
                 return "it differs from masked attention"
-    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         return str(error)
     return None

@@ -19,6 +19,7 @@ from kiln.settings.declaration import CHAT, DPO
 from kiln.tasks.causal_lm import attention
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer, Tokens
 from kiln.tasks.causal_lm.forward import add_scoring, decoder_of
+from kiln.tasks.causal_lm.fused_layers import fuse_layers
 from kiln.tasks.causal_lm.scoring import TokenScorer
 from kiln.tasks.models import lora, probing
 from kiln.tasks.models.generation_config import savable
@@ -89,16 +90,16 @@ class CausalModel(TextModel):
         if packs:
             attention.use_packed_attention(model)
             self.has_varlen = attention.has_varlen(self.config.get_text_config(), placement.device, placement.precision)
+        else:
+            attention.ignore_right_padding(model)
         for module in model.modules():
             if isinstance(module, nn.Dropout) and settings.objective == DPO:  # it would add noise to the reference
                 module.p = 0
             if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack it for inference alone
                 vars(module)["support_avx512bf16_for_cpu"] = False
         model = self._with_adapters(model, causal=True)
-        if settings.lora and not self.why_not_packed:
-            from kiln.tasks.causal_lm.fused_lora import fuse_adapters
-
-            fuse_adapters(model)
+        if not self.why_not_packed:
+            fuse_layers(model, on_gpu=placement.device != "cpu")
         self._settle_dtypes(model)
         options = {"chunked": self.is_chunked, "varlen": self.has_varlen, "with_reference": settings.objective == DPO}
         add_scoring(model, longest=longest, **options)

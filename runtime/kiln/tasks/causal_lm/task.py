@@ -48,7 +48,7 @@ class LanguageModelTask(ObjectiveTask):
         self.use_objective(objective)
         self._model, self._tables, self._settings = model, tables, settings
         self.train_set, self.val_set, self.test_set = map(sources.get, ("train", "val", "test"))
-        self.rebuilds_frozen = model.pretrained
+        self.rebuilds_frozen, self.warms_up_once = model.pretrained, not model.why_not_packed
         self.length_rows: dict[str, str] = {}
 
     def build_model(self) -> nn.Module:

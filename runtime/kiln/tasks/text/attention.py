@@ -2,11 +2,15 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from kiln.tasks.text.first_token import ENCODERS
 
 _DECODERS = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 """Their attention is purely causal, apart from a sliding window, so no token attends to right padding."""
 _NAME = "kiln_no_mask"
+_LARGEST_FLASH_HEAD = 256
 
 
 def is_well_known(model: Any) -> bool:
@@ -15,7 +19,7 @@ def is_well_known(model: Any) -> bool:
 
 def takes_ready_masks(model: Any) -> bool:
     """Whether it is an encoder that uses a 4-D mask as it is."""
-    return model.config.model_type in ENCODERS and _has_sdpa(model)
+    return model.config.model_type in ENCODERS and has_sdpa(model)
 
 
 def skip_mask_building(model: Any, max_length: int, *, has_padding: bool) -> None:
@@ -25,13 +29,31 @@ def skip_mask_building(model: Any, max_length: int, *, has_padding: bool) -> Non
     config = model.config
     sees_all = (getattr(config, "sliding_window", None) or max_length) >= max_length
     needs_none = (config.model_type in ENCODERS and not has_padding) or (config.model_type in _DECODERS and sees_all)
-    if needs_none and _has_sdpa(model):
+    if needs_none and has_sdpa(model):
         # An implementation that has no mask function is given no mask.
-        transformers.AttentionInterface.register(_NAME, transformers.AttentionInterface()["sdpa"])
+        transformers.AttentionInterface.register(_NAME, sdpa)
         config._attn_implementation = _NAME
 
 
-def _has_sdpa(model: Any) -> bool:
+def sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any) -> Any:
+    """Transformers' own, which with no mask leaves grouped keys as they are.
+
+    Only FlashAttention takes those. Without it, torch would fall back to the math kernel and its full scores.
+    """
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    groups = query.shape[1] // key.shape[1]
+    is_left_grouped = groups > 1 and attention_mask is None and key.shape[-1] == value.shape[-1] <= _LARGEST_FLASH_HEAD
+    if is_left_grouped and query.is_cuda and (value.dtype == torch.float32 or not _has_flash(query.device)):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+
+
+def _has_flash(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_sdpa(model: Any) -> bool:
     import transformers
 
     return model.config._attn_implementation == "sdpa" and not transformers.__version__.startswith("4.")

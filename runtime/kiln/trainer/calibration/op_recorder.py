@@ -1,8 +1,9 @@
 """Records a step's operators, to tell on any device whether a CUDA graph could replay it."""
 
 import random
+import warnings
 from collections.abc import Callable
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,16 @@ from torch.utils._pytree import tree_leaves
 _READ_BACK_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _READ_BACK_METHODS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _MAX_CONSTANTS_COMPARED = 1024
+_Recording = list[tuple[str, list[object]]]
 
 
 class StepRecorder:
     """Takes the place of a capture: each step that would be replayed is run, and recorded."""
 
     def __init__(self, device: torch.device) -> None:
-        self.steps: list[list[tuple[str, list[object]]]] = []
+        self.graphs: list[list[_Recording]] = []
+        """For each graph, a recording of each step that would have replayed it."""
+        self.recording: _Recording = []
         self._device = device
         self._faults: list[str] = []
         self._seeds: dict[int, Tensor] = {}
@@ -30,10 +34,14 @@ class StepRecorder:
         step()
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        recordings: list[_Recording] = []
+        self.graphs.append(recordings)
+
         def record() -> None:
-            self.steps.append([])
+            self.recording = []
+            recordings.append(self.recording)
             before = _host_random_state()
-            with _Methods(self._faults.append), _Operators(self._note):
+            with _Methods(self._faults.append), _Operators(self._note, self._faults.append, self._device):
                 step()
             if _host_random_state() != before:
                 self._faults.append("the step draws random numbers in Python or numpy")
@@ -42,10 +50,10 @@ class StepRecorder:
 
     def obstacle(self) -> str | None:
         """Why a replay would be wrong. It takes two recorded steps, which differ in all that can differ."""
-        first, second = self.steps
         if self._faults:
             return self._faults[0]
-        for one, other in zip_longest(first, second):
+        compared = (zip_longest(first, later) for first, *others in self.graphs for later in others)
+        for one, other in chain.from_iterable(compared):
             if not one or not other or one[0] != other[0]:
                 return "the step runs different operators from batch to batch"
             if one != other:
@@ -69,16 +77,38 @@ class StepRecorder:
         # A graph keeps the value of a Python number, and of a tensor that is made from one.
         fixed = [each for each in (tensors if is_constant else on_host) if each.numel() <= _MAX_CONSTANTS_COMPARED]
         described = [(each.shape, each.dtype) if torch.is_tensor(each) else repr(each) for each in arguments]
-        self.steps[-1].append((name, [*described, *(repr(Tensor.tolist(each)) for each in fixed)]))
+        self.recording.append((name, [*described, *(repr(Tensor.tolist(each)) for each in fixed)]))
 
 
 class _Operators(TorchDispatchMode):
-    def __init__(self, note: Callable[[Any, list[Any], Any], None]) -> None:
+    def __init__(
+        self, note: Callable[[Any, list[Any], Any], None], fault: Callable[[str], None], device: torch.device
+    ) -> None:
         super().__init__()
-        self._note = note
+        self._note, self._fault, self._is_cuda = note, fault, device.type == "cuda"
+        if self._is_cuda:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # its first use warns that it is a prototype
+                torch.cuda.set_sync_debug_mode(torch.cuda.get_sync_debug_mode())
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Some kernels wait for the device within, and only on some GPUs. No tag says so."""
+        if not self._is_cuda:
+            return func(*args, **kwargs)
+        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if "synchronizing" not in str(error):
+                raise
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+        self._fault(f"the step waits for the GPU, in {func}")
+        return func(*args, **kwargs)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
+        result = self._run(func, args, kwargs or {})
         if func.namespace != "profiler":
             with torch._C.DisableTorchFunction():
                 self._note(func, tree_leaves((args, kwargs)), result)

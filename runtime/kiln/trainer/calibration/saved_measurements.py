@@ -26,7 +26,8 @@ _AFFECTING_SPEED = (
 def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> dict[str, Any]:
     plan = make_plan(machine, settings, Measurements(workload=workload))
     sizes = asdict(replace(workload, steps=0, epochs=0, batch_bytes=0, image_bytes=0))
-    del sizes["has_narrow_strided_conv"], sizes["graph_obstacle"], sizes["packing"]  # stored measurements lack them
+    for name in ("has_narrow_strided_conv", "graph_obstacle", "packing", "warms_up_once"):
+        del sizes[name]  # stored measurements lack it
     conditions = {
         "torch": str(torch.__version__),
         "cpu": machine.cpu_name,

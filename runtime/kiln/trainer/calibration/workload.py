@@ -38,6 +38,7 @@ def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: i
         image_bytes=image_bytes(task),
         resident_bytes=sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters()),
         is_capturable=task.capturable,
+        warms_up_once=task.warms_up_once,
         graph_obstacle=_graph_obstacle(task, fields),
         packing=task.packing_facts() if isinstance(task, LanguageModelTask) else None,
         compiled_layers=layers_to_compile(model),

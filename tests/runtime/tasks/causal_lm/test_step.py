@@ -16,7 +16,7 @@ from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.text.packing import Packing, SequenceBatch
 from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.tasks.builtin import open_task
-from kiln.tasks.causal_lm.attention import PACKABLE, _attention
+from kiln.tasks.causal_lm.attention import PACKABLE, _attention, _define_varlen_attention
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from tests.runtime.chat import chat_model, write_preferences, write_rows
@@ -172,6 +172,7 @@ def test_a_layout_scores_every_trained_token_once_within_its_budget(lengths, mos
 @pytest.mark.parametrize("window", [None, 7])
 def test_flash_attention_is_called_with_arguments_that_torch_takes(window):
     """On fake tensors, which need no GPU."""
+    _define_varlen_attention()
     with FakeTensorMode():
         query, key = (torch.empty(1, heads, 64, 16, device="cuda", dtype=torch.bfloat16) for heads in (4, 2))
         given = {"packed_bounds": torch.empty(33, dtype=torch.int32, device="cuda"), "packed_dtype": torch.bfloat16}
