@@ -1,10 +1,15 @@
-"""Child processes that see the GPU."""
+"""Child processes that see the GPU. For a chosen emulated one, pass them `**Machine(gpu="t4").variables()`."""
 
 import os
 import subprocess
 import sys
 
+import pytest
+
+from tests.emulator.machine import is_emulated
 from tests.runtime.training import RUNTIME
+
+needs_real_timing = pytest.mark.skipif(is_emulated(), reason="needs a real GPU's timing")
 
 
 def run_python(*arguments, **variables):

@@ -5,6 +5,7 @@ import (Transformers, the hub) are left to it. multiprocessing's fork server wou
 multiprocessing too, and its children skip the interpreter's shutdown.
 """
 
+import ctypes
 import gc
 import json
 import os
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
-from pathlib import Path
+from functools import cache
 
 KILN = [sys.executable, "-m", "kiln"]
 _READ_ON_IMPORT = ("PYTHON", "LD_", "TORCH", "MKL_")
@@ -26,7 +27,17 @@ _servers = {}
 def can_fork(command, variables):
     """`variables` are those that the test adds. On a GPU, every start is a real one."""
     is_plain = command[: len(KILN)] == KILN and not any(name.startswith(_READ_ON_IMPORT) for name in variables)
-    return is_plain and not Path("/dev/nvidiactl").exists()
+    return is_plain and not _has_driver()
+
+
+@cache
+def _has_driver():
+    """Torch looks for the library. Device files differ: WSL has /dev/dxg, and a Jetson has others."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
 
 
 class Forked:
