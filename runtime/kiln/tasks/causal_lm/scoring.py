@@ -11,6 +11,10 @@ _LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 _FEWEST_TOKENS = 64
 
 
+def chunk_size(vocab_size: int, device_type: str) -> int:
+    return max(_FEWEST_TOKENS, 2 ** (_LOGITS_AT_ONCE[device_type] // vocab_size).bit_length() // 2)
+
+
 class TokenScorer(nn.Module):
     """A module, so that `torch.compile` can treat it like a block."""
 
@@ -24,7 +28,7 @@ class TokenScorer(nn.Module):
 
     def score(self, head: nn.Module, hidden: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, and in evaluation whether it is the likeliest token."""
-        size = max(_FEWEST_TOKENS, 2 ** (_LOGITS_AT_ONCE[hidden.device.type] // self._vocab_size).bit_length() // 2)
+        size = chunk_size(self._vocab_size, hidden.device.type)
         chunks = list(zip(hidden.split(size), targets.split(size), strict=True))
         is_frozen = type(head) is nn.Linear and not any(weight.requires_grad for weight in head.parameters())
         if not torch.is_grad_enabled() or not is_frozen:
