@@ -49,7 +49,7 @@ def test_with_no_flags_a_gpu_gets_every_path():
         ({"gradient_checkpointing": True}, "gradient checkpointing"),
         ({"fused_optimizer": False}, "fused optimizer"),
         ({"deterministic": True}, "--deterministic"),
-        ({"step_gib": 9.5}, "second copy"),
+        ({"step_gib": 9.5}, "memory of their own"),
         ({"known": {"cuda_graphs_failure": "an illegal access"}}, "an illegal access"),
     ],
 )

@@ -164,7 +164,7 @@ def test_flags_that_do_not_fit_are_refused(chats, flags, message):
     ("gibibytes", "flags", "advice"),
     [
         (24, {}, ["--lora (about 16 GiB)", "--quantize nf4", "180 GB"]),
-        (12, {"lora": True}, ["--quantize nf4 (about 6 GiB)", "24 GB, such as an RTX 4090"]),
+        (12, {"lora": True}, ["--quantize nf4 (about 7 GiB)", "24 GB, such as an RTX 4090"]),
         (24, {"lora": True}, None),
     ],
 )

@@ -17,9 +17,14 @@ from kiln.data.text.packing import Packing, SequenceBatch
 from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm.attention import PACKABLE, _attention, _define_varlen_attention
+from kiln.tasks.causal_lm.fused_layers import fuse_layers
+from kiln.trainer import cuda_graph_step
+from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, replay_obstacle
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from tests.runtime.chat import chat_model, write_preferences, write_rows
+from tests.runtime.replay import ReplayingCapture
+from tests.runtime.toy import flat_weights
 from tests.runtime.training import CPU
 
 ROWS = BatchIndexes.of(range(6))
@@ -178,3 +183,63 @@ def test_flash_attention_is_called_with_arguments_that_torch_takes(window):
         given = {"packed_bounds": torch.empty(33, dtype=torch.int32, device="cuda"), "packed_dtype": torch.bfloat16}
         output, _ = _attention(None, query, key, key, None, sliding_window=window, packed_longest=40, **given)
     assert output.shape == (1, 64, 4, 16)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fused"),
+    [("qwen3", ["Qwen3MLP", "Qwen3RMSNorm"]), ("gemma3_text", ["Gemma3MLP"]), ("phi3", ["Phi3RMSNorm"])],
+)
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_layers_that_a_gpu_fuses_give_the_same_gradients(chats, kind, fused, checkpointing, tmp_path):
+    """Gemma's norm adds one to its weight, and Phi's MLP has one projection for both halves."""
+    folder = chat_model(tmp_path / "model", kind)
+    engine = engine_for(replace(chats, model=folder, lora=True), checkpointing=checkpointing)
+    for name, weight in engine.model.named_parameters():
+        weight.data += 0.3 * torch.randn_like(weight) * ("norm" in name)
+    before = set(map(type, engine.model.modules()))
+    fuse_layers(engine.model, on_gpu=True)
+    assert sorted(each.__name__ for each in set(map(type, engine.model.modules())) - before) == fused
+    assert_same_as_unpacked(engine, folder)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_padded_micro_batches_read_nothing_back(chats, kind, tmp_path):
+    engine = engine_for(replace(chats, model=chat_model(tmp_path / "model", kind), packing=False))
+    steps = TrialSteps(engine.task, engine.model, engine.device, engine.task.train_set.load_batch(ROWS))
+    assert replay_obstacle(steps, replace(engine.device.plan.variant, cuda_graphs=True)) is None
+
+
+def graphed_steps(settings, monkeypatch, capture):
+    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: capture)
+    task, settings = open_task(settings)
+    plan, rng = make_plan(CPU, settings, Measurements()), np.random.default_rng(0)
+    torch.manual_seed(0)
+    variant, load = replace(plan.variant, cuda_graphs=bool(capture)), MicroBatchConfig(2)
+    engine = Engine(task, task.build_model(), Device(plan), variant, lr=1, clip=1.0, load=load)
+    engine.few_shapes = True
+    batches = [task.train_set.load_batch(BatchIndexes.of(rng.choice(30, 6, replace=False))) for _ in range(6)]
+    return [engine.step(batch, 2**-7).item() for batch in batches], flat_weights(engine.model).tolist()
+
+
+@pytest.mark.parametrize("fails_at", [None, 3])
+def test_micro_batches_replayed_one_by_one_give_the_eager_steps(chats, fails_at, monkeypatch):
+    """Only the first step is eager. A capture that fails in the middle of a step loses none of its gradients."""
+
+    class Counting(ReplayingCapture):
+        captures = warm_ups = 0
+
+        def warm_up(self, step):
+            self.warm_ups += 1
+            step()
+
+        def capture(self, step):
+            self.captures += 1
+            replay = super().capture(step)
+            if fails_at and self.captures >= fails_at:
+                raise torch.cuda.OutOfMemoryError("CUDA out of memory")
+            return replay
+
+    settings, capture = replace(chats, lora=True), Counting()
+    assert graphed_steps(settings, monkeypatch, capture) == graphed_steps(settings, monkeypatch, None)
+    assert capture.captures >= 3
+    assert fails_at or capture.warm_ups < capture.captures
