@@ -75,12 +75,14 @@ jobs:
   digests:
     needs: image
     runs-on: ubuntu-24.04
+    permissions:
+      contents: write
     steps:
       - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
           path: cells
-      - name: Join the cells' records into the one file to commit
+      - name: Join the cells' records into one file
         run: |
           jq --slurp '{format: 1, images: [.[].images[]] | reverse | unique_by(.reference)}' \
             <(cat images/digests.json 2>/dev/null) cells/*/pushed.json >digests.json
@@ -88,3 +90,11 @@ jobs:
         with:
           name: digests
           path: digests.json
+      # For `torchkiln verify --digests`.
+      - name: Publish it with the release
+        if: github.ref_type == 'tag'
+        env:
+          GH_TOKEN: ${{ secrets.GITHUB_TOKEN }}
+        run: |
+          gh release view "$GITHUB_REF_NAME" >/dev/null 2>&1 || gh release create "$GITHUB_REF_NAME" --verify-tag --notes ""
+          gh release upload "$GITHUB_REF_NAME" digests.json --clobber

@@ -1,4 +1,4 @@
-"""The matrix and the default cell's locks as format 1 wrote them."""
+"""The matrix, and the default cell's locks and digest, as format 1 wrote them."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ import pytest
 from tests.support.commands import docker
 from tests.support.small import TAG
 from torchkiln.clients.store import Store
+from torchkiln.image import expected
 from torchkiln.image.builder import Builder
 from torchkiln.lock.entries import Deb
 from torchkiln.lock.file import read_lock
@@ -28,6 +29,19 @@ def test_its_locks_are_current_for_its_matrix(tmp_path):
     recipe = builder.recipe(project.matrix.cell(), platform="x86_64")
     versions = {entry.name: entry.version for step in recipe.last.in_order() for entry in step.downloads}
     assert (recipe.tag, versions["torch"]) == ("torchkiln:2.14.1-cuda13.0-runtime", "2.14.1")
+
+
+def test_its_recorded_digest_opens_and_stays_when_another_is_recorded(tmp_path):
+    project = Project.load(shutil.copytree(FORMAT_1, tmp_path / "project"))
+    ((key, image),) = expected.read(project).items()
+    assert (key, image.digest[:7], len(image.layers)) == (
+        ("torchkiln:2.14.1-cuda13.0-runtime", "x86_64"),
+        "sha256:",
+        11,
+    )
+    other = expected.ExpectedLayers(tag="other", platform="x86_64", inputs="0", layers={})
+    expected.record(project, other)
+    assert expected.read(project) == {key: image, ("other", "x86_64"): other}
 
 
 @pytest.mark.skipif(host_platform() != "x86_64", reason="its locks are for x86_64")

@@ -1,6 +1,7 @@
 """`torchkiln verify`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -44,6 +45,10 @@ def verify(
     image: Annotated[
         str | None, typer.Option(metavar="REFERENCE", help="Check a pushed image's digest instead, without pulling it.")
     ] = None,
+    digests: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Compare with this digests.json, such as a release's, and no other record."),
+    ] = None,
     key: Annotated[
         str | None,
         typer.Option("--key", metavar="KEY", help="With --image: check the signature with this cosign public key."),
@@ -63,6 +68,7 @@ def verify(
     Examples:
       torchkiln verify
       torchkiln verify --check digest --rebuild
+      torchkiln verify --image REFERENCE --digests digests.json
       torchkiln verify --image REFERENCE --key cosign.pub
     """
     if unknown := set(check or ()) - set(_CHECKS):
@@ -76,30 +82,37 @@ def verify(
             "the signature options are incomplete or conflict.", "give --key, or both --identity and --issuer."
         )
     require_key_file(key)
+    asked_for = list(dict.fromkeys([*(check or ()), *(["digest"] if digests else ())]))
     builder = builder_of(context, mirror, locked=True)
     recipe = builder.recipe(builder.project.matrix.cell(cell), flavor, requirements)
     if image:
-        facts, findings = _pushed(builder, recipe, image, key, identity, issuer)
+        facts, findings = _pushed(builder, recipe, image, digests, key, identity, issuer)
         fix = (
             "check the cell, --flavor and the key, and check out the commit that the image was built from. "
             "If it still fails, do not use the image."
         )
     else:
-        facts, findings = _local(builder, recipe, check or list(_CHECKS), rebuild=rebuild)
+        facts, findings = _local(builder, recipe, asked_for if check else list(_CHECKS), digests, rebuild=rebuild)
         fix = "rebuild it with --no-cache. If it still fails, fix the cause above in the matrix."
     failed = [finding for finding in findings if finding.result == "failed"]
+    not_run = [finding for finding in findings if finding.result == "skipped" and finding.check in asked_for]
     if as_json:
-        outcome = {"ok": not failed, "checks": [asdict(finding) for finding in findings]}
+        outcome = {"ok": not failed and not not_run, "checks": [asdict(finding) for finding in findings]}
         print_json({"cell": recipe.locks.cell.name, "tag": recipe.tag, **facts, **outcome})
     else:
         print_table(("check", "result", "detail"), [(found.check, found.result, found.detail) for found in findings])
     if failed:
         details = "\n".join(f"{finding.check}: {finding.detail}" for finding in failed)
         raise BuilderError(f"{image or recipe.tag} failed: {details}", fix)
+    if not_run:
+        raise InputError(
+            "\n".join(f"the check {finding.check} did not run: {finding.detail}." for finding in not_run),
+            "check the cell, --flavor and the commit, or do not ask for this check.",
+        )
 
 
 def _local(
-    builder: Builder, recipe: Recipe, checks: list[str], *, rebuild: bool
+    builder: Builder, recipe: Recipe, checks: list[str], digests: Path | None, *, rebuild: bool
 ) -> tuple[dict[str, object], list[Finding]]:
     if not (image := daemon.inspect(recipe.tag)):
         raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
@@ -110,20 +123,27 @@ def _local(
         progress.warn(other)
     inside = tuple(name for name in checks if name in CHECKS)
     findings = check_image(builder, recipe, inside) if inside else []
-    findings += [digest.check_local(builder, recipe)] if "digest" in checks else []
+    findings += [digest.check_local(builder, recipe, digests)] if "digest" in checks else []
     findings += [check_rebuild(builder, recipe)] if rebuild else []
     return {"image_id": image["Id"], "bytes": image["Size"]}, findings
 
 
 def _pushed(
-    builder: Builder, recipe: Recipe, image: str, key: str | None, identity: str | None, issuer: str | None
+    builder: Builder,
+    recipe: Recipe,
+    image: str,
+    digests: Path | None,
+    key: str | None,
+    identity: str | None,
+    issuer: str | None,
 ) -> tuple[dict[str, object], list[Finding]]:
     pinned, manifest = digest.resolve(Crane(builder.tool("crane")), image)
-    findings = [digest.check_pushed(recipe, pinned, manifest)]
+    findings = [digest.check_pushed(recipe, pinned, manifest, digests)]
     if key or identity:
         findings.append(digest.check_signature(Cosign(builder.tool("cosign"), key), pinned, identity, issuer))
     elif findings[0].result == "skipped":
         raise InputError(
-            f"there is nothing to compare {image} with: {findings[0].detail}.", "record a digest, or give --key."
+            f"there is nothing to compare {image} with: {findings[0].detail}.",
+            "record a digest, name a release's with --digests, or give --key.",
         )
     return {"image": pinned}, findings

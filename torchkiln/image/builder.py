@@ -25,7 +25,7 @@ from torchkiln.fetch.transfer import DownloadError
 from torchkiln.image import disk, importing, runner
 from torchkiln.image.assembly import CREATED, Assembly
 from torchkiln.image.blobs import Blobs
-from torchkiln.image.expected import Expected
+from torchkiln.image.expected import ExpectedImage
 from torchkiln.image.recipe import Recipe
 from torchkiln.image.step import Step
 from torchkiln.image.wheel_builder import WheelBuilder
@@ -118,9 +118,10 @@ class Builder:
             recipe.locks.cell.name, recipe.tag, image["Id"], recipe.last.digest, labels.get(OFF_LOCK_LABEL) == "true"
         )
 
-    def describe(self, recipe: Recipe) -> Expected:
+    def describe(self, recipe: Recipe) -> ExpectedImage:
         """The digests that the built image has in a registry."""
-        return Expected.of(recipe, Assembly.starting_at(recipe.tag, recipe.locks.platform).packed(Blobs(self.store)))
+        image = Assembly.starting_at(recipe.tag, recipe.locks.platform)
+        return ExpectedImage.of(recipe, image.packed(Blobs(self.store)))
 
     def ensure(self, recipe: Recipe) -> Built:
         """Build only if needed. Unlike `build`, this accepts an existing off-lock image."""

@@ -2,13 +2,11 @@
 
 import json
 from pathlib import Path
+from typing import Literal
 
-from pydantic import ValidationError
-
-from torchkiln.errors import InputError
-from torchkiln.files import read_text, write_text
+from torchkiln.files import write_text
 from torchkiln.matrix.project import Project
-from torchkiln.matrix.table import Table
+from torchkiln.matrix.table import Table, read_json
 
 
 class Pushed(Table):
@@ -33,7 +31,7 @@ class Pushed(Table):
 
 
 class _File(Table):
-    format: int
+    format: Literal[1]
     images: list[Pushed]
 
 
@@ -41,16 +39,11 @@ def path(project: Project) -> Path:
     return project.images / "digests.json"
 
 
-def read(project: Project) -> list[Pushed]:
-    """The latest push comes last."""
-    if not path(project).exists():
+def read(project: Project, file: Path | None = None) -> list[Pushed]:
+    """The latest push comes last. `file` is another's record, such as a release's, to read instead."""
+    if not file and not path(project).exists():
         return []
-    try:
-        return _File.model_validate_json(read_text(path(project))).images
-    except ValidationError as error:
-        raise InputError(
-            f"{path(project)} cannot be read: {error.errors()[0]['msg']}.", "restore it from git, or delete it."
-        ) from None
+    return read_json(file or path(project), _File).images
 
 
 def record(project: Project, pushed: Pushed) -> None:

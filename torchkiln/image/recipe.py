@@ -71,12 +71,6 @@ class Recipe:
             image = self._stack(Layer("code", files=files, editable=True), image, keep=True)
         return self._finish(image)
 
-    @property
-    def stages(self) -> list[Step]:
-        """The steps that make the image's layers, from the bottom up."""
-        stacking = (step for step in self.last.in_order() if "STAGE" in step.images)
-        return [stage for step in stacking if isinstance(stage := step.images["STAGE"], Step)]
-
     @cached_property
     def _dockerfiles(self) -> dict[str, str]:
         return dockerfiles(self.project, self.locks.cell)

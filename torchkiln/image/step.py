@@ -57,6 +57,11 @@ class Step:
         return [image for image in self.images.values() if isinstance(image, Step)]
 
     @property
+    def stages(self) -> list["Step"]:
+        """The steps that make this image's layers, from the bottom up."""
+        return [stage for step in self.in_order() if isinstance(stage := step.images.get("STAGE"), Step)]
+
+    @property
     def downloads(self) -> list[Entry]:
         found: list[Entry] = []
         for file in self.files.values():

@@ -1,4 +1,4 @@
-"""TOML tables as frozen pydantic models, with readable validation errors."""
+"""TOML tables and JSON records as frozen pydantic models, with readable validation errors."""
 
 import difflib
 import re
@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from torchkiln.errors import InputError
-from torchkiln.files import UNICODE, read_with_encoding
+from torchkiln.files import UNICODE, read_text, read_with_encoding
 
 
 class Table(BaseModel):
@@ -49,6 +49,17 @@ def read_table(path: Path, kind: type[T]) -> T:
         raise InputError(
             f"{path} cannot be used:\n{problems}", "fix these keys; docs/reference/matrix.md lists them."
         ) from None
+
+
+def read_json(path: Path, kind: type[T]) -> T:
+    """A record that torchkiln wrote."""
+    try:
+        return kind.model_validate_json(read_text(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["loc"] == ("format",) and problem["type"] == "literal_error":
+            raise InputError(f"{path} has an unknown format, {problem['input']!r}.", "upgrade torchkiln.") from None
+        raise InputError(f"{path} cannot be read: {problem['msg']}.", "restore it from git, or delete it.") from None
 
 
 def _describe(detail: ErrorDetails, kind: type[Table]) -> str:

@@ -89,7 +89,9 @@ def test_verify_compares_a_local_and_a_pushed_image_with_the_record(built, tmp_p
 
     with registry(tmp_path / "registry") as address:
         (pushed,) = project("push", "--registry", address, "--json").json()
+        (project.root / "images/digests.json").unlink()
         project("verify", "--image", pushed["reference"]).refused(2, "nothing to compare", "build --record")
+        project("verify", "--check=digest").refused(2, "digest did not run", "build --record")
         assert project("build", "--record", "--json").json()[0]["digest"] == pushed["digest"]
         assert outcome("--check=digest") == outcome("--image", pushed["reference"])
         assert outcome("--check=digest") == ("ok", f"{pushed['digest']}, as recorded")
@@ -101,6 +103,34 @@ def test_verify_compares_a_local_and_a_pushed_image_with_the_record(built, tmp_p
     assert outcome("--check=digest")[0] == "skipped"
     project.edit(inspect(TAG)["RootFS"]["Layers"][3], f"sha256:{'0' * 64}", "images/expected.json")
     project("verify", "--check=digest").refused(1, "the layer torch differs from the recorded one")
+
+
+def test_recorded_layers_outlast_a_runtime_edit_and_a_release_s_digests_cover_the_rest(built, tmp_path):
+    project, published = built.copy(tmp_path, "released"), tmp_path / "digests.json"
+    project("build", "--record-layers").ok()
+    project.write("runtime/kiln/new.py", "")
+    with registry(tmp_path / "registry") as address:
+        (pushed,) = project("push", "--registry", address, "--compression=zstd", "--json").json()
+        remote = ("verify", "--image", pushed["reference"])
+        project(*remote).ok()
+        (project.root / "images/digests.json").rename(published)
+        assert "layers below the runtime" in project("verify", "--check=digest").ok().out
+        project(*remote).refused(2, "nothing to compare", "--digests")
+        assert pushed["image_id"] in project("verify", "--check=digest", "--digests", published, "--json").ok().out
+        project("push", "--registry", address).ok()
+        project(*remote, "--digests", published).ok()
+
+        project.edit("[image]", '[image]\ncode = ["lab"]')
+        project.write("lab/net.py", "")
+        call("git", "init", cwd=project.root).ok()
+        call("git", "add", "lab", cwd=project.root).ok()
+        project("push", "--registry", address).ok()
+        project(*remote, "--digests", published).refused(1, f"is not the recorded {pushed['digest']}")
+    project("verify", "--check=files", "--digests", published).refused(2, "digest did not run")
+    (project.root / "images/digests.json").unlink()
+    project("verify", "--check=digest").refused(2, "no digest is recorded for your requirements and code")
+    project("build", "--record").ok()
+    assert "as recorded" in project("verify", "--check=digest", "--json").json()["checks"][0]["detail"]
 
 
 def test_a_signature_and_the_attested_sbom_verify_with_their_key_alone(built, tmp_path):
