@@ -3,6 +3,7 @@
 from collections.abc import MutableMapping
 
 from kiln.plan.choice import Plan
+from kiln.system.checks.nccl import nccl_variables
 from kiln.system.machine.allocator import ALLOCATOR_VARIABLES
 from kiln.system.machine.info import Machine
 
@@ -15,5 +16,6 @@ def export_plan(plan: Plan, machine: Machine, environ: MutableMapping[str, str])
             environ[name] = plan.allocator.value
     if plan.deterministic.value:
         environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    environ.update(nccl_variables(machine, environ))
     # Inductor counts the host's cores, not the container's quota.
     environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(32, max(1, int(machine.cpus)))))

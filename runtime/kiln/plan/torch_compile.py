@@ -13,6 +13,8 @@ _GPU_SAVING, _CPU_SAVING = 0.25, 0.03
 # Assumed compile time (fixed, per layer), until it is measured. The CPU's figures are from benchmarks/compiling.py.
 _GPU_SECONDS, _CPU_SECONDS = (10, 0.4), (30, 1.2)
 _LONG_RUN_SECONDS = 2 * 3600
+_SHARDED_SECONDS = 8 / 400e9
+"""The least that a sharded step takes for a parameter: its 8 bytes over an H100's NVLink."""
 
 
 def is_asked_for(inputs: PlanInputs) -> bool | None:
@@ -35,11 +37,13 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
         return impossible(asked, "it needs a C++ compiler and Python's headers")
     if asked:
         return None
-    if inputs.settings.shard:
+    if inputs.settings.shard and not (gpu and inputs.workload.packing):
         return Choice(False, "no trial steps are run with --fsdp")
     if inputs.settings.deterministic:
         return Choice(False, "choosing it needs timings, which --deterministic rules out")
     seconds = inputs.measurements.run_seconds(cuda_graphs.fastest(inputs, eager_variant(inputs)))
+    if inputs.settings.shard:
+        seconds = inputs.workload.steps * inputs.workload.parameters * _SHARDED_SECONDS
     if seconds is None:
         return Choice(False, "the run has too few steps to be worth compiling")
     measured = inputs.measurements.compile_seconds
@@ -59,6 +63,8 @@ def compile_choice(inputs: PlanInputs) -> Choice[bool]:
         return Choice(False, f"compiling failed, so the model runs in eager mode: {trial.failure}", warn=True)
     if is_asked_for(inputs):
         return given(True)
+    if inputs.settings.shard:
+        return Choice(True, "the run is long enough to gain from compiling its repeated block")
     compiled, eager = (cuda_graphs.fastest(inputs, each(inputs)) for each in (compiled_variant, eager_variant))
     gain = gain_of(inputs, compiled, over=eager)
     if trial is None or gain is None:

@@ -4,7 +4,6 @@ import atexit
 import os
 import re
 import traceback
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -15,19 +14,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from kiln.errors import PeerLost
+from kiln.errors import KilnError, PeerLost
 from kiln.launch.rank import world_size
 from kiln.plan import Variant
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
-from kiln.tasks.blocks import blocks_of
+from kiln.system.checks.nccl import explain_nccl_failure
 from kiln.trainer.device import Device
 from kiln.trainer.failures import is_out_of_memory
 from kiln.trainer.strategy import Strategy, Value
 
-_FROM_A_COLLECTIVE = re.compile(
-    r"gloo/transport|Gloo connect|pair closure|Connection (closed|reset) by peer|nccl\w+Error"
-)
+_FROM_NCCL = re.compile(r"\bnccl[A-Z]\w+: ")
+_CONNECTION_BROKE = re.compile(r"ncclRemoteError|Connection (closed|reset) by (remote )?peer")
+_FROM_GLOO = re.compile(r"gloo/transport|Gloo connect|pair closure")
+_GLOO_HAS_NO_INTERFACE = re.compile(r"Unable to find (address|interface) for: .*")
 _joined: list[Strategy] = []
 
 
@@ -85,7 +85,9 @@ class DistributedStrategy(Strategy):
         if on_gpu and self._compute_group is self._control_group:
             self._compute_group = dist.new_group(backend="nccl", timeout=self._timeout)
         if self.sharded:
-            return self._shard(model, device)
+            from kiln.trainer.fsdp import shard
+
+            return shard(model, device, variant, self._compute_group, skips_parameters=skips_parameters)
         return DistributedDataParallel(
             device.place(model, variant),
             device_ids=[device.target] if on_gpu else None,
@@ -108,28 +110,6 @@ class DistributedStrategy(Strategy):
     def detecting_lost_peers(self) -> AbstractContextManager[None]:
         return _detecting_lost_peers()
 
-    def _shard(self, model: nn.Module, device: Device) -> nn.Module:
-        from torch.distributed.device_mesh import DeviceMesh
-        from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-
-        mesh = DeviceMesh.from_group(self._compute_group, device.target.type)
-        uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-        for block in blocks_of(model):
-            if all(uses[id(weight)] == 1 for weight in block.parameters()):  # tied weights stay with the root
-                fully_shard(_upcast(block, device), mesh=mesh)
-        fully_shard(_upcast(model, device), mesh=mesh)
-        if hasattr(model, "generate"):  # for a task's eval_step
-            register_fsdp_forward_method(model, "generate")
-        return model
-
-
-def _upcast(module: nn.Module, device: Device) -> nn.Module:
-    """A large model leaves that until each block is sharded, so that the host never holds a copy of it."""
-    for weight in module.parameters():
-        if dtype := vars(weight).pop("sharded_dtype", None):
-            weight.data = weight.data.to(device.target).to(dtype)
-    return module
-
 
 def _destroy_process_group() -> None:
     if dist.is_initialized():
@@ -141,11 +121,33 @@ def _detecting_lost_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raised_in = traceback.extract_tb(error.__traceback__)[-1].filename
-        is_torchs = isinstance(error, dist.DistError) or raised_in.endswith("distributed_c10d.py")
-        if is_out_of_memory(error) or not (is_torchs or _FROM_A_COLLECTIVE.search(str(error))):
+        if is_out_of_memory(error) or not (failure := _explain(error)):
             raise
-        message = re.sub(r"^\[.*?\] ", "", str(error).strip().splitlines()[0]).partition(". ")[0]
-        how = "has been silent for too long" if re.search("timed out|timeout", message.lower()) else "cannot be reached"
-        fix = "run the same command again: it resumes from its last checkpoint."
-        raise PeerLost(f"another rank {how} ({message[:200]}).", fix) from None
+        raise failure from None
+
+
+def _explain(error: RuntimeError) -> KilnError | None:
+    """Only a broken or silent connection is a lost peer. A fault of the setup would recur at every restart."""
+    text = str(error).strip()
+    if _FROM_NCCL.search(text):
+        cause, fix = explain_nccl_failure(text)
+        if not _CONNECTION_BROKE.search(text):
+            return KilnError(f"NCCL failed ({cause}).", fix)
+    elif found := _GLOO_HAS_NO_INTERFACE.search(text):
+        return KilnError(f"Gloo failed ({found[0]}).", "set GLOO_SOCKET_IFNAME to an interface that `ip addr` lists.")
+    elif _is_from_a_connection(error):
+        cause = re.sub(r"^\[.*?\] ", "", text.partition("\n")[0]).partition(". ")[0][:200]
+    else:
+        return None
+    how = "has been silent for too long" if re.search("timed out|timeout", cause.lower()) else "cannot be reached"
+    return PeerLost(
+        f"another rank {how} ({cause}).", "run the same command again: it resumes from its last checkpoint."
+    )
+
+
+def _is_from_a_connection(error: RuntimeError) -> bool:
+    text, raised_in = str(error), traceback.extract_tb(error.__traceback__)[-1].filename
+    if isinstance(error, dist.DistError) or _FROM_GLOO.search(text) or _CONNECTION_BROKE.search(text):
+        return True
+    # That file also raises for wrong arguments.
+    return raised_in.endswith("distributed_c10d.py") and bool(re.search("(?i)connect|socket|pipe|time", text))

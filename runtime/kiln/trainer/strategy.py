@@ -66,5 +66,5 @@ class Strategy:
         """Gives every rank the running statistics of rank 0, which are the ones that are saved."""
 
     def detecting_lost_peers(self) -> AbstractContextManager[None]:
-        """In here, a collective that fails raises PeerLost."""
+        """In here, a collective that fails raises PeerLost, or a KilnError if a restart would not help."""
         return nullcontext()

@@ -25,6 +25,9 @@ class CompiledParts:
         if mode is None:
             return
         _skip_vector_probes()
+        # Transformers' attention sets and resets a variable, for which a checkpointed block would not be compiled.
+        if hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+            torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
         options = compile_options(mode, ragged=ragged)
         if task.compile_loss:
             self.loss = torch.compile(task.loss, **options)

@@ -6,6 +6,7 @@ import pytest
 
 from kiln.plan import Measurements, MicroBatchConfig, Probe, Trial, Variant, make_plan, next_probe, next_trial
 from kiln.plan.data_loading import TRIES_PROCESSES
+from kiln.plan.measurements import PackingFacts
 from kiln.settings import Settings
 from tests.runtime.plan.test_plan import CPU, GIB, RESNET, with_gpu
 
@@ -114,3 +115,11 @@ def test_one_epoch_keeps_nothing_and_a_cpu_is_not_filled_on_request():
     assert not settle(work=replace(WORK, epochs=1))[0].data_on_device.value
     choice = settle(CPU, replace(WORK, image_bytes=20 * GIB), data_on_device=True)[0].data_on_device
     assert (choice.value, choice.warn) == (False, True)
+
+
+@pytest.mark.parametrize(("parameters", "steps", "compiles"), [(7e9, 1000, True), (7e9, 50, False), (1e8, 1000, False)])
+def test_a_sharded_language_model_is_compiled_if_its_run_is_surely_long(parameters, steps, compiles):
+    flags = dict.fromkeys(("joins_documents", "has_full_logits"), False) | {"is_packed": True, "has_varlen": True}
+    facts = PackingFacts(obstacle=None, longest_sample=512, **flags)
+    plan, tried = settle(work=replace(WORK, parameters=int(parameters), steps=steps, packing=facts), shard=True)
+    assert (plan.compile.value, tried) == (compiles, [])

@@ -6,8 +6,8 @@ from kiln.system.checks.finding import Finding
 from kiln.system.machine import Fault, FaultKind
 
 GIVE_A_GPU = (
-    "start the container with `--gpus all` (Docker, with NVIDIA's container toolkit) or `--nv` (Apptainer), "
-    "or ask the platform for a GPU."
+    "start the container with `--gpus all` (Docker, with NVIDIA's container toolkit), `--nv` (Apptainer) "
+    "or NVIDIA_VISIBLE_DEVICES=all (Enroot and Pyxis), or ask the platform for a GPU."
 )
 RELOAD_DRIVER = "reboot the host, or reload its nvidia kernel modules, and restart the container."
 LOST_GPU = "reboot the host or rent another machine; `dmesg | grep Xid` on the host gives the reason."

@@ -1,10 +1,12 @@
 """The slower checks of `kiln check --full`: on the GPUs, or on the CPU if there are none."""
 
 import math
+import os
 
 from kiln.system.checks import gpu_compute
 from kiln.system.checks.cuda_failures import gist
 from kiln.system.checks.finding import Finding
+from kiln.system.checks.nccl import explain_nccl_failure, nccl_variables
 from kiln.system.checks.shared_memory import MORE_SHARED_MEMORY
 from kiln.system.environment import wants_hub_kernels
 from kiln.system.machine import Machine, isolation
@@ -82,16 +84,15 @@ def check_transformers(machine: Machine) -> Finding:
 
 
 def check_collective(machine: Machine) -> Finding:
-    devices = _devices(machine)
+    devices, variables = _devices(machine), nccl_variables(machine, os.environ)
     try:
-        backend = isolation.call("kiln.system.checks.trials.collective:run", devices, seconds=TRIAL_SECONDS)
+        trial = "kiln.system.checks.trials.collective:run"
+        backend = isolation.call(trial, devices, seconds=TRIAL_SECONDS, variables=variables)
     except isolation.ChildFailed as error:
-        fix = (
-            "raise --shm-size, or try NCCL_P2P_DISABLE=1; NCCL_DEBUG=INFO in your job shows the link that fails."
-            if machine.gpus
-            else "check that the loopback interface is up, and that GLOO_SOCKET_IFNAME names a real one."
-        )
-        return Finding("collective", "error", f"an all-reduce failed: {gist(str(error))}.", fix)
+        cause, fix = explain_nccl_failure(str(error))
+        if not machine.gpus:
+            fix = "check that the loopback interface is up, and that GLOO_SOCKET_IFNAME names a real one."
+        return Finding("collective", "error", f"an all-reduce failed: {cause}.", fix)
     return Finding("collective", "ok", f"an all-reduce over {backend} gave the right sum on {', '.join(devices)}.")
 
 

@@ -48,10 +48,10 @@ class _RmsNorm:
     """One kernel, which saves no fp32 copy of its input."""
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        if x.dtype != self.weight.dtype:
+        if x.dtype not in (self.weight.dtype, torch.float32):  # FSDP gathers the weight in half precision
             return super().forward(x)  # type: ignore[misc]
         with torch.autocast(x.device.type, enabled=False):
-            return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.variance_epsilon)
+            return nn.functional.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.variance_epsilon)
 
 
 def fuse_layers(model: nn.Module, *, on_gpu: bool) -> None:

@@ -13,7 +13,7 @@ from kiln.plan import Measurements, MicroBatchConfig, Probe, make_plan, next_pro
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
-from kiln.tasks.task import source_of
+from kiln.tasks.task import overrides, source_of
 from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
@@ -25,13 +25,22 @@ def probe_memory(
     task: Task, model: nn.Module, draws: BatchIndexes, machine: Machine, settings: Settings, known: Measurements
 ) -> Measurements:
     """Adds to what is `known`. `draws` is a batch to take samples from, where their lengths are alike or unknown."""
+    splits_for_mean = overrides(task, "loss_weights")
     while load := next_probe(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
         with preserve_state(model, device):
             peak = _peak_of(task, model, device, load, _longest(task, draws, load.samples), settings)
         device.release_cache()
+        if peak is not None:
+            peak += _unprobed_bytes(model, machine, settings, accumulates=load.samples < len(draws) or splits_for_mean)
         known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
     return known
+
+
+def _unprobed_bytes(model: nn.Module, machine: Machine, settings: Settings, *, accumulates: bool) -> int:
+    """A probe has no moving average, and no DDP, whose buckets lie beside the gradients until the last micro-batch."""
+    copies = bool(settings.ema) + (machine.ranks > 1 and accumulates)
+    return copies * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
 
 
 def _longest(task: Task, draws: BatchIndexes, count: int) -> Batch:
@@ -48,8 +57,7 @@ def _peak_of(
     try:
         eager = replace(device.plan.variant, compile=False)
         engine = Engine(task, model, device, eager, lr=1e-9, optimizer=settings.optimizer, load=load)
-        averaged = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad and settings.ema)
-        return peak_bytes(engine, batch) + averaged
+        return peak_bytes(engine, batch)
     except (RuntimeError, MemoryError, ValueError) as error:
         if is_out_of_memory(error) or needs_two_samples(error):
             return None

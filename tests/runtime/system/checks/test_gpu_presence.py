@@ -18,6 +18,7 @@ HIDDEN = {"card_count": 1, "cuda_visible_devices": "", "gpu_signs": ("/dev/nvidi
         (BARE | ASKED, "auto", "error", "--gpus all"),
         (BARE | {"gpu_signs": ("/dev/nvidia0 exists",)}, "auto", "error", "/dev/nvidia0 exists, but"),
         (BARE | {"host_has_driver": True}, "auto", "warning", "--gpus all"),
+        (BARE | {"gpu_signs": ("SLURM_GPUS_ON_NODE is 1",)}, "auto", "error", "NVIDIA_VISIBLE_DEVICES=all (Enroot"),
         ({"driver": "580.1"}, "auto", "info", "no GPU found"),
         ({"driver": "580.1"} | ASKED, "auto", "error", "the driver shows no GPU"),
         (HIDDEN, "auto", "info", "no GPU is visible"),

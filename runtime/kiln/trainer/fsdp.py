@@ -1,0 +1,86 @@
+"""Shards a model with FSDP2, block by block. It needs torch 2.6."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from kiln.plan import Variant
+from kiln.tasks.blocks import blocks_of
+from kiln.trainer.device import Device
+
+
+def shard(
+    model: nn.Module, device: Device, variant: Variant, group: ProcessGroup, *, skips_parameters: bool
+) -> nn.Module:
+    """Under autocast on a GPU, a micro-batch moves 8 bytes a parameter, of which 4 are its fp32 gradient.
+
+    A block is gathered twice, in half precision, so autocast has no copy to keep until the backward pass. What is
+    outside the blocks is gathered once, in its own dtype, so the embeddings and the residual stream are as with DDP.
+    """
+    mesh = DeviceMesh.from_group(group, device.target.type)
+
+    def wrap(module: nn.Module, **options: Any) -> None:
+        if not isinstance(module, FSDPModule):
+            module.register_forward_hook(_without_views)
+            fully_shard(_upcast(module, device), mesh=mesh, **options)
+
+    half = _gathered_dtype(device, variant)
+    policy = MixedPrecisionPolicy(param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    # Tied weights stay with the root.
+    for block in [each for each in blocks_of(model) if all(uses[id(weight)] == 1 for weight in each.parameters())]:
+        for layer in block.modules():
+            # Batch norm's and instance norm's kernels need fp32 weights beside fp32 statistics or inputs.
+            if half and isinstance(layer, nn.modules.batchnorm._NormBase) and layer.affine:
+                wrap(layer, reshard_after_forward=False)
+        wrap(block, mp_policy=policy)
+    wrap(model)
+    # Or ranks that used different weights would add up gradients that do not belong together.
+    if skips_parameters and (reduce_unused := getattr(model, "set_reduce_scatter_unused_params", None)):
+        reduce_unused(True)
+    if variant.compile:
+        _fall_back_to_eager()
+    if hasattr(model, "generate"):  # for a task's eval_step
+        register_fsdp_forward_method(model, "generate")
+    return model
+
+
+def _gathered_dtype(device: Device, variant: Variant) -> torch.dtype | None:
+    """None on a CPU, whose autocast does not reconcile a layer norm's weights with its input."""
+    with device.autocast(variant):
+        return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+
+
+def _fall_back_to_eager() -> None:
+    """No trial has compiled a sharded model, and the compiler's failure must not end the run."""
+    from torch._dynamo import config as dynamo
+    from torch._functorch import config as functorch
+
+    dynamo.suppress_errors = True
+    if hasattr(functorch, "force_non_lazy_backward_lowering"):  # in the backward pass, it would be too late
+        functorch.force_non_lazy_backward_lowering = True
+
+
+def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP gathers for the backward pass in a hook on each output. An in-place operator on a view would drop it."""
+    if not tree_any_only(Tensor, _is_trained_view, output):
+        return None
+    return tree_map_only(Tensor, lambda tensor: tensor.clone() if _is_trained_view(tensor) else tensor, output)
+
+
+def _is_trained_view(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor._base is not None
+
+
+def _upcast(module: nn.Module, device: Device) -> nn.Module:
+    """A large model leaves that until each block is sharded, so that the host never holds a copy of it."""
+    for weight in module.parameters():
+        if dtype := vars(weight).pop("sharded_dtype", None):
+            weight.data = weight.data.to(device.target).to(dtype)
+    return module
