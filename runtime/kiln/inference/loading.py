@@ -19,6 +19,7 @@ from kiln.tasks.models.failures import first_line
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.objectives import OBJECTIVES, Objective
 from kiln.tasks.packages import require_packages
+from kiln.tasks.text.attention import avoid_cudnn_attention
 
 
 def with_weights(model: nn.Module, run: TrainedRun) -> nn.Module:
@@ -72,6 +73,7 @@ def load_text_model(
     require_packages("text", "transformers")
     import transformers
 
+    avoid_cudnn_attention()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     is_language_model = run.task in LANGUAGE_MODELING

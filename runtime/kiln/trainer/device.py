@@ -13,6 +13,7 @@ from kiln.data.loading.loader import Loader
 from kiln.data.loading.seeds import seed_globals
 from kiln.plan import Plan, Variant
 from kiln.system.environment import wants_hub_kernels
+from kiln.tasks.text.attention import avoid_cudnn_attention
 from kiln.trainer.host_memory import keep_freed_memory
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -44,6 +45,7 @@ class Device:
         # The old TF32 interface alone: every version has it, and mixing it with the new one breaks compile.
         torch.backends.cuda.matmul.allow_tf32 = plan.tf32.value
         torch.backends.cudnn.allow_tf32 = plan.tf32.value
+        avoid_cudnn_attention()
         if plan.keep_memory.value:
             keep_freed_memory()
         self._copies = torch.cuda.Stream(self.target) if plan.pin_memory.value else None

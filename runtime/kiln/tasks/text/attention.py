@@ -13,6 +13,14 @@ _NAME = "kiln_no_mask"
 _LARGEST_FLASH_HEAD = 256
 
 
+def avoid_cudnn_attention() -> None:
+    """From torch 2.11 it is the first choice on Hopper, though it builds a plan for each shape.
+
+    Its gradients can also be NaN where the other kernels' are not: https://github.com/pytorch/pytorch/issues/196678
+    """
+    getattr(torch.backends.cuda, "enable_cudnn_sdp", lambda enabled: None)(False)
+
+
 def is_well_known(model: Any) -> bool:
     return model.config.model_type in (*ENCODERS, *_DECODERS)
 
