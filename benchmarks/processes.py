@@ -22,6 +22,11 @@ class Result:
     output: str
 
 
+def cold_caches(folder: Path) -> dict[str, str]:
+    """Variables that keep a run from using what an earlier one compiled."""
+    return {name: tempfile.mkdtemp(dir=folder) for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+
+
 def run(command: Sequence[object], *, cwd: Path, status: int = 0, timeout: float = 86400, **variables: str) -> Result:
     """Imports torchkiln from the checkout, so only the dependencies must be installed. Raises on another `status`."""
     path = os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "runtime")])

@@ -1,4 +1,4 @@
-"""One run of TRL's SFTTrainer or DPOTrainer: `python -m benchmarks.chat.peer RUN WAY`. It prints its figures.
+"""One run of TRL's SFTTrainer or DPOTrainer: `python -m benchmarks.chat.peer RUN WAY [STEPS]`. It prints its figures.
 
 It takes its model, data and hyperparameters from the folder of a `train` run, and sees the same batches.
 """
@@ -42,7 +42,7 @@ def options_of(way: str, batch_size: int, *, on_gpu: bool) -> dict:
     return options | {"padding_free": True, "use_liger_kernel": on_gpu and bool(find_spec("liger_kernel"))}
 
 
-def train(run: Path, way: str) -> dict:
+def train(run: Path, way: str, steps: int = 0) -> dict:
     import datasets
     import peft
     import torch
@@ -54,7 +54,7 @@ def train(run: Path, way: str) -> dict:
     settings, summary = (json.loads((run / name).read_text()) for name in ("settings.json", "summary.json"))
     on_gpu, is_dpo, ends = torch.cuda.is_available(), settings["objective"] == "dpo", []
     sampler = BatchSampler(samples=summary["train_samples"], batch_size=settings["batch_size"], seed=settings["seed"])
-    order = [int(index) for step in range(summary["steps"]) for index in sampler.batch_indexes(step).indexes]
+    order = [int(index) for step in range(steps or summary["steps"]) for index in sampler.batch_indexes(step).indexes]
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, *arguments, **others):
@@ -62,6 +62,7 @@ def train(run: Path, way: str) -> dict:
                 torch.cuda.synchronize()
             ends.append(time.time())
 
+    torch.backends.cuda.enable_cudnn_sdp(way == "default")  # it builds a plan for each shape
     options = options_of(way, settings["batch_size"], on_gpu=on_gpu)
     if options.get("padding_free"):  # it takes no max_length, and no sample here is longer
         options["max_length"] = None
@@ -96,7 +97,7 @@ def train(run: Path, way: str) -> dict:
     return {
         "step_ends": ends,
         "gpu_bytes": peak,
-        "val_loss": (trainer.evaluate()["eval_loss"] if is_dpo else token_mean(trainer)),
+        "val_loss": None if steps else trainer.evaluate()["eval_loss"] if is_dpo else token_mean(trainer),
     }
 
 
@@ -114,4 +115,4 @@ def token_mean(trainer) -> float:
 
 
 if __name__ == "__main__":
-    print(f"\n{json.dumps(train(Path(sys.argv[1]), sys.argv[2]))}")
+    print(f"\n{json.dumps(train(Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:])))}")

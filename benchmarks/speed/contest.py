@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.processes import run
+from benchmarks.processes import cold_caches, run
 from benchmarks.speed.works import Workload
 
 
@@ -24,7 +24,7 @@ class Contest:
         with tempfile.TemporaryDirectory() as place:
             folder, is_ours = Path(place), name.startswith(("torchkiln", "ceiling"))
             baseline = ["benchmarks.speed.peers", json.dumps(asdict(self) | {"name": name, "seed": seed}, default=str)]
-            variables = {cache: str(folder / cache) for cache in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")}
+            variables = cold_caches(folder)
             variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
             command = [sys.executable, "-m", *(self._ours(name, seed) if is_ours else baseline)]
             ran = run(command, cwd=folder, timeout=timeout, **variables)

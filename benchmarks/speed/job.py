@@ -1,4 +1,4 @@
-"""What all baselines lr_factor: the model, datasets, data loaders and timing. Runs in the baseline's process."""
+"""What all baselines share: the model, datasets, data loaders and timing. Runs in the baseline's process."""
 
 import math
 import os
@@ -64,6 +64,7 @@ class Job:
         torch.set_num_threads(min(CPUS, torch.get_num_threads()))
         if self.tuned:
             torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+            torch.backends.cuda.enable_cudnn_sdp(bool(self.work.tokens))  # it builds a plan for each shape
         if not self.work.image_size:
             from transformers import AutoModelForSequenceClassification
 
