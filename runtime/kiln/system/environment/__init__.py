@@ -24,7 +24,7 @@ def prepare() -> None:
     place_model_caches()
     place_folders()
     apply_mirror()
-    _turn_hub_kernels_off()
+    turn_hub_kernels_off()
     if os.environ.get("HF_ENDPOINT", _HUB).rstrip("/") not in (_HUB, ""):
         os.environ.setdefault("HF_HUB_DISABLE_XET", "1")  # Xet bypasses a mirror, for hosts that may be blocked
     # CUDA otherwise orders different GPU models by their estimated speed, which NVML cannot reproduce.
@@ -35,7 +35,7 @@ def wants_hub_kernels() -> bool:
     return os.environ.get("USE_HUB_KERNELS", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
-def _turn_hub_kernels_off() -> None:
+def turn_hub_kernels_off() -> None:
     if not wants_hub_kernels():
         for name, value in NO_HUB_KERNELS.items():
             os.environ.setdefault(name, value)

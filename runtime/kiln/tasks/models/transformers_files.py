@@ -5,6 +5,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from kiln.system.environment import turn_hub_kernels_off
+
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ONE_FILE = "1000GB"
 """As the largest shard, so that the weights are saved in one file."""
@@ -97,6 +99,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def load_config(folder: Path) -> Any:
+    turn_hub_kernels_off()  # also in a process that did not start at one of the entry points
     import transformers
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
