@@ -8,30 +8,31 @@ import pickle
 import signal
 import warnings
 from collections.abc import Callable, Generator, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from kiln.data.loading.sampler import BatchIndexes
 from kiln.errors import KilnError
 from kiln.utils.signals import STOP_SIGNALS
 
+Step = TypeVar("Step")
+
 
 class _Reader(Dataset[Any]):
-    def __init__(self, read: Callable[[BatchIndexes], Any], piped: bool) -> None:
+    def __init__(self, read: Callable[[Any], Any], piped: bool) -> None:
         self._read, self._piped = read, piped
 
-    def __getitem__(self, sampled: BatchIndexes) -> Any:
+    def __getitem__(self, step: Any) -> Any:
         try:
-            batch = self._read(sampled)
+            batch = self._read(step)
         except KilnError as error:  # torch would bury it in a traceback
             return error
         return pickle.dumps(batch) if self._piped else batch
 
 
 def read_in_processes(
-    read: Callable[[BatchIndexes], Any], steps: Iterable[BatchIndexes], *, workers: int, prefetch: int, piped: bool
+    read: Callable[[Step], Any], steps: Iterable[Step], *, workers: int, prefetch: int, piped: bool
 ) -> Generator[Any, None, None]:
     """With `piped`, batches come as bytes through a pipe, and need no shared memory."""
     before, parent = set(multiprocessing.active_children()), os.getpid()
@@ -63,7 +64,7 @@ def read_in_processes(
         stop_workers()
 
 
-def _data_loader(reader: _Reader, steps: Iterable[BatchIndexes], workers: int, prefetch: int) -> DataLoader[Any]:
+def _data_loader(reader: _Reader, steps: Iterable[Any], workers: int, prefetch: int) -> DataLoader[Any]:
     return DataLoader(
         reader,
         sampler=steps,

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from kiln.data.cache import cached, key_of
 from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Row, Table
+from kiln.utils.phases import phase
 
 _VERSION = 3
 _SHOWN_CHARACTERS = 30
@@ -21,6 +23,7 @@ TYPE_SHIFT = 28
 """A token's type is in the bits above its ID."""
 STARTS, UNTRAINED = 1 << TYPE_SHIFT, 2 << TYPE_SHIFT
 """For a language model, those bits mark the first token of a sequence, and the tokens of a prompt."""
+_Item = TypeVar("_Item", bound=Row | Unreadable)
 
 
 @dataclass(frozen=True)
@@ -43,9 +46,11 @@ def count_text(
 ) -> DatasetIndex:
     """Indexes the table, or `rows` that come from it. `take` receives all rows, in chunks."""
     builder, not_ascii = IndexBuilder(table.label_columns), None
-    for part in _in_parts(_counted(rows or table.rows(), builder)):
-        not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in part if not row.text.isascii()), None)
-        take(part)
+    with phase("indexing the data", "rows") as indexing:
+        for part in in_parts(_counted(rows or table.rows(), builder)):
+            not_ascii = not_ascii or next((_beyond_ascii(row.text) for row in part if not row.text.isascii()), None)
+            take(part)
+            indexing.done += len(part)
     return replace(builder.build(numeric_order=True), read_as=table.all_read_as(), not_ascii=not_ascii)
 
 
@@ -77,7 +82,7 @@ def _counted(rows: Iterable[Row | Unreadable], builder: IndexBuilder) -> Iterato
 
 def key_of_row(row: Row) -> int:
     content = row.text if row.pair is None else f"{row.text}\0{row.pair}"
-    return key_of_bytes((row.conversation.to_json() if row.conversation else content).encode(errors="replace"))
+    return key_of_bytes((row.conversation.as_json if row.conversation else content).encode(errors="replace"))
 
 
 def _beyond_ascii(text: str) -> str:
@@ -85,12 +90,13 @@ def _beyond_ascii(text: str) -> str:
     return text[max(0, first - _SHOWN_CHARACTERS) : first + _SHOWN_CHARACTERS]
 
 
-def _in_parts(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    part: list[Row] = []
+def in_parts(rows: Iterable[_Item]) -> Iterator[list[_Item]]:
+    part: list[_Item] = []
     characters = 0
     for row in rows:
         part.append(row)
-        characters += len(row.text) + len(row.pair or "")
+        if isinstance(row, Row):
+            characters += len(row.conversation.as_json) if row.conversation else len(row.text) + len(row.pair or "")
         if len(part) == _ROWS_AT_ONCE or characters > _CHARACTERS_AT_ONCE:
             yield part
             part, characters = [], 0

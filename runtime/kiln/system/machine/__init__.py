@@ -11,6 +11,10 @@ from kiln.system.machine.visibility import gpu_signs, visible_gpus
 __all__ = ["Fault", "FaultKind", "Gpu", "GpuProcess", "Machine", "probe"]
 
 
+def usable_cpus() -> float:
+    return min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()])
+
+
 def probe() -> Machine:
     """The machine as it is now. A driver that fails or hangs is recorded in `faults`."""
     driver = read_driver()
@@ -20,7 +24,7 @@ def probe() -> Machine:
     search_path = os.environ.get("LD_LIBRARY_PATH", "")
     cpu_name, cpu_has_bf16 = host.cpu_model()
     return Machine(
-        cpus=min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()]),
+        cpus=usable_cpus(),
         memory_bytes=min([host.memory_bytes(), *cgroup.memory_limits()]),
         shm_bytes=host.free_shm_bytes(),
         omp_threads=host.omp_threads(),

@@ -2,28 +2,37 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.resources import files
 from importlib.util import find_spec
-from itertools import groupby
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from kiln.data.tables.chat.conversation import REASONING, Conversation, Malformed, Message, shared_length
+from kiln.data.text.conversations import Tokens, shared_tokens
 from kiln.errors import InputError
-from kiln.tasks.causal_lm.template import ANSWER, PLAIN, ChatTemplate
+from kiln.tasks.causal_lm.template import ANSWER, PLAIN, ChatTemplate, Span
 from kiln.tasks.models import local
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.text.text_model import quiet
 
-Tokens = tuple[list[int], list[bool]]
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MARKER = re.compile(r"<[^<>\s]+>")
 _USE_A_TEMPLATE = (
     "add --chat-template with a Jinja file, a model that has a template, or one of TRL's: "
     "qwen3_instruct_2507 (ChatML), llama3, gemma3 and others."
 )
+_PROBE = "A  spaced,\n\n indented 1234 café 是的🙂 "
+
+_Marked = tuple[str, list[Span]]
+"""A rendered text, and the spans of its answers."""
+_Result = TypeVar("_Result")
 
 
 class ChatTokenizer:
@@ -41,6 +50,7 @@ class ChatTokenizer:
         self._markers_from = "its generation markers" if marked == source else "TRL's version with generation markers"
         self.template, self._training = ChatTemplate(tokenizer, source), ChatTemplate(tokenizer, marked or source)
         self._appended, self._end, self.ending = "", "", ""
+        self._spans = _SpanTokenizer(tokenizer)
         try:
             self._settle_ending(model_name)
         except Malformed as fault:
@@ -58,16 +68,14 @@ class ChatTokenizer:
         limits = "".join(f"; {limit}" for limit in self._training.limits())
         return {"chat template": f"{source}; answers are found by {found}{limits}", "end of turn": self.ending}
 
-    def encode(self, conversation: Conversation) -> list[Tokens]:
-        if any(self._end in turn["content"] for turn in (*conversation.messages, *(conversation.rejected or ()))):
-            raise Malformed(f"its text holds {self._end!r}, as if a chat template had been applied already")
-        if conversation.rejected is None:
-            return [self._answers(self._prepared(conversation, conversation.messages, self._training))]
-        # As in TRL's DPOTrainer: the model's own template, and all that follows the prompt.
-        prompt = self.prompt_ids(replace(conversation, messages=conversation.messages[: conversation.prompt_length]))
-        both = [self._ids(self._text(conversation, each)) for each in (conversation.messages, conversation.rejected)]
-        shared = min(shared_length(prompt, ids) for ids in both)
-        return [_checked(ids, [at >= shared for at in range(len(ids))]) for ids in both]
+    def encode(self, conversations: list[Conversation]) -> list[list[Tokens] | Malformed]:
+        """For each, its sequences, or why it has none. The tokenizer is faster on many texts at once."""
+        rendered = [_or_fault(self._rendered, conversation) for conversation in conversations]
+        encoded = iter(self._spans.encode([text for texts in rendered if isinstance(texts, list) for text in texts]))
+        return [
+            _or_fault(_trained, conversation, list(islice(encoded, len(texts)))) if isinstance(texts, list) else texts
+            for conversation, texts in zip(conversations, rendered, strict=True)
+        ]
 
     def drops_reasoning(self, conversation: Conversation) -> bool:
         """Whether an answer that is trained on has reasoning that the template does not render."""
@@ -80,8 +88,7 @@ class ChatTokenizer:
         return False
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        prepared = self._prepared(conversation, conversation.messages, self.template)
-        return self._ids(self.template.render(prepared, add_generation_prompt=True))
+        return self._ids(self._prompt_text(conversation, conversation.messages))
 
     def _settle_ending(self, model_name: str) -> None:
         """A base model has never seen an end-of-turn token, and with a frozen head could not learn it. It knows EOS."""
@@ -113,35 +120,39 @@ class ChatTokenizer:
             self.ending = f"the model's EOS token {eos!r}, since the template has none"
         self._ends_last_turn = bool(self._appended) or self._end in self.template.render(PLAIN).rpartition(ANSWER)[2]
 
+    def _prompt_text(self, conversation: Conversation, messages: list[Message]) -> str:
+        return self.template.render(self._prepared(conversation, messages, self.template), add_generation_prompt=True)
+
     def _text(self, conversation: Conversation, messages: list[Message]) -> str:
         """As it is trained on."""
         template = self.template if conversation.rejected is not None and self._ends_last_turn else self._training
         return template.render(self._prepared(conversation, messages, template))
 
     def _prepared(self, conversation: Conversation, messages: list[Message], template: ChatTemplate) -> Conversation:
-        adapted = template.adapted(replace(conversation, messages=messages))
+        adapted = template.adapted(Conversation(messages, conversation.tools, conversation.options))
+        if not self._appended:
+            return adapted
         ended = [
             turn | {"content": turn["content"] + self._appended} if turn["role"] == "assistant" else turn
             for turn in adapted.messages
         ]
         return replace(adapted, messages=ended)
 
-    def _answers(self, conversation: Conversation) -> Tokens:
+    def _rendered(self, conversation: Conversation) -> list[_Marked]:
+        """One text; or of a preference, the prompt, the chosen and the rejected one."""
+        messages, rejected = conversation.messages, conversation.rejected
+        if any(self._end in turn["content"] for turn in (*messages, *(rejected or ()))):
+            raise Malformed(f"its text holds {self._end!r}, as if a chat template had been applied already")
+        if rejected is not None:
+            prompt = self._prompt_text(conversation, messages[: conversation.prompt_length])
+            return [(prompt, []), (self._text(conversation, messages), []), (self._text(conversation, rejected), [])]
+        prepared = self._prepared(conversation, messages, self._training)
         if self._has_markers:
-            options = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
-            found = self._training.render(conversation, **options, tokenizer_kwargs={"verbose": False})
-            ids, mask = found["input_ids"], list(map(bool, found["assistant_masks"]))
-        else:
-            text = self._training.render(conversation)
-            found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-            spans = list(self._answer_spans(conversation, text))
-            ids = found["input_ids"]
-            mask = [
-                any(start < last and first < end for start, end in spans) for first, last in found["offset_mapping"]
-            ]
-        return _checked(ids, _without_context(mask, conversation.messages))
+            return [self._training.render_marked(prepared)]
+        text = self._training.render(prepared)
+        return [(text, list(self._answer_spans(prepared, text)))]
 
-    def _answer_spans(self, conversation: Conversation, text: str) -> Iterator[tuple[int, int]]:
+    def _answer_spans(self, conversation: Conversation, text: str) -> Iterator[Span]:
         """For a template with no markers. One for reasoning renders the last answer differently from earlier ones."""
         done = 0
         for at, message in enumerate(conversation.messages):
@@ -164,6 +175,89 @@ class ChatTokenizer:
         return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
+class _SpanTokenizer:
+    """Tokenizes texts, and marks the tokens that overlap their spans.
+
+    Offsets add a fifth to the tokenizer's time. Where tokens are runs of the text's bytes, their sizes say the same.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
+        self._added = {token: len(added.content.encode()) for token, added in tokenizer.added_tokens_decoder.items()}
+        self._sizes = np.zeros(0, np.int32)
+        """Of each token in bytes, or 0 until it occurs."""
+        text = _PROBE + (tokenizer.eos_token or "") + _PROBE
+        probes = [(text, [(at, at + 1)]) for at in range(len(text))]
+        self._counts_bytes = all(
+            counted and all(map(np.array_equal, counted, exact))
+            for exact, counted in zip(self._by_offsets(probes), self._by_sizes(probes), strict=True)
+        )
+
+    def encode(self, texts: list[_Marked]) -> list[Tokens]:
+        found = self._by_sizes(texts) if self._counts_bytes else [None] * len(texts)
+        others = iter(self._by_offsets([text for text, tokens in zip(texts, found, strict=True) if not tokens]))
+        return [tokens or next(others) for tokens in found]
+
+    def _by_offsets(self, texts: list[_Marked]) -> list[Tokens]:
+        if not texts:
+            return []
+        options = {"add_special_tokens": False, "return_attention_mask": False, "return_token_type_ids": False}
+        encoded, found = self._tokenizer([text for text, _ in texts], verbose=False, **options), []
+        for (_, spans), ids, encoding in zip(texts, encoded["input_ids"], encoded.encodings, strict=True):
+            offsets, mask = encoding.offsets if spans else [], np.zeros(len(ids), bool)
+            for start, end in spans:
+                mask[bisect_right(offsets, start, key=itemgetter(1)) : bisect_left(offsets, end, key=itemgetter(0))] = (
+                    True
+                )
+            found.append((np.array(ids, np.int32), mask))
+        return found
+
+    def _by_sizes(self, texts: list[_Marked]) -> list[Tokens | None]:
+        """None for a text whose tokens do not add up to it."""
+        normalizer, found = self._backend.normalizer, list[Tokens | None]()
+        encodings = self._backend.encode_batch_fast([text for text, _ in texts], add_special_tokens=False)
+        for (text, spans), encoding in zip(texts, encodings, strict=True):
+            ids = np.array(encoding.ids, np.int32)
+            bounds = np.zeros(len(ids) + 1, np.int64)
+            self._sizes_of(ids).cumsum(out=bounds[1:])
+            is_rewritten = normalizer is not None and not text.isascii() and normalizer.normalize_str(text) != text
+            if is_rewritten or bounds[-1] != len(text.encode()):
+                found.append(None)
+                continue
+            mask = np.zeros(len(ids), bool)
+            for span in spans:
+                start, end = span if text.isascii() else (len(text[:at].encode()) for at in span)
+                mask[bounds.searchsorted(start, "right") - 1 : bounds.searchsorted(end)] = True
+            found.append((ids, mask))
+        return found
+
+    def _sizes_of(self, ids: np.ndarray) -> np.ndarray:
+        if (lacking := int(ids.max(initial=0)) + 1 - len(self._sizes)) > 0:
+            self._sizes = np.pad(self._sizes, (0, lacking))
+        if (sizes := self._sizes.take(ids)).all():
+            return sizes
+        for token in ids[sizes == 0].tolist():  # a byte-level vocabulary writes each byte as one character
+            self._sizes[token] = self._added.get(token) or len(self._backend.id_to_token(token))
+        return self._sizes.take(ids)
+
+
+def _or_fault(work: Callable[..., _Result], *arguments: Any) -> _Result | Malformed:
+    try:
+        return work(*arguments)
+    except Malformed as fault:
+        return fault
+
+
+def _trained(conversation: Conversation, sequences: list[Tokens]) -> list[Tokens]:
+    if conversation.rejected is None:
+        ((ids, mask),) = sequences
+        return [_checked(ids, _without_context(mask, conversation.messages))]
+    # As in TRL's DPOTrainer: the model's own template, and all that follows the prompt.
+    prompt, *both = (ids for ids, _ in sequences)
+    shared = min(shared_tokens(prompt, ids) for ids in both)
+    return [_checked(ids, np.arange(len(ids)) >= shared) for ids in both]
+
+
 def _answer_start(prompt: str, text: str, before: Conversation, searched_from: int) -> int:
     """Where the prompt's rendering ends in `text`. Mistral's differs earlier, as it moves the system message."""
     start, asked = shared_length(prompt, text), before.messages[-1]["content"].strip()
@@ -173,19 +267,19 @@ def _answer_start(prompt: str, text: str, before: Conversation, searched_from: i
     return start
 
 
-def _without_context(mask: list[bool], messages: list[Message]) -> list[bool]:
+def _without_context(mask: np.ndarray, messages: list[Message]) -> np.ndarray:
     """An answer with the weight 0 is not trained on."""
     wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
     if all(wanted):
         return mask
-    runs = [(is_answer, len(list(run))) for is_answer, run in groupby(mask)]
+    runs = [(is_answer, len(list(run))) for is_answer, run in groupby(mask.tolist())]
     if sum(is_answer for is_answer, _ in runs) != len(wanted):
         raise Malformed("some of its answers are not to be trained on, and the template runs them together")
-    return [kept for is_answer, length in runs for kept in [is_answer and wanted.pop(0)] * length]
+    return np.repeat([is_answer and wanted.pop(0) for is_answer, _ in runs], [length for _, length in runs])
 
 
-def _checked(ids: list[int], mask: list[bool]) -> Tokens:
-    if not any(mask[1:]):
+def _checked(ids: np.ndarray, mask: np.ndarray) -> Tokens:
+    if not mask[1:].any():
         raise Malformed("the chat template leaves none of its answers")
     return ids, mask
 

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from kiln.data.tables import Row
-from kiln.data.tables.chat.conversation import Conversation
-from kiln.data.text.conversations import ChatEncoder
+from kiln.data.tables.chat.conversation import Conversation, Malformed
+from kiln.data.text.conversations import ChatEncoder, Tokens
 from kiln.data.text.index import STARTS, Encoder
 from kiln.errors import InputError
 from kiln.run_files import ADAPTER, WEIGHTS, read_json
 from kiln.settings import Settings
 from kiln.settings.declaration import CHAT, DPO
 from kiln.tasks.causal_lm import attention
-from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer, Tokens
+from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
 from kiln.tasks.causal_lm.forward import add_scoring, decoder_of
 from kiln.tasks.causal_lm.fused_layers import fuse_layers
 from kiln.tasks.causal_lm.scoring import TokenScorer
@@ -77,7 +77,7 @@ class CausalModel(TextModel):
     def chat_encoder(self) -> ChatEncoder:
         assert self.chat
         identity = f"{self._tokenizer_identity()} {self.chat.identity}"
-        return ChatEncoder(identity, self._encode_conversation, self.chat.drops_reasoning)
+        return ChatEncoder(identity, self._encode_conversations, self.chat.drops_reasoning)
 
     def build(self, *, packs: bool, longest: int) -> nn.Module:
         """`longest` is the length of the longest sequence that it will score."""
@@ -203,11 +203,12 @@ class CausalModel(TextModel):
             self._at_a_beginning = row.ends_document
         return encoded
 
-    def _encode_conversation(self, conversation: Conversation) -> list[Tokens]:
+    def _encode_conversations(self, conversations: list[Conversation]) -> list[list[Tokens] | Malformed]:
         assert self.chat
-        sequences = self.chat.encode(conversation)
-        self._require_in_vocabulary(max(max(ids) for ids, _ in sequences))
-        return sequences
+        encoded = self.chat.encode(conversations)
+        highest = (int(ids.max()) for found in encoded if not isinstance(found, Malformed) for ids, _ in found)
+        self._require_in_vocabulary(max(highest, default=0))
+        return encoded
 
     def _require_fitting_kind(self) -> None:
         import transformers

@@ -8,6 +8,8 @@ from typing import Any
 
 from kiln.data.tables.chat.conversation import Conversation, Malformed, Message
 
+Span = tuple[int, int]
+"""Where a part of a text starts and ends."""
 ANSWER = "Kiln answer"
 _QUESTION: Message = {"role": "user", "content": "Kiln question"}
 _SYSTEM: Message = {"role": "system", "content": "Kiln system"}
@@ -29,12 +31,27 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, source: str) -> None:
         self.tokenizer, self.source = tokenizer, source
 
-    def render(self, conversation: Conversation, **options: Any) -> Any:
-        """`options` are those of `apply_chat_template`. Without any, it returns the text."""
+    def render(self, conversation: Conversation, **options: Any) -> str:
+        """`options` are those of `apply_chat_template`."""
+        return self._applied(self.tokenizer.apply_chat_template, conversation, tokenize=False, **options)
+
+    def render_marked(self, conversation: Conversation) -> tuple[str, list[Span]]:
+        """The text, and the spans between its generation markers. `apply_chat_template` would tokenize it too."""
+        (text,), (spans,) = self._applied(self._render_marked, conversation, return_assistant_tokens_mask=True)
+        return text, spans
+
+    @cached_property
+    def _render_marked(self) -> Callable[..., Any]:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        special = self.tokenizer.special_tokens_map
+        return lambda messages, **options: render_jinja_template([messages], **special | options)
+
+    def _applied(self, render: Callable[..., Any], conversation: Conversation, **options: Any) -> Any:
         messages = [{key: each for key, each in turn.items() if key != "weight"} for turn in conversation.messages]
-        options = conversation.options | {"tools": conversation.tools, "tokenize": False} | options
+        options = conversation.options | {"tools": conversation.tools, "chat_template": self.source} | options
         try:
-            return self.tokenizer.apply_chat_template(messages, **options | {"chat_template": self.source})
+            return render(messages, **options)
         except Exception as error:  # a template can raise anything
             raise Malformed(f"the chat template refuses it: {' '.join(str(error).split())[:200].rstrip('.')}") from None
 

@@ -39,8 +39,15 @@ def chat_tokenizer(template, eos="<|im_end|>", asked=None):
     return ChatTokenizer(tokenizer, "tiny", [tokenizer.eos_token_id], asked), tokenizer
 
 
+def encoded(chat, conversation):
+    (found,) = chat.encode([conversation])
+    if isinstance(found, Malformed):
+        raise found
+    return [(ids.tolist(), mask.tolist()) for ids, mask in found]
+
+
 def trained_parts(chat, tokenizer, conversation):
-    ((ids, mask),) = chat.encode(conversation)
+    ((ids, mask),) = encoded(chat, conversation)
     runs = re.finditer("1+", "".join(str(int(each)) for each in mask))
     return [tokenizer.decode(ids[run.start() : run.end()]) for run in runs], tokenizer.decode(ids)
 
@@ -52,7 +59,7 @@ def test_the_masks_are_those_of_trl_and_end_every_turn(name, end, messages):
     theirs = tokenizer.apply_chat_template(
         messages, chat_template=get_training_chat_template(tokenizer), return_assistant_tokens_mask=True
     )
-    assert chat.encode(Conversation(messages)) == [(theirs["input_ids"], list(map(bool, theirs["assistant_masks"])))]
+    assert encoded(chat, Conversation(messages)) == [(theirs["input_ids"], list(map(bool, theirs["assistant_masks"])))]
     parts, _ = trained_parts(chat, tokenizer, Conversation(messages))
     assert [part.strip().endswith(end) and "?" not in part for part in parts] == [True, True]
 
@@ -112,9 +119,9 @@ def test_a_missing_template_names_the_flag(asked, message):
 def test_a_conversation_that_the_template_refuses_gives_its_reason():
     chat, _ = chat_tokenizer(trl_template("gemma3"), "<end_of_turn>")
     with pytest.raises(Malformed, match="must alternate"):
-        chat.encode(Conversation([TWO_TURNS[0], *TWO_TURNS]))
+        encoded(chat, Conversation([TWO_TURNS[0], *TWO_TURNS]))
 
 
 def test_a_text_that_has_been_through_the_template_is_refused():
     with pytest.raises(Malformed, match="applied already"):
-        chat_tokenizer(CHATML)[0].encode(Conversation(turns("a", "b<|im_end|>")))
+        encoded(chat_tokenizer(CHATML)[0], Conversation(turns("a", "b<|im_end|>")))

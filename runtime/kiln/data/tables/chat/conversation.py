@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -43,7 +44,8 @@ class Conversation:
     prompt_length: int = 0
     """Of a preference, how many messages the prompt has."""
 
-    def to_json(self) -> str:
+    @cached_property
+    def as_json(self) -> str:
         parts = [self.messages, self.tools, self.options, self.rejected]
         return json.dumps(parts, ensure_ascii=False, sort_keys=True, default=str)
 

@@ -95,7 +95,7 @@ class Conversations:
         if self._grid.splits_text and any(map(as_text, cells[len(self._titles) :])):
             raise Malformed(f"it has {len(cells)} cells, where the table has {len(self._titles)}")
         conversation = self._conversation({role: cells[at] for role, at in self._columns.items() if at < len(cells)})
-        if len(content := conversation.to_json()) > ROW_LIMIT:
+        if len(content := conversation.as_json) > ROW_LIMIT:
             raise too_long(place)
         if is_damaged(content):
             raise Malformed("it has bytes that are not valid in the file's encoding")
