@@ -1,9 +1,12 @@
+import os
 import sys
 import threading
 import traceback
 from pathlib import Path
 
 import pytest
+
+os.environ["KILN_PROGRESS_AFTER"] = "inf"  # or what a command prints would depend on the load
 
 _STARTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", "tests.forkserver"}
 _NEED_DOWNLOADS = {"small", "s3_server"}  # fixtures; only `make test` downloads what they use

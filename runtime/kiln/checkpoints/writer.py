@@ -9,6 +9,7 @@ from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.errors import KilnError
 from kiln.observe.events import Checkpointed, Event, Warned
 from kiln.settings.value_types import seconds_of
+from kiln.utils.phases import phase
 
 _SLOW_DISK_BYTES_PER_SECOND = 100e6
 _SECONDS_TO_EXIT = 2
@@ -44,14 +45,22 @@ class CheckpointWriter:
         self._since = time.monotonic()
         self._writing = self._thread.submit(self._write, snapshot)
 
+    def has_saved(self, step: int) -> bool:
+        """Whether that step is on disk, and nothing else is being written. For any thread."""
+        if (writing := self._writing) is None:
+            return self.saved_step == step and not self._failure
+        return writing.done() and not writing.exception() and writing.result().step == step
+
     def poll(self) -> None:
         if self._writing and self._writing.done():
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing is None:
+        if (writing := self._writing) is None:
             return
+        with phase("writing a checkpoint"):
+            writing.exception()  # waits
+        self._writing = None
         try:
             written = writing.result()
         except OSError as error:

@@ -1,8 +1,10 @@
 """Turns a command's result or exception into a message and an exit status."""
 
+import atexit
 import errno
 import os
 import sys
+import threading
 import traceback
 from typing import Any, NoReturn
 
@@ -14,11 +16,14 @@ from kiln.settings.equivalents import equivalent_of
 from kiln.trainer.stop_signals import Stopped
 from kiln.utils.signals import drop_lost_output
 
+_SECONDS_TO_EXIT = 2
+
 
 def run_to_exit(app: typer.Typer, name: str) -> NoReturn:
     try:
         status = typer.main.get_command(app).main(prog_name=name, standalone_mode=False) or 0
     except Stopped as stopped:
+        _exit_soon(stopped.exit_status)
         leave(Outcome(Ending.STOPPED, stopped.exit_status, str(stopped)))
     except Exception as error:
         known = _explain(error)
@@ -38,6 +43,20 @@ def leave(outcome: Outcome) -> NoReturn:
     if outcome.cause:
         print_stderr(outcome)
     sys.exit(outcome.status)
+
+
+def _exit_soon(status: int) -> None:
+    """All is saved by now, but Python would wait for the libraries' threads to finish downloading or compiling."""
+    exiting, joined = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        if exiting.wait() and not joined.wait(_SECONDS_TO_EXIT):
+            os._exit(status)
+
+    threading.Thread(target=watch, daemon=True).start()
+    # Unlike atexit's, this hook runs before the threads are joined. A task's own exit handlers keep their time.
+    threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
+    atexit.register(joined.set)
 
 
 def _ending_of(error: KilnError) -> Ending:

@@ -20,6 +20,7 @@ from kiln.data.folders import entries_of
 from kiln.errors import InputError, print_stderr
 from kiln.system.checks.finding import size
 from kiln.utils.encoding import encoding_of
+from kiln.utils.phases import phase
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_EXPANSION, ALWAYS_ALLOWED = 100, 2**30
@@ -47,7 +48,7 @@ def unpacked(archive: Path, cache: Path, encoding: str | None = None) -> Path:
     def fill(entry: Path) -> None:
         print_stderr(f"unpacking {archive.name} into {cache}")
         (entry / "files").mkdir()
-        with _explained(archive):
+        with _explained(archive), phase(f"unpacking {archive.name}"):
             _Unpacker(archive, entry / "files").run(encoding)
 
     hold(entry := cached(cache, key_of([archive.absolute()], "archive", encoding), fill))

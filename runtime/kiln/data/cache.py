@@ -15,6 +15,7 @@ from kiln.run_files import read_json
 from kiln.system.environment.platform_disks import find_platform
 from kiln.utils.atomic import atomic_write
 from kiln.utils.locks import lock_file
+from kiln.utils.phases import phase
 
 _UNUSED_SECONDS = 30 * 86400
 STAGED = "staged"
@@ -54,7 +55,8 @@ def locked(root: Path, name: str, on_wait: Callable[[], None] = lambda: None) ->
         with suppress(OSError):  # some network file systems have no locks
             if not lock_file(lock):
                 on_wait()
-                lock_file(lock, wait=True)
+                with phase("waiting for another process that is preparing the data"):
+                    lock_file(lock, wait=True)
         yield
 
 

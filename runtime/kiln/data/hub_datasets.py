@@ -5,6 +5,7 @@ import glob
 import hashlib
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from kiln.errors import InputError, KilnError, print_stderr
 from kiln.run_files import read_json
 from kiln.settings.address import HubAddress
 from kiln.system.checks.finding import Finding
+from kiln.utils.phases import phase
 
 _TIMEOUT_SECONDS = 10
 _SUFFIXES = (*(suffix for suffix in tables.SUFFIXES if suffix != ".md"), *folders.SUFFIXES, *ARCHIVE_SUFFIXES)
@@ -52,7 +54,12 @@ def _download(address: HubAddress) -> Path:
         below = f"{glob.escape(inside)}/" if inside else ""
         patterns = [glob.escape(inside)] if inside in names else [f"{below}*{Path(name).suffix}" for name in names]
         options = {"repo_type": "dataset", "revision": info.sha, "allow_patterns": sorted(set(patterns))}
-        return Path(hub.snapshot_download(repository, **options), inside)  # type: ignore[call-overload]
+        # It lets its downloads end before it passes on an exception, so a stop signal must find this thread elsewhere.
+        pool = ThreadPoolExecutor(1)
+        download = pool.submit(lambda: hub.snapshot_download(repository, **options))  # type: ignore[call-overload]
+        pool.shutdown(wait=False)
+        with phase(f"downloading {address}"):
+            return Path(download.result(), inside)
     except KilnError:
         raise
     except Exception as error:  # the types depend on which HTTP library this version of the client uses

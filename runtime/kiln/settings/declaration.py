@@ -259,6 +259,9 @@ class Settings:
     merge: bool = _setting(
         _OUTPUT, BOOLEAN, "Save a language model with its LoRA adapter merged in, beside the adapter itself.", True
     )
+    sample_answers: int = _setting(
+        _OUTPUT, integer(0, 64), "Validation prompts that a chat model answers before and after training.", 3
+    )
     dry_run: bool = _setting(
         _OUTPUT, BOOLEAN, "Try a few steps, a validation and a checkpoint, and estimate the training time.", False
     )

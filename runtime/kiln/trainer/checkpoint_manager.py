@@ -13,6 +13,7 @@ from kiln.checkpoints.writer import CheckpointWriter
 from kiln.trainer.engine import Engine
 from kiln.trainer.failures import diverged, masks_of, not_finite_in
 from kiln.trainer.metrics_logger import MetricsLogger
+from kiln.utils.phases import phase
 
 
 class CheckpointManager:
@@ -73,6 +74,7 @@ class CheckpointManager:
         self.save()
         self._engine.strategy.run_on_rank_zero(self.writer.require_saved)
 
+    @phase("restoring the checkpoint")
     def restore(self, snapshot: Checkpoint, *, with_new_settings: bool) -> None:
         engine, weights = self._engine, snapshot.tensors["model"]
         optimizer = unpack(snapshot.state["optimizer"], snapshot.tensors["optimizer"])
@@ -104,6 +106,7 @@ class CheckpointManager:
         else:
             state.load_weights(self._engine.model, weights)
 
+    @phase("copying the weights")
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         model, optimizer = self._engine.model, self._engine.optimizer
         if self._engine.strategy.sharded:

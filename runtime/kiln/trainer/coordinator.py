@@ -13,6 +13,7 @@ from kiln.trainer.engine import Engine
 from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.stop_signals import Paused, Stop, Stopped
 from kiln.utils.heartbeat import heartbeat
+from kiln.utils.phases import phase
 
 
 class _RankStatus(NamedTuple):
@@ -64,6 +65,7 @@ class StepCoordinator:
         if highest.diverged:
             self._checkpointer.require_healthy()
         if highest.signal or highest.out_of_time:
+            self._stop.heed()
             self._save_to_stop()
             raise Stopped(int(highest.signal)) if highest.signal else Paused()
         if highest.unreadable:
@@ -106,4 +108,5 @@ class StepCoordinator:
 
     def _save_to_stop(self) -> None:
         if self.saves_to_stop:
-            self._checkpointer.save_to_stop()
+            with phase("saving a checkpoint to stop"):
+                self._checkpointer.save_to_stop()

@@ -36,6 +36,7 @@ from kiln.trainer.setup.shared_folder import is_shared, not_shared_warning
 from kiln.trainer.stop_signals import Stop
 from kiln.trainer.strategy import Strategy
 from kiln.trainer.trainer import Trainer
+from kiln.utils.phases import phase
 
 
 def fit(
@@ -86,7 +87,8 @@ def fit(
                 record_generation(folder, settings.sync)
             return opened
 
-        decision = strategy.run_on_rank_zero(begin)
+        with phase("opening the run folder"):
+            decision = strategy.run_on_rank_zero(begin)
         stream = held.enter_context(closing(Stream(sinks if strategy.is_global_zero else [])))
         if decision.finished:
             stream.emit(Noted(message="this run is finished; more --epochs extend it, and --fresh starts over"))

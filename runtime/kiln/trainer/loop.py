@@ -18,6 +18,7 @@ from kiln.trainer.failures import diverged
 from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.plan_changes import PlanChanges
 from kiln.trainer.schedule import TrainSchedule
+from kiln.utils.phases import phase
 
 _TRAINING, _VALIDATION = 1, 2
 
@@ -47,7 +48,8 @@ def train(
             # With a seed for each step, a checkpoint needs no RNG state, and resumes on any device.
             device.seed(seed_from(_TRAINING, schedule.sampler.seed, step, strategy.rank))
             batch, lr = coordinator.before_step(batch), engine.scheduler.lr if engine.scheduler else schedule.lr(step)
-            loss = engine.step(batch, lr)
+            with nullcontext() if log.step_seconds else phase("taking the first step"):  # which may compile
+                loss = engine.step(batch, lr)
             log.log_step(batch, loss, device, epoch=schedule.epoch_of(step), lr=lr)
             changes.note(step)
             if schedule.validates_after(step) or coordinator.seconds_since_validation >= schedule.eval_seconds:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -56,6 +57,7 @@ from kiln.trainer.setup.planner import Planner
 from kiln.trainer.stop_signals import Stop, Stopped
 from kiln.trainer.strategy import Strategy
 from kiln.trainer.task_scheduler import TaskScheduler
+from kiln.utils.phases import phase
 
 
 class Trainer:
@@ -90,7 +92,8 @@ class Trainer:
         gpu_utilization: Callable[[], float | None],
     ) -> dict[str, Any]:
         self._gpu_utilization = gpu_utilization
-        snapshot, settings = read(), self._settings
+        with phase("reading the checkpoint"):
+            snapshot, settings = read(), self._settings
         log = MetricsLogger(stream, TrainState(**unpack(snapshot.state["progress"], {})) if snapshot else None)
         store, step = CheckpointStore(self._folder.path / CHECKPOINTS), log.state.steps
         writer = CheckpointWriter(
@@ -105,14 +108,16 @@ class Trainer:
                 self._strategy.detecting_lost_peers(),
                 closing(writer),
             ):
-                engine, checkpointer, changes = self._prepare(snapshot, log, writer)
+                with phase("setting up"):
+                    engine, checkpointer, changes = self._prepare(snapshot, log, writer)
                 del snapshot  # it is as large as the model and its optimizer
                 if not log.state.steps and not settings.dry_steps:
-                    log.state.first_answers = engine.sample_answers()
+                    log.state.first_answers = self._sample_answers(engine)
                 cached = pixels_cached(
                     self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=checkpointer.size
                 )
-                with cached, self._stop.deferred():
+                # Compiling in the first step, or merging after the last, need not keep a signal waiting.
+                with cached, self._stop.deferred(unless=lambda: writer.has_saved(log.state.steps)):
                     coordinator = self._coordinator(engine, log, checkpointer)
                     run_loop = partial(
                         train, engine, log=log, checkpointer=checkpointer, coordinator=coordinator, changes=changes
@@ -123,6 +128,7 @@ class Trainer:
                     else:
                         run_loop(self._schedule)
                         summary = finish(self._schedule)
+                    self._stop.heed()
                     return self._strategy.run_on_rank_zero(lambda: self._end(summary, stream))
         except BaseException as ending:
             with suppress(OSError):  # on a full disk, the first failure is the one to report
@@ -138,6 +144,7 @@ class Trainer:
             yield
         except RuntimeError as error:
             if self._engine and self._engine.graph_step and is_from_cuda(error):
+                self._stop.check()  # it has interrupted a capture
                 raise CudaGraphsFailed(first_line(error)) from None
             raise
 
@@ -187,7 +194,8 @@ class Trainer:
         settings, batch_size = self._settings, schedule.sampler.batch_size
         if sanity_check.wants_check(task) and not self._strategy.sharded:
             sanity_check.check_before_planning(task, model, self._planner.plan, settings, batch_size, log.stream)
-        self._planner.settle(task, model, schedule, snapshot, log.stream)
+        with phase("measuring memory and speed for the plan"):
+            self._planner.settle(task, model, schedule, snapshot, log.stream)
         plan = self._planner.plan
         self._engine = Engine(
             task,
@@ -217,6 +225,12 @@ class Trainer:
             reshard(model)
         return self._engine, checkpointer, self._changes
 
+    def _sample_answers(self, engine: Engine) -> dict[str, str]:
+        with phase("generating sample answers (--sample-answers 0 skips them)"):
+            count = self._settings.sample_answers
+            return dict(islice(engine.sample_answers().items(), count)) if count else {}
+
+    @phase("finishing the run")
     def _finish(
         self,
         engine: Engine,
@@ -233,8 +247,8 @@ class Trainer:
         step, progress.metrics = load_kept_weights(engine, checkpointer, log, best=self._settings.keep == "best")
         coordinator.saves_to_stop = False
         tested = score_test_set(engine, schedule, coordinator, log.stream)
-        if progress.first_answers:
-            tested["answers"] = compared_answers(progress.first_answers, engine.sample_answers())
+        if progress.first_answers and self._settings.sample_answers:
+            tested["answers"] = compared_answers(progress.first_answers, self._sample_answers(engine))
         gathered = checkpointer.weights() if self._strategy.sharded else None
         if not self._strategy.is_global_zero:
             return {}

@@ -1,4 +1,5 @@
 import signal
+import time
 
 import pytest
 
@@ -18,6 +19,17 @@ def test_a_deferred_signal_waits_for_the_check_and_only_a_later_ctrl_c_does_not(
         with pytest.raises(Stopped):
             signal.raise_signal(signal.SIGINT)
     assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_deferred_signal_interrupts_as_soon_as_nothing_is_unsaved(monkeypatch):
+    monkeypatch.setattr("kiln.trainer.stop_signals._GRACE_SECONDS", 0.02)
+    saved = []
+    with pytest.raises(Stopped, match="SIGUSR1"), Stop().listening() as stop, stop.deferred(unless=lambda: bool(saved)):
+        signal.raise_signal(signal.SIGUSR1)
+        time.sleep(0.2)
+        saved.append(True)
+        time.sleep(30)
+    assert saved
 
 
 def test_a_stop_that_a_library_turns_into_an_error_is_still_a_stop():

@@ -22,6 +22,7 @@ from kiln.data.vision.decoding import read_header, read_image, unreadable
 from kiln.data.vision.table import ImageFinder, for_images, list_table
 from kiln.settings import Settings
 from kiln.system.checks.finding import Finding
+from kiln.utils.phases import phase
 
 _VERSION = 4
 _END_BYTES = 4096
@@ -158,7 +159,9 @@ def _in_parallel(look: Callable[[int], int | Unreadable], places: range) -> Iter
     parts = (places[start : start + _FILES_AT_ONCE] for start in places[::_FILES_AT_ONCE])
     pool = ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))))
     try:
-        for found in pool.map(lambda part: list(map(look, part)), parts):
-            yield from found
+        with phase("indexing the data", "images", len(places)) as indexing:
+            for found in pool.map(lambda part: list(map(look, part)), parts):
+                indexing.done += len(found)
+                yield from found
     finally:
         pool.shutdown(cancel_futures=True)

@@ -27,6 +27,7 @@ from kiln.tasks.models.hub import snapshot
 from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG, ONE_FILE
 from kiln.tasks.packages import require_packages
 from kiln.tasks.text.text_model import TextModel, quiet
+from kiln.utils.phases import phase
 
 _PROBE_TOKENS = 12
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -126,6 +127,7 @@ class CausalModel(TextModel):
     def result_files(self) -> list[str]:
         return [*[CONFIG, WEIGHTS] * self._settings.merge, GENERATION_CONFIG, *self._files_beside_weights()]
 
+    @phase("merging the adapter")
     def _merged(self, model: Any, adapter: Path) -> Any:
         if self._settings.quantize:  # merging into 4 bits would round most of the adapter away
             return lora.merged(self._folder, adapter, dtype="auto")

@@ -1,6 +1,7 @@
 """The task for a causal language model."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from kiln.tasks.text.text_model import enable_checkpointing, quiet, shortened
 
 SEPARATE = "attention within each document"
 """A key of the run's identity."""
-_ANSWERS, _ANSWER_TOKENS, _LONGEST_PROMPT = 3, 48, 512
+_ANSWERS_AT_ONCE, _ANSWER_TOKENS, _ANSWER_SECONDS, _LONGEST_PROMPT = 8, 48, 10, 512
 _MAX_ROWS_SEARCHED = 5_000
 _SHOWN_CHARACTERS = 120
 
@@ -81,13 +82,17 @@ class LanguageModelTask(ObjectiveTask):
         enable_checkpointing(model)
 
     def sample_answers(self, model: Any) -> dict[str, str]:
-        if not (prompts := self._prompts()):
-            return {}
+        prompts, answers = list(self._prompts.values()), list[str]()
+        for first in range(0, len(prompts), _ANSWERS_AT_ONCE):
+            answers += self._answers(model, prompts[first : first + _ANSWERS_AT_ONCE])
+        return dict(zip(self._prompts, answers, strict=True))
+
+    def _answers(self, model: Any, prompts: list[list[int]]) -> list[str]:
         import transformers
 
-        tokenizer, stops, width = self._model.tokenizer, self._model.stop_ids, max(map(len, prompts.values()))
-        ids = torch.tensor([[tokenizer.pad_token_id] * (width - len(row)) + row for row in prompts.values()])
-        mask = torch.arange(width) >= torch.tensor([width - len(row) for row in prompts.values()])[:, None]
+        tokenizer, stops, width = self._model.tokenizer, self._model.stop_ids, max(map(len, prompts))
+        ids = torch.tensor([[tokenizer.pad_token_id] * (width - len(row)) + row for row in prompts])
+        mask = torch.arange(width) >= torch.tensor([width - len(row) for row in prompts])[:, None]
         greedy = transformers.GenerationConfig(
             do_sample=False,
             repetition_penalty=1.0,
@@ -96,15 +101,16 @@ class LanguageModelTask(ObjectiveTask):
             pad_token_id=tokenizer.pad_token_id,
             # With FSDP, every rank must make as many steps as the others.
             eos_token_id=[-1] if self._settings.shard else stops,
+            max_time=None if self._settings.shard or self._settings.deterministic else _ANSWER_SECONDS,
         )
         with quiet(), ordinary_attention(model):
             inputs = {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
             rows = model.generate(**inputs, generation_config=greedy, synced_gpus=False)[:, width:].tolist()
         ends = [next((at for at, token in enumerate(row) if token in stops), None) for row in rows]
-        return {
-            question: tokenizer.decode(row[:end], skip_special_tokens=True).strip() + " …" * (end is None)
-            for question, row, end in zip(prompts, rows, ends, strict=True)
-        }
+        return [
+            tokenizer.decode(row[:end], skip_special_tokens=True).strip() + " …" * (end is None)
+            for row, end in zip(rows, ends, strict=True)
+        ]
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         self._model.save(model, folder)
@@ -147,6 +153,7 @@ class LanguageModelTask(ObjectiveTask):
             rows[f"sample {number}"] = repr(shortened(self._model.tokenizer.decode(ids)))
         return rows
 
+    @cached_property
     def _prompts(self) -> dict[str, list[int]]:
         """Of the first validation samples that are short enough, by their last question."""
         if not (chat := self._model.chat) or not self.selection:
@@ -161,6 +168,6 @@ class LanguageModelTask(ObjectiveTask):
                 except Malformed:
                     continue
                 prompts |= {asked.question(): ids} if len(ids) <= room else {}
-                if len(prompts) == _ANSWERS:
+                if len(prompts) >= self._settings.sample_answers:
                     break
         return prompts

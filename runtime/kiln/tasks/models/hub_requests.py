@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError, KilnError
+from kiln.utils.phases import phase
 
 _TIMEOUT_SECONDS = 10
 _MIRROR = "set HF_ENDPOINT to a mirror that this machine reaches, such as https://hf-mirror.com"
@@ -51,7 +52,8 @@ def download(repository: str, filename: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        return Path(hub.hf_hub_download(repository, filename))
+        with phase(f"downloading {filename} of {repository}"):
+            return Path(hub.hf_hub_download(repository, filename))
     except Exception as error:
         raise _failed_download(error, repository, filename) from None
 

@@ -18,6 +18,7 @@ from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation.baseline import MAJORITY_CLASS, majority_class
 from kiln.trainer.evaluation.confusion_matrix import ConfusionMatrix
 from kiln.trainer.evaluation.set_metrics import SetMetrics
+from kiln.utils.phases import phase
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ def evaluate(
     set_metrics, confusion = SetMetrics(task.build_metrics(), engine.device.target), ConfusionMatrix()
     strategy.broadcast_buffers(engine.model)
     engine.model.eval()
-    with closing(loader.batches(source, to_read)) as loaded:
+    total = len(range(0, len(source), batch_size)[batches])
+    with phase("evaluating", "batches", total) as evaluating, closing(loader.batches(source, to_read)) as loaded:
         for batch, draws in zip(loaded, shards, strict=True):
             before_batch(batch)
             found = engine.eval_step(batch, for_metrics=bool(set_metrics))
@@ -62,6 +64,7 @@ def evaluate(
                 set_metrics.update(inputs)
             confusion.add(draws.indexes if batch.is_real is None else draws.indexes[batch.is_real], found.predictions)
             weight, samples = weight + batch.total_weight, samples + batch.samples
+            evaluating.done += 1
     engine.model.train()
     totals: Counter[str] = Counter()
     weights, counts, own_sums = zip(

@@ -15,8 +15,10 @@ from kiln.rundir.folder import RunFolder
 from kiln.tasks import Task
 from kiln.tasks.freeze import release_norms
 from kiln.utils.atomic import fsync
+from kiln.utils.phases import phase
 
 
+@phase("saving the model")
 def save_result(folder: RunFolder, task: Task, model: nn.Module) -> None:
     release_norms(model)
     for tensor in () if task.saves_from_device else (*model.parameters(), *model.buffers()):

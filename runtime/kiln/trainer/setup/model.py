@@ -7,6 +7,7 @@ from kiln.settings import Settings
 from kiln.tasks import Task
 from kiln.tasks.freeze import freeze
 from kiln.tasks.task import overrides
+from kiln.utils.phases import phase
 
 
 def model_for(task: Task, settings: Settings) -> nn.Module:
@@ -18,7 +19,8 @@ def model_for(task: Task, settings: Settings) -> nn.Module:
         )
     if settings.freeze and settings.lora:
         raise InputError("--freeze does not go with --lora, which freezes the base model itself.", "drop one of them.")
-    model = task.build_model()
+    with phase("loading the model"):
+        model = task.build_model()
     if settings.freeze:
         freeze(model, settings.freeze)
     return model

@@ -29,6 +29,7 @@ from kiln.system.machine import Machine
 from kiln.trainer.setup.allocator_trial import with_allocator_tried
 from kiln.trainer.stop_signals import Stop
 from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 
 if TYPE_CHECKING:
     from kiln.tasks import Task
@@ -48,15 +49,17 @@ def run_training(
         machine = ready_machine(settings, out=output_dir_of(settings), checked=checked)
         is_built_in = task is None and not settings.task
         with importing() if task is None else nullcontext():
-            with stop.deferred():  # an exception in the middle of torch's import can abort the process
+            with phase("importing PyTorch"), stop.deferred():  # an exception in its middle can abort the process
                 from kiln.tasks.builtin import open_task
                 from kiln.tasks.models.failures import explaining_model_errors
                 from kiln.trainer.distributed import init_strategy
                 from kiln.trainer.fit import fit
             stop.check()
-            strategy = init_strategy(settings)
+            with phase("waiting for the other ranks"):
+                strategy = init_strategy(settings)
             if task is None:
-                task, settings = open_task(settings, resumed_facts(settings), machine)
+                with phase("loading the libraries and the data"):
+                    task, settings = open_task(settings, resumed_facts(settings), machine)
         with explaining_model_errors(settings.model_name) if is_built_in else nullcontext():
             return fit(task, settings, machine, sinks=sinks, stop=stop, strategy=strategy)
 
@@ -68,6 +71,7 @@ def resumed_facts(settings: Settings) -> dict[str, Any] | None:
     return folder.read(IDENTITY).get("facts") if has_weights and not settings.fresh else None
 
 
+@phase("finding the data")
 def for_its_data(settings: Settings) -> Settings:
     """With the default model for the kind of data, which names the default run folder."""
     if not settings.data:
@@ -80,6 +84,7 @@ def for_its_data(settings: Settings) -> Settings:
     return applicable_to(found.kind, settings)
 
 
+@phase("checking the machine")
 def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:
     """This rank's share of it, with the variables set that torch reads as it starts."""
     machine = share_of_machine(checked or require_usable_machine(device=settings.device, out=out), settings.device)

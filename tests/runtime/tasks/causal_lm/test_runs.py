@@ -291,3 +291,22 @@ def test_predict_marks_where_an_answer_of_several_lines_ends(tmp_path, capsys, m
     assert printed("a\nb?", "c?") == "--- answer to: a b?\none\n\ntwo\n--- end\nyes\n"
     assert printed("a?") == "one\n\ntwo\n"
     assert [each["text"] for each in json.loads(printed("a?", "c?", "--json"))] == answers
+
+
+def test_sample_answers_in_a_batch_are_those_of_each_prompt_alone(chats, monkeypatch):
+    task, _ = open_task(replace(chats, val=write_chats(chats.data.with_name("val.jsonl"), 12, 1), sample_answers=10))
+    monkeypatch.setattr("kiln.tasks.causal_lm.task._ANSWER_TOKENS", 6)
+    model = task.build_model().eval()
+    together = task.sample_answers(model)
+    monkeypatch.setattr("kiln.tasks.causal_lm.task._ANSWERS_AT_ONCE", 1)
+    assert together == task.sample_answers(model)
+    assert len(together) == 10
+    assert len(set(together.values())) > 1
+
+
+def test_sample_answers_can_be_turned_off_in_a_resumed_run(chats, monkeypatch):
+    stopped_at(2, *open_task(chats))
+    task, settings = open_task(replace(chats, sample_answers=0))
+    monkeypatch.setattr(task, "sample_answers", lambda model: pytest.fail("it generated"))
+    assert "answers" not in fit(task, settings, CPU)
+    assert read_events(chats.out, "resume")[0]["step"] == 2
