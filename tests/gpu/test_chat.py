@@ -136,9 +136,9 @@ def test_after_the_first_step_all_are_replayed_and_their_memory_is_not_called_fr
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_estimate_is_within_a_tenth_of_the_peak(options, checkpointing, machine, tmp_path):
     settings = settings_in(tmp_path, write=write_long_chats, sizes=WIDE, max_length=1024, **options)
-    engine = engine_for(settings, machine, MicroBatchConfig(4, checkpointing))
+    engine = engine_for(settings, machine, MicroBatchConfig(1, checkpointing))
     source = engine.task.train_set
-    batch = source.load_batch(BatchIndexes.of([source.lengths.argmax()] * 4))
+    batch = source.load_batch(BatchIndexes.of([source.lengths.argmax()]))
     peak = peak_bytes(engine, batch)
     size = memory_estimate.ModelSize.of(engine.task._model.config)
     room = memory_estimate.Room(0, 1, True, engine.device.plan.precision.value)

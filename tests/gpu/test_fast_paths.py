@@ -18,13 +18,14 @@ from kiln.trainer.calibration.image_store import max_pixel_difference
 from kiln.trainer.device import Device
 from kiln.trainer.fit import fit
 from tests.faults.runs import Folder
-from tests.gpu.support import run_python
+from tests.gpu.support import needs_real_timing, run_python
 from tests.runtime.builtin_tasks import KINDS, settings_for, source_of
 from tests.runtime.system.checks.support import KILN_CHECK
 from tests.runtime.training import RUNTIME, run_train, stopped_at
 
 pytestmark = pytest.mark.gpu
 
+TIERS = {"crop": (), "text-classification": (), "causal-lm": ()}
 UNCAPTURABLE_TASK = """
 import torch
 from tests.runtime.toy import Toy
@@ -63,6 +64,7 @@ def values(summary):
 
 
 @pytest.mark.parametrize("augment", ["crop", "shift", "none"])
+@pytest.mark.release
 def test_the_gpu_crops_as_the_host_does_also_beyond_two_gigabytes(augment):
     rng, device = np.random.default_rng(0), Device(make_plan(probe(), Settings(), Measurements()))
     images = [rng.integers(0, 256, (*rng.integers(200, 511, 2), 3), np.uint8) for _ in range(16)] * 1000
@@ -70,7 +72,7 @@ def test_the_gpu_crops_as_the_host_does_also_beyond_two_gigabytes(augment):
     assert max_pixel_difference(source, BatchIndexes.of([*range(8), *range(15_992, 16_000)]), device) == 0
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [pytest.param(kind, marks=TIERS.get(kind, pytest.mark.ci)) for kind in KINDS])
 def test_replays_across_stops_give_the_weights_of_steps_that_were_never_captured(
     kind, folder, machine, deterministic, tmp_path, monkeypatch
 ):
@@ -84,18 +86,23 @@ def test_replays_across_stops_give_the_weights_of_steps_that_were_never_captured
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
 
 
+@pytest.mark.release
+@needs_real_timing
 def test_with_no_flags_a_small_model_is_replayed_and_learns(machine, tmp_path):
     summary = fit(*open_task(Settings(out=tmp_path, epochs=10)), machine)
     assert values(summary)["cuda_graphs"] and values(summary)["data_on_device"], summary["plan"]
     assert summary["val_accuracy"] >= 0.97
 
 
+@pytest.mark.release
+@needs_real_timing
 def test_without_graphs_a_small_model_is_limited_by_the_host(machine, tmp_path):
     summary = fit(*open_task(Settings(out=tmp_path, max_steps=10_000, cuda_graphs=False, compile=False)), machine)
     assert summary["limit"]["by"] == "host", summary["limit"]
 
 
 @pytest.mark.parametrize("mode", ["default", "max-autotune"])
+@pytest.mark.release
 def test_compiled_blocks_are_replayed(mode, machine, tmp_path):
     import transformers
 
@@ -105,6 +112,7 @@ def test_compiled_blocks_are_replayed(mode, machine, tmp_path):
     assert [values(summary)[name] for name in ("compile", "compile_mode", "cuda_graphs")] == [True, mode, True], summary
 
 
+@pytest.mark.ci
 def test_a_capture_that_cuda_refuses_ends_in_an_eager_run(machine, tmp_path):
     (tmp_path / "task.py").write_text(UNCAPTURABLE_TASK)
     flags = ("--task", "task.py", "--cuda-graphs", "on", "--nproc-per-node", 1, "--json")
@@ -115,6 +123,7 @@ def test_a_capture_that_cuda_refuses_ends_in_an_eager_run(machine, tmp_path):
     assert "Starting again" in result.stderr
 
 
+@pytest.mark.release
 def test_the_full_check_finds_every_fast_path_right(machine):
     rows = json.loads(run_python(*KILN_CHECK, "--full", "--json").stdout)["fast_paths"]
     assert [row for row in rows if row["result"] != "ok"] == []

@@ -32,6 +32,7 @@ def test_nvml_describes_the_gpus_that_cuda_shows():
     )
 
 
+@pytest.mark.release
 def test_the_full_check_passes():
     status, findings = check("--full")
     assert status == 0, findings
@@ -40,16 +41,19 @@ def test_the_full_check_passes():
     assert levels(findings, "compile") == ["ok" if torch.cuda.get_device_capability() >= (8, 0) else "info"], findings
 
 
+@pytest.mark.ci
 def test_a_gpu_chosen_by_uuid_is_the_only_one_tried():
     status, findings = check(CUDA_VISIBLE_DEVICES=probe().gpus[-1].uuid)
     assert (status, levels(findings, "forward-backward")) == (0, ["ok"])
 
 
+@pytest.mark.release
 def test_a_selection_of_no_gpu_fails():
     status, findings = check(CUDA_VISIBLE_DEVICES="99")
     assert (status, levels(findings, "gpu")) == (3, ["error"])
 
 
+@pytest.mark.release
 def test_memory_held_by_another_process_is_reported():
     held = torch.empty(torch.cuda.mem_get_info()[1] // 5, dtype=torch.uint8, device="cuda")
     try:
@@ -61,6 +65,7 @@ def test_memory_held_by_another_process_is_reported():
     assert "warning" in levels(findings, "gpu-memory")
 
 
+@pytest.mark.release
 def test_train_below_the_entry_point_does_not_repeat_the_pass():
     script = (
         "from kiln.system.checks import gpu_compute, require_usable_machine; del gpu_compute.run_pass;"

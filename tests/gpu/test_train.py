@@ -60,6 +60,7 @@ def no_waiting_for_the_gpu():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.ci
 def test_digits_train_on_the_tuned_path(tmp_path):
     summary, plan = train(cwd=tmp_path)
     modern = torch.cuda.get_device_capability() >= (8, 0)
@@ -70,12 +71,14 @@ def test_digits_train_on_the_tuned_path(tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@pytest.mark.release
 def test_other_precisions_learn(tmp_path, precision):
     summary, plan = train("--precision", precision, cwd=tmp_path)
     assert plan["precision"] == precision
     assert summary["val_accuracy"] >= 0.97
 
 
+@pytest.mark.release
 def test_a_calibrated_resnet_learns_and_loads_on_the_cpu(tmp_path, photos):
     from torchvision.models import resnet18
 
@@ -86,12 +89,15 @@ def test_a_calibrated_resnet_learns_and_loads_on_the_cpu(tmp_path, photos):
     resnet18(num_classes=3).load_state_dict(safetensors.torch.load_file(tmp_path / "run/model.safetensors"))
 
 
+@pytest.mark.release
 def test_compiling_works_beside_tf32(tmp_path, ampere):
     summary, plan = train("--compile", "on", cwd=tmp_path)
     assert (plan["compile"], plan["tf32"]) == (True, True), summary["plan"]["compile"]["reason"]
     assert summary["val_accuracy"] >= 0.97
 
 
+@pytest.mark.release
+@pytest.mark.gpu(inductor=True)
 def test_a_broken_compiler_falls_back_to_eager(tmp_path, ampere):
     caches = {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     summary, plan = train("--compile", "on", cwd=tmp_path, CC="/bin/false", **caches)
@@ -99,6 +105,7 @@ def test_a_broken_compiler_falls_back_to_eager(tmp_path, ampere):
     assert summary["val_accuracy"] >= 0.97
 
 
+@pytest.mark.release
 def test_deterministic_runs_are_equal_whatever_the_workers(tmp_path, photos):
     for workers in (0, 4):
         arguments = ("--deterministic", "--max-steps", 12, "--workers", workers, "--out", workers)
@@ -106,6 +113,8 @@ def test_deterministic_runs_are_equal_whatever_the_workers(tmp_path, photos):
     assert (tmp_path / "0/model.safetensors").read_bytes() == (tmp_path / "4/model.safetensors").read_bytes()
 
 
+@pytest.mark.release
+@pytest.mark.gpu(counting=True)
 def test_a_step_that_runs_out_of_memory_is_split(tmp_path, photos):
     fraction = 2**29 / torch.cuda.get_device_properties(0).total_memory
     arguments = ("--data", photos, *RESNET, "--image-size", 512, "--max-steps", 2, "--memory-fraction", fraction)
@@ -115,6 +124,8 @@ def test_a_step_that_runs_out_of_memory_is_split(tmp_path, photos):
 
 
 @pytest.mark.parametrize(("memory", "low", "high"), [("conservative", 0.5, 0.8), ("aggressive", 0.7, 0.9)])
+@pytest.mark.release
+@pytest.mark.gpu(counting=True)
 def test_the_micro_batch_fills_its_budget(tmp_path, photos, memory, low, high):
     """Within 4 GiB, which 135 such images overflow on any GPU."""
     fraction = 2**32 / torch.cuda.get_device_properties(0).total_memory
@@ -124,6 +135,7 @@ def test_the_micro_batch_fills_its_budget(tmp_path, photos, memory, low, high):
     assert low <= int(percent[1]) / 100 <= high
 
 
+@pytest.mark.release
 def test_a_checkpoint_goes_from_the_gpu_to_the_cpu_and_back(tmp_path):
     for epochs, device in ((2, "cuda"), (4, "cpu"), (8, "cuda")):
         result = run_train("--json", "--epochs", epochs, "--device", device, "--out", "run", cwd=tmp_path)
@@ -132,6 +144,7 @@ def test_a_checkpoint_goes_from_the_gpu_to_the_cpu_and_back(tmp_path):
     assert json.loads(result.stdout)["val_accuracy"] >= 0.97
 
 
+@pytest.mark.release
 def test_a_paused_run_ends_bit_equal(tmp_path, photos):
     arguments = ("--data", photos, *RESNET, "--deterministic", "--max-steps", 12, "--keep-weights", "last")
     assert run_train(*arguments, "--out", "paused", "--time-limit", "1s", cwd=tmp_path).returncode == 75
@@ -142,6 +155,8 @@ def test_a_paused_run_ends_bit_equal(tmp_path, photos):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 @pytest.mark.parametrize("flag", ["--no-fsdp", "--fsdp"])
+@pytest.mark.release
+@pytest.mark.gpu(count=2)
 def test_every_gpu_is_used(tmp_path, flag):
     summary, _ = train(flag, "--nproc-per-node", "auto", "--out", "run", cwd=tmp_path)
     assert read_events(tmp_path / "run", "start")[0]["ranks"] == torch.cuda.device_count()
@@ -178,6 +193,7 @@ def test_micro_batches_on_the_gpu_give_the_cpus_update(machine):
     torch.testing.assert_close(flat_weights(on_gpu.model), flat_weights(on_cpu.model), atol=1e-4, rtol=0)
 
 
+@pytest.mark.ci
 def test_calibration_leaves_weights_and_the_gpus_random_state(machine):
     task, settings = Toy(stateful=True), Settings(max_steps=10**9, compile=False)
     model, schedule = task.build_model(), make_schedule(task, settings)
