@@ -12,17 +12,23 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from kiln.checkpoints import sharded
+from kiln.checkpoints.serialization import pack
+from kiln.checkpoints.store import Checkpoint
 from kiln.data.loading.loader import read_batch
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.launch.rank import share_of_machine
+from kiln.observe.stream import Stream
 from kiln.plan import Measurements, Workload, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
 from kiln.trainer.calibration.memory import probe_memory
+from kiln.trainer.checkpoint_manager import CheckpointManager
 from kiln.trainer.device import Device
 from kiln.trainer.distributed import init_strategy
 from kiln.trainer.engine import Engine
+from kiln.trainer.metrics_logger import MetricsLogger
 from tests.runtime.chat import chat_model, turns, write_rows
 from tests.runtime.toy import PlainDescent, Toy
 
@@ -70,9 +76,9 @@ def gradients(task, *, shard, **given):
 def against_ddp(task, **given):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        sharded = gradients(task, shard=True, **given)
+        own = gradients(task, shard=True, **given)
     replicated = gradients(task, shard=False, **given)
-    error = ((sharded - replicated).norm() / replicated.norm()).item()
+    error = ((own - replicated).norm() / replicated.norm()).item()
     return {"error": error, "warnings": [str(each.message) for each in said if "FSDP" in str(each.message)]}
 
 
@@ -153,7 +159,30 @@ def sharded_step():
 
 class Wide(Toy):
     def build_model(self):
-        return nn.Sequential(nn.Flatten(), nn.Linear(128, 512), *(nn.Linear(512, 512) for _ in range(16)))
+        uneven = [nn.Linear(512, 3), nn.Linear(3, 1), nn.Linear(1, 2)]  # a single row leaves one rank no shard
+        return nn.Sequential(nn.Flatten(), nn.Linear(128, 512), *(nn.Linear(512, 512) for _ in range(16)), *uneven)
+
+
+def resumed_shards():
+    task, log = Wide(), MetricsLogger(Stream([]))
+    first = engine_of(task, task.build_model(), shard=True)
+    first.step(own_batch(task), 1e-3)
+    whole = sharded.gather(first.model, first.optimizer, frozen=True)
+    (weights, optimizer), tensors = STRATEGY.run_on_rank_zero(lambda: whole), {}
+    state = {"optimizer": pack(optimizer, tensors), "scaler": {}}
+    snapshot = Checkpoint(step=1, tensors={"model": weights, "optimizer": tensors}, state=state, score=None)
+    second = engine_of(task, task.build_model(), shard=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    CheckpointManager(second, log, None, dict).restore(snapshot, with_new_settings=False)
+    added = torch.cuda.max_memory_allocated() - before
+    for engine in first, second:
+        engine.step(own_batch(task), 1e-3)
+    pairs = list(zip(first.model.parameters(), second.model.parameters(), strict=True))
+    return {
+        "equal": all(STRATEGY.all_gather(all(torch.equal(one.to_local(), other.to_local()) for one, other in pairs))),
+        "bytes_per_own_parameter": added / sum(weight.to_local().numel() for weight, _ in pairs),
+    }
 
 
 def probe_against_ddp():

@@ -57,11 +57,22 @@ def require_same_weights(model: nn.Module, weights: Mapping[str, Tensor], *, fro
             raise InputError(cause, "use the model that wrote it, or start over with --fresh.")
 
 
-@torch.no_grad()
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    reshard(model)
     own = saved_tensors(model)
     for name, tensor in weights.items():
-        own[name].copy_(tensor)
+        copy_into(own[name], tensor)
+
+
+@torch.no_grad()
+def copy_into(own: Any, whole: Tensor) -> Tensor:
+    """A tensor that FSDP has sharded takes only this rank's rows, so no rank reads or holds the others."""
+    if (mesh := getattr(own, "device_mesh", None)) is not None:
+        rows, rank = -(-len(whole) // mesh.size()), mesh.get_local_rank()
+        own.to_local().copy_(whole[rank * rows : (rank + 1) * rows])
+    else:
+        own.copy_(whole)
+    return own
 
 
 def optimizer_state(optimizer: Optimizer, model: nn.Module) -> dict[str, Any]:
@@ -95,7 +106,7 @@ def load_optimizer(optimizer: Optimizer, model: nn.Module, saved: dict[str, Any]
 def _like(parameter: Tensor, value: Any) -> Any:
     """Fused optimizers read a weight and its moments in memory order, so their memory formats must match."""
     if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
-        return torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+        return copy_into(torch.zeros_like(parameter, dtype=value.dtype), value)
     return value
 
 

@@ -28,8 +28,7 @@ class _Search:
 
 def next_probe(machine: Machine, settings: Settings, measurements: Measurements) -> MicroBatchConfig | None:
     inputs = PlanInputs(machine, settings, measurements)
-    # A model that needs sharding cannot be tried on one GPU.
-    if settings.shard or (_is_settled(inputs) and not _wants_spare_memory(inputs)):
+    if _is_settled(inputs) and not _wants_spare_memory(inputs):
         return None
     checkpointing = gradient_checkpointing(inputs).value
     size = _search(inputs, checkpointing).next_size

@@ -82,13 +82,8 @@ class CheckpointManager:
             optimizer["groups"] = [{} for _ in optimizer["groups"]]
         if engine.scheduler:
             engine.scheduler.restore(unpack(snapshot.state.get("scheduler"), {}), snapshot.step)
-        if engine.strategy.sharded:
-            from kiln.checkpoints import sharded
-
-            sharded.scatter(engine.model, engine.optimizer, weights, optimizer)
-        else:
-            state.load_weights(engine.model, weights)
-            state.load_optimizer(engine.optimizer, engine.model, optimizer)
+        state.load_weights(engine.model, weights)
+        state.load_optimizer(engine.optimizer, engine.model, optimizer)
         if snapshot.state["scaler"]:
             engine.scaler.load_state_dict(snapshot.state["scaler"])
         if engine.ema:
@@ -98,15 +93,8 @@ class CheckpointManager:
         return self._state()[0]
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        if self._engine.strategy.sharded:
-            from kiln.checkpoints import sharded
+        state.load_weights(self._engine.model, weights)
 
-            state.reshard(self._engine.model)
-            sharded.scatter_weights(self._engine.model, weights)
-        else:
-            state.load_weights(self._engine.model, weights)
-
-    @phase("copying the weights")
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         model, optimizer = self._engine.model, self._engine.optimizer
         if self._engine.strategy.sharded:

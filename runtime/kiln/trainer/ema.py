@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from kiln.checkpoints.serialization import on_cpu
-from kiln.checkpoints.state import reshard, saved_tensors
+from kiln.checkpoints.state import copy_into, reshard, saved_tensors
 from kiln.trainer.failures import masks_of
 
 
@@ -60,7 +60,10 @@ class WeightAverage:
         """A weight that was not averaged before starts from its present value."""
         self._updates = steps
         for name, average in self._averages.items():
-            average.copy_(_like(average, saved[name]) if name in saved else self._live[name])
+            if name in saved:
+                copy_into(average, saved[name])
+            else:
+                average.copy_(self._live[name])
 
     @torch.no_grad()
     def _set_applied(self, applied: bool) -> None:
@@ -76,11 +79,3 @@ class WeightAverage:
 
 def _whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-
-
-def _like(own: Any, whole: Tensor) -> Tensor:
-    if not hasattr(own, "device_mesh"):
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole.to(own.device), own.device_mesh, own.placements)

@@ -1,6 +1,7 @@
 """Builds the task for a causal language model."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from kiln.settings import Settings
 from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
 from kiln.system.checks.finding import Finding
 from kiln.system.machine.info import Machine
-from kiln.tasks.causal_lm.memory_estimate import Room, require_room
+from kiln.tasks.causal_lm.memory_estimate import Room, peak_bytes, require_room
 from kiln.tasks.causal_lm.model import CausalModel, Placement
 from kiln.tasks.causal_lm.overview import length_facts, length_rows, marked_sample
 from kiln.tasks.causal_lm.task import SEPARATE, LanguageModelTask
@@ -47,10 +48,12 @@ def language_model_task(
     if not (samples := len(sources["train"])):
         raise InputError(f"--data {data.found.train} has too little text to train on.", "add more text.")
     require_known_words(sources["train"], model)
-    if machine:
-        require_room(model, settings, _room_on(machine, settings), sources["train"].packing.longest_sample)
     objective = for_training(OBJECTIVES[splits.objective], (), splits.train.labels, settings)
     task = LanguageModelTask(model, objective, sources, data.tables, settings)
+    if machine:
+        room = _room_on(machine, settings)
+        size = require_room(model, settings, room, sources["train"].packing.longest_sample)
+        task.estimate_peak = partial(peak_bytes, size, settings, room) if size and room.is_gpu else None
     task.use_data(data, splits, settings)
     if model.chat:
         task.length_rows = length_rows(length_facts(list(data.indexes.values()), model.max_length))

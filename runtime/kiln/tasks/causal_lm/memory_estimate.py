@@ -10,6 +10,7 @@ from torch import nn
 
 from kiln.errors import InputError
 from kiln.settings import Settings
+from kiln.tasks.blocks import blocks_of
 from kiln.tasks.causal_lm.attention import why_not_packable
 from kiln.tasks.causal_lm.model import CausalModel
 from kiln.tasks.causal_lm.scoring import chunk_size
@@ -49,6 +50,8 @@ class ModelSize:
     """Those that --quantize shrinks."""
     adapter_per_rank: int
     largest_block: int
+    outside_blocks: int
+    """The embeddings and the head."""
     layers: int
     hidden_size: int
     mlp_size: int
@@ -69,6 +72,7 @@ class ModelSize:
         head, text = model.get_output_embeddings(), config.get_text_config()
         linear = [module for module in model.modules() if isinstance(module, nn.Linear) and module is not head]
         parameters, layers = sum(weight.numel() for weight in model.parameters()), text.num_hidden_layers
+        blocks = [sum(weight.numel() for weight in block.parameters()) for block in blocks_of(model)]
 
         def stated(name: str, otherwise: int) -> int:
             return value if isinstance(value := getattr(text, name, None), int) and value else otherwise
@@ -80,7 +84,8 @@ class ModelSize:
             parameters=parameters,
             in_linear_layers=sum(layer.weight.numel() for layer in linear),
             adapter_per_rank=sum(layer.in_features + layer.out_features for layer in linear),
-            largest_block=parameters // layers,
+            largest_block=max(blocks, default=0),
+            outside_blocks=max(0, parameters - sum(blocks)),
             layers=layers,
             hidden_size=hidden,
             mlp_size=expert * stated("num_experts_per_tok", 1) + stated("shared_expert_intermediate_size", 0),
@@ -95,11 +100,27 @@ class ModelSize:
 
 def peak_bytes(size: ModelSize, settings: Settings, room: Room, tokens: int, *, checkpointing: bool = True) -> int:
     """One rank's peak in an eager micro-batch of `tokens`. With gradient checkpointing, that is the least it needs."""
-    state, casts = _state_bytes(size, settings, room), _autocast_bytes(size, settings, room, checkpointing)
+    state, trained = _state_bytes(size, settings, room), _trained(size, settings)
+    activations = _activation_bytes(size, settings, room, tokens, checkpointing)
+    workspace = trained * _OPTIMIZER_WORKSPACE.get(settings.optimizer, 0)
     if settings.shard and room.ranks > 1:
-        state, casts = state / room.ranks, size.largest_block * _width(room)
-    step = casts + _activation_bytes(size, settings, room, tokens, checkpointing)
-    return int(state + max(step, _trained(size, settings) * _OPTIMIZER_WORKSPACE.get(settings.optimizer, 0)))
+        step = _sharded_step_bytes(size, settings, room, activations, checkpointing)
+        return int(state / room.ranks + max(step, workspace / room.ranks))
+    buckets = 4 * trained * (room.ranks > 1)  # DDP's, beside the gradients until the last micro-batch
+    return int(state + max(buckets + _autocast_bytes(size, settings, room, checkpointing) + activations, workspace))
+
+
+def _sharded_step_bytes(size: ModelSize, settings: Settings, room: Room, activations: int, checkpointing: bool) -> int:
+    """What FSDP holds unsharded, with the activations: in a block's backward pass, or at the embeddings'."""
+    stored, head = _weight_width(size, settings, room), size.vocab_size * size.hidden_size
+    gathered = _width(room) if room.is_gpu else stored
+    casts = 2 * head * (_width(room) < stored) if room.is_gpu else _autocast_bytes(size, settings, room, checkpointing)
+    # Its weights, the next block's, and its gradients; and the previous block's gradients, which are being reduced.
+    blocks = size.largest_block * (3 * gathered + 4 * (not settings.lora))
+    in_blocks = stored * size.outside_blocks + casts + blocks + activations
+    if settings.lora:
+        return max(in_blocks, 2 * stored * size.outside_blocks + blocks)
+    return max(in_blocks, 4 * (size.outside_blocks + 2 * head) + 4 * size.largest_block)
 
 
 def _width(room: Room) -> int:
@@ -160,14 +181,14 @@ def _activation_bytes(size: ModelSize, settings: Settings, room: Room, tokens: i
     return tokens * saved + mask + max(in_backward, in_loss)
 
 
-def require_room(model: CausalModel, settings: Settings, room: Room, tokens: int) -> None:
-    """`tokens` are those of the longest sample."""
+def require_room(model: CausalModel, settings: Settings, room: Room, tokens: int) -> ModelSize | None:
+    """`tokens` are those of the longest sample. Returns the model's size, if its config tells it."""
     try:
         size = ModelSize.of(model.config)
     except Exception:  # an unusual model; loading it will tell more
-        return
+        return None
     if (needed := peak_bytes(size, settings, room, tokens)) <= room.bytes:
-        return
+        return size
     where = "this GPU has" if room.is_gpu else "this machine's RAM has"
     cause = (
         f"training {model.name} ({size.parameters / 1e9:.1f} billion parameters) on samples of up to {tokens:,} tokens "
@@ -202,5 +223,9 @@ def _what_would_fit(size: ModelSize, settings: Settings, room: Room, tokens: int
         if gibibytes := next((each for each in _GPUS if needed <= each * 2**30), None):
             yield f"use a GPU with {_GPUS[gibibytes]}{flags}"
             return
-    count = -(-peak_bytes(size, replace(sharded, lora=True), on_gpu, tokens) // int(_USABLE * 80 * 2**30)) + 1
-    yield f"use {lora}--fsdp on {count} GPUs with 80 GB each"
+    for flags, changed in (("", sharded), (lora, replace(sharded, lora=True))):
+        rooms = (Room(int(_USABLE * 79.1 * 2**30), 2**power, True, "bf16") for power in range(1, 7))
+        if enough := next((each for each in rooms if peak_bytes(size, changed, each, tokens) <= each.bytes), None):
+            yield f"use {flags}--fsdp on {enough.ranks} GPUs with 80 GB each"
+            return
+    yield "use a smaller model or --max-length"

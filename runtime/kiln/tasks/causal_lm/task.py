@@ -1,6 +1,6 @@
 """The task for a causal language model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -36,6 +36,8 @@ _SHOWN_CHARACTERS = 120
 class LanguageModelTask(ObjectiveTask):
     capturable = True
     saves_from_device = True
+    estimate_peak: Callable[..., int] | None = None
+    """A GPU's peak for a micro-batch of so many tokens, with or without `checkpointing`."""
 
     def __init__(
         self,

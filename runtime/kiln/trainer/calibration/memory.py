@@ -13,6 +13,7 @@ from kiln.plan import Measurements, MicroBatchConfig, Probe, make_plan, next_pro
 from kiln.settings import Settings
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
+from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.task import overrides, source_of
 from kiln.trainer.calibration.preserve_state import preserve_state
 from kiln.trainer.device import Device
@@ -25,6 +26,8 @@ def probe_memory(
     task: Task, model: nn.Module, draws: BatchIndexes, machine: Machine, settings: Settings, known: Measurements
 ) -> Measurements:
     """Adds to what is `known`. `draws` is a batch to take samples from, where their lengths are alike or unknown."""
+    if settings.shard:
+        return _estimated(task, machine, settings, known)
     splits_for_mean = overrides(task, "loss_weights")
     while load := next_probe(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
@@ -33,6 +36,15 @@ def probe_memory(
         device.release_cache()
         if peak is not None:
             peak += _unprobed_bytes(model, machine, settings, accumulates=load.samples < len(draws) or splits_for_mean)
+        known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
+    return known
+
+
+def _estimated(task: Task, machine: Machine, settings: Settings, known: Measurements) -> Measurements:
+    """A model that needs sharding cannot be tried on one GPU, and a rank that ran out of memory would stop all."""
+    estimate = task.estimate_peak if isinstance(task, LanguageModelTask) else None
+    while estimate and (load := next_probe(machine, settings, known)):
+        peak = estimate(load.samples * task.train_set.packing.longest_sample, checkpointing=load.checkpointing)
         known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
     return known
 
