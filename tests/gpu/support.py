@@ -17,3 +17,12 @@ def run_python(*arguments, **variables):
     search_path = os.pathsep.join(filter(None, [str(RUNTIME), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": search_path, "KILN_CHECKED": "", "KILN_SKIP_CHECK": "", **variables}
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+
+
+def counted(act):
+    """On the emulator only."""
+    import cuda_emulator
+
+    before = cuda_emulator.counts()
+    act()
+    return cuda_emulator.counts() - before

@@ -9,18 +9,10 @@ import torch
 from torch.nn import functional
 
 from tests.emulator.machine import Machine, is_emulated
-from tests.gpu.support import run_python
+from tests.gpu.support import counted, run_python
 from tests.runtime.training import RUNTIME
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not is_emulated(), reason="tests the emulator itself")]
-
-
-def counted(act):
-    import cuda_emulator
-
-    before = cuda_emulator.counts()
-    act()
-    return cuda_emulator.counts() - before
 
 
 def test_a_download_arrives_only_when_waited_for():
