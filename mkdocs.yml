@@ -79,6 +79,7 @@ nav:
       - concepts/fast-paths.md
       - concepts/exact-resuming.md
       - concepts/benchmarks.md
+      - concepts/emulator.md
   - Reference:
       - reference/settings.md
       - reference/kiln.md

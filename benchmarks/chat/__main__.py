@@ -24,16 +24,16 @@ from kiln.system.machine import probe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TRAIN = [sys.executable, "-m", "kiln", "train", "--json", "--fresh", "--out=run", "--lora", "--val=val.json"]
-_AS_THE_PEER = ["--epochs=1", "--schedule=constant", "--warmup=0", "--lr=2e-4"]
-_MARKED_CHATML = (
+AS_THE_PEER = ["--epochs=1", "--schedule=constant", "--warmup=0", "--lr=2e-4"]
+MARKED_CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}{% generation %}"
     "{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\n' }}{% endif %}"
 )
-_QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
-_QWEN |= {"num_key_value_heads": 2, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
-_QWEN |= {"max_position_embeddings": 32768, "initializer_range": 0.02}
-_LONGEST_CHAT, _TEMPLATE_TOKENS = 3840, 21
+QWEN = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
+QWEN |= {"num_key_value_heads": 2, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
+QWEN |= {"max_position_embeddings": 32768, "initializer_range": 0.02}
+LONGEST_CHAT, TEMPLATE_TOKENS = 3840, 21
 _PEER_STEPS_ON_A_GPU = 60
 """Enough for their speed. A whole run of theirs takes minutes."""
 
@@ -53,7 +53,7 @@ def mixed_lengths(count: int) -> list[dict]:
     """Chats of about 412 bytes on average and 3,840 at most, of which a third is the question."""
     rng, rows = random.Random(0), []
     for _ in range(count):
-        length = min(_LONGEST_CHAT - _TEMPLATE_TOKENS, 8 + int(260 * rng.lognormvariate(0, 0.9)))
+        length = min(LONGEST_CHAT - TEMPLATE_TOKENS, 8 + int(260 * rng.lognormvariate(0, 0.9)))
         text, split = "".join(rng.choices(string.ascii_lowercase, k=length)), 1 + int(length * rng.betavariate(2, 4))
         rows.append({"instruction": text[: min(split, length - 1)], "output": text[min(split, length - 1) :]})
     return rows
@@ -65,7 +65,7 @@ def write_model(folder: Path, size: str) -> None:
     from tests.runtime.chat import byte_tokenizer, chat_model
 
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # where random numbers take no time
-        chat_model(folder, "llama", byte_tokenizer(_MARKED_CHATML), "bfloat16", **_QWEN if size == "1.5B" else {})
+        chat_model(folder, "llama", byte_tokenizer(MARKED_CHATML), "bfloat16", **QWEN if size == "1.5B" else {})
 
 
 def made_model(folder: Path, size: str) -> str:
@@ -112,8 +112,8 @@ def compare(folder: Path, arguments: argparse.Namespace) -> dict:
         model = made_model(folder, "tiny" if arguments.rehearse else "1.5B")
     else:
         run([sys.executable, "-m", "kiln", "fetch", model := MODEL], cwd=folder, HF_HUB_OFFLINE="0")
-    flags = ["--data=train.json", f"--model={model}", f"--batch-size={batch_size}", *_AS_THE_PEER]
-    flags += [f"--max-length={_LONGEST_CHAT}"] if on_gpu and not arguments.rehearse else []
+    flags = ["--data=train.json", f"--model={model}", f"--batch-size={batch_size}", *AS_THE_PEER]
+    flags += [f"--max-length={LONGEST_CHAT}"] if on_gpu and not arguments.rehearse else []
     # One sample per pass leaves a GPU waiting for the host.
     ways = ["unpadded"] if is_dpo and not on_gpu else [way for way in WAYS if not on_gpu or way != "unpadded"]
     ways = [way for way in ways if find_spec("trl") and not (is_dpo and way == "padding-free")]

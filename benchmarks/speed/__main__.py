@@ -55,7 +55,7 @@ def main() -> None:
     names = [name for asked in options.workloads for name in _GROUPS.get(asked, [asked])]
     works = {work.name: work.tiny() if options.rehearse else work for work in WORKLOADS if work.name in names}
     with tempfile.TemporaryDirectory() as folder:
-        contest_of = cache(lambda name: _prepare(works[name], Path(folder, name), options))
+        contest_of = cache(lambda name: prepare(works[name], Path(folder, name), options))
         # Each workload's main rows come first, so that a short time limit still gives the most useful results.
         parts = [("first", 0), ("contenders", 0), ("ablations", 0), *product(["contenders"], range(1, options.repeats))]
         for (part, seed), name in product(parts, names):
@@ -118,7 +118,7 @@ def _round(
         yield {"contender": name, "seed": seed} | figures
 
 
-def _prepare(work: Workload, folder: Path, options: Any) -> Contest:
+def prepare(work: Workload, folder: Path, options: Any) -> Contest:
     folder.mkdir()
     if work.tiny_images:
         inputs.write_tiny_images(folder, {"train": work.samples, "val": work.val_samples}, options.fashion_mnist)

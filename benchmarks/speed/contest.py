@@ -12,6 +12,8 @@ from typing import Any
 from benchmarks.processes import cold_caches, run
 from benchmarks.speed.works import Workload
 
+_OURS = "torchkiln", "ceiling"
+
 
 @dataclass(frozen=True)
 class Contest:
@@ -22,11 +24,10 @@ class Contest:
 
     def figures_of(self, name: str, seed: int, timeout: float) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as place:
-            folder, is_ours = Path(place), name.startswith(("torchkiln", "ceiling"))
-            baseline = ["benchmarks.speed.peers", json.dumps(asdict(self) | {"name": name, "seed": seed}, default=str)]
+            folder, is_ours = Path(place), name.startswith(_OURS)
             variables = cold_caches(folder)
             variables["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-            command = [sys.executable, "-m", *(self._ours(name, seed) if is_ours else baseline)]
+            command = [sys.executable, "-m", *self.module_and_arguments(name, seed)]
             ran = run(command, cwd=folder, timeout=timeout, **variables)
             report = _our_report(folder / "run") if is_ours else json.loads((folder / "report.json").read_text())
         for flag in re.findall(r"--([\w-]+) (?:on|max-autotune)", name):
@@ -34,6 +35,11 @@ class Contest:
                 raise ChildProcessError(f"--{flag} was requested, but the run fell back to running without it")
         report["first_step_seconds"] = report.pop("first_step") - ran.began
         return report | {"wall_seconds": ran.seconds} | ({"accuracy": None} if name.startswith("ceiling") else {})
+
+    def module_and_arguments(self, name: str, seed: int) -> list[str]:
+        if name.startswith(_OURS):
+            return self._ours(name, seed)
+        return ["benchmarks.speed.peers", json.dumps(asdict(self) | {"name": name, "seed": seed}, default=str)]
 
     def _ours(self, name: str, seed: int) -> list[str]:
         """The same training as the baselines, which have no color jitter or erasing, and keep their last weights."""

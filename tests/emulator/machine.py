@@ -95,6 +95,10 @@ def is_emulated():
     return "CUDA_EMU_STATE" in os.environ
 
 
+def cache_folder():
+    return Path(os.environ.get("CUDA_EMU_CACHE") or _temporary_folder())
+
+
 @cache
 def build():
     """Returns the folder of the compiled libraries, which is cached by their sources and the installed torch."""
@@ -105,7 +109,7 @@ def build():
     version = importlib.metadata.version("torch")
     sources = [path.read_bytes() for path in (Path(__file__), *sorted(_NATIVE.glob("*.[ch]*")))]
     digest = hashlib.sha256(b"".join([f"{packages} {version}".encode(), *sources])).hexdigest()
-    folder = Path(os.environ.get("CUDA_EMU_CACHE") or _temporary_folder()) / digest[:16]
+    folder = cache_folder() / digest[:16]
     if not (folder / _NVML).exists():
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:

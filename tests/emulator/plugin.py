@@ -7,6 +7,7 @@ The marker's keywords choose the machine: `@pytest.mark.gpu(count=2, mib=2000)`.
 
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -75,6 +76,8 @@ class _Forwarder:
         return True
 
     def _run(self, machine, item, nextitem):
+        if not shutil.which("g++") and not os.environ.get("CI"):
+            pytest.skip("needs an NVIDIA GPU, or g++ to compile the emulator")
         if machine not in self._workers:
             files = {each.path for each in item.session.items if _machine_for(each) == machine}
             self._workers[machine] = _WorkerProcess(machine, sorted(files), item.config)

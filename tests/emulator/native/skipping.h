@@ -65,6 +65,16 @@ inline void append_signature(std::string& signature, const IValue& value) {
   }
 }
 
+// As cuDNN does. A convolution's meta kernel knows no backend, and gives contiguous results.
+inline void keep_channels_last(const Stack& given, Stack& results) {
+  constexpr auto format = at::MemoryFormat::ChannelsLast;
+  bool has_it = false;
+  each_tensor(given, [&](const Tensor& tensor) { has_it |= tensor.suggest_memory_format() == format; });
+  each_tensor(results, [&](const Tensor& result) {
+    if (has_it && result.dim() == 4) result.unsafeGetTensorImpl()->empty_tensor_restride(format);
+  });
+}
+
 // Nothing if the operator has no meta kernel, or if its shapes depend on values.
 inline std::optional<Outputs> run_meta_kernel(const c10::OperatorHandle& op, const Stack& given) {
   BelowEverything below;
@@ -94,6 +104,7 @@ inline std::optional<Outputs> run_meta_kernel(const c10::OperatorHandle& op, con
   } catch (const std::exception&) {
     return std::nullopt;  // the CPU's kernel raises again if the arguments are at fault
   }
+  if (op.schema().name().find("convolution") != std::string::npos) keep_channels_last(given, outputs.results);
   return outputs;
 }
 
