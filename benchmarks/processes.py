@@ -30,7 +30,8 @@ def cold_caches(folder: Path) -> dict[str, str]:
 def run(command: Sequence[object], *, cwd: Path, status: int = 0, timeout: float = 86400, **variables: str) -> Result:
     """Imports torchkiln from the checkout, so only the dependencies must be installed. Raises on another `status`."""
     path = os.pathsep.join([str(CHECKOUT), str(CHECKOUT / "runtime")])
-    environ = os.environ | {"PYTHONPATH": path, "KILN_CACHE": str(cwd / "cache"), "HF_HUB_OFFLINE": "1"} | variables
+    offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}
+    environ = os.environ | {"PYTHONPATH": path, "KILN_CACHE": str(cwd / "cache")} | offline | variables
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.time()
         process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=environ, stdout=output, stderr=errors)

@@ -77,4 +77,6 @@ def cuda_graphs(inputs: PlanInputs, variant: Variant) -> Choice[bool]:
     if asked:
         return given(True)
     gain = gain_of(inputs, trial.variant, over=variant) or 0
-    return Choice(gain > CLEAR_GAIN, f"measured {gain:.2f}× the speed without them, with the same loss and weights")
+    # Where they take no memory, a draw is enough: batches shorter than the trial's leave the GPU waiting for the host.
+    needed = 1 / CLEAR_GAIN if inputs.workload.warms_up_once else CLEAR_GAIN
+    return Choice(gain > needed, f"measured {gain:.2f}× the speed without them, with the same loss and weights")

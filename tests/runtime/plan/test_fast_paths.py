@@ -123,3 +123,10 @@ def test_a_sharded_language_model_is_compiled_if_its_run_is_surely_long(paramete
     facts = PackingFacts(obstacle=None, longest_sample=512, **flags)
     plan, tried = settle(work=replace(WORK, parameters=int(parameters), steps=steps, packing=facts), shard=True)
     assert (plan.compile.value, tried) == (compiles, [])
+
+
+@pytest.mark.parametrize(("graphed_seconds", "is_on"), [(0.101, True), (0.11, False)])
+def test_graphs_that_need_no_warm_up_need_no_second_copy_and_stay_unless_slower(graphed_seconds, is_on):
+    work = replace(WORK, warms_up_once=True)
+    plan, *_ = settle(work=work, step_gib=9.5, clock=lambda variant: graphed_seconds if variant.cuda_graphs else 0.1)
+    assert plan.cuda_graphs.value == is_on, plan.cuda_graphs
