@@ -23,7 +23,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         run([sys.executable, "-m", "kiln", "train", "--out", "run"], cwd=folder)
-        _lengthen(folder / "run/events.jsonl", steps)
+        lengthen(folder / "run/events.jsonl", steps)
         for _ in range(3):
             ours = run([sys.executable, "-m", "kiln", "report", "run", "--price", "4.8"], cwd=folder)
             baseline = run(
@@ -35,7 +35,7 @@ def main() -> None:
             )
 
 
-def _lengthen(path: Path, steps: int) -> None:
+def lengthen(path: Path, steps: int) -> None:
     events = list(map(json.loads, path.read_text().splitlines()))
     of = {name: cycle([each for each in events if each["event"] == name]) for name in ("step", *_STEPS_BETWEEN)}
     with path.open("w") as file:

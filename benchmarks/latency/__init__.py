@@ -1,0 +1,1 @@
+"""The time outside the training steps."""
