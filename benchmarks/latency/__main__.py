@@ -6,6 +6,7 @@ folder, of which only the config and the tokenizer are used. Data and models tha
 """
 
 import argparse
+import compileall
 import io
 import json
 import os
@@ -23,7 +24,7 @@ from statistics import median
 from unittest import mock
 
 from benchmarks.latency import inputs, peers
-from benchmarks.processes import run
+from benchmarks.processes import CHECKOUT, run
 from benchmarks.report import lengthen
 from kiln.system import environment
 from kiln.system.machine import probe
@@ -195,6 +196,7 @@ def main() -> None:
     if unknown := set(given.cases) - set(cases):
         parser.error(f"there is no case {min(unknown)}")
     environment.prepare()
+    compileall.compile_dir(CHECKOUT / "runtime", quiet=1)  # as in an image, and as the libraries are
     machine, place = probe(), Workplace(given)
     print(f"{machine.cpus:g} CPUs ({machine.cpu_name}), {machine.gpus[0].name if machine.gpus else 'no GPU'}\n")
     print("| Case | Inputs | Seconds | Library's | Ratio | CPU seconds | Library's | Ratio |\n|" + " --- |" * 8)

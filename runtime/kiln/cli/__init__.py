@@ -1,49 +1,60 @@
 """The console scripts `kiln` and `train`. Importing this imports no torch."""
 
+import sys
+from importlib import import_module
 from typing import NoReturn
 
 import typer
 
-from kiln.cli import runs
-from kiln.cli.bench import bench
-from kiln.cli.chat import chat
-from kiln.cli.check import check
-from kiln.cli.data import data
-from kiln.cli.eval import evaluate
 from kiln.cli.exits import run_to_exit
-from kiln.cli.export import export
-from kiln.cli.fetch import fetch
-from kiln.cli.gpus import gpus
 from kiln.cli.help import CONTEXT, Command, Version, new_app
-from kiln.cli.merge import merge
-from kiln.cli.predict import predict
-from kiln.cli.report import report
-from kiln.cli.train import CONTEXT_SETTINGS, train
-from kiln.cli.tune import tune
 from kiln.system import environment
+
+_COMMANDS = (
+    "check",
+    "train",
+    "bench",
+    "data",
+    "fetch",
+    "eval",
+    "predict",
+    "chat",
+    "merge",
+    "export",
+    "tune",
+    "report",
+    "gpus",
+    "runs",
+)
+"""Each has a module of its name."""
 
 
 def _program(version: Version = None) -> None:
     """Check the GPU, train a model, and use the result."""
 
 
-def kiln_app() -> typer.Typer:
+def kiln_app(only: str | None = None) -> typer.Typer:
+    """If `only` names a command, the others are not imported, which would take longer than many of them run."""
     app = new_app()
     app.callback()(_program)
-    app.command(cls=Command)(check)
-    app.command(cls=Command, context_settings=CONTEXT_SETTINGS)(train)
-    for command in (bench, data, fetch, evaluate, predict, chat, merge, export, tune, report, gpus):
-        app.command("eval" if command is evaluate else None, cls=Command)(command)
-    app.add_typer(runs.app, name="runs")
+    for name in [only] if only in _COMMANDS else _COMMANDS:
+        module = import_module(f"kiln.cli.{name}")
+        if name == "runs":
+            app.add_typer(module.app, name=name)
+        else:
+            register = app.command(name, cls=Command, context_settings=getattr(module, "CONTEXT_SETTINGS", None))
+            register(getattr(module, "evaluate" if name == "eval" else name))
     return app
 
 
 def main() -> NoReturn:
     environment.prepare()
-    run_to_exit(kiln_app(), "kiln")
+    run_to_exit(kiln_app(*sys.argv[1:2]), "kiln")
 
 
 def train_main() -> NoReturn:
+    from kiln.cli.train import CONTEXT_SETTINGS, train
+
     environment.prepare()
     app = new_app()
     app.command(cls=Command, context_settings=CONTEXT | CONTEXT_SETTINGS)(train)

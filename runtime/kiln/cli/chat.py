@@ -11,6 +11,8 @@ import typer
 from kiln.errors import InputError, print_stderr
 from kiln.inference.trained_run import open_run
 from kiln.settings.declaration import LANGUAGE_MODELING
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 
 
 def chat(
@@ -33,7 +35,8 @@ def chat(
     if (finished := open_run(run)).task not in LANGUAGE_MODELING:
         raise InputError(f"{finished.folder} is not a language model's run.", "use kiln predict.")
     with on_device(device, "use a shorter conversation, or --device cpu.") as (target, _):
-        from kiln.inference.chat import Chat, ChatOptions
+        with importing(), phase("importing Transformers"):
+            from kiln.inference.chat import Chat, ChatOptions
 
         options = ChatOptions(system=system, temperature=temperature, max_new_tokens=max_new_tokens)
         Chat(finished, target, options).run(_lines())

@@ -16,6 +16,8 @@ from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.declaration import CHAT
 from kiln.system.checks.finding import Finding
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 from kiln.utils.printing import on_one_line, printable
 
 _FLAGS = [
@@ -50,7 +52,8 @@ def data(
     **flags: str | bool | None,
 ) -> None:
     """Inspect a dataset: its samples, classes and splits, and any problems that training would meet."""
-    report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ), _Models())
+    with phase("reading the data"):
+        report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ), _Models())
     text = (
         to_json_text(report, indent=2, encoding=sys.stdout.encoding)
         if as_json
@@ -69,6 +72,7 @@ class _Models:
 
         return is_chat_model(name)
 
+    @importing()
     def tokenize(self, data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
         from kiln.tasks.causal_lm.build import inspect_tokens
 

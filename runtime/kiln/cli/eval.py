@@ -17,6 +17,8 @@ from kiln.settings import resolve_settings
 from kiln.system.checks.finding import Finding
 from kiln.trainer.evaluation.baseline import baseline_warning
 from kiln.trainer.setup.session import ready_machine, require_recent_torch
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 from kiln.utils.printing import on_one_line, printable
 
 _FLAGS = [
@@ -25,7 +27,7 @@ _FLAGS = [
 ]
 _HELP = {
     "data": "Labeled dataset to score, in any form that train reads. A custom task's run needs none.",
-    "batch_size": "Samples per forward pass. Default: 32.",
+    "batch_size": "Samples per forward pass. Default: 32, or more short texts on a GPU.",
     "device": "Device to run the model on.",
     "precision": "Precision of the forward pass. Default: fp32, or bf16 for a language model on a GPU that has it.",
 }
@@ -53,7 +55,8 @@ def evaluate(
     require_recent_torch(settings)
     with redirect_stdout(sys.stderr):  # a user's task may print
         machine = ready_machine(settings, out=None)
-        from kiln.evaluate.run import evaluate_subject
+        with importing(), phase("importing PyTorch"):
+            from kiln.evaluate.run import evaluate_subject
 
         report = evaluate_subject(subject, settings, machine)
     for name, cause in islice(report["unreadable"].items(), _MAX_SHOWN):

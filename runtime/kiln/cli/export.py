@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from kiln.inference.trained_run import open_run
+from kiln.utils.phases import phase
 
 
 def export(
@@ -21,7 +22,7 @@ def export(
 ) -> None:
     """Export a run's model to ONNX, and check that ONNX Runtime's outputs match PyTorch's."""
     finished = open_run(run)
-    with redirect_stdout(sys.stderr):  # a user's task may print
+    with redirect_stdout(sys.stderr), phase("exporting the model"):  # a user's task may print
         from kiln.tasks.packages import require_packages
 
         require_packages("onnx", "onnx", "onnxruntime", "onnxscript")

@@ -8,6 +8,8 @@ import typer
 
 from kiln.errors import InputError
 from kiln.inference.trained_run import open_run
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 
 
 def merge(
@@ -20,7 +22,8 @@ def merge(
         raise InputError(f"{finished.folder} already holds a whole model.", "load that folder as it is.")
     if os.path.lexists(out):
         raise InputError(f"{out} exists.", "give --out a new folder.")
-    from kiln.inference.merge import write_merged
+    with importing(), phase("importing PyTorch"):
+        from kiln.inference.merge import write_merged
 
     write_merged(finished, out)
     print(f"the merged model is in {out}")

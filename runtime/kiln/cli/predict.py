@@ -12,6 +12,7 @@ from kiln.errors import InputError, print_stderr
 from kiln.inference.trained_run import open_run
 from kiln.observe.json_text import to_json_text
 from kiln.settings import resolve_settings
+from kiln.utils.phases import phase
 
 
 def predict(
@@ -27,7 +28,10 @@ def predict(
     device: Annotated[
         str, typer.Option(envvar="KILN_DEVICE", metavar="auto|cpu|cuda|cuda:N", help="Device to run the model on.")
     ] = "auto",
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Inputs per forward pass.")] = 32,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Inputs per forward pass. Default: 32, or more short texts on a GPU."),
+    ] = None,
     max_new_tokens: Annotated[
         int | None,
         typer.Option(
@@ -85,12 +89,15 @@ def predict(
     with redirect_stdout(sys.stderr), ExitStack() as held:
         opened = open_inputs(finished := open_run(run), inputs, layout, images)
         write = held.enter_context(writing_csv(out, finished, opened.id_column)) if out else None
+        predicting = None if opened.is_piped else held.enter_context(phase("predicting", "inputs"))
         for result in predictions(finished, opened, options):
             if isinstance(result, Unreadable):
                 skipped += 1
                 print_stderr(f"warning: skipped {result.name}: {result.cause}.")
                 continue
             done += 1
+            if predicting:
+                predicting.done = done
             if write:
                 write(result)
             if as_json:

@@ -11,8 +11,6 @@ from kiln.errors import InputError
 from kiln.jobs.state import read_job
 from kiln.jobs.sync.archive import Archive, Stage
 from kiln.jobs.sync.folder.archive import Archive as FolderArchive
-from kiln.jobs.sync.folder.restore import pull_folder
-from kiln.jobs.sync.restore import restore_newest
 from kiln.run_files import SETTINGS, SYNC_WORK, UNFINISHED
 from kiln.rundir.folder import RunFolder
 from kiln.settings.address import Address
@@ -37,6 +35,8 @@ def pull(
     ] = None,
 ) -> None:
     """Download a run's latest state from object storage. The bucket is not modified."""
+    from kiln.jobs.sync.restore import restore_newest
+
     try:
         place = Address.parse(address.strip())
     except ValueError:
@@ -71,6 +71,8 @@ def pull(
 
 def _pull_folder(folder: RunFolder, archive: FolderArchive) -> None:
     """A command's run, or a study."""
+    from kiln.jobs.sync.folder.restore import pull_folder
+
     with Stop().listening(), folder.claimed():
         state = pull_folder(folder, archive)
     job = read_job(folder.path)

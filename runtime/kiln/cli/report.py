@@ -15,6 +15,7 @@ from kiln.ownership import is_own_report
 from kiln.run_files import REPORT
 from kiln.rundir.folder import RunFolder
 from kiln.settings import resolve_settings
+from kiln.utils.phases import phase
 from kiln.utils.printing import printable
 
 
@@ -42,7 +43,8 @@ def report(
         raise InputError(f"{target} exists, and is not a torchkiln report.", "set --out to another file.")
     prices = {name: text for name, text in os.environ.items() if name.startswith("KILN_PRICE")}
     settings = resolve_settings(given(flags), prices)
-    page, billed = report_on(paths, CostModel.of(settings.price, settings.prices))
+    with phase("reading the runs"):
+        page, billed = report_on(paths, CostModel.of(settings.price, settings.prices))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         RunFolder(target.parent).write(target.name, page.encode(errors="replace"))

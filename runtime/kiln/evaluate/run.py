@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from kiln.checkpoints.state import load_weights, require_same_weights, saved_tensors
@@ -17,6 +18,7 @@ from kiln.evaluate.subject import Subject
 from kiln.evaluate.tasks import precision_for, scoring_task
 from kiln.inference.loading import task_of, with_weights
 from kiln.inference.trained_run import OWN
+from kiln.launch.rank import gpus_for
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import Machine
@@ -24,27 +26,33 @@ from kiln.tasks import Task
 from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.models import lora
 from kiln.tasks.task import defaults_of
+from kiln.tasks.text.task import TextTask
 from kiln.trainer.calibration.workload import size_of_model
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation.loop import evaluate
 from kiln.trainer.failures import explained
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 
-_BATCH_SIZE = 32
+_BATCH_SIZE, _MOST_TEXTS = 32, 256
+_BATCH_TOKENS = _BATCH_SIZE * 512
 
 
 def evaluate_subject(subject: Subject, settings: Settings, machine: Machine) -> dict[str, Any]:
     """The document of --json."""
-    if subject.run and subject.run.task == OWN:
-        task, about = _custom_task(subject, settings)
-    else:
-        task, about = _built_in_task(subject, replace(settings, **subject.settings), machine)
-    seed_globals(subject.settings.get("seed", 0))  # a checkpoint leaves out what building gives again
-    model = _with_weights(task.build_model(), task, subject)
-    batch_size = settings.batch_size or min(_BATCH_SIZE, defaults_of(task).batch_size)
+    with importing(), phase("loading the data and the model"):
+        if subject.run and subject.run.task == OWN:
+            task, about = _custom_task(subject, settings)
+        else:
+            task, about = _built_in_task(subject, replace(settings, **subject.settings), machine)
+        seed_globals(subject.settings.get("seed", 0))  # a checkpoint leaves out what building gives again
+        model = _with_weights(task.build_model(), task, subject)
+    batch_size = settings.batch_size or _batch_size_for(task, on_gpu=bool(gpus_for(machine, settings.device)))
     workload = replace(size_of_model(model), batch_size=batch_size, needs_plain_layout=not task.takes_any_layout)
     precision = precision_for(settings, machine, is_language_model=isinstance(task, LanguageModelTask))
     plain = replace(settings, precision=precision, compile=False, cuda_graphs=False, micro_batch_size=batch_size)
+    plain = replace(plain, cudnn_autotune=False)  # one pass would not repay its trials
     plan, unreadable = make_plan(machine, plain, Measurements(workload=workload)), dict[str, str]()
     engine = Engine(task, model, device := Device(plan), plan.variant, lr=1)
     with closing(device.loader()) as loader, explained(lambda: engine.micro_batch.samples, machine):
@@ -60,6 +68,13 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine) -> 
         "unreadable": about.pop("unreadable", {}) | unreadable,
     }
     return {"model": subject.name, **about, "samples": found.samples, **skipped, **found.results}
+
+
+def _batch_size_for(task: Task, *, on_gpu: bool) -> int:
+    """A GPU is done with a few short texts before the host has launched their kernels."""
+    if on_gpu and isinstance(task, TextTask):
+        return int(np.clip(_BATCH_TOKENS // max(1, task.val_set.lengths.max(initial=0)), _BATCH_SIZE, _MOST_TEXTS))
+    return min(_BATCH_SIZE, defaults_of(task).batch_size)
 
 
 def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, Any]]:

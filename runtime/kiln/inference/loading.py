@@ -20,6 +20,8 @@ from kiln.tasks.models.hub import snapshot
 from kiln.tasks.objectives import OBJECTIVES, Objective
 from kiln.tasks.packages import require_packages
 from kiln.tasks.text.attention import avoid_cudnn_attention
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 
 
 def with_weights(model: nn.Module, run: TrainedRun) -> nn.Module:
@@ -54,6 +56,8 @@ def objective_of(run: TrainedRun) -> Objective:
     return OBJECTIVES[run.objective](run.description.get("classes", ()), run.description)
 
 
+@importing()
+@phase("loading the model")
 def load_image_model(run: TrainedRun) -> nn.Module:
     described = run.description
     architecture = find_published(described["model"], pretrained=False)
@@ -66,6 +70,8 @@ def normalized(pixels: Tensor, run: TrainedRun) -> Tensor:
     return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 
 
+@importing()
+@phase("loading the model")
 def load_text_model(
     run: TrainedRun, *, dtype: torch.dtype | str = torch.float32, device: str = "cpu"
 ) -> tuple[Any, Any]:
@@ -114,11 +120,3 @@ def _with_adapter(run: TrainedRun, options: dict[str, Any]) -> Any:
     model = lora.merged(snapshot(base), run.folder.absolute() / ADAPTER, **options)
     model.generation_config = transformers.GenerationConfig.from_pretrained(run.folder.absolute())
     return model
-
-
-def encoded(
-    tokenizer: Any, texts: list[str], max_length: int, *, pairs: list[str] | None = None, token_types: bool = False
-) -> dict[str, Tensor]:
-    options = {"return_attention_mask": True, "return_token_type_ids": token_types, "return_tensors": "pt"}
-    tokens = tokenizer(texts, pairs, padding=True, truncation=True, max_length=max_length, **options)
-    return {name: tokens[name] for name in ("input_ids", "attention_mask", *["token_type_ids"] * token_types)}

@@ -11,8 +11,10 @@ from kiln.inference.loading import load_text_model
 from kiln.inference.trained_run import TrainedRun
 from kiln.tasks.models.failures import first_line
 from kiln.tasks.models.transformers_files import CONFIG
+from kiln.utils.phases import phase
 
 
+@phase("merging the adapter")
 def write_merged(run: TrainedRun, out: Path) -> None:
     """`out` appears only when it is whole."""
     try:

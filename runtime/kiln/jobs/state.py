@@ -81,8 +81,9 @@ def read_job(path: Path) -> Job:
 
 
 def _run(folder: RunFolder, alive: bool) -> Job:
-    settings, summary, records = folder.read(SETTINGS), folder.read(SUMMARY), last_records(folder.path / EVENTS)
+    settings, summary = folder.read(SETTINGS), folder.read(SUMMARY)
     scores = scores_in(summary)
+    records = [] if scores and "steps" in summary else last_records(folder.path / EVENTS)
     if not scores and (validations := [record for record in records if record["event"] == "validation"]):
         scores = {f"val_{name}": value for name, value in validations[-1]["metrics"].items()}
     steps = [record["step"] for record in records if record["event"] in ("step", "resume")]

@@ -13,8 +13,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
-from kiln.data.archives import ARCHIVE_SUFFIXES
-from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
 from kiln.ownership import is_command_run, own_paths, result_paths
@@ -42,6 +40,9 @@ def output_dir_of(settings: Settings) -> Path:
     if settings.task:
         return runs_folder(settings.task.stem)
     if isinstance(settings.data, Address):
+        from kiln.data.archives import ARCHIVE_SUFFIXES
+        from kiln.data.tables import SUFFIXES  # it imports NumPy, which `kiln runs` does without
+
         name, is_file = settings.data.name, settings.data.lower().endswith(SUFFIXES + ARCHIVE_SUFFIXES)
     else:
         data = Path(os.path.normpath(settings.data.absolute())) if settings.data else Path("digits")

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,9 @@ import torch
 import torchvision
 
 from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.tables import Layout
 from kiln.inference.loading import load_image_model
+from kiln.inference.predict.run import Options, open_inputs, predictions
 from kiln.inference.trained_run import open_run
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
@@ -92,6 +95,29 @@ def test_texts_come_from_arguments_lines_and_tables(classifier, tmp_path, capsys
     assert kiln(capsys, "predict", classifier, "g", "--device=cpu") == (0, line, "")
 
 
+def test_texts_sorted_into_batches_keep_their_order_and_their_scores(classifier, tmp_path, capsys):
+    import transformers
+
+    texts = [" ".join(WORDS[3 + at % 9 :][: 1 + at * 7 % 13]) for at in range(60)]
+    (tmp_path / "in.txt").write_text("\n".join(texts))
+    _, answers, _ = predict(capsys, classifier, tmp_path / "in.txt", "--batch-size=3")
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(classifier)
+    for text, answer in zip(texts, answers, strict=True):
+        alone = model(torch.tensor([list(map(WORDS.index, text.split()))])).logits.softmax(1)[0].tolist()
+        assert (answer["input"], list(answer["probabilities"].values())) == (text, pytest.approx(alone, abs=1e-5))
+
+
+def test_a_piped_line_is_answered_before_the_next_has_come(classifier, monkeypatch):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as piped, os.fdopen(writing, "w") as typing:
+        monkeypatch.setattr(sys, "stdin", piped)
+        print("a b", file=typing, flush=True)
+        inputs = open_inputs(run := open_run(classifier), ["-"], Layout(labelled=False), None)
+        assert (
+            next(predictions(run, inputs, Options(device="cpu", batch_size=1, max_new_tokens=None))).row.text == "a b"
+        )
+
+
 @pytest.mark.parametrize("name", ["reviews.csv", "my notes.TXT", "./gone", "/no/such", "cat.jpg"])
 def test_a_missing_file_is_not_taken_for_a_sentence(classifier, capsys, name):
     status, answers, err = predict(capsys, classifier, "a b", name)
@@ -133,5 +159,12 @@ def test_a_run_that_cannot_predict_says_why(tmp_path, capsys, damage, message):
 
 
 def test_the_commands_start_without_torch():
-    code = "import sys, kiln.cli, kiln.inference.predict.run; sys.exit('torch' in sys.modules)"
+    code = """
+import sys, kiln.cli
+kiln.cli.kiln_app("runs")
+assert "numpy" not in sys.modules
+kiln.cli.kiln_app()
+import kiln.inference.predict.run
+assert "torch" not in sys.modules
+"""
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0

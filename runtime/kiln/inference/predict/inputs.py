@@ -33,12 +33,19 @@ class Inputs:
     id_column: str | None = None
     is_one_text: bool = False
     """Whether it is a single text from the command line."""
+    is_piped: bool = False
+    """Whether the next row may be long in coming."""
 
     @classmethod
     def joined(cls, parts: list["Inputs"]) -> "Inputs":
         id_column = next((part.id_column for part in parts if part.id_column), None)
         is_one_text = len(parts) == 1 and parts[0].is_one_text
-        return cls(chain.from_iterable(part.rows for part in parts), id_column, is_one_text)
+        return cls(
+            chain.from_iterable(part.rows for part in parts),
+            id_column,
+            is_one_text,
+            any(part.is_piped for part in parts),
+        )
 
 
 def open_images(arguments: list[str], layout: tables.Layout, images: Path | None) -> Inputs:
@@ -82,7 +89,7 @@ def open_texts(arguments: list[str], layout: tables.Layout) -> Inputs:
 
 def _texts_of(argument: str, layout: tables.Layout) -> Inputs:
     if argument == "-":
-        return Inputs(_piped(sys.stdin.fileno(), "standard input", layout))
+        return Inputs(_piped(sys.stdin.fileno(), "standard input", layout), is_piped=True)
     if os.path.lexists(argument):
         try:
             return _texts_in(_unpacked(Path(argument)), layout)
@@ -111,7 +118,7 @@ def _looks_like_file(argument: str) -> bool:
 
 def _texts_in(path: Path, layout: tables.Layout) -> Inputs:
     if path.is_fifo() or path.is_char_device():  # process substitution: <(command)
-        return Inputs(_piped(path, str(path), layout))
+        return Inputs(_piped(path, str(path), layout), is_piped=True)
     if path.name.lower().endswith(_LINES):
         file = TextFile(path, str(path), layout.encoding)
         file.settle_encoding()

@@ -14,8 +14,10 @@ from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import OWN, TrainedRun
 from kiln.settings.declaration import CAUSAL_LM, CHAT
 from kiln.system.checks import require_usable_machine
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 
-_NEW_TOKENS = 50
+_NEW_TOKENS, _BATCH_SIZE, _MAX_WORKERS = 50, 32, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +25,7 @@ class Options:
     """The flags of the same names."""
 
     device: str
-    batch_size: int
+    batch_size: int | None
     max_new_tokens: int | None
 
 
@@ -48,7 +50,8 @@ def on_device(asked: str, to_use_less: str) -> Iterator[tuple[str, int]]:
     device = f"cuda:{machine.index_of(asked)}" if machine.gpus and asked != "cpu" else "cpu"
     cpus = max(1, int(machine.cpus))
 
-    import torch
+    with importing(), phase("importing PyTorch"):
+        import torch
 
     # torch counts the host's cores, not the quota.
     torch.set_num_threads(machine.omp_threads or min(torch.get_num_threads(), cpus))
@@ -59,16 +62,17 @@ def on_device(asked: str, to_use_less: str) -> Iterator[tuple[str, int]]:
 
 
 def predictions(run: TrainedRun, inputs: Inputs, options: Options) -> Iterator[Prediction | Unreadable]:
-    rows, size, most = inputs.rows, options.batch_size, options.max_new_tokens
+    rows, size, most = inputs.rows, options.batch_size or _BATCH_SIZE, options.max_new_tokens
     with on_device(options.device, f"use a smaller --batch-size than {size}, or --device cpu.") as (device, cpus):
         from kiln.inference.predict.images import predict_images
-        from kiln.inference.predict.text import answer_prompts, generate_texts, predict_texts
+        from kiln.inference.predict.text import Batching, answer_prompts, generate_texts, predict_texts
 
+        batching = Batching(size, may_grow=device != "cpu" and not options.batch_size, looks_ahead=not inputs.is_piped)
         if run.takes_images:
-            yield from predict_images(run, rows, device=device, batch_size=size, workers=min(cpus, 8))
+            yield from predict_images(run, rows, device=device, batch_size=size, workers=min(cpus, _MAX_WORKERS))
         elif run.task in CHAT:
-            yield from answer_prompts(run, rows, device=device, batch_size=size, max_new_tokens=most)
+            yield from answer_prompts(run, rows, batching, device=device, max_new_tokens=most)
         elif run.task == CAUSAL_LM:
-            yield from generate_texts(run, rows, device=device, batch_size=size, max_new_tokens=most or _NEW_TOKENS)
+            yield from generate_texts(run, rows, batching, device=device, max_new_tokens=most or _NEW_TOKENS)
         else:
-            yield from predict_texts(run, rows, device=device, batch_size=size)
+            yield from predict_texts(run, rows, batching, device=device)

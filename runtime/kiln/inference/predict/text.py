@@ -1,109 +1,174 @@
-"""Predicts for texts, or generates text from prompts."""
+"""Predicts for texts, or generates text from prompts. Texts of like length share a batch; results keep their order."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Row
 from kiln.data.tables.chat.conversation import Conversation, Malformed
+from kiln.data.text.index import in_parts
 from kiln.inference.generation import answer_tokens, load_on, prompt_ids, room_for_prompts, stop_tokens, template_of
-from kiln.inference.loading import encoded, objective_of
+from kiln.inference.loading import objective_of
 from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import TrainedRun
 from kiln.tasks.models.token_types import takes_token_types
+from kiln.tasks.text.attention import takes_ready_masks
+from kiln.tasks.text.first_token import compute_first_token_only
 
 Texts = Iterable[Row | Unreadable]
+Results = Iterator[Prediction | Unreadable]
+_Result = TypeVar("_Result")
+_MOST_SHORT_TEXTS = 256
+_BATCHES_SORTED, _BATCHES_OF_PROMPTS_SORTED = 16, 4
+"""Their results appear together, and generating takes long."""
 
 
-def predict_texts(run: TrainedRun, texts: Texts, *, device: str, batch_size: int) -> Iterator[Prediction | Unreadable]:
-    (model, tokenizer), objective = load_on(run, device), objective_of(run)
+@dataclass(frozen=True)
+class Batching:
+    size: int
+    may_grow: bool
+    """Whether a classifier's batch may hold more texts, in the memory that `size` of the longest would take."""
+    looks_ahead: bool
+
+    def windows(self, texts: Texts, rows: int) -> Iterator[tuple[list[Row], list[Unreadable]]]:
+        """The rows that are sorted together."""
+        remaining = iter(texts)
+        while items := list(islice(remaining, rows if self.looks_ahead else self.size)):
+            yield (
+                [item for item in items if isinstance(item, Row)],
+                [item for item in items if not isinstance(item, Row)],
+            )
+
+
+def predict_texts(run: TrainedRun, texts: Texts, batching: Batching, *, device: str) -> Results:
+    (model, tokenizer), objective, length = load_on(run, device), objective_of(run), run.description["max_length"]
     end = model.config.is_encoder_decoder and tokenizer.eos_token
     token_types = run.takes_pairs and takes_token_types(model.config, tokenizer)
+    options = {"truncation": True, "max_length": length, "return_token_type_ids": token_types}
+    most, has_ready_masks = _MOST_SHORT_TEXTS if batching.may_grow else batching.size, takes_ready_masks(model)
+    compute_first_token_only(model)
 
     def cleaned(text: str | None) -> str:
         """As in training: an encoder-decoder's classifier expects the same number of EOS tokens in every text."""
         return (text or "").replace(end, " ") if end else text or ""
 
-    for batch, unreadable in _batches(texts, batch_size):
+    def encoded(rows: list[Row]) -> Iterator[tuple[list[int], ...]]:
+        for part in in_parts(rows):  # the tokenizer holds all tokens of a long text, even if it truncates it
+            pairs = [cleaned(row.pair) for row in part] if run.takes_pairs else None
+            tokens = tokenizer([cleaned(row.text) for row in part], pairs, return_attention_mask=False, **options)
+            yield from zip(tokens["input_ids"], tokens["token_type_ids" if token_types else "input_ids"], strict=True)
+
+    @torch.inference_mode()
+    def logits_of(batch: list[tuple[list[int], ...]]) -> Iterable[Tensor]:
+        ids, types = zip(*batch, strict=True)
+        inputs = _inputs(tokenizer, ids, device)
+        if token_types:
+            inputs["token_type_ids"] = _padded(types, tokenizer.pad_token_type_id, tokenizer.padding_side, device)
+        if has_ready_masks:  # Transformers would wait for the GPU to look for padding
+            inputs["attention_mask"] = inputs["attention_mask"].bool()[:, None, None, :]
+        return model(**inputs).logits.unbind()
+
+    for rows, unreadable in batching.windows(texts, most * _BATCHES_SORTED):
         yield from unreadable
-        if batch:
-            firsts, pairs = [cleaned(row.text) for row in batch], [cleaned(row.pair) for row in batch]
-            length = run.description["max_length"]
-            tokens = encoded(
-                tokenizer, firsts, length, pairs=pairs if run.takes_pairs else None, token_types=token_types
-            )
-            with torch.inference_mode():
-                logits = model(**_on(device, tokens)).logits
-            yield from map(Prediction, batch, objective.predict(logits.float()))
+        if tokens := list(encoded(rows)):
+            logits = _by_length(logits_of, tokens, lambda longest: min(most, batching.size * max(1, length // longest)))
+            yield from map(Prediction, rows, objective.predict(torch.stack(logits).float()))
 
 
-def generate_texts(
-    run: TrainedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int
-) -> Iterator[Prediction | Unreadable]:
-    model, tokenizer = load_on(run, device)
-    tokenizer.padding_side = tokenizer.truncation_side = "left"  # generation continues from the prompt's end
-    _make_greedy(model, tokenizer)
+def generate_texts(run: TrainedRun, texts: Texts, batching: Batching, *, device: str, max_new_tokens: int) -> Results:
+    model, tokenizer = _for_generating(run, device)
     room = room_for_prompts(model, tokenizer, max_new_tokens)
-    for batch, unreadable in _batches(texts, batch_size):
+    for rows, unreadable in batching.windows(texts, batching.size * _BATCHES_OF_PROMPTS_SORTED):
         yield from unreadable
-        if batch:
-            tokens = _on(device, encoded(tokenizer, [row.text for row in batch], room))
-            rows = model.generate(**tokens, max_new_tokens=max_new_tokens).tolist()
-            for prompt, row in zip(batch, rows, strict=True):
-                yield Prediction(prompt, {"text": _new_text(tokenizer, row, tokens["input_ids"].shape[1])})
+        if rows:
+            prompts = tokenizer([row.text for row in rows], truncation=True, max_length=room)["input_ids"]
+            answers = _generated(model, tokenizer, prompts, batching.size, max_new_tokens)
+            for row, prompt, answer in zip(rows, prompts, answers, strict=True):
+                yield Prediction(row, {"text": _new_text(tokenizer, prompt, answer)})
 
 
 def answer_prompts(
-    run: TrainedRun, texts: Texts, *, device: str, batch_size: int, max_new_tokens: int | None
-) -> Iterator[Prediction | Unreadable]:
+    run: TrainedRun, texts: Texts, batching: Batching, *, device: str, max_new_tokens: int | None
+) -> Results:
     """Each text is a message from the user. Of a conversation, the last answer is generated anew."""
-    model, tokenizer = load_on(run, device)
-    _make_greedy(model, tokenizer)
+    model, tokenizer = _for_generating(run, device)
     most = max_new_tokens or answer_tokens(model, tokenizer)
     template, room = template_of(run, tokenizer), room_for_prompts(model, tokenizer, most)
-    for batch, unreadable in _batches(texts, batch_size):
+    for rows, unreadable in batching.windows(texts, batching.size * _BATCHES_OF_PROMPTS_SORTED):
         yield from unreadable
-        prompts = []
-        for row in batch:
+        asked, prompts = [], []
+        for row in rows:
             whole = row.conversation or Conversation([{"role": "user", "content": row.text}])
             try:
                 if len(ids := prompt_ids(template, whole.prompt())) > room:
                     raise Malformed(f"it has {len(ids):,} tokens, and the model has room for {room:,}")
-                prompts.append((row, ids))
+                asked.append(row)
+                prompts.append(ids)
             except Malformed as fault:
                 yield Unreadable(row.place, str(fault))
-        if prompts:
-            tokens = tokenizer.pad({"input_ids": [ids for _, ids in prompts]}, padding_side="left", return_tensors="pt")
-            answers = model.generate(**_on(device, tokens), max_new_tokens=most)[:, tokens["input_ids"].shape[1] :]
-            for (row, _), text in zip(prompts, tokenizer.batch_decode(answers, skip_special_tokens=True), strict=True):
-                yield Prediction(row, {"text": text.strip()}, continues_input=False)
+        for row, answer in zip(asked, _generated(model, tokenizer, prompts, batching.size, most), strict=True):
+            text = tokenizer.decode(answer, skip_special_tokens=True)
+            yield Prediction(row, {"text": text.strip()}, continues_input=False)
 
 
-def _batches(texts: Texts, size: int) -> Iterator[tuple[list[Row], list[Unreadable]]]:
-    remaining = iter(texts)
-    while items := list(islice(remaining, size)):
-        yield [item for item in items if isinstance(item, Row)], [item for item in items if not isinstance(item, Row)]
+def _generated(model: Any, tokenizer: Any, prompts: list[list[int]], size: int, most: int) -> list[list[int]]:
+    def generate(batch: list[tuple[list[int], ...]]) -> list[list[int]]:
+        inputs = _inputs(tokenizer, [ids for (ids,) in batch], model.device)
+        return model.generate(**inputs, max_new_tokens=most)[:, inputs["input_ids"].shape[1] :].tolist()
+
+    return _by_length(generate, [(ids,) for ids in prompts], lambda longest: size)
 
 
-def _on(device: str, tokens: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: tensor.to(device) for name, tensor in tokens.items()}
+def _by_length(
+    compute: Callable[[list[tuple[list[int], ...]]], Iterable[_Result]],
+    samples: list[tuple[list[int], ...]],
+    size_for: Callable[[int], int],
+) -> list[_Result]:
+    """A result for each sample, whose first item is its token IDs. `size_for` takes the length of a batch's longest."""
+    order, results = sorted(range(len(samples)), key=lambda at: -len(samples[at][0])), dict[int, _Result]()
+    while (done := len(results)) < len(samples):
+        batch = order[done : done + size_for(max(1, len(samples[order[done]][0])))]
+        results.update(zip(batch, compute([samples[at] for at in batch]), strict=True))
+    return [results[at] for at in range(len(samples))]
 
 
-def _make_greedy(model: Any, tokenizer: Any) -> None:
-    """Forces greedy decoding: a pretrained model's generation config may sample or penalize repetition."""
+def _inputs(tokenizer: Any, ids: Sequence[list[int]], device: str) -> dict[str, Tensor]:
+    return {
+        "input_ids": _padded(ids, tokenizer.pad_token_id, tokenizer.padding_side, device),
+        "attention_mask": _padded([[1] * len(row) for row in ids], 0, tokenizer.padding_side, device),
+    }
+
+
+def _padded(rows: Sequence[list[int]], value: int, side: str, device: str) -> Tensor:
+    """The tokenizer's own `pad` would take longer than a GPU takes for the batch."""
+    width = max(map(len, rows))
+    padded = np.full((len(rows), width), value, np.int64)
+    for line, row in zip(padded, rows, strict=True):
+        line[slice(width - len(row), None) if side == "left" else slice(len(row))] = row
+    return torch.from_numpy(padded).to(device, non_blocking=True)
+
+
+def _for_generating(run: TrainedRun, device: str) -> tuple[Any, Any]:
+    """Greedily: a pretrained model's generation config may sample or penalize repetition."""
+    model, tokenizer = load_on(run, device)
     from transformers import GenerationConfig
 
+    tokenizer.padding_side = tokenizer.truncation_side = "left"  # generation continues from the prompt's end
     model.generation_config = GenerationConfig(
         do_sample=False, eos_token_id=stop_tokens(model, tokenizer) or None, pad_token_id=tokenizer.pad_token_id
     )
+    return model, tokenizer
 
 
-def _new_text(tokenizer: Any, row: list[int], prompt_length: int) -> str:
+def _new_text(tokenizer: Any, prompt: list[int], answer: list[int]) -> str:
     """Sliced from the full text, since some tokenizers drop the space before the first word that they decode."""
-    whole, prompt, new = (
-        tokenizer.decode(part, skip_special_tokens=True) for part in (row, row[:prompt_length], row[prompt_length:])
+    whole, before, new = (
+        tokenizer.decode(part, skip_special_tokens=True) for part in (prompt + answer, prompt, answer)
     )
-    return whole[len(prompt) :] if whole.startswith(prompt) else new
+    return whole[len(before) :] if whole.startswith(before) else new
