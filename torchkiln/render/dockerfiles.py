@@ -14,7 +14,7 @@ from torchkiln.matrix.project import Project
 LABEL = "io.torchkiln"
 CODE, CUDA_HOME = "/opt/app", "/opt/cuda"
 
-_HUB_KERNELS = ("quantization-bitsandbytes", "rwkv", "yoso", "mra")
+_HUB_KERNELS = ("quantization-bitsandbytes", "rwkv", "yoso", "mra", "cv-utils")
 _NO_HUB_KERNELS = {
     "USE_HUB_KERNELS": "0",
     "LOCAL_KERNELS": ":".join(f"kernels-community/{name}=/hub-kernels-are-off" for name in _HUB_KERNELS),

@@ -9,7 +9,7 @@ from kiln.system.environment.mirror import apply_mirror
 from kiln.system.environment.platform_disks import place_model_caches
 
 _HUB = "https://huggingface.co"
-_IGNORING_THE_SWITCH = ("quantization-bitsandbytes", "rwkv", "yoso", "mra")
+_IGNORING_THE_SWITCH = ("quantization-bitsandbytes", "rwkv", "yoso", "mra", "cv-utils")
 NO_HUB_KERNELS = {
     "USE_HUB_KERNELS": "0",
     # These are loaded whatever that switch says. With a folder that does not exist, each falls back to its own code.
