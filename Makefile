@@ -1,4 +1,4 @@
-# Needs Python 3.11, make and Docker. Each target installs all else that it needs.
+# Needs Python 3.11 and make, and Docker for images. Each target installs all else that it needs.
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 # uv does not read pip's configuration, and pip does not install in parallel.
@@ -8,11 +8,11 @@ INSTALL := @index=$${PIP_INDEX_URL:-$$($(BIN)/python -m pip config get global.in
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes --no-header
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
-# Programs that the tests run, as PROGRAM=DEBIAN_PACKAGE.
+# Programs that the tests beyond `make test` run, as PROGRAM=DEBIAN_PACKAGE.
 TEST_PROGRAMS := docker-registry=docker-registry pgrep=procps g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose \
 	prometheus=prometheus chromium=chromium ip=iproute2
 
-.PHONY: run builder setup check test platforms lint docs dev-locks system-packages
+.PHONY: run builder setup bytecode check test ci-tools test-ci test-release platforms lint docs dev-locks system-packages
 
 run: .venv/builder.stamp
 	$(BIN)/torchkiln run -- train $(ARGS)
@@ -21,22 +21,35 @@ builder: .venv/builder.stamp
 
 setup: .venv/all.stamp
 
-check: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --no-subprocess --quiet $(ARGS)
+# The tests start hundreds of processes, and Python may have been told to write no bytecode.
+bytecode: setup
+	@$(BIN)/python -m compileall -q runtime torchkiln
+
+check: lint test
+
+# The first tier: no Docker, apt or server. tests/conftest.py leaves out the tests marked `ci` or `release`.
+test: bytecode
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --timeout 60 $(ARGS)
 
 # The downloads come first, because the tests talk only to servers that they start.
-test: setup system-packages .venv/conda/bin/kubectl .venv/platforms/bin/apptainer .venv/moby
-	$(BIN)/torchkiln fetch --flavor dev
-	$(BIN)/python -m tests.support.conda_tools
-	@# The tests start hundreds of processes, and Python may have been told to write no bytecode.
-	$(BIN)/python -m compileall -q runtime torchkiln
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
-
-# Slurm, Apptainer and Kubernetes themselves. As root, because the hosts are namespaces.
-platforms: setup system-packages .venv/conda/bin/kubectl .venv/platforms/bin/apptainer .venv/slurm
+ci-tools: bytecode system-packages .venv/conda/bin/kubectl
 	$(BIN)/torchkiln fetch
 	$(BIN)/python -m tests.support.conda_tools
-	CI=true $(BIN)/pytest -m '' tests/platforms $(ARGS)
+
+# The second tier alone.
+test-ci: ci-tools
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --timeout 900 -m 'ci and not release' $(ARGS)
+
+# Every test, one tier after another.
+test-release: ci-tools .venv/moby
+	$(BIN)/torchkiln fetch --flavor dev
+	CI=true $(MAKE) test test-ci
+	CI=true $(BIN)/pytest --numprocesses 2 --dist loadgroup -m release --ignore tests/platforms $(ARGS)
+	$(MAKE) platforms
+
+# Slurm, Apptainer and Kubernetes themselves. As root, because the hosts are namespaces.
+platforms: ci-tools .venv/platforms/bin/apptainer .venv/slurm
+	CI=true $(BIN)/pytest -m release tests/platforms $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,19 +1,19 @@
+"""The tiers. A test with no tier's marker is in the first, and `release` wins over `ci`."""
+
 import os
-import sys
-import threading
-import traceback
 from pathlib import Path
 
 import pytest
 
 os.environ["KILN_PROGRESS_AFTER"] = "inf"  # or what a command prints would depend on the load
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle threads would spin on the other worker's core
 
-_STARTS = {"subprocess.Popen", "os.fork", "os.posix_spawn", "os.system", "tests.forkserver"}
-_NEED_DOWNLOADS = {"small", "s3_server"}  # fixtures; only `make test` downloads what they use
+# What `make test` does not provide: Docker, downloaded packages, an S3 server.
+_LATER_FIXTURES = {"daemon", "small", "s3_server"}
 
 
-def pytest_addoption(parser):
-    parser.addoption("--no-subprocess", action="store_true", help="skip tests that need Docker or start a process")
+def _is_in_first_tier(item):
+    return not item.get_closest_marker("ci") and not item.get_closest_marker("release")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -24,21 +24,18 @@ def pytest_ignore_collect(collection_path, config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests that use the daemon share its images, so they run one after another."""
+    """Without -m, a folder stands for its first tier, and a file or a test that is named runs whatever its tier."""
     for item in items:
-        if "daemon" in item.fixturenames:
+        if "daemon" in item.fixturenames:  # these share its images, so they run one after another
             item.add_marker(pytest.mark.xdist_group("docker"))
-            if config.getoption("no_subprocess"):
-                item.add_marker(pytest.mark.skip(reason="needs Docker"))
-        if config.getoption("no_subprocess") and _NEED_DOWNLOADS.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.skip(reason="needs the downloads of `make test`"))
-    if config.getoption("no_subprocess"):
-        sys.addaudithook(_skip_at_a_start)
+    if not config.getoption("markexpr"):
+        named = {(config.invocation_params.dir / word.partition("::")[0]).resolve() for word in config.args}
+        later = {item for item in items if not _is_in_first_tier(item) and item.path.resolve() not in named}
+        config.hook.pytest_deselected(items=list(later))
+        items[:] = [item for item in items if item not in later]
 
 
-def _skip_at_a_start(event, arguments):
-    """Nobody has to mark such tests. A library that runs a program as it is imported is let through."""
-    if event in _STARTS and threading.current_thread() is threading.main_thread():
-        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-        if "_find_and_load" not in callers and callers & {"pytest_runtest_setup", "pytest_runtest_call"}:
-            pytest.skip("starts a process")
+def pytest_runtest_setup(item):
+    """So that a missing marker also fails on a machine that has everything."""
+    if _is_in_first_tier(item) and (needs := _LATER_FIXTURES.intersection(item.fixturenames)):
+        pytest.fail(f"`make test` cannot provide {', '.join(sorted(needs))}: mark this test ci or release", False)

@@ -12,7 +12,7 @@ from tests.platforms.test_slurm import SMALL, lost_steps, ranks
 from tests.support.commands import CHECKOUT, call
 from tests.support.registry import registry
 
-pytestmark = pytest.mark.platforms
+pytestmark = pytest.mark.release
 IMAGE = "~/kiln.sif"
 
 

@@ -11,7 +11,7 @@ from tests.faults.runs import PATIENCE, TASK, Folder
 from tests.platforms.guides import block
 from tests.support.commands import torchkiln
 
-pytestmark = pytest.mark.platforms
+pytestmark = pytest.mark.release
 ACTIVATE = "source ~/kiln/bin/activate"
 SMALL = {"KILN_DEVICE": "cpu", "KILN_IMAGE_SIZE": 32, "KILN_BATCH_SIZE": 8, "KILN_COMPILE": "off", "KILN_THREADS": 1}
 QUICK = "train --task task.py --device cpu --threads 1 --max-steps 4 --join-timeout 2m"

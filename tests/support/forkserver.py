@@ -1,8 +1,8 @@
-"""Starts `python -m kiln` by forking a process that has imported torch, which saves each start about four seconds.
+"""Starts `python -m kiln` by forking a process that has imported torch and scikit-learn.
 
-The child is a real process, with its own session, environment, folder and streams. Libraries that read variables on
-import (Transformers, the hub) are left to it. multiprocessing's fork server would not do: the loader's workers use
-multiprocessing too, and its children skip the interpreter's shutdown.
+That saves each start about five seconds. The child is a real process, with its own session, environment, folder and
+streams. Libraries that read variables on import (Transformers, the hub) are left to it. multiprocessing's fork server
+would not do: the loader's workers use multiprocessing too, and its children skip the interpreter's shutdown.
 """
 
 import ctypes
@@ -44,7 +44,6 @@ class Forked:
     """The part of Popen that the tests use. The streams are files."""
 
     def __init__(self, command, *, cwd, env, stdin, stdout, stderr):
-        sys.audit("tests.forkserver")
         self.args, self.returncode = command, None
         self._line, other_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         request = json.dumps([command[len(KILN) :], str(cwd), env]).encode()
@@ -107,6 +106,8 @@ def _server_for(env):
 def _serve():
     """Returns only in a child, with its request."""
     gc.disable()
+    import sklearn.datasets
+    import sklearn.metrics  # noqa: F401
     import torch._dynamo  # noqa: F401  (every optimizer imports it)
     import torchvision  # noqa: F401
 

@@ -35,6 +35,7 @@ USERS = json.dumps(
 )
 OPTIONS = ["-s3", "-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=500", "-volume.max=100"]
 OPTIONS += ["-master.electionTimeout=1s", "-volume.minFreeSpace=0", "-s3.domainName=example.test"]
+_PORT = pytest.StashKey[int]()
 
 
 def client(url):
@@ -64,14 +65,17 @@ def make_bucket(fs, name):
 
 
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    with running_server(tmp_path_factory.mktemp("weed")) as port:
-        yield port
+def s3_server(tmp_path_factory, pytestconfig):
+    """Each conftest.py that imports this gets a fixture of its own, and they share one server."""
+    if _PORT not in pytestconfig.stash:
+        pytestconfig.add_cleanup((held := ExitStack()).close)
+        pytestconfig.stash[_PORT] = held.enter_context(running_server(tmp_path_factory.mktemp("weed")))
+    return pytestconfig.stash[_PORT]
 
 
 @contextmanager
 def running_server(folder):
-    assert WEED.exists(), "run `make test` once: it installs seaweedfs"
+    assert WEED.exists(), "run `make test-ci` once: it installs seaweedfs"
     folder.mkdir(exist_ok=True)
     (folder / "users.json").write_text(USERS)
     names = [f"-{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]

@@ -136,7 +136,7 @@ class Small:
             lock = read_current(requests.tool(project, name, host_platform()))
             entries += [entry for entry in lock.entries if entry.name == name]
         for entry in entries:
-            assert real.has(entry.sha256), "the tests download nothing: run `make test`, which fetches first"
+            assert real.has(entry.sha256), "the tests download nothing: run `make test-ci`, which fetches first"
             small.store.path(entry.sha256).symlink_to(real.path(entry.sha256))
         return small
 

@@ -7,12 +7,15 @@ In a container, mount `compiled_stub()` and pass its path there as `folder`.
 
 import atexit
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 GB = 2**30
 
@@ -43,6 +46,8 @@ def uuid_of(index: int) -> str:
 @functools.cache
 def compiled_stub() -> Path:
     """The folder that holds libnvidia-ml.so.1. It is compiled once a process, and any user may read it."""
+    if not shutil.which("cc"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the NVML stub needs a C compiler")
     folder = Path(tempfile.mkdtemp(prefix="nvml-stub-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     library = folder / "libnvidia-ml.so.1"
