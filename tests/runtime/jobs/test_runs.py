@@ -11,7 +11,7 @@ import pytest
 
 from kiln.settings import Settings
 from kiln.trainer.fit import fit
-from tests.faults.runs import TASK, Folder, Run, wait_until
+from tests.faults.runs import TASK, Folder, Run, hear_signals, wait_until
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, TRAIN, contents, environment
@@ -63,7 +63,8 @@ def test_a_detached_run_outlives_its_terminal(tmp_path):
     command = [*TRAIN, "--task", TASK, "--out", "runs/far", "--epochs", "900", "--deterministic", "--detach"]
     shell = ["setsid", "--ctty", "--wait", "bash", "-c", '"$@"; echo returned $?; sleep 500', "-", *command]
     variables = environment(FAULT_STEP_SECONDS="0.1", CUDA_VISIBLE_DEVICES="")
-    with subprocess.Popen(shell, cwd=tmp_path, env=variables, stdin=other_end, stdout=other_end, stderr=other_end):
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), other_end)
+    with subprocess.Popen(shell, cwd=tmp_path, env=variables, preexec_fn=hear_signals, **streams):
         os.close(other_end)
         said = b""
         while not re.search(rb"returned \d", said):
