@@ -44,6 +44,7 @@ def test_its_recorded_digest_opens_and_stays_when_another_is_recorded(tmp_path):
     assert expected.read(project) == {key: image, ("other", "x86_64"): other}
 
 
+@pytest.mark.release
 @pytest.mark.skipif(host_platform() != "x86_64", reason="its locks are for x86_64")
 def test_its_base_python_and_tools_build_under_small_wheels(small, tidy_images):
     debs = read_lock(FORMAT_1 / "lockfiles/system/runtime-x86_64.txt", Deb).entries

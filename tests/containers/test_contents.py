@@ -1,7 +1,11 @@
 """What other people's code expects of the real default image."""
 
+import pytest
+
 from tests.support.commands import docker
 from tests.support.wheels import make_wheel
+
+pytestmark = pytest.mark.ci
 
 OPENCV_LIBRARIES = "libGL.so.1 libglib-2.0.so.0 libgthread-2.0.so.0 libxcb.so.1"
 

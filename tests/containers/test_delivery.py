@@ -10,6 +10,8 @@ import uv
 from tests.support.commands import CHECKOUT, call, docker, inspect, torchkiln
 from tests.support.registry import registry
 
+pytestmark = pytest.mark.release
+
 
 @pytest.fixture
 def copy_of_the_matrix(tmp_path):

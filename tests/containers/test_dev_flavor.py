@@ -8,6 +8,8 @@ import requests
 
 from tests.support.commands import call, docker, torchkiln
 
+pytestmark = pytest.mark.release
+
 NAMELESS = ["--user=12345", "--read-only"]
 either_user = pytest.mark.parametrize("options", [[], NAMELESS], ids=["root", "nameless, read-only"])
 

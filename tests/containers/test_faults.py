@@ -9,6 +9,8 @@ import pytest
 from tests.faults.runs import TASK, Folder, wait_until
 from tests.support.commands import docker
 
+pytestmark = pytest.mark.ci
+
 STEPS = 90
 
 
@@ -55,6 +57,7 @@ def test_docker_stop_loses_no_step(start, tmp_path):
     assert folder.last_checkpoint().name.startswith(f"step-{folder.steps()[-1]:010}")
 
 
+@pytest.mark.release
 def test_two_instances_end_with_the_uninterrupted_weights_after_a_kill_and_a_network_outage(start, tmp_path):
     def instances(out, **variables):
         scnet = {"WORLD_SIZE": 2, "MASTER_ADDR": f"{out}-0", "MASTER_PORT": 23456}
@@ -83,6 +86,7 @@ def test_two_instances_end_with_the_uninterrupted_weights_after_a_kill_and_a_net
     assert folder.outcome() == Folder(tmp_path / "whole").outcome()
 
 
+@pytest.mark.release
 def test_a_disk_that_fills_keeps_the_old_checkpoints(image):
     """The disk holds two checkpoints of 5.3 MB, and not a third. Then the run moves to a larger one."""
     train = "train --task=/task.py --max-steps=12 --checkpoint-every=2 --deterministic"

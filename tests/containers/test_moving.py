@@ -11,6 +11,8 @@ from tests.faults.runs import TASK, Folder, wait_until
 from tests.support import s3
 from tests.support.commands import docker, inspect, torchkiln
 
+pytestmark = pytest.mark.release
+
 USER = "--user=12345:12345"
 OSS = "oss-cn-test.aliyuncs.com"
 """Only a name on the test's own network, which has no way out."""

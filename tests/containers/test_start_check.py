@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.runtime.nvml_stub import Card, compiled_stub, stub_environment
 from tests.support.commands import docker
+
+pytestmark = pytest.mark.ci
 
 
 def run(image, *command, options=()):
@@ -34,10 +38,12 @@ def test_for_a_shell_it_only_warns_and_a_variable_silences_it(image):
     assert run(image, "true", options=[*with_driver("535.104.05"), "--env=KILN_SKIP_CHECK=1"]).ok().err == ""
 
 
+@pytest.mark.release
 def test_a_gpu_that_nvml_shows_and_cuda_cannot_use_is_never_a_run_on_the_cpu(image):
     run(image, "train", options=with_driver("580.65.06")).refused(3)
 
 
+@pytest.mark.release
 def test_the_full_check_compiles_as_any_user(image):
     report = json.loads(run(image, "kiln", "check", "--full", "--json", options=["--user=12345"]).ok().out)
     assert report["ok"]

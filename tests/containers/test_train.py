@@ -7,6 +7,8 @@ from PIL import Image
 
 from tests.support.commands import docker
 
+pytestmark = pytest.mark.ci
+
 
 def train(image, *options, arguments=()):
     return docker("run", "--rm", "--network=none", *options, image, "train", "--json", *arguments)
@@ -19,6 +21,7 @@ def test_plain_train_learns_the_digits_and_warns_that_the_result_will_vanish(ima
     assert "container" in result.err
 
 
+@pytest.mark.release
 def test_any_user_on_a_read_only_root_with_the_entry_point_replaced(image, tmp_path):
     tmp_path.chmod(0o777)
     options = ["--user=12345", "--read-only", f"--volume={tmp_path}:/workspace", "--entrypoint=train"]
@@ -27,6 +30,7 @@ def test_any_user_on_a_read_only_root_with_the_entry_point_replaced(image, tmp_p
     assert (tmp_path / "run/model.safetensors").stat().st_uid == 12345
 
 
+@pytest.mark.release
 def test_images_load_within_dockers_default_shared_memory(image, tmp_path):
     """Two batches of 256 images at 224 pixels are more than its 64 MB."""
     for number in range(700):
@@ -39,6 +43,7 @@ def test_images_load_within_dockers_default_shared_memory(image, tmp_path):
     assert train(image, *options, arguments=[*arguments, "--max-steps=2"]).json()["steps"] == 2
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("options", "arguments", "words"),
     [
@@ -52,6 +57,7 @@ def test_bad_input(image, options, arguments, words):
     train(image, *options, arguments=arguments).refused(2, words)
 
 
+@pytest.mark.release
 def test_a_full_disk(image):
     result = train(image, "--tmpfs=/small:size=16k", arguments=["--out=/small/run", "--epochs=1"])
     result.refused(1, "full")

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support.commands import inspect, torchkiln
+
+pytestmark = pytest.mark.ci
 
 
 def test_the_default_image_passes_every_check(image):

@@ -24,6 +24,8 @@ from torchkiln.cli import app as builder_app
 PARSERS = {"kiln": typer.main.get_command(kiln_app()), "torchkiln": typer.main.get_command(builder_app)}
 # A flag in a guide beats these.
 SMALL_RUN = {"KILN_MAX_STEPS": "2", "KILN_BATCH_SIZE": "4", "KILN_DRY_STEPS": "2"}
+# All guides together take ten minutes of one core.
+IN_CI = {"first-run", "rented-gpu", "building", "datasets", "text-data", "text-classification", "chat", "own-commands"}
 
 
 def name_of(page):
@@ -78,7 +80,11 @@ def commands_of(block):
     return [["bash", "-euo", "pipefail", "-c", block.text]]
 
 
-@pytest.mark.parametrize("page", [page for page in GUIDES if any(it.is_run for it in blocks_of(page))], ids=name_of)
+def with_tier(page):
+    return pytest.param(page, marks=pytest.mark.ci if page.stem in IN_CI else pytest.mark.release, id=name_of(page))
+
+
+@pytest.mark.parametrize("page", [with_tier(page) for page in GUIDES if any(it.is_run for it in blocks_of(page))])
 def test_a_guides_commands_run_in_order(page, folder, hub_cache):
     variables = {"HF_HOME": str(hub_cache), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", **SMALL_RUN}
     variables |= {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "WANDB_MODE": "offline"}

@@ -3,8 +3,12 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.faults.runs import Folder
 from tests.runtime.training import read_events, run_train
+
+pytestmark = pytest.mark.ci
 
 TASK = """
 import os

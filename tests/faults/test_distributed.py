@@ -12,6 +12,8 @@ import torch
 from tests.faults.kills import survive_kills
 from tests.faults.runs import Run, children_of, free_port
 
+pytestmark = pytest.mark.ci
+
 STEPS = 60
 SLOW = {"FAULT_STEP_SECONDS": "0.05"}
 
@@ -41,6 +43,7 @@ def test_three_ranks_killed_and_resumed_end_bit_equal(tmp_path):
     assert survive_kills(tmp_path, kills=1, seed=1, ranks=3)["resumes"] == 1
 
 
+@pytest.mark.release
 def test_a_run_goes_from_two_ranks_to_one_to_three_sharded_and_back(tmp_path, alone):
     run = plain(tmp_path, "run")
     for flags, number in (
@@ -64,6 +67,7 @@ def test_a_run_goes_from_two_ranks_to_one_to_three_sharded_and_back(tmp_path, al
     assert_same_within_rounding(run, alone)
 
 
+@pytest.mark.release
 def test_the_job_outlives_a_rank_out_of_memory_and_a_hung_one(tmp_path, alone):
     run = plain(tmp_path, "run")
     flags = ["--processes", 2, "--checkpoint-every", 4, "--max-restarts", 1, "--peer-timeout", "8s", "--json"]
@@ -81,6 +85,7 @@ def test_the_job_outlives_a_rank_out_of_memory_and_a_hung_one(tmp_path, alone):
     assert_same_within_rounding(run, alone)
 
 
+@pytest.mark.release
 def test_ranks_that_all_hang_are_started_again(tmp_path, alone):
     run = plain(tmp_path, "run")
     with run.started("--processes", 2, "--checkpoint-every", 4, "--stall-timeout", "10s", **SLOW) as process:
@@ -91,6 +96,7 @@ def test_ranks_that_all_hang_are_started_again(tmp_path, alone):
     assert_same_within_rounding(run, alone)
 
 
+@pytest.mark.release
 def test_a_bug_on_one_machine_ends_both_and_a_folder_that_is_not_shared_still_resumes(tmp_path, alone):
     (tmp_path / "other").mkdir()
     first, second = plain(tmp_path, "run"), plain(tmp_path / "other", "run")
@@ -110,6 +116,7 @@ def test_a_bug_on_one_machine_ends_both_and_a_folder_that_is_not_shared_still_re
     assert_same_within_rounding(first, alone)
 
 
+@pytest.mark.release
 def test_a_machine_that_cannot_start_tells_the_others_and_a_time_limit_ends_the_waiting(tmp_path):
     run, job = plain(tmp_path, "run"), {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     assert "time limit" in run.finish("--time-limit", "1s", status=75, RANK="0", **job)

@@ -9,6 +9,8 @@ import torch
 from tests.faults.runs import Run
 from tests.runtime.training import RUNTIME
 
+pytestmark = pytest.mark.release
+
 TASK = """
 import os, time
 from tests.runtime.sequences import Tagger

@@ -16,6 +16,7 @@ def test_kills_at_random_moments_leave_the_result_as_it_is(tmp_path):
     assert survive_kills(tmp_path, kills=3, seed=0)["resumes"] == 3
 
 
+@pytest.mark.ci
 def test_a_signal_to_the_whole_group_loses_no_step_and_a_time_limit_pauses(tmp_path):
     run = Run(tmp_path, "run", "--max-steps", 10**4, "--workers", 2, FAULT_STEP_SECONDS="0.05")
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
@@ -34,6 +35,7 @@ def test_a_signal_to_the_whole_group_loses_no_step_and_a_time_limit_pauses(tmp_p
     assert history[1::2] == [(None, 0)] * 3
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("launch", [[], ["nohup"]], ids=["plain", "nohup"])
 def test_a_terminal_that_hangs_up_saves_and_stops_a_run_unless_it_is_under_nohup(tmp_path, launch):
     run, (terminal, other_end) = Run(tmp_path, "run", "--max-steps", 40), pty.openpty()

@@ -16,6 +16,8 @@ from tests.faults.runs import TASK, Run, children_of, free_port, hear_signals, w
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment
 
+pytestmark = pytest.mark.ci
+
 STUBBORN = """
 import os, signal, subprocess, time
 signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -64,6 +66,7 @@ def test_a_failure(tmp_path, off, when):
     assert off.exists() == (when == "ended")
 
 
+@pytest.mark.release
 def test_after_a_kill_the_last_checkpoint_is_sent_first(s3, tmp_path, off):
     run = Run(
         tmp_path, "run", "--max-steps=9999", "--checkpoint-every=2", "--sync", s3.address, "--shutdown-when=ended"
@@ -80,6 +83,7 @@ def test_after_a_kill_the_last_checkpoint_is_sent_first(s3, tmp_path, off):
     assert s3.newest_step() == int(run.last_checkpoint().name[5:15])
 
 
+@pytest.mark.release
 def test_a_stall_ends_the_run_and_slow_steps_do_not(tmp_path, off):
     run = Run(tmp_path, "run", "--max-steps=9999", "--shutdown-when=ended", "--stall-timeout=15s")
     with run.started(FAULT_STEP_SECONDS="1") as process:
@@ -107,6 +111,7 @@ def test_ctrl_c_and_a_second_command_leave_the_machine_on_and_a_lost_connection_
     assert off.exists()
 
 
+@pytest.mark.release
 def test_of_two_scripts_the_last_powers_off(tmp_path, off):
     (tmp_path / "wait.py").write_text(
         "import os, time\nopen('up', 'w')\nwhile not os.path.exists('go'): time.sleep(0.1)"
@@ -138,6 +143,7 @@ def test_a_typo_powers_off_only_a_machine_that_nobody_watches(tmp_path, off):
     assert off.exists()
 
 
+@pytest.mark.release
 def test_before_the_first_batch_idle_reading_is_a_stall_and_copying_or_waiting_for_a_copy_is_not(tmp_path):
     programs = {
         "idle": "while True: open('/dev/zero', 'rb', 0).read(200); time.sleep(0.1)",
@@ -167,6 +173,7 @@ def test_a_command_that_cannot_work_is_told(tmp_path):
         assert words in kiln("train", *flags, "quick.py", cwd=tmp_path, status=status).stderr
 
 
+@pytest.mark.release
 def test_a_detached_study_powers_off_once(tmp_path, off):
     flags = ["--task", TASK, "--trials=2", "--max-steps=3", "--out=study", "--detach"]
     kiln("tune", *flags, cwd=tmp_path, KILN_SHUTDOWN_WHEN="ended")
@@ -177,6 +184,7 @@ def test_a_detached_study_powers_off_once(tmp_path, off):
     assert "shutdown" not in text.replace(str(TASK), "").replace(str(tmp_path), "")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("launch", [[], ["--torchrun", "--processes=2"]], ids=["alone", "torchrun"])
 def test_a_script_stalls_once_it_falls_silent(tmp_path, off, launch):
     (tmp_path / "hang.py").write_text(STUBBORN)
@@ -189,6 +197,7 @@ def test_a_script_stalls_once_it_falls_silent(tmp_path, off, launch):
     assert not any(is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split())
 
 
+@pytest.mark.release
 def test_a_detached_script_powers_off_at_its_end(tmp_path, off):
     (tmp_path / "quick.py").write_text("print('hello')")
     kiln("train", "--detach", "--shutdown-when=done", "quick.py", cwd=tmp_path)
@@ -196,6 +205,7 @@ def test_a_detached_script_powers_off_at_its_end(tmp_path, off):
     assert "hello" in (tmp_path / "runs/quick.log").read_text()
 
 
+@pytest.mark.release
 def test_on_a_terminal_ctrl_c_calls_the_power_off_off(tmp_path, off):
     (tmp_path / "quick.py").write_text("")
     screen, terminal = pty.openpty()
@@ -209,6 +219,7 @@ def test_on_a_terminal_ctrl_c_calls_the_power_off_off(tmp_path, off):
     assert (process.returncode, off.exists()) == (0, False)
 
 
+@pytest.mark.release
 def test_only_the_first_machine_of_a_script_has_to_print(tmp_path, off):
     (tmp_path / "quiet.py").write_text(
         "import os, time\nfor _ in range(15):\n    time.sleep(1)\n    os.environ['RANK'] == '0' and print('step')"
@@ -223,6 +234,7 @@ def test_only_the_first_machine_of_a_script_has_to_print(tmp_path, off):
     assert "alone has no effect" in kiln("train", "--stall-timeout=5s", "quiet.py", cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.release
 def test_a_script_hears_a_terminals_ctrl_c_once(tmp_path, off):
     (tmp_path / "count.py").write_text(
         "import signal\nsignal.pthread_sigmask(signal.SIG_BLOCK, [2])\nprint('up', flush=True)\n"
@@ -246,6 +258,7 @@ def test_a_script_hears_a_terminals_ctrl_c_once(tmp_path, off):
     assert not off.exists()
 
 
+@pytest.mark.release
 def test_the_ranks_of_a_script_end_with_a_train_that_is_killed(tmp_path):
     (tmp_path / "hang.py").write_text(STUBBORN)
     run = Run(tmp_path, "script")

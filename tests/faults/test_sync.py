@@ -15,6 +15,8 @@ from tests.runtime.commands import KILN, kiln
 from tests.runtime.training import contents, environment
 from tests.support.s3 import KEY, SECRET
 
+pytestmark = pytest.mark.ci
+
 FLAGS = ("--max-steps=60", "--checkpoint-every=5")
 
 
@@ -53,6 +55,7 @@ def test_a_run_killed_within_an_upload_ends_on_an_empty_disk_with_the_same_weigh
     assert not (tmp_path / "home").exists()
 
 
+@pytest.mark.release
 def test_an_outage_stops_no_step_and_the_same_command_sends_the_result(s3, tmp_path, whole):
     run = Run(tmp_path, "run", *FLAGS, "--sync", s3.address, "--sync-timeout=3s")
     with run.started(FAULT_STEP_SECONDS="0.05") as process:
@@ -66,6 +69,7 @@ def test_an_outage_stops_no_step_and_the_same_command_sends_the_result(s3, tmp_p
     assert "-done-" in s3.saves()[-1]
 
 
+@pytest.mark.release
 def test_another_run_is_refused_also_before_the_first_checkpoint(s3, tmp_path):
     with Run(tmp_path, "first", "--sync", s3.address).started(FAULT_STEP_SECONDS="100") as process:
         process.wait_until(s3.saves, "the start to be told", every=0.2)
@@ -73,6 +77,7 @@ def test_another_run_is_refused_also_before_the_first_checkpoint(s3, tmp_path):
     assert [name[:8] for name in s3.saves()] == ["run-0001"]
 
 
+@pytest.mark.release
 def test_ranks_that_are_stopped_send_their_last_step_and_one_process_goes_on(s3, tmp_path):
     flags = ("--max-steps=400", "--sync", s3.address)
     first = Run(tmp_path, "first", *flags, "--processes=2")
@@ -87,6 +92,7 @@ def test_ranks_that_are_stopped_send_their_last_step_and_one_process_goes_on(s3,
     assert [event["lost_steps"] for event in second.events("resume")] == [0]
 
 
+@pytest.mark.release
 def test_a_time_limit_keeps_back_what_the_link_needs(s3, tmp_path):
     run = Run(tmp_path, "run", "--max-steps=300", "--sync", s3.address, "--time-limit=10h")
     pace = run.path / ".sync/pace.json"
@@ -103,6 +109,7 @@ def test_a_time_limit_keeps_back_what_the_link_needs(s3, tmp_path):
     after(4.5, status=0)
 
 
+@pytest.mark.release
 def test_two_machines_go_on_from_the_bucket_and_each_powers_off(s3, tmp_path):
     flags = ("--max-steps=60", "--sync", s3.address, "--shutdown-when=ended")
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -127,6 +134,7 @@ def test_two_machines_go_on_from_the_bucket_and_each_powers_off(s3, tmp_path):
     assert len(list(tmp_path.glob("*/off"))) == 4
 
 
+@pytest.mark.release
 def test_fit_syncs_with_keys_from_a_file(s3, tmp_path, monkeypatch):
     (keys := tmp_path / "credentials").write_text(
         f"[default]\naws_access_key_id = {KEY}\naws_secret_access_key = {SECRET}\n"
@@ -140,6 +148,7 @@ def test_fit_syncs_with_keys_from_a_file(s3, tmp_path, monkeypatch):
     assert "home: done, 5 steps" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
 
 
+@pytest.mark.release
 def test_a_study_that_is_killed_ends_on_another_machine(s3, tmp_path):
     flags, tune = ("--epochs=2", "--trials=2", "--checkpoint-every=2", "--sync", s3.address), [*KILN, "tune"]
     with Run(tmp_path, "first", *flags).started(program=tune, FAULT_STEP_SECONDS="0.3") as process:

@@ -9,6 +9,8 @@ import pytest
 
 from tests.faults.runs import Run, free_port
 
+pytestmark = pytest.mark.release
+
 SCRIPT = Path(__file__).with_name("elastic_script.py")
 SLOW = {"FAULT_STEP_SECONDS": "0.1"}
 
@@ -63,7 +65,6 @@ def test_a_job_starts_small_grows_and_loses_no_step_to_a_preempted_node(tmp_path
     assert [event["lost_steps"] for event in run.events("resume")] == [0, 0]
 
 
-@pytest.mark.release
 def test_a_job_outlives_a_killed_node_and_a_killed_host_and_learns_what_one_process_does(tmp_path, node):
     flags = "--max-steps", 150, "--checkpoint-every", 4, "--precision", "fp32"
     alone, run = (Run(tmp_path, name, *flags, FAULT_PLAIN="1", PET_NNODES="1") for name in ("alone", "run"))
@@ -82,7 +83,6 @@ def test_a_job_outlives_a_killed_node_and_a_killed_host_and_learns_what_one_proc
     assert losses[0] == pytest.approx(losses[1], rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.release
 def test_a_signal_to_the_host_stops_every_node_and_so_does_a_bug(tmp_path, node):
     run = Run(tmp_path, "run", "--max-steps", 10**6, PET_NNODES="2", **SLOW)
     guest, host = node(run, PET_RDZV_CONF="is_host=0"), node(run)
@@ -93,7 +93,6 @@ def test_a_signal_to_the_host_stops_every_node_and_so_does_a_bug(tmp_path, node)
     assert all("ZeroDivisionError" in process.ends_with(1) for process in [node(run), node(run)])
 
 
-@pytest.mark.release
 def test_a_script_is_started_again_whenever_the_nodes_change(tmp_path, node):
     run = script_in(tmp_path)
     run.variables |= {"PET_NNODES": "1:3", "PET_MAX_RESTARTS": "1"}
@@ -117,7 +116,6 @@ def test_a_script_is_started_again_whenever_the_nodes_change(tmp_path, node):
     last.ends_with(0)
 
 
-@pytest.mark.release
 def test_a_failing_script_keeps_its_status_once_the_restarts_are_used_up(tmp_path, node):
     (tmp_path / "bug").touch()
     for process in [node(script_in(tmp_path), PET_NNODES="2", PET_MAX_RESTARTS="1") for _ in range(2)]:
@@ -125,7 +123,6 @@ def test_a_failing_script_keeps_its_status_once_the_restarts_are_used_up(tmp_pat
         assert (said.count("restarting the script"), said.count("PET_MAX_RESTARTS 1 is used up")) == (1, 1)
 
 
-@pytest.mark.release
 def test_what_keeps_a_job_from_starting_is_named(tmp_path, node):
     run = Run(tmp_path, "run", PET_NNODES="2:3")
     assert "waiting for 2 to 3 nodes to join" in node(run, "--join-timeout", "8s").ends_with(1)
@@ -134,7 +131,6 @@ def test_what_keeps_a_job_from_starting_is_named(tmp_path, node):
         assert "cannot host the rendezvous" in node(run).ends_with(1)
 
 
-@pytest.mark.release
 def test_a_script_with_a_run_folder_is_recorded_by_the_host(tmp_path, node):
     run = script_in(tmp_path)
     run.flags = ["--out", "run", *run.flags]
@@ -144,7 +140,6 @@ def test_a_script_with_a_run_folder_is_recorded_by_the_host(tmp_path, node):
     assert (last_step(tmp_path), run.summary()["status"]) == ("any pets 2", "done")
 
 
-@pytest.mark.release
 def test_a_spare_node_exits_with_the_job(tmp_path, node):
     run = Run(tmp_path, "run", "--max-steps", 10**6, PET_NNODES="2", **SLOW)
     host = node(run, PET_RDZV_CONF="is_host=1")

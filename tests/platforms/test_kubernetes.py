@@ -12,6 +12,8 @@ from tests.platforms.guides import block
 from tests.platforms.kubernetes import control_plane
 from tests.support.small import NAME
 
+pytestmark = pytest.mark.release
+
 CHECK = "kubectl create --dry-run=server --validate=strict --warnings-as-errors --output=json --filename=-"
 
 

@@ -38,6 +38,7 @@ def test_a_missing_matrix(tmp_path):
     torchkiln("--matrix", tmp_path / "none.toml", "list").refused(2, "no matrix at")
 
 
+@pytest.mark.ci
 def test_locked_refuses_a_missing_lock(small):
     small("build", "--locked").refused(2, "no lock", "torchkiln lock")
 
@@ -46,6 +47,7 @@ def test_a_full_disk_is_explained_in_any_command():
     assert "torchkiln prune" in explain(OSError(errno.ENOSPC, "No space left on device")).fix
 
 
+@pytest.mark.ci
 def test_the_matrix_may_be_named_after_the_command(small):
     assert len(torchkiln("list", "--matrix", small.root, "--json").json()) == 2
 

@@ -47,6 +47,7 @@ def test_a_token_stays_out_of_the_matrix_and_the_advice_works(tmp_path, index, a
     torchkiln("init", f"--index={advice}", cwd=tmp_path).ok()
 
 
+@pytest.mark.ci
 def test_only_tracked_code_is_copied(small):
     small.edit("[flavors", 'code = ["src"]\n[flavors')
     small.write("src/模型.py", "x = 1")

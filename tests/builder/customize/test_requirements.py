@@ -13,6 +13,8 @@ from torchkiln.lock.entries import Wheel
 from torchkiln.lock.file import read_lock
 from torchkiln.matrix.project import Project, host_platform
 
+pytestmark = pytest.mark.ci
+
 
 def fetch(small, text, *arguments, **options):
     small.write("requirements.txt", text)
@@ -34,6 +36,7 @@ def test_only_what_the_cell_lacks_is_added_and_the_cells_pins_hold(small):
     assert added(small) == ["mine==1.0"]
 
 
+@pytest.mark.release
 def test_a_changed_file_is_locked_again_around_its_pins_unless_locked(small):
     small.publish("mine", "1.0")
     fetch(small, "mine").ok()
@@ -44,6 +47,7 @@ def test_a_changed_file_is_locked_again_around_its_pins_unless_locked(small):
     assert added(small) == ["mine==1.0", "more==1.0"]
 
 
+@pytest.mark.release
 def test_a_conflict_names_both_pins_and_the_cell_that_fits(small):
     small("lock").ok()
     fetch(small, "\ntorch==2.0.0").refused(
@@ -54,6 +58,7 @@ def test_a_conflict_names_both_pins_and_the_cell_that_fits(small):
     fetch(small, "helper>5").refused(2, "helper>5", "no other cell is known to fit")
 
 
+@pytest.mark.release
 def test_an_old_projects_file_gets_the_matching_cell_suggested(tmp_path):
     (tmp_path / "old.txt").write_text("--extra-index-url https://download.pytorch.org/whl/cu113\ntorch==1.12.1+cu113\n")
     result = torchkiln("lock", "--requirements", tmp_path / "old.txt")
@@ -75,6 +80,7 @@ def test_a_hash_in_the_file_is_enforced(small):
     fetch(small, f"mine==1.0 --hash=sha256:{'0' * 64}").refused(2, "does not list the hash")
 
 
+@pytest.mark.release
 def test_a_git_requirement_is_built_once_and_kept_beside_the_lock(small, tmp_path):
     repository = tmp_path / "repository"
     make_wheel(repository, "from-git", "1.0", requires=["helper"])
@@ -94,6 +100,7 @@ def source_of(tmp_path, name, version, **options):
     return HANDS_OVER | {wheel.name: wheel.read_bytes()}
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("text", "version"),
     [("deep", "2.0"), ("needs-deep", "2.0"), ("--prefer-binary\ndeep", "0.3"), ("--only-binary deep\ndeep", "0.3")],
@@ -108,6 +115,7 @@ def test_a_newer_source_wins_over_an_old_wheel_as_with_pip(small, tmp_path, text
     assert added(small)[0] == f"deep=={version}"
 
 
+@pytest.mark.release
 def test_the_hash_of_a_source_distribution_is_enforced(small, tmp_path):
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
     fetch(small, f"old==1.0 --hash=sha256:{'0' * 64}").refused(2, "requirements.txt:1", "cannot build a wheel")
@@ -115,6 +123,7 @@ def test_the_hash_of_a_source_distribution_is_enforced(small, tmp_path):
     assert added(small) == ["old==1.0"]
 
 
+@pytest.mark.release
 def test_compiled_code_with_no_engine_is_refused_with_the_reason(small, tmp_path):
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0", tag=f"cp311-abi3-linux_{host_platform()}"))
     no_engine = {"DOCKER_HOST": f"unix://{tmp_path}/none"}
@@ -130,6 +139,7 @@ def test_a_private_source_never_comes_from_the_public_index(small, tmp_path):
     assert added(small) == ["sauce==1.0"]
 
 
+@pytest.mark.release
 def test_a_private_index_that_fails_is_not_skipped(small, tmp_path):
     small.publish_source("sauce", "1.0", source_of(tmp_path, "sauce", "1.0"))
     with serve(tmp_path, login="ci:s3cret") as private, pytest.raises(ClientFailure, match="401"):
@@ -137,6 +147,7 @@ def test_a_private_index_that_fails_is_not_skipped(small, tmp_path):
         sources.unpack("sauce==1.0", (), indexes, tmp_path / "source")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("address", "cause"),
     [
@@ -154,6 +165,7 @@ def test_a_source_that_cannot_be_downloaded_or_unpacked(small, tmp_path, address
     assert "s3cret" not in refused.err
 
 
+@pytest.mark.release
 def test_removing_config_settings_rebuilds_the_wheel(small, tmp_path):
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
     assert all("build a wheel" in fetch(small, text).ok().err for text in ("old -C a=1", "old"))
@@ -167,6 +179,7 @@ def in_the_image(small):
     return sorted(pin for pin in pins if not pin.startswith(("torch", "nvidia")))
 
 
+@pytest.mark.release
 def test_a_users_pin_moves_the_cells_libraries_and_only_as_far_as_needed(small):
     small.publish("helper", "2.0")
     small.publish("extra", "1.0")
@@ -182,6 +195,7 @@ def test_a_users_pin_moves_the_cells_libraries_and_only_as_far_as_needed(small):
     assert in_the_image(small) == ["extra==1.0", "helper==2.0", "more==1.0", "tiny==2.0"]
 
 
+@pytest.mark.release
 def test_a_bare_name_gets_its_newest_version_though_a_library_must_move(small):
     small.publish("helper", "2.0")
     small("lock", NEW).ok()
@@ -191,6 +205,7 @@ def test_a_bare_name_gets_its_newest_version_though_a_library_must_move(small):
     assert in_the_image(small) == ["factory==0.9", "helper==1.0", "tiny==1.0"]
 
 
+@pytest.mark.release
 def test_only_a_cell_that_resolves_is_named(small, tmp_path):
     small("lock").ok()
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
@@ -199,23 +214,27 @@ def test_only_a_cell_that_resolves_is_named(small, tmp_path):
         fetch(small, "picky", cell).refused(2, "torch<2", "no other cell is known to fit")
 
 
+@pytest.mark.release
 def test_a_constraint_of_the_cell_that_is_in_the_way_is_named(small):
     small.publish("helper", "2.0")
     small.edit('min_driver = "525', 'constraints = ["helper<2"]\nmin_driver = "525')
     fetch(small, "helper>=2").refused(2, "change `helper<2` in the cell's `constraints`")
 
 
+@pytest.mark.release
 def test_a_local_wheel(small):
     wheel = make_wheel(small.root / "vendor", "vendored", "1.0", tag=f"cp312-cp312-linux_{host_platform()}")
     fetch(small, f"./vendor/{wheel.name}").ok()
     assert added(small) == ["vendored==1.0"]
 
 
+@pytest.mark.release
 def test_the_hash_of_a_url_is_enforced(small):
     wheel = small.publish("mine", "1.0")
     fetch(small, f"mine @ {small.site.url}/{wheel.name} --hash=sha256:{'0' * 64}").refused(2, "cannot build a wheel")
 
 
+@pytest.mark.release
 def test_torchaudio_is_held_to_the_cells_torch(small):
     for version in ("2.1.0", "2.2.0"):
         small.publish("torchaudio", version)

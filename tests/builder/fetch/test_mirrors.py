@@ -5,6 +5,8 @@ import pytest
 from tests.support.small import profile
 from tests.support.web import serve
 
+pytestmark = pytest.mark.ci
+
 BIG = "nvidia_cublas-1.0-py3-none-any.whl"
 
 
@@ -32,6 +34,7 @@ def test_a_mirror_that_is_down_is_skipped(locked):
     assert stored(locked) == EVERYTHING
 
 
+@pytest.mark.release
 def test_with_every_mirror_down_the_message_says_so(locked):
     locked("fetch", "--mirror", "nowhere").refused(1, "cannot be reached", "--mirror")
 
@@ -44,6 +47,7 @@ def test_an_interrupted_download_resumes(locked):
     assert [start for name, start in locked.site.requests if name == BIG] == [0, 120_000, 240_000]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "faults",
     [{"cut_after": {BIG: 1000}, "ranges": False}, {"replaced": {BIG: b"PK wrong"}}, {"replaced": {BIG: None}}],
@@ -56,6 +60,7 @@ def test_a_bad_mirror_is_skipped(locked, faults):
     assert stored(locked) == EVERYTHING
 
 
+@pytest.mark.release
 def test_mirrors_that_each_lack_a_file_complete_each_other(locked):
     locked.site.replaced[BIG] = None
     with serve(locked.site.root, replaced={"tiny-1.0-py3-none-any.whl": None}) as other:
@@ -79,6 +84,7 @@ def test_credentials_come_from_the_environment_and_are_never_shown(locked):
     assert stored(locked) == EVERYTHING
 
 
+@pytest.mark.release
 def test_system_packages_resume_after_an_interruption_and_skip_a_bad_mirror(locked):
     locked("fetch").ok()
     deb = next(entry for entry in locked.locks().system.entries if entry.name == "tini")
@@ -97,10 +103,12 @@ def test_system_packages_resume_after_an_interruption_and_skip_a_bad_mirror(lock
     assert [start > 0 for name, start in locked.site.requests if name == served.name] == [False, True]
 
 
+@pytest.mark.release
 def test_an_unknown_profile(small):
     small("fetch", "--mirror", "aliyum").refused(2, "aliyum", "aliyun, tsinghua")
 
 
+@pytest.mark.release
 def test_a_dropped_package_whose_name_says_certificate_is_missing_and_not_untrusted(locked):
     deb = next(entry for entry in locked.locks().system.entries if entry.name == "ca-certificates")
     locked.store.path(deb.sha256).unlink()

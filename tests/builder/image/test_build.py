@@ -20,6 +20,8 @@ from torchkiln.image.stage import LayerFile
 from torchkiln.matrix.project import Project, host_platform
 from torchkiln.verify.rebuild import first_difference
 
+pytestmark = pytest.mark.ci
+
 SITE_PACKAGES = "/opt/conda/lib/python3.12/site-packages"
 
 
@@ -61,6 +63,7 @@ def test_a_second_build_does_nothing(built):
     assert built("build", "--mirror", "nowhere").ok().err == ""
 
 
+@pytest.mark.release
 def test_cells_share_the_blobs_of_the_same_groups(built):
     built("build", OLD).ok()
     same = [one == other for one, other in zip(layers(TAG), layers(f"{NAME}:{OLD}-runtime"), strict=True)]
@@ -94,6 +97,7 @@ def test_the_same_inputs_give_the_same_image_id(built, tmp_path):
     assert result.json()["checks"][-1]["detail"] == f"an uncached build has the same ID, {first}"
 
 
+@pytest.mark.release
 def test_plain_docker_builds_the_same_files_from_the_laid_out_contexts(built, tmp_path):
     plain = built.copy(tmp_path, "plain")
     (report,) = plain("fetch", "--contexts", tmp_path / "out", "--json").json()
@@ -114,6 +118,7 @@ def test_plain_docker_builds_the_same_files_from_the_laid_out_contexts(built, tm
     assert inspect(theirs)["Config"]["Labels"]["io.torchkiln.cell"] == NEW
 
 
+@pytest.mark.release
 def test_a_damaged_download_never_reaches_an_image(built, small):
     small.publish("tiny", "1.1")
     small.edit(f'name = "{NAME}"', f'name = "{NAME}-damaged"')

@@ -19,7 +19,7 @@ from torchkiln.image.loading import load
 from torchkiln.image.stage import LayerFile
 from torchkiln.matrix.project import host_platform
 
-pytestmark = pytest.mark.skipif(os.getuid() != 0, reason="starting another engine takes root")
+pytestmark = [pytest.mark.release, pytest.mark.skipif(os.getuid() != 0, reason="starting another engine takes root")]
 
 
 @pytest.fixture(scope="module", params=["containerd_store", "podman"])

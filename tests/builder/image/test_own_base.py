@@ -15,6 +15,8 @@ from torchkiln.lock import requests
 from torchkiln.lock.debs import resolve_debs
 from torchkiln.matrix.project import Project, host_platform
 
+pytestmark = pytest.mark.release
+
 BASE, TAG = f"{NAME}-base:1", f"{NAME}-own:{NEW}-runtime"
 
 

@@ -12,6 +12,8 @@ from tests.support.small import NAME, NEW
 from tests.support.wheels import HANDS_OVER, make_wheel
 from torchkiln.matrix.project import host_platform
 
+pytestmark = pytest.mark.release
+
 # It compiles with the image's g++ against the cell's torch, and names a requirement only once it runs.
 BACKEND = """
 import os, subprocess, sysconfig, zipfile

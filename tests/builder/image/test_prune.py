@@ -1,5 +1,7 @@
 """`prune` looks at the whole daemon, so what it finds is checked, and only the test's own images are removed."""
 
+import pytest
+
 from tests.support.commands import docker, inspect
 from tests.support.small import NAME, NEW, OLD
 from torchkiln.clients.store import Store
@@ -8,6 +10,7 @@ from torchkiln.image.blobs import Blobs
 from torchkiln.matrix.project import Project
 
 
+@pytest.mark.ci
 def test_only_torchkilns_unused_images_and_files_are_removed(small, tidy_images):
     name = f"{NAME}-prune"
     small.edit(f'name = "{NAME}"', f'name = "{name}"')

@@ -14,6 +14,8 @@ from torchkiln.fetch import tools
 from torchkiln.image.blobs import Blobs
 from torchkiln.matrix.project import Project
 
+pytestmark = pytest.mark.ci
+
 
 def uploads(folder):
     return (folder / "log").read_text().count('"PATCH /v2/')
@@ -40,6 +42,7 @@ def test_push_needs_the_login_and_then_uses_it(built, tmp_path):
     (built.root / "images/digests.json").unlink()
 
 
+@pytest.mark.release
 def test_a_credential_helper_gives_the_login(built, tmp_path):
     (tmp_path / "config.json").write_text('{"credsStore": "test"}')
     env = {"DOCKER_CONFIG": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
@@ -51,6 +54,7 @@ def test_a_credential_helper_gives_the_login(built, tmp_path):
         built("push", "--registry", address, env=env).ok()
 
 
+@pytest.mark.release
 def test_a_broken_upload_is_sent_again_alone_and_a_second_push_sends_nothing(built, tmp_path):
     with registry(tmp_path) as address, flaky_link(address, lambda sent: sent.startswith(b"PATCH"), times=2) as link:
         built("push", "--registry", link.address).ok()
@@ -61,6 +65,7 @@ def test_a_broken_upload_is_sent_again_alone_and_a_second_push_sends_nothing(bui
         assert uploads(tmp_path) == first
 
 
+@pytest.mark.release
 def test_a_push_resumes_after_the_link_is_down_for_a_while(built, tmp_path):
     with registry(tmp_path) as address, flaky_link(address, lambda sent: b"/manifests/" in sent, times=5) as link:
         result = built("push", "--registry", link.address, "--json")
@@ -69,6 +74,7 @@ def test_a_push_resumes_after_the_link_is_down_for_a_while(built, tmp_path):
     assert tag.read_text() == result.json()[0]["digest"]
 
 
+@pytest.mark.release
 def test_a_lost_or_damaged_blob_is_made_again_from_the_engine(built, tmp_path):
     project = built.copy(tmp_path, "blobs")
     (report,) = project("build", "--record", "--json").json()
@@ -105,6 +111,7 @@ def test_verify_compares_a_local_and_a_pushed_image_with_the_record(built, tmp_p
     project("verify", "--check=digest").refused(1, "the layer torch differs from the recorded one")
 
 
+@pytest.mark.release
 def test_recorded_layers_outlast_a_runtime_edit_and_a_release_s_digests_cover_the_rest(built, tmp_path):
     project, published = built.copy(tmp_path, "released"), tmp_path / "digests.json"
     project("build", "--record-layers").ok()
@@ -151,6 +158,7 @@ def test_a_signature_and_the_attested_sbom_verify_with_their_key_alone(built, tm
         built(*verify, tmp_path / "theirs.pub", env=env).refused(1, "signature:")
 
 
+@pytest.mark.release
 def test_a_registry_that_takes_no_uploads(built, tmp_path):
     with registry(tmp_path, read_only=True) as address:
         built("push", "--registry", f"{address}/team").refused(1, "refused")

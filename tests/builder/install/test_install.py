@@ -39,6 +39,7 @@ def packages(prefix):
     return inside(prefix, f'python -c "{PACKAGES}"')
 
 
+@pytest.mark.ci
 def test_an_install_matches_the_lock_and_a_rerun_repairs_it(install, small, tmp_path):
     prefix = tmp_path / "我的 env"
     assert install("--prefix", prefix, "--json").json()["cell"] == NEW
@@ -74,6 +75,7 @@ def test_an_install_matches_the_lock_and_a_rerun_repairs_it(install, small, tmp_
     install("--prefix", prefix.rename(tmp_path / "moved")).refused(2, "cannot be moved")
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_bundle_needs_no_python_and_resumes_after_each_interruption(install, small, tmp_path, number):
     install("--bundle", bundle := tmp_path / "kiln.sh").ok()
@@ -95,6 +97,7 @@ def test_a_bundle_needs_no_python_and_resumes_after_each_interruption(install, s
     assert not (prefix / ".torchkiln-work").exists()
 
 
+@pytest.mark.release
 def test_a_damaged_bundle_is_refused(install, tmp_path):
     install("--bundle", bundle := tmp_path / "kiln.sh").ok()
     whole, prefix = bundle.read_bytes(), tmp_path / "env"
@@ -108,6 +111,7 @@ def test_a_damaged_bundle_is_refused(install, tmp_path):
         call("sh", bundle, "--prefix", prefix).refused(2, "is damaged")
 
 
+@pytest.mark.release
 def test_a_wrong_place_is_refused_before_any_download(install, small, tmp_path):
     small("lock").ok()
     small.site.requests.clear()

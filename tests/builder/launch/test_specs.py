@@ -29,6 +29,7 @@ def arguments_given_to(program, script, tmp_path, info=""):
     return call("bash", "-c", script, cwd=tmp_path, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}).ok().out.splitlines()
 
 
+@pytest.mark.ci
 def test_docker(mounting, tmp_path):
     given = arguments_given_to("docker", mounting("spec", "--for", "docker", "--", *AWKWARD).ok().out, tmp_path)
     assert given[-4:] == [f"{NAME}:{NEW}-runtime", *AWKWARD]
@@ -36,6 +37,7 @@ def test_docker(mounting, tmp_path):
     assert settings | {f"{tmp_path}:/workspace", "/data/my $set:/data:ro"} <= set(given)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("program", "answer", "user"),
     [
@@ -52,6 +54,7 @@ def test_the_user_is_whoever_owns_the_files_outside(small, tmp_path, program, an
     assert given[given.index("--user") + 1] == user
 
 
+@pytest.mark.ci
 def test_podman_takes_gpus_as_cdi_devices(small, tmp_path):
     given = arguments_given_to("podman", small("spec", "--for", "podman", "--gpus", "2").ok().out, tmp_path)
     assert [word for word in given if word.startswith(("--gpus", "--device"))] == [
@@ -60,6 +63,7 @@ def test_podman_takes_gpus_as_cdi_devices(small, tmp_path):
     ]
 
 
+@pytest.mark.ci
 def test_slurm(mounting, tmp_path):
     script = mounting("spec", "--for", "slurm", "--gpus", "2", "--", *AWKWARD).ok().out
     assert {"#SBATCH --gres=gpu:2", "#SBATCH --signal=B:USR1@60"} <= set(script.splitlines())
@@ -71,6 +75,7 @@ def test_slurm(mounting, tmp_path):
     call(TOOLS / "shellcheck", "--severity=warning", "-", stdin=script).ok()
 
 
+@pytest.mark.ci
 def test_kubernetes(mounting):
     result = mounting("spec", "--for", "kubernetes", "--", "echo", "$(HOME)").ok()
     assert "only a local name" in result.err
@@ -84,6 +89,7 @@ def test_kubernetes(mounting):
     assert pod["terminationGracePeriodSeconds"] == 60
 
 
+@pytest.mark.ci
 def test_a_buckets_keys_are_passed_by_name(small, tmp_path):
     command, keys = ("--", "train", "--sync=s3://runs/pets"), {"AWS_SECRET_ACCESS_KEY": "hush"}
     script, compose = (small("spec", "--for", site, *command, env=keys).ok().out for site in ("docker", "compose"))
@@ -92,6 +98,7 @@ def test_a_buckets_keys_are_passed_by_name(small, tmp_path):
     assert "hush" not in script + compose
 
 
+@pytest.mark.ci
 def test_compose_asks_for_the_gpus_in_a_form_that_compose_takes(mounting, tmp_path):
     (tmp_path / "compose.yaml").write_text(mounting("spec", "--for", "compose").ok().out)
     service = yaml.safe_load(call("docker-compose", "config", cwd=tmp_path).ok().out)["services"][NAME]
@@ -116,6 +123,7 @@ LOOK_LIKE_OTHER_TYPES = [
 ]
 
 
+@pytest.mark.ci
 def test_kubectl_reads_each_argument_as_text(small, tmp_path):
     (tmp_path / "job.yaml").write_text(small("spec", "--for", "kubernetes", "--", *LOOK_LIKE_OTHER_TYPES).ok().out)
     # This command decodes into Kubernetes' own types, with no cluster.
@@ -124,6 +132,7 @@ def test_kubectl_reads_each_argument_as_text(small, tmp_path):
     assert job["spec"]["template"]["spec"]["containers"][0]["args"] == LOOK_LIKE_OTHER_TYPES
 
 
+@pytest.mark.ci
 def test_compose_2_reads_each_argument_as_text(mounting, tmp_path):
     (tmp_path / "compose.yaml").write_text(mounting("spec", "--for", "compose", "--", *LOOK_LIKE_OTHER_TYPES).ok().out)
     config = call(TOOLS / "docker-compose", "--project-name=test", "config", "--format=json", cwd=tmp_path).json()
@@ -145,6 +154,7 @@ def test_scnet_refuses_the_mounts_that_it_forbids(target):
     assert "/root/sets" in write(job("/root/sets"), Site.SCNET)
 
 
+@pytest.mark.ci
 def test_the_workflow_passes_actionlint():
     result = call(TOOLS / "actionlint", f"-shellcheck={TOOLS / 'shellcheck'}", *CHECKOUT.glob(".github/workflows/*"))
     assert (result.status, result.out) == (0, "")

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support.small import NEW
+
+pytestmark = pytest.mark.ci
 
 
 def test_python_is_locked_by_hash_with_no_address_and_fetched(small):
@@ -10,6 +14,7 @@ def test_python_is_locked_by_hash_with_no_address_and_fetched(small):
     assert small.store.path(python.sha256).read_bytes() == (small.site.root / "conda" / python.path).read_bytes()
 
 
+@pytest.mark.release
 def test_a_wrong_package_is_deleted(small):
     small.edit('python = "3.12"', 'python = "3.13"')
     small.serve_conda(python=["3.13.2"])
@@ -18,6 +23,7 @@ def test_a_wrong_package_is_deleted(small):
     assert not small.store.has(small.locks().python.entries[0].sha256)
 
 
+@pytest.mark.release
 def test_a_python_that_does_not_exist(small):
     small.edit('python = "3.12"', 'python = "3.99"')
     small.serve_conda(python=["3.13.2"])

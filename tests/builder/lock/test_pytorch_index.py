@@ -13,6 +13,7 @@ def test_list_says_which_cells_ship_unlocked():
     assert unlocked == ["2.7.1-cuda11.8", "1.13.1-cuda11.6", "1.12.1-cuda11.3"]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("flat", [False, True], ids=["index", "flat page"])
 def test_the_first_use_locks_them_with_the_files_own_hashes(small, flat):
     theirs = small.site.root / "cu121"

@@ -8,6 +8,8 @@ from torchkiln.errors import BuilderError
 from torchkiln.lock import debs, requests
 from torchkiln.matrix.project import Project, host_platform
 
+pytestmark = pytest.mark.ci
+
 # In the form of python-apt-common's file.
 TEMPLATE = """\
 Suite: {{series}}

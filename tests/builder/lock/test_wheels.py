@@ -1,10 +1,14 @@
 import sys
 
+import pytest
+
 from tests.support.commands import call
 from tests.support.small import NEW, OLD
 from tests.support.wheels import make_wheel
 from torchkiln import digests
 from torchkiln.matrix.project import host_platform
+
+pytestmark = pytest.mark.ci
 
 
 def test_a_lock_has_each_files_true_hash_and_pip_takes_it(small, tmp_path):
@@ -31,6 +35,7 @@ def test_a_changed_matrix_makes_the_lock_stale_and_locking_keeps_the_other_pins(
     assert "helper==1.0" in small.locks().wheels.pins
 
 
+@pytest.mark.release
 def test_one_package_moves_in_every_cell(small):
     small("lock").ok()
     small.publish("helper", "2.0")
@@ -42,6 +47,7 @@ def test_one_package_moves_in_every_cell(small):
     small("lock", "--upgrade-package", "helpr").refused(2, "did you mean helper")
 
 
+@pytest.mark.release
 def test_the_best_wheel_for_the_images_python_and_glibc_is_the_one_locked(small):
     machine = host_platform()
     best = f"cp312-cp312-manylinux_2_28_{machine}"
@@ -58,6 +64,7 @@ def test_the_best_wheel_for_the_images_python_and_glibc_is_the_one_locked(small)
     assert small.store.has(tiny.sha256)
 
 
+@pytest.mark.release
 def test_pip_tools_writes_the_same_lock(small):
     host_python = f"{sys.version_info.major}.{sys.version_info.minor}"
     small.edit('python = "3.12"', f'python = "{host_python}"')
@@ -69,11 +76,13 @@ def test_pip_tools_writes_the_same_lock(small):
     assert small.lock_file().read_text() == by_uv
 
 
+@pytest.mark.release
 def test_a_conflict_names_both_sides(small):
     small.edit('["tiny"]', '["tiny", "picky"]')
     small.publish("picky", "1.0", requires=["torch<1"])
     small("lock").refused(2, "picky", "torch<1", "torch==2.1.0")
 
 
+@pytest.mark.release
 def test_an_index_that_is_down_is_not_called_a_conflict(small):
     small("lock", "--mirror", "nowhere").refused(1, "cannot resolve", "--mirror")

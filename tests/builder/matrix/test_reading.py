@@ -65,6 +65,7 @@ def test_an_unknown_cell_gets_the_nearest():
         Project.load(CHECKOUT).matrix.cell("2.14.1-cuda13")
 
 
+@pytest.mark.ci
 def test_the_matrix_above_the_current_folder_wins(small, monkeypatch):
     monkeypatch.chdir(small.root / "lockfiles")
     assert Project.find().root == small.root

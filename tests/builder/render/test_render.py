@@ -26,6 +26,7 @@ def test_the_dockerfiles_are_classic():
     assert [file for file in files if re.search(r"<<|--mount|--chmod|--link|# *syntax", file.read_text())] == []
 
 
+@pytest.mark.ci
 def test_check_notices_an_edit_and_writes_nothing(small):
     small("render").ok()
     small.edit("FROM ${PARENT}", "FROM other", f"images/{NEW}/Dockerfile.stack")
@@ -33,6 +34,7 @@ def test_check_notices_an_edit_and_writes_nothing(small):
     assert "FROM other" in (small.root / f"images/{NEW}/Dockerfile.stack").read_text()
 
 
+@pytest.mark.ci
 def test_a_dropped_cells_files_go_and_the_users_own_stay(small):
     small("render").ok()
     small.write(f"images/{OLD}/Dockerfile.mine", "FROM scratch\n")
