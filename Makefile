@@ -43,6 +43,7 @@ test-ci: ci-tools
 # Every test, one tier after another.
 test-release: ci-tools .venv/moby
 	$(BIN)/torchkiln fetch --flavor dev
+	$(BIN)/torchkiln fetch 2.4.1-cuda12.1 2.6.0-cuda12.4 $$(for driver in 535 570 580; do $(BIN)/torchkiln pick --gpu 4090 --driver $$driver; done)
 	CI=true $(MAKE) test test-ci
 	CI=true $(BIN)/pytest --numprocesses 2 --dist loadgroup -m release --ignore tests/platforms $(ARGS)
 	$(MAKE) platforms

@@ -2,7 +2,11 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.runtime.training import environment
+
+pytestmark = pytest.mark.ci
 
 
 def test_bench_runs_the_same_work_with_the_tuning_off_and_on_and_leaves_nothing(image_folder, tmp_path):

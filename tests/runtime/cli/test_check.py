@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.system.checks.support import KILN_CHECK, needs_no_gpu, run_python, write_manifest
 
@@ -35,10 +37,11 @@ def test_an_unwritable_output_fails_only_when_it_was_named():
     assert (default.returncode, levels(default)["output"]) == (0, "warning")
 
 
+@pytest.mark.ci
 def test_the_full_check_really_runs_on_the_cpu():
     result = run_python(*KILN_CHECK, "--json", "--full", CUDA_VISIBLE_DEVICES="")
     trials = ["forward-backward", "compile", "loader", "transformers", "collective"]
-    assert [levels(result)[trial] for trial in trials] == ["ok"] * 4, result.stdout
+    assert [levels(result)[trial] for trial in trials] == ["ok"] * len(trials), result.stdout
     assert result.returncode == 0
     paths = {row["path"]: row["result"] for row in json.loads(result.stdout)["fast_paths"]}
     assert [paths[name] for name in ("tf32", "data-on-device", "compile", "cuda-graphs")] == ["not used", *["ok"] * 3]

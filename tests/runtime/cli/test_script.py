@@ -13,6 +13,7 @@ from tests.runtime.training import environment, run_train
 SHOW = "matmul = torch.backends.cuda.matmul\nprint(matmul.fp32_precision, matmul.allow_tf32)"
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("setting", "shown"),
     [

@@ -116,6 +116,7 @@ def test_the_example_script_runs_unchanged(tmp_path):
     assert float(result.stdout.split()[-1]) > 0.9, result.stderr
 
 
+@pytest.mark.ci
 def test_a_script_gets_the_process_wide_settings_and_its_own_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('site')")
     (tmp_path / "mine.py").write_text(

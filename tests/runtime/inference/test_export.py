@@ -85,6 +85,7 @@ def test_a_text_classifier_s_file_alone_agrees_with_predict(classifier, tmp_path
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@pytest.mark.ci
 def test_a_language_model_takes_any_length(language_model, tmp_path, capfd):
     _, session, _ = export(capfd, language_model, tmp_path / "model.onnx")
     for shape in (1, 1), (4, 30):

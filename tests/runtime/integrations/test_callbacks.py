@@ -2,10 +2,14 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.faults.commands import EXAMPLE, Command
 from tests.runtime.chat import chat_model
 from tests.runtime.commands import kiln, kiln_json
 from tests.runtime.training import contents
+
+pytestmark = pytest.mark.ci
 
 WEIGHTS = Path("model.safetensors")
 SIGNAL = """
@@ -89,6 +93,7 @@ trainer.train("""
     assert (job["progress"], job["length"], set(job["scores"])) == (100, 100, {"val_loss", "val_accuracy"})
 
 
+@pytest.mark.release
 def test_a_signal_to_one_rank_of_trl_makes_both_save(tmp_path):
     chat_model(tmp_path / "model")
     (tmp_path / "a.py").write_text(DPO)
@@ -102,6 +107,7 @@ def test_a_signal_to_one_rank_of_trl_makes_both_save(tmp_path):
     assert "Training rewards/margins" in (run.path / "report.html").read_text()
 
 
+@pytest.mark.release
 def test_lightning_saves_when_every_process_is_signalled_and_resumes_under_its_other_name(tmp_path):
     run = Command(tmp_path, "run", "a.py")
     (tmp_path / "a.py").write_text(LIGHTNING.replace("LIBRARY", "lightning"))

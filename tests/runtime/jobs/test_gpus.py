@@ -20,6 +20,7 @@ def sleepers():
         process.wait()
 
 
+@pytest.mark.ci
 def test_only_a_named_process_on_a_gpu_is_stopped(tmp_path, sleepers):
     leftover, bystander = sleepers
     gpus = stub_environment([Card(), Card(used_bytes=6 * GB, pid=leftover.pid, utilization=87)])

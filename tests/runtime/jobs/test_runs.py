@@ -27,6 +27,7 @@ def finished(tmp_path):
     return tmp_path / "runs/猫 one"
 
 
+@pytest.mark.ci
 def test_a_run_s_state_is_true_through_its_life(tmp_path):
     run = Run(tmp_path, "run", "--epochs", 8, "--checkpoint-every", 5)
     with run.started(FAULT_STEP_SECONDS="0.1") as process:
@@ -47,6 +48,7 @@ def test_a_run_s_state_is_true_through_its_life(tmp_path):
     assert kiln("runs", "logs", "run", "-n", 1, cwd=tmp_path).stdout.endswith("done after 72 steps\n")
 
 
+@pytest.mark.release
 def test_several_stop_at_once_and_save(tmp_path):
     one, two = Run(tmp_path, "one", "--epochs", 900), Run(tmp_path, "two", "--epochs", 900, "--processes", 2)
     with one.started(FAULT_STEP_SECONDS="0.1") as first, two.started(FAULT_STEP_SECONDS="0.1") as second:
@@ -58,6 +60,7 @@ def test_several_stop_at_once_and_save(tmp_path):
     assert [run.events("signal")[0]["lost_steps"] for run in (one, two)] == [0, 0]
 
 
+@pytest.mark.ci
 def test_a_detached_run_outlives_its_terminal(tmp_path):
     terminal, other_end = pty.openpty()
     command = [*TRAIN, "--task", TASK, "--out", "runs/far", "--epochs", "900", "--deterministic", "--detach"]

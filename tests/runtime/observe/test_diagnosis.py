@@ -31,6 +31,7 @@ def warnings_of(run):
     return [each["cause"] for each in run.events("warning") if "container's own" not in each["cause"]]
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -46,6 +47,7 @@ def test_a_fault_is_named_while_the_run_continues(tmp_path, fault, words):
     assert [cause[: len(words)] for cause in warnings_of(run)] == [words]
 
 
+@pytest.mark.ci
 def test_a_healthy_task_gets_no_warning(tmp_path):
     run = faulty_run(tmp_path, "", 10_000)
     with run.started() as process:
@@ -60,6 +62,7 @@ def test_running_out_leaves_a_summary_that_names_the_tensors(tmp_path):
     assert "can't allocate memory" in summary and "× (5242880,) float32 on cpu" in summary
 
 
+@pytest.mark.ci
 def test_a_nearly_full_container_gets_its_summary_before_the_kill(tmp_path, monkeypatch):
     usage = replace(read_usage(), memory_bytes=95 * MB, memory_limit_bytes=100 * MB)
     assert memory_pressure_warning(replace(usage, memory_bytes=89 * MB)) is None

@@ -14,6 +14,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 from kiln.rundir.delete import delete_job
 from tests.faults.runs import Run, wait_until
 
+pytestmark = pytest.mark.ci
+
 OFFLINE = {"WANDB_MODE": "offline"}
 KEY = "0123456789abcdef" * 2 + "01234567"
 
@@ -80,6 +82,7 @@ def test_both_continue_one_run_after_a_kill(tmp_path):
     assert delete_job(run.path) == []
 
 
+@pytest.mark.release
 def test_a_failure_is_an_alert_and_no_key_means_offline(tmp_path):
     run = Run(tmp_path, "run", "--epochs", 500, "--wandb", "pets", FAULT_STEP_SECONDS="0.1")
     with run.started() as process:
@@ -90,6 +93,7 @@ def test_a_failure_is_an_alert_and_no_key_means_offline(tmp_path):
     assert "a bug in the task" in alert.text and alert.level == "ERROR"
 
 
+@pytest.mark.release
 def test_a_server_that_hangs_holds_no_step_and_a_finished_run_catches_up(tmp_path):
     run = Run(tmp_path, "run", "--epochs", 2, "--wandb", "pets", WANDB_API_KEY=KEY)
     assert "W&B has not received the whole run yet" in run.finish()

@@ -19,7 +19,7 @@ from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_events
 
 MONITORING = Path(__file__).parents[3] / "monitoring"
-pytestmark = pytest.mark.xdist_group("prometheus")
+pytestmark = [pytest.mark.ci, pytest.mark.xdist_group("prometheus")]
 
 
 def get(url):

@@ -46,6 +46,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.ci
 def test_a_page_needs_no_network_and_shows_every_label_as_text(image_folder, tmp_path):
     (image_folder / "red").rename(image_folder / MARKUP)
     (image_folder / "blue").rename(image_folder / "蓝色的猫")
@@ -80,6 +81,7 @@ def test_the_mistakes_are_those_of_the_saved_model(tmp_path):
     assert mistakes["step"] == summary["kept_step"]
 
 
+@pytest.mark.release
 def test_a_killed_run_of_two_ranks_stands_beside_another(tmp_path):
     run = Run(tmp_path, "ranks", "--epochs", 3, "--checkpoint-every", 4)
     with run.started(FAULT_STEP_SECONDS="0.2") as process:

@@ -30,6 +30,7 @@ EXAMPLES = {
     "image_size": ("32", 32),
     "out": ("o", Path("o")),
     "epochs": ("3", 3),
+    "sample_answers": ("0", 0),
     "max_steps": ("1e3", 1000),
     "batch_size": ("16", 16),
     "lr": ("3e-4", 0.0003),

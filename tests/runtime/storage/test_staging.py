@@ -27,6 +27,7 @@ def stage(s3, tmp_path, monkeypatch):
     return as_a_new_command
 
 
+@pytest.mark.ci
 def test_the_copy_mirrors_the_bucket_and_downloads_only_changes(s3, stage, image_folder):
     (image_folder / "red/猫 #1 [a].png").write_bytes(random.Random(0).randbytes(500_000))
     for name, data in contents(image_folder).items():
@@ -43,6 +44,7 @@ def test_the_copy_mirrors_the_bucket_and_downloads_only_changes(s3, stage, image
     assert sorted(path.name for path in copy.iterdir()) == ["green", "red"]
 
 
+@pytest.mark.ci
 def test_an_interrupted_download_resumes_and_is_not_used_until_complete(s3, stage, monkeypatch, capsys):
     monkeypatch.setattr(download, "PART_BYTES", 2**18)
     data = random.Random(0).randbytes(8 * 2**20)
@@ -60,12 +62,14 @@ def test_an_interrupted_download_resumes_and_is_not_used_until_complete(s3, stag
     assert "the copy on this machine is used" in capsys.readouterr().err
 
 
+@pytest.mark.ci
 def test_a_wrong_address_is_refused(s3, stage, tmp_path):
     with pytest.raises(InputError, match="there is nothing at"):
         stage("typo")
     assert "there is no bucket" in kiln("data", "s3://no-such-bucket/x", cwd=tmp_path, status=2).stderr
 
 
+@pytest.mark.ci
 def test_train_reads_a_bucket_as_it_reads_a_folder(s3, image_folder, tmp_path):
     for name, data in contents(image_folder).items():
         s3.fs.pipe_file(f"{s3.path}/pictures/{name}", data)
@@ -76,12 +80,14 @@ def test_train_reads_a_bucket_as_it_reads_a_folder(s3, image_folder, tmp_path):
     assert "this run is finished" in kiln("train", "--data", image_folder, *flags, cwd=tmp_path).stdout
 
 
+@pytest.mark.ci
 def test_oss_is_addressed_by_host_name(s3, monkeypatch):
     """Signing an address sends nothing."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", "https://oss-cn-test.aliyuncs.com")
     assert Bucket(Address("s3://pets/run")).fs.sign("pets/run").startswith("https://pets.oss-cn-test.aliyuncs.com/run?")
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("host", ["tests.example.test", "minio.other.test"], ids=["one bucket's", "a whole server's"])
 def test_a_custom_domain_is_addressed_as_it_answers(s3, monkeypatch, host):
     resolve = socket.getaddrinfo
@@ -92,6 +98,7 @@ def test_a_custom_domain_is_addressed_as_it_answers(s3, monkeypatch, host):
     assert (s3.objects(), list(bucket.list()), bucket.read("猫 one/a")) == (["猫 one/a"], ["猫 one/a"], b"content")
 
 
+@pytest.mark.ci
 def test_a_public_endpoint_that_oss_forbids_is_explained(s3, monkeypatch):
     class Forbidding(BaseHTTPRequestHandler):
         def do_GET(self):

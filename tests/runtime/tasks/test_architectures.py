@@ -29,6 +29,7 @@ SAMPLE = random.Random(0).sample([case for case in CASES if case[0] != "timm"], 
 SAMPLE += random.Random(0).sample([case for case in CASES if case[0] == "timm" and "test" in case[1]], 2)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(("group", "name"), HARD + SAMPLE)
 def test_it_trains_and_loads_or_the_docs_name_it(group, name):
     outcome, detail = outcome_of(CASES[group, name])

@@ -17,6 +17,8 @@ from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import WORDS, text_run
 from tests.runtime.training import CPU, RUNTIME, read_events
 
+pytestmark = pytest.mark.ci
+
 
 @pytest.fixture
 def train(tmp_path, monkeypatch):
@@ -60,6 +62,7 @@ def test_named_entities(train, tmp_path):
     assert task.entity_f1([[0, 3, 3, 0, 2]], [[0, 1, 3, 0, 2]]) == pytest.approx(2 / 3)
 
 
+@pytest.mark.release
 def test_seq2seq(train, tmp_path):
     rng = random.Random(0)
     for name, count in (("train", 64), ("dev", 5)):
@@ -74,6 +77,7 @@ def test_seq2seq(train, tmp_path):
     assert [WORDS[token] for token in model.generate(torch.tensor([[5, 6]]), max_new_tokens=9)[0][1:-1]] == list("okay")
 
 
+@pytest.mark.release
 def test_embeddings(train, tmp_path):
     rng, halves = random.Random(0), ("abc", "xyz")
     for name in ("train", "dev"):
@@ -93,6 +97,7 @@ def square(rng, size):
     return pixels, [left, top, 24, 24]
 
 
+@pytest.mark.release
 def test_segmentation(train, tmp_path):
     rng = np.random.default_rng(0)
     for folder in ("images", "masks"):
@@ -109,6 +114,7 @@ def test_segmentation(train, tmp_path):
     assert (losses[-1] < losses[0] * 0.7, 0 < summary["val_miou"] <= 1) == (True, True)
 
 
+@pytest.mark.release
 def test_detection(train, tmp_path):
     rng = np.random.default_rng(0)
     for split in ("train", "val"):

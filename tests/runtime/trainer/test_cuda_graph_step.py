@@ -144,6 +144,7 @@ def test_beside_a_gpu_only_attentions_seed_may_be_on_the_host(operator, on_host,
     assert (said in recorder.obstacle()) if said else recorder.obstacle() is None
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stopped_run_with_every_path_on_ends_as_one_that_was_never_captured(kind, folder, tmp_path, monkeypatch):
     asked = replace(settings_for(kind, folder), out=tmp_path / "run", cuda_graphs=True, keep="last", micro_batch_size=4)

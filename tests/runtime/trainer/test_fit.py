@@ -172,6 +172,7 @@ def test_a_failed_compilation_warns_and_trains_as_eager_does(out, tmp_path):
     assert weights(out) == weights(tmp_path / "eager")
 
 
+@pytest.mark.ci
 def test_a_compiled_run_compiles_once_and_agrees_with_eager(out, tmp_path):
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

@@ -40,6 +40,7 @@ def compiled_graphs(monkeypatch):
     return lambda: torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("kind", "flags", "graphs"), [("text-classification", {}, 1), ("causal-lm", {"gradient_checkpointing": True}, 2)]
 )

@@ -17,6 +17,7 @@ def trial_states(study):
     return [trial["state"] for trial in read_json(study.path / "study.json")["trials"]]
 
 
+@pytest.mark.ci
 def test_a_study_survives_a_kill_and_a_stop_and_its_command_trains_the_best(tmp_path):
     study = Run(tmp_path, "study", "--epochs", 3, "--trials", 3, "--checkpoint-every", 2)
     second = Folder(study.path / "trials/1")
@@ -51,6 +52,7 @@ def test_a_study_survives_a_kill_and_a_stop_and_its_command_trains_the_best(tmp_
     assert not study.path.exists()
 
 
+@pytest.mark.release
 def test_trials_run_side_by_side_and_one_that_fails_or_lags_does_not_end_the_study(tmp_path):
     # Whatever the sampler draws, the trial's number decides its fate.
     (tmp_path / "task.py").write_text(
@@ -76,6 +78,7 @@ assert NUMBER != 1, "a bug in one trial"
     assert not list(study.path.glob("trials/*/checkpoints"))
 
 
+@pytest.mark.release
 def test_a_study_in_which_all_fail_says_why_and_starts_over(tmp_path):
     for _ in range(2):
         result = kiln("tune", "--model", "resnet1800", "--trials", 1, "--out", "s", cwd=tmp_path, status=1)

@@ -99,6 +99,7 @@ def test_a_terminal_stays_one_and_ctrl_c_comes_once(tmp_path):
     assert "saved after 1 signal" in (tmp_path / "run/kiln.log").read_text()
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("to", ["train", "the group", "kiln runs stop"])
 @pytest.mark.parametrize(("words", "status"), [(["a.py"], 0), (["--", "sh", "-c", "python3 a.py; echo next"], 143)])
 def test_a_stop_reaches_the_script_once_even_below_a_shell(tmp_path, to, words, status):
@@ -114,6 +115,7 @@ def test_a_stop_reaches_the_script_once_even_below_a_shell(tmp_path, to, words, 
     assert [run.summary()[key] for key in ("status", "signal", "restarts")] == ["stopped", 15, 0]
 
 
+@pytest.mark.ci
 def test_no_process_outlives_a_killed_train(tmp_path):
     (tmp_path / "a.py").write_text(SAVING)
     run = Command(tmp_path, "run", "--", "sh", "-c", "setsid python3 a.py; echo next")
@@ -136,6 +138,7 @@ def test_the_time_limit(tmp_path, script, own_status):
     assert [run.summary()[key] for key in ("status", "time_limit", "exit_status")] == ["stopped", True, own_status]
 
 
+@pytest.mark.ci
 def test_a_crash_and_a_hang_restart_only_if_asked(tmp_path):
     script = 'echo x >> "$KILN_OUT/starts"; n=$(wc -l < "$KILN_OUT/starts"); sleep 900 & echo $! >> pids\n'
     (tmp_path / "a.sh").write_text(script + "case $n in 1|2) exit 9;; 3) wait;; *) kill $!;; esac")
@@ -185,6 +188,7 @@ def test_it_is_a_run_like_any_other(tmp_path, hook):
     assert not list((tmp_path / "runs").iterdir())
 
 
+@pytest.mark.ci
 def test_the_commands_own_files_are_never_touched(tmp_path):
     names = ["model.json", "settings.json", "summary.json"]
     (tmp_path / "run").mkdir()
@@ -232,6 +236,7 @@ def test_all_output_reaches_a_slow_reader_and_the_log_outlives_one_that_leaves(t
     assert (tmp_path / "run/kiln.log").read_text().count(expected) == 2
 
 
+@pytest.mark.ci
 def test_the_result_is_uploaded_before_the_shutdown_even_if_train_is_killed(s3, tmp_path):
     save = "import os, signal, zipfile; os.chdir('run')\nwith zipfile.ZipFile('a.pt', 'w') as z: z.writestr('a', 'b')\n"
     (tmp_path / "a.py").write_text(save + "open('b.weights', 'w').write('half'); os.kill(os.getppid(), signal.SIGKILL)")
@@ -241,6 +246,7 @@ def test_the_result_is_uploaded_before_the_shutdown_even_if_train_is_killed(s3, 
     assert (tmp_path / "home/unfinished/b.weights").exists() and not (tmp_path / "home/b.weights").exists()
 
 
+@pytest.mark.release
 def test_a_finished_command_does_not_run_again_only_to_upload(s3, tmp_path):
     script = 'echo ready; until [ -e go ]; do sleep 0.05; done; echo x >> "$KILN_OUT/result"'
     run = Command(tmp_path, "run", "--sync", s3.address, "--sync-timeout=1s", "--", "sh", "-c", script)
@@ -257,6 +263,7 @@ def test_a_finished_command_does_not_run_again_only_to_upload(s3, tmp_path):
     assert "holds a command's run" in run_train("--sync", s3.address, cwd=tmp_path).stderr
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     "words", [["a.py"], ["--", "sh", "-c", "sleep 900 & python3 a.py; echo next"]], ids=["python", "sh"]
 )
@@ -272,6 +279,7 @@ def test_what_is_saved_on_ctrl_c_is_complete(s3, tmp_path, words):
     assert [key for key in s3.objects() if key.endswith("/state")]
 
 
+@pytest.mark.release
 def test_a_command_that_clears_its_folder_is_still_synced_and_repaired(s3, tmp_path):
     (tmp_path / "a.py").write_text("""
 import os, pathlib, pickle, shutil, time
@@ -291,6 +299,7 @@ print("resumed from", pickle.loads(state.read_bytes()))
     assert "resumed from the first" in (tmp_path / "home/kiln.log").read_text()
 
 
+@pytest.mark.release
 def test_a_train_within_the_command_gets_a_folder_inside(tmp_path):
     Command(tmp_path, "run", "--", *TRAIN, "--max-steps=1").finish()
     assert [(job["path"], job["state"]) for job in kiln_json("runs", "list", "run", cwd=tmp_path)] == [
@@ -299,6 +308,7 @@ def test_a_train_within_the_command_gets_a_folder_inside(tmp_path):
     ]
 
 
+@pytest.mark.release
 def test_of_two_nodes_the_first_keeps_the_run_and_both_restart(tmp_path):
     script = "import os, sys; rank = os.environ['RANK']; print('rank', rank, sys.argv[1:])\n"
     (tmp_path / "mine.py").write_text(script + "if not os.path.exists(rank): open(rank, 'w'); sys.exit(5)")

@@ -93,6 +93,7 @@ def b(tmp_path, s3):
     return Machine(tmp_path / "b", s3)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("seed", range(3))
 def test_wherever_a_kill_falls_the_bucket_has_only_complete_checkpoints_and_keeps_its_newest(a, b, seed):
     rng, step, safe = random.Random(seed), 0, 0
@@ -116,6 +117,7 @@ def test_wherever_a_kill_falls_the_bucket_has_only_complete_checkpoints_and_keep
         safe = max(steps, default=0)
 
 
+@pytest.mark.ci
 def test_a_file_waits_until_it_is_closed_and_its_neighbors_are_too(a, later):
     a.start().write({"model.pt": weights(1), "train.log": b"1\n"})
     with (a.path / "optimizer.bin").open("wb"), (a.path / "train.log").open("ab"):
@@ -126,6 +128,7 @@ def test_a_file_waits_until_it_is_closed_and_its_neighbors_are_too(a, later):
     assert a.pushed() == {"train.log", "model.pt", "optimizer.bin"}
 
 
+@pytest.mark.ci
 def test_a_checkpoint_of_an_unknown_kind_waits_for_a_long_pause_or_the_next_one(a, b, later):
     a.start().write({"step_1/a.npy": b"1"})
     assert not a.pushed()
@@ -138,6 +141,7 @@ def test_a_checkpoint_of_an_unknown_kind_waits_for_a_long_pause_or_the_next_one(
     assert sorted(each.name for each in b.start().path.glob("step_*")) == ["step_1", "step_2"]
 
 
+@pytest.mark.ci
 def test_the_layouts_of_other_libraries(a, later):
     stage = {f"step1/{path}": content for path, content in of_trainer(1).items()} | {"step1/train.log": b"1"}
     deepspeed = {"global_step2/a.pt": weights(2), "latest": b"global_step2"}
@@ -149,18 +153,21 @@ def test_the_layouts_of_other_libraries(a, later):
     assert a.pushed() >= saved_again.keys()
 
 
+@pytest.mark.ci
 def test_after_a_success_only_the_weights_of_an_earlier_crash_stay_in_doubt(a):
     a.start().write({"tokenizer.model": b"?", "state.bin": b"?"})
     assert not a.pushed(is_last=True)
     assert a.start().write({"cut.pkl": pickle.dumps([1] * 50)[:-9]}).finish() == {"tokenizer.model"}
 
 
+@pytest.mark.ci
 def test_a_file_that_a_kill_has_cut_is_mended_from_the_bucket(a):
     a.start().write({"last.pt": weights(1)}).pushed()
     a.write({"last.pt": weights(2)[:300]}).pushed(is_last=True)
     assert a.start().has({"last.pt": weights(1), "previous/1/last.pt": weights(2)[:300]})
 
 
+@pytest.mark.ci
 def test_a_checkpoint_that_is_overwritten_during_its_upload_is_sent_again(a, b, monkeypatch):
     upload, newer = a.bucket.upload, {"step-1/a.pt": weights(2), "step-1/.metadata": b""}
 
@@ -174,6 +181,7 @@ def test_a_checkpoint_that_is_overwritten_during_its_upload_is_sent_again(a, b, 
     assert b.start().has(newer)
 
 
+@pytest.mark.ci
 def test_on_a_full_disk_nothing_is_copied(a, b, monkeypatch):
     files = {"last.pt": weights(1), "samples.jsonl": b"{}\n"}
     a.start().write(files)
@@ -184,6 +192,7 @@ def test_on_a_full_disk_nothing_is_copied(a, b, monkeypatch):
     assert b.start().has(files)
 
 
+@pytest.mark.ci
 def test_work_that_was_not_uploaded_is_not_lost_when_the_run_comes_back(a, b):
     a.start().write(of_trainer(1) | {"best.pt": weights(1)}).pushed()
     a.write(of_trainer(3) | {"best.pt": weights(3)})
@@ -194,6 +203,7 @@ def test_work_that_was_not_uploaded_is_not_lost_when_the_run_comes_back(a, b):
     assert not (a.path / "checkpoint-1").exists()
 
 
+@pytest.mark.ci
 def test_of_two_machines_the_one_that_falls_behind_overwrites_nothing(a, b):
     a.start().write({"last.pt": weights(1)}).pushed()
     b.start().pushed()
@@ -203,6 +213,7 @@ def test_of_two_machines_the_one_that_falls_behind_overwrites_nothing(a, b):
     assert b.start().has({"last.pt": weights(2)})
 
 
+@pytest.mark.ci
 def test_links_modes_and_times_come_back_and_other_files_stay_out(a, b, capsys):
     a.write({"notes.md": b"mine"}).start().write(
         {"é/1.ckpt": weights(1), "run.sh": b"true", "a.tmp": b"", "empty": b""}
@@ -217,6 +228,7 @@ def test_links_modes_and_times_come_back_and_other_files_stay_out(a, b, capsys):
     assert (b.path / "last.ckpt").stat().st_mtime_ns == (a.path / "last.ckpt").stat().st_mtime_ns
 
 
+@pytest.mark.ci
 def test_a_damaged_save_gives_way_to_the_one_before_and_old_ones_go(a, b, s3):
     a.start()
     for value in range(4):
@@ -227,6 +239,7 @@ def test_a_damaged_save_gives_way_to_the_one_before_and_old_ones_go(a, b, s3):
     assert b.write({"last.pt": weights(5)}).finish() == {"last.pt"}
 
 
+@pytest.mark.ci
 def test_fresh_another_run_and_an_outage(a, b, s3, tmp_path):
     a.start().write({"old.pt": weights(1)}).finish()
     b.start()

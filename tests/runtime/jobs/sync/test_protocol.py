@@ -17,6 +17,8 @@ from kiln.storage.bucket import Bucket, Unreachable
 from tests.runtime.commands import kiln
 from tests.support.s3 import READER, SECRET
 
+pytestmark = pytest.mark.ci
+
 
 class Machine:
     def __init__(self, path, s3):
@@ -167,6 +169,7 @@ def test_only_a_machine_with_a_checkpoint_starts_in_an_outage(machine, s3, capsy
         machine("b").start()
 
 
+@pytest.mark.release
 def test_whatever_the_machines_do_a_new_one_gets_the_furthest_step_that_was_sent(machine):
     rng, furthest = random.Random(0), 0
     machines = [machine(name).start() for name in "abc"]

@@ -81,6 +81,7 @@ def test_a_run_resumes_exactly_from_checkpoints_of_the_adapter_alone(chats, flag
     assert len(adapter_of(chats.out)) == 2 * 2 * (2 if "lora_targets" in flags else 7)
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("write", [write_chats, write_preferences])
 def test_an_adapter_that_is_not_merged_is_evaluated_and_merged_later(chats, write, tmp_path, capsys):
     settings = replace(chats, data=write(chats.data), val=write(tmp_path / "v.jsonl", 5, 1), lora=True)
@@ -103,6 +104,7 @@ def test_an_adapter_that_is_not_merged_is_evaluated_and_merged_later(chats, writ
         open_task(replace(chats, model=str(chats.out)))
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("write", "flags"), [(write_chats, ["--lora"]), (write_chats, ["--fsdp"]), (write_preferences, ["--fsdp"])]
 )
