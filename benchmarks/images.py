@@ -4,8 +4,8 @@ The usual Dockerfile installs the same wheels on the same base, in one `pip inst
 pushed, and with all wheels on this machine. torchkiln's image is also built on Docker's containerd store and on Podman,
 which the benchmark starts. On each engine, it is then pulled by digest and runs `train`.
 
-Run it as root on an idle machine, after `make test-release` has installed its tools. To make the first build cold, it removes
-the cell's local images and the compressed layers.
+Run it as root on an idle machine, after `make test-release` has installed its tools. To make the first build cold,
+it removes the cell's local images and the compressed layers.
 """
 
 import argparse
