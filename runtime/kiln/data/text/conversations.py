@@ -98,7 +98,7 @@ def _on_all_cores(
     batches = iter(batches)
     first = list(islice(batches, _PARTS_PER_WORKER * min(_MAX_WORKERS, math.ceil(usable_cpus()))))
     workers, batches = len(first) // _PARTS_PER_WORKER, chain(first, batches)
-    if workers < 2 or multiprocessing.current_process().daemon:  # a daemon may have no children
+    if workers < 2 or not _can_have_workers():
         yield from map(encode, batches)
         return
     from kiln.data.loading.worker_processes import read_in_processes
@@ -111,6 +111,14 @@ def _on_all_cores(
         return thread.submit(encode, batch).result()
 
     yield from read_in_processes(in_worker, batches, workers=workers, prefetch=2 * workers, piped=True)
+
+
+def _can_have_workers() -> bool:
+    try:
+        multiprocessing.get_context("fork").Lock()
+    except OSError:  # their queues need semaphores, which need /dev/shm
+        return False
+    return not multiprocessing.current_process().daemon
 
 
 def _encoded(encoder: ChatEncoder, conversations: list[Conversation]) -> list[_Encoded]:
