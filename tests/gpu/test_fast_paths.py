@@ -101,8 +101,9 @@ def test_without_graphs_a_small_model_is_limited_by_the_host(machine, tmp_path):
     assert summary["limit"]["by"] == "host", summary["limit"]
 
 
-@pytest.mark.parametrize("mode", ["default", "max-autotune"])
-@pytest.mark.release
+@pytest.mark.parametrize("mode", ["default", pytest.param("max-autotune", marks=pytest.mark.release)])
+@pytest.mark.filterwarnings("error:The AccumulateGrad node's stream")
+@pytest.mark.ci
 def test_compiled_blocks_are_replayed(mode, machine, tmp_path):
     import transformers
 

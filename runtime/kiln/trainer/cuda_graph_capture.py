@@ -39,11 +39,14 @@ class CudaCapture:
         self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []
         """Also those whose step raised: a pool that has lost its last graph cannot take another."""
-        self._has_run_eagerly = True
+        self._is_warm, self._has_run_eagerly = False, True
 
     def warm_up(self, step: Callable[[], None]) -> None:
         """On the stream of the capture, so that its workspaces exist by then."""
-        self._has_run_eagerly = True
+        if not self._is_warm:
+            # Compiling leaves autograd graphs in cycles, which would tie the weights' gradients to the default stream.
+            gc.collect()
+        self._is_warm = self._has_run_eagerly = True
         self._stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(self._stream):
@@ -54,6 +57,7 @@ class CudaCapture:
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Any error but CudaGraphsFailed leaves CUDA as it was."""
         if self._has_run_eagerly:
+            gc.collect()
             torch.cuda.synchronize()
             torch.cuda.empty_cache()  # a capture cannot take over cached memory
         self._has_run_eagerly = False

@@ -32,9 +32,9 @@ def add_scoring(root: Any, *, chunked: bool, varlen: bool, longest: int, with_re
         if "position_ids" in batch:
             inputs |= attention_arguments(batch, config=config, longest=longest, dtype=dtype, varlen=varlen)
         if chunked:
-            hidden = decoder_of(model)(**inputs)[0].flatten(0, 1)[batch["places"]]
+            hidden = decoder_of(model)(**inputs)[0].flatten(0, 1).index_select(0, batch["places"])
             return scorer.score(head, hidden, batch["targets"], dtype)
-        logits = own_forward(**inputs).logits.flatten(0, 1)[batch["places"]].float()
+        logits = own_forward(**inputs).logits.flatten(0, 1).index_select(0, batch["places"]).float()
         return logits.log_softmax(1).gather(1, batch["targets"][:, None])[:, 0], logits.argmax(1) == batch["targets"]
 
     @wraps(ordinary)  # `generate` reads its signature
