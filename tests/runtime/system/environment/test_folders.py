@@ -41,7 +41,7 @@ def root():
 
 
 def prepared(root, *, writable, files=(), **variables):
-    """The variables that changed."""
+    """The variables that changed, but for those that always turn Hub kernels off."""
     for name in ("home", "tmp", "shm", "work", *writable):
         (root / name).mkdir(parents=True, exist_ok=True)
     for name in files:
@@ -51,9 +51,8 @@ def prepared(root, *, writable, files=(), **variables):
         path.chmod(0o777 if str(path.relative_to(root)) in writable else 0o555)
     environment = {"PYTHONPATH": str(RUNTIME), "HOME": str(root / "home"), "CUDA_DEVICE_ORDER": "x", **variables}
     command = [sys.executable, "-c", CHILD, root]
-    return json.loads(
-        subprocess.run(command, env=environment, cwd=root / "work", stdout=subprocess.PIPE, check=True).stdout
-    )
+    printed = subprocess.run(command, env=environment, cwd=root / "work", stdout=subprocess.PIPE, check=True).stdout
+    return {name: value for name, value in json.loads(printed).items() if not name.endswith("_KERNELS")}
 
 
 def places(root, changed):
