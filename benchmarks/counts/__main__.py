@@ -150,8 +150,8 @@ def qlora(bench: Bench) -> Iterator[Target]:
 
 def fsdp(bench: Bench) -> Iterator[Target]:
     machine = Machine("a100", count=8)
-    language_models.write_equal_chats(bench.folder, 100 * machine.count, LONGEST_CHAT)
-    ours = bench.count("torchkiln", _chat(bench.folder, "7B", "--fsdp", batch_size=machine.count), 3, machine)
+    language_models.write_equal_chats(bench.folder, 200 * machine.count, LONGEST_CHAT)
+    ours = bench.count("torchkiln", _chat(bench.folder, "7B", "--fsdp", batch_size=2 * machine.count), 2, machine)
     yield f"a full 7B runs on 8 × 80 GB: memory ran out {ours.most('ooms')} times", not ours.most("ooms")
     moved = round(ours.steady("exchanged_bytes") / ours.steady("passes") / ours.parameters, 2)
     yield f"at most 8 bytes a parameter in a micro-batch: {moved}", moved <= 8
@@ -164,8 +164,9 @@ def _estimate_target(name: str, ours: Counted) -> Target:
 
 
 def estimate(bench: Bench) -> Iterator[Target]:
-    """It is of one eager pass on the longest sample."""
+    """It is of an eager micro-batch of the longest sample, which adds to the gradients of an earlier one."""
     language_models.write_equal_chats(bench.folder, 8, LONGEST_CHAT)
+    eager = "--micro-batch-size=1", "--compile=off", "--cuda-graphs=off"
     for size, checkpointing, *flags in (
         ("1.5B", "off", "--lora"),
         ("1.5B", "on", "--lora"),
@@ -175,7 +176,7 @@ def estimate(bench: Bench) -> Iterator[Target]:
         ("8B", "on", "--quantize=nf4"),
     ):
         name = " ".join([size, *flags, f"--gradient-checkpointing={checkpointing}"])
-        command = _chat(bench.folder, *name.split(), "--compile=off", "--cuda-graphs=off", batch_size=1)
+        command = _chat(bench.folder, *name.split(), *eager, batch_size=2)
         yield _estimate_target(name, bench.count(name, command, 2, Machine("a100")))
 
 
