@@ -47,14 +47,9 @@ class Probe:
 
 def watch_train(probe: Probe) -> None:
     """From the loop's start, since the trials before it take steps too."""
-    from kiln.tasks.causal_lm import build, memory_estimate
     from kiln.trainer import trainer
 
-    train, require_room, estimated = trainer.train, build.require_room, []
-
-    def noting_the_estimate(model, *sizes):
-        estimated.extend([memory_estimate.ModelSize.of(model.config), *sizes])
-        require_room(model, *sizes)
+    train = trainer.train
 
     def watched_train(engine, schedule, **others):
         take_step, forward, passes = engine.step, engine.task.forward, []
@@ -75,14 +70,14 @@ def watch_train(probe: Probe) -> None:
         plan = {name: vars(choice) for name, choice in engine.device.plan.choices().items()}
         probe.report["summary"] = {"plan": plan, "train_samples": len(engine.task.train_set), "steps": schedule.steps}
         probe.report["parameters"] = sum(weight.numel() for weight in engine.model.parameters())
-        if estimated:
-            checkpointing = engine.micro_batch.checkpointing
-            probe.report["estimate"] = memory_estimate.peak_bytes(*estimated, checkpointing=checkpointing)
+        if estimate := getattr(engine.task, "estimate_peak", None):
+            tokens = engine.micro_batch.samples * engine.task.train_set.packing.longest_sample
+            probe.report["estimate"] = estimate(tokens, checkpointing=engine.micro_batch.checkpointing)
         torch.cuda.reset_peak_memory_stats()
         probe.start()
         train(engine, schedule, **others)
 
-    trainer.train, build.require_room = watched_train, noting_the_estimate
+    trainer.train = watched_train
 
 
 def watch_peer(probe: Probe) -> None:
