@@ -76,6 +76,9 @@ def test_losses_are_the_cpus(dtype, tolerance, ampere):
 
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
 def test_attention_is_the_cpus(backend, ampere):
+    if backend == "CUDNN_ATTENTION" and torch.__version__ < "2.5":
+        pytest.skip("needs torch 2.5")
+
     def run(*inputs):
         inputs = [each.requires_grad_() for each in inputs]
         output = functional.scaled_dot_product_attention(*inputs, is_causal=True)
@@ -112,6 +115,8 @@ def test_packed_attention_is_each_sequences_own(window, ampere):
     ],
 )
 def test_the_attention_backend_without_cudnn(dtype, key_heads, is_masked, backend, ampere):
+    if key_heads < 4 and torch.__version__ < "2.5":
+        pytest.skip("needs torch 2.5")
     q = torch.ones(2, 4, 64, 64, dtype=dtype, device="cuda", requires_grad=True)
     mask = torch.ones(64, 64, dtype=torch.bool, device="cuda") if is_masked else None
     grouped = {"enable_gqa": True} if key_heads < 4 else {}
@@ -234,7 +239,7 @@ def test_a_replay_reads_the_device_again_and_keeps_host_values(x):
     assert product.tolist() == [6] * 4
 
 
-@pytest.mark.ci
+@pytest.mark.release
 @pytest.mark.parametrize(
     "fault",
     [
