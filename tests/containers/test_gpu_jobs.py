@@ -183,8 +183,21 @@ def test_dpo_with_nf4_on_the_oldest_torch_that_trains(data, workspace):
     require_dpo_to_learn(Container(image_of("2.4.1-cuda12.1"), data, workspace), "--quantize=nf4")
 
 
-@pytest.mark.parametrize("flags", [[], ["--lora"]])
-def test_fsdp_on_the_oldest_torch_that_shards(data, workspace, flags):
-    container = Container(image_of("2.6.0-cuda12.4"), data, workspace)
-    summary = container.train(*CHAT, "--lr=0.01", "--fsdp", "--nproc-per-node=2", *flags)
-    assert [each["after"] for each in summary["answers"]] == ["yes"] * 3
+@pytest.mark.parametrize(
+    ("cell", "machine", "flags"),
+    [
+        ("2.6.0-cuda12.4", (), []),
+        ("2.6.0-cuda12.4", ("--gpu=a100", "--count=2", "--driver=550.54.15"), ["--lora"]),
+        ("2.10.0-cuda12.8", (), []),
+    ],
+    ids=["2.6 on a CPU", "2.6 on GPUs", "2.10 on a CPU"],
+)
+def test_fsdp_on_an_older_torch_trains_as_one_process_does(data, workspace, cell, machine, flags):
+    """Unlike Adam, SGD shows a gradient of the wrong scale."""
+    container, curves = Container(image_of(cell), data, workspace, machine), []
+    same = [*CHAT, "--optimizer=sgd", "--lr=0.1", "--max-grad-norm=0", "--max-steps=4", "--fresh", *flags]
+    for ranks in (["--nproc-per-node=1"], ["--nproc-per-node=2", "--fsdp"]):
+        container.train(*same, *ranks)
+        curves.append(container.losses())
+    assert curves[0][-1] < 0.9 * curves[0][0]
+    assert curves[1] == pytest.approx(curves[0], rel=0.02)

@@ -44,6 +44,8 @@ def shard(
     # Or ranks that used different weights would add up gradients that do not belong together.
     if skips_parameters and (reduce_unused := getattr(model, "set_reduce_scatter_unused_params", None)):
         reduce_unused(True)
+    if device.target.type == "cpu":
+        _suit_gloo(model)
     if variant.compile:
         _fall_back_to_eager()
     if hasattr(model, "generate"):  # for a task's eval_step
@@ -55,6 +57,20 @@ def _gathered_dtype(device: Device, variant: Variant) -> torch.dtype | None:
     """None on a CPU, whose autocast does not reconcile a layer norm's weights with its input."""
     with device.autocast(variant):
         return torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+
+
+def _suit_gloo(model: nn.Module) -> None:
+    """Sums the gradients and then divides: Gloo's own average is missing, or in some versions silently a sum."""
+    if torch.__version__ >= "2.8":
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.set_force_sum_reduction_for_comms(True)
+        return
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+    vars(_fsdp_collectives)["_get_gradient_divide_factors"] = lambda group, *_: (1.0, float(group.size()))
+    for name in ("record_event", "wait_event"):  # which a CPU's stream has only later
+        setattr(torch.cpu.Stream, name, lambda *_: None)
 
 
 def _fall_back_to_eager() -> None:
