@@ -14,6 +14,7 @@ class PackingFacts:
     has_varlen: bool
     has_full_logits: bool
     longest_sample: int
+    mean_sample: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)

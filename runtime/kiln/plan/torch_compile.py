@@ -13,8 +13,8 @@ _GPU_SAVING, _CPU_SAVING = 0.25, 0.03
 # Assumed compile time (fixed, per layer), until it is measured. The CPU's figures are from benchmarks/compiling.py.
 _GPU_SECONDS, _CPU_SECONDS = (10, 0.4), (30, 1.2)
 _LONG_RUN_SECONDS = 2 * 3600
-_SHARDED_SECONDS = 8 / 400e9
-"""The least that a sharded step takes for a parameter: its 8 bytes over an H100's NVLink."""
+# What an H100 needs for a parameter in a sharded step: its 8 bytes over NVLink, and 4 to 6 FLOPs for each token.
+_SECONDS_TO_EXCHANGE, _SECONDS_PER_TOKEN = 8 / 400e9, 5 / 500e12
 
 
 def is_asked_for(inputs: PlanInputs) -> bool | None:
@@ -42,8 +42,9 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
     if inputs.settings.deterministic:
         return Choice(False, "choosing it needs timings, which --deterministic rules out")
     seconds = inputs.measurements.run_seconds(cuda_graphs.fastest(inputs, eager_variant(inputs)))
-    if inputs.settings.shard:
-        seconds = inputs.workload.steps * inputs.workload.parameters * _SHARDED_SECONDS
+    if inputs.settings.shard and (facts := (work := inputs.workload).packing):
+        computing = work.batch_size * facts.mean_sample * _SECONDS_PER_TOKEN
+        seconds = work.steps * work.parameters * max(_SECONDS_TO_EXCHANGE, computing)
     if seconds is None:
         return Choice(False, "the run has too few steps to be worth compiling")
     measured = inputs.measurements.compile_seconds

@@ -23,6 +23,7 @@ from kiln.system.checks.nccl import explain_nccl_failure
 from kiln.trainer.device import Device
 from kiln.trainer.failures import is_out_of_memory
 from kiln.trainer.strategy import Strategy, Value
+from kiln.utils.printing import discarding
 
 _FROM_NCCL = re.compile(r"\bnccl[A-Z]\w+: ")
 _CONNECTION_BROKE = re.compile(r"ncclRemoteError|Connection (closed|reset) by (remote )?peer")
@@ -36,7 +37,8 @@ def init_strategy(settings: Settings | None = None) -> Strategy:
     if world_size() == 1:
         return Strategy()
     if not _joined:
-        with _detecting_lost_peers():
+        # In torch 2.10, Gloo reports each connection on standard output, where --json allows nothing else.
+        with _detecting_lost_peers(), discarding(1):
             _joined.append(DistributedStrategy(settings or Settings()))
     return _joined[0]
 

@@ -1,5 +1,8 @@
 """The peak memory of a training step."""
 
+from contextlib import nullcontext
+from unittest import mock
+
 import torch
 from torch import Tensor
 
@@ -36,12 +39,16 @@ def _counted(engine: Engine, batch: Batch) -> int:
     kept: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # it has no storage
+            return tensor
         if tensor.layout == torch.strided:
             storage = tensor.untyped_storage()
             kept[storage.data_ptr()] = storage.nbytes()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    # torch.func refuses to run under any hooks, though these only look. On torch 2.4, Transformers' masks use it.
+    allowed = mock.patch.object(torch.autograd.graph, "disable_saved_tensors_hooks", nullcontext)
+    with allowed, torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         engine.forward_backward(batch)
     weights = 0
     for weight in engine.model.parameters():

@@ -117,10 +117,13 @@ def test_one_epoch_keeps_nothing_and_a_cpu_is_not_filled_on_request():
     assert (choice.value, choice.warn) == (False, True)
 
 
-@pytest.mark.parametrize(("parameters", "steps", "compiles"), [(7e9, 1000, True), (7e9, 50, False), (1e8, 1000, False)])
-def test_a_sharded_language_model_is_compiled_if_its_run_is_surely_long(parameters, steps, compiles):
+@pytest.mark.parametrize(
+    ("parameters", "steps", "tokens", "compiles"),
+    [(7e9, 1000, 1, True), (7e9, 200, 1, False), (7e9, 200, 16000, True), (1e8, 1000, 8000, False)],
+)
+def test_a_sharded_language_model_is_compiled_if_its_run_is_surely_long(parameters, steps, tokens, compiles):
     flags = dict.fromkeys(("joins_documents", "has_full_logits"), False) | {"is_packed": True, "has_varlen": True}
-    facts = PackingFacts(obstacle=None, longest_sample=512, **flags)
+    facts = PackingFacts(obstacle=None, longest_sample=512, mean_sample=tokens / WORK.batch_size, **flags)
     plan, tried = settle(work=replace(WORK, parameters=int(parameters), steps=steps, packing=facts), shard=True)
     assert (plan.compile.value, tried) == (compiles, [])
 

@@ -2,8 +2,6 @@
 
 import inspect
 import logging
-import os
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
@@ -13,6 +11,7 @@ from typing import Any
 import torch
 
 from kiln.inference.export.target import ExportTarget, Positional
+from kiln.utils.printing import discarding
 
 Exporter = Callable[[ExportTarget, Path], None]
 _OPSET = 18
@@ -50,15 +49,7 @@ def _export(target: ExportTarget, file: Path, **options: Any) -> None:
 @contextmanager
 def silence() -> Iterator[None]:
     """The exporters print, warn, log, and write whole graphs from C++."""
-    for stream in sys.stdout, sys.stderr:
-        stream.flush()
-    with ExitStack() as stack:
-        nowhere = stack.enter_context(Path(os.devnull).open("w"))
-        for descriptor in 1, 2:
-            saved = os.dup(descriptor)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, descriptor)
-            os.dup2(nowhere.fileno(), descriptor)
+    with discarding(1, 2) as nowhere, ExitStack() as stack:
         stack.enter_context(redirect_stdout(nowhere))
         stack.enter_context(redirect_stderr(nowhere))
         stack.enter_context(warnings.catch_warnings())

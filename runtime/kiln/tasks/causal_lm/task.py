@@ -60,7 +60,7 @@ class LanguageModelTask(ObjectiveTask):
         return self._model.build(packs=self.train_set.packing.packs, longest=longest)
 
     def packing_facts(self) -> PackingFacts:
-        packing, model = self.train_set.packing, self._model
+        packing, model, lengths = self.train_set.packing, self._model, lengths_of(self.train_set)
         return PackingFacts(
             is_packed=packing.packs,
             obstacle=model.why_not_packed,
@@ -68,6 +68,7 @@ class LanguageModelTask(ObjectiveTask):
             has_varlen=model.has_varlen,
             has_full_logits=not model.is_chunked,
             longest_sample=packing.longest_sample,
+            mean_sample=packing.longest_sample if lengths is None else float(lengths.mean()),
         )
 
     def prepare(self, batch: Tensors) -> Tensors:

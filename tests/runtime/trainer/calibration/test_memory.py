@@ -36,3 +36,12 @@ def load_within(megabytes, out):
 
 def test_memory_is_sized_on_the_longest_sample(tmp_path):
     assert [load_within(megabytes, tmp_path) for megabytes in (1000, 60, 5)] == [(64, False), (10, False), (2, True)]
+
+
+def test_a_model_that_uses_torch_func_is_probed(tmp_path):
+    class Slopes(Deep):
+        def forward(self, model, batch):
+            return torch.func.grad(lambda points: model(points).sum())(batch["input"][:, :10])
+
+    plan = fit(Slopes(), Settings(out=tmp_path, max_steps=1, workers=0), CPU)["plan"]
+    assert "fits in the memory budget" in plan["micro_batch_size"]["reason"]
