@@ -65,7 +65,8 @@ class StepRecorder:
         is_plain_index = name == "aten.index.Tensor" and all(each.dtype != torch.bool for each in tensors[1:-1])
         if _READ_BACK_TAGS & set(operator.tags) and not is_plain_index:
             self._faults.append(f"the step reads a value back from the device, in {name}")
-        on_host = [each for each in tensors if each.device.type != self._device.type]
+        # An empty tensor holds nothing that a replay could miss. Up to torch 2.10 at least, checkpoint() makes one.
+        on_host = [each for each in tensors if each.device.type != self._device.type and each.numel()]
         if "_attention" in name:  # its dropout seed is on the host, except in a capture
             self._seeds |= {each.data_ptr(): each for each in on_host}
         on_host = [each for each in on_host if each.data_ptr() not in self._seeds]
