@@ -134,12 +134,11 @@ def lora(bench: Bench) -> Iterator[Target]:
     flops = sum(done for done, _ in ratios) / sum(needed for _, needed in ratios)
     yield f"FLOPs within 1.15× of unpadded samples: {flops:.3f}×", flops <= 1.15
     (bench.folder / "run/summary.json").write_text(json.dumps(ours.summary))  # from which TRL takes its batches
-    default, _ = (
-        bench.count(f"TRL, {way}", ["benchmarks.chat.peer", "run", way, 6], 6, machine)
-        for way in ("default", "padding-free")
-    )
+    default = bench.count("TRL, default", ["benchmarks.chat.peer", "run", "default", 6], 6, machine)
     peak = ours.most("peak") / default.most("peak")
     yield f"at most 0.6 of TRL's default peak: {peak:.2f}", peak <= 0.6
+    larger = replace(machine, mib=80 * 1024)  # the longest batch takes it more than 24 GB
+    bench.count("TRL, padding-free, with 80 GB", ["benchmarks.chat.peer", "run", "padding-free", 6], 6, larger)
 
 
 def qlora(bench: Bench) -> Iterator[Target]:
