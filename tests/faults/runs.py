@@ -1,5 +1,6 @@
 """Starts the faulty task as a user would, and watches its folder."""
 
+import hashlib
 import json
 import os
 import signal
@@ -65,7 +66,8 @@ class Folder:
         curve = [
             (event["step"], event.get("loss"), event.get("metrics")) for event in self.events("step", "validation")
         ]
-        return [path.read_bytes() for path in files], curve
+        # As hashes, since pytest takes minutes to show how two large byte strings differ.
+        return [hashlib.sha256(path.read_bytes()).hexdigest() for path in files], curve
 
 
 class Run(Folder):

@@ -44,7 +44,7 @@ def test_a_run_killed_within_an_upload_ends_on_an_empty_disk_with_the_same_weigh
     assert not any(SECRET.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
     assert "home: done, 60 steps" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
-    assert (tmp_path / "home/model.safetensors").read_bytes() == whole[0][0]
+    assert (tmp_path / "home/model.safetensors").read_bytes() == (run.path / "model.safetensors").read_bytes()
     assert not (tmp_path / "home/checkpoints").exists()
     kiln("runs", "pull", s3.address, "home", cwd=tmp_path)
     assert not (tmp_path / "home/previous").exists()

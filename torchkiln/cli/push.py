@@ -16,6 +16,7 @@ from torchkiln.cli.options import (
     print_json,
     require_key_file,
 )
+from torchkiln.clients import daemon
 from torchkiln.clients.registry import Cosign, Crane
 from torchkiln.errors import InputError
 from torchkiln.image import push as pushing
@@ -71,6 +72,7 @@ def push(
     # Read now, so that a damaged record fails before the uploads and not after them.
     records.read(builder.project)
     recipes = [builder.recipe(cell, flavor, requirements) for cell in chosen_cells(builder.project, cells, everything)]
+    daemon.connect()  # before anything is downloaded
     cosign = Cosign(builder.tool("cosign"), key) if sign else None
     pusher = pushing.Pusher(Crane(builder.tool("crane")), Blobs(builder.store, compression), cosign)
     report = []
