@@ -1,6 +1,8 @@
 """Shards a model with FSDP2, block by block. It needs torch 2.6."""
 
 from collections import Counter
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
@@ -61,15 +63,28 @@ def _gathered_dtype(device: Device, variant: Variant) -> torch.dtype | None:
 
 def _suit_gloo(model: nn.Module) -> None:
     """Sums the gradients and then divides: Gloo's own average is missing, or in some versions silently a sum."""
-    if torch.__version__ >= "2.8":
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.set_force_sum_reduction_for_comms(True)
+    if torch.__version__ < "2.8":
+        _backport_cpu_support()
         return
-    from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.set_force_sum_reduction_for_comms(True)
 
+
+@cache
+def _backport_cpu_support() -> None:
+    """What FSDP has had since: a sum, the methods of a CPU's stream, and gathers that autograd takes for no change."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
+
+    def copy_out(result: Any, weights: list[Any], group: ProcessGroup) -> None:
+        with ExitStack() as stack:
+            for gathered in (each for weight in weights for each in weight.all_gather_outputs):
+                stack.enter_context(torch.autograd._unsafe_preserve_version_counter(gathered))
+            _fsdp_collectives.foreach_all_gather_copy_out(result, weights, group)
+
+    vars(_fsdp_param_group)["foreach_all_gather_copy_out"] = copy_out
     vars(_fsdp_collectives)["_get_gradient_divide_factors"] = lambda group, *_: (1.0, float(group.size()))
-    for name in ("record_event", "wait_event"):  # which a CPU's stream has only later
+    for name in ("record_event", "wait_event"):
         setattr(torch.cpu.Stream, name, lambda *_: None)
 
 
