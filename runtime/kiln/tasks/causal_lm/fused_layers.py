@@ -56,15 +56,15 @@ class _RmsNorm:
 
 def fuse_layers(model: nn.Module, *, on_gpu: bool) -> None:
     """The model must be in fp32, or run under autocast."""
-    for module in model.modules():
-        if type(module).__module__.startswith("peft.") and type(module).__name__ in ("Linear", "Linear4bit"):
-            module.__class__ = _fused(type(module), _Lora)
-    for module in model.modules() if on_gpu else ():
+    for module in reversed(list(model.modules())):  # a layer's parts before itself
+        kind: Any = type(module)
         down = getattr(module, "down_proj", None)
-        if isinstance(down, _Lora) and _has_no_dropout(down) and _is_gated_mlp(type(module)):
-            module.__class__ = _fused(type(module), _GatedMlp)
-        elif hasattr(module, "variance_epsilon") and _is_rms_norm(type(module)):
-            module.__class__ = _fused(type(module), _RmsNorm)
+        if kind.__module__.startswith("peft.") and kind.__name__ in ("Linear", "Linear4bit"):
+            module.__class__ = _fused(kind, _Lora)
+        elif on_gpu and isinstance(down, _Lora) and _has_no_dropout(down) and _is_gated_mlp(kind):
+            module.__class__ = _fused(kind, _GatedMlp)
+        elif on_gpu and hasattr(module, "variance_epsilon") and _is_rms_norm(kind):
+            module.__class__ = _fused(kind, _RmsNorm)
 
 
 @cache
