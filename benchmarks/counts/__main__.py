@@ -118,15 +118,16 @@ def lora(bench: Bench) -> Iterator[Target]:
         language_models.write_mixed_chats(bench.folder, _CHAT_RUN_STEPS, _CHAT_BATCH_SIZE),
         Machine("4090"),
     )
-    ours = bench.count("torchkiln", _chat(bench.folder, "1.5B", "--lora"), 200, machine)
+    ours = bench.count("torchkiln", _chat(bench.folder, "1.5B", "--lora"), 400, machine)
     batches, rank = (
         batches[: len(ours.steps)],
         json.loads((bench.folder / "run/settings.json").read_text())["lora_rank"],
     )
     if [step["tokens"] for step in ours.steps] != [sum(map(language_models.tokens_of, batch)) for batch in batches]:
         raise SystemExit("train saw other batches than the benchmark expects, so their FLOPs cannot be compared")
-    replayed = mean(not step["captures"] and step["replayed_launches"] > 9 * step["launches"] for step in ours.steps)
-    yield f"90% of the first {len(ours.steps)} steps replayed from graphs: {replayed:.1%}", replayed >= 0.9
+    replayed = [not step["captures"] and step["replayed_launches"] > 9 * step["launches"] for step in ours.steps]
+    shares = ", ".join(f"{mean(replayed[:steps]):.1%} of the first {steps}" for steps in (200, len(replayed)))
+    yield f"90% of the steps replayed from graphs: {shares}", mean(replayed) >= 0.9
     ratios = [
         (step["flops"], language_models.unpadded_flops("1.5B", batch, rank))
         for step, batch in zip(ours.steps, batches, strict=True)
@@ -181,10 +182,10 @@ def estimate(bench: Bench) -> Iterator[Target]:
 
 def advice(bench: Bench) -> Iterator[Target]:
     """Asks for a full fine-tune that does not fit, and follows each fix that it is refused with."""
-    language_models.write_mixed_chats(bench.folder, 40, _CHAT_BATCH_SIZE)
+    language_models.write_equal_chats(bench.folder, 6, LONGEST_CHAT)
     for size, machine in ("1.5B", Machine("4090")), ("8B", Machine("4090")):
         try:
-            bench.count(size, _chat(bench.folder, size), 3, machine)
+            bench.count(size, _chat(bench.folder, size, batch_size=2), 2, machine)
             raise SystemExit(f"{size} fits, so there is no advice to follow")
         except ChildProcessError as refusal:
             fixes = " ".join(str(refusal).partition("fix:")[2].split()).rstrip(".").split("; or ")
@@ -194,8 +195,8 @@ def advice(bench: Bench) -> Iterator[Target]:
             # A card shows CUDA at least 92% of its nominal memory.
             other = replace(machine, mib=int(int(gigabytes[1]) * 1024 * 0.92)) if gigabytes else machine
             try:
-                command = _chat(bench.folder, size, *" ".join(flags).split())
-                yield f"{size}: {fix}", not bench.count(f"{size}: {fix}", command, 3, other).most("ooms")
+                command = _chat(bench.folder, size, *" ".join(flags).split(), batch_size=2)
+                yield f"{size}: {fix}", not bench.count(f"{size}: {fix}", command, 2, other).most("ooms")
             except ChildProcessError as failure:
                 yield f"{size}: {fix}: {failure}", False
 

@@ -14,7 +14,6 @@ from tests.gpu.support import counted, run_python
 
 pytestmark = [
     pytest.mark.gpu(gpu="h100", counting=True),
-    pytest.mark.ci,
     pytest.mark.skipif(not is_emulated(), reason="tests the emulator itself"),
 ]
 
@@ -37,6 +36,7 @@ print(*cuda_emulator.counts(), torch.cuda.max_memory_allocated())
 """
 
 
+@pytest.mark.release
 def test_the_counts_and_the_peak_are_those_of_the_computing_mode():
     results = [run_python("-c", STEP, **Machine(counting=counting).variables()) for counting in (False, True)]
     computed, skipped = ([*map(int, result.stdout.split())] for result in results)
@@ -44,6 +44,7 @@ def test_the_counts_and_the_peak_are_those_of_the_computing_mode():
     assert skipped[-1] == pytest.approx(computed[-1], rel=0.001)
 
 
+@pytest.mark.ci
 def test_a_model_that_fills_the_card_takes_little_of_the_hosts_memory():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     model = nn.Sequential(*(nn.Linear(16384, 16384, device="cuda") for _ in range(16)))
@@ -56,12 +57,14 @@ def test_a_model_that_fills_the_card_takes_little_of_the_hosts_memory():
         torch.empty(20 * 2**30, dtype=torch.uint8, device="cuda")
 
 
+@pytest.mark.ci
 def test_integers_masks_and_small_floats_are_real():
     places = torch.arange(2**23, device="cuda")
     assert (places % 4 == 0).sum().item() == 2**21
     assert (torch.full([200, 200], 2.0, device="cuda") @ torch.ones(200, device="cuda")).unique().tolist() == [400]
 
 
+@pytest.mark.ci
 def test_a_skipped_result_is_zero_whatever_its_memory_held_also_in_a_replay():
     ones, graph = torch.ones(2**23, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -71,6 +74,7 @@ def test_a_skipped_result_is_zero_whatever_its_memory_held_also_in_a_replay():
     assert doubled.data_ptr() == first and doubled[1:].eq(0).all()
 
 
+@pytest.mark.ci
 def test_the_clock_tells_work_that_the_host_limits_from_work_that_the_device_does():
     def gain_from_a_graph(size):
         def step():
@@ -93,11 +97,13 @@ def test_the_clock_tells_work_that_the_host_limits_from_work_that_the_device_doe
     assert gain_from_a_graph(16) > 4 and gain_from_a_graph(8192) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.release
 def test_inductor_and_triton_compile_and_their_launches_are_counted():
     result = run_python(TOOLCHAIN, **Machine(counting=True, inductor=True).variables())
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.release
 def test_the_computing_mode_refuses_a_triton_kernel():
     result = run_python(TOOLCHAIN, **Machine(inductor=True).variables())
     assert result.returncode and "a real kernel was launched" in result.stderr, result.stderr

@@ -131,6 +131,7 @@ def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
         ("_scaled_dot_product_efficient_attention", torch.tensor, None),
         ("tanh", torch.tensor, "a Python value"),
         ("tanh", torch.zeros, "a CPU tensor"),
+        ("tanh", lambda _: torch.empty(0), None),
     ],
 )
 def test_beside_a_gpu_only_attentions_seed_may_be_on_the_host(operator, on_host, said):
