@@ -29,6 +29,27 @@ def test_a_captures_results_are_nan_until_a_replay():
     assert doubled.isnan().all()
 
 
+def test_a_replay_rounds_as_autograds_thread_does_after_the_thread_count_has_changed():
+    torch.manual_seed(0)
+    weight = torch.randn(8, 8, 3, 3, device="cuda", requires_grad=True)
+    images, graph = torch.randn(32, 8, 16, 16, device="cuda"), torch.cuda.CUDAGraph()
+
+    def gradient():
+        return torch.autograd.grad(functional.conv2d(images, weight).square().sum(), weight)[0]
+
+    gradient()  # autograd's thread takes the count that it first finds
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if threads > 1 else 2)
+    try:
+        eager = gradient()
+        with torch.cuda.graph(graph):
+            replayed = gradient()
+        graph.replay()
+    finally:
+        torch.set_num_threads(threads)
+    assert replayed.equal(eager)
+
+
 def test_a_real_kernel_is_never_skipped(capfd):
     with pytest.raises(RuntimeError, match="not supported"):
         torch.cuda._sleep(1)

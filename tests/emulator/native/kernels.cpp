@@ -4,6 +4,7 @@
 // After tensors.h, which asks for the small headers.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <ATen/native/ForeachUtils.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -54,6 +55,8 @@ struct Launch {
 
   Stack operator()() const {
     BelowEverything below;
+    // Sums round by the number of threads. Autograd's thread would keep an older one than the thread that replays.
+    at::init_num_threads();
     Stack stack = arguments;
     if (random) {
       launch_seed = seed_of(*random);
