@@ -55,8 +55,8 @@ def test_a_base_model_learns_to_answer_and_to_stop(chats, tmp_path, capsys, monk
     "flags",
     [
         {"lora": True, "lora_dropout": 0.1, "lora_alpha": 8, "lora_targets": "q_proj,up_proj"},
-        {"quantize": "nf4", "optimizer": "adamw-8bit", "lora_rank": 128},
-        {"objective": "dpo", "cuda_graphs": True},
+        pytest.param({"quantize": "nf4", "optimizer": "adamw-8bit", "lora_rank": 128}, marks=pytest.mark.ci),
+        pytest.param({"objective": "dpo", "cuda_graphs": True}, marks=pytest.mark.ci),
     ],
     ids=["lora", "qlora", "dpo"],
 )
@@ -283,11 +283,10 @@ def test_predict_marks_where_an_answer_of_several_lines_ends(tmp_path, capsys, m
     chat_model(tmp_path)
     run = describe(tmp_path, {"task": "sft", "max_length": 64})
     answers = ["one\n\ntwo", "yes"]
-    monkeypatch.setattr(
-        transformers.PreTrainedTokenizerFast, "batch_decode", lambda _, rows, **__: answers[: len(rows)]
-    )
 
     def printed(*arguments):
+        texts = iter(answers)
+        monkeypatch.setattr(transformers.PreTrainedTokenizerFast, "decode", lambda *_, **__: next(texts))
         return kiln(capsys, "predict", run, *arguments, "--max-new-tokens=1")[1]
 
     assert printed("a\nb?", "c?") == "--- answer to: a b?\none\n\ntwo\n--- end\nyes\n"
