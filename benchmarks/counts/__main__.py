@@ -44,9 +44,10 @@ class Counted:
     estimate: int = 0
 
     def steady(self, name: str) -> float:
-        """The mean over the second half of the steps, without those that captured a graph."""
+        """The mean over the second half of the steps, without those that capture a graph or follow a validation."""
         later = self.steps[len(self.steps) // 2 :]
-        return mean(step[name] for step in [step for step in later if not step["captures"]] or later)
+        plain = [step for step in later if not step["captures"] and not step.get("follows_validation")]
+        return mean(step[name] for step in plain or later)
 
     def most(self, name: str) -> int:
         return max(step[name] for step in self.steps)
@@ -57,7 +58,7 @@ class Counted:
         return sum(map(self.steady, ("launches", "replays", "uploads", "downloads")))
 
     def row(self, name: str) -> str:
-        cells = [f"{self.launches:,.0f}", f"{self.steady('replayed_launches'):,.0f}", f"{self.steady('syncs'):.2g}"]
+        cells = [f"{self.launches:,.0f}", f"{self.steady('replayed_launches'):,.0f}", f"{self.steady('syncs'):.3g}"]
         cells += [f"{self.steady('flops') / 1e12:.3g}", f"{self.steady('exchanged_bytes') / _GIB:.3g}"]
         cells += [f"{self.most(memory) / _GIB:.2f}" for memory in ("peak", "reserved")]
         return f"| {name} | {' | '.join(cells)} |"
@@ -203,7 +204,7 @@ def advice(bench: Bench) -> Iterator[Target]:
 
 WORKS = {
     # A tenth of the photos for ten times the epochs: the same plan, and less to decode before the steady epochs.
-    "resnet50": partial(classifier, "resnet50-128", 24, 6, samples=1536, epochs=25, val_samples=32),
+    "resnet50": partial(classifier, "resnet50-128", 18, 6, samples=1536, epochs=25, val_samples=32),
     "bert": partial(classifier, "bert-sst2", 100, 40),
     **{work.__name__: work for work in (lora, qlora, fsdp, estimate, advice)},
 }

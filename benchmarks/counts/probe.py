@@ -56,7 +56,8 @@ def watch_train(probe: Probe) -> None:
 
         def step(batch, lr):
             loss = take_step(batch, lr)
-            probe.step_ends(tokens=batch.tokens, passes=len(passes))
+            validated = schedule.validates_after(len(probe.report["steps"]))
+            probe.step_ends(tokens=batch.tokens, passes=len(passes), follows_validation=validated)
             passes.clear()
             return loss
 
