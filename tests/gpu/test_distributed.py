@@ -143,5 +143,5 @@ def test_a_broken_compiler_does_not_end_a_sharded_run(tmp_path):
     caches = {"TRITON_CACHE_DIR": str(tmp_path / "triton"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     real = Machine(gpu="4090", count=2, inductor=True).variables() if is_emulated() else {}
     run = chat_run(tmp_path, "run", "--fsdp", "--compile=on", CC="/bin/false", **caches, **real)
-    assert "WON'T CONVERT" in run.finish()
+    assert "compiling failed, so the model runs in eager mode" in run.finish("--sample-answers=0")
     assert losses(run)[-1] < losses(run)[0]

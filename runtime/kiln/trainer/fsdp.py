@@ -48,8 +48,6 @@ def shard(
         reduce_unused(True)
     if device.target.type == "cpu":
         _suit_gloo(model)
-    if variant.compile:
-        _fall_back_to_eager()
     if hasattr(model, "generate"):  # for a task's eval_step
         register_fsdp_forward_method(model, "generate")
     return model
@@ -86,16 +84,6 @@ def _backport_cpu_support() -> None:
     vars(_fsdp_collectives)["_get_gradient_divide_factors"] = lambda group, *_: (1.0, float(group.size()))
     for name in ("record_event", "wait_event"):
         setattr(torch.cpu.Stream, name, lambda *_: None)
-
-
-def _fall_back_to_eager() -> None:
-    """No trial has compiled a sharded model, and the compiler's failure must not end the run."""
-    from torch._dynamo import config as dynamo
-    from torch._functorch import config as functorch
-
-    dynamo.suppress_errors = True
-    if hasattr(functorch, "force_non_lazy_backward_lowering"):  # in the backward pass, it would be too late
-        functorch.force_non_lazy_backward_lowering = True
 
 
 def _without_views(module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -3,13 +3,16 @@
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import nn
 
+from kiln.errors import print_stderr
 from kiln.tasks import Task
 from kiln.tasks.blocks import blocks_of
+from kiln.tasks.models.failures import first_line
 
 _MAX_RECOMPILATIONS = 64
 """Blocks of one class share one limit, and differ in their sizes."""
@@ -42,6 +45,27 @@ class CompiledParts:
         for part in model.modules():
             if getattr(part, "compiles_alone", False):
                 self._forwards[part] = torch.compile(part.forward, **compile_options(mode))
+        if hasattr(model, "unshard"):
+            self._fall_back_to_eager()
+
+    def _fall_back_to_eager(self) -> None:
+        """No trial has compiled a model that FSDP has sharded, and the compiler's failure must not end the run."""
+        from torch._functorch import config
+
+        if hasattr(config, "force_non_lazy_backward_lowering"):  # in the backward pass, it would be too late
+            config.force_non_lazy_backward_lowering = True
+        failures: list[str] = []
+
+        def forward(compiled: Callable[..., Any], eager: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+            if not failures:
+                try:
+                    return compiled(*arguments, **options)
+                except torch._dynamo.exc.TorchDynamoException as error:
+                    failures.append(first_line(getattr(error, "inner_exception", error)))
+                    print_stderr(f"warning: compiling failed, so the model runs in eager mode: {failures[0]}")
+            return eager(*arguments, **options)
+
+        self._forwards = {part: partial(forward, compiled, part.forward) for part, compiled in self._forwards.items()}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
