@@ -176,7 +176,7 @@ def test_a_users_transformers_script_runs(container):
 def test_inductor_and_triton_compile(container):
     """Their kernels cannot run here, so it is the toolchain that is tested: Triton's launcher, ptxas and g++."""
     compiling = container.with_options("--gpu=4090", "--counting", "--inductor")
-    compiling.run("python", "/emulator/check_toolchain.py")
+    compiling.run("python", "-Wignore", "/emulator/check_toolchain.py")  # Triton warns a kernel's author
     summary = compiling.train(*CHAT, "--lora", "--max-steps=2", "--compile=on", "--sample-answers=0")
     assert summary["plan"]["compile"]["value"] is True, summary["plan"]["compile"]
 
