@@ -77,6 +77,5 @@ def cuda_graphs(inputs: PlanInputs, variant: Variant) -> Choice[bool]:
     if asked:
         return given(True)
     gain = gain_of(inputs, trial.variant, over=variant) or 0
-    # Where they take no memory, a draw is enough: batches shorter than the trial's leave the GPU waiting for the host.
-    needed = 1 / CLEAR_GAIN if inputs.workload.warms_up_once else CLEAR_GAIN
-    return Choice(gain > needed, f"measured {gain:.2f}× the speed without them, with the same loss and weights")
+    # A draw is enough. The trial has no shorter batches, and no loader threads that compete with the launches.
+    return Choice(gain > 1 / CLEAR_GAIN, f"measured {gain:.2f}× the speed without them, with the same loss and weights")

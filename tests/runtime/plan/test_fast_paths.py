@@ -40,7 +40,7 @@ def test_with_no_flags_a_gpu_gets_every_path():
 @pytest.mark.parametrize(
     ("case", "why"),
     [
-        ({"clock": lambda variant: 0.1}, "measured 1.00×"),
+        ({"clock": lambda variant: 0.125 if variant.cuda_graphs else 0.1}, "measured 0.80×"),
         ({"clock": lambda variant: "it differs" if variant.cuda_graphs else 0.1}, "it differs"),
         ({"work": replace(WORK, is_capturable=False)}, "capturable = True"),
         ({"work": replace(WORK, steps=50)}, "too few steps"),
