@@ -17,5 +17,6 @@ def export_plan(plan: Plan, machine: Machine, environ: MutableMapping[str, str])
     if plan.deterministic.value:
         environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     environ.update(nccl_variables(machine, environ))
+    environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, of which Triton 3.9 warns if it is not stated
     # Inductor counts the host's cores, not the container's quota.
     environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(32, max(1, int(machine.cpus)))))

@@ -238,6 +238,7 @@ def test_the_allocator_is_exported_under_both_names():
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
         "PYTORCH_ALLOC_CONF": "expandable_segments:True",
         "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+        "TRITON_DEFAULT_FP_FUSION": "1",
         "TORCHINDUCTOR_COMPILE_THREADS": "8",
     }
     export_plan(settle(with_gpu(), Settings(allocator="default"))[0], with_gpu(), environ)
