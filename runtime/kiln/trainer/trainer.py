@@ -116,8 +116,7 @@ class Trainer:
                 cached = pixels_cached(
                     self._task, self._planner.plan, settings, self._machine, checkpoint_bytes=checkpointer.size
                 )
-                # Compiling in the first step, or merging after the last, need not keep a signal waiting.
-                with cached, self._stop.deferred(unless=lambda: writer.has_saved(log.state.steps)):
+                with cached, self._stop.deferred(unless=partial(self._can_stop_at_once, writer, log.state, step)):
                     coordinator = self._coordinator(engine, log, checkpointer)
                     run_loop = partial(
                         train, engine, log=log, checkpointer=checkpointer, coordinator=coordinator, changes=changes
@@ -142,11 +141,22 @@ class Trainer:
         """An error in a replay can surface in any later call. If the graphs were not the cause, it recurs without."""
         try:
             yield
+        except CudaGraphsFailed:
+            self._stop.check()  # a signal may have broken the capture, and must not become a restart
+            raise
         except RuntimeError as error:
             if self._engine and self._engine.graph_step and is_from_cuda(error):
-                self._stop.check()  # it has interrupted a capture
+                self._stop.check()
                 raise CudaGraphsFailed(first_line(error)) from None
             raise
+
+    def _can_stop_at_once(self, writer: CheckpointWriter, state: TrainState, first_step: int) -> bool:
+        """Compiling in the first step, or merging after the last, need not keep a signal waiting.
+
+        In between, ranks must stop together, and only rank 0 knows what is saved.
+        """
+        needs_no_peer = self._strategy.world_size == 1 or state.steps in (first_step, self._schedule.steps)
+        return needs_no_peer and writer.has_saved(state.steps)
 
     def _coordinator(self, engine: Engine, log: MetricsLogger, checkpointer: CheckpointManager) -> StepCoordinator:
         upload = UploadTime.of(self._folder, self._settings, log.stream.emit) if self._strategy.is_global_zero else None

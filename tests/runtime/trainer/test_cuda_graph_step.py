@@ -2,6 +2,7 @@
 
 import gc
 import random
+import signal
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
@@ -29,11 +30,12 @@ from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from kiln.trainer.fit import fit
 from kiln.trainer.schedule import make_schedule
+from kiln.trainer.stop_signals import Stop, Stopped
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import KINDS, settings_for
 from tests.runtime.replay import ReplayingCapture
 from tests.runtime.toy import PlainDescent, Points, Toy, flat_weights, whole
-from tests.runtime.training import CPU, Recorder, stopped_at
+from tests.runtime.training import CPU, Recorder, read_json, stopped_at
 
 KNOWN = Measurements(workload=Workload(batch_size=8, convolutional=True))
 PLAN = make_plan(CPU, Settings(), KNOWN)
@@ -311,3 +313,17 @@ def test_only_a_capture_that_does_not_end_gives_the_process_up(monkeypatch, ends
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     with pytest.raises(raised, match="the first cause"):
         cuda_graph_capture.CudaCapture().capture(step)
+
+
+def test_a_signal_that_breaks_a_capture_stops_the_run_and_is_no_failure_of_the_graphs(tmp_path, monkeypatch):
+    class Interrupted(ReplayingCapture):
+        def capture(self, step):
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            finally:
+                raise CudaGraphsFailed("the capture did not end")
+
+    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: Interrupted())
+    with pytest.raises(Stopped), Stop().listening() as stop:
+        fit(Toy(stateful=True), Settings(out=tmp_path, cuda_graphs=True), CPU, stop=stop)
+    assert read_json(tmp_path / "measurements.json")["cuda_graphs_failure"] is None
