@@ -57,6 +57,7 @@ class Container:
     def run(self, *words, typed=""):
         result = call(*self.command(*words), stdin=typed).ok()
         assert "Warning" not in result.err, result.err  # Python's, which a user cannot act on
+        assert "leaked" not in result.err, result.err
         return result
 
     def train(self, *flags):

@@ -1,6 +1,8 @@
 """Makes large imports quicker."""
 
+import atexit
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,3 +22,11 @@ def importing() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.set_threshold(*before)
+
+
+@atexit.register
+def _unfreeze_triton() -> None:
+    """Triton's newer bindings print each of their objects that was never collected as a leak. This costs one scan."""
+    bindings = getattr(sys.modules.get("triton._C.libtriton"), "ir", None)
+    if type(getattr(bindings, "builder", None)).__module__ == "nanobind":
+        gc.unfreeze()
