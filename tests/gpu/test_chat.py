@@ -128,7 +128,13 @@ def test_after_the_first_step_all_are_replayed_and_their_memory_is_not_called_fr
         pytest.param({}, marks=pytest.mark.ci),
         *(
             pytest.param(each, marks=pytest.mark.release)
-            for each in ({"lora": False}, {"precision": "fp16"}, {"quantize": "nf4"})
+            for each in (
+                {"lora": False},
+                {"precision": "fp16"},
+                {"quantize": "nf4"},
+                {"kind": "phi3"},
+                {"kind": "gemma3_text"},
+            )
         ),
     ],
     ids=json.dumps,

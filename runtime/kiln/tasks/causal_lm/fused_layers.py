@@ -61,9 +61,9 @@ def fuse_layers(model: nn.Module, *, on_gpu: bool) -> None:
         down = getattr(module, "down_proj", None)
         if kind.__module__.startswith("peft.") and kind.__name__ in ("Linear", "Linear4bit"):
             module.__class__ = _fused(kind, _Lora)
-        elif on_gpu and isinstance(down, _Lora) and _has_no_dropout(down) and _is_gated_mlp(kind):
+        elif on_gpu and isinstance(down, _Lora) and _has_no_dropout(down) and is_gated_mlp(kind):
             module.__class__ = _fused(kind, _GatedMlp)
-        elif on_gpu and hasattr(module, "variance_epsilon") and _is_rms_norm(kind):
+        elif on_gpu and hasattr(module, "variance_epsilon") and is_rms_norm(kind):
             module.__class__ = _fused(kind, _RmsNorm)
 
 
@@ -77,13 +77,13 @@ def _has_no_dropout(layer: Any) -> bool:
 
 
 @cache
-def _is_gated_mlp(kind: type) -> bool:
+def is_gated_mlp(kind: type) -> bool:
     parts = SimpleNamespace(gate_proj=torch.sin, up_proj=torch.cos, act_fn=torch.exp, down_proj=torch.neg)
     return _computes(kind, parts, lambda x: -(x.sin().exp() * x.cos()))
 
 
 @cache
-def _is_rms_norm(kind: type) -> bool:
+def is_rms_norm(kind: type) -> bool:
     parts = SimpleNamespace(weight=torch.linspace(2, 3, 8), variance_epsilon=100.0)
     is_fused = hasattr(torch.ops.aten, "_fused_rms_norm_backward")  # from torch 2.9
     return is_fused and _computes(kind, parts, lambda x: nn.functional.rms_norm(x, (8,), parts.weight, 100.0))

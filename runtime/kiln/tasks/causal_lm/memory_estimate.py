@@ -10,8 +10,10 @@ from torch import nn
 
 from kiln.errors import InputError
 from kiln.settings import Settings
+from kiln.settings.optimizers import OPTIMIZERS
 from kiln.tasks.blocks import blocks_of
 from kiln.tasks.causal_lm.attention import why_not_packable
+from kiln.tasks.causal_lm.fused_layers import is_gated_mlp, is_rms_norm
 from kiln.tasks.causal_lm.model import CausalModel
 from kiln.tasks.causal_lm.scoring import chunk_size
 
@@ -58,10 +60,14 @@ class ModelSize:
     """For a token: of all the experts that it goes through."""
     query_size: int
     key_size: int
+    norms_per_layer: int
     normalizes_heads: bool
+    caps_logits: bool
     vocab_size: int
     is_bf16: bool
     is_packable: bool
+    has_fusable_mlps: bool
+    has_fusable_norms: bool
 
     @classmethod
     def of(cls, config: Any) -> "ModelSize":
@@ -73,6 +79,9 @@ class ModelSize:
         linear = [module for module in model.modules() if isinstance(module, nn.Linear) and module is not head]
         parameters, layers = sum(weight.numel() for weight in model.parameters()), text.num_hidden_layers
         blocks = [sum(weight.numel() for weight in block.parameters()) for block in blocks_of(model)]
+
+        mlps: set[Any] = {type(module) for module in model.modules() if hasattr(module, "down_proj")}
+        norms: set[Any] = {type(module) for module in model.modules() if hasattr(module, "variance_epsilon")}
 
         def stated(name: str, otherwise: int) -> int:
             return value if isinstance(value := getattr(text, name, None), int) and value else otherwise
@@ -91,10 +100,14 @@ class ModelSize:
             mlp_size=expert * stated("num_experts_per_tok", 1) + stated("shared_expert_intermediate_size", 0),
             query_size=heads * head_size,
             key_size=stated("num_key_value_heads", heads) * head_size,
+            norms_per_layer=max(2, sum(name.endswith("layernorm") for name, _ in model.named_modules()) // layers),
+            caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
             normalizes_heads=any(name.endswith("q_norm") for name, _ in model.named_modules()),
             vocab_size=head.weight.shape[0],
             is_bf16=config.dtype == torch.bfloat16,
             is_packable=not why_not_packable(config),
+            has_fusable_mlps=bool(mlps) and all(map(is_gated_mlp, mlps)),
+            has_fusable_norms=any(map(is_rms_norm, norms)),
         )
 
 
@@ -161,8 +174,8 @@ def _activation_bytes(size: ModelSize, settings: Settings, room: Room, tokens: i
     """What the layers save for the backward pass, and the temporaries of the loss or of one layer's gradients."""
     width, residual, hidden = _width(room), _weight_width(size, settings, room), size.hidden_size
     is_fused = room.is_gpu and size.is_packable
-    fuses_norms = is_fused and torch.__version__ >= "2.9"
-    norms = 2 * hidden * (residual if fuses_norms else 4 if settings.lora else 8)
+    fuses_norms = is_fused and size.has_fusable_norms
+    norms = size.norms_per_layer * hidden * (residual if fuses_norms else 4 if settings.lora else 8)
     if size.normalizes_heads:
         each = width if fuses_norms and residual == width else 4 if settings.lora else 4 + width
         norms += (size.query_size + size.key_size) * each
@@ -170,13 +183,15 @@ def _activation_bytes(size: ModelSize, settings: Settings, room: Room, tokens: i
     projected = hidden * width * (2 if residual == width else 5)
     has_varlen = is_fused and room.precision == "bf16"
     attention = 2 * (size.query_size + (size.key_size if has_varlen else size.query_size)) * width
-    mlp = size.mlp_size * width * (2 if is_fused and settings.lora and not settings.lora_dropout else 4)
+    recomputes = is_fused and size.has_fusable_mlps and settings.lora and not settings.lora_dropout
+    mlp = size.mlp_size * width * (2 if recomputes else 4)
     layer = norms + projected + attention + mlp
 
     saved = size.layers * (hidden * residual if checkpointing else layer) + 4 * hidden * residual
     in_backward = tokens * (layer * checkpointing + 4 * size.mlp_size * width)
     logits = min(tokens, chunk_size(size.vocab_size, "cuda" if room.is_gpu else "cpu")) * size.vocab_size
     in_loss = 10 * logits + 12 * tokens * hidden if settings.lora else 12 * logits + 4 * size.vocab_size * hidden
+    in_loss += 6 * logits * size.caps_logits
     mask = 0 if has_varlen or not room.is_gpu else tokens**2 * width
     return tokens * saved + mask + max(in_backward, in_loss)
 
@@ -199,12 +214,14 @@ def require_room(model: CausalModel, settings: Settings, room: Room, tokens: int
 
 def _what_would_fit(size: ModelSize, settings: Settings, room: Room, tokens: int) -> Iterator[str]:
     with_lora, lora = replace(settings, lora=True), "" if settings.lora else "--lora "
-    sharded = replace(settings, shard=True, quantize=None)
+    sharded, fsdp = replace(settings, shard=True, quantize=None), "--fsdp"
+    if not OPTIMIZERS[settings.optimizer].takes_sharded_weights:
+        sharded, fsdp = replace(sharded, optimizer="adamw"), "--fsdp --optimizer adamw"
     options = {
         "--optimizer adamw-8bit": replace(settings, optimizer=settings.optimizer if settings.shard else "adamw-8bit"),
         "--lora": with_lora,
-        "--fsdp": sharded,
-        f"{lora}--fsdp": replace(sharded, lora=True),
+        fsdp: sharded,
+        f"{lora}{fsdp}": replace(sharded, lora=True),
         "--quantize nf4": replace(with_lora, quantize="nf4", shard=False),
     }
     needs = {flags: peak_bytes(size, changed, room, tokens) for flags, changed in options.items()}
@@ -226,6 +243,6 @@ def _what_would_fit(size: ModelSize, settings: Settings, room: Room, tokens: int
     for flags, changed in (("", sharded), (lora, replace(sharded, lora=True))):
         rooms = (Room(int(_USABLE * 79.1 * 2**30), 2**power, True, "bf16") for power in range(1, 7))
         if enough := next((each for each in rooms if peak_bytes(size, changed, each, tokens) <= each.bytes), None):
-            yield f"use {flags}--fsdp on {enough.ranks} GPUs with 80 GB each"
+            yield f"use {flags}{fsdp} on {enough.ranks} GPUs with 80 GB each"
             return
     yield "use a smaller model or --max-length"

@@ -43,7 +43,9 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
     }
     conditions |= {} if settings.optimizer == "adamw" else {"optimizer": settings.optimizer}
     conditions |= {"freeze": settings.freeze} if settings.freeze else {}
-    conditions |= {"packing": asdict(workload.packing), "quantize": settings.quantize} if workload.packing else {}
+    if workload.packing:
+        conditions |= {"packing": asdict(workload.packing), "quantize": settings.quantize}
+        del conditions["packing"]["mean_sample"]
     return json.loads(json.dumps(conditions))
 
 

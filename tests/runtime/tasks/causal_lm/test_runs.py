@@ -4,6 +4,7 @@ import io
 import json
 import math
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -13,8 +14,10 @@ import transformers
 from kiln.checkpoints.serialization import unpack
 from kiln.errors import InputError
 from kiln.run_files import without_data
+from kiln.settings import Settings
 from kiln.system.machine.info import Gpu
 from kiln.tasks.builtin import open_task
+from kiln.tasks.causal_lm.memory_estimate import Room, require_room
 from kiln.trainer import checkpoint_manager
 from kiln.trainer.fit import fit
 from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_preferences, write_rows
@@ -183,6 +186,13 @@ def test_a_job_that_cannot_fit_is_refused_with_no_weights_at_hand(chats, gibibyt
     with pytest.raises(InputError, match=r"8\.2 billion") as refusal:
         open_task(settings, None, machine)
     assert all(text in refusal.value.fix for text in advice), refusal.value.fix
+
+
+def test_advice_to_shard_names_an_optimizer_that_can_be_sharded():
+    config = transformers.Qwen3Config(hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, dtype="bfloat16")
+    model, room = SimpleNamespace(name="8B", config=config), Room(40 * 2**30, 8, True, "bf16")
+    with pytest.raises(InputError, match="add --fsdp --optimizer adamw "):
+        require_room(model, Settings(optimizer="adafactor"), room, 512)
 
 
 def test_a_chat_model_is_tuned_on_answers_that_could_be_classes(chats):
