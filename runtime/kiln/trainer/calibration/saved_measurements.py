@@ -28,7 +28,7 @@ def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> d
     sizes = asdict(replace(workload, steps=0, epochs=0, batch_bytes=0, image_bytes=0))
     for name in ("has_narrow_strided_conv", "graph_obstacle", "packing", "warms_up_once"):
         del sizes[name]  # stored measurements lack it
-    conditions = {
+    conditions: dict[str, Any] = {
         "torch": str(torch.__version__),
         "cpu": machine.cpu_name,
         "cpus": machine.cpus,
