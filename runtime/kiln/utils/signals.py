@@ -3,12 +3,33 @@
 import os
 import select
 import signal
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 STOP_SIGNALS: tuple[signal.Signals, ...] = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means that the run continues
     STOP_SIGNALS += (signal.SIGHUP,)
+
+
+@contextmanager
+def stop_signals_held() -> Iterator[None]:
+    """Their handlers run afterwards, for code that an exception at any instant would leave with a lock taken.
+
+    A signal mask would not do: another thread can receive the signal, and its handler still runs in the main one.
+    """
+    is_main, received = threading.current_thread() is threading.main_thread(), []
+    handlers = {each: handler for each in STOP_SIGNALS if is_main and callable(handler := signal.getsignal(each))}
+    try:
+        for number in handlers:
+            signal.signal(number, lambda number, frame: received.append(number))
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in dict.fromkeys(received):
+            signal.raise_signal(number)
 
 
 def drop_lost_output() -> None:

@@ -22,6 +22,7 @@ from kiln.data.tables import Row, Table
 from kiln.data.tables.chat.conversation import Conversation, Malformed
 from kiln.data.text.index import STARTS, TOKEN, UNTRAINED, TextIndex, count_text, in_parts
 from kiln.system.machine import usable_cpus
+from kiln.utils.signals import stop_signals_held
 
 _VERSION = 3
 _NEVER_CUT_BELOW, _ROUNDED_TO = 1024, 64
@@ -110,7 +111,13 @@ def _on_all_cores(
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # a fork has none of the tokenizer's threads
         return thread.submit(encode, batch).result()
 
-    yield from read_in_processes(in_worker, batches, workers=workers, prefetch=2 * workers, piped=True)
+    with closing(read_in_processes(in_worker, batches, workers=workers, prefetch=2 * workers, piped=True)) as results:
+        while True:
+            with stop_signals_held():  # one that struck inside the workers' queues would hang their shutdown
+                result = next(results, None)
+            if result is None:
+                return
+            yield result
 
 
 def _can_have_workers() -> bool:

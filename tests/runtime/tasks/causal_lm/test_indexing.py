@@ -1,6 +1,7 @@
 """The token index is the same however it is computed: by offsets or by sizes, in one process or in several."""
 
 import multiprocessing
+import multiprocessing.queues
 import os
 import signal
 
@@ -111,3 +112,18 @@ def test_a_signal_leaves_no_worker_and_no_index(index_with, tmp_path):
         worker.join(10)
         assert worker.exitcode is not None
     assert not [path for path in (tmp_path / "cache-2").iterdir() if path.is_dir()]
+
+
+def test_a_signal_inside_a_queues_lock_waits_until_the_lock_is_free(index_with, monkeypatch):
+    put, finished, parent = multiprocessing.queues.Queue.put, [], os.getpid()
+
+    def interrupted(queue, *arguments, **options):
+        if os.getpid() == parent and not finished:
+            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)  # as when another thread has received it
+            finished.append(True)
+        put(queue, *arguments, **options)
+
+    monkeypatch.setattr(multiprocessing.queues.Queue, "put", interrupted)
+    with pytest.raises(Stopped), Stop().listening():
+        index_with(2)
+    assert finished
