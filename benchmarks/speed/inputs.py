@@ -61,10 +61,13 @@ def write_texts(folder: Path, work: Workload, given: Path | None) -> None:
 
 
 def write_untrained_text_model(folder: Path, name: str) -> None:
+    """Its vocabulary has every word of the tables beside `folder`."""
     import tokenizers
     import transformers
 
-    vocabulary = {word: at for at, word in enumerate(["[PAD]", "[UNK]", *_WORDS])}
+    split = tokenizers.pre_tokenizers.Whitespace().pre_tokenize_str
+    seen = {word for table in folder.parent.glob("*.tsv") for word, _ in split(table.read_text())}
+    vocabulary = {word: at for at, word in enumerate(["[PAD]", "[UNK]", *_WORDS, *sorted(seen.difference(_WORDS))])}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "[UNK]"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]", unk_token="[UNK]")

@@ -35,7 +35,7 @@ def test_nvml_describes_the_gpus_that_cuda_shows():
 @pytest.mark.release
 def test_the_full_check_passes():
     status, findings = check("--full")
-    assert status == 0, findings
+    assert (status, [finding for finding in findings if finding["level"] == "error"]) == (0, [])
     assert levels(findings, "forward-backward") == ["ok"] * torch.cuda.device_count()
     assert levels(findings, "loader") + levels(findings, "transformers") + levels(findings, "collective") == ["ok"] * 3
     assert levels(findings, "compile") == ["ok" if torch.cuda.get_device_capability() >= (8, 0) else "info"], findings

@@ -12,6 +12,7 @@ from kiln.errors import InputError
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
 from kiln.run_files import ADAPTER, SETTINGS, read_json
 from kiln.settings.declaration import LANGUAGE_MODELING
+from kiln.system.environment import turn_hub_kernels_off
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
 from kiln.tasks.models import find_published, lora
@@ -77,6 +78,7 @@ def load_text_model(
 ) -> tuple[Any, Any]:
     """The model and its tokenizer. `device` spares the host a copy, where accelerate is installed."""
     require_packages("text", "transformers")
+    turn_hub_kernels_off()  # also in a process that did not start at one of the entry points
     import transformers
 
     avoid_cudnn_attention()
