@@ -69,7 +69,7 @@ def read_current(request: requests.Request[E]) -> Lock[E]:
     lock = existing(request)
     if lock is None:
         raise MissingLockError(f"there is no lock {request.path} yet.", "run `torchkiln lock` for this cell.")
-    if lock.inputs != request.inputs:
+    if not request.is_met_by(lock):
         raise StaleLockError(
             f"the lock {request.path} is stale: what it was resolved from has changed.",
             "run `torchkiln lock`, and commit the result.",

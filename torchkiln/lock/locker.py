@@ -44,7 +44,7 @@ class Locker:
         if request.path not in self._done:
             lock = old = existing(request)
             moving = {entry.name for entry in old.entries if self._moves(entry.name)} if old else set()
-            if lock is None or lock.inputs != request.inputs or moving:
+            if lock is None or not request.is_met_by(lock) or moving:
                 keep = [entry for entry in old.entries if entry.name not in moving] if old else []
                 with progress.task(f"lock {request.path.parent.name}/{request.path.stem}"):
                     lock = resolve(keep) if resolve else self._resolve(request, keep)

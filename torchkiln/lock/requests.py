@@ -1,7 +1,7 @@
 """The inputs that each lock file is resolved from. A lock is stale when its request has changed."""
 
 import tomllib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, Generic
 
@@ -18,6 +18,7 @@ from torchkiln.matrix.project import Project
 
 # Any Python and any base will do for a program that is one static binary.
 _INSTALLER_PYTHON, _INSTALLER_GLIBC = "3.12", "2.28"
+_ADDED_TO_THE_RUNTIME = {"psutil"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class Request(Generic[E]):
     @property
     def inputs(self) -> str:
         return digests.of_value({key: value for key, value in asdict(self).items() if key not in self._NOT_INPUTS})
+
+    def is_met_by(self, lock: Lock[E]) -> bool:
+        return lock.inputs == self.inputs
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,12 @@ class WheelRequest(Request[Wheel]):
     sources: ExtraSources = field(default_factory=ExtraSources)
 
     kind = Wheel
+
+    def is_met_by(self, lock: Lock[Wheel]) -> bool:
+        """A lock from before the runtime needed a package is still current, if it has that package anyway."""
+        locked = _ADDED_TO_THE_RUNTIME.intersection(wheel.name for wheel in lock.entries)
+        earlier = replace(self, requirements=tuple(text for text in self.requirements if text not in locked))
+        return lock.inputs in (self.inputs, earlier.inputs)
 
 
 def system(project: Project, flavor: str, platform: Platform, below: Lock[Deb] | None = None) -> DebRequest:
