@@ -18,7 +18,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from kiln.launch.hang_detection import process_tree
 from tests.faults.commands import EXAMPLE, survive_trainer_kills
 from tests.runtime.training import TRAIN, environment
 from tests.support.s3 import Link, linked, running_server
@@ -116,7 +115,7 @@ def _timed(command: list[str], folder: Path, out: str) -> dict[str, float]:
 
 def _helpers_cpu_seconds(pid: int) -> float:
     ticks = 0
-    for member in process_tree(pid):
+    for member in [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]:
         with suppress(OSError):
             words = Path(f"/proc/{member}/cmdline").read_bytes()
             if b"--sync" in words or b"--epochs" not in words:

@@ -15,10 +15,10 @@ from kiln.observe.events import Event, Started, Validated
 from kiln.run_files import SUMMARY
 from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings
+from kiln.signals import Stopped, StopSignal
 from kiln.system.machine import Machine, probe
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.trainer.stop_signals import Stop, Stopped
 from kiln.tune.space import default_space
 from kiln.tune.study import Study
 
@@ -59,7 +59,7 @@ def _search(machine: Machine, seed: int, trials: int, prune: bool) -> tuple[int,
 
 class _PruningSink:
     def __init__(self, study: Study, trial: Any) -> None:
-        self.stop, self._study, self._trial, self._epochs = Stop(), study, trial, 0
+        self.stop, self._study, self._trial, self._epochs = StopSignal(), study, trial, 0
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Started):

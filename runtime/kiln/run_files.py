@@ -49,7 +49,7 @@ SYNC = "sync.json"
 DRY_RUN = "dry-run"
 """The run folder of a `--dry-run`. The real run removes it."""
 PREVIOUS = "previous"
-"""Earlier runs that `--fresh` moved aside, each in a numbered folder."""
+"""Earlier runs that `--fresh` moved aside, and files that a later start replaced, each in a numbered folder."""
 
 COMMAND = "kiln-command.json"
 """Of your own command: its arguments without secrets, `train`'s flags, and its summary."""
@@ -76,6 +76,9 @@ JOB = ".kiln-job"
 """Locked for as long as the command lives, including while it loads data or restarts its ranks."""
 FRESH = ".fresh"
 """Records which command applied `--fresh`, so that restarted ranks do not start over again."""
+RESERVE = ".kiln-reserve"
+"""Holds some space while the run lives, so that its end can be recorded on a full disk."""
+KEPT = ".kiln-kept"  # beside a command's folder, or else in it
 SYNC_WORK = ".sync"
 """With `--sync`: files that are being uploaded or downloaded."""
 

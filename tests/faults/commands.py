@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.integrations.transformers import last_checkpoint
-from kiln.jobs.sync.folder.archive import Archive
 from kiln.settings.address import Address
 from kiln.storage.bucket import Bucket
+from kiln.sync.manifest import Archive
 from tests.faults.runs import Run, children_of, wait_until
 from tests.runtime.training import environment
 
@@ -43,7 +43,7 @@ def newest_in_bucket(s3):
     """Fails if any save holds a checkpoint in part."""
     newest = 0
     for save in (archive := Archive(Bucket(Address(s3.address)))).saves:
-        files = save.index.files
+        files = archive.manifest(save).files
         names = {path.partition("/")[0] for path in files if path.startswith("checkpoint-")}
         for name in names:
             assert all(archive.holds(files[f"{name}/{file}"]) for file in _OF_A_CHECKPOINT), name
@@ -120,4 +120,4 @@ def _kill(kind, run, process, s3, rng):
 
 
 def _uploaders(run):
-    return subprocess.run(["pgrep", "-f", f"uploader:upload.*{run.path}"], capture_output=True).stdout
+    return subprocess.run(["pgrep", "-f", f"session:serve.*{run.path}"], capture_output=True).stdout

@@ -10,6 +10,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from tests.runtime.training import TRAIN, environment
 from tests.support.forkserver import Forked, can_fork
 
@@ -115,6 +117,11 @@ class Watched:
     def signal_group(self, number):
         with suppress(ProcessLookupError):
             os.killpg(self.pid, number)
+
+    def trainer(self):
+        """It is a fork of its supervisor."""
+        parent = psutil.Process(self.pid)
+        return next(child.pid for child in parent.children() if child.cmdline() == parent.cmdline())
 
     def ranks(self):
         """The children of torchrun, which is its child; by rank."""

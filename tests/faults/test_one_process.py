@@ -22,7 +22,7 @@ def test_a_signal_to_the_whole_group_loses_no_step_and_a_time_limit_pauses(tmp_p
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         with run.started() as process:
             process.wait_for_steps(3)
-            assert len(children_of(process.pid)) >= 2
+            assert len(children_of(process.trainer())) >= 2
             process.signal_group(number)
             said = process.ends_with(128 + number)
         assert "Traceback" not in said

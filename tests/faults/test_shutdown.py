@@ -9,10 +9,11 @@ import sys
 import time
 from contextlib import ExitStack
 
+import psutil
 import pytest
 
-from kiln.launch.hang_detection import HangDetector, new_heartbeat_file
-from tests.faults.runs import TASK, Run, children_of, free_port, hear_signals, wait_until
+from kiln.launch.hang_detection import HangDetector
+from tests.faults.runs import TASK, Run, free_port, hear_signals, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import TRAIN, environment
 
@@ -55,7 +56,7 @@ def test_done_waits_for_the_upload_and_is_not_stored(s3, tmp_path, off):
         s3.restore()
         process.ends_with(0)
     assert off.read_text() == "off\n"
-    assert "-done-" in s3.saves()[-1]
+    assert s3.manifests()[-1].finished
     assert "shutdown" not in (run.path / "settings.json").read_text()
 
 
@@ -75,7 +76,7 @@ def test_after_a_kill_the_last_checkpoint_is_sent_first(s3, tmp_path, off):
         process.wait_for_steps(1)
         s3.cut()
         process.wait_for_steps(6)
-        os.kill(children_of(process.pid)[0], signal.SIGKILL)
+        os.kill(process.trainer(), signal.SIGKILL)
         process.wait_until(lambda: "STILL ON AND BILLING" in process.log.read_text(), "the wait", every=0.2)
         s3.restore()
         process.ends_with(137)
@@ -88,7 +89,7 @@ def test_a_stall_ends_the_run_and_slow_steps_do_not(tmp_path, off):
     run = Run(tmp_path, "run", "--max-steps=9999", "--shutdown-when=ended", "--stall-timeout=15s")
     with run.started(FAULT_STEP_SECONDS="1") as process:
         process.wait_for_steps(17)
-        os.kill(children_of(process.pid)[0], signal.SIGSTOP)
+        os.kill(process.trainer(), signal.SIGSTOP)
         assert "the run has stalled" in process.ends_with(1)
         assert subprocess.run(["pgrep", "--runstates=T", f"--pgroup={process.pid}"]).returncode == 1
     assert off.exists()
@@ -150,6 +151,8 @@ def test_before_the_first_batch_idle_reading_is_a_stall_and_copying_or_waiting_f
         "copying": "while True: open('/dev/zero', 'rb', 0).read(200_000); time.sleep(0.1)",
         "waiting": "fcntl.flock(open('lock'), fcntl.LOCK_EX)",
     }
+    (heartbeat := tmp_path / "heartbeat").touch()
+    os.utime(heartbeat, (0, 0))
     with (tmp_path / "lock").open("w") as lock, ExitStack() as held:
         fcntl.flock(lock, fcntl.LOCK_EX)
         watches = {}
@@ -158,8 +161,7 @@ def test_before_the_first_batch_idle_reading_is_a_stall_and_copying_or_waiting_f
             process = held.enter_context(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE))
             held.callback(process.kill)
             process.stdout.readline()
-            watches[name] = HangDetector(process.pid, heartbeat := new_heartbeat_file())
-            held.callback(heartbeat.unlink)
+            watches[name] = HangDetector(lambda pid=process.pid: [psutil.Process(pid)], heartbeat)
         for _ in range(3):
             time.sleep(1)
             silences = {name: watch.silence() for name, watch in watches.items()}

@@ -66,15 +66,15 @@ def test_an_outage_stops_no_step_and_the_same_command_sends_the_result(s3, tmp_p
     assert run.outcome() == whole
     s3.restore()
     assert f"{s3.address} has step 60" in run.finish()
-    assert "-done-" in s3.saves()[-1]
+    assert s3.manifests()[-1].finished
 
 
 @pytest.mark.release
 def test_another_run_is_refused_also_before_the_first_checkpoint(s3, tmp_path):
     with Run(tmp_path, "first", "--sync", s3.address).started(FAULT_STEP_SECONDS="100") as process:
-        process.wait_until(s3.saves, "the start to be told", every=0.2)
+        process.wait_until(s3.manifests, "the start to be told", every=0.2)
         assert "holds a different run" in Run(tmp_path, "second", "--sync", s3.address, "--lr=0.5").finish(status=2)
-    assert [name[:8] for name in s3.saves()] == ["run-0001"]
+    assert {key.partition("/")[0] for key in s3.objects()} == {"folder-0001"}
 
 
 @pytest.mark.release
@@ -130,7 +130,7 @@ def test_two_machines_go_on_from_the_bucket_and_each_powers_off(s3, tmp_path):
         assert f"resuming after step {stopped_at}" in host.ends_with(0)
         guest.ends_with(0)
     assert host.folder.steps() == list(range(1, 61))
-    assert "-done-" in s3.saves()[-1]
+    assert s3.manifests()[-1].finished
     assert len(list(tmp_path.glob("*/off"))) == 4
 
 
@@ -159,8 +159,7 @@ def test_a_study_that_is_killed_ends_on_another_machine(s3, tmp_path):
     assert "home: done" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
     assert contents(tmp_path / "home/trials") == contents(second.path / "trials")
     assert (
-        "holds a study, not a command"
-        in kiln("train", "--out=x", "--sync", s3.address, "--", "true", cwd=tmp_path, status=2).stderr
+        "holds a study" in kiln("train", "--out=x", "--sync", s3.address, "--", "true", cwd=tmp_path, status=2).stderr
     )
     kiln("runs", "delete", "--yes", "home", "second", cwd=tmp_path)
     assert not (tmp_path / "home").exists() and not second.path.exists()

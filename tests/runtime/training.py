@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from kiln.observe.events import Stepped
+from kiln.signals import Stopped, StopSignal
 from kiln.system.machine.info import Machine
-from kiln.trainer.stop_signals import Stop, Stopped
 from tests.support import forkserver
 
 RUNTIME = Path(__file__).parents[2] / "runtime"
@@ -94,5 +94,5 @@ class SignalAt:
 def stopped_at(step: int, task, settings, machine: Machine = CPU) -> None:
     from kiln.trainer.fit import fit  # it imports torch
 
-    with pytest.raises(Stopped), Stop().listening() as stop:
+    with pytest.raises(Stopped), StopSignal().listening() as stop:
         fit(task, settings, machine, sinks=[SignalAt(step)], stop=stop)

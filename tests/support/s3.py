@@ -13,6 +13,7 @@ from socketserver import BaseRequestHandler, ThreadingTCPServer
 import pytest
 import s3fs
 
+from kiln.sync.manifest import Manifest
 from tests.support.commands import CHECKOUT
 
 WEED = CHECKOUT / ".venv/conda/bin/weed"
@@ -113,11 +114,16 @@ class Link(ThreadingTCPServer):
     def objects(self):
         return sorted(key.removeprefix(f"{self.path}/") for key in self.fs.find(self.path))
 
-    def saves(self):
-        return [key.removesuffix("/save.json") for key in self.objects() if key.endswith("/save.json")]
+    def manifests(self):
+        """The newest last. They are read past the link."""
+        found = []
+        for key in (key for key in self.objects() if "/save-" in key):
+            with suppress(FileNotFoundError):  # it has just been pruned
+                found.append(Manifest.from_json(json.loads(self.fs.cat_file(f"{self.path}/{key}"))))
+        return found
 
     def newest_step(self):
-        return max((int(name.split("/step-")[1][:10]) for name in self.saves()), default=-1)
+        return max((manifest.step for manifest in self.manifests()), default=-1)
 
 
 class _Relay(BaseRequestHandler):

@@ -5,7 +5,7 @@ from types import ModuleType
 import kiln.errors
 import torchkiln.errors
 from kiln.entry import CANNOT_RUN, NOT_FOUND
-from kiln.trainer.stop_signals import Paused
+from kiln.signals import Paused
 from tools.reference.markup import table
 from tools.reference.source import doc_of
 

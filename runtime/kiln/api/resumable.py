@@ -23,9 +23,9 @@ from kiln.observe.terminal import Terminal
 from kiln.run_files import CHECKPOINTS
 from kiln.rundir.folder import RunFolder
 from kiln.settings.resolve import settings_from_keywords
+from kiln.signals import Paused, Stopped
 from kiln.trainer.distributed import init_strategy
 from kiln.trainer.setup.session import stop_for
-from kiln.trainer.stop_signals import Paused, Stopped
 
 
 class Resumable:

@@ -3,21 +3,28 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from kiln.errors import InputError
-from kiln.jobs.notify import notifying, webhook_of
-from kiln.jobs.sync.session import syncing
+from kiln.errors import InputError, print_stderr
+from kiln.jobs.notify import notifying
+from kiln.launch.rank import is_main_process
 from kiln.observe.terminal import Terminal
 from kiln.rundir.folder import output_dir_of
+from kiln.rundir.records import TrainingRecord
+from kiln.settings import Settings
 from kiln.settings.applicability import applicable_to
 from kiln.settings.resolve import settings_from_keywords
+from kiln.signals import Stopped, StopSignal
+from kiln.storage.bucket import Bucket
+from kiln.sync.session import SyncProcess, finish_upload, require_writable
 from kiln.system import environment
+from kiln.system.checks.finding import Finding
 from kiln.system.environment.platform_disks import runs_folder
 from kiln.tasks import Task
 from kiln.trainer.setup.session import run_training
-from kiln.trainer.stop_signals import Stopped
 
 
 def fit(task: Task, **settings: Any) -> dict[str, Any]:
@@ -37,10 +44,34 @@ def fit(task: Task, **settings: Any) -> dict[str, Any]:
             "fit cannot power the machine off.", "run the program with: train --shutdown-when ended SCRIPT.py"
         )
     try:
-        with notifying(webhook_of(chosen), output_dir_of(chosen)), syncing(chosen):
+        webhook = chosen.notify if is_main_process(0) and not chosen.dry_steps else None
+        with notifying(webhook, output_dir_of(chosen)), _syncing(chosen):
             return run_training(chosen, [Terminal(sys.stdout, sys.stderr)], task=task)
     except Stopped as stopped:
         raise as_python_exit(stopped) from None
+
+
+@contextmanager
+def _syncing(settings: Settings) -> Iterator[None]:
+    if settings.sync and settings.dry_run and is_main_process(0):
+        require_writable(Bucket(settings.sync))
+    if not settings.sync or settings.dry_run or not is_main_process(0):
+        yield
+        return
+    record = TrainingRecord(output_dir_of(settings))
+    with closing(SyncProcess(record, settings.sync)) as sync:
+        with StopSignal().listening(), record.folder.claimed():
+            record.open()
+            sync.catch_up(fresh=record.folder.is_fresh(settings), allow_changes=settings.allow_changes)
+        try:
+            yield
+        finally:
+            with StopSignal().listening():
+                error = finish_upload(sync, record, settings)
+            if error and not record.is_finished():
+                print_stderr(Finding("sync", "warning", error.cause, error.fix))
+        if error:
+            raise error
 
 
 def as_python_exit(stopped: Stopped) -> BaseException:

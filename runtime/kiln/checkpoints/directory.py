@@ -53,6 +53,14 @@ def sums_in(checkpoint: Path) -> dict[str, str]:
     return {name: digest for digest, name in lines}
 
 
+def recorded_digest(folder: Path, path: str) -> str | None:
+    """From when the file was written, so that its corruption on this disk shows when it is downloaded."""
+    parent, _, name = path.rpartition("/")
+    with suppress(OSError):
+        return sums_in(folder / parent).get(name) if _NAME.fullmatch(parent.rpartition("/")[2]) else None
+    return None
+
+
 def digest_of(path: Path) -> str:
     digest, block = hashlib.sha256(), bytearray(2**22)
     with path.open("rb", buffering=0) as file:

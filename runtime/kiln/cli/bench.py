@@ -15,8 +15,8 @@ from kiln.cli.flags import given, with_setting_flags
 from kiln.data.staging import data_of
 from kiln.settings import resolve_settings
 from kiln.settings.resolve import as_variables
+from kiln.signals import shell_status
 from kiln.system.checks.finding import size
-from kiln.utils.signals import shell_status
 
 _STEPS = 30
 _STOCK = {"precision": "fp32", "allocator": "default"} | dict.fromkeys(

@@ -1,13 +1,12 @@
 """`kiln runs`: manages runs and studies."""
 
 import shlex
-import signal
 import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -15,22 +14,19 @@ from kiln.cli.columns import in_columns
 from kiln.cli.help import Command, Group
 from kiln.cli.pull import pull
 from kiln.errors import InputError, KilnError
-from kiln.jobs.liveness import is_alive
 from kiln.jobs.logs import show_logs
-from kiln.jobs.rerun import rerun_of
-from kiln.jobs.state import RUNS, Job, all_named, find_jobs, read_job
-from kiln.jobs.stopping import stop_jobs
 from kiln.observe.event_log import read_records, spans_of
 from kiln.observe.formatting import describe_event, format_duration, format_number, format_time
 from kiln.observe.json_text import to_json_text
-from kiln.run_files import COMMAND, EVENTS, STUDY
-from kiln.rundir.delete import bytes_of, delete_job, jobs_within
-from kiln.rundir.folder import RunFolder
+from kiln.run_files import EVENTS
+from kiln.rundir.liveness import is_alive
+from kiln.rundir.manage import RUNS, all_named, bytes_of, delete_job, find_jobs, jobs_within, rerun_of, stop_jobs
+from kiln.rundir.records import KINDS, Job, record_of
 from kiln.settings.resolve import given_in
+from kiln.signals import STOP_SIGNALS, handling, shell_status
 from kiln.system.checks.finding import size
 from kiln.system.environment.platform_disks import runs_folder
 from kiln.utils.printing import printable
-from kiln.utils.signals import STOP_SIGNALS, shell_status
 
 app = typer.Typer(
     cls=Group, help="List, inspect, stop, rerun, download and delete runs and studies.", no_args_is_help=True
@@ -54,7 +50,7 @@ def list_runs(
         raise InputError(f"there is no folder {missing[0]}.", "give the folder that holds the runs.")
     folders = folders or list(dict.fromkeys([RUNS, runs_folder()]))
     paths = dict.fromkeys(path for folder in folders for path in find_jobs(folder))
-    jobs = sorted(map(read_job, paths), key=lambda job: job.updated)
+    jobs = sorted((record_of(path).job() for path in paths), key=lambda job: job.updated)
     if as_json:
         print(to_json_text(list(map(asdict, jobs)), indent=2))
     elif jobs:
@@ -66,9 +62,9 @@ def list_runs(
 @app.command(cls=Command)
 def show(runs: Runs, as_json: AsJson = False) -> None:
     """Show a run's state, metrics, settings and history of failures and resumes."""
-    jobs = [read_job(path) for path in all_named(runs)]
+    jobs = [record_of(path).job() for path in all_named(runs)]
     if as_json:
-        documents = list(map(_document, jobs))
+        documents = [asdict(job) | record_of(job.path).details() for job in jobs]
         print(to_json_text(documents[0] if len(runs) == 1 else documents, indent=2))
     else:
         print("\n\n".join(in_columns(_facts(job)) for job in jobs))
@@ -96,7 +92,7 @@ def stop(
     paths = all_named(runs)
     idle = [path for path in paths if not is_alive(path)]
     running = stop_jobs(paths, seconds=wait)
-    for job in (read_job(path) for path in paths if path not in running):
+    for job in (record_of(path).job() for path in paths if path not in running):
         print(printable(f"{job.path}: {'not running; its state is ' * (job.path in idle)}{_state(job)}"))
     if running and wait:
         fix = "it exits after the current step and a checkpoint. If it hangs, use `kiln gpus --kill PID`."
@@ -114,7 +110,7 @@ def rerun(
     detach: Annotated[bool, typer.Option("--detach", help="Start all the runs at once, in the background.")] = False,
 ) -> None:
     """Resume unfinished runs, and repeat finished ones in a new folder, one after another."""
-    reruns = [rerun_of(read_job(path), fresh=fresh, detach=detach) for path in all_named(runs)]
+    reruns = [rerun_of(path, fresh=fresh, detach=detach) for path in all_named(runs)]
     signals: list[int] = []
     status = 0
     for each in reruns:
@@ -125,8 +121,8 @@ def rerun(
                 signals.append(number)
                 child.send_signal(number)
 
-            for number in STOP_SIGNALS:
-                signal.signal(number, pass_on)
+            with handling(STOP_SIGNALS, pass_on):
+                child.wait()
         status = shell_status(child.returncode) or status
         if signals:
             break
@@ -141,7 +137,7 @@ def delete(
     paths = all_named(runs)
     _require_idle(paths)
     if not yes:
-        print(in_columns([[str(path), read_job(path).state, size(bytes_of(path))] for path in paths]))
+        print(in_columns([[str(path), record_of(path).job().state, size(bytes_of(path))] for path in paths]))
         print(f"delete {'this run' if len(paths) == 1 else f'these {len(paths)} runs'}? [y/N] ", end="", flush=True)
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise KilnError("nothing was deleted.", "answer y, or add --yes.")
@@ -172,32 +168,23 @@ def _state(job: Job) -> str:
 
 
 def _progress(job: Job) -> str:
-    if job.kind == "command" and not (job.progress or job.length):
+    if not (job.progress or job.length):
         return "–"
     length = f"/{job.length:,}" if job.length else ""
-    return f"{job.progress:,}{length} {'trials' if job.kind == 'study' else 'steps'}"
-
-
-def _document(job: Job) -> dict[str, Any]:
-    folder = RunFolder(job.path)
-    if job.kind == "study":
-        return asdict(job) | {"study": folder.read(STUDY) or None}
-    command = {"command": folder.read(COMMAND)["command"]} if job.kind == "command" else {}
-    return asdict(job) | command | {"settings": folder.settings() or None, "summary": folder.summary() or None}
+    return f"{job.progress:,}{length} {KINDS[job.kind].unit}"
 
 
 def _facts(job: Job) -> list[list[str]]:
-    folder = RunFolder(job.path)
+    record = record_of(job.path)
     facts = [
         ["study" if job.kind == "study" else "run", str(job.path)],
         ["state", _state(job)],
         ["updated", format_time(job.updated)],
     ]
-    facts += [["command", shlex.join(folder.read(COMMAND)["command"])]] if job.kind == "command" else []
+    facts += [["command", shlex.join(command)]] if (command := record.command()) else []
     facts += [["error", job.error]] if job.error else []
     facts += [[name, format_number(value)] for name, value in job.scores.items()]
-    if job.kind == "study":
-        study = folder.read(STUDY)
+    if study := record.details().get("study"):
         for trial in study["trials"]:
             params = "  ".join(f"{name} {format_number(value)}" for name, value in trial["params"].items())
             words = f"{trial['state']:<8}  {format_number(trial['value']):<8}  {params}  {trial.get('error', '')}"
@@ -207,9 +194,9 @@ def _facts(job: Job) -> list[list[str]]:
     facts += [["time", format_duration(sum(span.seconds for span in spans_of(records)))]]
     facts += (
         [["cost", cost["text"].removeprefix("cost: ").replace("\n", "; ")]]
-        if (cost := folder.summary().get("cost"))
+        if (cost := record.summary().get("cost"))
         else []
     )
-    facts += [[name.replace("_", "-"), str(value)] for name, value in given_in(folder.settings()).items()]
-    history = [record for record in records if record["event"] in ("fault", "signal", "resume", "warning")]
-    return facts + [[format_time(record["time"]), describe_event(record) or ""] for record in history[-_MOST_HISTORY:]]
+    facts += [[name.replace("_", "-"), str(value)] for name, value in given_in(record.settings()).items()]
+    history = [event for event in records if event["event"] in ("fault", "signal", "resume", "warning")]
+    return facts + [[format_time(event["time"]), describe_event(event) or ""] for event in history[-_MOST_HISTORY:]]

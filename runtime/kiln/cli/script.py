@@ -1,80 +1,91 @@
-"""`train SCRIPT ARGS…`, `-m MODULE` or `-- COMMAND`: the start check, the process-wide settings, and the command."""
+"""`train SCRIPT ARGS…`, `-m MODULE` or `-- COMMAND`."""
 
 import os
+import shlex
 import signal
 import sys
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from kiln.cli.command_run import run_command
-from kiln.cli.exits import leave
-from kiln.cli.ranks import processes_for
-from kiln.cli.script_environment import FOR_SHUTDOWN, OF_A_RUN, PROCESS_WIDE, WITH_TORCHRUN, prepare_environment
 from kiln.errors import InputError, print_stderr
-from kiln.jobs.command.command_line import CommandLine, command_line_of, not_runnable
-from kiln.jobs.detach import detach
-from kiln.jobs.shutdown_watchdog import has_terminal, start_watchdog
-from kiln.launch.platforms import read_cluster
-from kiln.launch.supervisor import Job, supervise
+from kiln.jobs.command.child import CommandChild
+from kiln.jobs.command.command_line import CommandLine, command_line_of
+from kiln.jobs.command.environment import FOR_SHUTDOWN, OF_A_RUN, PROCESS_WIDE, WITH_TORCHRUN, prepare_environment
+from kiln.jobs.detach import detach, detach_into
+from kiln.jobs.supervisor import supervise
+from kiln.launch.processes import not_runnable
+from kiln.launch.rank import STARTED_AT, started_at
+from kiln.run_files import COMMAND
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.declaration import variable_of
+from kiln.settings.declaration import variable_of, without_secrets
+from kiln.settings.resolve import values_given
 from kiln.settings.spellings import usual_flag
+from kiln.signals import handling
 from kiln.system.checks import require_usable_machine
 from kiln.system.checks.finding import Finding
 from kiln.system.environment.platform_disks import runs_folder
 
 
-def run_script(words: list[str], flags: dict[str, str], *, torchrun: bool, in_background: bool = False) -> NoReturn:
-    command = command_line_of(words)
-    usable = PROCESS_WIDE | FOR_SHUTDOWN | (WITH_TORCHRUN if torchrun else set())
-    if "out" in flags:
-        usable |= OF_A_RUN | ({"json"} if in_background else set())
-    for name in (name for name in flags if name not in usable):
-        if name in OF_A_RUN:
+def run_script(
+    words: list[str], flags: dict[str, str], *, torchrun: bool, in_background: bool, resume_args: str | None
+) -> NoReturn:
+    command, is_run = command_line_of(words), "out" in flags
+    usable = PROCESS_WIDE | FOR_SHUTDOWN | (WITH_TORCHRUN if torchrun else set()) | (OF_A_RUN if is_run else set())
+    for name in [*flags, *([] if resume_args is None or is_run else ["resume_args"])]:
+        if name in (*OF_A_RUN, "resume_args") and name not in usable:
             raise InputError(f"{usual_flag(name)} needs a run folder.", f"add --out FOLDER before {command.name}.")
-        fix = f"put the script's own flags after {command.name}."
-        raise InputError(f"{usual_flag(name)} has no effect on a script.", fix)
+        if name not in usable and not (name == "json" and is_run and in_background):
+            fix = f"put the script's own flags after {command.name}."
+            raise InputError(f"{usual_flag(name)} has no effect on a script.", fix)
     as_json, flags = "json" in flags, {name: text for name, text in flags.items() if name != "json"}
     settings = resolve_settings(flags, os.environ)
-    if "out" in flags:
-        run_command(command, settings, flags, torchrun=torchrun, in_background=in_background, as_json=as_json)
+    if not is_run:
+        settings = _without_a_run(command, settings, flags)
+        if not (torchrun or in_background or settings.shutdown_when):
+            _exec_command(command, settings)
+    given = {name for name, value in values_given(flags, os.environ, None).items() if value is not None}
+    stored = {
+        name: value for name, value in without_secrets(settings).items() if name in given & usable - {"out", "fresh"}
+    }
+    if not is_run and settings.shutdown_when != "ended":
+        stored.pop("stall_timeout", None)
+    os.environ[STARTED_AT] = str(started_at())
+    child = CommandChild(command, settings, stored, torchrun=torchrun, resume_args=_split(resume_args))
+    if settings.out:
+        child.require_own_folder()
+        background = partial(detach_into, settings.out, sign=COMMAND, as_json=as_json)
+    else:
+        advice = "`kiln runs` lists a script only if it has --out; stop this one with `kill`"
+        background = partial(detach, runs_folder() / f"{Path(command.name).stem}.log", sign=None, words=advice)
+    supervise(child, detach=background if in_background else None, is_logged=is_run)
+
+
+def _without_a_run(command: CommandLine, settings: Settings, flags: dict[str, str]) -> Settings:
+    """The variables for these settings are meant for a `train` or a `kiln.fit` within the script."""
     if "stall_timeout" in flags and settings.shutdown_when != "ended":
         raise InputError("--stall-timeout alone has no effect.", "add --shutdown-when ended or --out, or drop it.")
     if settings.sync:
         cause = f"{variable_of('sync')} is set, and nothing is uploaded."
         print_stderr(Finding("sync", "warning", cause, f"add --out FOLDER before {command.name}."))
-    _become(command, settings, flags, torchrun=torchrun, in_background=in_background)
+    return replace(settings, out=None, sync=None, notify=None, time_limit=None, dry_run=False)
 
 
-def _become(
-    command: CommandLine, settings: Settings, flags: dict[str, str], *, torchrun: bool, in_background: bool
-) -> NoReturn:
-    machine = require_usable_machine(device=settings.device, out=None)
-    cluster = read_cluster(os.environ) if torchrun else None
-    processes = processes_for(cluster, machine, settings) if cluster else 1
-    prepare_environment(machine, settings, processes=processes)
-    is_attended = has_terminal()
-    # Only its author knows how long a script may be silent.
-    is_watched = "stall_timeout" in flags or bool(os.environ.get(variable_of("stall_timeout")))
-    is_watched &= not (cluster and cluster.node)  # ranks on other nodes seldom print, and exit with node 0
-    if in_background or is_watched or torchrun:
-        os.environ["PYTHONUNBUFFERED"] = "1"
-    if in_background:
-        detach(
-            runs_folder() / f"{Path(command.name).stem}.log",
-            sign=None,
-            words="`kiln runs` lists a script only if it has --out; stop this one with `kill`",
-        )
-    start_watchdog(settings, None, is_attended=is_attended, watches=is_watched)
-    # A `train` that the script starts must not power the machine off.
-    os.environ.pop(variable_of("shutdown_when"), None)
-    if cluster:
-        leave(supervise(Job(cluster=cluster, processes=processes, environ=os.environ, script=command.argv), settings))
+def _split(resume_args: str | None) -> list[str] | None:
+    try:
+        return None if resume_args is None else shlex.split(resume_args)
+    except ValueError as error:
+        raise InputError(f"--resume-args cannot be split into words: {error}.", "quote it as a shell would.") from None
+
+
+def _exec_command(command: CommandLine, settings: Settings) -> NoReturn:
+    """With nothing to supervise, the command takes this process's place."""
+    prepare_environment(require_usable_machine(device=settings.device, out=None), settings, processes=1)
     sys.stdout.flush()
     sys.stderr.flush()
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and that would outlast exec
-        signal.signal(number, signal.SIG_DFL)
     try:
-        os.execvp(command.argv[0], command.argv)
+        with handling((signal.SIGPIPE, signal.SIGXFSZ), signal.SIG_DFL):  # Python ignores them, which outlasts exec
+            os.execvp(command.argv[0], command.argv)
     except OSError as error:
         raise not_runnable(command.argv, error) from None

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,29 +11,26 @@ from typing import Annotated, Any
 import typer
 
 from kiln.cli.flags import given, with_setting_flags
-from kiln.cli.train import ready_to_train
+from kiln.cli.train import checked_machine
 from kiln.data.indexing import begin_indexing
 from kiln.data.staging import data_of
 from kiln.errors import InputError
-from kiln.jobs.detach import detach_into, reopen_log
-from kiln.jobs.liveness import marked_alive
-from kiln.jobs.notify import notifying
-from kiln.jobs.shutdown_watchdog import has_terminal, start_watchdog
-from kiln.jobs.sync.folder.archive import STUDY_KIND
-from kiln.jobs.sync.folder.restore import catch_up_folder, require_free_for_study
-from kiln.jobs.sync.session import uploading
+from kiln.jobs.child import OwnChild
+from kiln.jobs.detach import detach_into
+from kiln.jobs.supervisor import supervise
+from kiln.launch.outcome import report_document
 from kiln.launch.platforms import read_cluster
-from kiln.launch.rank import is_launched
+from kiln.launch.rank import STARTED_AT, is_launched, started_at
 from kiln.observe.formatting import format_number
 from kiln.observe.json_text import to_json_text
-from kiln.run_files import LOG, STUDY, STUDY_STORE, TRIALS
+from kiln.run_files import STUDY, STUDY_STORE, TRIALS
 from kiln.rundir.folder import RunFolder, output_dir_of
+from kiln.rundir.records import StudyRecord
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.applicability import applicable_to
 from kiln.settings.declaration import CHAT, DECLARATIONS, without_secrets
 from kiln.settings.resolve import as_flags, given_in, values_given
-from kiln.storage.bucket import Bucket
-from kiln.trainer.setup.session import stop_for
+from kiln.trainer.setup.session import for_its_data, stop_for
 from kiln.tune.slots import slots_for
 from kiln.tune.space import Range, Space, default_space, read_space
 from kiln.tune.study_file import StudyFile
@@ -96,46 +93,55 @@ def tune(
         wanted=trials,
         options=[f"--parallel={parallel}"] * bool(parallel) + ["--no-prune"] * (not prune) + as_flags(synced),
     )
-    is_attended = has_terminal()
-    if detach:
-        detach_into(folder.path, sign=STUDY, as_json=as_json)
-        as_json = False
-    start_watchdog(settings, folder.path, is_attended=is_attended)
+    os.environ[STARTED_AT] = str(started_at())
+    child = _Tuning(settings, study_file, parallel=parallel, prune=prune, as_json=as_json and not detach)
+    background = partial(detach_into, folder.path, sign=STUDY, as_json=as_json) if detach else None
+    supervise(child, detach=background, is_logged=True)
 
-    def say(text: str) -> None:
-        print(printable(text), file=sys.stderr if as_json else sys.stdout, flush=True)
-        if not detach:  # for `kiln runs logs`
-            with suppress(OSError), (folder.path / LOG).open("a", encoding="utf-8") as log:
-                print(printable(text), file=log)
 
-    with ExitStack() as held:
-        stop = held.enter_context(stop_for(settings).listening())
-        notice = held.enter_context(notifying(settings.notify, folder.path))
-        slots = slots_for(ready_to_train(replace(settings, out=folder.path))[1], settings, parallel)
-        for context in (marked_alive(folder.path), folder.claimed()):
-            held.enter_context(context)
-        if settings.sync:
-            require_free_for_study(folder)
-            catch_up_folder(folder, Bucket(settings.sync), STUDY_KIND, fresh=settings.fresh)
-            if detach:
-                reopen_log(folder.path / LOG)
-        if moved := study_file.open(fresh=settings.fresh):
-            say(moved)
-        if not folder.read(STUDY):
-            study_file.write(None, "running")  # first, so that the database never exists without it
+class _Tuning(OwnChild):
+    def __init__(
+        self, settings: Settings, study_file: StudyFile, *, parallel: int | None, prune: bool, as_json: bool
+    ) -> None:
+        super().__init__(settings, StudyRecord(study_file.folder.path))
+        self._study_file, self._folder = study_file, study_file.folder
+        self._parallel, self._prune, self._as_json = parallel, prune, as_json
+
+    def prepare(self) -> None:
+        machine = checked_machine(for_its_data(replace(self.settings, out=self._folder.path)))
+        self._slots = slots_for(machine, self.settings, self._parallel)
+
+    def work(self) -> None:
         from kiln.tune.search import Search
         from kiln.tune.study import Study
 
-        study = Study(folder.path / STUDY_STORE, searched, seed=settings.seed, prune=prune)
-        say(f"{trials} trials, {study.count_ended()} finished, {len(slots)} at a time, in {folder.path}")
-        say("\n".join(f"  {name} = {values}" for name, values in searched.items()))
-        with uploading(folder, settings):
-            document = Search(study, study_file, slots, say).run(stop)
-            say(words := _closing(document, folder.path))
-        result = {"trials": study.count_ended()} | {key: document[key] for key in _RESULT} | {"out": folder.path}
-        notice.done(result, words)
-    if as_json:
-        print(to_json_text(result, indent=2))
+        folder, study_file = self._folder, self._study_file
+        with stop_for(self.settings).listening() as stop, folder.claimed():
+            if moved := study_file.open(fresh=(fresh := folder.is_fresh(self.settings))):
+                self._say(moved)
+            if fresh or moved:
+                folder.mark_fresh()
+            if not folder.read(STUDY):
+                study_file.write(None, "running")  # first, so that the database never exists without it
+            study = Study(folder.path / STUDY_STORE, study_file.space, seed=self.settings.seed, prune=self._prune)
+            counts = f"{study_file.wanted} trials, {study.count_ended()} finished, {len(self._slots)} at a time"
+            self._say(f"{counts}, in {folder.path}")
+            self._say("\n".join(f"  {name} = {values}" for name, values in study_file.space.items()))
+            Search(study, study_file, self._slots, self._say).run(stop)
+        result, words = self.result()
+        self._say(words)
+        if self._as_json:
+            report_document(to_json_text(result, indent=2) + "\n")
+
+    def result(self) -> tuple[dict[str, Any], str]:
+        study, out = self._folder.read(STUDY), self._folder.path
+        ended = sum(trial["state"] != "running" for trial in study["trials"])
+        best = f"best: trial {study['best_trial']}, with {study['metric']} {format_number(study['best_value'])}"
+        words = f"{best}; its model is in {out / TRIALS / str(study['best_trial'])}\nto train it:\n{study['command']}"
+        return {"trials": ended} | {key: study[key] for key in _RESULT} | {"out": out}, words
+
+    def _say(self, text: str) -> None:
+        print(printable(text), file=sys.stderr if self._as_json else sys.stdout, flush=True)
 
 
 def _require_one_machine_and_optuna() -> None:
@@ -159,8 +165,3 @@ def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flag
         for value in (values.low, values.high) if isinstance(values, Range) else values.values:
             applicable_to(kind, replace(settings, **{name: value}))
     return space
-
-
-def _closing(study: dict[str, Any], out: Path) -> str:
-    best = f"best: trial {study['best_trial']}, with {study['metric']} {format_number(study['best_value'])}"
-    return f"{best}; its model is in {out / TRIALS / str(study['best_trial'])}\nto train it:\n{study['command']}"

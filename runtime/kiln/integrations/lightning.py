@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.integrations.reporter import Reporter
-from kiln.integrations.stop_signal import StopSignal, protect_loader_workers
+from kiln.integrations.stop_signal import DeferredStop, protect_loader_workers
 from kiln.observe.events import TrainingBegan
 from kiln.run_files import PREVIOUS, SYNC_WORK, UNFINISHED
 from kiln.rundir.file_formats import is_complete_file
@@ -33,7 +33,7 @@ class KilnCallback(pl.Callback):
     def __init__(self) -> None:
         protect_loader_workers()
         self._reporter: Reporter | None = None
-        self._stop: StopSignal | None = None
+        self._stop: DeferredStop | None = None
         self._step, self._saved_step = 0, 0
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -47,7 +47,7 @@ class KilnCallback(pl.Callback):
             steps=max(0, int(steps)) if math.isfinite(steps) else 0,
             batch_size=_batch_size(loader) * trainer.accumulate_grad_batches * trainer.world_size,
         )
-        self._reporter, self._stop = Reporter(began, is_global_zero=trainer.is_global_zero), StopSignal()
+        self._reporter, self._stop = Reporter(began, is_global_zero=trainer.is_global_zero), DeferredStop()
         self._step = trainer.global_step
 
     def on_train_batch_end(

@@ -4,23 +4,23 @@ import functools
 import os
 import signal
 import threading
-import time
 import traceback
+from contextlib import ExitStack
+from types import FrameType
 from typing import Any
 
-from kiln.utils.signals import STOP_SIGNALS
-
-_ECHO_SECONDS = 1
+from kiln.signals import STOP_SIGNALS, StopSignal, handling
 
 
-class StopSignal:
-    """Puts a stop signal off until the step has ended. A second Ctrl-C does not wait."""
+class DeferredStop(StopSignal):
+    """Puts a stop signal off until `close`. A second Ctrl-C does not wait."""
 
     def __init__(self) -> None:
-        self.number, self._received_at, self._pid = 0, 0.0, os.getpid()
-        is_main = threading.current_thread() is threading.main_thread()
-        heard = [number for number in STOP_SIGNALS if is_main and signal.getsignal(number) != signal.SIG_IGN]
-        self._before = {number: signal.signal(number, self._note) for number in heard}
+        super().__init__()
+        self._pid, self._held = os.getpid(), ExitStack()
+        heard = [number for number in STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        for context in (self.deferred(), handling(heard, self._on_signal)):
+            self._held.enter_context(context)
 
     def on_any_rank(self, device: Any) -> int:
         """Every rank calls it after the same step, since all must save together."""
@@ -28,23 +28,21 @@ class StopSignal:
         import torch.distributed as dist
 
         if not (dist.is_available() and dist.is_initialized()):
-            return self.number
-        number = torch.tensor(self.number, device=device)
+            return self.signal_number
+        number = torch.tensor(self.signal_number, device=device)
         dist.all_reduce(number, dist.ReduceOp.MAX)
         return int(number)
 
-    def close(self) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._before = {}
+    def check(self) -> None:
+        raise KeyboardInterrupt  # which the other library knows
 
-    def _note(self, number: int, frame: object) -> None:
+    def close(self) -> None:
+        self._held.close()
+
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._pid and number == signal.SIGTERM:  # a forked process, which its pool terminates
             os._exit(0)
-        if not self.number:
-            self.number, self._received_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
-            raise KeyboardInterrupt
+        super()._on_signal(number, frame)
 
 
 @functools.cache

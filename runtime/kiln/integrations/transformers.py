@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, TrainerCallback, TrainerControl, Train
 
 from kiln.errors import print_stderr
 from kiln.integrations.reporter import Reporter
-from kiln.integrations.stop_signal import StopSignal, protect_loader_workers
+from kiln.integrations.stop_signal import DeferredStop, protect_loader_workers
 from kiln.observe.events import TrainingBegan
 from kiln.run_files import read_json
 from kiln.rundir.file_formats import TRAINER_STATE, is_complete_file
@@ -26,7 +26,7 @@ class KilnCallback(TrainerCallback):
     """Puts Trainer's metrics into the run. On a stop signal it saves a checkpoint, and exits with 128 + the signal."""
 
     _reporter: Reporter
-    _stop: StopSignal
+    _stop: DeferredStop
 
     def __init__(self) -> None:
         protect_loader_workers()
@@ -46,7 +46,7 @@ class KilnCallback(TrainerCallback):
             steps=state.max_steps,
             batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
         )
-        self._reporter, self._stop = Reporter(began, is_global_zero=state.is_world_process_zero), StopSignal()
+        self._reporter, self._stop = Reporter(began, is_global_zero=state.is_world_process_zero), DeferredStop()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._reporter.stepped(state.global_step)

@@ -8,27 +8,28 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from kiln.errors import InputError
-from kiln.jobs.liveness import is_alive
 from kiln.run_files import LOG
 from kiln.rundir.folder import unwritable
-from kiln.trainer.stop_signals import Stopped
-from kiln.utils.signals import shell_status
+from kiln.rundir.liveness import is_alive
+from kiln.signals import Stopped, shell_status
 
 _SECONDS_TO_START = 30
 _INITS = ("tini", "docker-init", "dumb-init", "catatonit", "podman-init")
 
 
-def detach_into(folder: Path, *, sign: str, as_json: bool) -> None:
-    """Returns only in the background process. The foreground waits for the file `sign`, to show an early failure."""
+def detach_into(folder: Path, *, sign: str, as_json: bool) -> Path:
+    """Returns the log, only in the background. The foreground waits for the file `sign`, to show an early failure."""
     if is_alive(folder):
         raise InputError(f"another run is writing {folder}.", "wait for it, or give another --out.")
     name = shlex.quote(str(folder))
     words = f"watch it:  kiln runs logs --follow {name}\nstop it:   kiln runs stop {name}"
-    detach(folder / LOG, sign=folder / sign, words=words, as_json=as_json)
+    return detach(folder / LOG, sign=folder / sign, words=words, as_json=as_json)
 
 
-def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -> None:
+def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -> Path:
     """Call it before any thread is started."""
     if _is_the_container():
         fix = "remove --detach, and start the container with `docker run --detach`."
@@ -46,7 +47,7 @@ def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -
             os.setsid()
             for number, file in enumerate((nothing, output, output)):
                 os.dup2(file.fileno(), number)
-            return
+            return log
     status = _status_at_start(pid, sign, before)
     if status is not None:
         sys.stderr.write(log.read_bytes()[offset:].decode(errors="replace"))
@@ -57,13 +58,6 @@ def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status or 0)  # skip cleanup: the background process owns whatever this one opened
-
-
-def reopen_log(log: Path) -> None:
-    """After a restore or --fresh has replaced the file."""
-    with log.open("ab") as output:
-        for number in (1, 2):
-            os.dup2(output.fileno(), number)
 
 
 def _status_at_start(pid: int, sign: Path | None, before: int | None) -> int | None:
@@ -84,6 +78,6 @@ def _stamp(path: Path | None) -> int | None:
 
 
 def _is_the_container() -> bool:
-    with suppress(OSError):
-        return os.getpid() == 1 or (os.getppid() == 1 and Path("/proc/1/comm").read_text().strip() in _INITS)
+    with suppress(psutil.Error):
+        return os.getpid() == 1 or (os.getppid() == 1 and psutil.Process(1).name() in _INITS)
     return False

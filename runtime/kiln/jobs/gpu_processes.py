@@ -8,6 +8,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from kiln.errors import InputError, KilnError
 
 PROC = Path("/proc")
@@ -26,7 +28,7 @@ def shares_numbers_with_driver() -> bool:
 
 def processes_on_gpus(gpu_file: str = _GPU_FILE) -> list[int]:
     found = []
-    for process in PROC.glob("[0-9]*"):
+    for process in PROC.glob("[0-9]*"):  # psutil lists only regular files
         with suppress(OSError):  # another user's, or gone
             if any(re.fullmatch(gpu_file, os.path.realpath(link)) for link in (process / "fd").iterdir()):
                 found.append(int(process.name))
@@ -35,8 +37,8 @@ def processes_on_gpus(gpu_file: str = _GPU_FILE) -> list[int]:
 
 def program_of(pid: int) -> str | None:
     """The start of the command line only, since later arguments may be secrets."""
-    with suppress(OSError):
-        program, *arguments = os.fsdecode((PROC / str(pid) / "cmdline").read_bytes()).split("\0")
+    with suppress(psutil.Error, ValueError):
+        program, *arguments = psutil.Process(pid).cmdline()
         words = [*arguments[:2]] if arguments[:1] == ["-m"] else [word for word in arguments[:1] if word[:1] != "-"]
         return " ".join(Path(word).name for word in (program, *words)).strip()[:60] or None
     return None
@@ -67,6 +69,6 @@ def end_process(pid: int) -> str:
 
 
 def _has_ended(pid: int) -> bool:
-    with suppress(OSError):
-        return (PROC / str(pid) / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"Z"
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     return True

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kiln.jobs.liveness import is_alive
 from kiln.observe.event_log import Tail, parsed
 from kiln.observe.formatting import describe_event, format_time
 from kiln.ownership import is_command_run
 from kiln.run_files import EVENTS, LOG, SETTINGS
+from kiln.rundir.liveness import is_alive
 from kiln.utils.printing import printable
 
 _SECONDS_BETWEEN_STEPS = 10

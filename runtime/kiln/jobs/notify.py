@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import KilnError
-from kiln.launch.outcome import Ending, Outcome
-from kiln.launch.rank import speaks_for_job
 from kiln.observe.json_text import to_json_text
 from kiln.observe.terminal import closing_lines
 from kiln.run_files import SUMMARY, without_data
 from kiln.rundir.folder import RunFolder
-from kiln.settings import Settings
+from kiln.signals import Stopped
 from kiln.system.checks.finding import Finding
 from kiln.system.machine import isolation
-from kiln.trainer.stop_signals import Stopped
 
 _SECONDS_TO_WAIT = 5
 
@@ -31,27 +28,13 @@ class Notifier:
         self._out = out
         self._child = isolation.start("kiln.observe.webhook:deliver") if url else None
         self._write(url)  # not as an argument, which `ps` would show
-        self._write(self._message("killed", "its process was killed; run the same command to resume"))
+        self._write(self._message("killed", "its process was killed"))
 
     def done(self, summary: dict[str, Any] | None = None, words: str = "") -> None:
         if self._child:
             summary = summary or RunFolder(self._out).read(SUMMARY)
             words = words or (closing_lines(summary).removeprefix("done: ") if summary else "")
             self._send(self._message("done", words) | {"summary": without_data(summary)})
-
-    def of_outcome(self, outcome: Outcome) -> None:
-        if not outcome.status:
-            self.done()
-        else:
-            was_asked = outcome.ending in (Ending.STOPPED, Ending.SIGNALLED)
-            self.ended("stopped" if was_asked else "failed", outcome.cause.rstrip().rpartition("\n")[2])
-
-    def dismiss(self) -> None:
-        """Posts nothing: another process takes over the notification."""
-        child, self._child = self._child, None
-        if child:
-            with child:
-                child.kill()
 
     def ended(self, status: str, cause: str) -> None:
         self._send(self._message(status, cause) | {"cause": cause})
@@ -88,13 +71,9 @@ class Notifier:
             )
 
 
-def webhook_of(settings: Settings, node: int = 0) -> str | None:
-    """Only one process of a job notifies, and none in a dry run."""
-    return settings.notify if speaks_for_job(node) and not settings.dry_steps else None
-
-
 @contextmanager
 def notifying(url: str | None, out: Path) -> Iterator[Notifier]:
+    """For `kiln.fit`, which has no supervisor."""
     notifier = Notifier(url, out)
     try:
         yield notifier

@@ -13,8 +13,11 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
+from kiln.errors import KilnError
 from kiln.launch.connection import Connection
 from kiln.launch.processes import die_with_parent
+from kiln.launch.rendezvous import own_address
+from kiln.launch.torchrun import open_store
 
 _HOST = "kiln/host"
 _SECONDS_BETWEEN_TRIES = 0.5
@@ -30,6 +33,8 @@ def _take_part(supervisor: Connection, *, address: str, port: int, own_port: int
             if select.select([probe], [], [], _SECONDS_TO_ANSWER)[0]:  # a store never speaks first
                 with suppress(ValueError), probe.makefile("rb") as answer:
                     return supervisor.send(ended=json.loads(answer.readline()))
+    _store = open_store(bound, port) if own_port and (bound := own_address(address)) else None
+    address = bound if _store else address
     endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
     handler = registry.get_rendezvous_handler(RendezvousParameters("c10d", endpoint, **parameters))
     found: Any = handler.next_rendezvous()
@@ -55,6 +60,8 @@ def main() -> None:
             return _take_part(supervisor, **parameters)
         except (ValueError, TypeError) as error:
             return supervisor.send(invalid=str(error))
+        except KilnError as error:
+            return supervisor.send(failed=error.cause)
         except Exception as error:  # the store is not up yet or has ended, or too few nodes have come
             if parameters["own_port"]:
                 reason = str(error.__cause__ or error).strip().partition("\n")[0]

@@ -1,15 +1,15 @@
 """A connection between two nodes' supervisors: JSON lines, and a heartbeat."""
 
-import fcntl
 import json
 import socket
 import time
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 _HEARTBEAT_SECONDS = 1
 _LONGEST_MESSAGE = 2**20
-_SIOCGIFADDR = 0x8915
 
 
 class Connection:
@@ -49,13 +49,15 @@ class Connection:
         self.down = self.down or why
         self._connection.close()
 
+    def own_address(self) -> str:
+        return self._connection.getsockname()[0].removeprefix("::ffff:")
+
     def interface(self) -> str | None:
         """The network interface that reaches the peer."""
-        with suppress(OSError), socket.socket() as ipv4:
-            own = self._connection.getsockname()[0].removeprefix("::ffff:")
-            for _, name in socket.if_nameindex():
-                with suppress(OSError):
-                    answer = fcntl.ioctl(ipv4, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
-                    if socket.inet_ntoa(answer[20:24]) == own:
-                        return name
+        with suppress(OSError):
+            if (own := self.own_address()).startswith("127."):
+                return "lo"
+            return next(
+                (name for name, found in psutil.net_if_addrs().items() if own in {it.address for it in found}), None
+            )
         return None

@@ -26,6 +26,7 @@ from kiln.launch.rendezvous import (
     Start,
     free_port,
     listener,
+    own_address,
 )
 
 _SECONDS_TO_TELL = 4
@@ -70,7 +71,7 @@ class _Round:
 def tell_waiting_nodes(cluster: Cluster, outcome: Outcome, seconds: float = _SECONDS_TO_TELL) -> None:
     """Node 0 answers at the endpoint in place of the store, or a spare node would wait for the next round."""
     deadline = time.monotonic() + seconds
-    with suppress(KilnError, OSError), listener(cluster.port) as server:
+    with suppress(KilnError, OSError), listener(own_address(cluster.address), cluster.port) as server:
         while select.select([server], [], [], max(0, deadline - time.monotonic()))[0] and time.monotonic() < deadline:
             with suppress(OSError), server.accept()[0] as peer:
                 peer.sendall(json.dumps(asdict(outcome)).encode() + b"\n")

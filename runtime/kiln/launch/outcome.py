@@ -1,18 +1,27 @@
-"""How a rank, a node or a whole attempt ended. Ranks write it to a file, since torchrun turns every status into 1."""
+"""How a process, a node or a whole attempt ended, and how `train`'s own processes tell their supervisor."""
 
+import atexit
+import errno
 import json
 import os
+import threading
+import time
+import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from pathlib import Path
 
-from kiln.errors import KilnError
+from kiln.errors import CudaGraphsFailed, KilnError, MemoryRanOut, PeerLost
+from kiln.signals import Stopped
 from kiln.utils.atomic import atomic_write
 
-NOTES = "KILN_NOTES"
-"""The variable that names the folder in which ranks write their outcomes."""
-_DOCUMENT = "document"
+REPORTS = "KILN_REPORTS"
+"""The variable that names the folder in which ranks report. torchrun would turn every exit status into 1."""
+DOCUMENT, HEARTBEAT = "document", "heartbeat"
+_SECONDS_BETWEEN_BEATS, _SECONDS_TO_EXIT = 0.5, 2
+_reports, _last_beat = os.environ.get(REPORTS), 0.0
 
 
 class Ending(IntEnum):
@@ -24,9 +33,11 @@ class Ending(IntEnum):
     RESIZED = 4
     """A node has joined an elastic job, or is leaving it."""
     OUT_OF_MEMORY = 5
-    SIGNALLED = 6
-    FAILED = 7
-    DONE = 8
+    GRAPHS_FAILED = 6
+    SIGNALLED = 7
+    KILLED = 8
+    FAILED = 9
+    DONE = 10
 
 
 @dataclass(frozen=True)
@@ -35,37 +46,85 @@ class Outcome:
     status: int = 1
     cause: str = ""
     fix: str = ""
+    has_stalled: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Outcome":
+        if isinstance(error, Stopped):
+            return cls(Ending.STOPPED, error.exit_status, str(error))
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            cause = f"the disk is full: cannot write {error.filename or 'a file'}."
+            error = KilnError(cause, "free some space, or point --out and --cache at a larger disk.")
+        if not isinstance(error, KilnError):
+            return cls(Ending.FAILED, cause="".join(traceback.format_exception(error)).rstrip())
+        if isinstance(error, CudaGraphsFailed):
+            return cls(Ending.GRAPHS_FAILED, cause=error.reason)
+        endings = {MemoryRanOut: Ending.OUT_OF_MEMORY, PeerLost: Ending.LOST_PEER}
+        return cls(endings.get(type(error), Ending.FAILED), error.exit_status, error.cause, error.fix)
 
     @property
     def calls_for_restart(self) -> bool:
-        return self.ending in (Ending.LOST_PEER, Ending.CRASHED, Ending.RESIZED, Ending.OUT_OF_MEMORY)
+        return Ending.LOST_PEER <= self.ending <= Ending.GRAPHS_FAILED
+
+    @property
+    def state(self) -> str:
+        if self.ending in (Ending.STOPPED, Ending.SIGNALLED):
+            return "stopped"
+        return "killed" if self.ending == Ending.KILLED else "failed" if self.status else "done"
 
     def __str__(self) -> str:
         return str(KilnError(self.cause, self.fix)) if self.fix else self.cause
 
 
-def decisive(outcomes: Iterable[Outcome]) -> Outcome:
+def root_cause(outcomes: Iterable[Outcome]) -> Outcome:
     return max(outcomes, key=lambda outcome: outcome.ending)
 
 
+def report_to(folder: Path) -> None:
+    """In a forked child. Unlike the variable, this does not reach a `kiln` that a task runs."""
+    global _reports
+    _reports = str(folder)
+
+
 def is_supervised() -> bool:
-    return NOTES in os.environ
+    return bool(_reports)
 
 
-def leave_note(outcome: Outcome) -> None:
-    with atomic_write(Path(os.environ[NOTES], f"{os.environ['LOCAL_RANK']}.json")) as partial:
-        partial.write_text(json.dumps(asdict(outcome)))
+def report(outcome: Outcome) -> None:
+    _write(f"{os.getpid()}.json", json.dumps(asdict(outcome)))
 
 
-def read_notes(folder: Path) -> list[Outcome]:
+def reported(folder: Path) -> list[Outcome]:
     return [Outcome(**json.loads(path.read_text())) for path in sorted(folder.glob("*.json"))]
 
 
-def leave_document(text: str) -> None:
-    """Stores the --json output. The supervisor prints it once, however often the ranks restart."""
-    with atomic_write(Path(os.environ[NOTES], _DOCUMENT)) as partial:
+def report_document(text: str) -> None:
+    """The --json output. The supervisor prints it once, however often its child restarts."""
+    _write(DOCUMENT, text)
+
+
+def heartbeat() -> None:
+    global _last_beat
+    if _reports and (now := time.monotonic()) - _last_beat > _SECONDS_BETWEEN_BEATS:
+        _last_beat = now
+        with suppress(OSError):
+            os.utime(f"{_reports}/{HEARTBEAT}")
+
+
+def exit_soon(status: int) -> None:
+    """All is saved by now, but Python would wait for the libraries' threads to finish downloading or compiling."""
+    exiting, joined = threading.Event(), threading.Event()
+
+    def watch() -> None:
+        if exiting.wait() and not joined.wait(_SECONDS_TO_EXIT):
+            os._exit(status)
+
+    threading.Thread(target=watch, daemon=True).start()
+    # Unlike atexit's, this hook runs before the threads are joined. A task's own exit handlers keep their time.
+    threading._register_atexit(exiting.set)  # type: ignore[attr-defined]
+    atexit.register(joined.set)
+
+
+def _write(name: str, text: str) -> None:
+    with atomic_write(Path(_reports or "", name)) as partial:
         partial.write_text(text, encoding="utf-8")
-
-
-def read_document(folder: Path) -> str:
-    return (folder / _DOCUMENT).read_text(encoding="utf-8") if (folder / _DOCUMENT).exists() else ""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from kiln.errors import InputError
 from kiln.launch import endpoint, slurm_task
 
+LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 29500
 _C10D_PORT = 29400
 _YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
@@ -28,7 +29,7 @@ class Cluster:
 
     nodes: int = 1
     node: int = 0
-    address: str = "127.0.0.1"
+    address: str = LOOPBACK
     """Of node 0."""
     port: int = _USUAL_PORT
     processes: int | None = None
@@ -107,6 +108,8 @@ def _slurm(variables: Mapping[str, str]) -> Cluster:
         return Cluster()
     job, step = (_number(variables, name, default=0) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     hosts = _text(variables, "MASTER_ADDR", "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")[1]
+    is_one_machine = machines == 1 and {"SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES"} & variables.keys()
+    hosts = LOOPBACK if is_one_machine and "MASTER_ADDR" not in variables else hosts
     return Cluster(
         nodes=tasks,
         node=_number(variables, "SLURM_PROCID"),

@@ -12,6 +12,8 @@ STARTED_AT = "KILN_STARTED_AT"
 RESTART_CAUSE = "KILN_RESTART_CAUSE"
 CUDA_GRAPHS_FAILURE = "KILN_CUDA_GRAPHS_FAILURE"
 JOB_ID = "KILN_JOB_ID"
+COMMAND_ID = "KILN_COMMAND_ID"
+"""Marks the processes of a user's command."""
 FIRST_GPU = "KILN_FIRST_CARD"
 OMP_UNSET = "KILN_OMP_UNSET"
 """Tells the ranks that their OMP_NUM_THREADS is torchrun's default, and not the user's."""
@@ -22,7 +24,7 @@ def is_launched() -> bool:
     return bool(os.environ.get("LOCAL_RANK"))
 
 
-def speaks_for_job(node: int) -> bool:
+def is_main_process(node: int) -> bool:
     """True in one process per job: node 0's command, or rank 0 of the user's own torchrun."""
     return not node and not is_supervised() and (not is_launched() or os.environ.get("RANK", "0") == "0")
 

@@ -3,6 +3,7 @@
 torchrun's own rendezvous cannot do that: its store dies with node 0, and it restarts after any failure.
 """
 
+import ipaddress
 import secrets
 import socket
 import sys
@@ -15,8 +16,8 @@ from typing import Any
 
 from kiln.errors import InputError, KilnError
 from kiln.launch.connection import Connection
-from kiln.launch.outcome import Ending, Outcome, decisive
-from kiln.launch.platforms import Cluster
+from kiln.launch.outcome import Ending, Outcome, root_cause
+from kiln.launch.platforms import LOOPBACK, Cluster
 
 POLL_SECONDS = 0.1
 _SECONDS_TO_WIND_DOWN = 45
@@ -40,6 +41,8 @@ class Start:
     interface: str | None
     """The network interface that reaches the other nodes."""
     past: RestartHistory
+    address: str = ""
+    """Node 0's on that interface, where its store listens. Empty if the nodes reach it in different ways."""
 
 
 class Rendezvous(ABC):
@@ -51,6 +54,7 @@ class Rendezvous(ABC):
         """Whether a node has left after a success, so that it would miss another attempt."""
         self._peers: dict[int, Connection] = {}
         """Node 0 is connected to every node, and the other nodes only to node 0."""
+        self._announced: set[str] = set()
 
     def wait_for_all(self, past: RestartHistory, is_cancelled: Callable[[], object]) -> Start | None:
         began, notices = time.monotonic(), 0
@@ -76,15 +80,14 @@ class Rendezvous(ABC):
         return any(peer.down or "ending" in peer.received for peer in self._peers.values())
 
     def announce(self, **news: object) -> None:
-        for peer in self._peers.values():
+        """Each key is sent once in an attempt."""
+        news, self._announced = {key: news[key] for key in news.keys() - self._announced}, self._announced | news.keys()
+        for peer in self._peers.values() if news else ():
             peer.send(**news)
 
     def heard(self, key: str) -> Any:
         """What another node has announced under this key, if any has."""
         return next((peer.received[key] for peer in self._peers.values() if key in peer.received), None)
-
-    def signal_elsewhere(self) -> int | None:
-        return self.heard("signal")
 
     @abstractmethod
     def settle(self, own: Outcome) -> Outcome:
@@ -122,7 +125,7 @@ class Rendezvous(ABC):
         for peer in self._peers.values():
             peer.poll()  # closing with unread heartbeats would reset the connection, and lose the last message
             peer.close()
-        self._peers = {}
+        self._peers, self._announced = {}, set()
 
 
 class RendezvousServer(Rendezvous):
@@ -130,7 +133,8 @@ class RendezvousServer(Rendezvous):
 
     def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
         super().__init__(cluster, silence=silence, patience=patience)
-        self._server = listener(cluster.port) if cluster.nodes > 1 else None
+        self._address = own_address(cluster.address) if cluster.nodes > 1 else LOOPBACK
+        self._server = listener(self._address, cluster.port) if cluster.nodes > 1 else None
         self._arrivals: list[Connection] = []
 
     def is_ending(self) -> bool:
@@ -145,7 +149,7 @@ class RendezvousServer(Rendezvous):
                 opened.close()
 
     def settle(self, own: Outcome) -> Outcome:
-        outcome = decisive([own, *self._peer_outcomes()])
+        outcome = root_cause([own, *self._peer_outcomes()])
         self.announce(outcome=asdict(outcome))
         self._disconnect()
         return outcome
@@ -158,7 +162,14 @@ class RendezvousServer(Rendezvous):
         pasts = [past, *(RestartHistory(**peer.received["past"]) for peer in waiting.values())]
         # Some nodes may be on this machine. Their loopback interface would be useless to the rest.
         interface = next((name for peer in waiting.values() if (name := peer.interface()) != "lo"), "lo")
-        start = Start(free_port(), interface, max(pasts, key=lambda past: (past.restarts, bool(past.cause))))
+        addresses = {peer.own_address() for peer in waiting.values()} or {LOOPBACK}
+        if self._server and not self._address and len(addresses) == 1:  # now it is known which interface they use
+            self._server.close()
+            self._server = listener(address := min(addresses), self.cluster.port)
+            self._address = address
+        remote = {address for address in addresses if not _is_loopback(address)} or {min(addresses)}
+        past = max(pasts, key=lambda past: (past.restarts, bool(past.cause)))
+        start = Start(free_port(), interface, past, min(remote) if len(remote) == 1 else "")
         self.announce(start=asdict(start))
         return start
 
@@ -185,7 +196,7 @@ class RendezvousServer(Rendezvous):
 class RendezvousClient(Rendezvous):
     def settle(self, own: Outcome) -> Outcome:
         self.announce(outcome=asdict(own))
-        outcome = decisive([*self._peer_outcomes(), own])
+        outcome = root_cause([*self._peer_outcomes(), own])
         self._disconnect()
         return outcome
 
@@ -208,27 +219,44 @@ class RendezvousClient(Rendezvous):
         if not (start := received.get("start")):
             return None
         own = self._peers[0].interface()
-        return Start(start["port"], start["interface"] if own == "lo" else own, RestartHistory(**start["past"]))
+        past = RestartHistory(**start["past"])
+        # From another machine, node 0's own address may lie behind a NAT.
+        return Start(**start | {"past": past}) if own == "lo" else Start(start["port"], own, past)
 
     def _awaited(self) -> str:
         is_connected = self._peers and not self._peers[0].down
         return "the other nodes" if is_connected else f"node 0 at {self.cluster.address}:{self.cluster.port}"
 
 
-def listener(port: int) -> socket.socket:
-    both = socket.has_dualstack_ipv6()
+def own_address(host: str) -> str:
+    """Node 0's address for `host`. Empty, for every interface, while it is not known which one the others will use."""
+    with suppress(OSError, UnicodeError):
+        for family, kind, _, _, found in sorted(socket.getaddrinfo(host, 0, type=socket.SOCK_DGRAM)):
+            # Debian gives a machine's own name a loopback address, which the other machines do not share.
+            if not _is_loopback(address := str(found[0])) or host in (address, "localhost"):
+                with suppress(OSError), socket.socket(family, kind) as probe:
+                    probe.bind(found)
+                    return address
+    return ""
+
+
+def listener(address: str, port: int) -> socket.socket:
+    both = not address and socket.has_dualstack_ipv6()
     try:
-        server = socket.create_server(
-            ("", port), family=socket.AF_INET6 if both else socket.AF_INET, dualstack_ipv6=both
-        )
+        family = socket.AF_INET6 if both or ":" in address else socket.AF_INET
+        server = socket.create_server((address, port), family=family, dualstack_ipv6=both)
     except OSError as error:
-        raise InputError(
-            f"cannot listen on port {port}: {error.strerror}.", "set MASTER_PORT to a free port."
-        ) from None
+        fix = "set MASTER_PORT to a free port."
+        raise InputError(f"cannot listen on port {port}: {error.strerror}.", fix) from None
     server.setblocking(False)
     return server
 
 
 def free_port() -> int:
-    with listener(0) as server:
-        return server.getsockname()[1]
+    with socket.socket() as unused:
+        unused.bind(("", 0))
+        return unused.getsockname()[1]
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

@@ -2,11 +2,26 @@
 
 import logging
 import os
-import signal
 import sys
+from contextlib import suppress
 
-from kiln.launch.processes import die_with_parent, kill_ranks_with_parent
-from kiln.utils.signals import STOP_SIGNALS, shell_status
+from kiln.errors import KilnError
+from kiln.launch.processes import die_with_parent
+from kiln.launch.rendezvous import listener
+from kiln.signals import STOP_SIGNALS, handling, shell_status
+
+
+def open_store(address: str, port: int) -> object:
+    """torch's store would listen on every interface, with no authentication. Its later one on this port shares this."""
+    from torch.distributed import TCPStore
+
+    with suppress(TypeError), listener(address, port) as server:  # torch 1 takes no socket
+        server.setblocking(True)
+        options = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
+        store = TCPStore(address, port, master_listen_fd=server.fileno(), **options)  # type: ignore[arg-type]
+        server.detach()
+        return store
+    return None
 
 
 def _ignore(signum: int, frame: object) -> None:
@@ -14,10 +29,6 @@ def _ignore(signum: int, frame: object) -> None:
 
 
 def main() -> int:
-    die_with_parent()
-    # A signal sent to the whole job is meant for the ranks. torchrun would die of it, or kill them 30 s later.
-    for number in STOP_SIGNALS:
-        signal.signal(number, _ignore)
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing import api
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -25,22 +36,25 @@ def main() -> int:
     api._terminate_process_handler = _ignore
     logging.disable(logging.ERROR)
     divide = sys.argv.index("--")
-    options = run.parse_args([*sys.argv[1:divide], sys.argv[divide + 1]])
+    given = dict(option.split("=", 1) for option in sys.argv[1:divide])
+    bound = given.pop("--listen", None)
+    words = [f"{name}={value}" for name, value in given.items()]
+    options = run.parse_args([*words, "--monitor_interval=0.1", "--no_python", sys.argv[divide + 1]])
     # torchrun's parser would consume some of the script's arguments, and it expands $local_rank.
     options.training_script_args = [argument.replace("$", "$$") for argument in sys.argv[divide + 2 :]]
-    if not options.module:
-        options.no_python = True  # a Python script comes with its interpreter
-        kill_ranks_with_parent()
     try:
+        _store = open_store(bound, options.master_port) if bound else None
         run.run(options)
     except ChildFailedError as error:
-        status = error.get_first_failure()[1].exitcode
-        return shell_status(status)
-    except (RuntimeError, OSError) as error:
+        return shell_status(error.get_first_failure()[1].exitcode)
+    except (RuntimeError, OSError, KilnError) as error:
         print(f"torchrun: {str(error).strip().splitlines()[0]}", file=sys.stderr)
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    os._exit(main())  # its store's threads may wait for peers that are gone
+    die_with_parent()
+    # A signal sent to the whole job is meant for the ranks. torchrun would die of it, or kill them 30 s later.
+    with handling(STOP_SIGNALS, _ignore):
+        os._exit(main())  # its store's threads may wait for peers that are gone

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from statistics import median
 
+import psutil
+
 from kiln.observe.diagnosis import memory_leak
 from kiln.observe.diagnosis.idle_gpu import StepWindow, idle_gpu_warning
 from kiln.observe.diagnosis.memory_pressure import GpuMemory, fragmentation_warning, memory_pressure_warning
@@ -131,6 +133,6 @@ class Monitor:
 def _memory_of_workers() -> int:
     total = 0
     for worker in multiprocessing.active_children():
-        with suppress(OSError):  # it has just exited
+        with suppress(psutil.Error):  # it has just exited
             total += own_memory_bytes(worker.pid)
     return total

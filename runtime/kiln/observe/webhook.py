@@ -2,7 +2,6 @@
 
 import base64
 import json
-import signal
 import sys
 import time
 import urllib.error
@@ -12,7 +11,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from kiln.observe.forwarding.follow import say
-from kiln.utils.signals import STOP_SIGNALS
+from kiln.signals import ignore_stop_signals
 
 _PAUSES = (2, 10, 30)
 _TIMEOUT_SECONDS = 15
@@ -22,8 +21,7 @@ _MOST_CHARACTERS = 1800
 
 def deliver() -> None:
     """Reads from standard input the URL, the message to post after a kill and, if the run survives, the real one."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     url, *messages = map(json.loads, sys.stdin)
     for pause in (0, *_PAUSES):
         time.sleep(pause)

@@ -10,12 +10,11 @@ import jinja2
 
 from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.formatting import format_time
-from kiln.ownership import is_study
 from kiln.report import chart
 from kiln.report.run_data import read_run_data
 from kiln.report.sections import COLORS, Billed, about_one, side_by_side
-from kiln.run_files import STUDY, TRIALS
-from kiln.rundir.folder import RunFolder
+from kiln.run_files import TRIALS
+from kiln.rundir.records import record_of
 
 _MOST_IN_DETAIL = 8
 
@@ -25,7 +24,7 @@ def report_on(paths: list[Path], cost_model: CostModel | None) -> tuple[str, lis
     runs, states, detailed = [], [], []
     study: dict[str, Any] = {}
     for path, name in zip(paths, _names_of(paths), strict=True):
-        if study := RunFolder(path).read(STUDY) if is_study(path) else {}:
+        if study := record_of(path).details().get("study") or {}:
             trials = _ranked(study)
             for trial in trials:
                 label = f"{name} " * (len(paths) > 1) + f"trial {trial['number']}"

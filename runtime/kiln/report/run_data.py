@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from kiln.jobs.state import Job, read_job
 from kiln.observe.event_log import Record, Span, read_records, spans_of
 from kiln.report.series import Series, condensed, rate
 from kiln.run_files import EVENTS, MISTAKES
-from kiln.rundir.folder import RunFolder
+from kiln.rundir.records import Job, record_of
 
 _STEP_FIELDS = ("step", "loss", "lr", "samples", "data_wait_seconds", "time")
 _STEPS_AT_ONCE = 500
@@ -36,7 +35,7 @@ class RunData:
 
 
 def read_run_data(path: Path, name: str) -> RunData:
-    folder, job = RunFolder(path), read_job(path)
+    job = (stored := record_of(path)).job()
     blocks = [np.empty((0, len(_STEP_FIELDS)))]
     records: list[Record] = []
     after_a_pause = [0]
@@ -53,9 +52,9 @@ def read_run_data(path: Path, name: str) -> RunData:
     return RunData(
         name=name,
         job=job,
-        settings=folder.settings(),
-        summary=folder.summary(),
-        mistakes={} if job.kind == "command" else folder.read(MISTAKES),
+        settings=stored.settings(),
+        summary=stored.summary(),
+        mistakes={} if stored.command() else stored.folder.read(MISTAKES),
         records=records,
         spans=spans_of(records),
         curves=_curves(name, np.concatenate(blocks), after_a_pause, records),

@@ -15,8 +15,8 @@ from kiln.report.confusion import confusion_of
 from kiln.report.resources import resource_charts
 from kiln.report.run_data import RunData
 from kiln.report.series import NOTHING
-from kiln.run_files import COMMAND, LOG
-from kiln.rundir.folder import RunFolder
+from kiln.run_files import LOG
+from kiln.rundir.records import record_of
 from kiln.settings.price import Price
 from kiln.settings.resolve import given_in
 from kiln.system.checks.finding import size
@@ -54,7 +54,7 @@ class Billed:
             name.replace("_", " "): _score(name, value)
             for name, value in sorted(job.scores.items(), key=_validation_first)
         } | {
-            "steps": steps if job.progress or job.kind != "command" else None,
+            "steps": steps if job.progress or job.length else None,
             "samples/s": speed and (f"{speed:,.0f}" if speed >= 100 else format_number(float(speed))),
             "tokens/s": (tokens := summary.get("tokens_per_second")) and f"{tokens:,.0f}",
             "time": format_duration(sum(span.seconds for span in self.subject.spans)),
@@ -65,7 +65,7 @@ class Billed:
 
 
 def about_one(run: Billed) -> dict[str, Any]:
-    subject, is_command = run.subject, run.subject.job.kind == "command"
+    subject, command = run.subject, record_of(run.subject.job.path).command()
     resumes = [record["step"] for record in subject.of("resume")]
     history = subject.of("start", "training", "resume", "signal", "fault", "warning", "note", "skipped", "end")
     shown = history if len(history) <= _MOST_HISTORY else history[: _MOST_HISTORY // 2] + history[-_MOST_HISTORY // 2 :]
@@ -80,12 +80,12 @@ def about_one(run: Billed) -> dict[str, Any]:
         "job": subject.job,
         "start": next(iter(subject.of("start")[::-1]), None),
         "training": next(iter(subject.of("training")[::-1]), None),
-        "command": shlex.join(RunFolder(subject.job.path).read(COMMAND)["command"]) if is_command else None,
-        "log": last_lines(subject.job.path / LOG, _MOST_LOG_LINES) if is_command else None,
+        "command": shlex.join(command) if command else None,
+        "log": last_lines(subject.job.path / LOG, _MOST_LOG_LINES) if command else None,
         "figures": run.figures(),
         "remarks": remarks,
         "baseline": None
-        if is_command
+        if command
         else baseline_warning({name.removeprefix("val_"): value for name, value in subject.summary.items()}),
         "per_class": _weakest_classes(subject.summary.get("val_per_class")),
         "answers": subject.summary.get("answers"),

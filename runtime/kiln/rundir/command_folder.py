@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from kiln.errors import InputError
-from kiln.ownership import has_command_summary, is_command_run, is_run_folder, is_study
+from kiln.ownership import has_command_summary, is_command_run
 from kiln.run_files import ATTEMPTS, COMMAND, EVENTS, LOCK, SUMMARY
 from kiln.rundir.folder import RunFolder
 
@@ -15,18 +14,6 @@ LONGEST_SAVE_PAUSE = 60 * SECOND
 """How long a command may write nothing in the middle of saving a checkpoint."""
 _BETWEEN_EVENTS = 30 * SECOND
 _MOST_CRASHES = 1000
-
-
-def require_free_for_command(folder: RunFolder) -> None:
-    if is_study(folder.path) or is_run_folder(folder.path):
-        what = "a study of kiln tune" if is_study(folder.path) else "a run of train's own training loop"
-        raise InputError(f"{folder.path} holds {what}.", "use another --out.")
-    # A restore that was interrupted has recorded its attempts, and may not have the command yet.
-    if not is_command_run(folder.path) and not folder.read(ATTEMPTS):
-        for name in (COMMAND, EVENTS):
-            if os.path.lexists(folder.path / name):
-                cause = f"{folder.path} holds {name}, which this run did not write, and would overwrite."
-                raise InputError(cause, "use another --out, or move that away.")
 
 
 def write_command(folder: RunFolder, record: dict[str, Any], summary: dict[str, Any] | None = None) -> None:
@@ -53,22 +40,26 @@ class Attempts:
     """Older files are not the command's."""
     began: int | None = None
     """Of the attempt that has not ended."""
+    last_began: int = 0
+    """Of the last attempt, ended or not. Older files are an earlier start's."""
+    is_resuming: bool = False
+    """Whether the last attempt is known to continue from an earlier one."""
     crashes: list[list[int]] = field(default_factory=list)
     """The first and last moment of each period whose files may have been cut off."""
 
     @classmethod
     def of(cls, folder: RunFolder) -> "Attempts":
         document = folder.read(ATTEMPTS)
-        if not cls.__dataclass_fields__.keys() <= document.keys():
+        if "since" not in document:
             return cls(since=0 if is_command_run(folder.path) else file_system_time(folder))
-        return cls(**{name: document[name] for name in cls.__dataclass_fields__})
+        return cls(**{name: document[name] for name in cls.__dataclass_fields__.keys() & document.keys()})
 
     def write(self, folder: RunFolder) -> "Attempts":
         folder.write_json(ATTEMPTS, asdict(self))
         return self
 
-    def started(self, folder: RunFolder) -> "Attempts":
-        return replace(self, began=file_system_time(folder))
+    def started(self, folder: RunFolder, *, is_resuming: bool) -> "Attempts":
+        return replace(self, began=(now := file_system_time(folder)), last_began=now, is_resuming=is_resuming)
 
     def succeeded(self) -> "Attempts":
         return replace(self, began=None)

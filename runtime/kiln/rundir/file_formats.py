@@ -5,6 +5,7 @@ import pickletools
 import re
 import zipfile
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from kiln.run_files import read_json
@@ -28,35 +29,53 @@ def is_complete_file(path: Path) -> bool | None:
         if start == b"PK\x03\x04":
             return _is_complete_zip(path)
         return False if not start and path.suffix in (".pt", ".pth", ".ckpt") else None
+    except PermissionError:  # its upload fails, and says so
+        return None
     except (OSError, ValueError, zipfile.BadZipFile):
         return False
 
 
-def is_complete_folder(path: Path) -> bool | None:
-    """Whether a checkpoint folder has the file that its library writes last. None if that cannot tell."""
-    try:
-        if (state := path / TRAINER_STATE).exists():
-            if not read_json(state):
-                return False
-            # Newer weights may be a callback's, or the start of a save over this one.
-            earlier = [each for each in path.iterdir() if _BEFORE_TRAINER_STATE.fullmatch(each.name)]
-            return all(each.stat().st_mtime_ns <= state.stat().st_mtime_ns for each in earlier) or None
-    except OSError:
-        return False
-    if any((path / name).exists() for name in _WRITTEN_LAST):
-        return True
-    if any(is_named_by(pointer, path.name) for pointer in path.parent.glob(f"{POINTER}*")):
-        return True
-    is_of_trainer = (path / "training_args.bin").exists() or any(path.parent.glob(f"checkpoint-*/{TRAINER_STATE}"))
-    return False if is_of_trainer and path.name.startswith("checkpoint-") else None
+class CheckpointSeries:
+    """The checkpoint folders that lie side by side in `parent`."""
 
+    def __init__(self, parent: Path) -> None:
+        self._parent = parent
 
-def is_named_by(pointer: Path, checkpoint: str) -> bool:
-    """DeepSpeed's `latest` holds the folder's name, and Megatron's its number. Each is written after the folder."""
-    with suppress(OSError), pointer.open(errors="replace") as file:
-        text, number = file.read(255).strip(), re.search(r"\d+$", checkpoint)
-        return text == checkpoint or bool(number and text.isdecimal() and int(text) == int(number[0]))
-    return False
+    def is_complete(self, name: str) -> bool | None:
+        """Whether the checkpoint has the file that its library writes last. None if that cannot tell."""
+        path = self._parent / name
+        try:
+            if (state := path / TRAINER_STATE).exists():
+                if not read_json(state):
+                    return False
+                # Newer weights may be a callback's, or the start of a save over this one.
+                earlier = [each for each in path.iterdir() if _BEFORE_TRAINER_STATE.fullmatch(each.name)]
+                return all(each.stat().st_mtime_ns <= state.stat().st_mtime_ns for each in earlier) or None
+        except OSError:
+            return False
+        if any((path / each).exists() for each in _WRITTEN_LAST) or name in self.pointers.values():
+            return True
+        is_of_trainer = name.startswith("checkpoint-") and (
+            (path / "training_args.bin").exists() or self._is_of_trainer
+        )
+        return False if is_of_trainer else None
+
+    @cached_property
+    def pointers(self) -> dict[str, str]:
+        """DeepSpeed's `latest` holds a folder's name, and Megatron's its number. Each is written after the folder."""
+        folders = [each.name for each in self._parent.glob("*") if each.is_dir()]
+        named = {str(int(found[0])): name for name in folders if (found := re.search(r"\d+$", name))}
+        named |= {name: name for name in folders}
+        pointers = {}
+        for pointer in self._parent.glob(f"{POINTER}*"):
+            with suppress(OSError, KeyError), pointer.open(errors="replace") as file:
+                text = file.read(255).strip()
+                pointers[pointer.name] = named[str(int(text)) if text.isdecimal() else text]
+        return pointers
+
+    @cached_property
+    def _is_of_trainer(self) -> bool:
+        return any(self._parent.glob(f"checkpoint-*/{TRAINER_STATE}"))
 
 
 def _is_complete_safetensors(path: Path) -> bool:

@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import secrets
 import shutil
 import sys
 import time
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from kiln.errors import InputError
+from kiln.launch.rank import COMMAND_ID, command_id, is_restart
 from kiln.observe.json_text import to_json_text
 from kiln.ownership import is_command_run, own_paths, result_paths
-from kiln.run_files import COMMAND, FORMAT, LOCK, MODEL, PREVIOUS, SETTINGS, SUMMARY, WRITTEN, read_json
+from kiln.run_files import FORMAT, FRESH, LOCK, MODEL, PREVIOUS, RESERVE, WRITTEN, read_json
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.declaration import variable_of
@@ -25,9 +27,8 @@ from kiln.system.machine.host import boot_id
 from kiln.utils.atomic import atomic_write
 from kiln.utils.locks import lock_file
 
-COMMAND_ID = "KILN_COMMAND_ID"
-"""The variable that marks the processes of a user's command."""
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
+_RESERVED_BYTES = 2**18
 
 
 def output_dir_of(settings: Settings) -> Path:
@@ -75,7 +76,20 @@ class RunFolder:
             os.register_at_fork(after_in_child=lock.close)
             if not _acquire(lock):
                 raise InputError(f"another run is writing {self.path}.", "wait for it, or use another --out.")
-            yield self
+            with suppress(OSError):
+                (self.path / RESERVE).write_bytes(os.urandom(_RESERVED_BYTES))  # zeros would be compressed away
+            try:
+                yield self
+            finally:
+                with suppress(OSError):
+                    (self.path / RESERVE).unlink()
+
+    def is_fresh(self, settings: Settings) -> bool:
+        """A restart, or a job that the scheduler has requeued, must not start over again."""
+        return settings.fresh and not (is_restart() and self.read(FRESH).get("by") == command_id())
+
+    def mark_fresh(self) -> None:
+        self.write_json(FRESH, {"by": command_id(), "id": secrets.token_hex(4)})
 
     def has_result(self) -> bool:
         description = self.read(MODEL)
@@ -121,12 +135,6 @@ class RunFolder:
         """Empty if the file is missing or damaged."""
         return read_json(self.path / name)
 
-    def settings(self) -> dict[str, Any]:
-        return self.read(COMMAND)["settings"] if is_command_run(self.path) else self.read(SETTINGS)
-
-    def summary(self) -> dict[str, Any]:
-        return self.read(COMMAND).get("summary") or {} if is_command_run(self.path) else self.read(SUMMARY)
-
     def write_json(self, name: str, document: dict[str, Any]) -> None:
         self.write(name, (to_json_text({"format": FORMAT} | document, indent=2) + "\n").encode())
 
@@ -136,6 +144,9 @@ class RunFolder:
             with atomic_write(self.path / name) as partial:
                 partial.write_bytes(content)
         except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT) and (self.path / RESERVE).exists():
+                (self.path / RESERVE).unlink(missing_ok=True)
+                return self.write(name, content)
             raise OSError(error.errno, error.strerror, str(self.path / name)) from None
 
 

@@ -12,9 +12,9 @@ from kiln.errors import InputError
 from kiln.observe.events import Event, Faulted, Noted, Resumed, Warned
 from kiln.ownership import is_run_folder, own_paths, require_free
 from kiln.run_files import CHECKPOINTS, DRY_RUN, EVENTS, IDENTITY, MODEL, SETTINGS, STUDY, SUMMARY, SYNC
-from kiln.rundir.delete import delete_job
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.identity import differences, has_same_scoring
+from kiln.rundir.manage import delete_job
 from kiln.rundir.rewind import rewind
 from kiln.settings import Settings
 from kiln.settings.declaration import without_secrets
@@ -76,9 +76,9 @@ def open_folder(
                     Warned(cause=_NO_STEP_LEFT, fix="add more --epochs, or start over with --fresh.")
                 )
     folder.record()
+    (folder.path / SUMMARY).unlink(missing_ok=True)  # first, so that the new identity never looks finished
     folder.write_json(SETTINGS, without_secrets(settings))
     folder.write_json(IDENTITY, identity)
-    (folder.path / SUMMARY).unlink(missing_ok=True)
     if is_run_folder(folder.path / DRY_RUN):
         with suppress(OSError):
             delete_job(folder.path / DRY_RUN)

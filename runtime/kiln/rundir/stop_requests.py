@@ -10,8 +10,6 @@ from pathlib import Path
 
 STOP = ".stop"
 _POLL_SECONDS = 0.5
-# A command and its run both listen, and a second signal would interrupt the handling of the first.
-_passing_on, _passed_on = threading.Lock(), threading.Event()
 
 
 def ask_to_stop(folder: Path) -> None:
@@ -32,11 +30,9 @@ def watching_stop_requests(folder: Path, stop: Callable[[], bool] = terminate_se
 
     def watch() -> None:
         while not over.wait(_POLL_SECONDS):
-            with _passing_on:
-                if not _passed_on.is_set() and _request_in(folder) not in (b"", stale) and stop():
-                    _passed_on.set()
+            if _request_in(folder) not in (b"", stale) and stop():
+                return
 
-    _passed_on.clear()
     threading.Thread(target=watch, name="kiln-requests", daemon=True).start()
     try:
         yield

@@ -16,9 +16,9 @@ _UPLOADS_AT_A_STOP = 3
 _POLL_SECONDS = 1
 
 
-def record_upload_rate(folder: RunFolder, sent_bytes: int, seconds: float, *, keep_largest: bool = False) -> None:
-    """With `keep_largest`, an upload much smaller than an earlier one was no checkpoint, and is ignored."""
-    if not keep_largest or 2 * sent_bytes > uploaded_checkpoint_bytes(folder):
+def record_upload_rate(folder: RunFolder, sent_bytes: int, seconds: float) -> None:
+    """An upload much smaller than an earlier one was no checkpoint, and is ignored."""
+    if 2 * sent_bytes > uploaded_checkpoint_bytes(folder):
         with suppress(OSError):
             rate = {"seconds_a_byte": seconds / sent_bytes, "bytes": sent_bytes}
             RunFolder(folder.path / SYNC_WORK).write_json(RATE_FILE, rate)

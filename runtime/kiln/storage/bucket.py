@@ -23,7 +23,7 @@ class Unreachable(KilnError):
     """A failure that may be temporary, so a retry can succeed."""
 
 
-class Gone(KilnError):
+class ObjectMissingError(KilnError):
     """An object that was listed has been deleted or replaced."""
 
 
@@ -93,15 +93,12 @@ class Bucket:
         with self._explained():
             self.fs.rm_file(self._path(name))
 
-    def abort_uploads(self, start: str, is_abandoned: Callable[[str], bool]) -> None:
+    def abort_uploads(self, start: str) -> None:
         """The parts of an interrupted multipart upload are billed, but do not show in listings."""
         bucket, _, key = self._path(start).partition("/")
         with self._explained():
             for upload in self.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key).get("Uploads", []):
-                if is_abandoned(upload["Key"][len(key) - len(start) :]):
-                    self.fs.call_s3(
-                        "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                    )
+                self.fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
     def _path(self, name: str) -> str:
         return f"{self.address.path}/{name}" if name else self.address.path
@@ -170,7 +167,9 @@ def _explain(error: Exception, address: Address) -> KilnError:
                 f"OSS does not serve {address} at its public endpoint to accounts created since 2025-03-20.", fix
             )
         if status in (404, 416):
-            return Gone(f"an object under {address} was deleted or replaced.", "run the same command again.")
+            return ObjectMissingError(
+                f"an object under {address} was deleted or replaced.", "run the same command again."
+            )
         if status < 500 and status not in (408, 429) and code != "RequestTimeout":
             fix = f"check {_KEYS}, their permissions, {_ENDPOINT}, and this machine's clock."
             return InputError(f"{address} refused: {code}.", fix)

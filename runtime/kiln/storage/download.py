@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
 
 from kiln.errors import InputError
-from kiln.storage.bucket import PART_BYTES, Bucket, Gone, Listed, Unreachable
+from kiln.storage.bucket import PART_BYTES, Bucket, Listed, ObjectMissingError, Unreachable
 from kiln.system.checks.finding import size
 
 _THREADS = 16
@@ -86,7 +86,9 @@ def _copy(bucket: Bucket, wanted: Wanted, partials: Path, count: Callable[[int],
                 return
             part = _read(bucket, wanted.name, start, end := min(start + PART_BYTES, listed.bytes), over)
             if len(part) != end - start:
-                raise Gone(f"{wanted.name} of {bucket.address} changed while it was copied.", "run it again.")
+                raise ObjectMissingError(
+                    f"{wanted.name} of {bucket.address} changed while it was copied.", "run it again."
+                )
             count(file.write(part))
             file.flush()
     os.utime(partial, (listed.modified, listed.modified))

@@ -8,11 +8,11 @@ from kiln.data.loading.batch import Batch
 from kiln.data.loading.source import Unreadable
 from kiln.data.splits import require_few_skipped
 from kiln.errors import InputError
+from kiln.launch.outcome import heartbeat
+from kiln.signals import Paused, Stopped, StopSignal
 from kiln.trainer.checkpoint_manager import CheckpointManager
 from kiln.trainer.engine import Engine
 from kiln.trainer.metrics_logger import MetricsLogger
-from kiln.trainer.stop_signals import Paused, Stop, Stopped
-from kiln.utils.heartbeat import heartbeat
 from kiln.utils.phases import phase
 
 
@@ -36,7 +36,7 @@ class StepCoordinator:
         engine: Engine,
         log: MetricsLogger,
         checkpointer: CheckpointManager,
-        stop: Stop,
+        stop: StopSignal,
         *,
         max_skipped: float,
         seconds_to_upload: Callable[[int], float] | None = None,

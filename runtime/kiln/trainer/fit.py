@@ -11,20 +11,19 @@ from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.data.loading.seeds import seed_globals
 from kiln.errors import KilnError
 from kiln.launch.outcome import is_supervised
-from kiln.launch.rank import command_id, is_restart
 from kiln.observe.events import Ended, Noted, Resumed
 from kiln.observe.json_sinks import EventFile
 from kiln.observe.stream import Sink, Stream
 from kiln.ownership import own_paths, require_free
-from kiln.run_files import CHECKPOINTS, DRY_RUN, EVENTS, FRESH
+from kiln.run_files import CHECKPOINTS, DRY_RUN, EVENTS
 from kiln.rundir.folder import RunFolder, output_dir_of
-from kiln.rundir.generation import record_generation
 from kiln.rundir.identity import identity_of, require_same_on_all_ranks
 from kiln.rundir.resume import ResumeDecision, open_folder
 from kiln.rundir.stop_requests import watching_stop_requests
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.declaration import CLASSIFICATION
+from kiln.signals import StopSignal
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
 from kiln.tasks.custom import code_digest
@@ -33,7 +32,6 @@ from kiln.trainer.schedule import TrainSchedule, make_schedule
 from kiln.trainer.setup.model import model_for
 from kiln.trainer.setup.monitoring import forward, watch_machine
 from kiln.trainer.setup.shared_folder import is_shared, not_shared_warning
-from kiln.trainer.stop_signals import Stop
 from kiln.trainer.strategy import Strategy
 from kiln.trainer.trainer import Trainer
 from kiln.utils.phases import phase
@@ -45,11 +43,11 @@ def fit(
     machine: Machine,
     *,
     sinks: Sequence[Sink] = (),
-    stop: Stop | None = None,
+    stop: StopSignal | None = None,
     strategy: Strategy | None = None,
 ) -> dict[str, Any]:
     """Returns the summary. A run that stops or fails writes its summary too, and raises."""
-    strategy, stop = strategy or Strategy(), stop or Stop()
+    strategy, stop = strategy or Strategy(), stop or StopSignal()
     folder = RunFolder(output_dir_of(settings) / DRY_RUN if settings.dry_run else output_dir_of(settings))
     schedule = make_schedule(task, settings)
     seed_globals(settings.seed)
@@ -70,8 +68,7 @@ def fit(
             if settings.dry_run:
                 require_free(output_dir_of(settings), result)  # what the real run would refuse
                 folder.remove(own_paths(folder.path))
-            # A restart must not start over again, unless --fresh has not been applied yet.
-            fresh = settings.fresh and not (is_restart() and folder.read(FRESH).get("by") == command_id())
+            fresh = folder.is_fresh(settings)
             opened = open_folder(
                 folder,
                 as_run,
@@ -82,9 +79,7 @@ def fit(
                 allow_changes=settings.allow_changes,
             )
             if fresh:
-                folder.write_json(FRESH, {"by": command_id()})
-            if settings.sync and not settings.dry_run:
-                record_generation(folder, settings.sync)
+                folder.mark_fresh()
             return opened
 
         with phase("opening the run folder"):

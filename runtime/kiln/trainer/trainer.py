@@ -29,6 +29,7 @@ from kiln.rundir.disk_checks import disk_space_warning, ephemeral_disk_warning
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.upload_rate import UploadTime
 from kiln.settings import Settings
+from kiln.signals import Stopped, StopSignal
 from kiln.system.machine.info import Gpu, Machine
 from kiln.tasks import Task
 from kiln.tasks.models.failures import first_line
@@ -54,7 +55,6 @@ from kiln.trainer.setup.idle_settings import idle_settings
 from kiln.trainer.setup.monitoring import leave_memory_summary
 from kiln.trainer.setup.pixel_cache import pixels_cached
 from kiln.trainer.setup.planner import Planner
-from kiln.trainer.stop_signals import Stop, Stopped
 from kiln.trainer.strategy import Strategy
 from kiln.trainer.task_scheduler import TaskScheduler
 from kiln.utils.phases import phase
@@ -70,7 +70,7 @@ class Trainer:
         settings: Settings,
         machine: Machine,
         strategy: Strategy,
-        stop: Stop,
+        stop: StopSignal,
     ) -> None:
         self._began = time.perf_counter()
         self._task, self._model, self._schedule, self._folder = task, model, schedule, folder

@@ -11,13 +11,12 @@ from optuna.trial import Trial
 from kiln.errors import InputError, KilnError
 from kiln.observe.formatting import format_number
 from kiln.run_files import CHECKPOINTS, COMPILED, TRIALS
-from kiln.trainer.stop_signals import Paused, Stop
+from kiln.signals import PAUSED, Paused, StopSignal
 from kiln.tune.study import Study
 from kiln.tune.study_file import StudyFile
 from kiln.tune.trial import TrialRun
 
 _POLL_SECONDS = 0.05
-_PAUSED = 75
 _SECONDS_FOR_A_START = 15
 _SECONDS_TO_SAVE = 120
 
@@ -37,7 +36,7 @@ class Search:
         self._busy: dict[int, _Busy] = {}
         self._ended, self._out_of_time = study.count_ended(), False
 
-    def run(self, stop: Stop) -> dict[str, Any]:
+    def run(self, stop: StopSignal) -> dict[str, Any]:
         """Returns study.json. Trials that a stop or a kill interrupts resume at the next start."""
         try:
             with stop.deferred():
@@ -58,7 +57,7 @@ class Search:
             raise KilnError(f"every trial failed; the last one with: {cause}", fix)
         return document
 
-    def _search(self, stop: Stop) -> None:
+    def _search(self, stop: StopSignal) -> None:
         is_first_round = True
         while not stop.signal_number:
             self._out_of_time |= not is_first_round and stop.is_within(_SECONDS_FOR_A_START)
@@ -82,7 +81,7 @@ class Search:
             for slot in list(self._busy):
                 self._poll(slot, is_stopping=lambda: True)
 
-    def _start(self, slot: int, stop: Stop) -> None:
+    def _start(self, slot: int, stop: StopSignal) -> None:
         trial, path = self._study.next_trial(), self._study_file.folder.path
         settings = self._study_file.settings | self._slots[slot] | self._study.params_of(trial)
         if stop.deadline:
@@ -108,7 +107,7 @@ class Search:
         del self._busy[slot]
         if status > 128 and not busy.pruned_at:
             time.sleep(0.5)  # a scheduler signals every process, and this one may be the last
-        if status and not busy.pruned_at and (status == _PAUSED or is_stopping()):
+        if status and not busy.pruned_at and (status == PAUSED or is_stopping()):
             self._out_of_time = True
         else:
             self._settle(busy)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.errors import InputError
-from kiln.jobs.sync.folder.restore import require_free_for_study
 from kiln.ownership import is_own_report
 from kiln.run_files import REPORT, STUDY, STUDY_STORE, TRIALS
 from kiln.rundir.folder import RunFolder
+from kiln.rundir.records import StudyRecord
 from kiln.settings.resolve import as_flags
 from kiln.settings.spellings import usual_flag
 from kiln.tune.space import SEARCHABLE, Space
@@ -35,7 +35,7 @@ class StudyFile:
     def open(self, *, fresh: bool) -> str | None:
         """Call it with the folder claimed. Says where an earlier study was moved to, if it was."""
         path, earlier = self.folder.path, self.folder.read(STUDY)
-        require_free_for_study(self.folder)
+        StudyRecord(path).require_free()
         present = [
             name
             for name in (TRIALS, REPORT, f"{STUDY_STORE}-journal", STUDY_STORE, STUDY)

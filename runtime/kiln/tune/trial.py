@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kiln.launch.processes import trial_variables
+from kiln.launch.processes import TRIAL, child_variables
 from kiln.launch.rank import STARTED_AT
 from kiln.observe.event_log import STEP_LINE, Record, Tail, parsed
 from kiln.run_files import EVENTS, LOG, SUMMARY
 from kiln.rundir.folder import RunFolder
 from kiln.settings.declaration import variable_of
 from kiln.settings.spellings import KEYS
+from kiln.signals import shell_status
 from kiln.tune.space import as_text
-from kiln.utils.signals import shell_status
 
 _NOT_INHERITED = {STARTED_AT, "WANDB_RUN_ID", *map(variable_of, [*KEYS, "config", "json"])}
 
@@ -33,7 +33,7 @@ class TrialRun:
             # In a session of its own, so that a Ctrl-C reaches it only through the study.
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "kiln", "train"],
-                env=environ | dict(variables) | trial_variables(),
+                env=environ | dict(variables) | child_variables() | {TRIAL: "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

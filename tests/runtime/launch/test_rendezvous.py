@@ -83,5 +83,5 @@ def test_a_signal_is_heard_and_a_node_that_leaves_with_success_ends_nothing(node
     meet(*nodes)
     first.leave()
     second.announce(signal=15)
-    wait_until(lambda: not server.is_ending() and server.signal_elsewhere(), "the signal")
-    assert (server.signal_elsewhere(), server.is_ending()) == (15, False)
+    wait_until(lambda: not server.is_ending() and server.heard("signal"), "the signal")
+    assert (server.heard("signal"), server.is_ending()) == (15, False)

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from tensorboard.util.tensor_util import make_ndarray
 from wandb.proto.wandb_internal_pb2 import Record
 
-from kiln.rundir.delete import delete_job
+from kiln.rundir.manage import delete_job
 from tests.faults.runs import Run, wait_until
 
 pytestmark = pytest.mark.ci

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kiln.errors import InputError, KilnError
 from kiln.ownership import own_paths
-from kiln.rundir.delete import delete_job
+from kiln.rundir.manage import delete_job
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit

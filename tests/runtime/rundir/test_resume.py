@@ -8,9 +8,9 @@ import torch
 
 from kiln.errors import InputError
 from kiln.settings import Settings
+from kiln.signals import Paused, StopSignal
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.trainer.stop_signals import Paused, Stop
 from tests.faults.runs import Folder
 from tests.runtime.toy import Points, Toy
 from tests.runtime.training import CPU, contents, read_events, stopped_at
@@ -150,7 +150,7 @@ def test_a_checkpoint_opens_in_another_layout_and_with_another_optimizer_kernel(
 def test_a_time_limit_that_has_passed_still_makes_a_step(asked):
     for step in (1, 2):
         with pytest.raises(Paused):
-            fit(Toy(), asked, CPU, stop=Stop(deadline=0))
+            fit(Toy(), asked, CPU, stop=StopSignal(deadline=0))
         assert Folder(asked.out).summary()["steps"] == step
 
 

@@ -18,6 +18,7 @@ from kiln.errors import CudaGraphsFailed
 from kiln.observe.events import Noted, Warned
 from kiln.plan import Measurements, MicroBatchConfig, Workload, make_plan
 from kiln.settings import Settings
+from kiln.signals import Stopped, StopSignal
 from kiln.tasks.builtin import open_task
 from kiln.tasks.objectives.base import on_device
 from kiln.tasks.vision import task as image_task
@@ -30,7 +31,6 @@ from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from kiln.trainer.fit import fit
 from kiln.trainer.schedule import make_schedule
-from kiln.trainer.stop_signals import Stop, Stopped
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import KINDS, settings_for
 from tests.runtime.replay import ReplayingCapture
@@ -324,6 +324,6 @@ def test_a_signal_that_breaks_a_capture_stops_the_run_and_is_no_failure_of_the_g
                 raise CudaGraphsFailed("the capture did not end")
 
     monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: Interrupted())
-    with pytest.raises(Stopped), Stop().listening() as stop:
+    with pytest.raises(Stopped), StopSignal().listening() as stop:
         fit(Toy(stateful=True), Settings(out=tmp_path, cuda_graphs=True), CPU, stop=stop)
     assert read_json(tmp_path / "measurements.json")["cuda_graphs_failure"] is None

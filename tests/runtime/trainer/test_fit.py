@@ -9,9 +9,9 @@ import torch
 from kiln.errors import InputError, KilnError
 from kiln.observe.events import Noted, Warned
 from kiln.settings import Settings, resolve_settings
+from kiln.signals import Stopped, StopSignal
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.trainer.stop_signals import Stop, Stopped
 from tests.runtime.toy import Points, Toy, whole
 from tests.runtime.training import CPU, Recorder, contents, read_events, read_json
 
@@ -154,7 +154,7 @@ def test_a_signal_lets_the_step_finish(out):
             signal.raise_signal(signal.SIGINT)
             return super().forward(model, batch)
 
-    with pytest.raises(Stopped), Stop().listening() as stop:
+    with pytest.raises(Stopped), StopSignal().listening() as stop:
         fit(Signalled(), Settings(out=out, micro_batch_size=8, channels_last=True), CPU, stop=stop)
     summary = read_json(out / "summary.json")
     assert (summary["status"], summary["signal"], summary["steps"]) == ("stopped", 2, 1)

@@ -13,8 +13,8 @@ from dataclasses import replace
 import pytest
 
 from kiln.settings import Settings
+from kiln.signals import Stopped, StopSignal
 from kiln.trainer.fit import fit
-from kiln.trainer.stop_signals import Stop, Stopped
 from kiln.utils.phases import SHOWN_AFTER, phase
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, environment, read_json, run_train
@@ -66,7 +66,7 @@ def answers(self, model):
     ids=["first answers", "first step", "last answers", "saving"],
 )
 def test_a_signal_ends_a_long_phase_and_loses_nothing(tmp_path, monkeypatch, method, call, steps):
-    monkeypatch.setattr("kiln.trainer.stop_signals._GRACE_SECONDS", 0.05)
+    monkeypatch.setattr("kiln.signals._GRACE_SECONDS", 0.05)
     talking, calls = type("Talking", (Toy,), {"sample_answers": answers, "sanity_val_steps": 0}), []
 
     def stuck(self, *arguments):
@@ -78,7 +78,7 @@ def test_a_signal_ends_a_long_phase_and_loses_nothing(tmp_path, monkeypatch, met
         return getattr(talking, method)(self, *arguments)
 
     settings = Settings(out=tmp_path / "run", max_steps=4, micro_batch_size=4, compile=False)
-    with pytest.raises(Stopped), Stop().listening() as stop:
+    with pytest.raises(Stopped), StopSignal().listening() as stop:
         fit(type("Stuck", (talking,), {method: stuck})(), settings, CPU, stop=stop)
     stopped = read_json(settings.out / "summary.json")
     assert (stopped["status"], stopped["steps"]) == ("stopped", steps)
@@ -93,7 +93,7 @@ def test_a_stopped_command_does_not_wait_for_a_librarys_threads():
     program = """
 import concurrent.futures, time, typer
 from kiln.cli.exits import run_to_exit
-from kiln.trainer.stop_signals import Stopped
+from kiln.signals import Stopped
 
 app = typer.Typer()
 

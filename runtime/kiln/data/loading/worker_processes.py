@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from kiln.errors import KilnError
-from kiln.utils.signals import STOP_SIGNALS
+from kiln.signals import STOP_SIGNALS
 
 Step = TypeVar("Step")
 

@@ -21,8 +21,8 @@ from kiln.data.splits import Split
 from kiln.data.tables import Row, Table
 from kiln.data.tables.chat.conversation import Conversation, Malformed
 from kiln.data.text.index import STARTS, TOKEN, UNTRAINED, TextIndex, count_text, in_parts
+from kiln.signals import stop_signals_held
 from kiln.system.machine import usable_cpus
-from kiln.utils.signals import stop_signals_held
 
 _VERSION = 3
 _NEVER_CUT_BELOW, _ROUNDED_TO = 1024, 64

@@ -97,8 +97,3 @@ def _interpreter_of(script: Path) -> list[str] | None:
     if not shutil.which(interpreter[0]):
         raise InputError(f"{script} needs {interpreter[0]}, which was not found.", "install it, or change the #! line.")
     return interpreter
-
-
-def not_runnable(argv: list[str], error: OSError) -> InputError:
-    fix = "check that it is executable and starts with a valid #! line."
-    return InputError(f"cannot run {argv[0]}: {error.strerror}.", fix)

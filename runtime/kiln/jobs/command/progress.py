@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from kiln.observe.event_log import Record, Tail, parsed
 from kiln.observe.events import Checkpointed, Event, Logged, Resumed, Stepped, TrainingBegan, Validated
@@ -25,13 +24,13 @@ class Progress:
         self._tail = Tail(self.path)
         self.step = self.saved_step = 0
         self.is_training = self._has_begun = False
-        self.scores: dict[str, Any] = {}
+        self.has_resumed = False
         self.step_seconds = self.save_seconds = 0.0
         """The longest so far."""
 
     def reset(self) -> None:
         self.path.unlink(missing_ok=True)
-        self._tail, self.is_training, self._has_begun = Tail(self.path), False, False
+        self._tail, self.is_training, self._has_begun, self.has_resumed = Tail(self.path), False, False, False
 
     def read(self) -> None:
         for record in parsed(self._tail.lines()):
@@ -43,8 +42,6 @@ class Progress:
             self._begin(record["step"], record["time"])
         elif name == PROGRESS:
             self.step_seconds = max(self.step_seconds, record["seconds"])
-        elif name == Validated.name:
-            self.scores |= {f"val_{metric}": value for metric, value in record["metrics"].items()}
         elif name == Checkpointed.name:
             self.saved_step, self.save_seconds = record["step"], max(self.save_seconds, record["seconds"])
         self.step, self.is_training = (
@@ -58,5 +55,6 @@ class Progress:
         if not self._has_begun:  # a script may run several training loops
             last = max(self.step, rewind_to_step(self._events, step))
             if step:
+                self.has_resumed = True
                 self._emit(Resumed(time=time, step=step, lost_steps=max(0, last - step)))
         self._has_begun, self.saved_step = True, step

@@ -1,134 +1,186 @@
-"""Records a command's attempts in its run folder: the events, the warnings and the summary."""
+"""Records a command's attempts in its run folder, even if the command clears it: events, warnings and the summary."""
 
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import Any
 
-from kiln.jobs.command.attempt import Exit
-from kiln.jobs.command.failures import Failure
-from kiln.jobs.command.processes import Processes
+import psutil
+
+from kiln.errors import KilnError, print_stderr
+from kiln.jobs.child import Exit
 from kiln.jobs.command.progress import Progress
-from kiln.jobs.command.records import Records
 from kiln.jobs.command.resources import ResourceMonitor
-from kiln.jobs.command.sinks import EventAppender, Messages
+from kiln.jobs.failures import Failure
+from kiln.launch.outcome import Outcome
 from kiln.launch.rank import started_at
 from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.event_log import is_own, last_records, read_records
-from kiln.observe.events import Ended, Faulted, Noted, Signalled, Started, Warned
+from kiln.observe.events import Ended, Event, Faulted, Noted, Signalled, Started, Warned
+from kiln.observe.json_text import to_json_text
 from kiln.observe.serving import serve_metrics
 from kiln.observe.stream import Stream
-from kiln.run_files import EVENTS, FORMAT, MEMORY_SUMMARY
-from kiln.rundir.completeness import half_written_checkpoints
-from kiln.rundir.folder import RunFolder
+from kiln.run_files import COMMAND, EVENTS, FORMAT, JOB, MEMORY_SUMMARY
+from kiln.rundir.command_folder import SECOND, Attempts, file_system_time, write_command
+from kiln.rundir.completeness import Completeness
+from kiln.rundir.liveness import marked_alive
+from kiln.rundir.records import CommandRecord, validation_scores
+from kiln.rundir.written_files import is_aside, is_log
 from kiln.settings import Settings
+from kiln.signals import PAUSED
 from kiln.system.machine import Gpu
 from kiln.system.machine.gpu_monitor import GpuMonitor
+
+_SECONDS_TO_DIE = 0.2
+_SECONDS_TO_CLEAR = 1
 
 
 class Recorder:
     def __init__(
         self,
-        folder: RunFolder,
-        record: dict[str, Any],
+        record: CommandRecord,
+        command: dict[str, Any],
         settings: Settings,
         gpus: tuple[Gpu, ...],
-        processes: Processes,
+        processes: Callable[[], list[psutil.Process]],
         held: ExitStack,
-        *,
-        nodes: int,
     ) -> None:
-        """`record` is what kiln-command.json holds."""
-        self.folder, self._record, self._gpus, self._nodes = folder, record, gpus, nodes
+        """`command` is what kiln-command.json holds."""
+        self._record, self._folder, self._command, self._gpus, self._held = record, record.folder, command, gpus, held
         self._cost_model = CostModel.of(settings.price, settings.prices)
-        self._records, self._starts = Records(folder, record, settings.sync, held), 0
-        earlier = self._close_history()
-        self._stream = held.enter_context(closing(Stream([EventAppender(folder.path / EVENTS), Messages()])))
+        self._attempts, self._starts, self._began = Attempts.of(record.folder), 0, time.monotonic()
+        self._exit, earlier = Exit(), self._close_history()
+        self.stream = held.enter_context(closing(Stream([_EventSink(record.path / EVENTS)])))
         gpu_monitor = held.enter_context(closing(GpuMonitor(gpus)))
         if settings.metrics_port:
-            serve_metrics(self._stream, gpu_monitor, folder.path, settings.metrics_address, settings.metrics_port)
-        self.progress = Progress(folder.path, self._stream.emit)
-        self.progress.step = self.progress.saved_step = next(
-            (each["step"] for each in earlier[::-1] if "step" in each), 0
-        )
+            serve_metrics(self.stream, gpu_monitor, record.path, settings.metrics_address, settings.metrics_port)
+        self.progress = Progress(record.path, self.stream.emit)
+        self.progress.step = self.progress.saved_step = next((it["step"] for it in earlier[::-1] if "step" in it), 0)
         if earlier and earlier[-1]["event"] != Ended.name:
-            self._stream.emit(Faulted(cause="it was killed.", step=self.progress.step, lost_steps=0))
-        self._resources = ResourceMonitor(self._stream.emit, gpu_monitor.latest, processes.members)
+            self.stream.emit(Faulted(cause="it was killed.", step=self.progress.step, lost_steps=0))
+        self._resources = ResourceMonitor(self.stream.emit, gpu_monitor.latest, processes)
 
-    def begin(self) -> None:
-        if cut_off := half_written_checkpoints(self.folder, self._records.attempts):
-            aside = self.folder.move_aside(cut_off)
-            self.note(f"{', '.join(cut_off)} was half-written, and was moved to {aside}")
-        self._records.started()
+    def drop_half_written(self) -> None:
+        files = {path: file for path, file in self._record.files().items() if not is_aside(path)}
+        if cut_off := Completeness(self._folder, files, self._attempts).half_written_checkpoints():
+            self.note(f"{', '.join(cut_off)} was half-written, and was moved to {self._folder.move_aside(cut_off)}")
+
+    def begin(self, *, nodes: int, is_resuming: bool) -> None:
+        self._attempts = self._attempts.started(self._folder, is_resuming=is_resuming).write(self._folder)
+        write_command(self._folder, self._command)
+        self._intact_at = time.monotonic()
         self.progress.reset()
         self._resources.reset(time.monotonic())
         self._started = Started(
-            model=self._record["name"],
+            model=self._command["name"],
             **dict.fromkeys(("parameters", "train_samples", "val_samples", "epochs", "steps", "batch_size"), 0),
             lr=0,
             torch=_torch_version(),
-            ranks=max(1, len(self._gpus)) * self._nodes,
+            ranks=max(1, len(self._gpus)) * nodes,
             card=self._gpus[0].name if self._gpus else None,
             began=None if self._starts else started_at(),
         )
-        self._stream.emit(self._started)
+        self.stream.emit(self._started)
         self._starts += 1
 
-    def poll(self) -> None:
-        self._restore_records(is_running=True)
+    def poll(self, *, is_running: bool = True) -> None:
+        self._restore_records(is_running=is_running)
         was_training = self.progress.is_training
         self.progress.read()
+        if self.progress.has_resumed and not self._attempts.is_resuming:
+            with suppress(OSError):
+                self._attempts = replace(self._attempts, is_resuming=True).write(self._folder)
         if self.progress.is_training and not was_training:
             self._resources.training_began(time.monotonic())
-        self._resources.poll(time.monotonic(), self.progress.step)
+        if is_running:
+            self._resources.poll(time.monotonic(), self.progress.step)
 
     def note(self, message: str) -> None:
-        self._stream.emit(Noted(message=message))
+        self.stream.emit(Noted(message=message))
 
-    def exited(self, exit: Exit, failure: Failure | None, output: str, *, is_script: bool) -> None:
-        self._restore_records(is_running=False)
-        self.progress.read()
+    def exited(self, exit: Exit, outcome: Outcome, failure: Failure | None, *, is_script: bool) -> None:
+        self.poll(is_running=False)
+        self._exit = exit
         steps = {"step": self.progress.step, "lost_steps": max(0, self.progress.step - self.progress.saved_step)}
-        if failure:
-            self._stream.emit(Faulted(cause=f"{failure.cause} {failure.fix and 'Fix: '}{failure.fix}".strip(), **steps))
-        elif exit.is_stopped:
+        if outcome.state == "failed":
+            fix = f" Fix: {outcome.fix}" if outcome.fix else ""
+            self.stream.emit(Faulted(cause=outcome.cause + fix, **steps))
+        elif exit.stop:
             cause = "time limit" if exit.is_at_time_limit else signal.Signals(exit.signal_number).name
-            self._stream.emit(Signalled(cause=cause, **steps))
+            self.stream.emit(Signalled(cause=cause, **steps))
+        is_orderly = exit.status in (0, PAUSED) or self._has_handled_stop(exit, is_script)
         with suppress(OSError):  # the disk may be full
+            (self._record.path / EVENTS).touch()  # it dates the crash
+        with suppress(OSError):
+            self._attempts = self._attempts.succeeded() if is_orderly else self._attempts.crashed(self._folder)
+            self._attempts.write(self._folder)
             if failure and failure.is_out_of_memory:
-                self.folder.write(MEMORY_SUMMARY, f"{failure.cause}\n\nIts last output:\n{output}".encode())
-            self._records.exited(exit, is_script=is_script)
+                self._folder.write(MEMORY_SUMMARY, f"{failure.cause}\n\nIts last output:\n{exit.output}".encode())
 
-    def end(self, exit: Exit, failure: Failure | None, seconds: float) -> dict[str, Any]:
-        history = [*read_records(self.folder.path / EVENTS, every_step=False), {"event": "", "time": time.time()}]
-        validations = [each["metrics"] for each in history if each["event"] == "validation"]
-        summary = {
-            "format": FORMAT,
-            **_outcome(exit, failure),
-            "exit_status": exit.status,
+    def end(self, outcome: Outcome) -> dict[str, Any] | None:
+        """The summary, if the command has run."""
+        if not self._starts:
+            return None
+        history = [*read_records(self._record.path / EVENTS, every_step=False), {"event": "", "time": time.time()}]
+        exit = self._exit
+        summary: dict[str, Any] = {"format": FORMAT, "status": outcome.state}
+        if outcome.state == "failed":
+            summary["error"] = outcome.cause
+        elif outcome.state == "stopped":
+            is_paused = outcome.status == PAUSED
+            summary |= {"time_limit": True} if is_paused else {"signal": exit.signal_number or outcome.status - 128}
+        summary |= {
+            "exit_status": 128 + signal.SIGKILL if exit.status is None else exit.status,
             "restarts": self._starts - 1,
             "steps": self.progress.step,
-            **{f"val_{name}": value for metrics in validations for name, value in metrics.items()},
+            **validation_scores(history),
             "peak_memory_bytes": self._resources.peak_bytes or None,
-            "seconds": round(seconds, 3),
-            "out": str(self.folder.path),
+            "seconds": round(time.monotonic() - self._began, 3),
+            "out": str(self._record.path),
         }
         if self._cost_model:
             summary["cost"] = self._cost_model.bill(history, self._resources.peak_bytes)
-        self._stream.emit(Ended(summary=summary))
+        self.stream.emit(Ended(summary=summary))
         self.progress.reset()
         return summary
 
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_command(self._folder, self._command, summary)
+
     def _restore_records(self, *, is_running: bool) -> None:
-        if self._records.restore(is_running=is_running):
-            self._stream.emit(self._started)
-            cause = f"the command has cleared {self.folder.path}, with the run's log, history and checkpoints."
-            self._stream.emit(Warned(cause=cause, fix="if it is to resume after a crash, let it keep its files."))
+        """Many scripts begin by clearing their output folder."""
+        path = self._record.path
+        # Not at once: the command may still be deleting the folder, or about to create it.
+        if (path / COMMAND).exists() or (is_running and not path.exists()):
+            self._intact_at = time.monotonic()
+        elif not is_running or time.monotonic() - self._intact_at > _SECONDS_TO_CLEAR:
+            with suppress(OSError, KilnError):
+                if not (path / JOB).exists():
+                    self._held.enter_context(marked_alive(path))
+                self._attempts.write(self._folder)
+                write_command(self._folder, self._command)
+                self.stream.emit(self._started)
+                cause = f"the command has cleared {path}, with the run's log, history and checkpoints."
+                self.stream.emit(Warned(cause=cause, fix="if it is to resume after a crash, let it keep its files."))
+
+    def _has_handled_stop(self, exit: Exit, is_script: bool) -> bool:
+        if not exit.stop or exit.status != 128 + (exit.signal_number or signal.SIGTERM):
+            return False
+        if is_script:
+            return not exit.died_of_signal
+        if exit.stopped_at is None:
+            return False
+        # A shell or a launcher has that status either way. Only a child that survived the signal wrote after it.
+        after = file_system_time(self._folder) - (time.time() - exit.stopped_at - _SECONDS_TO_DIE) * SECOND
+        return any(file.mtime_ns > after and not is_log(path) for path, file in self._record.files().items())
 
     def _close_history(self) -> list[dict[str, Any]]:
         """A kill, or an upload in the middle of a write, may have cut the last line."""
-        with (path := self.folder.path / EVENTS).open("a+b") as file:
+        with (path := self._record.path / EVENTS).open("a+b") as file:
             if file.tell() and file.seek(-1, 2) is not None and file.read(1) != b"\n":
                 file.write(b"\n")
         return [
@@ -137,12 +189,23 @@ class Recorder:
         ]
 
 
-def _outcome(exit: Exit, failure: Failure | None) -> dict[str, Any]:
-    if failure:
-        return {"status": "failed", "error": failure.cause}
-    if exit.is_at_time_limit:
-        return {"status": "stopped", "time_limit": True}
-    return {"status": "stopped", "signal": exit.signal_number} if exit.signal_number else {"status": "done"}
+class _EventSink:
+    """Messages go to standard error, since standard output is the command's."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def handle(self, event: Event) -> None:
+        # Opened for each event, since the command may have deleted it, or filled the disk.
+        with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+            file.write(to_json_text(event.to_json()) + "\n")
+        if isinstance(event, Warned):
+            print_stderr(f"warning: {event.cause}\nfix:     {event.fix}")
+        elif isinstance(event, Noted):
+            print_stderr(event.message)
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 def _torch_version() -> str:

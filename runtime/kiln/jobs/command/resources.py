@@ -1,11 +1,11 @@
 """Samples a command's resource usage from outside, and warns once about each problem that it diagnoses."""
 
-import os
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
+
+import psutil
 
 from kiln.observe.diagnosis.idle_gpu import GpuWindow, unused_gpu_warning
 from kiln.observe.diagnosis.memory_leak import COMMAND, GPU, Trend, growth_warning
@@ -24,9 +24,9 @@ class ResourceMonitor:
         self,
         emit: Callable[[Event], None],
         gpus: Callable[[], tuple[GpuUsage, ...]],
-        pids: Callable[[], Collection[int]],
+        processes: Callable[[], list[psutil.Process]],
     ) -> None:
-        self._emit, self._gpus, self._pids = emit, gpus, pids
+        self._emit, self._gpus, self._processes = emit, gpus, processes
         self._warned: set[str] = set()
         self.peak_bytes = 0
         """On the fullest GPU, or without one, of the command's processes."""
@@ -48,11 +48,14 @@ class ResourceMonitor:
             return
         # Often at first, so that a short run has a curve too.
         self._next_reading = now + min(now - self._began, _SECONDS_BETWEEN_READINGS)
-        pids, gpus = self._pids(), self._gpus()
-        memory = sum(_each(own_memory_bytes, pids))
+        gpus, memory, cpu_seconds = self._gpus(), 0, 0.0
+        for process in self._processes():
+            with suppress(psutil.Error):  # it has just exited
+                memory += own_memory_bytes(process.pid)
+                cpu_seconds += sum(process.cpu_times()[:4])  # with its children that have exited
         usage = read_usage(gpus)
         if cgroup.memory_used() is None:
-            usage = replace(usage, memory_bytes=memory, cpu_seconds=round(sum(_each(_cpu_seconds, pids)), 3))
+            usage = replace(usage, memory_bytes=memory, cpu_seconds=round(cpu_seconds, 3))
         self.peak_bytes = max([self.peak_bytes, *(gpu.used_bytes or 0 for gpu in gpus)] + [memory] * (not gpus))
         if now >= self._next_record:
             self._next_record = now + min(now - self._began, _MOST_SECONDS_BETWEEN_RECORDS) - 0.5
@@ -78,17 +81,3 @@ class ResourceMonitor:
         if warning and what not in self._warned:
             self._warned.add(what)
             self._emit(warning)
-
-
-def _each(read: Callable[[int], float], pids: Collection[int]) -> list:
-    values = []
-    for pid in pids:
-        with suppress(OSError):  # it has just exited
-            values.append(read(pid))
-    return values
-
-
-def _cpu_seconds(pid: int) -> float:
-    """With its children that have exited."""
-    ticks = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[11:15]
-    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")

@@ -13,8 +13,8 @@ from typing import Protocol
 
 from kiln.observe.event_log import Record, Tail, parsed
 from kiln.run_files import SENT
+from kiln.signals import ignore_stop_signals
 from kiln.utils.locks import lock_file
-from kiln.utils.signals import STOP_SIGNALS
 
 _POLL_SECONDS = 1.0
 _SECONDS_AS_AN_ORPHAN = 120
@@ -40,8 +40,7 @@ def say(**message: object) -> None:
 def follow(name: str, events: Path, offset: int, home: Path, open_outlet: Callable[[int], Outlet]) -> None:
     """This attempt's events begin at `offset`. `open_outlet` is given the last step that was ever sent."""
     os.nice(_NICENESS)
-    for number in STOP_SIGNALS:  # a scheduler signals every process, and the run's last events are yet to come
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     orphan = _ParentWatch(events)
     try:
         home.mkdir(exist_ok=True)

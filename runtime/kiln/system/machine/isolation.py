@@ -42,16 +42,21 @@ def call(function: str, *arguments: Any, seconds: float, variables: Mapping[str,
     return _result(output, child.returncode)
 
 
-def start(function: str, *arguments: Any) -> "subprocess.Popen[str]":
+def start(function: str, *arguments: Any, is_shown: bool = False) -> "subprocess.Popen[str]":
     """Starts a helper process with pipes. Its standard input closes when this process exits, however it does."""
-    child = _spawn(function, arguments, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    child = _spawn(function, arguments, stdin=subprocess.PIPE, stderr=None if is_shown else subprocess.DEVNULL)
     assert child.stdin
     os.register_at_fork(after_in_child=child.stdin.close)  # or a data loader worker would keep it open
     return child
 
 
 def _spawn(
-    function: str, arguments: tuple[Any, ...], *, stdin: int, stderr: int, variables: Mapping[str, str] | None = None
+    function: str,
+    arguments: tuple[Any, ...],
+    *,
+    stdin: int,
+    stderr: int | None,
+    variables: Mapping[str, str] | None = None,
 ) -> "subprocess.Popen[str]":
     return subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP, function, json.dumps(arguments), *sys.path],

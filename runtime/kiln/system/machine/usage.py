@@ -2,8 +2,10 @@
 
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+import psutil
 
 from kiln.system.machine import cgroup, host
 
@@ -57,12 +59,13 @@ def read_usage(cards: tuple[GpuUsage, ...] = ()) -> Usage:
 
 def own_memory_bytes(pid: int | None = None) -> int:
     """Resident memory without mapped files, which the kernel can drop."""
-    _, resident, of_files, *_ = map(int, Path(f"/proc/{pid or 'self'}/statm").read_bytes().split())
-    return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
+    memory = psutil.Process(pid).memory_info()
+    return memory.rss - memory.shared
 
 
-def network_bytes(table: Path = Path("/proc/net/dev")) -> tuple[int, int]:
+def network_bytes() -> tuple[int, int]:
     """Received and sent, on every interface but loopback."""
-    lines = table.read_text(errors="replace").splitlines()[2:] if table.exists() else []
-    rows = [counts.split() for name, _, counts in (line.rpartition(":") for line in lines) if name.strip() != "lo"]
-    return sum(int(row[0]) for row in rows), sum(int(row[8]) for row in rows)
+    with suppress(OSError):
+        counters = [each for name, each in psutil.net_io_counters(pernic=True).items() if name != "lo"]
+        return sum(each.bytes_recv for each in counters), sum(each.bytes_sent for each in counters)
+    return 0, 0

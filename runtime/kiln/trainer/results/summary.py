@@ -7,10 +7,10 @@ from kiln.checkpoints.train_state import TrainState
 from kiln.errors import KilnError
 from kiln.plan import Plan
 from kiln.run_files import FORMAT
+from kiln.signals import Paused, Stopped
 from kiln.tasks import Task
 from kiln.trainer.device import peak_memory_bytes
 from kiln.trainer.results.bottleneck import bottleneck_of
-from kiln.trainer.stop_signals import Paused, Stopped
 
 
 def summarize(

@@ -24,10 +24,10 @@ from kiln.settings import Settings, flag_of
 from kiln.settings.applicability import applicable_to, with_text_model
 from kiln.settings.declaration import CHAT
 from kiln.settings.value_types import seconds_of
+from kiln.signals import StopSignal
 from kiln.system.checks import require_usable_machine
 from kiln.system.machine import Machine
 from kiln.trainer.setup.allocator_trial import with_allocator_tried
-from kiln.trainer.stop_signals import Stop
 from kiln.utils.imports import importing
 from kiln.utils.phases import phase
 
@@ -93,8 +93,8 @@ def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | No
     return machine
 
 
-def stop_for(settings: Settings) -> Stop:
-    return Stop(started_at() + seconds_of(settings.time_limit) if settings.time_limit else None)
+def stop_for(settings: Settings) -> StopSignal:
+    return StopSignal(started_at() + seconds_of(settings.time_limit) if settings.time_limit else None)
 
 
 def require_extras(settings: Settings) -> None:

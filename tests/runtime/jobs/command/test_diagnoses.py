@@ -1,12 +1,12 @@
 """What is diagnosed of a command from outside. The GPU readings are made up, and the clock is the test's."""
 
 import mmap
-import os
 
+import psutil
 import pytest
 
-from kiln.jobs.command.failures import failure_of
 from kiln.jobs.command.resources import ResourceMonitor
+from kiln.jobs.failures import failure_of
 from kiln.observe.events import Warned
 from kiln.system.machine.usage import GpuUsage
 
@@ -21,7 +21,7 @@ def warnings_of(utilizations=(), gpu_bytes=lambda now: 2**30, each_reading=lambd
             GpuUsage(index=n, name="GPU", uuid=str(n), utilization=u, **memory) for n, u in enumerate(utilizations)
         )
 
-    monitor = ResourceMonitor(events.append, gpus, lambda: [os.getpid()])
+    monitor = ResourceMonitor(events.append, gpus, lambda: [psutil.Process()])
     for now in range(0, 135, 3):
         monitor.poll(now, 0)
     return [event.cause for event in events if isinstance(event, Warned)]

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.jobs.command.log_file import LineWriter
-from kiln.jobs.command.secrets import Secrets
+from kiln.jobs.output import LineWriter
+from kiln.rundir.secrets import Secrets
 
 SECRET = "s3cret-value-0123"
 SECRETS = Secrets(["--token", SECRET], {})
@@ -67,7 +67,7 @@ def test_ordinary_arguments_are_not_secrets():
     words += ["--keys", "a,b", "--token", "--lr", "1", "s3://bucket/key", "git@host:a/b", "sh", "a --token $HF_TOKEN"]
     environ = {"TOKENIZERS_PARALLELISM": "whatever1", "PWD": "whatever1", "GOOGLE_APPLICATION_CREDENTIALS": "/a/b.json"}
     secrets = Secrets(words, environ)
-    assert (secrets.arguments, secrets.values) == (words, [])
+    assert (secrets.arguments, secrets.longest) == (words, 0)
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

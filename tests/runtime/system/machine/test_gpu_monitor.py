@@ -1,6 +1,7 @@
 """The real binding reads a stub of the driver's library."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -54,10 +55,11 @@ def test_a_hung_driver_gives_no_reading_and_holds_nobody(machine_with, monkeypat
         assert gpus and read_gpus() == monitor.latest() == ()
 
 
-def test_the_network_is_counted_without_loopback(tmp_path):
-    rows = ["    lo: 7 1 0 0 0 0 0 0 7 1", "  eth0:100 1 0 0 0 0 0 0 20 1", "   ib0: 3 1 0 0 0 0 0 0 4 1"]
-    (tmp_path / "dev").write_text("\n".join(["Inter-|", " face |", *rows]))
-    assert network_bytes(tmp_path / "dev") == (103, 24)
+def test_the_network_is_counted_without_loopback(monkeypatch):
+    counts = {"lo": (7, 7), "eth0": (100, 20), "ib0": (3, 4)}
+    counters = {name: SimpleNamespace(bytes_recv=each[0], bytes_sent=each[1]) for name, each in counts.items()}
+    monkeypatch.setattr("psutil.net_io_counters", lambda pernic: counters)
+    assert network_bytes() == (103, 24)
 
 
 def test_this_container_is_within_its_limits():

@@ -18,8 +18,8 @@ from kiln.data.tables.chat.conversation import Conversation
 from kiln.data.text import conversations, index
 from kiln.data.text.conversations import ChatEncoder, index_conversations
 from kiln.errors import InputError
+from kiln.signals import Stopped, StopSignal
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
-from kiln.trainer.stop_signals import Stop, Stopped
 from tests.runtime.chat import CHATML, byte_tokenizer, turns, write_rows
 
 MARKED = (
@@ -106,7 +106,7 @@ def test_a_signal_leaves_no_worker_and_no_index(index_with, tmp_path):
         if once.acquire(block=False):
             os.kill(parent, signal.SIGTERM)
 
-    with pytest.raises(Stopped), Stop().listening():
+    with pytest.raises(Stopped), StopSignal().listening():
         index_with(2, signal_both)
     for worker in set(multiprocessing.active_children()) - before:
         worker.join(10)
@@ -124,6 +124,6 @@ def test_a_signal_inside_a_queues_lock_waits_until_the_lock_is_free(index_with, 
         put(queue, *arguments, **options)
 
     monkeypatch.setattr(multiprocessing.queues.Queue, "put", interrupted)
-    with pytest.raises(Stopped), Stop().listening():
+    with pytest.raises(Stopped), StopSignal().listening():
         index_with(2)
     assert finished

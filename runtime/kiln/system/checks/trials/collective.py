@@ -12,7 +12,7 @@ from torch.multiprocessing.spawn import spawn
 def run(devices: list[str]) -> str:
     backend = "gloo" if devices[0] == "cpu" else "nccl"
     # All ranks are on this machine, whose host name may not resolve.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault(f"{backend.upper()}_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         spawn(_rank, args=(devices, backend, f"{folder}/store"), nprocs=len(devices))
     return backend

@@ -1,7 +1,7 @@
-"""`guard.py NAME=VALUE SIGNAL…`, beside a command. It uses only the standard library.
+"""`guard.py MARK SIGNAL…`, beside a supervisor's child. It uses only the standard library.
 
 It writes the number of each signal that it gets, which shows that the signal went to the whole process group. When its
-standard input closes, `train` has been killed, and it kills every process with that variable, which may hold a GPU.
+standard input closes, `train` has been killed, and it kills every process with that mark, which may hold a GPU.
 """
 
 import os
@@ -20,7 +20,7 @@ def _kill_marked(mark: bytes) -> bool:
     has_killed = False
     for path in Path("/proc").glob("[0-9]*/environ"):
         with suppress(OSError):
-            if mark in path.read_bytes().split(b"\0"):
+            if mark in path.read_bytes():
                 os.kill(int(path.parent.name), signal.SIGKILL)
                 has_killed = True
     return has_killed

@@ -9,7 +9,6 @@ from typing import TextIO
 
 from kiln.run_files import EVENTS, JOB, LOCK, STUDY, SUMMARY
 from kiln.rundir.folder import unwritable
-from kiln.rundir.stop_requests import watching_stop_requests
 from kiln.utils.locks import lock_file
 
 _SECONDS_OF_SILENCE = 300
@@ -24,7 +23,7 @@ def marked_alive(folder: Path) -> Iterator[None]:
         lock = (folder / JOB).open("a+")
     except OSError as error:
         raise unwritable(error) from None
-    with lock, watching_stop_requests(folder):
+    with lock:
         os.register_at_fork(after_in_child=lock.close)
         is_mine = _took(lock)
         try:

@@ -5,13 +5,13 @@ import shutil
 
 import pytest
 import torch
+from kiln.jobs.sync.push import Pusher, Taken
+from kiln.jobs.sync.restore import catch_up
+from kiln.rundir.generation import record_generation
 
 from kiln.checkpoints.store import Checkpoint, CheckpointStore
 from kiln.errors import InputError
-from kiln.jobs.sync.push import Pusher, Taken
-from kiln.jobs.sync.restore import catch_up
 from kiln.rundir.folder import RunFolder
-from kiln.rundir.generation import record_generation
 from kiln.settings.address import Address
 from kiln.storage.bucket import Bucket, Unreachable
 from tests.runtime.commands import kiln

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 import pytest
 import safetensors.torch
 import torch
-
-from kiln.errors import InputError, KilnError
 from kiln.jobs.command.folder_setup import open_command_folder
 from kiln.jobs.sync.folder import push
 from kiln.jobs.sync.folder.archive import Archive
 from kiln.jobs.sync.push import Taken
+
+from kiln.errors import InputError, KilnError
 from kiln.rundir import completeness
 from kiln.rundir.command_folder import SECOND, Attempts, write_command
 from kiln.rundir.file_formats import is_complete_file

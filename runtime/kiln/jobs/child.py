@@ -1,0 +1,274 @@
+"""What a supervisor runs: the interface, and the child for torchkiln's own code, which is the trainer or a study."""
+
+import ctypes
+import math
+import os
+import shutil
+import signal
+import sys
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from kiln.errors import print_stderr
+from kiln.jobs.failures import failure_of, oom_kills
+from kiln.launch.outcome import (
+    DOCUMENT,
+    HEARTBEAT,
+    REPORTS,
+    Ending,
+    Outcome,
+    exit_soon,
+    report,
+    report_to,
+    reported,
+    root_cause,
+)
+from kiln.launch.platforms import Cluster, read_cluster
+from kiln.launch.processes import Processes
+from kiln.launch.rank import (
+    CUDA_GRAPHS_FAILURE,
+    FIRST_GPU,
+    JOB_ID,
+    RESTART_CAUSE,
+    command_id,
+    gpus_for,
+    is_launched,
+    is_main_process,
+    require_gpu_per_rank,
+    started_at,
+)
+from kiln.launch.rendezvous import Start
+from kiln.rundir.records import RunRecord
+from kiln.settings import Settings
+from kiln.settings.value_types import seconds_of
+from kiln.signals import PAUSED, STOP_SIGNALS, Stopped, StopSignal, drop_lost_output
+from kiln.system.machine import Machine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exit:
+    """What the supervisor has seen of an attempt."""
+
+    status: int | None = None
+    """The child's own. None if it had to be killed."""
+    signal_number: int = 0
+    """The stop signal that it has ended after."""
+    is_at_time_limit: bool = False
+    silence: float = 0
+    """For how many seconds it had hung."""
+    died_of_signal: bool = False
+    stopped_at: float | None = None
+    """When it was told to stop."""
+    output: str = ""
+    """Its last lines, if it has a log."""
+
+    @property
+    def stop(self) -> Outcome | None:
+        if self.silence:
+            return None
+        if self.is_at_time_limit:
+            return Outcome(Ending.SIGNALLED, PAUSED, "paused at the time limit")
+        if self.signal_number:
+            return Outcome(Ending.SIGNALLED, 128 + self.signal_number, str(Stopped(self.signal_number)))
+        return None
+
+
+class Child(ABC):
+    is_own = True
+    """Whether it is torchkiln's code, which reports how it ended and keeps the time limit itself."""
+    words: Sequence[str] = ()
+    script = ""
+    """With `words`: where secrets may have been given."""
+    heartbeat: Path | None = None
+    stall_seconds = math.inf
+
+    def __init__(self, settings: Settings, record: RunRecord | None) -> None:
+        self.settings, self.max_restarts = settings, settings.max_restarts
+        self.cluster = Cluster() if is_launched() else read_cluster(os.environ)
+        self.is_main = is_main_process(self.cluster.node)
+        self.record = record
+        self.ranks = 0
+        """How many torchrun starts on this node. With 0 there is no torchrun, and the node does not meet the others."""
+        self.deadline = started_at() + seconds_of(settings.time_limit) if settings.time_limit else math.inf
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Checks what can be checked before the folder is touched."""
+
+    def open(self, held: ExitStack, *, is_unsent: bool) -> bool:
+        """With the folder claimed and up to date with its bucket. False if there is nothing to run."""
+        return True
+
+    @abstractmethod
+    def start(self, processes: Processes, cluster: Cluster, start: Start) -> None: ...
+
+    def poll(self) -> int:
+        """Returns how many ranks have reported their end."""
+        return 0
+
+    def seconds_to_stop(self) -> float:
+        """How long before the time limit it must be signalled."""
+        return -math.inf
+
+    @abstractmethod
+    def outcome_of(self, exit: Exit, cluster: Cluster) -> Outcome: ...
+
+    @abstractmethod
+    def end(self, outcome: Outcome) -> None:
+        """After the last attempt, records and tells how the job has ended."""
+
+    def restarting(self, cause: str, restarts: int, most: int) -> None:
+        print_stderr(f"restarting from the last checkpoint: {cause}")
+
+    def result(self) -> tuple[dict[str, Any], str]:
+        """For --notify: the summary, and the closing words if they are not those of a run."""
+        return self.record.summary() if self.record else {}, ""
+
+    def reason_to_stay_on(self, outcome: Outcome) -> str | None:
+        """Why the bucket may lack a result, though it has the whole folder."""
+        return None
+
+    def count_ranks(self, machine: Machine) -> int:
+        settings = self.settings
+        ranks = settings.processes or self.cluster.processes or max(1, gpus_for(machine, settings.device))
+        require_gpu_per_rank(machine, settings.device, ranks)
+        return ranks
+
+    def start_ranks(
+        self, processes: Processes, cluster: Cluster, start: Start, command: Sequence[str], environ: Mapping[str, str]
+    ) -> None:
+        options = [f"--nnodes={cluster.nodes}", f"--node_rank={cluster.node}", f"--nproc_per_node={self.ranks}"]
+        options += [f"--master_addr={start.address or cluster.address}", f"--master_port={start.port}"]
+        options += [f"--listen={start.address}"] if start.address and not cluster.node else []
+        options += [f"--rdzv_id={cluster.elastic.id}"] if cluster.elastic else []
+        # By default gloo uses the host name's address, and NCCL the first interface but loopback.
+        libraries = ("GLOO", "TP", "NCCL") if start.interface == "lo" else ("GLOO", "TP") if start.interface else ()
+        defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR"} | {
+            f"{each}_SOCKET_IFNAME": str(start.interface) for each in libraries
+        }
+        processes.start_ranks(options, command, {**defaults, **environ, FIRST_GPU: str(cluster.first_gpu)})
+
+
+class OwnChild(Child):
+    """`work` runs in a forked process. With several ranks, each runs `train` in the environment `rank_variables`."""
+
+    def __init__(self, settings: Settings, record: RunRecord) -> None:
+        super().__init__(settings, record)
+        self.rank_variables: dict[str, str] = {}
+        self._reports = Path(tempfile.gettempdir())
+        self._document, self._graphs_failure, self._oom_kills = "", "", 0
+
+    @abstractmethod
+    def work(self) -> None: ...
+
+    def start(self, processes: Processes, cluster: Cluster, start: Start) -> None:
+        self._temporary = tempfile.TemporaryDirectory(prefix="kiln-", dir=_memory_folder())
+        self._reports, self._oom_kills = Path(self._temporary.name), oom_kills()
+        self.heartbeat = self._reports / HEARTBEAT
+        self.heartbeat.touch()
+        os.utime(self.heartbeat, (0, 0))
+        if self.ranks or self.settings.shutdown_when == "ended":
+            self.stall_seconds = seconds_of(self.settings.stall_timeout)
+        variables = {JOB_ID: command_id() if is_launched() else start.past.job, RESTART_CAUSE: start.past.cause}
+        variables |= {CUDA_GRAPHS_FAILURE: self._graphs_failure} if self._graphs_failure else {}
+        if self.ranks:
+            variables |= {REPORTS: str(self._reports), "PYTHONSAFEPATH": "1"}
+            self.start_ranks(
+                processes,
+                cluster,
+                start,
+                [sys.executable, "-u", "-m", "kiln", "train"],
+                self.rank_variables | variables,
+            )
+        else:
+            processes.fork(lambda: self._work_and_exit(variables))
+
+    def poll(self) -> int:
+        return len(reported(self._reports)) if self.ranks else 0
+
+    def outcome_of(self, exit: Exit, cluster: Cluster) -> Outcome:
+        with self._temporary:
+            outcomes = reported(self._reports)
+            with suppress(OSError):
+                self._document = (self._reports / DOCUMENT).read_text(encoding="utf-8")
+        if exit.silence:
+            return self._stalled(exit.silence, cluster)
+        if len(outcomes) < max(1, self.ranks):
+            outcomes.append(lost_rank(cluster, exit.status) if self.ranks else self._died(exit))
+        if (stop := exit.stop) and any(each.calls_for_restart for each in outcomes):
+            outcomes.append(replace(stop, cause=f"{stop.cause}, with nothing saved since the last checkpoint"))
+        if (outcome := root_cause(outcomes)).ending == Ending.GRAPHS_FAILED:
+            self._graphs_failure, self._document = outcome.cause, ""
+            return replace(outcome, cause=f"CUDA graphs failed ({outcome.cause}), and are turned off.")
+        return outcome
+
+    def end(self, outcome: Outcome) -> None:
+        with suppress(OSError):  # the terminal may be gone
+            print(self._document, end="", flush=True)
+        if outcome.cause:
+            print_stderr(outcome)
+
+    def _stalled(self, silence: float, cluster: Cluster) -> Outcome:
+        if self.settings.shutdown_when == "ended":
+            return stalled("the run", silence, Ending.FAILED)
+        cause = f"no rank on node {cluster.node} has made progress for {silence:.0f} s"
+        return Outcome(Ending.CRASHED, cause=f"{cause}; if they are only slow, raise --stall-timeout.")
+
+    def _died(self, exit: Exit) -> Outcome:
+        """It could not report: the kernel has killed it, or a task has ended the process."""
+        if not exit.status:
+            return Outcome(Ending.DONE, 0) if exit.status == 0 else Outcome(Ending.KILLED, 128 + signal.SIGKILL)
+        failure = failure_of("the run", exit.status, "", has_oom_kill=oom_kills() > self._oom_kills)
+        fix = failure.fix or "run the same command to resume from the last checkpoint."
+        return Outcome(Ending.KILLED if exit.died_of_signal else Ending.FAILED, exit.status, failure.cause, fix)
+
+    def _work_and_exit(self, variables: dict[str, str]) -> NoReturn:
+        status = 1
+        try:
+            os.environ.update(variables)
+            report_to(self._reports)
+            self._temporary._finalizer.detach()  # type: ignore[attr-defined]
+            try:
+                with StopSignal().listening():
+                    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+                    self.work()
+                outcome = Outcome(Ending.DONE, 0)
+            except SystemExit as exit:  # a task's own
+                code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+                outcome = Outcome(
+                    Ending.FAILED if code else Ending.DONE, code, exit.code if isinstance(exit.code, str) else ""
+                )
+            except BaseException as error:
+                outcome = Outcome.of(error)
+            status = outcome.status
+            drop_lost_output()
+            report(outcome)
+            if outcome.status:
+                exit_soon(status)
+        finally:
+            # Runs a task's exit handlers and closes its files, without unwinding the supervisor's stack.
+            ctypes.pythonapi.Py_Exit(status)
+            os._exit(status)
+
+
+def stalled(name: str, silence: float, ending: Ending) -> Outcome:
+    cause = f"{name} has stalled: it made no progress for {silence:.0f} s, and was stopped."
+    return Outcome(ending, 1, cause, "run it again; if it was only slow, raise --stall-timeout.", has_stalled=True)
+
+
+def lost_rank(cluster: Cluster, status: int | None) -> Outcome:
+    place = f"a rank on node {cluster.node}"
+    if status is None:
+        return Outcome(Ending.LOST_PEER, cause=f"{place} did not exit with the others.")
+    how = f"was killed by {signal.Signals(status - 128).name}" if 128 < status < 160 else f"exited with status {status}"
+    return Outcome(Ending.CRASHED, cause=f"{place} {how}.")
+
+
+def _memory_folder() -> str | None:
+    """So that a full disk does not hide how the run has ended."""
+    return "/dev/shm" if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free > 2**30 else None

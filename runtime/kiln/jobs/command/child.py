@@ -1,0 +1,303 @@
+"""A user's script or program as the supervisor's child. With --out it is a run, which node 0 records."""
+
+import os
+import re
+import shlex
+import stat
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kiln.errors import InputError, print_stderr
+from kiln.jobs.child import Child, Exit, lost_rank, stalled
+from kiln.jobs.command.command_line import CommandLine
+from kiln.jobs.command.environment import OF_A_RUN, prepare_environment
+from kiln.jobs.command.progress import REPORT_TO
+from kiln.jobs.command.recorder import Recorder
+from kiln.jobs.failures import failure_of, oom_kills
+from kiln.launch.outcome import Ending, Outcome
+from kiln.launch.platforms import Cluster
+from kiln.launch.processes import Processes
+from kiln.launch.rank import STARTED_AT
+from kiln.launch.rendezvous import Start
+from kiln.observe.formatting import format_duration
+from kiln.run_files import ATTEMPTS, COMMAND, STUDY, WRITTEN
+from kiln.rundir.command_folder import Attempts, file_system_time
+from kiln.rundir.earlier_files import keep_earlier_files, settle_earlier_files
+from kiln.rundir.records import CommandRecord
+from kiln.rundir.secrets import Secrets
+from kiln.rundir.upload_rate import UploadTime, uploaded_checkpoint_bytes
+from kiln.rundir.written_files import (
+    Files,
+    checkpoint_of,
+    command_files,
+    is_aside,
+    is_output,
+    is_weights,
+    may_hold_state,
+)
+from kiln.settings import Settings
+from kiln.settings.declaration import variable_of
+from kiln.settings.value_types import seconds_of
+from kiln.signals import PAUSED, STOP_SIGNALS
+from kiln.sync.manifest import SyncState, files_of
+from kiln.system.checks import require_usable_machine
+from kiln.system.environment.platform_disks import find_platform
+from kiln.system.machine import Gpu
+from kiln.trainer.setup.session import require_extras
+
+_SECONDS_TO_STOP = 30
+_DOWNLOADS = ("models--", "datasets--", "site-packages", "node_modules")
+
+
+class CommandChild(Child):
+    is_own = False
+    record: CommandRecord | None
+
+    def __init__(
+        self,
+        command: CommandLine,
+        settings: Settings,
+        given: dict[str, Any],
+        *,
+        torchrun: bool,
+        resume_args: list[str] | None,
+    ) -> None:
+        """`given` has the settings that the user gave, as they are stored."""
+        super().__init__(settings, CommandRecord(settings.out) if settings.out else None)
+        self._command, self._torchrun, self._resume_args = command, torchrun, resume_args
+        self.words, self.script = [*command.words, *(resume_args or ())], command.shell_text
+        # Only its author knows whether a command can start again, and how long it may be silent.
+        if "max_restarts" not in given and not (torchrun and self.cluster.elastic):
+            self.max_restarts = 0
+        if "stall_timeout" in given and self.is_main:  # ranks on other nodes seldom print, and exit with node 0
+            self.stall_seconds = seconds_of(settings.stall_timeout)
+        hidden = Secrets(self.words, os.environ, self.script).arguments
+        self._stored: dict[str, Any] = {
+            "name": command.name,
+            "command": hidden[: len(command.words)],
+            "cwd": Path.cwd(),
+        }
+        self._stored |= {"settings": given, "torchrun": torchrun, "has_secrets": hidden != self.words}
+        self._stored |= {} if resume_args is None else {"resume_args": hidden[len(command.words) :]}
+        self._gpus: tuple[Gpu, ...] = ()
+        self._recorder: Recorder | None = None
+        self._upload_time: UploadTime | None = None
+        self._own_outcome: Outcome | None = None
+
+    def require_own_folder(self) -> None:
+        """In a project's folder, the user's own edits could not be told from what the command writes."""
+        assert self.record
+        settings, folder = self.settings, self.record.path
+        require_extras(Settings(metrics_port=settings.metrics_port, price=settings.price, prices=settings.prices))
+        self.record.require_free()
+        if (held := self._code_in(folder)) and (settings.sync or settings.fresh):
+            flag = "--sync would upload" if settings.sync else "--fresh would move"
+            cause = f"--out {folder} holds {held}, and {flag} every file that changes there, your own too."
+            raise InputError(cause, f"give the run a folder of its own, such as {folder / 'runs/1'}.")
+
+    def prepare(self) -> None:
+        settings = self.settings
+        machine = require_usable_machine(device=settings.device, out=settings.out)
+        self.ranks = self.count_ranks(machine) if self._torchrun else 0
+        prepare_environment(machine, settings, processes=self.ranks or 1)
+        if settings.device != "cpu" and machine.gpus:
+            self._gpus = (machine.gpus[machine.index_of(settings.device)],) if ":" in settings.device else machine.gpus
+
+    def open(self, held: ExitStack, *, is_unsent: bool) -> bool:
+        assert self.record
+        record, folder, words = self.record, self.record.folder, self._stored["command"]
+        if moved := settle_earlier_files(record):  # of a start that was killed
+            print_stderr(moved)
+        if folder.is_fresh(self.settings):
+            if record.exists():
+                aside = folder.move_aside([*(path for path in record.files() if not is_aside(path)), ATTEMPTS])
+                print_stderr(f"the earlier run in this folder was moved to {aside}")
+                time.sleep(0.02)  # the file system's clock is coarse
+                Attempts(since=file_system_time(folder)).write(folder)
+            folder.mark_fresh()
+        elif (earlier := record.command()) not in (None, words):
+            kept = ", in the bucket as its last generation" if self.settings.sync else ""
+            print_stderr(
+                f"this folder holds the files of another command, and they are kept{kept}: {shlex.join(earlier)}"
+            )
+        elif is_unsent:
+            print_stderr("this run had finished, and only its upload was left")
+            return False
+        older = command_files(record.path, 0).keys() - record.files(self._synced()).keys() if self.settings.sync else ()
+        if others := sorted(path for path in older if not is_aside(path)):
+            cause = f"files that were in {record.path} before this run are not uploaded"
+            print_stderr(f"{cause} ({len(others):,}): {_some(others)}")
+        self._recorder = Recorder(
+            record, self._stored, self.settings, self._gpus, lambda: self._processes.members(), held
+        )
+        self._upload_time = UploadTime.of(folder, self.settings, self._recorder.stream.emit)
+        return True
+
+    def start(self, processes: Processes, cluster: Cluster, start: Start) -> None:
+        self._processes, self._oom_kills = processes, oom_kills()
+        record, recorder, argv = self.record, self._recorder, self._command.argv
+        # A `train` that the command starts must not sync, notify or power off a second time.
+        own = {variable_of("shutdown_when"), *([] if self.ranks else [STARTED_AT])}
+        own |= set(map(variable_of, [*OF_A_RUN, "json"])) if record else set()
+        environ = {"PYTHONUNBUFFERED": "1"} | {name: text for name, text in os.environ.items() if name not in own}
+        environ |= {variable_of("out"): str(record.path.absolute())} if record else {}
+        if recorder:
+            recorder.drop_half_written()
+        # Every node must come to the same answer, so it is what the shared folder holds.
+        has_checkpoint = bool(record and record.exists() and any(map(may_hold_state, record.files(self._synced()))))
+        is_resuming = has_checkpoint and self._resume_args is not None
+        if record and recorder:
+            if record.exists() and not self._code_in(record.path):
+                continues = record.command() == self._stored["command"] and not record.is_finished()
+                has_resumed = is_resuming or Attempts.of(record.folder).is_resuming
+                keep_earlier_files(record, self._synced(), continues=continues, is_resuming=has_resumed)
+            recorder.begin(nodes=self.cluster.nodes, is_resuming=is_resuming)
+            environ[REPORT_TO] = os.fspath(recorder.progress.path)
+        argv = [*argv, *(self._resume_args or ())] if is_resuming else argv
+        if self.ranks:
+            self.start_ranks(processes, cluster, start, argv, processes.marked(environ))
+        else:
+            processes.start(argv, processes.marked(environ))
+
+    def poll(self) -> int:
+        if self._recorder:
+            self._recorder.poll()
+        return 0
+
+    def seconds_to_stop(self) -> float:
+        if not self.settings.time_limit:
+            return super().seconds_to_stop()
+        needed = float(_SECONDS_TO_STOP)
+        if self.record and self._recorder:
+            needed += 2 * (self._recorder.progress.step_seconds + self._recorder.progress.save_seconds)
+            needed += (
+                self._upload_time.seconds(uploaded_checkpoint_bytes(self.record.folder)) if self._upload_time else 0
+            )
+        return min(needed, seconds_of(self.settings.time_limit) / 2)
+
+    def outcome_of(self, exit: Exit, cluster: Cluster) -> Outcome:
+        status, name, failure = exit.status, self._command.name, None
+        if status and not exit.stop and not exit.silence and status - 128 in STOP_SIGNALS:  # signalled by someone else
+            exit = replace(exit, signal_number=status - 128)
+        exit = replace(exit, is_at_time_limit=exit.is_at_time_limit or status == PAUSED)
+        if exit.silence:
+            outcome = stalled(name, exit.silence, Ending.CRASHED)
+        elif stop := exit.stop:
+            outcome = stop if exit.is_at_time_limit or status is None else replace(stop, status=status)
+        elif status is None:
+            outcome = lost_rank(cluster, None)
+        elif status:
+            failure = failure_of(name, status, exit.output, has_oom_kill=oom_kills() > self._oom_kills)
+            outcome = Outcome(Ending.CRASHED, status, failure.cause, failure.fix)
+        else:
+            outcome = Outcome(Ending.DONE, 0)
+        if self.record and self._recorder:
+            self._recorder.exited(
+                exit, outcome, failure, is_script=self._command.argv[0] == sys.executable and not self.ranks
+            )
+            with suppress(OSError):  # the next start tries again
+                if moved := settle_earlier_files(self.record):
+                    self._recorder.note(moved)
+        self._own_outcome = outcome if failure or exit.stop else None
+        return outcome
+
+    def restarting(self, cause: str, restarts: int, most: int) -> None:
+        (self._recorder.note if self._recorder else print_stderr)(f"restart {restarts} of {most}: {cause}")
+
+    def end(self, outcome: Outcome) -> None:
+        summary = self._recorder.end(outcome) if self._recorder else None
+        if outcome.status == PAUSED and self.record:
+            outcome = replace(outcome, cause=f"paused at the time limit; {self._next_start()}")
+        # Without a run folder, the command's own words and status say it all.
+        if outcome.cause and (self.record or outcome != self._own_outcome):
+            print_stderr(outcome)
+        if self.record and self._recorder and summary:
+            if outcome.state == "done":
+                print_stderr(f"done: {self._closing_words(summary)}")
+            if summary.get("cost"):
+                print_stderr(summary["cost"]["text"])
+            print_stderr(f"the run is in {self.record.path}")
+            self._recorder.write_summary(summary)
+
+    def result(self) -> tuple[dict[str, Any], str]:
+        summary = self.record.summary() if self.record else {}
+        return summary, self._closing_words(summary) if summary else ""
+
+    def reason_to_stay_on(self, outcome: Outcome) -> str | None:
+        if not (record := self.record) or not record.exists():
+            return None
+        synced, uploaded = self._synced(), f"{record.path}, which is all that is uploaded."
+        linked = {os.path.realpath(record.path / path) for path in synced if may_hold_state(path)}
+        if outside := sorted(_new_weights(self._places(), Attempts.of(record.folder).last_began) - linked):
+            return f"the command seems to have written {_some(outside)}, outside {uploaded}"
+        if outcome.state != "failed" and all(map(is_output, record.files(synced))):
+            return f"the command has written nothing but logs to {uploaded}"
+        return None
+
+    def _places(self) -> list[Path]:
+        """Where the command may write: the working directory, what its arguments name, and the platform's disks."""
+        parts = (part for word in self.words for part in re.split(r"[=\s]", word) if "/" in part[1:])
+        named = [Path(os.path.expanduser(part)) for part in parts if Path(part) != self._command.script]  # noqa: PTH111
+        site = find_platform()
+        return [Path.cwd(), *named, *([*site.lasting, *site.passing] if site else ())]
+
+    def _synced(self) -> Files:
+        record, address = self.record, self.settings.sync
+        if record and address and (state := SyncState.of(record, address)) and not state.has_started_over(record):
+            return files_of(state.base.files)
+        return {}
+
+    def _code_in(self, folder: Path) -> str | None:
+        places = {"the working directory": Path.cwd(), self._command.name: self._command.script}
+        return next(
+            (name for name, path in places.items() if path and path.resolve().is_relative_to(folder.resolve())), None
+        )
+
+    def _next_start(self) -> str:
+        """Promises only what is known."""
+        if self._resume_args:
+            return f"the same command starts it again, with {shlex.join(self._stored['resume_args'])}"
+        if self._resume_args is not None or (self.record and Attempts.of(self.record.folder).is_resuming):
+            return "run the same command again to resume"
+        return (
+            f"the same command starts {self._command.name} again, which resumes only if it looks for its checkpoint. "
+            'If it needs arguments for that, add --resume-args "…"'
+        )
+
+    def _closing_words(self, summary: dict[str, Any]) -> str:
+        steps = f", at step {summary['steps']:,}" if summary["steps"] else ""
+        return f"{self._command.name} finished in {format_duration(summary['seconds'])}{steps}"
+
+
+def _new_weights(places: list[Path], since: int) -> set[str]:
+    """Real paths, apart from downloads and the files of jobs."""
+    caches = (os.environ.get(name) for name in ("HF_HOME", "TORCH_HOME", "MODELSCOPE_CACHE", variable_of("cache")))
+    seen, paths = {"/proc", "/sys", "/dev", *(os.path.realpath(each) for each in caches if each)}, []
+    for place in map(os.path.realpath, places):
+        paths.append(place)
+        for parent, folders, files in os.walk(place):
+            if parent in seen or {COMMAND, STUDY, WRITTEN}.intersection(files):
+                folders.clear()
+                continue
+            seen.add(parent)
+            folders[:] = [name for name in folders if not name.startswith((".", *_DOWNLOADS))]
+            paths += [path for name in files if is_weights(path := f"{parent}/{name}") or checkpoint_of(path)]
+    found = set()
+    for path in paths:
+        with suppress(OSError):
+            if (
+                may_hold_state(path)
+                and stat.S_ISREG((status := os.lstat(path)).st_mode)
+                and status.st_mtime_ns >= since
+            ):
+                found.add(path)
+    return found
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (", …" if names[3:] else "")

@@ -1,0 +1,175 @@
+"""--shutdown-when: powers the machine off once the job's results are safe, and the last such job has ended."""
+
+import hashlib
+import math
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+from kiln.errors import InputError, KilnError, print_stderr
+from kiln.jobs.child import Child
+from kiln.jobs.notify import Notifier
+from kiln.launch.outcome import Outcome
+from kiln.launch.rank import is_launched
+from kiln.rundir.liveness import is_alive
+from kiln.rundir.records import RunRecord
+from kiln.settings import Settings
+from kiln.settings.value_types import seconds_of
+from kiln.signals import STOP_SIGNALS, handling
+from kiln.sync.push import SyncConflictError
+from kiln.sync.session import SyncProcess
+from kiln.system.checks.finding import Finding
+from kiln.system.environment.platform_disks import find_platform
+from kiln.utils.locks import lock_file, unlock_file
+
+_AUTODL = "/usr/bin/shutdown"
+_SECONDS_TO_CANCEL = _STARTUP_SECONDS = 60
+_SECONDS_BETWEEN_UPLOADS, _SECONDS_BETWEEN_ALARMS = 10, 1800
+_MARK_BYTES = 32
+
+
+class Shutdown:
+    def __init__(self, settings: Settings) -> None:
+        """Make it before detaching, which loses the terminal."""
+        if is_launched():
+            fix = "let train start the ranks, or run your own shutdown command after torchrun."
+            raise InputError("--shutdown-when cannot be used under your own torchrun.", fix)
+        self._settings, self._command = settings, power_command(settings.shutdown_command)
+        self._is_attended, self._began, self.has_failed = _has_terminal(), time.time(), False
+        self._name = f".kiln-power-{os.getuid()}-{hashlib.sha256(os.fsencode(self._command)).hexdigest()[:12]}"
+        self._lock = -1
+
+    def register(self) -> None:
+        """Other jobs with this command now leave the power-off to whichever ends last."""
+        folder = "/tmp" if os.access("/tmp", os.W_OK) else tempfile.gettempdir()  # runs may differ in TMPDIR
+        self._lock = os.open(Path(folder, self._name), os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)
+        lock = os.fdopen(self._lock)
+        os.register_at_fork(after_in_child=lock.close)
+        with suppress(OSError):
+            lock_file(self._lock, shared=True, wait=True)
+
+    def after(
+        self, outcome: Outcome, child: Child, record: RunRecord | None, *, is_cancelled: bool, is_uploaded: bool
+    ) -> bool:
+        """Returns whether the bucket has the job's files."""
+        try:
+            with handling(set(STOP_SIGNALS) - {signal.SIGHUP}, signal.default_int_handler):
+                reason = "the run was stopped with Ctrl-C" if is_cancelled else self._reason_to_stay_on(outcome, record)
+                if not reason and record and self._settings.sync:
+                    is_uploaded = is_uploaded or self._upload(outcome, child, record)
+                    if is_uploaded and (missing := child.reason_to_stay_on(outcome)):
+                        raise SyncConflictError(
+                            missing, "copy what you need, and power off yourself. Write results to $KILN_OUT."
+                        )
+                if not reason and (os.isatty(0) or os.isatty(2)):
+                    print_stderr(f"the machine powers off in {_SECONDS_TO_CANCEL} s; Ctrl-C keeps it on")
+                    time.sleep(_SECONDS_TO_CANCEL)
+                if reason := reason or self._reason_to_stay_on(outcome, record):
+                    print_stderr(f"the machine stays on: {reason}")
+                elif record and self._settings.sync and not is_uploaded:
+                    print_stderr("the machine stays on: the run's latest state is only here")
+                else:
+                    self._power_off()
+        except KeyboardInterrupt:
+            print_stderr("the machine stays on")
+        except KilnError as error:
+            self.has_failed = not isinstance(error, SyncConflictError)
+            self._alarm(f"THE MACHINE STAYS ON AND IS BILLING: {error.cause}", error.fix, record)
+            if isinstance(error, SyncConflictError):
+                self._hold_on()
+        return is_uploaded
+
+    def _reason_to_stay_on(self, outcome: Outcome, record: RunRecord | None) -> str | None:
+        if self._is_taken_over(record, outcome):
+            return f"another command is running in {record and record.path}"
+        if outcome.state != "done" and self._settings.shutdown_when == "done":
+            return "the run did not finish; use --shutdown-when ended to power off in that case too"
+        if outcome.status in (1, 2, 3) and self._is_attended and time.time() - self._began < _STARTUP_SECONDS:
+            return "the run failed at startup, and you are at its terminal"
+        return None
+
+    def _is_taken_over(self, record: RunRecord | None, outcome: Outcome) -> bool:
+        """A run that hangs inside a driver outlives SIGKILL, and keeps its lock."""
+        return bool(record and not outcome.has_stalled and is_alive(record.path))
+
+    def _upload(self, outcome: Outcome, child: Child, record: RunRecord) -> bool:
+        """Tries until it succeeds, or another command has taken the folder over."""
+        assert self._settings.sync
+        told_at = -math.inf
+        while not self._is_taken_over(record, outcome):
+            try:
+                with closing(SyncProcess(record, self._settings.sync, child.words, child.script)) as sync:
+                    sync.finish(max(seconds_of(self._settings.sync_timeout), _SECONDS_TO_CANCEL), tries_again=False)
+                return True
+            except SyncConflictError:
+                raise
+            except KilnError as error:
+                if time.monotonic() - told_at > _SECONDS_BETWEEN_ALARMS:
+                    told_at = time.monotonic()
+                    fix = "fix that; or power off yourself, keep this machine's disk, and later run the same command."
+                    self._alarm(
+                        f"THE MACHINE IS STILL ON AND BILLING until the upload succeeds: {error.cause}", fix, record
+                    )
+            time.sleep(_SECONDS_BETWEEN_UPLOADS)
+        return False
+
+    def _alarm(self, cause: str, fix: str, record: RunRecord | None) -> None:
+        print_stderr(Finding("shutdown", "error", cause, fix))
+        if record:
+            Notifier(self._settings.notify, record.path).ended("failed", f"{cause} Fix: {fix}")
+
+    def _hold_on(self) -> None:
+        """Or a job that runs beside this one would power off when it ends."""
+        with suppress(OSError):
+            os.pwrite(self._lock, repr(time.time()).encode().ljust(_MARK_BYTES), 0)
+
+    def _power_off(self) -> None:
+        with suppress(OSError):  # of two runs that finish together, exactly one is the last
+            unlock_file(self._lock)
+            if not lock_file(self._lock):
+                print_stderr("the machine stays on for another run, which will power it off")
+                return
+            lock_file(self._lock, shared=True, wait=True)
+        if float(os.pread(self._lock, _MARK_BYTES, 0) or 0) > self._began:
+            print_stderr("the machine stays on: a run that has ended beside this one has results only here")
+            return
+        print_stderr("powering off")
+        os.sync()
+        # Through a shell, which also runs a script that has no #! line.
+        if status := subprocess.run(self._command, shell=True, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
+            raise KilnError(f"the shutdown command exited with {status}, so it is still on.", "power it off yourself.")
+
+
+def power_command(given: str | None) -> str:
+    """Validates the command at the start, so that a bad one does not leave the machine billing all night."""
+    fix = "set --shutdown-command to a command that powers this machine off, or remove --shutdown-when."
+    if given:
+        try:
+            program = next(word for word in shlex.split(given) if "=" not in word)
+        except (ValueError, StopIteration):
+            raise InputError("--shutdown-command is not a shell command.", fix) from None
+        is_plain = re.fullmatch(r"[\w./-]+", program)  # only the shell can interpret anything else
+        if is_plain and subprocess.run(["sh", "-c", 'command -v "$0"', program], capture_output=True).returncode:
+            raise InputError(f"--shutdown-command needs {program}, which was not found.", fix)
+        return given
+    if (site := find_platform()) and site.name == "AutoDL" and Path(_AUTODL).exists():
+        return _AUTODL
+    found = shutil.which("shutdown", path=os.pathsep.join([os.environ.get("PATH", ""), "/sbin", "/usr/sbin"]))
+    if not found or os.getuid():
+        raise InputError("only root can power off." if found else "no shutdown command was found.", fix)
+    return f"{shlex.quote(found)} -h now"
+
+
+def _has_terminal() -> bool:
+    """True even if the output is redirected."""
+    with suppress(OSError), Path("/dev/tty").open("rb"):
+        return True
+    return os.isatty(2)

@@ -1,0 +1,167 @@
+"""Finds the secrets that a job was given, to keep them out of its log, its records and its bucket."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+HIDDEN = "***"
+CREDENTIAL_FILE = re.compile(
+    r"\.env(\..*|rc)?|.*\.(env|pem|p12)|[._]netrc|\.(git|git-credentials|pgpass|my\.cnf|pypirc|npmrc|s3cfg|ossutilconfig)"
+    r"|\.(aws|ssh|kube|docker|gnupg)|id_(rsa|ecdsa|ed25519)"
+)
+"""The names of files and folders that are never uploaded."""
+
+_SECRET_NAME = re.compile(
+    r"(secret|password|passwd|passphrase)$|_(pwd|pass)$|(^|_)(credentials?|authorization|auth|webhook(_url)?|notify)$"
+    r"|(^|_)(api|access|account|secret|private|auth|session|bearer|hf|hub|wandb|github|gh)_?(key|token)(_id)?$"
+)
+_BARE_NAMES = ("key", "token", "pass", "pwd")
+"""As in --pass 1000. A number is no secret."""
+_AMBIGUOUS_NAME = re.compile(r"(key|token|pat|pass)(_|$)")
+"""As in --eos_token or --text_key. The value decides."""
+_CREDENTIAL = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/][\w+/=.:-]{15,}", re.ASCII)
+_VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s"',;&}]+)"""
+# Within one text, such as that after `bash -c`, JSON, a connection string or a .netrc.
+_NAMED = (
+    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]+)["']?( = |=|: ?){_VALUE})"""),
+    re.compile(rf"(?<![\w.-])(?=(?P<name>--[\w.-]+) +(?!-){_VALUE})"),
+    re.compile(rf"\blogin +\S+\s+(?P<name>password) +{_VALUE}"),
+)
+_PREFIXES = ("hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "wandb_v1_")
+_WITH_PREFIX = rf"\b((?:{'|'.join(_PREFIXES)})(?=[\w-]*[A-Z]|\w*[a-z0-9]{{30}})[\w-]{{30,}})"
+_IN_URL = r"://[^/\s:@]*:([^/\s]+)@"
+_BY_SHAPE = re.compile(
+    rf"{_WITH_PREFIX}|{_IN_URL}|\b(AKIA\w{{16}})|://([\w-]{{20,}})@|(?i:[?&](?:sig|[\w-]*signature)=)([^&\s]+)"
+    r"|(?:Bearer|: Basic) +(?=\S*[\d=])([\w.~+/=-]{8,})|(?:hooks\.slack\.com/services|/api/webhooks|/bot/v2/hook)/(\S+)"
+    r"|\blogin +(?:--\S+ +)*(\w{30,})|(?:^| )(?:-u|--user)[ =][^\s:]+:(\S+)"
+)
+_IN_CONNECTION_STRING = r"""(?i:password|;pwd|accountkey|accesskey)=["']?([^\s"';&,)]+)"""
+_IN_OUTPUT = re.compile(f"{_WITH_PREFIX}|{_IN_URL}|{_IN_CONNECTION_STRING}".encode())
+_SIGNS = [b"@", b"word=", b"pwd=", b"key=", *map(str.encode, _PREFIXES)]
+"""Looking for these first is many times faster."""
+_SWITCHES = ("", "true", "false", "none", "null", "on", "off", "bearer", "basic")
+SHORTEST_IN_A_LOG, _SHORTEST_IN_ARGUMENTS = 4, 8
+_READ_BYTES = 2**16
+
+Span = tuple[int, int]
+
+
+class _Secret(NamedTuple):
+    name: str
+    value: str
+
+    @property
+    def is_distinctive(self) -> bool:
+        """Whether it cannot occur by chance. Masking `postgres` everywhere would break a tokenizer's vocabulary."""
+        has_digit = re.search(r"\d", self.value)
+        if not self.name or _SECRET_NAME.search(_words_of(self.name)):
+            return len(self.value) >= (12 if has_digit else 20)
+        return bool(has_digit and re.search(r"[A-Za-z0-9]{12}", self.value))
+
+    @property
+    def in_context(self) -> bytes:
+        """A pattern for the value, where it follows its name or is a URL's password."""
+        name, value = _words_of(self.name).replace("_", "[^a-z0-9]?") or "://", re.escape(self.value)
+        return os.fsencode(rf"""(?i:{name})["']?(?: ?[=:,]\s*| +|\n *- )["']?({value})(?![\w.])|:({value})@""")
+
+
+class Secrets:
+    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str], script: str = "") -> None:
+        """`script` is the text of a shell script, which `set -x` would print."""
+        given = [_secrets_in(word, before) for before, word in zip(["", *arguments], arguments, strict=False)]
+        found = {*_secrets_in(script, "-c"), *(secret for each in given for secret in each)}
+        for name, value in environ.items():
+            found.update([_Secret(name, value)] if _is_secret(name, value) else _secrets_in(value, "-c"))
+        for path in _credential_files(environ):
+            found.update(_secrets_in(_start_of(path), "-c"))
+        for word in arguments:  # in code, `password=args.password` is no secret
+            named = _secrets_in(_start_of(Path(word.rpartition("=")[2])), "-c")
+            found.update(each for each in named if each.is_distinctive and _CREDENTIAL.fullmatch(each.value))
+        self._distinctive = {os.fsencode(each.value) for each in found if each.is_distinctive}
+        self._plain = {(os.fsencode(each.value), each.in_context) for each in found if not each.is_distinctive}
+        self.longest = max([*map(len, self._distinctive), *(len(pattern) for _, pattern in self._plain)], default=0)
+        self.arguments = [self._without(word, own) for word, own in zip(arguments, given, strict=True)]
+        """With each secret replaced."""
+
+    def hide(self, text: bytes, shortest: int = SHORTEST_IN_A_LOG) -> bytes:
+        """For a log, where more is hidden than in a file that a program will read."""
+        spans, lowered = self.find(text) + self.find_plain(text, shortest), text.lower()
+        if any(sign in lowered for sign in _SIGNS):
+            spans += [found.span(found.lastindex or 0) for found in _IN_OUTPUT.finditer(text)]
+        parts, position = [], 0
+        for start, end in sorted(spans):
+            if start >= position:
+                parts += [text[position:start], HIDDEN.encode()]
+            position = max(position, end)
+        return b"".join([*parts, text[position:]])
+
+    def hide_in(self, text: str) -> str:
+        return self.hide(text.encode(errors="surrogatepass")).decode(errors="surrogatepass")
+
+    def find(self, content: bytes) -> list[Span]:
+        """The secrets that cannot occur by chance."""
+        present = (value for value in self._distinctive if value in content)
+        return [found.span() for value in present for found in re.finditer(re.escape(value), content)]
+
+    def find_plain(self, content: bytes, shortest: int | None = None) -> list[Span]:
+        """The others: beside their names, and as whole words if they have at least `shortest` characters."""
+        spans = []
+        for value, pattern in self._plain:
+            if value in content:
+                as_word = (
+                    rb"|(?<![\w.])(%b)(?!\w|\.\w)" % re.escape(value) if shortest and len(value) >= shortest else b""
+                )
+                spans += [found.span(found.lastindex or 0) for found in re.finditer(pattern + as_word, content)]
+        return spans
+
+    def _without(self, word: str, own: list[_Secret]) -> str:
+        for secret in own:
+            word = word.replace(secret.value, HIDDEN)
+        return os.fsdecode(self.hide(os.fsencode(word), _SHORTEST_IN_ARGUMENTS))
+
+
+def _credential_files(environ: Mapping[str, str]) -> Iterator[Path]:
+    """Where a script's libraries find their keys."""
+    yield from Path().glob(".env*")
+    if home := environ.get("HOME"):
+        yield from (Path(home, ".netrc"), Path(environ.get("HF_HOME") or f"{home}/.cache/huggingface", "token"))
+        yield Path(environ.get("AWS_SHARED_CREDENTIALS_FILE") or f"{home}/.aws/credentials")
+
+
+def _start_of(path: Path) -> str:
+    """Empty unless it is a small file, as a config is. Reading a pipe would take the command's input."""
+    with suppress(OSError, ValueError):
+        if path.is_file() and path.stat().st_size < _READ_BYTES:
+            return path.read_text(errors="replace")
+    return ""
+
+
+def _secrets_in(word: str, before: str) -> list[_Secret]:
+    if re.fullmatch(r"--?[\w.-]+", before) and _is_secret(before, word) and not word.startswith("--"):
+        return [_Secret(before, word)]
+    whole = None if re.fullmatch(r"-\w*c", before) else re.fullmatch(r"([+\w.-]+)=(.*)", word, re.DOTALL)
+    if whole and _is_secret(whole[1], whole[2]):
+        return [_Secret(whole[1], whole[2])]
+    named = [_Secret(found["name"], found["value"].strip("\"'")) for each in _NAMED for found in each.finditer(word)]
+    values = [value for found in _BY_SHAPE.finditer(f"{before} {word}") for value in found.groups()]
+    shaped = [_Secret("", value) for value in values if value and value in word and not value.startswith("$")]
+    return sorted([each for each in named if _is_secret(*each)] + shaped, key=lambda each: -len(each.value))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    words = _words_of(name)
+    if words in _BARE_NAMES:
+        is_named = name != "PWD" and not value.isdecimal()
+    else:
+        is_named = bool(_SECRET_NAME.search(words) or (_AMBIGUOUS_NAME.search(words) and _CREDENTIAL.fullmatch(value)))
+    if not is_named or value.lower() in _SWITCHES or re.fullmatch(r"\$(\{?[A-Z_\d]+(:.*)?\}?|\(.*)", value):
+        return False
+    # A key in base64 may start with a slash too.
+    return not ("/" in value and (os.path.exists(value) or re.fullmatch(r"[/~.][\w./-]*\.[a-z]{2,5}", value)))  # noqa: PTH110
+
+
+def _words_of(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()).strip("_")
