@@ -43,9 +43,10 @@ class LooseWeights:
                 later_by = self._whole[other] - self._whole[before or path]
                 if other != before and abs(later_by) < LONGEST_SAVE_PAUSE:
                     mate = other if other in changed else added.get(series_of(other))
-                    mates.update([mate] if mate else [other] if before == path else ())
-                    is_behind = not mate or now[mate] < now[path] - _PAUSE_BETWEEN_RANKS
-                    is_partial |= later_by >= 0 and is_behind
+                    is_missing = later_by >= 0 and (not mate or now[mate] < now[path] - _PAUSE_BETWEEN_RANKS)
+                    is_partial |= is_missing
+                    # An older file under another number belongs to an earlier save, which stays whole.
+                    mates.update([mate or other] if before == path else [mate] if mate and not is_missing else ())
             sets[path] = mates, is_partial
         return sets
 

@@ -57,7 +57,9 @@ class _Secret(NamedTuple):
     def is_distinctive(self) -> bool:
         """Whether it cannot occur by chance. Masking `postgres` everywhere would break a tokenizer's vocabulary."""
         has_digit = re.search(r"\d", self.value)
-        if not self.name or _SECRET_NAME.search(_words_of(self.name)):
+        if self.value.startswith(("<", "[")):  # a special token
+            return False
+        if (words := _words_of(self.name)) in ("", "token", "pass", "pwd") or _SECRET_NAME.search(words):
             return len(self.value) >= (12 if has_digit else 20)
         return bool(has_digit and re.search(r"[A-Za-z0-9]{12}", self.value))
 

@@ -24,17 +24,16 @@ def saves_of_runs(keys: Iterable[str]) -> Iterator[tuple[int, int, str, str]]:
 
 
 def as_manifest(key: str, document: Document, read: Callable[[str], Document]) -> Document:
+    origin = {"origin": int(key.partition("/")[0].rpartition("-")[2])}
     if found := _SAVE_OF_A_RUN.fullmatch(key):
         files = {path: file | {"size": file["bytes"], "mtime_ns": 0} for path, file in document["files"].items()}
         facts = {"kind": "run", "identity": document["facts"], "step": int(found[2]), "finished": found[3] == "done"}
-        return {"format": 1, "files": files, "unfinished": {}} | facts
+        return {"format": 1, "files": files, "unfinished": {}} | facts | origin
     name = COMMAND if document["kind"] == "command" else STUDY
     record = read(document["files"][name]["key"]) if name in document["files"] else {}
     identity = {"command": record.get("command")} if name == COMMAND else {}
-    return _of_a_folder(document) | {
-        "identity": identity,
-        "finished": (record.get("summary") or record).get("status") == "done",
-    }
+    is_finished = (record.get("summary") or record).get("status") == "done"
+    return _of_a_folder(document) | origin | {"identity": identity, "finished": is_finished}
 
 
 def as_state(record: RunRecord, document: Document) -> Document:
@@ -46,6 +45,7 @@ def as_state(record: RunRecord, document: Document) -> Document:
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
         base = _of_a_folder({"kind": "run", "files": {}, "unfinished": {}})
         base |= {"identity": identity if document["identity"] == digest else {}, "finished": False}
+    base["origin"] = document["generation"]
     state = {name: document[name] for name in ("address", "generation")}
     return state | {"base": base, "seen": document.get("seen", RUNS), "fresh": record.folder.read(FRESH)}
 

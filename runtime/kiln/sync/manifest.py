@@ -61,6 +61,8 @@ class Manifest:
     kind: str
     format: int = FORMAT
     identity: dict[str, Any] = field(default_factory=dict)
+    origin: int = 1
+    """The generation in which the job last started over. Within one origin, a command's files fit together."""
     step: int | None = None
     finished: bool = False
     files: Entries = field(default_factory=dict)

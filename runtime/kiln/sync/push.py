@@ -118,6 +118,7 @@ class Pusher:
             raise FolderChanged
         manifest = replace(
             manifest,
+            origin=base.origin if self.state.seen and not is_new else generation,
             files={path: saved[path] for path in kept} | {path: sent[path] for path in new & sent.keys()},
             unfinished={path: entry for path, entry in apart.items() if path not in work}
             | {path: sent[path] for path in doubtful & sent.keys()},

@@ -12,7 +12,7 @@ from kiln.checkpoints.directory import digest_of
 from kiln.errors import InputError, KilnError, print_stderr
 from kiln.run_files import FRESH, LOG, SYNC_WORK, UNFINISHED
 from kiln.rundir.records import KINDS, RunRecord
-from kiln.rundir.written_files import File, Files, checkpoint_of, is_aside, is_log, series_of, superseded
+from kiln.rundir.written_files import File, Files, checkpoint_of, is_aside, is_log, is_weights, series_of, superseded
 from kiln.storage.bucket import Bucket, ObjectMissingError
 from kiln.storage.download import Wanted, below, download
 from kiln.sync.manifest import Archive, Entries, Entry, Manifest, Save, SyncState, files_of
@@ -38,14 +38,8 @@ def restore(
             _require_same_job(
                 record, theirs, state, address, allow_changes=allow_changes and save.generation > own.generation
             )
-            if (
-                state
-                and state.seen
-                and save.generation == own.generation
-                and record.exists()
-                and record.identity() != own.base.identity
-                and save.writer != own.writer
-            ):
+            has_changed = own.seen and record.identity() != own.base.identity and save.writer != own.writer
+            if has_changed and save.generation == own.generation and record.step_in(record.files()):
                 return own  # this folder has begun the next generation
             if theirs.finished and theirs.step is not None and not with_checkpoints:
                 theirs = replace(
@@ -137,89 +131,100 @@ def _require_same_job(
         raise InputError(cause, "use another folder for the bucket's run, or another URL for the local one.")
 
 
-def _restore(record: RunRecord, archive: Archive, save: Save, theirs: Manifest, state: SyncState) -> SyncState:
-    # A kill may have come between this folder's last upload and its record of that.
-    base = theirs if save.writer == state.writer else state.base
-    local = record.files(base.files)
-    uploaded = {path for path, file in local.items() if path in base.files and base.files[path].file == file}
-    is_later = bool(state.seen) and save.generation > state.generation and save.writer != state.writer
-    missing = {path for path in theirs.files if not os.path.lexists(record.path / path)}
+class _Comparison:
+    """Of a folder's files, the save that it last synced with, and the save to restore."""
 
-    def is_here(path: str) -> bool:
-        if path in uploaded:
-            return base.files[path].content == theirs.files[path].content
-        return local.get(path) == theirs.files[path].file or _has(record.path / path, theirs.files[path])
-
-    differing = {path for path in theirs.files.keys() - missing if not is_here(path)}
-    is_replaced, foreign = False, set()
-    if record.merges:
-        taken = {
+    def __init__(self, record: RunRecord, base: Manifest, theirs: Manifest, *, is_apart: bool) -> None:
+        """`is_apart` says that `theirs` is of a later generation, which the folder's own changes do not fit."""
+        self._record, self._base, self._theirs, self._is_apart = record, base, theirs, is_apart
+        self.local = record.files(base.files)
+        self.uploaded = {path for path, entry in base.files.items() if self.local.get(path) == entry.file}
+        self._changed_there = {
             path
-            for path in differing
-            if is_later or path not in base.files or base.files[path].content != theirs.files[path].content
+            for path, entry in theirs.files.items()
+            if path not in base.files or base.files[path].content != entry.content
         }
-        taken |= _broken(record, local, theirs.files) & differing
-        # A checkpoint that the command has deleted for a newer one is not brought back.
-        deleted = {
-            path for path in missing if path in base.files and base.files[path].content == theirs.files[path].content
+        self.missing = {path for path in theirs.files if not os.path.lexists(record.path / path)}
+        self.differing = {
+            path
+            for path, entry in theirs.files.items()
+            if path not in self.missing
+            and (path in self._changed_there if path in self.uploaded else not _has(record.path / path, entry))
         }
-        taken |= missing - superseded(
-            deleted,
-            record.complete_files(local.keys() - uploaded, local, files_of(base.files), is_over=True)
-            if deleted
-            else (),
-        )
+
+    def merge(self) -> tuple[set[str], set[str]]:
+        """The files to download, and the local ones that do not fit them."""
+        record, local = self._record, self.local
+        taken = self.differing if self._is_apart else self.differing & self._changed_there
+        taken = taken | (self.differing & _broken(record, local, self._theirs.files)) | self.missing
+        if deleted := self.missing - self._changed_there:  # one that the command has replaced is not brought back
+            saved = files_of(self._base.files)
+            taken -= superseded(
+                deleted, record.complete_files(local.keys() - self.uploaded, local, saved, is_over=True)
+            )
+        # A checkpoint comes as a whole, and so do weights files that lie side by side.
         checkpoints = set(filter(None, map(checkpoint_of, taken)))
-        taken |= {path for path in differing if checkpoint_of(path) in checkpoints}
-        foreign = {
+        folders = {os.path.split(path)[0] for path in taken & self.missing if is_weights(path)}
+        taken |= {
             path
-            for path in local.keys() - theirs.files.keys()
-            if not is_aside(path)
-            and ((is_later and (base.finished or path not in uploaded)) or checkpoint_of(path) in checkpoints)
+            for path in self.differing
+            if checkpoint_of(path) in checkpoints or (is_weights(path) and os.path.split(path)[0] in folders)
         }
-        foreign -= {LOG}
+        own = {path for path in local.keys() - self._theirs.files.keys() - {LOG} if not is_aside(path)}
+        if self._is_apart:
+            return taken, own if self._base.finished else own - self.uploaded
+        return taken, {path for path in own if checkpoint_of(path) in checkpoints}
+
+    def choose(self) -> tuple[set[str], bool]:
+        """For a job whose files only fit together: those to download, and whether they replace all of its own."""
+        record, theirs = self._record, self._theirs
+        here = Manifest(kind=record.kind, step=record.step_in(self.local), finished=record.is_finished())
+        is_behind = theirs.work() != self._base.work() if theirs.step is None else theirs.position > here.position
+        if self._is_apart or is_behind or not record.exists():
+            return set(theirs.files), True
+        return self.missing if here.position == theirs.position and all(map(is_log, self.differing)) else set(), False
+
+
+def _restore(record: RunRecord, archive: Archive, save: Save, theirs: Manifest, state: SyncState) -> SyncState:
+    is_own = save.writer == state.writer  # a kill may have come between its last upload and the record of that
+    base = theirs if is_own else state.base
+    is_later = bool(state.seen) and save.generation > state.generation and not is_own
+    is_apart = is_later and (not record.merges or base.finished or theirs.origin != base.origin)
+    found, foreign, is_replaced = _Comparison(record, base, theirs, is_apart=is_apart), set[str](), False
+    if record.merges:
+        taken, foreign = found.merge()
     else:
-        here = Manifest(kind=record.kind, step=record.step_in(local), finished=record.is_finished())
-        is_behind = theirs.work() != base.work() if theirs.step is None else theirs.position > here.position
-        is_replaced = is_later or is_behind or not record.exists()
-        is_same = not any(not is_log(path) for path in differing) and here.position == theirs.position
-        taken = set(theirs.files) if is_replaced else missing if is_same else set()
+        taken, is_replaced = found.choose()
     wanted = {path: theirs.files[path] for path in taken}
     incoming = _download(record, archive, wanted, may_skip=True)
-    files = {path: entry for path, entry in theirs.files.items() if path in wanted or path not in taken}
 
-    if wanted:  # until the end, the folder cannot start without the bucket
-        replace(
-            state, base=replace(base, files={path: base.files[path] for path in uploaded}), is_incomplete=True
-        ).write(record)
+    if wanted:
+        left = replace(base, files={path: base.files[path] for path in found.uploaded})
+        replace(state, base=left, is_incomplete=True).write(record)
     unsent_log = _unsent_log(record, base) if LOG in wanted else b""
     # An uploaded file may go, unless it is a finished run's or the bucket has lost it.
-    spare = {path for path in uploaded if not (is_later and (base.finished or not archive.holds(base.files[path])))}
+    spare = {path for path in found.uploaded if not is_later or (not base.finished and archive.holds(base.files[path]))}
     if is_replaced:
         aside = record.make_room(wanted)
     else:
-        displaced = [
-            path for path in sorted({*foreign, *wanted} - spare - {LOG}) if os.path.lexists(record.path / path)
-        ]
+        displaced = sorted({*foreign, *wanted} - found.missing - spare - {LOG})
         aside = record.folder.move_aside(displaced) if displaced else None
         if record.merges:  # the command has deleted them, on another machine
             record.folder.remove(sorted(spare - theirs.files.keys() - {LOG}))
     if aside:
         print_stderr(f"this folder's files that differ from those at {state.address} were moved to {aside}")
     _move_in(incoming, record.path, wanted, last=record.status_file)
+
+    files = {path: entry for path, entry in theirs.files.items() if path in wanted or path not in taken}
     for path, entry in files.items():
-        if not entry.link and (path in wanted or path not in differing | missing):
-            files[path] = entry._replace(size=(file := File.at(record.path / path)).size, mtime_ns=file.mtime_ns)
+        if not entry.link and (path in wanted or not (path in found.differing or path in found.missing)):
+            file = found.local[path] if path in found.local and path not in wanted else File.at(record.path / path)
+            files[path] = entry._replace(size=file.size, mtime_ns=file.mtime_ns)
     if unsent_log:
         with (record.path / LOG).open("ab") as log:
             log.write(unsent_log)
-    return replace(
-        state,
-        generation=save.generation,
-        base=replace(theirs, files=files),
-        is_restored=state.is_restored or is_replaced,
-        is_incomplete=False,
-    )
+    state = replace(state, is_restored=state.is_restored or is_replaced, is_incomplete=False)
+    return replace(state, generation=save.generation, base=replace(theirs, files=files))
 
 
 def _broken(record: RunRecord, local: Files, saved: Entries) -> set[str]:

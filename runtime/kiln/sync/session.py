@@ -29,7 +29,7 @@ from kiln.settings.address import Address
 from kiln.settings.value_types import seconds_of
 from kiln.signals import ignore_stop_signals
 from kiln.storage.bucket import Bucket, Unreachable
-from kiln.sync.manifest import Archive, SyncState
+from kiln.sync.manifest import FORMAT, Archive, SyncState
 from kiln.sync.push import Pusher, SyncConflictError
 from kiln.sync.restore import repair, restore
 from kiln.sync.upload import OUTGOING
@@ -65,19 +65,12 @@ class Sync:
                 raise
             _warn(error.cause, "the run resumes from this machine's files.")
         else:
-            archive = Archive(pusher.bucket)
-            if (
-                stored
-                and stored.seen
-                and not stored.is_incomplete
-                and (fresh or is_unsent or archive.last_generation > stored.generation)
-            ):
-                with suppress(*() if is_unsent and not fresh else (SyncConflictError,)):
-                    pusher.push(is_last=True)  # before its files make room
-                archive.refresh()
+            if stored and stored.seen and (fresh or is_unsent):  # before its files make room for others
+                with suppress(*(SyncConflictError,) if fresh else ()):
+                    self.push(is_last=True)
             if not (fresh or pusher.state.has_started_over(record)):
                 record.drop_damaged()
-                state = pusher.state if stored else None
+                archive, state = Archive(pusher.bucket), pusher.state if stored else None
                 pusher.state = restore(record, archive, archive.saves, state, allow_changes=allow_changes)
         pusher.state, pusher.waits_for_fresh = pusher.state.for_new_start().write(record), fresh
         self._has_caught_up = True
@@ -126,7 +119,9 @@ class Sync:
 
     def _is_changed(self, name: str) -> bool:
         entry, path = self.pusher.state.base.files.get(name), self._record.path / name
-        return not entry or (entry.file != File.at(path) and entry.sha256 != digest_of(path))
+        if not entry:  # a run of format 1 has no list of what it uploaded
+            return self.pusher.state.base.format == FORMAT
+        return entry.file != File.at(path) and entry.sha256 != digest_of(path)
 
     def _can_start_alone(self) -> bool:
         """Whether it has been synced before, and still has something to resume from if the bucket has."""

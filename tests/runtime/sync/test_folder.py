@@ -4,120 +4,50 @@ import io
 import json
 import os
 import pickle
-import random
 import shutil
 import time
 import zipfile
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import safetensors.torch
 import torch
-from kiln.jobs.command.folder_setup import open_command_folder
-from kiln.jobs.sync.folder import push
-from kiln.jobs.sync.folder.archive import Archive
-from kiln.jobs.sync.push import Taken
 
 from kiln.errors import InputError, KilnError
-from kiln.rundir import completeness
-from kiln.rundir.command_folder import SECOND, Attempts, write_command
 from kiln.rundir.file_formats import is_complete_file
-from kiln.rundir.folder import RunFolder
-from kiln.settings import Settings
 from kiln.settings.address import Address
-from kiln.storage.bucket import Bucket
+from kiln.storage.bucket import PART_BYTES, Bucket
+from kiln.sync.manifest import Archive, Entry, Save
+from kiln.sync.push import SyncConflictError
+from kiln.sync.restore import pull_save
+from kiln.sync.upload import Uploader
+from tests.runtime.sync.machines import CommandMachine, of_trainer, weights
 
-RECORD = {"command": ["a.py"], "settings": {}}
+pytestmark = [pytest.mark.ci, pytest.mark.usefixtures("later")]
 
-
-def weights(value):
-    torch.save({"0": torch.tensor([value] * 50), "b": torch.zeros(3)}, buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def of_trainer(step):
-    files = {"model.safetensors": safetensors.torch.save({"w": torch.tensor([step])}), "training_args.bin": weights(0)}
-    files |= {"optimizer.pt": weights(step), "trainer_state.json": json.dumps({"global_step": step}).encode()}
-    return {f"checkpoint-{step}/{name}": content for name, content in files.items()}
-
-
-@pytest.fixture(autouse=True)
-def later(monkeypatch):
-    """How many seconds after its last write the folder is looked at."""
-    seconds = [5]
-    monkeypatch.setattr(completeness, "file_system_time", lambda folder: time.time_ns() + int(seconds[0] * SECOND))
-    return seconds
-
-
-class Machine:
-    def __init__(self, path, s3):
-        self.path, self.folder, self.bucket = path, RunFolder(path), Bucket(Address(s3.address))
-
-    def start(self, **flags):
-        self.path.mkdir(exist_ok=True)
-        time.sleep(0.01)  # the file system's clock is coarse
-        open_command_folder(self.folder, Settings(sync=self.bucket.address, **flags), RECORD["command"])
-        time.sleep(0.01)
-        self.attempts = Attempts.of(self.folder).started(self.folder).write(self.folder)
-        write_command(self.folder, RECORD)
-        self.pusher = push.FolderPusher(self.folder, self.bucket)
-        return self
-
-    def write(self, files):
-        time.sleep(0.01)
-        for name, content in files.items():
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.path / name).write_bytes(content)
-        return self
-
-    def pushed(self, **options):
-        self.pusher.push(**options)
-        return Archive(self.bucket).saves[-1].index.files.keys() - {"kiln-command.json", "summary.json"}
-
-    def finish(self):
-        self.attempts.succeeded().write(self.folder)
-        write_command(self.folder, RECORD, {"status": "done"})
-        return self.pushed(is_last=True)
-
-    def has(self, files):
-        return all((self.path / name).is_file() and (self.path / name).read_bytes() == files[name] for name in files)
+LARGE = PART_BYTES + 1
+TOKEN = "hf_" + "aB3" * 12
 
 
 @pytest.fixture
 def a(tmp_path, s3):
-    return Machine(tmp_path / "a", s3)
+    return CommandMachine(tmp_path / "a", Bucket(Address(s3.address)))
 
 
 @pytest.fixture
 def b(tmp_path, s3):
-    return Machine(tmp_path / "b", s3)
+    return CommandMachine(tmp_path / "b", Bucket(Address(s3.address)))
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("seed", range(3))
-def test_wherever_a_kill_falls_the_bucket_has_only_complete_checkpoints_and_keeps_its_newest(a, b, seed):
-    rng, step, safe = random.Random(seed), 0, 0
-    for _ in range(5):
-        machine = rng.choice([a, b]).start()
-        assert not safe or machine.has(of_trainer(safe))
-        step = max(safe, step - 1)
-        for _ in range(rng.randrange(3)):
-            machine.write(of_trainer(step := step + 1))
-            for old in set(machine.path.glob("checkpoint-*")) - {machine.path / f"checkpoint-{step}"}:
-                shutil.rmtree(old)
-            if rng.random() < 0.5:
-                machine.pushed()
-        *whole, (name, content) = list(of_trainer(step := step + 1).items())[: rng.randint(1, 4)]
-        machine.write(dict(whole) | {name: content[: rng.randrange(len(content))]})
-        saved = machine.pushed(is_last=rng.random() < 0.5)
-        steps = {int(path.split("/")[0].split("-")[1]) for path in saved}
-        assert saved == {path for each in steps for path in of_trainer(each)}
-        assert step not in steps or step <= safe
-        assert max(steps, default=0) >= safe
-        safe = max(steps, default=0)
+def pulled(machine, generation=None):
+    pull_save(machine.path, machine.bucket, generation=generation, with_checkpoints=True)
+    return machine
 
 
-@pytest.mark.ci
+def pair(value, name="{}.pt"):
+    return {name.format(part): weights(value) for part in ("model", "optimizer")}
+
+
 def test_a_file_waits_until_it_is_closed_and_its_neighbors_are_too(a, later):
     a.start().write({"model.pt": weights(1), "train.log": b"1\n"})
     with (a.path / "optimizer.bin").open("wb"), (a.path / "train.log").open("ab"):
@@ -128,7 +58,6 @@ def test_a_file_waits_until_it_is_closed_and_its_neighbors_are_too(a, later):
     assert a.pushed() == {"train.log", "model.pt", "optimizer.bin"}
 
 
-@pytest.mark.ci
 def test_a_checkpoint_of_an_unknown_kind_waits_for_a_long_pause_or_the_next_one(a, b, later):
     a.start().write({"step_1/a.npy": b"1"})
     assert not a.pushed()
@@ -137,11 +66,10 @@ def test_a_checkpoint_of_an_unknown_kind_waits_for_a_long_pause_or_the_next_one(
     assert a.pushed() == {"step_1/a.npy", "step_2/a.npy"}
     a.write({"step_3/a.npy": b"3"})  # and it is killed
     assert "step_3/a.npy" not in a.pushed(is_last=True) | a.start().finish()
-    assert list(Archive(a.bucket).saves[-1].index.unfinished) == ["step_3/a.npy"]
+    assert list(a.newest_save().unfinished) == ["step_3/a.npy"]
     assert sorted(each.name for each in b.start().path.glob("step_*")) == ["step_1", "step_2"]
 
 
-@pytest.mark.ci
 def test_the_layouts_of_other_libraries(a, later):
     stage = {f"step1/{path}": content for path, content in of_trainer(1).items()} | {"step1/train.log": b"1"}
     deepspeed = {"global_step2/a.pt": weights(2), "latest": b"global_step2"}
@@ -153,46 +81,41 @@ def test_the_layouts_of_other_libraries(a, later):
     assert a.pushed() >= saved_again.keys()
 
 
-@pytest.mark.ci
 def test_after_a_success_only_the_weights_of_an_earlier_crash_stay_in_doubt(a):
     a.start().write({"tokenizer.model": b"?", "state.bin": b"?"})
     assert not a.pushed(is_last=True)
     assert a.start().write({"cut.pkl": pickle.dumps([1] * 50)[:-9]}).finish() == {"tokenizer.model"}
 
 
-@pytest.mark.ci
 def test_a_file_that_a_kill_has_cut_is_mended_from_the_bucket(a):
     a.start().write({"last.pt": weights(1)}).pushed()
     a.write({"last.pt": weights(2)[:300]}).pushed(is_last=True)
     assert a.start().has({"last.pt": weights(1), "previous/1/last.pt": weights(2)[:300]})
 
 
-@pytest.mark.ci
 def test_a_checkpoint_that_is_overwritten_during_its_upload_is_sent_again(a, b, monkeypatch):
-    upload, newer = a.bucket.upload, {"step-1/a.pt": weights(2), "step-1/.metadata": b""}
+    upload, newer = a.bucket.upload, {"step-1/a.bin": b"2" * LARGE, "step-1/.metadata": b""}
 
-    def overwritten(file, *arguments):
-        if file.name == "a.pt" and not a.has(newer):
+    def overwritten(*arguments):
+        if not a.has(newer):
             a.write(newer)
-        upload(file, *arguments)
+        upload(*arguments)
 
     monkeypatch.setattr(a.bucket, "upload", overwritten)
-    a.start().write(newer | {"step-1/a.pt": weights(1)}).pushed()
+    a.start().write(newer | {"step-1/a.bin": b"1" * LARGE}).pushed()
     assert b.start().has(newer)
 
 
-@pytest.mark.ci
 def test_on_a_full_disk_nothing_is_copied(a, b, monkeypatch):
     files = {"last.pt": weights(1), "samples.jsonl": b"{}\n"}
     a.start().write(files)
     with monkeypatch.context() as patched:
         patched.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
-        patched.delattr(shutil, "copy")
+        patched.delattr(shutil, "copy2")
         assert a.pushed() == files.keys()
     assert b.start().has(files)
 
 
-@pytest.mark.ci
 def test_work_that_was_not_uploaded_is_not_lost_when_the_run_comes_back(a, b):
     a.start().write(of_trainer(1) | {"best.pt": weights(1)}).pushed()
     a.write(of_trainer(3) | {"best.pt": weights(3)})
@@ -203,60 +126,182 @@ def test_work_that_was_not_uploaded_is_not_lost_when_the_run_comes_back(a, b):
     assert not (a.path / "checkpoint-1").exists()
 
 
-@pytest.mark.ci
 def test_of_two_machines_the_one_that_falls_behind_overwrites_nothing(a, b):
     a.start().write({"last.pt": weights(1)}).pushed()
     b.start().pushed()
     a.write({"last.pt": weights(2)}).pushed()
-    with pytest.raises(Taken):
+    with pytest.raises(SyncConflictError):
         b.write({"last.pt": weights(3)}).pushed()
     assert b.start().has({"last.pt": weights(2)})
 
 
-@pytest.mark.ci
 def test_links_modes_and_times_come_back_and_other_files_stay_out(a, b, capsys):
-    a.write({"notes.md": b"mine"}).start().write(
-        {"é/1.ckpt": weights(1), "run.sh": b"true", "a.tmp": b"", "empty": b""}
-    )
+    a.write({"notes.md": b"mine"})
+    time.sleep(0.01)
+    a.start().write({"é/1.ckpt": weights(1), "run.sh": b"true", "a.tmp": b"", "empty": b""})
     a.write({"a\\b?versionId=1": b"1"})
     (a.path / "run.sh").chmod(0o755)
     (a.path / "last.ckpt").symlink_to("é/1.ckpt")
+    (a.path / "empty").chmod(0o600)
     (a.path / "data").symlink_to("../elsewhere")
-    assert a.finish() == {"é/1.ckpt", "run.sh", "last.ckpt", "empty", "a\\b?versionId=1"}
-    assert a.pusher.left_out == ["data"] and "are not uploaded (1): notes.md" in capsys.readouterr().err
+    assert a.pushed() == {"é/1.ckpt", "run.sh", "last.ckpt", "empty", "a\\b?versionId=1"}
+    assert "are not uploaded (1): notes.md" in capsys.readouterr().err
     assert b.start().has({"last.ckpt": weights(1), "empty": b""}) and os.access(b.path / "run.sh", os.X_OK)
+    assert (b.path / "empty").stat().st_mode & 0o777 == 0o600
     assert (b.path / "last.ckpt").stat().st_mtime_ns == (a.path / "last.ckpt").stat().st_mtime_ns
 
 
-@pytest.mark.ci
 def test_a_damaged_save_gives_way_to_the_one_before_and_old_ones_go(a, b, s3):
     a.start()
     for value in range(4):
         a.write({"last.pt": weights(value)}).pushed()
     assert len([key for key in s3.objects() if key.endswith("last.pt")]) == 2
-    s3.fs.pipe_file(f"{s3.path}/{a.pusher.state.files['last.pt'].key}", weights(3)[::-1])
+    s3.fs.pipe_file(f"{s3.path}/{a.newest_save().files['last.pt'].key}", weights(3)[::-1])
     assert b.start().has({"last.pt": weights(2)})
     assert b.write({"last.pt": weights(5)}).finish() == {"last.pt"}
 
 
-@pytest.mark.ci
 def test_fresh_another_run_and_an_outage(a, b, s3, tmp_path):
     a.start().write({"old.pt": weights(1)}).finish()
     b.start()
     assert a.start(fresh=True).write({"new.pt": weights(2)}).finish() == {"new.pt"}
     assert a.has({"previous/1/old.pt": weights(1)}) and any(key.endswith("old.pt") for key in s3.objects())
     assert b.start().has({"new.pt": weights(2), "previous/1/old.pt": weights(1)})
-    other = Machine(tmp_path / "other", s3).write({"kiln-command.json": (a.path / "kiln-command.json").read_bytes()})
+    other = CommandMachine(tmp_path / "other", a.bucket).write(
+        {"kiln-command.json": (a.path / "kiln-command.json").read_bytes()}
+    )
     with pytest.raises(InputError, match="holds a different run"):
         other.start()
     s3.cut()
     a.start()
     with pytest.raises(KilnError, match="cannot reach"):
-        Machine(tmp_path / "empty", s3).start()
+        CommandMachine(tmp_path / "empty", a.bucket).start()
+
+
+@pytest.mark.parametrize("words", [["--other"], []], ids=["another command", "the same"])
+def test_a_finished_result_stays_whatever_runs_next(a, b, tmp_path, words):
+    first = {"model.bin": b"first", "scores.csv": b"1"}
+    a.start().write(first).finish()
+    b.start(*words)
+    for value in range(4):
+        b.write({"model.bin": weights(value), "scores.csv": b"2"}).push()
+    b.finish()
+    assert pulled(CommandMachine(tmp_path / "home", a.bucket), generation=1).has(first)
+
+
+@pytest.mark.parametrize("how", [CommandMachine.start, pulled])
+def test_a_deleted_checkpoint_comes_back(a, how):
+    files = of_trainer(1) | {"last.pt": weights(1)}
+    a.start().write(files).push().exit(75)
+    shutil.rmtree(a.path / "checkpoint-1")
+    (a.path / "last.pt").unlink()
+    assert how(a).has(files)
+
+
+def test_a_start_from_scratch_leaves_the_earlier_checkpoint_in_its_generation(a, b, s3, tmp_path):
+    a.start().write({"ckpt.pt": weights(900), "vocab.bin": b"same"}).push().exit(75)
+    b.start()
+    for value in range(4):
+        b.write({"ckpt.pt": weights(value)}).push()
+    assert pulled(CommandMachine(tmp_path / "home", a.bucket), generation=1).has({"ckpt.pt": weights(900)})
+    assert sum(key.endswith("vocab.bin") for key in s3.objects()) == 1
+    b.finish()
+    s3.fs.rm([f"{s3.path}/{key}" for key in s3.objects() if key.startswith("folder-0001")])
+    assert pulled(CommandMachine(tmp_path / "later", a.bucket)).has({"ckpt.pt": weights(3), "vocab.bin": b"same"})
+
+
+def test_a_command_that_is_known_to_resume_stays_in_its_generation(a, s3):
+    assert a.start(resume_args=["--resume"]).argv == ["a.py"]
+    a.write({"ckpt.pt": weights(1)}).push().exit(75)
+    assert a.start(resume_args=["--resume"]).argv == ["a.py", "--resume"]
+    a.write({"ckpt.pt": weights(2)}).finish()
+    assert {key.partition("/")[0] for key in s3.objects()} == {"folder-0001"}
+
+
+@pytest.mark.parametrize("name", ["{}.pt", "{}_N.pt"])
+@pytest.mark.parametrize("is_down", [False, True])
+def test_loose_files_of_one_save_stay_together(a, b, s3, name, is_down):
+    first, second, third = (pair(value, name.replace("N", str(value))) for value in (1, 2, 3))
+    a.start().write(first).push()
+    a.write(second if is_down else {}).write(dict(list(third.items())[:1]))
+    a.push().exit(137)
+    a.push(is_last=True)
+    assert list(third)[0] in a.newest_save().unfinished
+    restored = {path.name: path.read_bytes() for path in b.start().path.glob("*.pt")}
+    assert restored in (first, first | second)
+
+
+def test_a_file_that_is_saved_alone_waits_for_its_neighbor_only_for_a_minute(a, later):
+    a.start().write({"last.pt": weights(1), "best.pt": weights(1)}).push()
+    before = a.newest_save()
+    assert a.write({"last.pt": weights(2)}).push().newest_save().work() == before.work()
+    later[0] = 61
+    assert a.push().newest_save().work() != before.work()
+
+
+def test_results_behind_a_link_and_under_any_name_are_uploaded_and_old_data_is_not(a, b, tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    (disk / "dataset.bin").write_bytes(b"old")
+    time.sleep(0.01)
+    a.start()
+    time.sleep(0.01)
+    for name, target in {"out": disk, "loop": a.path, "root": tmp_path, "abs.pt": a.path / "previous/a.pt"}.items():
+        (a.path / name).symlink_to(target)
+    names = ["out/model.bin", "data.part/a.bin", "previous/a.pt", "é" * 127, "/".join(["x?" * 100] * 6)]
+    files = dict.fromkeys(names, weights(1))
+    assert a.write(files).finish() == {*names, "abs.pt"}
+    assert b.start().has(files | {"abs.pt": weights(1)})
+
+
+def test_a_link_from_the_bucket_never_leads_out_of_the_folder(a, b):
+    a.start().write({"a.bin": b"1"}).push()
+    save = (archive := Archive(a.bucket)).saves[-1]
+    links = {"here": ".", "here/up": "..", "twice": "here/..", "etc": "/etc"}
+    files = a.newest_save().files | {path: Entry(0, 0, link) for path, link in links.items()}
+    archive.write(Save.new(1, save.number + 1, "other"), replace(a.newest_save(), files=files))
+    assert {path.resolve() for path in pulled(b).path.iterdir() if path.is_symlink()} == {b.path}
+
+
+def test_a_file_that_cannot_be_read_stops_no_other_and_fails_the_last_upload(a, monkeypatch):
+    a.start().write({"a.json": b"1", "b.json": b"2"})
+    read = Uploader._read
+
+    def refused(self, path, *others):  # root may read anything
+        if path == "b.json":
+            raise PermissionError(13, "Permission denied")
+        return read(self, path, *others)
+
+    monkeypatch.setattr(Uploader, "_read", refused)
+    assert a.pushed() == {"a.json"}
+    with pytest.raises(SyncConflictError, match=r"b\.json cannot be uploaded"):
+        a.finish()
+
+
+def test_many_small_files_travel_in_few_objects(a, b, s3):
+    files = {f"samples/{number}.png": os.urandom(number) for number in range(1000)}
+    assert a.start().write(files).pushed() == files.keys()
+    assert len(s3.objects()) < 10
+    assert b.start().has(files)
+
+
+def test_secrets_are_masked_in_files_that_still_load_and_credentials_stay_out(a, b, s3):
+    def saved(size):
+        torch.save({"token": TOKEN, "weight": torch.ones(size)}, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    arguments, vocabulary = ["--token", TOKEN, "--db-password", "postgres"], json.dumps({"postgres": 7}).encode()
+    files = {"args.json": json.dumps(arguments, indent=1).encode(), "vocab.json": vocabulary, "own.log": b"postgres"}
+    files |= {"small.pt": saved(3), "large.pt": saved(LARGE // 4), "seam.bin": bytes(2**23 - 9) + TOKEN.encode()}
+    assert a.start(*arguments).write(files | dict.fromkeys([".netrc", "a/.env.local"], b"x")).finish() == files.keys()
+    assert not [key for key in s3.objects() if TOKEN.encode() in s3.fs.cat_file(f"{s3.path}/{key}")]
+    assert a.has(files) and pulled(b).has({"vocab.json": vocabulary, "own.log": b"*" * 8})
+    assert json.loads((b.path / "args.json").read_text())[1::2] == ["*" * len(TOKEN), "*" * 8]
+    for path in (b.path / "small.pt", b.path / "large.pt"):
+        assert torch.load(path)["weight"].all() and zipfile.ZipFile(path).testzip() is None
 
 
 def test_an_archive_that_torch_closed_on_an_exception_is_not_complete(tmp_path):
-    (tmp_path / "whole.pt").write_bytes(weights(1))
+    torch.save({"0": torch.ones(50), "b": torch.zeros(3)}, tmp_path / "whole.pt")
     with zipfile.ZipFile(tmp_path / "whole.pt") as whole, zipfile.ZipFile(tmp_path / "part.pt", "w") as part:
         for name in (name for name in whole.namelist() if not name.endswith("data/1")):
             part.writestr(name, whole.read(name))
