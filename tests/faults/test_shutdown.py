@@ -194,7 +194,7 @@ def test_a_script_stalls_once_it_falls_silent(tmp_path, off, launch):
     run.flags = ["--shutdown-when=ended", "--stall-timeout=8s", *launch, "hang.py"]
     with run.started() as process:
         log = process.ends_with(1)
-    assert log.index("epoch 11") < log.index("the run has stalled")
+    assert log.index("epoch 11") < log.index("hang.py has stalled")
     assert off.exists()
     assert not any(is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split())
 

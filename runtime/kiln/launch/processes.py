@@ -191,13 +191,13 @@ def child_variables() -> dict[str, str]:
     return {_PARENT: str(os.getpid()), "PYTHONSAFEPATH": "1"}
 
 
-def die_with_parent() -> None:
+def die_with_parent(number: int = signal.SIGKILL) -> None:
     """An orphan would hold its GPU and the run folder's lock. Children of this process can call this in turn."""
-    end_with_parent(int(os.environ.get(_PARENT) or 0))
+    end_with_parent(int(os.environ.get(_PARENT) or 0), number)
     os.environ[_PARENT] = str(os.getpid())
 
 
-def end_with_parent(parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def end_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -2,11 +2,12 @@
 
 import logging
 import os
+import signal
 import sys
 from contextlib import suppress
 
 from kiln.errors import KilnError
-from kiln.launch.processes import die_with_parent
+from kiln.launch.processes import die_with_parent, ranks_of
 from kiln.launch.rendezvous import listener
 from kiln.signals import STOP_SIGNALS, handling, shell_status
 
@@ -26,6 +27,13 @@ def open_store(address: str, port: int) -> object:
 
 def _ignore(signum: int, frame: object) -> None:
     """Unlike SIG_IGN, a handler is not inherited by the ranks."""
+
+
+def _kill_ranks(signum: int, frame: object) -> None:
+    for rank in ranks_of(os.getpid()):
+        with suppress(ProcessLookupError):
+            os.killpg(rank, signal.SIGKILL)  # with its data loader workers
+    os._exit(1)
 
 
 def main() -> int:
@@ -54,7 +62,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    die_with_parent()
     # A signal sent to the whole job is meant for the ranks. torchrun would die of it, or kill them 30 s later.
-    with handling(STOP_SIGNALS, _ignore):
+    with handling(STOP_SIGNALS, _ignore), handling([signal.SIGUSR2], _kill_ranks):
+        die_with_parent(signal.SIGUSR2)  # a user's ranks would not end by themselves
         os._exit(main())  # its store's threads may wait for peers that are gone

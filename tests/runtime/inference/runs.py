@@ -12,6 +12,7 @@ import torch
 from kiln.cli import main
 from kiln.system import environment
 from kiln.tasks.models import find_architecture
+from tests.runtime.training import run_train
 
 CLASSES = ["bad", "good", "还行"]
 WORDS = ["[PAD]", "[UNK]", "[END]", *string.ascii_lowercase]
@@ -20,6 +21,9 @@ WORDS = ["[PAD]", "[UNK]", "[END]", *string.ascii_lowercase]
 def kiln(capture, *arguments):
     """The exit status, standard output and standard error."""
     capture.readouterr()
+    if arguments[0] == "train":  # it forks
+        result = run_train(*arguments[1:], cwd=Path.cwd())
+        return result.returncode, result.stdout, result.stderr
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ending:
         patch.setattr(sys, "argv", ["kiln", *map(str, arguments)])
         patch.setattr(environment, "prepare", lambda: None)  # it would change this process's variables

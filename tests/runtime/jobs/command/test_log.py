@@ -95,3 +95,40 @@ def test_endless_output_is_not_kept(unit):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 2**20
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "secret"),
+    [
+        ("OSS_SECRET_ACCESS_KEY", "@", "/k3Jx9+dummyDUMMYdummy0123456789abcdEFGH"),
+        ("PGPASSWORD", "@", "Pg5ecretValue77"),
+        ("MYSQL_PWD", "@", "My5ecretValue77"),
+        ("DB_PASSWORD", "@", "hunter2"),
+        ("DSN", "host=db user=me password=@ dbname=a", "hunter2"),
+        ("ODBC", "Server=db;Uid=me;Pwd=@;", "hunter2"),
+        ("AZURE", "AccountName=me;AccountKey=@;EndpointSuffix=x", "a1B2c3D4e5F6g7H8+/i9=="),
+    ],
+)
+def test_a_variables_secret_is_hidden_wherever_it_is_printed(name, value, secret):
+    secrets = Secrets([], {name: value.replace("@", secret)})
+    assert secrets.hide(f"it is {secret}.".encode()) == b"it is ***."
+
+
+def test_a_short_secret_is_hidden_as_a_word_or_beside_its_name_and_never_within_a_number():
+    assert Secrets(["--pass", "1000"], {}).hide(b"step 1000 loss 0.1000") == b"step 1000 loss 0.1000"
+    assert (
+        Secrets(["--password", "1000"], {}).hide(b"1000: loss 0.1000 1000.5 21000") == b"***: loss 0.1000 1000.5 21000"
+    )
+    assert Secrets([], {"DB_PASSWORD": "ab"}).hide(b"{'DB_PASSWORD': 'ab'} ab") == b"{'DB_PASSWORD': '***'} ab"
+
+
+def test_the_keys_in_credential_files_and_in_a_named_config_are_known(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env.local").write_text("MY_API_KEY=from-dotenv-01\n")
+    (tmp_path / ".netrc").write_text("machine api.wandb.ai\n  login user\n  password from-netrc-0123\n")
+    (tmp_path / "a.yaml").write_text("hub_token: fromconfig0123456789\npassword: args.password\n")
+    secrets = Secrets(["--config=a.yaml"], {"HOME": str(tmp_path)})
+    assert (
+        secrets.hide(b"from-dotenv-01 from-netrc-0123 fromconfig0123456789 args.password")
+        == b"*** *** *** args.password"
+    )

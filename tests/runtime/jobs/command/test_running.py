@@ -145,7 +145,7 @@ def test_a_crash_and_a_hang_restart_only_if_asked(tmp_path):
     Command(tmp_path, "run", "a.sh").finish(status=9)
     run = Command(tmp_path, "run", "--max-restarts=5", "--stall-timeout=2s", "a.sh")
     log = run.finish()
-    assert "restart 1 of 5: a.sh exited with status 9" in log and "restart 2 of 5: a.sh made no progress" in log
+    assert "restart 1 of 5: a.sh exited with status 9" in log and "restart 2 of 5: a.sh has stalled" in log
     assert (run.summary()["status"], run.summary()["restarts"], len(run.events("fault"))) == ("done", 2, 3)
     assert not any(map(is_running, (tmp_path / "pids").read_text().split()))
 
@@ -237,9 +237,9 @@ def test_all_output_reaches_a_slow_reader_and_the_log_outlives_one_that_leaves(t
 
 
 @pytest.mark.ci
-def test_the_result_is_uploaded_before_the_shutdown_even_if_train_is_killed(s3, tmp_path):
+def test_the_result_is_uploaded_before_the_shutdown_even_if_the_command_is_killed(s3, tmp_path):
     save = "import os, signal, zipfile; os.chdir('run')\nwith zipfile.ZipFile('a.pt', 'w') as z: z.writestr('a', 'b')\n"
-    (tmp_path / "a.py").write_text(save + "open('b.weights', 'w').write('half'); os.kill(os.getppid(), signal.SIGKILL)")
+    (tmp_path / "a.py").write_text(save + "open('b.weights', 'w').write('half'); os.kill(os.getpid(), signal.SIGKILL)")
     pull = f"--shutdown-command={sys.executable} -m kiln runs pull {s3.address} home"
     Command(tmp_path, "run", "--sync", s3.address, "--shutdown-when=ended", pull, "a.py").finish(status=137)
     assert (tmp_path / "home/a.pt").read_bytes() == (tmp_path / "run/a.pt").read_bytes()
@@ -257,10 +257,10 @@ def test_a_finished_command_does_not_run_again_only_to_upload(s3, tmp_path):
         assert "the run's latest state is only in run" in process.ends_with(1)
     s3.restore()
     run.flags.remove("--sync-timeout=1s")
-    assert "only its upload is left" in run.finish()
+    assert "only its upload was left" in run.finish()
     assert "home: done" in kiln("runs", "pull", s3.address, "home", cwd=tmp_path).stdout
     assert (tmp_path / "home/result").read_text() == "x\n"
-    assert "holds a command's run" in run_train("--sync", s3.address, cwd=tmp_path).stderr
+    assert "holds the run of a script" in run_train("--sync", s3.address, cwd=tmp_path).stderr
 
 
 @pytest.mark.release
