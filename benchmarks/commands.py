@@ -18,6 +18,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import psutil
+
 from tests.faults.commands import EXAMPLE, survive_trainer_kills
 from tests.runtime.training import TRAIN, environment
 from tests.support.s3 import Link, linked, running_server

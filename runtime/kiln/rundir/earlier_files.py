@@ -71,14 +71,17 @@ def settle_earlier_files(record: CommandRecord) -> str | None:
     gone -= superseded(gone - now.keys(), complete)
     gone -= complete if Attempts.of(record.folder).is_resuming else set()
     lost = sorted(path for path in gone if not is_aside(path) and not _starts_with(record.path / path, place / path))
-    aside = record.folder.move_aside([]) if lost else record.path
-    for path in (*lost, *(path for path in gone if is_aside(path) and path not in now)):
-        target = (record.path if is_aside(path) else aside) / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        (place / path).replace(target)
+    _move(place, record.path, [path for path in gone if is_aside(path) and path not in now])  # it has cleared them
+    _move(place, aside := record.folder.move_aside([]) if lost else record.path, lost)
     shutil.rmtree(place)
     examples = ", ".join(lost[:3]) + (", …" if lost[3:] else "")
     return f"the command has replaced or deleted {examples}; the earlier start's are in {aside}" if lost else None
+
+
+def _move(source: Path, target: Path, paths: list[str]) -> None:
+    for path in paths:
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        (source / path).replace(target / path)
 
 
 def _places(folder: Path) -> list[Path]:

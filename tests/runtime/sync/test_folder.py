@@ -226,7 +226,7 @@ def test_loose_files_of_one_save_stay_together(a, b, s3, name, is_down):
     a.write(second if is_down else {}).write(dict(list(third.items())[:1]))
     a.push().exit(137)
     a.push(is_last=True)
-    assert list(third)[0] in a.newest_save().unfinished
+    assert next(iter(third)) in a.newest_save().unfinished
     restored = {path.name: path.read_bytes() for path in b.start().path.glob("*.pt")}
     assert restored in (first, first | second)
 

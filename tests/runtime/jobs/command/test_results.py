@@ -119,7 +119,7 @@ def test_a_detached_log_has_no_secret(tmp_path, words):
 
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.ci)])
 def test_ranks_on_one_machine_listen_on_loopback_alone(tmp_path, nodes):
-    waits = "import os, time, torch.distributed as dist\ndist.init_process_group('gloo')\nopen('ready', 'w')\ntime.sleep(99)"
+    waits = "import time, torch\ntorch.distributed.init_process_group('gloo')\nopen('ready', 'w')\ntime.sleep(99)"
     (tmp_path / "a.py").write_text(waits)
     job = {"WORLD_SIZE": str(nodes), "MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
     run = Command(tmp_path, "run", "--torchrun", f"--nproc-per-node={3 - nodes}", "a.py", **job)
