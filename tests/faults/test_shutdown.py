@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 from kiln.launch.hang_detection import HangDetector
-from tests.faults.runs import TASK, Run, free_port, hear_signals, wait_until
-from tests.runtime.commands import kiln
+from tests.faults.runs import TASK, Folder, Run, free_port, hear_signals, wait_until
+from tests.runtime.commands import KILN, kiln
 from tests.runtime.training import TRAIN, environment
 
 pytestmark = pytest.mark.ci
@@ -184,6 +184,18 @@ def test_a_detached_study_powers_off_once(tmp_path, off):
     assert off.read_text() == "off\n"
     assert '"status": "done"' in (text := (tmp_path / "study/study.json").read_text())
     assert "shutdown" not in text.replace(str(TASK), "").replace(str(tmp_path), "")
+
+
+@pytest.mark.release
+def test_a_study_with_slow_steps_has_not_stalled_and_one_whose_trial_hangs_has(tmp_path, off):
+    run = Run(tmp_path, "study", "--trials=1", "--max-steps=9999", "--shutdown-when=ended", "--stall-timeout=8s")
+    trial = Folder(run.path / "trials/0")
+    with run.started(program=[*KILN, "tune"], FAULT_STEP_SECONDS="1") as process:
+        process.wait_until(lambda: len(trial.steps()) > 12, "slow steps", every=0.2)
+        for each in psutil.Process(process.trainer()).children(recursive=True):
+            each.suspend()
+        assert "the run has stalled" in process.ends_with(1)
+    assert off.exists()
 
 
 @pytest.mark.release

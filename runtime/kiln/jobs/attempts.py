@@ -3,7 +3,7 @@
 import math
 import signal
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kiln.errors import print_stderr
@@ -23,29 +23,21 @@ _SECONDS_FOR_OTHER_RANKS, _SECONDS_TO_RESIZE, _SECONDS_AFTER_A_STALL = 10, 30, 6
 _SECONDS_FOR_LEFTOVERS, _SECONDS_TO_TELL = 60, 3
 
 
+@dataclass
 class Attempts:
     """Starts the child, on all nodes together, until it ends for good."""
 
-    def __init__(
-        self,
-        child: Child,
-        processes: Processes,
-        rendezvous: Rendezvous,
-        output: Output | None,
-        sync: SyncProcess | None,
-    ) -> None:
-        self._child, self._processes, self._rendezvous, self._output, self._sync = (
-            child,
-            processes,
-            rendezvous,
-            output,
-            sync,
-        )
-        self._peer_seconds = seconds_of(child.settings.peer_timeout)
-        self._exit, self._kill_at = Exit(), math.inf
+    _child: Child
+    _processes: Processes
+    _rendezvous: Rendezvous
+    _output: Output | None
+    _sync: SyncProcess | None
+
+    def __post_init__(self) -> None:
+        self._peer_seconds = seconds_of(self._child.settings.peer_timeout)
+        self._exit, self._kill_at, self.has_heard_ctrl_c = Exit(), math.inf, False
         self._resize: str | None = None
         """Why this attempt of an elastic job is being stopped, to go on with other nodes."""
-        self.has_heard_ctrl_c = False
 
     def run(self) -> Outcome:
         child, rendezvous, past = self._child, self._rendezvous, RestartHistory()
@@ -65,9 +57,8 @@ class Attempts:
             if stop := self._reason_to_stop():
                 return stop if child.is_own or outcome.ending == Ending.RESIZED else outcome
             # Each new out-of-memory error halves the micro-batch, so these uncounted restarts cannot repeat forever.
-            is_free = outcome.ending == Ending.RESIZED or (
-                outcome.ending > Ending.RESIZED and outcome.cause != past.cause
-            )
+            is_free = outcome.ending in (Ending.OUT_OF_MEMORY, Ending.GRAPHS_FAILED) and outcome.cause != past.cause
+            is_free |= outcome.ending == Ending.RESIZED
             past = replace(past, restarts=past.restarts + (not is_free), cause=outcome.cause)
             if past.restarts > most:
                 fix = f"{setting} {most} is used up; run the same command to resume."
@@ -80,9 +71,12 @@ class Attempts:
     def _attempt(self, start: Start) -> Outcome:
         child, processes = self._child, self._processes
         self._exit, self._kill_at, self._resize = replace(self._exit, silence=0), math.inf, None
+        if self._output:
+            self._output.take_tail()  # which is not the child's
         child.start(processes, self._rendezvous.cluster, start)
         status = self._watch()
-        if status is None or self._exit.silence or (status and not self._exit.stop and not child.is_own):
+        has_crashed = status and not self._exit.stop and not child.is_own
+        if status is None or has_crashed or self._exit.silence or time.time() >= self._kill_at:
             processes.kill()  # what is left of it may hold a GPU
         exit = replace(self._exit, status=status, died_of_signal=processes.died_of_signal)
         if child.is_own and status is None and not exit.stop and time.time() > child.deadline:
@@ -119,11 +113,8 @@ class Attempts:
                 if not has_told and now - ended_at > _SECONDS_TO_TELL:
                     has_told, names = True, ", ".join(sorted({each.info["name"] for each in left}))
                     print_stderr(f"waiting for the command's other processes to exit ({names}); Ctrl-C kills them")
-            if (
-                math.isfinite(patience)
-                and now - looked > min(5, patience / 5)
-                and (status is not None or not self._is_stopping)
-            ):
+            is_watched = math.isfinite(patience) and (status is not None or not self._is_stopping)
+            if is_watched and now - looked > min(5, patience / 5):
                 looked = now
                 if (silence := hang.silence()) > patience:
                     if status is not None:
@@ -148,9 +139,10 @@ class Attempts:
             drop_lost_output()
             self.has_heard_ctrl_c |= number == signal.SIGINT
             self._exit = replace(self._exit, signal_number=number, stopped_at=time.time())
-            self._allow(
-                0 if insists and number == signal.SIGINT else self._peer_seconds if self._child.ranks else math.inf
-            )
+            if insists and number == signal.SIGINT:
+                self._allow(0)
+            elif self._child.ranks:
+                self._allow(self._peer_seconds)
         if not math.isfinite(self._kill_at) and time.time() - (self._exit.stopped_at or math.inf) > _SECONDS_TO_SAVE:
             self._exit = Exit()
 
@@ -185,13 +177,9 @@ class Attempts:
             return 0
         if self._is_stopping:
             return _SECONDS_TO_SAVE
-        return (
-            seconds_of(settings.stall_timeout)
-            if settings.shutdown_when
-            else _SECONDS_FOR_LEFTOVERS
-            if settings.sync
-            else 0
-        )
+        if settings.shutdown_when:
+            return seconds_of(settings.stall_timeout)
+        return _SECONDS_FOR_LEFTOVERS if settings.sync else 0
 
     def _reason_to_stop(self) -> Outcome | None:
         self._heed_signals()

@@ -49,10 +49,8 @@ class _Supervisor:
     def __init__(self, child: Child, *, log: Path | None, is_logged: bool) -> None:
         """With `log`, all output goes there and nowhere else. `is_logged` copies it to the run folder's log."""
         self._child, self._settings, self._log = child, child.settings, log
-        self._is_logged, self._secrets = (
-            is_logged and bool(self._record),
-            Secrets(child.words, os.environ, child.script),
-        )
+        self._is_logged = is_logged and bool(self._record)
+        self._secrets, self._early_signal = Secrets(child.words, os.environ, child.script), 0
         self._output: Output | None = None
         self._sync: SyncProcess | None = None
         self._has_heard_ctrl_c = self._is_uploaded = False
@@ -78,7 +76,10 @@ class _Supervisor:
                 if self._sync:
                     outcome = self._upload(self._sync, ended)
                 cause = self._secrets.hide_in(outcome.cause.rstrip().rpartition("\n")[2])
-                notifier.done(*child.result()) if outcome.state == "done" else notifier.ended(outcome.state, cause)
+                if outcome.state == "done":
+                    notifier.done(*child.result())
+                else:
+                    notifier.ended(outcome.state, cause)
             if not shutdown:
                 return outcome.status
             is_uploaded = shutdown.after(
@@ -90,6 +91,8 @@ class _Supervisor:
         child, has_met = self._child, False
         try:
             with StopSignal().listening():
+                if self._early_signal:
+                    raise Stopped(self._early_signal)
                 has_work = self._open(claims)
             has_met, outcome = True, self._attempts() if has_work else Outcome(Ending.DONE, 0)
         except (Exception, Stopped) as error:
@@ -142,6 +145,8 @@ class _Supervisor:
             supervised_processes(ignored=set() if child.is_own else IGNORED_AT_START) as processes,
             closing(rendezvous),
         ):
+            if self._early_signal:
+                raise Stopped(self._early_signal)
             attempts = Attempts(child, processes, rendezvous, self._output, self._sync)
             try:
                 outcome = attempts.run()
@@ -171,6 +176,7 @@ class _Supervisor:
     def _note_signal(self, number: int, frame: object) -> None:
         """Between the phases that answer a signal. A dropped connection must not prevent the upload or the shutdown."""
         drop_lost_output()
+        self._early_signal = number
         self._has_heard_ctrl_c |= number == signal.SIGINT
 
 

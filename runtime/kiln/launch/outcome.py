@@ -19,6 +19,8 @@ from kiln.utils.atomic import atomic_write
 
 REPORTS = "KILN_REPORTS"
 """The variable that names the folder in which ranks report. torchrun would turn every exit status into 1."""
+STUDY_HEARTBEAT = "KILN_STUDY_HEARTBEAT"
+"""A study makes progress when one of its trials does."""
 DOCUMENT, HEARTBEAT = "document", "heartbeat"
 _SECONDS_BETWEEN_BEATS, _SECONDS_TO_EXIT = 0.5, 2
 _reports, _last_beat = os.environ.get(REPORTS), 0.0
@@ -107,8 +109,13 @@ def heartbeat() -> None:
     global _last_beat
     if _reports and (now := time.monotonic()) - _last_beat > _SECONDS_BETWEEN_BEATS:
         _last_beat = now
-        with suppress(OSError):
-            os.utime(f"{_reports}/{HEARTBEAT}")
+        for path in filter(None, (heartbeat_file(), os.environ.get(STUDY_HEARTBEAT))):
+            with suppress(OSError):
+                os.utime(path)
+
+
+def heartbeat_file() -> str:
+    return f"{_reports}/{HEARTBEAT}" if _reports else ""
 
 
 def exit_soon(status: int) -> None:

@@ -153,6 +153,7 @@ class Processes:
             self._guard.kill()
 
     def _started(self, pid: int, *, is_torchrun: bool) -> None:
+        self._heard_by_guard(0)  # those signals came too early to reach this child
         self._pid, self._returncode, self._is_torchrun, self._signals, self._delivered = pid, None, is_torchrun, [], {}
 
     def _heard_by_guard(self, seconds: float) -> bytes:

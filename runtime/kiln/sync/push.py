@@ -62,17 +62,13 @@ class Pusher:
                 raise SyncConflictError(f"{path} cannot be uploaded: {why}.", "make it readable, and run this again.")
 
     def _push(self, is_last: bool) -> None:
-        record, began = self._record, time.monotonic()
-        stamp, is_finished, identity, fresh = (
-            record.stamp(),
-            record.is_finished(),
-            record.identity(),
-            record.folder.read(FRESH),
-        )
-        is_last, is_new = is_last or is_finished, self.state.has_started_over(record)
+        record, began, stamp = self._record, time.monotonic(), self._record.stamp()
+        is_finished, identity, fresh = record.is_finished(), record.identity(), record.folder.read(FRESH)
+        is_new = self.state.has_started_over(record)
         base = Manifest(kind=record.kind) if is_new else self.state.base
         files = record.files(base.files)
         saved, apart = self._still_saved(base.files, files, is_last), self._still_saved(base.unfinished, files, is_last)
+        is_last |= is_finished
         changed = {path for path, file in files.items() if path not in saved or saved[path].file != file}
         # A pull has put these into unfinished/.
         pulled = {entry.file for entry in apart.values()}

@@ -77,8 +77,7 @@ class Sync:
         return is_unsent
 
     def repair(self) -> None:
-        with suppress(KilnError):
-            repair(self._record, Archive(self.pusher.bucket), self.pusher.state)
+        repair(self._record, Archive(self.pusher.bucket), self.pusher.state)
 
     def push(self, *, is_last: bool) -> str | None:
         """Returns what the bucket now has."""
@@ -213,7 +212,8 @@ class SyncProcess:
         return bool(self._call("catch_up", math.inf, fresh=fresh, allow_changes=allow_changes))
 
     def repair(self) -> None:
-        self._call("repair", math.inf)
+        with suppress(KilnError):
+            self._call("repair", math.inf)
 
     def finish(self, patience: float, *, tries_again: bool) -> None:
         """Waits as long as the upload makes progress. Raises unless the bucket has every file."""

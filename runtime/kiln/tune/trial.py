@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from kiln.launch.outcome import STUDY_HEARTBEAT, heartbeat_file
 from kiln.launch.processes import TRIAL, child_variables
 from kiln.launch.rank import STARTED_AT
 from kiln.observe.event_log import STEP_LINE, Record, Tail, parsed
@@ -33,7 +34,7 @@ class TrialRun:
             # In a session of its own, so that a Ctrl-C reaches it only through the study.
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "kiln", "train"],
-                env=environ | dict(variables) | child_variables() | {TRIAL: "1"},
+                env=environ | dict(variables) | child_variables() | {TRIAL: "1", STUDY_HEARTBEAT: heartbeat_file()},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
