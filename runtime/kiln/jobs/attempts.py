@@ -61,8 +61,10 @@ class Attempts:
             is_free |= outcome.ending == Ending.RESIZED
             past = replace(past, restarts=past.restarts + (not is_free), cause=outcome.cause)
             if past.restarts > most:
-                fix = f"{setting} {most} is used up; run the same command to resume."
-                return replace(outcome, status=1, fix=fix) if child.is_own else outcome
+                used_up = f"{setting} {most} is used up"
+                if child.is_own:
+                    return replace(outcome, status=1, fix=f"{used_up}; run the same command to resume.")
+                return replace(outcome, fix=outcome.fix or f"{used_up}.") if most else outcome
             child.restarting(past.cause, past.restarts, most)
             if self._sync and not child.is_own:
                 self._sync.repair()

@@ -65,7 +65,7 @@ class Sync:
                 raise
             _warn(error.cause, "the run resumes from this machine's files.")
         else:
-            if stored and stored.seen and (fresh or is_unsent):  # before its files make room for others
+            if is_unsent or (fresh and stored and stored.seen):  # before its files make room for others
                 with suppress(*(SyncConflictError,) if fresh else ()):
                     self.push(is_last=True)
             if not (fresh or pusher.state.has_started_over(record)):

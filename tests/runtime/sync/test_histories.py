@@ -137,6 +137,7 @@ class Histories(RuleBasedStateMachine):
             return
         machine, result = self.machines[at], None if status else f"result {next(self.ids)}".encode()
         if self.layout == "train's own":
+            self.save(at, uploads=False)
             outcome = machine.exit(status, result)
         else:
             outcome = machine.write({model: result} if result else {}).exit(status)

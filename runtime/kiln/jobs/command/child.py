@@ -207,7 +207,9 @@ class CommandChild(Child):
         return outcome
 
     def restarting(self, cause: str, restarts: int, most: int) -> None:
-        (self._recorder.note if self._recorder else print_stderr)(f"restart {restarts} of {most}: {cause}")
+        # An elastic job also restarts when its nodes change, which is not counted.
+        what = "restarting the script" if self.ranks and self.cluster.elastic else f"restart {restarts} of {most}"
+        (self._recorder.note if self._recorder else print_stderr)(f"{what}: {cause}")
 
     def end(self, outcome: Outcome) -> None:
         summary = self._recorder.end(outcome) if self._recorder else None
