@@ -65,7 +65,7 @@ def scan(folder: Path) -> dict:
     seconds = {}
     for count in (500, 5000):
         (record := CommandRecord(folder / str(count))).path.mkdir()
-        Attempts(since=0).started(record.folder, is_resuming=False).write(record.folder)
+        Attempts(since=0).started(record.folder).write(record.folder)
         write_command(record.folder, {"command": [], "settings": {}})
         for step in range(count):
             (record.path / f"step_{step}").mkdir()

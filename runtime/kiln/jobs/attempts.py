@@ -94,7 +94,7 @@ class Attempts:
         """Waits until the child has exited, with what it has started. Returns its status, or None to have it killed."""
         child, processes = self._child, self._processes
         hang, patience = HangDetector(processes.members, child.heartbeat), child.stall_seconds
-        looked, ended_at, has_told, is_late = time.time(), math.inf, False, False
+        looked, ended_at, silence, has_told, is_late = time.time(), math.inf, 0.0, False, False
         while True:
             status, now = processes.status, time.time()
             self._heed_signals(insists=has_told)
@@ -102,13 +102,15 @@ class Attempts:
             if child.ranks:
                 self._follow_other_ranks(has_one_ended=bool(reports))
             if not is_late and now + child.seconds_to_stop() > child.deadline:
+                if status == 0 and not self._is_stopping and silence > _SECONDS_TO_TELL:  # only idle helpers are left
+                    return status
                 is_late = True
                 self._stop(max(child.deadline - now, 1), is_at_time_limit=not self._is_stopping)
             if not processes.deliver_signals() or now >= self._kill_at or (child.ranks and reports == child.ranks):
                 return processes.status
             if status is not None:
                 if ended_at > now:  # from here on, what is watched is what the child has left behind
-                    ended_at, patience = now, self._patience_with_leftovers(status)
+                    ended_at, silence, patience = now, 0, self._patience_with_leftovers(status)
                     hang = HangDetector(processes.members, None, counts_cpu=True)
                 if not (patience and (left := processes.members())):
                     return status

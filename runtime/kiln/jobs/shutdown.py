@@ -63,12 +63,14 @@ class Shutdown:
         try:
             with handling(set(STOP_SIGNALS) - {signal.SIGHUP}, signal.default_int_handler):
                 reason = "the run was stopped with Ctrl-C" if is_cancelled else self._reason_to_stay_on(outcome, record)
-                if not reason and record and self._settings.sync:
-                    is_uploaded = is_uploaded or self._upload(outcome, child, record)
-                    if is_uploaded and (missing := child.reason_to_stay_on(outcome)):
-                        raise SyncConflictError(
-                            missing, "copy what you need, and power off yourself. Write results to $KILN_OUT."
-                        )
+                if record and self._settings.sync and not self._is_taken_over(record, outcome):
+                    is_uploaded = is_uploaded or (not reason and self._upload(outcome, child, record))
+                    missing = child.reason_to_stay_on(outcome) if is_uploaded else None
+                    if missing and not reason:
+                        fix = "copy what you need, and power off yourself. Write results to $KILN_OUT."
+                        raise SyncConflictError(missing, fix)
+                    if missing or (record.exists() and not is_uploaded):
+                        self._hold_on()
                 if not reason and (os.isatty(0) or os.isatty(2)):
                     print_stderr(f"the machine powers off in {_SECONDS_TO_CANCEL} s; Ctrl-C keeps it on")
                     time.sleep(_SECONDS_TO_CANCEL)
@@ -79,6 +81,7 @@ class Shutdown:
                 else:
                     self._power_off()
         except KeyboardInterrupt:
+            self._hold_on()
             print_stderr("the machine stays on")
         except KilnError as error:
             self.has_failed = not isinstance(error, SyncConflictError)

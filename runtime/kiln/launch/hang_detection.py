@@ -17,7 +17,7 @@ class HangDetector:
     """Until the first batch, I/O counts as progress: the run may be copying, indexing or compiling.
 
     A user's command has no heartbeat file. For it, I/O counts throughout, and so does any output at all. Computing
-    does not by default, since a rank that waits for a lost one spins.
+    does not, since a rank that waits for a lost one spins. With `counts_cpu` it does, and a trickle of output does not.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class HangDetector:
             (then, moved, cpu_before), self._last = self._last, (now, read + written, cpu)
             is_busy = abs(read + written - moved) > _BUSY_BYTES_PER_SECOND * (now - then) or _waits_for_lock(processes)
             is_busy |= self._counts_cpu and cpu - cpu_before > _BUSY_SHARE_OF_A_CPU * (now - then)
-            beat = 0 if self._heartbeat else written
+            beat = 0 if self._heartbeat or self._counts_cpu else written
         if is_busy or beat != self._beat:
             self._beat, self._alive_at = beat, now
         return now - self._alive_at

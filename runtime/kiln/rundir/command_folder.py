@@ -42,6 +42,8 @@ class Attempts:
     """Of the attempt that has not ended."""
     last_began: int = 0
     """Of the last attempt, ended or not. Older files are an earlier start's."""
+    continues: bool = False
+    """Whether the last attempt found the same command unfinished."""
     is_resuming: bool = False
     """Whether the last attempt is known to continue from an earlier one."""
     crashes: list[list[int]] = field(default_factory=list)
@@ -58,8 +60,9 @@ class Attempts:
         folder.write_json(ATTEMPTS, asdict(self))
         return self
 
-    def started(self, folder: RunFolder, *, is_resuming: bool) -> "Attempts":
-        return replace(self, began=(now := file_system_time(folder)), last_began=now, is_resuming=is_resuming)
+    def started(self, folder: RunFolder, *, continues: bool = False, is_resuming: bool = False) -> "Attempts":
+        now = file_system_time(folder)
+        return replace(self, began=now, last_began=now, continues=continues, is_resuming=is_resuming)
 
     def succeeded(self) -> "Attempts":
         return replace(self, began=None)

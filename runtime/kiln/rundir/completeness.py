@@ -14,6 +14,7 @@ from kiln.rundir.written_files import NOT_CHECKPOINTS, Files, checkpoint_of, is_
 
 _PAUSE_BETWEEN_FILES = 2 * SECOND
 _PAUSE_BETWEEN_RANKS = SECOND // 2
+_LARGEST_SET = 128
 
 
 class LooseWeights:
@@ -32,14 +33,14 @@ class LooseWeights:
         self._changed_at = {path: seen.get(path, now[path]) for path in changed}
         last = {series_of(path): path for path in sorted(self._whole, key=self._whole.__getitem__)}
         added = {series_of(path): path for path in sorted(changed - self._whole.keys(), key=now.__getitem__)}
-        neighbors = defaultdict(list)
-        for path in {*last.values(), *(changed & self._whole.keys())}:
-            neighbors[os.path.split(path)[0]].append(path)
+        neighbors = sorted({*last.values(), *(changed & self._whole.keys())}, key=self._whole.__getitem__)[
+            -_LARGEST_SET:
+        ]
         sets = {}
         for path in {*added.values(), *(changed & self._whole.keys())}:
             before = path if path in self._whole else last.get(series_of(path))
             mates, is_partial = set[str](), False
-            for other in neighbors[os.path.split(path)[0]] if before else ():
+            for other in neighbors if before else ():
                 later_by = self._whole[other] - self._whole[before or path]
                 if other != before and abs(later_by) < LONGEST_SAVE_PAUSE:
                     mate = other if other in changed else added.get(series_of(other))

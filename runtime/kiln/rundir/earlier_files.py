@@ -12,11 +12,12 @@ from kiln.rundir.records import CommandRecord
 from kiln.rundir.written_files import (
     File,
     Files,
-    checkpoint_of,
     files_among,
     is_aside,
+    is_numbered,
     is_output,
     is_temporary,
+    may_hold_state,
     series_of,
     superseded,
 )
@@ -29,16 +30,26 @@ _ROOM = 2
 
 
 def keep_earlier_files(record: CommandRecord, synced: Files, *, continues: bool, is_resuming: bool) -> None:
-    """`continues` says that the same command is unfinished. The bucket keeps the `synced` files itself."""
+    """`continues` says that the same command is unfinished. The bucket keeps the `synced` checkpoints itself."""
     files = {
         path: file
         for path, file in record.files(synced).items()
-        if not (file.link or is_output(path) or is_temporary(path) or synced.get(path) == file)
+        if not (
+            file.link or is_output(path) or is_temporary(path) or (synced.get(path) == file and may_hold_state(path))
+        )
     }
-    # A hard link survives a deletion and costs nothing. Only a copy survives being overwritten.
     newest = {series_of(path): file.mtime_ns for path, file in sorted(files.items(), key=lambda each: each[1].mtime_ns)}
-    copied = {path for path, file in files.items() if newest[series_of(path)] - file.mtime_ns < LONGEST_SAVE_PAUSE}
-    copied = {path for path in copied if not (is_aside(path) or (continues and _is_numbered(path)))}
+    disk = record.path.stat().st_dev
+
+    def needs_copy(path: str) -> bool:
+        """A hard link costs nothing, and survives a deletion. Only a copy survives being overwritten."""
+        if is_aside(path) or not is_numbered(path):
+            return not is_aside(path)
+        # The same command overwrites checkpoint-500 only once it has come as far again.
+        is_newest = newest[series_of(path)] - files[path].mtime_ns < LONGEST_SAVE_PAUSE
+        return is_newest and not (continues and (record.path / path).stat().st_dev == disk)
+
+    copied = set(filter(needs_copy, files))
     needed, free = _ROOM * sum(files[path].size for path in copied), shutil.disk_usage(record.path).free
     if needed > free:
         if not is_resuming:
@@ -66,10 +77,10 @@ def settle_earlier_files(record: CommandRecord) -> str | None:
         return None
     kept, now = files_among(place, os.listdir(place)), record.files()  # noqa: PTH208
     gone = {path for path, file in kept.items() if now.get(path) != file}
-    changed = {path for path, file in now.items() if kept.get(path) != file}
-    complete = record.complete_files(changed, now, kept, is_over=True) if gone else set()
-    gone -= superseded(gone - now.keys(), complete)
-    gone -= complete if Attempts.of(record.folder).is_resuming else set()
+    if gone and (attempts := Attempts.of(record.folder)).continues:
+        changed = {path for path, file in now.items() if kept.get(path) != file}
+        complete = record.complete_files(changed, now, kept, is_over=True)
+        gone -= superseded(gone - now.keys(), complete) | (complete if attempts.is_resuming else set())
     lost = sorted(path for path in gone if not is_aside(path) and not _starts_with(record.path / path, place / path))
     _move(place, record.path, [path for path in gone if is_aside(path) and path not in now])  # it has cleared them
     _move(place, aside := record.folder.move_aside([]) if lost else record.path, lost)
@@ -90,11 +101,6 @@ def _places(folder: Path) -> list[Path]:
     is_usable = os.access(folder.parent, os.W_OK) and folder.parent.stat().st_dev == folder.stat().st_dev
     beside = [folder.with_name(f".{folder.name[:100]}{KEPT}")] if is_usable and not os.path.ismount(folder) else []
     return [*beside, folder / KEPT]
-
-
-def _is_numbered(path: str) -> bool:
-    """The same command overwrites checkpoint-500 only once it has come as far again."""
-    return "#" in series_of((checkpoint_of(path) or "").rpartition("/")[2])
 
 
 def _starts_with(path: Path, earlier: Path) -> bool:

@@ -36,6 +36,7 @@ from kiln.rundir.written_files import (
     command_files,
     files_among,
     is_aside,
+    is_numbered,
     is_temporary,
     may_hold_state,
     superseded,
@@ -333,8 +334,9 @@ class CommandRecord(RunRecord):
     def destroys(self, replaced: Files, new: Collection[str]) -> bool:
         attempts = Attempts.of(self.folder)
         earlier = {path for path, file in replaced.items() if file.mtime_ns < attempts.last_began and not file.link}
-        earlier -= superseded(earlier.difference(new), new)
-        return not attempts.is_resuming and any(map(may_hold_state, earlier))
+        earlier -= superseded(deleted := earlier.difference(new), new)
+        # Even a command that resumes starts from scratch if its checkpoint has been deleted.
+        return any(map(may_hold_state, filter(is_numbered, earlier & deleted) if attempts.is_resuming else earlier))
 
     def open(self) -> None:
         super().open()

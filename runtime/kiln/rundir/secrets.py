@@ -1,5 +1,6 @@
 """Finds the secrets that a job was given, to keep them out of its log, its records and its bucket."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,8 @@ CREDENTIAL_FILE = re.compile(
 """The names of files and folders that are never uploaded."""
 
 _SECRET_NAME = re.compile(
-    r"(secret|password|passwd|passphrase)$|_(pwd|pass)$|(^|_)(credentials?|authorization|auth|webhook(_url)?|notify)$"
+    r"(secret|password|passwd|passphrase)$|_pwd$|(db|user|sql|pg|redis|mail|smtp|admin|root)_?pass$"
+    r"|(^|_)(credentials?|authorization|auth|webhook(_url)?|notify)$"
     r"|(^|_)(api|access|account|secret|private|auth|session|bearer|hf|hub|wandb|github|gh)_?(key|token)(_id)?$"
 )
 _BARE_NAMES = ("key", "token", "pass", "pwd")
@@ -40,6 +42,11 @@ _BY_SHAPE = re.compile(
 )
 _IN_CONNECTION_STRING = r"""(?i:password|;pwd|accountkey|accesskey)=["']?([^\s"';&,)]+)"""
 _IN_OUTPUT = re.compile(f"{_WITH_PREFIX}|{_IN_URL}|{_IN_CONNECTION_STRING}".encode())
+_IN_A_FILE = re.compile(rf"{_WITH_PREFIX}|\w://[\w.%-]*:([\w.~%!+=^#-]+)@\w".encode())
+"""Stricter, since a match changes a file that a program reads."""
+_CONTROL_CHARACTER, _SURELY_KEY = re.compile(rb"[\x00-\x06]"), 30
+_IN_A_PICKLE = r"(?s:\x94\x8c.|(?:q.|r....)X.\x00\x00\x00)"
+"""Between a dictionary's key and its value."""
 _SIGNS = [b"@", b"word=", b"pwd=", b"key=", *map(str.encode, _PREFIXES)]
 """Looking for these first is many times faster."""
 _SWITCHES = ("", "true", "false", "none", "null", "on", "off", "bearer", "basic")
@@ -56,18 +63,37 @@ class _Secret(NamedTuple):
     @property
     def is_distinctive(self) -> bool:
         """Whether it cannot occur by chance. Masking `postgres` everywhere would break a tokenizer's vocabulary."""
-        has_digit = re.search(r"\d", self.value)
+        is_mixed = re.search(r"\d", self.value) and re.search(r"[A-Za-z]", self.value)
         if self.value.startswith(("<", "[")):  # a special token
             return False
-        if (words := _words_of(self.name)) in ("", "token", "pass", "pwd") or _SECRET_NAME.search(words):
-            return len(self.value) >= (12 if has_digit else 20)
-        return bool(has_digit and re.search(r"[A-Za-z0-9]{12}", self.value))
+        if self.is_certain:
+            return len(self.value) >= (8 if is_mixed else 20)
+        return bool(is_mixed) and (
+            len(self.value) >= 12
+            if _words_of(self.name) in ("token", "pass", "pwd")
+            else bool(re.search(r"[A-Za-z0-9]{12}", self.value))
+        )
+
+    @property
+    def is_certain(self) -> bool:
+        """Not so for the word after --key."""
+        return not self.name or bool(_SECRET_NAME.search(_words_of(self.name)))
+
+    def spellings(self) -> set["_Secret"]:
+        """As a dictionary or JSON prints it, and each long line of a private key."""
+        lines = [line for line in self.value.splitlines() if len(line) >= 20 and not line.startswith("-----")]
+        return {
+            self._replace(value=each)
+            for each in (self.value, repr(self.value)[1:-1], json.dumps(self.value)[1:-1], *lines)
+        }
 
     @property
     def in_context(self) -> bytes:
         """A pattern for the value, where it follows its name or is a URL's password."""
         name, value = _words_of(self.name).replace("_", "[^a-z0-9]?") or "://", re.escape(self.value)
-        return os.fsencode(rf"""(?i:{name})["']?(?: ?[=:,]\s*| +|\n *- )["']?({value})(?![\w.])|:({value})@""")
+        before = rf"""(?i:{name})["']?(?: ?[=:,]\s*| +|\n *- |{_IN_A_PICKLE})["']?"""
+        after = r"(?:(?![\w.])|(?=[qr](?s:.){0,4}[^ -~]))"
+        return os.fsencode(f"{before}({value}){after}|:({value})@")
 
 
 class Secrets:
@@ -82,9 +108,10 @@ class Secrets:
         for word in arguments:  # in code, `password=args.password` is no secret
             named = _secrets_in(_start_of(Path(word.rpartition("=")[2])), "-c")
             found.update(each for each in named if each.is_distinctive and _CREDENTIAL.fullmatch(each.value))
+        found = {spelling for secret in found for spelling in secret.spellings()}
         self._distinctive = {os.fsencode(each.value) for each in found if each.is_distinctive}
-        self._plain = {(os.fsencode(each.value), each.in_context) for each in found if not each.is_distinctive}
-        self.longest = max([*map(len, self._distinctive), *(len(pattern) for _, pattern in self._plain)], default=0)
+        self._plain = {(os.fsencode(it.value), it.in_context, it.is_certain) for it in found if not it.is_distinctive}
+        self.longest = max([*map(len, self._distinctive), *(len(each[1]) for each in self._plain)], default=0)
         self.arguments = [self._without(word, own) for word, own in zip(arguments, given, strict=True)]
         """With each secret replaced."""
 
@@ -108,11 +135,21 @@ class Secrets:
         present = (value for value in self._distinctive if value in content)
         return [found.span() for value in present for found in re.finditer(re.escape(value), content)]
 
+    def find_by_shape(self, content: bytes) -> list[Span]:
+        is_possible = b"://" in content or any(prefix.encode() in content for prefix in _PREFIXES)
+        found = list(_IN_A_FILE.finditer(content)) if is_possible else []
+        # In a pickle, letters that belong to the format follow the key, so where it ends is not known.
+        is_binary = bool(found) and _CONTROL_CHARACTER.search(content)
+        return [
+            (each.start(), each.start() + _SURELY_KEY) if each[1] and is_binary else each.span(each.lastindex or 0)
+            for each in found
+        ]
+
     def find_plain(self, content: bytes, shortest: int | None = None) -> list[Span]:
         """The others: beside their names, and as whole words if they have at least `shortest` characters."""
         spans = []
-        for value, pattern in self._plain:
-            if value in content:
+        for value, pattern, is_certain in self._plain:
+            if (is_certain or shortest) and value in content:
                 as_word = (
                     rb"|(?<![\w.])(%b)(?!\w|\.\w)" % re.escape(value) if shortest and len(value) >= shortest else b""
                 )
@@ -123,6 +160,11 @@ class Secrets:
         for secret in own:
             word = word.replace(secret.value, HIDDEN)
         return os.fsdecode(self.hide(os.fsencode(word), _SHORTEST_IN_ARGUMENTS))
+
+
+def credential_files_in(folder: Path) -> list[str]:
+    found = (Path(parent, name) for parent, folders, files in os.walk(folder) for name in (*folders, *files))
+    return sorted(str(path.relative_to(folder)) for path in found if CREDENTIAL_FILE.fullmatch(path.name))
 
 
 def _credential_files(environ: Mapping[str, str]) -> Iterator[Path]:

@@ -21,7 +21,10 @@ _CHECKPOINT = re.compile(r"(checkpoint|ckpt)[-_=]?\d+|step-\d{10}(-validated)?|.
 _CHECKPOINT_OR_STAGE = re.compile(r"(global_)?(step|epoch|iter)[-_=]?\d+")
 _OUTPUT = re.compile(r".*\.(log|out|err|wandb)|events\.out\.tfevents\..*", re.DOTALL)
 _TABLES = (".txt", ".csv", ".tsv", ".jsonl")
+_WEIGHTS: tuple[str, ...]
 _WEIGHTS = (".pt", ".pth", ".pth.tar", ".bin", ".safetensors", ".ckpt", ".distcp", ".pkl", ".npz", ".gguf", ".onnx")
+_WEIGHTS += (".keras", ".h5", ".joblib", ".pickle", ".msgpack", ".pdparams")
+_STEP = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_=]?(\d+)")
 NOT_CHECKPOINTS = (".json", ".yaml", ".yml", ".toml", ".md", ".jinja", ".py", ".html", ".png", ".jpg", ".svg", ".pdf")
 RECORDS = (names.COMMAND, names.SUMMARY, names.STUDY, names.EVENTS, names.LOG, names.MEMORY_SUMMARY)
 """The files in which torchkiln records a job."""
@@ -56,7 +59,6 @@ def files_among(folder: Path, paths: Iterable[str]) -> Files:
 def walk(folder: Path, paths: list[str]) -> Iterator[tuple[str, File, int]]:
     """With each file's ctime. A link that leads out of the folder is followed, since results may lie on a data disk."""
     root = os.path.realpath(folder)
-    followed = {root}
     for path in paths:
         if (name := path.rpartition("/")[2]) in _LOCAL or CREDENTIAL_FILE.fullmatch(name):
             continue
@@ -67,11 +69,11 @@ def walk(folder: Path, paths: list[str]) -> Iterator[tuple[str, File, int]]:
                     link = os.path.relpath(target, os.path.dirname(place))  # noqa: PTH120
                     yield path, File(0, 0, link), status.st_ctime_ns
                     continue
-                leads_back = any(f"{each}/".startswith(f"{target.rstrip('/')}/") for each in followed)
+                above = (os.path.realpath(f"{root}/{parent}") for parent in Path(path).parents)
+                leads_back = any(Path(each).is_relative_to(target) for each in above)
                 if leads_back or any(map(CREDENTIAL_FILE.fullmatch, target.split("/"))):
                     continue
                 status = os.stat(place)  # noqa: PTH116
-                followed.update([target] if stat.S_ISDIR(status.st_mode) else ())
             if stat.S_ISDIR(status.st_mode):
                 paths += [f"{path}/{each}" for each in os.listdir(place)]  # noqa: PTH208  (several times as fast)
             elif stat.S_ISREG(status.st_mode):
@@ -130,12 +132,18 @@ def series_of(path: str) -> str:
     return re.sub(r"\d+", "#", path)
 
 
+def is_numbered(path: str) -> bool:
+    """By a step or an epoch, which a fold or a learning rate is not."""
+    return bool(_STEP.search(path))
+
+
 def superseded(deleted: Iterable[str], new: Iterable[str]) -> set[str]:
     """The deleted files whose place a checkpoint with a higher number has taken."""
 
     def place_of(path: str) -> tuple[str, list[int]]:
-        unit = checkpoint_of(path) or path
-        return series_of(unit), list(map(int, re.findall(r"\d+", unit)))
+        unit = (checkpoint_of(path) or path).removesuffix("-validated")
+        parent, name = os.path.split(unit)
+        return f"{parent}/{series_of(name)}", list(map(int, _STEP.findall(name)))
 
     highest = dict(sorted(map(place_of, new)))
     return {path for path in deleted if highest.get((place := place_of(path))[0], []) > place[1]}

@@ -23,7 +23,7 @@ from kiln.observe.forwarding.follow import say
 from kiln.run_files import SYNC_WORK, SYNCED_FILES
 from kiln.rundir.records import KINDS, RunRecord
 from kiln.rundir.secrets import Secrets
-from kiln.rundir.written_files import File, is_output, may_hold_state
+from kiln.rundir.written_files import File, is_output, superseded
 from kiln.settings import Settings
 from kiln.settings.address import Address
 from kiln.settings.value_types import seconds_of
@@ -123,11 +123,12 @@ class Sync:
         return entry.file != File.at(path) and entry.sha256 != digest_of(path)
 
     def _can_start_alone(self) -> bool:
-        """Whether it has been synced before, and still has something to resume from if the bucket has."""
+        """Whether it has been synced before, and lacks no checkpoint that the bucket has."""
         if not (state := self._stored) or not state.seen or state.is_incomplete:
             return False
         files = self._record.files(state.base.files)
-        return any(map(may_hold_state, files)) or (self._record.step_in(files) is None and not state.base.checkpoints())
+        deleted = state.base.checkpoints().keys() - files.keys() if self._record.keeps_deleted else set()
+        return self._record.step_in(files) != 0 and not deleted - superseded(deleted, files)
 
     def _warn_once(self, kind: str, cause: str, fix: str) -> None:
         if kind not in self._told:

@@ -45,6 +45,7 @@ class Uploader:
         """Since the last save, so that a retry does not upload them again."""
         self.unreadable: dict[str, str] = {}
         self.masked: set[str] = set()
+        self._folder_modes: dict[str, int] = {}
 
     def upload(
         self, bucket: Bucket, prefix: str, files: Files, require_same: Callable[[], None], *, is_last: bool
@@ -148,29 +149,28 @@ class Uploader:
         if not _is_live(path) and File(status.st_size, status.st_mtime_ns) != file:
             raise FolderChanged
         if spans := self._spans_in(path, content, is_whole=True):
-            _mask(masked := io.BytesIO(content), spans)
+            _mask(masked := io.BytesIO(content), spans, path)
             content = masked.getvalue()
             self.masked.add(path)
         sha256 = (not spans and recorded_digest(self._folder, path)) or hashlib.sha256(content).hexdigest()
-        return content, Entry(*file, bytes=len(content), sha256=sha256, mode=stat.S_IMODE(status.st_mode))
+        return content, Entry(*file, bytes=len(content), sha256=sha256, mode=self._mode_of(path, status.st_mode))
 
     def _send_large(self, bucket: Bucket, key: str, path: str, file: File, held: Path, work: Path | None) -> Entry:
-        before, mode = File.at(held), stat.S_IMODE(held.stat().st_mode)
+        before, mode = File.at(held), self._mode_of(path, held.stat().st_mode)
         with ExitStack() as stack:
             sha256, spans = self._scan(path, source := held)
             if spans:
                 copy = stack.enter_context(tempfile.NamedTemporaryFile(dir=work))
                 shutil.copyfile(held, source := Path(copy.name))
-                _mask(copy, spans)
+                _mask(copy, spans, path)
                 copy.flush()
                 sha256 = self._scan(path, source)[0]
                 self.masked.add(path)
             bucket.upload(source, key, self._on_bytes)
+            size = source.stat().st_size
         if File.at(held) != before:
             raise FolderChanged
-        return Entry(
-            *file, bytes=before.size, sha256=(not spans and recorded_digest(self._folder, path)) or sha256, mode=mode
-        )
+        return Entry(*file, bytes=size, sha256=(not spans and recorded_digest(self._folder, path)) or sha256, mode=mode)
 
     def _scan(self, path: str, source: Path) -> tuple[str, list[Span]]:
         """Its checksum and its secrets, in one pass."""
@@ -185,18 +185,49 @@ class Uploader:
         return digest.hexdigest(), spans
 
     def _spans_in(self, path: str, content: bytes, *, is_whole: bool) -> list[Span]:
-        """A short password may occur by chance in weights, which are large."""
-        found = self._secrets.find(content)
-        if is_output(path) and not path.endswith(".json"):
-            return found + self._secrets.find_plain(content, SHORTEST_IN_A_LOG if path.endswith(".log") else None)
-        return found + self._secrets.find_plain(content) if is_whole or is_log(path) else found
+        """Weights are large, and may hold anything short by chance. A table may be a dataset, with made-up keys."""
+        secrets, is_text = self._secrets, is_output(path) and not path.endswith(".json")
+        found = secrets.find(content)
+        if is_whole or is_log(path):
+            found += secrets.find_plain(content, SHORTEST_IN_A_LOG if path.endswith((".log", ".out", ".err")) else None)
+        return found + secrets.find_by_shape(content) if is_text or (is_whole and not is_log(path)) else found
+
+    def _mode_of(self, path: str, mode: int) -> int:
+        """A file in a private folder comes back as a private file."""
+        parent = os.path.split(path)[0]
+        if parent and parent not in self._folder_modes:
+            self._folder_modes[parent] = self._mode_of(parent, (self._folder / parent).stat().st_mode)
+        return stat.S_IMODE(mode) & (0o700 if parent and not self._folder_modes[parent] & 0o011 else 0o777)
 
 
-def _mask(file: IO[bytes], spans: list[Span]) -> None:
-    """With as many stars, so that a pickle or a header stays valid. torch.save's archive gets its new checksums."""
+def _mask(file: IO[bytes], spans: list[Span], path: str) -> None:
+    """With as many characters, so that a pickle or a header stays valid, and with new checksums."""
     for start, end in spans:
         file.seek(start)
-        file.write(b"*" * (end - start))
+        is_number = file.read(end - start).isdigit()  # JSON may have it without quotes
+        file.seek(start)
+        file.write((b"9" if is_number else b"*") * (end - start))
+    (_mend_records if "tfevents" in path else _mend_archive)(file, spans)
+
+
+def _mend_records(file: IO[bytes], spans: list[Span]) -> None:
+    """TensorBoard's: a length, its checksum, the data, and its masked CRC-32C."""
+    file.seek(0)
+    while len(header := file.read(12)) == 12:
+        start, data = file.tell(), file.read(min(struct.unpack("<Q", header[:8])[0], 2**31))
+        if any(start <= first < start + len(data) for first, _ in spans):
+            crc = 0xFFFFFFFF
+            for byte in data:
+                crc ^= byte
+                for _ in range(8):
+                    crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+            crc ^= 0xFFFFFFFF
+            file.write(struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF))
+        file.seek(start + len(data) + 4)
+
+
+def _mend_archive(file: IO[bytes], spans: list[Span]) -> None:
+    """torch.save's."""
     with suppress(zipfile.BadZipFile, struct.error), zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             file.seek(member.header_offset + 26)

@@ -300,6 +300,65 @@ def test_secrets_are_masked_in_files_that_still_load_and_credentials_stay_out(a,
         assert torch.load(path)["weight"].all() and zipfile.ZipFile(path).testzip() is None
 
 
+def test_without_its_checkpoint_a_folder_does_not_start_in_an_outage(a, s3):
+    a.start(resume_args=[]).write(of_trainer(9000) | {"tokenizer.model": b"1"}).push().exit(75)
+    shutil.rmtree(a.path / "checkpoint-9000")
+    s3.cut()
+    with pytest.raises(KilnError, match="cannot reach"):
+        a.start(resume_args=[])
+
+
+def test_a_lower_checkpoint_never_takes_a_higher_ones_place(a, b):
+    a.start(resume_args=[]).write(of_trainer(9000)).push().exit(75)
+    shutil.rmtree(a.start(resume_args=[]).path / "checkpoint-9000")
+    for step in (1, 2, 3):
+        a.write(of_trainer(step)).push()
+    assert pulled(b, generation=1).has(of_trainer(9000))
+
+
+def test_a_link_into_a_linked_folder_hides_nothing(a, tmp_path):
+    (tmp_path / "disk/step").mkdir(parents=True)
+    a.start()
+    time.sleep(0.01)
+    for name, target in {"a": "disk/step", "b": "disk", "c": "disk/step"}.items():
+        (a.path / name).symlink_to(tmp_path / target)
+    assert a.write({"b/step/m.bin": b"1", "b/final/m.bin": b"2"}).finish() >= {"a/m.bin", "b/final/m.bin", "c/m.bin"}
+
+
+def test_loose_files_in_two_folders_stay_together(a, b):
+    first = {"model/pytorch_model.bin": weights(1), "optimizer.pt": weights(1)}
+    a.start().write(first).push().write({"model/pytorch_model.bin": weights(2)}).push().exit(137)
+    a.push(is_last=True)
+    assert b.start().has(first)
+
+
+def test_a_table_that_a_later_start_overwrites_is_kept(a, b):
+    a.start().write({"predictions.csv": b"first"}).push().exit(75)
+    a.start().write({"predictions.csv": b"second"}).finish()
+    assert pulled(b).has({"predictions.csv": b"second", "unfinished/previous/1/predictions.csv": b"first"})
+
+
+def test_masking_breaks_no_file_and_finds_keys_that_were_not_given(a, b):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    a.start("--low_pass", "4000", "--key", "image", "--password", "1234", "--db_password", "letmein")
+    time.sleep(0.01)
+    with SummaryWriter(a.path / "curves") as writer:
+        writer.add_text("token", TOKEN)
+        writer.add_scalar("loss", 1, 1)
+    torch.save({"db_password": "letmein"}, a.path / "ckpt.pt")
+    (a.path / "private").mkdir(0o700)
+    config = {"low_pass": 4000, "key": "image", "password": 1234, "hub": TOKEN, "db": "postgres://me:pw@host/a"}
+    a.write({"private/config.json": json.dumps(config).encode()}).finish()
+    masked = config | {"password": 9999, "hub": "*" * len(TOKEN), "db": "postgres://me:**@host/a"}
+    assert json.loads((path := pulled(b).path / "private/config.json").read_text()) == masked
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert torch.load(b.path / "ckpt.pt") == {"db_password": "*******"}
+    assert EventAccumulator(str(b.path / "curves")).Reload().Tags()["scalars"] == ["loss"]
+    assert TOKEN.encode() not in next((b.path / "curves").iterdir()).read_bytes()
+
+
 def test_an_archive_that_torch_closed_on_an_exception_is_not_complete(tmp_path):
     torch.save({"0": torch.ones(50), "b": torch.zeros(3)}, tmp_path / "whole.pt")
     with zipfile.ZipFile(tmp_path / "whole.pt") as whole, zipfile.ZipFile(tmp_path / "part.pt", "w") as part:

@@ -29,7 +29,7 @@ from kiln.run_files import ATTEMPTS, COMMAND, STUDY, WRITTEN
 from kiln.rundir.command_folder import Attempts, file_system_time
 from kiln.rundir.earlier_files import keep_earlier_files, settle_earlier_files
 from kiln.rundir.records import CommandRecord
-from kiln.rundir.secrets import Secrets
+from kiln.rundir.secrets import Secrets, credential_files_in
 from kiln.rundir.upload_rate import UploadTime, uploaded_checkpoint_bytes
 from kiln.rundir.written_files import (
     Files,
@@ -51,7 +51,10 @@ from kiln.system.machine import Gpu
 from kiln.trainer.setup.session import require_extras
 
 _SECONDS_TO_STOP = 30
-_DOWNLOADS = ("models--", "datasets--", "site-packages", "node_modules")
+_NOT_RESULTS = (".", "__pycache__", "models--", "datasets--", "site-packages", "node_modules", "wandb")
+_SMALLEST_UNKNOWN_RESULT = 2**20
+_SETUP_FILE = re.compile(r"(^|[-_.])(args|config|cfg|hparams|meta|vocab|tokenizer|spiece)[-_.]")
+"""Scripts write these before their first step."""
 
 
 class CommandChild(Child):
@@ -88,6 +91,7 @@ class CommandChild(Child):
         self._recorder: Recorder | None = None
         self._upload_time: UploadTime | None = None
         self._own_outcome: Outcome | None = None
+        self._began = 0
 
     def require_own_folder(self) -> None:
         """In a project's folder, the user's own edits could not be told from what the command writes."""
@@ -149,14 +153,15 @@ class CommandChild(Child):
         if recorder:
             recorder.drop_half_written()
         # Every node must come to the same answer, so it is what the shared folder holds.
-        has_checkpoint = bool(record and record.exists() and any(map(may_hold_state, record.files(self._synced()))))
-        is_resuming = has_checkpoint and self._resume_args is not None
+        files = record.files(self._synced()) if record and record.exists() and self._resume_args is not None else {}
+        is_resuming = any(map(_looks_like_a_checkpoint, files))
         if record and recorder:
+            continues = record.command() == self._stored["command"] and not record.is_finished()
             if record.exists() and not self._code_in(record.path):
-                continues = record.command() == self._stored["command"] and not record.is_finished()
                 has_resumed = is_resuming or Attempts.of(record.folder).is_resuming
                 keep_earlier_files(record, self._synced(), continues=continues, is_resuming=has_resumed)
-            recorder.begin(nodes=self.cluster.nodes, is_resuming=is_resuming)
+            recorder.begin(nodes=self.cluster.nodes, continues=continues, is_resuming=is_resuming)
+            self._began = self._began or Attempts.of(record.folder).last_began
             environ[REPORT_TO] = os.fspath(recorder.progress.path)
         argv = [*argv, *(self._resume_args or ())] if is_resuming else argv
         if self.ranks:
@@ -223,6 +228,8 @@ class CommandChild(Child):
                 print_stderr(f"done: {self._closing_words(summary)}")
             if summary.get("cost"):
                 print_stderr(summary["cost"]["text"])
+            if held_back := credential_files_in(self.record.path) if self.settings.sync else []:
+                print_stderr(f"these may hold credentials, and are not uploaded: {_some(held_back)}")
             print_stderr(f"the run is in {self.record.path}")
             self._recorder.write_summary(summary)
 
@@ -235,7 +242,9 @@ class CommandChild(Child):
             return None
         synced, uploaded = self._synced(), f"{record.path}, which is all that is uploaded."
         linked = {os.path.realpath(record.path / path) for path in synced if may_hold_state(path)}
-        if outside := sorted(_new_weights(self._places(), Attempts.of(record.folder).last_began) - linked):
+        if outside := sorted(
+            _new_weights(self._places(), self._began or Attempts.of(record.folder).last_began) - linked
+        ):
             return f"the command seems to have written {_some(outside)}, outside {uploaded}"
         if outcome.state != "failed" and all(map(is_output, record.files(synced))):
             return f"the command has written nothing but logs to {uploaded}"
@@ -243,10 +252,11 @@ class CommandChild(Child):
 
     def _places(self) -> list[Path]:
         """Where the command may write: the working directory, what its arguments name, and the platform's disks."""
-        parts = (part for word in self.words for part in re.split(r"[=\s]", word) if "/" in part[1:])
-        named = [Path(os.path.expanduser(part)) for part in parts if Path(part) != self._command.script]  # noqa: PTH111
+        assert self.record
+        parts = (Path(os.path.expanduser(part)) for word in self.words for part in re.split(r"[=\s]", word) if part)  # noqa: PTH111
+        links = (path for folder in (Path(), self.record.path) for path in folder.iterdir() if path.is_symlink())
         site = find_platform()
-        return [Path.cwd(), *named, *([*site.lasting, *site.passing] if site else ())]
+        return [Path.cwd(), *parts, *links, *([*site.lasting, *site.passing] if site else ())]
 
     def _synced(self) -> Files:
         record, address = self.record, self.settings.sync
@@ -276,10 +286,17 @@ class CommandChild(Child):
         return f"{self._command.name} finished in {format_duration(summary['seconds'])}{steps}"
 
 
+def _looks_like_a_checkpoint(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    return not _SETUP_FILE.search(name) and (
+        may_hold_state(path) or bool(re.search(r"(state|checkpoint|ckpt).*\.json$", name) and not is_aside(path))
+    )
+
+
 def _new_weights(places: list[Path], since: int) -> set[str]:
-    """Real paths, apart from downloads and the files of jobs."""
+    """Real paths of weights, and of any large file that is no log. Downloads and the files of jobs do not count."""
     caches = (os.environ.get(name) for name in ("HF_HOME", "TORCH_HOME", "MODELSCOPE_CACHE", variable_of("cache")))
-    seen, paths = {"/proc", "/sys", "/dev", *(os.path.realpath(each) for each in caches if each)}, []
+    seen, paths, found = {"/proc", "/sys", "/dev", *(os.path.realpath(each) for each in caches if each)}, [], set()
     for place in map(os.path.realpath, places):
         paths.append(place)
         for parent, folders, files in os.walk(place):
@@ -287,16 +304,13 @@ def _new_weights(places: list[Path], since: int) -> set[str]:
                 folders.clear()
                 continue
             seen.add(parent)
-            folders[:] = [name for name in folders if not name.startswith((".", *_DOWNLOADS))]
-            paths += [path for name in files if is_weights(path := f"{parent}/{name}") or checkpoint_of(path)]
-    found = set()
-    for path in paths:
+            folders[:] = [name for name in folders if not name.startswith(_NOT_RESULTS)]
+            paths += [f"{parent}/{name}" for name in files]
+    for path in filter(may_hold_state, paths):
         with suppress(OSError):
-            if (
-                may_hold_state(path)
-                and stat.S_ISREG((status := os.lstat(path)).st_mode)
-                and status.st_mtime_ns >= since
-            ):
+            status = os.lstat(path)
+            is_new = stat.S_ISREG(status.st_mode) and status.st_mtime_ns >= since
+            if is_new and (is_weights(path) or checkpoint_of(path) or status.st_size > _SMALLEST_UNKNOWN_RESULT):
                 found.add(path)
     return found
 

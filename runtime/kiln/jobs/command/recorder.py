@@ -69,8 +69,9 @@ class Recorder:
         if cut_off := Completeness(self._folder, files, self._attempts).half_written_checkpoints():
             self.note(f"{', '.join(cut_off)} was half-written, and was moved to {self._folder.move_aside(cut_off)}")
 
-    def begin(self, *, nodes: int, is_resuming: bool) -> None:
-        self._attempts = self._attempts.started(self._folder, is_resuming=is_resuming).write(self._folder)
+    def begin(self, *, nodes: int, continues: bool, is_resuming: bool) -> None:
+        self._attempts = self._attempts.started(self._folder, continues=continues, is_resuming=is_resuming)
+        self._attempts.write(self._folder)
         write_command(self._folder, self._command)
         self._intact_at = time.monotonic()
         self.progress.reset()

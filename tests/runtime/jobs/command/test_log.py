@@ -114,6 +114,11 @@ def test_a_variables_secret_is_hidden_wherever_it_is_printed(name, value, secret
     assert secrets.hide(f"it is {secret}.".encode()) == b"it is ***."
 
 
+def test_a_secret_is_hidden_as_a_dictionary_prints_it():
+    environ = {"MY_PRIVATE_KEY": f"-----BEGIN\n{'aB3' * 20}\n-----END", "DB_PASSWORD": "back\\slash"}
+    assert Secrets([], environ).hide(str(environ).encode()) == str(dict.fromkeys(environ, "***")).encode()
+
+
 def test_a_short_secret_is_hidden_as_a_word_or_beside_its_name_and_never_within_a_number():
     assert Secrets(["--pass", "1000"], {}).hide(b"step 1000 loss 0.1000") == b"step 1000 loss 0.1000"
     assert (

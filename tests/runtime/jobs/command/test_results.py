@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -60,6 +61,33 @@ def test_resume_args_are_added_on_later_starts_and_by_a_rerun(tmp_path):
     assert "needs a run folder" in kiln("train", "--resume-args=x", "a.py", cwd=tmp_path, status=2).stderr
 
 
+def test_another_command_destroys_no_result_whatever_its_name_and_even_if_it_resumes(tmp_path):
+    first = "cd run; mkdir fold0 fold1; echo A | tee fold0/m.bin fold1/m.bin lr1.pt; touch -d -1hour fold0/*"
+    second = "cd run; rm lr1.pt; for f in fold0/m.bin fold1/m.bin lr3.pt; do echo B > $f; done"
+    for script in (first, second):
+        Command(tmp_path, "run", "--resume-args=", "--", "sh", "-c", script).finish()
+    assert files_in(tmp_path / "run/previous/1", "*.*") == dict.fromkeys(
+        ["fold0/m.bin", "fold1/m.bin", "lr1.pt"], "A\n"
+    )
+
+
+def test_resume_args_wait_for_a_checkpoint(tmp_path):
+    script = 'echo 1 > run/args.pkl; echo "given $0"; exit 1'
+    assert "given resume" not in Command(
+        tmp_path, "run", "--resume-args=resume", "--max-restarts=1", "--", "sh", "-c", script
+    ).finish(status=1)
+
+
+def test_a_checkpoint_on_another_disk_is_copied(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
+        script = (
+            f"ln -sfn {disk} run/ck; rm -rf run/ck/*; mkdir run/ck/step_$N; echo $N > run/ck/step_$N/m.bin; exit 75"
+        )
+        for step in ("9000", "1"):
+            Command(tmp_path, "run", "--", "sh", "-c", script, N=step).finish(status=75)
+    assert files_in(tmp_path / "run/previous", "m.bin") == {"1/ck/step_9000/m.bin": "9000\n"}
+
+
 def test_without_room_for_a_copy_a_start_is_refused_unless_it_is_known_to_resume(tmp_path, monkeypatch):
     Command(tmp_path, "run", "--", "sh", "-c", "echo 1 > run/ckpt.pt; exit 75").finish(status=75)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1))
@@ -84,12 +112,20 @@ def test_a_command_that_fills_the_disk_and_succeeds_is_done(tmp_path):
 @pytest.mark.parametrize(
     ("script", "reason"),
     [
-        ('(sleep 4; echo 1 > "$KILN_OUT/model.bin") >/dev/null 2>&1 & sleep 900 &', None),
+        (
+            '(sleep 4; echo 1 > "$KILN_OUT/model.bin") >/dev/null & '
+            'while sleep 1; do echo 1; done > "$KILN_OUT/gpu.log" &',
+            None,
+        ),
+        (
+            'mkdir ../d$$; ln -s ../d$$ out; seq 999999 > out/model.x; echo 1 > "$KILN_OUT/a.json"',
+            "model.x, outside run",
+        ),
         ('mkdir disk; ln -s "$PWD/disk" "$KILN_OUT/out"; echo 1 > "$KILN_OUT/out/model.bin"', None),
         ('mkdir out; echo 1 > out/model.bin; echo 1 > "$KILN_OUT/scores.csv"', "out/model.bin, outside run"),
         ('echo 1 > "$KILN_OUT/train.log"', "nothing but logs"),
     ],
-    ids=["a background process", "a link", "elsewhere", "only logs"],
+    ids=["a background process", "behind a link in the working directory", "a link", "elsewhere", "only logs"],
 )
 def test_the_machine_powers_off_only_if_the_bucket_has_the_result(s3, tmp_path, hook, script, reason):
     flags = [
@@ -102,6 +138,18 @@ def test_the_machine_powers_off_only_if_the_bucket_has_the_result(s3, tmp_path, 
     said = Command(tmp_path, "run", *flags, "--notify", hook.url, "--", "sh", "-c", script).finish()
     assert (tmp_path / "off").exists() == any(key.endswith("model.bin") for key in s3.objects()) == (not reason)
     assert not reason or (reason in said and reason in hook.posts[-1]["cause"])
+
+
+@pytest.mark.ci
+def test_a_run_does_not_power_off_what_another_has_left_only_on_the_machine(s3, tmp_path):
+    flags = ["--shutdown-when=done", f"--shutdown-command=touch {tmp_path}/off"]
+    waiting = Command(tmp_path, "b", *flags, "--", "sh", "-c", "echo ready; until [ -e go ]; do sleep 0.1; done")
+    with waiting.started() as process:
+        process.wait_until(lambda: "ready" in waiting.log(), "the start")
+        Command(tmp_path, "a", *flags, "--sync", s3.address, "--", "sh", "-c", "echo 1 > m.pt; exit 9").finish(status=9)
+        (tmp_path / "go").touch()
+        assert "has results only here" in process.ends_with(0)
+    assert not (tmp_path / "off").exists()
 
 
 @pytest.mark.parametrize("words", [["a.py"], ["--task=a.py", "--out=runs"]], ids=["a script", "a task"])
