@@ -33,11 +33,14 @@ def write_files(folder: Path, what: str, scale: float) -> None:
 
 def against_rclone(folder: Path, what: str, scale: float, rclone: str) -> dict:
     write_files(folder / "files", what, scale)
-    seconds, peaks = {}, {}
+    os.environ.pop("AWS_CA_BUNDLE", None)  # rclone refuses it with a plain HTTP endpoint
+    seconds = {}
     for name in ("rclone", "torchkiln"):
         os.sync()
         with tempfile.TemporaryDirectory(dir=folder) as server, running_server(Path(server)) as port:
             url = f"http://127.0.0.1:{port}"
+            time.sleep(25)  # a new server cannot add volumes in its first 20 s
+            client(url).pipe({f"tests/warm-up/{number}": bytes(2**20) for number in range(64)})
             remote = f":s3,provider=SeaweedFS,endpoint='{url}',access_key_id={KEY},secret_access_key={SECRET}:tests/run"
             # The command's only work is to give every file a new ctime, as if it had written it.
             script = 'mv files "$KILN_OUT/files"; chmod -R u+w "$KILN_OUT/files"'
@@ -54,11 +57,11 @@ def against_rclone(folder: Path, what: str, scale: float, rclone: str) -> dict:
                 script,
             ]
             command = [rclone, "--config=/dev/null", "copy", "files", remote] if name == "rclone" else ours
-            result = run(command, cwd=folder, AWS_ENDPOINT_URL=url, AWS_CA_BUNDLE="", **KEYS)
+            result = run(command, cwd=folder, AWS_ENDPOINT_URL=url, **KEYS)
             source = folder / ("files" if name == "rclone" else "run/files")
             assert client(url).du("tests/run") >= sum(path.stat().st_size for path in source.rglob("*.*"))
-            seconds[name], peaks[name] = round(result.seconds, 1), result.peak_bytes // 10**6
-    return {"seconds": seconds, "ratio": round(seconds["torchkiln"] / seconds["rclone"], 2), "peak_megabytes": peaks}
+            seconds[name] = round(result.seconds, 1)
+    return {"seconds": seconds, "ratio": round(seconds["torchkiln"] / seconds["rclone"], 2)}
 
 
 def scan(folder: Path) -> dict:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-from kiln.checkpoints.directory import recorded_digest
+from kiln.checkpoints.directory import digest_of, recorded_digest
 from kiln.run_files import STUDY_STORE, SYNC_WORK
 from kiln.rundir.secrets import SHORTEST_IN_A_LOG, Secrets, Span
 from kiln.rundir.written_files import File, Files, checkpoint_of, is_log, is_output
@@ -158,31 +158,30 @@ class Uploader:
     def _send_large(self, bucket: Bucket, key: str, path: str, file: File, held: Path, work: Path | None) -> Entry:
         before, mode = File.at(held), self._mode_of(path, held.stat().st_mode)
         with ExitStack() as stack:
-            sha256, spans = self._scan(path, source := held)
-            if spans:
+            if spans := self._scan(path, source := held):
                 copy = stack.enter_context(tempfile.NamedTemporaryFile(dir=work))
                 shutil.copyfile(held, source := Path(copy.name))
                 _mask(copy, spans, path)
                 copy.flush()
-                sha256 = self._scan(path, source)[0]
                 self.masked.add(path)
+            recorded = not spans and recorded_digest(self._folder, path)
+            # Hashed while it uploads, which mostly waits.
+            hashing = stack.enter_context(ThreadPoolExecutor(1)).submit(lambda: recorded or digest_of(source))
             bucket.upload(source, key, self._on_bytes)
-            size = source.stat().st_size
+            size, sha256 = source.stat().st_size, hashing.result()
         if File.at(held) != before:
             raise FolderChanged
-        return Entry(*file, bytes=size, sha256=(not spans and recorded_digest(self._folder, path)) or sha256, mode=mode)
+        return Entry(*file, bytes=size, sha256=sha256, mode=mode)
 
-    def _scan(self, path: str, source: Path) -> tuple[str, list[Span]]:
-        """Its checksum and its secrets, in one pass."""
-        digest, spans, tail, offset = hashlib.sha256(), [], b"", 0
+    def _scan(self, path: str, source: Path) -> list[Span]:
+        spans, tail, offset = [], b"", 0
         with source.open("rb", buffering=0) as file:
             while block := file.read(_BLOCK_BYTES):
-                digest.update(block)
                 seam = tail + block[: self._secrets.longest]
                 for start, content in ((offset - len(tail), seam), (offset, block)):
                     spans += [(start + a, start + b) for a, b in self._spans_in(path, content, is_whole=False)]
                 tail, offset = block[len(block) - self._secrets.longest :], offset + len(block)
-        return digest.hexdigest(), spans
+        return spans
 
     def _spans_in(self, path: str, content: bytes, *, is_whole: bool) -> list[Span]:
         """Weights are large, and may hold anything short by chance. A table may be a dataset, with made-up keys."""
