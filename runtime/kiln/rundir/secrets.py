@@ -28,7 +28,7 @@ _CREDENTIAL = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+/][\w+/=.:-]{15,}", re.ASCI
 _VALUE = r"""(?P<value>"[^"]*"|'[^']*'|[^\s"',;&}]+)"""
 # Within one text, such as that after `bash -c`, JSON, a connection string or a .netrc.
 _NAMED = (
-    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]+)["']?( = |=|: ?){_VALUE})"""),
+    re.compile(rf"""(?<![\w.-])(?=(?P<name>[\w.-]+)["']?( += *(?!=)|= +(?=\S+\s*$)|=|: ?){_VALUE})""", re.MULTILINE),
     re.compile(rf"(?<![\w.-])(?=(?P<name>--[\w.-]+) +(?!-){_VALUE})"),
     re.compile(rf"\blogin +\S+\s+(?P<name>password) +{_VALUE}"),
 )

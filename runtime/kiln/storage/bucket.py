@@ -181,6 +181,8 @@ def _explain(error: Exception, address: Address) -> KilnError:
             f"the settings for {address} are not valid.",
             f"check its name, {_ENDPOINT}, which begins with https://, and ~/.aws.",
         )
+    elif isinstance(error, boto.InvalidConfigError):
+        return InputError(f"the settings for {address} are not valid: {error}", "check AWS_* and ~/.aws.")
     elif isinstance(error, OSError) and error.filename:
         why = f"{error.filename}: {error.strerror}"
     else:

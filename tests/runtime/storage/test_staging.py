@@ -67,6 +67,7 @@ def test_a_wrong_address_is_refused(s3, stage, tmp_path):
     with pytest.raises(InputError, match="there is nothing at"):
         stage("typo")
     assert "there is no bucket" in kiln("data", "s3://no-such-bucket/x", cwd=tmp_path, status=2).stderr
+    assert "AWS_CA_BUNDLE" in kiln("data", s3.address, cwd=tmp_path, status=2, AWS_CA_BUNDLE="").stderr
 
 
 @pytest.mark.ci

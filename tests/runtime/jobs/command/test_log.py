@@ -60,6 +60,18 @@ def test_a_shell_scripts_secrets_and_those_of_a_known_shape_stay_out_of_the_log(
     assert Secrets([], {}, script).hide(printed.encode()) == b"*** *** *** postgres://me:***@host/db $HF_TOKEN"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("assigned", ["=@", " = @", "= @", " =@", "   =   @", '="@" # mine'])
+def test_a_secret_in_dotenv_is_found_however_it_is_typed(tmp_path, monkeypatch, assigned, encoding):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".env").write_text(f"DB_PASSWORD{assigned.replace('@', SECRET)}\r\nLR=1\r\n", encoding)
+    assert Secrets([], {}).hide_in(f"got {SECRET}") == "got ***"
+
+
+def test_an_emptied_variable_or_a_comparison_holds_no_secret():
+    assert Secrets([], {}, 'HF_TOKEN= python a.py\n[ "$PASSWORD" == x ]\n').longest == 0
+
+
 def test_ordinary_arguments_are_not_secrets():
     words = ["--tokenizer", "gpt2", "--max_new_tokens", "1000", "--pad_token", "<pad>", "--text_key", "content"]
     words += ["--use_auth_token", "True", "--eot_token", "<|eot|>", "--num_token", "4096", "--p", "Basic arithmetic"]
