@@ -195,7 +195,7 @@ def test_a_resumed_run_keeps_its_bit_depth(tmp_path, capsys, monkeypatch):
     command = "train", "--data", asked.data, "--model", "small-cnn", "--image-size", 8, "--out", asked.out, "--epochs"
     with monkeypatch.context() as first_release:
         first_release.setattr("kiln.data.vision.index.bits_in_use", lambda headers: 16)
-        assert kiln(capsys, *command, 1)[0] == 0
+        fit(*open_task(replace(asked, val=None, epochs=1)), CPU)
     for more, depth in (([2], None), ([2, "--fresh"], 12), ([3], 12)):
         assert kiln(capsys, *command, *more)[0] == 0
         assert json.loads((asked.out / "model.json").read_text()).get("bit_depth") == depth
