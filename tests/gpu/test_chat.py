@@ -141,6 +141,7 @@ def test_after_the_first_step_all_are_replayed_and_their_memory_is_not_called_fr
 )
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_the_estimate_is_within_a_tenth_of_the_peak(options, checkpointing, machine, tmp_path):
+    gc.collect()  # an earlier test's engine would count towards the peak
     settings = settings_in(tmp_path, write=write_long_chats, sizes=WIDE, max_length=1024, **options)
     engine = engine_for(settings, machine, MicroBatchConfig(1, checkpointing))
     source = engine.task.train_set

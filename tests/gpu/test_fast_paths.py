@@ -121,7 +121,7 @@ def test_a_capture_that_cuda_refuses_ends_in_an_eager_run(machine, tmp_path):
     assert result.returncode == 0, result.stderr
     summary = json.loads(result.stdout)
     assert (summary["status"], values(summary)["cuda_graphs"]) == ("done", False)
-    assert "Starting again" in result.stderr
+    assert "restarting from the last checkpoint: CUDA graphs failed" in result.stderr
 
 
 @pytest.mark.release
