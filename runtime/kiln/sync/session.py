@@ -193,7 +193,8 @@ def serve(kind: str, folder: str, address: str) -> None:
                 say(result=result)
             # Looking through a folder of very many files must not take a CPU from the training.
             idle = 0 if sync.pusher.state is not before else (time.thread_time() - cpu_before) / _SHARE_OF_A_CPU
-            pause = min(max(_POLL_SECONDS, idle), _LONGEST_PAUSE)
+            # One slow look is no reason for a long pause, in which checkpoints would wait.
+            pause = max(_POLL_SECONDS, min(idle, 1.5 * (pause or 0), _LONGEST_PAUSE))
         if request.get("call") == "push":
             pause = None
 
