@@ -74,7 +74,7 @@ class _Models:
 
     @importing()
     def tokenize(self, data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
-        from kiln.tasks.causal_lm.build import inspect_tokens
+        from kiln.tasks.causal_lm.datasets import inspect_tokens
 
         return inspect_tokens(data, settings)
 

@@ -13,6 +13,7 @@ from kiln.data.discovery import DataPaths, not_for_validation
 from kiln.data.folders import check_links
 from kiln.data.index import DatasetIndex
 from kiln.data.labels import LABELS_FOR, infer_objective
+from kiln.data.spec import DataSpec
 from kiln.data.split_names import named_as_held_out
 from kiln.data.splits import DataSplits, Split, make_splits, require_few_skipped, split_like
 from kiln.data.tables import Layout, Table, open_table
@@ -49,6 +50,7 @@ class IndexedData(Generic[Index]):
     """Says how the labels were matched with those of a published model."""
     alternative: str | None = None
     """How to get another objective that fits the data too."""
+    spec: DataSpec = field(default_factory=DataSpec)
 
     def open_tables(self, layout: Layout) -> None:
         """Reads only their first rows, so that a mistake shows before a model is downloaded."""

@@ -21,9 +21,10 @@ from kiln.run_files import IDENTITY, read_json
 from kiln.settings import Settings
 from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
 from kiln.system.machine import Machine
-from kiln.tasks.causal_lm import build as causal_lm
+from kiln.tasks.causal_lm import datasets as causal_lm
+from kiln.tasks.causal_lm.build import placement_on
 from kiln.tasks.causal_lm.overview import length_facts, length_rows
-from kiln.tasks.causal_lm.task import LanguageModelTask
+from kiln.tasks.causal_lm.task import SEPARATE, LanguageModelTask
 from kiln.tasks.models import find_architecture, from_timm, is_image_model, local
 from kiln.tasks.models.hub import is_chat_model, snapshot
 from kiln.tasks.models.transformers_files import CONFIG
@@ -74,7 +75,7 @@ def scoring_task(
 
 def precision_for(settings: Settings, machine: Machine, *, is_language_model: bool) -> str:
     """Full precision, so that the scores are those of `kiln predict`; but a language model may not fit a GPU in it."""
-    placement = causal_lm.placement_on(machine, settings)
+    placement = placement_on(machine, settings)
     fits_in_half = is_language_model and placement.device != "cpu" and placement.precision == "bf16"
     return settings.precision or ("bf16" if fits_in_half else "fp32")
 
@@ -94,13 +95,13 @@ def _language_model_task(
         layout = subject.run.like_its_data(layout_of(settings))
     data: IndexedData[Any] = IndexedData(found, name)
     data.open_tables(layout)
-    model = causal_lm.tokenize(data, settings, replace(causal_lm.placement_on(machine, settings), trains=False))
+    model = causal_lm.tokenize(data, settings, replace(placement_on(machine, settings), trains=False))
     part, index = data.scored("train", [], settings.max_skipped), data.indexes["train"]
     if model.chat and not len(part := index.with_answers(part, model.max_length)):
         raise causal_lm.no_answers(index, model.max_length)
     facts = read_json(subject.run.folder / IDENTITY).get("facts", {}) if subject.run else {}
     packed_as_trained = replace(settings, packing=facts.get("--packing", True))
-    source = causal_lm.sequences(index, part, model, packed_as_trained, separate=causal_lm.separates_documents(facts))
+    source = causal_lm.sequences(index, part, model, packed_as_trained, separate=not facts or SEPARATE in facts)
     objective = for_training(OBJECTIVES[name], (), part.labels, settings)
     task = LanguageModelTask(model, objective, {"train": source, "val": source}, data.tables, settings)
     task.length_rows = length_rows(length_facts([index], model.max_length)) if model.chat else {}

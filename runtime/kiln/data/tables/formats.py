@@ -40,7 +40,8 @@ def open_reader(path: Path, name: str, layout: Layout) -> Reader:
         raise InputError(f"{name} is plain text, and has no labels.", "train on it with --objective causal-lm.")
     if suffix in PROSE and not (layout.labelled or layout.images) and layout.text_column is None:
         return PlainText(TextFile(path, name, layout.encoding))
-    return (Conversations if layout.chat else Tabular)(_open_grid(path, name, layout), layout)
+    grid = _open_grid(path, name, layout)
+    return (Conversations if layout.chat else Tabular)(layout.wrap_grid(grid) if layout.wrap_grid else grid, layout)
 
 
 def require_supported(path: Path, name: str) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables.chat.conversation import Conversation
+from kiln.data.tables.grid import Grid
 from kiln.data.tables.names import IMAGE, OF_CHAT, fold
 from kiln.errors import InputError
 
@@ -45,6 +46,12 @@ class Layout:
     usual_label: str | None = None
     usual_one_hot: tuple[str, ...] = ()
     """The columns that the training data used. A file that has those names uses them too."""
+    usual_encodings: tuple[str, ...] = ()
+    """Of the training data. A file that is not Unicode, and fits one of them, needs no detection."""
+    skips_totals: bool = True
+    wrap_grid: Callable[[Grid], Grid] | None = field(default=None, repr=False)
+    """Changes the records before they become rows. `wrapped_as` names it, for the cache's key."""
+    wrapped_as: str | None = None
     resumes: bool = field(default=False, repr=False)
     """For a resumed run on single texts. The first release took the longest of several text columns."""
 

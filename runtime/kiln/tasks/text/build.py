@@ -1,10 +1,9 @@
 """Builds the task for labeled text."""
 
 from dataclasses import replace
-from typing import Any
 
 from kiln.data.cache import cache_folder
-from kiln.data.indexing import IndexedData, layout_of
+from kiln.data.indexing import IndexedData
 from kiln.data.splits import Split, require_trainable
 from kiln.data.text.dataset import RowSource, TokenRows
 from kiln.data.text.index import TextIndex, index_text
@@ -23,10 +22,8 @@ _SAMPLED_ROWS = 200
 _LARGE_DATA = 10_000
 
 
-def text_task(
-    settings: Settings, data: IndexedData[TextIndex], resumed: dict[str, Any] | None
-) -> tuple[Task, Settings]:
-    data.open_tables(layout_of(settings, resumed))
+def text_task(settings: Settings, data: IndexedData[TextIndex]) -> tuple[Task, Settings]:
+    """`data` has its tables open."""
     model = tokenize(data, settings)
     settings = applicable_to("text", replace(settings, objective=data.objective, max_length=model.max_length))
     require_trainable(splits := data.splits(settings), settings.max_skipped)

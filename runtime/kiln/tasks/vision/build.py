@@ -1,15 +1,12 @@
 """Builds the task for images: in class folders, in a table, or scikit-learn's digits."""
 
 from dataclasses import replace
-from typing import Any
 
-from kiln.data.discovery import DataPaths
 from kiln.data.holdout import hold_out
-from kiln.data.indexing import IndexedData, begin_indexing
+from kiln.data.indexing import IndexedData
 from kiln.data.splits import Split, require_trainable
 from kiln.data.vision import digits
 from kiln.data.vision.dataset import LabeledImages
-from kiln.data.vision.decoding import ALL_BITS
 from kiln.data.vision.device_augment import DeviceAugment
 from kiln.data.vision.index import ImageIndex, index_image_data
 from kiln.data.vision.mixup import Mixup
@@ -21,7 +18,7 @@ from kiln.tasks.models.architecture import Architecture
 from kiln.tasks.objectives import OBJECTIVES, Classification
 from kiln.tasks.objectives.base import for_training
 from kiln.tasks.task import Defaults, Task
-from kiln.tasks.vision.task import BIT_DEPTH, ImageTask
+from kiln.tasks.vision.task import ImageTask
 
 _TINY_IMAGE = 64
 """Up to this size a random crop leaves too little to recognize."""
@@ -47,12 +44,10 @@ def digits_task(settings: Settings) -> tuple[Task, Settings]:
     return task, _filled(settings, transform, device_augment)
 
 
-def image_task(settings: Settings, found: DataPaths, resumed: dict[str, Any] | None = None) -> tuple[Task, Settings]:
+def image_task(settings: Settings, data: IndexedData[ImageIndex]) -> tuple[Task, Settings]:
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
-    data: IndexedData[ImageIndex] = begin_indexing(found, settings, resumed)
-    # Resuming keeps the input scale.
-    bits = index_image_data(data, settings, bits=resumed.get(BIT_DEPTH, ALL_BITS) if resumed else None)
-    settings = applicable_to(found.kind, replace(settings, objective=data.objective))
+    bits = index_image_data(data, settings, bits=data.spec.bit_depth)
+    settings = applicable_to(data.found.kind, replace(settings, objective=data.objective))
     require_trainable(splits := data.splits(settings), settings.max_skipped)
     size = settings.image_size or architecture.image_size
     transform = ImageTransform(size=size, augment=settings.augment or _usual_augment(size, len(splits.train)))
