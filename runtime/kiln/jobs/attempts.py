@@ -47,7 +47,7 @@ class Attempts:
         # If all nodes are present, the first attempt starts however short the time limit is.
         while start := rendezvous.wait_for_all(past, self._reason_to_stop):
             own, past = self._attempt(start), start.past
-            if not (child.is_own or own.status):
+            if not (child.is_built_in or own.status):
                 rendezvous.leave()
                 return own
             rendezvous.announce(ending=True)
@@ -55,18 +55,18 @@ class Attempts:
             if not outcome.calls_for_restart or rendezvous.has_finished_node:
                 return outcome
             if stop := self._reason_to_stop():
-                return stop if child.is_own or outcome.ending == Ending.RESIZED else outcome
+                return stop if child.is_built_in or outcome.ending == Ending.RESIZED else outcome
             # Each new out-of-memory error halves the micro-batch, so these uncounted restarts cannot repeat forever.
             is_free = outcome.ending in (Ending.OUT_OF_MEMORY, Ending.GRAPHS_FAILED) and outcome.cause != past.cause
             is_free |= outcome.ending == Ending.RESIZED
             past = replace(past, restarts=past.restarts + (not is_free), cause=outcome.cause)
             if past.restarts > most:
                 used_up = f"{setting} {most} is used up"
-                if child.is_own:
+                if child.is_built_in:
                     return replace(outcome, status=1, fix=f"{used_up}; run the same command to resume.")
                 return replace(outcome, fix=outcome.fix or f"{used_up}.") if most else outcome
             child.restarting(past.cause, past.restarts, most)
-            if self._sync and not child.is_own:
+            if self._sync and not child.is_built_in:
                 self._sync.repair()
         return self._reason_to_stop() or rendezvous.ended or Outcome(Ending.FAILED)
 
@@ -77,16 +77,16 @@ class Attempts:
             self._output.take_tail()  # which is not the child's
         child.start(processes, self._rendezvous.cluster, start)
         status = self._watch()
-        has_crashed = status and not self._exit.stop and not child.is_own
+        has_crashed = status and not self._exit.stop and not child.is_built_in
         if status is None or has_crashed or self._exit.silence or time.time() >= self._kill_at:
             processes.kill()  # what is left of it may hold a GPU
         exit = replace(self._exit, status=status, died_of_signal=processes.died_of_signal)
-        if child.is_own and status is None and not exit.stop and time.time() > child.deadline:
+        if child.is_built_in and status is None and not exit.stop and time.time() > child.deadline:
             exit = replace(exit, is_at_time_limit=True)
         exit = replace(exit, output=self._output.take_tail()) if self._output else exit
         outcome = child.outcome_of(exit, self._rendezvous.cluster)
         is_interrupted = outcome.ending <= Ending.CRASHED or outcome.ending == Ending.SIGNALLED
-        if self._resize and (is_interrupted or not child.is_own):
+        if self._resize and (is_interrupted or not child.is_built_in):
             return Outcome(Ending.RESIZED, cause=self._resize)
         return outcome
 
@@ -154,7 +154,7 @@ class Attempts:
         child, rendezvous, cluster = self._child, self._rendezvous, self._rendezvous.cluster
         if rendezvous.is_ending() or has_one_ended:
             rendezvous.announce(ending=True)
-            self._allow(_SECONDS_FOR_OTHER_RANKS if child.is_own or not self._exit.stop else self._peer_seconds)
+            self._allow(_SECONDS_FOR_OTHER_RANKS if child.is_built_in or not self._exit.stop else self._peer_seconds)
         elif not self._resize and not rendezvous.heard("signal"):
             is_leaving = self._exit.signal_number and cluster.elastic and cluster.node
             if self._exit.stop and not is_leaving:
@@ -164,20 +164,20 @@ class Attempts:
                 self._resize = cause
                 if not is_leaving:
                     self._processes.send(signal.SIGTERM)
-                    self._allow(self._peer_seconds if child.is_own else _SECONDS_TO_RESIZE)
+                    self._allow(self._peer_seconds if child.is_built_in else _SECONDS_TO_RESIZE)
         if number := rendezvous.heard("signal"):
             rendezvous.announce(signal=number)
             if not self._exit.stop:
                 self._exit = replace(self._exit, signal_number=number, stopped_at=time.time())
                 self._processes.send(number)
                 self._allow(self._peer_seconds)
-        if child.is_own and time.time() > child.deadline:  # ranks keep the time limit themselves
+        if child.is_built_in and time.time() > child.deadline:  # ranks keep the time limit themselves
             self._allow(self._peer_seconds)
 
     def _patience_with_leftovers(self, status: int) -> float:
         """For how long they may do nothing. A background process may still be writing the result."""
         settings = self._child.settings
-        if self._child.is_own or (status and not self._is_stopping):
+        if self._child.is_built_in or (status and not self._is_stopping):
             return 0
         if self._is_stopping:
             return _SECONDS_TO_SAVE

@@ -47,6 +47,7 @@ from kiln.rundir.records import RunRecord
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
 from kiln.signals import PAUSED, STOP_SIGNALS, Stopped, StopSignal, drop_lost_output
+from kiln.sync.manifest import Entries, SyncState
 from kiln.system.machine import Machine
 
 
@@ -79,7 +80,7 @@ class Exit:
 
 
 class Child(ABC):
-    is_own = True
+    is_built_in = True
     """Whether it is torchkiln's code, which reports how it ended and keeps the time limit itself."""
     words: Sequence[str] = ()
     script = ""
@@ -131,7 +132,14 @@ class Child(ABC):
 
     def reason_to_stay_on(self, outcome: Outcome) -> str | None:
         """Why the bucket may lack a result, though it has the whole folder."""
-        return None
+        path = next((path for path, entry in self.uploaded().items() if entry.is_altered), None)
+        return path and f"{path} holds text that looks like a secret, so the bucket has only a masked copy."
+
+    def uploaded(self) -> Entries:
+        record, address = self.record, self.settings.sync
+        if record and address and (state := SyncState.of(record, address)) and not state.has_started_over(record):
+            return state.base.files
+        return {}
 
     def count_ranks(self, machine: Machine) -> int:
         settings = self.settings

@@ -103,7 +103,7 @@ class _Supervisor:
             child.end(outcome)
         except OSError as error:
             print_stderr(Outcome.of(error))
-        if not has_met and outcome.state == "failed" and (child.ranks or child.is_own):
+        if not has_met and outcome.state == "failed" and (child.ranks or child.is_built_in):
             tell_other_nodes(child.cluster, outcome)
         return outcome
 
@@ -126,7 +126,7 @@ class _Supervisor:
             return True
         # torchkiln's own code claims the folder itself, once it has loaded the data.
         with ExitStack() as claim:
-            (claim if child.is_own else claims).enter_context(record.folder.claimed())
+            (claim if child.is_built_in else claims).enter_context(record.folder.claimed())
             record.open()
             if self._output and not self._log:
                 self._output.log = record.path.absolute() / LOG
@@ -142,7 +142,7 @@ class _Supervisor:
         cluster = child.cluster if child.ranks else Cluster()
         rendezvous = _rendezvous(cluster, seconds_of(settings.peer_timeout), seconds_of(settings.join_timeout))
         with (
-            supervised_processes(ignored=set() if child.is_own else IGNORED_AT_START) as processes,
+            supervised_processes(ignored=set() if child.is_built_in else IGNORED_AT_START) as processes,
             closing(rendezvous),
         ):
             if self._early_signal:

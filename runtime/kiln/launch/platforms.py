@@ -1,16 +1,25 @@
 """Reads the cluster layout from the variables of Kubeflow, Slurm or SCNet, which use the same names differently."""
 
+import os
 import re
+import signal
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+
+import psutil
 
 from kiln.errors import InputError
-from kiln.launch import endpoint, slurm_task
+from kiln.signals import is_ignored
 
 LOOPBACK = "127.0.0.1"
 _USUAL_PORT = 29500
 _C10D_PORT = 29400
 _YES, _NO = ("1", "true", "t", "yes", "y"), ("0", "false", "f", "no", "n")
+_HOSTED = "KILN_HOSTED_ENDPOINT"
+"""For a `train` that this command starts, which is the same node."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +100,7 @@ def _elastic(variables: Mapping[str, str], nodes: int, processes: int | None) ->
     address, said = found[1] or found[2], options.pop("is_host", "").lower()
     if said and said not in (*_YES, *_NO):
         raise InputError(f"PET_RDZV_CONF cannot be {variables['PET_RDZV_CONF']!r}.", "set is_host to 1 or 0.")
-    is_host = said in _YES if said else endpoint.hosts(address, port)
+    is_host = said in _YES if said else _hosts_rendezvous(address, port)
     elastic = Elastic(
         min_nodes=least,
         id=variables.get("PET_RDZV_ID", "none"),
@@ -104,7 +113,7 @@ def _elastic(variables: Mapping[str, str], nodes: int, processes: int | None) ->
 def _slurm(variables: Mapping[str, str]) -> Cluster:
     machines = _number(variables, "SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", default=1)
     tasks = _number(variables, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=machines)
-    if tasks == 1 or slurm_task.runs_alone(variables):
+    if tasks == 1 or _runs_alone(variables):
         return Cluster()
     job, step = (_number(variables, name, default=0) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     hosts = _text(variables, "MASTER_ADDR", "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST")[1]
@@ -143,3 +152,49 @@ def _number(variables: Mapping[str, str], *names: str, default: int | None = Non
     if not text.isdecimal():
         raise InputError(f"{name} cannot be {text!r}.", "set it to a non-negative integer.")
     return int(text)
+
+
+def _hosts_rendezvous(address: str, port: int) -> bool:
+    """Which makes this command node 0 of an elastic job."""
+    endpoint = f"{address}:{port}"
+    if os.environ.get(_HOSTED) != endpoint and _is_this_machine(address) and _claim(port):
+        os.environ[_HOSTED] = endpoint
+    return os.environ.get(_HOSTED) == endpoint
+
+
+def _is_this_machine(address: str) -> bool:
+    # A pod knows its own name before the cluster's DNS does.
+    if socket.gethostname() in (address, address.partition(".")[0]):
+        return True
+    with suppress(OSError, UnicodeError):
+        for family, kind, _, _, found in socket.getaddrinfo(address, 0, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(found)
+                return True
+    return False
+
+
+@cache
+def _claim(port: int) -> socket.socket | None:
+    """Of several commands on one machine, the first wins. The kernel frees an abstract name when its holder exits."""
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0kiln-rendezvous-{port}")
+    except OSError:
+        claim.close()
+        return None
+    return claim
+
+
+def _runs_alone(variables: Mapping[str, str]) -> bool:
+    """A batch script sees the whole job's size. And in `srun -n4 --pty bash`, only one task gets what is typed."""
+    if variables.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in variables:
+        return True
+    # Variables cannot tell the rest, because srun and sbatch pass on those of the step that they are called in.
+    with suppress(KeyError, OSError, ValueError, psutil.Error):
+        task = psutil.Process(int(variables["SLURM_TASK_PID"]))
+        if any(word.endswith("/slurm_script") for word in task.cmdline()[:3]):
+            return True
+        # An interactive shell ignores Ctrl-Z, and gives each command a process group of its own, as `timeout` does too.
+        return bool(task.terminal()) and os.getpgid(task.pid) != os.getpgrp() and is_ignored(signal.SIGTSTP, task.pid)
+    return False

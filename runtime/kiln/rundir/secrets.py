@@ -14,6 +14,7 @@ CREDENTIAL_FILE = re.compile(
     r"|\.(aws|ssh|kube|docker|gnupg)|id_(rsa|ecdsa|ed25519)"
 )
 """The names of files and folders that are never uploaded."""
+CREDENTIAL_SUFFIXES = (".env", ".pem", ".p12")
 
 _SECRET_NAME = re.compile(
     r"(secret|password|passwd|passphrase)$|_pwd$|(db|user|sql|pg|redis|mail|smtp|admin|root)_?pass$"

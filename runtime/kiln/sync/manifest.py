@@ -38,6 +38,8 @@ class Entry(NamedTuple):
     bytes: int = 0
     sha256: str = ""
     mode: int | None = None
+    is_altered: bool = False
+    """Text was masked that only looks like a secret, so the result may be whole only where it was written."""
 
     @property
     def file(self) -> File:

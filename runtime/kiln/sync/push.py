@@ -76,15 +76,15 @@ class Pusher:
         logs = set(filter(is_log, changed))
         work = record.complete_files(changed - logs, files, files_of(saved), is_over=is_last)
         work = _without_dangling_links(work, files, {*saved, *logs})
-        doubtful = {path for path in changed - logs - work if is_last and not files[path].link}
-        doubtful -= {path for path, entry in apart.items() if files.get(path) == entry.file}
+        incomplete = {path for path in changed - logs - work if is_last and not files[path].link}
+        incomplete -= {path for path, entry in apart.items() if files.get(path) == entry.file}
         keeps_deleted = record.keeps_deleted and not (is_finished or base.finished)
         kept = _still_needed(saved, files, work) if keeps_deleted else saved.keys() & files.keys()
         is_due = is_last or began > self._logs_due_at
         if base.finished and is_finished:  # deleting a finished run's files here does not change the run
-            has_news = bool(work or doubtful or logs - {LOG})
+            has_news = bool(work or incomplete or logs - {LOG})
         else:
-            has_news = bool(work or doubtful or (is_due and (logs or kept != base.files.keys())))
+            has_news = bool(work or incomplete or (is_due and (logs or kept != base.files.keys())))
         if not has_news:
             if not is_new and any(entry != base.files[path] for path, entry in saved.items()):
                 self.state = replace(self.state, base=replace(base, files=base.files | saved)).write(record)
@@ -107,7 +107,7 @@ class Pusher:
             if record.stamp() != stamp:
                 raise FolderChanged
 
-        wanted = {path: files[path] for path in new | doubtful}
+        wanted = {path: files[path] for path in new | incomplete}
         sent = self.uploader.upload(self.bucket, prefix_of(generation), wanted, require_same, is_last=is_last)
         if self._generation_for(manifest, is_new=is_new, destroys=destroys) != generation:
             self.uploader.sent = {}
@@ -117,7 +117,7 @@ class Pusher:
             origin=base.origin if self.state.seen and not is_new else generation,
             files={path: saved[path] for path in kept} | {path: sent[path] for path in new & sent.keys()},
             unfinished={path: entry for path, entry in apart.items() if path not in work}
-            | {path: sent[path] for path in doubtful & sent.keys()},
+            | {path: sent[path] for path in incomplete & sent.keys()},
         )
         if manifest != base:
             self._commit(replace(self.state, generation=generation, fresh=fresh, is_restored=False), manifest)

@@ -134,9 +134,9 @@ def _require_same_job(
 class _Comparison:
     """Of a folder's files, the save that it last synced with, and the save to restore."""
 
-    def __init__(self, record: RunRecord, base: Manifest, theirs: Manifest, *, is_apart: bool) -> None:
-        """`is_apart` says that `theirs` is of a later generation, which the folder's own changes do not fit."""
-        self._record, self._base, self._theirs, self._is_apart = record, base, theirs, is_apart
+    def __init__(self, record: RunRecord, base: Manifest, theirs: Manifest, *, has_diverged: bool) -> None:
+        """`has_diverged` says that `theirs` is of a later generation, which the folder's own changes do not fit."""
+        self._record, self._base, self._theirs, self._has_diverged = record, base, theirs, has_diverged
         self.local = record.files(base.files)
         self.uploaded = {path for path, entry in base.files.items() if self.local.get(path) == entry.file}
         self._changed_there = {
@@ -155,7 +155,7 @@ class _Comparison:
     def merge(self) -> tuple[set[str], set[str]]:
         """The files to download, and the local ones that do not fit them."""
         record, local = self._record, self.local
-        taken = self.differing if self._is_apart else self.differing & self._changed_there
+        taken = self.differing if self._has_diverged else self.differing & self._changed_there
         taken = taken | (self.differing & _broken(record, local, self._theirs.files)) | self.missing
         if deleted := self.missing - self._changed_there:  # one that the command has replaced is not brought back
             saved = files_of(self._base.files)
@@ -171,7 +171,7 @@ class _Comparison:
             if checkpoint_of(path) in checkpoints or (is_weights(path) and os.path.split(path)[0] in folders)
         }
         own = {path for path in local.keys() - self._theirs.files.keys() - {LOG} if not is_aside(path)}
-        if self._is_apart:
+        if self._has_diverged:
             return taken, own if self._base.finished else own - self.uploaded
         return taken, {path for path in own if checkpoint_of(path) in checkpoints}
 
@@ -180,7 +180,7 @@ class _Comparison:
         record, theirs = self._record, self._theirs
         here = Manifest(kind=record.kind, step=record.step_in(self.local), finished=record.is_finished())
         is_behind = theirs.work() != self._base.work() if theirs.step is None else theirs.position > here.position
-        if self._is_apart or is_behind or not record.exists():
+        if self._has_diverged or is_behind or not record.exists():
             return set(theirs.files), True
         return self.missing if here.position == theirs.position and all(map(is_log, self.differing)) else set(), False
 
@@ -189,8 +189,8 @@ def _restore(record: RunRecord, archive: Archive, save: Save, theirs: Manifest, 
     is_own = save.writer == state.writer  # a kill may have come between its last upload and the record of that
     base = theirs if is_own else state.base
     is_later = bool(state.seen) and save.generation > state.generation and not is_own
-    is_apart = is_later and (not record.merges or base.finished or theirs.origin != base.origin)
-    found, foreign, is_replaced = _Comparison(record, base, theirs, is_apart=is_apart), set[str](), False
+    has_diverged = is_later and (not record.merges or base.finished or theirs.origin != base.origin)
+    found, foreign, is_replaced = _Comparison(record, base, theirs, has_diverged=has_diverged), set[str](), False
     if record.merges:
         taken, foreign = found.merge()
     else:

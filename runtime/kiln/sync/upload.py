@@ -14,7 +14,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote
@@ -110,8 +111,17 @@ class Uploader:
                 return held
         return source
 
-    def _send(self, bucket: Bucket, key: str, path: str, file: File, held: Path, work: Path | None) -> None:
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[None]:
         try:
+            yield
+        except FileNotFoundError:
+            raise FolderChanged from None
+        except OSError as error:
+            self.unreadable[path] = error.strerror or str(error)
+
+    def _send(self, bucket: Bucket, key: str, path: str, file: File, held: Path, work: Path | None) -> None:
+        with self._reading(path):
             if not _is_live(path) and File.at(held) != file:
                 raise FolderChanged
             if held.stat().st_size <= PART_BYTES:
@@ -120,23 +130,13 @@ class Uploader:
                 self._on_bytes(len(content))
             else:
                 entry = self._send_large(bucket, key, path, file, held, work)
-        except FileNotFoundError:
-            raise FolderChanged from None
-        except OSError as error:
-            self.unreadable[path] = error.strerror or str(error)
-        else:
             self.sent[path, file] = entry._replace(key=key)
 
     def _send_pack(self, bucket: Bucket, key: str, files: Files) -> None:
         pack, entries = bytearray(), {}
         for path, file in files.items():
-            try:
+            with self._reading(path):
                 content, entry = self._read(path, file, self._folder / path)
-            except FileNotFoundError:
-                raise FolderChanged from None
-            except OSError as error:
-                self.unreadable[path] = error.strerror or str(error)
-            else:
                 entries[path, file] = entry._replace(key=key, offset=len(pack))
                 pack += content
         bucket.write(key, bytes(pack))
@@ -148,12 +148,15 @@ class Uploader:
             content, status = opened.read(), os.fstat(opened.fileno())
         if not _is_live(path) and File(status.st_size, status.st_mtime_ns) != file:
             raise FolderChanged
-        if spans := self._spans_in(path, content, is_whole=True):
+        known, guessed = self._spans_in(path, content, is_whole=True)
+        if spans := known + guessed:
             _mask(masked := io.BytesIO(content), spans, path)
             content = masked.getvalue()
             self.masked.add(path)
         sha256 = (not spans and recorded_digest(self._folder, path)) or hashlib.sha256(content).hexdigest()
-        return content, Entry(*file, bytes=len(content), sha256=sha256, mode=self._mode_of(path, status.st_mode))
+        is_altered = not is_output(path) and bool({start for start, _ in guessed} - {start for start, _ in known})
+        mode = self._mode_of(path, status.st_mode)
+        return content, Entry(*file, bytes=len(content), sha256=sha256, mode=mode, is_altered=is_altered)
 
     def _send_large(self, bucket: Bucket, key: str, path: str, file: File, held: Path, work: Path | None) -> Entry:
         before, mode = File.at(held), self._mode_of(path, held.stat().st_mode)
@@ -179,17 +182,17 @@ class Uploader:
             while block := file.read(_BLOCK_BYTES):
                 seam = tail + block[: self._secrets.longest]
                 for start, content in ((offset - len(tail), seam), (offset, block)):
-                    spans += [(start + a, start + b) for a, b in self._spans_in(path, content, is_whole=False)]
+                    spans += [(start + a, start + b) for a, b in chain(*self._spans_in(path, content))]
                 tail, offset = block[len(block) - self._secrets.longest :], offset + len(block)
         return spans
 
-    def _spans_in(self, path: str, content: bytes, *, is_whole: bool) -> list[Span]:
-        """Weights are large, and may hold anything short by chance. A table may be a dataset, with made-up keys."""
+    def _spans_in(self, path: str, content: bytes, *, is_whole: bool = False) -> tuple[list[Span], list[Span]]:
+        """Of known secrets, and of what only looks like one. Weights or a table may hold that by chance."""
         secrets, is_text = self._secrets, is_output(path) and not path.endswith(".json")
         found = secrets.find(content)
         if is_whole or is_log(path):
             found += secrets.find_plain(content, SHORTEST_IN_A_LOG if path.endswith((".log", ".out", ".err")) else None)
-        return found + secrets.find_by_shape(content) if is_text or (is_whole and not is_log(path)) else found
+        return found, secrets.find_by_shape(content) if is_text or (is_whole and not is_log(path)) else []
 
     def _mode_of(self, path: str, mode: int) -> int:
         """A file in a private folder comes back as a private file."""

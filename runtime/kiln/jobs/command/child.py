@@ -29,7 +29,7 @@ from kiln.run_files import ATTEMPTS, COMMAND, STUDY, WRITTEN
 from kiln.rundir.command_folder import Attempts, file_system_time
 from kiln.rundir.earlier_files import keep_earlier_files, settle_earlier_files
 from kiln.rundir.records import CommandRecord
-from kiln.rundir.secrets import Secrets, credential_files_in
+from kiln.rundir.secrets import CREDENTIAL_SUFFIXES, Secrets, credential_files_in
 from kiln.rundir.upload_rate import UploadTime, uploaded_checkpoint_bytes
 from kiln.rundir.written_files import (
     Files,
@@ -44,7 +44,7 @@ from kiln.settings import Settings
 from kiln.settings.declaration import variable_of
 from kiln.settings.value_types import seconds_of
 from kiln.signals import PAUSED, STOP_SIGNALS
-from kiln.sync.manifest import SyncState, files_of
+from kiln.sync.manifest import files_of
 from kiln.system.checks import require_usable_machine
 from kiln.system.environment.platform_disks import find_platform
 from kiln.system.machine import Gpu
@@ -58,7 +58,7 @@ _SETUP_FILE = re.compile(r"(^|[-_.])(args|config|cfg|hparams|meta|vocab|tokenize
 
 
 class CommandChild(Child):
-    is_own = False
+    is_built_in = False
     record: CommandRecord | None
 
     def __init__(
@@ -238,14 +238,17 @@ class CommandChild(Child):
         return summary, self._closing_words(summary) if summary else ""
 
     def reason_to_stay_on(self, outcome: Outcome) -> str | None:
-        if not (record := self.record) or not record.exists():
-            return None
+        if (reason := super().reason_to_stay_on(outcome)) or not (record := self.record) or not record.exists():
+            return reason
         synced, uploaded = self._synced(), f"{record.path}, which is all that is uploaded."
         linked = {os.path.realpath(record.path / path) for path in synced if may_hold_state(path)}
-        if outside := sorted(
-            _new_weights(self._places(), self._began or Attempts.of(record.folder).last_began) - linked
-        ):
+        began = self._began or Attempts.of(record.folder).last_began
+        if outside := sorted(_new_weights(self._places(), began) - linked):
             return f"the command seems to have written {_some(outside)}, outside {uploaded}"
+        # A name such as .env says what a file is. One such as cartpole.env does not.
+        unsure = [path for path in credential_files_in(record.path) if Path(path).suffix in CREDENTIAL_SUFFIXES]
+        if unsure := [path for path in unsure if (record.path / path).lstat().st_mtime_ns >= began]:
+            return f"the command has written {_some(unsure)}, which may hold credentials, and is not uploaded."
         if outcome.state != "failed" and all(map(is_output, record.files(synced))):
             return f"the command has written nothing but logs to {uploaded}"
         return None
@@ -259,10 +262,7 @@ class CommandChild(Child):
         return [Path.cwd(), *parts, *links, *([*site.lasting, *site.passing] if site else ())]
 
     def _synced(self) -> Files:
-        record, address = self.record, self.settings.sync
-        if record and address and (state := SyncState.of(record, address)) and not state.has_started_over(record):
-            return files_of(state.base.files)
-        return {}
+        return files_of(self.uploaded())
 
     def _code_in(self, folder: Path) -> str | None:
         places = {"the working directory": Path.cwd(), self._command.name: self._command.script}

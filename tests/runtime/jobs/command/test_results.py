@@ -124,8 +124,20 @@ def test_a_command_that_fills_the_disk_and_succeeds_is_done(tmp_path):
         ('mkdir disk; ln -s "$PWD/disk" "$KILN_OUT/out"; echo 1 > "$KILN_OUT/out/model.bin"', None),
         ('mkdir out; echo 1 > out/model.bin; echo 1 > "$KILN_OUT/scores.csv"', "out/model.bin, outside run"),
         ('echo 1 > "$KILN_OUT/train.log"', "nothing but logs"),
+        ('echo 1 > "$KILN_OUT/a.pt"; echo 1 > "$KILN_OUT/cartpole.env"', "cartpole.env, which may hold credentials"),
+        ("""printf '["db://a:%s@b"]' $$ > "$KILN_OUT/answers.json\"""", "answers.json holds text that looks like"),
+        ('echo 1 > "$KILN_OUT/model.bin"; echo A=1 > "$KILN_OUT/.env"', None),
     ],
-    ids=["a background process", "behind a link in the working directory", "a link", "elsewhere", "only logs"],
+    ids=[
+        "a background process",
+        "behind a link in the working directory",
+        "a link",
+        "elsewhere",
+        "only logs",
+        "held back",
+        "masked",
+        ".env",
+    ],
 )
 def test_the_machine_powers_off_only_if_the_bucket_has_the_result(s3, tmp_path, hook, script, reason):
     flags = [
