@@ -12,3 +12,5 @@ class DataSpec:
     """Whether attention stays within each document."""
     checks_rendering: bool = True
     """Whether a conversation is rewritten, or skipped, if its chat template would lose a part of it."""
+    max_length: int | None = None
+    """Of conversations, in tokens, where --max-length is not given."""
