@@ -1,13 +1,15 @@
 """What was inferred about a run's data. It is stored with the run, so that a resume infers nothing."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSpec:
-    bit_depth: int | None = None
-    reads_deep_color: bool = True
-    """Whether a color image is read with all of its 16 bits."""
+    bit_depth: Any = None
+    """Of 16-bit images, as `bits_in_use` gives it."""
+    flip: bool | None = None
+    """Stands in for --flip, if that is not given."""
     separates_documents: bool = True
     """Whether attention stays within each document."""
     checks_rendering: bool = True

@@ -120,7 +120,7 @@ class Settings:
         or_auto(one_of("crop", "shift", "none")),
         "Data augmentation: random resized crops, small shifts, or none. Default: by the image size.",
     )
-    flip: bool | None = _setting(IMAGES, SWITCH, "Random horizontal flips. Default: on, except for digits.")
+    flip: bool | None = _setting(IMAGES, SWITCH, "Random horizontal flips, which suit most photos. Default: off.")
     color_jitter: float | None = _setting(
         IMAGES,
         or_auto(_UP_TO_ONE),

@@ -39,7 +39,7 @@ def test_the_wrong_level_of_folder_is_refused(image_folder):
 @pytest.mark.parametrize(("size", "augment"), [(32, "shift"), (224, "crop")])
 def test_augmentation_suits_the_image_size(image_folder, size, augment):
     _, filled = open_task(Settings(data=image_folder, model="small-cnn", image_size=size))
-    assert (filled.augment, filled.flip) == (augment, True)
+    assert (filled.augment, filled.flip) == (augment, False)
 
 
 def test_many_tiny_images_get_large_batches_and_no_shifts(image_folder):

@@ -11,7 +11,7 @@ from kiln.data.index import as_targets
 from kiln.data.loading.batch import Batch, BatchSource, Mapper, NewSamples, map_here
 from kiln.data.loading.sampler import BatchIndexes
 from kiln.data.loading.source import Unreadable
-from kiln.data.vision.decoding import ALL_BITS, decoded_shapes, read_image, unreadable
+from kiln.data.vision.decoding import ALL_BITS, Bits, decoded_shapes, read_image, unreadable
 from kiln.data.vision.image_store import ImageStore
 from kiln.data.vision.mixup import Mixup
 from kiln.data.vision.pixel_cache import PixelCache, Room
@@ -25,7 +25,7 @@ class LabeledImages:
     labels: np.ndarray
     headers: np.ndarray | None = None
     """A row from `read_header` for each image. Without them the images cannot be kept on the device."""
-    bits: int = ALL_BITS
+    bits: Bits = ALL_BITS
 
     def subset(self, indexes: Iterable[int]) -> "LabeledImages":
         chosen = list(indexes)

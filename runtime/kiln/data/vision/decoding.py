@@ -1,7 +1,10 @@
 """Decodes image files to RGB, with EXIF rotation and transparency applied. Imports no torch."""
 
+import re
+import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -11,6 +14,9 @@ from kiln.data.loading.source import Unreadable
 
 MAX_PIXELS = 120_000_000
 ALL_BITS = 16
+Bits = int | list[int]
+"""How many bits of a 16-bit gray image are in use; or that, and how many of a color image, if not all."""
+_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels; scale it down"
 _READ_BYTES = 2**22
 """Enough for a whole photo in one call, so that the thread takes the GIL less often."""
@@ -32,17 +38,20 @@ def open_image(path: str) -> ImageFile.ImageFile:
     return image
 
 
-def read_image(path: str, shortest: int | None = None, bits: int = ALL_BITS) -> np.ndarray:
-    """uint8, height × width × RGB. With `shortest`, it is downscaled by an integer factor to no less than that.
+def gray_and_color(bits: Bits) -> list[int]:
+    return [bits, ALL_BITS] if isinstance(bits, int) else bits
 
-    `bits` is how many of a 16-bit gray image's bits are in use.
-    """
+
+def read_image(path: str, shortest: int | None = None, bits: Bits = ALL_BITS) -> np.ndarray:
+    """uint8, height × width × RGB. With `shortest`, it is downscaled by an integer factor to no less than that."""
+    gray_bits, color_bits = gray_and_color(bits)
     with open_image(path) as image:
+        needs_low_bytes = color_bits < ALL_BITS and _is_deep_color(image)
         image.decodermaxblock = _READ_BYTES
         if shortest:
             image.draft("RGB", (shortest, shortest))  # JPEG can skip most of its work
         ImageOps.exif_transpose(image, in_place=True)
-        rgb = _as_rgb(image, bits)
+        rgb = _as_rgb(_with_low_bytes(image, path, color_bits) if needs_low_bytes else image, gray_bits)
         factor = min(rgb.size) // shortest if shortest else 1
         return np.asarray(rgb.reduce(factor) if factor > 1 else rgb)
 
@@ -63,9 +72,7 @@ def read_header(path: str) -> tuple[int, int, bool, int, bool]:
         header = image.height, image.width, image.format in ("JPEG", "MPO")
         if image.mode.startswith("I"):
             return *header, int(np.asarray(image).max()), True
-        # For 16-bit color, Pillow returns only the high byte.
-        is_deep = image.format in ("PNG", "TIFF") and any(";16" in str(tile[3]) for tile in image.tile)
-        return *header, int(np.asarray(image.convert("RGB")).max()) << 8 | 255 if is_deep else 0, False
+        return *header, int(np.asarray(image.convert("RGB")).max()) << 8 | 255 if _is_deep_color(image) else 0, False
 
 
 def unreadable(path: str, error: Exception) -> Unreadable:
@@ -79,9 +86,38 @@ def unreadable(path: str, error: Exception) -> Unreadable:
     return Unreadable(path, getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
 
+def _is_deep_color(image: ImageFile.ImageFile) -> bool:
+    """Pillow gives only the high bytes of such an image. Call it before the pixels are loaded."""
+    is_color = image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA")
+    return is_color and any(";16" in str(tile[3]) for tile in image.tile)
+
+
+def _with_low_bytes(high: Image.Image, path: str, bits: int) -> Image.Image:
+    """Pillow gives the low bytes when it is told the wrong byte order."""
+
+    def swapped(mode: str) -> str:
+        return "RGBA" if mode == "LA;16B" else re.sub(r"(?<=;16).", lambda order: _OTHER_BYTE[order[0]], mode)
+
+    with open_image(path) as image:
+        tiles: list[Any] = image.tile
+        is_gray_with_alpha = tiles[0].args == "LA;16B"  # which has no other byte order
+        image.tile = [
+            tile._replace(args=swapped(args) if isinstance(args, str) else (swapped(args[0]), *args[1:]))
+            for tile in tiles
+            for args in [tile.args]
+        ]
+        ImageOps.exif_transpose(image, in_place=True)
+        low = np.asarray(image)[..., [1, 1, 1, 3]] if is_gray_with_alpha else np.asarray(image)
+    return _scaled(np.asarray(high).astype(np.uint16) << 8 | low, bits)
+
+
+def _scaled(values: np.ndarray, bits: int) -> Image.Image:
+    return Image.fromarray((values.clip(0, 2**bits - 1) >> bits - 8).astype(np.uint8))
+
+
 def _as_rgb(image: Image.Image, bits: int) -> Image.Image:
     if image.mode.startswith("I"):  # 16 bits, which convert() would clip to white
-        return Image.fromarray((np.asarray(image).clip(0, 2**bits - 1) >> bits - 8).astype(np.uint8)).convert("RGB")
+        return _scaled(np.asarray(image), bits).convert("RGB")
     if image.has_transparency_data:  # what lies under a transparent pixel is arbitrary
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

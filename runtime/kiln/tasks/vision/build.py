@@ -7,6 +7,7 @@ from kiln.data.indexing import IndexedData
 from kiln.data.splits import Split, require_trainable
 from kiln.data.vision import digits
 from kiln.data.vision.dataset import LabeledImages
+from kiln.data.vision.decoding import Bits
 from kiln.data.vision.device_augment import DeviceAugment
 from kiln.data.vision.index import ImageIndex, index_image_data
 from kiln.data.vision.mixup import Mixup
@@ -28,7 +29,7 @@ _LARGE_DATA = 10_000
 def digits_task(settings: Settings) -> tuple[Task, Settings]:
     architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
     transform = ImageTransform(size=settings.image_size or 8, augment=settings.augment or "none")
-    device_augment = _device_augment(settings, transform, flip=bool(settings.flip))
+    device_augment = _device_augment(settings, transform)
     whole = digits.load_digits()
     train, val = map(whole.subset, hold_out(whole.labels, 0.2, settings.seed))
     task = ImageTask(
@@ -51,7 +52,7 @@ def image_task(settings: Settings, data: IndexedData[ImageIndex]) -> tuple[Task,
     require_trainable(splits := data.splits(settings), settings.max_skipped)
     size = settings.image_size or architecture.image_size
     transform = ImageTransform(size=size, augment=settings.augment or _usual_augment(size, len(splits.train)))
-    device_augment = _device_augment(settings, transform, flip=settings.flip is not False)
+    device_augment = _device_augment(settings, transform, data.spec.flip)
     task = ImageTask(
         architecture,
         for_training(OBJECTIVES[splits.objective], splits.classes, splits.train.labels, settings),
@@ -68,10 +69,11 @@ def image_task(settings: Settings, data: IndexedData[ImageIndex]) -> tuple[Task,
     return task, _filled(settings, transform, device_augment)
 
 
-def _device_augment(settings: Settings, transform: ImageTransform, *, flip: bool) -> DeviceAugment:
+def _device_augment(settings: Settings, transform: ImageTransform, usual_flip: bool | None = None) -> DeviceAugment:
     photos = transform.augment == "crop"
     return DeviceAugment(
-        flip=flip,
+        # Only the user knows whether a mirror image keeps its label: an arrow's or a letter's does not.
+        flip=bool(usual_flip) if settings.flip is None else settings.flip,
         jitter=0.2 * photos if settings.color_jitter is None else settings.color_jitter,
         erase=0.1 * photos if settings.erase is None else settings.erase,
     )
@@ -93,7 +95,7 @@ def _defaults(architecture: Architecture, size: int, samples: int) -> Defaults:
     return Defaults(batch_size=64, lr=architecture.lr)
 
 
-def labeled_images(index: ImageIndex, part: Split, bits: int) -> LabeledImages:
+def labeled_images(index: ImageIndex, part: Split, bits: Bits) -> LabeledImages:
     return LabeledImages([index.paths[row] for row in part.rows], part.labels, index.headers[part.rows], bits)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.vision.dataset import ImageSource, LabeledImages
-from kiln.data.vision.decoding import ALL_BITS, read_image
+from kiln.data.vision.decoding import ALL_BITS, Bits, gray_and_color, read_image
 from kiln.data.vision.device_augment import DeviceAugment
 from kiln.data.vision.mixup import Mixup, mix
 from kiln.data.vision.transforms import ImageTransform
@@ -113,8 +113,9 @@ class ImageTask(ObjectiveTask):
             + ["CutMix"] * bool(self.train_set.mixup.cutmix_alpha)
         )
         rows = {"input": f"3 × {view.size} × {view.size}, from {', '.join(steps)}"}
-        if data.bits != ALL_BITS:
-            rows["16-bit images"] = f"their values fit in {data.bits} bits, so {2**data.bits - 1:,} is white"
+        for kind, bits in zip(("16-bit images", "16-bit color"), gray_and_color(data.bits), strict=True):
+            if bits != ALL_BITS:
+                rows[kind] = f"their values fit in {bits} bits, so {2**bits - 1:,} is white"
         for number, index in enumerate(dict.fromkeys([0, len(data.labels) - 1]), 1):
             image, label = data.images[index], self.objective.show(data.labels[index])
             size = "" if data.headers is None else " ({1} × {0})".format(*data.headers[index])
@@ -141,7 +142,7 @@ class ImageTask(ObjectiveTask):
         } | ({} if (bits := self.train_set.data.bits) == ALL_BITS else {"bit_depth": bits})
 
 
-def _preview(index: int, image: str | np.ndarray, bits: int) -> SamplePreview:
+def _preview(index: int, image: str | np.ndarray, bits: Bits) -> SamplePreview:
     if isinstance(image, np.ndarray):
         return SamplePreview(f"#{index}", image=image)
     return SamplePreview("/".join(Path(image).parts[-2:]), image=read_image(image, _THUMBNAIL_SIDE, bits))

@@ -1,3 +1,5 @@
+import struct
+import zlib
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +10,7 @@ from PIL import ExifTags, Image
 
 from kiln.data.folders import list_classes
 from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.vision.bit_depth import bits_in_use, check_bit_depth
 from kiln.data.vision.dataset import ImageSource, LabeledImages
 from kiln.data.vision.decoding import decoded_shapes, read_header, read_image
 from kiln.data.vision.transforms import ImageTransform
@@ -116,3 +119,54 @@ def test_a_header_tells_the_size_of_the_decoded_image(tmp_path_factory, height, 
     Image.new("RGB", (width, height)).save(path)
     (predicted,) = decoded_shapes(np.array([read_header(path)]), shortest)
     assert tuple(predicted) == read_image(path, shortest).shape[:2]
+
+
+def deep_png(values):
+    height, width, channels = values.shape
+    header = struct.pack(">IIBB3x", width, height, 16, {2: 4, 3: 2, 4: 6}[channels])
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
+    chunks = (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+
+
+def deep_tiff(values, order, deflate):
+    strip = (zlib.compress if deflate else bytes)(values.astype(f"{order}u2").tobytes())
+    tags = {256: values.shape[1], 257: len(values), 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 110, 277: 3}
+    entries = [struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in (*tags.items(), (279, len(strip)))]
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HIH", 42, 8, len(entries))
+    return head + b"".join(entries) + bytes(4) + strip
+
+
+DEEP_COLOR = {
+    "png": deep_png,
+    "png with alpha": lambda values: deep_png(np.dstack([values, np.full(values.shape[:2], values.max())])),
+    "tiff": lambda values: deep_tiff(values, "<", False),
+    "big-endian tiff": lambda values: deep_tiff(values, ">", False),
+    "compressed tiff": lambda values: deep_tiff(values, ">", True),
+}
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 16])
+@pytest.mark.parametrize("form", [*DEEP_COLOR, "gray with alpha"])
+def test_16_bit_color_fills_the_range_whatever_gray_images_lie_beside_it(tmp_path, form, bits):
+    values = np.random.default_rng(0).integers(0, 2**bits, (5, 7, 3))
+    values[0, 0] = 2**bits - 1
+    if form in DEEP_COLOR:
+        content = DEEP_COLOR[form](values)
+    else:
+        values = values[..., [0, 0, 0]]
+        content = deep_png(np.dstack([values[..., 0], np.full((5, 7), 65535)]))
+    (path := tmp_path / "color").write_bytes(content)
+    Image.fromarray(np.full((2, 2), 2**13, np.uint16)).save(gray := tmp_path / "gray.png")
+    headers = np.array([read_header(path), read_header(gray)])
+    found = bits_in_use(headers)
+    assert (read_image(path, bits=found) == values >> bits - 8).all()
+    assert (read_image(gray, bits=found) == 128).all()
+    assert not list(check_bit_depth(headers[:1], found))
+
+
+def test_a_run_that_stored_one_bit_depth_keeps_the_high_byte_of_color(tmp_path):
+    (path := tmp_path / "a.png").write_bytes(deep_png(np.full((2, 2, 3), 4095)))
+    assert (read_image(path, bits=12) == 15).all()
