@@ -30,12 +30,13 @@ from tests.support.wheels import make_wheel
 from torchkiln.clients import daemon
 from torchkiln.clients.registry import Crane
 from torchkiln.clients.store import Store
-from torchkiln.image import derived, runner
-from torchkiln.image.assembly import MARK, Assembly
-from torchkiln.image.blobs import Blob, Blobs
 from torchkiln.image.builder import Builder
+from torchkiln.image.layer_stack import HISTORY_PREFIX, LayerStack
+from torchkiln.image.oci import Blob, BlobCache
 from torchkiln.image.push import Pusher
 from torchkiln.image.recipe import Recipe
+from torchkiln.image.runner import run_steps
+from torchkiln.image.step import runtime_wheel
 from torchkiln.matrix.project import Project
 
 USUAL = "torchkiln-usual:benchmark"
@@ -106,7 +107,7 @@ class Bench:
             folder.mkdir()
         for wheel in self.recipe.wheels:
             (wheels / wheel.filename).symlink_to(self.builder.store.path(wheel.sha256))
-        name, data = derived.runtime_wheel(self.root / "runtime")
+        name, data = runtime_wheel(self.root / "runtime")
         (wheels / name).write_bytes(data)
         (wheels / "index.html").write_text("".join(f'<a href="{file.name}">.</a>' for file in wheels.glob("*.whl")))
         (context / "requirements.txt").write_text("\n".join([*self.recipe.locks.wheels.pins, "torchkiln-runtime"]))
@@ -128,10 +129,10 @@ class Bench:
         """Times torchkiln's cold build and two rebuilds, on the engine that DOCKER_HOST names."""
         with self.builder.one_at_a_time():
             if steps := self.base.in_order(skip=lambda step: bool(daemon.inspect(step.tag))):
-                runner.run_steps(steps, self.base.tag, {}, self.recipe.locks.platform, self.builder.store)
+                run_steps(steps, self.base.tag, {}, self.recipe.locks.platform, self.builder.store)
         self.start_cold()
-        base = Assembly.starting_at(self.base.tag, self.recipe.locks.platform)
-        Pusher(Crane(self.builder.tool("crane")), Blobs(self.builder.store)).upload(
+        base = LayerStack.starting_at(self.base.tag, self.recipe.locks.platform)
+        Pusher(Crane(self.builder.tool("crane")), BlobCache(self.builder.store)).upload(
             base, f"{self.address}/torchkiln:base"
         )
         results = {f"{prefix}cold": self.ours()}
@@ -188,10 +189,13 @@ class Bench:
             for tag in (recipe.tag, *reversed(above)):
                 daemon.remove(tag)
         for image in daemon.connect().images(quiet=True):
-            if any(entry["CreatedBy"] == MARK + next(iter(matrix.layers)) for entry in daemon.connect().history(image)):
+            if any(
+                entry["CreatedBy"] == HISTORY_PREFIX + next(iter(matrix.layers))
+                for entry in daemon.connect().history(image)
+            ):
                 raise SystemExit(f"{image[:19]} may share layers with this cell and skew the timing. Remove it.")
         kept = daemon.connect().inspect_image(self.base.tag)["RootFS"]["Layers"]
-        for blob in map(Blob, Blobs(self.builder.store).folder.iterdir()):
+        for blob in map(Blob, BlobCache(self.builder.store).folder.iterdir()):
             if blob.diff_id not in kept:
                 blob.path.unlink()
 

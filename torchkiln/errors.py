@@ -46,7 +46,7 @@ class DiskFullError(MachineError):
         )
 
 
-class Reported(Exception):
+class ChildFailedError(Exception):
     """A subprocess has failed, and has already printed its own error."""
 
     def __init__(self, exit_status: int) -> None:

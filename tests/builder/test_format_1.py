@@ -10,10 +10,9 @@ import pytest
 from tests.support.commands import docker
 from tests.support.small import TAG
 from torchkiln.clients.store import Store
-from torchkiln.image import expected
 from torchkiln.image.builder import Builder
-from torchkiln.lock.entries import Deb
-from torchkiln.lock.file import read_lock
+from torchkiln.image.records import ExpectedLayers, read_expected, record_expected
+from torchkiln.lock.file import Deb, read_lock
 from torchkiln.matrix.project import Project, host_platform
 
 FORMAT_1 = Path(__file__).with_name("format-1")
@@ -33,15 +32,15 @@ def test_its_locks_are_current_for_its_matrix(tmp_path):
 
 def test_its_recorded_digest_opens_and_stays_when_another_is_recorded(tmp_path):
     project = Project.load(shutil.copytree(FORMAT_1, tmp_path / "project"))
-    ((key, image),) = expected.read(project).items()
+    ((key, image),) = read_expected(project).items()
     assert (key, image.digest[:7], len(image.layers)) == (
         ("torchkiln:2.14.1-cuda13.0-runtime", "x86_64"),
         "sha256:",
         11,
     )
-    other = expected.ExpectedLayers(tag="other", platform="x86_64", inputs="0", layers={})
-    expected.record(project, other)
-    assert expected.read(project) == {key: image, ("other", "x86_64"): other}
+    other = ExpectedLayers(tag="other", platform="x86_64", inputs="0", layers={})
+    record_expected(project, other)
+    assert read_expected(project) == {key: image, ("other", "x86_64"): other}
 
 
 @pytest.mark.release

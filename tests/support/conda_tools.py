@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torchkiln.clients import conda
 from torchkiln.clients.store import Store
-from torchkiln.fetch import tools
+from torchkiln.fetch import fetch_tool
 from torchkiln.matrix.project import Project, host_platform
 
 if __name__ == "__main__":
@@ -19,4 +19,4 @@ if __name__ == "__main__":
         records = conda.solve(sys.argv[2:], host_platform(), mirrors.addresses("conda")[0], Store())
         conda.install(records, Path(sys.argv[1]).resolve(), Store())
     else:
-        tools.package("cosign", project, mirrors, Store())
+        fetch_tool("cosign", project, mirrors, Store())

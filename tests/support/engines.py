@@ -19,8 +19,8 @@ import docker
 import requests
 
 from tests.support.commands import CHECKOUT, call
-from torchkiln.clients import apt, distribution
-from torchkiln.lock import debs
+from torchkiln.clients import apt
+from torchkiln.lock.locker import archive_url
 from torchkiln.matrix.project import Project, host_platform
 
 CONDA, MOBY = CHECKOUT / ".venv/conda", CHECKOUT / ".venv/moby"
@@ -124,14 +124,14 @@ def _wait_for(address, process, log):
 
 def _unpack_moby(to):
     named = Project.find().mirrors([os.environ.get("TORCHKILN_MIRROR", "")]).addresses("apt")[0]
-    address = debs.address("apt", named, None)
+    address = archive_url("apt", named, None)
     with tempfile.TemporaryDirectory() as name:
         resolver = apt.Resolver(
             Path(name),
             addresses={"apt": address},
             suite="forky",
             platform=host_platform(),
-            trusting=distribution.debian(),
+            trusting=apt.debian_distribution(),
         )
         packages = [package for package in resolver.resolve(_PACKAGES) if package.name in _PACKAGES]
         apt.download(address, [(package.path, package.sha256) for package in packages], Path(name))

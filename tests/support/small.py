@@ -14,14 +14,12 @@ import tomllib
 from tests.support.commands import CHECKOUT, torchkiln
 from tests.support.web import Site
 from tests.support.wheels import make_sdist, make_wheel, write_pages
-from torchkiln import digests
 from torchkiln.clients.conda import SUBDIRS
 from torchkiln.clients.store import Store
-from torchkiln.fetch.off_lock import remembered
-from torchkiln.lock import requests
-from torchkiln.lock.entries import Deb
-from torchkiln.lock.file import read_lock
-from torchkiln.lock.image_locks import collect, read_current
+from torchkiln.fetch import off_lock_path
+from torchkiln.files import sha256_file
+from torchkiln.lock.file import Deb, read_lock
+from torchkiln.lock.requests import collect_locks, read_current, tool_request
 from torchkiln.matrix.project import Project, host_platform
 
 NAME = "torchkiln-test"
@@ -125,15 +123,15 @@ class Small:
         small.write("runtime/kiln/__init__.py", _ENTRY)
         small.store.files.mkdir(parents=True)
         real, project = Store(), Project.load(CHECKOUT)
-        locks = collect(project, project.matrix.cell(), "runtime", host_platform())
+        locks = collect_locks(project, project.matrix.cell(), "runtime", host_platform())
         system = locks.system
-        if remembered(system, real).exists():
+        if off_lock_path(system, real).exists():
             # The archive has dropped a locked package, and `fetch` took the current ones.
-            shutil.copyfile(remembered(system, real), small.root / f"lockfiles/system/runtime-{locks.platform}.txt")
-            system = read_lock(remembered(system, real), Deb)
+            shutil.copyfile(off_lock_path(system, real), small.root / f"lockfiles/system/runtime-{locks.platform}.txt")
+            system = read_lock(off_lock_path(system, real), Deb)
         entries = [entry for lock in (system, locks.python, locks.micromamba, locks.uv) for entry in lock.entries]
         for name in ("crane", "cosign"):
-            lock = read_current(requests.tool(project, name, host_platform()))
+            lock = read_current(tool_request(project, name, host_platform()))
             entries += [entry for entry in lock.entries if entry.name == name]
         for entry in entries:
             assert real.has(entry.sha256), "the tests download nothing: run `make test-ci`, which fetches first"
@@ -175,7 +173,7 @@ class Small:
 
     def locks(self, cell=NEW):
         project = Project.load(self.root)
-        return collect(project, project.matrix.cell(cell), "runtime", host_platform())
+        return collect_locks(project, project.matrix.cell(cell), "runtime", host_platform())
 
     def publish(self, name, version, **options):
         wheel = make_wheel(self.site.root, name, version, **options)
@@ -197,6 +195,6 @@ class Small:
             file = channel / subdir / f"python-{version}-0.conda"
             file.write_text(version)
             record = {"name": "python", "version": version, "build": "0", "build_number": 0, "subdir": subdir}
-            packages[file.name] = record | {"depends": [], "sha256": digests.of_file(file), "size": len(version)}
+            packages[file.name] = record | {"depends": [], "sha256": sha256_file(file), "size": len(version)}
         (channel / subdir / "repodata.json").write_text(json.dumps({"packages.conda": packages}))
         (channel / "noarch/repodata.json").write_text("{}")

@@ -13,8 +13,7 @@ from kiln.settings.declaration import DECLARATIONS
 from kiln.settings.spellings import usual_flag
 from tools.reference.markup import code, codes, fenced, from_help, joined, table, wrapped
 from torchkiln.cli import app as torchkiln_app
-from torchkiln.cli import help as builder_help
-from torchkiln.cli.options import TakesCommand
+from torchkiln.cli.options import PassthroughCommand, help_row
 
 _PREFORMATTED = "\b\n"  # Click's mark for a paragraph that must not be rewrapped
 
@@ -62,7 +61,7 @@ def _usage(command: Any, path: str) -> str:
         words.append(name if param.required or name.startswith("[") else f"[{name}]")
     if hasattr(command, "commands"):
         words.append("COMMAND")
-    if isinstance(command, TakesCommand):
+    if isinstance(command, PassthroughCommand):
         words.append("[-- COMMAND...]")
     return " ".join(words)
 
@@ -76,7 +75,7 @@ def _parameters(command: Any, path: str) -> Iterator[str]:
         exceptions = f" except {codes(missing)}" if missing else ""
         yield wrapped(f"Options: every [training setting](settings.md){exceptions}, and the following.")
     if params:
-        as_in_help = builder_help.row_of if path.startswith("torchkiln") else row_of
+        as_in_help = help_row if path.startswith("torchkiln") else row_of
         yield table(("Argument or option", "Description"), [_row(param, *as_in_help(param)) for param in params])
 
 

@@ -8,8 +8,7 @@ from pydantic.fields import FieldInfo
 from tools.reference.markup import code, joined, table
 from tools.reference.source import attributes_of, doc_of, required
 from torchkiln.matrix.mirrors import Mirror
-from torchkiln.matrix.model import Cell, Flavor, Image, Matrix, Slim
-from torchkiln.matrix.run_settings import Mount, RunSettings
+from torchkiln.matrix.model import Cell, Flavor, Image, Matrix, Mount, RunSettings, Slim
 from torchkiln.matrix.table import Table
 
 TABLES: dict[str, type[Table]] = {

@@ -9,24 +9,12 @@ import docker
 import requests
 import typer
 
-from torchkiln.cli import (
-    autodl,
-    build,
-    cells,
-    fetch,
-    init,
-    install,
-    lock,
-    options,
-    prune,
-    push,
-    render,
-    run,
-    spec,
-    verify,
-)
-from torchkiln.cli.help import Command, Group
-from torchkiln.errors import BuilderError, DiskFullError, InputError, MachineError, Reported
+from torchkiln.cli import autodl
+from torchkiln.cli.images import build, fetch, prune, push, verify
+from torchkiln.cli.matrix import init, list_cells, lock, pick, render
+from torchkiln.cli.options import Command, Group, PassthroughCommand, choose_matrix, exit_on_signal
+from torchkiln.cli.run import install, run, spec
+from torchkiln.errors import BuilderError, ChildFailedError, DiskFullError, InputError, MachineError
 
 _HELP = """Build hash-locked, bit-reproducible PyTorch images, and run them.
 
@@ -49,28 +37,28 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-app.callback()(options.choose_matrix)
-app.command("list", cls=Command)(cells.list_cells)
-app.command("pick", cls=Command)(cells.pick_cell)
-app.command(cls=Command)(lock.lock)
-app.command(cls=Command)(render.render)
-app.command(cls=Command)(fetch.fetch)
-app.command(cls=Command)(build.build)
-app.command(cls=Command)(push.push)
-app.command(cls=options.TakesCommand)(run.run)
-app.command(cls=Command)(verify.verify)
-app.command(cls=Command)(prune.prune)
-app.command(cls=Command)(init.init)
-app.command(cls=options.TakesCommand)(spec.spec)
-app.command(cls=Command)(install.install)
+app.callback()(choose_matrix)
+app.command("list", cls=Command)(list_cells)
+app.command("pick", cls=Command)(pick)
+app.command(cls=Command)(lock)
+app.command(cls=Command)(render)
+app.command(cls=Command)(fetch)
+app.command(cls=Command)(build)
+app.command(cls=Command)(push)
+app.command(cls=PassthroughCommand)(run)
+app.command(cls=Command)(verify)
+app.command(cls=Command)(prune)
+app.command(cls=Command)(init)
+app.command(cls=PassthroughCommand)(spec)
+app.command(cls=Command)(install)
 app.add_typer(autodl.app, name="autodl")
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, options.exit_on_signal)  # to remove containers, and warn of billing instances
+    signal.signal(signal.SIGTERM, exit_on_signal)  # to remove containers, and warn of billing instances
     try:
         app(_matrix_first(sys.argv[1:]), prog_name="torchkiln")
-    except Reported as failure:
+    except ChildFailedError as failure:
         sys.exit(failure.exit_status)
     except (BuilderError, docker.errors.DockerException, OSError, RecursionError) as error:
         explained = explain(error)

@@ -14,12 +14,9 @@ import typer
 from filelock import Timeout
 
 from torchkiln import progress
-from torchkiln.autodl.api import Api
-from torchkiln.autodl.instances import RUNNING, STARTING, Account, billing_warning
-from torchkiln.autodl.pending_rental import PendingRental, report_pending_rentals
-from torchkiln.autodl.renting import GPUS, InstanceSpec, Rental
-from torchkiln.cli.help import Command, Group
-from torchkiln.cli.options import Json, TakesCommand, exit_on_signal, print_json, print_table
+from torchkiln.autodl.api import RUNNING, STARTING, Account, Api, billing_warning
+from torchkiln.autodl.rental import GPU_TYPES, InstanceSpec, PendingRental, Rental, report_pending_rentals
+from torchkiln.cli.options import Command, Group, Json, PassthroughCommand, exit_on_signal, print_json, print_table
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, MachineError
 
@@ -76,7 +73,7 @@ def up(
     ],
     gpus: Annotated[
         list[str] | None,
-        typer.Option("--gpu", metavar="ID[,ID…]", help=f"GPU types, in order of preference: {', '.join(GPUS)}."),
+        typer.Option("--gpu", metavar="ID[,ID…]", help=f"GPU types, in order of preference: {', '.join(GPU_TYPES)}."),
     ] = None,
     image: Annotated[str | None, typer.Option(metavar="UUID", help="AutoDL image for a new instance.")] = None,
     regions: Regions = None,
@@ -159,7 +156,7 @@ def images(as_json: Json = False) -> None:
     _show(_account().images(), ("name", "status", "image_uuid"), as_json)
 
 
-@app.command(cls=TakesCommand)
+@app.command(cls=PassthroughCommand)
 def ssh(context: typer.Context, name: Name) -> None:
     """Connect to an instance over SSH, or run a command on it."""
     account = _account()

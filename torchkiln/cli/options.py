@@ -1,4 +1,4 @@
-"""Options and helpers that several commands share."""
+"""What the commands share: the layout of --help, options, and output."""
 
 import json
 import sys
@@ -9,14 +9,57 @@ from typing import Annotated, Any, NoReturn
 import typer
 from rich.console import Console
 from rich.table import Table
+from typer.core import TyperCommand, TyperGroup
 
 from torchkiln import __version__
-from torchkiln.cli.help import Command
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
 from torchkiln.image.builder import Builder
 from torchkiln.matrix.model import Cell
 from torchkiln.matrix.project import Project
+
+_UNLISTED_SPELLINGS = ("--flavour",)
+
+
+class Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(help_row(param)[0] for param in self.params if param.param_type_name == "argument")]
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        _write_params(self.get_params(ctx), formatter)
+
+
+class Group(TyperGroup):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        _write_params(self.get_params(ctx), formatter)
+        self.format_commands(ctx, formatter)
+
+
+def help_row(param: Any) -> tuple[str, str]:
+    """A parameter as it is typed, and its description."""
+    if param.param_type_name == "argument":
+        return param.metavar, param.help
+    flags = ", ".join(sorted((flag for flag in param.opts if flag not in _UNLISTED_SPELLINGS), key=len))
+    sentences = [param.help]
+    if param.is_flag:
+        typed = " / ".join([flags, *param.secondary_opts])
+    else:
+        typed = f"{flags} {param.metavar}"
+        if param.required:
+            sentences.append("Required.")
+        elif param.default is not None:
+            sentences.append(f"Default: {param.default}.")
+    if param.envvar:
+        sentences.append(f"Environment variable: {param.envvar}.")
+    return typed, " ".join(sentences)
+
+
+def _write_params(params: list[Any], formatter: Any) -> None:
+    for kind, section in (("argument", "Arguments"), ("option", "Options")):
+        if rows := [help_row(param) for param in params if param.param_type_name == kind and not param.hidden]:
+            with formatter.section(section):
+                formatter.write_dl(rows)
+
 
 CELL_HELP = "Cell: one PyTorch and CUDA combination from `torchkiln list`."
 CELLS_HELP = "Cells: PyTorch and CUDA combinations from `torchkiln list`."
@@ -57,7 +100,7 @@ Locked = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON on standard output.")]
 
 
-class TakesCommand(Command):
+class PassthroughCommand(Command):
     """Keeps the words after `--` from the parser, which could not tell them from the command's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -93,14 +136,14 @@ def choose_matrix(
     context.obj = matrix
 
 
-def project_of(context: typer.Context) -> Project:
+def load_project(context: typer.Context) -> Project:
     return Project.load(context.obj) if context.obj else Project.find()
 
 
-def builder_of(
+def make_builder(
     context: typer.Context, mirrors: list[str] | None, *, locked: bool = False, no_cache: bool = False
 ) -> Builder:
-    project = project_of(context)
+    project = load_project(context)
     return Builder(project, project.mirrors(mirrors or ()), Store(), locked=locked, no_cache=no_cache)
 
 

@@ -1,17 +1,39 @@
-"""`torchkiln run`."""
+"""The commands that put an image to use: `run`, `spec` and `install`."""
 
 import os
+import re
+import shlex
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, cast
 
 import typer
 
 from torchkiln import progress
-from torchkiln.cli.options import CellOrPicked, Flavor, Mirror, RequirementsOption, builder_of
-from torchkiln.errors import InputError
-from torchkiln.launch import run as launch
-from torchkiln.launch.gpus import machine_gpus
-from torchkiln.matrix.gpus import pick
-from torchkiln.matrix.model import BASE_FLAVOR
+from torchkiln.cli.options import (
+    CellOrDefault,
+    CellOrPicked,
+    Flavor,
+    Json,
+    Mirror,
+    RequirementsOption,
+    load_project,
+    make_builder,
+    print_json,
+)
+from torchkiln.clients import daemon
+from torchkiln.customize.requirements import Requirements, tag_suffix
+from torchkiln.errors import InputError, MachineError
+from torchkiln.files import read_text
+from torchkiln.image.records import read_pushed
+from torchkiln.install import Environment, bundle_into, check_bundle_path, fetch_models, install_into, models_for_bundle
+from torchkiln.launch import Job, Launcher, client_command, exec_container, job_spec, metrics_options, run_options
+from torchkiln.matrix.gpus import detect_gpus, pick_cell
+from torchkiln.matrix.mirrors import profile_names
+from torchkiln.matrix.model import BASE_FLAVOR, Matrix, Platform
 from torchkiln.matrix.project import host_platform
+from torchkiln.render import image_mirrors
 
 
 def run(
@@ -32,11 +54,11 @@ def run(
     """
     if cell and not cell[0].isdigit():
         raise InputError(f"there is no cell {cell!r}.", f"a command goes after `--`: torchkiln run -- {cell}")
-    builder = builder_of(context, mirror)
+    builder = make_builder(context, mirror)
     matrix = builder.project.matrix
     if cell is None and matrix.run.gpus:
-        gpus, driver = machine_gpus()
-        picked = pick(matrix, gpus, driver, host_platform())
+        gpus, driver = detect_gpus()
+        picked = pick_cell(matrix, gpus, driver, host_platform())
         cell = picked.cell.name
         if gpus:
             progress.note(f"using {cell}: {picked.reason}")
@@ -44,6 +66,147 @@ def run(
     if hub := builder.mirrors.addresses("models")[0]:
         os.environ.setdefault("HF_ENDPOINT", hub)
     # Checked first, so that an error here does not come after minutes of building.
-    options, client = launch.options(matrix.run), launch.client()
-    options += launch.metrics_options(context.meta["command"])
-    launch.replace_process(client, options, builder.ensure(recipe).tag, context.meta["command"])
+    options, client = run_options(matrix.run), client_command()
+    options += metrics_options(context.meta["command"])
+    exec_container(client, options, builder.ensure(recipe).tag, context.meta["command"])
+
+
+def spec(
+    context: typer.Context,
+    site: Annotated[
+        Launcher,
+        typer.Option(
+            "--for", case_sensitive=False, metavar="PLATFORM", help=f"Platform to run on: {', '.join(Launcher)}."
+        ),
+    ],
+    cell: CellOrDefault = None,
+    flavor: Annotated[
+        str | None,
+        typer.Option(
+            "--flavor", "--flavour", metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet."
+        ),
+    ] = None,
+    requirements: RequirementsOption = None,
+    gpus: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Number of GPUs. Default: run.gpus in the matrix.")
+    ] = None,
+) -> None:
+    """Print a job spec for Docker, Kubernetes, Slurm and others.
+
+    The job runs COMMAND, by default `train`, with the matrix's run settings.
+
+    \b
+    Examples:
+      torchkiln spec --for kubernetes --gpus 4 -- train --data pets > job.yaml
+      torchkiln spec --for slurm > job.sh
+    """
+    project = load_project(context)
+    matrix = project.matrix
+    flavor = flavor or ("dev" if site is Launcher.SCNET else BASE_FLAVOR)
+    packages = {*matrix.flavor(BASE_FLAVOR).apt, *matrix.flavor(flavor).apt}
+    if site is Launcher.SCNET and not {"openssh-server", "sudo"} <= packages:
+        raise InputError(f"SCNet needs sshd and sudo, which the {flavor} flavor lacks.", "use --flavor dev.")
+    if own := Requirements.of(project, requirements):
+        read_text(own.path)
+    image = tag = matrix.tag(matrix.cell(cell), flavor) + tag_suffix(project, requirements)
+    if records := [record for record in read_pushed(project) if record.tag == tag]:
+        record = ([record for record in records if record.platform == host_platform()] or records)[-1]
+        image = record.by_digest
+        # The pushed image is usable even if the local locks are missing or stale.
+        with suppress(InputError):
+            recipe = make_builder(context, None, locked=True).recipe(matrix.cell(cell), flavor, requirements)
+            if record.platform == host_platform() and recipe.last.digest != record.inputs:
+                progress.warn(f"{record.reference} was pushed before the latest local changes.")
+    elif site not in (Launcher.DOCKER, Launcher.PODMAN, Launcher.COMPOSE):
+        progress.warn(f"{tag} is only a local name. Push it and run `spec` again, to refer to it by digest.")
+    settings = matrix.run if gpus is None else matrix.run.model_copy(update={"gpus": gpus})
+    name = re.sub(r"[._]", "-", matrix.image.name)
+    engine = None
+    with suppress(MachineError):
+        engine = daemon.engine() if site is Launcher.COMPOSE else None
+    print(job_spec(Job(name, image, tuple(context.meta["command"] or ["train"]), settings, engine), site), end="")
+
+
+class Architecture(StrEnum):
+    X86_64 = "x86_64"
+    AARCH64 = "aarch64"
+
+
+def install(
+    context: typer.Context,
+    cell: CellOrPicked = None,
+    prefix: Annotated[Path | None, typer.Option(metavar="DIR", help="Folder to install into.")] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write an offline installer for another machine instead.")
+    ] = None,
+    flavor: Flavor = BASE_FLAVOR,
+    requirements: RequirementsOption = None,
+    model: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Pretrained model to download too. Repeatable.")
+    ] = None,
+    kernel: Annotated[bool, typer.Option(help="Register a Jupyter kernel. Default: on.")] = True,
+    platform: Annotated[
+        Architecture | None,
+        typer.Option(metavar="ARCH", help="CPU architecture of the bundle: x86_64 or aarch64. Default: x86_64."),
+    ] = None,
+    mirror: Mirror = None,
+    as_json: Json = False,
+) -> None:
+    """Install an image's environment in a folder, without Docker.
+
+    Needs no root. Run it again to finish an interrupted install, or to update one.
+
+    \b
+    Examples:
+      torchkiln install --prefix ~/kiln
+      torchkiln install 2.10.0-cuda12.8 --bundle kiln.sh --model resnet18
+    """
+    if bool(prefix) == bool(bundle):
+        fix = "--prefix DIR installs here; --bundle FILE writes an installer, to run as `sh FILE --prefix DIR`."
+        raise InputError("give one of --prefix and --bundle.", fix)
+    if platform and prefix:
+        raise InputError("--platform only applies to --bundle.", "remove it: --prefix installs for this machine.")
+    builder = make_builder(context, mirror)
+    if prefix and builder.store.root.is_relative_to(_absolute(prefix)):
+        raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")
+    matrix = builder.project.matrix
+    target = cast(Platform, str(platform or Architecture.X86_64)) if bundle else host_platform()
+    # An empty cell name is an error: "$(torchkiln pick …)" expands to it when `pick` fails.
+    recipe = builder.recipe(
+        matrix.cell(_detect_cell(matrix, target) if cell is None else cell), flavor, requirements, target
+    )
+    environment = Environment(recipe, mirror=_installed_mirror(matrix, mirror or []))
+    if bundle:
+        check_bundle_path(file := _absolute(bundle))
+        bundle_into(builder, environment, file, models_for_bundle(builder, environment, model or []), kernel=kernel)
+        size = file.stat().st_size
+        report: dict[str, object] = {"bundle": str(file), "bytes": size}
+        words = f"{file} is {progress.size(size)}. Upload it, and run: sh {shlex.quote(file.name)} --prefix DIR"
+    elif prefix:
+        install_into(builder, environment, folder := _absolute(prefix), kernel=kernel)
+        fetch_models(builder, folder / "bin/kiln", model or [])
+        report = {"prefix": str(folder), "activate": str(folder / "bin/activate")}
+        words = f"the downloads in {builder.store.root} may be deleted"
+    if as_json:
+        print_json({"cell": environment.name, **report})
+    else:
+        print(words)
+
+
+def _detect_cell(matrix: Matrix, platform: Platform) -> str:
+    gpus, driver = detect_gpus()
+    picked = pick_cell(matrix, gpus, driver, platform)
+    progress.note(f"using {picked.cell.name}: {picked.reason}")
+    if not gpus:
+        progress.warn("this cell may not support your GPU: check with `torchkiln pick --gpu NAME --driver VERSION`.")
+    return picked.cell.name
+
+
+def _installed_mirror(matrix: Matrix, asked: list[str]) -> str | None:
+    """The mirror profile for the installed environment. Only the manifest's qualify: they hold no credentials."""
+    known = next((name for name in profile_names(asked) if name in image_mirrors(matrix)), matrix.image.mirror)
+    return known or ("" if asked else None)
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.expanduser(path)).resolve()  # noqa: PTH111  (pathlib's raises for an unknown ~user)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import rattler
 from rattler import package_streaming
 
-from torchkiln.clients.process import ClientFailure
+from torchkiln.clients.process import ClientError
 from torchkiln.clients.store import Store
 from torchkiln.errors import raise_if_disk_full
 from torchkiln.matrix.model import Platform
@@ -49,7 +49,7 @@ def solve(specs: Sequence[str], platform: Platform, address: str | None, store: 
     try:
         return _run(rattler.solve([_channel(address)], specs, gateway, platforms, virtual_packages=machine))
     except Exception as error:  # its exceptions share no base class
-        raise ClientFailure(str(error)) from None
+        raise ClientError(str(error)) from None
 
 
 def install(records: list[rattler.RepoDataRecord], prefix: Path, store: Store) -> None:
@@ -62,7 +62,7 @@ def download(path: str, address: str | None, to: Path) -> None:
         _run(package_streaming.download_to_path(rattler.Client.default_client(), url, to))
     except Exception as error:
         raise_if_disk_full(str(error), f"writing {to}")
-        raise ClientFailure(str(error)) from None
+        raise ClientError(str(error)) from None
 
 
 def copy_program(package: Path, filename: str, name: str, to: Path) -> None:

@@ -24,7 +24,7 @@ _DOCKER_SOCKET, _PODMAN_SOCKET = Path("/var/run/docker.sock"), Path("/run/podman
 
 @functools.cache
 def connect() -> docker.APIClient:
-    settings = _address()
+    settings = _connection_settings()
     try:
         client = docker.APIClient(version="auto", timeout=20, **settings)
     except (docker.errors.DockerException, requests.RequestException) as error:
@@ -64,15 +64,15 @@ def engine() -> Engine:
 
 
 def address() -> str:
-    return str(_address().get("base_url", f"unix://{_DOCKER_SOCKET}"))
+    return str(_connection_settings().get("base_url", f"unix://{_DOCKER_SOCKET}"))
 
 
-def is_found_by_socket() -> bool:
+def has_other_socket() -> bool:
     """Whether the engine is at a non-default socket, which the `docker` command must be told."""
-    return "DOCKER_HOST" not in os.environ and address() == f"unix://{_usual_socket()}" != f"unix://{_DOCKER_SOCKET}"
+    return "DOCKER_HOST" not in os.environ and address() == f"unix://{_first_socket()}" != f"unix://{_DOCKER_SOCKET}"
 
 
-def _address() -> dict[str, Any]:
+def _connection_settings() -> dict[str, Any]:
     """DOCKER_HOST, the context that the `docker` command uses, or else the first of the usual sockets."""
     try:
         settings: dict[str, Any] = docker.utils.kwargs_from_env()
@@ -82,7 +82,7 @@ def _address() -> dict[str, Any]:
         raise MachineError(f"Docker's settings cannot be used: {error}", "fix the DOCKER_* variables.") from None
     if "base_url" not in settings and context and context.name != "default":
         settings = {"base_url": context.Host, "tls": context.TLSConfig}
-    if "base_url" not in settings and (socket := _usual_socket()):
+    if "base_url" not in settings and (socket := _first_socket()):
         settings = {"base_url": f"unix://{socket}"}
     if settings.get("base_url", "").startswith("ssh://"):
         raise MachineError(
@@ -92,7 +92,7 @@ def _address() -> dict[str, Any]:
     return settings
 
 
-def _usual_socket() -> Path | None:
+def _first_socket() -> Path | None:
     own = os.environ.get("XDG_RUNTIME_DIR")
     rootless = [Path(own, "docker.sock"), Path(own, "podman/podman.sock")] if own else []
     sockets = (_DOCKER_SOCKET, *rootless, _PODMAN_SOCKET)
@@ -118,7 +118,7 @@ def full_name(tag: str) -> str:
     return tag if "/" in tag else f"docker.io/library/{tag}"
 
 
-def require(image: str) -> dict[str, Any]:
+def inspect_or_pull(image: str) -> dict[str, Any]:
     """Inspect a third-party image, pulling it first if needed."""
     if details := inspect(image):
         return details

@@ -1,14 +1,16 @@
-"""Running a client program."""
+"""Running a client program, and trying one mirror after another."""
 
 import os
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
+from torchkiln import progress
 from torchkiln.errors import raise_if_disk_full, redact
 
 
-class ClientFailure(Exception):
+class ClientError(Exception):
     """A client program failed. The caller explains the failure, or tries another mirror."""
 
     def __init__(self, output: str) -> None:
@@ -40,5 +42,19 @@ def run(
         output = "".join(line for line in process.stdout or () if not on_line(line))
     if process.returncode:
         raise_if_disk_full(output, f"writing to {cwd}")
-        raise ClientFailure(output)
+        raise ClientError(output)
     return output
+
+
+Source = TypeVar("Source")
+Result = TypeVar("Result")
+
+
+def try_mirrors(places: Sequence[Source], ask: Callable[[Source], Result]) -> Result:
+    """Raises the last mirror's failure when none answers."""
+    for place in places[:-1]:
+        try:
+            return ask(place)
+        except ClientError as failure:
+            progress.warn(f"{place or 'the default URL'} failed; trying the next mirror: {failure.tail(1)}")
+    return ask(places[-1])

@@ -18,19 +18,19 @@ _CERTIFICATES = [f"{root}/{name}/certs.d" for root in ("/etc", "~/.config") for 
 
 
 @dataclass(frozen=True)
-class Access:
+class _Connection:
     """The engine's certificate, proxy and insecure-registry settings for a host."""
 
     env: dict[str, str]
     insecure: bool
 
     @classmethod
-    def of(cls, reference: str) -> "Access":
+    def of(cls, reference: str) -> "_Connection":
         return cls._to(reference.partition("/")[0])
 
     @classmethod
     @functools.cache
-    def _to(cls, host: str) -> "Access":
+    def _to(cls, host: str) -> "_Connection":
         try:
             info = daemon.connect().info()
         except MachineError:  # a pushed image can be checked with no engine
@@ -78,7 +78,7 @@ class Crane:
         return output[output.index("{") :]
 
     def _run(self, words: Sequence[str], reference: str, on_line: Callable[[str], bool] = lambda line: False) -> str:
-        access = Access.of(reference)
+        access = _Connection.of(reference)
         command = [str(self.program), *words, *["--insecure"] * access.insecure, "--", reference]
         return process.run(command, cwd=Path.cwd(), env=access.env, on_line=on_line)
 
@@ -109,6 +109,6 @@ class Cosign:
             process.run(command, cwd=Path.cwd(), env=env)
 
     def _command(self, words: Sequence[str], reference: str) -> tuple[list[str], dict[str, str]]:
-        access = Access.of(reference)
+        access = _Connection.of(reference)
         insecure = ["--allow-insecure-registry", "--allow-http-registry"] * access.insecure
         return [str(self.program), *words, *insecure, "--", reference], access.env

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from torchkiln import digests
 from torchkiln.errors import BuilderError
+from torchkiln.files import sha256_file
 from torchkiln.matrix.project import cache_folder
 
 
@@ -28,7 +28,7 @@ class Store:
     def verified(self, sha256: str, name: str) -> Path:
         """The path of a download, after checking its hash again: the file may have changed on disk."""
         path = self.path(sha256)
-        if digests.of_file(path) != sha256:
+        if sha256_file(path) != sha256:
             path.unlink()
             raise BuilderError(
                 f"the stored copy of {name} does not have its locked hash; it was deleted.",
@@ -38,7 +38,7 @@ class Store:
 
     def add(self, file: Path, expected: str | None = None) -> str:
         """Move `file` in and return its hash. A file that is not the `expected` one is deleted instead."""
-        sha256 = digests.of_file(file)
+        sha256 = sha256_file(file)
         if expected in (None, sha256):
             self.files.mkdir(parents=True, exist_ok=True)
             with file.open("rb") as written:

@@ -8,25 +8,30 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from torchkiln import digests, progress
-from torchkiln.clients.indexes import ExtraSources, indexes_for
-from torchkiln.clients.uv import SourceOnlyError
-from torchkiln.customize import conflicts
+from torchkiln import progress
+from torchkiln.clients.pypi import ExtraSources, SourceOnlyError, indexes_for
 from torchkiln.customize.requirements_file import RequirementsFile
-from torchkiln.customize.solving import DIRECT, REMOVES, Solver, wheel_links
-from torchkiln.customize.source_wheels import SourceWheels, Unpacked, identity
+from torchkiln.customize.solving import (
+    DIRECT_KEY,
+    REMOVES_KEY,
+    Solver,
+    cell_pins,
+    file_constraints,
+    find_conflicts,
+    wheel_links,
+    without_cuda_suffix,
+)
+from torchkiln.customize.source_wheels import SourceTree, SourceWheels, source_digest
 from torchkiln.errors import BuilderError, InputError
-from torchkiln.lock.entries import Wheel
-from torchkiln.lock.file import Lock
-from torchkiln.lock.image_locks import ImageLocks, MissingLockError, StaleLockError, collect
-from torchkiln.lock.locker import Locker
-from torchkiln.lock.requests import WheelRequest
-from torchkiln.lock.wheels import UnsatisfiableError
+from torchkiln.files import sha256_json
+from torchkiln.lock.file import Lock, Wheel
+from torchkiln.lock.locker import Locker, UnsatisfiableError
+from torchkiln.lock.requests import ImageLocks, MissingLockError, StaleLockError, WheelRequest, collect_locks
 from torchkiln.matrix.mirrors import PYTORCH_INDEX
 from torchkiln.matrix.model import Cell
-from torchkiln.matrix.project import SHIPPED, Project
+from torchkiln.matrix.project import BUILT_IN_ROOT, Project
 
-BuildInCell = Callable[["Requirements", ImageLocks, Unpacked, Path], Path]
+BuildInCell = Callable[["Requirements", ImageLocks, SourceTree, Path], Path]
 
 
 @dataclass(frozen=True)
@@ -67,21 +72,21 @@ class Requirements:
 
     def request(self, locks: ImageLocks) -> WheelRequest:
         cell, file = locks.cell, self.file
-        wanted = [str(conflicts.for_cell(line.requirement, cell)) for line in file.lines]
+        wanted = [str(without_cuda_suffix(line.requirement, cell)) for line in file.lines]
         wanted += [pin for pin in locks.wheels.pins if pin.startswith(("torch==", "torchvision=="))]
-        also = [[identity(direct.address), direct.extras, direct.marker, direct.hashes] for direct in file.direct]
+        also = [[source_digest(direct.address), direct.extras, direct.marker, direct.hashes] for direct in file.direct]
         rest = [also, file.prereleases, sorted(sorted(line.hashes) for line in file.lines if line.hashes)]
         settings = {line.name: line.config_settings for line in file.lines if line.config_settings}
-        settings |= {identity(each.address): each.config_settings for each in file.direct if each.config_settings}
+        settings |= {source_digest(each.address): each.config_settings for each in file.direct if each.config_settings}
         rest += filter(None, [settings, self.project.matrix.image.build_env])
         return _RequirementsRequest(
             self.folder / f"{cell.name}-{locks.flavor}-{locks.platform}.txt",
             locks.target,
             tuple(sorted(set(wanted))),
-            tuple(sorted({*conflicts.limits(file, cell), *locks.flavor_wheels.pins})),
+            tuple(sorted({*file_constraints(file, cell), *locks.flavor_wheels.pins})),
             cell,
             replace(self.sources(locks), prereleases=file.prereleases),
-            digests.of_value(rest),
+            sha256_json(rest),
         )
 
     def update(self, locks: ImageLocks, locker: Locker, build: BuildInCell) -> Lock[Wheel]:
@@ -94,13 +99,13 @@ class Requirements:
         return locker.update(self.request(locks), resolve)
 
     def report_changed_pins(self, locks: ImageLocks, lock: Lock[Wheel]) -> None:
-        if moved := replaced(locks, lock):
+        if moved := replaced_wheels(locks, lock):
             each = (f"{old.name} {old.version} -> {new.version if new else '-'}" for old, new in moved.items())
             progress.note(f"{self.path.name} changes the cell's pins: {', '.join(each)}")
 
     def to_import(self, lock: Lock[Wheel]) -> list[str]:
         """The packages that the file names."""
-        direct = zip(lock.facts.get(DIRECT, "").split(), self.file.direct, strict=False)
+        direct = zip(lock.facts.get(DIRECT_KEY, "").split(), self.file.direct, strict=False)
         return [*(line.name for line in self.file.lines if line.imports), *(name for name, at in direct if at.imports)]
 
     def _solve(
@@ -119,7 +124,7 @@ class Requirements:
         own = self.project.matrix.newest_first()
         if cell := next((cell for cell in own if self._resolves(cell, failed, locker)), None):
             return f"use the cell {cell.name}, where the file resolves; or {loosen}."
-        shipped = [cell for cell in Project.load(SHIPPED).matrix.newest_first() if cell not in own]
+        shipped = [cell for cell in Project.load(BUILT_IN_ROOT).matrix.newest_first() if cell not in own]
         for cell in (*own, *shipped):
             if self._has_the_wanted_torch(cell, failed) and self._resolves(cell, failed, locker) is None:
                 how = f"try the cell {cell.name}" if cell in own else f"add torchkiln's cell {cell.name} to your matrix"
@@ -129,7 +134,7 @@ class Requirements:
     def _has_the_wanted_torch(self, cell: Cell, failed: ImageLocks) -> bool:
         """Whether the conflict was over torch and `cell` has the required version. This needs no lock."""
         here, there = (
-            conflicts.clashes(self.file.lines, of, failed.platform, conflicts.pins_of(of)) for of in (failed.cell, cell)
+            find_conflicts(self.file.lines, of, failed.platform, cell_pins(of)) for of in (failed.cell, cell)
         )
         return bool(here) and not there
 
@@ -138,7 +143,7 @@ class Requirements:
         if cell == failed.cell or failed.platform not in cell.platforms:
             return False
         try:
-            self._solve(collect(self.project, cell, failed.flavor, failed.platform), [], locker, None)
+            self._solve(collect_locks(self.project, cell, failed.flavor, failed.platform), [], locker, None)
         except (MissingLockError, StaleLockError, SourceOnlyError):
             return None
         except BuilderError:
@@ -146,21 +151,21 @@ class Requirements:
         return True
 
 
-def replaced(locks: ImageLocks, lock: Lock[Wheel]) -> dict[Wheel, Wheel | None]:
+def replaced_wheels(locks: ImageLocks, lock: Lock[Wheel]) -> dict[Wheel, Wheel | None]:
     """The cell's wheels that the requirements' lock replaces or removes, each with its replacement or None."""
     other = {wheel.name: wheel for wheel in lock.beyond(locks.flavor_wheels)}
-    going = {*other, *lock.facts.get(REMOVES, "").split()}
+    going = {*other, *lock.facts.get(REMOVES_KEY, "").split()}
     return {wheel: other.get(wheel.name) for wheel in locks.flavor_wheels.entries if wheel.name in going}
 
 
-def variant(project: Project, path: Path | None) -> str:
+def tag_suffix(project: Project, path: Path | None) -> str:
     """The tag suffix for a --requirements file. It is unique among the files of one project."""
     if path is None:
         return ""
     inside = path.resolve().is_relative_to(project.root)
     name = (path.resolve().relative_to(project.root).as_posix() if inside else path.name).removesuffix(".txt")
     plain = "-".join(re.findall(r"[a-z0-9]+", name.lower()))[:40].strip("-")
-    return "".join(f"-{part}" for part in (plain, "" if plain == name else digests.of_value(name)[:6]) if part)
+    return "".join(f"-{part}" for part in (plain, "" if plain == name else sha256_json(name)[:6]) if part)
 
 
 @dataclass(frozen=True)

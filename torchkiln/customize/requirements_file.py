@@ -17,11 +17,11 @@ _SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f"
 _CONFIG_SETTING = r" (?:-C ?|--config-settings?[= ])((?:[^\s'\"]|'[^']*'|\"[^\"]*\")+)"
 NO_IMPORT = "torchkiln: no-import"
 # Ignored: these change how pip works, not what it installs.
-_WITHOUT_EFFECT = ("--no-build-isolation", "--require-hashes", "--use-feature")
+_IGNORED_OPTIONS = ("--no-build-isolation", "--require-hashes", "--use-feature")
 
 
 @dataclass(frozen=True)
-class Line:
+class RequirementLine:
     where: str
     requirement: Requirement
     hashes: frozenset[str] = frozenset()
@@ -35,7 +35,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Direct:
+class UrlRequirement:
     """A repository, an archive or a wheel, given by its URL."""
 
     where: str
@@ -49,9 +49,9 @@ class Direct:
 
 @dataclass
 class RequirementsFile:
-    lines: list[Line] = field(default_factory=list)
-    constraints: list[Line] = field(default_factory=list)
-    direct: list[Direct] = field(default_factory=list)
+    lines: list[RequirementLine] = field(default_factory=list)
+    constraints: list[RequirementLine] = field(default_factory=list)
+    direct: list[UrlRequirement] = field(default_factory=list)
     index: str | None = None
     extra_indexes: list[str] = field(default_factory=list)
     find_links: list[str] = field(default_factory=list)
@@ -66,7 +66,7 @@ class RequirementsFile:
         found._read(path, found.lines, ())
         return found
 
-    def _read(self, path: Path, into: list[Line], including: tuple[Path, ...]) -> None:
+    def _read(self, path: Path, into: list[RequirementLine], including: tuple[Path, ...]) -> None:
         if path.resolve() in including:
             raise InputError(f"{path} includes itself.", "remove one of the -r lines.")
         text = ""
@@ -82,7 +82,9 @@ class RequirementsFile:
             elif line:
                 self._requirement(line, f"{path}:{number}", path, into, imports=NO_IMPORT not in raw)
 
-    def _option(self, line: str, where: str, path: Path, into: list[Line], including: tuple[Path, ...]) -> None:
+    def _option(
+        self, line: str, where: str, path: Path, into: list[RequirementLine], including: tuple[Path, ...]
+    ) -> None:
         try:
             words = shlex.split(line.replace("\\", "/"))
         except ValueError:
@@ -110,14 +112,16 @@ class RequirementsFile:
                     progress.warn(f"{where}: --no-binary is ignored: a compatible wheel is always used.")
                 case "--pre":
                     self.prereleases = True
-                case _ if option not in _WITHOUT_EFFECT:
+                case _ if option not in _IGNORED_OPTIONS:
                     raise InputError(
                         f"{where}: cannot use `{line}`.",
                         "the options are -r and -c with a local file, -i, --extra-index-url, -f, -e, --pre, "
                         "--only-binary and --prefer-binary; and after a requirement, --config-settings.",
                     )
 
-    def _requirement(self, line: str, where: str, path: Path, into: list[Line], *, imports: bool = True) -> None:
+    def _requirement(
+        self, line: str, where: str, path: Path, into: list[RequirementLine], *, imports: bool = True
+    ) -> None:
         words, line = re.findall(_CONFIG_SETTING, line), re.sub(_CONFIG_SETTING, "", line)
         settings = tuple(re.sub(r"(['\"])(.*?)\1", r"\2", word) for word in words)
         if not all("=" in setting for setting in settings) or re.search(r" (-C|--config-settings?)\b", line):
@@ -136,9 +140,9 @@ class RequirementsFile:
             address = _address(re.sub(r"(#egg=[\w.-]+)\[.*?\]", r"\1", address), where, path.parent)
             _check_wheel_name(address, where)
             _parse(f"name{extras}" + (marker and f"; {marker}"), where)
-            self.direct.append(Direct(where, address, extras, marker, tuple(sorted(hashes)), settings, imports))
+            self.direct.append(UrlRequirement(where, address, extras, marker, tuple(sorted(hashes)), settings, imports))
         else:
-            into.append(Line(where, _parse(line, where), hashes, settings, imports))
+            into.append(RequirementLine(where, _parse(line, where), hashes, settings, imports))
 
 
 def _parse(line: str, where: str) -> Requirement:

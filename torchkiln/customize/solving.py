@@ -1,33 +1,93 @@
 """Choosing the versions of a user's requirements: those that pip would install into the cell."""
 
+import copy
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
-from torchkiln import digests
-from torchkiln.clients import uv
-from torchkiln.customize import conflicts
-from torchkiln.customize.requirements_file import RequirementsFile
+from torchkiln.clients.pypi import ALL_PACKAGES, SourceOnlyError
+from torchkiln.customize.requirements_file import RequirementLine, RequirementsFile
 from torchkiln.customize.source_wheels import Source, SourceWheels, cell_folder
 from torchkiln.errors import InputError
-from torchkiln.lock import requests
-from torchkiln.lock.entries import Wheel
-from torchkiln.lock.file import Lock
-from torchkiln.lock.image_locks import ImageLocks
-from torchkiln.lock.locker import Locker
-from torchkiln.lock.requests import WheelRequest
-from torchkiln.lock.wheels import UnsatisfiableError, resolve_wheels
+from torchkiln.files import sha256_file
+from torchkiln.lock.file import Lock, Wheel
+from torchkiln.lock.locker import Locker, UnsatisfiableError, resolve_wheels
+from torchkiln.lock.requests import ImageLocks, WheelRequest, wheels_request
+from torchkiln.matrix.model import Cell, Platform
 from torchkiln.matrix.project import Project
 
-DIRECT, REMOVES = "direct", "removes"
+_FIXED = r"torch|torchvision|triton|cuda-toolkit|nvidia-(?!ml-py).*"
+
+
+def _marker_applies(requirement: Requirement, cell: Cell, platform: Platform) -> bool:
+    """Evaluate the requirement's marker for the image, not for the machine that builds it."""
+    image = {
+        "os_name": "posix",
+        "sys_platform": "linux",
+        "platform_system": "Linux",
+        "platform_machine": platform,
+        "implementation_name": "cpython",
+        "platform_python_implementation": "CPython",
+        "python_version": cell.python,
+        "python_full_version": f"{cell.python}.99",
+    }
+    return requirement.marker is None or requirement.marker.evaluate(image)
+
+
+def without_cuda_suffix(requirement: Requirement, cell: Cell) -> Requirement:
+    """Drop the CUDA suffix: PyPI's `torch==2.14.1` is the build that PyTorch's index calls `2.14.1+cu130`."""
+    if cell.index == "pytorch" or not requirement.name.lower().startswith("torch"):
+        return requirement
+    plain = copy.copy(requirement)
+    plain.specifier = SpecifierSet(str(requirement.specifier).replace(f"+{cell.cuda_tag}", ""))
+    return plain
+
+
+def fixed_wheels(wheels: Iterable[Wheel]) -> list[Wheel]:
+    """The wheels that define a cell: torch and CUDA. A user's requirements may change any other pin."""
+    return [wheel for wheel in wheels if re.fullmatch(_FIXED, wheel.name)]
+
+
+def file_constraints(file: RequirementsFile, cell: Cell) -> list[str]:
+    torch = Version(cell.torch)
+    # Later torchaudio wheels do not declare which torch and CUDA they are built for.
+    audio = f"torchaudio<{torch.major}.{torch.minor + 1}"
+    return [*(str(without_cuda_suffix(line.requirement, cell)) for line in file.constraints), audio]
+
+
+def cell_pins(cell: Cell, wheels: Iterable[Wheel] = ()) -> dict[str, str]:
+    """Without its lock, only a cell's torch and torchvision are known."""
+    build = f"+{cell.cuda_tag}" if cell.index == "pytorch" else ""
+    known = {"torch": cell.torch + build, "torchvision": cell.torchvision + build}
+    return known | {wheel.name: wheel.version for wheel in wheels}
+
+
+def find_conflicts(
+    lines: Iterable[RequirementLine], cell: Cell, platform: Platform, pins: Mapping[str, str]
+) -> list[str]:
+    """One sentence for each line that rules out a pin."""
+    return [
+        f"{line.where} requires {line.requirement}, and {cell.name} has {line.name}=={pins[line.name]}"
+        for line in lines
+        if line.name in pins
+        and _marker_applies(line.requirement, cell, platform)
+        and not without_cuda_suffix(line.requirement, cell).specifier.contains(
+            Version(pins[line.name]), prereleases=True
+        )
+    ]
+
+
+DIRECT_KEY, REMOVES_KEY = "direct", "removes"
 """Header keys of the lock: the packages that the file gives by URL, in order, and the cell's removed packages."""
-_A_SOURCE_MAY_FIT = r"no usable wheels|no wheels with a matching|Wheels are required"
-_VERSIONS_TO_BUILD = 3
+_NO_WHEEL_OUTPUT = r"no usable wheels|no wheels with a matching|Wheels are required"
+_MAX_SOURCE_BUILDS = 3
 
 
 @dataclass
@@ -43,22 +103,22 @@ class Solver:
     def solve(self, keep: Sequence[Wheel]) -> Lock[Wheel]:
         """Raises SourceOnlyError if `own` may not build."""
         cell, of_cell = self.locks.cell, self.locks.flavor_wheels
-        fixed = conflicts.fixed(of_cell.entries)
+        fixed = fixed_wheels(of_cell.entries)
         lines = [*self.file.lines, *self.file.constraints]
-        if found := conflicts.clashes(lines, cell, self.locks.platform, conflicts.pins_of(cell, fixed)):
+        if found := find_conflicts(lines, cell, self.locks.platform, cell_pins(cell, fixed)):
             raise UnsatisfiableError(";\n".join(found) + ".", "")
         direct, wanted = [], list(self.request.requirements)
         for each in self.file.direct:
             direct.append(wheel := self._make(Source(each.address, each.where, each.hashes, each.config_settings)))
             wanted.append(f"{wheel.name}{each.extras}=={wheel.version}" + (each.marker and f"; {each.marker}"))
-        limits = (*conflicts.limits(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed))
+        limits = (*file_constraints(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed))
         request = replace(self.request, requirements=tuple(wanted), constraints=limits)
         entries = self._resolve(request, [*keep, *of_cell.entries])
-        facts = {DIRECT: " ".join(wheel.name for wheel in direct)}
+        facts = {DIRECT_KEY: " ".join(wheel.name for wheel in direct)}
         versions = {wheel.name: wheel.version for wheel in of_cell.entries}
         if any(versions.get(wheel.name, wheel.version) != wheel.version for wheel in entries):
             entries = self._with_the_rest_of_the_cell(request, entries, keep)
-            facts[REMOVES] = " ".join(sorted(versions.keys() - {wheel.name for wheel in entries}))
+            facts[REMOVES_KEY] = " ".join(sorted(versions.keys() - {wheel.name for wheel in entries}))
         finished = tuple(wheel if wheel in direct else self._as_asked(wheel) for wheel in entries)
         return Lock(self.request.inputs, finished, {name: value for name, value in facts.items() if value})
 
@@ -67,7 +127,7 @@ class Solver:
     ) -> Sequence[Wheel]:
         """One of the cell's pins has changed, so resolve its other libraries again, changing as few as possible."""
         locks, taken = self.locks, {wheel.name for wheel in chosen}
-        whole = requests.wheels(self.project, locks.cell, locks.flavor, locks.target).requirements
+        whole = wheels_request(self.project, locks.cell, locks.flavor, locks.target).requirements
         named = {canonicalize_name(Requirement(text).name) for text in request.requirements}
         request = replace(request, requirements=(*request.requirements, *whole))
         preferred = [*(wheel for wheel in (*keep, *locks.flavor_wheels.entries) if wheel.name not in taken), *chosen]
@@ -91,23 +151,23 @@ class Solver:
 
         # Wheels first: on a conflict, the resolver would backtrack through every old source distribution.
         try:
-            entries = attempt([uv.ALL])
-            if self.file.prefer_binary or uv.ALL in self.file.only_binary:
+            entries = attempt([ALL_PACKAGES])
+            if self.file.prefer_binary or ALL_PACKAGES in self.file.only_binary:
                 return entries
         except UnsatisfiableError as error:
-            if not re.search(_A_SOURCE_MAY_FIT, error.output):
+            if not re.search(_NO_WHEEL_OUTPUT, error.output):
                 raise
         built = Counter[str]()
         while True:
             try:
                 return attempt(self.file.only_binary)
-            except uv.SourceOnlyError as error:
+            except SourceOnlyError as error:
                 pins = error.pins
             for pin in pins:
                 built[name := pin.partition("==")[0]] += 1
-                if built[name] > _VERSIONS_TO_BUILD:
+                if built[name] > _MAX_SOURCE_BUILDS:
                     raise InputError(
-                        f"{_VERSIONS_TO_BUILD} builds of {name} from source gave no version that fits.",
+                        f"{_MAX_SOURCE_BUILDS} builds of {name} from source gave no version that fits.",
                         f"pin the version that you want, or add the line `--only-binary {name}`.",
                     )
                 self._make(self._source(pin))
@@ -120,7 +180,7 @@ class Solver:
 
     def _make(self, source: Source) -> Wheel:
         if not (path := self.own.of(source)):
-            raise uv.SourceOnlyError([source.name])
+            raise SourceOnlyError([source.name])
         self.made.append(wheel := _entry(path))
         return wheel
 
@@ -146,4 +206,4 @@ def wheel_links(folder: Path, locks: ImageLocks) -> list[str]:
 
 def _entry(wheel: Path) -> Wheel:
     name, version, _, _ = parse_wheel_filename(wheel.name)
-    return Wheel(name, str(version), wheel.name, wheel.stat().st_size, digests.of_file(wheel))
+    return Wheel(name, str(version), wheel.name, wheel.stat().st_size, sha256_file(wheel))

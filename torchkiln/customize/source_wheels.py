@@ -10,16 +10,15 @@ from urllib.parse import unquote, urlsplit
 
 from packaging.utils import parse_wheel_filename
 
-from torchkiln import digests, progress
-from torchkiln.clients import daemon, pip, sources
-from torchkiln.clients.indexes import Indexes
-from torchkiln.clients.process import ClientFailure
+from torchkiln import progress
+from torchkiln.clients import daemon
+from torchkiln.clients.process import ClientError, try_mirrors
+from torchkiln.clients.pypi import Indexes, download_source, pip_wheel
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError, MachineError
-from torchkiln.files import write_text
-from torchkiln.lock.attempts import first_answer
-from torchkiln.lock.image_locks import ImageLocks
-from torchkiln.matrix.mirrors import expand
+from torchkiln.files import sha256_file, sha256_json, write_text
+from torchkiln.lock.requests import ImageLocks
+from torchkiln.matrix.mirrors import expand_variables
 from torchkiln.matrix.project import host_platform
 
 _COMPILED = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".f90"}
@@ -38,7 +37,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Unpacked:
+class SourceTree:
     source: Source
     root: Path
     project: Path
@@ -68,14 +67,14 @@ class SourceWheels:
     build_env: Mapping[str, str]
     indexes: list[Indexes]
     store: Store
-    build_in_cell: Callable[[Unpacked, Path], Path] | None
+    build_in_cell: Callable[[SourceTree, Path], Path] | None
     """Builds a wheel into a folder, in a container of the cell. If None, nothing is built."""
 
     def of(self, source: Source) -> Path | None:
         # Named by a digest, since the URL may hold a token or a path of this machine.
-        key = [identity(source.name), source.hashes, *source.config_settings]
-        shared = self.folder / f"{digests.of_value(key)[:16]}{_WITH_SETTINGS * bool(source.config_settings)}.txt"
-        own = cell_folder(self.folder, self.locks) / f"{digests.of_value([key, dict(self.build_env)])[:16]}.txt"
+        key = [source_digest(source.name), source.hashes, *source.config_settings]
+        shared = self.folder / f"{sha256_json(key)[:16]}{_WITH_SETTINGS * bool(source.config_settings)}.txt"
+        own = cell_folder(self.folder, self.locks) / f"{sha256_json([key, dict(self.build_env)])[:16]}.txt"
         notes: dict[Kind, Path] = {
             "cell": own,
             "shared": shared,
@@ -90,29 +89,29 @@ class SourceWheels:
         with progress.task(f"build a wheel of {source.name}"), self.store.scratch() as scratch:
             try:
                 made, kind = self._make(source, scratch, self.build_in_cell)
-            except ClientFailure as failure:
+            except ClientError as failure:
                 raise InputError(
                     f"{source.where}: cannot build a wheel of {source.name}:\n{failure.tail()}",
                     "check its name, URL and hash, pin a version that has a wheel, or give a wheel file instead.",
                 ) from None
-            return _keep(made, notes[kind])
+            return _save_wheel(made, notes[kind])
 
     def had_settings(self, filename: str) -> bool:
         return any(note.read_text().strip() == filename for note in self.folder.glob(f"*{_WITH_SETTINGS}.txt"))
 
-    def _make(self, source: Source, scratch: Path, in_cell: Callable[[Unpacked, Path], Path]) -> tuple[Path, Kind]:
+    def _make(self, source: Source, scratch: Path, in_cell: Callable[[SourceTree, Path], Path]) -> tuple[Path, Kind]:
         def on_host(address: str) -> Path:
             (folder := scratch / "host").mkdir()
             asked = (address, source.hashes, source.config_settings, self.locks.cell.python)
-            return first_answer(self.indexes, lambda at: pip.wheel(*asked, at, folder))
+            return try_mirrors(self.indexes, lambda at: pip_wheel(*asked, at, folder))
 
-        def unpack(at: Indexes) -> Unpacked:
+        def unpack(at: Indexes) -> SourceTree:
             shutil.rmtree(root := scratch / "source", ignore_errors=True)
-            return Unpacked(source, root, sources.unpack(expand(source.name), source.hashes, at, root))
+            return SourceTree(source, root, download_source(expand_variables(source.name), source.hashes, at, root))
 
         if _is_wheel(source.name):
-            return on_host(expand(source.name)), "shared"
-        unpacked, obstacle = first_answer(self.indexes, unpack), self._no_container()
+            return on_host(expand_variables(source.name)), "shared"
+        unpacked, obstacle = try_mirrors(self.indexes, unpack), self._no_container()
         if obstacle or not unpacked.needs_torch:
             # A copy, since a build leaves its objects in the tree.
             copy = shutil.copytree(unpacked.root, scratch / "copy", symlinks=True)
@@ -126,7 +125,7 @@ class SourceWheels:
                         "To build it in the cell, delete this lock and lock again on a machine with Docker."
                     )
                     return made, "without torch"
-            except ClientFailure:
+            except ClientError:
                 if not unpacked.needs_torch and not unpacked.suffixes & _COMPILED:
                     raise
         if obstacle:
@@ -148,7 +147,7 @@ class SourceWheels:
         return None
 
 
-def _keep(made: Path, note: Path) -> Path:
+def _save_wheel(made: Path, note: Path) -> Path:
     note.parent.mkdir(parents=True, exist_ok=True)
     for other in note.parent.glob("*.txt"):
         if other.read_text().strip() == made.name:  # built with other settings; this wheel replaces it
@@ -162,8 +161,8 @@ def _is_wheel(source: str) -> bool:
     return urlsplit(source).path.endswith(".whl")
 
 
-def identity(source: str) -> str:
+def source_digest(source: str) -> str:
     """A local file is identified by its contents, so that a lock is valid in any checkout."""
     if source.startswith("file://"):
-        return digests.of_file(Path(unquote(urlsplit(source).path)))[:16]
-    return digests.of_value(source)[:16]
+        return sha256_file(Path(unquote(urlsplit(source).path)))[:16]
+    return sha256_json(source)[:16]

@@ -1,50 +1,197 @@
-"""From locks to a tagged image."""
+"""From locks to a tagged image, and from source to a wheel that is built against the cell's torch."""
 
 import dataclasses
+import json
+import re
+import tarfile
+import threading
+import tomllib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import FileLock, Timeout
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from torchkiln import digests, progress
+from torchkiln import progress
 from torchkiln.clients import daemon
-from torchkiln.clients.indexes import ExtraSources
+from torchkiln.clients.process import ClientError
+from torchkiln.clients.pypi import ExtraSources
 from torchkiln.clients.store import Store
-from torchkiln.customize.code import code_files
-from torchkiln.customize.requirements import Requirements, replaced, variant
-from torchkiln.errors import InputError
-from torchkiln.fetch import tools
-from torchkiln.fetch.fetcher import Fetcher
-from torchkiln.fetch.off_lock import substitute
-from torchkiln.fetch.space import require_space
-from torchkiln.fetch.transfer import DownloadError
-from torchkiln.image import disk, importing, runner
-from torchkiln.image.assembly import CREATED, Assembly
-from torchkiln.image.blobs import Blobs
-from torchkiln.image.expected import ExpectedImage
+from torchkiln.customize.repository import code_files
+from torchkiln.customize.requirements import Requirements, replaced_wheels, tag_suffix
+from torchkiln.customize.requirements_file import NO_IMPORT
+from torchkiln.customize.solving import file_constraints, fixed_wheels
+from torchkiln.customize.source_wheels import SourceTree
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.fetch import DownloadError, Fetcher, tool_path, with_current_debs
+from torchkiln.files import require_space, sha256_json
+from torchkiln.image.layer_stack import CREATED, LayerStack
+from torchkiln.image.oci import BlobCache
 from torchkiln.image.recipe import Recipe
-from torchkiln.image.step import Step
-from torchkiln.image.wheel_builder import WheelBuilder
-from torchkiln.lock import requests
-from torchkiln.lock.debs import base_identity
-from torchkiln.lock.entries import Entry
-from torchkiln.lock.image_locks import collect, read_current, with_nvcc
-from torchkiln.lock.locker import Locker
+from torchkiln.image.records import ExpectedImage
+from torchkiln.image.runner import disk_needed, run_stage, run_steps
+from torchkiln.image.step import Step, uv_binary, verified_path
+from torchkiln.lock.file import Entry, Wheel
+from torchkiln.lock.locker import Locker, base_digest, resolve_wheels
+from torchkiln.lock.requests import ImageLocks, collect_locks, read_current, wheels_request, with_nvcc
 from torchkiln.matrix.mirrors import Mirrors
 from torchkiln.matrix.model import BASE_FLAVOR, OLDEST_NVCC, Cell, Platform
 from torchkiln.matrix.project import Project, host_platform
-from torchkiln.render.dockerfiles import LABEL
+from torchkiln.render import CUDA_HOME, LABEL_PREFIX
 
-Result = TypeVar("Result")
-INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL}.inputs", f"{LABEL}.off-lock"
+IMPORT_CHECKS_FOLDER = "imported"
+"""The store's folder of empty files, one for each set of requirements that has passed."""
+
+
+def _check_imports(recipe: Recipe, image: str) -> None:
+    # The cell's unchanged packages are left to `verify`.
+    required = [wheel.name for wheel in recipe.requirements if wheel.name in recipe.asked_for]
+    if not (names := [*required, *recipe.at_risk]):
+        return
+    script = (recipe.project.templates / "scripts/verify/importing.py").read_text()
+    env = {"HF_HUB_OFFLINE": "1", "HOME": "/tmp"} | ({"CUDA_HOME": CUDA_HOME} if recipe.locks.nvcc else {})
+    with progress.task("import the requirements"):
+        status, output = daemon.run(
+            image, names, host={"network_mode": "none"}, entrypoint=["python", "-c", script], environment=env
+        )
+    failures = {}
+    for outcome, name, text in re.findall(r"^@(importing|ok|gpu|failed) (\S+) (.*)", output, re.MULTILINE):
+        failures[name, "died"] = f"{text} crashed Python with exit status {status}" if outcome == "importing" else ""
+        if outcome == "failed" and name not in required:
+            progress.warn(f"with the changed pins, the image's {name} does not work, and `train` may need it: {text}")
+        elif outcome == "failed":
+            failures[name, text] = text
+        elif outcome == "gpu":
+            progress.warn(f"{name} cannot be imported without a GPU, and so is not checked: {text}")
+    versions = {wheel.name: wheel.pin for wheel in recipe.wheels}
+    causes = [f"{versions[name]}: {text}" for (name, _), text in failures.items() if text]
+    if causes or status:
+        raise InputError(
+            "a requirement is installed, but does not work.\n" + ("\n".join(causes) or output.strip()[-600:]),
+            "add the missing package to the file or the missing library to the flavor's `apt`, pin another version, "
+            f"or run `torchkiln lock --upgrade-package NAME`. To skip this check, end the line with `# {NO_IMPORT}`.",
+        )
+
+
+if TYPE_CHECKING:
+    pass
+
+_DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
+# These packages download a prebuilt wheel unless forced to build.
+_FORCE_BUILD = ("FLASH_ATTENTION", "CAUSAL_CONV1D", "MAMBA")
 
 
 @dataclass(frozen=True)
-class Built:
+class WheelBuilder:
+    builder: "Builder"
+
+    def build(self, own: Requirements, locks: ImageLocks, unpacked: SourceTree, scratch: Path) -> Path:
+        recipe, source = self._recipe(own, locks, unpacked), unpacked.source
+        backend = _DEFAULT_BUILD_SYSTEM | _build_system(unpacked.project)
+        with tarfile.open(scratch / "source.tar", "w") as archive:
+            archive.add(unpacked.root, "source")
+        task = {
+            "folder": str("source" / unpacked.project.relative_to(unpacked.root)),
+            "backend": backend["build-backend"],
+            "backend_path": backend.get("backend-path", []),
+            "config_settings": source.config_settings,
+            "env": self._environment(recipe.locks),
+        }
+        files: dict[str, bytes | Path] = {
+            "context/source.tar": scratch / "source.tar",
+            "context/build_wheel.py": recipe.project.templates / "scripts/build_wheel.py",
+            "context/uv": scratch / "uv",
+        }
+        # The lock is released before compiling, which may take hours.
+        with self.builder.one_at_a_time():
+            image, requires = self.builder.build_cell(recipe), list(backend["requires"])
+            self.builder.fetcher(recipe).fetch(locks.uv.entries)
+            uv_binary(locks.uv.entries).write(self.builder.store, scratch / "uv")
+        # A backend says what else it needs only once it runs.
+        for is_first in (True, False):
+            wheels = self._tools(own, recipe, requires)
+            files["context/task.json"] = json.dumps(task | {"ask": is_first}).encode()
+            tools = {f"context/wheels/{each.filename}": verified_path(self.builder.store, each) for each in wheels}
+            made = self._run(image, files | tools, unpacked, scratch)
+            if is_first:
+                requires += json.loads(made.read_text())
+        return made
+
+    def _recipe(self, own: Requirements, locks: ImageLocks, unpacked: SourceTree) -> Recipe:
+        project, cell, builder = self.builder.project, locks.cell, self.builder
+        obtain = Locker(builder.mirrors, builder.store).fill_in
+        # Many setup.py files call git.
+        flavor = next((name for name, each in project.matrix.flavors.items() if "git" in each.apt), BASE_FLAVOR)
+        locks = collect_locks(project, cell, flavor, locks.platform, obtain)
+        if cell.can_have_nvcc and (".cu" in unpacked.suffixes or project.matrix.asks_for_nvcc(flavor)):
+            locks = with_nvcc(project, locks, obtain)
+        return Recipe(project, locks, sources=own.sources(locks))
+
+    def _environment(self, locks: ImageLocks) -> dict[str, str]:
+        env = {f"{name}_FORCE_BUILD": "TRUE" for name in _FORCE_BUILD}
+        if locks.nvcc:
+            # With no GPU to detect, a setup.py needs the architectures given explicitly.
+            architectures = ";".join(locks.cell.architectures_on(locks.platform)) + "+PTX"
+            env |= {"CUDA_HOME": CUDA_HOME, "FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": architectures}
+        return env | self.builder.project.matrix.image.build_env
+
+    def _tools(self, own: Requirements, recipe: Recipe, requires: Sequence[str]) -> Sequence[Wheel]:
+        """What the build needs beyond the cell. The user's pins hold here too, and torch is always the cell's."""
+        locks, builder = recipe.locks, self.builder
+        fixed = fixed_wheels(locks.flavor_wheels.entries)
+        names = {wheel.name for wheel in fixed}
+        wanted = [text for text in requires if canonicalize_name(Requirement(text).name) not in names]
+        pins = [f"{line.name}{line.requirement.specifier}" for line in own.file.lines if not line.requirement.marker]
+        limits = [*file_constraints(own.file, locks.cell), *(pin for pin in pins if Requirement(pin).name not in names)]
+        request = replace(
+            own.request(locks), requirements=tuple(wanted), constraints=(*limits, *(wheel.pin for wheel in fixed))
+        )
+        try:
+            lock = resolve_wheels(request, locks.flavor_wheels.entries, builder.mirrors, builder.store)
+        except InputError as error:
+            raise ClientError(f"its build requirements cannot be resolved: {error.cause}") from None
+        builder.fetcher(recipe).fetch(wheels := lock.beyond(locks.flavor_wheels))
+        return wheels
+
+    def _run(self, image: str, files: dict[str, bytes | Path], unpacked: SourceTree, scratch: Path) -> Path:
+        """Run the build script, and return the one file that it writes."""
+        command, source = ["python", "/context/build_wheel.py"], unpacked.source
+        try:
+            run_stage(f"building {source.name}", image, command, [], files, scratch / "out.tar", threading.Event())
+        except BuilderError as error:
+            if error.exit_status != 1:
+                raise
+            raise InputError(
+                f"{source.where}: {error.cause}",
+                "pin a version that supports this torch, set what its build needs in image.build_env, or use a "
+                f"prebuilt wheel. The build has no network, and has nvcc only for CUDA {OLDEST_NVCC} and later.",
+            ) from None
+        with tarfile.open(scratch / "out.tar") as archive:
+            (member,) = archive.getmembers()
+            file = archive.extractfile(member)
+            assert file
+            (made := scratch / Path(member.name).name).write_bytes(file.read())
+        return made
+
+
+def _build_system(folder: Path) -> dict[str, Any]:
+    if not (file := folder / "pyproject.toml").is_file():
+        return {}
+    try:
+        return dict(tomllib.loads(file.read_text("utf-8")).get("build-system", {}))
+    except ValueError as error:
+        raise ClientError(f"its pyproject.toml cannot be read: {error}") from None
+
+
+Result = TypeVar("Result")
+INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL_PREFIX}.inputs", f"{LABEL_PREFIX}.off-lock"
+
+
+@dataclass(frozen=True)
+class BuiltImage:
     cell: str
     tag: str
     image_id: str
@@ -67,7 +214,7 @@ class Builder:
         """`requirements` replaces the matrix's file, and is locked again whenever it has changed."""
         project, locker = self.project, Locker(self.mirrors, self.store)
         obtain = read_current if self.locked else locker.fill_in
-        locks = collect(project, cell, flavor, platform or host_platform(), obtain)
+        locks = collect_locks(project, cell, flavor, platform or host_platform(), obtain)
         if project.matrix.asks_for_nvcc(flavor) and locks.platform == host_platform():
             if cell.can_have_nvcc:
                 locks = with_nvcc(project, locks, obtain)
@@ -82,8 +229,8 @@ class Builder:
         for change in locker.changes:
             progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
         own.report_changed_pins(locks, lock)
-        moved = replaced(locks, lock)
-        of_the_matrix = requests.wheels(project, cell, BASE_FLAVOR, locks.target).requirements if moved else ()
+        moved = replaced_wheels(locks, lock)
+        of_the_matrix = wheels_request(project, cell, BASE_FLAVOR, locks.target).requirements if moved else ()
         return dataclasses.replace(
             recipe,
             locks=locks.without({wheel.name for wheel in moved}),
@@ -91,14 +238,14 @@ class Builder:
             asked_for=own.to_import(lock),
             at_risk=[canonicalize_name(Requirement(text).name) for text in of_the_matrix],
             sources=own.sources(locks),
-            variant=variant(project, requirements),
+            variant=tag_suffix(project, requirements),
         )
 
     def fetcher(self, recipe: Recipe) -> Fetcher:
         return Fetcher(self.store, self.mirrors, recipe.locks.cell, self.project.matrix.image.base, recipe.sources)
 
     def tool(self, name: str) -> Path:
-        return tools.program(name, self.project, self.mirrors, self.store)
+        return tool_path(name, self.project, self.mirrors, self.store)
 
     def fetch(self, recipe: Recipe) -> Recipe:
         """Download everything that the image needs. Returns an off-lock recipe if a locked package is gone."""
@@ -108,26 +255,26 @@ class Builder:
             return self.fetch(self._off_lock(recipe, error))
         return recipe
 
-    def current(self, recipe: Recipe) -> Built | None:
+    def current(self, recipe: Recipe) -> BuiltImage | None:
         """The image, if it was built from exactly these inputs."""
         image = daemon.inspect(recipe.tag)
         labels = (image and image["Config"].get("Labels")) or {}
         if not image or labels.get(INPUTS_LABEL) != recipe.last.digest:
             return None
-        return Built(
+        return BuiltImage(
             recipe.locks.cell.name, recipe.tag, image["Id"], recipe.last.digest, labels.get(OFF_LOCK_LABEL) == "true"
         )
 
     def describe(self, recipe: Recipe) -> ExpectedImage:
         """The digests that the built image has in a registry."""
-        image = Assembly.starting_at(recipe.tag, recipe.locks.platform)
-        return ExpectedImage.of(recipe, image.packed(Blobs(self.store)))
+        image = LayerStack.starting_at(recipe.tag, recipe.locks.platform)
+        return ExpectedImage.of(recipe, image.packed(BlobCache(self.store)))
 
-    def ensure(self, recipe: Recipe) -> Built:
+    def ensure(self, recipe: Recipe) -> BuiltImage:
         """Build only if needed. Unlike `build`, this accepts an existing off-lock image."""
         return self.current(recipe) or self.build(recipe)
 
-    def build(self, recipe: Recipe) -> Built:
+    def build(self, recipe: Recipe) -> BuiltImage:
         found = self.current(recipe)
         if found and not found.off_lock and not self.no_cache:
             self._require_imports(recipe, recipe.tag)  # the list of imports to check is not an input of the image
@@ -159,13 +306,13 @@ class Builder:
         steps = last.in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
         fetcher = self.fetcher(recipe)
         to_download = sum(entry.size for entry in fetcher.missing(_downloads(steps)))
-        require_space(disk.needs(steps, to_download, self.store), f"building {recipe.tag}")
+        require_space(disk_needed(steps, to_download, self.store), f"building {recipe.tag}")
         fetcher.fetch(_downloads(steps))
         return steps
 
     def _run(self, steps: Sequence[Step], recipe: Recipe) -> None:
         if steps:
-            runner.run_steps(steps, steps[-1].tag, {}, recipe.locks.platform, self.store)
+            run_steps(steps, steps[-1].tag, {}, recipe.locks.platform, self.store)
 
     def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
         steps = self._prepare(recipe, recipe.last)
@@ -182,30 +329,30 @@ class Builder:
             steps = [step for step in steps if step not in first]
         labels = {
             "org.opencontainers.image.created": CREATED,
-            f"{LABEL}.lock": recipe.locks.digest,
+            f"{LABEL_PREFIX}.lock": recipe.locks.digest,
             INPUTS_LABEL: asked_for.last.digest,
             OFF_LOCK_LABEL: str(recipe.off_lock).lower(),
         }
-        runner.run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
+        run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
 
     def _require_imports(self, recipe: Recipe, image: str, *, again: bool = False) -> None:
         if not recipe.requirements:
             return
-        checked = digests.of_value([recipe.with_requirements.digest, sorted(recipe.asked_for)])
-        passed = self.store.folder(importing.PASSED) / checked
+        checked = sha256_json([recipe.with_requirements.digest, sorted(recipe.asked_for)])
+        passed = self.store.folder(IMPORT_CHECKS_FOLDER) / checked
         if again or not passed.exists():
-            importing.require_imports(recipe, image)
+            _check_imports(recipe, image)
             passed.touch()
 
     def _off_lock(self, recipe: Recipe, error: DownloadError) -> Recipe:
         if self.locked or recipe.off_lock:
             raise error
-        locks = substitute(self.project, recipe.locks, error, self.mirrors, self.store)
+        locks = with_current_debs(self.project, recipe.locks, error, self.mirrors, self.store)
         return dataclasses.replace(recipe, locks=locks, off_lock=True)
 
     def _check_base(self, recipe: Recipe) -> None:
         base = self.project.matrix.image.base
-        if base and base_identity(daemon.require(base)) != recipe.locks.system.facts["base"]:
+        if base and base_digest(daemon.inspect_or_pull(base)) != recipe.locks.system.facts["base"]:
             raise InputError(
                 f"the local {base} is not the image that the lock was made for.",
                 "name the base by digest, or lock for this one with `torchkiln lock --upgrade-package tini`.",

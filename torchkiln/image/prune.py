@@ -14,20 +14,21 @@ import docker
 from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
-from torchkiln.fetch import tools
-from torchkiln.image import blobs, importing, sbom
-from torchkiln.image.assembly import MARK
-from torchkiln.image.blobs import Compression
-from torchkiln.image.step import STAGES
+from torchkiln.fetch import TOOLS_FOLDER
+from torchkiln.image.builder import IMPORT_CHECKS_FOLDER
+from torchkiln.image.layer_stack import HISTORY_PREFIX
+from torchkiln.image.oci import BLOBS_FOLDER, Compression
+from torchkiln.image.recipe import read_sbom
+from torchkiln.image.step import STAGE_REPOSITORY
 from torchkiln.lock.file import hashes_in
-from torchkiln.matrix.project import SHIPPED, Project
+from torchkiln.matrix.project import BUILT_IN_ROOT, Project
 
 # Younger scratch folders may belong to a command that still runs.
 _ABANDONED_SECONDS = 6 * 3600
 
 
 @dataclass(frozen=True)
-class Leftovers:
+class Unused:
     images: list[str]
     files: list[Path]
 
@@ -37,7 +38,7 @@ class Leftovers:
         return sum(file.lstat().st_size for file in inside)
 
 
-def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
+def find_unused(project: Project, store: Store, *, everything: bool) -> Unused:
     """Untagged images, images of cells that left the matrix, and the stages and files that nothing uses."""
     matrix = project.matrix
     current = tuple(matrix.tag(cell, flavor) for cell in matrix.cells for flavor in matrix.flavors)
@@ -45,8 +46,8 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
     old, staying, stages = [], [], []
     for image in _own_images():
         tags = image["RepoTags"] or []
-        stages += [(tag, image) for tag in tags if tag.startswith(f"{STAGES}:")]
-        named = [tag for tag in tags if not tag.startswith(f"{STAGES}:")]
+        stages += [(tag, image) for tag in tags if tag.startswith(f"{STAGE_REPOSITORY}:")]
+        named = [tag for tag in tags if not tag.startswith(f"{STAGE_REPOSITORY}:")]
         going = [tag for tag in named if re.fullmatch(built_here, tag)]
         going = [tag for tag in going if everything or not tag.startswith(current)]
         # Keep an image that someone gave another tag, or pulled by digest.
@@ -60,33 +61,33 @@ def find(project: Project, store: Store, *, everything: bool) -> Leftovers:
         if not any(chain[: len(layers)] == layers for chain in chains):
             old.append(tag)
     locks = [*project.lockfiles.rglob("*.txt"), *project.root.glob("*.locks/*.txt")]
-    locks = [] if everything else [*locks, *SHIPPED.glob("lockfiles/tools/*.txt")]
+    locks = [] if everything else [*locks, *BUILT_IN_ROOT.glob("lockfiles/tools/*.txt")]
     needed = {sha256 for lock in locks for sha256 in hashes_in(lock)}
     for image in staying:
-        components = json.loads(sbom.read(image["Id"]) or "{}").get("components", [])
+        components = json.loads(read_sbom(image["Id"]) or "{}").get("components", [])
         needed |= {digest["content"] for component in components for digest in component["hashes"]}
     files = [file for file in store.files.glob("*") if file.name not in needed]
     kept = {layer.removeprefix("sha256:") for chain in chains for layer in chain}
     compressors = {compression.compressor for compression in Compression}
-    for blob in store.root.glob(f"{blobs.FOLDER}/*/*"):
+    for blob in store.root.glob(f"{BLOBS_FOLDER}/*/*"):
         if blob.parent.name not in compressors or blob.name.partition("-")[0] not in kept:
             files.append(blob)
-    files += [tool for tool in store.root.glob(f"{tools.FOLDER}/*") if tool.name.partition("-")[2] not in needed]
+    files += [tool for tool in store.root.glob(f"{TOOLS_FOLDER}/*") if tool.name.partition("-")[2] not in needed]
     files += [path for path in store.root.glob("scratch/*") if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS]
     if everything:
-        files += [*store.root.glob("conda"), *store.root.glob("pip-tools"), *store.root.glob(importing.PASSED)]
-    return Leftovers(old, files)
+        files += [*store.root.glob("conda"), *store.root.glob("pip-tools"), *store.root.glob(IMPORT_CHECKS_FOLDER)]
+    return Unused(old, files)
 
 
 def _own_images() -> Iterator[dict[str, Any]]:
     """Identified by their history, not their labels: an image built FROM one of them inherits the labels."""
     client = daemon.connect()
     for image_id in set(client.images(quiet=True)):
-        if any(entry["CreatedBy"].startswith(MARK) for entry in client.history(image_id)[:1]):
+        if any(entry["CreatedBy"].startswith(HISTORY_PREFIX) for entry in client.history(image_id)[:1]):
             yield from filter(None, [daemon.inspect(image_id)])
 
 
-def remove(leftovers: Leftovers) -> Leftovers:
+def remove_unused(leftovers: Unused) -> Unused:
     """Returns what was removed. An image that a container uses is kept."""
     removed = []
     for image in leftovers.images:
@@ -100,4 +101,4 @@ def remove(leftovers: Leftovers) -> Leftovers:
             shutil.rmtree(path)
         else:
             path.unlink()
-    return Leftovers(removed, leftovers.files)
+    return Unused(removed, leftovers.files)

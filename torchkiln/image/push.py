@@ -5,21 +5,63 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchkiln import digests, progress
+import docker
+import requests
+
+from torchkiln import progress
 from torchkiln.clients import daemon
-from torchkiln.clients.process import ClientFailure
+from torchkiln.clients.process import ClientError
 from torchkiln.clients.registry import Cosign, Crane
+from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError
-from torchkiln.image import context, oci, sbom
-from torchkiln.image.assembly import Assembly
-from torchkiln.image.blobs import Blobs, Compression
-from torchkiln.image.builder import Built
-from torchkiln.image.engine_push import EnginePushError, push_with_engine, wants_client_certificate
-from torchkiln.image.pushed import Pushed
-from torchkiln.image.stage import LayerFile
+from torchkiln.files import sha256_file
+from torchkiln.image.builder import BuiltImage
+from torchkiln.image.layer_stack import LayerFile, LayerStack, load_image
+from torchkiln.image.oci import BlobCache, Compression, OciImage, digest_of
+from torchkiln.image.recipe import read_sbom
+from torchkiln.image.records import PushedImage
+from torchkiln.image.step import tar_stream
 from torchkiln.matrix.project import host_platform
 
-_PAUSES_SECONDS = (1, 4, 15)
+
+class EnginePushError(Exception):
+    pass
+
+
+def wants_client_certificate(detail: str) -> bool:
+    """nginx finishes the handshake first, and answers with the last of these."""
+    return bool(re.search(r"tls: (bad certificate|certificate required)|No required SSL certificate", detail))
+
+
+def push_with_engine(image: LayerStack, reference: str, store: Store) -> str:
+    """Returns the digest. It differs from the recorded one, since the engine compresses the layers itself."""
+    client, before = daemon.connect(), daemon.inspect(reference)
+    repository, _, tag = reference.rpartition(":")
+    if image.files:
+        load_image(image, reference, store)
+    else:
+        client.tag(image.parent, repository, tag, force=True)
+    try:
+        with progress.task(f"push {reference}"):
+            events = list(client.push(repository, tag, stream=True, decode=True))
+    except (docker.errors.DockerException, requests.RequestException) as error:
+        raise EnginePushError(getattr(error, "explanation", None) or str(error)) from None
+    except KeyError as error:  # Podman's error response lacks the key that the SDK reads
+        raise EnginePushError(getattr(error.__context__, "response", requests.Response()).text.strip()) from None
+    finally:
+        if before and daemon.inspect(before["Id"]):
+            client.tag(before["Id"], repository, tag, force=True)
+        else:
+            daemon.remove(reference)
+    for event in events:
+        if "error" in event:
+            raise EnginePushError(event["error"])
+        if found := re.search(r"digest: (sha256:\w+)", event.get("status", "")):
+            return found[1]
+    raise EnginePushError("the registry did not confirm it")
+
+
+_RETRY_SECONDS = (1, 4, 15)
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 
 
@@ -48,28 +90,28 @@ class Registry:
 @dataclass(frozen=True)
 class Pusher:
     crane: Crane
-    blobs: Blobs
+    blobs: BlobCache
     cosign: Cosign | None = None
     _left_to_engine: set[str] = field(default_factory=set)
     """The hosts that have asked for a client certificate."""
 
-    def push(self, built: Built, registry: Registry) -> Pushed:
+    def push(self, built: BuiltImage, registry: Registry) -> PushedImage:
         """The mutable tag is pushed last, so that it never names an image whose other parts are missing."""
         name, tag = built.tag.split(":")
         repository, platform = registry.repository(name), host_platform()
-        image = Assembly.starting_at(built.image_id, platform)
-        image_id = oci.digest_of(image.configuration())
+        image = LayerStack.starting_at(built.image_id, platform)
+        image_id = digest_of(image.configuration())
         tag += "" if platform == "x86_64" else f"-{platform}"
         pinned = f"{repository}:{tag}-{image_id.removeprefix('sha256:')[:12]}"
         pinned += "" if self.blobs.compression is Compression.GZIP else f"-{self.blobs.compression}"
         digest = self.upload(image, pinned)
         with self.blobs.store.scratch() as folder:
-            (sbom_file := folder / "sbom.cdx.json").write_bytes(sbom.read(built.image_id) or b"")
+            (sbom_file := folder / "sbom.cdx.json").write_bytes(read_sbom(built.image_id) or b"")
             self._upload_sbom(sbom_file, f"{pinned}.sbom")
             if self.cosign:
                 self.cosign.sign(f"{repository}@{digest}", sbom_file)
         self.upload(image, f"{repository}:{tag}")
-        return Pushed(
+        return PushedImage(
             cell=built.cell,
             tag=built.tag,
             platform=platform,
@@ -83,13 +125,13 @@ class Pusher:
 
     def _upload_sbom(self, sbom_file: Path, reference: str) -> None:
         """As an image of one file: some registries, Aliyun's among them, refuse attestations."""
-        (layer := sbom_file.with_name("layer")).write_bytes(b"".join(context.stream({sbom_file.name: sbom_file})))
-        image = Assembly(host_platform()).with_layer("sbom", LayerFile(layer, digests.of_file(layer)))
-        replace(self, blobs=Blobs(self.blobs.store)).upload(image, reference)
+        (layer := sbom_file.with_name("layer")).write_bytes(b"".join(tar_stream({sbom_file.name: sbom_file})))
+        image = LayerStack(host_platform()).with_layer("sbom", LayerFile(layer, sha256_file(layer)))
+        replace(self, blobs=BlobCache(self.blobs.store)).upload(image, reference)
 
-    def upload(self, image: Assembly, reference: str) -> str:
+    def upload(self, image: LayerStack, reference: str) -> str:
         """Returns the digest. A failed upload is retried with the remaining layers."""
-        pauses, host = list(_PAUSES_SECONDS), reference.partition("/")[0]
+        pauses, host = list(_RETRY_SECONDS), reference.partition("/")[0]
         while True:
             try:
                 if host in self._left_to_engine:
@@ -97,14 +139,14 @@ class Pusher:
                 return self._upload_once(image.packed(self.blobs), reference)
             except EnginePushError as error:
                 detail = str(error)
-            except ClientFailure as failure:
+            except ClientError as failure:
                 detail = failure.tail(1).removeprefix("Error: ")
                 if wants_client_certificate(failure.tail(20)):
                     self._leave_to_engine(host)
                     continue
             if "DIGEST_INVALID" in detail and self.blobs.drop_damaged(image.layers):
                 continue
-            if refused := refusal(reference, detail):
+            if refused := _permanent_error(reference, detail):
                 raise refused
             if not pauses:
                 raise BuilderError(
@@ -122,7 +164,7 @@ class Pusher:
         progress.warn(f"{cause}. It pushes the same image, but its digest will differ from the recorded one.")
         self._left_to_engine.add(host)
 
-    def _upload_once(self, image: oci.Image, reference: str) -> str:
+    def _upload_once(self, image: OciImage, reference: str) -> str:
         sizes, there = {blob.digest: blob.path.stat().st_size for blob in image.blobs}, set[str]()
 
         def on_blob(digest: str) -> None:
@@ -140,7 +182,7 @@ class Pusher:
         return image.digest
 
 
-def refusal(reference: str, detail: str) -> BuilderError | None:
+def _permanent_error(reference: str, detail: str) -> BuilderError | None:
     """The error for a failure that retrying cannot fix, or else None."""
     host = reference.partition("/")[0]
     if wants_client_certificate(detail):

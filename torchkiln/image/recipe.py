@@ -3,20 +3,110 @@
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from torchkiln.clients.indexes import ExtraSources
-from torchkiln.files import source_files
-from torchkiln.image import derived, sbom
-from torchkiln.image.layers import LIBRARIES, Layer, by_filename, group_wheels
-from torchkiln.image.manifest import manifest
-from torchkiln.image.step import EPOCH, ContextFile, Step
-from torchkiln.lock.entries import CondaPackage, Deb, Wheel
-from torchkiln.lock.image_locks import ImageLocks
-from torchkiln.matrix.model import BASE_FLAVOR
+from torchkiln.clients import daemon
+from torchkiln.clients.pypi import ExtraSources
+from torchkiln.files import source_files, write_text
+from torchkiln.image.step import EPOCH, ContextFile, Step, micromamba_binary, runtime_wheel, seed_tar, uv_binary
+from torchkiln.lock.file import CondaPackage, Deb, Entry, Wheel
+from torchkiln.lock.requests import ImageLocks
+from torchkiln.matrix.model import BASE_FLAVOR, Cell, Matrix
 from torchkiln.matrix.project import Project
-from torchkiln.render.dockerfiles import CODE, dockerfiles, image_mirrors
+from torchkiln.render import CODE_FOLDER, dockerfiles, image_mirrors
+
+LIBRARIES = "libraries"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    wheels: Mapping[str, ContextFile] = field(default_factory=dict)
+    """By file name."""
+    files: Mapping[str, ContextFile] = field(default_factory=dict)
+    """By absolute path in the image."""
+    editable: bool = False
+    """People edit this code in a container, so Python must check its bytecode against the source."""
+
+
+def by_filename(wheels: Iterable[Wheel]) -> dict[str, ContextFile]:
+    return {wheel.filename: wheel for wheel in wheels}
+
+
+def group_wheels(wheels: Iterable[Wheel], patterns: Mapping[str, Iterable[str]]) -> list[Layer]:
+    """Each wheel in the first group that names it, and the rest in `libraries`. Empty groups are left out."""
+    groups: dict[str, list[Wheel]] = {name: [] for name in (*patterns, LIBRARIES)}
+    for wheel in wheels:
+        named = (group for group in patterns if any(fnmatchcase(wheel.name, pattern) for pattern in patterns[group]))
+        groups[next(named, LIBRARIES)].append(wheel)
+    return [Layer(name, by_filename(members)) for name, members in groups.items() if members]
+
+
+MANIFEST_PATH = "/etc/torchkiln/image.json"
+
+
+def image_manifest(matrix: Matrix, locks: ImageLocks, *, off_lock: bool) -> dict[str, Any]:
+    def describe(cell: Cell) -> dict[str, Any]:
+        return {
+            "image": matrix.tag(cell, locks.flavor),
+            "torch": cell.torch,
+            "cuda": cell.cuda,
+            "architectures": cell.architectures_on(locks.platform),
+            "min_driver": cell.min_driver,
+        }
+
+    cells = [cell for cell in matrix.newest_first() if locks.platform in cell.platforms]
+    return {
+        "format": 1,
+        "cell": locks.cell.name,
+        "flavor": locks.flavor,
+        "platform": locks.platform,
+        "python": locks.cell.python,
+        **describe(locks.cell),
+        "lock_digest": locks.digest,
+        "off_lock": off_lock,
+        "cells": [{"name": cell.name, **describe(cell)} for cell in cells],
+        "mirrors": {name: profile.model_dump() for name, profile in image_mirrors(matrix).items()},
+    }
+
+
+_SBOM_PATH = "/etc/torchkiln/sbom.cdx.json"
+
+
+def _sbom(tag: str, entries: Iterable[Entry], distribution: str) -> bytes:
+    """The SBOM has no timestamp or serial number, since it is part of a reproducible image."""
+
+    def component(entry: Entry) -> dict[str, object]:
+        kind = (
+            f"deb/{distribution}" if isinstance(entry, Deb) else "conda" if isinstance(entry, CondaPackage) else "pypi"
+        )
+        purl = f"pkg:{kind}/{quote(entry.name)}@{quote(entry.version, safe=':')}"
+        hashes = [{"alg": "SHA-256", "content": entry.sha256}]
+        return {"type": "library", "name": entry.name, "version": entry.version, "purl": purl, "hashes": hashes}
+
+    name, version = tag.split(":")
+    bill = {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {"component": {"type": "container", "name": name, "version": version}},
+        "components": sorted(map(component, set(entries)), key=lambda item: str(item["purl"])),
+    }
+    return json.dumps(bill, indent=1).encode() + b"\n"
+
+
+def read_sbom(image: str) -> bytes | None:
+    return daemon.read_files(image, _SBOM_PATH).get(_SBOM_PATH)
+
+
+def export_sbom(project: Project, tag: str) -> Path:
+    path = project.root / "sbom" / f"{tag.replace(':', '-')}.cdx.json"
+    write_text(path, (read_sbom(tag) or b"").decode())
+    return path
 
 
 @dataclass(frozen=True)
@@ -67,7 +157,7 @@ class Recipe:
         """The step that gives the finished image."""
         image = self.with_requirements
         if self.code:
-            files = {f"{CODE}/{path}": data for path, data in self.code.items()}
+            files = {f"{CODE_FOLDER}/{path}": data for path, data in self.code.items()}
             image = self._stack(Layer("code", files=files, editable=True), image, keep=True)
         return self._finish(image)
 
@@ -95,7 +185,7 @@ class Recipe:
             stage = Step("system-stage", self._dockerfiles["debs"], files, {"PARENT": base}, foreign_base=identity)
         else:
             seed_list = "".join(sorted(f"/context/debs/{deb.filename}\n" for deb in lock.entries if deb.seed))
-            files |= {"seed.tar": derived.seed(lock.entries), "context/seed.txt": seed_list.encode()}
+            files |= {"seed.tar": seed_tar(lock.entries), "context/seed.txt": seed_list.encode()}
             stage = Step("system-stage", self._dockerfiles["bootstrap"], files)
         return Step("system", self._dockerfiles["base"], images={"STAGE": stage}, keep=True)
 
@@ -108,7 +198,7 @@ class Recipe:
 
     def _conda(self, packages: Iterable[CondaPackage]) -> dict[str, ContextFile]:
         files: dict[str, ContextFile] = {f"context/packages/{package.filename}": package for package in packages}
-        return files | {"context/micromamba": derived.micromamba(self.locks.micromamba.entries)}
+        return files | {"context/micromamba": micromamba_binary(self.locks.micromamba.entries)}
 
     def _nvcc(self, packages: Iterable[CondaPackage], with_cuda: Step, parent: Step) -> Step:
         files = self._scripts("install_nvcc.py", "finishing.py") | self._conda(packages)
@@ -119,7 +209,7 @@ class Recipe:
         slim = [rule.model_dump() for rule in self.project.matrix.slim]
         settings = {"name": layer.name, "editable": layer.editable, "slim": slim, **more}
         return self._scripts("install_layer.py", "slimming.py", *self._finishing) | {
-            "context/uv": derived.uv(self.locks.uv.entries),
+            "context/uv": uv_binary(self.locks.uv.entries),
             "context/layer.json": json.dumps(settings, sort_keys=True).encode(),
             **{f"context/wheels/{name}": wheel for name, wheel in layer.wheels.items()},
             **{f"context/files{path}": file for path, file in layer.files.items()},
@@ -137,7 +227,7 @@ class Recipe:
             image = Step(f"{name}-system", self._dockerfiles["stack"], images={"PARENT": image, "STAGE": stage})
         layer = Layer(name, by_filename(locks.flavor_wheels.beyond(locks.wheels)))
         if self.project.matrix.flavor(name).mamba:
-            layer = replace(layer, files={"/opt/conda/bin/mamba": derived.micromamba(locks.micromamba.entries)})
+            layer = replace(layer, files={"/opt/conda/bin/mamba": micromamba_binary(locks.micromamba.entries)})
         return self._stack(layer, image, keep=True)
 
     def _settings_files(self) -> dict[str, ContextFile]:
@@ -153,12 +243,12 @@ class Recipe:
         contents += locks.micromamba.entries if matrix.flavor(locks.flavor).mamba else ()
         contents += locks.nvcc.entries if locks.nvcc else ()
         return files | {
-            sbom.PATH: sbom.document(matrix.tag(locks.cell, locks.flavor), contents, locks.system.facts["distribution"])
+            _SBOM_PATH: _sbom(matrix.tag(locks.cell, locks.flavor), contents, locks.system.facts["distribution"])
         }
 
     def _finish(self, image: Step) -> Step:
-        wheels = dict([derived.runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
-        described = manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
+        wheels = dict([runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
+        described = image_manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
         files = self._context(Layer("runtime", wheels, self._settings_files(), editable=True), manifest=described)
         stage = Step("runtime-stage", self._dockerfiles["wheels"], files, {"PARENT": image})
         return Step("runtime", self._dockerfiles[f"image-{self.locks.flavor}"], {}, {"PARENT": image, "STAGE": stage})

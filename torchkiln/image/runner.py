@@ -1,37 +1,87 @@
-"""Running build steps, in parallel where they do not depend on each other."""
+"""Running build steps: each stage in a container with no network, and independent ones in parallel."""
 
+import hashlib
 import os
 import threading
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torchkiln import digests, progress
+from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
-from torchkiln.image import context, instructions
-from torchkiln.image.assembly import Assembly
-from torchkiln.image.blobs import Blobs
-from torchkiln.image.loading import load
-from torchkiln.image.stage import LayerFile, run_stage
-from torchkiln.image.step import Step
+from torchkiln.errors import BuilderError, raise_if_disk_full
+from torchkiln.files import sha256_file
+from torchkiln.image.layer_stack import Instructions, LayerFile, LayerStack, load_image, parse_dockerfile
+from torchkiln.image.oci import BlobCache
+from torchkiln.image.step import EPOCH, Step, context_files, size_of, tar_stream
 from torchkiln.matrix.model import Platform
 
+# A context unpacks to at most about four times its size, and four stages may run at once.
+_MEMORY_PER_CONTEXT_BYTE = 16
+# The locked system's own tar writes the layer, so that its bytes do not depend on the host.
+_RUN_AND_TAR = (
+    'umask 022 && "$@" >&2 && cd /out && exec tar --create --file=- --format=gnu --blocking-factor=128 --sort=name '
+    f"--numeric-owner --mtime=@{EPOCH} $(LC_ALL=C ls -A)"
+)
+
+
+def run_stage(
+    name: str,
+    image: str,
+    command: list[str],
+    volumes: list[str],
+    files: dict[str, bytes | Path],
+    to: Path,
+    cancelled: threading.Event,
+) -> LayerFile:
+    client = daemon.connect()
+    # Not the container's own file system: writing through an overlay is many times slower.
+    fits = _MEMORY_PER_CONTEXT_BYTE * sum(map(size_of, files.values())) < client.info()["MemTotal"]
+    in_memory = {"/out": "exec,suid"} if fits else {}
+    volumes = [path for path in ("/context", "/out", *volumes) if path not in in_memory]
+    host = client.create_host_config(network_mode="none", log_config={"type": "none"}, tmpfs=in_memory, init=False)
+    options = {"entrypoint": ["/bin/sh", "-c", _RUN_AND_TAR, "sh"], "user": "0", "hostname": "torchkiln"}
+    digest, log = hashlib.sha256(), deque[bytes](maxlen=500)
+    with daemon.container(image, command, volumes=volumes, host_config=host, **options) as container:
+        inside = {path.removeprefix("context/"): file for path, file in files.items() if path.startswith("context/")}
+        client.put_archive(container, "/context", tar_stream(inside))
+        output = client.attach(container, stream=True, demux=True)
+        with daemon.killed_when(cancelled, container), to.open("wb") as layer:
+            client.start(container)
+            for data, message in output:
+                if message:
+                    log.append(message)
+                else:
+                    digest.update(data)
+                    layer.write(data)
+        if client.wait(container)["StatusCode"]:
+            raise _failure(name, b"".join(log).decode(errors="replace"))
+    return LayerFile(to, digest.hexdigest())
+
+
+def _failure(name: str, log: str) -> BuilderError:
+    raise_if_disk_full(log, f"Docker built {name}")
+    tail = "".join(f"\n  {line}" for line in log.strip().splitlines()[-15:])
+    return BuilderError(f"{name} failed:{tail}", "fix the cause above and build again; finished layers are kept.")
+
+
 # A step is mostly unpacking and hashing; past a few at once, the disk is the limit.
-WORKERS = min(4, (os.cpu_count() or 1) + 1)
+_WORKERS = min(4, (os.cpu_count() or 1) + 1)
 
 
 def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platform: Platform, store: Store) -> None:
     """`steps` come in dependency order. The last gets `tag`, and the kept ones stay under their own tags."""
-    with store.scratch() as folder, ThreadPoolExecutor(WORKERS) as pool:
-        run = _Run(steps[-1], tag, labels, platform, store, folder)
+    with store.scratch() as folder, ThreadPoolExecutor(_WORKERS) as pool:
+        run = _Runner(steps[-1], tag, labels, platform, store, folder)
         waiting, running = list(steps), dict[Future[None], Step]()
         try:
             while waiting or running:
                 unfinished = {*waiting, *running.values()}
                 ready = [step for step in waiting if unfinished.isdisjoint(step.needs)]
-                for step in ready[: WORKERS - len(running)]:
+                for step in ready[: _WORKERS - len(running)]:
                     waiting.remove(step)
                     running[pool.submit(run.step, step)] = step
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
@@ -42,7 +92,7 @@ def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platfo
 
 
 @dataclass
-class _Run:
+class _Runner:
     last: Step
     tag: str
     labels: Mapping[str, str]
@@ -53,36 +103,66 @@ class _Run:
     layers: dict[str, LayerFile] = field(default_factory=dict)
 
     def step(self, step: Step) -> None:
-        parsed = instructions.read(step.dockerfile, step.arguments)
+        parsed = parse_dockerfile(step.dockerfile, step.arguments)
         if parsed.command:
             name = step.name.removesuffix("-stage")
             with progress.task(f"build {name}"):
                 layer = self.layers[step.tag] = self._stage(step, parsed, parsed.command)
                 # Compress the layer while it is on disk: exporting it from the engine later is far slower.
-                Blobs(self.store).add(name, layer.path, layer.diff_id, self.cancelled)
+                BlobCache(self.store).add(name, layer.path, layer.diff_id, self.cancelled)
         else:
             self._stack(step, parsed)
 
-    def _stage(self, step: Step, parsed: instructions.Instructions, command: list[str]) -> LayerFile:
+    def _stage(self, step: Step, parsed: Instructions, command: list[str]) -> LayerFile:
         with self.store.scratch() as scratch:
-            files = context.gather(step, self.store, scratch)
+            files = context_files(step, self.store, scratch)
             if isinstance(seed := files.get(parsed.seed or ""), Path):
-                layer = LayerFile(seed, digests.of_file(seed))
-                load(Assembly(self.platform).with_layer("seed", layer), step.tag, self.store)
+                layer = LayerFile(seed, sha256_file(seed))
+                load_image(LayerStack(self.platform).with_layer("seed", layer), step.tag, self.store)
             try:
                 start, to = parsed.start or step.tag, self.folder / step.digest
                 return run_stage(step.name, start, command, parsed.volumes, files, to, self.cancelled)
             finally:
                 daemon.remove(step.tag)
 
-    def _stack(self, step: Step, parsed: instructions.Instructions) -> None:
-        below = Assembly.starting_at(parsed.start, self.platform)
+    def _stack(self, step: Step, parsed: Instructions) -> None:
+        below = LayerStack.starting_at(parsed.start, self.platform)
         if step is self.last:
             parsed.labels.update(self.labels)
         image = below.with_layer(step.name, self.layers.pop(step.arguments["STAGE"])).with_settings(parsed)
-        load(image, self.tag if step is self.last else step.tag, self.store)
+        load_image(image, self.tag if step is self.last else step.tag, self.store)
         for file in image.files:
             file.unlink()
         for need in step.needs:
             if not need.keep:
                 daemon.remove(need.tag)
+
+
+# Measured on the default cell: a download unpacks to about twice its size, and its layer compresses to about its size.
+UNPACKED_RATIO, _COMPRESSED_RATIO = 2.2, 1.1
+
+
+def disk_needed(steps: Sequence[Step], to_download: int, store: Store) -> dict[Path, int]:
+    sizes = sorted((sum(entry.size for entry in step.downloads) for step in steps), reverse=True)
+    # A stage that runs holds its downloads and their files, and its layer waits on the host to be loaded.
+    total, in_flight = sum(sizes), sum(sizes[:_WORKERS])
+    found = Counter({store.folder("."): int(to_download + UNPACKED_RATIO * in_flight + _COMPRESSED_RATIO * total)})
+    info, kind = daemon.connect().info(), daemon.engine().store
+    root = Path(info["DockerRootDir"])
+    # A daemon on another machine, or in a VM, has a disk that cannot be seen from here.
+    if not daemon.address().startswith("unix://") or not root.is_dir():
+        return found
+    found[root] += int((1 + UNPACKED_RATIO) * in_flight)
+    if kind == "containerd":
+        # It keeps each blob beside its files, under Docker's root only if Docker started it.
+        is_own = "/docker/" in (info.get("Containerd") or {}).get("Address", "")
+        separate = Path("/var/lib/containerd")
+        found[root if is_own or not separate.is_dir() else separate] += int(
+            (UNPACKED_RATIO + _COMPRESSED_RATIO) * total
+        )
+    else:
+        found[root] += int(UNPACKED_RATIO * total)
+    if kind == "podman" and (temporary := Path(os.environ.get("TMPDIR", "/var/tmp"))).is_dir():
+        # It copies a layer three times before it unpacks it.
+        found[temporary] += int(3 * _COMPRESSED_RATIO * max(sizes, default=0))
+    return found

@@ -1,21 +1,33 @@
-"""One build step: a Dockerfile, its context, and the images that it starts from."""
+"""One build step: a Dockerfile, the images that it starts from, and its build context."""
 
-from collections.abc import Callable, Mapping
+import io
+import shlex
+import shutil
+import tarfile
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from itertools import chain
+from pathlib import Path, PurePosixPath
 
-from torchkiln import digests
+from debian.debfile import DebFile
+from flit_core.wheel import WheelBuilder
+
+from torchkiln.clients import conda
 from torchkiln.clients.store import Store
-from torchkiln.lock.entries import Entry
+from torchkiln.errors import InputError
+from torchkiln.files import sha256_bytes, sha256_json, source_files
+from torchkiln.lock.file import CondaPackage, Deb, Entry, Wheel
 
-STAGES = "torchkiln-stage"
+STAGE_REPOSITORY = "torchkiln-stage"
 # Every file's time, and the image's: 2024-01-01.
 EPOCH = 1704067200
 
 
 @dataclass(frozen=True)
-class Derived:
+class GeneratedFile:
     """A file that the host generates from locked files."""
 
     recipe: str
@@ -24,7 +36,7 @@ class Derived:
     write: Callable[[Store, Path], None]
 
 
-ContextFile = bytes | Entry | Derived
+ContextFile = bytes | Entry | GeneratedFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +53,12 @@ class Step:
 
     @cached_property
     def digest(self) -> str:
-        files = {path: _identity(file) for path, file in self.files.items()}
-        return digests.of_value([self.dockerfile, files, self.arguments, self.foreign_base])
+        files = {path: _file_digest(file) for path, file in self.files.items()}
+        return sha256_json([self.dockerfile, files, self.arguments, self.foreign_base])
 
     @property
     def tag(self) -> str:
-        return f"{STAGES}:{self.name}-{self.digest[:20]}"
+        return f"{STAGE_REPOSITORY}:{self.name}-{self.digest[:20]}"
 
     @property
     def arguments(self) -> dict[str, str]:
@@ -66,7 +78,7 @@ class Step:
         found: list[Entry] = []
         for file in self.files.values():
             if not isinstance(file, bytes):
-                found += file.sources if isinstance(file, Derived) else [file]
+                found += file.sources if isinstance(file, GeneratedFile) else [file]
         return found
 
     def in_order(self, skip: Callable[["Step"], bool] = lambda step: False) -> list["Step"]:
@@ -84,9 +96,145 @@ class Step:
         return [step for step, wanted in ordered.items() if wanted]
 
 
-def _identity(file: ContextFile) -> object:
+def _file_digest(file: ContextFile) -> object:
     if isinstance(file, bytes):
-        return digests.of_bytes(file)
-    if isinstance(file, Derived):
+        return sha256_bytes(file)
+    if isinstance(file, GeneratedFile):
         return [file.recipe, sorted(source.sha256 for source in file.sources)]
     return file.sha256
+
+
+_CHUNK_BYTES = 2**20
+
+
+def verified_path(store: Store, entry: Entry) -> Path:
+    return store.verified(entry.sha256, entry.filename)
+
+
+def context_files(step: Step, store: Store, scratch: Path) -> dict[str, bytes | Path]:
+    files: dict[str, bytes | Path] = {"Dockerfile": step.dockerfile.encode()}
+    for number, (name, file) in enumerate(step.files.items()):
+        if isinstance(file, GeneratedFile):
+            file.write(store, scratch / str(number))
+            files[name] = scratch / str(number)
+        else:
+            files[name] = file if isinstance(file, bytes) else verified_path(store, file)
+    return files
+
+
+def size_of(content: bytes | Path) -> int:
+    return len(content) if isinstance(content, bytes) else content.stat().st_size
+
+
+def tar_stream(files: Mapping[str, bytes | Path]) -> Iterator[bytes]:
+    """A tar archive, with no copy of it on the disk or in memory."""
+    for name, content in files.items():
+        header = tarfile.TarInfo(name)
+        header.size, header.mtime = size_of(content), EPOCH
+        chunks = [content] if isinstance(content, bytes) else _chunks(content)
+        # An empty chunk would end an HTTP body.
+        yield from filter(None, chain([header.tobuf()], chunks, [bytes(-header.size % tarfile.BLOCKSIZE)]))
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _plain_tag(image: str) -> str:
+    """`docker build` gives different layers for the same files, so its stages get different tags."""
+    return f"{image}-plain" if image.startswith(f"{STAGE_REPOSITORY}:") else image
+
+
+def write_contexts(last: Step, tag: str, store: Store, to: Path) -> Path:
+    """Write one folder per step, and return the script that builds them in order."""
+    if to.exists() and any(to.iterdir()):
+        raise InputError(f"{to} is not empty.", "remove it, or name another folder.")
+    script = ["#!/bin/sh", "set -eux", 'cd "$(dirname "$0")"']
+    for number, step in enumerate(last.in_order(), 1):
+        folder = f"{number:02}-{step.name}"
+        with store.scratch() as scratch:
+            for name, content in context_files(step, store, scratch).items():
+                target = to / folder / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, bytes):
+                    target.write_bytes(content)
+                else:
+                    shutil.copyfile(content, target)
+        arguments = [f"--build-arg={name}={_plain_tag(value)}" for name, value in step.arguments.items()]
+        name = tag if step is last else _plain_tag(step.tag)
+        script.append(shlex.join(["docker", "build", "--network=none", f"--tag={name}", *arguments, folder]))
+    # Children first, so that each removal frees its space.
+    script.append(shlex.join(["docker", "rmi", *(_plain_tag(step.tag) for step in reversed(last.in_order()[:-1]))]))
+    (to / "build.sh").write_text("\n".join(script) + "\n")
+    (to / "build.sh").chmod(0o755)
+    return to / "build.sh"
+
+
+_MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
+
+
+def seed_tar(debs: Iterable[Deb]) -> GeneratedFile:
+    """The files of the essential packages: enough of a system for dpkg to install them properly."""
+    sources = tuple(sorted((deb for deb in debs if deb.seed), key=lambda deb: deb.name))
+
+    def merged(name: str) -> str:
+        name = PurePosixPath(name).as_posix()
+        return f"usr/{name}" if name.split("/")[0] in _MERGED_INTO_USR else name
+
+    def write(store: Store, to: Path) -> None:
+        with tarfile.open(to, "w") as archive:
+            written = {"."}
+            for deb in sources:
+                with DebFile(verified_path(store, deb)) as package:
+                    files = package.data.tgz()
+                    for member in files:
+                        is_merging_link = member.issym() and member.name.removeprefix("./") in _MERGED_INTO_USR
+                        if is_merging_link or merged(member.name) in written:
+                            continue
+                        content = files.extractfile(member) if member.isfile() else None
+                        member.name = merged(member.name)
+                        member.linkname = merged(member.linkname) if member.islnk() else member.linkname
+                        written.add(merged(member.name))
+                        archive.addfile(member, content)
+            for name in (name for name in _MERGED_INTO_USR if f"usr/{name}" in written):
+                link = tarfile.TarInfo(name)
+                link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
+                archive.addfile(link)
+
+    return GeneratedFile("seed", sources, write)
+
+
+def micromamba_binary(packages: Iterable[CondaPackage]) -> GeneratedFile:
+    package = next(package for package in packages if package.name == "micromamba")
+
+    def write(store: Store, to: Path) -> None:
+        conda.copy_program(verified_path(store, package), package.filename, "micromamba", to)
+
+    return GeneratedFile("micromamba", (package,), write)
+
+
+def uv_binary(wheels: Iterable[Wheel]) -> GeneratedFile:
+    wheel = next(wheel for wheel in wheels if wheel.name == "uv")
+
+    def write(store: Store, to: Path) -> None:
+        with zipfile.ZipFile(verified_path(store, wheel)) as archive:
+            to.write_bytes(archive.read(f"uv-{wheel.version}.data/scripts/uv"))
+
+    return GeneratedFile("uv", (wheel,), write)
+
+
+def runtime_wheel(source: Path) -> tuple[str, bytes]:
+    """The runtime's wheel, by file name: the same bytes from any checkout of the same source."""
+    with tempfile.TemporaryDirectory() as folder:
+        # Copying drops the checkout's file modes, timestamps and editor backups.
+        shutil.copyfile(source / "pyproject.toml", Path(folder, "pyproject.toml"))
+        for name, data in source_files(source / "kiln").items():
+            Path(folder, "kiln", name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, "kiln", name).write_bytes(data)
+        built = io.BytesIO()
+        builder = WheelBuilder.from_ini_path(Path(folder, "pyproject.toml"), built)
+        builder.source_time_stamp = (2024, 1, 1, 0, 0, 0)
+        builder.build()
+    return builder.wheel_filename, built.getvalue()

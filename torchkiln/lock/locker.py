@@ -1,27 +1,263 @@
-"""Bringing lock files up to date, while changing as few pins as possible."""
+"""Resolving system, conda and Python packages, and updating lock files with as few changed pins as possible."""
 
 import difflib
-from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import unquote, urlsplit
 
-from packaging.utils import canonicalize_name
+from debian.debfile import DebFile
+from packaging import tags
+from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from torchkiln import progress
+from torchkiln.clients import apt, conda, daemon
+from torchkiln.clients.apt import Archive, Distribution
+from torchkiln.clients.process import ClientError, try_mirrors
+from torchkiln.clients.pypi import (
+    ALL_PACKAGES,
+    Indexes,
+    SourceOnlyError,
+    Target,
+    indexes_for,
+    list_wheels,
+    pip_download,
+    pip_tools_python,
+    pip_tools_resolve,
+    uv_resolve,
+)
 from torchkiln.clients.store import Store
-from torchkiln.errors import InputError
-from torchkiln.lock.conda import resolve_conda
-from torchkiln.lock.debs import resolve_debs
-from torchkiln.lock.file import E, Lock, write_lock
-from torchkiln.lock.image_locks import existing, read_current
-from torchkiln.lock.requests import CondaRequest, DebRequest, Request, WheelRequest
-from torchkiln.lock.wheels import Resolver, resolve_wheels
-from torchkiln.matrix.mirrors import Mirrors
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.files import sha256_json
+from torchkiln.lock.file import CondaPackage, Deb, E, Lock, Wheel, read_lock, write_lock
+from torchkiln.lock.requests import CondaRequest, DebRequest, Request, WheelRequest, read_current, read_existing
+from torchkiln.matrix.mirrors import Mirror, Mirrors, expand_variables
+from torchkiln.matrix.model import BASE_FLAVOR
+from torchkiln.matrix.project import BUILT_IN_ROOT, host_platform
+
+# usr-is-merged keeps out usrmerge and its Perl; the seed is laid out merged from the start.
+_SEED = ("?essential", "apt", "mawk", "?exact-name(usr-is-merged)")
+
+
+def trusted_distribution(request: DebRequest, mirrors: Mirrors, store: Store) -> Distribution:
+    """The system whose keys apply."""
+    if request.base:
+        return Distribution.of_image(request.base)
+    host = apt.host_distribution()
+    if host.name == "debian" or not apt.host_has_apt():
+        return apt.debian_distribution()
+    # On Ubuntu, without Docker Hub.
+    keys = _locked_keys(mirrors, store) or host.files
+    return apt.with_debian_keys(keys) or apt.debian_distribution()
+
+
+def _locked_keys(mirrors: Mirrors, store: Store) -> dict[str, bytes]:
+    """Debian's keys are a package of the base, whose hash torchkiln's own lock vouches for."""
+    lock = read_lock(BUILT_IN_ROOT / f"lockfiles/system/{BASE_FLAVOR}-{host_platform()}.txt", Deb)
+    package = next(entry for entry in lock.entries if entry.name == "debian-archive-keyring")
+    for named in mirrors.addresses(package.archive):
+        if not store.has(package.sha256):
+            with store.scratch() as folder, suppress(ClientError):
+                apt.download(archive_url(package.archive, named, None), [(package.path, package.sha256)], folder)
+                store.add(folder / package.sha256, package.sha256)
+    if not store.has(package.sha256):
+        return {}
+    with DebFile(store.verified(package.sha256, package.filename)) as deb:
+        files = deb.data.tgz()
+        return {str(each.name): file.read() for each in files if each.isfile() and (file := files.extractfile(each))}
+
+
+def archive_url(archive: Archive, named: str | None, base: str | None) -> str:
+    if named:
+        return expand_variables(named)
+    if found := Distribution.of_image(base).address(archive) if base else apt.debian_url(archive):
+        return found
+    raise InputError(
+        f"apt's sources in {base or 'this machine'} have no URL for the {archive} archive.",
+        f"use --mirror with a profile that sets `{archive}`.",
+    )
+
+
+def base_digest(image: dict[str, Any]) -> str:
+    return sha256_json(image["RootFS"]["Layers"])
+
+
+def resolve_debs(request: DebRequest, mirrors: Mirrors, store: Store) -> Lock[Deb]:
+    """Always the archive's current versions, since it serves no others."""
+    system = trusted_distribution(request, mirrors, store)
+    archives: tuple[Archive, ...] = ("ubuntu",) if system.name == "ubuntu" else ("apt", "apt_security")
+
+    def ask(profile: Mirror) -> tuple[Deb, ...]:
+        with store.scratch() as folder:
+            resolver = apt.Resolver(
+                folder,
+                addresses={name: archive_url(name, getattr(profile, name), request.base) for name in archives},
+                suite=system.codename if request.base else request.suite,
+                platform=request.platform,
+                trusting=system,
+                installed=system.status if request.base else b"",
+            )
+            seed_names = () if request.base else _SEED
+            seed = {candidate.name for candidate in resolver.resolve(seed_names)}
+            below = [pin.partition("==")[0] for pin in request.below]
+            found = resolver.resolve([*seed_names, *below, *request.packages])
+        return tuple(Deb(**asdict(candidate), seed=candidate.name in seed) for candidate in found)
+
+    try:
+        entries = try_mirrors(mirrors.profiles, ask)
+    except ClientError as failure:
+        if unknown := re.findall(r"Unable to locate package (\S+)|'(\S+)' has no installation", failure.output):
+            names = ", ".join("".join(match) for match in unknown)
+            raise InputError(f"apt has no package {names}.", "fix the `apt` list in the matrix.") from None
+        raise BuilderError(
+            f"apt could not resolve the system packages:\n{failure.tail()}", "check the network, or use --mirror."
+        ) from None
+    installed = re.findall(r"^Package: libc6\n(?:.+\n)*?Version: (.+)", system.status.decode(), re.MULTILINE)
+    glibc = next((entry.version for entry in entries if entry.name == "libc6"), "") or installed[0]
+    facts = {"distribution": system.name, "glibc": glibc.partition("-")[0]}
+    if request.base:
+        facts["base"] = base_digest(daemon.inspect_or_pull(request.base))
+    return Lock(request.inputs, entries, facts)
+
+
+def resolve_conda(request: CondaRequest, mirrors: Mirrors, store: Store) -> Lock[CondaPackage]:
+    wanted = ", ".join(request.specs)
+    try:
+        records = try_mirrors(
+            mirrors.addresses("conda"), lambda address: conda.solve(request.specs, request.platform, address, store)
+        )
+    except ClientError as failure:
+        raise BuilderError(
+            f"cannot resolve {wanted} for {request.platform} from conda-forge:\n{failure.tail()}",
+            "check the cell's `python` and the network, or use --mirror.",
+        ) from None
+    entries = []
+    for record in records:
+        if record.sha256 is None:
+            raise BuilderError(f"the channel gives no SHA-256 for {record.file_name}.", "use another --mirror.")
+        path = f"{record.subdir}/{record.file_name}"
+        entries.append(
+            CondaPackage(record.name.normalized, str(record.version), path, record.size or 0, record.sha256.hex())
+        )
+    return Lock(request.inputs, tuple(entries))
+
+
+class Resolver(StrEnum):
+    UV = "uv"
+    PIP_TOOLS = "pip-tools"
+
+
+class UnsatisfiableError(InputError):
+    """The indexes answered, and no set of versions fits."""
+
+    def __init__(self, cause: str, fix: str, output: str = "") -> None:
+        super().__init__(cause, fix)
+        self.output = " ".join(output.split())
+
+
+def resolve_wheels(
+    request: WheelRequest,
+    keep: Collection[Wheel],
+    mirrors: Mirrors,
+    store: Store,
+    resolver: Resolver = Resolver.UV,
+    only_binary: Sequence[str] = (ALL_PACKAGES,),
+) -> Lock[Wheel]:
+    """The wheels in `keep` stay, file and hash, wherever their versions still fit.
+
+    For a package outside `only_binary`, this may raise SourceOnlyError.
+    """
+    kept = {wheel.pin: wheel for wheel in keep}
+    problem = (request.requirements, request.constraints, list(kept))
+    ranks = _tag_ranks(request.target)
+
+    def files_of(pins: list[str], indexes: Indexes, folder: Path) -> tuple[list[Wheel], list[dict[str, Any]]]:
+        wheels = [kept[pin] for pin in pins if pin in kept and _rank(kept[pin].filename, ranks) is not None]
+        new = sorted(set(pins) - {wheel.pin for wheel in wheels})
+        packages = list_wheels(new, request.target, indexes, folder) if new else []
+        sources = [f"{each['name']}=={each['version']}" for each in packages if not _compatible_files(each, ranks)]
+        if sources and ALL_PACKAGES not in only_binary:
+            raise SourceOnlyError(sources)
+        return wheels, packages
+
+    def ask(indexes: Indexes) -> tuple[Wheel, ...]:
+        with store.scratch() as folder:
+            if resolver is Resolver.PIP_TOOLS and request.target.platform == host_platform():
+                if ALL_PACKAGES not in only_binary:  # only uv detects a source-only package without building it
+                    files_of(uv_resolve(*problem, request.target, indexes, folder, only_binary), indexes, folder)
+                python = pip_tools_python(request.target.python, indexes, mirrors.addresses("conda")[0], store)
+                pins = pip_tools_resolve(*problem, python, indexes, folder)
+            else:
+                pins = uv_resolve(*problem, request.target, indexes, folder, only_binary)
+            wheels, packages = files_of(pins, indexes, folder)
+        return (*wheels, *(_best_wheel(package, ranks, request.target, indexes, store) for package in packages))
+
+    try:
+        return Lock(request.inputs, try_mirrors(indexes_for(mirrors, request.sources, request.cell), ask))
+    except ClientError as failure:
+        what = request.cell.name if request.cell else ", ".join(request.requirements)
+        if "No solution found" in failure.output or "ResolutionImpossible" in failure.output:
+            raise UnsatisfiableError(
+                f"no set of wheels fits {what} on Python {request.target.python}, {request.target.platform}:\n"
+                + failure.tail(12),
+                "loosen or remove the requirement named above.",
+                failure.output,
+            ) from None
+        raise BuilderError(
+            f"cannot resolve {what}:\n{failure.tail()}", "check the network and any credentials, or use --mirror."
+        ) from None
+
+
+def _tag_ranks(target: Target) -> dict[tags.Tag, int]:
+    """The tags that the image's Python supports, best first, as pip would rank them there."""
+    platforms = []
+    for minor in range(target.glibc_minor, 4, -1):
+        platforms.append(f"manylinux_2_{minor}_{target.platform}")
+        if old_name := {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}.get(minor):
+            platforms.append(f"{old_name}_{target.platform}")
+    platforms.append(f"linux_{target.platform}")
+    version = tuple(map(int, target.python.split(".")))
+    name = "cp" + target.python.replace(".", "")
+    ordered = [*tags.cpython_tags(version, [name], platforms), *tags.compatible_tags(version, name, platforms)]
+    return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
+
+
+def _rank(filename: str, ranks: dict[tags.Tag, int]) -> int | None:
+    return min((ranks[tag] for tag in parse_wheel_filename(filename)[3] if tag in ranks), default=None)
+
+
+def _compatible_files(package: dict[str, Any], ranks: dict[tags.Tag, int]) -> dict[str, dict[str, Any]]:
+    """The package's wheels that the target supports, by file name."""
+    files = {
+        file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]: file
+        for file in package.get("wheels", [])
+    }
+    return {name: files[name] for name in sorted(files) if _rank(name, ranks) is not None}
+
+
+def _best_wheel(
+    package: dict[str, Any], ranks: dict[tags.Tag, int], target: Target, indexes: Indexes, store: Store
+) -> Wheel:
+    if not (files := _compatible_files(package, ranks)):
+        raise ClientError(f"{package['name']} has no wheel for Python {target.python} on {target.platform}")
+    filename = max(files, key=lambda name: (-(_rank(name, ranks) or 0), parse_wheel_filename(name)[2]))
+    sha256, size = files[filename].get("hashes", {}).get("sha256"), files[filename].get("size", 0)
+    if not sha256:
+        with progress.task(f"download {filename} to hash it"), store.scratch() as folder:
+            pip_download([(filename, None)], python=target.python, indexes=indexes, folder=folder)
+            (file,) = folder.glob("*.whl")
+            filename, size = file.name, file.stat().st_size
+            sha256 = store.add(file)
+    name, version, _, _ = parse_wheel_filename(filename)
+    return Wheel(name, str(version), filename, size, sha256)
 
 
 @dataclass(frozen=True)
-class Change:
+class PinChange:
     lock: Path
     package: str
     old: str | None
@@ -36,13 +272,13 @@ class Locker:
     upgrade_all: bool = False
     upgrade: Collection[str] = ()
     """Packages to upgrade. A system or conda package upgrades its whole lock."""
-    changes: list[Change] = field(default_factory=list)
+    changes: list[PinChange] = field(default_factory=list)
     _done: dict[Path, Lock[Any]] = field(default_factory=dict)
 
     def update(self, request: Request[E], resolve: Callable[[list[E]], Lock[E]] | None = None) -> Lock[E]:
         """Resolve `request` if its lock is missing, stale or to be upgraded. `resolve` takes the entries to keep."""
         if request.path not in self._done:
-            lock = old = existing(request)
+            lock = old = read_existing(request)
             moving = {entry.name for entry in old.entries if self._moves(entry.name)} if old else set()
             if lock is None or not request.is_met_by(lock) or moving:
                 keep = [entry for entry in old.entries if entry.name not in moving] if old else []
@@ -88,7 +324,7 @@ class Locker:
             return
         before, after = ({entry.name: entry.version for entry in lock.entries} for lock in (old, new))
         self.changes += [
-            Change(path, name, before.get(name), after.get(name))
+            PinChange(path, name, before.get(name), after.get(name))
             for name in sorted(before | after)
             if before.get(name) != after.get(name)
         ]

@@ -1,18 +1,18 @@
-"""The inputs that each lock file is resolved from. A lock is stale when its request has changed."""
+"""The locks of one image, and the request that each is resolved from. A lock is stale when its request changes."""
 
 import tomllib
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Generic
+from typing import ClassVar, Generic, Literal, Protocol, cast
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from torchkiln import digests
-from torchkiln.clients.indexes import ExtraSources
-from torchkiln.clients.uv import Target
-from torchkiln.lock.entries import CondaPackage, Deb, Entry, Wheel
-from torchkiln.lock.file import E, Lock
+from torchkiln.clients.pypi import ExtraSources, Target
+from torchkiln.errors import InputError
+from torchkiln.files import sha256_json
+from torchkiln.lock.file import CondaPackage, Deb, E, Entry, Lock, Wheel, read_lock
 from torchkiln.matrix.model import BASE_FLAVOR, Cell, Platform
 from torchkiln.matrix.project import Project
 
@@ -31,7 +31,7 @@ class Request(Generic[E]):
 
     @property
     def inputs(self) -> str:
-        return digests.of_value({key: value for key, value in asdict(self).items() if key not in self._NOT_INPUTS})
+        return sha256_json({key: value for key, value in asdict(self).items() if key not in self._NOT_INPUTS})
 
     def is_met_by(self, lock: Lock[E]) -> bool:
         return lock.inputs == self.inputs
@@ -74,7 +74,7 @@ class WheelRequest(Request[Wheel]):
         return lock.inputs in (self.inputs, earlier.inputs)
 
 
-def system(project: Project, flavor: str, platform: Platform, below: Lock[Deb] | None = None) -> DebRequest:
+def system_request(project: Project, flavor: str, platform: Platform, below: Lock[Deb] | None = None) -> DebRequest:
     matrix = project.matrix
     return DebRequest(
         project.lockfiles / "system" / f"{flavor}-{platform}.txt",
@@ -87,26 +87,28 @@ def system(project: Project, flavor: str, platform: Platform, below: Lock[Deb] |
     )
 
 
-def python(project: Project, version: str, platform: Platform) -> CondaRequest:
+def python_request(project: Project, version: str, platform: Platform) -> CondaRequest:
     return CondaRequest(project.lockfiles / "python" / f"{version}-{platform}.txt", platform, (f"python={version}",))
 
 
-def tool(project: Project, name: str, platform: Platform) -> CondaRequest:
+def tool_request(project: Project, name: str, platform: Platform) -> CondaRequest:
     return CondaRequest(project.lockfiles / "tools" / f"{name}-{platform}.txt", platform, (name,))
 
 
-def nvcc(project: Project, cell: Cell, platform: Platform) -> CondaRequest:
+def nvcc_request(project: Project, cell: Cell, platform: Platform) -> CondaRequest:
     """Without the `cuda-nvcc` package's own gcc, and without the libraries that torch's wheels bring."""
     specs = ("cuda-nvcc-impl", "cuda-driver-dev", "cuda-profiler-api", "ninja", "make", f"cuda-version={cell.cuda}")
     return CondaRequest(project.lockfiles / "nvcc" / f"{cell.cuda}-{platform}.txt", platform, specs)
 
 
-def uv(project: Project, platform: Platform) -> WheelRequest:
+def uv_request(project: Project, platform: Platform) -> WheelRequest:
     target = Target(_INSTALLER_PYTHON, platform, _INSTALLER_GLIBC)
     return WheelRequest(project.lockfiles / "tools" / f"uv-{platform}.txt", target, ("uv",))
 
 
-def wheels(project: Project, cell: Cell, flavor: str, target: Target, below: Lock[Wheel] | None = None) -> WheelRequest:
+def wheels_request(
+    project: Project, cell: Cell, flavor: str, target: Target, below: Lock[Wheel] | None = None
+) -> WheelRequest:
     matrix = project.matrix
     wanted = [*matrix.flavor(BASE_FLAVOR).requirements, *matrix.flavor(flavor).requirements]
     if cell.has_runtime:
@@ -122,3 +124,98 @@ def wheels(project: Project, cell: Cell, flavor: str, target: Target, below: Loc
         cell,
         ExtraSources(matrix.image.indexes),
     )
+
+
+class MissingLockError(InputError):
+    pass
+
+
+class StaleLockError(InputError):
+    pass
+
+
+class GetLock(Protocol):
+    """Returns a request's lock, by reading its file or by resolving it."""
+
+    def __call__(self, request: Request[E]) -> Lock[E]: ...
+
+
+@dataclass(frozen=True)
+class ImageLocks:
+    cell: Cell
+    flavor: str
+    platform: Platform
+    system: Lock[Deb]
+    python: Lock[CondaPackage]
+    micromamba: Lock[CondaPackage]
+    uv: Lock[Wheel]
+    wheels: Lock[Wheel]
+    flavor_system: Lock[Deb]
+    """All of the flavor's system packages, including those of `system`."""
+    flavor_wheels: Lock[Wheel]
+    nvcc: Lock[CondaPackage] | None = None
+
+    @property
+    def target(self) -> Target:
+        return Target(self.cell.python, self.platform, self.system.facts["glibc"])
+
+    @property
+    def digest(self) -> str:
+        parts = (self.flavor_system, self.python, self.flavor_wheels, self.nvcc)
+        return sha256_json([lock.digest for lock in parts if lock])
+
+    def without(self, names: Collection[str]) -> "ImageLocks":
+        """These locks without the wheels that a user's requirements replace."""
+
+        def less(lock: Lock[Wheel]) -> Lock[Wheel]:
+            return replace(lock, entries=tuple(wheel for wheel in lock.entries if wheel.name not in names))
+
+        return replace(self, wheels=less(self.wheels), flavor_wheels=less(self.flavor_wheels))
+
+
+def read_existing(request: Request[E]) -> Lock[E] | None:
+    return read_lock(request.path, cast(type[E], request.kind)) if request.path.exists() else None
+
+
+def read_current(request: Request[E]) -> Lock[E]:
+    lock = read_existing(request)
+    if lock is None:
+        raise MissingLockError(f"there is no lock {request.path} yet.", "run `torchkiln lock` for this cell.")
+    if not request.is_met_by(lock):
+        raise StaleLockError(
+            f"the lock {request.path} is stale: what it was resolved from has changed.",
+            "run `torchkiln lock`, and commit the result.",
+        )
+    return lock
+
+
+def collect_locks(
+    project: Project, cell: Cell, flavor: str, platform: Platform, obtain: GetLock = read_current
+) -> ImageLocks:
+    project.matrix.flavor(flavor)
+    if platform not in cell.platforms:
+        others = [other.name for other in project.matrix.cells if platform in other.platforms]
+        raise InputError(f"{cell.name} has no CUDA wheels for {platform}.", f"use one of: {', '.join(others)}.")
+    system = flavor_system = obtain(system_request(project, BASE_FLAVOR, platform))
+    target = Target(cell.python, platform, system.facts["glibc"])
+    python = obtain(python_request(project, cell.python, platform))
+    micromamba, uv = obtain(tool_request(project, "micromamba", platform)), obtain(uv_request(project, platform))
+    wheels = flavor_wheels = obtain(wheels_request(project, cell, BASE_FLAVOR, target))
+    if flavor != BASE_FLAVOR:
+        flavor_system = obtain(system_request(project, flavor, platform, system))
+        flavor_wheels = obtain(wheels_request(project, cell, flavor, target, wheels))
+    return ImageLocks(cell, flavor, platform, system, python, micromamba, uv, wheels, flavor_system, flavor_wheels)
+
+
+def with_nvcc(project: Project, locks: ImageLocks, obtain: GetLock = read_current) -> ImageLocks:
+    return replace(locks, nvcc=obtain(nvcc_request(project, locks.cell, locks.platform)))
+
+
+def lock_state(project: Project, cell: Cell) -> Literal["locked", "unlocked", "stale"]:
+    try:
+        collect_locks(project, cell, BASE_FLAVOR, cell.platforms[0])
+    except MissingLockError:
+        return "unlocked"
+    except StaleLockError:
+        return "stale"
+    return "locked"

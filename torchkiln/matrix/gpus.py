@@ -1,6 +1,9 @@
-"""NVIDIA GPUs by name, and the cell that supports a GPU and its driver."""
+"""NVIDIA GPUs, by name or as detected here, and the cell that supports a GPU and its driver."""
 
+import json
 import re
+import subprocess
+import sys
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from torchkiln.errors import InputError, MachineError
 from torchkiln.matrix.model import Cell, Matrix, Platform
 
 # The first match wins, so a name comes before any that is part of it.
-_MODELS = (
+_CAPABILITIES = (
     # AutoDL's names for a 3090, a 4080 and a 4090 with more memory.
     (r"v(gpu)? ?48 ?gb? ?350 ?w", "8.6"),
     (r"v(gpu)? ?(32|48) ?gb?", "8.9"),
@@ -42,7 +45,7 @@ _FIRST_DRIVER = {
     "12.0": 570,
     "12.1": 575,
 }
-_MAKERS = r"nvidia|geforce|tesla"
+_BRANDS = r"nvidia|geforce|tesla"
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,8 @@ class GpuModel:
         text = unicodedata.normalize("NFKC", typed).strip().lower()
         if direct := re.fullmatch(r"(\d{1,2})\.(\d)|sm_?(\d{1,2})(\d)a?", text):
             return cls("GPU", ".".join(filter(None, direct.groups())))
-        words = " ".join(re.split(rf"[^a-z0-9]+|{_MAKERS}|^\d+x", text))
-        for pattern, capability in _MODELS:
+        words = " ".join(re.split(rf"[^a-z0-9]+|{_BRANDS}|^\d+x", text))
+        for pattern, capability in _CAPABILITIES:
             if re.search(rf"\b({pattern})(?![0-9])", words):
                 return cls(typed.strip(), capability)
         raise InputError(
@@ -77,14 +80,14 @@ class GpuModel:
 
 
 @dataclass(frozen=True)
-class Pick:
+class CellChoice:
     cell: Cell
     reason: str
 
 
-def pick(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, platform: Platform) -> Pick:
+def pick_cell(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, platform: Platform) -> CellChoice:
     if not gpus and not driver:
-        return Pick(matrix.cell(), "the default cell, since no GPU was detected")
+        return CellChoice(matrix.cell(), "the default cell, since no GPU was detected")
     described = " and ".join(dict.fromkeys(f"the {gpu.name} (compute capability {gpu.capability})" for gpu in gpus))
     cells = [cell for cell in matrix.newest_first() if platform in cell.platforms]
     supporting = [cell for cell in cells if all(gpu.runs(cell.architectures_on(platform)) for gpu in gpus)]
@@ -95,10 +98,10 @@ def pick(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, platform:
     def min_driver(cell: Cell) -> str:
         return max(cell.min_driver, str(first_driver), key=Version)
 
-    fitting = [cell for cell in supporting if not driver or _version(driver) >= Version(min_driver(cell))]
+    fitting = [cell for cell in supporting if not driver or _driver_version(driver) >= Version(min_driver(cell))]
     if not fitting:
         lowest = min(supporting, key=lambda cell: Version(min_driver(cell)))
-        if driver and _version(driver) < first_driver:
+        if driver and _driver_version(driver) < first_driver:
             cause = f"driver {driver} is too old for {described}, with any cell."
         else:
             cause = f"driver {driver} is too old for every cell" + (f" that supports {described}." if gpus else ".")
@@ -106,12 +109,12 @@ def pick(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, platform:
     cell = fitting[0]
     needs = [f"supports {described}"] if gpus else []
     needs.append(f"runs on driver {driver}" if driver else f"needs driver {min_driver(cell)} or later")
-    return Pick(
+    return CellChoice(
         cell, f"the newest cell that {' and '.join(needs)}" if driver else "the newest cell that " + "; it ".join(needs)
     )
 
 
-def _version(driver: str) -> Version:
+def _driver_version(driver: str) -> Version:
     try:
         version = Version(driver.strip().lower().removeprefix("r"))
     except InvalidVersion:
@@ -123,3 +126,34 @@ def _version(driver: str) -> Version:
         )
     # A branch alone, such as 525, stands for its current releases.
     return Version(f"{version.major}.999") if len(version.release) == 1 else version
+
+
+_NVML_TIMEOUT_SECONDS = 20
+
+
+def detect_gpus() -> tuple[list[GpuModel], str | None]:
+    """Queries NVML in a child process, because a hung driver cannot be interrupted."""
+    fix = "check that `nvidia-smi` works (a reboot often fixes it), or name the cell yourself."
+    child = subprocess.Popen([sys.executable, "-P", "-c", _NVML_QUERY], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    try:
+        output, errors = child.communicate(timeout=_NVML_TIMEOUT_SECONDS)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        raise MachineError(f"the NVIDIA driver did not respond in {_NVML_TIMEOUT_SECONDS} s.", fix) from None
+    if child.returncode:
+        raise MachineError(f"the NVIDIA driver cannot be read: {errors.decode().strip().splitlines()[-1]}", fix)
+    gpus, driver = json.loads(output)
+    return [GpuModel(name, f"{major}.{minor}") for name, (major, minor) in gpus], driver if gpus else None
+
+
+_NVML_QUERY = """
+import json, pynvml as nvml
+try:
+    nvml.nvmlInit()
+except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded):
+    print("[[], null]")
+else:
+    handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+    gpus = [(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle)) for handle in handles]
+    print(json.dumps([gpus, nvml.nvmlSystemGetDriverVersion()]))
+"""

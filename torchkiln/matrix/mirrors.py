@@ -36,9 +36,9 @@ class Mirror(Table):
 
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl/{cuda}"
-DEFAULT = "default"
-BUILT_IN = {
-    DEFAULT: Mirror(),
+_DEFAULT = "default"
+BUILT_IN_MIRRORS = {
+    _DEFAULT: Mirror(),
     "aliyun": Mirror(
         pip="https://mirrors.aliyun.com/pypi/simple",
         apt="https://mirrors.aliyun.com/debian",
@@ -64,12 +64,12 @@ BUILT_IN = {
 class Mirrors:
     """The profiles to try, in order."""
 
-    def __init__(self, profiles: Iterable[Mirror] = (BUILT_IN[DEFAULT],)) -> None:
+    def __init__(self, profiles: Iterable[Mirror] = (BUILT_IN_MIRRORS[_DEFAULT],)) -> None:
         self.profiles = tuple(profiles)
 
     @classmethod
     def named(cls, names: Iterable[str], known: Mapping[str, Mirror]) -> "Mirrors":
-        wanted = profile_names(names) or [DEFAULT]
+        wanted = profile_names(names) or [_DEFAULT]
         for name in wanted:
             if name not in known:
                 raise InputError(
@@ -81,10 +81,10 @@ class Mirrors:
     def addresses(self, service: Service) -> list[str | None]:
         """Where to ask for `service`; None is the client's default."""
         found = (getattr(profile, service) for profile in self.profiles)
-        return list(dict.fromkeys(url and expand(url) for url in found))
+        return list(dict.fromkeys(url and expand_variables(url) for url in found))
 
     def snapshots(self) -> list[str]:
-        return list(dict.fromkeys(expand(url) for profile in self.profiles for url in profile.apt_snapshot))
+        return list(dict.fromkeys(expand_variables(url) for profile in self.profiles for url in profile.apt_snapshot))
 
 
 def profile_names(given: Iterable[str]) -> list[str]:
@@ -92,7 +92,7 @@ def profile_names(given: Iterable[str]) -> list[str]:
     return [name.strip().lower() for text in given for name in text.split(",") if name.strip()]
 
 
-def expand(url: str) -> str:
+def expand_variables(url: str) -> str:
     """Fill in `${NAME}`, so that credentials need not be committed."""
 
     def value(match: re.Match[str]) -> str:

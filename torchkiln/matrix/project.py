@@ -11,17 +11,17 @@ from pathlib import Path
 import platformdirs
 from pydantic import Field
 
-from torchkiln import digests
 from torchkiln.errors import InputError, MachineError
-from torchkiln.matrix.mirrors import BUILT_IN, Mirror, Mirrors
+from torchkiln.files import sha256_file, sha256_json
+from torchkiln.matrix.mirrors import BUILT_IN_MIRRORS, Mirror, Mirrors
 from torchkiln.matrix.model import Matrix, Name, Platform
 from torchkiln.matrix.table import Table, read_table
 
-MATRIX = Path("images/matrix.toml")
+MATRIX_FILE = Path("images/matrix.toml")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # The wheel carries a copy of what a checkout has at its root.
 _INSTALLED = (_PACKAGE / "bundled").is_dir()
-SHIPPED = _PACKAGE / "bundled" if _INSTALLED else _PACKAGE.parent
+BUILT_IN_ROOT = _PACKAGE / "bundled" if _INSTALLED else _PACKAGE.parent
 
 
 class _UserMirrors(Table):
@@ -36,7 +36,7 @@ class Project:
     @classmethod
     def load(cls, path: Path) -> "Project":
         """`path` is a matrix, or a folder that holds `images/matrix.toml`."""
-        file = path / MATRIX if path.is_dir() else path
+        file = path / MATRIX_FILE if path.is_dir() else path
         if not file.is_file():
             raise InputError(f"there is no matrix at {file}.", "check --matrix, or start one with `torchkiln init`.")
         folder = file.resolve().parent
@@ -46,9 +46,9 @@ class Project:
     def find(cls) -> "Project":
         """The matrix in or above the current folder, or else the built-in one."""
         for folder in (Path.cwd(), *Path.cwd().parents):
-            if (folder / MATRIX).is_file():
+            if (folder / MATRIX_FILE).is_file():
                 return cls.load(folder)
-        return cls.load(_writable_copy() if _INSTALLED else SHIPPED)
+        return cls.load(_writable_copy() if _INSTALLED else BUILT_IN_ROOT)
 
     @property
     def images(self) -> Path:
@@ -68,12 +68,12 @@ class Project:
         return self._own_or_shipped("templates", "Dockerfile.stack.j2")
 
     def _own_or_shipped(self, folder: str, marker: str) -> Path:
-        return (self.root if (self.root / folder / marker).is_file() else SHIPPED) / folder
+        return (self.root if (self.root / folder / marker).is_file() else BUILT_IN_ROOT) / folder
 
     def mirrors(self, names: Iterable[str] = ()) -> Mirrors:
         file = platformdirs.user_config_path("torchkiln") / "mirrors.toml"
         own = read_table(file, _UserMirrors).mirrors if file.is_file() else {}
-        return Mirrors.named(names, BUILT_IN | self.matrix.mirrors | own)
+        return Mirrors.named(names, BUILT_IN_MIRRORS | self.matrix.mirrors | own)
 
 
 def cache_folder() -> Path:
@@ -100,12 +100,12 @@ def host_platform() -> Platform:
 def _writable_copy() -> Path:
     """A copy of the built-in matrix, so that new locks and pushed digests are not written to site-packages."""
     folders = ("images", "lockfiles")
-    files = sorted(file for folder in folders for file in (SHIPPED / folder).rglob("*") if file.is_file())
-    copy = cache_folder() / "projects" / digests.of_value([digests.of_file(file) for file in files])[:16]
+    files = sorted(file for folder in folders for file in (BUILT_IN_ROOT / folder).rglob("*") if file.is_file())
+    copy = cache_folder() / "projects" / sha256_json([sha256_file(file) for file in files])[:16]
     if not copy.is_dir():
         copy.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
             for folder in folders:
-                shutil.copytree(SHIPPED / folder, Path(scratch, "copy", folder), copy_function=shutil.copyfile)
+                shutil.copytree(BUILT_IN_ROOT / folder, Path(scratch, "copy", folder), copy_function=shutil.copyfile)
             Path(scratch, "copy").rename(copy)
     return copy

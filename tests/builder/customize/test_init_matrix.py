@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.commands import call, torchkiln
-from torchkiln.customize.code import code_files
+from torchkiln.customize.repository import code_files
 from torchkiln.errors import InputError
 from torchkiln.matrix.project import Project
 

@@ -4,13 +4,11 @@ from tests.support.commands import call, torchkiln
 from tests.support.small import NEW, OLD
 from tests.support.web import serve
 from tests.support.wheels import HANDS_OVER, make_sdist, make_wheel, write_pages
-from torchkiln import digests
-from torchkiln.clients import sources
-from torchkiln.clients.indexes import ExtraSources, Indexes
-from torchkiln.clients.process import ClientFailure
+from torchkiln.clients.process import ClientError
+from torchkiln.clients.pypi import ExtraSources, Indexes, download_source
+from torchkiln.files import sha256_file
 from torchkiln.image.builder import Builder
-from torchkiln.lock.entries import Wheel
-from torchkiln.lock.file import read_lock
+from torchkiln.lock.file import Wheel, read_lock
 from torchkiln.matrix.project import Project, host_platform
 
 pytestmark = pytest.mark.ci
@@ -119,7 +117,7 @@ def test_a_newer_source_wins_over_an_old_wheel_as_with_pip(small, tmp_path, text
 def test_the_hash_of_a_source_distribution_is_enforced(small, tmp_path):
     small.publish_source("old", "1.0", source_of(tmp_path, "old", "1.0"))
     fetch(small, f"old==1.0 --hash=sha256:{'0' * 64}").refused(2, "requirements.txt:1", "cannot build a wheel")
-    fetch(small, f"old==1.0 --hash=sha256:{digests.of_file(small.site.root / 'old-1.0.tar.gz')}").ok()
+    fetch(small, f"old==1.0 --hash=sha256:{sha256_file(small.site.root / 'old-1.0.tar.gz')}").ok()
     assert added(small) == ["old==1.0"]
 
 
@@ -142,9 +140,9 @@ def test_a_private_source_never_comes_from_the_public_index(small, tmp_path):
 @pytest.mark.release
 def test_a_private_index_that_fails_is_not_skipped(small, tmp_path):
     small.publish_source("sauce", "1.0", source_of(tmp_path, "sauce", "1.0"))
-    with serve(tmp_path, login="ci:s3cret") as private, pytest.raises(ClientFailure, match="401"):
+    with serve(tmp_path, login="ci:s3cret") as private, pytest.raises(ClientError, match="401"):
         indexes = Indexes(f"{small.site.url}/simple", ExtraSources((f"{private.url}/simple",)))
-        sources.unpack("sauce==1.0", (), indexes, tmp_path / "source")
+        download_source("sauce==1.0", (), indexes, tmp_path / "source")
 
 
 @pytest.mark.release

@@ -4,16 +4,16 @@ import random
 import pytest
 import zstandard
 
-from torchkiln import digests
 from torchkiln.clients.store import Store
-from torchkiln.image import blobs
-from torchkiln.image.blobs import Blobs, Compression
+from torchkiln.files import sha256_bytes, sha256_file
+from torchkiln.image import oci
+from torchkiln.image.oci import BlobCache, Compression
 
 
 def add(folder, data, compression):
     folder.mkdir(exist_ok=True)
     (folder / "layer").write_bytes(data)
-    return Blobs(Store(folder), compression).add("test", folder / "layer", f"sha256:{digests.of_bytes(data)}")
+    return BlobCache(Store(folder), compression).add("test", folder / "layer", f"sha256:{sha256_bytes(data)}")
 
 
 def words(seed, size):
@@ -25,13 +25,13 @@ def words(seed, size):
 @pytest.mark.parametrize(("compression", "opener"), [(Compression.GZIP, gzip.open), (Compression.ZSTD, zstandard.open)])
 @pytest.mark.parametrize("seed", range(6))
 def test_any_number_of_cores_gives_one_blob_that_unpacks_to_the_layer(tmp_path, monkeypatch, compression, opener, seed):
-    monkeypatch.setattr(blobs, "_CHUNK_BYTES", 4096)
+    monkeypatch.setattr(oci, "_CHUNK_BYTES", 4096)
     data = words(seed, 4096 * (seed + 1) + seed % 3 - 1)
     found = set()
     for cores in (1, 2, 7):
-        monkeypatch.setattr(blobs, "_CORES", cores)
+        monkeypatch.setattr(oci, "_CORES", cores)
         blob = add(tmp_path / str(cores), data, compression)
-        assert blob.digest == f"sha256:{digests.of_file(blob.path)}"
+        assert blob.digest == f"sha256:{sha256_file(blob.path)}"
         with opener(blob.path) as file:
             assert b"".join(iter(lambda: file.read(1000), b"")) == data
         found.add(blob.digest)

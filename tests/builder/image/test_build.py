@@ -9,16 +9,14 @@ import pytest
 from tests.support.commands import call, docker, inspect
 from tests.support.small import NAME, NEW, OLD, TAG, Small
 from tests.support.web import serve
-from torchkiln import digests
 from torchkiln.clients.store import Store
 from torchkiln.errors import DiskFullError
-from torchkiln.image import context
-from torchkiln.image.assembly import Assembly
+from torchkiln.files import sha256_file
 from torchkiln.image.builder import Builder
-from torchkiln.image.loading import load
-from torchkiln.image.stage import LayerFile
+from torchkiln.image.layer_stack import LayerFile, LayerStack, load_image
+from torchkiln.image.step import tar_stream
 from torchkiln.matrix.project import Project, host_platform
-from torchkiln.verify.rebuild import first_difference
+from torchkiln.verify import first_difference
 
 pytestmark = pytest.mark.ci
 
@@ -156,7 +154,7 @@ def test_labels_and_the_bill_of_materials(built):
     listed = {
         item["purl"]: item["hashes"][0]["content"] for item in json.loads((built.root / SBOM).read_text())["components"]
     }
-    assert listed["pkg:pypi/tiny@1.0"] == digests.of_file(built.site.root / "tiny-1.0-py3-none-any.whl")
+    assert listed["pkg:pypi/tiny@1.0"] == sha256_file(built.site.root / "tiny-1.0-py3-none-any.whl")
     assert {purl.partition("@")[0] for purl in listed} >= {"pkg:conda/python", "pkg:deb/debian/tini"}
 
 
@@ -169,10 +167,10 @@ def test_verify_names_what_was_tampered_with(built, tmp_path):
         "/usr/bin/pgrep": b"changed",
         "/opt/conda/lib/python3.12/this.py": b"changed",
     }
-    (tmp_path / "layer").write_bytes(b"".join(context.stream({path[1:]: data for path, data in changes.items()})))
-    layer = LayerFile(tmp_path / "layer", digests.of_file(tmp_path / "layer"))
-    tampered = Assembly.starting_at(TAG, host_platform()).with_layer("x", layer)
-    load(tampered, f"{NAME}-tampered:{NEW}-runtime", built.store)
+    (tmp_path / "layer").write_bytes(b"".join(tar_stream({path[1:]: data for path, data in changes.items()})))
+    layer = LayerFile(tmp_path / "layer", sha256_file(tmp_path / "layer"))
+    tampered = LayerStack.starting_at(TAG, host_platform()).with_layer("x", layer)
+    load_image(tampered, f"{NAME}-tampered:{NEW}-runtime", built.store)
     result = other("verify", "--check=files", "--check=system", "--check=architectures")
     result.refused(
         1, "tiny/cli.py has changed", "stray.pth belongs to no", "pgrep has changed", "this.py has", "architectures:"

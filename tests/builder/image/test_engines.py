@@ -10,13 +10,12 @@ from tests.support import engines
 from tests.support.commands import CHECKOUT, call, docker
 from tests.support.registry import registry, write_certificates
 from tests.support.small import NAME, NEW, TAG, Small
-from torchkiln import digests
 from torchkiln.clients import daemon
 from torchkiln.errors import BuilderError
-from torchkiln.image import blobs, context
-from torchkiln.image.assembly import Assembly
-from torchkiln.image.loading import load
-from torchkiln.image.stage import LayerFile
+from torchkiln.files import sha256_file
+from torchkiln.image.layer_stack import LayerFile, LayerStack, load_image
+from torchkiln.image.oci import BLOBS_FOLDER
+from torchkiln.image.step import tar_stream
 from torchkiln.matrix.project import host_platform
 
 pytestmark = [pytest.mark.release, pytest.mark.skipif(os.getuid() != 0, reason="starting another engine takes root")]
@@ -27,7 +26,7 @@ def other(request, built, tmp_path_factory):
     """The engine, and the project as built there: from the same downloads, with none of the first build's blobs."""
     folder = tmp_path_factory.mktemp("other")
     built("build", "--record").ok()
-    cache = shutil.copytree(built.cache, folder / "torchkiln", True, shutil.ignore_patterns(blobs.FOLDER))
+    cache = shutil.copytree(built.cache, folder / "torchkiln", True, shutil.ignore_patterns(BLOBS_FOLDER))
     small = Small(shutil.copytree(built.root, folder / "project"), cache, built.site)
     with getattr(engines, request.param)() as engine:
         small("build", env=engine.env).ok()
@@ -98,11 +97,11 @@ def test_run_and_a_written_job_leave_files_of_the_caller(other, tmp_path):
 
 def test_a_layer_that_cannot_be_unpacked_is_an_error_and_leaves_no_image(other, tmp_path, monkeypatch):
     engine, small = other
-    (tmp_path / "layer").write_bytes(b"".join(context.stream({"file": b"data" * 1000}))[:1000])
-    layer = LayerFile(tmp_path / "layer", digests.of_file(tmp_path / "layer"))
+    (tmp_path / "layer").write_bytes(b"".join(tar_stream({"file": b"data" * 1000}))[:1000])
+    layer = LayerFile(tmp_path / "layer", sha256_file(tmp_path / "layer"))
     monkeypatch.setenv("DOCKER_HOST", engine.env["DOCKER_HOST"])
     for name in ("connect", "engine"):
         monkeypatch.setattr(daemon, name, getattr(daemon, name).__wrapped__)
     with pytest.raises(BuilderError, match="could not load"):
-        load(Assembly.starting_at(TAG, host_platform()).with_layer("cut", layer), f"{NAME}-cut:1", small.store)
+        load_image(LayerStack.starting_at(TAG, host_platform()).with_layer("cut", layer), f"{NAME}-cut:1", small.store)
     assert not daemon.inspect(f"{NAME}-cut:1")

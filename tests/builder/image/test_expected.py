@@ -7,8 +7,8 @@ import pytest
 from tests.support.commands import CHECKOUT
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
-from torchkiln.image import expected
 from torchkiln.image.builder import Builder
+from torchkiln.image.records import expected_path, layer_names, read_expected
 from torchkiln.matrix.project import Project, host_platform
 
 pytestmark = pytest.mark.skipif(host_platform() != "x86_64", reason="the record is for x86_64")
@@ -24,8 +24,8 @@ def recipe_of(root, cell=None, flavor="runtime"):
 def test_each_locked_cell_s_recorded_layers_have_the_current_inputs():
     locked = [lock.parent.name for lock in CHECKOUT.glob("lockfiles/*-cuda*/runtime-x86_64.txt")]
     recipes = [*(recipe_of(CHECKOUT, cell) for cell in locked), recipe_of(CHECKOUT, flavor="dev")]
-    current = {each.tag: (each.of_the_cell.digest, expected.layer_names(each.of_the_cell)) for each in recipes}
-    recorded = {each.tag: (each.inputs, list(each.layers)) for each in expected.read(Project.load(CHECKOUT)).values()}
+    current = {each.tag: (each.of_the_cell.digest, layer_names(each.of_the_cell)) for each in recipes}
+    recorded = {each.tag: (each.inputs, list(each.layers)) for each in read_expected(Project.load(CHECKOUT)).values()}
     assert recorded == current, "run `torchkiln build --record-layers` for each image that differs"
 
 
@@ -41,7 +41,7 @@ def test_the_runtime_and_the_image_s_variables_are_not_among_those_inputs(tmp_pa
     note()
     (tmp_path / "runtime/kiln/new.py").touch()
     note()
-    monkeypatch.setattr("torchkiln.render.dockerfiles._environment", lambda *_: {"NEW": "1"})
+    monkeypatch.setattr("torchkiln.render._environment", lambda *_: {"NEW": "1"})
     note()
     assert [len(set(digests)) for digests in zip(*seen, strict=True)] == [1, 3]
 
@@ -50,6 +50,6 @@ def test_the_runtime_and_the_image_s_variables_are_not_among_those_inputs(tmp_pa
 def test_a_newer_or_damaged_record_is_refused(tmp_path, text, fix):
     project = Project(tmp_path, Project.load(CHECKOUT).matrix)
     project.images.mkdir()
-    expected.path(project).write_text(text)
+    expected_path(project).write_text(text)
     with pytest.raises(InputError, match=fix):
-        expected.read(project)
+        read_expected(project)

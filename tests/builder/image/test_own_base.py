@@ -11,8 +11,8 @@ from tests.support.web import serve
 from torchkiln.clients import apt
 from torchkiln.clients.store import Store
 from torchkiln.image.builder import Builder
-from torchkiln.lock import requests
-from torchkiln.lock.debs import resolve_debs
+from torchkiln.lock.locker import resolve_debs
+from torchkiln.lock.requests import system_request
 from torchkiln.matrix.project import Project, host_platform
 
 pytestmark = pytest.mark.release
@@ -57,7 +57,7 @@ def test_a_host_without_apt_resolves_in_a_container(moved_on, monkeypatch, tmp_p
     monkeypatch.setattr(apt, "host_has_apt", lambda: False)
     monkeypatch.setenv("TORCHKILN_DEBIAN_IMAGE", BASE)
     project = Project.load(moved_on.root)
-    request = requests.system(project, "runtime", host_platform())
+    request = system_request(project, "runtime", host_platform())
     assert resolve_debs(request, project.mirrors(["local"]), Store(tmp_path)).pins == ["greeting==2"]
 
 

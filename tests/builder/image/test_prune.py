@@ -5,8 +5,8 @@ import pytest
 from tests.support.commands import docker, inspect
 from tests.support.small import NAME, NEW, OLD
 from torchkiln.clients.store import Store
-from torchkiln.image import prune
-from torchkiln.image.blobs import Blobs
+from torchkiln.image.oci import BlobCache
+from torchkiln.image.prune import Unused, find_unused, remove_unused
 from torchkiln.matrix.project import Project
 
 
@@ -26,24 +26,24 @@ def test_only_torchkilns_unused_images_and_files_are_removed(small, tidy_images)
     assert not [image for image in before if image.startswith(name)]
 
     old_layers, new_layers = (set(inspect(f"{name}:{cell}-runtime")["RootFS"]["Layers"]) for cell in (OLD, NEW))
-    assert Blobs(small.store).find(min(old_layers - new_layers))
+    assert BlobCache(small.store).find(min(old_layers - new_layers))
     small.edit('torch = "2.0.0"', 'torch = "1.9.0"')
     small.lock_file(OLD).unlink()
-    found = prune.find(Project.load(small.root), small.store, everything=False)
+    found = find_unused(Project.load(small.root), small.store, everything=False)
     own = sorted(set(found.images) - before)
     assert [image.rpartition("-")[0] for image in own] == [
         "torchkiln-stage:libraries",
         "torchkiln-stage:torch",
         f"{name}:{OLD}",
     ]
-    prune.remove(prune.Leftovers(own, found.files))
+    remove_unused(Unused(own, found.files))
     assert sorted(docker("images", "--format={{.Tag}}", name).out.split()) == [
         f"{NEW}-runtime",
         "for-the-paper",
         "someones-own",
     ]
-    assert not any(map(Blobs(small.store).find, old_layers - new_layers))
-    assert all(map(Blobs(small.store).find, new_layers - old_layers))
+    assert not any(map(BlobCache(small.store).find, old_layers - new_layers))
+    assert all(map(BlobCache(small.store).find, new_layers - old_layers))
     assert not small.store.has(old_torch.sha256)
     assert "download" not in small("fetch", "--mirror", "nowhere").ok().err
 

@@ -10,8 +10,8 @@ from tests.support.registry import registry
 from tests.support.small import NAME, NEW, TAG
 from tests.support.web import flaky_link
 from torchkiln.clients import daemon
-from torchkiln.fetch import tools
-from torchkiln.image.blobs import Blobs
+from torchkiln.fetch import tool_path
+from torchkiln.image.oci import BlobCache
 from torchkiln.matrix.project import Project
 
 pytestmark = pytest.mark.ci
@@ -78,7 +78,7 @@ def test_a_push_resumes_after_the_link_is_down_for_a_while(built, tmp_path):
 def test_a_lost_or_damaged_blob_is_made_again_from_the_engine(built, tmp_path):
     project = built.copy(tmp_path, "blobs")
     (report,) = project("build", "--record", "--json").json()
-    lost, damaged = map(Blobs(built.store).find, inspect(report["tag"])["RootFS"]["Layers"][-2:])
+    lost, damaged = map(BlobCache(built.store).find, inspect(report["tag"])["RootFS"]["Layers"][-2:])
     lost.path.unlink()
     damaged.path.write_bytes(damaged.path.read_bytes()[::-1])
     with registry(tmp_path / "registry") as address:
@@ -142,7 +142,7 @@ def test_recorded_layers_outlast_a_runtime_edit_and_a_release_s_digests_cover_th
 
 def test_a_signature_and_the_attested_sbom_verify_with_their_key_alone(built, tmp_path):
     matrix = Project.load(built.root)
-    cosign = tools.program("cosign", matrix, matrix.mirrors(["local"]), built.store)
+    cosign = tool_path("cosign", matrix, matrix.mirrors(["local"]), built.store)
     # Whatever cosign might ask of Sigstore goes to the test's own mirror.
     env = {"COSIGN_PASSWORD": "s3cret", "HOME": str(tmp_path), "HTTPS_PROXY": built.site.url}
     for name in ("ours", "theirs"):

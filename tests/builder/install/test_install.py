@@ -14,9 +14,8 @@ import pytest
 from tests.support.commands import CHECKOUT, call, hear_ctrl_c
 from tests.support.small import NEW, OLD
 from torchkiln.image.recipe import Recipe
-from torchkiln.install.bundle import HEADER_BYTES
-from torchkiln.install.environment import Environment
-from torchkiln.lock.image_locks import collect, state
+from torchkiln.install import HEADER_BYTES, Environment
+from torchkiln.lock.requests import collect_locks, lock_state
 from torchkiln.matrix.project import Project
 
 PACKAGES = "import importlib.metadata as m; print(*sorted(f'{d.name}=={d.version}' for d in m.distributions()))"
@@ -131,8 +130,8 @@ def test_a_wrong_place_is_refused_before_any_download(install, small, tmp_path):
 
 def test_every_cell_runs_on_glibc_2_28():
     project = Project.load(CHECKOUT)
-    for cell in (cell for cell in project.matrix.cells if state(project, cell) == "locked"):
-        assert Environment(Recipe(project, collect(project, cell, "dev", "x86_64"))).glibc_minor <= 28, cell.name
+    for cell in (cell for cell in project.matrix.cells if lock_state(project, cell) == "locked"):
+        assert Environment(Recipe(project, collect_locks(project, cell, "dev", "x86_64"))).glibc_minor <= 28, cell.name
 
 
 def test_the_downloads_go_to_a_rented_machines_data_disk(tmp_path):

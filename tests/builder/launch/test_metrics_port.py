@@ -1,6 +1,6 @@
 import pytest
 
-from torchkiln.launch.run import metrics_options
+from torchkiln.launch import metrics_options
 
 ON_LOOPBACK = ["--publish=127.0.0.1:8000:8000", "--env=KILN_METRICS_ADDRESS=0.0.0.0"]
 

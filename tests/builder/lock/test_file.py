@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.commands import CHECKOUT, call
-from torchkiln.clients import conda, distribution
+from torchkiln.clients import apt, conda
 from torchkiln.errors import InputError
-from torchkiln.lock.entries import Deb, Wheel
-from torchkiln.lock.file import Lock, read_lock, write_lock
-from torchkiln.lock.image_locks import collect
+from torchkiln.lock.file import Deb, Lock, Wheel, read_lock, write_lock
+from torchkiln.lock.requests import collect_locks
 from torchkiln.matrix.project import Project
 
 names = st.from_regex(r"[a-z][a-z0-9]{0,8}(-[a-z0-9]{1,4})?", fullmatch=True)
@@ -73,7 +72,7 @@ PROJECT = Project.load(CHECKOUT)
 def test_the_committed_locks_are_current(cell):
     for platform in cell.platforms:
         for flavor in PROJECT.matrix.flavors:
-            assert f"torch=={cell.torch}" in collect(PROJECT, cell, flavor, platform).flavor_wheels.pins
+            assert f"torch=={cell.torch}" in collect_locks(PROJECT, cell, flavor, platform).flavor_wheels.pins
 
 
 def test_no_file_names_a_default_host():
@@ -81,7 +80,7 @@ def test_no_file_names_a_default_host():
     # In a child, since importing pip breaks setuptools, and with it torch.compile, for the rest of a process.
     ask_pip = "from pip._internal.models.index import PyPI; print(PyPI.url, '//' + PyPI.file_storage_domain)"
     addresses = [*call(sys.executable, "-c", ask_pip).ok().out.split(), conda._channel(None).base_url]
-    addresses += filter(None, [distribution.Distribution.of_folder(CHECKOUT.parents[-1]).address("apt")])
+    addresses += filter(None, [apt.Distribution.of_folder(CHECKOUT.parents[-1]).address("apt")])
     hosts = {host for address in addresses for host in re.findall(r"//([\w.-]+)", address) if "mirrors." not in host}
     assert len(hosts) >= 3
     found = call("git", "grep", "-lF", *(f"-e{host}" for host in hosts), cwd=CHECKOUT)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.commands import torchkiln
 from tests.support.small import NEW, profile
 from tests.support.wheels import make_wheel, write_pages
-from torchkiln import digests
+from torchkiln.files import sha256_file
 
 
 def test_list_says_which_cells_ship_unlocked():
@@ -29,7 +29,7 @@ def test_the_first_use_locks_them_with_the_files_own_hashes(small, flat):
 
     small("fetch", NEW, "--mirror", "theirs").ok()
     wheels = {wheel.name: wheel for wheel in small.locks().wheels.entries}
-    assert (wheels["torch"].pin, wheels["torch"].sha256) == ("torch==2.1.0+cu121", digests.of_file(torch))
+    assert (wheels["torch"].pin, wheels["torch"].sha256) == ("torch==2.1.0+cu121", sha256_file(torch))
     assert wheels["helper"].version == "1.0"
 
     small.store.path(wheels["torch"].sha256).unlink()

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.support.archive import Archive
-from torchkiln.clients import apt, distribution
+from torchkiln.clients import apt
 from torchkiln.errors import BuilderError
-from torchkiln.lock import debs, requests
+from torchkiln.lock.locker import archive_url, resolve_debs, trusted_distribution
+from torchkiln.lock.requests import system_request
 from torchkiln.matrix.project import Project, host_platform
 
 pytestmark = pytest.mark.ci
@@ -29,25 +30,25 @@ def ubuntu(small, tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / "root" / name).parent.mkdir(parents=True)
         (tmp_path / "root" / name).write_text(text)
-    monkeypatch.setattr(distribution, "HOST", tmp_path / "root")
-    for name in ("host", "debian"):
-        monkeypatch.setattr(distribution, name, getattr(distribution, name).__wrapped__)
-    monkeypatch.setattr(distribution.daemon, "require", lambda image: pytest.fail(f"it asked for {image}"))
+    monkeypatch.setattr(apt, "HOST_ROOT", tmp_path / "root")
+    for name in ("host_distribution", "debian_distribution"):
+        monkeypatch.setattr(apt, name, getattr(apt, name).__wrapped__)
+    monkeypatch.setattr(apt.daemon, "inspect_or_pull", lambda image: pytest.fail(f"it asked for {image}"))
     return small
 
 
 def test_debians_addresses_come_from_ubuntus_own_files(ubuntu):
-    found = [debs.address(archive, None, None) for archive in ("apt", "apt_security")]
+    found = [archive_url(archive, None, None) for archive in ("apt", "apt_security")]
     assert found == [f"{ubuntu.site.url}/debian/", f"{ubuntu.site.url}/security/"]
 
 
 @pytest.mark.skipif(not apt.host_has_apt(), reason="needs apt")
 def test_debians_keys_come_from_the_locked_package_and_refuse_another_signer(ubuntu):
     project = Project.load(ubuntu.root)
-    request, mirrors = requests.system(project, "runtime", host_platform()), project.mirrors(["local"])
-    assert "debian-archive-bookworm-automatic.gpg" in debs.origin(request, mirrors, ubuntu.store).keyrings
+    request, mirrors = system_request(project, "runtime", host_platform()), project.mirrors(["local"])
+    assert "debian-archive-bookworm-automatic.gpg" in trusted_distribution(request, mirrors, ubuntu.store).keyrings
     archive = Archive(ubuntu.site.root)
     archive.offer_only("greeting", "1")
     archive.close()
     with pytest.raises(BuilderError, match="not signed"):
-        debs.resolve_debs(request, mirrors, ubuntu.store)
+        resolve_debs(request, mirrors, ubuntu.store)

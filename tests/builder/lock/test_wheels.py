@@ -5,7 +5,7 @@ import pytest
 from tests.support.commands import call
 from tests.support.small import NEW, OLD
 from tests.support.wheels import make_wheel
-from torchkiln import digests
+from torchkiln.files import sha256_file
 from torchkiln.matrix.project import host_platform
 
 pytestmark = pytest.mark.ci
@@ -15,7 +15,7 @@ def test_a_lock_has_each_files_true_hash_and_pip_takes_it(small, tmp_path):
     small("lock").ok()
     wheels = small.locks().wheels
     assert wheels.pins == ["helper==1.0", "nvidia-cublas==1.0", "tiny==1.0", "torch==2.1.0", "torchvision==0.16.0"]
-    assert all(digests.of_file(small.site.root / wheel.filename) == wheel.sha256 for wheel in wheels.entries)
+    assert all(sha256_file(small.site.root / wheel.filename) == wheel.sha256 for wheel in wheels.entries)
     assert "127.0.0.1" not in small.lock_file().read_text()
     options = ["--require-hashes", "--index-url", f"{small.site.url}/simple", "--dest", tmp_path / "got"]
     call(sys.executable, "-m", "pip", "download", *options, "-r", small.lock_file()).ok()

@@ -5,9 +5,9 @@ import pytest
 from tests.support.commands import CHECKOUT
 from tests.support.small import MATRIX, NEW
 from torchkiln.errors import InputError
-from torchkiln.matrix.mirrors import BUILT_IN, Mirror, Mirrors
+from torchkiln.matrix.mirrors import BUILT_IN_MIRRORS, Mirror, Mirrors
+from torchkiln.matrix.model import RunSettings
 from torchkiln.matrix.project import Project
-from torchkiln.matrix.run_settings import RunSettings
 
 
 def load(tmp_path, content):
@@ -78,10 +78,10 @@ def test_sizes_as_docker_and_kubernetes_write_them(size):
 
 def test_mirrors_keep_their_order_and_fall_to_the_default(monkeypatch):
     monkeypatch.setenv("TOKEN", "s3cret")
-    known = BUILT_IN | {"own": Mirror(pip="https://ci:${TOKEN}@example.test/simple")}
+    known = BUILT_IN_MIRRORS | {"own": Mirror(pip="https://ci:${TOKEN}@example.test/simple")}
     mirrors = Mirrors.named(["own, Aliyun", "default"], known)
-    assert mirrors.addresses("pip") == ["https://ci:s3cret@example.test/simple", BUILT_IN["aliyun"].pip, None]
-    assert mirrors.addresses("apt") == [None, BUILT_IN["aliyun"].apt]
+    assert mirrors.addresses("pip") == ["https://ci:s3cret@example.test/simple", BUILT_IN_MIRRORS["aliyun"].pip, None]
+    assert mirrors.addresses("apt") == [None, BUILT_IN_MIRRORS["aliyun"].apt]
     monkeypatch.delenv("TOKEN")
     with pytest.raises(InputError, match="export TOKEN"):
         mirrors.addresses("pip")

@@ -5,7 +5,7 @@ import pytest
 from tests.support.commands import CHECKOUT, torchkiln
 from tests.support.small import NEW, OLD
 from torchkiln.errors import InputError
-from torchkiln.render.dockerfiles import literal
+from torchkiln.render import dockerfile_quote
 
 
 def test_the_committed_files_have_not_drifted():
@@ -44,6 +44,6 @@ def test_a_dropped_cells_files_go_and_the_users_own_stay(small):
 
 
 def test_text_stays_text():
-    assert literal('a "b" $HOME \\') == '"a \\"b\\" \\$HOME \\\\"'
+    assert dockerfile_quote('a "b" $HOME \\') == '"a \\"b\\" \\$HOME \\\\"'
     with pytest.raises(InputError):
-        literal("a\nRUN b")
+        dockerfile_quote("a\nRUN b")

@@ -1,25 +1,166 @@
-"""The matrix's run settings, written for each platform."""
+"""Starting a container with the matrix's run settings: here with `docker run`, or elsewhere from a job spec.
 
+The `docker` or `podman` command starts it, not the SDK: it owns the terminal, the signals and the exit status.
+"""
+
+import csv
+import io
 import os
 import re
 import shlex
-from collections.abc import Callable
+import shutil
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from torchkiln.clients import daemon
 from torchkiln.clients.daemon import Engine
-from torchkiln.errors import InputError
-from torchkiln.launch import arguments
-from torchkiln.launch.arguments import WORKSPACE
-from torchkiln.matrix.run_settings import Mount, RunSettings
+from torchkiln.errors import InputError, MachineError
+from torchkiln.matrix.model import Mount, RunSettings
+
+WORKSPACE = "/workspace"
+BUCKET_VARIABLES = (
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
+    *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
+)
+"""Object storage variables to pass on. Those that name a file are omitted: the container lacks the file."""
+NO_SELINUX = "label=disable"
+"""Without this, a Podman container can open neither the GPUs nor the user's folders unless they are relabeled."""
+
+
+def _bind_option(source: Path | str, target: str, *, read_only: bool = False) -> str:
+    """Docker reads this value as a CSV row, so a path may hold commas, colons and quotes."""
+    row = io.StringIO()
+    fields = ["type=bind", f"source={source}", f"target={target}", *(["readonly"] if read_only else [])]
+    csv.writer(row, lineterminator="").writerow(fields)
+    return f"--mount={row.getvalue()}"
+
+
+def _limit_options(settings: RunSettings) -> list[str]:
+    ulimits = [f"--ulimit={name}={value}" for name, value in settings.ulimits.items()]
+    return [f"--shm-size={settings.shm_bytes // 1024}k", *ulimits, f"--stop-timeout={settings.stop_timeout}"]
+
+
+def _gpu_options(settings: RunSettings, *, podman: bool = False) -> list[str]:
+    if not settings.gpus:
+        return []
+    # Podman before 5 accepts --gpus and ignores it.
+    return [f"--device={name}" for name in _cdi_devices(settings)] if podman else [f"--gpus={settings.gpus}"]
+
+
+def _cdi_devices(settings: RunSettings) -> list[str]:
+    return [f"nvidia.com/gpu={name}" for name in (["all"] if settings.gpus == "all" else range(settings.gpus))]
+
+
+# Passed by name, so that no value shows in the process list.
+_FORWARDED_VARIABLES = ("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES")
+_CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "KILN_STAGING": "kiln/staged"}
+_TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-ctk", "nvidia-container-toolkit")
+_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+
+
+def client_command() -> list[str]:
+    """The command that talks to the engine that the builder talks to."""
+    address = daemon.address()
+    if daemon.engine().store == "podman" and (program := shutil.which("podman")):
+        return [program, f"--url={address}"]
+    if program := shutil.which("docker"):
+        return [program, *([f"--host={address}"] if daemon.has_other_socket() else [])]
+    name = daemon.engine().name
+    raise MachineError(f"`run` needs the `{name.lower()}` command, which is not on PATH.", f"install {name}'s client.")
+
+
+def _has_gpu() -> bool:
+    return any(Path(path).exists() for path in ("/dev/nvidiactl", "/proc/driver/nvidia", "/usr/lib/wsl/lib/nvidia-smi"))
+
+
+def run_options(settings: RunSettings) -> list[str]:
+    """Everything between `docker run` and the image."""
+    engine = daemon.engine()
+    is_podman = engine.store == "podman"
+    found = ["--rm", "--pull=never", "--interactive"]
+    found += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
+    if not engine.rootless:
+        found += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
+    found += [f"--security-opt={NO_SELINUX}"] if is_podman else []
+    found += _limit_options(settings)
+    if settings.gpus and _has_gpu():
+        _require_toolkit(engine)
+        found += _gpu_options(settings, podman=is_podman)
+    found += [_bind_option(Path.cwd(), WORKSPACE), *_cache_options(), *_mount_options(settings)]
+    names = [name for name in sorted(os.environ) if name.startswith(_FORWARDED_VARIABLES + BUCKET_VARIABLES)]
+    return found + [f"--env={name}" for name in names if name not in _CACHES]
+
+
+def _require_toolkit(engine: daemon.Engine) -> None:
+    if engine.store == "podman":
+        files = (file for folder in _CDI_FOLDERS for file in Path(folder).glob("*.*"))
+        if any(b"nvidia.com/gpu" in file.read_bytes() for file in files if os.access(file, os.R_OK)):
+            return
+        fix = "and run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+    elif "nvidia" in daemon.connect().info().get("Runtimes", {}) or any(map(shutil.which, _TOOLKIT_PROGRAMS)):
+        return
+    else:
+        fix = "and restart Docker"
+    raise MachineError(
+        f"this machine has an NVIDIA GPU, but {engine.name} cannot pass it into a container.",
+        f"install NVIDIA's container toolkit {fix}, or set run.gpus = 0 in the matrix.",
+    )
+
+
+def metrics_options(command: Sequence[str]) -> list[str]:
+    """Publish --metrics-port on the requested host address, since the container has its own loopback."""
+    port, address = (_train_setting(name, command) for name in ("metrics-port", "metrics-address"))
+    if not port or not port.isdecimal():
+        return []
+    if address:  # the container listens where it was told to
+        return [f"--publish={port}:{port}"] if address in ("0.0.0.0", "::") else []
+    return [f"--publish=127.0.0.1:{port}:{port}", "--env=KILN_METRICS_ADDRESS=0.0.0.0"]
+
+
+def _train_setting(flag: str, command: Sequence[str]) -> str | None:
+    words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    given = [value for name, value in pairwise(words) if name == f"--{flag}"]
+    return given[-1] if given else os.environ.get(f"KILN_{flag.replace('-', '_').upper()}")
+
+
+def _cache_options() -> list[str]:
+    found = []
+    for variable, name in _CACHES.items():
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", name)
+        folder = Path(os.environ.get(variable) or default).expanduser().resolve()
+        # Made here, since Docker would make it as root.
+        folder.mkdir(parents=True, exist_ok=True)
+        found += [_bind_option(folder, f"/cache/{name}"), f"--env={variable}=/cache/{name}"]
+    return found
+
+
+def _mount_options(settings: RunSettings) -> list[str]:
+    found = []
+    for mount in settings.mounts:
+        source = Path(mount.source).expanduser().resolve()
+        if not source.exists():
+            raise InputError(f"the matrix mounts {source}, which does not exist.", "create it, or fix run.mounts.")
+        found.append(_bind_option(source, mount.target, read_only=mount.read_only))
+    return found
+
+
+def exec_container(client: Sequence[str], options: Sequence[str], image: str, command: Sequence[str]) -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os.execv(client[0], [*client, "run", *options, image, *command])
+
 
 _SCNET_RESERVED = r"/root(/(private|public|group)_data(/.*)?)?|/(bin|etc|usr)(/.*)?"
 
 
-class Site(StrEnum):
+class Launcher(StrEnum):
     DOCKER = "docker"
     PODMAN = "podman"
     COMPOSE = "compose"
@@ -45,10 +186,10 @@ class Job:
     @property
     def variables(self) -> list[str]:
         """The environment variables to pass into the container, by name only."""
-        return list(arguments.BUCKET_VARIABLES) if any("s3://" in word for word in self.command) else []
+        return list(BUCKET_VARIABLES) if any("s3://" in word for word in self.command) else []
 
 
-def write(job: Job, site: Site) -> str:
+def job_spec(job: Job, site: Launcher) -> str:
     return _WRITERS[site](job)
 
 
@@ -75,16 +216,16 @@ def _with_workspace(settings: RunSettings) -> list[Mount]:
 
 
 def _docker(job: Job) -> str:
-    return _run_script(job, "docker", "{{.SecurityOptions}}", "*rootless*", arguments.gpus(job.settings))
+    return _run_script(job, "docker", "{{.SecurityOptions}}", "*rootless*", _gpu_options(job.settings))
 
 
 def _podman(job: Job) -> str:
-    options = [f"--security-opt={arguments.NO_SELINUX}", *arguments.gpus(job.settings, podman=True)]
+    options = [f"--security-opt={NO_SELINUX}", *_gpu_options(job.settings, podman=True)]
     return _run_script(job, "podman", "{{.Host.Security.Rootless}}", "true", options)
 
 
 def _run_script(job: Job, program: str, question: str, rootless: str, options: list[str]) -> str:
-    lines = [f'exec {program} run --rm --user "$user"', shlex.join([*options, *arguments.limits(job.settings)])]
+    lines = [f'exec {program} run --rm --user "$user"', shlex.join([*options, *_limit_options(job.settings)])]
     lines += [f"--env {name}" for name in job.variables]
     lines += [f"--volume {_volume(mount)}" for mount in _with_workspace(job.settings)]
     return "\n".join(
@@ -114,7 +255,7 @@ def _compose(job: Job) -> str:
     if job.variables:
         service["environment"] = job.variables
     if job.engine and job.engine.store == "podman":
-        service |= {"security_opt": [arguments.NO_SELINUX], "devices": arguments.cdi_devices(settings)}
+        service |= {"security_opt": [NO_SELINUX], "devices": _cdi_devices(settings)}
     elif settings.gpus:
         devices = [{"driver": "nvidia", "count": settings.gpus, "capabilities": ["gpu"]}]
         service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
@@ -219,11 +360,11 @@ def _scnet(job: Job) -> str:
     return note + _yaml(fields)
 
 
-_WRITERS: dict[Site, Callable[[Job], str]] = {
-    Site.DOCKER: _docker,
-    Site.PODMAN: _podman,
-    Site.COMPOSE: _compose,
-    Site.KUBERNETES: _kubernetes,
-    Site.SLURM: _slurm,
-    Site.SCNET: _scnet,
+_WRITERS: dict[Launcher, Callable[[Job], str]] = {
+    Launcher.DOCKER: _docker,
+    Launcher.PODMAN: _podman,
+    Launcher.COMPOSE: _compose,
+    Launcher.KUBERNETES: _kubernetes,
+    Launcher.SLURM: _slurm,
+    Launcher.SCNET: _scnet,
 }

@@ -1,18 +1,74 @@
 """`up`: waits for a free GPU, and leaves exactly one running instance with the given name."""
 
+import hashlib
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from torchkiln import progress
-from torchkiln.autodl.api import NoReply, OutOfStock
-from torchkiln.autodl.instances import GOING_OFF, OFF, RUNNING, STARTING, Access, Account, Instance
-from torchkiln.autodl.pending_rental import PendingRental
+from torchkiln.autodl.api import (
+    OFF,
+    RUNNING,
+    STARTING,
+    STOPPING,
+    Access,
+    Account,
+    Instance,
+    NoReplyError,
+    OutOfStockError,
+)
 from torchkiln.errors import BuilderError, InputError
+from torchkiln.files import write_text
 
-GPUS = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
-_BACK_OFF, _LONGEST_PAUSE = 1.5, 4
+_SECONDS_TO_APPEAR = 300
+
+
+class PendingRental:
+    def __init__(self, folder: Path, name: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / f"autodl-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.untold"
+        self._create_marker = self._path.with_suffix(".asked")
+        self.lock = _lock_of(self._path)
+        """Held while `up` runs for this instance name."""
+
+    def write(self, text: str) -> None:
+        write_text(self._path, text)
+
+    def clear(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+    def mark_create_requested(self) -> None:
+        self._create_marker.touch()
+
+    def mark_create_resolved(self) -> None:
+        self._create_marker.unlink(missing_ok=True)
+
+    def seconds_until_create_expires(self) -> float:
+        """How much longer an unanswered create request may still produce an instance."""
+        try:
+            return max(0, _SECONDS_TO_APPEAR - abs(time.time() - self._create_marker.stat().st_mtime))
+        except FileNotFoundError:
+            return 0
+
+
+def report_pending_rentals(folder: Path) -> None:
+    for path in folder.glob("autodl-*.untold"):
+        with suppress(Timeout, FileNotFoundError), _lock_of(path):
+            progress.warn(f"an earlier `up` was interrupted: {path.read_text(encoding='utf-8')}")
+            path.unlink()
+
+
+def _lock_of(path: Path) -> FileLock:
+    return FileLock(path.with_suffix(".lock"), timeout=0)
+
+
+GPU_TYPES = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
+_BACKOFF_FACTOR, _MAX_BACKOFF = 1.5, 4
 _POLLS_AFTER_NO_REPLY = 6
 _NO_GPU = ("no GPU is free", "raise --timeout, or give more GPU types or regions.")
 
@@ -71,7 +127,7 @@ class Rental:
         self._instance = account.named(spec.name)
         if self._instance and (spec.gpus or spec.image):
             progress.note(f"{self._instance} exists and keeps its GPU and image; to change them, use another --name")
-        if self._instance and self._instance.status not in (OFF, GOING_OFF):
+        if self._instance and self._instance.status not in (OFF, STOPPING):
             if spec.command:
                 progress.warn("the instance is already on, so --command is not run.")
             self._may_bill = self._was_running = True
@@ -83,8 +139,10 @@ class Rental:
         wallet = account.with_retries(lambda: account.api.post("wallet/balance")) or {}
         if "assets" in wallet and wallet["assets"] <= 0 and not wallet.get("voucher_balance"):
             raise InputError("the AutoDL balance is empty.", "top it up on AutoDL's site.")
-        if unknown := [gpu for gpu in spec.gpus if gpu not in GPUS]:
-            progress.warn(f"{', '.join(unknown)} may never be available: the known GPU types are {', '.join(GPUS)}.")
+        if unknown := [gpu for gpu in spec.gpus if gpu not in GPU_TYPES]:
+            progress.warn(
+                f"{', '.join(unknown)} may never be available: the known GPU types are {', '.join(GPU_TYPES)}."
+            )
         what = f"power on {self._instance}" if self._instance else f"rent {spec.count} × {' or '.join(spec.gpus)}"
         confirm(f"{what}? It bills by the hour until `torchkiln autodl down`")
         for _ in self._rounds():
@@ -92,7 +150,7 @@ class Rental:
             try:
                 if found := self._power_on(self._instance) if self._instance else self._create():
                     return found
-            except NoReply as error:  # from a call that is safe to repeat
+            except NoReplyError as error:  # from a call that is safe to repeat
                 self._obstacle = (error.cause.rstrip("."), error.fix)
         cause, fix = self._obstacle
         rented = "" if self._may_bill else "; nothing was rented"
@@ -105,7 +163,7 @@ class Rental:
             nap = pause if timeout is None else min(pause, timeout - waited)
             progress.note(f"after {waited:.0f} s, {self._obstacle[0]}; retrying in {nap:.0f} s")
             time.sleep(nap)
-            pause = min(pause * _BACK_OFF, self._account.interval * _LONGEST_PAUSE)
+            pause = min(pause * _BACKOFF_FACTOR, self._account.interval * _MAX_BACKOFF)
             yield
 
     def _power_on(self, instance: Instance) -> Instance | None:
@@ -118,7 +176,7 @@ class Rental:
 
         try:
             account.with_retries(ask)
-        except OutOfStock:
+        except OutOfStockError:
             return None
         self._may_bill = True
         return instance
@@ -147,21 +205,21 @@ class Rental:
             self._pending.mark_create_requested()
             try:
                 if not isinstance(uuid := self._spend("instance/pro/create", body), str):
-                    raise NoReply("AutoDL returned no instance ID.", "")
+                    raise NoReplyError("AutoDL returned no instance ID.", "")
                 self._instance = Instance(uuid, spec.name, STARTING)
-            except OutOfStock:
+            except OutOfStockError:
                 continue
-            except NoReply as error:
+            except NoReplyError as error:
                 self._instance = self._poll_for_instance(error)
             progress.note(f"created {self._instance}, which bills from now on")
             return self._instance
         return None
 
-    def _poll_for_instance(self, error: NoReply) -> Instance:
+    def _poll_for_instance(self, error: NoReplyError) -> Instance:
         """The create request is never repeated: the first may still arrive, which would rent two instances."""
         for attempt in range(_POLLS_AFTER_NO_REPLY):
             time.sleep(min(self._account.interval, 1) * 2**attempt)
-            with suppress(NoReply):  # it must not trigger another create request
+            with suppress(NoReplyError):  # it must not trigger another create request
                 if instance := self._account.named(self._spec.name):
                     return instance
         fix = "run the same command again: it waits a few minutes for the instance to appear, then creates it."
@@ -172,7 +230,7 @@ class Rental:
         self._pending.write(self._billing_notice())
         try:
             return self._account.api.post(call, **body)
-        except (InputError, OutOfStock):
+        except (InputError, OutOfStockError):
             self._pending.mark_create_resolved()
             self._may_bill = before
             if not before:

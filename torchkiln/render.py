@@ -1,18 +1,23 @@
-"""A cell's Dockerfiles. The build uses this same text, so the committed files are what really runs."""
+"""A cell's Dockerfiles, and the committed `images/<cell>/` folders.
+
+The build uses this same text, so the committed files are what really runs.
+"""
 
 import functools
+import json
 import re
 from pathlib import Path
 
 import jinja2
 
 from torchkiln.errors import InputError
-from torchkiln.matrix.mirrors import BUILT_IN, Mirror
+from torchkiln.files import write_text
+from torchkiln.matrix.mirrors import BUILT_IN_MIRRORS, Mirror
 from torchkiln.matrix.model import Cell, Matrix
 from torchkiln.matrix.project import Project
 
-LABEL = "io.torchkiln"
-CODE, CUDA_HOME = "/opt/app", "/opt/cuda"
+LABEL_PREFIX = "io.torchkiln"
+CODE_FOLDER, CUDA_HOME = "/opt/app", "/opt/cuda"
 
 _HUB_KERNELS = ("quantization-bitsandbytes", "rwkv", "yoso", "mra", "cv-utils")
 _NO_HUB_KERNELS = {
@@ -22,7 +27,7 @@ _NO_HUB_KERNELS = {
 """As the entry point sets them. `docker exec`, and a pod's own `command`, bypass it."""
 
 
-def literal(text: str) -> str:
+def dockerfile_quote(text: str) -> str:
     """`text` as one Dockerfile word, with nothing in it expanded."""
     if re.search(r"[\x00-\x1f]", text):
         raise InputError(f"{text!r} has a line break or a control character.", "remove it from the matrix.")
@@ -37,7 +42,7 @@ def _templates(folder: Path) -> jinja2.Environment:
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    templates.filters["literal"] = literal
+    templates.filters["literal"] = dockerfile_quote
     return templates
 
 
@@ -69,12 +74,12 @@ def _labels(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
         "base.name": matrix.image.base,
     }
     labels = {f"org.opencontainers.image.{key}": value for key, value in oci.items() if value}
-    return labels | {f"{LABEL}.cell": cell.name, f"{LABEL}.flavor": flavor}
+    return labels | {f"{LABEL_PREFIX}.cell": cell.name, f"{LABEL_PREFIX}.flavor": flavor}
 
 
 def image_mirrors(matrix: Matrix) -> dict[str, Mirror]:
     """The profiles that the image knows: the public ones, and the one that the matrix sets it to."""
-    profiles = {name: profile for name, profile in BUILT_IN.items() if profile != Mirror()}
+    profiles = {name: profile for name, profile in BUILT_IN_MIRRORS.items() if profile != Mirror()}
     if name := matrix.image.mirror:
         known = profiles | matrix.mirrors
         if name not in known:
@@ -91,7 +96,7 @@ def image_mirrors(matrix: Matrix) -> dict[str, Mirror]:
 
 
 def _environment(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
-    environment = _NO_HUB_KERNELS | ({"PYTHONPATH": CODE} if matrix.image.code else {})
+    environment = _NO_HUB_KERNELS | ({"PYTHONPATH": CODE_FOLDER} if matrix.image.code else {})
     if matrix.flavor(flavor).mamba:
         environment["MAMBA_ROOT_PREFIX"] = "/opt/conda"
     if matrix.asks_for_nvcc(flavor) and cell.can_have_nvcc:
@@ -100,3 +105,44 @@ def _environment(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
         image_mirrors(matrix)
         environment["KILN_MIRROR"] = name
     return environment
+
+
+_RUN_SETTINGS = "run.json"
+
+
+def _rendered_files(project: Project) -> dict[Path, str]:
+    files: dict[Path, str] = {}
+    for cell in project.matrix.cells:
+        folder = project.images / cell.name
+        files |= {folder / f"Dockerfile.{kind}": text for kind, text in dockerfiles(project, cell).items()}
+        files[folder / _RUN_SETTINGS] = json.dumps(project.matrix.run.model_dump(), indent=2) + "\n"
+    return files
+
+
+def _orphaned_files(project: Project, expected: dict[Path, str]) -> list[Path]:
+    """Only files that `render` wrote: the folder may hold a user's own too."""
+    rendered = [
+        file
+        for file in project.images.glob("*-cuda*/Dockerfile.*")
+        if file.read_bytes().startswith(b"# Rendered by `torchkiln render`")
+    ]
+    return sorted({*rendered, *project.images.glob(f"*-cuda*/{_RUN_SETTINGS}")} - set(expected))
+
+
+def outdated_files(project: Project) -> list[Path]:
+    expected = _rendered_files(project)
+    changed = [path for path, text in expected.items() if not path.is_file() or path.read_text("utf-8") != text]
+    return changed + _orphaned_files(project, expected)
+
+
+def write_rendered(project: Project) -> list[Path]:
+    """The files that had to change."""
+    expected, changed = _rendered_files(project), outdated_files(project)
+    for path in changed:
+        if path in expected:
+            write_text(path, expected[path])
+        else:
+            path.unlink()
+            if not any(path.parent.iterdir()):
+                path.parent.rmdir()
+    return changed

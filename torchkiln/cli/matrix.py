@@ -1,0 +1,228 @@
+"""The commands that work on the matrix: `init`, `list`, `pick`, `lock` and `render`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from torchkiln import progress
+from torchkiln.cli.options import (
+    CELL_HELP,
+    CELLS_HELP,
+    Json,
+    Mirror,
+    RequirementsOption,
+    chosen_cells,
+    load_project,
+    print_json,
+    print_table,
+)
+from torchkiln.clients.store import Store
+from torchkiln.customize.repository import init_matrix
+from torchkiln.customize.requirements import Requirements
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.image.builder import Builder, WheelBuilder
+from torchkiln.lock.locker import Locker, Resolver
+from torchkiln.lock.requests import collect_locks, lock_state, nvcc_request, tool_request
+from torchkiln.matrix.gpus import GpuModel, detect_gpus, pick_cell
+from torchkiln.matrix.model import Cell, Platform
+from torchkiln.matrix.project import MATRIX_FILE, Project, host_platform
+from torchkiln.render import outdated_files, write_rendered
+
+_Repeatable = list[str] | None
+
+
+def init(
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", help="Root of your repository. Default: the current folder.")
+    ] = Path(),
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Name of the images. Default: the folder's name.")
+    ] = None,
+    cell: Annotated[
+        _Repeatable,
+        typer.Option("--cell", metavar="CELL", help=f"{CELL_HELP} Repeatable; the first becomes the default."),
+    ] = None,
+    apt: Annotated[_Repeatable, typer.Option(metavar="PACKAGE", help="System package to install. Repeatable.")] = None,
+    requirements: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A pip requirements file to install in every image.")
+    ] = None,
+    code: Annotated[
+        _Repeatable, typer.Option(metavar="PATH", help="File or folder to copy into the image. Repeatable.")
+    ] = None,
+    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="Debian or Ubuntu base image to build on.")] = None,
+    index: Annotated[
+        _Repeatable,
+        typer.Option(metavar="URL", help="Private Python index. Write a secret as ${VARIABLE}. Repeatable."),
+    ] = None,
+) -> None:
+    """Create a matrix for custom images in your own repository.
+
+    Writes images/matrix.toml, with its lock files and Dockerfiles. Paths are relative to the repository's root.
+
+    \b
+    Example:
+      torchkiln init --requirements requirements.txt --code src --apt ffmpeg
+    """
+    root = folder.resolve()
+    name = name or "-".join(re.findall(r"[a-z0-9]+", root.name.lower())) or "images"
+    image = {"name": name, "requirements": requirements, "code": code, "base": base, "indexes": index}
+    for path in filter(None, [requirements, *(code or ())]):
+        if not (root / path).exists() or not (root / path).resolve().is_relative_to(root):
+            raise InputError(f"{path} is not in {root}.", "give its path from the repository's root.")
+    if any(re.search(r"[?&#](?!\w+=\$\{\w+\}(&|$))", address) for address in index or ()):
+        raise InputError(
+            "an --index URL has a query string, which may hold a token that would be committed with the matrix.",
+            "write its value as a variable, in single quotes: 'https://host/simple?token=${TOKEN}'",
+        )
+    init_matrix(root, image, _words(cell), _words(apt))
+    print(f"Wrote {root / MATRIX_FILE}, with its locks and Dockerfiles.")
+    print("Next, in that folder: `torchkiln lock && torchkiln build`. Commit images/ and lockfiles/.")
+
+
+def _words(values: _Repeatable) -> list[str]:
+    return [word for value in values or () for word in value.replace(",", " ").split()]
+
+
+_STATES = {"locked": "locked", "unlocked": "unlocked: the first build locks it", "stale": "stale: run `torchkiln lock`"}
+
+
+def list_cells(context: typer.Context, as_json: Json = False) -> None:
+    """List the matrix's cells: its PyTorch and CUDA combinations."""
+    project = load_project(context)
+    states = {cell: lock_state(project, cell) for cell in project.matrix.newest_first()}
+    default = project.matrix.cell()
+    if as_json:
+        facts = ("name", "torch", "cuda", "python")
+        print_json(
+            [
+                {key: getattr(cell, key) for key in facts} | {"locked": found == "locked", "default": cell == default}
+                for cell, found in states.items()
+            ]
+        )
+        return
+    rows = [
+        (
+            cell.name + (" (default)" if cell == default else ""),
+            cell.python,
+            f"{cell.min_driver} or later",
+            f"{cell.architectures[0]}–{cell.architectures[-1]}",
+            _STATES[found],
+        )
+        for cell, found in states.items()
+    ]
+    print_table(("cell", "python", "driver", "compute capability", "lock"), rows)
+
+
+def pick(
+    context: typer.Context,
+    gpu: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="GPU model or compute capability: 3090, A100-SXM4-40GB or 8.6. Repeatable."),
+    ] = None,
+    driver: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="NVIDIA driver version, such as 535.104.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print the newest cell that supports a GPU and its driver.
+
+    A cell is one PyTorch and CUDA combination. Without --gpu, this machine's GPUs and driver are detected.
+
+    \b
+    Examples:
+      torchkiln pick
+      torchkiln pick --gpu 4090 --driver 535.104
+    """
+    matrix = load_project(context).matrix
+    if gpu:
+        picked = pick_cell(matrix, [GpuModel.named(name) for name in gpu], driver, "x86_64")
+    else:
+        gpus, own_driver = detect_gpus()
+        picked = pick_cell(matrix, gpus, driver or own_driver, host_platform())
+    if as_json:
+        print_json({"cell": picked.cell.name, "reason": picked.reason})
+    else:
+        print(picked.cell.name)
+        progress.note(picked.reason)
+
+
+def lock(
+    context: typer.Context,
+    cells: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: all, or the default cell with -r."),
+    ] = None,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Upgrade every package to its newest version.")] = False,
+    upgrade_package: Annotated[
+        list[str] | None,
+        typer.Option("--upgrade-package", "-P", metavar="NAME", help="Upgrade this package. Repeatable."),
+    ] = None,
+    resolver: Annotated[
+        Resolver, typer.Option(metavar="NAME", help="Resolver for Python packages: uv or pip-tools.")
+    ] = Resolver.UV,
+    requirements: RequirementsOption = None,
+    mirror: Mirror = None,
+    as_json: Json = False,
+) -> None:
+    """Update the lock files to match the matrix.
+
+    Pinned versions are kept wherever they still satisfy the requirements.
+
+    \b
+    Examples:
+      torchkiln lock
+      torchkiln lock --upgrade-package transformers
+    """
+    project = load_project(context)
+    locker = Locker(project.mirrors(mirror or ()), Store(), resolver, upgrade, upgrade_package or ())
+    own, builder = Requirements.of(project, requirements), Builder(project, locker.mirrors, locker.store)
+    # A requirements file seldom resolves in every cell, so by default it is locked for the default cell only.
+    for cell in chosen_cells(project, cells, everything=not cells and not requirements):
+        if not cells and cell.index == "pytorch" and not (project.lockfiles / cell.name).is_dir():
+            progress.note(f"{cell.name} stays unlocked until it is named or built: it needs PyTorch's own index.")
+            continue
+        for platform in _platforms(project, cell):
+            for flavor in project.matrix.flavors:
+                locks = collect_locks(project, cell, flavor, platform, locker.update)
+                is_here = platform == host_platform()
+                nvcc = nvcc_request(project, cell, platform)
+                if project.matrix.asks_for_nvcc(flavor) and cell.can_have_nvcc and (is_here or nvcc.path.exists()):
+                    locker.update(nvcc)
+                if own and (is_here or own.request(locks).path.exists()):
+                    own.report_changed_pins(locks, own.update(locks, locker, WheelBuilder(builder).build))
+    for request in (tool_request(project, name, host_platform()) for name in ("crane", "cosign")):
+        if request.path.exists():
+            locker.update(request)
+    locker.check_upgrades_were_found()
+    rows = [(os.path.relpath(c.lock, project.root), c.package, c.old, c.new) for c in locker.changes]
+    if as_json:
+        print_json([dict(zip(("lock", "package", "old", "new"), row, strict=True)) for row in rows])
+    elif rows:
+        print_table(("lock", "package", "old", "new"), [[value or "-" for value in row] for row in rows])
+    else:
+        print("The lock files are up to date; no pinned version changed.")
+
+
+def _platforms(project: Project, cell: Cell) -> list[Platform]:
+    """With a custom base image, only this machine's platform can be locked: the image must be read."""
+    return [name for name in cell.platforms if not project.matrix.image.base or name == host_platform()]
+
+
+def render(
+    context: typer.Context,
+    check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if a file would change.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Write each cell's Dockerfiles and run settings to images/."""
+    project = load_project(context)
+    changed = [str(path.relative_to(project.root)) for path in (outdated_files if check else write_rendered)(project)]
+    if as_json:
+        print_json({"changed": changed})
+    if check and changed:
+        listing = "".join(f"\n  {path}" for path in changed[:10]) + ("\n  …" if len(changed) > 10 else "")
+        raise BuilderError(f"these files differ from the matrix:{listing}", "run `torchkiln render`, and commit them.")
+    if not as_json:
+        print(f"Rendered {len(changed)} files." if changed else "The rendered files are up to date.")

@@ -1,0 +1,343 @@
+"""Python package indexes: uv or pip-tools resolves, pip downloads wheels, and unearth downloads source."""
+
+import functools
+import importlib.util
+import json
+import logging
+import os
+import re
+import ssl
+import subprocess
+import sys
+import tarfile
+import tomllib
+import zipfile
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import httpx2
+import unearth
+import uv
+from packaging.utils import parse_wheel_filename
+from unearth.fetchers import PyPIClient
+
+from torchkiln.clients import conda, process
+from torchkiln.clients.process import ClientError
+from torchkiln.clients.store import Store
+from torchkiln.matrix.mirrors import PYTORCH_INDEX, Mirrors, expand_variables
+from torchkiln.matrix.model import Cell, Platform
+from torchkiln.matrix.project import host_platform
+
+
+@dataclass(frozen=True)
+class ExtraSources:
+    """Extra indexes and links, from the matrix or a requirements file."""
+
+    indexes: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    main: str | None = None
+    """Replaces the default index, but not the index of a --mirror."""
+    trusted_hosts: tuple[str, ...] = ()
+    like_pip: bool = False
+    """Search later indexes when the first one that has a package has no matching version."""
+    prereleases: bool = False
+
+
+@dataclass(frozen=True)
+class Indexes:
+    """The indexes to use with one mirror profile."""
+
+    main: str | None
+    extra: ExtraSources
+    torch: str | None = None
+    """Only for cells whose torch comes from PyTorch's own index."""
+    torch_flat: bool = False
+
+    @property
+    def main_for_uv(self) -> str | None:
+        """The index that uv resolves from. Source distributions must be downloaded from the same one."""
+        return self.main or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or configured_index()
+
+    def __str__(self) -> str:
+        return " and ".join(filter(None, (self.main or "the default index", self.torch)))
+
+
+def indexes_for(mirrors: Mirrors, extra: ExtraSources, cell: Cell | None = None) -> list[Indexes]:
+    extra = replace(
+        extra,
+        indexes=tuple(map(expand_variables, extra.indexes)),
+        find_links=tuple(map(expand_variables, extra.find_links)),
+    )
+    found = []
+    for profile in mirrors.profiles:
+        torch = None
+        if cell and cell.index == "pytorch":
+            torch = expand_variables(profile.torch or PYTORCH_INDEX).replace("{cuda}", cell.cuda_tag)
+        main = profile.pip or extra.main
+        found.append(Indexes(main and expand_variables(main), extra, torch, profile.torch_flat))
+    return list(dict.fromkeys(found))
+
+
+@functools.cache
+def configured_index() -> str | None:
+    """The index that this machine's pip is set to. uv does not read pip's configuration."""
+    listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    settings = dict(line.split("=", 1) for line in listing.splitlines() if "=" in line)
+    keys = (f"{section}.index-url" for section in (":env:", "download", "install", "global"))
+    return next((settings[key].strip("'") for key in keys if key in settings), None)
+
+
+def _pip_environment(indexes: Indexes) -> dict[str, str]:
+    """URLs go in environment variables, since a command line would show their credentials to every user."""
+    extra, links = list(indexes.extra.indexes), list(indexes.extra.find_links)
+    if indexes.torch:
+        (links if indexes.torch_flat else extra).append(indexes.torch)
+    env = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PYTHONUNBUFFERED": "1"}
+    if indexes.main:
+        # An empty value would leave the machine's own extra indexes in force.
+        env |= {"PIP_INDEX_URL": indexes.main, "PIP_EXTRA_INDEX_URL": indexes.main}
+    if extra:
+        env["PIP_EXTRA_INDEX_URL"] = " ".join(extra)
+    if links:
+        env["PIP_FIND_LINKS"] = " ".join(links)
+    if indexes.extra.trusted_hosts:
+        env["PIP_TRUSTED_HOST"] = " ".join(indexes.extra.trusted_hosts)
+    return env
+
+
+def pip_download(
+    wheels: Iterable[tuple[str, str | None]],
+    *,
+    python: str,
+    indexes: Indexes,
+    folder: Path,
+    on_bytes: Callable[[int], None] = lambda count: None,
+) -> None:
+    """Fetch (file name, SHA-256 if known) pairs into `folder`."""
+    lines, tags = [], set()
+    for filename, sha256 in wheels:
+        name, version, _, wheel_tags = parse_wheel_filename(filename)
+        lines.append(f"{name}==={version}" + (f" --hash=sha256:{sha256}" if sha256 else ""))
+        tags |= {f"--platform={tag.platform}" for tag in wheel_tags}
+    (folder / "wanted.txt").write_text("\n".join(lines))
+    seen = 0
+
+    def on_line(line: str) -> bool:
+        nonlocal seen
+        if match := re.match(r"Progress (\d+) of", line):
+            on_bytes(max(int(match[1]) - seen, 0))
+            seen = int(match[1])
+        return bool(match)
+
+    options = ["--no-deps", "--only-binary=:all:", "--implementation=cp", f"--python-version={python}", *sorted(tags)]
+    options += [
+        "--ignore-requires-python",
+        "--no-cache-dir",
+        "--progress-bar=raw",
+        "--resume-retries=30",
+        "--retries=2",
+    ]
+    process.run(
+        [sys.executable, "-m", "pip", "download", *options, "--dest=.", "--requirement=wanted.txt"],
+        cwd=folder,
+        env=_pip_environment(indexes) | {"TMPDIR": str(folder)},
+        on_line=on_line,
+    )
+
+
+def pip_wheel(
+    source: str, hashes: Iterable[str], config_settings: Iterable[str], python: str, indexes: Indexes, folder: Path
+) -> Path:
+    """Build a wheel from `source`, the URL of a folder. If it is a wheel's URL, only download it."""
+    if urlsplit(source).path.endswith(".whl"):
+        filename = unquote(urlsplit(source).path.rpartition("/")[2])
+        platforms = [f"--platform={tag.platform}" for tag in parse_wheel_filename(filename)[3]]
+        action = ["download", f"--python-version={python}", *platforms, "--dest=.", "--requirement=wanted.txt"]
+        (folder / "wanted.txt").write_text(source + "".join(f" --hash=sha256:{sha256}" for sha256 in hashes))
+    else:
+        action = ["wheel", source, "--wheel-dir=.", *(f"--config-settings={setting}" for setting in config_settings)]
+    options = ["--no-deps", "--no-cache-dir", "--ignore-requires-python"]
+    env = _pip_environment(indexes) | {"TMPDIR": str(folder), "GIT_TERMINAL_PROMPT": "0"}
+    process.run([sys.executable, "-m", "pip", *action, *options], cwd=folder, env=env)
+    return next(folder.glob("*.whl"))
+
+
+ALL_PACKAGES = ":all:"
+_CUDA_BUILDS = ("torch", "torchvision", "torchaudio")
+_KNOWN_GLIBC_MINORS = (17, 28, *range(31, 41))
+
+
+@dataclass(frozen=True)
+class Target:
+    python: str
+    platform: Platform
+    glibc: str
+
+    @property
+    def glibc_minor(self) -> int:
+        return max(minor for minor in _KNOWN_GLIBC_MINORS if minor <= int(self.glibc.split(".")[1]))
+
+
+class SourceOnlyError(Exception):
+    """The versions that pip would take have no wheel for the target."""
+
+    def __init__(self, pins: Sequence[str]) -> None:
+        self.pins = pins
+
+
+def _run_uv(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> str:
+    env = {"UV_PYTHON_DOWNLOADS": "never", "UV_SYSTEM_CERTS": "1"}
+    if main := indexes.main_for_uv:
+        env["UV_DEFAULT_INDEX"] = main
+    if indexes.extra.indexes:
+        env["UV_INDEX"] = " ".join(indexes.extra.indexes)
+    if indexes.extra.find_links:
+        env["UV_FIND_LINKS"] = ",".join(indexes.extra.find_links)
+    if indexes.extra.trusted_hosts:
+        env["UV_INSECURE_HOST"] = " ".join(indexes.extra.trusted_hosts)
+    if indexes.extra.like_pip:
+        env["UV_INDEX_STRATEGY"] = "unsafe-first-match"
+    if indexes.extra.prereleases:
+        env["UV_PRERELEASE"] = "allow"
+    return process.run([uv.find_uv_bin(), "--quiet", *arguments], cwd=folder, env=env)
+
+
+def _uv_compile(
+    requirements: Sequence[str], target: Target, indexes: Indexes, folder: Path, output: str, *options: str
+) -> str:
+    project = f'[project]\nname = "the-image"\nversion = "0"\ndependencies = {json.dumps(list(requirements))}\n'
+    if indexes.torch:
+        # Only these: PyTorch's index also holds old copies of other packages.
+        project += "[tool.uv.sources]\n" + "".join(f'{name} = {{ index = "torch" }}\n' for name in _CUDA_BUILDS)
+        project += f'[[tool.uv.index]]\nname = "torch"\nurl = {json.dumps(indexes.torch)}\nexplicit = true\n'
+        project += 'format = "flat"\n' if indexes.torch_flat else ""
+    (folder / "pyproject.toml").write_text(project)
+    for_target = [f"--python-version={target.python}"]
+    for_target.append(f"--python-platform={target.platform}-manylinux_2_{target.glibc_minor}")
+    _run_uv(["pip", "compile", "pyproject.toml", "--no-header", *for_target, *options, "-o", output], indexes, folder)
+    return (folder / output).read_text()
+
+
+def uv_resolve(
+    requirements: Sequence[str],
+    constraints: Sequence[str],
+    preferred: Sequence[str],
+    target: Target,
+    indexes: Indexes,
+    folder: Path,
+    only_binary: Sequence[str] = (ALL_PACKAGES,),
+) -> list[str]:
+    """`name==version` for all that `requirements` need, keeping the `preferred` pins where they still fit."""
+    (folder / "constraints.txt").write_text("\n".join(constraints))
+    (folder / "pins.txt").write_text("\n".join(preferred))
+    options = ["--no-annotate", "-c", "constraints.txt", *(f"--only-binary={name}" for name in only_binary)]
+    if ALL_PACKAGES not in only_binary:
+        # With no build backend installed, uv fails and names the source distribution that it would build.
+        _run_uv(["venv", "--no-project", f"--python={sys.executable}", "bare"], indexes, folder)
+        options += ["--no-build-isolation", f"--python={folder}/bare"]
+    try:
+        pins = _uv_compile(requirements, target, indexes, folder, "pins.txt", *options)
+    except process.ClientError as failure:
+        if source := re.search(r"Failed to (?:download and )?build\s+`([\w.-]+==[^`]+)`", failure.output):
+            raise SourceOnlyError([source[1]]) from None
+        raise
+    return re.findall(r"^[\w.-]+==\S+", pins, re.MULTILINE)
+
+
+def list_wheels(pins: Sequence[str], target: Target, indexes: Indexes, folder: Path) -> list[dict[str, Any]]:
+    """The `packages` of a pylock.toml: the files that the index has for each pin."""
+    options = ["--no-build-isolation", f"--python={folder}/bare"] if (folder / "bare").exists() else ["--no-build"]
+    packages: list[dict[str, Any]] = tomllib.loads(
+        _uv_compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", *options)
+    ).get("packages", [])
+    return packages
+
+
+def pip_tools_python(python: str, indexes: Indexes, channel: str | None, store: Store) -> Path:
+    if python == f"{sys.version_info.major}.{sys.version_info.minor}" and importlib.util.find_spec("piptools"):
+        return Path(sys.executable)
+    prefix = store.folder("pip-tools") / python
+    if not (prefix / "bin/pip-compile").exists():
+        conda.install(conda.solve([f"python={python}"], host_platform(), channel, store), prefix, store)
+        _run_uv(["pip", "install", "--python", prefix / "bin/python", "pip-tools"], indexes, prefix)
+    return prefix / "bin/python"
+
+
+def pip_tools_resolve(
+    requirements: Sequence[str],
+    constraints: Sequence[str],
+    preferred: Sequence[str],
+    python: Path,
+    indexes: Indexes,
+    folder: Path,
+) -> list[str]:
+    for name, lines in (("wanted.in", requirements), ("constraints.txt", constraints), ("pins.txt", preferred)):
+        (folder / name).write_text("\n".join(lines))
+    options = ["--quiet", "--no-config", "--allow-unsafe", "--strip-extras", "--pip-args=--only-binary=:all:"]
+    # Run in `folder`: in a checkout, our build.py would shadow the `build` that pip-tools imports.
+    process.run(
+        [python, "-m", "piptools", "compile", *options, "-c", "constraints.txt", "-o", "pins.txt", "wanted.in"],
+        cwd=folder,
+        env=_pip_environment(indexes) | {"TMPDIR": str(folder), "PYTHONPATH": ""},
+    )
+    return re.findall(r"^[\w.-]+==\S+", (folder / "pins.txt").read_text(), re.MULTILINE)
+
+
+_DOWNLOAD_ERRORS = (unearth.UnpackError, unearth.URLError, unearth.VCSBackendError, httpx2.HTTPError, OSError)
+_ARCHIVE_ERRORS = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
+# Its warnings would show URLs with their tokens.
+logging.getLogger("unearth").addHandler(logging.NullHandler())
+
+
+def download_source(source: str, hashes: Sequence[str], indexes: Indexes, to: Path) -> Path:
+    """`source` is a URL or a pin. Returns the folder to build, which is `to` or one in it."""
+    urls = _index_urls(indexes)
+    # The system's certificates, as pip and uv use.
+    with PyPIClient(verify=ssl.create_default_context(), timeout=60) as session:
+        session.auth = unearth.auth.MultiDomainBasicAuth(prompting=False, index_urls=urls)
+        try:
+            if "://" not in source and not indexes.extra.like_pip:
+                urls = [_first_index_with(source.partition("==")[0], urls, session)]
+            finder = unearth.PackageFinder(
+                session,  # type: ignore[arg-type]  # unearth's own client does not fit its protocol
+                index_urls=urls,
+                find_links=indexes.extra.find_links,
+                trusted_hosts=indexes.extra.trusted_hosts,
+                ignore_compatibility=True,
+                no_binary=[":all:"],
+                respect_source_order=True,
+            )
+            if "://" in source:
+                link = unearth.Link(source)
+            elif best := finder.find_best_match(source, allow_yanked=True, allow_prereleases=True).best:
+                link = best.link
+            else:
+                raise ClientError(f"{' and '.join(urls)} has no wheel for this image, and no source distribution")
+            folder = finder.download_and_unpack(link, to, to.parent, {"sha256": list(hashes)} if hashes else None)
+        except _DOWNLOAD_ERRORS as error:
+            raise ClientError(str(error).strip() or "the repository has no such branch, tag or commit") from None
+        except _ARCHIVE_ERRORS as error:
+            raise ClientError(f"it is damaged, or not an archive: {error}") from None
+    if not any((folder / name).is_file() for name in ("pyproject.toml", "setup.py")):
+        raise ClientError(f"there is no pyproject.toml or setup.py in its folder `{folder.relative_to(to)}`")
+    return folder
+
+
+def _index_urls(indexes: Indexes) -> list[str]:
+    """The indexes that uv resolved from, in uv's order."""
+    urls = [*(indexes.extra.indexes or os.environ.get("UV_INDEX", "").split())]
+    urls.append(indexes.main_for_uv or unearth.PackageFinder().sources[0]["url"])
+    return [re.sub(r"^[\w-]+=", "", url) for url in urls]
+
+
+def _first_index_with(name: str, urls: Sequence[str], session: PyPIClient) -> str:
+    """unearth skips an index that fails, and would then download a public package in place of a private one."""
+    for url in urls[:-1]:
+        if (answer := session.get(f"{url.rstrip('/')}/{name}/", follow_redirects=True)).status_code != 404:
+            answer.raise_for_status()
+            return url
+    return urls[-1]

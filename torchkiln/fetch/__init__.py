@@ -1,1 +1,0 @@
-"""Downloading the files that the locks name into the download store."""

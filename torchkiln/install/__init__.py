@@ -1,1 +1,0 @@
-"""An image's environment in a folder, with no Docker and no root."""

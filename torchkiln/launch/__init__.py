@@ -1,1 +1,0 @@
-"""Starting an image, here or on a platform."""

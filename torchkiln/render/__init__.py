@@ -1,1 +1,0 @@
-"""Rendering the matrix into Dockerfiles and run settings."""

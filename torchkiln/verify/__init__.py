@@ -1,1 +1,0 @@
-"""Checking a built image against its locks, and against a second build."""
