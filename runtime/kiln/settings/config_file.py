@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kiln.errors import InputError, print_stderr
-from kiln.utils.encoding import UNICODE, encoding_of
+from kiln.errors import InputError
+from kiln.utils.encoding import marked_encoding
 
-_DEEPEST = 1
+_LONGEST_ALIAS = 1_000
 _LARGEST_BYTES = 2**20
 _DEEP_KEY = r"(?m)^(?:[^.=#\n,]*\.){100}"
 _EXAMPLE = "write one setting a key, such as epochs and batch_size, with no sections."
@@ -23,22 +23,14 @@ def read_config(path: Path) -> dict[str, str]:
     if not document or not isinstance(document, dict):
         raise InputError(f"{path} does not hold keys and values.", _EXAMPLE)
     for key, value in document.items():
-        if isinstance(value, dict | list):
+        if key == "data" and isinstance(value, list) and all(isinstance(each, str) for each in value):
+            document[key] = "\n".join(value)  # as when --data is repeated
+        elif isinstance(value, dict | list):
             raise InputError(f"{key!r} in {path} holds a section or a list, not one value.", _EXAMPLE)
     return {key: str(value) for key, value in document.items() if value not in (None, "")}
 
 
 def read_document(path: Path, flag: str) -> object:
-    text, encoding = _read_text(path, flag)
-    document = _parse(path, text)
-    if encoding not in UNICODE and not str(document).isascii():  # comments alone do no harm
-        if path.suffix.lower() == ".toml":
-            raise InputError(f"{path} is not UTF-8, as TOML must be.", "save it as UTF-8.")
-        print_stderr(f"{path} is not UTF-8, and is read as {encoding}")
-    return document
-
-
-def _read_text(path: Path, flag: str) -> tuple[str, str]:
     try:
         with path.open("rb") as file:
             content = file.read(_LARGEST_BYTES + 1)
@@ -46,9 +38,11 @@ def _read_text(path: Path, flag: str) -> tuple[str, str]:
         raise InputError(f"cannot read {path}: {error.strerror}.", f"give {flag} the path of a file.") from None
     if len(content) > _LARGEST_BYTES:
         raise InputError(f"{path} is larger than the limit of 1 MiB.", f"check that it is the file that {flag} means.")
-    if not (encoding := encoding_of(content)):
-        raise InputError(f"{path} is not text.", "save it as UTF-8.")
-    return content.decode(encoding).removeprefix("\ufeff"), encoding
+    text = content.decode(marked_encoding(content) or "utf-8", "replace").removeprefix("\ufeff")
+    document = _parse(path, text)
+    if "\ufffd" in text and not str(document).isascii():  # comments alone do no harm
+        raise InputError(f"{path} is not UTF-8.", "save it as UTF-8.")
+    return document
 
 
 def _parse(path: Path, text: str) -> object:
@@ -58,7 +52,8 @@ def _parse(path: Path, text: str) -> object:
     try:
         return parser(text)
     except ValueError as error:
-        raise InputError(f"cannot parse {path}: {error}.", "correct the file at that place.") from None
+        fix = "save it as UTF-8." if "\ufffd" in text else "correct the file at that place."
+        raise InputError(f"cannot parse {path}: {error}.", fix) from None
     except RecursionError:
         raise InputError(f"cannot parse {path}: it is nested too deeply.", _EXAMPLE) from None
 
@@ -80,24 +75,24 @@ def _parse_json(text: str) -> object:
 def _parse_yaml(text: str) -> object:
     import yaml
 
-    # The text as written, since YAML's own types would read `seed: 010` as 8 and `out: 1.10` as 1.1.
-    def as_written(node: yaml.Node, depth: int = 0) -> object:
-        if isinstance(node, yaml.ScalarNode):
-            return None if node.tag.endswith(":null") else node.value
-        if depth > _DEEPEST:  # an alias can hold itself
-            return []
-        if isinstance(node, yaml.MappingNode):
-            pairs = [(str(as_written(key, depth + 1)), as_written(value, depth + 1)) for key, value in node.value]
-            return _without_repeats(pairs)
-        return [as_written(item, depth + 1) for item in node.value]
+    class Loader(yaml.BaseLoader):
+        """Keeps the text as written: YAML's own types would read `seed: 010` as 8 and `out: 1.10` as 1.1."""
+
+        def construct_object(self, node: Any, deep: bool = False) -> Any:
+            is_text = isinstance(node, yaml.ScalarNode)
+            if node in self.constructed_objects and not (is_text and len(node.value) < _LONGEST_ALIAS):
+                raise ValueError("an alias can stand only for one short value")  # nested, they grow without limit
+            if isinstance(node, yaml.MappingNode):
+                _without_repeats([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
+            is_null = is_text and not node.style and node.value in ("", "~", "null", "Null", "NULL")
+            return None if is_null else super().construct_object(node, deep)
 
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:
         raise ValueError(f"{error.problem} (line {error.problem_mark.line + 1 if error.problem_mark else 1})") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error).splitlines()[0]) from None
-    return root and as_written(root)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -93,7 +93,7 @@ def test_train_and_the_report_show_what_is_trained_on_and_what_is_not(tmp_path, 
     for name in ("train", "dev", "test"):
         table(tmp_path / f"data/{name}.csv", ["no", "yes"] * 5, "cp1252", text=f"a b c d e café {name}")
     flags = "--model", bert, "--lora", "--lora-rank", 1, "--max-steps", 1, "--max-length", 12, "--out", tmp_path / "run"
-    status, output, _ = kiln(capsys, "train", "--data", tmp_path / "data", *flags)
+    status, output, _ = kiln(capsys, "train", "--data", tmp_path / "data", "--encoding", "cp1252", *flags)
     kiln(capsys, "report", tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text().replace("&#39;", "'")
     assert status == 0
@@ -101,7 +101,7 @@ def test_train_and_the_report_show_what_is_trained_on_and_what_is_not(tmp_path, 
         "data/train.csv",
         "data/dev.csv",
         "'no' 5 + 5, 'yes' 5 + 5",
-        "cp1252, a guess that gives 'a b c d e café train'; --encoding",
+        "cp1252",
         "'id', 'note'",
         "data/test.csv",
         "5 training texts reach --max-length 12",

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 import tarfile
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -162,6 +163,33 @@ def test_an_archive_that_is_cut_off_is_refused(tmp_path, write, name, kept):
     archive.write_bytes(archive.read_bytes()[:kept])
     with pytest.raises(InputError, match=r"(?s)cannot unpack.*copy it again"):
         report_on(archive)
+
+
+@pytest.mark.parametrize("form", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_huge_header_of_a_tar_is_refused_unread(tmp_path, form):
+    with tarfile.open(tmp_path / "a.tgz", "w:gz", format=form) as archive:
+        archive.addfile(tarfile.TarInfo("a" * 2**23))
+    tracemalloc.start()
+    with pytest.raises(InputError, match="header is longer than the limit"):
+        archives.unpacked(tmp_path / "a.tgz", tmp_path / "cache")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**22
+
+
+def test_a_tar_keeps_long_names_and_hard_links(tmp_path):
+    members = {"a" * 200: b"one", "b/link": (tarfile.LNKTYPE, "a" * 200), "./b/link": (tarfile.LNKTYPE, "b/link")}
+    folder = archives.unpacked(tarred(tmp_path / "a.tgz", members), tmp_path / "cache")
+    assert [(folder / name).read_bytes() for name in members] == [b"one"] * 3
+
+
+def test_zip_names_in_a_doubtful_encoding_need_the_flag(tmp_path):
+    content = zipped(path := tmp_path / "a.zip", {"XXXX/0.png": b"", "kot/0.png": b""}).read_bytes()
+    path.write_bytes(content.replace(b"XXXX", "żółw".encode("cp852")))
+    with pytest.raises(InputError, match=r"(?s)the names in.*--encoding"):
+        archives.unpacked(path, tmp_path / "cache")
+    for flags in ({"encoding": "cp852"}, {"usual": ["cp852"]}):
+        assert (archives.unpacked(path, tmp_path / "cache", **flags) / "żółw/0.png").exists()
 
 
 def test_a_zip_from_chinese_windows_keeps_its_class_names(image_folder, tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 from kiln.errors import InputError
 from kiln.settings import Settings, resolve_settings
+from kiln.settings.config_file import read_config
 
 FILES = {
     "c.toml": '# 第一次训练，使用自己的图片数据\ndata = "训练图片"\nlr = 1e-3\ncompile = false\n',
@@ -35,6 +36,10 @@ def test_yaml_values_stay_as_written(tmp_path):
         ("c.yaml", "epochs: 1\nepochs: 2", "twice"),
         ("c.yaml", "epochs: 1\n\tlr: 2", "line 2"),
         ("c.toml", "\n", "keys and values"),
+        ("c.yaml", "val: [a, b]", "a list"),
+        ("c.yaml", "data: [[a]]", "a list"),
+        ("c.yaml", "a: &a [x, x]\nb: [*a, *a]", "an alias"),
+        ("c.yaml", "a: &a [*a]", "recursive"),
         ("c.yaml", "- epochs", "keys and values"),
         ("c.json", '{"epochs": 1, "epochs": 2}', "twice"),
         ("c.json", '{"format": 2}', "newer image"),
@@ -49,14 +54,19 @@ def test_a_bad_file_gets_cause_and_fix(tmp_path, name, content, said):
         resolve_settings({}, {}, tmp_path / name)
 
 
-def test_toml_must_be_utf_8_but_for_its_comments_and_yaml_says_what_it_took(tmp_path, capsys):
+def test_a_file_must_be_unicode_but_for_its_comments(tmp_path):
     for name, text in (*FILES.items(), ("commented.toml", "# 第一次训练\nepochs = 3\n")):
         (tmp_path / name).write_bytes(text.encode("gbk"))
-    with pytest.raises(InputError, match="not UTF-8, as TOML must be"):
-        resolve_settings({}, {}, tmp_path / "c.toml")
+    for name in FILES:
+        with pytest.raises(InputError, match="save it as UTF-8"):
+            resolve_settings({}, {}, tmp_path / name)
     assert resolve_settings({}, {}, tmp_path / "commented.toml").epochs == 3
-    assert resolve_settings({}, {}, tmp_path / "c.YML").data == Path("训练图片")
-    assert "is read as gb18030" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "text"), [("c.toml", 'data = ["a", "b c"]'), ("c.yaml", "data:\n- a\n- b c")])
+def test_data_takes_a_list(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_config(tmp_path / name) == {"data": "a\nb c"}
 
 
 DEEP = {"a.toml": "a = " + "[" * 9999, "b.toml": "a." * 99_999 + "a = 1", "c.json": "[" * 99_999, "d.yaml": "[" * 600}

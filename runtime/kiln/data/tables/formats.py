@@ -39,7 +39,7 @@ def open_reader(path: Path, name: str, layout: Layout) -> Reader:
     if suffix == ".md" and layout.labelled:
         raise InputError(f"{name} is plain text, and has no labels.", "train on it with --objective causal-lm.")
     if suffix in PROSE and not (layout.labelled or layout.images) and layout.text_column is None:
-        return PlainText(TextFile(path, name, layout.encoding))
+        return PlainText(TextFile(path, name, layout.encoding, layout.usual_encodings))
     grid = _open_grid(path, name, layout)
     return (Conversations if layout.chat else Tabular)(layout.wrap_grid(grid) if layout.wrap_grid else grid, layout)
 
@@ -71,6 +71,6 @@ def _open_grid(path: Path, name: str, layout: Layout) -> Grid:
         return Parquet(path, name, images=layout.images, nested=bool(layout.chat))
     if suffix == ".xlsx":
         return Workbook(path, name, layout)
-    file = TextFile(path, name, layout.encoding)
+    file = TextFile(path, name, layout.encoding, layout.usual_encodings)
     is_json = suffix in _JSON or file.head().startswith('{"')
     return JsonRecords(file) if is_json else Delimited(file, layout)

@@ -57,6 +57,8 @@ def take_lists(records: Iterable[Record | Unreadable]) -> dict[int, list[str]]:
         for index, cell in enumerate(() if isinstance(record, Unreadable) else record[1]):
             if text := as_list_text(cell):
                 lists.setdefault(index, []).append(text)
+        if sum(len(text) for cells in lists.values() for text in cells) > 5 * SAMPLE_CHARACTERS:
+            break
     return lists
 
 

@@ -47,7 +47,7 @@ class Layout:
     usual_one_hot: tuple[str, ...] = ()
     """The columns that the training data used. A file that has those names uses them too."""
     usual_encodings: tuple[str, ...] = ()
-    """Of the training data. A file that is not Unicode, and fits one of them, needs no detection."""
+    """What a stored run read its files as. A file that is not Unicode is taken to be in one of them."""
     skips_totals: bool = True
     wrap_grid: Callable[[Grid], Grid] | None = field(default=None, repr=False)
     """Changes the records before they become rows. `wrapped_as` names it, for the cache's key."""

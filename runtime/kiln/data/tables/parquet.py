@@ -9,9 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from kiln.data.tables.grid import Record, take_lists, take_sample
+from kiln.data.tables.layout import ROW_LIMIT
 from kiln.errors import InputError
 
 _BATCH_ROWS, _BATCH_IMAGES = 512, 16
+_BATCH_BYTES, _BATCH_EXPANSION = 2**25, 50
+"""A batch may take this many bytes, or this many times its row group's size on disk if that is more."""
+_CHUNK_BYTES, _CHUNK_EXPANSION = 2**27, 1_000
+"""Likewise for one column of a row group, which may be a single page and is then unpacked at once."""
 EMBEDDED = "embedded image"
 
 
@@ -34,7 +39,7 @@ class Parquet:
         self.facts = {"format": "Parquet"}
         with _opened(path, name) as file:
             schema = file.schema_arrow
-            self._images = _image_columns(file) if images else []
+            self._images = _image_columns(file, name) if images else []
         self.keys: list[str] | None = schema.names
         self._names: list[str] = schema.names
         self._classes = _class_names(schema) if images else {}
@@ -53,7 +58,7 @@ class Parquet:
         read = {index: self._names[index] for index in sorted(self._readable.intersection(wanted))}
         numbers, size = count(1), _BATCH_IMAGES if read.keys() & self._images else _BATCH_ROWS
         with _opened(self._path, self.name) as file:
-            for batch in file.iter_batches(size, columns=list(read.values()), use_threads=False):
+            for batch in _batches(file, self.name, list(read.values()), size):
                 columns = [
                     self._cells(index, batch.column(read[index]))
                     if index in read
@@ -74,7 +79,7 @@ def columns_of(path: Path) -> tuple[list[str], list[str]]:
     """The names of all columns, and of those that hold images."""
     with _opened(path, path.name) as file:
         names = file.schema_arrow.names
-        return names, [names[index] for index in _image_columns(file)]
+        return names, [names[index] for index in _image_columns(file, path.name)]
 
 
 @contextmanager
@@ -93,7 +98,26 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
             raise InputError(cause, "copy or export it again.") from None
 
 
-def _image_columns(file: Any) -> list[int]:
+def _batches(file: Any, name: str, columns: list[str], most_rows: int) -> Iterator[Any]:
+    """One stored value can be repeated in every row, so a cell is taken to be as large as its whole column."""
+    nested = tuple(f"{column}." for column in columns)
+    for at in range(file.num_row_groups):
+        group, stored, unpacked = file.metadata.row_group(at), 0, 1
+        for chunk in map(group.column, range(group.num_columns)):
+            if chunk.path_in_schema in columns or chunk.path_in_schema.startswith(nested):
+                limit = max(_CHUNK_BYTES, _CHUNK_EXPANSION * chunk.total_compressed_size)
+                if chunk.total_uncompressed_size > limit or chunk.num_values > ROW_LIMIT * group.num_rows:
+                    raise InputError(
+                        f"the column {chunk.path_in_schema!r} of {name} unpacks to over the limit for its size.",
+                        f"remove the rows of over {ROW_LIMIT:,} characters, or write smaller row groups.",
+                    )
+                stored += chunk.total_compressed_size
+                unpacked += chunk.total_uncompressed_size + 8 * max(0, chunk.num_values - group.num_rows)
+        rows = min(most_rows, max(1, max(_BATCH_BYTES, _BATCH_EXPANSION * stored) // unpacked))
+        yield from file.iter_batches(rows, [at], columns, use_threads=False)
+
+
+def _image_columns(file: Any, name: str) -> list[int]:
     """By their first cells, since Datasets stores audio in the same form, and old writers store text as bytes."""
     from pyarrow import types
 
@@ -101,7 +125,7 @@ def _image_columns(file: Any) -> list[int]:
     for index, field in enumerate(file.schema_arrow):
         has_bytes = types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0
         if has_bytes or types.is_binary(field.type) or types.is_large_binary(field.type):
-            first = next(file.iter_batches(_BATCH_IMAGES, columns=[field.name], use_threads=False), None)
+            first = next(_batches(file, name, [field.name], _BATCH_IMAGES), None)
             found += [index] * any(map(_is_image, first.column(0).to_pylist() if first else ()))
     return found
 

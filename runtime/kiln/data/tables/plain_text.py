@@ -1,11 +1,17 @@
 """Reads plain text: passages for a language model, or a whole file as one sample of a class."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables.cells import as_label, as_text, fault_of, is_damaged
-from kiln.data.tables.layout import ROW_LIMIT, Row, too_long
+from kiln.data.tables.layout import ROW_LIMIT, Layout, Row, too_long
 from kiln.data.tables.text_file import TextFile
+from kiln.errors import InputError
+from kiln.utils.encoding import SAMPLE_BYTES, detect_encoding, is_utf8, marked_encoding
 
 _PASSAGE = 1_000
 _LONGEST_PASSAGE = 20_000
@@ -56,6 +62,26 @@ class Document:
         text = as_text(text)
         fault = fault_of(text)
         yield Unreadable(self._file.name, f"its text {fault}") if fault else Row(text, self._label, self._file.name)
+
+
+def open_document(folder: Path, relative: Path, layout: Layout) -> Document:
+    usual = layout.usual_encodings or (() if layout.encoding else _shared_encoding(folder, folder.stat().st_mtime_ns))
+    return Document(TextFile(folder / relative, str(relative), layout.encoding, usual), label=relative.parts[0])
+
+
+@lru_cache(maxsize=4)
+def _shared_encoding(folder: Path, changed_at: int) -> tuple[str, ...]:
+    """One short file says too little about its encoding, so the first of each class are read as one."""
+    heads = []
+    for each in sorted(folder.iterdir())[:10]:
+        for path in filter(Path.is_file, islice(sorted(each.glob("[!.]*.txt")), 50)):
+            with path.open("rb") as file:
+                head = file.read(SAMPLE_BYTES)
+            if not (head.isascii() or marked_encoding(head) or is_utf8(head)):
+                heads.append(head if len(head) < SAMPLE_BYTES else head.rpartition(b"\n")[0])
+    with suppress(InputError):
+        return (detect_encoding(b"\n".join(heads), str(folder)),) if any(heads) else ()
+    return ()
 
 
 def _passages(pieces: Iterator[str]) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """Turns the records of any table into rows, each with its input and its label."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kiln.data.loading.source import Unreadable
-from kiln.data.tables.cells import as_text, fault_of
+from kiln.data.tables.cells import as_number, as_text, fault_of
 from kiln.data.tables.columns import ColumnSelector, prose_in
 from kiln.data.tables.grid import Grid, Sample, column_of, is_whole_file
 from kiln.data.tables.header import find_header
@@ -13,6 +15,13 @@ from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, too_lon
 from kiln.data.tables.profile import Column
 from kiln.errors import InputError
 from kiln.settings.declaration import MULTI_LABEL
+
+_NOTES = 10
+_TOTAL = re.compile(
+    r"\b(?:(?:grand |sub-? ?)?totals?|totale|totaal|sum|summe|suma|gesamt\w*|razem|toplam|итого|всего|average|mean)\b:?"
+    r"|(?:[合总總小共][计計]|总和|平均[值値]?|합계)[:：]?",
+    re.IGNORECASE,
+)
 
 
 class Tabular:
@@ -52,6 +61,7 @@ class Tabular:
         self._at_spaces = is_string and (
             self._labels[0].may_be_spaced if layout.spaced_labels is None else layout.spaced_labels
         )
+        self._totals: dict[str, None] = {}
         self.label_columns = tuple(each.title for each in self._labels)
 
     def describe(self) -> dict[str, str]:
@@ -65,6 +75,7 @@ class Tabular:
         is_inferred = self._labels and not (self._pair or self._layout.text_column or self._layout.images)
         if is_inferred and (other := next(iter(prose_in([each for each in self._unused if not each.is_list])), None)):
             facts["unused text"] = f"{other}; to train on both texts, add --pair-column {other.index + 1}"
+        facts |= {"ignored totals": ", ".join(list(self._totals)[:5])} if self._totals else {}
         unused = [str(each) for each in self._unused if each.name or each.count]
         return facts | ({"unused columns": ", ".join(unused)} if unused else {})
 
@@ -73,6 +84,37 @@ class Tabular:
         return self._id.title if self._id else None
 
     def rows(self) -> Iterator[Row | Unreadable]:
+        return self._without_totals(self._rows()) if self._labels and self._layout.skips_totals else self._rows()
+
+    def _without_totals(self, rows: Iterator[Row | Unreadable]) -> Iterator[Row | Unreadable]:
+        """Leaves out a row that is named as a total and holds a sum. In the last row, one of the two is enough."""
+        whole, section = _Sum(), _Sum()
+        held: list[Row | Unreadable] = []  # what would be a total if it were last, and the notes below it
+        for row in rows:
+            if isinstance(row, Unreadable) and 0 < len(held) < _NOTES:
+                held.append(row)
+                continue
+            yield from held
+            held = []
+            if isinstance(row, Unreadable) or math.isnan(value := as_number(row.label or "")):
+                yield row
+                continue
+            named = len(row.text) < 40 and _TOTAL.search(row.text)
+            is_bare = named and named[0] == row.text
+            if named and any(each.gives(value, 2 if is_bare else 3) for each in (whole, section)):
+                self._totals[row.place], section = None, _Sum()
+                continue
+            if is_bare or (whole.gives(value, 5) and abs(value) > whole.largest):
+                held = [row]
+            else:
+                yield row
+            whole.add(value)
+            section.add(value)
+        if held and isinstance(held[0], Row):
+            self._totals[held[0].place] = None
+        yield from held[1:]
+
+    def _rows(self) -> Iterator[Row | Unreadable]:
         for record in self._grid.records([column.index for column in self._used]):
             if isinstance(record, Unreadable):
                 yield record
@@ -121,6 +163,20 @@ class Tabular:
 
     def _repeats_header(self, cells: Sequence[object]) -> bool:
         return self._width > 1 and all(as_text(a) == b for a, b in zip(cells, self._header.names, strict=False))
+
+
+class _Sum:
+    def __init__(self) -> None:
+        self._total, self._terms, self.largest = 0.0, 0, 0.0
+
+    def add(self, value: float) -> None:
+        self._total += value
+        self._terms += value != 0
+        self.largest = max(self.largest, abs(value))
+
+    def gives(self, value: float, least_terms: int) -> bool:
+        """Allows for rounded cells. A sum of fewer terms could match by chance."""
+        return self._terms >= least_terms and math.isclose(value, self._total, rel_tol=1e-3)
 
 
 def _filled_width(cells: list[str]) -> int:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
-from zipfile import BadZipFile, ZipFile
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile
 
 from kiln.data.tables.grid import Record, take_sample
 from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError
@@ -18,7 +18,9 @@ from kiln.errors import InputError
 _DAMAGE = (BadZipFile, zlib.error, EOFError, LookupError, SyntaxError, ValueError, TypeError, OSError)
 _MAX_CELL_BYTES = 10 * ROW_LIMIT
 """A character takes up to ten bytes in XML."""
+_ALWAYS_ALLOWED, _MAX_EXPANSION = 2**25, 100
 _HOLDS_CELLS = re.compile(r"(worksheets/[^/]*|sharedStrings)\.xml$", re.IGNORECASE)
+_SAVE_AGAIN = "save it again from the spreadsheet, as .xlsx or as CSV UTF-8."
 _CELL = re.compile(rb"<(\w+:)?(c|si|row)[ >/]")
 
 
@@ -45,9 +47,14 @@ class Workbook:
         """openpyxl keeps several copies of a cell in memory, and a few hundred kB can decompress to gigabytes."""
         with suppress(*_DAMAGE), ZipFile(self._path) as archive:  # openpyxl will report the damage
             for member in archive.infolist():
+                if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # zipfile unpacks others without limit
+                    raise InputError(f"{self.name} is not compressed as Excel does it.", _SAVE_AGAIN)
                 if member.file_size > _MAX_CELL_BYTES and _HOLDS_CELLS.search(member.filename):
                     with archive.open(member) as part:
                         _require_cell_ends(part, self.name)
+                if member.file_size > max(_ALWAYS_ALLOWED, _MAX_EXPANSION * member.compress_size):
+                    cause = f"{self.name} unpacks to over {_MAX_EXPANSION} times its size, which is the limit."
+                    raise InputError(cause, "if you trust it, save it as CSV UTF-8.")
 
     def _named(self, book: Any, wanted: str) -> str:
         titles: list[str] = [sheet.title for sheet in book.worksheets]
@@ -85,7 +92,7 @@ class Workbook:
                 yield book
             except _DAMAGE as error:
                 cause = f"{self.name} is not a valid .xlsx workbook: {str(error).rstrip('.')}."
-                raise InputError(cause, "save it again from the spreadsheet, as .xlsx or as CSV UTF-8.") from None
+                raise InputError(cause, _SAVE_AGAIN) from None
 
 
 def _require_cell_ends(part: IO[bytes], name: str) -> None:

@@ -1,10 +1,12 @@
+import random
+from pathlib import Path
+
 import pytest
 
-from kiln.data.inspection import inspect_data
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, open_table
+from kiln.data.tables.plain_text import open_document
 from kiln.errors import InputError
-from kiln.settings import Settings
 
 SIMPLIFIED = [
     "味道很好，送餐也快",
@@ -39,15 +41,8 @@ def texts_of(path, **layout):
         (SIMPLIFIED, "gbk"),
         ([*SIMPLIFIED, "很好吃😀"], "gb18030"),
         (TRADITIONAL * 2 + ["我覺得這個是他們最好的一道菜，大家都可以來試一下"], "big5"),
-        (WESTERN, "cp1252"),
-        (["plain words"] * 300 + ["it’s the one curly quote"], "cp1252"),
-        (["Очень хороший товар, рекомендую всем", "Доставка была долгой и неудобной"] * 4, "cp1251"),
-        (["とても美味しかったです。また注文します", "配達が遅くて料理が冷めていた"] * 5, "cp932"),
-        (["정말 맛있어요 또 주문할게요", "배달이 너무 늦었어요"] * 5, "cp949"),
-        (["Πολύ καλό προϊόν, το συνιστώ", "Η παράδοση άργησε πολύ"] * 4, "cp1253"),
-        (["好吃", "fine"], "gbk"),
+        (["。。。。！！！！？？？？……", *SIMPLIFIED * 3_000], "gbk"),
         (["很好吃😊" * at for at in range(1, 200)], "utf-16"),
-        (["很好吃😊" * at for at in range(1, 200)], "gb18030"),
         (["很好吃😊" * 20_000, "好"], "utf-8"),
         (SIMPLIFIED + WESTERN, "utf-16"),
         (SIMPLIFIED + WESTERN, "utf-8-sig"),
@@ -64,12 +59,50 @@ def test_gbk_below_a_head_of_ascii(tmp_path, rows):
     assert texts_of(saved(tmp_path, texts, "gbk"))[-5:] == texts[-5:]
 
 
-@pytest.mark.parametrize(("texts", "encoding"), [(TURKISH, "cp1254"), (POLISH, "cp1250"), (WESTERN, "mac-roman")])
-def test_a_guess_is_shown_with_a_sample_and_the_flag_corrects_it(tmp_path, texts, encoding):
-    path = saved(tmp_path, texts, encoding)
-    shown = inspect_data(Settings(data=path))[0]["all_read_as"]["encoding"]
-    assert "a guess that gives" in shown and "--encoding" in shown and texts[0] not in shown
-    assert texts_of(path, encoding=encoding) == texts
+CODE_PAGES = {
+    "cp1250": POLISH,
+    "cp1252": WESTERN,
+    "mac-roman": WESTERN,
+    "cp1254": TURKISH,
+    "cp874": ["อาหารอร่อยมาก บริการดี", "ส่งช้ามาก"],
+    "koi8-r": ["Очень хороший товар, рекомендую всем", "Доставка была долгой и неудобной"],
+    "cp1253": ["Πολύ καλό προϊόν, το συνιστώ", "Η παράδοση άργησε πολύ"],
+    "cp932": ["とても美味しかったです。また注文します", "配達が遅くて料理が冷めていた"],
+    "cp949": ["정말 맛있어요 또 주문할게요", "배달이 너무 늦었어요"],
+    "gbk": [*SIMPLIFIED, "好吃"],
+    "big5": [*TRADITIONAL, "好吃"],
+}
+
+
+@pytest.mark.parametrize("encoding", CODE_PAGES)
+def test_a_code_page_is_read_as_written_or_refused(tmp_path, encoding):
+    for rows in (1, 2, 5, 40):
+        path = saved(tmp_path, texts := random.Random(rows).choices(CODE_PAGES[encoding], k=rows), encoding)
+        try:
+            assert texts_of(path) == texts
+        except InputError as error:
+            assert "--encoding" in str(error)
+        assert texts_of(path, encoding=encoding) == texts
+
+
+def test_a_refusal_shows_what_each_guess_would_give(tmp_path):
+    with pytest.raises(InputError, match=r"(?s)cp1250 gives '[^']*świetna jakość.*--encoding"):
+        texts_of(saved(tmp_path, POLISH, "cp1250"))
+
+
+def test_a_stored_run_reads_its_files_as_it_did(tmp_path):
+    garbled = [text.encode("cp1250").decode("cp1256") for text in POLISH]
+    assert texts_of(saved(tmp_path, POLISH, "cp1250"), usual_encodings=("ascii", "cp1256")) == garbled
+    assert texts_of(saved(tmp_path, POLISH, "utf-8"), usual_encodings=("utf_8", "cp1256")) == POLISH
+    assert texts_of(saved(tmp_path, WESTERN, "cp1252"), usual_encodings=("gb18030", "cp1252")) == WESTERN
+
+
+def test_short_files_in_class_folders_are_detected_together(tmp_path):
+    texts = {Path(f"{at % 2}/{at}.txt"): text for at, text in enumerate(["好吃", *SIMPLIFIED])}
+    for path, text in texts.items():
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).write_bytes(text.encode("gbk"))
+    assert {path: next(open_document(tmp_path, path, Layout()).rows()).text for path in texts} == texts
 
 
 def test_utf_16_with_no_byte_order_mark_must_be_named(tmp_path):
@@ -79,8 +112,9 @@ def test_utf_16_with_no_byte_order_mark_must_be_named(tmp_path):
     assert texts_of(path, encoding="utf-16-le") == WESTERN
 
 
-def test_a_byte_order_mark_outranks_the_flag(tmp_path):
-    assert texts_of(saved(tmp_path, SIMPLIFIED, "utf-16"), encoding="gb18030") == SIMPLIFIED
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-8"])
+def test_unicode_outranks_the_flag(tmp_path, encoding):
+    assert texts_of(saved(tmp_path, SIMPLIFIED, encoding), encoding="gb18030") == SIMPLIFIED
 
 
 def test_a_damaged_row_costs_only_itself(tmp_path):

@@ -184,3 +184,50 @@ def test_importing_loads_no_heavy_library():
     code = "import sys, kiln.data.tables; print({'torch', 'pandas', 'pyarrow', 'openpyxl'} & set(sys.modules))"
     command = [sys.executable, "-c", f"import sys; sys.path[:] = {sys.path!r}; {code}"]
     assert subprocess.check_output(command, text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_value_that_parquet_repeats_is_not_unpacked_for_every_row(tmp_path, nested):
+    texts = pyarrow.DictionaryArray.from_arrays([0] * 100, ["word " * 800_000])
+    columns = {"text": texts, "label": [0, 1] * 50}
+    if nested:
+        columns |= {"text": ["word " * 200_001, *"a" * 99], "tags": pyarrow.ListArray.from_arrays(range(101), texts)}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet", compression="zstd", store_schema=False)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="longer than the limit"):
+        list(open_table(tmp_path / "a.parquet", Layout(text_column="text", label_column="label")).rows())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**8
+
+
+def test_a_part_of_a_workbook_that_unpacks_a_thousandfold_is_refused(tmp_path):
+    write_workbook(path := tmp_path / "a.xlsx", data=ROWS)
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as book:
+        book.writestr("xl/sharedStrings2.xml", b"<si/>" * 10**7)
+    with pytest.raises(InputError, match="times its size"):
+        open_table(path, Layout())
+
+
+FLATS = [f"flat {at},{price}" for at, price in enumerate([10.5, 20, 30.5, 61, 7, 1])]
+
+
+@pytest.mark.parametrize(
+    ("lines", "kept"),
+    [
+        ([*FLATS, "Total,130"], FLATS),
+        ([*FLATS, "Total:,99", "Source: a survey,"], FLATS),
+        ([*FLATS, "合计,130", "Average,21.67"], FLATS),
+        ([*FLATS, "All flats,130.01"], FLATS),
+        ([*FLATS[:3], "North total,61", *FLATS[3:], "Subtotal,69", "Grand Total,130"], FLATS),
+        ([*FLATS, "a mansion,130", *FLATS], None),
+        ([*FLATS, "total,3", "a total ruin,2"], None),
+        (["good,1", "total rubbish,0", "a total joy,1"], None),
+    ],
+)
+def test_totals_are_left_out_and_named_but_not_for_a_stored_run(tmp_path, lines, kept):
+    (path := tmp_path / "a.csv").write_text("\n".join(["text,label", *lines]))
+    for skips, expected in ((True, kept or lines), (False, [line for line in lines if line[-1] != ","])):
+        table = open_table(path, Layout(skips_totals=skips))
+        assert [f"{row.text},{row.label}" for row in table.rows() if isinstance(row, Row)] == expected
+        assert ("ignored totals" in table.all_read_as()) == bool(skips and kept)

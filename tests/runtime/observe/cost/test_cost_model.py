@@ -41,7 +41,10 @@ def test_a_doubtful_price_is_refused(text):
             "utf-8",
         ),
         ("Price per hour;GPU;Memory (GB)\n1,2 ¥;RTX 3090;24\n4,8 ¥;A100;40\n", "utf-8"),
-        ("显卡型号，显存，每小时价格\nRTX 3090，24，1.2元\nA100，40，4.8元\n", "gb18030"),
+        (
+            "显卡型号，显存，每小时价格\nRTX 3090，24，1.2元\nA100，40，4.8元\n# 这是我们在一个网站上看到的价格，不是最新的，可以自己去看",
+            "gb18030",
+        ),
     ],
 )
 def test_a_table_is_read_as_people_save_it(tmp_path, text, encoding):
