@@ -15,9 +15,9 @@ from typing import Any
 
 from kiln.data.cache import cached, hold, key_of
 from kiln.data.folders import entries_of
+from kiln.data.tables.text_file import detect_encoding
 from kiln.errors import InputError, print_stderr
 from kiln.system.checks.finding import size
-from kiln.utils.encoding import detect_encoding
 from kiln.utils.phases import phase
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

@@ -18,6 +18,7 @@ from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
+from tests.runtime.data.vision.test_dataset import deep_png
 from tests.runtime.inference.runs import kiln, text_run
 from tests.runtime.toy import Toy, whole
 from tests.runtime.training import CPU, write_images
@@ -188,6 +189,19 @@ def test_mislabeled_leaked_and_ignored_files_are_reported(tmp_path, image_folder
     (tmp_path / "tables/venv").symlink_to("gone")
     output = report_on(tmp_path / "tables")["causes"]
     assert "test.csv is trained on" in output and "venv is not followed" in output
+
+
+@pytest.mark.release
+def test_twelve_bit_color_is_scaled_alike_in_training_in_a_resume_and_in_predict(tmp_path, capsys):
+    asked = sixteen_bits(tmp_path / "scans", 1024, 4095)
+    for path in asked.data.glob("*/*"):
+        path.write_bytes(deep_png(np.full((8, 8 + int(path.stem), 3), int(path.parent.name))))
+    assert set(whole(open_task(asked)[0].val_set).tensors["pixels"].unique().tolist()) == {64, 255}
+    command = "train", "--data", asked.data, "--model", "small-cnn", "--image-size", 8, "--out", asked.out, "--epochs"
+    assert [kiln(capsys, *command, epochs)[0] for epochs in (1, 30)] == [0, 0]
+    assert json.loads((asked.out / "model.json").read_text())["bit_depth"] == [16, 12]
+    answers = json.loads(kiln(capsys, "predict", asked.out, asked.data, "--json")[1])
+    assert all(each["probabilities"][each["input"].split("/")[-2]] > 0.5 for each in answers)
 
 
 def test_a_resumed_run_keeps_its_bit_depth(tmp_path, capsys, monkeypatch):

@@ -9,9 +9,9 @@ from pathlib import Path
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables.cells import as_label, as_text, fault_of, is_damaged
 from kiln.data.tables.layout import ROW_LIMIT, Layout, Row, too_long
-from kiln.data.tables.text_file import TextFile
+from kiln.data.tables.text_file import SAMPLE_BYTES, TextFile, detect_encoding, is_utf8
 from kiln.errors import InputError
-from kiln.utils.encoding import SAMPLE_BYTES, detect_encoding, is_utf8, marked_encoding
+from kiln.utils.encoding import marked_encoding
 
 _PASSAGE = 1_000
 _LONGEST_PASSAGE = 20_000

@@ -5,16 +5,22 @@ import re
 from collections.abc import Generator, Sequence
 from itertools import filterfalse, islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from kiln.data.tables.cells import is_damaged
 from kiln.data.tables.layout import ROW_LIMIT, too_long
 from kiln.errors import InputError
-from kiln.utils.encoding import detect_encoding, is_utf8, marked_encoding
+from kiln.utils.encoding import UNICODE, marked_encoding
 
 _HEAD_BLOCKS = 256  # 16 MiB, which is more than any sample reads
 _PIECE = 1 << 16
 _WHOLE_CHARACTERS = re.compile(rb"(?s).*[\0-\x2f]|.*")  # no multi-byte character has a byte below 0x30
+SAMPLE_BYTES = 1 << 14
+_SAMPLE = re.compile(rb"(?s).{,%d}[^\0-\x2f]*" % SAMPLE_BYTES)
+_UNMARKED = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+_LEAST_BYTES = 200
+_MOST_CHAOS = 0.2
+"""The library's own limit. Given to it, it would reject a text for its first few characters."""
 _SURELY_UTF8 = 8
 """Fewer characters of another encoding can be valid UTF-8 by chance."""
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1a]")
@@ -95,3 +101,38 @@ class TextFile:
             lines = []
         if sum(map(is_damaged, lines)) >= len(lines) / 2:
             raise InputError(f"{self.name} is not in {given}.", "correct --encoding, or leave it out.")
+
+
+def is_utf8(content: bytes, least: int = 1) -> bool:
+    """Whether it has `least` characters beyond ASCII in UTF-8. A few damaged bytes cost only their rows."""
+    text = content.decode(errors="replace")
+    wide = len(text) - len(text.encode("ascii", "ignore"))
+    return wide >= least and 5 * text.count("\ufffd") < wide
+
+
+def detect_encoding(content: bytes, name: str, usual: Sequence[str] = ()) -> str:
+    """For text that is not Unicode. If it is known to be in one of the `usual` encodings, the best of them will do."""
+    from charset_normalizer import from_bytes
+
+    if len(usual := [each for each in usual if each not in ("ascii", *UNICODE)]) == 1:
+        return usual[0]
+    sample = _SAMPLE.findall(b"\n".join(line for line in content.splitlines() if not line.isascii()))[0]
+    matches = from_bytes(sample, 1, len(sample), 100, usual, _UNMARKED, preemptive_behaviour=False)
+    fits = [match for match in matches if usual or match.chaos < _MOST_CHAOS]
+    if fits and (usual or _is_sure(fits, sample)):
+        return fits[0].encoding
+    guesses = [f"{match.encoding} gives {_excerpt(str(match))!r}" for match in (fits or list(matches))[:3]]
+    raise InputError(
+        f"cannot tell the encoding of {name}" + (f": {'; '.join(guesses)}." if guesses else "."),
+        "name it with --encoding, such as gb18030 (GBK), cp950 (Big5), cp1252 (Western) or cp1250; or use UTF-8.",
+    )
+
+
+def _is_sure(fits: list[Any], sample: bytes) -> bool:
+    """Never of a code page with one byte a character, since any text fits it. Coherence means a known language."""
+    return bool(fits[0].multi_byte_usage and (fits[0].coherence or (len(fits) == 1 and len(sample) >= _LEAST_BYTES)))
+
+
+def _excerpt(text: str) -> str:
+    first = next((at for at, character in enumerate(text) if not character.isascii()), 0)
+    return text[max(0, first - 10) : first + 30]
