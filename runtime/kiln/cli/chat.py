@@ -1,22 +1,24 @@
-"""`kiln chat`: a conversation with a finished run's model."""
+"""`kiln chat`: a conversation with a model."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kiln.errors import InputError, print_stderr
-from kiln.inference.trained_run import open_run
+from kiln.inference.trained_run import open_model
 from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.utils.imports import importing
 from kiln.utils.phases import phase
 
 
 def chat(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="Folder of a finished run.")],
+    run: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A finished run, a model folder, a PEFT adapter, or a name on the hub."),
+    ],
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System message.")] = None,
     temperature: Annotated[
         float | None,
@@ -29,11 +31,11 @@ def chat(
         str, typer.Option(envvar="KILN_DEVICE", metavar="auto|cpu|cuda|cuda:N", help="Device to run the model on.")
     ] = "auto",
 ) -> None:
-    """Chat with a finished run's model. Each line of the input is one message."""
+    """Chat with a chat model. Each line of the input is one message."""
     from kiln.inference.predict.run import on_device
 
-    if (finished := open_run(run)).task not in LANGUAGE_MODELING:
-        raise InputError(f"{finished.folder} is not a language model's run.", "use kiln predict.")
+    if (finished := open_model(run)).task not in LANGUAGE_MODELING:
+        raise InputError(f"{finished.name} is not a language model.", "use kiln predict.")
     with on_device(device, "use a shorter conversation, or --device cpu.") as (target, _):
         with importing(), phase("importing Transformers"):
             from kiln.inference.chat import Chat, ChatOptions

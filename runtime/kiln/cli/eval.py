@@ -5,13 +5,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
 from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from kiln.cli.flags import given, with_setting_flags
-from kiln.errors import print_stderr
-from kiln.evaluate.subject import find_subject
+from kiln.errors import InputError, print_stderr
 from kiln.observe.json_text import to_json_text
 from kiln.settings import resolve_settings
 from kiln.system.checks.finding import Finding
@@ -31,15 +31,34 @@ _HELP = {
     "device": "Device to run the model on.",
     "precision": "Precision of the forward pass. Default: fp32, or bf16 for a language model on a GPU that has it.",
 }
-_MAX_SHOWN = 30
+_MAX_SHOWN, _ANSWERS_SHOWN, _WIDTH = 30, 3, 100
 
 
 @with_setting_flags(_FLAGS, _HELP)
 def evaluate(
     run: Annotated[
         str,
-        typer.Argument(metavar="RUN", help="A finished run, a folder in its checkpoints/, or a model from the hub."),
+        typer.Argument(
+            metavar="MODEL",
+            help="A finished run, a folder in its checkpoints/, a model folder, a PEFT adapter, or a name on the hub.",
+        ),
     ],
+    generate: Annotated[
+        bool,
+        typer.Option("--generate", help="Generate a chat model's answers too: exact match and ROUGE-L."),
+    ] = False,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="With --generate: maximum number of tokens per answer. Default: 512, or twice the longest reference.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.csv", help="With --generate: write each answer, its reference and its scores here."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     **flags: str | bool | None,
 ) -> None:
@@ -49,17 +68,22 @@ def evaluate(
     Examples:
       kiln eval runs/reviews --data test.csv
       kiln eval runs/pets/checkpoints/step-0000000500 --data more-pets --json
+      kiln eval runs/chats --data test.jsonl --generate --out answers.csv
     """
     variables = {name: text for name, text in os.environ.items() if name.lower().removeprefix("kiln_") in _FLAGS}
-    settings, subject = resolve_settings(given(flags), variables), find_subject(run)
+    settings = resolve_settings(given(flags), variables)
+    if not generate and (out or max_new_tokens):
+        raise InputError(f"{'--out' if out else '--max-new-tokens'} has no effect without --generate.", "add that.")
     require_recent_torch(settings)
     with redirect_stdout(sys.stderr):  # a user's task may print
         machine = ready_machine(settings, out=None)
         with importing(), phase("importing PyTorch"):
-            from kiln.evaluate.run import evaluate_subject
+            from kiln.evaluate.run import Options, evaluate_subject
+            from kiln.evaluate.subject import find_subject
 
-        report = evaluate_subject(subject, settings, machine)
-    for name, cause in islice(report["unreadable"].items(), _MAX_SHOWN):
+        options = Options(generate=generate, max_new_tokens=max_new_tokens, out=out)
+        report = evaluate_subject(find_subject(run), settings, machine, options)
+    for name, cause in islice((report["unreadable"] | report.get("unanswered", {})).items(), _MAX_SHOWN):
         print_stderr(f"warning: skipped {name}: {cause}.")
     text = (
         to_json_text(report, indent=2, encoding=sys.stdout.encoding)
@@ -75,6 +99,12 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"{report['model']} on {report['data']}: {report['samples']:,} samples, {report['skipped']:,} skipped"
     yield from (f"  {name}: {value}" for name, value in report.get("read_as", {}).items())
     yield from (f"{name:<12} {value:.4f}" for name, value in report.items() if isinstance(value, float))
+    if answers := report.get("answers"):
+        yield f"\n{len(answers):,} answers were generated, and {report['cut_off']:,} cut off by --max-new-tokens"
+        for answer in answers[:_ANSWERS_SHOWN]:
+            yield ""
+            for title, key in (("prompt", "input"), ("reference", "reference"), ("answer", "text")):
+                yield f"{title:<10} {on_one_line(answer[key][:_WIDTH])}{'…' * (len(answer[key]) > _WIDTH)}"
     if "objective" in report and (per_class := report.get("per_class")):
         yield f"\n{'precision':>9} {'recall':>7} {'f1':>7} {'samples':>8}  class"
         for name, row in islice(per_class.items(), _MAX_SHOWN):

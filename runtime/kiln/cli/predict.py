@@ -1,4 +1,4 @@
-"""`kiln predict`: runs inference with a finished run's model."""
+"""`kiln predict`: runs inference with a model."""
 
 import codecs
 import sys
@@ -9,14 +9,17 @@ from typing import Annotated
 import typer
 
 from kiln.errors import InputError, print_stderr
-from kiln.inference.trained_run import open_run
+from kiln.inference.trained_run import open_model
 from kiln.observe.json_text import to_json_text
 from kiln.settings import resolve_settings
 from kiln.utils.phases import phase
 
 
 def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="Folder of a finished run.")],
+    run: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help="A finished run, a model folder, a PEFT adapter, or a name on the hub."),
+    ],
     inputs: Annotated[
         list[str],
         typer.Argument(
@@ -68,7 +71,7 @@ def predict(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
 ) -> None:
-    """Run inference with a finished run's model: predict for images or texts, or generate text from prompts."""
+    """Run inference with a model: predict for images or texts, or generate text from prompts."""
     from kiln.data.loading.source import Unreadable
     from kiln.data.tables import Layout
     from kiln.inference.predict.csv_file import writing_csv
@@ -87,8 +90,11 @@ def predict(
     options = Options(device=device, batch_size=batch_size, max_new_tokens=max_new_tokens)
     answers, done, skipped, terminal = [], 0, 0, sys.stdout
     with redirect_stdout(sys.stderr), ExitStack() as held:
-        opened = open_inputs(finished := open_run(run), inputs, layout, images)
-        write = held.enter_context(writing_csv(out, finished, opened.id_column)) if out else None
+        finished = open_model(run).with_class_names()
+        opened = open_inputs(finished, inputs, layout, images)
+        write = (
+            held.enter_context(writing_csv(out, finished, opened.id_column, pairs=opened.has_pairs)) if out else None
+        )
         predicting = None if opened.is_piped else held.enter_context(phase("predicting", "inputs"))
         for result in predictions(finished, opened, options):
             if isinstance(result, Unreadable):

@@ -1,10 +1,12 @@
 """Loads the model, evaluates it on one device, and reports."""
 
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from kiln.checkpoints.state import load_weights, require_same_weights, saved_tensors
@@ -13,20 +15,28 @@ from kiln.data.discovery import DataPaths
 from kiln.data.loading.seeds import seed_globals
 from kiln.data.overview import files_of, reading_of
 from kiln.data.staging import data_of
-from kiln.errors import InputError, print_stderr
+from kiln.errors import InputError, KilnError, print_stderr
+from kiln.evaluate.answers import scored_answers
 from kiln.evaluate.subject import Subject
-from kiln.evaluate.tasks import precision_for, scoring_task
-from kiln.inference.loading import task_of, with_weights
+from kiln.evaluate.tasks import Scoring, precision_for, scoring_task
+from kiln.inference.loading import add_adapter, task_of, with_weights
+from kiln.inference.predict.csv_file import require_free, writing_csv
+from kiln.inference.predict.results import Prediction
+from kiln.inference.published import tokenizer_folder
 from kiln.inference.trained_run import OWN
 from kiln.launch.rank import gpus_for
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
+from kiln.settings.declaration import CHAT
 from kiln.system.machine import Machine
 from kiln.tasks import Task
+from kiln.tasks.causal_lm.model import CausalModel
 from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.models import lora
+from kiln.tasks.packages import require_packages
 from kiln.tasks.task import defaults_of
 from kiln.tasks.text.task import TextTask
+from kiln.tasks.text.text_model import TextModel
 from kiln.trainer.calibration.workload import size_of_model
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
@@ -36,18 +46,40 @@ from kiln.utils.imports import importing
 from kiln.utils.phases import phase
 
 _BATCH_SIZE, _MOST_TEXTS = 32, 256
+_SCORES = ("exact_match", "rouge_l")
+_TO_GENERATE = "use conversations, or a table with columns such as prompt and response."
 _BATCH_TOKENS = _BATCH_SIZE * 512
 
 
-def evaluate_subject(subject: Subject, settings: Settings, machine: Machine) -> dict[str, Any]:
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The flags of the same names."""
+
+    generate: bool = False
+    max_new_tokens: int | None = None
+    out: Path | None = None
+
+
+def evaluate_subject(subject: Subject, settings: Settings, machine: Machine, options: Options) -> dict[str, Any]:
     """The document of --json."""
+    if options.generate:
+        require_packages("chat", "torchmetrics")
+        if subject.run.task not in CHAT:
+            raise InputError(f"--generate needs a chat model, and {subject.name} is none.", "drop --generate.")
+        if options.out:
+            require_free(options.out)
+    task: Task
+    source = None
     with importing(), phase("loading the data and the model"):
-        if subject.run and subject.run.task == OWN:
+        if subject.run.task == OWN:
             task, about = _custom_task(subject, settings)
         else:
-            task, about = _built_in_task(subject, replace(settings, **subject.settings), machine)
+            scoring, about = _built_in_task(subject, replace(settings, **subject.settings), machine)
+            task, source = scoring.task, scoring.text_model
+        if options.generate and about["objective"] not in CHAT:
+            raise InputError(f"--generate needs answers to compare with, and {about['data']} has none.", _TO_GENERATE)
         seed_globals(subject.settings.get("seed", 0))  # a checkpoint leaves out what building gives again
-        model = _with_weights(task.build_model(), task, subject)
+        model = _with_weights(task.build_model(), task, subject, source)
     batch_size = settings.batch_size or _batch_size_for(task, on_gpu=bool(gpus_for(machine, settings.device)))
     workload = replace(size_of_model(model), batch_size=batch_size, needs_plain_layout=not task.takes_any_layout)
     precision = precision_for(settings, machine, is_language_model=isinstance(task, LanguageModelTask))
@@ -67,7 +99,36 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine) -> 
         "skipped": about.pop("skipped", 0) + len(unreadable),
         "unreadable": about.pop("unreadable", {}) | unreadable,
     }
-    return {"model": subject.name, **about, "samples": found.samples, **skipped, **found.results}
+    report = {"model": subject.name, **about, "samples": found.samples, **skipped, **found.results}
+    if options.generate:
+        with device.autocast(plan.variant):
+            report |= _generated(model, scoring, subject, options, settings.batch_size or _BATCH_SIZE)
+    return report
+
+
+def _generated(model: nn.Module, scoring: Scoring, subject: Subject, options: Options, size: int) -> dict[str, Any]:
+    source = scoring.text_model
+    assert isinstance(source, CausalModel)
+    rows, most = list(scoring.conversations), options.max_new_tokens
+    try:
+        results = list(scored_answers(model, source, rows, batch_size=size, max_new_tokens=most))
+    except torch.cuda.OutOfMemoryError:
+        raise KilnError("the GPU ran out of memory.", f"use a smaller --batch-size than {size}.") from None
+    answers = [each for each in results if isinstance(each, Prediction)]
+    unanswered = {each.name: each.cause for each in results if not isinstance(each, Prediction)}
+    if not answers:
+        name, cause = next(iter(unanswered.items()))
+        raise InputError(f"no prompt could be answered, such as {name}: {cause}.", "lower --max-new-tokens.")
+    if options.out:
+        with writing_csv(options.out, subject.run, more=("reference", *_SCORES)) as write:
+            for answer in answers:
+                write(answer)
+    return {
+        **{name: float(np.mean([answer.fields[name] for answer in answers])) for name in _SCORES},
+        "cut_off": sum(answer.is_cut_off for answer in answers),
+        "unanswered": unanswered,
+        "answers": [{"place": answer.row.place} | answer.to_json() for answer in answers],
+    }
 
 
 def _batch_size_for(task: Task, *, on_gpu: bool) -> int:
@@ -78,7 +139,6 @@ def _batch_size_for(task: Task, *, on_gpu: bool) -> int:
 
 
 def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, Any]]:
-    assert subject.run
     if settings.data:
         raise InputError("--data has no effect on a task of your own.", "drop it, and set the task's test_set.")
     task = task_of(subject.run)
@@ -89,25 +149,26 @@ def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, 
     return task, {"data": f"the task's {name}"}
 
 
-def _built_in_task(subject: Subject, settings: Settings, machine: Machine) -> tuple[Task, dict[str, Any]]:
+def _built_in_task(subject: Subject, settings: Settings, machine: Machine) -> tuple[Scoring, dict[str, Any]]:
     if not settings.data:
         raise InputError("there is no dataset to evaluate on.", "add --data PATH.")
     *preferred, last = _splits_to_try(data_of(settings))
     left_out = {}
     for found in preferred:
         try:
-            task, data = scoring_task(subject, settings, found, machine)
-            data.require_real_labels("train")
+            scoring = scoring_task(subject, settings, found, machine)
+            scoring.data.require_real_labels("train")
             break
         except InputError as error:  # a test split often has no labels
             left_out = {"test split": f"not used: {error.cause}"}
             print_stderr(f"warning: the test split is not used, but the validation split: {error.cause}")
     else:
-        task, data = scoring_task(subject, settings, last, machine)
+        scoring = scoring_task(subject, settings, last, machine)
+    task, data = scoring.task, scoring.data
     samples = data.indexes["train"].samples
     read_as = reading_of([samples], has_encoding=bool(settings.encoding))
     read_as |= task.length_rows if isinstance(task, LanguageModelTask) else {}
-    return task, {
+    return scoring, {
         "data": files_of(data, "train"),
         "objective": data.objective,
         "read_as": left_out | read_as | ({"labels": data.label_mapping} if data.label_mapping else {}),
@@ -122,7 +183,7 @@ def _splits_to_try(found: DataPaths) -> list[DataPaths]:
     return [replace(found, train=place, val=None, test=None) for place in places]
 
 
-def _with_weights(model: nn.Module, task: Task, subject: Subject) -> nn.Module:
+def _with_weights(model: nn.Module, task: Task, subject: Subject, source: TextModel | None) -> nn.Module:
     if subject.checkpoint:
         weights = CheckpointStore(subject.checkpoint.parent).read(subject.checkpoint.name).validated_weights
         if task.rebuilds_frozen:  # what --freeze left out is as it was built
@@ -131,6 +192,14 @@ def _with_weights(model: nn.Module, task: Task, subject: Subject) -> nn.Module:
         load_weights(model, weights)
     elif subject.adapter:
         lora.load_adapter(model, subject.adapter)
-    elif subject.run and subject.run.task == OWN:
+    elif subject.run.adapter and source:
+        import transformers
+
+        own = tokenizer_folder(subject.run.folder, source._folder)
+        if transformers.AutoTokenizer.from_pretrained(own).get_vocab() != source.tokenizer.get_vocab():
+            raise InputError(f"{subject.name} has other tokens than its base model.", "merge it with PEFT first.")
+        add_adapter(model, subject.run.adapter, new_weights=source._new_weights, merges=False)
+        model.requires_grad_()  # the engine builds an optimizer
+    elif subject.run.task == OWN:
         with_weights(model, subject.run)
     return model

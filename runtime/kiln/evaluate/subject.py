@@ -1,15 +1,16 @@
-"""What is to be evaluated, described as a finished run describes itself. Imports no torch."""
+"""What is to be evaluated, described as a finished run describes itself."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kiln.checkpoints.directory import STATE, CheckpointDir, damage_in
 from kiln.data.indexing import PAIRS
 from kiln.errors import InputError
-from kiln.inference.trained_run import OWN, TrainedRun, open_run
+from kiln.inference.published import base_of
+from kiln.inference.trained_run import OWN, TrainedRun, open_model
 from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, IDENTITY, MODEL, SETTINGS, read_json
-from kiln.settings.declaration import CHAT, DPO, LANGUAGE_MODELING
+from kiln.settings.declaration import CHAT, DPO, LANGUAGE_MODELING, SFT
 from kiln.system.environment.platform_disks import run_named
 
 _TO_BUILD: tuple[str, ...] = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
@@ -19,8 +20,7 @@ _TO_BUILD += ("lora_alpha", "lora_targets", "quantize", "chat_template", "dpo_be
 @dataclass(frozen=True)
 class Subject:
     name: str
-    run: TrainedRun | None = None
-    """None for a published model."""
+    run: TrainedRun
     checkpoint: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that build its model."""
@@ -32,18 +32,24 @@ def find_subject(name: str) -> Subject:
     folder = run_named(Path(name))
     if (folder / STATE).exists() and folder.absolute().parent.name == CHECKPOINTS:
         return _of_checkpoint(name, folder)
-    if not (folder / MODEL).exists() and not (folder / SETTINGS).exists():
-        return Subject(name, settings={"model": name})
     if not (folder / MODEL).exists() and (names := CheckpointDir(folder / CHECKPOINTS).names()):
         fix = f"let it finish, or evaluate a checkpoint: kiln eval {folder / CHECKPOINTS / names[0]} …"
         raise InputError(f"the run in {folder} has not finished.", fix)
-    run = open_run(folder)
+    run = open_model(name)
+    folder, sizes = run.folder, {key: run.description.get(key) for key in ("max_length", "image_size")}
+    if run.published_as:
+        own: dict[str, Any] = {"model": str(folder) if run.takes_images and run.knows_its_data else name}
+        if run.adapter:
+            own = {"model": base_of(run.adapter)}
+            own |= {"chat_template": str(folder / CHAT_TEMPLATE)} if (folder / CHAT_TEMPLATE).exists() else {}
+        if run.task == DPO:  # its reference model is not known
+            run = replace(run, description=run.description | {"task": SFT})
+        return Subject(name, run, settings=own | sizes)
     if not run.is_merged or run.task == DPO:  # whose reference is the base model
         adapter = folder / ADAPTER
         base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
         own = {"model": base, "chat_template": str(folder / CHAT_TEMPLATE) if run.task in CHAT else None}
         return Subject(name, run, settings=_to_build(run.settings()) | own, adapter=adapter)
-    sizes = {key: run.description.get(key) for key in ("max_length", "image_size")}
     return Subject(name, run, settings={"model": str(folder.absolute()), **sizes})
 
 

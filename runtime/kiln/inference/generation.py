@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import torch
-
 from kiln.data.tables.chat.conversation import Conversation
 from kiln.errors import InputError
 from kiln.inference.loading import load_text_model
@@ -14,8 +12,10 @@ from kiln.tasks.models.length_limit import length_limit
 
 def load_on(run: TrainedRun, device: str) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    # A large model may fit in GPU memory only in the dtype that it was saved in.
-    model, tokenizer = load_text_model(run, dtype=torch.float32 if device == "cpu" else "auto", device=device)
+    if device == "cpu":
+        return load_text_model(run)
+    # A large model may fit in GPU memory only in the dtype that it was saved in. Merging into bf16 would round.
+    model, tokenizer = load_text_model(run, dtype="auto", device=device, merges=False)
     return model.to(device), tokenizer
 
 
@@ -32,9 +32,9 @@ def room_for_prompts(model: Any, tokenizer: Any, max_new_tokens: int) -> int:
     return positions - max_new_tokens
 
 
-def answer_tokens(model: Any, tokenizer: Any) -> int:
+def answer_tokens(model: Any, tokenizer: Any, at_least: int = 0) -> int:
     """The default of --max-new-tokens for a chat model."""
-    return min(512, (length_limit(model.config, tokenizer) or 2**31) // 2)
+    return min(max(512, at_least), (length_limit(model.config, tokenizer) or 2**31) // 2)
 
 
 def prompt_ids(template: ChatTemplate, conversation: Conversation) -> list[int]:
@@ -44,5 +44,5 @@ def prompt_ids(template: ChatTemplate, conversation: Conversation) -> list[int]:
 
 def template_of(run: TrainedRun, tokenizer: Any) -> ChatTemplate:
     if not tokenizer.chat_template:
-        raise InputError(f"{run.folder} has no chat template.", "use a run on conversations, or kiln predict.")
+        raise InputError(f"{run.name} has no chat template.", "use a chat model, or kiln predict.")
     return ChatTemplate(tokenizer, tokenizer.get_chat_template())

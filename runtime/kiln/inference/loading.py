@@ -1,5 +1,6 @@
-"""Loads a finished run's model, using only its run folder and, if it is not merged, its base model."""
+"""Loads a model for inference. A run needs only its folder and, if it is not merged, its base model."""
 
+from collections.abc import Collection
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,20 @@ import torch
 from torch import Tensor, nn
 
 from kiln.errors import InputError
+from kiln.inference.published import adapter_shapes, base_of, tokenizer_folder
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
-from kiln.run_files import ADAPTER, SETTINGS, read_json
+from kiln.run_files import SETTINGS, read_json
 from kiln.settings.declaration import LANGUAGE_MODELING
-from kiln.system.environment import turn_hub_kernels_off
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
-from kiln.tasks.models import find_published, lora
+from kiln.tasks.models import find_architecture, find_published
 from kiln.tasks.models.failures import first_line
 from kiln.tasks.models.hub import snapshot
+from kiln.tasks.models.transformers_files import GENERATION_CONFIG, load_config
 from kiln.tasks.objectives import OBJECTIVES, Objective
 from kiln.tasks.packages import require_packages
 from kiln.tasks.text.attention import avoid_cudnn_attention
+from kiln.tasks.text.text_model import quiet
 from kiln.utils.imports import importing
 from kiln.utils.phases import phase
 
@@ -61,6 +64,9 @@ def objective_of(run: TrainedRun) -> Objective:
 @phase("loading the model")
 def load_image_model(run: TrainedRun) -> nn.Module:
     described = run.description
+    if not run.knows_its_data:
+        architecture = find_architecture(run.name, pretrained=True)
+        return architecture.build(len(described["classes"]), described["image_size"]).eval()
     architecture = find_published(described["model"], pretrained=False)
     return with_weights(architecture.build(len(described["classes"]), described["image_size"]), run)
 
@@ -74,51 +80,90 @@ def normalized(pixels: Tensor, run: TrainedRun) -> Tensor:
 @importing()
 @phase("loading the model")
 def load_text_model(
-    run: TrainedRun, *, dtype: torch.dtype | str = torch.float32, device: str = "cpu"
+    run: TrainedRun, *, dtype: torch.dtype | str = torch.float32, device: str = "cpu", merges: bool = True
 ) -> tuple[Any, Any]:
     """The model and its tokenizer. `device` spares the host a copy, where accelerate is installed."""
-    require_packages("text", "transformers")
-    turn_hub_kernels_off()  # also in a process that did not start at one of the entry points
-    import transformers
-
-    avoid_cudnn_attention()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    is_language_model = run.task in LANGUAGE_MODELING
-    kind: Any = (
-        transformers.AutoModelForCausalLM if is_language_model else transformers.AutoModelForSequenceClassification
-    )
-    folder, options = run.folder.absolute(), {"local_files_only": True, "trust_remote_code": False}
+    require_packages("text", "transformers", *["peft"] * bool(run.adapter))
+    if run.adapter and not read_json(run.folder / SETTINGS).get("pretrained", True):
+        cause = f"{run.folder} holds only an adapter, and its base model was not saved: --no-pretrained made it random."
+        raise InputError(cause, "train again, with --fresh and without --no-merge.")
+    source = base_of(run.adapter) if run.adapter else run.published_as
+    folder, fix = snapshot(source) if source else run.folder, "copy it again." if run.published_as else COPY_AGAIN
+    options: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
     try:
-        side = run.description.get("padding_side", "right")
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side=side, **options)
-        placed = {"dtype": dtype} | (
-            {"device_map": {"": device}} if device != "cpu" and find_spec("accelerate") else {}
+        config = load_config(folder.absolute())
+        import transformers
+
+        avoid_cudnn_attention()
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            tokenizer_folder(run.folder, folder).absolute(),
+            padding_side=run.description.get("padding_side", "right"),
+            **options,
         )
-        if run.is_merged:
-            model, report = kind.from_pretrained(folder, output_loading_info=True, **placed, **options)
-        else:
-            model, report = _with_adapter(run, placed), {"missing_keys": ()}
-    except (OSError, ValueError, RuntimeError, safetensors.SafetensorError) as error:
-        raise InputError(f"cannot load the model in {run.folder}: {first_line(error)}", COPY_AGAIN) from None
-    if report["missing_keys"]:  # Transformers would silently initialize them at random
-        raise InputError(f"{run.weights} lacks {min(report['missing_keys'])}.", COPY_AGAIN)
+        kind: Any = transformers.AutoModelForCausalLM
+        if run.task not in LANGUAGE_MODELING:
+            kind = transformers.AutoModelForSequenceClassification
+            if run.adapter:
+                config.num_labels, options["ignore_mismatched_sizes"] = len(run.description["classes"]), True
+        options |= {"device_map": {"": device}} if device != "cpu" and find_spec("accelerate") else {}
+        model, report = kind.from_pretrained(
+            folder.absolute(), config=config, dtype=dtype, output_loading_info=True, **options
+        )
+        if run.adapter and model.can_generate() and (run.folder / GENERATION_CONFIG).exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(run.folder.absolute())
+    except (OSError, ValueError, RuntimeError, ImportError, safetensors.SafetensorError) as error:
+        if isinstance(error, torch.cuda.OutOfMemoryError):
+            raise
+        raise InputError(f"cannot load the model in {folder}: {first_line(error)}", fix) from None
+    new = {*report["missing_keys"], *(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])}
+    if run.adapter:
+        add_adapter(model, run.adapter, new_weights=new, merges=merges)
+    elif new:  # Transformers has left them at random
+        raise InputError(f"the weights in {folder} lack {min(new)}.", fix)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # Transformers would create an empty tokenizer
-        raise InputError(f"{run.folder} lacks its tokenizer's vocabulary.", COPY_AGAIN)
-    if getattr(model.config, "pad_token_id", None) is None:
-        model.config.pad_token_id = tokenizer.pad_token_id
+        raise InputError(f"{run.name} lacks its tokenizer's vocabulary.", fix)
+    _settle_padding(model, tokenizer, run.name)
     return model.eval(), tokenizer
 
 
-def _with_adapter(run: TrainedRun, options: dict[str, Any]) -> Any:
-    import transformers
+def add_adapter(model: Any, adapter: Path, *, new_weights: Collection[str], merges: bool) -> None:
+    """Changes the model in place. `new_weights` are those that the base model lacks, which the adapter must have."""
+    import peft
 
-    require_packages("text", "peft")
-    if not (base := read_json(run.folder / ADAPTER / "adapter_config.json").get("base_model_name_or_path")):
-        raise InputError(f"{run.folder / ADAPTER} lacks its adapter_config.json.", COPY_AGAIN)
-    if not read_json(run.folder / SETTINGS).get("pretrained", True):
-        cause = f"{run.folder} holds only an adapter, and its base model was not saved: --no-pretrained made it random."
-        raise InputError(cause, "train again, with --fresh and without --no-merge.")
-    model = lora.merged(snapshot(base), run.folder.absolute() / ADAPTER, **options)
-    model.generation_config = transformers.GenerationConfig.from_pretrained(run.folder.absolute())
-    return model
+    shapes, embeddings = adapter_shapes(adapter), model.get_input_embeddings()
+    if lacking := [name for name in new_weights if name not in shapes]:
+        cause = f"neither the adapter in {adapter} nor its base model has {min(lacking)}."
+        raise InputError(cause, "train it with that layer in PEFT's modules_to_save.")
+    fix = "check its base_model_name_or_path, in adapter_config.json; or copy it again."
+    name = next(name for name, module in model.named_modules() if module is embeddings)
+    try:
+        with quiet():
+            if (saved := shapes.get(f"{name}.weight")) and saved[0] != len(embeddings.weight):  # tokens were added
+                model.resize_token_embeddings(saved[0], mean_resizing=False)
+            config = peft.PeftConfig.from_pretrained(str(adapter))
+            if config.is_prompt_learning:
+                cause = f"{adapter} holds a learned prompt, and only adapters of a model's layers are supported."
+                raise InputError(cause, "load it with peft.PeftModel.from_pretrained.")
+            wrapped: Any = peft.get_peft_model(model, config)
+            report = wrapped.load_adapter(str(adapter), "default", torch_device=str(model.device))
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, safetensors.SafetensorError) as error:
+        if isinstance(error, torch.cuda.OutOfMemoryError):
+            raise
+        said = " ".join(str(error).split())[:300]
+        raise InputError(f"cannot load the adapter in {adapter}: {said}", fix) from None
+    if odd := [*report.unexpected_keys, *report.missing_keys]:  # PEFT would go on without them
+        raise InputError(f"the adapter in {adapter} does not fit its base model: only one has {odd[0]}.", fix)
+    if merges and hasattr(wrapped, "merge_and_unload") and not getattr(model, "is_quantized", False):
+        wrapped.merge_and_unload()
+
+
+def _settle_padding(model: Any, tokenizer: Any, name: str) -> None:
+    """A decoder's classifier finds a text's end by the config's padding token."""
+    config, size = model.config.get_text_config(), getattr(model.config.get_text_config(), "vocab_size", len(tokenizer))
+    candidates = tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id
+    if (token := next((each for each in candidates if each is not None and each < size), None)) is None:
+        cause = f"the tokenizer of {name} has no padding, EOS or unknown token in the model's vocabulary."
+        raise InputError(cause, "save a copy with tokenizer.pad_token set to one of its tokens.")
+    tokenizer.pad_token_id = model.config.pad_token_id = config.pad_token_id = token

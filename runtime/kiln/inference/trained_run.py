@@ -1,4 +1,4 @@
-"""Opens and validates a finished run's folder. Imports no torch."""
+"""Opens the model that a command names. For a run, it imports no torch."""
 
 import json
 import os
@@ -11,6 +11,8 @@ from kiln.errors import InputError
 from kiln.run_files import ADAPTER, FORMAT, MODEL, SETTINGS, WEIGHTS, read_json
 from kiln.settings.declaration import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
 from kiln.system.environment.platform_disks import run_named
+from kiln.utils.imports import importing
+from kiln.utils.phases import phase
 
 OWN = "own"
 _WITH_LABELS = (CLASSIFICATION, REGRESSION, MULTI_LABEL)
@@ -28,6 +30,19 @@ class TrainedRun:
     folder: Path
     description: dict[str, Any]
     """The content of model.json."""
+    published_as: str | None = None
+    """The name of a model that is no run. Its description has only what its files say."""
+    adapter: Path | None = None
+    """The folder of its PEFT adapter, if it has no whole weights."""
+
+    @property
+    def name(self) -> str:
+        return self.published_as or str(self.folder)
+
+    @property
+    def knows_its_data(self) -> bool:
+        """Whether it says what it was trained on, such as pairs of texts."""
+        return not self.published_as or "format" in self.description
 
     @property
     def task(self) -> str:
@@ -43,8 +58,7 @@ class TrainedRun:
 
     @property
     def is_merged(self) -> bool:
-        """False if it holds a LoRA adapter alone."""
-        return self.description.get("merged", True)
+        return self.adapter is None
 
     @property
     def objective(self) -> str:
@@ -52,6 +66,8 @@ class TrainedRun:
 
     def like_its_data(self, layout: Layout) -> Layout:
         """The layout that prefers the columns of the training data."""
+        if not self.knows_its_data:
+            return layout
         described, label = self.description, self.description.get("label_column")
         is_one_hot = label == ", ".join(described.get("classes", ()))
         return replace(
@@ -64,12 +80,44 @@ class TrainedRun:
             spaced_labels=not any(" " in name for name in described.get("classes", ())),
         )
 
+    def with_class_names(self) -> "TrainedRun":
+        """ImageNet's classes with their English names, which alone are not unique."""
+        if not (names := self.description.get("class_names")):
+            return self
+        classes = [f"{synset} {name}" for synset, name in zip(self.description["classes"], names, strict=True)]
+        return replace(self, description=self.description | {"classes": classes})
+
     @property
     def weights(self) -> Path:
         return self.folder / WEIGHTS
 
     def settings(self) -> dict[str, Any]:
         return _read(self.folder / SETTINGS)
+
+
+def open_model(name: str) -> TrainedRun:
+    """A finished run, a model folder, a name on the hub, or a PEFT adapter."""
+    folder = run_named(Path(os.path.expanduser(name)))  # noqa: PTH111  (Path's raises for an unknown user)
+    if folder.name == ADAPTER and is_run(folder.parent):  # its tokenizer and its classes are there
+        return open_run(folder.parent)
+    is_path = name.startswith(("/", ".", "~", "runs/")) or name.count("/") > 1 or os.path.isfile(folder)  # noqa: PTH113
+    if is_run(folder) or (is_path and "://" not in name and not os.access(f"{folder}/", os.R_OK)):
+        return open_run(folder)
+    with importing(), phase("finding the model"):
+        from kiln.inference.published import open_published
+
+        return open_published(name)
+
+
+def is_run(folder: Path) -> bool:
+    """A copy of what `kiln export --hub` has uploaded has a model.json too, but lists no files in it."""
+    is_uploaded = is_description(described := read_json(folder / MODEL)) and "files" not in described
+    return os.path.lexists(folder / SETTINGS) or (os.path.lexists(folder / MODEL) and not is_uploaded)
+
+
+def is_description(found: dict[str, Any]) -> bool:
+    task = str(found.get("task"))
+    return found.get("format") == FORMAT and task in _KEYS and _KEYS[task] <= found.keys()
 
 
 def open_run(folder: Path) -> TrainedRun:
@@ -81,7 +129,7 @@ def open_run(folder: Path) -> TrainedRun:
         raise InputError(cause, "use the container image that trained it.")
     if lacking := _KEYS[task] - description.keys():
         raise InputError(f"{folder / MODEL} lacks {', '.join(sorted(lacking))}.", COPY_AGAIN)
-    return TrainedRun(folder, description)
+    return TrainedRun(folder, description, adapter=None if description.get("merged", True) else folder / ADAPTER)
 
 
 def _require_finished(folder: Path) -> None:

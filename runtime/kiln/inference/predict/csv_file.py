@@ -1,9 +1,9 @@
-"""`kiln predict --out`: a CSV file that spreadsheets and pandas both read."""
+"""`--out`: a CSV file that spreadsheets and pandas both read."""
 
 import csv
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,23 +19,26 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?(e[+-]?\d+)?")
 
 
 @contextmanager
-def writing_csv(path: Path, run: TrainedRun, id_column: str | None) -> Iterator[Callable[[Prediction], None]]:
-    """The file appears only when it is whole."""
+def writing_csv(
+    path: Path, run: TrainedRun, id_column: str | None = None, *, pairs: bool = False, more: Sequence[str] = ()
+) -> Iterator[Callable[[Prediction], None]]:
+    """The file appears only when it is whole. `more` names further fields of a prediction."""
     has_classes = (
         run.objective in (CLASSIFICATION, MULTI_LABEL) and len(run.description["classes"]) <= _MOST_PROBABILITIES
     )
     classes = run.description["classes"] if has_classes else []
-    header = [id_column] * bool(id_column) + ["input"] + ["pair"] * run.takes_pairs + ["prediction"]
+    header = [id_column] * bool(id_column) + ["input"] + ["pair"] * pairs + ["prediction", *more]
     header += ["probability"] * (run.objective == CLASSIFICATION) + [f"probability_{name}" for name in classes]
 
     def write(found: Prediction) -> None:
         row, fields = found.row, found.fields
-        texts = [row.id] * bool(id_column) + [row.text] + [row.pair] * run.takes_pairs + [found.answer]
+        texts = [row.id] * bool(id_column) + [row.text] + [row.pair] * pairs + [found.answer]
+        texts += [str(fields[name]) for name in more]
         numbers = [fields["probability"]] if "probability" in fields else []
         numbers += [fields["probabilities"][name] for name in classes]
         writer.writerow([*map(_as_text, texts), *(f"{number:.7g}" for number in numbers)])
 
-    _require_free(path)
+    require_free(path)
     # Without the byte-order mark, Excel reads UTF-8 as the local code page.
     with (
         atomic_write(path) as partial,
@@ -51,7 +54,7 @@ def _as_text(cell: str | None) -> str:
     return f"'{cell}" if cell and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell or ""
 
 
-def _require_free(path: Path) -> None:
+def require_free(path: Path) -> None:
     if path.suffix.lower() != ".csv":
         raise InputError(f"--out {path} does not end in .csv.", "name a file such as predictions.csv; or use --json.")
     try:
@@ -61,6 +64,6 @@ def _require_free(path: Path) -> None:
         if os.path.lexists(path):
             with path.open("rb") as file:
                 if not re.match(rb"$|\xef\xbb\xbf(.*,)?input,(pair,)?prediction[,\r]", file.readline(4096)):
-                    raise InputError(f"{path} exists, and kiln predict did not write it.", "give --out another name.")
+                    raise InputError(f"{path} exists, and kiln did not write it.", "give --out another name.")
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.", "give --out a file in a writable folder.") from None

@@ -35,6 +35,8 @@ class Inputs:
     """Whether it is a single text from the command line."""
     is_piped: bool = False
     """Whether the next row may be long in coming."""
+    has_pairs: bool = False
+    """Whether a row may have a second text."""
 
     @classmethod
     def joined(cls, parts: list["Inputs"]) -> "Inputs":
@@ -45,6 +47,7 @@ class Inputs:
             id_column,
             is_one_text,
             any(part.is_piped for part in parts),
+            any(part.has_pairs for part in parts),
         )
 
 
@@ -75,7 +78,7 @@ def _images_of(argument: str, layout: tables.Layout, finder: ImageFinder | None)
 
 def _in_table(path: Path, layout: tables.Layout, finder: ImageFinder | None) -> Inputs:
     if not finder and path.suffix.lower() != ".parquet":
-        raise InputError(f"{path} is a table, and this run's model takes images.", "add their folder as --images.")
+        raise InputError(f"{path} is a table, and the model takes images.", "add their folder as --images.")
     table = tables.open_table(path, for_images(layout, [finder] if finder else []))
     if not table.id_column and finder:  # the image's name identifies the row
         table = tables.open_table(path, replace(table.layout, id_column=table.describe()["image column"]))
@@ -89,7 +92,9 @@ def open_texts(arguments: list[str], layout: tables.Layout) -> Inputs:
 
 def _texts_of(argument: str, layout: tables.Layout) -> Inputs:
     if argument == "-":
-        return Inputs(_piped(sys.stdin.fileno(), "standard input", layout), is_piped=True)
+        return Inputs(
+            _piped(sys.stdin.fileno(), "standard input", layout), is_piped=True, has_pairs=layout.pairs is not False
+        )
     if os.path.lexists(argument):
         try:
             return _texts_in(_unpacked(Path(argument)), layout)
@@ -104,7 +109,7 @@ def _texts_of(argument: str, layout: tables.Layout) -> Inputs:
             f"the model takes two texts, and {argument[:80]!r} is one.",
             "put a tab between them, as in $'one\\tother'; or pass a table.",
         )
-    return Inputs([row], is_one_text=True)
+    return Inputs([row], is_one_text=True, has_pairs=row.pair is not None)
 
 
 def _looks_like_file(argument: str) -> bool:
@@ -118,19 +123,19 @@ def _looks_like_file(argument: str) -> bool:
 
 def _texts_in(path: Path, layout: tables.Layout) -> Inputs:
     if path.is_fifo() or path.is_char_device():  # process substitution: <(command)
-        return Inputs(_piped(path, str(path), layout), is_piped=True)
+        return Inputs(_piped(path, str(path), layout), is_piped=True, has_pairs=layout.pairs is not False)
     if path.name.lower().endswith(_LINES):
         file = TextFile(path, str(path), layout.encoding)
         file.settle_encoding()
-        return Inputs(_samples(file.lines(), str(path), layout))
+        return Inputs(_samples(file.lines(), str(path), layout), has_pairs=layout.pairs is not False)
     if path.is_dir() or not path.name.lower().endswith(tables.SUFFIXES):
-        cause = f"{path} is not a text file or a table, and this run's model takes text."
+        cause = f"{path} is not a text file or a table, and the model takes text."
         raise InputError(cause, f"pass one of {' '.join(tables.SUFFIXES)}. {_AS_TEXT}")
     try:
         table = tables.open_table(path, layout)
     except NoConversationsError:
         table = tables.open_table(path, replace(layout, chat=None))
-    return Inputs(table.rows(), table.id_column)
+    return Inputs(table.rows(), table.id_column, has_pairs="pair column" in table.describe())
 
 
 def _piped(file: Path | int, name: str, layout: tables.Layout) -> Iterator[Row | Unreadable]:
@@ -149,7 +154,7 @@ def _samples(lines: Iterable[tuple[int, str]], name: str, layout: tables.Layout)
 
 
 def _row(text: str, place: str, layout: tables.Layout) -> Row | Unreadable:
-    if not layout.pairs:
+    if layout.pairs is False or (layout.pairs is None and text.count("\t") != 1):  # None: the model does not say
         return Row(text, None, place)
     if text.count("\t") != 1:
         return Unreadable(place, "the model takes two texts, with one tab between them")

@@ -15,6 +15,7 @@ class Prediction:
     fields: dict[str, Any]
     """From the objective's `predict`; or `text`, which a language model has generated after the prompt."""
     continues_input: bool = True
+    is_cut_off: bool = False
 
     @property
     def answer(self) -> str:

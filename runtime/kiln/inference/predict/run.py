@@ -32,13 +32,15 @@ class Options:
 def open_inputs(run: TrainedRun, arguments: list[str], layout: Layout, images: Path | None) -> Inputs:
     if run.task == OWN:
         raise InputError(
-            f"{run.folder} was trained with a custom task, which predict does not support.",
+            f"{run.name} was trained with a custom task, which predict does not support.",
             f"build your model, and call model.load_state_dict(safetensors.torch.load_file({str(run.weights)!r})).",
         )
     if images and not run.takes_images:
         raise InputError("--images has no effect on a model for text.", "drop it.")
-    if layout.pair_column and not run.takes_pairs:
+    may_take_pairs = run.takes_pairs or (not run.knows_its_data and run.task.startswith("text-"))
+    if layout.pair_column and not may_take_pairs:
         raise InputError("--pair-column has no effect on a model that was not trained on pairs.", "drop it.")
+    layout = replace(layout, pairs=None if may_take_pairs else False)
     layout = replace(run.like_its_data(layout), chat=PROMPTS if run.task in CHAT else None)
     return open_images(arguments, layout, images) if run.takes_images else open_texts(arguments, layout)
 

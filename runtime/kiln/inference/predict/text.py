@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,14 +17,17 @@ from kiln.inference.generation import answer_tokens, load_on, prompt_ids, room_f
 from kiln.inference.loading import objective_of
 from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import TrainedRun
+from kiln.tasks.causal_lm.template import ChatTemplate
+from kiln.tasks.models import probing
+from kiln.tasks.models.length_limit import length_limit
 from kiln.tasks.models.token_types import takes_token_types
-from kiln.tasks.text.attention import takes_ready_masks
+from kiln.tasks.text.attention import is_well_known, takes_ready_masks
 from kiln.tasks.text.first_token import compute_first_token_only
 
 Texts = Iterable[Row | Unreadable]
 Results = Iterator[Prediction | Unreadable]
 _Result = TypeVar("_Result")
-_MOST_SHORT_TEXTS = 256
+_MOST_SHORT_TEXTS, _LONGEST = 256, 512
 _BATCHES_SORTED, _BATCHES_OF_PROMPTS_SORTED = 16, 4
 """Their results appear together, and generating takes long."""
 
@@ -47,10 +50,15 @@ class Batching:
 
 
 def predict_texts(run: TrainedRun, texts: Texts, batching: Batching, *, device: str) -> Results:
-    (model, tokenizer), objective, length = load_on(run, device), objective_of(run), run.description["max_length"]
+    (model, tokenizer), objective = load_on(run, device), objective_of(run)
+    length = run.description.get("max_length") or min(length_limit(model.config, tokenizer) or _LONGEST, _LONGEST)
+    if not run.knows_its_data and not is_well_known(model):
+        probe = tokenizer("a few words")["input_ids"]
+        tokenizer.padding_side = probing.padding_side(model, probe, tokenizer.pad_token_id)
     end = model.config.is_encoder_decoder and tokenizer.eos_token
-    token_types = run.takes_pairs and takes_token_types(model.config, tokenizer)
+    token_types = (run.takes_pairs or not run.knows_its_data) and takes_token_types(model.config, tokenizer)
     options = {"truncation": True, "max_length": length, "return_token_type_ids": token_types}
+    options["return_attention_mask"] = False
     most, has_ready_masks = _MOST_SHORT_TEXTS if batching.may_grow else batching.size, takes_ready_masks(model)
     compute_first_token_only(model)
 
@@ -60,9 +68,10 @@ def predict_texts(run: TrainedRun, texts: Texts, batching: Batching, *, device: 
 
     def encoded(rows: list[Row]) -> Iterator[tuple[list[int], ...]]:
         for part in in_parts(rows):  # the tokenizer holds all tokens of a long text, even if it truncates it
-            pairs = [cleaned(row.pair) for row in part] if run.takes_pairs else None
-            tokens = tokenizer([cleaned(row.text) for row in part], pairs, return_attention_mask=False, **options)
-            yield from zip(tokens["input_ids"], tokens["token_type_ids" if token_types else "input_ids"], strict=True)
+            for is_single, group in groupby(part, lambda row: row.pair is None):
+                texts, pairs = zip(*((cleaned(row.text), cleaned(row.pair)) for row in group), strict=True)
+                found = tokenizer(list(texts), None if is_single else list(pairs), **options)
+                yield from zip(found["input_ids"], found["token_type_ids" if token_types else "input_ids"], strict=True)
 
     @torch.inference_mode()
     def logits_of(batch: list[tuple[list[int], ...]]) -> Iterable[Tensor]:
@@ -82,7 +91,8 @@ def predict_texts(run: TrainedRun, texts: Texts, batching: Batching, *, device: 
 
 
 def generate_texts(run: TrainedRun, texts: Texts, batching: Batching, *, device: str, max_new_tokens: int) -> Results:
-    model, tokenizer = _for_generating(run, device)
+    model, tokenizer = load_on(run, device)
+    make_greedy(model, tokenizer, stop_tokens(model, tokenizer))
     room = room_for_prompts(model, tokenizer, max_new_tokens)
     for rows, unreadable in batching.windows(texts, batching.size * _BATCHES_OF_PROMPTS_SORTED):
         yield from unreadable
@@ -96,10 +106,16 @@ def generate_texts(run: TrainedRun, texts: Texts, batching: Batching, *, device:
 def answer_prompts(
     run: TrainedRun, texts: Texts, batching: Batching, *, device: str, max_new_tokens: int | None
 ) -> Results:
-    """Each text is a message from the user. Of a conversation, the last answer is generated anew."""
-    model, tokenizer = _for_generating(run, device)
+    model, tokenizer = load_on(run, device)
+    make_greedy(model, tokenizer, stop_tokens(model, tokenizer))
     most = max_new_tokens or answer_tokens(model, tokenizer)
-    template, room = template_of(run, tokenizer), room_for_prompts(model, tokenizer, most)
+    return answers_of(model, template_of(run, tokenizer), texts, batching, most)
+
+
+def answers_of(model: Any, template: ChatTemplate, texts: Texts, batching: Batching, most: int) -> Results:
+    """Each text is a message from the user. Of a conversation, the last answer is generated anew."""
+    tokenizer, stops = template.tokenizer, model.generation_config.eos_token_id or ()
+    room = room_for_prompts(model, tokenizer, most)
     for rows, unreadable in batching.windows(texts, batching.size * _BATCHES_OF_PROMPTS_SORTED):
         yield from unreadable
         asked, prompts = [], []
@@ -113,8 +129,9 @@ def answer_prompts(
             except Malformed as fault:
                 yield Unreadable(row.place, str(fault))
         for row, answer in zip(asked, _generated(model, tokenizer, prompts, batching.size, most), strict=True):
-            text = tokenizer.decode(answer, skip_special_tokens=True)
-            yield Prediction(row, {"text": text.strip()}, continues_input=False)
+            end = next((at for at, token in enumerate(answer) if token in stops), None)
+            text = tokenizer.decode(answer[:end], skip_special_tokens=True)
+            yield Prediction(row, {"text": text.strip()}, continues_input=False, is_cut_off=end is None)
 
 
 def _generated(model: Any, tokenizer: Any, prompts: list[list[int]], size: int, most: int) -> list[list[int]]:
@@ -154,16 +171,14 @@ def _padded(rows: Sequence[list[int]], value: int, side: str, device: str) -> Te
     return torch.from_numpy(padded).to(device, non_blocking=True)
 
 
-def _for_generating(run: TrainedRun, device: str) -> tuple[Any, Any]:
-    """Greedily: a pretrained model's generation config may sample or penalize repetition."""
-    model, tokenizer = load_on(run, device)
+def make_greedy(model: Any, tokenizer: Any, stops: list[int]) -> None:
+    """A pretrained model's generation config may sample or penalize repetition."""
     from transformers import GenerationConfig
 
     tokenizer.padding_side = tokenizer.truncation_side = "left"  # generation continues from the prompt's end
     model.generation_config = GenerationConfig(
-        do_sample=False, eos_token_id=stop_tokens(model, tokenizer) or None, pad_token_id=tokenizer.pad_token_id
+        do_sample=False, use_cache=True, eos_token_id=stops or None, pad_token_id=tokenizer.pad_token_id
     )
-    return model, tokenizer
 
 
 def _new_text(tokenizer: Any, prompt: list[int], answer: list[int]) -> str:
