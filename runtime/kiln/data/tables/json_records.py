@@ -24,6 +24,10 @@ Found = tuple[int, dict[str, object] | str]
 """The number of a line or an item, and its object or the reason that it is none."""
 
 
+class LateKeys(dict[str, object]):
+    """One more cell, at the end of a record that has keys which the first rows lack."""
+
+
 class JsonRecords:
     splits_text = False
 
@@ -63,7 +67,7 @@ class JsonRecords:
             return False
         try:
             with closing(self._file.lines()) as lines:
-                first = next(filter(None, (_parse(line) for _, line in lines)))
+                first = next(filter(None, (_parse(line) for _, line in lines if line.strip())))
         except InputError:  # the whole table is one line, longer than a row may be
             return True
         return isinstance(first, str) or all(isinstance(cell, dict) for cell in first.values())
@@ -72,10 +76,13 @@ class JsonRecords:
         for number, found in self._objects():
             if isinstance(found, str):
                 yield Unreadable(f"{self.name}:{number}", found)
-            elif found and self._keys.keys().isdisjoint(found):
+            elif found.keys() <= self._keys.keys():
+                yield number, list(map(found.get, self._keys))
+            elif self._keys.keys().isdisjoint(found):
                 yield Unreadable(f"{self.name}:{number}", "it has none of the keys of the first rows")
             else:
-                yield number, list(map(found.get, self._keys))
+                late = LateKeys({key: cell for key, cell in found.items() if key not in self._keys})
+                yield number, [*map(found.get, self._keys), late]
 
     def _discovering_keys(self) -> Generator[Record]:
         for number, found in islice(self._objects(), 10 * SAMPLE_ROWS):
@@ -89,7 +96,7 @@ class JsonRecords:
     def _objects(self) -> Iterator[Found]:
         if self._is_array:
             return ((number, _as_object(item)) for number, item in enumerate(_ArrayItems(self._file), 1))
-        return ((number, _parse(line)) for number, line in self._file.lines())
+        return ((number, _parse(line)) for number, line in self._file.lines() if line.strip())
 
 
 class _ArrayItems:
@@ -156,7 +163,7 @@ def _parse(line: str) -> dict[str, object] | str:
     try:
         return _as_object(_DECODER.decode(line))
     except (ValueError, RecursionError):
-        return "it is not valid JSON" if line.strip() else {}
+        return "it is not valid JSON"
 
 
 def _as_object(found: object) -> dict[str, object] | str:

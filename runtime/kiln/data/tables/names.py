@@ -59,10 +59,13 @@ CHAT = {
         "history": "history",
         "prompt": "instruction prompt question query problem input inputs user human 指令 问题 提问 输入",
         "input": "input 输入",
-        "context": "context",
-        "answer": "output completion response solution answer outputs targets assistant reply 输出 回答 答案 回复",
-        "chosen": "chosen chosenresponse responsechosen",
-        "rejected": "rejected rejectedresponse responserejected",
+        "context": "context article passage",
+        "choices": "choices options",
+        "reasoning": "reasoningcontent reasoning thinking complexcot cot",
+        "answer": "output completion response solution answer outputs targets assistant reply 输出 回答 答案 回复 "
+        "generation",
+        "chosen": "chosen chosenresponse responsechosen chosenmessages chosenanswer responsej",
+        "rejected": "rejected rejectedresponse responserejected rejectedmessages rejectedanswer responsek",
         "tools": "tools functions",
         "options": "chattemplatekwargs",
     }.items()

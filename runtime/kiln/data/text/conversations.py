@@ -24,8 +24,8 @@ from kiln.data.text.index import STARTS, TOKEN, UNTRAINED, TextIndex, count_text
 from kiln.signals import stop_signals_held
 from kiln.system.machine import usable_cpus
 
-_VERSION = 3
-_NEVER_CUT_BELOW, _ROUNDED_TO = 1024, 64
+_VERSION = 4
+_ROUNDED_TO = 64
 _PARTS_PER_WORKER = 3
 """Fewer would not pay for starting it."""
 _MAX_WORKERS = 32
@@ -160,7 +160,6 @@ def shared_tokens(one: np.ndarray, other: np.ndarray) -> int:
 
 
 def length_for(lengths: np.ndarray, limit: int | None) -> int:
-    """Long enough for every sample, except a few outliers that would dictate the memory for all."""
-    usual = max(_NEVER_CUT_BELOW, 2 * int(np.quantile(lengths, 0.99))) if len(lengths) else 0
-    rounded = max(1, -(-min(int(lengths.max(initial=0)), usual) // _ROUNDED_TO)) * _ROUNDED_TO
+    """Long enough for every sample that the model takes."""
+    rounded = max(1, -(-int(lengths.max(initial=0)) // _ROUNDED_TO)) * _ROUNDED_TO
     return min(rounded, limit or rounded)

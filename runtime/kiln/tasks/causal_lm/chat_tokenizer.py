@@ -1,13 +1,14 @@
 """Tokenizes conversations, and marks the tokens that are trained on: the assistant's, with its end-of-turn token."""
 
 import hashlib
+import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.resources import files
 from importlib.util import find_spec
-from itertools import groupby, islice
+from itertools import accumulate, groupby, islice, pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,13 +18,16 @@ import numpy as np
 from kiln.data.tables.chat.conversation import REASONING, Conversation, Malformed, Message, shared_length
 from kiln.data.text.conversations import Tokens, shared_tokens
 from kiln.errors import InputError
-from kiln.tasks.causal_lm.template import ANSWER, PLAIN, ChatTemplate, Span
+from kiln.tasks.causal_lm.template import ANSWER, NONCHARACTERS, PLAIN, ChatTemplate, Rendering, Span, untrained_answer
 from kiln.tasks.models import local
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.text.text_model import quiet
 
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MARKER = re.compile(r"<[^<>\s]+>")
+_WRITTEN_TAG = re.compile(r"</?(think|tools|tool_call|tool_response)>|\s*")
+"""Tokens that datasets write on purpose."""
+_EXCHANGES_AT_ONCE = 4
 _USE_A_TEMPLATE = (
     "add --chat-template with a Jinja file, a model that has a template, or one of TRL's: "
     "qwen3_instruct_2507 (ChatML), llama3, gemma3 and others."
@@ -51,11 +55,14 @@ class ChatTokenizer:
         self.template, self._training = ChatTemplate(tokenizer, source), ChatTemplate(tokenizer, marked or source)
         self._appended, self._end, self.ending = "", "", ""
         self._spans = _SpanTokenizer(tokenizer)
+        self.checks_rendering = True
+        """As in `DataSpec`."""
         try:
             self._settle_ending(model_name)
         except Malformed as fault:
             cause = f"a question and its answer cannot be rendered: {fault}."
             raise InputError(cause, "correct the template, or choose another with --chat-template.") from None
+        self._control = self._control_tokens()
 
     @property
     def identity(self) -> str:
@@ -78,17 +85,20 @@ class ChatTokenizer:
         ]
 
     def drops_reasoning(self, conversation: Conversation) -> bool:
-        """Whether an answer that is trained on has reasoning that the template does not render."""
+        """Whether an answer that is trained on has reasoning that is not rendered, as only in a stored run."""
+        if self.checks_rendering:
+            return False
         for messages in (conversation.messages, conversation.rejected or []):
             trained = (turn for turn in messages[conversation.prompt_length :] if turn.get("weight") != 0)
             if thoughts := [turn[key].strip() for turn in trained for key in REASONING if turn.get(key)]:
-                text = self._text(conversation, messages)
+                text = self._whole(conversation, messages).text
                 if not all(thought in text for thought in thoughts):
                     return True
         return False
 
     def prompt_ids(self, conversation: Conversation) -> list[int]:
-        return self._ids(self._prompt_text(conversation, conversation.messages))
+        prepared = self._prepared(conversation, conversation.messages, self.template)
+        return self._ids(self._render(self.template, prepared, add_generation_prompt=True).text)
 
     def _settle_ending(self, model_name: str) -> None:
         """A base model has never seen an end-of-turn token, and with a frozen head could not learn it. It knows EOS."""
@@ -120,16 +130,30 @@ class ChatTokenizer:
             self.ending = f"the model's EOS token {eos!r}, since the template has none"
         self._ends_last_turn = bool(self._appended) or self._end in self.template.render(PLAIN).rpartition(ANSWER)[2]
 
-    def _prompt_text(self, conversation: Conversation, messages: list[Message]) -> str:
-        return self.template.render(self._prepared(conversation, messages, self.template), add_generation_prompt=True)
+    def _control_tokens(self) -> re.Pattern[str]:
+        """Finds them in JSON: the special tokens, and any other added one with which the template frames a turn."""
+        framing = set(self._ids(self._training.render(PLAIN)))
+        added = self._tokenizer.added_tokens_decoder.items()
+        tokens = {
+            self._end,
+            *NONCHARACTERS,
+            *(each.content for token, each in added if each.special or token in framing),
+        }
+        escaped = (json.dumps(each, ensure_ascii=False)[1:-1] for each in tokens if not _WRITTEN_TAG.fullmatch(each))
+        return re.compile("|".join(map(re.escape, sorted(escaped))))
 
-    def _text(self, conversation: Conversation, messages: list[Message]) -> str:
+    def _render(self, template: ChatTemplate, prepared: Conversation, **options: Any) -> Rendering:
+        return (template.render_whole if self.checks_rendering else template.render_marked)(prepared, **options)
+
+    def _whole(self, conversation: Conversation, messages: list[Message]) -> Rendering:
         """As it is trained on."""
         template = self.template if conversation.rejected is not None and self._ends_last_turn else self._training
-        return template.render(self._prepared(conversation, messages, template))
+        shared = conversation.prompt_length
+        context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in messages[:shared]]
+        return self._render(template, self._prepared(conversation, context + messages[shared:], template))
 
     def _prepared(self, conversation: Conversation, messages: list[Message], template: ChatTemplate) -> Conversation:
-        adapted = template.adapted(Conversation(messages, conversation.tools, conversation.options))
+        adapted = template.with_known_roles(Conversation(messages, conversation.tools, conversation.options))
         if not self._appended:
             return adapted
         ended = [
@@ -141,16 +165,59 @@ class ChatTokenizer:
     def _rendered(self, conversation: Conversation) -> list[_Marked]:
         """One text; or of a preference, the prompt, the chosen and the rejected one."""
         messages, rejected = conversation.messages, conversation.rejected
-        if any(self._end in turn["content"] for turn in (*messages, *(rejected or ()))):
-            raise Malformed(f"its text holds {self._end!r}, as if a chat template had been applied already")
+        if self.checks_rendering:
+            token = found[0] if (found := self._control.search(conversation.as_json)) else None
+        else:
+            token = self._end if any(self._end in turn["content"] for turn in (*messages, *(rejected or ()))) else None
+        if token:
+            raise Malformed(f"its text holds the control token {token!r}, as if a chat template were applied already")
+        whole = self._whole(conversation, messages)
         if rejected is not None:
-            prompt = self._prompt_text(conversation, messages[: conversation.prompt_length])
-            return [(prompt, []), (self._text(conversation, messages), []), (self._text(conversation, rejected), [])]
-        prepared = self._prepared(conversation, messages, self._training)
-        if self._has_markers:
-            return [self._training.render_marked(prepared)]
-        text = self._training.render(prepared)
-        return [(text, list(self._answer_spans(prepared, text)))]
+            return self._pair(conversation, whole, self._whole(conversation, rejected))
+        if not self._has_markers:
+            spans = self._spans_by_windows(whole) if self.checks_rendering else None
+            whole = whole._replace(spans=spans or list(self._answer_spans(whole.conversation, whole.text)))
+        if self.checks_rendering and (piece := untrained_answer(whole)):
+            raise Malformed(f"the chat template does not mark {piece[:40]!r} as an answer")
+        return [(whole.text, whole.spans)]
+
+    def _pair(self, conversation: Conversation, chosen: Rendering, rejected: Rendering) -> list[_Marked]:
+        length = conversation.prompt_length
+        prompt = self._prepared(conversation, conversation.messages[:length], self.template)
+        if self.checks_rendering:
+            if chosen.text == rejected.text:
+                raise Malformed("its chosen and rejected answers are the same")
+            if any(turn.get("weight") == 0 for turn in conversation.messages[length:]):
+                raise Malformed("a part of its chosen answer is marked as not to be trained on, which DPO cannot do")
+            turns = chosen.conversation.messages
+            first = next(at for at, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight") != 0)
+            prompt = replace(chosen.conversation, messages=turns[:first])
+        return [(self.template.render(prompt, add_generation_prompt=True), []), (chosen.text, []), (rejected.text, [])]
+
+    def _spans_by_windows(self, whole: Rendering) -> list[Span] | None:
+        """`_answer_spans` takes quadratic time, so it gets a few exchanges at once, with one more on each side.
+
+        None if the conversation is short, or if a window is rendered otherwise than within the whole.
+        """
+        messages, spans, done = whole.conversation.messages, list[Span](), 0
+        starts = [0, *[at for at, turn in enumerate(messages) if turn["role"] == "user"][1:], len(messages)]
+        answers = list(accumulate((turn["role"] == "assistant" for turn in messages), initial=0))
+        if (last := len(starts) - 1) <= 2 * _EXCHANGES_AT_ONCE:
+            return None
+        for first in range(0, last, _EXCHANGES_AT_ONCE):
+            around = (first - 1, first, first + _EXCHANGES_AT_ONCE, first + _EXCHANGES_AT_ONCE + 1)
+            low, start, end, high = (starts[min(max(at, 0), last)] for at in around)
+            window = replace(whole.conversation, messages=messages[low:high])
+            try:
+                text = self._training.render(window)
+                found = list(pairwise([(0, 0), *self._answer_spans(window, text)]))
+            except Malformed:
+                return None
+            for (_, before), (begins, ends) in found[answers[start] - answers[low] : answers[end] - answers[low]]:
+                if not whole.text.startswith(text[before:ends], done):
+                    return None
+                spans.append((done + begins - before, done := done + ends - before))
+        return spans
 
     def _answer_spans(self, conversation: Conversation, text: str) -> Iterator[Span]:
         """For a template with no markers. One for reasoning renders the last answer differently from earlier ones."""
@@ -224,9 +291,10 @@ class _SpanTokenizer:
             if is_rewritten or bounds[-1] != len(text.encode()):
                 found.append(None)
                 continue
-            mask = np.zeros(len(ids), bool)
-            for span in spans:
-                start, end = span if text.isascii() else (len(text[:at].encode()) for at in span)
+            mask, edges = np.zeros(len(ids), bool), [at for span in spans for at in span]
+            if not text.isascii():
+                edges = list(accumulate(len(text[start:end].encode()) for start, end in pairwise([0, *edges])))
+            for start, end in zip(edges[::2], edges[1::2], strict=True):
                 mask[bounds.searchsorted(start, "right") - 1 : bounds.searchsorted(end)] = True
             found.append((ids, mask))
         return found

@@ -28,15 +28,18 @@ def tokenize(data: IndexedData[Any], settings: Settings, placement: Placement) -
         documents = model.encoder()
         data.index_tables(lambda table: index_text(table, documents, cache))
         return model
+    model.chat.checks_rendering = data.spec.checks_rendering
     conversations = model.chat_encoder()
+    conversations = replace(conversations, identity=f"{conversations.identity} {data.spec.checks_rendering}")
     data.index_tables(lambda table: index_conversations(table, conversations, cache))
     if lost := sum(int(index.loses_reasoning.sum()) for index in data.indexes.values()):
         total = sum(len(index.samples) for index in data.indexes.values())
         cause = f"the chat template leaves out the reasoning of {lost:,} of {total:,} conversations."
-        fix = "to train on it, put it into the answer's content, or use a --chat-template that has it, such as qwen3."
+        fix = "this run goes on as it began. A new run trains on the reasoning too."
         data.findings.append(Finding("template", "warning", cause, fix))
     lengths = [index.lengths.max(1) for name, index in data.indexes.items() if name != "test"]
-    model.max_length = settings.max_length or length_for(np.concatenate(lengths), model.limit)
+    model.max_length = settings.max_length or data.spec.max_length or length_for(np.concatenate(lengths), model.limit)
+    data.spec = replace(data.spec, max_length=model.max_length)
     return model
 
 

@@ -27,7 +27,7 @@ MARKED = (
     "{% endgeneration %}{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}"
 )
 """Tokens straddle the ends of its answers."""
-PIECES = ["a", "ab", " ", "  ", "\n", "é", "e\u0301", "\u0958", "是", "🙂", "12", "<|im_start|>", "ﬁ"]
+PIECES = ["a", "ab", " ", "  ", "\n", "é", "e\u0301", "\u0958", "是", "🙂", "12", "<think>", "ﬁ"]
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=8).map("".join)
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False)
 KINDS = {
@@ -44,7 +44,7 @@ def test_tokens_and_masks_are_those_of_transformers(kind):
     backend = tokenizers.Tokenizer(tokenizers.models.BPE())
     for name, part in KINDS[kind].items():
         setattr(backend, name, part)
-    options = {"initial_alphabet": BYTES.alphabet(), "special_tokens": ["<|im_start|>", "<|im_end|>"]}
+    options = {"initial_alphabet": BYTES.alphabet(), "special_tokens": ["<|im_start|>", "<|im_end|>", "<think>"]}
     words = [f"assistant {one}{other}" for one in PIECES[:8] for other in PIECES[:8]]
     backend.train_from_iterator(words, tokenizers.trainers.BpeTrainer(vocab_size=300, show_progress=False, **options))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>")
