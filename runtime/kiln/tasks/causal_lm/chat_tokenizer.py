@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.resources import files
 from importlib.util import find_spec
-from itertools import accumulate, groupby, islice, pairwise
+from itertools import accumulate, compress, islice, pairwise
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,13 +18,14 @@ import numpy as np
 from kiln.data.tables.chat.conversation import REASONING, Conversation, Malformed, Message, shared_length
 from kiln.data.text.conversations import Tokens, shared_tokens
 from kiln.errors import InputError
-from kiln.tasks.causal_lm.template import ANSWER, NONCHARACTERS, PLAIN, ChatTemplate, Rendering, Span, untrained_answer
+from kiln.tasks.causal_lm.template import ANSWER, NONCHARACTERS, PLAIN, ChatTemplate, Rendering, Span, misplaced
 from kiln.tasks.models import local
 from kiln.tasks.models.hub import snapshot
 from kiln.tasks.text.text_model import quiet
 
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MARKER = re.compile(r"<[^<>\s]+>")
+_OPEN_TAG = re.compile(r"</?\w*\Z")
 _WRITTEN_TAG = re.compile(r"</?(think|tools|tool_call|tool_response)>|\s*")
 """Tokens that datasets write on purpose."""
 _EXCHANGES_AT_ONCE = 4
@@ -171,15 +172,24 @@ class ChatTokenizer:
             token = self._end if any(self._end in turn["content"] for turn in (*messages, *(rejected or ()))) else None
         if token:
             raise Malformed(f"its text holds the control token {token!r}, as if a chat template were applied already")
-        whole = self._whole(conversation, messages)
         if rejected is not None:
-            return self._pair(conversation, whole, self._whole(conversation, rejected))
-        if not self._has_markers:
-            spans = self._spans_by_windows(whole) if self.checks_rendering else None
-            whole = whole._replace(spans=spans or list(self._answer_spans(whole.conversation, whole.text)))
-        if self.checks_rendering and (piece := untrained_answer(whole)):
-            raise Malformed(f"the chat template does not mark {piece[:40]!r} as an answer")
+            return self._pair(conversation, self._whole(conversation, messages), self._whole(conversation, rejected))
+        whole = self._with_answers(conversation)
+        if self.checks_rendering and misplaced(whole):
+            # A template that does not think by default takes reasoning for a part of the prompt.
+            whole = self._with_answers(replace(conversation, options={"enable_thinking": True} | conversation.options))
+            if fault := misplaced(whole):
+                raise Malformed(fault)
         return [(whole.text, whole.spans)]
+
+    def _with_answers(self, conversation: Conversation) -> Rendering:
+        """Its spans are those that are trained on."""
+        whole = self._whole(conversation, conversation.messages)
+        spans = whole.spans
+        if not self._has_markers:
+            found = self._spans_by_windows(whole) if self.checks_rendering else None
+            spans = found or list(self._answer_spans(whole.conversation, whole.text))
+        return whole._replace(spans=_without_context(spans, conversation.messages))
 
     def _pair(self, conversation: Conversation, chosen: Rendering, rejected: Rendering) -> list[_Marked]:
         length = conversation.prompt_length
@@ -227,6 +237,8 @@ class ChatTokenizer:
                 continue
             before, through = (replace(conversation, messages=conversation.messages[:end]) for end in (at, at + 1))
             start = _answer_start(self._training.render(before, add_generation_prompt=True), text, before, done)
+            if self.checks_rendering and (tag := _OPEN_TAG.search(text, max(done, start - 20), start)):
+                start = tag.start()  # the prompt ends in <think>, and the answer begins with <tool_call>
             if text.startswith(whole := self._training.render(through)):
                 end = whole.rfind(self._end, start) + len(self._end) if self._end in whole[start:] else len(whole)
             else:
@@ -319,7 +331,7 @@ def _or_fault(work: Callable[..., _Result], *arguments: Any) -> _Result | Malfor
 def _trained(conversation: Conversation, sequences: list[Tokens]) -> list[Tokens]:
     if conversation.rejected is None:
         ((ids, mask),) = sequences
-        return [_checked(ids, _without_context(mask, conversation.messages))]
+        return [_checked(ids, mask)]
     # As in TRL's DPOTrainer: the model's own template, and all that follows the prompt.
     prompt, *both = (ids for ids, _ in sequences)
     shared = min(shared_tokens(prompt, ids) for ids in both)
@@ -335,15 +347,18 @@ def _answer_start(prompt: str, text: str, before: Conversation, searched_from: i
     return start
 
 
-def _without_context(mask: np.ndarray, messages: list[Message]) -> np.ndarray:
+def _without_context(spans: list[Span], messages: list[Message]) -> list[Span]:
     """An answer with the weight 0 is not trained on."""
+    runs = list[Span]()
+    for start, end in spans:
+        if start < end:
+            runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, end))
     wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
     if all(wanted):
-        return mask
-    runs = [(is_answer, len(list(run))) for is_answer, run in groupby(mask.tolist())]
-    if sum(is_answer for is_answer, _ in runs) != len(wanted):
+        return runs
+    if len(runs) != len(wanted):
         raise Malformed("some of its answers are not to be trained on, and the template runs them together")
-    return np.repeat([is_answer and wanted.pop(0) for is_answer, _ in runs], [length for _, length in runs])
+    return list(compress(runs, wanted))
 
 
 def _checked(ids: np.ndarray, mask: np.ndarray) -> Tokens:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 from kiln.data.tables.chat.conversation import REASONING, Conversation, Malformed, Message
@@ -35,7 +35,8 @@ _CONSUMED = re.compile(f"</?[t{_HIDDEN_T}]hink>|/(?:no_)?think|/system_override"
 """What a template may read as an instruction, and not repeat."""
 _EMPTY_BLOCK = re.compile(rf"(?:</?think>[\s{_EDGE}]*){{1,2}}(?=<{_HIDDEN_T}hink>)")
 """What a template writes for no reasoning, before a block that was hidden from it."""
-_SYSTEM_TEXT, _THOUGHT, _DEFINITION = "the system message", "the reasoning", "a tool's definition"
+_ESCAPED = re.compile(r"""[^ -~]|["'\\]""")
+_CALL_TEXT, _THOUGHT, _DEFINITION = "tool call", "reasoning", "tool definition"
 
 
 class Rendering(NamedTuple):
@@ -51,6 +52,7 @@ class _Piece(NamedTuple):
 
     text: str
     kind: str
+    """The role of its message, if it is the content."""
     message: int
 
 
@@ -78,7 +80,7 @@ class ChatTemplate:
             if not (lost := _lost(conversation, rendering.text, is_prompt=is_prompt)):
                 return rendering
             if not (kind := next((each.kind for each in lost if each.kind in _REWRITES.keys() - tried), None)):
-                raise Malformed(f"the chat template leaves out {lost[0].kind}: {lost[0].text[:40]!r}")
+                raise Malformed(f"the chat template leaves out the {lost[0].kind} text {lost[0].text[:40]!r}")
             tried.add(kind)
             conversation = _REWRITES[kind](conversation, {each.message for each in lost if each.kind == kind})
 
@@ -136,33 +138,37 @@ class ChatTemplate:
 
 
 def _lost(conversation: Conversation, text: str, *, is_prompt: bool) -> list[_Piece]:
-    """The turns must be there in their order, so that one does not pass for another that says the same."""
     lost = [_Piece(each, _DEFINITION, 0) for each in _definitions(conversation) if _end_of(each, text, 0) < 0]
-    done, systems = 0, dict[str, int]()
+    return lost + list(_missing(list(enumerate(conversation.messages)), text, with_thoughts=not is_prompt))
+
+
+def misplaced(rendering: Rendering) -> str | None:
+    """What is wrong, unless the answers to train on lie within the spans, and the other messages outside them."""
+    conversation, text, spans = rendering
+    parts = [text[start:end] for start, end in pairwise([0, *chain.from_iterable(spans), len(text)])]
+    answers, context = list[tuple[int, Message]](), list[tuple[int, Message]]()
     for at, message in enumerate(conversation.messages):
-        start = done
-        for kind, piece in _pieces(message, with_thoughts=not is_prompt and message.get("weight") != 0):
-            if kind == _SYSTEM_TEXT:  # a template may move it
-                end = systems[piece] = _end_of(piece, text, max(0, systems.get(piece, 0)))
-            else:
-                end = _end_of(piece, text, start)
-                done = max(done, end) if kind != _THOUGHT else done
-            if end < 0:
-                lost.append(_Piece(piece, kind, at))
-    return lost
-
-
-def untrained_answer(rendering: Rendering) -> str | None:
-    """A piece of an answer that lies outside the spans."""
-    text = _EDGE.join(rendering.text[start:end] for start, end in rendering.spans)
-    done = 0
-    for message in rendering.conversation.messages:
-        if message["role"] == "assistant" and message.get("weight") != 0:
-            ends = {piece: _end_of(piece, text, done) for _, piece in _pieces(message, with_thoughts=False)}
-            if missing := [piece for piece, end in ends.items() if end < 0]:
-                return missing[0]
-            done = max(ends.values(), default=done)
+        (answers if message["role"] == "assistant" and message.get("weight") != 0 else context).append((at, message))
+    thinks = conversation.options.get("enable_thinking") is not False
+    for piece in _missing(answers, _EDGE.join(parts[1::2]), with_thoughts=thinks):
+        return f"the chat template does not mark {piece.text[:40]!r} as an answer"
+    for piece in _missing(context, _EDGE.join(parts[::2]), with_thoughts=False):
+        return f"the chat template marks {piece.text[:40]!r} as an answer"
     return None
+
+
+def _missing(messages: list[tuple[int, Message]], text: str, *, with_thoughts: bool) -> Iterator[_Piece]:
+    """The turns must be there in their order, so that one does not pass for another that says the same."""
+    done, systems = 0, dict[str, int]()
+    for at, message in messages:
+        start, leading = done, _CALL_TEXT if "tool_calls" in message else message["role"]
+        for kind, piece in _pieces(message, with_thoughts=with_thoughts and message.get("weight") != 0):
+            if kind == "system":  # a template may move it
+                end = systems[piece] = _end_of(piece, text, max(0, systems.get(piece, 0)))
+            elif (end := _end_of(piece, text, start)) > done and kind == leading:  # Gemma puts a call's text last
+                done = end
+            if end < 0:
+                yield _Piece(piece, kind, at)
 
 
 def _pieces(message: Message, *, with_thoughts: bool) -> Iterator[tuple[str, str]]:
@@ -173,11 +179,10 @@ def _pieces(message: Message, *, with_thoughts: bool) -> Iterator[tuple[str, str
         if with_thoughts:
             thoughts = (thought, *(message.get(key) or "" for key in REASONING))
             yield from ((_THOUGHT, piece) for each in thoughts for piece in _fragments(each))
-    kind = _SYSTEM_TEXT if role == "system" else f"a text of the {role}"
-    yield from ((kind, piece) for piece in _fragments(content))
+    yield from ((role, piece) for piece in _fragments(content))
     for call in message.get("tool_calls", ()):
         function = call["function"]
-        yield from (("a tool call", piece) for piece in _leaves([function["name"], function["arguments"]]))
+        yield from ((_CALL_TEXT, piece) for piece in _leaves([function["name"], function["arguments"]]))
 
 
 def _fragments(text: str) -> list[str]:
@@ -206,11 +211,13 @@ def _definitions(conversation: Conversation) -> Iterator[str]:
 
 def _end_of(piece: str, text: str, start: int) -> int:
     """Where it first ends, as it is or escaped, or -1."""
-    if (at := text.find(piece, start)) >= 0:
-        return at + len(piece)
+    at = text.find(piece, start)
+    if 0 <= at <= start + len(piece) or not _ESCAPED.search(piece):
+        return at + len(piece) if at >= 0 else -1
     in_python = repr(f"'\"{piece}")[4:-1]
-    spellings = (json.dumps(piece, ensure_ascii=False), json.dumps(piece), repr(piece), f"'{in_python}'")
-    return next((at + len(each) - 2 for each in spellings if (at := text.find(each[1:-1], start)) >= 0), -1)
+    quoted = (json.dumps(piece, ensure_ascii=False), json.dumps(piece), repr(piece))
+    spellings = {piece, in_python, *(each[1:-1] for each in quoted)}
+    return min((at + len(each) for each in spellings if (at := text.find(each, start)) >= 0), default=-1)
 
 
 def _systems_as_questions(conversation: Conversation, lost: set[int]) -> Conversation:
@@ -251,7 +258,7 @@ def _definitions_as_text(conversation: Conversation, lost: set[int]) -> Conversa
     return replace(conversation, messages=[{"role": "system", "content": listed}, first, *rest], tools=None)
 
 
-_REWRITES = {_DEFINITION: _definitions_as_text, _SYSTEM_TEXT: _systems_as_questions, _THOUGHT: _thoughts_as_text}
+_REWRITES = {_DEFINITION: _definitions_as_text, "system": _systems_as_questions, _THOUGHT: _thoughts_as_text}
 
 
 def _listed_tools(conversation: Conversation) -> str:

@@ -6,18 +6,25 @@ import math
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
 from kiln.checkpoints.serialization import unpack
+from kiln.data.indexing import IndexedData, layout_of
+from kiln.data.spec import DataSpec
+from kiln.data.staging import data_of
+from kiln.data.text.index import STARTS, TOKEN
 from kiln.errors import InputError
 from kiln.run_files import without_data
 from kiln.settings import Settings
 from kiln.system.machine.info import Gpu
 from kiln.tasks.builtin import open_task
+from kiln.tasks.causal_lm.datasets import tokenize
 from kiln.tasks.causal_lm.memory_estimate import Room, require_room
+from kiln.tasks.causal_lm.model import Placement
 from kiln.trainer import checkpoint_manager
 from kiln.trainer.fit import fit
 from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_preferences, write_rows
@@ -273,20 +280,25 @@ def test_held_out_samples_with_no_answer_are_left_out_with_a_warning(chats, tmp_
     assert causes == ["1 of 3 validation", "2 of 2 test"]
 
 
-@pytest.mark.parametrize("template", [None, "qwen3"])
+@pytest.mark.parametrize("checks", [True, False], ids=["new", "stored"])
 @pytest.mark.parametrize("objective", ["sft", "dpo"])
-def test_reasoning_that_the_template_leaves_out_is_reported(chats, template, objective, capsys):
-    def row(number):
-        question, answer = turns(f"{number}?", "yes")
-        answer |= {"reasoning_content": "\nLet me see.\n"} if number < 3 else {}
-        return {"prompt": [question], "chosen": [answer], "rejected": "no"}
+def test_reasoning_that_the_template_lacks_is_trained_on_except_in_a_stored_run(chats, objective, checks):
+    question, answer = turns("Why?", "yes")
+    row = {"prompt": [question], "chosen": [answer | {"reasoning_content": "\nLet me see.\n"}], "rejected": "no"}
+    settings = replace(chats, objective=objective)
+    write_rows(chats.data, [row])
+    data = IndexedData(data_of(settings, None), objective, spec=DataSpec(checks_rendering=checks))
+    data.open_tables(layout_of(settings))
+    model = tokenize(data, settings, Placement())
+    text = model.tokenizer.decode(np.fromfile(data.indexes["train"].tokens, TOKEN) % STARTS)
+    assert ("assistant\n<think>\nLet me see.\n</think>\n\nyes" in text) == checks
+    assert any("leaves out the reasoning of 1 of 1" in finding.cause for finding in data.findings) != checks
 
-    write_rows(chats.data, list(map(row, range(20))))
-    task, _ = open_task(replace(chats, chat_template=template, objective=objective))
-    warning = "leaves out the reasoning of 3 of 20 conversations"
-    assert any(warning in finding.cause for finding in task.selection.findings) == (template is None)
-    flags = ["--model", chats.model, "--objective", objective, *(["--chat-template", template] if template else [])]
-    assert (warning in kiln(capsys, "data", chats.data, *flags)[1]) == (template is None)
+
+def test_a_rare_long_conversation_is_not_cut(chats):
+    texts = [(f"q{number}", "yes") for number in range(300)] + [("a", "b" * 1500)]
+    write_rows(chats.data, [{"messages": turns(*each)} for each in texts])
+    assert open_task(chats)[1].max_length == 1536
 
 
 def test_predict_marks_where_an_answer_of_several_lines_ends(tmp_path, capsys, monkeypatch):
