@@ -10,25 +10,16 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-import charset_normalizer
-
 from torchkiln import progress
 from torchkiln.errors import DiskFullError, InputError
 
 _MAX_TEXT_BYTES = 4 * 2**20
-UNICODE = ("utf_8", "utf_16", "utf_32")
-_ENCODINGS = [*UNICODE, "gb18030", "cp950", "cp932", "cp1251", "cp1252"]
+UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+"""Harmless in a comment. Readers refuse it anywhere else, instead of guessing a code page."""
 
 
 def read_text(path: Path) -> str:
-    """The file's text with LF line endings."""
-    text, encoding = read_with_encoding(path)
-    if encoding not in UNICODE:
-        progress.note(f"{path} is not UTF-8, and is read as {encoding}")
-    return text
-
-
-def read_with_encoding(path: Path) -> tuple[str, str]:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with LF line endings. Other bytes become UNDECODABLE."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_TEXT_BYTES + 1)
@@ -36,11 +27,7 @@ def read_with_encoding(path: Path) -> tuple[str, str]:
         raise InputError(f"cannot read {path}: {error.strerror}.", "check the path and its permissions.") from None
     if len(data) > _MAX_TEXT_BYTES:
         raise InputError(f"{path} is larger than the limit of 4 MiB.", "check that it is the file you meant.")
-    matches = charset_normalizer.from_bytes(data, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False)
-    match = next((each for each in matches if each.encoding in UNICODE), matches.best())
-    if match is None:
-        raise InputError(f"{path} is not text.", "save it as UTF-8.")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n"), match.encoding
+    return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors="replace"))
 
 
 def source_files(top: Path) -> dict[Path, bytes]:

@@ -18,8 +18,6 @@ from torchkiln.image.builder import Builder
 from torchkiln.matrix.model import Cell
 from torchkiln.matrix.project import Project
 
-_UNLISTED_SPELLINGS = ("--flavour",)
-
 
 class Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
@@ -39,7 +37,7 @@ def help_row(param: Any) -> tuple[str, str]:
     """A parameter as it is typed, and its description."""
     if param.param_type_name == "argument":
         return param.metavar, param.help
-    flags = ", ".join(sorted((flag for flag in param.opts if flag not in _UNLISTED_SPELLINGS), key=len))
+    flags = ", ".join(sorted(param.opts, key=len))
     sentences = [param.help]
     if param.is_flag:
         typed = " / ".join([flags, *param.secondary_opts])
@@ -74,9 +72,7 @@ CellOrPicked = Annotated[
     str | None, typer.Argument(metavar="[CELL]", help=f"{CELL_HELP} Default: the one that `torchkiln pick` chooses.")
 ]
 AllCells = Annotated[bool, typer.Option("--all", help="Use every cell of the matrix.")]
-Flavor = Annotated[
-    str, typer.Option("--flavor", "--flavour", metavar="NAME", help="Flavor of the image, such as runtime or dev.")
-]
+Flavor = Annotated[str, typer.Option(metavar="NAME", help="Flavor of the image, such as runtime or dev.")]
 Mirror = Annotated[
     list[str] | None,
     typer.Option(

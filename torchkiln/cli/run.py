@@ -82,9 +82,7 @@ def spec(
     cell: CellOrDefault = None,
     flavor: Annotated[
         str | None,
-        typer.Option(
-            "--flavor", "--flavour", metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet."
-        ),
+        typer.Option(metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet."),
     ] = None,
     requirements: RequirementsOption = None,
     gpus: Annotated[

@@ -11,7 +11,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from torchkiln import progress
 from torchkiln.errors import InputError
-from torchkiln.files import read_text
+from torchkiln.files import UNDECODABLE, read_text
 
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links", "-e": "--editable"}
 _CONFIG_SETTING = r" (?:-C ?|--config-settings?[= ])((?:[^\s'\"]|'[^']*'|\"[^\"]*\")+)"
@@ -77,6 +77,8 @@ class RequirementsFile:
                 continue
             text, line = "", " ".join(text.split())
             line = re.sub(r"^(-e ?|--editable[= ])(?=[^-\s])", "", line)
+            if UNDECODABLE in line:
+                raise InputError(f"{path}:{number} is not UTF-8.", "save the file as UTF-8.")
             if line.startswith("-"):
                 self._option(line, f"{path}:{number}", path, into, (*including, path.resolve()))
             elif line:

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from torchkiln.errors import InputError
-from torchkiln.files import UNICODE, read_text, read_with_encoding
+from torchkiln.files import UNDECODABLE, read_text
 
 
 class Table(BaseModel):
@@ -30,12 +30,12 @@ def matching(pattern: str, meaning: str) -> AfterValidator:
 
 
 def read_table(path: Path, kind: type[T]) -> T:
-    text, encoding = read_with_encoding(path)
+    text = read_text(path)
     try:
         if re.search(r"(?m)^(?:[^.=#\n,]*\.){100}", text):  # tomllib's time and memory are quadratic in a key's parts
             raise RecursionError
         document = tomllib.loads(text)
-        if encoding not in UNICODE and not str(document).isascii():  # comments alone do no harm
+        if UNDECODABLE in str(document):
             raise InputError(f"{path} is not UTF-8, as TOML must be.", "save it as UTF-8.")
         return kind.model_validate(document)
     except RecursionError:

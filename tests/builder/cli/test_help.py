@@ -73,11 +73,6 @@ def test_help_shows_defaults_choices_and_environment_variables():
         assert words in text
 
 
-def test_the_british_spelling_of_flavor_works_and_is_not_listed():
-    assert COMMANDS["build"].make_context("build", ["--flavour", "dev"]).params["flavor"] == "dev"
-    assert "flavour" not in help_of("build")
-
-
 def test_the_version_is_that_of_pyproject_toml():
     version = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["version"]
     assert torchkiln("--version").ok().out == f"torchkiln {version}\n"
@@ -85,7 +80,7 @@ def test_the_version_is_that_of_pyproject_toml():
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("bu", ["build"]), ("run --fl", ["--flavor", "--flavour"]), ("autodl s", ["stock", "ssh", "save-image"])],
+    [("bu", ["build"]), ("run --fl", ["--flavor"]), ("autodl s", ["stock", "ssh", "save-image"])],
 )
 def test_shell_completion_offers_commands_and_options(typed, offered):
     words = f"torchkiln {typed}"

@@ -81,6 +81,11 @@ def test_what_cannot_be_used_is_named(tmp_path, line, message):
         read(tmp_path, f"tqdm\n{line}\n")
 
 
+def test_a_path_in_a_code_page_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"requirements\.txt:2 is not UTF-8"):
+        read(tmp_path, "tqdm\n-f 轮子\n".encode("gbk"))
+
+
 def test_the_build_options_of_a_line(tmp_path):
     text = 'a --config-settings=x=1 -C "y=2 3" --no-build-isolation\nb  # torchkiln: no-import\n--only-binary c,d'
     file = read(tmp_path, text)
