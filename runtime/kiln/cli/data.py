@@ -45,8 +45,8 @@ _MAX_SHOWN = 20
 @with_setting_flags(_FLAGS)
 def data(
     path: Annotated[
-        str,
-        typer.Argument(metavar="PATH", help="Dataset to inspect, as for train --data: local, or at s3://… or hf://…."),
+        list[str],
+        typer.Argument(metavar="PATH", help="Dataset to inspect, or several to mix, as for train --data."),
     ],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON document.")] = False,
     **flags: str | bool | None,
@@ -89,7 +89,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         yield f"a sample as {report['model']} sees it, with the trained tokens in ⟦ ⟧:\n{report['sample']}\n"
     elif report["objective"] in CHAT and "model" not in report:
         yield "  add --model NAME to see the trained tokens and the lengths"
-    source = f"from {report['val_path']}" if report["val_path"] else "held out"
+    source = f"from {report['val_path']}" if report["val_path"] else "marked" if report["is_marked"] else "held out"
     yield f"{report['train_samples']:,} training samples, {report['val_samples']:,} validation samples ({source})"
     if split := report["split"]:
         yield f"{'train':>9} {'val':>7}  class"

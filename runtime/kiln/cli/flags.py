@@ -9,8 +9,9 @@ import typer
 from kiln.cli.help import COMMON_SETTINGS, HelpAll
 from kiln.settings import Settings, flag_of
 from kiln.settings.declaration import DECLARATIONS
+from kiln.settings.resolve import as_text
 from kiln.settings.spellings import all_names
-from kiln.settings.value_types import BOOLEAN
+from kiln.settings.value_types import BOOLEAN, SOURCES
 
 Command = Callable[..., None]
 
@@ -31,8 +32,8 @@ def with_setting_flags(
     return decorate
 
 
-def given(flags: Mapping[str, str | bool | None]) -> dict[str, str]:
-    return {name: str(value) for name, value in flags.items() if value is not None}
+def given(flags: Mapping[str, object]) -> dict[str, str]:
+    return {name: as_text(value) for name, value in flags.items() if value is not None}
 
 
 def _parameter(name: str, help: str | None) -> inspect.Parameter:
@@ -47,7 +48,10 @@ def _parameter(name: str, help: str | None) -> inspect.Parameter:
     if words := [word for word in metavar.replace("[:N]", "").split("|") if word.isidentifier() and word.islower()]:
         shared["autocompletion"] = lambda: words
     shared["metavar"] = metavar.removeprefix("auto|") if metavar in ("auto|N", "auto|X") else metavar
-    return _keyword(name, Annotated[str | None, typer.Option(*map(flag_of, all_names(name)), **shared)])
+    option = typer.Option(*map(flag_of, all_names(name)), **shared)
+    if declared.kind is SOURCES:
+        return _keyword(name, Annotated[list[str] | None, option])
+    return _keyword(name, Annotated[str | None, option])
 
 
 def _keyword(name: str, annotation: object) -> inspect.Parameter:

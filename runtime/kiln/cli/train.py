@@ -27,6 +27,7 @@ from kiln.run_files import LOG, SETTINGS
 from kiln.rundir.folder import output_dir_of
 from kiln.rundir.records import TrainingRecord
 from kiln.settings import Settings, resolve_settings
+from kiln.settings.address import sources_in
 from kiln.settings.equivalents import ignored_variables
 from kiln.settings.resolve import as_variables
 from kiln.signals import StopSignal
@@ -101,7 +102,8 @@ def train(
         if is_supervised():  # a rank
             _train_here(settings, None, as_json=as_json)
             return
-        if not settings.out and not settings.model and isinstance(settings.data, Path):
+        places = [source.place for source in sources_in(settings.data)]
+        if not settings.out and not settings.model and all(isinstance(place, Path) for place in places):
             with suppress(KilnError):  # it recurs later, where a failure also notifies and shuts down
                 settings = for_its_data(settings)  # the log needs the run folder's name
     child, out = _Training(settings, asked, as_json=as_json and not detach), output_dir_of(settings)

@@ -4,31 +4,31 @@ import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 from kiln.data import tables
 from kiln.data.folders import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, images_in
-from kiln.data.split_names import TRAINING, FoundSplits, is_table, named, named_as_held_out, only_test, splits_in
+from kiln.data.spec import Kind, SourceSpec
+from kiln.data.split_names import (
+    TEST,
+    TRAINING,
+    FoundSplits,
+    beside_held_out,
+    is_table,
+    named,
+    named_as_held_out,
+    only_test,
+    splits_in,
+)
 from kiln.data.tables import names, parquet
-from kiln.data.tables.listing import shards_of
+from kiln.data.tables.listing import METADATA, shards_of
 from kiln.errors import InputError
+from kiln.settings.address import DataSource
 from kiln.system.checks.finding import Finding
 
-Kind = Literal["images", "image table", "text"]
-
-IN_SUBFOLDER = "splits in a subfolder"
-"""A key of the run's identity."""
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _NOT_A_CLASS = re.compile(r"((train|test)(ing)?[-_ ]?)?(images|imgs)|(images|imgs)[-_ ]?(train|test)", re.IGNORECASE)
 _WHAT = {"images": "images", "image table": "a table of images", "text": "text"}
 _AS_TABLE = "if a table has their labels, pass it as --data, and the images' folder as --images"
-
-
-@dataclass(frozen=True)
-class Hints:
-    is_image_table: bool | None = None
-    as_released: bool = False
-    """Read the data as the first release did, since a run of it may be resuming."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,14 @@ class DataPaths:
     val: Path | None = None
     test: Path | None = None
     images: Path | None = None
+    excluded: tuple[Path, ...] = ()
+    """What lies within `train`, and is not trained on."""
+    source: DataSource = DataSource(Path())  # noqa: RUF009  (a tuple)
+    """--data, as a local path."""
+    mixed_in: tuple["DataPaths", ...] = ()
+    """Of each further --data."""
     detected: frozenset[str] = frozenset()
-    """Which of `val` and `test` are a test split that no flag gave. Those often have no labels."""
-    is_in_subfolder: bool = False
+    """Which of `val`, `test` and `images` no flag gave."""
     findings: tuple[Finding, ...] = ()
     unused: tuple[Path, ...] = ()
     """Files and folders next to the splits that are not read."""
@@ -50,6 +55,17 @@ class DataPaths:
     def splits(self) -> dict[str, Path]:
         return {name: path for name in ("train", "val", "test") if (path := getattr(self, name))}
 
+    def only(self, place: Path) -> "DataPaths":
+        """One of the splits, as a dataset of its own."""
+        whole = self if place == self.train else replace(self, source=DataSource(place), mixed_in=(), excluded=())
+        return replace(whole, train=place, val=None, test=None)
+
+    def may_lack_labels(self, name: str) -> bool:
+        return name in self.detected and (name == "test" or bool(named(TEST, [self.splits()[name]])))
+
+    def relative(self, path: Path) -> str:
+        return os.path.relpath(path, self.source.place)
+
     def shown(self, text: Path | str) -> str:
         """With each local copy's path replaced by where it is from."""
         for copy in sorted(self.origins, reverse=True):
@@ -57,18 +73,73 @@ class DataPaths:
         return str(text)
 
 
-def find_data(data: Path, val: Path | None, test: Path | None, images: Path | None, hints: Hints) -> DataPaths:
+def find_data(
+    data: Path,
+    val: Path | None = None,
+    test: Path | None = None,
+    images: Path | None = None,
+    *,
+    is_image_table: bool | None = None,
+    stored: SourceSpec | None = None,
+) -> DataPaths:
+    """With `stored`, the splits are those that a run began with, whatever else has come to lie there."""
     for flag, path in (("--data", data), ("--val", val), ("--test", test), ("--images", images)):
         if path and not shards_of(path):
             _require(path, flag)
     _require_valid_links(data)
-    folder = data if hints.as_released else _folder_of_splits(data)
-    found = replace(_find(folder, val, test, hints), images=images, is_in_subfolder=folder != data)
+    if stored and (train := _within(data, stored.train)):
+        folder, own_images = data, _within(data, stored.images)
+        excluded = tuple(path for name in stored.excluded if (path := _within(data, name)))
+        splits = FoundSplits(train, _within(data, stored.val), _within(data, stored.test), excluded=excluded)
+    else:
+        folder, own_images = folder_of_splits(data), None if is_image_table is False else _image_folder(data)
+        splits = _splits(folder, is_image_table=bool(is_image_table or own_images))
+        # A split that a flag names is no training data, even if it lies among that.
+        inside = (splits.train / os.path.relpath(path, splits.train) for path in (val, test) if path)
+        splits = replace(splits, excluded=(*splits.excluded, *(path for path in inside if _is_in(path, splits.train))))
+    found = _find(splits, val, test, True if own_images else is_image_table, is_new=not stored)
+    found = replace(found, images=images or own_images, source=DataSource(data))
+    if own_images and not images:
+        found = replace(found, detected=found.detected | {"images"})
     for split in found.splits().values():
         _require_valid_links(split)
-    beside = _held_out_beside(data) if data == found.train else [Path(entry.path) for entry in entries_of(folder)]
+    if data == found.train:
+        beside = [*_held_out_beside(data), *found.excluded]
+    else:
+        beside = [Path(entry.path) for entry in entries_of(folder)]
+        beside = [path for path in beside if not _is_in(found.train, path)]
     used = {file.resolve() for path in (*found.splits().values(), images) if path for file in (path, *shards_of(path))}
     return replace(found, unused=tuple(path for path in beside if path.resolve() not in used))
+
+
+def _within(data: Path, relative: str | None) -> Path | None:
+    path = Path(os.path.normpath(data / relative)) if relative not in (None, ".") else data
+    return path if relative and (path.exists() or shards_of(path)) else None
+
+
+def _is_in(path: Path, folder: Path) -> bool:
+    return folder in path.parents and ".." not in path.relative_to(folder).parts
+
+
+def _image_folder(data: Path) -> Path | None:
+    """The folder of a dataset in Datasets' `imagefolder` layout, unless its class folders have the only labels."""
+    folder = data if data.is_dir() else data.parent
+    places = [folder, *named(TRAINING, sorted(folder.iterdir()))] if data.is_dir() else [folder]
+    files = (place / name for place in places for name in METADATA if data.is_dir() or name == data.name)
+    if not (file := next(filter(Path.is_file, files), None)) or "file_name" not in (keys := _keys_of(file)):
+        return None
+    has_labels = any(names.fold(key) in names.LABEL | names.MORE_LABELS | names.QUANTITY for key in keys)
+    folders = [Path(entry) for entry in entries_of(file.parent) if entry.is_dir()]
+    classes = set(folders) - {*named(TRAINING, folders), *named_as_held_out(folders)}
+    return folder if has_labels or len(classes) < 2 or not data.is_dir() else None
+
+
+def _keys_of(file: Path) -> list[str]:
+    if file.suffix == ".parquet":
+        return parquet.columns_of(file)[0]
+    with file.open(encoding="utf-8-sig", errors="replace") as lines:
+        first = lines.readline(1 << 16)
+    return re.findall(r'"([^"]+)"\s*:', first) if file.suffix == ".jsonl" else re.findall(r'[^",;\t\r\n]+', first)
 
 
 def require_one_subset(place: object, files: list[Path]) -> None:
@@ -79,7 +150,7 @@ def require_one_subset(place: object, files: list[Path]) -> None:
         raise InputError(cause, f"choose one, as in --data {place}/{subsets[0]}")
 
 
-def _folder_of_splits(data: Path) -> Path:
+def folder_of_splits(data: Path) -> Path:
     """Datasets from the hub keep their splits one folder down, as data/train-00000-of-00001.parquet."""
     children = [Path(entry.path) for entry in entries_of(data)] if data.is_dir() else []
     if not children or any(is_table(child) or named(TRAINING, [child]) for child in children) or _has_images(data):
@@ -90,42 +161,56 @@ def _folder_of_splits(data: Path) -> Path:
     return shards[0].parent if shards and splits_in(shards[0].parent, folders=False, files=True) else data
 
 
-def _find(data: Path, val: Path | None, test: Path | None, hints: Hints) -> DataPaths:
-    splits = _splits(data, hints)
-    kind, findings = _kind(splits.train, "--data", hints), []
+def _find(
+    splits: FoundSplits, val: Path | None, test: Path | None, is_image_table: bool | None, *, is_new: bool
+) -> DataPaths:
+    kind, findings = _kind(splits.train, "--data", is_image_table), []
     if others := [path.name for path in splits.others if "submission" not in path.name.lower()]:
-        cause = f"only the splits in {data} are read, and not {', '.join(others[:5])}."
+        cause = f"only the splits in {splits.train.parent} are read, and not {', '.join(others[:5])}."
         findings.append(Finding("files", "warning", cause, "to train on those too, put them in a folder train/."))
-    for flag, path in (("--val", val), ("--test", test)):
-        if path and (other := _kind(path, flag, hints)) != kind:
+    for flag, path in (("--data", splits.train), ("--val", val), ("--test", test)):
+        if path and flag != "--data" and (other := _kind(path, flag, is_image_table)) != kind:
             cause = f"--data holds {_WHAT[kind]}, and {flag} {path} holds {_WHAT[other]}."
             raise InputError(cause, "use the same kind of data for both.")
+        if path and kind == "images" and is_new:
+            _require_class_folders(path, flag)
     detected = set()
     if not val and splits.val and not _is_same(splits.val, test):
         if kind == "images" and not _has_images(splits.val):
             findings.append(not_for_validation(splits.val, "it has no class folders."))
         else:
             val = splits.val
-            detected |= {"val"} if val == splits.test else set()
+            detected.add("val")
     if not test and splits.test and not _is_same(splits.test, val) and (kind != "images" or _has_images(splits.test)):
         test = splits.test
         detected.add("test")
-    return DataPaths(kind, splits.train, val, test, detected=frozenset(detected), findings=tuple(findings))
+    return DataPaths(
+        kind, splits.train, val, test, excluded=splits.excluded, detected=frozenset(detected), findings=tuple(findings)
+    )
 
 
-def _splits(data: Path, hints: Hints) -> FoundSplits:
-    if not data.is_dir():
-        twin = re.sub(r"(?i)train(ing)?", "test", data.name).lower()
-        return FoundSplits(data, test=only_test([path for path in _held_out_beside(data) if path.name.lower() == twin]))
-    if not hints.is_image_table:
-        return splits_in(data, folders=True, files=not _has_images(data)) or FoundSplits(data)
-    if found := splits_in(data, folders=False, files=True):
+def _splits(data: Path, *, is_image_table: bool) -> FoundSplits:
+    if found := named_splits(data, is_image_table=is_image_table):
         return found
-    files = [Path(entry.path) for entry in entries_of(data) if is_table(Path(entry.path))]
+    if not is_image_table:
+        return beside_held_out(data, files=not _has_images(data))
+    children = [Path(entry.path) for entry in entries_of(data)]
+    if metadata := [child for child in children if child.name in METADATA]:
+        return FoundSplits(metadata[0])
+    if not (files := list(filter(is_table, children))):
+        return splits_in(data, folders=True, files=False) or beside_held_out(data, files=False)
     if len(files) > 1 and not all(file.suffix.lower() == ".parquet" for file in files):
         cause = f"{data} has several tables: {', '.join(file.name for file in files[:5])}."
         raise InputError(cause, "pass the one with the labels as --data.")
-    return FoundSplits(files[0] if len(files) == 1 else data)
+    return beside_held_out(data, files=True) if files[1:] else FoundSplits(files[0])
+
+
+def named_splits(data: Path, *, is_image_table: bool) -> FoundSplits | None:
+    """Those of a file, or of a folder that has a split named train."""
+    if data.is_dir():
+        return splits_in(data, folders=not is_image_table, files=is_image_table or not _has_images(data))
+    twin = re.sub(r"(?i)train(ing)?", "test", data.name).lower()
+    return FoundSplits(data, test=only_test([path for path in _held_out_beside(data) if path.name.lower() == twin]))
 
 
 def _held_out_beside(data: Path) -> list[Path]:
@@ -183,19 +268,17 @@ def _has_images(folder: Path) -> bool:
     return any(Path(path).parent != folder for path in images_in(str(folder)))
 
 
-def _kind(path: Path, flag: str, hints: Hints) -> Kind:
-    if hints.is_image_table:
+def _kind(path: Path, flag: str, is_image_table: bool | None) -> Kind:
+    if is_image_table:
         return "image table"
     if path.is_dir() and _has_images(path):
-        if not hints.as_released:
-            _require_class_folders(path, flag)
         return "images"
     files = list(map(Path, files_in(str(path)))) if path.is_dir() else shards_of(path) or [path]
     if any(file.name.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES) for file in files):
         fix = f"arrange the images as FOLDER/CLASS/IMAGE and pass FOLDER; or, {_AS_TABLE}."
         raise InputError(f"{flag} {path} has no class folders with images.", fix)
     if first := next((file for file in files if is_table(file)), None):
-        return "image table" if hints.is_image_table is None and _holds_images(first) else "text"
+        return "image table" if is_image_table is None and _holds_images(first) else "text"
     if any(file.name.lower().endswith(tables.SUFFIXES) for file in files):
         return "text"
     if any(file.name.lower().endswith(_ARCHIVES) for file in files):

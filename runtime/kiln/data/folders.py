@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -18,12 +18,12 @@ MOUNT_THE_TARGET = "In a container, mount its target too, at the same path."
 _JUNK = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
 
 
-def list_classes(folder: Path, flag: str) -> tuple[dict[str, list[str]], list[str]]:
+def list_classes(folder: Path, flag: str, excluded: Sequence[Path] = ()) -> tuple[dict[str, list[str]], list[str]]:
     """Image paths by class, sorted so that every machine assigns the same labels, and all other paths."""
     classes: dict[str, list[str]] = {}
     others = []
     top = os.path.join(folder, "")  # noqa: PTH118
-    for path in files_in(str(folder)):
+    for path in files_in(str(folder), excluded=excluded):
         name, slash, _ = path.removeprefix(top).partition("/")
         if slash and is_image(path):
             # macOS stores an accented name in another form than other systems do.
@@ -51,14 +51,16 @@ def _entries(folder: str | Path) -> list[os.DirEntry[str]]:
     return [entry for entry in listed if not (entry.name.startswith((".", "~$")) or entry.name in ignored)]
 
 
-def files_in(folder: str, above: tuple[Path, ...] = ()) -> Iterator[str]:
+def files_in(folder: str, above: tuple[Path, ...] = (), excluded: Sequence[Path] = ()) -> Iterator[str]:
     """Walks the tree. Run folders, caches, broken links and links to a parent are yielded, but not entered."""
     above = (*above, Path(folder).resolve())
     for entry in _entries(folder):
+        if any(entry.name == path.name and Path(entry.path) == path for path in excluded):
+            continue
         if _is_own_folder(entry):
             yield os.path.join(entry.path, "")  # noqa: PTH118
         elif _is_folder(entry) and not (entry.is_symlink() and _leads_up(entry, above)):
-            yield from files_in(entry.path, above)
+            yield from files_in(entry.path, above, excluded)
         else:
             yield entry.path
 

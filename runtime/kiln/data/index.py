@@ -7,16 +7,19 @@ import re
 from array import array
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables.cells import LIST, TRUTHS, as_number
+from kiln.data.tables.layout import Row
 from kiln.errors import InputError
 
 _MAX_LISTED = 1000
 MAX_CLASSES, MAX_LABELS = 50_000, 5_000
 """For classification, and for multi-label."""
+SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,12 @@ class DatasetIndex:
     """Each label as a number, or NaN."""
     keys: np.ndarray
     """Content hashes, equal for duplicate samples."""
+    prompts: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.uint64))
+    """For pairs and conversations, two hashes of each sample: of how it opens, and of its whole prompt."""
+    marks: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))
+    """If the rows name their splits, each one's place in SPLITS."""
+    weights: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))
+    """If a --data has a weight, that of each sample."""
     has_all_classes: bool = True
     """False if there are too many different numbers for them to be classes."""
     label_columns: tuple[str, ...] = ()
@@ -48,8 +57,9 @@ class DatasetIndex:
         return dict(zip(self.classes, class_counts(self.labels, len(self.classes)).tolist(), strict=False))
 
     def save(self, folder: Path) -> None:
-        np.savez(folder / "census.npz", labels=self.labels, values=self.values, keys=self.keys)
-        rest = {name: value for name, value in vars(self).items() if not isinstance(value, np.ndarray)}
+        arrays: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        np.savez(folder / "census.npz", **arrays)
+        rest = {name: value for name, value in vars(self).items() if name not in arrays}
         (folder / "census.json").write_text(json.dumps(rest | {"unreadable": list(map(asdict, self.unreadable))}))
 
     @classmethod
@@ -67,18 +77,23 @@ class IndexBuilder:
         self._columns = label_columns
         self._numbers = {name: number for number, name in enumerate(label_columns) if label_columns[1:]}
         self._labels, self._sizes, self._values, self._keys = array("i"), array("H"), array("f"), array("Q")
+        self._prompts, self._marks, self._weights = array("Q"), array("b"), array("f")
         self._has_lists, self._has_all_classes = False, True
         self._skipped = 0
         self._spellings: dict[tuple[str, str], None] = {}
         self._unreadable: list[Unreadable] = []
 
-    def add(self, label: str | None, key: int) -> None:
+    def add(self, row: Row, key: int, prompts: tuple[int, ...] = ()) -> None:
+        label = row.label
         is_list = label is not None and label.startswith(LIST)
         items = list(filter(None, label.split(LIST))) if label and is_list else [label]
         self._labels.extend(0 if item is None else self._number_of(item) for item in items)
         self._sizes.append(len(items))
         self._values.append(math.nan if label is None or is_list else as_number(label))
         self._keys.append(key)
+        self._prompts.extend(prompts)
+        self._marks.append(SPLITS.index(row.split))
+        self._weights.append(row.weight)
         self._has_lists |= is_list
 
     def skip(self, sample: Unreadable) -> None:
@@ -96,7 +111,11 @@ class IndexBuilder:
         spellings: dict[str, list[str]] = {label: [] for label, written in self._spellings if written != label}
         for label, written in self._spellings:
             spellings.get(label, []).append(written)
+        marks, weights = np.frombuffer(self._marks, np.int8), np.frombuffer(self._weights, np.float32)
         return DatasetIndex(
+            prompts=np.frombuffer(self._prompts, np.uint64).reshape(-1, 2),
+            marks=marks if marks.any() else marks[:0],
+            weights=weights if (weights != 1).any() else weights[:0],
             spellings=spellings,
             classes=classes,
             labels=labels,

@@ -1,6 +1,6 @@
 """Indexes every split of a dataset, whatever its form, and settles the objective. Imports no torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,13 +13,16 @@ from kiln.data.discovery import DataPaths, not_for_validation
 from kiln.data.folders import check_links
 from kiln.data.index import DatasetIndex
 from kiln.data.labels import LABELS_FOR, infer_objective
-from kiln.data.spec import DataSpec
-from kiln.data.split_names import named_as_held_out
-from kiln.data.splits import DataSplits, Split, make_splits, require_few_skipped, split_like
+from kiln.data.spec import DataSpec, SourceSpec
+from kiln.data.split_names import require_no_test_split
+from kiln.data.splits import DataSplits, Split, classes_of, make_splits, require_few_skipped, split_like
 from kiln.data.tables import Layout, Table, open_table
+from kiln.data.tables.formats import PROSE
 from kiln.data.tables.layout import DETECT_FOR_CHAT_MODEL
+from kiln.data.tables.table import MixedTable, with_columns
 from kiln.errors import InputError
 from kiln.settings import Settings
+from kiln.settings.address import DataSource
 from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
 from kiln.system.checks.finding import Finding
 
@@ -51,17 +54,58 @@ class IndexedData(Generic[Index]):
     alternative: str | None = None
     """How to get another objective that fits the data too."""
     spec: DataSpec = field(default_factory=DataSpec)
+    is_trained_on: bool = False
+    """Data that is only evaluated on may well be a test split."""
+
+    def sources(self) -> list[DataPaths]:
+        return [self.found, *self.found.mixed_in]
+
+    def inferred(self, settings: Settings) -> DataSpec:
+        """`settings` has the task's defaults filled in."""
+        table = self.tables.get("train")
+        tables = [part for part, _ in table.parts] if isinstance(table, MixedTable) else [table] * len(self.sources())
+        sources = []
+        for found, own in zip(self.sources(), tables, strict=True):
+            names = found.detected & {"images", *(self.indexes if found is self.found else ())}
+            sources.append(
+                SourceSpec(
+                    train=found.relative(found.train),
+                    excluded=tuple(map(found.relative, found.excluded)),
+                    columns=own.columns() if own else None,
+                    **{name: found.relative(getattr(found, name)) for name in names},
+                )
+            )
+        return replace(
+            self.spec,
+            kind=self.found.kind,
+            sources=tuple(sources),
+            objective=self.objective,
+            joins_chats=bool(table and table.layout.chat == CAUSAL_LM),
+            flip=settings.flip,
+            max_length=settings.max_length,
+        )
+
+    def _open_source(self, number: int, layout: Layout) -> Table:
+        found, stored = self.sources()[number], self.spec.sources[number : number + 1]
+        if stored and stored[0].columns:
+            layout = replace(with_columns(layout, stored[0].columns), has_usual_order=True)
+        table = open_table(found.train, layout, found.excluded)
+        are_documents = not layout.labelled and all(file.suffix.lower() in PROSE for file in table.files)
+        self.require_no_test_split(found, table.files, are_documents=are_documents)
+        return table
+
+    def require_no_test_split(self, found: DataPaths, files: Iterable[str | Path], *, are_documents: bool) -> None:
+        if found.train.is_dir() and self.spec.separates_splits and self.is_trained_on:
+            require_no_test_split(found.train, files, are_documents=are_documents)
 
     def open_tables(self, layout: Layout) -> None:
         """Reads only their first rows, so that a mistake shows before a model is downloaded."""
-        train = self.tables["train"] = open_table(self.found.train, layout)
+        parts = [(self._open_source(number, layout), found.source) for number, found in enumerate(self.sources())]
+        is_mixed = parts[1:] or parts[0][1] != DataSource(parts[0][1].place)
+        train = self.tables["train"] = MixedTable(parts) if is_mixed else parts[0][0]
         for name, path in list(self.found.splits().items())[1:]:
             with self._unless_unusable(name):
                 self.tables[name] = open_table(path, train.like_this(layout))
-        if train.files[1:] and (odd := named_as_held_out([f for f in train.files if f.parent == self.found.train])):
-            cause = f"{odd[0]} is trained on with the other files of its folder."
-            fix = "to hold it out, choose the files with --data and --val."
-            self.findings.append(Finding("split", "warning", cause, fix))
         self.findings += check_links(path for table in self.tables.values() for path in table.unused)
 
     def index_tables(self, index_of: Callable[[Table], Index]) -> None:
@@ -75,33 +119,37 @@ class IndexedData(Generic[Index]):
         for name, table in list(self.tables.items())[1:]:
             with self._unless_unusable(name):
                 self.indexes[name] = index_of(table)
-                if name in self.found.detected and (name == "test" or self.objective in (REGRESSION, MULTI_LABEL)):
+                if self.found.may_lack_labels(name) and (name == "test" or self.objective in (REGRESSION, MULTI_LABEL)):
                     self.require_real_labels(name)
 
-    def index_folders(self, index_of: Callable[[Path, str], Index]) -> None:
-        """`index_of` takes a folder and the flag that names it."""
-        for name, path in self.found.splits().items():
+    def index_folders(self, index_of: Callable[[list[DataPaths], str], Index]) -> None:
+        """`index_of` takes the folders of a split, and the flag that names them."""
+        self.indexes["train"] = index_of(self.sources(), "--data")
+        for name, path in list(self.found.splits().items())[1:]:
             with self._unless_unusable(name):
-                self.indexes[name] = index_of(path, "--data" if name == "train" else f"--{name}")
+                self.indexes[name] = index_of([replace(self.found.only(path), source=DataSource(path))], f"--{name}")
         if not self.objective:
             self.objective, self.reason = infer_objective(self.indexes["train"].samples)
 
     def splits(self, settings: Settings) -> DataSplits:
         assert self.objective
-        splits = make_splits(
-            self.labeled("train"),
-            self.labeled("val") if "val" in self.indexes else None,
+        if "test" in self.indexes:
+            val = self.labeled("val") if "val" in self.indexes else None
+            classes = classes_of(self.labeled("train"), val, self.objective)
+            with self._unless_unusable("test"):
+                test = self.scored("test", classes, settings.max_skipped)
+                is_copy = val and np.array_equal(np.unique(val.keys), np.unique(test.keys))
+                if is_copy and "val" in self.found.detected and self.spec.separates_splits:
+                    self._leave_out("val", "it is the same as the test split.")
+        findings = (*self.found.findings, *self.findings)
+        return make_splits(
+            {name: self.labeled(name) for name in self.indexes},
             objective=self.objective,
             seed=settings.seed,
             any_order=bool(self.tables) and self.objective not in LANGUAGE_MODELING,
-            findings=[
-                replace(each, cause=self.found.shown(each.cause)) for each in (*self.found.findings, *self.findings)
-            ],
+            separate=self.spec.separates_splits,
+            findings=[replace(each, cause=self.found.shown(each.cause)) for each in findings],
         )
-        if "test" in self.indexes:
-            with self._unless_unusable("test"):
-                splits = replace(splits, test=self.scored("test", splits.classes, settings.max_skipped))
-        return splits
 
     def labeled(self, name: str) -> DatasetIndex:
         assert self.objective
@@ -129,18 +177,20 @@ class IndexedData(Generic[Index]):
         try:
             yield
         except InputError as error:
-            if name not in self.found.detected:
+            if not self.found.may_lack_labels(name):
                 raise
-            self.tables.pop(name, None)
-            self.indexes.pop(name, None)
-            if name == "val":
-                self.findings.append(not_for_validation(self.found.val, error.cause))
-            else:
-                self.why_no_test = error.cause
+            self._leave_out(name, error.cause)
+
+    def _leave_out(self, name: str, why: str) -> None:
+        self.tables.pop(name, None)
+        self.indexes.pop(name, None)
+        if name == "val":
+            self.findings.append(not_for_validation(self.found.val, why))
+        else:
+            self.why_no_test = why
 
 
-def layout_of(settings: Settings, resumed: dict[str, Any] | None = None) -> Layout:
-    is_single = bool(resumed) and PAIRS not in (resumed or {})
+def layout_of(settings: Settings) -> Layout:
     return Layout(
         text_column=settings.text_column or settings.image_column,
         pair_column=settings.pair_column,
@@ -151,42 +201,42 @@ def layout_of(settings: Settings, resumed: dict[str, Any] | None = None) -> Layo
         objective=settings.objective if settings.objective in (REGRESSION, MULTI_LABEL) else None,
         chat=settings.objective if settings.objective in CHAT else None,
         labelled=settings.objective != CAUSAL_LM,
-        pairs=False if (is_single and not settings.pair_column) or settings.objective == CAUSAL_LM else None,
-        resumes=is_single,
+        pairs=False if settings.objective == CAUSAL_LM else None,
     )
 
 
-def text_layout(found: DataPaths, settings: Settings, resumed: dict[str, Any] | None = None) -> Layout:
-    """For causal-lm, a conversation is one document, except in a run that began on one of its columns."""
-    layout = layout_of(settings, resumed)
-    may_join = settings.objective == CAUSAL_LM and (not resumed or JOINED in resumed)
-    if may_join and chat_objective(found.train, layout, CAUSAL_LM):
-        return replace(layout, chat=CAUSAL_LM, labelled=True)
-    return layout
+def text_layout(found: DataPaths, settings: Settings, spec: DataSpec | None = None) -> Layout:
+    """For causal-lm, a conversation is one document."""
+    layout, joins = layout_of(settings), spec.joins_chats if spec else None
+    if joins is None and settings.objective == CAUSAL_LM:
+        joins = bool(chat_objective(found.train, layout, CAUSAL_LM, found.excluded))
+    return replace(layout, chat=CAUSAL_LM, labelled=True) if joins else layout
 
 
 def begin_indexing(
     found: DataPaths,
     settings: Settings,
-    resumed: dict[str, Any] | None = None,
+    spec: DataSpec | None = None,
     is_chat_model: Callable[[str], bool] = lambda name: False,
 ) -> IndexedData[Any]:
-    """A resumed run keeps its objective, whatever this version would infer."""
-    earlier = (resumed or {}).get("--objective")
-    if not settings.objective and earlier and earlier != CAUSAL_LM:
-        return IndexedData(found, earlier, "as when the run began")
+    """`spec` is that of a run that is resumed. With other data or another objective, it says nothing."""
+    data = IndexedData[Any](found, settings.objective, is_trained_on=True)
+    asked = settings.objective or (spec.objective if spec and spec.objective != CAUSAL_LM else None)
+    if spec and (spec.kind, spec.objective, len(spec.sources)) == (found.kind, asked, len(data.sources())):
+        reason = data.reason if settings.objective else "as when the run began"
+        return replace(data, objective=asked, reason=reason, spec=spec)
     if settings.objective or found.kind != "text":
-        return IndexedData(found, settings.objective)
+        return data
     layout = layout_of(settings)
-    if chat := chat_objective(found.train, layout):
-        return IndexedData(
-            found, chat, f"the data has {'chosen and rejected' if chat == DPO else 'prompts and'} answers"
-        )
-    if not chat_objective(found.train, layout, DETECT_FOR_CHAT_MODEL):
-        return IndexedData(found)
+    if chat := chat_objective(found.train, layout, excluded=found.excluded):
+        reason = f"the data has {'chosen and rejected' if chat == DPO else 'prompts and'} answers"
+        return replace(data, objective=chat, reason=reason)
+    if not chat_objective(found.train, layout, DETECT_FOR_CHAT_MODEL, found.excluded):
+        return data
     if settings.chat_template or (settings.model and is_chat_model(settings.model)):
-        return IndexedData(found, SFT, "the data has prompts and a few different answers, and the model is for chat")
-    return IndexedData(found, alternative="to train a chat model on these answers, add --objective sft")
+        reason = "the data has prompts and a few different answers, and the model is for chat"
+        return replace(data, objective=SFT, reason=reason)
+    return replace(data, alternative="to train a chat model on these answers, add --objective sft")
 
 
 def _reads_the_same(index: DatasetIndex, objective: str) -> bool:

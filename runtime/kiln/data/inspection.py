@@ -33,7 +33,7 @@ class Models(Protocol):
 
 
 @dataclass(frozen=True)
-class _Counted:
+class Counted:
     samples: DatasetIndex
 
 
@@ -50,11 +50,11 @@ def inspect_data(settings: Settings, models: Models | None = None) -> tuple[dict
         if models and data.objective in CHAT and (settings.model or settings.chat_template or settings.max_length):
             tokens = models.tokenize(data, applicable_to(found.kind, settings))
         else:
-            data.index_tables(lambda table: _Counted(count_text(table)))
+            data.index_tables(lambda table: Counted(count_text(table)))
     else:
         index_image_data(data, settings, decode=True)
     splits, table = data.splits(settings), data.tables.get("train")
-    reading = {"files": files_of(data, "train")} if table and table.files != (found.train,) else {}
+    reading = {"files": files_of(data, "train")} if found.mixed_in or (table and table.files != (found.train,)) else {}
     reading |= reading_of([index.samples for index in data.indexes.values()], has_encoding=bool(settings.encoding))
     counts = zip(splits.counts(splits.train).tolist(), splits.counts(splits.val).tolist(), strict=True)
     rows = (row for row in (table.rows() if table else ()) if isinstance(row, Row))
@@ -66,7 +66,8 @@ def inspect_data(settings: Settings, models: Models | None = None) -> tuple[dict
         "skipped": splits.skipped,
         "path": found.train,
         "val_path": found.val if "val" in data.indexes else None,
-        "test_path": found.test if splits.test else None,
+        "is_marked": "val" in splits.marked,
+        "test_path": found.test if "test" in data.indexes else None,
         "origins": {str(copy): origin for copy, origin in found.origins.items()},
         "read_as": table.describe() if table else {},
         "all_read_as": reading,

@@ -6,6 +6,7 @@ from typing import Any
 from kiln.data.index import DatasetIndex
 from kiln.data.indexing import IndexedData
 from kiln.data.splits import DataSplits
+from kiln.settings.address import DataSource
 from kiln.settings.declaration import MULTI_LABEL, REGRESSION
 from kiln.utils.encoding import UNICODE
 
@@ -14,9 +15,8 @@ _MAX_LISTED = 8
 
 def overview_of(data: IndexedData[Any], splits: DataSplits, *, has_encoding: bool) -> dict[str, str]:
     """`has_encoding` is whether --encoding was set."""
-    held = files_of(data, "val") if "val" in data.indexes else "held out of the training data"
-    if "val" in data.found.detected and "val" in data.indexes:
-        held += "; to keep this test split for the end instead, pass it as --test"
+    held = "the rows that are marked so" if "val" in splits.marked else "held out of the training data"
+    held = files_of(data, "val") if "val" in data.indexes else held
     rows = {"training data": files_of(data, "train"), "validation data": held} | test_row(data, splits)
     rows |= {"images": data.found.shown(data.found.images)} if data.found.images else {}
     rows |= objective_rows(data, splits)
@@ -29,11 +29,14 @@ def overview_of(data: IndexedData[Any], splits: DataSplits, *, has_encoding: boo
 
 
 def test_row(data: IndexedData[Any], splits: DataSplits) -> dict[str, str]:
+    rows = {"test data": f"none that can be scored: {data.why_no_test}"} if data.why_no_test else {}
     if splits.test:
-        skipped = data.indexes["test"].samples.skipped
-        count = f"{len(splits.test):,} samples" + f" and {skipped:,} unreadable" * bool(skipped)
-        return {"test data": f"{files_of(data, 'test')}: {count}, scored once at the end"}
-    return {"test data": f"none that can be scored: {data.why_no_test}"} if data.why_no_test else {}
+        place, count = "the rows that are marked so", f"{len(splits.test):,} samples"
+        if index := data.indexes.get("test"):
+            place = files_of(data, "test")
+            count += f" and {index.samples.skipped:,} unreadable" if index.samples.skipped else ""
+        rows = {"test data": f"{place}: {count}, scored once at the end"}
+    return rows | ({"overlap": "; ".join(splits.dropped)} if splits.dropped else {})
 
 
 def objective_rows(data: IndexedData[Any], splits: DataSplits) -> dict[str, str]:
@@ -70,6 +73,9 @@ def unused_files(data: IndexedData[Any]) -> list[str]:
 
 def files_of(data: IndexedData[Any], split: str) -> str:
     place, table = data.found.splits()[split], data.tables.get(split)
+    sources = [found.source._replace(place=found.train) for found in data.sources()]
+    if split == "train" and sources != [DataSource(place)]:
+        return data.found.shown(", ".join(map(str, sources)))
     if table and (place.is_dir() or table.files[1:]):
         names = (str(file.relative_to(place if place.is_dir() else place.parent)) for file in table.files)
         return f"{data.found.shown(place)}: {some(names)}"

@@ -30,8 +30,12 @@ def _in_both_splits(splits: DataSplits) -> Iterator[Finding]:
     sides = ((splits.val, "validation", "in both splits"), (splits.test, "test", "in the training data too"))
     for part, side, where in sides:
         if part and (count := int(np.isin(part.keys, splits.train.keys).sum())):
-            cause = f"{count:,} of the {len(part):,} {side} samples are {where}."
-            yield Finding("overlap", "warning", cause, "remove them from one split: this leakage inflates the metrics.")
+            cause = f"{count:,} of the {len(part):,} {side} samples are {where}"
+            fix = "to measure it on data that it has not seen, start a run with other data or none for that split."
+            yield Finding("overlap", "warning", f"{cause}, so their score is a training score.", fix)
+    if splits.test and (count := int(np.isin(splits.test.keys, splits.val.keys).sum())):
+        cause = f"{count:,} of the {len(splits.test):,} test samples are in the validation data, so their score is "
+        yield Finding("overlap", "warning", f"{cause}a validation score.", "give --val and --test different data.")
 
 
 def _in_two_classes(splits: DataSplits) -> Iterator[Finding]:

@@ -1,11 +1,47 @@
 """What was inferred about a run's data. It is stored with the run, so that a resume infers nothing."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from kiln.errors import InputError
+
+Kind = Literal["images", "image table", "text"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    """By name, or by number in a table with no header."""
+
+    text: str | None = None
+    pair: str | None = None
+    labels: tuple[str, ...] = ()
+    spaced_labels: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceSpec:
+    """One --data. The paths are relative to it."""
+
+    train: str = "."
+    val: str | None = None
+    test: str | None = None
+    images: str | None = None
+    excluded: tuple[str, ...] = ()
+    """What lies within `train`, and is not trained on."""
+    columns: Columns | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class DataSpec:
+    """The defaults are those of a new run, which has everything still to infer."""
+
+    kind: Kind | None = None
+    sources: tuple[SourceSpec, ...] = ()
+    objective: str | None = None
+    joins_chats: bool | None = None
+    """Whether causal-lm reads each conversation as one document, and not one of the columns."""
+    separates_splits: bool = True
+    """Whether shared samples, shared prompts and rows that are marked as held out are kept out of training."""
     bit_depth: Any = None
     """Of 16-bit images, as `bits_in_use` gives it."""
     flip: bool | None = None
@@ -16,3 +52,17 @@ class DataSpec:
     """Whether a conversation is rewritten, or skipped, if its chat template would lose a part of it."""
     max_length: int | None = None
     """Of conversations, in tokens, where --max-length is not given."""
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "DataSpec":
+        if unknown := stored.keys() - {each.name for each in fields(cls)}:
+            raise InputError(f"a newer version read this run's data, with {min(unknown)}.", "use a newer image.")
+
+        def tuples(values: dict[str, Any]) -> dict[str, Any]:
+            return {name: tuple(value) if isinstance(value, list) else value for name, value in values.items()}
+
+        sources = []
+        for each in map(tuples, stored["sources"]):
+            columns = each.pop("columns")
+            sources.append(SourceSpec(**each, columns=Columns(**tuples(columns)) if columns else None))
+        return cls(**tuples(stored | {"sources": sources}))

@@ -1,16 +1,19 @@
 """Finds the training, validation and test splits in a folder, by their names. Imports no torch."""
 
 import glob
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kiln.data import tables
 from kiln.data.folders import entries_of
+from kiln.data.tables.formats import PROSE
 from kiln.errors import InputError
 
 TRAINING, TEST = "train|training", "test|testing"
-_HELD_OUT = ("val|valid|validation", "dev|eval", TEST)
+_VALIDATION = ("val|valid|validation", "dev|eval")
 """In order of preference."""
 _SHARD = re.compile(r"(.+)-\d+-of-\d+(-[0-9a-f]+)?(\.\w+)")
 
@@ -20,8 +23,9 @@ class FoundSplits:
     train: Path
     val: Path | None = None
     test: Path | None = None
-    """It is `val` too, if there is no other."""
     others: list[Path] = field(default_factory=list)
+    excluded: tuple[Path, ...] = ()
+    """Within `train`."""
 
 
 def splits_in(folder: Path, *, folders: bool, files: bool) -> FoundSplits | None:
@@ -31,14 +35,59 @@ def splits_in(folder: Path, *, folders: bool, files: bool) -> FoundSplits | None
     table_files = _with_shards_joined([child for child in children if is_table(child) and files])
     for paths in (subfolders, table_files):
         trains = named(TRAINING, paths)
-        held_outs = [found for names in _HELD_OUT if (found := named(names, paths))]
+        held_out = named_as_held_out(paths)
         # With no validation split beside it, `train` may be a class (the vehicle) or just a word in a file name.
         is_plain_file = paths is table_files and any(re.fullmatch(TRAINING, path.stem.lower()) for path in trains)
-        if trains and (held_outs or is_plain_file or len(paths) == 1):
-            splits = {*trains, *(path for found in held_outs for path in found)}
-            others = [path for path in paths if path not in splits]
-            return FoundSplits(_only(trains), _only(held_outs[0]) if held_outs else None, only_test(paths), others)
+        if trains and (held_out or is_plain_file or len(paths) == 1):
+            others = [path for path in paths if path not in (*trains, *held_out)]
+            return FoundSplits(_only(trains), _validation(paths), only_test(paths), others)
     return None
+
+
+def beside_held_out(folder: Path, *, files: bool) -> FoundSplits:
+    """In a folder with no split named train, all is training data that is not named as another split."""
+    children = [Path(entry.path) for entry in entries_of(folder)]
+    found = [child for child in children if child.is_dir() or (files and is_table(child))]
+    held_out = [path for path in named_as_held_out(found) if _may_be_split(path)]
+    if len(held_out) == len(found):
+        held_out = named(TEST, held_out)
+    if not held_out or len(held_out) == len(found):
+        return FoundSplits(folder)
+    splits, rest = _with_shards_joined(held_out), [path for path in found if path not in held_out]
+    if len(rest) == 1 and rest[0].is_file():
+        return FoundSplits(rest[0], _validation(splits), only_test(splits))
+    return FoundSplits(folder, _validation(splits), only_test(splits), excluded=tuple(held_out))
+
+
+def _may_be_split(path: Path) -> bool:
+    """A folder of samples may be a class, and unit-test.txt is a document."""
+    if path.is_dir():
+        inside = [Path(entry.path) for entry in entries_of(path)]
+        return any(each.is_dir() or (is_table(each) and each.suffix.lower() not in PROSE) for each in inside)
+    return path.suffix.lower() not in PROSE or bool(named_as_held_out([Path(path.stem)]) and "." not in path.stem)
+
+
+def require_no_test_split(folder: Path, files: Iterable[str | Path], *, are_documents: bool = False) -> None:
+    """Checks the files that would be trained on, wherever in the folder they lie."""
+    if named(TRAINING, [folder.resolve()]):
+        return
+    listed = list(map(str, files))
+    parents = [Path(parent).relative_to(folder) for parent in set(map(os.path.dirname, listed))]
+    places = {folder / each for parent in parents for each in (parent, *parent.parents)}
+    tests = [place for place in places - {folder} if re.fullmatch(TEST, place.name.lower())]
+    if are_documents:  # a manual may have a chapter on tests
+        tests = [place for place in tests if place.parent == folder]
+    elif listed[1:]:
+        found = [Path(file) for file in listed if file.lower().endswith(tables.SUFFIXES)]
+        tests += named(TEST, [file for file in found if file.suffix.lower() not in PROSE])
+    if tests:
+        cause = f"{min(tests)} looks like test data, and would be trained on."
+        fix = f"move it out, or pass it as --test; to train on it, put all the data in a folder {folder / 'train'}."
+        raise InputError(cause, fix)
+
+
+def _validation(paths: list[Path]) -> Path | None:
+    return next((_only(found) for names in _VALIDATION if (found := named(names, paths))), None)
 
 
 def only_test(paths: list[Path]) -> Path | None:
@@ -52,7 +101,7 @@ def named(names: str, paths: list[Path]) -> list[Path]:
 
 
 def named_as_held_out(paths: list[Path]) -> list[Path]:
-    return named("|".join(_HELD_OUT), paths)
+    return named("|".join((*_VALIDATION, TEST)), paths)
 
 
 def is_table(path: Path) -> bool:

@@ -2,14 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
 
 from kiln.data.holdout import hold_out
-from kiln.data.index import DatasetIndex, class_counts, renumbered
+from kiln.data.index import SPLITS, DatasetIndex, class_counts, renumbered
 from kiln.data.loading.source import Unreadable
+from kiln.data.spec import DataSpec
 from kiln.errors import InputError
 from kiln.settings.declaration import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from kiln.system.checks.finding import Finding
@@ -17,6 +18,9 @@ from kiln.system.checks.finding import Finding
 _HELD_OUT_FRACTION = 0.1
 _MAX_HELD_OUT = 10_000
 _MAX_SINGLETON_CLASSES = 100
+_MAX_GROUP = 0.25
+"""An opening that more of the samples share is a preamble or a topic, and not their prompt."""
+_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,11 @@ class DataSplits:
     unreadable: tuple[Unreadable, ...] = ()
     findings: Sequence[Finding] = ()
     """Warnings about the files, found while indexing."""
+    dropped: Sequence[str] = ()
+    """Says which samples were left out of one split, since another has them."""
+    marked: Sequence[str] = ()
+    """The splits that are rows of the training data, which name them."""
+    spec: DataSpec = field(default_factory=DataSpec)
 
     def parts(self) -> dict[str, Split]:
         return {"train": self.train, "val": self.val} | ({"test": self.test} if self.test else {})
@@ -53,38 +62,90 @@ class DataSplits:
         return hashlib.sha256(part.keys.tobytes() + part.labels.tobytes()).hexdigest()[:16]
 
 
+def classes_of(data: DatasetIndex, val: DatasetIndex | None, objective: str) -> list[str]:
+    for flag, index in (("--data", data), ("--val", val)):
+        if index is not None:
+            _require_samples(index, flag)
+    return data.classes + (_classes_only_in(val, data) if val and objective != REGRESSION else [])
+
+
 def make_splits(
-    data: DatasetIndex,
-    val: DatasetIndex | None,
+    indexes: dict[str, DatasetIndex],
     *,
     objective: str,
     seed: int,
     any_order: bool,
+    separate: bool = True,
     findings: Sequence[Finding] = (),
 ) -> DataSplits:
-    """With `any_order`, the result is the same however the files' rows are sorted."""
-    for flag, index in (("--data", data), ("--val", val)):
-        if index is not None:
-            _require_samples(index, flag)
-    classes = data.classes + (_classes_only_in(val, data) if val and objective != REGRESSION else [])
+    """`indexes` has those of SPLITS that are given. With `any_order`, the order of the files' rows has no effect.
 
-    def part(index: DatasetIndex) -> Split:
+    Validation is held out if it is not given. With `separate`, no sample or prompt is left in two splits.
+    """
+    data, val = indexes["train"], indexes.get("val")
+    classes = classes_of(data, val, objective)
+
+    def whole(index: DatasetIndex) -> Split:
         labels = _labels_for(index, classes)
         ties = [labels] if labels.ndim == 1 else [labels.argmax(1), labels.sum(1)]
         rows = np.lexsort((*ties, index.keys)) if any_order else np.arange(len(index))
         return Split(rows, labels[rows], index.keys[rows])
 
-    whole = part(data)
-    train, held = (whole, part(val)) if val else _divided(whole, seed)
+    parts = {name: whole(index) for name, index in indexes.items() if name != "test"}
+    if "test" in indexes:
+        parts["test"] = split_like(indexes["test"], classes, "--test")
+    # A file in which no row is marked for training was given to be trained on all the same.
+    marked = []
+    if separate and len(data.marks) and not data.marks.all():
+        every = parts.pop("train")
+        marks = data.marks[every.rows]
+        for number, name in enumerate(SPLITS):
+            if name not in parts and (marks == number).any():
+                parts[name] = _subset(every, marks == number)
+                marked.append(name)
+    dropped = list(_drop_overlap(parts, indexes)) if separate else []
+    if "val" not in parts:
+        parts["train"], parts["val"] = _divided(parts["train"], data.prompts if separate else data.prompts[:0], seed)
     return DataSplits(
         classes=classes,
         objective=objective,
-        train=train,
-        val=held,
+        train=_weighted(parts["train"], data.weights, seed),
+        val=parts["val"],
+        test=parts.get("test"),
+        dropped=dropped,
+        marked=marked,
         findings=[*findings, *_merged_spellings([data, val] if val else [data])],
         skipped=data.skipped + (val.skipped if val else 0),
         unreadable=data.unreadable + (val.unreadable if val else ()),
     )
+
+
+def _drop_overlap(parts: dict[str, Split], indexes: dict[str, DatasetIndex]) -> Iterator[str]:
+    """From the first of two splits, so that a published score stays comparable; unless that takes most of it."""
+
+    def keys_of(name: str) -> np.ndarray:
+        index = indexes.get(name, indexes["train"])
+        return index.prompts[parts[name].rows, 1] if len(index.prompts) else parts[name].keys
+
+    for first, second in (("val", "test"), ("train", "test"), ("train", "val")):
+        if first not in parts or second not in parts:
+            continue
+        if np.isin(keys_of(first), keys_of(second)).mean() > 0.5:
+            first, second = second, first
+        shared = np.isin(keys_of(first), keys_of(second))
+        if shared.any() and not shared.all():  # all: they are the same data, as in an overfitting test
+            parts[first] = _subset(parts[first], ~shared)
+            yield f"{shared.sum():,} {_NAMES[first]} samples are left out, since the {_NAMES[second]} data has them"
+
+
+def _weighted(part: Split, weights: np.ndarray, seed: int) -> Split:
+    if not len(weights):
+        return part
+    # In a random order, each sample gets the copies that bring the running total up to date.
+    order = np.random.default_rng(seed).permutation(len(part))
+    order = order[np.argsort(weights[part.rows[order]], kind="stable")]
+    totals = np.round(np.cumsum(weights[part.rows[order]], dtype=np.float64)).astype(np.int64)
+    return _subset(part, np.sort(np.repeat(order, np.diff(totals, prepend=0))))
 
 
 def split_like(index: DatasetIndex, classes: list[str], place: str) -> Split:
@@ -151,9 +212,14 @@ def _merged_spellings(indexes: list[DatasetIndex]) -> Iterator[Finding]:
         yield Finding("classes", "warning", cause, "if they are different classes, put a letter before each label.")
 
 
-def _divided(whole: Split, seed: int) -> tuple[Split, Split]:
-    # A group of duplicates is identified by its first row, so that the split does not depend on image encoding.
-    _, first, group_of = np.unique(whole.keys, return_index=True, return_inverse=True)
+def _divided(whole: Split, prompts: np.ndarray, seed: int) -> tuple[Split, Split]:
+    keys = whole.keys
+    if len(prompts):
+        openings, whole_prompts = prompts[whole.rows].T
+        _, opening_of, sizes = np.unique(openings, return_inverse=True, return_counts=True)
+        keys = np.where(sizes[opening_of] > _MAX_GROUP * len(whole), whole_prompts, openings)
+    # A group is identified by its first row, so that the split does not depend on image encoding.
+    _, first, group_of = np.unique(keys, return_index=True, return_inverse=True)
     fraction = min(_HELD_OUT_FRACTION, _MAX_HELD_OUT / len(whole))
     strata = whole.labels if whole.labels.ndim == 1 else np.zeros(len(whole), np.int32)
     train, held = hold_out(strata, fraction, seed, first[group_of])

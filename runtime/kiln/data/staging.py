@@ -6,15 +6,15 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from kiln.data.archives import is_archive, unpacked
 from kiln.data.cache import STAGED, cache_folder, drop_unused, hold, locked
-from kiln.data.discovery import IN_SUBFOLDER, DataPaths, Hints, find_data
+from kiln.data.discovery import DataPaths, find_data
 from kiln.data.hub_datasets import downloaded
+from kiln.data.spec import DataSpec
 from kiln.errors import InputError, print_stderr
 from kiln.settings import Settings
-from kiln.settings.address import Address, HubAddress
+from kiln.settings.address import Address, HubAddress, sources_in
 from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.storage.bucket import Bucket, Unreachable, endpoint
 from kiln.storage.download import Wanted, below, download, is_copied
@@ -24,21 +24,48 @@ _STAGED = "KILN_STAGED"
 """Lists the copies that this command has already synced, so that its ranks and trials skip the sync."""
 
 
-def data_of(settings: Settings, resumed: dict[str, Any] | None = None) -> DataPaths:
-    """`resumed` has the facts of a run that is resumed."""
-    given = {"data": settings.data, "val": settings.val, "test": settings.test, "images": settings.images}
-    data, val, test, images = (local_path(place, settings) if place else None for place in given.values())
-    if data and isinstance(settings.images, Path) and not settings.images.exists():
-        inside = (data if data.is_dir() else data.parent) / settings.images  # as in an archive from Kaggle
-        images = local_path(inside, settings) if inside.exists() else images
-    says_text = settings.text_column or settings.objective in LANGUAGE_MODELING or (resumed or {}).get("--max-length")
-    hints = Hints(
-        is_image_table=True if images or settings.image_column else False if says_text else None,
-        as_released=bool(resumed) and IN_SUBFOLDER not in (resumed or {}),
+def data_of(settings: Settings, spec: DataSpec | None = None) -> DataPaths:
+    """`spec` is that of a run that is resumed."""
+    sources, origins = sources_in(settings.data), {}
+
+    def local(place: Path | Address) -> Path:
+        if (copy := local_path(place, settings)) != place:
+            origins[copy] = str(place)
+        return copy
+
+    places = [local(source.place) for source in sources]
+    val, test = (local(place) if place else None for place in (settings.val, settings.test))
+    images = settings.images
+    if isinstance(images, Path) and not images.exists():
+        inside = (places[0] if places[0].is_dir() else places[0].parent) / images  # as in an archive from Kaggle
+        images = inside if inside.exists() else images
+    images = local(images) if images else None
+    says_text = settings.text_column or settings.objective in LANGUAGE_MODELING or (spec and spec.kind == "text")
+    is_image_table = True if images or settings.image_column else False if says_text else None
+    stored = spec.sources if spec and len(spec.sources) == len(sources) else [None] * len(sources)
+    found = []
+    for source, place, own in zip(sources, places, stored, strict=True):
+        each = find_data(place, val, test, images, is_image_table=is_image_table, stored=own)
+        found.append(replace(each, source=source._replace(place=place), origins=origins))
+    return _mixed(found) if found[1:] else found[0]
+
+
+def _mixed(found: list[DataPaths]) -> DataPaths:
+    """One dataset's own splits would not score the mixture, so they are left unused."""
+    first = found[0]
+    if other := next((each for each in found if each.kind != first.kind), None):
+        cause = f"{first.shown(first.source.place)} and {first.shown(other.source.place)} are different kinds of data."
+        raise InputError(cause, "mix text with text, class folders with class folders, or tables of images.")
+    own_splits = [each.splits()[name] for each in found for name in ("val", "test") if name in each.detected]
+    return replace(
+        first,
+        val=None if "val" in first.detected else first.val,
+        test=None if "test" in first.detected else first.test,
+        detected=first.detected - {"val", "test"},
+        mixed_in=tuple(found[1:]),
+        findings=tuple(finding for each in found for finding in each.findings),
+        unused=(*own_splits, *(path for each in found for path in each.unused)),
     )
-    found = find_data(data or Path(), val, test, images, hints)
-    copies = zip((data, val, test, images), given.values(), strict=True)
-    return replace(found, origins={copy: str(place) for copy, place in copies if copy and copy != place})
 
 
 def local_path(place: Path | Address, settings: Settings) -> Path:

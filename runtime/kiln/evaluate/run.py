@@ -179,8 +179,8 @@ def _built_in_task(subject: Subject, settings: Settings, machine: Machine) -> tu
 
 def _splits_to_try(found: DataPaths) -> list[DataPaths]:
     """Of a folder with splits: the test split, or else the validation split."""
-    places = [place for place in (found.test, found.val) if place] if found.val else [found.train]
-    return [replace(found, train=place, val=None, test=None) for place in places]
+    places = [place for place in (found.test, found.val) if place] if Path(found.source.place).is_dir() else []
+    return [found.only(place) for place in places or [found.train]]
 
 
 def _with_weights(model: nn.Module, task: Task, subject: Subject, source: TextModel | None) -> nn.Module:

@@ -20,7 +20,7 @@ from kiln.observe.json_text import to_json_text
 from kiln.ownership import is_command_run, own_paths, result_paths
 from kiln.run_files import FORMAT, FRESH, LOCK, MODEL, PREVIOUS, RESERVE, WRITTEN, read_json
 from kiln.settings import Settings
-from kiln.settings.address import Address
+from kiln.settings.address import Address, sources_in
 from kiln.settings.declaration import variable_of
 from kiln.system.environment.platform_disks import runs_folder
 from kiln.system.machine.host import boot_id
@@ -40,18 +40,22 @@ def output_dir_of(settings: Settings) -> Path:
         return settings.out
     if settings.task:
         return runs_folder(settings.task.stem)
-    if isinstance(settings.data, Address):
-        from kiln.data.archives import ARCHIVE_SUFFIXES
-        from kiln.data.tables import SUFFIXES  # it imports NumPy, which `kiln runs` does without
-
-        name, is_file = settings.data.name, settings.data.lower().endswith(SUFFIXES + ARCHIVE_SUFFIXES)
-    else:
-        data = Path(os.path.normpath(settings.data.absolute())) if settings.data else Path("digits")
-        name, is_file = data.name, data.is_file()
-    name = Path(name).stem.removesuffix(".tar") if is_file else name
+    name = "-".join([_name_of(source.place) for source in sources_in(settings.data)[:3]] or ["digits"])
     model = settings.model_name.rstrip("/")
     model = model if model.startswith("torchvision/") else model.rpartition("/")[2]
     return runs_folder(re.sub(r"[^\w.-]+", "-", f"{name}-{model}"))
+
+
+def _name_of(place: Path | Address) -> str:
+    if isinstance(place, Address):
+        from kiln.data.archives import ARCHIVE_SUFFIXES
+        from kiln.data.tables import SUFFIXES  # it imports NumPy, which `kiln runs` does without
+
+        name, is_file = place.name, place.lower().endswith(SUFFIXES + ARCHIVE_SUFFIXES)
+    else:
+        path = Path(os.path.normpath(place.absolute()))
+        name, is_file = path.name, path.is_file()
+    return Path(name).stem.removesuffix(".tar") if is_file else name
 
 
 def unwritable(error: OSError) -> InputError:

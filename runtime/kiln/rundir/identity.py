@@ -4,12 +4,12 @@ The keys are stored in run folders, and one that an earlier run lacks is not com
 """
 
 import json
-import re
 from dataclasses import asdict
 from typing import Any
 
 from kiln.errors import InputError
 from kiln.observe.json_text import to_json_text
+from kiln.run_files import DATA_SPEC
 from kiln.settings import Settings, flag_of
 from kiln.settings.declaration import CLASSIFICATION, DECLARATIONS, IMAGES, OPTIMIZATION, TEXT
 from kiln.settings.spellings import usual_flag
@@ -27,31 +27,24 @@ _TRAINING_ONLY = {
     *map(flag_of, ("keep", "deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
     *map(flag_of, ("optimizer", "label_smoothing", "mixup", "cutmix", "freeze", "eval_every", "lora_dropout")),
 }
-_ADDED = {
-    flag_of(name): getattr(Settings(), name)
-    for name in (
-        *("warmup_steps", "optimizer", "label_smoothing", "class_weights", "ema", "freeze", "eval_every", "metric"),
-        *("mixup", "cutmix", "lora_alpha", "lora_dropout", "lora_targets", "quantize", "chat_template", "dpo_beta"),
-    )
-}
-"""Settings that the first release lacked, with their defaults. A default is not stored, so that the identity of an
-earlier run, and its digest in a bucket, stay the same."""
 _SHOWN_AS = {flag_of(name): usual_flag(name) for name in _BINDING}
 
 
-def identity_of(settings: Settings, *, steps: int, data: dict[str, Any]) -> dict[str, Any]:
+def identity_of(
+    settings: Settings, *, steps: int, data: dict[str, Any], spec: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    """`spec` is stored with it, and is not compared: the digests tell whether the data is the same."""
     given = {flag_of(name): value for name, value in asdict(settings).items() if name in _BINDING}
     given["--objective"] = settings.objective or CLASSIFICATION
-    given = {flag: value for flag, value in given.items() if (flag, value) not in _ADDED.items()}
-    return json.loads(to_json_text({"steps": steps, "facts": given | data}))
+    return json.loads(to_json_text({"steps": steps, "facts": given | data} | ({DATA_SPEC: spec} if spec else {})))
 
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Extending a run is not a difference. What an older version did not record cannot be compared."""
-    before = _ADDED | earlier["facts"] if earlier.get("facts") else {}
-    if str(before.get("classes")) == re.sub(r"(?<=\d),(?=\d)", ".", str(now["facts"].get("classes"))):
-        before.pop("classes", None)  # the first release spelled the label 1,500 as 1.500
-    facts = _ADDED | now["facts"]
+    from kiln.migrations import current_facts  # it imports NumPy, which `kiln runs` does without
+
+    facts = current_facts(now["facts"], now["facts"])
+    before = current_facts(earlier["facts"], facts) if earlier.get("facts") else {}
     found = [_change(name, before[name], value) for name, value in facts.items() if before.get(name, value) != value]
     if not found and now["steps"] < earlier.get("steps", 0):
         found.append(f"--epochs and --max-steps gave {earlier['steps']:,} steps, and now give {now['steps']:,}")

@@ -214,7 +214,7 @@ class TrainingRecord(RunRecord):
         require_free(self.path)
 
     def identity(self) -> dict[str, Any]:
-        return self.folder.read(IDENTITY)
+        return {key: value for key, value in self.folder.read(IDENTITY).items() if key != names.DATA_SPEC}
 
     def step_in(self, paths: Collection[str]) -> int:
         return max(

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from kiln.settings.address import Address
+from kiln.settings.address import Address, Mixture
 from kiln.settings.allocator import ALLOCATOR
 from kiln.settings.value_types import (
     ADDRESS,
@@ -17,6 +17,7 @@ from kiln.settings.value_types import (
     PATH,
     PLACE,
     PRICE,
+    SOURCES,
     SWITCH,
     URL,
     ValueType,
@@ -68,11 +69,12 @@ _NAME = matching("NAME", "a name", r".+")
 class Settings:
     """The settings of a run. None leaves a setting to the task or to the plan."""
 
-    data: Path | Address | None = _setting(
+    data: Path | Address | Mixture | None = _setting(
         DATA,
-        PLACE,
+        SOURCES,
         "Training dataset: one folder of images per class, a table, text files, or a zip or tar of these. "
-        "Local, or at s3://… or hf://datasets/…. Default: scikit-learn's digits.",
+        "Local, or at s3://… or hf://datasets/…. Repeat it to mix datasets, each with an optional #limit=N or "
+        "#weight=X after its path. Default: scikit-learn's digits.",
     )
     val: Path | Address | None = _setting(DATA, PLACE, "Validation dataset. Default: 10% of --data is held out.")
     test: Path | Address | None = _setting(

@@ -9,14 +9,14 @@ from typing import Any
 
 from kiln.errors import InputError
 from kiln.run_files import FORMAT
-from kiln.settings.address import Address
+from kiln.settings.address import sources_in
 from kiln.settings.applicability import applicable_to
 from kiln.settings.config_file import read_config
 from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
 from kiln.settings.equivalents import equivalent_of
 from kiln.settings.optimizers import OPTIMIZERS
 from kiln.settings.spellings import KEYS, NEGATIONS, listed_names, normalized, usual_flag, usual_name
-from kiln.settings.value_types import BOOLEAN
+from kiln.settings.value_types import BOOLEAN, SOURCES
 from kiln.system.machine.allocator import ALLOCATOR_VARIABLES
 
 
@@ -28,7 +28,7 @@ def resolve_settings(flags: Mapping[str, str], environ: Mapping[str, str], confi
             raise InputError(f"{flag} is given without --data.", f"add --data PATH, or drop {flag}.")
     if settings.out and settings.out.parts[:1] == ("s3:",):
         raise InputError("--out is a folder on this machine, not a bucket.", "give the bucket's address to --sync.")
-    if settings.sync and isinstance(settings.data, Address) and f"{settings.sync}/".startswith(f"{settings.data}/"):
+    if settings.sync and any(f"{settings.sync}/".startswith(f"{each.place}/") for each in sources_in(settings.data)):
         raise InputError("--sync lies within --data, and would become part of it.", "give --sync another address.")
     return applicable_to("own", settings) if settings.task else settings
 
@@ -43,7 +43,12 @@ def values_given(flags: Mapping[str, str], environ: Mapping[str, str], config: P
 def settings_from_keywords(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
     for key in keywords:
         _require_known(key, repr(key))
-    return resolve_settings({key: str(value) for key, value in keywords.items() if value is not None}, environ)
+    return resolve_settings({key: as_text(value) for key, value in keywords.items() if value is not None}, environ)
+
+
+def as_text(value: object) -> str:
+    """A flag that is repeated has a line for each value."""
+    return "\n".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def as_variables(flags: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
@@ -64,6 +69,8 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     for name, value in values.items():
         if DECLARATIONS[name].kind is BOOLEAN:
             words.append(flag_of(usual_name(name) if value else f"no_{usual_name(name)}"))
+        elif DECLARATIONS[name].kind is SOURCES:
+            words += [word for line in str(value).split("\n") for word in (usual_flag(name), line)]
         else:
             words += [usual_flag(name), ("on" if value else "off") if isinstance(value, bool) else str(value)]
     return words

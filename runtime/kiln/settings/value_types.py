@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from kiln.settings.address import Address, HubAddress
+from kiln.settings.address import Address, DataSource, HubAddress, Mixture
 from kiln.settings.price import parse_price
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+_MAX_WEIGHT = 100
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
@@ -90,6 +91,21 @@ def _parse_place(text: str) -> Path | Address:
     return Address.parse(text) if re.match(r"[A-Za-z][\w+]+://", text) else _parse_path(text)
 
 
+def _parse_data(text: str) -> Path | Address | Mixture:
+    """A line for each source: PLACE, with perhaps #limit=N and #weight=X after it."""
+    sources = []
+    for line in filter(None, map(str.strip, text.split("\n"))):
+        place, *options = re.split(r"[#,&](limit|weight)=", line) if re.search("#(limit|weight)=", line) else [line]
+        given = dict(zip(options[::2], options[1::2], strict=True))
+        limit, weight = int(given.get("limit", 1)), float(given.get("weight", 1))
+        if limit < 1 or not 0 < weight <= _MAX_WEIGHT:
+            raise ValueError(line)
+        sources.append(DataSource(_parse_place(place), limit if "limit" in given else None, weight))
+    if not sources:
+        raise ValueError(text)
+    return sources[0].place if sources == [DataSource(sources[0].place)] else Mixture.of(sources)
+
+
 def _parse_command(text: str) -> str:
     if not text or "\0" in text:
         raise ValueError(text)
@@ -153,5 +169,7 @@ _BUCKET = (
     "s3://BUCKET/PATH (for OSS too, with AWS_ENDPOINT_URL; keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"
 )
 PLACE = ValueType("PATH", f"a path, hf://datasets/OWNER/NAME, or {_BUCKET}", _parse_place)
+_OPTIONS = f"#limit=N after it takes N rows, and #weight=X repeats them X times, up to {_MAX_WEIGHT}"
+SOURCES = ValueType("PATH", f"{PLACE.expected}. {_OPTIONS}", _parse_data)
 ADDRESS = ValueType("s3://…", _BUCKET, Address.parse)
 COMMAND = ValueType("COMMAND", "a shell command", _parse_command, is_secret=True)

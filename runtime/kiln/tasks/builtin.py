@@ -1,7 +1,6 @@
 """Builds the task that the settings describe."""
 
 from dataclasses import replace
-from typing import Any
 
 from kiln.data.indexing import begin_indexing, layout_of, text_layout
 from kiln.data.spec import DataSpec
@@ -11,33 +10,32 @@ from kiln.settings.applicability import applicable_to
 from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.system.machine.info import Machine
 from kiln.tasks.causal_lm.build import language_model_task
-from kiln.tasks.causal_lm.task import SEPARATE
 from kiln.tasks.custom import load_task
 from kiln.tasks.models.hub import is_chat_model
 from kiln.tasks.task import Task
 from kiln.tasks.text.build import text_task
 from kiln.tasks.vision.build import digits_task, image_task
-from kiln.tasks.vision.task import BIT_DEPTH
 
 
 def open_task(
-    settings: Settings, resumed: dict[str, Any] | None = None, machine: Machine | None = None
+    settings: Settings, spec: DataSpec | None = None, machine: Machine | None = None
 ) -> tuple[Task, Settings]:
-    """The task, and the settings with its defaults filled in. `resumed` is the identity of a resumed run."""
+    """The task, and the settings with its defaults filled in. `spec` is that of a run that is resumed."""
     if settings.task:
         return load_task(settings.task), settings
     if not settings.data:
         return digits_task(applicable_to("images", settings))
-    found = data_of(settings, resumed)
-    data = begin_indexing(found, settings, resumed, is_chat_model)
-    if resumed:
-        data.spec = DataSpec(bit_depth=resumed.get(BIT_DEPTH, 16), separates_documents=SEPARATE in resumed)
-    if found.kind != "text":
-        return image_task(applicable_to(found.kind, settings), data)
-    if data.objective not in LANGUAGE_MODELING:
-        settings = applicable_to(found.kind, settings)
-        data.open_tables(layout_of(settings, resumed))
-        return text_task(settings, data)
-    settings = applicable_to(found.kind, replace(settings, objective=data.objective))
-    data.open_tables(text_layout(found, settings, resumed))
-    return language_model_task(settings, data, resumed, machine)
+    data = begin_indexing(data_of(settings, spec), settings, spec, is_chat_model)
+    if data.found.kind != "text":
+        task, settings = image_task(applicable_to(data.found.kind, settings), data)
+    elif data.objective in LANGUAGE_MODELING:
+        settings = applicable_to("text", replace(settings, objective=data.objective))
+        data.open_tables(text_layout(data.found, settings, data.spec))
+        task, settings = language_model_task(settings, data, machine)
+    else:
+        settings = applicable_to("text", settings)
+        data.open_tables(layout_of(settings))
+        task, settings = text_task(settings, data)
+    assert task.selection
+    task.selection = replace(task.selection, spec=data.inferred(settings))
+    return task, settings

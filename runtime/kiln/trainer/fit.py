@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from kiln.rundir.identity import identity_of, require_same_on_all_ranks
 from kiln.rundir.resume import ResumeDecision, open_folder
 from kiln.rundir.stop_requests import watching_stop_requests
 from kiln.settings import Settings
-from kiln.settings.address import Address
+from kiln.settings.address import Address, Mixture
 from kiln.settings.declaration import CLASSIFICATION
 from kiln.signals import StopSignal
 from kiln.system.machine.info import Machine
@@ -55,7 +55,8 @@ def fit(
     trainer = Trainer(task, model_for(task, settings), schedule, folder, settings, machine, strategy, stop)
 
     as_run = _as_run(settings, schedule)
-    identity = identity_of(as_run, steps=schedule.steps, data=_data_of(task, settings))
+    spec = asdict(task.selection.spec) if task.selection else None
+    identity = identity_of(as_run, steps=schedule.steps, data=_data_of(task, settings), spec=spec)
     result = task.result_files()
 
     with _explaining_files(folder), strategy.detecting_lost_peers(), ExitStack() as held:
@@ -136,7 +137,7 @@ def _as_run(settings: Settings, schedule: TrainSchedule) -> Settings:
     """With the task's defaults filled in. The plan's choices stay open, since the next machine may differ."""
     return replace(
         settings,
-        data=_absolute(settings.data),
+        data=_absolute_sources(settings.data),
         val=_absolute(settings.val),
         test=_absolute(settings.test),
         images=_absolute(settings.images),
@@ -152,6 +153,12 @@ def _as_run(settings: Settings, schedule: TrainSchedule) -> Settings:
         fresh=False,
         allow_changes=False,
     )
+
+
+def _absolute_sources(data: Path | Address | Mixture | None) -> Path | Address | Mixture | None:
+    if isinstance(data, Mixture):
+        return Mixture.of(source._replace(place=_absolute(source.place) or source.place) for source in data.sources)
+    return _absolute(data)
 
 
 def _absolute(place: Path | Address | None) -> Path | Address | None:

@@ -88,7 +88,8 @@ class StudyFile:
         def facts(settings: dict[str, Any], space: dict[str, Any], cwd: Path) -> dict[str, str]:
             given = {name: value for name, value in settings.items() if name in _BINDING}
             # By their last part, so that a study can move to another machine with its data.
-            given |= {name: (cwd / given[name]).resolve().name for name in ("data", "val", "task") if name in given}
+            for name in given.keys() & {"data", "val", "task"}:
+                given[name] = ", ".join((cwd / line).resolve().name for line in str(given[name]).split("\n"))
             return {name: str(value) for name, value in (given | space).items()}
 
         before = facts(earlier["settings"], earlier["space"], Path(earlier["cwd"]))

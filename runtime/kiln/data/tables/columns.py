@@ -7,7 +7,7 @@ from itertools import combinations
 
 from kiln.data.folders import is_image
 from kiln.data.tables import names
-from kiln.data.tables.layout import Layout
+from kiln.data.tables.layout import Layout, is_split_column
 from kiln.data.tables.profile import Column
 from kiln.errors import InputError
 from kiln.settings.declaration import MULTI_LABEL, REGRESSION
@@ -22,6 +22,7 @@ class Chosen:
     pair: Column | None
     labels: list[Column]
     id: Column | None
+    split: Column | None
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,20 @@ class ColumnSelector:
         if layout.pairs and not pair:
             raise self._missing("pair", "the model takes two texts", looks="second texts")
         if layout.labelled and not labels:
-            labels = self._labels(self._but(text, pair), is_like_training=text.name == layout.usual_text)
-        return Chosen(text, pair, labels, None if layout.labelled else self._id())
+            others = self._but(text, pair, self.split_in(self.columns))
+            labels = self._labels(others, is_like_training=text.name == layout.usual_text)
+        split = self.split_in(self._but(text, pair, *labels))
+        return Chosen(text, pair, labels, None if layout.labelled else self._id(), split)
+
+    def split_in(self, columns: list[Column]) -> Column | None:
+        return next((each for each in columns if is_split_column(each.name, each.examples)), None)
 
     def _but(self, *taken: Column | None) -> list[Column]:
         return [column for column in self.columns if column not in taken]
 
     def _usual(self, name: str | None) -> Column | None:
-        return next((column for column in self.columns if name and column.name == name), None)
+        known = [column for column in self.columns if column.name or self.layout.has_usual_order]
+        return next((column for column in known if column.title == name), None)
 
     def _flagged(self, role: str, wanted: str | None) -> Column | None:
         if wanted is None:
@@ -113,10 +120,9 @@ class ColumnSelector:
         if not usable:
             raise self._missing("text", f"a text is a string, not a number, a list or an object; {_FOR_IMAGES}")
         likely = prose or [each for each in usable if each.words >= 2] or [each for each in usable if each.varied]
-        if self.layout.resumes:
-            most = max((each.words for each in prose), default=0)
-            likely = [each for each in likely if each.words >= min(3, most / 2)]
-            return self._only("text", likely or usable) or usable[0]
+        return self.text_among(likely, prose, usable)
+
+    def text_among(self, likely: list[Column], prose: list[Column], usable: list[Column]) -> Column:
         likely = [each for each in usable if each in likely or each in prose_in(usable)] or usable
         text = self._only("text", likely) or likely[0]
         if all(map(is_image, text.examples)) or (text.unique and text.words <= 1 and names.is_file_or_id(text.name)):
@@ -139,16 +145,18 @@ class ColumnSelector:
         elif objective == MULTI_LABEL:
             found = _named(filled, names.MORE_LABELS) or lists or (one_hot if one_hot[1:] else self._classes(filled))
         else:
-            found = self._classes(filled) or _named(filled, names.MORE_LABELS) or numbers
-            if not self.layout.resumes:  # the first release took a column of folds or genres over a score
-                is_constant = self.saw_whole_file and all(each.distinct == 1 for each in found)
-                found = numbers if is_constant and numbers else found
-                found = [each for each in filled if each in found or each in _named(numbers, names.QUANTITY)]
+            found = self.with_scores(self._classes(filled) or _named(filled, names.MORE_LABELS) or numbers, numbers)
         if found[1:] and all(each.truths for each in found) and objective != REGRESSION:
             return one_hot
         if label := self._only("label", found):
             return [label]
         raise self._missing("label", "to train on the texts alone, use --objective causal-lm")
+
+    def with_scores(self, found: list[Column], numbers: list[Column]) -> list[Column]:
+        """A column of folds or genres must not win over a score."""
+        if self.saw_whole_file and numbers and all(each.distinct == 1 for each in found):
+            return numbers
+        return [each for each in self.columns if each in found or each in _named(numbers, names.QUANTITY)]
 
     def _classes(self, columns: list[Column]) -> list[Column]:
         usable = [each for each in columns if not each.is_list]

@@ -1,6 +1,6 @@
 """The table options, and the rows that a reader yields."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -13,6 +13,12 @@ from kiln.errors import InputError
 ROW_LIMIT = 1_000_000
 """Maximum number of characters in a row."""
 DETECT, DETECT_FOR_CHAT_MODEL, PROMPTS = "detect", "detect for a chat model", "prompts"
+_SPLIT_COLUMNS = ("split", "datasplit", "set", "subset", "dataset", "partition", "usage")
+_SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +58,12 @@ class Layout:
     wrap_grid: Callable[[Grid], Grid] | None = field(default=None, repr=False)
     """Changes the records before they become rows. `wrapped_as` names it, for the cache's key."""
     wrapped_as: str | None = None
-    resumes: bool = field(default=False, repr=False)
-    """For a resumed run on single texts. The first release took the longest of several text columns."""
+    has_usual_order: bool = field(default=False, repr=False)
+    """Whether a usual column may be given by its number too."""
+    selector: type | None = field(default=None, repr=False)
+    """In place of ColumnSelector."""
+    mixture: str = ""
+    """Of a mixed table, how its parts are read."""
 
     @property
     def usual_labels(self) -> tuple[str, ...]:
@@ -80,8 +90,19 @@ class Row(NamedTuple):
     id: str | None = None
     image: bytes | None = None
     """The content of the image file, if the table holds it."""
+    split: str = "train"
+    """Or val or test, if the table says so."""
+    weight: float = 1.0
     conversation: Conversation | None = None
     """Its last message from the user is the row's text."""
+
+
+def is_split_column(name: str, cells: Iterable[object]) -> bool:
+    return fold(name) in _SPLIT_COLUMNS and any(fold(str(cell)) in _SPLIT_NAMES for cell in cells)
+
+
+def split_named(cell: object) -> str:
+    return _SPLIT_NAMES.get(fold(cell), "train") if isinstance(cell, str) else "train"
 
 
 class Reader(Protocol):

@@ -2,18 +2,25 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from kiln.data.folders import files_in
 from kiln.data.tables.formats import SUFFIXES
 from kiln.errors import InputError
 
+METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+"""The labels of Datasets' `imagefolder`, which name the images beside them."""
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)([-_.][\w-]+)?\.(txt|md)|dataset_infos?\.json", re.IGNORECASE)
 
 
-def list_files(folder: Path, *, labelled: bool) -> tuple[list[Path], list[Path]]:
+def list_files(
+    folder: Path, excluded: Sequence[Path], *, labelled: bool, images: bool
+) -> tuple[list[Path], list[Path]]:
     """The files to read, and the unused ones."""
-    every = list(map(Path, files_in(str(folder))))
+    every = list(map(Path, files_in(str(folder), excluded=excluded)))
+    if images and (metadata := [path for path in every if path.name in METADATA]):
+        return metadata, []
     found = [path for path in every if not _ABOUT_THE_DATA.fullmatch(path.name)]
     suffixes = set(SUFFIXES) - {".md"} if labelled else set(SUFFIXES)
     files = [path for path in found if path.suffix.lower() in suffixes and not path.is_dir()]

@@ -11,7 +11,7 @@ from kiln.data.tables.columns import ColumnSelector, prose_in
 from kiln.data.tables.grid import Grid, Sample, column_of, is_whole_file
 from kiln.data.tables.header import find_header
 from kiln.data.tables.label_cells import BadLabel, read_label
-from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, too_long
+from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, split_named, too_long
 from kiln.data.tables.profile import Column
 from kiln.errors import InputError
 from kiln.settings.declaration import MULTI_LABEL
@@ -53,10 +53,14 @@ class Tabular:
                 "for plain text, use --objective causal-lm; in a table, quote the cells that hold the separator.",
             )
         self._layout = layout
-        chosen = ColumnSelector(grid.name, columns, is_whole_file(grid.sample), layout).choose()
+        chosen = (layout.selector or ColumnSelector)(grid.name, columns, is_whole_file(grid.sample), layout).choose()
         self._text, self._pair, self._labels, self._id = chosen.text, chosen.pair, chosen.labels, chosen.id
         self._used = [each for each in (self._text, self._pair, *self._labels, self._id) if each]
         self._unused = [each for each in columns if each not in self._used[: -1 if self._id else None]]
+        self._split = chosen.split
+        if self._split:
+            self._used.append(self._split)
+            self._unused.remove(self._split)
         is_string = layout.objective == MULTI_LABEL and len(self._labels) == 1 and not self._labels[0].is_list
         self._at_spaces = is_string and (
             self._labels[0].may_be_spaced if layout.spaced_labels is None else layout.spaced_labels
@@ -71,6 +75,7 @@ class Tabular:
         facts["image column" if self._layout.images else "text column"] = self._text.title
         facts |= {"pair column": self._pair.title} if self._pair else {}
         facts |= {"label column": ", ".join(self.label_columns)} if self._labels else {}
+        facts |= {"split column": self._split.title} if self._split else {}
         facts |= {"label separator": "space"} if self._at_spaces else {}
         is_inferred = self._labels and not (self._pair or self._layout.text_column or self._layout.images)
         if is_inferred and (other := next(iter(prose_in([each for each in self._unused if not each.is_list])), None)):
@@ -159,7 +164,9 @@ class Tabular:
         if isinstance(label, BadLabel):
             return Unreadable(place, label.cause)
         row_id = as_text(cells[self._id.index]) if self._id else None
-        return Row(text, label, place, pair=pair, id=row_id, image=getattr(cells[self._text.index], "content", None))
+        split = split_named(cells[self._split.index]) if self._split else "train"
+        image = getattr(cells[self._text.index], "content", None)
+        return Row(text, label, place, pair=pair, id=row_id, image=image, split=split)
 
     def _repeats_header(self, cells: Sequence[object]) -> bool:
         return self._width > 1 and all(as_text(a) == b for a, b in zip(cells, self._header.names, strict=False))

@@ -14,7 +14,9 @@ from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Row, Table
 from kiln.utils.phases import phase
 
-_VERSION = 3
+_VERSION = 4
+_OPENING_CHARACTERS = 20
+"""A first message that is shorter is a greeting, which unrelated conversations share."""
 _SHOWN_CHARACTERS = 30
 _ROWS_AT_ONCE = 1000
 _CHARACTERS_AT_ONCE = 2**18
@@ -76,13 +78,31 @@ def _counted(rows: Iterable[Row | Unreadable], builder: IndexBuilder) -> Iterato
         if isinstance(row, Unreadable):
             builder.skip(row)
         else:
-            builder.add(row.label, key_of_row(row))
+            key = key_of_row(row)
+            builder.add(row, key, _prompt_keys(row, key))
             yield row
 
 
 def key_of_row(row: Row) -> int:
     content = row.text if row.pair is None else f"{row.text}\0{row.pair}"
     return key_of_bytes((row.conversation.as_json if row.conversation else content).encode(errors="replace"))
+
+
+def _prompt_keys(row: Row, key: int) -> tuple[int, ...]:
+    """Of the opening, which all cuts of one conversation share, and of all that comes before the last answer."""
+    if not (conversation := row.conversation):
+        return () if row.pair is None else (_key_of_texts([row.text]), key)
+    prompt = conversation.messages[: conversation.prompt_length] or conversation.prompt().messages
+    opening, asked = [], 0
+    for message in prompt:
+        if message["role"] != "assistant" and asked < _OPENING_CHARACTERS:
+            opening.append(message["content"])
+            asked += len(message["content"]) if message["role"] == "user" else 0
+    return _key_of_texts(opening), _key_of_texts([message["content"] for message in prompt])
+
+
+def _key_of_texts(texts: list[str]) -> int:
+    return key_of_bytes("\0".join(texts).encode(errors="replace"))
 
 
 def _beyond_ascii(text: str) -> str:

@@ -2,21 +2,24 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kiln.data.cache import cache_folder, cached, key_of
+from kiln.data.discovery import DataPaths
 from kiln.data.folders import SUFFIXES, check_links, entries_of, list_classes
 from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.indexing import IndexedData, layout_of
 from kiln.data.loading.source import Unreadable
-from kiln.data.tables import Layout, Table
+from kiln.data.tables import Layout, Row, Table
+from kiln.data.tables.table import sample_mask
 from kiln.data.vision.bit_depth import bits_in_use, check_bit_depth
 from kiln.data.vision.decoding import read_header, read_image, unreadable
 from kiln.data.vision.table import ImageFinder, for_images, list_table
@@ -50,51 +53,58 @@ def index_image_data(
     """Returns the bit depth of 16-bit images, which `bits` may fix. `decode` also finds truncated images."""
     cache = cache_folder(settings.cache)
     if data.found.kind == "images":
-        data.index_folders(lambda folder, flag: _index_folder(folder, flag, cache, decode=decode))
+        data.index_folders(lambda sources, flag: _index_folders(data, sources, flag, cache, decode=decode))
     else:
-        finder = ImageFinder(data.found.images) if data.found.images else None
-        has_splits = finder and len(data.found.splits()) > 1
-        finders = [finder, *(finder.siblings.values() if has_splits else ())] if finder else []
-        data.open_tables(for_images(layout or layout_of(settings), finders))
-        data.index_tables(
-            lambda table: _index_table(
-                table, finder.for_table(table) if finder and has_splits else finder, cache, decode=decode
-            )
-        )
-        used = {finder.for_table(table).folder.resolve() for table in data.tables.values() if finder and has_splits}
+        has_splits = len(data.found.splits()) > 1
+        finders = {found.images: ImageFinder(found.images, has_splits) for found in data.sources() if found.images}
+        every = [each for finder in finders.values() for each in (finder, *finder.siblings.values())]
+        data.open_tables(for_images(layout or layout_of(settings), every))
+        data.index_tables(lambda table: _index_table(table, list(finders.values()), cache, decode=decode))
+        siblings = {each.folder.resolve() for each in every[1:]}
+        used = {every[0].for_table(table).folder.resolve() for table in data.tables.values() if siblings}
         data.found = replace(data.found, unused=tuple(path for path in data.found.unused if path.resolve() not in used))
     headers = np.concatenate([index.headers for name, index in data.indexes.items() if name != "test"])
     bits = bits or bits_in_use(headers)
+    data.spec = replace(data.spec, bit_depth=bits)
     data.findings += [finding for index in data.indexes.values() for finding in index.findings]
     data.findings += check_bit_depth(headers, bits)
     return bits
 
 
-def _index_folder(folder: Path, flag: str, cache: Path, *, decode: bool) -> ImageIndex:
-    listed, unused = list_classes(folder, flag)
-    paths = [path for members in listed.values() for path in members]
-    labels = (name for name, members in listed.items() for _ in members)
-    index = _index_files(paths, labels, IndexBuilder(), cache, decode=decode)
-    return replace(index, findings=[*_check_layout(folder, listed), *check_links(unused)], unused=unused)
+def _index_folders(
+    data: IndexedData[Any], sources: list[DataPaths], flag: str, cache: Path, *, decode: bool
+) -> ImageIndex:
+    rows, findings, unused = list[Row](), list[Finding](), list[str]()
+    for found in sources:
+        listed, others = list_classes(found.train, flag, found.excluded)
+        own = [Row(path, name, "", weight=found.source.weight) for name, paths in listed.items() for path in paths]
+        if flag == "--data":
+            data.require_no_test_split(found, (row.text for row in own), are_documents=False)
+        rows += compress(own, sample_mask(len(own), found.source.limit)) if found.source.limit else own
+        findings += [*_check_layout(found.train, listed), *check_links(others)]
+        unused += others
+    key = repr([(found.train, found.source.limit, found.source.weight) for found in sources])
+    return replace(_index_files(rows, IndexBuilder(), cache, key, decode=decode), findings=findings, unused=unused)
 
 
-def _index_table(table: Table, finder: ImageFinder | None, cache: Path, *, decode: bool) -> ImageIndex:
-    builder, paths, labels = IndexBuilder(table.label_columns), [], []
-    rows, read_as = list_table(table, finder, cache)
+def _index_table(table: Table, finders: list[ImageFinder], cache: Path, *, decode: bool) -> ImageIndex:
+    builder, readable = IndexBuilder(table.label_columns), []
+    rows, read_as = list_table(table, finders, cache)
     for row in rows:
         if isinstance(row, Unreadable):
             builder.skip(row)
         else:
-            paths.append(row.text)
-            labels.append(row.label)
-    index = _index_files(paths, labels, builder, cache, decode=decode, key=key_of(table.files, table.layout))
+            readable.append(row)
+    key = key_of(table.files, table.layout)
+    index = _index_files(readable, builder, cache, key, decode=decode, numeric_order=True)
     return replace(index, samples=replace(index.samples, read_as=read_as()))
 
 
 def _index_files(
-    paths: list[str], labels: Iterable[str | None], builder: IndexBuilder, cache: Path, *, decode: bool, key: str = ""
+    rows: list[Row], builder: IndexBuilder, cache: Path, key: str, *, decode: bool, numeric_order: bool = False
 ) -> ImageIndex:
-    """Reads each file's header, and hashes its first and last bytes. A table's `key` stands for its labels."""
+    """Reads each file's header, and hashes its first and last bytes. `key` stands for the rest of the rows."""
+    paths = [row.text for row in rows]
 
     def fill(entry: Path) -> None:
         headers = np.zeros((len(paths), 5), np.int32)
@@ -105,12 +115,12 @@ def _index_files(
                 read_image(paths[place])
 
         found = _keys(paths, look)
-        for label, each in zip(labels, found, strict=True):
+        for row, each in zip(rows, found, strict=True):
             if isinstance(each, Unreadable):
                 builder.skip(each)
             else:
-                builder.add(label, each)
-        builder.build(numeric_order=bool(key)).save(entry)
+                builder.add(row, each)
+        builder.build(numeric_order=numeric_order).save(entry)
         np.save(entry / "readable.npy", places := np.flatnonzero([isinstance(each, int) for each in found]))
         np.save(entry / "headers.npy", headers[places])
 

@@ -1,6 +1,7 @@
 """Gives each row of a table of images a file: the one that it names, or one with the bytes that it holds."""
 
 import json
+import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +16,10 @@ from kiln.data.folders import images_in, is_image
 from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, Row, Table
 from kiln.data.tables.cells import as_label
+from kiln.data.tables.layout import split_named
+from kiln.data.tables.listing import METADATA
 from kiln.data.tables.parquet import EMBEDDED
+from kiln.data.tables.table import MixedTable
 from kiln.errors import InputError
 
 _FILES_PER_FOLDER, _ROWS_TRIED = 1000, 20
@@ -24,8 +28,8 @@ _FILES_PER_FOLDER, _ROWS_TRIED = 1000, 20
 class ImageFinder:
     """Finds an image in a folder or below it, by its path, its file name, or that name without the extension."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, has_splits: bool = False) -> None:
+        self.folder, self._has_splits = folder, has_splits
         self._paths: dict[str, str] = {}
         self._namesakes: dict[str, list[str]] = {}
         for path in images_in(str(folder)) if folder.is_dir() else ():
@@ -37,7 +41,7 @@ class ImageFinder:
     @cached_property
     def siblings(self) -> dict[str, "ImageFinder"]:
         """By split: test_images, if this is train_images. The two may use the same names."""
-        if not (split := _split_in(self.folder.name)):
+        if not self._has_splits or not (split := _split_in(self.folder.name)):
             return {}
         start, _, end = self.folder.name.lower().partition(split)
         others = [path for path in self.folder.parent.iterdir() if path.is_dir() and path != self.folder]
@@ -45,6 +49,8 @@ class ImageFinder:
         return {_split_in(path.name)[:3]: ImageFinder(path) for path in alike if any(images_in(str(path)))}
 
     def for_table(self, table: Table) -> "ImageFinder":
+        if not self.siblings:
+            return self
         first = [row.text for row in islice(table.rows(), _ROWS_TRIED) if isinstance(row, Row)]
         sibling = self.siblings.get(_split_in(table.files[0].name)[:3])
         return sibling if sibling and 2 * sum(bool(sibling.matches(name)) for name in first) > len(first) else self
@@ -58,9 +64,17 @@ class ImageFinder:
         best = max(likeness.values())
         return [path for path, own in likeness.items() if own == best]
 
-    def file_of(self, row: Row) -> Row | Unreadable:
-        if len(found := self.matches(row.text, _split_in(row.place))) == 1:
-            return row._replace(text=found[0])
+    def file_of(self, row: Row, table_folder: Path) -> Row | Unreadable:
+        """A name is first taken as a path from the table, since each split's folder may have a 1.png."""
+        table = table_folder / row.place.rpartition(":")[0]
+        if len(found := self.matches(row.text, _split_in(row.place))) > 1 or table.name in METADATA:
+            beside = os.path.normpath(table.parent / _normalized(row.text))
+            found = [path for path in self.matches(beside) if os.path.normpath(path) == beside] or found
+        if len(found) == 1:
+            # One metadata file may list the images of all splits.
+            top = split_named(_normalized(row.text).partition("/")[0]) if table.name in METADATA else "train"
+            is_split = top != "train" and (table.parent / "train").is_dir()
+            return row._replace(text=found[0], split=top if is_split else row.split)
         why = f"could be {found[0]} or {found[1]}" if found else f"is not in {self.folder}"
         return Unreadable(row.place, f"its image {row.text[:200]!r} {why}")
 
@@ -79,13 +93,19 @@ def for_images(layout: Layout, finders: Sequence[ImageFinder]) -> Layout:
 
 
 def list_table(
-    table: Table, finder: ImageFinder | None, cache: Path
+    table: Table, finders: Sequence[ImageFinder], cache: Path
 ) -> tuple[Iterator[Row | Unreadable], Callable[[], dict[str, list[str]]]]:
     """The rows, each with its file's path as its text; and how the table was read, once the rows have been."""
-    if finder:
-        return (finder.file_of(row) if isinstance(row, Row) else row for row in table.rows()), table.all_read_as
+
+    def with_files(part: Table) -> Iterator[Row | Unreadable]:
+        holder = next((each for each in finders if each.folder in part.files[0].parents), finders[0])
+        finder = holder.for_table(part)
+        return (finder.file_of(row, part.folder) if isinstance(row, Row) else row for row in part.rows())
+
+    if finders:
+        return table.rows(with_files) if isinstance(table, MixedTable) else with_files(table), table.all_read_as
     entry = cached(
-        cache, key_of(map(Path.absolute, table.files), "embedded", table.layout), lambda to: _extract(table, to)
+        cache, key_of(map(Path.absolute, table.files), "embedded images", table.layout), lambda to: _extract(table, to)
     )
     hold(entry)
     return _extracted(entry), lambda: json.loads((entry / "read-as.json").read_text())
@@ -105,7 +125,7 @@ def _extract(table: Table, folder: Path) -> None:
                 (folder / name).parent.mkdir()
             (folder / name).write_bytes(row.image or b"")
             label = getattr(row.label, "spelling", row.label)
-            print(json.dumps([row.place, name, label, label != row.label, row.id]), file=listing)
+            print(json.dumps([row.place, name, label, label != row.label, row.id, row.split, row.weight]), file=listing)
     (folder / "read-as.json").write_text(json.dumps(table.all_read_as()))
 
 
@@ -113,8 +133,9 @@ def _extracted(folder: Path) -> Iterator[Row | Unreadable]:
     with (folder / "rows.jsonl").open() as listing:
         for place, *rest in map(json.loads, listing):
             if rest[1:]:
-                name, label, is_respelled, row_id = rest
-                yield Row(f"{folder}/{name}", as_label(label) if is_respelled else label, place, id=row_id)
+                name, label, is_respelled, row_id, split, weight = rest
+                label = as_label(label) if is_respelled else label
+                yield Row(f"{folder}/{name}", label, place, id=row_id, split=split, weight=weight)
             else:
                 yield Unreadable(place, rest[0])
 

@@ -82,7 +82,7 @@ def _in_table(path: Path, layout: tables.Layout, finder: ImageFinder | None) -> 
     table = tables.open_table(path, for_images(layout, [finder] if finder else []))
     if not table.id_column and finder:  # the image's name identifies the row
         table = tables.open_table(path, replace(table.layout, id_column=table.describe()["image column"]))
-    return Inputs(list_table(table, finder, cache_folder(None))[0], table.id_column)
+    return Inputs(list_table(table, [finder] if finder else [], cache_folder(None))[0], table.id_column)
 
 
 def open_texts(arguments: list[str], layout: tables.Layout) -> Inputs:

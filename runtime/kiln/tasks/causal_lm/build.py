@@ -25,9 +25,7 @@ _LARGE_DATA = 10_000
 _LORA_LR = {SFT: 2e-4, DPO: 2e-5}
 
 
-def language_model_task(
-    settings: Settings, data: IndexedData[Any], resumed: dict[str, Any] | None, machine: Machine | None
-) -> tuple[Task, Settings]:
+def language_model_task(settings: Settings, data: IndexedData[Any], machine: Machine | None) -> tuple[Task, Settings]:
     """`data` has its tables open. With a `machine`, the model loads straight to its device, if it fits there."""
     on_cpu = Placement(precision=settings.precision or "fp32")
     model = tokenize(data, settings, placement_on(machine, settings) if machine else on_cpu)

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kiln.data.discovery import IN_SUBFOLDER
 from kiln.data.indexing import IndexedData
 from kiln.data.overview import overview_of
 from kiln.data.splits import DataSplits
@@ -74,8 +73,6 @@ class ObjectiveTask(Task):
     objective: Objective
     overview: Mapping[str, str] = MappingProxyType({})
     """The first rows of `describe_data`."""
-    data_facts: Mapping[str, Any] = MappingProxyType({})
-    """How the data was found, for the run's identity."""
     sanity_val_steps = 0  # the tests cover its evaluation, and the first step should not wait
 
     def use_objective(self, objective: Objective) -> None:
@@ -83,7 +80,6 @@ class ObjectiveTask(Task):
 
     def use_data(self, data: IndexedData[Any], splits: DataSplits, settings: Settings) -> None:
         self.selection, self.overview = splits, overview_of(data, splits, has_encoding=bool(settings.encoding))
-        self.data_facts = {IN_SUBFOLDER: True} if data.found.is_in_subfolder else {}
 
     def loss(self, outputs: Tensor, batch: Tensors) -> Tensor:
         return self.objective.loss(outputs, batch, training=True)
@@ -102,7 +98,7 @@ class ObjectiveTask(Task):
         return self.objective.metric_inputs(outputs, batch)
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | self.objective.describe() | dict(self.data_facts)
+        return super().identity() | self.objective.describe()
 
 
 def for_training(kind: type[Objective], classes: Sequence[str], labels: np.ndarray, settings: Settings) -> Objective:

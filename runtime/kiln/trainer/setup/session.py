@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from kiln.checkpoints.directory import CheckpointDir
 from kiln.data.indexing import begin_indexing
+from kiln.data.spec import DataSpec
 from kiln.data.staging import data_of
 from kiln.errors import InputError, MachineError
 from kiln.launch.rank import share_of_machine, started_at
+from kiln.migrations import stored_spec
 from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.stream import Sink
 from kiln.plan import Measurements, make_plan
@@ -59,16 +61,17 @@ def run_training(
                 strategy = init_strategy(settings)
             if task is None:
                 with phase("loading the libraries and the data"):
-                    task, settings = open_task(settings, resumed_facts(settings), machine)
+                    task, settings = open_task(settings, resumed_spec(settings), machine)
         with explaining_model_errors(settings.model_name) if is_built_in else nullcontext():
             return fit(task, settings, machine, sinks=sinks, stop=stop, strategy=strategy)
 
 
-def resumed_facts(settings: Settings) -> dict[str, Any] | None:
-    """The identity of the run that these settings resume, if there is one."""
+def resumed_spec(settings: Settings) -> DataSpec | None:
+    """How the run that these settings resume, if there is one, reads its data."""
     folder = RunFolder(output_dir_of(settings))
     has_weights = CheckpointDir(folder.path / CHECKPOINTS).names() or folder.read(MODEL)
-    return folder.read(IDENTITY).get("facts") if has_weights and not settings.fresh else None
+    is_resumed = settings.data and has_weights and not folder.is_fresh(settings)
+    return stored_spec(folder.read(IDENTITY), settings) if is_resumed else None
 
 
 @phase("finding the data")
@@ -76,10 +79,9 @@ def for_its_data(settings: Settings) -> Settings:
     """With the default model for the kind of data, which names the default run folder."""
     if not settings.data:
         return settings
-    # The first release read every table as text.
-    resumed = resumed_facts(with_text_model(settings)) or resumed_facts(settings)
-    found = data_of(settings, resumed)
-    if found.kind == "text" and (objective := begin_indexing(found, settings, resumed).objective) in CHAT:
+    spec = resumed_spec(with_text_model(settings)) or resumed_spec(settings)
+    found = data_of(settings, spec)
+    if found.kind == "text" and (objective := begin_indexing(found, settings, spec).objective) in CHAT:
         return replace(applicable_to(found.kind, replace(settings, objective=objective)), objective=settings.objective)
     return applicable_to(found.kind, settings)
 
