@@ -33,7 +33,7 @@ def with_setting_flags(
 
 
 def given(flags: Mapping[str, object]) -> dict[str, str]:
-    return {name: as_text(value) for name, value in flags.items() if value is not None}
+    return {name: as_text(value) for name, value in flags.items() if value not in (None, (), [])}
 
 
 def _parameter(name: str, help: str | None) -> inspect.Parameter:

@@ -56,14 +56,14 @@ def test_damage_is_counted_and_named_and_too_much_is_refused(data, image_folder)
 
 def test_splits_under_one_root_are_found_and_compared(data, tmp_path):
     train, val = write_images(tmp_path / "root/Train"), write_images(tmp_path / "root/valid", each=3, seed=1)
-    write_images(tmp_path / "root/test", each=1)
+    write_images(tmp_path / "root/test", each=1, seed=2)
     (train / "red").rename(train / unicodedata.normalize("NFD", "rosé"))
     (val / "red").rename(val / "rosé")
     shutil.rmtree(val / "blue")
     shutil.copy(train / "green/5.png", val / "green/copy.png")
     report = data(tmp_path / "root")
-    assert report["split"] == {"blue": [12, 0], "green": [12, 4], "rosé": [12, 3]}
-    assert "1 of the 7 validation samples are in both splits" in causes(report)
+    assert report["split"] == {"blue": [12, 0], "green": [11, 4], "rosé": [12, 3]}
+    assert report["overview"]["overlap"] == "1 training samples are left out, since the validation data has them"
     assert "missing from the validation split: blue" in causes(report)
 
 

@@ -178,17 +178,17 @@ def test_escape_codes_and_tabs_in_the_data_do_not_reach_the_terminal(tmp_path, b
     assert [line.count("\t") for line in outputs[-1][1].splitlines()] == [2, 2]
 
 
-def test_mislabeled_leaked_and_ignored_files_are_reported(tmp_path, image_folder):
+def test_mislabeled_and_ignored_files_are_reported(tmp_path, image_folder):
     (image_folder / "red/more").symlink_to("../blue")
     assert "in more than one class" in report_on(image_folder)["causes"]
     (image_folder / "red/more").unlink()
     fit(Toy(), Settings(out=image_folder / "green"), CPU)
     assert report_on(image_folder)["unused_files"] == [f"{image_folder}/green/"]
-    for name in ("reviews", "test"):
+    for name in ("reviews", "others"):
         table(tmp_path / f"tables/{name}.csv", "0101", text=name)
     (tmp_path / "tables/venv").symlink_to("gone")
     output = report_on(tmp_path / "tables")["causes"]
-    assert "test.csv is trained on" in output and "venv is not followed" in output
+    assert "venv is not followed" in output
 
 
 @pytest.mark.release

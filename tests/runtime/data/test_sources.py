@@ -49,7 +49,7 @@ def as_parquet(folder, path, files=None):
 def samples_of(data, **flags):
     """Every image that the model would see, with its class."""
     task, _ = open_task(Settings(data=data, model="small-cnn", image_size=8, augment="none", **flags))
-    batches = [whole(source).tensors for source in (task.train_set, task.val_set)]
+    batches = [whole(source).tensors for source in (task.train_set, task.val_set, task.test_set) if source]
     pixels, labels = (torch.cat([batch[name] for batch in batches]) for name in ("pixels", "labels"))
     return sorted(
         (task.objective.classes[label], image.numpy().tobytes()) for image, label in zip(pixels, labels, strict=True)
@@ -94,7 +94,7 @@ def test_each_split_gets_its_own_images_where_their_names_are_the_same(tmp_path,
             f"{Path(shutil.copy(file, folder / f'{at}.png')).stem},{file.parent.name}" for at, file in enumerate(files)
         ]
         (tmp_path / f"kaggle/{split}.csv").write_text("\n".join(["id,label", *rows]))
-    expected = samples_of(tmp_path / "train", val=tmp_path / "test")
+    expected = samples_of(tmp_path / "train", test=tmp_path / "test")
     assert samples_of(tmp_path / "kaggle", images=tmp_path / "kaggle" / images) == expected
 
 
@@ -239,7 +239,7 @@ def test_a_test_split_is_scored_if_it_has_the_models_labels(tmp_path):
     assert sizes() == (18, 16, 14)
     assert sizes(tmp_path / "train.csv") == (16, 2, 14)
     (tmp_path / "dev.csv").unlink()
-    assert sizes() == (18, 14, 0)  # as released
+    assert sizes() == (16, 2, 14)
     assert sizes(test=tmp_path / "test.csv") == (16, 2, 14)
     write_table(tmp_path / "test.csv", ["-1"] * 9)
     assert "like a placeholder" in report_on(tmp_path / "train.csv")["overview"]["test data"]

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import kiln
 from kiln.cli import kiln_app
 from kiln.cli.booleans import with_usual_booleans
+from kiln.cli.flags import given
 from kiln.errors import InputError
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.equivalents import EQUIVALENTS
@@ -31,9 +32,7 @@ KILN = typer.main.get_command(kiln_app())
 def parsed(words):
     with KILN.make_context("kiln", ["train"]) as parent:
         params = KILN.commands["train"].make_context("train", words, parent).params
-    return resolve_settings(
-        {name: str(value) for name, value in params.items() if name in KEYS and value is not None}, {}
-    )
+    return resolve_settings(given({name: value for name, value in params.items() if name in KEYS}), {})
 
 
 def help_of(*words):

@@ -1,0 +1,211 @@
+"""No score is leaked, several --data are mixed, and a resume reads the data as the run began."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kiln.data.index import IndexBuilder
+from kiln.data.indexing import begin_indexing, text_layout
+from kiln.data.inspection import Counted, inspect_data
+from kiln.data.spec import DataSpec
+from kiln.data.splits import make_splits
+from kiln.data.staging import data_of
+from kiln.data.tables import Row
+from kiln.data.text.index import count_text
+from kiln.errors import InputError
+from kiln.rundir.folder import output_dir_of
+from kiln.settings import Settings, resolve_settings
+from kiln.settings.resolve import as_flags, settings_from_keywords
+from tests.runtime.training import write_images
+
+
+def write(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def reviews(numbers, **more):
+    return [{"text": f"this is review number {number}", "label": number % 2} | more for number in numbers]
+
+
+def sizes(data, **flags):
+    report = inspect_data(settings_from_keywords({"data": data} | flags, {}))[0]
+    return report["train_samples"], report["val_samples"], report["test_samples"]
+
+
+def indexed(asked, spec=None):
+    data = begin_indexing(data_of(asked, spec), asked, spec)
+    data.open_tables(text_layout(data.found, replace(asked, objective=data.objective), data.spec))
+    data.index_tables(lambda table: Counted(count_text(table)))
+    return data
+
+
+def rows_of(asked):
+    data = indexed(asked)
+    rows = list(data.tables["train"].rows())
+    return {name: [rows[row] for row in part.rows] for name, part in data.splits(asked).parts().items()}
+
+
+@pytest.mark.parametrize(
+    ("trained", "tested"),
+    [
+        (["train.jsonl"], ["test.jsonl"]),
+        (["reviews.jsonl"], ["test.jsonl"]),
+        (["a.jsonl", "b.jsonl"], ["reviews_test.jsonl"]),
+        (["2024/a.jsonl", "b.jsonl"], ["test/a.jsonl"]),
+        (["part-0.jsonl", "part-1.jsonl"], ["test-00000-of-00002.jsonl", "test-00001-of-00002.jsonl"]),
+    ],
+)
+def test_a_test_split_is_only_scored_whatever_lies_beside_it(tmp_path, trained, tested):
+    for names, numbers in ((trained, range(200)), (tested, range(200, 260))):
+        for name, part in zip(names, np.array_split(numbers, len(names)), strict=True):
+            write(tmp_path / name, reviews(part.tolist()))
+    assert sizes(tmp_path) == (180, 20, 60)
+
+
+def test_a_test_split_deep_in_the_folder_is_refused_unless_it_is_declared(tmp_path):
+    for at, name in enumerate(("en/reviews", "en/test", "de/reviews")):
+        write(tmp_path / f"all/{name}.jsonl", reviews(range(100 * at, 100 * at + 100)))
+    with pytest.raises(InputError, match=r"en/test\.jsonl looks like test data"):
+        sizes(tmp_path / "all")
+    assert sizes(tmp_path / "all", test=tmp_path / "all/en/test.jsonl") == (180, 20, 100)
+    assert sizes((tmp_path / "all").rename(tmp_path / "train")) == (270, 30, 0)
+
+
+def test_test_images_are_no_class(tmp_path):
+    write_images(tmp_path / "pets", each=10)
+    write_images(tmp_path / "pets/test", each=2, seed=1)
+    assert sizes(tmp_path / "pets") == (27, 3, 6)
+    (tmp_path / "pets/test/red").rename(tmp_path / "pets/red/test")
+    with pytest.raises(InputError, match="red/test looks like test data"):
+        sizes(tmp_path / "pets")
+
+
+def test_a_manual_may_have_a_chapter_on_tests(tmp_path):
+    for name in ("guide/unit-test.txt", "guide/test/fixtures.txt", "load-test.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"All about {name}.")
+    assert sizes(tmp_path, objective="causal-lm") == (2, 1, 0)
+
+
+def test_rows_that_name_their_split_go_there(tmp_path):
+    rows = reviews(range(100), split="train") + reviews(range(100, 130), split="Test")
+    assert sizes(write(tmp_path / "a.jsonl", rows)) == (90, 10, 30)
+    assert sizes(write(tmp_path / "a.jsonl", rows + reviews(range(130, 150), split="dev"))) == (100, 20, 30)
+    assert sizes(write(tmp_path / "a.jsonl", reviews(range(100), split="test"))) == (90, 10, 0)
+
+
+@pytest.mark.parametrize("at_root", [False, True])
+def test_an_imagefolder_needs_no_flag_and_keeps_its_splits_apart(tmp_path, at_root):
+    rows = {}
+    for seed, (split, each) in enumerate((("train", 10), ("test", 2))):
+        (tmp_path / "photos" / split).mkdir(parents=True)
+        for at, file in enumerate(sorted(write_images(tmp_path / split, each=each, seed=seed).glob("*/*"))):
+            file.rename(tmp_path / f"photos/{split}/{at}.png")
+            row = {"file_name": f"{split}/{at}.png" if at_root else f"{at}.png", "label": file.parent.name}
+            rows.setdefault("." if at_root else split, []).append(row)
+    for folder, own in rows.items():
+        write(tmp_path / "photos" / folder / "metadata.jsonl", own)
+    assert sizes(tmp_path / "photos") == (27, 3, 6)
+
+
+def test_the_same_data_on_both_sides_is_kept_and_called_a_training_score(tmp_path):
+    path = write(tmp_path / "a.jsonl", reviews(range(40)))
+    report = inspect_data(Settings(data=path, val=path))[0]
+    assert (report["train_samples"], report["val_samples"]) == (40, 40)
+    assert "is a training score" in report["findings"][0]["cause"]
+
+
+def test_a_validation_split_that_is_a_copy_of_the_test_split_chooses_nothing(tmp_path):
+    for name, numbers in (("train", range(100)), ("val", range(100, 130)), ("test", range(100, 130))):
+        write(tmp_path / f"{name}.jsonl", reviews(numbers))
+    assert sizes(tmp_path) == (90, 10, 30)
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.sets(st.integers(0, 15), min_size=1), min_size=3, max_size=3))
+def test_two_splits_share_nothing_unless_one_is_mostly_the_other(keys):
+    indexes = {}
+    for name, own in zip(("train", "val", "test"), keys, strict=True):
+        builder = IndexBuilder()
+        for key in own:
+            builder.add(Row("", None, ""), key)
+        indexes[name] = builder.build()
+    parts = make_splits(indexes, objective="causal-lm", seed=0, any_order=False).parts()
+    train, val, test = (set(parts[name].keys.tolist()) for name in indexes)
+    assert train and val and test
+    assert not train & val or (val <= train and 2 * len(val) > len(train))
+    if not keys[0] & keys[1] and not keys[1] & keys[2] and 2 * len(keys[0] & keys[2]) <= len(keys[0]):
+        assert (train, val, test) == (keys[0] - keys[2], keys[1], keys[2])
+
+
+def turns(*texts):
+    return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda prompt, n: {"prompt": prompt, "chosen": f"a good answer {n}", "rejected": f"a bad answer {n}"},
+        lambda prompt, n: turns(prompt, f"an answer {n}"),
+        lambda prompt, n: turns("Hi", "Hello", prompt, "Yes", *["And then?", "More"] * n),
+        lambda prompt, n: turns("a long preamble that every row begins with", "OK", prompt, f"an answer {n}"),
+        lambda prompt, n: {"premise": prompt, "hypothesis": f"it follows that {n} and {prompt}", "label": n % 2},
+    ],
+)
+def test_rows_with_one_prompt_stay_on_one_side(tmp_path, row):
+    rows = [row(f"the question number <{number}>?", n) for number in range(40) for n in range(4)]
+    parts = rows_of(Settings(data=write(tmp_path / "a.jsonl", rows)))
+    train, val = (
+        {(row.conversation.as_json if row.conversation else row.text).split("<")[1].split(">")[0] for row in part}
+        for part in parts.values()
+    )
+    assert (len(train), len(val), train & val) == (36, 4, set())
+
+
+def test_each_data_has_its_own_columns_limit_and_weight(tmp_path):
+    large = write(tmp_path / "large.jsonl", sorted(reviews(range(1000)), key=lambda row: row["label"]))
+    (small := tmp_path / "small.csv").write_text("class,body\n" + "".join(f"{n % 2},my note {n}\n" for n in range(50)))
+    asked = settings_from_keywords({"data": [f"{large}#limit=150", f"{small}#weight=2.5"]}, {})
+    parts = rows_of(asked)
+    seen, held = Counter(row.text for row in parts["train"]), [row.text for row in parts["val"]]
+    notes = [count for text, count in seen.items() if "note" in text]
+    assert len(seen) + len(held) == 200 and not seen.keys() & held
+    assert set(notes) == {2, 3} and abs(sum(notes) - 2.5 * len(notes)) <= 1
+    assert {row.label for row in parts["train"] if "review" in row.text} == {"0", "1"}
+    assert output_dir_of(asked).name.startswith("large-small-")
+    assert as_flags({"data": asked.data}) == ["--data", f"{large}#limit=150", "--data", f"{small}#weight=2.5"]
+
+
+def test_class_folders_mix_too_but_not_with_text(tmp_path):
+    one, other = write_images(tmp_path / "a", each=10), write_images(tmp_path / "b", each=20, seed=1)
+    assert sum(sizes([one, f"{other}#limit=15"])) == 45
+    with pytest.raises(InputError, match="different kinds of data"):
+        sizes([one, write(tmp_path / "a.jsonl", reviews(range(9)))])
+
+
+@pytest.mark.parametrize("option", ["limit=0", "limit=1.5", "weight=0", "weight=nan", "weight=1e9", "limit="])
+def test_a_bad_limit_or_weight_is_refused(option):
+    with pytest.raises(InputError, match="--data cannot be"):
+        resolve_settings({"data": f"a.csv#{option}"}, {})
+
+
+def test_a_resume_reads_the_columns_and_splits_that_the_run_began_with(tmp_path):
+    rows = [{"text": f"this is review number {n}", "split": "train", "grade": n / 7} for n in range(60)]
+    write(tmp_path / "data/train.jsonl", rows)
+    first = indexed(asked := Settings(data=tmp_path / "data"))
+    spec = DataSpec.from_json(json.loads(json.dumps(asdict(first.inferred(asked)))))
+    assert (spec, spec.objective, spec.sources[0].columns.labels) == (first.inferred(asked), "regression", ("grade",))
+    write(tmp_path / "data/train.jsonl", [row | {"label": n % 2} for n, row in enumerate(rows)])
+    write(tmp_path / "data/val.jsonl", reviews(range(9)))
+    moved = Settings(data=(tmp_path / "data").rename(tmp_path / "moved"))
+    before, after = first.splits(asked), indexed(moved, spec).splits(moved)
+    assert [after.digest(part) for part in (after.train, after.val)] == list(
+        map(before.digest, before.parts().values())
+    )
