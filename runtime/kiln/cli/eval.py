@@ -43,6 +43,9 @@ def evaluate(
             help="A finished run, a folder in its checkpoints/, a model folder, a PEFT adapter, or a name on the hub.",
         ),
     ],
+    all_rows: Annotated[
+        bool, typer.Option("--all-rows", help="Score every row of the run's training data, not only the held-out.")
+    ] = False,
     generate: Annotated[
         bool,
         typer.Option("--generate", help="Generate a chat model's answers too: exact match and ROUGE-L."),
@@ -81,7 +84,7 @@ def evaluate(
             from kiln.evaluate.run import Options, evaluate_subject
             from kiln.evaluate.subject import find_subject
 
-        options = Options(generate=generate, max_new_tokens=max_new_tokens, out=out)
+        options = Options(all_rows=all_rows, generate=generate, max_new_tokens=max_new_tokens, out=out)
         report = evaluate_subject(find_subject(run), settings, machine, options)
     for name, cause in islice((report["unreadable"] | report.get("unanswered", {})).items(), _MAX_SHOWN):
         print_stderr(f"warning: skipped {name}: {cause}.")

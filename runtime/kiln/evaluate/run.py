@@ -55,6 +55,7 @@ _BATCH_TOKENS = _BATCH_SIZE * 512
 class Options:
     """The flags of the same names."""
 
+    all_rows: bool = False
     generate: bool = False
     max_new_tokens: int | None = None
     out: Path | None = None
@@ -74,7 +75,7 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine, opt
         if subject.run.task == OWN:
             task, about = _custom_task(subject, settings)
         else:
-            scoring, about = _built_in_task(subject, replace(settings, **subject.settings), machine)
+            scoring, about = _built_in_task(subject, replace(settings, **subject.settings), machine, options)
             task, source = scoring.task, scoring.text_model
         if options.generate and about["objective"] not in CHAT:
             raise InputError(f"--generate needs answers to compare with, and {about['data']} has none.", _TO_GENERATE)
@@ -149,25 +150,29 @@ def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, 
     return task, {"data": f"the task's {name}"}
 
 
-def _built_in_task(subject: Subject, settings: Settings, machine: Machine) -> tuple[Scoring, dict[str, Any]]:
+def _built_in_task(
+    subject: Subject, settings: Settings, machine: Machine, options: Options
+) -> tuple[Scoring, dict[str, Any]]:
     if not settings.data:
         raise InputError("there is no dataset to evaluate on.", "add --data PATH.")
-    *preferred, last = _splits_to_try(data_of(settings))
+    *preferred, last = _splits_to_try(whole := data_of(settings))
+    all_rows = options.all_rows or last.train != whole.train  # a split of its own is held out
     left_out = {}
     for found in preferred:
         try:
-            scoring = scoring_task(subject, settings, found, machine)
+            scoring = scoring_task(subject, settings, found, machine, all_rows=all_rows)
             scoring.data.require_real_labels("train")
             break
         except InputError as error:  # a test split often has no labels
             left_out = {"test split": f"not used: {error.cause}"}
             print_stderr(f"warning: the test split is not used, but the validation split: {error.cause}")
     else:
-        scoring = scoring_task(subject, settings, last, machine)
+        scoring = scoring_task(subject, settings, last, machine, all_rows=all_rows)
     task, data = scoring.task, scoring.data
     samples = data.indexes["train"].samples
     read_as = reading_of([samples], has_encoding=bool(settings.encoding))
     read_as |= task.length_rows if isinstance(task, LanguageModelTask) else {}
+    read_as |= {"rows": scoring.which_rows} if scoring.which_rows else {}
     return scoring, {
         "data": files_of(data, "train"),
         "objective": data.objective,

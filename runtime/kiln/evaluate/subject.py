@@ -1,20 +1,31 @@
-"""What is to be evaluated, described as a finished run describes itself."""
+"""What is to be evaluated, described as a finished run describes itself, and which rows it was trained on."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from kiln.checkpoints.directory import STATE, CheckpointDir, damage_in
+from kiln.data.discovery import DataPaths
 from kiln.data.indexing import PAIRS
-from kiln.errors import InputError
+from kiln.data.spec import DataSpec, SourceSpec
+from kiln.data.splits import DataSplits, Split
+from kiln.errors import InputError, KilnError
 from kiln.inference.published import base_of
 from kiln.inference.trained_run import OWN, TrainedRun, open_model
-from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, IDENTITY, MODEL, SETTINGS, read_json
-from kiln.settings.declaration import CHAT, DPO, LANGUAGE_MODELING, SFT
+from kiln.migrations import stored_spec
+from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, DATA_SPEC, IDENTITY, MODEL, SETTINGS, SUMMARY, read_json
+from kiln.settings import Settings, resolve_settings
+from kiln.settings.address import Mixture, sources_in
+from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, SFT
 from kiln.system.environment.platform_disks import run_named
+from kiln.tasks.builtin import open_task
 
 _TO_BUILD: tuple[str, ...] = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
 _TO_BUILD += ("lora_alpha", "lora_targets", "quantize", "chat_template", "dpo_beta")
+_ALL_ROWS = "evaluate on other data; or add --all-rows, which gives a training score."
 
 
 @dataclass(frozen=True)
@@ -78,3 +89,72 @@ def _of_checkpoint(name: str, checkpoint: Path) -> Subject:
 
 def _to_build(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: settings[key] for key in _TO_BUILD if key in settings}
+
+
+def held_out(subject: Subject, settings: Settings, found: DataPaths, part: Split) -> tuple[Split, str | None]:
+    """Of data that the run was trained on, the rows that it held out, and a note that says so. Otherwise all."""
+    splits = _splits_of_run(subject, settings, found, len(part))
+    if not splits or not (is_trained := np.isin(part.keys, splits.train.keys)).any():
+        return part, None
+    kind, held = ("test", splits.test) if "test" in splits.marked and splits.test else ("validation", splits.val)
+    if not (kept := np.isin(part.keys, held.keys) & ~is_trained).any():
+        kind, kept = "unused", ~is_trained
+    if not kept.any():
+        raise InputError(f"the run was trained on every row of {found.shown(found.train)}.", _ALL_ROWS)
+    note = f"the run's {kept.sum():,} {kind} rows of {len(part):,}; --all-rows adds those that it was trained on"
+    return Split(part.rows[kept], part.labels[kept], part.keys[kept]), note
+
+
+def _splits_of_run(subject: Subject, settings: Settings, found: DataPaths, rows: int) -> DataSplits | None:
+    """Splits the run's data again, if `found` may be that or a copy of it. The run's digest tells whether it was."""
+    folder, identity = subject.run.folder, read_json(subject.run.folder / IDENTITY)
+    if subject.run.published_as or not (digest := identity.get("facts", {}).get("training data")):
+        return None
+    stored = resolve_settings({}, {}, folder / SETTINGS)
+    # Its own tokenizer spares it the base model.
+    own = {"chat_template": None, **subject.settings, "quantize": None, "shard": False, "cache": settings.cache}
+    stored, sources, given = replace(stored, **own), sources_in(stored.data), sources_in(settings.data)[0].place
+    if is_own := any(_is_trained_part(found, source.place, identity, at) for at, source in enumerate(sources)):
+        candidates = [stored]
+    else:
+        # Packed documents have fewer rows than samples.
+        is_large = subject.run.task == CAUSAL_LM or rows >= read_json(folder / SUMMARY).get("train_samples", 0)
+        moved = [each for each in sources if each.place.name == given.name or (is_large and not sources[1:])]
+        candidates = [
+            replace(
+                stored,
+                data=Mixture.of(each._replace(place=given) if each is source else each for each in sources)
+                if isinstance(stored.data, Mixture)
+                else given,
+                images=settings.images,
+                **{name: _if_here(getattr(stored, name)) for name in ("val", "test")},
+            )
+            for source in moved
+        ]
+    for candidate in candidates:
+        with suppress(KilnError):
+            splits = open_task(candidate, stored_spec(identity, candidate))[0].selection
+            if splits and splits.digest(splits.train) == digest:
+                return splits
+    if is_own:
+        cause = f"the run was trained on {found.shown(found.train)}, and its data has changed or is incomplete, "
+        raise InputError(f"{cause}so the held-out rows cannot be told from the others.", _ALL_ROWS)
+    return None
+
+
+def _is_trained_part(found: DataPaths, place: Any, identity: dict[str, Any], number: int) -> bool:
+    """Whether it lies in `place`, the run's --data of this number, and is none of the other splits there."""
+    home = next((copy for copy, origin in found.origins.items() if _full(origin) == str(place)), place)
+    if not isinstance(home, Path) or not (train := found.train.resolve()).is_relative_to(home.resolve()):
+        return False
+    spec = DataSpec.from_json(identity[DATA_SPEC]).sources[number] if DATA_SPEC in identity else SourceSpec()
+    others = filter(None, (spec.val, spec.test, *spec.excluded))
+    return not any(train.is_relative_to((home / other).resolve()) for other in others)
+
+
+def _full(origin: str) -> str:
+    return origin if "://" in origin else str(Path(origin).absolute())
+
+
+def _if_here(place: Any) -> Path | None:
+    return place if isinstance(place, Path) and place.exists() else None

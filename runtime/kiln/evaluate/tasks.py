@@ -1,6 +1,6 @@
 """Builds the task that scores a model on one dataset, which is the task's `val_set`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from kiln.data.vision.decoding import ALL_BITS
 from kiln.data.vision.index import index_image_data
 from kiln.data.vision.transforms import ImageTransform
 from kiln.errors import InputError
-from kiln.evaluate.subject import Subject
+from kiln.evaluate.subject import Subject, held_out
 from kiln.inference.loading import objective_of
 from kiln.inference.trained_run import TrainedRun
 from kiln.run_files import IDENTITY, read_json
@@ -43,19 +43,27 @@ Aliases = dict[str, str]
 class Scoring:
     task: ObjectiveTask
     data: IndexedData[Any]
+    which_rows: str | None
+    """Says so, if they are not all."""
     text_model: TextModel | None = None
     conversations: Iterable[Row] = ()
     """Those that are scored, and those that the run's length leaves no answer of."""
 
 
-def scoring_task(subject: Subject, settings: Settings, found: DataPaths, machine: Machine) -> Scoring:
+def scoring_task(
+    subject: Subject, settings: Settings, found: DataPaths, machine: Machine, *, all_rows: bool
+) -> Scoring:
     """`found` has the dataset as its training split."""
+
+    def chosen(part: Split) -> tuple[Split, str | None]:
+        return (part, None) if all_rows else held_out(subject, settings, found, part)
+
     is_for_images = (run := subject.run).takes_images
     if is_for_images == (found.kind == "text"):
         own, other = ("images", "text") if is_for_images else ("text", "images")
         raise InputError(f"{subject.name} is a model for {own}, and the data is {other}.", "check --data and --images.")
     if run.task in LANGUAGE_MODELING:
-        return _language_model_task(run, settings, found, machine)
+        return _language_model_task(run, settings, found, machine, chosen)
     objective, aliases, described = objective_of(run), _aliases(run), run.description
     settings = replace(settings, objective=objective.name)
     layout = run.like_its_data(layout_of(settings))
@@ -66,15 +74,17 @@ def scoring_task(subject: Subject, settings: Settings, found: DataPaths, machine
         bits = index_image_data(data, settings, bits=described.get("bit_depth", ALL_BITS), layout=layout)
         architecture = find_architecture(settings.model_name, pretrained=settings.pretrained)
         center = described.get("centre_crop") or (architecture.center if settings.augment in (None, "crop") else 1.0)
-        images = labeled_images(data.indexes["train"], _scored(data, objective, aliases, settings), bits)
+        part, which = chosen(_scored(data, objective, aliases, settings))
+        images = labeled_images(data.indexes["train"], part, bits)
         view = ImageTransform(size=settings.image_size or architecture.image_size, center=center)
         task = ImageTask(architecture, objective, {"train": images, "val": images}, view=view)
     else:
         data.open_tables(layout)
         model = tokenize(data, settings)
-        source = text_source(data.indexes["train"], _scored(data, objective, aliases, settings), model)
+        part, which = chosen(_scored(data, objective, aliases, settings))
+        source = text_source(data.indexes["train"], part, model)
         task = TextTask(model, objective, {"train": source, "val": source}, data.tables)
-    return Scoring(task, data, model)
+    return Scoring(task, data, which, model)
 
 
 def precision_for(settings: Settings, machine: Machine, *, is_language_model: bool) -> str:
@@ -84,7 +94,13 @@ def precision_for(settings: Settings, machine: Machine, *, is_language_model: bo
     return settings.precision or ("bf16" if fits_in_half else "fp32")
 
 
-def _language_model_task(run: TrainedRun, settings: Settings, found: DataPaths, machine: Machine) -> Scoring:
+def _language_model_task(
+    run: TrainedRun,
+    settings: Settings,
+    found: DataPaths,
+    machine: Machine,
+    chosen: Callable[[Split], tuple[Split, str | None]],
+) -> Scoring:
     name = run.task
     if not run.knows_its_data and not chat_objective(found.train, layout_of(settings), DETECT_FOR_CHAT_MODEL):
         name = CAUSAL_LM
@@ -95,7 +111,7 @@ def _language_model_task(run: TrainedRun, settings: Settings, found: DataPaths, 
     data: IndexedData[Any] = IndexedData(found, name)
     data.open_tables(layout)
     model = causal_lm.tokenize(data, settings, replace(placement_on(machine, settings), trains=False))
-    part, index = data.scored("train", [], settings.max_skipped), data.indexes["train"]
+    (part, which), index = chosen(data.scored("train", [], settings.max_skipped)), data.indexes["train"]
     keys = set(part.keys.tolist())
     rows = (row for row in data.tables["train"].rows() if isinstance(row, Row) and key_of_row(row) in keys)
     if model.chat and not len(part := index.with_answers(part, model.max_length)):
@@ -106,7 +122,7 @@ def _language_model_task(run: TrainedRun, settings: Settings, found: DataPaths, 
     objective = for_training(OBJECTIVES[name], (), part.labels, settings)
     task = LanguageModelTask(model, objective, {"train": source, "val": source}, data.tables, settings)
     task.length_rows = length_rows(length_facts([index], model.max_length)) if model.chat else {}
-    return Scoring(task, data, model, rows)
+    return Scoring(task, data, which, model, rows)
 
 
 def _scored(data: IndexedData[Any], objective: Objective, aliases: Aliases, settings: Settings) -> Split:

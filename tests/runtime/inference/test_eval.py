@@ -7,9 +7,14 @@ import pytest
 import transformers
 
 from kiln.evaluate.answers import compare
-from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_rows
-from tests.runtime.inference.runs import kiln
+from kiln.settings import Settings
+from kiln.settings.address import DataSource, Mixture
+from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
+from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_rows
+from tests.runtime.inference.runs import CLASSES, WORDS, kiln
 from tests.runtime.inference.test_published import greedy, printed
+from tests.runtime.training import CPU
 
 
 @pytest.mark.parametrize(
@@ -57,4 +62,52 @@ def test_generating_needs_a_chat_model_and_references(classifier, tmp_path, caps
     (data := tmp_path / "d.jsonl").write_text(json.dumps({"text": "a b c"}))
     for model, said in ((classifier, "needs a chat model"), (chat_model(tmp_path / "model"), "needs answers")):
         status, _, err = kiln(capsys, "eval", model, "--data", data, "--generate", "--device=cpu")
+        assert (status, said in err) == (2, True), err
+
+
+def _reviews(path, first=0, count=60):
+    texts = (" ".join(WORDS[3 + at // 5**digit % 5] for digit in range(4)) for at in range(first, first + count))
+    path.write_text("text,label\n" + "".join(f"{text},{CLASSES[at % 3]}\n" for at, text in enumerate(texts)))
+    return path
+
+
+def _trained(tmp_path, **settings):
+    return fit(*open_task(Settings(max_steps=1, seed=7, out=tmp_path / "run", **settings)), CPU)
+
+
+@pytest.mark.parametrize("kind", ["labels", "images", "chats", "documents"])
+def test_of_the_training_data_only_the_held_out_rows_are_scored(kind, tmp_path, classifier, image_folder, capsys):
+    data = {"labels": _reviews(tmp_path / "d.csv"), "images": image_folder}.get(kind)
+    data = data or write_chats(tmp_path / "d.jsonl", 30)
+    options = {
+        "labels": {"model": str(classifier)},
+        "images": {"model": "small-cnn", "image_size": 16},
+        "chats": {"model": chat_model(tmp_path / "base"), "lora": True, "merge": False, "sample_answers": 0},
+        "documents": {"model": str(tmp_path / "base"), "objective": "causal-lm", "max_length": 32},
+    }
+    summary, run = _trained(tmp_path, data=data, **options[kind]), tmp_path / "run"
+    expected = (summary["val_samples"], pytest.approx(summary["val_loss"], rel=1e-4))
+    for place in (data, data.with_stem("renamed")):
+        report = printed(capsys, "eval", run, "--data", data.rename(place))
+        assert (report["samples"], report["loss"]) == expected
+    assert printed(capsys, "eval", run, "--data", place, "--all-rows")["samples"] > summary["train_samples"]
+    if kind == "chats":
+        report = printed(capsys, "eval", run, "--data", place, "--generate", "--max-new-tokens=1")
+        assert len(report["answers"]) == summary["val_samples"]
+
+
+def test_each_file_of_a_mixture_has_its_own_held_out_rows(tmp_path, classifier, capsys):
+    files = [_reviews(tmp_path / f"{first}.csv", first) for first in (0, 100)]
+    data = Mixture.of(DataSource(file, weight=2.0) for file in files)
+    summary = _trained(tmp_path, data=data, model=str(classifier))
+    counts = [printed(capsys, "eval", tmp_path / "run", "--data", file)["samples"] for file in files]
+    assert sum(counts) == summary["val_samples"]
+
+
+def test_training_data_with_no_known_held_out_rows_is_refused(tmp_path, classifier, capsys):
+    data, val = _reviews(tmp_path / "d.csv"), _reviews(tmp_path / "v.csv", 100, 90)
+    _trained(tmp_path, data=data, val=val, model=str(classifier))
+    assert printed(capsys, "eval", tmp_path / "run", "--data", val)["samples"] == 90
+    for count, said in ((60, "trained on every row"), (61, "has changed")):
+        status, _, err = kiln(capsys, "eval", tmp_path / "run", "--data", _reviews(data, count=count))
         assert (status, said in err) == (2, True), err

@@ -161,7 +161,7 @@ def test_images_in_a_table(tmp_path, as_json, capsys, header, objective):
         data=table, test=table, images=images, model="small-cnn", image_size=8, batch_size=16, out=tmp_path / "run"
     )
     summary = fit(*open_task(replace(settings, precision="fp32")), CPU)
-    evaluated = as_json("eval", settings.out, "--data", table, "--images", images)
+    evaluated = as_json("eval", settings.out, "--data", table, "--images", images, "--all-rows")
     name = "mae" if objective == "regression" else "f1"
     assert (evaluated["objective"], evaluated[name]) == (objective, pytest.approx(summary[f"test_{name}"], rel=1e-3))
     assert evaluated["mae"] < 20 if objective == "regression" else evaluated["f1"] > 0.85
