@@ -12,7 +12,9 @@ MODEL = "model.json"
 """The model's name, the classes in order, and the preprocessing."""
 ADAPTER = "adapter"
 """With `--lora`: the LoRA adapter, in PEFT's format."""
-ADAPTER_FILES = ("README.md", "adapter_config.json", "adapter_model.safetensors")
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_BASE = "kiln-base.json"  # in adapter/: the digest, folder and quantization of its base model
+ADAPTER_FILES = ("README.md", ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_BASE)
 CHAT_TEMPLATE = "chat_template.jinja"
 SUMMARY = "summary.json"
 """How the run ended, with its validation metrics and throughput."""

@@ -15,6 +15,9 @@ from kiln.utils.phases import phase
 def merge(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="Folder of a finished run.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="New folder for the merged model.", show_default=False)],
+    base: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Where the base model is, if it has moved.", show_default=False)
+    ] = None,
 ) -> None:
     """Merge a run's LoRA adapter into its base model, as a folder that Transformers and vLLM load."""
     finished = open_run(run)
@@ -25,5 +28,5 @@ def merge(
     with importing(), phase("importing PyTorch"):
         from kiln.inference.merge import write_merged
 
-    write_merged(finished, out)
+    write_merged(finished, out, base)
     print(f"the merged model is in {out}")

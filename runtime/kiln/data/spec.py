@@ -50,6 +50,8 @@ class DataSpec:
     """Whether attention stays within each document."""
     checks_rendering: bool = True
     """Whether a conversation is rewritten, or skipped, if its chat template would lose a part of it."""
+    checks_base_model: bool = True
+    """Whether the base model's digest is recorded, and its router loss and unseen end-of-turn token are trained."""
     max_length: int | None = None
     """Of conversations, in tokens, where --max-length is not given."""
 

@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 from abc import ABC, abstractmethod
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -240,7 +241,8 @@ class OwnChild(Child):
         try:
             os.environ.update(variables)
             report_to(self._reports)
-            self._temporary._finalizer.detach()  # type: ignore[attr-defined]
+            for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+                finalizer.atexit = False  # the parent's temporary folders outlive this process
             try:
                 with StopSignal().listening():
                     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)

@@ -1,5 +1,6 @@
 """The interface between what is trained and the trainer."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from kiln.data.splits import DataSplits
 from kiln.errors import InputError
 from kiln.tasks.blocks import enable_gradient_checkpointing
 from kiln.tasks.optimizers import make_optimizer
+
+_MOST_PARAMETERS_TRIED = 10**8
 
 Tensors = dict[str, Tensor]
 """A batch: each field of the samples, stacked and on the device. With `collate`, fields may be lists and dicts too."""
@@ -224,6 +227,39 @@ class Task(ABC):
         # Copies, because safetensors refuses tied weights.
         tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors, metadata={"format": "pt"}))
+
+    def try_saving(self, model: nn.Module, folder: Path) -> None:
+        """Called before the first step with a scratch folder, so that a failure to save costs no training time.
+
+        It must leave the model as it is. The default passes a copy to your own `save_model`, unless the model has over
+        100 million parameters or `sanity_val_steps` is 0.
+        """
+        is_small = sum(weight.numel() for weight in model.parameters()) <= _MOST_PARAMETERS_TRIED
+        if overrides(self, "save_model") and self.sanity_val_steps and is_small:
+            try:
+                copied = copy.deepcopy(model)
+            except Exception:  # not every model can be copied
+                return
+            self.save_model(copied if self.saves_from_device else copied.cpu(), folder)
+
+    def load_model(self, folder: Path) -> nn.Module | None:
+        """Loads what `save_model` wrote, as its users will. If you define it, the saved model is checked.
+
+        Its `outputs_to_compare` must be those of the trained model, within 5% of what training changed in them.
+        """
+        return None
+
+    def outputs_to_compare(self, model: nn.Module, batch: Tensors) -> Tensor:
+        """Returns the outputs by which the untrained, the trained and the saved model are compared, in fp32.
+
+        The batch has a few validation samples. The default is what `forward` returns, or its `logits`.
+        """
+        outputs = self.forward(model, self.prepare(batch))
+        return getattr(outputs, "logits", outputs)
+
+    def save_in_fp32(self, folder: Path) -> bool:
+        """Called if the saved model fails that check. Returns whether it has saved it again, in higher precision."""
+        return False
 
     def result_files(self) -> list[str]:
         """Returns the file names that `save_model` writes, so that a clash in `--out` is found before training."""

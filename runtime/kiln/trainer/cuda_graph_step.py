@@ -77,10 +77,13 @@ class CudaGraphStep:
     def release(self, reason: str) -> bool:
         """Frees the graphs' memory for good. False if there was none."""
         had_graphs, self.failure = bool(self._graphs), self.failure or reason
+        self.release_memory()
+        return had_graphs
+
+    def release_memory(self) -> None:
         self._engine.device.synchronize()
         self._graphs.clear()
         self.capture = NoCapture()
-        return had_graphs
 
     def _step(self, batch: Batch) -> None:
         self._loss.copy_(self._engine.accumulate_gradients(batch, self._divisor))

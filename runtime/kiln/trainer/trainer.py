@@ -47,7 +47,7 @@ from kiln.trainer.failures import explained, is_from_cuda, is_out_of_memory
 from kiln.trainer.loop import train
 from kiln.trainer.metrics_logger import MetricsLogger
 from kiln.trainer.plan_changes import PlanChanges
-from kiln.trainer.results.final_model import save_result
+from kiln.trainer.results.final_model import ResultSaver
 from kiln.trainer.results.kept_weights import load_kept_weights, score_test_set, undefined_goal
 from kiln.trainer.results.summary import compared_answers, summarize
 from kiln.trainer.schedule import TrainSchedule
@@ -77,6 +77,7 @@ class Trainer:
         self._settings, self._machine, self._strategy, self._stop = settings, machine, strategy, stop
         self._val_samples = 0 if task.val_set is None else len(task.val_set)
         self._planner = Planner(folder, machine, settings, strategy)
+        self._saver = ResultSaver(folder, task, self._planner.plan.device.value)
         self._engine: Engine | None = None
         self._changes: PlanChanges | None = None
         self._gpu_utilization: Callable[[], float | None] = lambda: None
@@ -204,6 +205,7 @@ class Trainer:
         settings, batch_size = self._settings, schedule.sampler.batch_size
         if sanity_check.wants_check(task) and not self._strategy.sharded:
             sanity_check.check_before_planning(task, model, self._planner.plan, settings, batch_size, log.stream)
+        self._strategy.run_on_rank_zero(lambda: self._saver.prepare(model))
         with phase("measuring memory and speed for the plan"):
             self._planner.settle(task, model, schedule, snapshot, log.stream)
         plan = self._planner.plan
@@ -268,7 +270,9 @@ class Trainer:
         if not self._folder.read(SETTINGS):
             cause = f"{self._folder.path} has been deleted or emptied during the run."
             log.stream.emit(Warned(cause=cause, fix="the result is saved there again, without the run's history."))
-        save_result(self._folder, self._task, model)
+        if engine.graph_step:  # checking the saved model needs some room on the device
+            engine.graph_step.release_memory()
+        tested |= self._saver.save(model, log.stream)
         if not self._settings.dry_run and (warning := baseline_warning(progress.metrics) or undefined_goal(progress)):
             log.stream.emit(warning)
         return self._summary(log, None) | tested | {"kept_step": step, "stopped_early": stopped_early}

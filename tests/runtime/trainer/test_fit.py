@@ -262,3 +262,33 @@ def test_a_file_that_a_users_dataset_cannot_read_is_skipped(out):
     task.train_set = Files({"x": torch.ones(8, 4, 4), "y": 0} for _ in range(200))
     assert fit(task, Settings(out=out, epochs=1), CPU)["skipped"] == 1
     assert sum(event["samples"] for event in read_events(out, "step")) == 199
+
+
+class SavedAsItself(Toy):
+    def save_model(self, model, folder):
+        torch.save(model.state_dict(), folder / "weights.pt")
+
+    def load_model(self, folder):
+        model = self.build_model()
+        model.load_state_dict(torch.load(folder / "weights.pt"))
+        return model
+
+
+def test_a_task_that_can_load_its_model_has_it_checked(tmp_path):
+    class Forgetful(SavedAsItself):
+        def load_model(self, folder):
+            return self.build_model()
+
+    assert fit(SavedAsItself(stateful=True), Settings(out=tmp_path / "whole"), CPU)["saved_model_error"] == 0
+    with pytest.raises(KilnError, match="is not the one that was trained"):
+        fit(Forgetful(), Settings(out=tmp_path / "lost"), CPU)
+
+
+def test_a_task_that_cannot_save_fails_before_its_first_step(tmp_path):
+    class Unsavable(Toy):
+        def save_model(self, model, folder):
+            raise NotImplementedError
+
+    with pytest.raises(NotImplementedError):
+        fit(Unsavable(), Settings(out=tmp_path / "run"), CPU)
+    assert not read_events(tmp_path / "run", "step")

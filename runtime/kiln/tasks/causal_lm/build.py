@@ -29,7 +29,7 @@ def language_model_task(settings: Settings, data: IndexedData[Any], machine: Mac
     """`data` has its tables open. With a `machine`, the model loads straight to its device, if it fits there."""
     on_cpu = Placement(precision=settings.precision or "fp32")
     model = tokenize(data, settings, placement_on(machine, settings) if machine else on_cpu)
-    settings = replace(settings, max_length=model.max_length)
+    settings, model.checks_base = replace(model.settings, max_length=model.max_length), data.spec.checks_base_model
     require_trainable(splits := data.splits(settings), settings.max_skipped)
     splits = with_answers(data, splits, model.max_length)
     sources = {

@@ -19,7 +19,7 @@ class _Lora:
         return self.with_update(x, self.lora_A["default"](self.lora_dropout["default"](x)))
 
     def is_adapted(self: Any) -> bool:
-        return not self._disable_adapters and not self.merged_adapters
+        return not self._disable_adapters and not self.merged_adapters and self.active_adapters == ["default"]
 
     def with_update(self: Any, x: Tensor, low_rank: Tensor) -> Tensor:
         result, up = self.base_layer(x.flatten(0, -2)), self.lora_B["default"].weight.T
@@ -59,7 +59,7 @@ def fuse_layers(model: nn.Module, *, on_gpu: bool) -> None:
     for module in reversed(list(model.modules())):  # a layer's parts before itself
         kind: Any = type(module)
         down = getattr(module, "down_proj", None)
-        if kind.__module__.startswith("peft.") and kind.__name__ in ("Linear", "Linear4bit"):
+        if kind.__module__.startswith("peft.") and kind.__name__ in ("Linear", "Linear4bit") and _is_plain_lora(module):
             module.__class__ = _fused(kind, _Lora)
         elif on_gpu and isinstance(down, _Lora) and _has_no_dropout(down) and is_gated_mlp(kind):
             module.__class__ = _fused(kind, _GatedMlp)
@@ -70,6 +70,11 @@ def fuse_layers(model: nn.Module, *, on_gpu: bool) -> None:
 @cache
 def _fused(kind: type, forward: type) -> type:
     return type(kind.__name__, (forward, kind), {})
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    """An adapter from elsewhere may be a variant, such as DoRA."""
+    return not getattr(layer, "lora_variant", None) and layer.lora_B["default"].bias is None
 
 
 def _has_no_dropout(layer: Any) -> bool:

@@ -1,35 +1,46 @@
 """A causal language model of Transformers: encoding, loading straight to its device, and saving."""
 
+import copy
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kiln.data.tables import Row
 from kiln.data.tables.chat.conversation import Conversation, Malformed
 from kiln.data.text.conversations import ChatEncoder, Tokens
 from kiln.data.text.index import STARTS, Encoder
 from kiln.errors import InputError
-from kiln.run_files import ADAPTER, WEIGHTS, read_json
+from kiln.run_files import WEIGHTS, read_json
 from kiln.settings import Settings
 from kiln.settings.declaration import CHAT, DPO
 from kiln.tasks.causal_lm import attention
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
-from kiln.tasks.causal_lm.forward import add_scoring, decoder_of
+from kiln.tasks.causal_lm.forward import (
+    add_scoring,
+    decoder_of,
+    packs_correctly,
+    router_loss_function,
+    router_weight_of,
+)
 from kiln.tasks.causal_lm.fused_layers import fuse_layers
 from kiln.tasks.causal_lm.scoring import TokenScorer
 from kiln.tasks.models import lora, probing
 from kiln.tasks.models.generation_config import savable
 from kiln.tasks.models.hub import snapshot
-from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG, ONE_FILE
+from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG
 from kiln.tasks.packages import require_packages
 from kiln.tasks.text.text_model import TextModel, quiet
-from kiln.utils.phases import phase
 
+ROUTER_LOSS, TRAINED_TOKENS = "the router loss's weight", "the tokens that LoRA trains"
+"""Keys of the run's identity."""
 _PROBE_TOKENS = 12
+_TWIN_DISTANCE = 0.1
+"""Rows of the head that are this close, relative to their length, have not been trained apart."""
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
@@ -49,22 +60,32 @@ class Placement:
 
 
 class CausalModel(TextModel):
+    _auto_class = "AutoModelForCausalLM"
+
     def __init__(self, settings: Settings, placement: Placement) -> None:
         require_packages("chat", *["bitsandbytes"] * bool(settings.quantize))
-        if settings.quantize and (settings.shard or not settings.pretrained):
-            cause = f"--quantize does not go with {'--fsdp' if settings.shard else '--no-pretrained'}."
-            raise InputError(cause, "drop one of them. On several GPUs, each can hold the whole quantized model.")
         if not settings.merge and not settings.pretrained:
             cause = "--no-merge saves only the adapter, and with --no-pretrained its random base model would be lost."
             raise InputError(cause, "drop --no-merge.")
         super().__init__(settings, with_weights=False)
+        settings = self.settings
+        if settings.quantize and (settings.shard or not settings.pretrained):
+            cause = f"--quantize does not go with {'--fsdp' if settings.shard else '--no-pretrained'}."
+            raise InputError(cause, "drop one of them. On several GPUs, each can hold the whole quantized model.")
+        if getattr(self.config, "quantization_config", None) and settings.quantize:
+            raise InputError(f"{self.name} is quantized already.", "use --lora in place of --quantize.")
         self._placement, self._is_built = placement, False
+        self._device, self._trains = placement.device, placement.trains
         self.stop_ids = self._published_stop_ids()
+        self.trained_tokens: list[int] = []
+        """Those whose embeddings are trained beside the adapter."""
         self.chat: ChatTokenizer | None = None
         if settings.objective in CHAT:
             self.chat = ChatTokenizer(self.tokenizer, self.name, self.stop_ids, settings.chat_template)
             self.stop_ids = self.chat.stop_ids
-            self._tokenizer_to_save.chat_template = self.chat.template.source
+            own, used = self._tokenizer_to_save.chat_template, self.chat.template.source
+            keeps_others = isinstance(own, dict) and not settings.chat_template  # such as one for tools
+            self._tokenizer_to_save.chat_template = own | {"default": used} if keeps_others else used
         self.why_not_packed = attention.why_not_packable(self.config)
         self.has_varlen, self.is_chunked = False, True
         # Some models begin each text with a BOS token, and prompts will have it too.
@@ -80,58 +101,89 @@ class CausalModel(TextModel):
         identity = f"{self._tokenizer_identity()} {self.chat.identity}"
         return ChatEncoder(identity, self._encode_conversations, self.chat.drops_reasoning)
 
-    def build(self, *, packs: bool, longest: int) -> nn.Module:
-        """`longest` is the length of the longest sequence that it will score."""
-        settings, placement = self._settings, self._placement
+    def build(self, *, packs: bool, longest: int, sample: Tensor) -> nn.Module:
+        """`longest` is the length of the longest sequence that it will score, and `sample` has a long one's tokens.
+
+        If packing would change the loss, it sets `why_not_packed`, and the model takes padded batches.
+        """
+        settings, placement = self.settings, self._placement
         with self._loading():
             model = self._loaded()
-        if self.why_not_packed:  # for a large model it would take seconds
+        for module in model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack it for inference alone
+                vars(module)["support_avx512bf16_for_cpu"] = False
+        if packs:
+            self._use_packing(model, sample)
+        if self.why_not_packed:
             with quiet():
                 self._probe(model)
-        if packs:
-            attention.use_packed_attention(model)
-            self.has_varlen = attention.has_varlen(self.config.get_text_config(), placement.device, placement.precision)
-        else:
+        if self.why_not_packed or not packs:
             attention.ignore_right_padding(model)
+        if self.router_weight and not router_loss_function(model):
+            self.is_chunked = False
+        if self.chat and self.saves_adapter and not self._adapter and not self._is_built:
+            self.trained_tokens = self._untrained_stop_ids(model) if self.checks_base else []
+        model = self._with_adapters(model, causal=True, tokens=self.trained_tokens)
         for module in model.modules():
             if isinstance(module, nn.Dropout) and settings.objective == DPO:  # it would add noise to the reference
                 module.p = 0
-            if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes would repack it for inference alone
-                vars(module)["support_avx512bf16_for_cpu"] = False
-        model = self._with_adapters(model, causal=True)
         if not self.why_not_packed:
             fuse_layers(model, on_gpu=placement.device != "cpu")
         self._settle_dtypes(model)
         options = {"chunked": self.is_chunked, "varlen": self.has_varlen, "with_reference": settings.objective == DPO}
-        add_scoring(model, longest=longest, **options)
+        add_scoring(model, longest=longest, router_weight=self.router_weight, **options)
         self._is_built = True
         return model.train()
 
+    @property
+    def router_weight(self) -> float:
+        return router_weight_of(self.config.get_text_config()) if self.checks_base else 0
+
+    def identity(self) -> dict[str, Any]:
+        facts = {ROUTER_LOSS: self.router_weight, TRAINED_TOKENS: self.trained_tokens}
+        return super().identity() | {name: value for name, value in facts.items() if value}
+
     def save(self, model: Any, folder: Path) -> None:
-        generation = savable(model.generation_config)
-        if self.chat:
-            generation.eos_token_id = self.stop_ids
-        generation.use_cache = True
-        with quiet():
-            if self._settings.lora:
-                lora.save_adapter(model, folder / ADAPTER, new_weights=())
-            if self._settings.merge:
-                whole = self._merged(model, folder / ADAPTER)
-                whole.config.use_cache = whole.config.get_text_config().use_cache = True
-                whole.generation_config = generation
-                whole.save_pretrained(folder, max_shard_size=ONE_FILE)
-            else:
-                generation.to_json_file(folder / GENERATION_CONFIG)
-            self._tokenizer_to_save.save_pretrained(folder)
+        model.config.get_text_config().use_cache = True
+        super().save(model, folder)
+        self._generation.to_json_file(folder / GENERATION_CONFIG)
+
+    def save_in_fp32(self, folder: Path) -> bool:
+        is_saved = super().save_in_fp32(folder)
+        self._generation.to_json_file(folder / GENERATION_CONFIG)
+        return is_saved
 
     def result_files(self) -> list[str]:
-        return [*[CONFIG, WEIGHTS] * self._settings.merge, GENERATION_CONFIG, *self._files_beside_weights()]
+        return [*[CONFIG, WEIGHTS] * self.settings.merge, GENERATION_CONFIG, *self._files_beside_weights()]
 
-    @phase("merging the adapter")
-    def _merged(self, model: Any, adapter: Path) -> Any:
-        if self._settings.quantize:  # merging into 4 bits would round most of the adapter away
-            return lora.merged(self._folder, adapter, dtype="auto")
-        return model.merge_and_unload() if self._settings.lora else model
+    def _config_changes(self) -> dict[str, Any]:
+        return super()._config_changes() | {"use_cache": True}
+
+    def _use_packing(self, model: Any, sample: Tensor) -> None:
+        config = model.config.get_text_config()
+        ordinary = config._attn_implementation
+        attention.use_packed_attention(model)
+        # Without room for the comparison, the tests of this family of models have to do.
+        with quiet(), suppress(torch.cuda.OutOfMemoryError):
+            if not self._is_built and not packs_correctly(model, sample, self._placement.device):
+                self.why_not_packed = "packed, a sample did not get the loss that Transformers gives it"
+                config._attn_implementation = ordinary
+                return
+        self.has_varlen = attention.has_varlen(config, self._placement.device, self._placement.precision)
+
+    @torch.no_grad()
+    def _untrained_stop_ids(self, model: Any) -> list[int]:
+        """The end-of-turn token, if the base model does not stop at it, or cannot tell it from a reserved token."""
+        assert self.chat
+        head, published = model.get_output_embeddings().weight, self._published_stop_ids()
+        rendered = self.chat.template.source + self.chat.ending
+        tokens = [token for token in self.stop_ids if token < len(head) and self.tokenizer.decode([token]) in rendered]
+        if not tokens:
+            return []
+        rows = head[tokens].float()
+        distances = torch.cat([torch.cdist(rows, part.float()) for part in head.split(4096)], 1)
+        has_twin = (distances <= _TWIN_DISTANCE * rows.norm(dim=1, keepdim=True)).sum(1) > 1
+        return [token for token, twin in zip(tokens, has_twin.tolist(), strict=True) if twin or token not in published]
 
     def _loaded(self) -> Any:
         import transformers
@@ -140,31 +192,32 @@ class CausalModel(TextModel):
         if not self.pretrained:
             model = kind.from_config(self.config).float()
         else:
-            self._folder = snapshot(self.name)
+            self._folder = snapshot(self._base)
             model = self._from_pretrained(kind, **self._loading_options())
         model.config.pad_token_id = self.tokenizer.pad_token_id
+        if self._adapter and (self._tokenizer_folder / GENERATION_CONFIG).exists():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(self._tokenizer_folder)
+        model.generation_config = savable(model.generation_config)
+        self._generation = copy.deepcopy(model.generation_config)
+        self._generation.use_cache = True
+        if self.chat:
+            self._generation.eos_token_id = self.stop_ids
         return model
 
     def _loading_options(self) -> dict[str, Any]:
-        import transformers
-
         placement = self._placement
         if self._placement.is_sharded and not self._is_built:
             # In their stored dtype the weights stay memory-mapped, until FSDP takes each block's shard.
             return {"dtype": self.config.dtype or torch.float32}
         options: dict[str, Any] = {"dtype": self._frozen_dtype()}
-        if self._settings.quantize:
-            options["quantization_config"] = transformers.BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type=self._settings.quantize,
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_compute_dtype=_DTYPES[placement.precision],
-            )
+        if self.settings.quantize:
+            options["quantization_config"] = lora.nf4(_DTYPES[placement.precision])
+        is_quantized = self.settings.quantize or getattr(self.config, "quantization_config", None)
         goes_to_gpu = placement.device != "cpu" and not self._placement.is_sharded and find_spec("accelerate")
-        return options | ({"device_map": {"": placement.device}} if goes_to_gpu or self._settings.quantize else {})
+        return options | ({"device_map": {"": placement.device}} if goes_to_gpu or is_quantized else {})
 
     def _frozen_dtype(self) -> torch.dtype:
-        is_frozen = self._settings.lora or not self._placement.trains
+        is_frozen = self.settings.lora or not self._placement.trains
         stays = is_frozen and self.config.dtype == torch.bfloat16 and self._placement.holds_bf16
         return torch.bfloat16 if stays else torch.float32
 
@@ -191,7 +244,10 @@ class CausalModel(TextModel):
         )
 
     def _published_stop_ids(self) -> list[int]:
-        stated = read_json(self._folder / GENERATION_CONFIG).get("eos_token_id")
+        generation = read_json(self._tokenizer_folder / GENERATION_CONFIG) or read_json(
+            self._folder / GENERATION_CONFIG
+        )
+        stated = generation.get("eos_token_id")
         stated = getattr(self.config.get_text_config(), "eos_token_id", None) if stated is None else stated
         listed = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
         return [token for token in dict.fromkeys(listed) if isinstance(token, int)]
@@ -219,6 +275,6 @@ class CausalModel(TextModel):
         kind = type(self.config)
         if kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
             fix = "use one such as distilbert/distilgpt2."
-            if self._settings.objective in CHAT:
+            if self.settings.objective in CHAT:
                 fix = "for conversations, use a chat model. To classify, give --text-column and --label-column."
             raise InputError(f"{self.name} is not a causal language model.", fix)

@@ -1,13 +1,14 @@
 """The task for a causal language model."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from kiln.data.indexing import JOINED
 from kiln.data.loading.sampler import BatchIndexes
@@ -15,11 +16,13 @@ from kiln.data.loading.source import lengths_of
 from kiln.data.tables import Row, Table
 from kiln.data.tables.chat.conversation import Malformed
 from kiln.data.text.index import key_of_row
+from kiln.data.text.packing import IGNORED
 from kiln.data.text.sequences import JoinedDocuments, SequenceSource
 from kiln.plan.measurements import PackingFacts
 from kiln.settings import Settings
 from kiln.settings.declaration import CAUSAL_LM, DPO
 from kiln.tasks.causal_lm.attention import ordinary_attention
+from kiln.tasks.causal_lm.forward import next_token_scores
 from kiln.tasks.causal_lm.model import CausalModel
 from kiln.tasks.causal_lm.overview import CLOSE, OPEN, marked_sample
 from kiln.tasks.objectives import Objective, ObjectiveTask
@@ -31,6 +34,7 @@ SEPARATE = "attention within each document"
 _ANSWERS_AT_ONCE, _ANSWER_TOKENS, _ANSWER_SECONDS, _LONGEST_PROMPT = 8, 48, 10, 512
 _MAX_ROWS_SEARCHED = 5_000
 _SHOWN_CHARACTERS = 120
+_COMPARED_START, _COMPARED_TOKENS = 4, 32
 
 
 class LanguageModelTask(ObjectiveTask):
@@ -55,9 +59,16 @@ class LanguageModelTask(ObjectiveTask):
         self.length_rows: dict[str, str] = {}
 
     def build_model(self) -> nn.Module:
-        sources = (each for each in (self.train_set, self.val_set, self.test_set) if each is not None)
-        longest = max(source.packing.longest_sequence for source in sources)
-        return self._model.build(packs=self.train_set.packing.packs, longest=longest)
+        sources = [each for each in (self.train_set, self.val_set, self.test_set) if each is not None]
+        longest, lengths = max(source.packing.longest_sequence for source in sources), lengths_of(self.train_set)
+        sample = self.train_set.load_batch(BatchIndexes.of([0 if lengths is None else int(lengths.argmax())]))
+        tokens = sample.tensors["input_ids"][0, :longest]
+        model = self._model.build(packs=self.train_set.packing.packs, longest=longest, sample=tokens)
+        if self._model.why_not_packed:
+            self.warms_up_once = False
+            for source in sources:
+                source.packing = replace(source.packing, packs=False)
+        return model
 
     def packing_facts(self) -> PackingFacts:
         packing, model, lengths = self.train_set.packing, self._model, lengths_of(self.train_set)
@@ -80,6 +91,14 @@ class LanguageModelTask(ObjectiveTask):
 
     def forward(self, model: nn.Module, batch: Tensors) -> Tensors:
         return model(scored=batch)
+
+    def loss(self, outputs: Any, batch: Tensors) -> Tensor:
+        loss = super().loss(outputs, batch)
+        if (router_loss := outputs.get("router_loss")) is None:
+            return loss
+        return loss + (
+            router_loss - router_loss.detach()
+        )  # its gradient alone, so that the loss compares with val_loss
 
     def checkpoint_gradients(self, model: Any) -> None:
         enable_checkpointing(model)
@@ -118,6 +137,24 @@ class LanguageModelTask(ObjectiveTask):
     def save_model(self, model: nn.Module, folder: Path) -> None:
         self._model.save(model, folder)
 
+    def try_saving(self, model: nn.Module, folder: Path) -> None:
+        self._model.try_saving(model, folder)
+
+    def save_in_fp32(self, folder: Path) -> bool:
+        return self._model.save_in_fp32(folder)
+
+    def load_model(self, folder: Path) -> nn.Module:
+        return self._model.load_saved(folder)
+
+    def outputs_to_compare(self, model: Any, batch: Tensors) -> Tensor:
+        """On each sample's first tokens, followed by those around its first trained one."""
+        ids, is_trained = batch["input_ids"], batch["labels"] != IGNORED
+        starts = (is_trained.int().argmax(1, keepdim=True) - _COMPARED_TOKENS // 2).clamp(min=0)
+        columns = torch.arange(min(_COMPARED_TOKENS, self.train_set.packing.longest_sequence), device=ids.device)
+        places = columns + starts * (columns >= _COMPARED_START)
+        is_real = places < batch["attention_mask"].sum(1, keepdim=True)
+        return next_token_scores(model, ids.gather(1, places * is_real))[is_real]
+
     def result_files(self) -> list[str]:
         return self._model.result_files()
 
@@ -126,8 +163,11 @@ class LanguageModelTask(ObjectiveTask):
         if not model.chat:
             return rows | self._plain_text_rows()
         rows |= model.chat.describe() | self.length_rows
+        if model.trained_tokens:
+            names = ", ".join(repr(model.tokenizer.decode([token])) for token in model.trained_tokens)
+            rows["end of turn"] = f"{names}, which is new to the base model, so its embeddings are trained too"
         if self.objective.name == DPO:
-            rows["reference model"] = "the model with its LoRA adapter off; DPO always trains an adapter"
+            rows["reference model"] = "the model as it is before training; DPO always trains an adapter"
         sample = marked_sample(self.train_set, model.tokenizer, 0, shortened_to=_SHOWN_CHARACTERS)
         return rows | {f"sample, {OPEN}trained{CLOSE}": repr(shortened(sample, 4 * _SHOWN_CHARACTERS))}
 
@@ -141,7 +181,7 @@ class LanguageModelTask(ObjectiveTask):
         facts: dict[str, Any] = {"chat template's code": self._model.chat.identity} if self._model.chat else {}
         facts |= {JOINED: True} if self._tables["train"].layout.chat == CAUSAL_LM else {}
         is_separate = isinstance(self.train_set, JoinedDocuments) and self.train_set.packing.packs
-        return super().identity() | facts | ({SEPARATE: True} if is_separate else {})
+        return super().identity() | self._model.identity() | facts | ({SEPARATE: True} if is_separate else {})
 
     def _plain_text_rows(self) -> dict[str, str]:
         length, lengths = self._model.max_length, lengths_of(self.train_set)

@@ -6,7 +6,7 @@ from pathlib import Path
 from kiln.errors import InputError
 from kiln.tasks.models import find_published, is_image_model, local, transformers_files
 from kiln.tasks.models.copy_files import fill, require_fillable
-from kiln.tasks.models.hub import published_snapshot
+from kiln.tasks.models.hub import published_snapshot, revision_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,10 @@ def _fetch_text_model(name: str, to: Path | None) -> Fetched:
     cached = published_snapshot(name)
     files = transformers_files.files_in(cached)
     if to:
-        fill(to, {local.NOTE: local.note_for(name)} | {file: cached / file for file in files})
+        note = local.note_for(name, revision=revision_of(cached), digest=transformers_files.weights_digest(cached))
+        if local.has_note(to) and (to / local.NOTE).read_bytes() == local.note_for(name):  # an older version's
+            note = local.note_for(name)
+        fill(to, {local.NOTE: note} | {file: cached / file for file in files})
         files.append(local.NOTE)
     return _fetched(name, to or cached, files)
 

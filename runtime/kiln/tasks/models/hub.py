@@ -5,9 +5,11 @@ import re
 from pathlib import Path
 
 from kiln.errors import InputError, KilnError
-from kiln.run_files import CHAT_TEMPLATE, MODEL, read_json
+from kiln.run_files import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATE, MODEL, read_json
 from kiln.tasks.models import hub_requests, local, transformers_files
 from kiln.tasks.models.transformers_files import CONFIG, TOKENIZER_CONFIG
+
+_IN_CACHE = re.compile(r"/models--([^/]+)/snapshots/([^/]+)$")
 
 
 def fetch(repository: str, filename: str) -> Path:
@@ -43,20 +45,79 @@ def snapshot(name: str, *, weights: bool = True) -> Path:
 def is_chat_model(name: str) -> bool:
     """Whether it has a chat template. One that cannot be found is reported when it is loaded."""
     try:
-        folder = snapshot(name, weights=False)
+        adapter = find_adapter(name)
+        folder = (adapter and files_beside(adapter)) or snapshot(base_name(adapter) if adapter else name, weights=False)
     except InputError:
         return False
     return (folder / CHAT_TEMPLATE).exists() or bool(read_json(folder / TOKENIZER_CONFIG).get("chat_template"))
 
 
-def published_name(name: str, folder: Path) -> str:
-    """The hub name of the model in `folder`, which is valid on any machine, or else the folder's absolute path."""
-    if not local.folder_named(name):
-        return name
-    if local.has_note(folder):
-        return local.noted_model(folder)
-    cached = re.search(r"/models--([^/]+)/snapshots/[^/]+$", str(folder.absolute()))
-    return cached[1].replace("--", "/") if cached else str(folder.resolve())
+def find_adapter(name: str) -> Path | None:
+    """The folder of the PEFT adapter that `name` stands for: an adapter, or a run that was not merged."""
+    if folder := local.folder_named(name):
+        if read_json(folder / MODEL).get("merged") is False and (folder / ADAPTER).is_dir():
+            return folder / ADAPTER
+        is_whole = transformers_files.weights_file(os.listdir(folder)) if os.access(folder, os.R_OK) else True  # noqa: PTH208
+        return folder if not is_whole and (folder / ADAPTER_CONFIG).exists() else None
+    if local.looks_like_path(name):
+        return None
+    try:
+        _require_hub_name(name)
+        if config := _cached(name, ADAPTER_CONFIG):
+            return config.parent if (config.parent / ADAPTER_WEIGHTS).exists() else None
+        listed = set() if _cached(name, CONFIG) else hub_requests.list_files(name)
+    except InputError:  # `snapshot` reports it
+        return None
+    if not listed.issuperset([ADAPTER_CONFIG, ADAPTER_WEIGHTS]) or transformers_files.weights_file(listed):
+        return None
+    for filename in (*transformers_files.tokenizer_files(listed), *listed & {ADAPTER_BASE}, ADAPTER_WEIGHTS):
+        hub_requests.download(name, filename)
+    return hub_requests.download(name, ADAPTER_CONFIG).parent
+
+
+def files_beside(adapter: Path) -> Path | None:
+    """The folder of the tokenizer that an adapter was trained with, if that was saved."""
+    run = adapter.absolute().parent
+    places = [adapter, *[run] * (adapter.name == ADAPTER and (run / MODEL).exists())]
+    return next((place for place in places if (place / TOKENIZER_CONFIG).exists()), None)
+
+
+def base_name(adapter: Path) -> str:
+    """The folder in which its base model was, if that still holds it. Otherwise the name that the adapter gives."""
+    known = read_json(adapter / ADAPTER_BASE)
+    folder = local.folder_named(known["folder"]) if known.get("folder") else None
+    if folder and os.access(folder, os.R_OK) and transformers_files.weights_digest(folder) == known.get("digest"):
+        return str(folder)
+    if not (name := read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")):
+        cause = f"{adapter} has no {ADAPTER_CONFIG} that names its base model."
+        raise InputError(cause, "copy it again, or set base_model_name_or_path in that file.")
+    return str(name)
+
+
+def require_same_base(adapter: Path, base: Path) -> None:
+    """An adapter that another tool or an older version wrote has no digest to compare."""
+    if (digest := read_json(adapter / ADAPTER_BASE).get("digest")) and digest != transformers_files.weights_digest(
+        base
+    ):
+        config = read_json(adapter / ADAPTER_CONFIG)
+        revision = f", at revision {config['revision']}" if config.get("revision") else ""
+        fix = f"restore {config.get('base_model_name_or_path')}{revision}; kiln merge takes a copy as --base DIR."
+        raise InputError(f"the weights in {base} are not those that the adapter in {adapter} was trained on.", fix)
+
+
+def published_as(folder: Path) -> tuple[str, str | None]:
+    """The hub name and revision of the weights in `folder`, which are valid on any machine, or else its path."""
+    if cached := _IN_CACHE.search(str(folder.absolute())):
+        return cached[1].replace("--", "/"), cached[2]
+    note = read_json(folder / local.NOTE)
+    if note.get("digest") == transformers_files.weights_digest(folder):  # other weights may have been saved over them
+        return note["model"], note.get("revision")
+    return str(folder.resolve()), None
+
+
+def revision_of(folder: Path) -> str | None:
+    """Of a folder in the hub cache."""
+    return cached[2] if (cached := _IN_CACHE.search(str(folder.absolute()))) else None
 
 
 def published_snapshot(repository: str, *, weights: bool = True) -> Path:

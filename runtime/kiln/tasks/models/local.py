@@ -34,8 +34,8 @@ def missing(name: str) -> InputError:
     return InputError(f"there is no model folder {name}.", "check the path; in a container, mount the folder.")
 
 
-def note_for(model: str) -> bytes:
-    return (json.dumps({"format": 1, "model": model}, indent=2) + "\n").encode()
+def note_for(model: str, **more: str | None) -> bytes:
+    return (json.dumps({"format": 1, "model": model, **more}, indent=2) + "\n").encode()
 
 
 def has_note(folder: Path) -> bool:

@@ -1,7 +1,12 @@
 """Which files make up a Transformers model for text."""
 
+import hashlib
 import json
+import mmap
+import zlib
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +16,11 @@ CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 ONE_FILE = "1000GB"
 """As the largest shard, so that the weights are saved in one file."""
 TOKENIZER_CONFIG = "tokenizer_config.json"
+_PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+_NAMED_TEMPLATES = "additional_chat_templates"
+_CHUNK_BYTES = 2**26
 _SETTINGS = (
+    *_PROCESSORS,
     TOKENIZER_CONFIG,
     "special_tokens_map.json",
     "added_tokens.json",
@@ -49,7 +58,14 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 def tokenizer_files(present: Collection[str]) -> list[str]:
     """Settings come first, so that a download which has got as far as a vocabulary has them too."""
     known = dict.fromkeys([*_SETTINGS, *(name for vocabulary in _VOCABULARIES for name in vocabulary)])
-    return [name for name in known if name in present]
+    named = sorted(name for name in present if Path(name).parent.name == _NAMED_TEMPLATES and name.count("/") == 1)
+    return [*named, *(name for name in known if name in present)]
+
+
+def files_for_other_tools(folder: Path) -> list[str]:
+    """Transformers does not save these. llama.cpp reads tokenizer.model, and vLLM a processor's config."""
+    names = {*_PROCESSORS, *(name for vocabulary in _VOCABULARIES for name in vocabulary)} - {"tokenizer.json"}
+    return sorted(names & _present(folder))
 
 
 def has_tokenizer(present: Collection[str]) -> bool:
@@ -73,6 +89,25 @@ def files_in(folder: Path) -> list[str]:
     return [*tokenizer_files(present), *([*shards_of(folder / weights), weights] if weights else []), CONFIG]
 
 
+def weights_digest(folder: Path) -> str:
+    """Of every byte of the weights. CRC-32 on several threads keeps up with a disk, which SHA-256 does not."""
+    weights = weights_file(_present(folder))
+    files = [folder / name for name in (shards_of(folder / weights) or [weights])] if weights else []
+    sums = [_checksums(file.resolve(), (it := file.stat()).st_size, it.st_ctime_ns) for file in files if file.exists()]
+    return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
+
+
+@cache
+def _checksums(file: Path, size: int, changed_at: int) -> list[int]:
+    def of_chunk(start: int) -> int:
+        length = min(_CHUNK_BYTES, size - start)
+        with mmap.mmap(opened.fileno(), length, access=mmap.ACCESS_READ, offset=start) as chunk:
+            return zlib.crc32(chunk)
+
+    with file.open("rb") as opened, ThreadPoolExecutor(8) as pool:
+        return list(pool.map(of_chunk, range(0, size, _CHUNK_BYTES)))
+
+
 def is_whole(folder: Path, *, weights: bool) -> bool:
     """Judged from the files alone, so a cache that Transformers itself filled counts too."""
     present = _present(folder)
@@ -87,7 +122,8 @@ def _has_vocabulary(present: Collection[str]) -> bool:
 
 
 def _present(folder: Path) -> set[str]:
-    return {path.name for path in folder.iterdir() if path.is_file()}
+    paths = (*folder.iterdir(), *folder.glob(f"{_NAMED_TEMPLATES}/*"))
+    return {str(path.relative_to(folder)) for path in paths if path.is_file()}
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class Regression(Objective):
             layer.weight.mul_(self._scale)
             if layer.bias is not None:
                 layer.bias.mul_(self._scale).add_(self._shift)
+        self._scale, self._shift = 1.0, 0.0
 
     def loss(self, outputs: Tensor, batch: Tensors, *, training: bool) -> Tensor:
         return ((outputs - batch["labels"]) / self._std).square().mean(1)

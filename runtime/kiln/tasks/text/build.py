@@ -25,6 +25,7 @@ _LARGE_DATA = 10_000
 def text_task(settings: Settings, data: IndexedData[TextIndex]) -> tuple[Task, Settings]:
     """`data` has its tables open."""
     model = tokenize(data, settings)
+    settings, model.checks_base = model.settings, data.spec.checks_base_model
     settings = applicable_to("text", replace(settings, objective=data.objective, max_length=model.max_length))
     require_trainable(splits := data.splits(settings), settings.max_skipped)
     sources = {name: text_source(data.index_of(name), part, model) for name, part in splits.parts().items()}

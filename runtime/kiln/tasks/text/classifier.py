@@ -11,11 +11,11 @@ from torch import nn
 from kiln.data.tables import Row
 from kiln.data.text.index import Encoder
 from kiln.errors import InputError
-from kiln.run_files import ADAPTER, WEIGHTS
+from kiln.run_files import MODEL, WEIGHTS, read_json
 from kiln.settings import Settings
-from kiln.tasks.models import head, lora, probing
+from kiln.tasks.models import head, probing
 from kiln.tasks.models.token_types import takes_token_types
-from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG, ONE_FILE
+from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG
 from kiln.tasks.objectives import Objective
 from kiln.tasks.text.attention import is_well_known, takes_ready_masks
 from kiln.tasks.text.first_token import compute_first_token_only
@@ -28,6 +28,8 @@ _PROBE, _PROBE_TOKENS = "a few words to try the model with", 12
 
 
 class TextClassifier(TextModel):
+    _auto_class = "AutoModelForSequenceClassification"
+
     def __init__(self, settings: Settings, *, pairs: bool = False) -> None:
         super().__init__(settings)
         self.takes_ready_masks, self.padding_side, self.keeps_head = False, "right", False
@@ -35,6 +37,8 @@ class TextClassifier(TextModel):
         self.end_token = self.tokenizer.eos_token if self.config.is_encoder_decoder else None
         self.has_token_types = pairs and takes_token_types(self.config, self.tokenizer)
         self._published_classes = [name for _, name in sorted(self.config.id2label.items())]
+        if self._adapter:  # its head replaces the base model's
+            self._published_classes = read_json(self._tokenizer_folder / MODEL).get("classes", [])
 
     def encoder(self) -> Encoder:
         identity = f"{self._tokenizer_identity()} {self.max_length} at most {self.end_token}"
@@ -53,29 +57,32 @@ class TextClassifier(TextModel):
         with quiet():
             self._probe(model)
             self.takes_ready_masks = takes_ready_masks(model)
-            if self._settings.first_token_only:
+            if self.settings.first_token_only:
                 compute_first_token_only(model)
         model = self._with_adapters(model, causal=False)
+        if self._adapter:
+            self.keeps_head = head.are_same_classes(self._published_classes, classes)
+            if not self.keeps_head:
+                head.reset_output_layer(model.get_base_model())
         for weight in model.parameters():
             if weight.requires_grad:  # an optimizer's small updates would vanish in half precision
                 weight.data = weight.data.float()
         return model.train()
 
-    def save(self, model: Any, folder: Path) -> None:
-        with quiet():
-            if self._settings.lora:
-                lora.save_adapter(model, folder / ADAPTER, new_weights=self._new_weights)
-                model = model.merge_and_unload()
-            model.save_pretrained(folder, max_shard_size=ONE_FILE)
-            tokenizer = self._tokenizer_to_save
-            tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = self.padding_side
-            tokenizer.save_pretrained(folder)
+    def _config_changes(self) -> dict[str, Any]:
+        labels = {name: getattr(self.config, name) for name in ("id2label", "label2id", "problem_type")}
+        return super()._config_changes() | labels
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        tokenizer = self._tokenizer_to_save
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = self.padding_side
+        super()._save_tokenizer(folder)
 
     def result_files(self) -> list[str]:
         return [CONFIG, WEIGHTS, *self._files_beside_weights(), *[GENERATION_CONFIG] * self.config.is_encoder_decoder]
 
     def _pretrained(self, kind: Any, classes: Sequence[str]) -> Any:
-        model = self._from_pretrained(kind, dtype=torch.float32 if self._settings.shard else self._frozen_dtype())
+        model = self._from_pretrained(kind, dtype=torch.float32 if self.settings.shard else self._frozen_dtype())
         if not any(name.partition(".")[0] in head.head_modules(model) for name in self._new_weights):
             self.keeps_head = head.are_same_classes(self._published_classes, classes)
             if not self.keeps_head:

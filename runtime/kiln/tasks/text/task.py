@@ -79,6 +79,24 @@ class TextTask(ObjectiveTask):
         self.objective.finish(model)
         self._model.save(model, folder)
 
+    def try_saving(self, model: nn.Module, folder: Path) -> None:
+        self._model.try_saving(model, folder)
+
+    def save_in_fp32(self, folder: Path) -> bool:
+        return self._model.save_in_fp32(folder)
+
+    def load_model(self, folder: Path) -> nn.Module:
+        return self._model.load_saved(folder)
+
+    def outputs_to_compare(self, model: nn.Module, batch: Tensors) -> Tensor:
+        """One text at a time, so that there is no padding."""
+        logits = []
+        for row, length in enumerate(batch["attention_mask"].sum(1).clamp(min=1).tolist()):
+            logits.append(
+                model(**{name: batch[name][row, None, :length] for name in _PER_TOKEN if name in batch}).logits
+            )
+        return self.objective.scaled(torch.cat(logits))
+
     def result_files(self) -> list[str]:
         return self._model.result_files()
 
@@ -106,7 +124,7 @@ class TextTask(ObjectiveTask):
         return described | labels | objective.describe() | reading | pair | {"padding_side": model.padding_side}
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | ({PAIRS: True} if "pair column" in self._read_as else {})
+        return super().identity() | self._model.identity() | ({PAIRS: True} if "pair column" in self._read_as else {})
 
     def show_val_samples(self, indexes: list[int]) -> list[SamplePreview]:
         """The original texts, if they are early enough in the table, or else their decoded tokens."""

@@ -1,47 +1,72 @@
-"""What a text classifier and a language model share: a Transformers config and tokenizer, and loading the weights."""
+"""What a text classifier and a language model share: a Transformers config and tokenizer, loading and saving."""
 
 import copy
 import hashlib
-import os
+import shutil
 import tempfile
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from kiln.data.text.index import TYPE_SHIFT
 from kiln.errors import InputError, KilnError
-from kiln.run_files import ADAPTER, ADAPTER_FILES
+from kiln.ownership import files_below
+from kiln.run_files import ADAPTER, ADAPTER_FILES, WEIGHTS
 from kiln.settings import Settings
+from kiln.settings.declaration import DPO
 from kiln.tasks.blocks import enable_gradient_checkpointing
 from kiln.tasks.models import is_image_model, local, lora
-from kiln.tasks.models.hub import published_name, snapshot
+from kiln.tasks.models.hub import base_name, files_beside, find_adapter, require_same_base, snapshot
 from kiln.tasks.models.length_limit import length_limit
-from kiln.tasks.models.transformers_files import has_tokenizer, load_config
+from kiln.tasks.models.transformers_files import (
+    ONE_FILE,
+    files_for_other_tools,
+    has_tokenizer,
+    load_config,
+    weights_digest,
+)
 from kiln.tasks.packages import require_packages
+from kiln.utils.phases import phase
 
+BASE_DIGEST = "the base model's digest"
+"""A key of the run's identity."""
 _USUAL_MAX_LENGTH = 512
+_SOME_TEXT = " A  spaced,\n\n indented 1234 Café's 是的🙂 "
 
 
 class TextModel(ABC):
+    _auto_class: str
+    _trains = True
+    checks_base = True
+    """As `DataSpec.checks_base_model`."""
+
     def __init__(self, settings: Settings, *, with_weights: bool = True) -> None:
         """Without `with_weights`, they are not downloaded yet."""
-        self.name, self.pretrained, self._settings = settings.model_name, settings.pretrained, settings
+        self.name, self.pretrained, self._device = settings.model_name, settings.pretrained, "cpu"
         self._new_weights: set[str] = set()
         require_packages("text", "transformers", *(["peft"] if settings.lora else []))
         if "/" in self.name or "-" not in self.name:  # no timm name has a hyphen, and asking imports timm
             self._refuse_image_model()
-        self._folder = snapshot(self.name, weights=self.pretrained and with_weights)
+        if adapter := find_adapter(self.name):
+            require_packages("text", "peft")
+            settings = lora.settings_for(adapter, settings, causal=self._auto_class == "AutoModelForCausalLM")
+        self.settings, self._adapter, self._base = settings, adapter, base_name(adapter) if adapter else self.name
+        self._folder = snapshot(self._base, weights=self.pretrained and with_weights)
+        self._tokenizer_folder = (adapter and files_beside(adapter)) or self._folder
         import transformers
 
         with self._loading():
             self.config = load_config(self._folder)
-            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+            self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                self._tokenizer_folder, trust_remote_code=False
+            )
         self._require_fitting_kind()
-        if not has_tokenizer([path.name for path in self._folder.iterdir()]):  # Transformers would make an empty one
+        if not has_tokenizer([path.name for path in self._tokenizer_folder.iterdir()]):  # it would be an empty one
             raise InputError(f"{self.name} has no tokenizer.", "add one with tokenizer.save_pretrained(FOLDER).")
         self._vocab_size = getattr(self.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
         self._ids(["a"])
@@ -56,9 +81,96 @@ class TextModel(ABC):
     @property
     def usual_lr(self) -> float:
         """The default learning rate. Deeper models need a lower one to stay stable in full fine-tuning."""
-        if self._settings.lora or not self.pretrained:
+        if self.settings.lora or not self.pretrained:
             return 3e-4
         return 5e-5 if getattr(self.config, "num_hidden_layers", 12) <= 12 else 2e-5
+
+    @property
+    def saves_adapter(self) -> bool:
+        """An adapter of random weights would name a base model that it was not trained on."""
+        return self.settings.lora and self.pretrained
+
+    def identity(self) -> dict[str, Any]:
+        """Checkpoints leave the frozen weights out."""
+        has_frozen = self.pretrained and (self.settings.lora or self.settings.freeze)
+        if not has_frozen or not self.checks_base:
+            return {}
+        return {BASE_DIGEST: weights_digest(snapshot(self._base))}
+
+    def try_saving(self, model: Any, folder: Path) -> None:
+        """Writes and reads back everything but the whole model's weights, whose size would make that slow."""
+        import transformers
+
+        with quiet():
+            self._save_tokenizer(folder)
+            saved = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            if _behavior_of(saved) != _behavior_of(self._tokenizer_to_save):
+                cause = f"the tokenizer of {self.name} would not be the same after saving and loading it."
+                raise InputError(cause, "save a copy of it with tokenizer.save_pretrained, and train from that.")
+            if self.saves_adapter:
+                self._save_adapter(model, folder)
+                lora.require_readable(model, folder / ADAPTER)
+            else:
+                whole = model.get_base_model() if self.settings.lora else model
+                dtype = whole.config.dtype
+                whole.save_pretrained(folder, state_dict={})
+                whole.config.dtype = dtype
+
+    def save(self, model: Any, folder: Path) -> None:
+        self._device = str(model.device) if model.device.type != "cpu" else self._device
+        with quiet():
+            if not self.saves_adapter:
+                whole = model.merge_and_unload() if self.settings.lora else model
+                whole.config.update(self._config_changes())
+                whole.save_pretrained(folder, max_shard_size=ONE_FILE)
+            else:
+                self._save_adapter(model, folder)
+                if getattr(model, "is_quantized", False):  # it is loaded again, and only the device can do that
+                    model.to("cpu")
+                if self.settings.merge:
+                    self._merge(folder, "auto" if getattr(model, "is_quantized", False) else self._frozen_dtype())
+            self._save_tokenizer(folder)
+
+    def save_in_fp32(self, folder: Path) -> bool:
+        if not self.saves_adapter or not self.settings.merge or load_config(folder).dtype == torch.float32:
+            return False
+        fix = "run the same command with --no-merge, which saves the adapter alone."
+        lora.require_room_for_fp32((folder / WEIGHTS).stat().st_size // 2, fix)
+        (folder / WEIGHTS).unlink()
+        with quiet():
+            self._merge(folder, torch.float32)
+        return True
+
+    def load_saved(self, folder: Path) -> Any:
+        import transformers
+
+        with quiet():
+            if not self.settings.merge:
+                return lora.adapted(self._folder, folder / ADAPTER, dtype="auto", device=self._device)
+            return getattr(transformers, self._auto_class).from_pretrained(folder, dtype="auto")
+
+    @phase("merging the adapter")
+    def _merge(self, folder: Path, dtype: torch.dtype | str) -> None:
+        """From the saved adapter, so that checking the merged model checks that too."""
+        options = {"dtype": dtype, "device": self._device, **self._config_changes()}
+        lora.save_merged(self._folder, folder / ADAPTER, folder, **options)
+
+    def _config_changes(self) -> dict[str, Any]:
+        """How the saved config differs from the base model's."""
+        return {"pad_token_id": self.tokenizer.pad_token_id}
+
+    def _save_adapter(self, model: Any, folder: Path) -> None:
+        if weights_digest(self._folder) != self._digest:
+            cause = f"the weights in {self._folder} have changed during the run."
+            raise InputError(cause, "restore them; the same command then resumes from the last checkpoint.")
+        options: dict[str, Any] = {"quantize": self.settings.quantize, "new_weights": self._new_weights}
+        lora.save_adapter(model, folder / ADAPTER, self._folder, **options)
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        self._tokenizer_to_save.save_pretrained(folder)
+        for name in files_for_other_tools(self._tokenizer_folder) if self._tokenizer_folder.is_dir() else ():
+            if not (folder / name).exists():
+                shutil.copyfile(self._tokenizer_folder / name, folder / name)
 
     @abstractmethod
     def _require_fitting_kind(self) -> None: ...
@@ -70,15 +182,18 @@ class TextModel(ABC):
 
     def _files_beside_weights(self) -> list[str]:
         with tempfile.TemporaryDirectory() as folder:
-            self._tokenizer_to_save.save_pretrained(folder)
-            names = os.listdir(folder)  # noqa: PTH208
-        return names + [f"{ADAPTER}/{name}" for name in ADAPTER_FILES if self._settings.lora]
+            self._save_tokenizer(Path(folder))
+            names = files_below(Path(folder))
+        return names + [f"{ADAPTER}/{name}" for name in ADAPTER_FILES if self.saves_adapter]
 
     def _frozen_dtype(self) -> torch.dtype:
         """Frozen weights take half the memory in bf16."""
-        return torch.bfloat16 if self._settings.lora and self.config.dtype == torch.bfloat16 else torch.float32
+        return torch.bfloat16 if self.settings.lora and self.config.dtype == torch.bfloat16 else torch.float32
 
     def _from_pretrained(self, kind: Any, **options: Any) -> Any:
+        if self._adapter:
+            require_same_base(self._adapter, self._folder)
+        self._digest = weights_digest(self._folder) if self.settings.lora else None
         model, report = kind.from_pretrained(
             self._folder, config=self.config, ignore_mismatched_sizes=True, output_loading_info=True, **options
         )
@@ -88,17 +203,33 @@ class TextModel(ABC):
         if lacking := sorted(name for name in self._new_weights if not self._may_be_new(model, name)):
             cause = f"{len(lacking)} weights of {self.name} are missing or have the wrong shape, such as {lacking[0]}."
             raise InputError(cause, "save it again with save_pretrained, from the model itself and not a compiled one.")
+        if getattr(model, "is_quantized", False) and self._trains:
+            self._require_trainable_quantization(model)
         return model
+
+    def _require_trainable_quantization(self, model: Any) -> None:
+        settings, is_4bit = self.settings, getattr(model, "is_loaded_in_4bit", False)
+        if settings.shard:
+            raise InputError(f"{self.name} is quantized, and cannot be sharded.", "drop --fsdp.")
+        if not settings.lora:
+            raise InputError(f"{self.name} is quantized, so its own weights cannot be trained.", "add --lora.")
+        if settings.merge and not is_4bit:
+            cause = f"{self.name} is quantized in a way that no adapter can be merged into."
+            raise InputError(cause, "use the unquantized model, or for a language model add --no-merge.")
 
     def _may_be_new(self, model: Any, name: str) -> bool:
         return False
 
-    def _with_adapters(self, model: Any, *, causal: bool) -> Any:
-        if not self._settings.lora:
+    def _with_adapters(self, model: Any, *, causal: bool, tokens: Sequence[int] = ()) -> Any:
+        if not self.settings.lora:
             return model
+        if self._adapter:
+            with self._loading():
+                return lora.continued(
+                    model, self._adapter, self.settings, with_reference=self.settings.objective == DPO
+                )
         with quiet():
-            base_name = published_name(self.name, self._folder)
-            return lora.with_adapters(model, self._settings, causal=causal, base_name=base_name)
+            return lora.with_adapters(model, self.settings, causal=causal, tokens=list(tokens))
 
     def _settle_padding(self) -> None:
         tokenizer = self.tokenizer
@@ -163,6 +294,14 @@ class TextModel(ABC):
                 ) from None
             fix = f"if files are damaged or missing in {self._folder}, fetch them again; else choose another model."
             raise InputError(f"cannot load {self.name}: {_first_lines(error)}", fix) from None
+
+
+def _behavior_of(tokenizer: Any) -> list[Any]:
+    ids = tokenizer(_SOME_TEXT.join(["", *tokenizer.all_special_tokens[:9], ""]), verbose=False)["input_ids"]
+    templates = (
+        tokenizer.chat_template if isinstance(tokenizer.chat_template, dict) else {"default": tokenizer.chat_template}
+    )
+    return [len(tokenizer), ids, tokenizer.decode(ids), tokenizer.eos_token_id, tokenizer.pad_token_id, templates]
 
 
 def _first_lines(error: Exception) -> str:

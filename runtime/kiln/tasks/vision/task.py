@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +15,7 @@ from kiln.data.vision.device_augment import DeviceAugment
 from kiln.data.vision.mixup import Mixup, mix
 from kiln.data.vision.transforms import ImageTransform
 from kiln.errors import InputError
+from kiln.run_files import WEIGHTS
 from kiln.tasks.models import earlier_run
 from kiln.tasks.models.architecture import Architecture
 from kiln.tasks.objectives import Objective, ObjectiveTask
@@ -95,6 +97,17 @@ class ImageTask(ObjectiveTask):
     def save_model(self, model: nn.Module, folder: Path) -> None:
         self.objective.finish(model)
         super().save_model(model, folder)
+
+    def try_saving(self, model: nn.Module, folder: Path) -> None:
+        """Only tensors are written."""
+
+    def load_model(self, folder: Path) -> nn.Module:
+        model = self._architecture.build(len(self.objective.classes), self._val_transform.size)
+        state = model.state_dict()  # it carries the layers' versions, which MNASNet needs
+        state.clear()
+        state.update(safetensors.torch.load_file(folder / WEIGHTS))
+        model.load_state_dict(state)
+        return model
 
     def result_files(self) -> list[str]:
         return ["model.safetensors"]

@@ -17,6 +17,7 @@ from kiln.data.text.packing import Packing, SequenceBatch
 from kiln.migrations import stored_spec
 from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.tasks.builtin import open_task
+from kiln.tasks.causal_lm import attention
 from kiln.tasks.causal_lm.attention import PACKABLE, _attention, _define_varlen_attention
 from kiln.tasks.causal_lm.fused_layers import fuse_layers
 from kiln.trainer import cuda_graph_step
@@ -76,7 +77,7 @@ def assert_same_as_unpacked(engine, folder):
 
 @pytest.mark.parametrize("kind", [*PACKABLE, "gemma3", "gemma2", "lfm2"])
 def test_each_family_has_the_loss_and_gradients_of_unpacked_sequences(chats, kind, tmp_path):
-    folder = chat_model(tmp_path / "model", kind)
+    folder = chat_model(tmp_path / "model", kind, router_aux_loss_coef=0.0)
     for few_shapes in (False, True):
         engine = engine_for(replace(chats, model=folder), 2 + 4 * few_shapes, few_shapes=few_shapes)
         assert engine.task.train_set.packing.packs == (kind not in ("gemma2", "lfm2"))
@@ -91,6 +92,30 @@ def test_a_frozen_head_gives_the_same_gradients_with_any_cap_or_scale(chats, kin
     monkeypatch.setattr("kiln.tasks.causal_lm.scoring._LOGITS_AT_ONCE", {"cpu": 1})
     folder = chat_model(tmp_path / "model", kind)
     assert_same_as_unpacked(engine_for(replace(chats, model=folder, lora=True), **options), folder)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("options", [{}, {"few_shapes": True, "checkpointing": True}])
+@pytest.mark.parametrize("packing", [True, False])
+def test_a_mixture_of_experts_has_the_router_loss_of_transformers(chats, kind, options, packing, tmp_path):
+    folder = chat_model(tmp_path / "model", kind, router_aux_loss_coef=2.0)
+    write_rows(chats.data, [{"prompt": "a" * number + "?", "completion": "yes"} for number in range(1, 9)])
+    engine = engine_for(replace(chats, model=folder, packing=packing), 6, **options)
+    batch, plain = engine.task.train_set.load_batch(ROWS), transformers.AutoModelForCausalLM.from_pretrained(folder)
+    fields = {name: batch.tensors[name].clone() for name in ("input_ids", "attention_mask", "labels")}
+    wanted = plain(**fields, output_router_logits=True)
+    wanted.loss.backward()
+    torch.testing.assert_close(engine.forward_backward(batch), wanted.loss - 2 * wanted.aux_loss)
+    torch.testing.assert_close(gradients(engine.model), gradients(plain), atol=1e-5, rtol=1e-3)
+
+
+def test_a_model_whose_window_packing_would_miss_is_padded(chats, tmp_path, monkeypatch):
+    folder = chat_model(tmp_path / "model", "mistral", sliding_window=60)
+    assert engine_for(replace(chats, model=folder)).task.packing_facts().is_packed
+    monkeypatch.setattr(attention, "_attention", lambda *own, sliding_window, **given: _attention(*own, **given))
+    engine = engine_for(replace(chats, model=folder))
+    assert "did not get the loss" in engine.task.packing_facts().obstacle
+    assert_same_as_unpacked(engine, folder)
 
 
 def test_a_model_that_changes_its_logits_in_an_unknown_way_computes_them_itself(chats, tmp_path):
