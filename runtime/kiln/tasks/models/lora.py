@@ -153,10 +153,13 @@ def require_readable(model: Any, folder: Path) -> None:
     config._attn_implementation = None
     with torch.device("meta"):
         empty = type(base)._from_config(config)
+    empty._apply(lambda tensor: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))  # which takes no memory
     saved = peft.PeftModel.from_pretrained(empty, folder, torch_device="cpu", low_cpu_mem_usage=True)
     found = dict(saved.named_parameters())
     for name, weight in model.named_parameters():
-        if "lora_" in name and weight.requires_grad and (name not in found or found[name].is_meta):
+        if "lora_" not in name or not weight.requires_grad:
+            continue
+        if name not in found or found[name].is_meta or not torch.equal(found[name].float(), weight.float().cpu()):
             cause = f"peft would not read the adapter of a {config.model_type} model back: it loses {name}."
             raise InputError(cause, "choose other modules with --lora-targets, such as q_proj,v_proj; or drop --lora.")
 
