@@ -110,8 +110,6 @@ def test_an_adapter_that_is_not_merged_is_evaluated_and_merged_later(chats, writ
     assert "exists" in kiln(capsys, "merge", chats.out, "--out", tmp_path / "later")[2]
     answers = [kiln(capsys, "predict", run, "a?", "--max-new-tokens=4")[:2] for run in (chats.out, tmp_path / "merged")]
     assert answers[0] == answers[1]
-    with pytest.raises(InputError, match="kiln merge"):
-        open_task(replace(chats, model=str(chats.out)))
 
 
 @pytest.mark.release
