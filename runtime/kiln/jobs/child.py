@@ -7,8 +7,8 @@ import shutil
 import signal
 import sys
 import tempfile
-from abc import ABC, abstractmethod
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace

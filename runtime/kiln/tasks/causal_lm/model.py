@@ -15,7 +15,7 @@ from kiln.data.tables.chat.conversation import Conversation, Malformed
 from kiln.data.text.conversations import ChatEncoder, Tokens
 from kiln.data.text.index import STARTS, Encoder
 from kiln.errors import InputError
-from kiln.run_files import WEIGHTS, read_json
+from kiln.run_files import CHAT_TEMPLATE, WEIGHTS, read_json
 from kiln.settings import Settings
 from kiln.settings.declaration import CHAT, DPO
 from kiln.tasks.causal_lm import attention
@@ -81,6 +81,8 @@ class CausalModel(TextModel):
         """Those whose embeddings are trained beside the adapter."""
         self.chat: ChatTokenizer | None = None
         if settings.objective in CHAT:
+            if (template := Path(settings.chat_template or "")).name == CHAT_TEMPLATE and not placement.trains:
+                self.stop_ids = self._published_stop_ids(template.parent)  # an adapter's own, which it has learned
             self.chat = ChatTokenizer(self.tokenizer, self.name, self.stop_ids, settings.chat_template)
             self.stop_ids = self.chat.stop_ids
             own, used = self._tokenizer_to_save.chat_template, self.chat.template.source
@@ -243,8 +245,8 @@ class CausalModel(TextModel):
             model, tokens, lambda **inputs: scorer.transformed(head(decoder_of(model)(**inputs)[0]))
         )
 
-    def _published_stop_ids(self) -> list[int]:
-        generation = read_json(self._tokenizer_folder / GENERATION_CONFIG) or read_json(
+    def _published_stop_ids(self, folder: Path | None = None) -> list[int]:
+        generation = read_json((folder or self._tokenizer_folder) / GENERATION_CONFIG) or read_json(
             self._folder / GENERATION_CONFIG
         )
         stated = generation.get("eos_token_id")

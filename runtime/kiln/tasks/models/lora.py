@@ -128,7 +128,6 @@ def save_adapter(model: Any, folder: Path, base: Path, *, quantize: str | None, 
     """`new_weights` are those that the base model lacks, such as a pooler: without them the adapter is of no use."""
     config = model.peft_config["default"]
     config.base_model_name_or_path, config.revision = published_as(base)
-    model.config.name_or_path = config.base_model_name_or_path  # for the model card
     # By default peft asks the hub whether the embeddings have changed.
     model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
     known = {"digest": weights_digest(base), "quantize": quantize}
@@ -167,13 +166,17 @@ def require_readable(model: Any, folder: Path) -> None:
 def load_adapter(model: Any, folder: Path) -> None:
     import peft
 
+    require_same_base(folder, Path(model.config.name_or_path))
     try:
         # An older version's adapter has no embeddings.
         own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         tokens = {name: tensor for name, tensor in own.items() if "trainable_tokens" in name}
-        peft.set_peft_model_state_dict(model, tokens | safetensors.torch.load_file(folder / ADAPTER_WEIGHTS))
+        report = peft.set_peft_model_state_dict(model, tokens | safetensors.torch.load_file(folder / ADAPTER_WEIGHTS))
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot load the adapter in {folder}: {error}", "copy the run folder again.") from None
+    if report.unexpected_keys:
+        cause = f"the adapter in {folder} has {report.unexpected_keys[0]}, which the run's settings do not give."
+        raise InputError(cause, "merge it with kiln merge, and use the merged folder.")
 
 
 def nf4(dtype: torch.dtype) -> Any:
@@ -245,8 +248,3 @@ def require_room_for_fp32(parameters: int, fix: str) -> None:
             f"half precision would round the adapter away, and merging in fp32 needs about {needed / 2**30:.0f} GiB "
         )
         raise KilnError(f"{cause}of RAM, where this machine has {total / 2**30:.0f} GiB.", fix)
-
-
-def merged(base: Path, adapter: Path, **options: Any) -> Any:
-    """A causal language model with the adapter added to its weights. `options` are those of `from_pretrained`."""
-    return adapted(base, adapter, dtype=options["dtype"], device="cpu", dequantize=True).merge_and_unload()

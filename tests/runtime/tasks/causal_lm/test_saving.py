@@ -1,5 +1,6 @@
 """What is saved is what was measured: loaded with the libraries alone, it has the run's validation scores."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,6 @@ import safetensors.torch
 import torch
 import transformers
 
-from kiln.data.spec import DataSpec
 from kiln.errors import InputError, KilnError
 from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm.model import ROUTER_LOSS, TRAINED_TOKENS
@@ -20,7 +20,7 @@ from kiln.tasks.models.transformers_files import weights_digest
 from kiln.tasks.text.text_model import BASE_DIGEST
 from kiln.trainer.fit import fit
 from kiln.trainer.setup.session import resumed_spec
-from tests.runtime.chat import CHATML, byte_tokenizer, chat_model, turns, write_preferences
+from tests.runtime.chat import CHATML, byte_tokenizer, chat_model, turns, write_chats, write_preferences
 from tests.runtime.inference.runs import kiln
 from tests.runtime.tasks.causal_lm.test_step import log_probability, sequences_of
 from tests.runtime.toy import whole
@@ -96,6 +96,7 @@ def test_a_changed_base_is_refused_and_a_moved_one_can_be_named(brief, tmp_path,
     with pytest.raises(InputError, match="not those that the adapter"):
         trained(replace(brief, model=str(brief.out), out=tmp_path / "more"))
     assert kiln(capsys, "merge", brief.out, "--out", tmp_path / "merged")[0] == 2
+    assert "not those that the adapter" in kiln(capsys, "eval", brief.out, "--data", brief.data)[2]
     assert kiln(capsys, "merge", brief.out, "--out", tmp_path / "merged", "--base", tmp_path / "moved")[0] == 0
 
 
@@ -169,10 +170,18 @@ def test_lora_learns_an_end_of_turn_token_that_the_base_has_never_seen(brief, is
         assert tokenizer.decode(answer) == "yes<|im_end|>"
 
 
+def test_eval_scores_an_adapter_with_the_stop_token_that_it_was_trained_with(brief, tmp_path, capsys):
+    base = chat_model(tmp_path / "base", tokenizer=byte_tokenizer(eos="<eos>"))
+    _, summary = trained(replace(brief, model=base, merge=False, val=write_chats(tmp_path / "val.jsonl", 5, 1)))
+    assert read_json(brief.out / "adapter/adapter_config.json")["trainable_token_indices"]
+    scores = json.loads(kiln(capsys, "eval", brief.out, "--data", tmp_path / "val.jsonl", "--json")[1])
+    assert scores["loss"] == pytest.approx(summary["val_loss"], rel=1e-4)
+
+
 def test_a_run_of_an_older_version_resumes_with_its_own_loss_and_weights(brief, tmp_path):
     base = base_with_reserved_tokens(tmp_path / "base", kind="mixtral")
     settings, added = replace(brief, model=base, lora_targets="q_proj"), {BASE_DIGEST, ROUTER_LOSS, TRAINED_TOKENS}
-    stopped_at(1, *open_task(settings, DataSpec(checks_base_model=False)))
+    stopped_at(1, *open_task(settings, replace(open_task(settings)[0].selection.spec, checks_base_model=False)))
     stored = read_json(brief.out / "identity.json")
     assert not added & stored["facts"].keys()
     trained(settings, resumed_spec(settings))
