@@ -128,6 +128,8 @@ def save_adapter(model: Any, folder: Path, base: Path, *, quantize: str | None, 
     """`new_weights` are those that the base model lacks, such as a pooler: without them the adapter is of no use."""
     config = model.peft_config["default"]
     config.base_model_name_or_path, config.revision = published_as(base)
+    named = model.get_base_model()
+    named.name_or_path = named.config.name_or_path = config.base_model_name_or_path  # for the model card
     # By default peft asks the hub whether the embeddings have changed.
     model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
     known = {"digest": weights_digest(base), "quantize": quantize}
