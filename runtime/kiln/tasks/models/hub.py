@@ -115,6 +115,10 @@ def published_as(folder: Path) -> tuple[str, str | None]:
     return str(folder.resolve()), None
 
 
+def published_name(name: str, folder: Path) -> str:
+    return published_as(folder)[0] if local.folder_named(name) else name
+
+
 def revision_of(folder: Path) -> str | None:
     """Of a folder in the hub cache."""
     return cached[2] if (cached := _IN_CACHE.search(str(folder.absolute()))) else None

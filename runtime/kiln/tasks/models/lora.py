@@ -87,6 +87,18 @@ def continued(model: Any, adapter: Path, settings: Settings, *, with_reference: 
     return wrapped
 
 
+def base_weights_in(adapter: Path) -> set[str]:
+    """The base model's weights that the adapter replaces, such as embeddings."""
+    import peft
+
+    names = peft.load_peft_weights(str(adapter), device="cpu")
+    return {_name_in_base(name) for name in names if "lora_" not in name}
+
+
+def _name_in_base(name: str) -> str:
+    return name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+
+
 def _load(model: Any, adapter: Path, name: str, **options: Any) -> None:
     """PEFT would go on without the weights that do not fit. A classifier's head may be for other classes."""
     is_classifier = model.peft_config[name].task_type == "SEQ_CLS"
@@ -138,7 +150,7 @@ def save_adapter(model: Any, folder: Path, base: Path, *, quantize: str | None, 
     frozen = {
         name: weight.detach().contiguous()
         for name, weight in model.named_parameters()
-        if name.removeprefix("base_model.model.").replace(".base_layer.", ".") in new_weights
+        if _name_in_base(name) in new_weights
     }
     if frozen:
         saved = safetensors.torch.load((folder / ADAPTER_WEIGHTS).read_bytes())
@@ -173,7 +185,9 @@ def load_adapter(model: Any, folder: Path) -> None:
         # An older version's adapter has no embeddings.
         own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
         tokens = {name: tensor for name, tensor in own.items() if "trainable_tokens" in name}
-        report = peft.set_peft_model_state_dict(model, tokens | safetensors.torch.load_file(folder / ADAPTER_WEIGHTS))
+        report: Any = peft.set_peft_model_state_dict(
+            model, tokens | safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
+        )
     except (OSError, RuntimeError, safetensors.SafetensorError) as error:
         raise InputError(f"cannot load the adapter in {folder}: {error}", "copy the run folder again.") from None
     if report.unexpected_keys:
@@ -231,11 +245,9 @@ def _dequantized(model: Any, config: Any, dtype: torch.dtype) -> Any:
 
 def save_merged(base: Path, adapter: Path, folder: Path, *, dtype: Any, device: str, **changes: Any) -> None:
     """Writes the whole model. A 4-bit base is dequantized first: its original weights are not what was trained on."""
-    from peft.tuners.lora import LoraLayer
-
     model = adapted(base, adapter, dtype=dtype, device=device, dequantize=True, **changes)
     for layer in model.modules():
-        if isinstance(layer, LoraLayer) and type(layer.get_base_layer()) is nn.Linear:
+        if "lora_A" in layer._modules and type(layer.get_base_layer()) is nn.Linear:
             layer.to(device).merge()  # for a large model, a CPU would take minutes
             layer.cpu()
     whole = model.merge_and_unload()

@@ -225,6 +225,7 @@ class TextModel(ABC):
             return model
         if self._adapter:
             with self._loading():
+                self._new_weights |= lora.base_weights_in(self._adapter)
                 return lora.continued(
                     model, self._adapter, self.settings, with_reference=self.settings.objective == DPO
                 )

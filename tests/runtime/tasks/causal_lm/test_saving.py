@@ -203,7 +203,9 @@ def test_training_goes_on_from_an_adapter(brief, tmp_path):
 @pytest.mark.parametrize("options", [{}, {"use_dora": True}])
 def test_dpo_from_an_adapter_has_that_adapter_as_its_reference(brief, options, tmp_path):
     config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False, **options)
-    (start := peft.get_peft_model(loaded(brief.model), config)).save_pretrained(tmp_path / "start")
+    start = peft.get_peft_model(loaded(brief.model), config)
+    start.get_input_embeddings().weight.data *= 1.1
+    start.save_pretrained(tmp_path / "start", save_embedding_layers=True)
     task, summary = trained(replace(brief, model=str(tmp_path / "start"), data=write_preferences(brief.data)))
     assert read_events(brief.out, "step")[0]["loss"] == pytest.approx(0.6931, abs=1e-3)
     assert margin_of(loaded(brief.out), start, task) == pytest.approx(summary["val_margin"], rel=1e-3)

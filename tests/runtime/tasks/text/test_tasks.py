@@ -243,3 +243,13 @@ def test_a_decoder_without_a_mask_gives_the_same_logits_and_saves_no_trace_of_it
     torch.testing.assert_close(*(model(ids, attention_mask=mask).logits[mask > 0] for model in (plain, unmasked)))
     unmasked.save_pretrained(tmp_path)
     assert "kiln" not in (tmp_path / "config.json").read_text()
+
+
+def test_a_classifier_goes_on_from_its_adapter_with_its_head(asked, tmp_path):
+    first = fit(*open_task(replace(asked, lora=True, max_steps=5)), CPU)
+    task, settings = open_task(
+        replace(asked, model=str(asked.out / "adapter"), out=tmp_path / "more", max_steps=1, lr=1e-9)
+    )
+    assert fit(task, settings, CPU)["val_loss"] == pytest.approx(first["val_loss"], rel=1e-5)
+    with pytest.raises(InputError, match="not LORA for CAUSAL_LM"):
+        open_task(replace(settings, objective="causal-lm", text_column="text"))
