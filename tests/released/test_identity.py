@@ -24,7 +24,7 @@ FORMAT_1 = Path(__file__).parents[1] / "runtime/rundir/format-1/run"
 def released(tmp_path):
     data, out = write_images(tmp_path / "images"), tmp_path / "run"
     settings = Settings(data=data, model="small-cnn", image_size=8, epochs=2, out=out, cache=tmp_path / "cache")
-    stopped_at(1, *open_task(settings))
+    stopped_at(1, *open_task(replace(settings, flip=True)))
     assert read_json(out / "identity.json")["facts"].keys() >= read_json(IDENTITY)["facts"].keys()
     shutil.copy(IDENTITY, out)
     return settings

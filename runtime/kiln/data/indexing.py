@@ -25,6 +25,7 @@ from kiln.settings import Settings
 from kiln.settings.address import DataSource
 from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
 from kiln.system.checks.finding import Finding
+from kiln.utils.encoding import UNICODE
 
 PAIRS, JOINED = "text pairs", "conversations as plain text"
 """Keys of the run's identity."""
@@ -75,8 +76,11 @@ class IndexedData(Generic[Index]):
                     **{name: found.relative(getattr(found, name)) for name in names},
                 )
             )
+        read_as = (name for index in self.indexes.values() for name in index.samples.read_as.get("encoding", ()))
+        guessed = () if settings.encoding else sorted(set(read_as) - {"ascii", *UNICODE})
         return replace(
             self.spec,
+            encodings=self.spec.encodings or tuple(guessed),
             kind=self.found.kind,
             sources=tuple(sources),
             objective=self.objective,
@@ -100,6 +104,8 @@ class IndexedData(Generic[Index]):
 
     def open_tables(self, layout: Layout) -> None:
         """Reads only their first rows, so that a mistake shows before a model is downloaded."""
+        layout = replace(layout, usual_encodings=self.spec.encodings, skips_totals=self.spec.skips_totals)
+        layout = self.spec.migrate_layout(layout)
         parts = [(self._open_source(number, layout), found.source) for number, found in enumerate(self.sources())]
         is_mixed = parts[1:] or parts[0][1] != DataSource(parts[0][1].place)
         train = self.tables["train"] = MixedTable(parts) if is_mixed else parts[0][0]

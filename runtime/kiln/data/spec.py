@@ -1,6 +1,7 @@
 """What was inferred about a run's data. It is stored with the run, so that a resume infers nothing."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from kiln.errors import InputError
@@ -40,6 +41,9 @@ class DataSpec:
     objective: str | None = None
     joins_chats: bool | None = None
     """Whether causal-lm reads each conversation as one document, and not one of the columns."""
+    encodings: tuple[str, ...] = ()
+    """Those of the files and of a zip file's names, other than Unicode."""
+    skips_totals: bool = True
     separates_splits: bool = True
     """Whether shared samples, shared prompts and rows that are marked as held out are kept out of training."""
     bit_depth: Any = None
@@ -54,6 +58,11 @@ class DataSpec:
     """Whether the base model's digest is recorded, and its router loss and unseen end-of-turn token are trained."""
     max_length: int | None = None
     """Of conversations, in tokens, where --max-length is not given."""
+    migrate_layout: Callable[[Any], Any] = field(default=lambda layout: layout, compare=False, repr=False)
+    """Makes a table read as an earlier release read it. It is not stored, since it follows from the rest."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if not callable(value)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "DataSpec":

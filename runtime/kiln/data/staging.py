@@ -29,7 +29,7 @@ def data_of(settings: Settings, spec: DataSpec | None = None) -> DataPaths:
     sources, origins = sources_in(settings.data), {}
 
     def local(place: Path | Address) -> Path:
-        if (copy := local_path(place, settings)) != place:
+        if (copy := local_path(place, settings, spec.encodings if spec else ())) != place:
             origins[copy] = str(place)
         return copy
 
@@ -68,7 +68,7 @@ def _mixed(found: list[DataPaths]) -> DataPaths:
     )
 
 
-def local_path(place: Path | Address, settings: Settings) -> Path:
+def local_path(place: Path | Address, settings: Settings, encodings: tuple[str, ...] = ()) -> Path:
     """Downloads and unpacks it, if it needs that."""
     if isinstance(place, HubAddress):
         known = json.loads(os.environ.get(_STAGED) or "[]")
@@ -76,7 +76,7 @@ def local_path(place: Path | Address, settings: Settings) -> Path:
         os.environ[_STAGED] = json.dumps(list(dict.fromkeys([*known, place])))
     else:
         path = staged(place, settings.cache) if isinstance(place, Address) else place
-    return unpacked(path, cache_folder(settings.cache), settings.encoding) if is_archive(path) else path
+    return unpacked(path, cache_folder(settings.cache), settings.encoding, encodings) if is_archive(path) else path
 
 
 def staged(address: Address, cache: Path | None) -> Path:

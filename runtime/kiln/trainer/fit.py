@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +55,7 @@ def fit(
     trainer = Trainer(task, model_for(task, settings), schedule, folder, settings, machine, strategy, stop)
 
     as_run = _as_run(settings, schedule)
-    spec = asdict(task.selection.spec) if task.selection else None
+    spec = task.selection.spec.to_json() if task.selection else None
     identity = identity_of(as_run, steps=schedule.steps, data=_data_of(task, settings), spec=spec)
     result = task.result_files()
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -200,7 +200,7 @@ def test_a_resume_reads_the_columns_and_splits_that_the_run_began_with(tmp_path)
     rows = [{"text": f"this is review number {n}", "split": "train", "grade": n / 7} for n in range(60)]
     write(tmp_path / "data/train.jsonl", rows)
     first = indexed(asked := Settings(data=tmp_path / "data"))
-    spec = DataSpec.from_json(json.loads(json.dumps(asdict(first.inferred(asked)))))
+    spec = DataSpec.from_json(json.loads(json.dumps(first.inferred(asked).to_json())))
     assert (spec, spec.objective, spec.sources[0].columns.labels) == (first.inferred(asked), "regression", ("grade",))
     write(tmp_path / "data/train.jsonl", [row | {"label": n % 2} for n, row in enumerate(rows)])
     write(tmp_path / "data/val.jsonl", reviews(range(9)))

@@ -56,8 +56,8 @@ class Layout:
     """What a stored run read its files as. A file that is not Unicode is taken to be in one of them."""
     skips_totals: bool = True
     wrap_grid: Callable[[Grid], Grid] | None = field(default=None, repr=False)
-    """Changes the records before they become rows. `wrapped_as` names it, for the cache's key."""
-    wrapped_as: str | None = None
+    """Changes the records before they become rows. `is_wrapped` stands for it in the cache's key."""
+    is_wrapped: bool = False
     has_usual_order: bool = field(default=False, repr=False)
     """Whether a usual column may be given by its number too."""
     selector: type | None = field(default=None, repr=False)

@@ -14,8 +14,7 @@ from kiln.data.spec import Columns
 from kiln.data.tables.formats import open_reader
 from kiln.data.tables.layout import Layout, NoRowsError, Reader, Row
 from kiln.data.tables.listing import are_class_folders, list_files, shards_of
-from kiln.data.tables.plain_text import Document
-from kiln.data.tables.text_file import TextFile
+from kiln.data.tables.plain_text import open_document
 from kiln.errors import InputError
 from kiln.settings.address import DataSource
 
@@ -88,7 +87,7 @@ class Table:
     def _open(self, path: Path) -> Reader:
         relative = path.relative_to(self.folder)
         if self._by_class:
-            return Document(TextFile(path, str(relative), self.layout.encoding), label=relative.parts[0])
+            return open_document(self.folder, relative, self.layout)
         return open_reader(path, str(relative), self.layout)
 
     def _is_outside_classes(self, path: Path) -> bool:

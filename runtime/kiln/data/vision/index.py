@@ -21,7 +21,7 @@ from kiln.data.loading.source import Unreadable
 from kiln.data.tables import Layout, Row, Table
 from kiln.data.tables.table import sample_mask
 from kiln.data.vision.bit_depth import bits_in_use, check_bit_depth
-from kiln.data.vision.decoding import read_header, read_image, unreadable
+from kiln.data.vision.decoding import Bits, read_header, read_image, unreadable
 from kiln.data.vision.table import ImageFinder, for_images, list_table
 from kiln.settings import Settings
 from kiln.system.checks.finding import Finding
@@ -47,9 +47,9 @@ def index_image_data(
     settings: Settings,
     *,
     decode: bool = False,
-    bits: int | None = None,
+    bits: Bits | None = None,
     layout: Layout | None = None,
-) -> int:
+) -> Bits:
     """Returns the bit depth of 16-bit images, which `bits` may fix. `decode` also finds truncated images."""
     cache = cache_folder(settings.cache)
     if data.found.kind == "images":

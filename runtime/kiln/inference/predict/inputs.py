@@ -52,17 +52,17 @@ class Inputs:
 
 
 def open_images(arguments: list[str], layout: tables.Layout, images: Path | None) -> Inputs:
-    finder = ImageFinder(_unpacked(images)) if images else None
+    finder = ImageFinder(_unpacked(images, layout)) if images else None
     return Inputs.joined([_images_of(argument, layout, finder) for argument in arguments])
 
 
-def _unpacked(path: Path) -> Path:
-    return unpacked(path, cache_folder(None)) if is_archive(path) else path
+def _unpacked(path: Path, layout: tables.Layout) -> Path:
+    return unpacked(path, cache_folder(None), layout.encoding) if is_archive(path) else path
 
 
 def _images_of(argument: str, layout: tables.Layout, finder: ImageFinder | None) -> Inputs:
     try:
-        if (path := _unpacked(Path(argument))).is_dir():
+        if (path := _unpacked(Path(argument), layout)).is_dir():
             found = [
                 Row(image, None, image)
                 for image in folders.images_in(str(path) if path != Path(argument) else argument)
@@ -97,7 +97,7 @@ def _texts_of(argument: str, layout: tables.Layout) -> Inputs:
         )
     if os.path.lexists(argument):
         try:
-            return _texts_in(_unpacked(Path(argument)), layout)
+            return _texts_in(_unpacked(Path(argument), layout), layout)
         except OSError as error:
             raise InputError(f"cannot read {argument}: {error.strerror}.", _CHECK_PATH) from None
     if _looks_like_file(argument):

@@ -20,7 +20,7 @@ from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.stream import Sink
 from kiln.plan import Measurements, make_plan
 from kiln.plan.env_vars import export_plan
-from kiln.run_files import CHECKPOINTS, IDENTITY, MODEL
+from kiln.run_files import CHECKPOINTS, MODEL
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, flag_of
 from kiln.settings.applicability import applicable_to, with_text_model
@@ -71,7 +71,7 @@ def resumed_spec(settings: Settings) -> DataSpec | None:
     folder = RunFolder(output_dir_of(settings))
     has_weights = CheckpointDir(folder.path / CHECKPOINTS).names() or folder.read(MODEL)
     is_resumed = settings.data and has_weights and not folder.is_fresh(settings)
-    return stored_spec(folder.read(IDENTITY), settings) if is_resumed else None
+    return stored_spec(folder.path, settings) if is_resumed else None
 
 
 @phase("finding the data")

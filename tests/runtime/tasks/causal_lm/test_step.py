@@ -13,8 +13,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.spec import DataSpec, SourceSpec
 from kiln.data.text.packing import Packing, SequenceBatch
-from kiln.migrations import stored_spec
 from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm import attention
@@ -132,9 +132,8 @@ def test_plain_text_attends_within_each_document_unless_its_run_began_otherwise(
     engine = engine_for(settings)
     assert len(list(sequences_of(engine.task.train_set.load_batch(ROWS)))) > 2 * len(ROWS)
     assert_same_as_unpacked(engine, chats.model)
-    as_released, _ = open_task(
-        settings, stored_spec({"facts": {"--objective": "causal-lm", "--max-length": 64}}, settings)
-    )
+    spec = DataSpec(kind="text", objective="causal-lm", sources=(SourceSpec(),), separates_documents=False)
+    as_released, _ = open_task(settings, spec)
     assert as_released.train_set.load_batch(ROWS).total_weight == 49 * len(ROWS)
 
 

@@ -26,10 +26,10 @@ from kiln.data.tables.chat.conversation import (
     tools_in,
     without_nulls,
 )
-from kiln.data.tables.grid import SAMPLE_ROWS, Grid, Record
+from kiln.data.tables.grid import SAMPLE_ROWS, Grid, Record, column_of
 from kiln.data.tables.header import find_header
 from kiln.data.tables.json_records import LateKeys
-from kiln.data.tables.layout import PROMPTS, ROW_LIMIT, Layout, NoRowsError, Row, too_long
+from kiln.data.tables.layout import PROMPTS, ROW_LIMIT, Layout, NoRowsError, Row, is_split_column, split_named, too_long
 from kiln.errors import InputError
 from kiln.settings.declaration import CAUSAL_LM, DPO
 
@@ -47,7 +47,9 @@ class Conversations:
         self._titles = self._header.names or [str(at + 1) for at in range(len(grid.sample[0][1]))]
         self._found = chat_columns(grid.name, self._titles, self._first_cells, layout)
         self._columns, self.objective = self._found.by_role, self._found.objective
-        self._read = [*self._columns.values(), *self._found.spare]
+        titles = enumerate(self._titles)
+        self._split = [at for at, title in titles if is_split_column(title, column_of(grid.sample, at))][:1]
+        self._read = [*self._columns.values(), *self._found.spare, *self._split]
         self._is_parquet = grid.facts.get("format") == "Parquet"
         self._id = self._id_column() if layout.chat == PROMPTS else None
         self.id_column = None if self._id is None else self._titles[self._id]
@@ -110,10 +112,11 @@ class Conversations:
             raise too_long(place)
         if is_damaged(content):
             raise Malformed("it has bytes that are not valid in the file's encoding")
+        split = next((split_named(cells[at]) for at in self._split if at < len(cells)), "train")
         if self._layout.chat == CAUSAL_LM:
-            return Row(conversation.as_document(), None, place)
+            return Row(conversation.as_document(), None, place, split=split)
         row_id = as_text(cells[self._id]) if self._id is not None and self._id < len(cells) else None
-        return Row(conversation.question(), None, place, id=row_id, conversation=conversation)
+        return Row(conversation.question(), None, place, id=row_id, conversation=conversation, split=split)
 
     def _by_role(self, cells: Sequence[object]) -> dict[str, object]:
         found = {role: cells[at] for role, at in self._columns.items() if at < len(cells)}
