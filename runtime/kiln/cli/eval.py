@@ -82,10 +82,11 @@ def evaluate(
         machine = ready_machine(settings, out=None)
         with importing(), phase("importing PyTorch"):
             from kiln.evaluate.run import Options, evaluate_subject
-            from kiln.evaluate.subject import find_subject
+            from kiln.evaluate.subject import open_subject
 
         options = Options(all_rows=all_rows, generate=generate, max_new_tokens=max_new_tokens, out=out)
-        report = evaluate_subject(find_subject(run), settings, machine, options)
+        with open_subject(run) as subject:
+            report = evaluate_subject(subject, settings, machine, options)
     for name, cause in islice((report["unreadable"] | report.get("unanswered", {})).items(), _MAX_SHOWN):
         print_stderr(f"warning: skipped {name}: {cause}.")
     text = (

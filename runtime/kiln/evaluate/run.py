@@ -22,7 +22,6 @@ from kiln.evaluate.tasks import Scoring, precision_for, scoring_task
 from kiln.inference.loading import add_adapter, task_of, with_weights
 from kiln.inference.predict.csv_file import require_free, writing_csv
 from kiln.inference.predict.results import Prediction
-from kiln.inference.published import tokenizer_folder
 from kiln.inference.trained_run import OWN
 from kiln.launch.rank import gpus_for
 from kiln.plan import Measurements, make_plan
@@ -198,13 +197,8 @@ def _with_weights(model: nn.Module, task: Task, subject: Subject, source: TextMo
     elif subject.adapter:
         lora.load_adapter(model, subject.adapter)
     elif subject.run.adapter and source:
-        import transformers
-
-        own = tokenizer_folder(subject.run.folder, source._folder)
-        if transformers.AutoTokenizer.from_pretrained(own).get_vocab() != source.tokenizer.get_vocab():
-            raise InputError(f"{subject.name} has other tokens than its base model.", "merge it with PEFT first.")
-        add_adapter(model, subject.run.adapter, new_weights=source._new_weights, merges=False)
-        model.requires_grad_()  # the engine builds an optimizer
+        add_adapter(model, subject.run.adapter, new_weights=source._new_weights)
+        model.get_input_embeddings().requires_grad_()  # the engine builds an optimizer
     elif subject.run.task == OWN:
         with_weights(model, subject.run)
     return model

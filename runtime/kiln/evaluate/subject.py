@@ -1,6 +1,8 @@
 """What is to be evaluated, described as a finished run describes itself, and which rows it was trained on."""
 
-from contextlib import suppress
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from kiln.data.indexing import PAIRS
 from kiln.data.spec import DataSpec, SourceSpec
 from kiln.data.splits import DataSplits, Split
 from kiln.errors import InputError, KilnError
-from kiln.inference.published import base_of
+from kiln.inference.published import base_of, quantization_of, tokenizer_folder
 from kiln.inference.trained_run import OWN, TrainedRun, open_model
 from kiln.migrations import stored_spec
 from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, DATA_SPEC, IDENTITY, MODEL, SETTINGS, SUMMARY, read_json
@@ -22,6 +24,8 @@ from kiln.settings.address import Mixture, sources_in
 from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, SFT
 from kiln.system.environment.platform_disks import run_named
 from kiln.tasks.builtin import open_task
+from kiln.tasks.models.hub import base_name, find_adapter, require_same_base, snapshot
+from kiln.tasks.models.transformers_files import GENERATION_CONFIG, files_in, tokenizer_files
 
 _TO_BUILD: tuple[str, ...] = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
 _TO_BUILD += ("lora_alpha", "lora_targets", "quantize", "chat_template", "dpo_beta")
@@ -39,7 +43,28 @@ class Subject:
     """A LoRA adapter to load into that model."""
 
 
-def find_subject(name: str) -> Subject:
+@contextmanager
+def open_subject(name: str) -> Iterator[Subject]:
+    subject = _find(name)
+    if not subject.run.adapter or subject.adapter:
+        yield subject
+        return
+    # An adapter is added to its base model once that is built, but its own tokenizer has to read the data.
+    require_same_base(subject.run.adapter, base := snapshot(base_of(subject.run.adapter)))
+    words = tokenizer_folder(subject.run.folder, base)
+    links = {file: base / file for file in (*{*files_in(base)} - {*tokenizer_files(files_in(base))}, GENERATION_CONFIG)}
+    links |= {file: words / file for file in tokenizer_files([path.name for path in words.iterdir()])}
+    with tempfile.TemporaryDirectory() as folder:
+        for file, target in links.items():
+            if target.exists():
+                Path(folder, file).symlink_to(target.absolute())
+        try:
+            yield replace(subject, settings=subject.settings | {"model": folder})
+        except KilnError as error:
+            raise type(error)(error.cause.replace(folder, name), error.fix.replace(folder, str(base))) from None
+
+
+def _find(name: str) -> Subject:
     folder = run_named(Path(name))
     if (folder / STATE).exists() and folder.absolute().parent.name == CHECKPOINTS:
         return _of_checkpoint(name, folder)
@@ -47,21 +72,23 @@ def find_subject(name: str) -> Subject:
         fix = f"let it finish, or evaluate a checkpoint: kiln eval {folder / CHECKPOINTS / names[0]} …"
         raise InputError(f"the run in {folder} has not finished.", fix)
     run = open_model(name)
-    folder, sizes = run.folder, {key: run.description.get(key) for key in ("max_length", "image_size")}
-    if run.published_as:
-        own: dict[str, Any] = {"model": str(folder) if run.takes_images and run.knows_its_data else name}
-        if run.adapter:
-            own = {"model": base_of(run.adapter)}
-            own |= {"chat_template": str(folder / CHAT_TEMPLATE)} if (folder / CHAT_TEMPLATE).exists() else {}
-        if run.task == DPO:  # its reference model is not known
-            run = replace(run, description=run.description | {"task": SFT})
-        return Subject(name, run, settings=own | sizes)
-    if not run.is_merged or run.task == DPO:  # whose reference is the base model
-        adapter = folder / ADAPTER
-        base = read_json(adapter / "adapter_config.json").get("base_model_name_or_path")
-        own = {"model": base, "chat_template": str(folder / CHAT_TEMPLATE) if run.task in CHAT else None}
-        return Subject(name, run, settings=_to_build(run.settings()) | own, adapter=adapter)
-    return Subject(name, run, settings={"model": str(folder.absolute()), **sizes})
+    folder, stored = run.folder, read_json(run.folder / SETTINGS)
+    if (
+        stored
+        and (adapter := folder / ADAPTER).is_dir()
+        and (run.task == DPO or (run.adapter and not stored.get("pretrained", True)))
+    ):
+        # The model is built as in training. DPO's reference is the base model, or the adapter that the run began with.
+        began_with = stored.get("model") or ""
+        model = began_with if began_with != base_name(adapter) and find_adapter(began_with) else base_of(adapter)
+        own = {"model": model, "chat_template": str(folder / CHAT_TEMPLATE) if run.task in CHAT else None}
+        return Subject(name, run, settings=_to_build(stored) | own, adapter=adapter)
+    if run.task == DPO:  # its reference model is not known
+        run = replace(run, description=run.description | {"task": SFT})
+    is_named = run.published_as and not (run.takes_images and run.knows_its_data)
+    sizes = {key: run.description.get(key) for key in ("max_length", "image_size")}
+    model = name if is_named else str(folder.absolute())
+    return Subject(name, run, settings={"model": model, "quantize": quantization_of(run), **sizes})
 
 
 def _of_checkpoint(name: str, checkpoint: Path) -> Subject:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from kiln.data.tables.chat.conversation import Conversation
 from kiln.errors import InputError
 from kiln.inference.loading import load_text_model
@@ -12,10 +14,8 @@ from kiln.tasks.models.length_limit import length_limit
 
 def load_on(run: TrainedRun, device: str) -> tuple[Any, Any]:
     """The model and its tokenizer."""
-    if device == "cpu":
-        return load_text_model(run)
-    # A large model may fit in GPU memory only in the dtype that it was saved in. Merging into bf16 would round.
-    model, tokenizer = load_text_model(run, dtype="auto", device=device, merges=False)
+    # A large model may fit in GPU memory only in the dtype that it was saved in.
+    model, tokenizer = load_text_model(run, dtype=torch.float32 if device == "cpu" else "auto", device=device)
     return model.to(device), tokenizer
 
 

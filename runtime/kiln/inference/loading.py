@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from kiln.errors import InputError
-from kiln.inference.published import adapter_shapes, base_of, tokenizer_folder
+from kiln.inference.published import adapter_shapes, base_of, quantization_of, tokenizer_folder
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
 from kiln.run_files import SETTINGS, read_json
 from kiln.settings.declaration import LANGUAGE_MODELING
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
-from kiln.tasks.models import find_architecture, find_published
+from kiln.tasks.models import find_architecture, find_published, lora
 from kiln.tasks.models.failures import first_line
-from kiln.tasks.models.hub import snapshot
+from kiln.tasks.models.hub import require_same_base, snapshot
 from kiln.tasks.models.transformers_files import GENERATION_CONFIG, load_config
 from kiln.tasks.objectives import OBJECTIVES, Objective
 from kiln.tasks.packages import require_packages
@@ -80,7 +80,7 @@ def normalized(pixels: Tensor, run: TrainedRun) -> Tensor:
 @importing()
 @phase("loading the model")
 def load_text_model(
-    run: TrainedRun, *, dtype: torch.dtype | str = torch.float32, device: str = "cpu", merges: bool = True
+    run: TrainedRun, *, dtype: torch.dtype | str = torch.float32, device: str = "cpu"
 ) -> tuple[Any, Any]:
     """The model and its tokenizer. `device` spares the host a copy, where accelerate is installed."""
     require_packages("text", "transformers", *["peft"] * bool(run.adapter))
@@ -89,6 +89,8 @@ def load_text_model(
         raise InputError(cause, "train again, with --fresh and without --no-merge.")
     source = base_of(run.adapter) if run.adapter else run.published_as
     folder, fix = snapshot(source) if source else run.folder, "copy it again." if run.published_as else COPY_AGAIN
+    if run.adapter:
+        require_same_base(run.adapter, folder)
     options: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
     try:
         config = load_config(folder.absolute())
@@ -108,6 +110,10 @@ def load_text_model(
             if run.adapter:
                 config.num_labels, options["ignore_mismatched_sizes"] = len(run.description["classes"]), True
         options |= {"device_map": {"": device}} if device != "cpu" and find_spec("accelerate") else {}
+        if quantization_of(run):
+            require_packages("chat", "bitsandbytes")
+            computed_in = config.dtype if dtype == "auto" else dtype
+            options |= {"quantization_config": lora.nf4(computed_in or torch.float32), "device_map": {"": device}}
         model, report = kind.from_pretrained(
             folder.absolute(), config=config, dtype=dtype, output_loading_info=True, **options
         )
@@ -119,17 +125,23 @@ def load_text_model(
         raise InputError(f"cannot load the model in {folder}: {first_line(error)}", fix) from None
     new = {*report["missing_keys"], *(key if isinstance(key, str) else key[0] for key in report["mismatched_keys"])}
     if run.adapter:
-        add_adapter(model, run.adapter, new_weights=new, merges=merges)
+        add_adapter(model, run.adapter, new_weights=new)
     elif new:  # Transformers has left them at random
         raise InputError(f"the weights in {folder} lack {min(new)}.", fix)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # Transformers would create an empty tokenizer
         raise InputError(f"{run.name} lacks its tokenizer's vocabulary.", fix)
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):  # bitsandbytes' repacking fails for some widths
+            vars(module)["support_avx512bf16_for_cpu"] = False
     _settle_padding(model, tokenizer, run.name)
     return model.eval(), tokenizer
 
 
-def add_adapter(model: Any, adapter: Path, *, new_weights: Collection[str], merges: bool) -> None:
-    """Changes the model in place. `new_weights` are those that the base model lacks, which the adapter must have."""
+def add_adapter(model: Any, adapter: Path, *, new_weights: Collection[str]) -> None:
+    """In place, and unmerged: merging into bf16 would round it away.
+
+    `new_weights` are those that the base model lacks, which the adapter must have.
+    """
     import peft
 
     shapes, embeddings = adapter_shapes(adapter), model.get_input_embeddings()
@@ -155,8 +167,6 @@ def add_adapter(model: Any, adapter: Path, *, new_weights: Collection[str], merg
         raise InputError(f"cannot load the adapter in {adapter}: {said}", fix) from None
     if odd := [*report.unexpected_keys, *report.missing_keys]:  # PEFT would go on without them
         raise InputError(f"the adapter in {adapter} does not fit its base model: only one has {odd[0]}.", fix)
-    if merges and hasattr(wrapped, "merge_and_unload") and not getattr(model, "is_quantized", False):
-        wrapped.merge_and_unload()
 
 
 def _settle_padding(model: Any, tokenizer: Any, name: str) -> None:

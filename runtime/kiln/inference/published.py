@@ -6,26 +6,34 @@ from typing import Any
 
 import safetensors
 
-from kiln.errors import InputError
+from kiln.errors import InputError, KilnError
 from kiln.inference.trained_run import TrainedRun, is_description
-from kiln.run_files import CHAT_TEMPLATE, MODEL, WEIGHTS, read_json
+from kiln.run_files import (
+    ADAPTER_BASE,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CHAT_TEMPLATE,
+    MODEL,
+    SETTINGS,
+    WEIGHTS,
+    read_json,
+)
 from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION, SFT
 from kiln.tasks.models import find_architecture, from_timm, hub_requests, is_image_model, local, transformers_files
 from kiln.tasks.models.failures import first_line
-from kiln.tasks.models.hub import _cached, _require_hub_name, snapshot
-from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG, TOKENIZER_CONFIG
+from kiln.tasks.models.hub import _cached, _require_hub_name, base_name, snapshot
+from kiln.tasks.models.transformers_files import CONFIG, TOKENIZER_CONFIG
 from kiln.tasks.objectives import OBJECTIVES
 
-ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_PICKLED = "adapter_model.bin"
 _HEAD = re.compile(r"\.(classifier|score|classification_head|logits_proj)(\.(?!lora_)\w+)*\.weight$")
 
 
 def open_published(name: str) -> TrainedRun:
     folder = local.folder_named(name)
-    if is_image_model(noted := local.noted_model(folder) if folder and local.has_note(folder) else name) and not (
-        folder and noted == name and (folder / CONFIG).exists()
-    ):
+    noted = local.noted_model(folder) if folder and local.has_note(folder) else None
+    # A text model's folder may happen to be called resnet18.
+    if is_image_model(noted or name) and (noted or not folder or not (folder / CONFIG).exists()):
         return TrainedRun(folder or Path(), _of_image_model(name), published_as=name)
     folder = folder or _downloaded(name)
     adapter = folder if _is_adapter({path.name for path in folder.iterdir()}) else None
@@ -36,13 +44,21 @@ def open_published(name: str) -> TrainedRun:
 
 def base_of(adapter: Path) -> str:
     """The name or the folder of the model that it adapts."""
-    if not (base := read_json(adapter / ADAPTER_CONFIG).get("base_model_name_or_path")):
-        cause = f"{adapter / ADAPTER_CONFIG} is missing or damaged, or names no base model."
-        raise InputError(cause, "copy it again, or set its base_model_name_or_path.")
-    if local.looks_like_path(base := str(base)) and not local.folder_named(base):
+    if local.looks_like_path(base := base_name(adapter)) and not local.folder_named(base):
         cause = f"the adapter in {adapter} needs its base model {base}, which is not on this machine."
         raise InputError(cause, f"put it there, or change base_model_name_or_path in {adapter / ADAPTER_CONFIG}.")
     return base
+
+
+def adapter_weights(adapter: Path) -> Path:
+    is_old = (adapter / _PICKLED).exists() and not (adapter / ADAPTER_WEIGHTS).exists()
+    return adapter / (_PICKLED if is_old else ADAPTER_WEIGHTS)
+
+
+def quantization_of(run: TrainedRun) -> str | None:
+    """The --quantize that its adapter was trained with. On the original weights it would be another model."""
+    known = (run.adapter and read_json(run.adapter / ADAPTER_BASE)) or read_json(run.folder / SETTINGS)
+    return known.get("quantize") if run.adapter else None
 
 
 def adapter_shapes(adapter: Path) -> dict[str, list[int]]:
@@ -50,11 +66,11 @@ def adapter_shapes(adapter: Path) -> dict[str, list[int]]:
     import torch
 
     try:
-        if (file := adapter / ADAPTER_WEIGHTS[0]).exists() or not (adapter / ADAPTER_WEIGHTS[1]).exists():
+        if (file := adapter_weights(adapter)).name != _PICKLED:
             with safetensors.safe_open(file, "pt") as saved:
                 shapes = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
         else:
-            weights = torch.load(adapter / ADAPTER_WEIGHTS[1], "meta", weights_only=True)
+            weights = torch.load(file, "meta", weights_only=True)
             shapes = {name: list(weight.shape) for name, weight in weights.items()}
     except Exception as error:  # unpickling raises many types
         raise InputError(f"cannot read the adapter in {adapter}: {first_line(error)}", "copy it again.") from None
@@ -73,24 +89,27 @@ def _is_adapter(files: set[str]) -> bool:
 def _downloaded(name: str) -> Path:
     """Without a whole text model's weights, which are fetched when it is loaded."""
     _require_hub_name(name)
-    if cached := _cached(name, MODEL) or _cached(name, ADAPTER_CONFIG):
-        return cached.parent
-    if _cached(name, CONFIG):
-        return snapshot(name, weights=False)
+    if config := _cached(name, ADAPTER_CONFIG) or _cached(name, CONFIG):
+        if config.name == CONFIG:
+            return snapshot(name, weights=False)
+        if adapter_weights(config.parent).exists():
+            return config.parent
+    elif (described := _cached(name, MODEL)) and _cached(name, WEIGHTS):
+        return described.parent
     try:
         listed = hub_requests.list_files(name)
-    except InputError as error:
-        raise InputError(f"there is no folder {name}, and {error.cause}", error.fix) from None
+    except KilnError as error:
+        raise type(error)(f"there is no folder {name}, and {error.cause}", error.fix) from None
     if _is_adapter(listed):
-        weights = [file for file in ADAPTER_WEIGHTS if file in listed][:1]
-        wanted = [*transformers_files.tokenizer_files(listed), CONFIG, *weights, MODEL, ADAPTER_CONFIG]
+        weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in listed else _PICKLED
+        wanted = [*transformers_files.tokenizer_files(listed), weights, ADAPTER_BASE, MODEL, ADAPTER_CONFIG, CONFIG]
     elif MODEL in listed and CONFIG not in listed:
         wanted = [WEIGHTS, MODEL]
     else:
-        wanted = [GENERATION_CONFIG, CONFIG, MODEL]
-        snapshot(name, weights=False)
-    # The files that mark the download as whole come last.
-    return [hub_requests.download(name, file) for file in dict.fromkeys(wanted) if file in listed][-1].parent
+        if MODEL in listed:  # first, since the config marks the download as whole
+            hub_requests.download(name, MODEL)
+        return snapshot(name, weights=False)
+    return [hub_requests.download(name, file) for file in wanted if file in listed][-1].parent
 
 
 def _of_text_model(name: str, folder: Path, adapter: Path | None) -> dict[str, Any]:

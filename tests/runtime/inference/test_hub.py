@@ -121,7 +121,7 @@ def test_a_run_is_uploaded_privately_with_nothing_of_this_machine(hub, tmp_path,
     assert (done["url"], done["private"], hub.repositories["me/mine"]["private"]) == (f"{hub.url}/me/mine", True, True)
     tokenizer = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"}
     shared = {".gitattributes", "README.md", "model.json", *tokenizer}
-    assert set(files) == {*shared, "adapter_config.json", "adapter_model.safetensors"}
+    assert set(files) == {*shared, "adapter_config.json", "adapter_model.safetensors", "kiln-base.json"}
     assert (metadata_of(files)["base_model"], metadata_of(files)["library_name"]) == ("someone/base", "peft")
     assert f"| `val_loss` | {summary['val_loss']:.4g} |" in files["README.md"].decode()
     everything = b"".join(files.values()) + hub.received

@@ -12,11 +12,14 @@ import timm
 import torch
 import transformers
 
+from kiln.settings import Settings
+from kiln.tasks.builtin import open_task
+from kiln.trainer.fit import fit
 from kiln.utils.printing import printable
-from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_rows
+from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_rows
 from tests.runtime.inference.runs import WORDS, kiln, text_run
 from tests.runtime.tasks.hubs import server, use_hub  # noqa: F401
-from tests.runtime.training import write_images
+from tests.runtime.training import CPU, write_images
 
 OTHER_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role | upper }}: {{ m.content }}<|im_end|>{% endfor %}"
@@ -94,7 +97,7 @@ def test_a_chat_model_answers_and_scores_as_with_the_libraries(form, tmp_path, c
 
     data = write_rows(tmp_path / "d.jsonl", [{"messages": turns("Why?", "Because.")}])
     if form == "more tokens":
-        assert "has other tokens" in kiln(capsys, "eval", name, "--data", data)[2]
+        assert f"the tokenizer of {name} gives 'Why' the id" in kiln(capsys, "eval", name, "--data", data)[2]
         return
     loss = printed(capsys, "eval", name, "--data", data)["loss"]
     assert loss == pytest.approx(answer_loss(model, tokenizer, "Why?", "Because."), rel=1e-4)
@@ -116,6 +119,26 @@ def test_a_classifier_scores_texts_and_pairs_as_with_the_libraries(form, tmp_pat
     assert printed(capsys, "eval", name, "--data", table)["loss"] == pytest.approx(-pair.log_softmax(0)[2].item(), 1e-4)
     printed(capsys, "predict", name, table, "--out", out := tmp_path / "p.csv")
     assert out.read_text().splitlines()[1].startswith(f"a,d e,LABEL_{pair.argmax()},")
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_run_and_its_merged_folder_answer_as_the_model_that_was_trained(quantize, tmp_path, capsys):
+    base, data, run = chat_model(tmp_path / "base"), write_chats(tmp_path / "d.jsonl", 20), tmp_path / "run"
+    options = {"lora": True, "quantize": quantize, "merge": False, "lr": 0.003, "max_steps": 2}
+    summary = fit(
+        *open_task(Settings(data=data, val=write_chats(tmp_path / "v.jsonl", 3, 1), model=base, out=run, **options)),
+        CPU,
+    )
+    assert kiln(capsys, "merge", run, "--out", tmp_path / "merged")[0] == 0
+    models = run, run / "adapter", tmp_path / "merged"
+    answers = [printed(capsys, "predict", model, "Why?", "abc?", "--max-new-tokens=12") for model in models]
+    assert answers[0] == answers[1] == answers[2]
+    for model in models:
+        loss = printed(capsys, "eval", model, "--data", tmp_path / "v.jsonl")["loss"]
+        assert loss == pytest.approx(summary["val_loss"], rel=2e-3)
+    chat_model(tmp_path / "base", initializer_range=0.2)
+    assert "not those that the adapter" in kiln(capsys, "predict", run, "Why?", "--device=cpu")[2]
 
 
 def test_a_base_model_without_a_padding_token_continues_prompts(tmp_path, capsys, language_model):
@@ -151,7 +174,7 @@ def _deeper(adapter, base):
     [
         (lambda adapter, base: shutil.rmtree(base), "which is not on this machine"),
         (lambda adapter, base: (adapter / "adapter_model.safetensors").write_text("{"), "cannot read the adapter"),
-        (lambda adapter, base: (adapter / "adapter_config.json").write_text("{"), "damaged"),
+        (lambda adapter, base: (adapter / "adapter_config.json").write_text("{"), "names its base model"),
         (_without_head, "bert.pooler.dense.bias"),
         (_deeper, "does not fit its base model"),
     ],

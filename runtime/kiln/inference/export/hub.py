@@ -10,15 +10,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from kiln.errors import InputError, KilnError
-from kiln.inference.published import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_of
+from kiln.inference.published import adapter_weights
 from kiln.inference.trained_run import COPY_AGAIN, OWN, TrainedRun
 from kiln.ownership import result_paths
-from kiln.run_files import ADAPTER, FORMAT, MODEL, SETTINGS, SUMMARY, WEIGHTS, read_json
+from kiln.run_files import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, FORMAT, MODEL, SETTINGS, SUMMARY, WEIGHTS, read_json
 from kiln.rundir.secrets import CREDENTIAL_FILE, Secrets
 from kiln.settings.declaration import CHAT, LANGUAGE_MODELING
 from kiln.system.manifest import load_manifest
 from kiln.tasks.models import local, transformers_files
-from kiln.tasks.models.hub import published_name
+from kiln.tasks.models.hub import published_as
 from kiln.tasks.models.transformers_files import CONFIG
 
 _CARD, _TAG = "README.md", "torchkiln"
@@ -84,8 +84,9 @@ def _published_base(run: TrainedRun) -> str | None:
     if run.takes_images:
         name = run.description["model"]  # always a published name; only timm's weights have a tag
         return f"timm/{name}" if "." in name and settings.get("pretrained") else None
-    name = base_of(run.adapter) if run.adapter else str(settings.get("model") or "")
-    name = published_name(name, folder) if (folder := local.folder_named(name)) else name
+    adapter = read_json((run.adapter or run.folder / ADAPTER) / ADAPTER_CONFIG)
+    name = str(adapter.get("base_model_name_or_path") or settings.get("model") or "")
+    name = published_as(folder)[0] if name and (folder := local.folder_named(name)) else name
     if name and not local.looks_like_path(name) and settings.get("pretrained", True):
         return name
     if run.adapter:
@@ -102,14 +103,14 @@ def _files_of(run: TrainedRun) -> Files:
     elif run.adapter:
         names = [*transformers_files.tokenizer_files(present), *{CONFIG} & present]
     else:
-        names = transformers_files.files_in(run.folder)
+        names = transformers_files.files_in(run.folder) + transformers_files.files_for_other_tools(run.folder)
         names += [name for name in result_paths(run.folder) if not name.startswith(f"{ADAPTER}/")]
         if not transformers_files.weights_file(present):
             raise InputError(f"{run.name} has no weights.", COPY_AGAIN)
     paths = {name: run.folder / name for name in names if name not in (_CARD, MODEL)}
     if run.adapter:
-        weights = next((name for name in ADAPTER_WEIGHTS if (run.adapter / name).exists()), ADAPTER_WEIGHTS[0])
-        paths |= {name: run.adapter / name for name in (ADAPTER_CONFIG, weights)}
+        own = [run.adapter / ADAPTER_CONFIG, adapter_weights(run.adapter), *run.adapter.glob(ADAPTER_BASE)]
+        paths |= {path.name: path for path in own}
     if lacking := [path for path in paths.values() if not os.access(path, os.R_OK)]:
         raise InputError(f"cannot read {lacking[0]}.", COPY_AGAIN)
     described = {key: each for key, each in run.description.items() if key not in ("files", "merged")}
@@ -129,9 +130,10 @@ def _without_local_paths(files: Files, run: TrainedRun, base: str | None) -> Fil
         }
 
     own = {ADAPTER_CONFIG: {"base_model_name_or_path": base}, MODEL: {} if run.takes_images else {"model": base}}
+    own[ADAPTER_BASE] = {"folder": None}
     result = dict(files)
     for name, content in files.items():
-        if name == MODEL or name.endswith(("config.json", "special_tokens_map.json")):
+        if name in own or name.endswith(("config.json", "special_tokens_map.json")):
             try:
                 found = json.loads(content if isinstance(content, bytes) else content.read_bytes(), object_hook=cleaned)
                 result[name] = (json.dumps(found | own.get(name, {}), indent=2) + "\n").encode()
@@ -163,7 +165,9 @@ def _replaceable(repository: str, found: Any, *, public: bool) -> list[str]:
     weights = [
         name for name in names if re.fullmatch(r"(adapter_|pytorch_)?model[-.\w]*\.(safetensors|bin|json)", name)
     ]
-    return sorted({*weights, *transformers_files.tokenizer_files(names), *{CONFIG, ADAPTER_CONFIG} & names})
+    return sorted(
+        {*weights, *transformers_files.tokenizer_files(names), *{CONFIG, ADAPTER_CONFIG, ADAPTER_BASE} & names}
+    )
 
 
 def _failure(error: Exception, repository: str, address: str) -> KilnError:

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
+from kiln.errors import InputError
 from kiln.inference.export.target import ExportTarget, Inputs
 from kiln.inference.loading import load_text_model
+from kiln.inference.published import quantization_of
 from kiln.inference.trained_run import TrainedRun
 from kiln.tasks.models.token_types import takes_token_types
 
@@ -21,6 +23,9 @@ _INPUTS = ("input_ids", "attention_mask")
 
 
 def text_target(run: TrainedRun) -> ExportTarget:
+    if quantization_of(run):
+        fix = "run its train command again without --no-merge, and with --fresh."
+        raise InputError(f"{run.name} is an adapter on 4-bit weights, which ONNX cannot hold.", fix)
     model, tokenizer = load_text_model(run)
     model.config.use_cache = False
     _make_masks_traceable()
