@@ -123,6 +123,8 @@ def held_out(subject: Subject, settings: Settings, found: DataPaths, part: Split
     splits = _splits_of_run(subject, settings, found, len(part))
     if not splits or not (is_trained := np.isin(part.keys, splits.train.keys)).any():
         return part, None
+    if np.isin(part.keys, splits.val.keys).all():  # as in an overfitting test
+        return part, "the run's validation data, which it was also trained on: this is a training score"
     kind, held = ("test", splits.test) if "test" in splits.marked and splits.test else ("validation", splits.val)
     if not (kept := np.isin(part.keys, held.keys) & ~is_trained).any():
         kind, kept = "unused", ~is_trained

@@ -257,12 +257,14 @@ def test_throughput_leaves_out_the_time_before_tokens_were_counted(documents, mo
 
 
 @pytest.mark.parametrize(
-    ("began_as", "packing"),
-    [(None, True), ({"--objective": "causal-lm"}, True), (None, False)],
+    ("separate", "packing"),
+    [(True, True), (False, True), (True, False)],
     ids=["separate", "attending across documents", "unpacked"],
 )
-def test_eval_cuts_and_masks_documents_as_the_run_did(documents, began_as, packing, capsys):
-    summary = fit(*open_task(replace(documents, max_steps=1, packing=packing), began_as), CPU)
+def test_eval_cuts_and_masks_documents_as_the_run_did(documents, separate, packing, capsys):
+    settings = replace(documents, max_steps=1, packing=packing)
+    spec = replace(open_task(settings)[0].selection.spec, separates_documents=separate)
+    summary = fit(*open_task(settings, spec), CPU)
     for run in (documents.out, max((documents.out / "checkpoints").glob("step-*"))):
         scores = json.loads(kiln(capsys, "eval", run, "--data", documents.val, "--json")[1])
         assert scores["loss"] == pytest.approx(summary["val_loss"], rel=1e-5)
