@@ -187,7 +187,7 @@ def _splits_to_try(found: DataPaths) -> list[DataPaths]:
     return [found.only(place) for place in places or [found.train]]
 
 
-def _with_weights(model: nn.Module, task: Task, subject: Subject, source: TextModel | None) -> nn.Module:
+def _with_weights(model: Any, task: Task, subject: Subject, source: TextModel | None) -> nn.Module:
     if subject.checkpoint:
         weights = CheckpointStore(subject.checkpoint.parent).read(subject.checkpoint.name).validated_weights
         if task.rebuilds_frozen:  # what --freeze left out is as it was built

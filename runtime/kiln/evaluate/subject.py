@@ -20,7 +20,7 @@ from kiln.inference.trained_run import OWN, TrainedRun, open_model
 from kiln.migrations import stored_spec
 from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, DATA_SPEC, IDENTITY, MODEL, SETTINGS, SUMMARY, read_json
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.address import Mixture, sources_in
+from kiln.settings.address import Address, Mixture, sources_in
 from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, SFT
 from kiln.system.environment.platform_disks import run_named
 from kiln.tasks.builtin import open_task
@@ -143,47 +143,33 @@ def _splits_of_run(subject: Subject, settings: Settings, found: DataPaths, rows:
     # Its own tokenizer spares it the base model.
     own = {"chat_template": None, **subject.settings, "quantize": None, "shard": False, "cache": settings.cache}
     stored, sources, given = replace(stored, **own), sources_in(stored.data), sources_in(settings.data)[0].place
-    if is_own := any(_is_trained_part(found, source.place, identity, at) for at, source in enumerate(sources)):
-        candidates = [stored]
-    else:
-        # Packed documents have fewer rows than samples.
-        is_large = subject.run.task == CAUSAL_LM or rows >= read_json(folder / SUMMARY).get("train_samples", 0)
-        moved = [each for each in sources if each.place.name == given.name or (is_large and not sources[1:])]
-        candidates = [
-            replace(
-                stored,
-                data=Mixture.of(each._replace(place=given) if each is source else each for each in sources)
-                if isinstance(stored.data, Mixture)
-                else given,
-                images=settings.images,
-                **{name: _if_here(getattr(stored, name)) for name in ("val", "test")},
-            )
-            for source in moved
-        ]
-    for candidate in candidates:
-        with suppress(KilnError):
-            splits = open_task(candidate, stored_spec(identity, candidate))[0].selection
-            if splits and splits.digest(splits.train) == digest:
-                return splits
+    is_own = any(_is_trained_part(found, source.place, identity, at) for at, source in enumerate(sources))
+    if not is_own:
+        is_large = rows >= read_json(folder / SUMMARY).get("train_samples", 0)
+        may_be_renamed = not sources[1:] and (is_large or subject.run.task == CAUSAL_LM)  # its samples are not rows
+        moved = next((each for each in sources if may_be_renamed or each.place.name == given.name), None)
+        if not moved:
+            return None
+        mixture = Mixture.of(each._replace(place=given) if each is moved else each for each in sources)
+        val, test = (each if isinstance(each, Path) and each.exists() else None for each in (stored.val, stored.test))
+        data = mixture if isinstance(stored.data, Mixture) else given
+        stored = replace(stored, data=data, val=val, test=test, images=settings.images)
+    with suppress(KilnError):
+        splits = open_task(stored, stored_spec(folder, stored))[0].selection
+        if splits and splits.digest(splits.train) == digest:
+            return splits
     if is_own:
         cause = f"the run was trained on {found.shown(found.train)}, and its data has changed or is incomplete, "
         raise InputError(f"{cause}so the held-out rows cannot be told from the others.", _ALL_ROWS)
     return None
 
 
-def _is_trained_part(found: DataPaths, place: Any, identity: dict[str, Any], number: int) -> bool:
+def _is_trained_part(found: DataPaths, place: Path | Address, identity: dict[str, Any], number: int) -> bool:
     """Whether it lies in `place`, the run's --data of this number, and is none of the other splits there."""
-    home = next((copy for copy, origin in found.origins.items() if _full(origin) == str(place)), place)
+    copies = {name if "://" in name else str(Path(name).absolute()): copy for copy, name in found.origins.items()}
+    home = copies.get(str(place), place)
     if not isinstance(home, Path) or not (train := found.train.resolve()).is_relative_to(home.resolve()):
         return False
     spec = DataSpec.from_json(identity[DATA_SPEC]).sources[number] if DATA_SPEC in identity else SourceSpec()
     others = filter(None, (spec.val, spec.test, *spec.excluded))
     return not any(train.is_relative_to((home / other).resolve()) for other in others)
-
-
-def _full(origin: str) -> str:
-    return origin if "://" in origin else str(Path(origin).absolute())
-
-
-def _if_here(place: Any) -> Path | None:
-    return place if isinstance(place, Path) and place.exists() else None

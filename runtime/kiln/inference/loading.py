@@ -112,7 +112,7 @@ def load_text_model(
         options |= {"device_map": {"": device}} if device != "cpu" and find_spec("accelerate") else {}
         if quantization_of(run):
             require_packages("chat", "bitsandbytes")
-            computed_in = config.dtype if dtype == "auto" else dtype
+            computed_in: Any = config.dtype if dtype == "auto" else dtype
             options |= {"quantization_config": lora.nf4(computed_in or torch.float32), "device_map": {"": device}}
         model, report = kind.from_pretrained(
             folder.absolute(), config=config, dtype=dtype, output_loading_info=True, **options
