@@ -186,7 +186,8 @@ def _pieces(message: Message, *, with_thoughts: bool) -> Iterator[tuple[str, str
 
 
 def _fragments(text: str) -> list[str]:
-    return [piece for each in _CONSUMED.split(text) if (piece := each.strip())] if text else []
+    parts = _CONSUMED.split(text) if "/" in text or "<" in text else (text,)
+    return [piece for each in parts if (piece := each.strip())]
 
 
 def _leaves(value: Any) -> Iterator[str]:

@@ -43,7 +43,6 @@ _TELLING = re.compile(
 """A message's key that may be a loss mark, or hold a part of what is said."""
 _ASKS = ("human", "user", "query", "question", "input")
 _ANSWERS = ("assistant", "bot", "gpt", "response", "answer", "output")
-_NESTED = (dict, list, tuple)
 _DEEPEST = 100
 """Templates and pickle recurse, a few frames for each level."""
 
@@ -68,6 +67,15 @@ class Conversation:
     def as_json(self) -> str:
         parts = [self.messages, self.tools, self.options, self.rejected]
         return json.dumps(parts, ensure_ascii=False, sort_keys=True, default=str)
+
+    def is_too_deep(self) -> bool:
+        if self.as_json.count("{") + self.as_json.count("[") < _DEEPEST:
+            return False
+        level: list[Any] = [self.messages, self.tools, self.options, self.rejected]
+        for _ in range(_DEEPEST):
+            nested = (each for each in level if isinstance(each, dict | list | tuple))
+            level = list(chain.from_iterable(each.values() if isinstance(each, dict) else each for each in nested))
+        return bool(level)
 
     def prompt(self) -> "Conversation":
         """All before the last answer."""
@@ -221,7 +229,7 @@ def tools_in(cell: object) -> list[Any] | None:
     tools = parsed(cell)
     if not isinstance(tools, list | dict) and not as_text(tools):
         return None
-    listed = [shallow(parsed(tool), "its tools") for tool in (tools if isinstance(tools, list) else [tools])]
+    listed = [parsed(tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in listed):
         raise Malformed("its tools are not a list of JSON objects")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed] or None
@@ -268,7 +276,7 @@ def _add_parts(message: Message, key: str, content: object, place: str) -> set[b
     parts: list[Any] = content if isinstance(content, list) else [content]
     is_text = isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in parts)
     if message["role"] == "tool" and not is_text:
-        message[key] = json.dumps(shallow(content, place), ensure_ascii=False, default=str)
+        message[key] = json.dumps(content, ensure_ascii=False, default=str)
         return set()
     marks = set[bool | None]()
     for part in ({"text": each} if isinstance(each, str) else each for each in parts):
@@ -305,17 +313,7 @@ def _calls(cell: object, place: str) -> list[Message]:
             raise Malformed(f"{place} has a tool call that is not a JSON object with a name and arguments")
         known = {"id": call["id"]} if call.get("id") else {}
         calls.append({"type": "function", **known, "function": {"name": function["name"], "arguments": arguments}})
-    return shallow(calls, place)
-
-
-def shallow(value: Any, place: str) -> Any:
-    """The value itself, unless it is nested too deeply."""
-    level = [value]
-    for _ in range(_DEEPEST):
-        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, _NESTED))
-        if not (level := list(chain.from_iterable(nested))):
-            return value
-    raise Malformed(f"there are over {_DEEPEST} levels of nesting in {place}")
+    return calls
 
 
 def without_nulls(value: Any) -> Any:

@@ -20,7 +20,6 @@ from kiln.data.tables.chat.conversation import (
     listed_messages,
     messages_in,
     parsed,
-    shallow,
     shared_length,
     text_in,
     tools_in,
@@ -34,6 +33,7 @@ from kiln.errors import InputError
 from kiln.settings.declaration import CAUSAL_LM, DPO
 
 _NESTED_ROWS = 20
+_TOO_DEEP = "it is nested too deeply"
 
 
 class Conversations:
@@ -77,7 +77,7 @@ class Conversations:
                 except Malformed as fault:
                     yield Unreadable(place, str(fault))
                 except RecursionError:
-                    yield Unreadable(place, "it is nested too deeply")
+                    yield Unreadable(place, _TOO_DEEP)
 
     def _id_column(self) -> int | None:
         asked = self._layout.id_column
@@ -110,6 +110,8 @@ class Conversations:
         conversation = self._conversation(self._by_role(cells))
         if len(content := conversation.as_json) > ROW_LIMIT:
             raise too_long(place)
+        if conversation.is_too_deep():
+            raise Malformed(_TOO_DEEP)
         if is_damaged(content):
             raise Malformed("it has bytes that are not valid in the file's encoding")
         split = next((split_named(cells[at]) for at in self._split if at < len(cells)), "train")
@@ -134,7 +136,7 @@ class Conversations:
         return without_nulls(found) if is_padded else found
 
     def _conversation(self, cells: dict[str, object]) -> Conversation:
-        options = shallow(parsed(cells.get("options")), "its chat_template_kwargs")
+        options = parsed(cells.get("options"))
         options = {key: each for key, each in options.items() if each is not None} if isinstance(options, dict) else {}
         prompt = self._prompt(cells)
         if "rejected" in self._columns:
