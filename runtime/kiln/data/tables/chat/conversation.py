@@ -229,7 +229,7 @@ def tools_in(cell: object) -> list[Any] | None:
     tools = parsed(cell)
     if not isinstance(tools, list | dict) and not as_text(tools):
         return None
-    listed = [parsed(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+    listed: list[Any] = [parsed(tool) for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in listed):
         raise Malformed("its tools are not a list of JSON objects")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed] or None
@@ -258,7 +258,7 @@ def _message(item: object, place: str) -> Message:
             marks |= _add_parts(message, key, item[key], place) if item[key] else set()
             message.setdefault(key, "")
     if "reasoning" in message:
-        message["reasoning_content"] = message["reasoning"] or message.get("reasoning_content", "")
+        message["reasoning_content"] = message.get("reasoning_content") or message["reasoning"]
     if role != "assistant":
         if truth_of(item.get("train", item.get("training"))):
             raise Malformed(f"{place} is marked to be trained on, and only the assistant's can be")
