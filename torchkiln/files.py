@@ -5,14 +5,18 @@ import json
 import os
 import re
 import shutil
+import tarfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from torchkiln import progress
 from torchkiln.errors import DiskFullError, InputError
 
+Files = dict[str, bytes | Path]
+"""By relative path: the contents, or a local file that has them."""
 _MAX_TEXT_BYTES = 4 * 2**20
 UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
 """Harmless in a comment. Readers refuse it anywhere else, instead of guessing a code page."""
@@ -54,6 +58,15 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", newline="\n")
 
 
+def write_files(files: Files, folder: Path, copy: Callable[[Path, Path], object] = shutil.copyfile) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        else:
+            copy(content, folder / name)
+
+
 def sha256_bytes(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
@@ -78,3 +91,9 @@ def require_space(needs: Mapping[Path, int], what: str, fix: str | None = None) 
                 f"and the disk of {folder} has {progress.size(free)} free.",
                 fix,
             )
+
+
+def tar_member(archive: tarfile.TarFile, member: str | tarfile.TarInfo) -> IO[bytes]:
+    file = archive.extractfile(member)
+    assert file
+    return file

@@ -24,20 +24,20 @@ from packaging.utils import canonicalize_name
 from torchkiln import progress
 from torchkiln.clients.store import Store
 from torchkiln.errors import ChildFailedError, InputError
-from torchkiln.files import atomic_write, require_space, sha256_bytes, sha256_file, source_files
+from torchkiln.files import Files, atomic_write, require_space, sha256_bytes, sha256_file, source_files
 from torchkiln.image.builder import Builder
 from torchkiln.image.recipe import MANIFEST_PATH, Recipe, group_wheels, image_manifest
 from torchkiln.image.runner import UNPACKED_RATIO
-from torchkiln.image.step import micromamba_binary, runtime_wheel, tar_stream, uv_binary, verified_path
-from torchkiln.lock.file import Entry, Wheel
+from torchkiln.image.step import micromamba_binary, runtime_wheel, tar_stream, uv_binary
 from torchkiln.lock.locker import Locker
 from torchkiln.lock.requests import collect_locks
+from torchkiln.lockfile import Entry, Wheel
 from torchkiln.render import CODE_FOLDER
 
 KERNEL_ROOT = "share/torchkiln/kernel"
 """ipykernel and its dependencies go here, so that the environment has exactly the image's packages."""
 _MARKER_PREFIX = "torchkiln-"
-"""MARK plus a wheel's hash names a marker file in its dist-info, which pip removes with the package."""
+"""This plus a wheel's hash names a marker file in its dist-info, which pip removes with the package."""
 _MARKER_GLOBS = [f"{root}lib/python*/site-packages/*.dist-info/{_MARKER_PREFIX}*" for root in ("", f"{KERNEL_ROOT}/")]
 """Glob patterns for the marker files, relative to the prefix."""
 PYTHON_BYTES = 700_000_000
@@ -45,6 +45,10 @@ PYTHON_BYTES = 700_000_000
 _WORK_WITHOUT_BINARIES = ("debugpy", "tensorboard-data-server")
 """They ask for a newer glibc than torch, and fall back to Python where their compiled part does not load."""
 _MIRROR = "etc/torchkiln/mirror"
+HEADER_BYTES = 2**16
+_KERNEL = "ipykernel"
+_BUNDLE_START = b"#!/bin/sh\n# Installs torchkiln's "
+_NO_SPACE_FIX = "free some space, or name a larger disk: --prefix or --bundle, and TORCHKILN_CACHE for the downloads."
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class WheelGroup:
     """Wheels that are installed together."""
 
     name: str
-    wheels: tuple[Wheel, ...]
+    wheels: Sequence[Wheel]
     root: str = "."
 
 
@@ -77,32 +81,27 @@ class Environment:
         if not self.recipe.locks.cell.has_runtime:
             return {}
         filename, data = runtime_wheel(self.recipe.project.runtime)
-        return {Wheel("torchkiln-runtime", filename.split("-")[1], filename, len(data), sha256_bytes(data)): data}
+        return {Wheel.named(filename, len(data), sha256_bytes(data)): data}
 
     @cached_property
     def groups(self) -> list[WheelGroup]:
         """In the image's order, since two wheels may hold one path."""
         recipe, locks = self.recipe, self.recipe.locks
-        groups = [
-            WheelGroup(layer.name, tuple(wheel for wheel in locks.wheels.entries if wheel.filename in layer.wheels))
-            for layer in group_wheels(locks.wheels.entries, recipe.project.matrix.layers)
-        ]
+        layers = group_wheels(locks.wheels.entries, recipe.project.matrix.layers)
+        groups = [WheelGroup(name, wheels) for name, wheels in layers.items()]
         groups.append(WheelGroup(locks.flavor, locks.flavor_wheels.beyond(locks.wheels)))
-        groups.append(WheelGroup("requirements", tuple(recipe.requirements)))
+        groups.append(WheelGroup("requirements", recipe.requirements))
         groups += [WheelGroup("runtime", tuple(self.runtime)), WheelGroup("kernel", self.kernel, KERNEL_ROOT)]
         return [group for group in groups if group.wheels]
-
-    @property
-    def tools(self) -> list[Entry]:
-        locks = self.recipe.locks
-        return [*locks.python.entries, *locks.micromamba.entries, *locks.uv.entries]
 
     def wheels(self, lacking_in: Path | None = None) -> list[Wheel]:
         there = {mark.name for pattern in _MARKER_GLOBS for mark in lacking_in.glob(pattern)} if lacking_in else set()
         return [wheel for group in self.groups for wheel in group.wheels if _MARKER_PREFIX + wheel.sha256 not in there]
 
     def downloads(self, lacking_in: Path | None = None) -> list[Entry]:
-        return [*self.tools, *(wheel for wheel in self.wheels(lacking_in) if wheel not in self.runtime)]
+        locks = self.recipe.locks
+        tools = [*locks.python.entries, *locks.micromamba.entries, *locks.uv.entries]
+        return [*tools, *(wheel for wheel in self.wheels(lacking_in) if wheel not in self.runtime)]
 
     def bytes_needed(self, lacking_in: Path | None = None) -> int:
         return PYTHON_BYTES + int(UNPACKED_RATIO * sum(wheel.size for wheel in self.wheels(lacking_in)))
@@ -140,9 +139,6 @@ class Environment:
         return [*lines, "hash -r 2>/dev/null || true"]
 
 
-HEADER_BYTES = 2**16
-
-
 def write_bundle(
     environment: Environment, store: Store, to: Path, *, wheels: list[Wheel], models: Mapping[str, Path] | None = None
 ) -> None:
@@ -152,7 +148,7 @@ def write_bundle(
         for wheel, data in environment.runtime.items():
             own[wheel.sha256].write_bytes(data)
         cached = {name: sha256_file(file) for name, file in (models or {}).items()}
-        payload = {wheel.sha256: verified_path(store, wheel) for wheel in wheels if wheel.sha256 not in own} | own
+        payload = {wheel.sha256: store.verified(wheel) for wheel in wheels if wheel.sha256 not in own} | own
         payload |= {cached[name]: file for name, file in (models or {}).items()}
         places, offset = {}, 0
         for sha256, file in payload.items():
@@ -212,19 +208,16 @@ def _write_boot(environment: Environment, store: Store, scratch: Path, more: Map
         **more,
     }
     scripts = project.templates / "scripts"
-    files: dict[str, bytes | Path] = {str(name): data for name, data in source_files(scripts / "install").items()}
+    files: Files = {str(name): data for name, data in source_files(scripts / "install").items()}
     files |= {"slimming.py": scripts / "slimming.py", "plan.json": json.dumps(plan).encode()}
     files |= {f"files/{name}": data for name, data in environment.files.items()}
-    files |= {f"packages/{package.filename}": verified_path(store, package) for package in locks.python.entries}
+    files |= {f"packages/{package.filename}": store.verified(package) for package in locks.python.entries}
     for tool in (micromamba_binary(locks.micromamba.entries), uv_binary(locks.uv.entries)):
         tool.write(store, scratch / tool.recipe)
         files[tool.recipe] = scratch / tool.recipe
     with (scratch / "boot.tar").open("wb") as boot:
         boot.writelines(tar_stream(files))
     return scratch / "boot.tar"
-
-
-_KERNEL = "ipykernel"
 
 
 def kernel_wheels(builder: Builder, recipe: Recipe) -> tuple[Wheel, ...]:
@@ -253,7 +246,7 @@ def kernel_wheels(builder: Builder, recipe: Recipe) -> tuple[Wheel, ...]:
 
 def _dependencies(builder: Builder, wheel: Wheel) -> Iterator[str]:
     """The lock holds only what this platform needs, so the other markers do not matter."""
-    with zipfile.ZipFile(verified_path(builder.store, wheel)) as archive:
+    with zipfile.ZipFile(builder.store.verified(wheel)) as archive:
         name = next(name for name in archive.namelist() if name.count("/") == 1 and name.endswith("/METADATA"))
         lines = parse_email(archive.read(name))[0].get("requires_dist", [])
     for requirement in map(Requirement, lines):
@@ -261,21 +254,17 @@ def _dependencies(builder: Builder, wheel: Wheel) -> Iterator[str]:
             yield canonicalize_name(requirement.name)
 
 
-_BUNDLE_START = b"#!/bin/sh\n# Installs torchkiln's "
-_NO_SPACE_FIX = "free some space, or name a larger disk: --prefix or --bundle, and TORCHKILN_CACHE for the downloads."
-
-
 def install_into(builder: Builder, environment: Environment, prefix: Path, *, kernel: bool) -> None:
     store = builder.store
     with store.scratch() as scratch:
         (script := scratch / "install.sh").write_bytes(_bundle_script(environment, store))
-        _run(script, "--prefix", prefix, "--check")
+        _run_child(["sh", script, "--prefix", prefix, "--check"])
         nearest = next(folder for folder in (prefix, *prefix.parents) if folder.exists())
         environment = _fetch_environment(
             builder, environment, prefix, {nearest: environment.bytes_needed(prefix)}, kernel=kernel
         )
         write_bundle(environment, store, script, wheels=[])
-        _run(script, "--prefix", prefix, f"--store={store.files}", *([] if kernel else ["--no-kernel"]))
+        _run_child(["sh", script, "--prefix", prefix, f"--store={store.files}", *([] if kernel else ["--no-kernel"])])
 
 
 def check_bundle_path(file: Path) -> None:
@@ -305,10 +294,6 @@ def _fetch_environment(
     require_space(needs, f"installing {environment.name}", _NO_SPACE_FIX)
     fetcher.fetch(downloads)
     return replace(environment, kernel=kernel_wheels(builder, environment.recipe)) if kernel else environment
-
-
-def _run(*arguments: str | Path) -> None:
-    _run_child(["sh", *arguments])
 
 
 def _run_child(command: Sequence[str | Path], environ: Mapping[str, str] | None = None) -> str:

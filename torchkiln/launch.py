@@ -10,12 +10,11 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -24,6 +23,7 @@ from torchkiln.clients.daemon import Engine
 from torchkiln.errors import InputError, MachineError
 from torchkiln.matrix.model import Mount, RunSettings
 
+Launcher = Literal["docker", "podman", "compose", "kubernetes", "slurm", "scnet"]
 WORKSPACE = "/workspace"
 BUCKET_VARIABLES = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
@@ -32,6 +32,13 @@ BUCKET_VARIABLES = (
 """Object storage variables to pass on. Those that name a file are omitted: the container lacks the file."""
 NO_SELINUX = "label=disable"
 """Without this, a Podman container can open neither the GPUs nor the user's folders unless they are relabeled."""
+# Passed by name, so that no value shows in the process list.
+_FORWARDED_VARIABLES = ("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES")
+_CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "KILN_STAGING": "kiln/staged"}
+_TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-ctk", "nvidia-container-toolkit")
+_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
+_SCNET_RESERVED = r"/root(/(private|public|group)_data(/.*)?)?|/(bin|etc|usr)(/.*)?"
+_GPU_FILES = ("/dev/nvidiactl", "/proc/driver/nvidia", "/usr/lib/wsl/lib/nvidia-smi")
 
 
 def _bind_option(source: Path | str, target: str, *, read_only: bool = False) -> str:
@@ -58,14 +65,7 @@ def _cdi_devices(settings: RunSettings) -> list[str]:
     return [f"nvidia.com/gpu={name}" for name in (["all"] if settings.gpus == "all" else range(settings.gpus))]
 
 
-# Passed by name, so that no value shows in the process list.
-_FORWARDED_VARIABLES = ("KILN_", "HF_ENDPOINT", "HF_TOKEN", "HF_HUB_OFFLINE", "WANDB_", "CUDA_VISIBLE_DEVICES")
-_CACHES = {"HF_HOME": "huggingface", "TORCH_HOME": "torch", "KILN_STAGING": "kiln/staged"}
-_TOOLKIT_PROGRAMS = ("nvidia-container-runtime-hook", "nvidia-ctk", "nvidia-container-toolkit")
-_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")
-
-
-def client_command() -> list[str]:
+def _client_command() -> list[str]:
     """The command that talks to the engine that the builder talks to."""
     address = daemon.address()
     if daemon.engine().store == "podman" and (program := shutil.which("podman")):
@@ -76,26 +76,23 @@ def client_command() -> list[str]:
     raise MachineError(f"`run` needs the `{name.lower()}` command, which is not on PATH.", f"install {name}'s client.")
 
 
-def _has_gpu() -> bool:
-    return any(Path(path).exists() for path in ("/dev/nvidiactl", "/proc/driver/nvidia", "/usr/lib/wsl/lib/nvidia-smi"))
-
-
-def run_options(settings: RunSettings) -> list[str]:
-    """Everything between `docker run` and the image."""
+def run_command(settings: RunSettings, image: str, command: Sequence[str]) -> list[str]:
+    """`docker run`, as the calling user and with the options that training needs."""
     engine = daemon.engine()
-    is_podman = engine.store == "podman"
-    found = ["--rm", "--pull=never", "--interactive"]
-    found += ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
+    options = ["--rm", "--pull=never", "--interactive", *_limit_options(settings)]
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        options.append("--tty")
     if not engine.rootless:
-        found += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
-    found += [f"--security-opt={NO_SELINUX}"] if is_podman else []
-    found += _limit_options(settings)
-    if settings.gpus and _has_gpu():
+        options += [f"--user={os.getuid()}:{os.getgid()}", *(f"--group-add={group}" for group in os.getgroups())]
+    if engine.store == "podman":
+        options.append(f"--security-opt={NO_SELINUX}")
+    if settings.gpus and any(Path(path).exists() for path in _GPU_FILES):
         _require_toolkit(engine)
-        found += _gpu_options(settings, podman=is_podman)
-    found += [_bind_option(Path.cwd(), WORKSPACE), *_cache_options(), *_mount_options(settings)]
+        options += _gpu_options(settings, podman=engine.store == "podman")
+    options += [_bind_option(Path.cwd(), WORKSPACE), *_cache_options(), *_mount_options(settings)]
     names = [name for name in sorted(os.environ) if name.startswith(_FORWARDED_VARIABLES + BUCKET_VARIABLES)]
-    return found + [f"--env={name}" for name in names if name not in _CACHES]
+    options += [f"--env={name}" for name in names if name not in _CACHES]
+    return [*_client_command(), "run", *options, *metrics_options(command), image, *command]
 
 
 def _require_toolkit(engine: daemon.Engine) -> None:
@@ -151,24 +148,6 @@ def _mount_options(settings: RunSettings) -> list[str]:
     return found
 
 
-def exec_container(client: Sequence[str], options: Sequence[str], image: str, command: Sequence[str]) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os.execv(client[0], [*client, "run", *options, image, *command])
-
-
-_SCNET_RESERVED = r"/root(/(private|public|group)_data(/.*)?)?|/(bin|etc|usr)(/.*)?"
-
-
-class Launcher(StrEnum):
-    DOCKER = "docker"
-    PODMAN = "podman"
-    COMPOSE = "compose"
-    KUBERNETES = "kubernetes"
-    SLURM = "slurm"
-    SCNET = "scnet"
-
-
 @dataclass(frozen=True)
 class Job:
     name: str
@@ -189,8 +168,9 @@ class Job:
         return list(BUCKET_VARIABLES) if any("s3://" in word for word in self.command) else []
 
 
-def job_spec(job: Job, site: Launcher) -> str:
-    return _WRITERS[site](job)
+def job_spec(job: Job, launcher: Launcher) -> str:
+    writers = {"compose": _compose, "kubernetes": _kubernetes, "slurm": _slurm, "scnet": _scnet}
+    return writers[launcher](job) if launcher in writers else _run_script(job, launcher)
 
 
 def _shell_path(source: str, after: str) -> str:
@@ -215,16 +195,12 @@ def _with_workspace(settings: RunSettings) -> list[Mount]:
     return [*([] if taken else [Mount(source=".", target=WORKSPACE)]), *settings.mounts]
 
 
-def _docker(job: Job) -> str:
-    return _run_script(job, "docker", "{{.SecurityOptions}}", "*rootless*", _gpu_options(job.settings))
-
-
-def _podman(job: Job) -> str:
-    options = [f"--security-opt={NO_SELINUX}", *_gpu_options(job.settings, podman=True)]
-    return _run_script(job, "podman", "{{.Host.Security.Rootless}}", "true", options)
-
-
-def _run_script(job: Job, program: str, question: str, rootless: str, options: list[str]) -> str:
+def _run_script(job: Job, program: str) -> str:
+    if program == "podman":
+        options = [f"--security-opt={NO_SELINUX}", *_gpu_options(job.settings, podman=True)]
+        info_format, rootless = "{{.Host.Security.Rootless}}", "true"
+    else:
+        options, info_format, rootless = _gpu_options(job.settings), "{{.SecurityOptions}}", "*rootless*"
     lines = [f'exec {program} run --rm --user "$user"', shlex.join([*options, *_limit_options(job.settings)])]
     lines += [f"--env {name}" for name in job.variables]
     lines += [f"--volume {_volume(mount)}" for mount in _with_workspace(job.settings)]
@@ -232,7 +208,7 @@ def _run_script(job: Job, program: str, question: str, rootless: str, options: l
         [
             "#!/bin/sh",
             "# Under a rootless engine, the container's root is you.",
-            f"case $({program} info --format '{question}') in",
+            f"case $({program} info --format '{info_format}') in",
             f"{rootless}) user=0:0 ;;",
             '*) user="$(id -u):$(id -g)" ;;',
             "esac",
@@ -298,8 +274,11 @@ def _kubernetes(job: Job) -> str:
     # A preempted or evicted pod is replaced, and resumes. Any other failure is final.
     disruption = {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}
     spec = {"backoffLimit": 0, "podFailurePolicy": {"rules": [disruption]}, "template": {"spec": pod}}
-    notes = "# Kubernetes takes ulimits from the node's container runtime, not from a job.\n" * bool(settings.ulimits)
-    notes += f"# Create the volume claim {job.name}-workspace first.\n" * (volumes[WORKSPACE][0] == "workspace")
+    notes = ""
+    if settings.ulimits:
+        notes += "# Kubernetes takes ulimits from the node's container runtime, not from a job.\n"
+    if volumes[WORKSPACE][0] == "workspace":
+        notes += f"# Create the volume claim {job.name}-workspace first.\n"
     name = job.name[:63].rstrip("-")  # it becomes a label of the pod
     return notes + _yaml({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec})
 
@@ -358,13 +337,3 @@ def _scnet(job: Job) -> str:
     }
     note = "# For the job form in SCNet's console, which sets shared memory, ulimits and the stop timeout itself.\n"
     return note + _yaml(fields)
-
-
-_WRITERS: dict[Launcher, Callable[[Job], str]] = {
-    Launcher.DOCKER: _docker,
-    Launcher.PODMAN: _podman,
-    Launcher.COMPOSE: _compose,
-    Launcher.KUBERNETES: _kubernetes,
-    Launcher.SLURM: _slurm,
-    Launcher.SCNET: _scnet,
-}

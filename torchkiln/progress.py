@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -38,7 +39,7 @@ def size(count: float) -> str:
 
 @contextmanager
 def task(description: str, total: int | None = None, *, quiet: bool = False) -> Iterator[Callable[[int], None]]:
-    """Show one piece of work. Yields a function that takes how much of `total` is done.
+    """Show one piece of work. Yields a function that advances it by a part of `total`.
 
     A `quiet` one prints lines only if it takes long.
     """
@@ -59,7 +60,7 @@ def task(description: str, total: int | None = None, *, quiet: bool = False) -> 
     if not _console.is_terminal:
         threading.Thread(target=report_periodically, daemon=True).start()
     try:
-        yield lambda done: _bars.update(bar, completed=done)
+        yield partial(_bars.advance, bar)
     finally:
         ended.set()
         with _guard:

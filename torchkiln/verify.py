@@ -8,6 +8,7 @@ import json
 import re
 import tarfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -20,16 +21,17 @@ from torchkiln.clients import daemon
 from torchkiln.clients.process import ClientError
 from torchkiln.clients.registry import Cosign, Crane
 from torchkiln.clients.store import Store
-from torchkiln.errors import BuilderError
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.files import Files
 from torchkiln.image.builder import Builder
 from torchkiln.image.layer_stack import LayerStack
 from torchkiln.image.oci import MEDIA_TYPES, Compression, export_layers
 from torchkiln.image.recipe import Recipe
 from torchkiln.image.records import ExpectedImage, ExpectedLayers, PushedImage, read_expected, read_pushed
-from torchkiln.image.step import STAGE_REPOSITORY, tar_stream, verified_path
+from torchkiln.image.step import STAGE_REPOSITORY, tar_stream
 from torchkiln.lock.requests import wheels_request
 
-CHECKS = ("files", "system", "pip", "imports", "architectures", "transformers", "triton", "nvcc", "train")
+CHECKS = ("files", "system", "pip", "imports", "architectures", "transformers", "triton", "nvcc", "train", "digest")
 # Not root and with no name: what works for this user works for any.
 _USER = "12345"
 
@@ -41,10 +43,11 @@ class Finding:
     detail: str
 
 
-def check_image(builder: Builder, recipe: Recipe, checks: tuple[str, ...] = CHECKS) -> list[Finding]:
+def check_image(builder: Builder, recipe: Recipe, checks: Sequence[str]) -> list[Finding]:
+    """Run `templates/scripts/verify` in the image, with what the locks say it should find."""
     builder.fetcher(recipe).fetch(recipe.wheels)
     scripts = recipe.project.templates / "scripts/verify"
-    files: dict[str, bytes | Path] = {f"verify/{file.name}": file for file in scripts.iterdir() if file.is_file()}
+    files: Files = {f"verify/{file.name}": file for file in scripts.iterdir() if file.is_file()}
     files["verify/expected.json"] = json.dumps(_expected_contents(builder, recipe)).encode()
     client = daemon.connect()
     host = client.create_host_config(
@@ -66,7 +69,7 @@ def _expected_contents(builder: Builder, recipe: Recipe) -> dict[str, Any]:
     asked = wheels_request(recipe.project, locks.cell, locks.flavor, locks.target).requirements
     return {
         "wheels": {
-            wheel.name: {"version": wheel.version, "files": _record_hashes(verified_path(builder.store, wheel))}
+            wheel.name: {"version": wheel.version, "files": _record_hashes(builder.store.verified(wheel))}
             for wheel in recipe.wheels
         },
         "debs": {deb.name: deb.version for deb in locks.flavor_system.entries},
@@ -85,9 +88,6 @@ def _record_hashes(wheel: Path) -> dict[str, str]:
         for path in hashes.keys() & {name.replace("RECORD", "METADATA"), name.replace("RECORD", "WHEEL")}:
             hashes[path] = "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(archive.read(path)).digest()).decode()
     return hashes
-
-
-_HOW_TO_RECORD = "`torchkiln build --record` writes it"
 
 
 def _records(recipe: Recipe, published: Path | None) -> tuple[ExpectedLayers | None, list[PushedImage]]:
@@ -132,20 +132,7 @@ def check_local_digest(builder: Builder, recipe: Recipe, published: Path | None)
 def _unrecorded(recipe: Recipe, published: Path | None) -> Finding:
     if published:
         return Finding("digest", "skipped", f"{published} has no {recipe.tag} for {recipe.locks.platform}")
-    return Finding("digest", "skipped", f"no digest is recorded for {recipe.tag}; {_HOW_TO_RECORD}")
-
-
-def resolve_reference(crane: Crane, reference: str) -> tuple[str, dict[str, object]]:
-    """The image's reference by digest, and its manifest. All checks then see one image, even if its tag moves."""
-    try:
-        repository = re.sub(r"(:[^/@]*)?(@.*)?$", "", reference, count=1)
-        pinned = f"{repository}@{crane.digest(reference)}"
-        return pinned, json.loads(crane.manifest(pinned))
-    except ClientError as failure:
-        raise BuilderError(
-            f"cannot read {reference}: {failure.tail(1).removeprefix('Error: ')}",
-            "check the name, the network and `docker login`.",
-        ) from None
+    return Finding("digest", "skipped", f"no digest is recorded for {recipe.tag}; `torchkiln build --record` writes it")
 
 
 def check_pushed_digest(recipe: Recipe, pinned: str, manifest: dict[str, object], published: Path | None) -> Finding:
@@ -158,9 +145,8 @@ def check_pushed_digest(recipe: Recipe, pinned: str, manifest: dict[str, object]
     is_zstd = MEDIA_TYPES[Compression.ZSTD].layer in json.dumps(manifest)
 
     def stale(image: ExpectedImage | PushedImage) -> str:
-        return (
-            "" if image.inputs == recipe.last.digest else "; the record is for different inputs than the current files"
-        )
+        is_current = image.inputs == recipe.last.digest
+        return "" if is_current else "; the record is for different inputs than the current files"
 
     for image in known:
         if digest == image.digest:
@@ -170,14 +156,6 @@ def check_pushed_digest(recipe: Recipe, pinned: str, manifest: dict[str, object]
         if is_zstd != was_zstd and image_id == image.image_id:
             return Finding("digest", "ok", f"the recorded configuration {image_id}, compressed otherwise{stale(image)}")
     return Finding("digest", "failed", f"{digest} is not the recorded {known[0].digest}{stale(known[0])}")
-
-
-def check_signature(cosign: Cosign, pinned: str, identity: str | None, issuer: str | None) -> Finding:
-    try:
-        cosign.verify(pinned, identity, issuer)
-    except ClientError as failure:
-        return Finding("signature", "failed", failure.tail(1).removeprefix("error during command execution: "))
-    return Finding("signature", "ok", f"the digest is signed, and the SBOM attested, by {identity or 'this key'}")
 
 
 def check_rebuild(builder: Builder, recipe: Recipe) -> Finding:
@@ -233,3 +211,53 @@ def _files(layer: Path) -> list[tuple[str, dict[str, object]]]:
             facts = {"contents": contents, "mode": member.mode, "owner": (member.uid, member.gid), "time": member.mtime}
             found.append((member.name, {**facts, "is_folder": member.isdir()}))
     return found
+
+
+def verify_local(
+    builder: Builder, recipe: Recipe, checks: list[str], published: Path | None, *, rebuild: bool
+) -> tuple[dict[str, object], list[Finding]]:
+    if not (image := daemon.inspect(recipe.tag)):
+        raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
+    if not builder.current(recipe):
+        other = f"{recipe.tag} was built from different inputs than the current files."
+        if rebuild:
+            raise InputError(other, "check out its commit, or build again.")
+        progress.warn(other)
+    inside = [name for name in checks if name != "digest"]
+    findings = check_image(builder, recipe, inside) if inside else []
+    if "digest" in checks:
+        findings.append(check_local_digest(builder, recipe, published))
+    if rebuild:
+        findings.append(check_rebuild(builder, recipe))
+    return {"image_id": image["Id"], "bytes": image["Size"]}, findings
+
+
+def verify_pushed(
+    builder: Builder, recipe: Recipe, reference: str, published: Path | None, cosign: Cosign | None
+) -> tuple[dict[str, object], list[Finding]]:
+    crane = Crane(builder.tool("crane"))
+    try:
+        # By digest, so that all checks see one image, even if its tag moves.
+        pinned = re.sub(r"(:[^/@]*)?(@.*)?$", "", reference, count=1) + f"@{crane.digest(reference)}"
+        manifest = json.loads(crane.manifest(pinned))
+    except ClientError as failure:
+        cause = f"cannot read {reference}: {failure.tail(1).removeprefix('Error: ')}"
+        raise BuilderError(cause, "check the name, the network and `docker login`.") from None
+    findings = [check_pushed_digest(recipe, pinned, manifest, published)]
+    if cosign:
+        findings.append(check_signature(cosign, pinned))
+    elif findings[0].result == "skipped":
+        raise InputError(
+            f"there is nothing to compare {reference} with: {findings[0].detail}.",
+            "record a digest, name a release's with --digests, or give --key.",
+        )
+    return {"image": pinned}, findings
+
+
+def check_signature(cosign: Cosign, pinned: str) -> Finding:
+    try:
+        cosign.verify(pinned)
+    except ClientError as failure:
+        return Finding("signature", "failed", failure.tail(1).removeprefix("error during command execution: "))
+    signer = cosign.identity or "this key"
+    return Finding("signature", "ok", f"the digest is signed, and the SBOM attested, by {signer}")

@@ -12,7 +12,7 @@ from tests.support.small import TAG
 from torchkiln.clients.store import Store
 from torchkiln.image.builder import Builder
 from torchkiln.image.records import ExpectedLayers, read_expected, record_expected
-from torchkiln.lock.file import Deb, read_lock
+from torchkiln.lockfile import Deb, read_lock
 from torchkiln.matrix.project import Project, host_platform
 
 FORMAT_1 = Path(__file__).with_name("format-1")

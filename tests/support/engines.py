@@ -134,7 +134,7 @@ def _unpack_moby(to):
             trusting=apt.debian_distribution(),
         )
         packages = [package for package in resolver.resolve(_PACKAGES) if package.name in _PACKAGES]
-        apt.download(address, [(package.path, package.sha256) for package in packages], Path(name))
+        apt.download(address, packages, Path(name))
         for package in packages:
             call("dpkg", "-x", Path(name, package.sha256), to).ok()
 

@@ -18,8 +18,8 @@ from torchkiln.clients.conda import SUBDIRS
 from torchkiln.clients.store import Store
 from torchkiln.fetch import off_lock_path
 from torchkiln.files import sha256_file
-from torchkiln.lock.file import Deb, read_lock
 from torchkiln.lock.requests import collect_locks, read_current, tool_request
+from torchkiln.lockfile import Deb, read_lock
 from torchkiln.matrix.project import Project, host_platform
 
 NAME = "torchkiln-test"

@@ -18,6 +18,10 @@ import requests
 from torchkiln import progress
 from torchkiln.errors import BuilderError, InputError
 
+Value = TypeVar("Value")
+RUNNING, STARTING, OFF, STOPPING = "running", "starting", "shutdown", "shutting_down"
+_TRIES = 5
+_STATUS_TIMEOUT_SECONDS = 900
 _ADDRESS = "https://api.autodl.com/api/v1/dev/"
 _TIMEOUT_SECONDS = 30
 _PAGE_SIZE = 100
@@ -102,13 +106,6 @@ def _error_for(call: str, code: str, message: str) -> BuilderError:
     return (NotFoundError if code == "RecordNotFoundError" else InputError)(
         cause, _FIXES.get(code, "fix that, and try again.")
     )
-
-
-Value = TypeVar("Value")
-
-RUNNING, STARTING, OFF, STOPPING = "running", "starting", "shutdown", "shutting_down"
-_TRIES = 5
-_STATUS_TIMEOUT_SECONDS = 900
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`up`: waits for a free GPU, and leaves exactly one running instance with the given name."""
 
-import hashlib
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -23,35 +22,31 @@ from torchkiln.autodl.api import (
     OutOfStockError,
 )
 from torchkiln.errors import BuilderError, InputError
-from torchkiln.files import write_text
+from torchkiln.files import sha256_bytes, write_text
 
+GPU_TYPES = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
+_BACKOFF_FACTOR, _MAX_BACKOFF = 1.5, 4
+_POLLS_AFTER_NO_REPLY = 6
+_NO_GPU = ("no GPU is free", "raise --timeout, or give more GPU types or regions.")
 _SECONDS_TO_APPEAR = 300
 
 
 class PendingRental:
+    """Marker files that survive a killed `up`."""
+
     def __init__(self, folder: Path, name: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._path = folder / f"autodl-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.untold"
-        self._create_marker = self._path.with_suffix(".asked")
-        self.lock = _lock_of(self._path)
+        self.notice = folder / f"autodl-{sha256_bytes(os.fsencode(name))[:16]}.untold"
+        """Tells the next command that an instance may be billing."""
+        self.create_marker = self.notice.with_suffix(".asked")
+        """Exists while a create request has no answer."""
+        self.lock = _lock_of(self.notice)
         """Held while `up` runs for this instance name."""
-
-    def write(self, text: str) -> None:
-        write_text(self._path, text)
-
-    def clear(self) -> None:
-        self._path.unlink(missing_ok=True)
-
-    def mark_create_requested(self) -> None:
-        self._create_marker.touch()
-
-    def mark_create_resolved(self) -> None:
-        self._create_marker.unlink(missing_ok=True)
 
     def seconds_until_create_expires(self) -> float:
         """How much longer an unanswered create request may still produce an instance."""
         try:
-            return max(0, _SECONDS_TO_APPEAR - abs(time.time() - self._create_marker.stat().st_mtime))
+            return max(0, _SECONDS_TO_APPEAR - abs(time.time() - self.create_marker.stat().st_mtime))
         except FileNotFoundError:
             return 0
 
@@ -65,12 +60,6 @@ def report_pending_rentals(folder: Path) -> None:
 
 def _lock_of(path: Path) -> FileLock:
     return FileLock(path.with_suffix(".lock"), timeout=0)
-
-
-GPU_TYPES = ("h800", "v-48g", "pro6000-p", "v-32g-p", "v-48g-350w", "5090-p", "4090D")
-_BACKOFF_FACTOR, _MAX_BACKOFF = 1.5, 4
-_POLLS_AFTER_NO_REPLY = 6
-_NO_GPU = ("no GPU is free", "raise --timeout, or give more GPU types or regions.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +88,7 @@ class Rental:
     def up(self, confirm: Callable[[str], None]) -> tuple[Instance, Access]:
         try:
             instance = self._obtain(confirm)
-            self._pending.mark_create_resolved()
+            self._pending.create_marker.unlink(missing_ok=True)
             self._account.wait_for(instance, RUNNING)
             access = self._account.access(instance)
             self._require_affordable(instance, access, confirm)
@@ -118,9 +107,9 @@ class Rental:
 
     def _update_pending_notice(self) -> None:
         if self._terminal_is_gone and self._may_bill:
-            self._pending.write(self._billing_notice())
+            write_text(self._pending.notice, self._billing_notice())
         else:
-            self._pending.clear()
+            self._pending.notice.unlink(missing_ok=True)
 
     def _obtain(self, confirm: Callable[[str], None]) -> Instance:
         account, spec = self._account, self._spec
@@ -202,7 +191,7 @@ class Rental:
                 "instance_name": spec.name,
                 "start_command": spec.command,
             }
-            self._pending.mark_create_requested()
+            self._pending.create_marker.touch()
             try:
                 if not isinstance(uuid := self._spend("instance/pro/create", body), str):
                     raise NoReplyError("AutoDL returned no instance ID.", "")
@@ -227,11 +216,11 @@ class Rental:
 
     def _spend(self, call: str, body: Mapping[str, object]) -> object:
         before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
-        self._pending.write(self._billing_notice())
+        write_text(self._pending.notice, self._billing_notice())
         try:
             return self._account.api.post(call, **body)
         except (InputError, OutOfStockError):
-            self._pending.mark_create_resolved()
+            self._pending.create_marker.unlink(missing_ok=True)
             self._may_bill = before
             if not before:
                 self._update_pending_notice()

@@ -39,18 +39,8 @@ app = typer.Typer(
 )
 app.callback()(choose_matrix)
 app.command("list", cls=Command)(list_cells)
-app.command("pick", cls=Command)(pick)
-app.command(cls=Command)(lock)
-app.command(cls=Command)(render)
-app.command(cls=Command)(fetch)
-app.command(cls=Command)(build)
-app.command(cls=Command)(push)
-app.command(cls=PassthroughCommand)(run)
-app.command(cls=Command)(verify)
-app.command(cls=Command)(prune)
-app.command(cls=Command)(init)
-app.command(cls=PassthroughCommand)(spec)
-app.command(cls=Command)(install)
+for command in (pick, lock, render, fetch, build, push, run, verify, prune, init, spec, install):
+    app.command(cls=PassthroughCommand if command in (run, spec) else Command)(command)
 app.add_typer(autodl.app, name="autodl")
 
 

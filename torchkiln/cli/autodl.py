@@ -12,13 +12,24 @@ from typing import Annotated
 
 import typer
 from filelock import Timeout
+from typer import Argument, Option
 
 from torchkiln import progress
 from torchkiln.autodl.api import RUNNING, STARTING, Account, Api, billing_warning
 from torchkiln.autodl.rental import GPU_TYPES, InstanceSpec, PendingRental, Rental, report_pending_rentals
-from torchkiln.cli.options import Command, Group, Json, PassthroughCommand, exit_on_signal, print_json, print_table
+from torchkiln.cli.options import (
+    Command,
+    Group,
+    Json,
+    PassthroughCommand,
+    Repeated,
+    exit_on_signal,
+    print_json,
+    print_rows,
+)
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, MachineError
+from torchkiln.matrix.mirrors import split_names
 
 app = typer.Typer(
     cls=Group,
@@ -26,11 +37,9 @@ app = typer.Typer(
     no_args_is_help=True,
 )
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="Name or ID of the instance.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask for confirmation.")]
-Regions = Annotated[
-    list[str] | None, typer.Option("--region", metavar="ID[,ID…]", help="Regions, such as westDC2. Default: all.")
-]
+Name = Annotated[str, Argument(metavar="NAME", help="Name or ID of the instance.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
+Regions = Annotated[Repeated, Option("--region", metavar="ID[,ID…]", help="Regions, such as westDC2. Default: all.")]
 
 _INTERVAL_SECONDS = 30
 _REGIONS = [
@@ -47,7 +56,7 @@ def stock(regions: Regions = None, as_json: Json = False) -> None:
     """
     account = _account()
     rows: list[dict[str, object]] = []
-    for region in _listed(regions) or _REGIONS:
+    for region in split_names(regions) or _REGIONS:
         try:
             entries = account.with_retries(partial(account.api.post, "machine/region/gpu_stock", region_sign=region))
         except InputError as refusal:
@@ -60,31 +69,27 @@ def stock(regions: Regions = None, as_json: Json = False) -> None:
             for entry in entries or ()
             for gpu, counts in entry.items()
         ]
-    _show(rows, ("region", "gpu", "idle", "total"), as_json)
+    print_rows(rows, ("region", "gpu", "idle", "total"), as_json)
 
 
 @app.command(cls=Command)
 def up(
     name: Annotated[
         str,
-        typer.Option(
-            "--name", metavar="NAME", help="Name of the instance. If it exists, it is powered on, not created."
-        ),
+        Option("--name", metavar="NAME", help="Name of the instance. If it exists, it is powered on, not created."),
     ],
     gpus: Annotated[
-        list[str] | None,
-        typer.Option("--gpu", metavar="ID[,ID…]", help=f"GPU types, in order of preference: {', '.join(GPU_TYPES)}."),
+        Repeated,
+        Option("--gpu", metavar="ID[,ID…]", help=f"GPU types, in order of preference: {', '.join(GPU_TYPES)}."),
     ] = None,
-    image: Annotated[str | None, typer.Option(metavar="UUID", help="AutoDL image for a new instance.")] = None,
+    image: Annotated[str | None, Option(metavar="UUID", help="AutoDL image for a new instance.")] = None,
     regions: Regions = None,
-    count: Annotated[int, typer.Option(min=1, max=4, metavar="N", help="Number of GPUs, from 1 to 4.")] = 1,
-    disk: Annotated[int, typer.Option(min=0, max=500, metavar="GB", help="Extra system disk, up to 500 GB.")] = 0,
-    cuda: Annotated[
-        str, typer.Option(metavar="VERSION", help="Minimum CUDA version that the driver must support.")
-    ] = "11.8",
+    count: Annotated[int, Option(min=1, max=4, metavar="N", help="Number of GPUs, from 1 to 4.")] = 1,
+    disk: Annotated[int, Option(min=0, max=500, metavar="GB", help="Extra system disk, up to 500 GB.")] = 0,
+    cuda: Annotated[str, Option(metavar="VERSION", help="Minimum CUDA version that the driver must support.")] = "11.8",
     command: Annotated[
         str | None,
-        typer.Option(
+        Option(
             "--command",
             metavar="COMMAND",
             help="Shell command to run when the instance starts. If it fails, the instance stays on and keeps billing.",
@@ -92,14 +97,14 @@ def up(
     ] = None,
     max_price: Annotated[
         float | None,
-        typer.Option(min=0, metavar="YUAN", help="Maximum price per hour. An instance that costs more is powered off."),
+        Option(min=0, metavar="YUAN", help="Maximum price per hour. An instance that costs more is powered off."),
     ] = None,
     interval: Annotated[
-        float, typer.Option(min=0.01, metavar="SECONDS", help="Initial wait between attempts when no GPU is free.")
+        float, Option(min=0.01, metavar="SECONDS", help="Initial wait between attempts when no GPU is free.")
     ] = _INTERVAL_SECONDS,
     timeout: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="Stop waiting for a GPU after this long: 90s, 10m or 2h. Default: no limit."),
+        Option(metavar="TIME", help="Stop waiting for a GPU after this long: 90s, 10m or 2h. Default: no limit."),
     ] = None,
     yes: Yes = False,
     as_json: Json = False,
@@ -119,9 +124,9 @@ def up(
         raise InputError(f"--cuda cannot be {cuda!r}.", "give a version such as 12.8.")
     spec = InstanceSpec(
         name=name.strip(),
-        gpus=_listed(gpus),
+        gpus=split_names(gpus),
         image=image,
-        regions=_listed(regions),
+        regions=split_names(regions),
         count=count,
         disk_gb=disk,
         cuda_from=int(version[1] + version[2]),
@@ -147,13 +152,13 @@ def up(
 @app.command("list", cls=Command)
 def list_instances(as_json: Json = False) -> None:
     """List your instances."""
-    _show(list(map(asdict, _account().instances())), ("name", "status", "uuid"), as_json)
+    print_rows(list(map(asdict, _account().instances())), ("name", "status", "uuid"), as_json)
 
 
 @app.command(cls=Command)
 def images(as_json: Json = False) -> None:
     """List your saved images."""
-    _show(_account().images(), ("name", "status", "image_uuid"), as_json)
+    print_rows(_account().images(), ("name", "status", "image_uuid"), as_json)
 
 
 @app.command(cls=PassthroughCommand)
@@ -190,7 +195,7 @@ def release(name: Name, yes: Yes = False) -> None:
 @app.command("save-image", cls=Command)
 def save_image(
     name: Name,
-    image_name: Annotated[str, typer.Argument(metavar="IMAGE_NAME", help="Name of the new image.")],
+    image_name: Annotated[str, Argument(metavar="IMAGE_NAME", help="Name of the new image.")],
     yes: Yes = False,
 ) -> None:
     """Power off an instance, and save its system disk as an image."""
@@ -206,10 +211,6 @@ def save_image(
 def _account(interval: float = _INTERVAL_SECONDS) -> Account:
     report_pending_rentals(Store().root)
     return Account(Api(), interval)
-
-
-def _listed(values: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(word for value in values or () for word in re.findall(r"[^\s,，]+", value)))
 
 
 def _seconds(text: str | None) -> float | None:
@@ -233,10 +234,3 @@ def _hang_up(rental: Rental, number: int, frame: object) -> None:
     for stream in (1, 2):
         if stat.S_ISCHR(os.fstat(stream).st_mode):  # every write to a closed terminal fails
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-
-
-def _show(rows: list[dict[str, object]], columns: tuple[str, ...], as_json: bool) -> None:
-    if as_json:
-        print_json(rows)
-    else:
-        print_table(columns, [[str(row[column]) for column in columns] for row in rows])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from torchkiln import progress
 from torchkiln.cli.options import (
@@ -15,35 +16,26 @@ from torchkiln.cli.options import (
     Json,
     Locked,
     Mirror,
+    Repeated,
     RequirementsOption,
     chosen_cells,
     make_builder,
     print_json,
     print_table,
-    require_key_file,
 )
 from torchkiln.clients import daemon
 from torchkiln.clients.registry import Cosign, Crane
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.fetch import fetch_tool
-from torchkiln.image.builder import Builder
+from torchkiln.files import write_text
 from torchkiln.image.oci import BlobCache, Compression
 from torchkiln.image.prune import find_unused, remove_unused
-from torchkiln.image.push import Pusher, Registry
-from torchkiln.image.recipe import Recipe, export_sbom
-from torchkiln.image.records import expected_path, read_pushed, record_expected, record_pushed
+from torchkiln.image.push import Pusher, parse_registry
+from torchkiln.image.recipe import read_sbom
+from torchkiln.image.records import EXPECTED_FILE, read_pushed, record_expected, record_pushed
 from torchkiln.image.step import write_contexts
 from torchkiln.matrix.model import BASE_FLAVOR
-from torchkiln.verify import (
-    CHECKS,
-    Finding,
-    check_image,
-    check_local_digest,
-    check_pushed_digest,
-    check_rebuild,
-    check_signature,
-    resolve_reference,
-)
+from torchkiln.verify import CHECKS, verify_local, verify_pushed
 
 
 def fetch(
@@ -54,7 +46,7 @@ def fetch(
     requirements: RequirementsOption = None,
     contexts: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Also write build contexts and a script for plain `docker build` here."),
+        Option(metavar="DIR", help="Also write build contexts and a script for plain `docker build` here."),
     ] = None,
     locked: Locked = False,
     mirror: Mirror = None,
@@ -89,14 +81,14 @@ def build(
     everything: AllCells = False,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Rebuild every layer, ignoring cached ones.")] = False,
+    no_cache: Annotated[bool, Option("--no-cache", help="Rebuild every layer, ignoring cached ones.")] = False,
     record: Annotated[
         bool,
-        typer.Option("--record", help="Record each digest in images/expected.json for `verify`. Implies --locked."),
+        Option("--record", help="Record each digest in images/expected.json for `verify`. Implies --locked."),
     ] = False,
     record_layers: Annotated[
         bool,
-        typer.Option(
+        Option(
             "--record-layers",
             help="Like --record, but only the cell's layers, which a change to code or to the runtime leaves alone.",
         ),
@@ -122,17 +114,18 @@ def build(
     report = []
     for recipe in recipes:
         built = builder.build(recipe)
-        export_sbom(builder.project, built.tag)
-        report.append({"cell": built.cell, "tag": built.tag, "image_id": built.image_id})
+        sbom_file = builder.project.root / "sbom" / f"{recipe.tag.replace(':', '-')}.cdx.json"
+        write_text(sbom_file, (read_sbom(recipe.tag) or b"").decode())
+        report.append({"cell": recipe.locks.cell.name, "tag": recipe.tag, "image_id": built.image_id})
         if record:
             record_expected(builder.project, described := builder.describe(recipe))
             report[-1]["digest"] = described.digest
-            progress.note(f"recorded {described.digest} in {expected_path(builder.project)}")
+            progress.note(f"recorded {described.digest} in {builder.project.images / EXPECTED_FILE}")
         elif record_layers:
             record_expected(builder.project, layers := builder.describe(recipe).of_the_cell(recipe))
-            progress.note(f"recorded {len(layers.layers)} layers in {expected_path(builder.project)}")
+            progress.note(f"recorded {len(layers.layers)} layers in {builder.project.images / EXPECTED_FILE}")
         if not as_json:
-            print(built.tag, built.image_id, flush=True)
+            print(recipe.tag, built.image_id, flush=True)
     if as_json:
         print_json(report)
 
@@ -141,28 +134,26 @@ def push(
     context: typer.Context,
     registry: Annotated[
         str,
-        typer.Option(envvar="TORCHKILN_REGISTRY", metavar="HOST/NAMESPACE", help="Registry and namespace to push to."),
+        Option(envvar="TORCHKILN_REGISTRY", metavar="HOST/NAMESPACE", help="Registry and namespace to push to."),
     ],
     cells: Cells = None,
     everything: AllCells = False,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
     allow_off_lock: Annotated[
-        bool, typer.Option("--allow-off-lock", help="Push an image even if its system packages differ from the lock.")
+        bool, Option("--allow-off-lock", help="Push an image even if its system packages differ from the lock.")
     ] = False,
     compression: Annotated[
         Compression,
-        typer.Option(
+        Option(
             metavar="FORMAT",
             help="Layer compression: gzip or zstd. zstd is smaller and unpacks faster, but pulling needs Docker 23.",
         ),
     ] = Compression.GZIP,
-    sign: Annotated[bool, typer.Option("--sign", help="Sign the digest and attest the SBOM, with cosign.")] = False,
+    sign: Annotated[bool, Option("--sign", help="Sign the digest and attest the SBOM, with cosign.")] = False,
     key: Annotated[
         str | None,
-        typer.Option(
-            "--key", metavar="KEY", help="Private key for --sign: a file or a KMS URI. Default: keyless signing."
-        ),
+        Option("--key", metavar="KEY", help="Private key for --sign: a file or a KMS URI. Default: keyless signing."),
     ] = None,
     mirror: Mirror = None,
     as_json: Json = False,
@@ -176,10 +167,10 @@ def push(
       torchkiln push --registry registry.example.com/team
       torchkiln push --all --registry registry.example.com/team --sign
     """
-    destination = Registry.parse(registry)
+    destination = parse_registry(registry)
     if key and not sign:
         raise InputError("--key was given without --sign.", "add --sign.")
-    require_key_file(key)
+    _require_key_file(key)
     builder = make_builder(context, mirror)
     # Read now, so that a damaged record fails before the uploads and not after them.
     read_pushed(builder.project)
@@ -189,14 +180,14 @@ def push(
     pusher = Pusher(Crane(builder.tool("crane")), BlobCache(builder.store, compression), cosign)
     report = []
     for recipe in recipes:
-        built = builder.ensure(recipe)
+        built = builder.current(recipe) or builder.build(recipe)
         if built.off_lock and not allow_off_lock:
             raise InputError(
-                f"{built.tag} is off-lock: its system packages differ from the lock, so it cannot be reproduced.",
+                f"{recipe.tag} is off-lock: its system packages differ from the lock, so it cannot be reproduced.",
                 "lock the current system packages with `torchkiln lock --upgrade-package tini`, "
                 "or push it as it is with --allow-off-lock.",
             )
-        pushed = pusher.push(built, destination)
+        pushed = pusher.push(recipe, built.image_id, destination)
         record_pushed(builder.project, pushed)
         report.append(pushed.model_dump())
         if not as_json:
@@ -205,35 +196,32 @@ def push(
         print_json(report)
 
 
-_CHECKS = (*CHECKS, "digest")
-
-
 def verify(
     context: typer.Context,
     cell: CellOrDefault = None,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
     check: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help=f"Run only this check: {', '.join(_CHECKS)}. Repeatable.")
+        Repeated, Option(metavar="NAME", help=f"Run only this check: {', '.join(CHECKS)}. Repeatable.")
     ] = None,
     rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Also rebuild the image without the cache, and compare.")
+        bool, Option("--rebuild", help="Also rebuild the image without the cache, and compare.")
     ] = False,
     image: Annotated[
-        str | None, typer.Option(metavar="REFERENCE", help="Check a pushed image's digest instead, without pulling it.")
+        str | None, Option(metavar="REFERENCE", help="Check a pushed image's digest instead, without pulling it.")
     ] = None,
     digests: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Compare with this digests.json, such as a release's, and no other record."),
+        Option(metavar="FILE", help="Compare with this digests.json, such as a release's, and no other record."),
     ] = None,
     key: Annotated[
         str | None,
-        typer.Option("--key", metavar="KEY", help="With --image: check the signature with this cosign public key."),
+        Option("--key", metavar="KEY", help="With --image: check the signature with this cosign public key."),
     ] = None,
     identity: Annotated[
-        str | None, typer.Option(metavar="SIGNER", help="With --image: the expected identity of a keyless signature.")
+        str | None, Option(metavar="SIGNER", help="With --image: the expected identity of a keyless signature.")
     ] = None,
-    issuer: Annotated[str | None, typer.Option(metavar="URL", help="OIDC issuer of --identity.")] = None,
+    issuer: Annotated[str | None, Option(metavar="URL", help="OIDC issuer of --identity.")] = None,
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
@@ -248,8 +236,8 @@ def verify(
       torchkiln verify --image REFERENCE --digests digests.json
       torchkiln verify --image REFERENCE --key cosign.pub
     """
-    if unknown := set(check or ()) - set(_CHECKS):
-        raise InputError(f"there is no check {min(unknown)!r}.", f"use one of {', '.join(_CHECKS)}.")
+    if unknown := set(check or ()) - set(CHECKS):
+        raise InputError(f"there is no check {min(unknown)!r}.", f"use one of {', '.join(CHECKS)}.")
     if image and (check or rebuild):
         raise InputError("--check and --rebuild only apply to a local image.", "remove them, or remove --image.")
     if (key or identity or issuer) and not image:
@@ -258,20 +246,19 @@ def verify(
         raise InputError(
             "the signature options are incomplete or conflict.", "give --key, or both --identity and --issuer."
         )
-    require_key_file(key)
+    _require_key_file(key)
     asked_for = list(dict.fromkeys([*(check or ()), *(["digest"] if digests else ())]))
     builder = make_builder(context, mirror, locked=True)
     recipe = builder.recipe(builder.project.matrix.cell(cell), flavor, requirements)
     if image:
-        facts, findings = _verify_pushed(builder, recipe, image, digests, key, identity, issuer)
+        cosign = Cosign(builder.tool("cosign"), key, identity, issuer) if key or identity else None
+        facts, findings = verify_pushed(builder, recipe, image, digests, cosign)
         fix = (
             "check the cell, --flavor and the key, and check out the commit that the image was built from. "
             "If it still fails, do not use the image."
         )
     else:
-        facts, findings = _verify_local(
-            builder, recipe, asked_for if check else list(_CHECKS), digests, rebuild=rebuild
-        )
+        facts, findings = verify_local(builder, recipe, asked_for if check else list(CHECKS), digests, rebuild=rebuild)
         fix = "rebuild it with --no-cache. If it still fails, fix the cause above in the matrix."
     failed = [finding for finding in findings if finding.result == "failed"]
     not_run = [finding for finding in findings if finding.result == "skipped" and finding.check in asked_for]
@@ -290,50 +277,12 @@ def verify(
         )
 
 
-def _verify_local(
-    builder: Builder, recipe: Recipe, checks: list[str], digests: Path | None, *, rebuild: bool
-) -> tuple[dict[str, object], list[Finding]]:
-    if not (image := daemon.inspect(recipe.tag)):
-        raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
-    if not builder.current(recipe):
-        other = f"{recipe.tag} was built from different inputs than the current files."
-        if rebuild:
-            raise InputError(other, "check out its commit, or build again.")
-        progress.warn(other)
-    inside = tuple(name for name in checks if name in CHECKS)
-    findings = check_image(builder, recipe, inside) if inside else []
-    findings += [check_local_digest(builder, recipe, digests)] if "digest" in checks else []
-    findings += [check_rebuild(builder, recipe)] if rebuild else []
-    return {"image_id": image["Id"], "bytes": image["Size"]}, findings
-
-
-def _verify_pushed(
-    builder: Builder,
-    recipe: Recipe,
-    image: str,
-    digests: Path | None,
-    key: str | None,
-    identity: str | None,
-    issuer: str | None,
-) -> tuple[dict[str, object], list[Finding]]:
-    pinned, manifest = resolve_reference(Crane(builder.tool("crane")), image)
-    findings = [check_pushed_digest(recipe, pinned, manifest, digests)]
-    if key or identity:
-        findings.append(check_signature(Cosign(builder.tool("cosign"), key), pinned, identity, issuer))
-    elif findings[0].result == "skipped":
-        raise InputError(
-            f"there is nothing to compare {image} with: {findings[0].detail}.",
-            "record a digest, name a release's with --digests, or give --key.",
-        )
-    return {"image": pinned}, findings
-
-
 def prune(
     context: typer.Context,
     everything: Annotated[
-        bool, typer.Option("--all", help="Also remove this matrix's current images, with their stages and downloads.")
+        bool, Option("--all", help="Also remove this matrix's current images, with their stages and downloads.")
     ] = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be removed, and remove nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be removed, and remove nothing.")] = False,
     as_json: Json = False,
 ) -> None:
     """Remove torchkiln's unused images, build stages and downloads."""
@@ -351,3 +300,10 @@ def prune(
     root = builder.store.root
     done = "Would remove" if dry_run else "Removed"
     print(f"{done} {len(leftovers.images)} images, and {progress.size(size)} of downloads and leftovers in {root}.")
+
+
+def _require_key_file(key: str | None) -> None:
+    if key and "://" not in key and not key.startswith("pkcs11:") and not Path(key).is_file():
+        raise InputError(
+            "--key is not the path of a file.", "give a file that `cosign generate-key-pair` wrote, or a KMS URI."
+        )

@@ -2,10 +2,12 @@
 
 import os
 import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
 from torchkiln import progress
 from torchkiln.cli.options import (
@@ -13,10 +15,12 @@ from torchkiln.cli.options import (
     CELLS_HELP,
     Json,
     Mirror,
+    Repeated,
     RequirementsOption,
     chosen_cells,
     load_project,
     print_json,
+    print_rows,
     print_table,
 )
 from torchkiln.clients.store import Store
@@ -27,35 +31,33 @@ from torchkiln.image.builder import Builder, WheelBuilder
 from torchkiln.lock.locker import Locker, Resolver
 from torchkiln.lock.requests import collect_locks, lock_state, nvcc_request, tool_request
 from torchkiln.matrix.gpus import GpuModel, detect_gpus, pick_cell
-from torchkiln.matrix.model import Cell, Platform
-from torchkiln.matrix.project import MATRIX_FILE, Project, host_platform
+from torchkiln.matrix.mirrors import split_names
+from torchkiln.matrix.project import MATRIX_FILE, host_platform
 from torchkiln.render import outdated_files, write_rendered
 
-_Repeatable = list[str] | None
+_STATES = {"locked": "locked", "unlocked": "unlocked: the first build locks it", "stale": "stale: run `torchkiln lock`"}
 
 
 def init(
     folder: Annotated[
-        Path, typer.Argument(metavar="[DIR]", help="Root of your repository. Default: the current folder.")
+        Path, Argument(metavar="[DIR]", help="Root of your repository. Default: the current folder.")
     ] = Path(),
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="Name of the images. Default: the folder's name.")
+        str | None, Option("--name", metavar="NAME", help="Name of the images. Default: the folder's name.")
     ] = None,
     cell: Annotated[
-        _Repeatable,
-        typer.Option("--cell", metavar="CELL", help=f"{CELL_HELP} Repeatable; the first becomes the default."),
+        Repeated,
+        Option("--cell", metavar="CELL", help=f"{CELL_HELP} Repeatable; the first becomes the default."),
     ] = None,
-    apt: Annotated[_Repeatable, typer.Option(metavar="PACKAGE", help="System package to install. Repeatable.")] = None,
+    apt: Annotated[Repeated, Option(metavar="PACKAGE", help="System package to install. Repeatable.")] = None,
     requirements: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A pip requirements file to install in every image.")
+        str | None, Option(metavar="FILE", help="A pip requirements file to install in every image.")
     ] = None,
-    code: Annotated[
-        _Repeatable, typer.Option(metavar="PATH", help="File or folder to copy into the image. Repeatable.")
-    ] = None,
-    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="Debian or Ubuntu base image to build on.")] = None,
+    code: Annotated[Repeated, Option(metavar="PATH", help="File or folder to copy into the image. Repeatable.")] = None,
+    base: Annotated[str | None, Option(metavar="IMAGE", help="Debian or Ubuntu base image to build on.")] = None,
     index: Annotated[
-        _Repeatable,
-        typer.Option(metavar="URL", help="Private Python index. Write a secret as ${VARIABLE}. Repeatable."),
+        Repeated,
+        Option(metavar="URL", help="Private Python index. Write a secret as ${VARIABLE}. Repeatable."),
     ] = None,
 ) -> None:
     """Create a matrix for custom images in your own repository.
@@ -77,16 +79,9 @@ def init(
             "an --index URL has a query string, which may hold a token that would be committed with the matrix.",
             "write its value as a variable, in single quotes: 'https://host/simple?token=${TOKEN}'",
         )
-    init_matrix(root, image, _words(cell), _words(apt))
+    init_matrix(root, image, split_names(cell), split_names(apt))
     print(f"Wrote {root / MATRIX_FILE}, with its locks and Dockerfiles.")
     print("Next, in that folder: `torchkiln lock && torchkiln build`. Commit images/ and lockfiles/.")
-
-
-def _words(values: _Repeatable) -> list[str]:
-    return [word for value in values or () for word in value.replace(",", " ").split()]
-
-
-_STATES = {"locked": "locked", "unlocked": "unlocked: the first build locks it", "stale": "stale: run `torchkiln lock`"}
 
 
 def list_cells(context: typer.Context, as_json: Json = False) -> None:
@@ -119,12 +114,10 @@ def list_cells(context: typer.Context, as_json: Json = False) -> None:
 def pick(
     context: typer.Context,
     gpu: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="GPU model or compute capability: 3090, A100-SXM4-40GB or 8.6. Repeatable."),
+        Repeated,
+        Option(metavar="NAME", help="GPU model or compute capability: 3090, A100-SXM4-40GB or 8.6. Repeatable."),
     ] = None,
-    driver: Annotated[
-        str | None, typer.Option(metavar="VERSION", help="NVIDIA driver version, such as 535.104.")
-    ] = None,
+    driver: Annotated[str | None, Option(metavar="VERSION", help="NVIDIA driver version, such as 535.104.")] = None,
     as_json: Json = False,
 ) -> None:
     """Print the newest cell that supports a GPU and its driver.
@@ -138,31 +131,29 @@ def pick(
     """
     matrix = load_project(context).matrix
     if gpu:
-        picked = pick_cell(matrix, [GpuModel.named(name) for name in gpu], driver, "x86_64")
+        cell, reason = pick_cell(matrix, [GpuModel.named(name) for name in gpu], driver, "x86_64")
     else:
         gpus, own_driver = detect_gpus()
-        picked = pick_cell(matrix, gpus, driver or own_driver, host_platform())
+        cell, reason = pick_cell(matrix, gpus, driver or own_driver, host_platform())
     if as_json:
-        print_json({"cell": picked.cell.name, "reason": picked.reason})
+        print_json({"cell": cell.name, "reason": reason})
     else:
-        print(picked.cell.name)
-        progress.note(picked.reason)
+        print(cell.name)
+        progress.note(reason)
 
 
 def lock(
     context: typer.Context,
     cells: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: all, or the default cell with -r."),
+        Repeated,
+        Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: all, or the default cell with -r."),
     ] = None,
-    upgrade: Annotated[bool, typer.Option("--upgrade", help="Upgrade every package to its newest version.")] = False,
+    upgrade: Annotated[bool, Option("--upgrade", help="Upgrade every package to its newest version.")] = False,
     upgrade_package: Annotated[
-        list[str] | None,
-        typer.Option("--upgrade-package", "-P", metavar="NAME", help="Upgrade this package. Repeatable."),
+        Repeated,
+        Option("--upgrade-package", "-P", metavar="NAME", help="Upgrade this package. Repeatable."),
     ] = None,
-    resolver: Annotated[
-        Resolver, typer.Option(metavar="NAME", help="Resolver for Python packages: uv or pip-tools.")
-    ] = Resolver.UV,
+    resolver: Annotated[Resolver, Option(metavar="NAME", help="Resolver for Python packages: uv or pip-tools.")] = "uv",
     requirements: RequirementsOption = None,
     mirror: Mirror = None,
     as_json: Json = False,
@@ -184,7 +175,8 @@ def lock(
         if not cells and cell.index == "pytorch" and not (project.lockfiles / cell.name).is_dir():
             progress.note(f"{cell.name} stays unlocked until it is named or built: it needs PyTorch's own index.")
             continue
-        for platform in _platforms(project, cell):
+        # A custom base image must be read, so only this machine's platform can be locked on it.
+        for platform in (name for name in cell.platforms if not project.matrix.image.base or name == host_platform()):
             for flavor in project.matrix.flavors:
                 locks = collect_locks(project, cell, flavor, platform, locker.update)
                 is_here = platform == host_platform()
@@ -197,23 +189,16 @@ def lock(
         if request.path.exists():
             locker.update(request)
     locker.check_upgrades_were_found()
-    rows = [(os.path.relpath(c.lock, project.root), c.package, c.old, c.new) for c in locker.changes]
-    if as_json:
-        print_json([dict(zip(("lock", "package", "old", "new"), row, strict=True)) for row in rows])
-    elif rows:
-        print_table(("lock", "package", "old", "new"), [[value or "-" for value in row] for row in rows])
+    rows = [asdict(change) | {"lock": os.path.relpath(change.lock, project.root)} for change in locker.changes]
+    if rows or as_json:
+        print_rows(rows, ("lock", "package", "old", "new"), as_json)
     else:
         print("The lock files are up to date; no pinned version changed.")
 
 
-def _platforms(project: Project, cell: Cell) -> list[Platform]:
-    """With a custom base image, only this machine's platform can be locked: the image must be read."""
-    return [name for name in cell.platforms if not project.matrix.image.base or name == host_platform()]
-
-
 def render(
     context: typer.Context,
-    check: Annotated[bool, typer.Option("--check", help="Write nothing; fail if a file would change.")] = False,
+    check: Annotated[bool, Option("--check", help="Write nothing; fail if a file would change.")] = False,
     as_json: Json = False,
 ) -> None:
     """Write each cell's Dockerfiles and run settings to images/."""

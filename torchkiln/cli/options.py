@@ -2,13 +2,14 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 from rich.console import Console
 from rich.table import Table
+from typer import Argument, Option
 from typer.core import TyperCommand, TyperGroup
 
 from torchkiln import __version__
@@ -59,23 +60,22 @@ def _write_params(params: list[Any], formatter: Any) -> None:
                 formatter.write_dl(rows)
 
 
+Repeated = list[str] | None
 CELL_HELP = "Cell: one PyTorch and CUDA combination from `torchkiln list`."
 CELLS_HELP = "Cells: PyTorch and CUDA combinations from `torchkiln list`."
 
-Cells = Annotated[
-    list[str] | None, typer.Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: the matrix's default cell.")
-]
+Cells = Annotated[Repeated, Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: the matrix's default cell.")]
 CellOrDefault = Annotated[
-    str | None, typer.Argument(metavar="[CELL]", help=f"{CELL_HELP} Default: the matrix's default cell.")
+    str | None, Argument(metavar="[CELL]", help=f"{CELL_HELP} Default: the matrix's default cell.")
 ]
 CellOrPicked = Annotated[
-    str | None, typer.Argument(metavar="[CELL]", help=f"{CELL_HELP} Default: the one that `torchkiln pick` chooses.")
+    str | None, Argument(metavar="[CELL]", help=f"{CELL_HELP} Default: the one that `torchkiln pick` chooses.")
 ]
-AllCells = Annotated[bool, typer.Option("--all", help="Use every cell of the matrix.")]
-Flavor = Annotated[str, typer.Option(metavar="NAME", help="Flavor of the image, such as runtime or dev.")]
+AllCells = Annotated[bool, Option("--all", help="Use every cell of the matrix.")]
+Flavor = Annotated[str, Option(metavar="NAME", help="Flavor of the image, such as runtime or dev.")]
 Mirror = Annotated[
-    list[str] | None,
-    typer.Option(
+    Repeated,
+    Option(
         envvar="TORCHKILN_MIRROR",
         metavar="NAME",
         help="Mirror profile to download from, such as aliyun or tsinghua. Repeat it to try several in order.",
@@ -83,17 +83,15 @@ Mirror = Annotated[
 ]
 RequirementsOption = Annotated[
     Path | None,
-    typer.Option(
+    Option(
         "--requirements", "-r", metavar="FILE", help="A pip requirements file to install on top of the cell's packages."
     ),
 ]
 Locked = Annotated[
     bool,
-    typer.Option(
-        "--locked", help="Fail if a lock is missing or stale, or a locked system package is no longer available."
-    ),
+    Option("--locked", help="Fail if a lock is missing or stale, or a locked system package is no longer available."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON on standard output.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON on standard output.")]
 
 
 class PassthroughCommand(Command):
@@ -118,7 +116,7 @@ def choose_matrix(
     context: typer.Context,
     matrix: Annotated[
         Path | None,
-        typer.Option(
+        Option(
             envvar="TORCHKILN_MATRIX",
             metavar="PATH",
             help="Matrix file, or the folder that holds images/matrix.toml. "
@@ -126,7 +124,7 @@ def choose_matrix(
         ),
     ] = None,
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
     context.obj = matrix
@@ -136,27 +134,17 @@ def load_project(context: typer.Context) -> Project:
     return Project.load(context.obj) if context.obj else Project.find()
 
 
-def make_builder(
-    context: typer.Context, mirrors: list[str] | None, *, locked: bool = False, no_cache: bool = False
-) -> Builder:
+def make_builder(context: typer.Context, mirrors: Repeated, *, locked: bool = False, no_cache: bool = False) -> Builder:
     project = load_project(context)
     return Builder(project, project.mirrors(mirrors or ()), Store(), locked=locked, no_cache=no_cache)
 
 
-def chosen_cells(project: Project, names: list[str] | None, everything: bool = False) -> list[Cell]:
+def chosen_cells(project: Project, names: Repeated, everything: bool = False) -> list[Cell]:
     if everything and names:
         raise InputError("--all was given together with cells.", "give one or the other.")
     if everything:
         return list(project.matrix.cells)
     return [project.matrix.cell(name) for name in dict.fromkeys(names or ())] or [project.matrix.cell()]
-
-
-def require_key_file(key: str | None) -> None:
-    if key and "://" not in key and not key.startswith("pkcs11:") and not Path(key).is_file():
-        raise InputError(
-            "--key is not the path of a file.",
-            "give a file that `cosign generate-key-pair` wrote, or a KMS URI.",
-        )
 
 
 def exit_on_signal(number: int, frame: object) -> NoReturn:
@@ -173,3 +161,10 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     Console(markup=False, highlight=False, width=200).print(table)
+
+
+def print_rows(rows: Sequence[Mapping[str, object]], columns: Sequence[str], as_json: bool) -> None:
+    if as_json:
+        print_json(rows)
+    else:
+        print_table(columns, [["-" if row[key] is None else str(row[key]) for key in columns] for row in rows])

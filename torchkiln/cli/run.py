@@ -3,12 +3,13 @@
 import os
 import re
 import shlex
+import sys
 from contextlib import suppress
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, get_args
 
 import typer
+from typer import Option
 
 from torchkiln import progress
 from torchkiln.cli.options import (
@@ -17,6 +18,7 @@ from torchkiln.cli.options import (
     Flavor,
     Json,
     Mirror,
+    Repeated,
     RequirementsOption,
     load_project,
     make_builder,
@@ -28,9 +30,9 @@ from torchkiln.errors import InputError, MachineError
 from torchkiln.files import read_text
 from torchkiln.image.records import read_pushed
 from torchkiln.install import Environment, bundle_into, check_bundle_path, fetch_models, install_into, models_for_bundle
-from torchkiln.launch import Job, Launcher, client_command, exec_container, job_spec, metrics_options, run_options
+from torchkiln.launch import Job, Launcher, job_spec, run_command
 from torchkiln.matrix.gpus import detect_gpus, pick_cell
-from torchkiln.matrix.mirrors import profile_names
+from torchkiln.matrix.mirrors import split_names
 from torchkiln.matrix.model import BASE_FLAVOR, Matrix, Platform
 from torchkiln.matrix.project import host_platform
 from torchkiln.render import image_mirrors
@@ -58,35 +60,40 @@ def run(
     matrix = builder.project.matrix
     if cell is None and matrix.run.gpus:
         gpus, driver = detect_gpus()
-        picked = pick_cell(matrix, gpus, driver, host_platform())
-        cell = picked.cell.name
+        picked, reason = pick_cell(matrix, gpus, driver, host_platform())
+        cell = picked.name
         if gpus:
-            progress.note(f"using {cell}: {picked.reason}")
+            progress.note(f"using {cell}: {reason}")
     recipe = builder.recipe(matrix.cell(cell), flavor, requirements)
     if hub := builder.mirrors.addresses("models")[0]:
         os.environ.setdefault("HF_ENDPOINT", hub)
     # Checked first, so that an error here does not come after minutes of building.
-    options, client = run_options(matrix.run), client_command()
-    options += metrics_options(context.meta["command"])
-    exec_container(client, options, builder.ensure(recipe).tag, context.meta["command"])
+    command = run_command(matrix.run, recipe.tag, context.meta["command"])
+    if not builder.current(recipe):  # unlike `build`, this accepts an existing off-lock image
+        builder.build(recipe)
+    sys.stdout.flush()
+    os.execv(command[0], command)
 
 
 def spec(
     context: typer.Context,
-    site: Annotated[
+    launcher: Annotated[
         Launcher,
-        typer.Option(
-            "--for", case_sensitive=False, metavar="PLATFORM", help=f"Platform to run on: {', '.join(Launcher)}."
+        Option(
+            "--for",
+            case_sensitive=False,
+            metavar="PLATFORM",
+            help=f"Platform to run on: {', '.join(get_args(Launcher))}.",
         ),
     ],
     cell: CellOrDefault = None,
     flavor: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet."),
+        Option(metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet."),
     ] = None,
     requirements: RequirementsOption = None,
     gpus: Annotated[
-        int | None, typer.Option(min=0, metavar="N", help="Number of GPUs. Default: run.gpus in the matrix.")
+        int | None, Option(min=0, metavar="N", help="Number of GPUs. Default: run.gpus in the matrix.")
     ] = None,
 ) -> None:
     """Print a job spec for Docker, Kubernetes, Slurm and others.
@@ -100,9 +107,9 @@ def spec(
     """
     project = load_project(context)
     matrix = project.matrix
-    flavor = flavor or ("dev" if site is Launcher.SCNET else BASE_FLAVOR)
+    flavor = flavor or ("dev" if launcher == "scnet" else BASE_FLAVOR)
     packages = {*matrix.flavor(BASE_FLAVOR).apt, *matrix.flavor(flavor).apt}
-    if site is Launcher.SCNET and not {"openssh-server", "sudo"} <= packages:
+    if launcher == "scnet" and not {"openssh-server", "sudo"} <= packages:
         raise InputError(f"SCNet needs sshd and sudo, which the {flavor} flavor lacks.", "use --flavor dev.")
     if own := Requirements.of(project, requirements):
         read_text(own.path)
@@ -115,37 +122,30 @@ def spec(
             recipe = make_builder(context, None, locked=True).recipe(matrix.cell(cell), flavor, requirements)
             if record.platform == host_platform() and recipe.last.digest != record.inputs:
                 progress.warn(f"{record.reference} was pushed before the latest local changes.")
-    elif site not in (Launcher.DOCKER, Launcher.PODMAN, Launcher.COMPOSE):
+    elif launcher not in ("docker", "podman", "compose"):
         progress.warn(f"{tag} is only a local name. Push it and run `spec` again, to refer to it by digest.")
     settings = matrix.run if gpus is None else matrix.run.model_copy(update={"gpus": gpus})
     name = re.sub(r"[._]", "-", matrix.image.name)
     engine = None
     with suppress(MachineError):
-        engine = daemon.engine() if site is Launcher.COMPOSE else None
-    print(job_spec(Job(name, image, tuple(context.meta["command"] or ["train"]), settings, engine), site), end="")
-
-
-class Architecture(StrEnum):
-    X86_64 = "x86_64"
-    AARCH64 = "aarch64"
+        engine = daemon.engine() if launcher == "compose" else None
+    print(job_spec(Job(name, image, tuple(context.meta["command"] or ["train"]), settings, engine), launcher), end="")
 
 
 def install(
     context: typer.Context,
     cell: CellOrPicked = None,
-    prefix: Annotated[Path | None, typer.Option(metavar="DIR", help="Folder to install into.")] = None,
+    prefix: Annotated[Path | None, Option(metavar="DIR", help="Folder to install into.")] = None,
     bundle: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write an offline installer for another machine instead.")
+        Path | None, Option(metavar="FILE", help="Write an offline installer for another machine instead.")
     ] = None,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
-    model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Pretrained model to download too. Repeatable.")
-    ] = None,
-    kernel: Annotated[bool, typer.Option(help="Register a Jupyter kernel. Default: on.")] = True,
+    model: Annotated[Repeated, Option(metavar="NAME", help="Pretrained model to download too. Repeatable.")] = None,
+    kernel: Annotated[bool, Option(help="Register a Jupyter kernel. Default: on.")] = True,
     platform: Annotated[
-        Architecture | None,
-        typer.Option(metavar="ARCH", help="CPU architecture of the bundle: x86_64 or aarch64. Default: x86_64."),
+        Platform | None,
+        Option(metavar="ARCH", help="CPU architecture of the bundle: x86_64 or aarch64. Default: x86_64."),
     ] = None,
     mirror: Mirror = None,
     as_json: Json = False,
@@ -168,7 +168,7 @@ def install(
     if prefix and builder.store.root.is_relative_to(_absolute(prefix)):
         raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")
     matrix = builder.project.matrix
-    target = cast(Platform, str(platform or Architecture.X86_64)) if bundle else host_platform()
+    target = platform or "x86_64" if bundle else host_platform()
     # An empty cell name is an error: "$(torchkiln pick …)" expands to it when `pick` fails.
     recipe = builder.recipe(
         matrix.cell(_detect_cell(matrix, target) if cell is None else cell), flavor, requirements, target
@@ -193,16 +193,17 @@ def install(
 
 def _detect_cell(matrix: Matrix, platform: Platform) -> str:
     gpus, driver = detect_gpus()
-    picked = pick_cell(matrix, gpus, driver, platform)
-    progress.note(f"using {picked.cell.name}: {picked.reason}")
+    picked, reason = pick_cell(matrix, gpus, driver, platform)
+    progress.note(f"using {picked.name}: {reason}")
     if not gpus:
         progress.warn("this cell may not support your GPU: check with `torchkiln pick --gpu NAME --driver VERSION`.")
-    return picked.cell.name
+    return picked.name
 
 
 def _installed_mirror(matrix: Matrix, asked: list[str]) -> str | None:
     """The mirror profile for the installed environment. Only the manifest's qualify: they hold no credentials."""
-    known = next((name for name in profile_names(asked) if name in image_mirrors(matrix)), matrix.image.mirror)
+    names = split_names(map(str.lower, asked))
+    known = next((name for name in names if name in image_mirrors(matrix)), matrix.image.mirror)
     return known or ("" if asked else None)
 
 

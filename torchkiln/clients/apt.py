@@ -10,16 +10,16 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 from urllib.parse import quote, unquote, urlsplit
 
 from debian.deb822 import Deb822
 
 from torchkiln.clients import daemon, process
 from torchkiln.errors import InputError, raise_if_disk_full, redact
-from torchkiln.matrix.model import Platform
+from torchkiln.lockfile import Deb
+from torchkiln.matrix.mirrors import Archive
+from torchkiln.matrix.model import ARCHITECTURES, Platform
 
-Archive = Literal["apt", "apt_security", "ubuntu"]
 _PATHS = (
     "/usr/lib/os-release",
     "/etc/apt/sources.list",
@@ -126,7 +126,6 @@ def with_debian_keys(files: Mapping[str, bytes]) -> Distribution | None:
 
 
 HELPER = Path("/usr/lib/apt/apt-helper")
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 # The host's proxies and credentials still apply; its hooks, sources and pins do not.
 _CONFIGURATION = """\
 #clear APT::Update::Pre-Invoke; #clear APT::Update::Post-Invoke; #clear APT::Update::Post-Invoke-Success;
@@ -140,16 +139,6 @@ Dir::Etc::sourcelist "{folder}/sources.list"; Dir::Etc::sourceparts "{folder}/no
 Dir::Etc::preferences "{folder}/no-pins"; Dir::Etc::preferencesparts "{folder}/none";
 Dir::Etc::trusted "{folder}/no-keys.gpg"; Dir::Etc::trustedparts "{folder}/keys";
 """
-
-
-@dataclass(frozen=True)
-class Candidate:
-    name: str
-    version: str
-    archive: Archive
-    path: str
-    size: int
-    sha256: str
 
 
 def host_has_apt() -> bool:
@@ -200,22 +189,22 @@ class Resolver:
         sources = (f"deb {url} {line}\n" for archive, url in addresses.items() for line in suites[archive])
         (folder / "sources.list").write_text("".join(sources))
         (folder / "status").write_bytes(installed)
-        configuration = _CONFIGURATION.format(architecture=_ARCHITECTURES[platform], folder=folder)
+        configuration = _CONFIGURATION.format(architecture=ARCHITECTURES[platform], folder=folder)
         (folder / "apt.conf").write_text(configuration.replace("; #clear", ";\n#clear"))
         self._apt_get("update")
 
     def _apt_get(self, *arguments: str) -> str:
         return _run(["apt-get", "-c", str(self._folder / "apt.conf"), "-qq", *arguments], self._folder)
 
-    def resolve(self, packages: Iterable[str]) -> list[Candidate]:
+    def resolve(self, packages: Iterable[str]) -> list[Deb]:
         output = self._apt_get("install", "--print-uris", "--no-remove", "--", *packages)
         found = []
         for url, file, size, sha256 in re.findall(r"^'(.+)' (\S+) (\d+) SHA256:(\w+)$", output, re.MULTILINE):
             name, version, _ = unquote(file).split("_")
             top, pool, rest = unquote(url).rpartition("/pool/")
             archive = next(key for key, address in self._addresses.items() if _same_url(address, top))
-            found.append(Candidate(name, version, archive, pool[1:] + rest, int(size), sha256))
-        return sorted(found, key=lambda candidate: candidate.name)
+            found.append(Deb(name, version, pool[1:] + rest, int(size), sha256, archive))
+        return sorted(found, key=lambda deb: deb.name)
 
 
 def _same_url(one: str, other: str) -> bool:
@@ -225,8 +214,8 @@ def _same_url(one: str, other: str) -> bool:
     return bare(one) == bare(other)
 
 
-def download(address: str, files: Iterable[tuple[str, str]], folder: Path) -> None:
-    """Fetch (path, SHA-256) pairs into `folder`, named by hash. A partial download there is resumed."""
+def download(address: str, debs: Iterable[Deb], folder: Path) -> None:
+    """Fetch `debs` into `folder`, named by hash. A partial download there is resumed."""
     options = ["APT::Sandbox::User=root", "Acquire::Retries=3"]
     parts = urlsplit(address)
     host = parts.netloc.rpartition("@")[2]
@@ -238,6 +227,6 @@ def download(address: str, files: Iterable[tuple[str, str]], folder: Path) -> No
             options.append(f"Dir::Etc::netrc={logins.name}")
             address = parts._replace(netloc=host).geturl()
         command = [str(HELPER), *(word for option in options for word in ("-o", option)), "download-file"]
-        for path, sha256 in files:
-            command += [f"{address.rstrip('/')}/{quote(path)}", str(folder / sha256), f"SHA256:{sha256}"]
+        for deb in debs:
+            command += [f"{address.rstrip('/')}/{quote(deb.path)}", str(folder / deb.sha256), f"SHA256:{deb.sha256}"]
         _run(command, folder)

@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import tarfile
-import tempfile
 import threading
 import time
 from collections.abc import Coroutine, Sequence
@@ -16,6 +15,8 @@ from rattler import package_streaming
 from torchkiln.clients.process import ClientError
 from torchkiln.clients.store import Store
 from torchkiln.errors import raise_if_disk_full
+from torchkiln.files import tar_member
+from torchkiln.lockfile import CondaPackage
 from torchkiln.matrix.model import Platform
 
 Result = TypeVar("Result")
@@ -65,17 +66,15 @@ def download(path: str, address: str | None, to: Path) -> None:
         raise ClientError(str(error)) from None
 
 
-def copy_program(package: Path, filename: str, name: str, to: Path) -> None:
-    """Extract one self-contained program from a conda package."""
-    if filename.endswith(".tar.bz2"):
-        with tarfile.open(package) as archive:
-            program = archive.extractfile(f"bin/{name}")
-            assert program
-            to.write_bytes(program.read())
+def extract_program(package: CondaPackage, store: Store, to: Path) -> None:
+    """Extract the self-contained program that has the package's name."""
+    if package.filename.endswith(".tar.bz2"):
+        with tarfile.open(store.verified(package)) as archive:
+            to.write_bytes(tar_member(archive, f"bin/{package.name}").read())
     else:
-        with tempfile.TemporaryDirectory(dir=to.parent) as folder:
+        with store.scratch() as folder:
             # The extractor goes by the file's name.
-            Path(folder, filename).symlink_to(package)
-            package_streaming.extract(Path(folder, filename), Path(folder, "files"))
-            Path(folder, "files/bin", name).replace(to)
+            (folder / package.filename).symlink_to(store.verified(package))
+            package_streaming.extract(folder / package.filename, folder / "files")
+            (folder / "files/bin" / package.name).replace(to)
     to.chmod(0o755)

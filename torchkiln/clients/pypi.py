@@ -28,9 +28,19 @@ from unearth.fetchers import PyPIClient
 from torchkiln.clients import conda, process
 from torchkiln.clients.process import ClientError
 from torchkiln.clients.store import Store
+from torchkiln.lockfile import Wheel
 from torchkiln.matrix.mirrors import PYTORCH_INDEX, Mirrors, expand_variables
 from torchkiln.matrix.model import Cell, Platform
 from torchkiln.matrix.project import host_platform
+
+_PIP = (sys.executable, "-m", "pip")
+_ONE_PACKAGE = ("--no-deps", "--no-cache-dir", "--ignore-requires-python")
+_NON_INTERACTIVE = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PYTHONUNBUFFERED": "1"}
+ALL_PACKAGES = ":all:"
+_CUDA_BUILDS = ("torch", "torchvision", "torchaudio")
+_KNOWN_GLIBC_MINORS = (17, 28, *range(31, 41))
+_DOWNLOAD_ERRORS = (unearth.UnpackError, unearth.URLError, unearth.VCSBackendError, httpx2.HTTPError, OSError)
+_ARCHIVE_ERRORS = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass(frozen=True)
@@ -85,44 +95,37 @@ def indexes_for(mirrors: Mirrors, extra: ExtraSources, cell: Cell | None = None)
 @functools.cache
 def configured_index() -> str | None:
     """The index that this machine's pip is set to. uv does not read pip's configuration."""
-    listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True).stdout
+    listing = subprocess.run([*_PIP, "config", "list"], capture_output=True, text=True).stdout
     settings = dict(line.split("=", 1) for line in listing.splitlines() if "=" in line)
     keys = (f"{section}.index-url" for section in (":env:", "download", "install", "global"))
     return next((settings[key].strip("'") for key in keys if key in settings), None)
 
 
-def _pip_environment(indexes: Indexes) -> dict[str, str]:
+def _run_pip(command: Sequence[str | Path], indexes: Indexes, folder: Path, **options: Any) -> None:
     """URLs go in environment variables, since a command line would show their credentials to every user."""
     extra, links = list(indexes.extra.indexes), list(indexes.extra.find_links)
     if indexes.torch:
         (links if indexes.torch_flat else extra).append(indexes.torch)
-    env = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PYTHONUNBUFFERED": "1"}
-    if indexes.main:
+    settings = {
+        "PIP_INDEX_URL": indexes.main,
         # An empty value would leave the machine's own extra indexes in force.
-        env |= {"PIP_INDEX_URL": indexes.main, "PIP_EXTRA_INDEX_URL": indexes.main}
-    if extra:
-        env["PIP_EXTRA_INDEX_URL"] = " ".join(extra)
-    if links:
-        env["PIP_FIND_LINKS"] = " ".join(links)
-    if indexes.extra.trusted_hosts:
-        env["PIP_TRUSTED_HOST"] = " ".join(indexes.extra.trusted_hosts)
-    return env
+        "PIP_EXTRA_INDEX_URL": " ".join(extra) or indexes.main,
+        "PIP_FIND_LINKS": " ".join(links),
+        "PIP_TRUSTED_HOST": " ".join(indexes.extra.trusted_hosts),
+        "TMPDIR": str(folder),
+    }
+    env = _NON_INTERACTIVE | {name: value for name, value in settings.items() if value} | options.pop("env", {})
+    process.run(command, cwd=folder, env=env, **options)
 
 
 def pip_download(
-    wheels: Iterable[tuple[str, str | None]],
-    *,
-    python: str,
-    indexes: Indexes,
-    folder: Path,
-    on_bytes: Callable[[int], None] = lambda count: None,
+    wheels: Iterable[Wheel], python: str, indexes: Indexes, folder: Path, on_bytes: Callable[[int], None]
 ) -> None:
-    """Fetch (file name, SHA-256 if known) pairs into `folder`."""
+    """Fetch `wheels` into `folder`. A wheel whose hash is not known yet has an empty one."""
     lines, tags = [], set()
-    for filename, sha256 in wheels:
-        name, version, _, wheel_tags = parse_wheel_filename(filename)
-        lines.append(f"{name}==={version}" + (f" --hash=sha256:{sha256}" if sha256 else ""))
-        tags |= {f"--platform={tag.platform}" for tag in wheel_tags}
+    for wheel in wheels:
+        lines.append(f"{wheel.name}==={wheel.version}" + (f" --hash=sha256:{wheel.sha256}" if wheel.sha256 else ""))
+        tags |= {f"--platform={tag.platform}" for tag in parse_wheel_filename(wheel.filename)[3]}
     (folder / "wanted.txt").write_text("\n".join(lines))
     seen = 0
 
@@ -133,20 +136,9 @@ def pip_download(
             seen = int(match[1])
         return bool(match)
 
-    options = ["--no-deps", "--only-binary=:all:", "--implementation=cp", f"--python-version={python}", *sorted(tags)]
-    options += [
-        "--ignore-requires-python",
-        "--no-cache-dir",
-        "--progress-bar=raw",
-        "--resume-retries=30",
-        "--retries=2",
-    ]
-    process.run(
-        [sys.executable, "-m", "pip", "download", *options, "--dest=.", "--requirement=wanted.txt"],
-        cwd=folder,
-        env=_pip_environment(indexes) | {"TMPDIR": str(folder)},
-        on_line=on_line,
-    )
+    target = ["--only-binary=:all:", "--implementation=cp", f"--python-version={python}", *sorted(tags)]
+    options = [*_ONE_PACKAGE, *target, "--progress-bar=raw", "--resume-retries=30", "--retries=2"]
+    _run_pip([*_PIP, "download", *options, "--dest=.", "--requirement=wanted.txt"], indexes, folder, on_line=on_line)
 
 
 def pip_wheel(
@@ -160,15 +152,8 @@ def pip_wheel(
         (folder / "wanted.txt").write_text(source + "".join(f" --hash=sha256:{sha256}" for sha256 in hashes))
     else:
         action = ["wheel", source, "--wheel-dir=.", *(f"--config-settings={setting}" for setting in config_settings)]
-    options = ["--no-deps", "--no-cache-dir", "--ignore-requires-python"]
-    env = _pip_environment(indexes) | {"TMPDIR": str(folder), "GIT_TERMINAL_PROMPT": "0"}
-    process.run([sys.executable, "-m", "pip", *action, *options], cwd=folder, env=env)
+    _run_pip([*_PIP, *action, *_ONE_PACKAGE], indexes, folder, env={"GIT_TERMINAL_PROMPT": "0"})
     return next(folder.glob("*.whl"))
-
-
-ALL_PACKAGES = ":all:"
-_CUDA_BUILDS = ("torch", "torchvision", "torchaudio")
-_KNOWN_GLIBC_MINORS = (17, 28, *range(31, 41))
 
 
 @dataclass(frozen=True)
@@ -190,19 +175,17 @@ class SourceOnlyError(Exception):
 
 
 def _run_uv(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> str:
-    env = {"UV_PYTHON_DOWNLOADS": "never", "UV_SYSTEM_CERTS": "1"}
-    if main := indexes.main_for_uv:
-        env["UV_DEFAULT_INDEX"] = main
-    if indexes.extra.indexes:
-        env["UV_INDEX"] = " ".join(indexes.extra.indexes)
-    if indexes.extra.find_links:
-        env["UV_FIND_LINKS"] = ",".join(indexes.extra.find_links)
-    if indexes.extra.trusted_hosts:
-        env["UV_INSECURE_HOST"] = " ".join(indexes.extra.trusted_hosts)
-    if indexes.extra.like_pip:
-        env["UV_INDEX_STRATEGY"] = "unsafe-first-match"
-    if indexes.extra.prereleases:
-        env["UV_PRERELEASE"] = "allow"
+    settings = {
+        "UV_PYTHON_DOWNLOADS": "never",
+        "UV_SYSTEM_CERTS": "1",
+        "UV_DEFAULT_INDEX": indexes.main_for_uv,
+        "UV_INDEX": " ".join(indexes.extra.indexes),
+        "UV_FIND_LINKS": ",".join(indexes.extra.find_links),
+        "UV_INSECURE_HOST": " ".join(indexes.extra.trusted_hosts),
+        "UV_INDEX_STRATEGY": "unsafe-first-match" if indexes.extra.like_pip else None,
+        "UV_PRERELEASE": "allow" if indexes.extra.prereleases else None,
+    }
+    env = {name: value for name, value in settings.items() if value}
     return process.run([uv.find_uv_bin(), "--quiet", *arguments], cwd=folder, env=env)
 
 
@@ -223,17 +206,9 @@ def _uv_compile(
 
 
 def uv_resolve(
-    requirements: Sequence[str],
-    constraints: Sequence[str],
-    preferred: Sequence[str],
-    target: Target,
-    indexes: Indexes,
-    folder: Path,
-    only_binary: Sequence[str] = (ALL_PACKAGES,),
+    requirements: Sequence[str], target: Target, indexes: Indexes, folder: Path, only_binary: Sequence[str]
 ) -> list[str]:
-    """`name==version` for all that `requirements` need, keeping the `preferred` pins where they still fit."""
-    (folder / "constraints.txt").write_text("\n".join(constraints))
-    (folder / "pins.txt").write_text("\n".join(preferred))
+    """`name==version` for all that `requirements` need. `folder` has constraints.txt, and pins.txt to prefer."""
     options = ["--no-annotate", "-c", "constraints.txt", *(f"--only-binary={name}" for name in only_binary)]
     if ALL_PACKAGES not in only_binary:
         # With no build backend installed, uv fails and names the source distribution that it would build.
@@ -251,10 +226,8 @@ def uv_resolve(
 def list_wheels(pins: Sequence[str], target: Target, indexes: Indexes, folder: Path) -> list[dict[str, Any]]:
     """The `packages` of a pylock.toml: the files that the index has for each pin."""
     options = ["--no-build-isolation", f"--python={folder}/bare"] if (folder / "bare").exists() else ["--no-build"]
-    packages: list[dict[str, Any]] = tomllib.loads(
-        _uv_compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", *options)
-    ).get("packages", [])
-    return packages
+    pylock = _uv_compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", *options)
+    return tomllib.loads(pylock).get("packages", [])
 
 
 def pip_tools_python(python: str, indexes: Indexes, channel: str | None, store: Store) -> Path:
@@ -267,34 +240,22 @@ def pip_tools_python(python: str, indexes: Indexes, channel: str | None, store: 
     return prefix / "bin/python"
 
 
-def pip_tools_resolve(
-    requirements: Sequence[str],
-    constraints: Sequence[str],
-    preferred: Sequence[str],
-    python: Path,
-    indexes: Indexes,
-    folder: Path,
-) -> list[str]:
-    for name, lines in (("wanted.in", requirements), ("constraints.txt", constraints), ("pins.txt", preferred)):
-        (folder / name).write_text("\n".join(lines))
+def pip_tools_resolve(requirements: Sequence[str], python: Path, indexes: Indexes, folder: Path) -> list[str]:
+    """Like `uv_resolve`, for teams that must use pip-compile. It only resolves for the Python that it runs on."""
+    (folder / "wanted.in").write_text("\n".join(requirements))
     options = ["--quiet", "--no-config", "--allow-unsafe", "--strip-extras", "--pip-args=--only-binary=:all:"]
+    options += ["-c", "constraints.txt", "-o", "pins.txt"]
     # Run in `folder`: in a checkout, our build.py would shadow the `build` that pip-tools imports.
-    process.run(
-        [python, "-m", "piptools", "compile", *options, "-c", "constraints.txt", "-o", "pins.txt", "wanted.in"],
-        cwd=folder,
-        env=_pip_environment(indexes) | {"TMPDIR": str(folder), "PYTHONPATH": ""},
-    )
+    _run_pip([python, "-m", "piptools", "compile", *options, "wanted.in"], indexes, folder, env={"PYTHONPATH": ""})
     return re.findall(r"^[\w.-]+==\S+", (folder / "pins.txt").read_text(), re.MULTILINE)
 
 
-_DOWNLOAD_ERRORS = (unearth.UnpackError, unearth.URLError, unearth.VCSBackendError, httpx2.HTTPError, OSError)
-_ARCHIVE_ERRORS = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 # Its warnings would show URLs with their tokens.
 logging.getLogger("unearth").addHandler(logging.NullHandler())
 
 
 def download_source(source: str, hashes: Sequence[str], indexes: Indexes, to: Path) -> Path:
-    """`source` is a URL or a pin. Returns the folder to build, which is `to` or one in it."""
+    """Unpack a URL or a pin into `to`, and return the folder to build. pip cannot download source without building."""
     urls = _index_urls(indexes)
     # The system's certificates, as pip and uv use.
     with PyPIClient(verify=ssl.create_default_context(), timeout=60) as session:

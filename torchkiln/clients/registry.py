@@ -17,32 +17,21 @@ from torchkiln.errors import BuilderError, MachineError
 _CERTIFICATES = [f"{root}/{name}/certs.d" for root in ("/etc", "~/.config") for name in ("docker", "containers")]
 
 
-@dataclass(frozen=True)
-class _Connection:
-    """The engine's certificate, proxy and insecure-registry settings for a host."""
-
-    env: dict[str, str]
-    insecure: bool
-
-    @classmethod
-    def of(cls, reference: str) -> "_Connection":
-        return cls._to(reference.partition("/")[0])
-
-    @classmethod
-    @functools.cache
-    def _to(cls, host: str) -> "_Connection":
-        try:
-            info = daemon.connect().info()
-        except MachineError:  # a pushed image can be checked with no engine
-            info = {}
-        folders = [os.environ.get("SSL_CERT_DIR", "/etc/ssl/certs")]
-        folders += [str(Path(folder, host).expanduser()) for folder in _CERTIFICATES]
-        env = {"SSL_CERT_DIR": ":".join(folders)}
-        proxies = {"HTTP_PROXY": "HttpProxy", "HTTPS_PROXY": "HttpsProxy", "NO_PROXY": "NoProxy"}
-        if not any(name.upper() in proxies for name in os.environ):
-            # The daemon shows a proxy's password as xxxxx.
-            env |= {name: info[key] for name, key in proxies.items() if info.get(key) and "xxxxx" not in info[key]}
-        return cls(env, insecure=_is_insecure(host, info.get("RegistryConfig") or {}))
+@functools.cache
+def _connection_settings(host: str) -> tuple[dict[str, str], bool]:
+    """The engine's certificates and proxy for a host, as variables, and whether it lists the host as insecure."""
+    try:
+        info = daemon.connect().info()
+    except MachineError:  # a pushed image can be checked with no engine
+        info = {}
+    folders = [os.environ.get("SSL_CERT_DIR", "/etc/ssl/certs")]
+    folders += [str(Path(folder, host).expanduser()) for folder in _CERTIFICATES]
+    env = {"SSL_CERT_DIR": ":".join(folders)}
+    proxies = {"HTTP_PROXY": "HttpProxy", "HTTPS_PROXY": "HttpsProxy", "NO_PROXY": "NoProxy"}
+    if not any(name.upper() in proxies for name in os.environ):
+        # The daemon shows a proxy's password as xxxxx.
+        env |= {name: info[key] for name, key in proxies.items() if info.get(key) and "xxxxx" not in info[key]}
+    return env, _is_insecure(host, info.get("RegistryConfig") or {})
 
 
 def _is_insecure(host: str, settings: dict[str, Any]) -> bool:
@@ -78,9 +67,9 @@ class Crane:
         return output[output.index("{") :]
 
     def _run(self, words: Sequence[str], reference: str, on_line: Callable[[str], bool] = lambda line: False) -> str:
-        access = _Connection.of(reference)
-        command = [str(self.program), *words, *["--insecure"] * access.insecure, "--", reference]
-        return process.run(command, cwd=Path.cwd(), env=access.env, on_line=on_line)
+        env, insecure = _connection_settings(reference.partition("/")[0])
+        options = ["--insecure"] if insecure else []
+        return process.run([self.program, *words, *options, "--", reference], cwd=Path.cwd(), env=env, on_line=on_line)
 
 
 @dataclass(frozen=True)
@@ -88,6 +77,8 @@ class Cosign:
     program: Path
     key: str | None
     """A file or a KMS URI. With a key, nothing goes to Sigstore's public log; without one, signing is keyless."""
+    identity: str | None = None
+    issuer: str | None = None
 
     def sign(self, reference: str, sbom: Path) -> None:
         how = [f"--key={self.key}", "--use-signing-config=false", "--tlog-upload=false"] if self.key else []
@@ -100,15 +91,15 @@ class Cosign:
                     "check --key and COSIGN_PASSWORD, and that the registry accepts OCI artifacts; then push again.",
                 )
 
-    def verify(self, reference: str, identity: str | None, issuer: str | None) -> None:
-        """Verify the signature and the SBOM's attestation. Raises ClientFailure."""
-        keyless = [f"--certificate-identity={identity}", f"--certificate-oidc-issuer={issuer}"]
+    def verify(self, reference: str) -> None:
+        """Verify the signature and the SBOM's attestation. Raises ClientError."""
+        keyless = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
         how = [f"--key={self.key}", "--insecure-ignore-tlog"] if self.key else keyless
         for words in (["verify"], ["verify-attestation", "--type=cyclonedx"]):
             command, env = self._command([*words, *how], reference)
             process.run(command, cwd=Path.cwd(), env=env)
 
     def _command(self, words: Sequence[str], reference: str) -> tuple[list[str], dict[str, str]]:
-        access = _Connection.of(reference)
-        insecure = ["--allow-insecure-registry", "--allow-http-registry"] * access.insecure
-        return [str(self.program), *words, *insecure, "--", reference], access.env
+        env, insecure = _connection_settings(reference.partition("/")[0])
+        options = ["--allow-insecure-registry", "--allow-http-registry"] if insecure else []
+        return [str(self.program), *words, *options, "--", reference], env

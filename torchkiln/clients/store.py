@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from torchkiln.errors import BuilderError
 from torchkiln.files import sha256_file
+from torchkiln.lockfile import Entry
 from torchkiln.matrix.project import cache_folder
 
 
@@ -25,13 +26,13 @@ class Store:
     def has(self, sha256: str) -> bool:
         return self.path(sha256).is_file()
 
-    def verified(self, sha256: str, name: str) -> Path:
+    def verified(self, entry: Entry) -> Path:
         """The path of a download, after checking its hash again: the file may have changed on disk."""
-        path = self.path(sha256)
-        if sha256_file(path) != sha256:
+        path = self.path(entry.sha256)
+        if sha256_file(path) != entry.sha256:
             path.unlink()
             raise BuilderError(
-                f"the stored copy of {name} does not have its locked hash; it was deleted.",
+                f"the stored copy of {entry.filename} does not have its locked hash; it was deleted.",
                 "run the command again to download a fresh copy.",
             )
         return path

@@ -24,9 +24,9 @@ from torchkiln.customize.solving import (
 from torchkiln.customize.source_wheels import SourceTree, SourceWheels, source_digest
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.files import sha256_json
-from torchkiln.lock.file import Lock, Wheel
 from torchkiln.lock.locker import Locker, UnsatisfiableError
 from torchkiln.lock.requests import ImageLocks, MissingLockError, StaleLockError, WheelRequest, collect_locks
+from torchkiln.lockfile import Lock, Wheel
 from torchkiln.matrix.mirrors import PYTORCH_INDEX
 from torchkiln.matrix.model import Cell
 from torchkiln.matrix.project import BUILT_IN_ROOT, Project

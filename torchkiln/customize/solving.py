@@ -9,7 +9,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from torchkiln.clients.pypi import ALL_PACKAGES, SourceOnlyError
@@ -17,9 +17,9 @@ from torchkiln.customize.requirements_file import RequirementLine, RequirementsF
 from torchkiln.customize.source_wheels import Source, SourceWheels, cell_folder
 from torchkiln.errors import InputError
 from torchkiln.files import sha256_file
-from torchkiln.lock.file import Lock, Wheel
 from torchkiln.lock.locker import Locker, UnsatisfiableError, resolve_wheels
 from torchkiln.lock.requests import ImageLocks, WheelRequest, wheels_request
+from torchkiln.lockfile import Lock, Wheel
 from torchkiln.matrix.model import Cell, Platform
 from torchkiln.matrix.project import Project
 
@@ -181,7 +181,7 @@ class Solver:
     def _make(self, source: Source) -> Wheel:
         if not (path := self.own.of(source)):
             raise SourceOnlyError([source.name])
-        self.made.append(wheel := _entry(path))
+        self.made.append(wheel := Wheel.named(path.name, path.stat().st_size, sha256_file(path)))
         return wheel
 
     def _as_asked(self, wheel: Wheel) -> Wheel:
@@ -202,8 +202,3 @@ class Solver:
 
 def wheel_links(folder: Path, locks: ImageLocks) -> list[str]:
     return [each.as_uri() for each in (cell_folder(folder, locks), folder) if each.is_dir()]
-
-
-def _entry(wheel: Path) -> Wheel:
-    name, version, _, _ = parse_wheel_filename(wheel.name)
-    return Wheel(name, str(version), wheel.name, wheel.stat().st_size, sha256_file(wheel))

@@ -73,7 +73,7 @@ class SourceWheels:
     def of(self, source: Source) -> Path | None:
         # Named by a digest, since the URL may hold a token or a path of this machine.
         key = [source_digest(source.name), source.hashes, *source.config_settings]
-        shared = self.folder / f"{sha256_json(key)[:16]}{_WITH_SETTINGS * bool(source.config_settings)}.txt"
+        shared = self.folder / f"{sha256_json(key)[:16]}{_WITH_SETTINGS if source.config_settings else ''}.txt"
         own = cell_folder(self.folder, self.locks) / f"{sha256_json([key, dict(self.build_env)])[:16]}.txt"
         notes: dict[Kind, Path] = {
             "cell": own,

@@ -1,6 +1,5 @@
 """From locks to a tagged image, and from source to a wheel that is built against the cell's torch."""
 
-import dataclasses
 import json
 import re
 import tarfile
@@ -9,7 +8,7 @@ import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 from packaging.requirements import Requirement
@@ -27,16 +26,16 @@ from torchkiln.customize.solving import file_constraints, fixed_wheels
 from torchkiln.customize.source_wheels import SourceTree
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.fetch import DownloadError, Fetcher, tool_path, with_current_debs
-from torchkiln.files import require_space, sha256_json
-from torchkiln.image.layer_stack import CREATED, LayerStack
+from torchkiln.files import Files, require_space, sha256_json, tar_member
+from torchkiln.image.layer_stack import CREATED, Instructions, LayerStack
 from torchkiln.image.oci import BlobCache
 from torchkiln.image.recipe import Recipe
 from torchkiln.image.records import ExpectedImage
 from torchkiln.image.runner import disk_needed, run_stage, run_steps
-from torchkiln.image.step import Step, uv_binary, verified_path
-from torchkiln.lock.file import Entry, Wheel
+from torchkiln.image.step import Step, uv_binary
 from torchkiln.lock.locker import Locker, base_digest, resolve_wheels
 from torchkiln.lock.requests import ImageLocks, collect_locks, read_current, wheels_request, with_nvcc
+from torchkiln.lockfile import Entry, Wheel
 from torchkiln.matrix.mirrors import Mirrors
 from torchkiln.matrix.model import BASE_FLAVOR, OLDEST_NVCC, Cell, Platform
 from torchkiln.matrix.project import Project, host_platform
@@ -44,6 +43,177 @@ from torchkiln.render import CUDA_HOME, LABEL_PREFIX
 
 IMPORT_CHECKS_FOLDER = "imported"
 """The store's folder of empty files, one for each set of requirements that has passed."""
+
+
+_INPUTS_LABEL, _OFF_LOCK_LABEL = f"{LABEL_PREFIX}.inputs", f"{LABEL_PREFIX}.off-lock"
+_DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
+# These packages download a prebuilt wheel unless forced to build.
+_FORCE_BUILD = ("FLASH_ATTENTION", "CAUSAL_CONV1D", "MAMBA")
+
+
+@dataclass(frozen=True)
+class BuiltImage:
+    image_id: str
+    off_lock: bool
+
+
+@dataclass
+class Builder:
+    project: Project
+    mirrors: Mirrors
+    store: Store
+    locked: bool = False
+    """Fail on a missing lock or an unavailable package, instead of resolving it or building off-lock."""
+    no_cache: bool = False
+
+    def recipe(
+        self, cell: Cell, flavor: str = BASE_FLAVOR, requirements: Path | None = None, platform: Platform | None = None
+    ) -> Recipe:
+        """`requirements` replaces the matrix's file, and is locked again whenever it has changed."""
+        project, locker = self.project, Locker(self.mirrors, self.store)
+        obtain = read_current if self.locked else locker.fill_in
+        locks = collect_locks(project, cell, flavor, platform or host_platform(), obtain)
+        if project.matrix.asks_for_nvcc(flavor) and locks.platform == host_platform():
+            if cell.can_have_nvcc:
+                locks = with_nvcc(project, locks, obtain)
+            else:
+                progress.note(f"{cell.name} has no nvcc: conda-forge has it only for CUDA {OLDEST_NVCC} and later.")
+        recipe = Recipe(project, locks, code=code_files(project), sources=ExtraSources(project.matrix.image.indexes))
+        if not (own := Requirements.of(project, requirements)):
+            return recipe
+        request = own.request(locks)
+        may_lock = not self.locked and (requirements or not request.path.exists())
+        lock = own.update(locks, locker, WheelBuilder(self).build) if may_lock else read_current(request)
+        for change in locker.changes:
+            progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
+        own.report_changed_pins(locks, lock)
+        moved = replaced_wheels(locks, lock)
+        matrix_requirements = wheels_request(project, cell, BASE_FLAVOR, locks.target).requirements if moved else ()
+        return replace(
+            recipe,
+            locks=locks.without({wheel.name for wheel in moved}),
+            requirements=lock.beyond(locks.flavor_wheels),
+            asked_for=own.to_import(lock),
+            at_risk=[canonicalize_name(Requirement(text).name) for text in matrix_requirements],
+            sources=own.sources(locks),
+            variant=tag_suffix(project, requirements),
+        )
+
+    def fetcher(self, recipe: Recipe) -> Fetcher:
+        return Fetcher(self.store, self.mirrors, recipe.locks.cell, self.project.matrix.image.base, recipe.sources)
+
+    def tool(self, name: str) -> Path:
+        return tool_path(name, self.project, self.mirrors, self.store)
+
+    def fetch(self, recipe: Recipe) -> Recipe:
+        """Download everything that the image needs. Returns an off-lock recipe if a locked package is gone."""
+        try:
+            self.fetcher(recipe).fetch(_downloads(recipe.last.in_order()))
+        except DownloadError as error:
+            return self.fetch(self._off_lock(recipe, error))
+        return recipe
+
+    def current(self, recipe: Recipe) -> BuiltImage | None:
+        """The image, if it was built from exactly these inputs."""
+        image = daemon.inspect(recipe.tag)
+        labels = (image and image["Config"].get("Labels")) or {}
+        if not image or labels.get(_INPUTS_LABEL) != recipe.last.digest:
+            return None
+        return BuiltImage(image["Id"], off_lock=labels.get(_OFF_LOCK_LABEL) == "true")
+
+    def describe(self, recipe: Recipe) -> ExpectedImage:
+        """The digests that the built image has in a registry."""
+        image = LayerStack.starting_at(recipe.tag, recipe.locks.platform)
+        return ExpectedImage.of(recipe, image.packed(BlobCache(self.store)))
+
+    def build(self, recipe: Recipe) -> BuiltImage:
+        found = self.current(recipe)
+        if found and not found.off_lock and not self.no_cache:
+            self._require_imports(recipe, recipe.tag)  # the list of imports to check is not an input of the image
+            return found
+        with self.one_at_a_time():
+            self._make(recipe)
+        built = self.current(recipe)
+        assert built
+        return built
+
+    def build_cell(self, recipe: Recipe) -> str:
+        """The name of an image with the cell's layers alone. The caller holds `one_at_a_time`."""
+        recipe, steps = self._prepare(recipe, lambda each: each.of_the_cell)
+        run_steps(steps, recipe.of_the_cell.tag, {}, recipe.locks.platform, self.store)
+        return recipe.of_the_cell.tag
+
+    def _prepare(self, recipe: Recipe, target: Callable[[Recipe], Step]) -> tuple[Recipe, list[Step]]:
+        """Download the files of the steps that still have to run. The recipe comes back off-lock if one is gone."""
+        base = self.project.matrix.image.base
+        if base and base_digest(daemon.inspect_or_pull(base)) != recipe.locks.system.facts["base"]:
+            raise InputError(
+                f"the local {base} is not the image that the lock was made for.",
+                "name the base by digest, or lock for this one with `torchkiln lock --upgrade-package tini`.",
+            )
+        steps = target(recipe).in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
+        fetcher = self.fetcher(recipe)
+        to_download = sum(entry.size for entry in fetcher.missing(_downloads(steps)))
+        require_space(disk_needed(steps, to_download, self.store), f"building {recipe.tag}")
+        try:
+            fetcher.fetch(_downloads(steps))
+        except DownloadError as error:
+            return self._prepare(self._off_lock(recipe, error), target)
+        return recipe, steps
+
+    def _make(self, requested: Recipe) -> None:
+        recipe, steps = self._prepare(requested, lambda each: each.last)
+        with_requirements = recipe.with_requirements
+        if recipe.requirements and (with_requirements in steps or _is_loaded(with_requirements)):
+            # Check imports before the last layer, so that a failure leaves the tag on the previous image.
+            first = [step for step in with_requirements.in_order() if step in steps]
+            run_steps(first, with_requirements.tag, {}, recipe.locks.platform, self.store)
+            try:
+                self._require_imports(recipe, with_requirements.tag, again=with_requirements in steps)
+            except BaseException:
+                daemon.remove(with_requirements.tag)
+                raise
+            steps = [step for step in steps if step not in first]
+        labels = {
+            "org.opencontainers.image.created": CREATED,
+            f"{LABEL_PREFIX}.lock": recipe.locks.digest,
+            _INPUTS_LABEL: requested.last.digest,
+            _OFF_LOCK_LABEL: str(recipe.off_lock).lower(),
+        }
+        run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
+
+    def _require_imports(self, recipe: Recipe, image: str, *, again: bool = False) -> None:
+        if not recipe.requirements:
+            return
+        checked = sha256_json([recipe.with_requirements.digest, sorted(recipe.asked_for)])
+        passed = self.store.folder(IMPORT_CHECKS_FOLDER) / checked
+        if again or not passed.exists():
+            _check_imports(recipe, image)
+            passed.touch()
+
+    def _off_lock(self, recipe: Recipe, error: DownloadError) -> Recipe:
+        if self.locked or recipe.off_lock:
+            raise error
+        locks = with_current_debs(self.project, recipe.locks, error, self.mirrors, self.store)
+        return replace(recipe, locks=locks, off_lock=True)
+
+    def one_at_a_time(self) -> FileLock:
+        """Builds share stage images and downloads, which a build or a prune may remove."""
+        lock = FileLock(self.store.folder(".") / "build.lock")
+        try:
+            with lock.acquire(timeout=0):
+                return lock
+        except Timeout:
+            progress.note("waiting for another torchkiln build or prune to finish ...")
+            return lock
+
+
+def _is_loaded(step: Step) -> bool:
+    return "STAGE" in step.images and daemon.inspect(step.tag) is not None
+
+
+def _downloads(steps: Sequence[Step]) -> list[Entry]:
+    return [entry for step in steps for entry in step.downloads]
 
 
 def _check_imports(recipe: Recipe, image: str) -> None:
@@ -76,17 +246,11 @@ def _check_imports(recipe: Recipe, image: str) -> None:
         )
 
 
-if TYPE_CHECKING:
-    pass
-
-_DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
-# These packages download a prebuilt wheel unless forced to build.
-_FORCE_BUILD = ("FLASH_ATTENTION", "CAUSAL_CONV1D", "MAMBA")
-
-
 @dataclass(frozen=True)
 class WheelBuilder:
-    builder: "Builder"
+    """Builds a wheel from source in a container of the cell, against its torch and with no network."""
+
+    builder: Builder
 
     def build(self, own: Requirements, locks: ImageLocks, unpacked: SourceTree, scratch: Path) -> Path:
         recipe, source = self._recipe(own, locks, unpacked), unpacked.source
@@ -100,7 +264,7 @@ class WheelBuilder:
             "config_settings": source.config_settings,
             "env": self._environment(recipe.locks),
         }
-        files: dict[str, bytes | Path] = {
+        files: Files = {
             "context/source.tar": scratch / "source.tar",
             "context/build_wheel.py": recipe.project.templates / "scripts/build_wheel.py",
             "context/uv": scratch / "uv",
@@ -114,7 +278,7 @@ class WheelBuilder:
         for is_first in (True, False):
             wheels = self._tools(own, recipe, requires)
             files["context/task.json"] = json.dumps(task | {"ask": is_first}).encode()
-            tools = {f"context/wheels/{each.filename}": verified_path(self.builder.store, each) for each in wheels}
+            tools = {f"context/wheels/{each.filename}": self.builder.store.verified(each) for each in wheels}
             made = self._run(image, files | tools, unpacked, scratch)
             if is_first:
                 requires += json.loads(made.read_text())
@@ -156,11 +320,11 @@ class WheelBuilder:
         builder.fetcher(recipe).fetch(wheels := lock.beyond(locks.flavor_wheels))
         return wheels
 
-    def _run(self, image: str, files: dict[str, bytes | Path], unpacked: SourceTree, scratch: Path) -> Path:
+    def _run(self, image: str, files: Files, unpacked: SourceTree, scratch: Path) -> Path:
         """Run the build script, and return the one file that it writes."""
-        command, source = ["python", "/context/build_wheel.py"], unpacked.source
+        stage, source = Instructions(image, command=["python", "/context/build_wheel.py"]), unpacked.source
         try:
-            run_stage(f"building {source.name}", image, command, [], files, scratch / "out.tar", threading.Event())
+            run_stage(f"building {source.name}", stage, files, scratch / "out.tar", threading.Event())
         except BuilderError as error:
             if error.exit_status != 1:
                 raise
@@ -171,9 +335,7 @@ class WheelBuilder:
             ) from None
         with tarfile.open(scratch / "out.tar") as archive:
             (member,) = archive.getmembers()
-            file = archive.extractfile(member)
-            assert file
-            (made := scratch / Path(member.name).name).write_bytes(file.read())
+            (made := scratch / Path(member.name).name).write_bytes(tar_member(archive, member).read())
         return made
 
 
@@ -184,194 +346,3 @@ def _build_system(folder: Path) -> dict[str, Any]:
         return dict(tomllib.loads(file.read_text("utf-8")).get("build-system", {}))
     except ValueError as error:
         raise ClientError(f"its pyproject.toml cannot be read: {error}") from None
-
-
-Result = TypeVar("Result")
-INPUTS_LABEL, OFF_LOCK_LABEL = f"{LABEL_PREFIX}.inputs", f"{LABEL_PREFIX}.off-lock"
-
-
-@dataclass(frozen=True)
-class BuiltImage:
-    cell: str
-    tag: str
-    image_id: str
-    inputs: str
-    off_lock: bool
-
-
-@dataclass
-class Builder:
-    project: Project
-    mirrors: Mirrors
-    store: Store
-    locked: bool = False
-    """Fail on a missing lock or an unavailable package, instead of resolving it or building off-lock."""
-    no_cache: bool = False
-
-    def recipe(
-        self, cell: Cell, flavor: str = BASE_FLAVOR, requirements: Path | None = None, platform: Platform | None = None
-    ) -> Recipe:
-        """`requirements` replaces the matrix's file, and is locked again whenever it has changed."""
-        project, locker = self.project, Locker(self.mirrors, self.store)
-        obtain = read_current if self.locked else locker.fill_in
-        locks = collect_locks(project, cell, flavor, platform or host_platform(), obtain)
-        if project.matrix.asks_for_nvcc(flavor) and locks.platform == host_platform():
-            if cell.can_have_nvcc:
-                locks = with_nvcc(project, locks, obtain)
-            else:
-                progress.note(f"{cell.name} has no nvcc: conda-forge has it only for CUDA {OLDEST_NVCC} and later.")
-        recipe = Recipe(project, locks, code=code_files(project), sources=ExtraSources(project.matrix.image.indexes))
-        if not (own := Requirements.of(project, requirements)):
-            return recipe
-        request = own.request(locks)
-        may_lock = not self.locked and (requirements or not request.path.exists())
-        lock = own.update(locks, locker, WheelBuilder(self).build) if may_lock else read_current(request)
-        for change in locker.changes:
-            progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
-        own.report_changed_pins(locks, lock)
-        moved = replaced_wheels(locks, lock)
-        of_the_matrix = wheels_request(project, cell, BASE_FLAVOR, locks.target).requirements if moved else ()
-        return dataclasses.replace(
-            recipe,
-            locks=locks.without({wheel.name for wheel in moved}),
-            requirements=lock.beyond(locks.flavor_wheels),
-            asked_for=own.to_import(lock),
-            at_risk=[canonicalize_name(Requirement(text).name) for text in of_the_matrix],
-            sources=own.sources(locks),
-            variant=tag_suffix(project, requirements),
-        )
-
-    def fetcher(self, recipe: Recipe) -> Fetcher:
-        return Fetcher(self.store, self.mirrors, recipe.locks.cell, self.project.matrix.image.base, recipe.sources)
-
-    def tool(self, name: str) -> Path:
-        return tool_path(name, self.project, self.mirrors, self.store)
-
-    def fetch(self, recipe: Recipe) -> Recipe:
-        """Download everything that the image needs. Returns an off-lock recipe if a locked package is gone."""
-        try:
-            self.fetcher(recipe).fetch(_downloads(recipe.last.in_order()))
-        except DownloadError as error:
-            return self.fetch(self._off_lock(recipe, error))
-        return recipe
-
-    def current(self, recipe: Recipe) -> BuiltImage | None:
-        """The image, if it was built from exactly these inputs."""
-        image = daemon.inspect(recipe.tag)
-        labels = (image and image["Config"].get("Labels")) or {}
-        if not image or labels.get(INPUTS_LABEL) != recipe.last.digest:
-            return None
-        return BuiltImage(
-            recipe.locks.cell.name, recipe.tag, image["Id"], recipe.last.digest, labels.get(OFF_LOCK_LABEL) == "true"
-        )
-
-    def describe(self, recipe: Recipe) -> ExpectedImage:
-        """The digests that the built image has in a registry."""
-        image = LayerStack.starting_at(recipe.tag, recipe.locks.platform)
-        return ExpectedImage.of(recipe, image.packed(BlobCache(self.store)))
-
-    def ensure(self, recipe: Recipe) -> BuiltImage:
-        """Build only if needed. Unlike `build`, this accepts an existing off-lock image."""
-        return self.current(recipe) or self.build(recipe)
-
-    def build(self, recipe: Recipe) -> BuiltImage:
-        found = self.current(recipe)
-        if found and not found.off_lock and not self.no_cache:
-            self._require_imports(recipe, recipe.tag)  # the list of imports to check is not an input of the image
-            return found
-        with self.one_at_a_time():
-            self._or_off_lock(recipe, lambda usable: self._make(usable, recipe))
-        built = self.current(recipe)
-        assert built
-        return built
-
-    def build_cell(self, recipe: Recipe) -> str:
-        """The name of an image with the cell's layers alone. The caller holds `one_at_a_time`."""
-
-        def make(usable: Recipe) -> str:
-            self._run(self._prepare(usable, usable.of_the_cell), usable)
-            return usable.of_the_cell.tag
-
-        return self._or_off_lock(recipe, make)
-
-    def _or_off_lock(self, recipe: Recipe, make: Callable[[Recipe], Result]) -> Result:
-        self._check_base(recipe)
-        try:
-            return make(recipe)
-        except DownloadError as error:
-            return make(self._off_lock(recipe, error))
-
-    def _prepare(self, recipe: Recipe, last: Step) -> list[Step]:
-        """The steps that still have to run, after downloading their files."""
-        steps = last.in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
-        fetcher = self.fetcher(recipe)
-        to_download = sum(entry.size for entry in fetcher.missing(_downloads(steps)))
-        require_space(disk_needed(steps, to_download, self.store), f"building {recipe.tag}")
-        fetcher.fetch(_downloads(steps))
-        return steps
-
-    def _run(self, steps: Sequence[Step], recipe: Recipe) -> None:
-        if steps:
-            run_steps(steps, steps[-1].tag, {}, recipe.locks.platform, self.store)
-
-    def _make(self, recipe: Recipe, asked_for: Recipe) -> None:
-        steps = self._prepare(recipe, recipe.last)
-        with_requirements = recipe.with_requirements
-        if recipe.requirements and (with_requirements in steps or _is_loaded(with_requirements)):
-            # Check imports before the last layer, so that a failure leaves the tag on the previous image.
-            first = [step for step in with_requirements.in_order() if step in steps]
-            self._run(first, recipe)
-            try:
-                self._require_imports(recipe, with_requirements.tag, again=with_requirements in steps)
-            except BaseException:
-                daemon.remove(with_requirements.tag)
-                raise
-            steps = [step for step in steps if step not in first]
-        labels = {
-            "org.opencontainers.image.created": CREATED,
-            f"{LABEL_PREFIX}.lock": recipe.locks.digest,
-            INPUTS_LABEL: asked_for.last.digest,
-            OFF_LOCK_LABEL: str(recipe.off_lock).lower(),
-        }
-        run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
-
-    def _require_imports(self, recipe: Recipe, image: str, *, again: bool = False) -> None:
-        if not recipe.requirements:
-            return
-        checked = sha256_json([recipe.with_requirements.digest, sorted(recipe.asked_for)])
-        passed = self.store.folder(IMPORT_CHECKS_FOLDER) / checked
-        if again or not passed.exists():
-            _check_imports(recipe, image)
-            passed.touch()
-
-    def _off_lock(self, recipe: Recipe, error: DownloadError) -> Recipe:
-        if self.locked or recipe.off_lock:
-            raise error
-        locks = with_current_debs(self.project, recipe.locks, error, self.mirrors, self.store)
-        return dataclasses.replace(recipe, locks=locks, off_lock=True)
-
-    def _check_base(self, recipe: Recipe) -> None:
-        base = self.project.matrix.image.base
-        if base and base_digest(daemon.inspect_or_pull(base)) != recipe.locks.system.facts["base"]:
-            raise InputError(
-                f"the local {base} is not the image that the lock was made for.",
-                "name the base by digest, or lock for this one with `torchkiln lock --upgrade-package tini`.",
-            )
-
-    def one_at_a_time(self) -> FileLock:
-        """Builds share stage images and downloads, which a build or a prune may remove."""
-        lock = FileLock(self.store.folder(".") / "build.lock")
-        try:
-            with lock.acquire(timeout=0):
-                return lock
-        except Timeout:
-            progress.note("waiting for another torchkiln build or prune to finish ...")
-            return lock
-
-
-def _is_loaded(step: Step) -> bool:
-    return "STAGE" in step.images and daemon.inspect(step.tag) is not None
-
-
-def _downloads(steps: Sequence[Step]) -> list[Entry]:
-    return [entry for step in steps for entry in step.downloads]

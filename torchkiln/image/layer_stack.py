@@ -20,20 +20,30 @@ from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError, raise_if_disk_full
+from torchkiln.files import Files, sha256_file
 from torchkiln.image.oci import DOCKER_TYPES, MEDIA_TYPES, OCI_TYPES, BlobCache, MediaTypes, OciImage, canonical_json
 from torchkiln.image.step import EPOCH, size_of, tar_stream
-from torchkiln.matrix.model import Platform
+from torchkiln.matrix.model import ARCHITECTURES, Platform
 
+CREATED = datetime.fromtimestamp(EPOCH, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+_INHERITED = ("Cmd", "Entrypoint", "Env", "ExposedPorts", "Labels", "StopSignal", "User", "Volumes", "WorkingDir")
+HISTORY_PREFIX = "torchkiln: "
 _COPIES = ("COPY context /context", "COPY --from=stage /out/ /")
 
 
 @dataclass
 class Instructions:
-    start: str | None = None
-    """The last FROM; None for `scratch`."""
-    seed: str | None = None
+    """A rendered Dockerfile, which the builder executes itself.
+
+    `docker build` copies and hashes each byte of a stage five times, and the bytes of its layers depend on the
+    daemon's version and storage driver. The same instructions, run on volumes and loaded as tar files, do neither.
+    """
+
+    start: str = ""
+    """The last FROM; empty for `scratch`."""
+    seed: str = ""
     """A tar file of the context that is the first layer."""
-    command: list[str] | None = None
+    command: list[str] = field(default_factory=list)
     volumes: list[str] = field(default_factory=list)
     """The volumes to mount while the stage runs."""
     settings: dict[str, Any] = field(default_factory=dict)
@@ -46,14 +56,12 @@ def parse_dockerfile(dockerfile: str, arguments: Mapping[str, str]) -> Instructi
     for line in re.findall(r"^[A-Z].*", dockerfile.replace("\\\n", ""), re.MULTILINE):
         word, _, rest = line.partition(" ")
         match word:
-            case "ARG":
-                pass
-            case "COPY" if line in _COPIES:
+            case "ARG" | "COPY" if word == "ARG" or line in _COPIES:
                 pass
             case "FROM":
                 image = Template(rest.split()[0]).substitute(arguments)
-                found = Instructions(None if image == "scratch" else image)
-            case "ADD" if rest.endswith(".tar /") and found.start is None:
+                found = Instructions("" if image == "scratch" else image)
+            case "ADD" if rest.endswith(".tar /") and not found.start:
                 found.seed = rest.split()[0]
             case "RUN" if rest.startswith("[") and not found.command:
                 found.command = json.loads(rest)
@@ -74,20 +82,14 @@ def parse_dockerfile(dockerfile: str, arguments: Mapping[str, str]) -> Instructi
     return found
 
 
-CREATED = datetime.fromtimestamp(EPOCH, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-_INHERITED = ("Cmd", "Entrypoint", "Env", "ExposedPorts", "Labels", "StopSignal", "User", "Volumes", "WorkingDir")
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-HISTORY_PREFIX = "torchkiln: "
-
-
 @dataclass(frozen=True)
 class LayerFile:
     path: Path
-    sha256: str
+    diff_id: str
 
-    @property
-    def diff_id(self) -> str:
-        return f"sha256:{self.sha256}"
+    @classmethod
+    def of(cls, path: Path) -> "LayerFile":
+        return cls(path, f"sha256:{sha256_file(path)}")
 
 
 @dataclass(frozen=True)
@@ -103,8 +105,8 @@ class LayerStack:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def starting_at(cls, image: str | None, platform: Platform) -> "LayerStack":
-        if image is None:
+    def starting_at(cls, image: str, platform: Platform) -> "LayerStack":
+        if not image:
             return cls(platform)
         details = daemon.connect().inspect_image(image)
         layers = details["RootFS"]["Layers"]
@@ -127,7 +129,7 @@ class LayerStack:
 
     def configuration(self) -> bytes:
         document = {
-            "architecture": _ARCHITECTURES[self.platform],
+            "architecture": ARCHITECTURES[self.platform],
             "os": "linux",
             "created": CREATED,
             "config": {key: value for key, value in self.settings.items() if value},
@@ -141,9 +143,6 @@ class LayerStack:
         below = blobs.of_image(self.parent, self.layers[:count]) if self.parent else []
         on_top = map(blobs.add, self.names[count:], self.files, self.layers[count:])
         return OciImage(self.configuration(), [*below, *on_top], types or MEDIA_TYPES[blobs.compression])
-
-
-_Archive = Mapping[str, bytes | Path]
 
 
 def load_image(image: LayerStack, tag: str, store: Store) -> None:
@@ -164,14 +163,14 @@ def load_image(image: LayerStack, tag: str, store: Store) -> None:
         daemon.remove(old["Id"])
 
 
-def _docker_archive(image: LayerStack, tag: str) -> _Archive:
+def _docker_archive(image: LayerStack, tag: str) -> Files:
     paths = [f"{number}.tar" for number in range(len(image.layers))]
     listing = canonical_json([{"Config": "config.json", "RepoTags": [tag], "Layers": paths}])
     layers = dict(zip(paths[-len(image.files) :], image.files, strict=True))
     return {**layers, "config.json": image.configuration(), "manifest.json": listing}
 
 
-def _oci_archive(image: LayerStack, tag: str, store: Store) -> _Archive:
+def _oci_archive(image: LayerStack, tag: str, store: Store) -> Files:
     """For Podman and the containerd store, which identify a layer by its blob: the same blobs that `push` uploads."""
     # Podman 4 reads no Docker manifest in a layout.
     types = OCI_TYPES if daemon.engine().store == "podman" else DOCKER_TYPES
@@ -185,14 +184,13 @@ def _oci_archive(image: LayerStack, tag: str, store: Store) -> _Archive:
     return image.packed(BlobCache(store), types).layout(daemon.full_name(tag), without=known)
 
 
-def _send(archive: _Archive, name: str, tag: str) -> None:
+def _send(archive: Files, name: str, tag: str) -> None:
     def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
-        sent = 0
         for chunk in chunks:
             yield chunk
-            show(sent := sent + len(chunk))
+            advance(len(chunk))
 
-    with progress.task(f"load {name}", sum(map(size_of, archive.values())), quiet=True) as show:
+    with progress.task(f"load {name}", sum(map(size_of, archive.values())), quiet=True) as advance:
         try:
             events = list(daemon.connect().load_image(counted(tar_stream(archive))))
         except docker.errors.APIError as error:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from importlib.metadata import version
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import deflate
 import zstandard
@@ -22,7 +22,7 @@ import zstandard
 from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
-from torchkiln.files import require_space, sha256_bytes, sha256_file
+from torchkiln.files import Files, require_space, sha256_bytes, sha256_file, tar_member
 from torchkiln.image.step import STAGE_REPOSITORY
 
 # The containerd store saves a layer as it got it.
@@ -35,16 +35,15 @@ def export_layers(image: str, numbers: Sequence[int], store: Store) -> Iterator[
     size = daemon.connect().inspect_image(image)["Size"]
     with store.scratch() as folder:
         require_space({folder: size}, f"a copy of {image}")
-        with progress.task(f"read the layers of {image}", size) as show, (folder / "image.tar").open("wb") as file:
+        with progress.task(f"read the layers of {image}", size) as advance, (folder / "image.tar").open("wb") as file:
             for chunk in daemon.connect().get_image(image):
-                file.write(chunk)
-                show(file.tell())
+                advance(file.write(chunk))
         with tarfile.open(folder / "image.tar") as archive:
-            paths = json.load(_member(archive, "manifest.json"))[0]["Layers"]
+            paths = json.load(tar_member(archive, "manifest.json"))[0]["Layers"]
             for number in numbers:
-                start = _member(archive, paths[number]).read(4)
+                start = tar_member(archive, paths[number]).read(4)
                 opener = next((opener for magic, opener in _OPENERS.items() if start.startswith(magic)), None)
-                member = _member(archive, paths[number])
+                member = tar_member(archive, paths[number])
                 with (folder / "layer").open("wb") as layer:
                     shutil.copyfileobj(opener(member) if opener else member, layer, 2**20)
                 yield number, folder / "layer"
@@ -57,12 +56,6 @@ def _smallest_image_with(image: str, count: int) -> str:
     chains = {name: details["RootFS"].get("Layers", []) for name in names if (details := daemon.inspect(name))}
     fitting = [name for name, chain in chains.items() if chain[:count] == chains[image][:count]]
     return min(fitting, key=lambda name: len(chains[name]))
-
-
-def _member(archive: tarfile.TarFile, name: str) -> IO[bytes]:
-    file = archive.extractfile(name)
-    assert file
-    return file
 
 
 BLOBS_FOLDER = "layers"
@@ -123,15 +116,15 @@ class BlobCache:
         digest = hashlib.sha256()
         with (
             self.store.scratch() as scratch,
-            progress.task(f"compress {name}", layer.stat().st_size, quiet=True) as show,
+            progress.task(f"compress {name}", layer.stat().st_size, quiet=True) as advance,
         ):
             with (scratch / "blob").open("wb") as blob:
-                for number, chunk in enumerate(_compressed(layer, self.compression), 1):
+                for chunk in _compressed(layer, self.compression):
                     if cancelled and cancelled.is_set():
                         raise InterruptedError
                     digest.update(chunk)
                     blob.write(chunk)
-                    show(number * _CHUNK_BYTES)
+                    advance(_CHUNK_BYTES)
                 blob.flush()
                 os.fsync(blob.fileno())
             to = self.folder / f"{diff_id.removeprefix('sha256:')}-{digest.hexdigest()}"
@@ -214,11 +207,11 @@ class OciImage:
         """The configuration's digest: the image's ID, except on the containerd store, which shows `digest`."""
         return digest_of(self.config)
 
-    def layout(self, name: str | None = None, *, without: int = 0) -> dict[str, bytes | Path]:
+    def layout(self, name: str | None = None, *, without: int = 0) -> Files:
         """An OCI layout's files, omitting the blobs of the lowest `without` layers."""
         names = ("io.containerd.image.name", "org.opencontainers.image.ref.name") if name else ()
         entry = _descriptor(self.types.manifest, self.manifest) | {"annotations": dict.fromkeys(names, name)}
-        contents: dict[str, bytes | Path] = {self.digest: self.manifest, self.id: self.config}
+        contents: Files = {self.digest: self.manifest, self.id: self.config}
         contents |= {blob.digest: blob.path for blob in self.blobs[without:]}
         return {
             "oci-layout": canonical_json({"imageLayoutVersion": "1.0.0"}),

@@ -15,12 +15,12 @@ from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.fetch import TOOLS_FOLDER
+from torchkiln.files import read_text
 from torchkiln.image.builder import IMPORT_CHECKS_FOLDER
 from torchkiln.image.layer_stack import HISTORY_PREFIX
 from torchkiln.image.oci import BLOBS_FOLDER, Compression
 from torchkiln.image.recipe import read_sbom
 from torchkiln.image.step import STAGE_REPOSITORY
-from torchkiln.lock.file import hashes_in
 from torchkiln.matrix.project import BUILT_IN_ROOT, Project
 
 # Younger scratch folders may belong to a command that still runs.
@@ -62,7 +62,7 @@ def find_unused(project: Project, store: Store, *, everything: bool) -> Unused:
             old.append(tag)
     locks = [*project.lockfiles.rglob("*.txt"), *project.root.glob("*.locks/*.txt")]
     locks = [] if everything else [*locks, *BUILT_IN_ROOT.glob("lockfiles/tools/*.txt")]
-    needed = {sha256 for lock in locks for sha256 in hashes_in(lock)}
+    needed = {sha256 for lock in locks for sha256 in re.findall(r"--hash=sha256:(\w+)", read_text(lock))}
     for image in staying:
         components = json.loads(read_sbom(image["Id"]) or "{}").get("components", [])
         needed |= {digest["content"] for component in components for digest in component["hashes"]}

@@ -2,54 +2,41 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path
+from itertools import zip_longest
 from typing import Any
 from urllib.parse import quote
 
 from torchkiln.clients import daemon
 from torchkiln.clients.pypi import ExtraSources
-from torchkiln.files import source_files, write_text
+from torchkiln.files import source_files
 from torchkiln.image.step import EPOCH, ContextFile, Step, micromamba_binary, runtime_wheel, seed_tar, uv_binary
-from torchkiln.lock.file import CondaPackage, Deb, Entry, Wheel
 from torchkiln.lock.requests import ImageLocks
+from torchkiln.lockfile import CondaPackage, Deb, Entry, Wheel
 from torchkiln.matrix.model import BASE_FLAVOR, Cell, Matrix
 from torchkiln.matrix.project import Project
 from torchkiln.render import CODE_FOLDER, dockerfiles, image_mirrors
 
-LIBRARIES = "libraries"
+MANIFEST_PATH = "/etc/torchkiln/image.json"
+_SBOM_PATH = "/etc/torchkiln/sbom.cdx.json"
+_LIBRARIES = "libraries"
+_Context = dict[str, ContextFile]
 
 
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    wheels: Mapping[str, ContextFile] = field(default_factory=dict)
-    """By file name."""
-    files: Mapping[str, ContextFile] = field(default_factory=dict)
-    """By absolute path in the image."""
-    editable: bool = False
-    """People edit this code in a container, so Python must check its bytecode against the source."""
-
-
-def by_filename(wheels: Iterable[Wheel]) -> dict[str, ContextFile]:
-    return {wheel.filename: wheel for wheel in wheels}
-
-
-def group_wheels(wheels: Iterable[Wheel], patterns: Mapping[str, Iterable[str]]) -> list[Layer]:
-    """Each wheel in the first group that names it, and the rest in `libraries`. Empty groups are left out."""
-    groups: dict[str, list[Wheel]] = {name: [] for name in (*patterns, LIBRARIES)}
+def group_wheels(wheels: Iterable[Wheel], patterns: Mapping[str, Iterable[str]]) -> dict[str, list[Wheel]]:
+    """Each wheel in the first layer that names it, and the rest in `libraries`. Empty layers are left out."""
+    groups: dict[str, list[Wheel]] = {name: [] for name in (*patterns, _LIBRARIES)}
     for wheel in wheels:
         named = (group for group in patterns if any(fnmatchcase(wheel.name, pattern) for pattern in patterns[group]))
-        groups[next(named, LIBRARIES)].append(wheel)
-    return [Layer(name, by_filename(members)) for name, members in groups.items() if members]
-
-
-MANIFEST_PATH = "/etc/torchkiln/image.json"
+        groups[next(named, _LIBRARIES)].append(wheel)
+    return {name: members for name, members in groups.items() if members}
 
 
 def image_manifest(matrix: Matrix, locks: ImageLocks, *, off_lock: bool) -> dict[str, Any]:
+    """What the builder tells the runtime."""
+
     def describe(cell: Cell) -> dict[str, Any]:
         return {
             "image": matrix.tag(cell, locks.flavor),
@@ -74,16 +61,11 @@ def image_manifest(matrix: Matrix, locks: ImageLocks, *, off_lock: bool) -> dict
     }
 
 
-_SBOM_PATH = "/etc/torchkiln/sbom.cdx.json"
-
-
 def _sbom(tag: str, entries: Iterable[Entry], distribution: str) -> bytes:
-    """The SBOM has no timestamp or serial number, since it is part of a reproducible image."""
+    """The software bill of materials, in CycloneDX format. With no time or serial number, it is reproducible."""
 
     def component(entry: Entry) -> dict[str, object]:
-        kind = (
-            f"deb/{distribution}" if isinstance(entry, Deb) else "conda" if isinstance(entry, CondaPackage) else "pypi"
-        )
+        kind = {Deb: f"deb/{distribution}", CondaPackage: "conda", Wheel: "pypi"}[type(entry)]
         purl = f"pkg:{kind}/{quote(entry.name)}@{quote(entry.version, safe=':')}"
         hashes = [{"alg": "SHA-256", "content": entry.sha256}]
         return {"type": "library", "name": entry.name, "version": entry.version, "purl": purl, "hashes": hashes}
@@ -101,12 +83,6 @@ def _sbom(tag: str, entries: Iterable[Entry], distribution: str) -> bytes:
 
 def read_sbom(image: str) -> bytes | None:
     return daemon.read_files(image, _SBOM_PATH).get(_SBOM_PATH)
-
-
-def export_sbom(project: Project, tag: str) -> Path:
-    path = project.root / "sbom" / f"{tag.replace(':', '-')}.cdx.json"
-    write_text(path, (read_sbom(tag) or b"").decode())
-    return path
 
 
 @dataclass(frozen=True)
@@ -138,42 +114,43 @@ class Recipe:
         """The cell's layers, without the user's requirements and code."""
         image = below_libraries = self._python
         groups = group_wheels(self.locks.wheels.entries, self.project.matrix.layers)
-        for layer, above in zip(groups, [*groups[1:], None], strict=True):
-            image = self._stack(layer, image, keep=above is None or above.name == LIBRARIES)
-            if layer.name != LIBRARIES or any(name.startswith("nvidia_") for name in layer.wheels):
+        for name, above in zip_longest(groups, list(groups)[1:]):
+            image = self._add_wheels(name, image, groups[name], keep=above in (None, _LIBRARIES))
+            if name != _LIBRARIES or any(wheel.filename.startswith("nvidia_") for wheel in groups[name]):
                 below_libraries = image
         if self.locks.nvcc:
-            image = self._nvcc(self.locks.nvcc.entries, below_libraries, image)
+            files = self._scripts("install_nvcc.py", "finishing.py") | self._conda(self.locks.nvcc.entries)
+            image = self._add_layer("nvcc", "nvcc", files, image, stage_on=below_libraries)
         return image if self.locks.flavor == BASE_FLAVOR else self._flavor(image)
 
     @cached_property
     def with_requirements(self) -> Step:
         if not self.requirements:
             return self.of_the_cell
-        return self._stack(Layer("requirements", by_filename(self.requirements)), self.of_the_cell, keep=True)
+        return self._add_wheels("requirements", self.of_the_cell, self.requirements)
 
     @cached_property
     def last(self) -> Step:
         """The step that gives the finished image."""
         image = self.with_requirements
         if self.code:
-            files = {f"{CODE_FOLDER}/{path}": data for path, data in self.code.items()}
-            image = self._stack(Layer("code", files=files, editable=True), image, keep=True)
+            files: _Context = {f"{CODE_FOLDER}/{path}": data for path, data in self.code.items()}
+            image = self._add_layer("code", "wheels", self._context("code", {}, files, editable=True), image)
         return self._finish(image)
 
     @cached_property
     def _dockerfiles(self) -> dict[str, str]:
         return dockerfiles(self.project, self.locks.cell)
 
-    def _scripts(self, *names: str) -> dict[str, ContextFile]:
+    def _scripts(self, *names: str) -> _Context:
         scripts = {f"context/{name}": (self.project.templates / "scripts" / name).read_bytes() for name in names}
         return {**scripts, "context/epoch": str(EPOCH).encode()}
 
     @property
     def _finishing(self) -> list[str]:
-        return ["finishing.py", *["settle_bytecode.py"] * (not self.locks.cell.has_stable_bytecode)]
+        return ["finishing.py"] if self.locks.cell.has_stable_bytecode else ["finishing.py", "settle_bytecode.py"]
 
-    def _debs(self, debs: Iterable[Deb]) -> dict[str, ContextFile]:
+    def _debs(self, debs: Iterable[Deb]) -> _Context:
         files = self._scripts("install-debs.sh")
         return files | {f"context/debs/{deb.filename}": deb for deb in debs}
 
@@ -193,47 +170,50 @@ class Recipe:
     def _python(self) -> Step:
         files = self._scripts("install-python.sh", "finish_python.py", *self._finishing)
         files |= self._conda(self.locks.python.entries)
-        stage = Step("python-stage", self._dockerfiles["python"], files, {"PARENT": self._system})
-        return Step("python", self._dockerfiles["stack"], images={"PARENT": self._system, "STAGE": stage}, keep=True)
+        return self._add_layer("python", "python", files, self._system, stage_on=self._system)
 
-    def _conda(self, packages: Iterable[CondaPackage]) -> dict[str, ContextFile]:
-        files: dict[str, ContextFile] = {f"context/packages/{package.filename}": package for package in packages}
+    def _conda(self, packages: Iterable[CondaPackage]) -> _Context:
+        files: _Context = {f"context/packages/{package.filename}": package for package in packages}
         return files | {"context/micromamba": micromamba_binary(self.locks.micromamba.entries)}
 
-    def _nvcc(self, packages: Iterable[CondaPackage], with_cuda: Step, parent: Step) -> Step:
-        files = self._scripts("install_nvcc.py", "finishing.py") | self._conda(packages)
-        stage = Step("nvcc-stage", self._dockerfiles["nvcc"], files, {"PARENT": with_cuda})
-        return Step("nvcc", self._dockerfiles["stack"], images={"PARENT": parent, "STAGE": stage}, keep=True)
-
-    def _context(self, layer: Layer, **more: Any) -> dict[str, ContextFile]:
+    def _context(self, name: str, wheels: _Context, files: _Context, editable: bool = False, **more: Any) -> _Context:
+        """People edit `editable` code in a container, so Python must check its bytecode against the source."""
         slim = [rule.model_dump() for rule in self.project.matrix.slim]
-        settings = {"name": layer.name, "editable": layer.editable, "slim": slim, **more}
+        settings = {"name": name, "editable": editable, "slim": slim, **more}
         return self._scripts("install_layer.py", "slimming.py", *self._finishing) | {
             "context/uv": uv_binary(self.locks.uv.entries),
             "context/layer.json": json.dumps(settings, sort_keys=True).encode(),
-            **{f"context/wheels/{name}": wheel for name, wheel in layer.wheels.items()},
-            **{f"context/files{path}": file for path, file in layer.files.items()},
+            **{f"context/wheels/{filename}": wheel for filename, wheel in wheels.items()},
+            **{f"context/files{path}": file for path, file in files.items()},
         }
 
-    def _stack(self, layer: Layer, parent: Step, *, keep: bool) -> Step:
-        stage = Step(f"{layer.name}-stage", self._dockerfiles["wheels"], self._context(layer), {"PARENT": self._python})
-        return Step(layer.name, self._dockerfiles["stack"], images={"PARENT": parent, "STAGE": stage}, keep=keep)
+    def _add_layer(
+        self, name: str, dockerfile: str, files: _Context, parent: Step, stage_on: Step | None = None, keep: bool = True
+    ) -> Step:
+        """The stage runs on the Python image by default, so that a change to a layer between does not rerun it."""
+        stage = Step(f"{name}-stage", self._dockerfiles[dockerfile], files, {"PARENT": stage_on or self._python})
+        return Step(name, self._dockerfiles["stack"], images={"PARENT": parent, "STAGE": stage}, keep=keep)
+
+    def _add_wheels(
+        self, name: str, parent: Step, wheels: Iterable[Wheel], files: _Context | None = None, keep: bool = True
+    ) -> Step:
+        context = self._context(name, {wheel.filename: wheel for wheel in wheels}, files or {})
+        return self._add_layer(name, "wheels", context, parent, keep=keep)
 
     def _flavor(self, image: Step) -> Step:
         """On top of the runtime flavor's layers, so that both share everything heavy."""
         locks, name = self.locks, self.locks.flavor
         if debs := locks.flavor_system.beyond(locks.system):
-            stage = Step(f"{name}-system-stage", self._dockerfiles["debs"], self._debs(debs), {"PARENT": self._system})
-            image = Step(f"{name}-system", self._dockerfiles["stack"], images={"PARENT": image, "STAGE": stage})
-        layer = Layer(name, by_filename(locks.flavor_wheels.beyond(locks.wheels)))
+            image = self._add_layer(f"{name}-system", "debs", self._debs(debs), image, self._system, keep=False)
+        files: _Context = {}
         if self.project.matrix.flavor(name).mamba:
-            layer = replace(layer, files={"/opt/conda/bin/mamba": micromamba_binary(locks.micromamba.entries)})
-        return self._stack(layer, image, keep=True)
+            files["/opt/conda/bin/mamba"] = micromamba_binary(locks.micromamba.entries)
+        return self._add_wheels(name, image, locks.flavor_wheels.beyond(locks.wheels), files)
 
-    def _settings_files(self) -> dict[str, ContextFile]:
+    def _settings_files(self) -> _Context:
         """Small and often changed, so they go into the last layer."""
         locks, matrix = self.locks, self.project.matrix
-        files: dict[str, ContextFile] = {}
+        files: _Context = {}
         for folder in (self.project.templates / "files" / name for name in (BASE_FLAVOR, locks.flavor)):
             files |= {f"/{name}": data for name, data in source_files(folder).items()}
         # `docker exec` bypasses the entry point, which would otherwise apply the mirror profile.
@@ -247,8 +227,8 @@ class Recipe:
         }
 
     def _finish(self, image: Step) -> Step:
-        wheels = dict([runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
+        wheels: _Context = dict([runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
         described = image_manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
-        files = self._context(Layer("runtime", wheels, self._settings_files(), editable=True), manifest=described)
+        files = self._context("runtime", wheels, self._settings_files(), editable=True, manifest=described)
         stage = Step("runtime-stage", self._dockerfiles["wheels"], files, {"PARENT": image})
         return Step("runtime", self._dockerfiles[f"image-{self.locks.flavor}"], {}, {"PARENT": image, "STAGE": stage})

@@ -1,15 +1,15 @@
 """The committed records of digests: `images/expected.json` for builds, and `images/digests.json` for pushes."""
 
-import json
 from pathlib import Path
 from typing import Literal
 
-from torchkiln.files import write_text
 from torchkiln.image.oci import OciImage
 from torchkiln.image.recipe import Recipe
 from torchkiln.image.step import Step
 from torchkiln.matrix.project import Project
-from torchkiln.matrix.table import Table, read_json
+from torchkiln.matrix.table import Table, read_json, write_json
+
+EXPECTED_FILE, _PUSHED_FILE = "expected.json", "digests.json"
 
 
 class ExpectedLayers(Table):
@@ -58,20 +58,16 @@ def layer_names(image: Step) -> list[str]:
     return [stage.tag.partition(":")[2] for stage in image.stages]
 
 
-def expected_path(project: Project) -> Path:
-    return project.images / "expected.json"
-
-
 def read_expected(project: Project) -> dict[tuple[str, str], ExpectedLayers]:
     """By tag and platform."""
-    images = read_json(expected_path(project), _ExpectedFile).images if expected_path(project).exists() else ()
+    file = project.images / EXPECTED_FILE
+    images = read_json(file, _ExpectedFile).images if file.exists() else ()
     return {(image.tag, image.platform): image for image in images}
 
 
 def record_expected(project: Project, expected: ExpectedLayers) -> None:
     records = read_expected(project) | {(expected.tag, expected.platform): expected}
-    document = _ExpectedFile(format=2, images=[records[key] for key in sorted(records)])
-    write_text(expected_path(project), json.dumps(document.model_dump(), indent=2) + "\n")
+    write_json(project.images / EXPECTED_FILE, _ExpectedFile(format=2, images=[records[k] for k in sorted(records)]))
 
 
 class PushedImage(Table):
@@ -100,17 +96,12 @@ class _PushedFile(Table):
     images: list[PushedImage]
 
 
-def _pushed_path(project: Project) -> Path:
-    return project.images / "digests.json"
-
-
 def read_pushed(project: Project, file: Path | None = None) -> list[PushedImage]:
     """The latest push comes last. `file` is another's record, such as a release's, to read instead."""
-    if not file and not _pushed_path(project).exists():
-        return []
-    return read_json(file or _pushed_path(project), _PushedFile).images
+    own = project.images / _PUSHED_FILE
+    return read_json(file or own, _PushedFile).images if file or own.exists() else []
 
 
 def record_pushed(project: Project, pushed: PushedImage) -> None:
     images = [*(other for other in read_pushed(project) if other.reference != pushed.reference), pushed]
-    write_text(_pushed_path(project), json.dumps(_PushedFile(format=1, images=images).model_dump(), indent=2) + "\n")
+    write_json(project.images / _PUSHED_FILE, _PushedFile(format=1, images=images))

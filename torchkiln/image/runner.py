@@ -6,19 +6,22 @@ import threading
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, raise_if_disk_full
-from torchkiln.files import sha256_file
+from torchkiln.files import Files
 from torchkiln.image.layer_stack import Instructions, LayerFile, LayerStack, load_image, parse_dockerfile
 from torchkiln.image.oci import BlobCache
 from torchkiln.image.step import EPOCH, Step, context_files, size_of, tar_stream
 from torchkiln.matrix.model import Platform
 
+# A step is mostly unpacking and hashing; past a few at once, the disk is the limit.
+_WORKERS = min(4, (os.cpu_count() or 1) + 1)
+# Measured on the default cell: a download unpacks to about twice its size, and its layer compresses to about its size.
+UNPACKED_RATIO, _COMPRESSED_RATIO = 2.2, 1.1
 # A context unpacks to at most about four times its size, and four stages may run at once.
 _MEMORY_PER_CONTEXT_BYTE = 16
 # The locked system's own tar writes the layer, so that its bytes do not depend on the host.
@@ -28,24 +31,17 @@ _RUN_AND_TAR = (
 )
 
 
-def run_stage(
-    name: str,
-    image: str,
-    command: list[str],
-    volumes: list[str],
-    files: dict[str, bytes | Path],
-    to: Path,
-    cancelled: threading.Event,
-) -> LayerFile:
+def run_stage(name: str, stage: Instructions, files: Files, to: Path, cancelled: threading.Event) -> LayerFile:
+    """Run the stage's command, and take what it leaves in /out as a layer."""
     client = daemon.connect()
     # Not the container's own file system: writing through an overlay is many times slower.
     fits = _MEMORY_PER_CONTEXT_BYTE * sum(map(size_of, files.values())) < client.info()["MemTotal"]
     in_memory = {"/out": "exec,suid"} if fits else {}
-    volumes = [path for path in ("/context", "/out", *volumes) if path not in in_memory]
+    volumes = [path for path in ("/context", "/out", *stage.volumes) if path not in in_memory]
     host = client.create_host_config(network_mode="none", log_config={"type": "none"}, tmpfs=in_memory, init=False)
     options = {"entrypoint": ["/bin/sh", "-c", _RUN_AND_TAR, "sh"], "user": "0", "hostname": "torchkiln"}
     digest, log = hashlib.sha256(), deque[bytes](maxlen=500)
-    with daemon.container(image, command, volumes=volumes, host_config=host, **options) as container:
+    with daemon.container(stage.start, stage.command, volumes=volumes, host_config=host, **options) as container:
         inside = {path.removeprefix("context/"): file for path, file in files.items() if path.startswith("context/")}
         client.put_archive(container, "/context", tar_stream(inside))
         output = client.attach(container, stream=True, demux=True)
@@ -58,24 +54,33 @@ def run_stage(
                     digest.update(data)
                     layer.write(data)
         if client.wait(container)["StatusCode"]:
-            raise _failure(name, b"".join(log).decode(errors="replace"))
-    return LayerFile(to, digest.hexdigest())
-
-
-def _failure(name: str, log: str) -> BuilderError:
-    raise_if_disk_full(log, f"Docker built {name}")
-    tail = "".join(f"\n  {line}" for line in log.strip().splitlines()[-15:])
-    return BuilderError(f"{name} failed:{tail}", "fix the cause above and build again; finished layers are kept.")
-
-
-# A step is mostly unpacking and hashing; past a few at once, the disk is the limit.
-_WORKERS = min(4, (os.cpu_count() or 1) + 1)
+            text = b"".join(log).decode(errors="replace")
+            raise_if_disk_full(text, f"Docker built {name}")
+            tail = "".join(f"\n  {line}" for line in text.strip().splitlines()[-15:])
+            raise BuilderError(f"{name} failed:{tail}", "fix that and build again; finished layers are kept.")
+    return LayerFile(to, f"sha256:{digest.hexdigest()}")
 
 
 def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platform: Platform, store: Store) -> None:
     """`steps` come in dependency order. The last gets `tag`, and the kept ones stay under their own tags."""
+    cancelled, layers = threading.Event(), dict[str, LayerFile]()
+
+    def run(step: Step) -> None:
+        instructions = parse_dockerfile(step.dockerfile, step.arguments)
+        if instructions.command:
+            layers[step.tag] = _build_layer(step, instructions, platform, store, folder / step.digest, cancelled)
+            return
+        if step is steps[-1]:
+            instructions.labels.update(labels)
+        layer = layers.pop(step.arguments["STAGE"])
+        image = LayerStack.starting_at(instructions.start, platform).with_layer(step.name, layer)
+        load_image(image.with_settings(instructions), tag if step is steps[-1] else step.tag, store)
+        layer.path.unlink()
+        for used in step.needs:
+            if not used.keep:
+                daemon.remove(used.tag)
+
     with store.scratch() as folder, ThreadPoolExecutor(_WORKERS) as pool:
-        run = _Runner(steps[-1], tag, labels, platform, store, folder)
         waiting, running = list(steps), dict[Future[None], Step]()
         try:
             while waiting or running:
@@ -83,66 +88,35 @@ def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platfo
                 ready = [step for step in waiting if unfinished.isdisjoint(step.needs)]
                 for step in ready[: _WORKERS - len(running)]:
                     waiting.remove(step)
-                    running[pool.submit(run.step, step)] = step
+                    running[pool.submit(run, step)] = step
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     future.result()
                     del running[future]
         finally:
-            run.cancelled.set()
+            cancelled.set()
 
 
-@dataclass
-class _Runner:
-    last: Step
-    tag: str
-    labels: Mapping[str, str]
-    platform: Platform
-    store: Store
-    folder: Path
-    cancelled: threading.Event = field(default_factory=threading.Event)
-    layers: dict[str, LayerFile] = field(default_factory=dict)
-
-    def step(self, step: Step) -> None:
-        parsed = parse_dockerfile(step.dockerfile, step.arguments)
-        if parsed.command:
-            name = step.name.removesuffix("-stage")
-            with progress.task(f"build {name}"):
-                layer = self.layers[step.tag] = self._stage(step, parsed, parsed.command)
-                # Compress the layer while it is on disk: exporting it from the engine later is far slower.
-                BlobCache(self.store).add(name, layer.path, layer.diff_id, self.cancelled)
-        else:
-            self._stack(step, parsed)
-
-    def _stage(self, step: Step, parsed: Instructions, command: list[str]) -> LayerFile:
-        with self.store.scratch() as scratch:
-            files = context_files(step, self.store, scratch)
-            if isinstance(seed := files.get(parsed.seed or ""), Path):
-                layer = LayerFile(seed, sha256_file(seed))
-                load_image(LayerStack(self.platform).with_layer("seed", layer), step.tag, self.store)
+def _build_layer(
+    step: Step, stage: Instructions, platform: Platform, store: Store, to: Path, cancelled: threading.Event
+) -> LayerFile:
+    name = step.name.removesuffix("-stage")
+    with progress.task(f"build {name}"):
+        with store.scratch() as scratch:
+            files = context_files(step, store, scratch)
+            if isinstance(seed := files.get(stage.seed), Path):
+                load_image(LayerStack(platform).with_layer("seed", LayerFile.of(seed)), step.tag, store)
+                stage.start = step.tag
             try:
-                start, to = parsed.start or step.tag, self.folder / step.digest
-                return run_stage(step.name, start, command, parsed.volumes, files, to, self.cancelled)
+                layer = run_stage(step.name, stage, files, to, cancelled)
             finally:
                 daemon.remove(step.tag)
-
-    def _stack(self, step: Step, parsed: Instructions) -> None:
-        below = LayerStack.starting_at(parsed.start, self.platform)
-        if step is self.last:
-            parsed.labels.update(self.labels)
-        image = below.with_layer(step.name, self.layers.pop(step.arguments["STAGE"])).with_settings(parsed)
-        load_image(image, self.tag if step is self.last else step.tag, self.store)
-        for file in image.files:
-            file.unlink()
-        for need in step.needs:
-            if not need.keep:
-                daemon.remove(need.tag)
-
-
-# Measured on the default cell: a download unpacks to about twice its size, and its layer compresses to about its size.
-UNPACKED_RATIO, _COMPRESSED_RATIO = 2.2, 1.1
+        # Compress the layer while it is on disk: exporting it from the engine later is far slower.
+        BlobCache(store).add(name, layer.path, layer.diff_id, cancelled)
+    return layer
 
 
 def disk_needed(steps: Sequence[Step], to_download: int, store: Store) -> dict[Path, int]:
+    """An estimate of the bytes that a build needs, by folder."""
     sizes = sorted((sum(entry.size for entry in step.downloads) for step in steps), reverse=True)
     # A stage that runs holds its downloads and their files, and its layer waits on the host to be loaded.
     total, in_flight = sum(sizes), sum(sizes[:_WORKERS])

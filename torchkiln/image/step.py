@@ -2,13 +2,12 @@
 
 import io
 import shlex
-import shutil
 import tarfile
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path, PurePosixPath
 
@@ -18,12 +17,14 @@ from flit_core.wheel import WheelBuilder
 from torchkiln.clients import conda
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
-from torchkiln.files import sha256_bytes, sha256_json, source_files
-from torchkiln.lock.file import CondaPackage, Deb, Entry, Wheel
+from torchkiln.files import Files, sha256_bytes, sha256_json, source_files, write_files
+from torchkiln.lockfile import CondaPackage, Deb, Entry, Wheel
 
 STAGE_REPOSITORY = "torchkiln-stage"
 # Every file's time, and the image's: 2024-01-01.
 EPOCH = 1704067200
+_CHUNK_BYTES = 2**20
+_MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
 
 
 @dataclass(frozen=True)
@@ -104,21 +105,14 @@ def _file_digest(file: ContextFile) -> object:
     return file.sha256
 
 
-_CHUNK_BYTES = 2**20
-
-
-def verified_path(store: Store, entry: Entry) -> Path:
-    return store.verified(entry.sha256, entry.filename)
-
-
-def context_files(step: Step, store: Store, scratch: Path) -> dict[str, bytes | Path]:
-    files: dict[str, bytes | Path] = {"Dockerfile": step.dockerfile.encode()}
+def context_files(step: Step, store: Store, scratch: Path) -> Files:
+    files: Files = {"Dockerfile": step.dockerfile.encode()}
     for number, (name, file) in enumerate(step.files.items()):
         if isinstance(file, GeneratedFile):
             file.write(store, scratch / str(number))
             files[name] = scratch / str(number)
         else:
-            files[name] = file if isinstance(file, bytes) else verified_path(store, file)
+            files[name] = file if isinstance(file, bytes) else store.verified(file)
     return files
 
 
@@ -126,7 +120,7 @@ def size_of(content: bytes | Path) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
-def tar_stream(files: Mapping[str, bytes | Path]) -> Iterator[bytes]:
+def tar_stream(files: Files) -> Iterator[bytes]:
     """A tar archive, with no copy of it on the disk or in memory."""
     for name, content in files.items():
         header = tarfile.TarInfo(name)
@@ -155,13 +149,7 @@ def write_contexts(last: Step, tag: str, store: Store, to: Path) -> Path:
     for number, step in enumerate(last.in_order(), 1):
         folder = f"{number:02}-{step.name}"
         with store.scratch() as scratch:
-            for name, content in context_files(step, store, scratch).items():
-                target = to / folder / name
-                target.parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(content, bytes):
-                    target.write_bytes(content)
-                else:
-                    shutil.copyfile(content, target)
+            write_files(context_files(step, store, scratch), to / folder)
         arguments = [f"--build-arg={name}={_plain_tag(value)}" for name, value in step.arguments.items()]
         name = tag if step is last else _plain_tag(step.tag)
         script.append(shlex.join(["docker", "build", "--network=none", f"--tag={name}", *arguments, folder]))
@@ -170,9 +158,6 @@ def write_contexts(last: Step, tag: str, store: Store, to: Path) -> Path:
     (to / "build.sh").write_text("\n".join(script) + "\n")
     (to / "build.sh").chmod(0o755)
     return to / "build.sh"
-
-
-_MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
 
 
 def seed_tar(debs: Iterable[Deb]) -> GeneratedFile:
@@ -187,7 +172,7 @@ def seed_tar(debs: Iterable[Deb]) -> GeneratedFile:
         with tarfile.open(to, "w") as archive:
             written = {"."}
             for deb in sources:
-                with DebFile(verified_path(store, deb)) as package:
+                with DebFile(store.verified(deb)) as package:
                     files = package.data.tgz()
                     for member in files:
                         is_merging_link = member.issym() and member.name.removeprefix("./") in _MERGED_INTO_USR
@@ -208,18 +193,14 @@ def seed_tar(debs: Iterable[Deb]) -> GeneratedFile:
 
 def micromamba_binary(packages: Iterable[CondaPackage]) -> GeneratedFile:
     package = next(package for package in packages if package.name == "micromamba")
-
-    def write(store: Store, to: Path) -> None:
-        conda.copy_program(verified_path(store, package), package.filename, "micromamba", to)
-
-    return GeneratedFile("micromamba", (package,), write)
+    return GeneratedFile("micromamba", (package,), partial(conda.extract_program, package))
 
 
 def uv_binary(wheels: Iterable[Wheel]) -> GeneratedFile:
     wheel = next(wheel for wheel in wheels if wheel.name == "uv")
 
     def write(store: Store, to: Path) -> None:
-        with zipfile.ZipFile(verified_path(store, wheel)) as archive:
+        with zipfile.ZipFile(store.verified(wheel)) as archive:
             to.write_bytes(archive.read(f"uv-{wheel.version}.data/scripts/uv"))
 
     return GeneratedFile("uv", (wheel,), write)
@@ -229,10 +210,8 @@ def runtime_wheel(source: Path) -> tuple[str, bytes]:
     """The runtime's wheel, by file name: the same bytes from any checkout of the same source."""
     with tempfile.TemporaryDirectory() as folder:
         # Copying drops the checkout's file modes, timestamps and editor backups.
-        shutil.copyfile(source / "pyproject.toml", Path(folder, "pyproject.toml"))
-        for name, data in source_files(source / "kiln").items():
-            Path(folder, "kiln", name).parent.mkdir(parents=True, exist_ok=True)
-            Path(folder, "kiln", name).write_bytes(data)
+        files = {f"kiln/{name}": data for name, data in source_files(source / "kiln").items()}
+        write_files({"pyproject.toml": source / "pyproject.toml", **files}, Path(folder))
         built = io.BytesIO()
         builder = WheelBuilder.from_ini_path(Path(folder, "pyproject.toml"), built)
         builder.source_time_stamp = (2024, 1, 1, 0, 0, 0)

@@ -4,10 +4,9 @@ import difflib
 import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
-from enum import StrEnum
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from debian.debfile import DebFile
@@ -16,7 +15,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from torchkiln import progress
 from torchkiln.clients import apt, conda, daemon
-from torchkiln.clients.apt import Archive, Distribution
+from torchkiln.clients.apt import Distribution
 from torchkiln.clients.process import ClientError, try_mirrors
 from torchkiln.clients.pypi import (
     ALL_PACKAGES,
@@ -33,14 +32,15 @@ from torchkiln.clients.pypi import (
 from torchkiln.clients.store import Store
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.files import sha256_json
-from torchkiln.lock.file import CondaPackage, Deb, E, Lock, Wheel, read_lock, write_lock
 from torchkiln.lock.requests import CondaRequest, DebRequest, Request, WheelRequest, read_current, read_existing
-from torchkiln.matrix.mirrors import Mirror, Mirrors, expand_variables
+from torchkiln.lockfile import CondaPackage, Deb, E, Lock, Wheel, read_lock, write_lock
+from torchkiln.matrix.mirrors import Archive, Mirror, Mirrors, expand_variables
 from torchkiln.matrix.model import BASE_FLAVOR
 from torchkiln.matrix.project import BUILT_IN_ROOT, host_platform
 
 # usr-is-merged keeps out usrmerge and its Perl; the seed is laid out merged from the start.
 _SEED = ("?essential", "apt", "mawk", "?exact-name(usr-is-merged)")
+Resolver = Literal["uv", "pip-tools"]
 
 
 def trusted_distribution(request: DebRequest, mirrors: Mirrors, store: Store) -> Distribution:
@@ -62,11 +62,11 @@ def _locked_keys(mirrors: Mirrors, store: Store) -> dict[str, bytes]:
     for named in mirrors.addresses(package.archive):
         if not store.has(package.sha256):
             with store.scratch() as folder, suppress(ClientError):
-                apt.download(archive_url(package.archive, named, None), [(package.path, package.sha256)], folder)
+                apt.download(archive_url(package.archive, named, None), [package], folder)
                 store.add(folder / package.sha256, package.sha256)
     if not store.has(package.sha256):
         return {}
-    with DebFile(store.verified(package.sha256, package.filename)) as deb:
+    with DebFile(store.verified(package)) as deb:
         files = deb.data.tgz()
         return {str(each.name): file.read() for each in files if each.isfile() and (file := files.extractfile(each))}
 
@@ -102,10 +102,10 @@ def resolve_debs(request: DebRequest, mirrors: Mirrors, store: Store) -> Lock[De
                 installed=system.status if request.base else b"",
             )
             seed_names = () if request.base else _SEED
-            seed = {candidate.name for candidate in resolver.resolve(seed_names)}
+            seed = {deb.name for deb in resolver.resolve(seed_names)}
             below = [pin.partition("==")[0] for pin in request.below]
             found = resolver.resolve([*seed_names, *below, *request.packages])
-        return tuple(Deb(**asdict(candidate), seed=candidate.name in seed) for candidate in found)
+        return tuple(replace(deb, seed=deb.name in seed) for deb in found)
 
     try:
         entries = try_mirrors(mirrors.profiles, ask)
@@ -146,11 +146,6 @@ def resolve_conda(request: CondaRequest, mirrors: Mirrors, store: Store) -> Lock
     return Lock(request.inputs, tuple(entries))
 
 
-class Resolver(StrEnum):
-    UV = "uv"
-    PIP_TOOLS = "pip-tools"
-
-
 class UnsatisfiableError(InputError):
     """The indexes answered, and no set of versions fits."""
 
@@ -164,7 +159,7 @@ def resolve_wheels(
     keep: Collection[Wheel],
     mirrors: Mirrors,
     store: Store,
-    resolver: Resolver = Resolver.UV,
+    resolver: Resolver = "uv",
     only_binary: Sequence[str] = (ALL_PACKAGES,),
 ) -> Lock[Wheel]:
     """The wheels in `keep` stay, file and hash, wherever their versions still fit.
@@ -172,13 +167,13 @@ def resolve_wheels(
     For a package outside `only_binary`, this may raise SourceOnlyError.
     """
     kept = {wheel.pin: wheel for wheel in keep}
-    problem = (request.requirements, request.constraints, list(kept))
-    ranks = _tag_ranks(request.target)
+    wanted, target = request.requirements, request.target
+    ranks = _tag_ranks(target)
 
     def files_of(pins: list[str], indexes: Indexes, folder: Path) -> tuple[list[Wheel], list[dict[str, Any]]]:
         wheels = [kept[pin] for pin in pins if pin in kept and _rank(kept[pin].filename, ranks) is not None]
         new = sorted(set(pins) - {wheel.pin for wheel in wheels})
-        packages = list_wheels(new, request.target, indexes, folder) if new else []
+        packages = list_wheels(new, target, indexes, folder) if new else []
         sources = [f"{each['name']}=={each['version']}" for each in packages if not _compatible_files(each, ranks)]
         if sources and ALL_PACKAGES not in only_binary:
             raise SourceOnlyError(sources)
@@ -186,15 +181,18 @@ def resolve_wheels(
 
     def ask(indexes: Indexes) -> tuple[Wheel, ...]:
         with store.scratch() as folder:
-            if resolver is Resolver.PIP_TOOLS and request.target.platform == host_platform():
+            (folder / "constraints.txt").write_text("\n".join(request.constraints))
+            (folder / "pins.txt").write_text("\n".join(kept))
+            if resolver == "pip-tools" and target.platform == host_platform():
                 if ALL_PACKAGES not in only_binary:  # only uv detects a source-only package without building it
-                    files_of(uv_resolve(*problem, request.target, indexes, folder, only_binary), indexes, folder)
-                python = pip_tools_python(request.target.python, indexes, mirrors.addresses("conda")[0], store)
-                pins = pip_tools_resolve(*problem, python, indexes, folder)
+                    files_of(uv_resolve(wanted, target, indexes, folder, only_binary), indexes, folder)
+                    (folder / "pins.txt").write_text("\n".join(kept))
+                python = pip_tools_python(target.python, indexes, mirrors.addresses("conda")[0], store)
+                pins = pip_tools_resolve(wanted, python, indexes, folder)
             else:
-                pins = uv_resolve(*problem, request.target, indexes, folder, only_binary)
+                pins = uv_resolve(wanted, target, indexes, folder, only_binary)
             wheels, packages = files_of(pins, indexes, folder)
-        return (*wheels, *(_best_wheel(package, ranks, request.target, indexes, store) for package in packages))
+        return (*wheels, *(_best_wheel(package, ranks, target, indexes, store) for package in packages))
 
     try:
         return Lock(request.inputs, try_mirrors(indexes_for(mirrors, request.sources, request.cell), ask))
@@ -202,8 +200,7 @@ def resolve_wheels(
         what = request.cell.name if request.cell else ", ".join(request.requirements)
         if "No solution found" in failure.output or "ResolutionImpossible" in failure.output:
             raise UnsatisfiableError(
-                f"no set of wheels fits {what} on Python {request.target.python}, {request.target.platform}:\n"
-                + failure.tail(12),
+                f"no set of wheels fits {what} on Python {target.python}, {target.platform}:\n" + failure.tail(12),
                 "loosen or remove the requirement named above.",
                 failure.output,
             ) from None
@@ -247,13 +244,12 @@ def _best_wheel(
     filename = max(files, key=lambda name: (-(_rank(name, ranks) or 0), parse_wheel_filename(name)[2]))
     sha256, size = files[filename].get("hashes", {}).get("sha256"), files[filename].get("size", 0)
     if not sha256:
-        with progress.task(f"download {filename} to hash it"), store.scratch() as folder:
-            pip_download([(filename, None)], python=target.python, indexes=indexes, folder=folder)
+        with progress.task(f"download {filename} to hash it", size) as advance, store.scratch() as folder:
+            pip_download([Wheel.named(filename, size, "")], target.python, indexes, folder, advance)
             (file,) = folder.glob("*.whl")
             filename, size = file.name, file.stat().st_size
             sha256 = store.add(file)
-    name, version, _, _ = parse_wheel_filename(filename)
-    return Wheel(name, str(version), filename, size, sha256)
+    return Wheel.named(filename, size, sha256)
 
 
 @dataclass(frozen=True)
@@ -268,7 +264,7 @@ class PinChange:
 class Locker:
     mirrors: Mirrors
     store: Store
-    resolver: Resolver = Resolver.UV
+    resolver: Resolver = "uv"
     upgrade_all: bool = False
     upgrade: Collection[str] = ()
     """Packages to upgrade. A system or conda package upgrades its whole lock."""
@@ -285,7 +281,8 @@ class Locker:
                 with progress.task(f"lock {request.path.parent.name}/{request.path.stem}"):
                     lock = resolve(keep) if resolve else self._resolve(request, keep)
                 write_lock(request.path, lock)
-                self._record(request.path, old, lock)
+                if old:
+                    self._record(request.path, old, lock)
             self._done[request.path] = lock
         return self._done[request.path]
 
@@ -299,29 +296,20 @@ class Locker:
         for name in self.upgrade:
             if canonicalize_name(name) not in names:
                 near = difflib.get_close_matches(name, names, n=1)
-                raise InputError(
-                    f"no lock has a package {name!r}.",
-                    f"did you mean {near[0]}?"
-                    if near
-                    else "give the package name only; versions belong in the matrix.",
-                )
+                fix = f"did you mean {near[0]}?" if near else "give the name only; versions belong in the matrix."
+                raise InputError(f"no lock has a package {name!r}.", fix)
 
     def _moves(self, name: str) -> bool:
         return self.upgrade_all or canonicalize_name(name) in map(canonicalize_name, self.upgrade)
 
-    def _resolve(self, request: Request[E], keep: list[Any]) -> Lock[E]:
-        lock: Lock[Any]
+    def _resolve(self, request: Any, keep: list[Any]) -> Lock[Any]:
         if isinstance(request, DebRequest):
-            lock = resolve_debs(request, self.mirrors, self.store)
-        elif isinstance(request, CondaRequest):
-            lock = resolve_conda(request, self.mirrors, self.store)
-        else:
-            lock = resolve_wheels(cast(WheelRequest, request), keep, self.mirrors, self.store, self.resolver)
-        return cast(Lock[E], lock)
+            return resolve_debs(request, self.mirrors, self.store)
+        if isinstance(request, CondaRequest):
+            return resolve_conda(request, self.mirrors, self.store)
+        return resolve_wheels(request, keep, self.mirrors, self.store, self.resolver)
 
-    def _record(self, path: Path, old: Lock[E] | None, new: Lock[E]) -> None:
-        if old is None:
-            return
+    def _record(self, path: Path, old: Lock[E], new: Lock[E]) -> None:
         before, after = ({entry.name: entry.version for entry in lock.entries} for lock in (old, new))
         self.changes += [
             PinChange(path, name, before.get(name), after.get(name))

@@ -12,12 +12,10 @@ from packaging.utils import canonicalize_name
 from torchkiln.clients.pypi import ExtraSources, Target
 from torchkiln.errors import InputError
 from torchkiln.files import sha256_json
-from torchkiln.lock.file import CondaPackage, Deb, E, Entry, Lock, Wheel, read_lock
+from torchkiln.lockfile import CondaPackage, Deb, E, Entry, Lock, Wheel, read_lock
 from torchkiln.matrix.model import BASE_FLAVOR, Cell, Platform
 from torchkiln.matrix.project import Project
 
-# Any Python and any base will do for a program that is one static binary.
-_INSTALLER_PYTHON, _INSTALLER_GLIBC = "3.12", "2.28"
 _ADDED_TO_THE_RUNTIME = {"psutil"}
 
 
@@ -87,10 +85,6 @@ def system_request(project: Project, flavor: str, platform: Platform, below: Loc
     )
 
 
-def python_request(project: Project, version: str, platform: Platform) -> CondaRequest:
-    return CondaRequest(project.lockfiles / "python" / f"{version}-{platform}.txt", platform, (f"python={version}",))
-
-
 def tool_request(project: Project, name: str, platform: Platform) -> CondaRequest:
     return CondaRequest(project.lockfiles / "tools" / f"{name}-{platform}.txt", platform, (name,))
 
@@ -99,11 +93,6 @@ def nvcc_request(project: Project, cell: Cell, platform: Platform) -> CondaReque
     """Without the `cuda-nvcc` package's own gcc, and without the libraries that torch's wheels bring."""
     specs = ("cuda-nvcc-impl", "cuda-driver-dev", "cuda-profiler-api", "ninja", "make", f"cuda-version={cell.cuda}")
     return CondaRequest(project.lockfiles / "nvcc" / f"{cell.cuda}-{platform}.txt", platform, specs)
-
-
-def uv_request(project: Project, platform: Platform) -> WheelRequest:
-    target = Target(_INSTALLER_PYTHON, platform, _INSTALLER_GLIBC)
-    return WheelRequest(project.lockfiles / "tools" / f"uv-{platform}.txt", target, ("uv",))
 
 
 def wheels_request(
@@ -127,11 +116,11 @@ def wheels_request(
 
 
 class MissingLockError(InputError):
-    pass
+    """The lock file does not exist."""
 
 
 class StaleLockError(InputError):
-    pass
+    """The lock file was resolved from another request."""
 
 
 class GetLock(Protocol):
@@ -198,8 +187,11 @@ def collect_locks(
         raise InputError(f"{cell.name} has no CUDA wheels for {platform}.", f"use one of: {', '.join(others)}.")
     system = flavor_system = obtain(system_request(project, BASE_FLAVOR, platform))
     target = Target(cell.python, platform, system.facts["glibc"])
-    python = obtain(python_request(project, cell.python, platform))
-    micromamba, uv = obtain(tool_request(project, "micromamba", platform)), obtain(uv_request(project, platform))
+    python_lock = project.lockfiles / f"python/{cell.python}-{platform}.txt"
+    python = obtain(CondaRequest(python_lock, platform, (f"python={cell.python}",)))
+    micromamba = obtain(tool_request(project, "micromamba", platform))
+    # Any Python and any base will do for a program that is one static binary.
+    uv = obtain(WheelRequest(project.lockfiles / f"tools/uv-{platform}.txt", Target("3.12", platform, "2.28"), ("uv",)))
     wheels = flavor_wheels = obtain(wheels_request(project, cell, BASE_FLAVOR, target))
     if flavor != BASE_FLAVOR:
         flavor_system = obtain(system_request(project, flavor, platform, system))

@@ -46,6 +46,18 @@ _FIRST_DRIVER = {
     "12.1": 575,
 }
 _BRANDS = r"nvidia|geforce|tesla"
+_NVML_TIMEOUT_SECONDS = 20
+_NVML_QUERY = """
+import json, pynvml as nvml
+try:
+    nvml.nvmlInit()
+except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded):
+    print("[[], null]")
+else:
+    handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
+    gpus = [(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle)) for handle in handles]
+    print(json.dumps([gpus, nvml.nvmlSystemGetDriverVersion()]))
+"""
 
 
 @dataclass(frozen=True)
@@ -79,15 +91,10 @@ class GpuModel:
         return any(built.major == own.major and built <= own for built in map(Version, architectures))
 
 
-@dataclass(frozen=True)
-class CellChoice:
-    cell: Cell
-    reason: str
-
-
-def pick_cell(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, platform: Platform) -> CellChoice:
+def pick_cell(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, platform: Platform) -> tuple[Cell, str]:
+    """The newest cell that fits, and the reason."""
     if not gpus and not driver:
-        return CellChoice(matrix.cell(), "the default cell, since no GPU was detected")
+        return matrix.cell(), "the default cell, since no GPU was detected"
     described = " and ".join(dict.fromkeys(f"the {gpu.name} (compute capability {gpu.capability})" for gpu in gpus))
     cells = [cell for cell in matrix.newest_first() if platform in cell.platforms]
     supporting = [cell for cell in cells if all(gpu.runs(cell.architectures_on(platform)) for gpu in gpus)]
@@ -106,12 +113,11 @@ def pick_cell(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, plat
         else:
             cause = f"driver {driver} is too old for every cell" + (f" that supports {described}." if gpus else ".")
         raise MachineError(cause, f"upgrade the driver to {min_driver(lowest)} or later, and use {lowest.name}.")
-    cell = fitting[0]
-    needs = [f"supports {described}"] if gpus else []
-    needs.append(f"runs on driver {driver}" if driver else f"needs driver {min_driver(cell)} or later")
-    return CellChoice(
-        cell, f"the newest cell that {' and '.join(needs)}" if driver else "the newest cell that " + "; it ".join(needs)
-    )
+    if not driver:
+        reason = f"supports {described}; it needs driver {min_driver(fitting[0])} or later"
+    else:
+        reason = f"supports {described} and runs on driver {driver}" if gpus else f"runs on driver {driver}"
+    return fitting[0], f"the newest cell that {reason}"
 
 
 def _driver_version(driver: str) -> Version:
@@ -128,9 +134,6 @@ def _driver_version(driver: str) -> Version:
     return Version(f"{version.major}.999") if len(version.release) == 1 else version
 
 
-_NVML_TIMEOUT_SECONDS = 20
-
-
 def detect_gpus() -> tuple[list[GpuModel], str | None]:
     """Queries NVML in a child process, because a hung driver cannot be interrupted."""
     fix = "check that `nvidia-smi` works (a reboot often fixes it), or name the cell yourself."
@@ -144,16 +147,3 @@ def detect_gpus() -> tuple[list[GpuModel], str | None]:
         raise MachineError(f"the NVIDIA driver cannot be read: {errors.decode().strip().splitlines()[-1]}", fix)
     gpus, driver = json.loads(output)
     return [GpuModel(name, f"{major}.{minor}") for name, (major, minor) in gpus], driver if gpus else None
-
-
-_NVML_QUERY = """
-import json, pynvml as nvml
-try:
-    nvml.nvmlInit()
-except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded):
-    print("[[], null]")
-else:
-    handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
-    gpus = [(nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetCudaComputeCapability(handle)) for handle in handles]
-    print(json.dumps([gpus, nvml.nvmlSystemGetDriverVersion()]))
-"""

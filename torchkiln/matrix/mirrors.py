@@ -3,13 +3,15 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from torchkiln.errors import InputError
 from torchkiln.matrix.table import Table, matching
 
 Url = Annotated[str, matching(r"((https?|file)://|\$\{)\S+", "an http, https or file URL")]
-Service = Literal["pip", "apt", "apt_security", "ubuntu", "conda", "models"]
+Archive = Literal["apt", "apt_security", "ubuntu"]
+Service = Archive | Literal["pip", "conda", "models"]
 
 
 class Mirror(Table):
@@ -61,22 +63,22 @@ BUILT_IN_MIRRORS = {
 }
 
 
+@dataclass(frozen=True)
 class Mirrors:
     """The profiles to try, in order."""
 
-    def __init__(self, profiles: Iterable[Mirror] = (BUILT_IN_MIRRORS[_DEFAULT],)) -> None:
-        self.profiles = tuple(profiles)
+    profiles: tuple[Mirror, ...]
 
     @classmethod
     def named(cls, names: Iterable[str], known: Mapping[str, Mirror]) -> "Mirrors":
-        wanted = profile_names(names) or [_DEFAULT]
+        wanted = split_names(map(str.lower, names)) or [_DEFAULT]
         for name in wanted:
             if name not in known:
                 raise InputError(
                     f"there is no mirror profile {name!r}.",
                     f"use one of {', '.join(known)}, or add [mirrors.NAME] to the matrix.",
                 )
-        return cls(known[name] for name in wanted)
+        return cls(tuple(known[name] for name in wanted))
 
     def addresses(self, service: Service) -> list[str | None]:
         """Where to ask for `service`; None is the client's default."""
@@ -85,11 +87,6 @@ class Mirrors:
 
     def snapshots(self) -> list[str]:
         return list(dict.fromkeys(expand_variables(url) for profile in self.profiles for url in profile.apt_snapshot))
-
-
-def profile_names(given: Iterable[str]) -> list[str]:
-    """Each of `given` may itself be a list with commas."""
-    return [name.strip().lower() for text in given for name in text.split(",") if name.strip()]
 
 
 def expand_variables(url: str) -> str:
@@ -101,3 +98,8 @@ def expand_variables(url: str) -> str:
         return os.environ[match[1]]
 
     return re.sub(r"\$\{(\w+)\}", value, url)
+
+
+def split_names(values: Iterable[str] | None) -> list[str]:
+    """The values of a repeatable option, each of which may itself be a list with commas or spaces."""
+    return list(dict.fromkeys(word for value in values or () for word in re.findall(r"[^\s,，]+", value)))

@@ -43,6 +43,8 @@ class RunSettings(Table):
 
 
 Platform = Literal["x86_64", "aarch64"]
+ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+"""What Debian and Docker call each platform."""
 BASE_FLAVOR = "runtime"
 OLDEST_RUNTIME_PYTHON = Version("3.10")
 OLDEST_NVCC = Version("12.0")

@@ -1,6 +1,7 @@
 """TOML tables and JSON records as frozen pydantic models, with readable validation errors."""
 
 import difflib
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
 from torchkiln.errors import InputError
-from torchkiln.files import UNDECODABLE, read_text
+from torchkiln.files import UNDECODABLE, read_text, write_text
 
 
 class Table(BaseModel):
@@ -60,6 +61,10 @@ def read_json(path: Path, kind: type[T]) -> T:
         if problem["loc"] == ("format",) and problem["type"] == "literal_error":
             raise InputError(f"{path} has an unknown format, {problem['input']!r}.", "upgrade torchkiln.") from None
         raise InputError(f"{path} cannot be read: {problem['msg']}.", "restore it from git, or delete it.") from None
+
+
+def write_json(path: Path, record: Table) -> None:
+    write_text(path, json.dumps(record.model_dump(), indent=2) + "\n")
 
 
 def _describe(detail: ErrorDetails, kind: type[Table]) -> str:

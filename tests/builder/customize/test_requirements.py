@@ -8,7 +8,7 @@ from torchkiln.clients.process import ClientError
 from torchkiln.clients.pypi import ExtraSources, Indexes, download_source
 from torchkiln.files import sha256_file
 from torchkiln.image.builder import Builder
-from torchkiln.lock.file import Wheel, read_lock
+from torchkiln.lockfile import Wheel, read_lock
 from torchkiln.matrix.project import Project, host_platform
 
 pytestmark = pytest.mark.ci

@@ -168,7 +168,7 @@ def test_verify_names_what_was_tampered_with(built, tmp_path):
         "/opt/conda/lib/python3.12/this.py": b"changed",
     }
     (tmp_path / "layer").write_bytes(b"".join(tar_stream({path[1:]: data for path, data in changes.items()})))
-    layer = LayerFile(tmp_path / "layer", sha256_file(tmp_path / "layer"))
+    layer = LayerFile.of(tmp_path / "layer")
     tampered = LayerStack.starting_at(TAG, host_platform()).with_layer("x", layer)
     load_image(tampered, f"{NAME}-tampered:{NEW}-runtime", built.store)
     result = other("verify", "--check=files", "--check=system", "--check=architectures")

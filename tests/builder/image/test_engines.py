@@ -12,7 +12,6 @@ from tests.support.registry import registry, write_certificates
 from tests.support.small import NAME, NEW, TAG, Small
 from torchkiln.clients import daemon
 from torchkiln.errors import BuilderError
-from torchkiln.files import sha256_file
 from torchkiln.image.layer_stack import LayerFile, LayerStack, load_image
 from torchkiln.image.oci import BLOBS_FOLDER
 from torchkiln.image.step import tar_stream
@@ -98,7 +97,7 @@ def test_run_and_a_written_job_leave_files_of_the_caller(other, tmp_path):
 def test_a_layer_that_cannot_be_unpacked_is_an_error_and_leaves_no_image(other, tmp_path, monkeypatch):
     engine, small = other
     (tmp_path / "layer").write_bytes(b"".join(tar_stream({"file": b"data" * 1000}))[:1000])
-    layer = LayerFile(tmp_path / "layer", sha256_file(tmp_path / "layer"))
+    layer = LayerFile.of(tmp_path / "layer")
     monkeypatch.setenv("DOCKER_HOST", engine.env["DOCKER_HOST"])
     for name in ("connect", "engine"):
         monkeypatch.setattr(daemon, name, getattr(daemon, name).__wrapped__)

@@ -8,7 +8,7 @@ from tests.support.commands import CHECKOUT
 from torchkiln.clients.store import Store
 from torchkiln.errors import InputError
 from torchkiln.image.builder import Builder
-from torchkiln.image.records import expected_path, layer_names, read_expected
+from torchkiln.image.records import EXPECTED_FILE, layer_names, read_expected
 from torchkiln.matrix.project import Project, host_platform
 
 pytestmark = pytest.mark.skipif(host_platform() != "x86_64", reason="the record is for x86_64")
@@ -50,6 +50,6 @@ def test_the_runtime_and_the_image_s_variables_are_not_among_those_inputs(tmp_pa
 def test_a_newer_or_damaged_record_is_refused(tmp_path, text, fix):
     project = Project(tmp_path, Project.load(CHECKOUT).matrix)
     project.images.mkdir()
-    expected_path(project).write_text(text)
+    project.images / EXPECTED_FILE.write_text(text)
     with pytest.raises(InputError, match=fix):
         read_expected(project)

@@ -8,7 +8,7 @@ import yaml
 from tests.support.commands import CHECKOUT, call, torchkiln
 from tests.support.small import NAME, NEW
 from torchkiln.errors import InputError
-from torchkiln.launch import Job, Launcher, job_spec
+from torchkiln.launch import Job, job_spec
 from torchkiln.matrix.model import RunSettings
 
 TOOLS = Path(sys.prefix, "conda/bin")
@@ -150,8 +150,8 @@ def test_scnet_refuses_the_mounts_that_it_forbids(target):
         return Job("pets", "image", ("train",), RunSettings(mounts=[{"source": "/sets", "target": target}]))
 
     with pytest.raises(InputError, match="SCNet cannot mount"):
-        job_spec(job(target), Launcher.SCNET)
-    assert "/root/sets" in job_spec(job("/root/sets"), Launcher.SCNET)
+        job_spec(job(target), "scnet")
+    assert "/root/sets" in job_spec(job("/root/sets"), "scnet")
 
 
 @pytest.mark.ci

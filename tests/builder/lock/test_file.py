@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.support.commands import CHECKOUT, call
 from torchkiln.clients import apt, conda
 from torchkiln.errors import InputError
-from torchkiln.lock.file import Deb, Lock, Wheel, read_lock, write_lock
 from torchkiln.lock.requests import collect_locks
+from torchkiln.lockfile import Deb, Lock, Wheel, read_lock, write_lock
 from torchkiln.matrix.project import Project
 
 names = st.from_regex(r"[a-z][a-z0-9]{0,8}(-[a-z0-9]{1,4})?", fullmatch=True)

@@ -76,7 +76,7 @@ def test_a_name_that_is_unknown_or_ambiguous(name):
     ],
 )
 def test_the_newest_cell_that_fits(gpu, driver, cell):
-    assert pick_cell(MATRIX, [GpuModel.named(gpu)], driver, "x86_64").cell.name == cell
+    assert pick_cell(MATRIX, [GpuModel.named(gpu)], driver, "x86_64")[0].name == cell
 
 
 @settings(derandomize=True, deadline=None)
@@ -84,10 +84,10 @@ def test_the_newest_cell_that_fits(gpu, driver, cell):
 def test_a_newer_driver_never_gives_an_older_cell(capabilities, driver, more):
     gpus = [GpuModel("GPU", capability) for capability in capabilities]
     try:
-        before = pick_cell(MATRIX, gpus, f"{driver}.1", "x86_64").cell
+        before = pick_cell(MATRIX, gpus, f"{driver}.1", "x86_64")[0]
     except MachineError:
         return
-    after = pick_cell(MATRIX, gpus, f"{driver + more}.1", "x86_64").cell
+    after = pick_cell(MATRIX, gpus, f"{driver + more}.1", "x86_64")[0]
     assert Version(after.torch) >= Version(before.torch)
     assert all(gpu.runs(after.architectures) for gpu in gpus)
 

@@ -7,13 +7,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Generic, Self, TypeVar, cast
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from packaging.utils import parse_wheel_filename
 
-from torchkiln.clients.apt import Archive
 from torchkiln.errors import InputError
 from torchkiln.files import read_text, sha256_json, write_text
+from torchkiln.matrix.mirrors import Archive
 
 _HASH = r"--hash=sha256:(?P<sha256>[0-9a-f]{64})"
 _PIN = r"(?P<name>[\w+.-]+)==(?P<version>[\w+.:~!-]+)"
@@ -44,8 +44,8 @@ class Entry:
         return f"{self.pin} {self.path} {self.size} --hash=sha256:{self.sha256}"
 
     @classmethod
-    def parse(cls, match: re.Match[str]) -> Self:
-        return cls(match["name"], match["version"], match["path"], int(match["size"]), match["sha256"])
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        return cls(size=int(fields.pop("size")), **fields)
 
 
 @dataclass(frozen=True)
@@ -58,11 +58,16 @@ class Wheel(Entry):
         return f"{self.pin} \\\n    --hash=sha256:{self.sha256}\n    # {self.path} {self.size}"
 
     @classmethod
-    def parse(cls, match: re.Match[str]) -> Self:
-        name, version, _, _ = parse_wheel_filename(match["path"])
-        if (name, str(version)) != (match["name"], match["version"]):
-            raise ValueError(f"{match['name']}=={match['version']} is not the file named below it")
-        return super().parse(match)
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        wheel = super().parse(fields)
+        if wheel != cls.named(wheel.path, wheel.size, wheel.sha256):
+            raise ValueError(f"{wheel.pin} is not the file named below it")
+        return wheel
+
+    @classmethod
+    def named(cls, filename: str, size: int, sha256: str) -> Self:
+        name, version, _, _ = parse_wheel_filename(filename)
+        return cls(name, str(version), filename, size, sha256)
 
 
 @dataclass(frozen=True)
@@ -82,9 +87,8 @@ class Deb(Entry):
         return f"{super().format()} {self.archive}{' seed' if self.seed else ''}"
 
     @classmethod
-    def parse(cls, match: re.Match[str]) -> Self:
-        fields = (match["name"], match["version"], match["path"], int(match["size"]), match["sha256"])
-        return cls(*fields, cast(Archive, match["archive"]), bool(match["seed"]))
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        return super().parse(fields | {"seed": bool(fields["seed"])})
 
 
 FORMAT = "1"
@@ -118,10 +122,6 @@ def write_lock(path: Path, lock: Lock[E]) -> None:
     write_text(path, "\n".join(lines) + "\n")
 
 
-def hashes_in(path: Path) -> list[str]:
-    return re.findall(r"--hash=sha256:(\w+)", read_text(path))
-
-
 def read_lock(path: Path, kind: type[E]) -> Lock[E]:
     text = read_text(path)
     facts = dict(re.findall(r"^# ([\w-]+): (.*?)\s*$", text, re.MULTILINE))
@@ -133,7 +133,7 @@ def read_lock(path: Path, kind: type[E]) -> Lock[E]:
             raise ValueError(f"cannot read {stray[0].strip()[:80]!r}")
         if not {"format", "inputs"} <= set(facts):
             raise ValueError("its header is missing")
-        entries = tuple(kind.parse(match) for match in pattern.finditer(text))
+        entries = tuple(kind.parse(match.groupdict()) for match in pattern.finditer(text))
     except ValueError as error:
         raise InputError(
             f"the lock {path} is damaged: {error}.", "restore it from git, or delete it and run `torchkiln lock`."
