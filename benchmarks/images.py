@@ -57,7 +57,7 @@ class Bench:
         project = Project.load(self.root)
         self.builder = Builder(project, project.mirrors(), Store())
         self.recipe: Recipe = self.builder.fetch(self.builder.recipe(project.matrix.cell(cell)))
-        self.base = next(step for step in self.recipe.last.in_order() if step.name == "python")
+        self.base = next(step for step in self.recipe.final_step.build_order() if step.name == "python")
 
     def stored_bytes(self) -> int:
         return sum(
@@ -127,8 +127,8 @@ class Bench:
 
     def changes(self, prefix: str = "") -> dict[str, Figures]:
         """Times torchkiln's cold build and two rebuilds, on the engine that DOCKER_HOST names."""
-        with self.builder.one_at_a_time():
-            if steps := self.base.in_order(skip=lambda step: bool(daemon.inspect(step.tag))):
+        with self.builder.build_lock():
+            if steps := self.base.build_order(skip=lambda step: bool(daemon.inspect(step.tag))):
                 run_steps(steps, self.base.tag, {}, self.recipe.locks.platform, self.builder.store)
         self.start_cold()
         base = LayerStack.starting_at(self.base.tag, self.recipe.locks.platform)
@@ -185,7 +185,7 @@ class Bench:
         """Removes cached layers, which the engine would not unpack again and the builder would not compress again."""
         matrix, cell = self.builder.project.matrix, self.recipe.locks.cell
         for recipe in (self.builder.recipe(cell, flavor) for flavor in reversed(matrix.flavors)):
-            above = [step.tag for step in recipe.last.in_order()[len(self.base.in_order()) :]]
+            above = [step.tag for step in recipe.final_step.build_order()[len(self.base.build_order()) :]]
             for tag in (recipe.tag, *reversed(above)):
                 daemon.remove(tag)
         for image in daemon.connect().images(quiet=True):

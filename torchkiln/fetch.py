@@ -92,7 +92,7 @@ class Fetcher:
         return [entry for entry in dict.fromkeys(entries) if not self.store.has(entry.sha256)]
 
     def fetch(self, entries: Iterable[Entry]) -> None:
-        with self.store.downloading():
+        with self.store.download_lock():
             if not (missing := self.missing(entries)):
                 return
             total = sum(entry.size for entry in missing)
@@ -211,7 +211,7 @@ def fetch_tool(name: str, project: Project, mirrors: Mirrors, store: Store) -> C
     own, shipped = (
         tool_request(each, name, host_platform()) for each in (project, replace(project, root=BUILT_IN_ROOT))
     )
-    lock = Locker(mirrors, store).fill_in(shipped if shipped.path.exists() and not own.path.exists() else own)
+    lock = Locker(mirrors, store).read_or_create(shipped if shipped.path.exists() and not own.path.exists() else own)
     found = next(entry for entry in lock.entries if entry.name == name)
     Fetcher(store, mirrors, project.matrix.cell()).fetch([found])
     return found

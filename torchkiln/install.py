@@ -89,22 +89,24 @@ class Environment:
         recipe, locks = self.recipe, self.recipe.locks
         layers = group_wheels(locks.wheels.entries, recipe.project.matrix.layers)
         groups = [WheelGroup(name, wheels) for name, wheels in layers.items()]
-        groups.append(WheelGroup(locks.flavor, locks.flavor_wheels.beyond(locks.wheels)))
+        groups.append(WheelGroup(locks.flavor, locks.flavor_wheels.difference(locks.wheels)))
         groups.append(WheelGroup("requirements", recipe.requirements))
         groups += [WheelGroup("runtime", tuple(self.runtime)), WheelGroup("kernel", self.kernel, KERNEL_ROOT)]
         return [group for group in groups if group.wheels]
 
-    def wheels(self, lacking_in: Path | None = None) -> list[Wheel]:
-        there = {mark.name for pattern in _MARKER_GLOBS for mark in lacking_in.glob(pattern)} if lacking_in else set()
+    def wheels(self, missing_from: Path | None = None) -> list[Wheel]:
+        there = (
+            {mark.name for pattern in _MARKER_GLOBS for mark in missing_from.glob(pattern)} if missing_from else set()
+        )
         return [wheel for group in self.groups for wheel in group.wheels if _MARKER_PREFIX + wheel.sha256 not in there]
 
-    def downloads(self, lacking_in: Path | None = None) -> list[Entry]:
+    def downloads(self, missing_from: Path | None = None) -> list[Entry]:
         locks = self.recipe.locks
         tools = [*locks.python.entries, *locks.micromamba.entries, *locks.uv.entries]
-        return [*tools, *(wheel for wheel in self.wheels(lacking_in) if wheel not in self.runtime)]
+        return [*tools, *(wheel for wheel in self.wheels(missing_from) if wheel not in self.runtime)]
 
-    def bytes_needed(self, lacking_in: Path | None = None) -> int:
-        return PYTHON_BYTES + int(UNPACKED_RATIO * sum(wheel.size for wheel in self.wheels(lacking_in)))
+    def bytes_needed(self, missing_from: Path | None = None) -> int:
+        return PYTHON_BYTES + int(UNPACKED_RATIO * sum(wheel.size for wheel in self.wheels(missing_from)))
 
     @property
     def glibc_minor(self) -> int:
@@ -150,14 +152,14 @@ def write_bundle(
         cached = {name: sha256_file(file) for name, file in (models or {}).items()}
         payload = {wheel.sha256: store.verified(wheel) for wheel in wheels if wheel.sha256 not in own} | own
         payload |= {cached[name]: file for name, file in (models or {}).items()}
-        places, offset = {}, 0
+        spans, offset = {}, 0
         for sha256, file in payload.items():
-            places[sha256] = [offset, file.stat().st_size]
+            spans[sha256] = [offset, file.stat().st_size]
             offset += file.stat().st_size
-        boot = _write_boot(environment, store, scratch, {"places": places, "models": cached})
+        boot = _write_boot(environment, store, scratch, {"places": spans, "models": cached})
         # A wheel is copied out before it is unpacked.
-        copies = [sum(places[w.sha256][1] for w in group.wheels if w.sha256 in places) for group in environment.groups]
-        spare = max(copies, default=0) + sum(places[sha256][1] for sha256 in cached.values())
+        copies = [sum(spans[w.sha256][1] for w in group.wheels if w.sha256 in spans) for group in environment.groups]
+        spare = max(copies, default=0) + sum(spans[sha256][1] for sha256 in cached.values())
         script = _bundle_script(environment, store, boot=boot, payload_bytes=offset, spare_bytes=spare)
         with atomic_write(to) as partial:
             with partial.open("wb") as bundle:
@@ -213,8 +215,8 @@ def _write_boot(environment: Environment, store: Store, scratch: Path, more: Map
     files |= {f"files/{name}": data for name, data in environment.files.items()}
     files |= {f"packages/{package.filename}": store.verified(package) for package in locks.python.entries}
     for tool in (micromamba_binary(locks.micromamba.entries), uv_binary(locks.uv.entries)):
-        tool.write(store, scratch / tool.recipe)
-        files[tool.recipe] = scratch / tool.recipe
+        tool.write(store, scratch / tool.name)
+        files[tool.name] = scratch / tool.name
     with (scratch / "boot.tar").open("wb") as boot:
         boot.writelines(tar_stream(files))
     return scratch / "boot.tar"
@@ -231,13 +233,12 @@ def kernel_wheels(builder: Builder, recipe: Recipe) -> tuple[Wheel, ...]:
     ]
     if _KERNEL in have or not flavors:
         return ()
-    with_kernel = collect_locks(
-        project, locks.cell, flavors[0], locks.platform, Locker(builder.mirrors, builder.store).fill_in
-    )
-    spare = {wheel.name: wheel for wheel in with_kernel.flavor_wheels.entries if wheel.name not in have}
+    get_lock = Locker(builder.mirrors, builder.store).read_or_create
+    with_kernel = collect_locks(project, locks.cell, flavors[0], locks.platform, get_lock)
+    available = {wheel.name: wheel for wheel in with_kernel.flavor_wheels.entries if wheel.name not in have}
     found: list[Wheel] = []
     wanted = {_KERNEL}
-    while wheels := [spare.pop(name) for name in sorted(wanted) if name in spare]:
+    while wheels := [available.pop(name) for name in sorted(wanted) if name in available]:
         builder.fetcher(recipe).fetch(wheels)
         found += wheels
         wanted = {name for wheel in wheels for name in _dependencies(builder, wheel)}

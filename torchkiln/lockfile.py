@@ -99,7 +99,7 @@ E = TypeVar("E", bound=Entry)
 class Lock(Generic[E]):
     inputs: str
     entries: tuple[E, ...]
-    facts: Mapping[str, str] = field(default_factory=dict)
+    metadata: Mapping[str, str] = field(default_factory=dict)
     """Header values for dependent locks and the build, such as the base's glibc."""
 
     @property
@@ -108,15 +108,15 @@ class Lock(Generic[E]):
 
     @property
     def digest(self) -> str:
-        return sha256_json([sorted(entry.sha256 for entry in self.entries), dict(self.facts)])
+        return sha256_json([sorted(entry.sha256 for entry in self.entries), dict(self.metadata)])
 
-    def beyond(self, other: "Lock[E]") -> tuple[E, ...]:
+    def difference(self, other: "Lock[E]") -> tuple[E, ...]:
         have = {entry.sha256 for entry in other.entries}
         return tuple(entry for entry in self.entries if entry.sha256 not in have)
 
 
 def write_lock(path: Path, lock: Lock[E]) -> None:
-    header = {"format": FORMAT, "inputs": lock.inputs, **lock.facts}
+    header = {"format": FORMAT, "inputs": lock.inputs, **lock.metadata}
     lines = ["# Written by `torchkiln lock`; do not edit.", *(f"# {key}: {value}" for key, value in header.items())]
     lines += [entry.format() for entry in sorted(lock.entries, key=lambda entry: entry.name)]
     write_text(path, "\n".join(lines) + "\n")
@@ -124,19 +124,21 @@ def write_lock(path: Path, lock: Lock[E]) -> None:
 
 def read_lock(path: Path, kind: type[E]) -> Lock[E]:
     text = read_text(path)
-    facts = dict(re.findall(r"^# ([\w-]+): (.*?)\s*$", text, re.MULTILINE))
-    if facts.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{path} is a lock of format {facts['format']}, from a later release.", "upgrade torchkiln.")
+    metadata = dict(re.findall(r"^# ([\w-]+): (.*?)\s*$", text, re.MULTILINE))
+    if metadata.get("format", FORMAT) != FORMAT:
+        raise InputError(
+            f"{path} is a lock of format {metadata['format']}, from a later release.", "upgrade torchkiln."
+        )
     pattern = re.compile(rf"^{kind.pattern}[ \t]*$", re.MULTILINE)
     try:
         if stray := re.search(r"^[ \t]*[^#\s].*", pattern.sub("", text), re.MULTILINE):
             raise ValueError(f"cannot read {stray[0].strip()[:80]!r}")
-        if not {"format", "inputs"} <= set(facts):
+        if not {"format", "inputs"} <= set(metadata):
             raise ValueError("its header is missing")
         entries = tuple(kind.parse(match.groupdict()) for match in pattern.finditer(text))
     except ValueError as error:
         raise InputError(
             f"the lock {path} is damaged: {error}.", "restore it from git, or delete it and run `torchkiln lock`."
         ) from None
-    del facts["format"]
-    return Lock(facts.pop("inputs"), entries, facts)
+    del metadata["format"]
+    return Lock(metadata.pop("inputs"), entries, metadata)

@@ -17,6 +17,7 @@ from torchkiln.matrix.model import Cell, Matrix
 from torchkiln.matrix.project import Project
 
 LABEL_PREFIX = "io.torchkiln"
+_RUN_SETTINGS = "run.json"
 CODE_FOLDER, CUDA_HOME = "/opt/app", "/opt/cuda"
 
 _HUB_KERNELS = ("quantization-bitsandbytes", "rwkv", "yoso", "mra", "cv-utils")
@@ -102,12 +103,9 @@ def _environment(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
     if matrix.asks_for_nvcc(flavor) and cell.can_have_nvcc:
         environment["CUDA_HOME"] = CUDA_HOME
     if name := matrix.image.mirror:
-        image_mirrors(matrix)
+        image_mirrors(matrix)  # raises for an unknown profile, or one with credentials
         environment["KILN_MIRROR"] = name
     return environment
-
-
-_RUN_SETTINGS = "run.json"
 
 
 def _rendered_files(project: Project) -> dict[Path, str]:

@@ -2,14 +2,13 @@
 
 import base64
 import csv
-import dataclasses
 import hashlib
 import json
 import re
 import tarfile
 import zipfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -75,7 +74,9 @@ def _expected_contents(builder: Builder, recipe: Recipe) -> dict[str, Any]:
         "debs": {deb.name: deb.version for deb in locks.flavor_system.entries},
         "conda": {package.name: package.sha256 for package in locks.python.entries},
         "nvcc": bool(locks.nvcc),
-        "asked_for": sorted({canonicalize_name(Requirement(text).name) for text in asked} | set(recipe.asked_for)),
+        "asked_for": sorted(
+            {canonicalize_name(Requirement(text).name) for text in asked} | set(recipe.required_imports)
+        ),
     }
 
 
@@ -103,9 +104,9 @@ def check_local_digest(builder: Builder, recipe: Recipe, published: Path | None)
     record, pushes = _records(recipe, published)
     if not record and not pushes:
         return _unrecorded(recipe, published)
-    if not builder.current(recipe):
+    if not builder.find_built(recipe):
         return Finding("digest", "skipped", "the image was built from different inputs than the current files")
-    found = builder.describe(recipe)
+    found = builder.digests_of(recipe)
     layers = record.layers if record else {}
     shared = [stage for stage in found.layers if stage in layers]
     if differing := [stage for stage in shared if found.layers[stage] != layers[stage]]:
@@ -122,7 +123,7 @@ def check_local_digest(builder: Builder, recipe: Recipe, published: Path | None)
             return Finding("digest", "ok", f"{found.image_id}, the ID of {push.pinned}")
         return Finding("digest", "failed", f"{found.image_id} is not the ID of {push.pinned}, whose inputs match")
     same = f"{len(shared)} of {len(found.layers)} layers have the recorded inputs, and match"
-    if not record or record.inputs != recipe.of_the_cell.digest:
+    if not record or record.inputs != recipe.cell_step.digest:
         return Finding("digest", "skipped", f"the record is for different inputs; {same}")
     if len(shared) < len(found.layers) - 1:
         return Finding("digest", "skipped", f"no digest is recorded for your requirements and code; {same}")
@@ -145,7 +146,7 @@ def check_pushed_digest(recipe: Recipe, pinned: str, manifest: dict[str, object]
     is_zstd = MEDIA_TYPES[Compression.ZSTD].layer in json.dumps(manifest)
 
     def stale(image: ExpectedImage | PushedImage) -> str:
-        is_current = image.inputs == recipe.last.digest
+        is_current = image.inputs == recipe.final_step.digest
         return "" if is_current else "; the record is for different inputs than the current files"
 
     for image in known:
@@ -164,7 +165,7 @@ def check_rebuild(builder: Builder, recipe: Recipe) -> Finding:
     held, second = f"{STAGE_REPOSITORY}:verify-{first[-12:]}", None
     daemon.connect().tag(first, *held.split(":"))
     try:
-        second = dataclasses.replace(builder, no_cache=True).build(recipe).image_id
+        second = replace(builder, no_cache=True).build(recipe).image_id
         if second == first:
             return Finding("rebuild", "ok", f"an uncached build has the same ID, {first}")
         return Finding("rebuild", "failed", first_difference(first, second, recipe, builder.store))
@@ -179,9 +180,8 @@ def first_difference(first: str, second: str, recipe: Recipe, store: Store) -> s
     one, other = (LayerStack.starting_at(image, recipe.locks.platform) for image in (first, second))
     number = next((n for n, pair in enumerate(zip(one.layers, other.layers, strict=False)) if len(set(pair)) > 1), None)
     if number is None and len(one.layers) == len(other.layers):
-        keys = sorted(
-            key for key in {*one.settings, *other.settings} if one.settings.get(key) != other.settings.get(key)
-        )
+        every_key = sorted({*one.settings, *other.settings})
+        keys = [key for key in every_key if one.settings.get(key) != other.settings.get(key)]
         return f"the layers are the same, and the configuration differs in {', '.join(keys) or 'its history'}"
     number = min(len(one.layers), len(other.layers)) if number is None else number
     before, after = (_listing(image, number, store) for image in (one, other))
@@ -199,17 +199,14 @@ def first_difference(first: str, second: str, recipe: Recipe, store: Store) -> s
 def _listing(image: LayerStack, number: int, store: Store) -> dict[str, dict[str, object]]:
     if not image.parent or number >= len(image.layers):
         return {}
-    return {path: facts for _, layer in export_layers(image.parent, [number], store) for path, facts in _files(layer)}
-
-
-def _files(layer: Path) -> list[tuple[str, dict[str, object]]]:
-    found = []
-    with tarfile.open(layer) as archive:
-        for member in archive:
-            file = archive.extractfile(member) if member.isfile() else None
-            contents = hashlib.file_digest(file, "sha256").digest() if file else member.linkname  # type: ignore[call-overload]
-            facts = {"contents": contents, "mode": member.mode, "owner": (member.uid, member.gid), "time": member.mtime}
-            found.append((member.name, {**facts, "is_folder": member.isdir()}))
+    found = {}
+    for _, layer in export_layers(image.parent, [number], store):
+        with tarfile.open(layer) as archive:
+            for member in archive:
+                file = archive.extractfile(member) if member.isfile() else None
+                contents = hashlib.file_digest(file, "sha256").digest() if file else member.linkname  # type: ignore[call-overload]
+                status = {"mode": member.mode, "owner": (member.uid, member.gid), "time": member.mtime}
+                found[member.name] = {"contents": contents, **status, "is_folder": member.isdir()}
     return found
 
 
@@ -218,7 +215,7 @@ def verify_local(
 ) -> tuple[dict[str, object], list[Finding]]:
     if not (image := daemon.inspect(recipe.tag)):
         raise InputError(f"{recipe.tag} is not built.", "run `torchkiln build` with the same cell and options.")
-    if not builder.current(recipe):
+    if not builder.find_built(recipe):
         other = f"{recipe.tag} was built from different inputs than the current files."
         if rebuild:
             raise InputError(other, "check out its commit, or build again.")

@@ -26,7 +26,7 @@ def test_its_locks_are_current_for_its_matrix(tmp_path):
     project = Project.load(FORMAT_1)
     builder = Builder(project, project.mirrors(["nowhere"]), Store(tmp_path), locked=True)
     recipe = builder.recipe(project.matrix.cell(), platform="x86_64")
-    versions = {entry.name: entry.version for step in recipe.last.in_order() for entry in step.downloads}
+    versions = {entry.name: entry.version for step in recipe.final_step.build_order() for entry in step.downloads}
     assert (recipe.tag, versions["torch"]) == ("torchkiln:2.14.1-cuda13.0-runtime", "2.14.1")
 
 

@@ -131,7 +131,7 @@ def _unpack_moby(to):
             addresses={"apt": address},
             suite="forky",
             platform=host_platform(),
-            trusting=apt.debian_distribution(),
+            keys_from=apt.debian_distribution(),
         )
         packages = [package for package in resolver.resolve(_PACKAGES) if package.name in _PACKAGES]
         apt.download(address, packages, Path(name))

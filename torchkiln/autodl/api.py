@@ -39,11 +39,11 @@ class NoReplyError(BuilderError):
 
 
 class NotFoundError(InputError):
-    pass
+    """AutoDL knows no such instance or image."""
 
 
 class OutOfStockError(BuilderError):
-    pass
+    """No GPU of that type is free."""
 
 
 class Api:
@@ -103,9 +103,8 @@ def _error_for(call: str, code: str, message: str) -> BuilderError:
     # The server may have failed after the call took effect.
     if code == "InternalError":
         return NoReplyError(cause, "try again.")
-    return (NotFoundError if code == "RecordNotFoundError" else InputError)(
-        cause, _FIXES.get(code, "fix that, and try again.")
-    )
+    kind = NotFoundError if code == "RecordNotFoundError" else InputError
+    return kind(cause, _FIXES.get(code, "fix that, and try again."))
 
 
 @dataclass(frozen=True)
@@ -119,12 +118,12 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class Access:
+class Connection:
     ssh_command: str
     price: float | None
     """Yuan per hour."""
 
-    def ssh_words(self) -> list[str]:
+    def ssh_arguments(self) -> list[str]:
         """The SSH command's arguments. The text from AutoDL is validated, never run as is."""
         match shlex.split(self.ssh_command):
             case ["ssh", "-p", port, target] if port.isdecimal():
@@ -167,18 +166,18 @@ class Account:
         raise InputError(f"there is no instance {name!r}.", "`torchkiln autodl list` lists them.")
 
     def status(self, instance: Instance) -> str:
-        def ask() -> str:
+        def attempt() -> str:
             try:
                 return str(self.api.get("instance/pro/status", instance_uuid=instance.uuid))
             except NotFoundError as error:  # a new instance may not be visible to every endpoint yet
                 raise NoReplyError(error.cause, error.fix) from None
 
-        return self.with_retries(ask)
+        return self.with_retries(attempt)
 
-    def access(self, instance: Instance) -> Access:
+    def connection(self, instance: Instance) -> Connection:
         snapshot = self.with_retries(lambda: self.api.get("instance/pro/snapshot", instance_uuid=instance.uuid)) or {}
         price = snapshot.get("payg_price")
-        return Access(snapshot.get("ssh_command") or "", None if price is None else price / 1000)
+        return Connection(snapshot.get("ssh_command") or "", None if price is None else price / 1000)
 
     def wait_for(self, instance: Instance, *wanted: str) -> str:
         deadline, shown = time.monotonic() + _STATUS_TIMEOUT_SECONDS, None
@@ -193,23 +192,23 @@ class Account:
         return status
 
     def power_off(self, instance: Instance) -> None:
-        def ask() -> None:
+        def attempt() -> None:
             # Check the status first, since the previous attempt may have worked.
             if self.wait_for(instance, RUNNING, STOPPING, OFF) == RUNNING:
                 self.api.post("instance/pro/power_off", instance_uuid=instance.uuid)
 
         with billing_warning(str(instance)):
-            self.with_retries(ask)
+            self.with_retries(attempt)
             self.wait_for(instance, OFF)
 
     def release(self, instance: Instance) -> None:
-        def ask() -> None:
+        def attempt() -> None:
             if self.named(instance.uuid):
                 self.api.post("instance/pro/release", instance_uuid=instance.uuid)
 
         if instance.status in (RUNNING, STARTING, STOPPING):
             self.power_off(instance)
-        self.with_retries(ask)
+        self.with_retries(attempt)
 
     def images(self) -> list[dict[str, object]]:
         rows = self.with_retries(lambda: list(self.api.pages("instance/pro/image/private/list")))

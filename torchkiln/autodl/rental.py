@@ -15,8 +15,8 @@ from torchkiln.autodl.api import (
     RUNNING,
     STARTING,
     STOPPING,
-    Access,
     Account,
+    Connection,
     Instance,
     NoReplyError,
     OutOfStockError,
@@ -79,39 +79,39 @@ class InstanceSpec:
 class Rental:
     def __init__(self, account: Account, spec: InstanceSpec, pending: PendingRental) -> None:
         self._account, self._spec, self._pending = account, spec, pending
-        self._was_running = self._terminal_is_gone = False
+        self._was_running = self._hung_up = False
         self._instance: Instance | None = None
         self._may_bill = False
-        self._obstacle = _NO_GPU
+        self._last_failure = _NO_GPU
         """Why the last attempt got no instance, and the fix."""
 
-    def up(self, confirm: Callable[[str], None]) -> tuple[Instance, Access]:
+    def up(self, confirm: Callable[[str], None]) -> tuple[Instance, Connection]:
         try:
-            instance = self._obtain(confirm)
+            instance = self._start(confirm)
             self._pending.create_marker.unlink(missing_ok=True)
             self._account.wait_for(instance, RUNNING)
-            access = self._account.access(instance)
-            self._require_affordable(instance, access, confirm)
+            connection = self._account.connection(instance)
+            self._require_affordable(instance, connection, confirm)
         except BaseException:
             if self._may_bill:
                 progress.warn(self._billing_notice())
             self._update_pending_notice()
             raise
         self._update_pending_notice()
-        return instance, access
+        return instance, connection
 
-    def outlive_terminal(self) -> bool:
+    def survives_hangup(self) -> bool:
         """Whether to continue after a hangup: an instance that may be billing still needs its price checked."""
-        self._terminal_is_gone = True
+        self._hung_up = True
         return self._may_bill
 
     def _update_pending_notice(self) -> None:
-        if self._terminal_is_gone and self._may_bill:
+        if self._hung_up and self._may_bill:
             write_text(self._pending.notice, self._billing_notice())
         else:
             self._pending.notice.unlink(missing_ok=True)
 
-    def _obtain(self, confirm: Callable[[str], None]) -> Instance:
+    def _start(self, confirm: Callable[[str], None]) -> Instance:
         account, spec = self._account, self._spec
         self._instance = account.named(spec.name)
         if self._instance and (spec.gpus or spec.image):
@@ -134,37 +134,37 @@ class Rental:
             )
         what = f"power on {self._instance}" if self._instance else f"rent {spec.count} × {' or '.join(spec.gpus)}"
         confirm(f"{what}? It bills by the hour until `torchkiln autodl down`")
-        for _ in self._rounds():
-            self._obstacle = _NO_GPU
+        for _ in self._attempts():
+            self._last_failure = _NO_GPU
             try:
                 if found := self._power_on(self._instance) if self._instance else self._create():
                     return found
             except NoReplyError as error:  # from a call that is safe to repeat
-                self._obstacle = (error.cause.rstrip("."), error.fix)
-        cause, fix = self._obstacle
+                self._last_failure = (error.cause.rstrip("."), error.fix)
+        cause, fix = self._last_failure
         rented = "" if self._may_bill else "; nothing was rented"
         raise BuilderError(f"after {spec.timeout:g} s, {cause}{rented}.", fix)
 
-    def _rounds(self) -> Iterator[None]:
+    def _attempts(self) -> Iterator[None]:
         began, pause, timeout = time.monotonic(), self._account.interval, self._spec.timeout
         yield
         while (waited := time.monotonic() - began) < (float("inf") if timeout is None else timeout):
-            nap = pause if timeout is None else min(pause, timeout - waited)
-            progress.note(f"after {waited:.0f} s, {self._obstacle[0]}; retrying in {nap:.0f} s")
-            time.sleep(nap)
+            delay = pause if timeout is None else min(pause, timeout - waited)
+            progress.note(f"after {waited:.0f} s, {self._last_failure[0]}; retrying in {delay:.0f} s")
+            time.sleep(delay)
             pause = min(pause * _BACKOFF_FACTOR, self._account.interval * _MAX_BACKOFF)
             yield
 
     def _power_on(self, instance: Instance) -> Instance | None:
         account, spec = self._account, self._spec
 
-        def ask() -> None:
+        def attempt() -> None:
             if account.wait_for(instance, OFF, STARTING, RUNNING) == OFF:
                 body = {"instance_uuid": instance.uuid, "payload": "gpu", "start_command": spec.command}
-                self._spend("instance/pro/power_on", body)
+                self._post_billable("instance/pro/power_on", body)
 
         try:
-            account.with_retries(ask)
+            account.with_retries(attempt)
         except OutOfStockError:
             return None
         self._may_bill = True
@@ -178,7 +178,7 @@ class Rental:
             return self._power_on(made)
         if seconds := self._pending.seconds_until_create_expires():
             cause = f"the instance that an earlier `up` requested may still appear within {seconds:.0f} s"
-            self._obstacle = (cause, "raise --timeout, or see `torchkiln autodl list`.")
+            self._last_failure = (cause, "raise --timeout, or see `torchkiln autodl list`.")
             return None
         for gpu in spec.gpus:
             body = {
@@ -193,7 +193,7 @@ class Rental:
             }
             self._pending.create_marker.touch()
             try:
-                if not isinstance(uuid := self._spend("instance/pro/create", body), str):
+                if not isinstance(uuid := self._post_billable("instance/pro/create", body), str):
                     raise NoReplyError("AutoDL returned no instance ID.", "")
                 self._instance = Instance(uuid, spec.name, STARTING)
             except OutOfStockError:
@@ -214,7 +214,7 @@ class Rental:
         fix = "run the same command again: it waits a few minutes for the instance to appear, then creates it."
         raise BuilderError(f"{error.cause} No instance {self._spec.name!r} has appeared since.", fix)
 
-    def _spend(self, call: str, body: Mapping[str, object]) -> object:
+    def _post_billable(self, call: str, body: Mapping[str, object]) -> object:
         before, self._may_bill = self._may_bill, True  # first, since an interrupt can come at any time
         write_text(self._pending.notice, self._billing_notice())
         try:
@@ -224,7 +224,7 @@ class Rental:
             self._may_bill = before
             if not before:
                 self._update_pending_notice()
-                if self._terminal_is_gone:
+                if self._hung_up:
                     raise BuilderError("the terminal was closed.", "run it under nohup.") from None
             raise
 
@@ -232,16 +232,16 @@ class Rental:
         """Apply --max-price before powering on, if AutoDL reports the price of an instance that is off."""
         max_price, price = self._spec.max_price, None
         with suppress(BuilderError):
-            price = None if max_price is None else self._account.access(instance).price
+            price = None if max_price is None else self._account.connection(instance).price
         if max_price is not None and price is not None and price > max_price:
             cause = f"{instance} costs ¥{price:g} an hour, over --max-price {max_price:g}, so it stays off."
             raise BuilderError(cause, _fix_for_price(instance))
 
-    def _require_affordable(self, instance: Instance, access: Access, confirm: Callable[[str], None]) -> None:
+    def _require_affordable(self, instance: Instance, connection: Connection, confirm: Callable[[str], None]) -> None:
         max_price = self._spec.max_price
-        if max_price is None or (access.price is not None and access.price <= max_price):
+        if max_price is None or (connection.price is not None and connection.price <= max_price):
             return
-        price = "an unknown price" if access.price is None else f"¥{access.price:g} an hour"
+        price = "an unknown price" if connection.price is None else f"¥{connection.price:g} an hour"
         if self._was_running:
             confirm(f"{instance} is already on, and costs {price}. Power it off, stopping whatever runs on it?")
         self._account.power_off(instance)

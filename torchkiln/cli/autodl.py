@@ -75,8 +75,7 @@ def stock(regions: Regions = None, as_json: Json = False) -> None:
 @app.command(cls=Command)
 def up(
     name: Annotated[
-        str,
-        Option("--name", metavar="NAME", help="Name of the instance. If it exists, it is powered on, not created."),
+        str, Option("--name", metavar="NAME", help="Name of the instance. If it exists, it is powered on, not created.")
     ],
     gpus: Annotated[
         Repeated,
@@ -136,17 +135,17 @@ def up(
     )
     rental = Rental(_account(interval), spec, pending := PendingRental(Store().root, spec.name))
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signal.signal(signal.SIGHUP, partial(_hang_up, rental))
+        signal.signal(signal.SIGHUP, partial(_on_hangup, rental))
     try:
         with pending.lock:
-            instance, access = rental.up(lambda question: _confirm(question, yes))
+            instance, connection = rental.up(lambda question: _confirm(question, yes))
     except Timeout:
         raise InputError(f"another `up` is already running for {spec.name!r}.", "wait for it, or stop it.") from None
     if as_json:
-        print_json(asdict(instance) | {"status": RUNNING} | asdict(access))
+        print_json(asdict(instance) | {"status": RUNNING} | asdict(connection))
     else:
-        price = "" if access.price is None else f", at ¥{access.price:g} an hour"
-        print(f"{instance} is running{price}. Its password is on AutoDL's site.\n{access.ssh_command}")
+        price = "" if connection.price is None else f", at ¥{connection.price:g} an hour"
+        print(f"{instance} is running{price}. Its password is on AutoDL's site.\n{connection.ssh_command}")
 
 
 @app.command("list", cls=Command)
@@ -169,7 +168,7 @@ def ssh(context: typer.Context, name: Name) -> None:
         raise InputError(f"{instance} is {instance.status}.", f"torchkiln autodl up --name {instance.uuid}")
     if not (program := shutil.which("ssh")):
         raise MachineError("`ssh` is not on PATH.", "install OpenSSH's client.")
-    words = [*account.access(instance).ssh_words(), *context.meta["command"]]
+    words = [*account.connection(instance).ssh_arguments(), *context.meta["command"]]
     os.execve(program, words, {name: text for name, text in os.environ.items() if name != "AUTODL_TOKEN"})
 
 
@@ -228,8 +227,8 @@ def _confirm(question: str, yes: bool) -> None:
             raise BuilderError("nothing was done.", "answer y, or add --yes.")
 
 
-def _hang_up(rental: Rental, number: int, frame: object) -> None:
-    if not rental.outlive_terminal():
+def _on_hangup(rental: Rental, number: int, frame: object) -> None:
+    if not rental.survives_hangup():
         exit_on_signal(number, frame)
     for stream in (1, 2):
         if stat.S_ISCHR(os.fstat(stream).st_mode):  # every write to a closed terminal fails

@@ -45,8 +45,7 @@ def fetch(
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
     contexts: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="Also write build contexts and a script for plain `docker build` here."),
+        Path | None, Option(metavar="DIR", help="Also write build contexts and a script for plain `docker build` here.")
     ] = None,
     locked: Locked = False,
     mirror: Mirror = None,
@@ -63,7 +62,9 @@ def fetch(
     report = []
     for cell in chosen_cells(builder.project, cells, everything):
         recipe = builder.fetch(builder.recipe(cell, flavor, requirements))
-        script = contexts and write_contexts(recipe.last, recipe.tag, builder.store, contexts / f"{cell.name}-{flavor}")
+        script = contexts and write_contexts(
+            recipe.final_step, recipe.tag, builder.store, contexts / f"{cell.name}-{flavor}"
+        )
         report.append({"cell": cell.name, "store": str(builder.store.root), "script": script and str(script)})
         if not as_json:
             print(f"{recipe.tag}: all files are in {builder.store.root}" + (f"; to build: {script}" if script else ""))
@@ -83,8 +84,7 @@ def build(
     requirements: RequirementsOption = None,
     no_cache: Annotated[bool, Option("--no-cache", help="Rebuild every layer, ignoring cached ones.")] = False,
     record: Annotated[
-        bool,
-        Option("--record", help="Record each digest in images/expected.json for `verify`. Implies --locked."),
+        bool, Option("--record", help="Record each digest in images/expected.json for `verify`. Implies --locked.")
     ] = False,
     record_layers: Annotated[
         bool,
@@ -118,11 +118,11 @@ def build(
         write_text(sbom_file, (read_sbom(recipe.tag) or b"").decode())
         report.append({"cell": recipe.locks.cell.name, "tag": recipe.tag, "image_id": built.image_id})
         if record:
-            record_expected(builder.project, described := builder.describe(recipe))
+            record_expected(builder.project, described := builder.digests_of(recipe))
             report[-1]["digest"] = described.digest
             progress.note(f"recorded {described.digest} in {builder.project.images / EXPECTED_FILE}")
         elif record_layers:
-            record_expected(builder.project, layers := builder.describe(recipe).of_the_cell(recipe))
+            record_expected(builder.project, layers := builder.digests_of(recipe).cell_layers(recipe))
             progress.note(f"recorded {len(layers.layers)} layers in {builder.project.images / EXPECTED_FILE}")
         if not as_json:
             print(recipe.tag, built.image_id, flush=True)
@@ -133,8 +133,7 @@ def build(
 def push(
     context: typer.Context,
     registry: Annotated[
-        str,
-        Option(envvar="TORCHKILN_REGISTRY", metavar="HOST/NAMESPACE", help="Registry and namespace to push to."),
+        str, Option(envvar="TORCHKILN_REGISTRY", metavar="HOST/NAMESPACE", help="Registry and namespace to push to.")
     ],
     cells: Cells = None,
     everything: AllCells = False,
@@ -180,7 +179,7 @@ def push(
     pusher = Pusher(Crane(builder.tool("crane")), BlobCache(builder.store, compression), cosign)
     report = []
     for recipe in recipes:
-        built = builder.current(recipe) or builder.build(recipe)
+        built = builder.find_built(recipe) or builder.build(recipe)
         if built.off_lock and not allow_off_lock:
             raise InputError(
                 f"{recipe.tag} is off-lock: its system packages differ from the lock, so it cannot be reproduced.",
@@ -247,7 +246,7 @@ def verify(
             "the signature options are incomplete or conflict.", "give --key, or both --identity and --issuer."
         )
     _require_key_file(key)
-    asked_for = list(dict.fromkeys([*(check or ()), *(["digest"] if digests else ())]))
+    requested = list(dict.fromkeys([*(check or ()), *(["digest"] if digests else ())]))
     builder = make_builder(context, mirror, locked=True)
     recipe = builder.recipe(builder.project.matrix.cell(cell), flavor, requirements)
     if image:
@@ -258,10 +257,10 @@ def verify(
             "If it still fails, do not use the image."
         )
     else:
-        facts, findings = verify_local(builder, recipe, asked_for if check else list(CHECKS), digests, rebuild=rebuild)
+        facts, findings = verify_local(builder, recipe, requested if check else list(CHECKS), digests, rebuild=rebuild)
         fix = "rebuild it with --no-cache. If it still fails, fix the cause above in the matrix."
     failed = [finding for finding in findings if finding.result == "failed"]
-    not_run = [finding for finding in findings if finding.result == "skipped" and finding.check in asked_for]
+    not_run = [finding for finding in findings if finding.result == "skipped" and finding.check in requested]
     if as_json:
         outcome = {"ok": not failed and not not_run, "checks": [asdict(finding) for finding in findings]}
         print_json({"cell": recipe.locks.cell.name, "tag": recipe.tag, **facts, **outcome})
@@ -287,19 +286,19 @@ def prune(
 ) -> None:
     """Remove torchkiln's unused images, build stages and downloads."""
     builder = make_builder(context, None)
-    with builder.one_at_a_time(), builder.store.downloading():
-        leftovers = find_unused(builder.project, builder.store, everything=everything)
-        size = leftovers.file_bytes
+    with builder.build_lock(), builder.store.download_lock():
+        unused = find_unused(builder.project, builder.store, everything=everything)
+        size = unused.file_bytes
         if not dry_run:
-            leftovers = remove_unused(leftovers)
+            unused = remove_unused(unused)
     if as_json:
-        print_json({"images": leftovers.images, "files": len(leftovers.files), "file_bytes": size, "dry_run": dry_run})
+        print_json({"images": unused.images, "files": len(unused.files), "file_bytes": size, "dry_run": dry_run})
         return
-    for image in leftovers.images:
+    for image in unused.images:
         print(image)
     root = builder.store.root
     done = "Would remove" if dry_run else "Removed"
-    print(f"{done} {len(leftovers.images)} images, and {progress.size(size)} of downloads and leftovers in {root}.")
+    print(f"{done} {len(unused.images)} images, and {progress.size(size)} of downloads and leftovers in {root}.")
 
 
 def _require_key_file(key: str | None) -> None:

@@ -46,8 +46,7 @@ def init(
         str | None, Option("--name", metavar="NAME", help="Name of the images. Default: the folder's name.")
     ] = None,
     cell: Annotated[
-        Repeated,
-        Option("--cell", metavar="CELL", help=f"{CELL_HELP} Repeatable; the first becomes the default."),
+        Repeated, Option("--cell", metavar="CELL", help=f"{CELL_HELP} Repeatable; the first becomes the default.")
     ] = None,
     apt: Annotated[Repeated, Option(metavar="PACKAGE", help="System package to install. Repeatable.")] = None,
     requirements: Annotated[
@@ -56,8 +55,7 @@ def init(
     code: Annotated[Repeated, Option(metavar="PATH", help="File or folder to copy into the image. Repeatable.")] = None,
     base: Annotated[str | None, Option(metavar="IMAGE", help="Debian or Ubuntu base image to build on.")] = None,
     index: Annotated[
-        Repeated,
-        Option(metavar="URL", help="Private Python index. Write a secret as ${VARIABLE}. Repeatable."),
+        Repeated, Option(metavar="URL", help="Private Python index. Write a secret as ${VARIABLE}. Repeatable.")
     ] = None,
 ) -> None:
     """Create a matrix for custom images in your own repository.
@@ -87,28 +85,18 @@ def init(
 def list_cells(context: typer.Context, as_json: Json = False) -> None:
     """List the matrix's cells: its PyTorch and CUDA combinations."""
     project = load_project(context)
-    states = {cell: lock_state(project, cell) for cell in project.matrix.newest_first()}
-    default = project.matrix.cell()
+    report, rows = [], []
+    for cell in project.matrix.newest_first():
+        state, is_default = lock_state(project, cell), cell == project.matrix.cell()
+        versions = {"name": cell.name, "torch": cell.torch, "cuda": cell.cuda, "python": cell.python}
+        report.append({**versions, "locked": state == "locked", "default": is_default})
+        name = f"{cell.name} (default)" if is_default else cell.name
+        capabilities = f"{cell.architectures[0]}–{cell.architectures[-1]}"
+        rows.append((name, cell.python, f"{cell.min_driver} or later", capabilities, _STATES[state]))
     if as_json:
-        facts = ("name", "torch", "cuda", "python")
-        print_json(
-            [
-                {key: getattr(cell, key) for key in facts} | {"locked": found == "locked", "default": cell == default}
-                for cell, found in states.items()
-            ]
-        )
-        return
-    rows = [
-        (
-            cell.name + (" (default)" if cell == default else ""),
-            cell.python,
-            f"{cell.min_driver} or later",
-            f"{cell.architectures[0]}–{cell.architectures[-1]}",
-            _STATES[found],
-        )
-        for cell, found in states.items()
-    ]
-    print_table(("cell", "python", "driver", "compute capability", "lock"), rows)
+        print_json(report)
+    else:
+        print_table(("cell", "python", "driver", "compute capability", "lock"), rows)
 
 
 def pick(
@@ -145,13 +133,11 @@ def pick(
 def lock(
     context: typer.Context,
     cells: Annotated[
-        Repeated,
-        Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: all, or the default cell with -r."),
+        Repeated, Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: all, or the default cell with -r.")
     ] = None,
     upgrade: Annotated[bool, Option("--upgrade", help="Upgrade every package to its newest version.")] = False,
     upgrade_package: Annotated[
-        Repeated,
-        Option("--upgrade-package", "-P", metavar="NAME", help="Upgrade this package. Repeatable."),
+        Repeated, Option("--upgrade-package", "-P", metavar="NAME", help="Upgrade this package. Repeatable.")
     ] = None,
     resolver: Annotated[Resolver, Option(metavar="NAME", help="Resolver for Python packages: uv or pip-tools.")] = "uv",
     requirements: RequirementsOption = None,
@@ -169,7 +155,7 @@ def lock(
     """
     project = load_project(context)
     locker = Locker(project.mirrors(mirror or ()), Store(), resolver, upgrade, upgrade_package or ())
-    own, builder = Requirements.of(project, requirements), Builder(project, locker.mirrors, locker.store)
+    custom, builder = Requirements.of(project, requirements), Builder(project, locker.mirrors, locker.store)
     # A requirements file seldom resolves in every cell, so by default it is locked for the default cell only.
     for cell in chosen_cells(project, cells, everything=not cells and not requirements):
         if not cells and cell.index == "pytorch" and not (project.lockfiles / cell.name).is_dir():
@@ -183,8 +169,8 @@ def lock(
                 nvcc = nvcc_request(project, cell, platform)
                 if project.matrix.asks_for_nvcc(flavor) and cell.can_have_nvcc and (is_here or nvcc.path.exists()):
                     locker.update(nvcc)
-                if own and (is_here or own.request(locks).path.exists()):
-                    own.report_changed_pins(locks, own.update(locks, locker, WheelBuilder(builder).build))
+                if custom and (is_here or custom.request(locks).path.exists()):
+                    custom.report_changed_pins(locks, custom.update(locks, locker, WheelBuilder(builder).build))
     for request in (tool_request(project, name, host_platform()) for name in ("crane", "cosign")):
         if request.path.exists():
             locker.update(request)

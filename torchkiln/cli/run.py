@@ -33,9 +33,11 @@ from torchkiln.install import Environment, bundle_into, check_bundle_path, fetch
 from torchkiln.launch import Job, Launcher, job_spec, run_command
 from torchkiln.matrix.gpus import detect_gpus, pick_cell
 from torchkiln.matrix.mirrors import split_names
-from torchkiln.matrix.model import BASE_FLAVOR, Matrix, Platform
+from torchkiln.matrix.model import BASE_FLAVOR, Cell, Matrix, Platform
 from torchkiln.matrix.project import host_platform
 from torchkiln.render import image_mirrors
+
+_LAUNCHERS = ", ".join(get_args(Launcher))
 
 
 def run(
@@ -69,7 +71,7 @@ def run(
         os.environ.setdefault("HF_ENDPOINT", hub)
     # Checked first, so that an error here does not come after minutes of building.
     command = run_command(matrix.run, recipe.tag, context.meta["command"])
-    if not builder.current(recipe):  # unlike `build`, this accepts an existing off-lock image
+    if not builder.find_built(recipe):  # unlike `build`, this accepts an existing off-lock image
         builder.build(recipe)
     sys.stdout.flush()
     os.execv(command[0], command)
@@ -78,18 +80,11 @@ def run(
 def spec(
     context: typer.Context,
     launcher: Annotated[
-        Launcher,
-        Option(
-            "--for",
-            case_sensitive=False,
-            metavar="PLATFORM",
-            help=f"Platform to run on: {', '.join(get_args(Launcher))}.",
-        ),
+        Launcher, Option("--for", case_sensitive=False, metavar="PLATFORM", help=f"Platform to run on: {_LAUNCHERS}.")
     ],
     cell: CellOrDefault = None,
     flavor: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet."),
+        str | None, Option(metavar="NAME", help="Flavor of the image. Default: runtime, or dev for SCNet.")
     ] = None,
     requirements: RequirementsOption = None,
     gpus: Annotated[
@@ -111,8 +106,8 @@ def spec(
     packages = {*matrix.flavor(BASE_FLAVOR).apt, *matrix.flavor(flavor).apt}
     if launcher == "scnet" and not {"openssh-server", "sudo"} <= packages:
         raise InputError(f"SCNet needs sshd and sudo, which the {flavor} flavor lacks.", "use --flavor dev.")
-    if own := Requirements.of(project, requirements):
-        read_text(own.path)
+    if custom := Requirements.of(project, requirements):
+        read_text(custom.path)  # raises if it is missing
     image = tag = matrix.tag(matrix.cell(cell), flavor) + tag_suffix(project, requirements)
     if records := [record for record in read_pushed(project) if record.tag == tag]:
         record = ([record for record in records if record.platform == host_platform()] or records)[-1]
@@ -120,7 +115,7 @@ def spec(
         # The pushed image is usable even if the local locks are missing or stale.
         with suppress(InputError):
             recipe = make_builder(context, None, locked=True).recipe(matrix.cell(cell), flavor, requirements)
-            if record.platform == host_platform() and recipe.last.digest != record.inputs:
+            if record.platform == host_platform() and recipe.final_step.digest != record.inputs:
                 progress.warn(f"{record.reference} was pushed before the latest local changes.")
     elif launcher not in ("docker", "podman", "compose"):
         progress.warn(f"{tag} is only a local name. Push it and run `spec` again, to refer to it by digest.")
@@ -168,36 +163,35 @@ def install(
     if prefix and builder.store.root.is_relative_to(_absolute(prefix)):
         raise InputError(f"the downloads would go into {prefix}.", "give --prefix a folder of its own.")
     matrix = builder.project.matrix
-    target = platform or "x86_64" if bundle else host_platform()
+    target = (platform or "x86_64") if bundle else host_platform()
     # An empty cell name is an error: "$(torchkiln pick …)" expands to it when `pick` fails.
-    recipe = builder.recipe(
-        matrix.cell(_detect_cell(matrix, target) if cell is None else cell), flavor, requirements, target
-    )
+    chosen = _detect_cell(matrix, target) if cell is None else matrix.cell(cell)
+    recipe = builder.recipe(chosen, flavor, requirements, target)
     environment = Environment(recipe, mirror=_installed_mirror(matrix, mirror or []))
     if bundle:
         check_bundle_path(file := _absolute(bundle))
         bundle_into(builder, environment, file, models_for_bundle(builder, environment, model or []), kernel=kernel)
         size = file.stat().st_size
         report: dict[str, object] = {"bundle": str(file), "bytes": size}
-        words = f"{file} is {progress.size(size)}. Upload it, and run: sh {shlex.quote(file.name)} --prefix DIR"
+        message = f"{file} is {progress.size(size)}. Upload it, and run: sh {shlex.quote(file.name)} --prefix DIR"
     elif prefix:
         install_into(builder, environment, folder := _absolute(prefix), kernel=kernel)
         fetch_models(builder, folder / "bin/kiln", model or [])
         report = {"prefix": str(folder), "activate": str(folder / "bin/activate")}
-        words = f"the downloads in {builder.store.root} may be deleted"
+        message = f"the downloads in {builder.store.root} may be deleted"
     if as_json:
         print_json({"cell": environment.name, **report})
     else:
-        print(words)
+        print(message)
 
 
-def _detect_cell(matrix: Matrix, platform: Platform) -> str:
+def _detect_cell(matrix: Matrix, platform: Platform) -> Cell:
     gpus, driver = detect_gpus()
     picked, reason = pick_cell(matrix, gpus, driver, platform)
     progress.note(f"using {picked.name}: {reason}")
     if not gpus:
         progress.warn("this cell may not support your GPU: check with `torchkiln pick --gpu NAME --driver VERSION`.")
-    return picked.name
+    return picked
 
 
 def _installed_mirror(matrix: Matrix, asked: list[str]) -> str | None:

@@ -173,13 +173,13 @@ class Resolver:
         addresses: Mapping[Archive, str],
         suite: str,
         platform: Platform,
-        trusting: Distribution,
+        keys_from: Distribution,
         installed: bytes = b"",
     ) -> None:
         self._folder, self._addresses = folder, addresses
         for name in ("lists/partial", "archives/partial", "keys", "none"):
             (folder / name).mkdir(parents=True)
-        for name, key in trusting.keyrings.items():
+        for name, key in keys_from.keyrings.items():
             (folder / "keys" / name).write_bytes(key)
         suites = {
             "apt": [f"{suite} main", f"{suite}-updates main"],

@@ -50,11 +50,11 @@ Source = TypeVar("Source")
 Result = TypeVar("Result")
 
 
-def try_mirrors(places: Sequence[Source], ask: Callable[[Source], Result]) -> Result:
+def try_mirrors(sources: Sequence[Source], attempt: Callable[[Source], Result]) -> Result:
     """Raises the last mirror's failure when none answers."""
-    for place in places[:-1]:
+    for source in sources[:-1]:
         try:
-            return ask(place)
+            return attempt(source)
         except ClientError as failure:
-            progress.warn(f"{place or 'the default URL'} failed; trying the next mirror: {failure.tail(1)}")
-    return ask(places[-1])
+            progress.warn(f"{source or 'the default URL'} failed; trying the next mirror: {failure.tail(1)}")
+    return attempt(sources[-1])

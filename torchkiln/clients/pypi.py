@@ -22,6 +22,7 @@ from urllib.parse import unquote, urlsplit
 import httpx2
 import unearth
 import uv
+from packaging import tags
 from packaging.utils import parse_wheel_filename
 from unearth.fetchers import PyPIClient
 
@@ -52,7 +53,7 @@ class ExtraSources:
     main: str | None = None
     """Replaces the default index, but not the index of a --mirror."""
     trusted_hosts: tuple[str, ...] = ()
-    like_pip: bool = False
+    search_all: bool = False
     """Search later indexes when the first one that has a package has no matching version."""
     prereleases: bool = False
 
@@ -76,7 +77,7 @@ class Indexes:
         return " and ".join(filter(None, (self.main or "the default index", self.torch)))
 
 
-def indexes_for(mirrors: Mirrors, extra: ExtraSources, cell: Cell | None = None) -> list[Indexes]:
+def indexes_for(mirrors: Mirrors, extra: ExtraSources, cell: Cell | None) -> list[Indexes]:
     extra = replace(
         extra,
         indexes=tuple(map(expand_variables, extra.indexes)),
@@ -122,10 +123,10 @@ def pip_download(
     wheels: Iterable[Wheel], python: str, indexes: Indexes, folder: Path, on_bytes: Callable[[int], None]
 ) -> None:
     """Fetch `wheels` into `folder`. A wheel whose hash is not known yet has an empty one."""
-    lines, tags = [], set()
+    lines, platforms = [], set()
     for wheel in wheels:
         lines.append(f"{wheel.name}==={wheel.version}" + (f" --hash=sha256:{wheel.sha256}" if wheel.sha256 else ""))
-        tags |= {f"--platform={tag.platform}" for tag in parse_wheel_filename(wheel.filename)[3]}
+        platforms |= {f"--platform={tag.platform}" for tag in parse_wheel_filename(wheel.filename)[3]}
     (folder / "wanted.txt").write_text("\n".join(lines))
     seen = 0
 
@@ -136,7 +137,7 @@ def pip_download(
             seen = int(match[1])
         return bool(match)
 
-    target = ["--only-binary=:all:", "--implementation=cp", f"--python-version={python}", *sorted(tags)]
+    target = ["--only-binary=:all:", "--implementation=cp", f"--python-version={python}", *sorted(platforms)]
     options = [*_ONE_PACKAGE, *target, "--progress-bar=raw", "--resume-retries=30", "--retries=2"]
     _run_pip([*_PIP, "download", *options, "--dest=.", "--requirement=wanted.txt"], indexes, folder, on_line=on_line)
 
@@ -158,6 +159,8 @@ def pip_wheel(
 
 @dataclass(frozen=True)
 class Target:
+    """The Python and the system that wheels are resolved for."""
+
     python: str
     platform: Platform
     glibc: str
@@ -165,6 +168,25 @@ class Target:
     @property
     def glibc_minor(self) -> int:
         return max(minor for minor in _KNOWN_GLIBC_MINORS if minor <= int(self.glibc.split(".")[1]))
+
+    @functools.cached_property
+    def _tag_ranks(self) -> dict[tags.Tag, int]:
+        """The tags that the image's Python supports, best first, as pip would rank them there."""
+        platforms = []
+        for minor in range(self.glibc_minor, 4, -1):
+            platforms.append(f"manylinux_2_{minor}_{self.platform}")
+            if old_name := {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}.get(minor):
+                platforms.append(f"{old_name}_{self.platform}")
+        platforms.append(f"linux_{self.platform}")
+        version = tuple(map(int, self.python.split(".")))
+        name = "cp" + self.python.replace(".", "")
+        ordered = [*tags.cpython_tags(version, [name], platforms), *tags.compatible_tags(version, name, platforms)]
+        return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
+
+    def rank(self, filename: str) -> int | None:
+        """Lower is better. None if the wheel does not fit."""
+        ranks = self._tag_ranks
+        return min((ranks[tag] for tag in parse_wheel_filename(filename)[3] if tag in ranks), default=None)
 
 
 class SourceOnlyError(Exception):
@@ -182,7 +204,7 @@ def _run_uv(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> 
         "UV_INDEX": " ".join(indexes.extra.indexes),
         "UV_FIND_LINKS": ",".join(indexes.extra.find_links),
         "UV_INSECURE_HOST": " ".join(indexes.extra.trusted_hosts),
-        "UV_INDEX_STRATEGY": "unsafe-first-match" if indexes.extra.like_pip else None,
+        "UV_INDEX_STRATEGY": "unsafe-first-match" if indexes.extra.search_all else None,
         "UV_PRERELEASE": "allow" if indexes.extra.prereleases else None,
     }
     env = {name: value for name, value in settings.items() if value}
@@ -216,7 +238,7 @@ def uv_resolve(
         options += ["--no-build-isolation", f"--python={folder}/bare"]
     try:
         pins = _uv_compile(requirements, target, indexes, folder, "pins.txt", *options)
-    except process.ClientError as failure:
+    except ClientError as failure:
         if source := re.search(r"Failed to (?:download and )?build\s+`([\w.-]+==[^`]+)`", failure.output):
             raise SourceOnlyError([source[1]]) from None
         raise
@@ -261,7 +283,7 @@ def download_source(source: str, hashes: Sequence[str], indexes: Indexes, to: Pa
     with PyPIClient(verify=ssl.create_default_context(), timeout=60) as session:
         session.auth = unearth.auth.MultiDomainBasicAuth(prompting=False, index_urls=urls)
         try:
-            if "://" not in source and not indexes.extra.like_pip:
+            if "://" not in source and not indexes.extra.search_all:
                 urls = [_first_index_with(source.partition("==")[0], urls, session)]
             finder = unearth.PackageFinder(
                 session,  # type: ignore[arg-type]  # unearth's own client does not fit its protocol

@@ -54,7 +54,7 @@ class Store:
         path.mkdir(parents=True, exist_ok=True)
         return path
 
-    def downloading(self) -> FileLock:
+    def download_lock(self) -> FileLock:
         """The lock to hold while downloading. Partial files have fixed names, so that a later run can resume them."""
         return FileLock(self.folder("partial") / "lock")
 

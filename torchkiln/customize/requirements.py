@@ -15,7 +15,6 @@ from torchkiln.customize.solving import (
     DIRECT_KEY,
     REMOVES_KEY,
     Solver,
-    cell_pins,
     file_constraints,
     find_conflicts,
     wheel_links,
@@ -67,7 +66,7 @@ class Requirements:
             next(iter(others([file.index] if file.index else [])), None),
             tuple(file.trusted_hosts),
             # Never with a private index: a package that it has must not come from the public one.
-            like_pip=bool(others(file.extra_indexes)) and not self.project.matrix.image.indexes,
+            search_all=bool(others(file.extra_indexes)) and not self.project.matrix.image.indexes,
         )
 
     def request(self, locks: ImageLocks) -> WheelRequest:
@@ -103,9 +102,9 @@ class Requirements:
             each = (f"{old.name} {old.version} -> {new.version if new else '-'}" for old, new in moved.items())
             progress.note(f"{self.path.name} changes the cell's pins: {', '.join(each)}")
 
-    def to_import(self, lock: Lock[Wheel]) -> list[str]:
+    def names_to_import(self, lock: Lock[Wheel]) -> list[str]:
         """The packages that the file names."""
-        direct = zip(lock.facts.get(DIRECT_KEY, "").split(), self.file.direct, strict=False)
+        direct = zip(lock.metadata.get(DIRECT_KEY, "").split(), self.file.direct, strict=False)
         return [*(line.name for line in self.file.lines if line.imports), *(name for name, at in direct if at.imports)]
 
     def _solve(
@@ -133,9 +132,8 @@ class Requirements:
 
     def _has_the_wanted_torch(self, cell: Cell, failed: ImageLocks) -> bool:
         """Whether the conflict was over torch and `cell` has the required version. This needs no lock."""
-        here, there = (
-            find_conflicts(self.file.lines, of, failed.platform, cell_pins(of)) for of in (failed.cell, cell)
-        )
+        lines, platform = self.file.lines, failed.platform
+        here, there = (find_conflicts(lines, each, platform, each.torch_pins) for each in (failed.cell, cell))
         return bool(here) and not there
 
     def _resolves(self, cell: Cell, failed: ImageLocks, locker: Locker) -> bool | None:
@@ -153,9 +151,9 @@ class Requirements:
 
 def replaced_wheels(locks: ImageLocks, lock: Lock[Wheel]) -> dict[Wheel, Wheel | None]:
     """The cell's wheels that the requirements' lock replaces or removes, each with its replacement or None."""
-    other = {wheel.name: wheel for wheel in lock.beyond(locks.flavor_wheels)}
-    going = {*other, *lock.facts.get(REMOVES_KEY, "").split()}
-    return {wheel: other.get(wheel.name) for wheel in locks.flavor_wheels.entries if wheel.name in going}
+    other = {wheel.name: wheel for wheel in lock.difference(locks.flavor_wheels)}
+    removed = {*other, *lock.metadata.get(REMOVES_KEY, "").split()}
+    return {wheel: other.get(wheel.name) for wheel in locks.flavor_wheels.entries if wheel.name in removed}
 
 
 def tag_suffix(project: Project, path: Path | None) -> str:
@@ -171,4 +169,4 @@ def tag_suffix(project: Project, path: Path | None) -> str:
 @dataclass(frozen=True)
 class _RequirementsRequest(WheelRequest):
     rest_of_the_file: str = ""
-    """A digest of the file's URLs, hashes and build settings. The field's name is hashed into the lock's inputs."""
+    """A digest of the file's URLs, hashes and build settings."""

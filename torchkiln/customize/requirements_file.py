@@ -22,7 +22,7 @@ _IGNORED_OPTIONS = ("--no-build-isolation", "--require-hashes", "--use-feature")
 
 @dataclass(frozen=True)
 class RequirementLine:
-    where: str
+    location: str
     requirement: Requirement
     hashes: frozenset[str] = frozenset()
     config_settings: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class RequirementLine:
 class UrlRequirement:
     """A repository, an archive or a wheel, given by its URL."""
 
-    where: str
+    location: str
     address: str
     extras: str = ""
     marker: str = ""
@@ -66,8 +66,8 @@ class RequirementsFile:
         found._read(path, found.lines, ())
         return found
 
-    def _read(self, path: Path, into: list[RequirementLine], including: tuple[Path, ...]) -> None:
-        if path.resolve() in including:
+    def _read(self, path: Path, into: list[RequirementLine], parents: tuple[Path, ...]) -> None:
+        if path.resolve() in parents:
             raise InputError(f"{path} includes itself.", "remove one of the -r lines.")
         text = ""
         for number, raw in enumerate([*read_text(path).split("\n"), ""], 1):
@@ -80,30 +80,31 @@ class RequirementsFile:
             if UNDECODABLE in line:
                 raise InputError(f"{path}:{number} is not UTF-8.", "save the file as UTF-8.")
             if line.startswith("-"):
-                self._option(line, f"{path}:{number}", path, into, (*including, path.resolve()))
+                self._option(line, f"{path}:{number}", path, into, (*parents, path.resolve()))
             elif line:
                 self._requirement(line, f"{path}:{number}", path, into, imports=NO_IMPORT not in raw)
 
     def _option(
-        self, line: str, where: str, path: Path, into: list[RequirementLine], including: tuple[Path, ...]
+        self, line: str, location: str, path: Path, into: list[RequirementLine], parents: tuple[Path, ...]
     ) -> None:
         try:
             words = shlex.split(line.replace("\\", "/"))
         except ValueError:
-            raise InputError(f"{where}: a quote is not closed.", "close it.") from None
+            raise InputError(f"{location}: a quote is not closed.", "close it.") from None
         while words:
             option, value = _take_option(words)
             match option:
                 case "--requirement" | "--constraint" if value and "://" not in value:
-                    self._read(path.parent / value, into if option == "--requirement" else self.constraints, including)
+                    self._read(path.parent / value, into if option == "--requirement" else self.constraints, parents)
                 case "--index-url" if value:
                     self.index = value
                 case "--extra-index-url" if value:
                     self.extra_indexes.append(value)
                 case "--find-links" if value:
-                    self.find_links.append(value if re.match(r"\w+://|\$\{", value) else _uri(path.parent / value))
+                    is_url = re.match(r"\w+://|\$\{", value)
+                    self.find_links.append(value if is_url else (path.parent / value).resolve().as_uri())
                 case "--editable" if value:
-                    self._requirement(value, where, path, into)
+                    self._requirement(value, location, path, into)
                 case "--trusted-host" if value:
                     self.trusted_hosts.append(value)
                 case "--prefer-binary":
@@ -111,43 +112,45 @@ class RequirementsFile:
                 case "--only-binary":
                     self.only_binary += filter(None, value.split(","))
                 case "--no-binary":
-                    progress.warn(f"{where}: --no-binary is ignored: a compatible wheel is always used.")
+                    progress.warn(f"{location}: --no-binary is ignored: a compatible wheel is always used.")
                 case "--pre":
                     self.prereleases = True
                 case _ if option not in _IGNORED_OPTIONS:
                     raise InputError(
-                        f"{where}: cannot use `{line}`.",
+                        f"{location}: cannot use `{line}`.",
                         "the options are -r and -c with a local file, -i, --extra-index-url, -f, -e, --pre, "
                         "--only-binary and --prefer-binary; and after a requirement, --config-settings.",
                     )
 
     def _requirement(
-        self, line: str, where: str, path: Path, into: list[RequirementLine], *, imports: bool = True
+        self, line: str, location: str, path: Path, into: list[RequirementLine], *, imports: bool = True
     ) -> None:
         words, line = re.findall(_CONFIG_SETTING, line), re.sub(_CONFIG_SETTING, "", line)
         settings = tuple(re.sub(r"(['\"])(.*?)\1", r"\2", word) for word in words)
         if not all("=" in setting for setting in settings) or re.search(r" (-C|--config-settings?)\b", line):
-            raise InputError(f"{where}: a config setting has no value.", "write it as --config-settings KEY=VALUE.")
+            raise InputError(f"{location}: a config setting has no value.", "write it as --config-settings KEY=VALUE.")
         hashes = frozenset(re.findall(r"--hash[= ]sha256:(\w+)", line))
         # People paste the options of a `pip install` command after its requirement.
         line, *options = re.split(r" (?=--?[a-z])", line)
         for option in options:
             if not option.startswith("--hash"):
-                self._option(option, where, path, into, (path.resolve(),))
+                self._option(option, location, path, into, (path.resolve(),))
         named = re.fullmatch(r"[\w.-]+ ?(\[.*?\])? ?@ ?(\S+?)(?: ?; (.*))?", line)
         bare = re.fullmatch(r"()(\w[\w+]*://\S+?|[./][^;]*?|[^;=<>]*\.(?:whl|tar\.gz|zip))(?: ?; ?(.*))?", line)
         if match := named or bare:
             extras, address, marker = (part or "" for part in match.groups())
             extras = extras or "".join(re.findall(r"#egg=[\w.-]+(\[.*?\])", address))
-            address = _address(re.sub(r"(#egg=[\w.-]+)\[.*?\]", r"\1", address), where, path.parent)
-            _check_wheel_name(address, where)
-            _parse(f"name{extras}" + (marker and f"; {marker}"), where)
-            self.direct.append(UrlRequirement(where, address, extras, marker, tuple(sorted(hashes)), settings, imports))
+            address = _address(re.sub(r"(#egg=[\w.-]+)\[.*?\]", r"\1", address), location, path.parent)
+            _check_wheel_name(address, location)
+            _parse(f"name{extras}" + (marker and f"; {marker}"), location)
+            self.direct.append(
+                UrlRequirement(location, address, extras, marker, tuple(sorted(hashes)), settings, imports)
+            )
         else:
-            into.append(RequirementLine(where, _parse(line, where), hashes, settings, imports))
+            into.append(RequirementLine(location, _parse(line, location), hashes, settings, imports))
 
 
-def _parse(line: str, where: str) -> Requirement:
+def _parse(line: str, location: str) -> Requirement:
     try:
         requirement = Requirement(line)
         if requirement.marker:
@@ -156,18 +159,18 @@ def _parse(line: str, where: str) -> Requirement:
         fix = "write one requirement per line, as in `numpy==1.26.4`."
         if re.match(r"[\w.-]+=[\d.]+(=|$)", line):
             fix = "that is conda's syntax. Use pip's, with two equals signs, as `pip list --format=freeze` prints it."
-        raise InputError(f"{where}: `{line[:200]}` is not a requirement.", fix) from None
+        raise InputError(f"{location}: `{line[:200]}` is not a requirement.", fix) from None
     return requirement
 
 
-def _check_wheel_name(address: str, where: str) -> None:
+def _check_wheel_name(address: str, location: str) -> None:
     name = unquote(address.partition("#")[0].partition("?")[0].rpartition("/")[2])
     try:
         if name.endswith(".whl"):
             parse_wheel_filename(name)
     except ValueError:
         raise InputError(
-            f"{where}: {name} is not a valid wheel file name.", "restore the name that it was built with."
+            f"{location}: {name} is not a valid wheel file name.", "restore the name that it was built with."
         ) from None
 
 
@@ -179,22 +182,18 @@ def _take_option(words: list[str]) -> tuple[str, str]:
     return option, value
 
 
-def _uri(path: Path) -> str:
-    return path.resolve().as_uri()
-
-
-def _address(address: str, where: str, folder: Path) -> str:
+def _address(address: str, location: str, folder: Path) -> str:
     if re.match(r"\w[\w+]*://", address) and not address.startswith("file://"):
         return address
     path = folder / (unquote(urlsplit(address).path) if address.startswith("file://") else address.replace("\\", "/"))
     if path.is_dir():
         raise InputError(
-            f"{where}: {address} is a folder, whose contents cannot be locked.",
+            f"{location}: {address} is a folder, whose contents cannot be locked.",
             "list it under image.code in the matrix, or build it (`pip wheel --no-deps`) and name the wheel.",
         )
     if not path.exists():
         raise InputError(
-            f"{where}: {address} does not exist.",
+            f"{location}: {address} does not exist.",
             "if `pip freeze` wrote it in a conda environment, use `pip list --format=freeze` there instead.",
         )
-    return _uri(path)
+    return path.resolve().as_uri()

@@ -62,19 +62,12 @@ def file_constraints(file: RequirementsFile, cell: Cell) -> list[str]:
     return [*(str(without_cuda_suffix(line.requirement, cell)) for line in file.constraints), audio]
 
 
-def cell_pins(cell: Cell, wheels: Iterable[Wheel] = ()) -> dict[str, str]:
-    """Without its lock, only a cell's torch and torchvision are known."""
-    build = f"+{cell.cuda_tag}" if cell.index == "pytorch" else ""
-    known = {"torch": cell.torch + build, "torchvision": cell.torchvision + build}
-    return known | {wheel.name: wheel.version for wheel in wheels}
-
-
 def find_conflicts(
     lines: Iterable[RequirementLine], cell: Cell, platform: Platform, pins: Mapping[str, str]
 ) -> list[str]:
     """One sentence for each line that rules out a pin."""
     return [
-        f"{line.where} requires {line.requirement}, and {cell.name} has {line.name}=={pins[line.name]}"
+        f"{line.location} requires {line.requirement}, and {cell.name} has {line.name}=={pins[line.name]}"
         for line in lines
         if line.name in pins
         and _marker_applies(line.requirement, cell, platform)
@@ -97,32 +90,33 @@ class Solver:
     locks: ImageLocks
     request: WheelRequest
     locker: Locker
-    own: SourceWheels
-    made: list[Wheel] = field(default_factory=list)
+    source_wheels: SourceWheels
+    built: list[Wheel] = field(default_factory=list)
 
     def solve(self, keep: Sequence[Wheel]) -> Lock[Wheel]:
-        """Raises SourceOnlyError if `own` may not build."""
-        cell, of_cell = self.locks.cell, self.locks.flavor_wheels
-        fixed = fixed_wheels(of_cell.entries)
+        """Raises SourceOnlyError if `source_wheels` may not build."""
+        cell, cell_wheels = self.locks.cell, self.locks.flavor_wheels
+        fixed = fixed_wheels(cell_wheels.entries)
         lines = [*self.file.lines, *self.file.constraints]
-        if found := find_conflicts(lines, cell, self.locks.platform, cell_pins(cell, fixed)):
+        pins = cell.torch_pins | {wheel.name: wheel.version for wheel in fixed}
+        if found := find_conflicts(lines, cell, self.locks.platform, pins):
             raise UnsatisfiableError(";\n".join(found) + ".", "")
         direct, wanted = [], list(self.request.requirements)
         for each in self.file.direct:
-            direct.append(wheel := self._make(Source(each.address, each.where, each.hashes, each.config_settings)))
+            direct.append(wheel := self._build(Source(each.address, each.location, each.hashes, each.config_settings)))
             wanted.append(f"{wheel.name}{each.extras}=={wheel.version}" + (each.marker and f"; {each.marker}"))
         limits = (*file_constraints(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed))
         request = replace(self.request, requirements=tuple(wanted), constraints=limits)
-        entries = self._resolve(request, [*keep, *of_cell.entries])
-        facts = {DIRECT_KEY: " ".join(wheel.name for wheel in direct)}
-        versions = {wheel.name: wheel.version for wheel in of_cell.entries}
+        entries = self._resolve(request, [*keep, *cell_wheels.entries])
+        metadata = {DIRECT_KEY: " ".join(wheel.name for wheel in direct)}
+        versions = {wheel.name: wheel.version for wheel in cell_wheels.entries}
         if any(versions.get(wheel.name, wheel.version) != wheel.version for wheel in entries):
-            entries = self._with_the_rest_of_the_cell(request, entries, keep)
-            facts[REMOVES_KEY] = " ".join(sorted(versions.keys() - {wheel.name for wheel in entries}))
-        finished = tuple(wheel if wheel in direct else self._as_asked(wheel) for wheel in entries)
-        return Lock(self.request.inputs, finished, {name: value for name, value in facts.items() if value})
+            entries = self._resolve_with_cell(request, entries, keep)
+            metadata[REMOVES_KEY] = " ".join(sorted(versions.keys() - {wheel.name for wheel in entries}))
+        finished = tuple(wheel if wheel in direct else self._match_the_file(wheel) for wheel in entries)
+        return Lock(self.request.inputs, finished, {name: value for name, value in metadata.items() if value})
 
-    def _with_the_rest_of_the_cell(
+    def _resolve_with_cell(
         self, request: WheelRequest, chosen: Sequence[Wheel], keep: Sequence[Wheel]
     ) -> Sequence[Wheel]:
         """One of the cell's pins has changed, so resolve its other libraries again, changing as few as possible."""
@@ -139,13 +133,13 @@ class Solver:
 
     def _resolve(self, request: WheelRequest, preferred: Sequence[Wheel]) -> Sequence[Wheel]:
         def attempt(only_binary: Iterable[str]) -> Sequence[Wheel]:
-            links = (*wheel_links(self.own.folder, self.locks), *request.sources.find_links)
+            links = (*wheel_links(self.source_wheels.folder, self.locks), *request.sources.find_links)
             now = replace(request, sources=replace(request.sources, find_links=tuple(dict.fromkeys(links))))
             # Later ones win: wheels built here over the index's of the same version, and the cell's over both.
             pins = {wheel.pin for wheel in preferred}
-            names = {wheel.name for wheel in self.made}
-            of_cell = [wheel for wheel in self.locks.flavor_wheels.entries if wheel.pin in pins]
-            files = [*(wheel for wheel in preferred if wheel.name not in names), *self.made, *of_cell]
+            names = {wheel.name for wheel in self.built}
+            cell_wheels = [wheel for wheel in self.locks.flavor_wheels.entries if wheel.pin in pins]
+            files = [*(wheel for wheel in preferred if wheel.name not in names), *self.built, *cell_wheels]
             locker = self.locker
             return resolve_wheels(now, files, locker.mirrors, locker.store, locker.resolver, tuple(only_binary)).entries
 
@@ -157,44 +151,44 @@ class Solver:
         except UnsatisfiableError as error:
             if not re.search(_NO_WHEEL_OUTPUT, error.output):
                 raise
-        built = Counter[str]()
+        builds = Counter[str]()
         while True:
             try:
                 return attempt(self.file.only_binary)
             except SourceOnlyError as error:
                 pins = error.pins
             for pin in pins:
-                built[name := pin.partition("==")[0]] += 1
-                if built[name] > _MAX_SOURCE_BUILDS:
+                builds[name := pin.partition("==")[0]] += 1
+                if builds[name] > _MAX_SOURCE_BUILDS:
                     raise InputError(
                         f"{_MAX_SOURCE_BUILDS} builds of {name} from source gave no version that fits.",
                         f"pin the version that you want, or add the line `--only-binary {name}`.",
                     )
-                self._make(self._source(pin))
+                self._build(self._source(pin))
 
     def _source(self, pin: str) -> Source:
         line = next((line for line in self.file.lines if line.name == pin.partition("==")[0]), None)
         if not line:
             return Source(pin, "a dependency")
-        return Source(pin, line.where, tuple(sorted(line.hashes)), line.config_settings)
+        return Source(pin, line.location, tuple(sorted(line.hashes)), line.config_settings)
 
-    def _make(self, source: Source) -> Wheel:
-        if not (path := self.own.of(source)):
+    def _build(self, source: Source) -> Wheel:
+        if not (path := self.source_wheels.get_or_build(source)):
             raise SourceOnlyError([source.name])
-        self.made.append(wheel := Wheel.named(path.name, path.stat().st_size, sha256_file(path)))
+        self.built.append(wheel := Wheel.named(path.name, path.stat().st_size, sha256_file(path)))
         return wheel
 
-    def _as_asked(self, wheel: Wheel) -> Wheel:
+    def _match_the_file(self, wheel: Wheel) -> Wheel:
         """Rebuild a locally built wheel whose settings changed. Check any other against the file's hashes."""
         source = self._source(f"{wheel.name}=={wheel.version.partition('+')[0]}")
-        if (cell_folder(self.own.folder, self.locks) / wheel.filename).exists():
-            return self._make(source)
-        if (self.own.folder / wheel.filename).exists():
-            is_plain = not (source.config_settings or source.hashes or self.own.had_settings(wheel.filename))
-            return wheel if is_plain else self._make(source)
+        if (cell_folder(self.source_wheels.folder, self.locks) / wheel.filename).exists():
+            return self._build(source)
+        if (self.source_wheels.folder / wheel.filename).exists():
+            is_plain = not (source.config_settings or source.hashes or self.source_wheels.had_settings(wheel.filename))
+            return wheel if is_plain else self._build(source)
         if source.hashes and wheel.sha256 not in source.hashes:
             raise InputError(
-                f"{source.where} does not list the hash of {wheel.filename}, which the image needs.",
+                f"{source.location} does not list the hash of {wheel.filename}, which the image needs.",
                 "generate the file's hashes again for Linux, or remove them: the lock has its own.",
             )
         return wheel

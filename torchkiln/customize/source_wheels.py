@@ -31,7 +31,7 @@ Kind = Literal["shared", "cell", "without torch"]
 class Source:
     name: str
     """A URL or a pin."""
-    where: str
+    location: str
     hashes: tuple[str, ...] = ()
     config_settings: tuple[str, ...] = ()
 
@@ -70,74 +70,73 @@ class SourceWheels:
     build_in_cell: Callable[[SourceTree, Path], Path] | None
     """Builds a wheel into a folder, in a container of the cell. If None, nothing is built."""
 
-    def of(self, source: Source) -> Path | None:
-        # Named by a digest, since the URL may hold a token or a path of this machine.
+    def get_or_build(self, source: Source) -> Path | None:
+        # Each of these files holds a wheel's name. They are named by a digest, since a URL may hold a token.
         key = [source_digest(source.name), source.hashes, *source.config_settings]
         shared = self.folder / f"{sha256_json(key)[:16]}{_WITH_SETTINGS if source.config_settings else ''}.txt"
         own = cell_folder(self.folder, self.locks) / f"{sha256_json([key, dict(self.build_env)])[:16]}.txt"
-        notes: dict[Kind, Path] = {
-            "cell": own,
-            "shared": shared,
-            "without torch": own.with_stem(f"{own.stem}-no-torch"),
-        }
-        for kind, note in notes.items():
-            is_there = note.exists() and (wheel := note.with_name(note.read_text().strip())).exists()
-            if is_there and (kind != "without torch" or self._no_container()):
+        no_torch = own.with_stem(f"{own.stem}-no-torch")
+        pointers: dict[Kind, Path] = {"cell": own, "shared": shared, "without torch": no_torch}
+        for kind, pointer in pointers.items():
+            is_there = pointer.exists() and (wheel := pointer.with_name(pointer.read_text().strip())).exists()
+            if is_there and (kind != "without torch" or self._why_no_container()):
                 return wheel
         if not self.build_in_cell:
             return None
         with progress.task(f"build a wheel of {source.name}"), self.store.scratch() as scratch:
             try:
-                made, kind = self._make(source, scratch, self.build_in_cell)
+                built, kind = self._build(source, scratch, self.build_in_cell)
             except ClientError as failure:
                 raise InputError(
-                    f"{source.where}: cannot build a wheel of {source.name}:\n{failure.tail()}",
+                    f"{source.location}: cannot build a wheel of {source.name}:\n{failure.tail()}",
                     "check its name, URL and hash, pin a version that has a wheel, or give a wheel file instead.",
                 ) from None
-            return _save_wheel(made, notes[kind])
+            return _save_wheel(built, pointers[kind])
 
     def had_settings(self, filename: str) -> bool:
-        return any(note.read_text().strip() == filename for note in self.folder.glob(f"*{_WITH_SETTINGS}.txt"))
+        return any(pointer.read_text().strip() == filename for pointer in self.folder.glob(f"*{_WITH_SETTINGS}.txt"))
 
-    def _make(self, source: Source, scratch: Path, in_cell: Callable[[SourceTree, Path], Path]) -> tuple[Path, Kind]:
+    def _build(self, source: Source, scratch: Path, in_cell: Callable[[SourceTree, Path], Path]) -> tuple[Path, Kind]:
         def on_host(address: str) -> Path:
             (folder := scratch / "host").mkdir()
-            asked = (address, source.hashes, source.config_settings, self.locks.cell.python)
-            return try_mirrors(self.indexes, lambda at: pip_wheel(*asked, at, folder))
+            arguments = (address, source.hashes, source.config_settings, self.locks.cell.python)
+            return try_mirrors(self.indexes, lambda indexes: pip_wheel(*arguments, indexes, folder))
 
-        def unpack(at: Indexes) -> SourceTree:
+        def unpack(indexes: Indexes) -> SourceTree:
             shutil.rmtree(root := scratch / "source", ignore_errors=True)
-            return SourceTree(source, root, download_source(expand_variables(source.name), source.hashes, at, root))
+            return SourceTree(
+                source, root, download_source(expand_variables(source.name), source.hashes, indexes, root)
+            )
 
-        if _is_wheel(source.name):
+        if urlsplit(source.name).path.endswith(".whl"):
             return on_host(expand_variables(source.name)), "shared"
-        unpacked, obstacle = try_mirrors(self.indexes, unpack), self._no_container()
-        if obstacle or not unpacked.needs_torch:
+        tree, no_container = try_mirrors(self.indexes, unpack), self._why_no_container()
+        if no_container or not tree.needs_torch:
             # A copy, since a build leaves its objects in the tree.
-            copy = shutil.copytree(unpacked.root, scratch / "copy", symlinks=True)
+            copy = shutil.copytree(tree.root, scratch / "copy", symlinks=True)
             try:
-                made = on_host((copy / unpacked.project.relative_to(unpacked.root)).as_uri())
-                if all(tag.platform == "any" for tag in parse_wheel_filename(made.name)[3]):
-                    if not unpacked.needs_torch:
-                        return made, "shared"
+                built = on_host((copy / tree.project.relative_to(tree.root)).as_uri())
+                if all(tag.platform == "any" for tag in parse_wheel_filename(built.name)[3]):
+                    if not tree.needs_torch:
+                        return built, "shared"
                     progress.warn(
-                        f"{source.name} was built without torch, and may lack its extension: {obstacle}.\n"
+                        f"{source.name} was built without torch, and may lack its extension: {no_container}.\n"
                         "To build it in the cell, delete this lock and lock again on a machine with Docker."
                     )
-                    return made, "without torch"
+                    return built, "without torch"
             except ClientError:
-                if not unpacked.needs_torch and not unpacked.suffixes & _COMPILED:
+                if not tree.needs_torch and not tree.suffixes & _COMPILED:
                     raise
-        if obstacle:
+        if no_container:
             raise InputError(
-                f"{source.where}: {source.name} has compiled code, which is built in a container of the cell; "
-                f"but {obstacle}.",
+                f"{source.location}: {source.name} has compiled code, which is built in a container of the cell; "
+                f"but {no_container}.",
                 f"run `torchkiln lock` with this file on an {self.locks.platform} machine that has Docker, "
                 f"and copy {self.folder.parent.name} here.",
             )
-        return in_cell(unpacked, scratch), "cell"
+        return in_cell(tree, scratch), "cell"
 
-    def _no_container(self) -> str | None:
+    def _why_no_container(self) -> str | None:
         if self.locks.platform != host_platform():
             return f"this machine is not {self.locks.platform}"
         try:
@@ -147,18 +146,14 @@ class SourceWheels:
         return None
 
 
-def _save_wheel(made: Path, note: Path) -> Path:
-    note.parent.mkdir(parents=True, exist_ok=True)
-    for other in note.parent.glob("*.txt"):
-        if other.read_text().strip() == made.name:  # built with other settings; this wheel replaces it
+def _save_wheel(built: Path, pointer: Path) -> Path:
+    pointer.parent.mkdir(parents=True, exist_ok=True)
+    for other in pointer.parent.glob("*.txt"):
+        if other.read_text().strip() == built.name:  # built with other settings; this wheel replaces it
             other.unlink()
-    shutil.copyfile(made, note.with_name(made.name))
-    write_text(note, made.name + "\n")
-    return note.with_name(made.name)
-
-
-def _is_wheel(source: str) -> bool:
-    return urlsplit(source).path.endswith(".whl")
+    shutil.copyfile(built, pointer.with_name(built.name))
+    write_text(pointer, built.name + "\n")
+    return pointer.with_name(built.name)
 
 
 def source_digest(source: str) -> str:

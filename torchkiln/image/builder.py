@@ -43,8 +43,6 @@ from torchkiln.render import CUDA_HOME, LABEL_PREFIX
 
 IMPORT_CHECKS_FOLDER = "imported"
 """The store's folder of empty files, one for each set of requirements that has passed."""
-
-
 _INPUTS_LABEL, _OFF_LOCK_LABEL = f"{LABEL_PREFIX}.inputs", f"{LABEL_PREFIX}.off-lock"
 _DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
 # These packages download a prebuilt wheel unless forced to build.
@@ -71,32 +69,32 @@ class Builder:
     ) -> Recipe:
         """`requirements` replaces the matrix's file, and is locked again whenever it has changed."""
         project, locker = self.project, Locker(self.mirrors, self.store)
-        obtain = read_current if self.locked else locker.fill_in
-        locks = collect_locks(project, cell, flavor, platform or host_platform(), obtain)
+        get_lock = read_current if self.locked else locker.read_or_create
+        locks = collect_locks(project, cell, flavor, platform or host_platform(), get_lock)
         if project.matrix.asks_for_nvcc(flavor) and locks.platform == host_platform():
             if cell.can_have_nvcc:
-                locks = with_nvcc(project, locks, obtain)
+                locks = with_nvcc(project, locks, get_lock)
             else:
                 progress.note(f"{cell.name} has no nvcc: conda-forge has it only for CUDA {OLDEST_NVCC} and later.")
         recipe = Recipe(project, locks, code=code_files(project), sources=ExtraSources(project.matrix.image.indexes))
-        if not (own := Requirements.of(project, requirements)):
+        if not (custom := Requirements.of(project, requirements)):
             return recipe
-        request = own.request(locks)
+        request = custom.request(locks)
         may_lock = not self.locked and (requirements or not request.path.exists())
-        lock = own.update(locks, locker, WheelBuilder(self).build) if may_lock else read_current(request)
+        lock = custom.update(locks, locker, WheelBuilder(self).build) if may_lock else read_current(request)
         for change in locker.changes:
             progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
-        own.report_changed_pins(locks, lock)
-        moved = replaced_wheels(locks, lock)
-        matrix_requirements = wheels_request(project, cell, BASE_FLAVOR, locks.target).requirements if moved else ()
+        custom.report_changed_pins(locks, lock)
+        replaced = replaced_wheels(locks, lock)
+        matrix_requirements = wheels_request(project, cell, BASE_FLAVOR, locks.target).requirements if replaced else ()
         return replace(
             recipe,
-            locks=locks.without({wheel.name for wheel in moved}),
-            requirements=lock.beyond(locks.flavor_wheels),
-            asked_for=own.to_import(lock),
-            at_risk=[canonicalize_name(Requirement(text).name) for text in matrix_requirements],
-            sources=own.sources(locks),
-            variant=tag_suffix(project, requirements),
+            locks=locks.without({wheel.name for wheel in replaced}),
+            requirements=lock.difference(locks.flavor_wheels),
+            required_imports=custom.names_to_import(lock),
+            optional_imports=[canonicalize_name(Requirement(text).name) for text in matrix_requirements],
+            sources=custom.sources(locks),
+            tag_suffix=tag_suffix(project, requirements),
         )
 
     def fetcher(self, recipe: Recipe) -> Fetcher:
@@ -108,50 +106,50 @@ class Builder:
     def fetch(self, recipe: Recipe) -> Recipe:
         """Download everything that the image needs. Returns an off-lock recipe if a locked package is gone."""
         try:
-            self.fetcher(recipe).fetch(_downloads(recipe.last.in_order()))
+            self.fetcher(recipe).fetch(_downloads(recipe.final_step.build_order()))
         except DownloadError as error:
             return self.fetch(self._off_lock(recipe, error))
         return recipe
 
-    def current(self, recipe: Recipe) -> BuiltImage | None:
+    def find_built(self, recipe: Recipe) -> BuiltImage | None:
         """The image, if it was built from exactly these inputs."""
         image = daemon.inspect(recipe.tag)
         labels = (image and image["Config"].get("Labels")) or {}
-        if not image or labels.get(_INPUTS_LABEL) != recipe.last.digest:
+        if not image or labels.get(_INPUTS_LABEL) != recipe.final_step.digest:
             return None
         return BuiltImage(image["Id"], off_lock=labels.get(_OFF_LOCK_LABEL) == "true")
 
-    def describe(self, recipe: Recipe) -> ExpectedImage:
+    def digests_of(self, recipe: Recipe) -> ExpectedImage:
         """The digests that the built image has in a registry."""
         image = LayerStack.starting_at(recipe.tag, recipe.locks.platform)
         return ExpectedImage.of(recipe, image.packed(BlobCache(self.store)))
 
     def build(self, recipe: Recipe) -> BuiltImage:
-        found = self.current(recipe)
+        found = self.find_built(recipe)
         if found and not found.off_lock and not self.no_cache:
             self._require_imports(recipe, recipe.tag)  # the list of imports to check is not an input of the image
             return found
-        with self.one_at_a_time():
-            self._make(recipe)
-        built = self.current(recipe)
+        with self.build_lock():
+            self._build_missing(recipe)
+        built = self.find_built(recipe)
         assert built
         return built
 
     def build_cell(self, recipe: Recipe) -> str:
-        """The name of an image with the cell's layers alone. The caller holds `one_at_a_time`."""
-        recipe, steps = self._prepare(recipe, lambda each: each.of_the_cell)
-        run_steps(steps, recipe.of_the_cell.tag, {}, recipe.locks.platform, self.store)
-        return recipe.of_the_cell.tag
+        """The name of an image with the cell's layers alone. The caller holds `build_lock`."""
+        recipe, steps = self._prepare(recipe, lambda each: each.cell_step)
+        run_steps(steps, recipe.cell_step.tag, {}, recipe.locks.platform, self.store)
+        return recipe.cell_step.tag
 
     def _prepare(self, recipe: Recipe, target: Callable[[Recipe], Step]) -> tuple[Recipe, list[Step]]:
         """Download the files of the steps that still have to run. The recipe comes back off-lock if one is gone."""
         base = self.project.matrix.image.base
-        if base and base_digest(daemon.inspect_or_pull(base)) != recipe.locks.system.facts["base"]:
+        if base and base_digest(daemon.inspect_or_pull(base)) != recipe.locks.system.metadata["base"]:
             raise InputError(
                 f"the local {base} is not the image that the lock was made for.",
                 "name the base by digest, or lock for this one with `torchkiln lock --upgrade-package tini`.",
             )
-        steps = target(recipe).in_order(skip=lambda step: not self.no_cache and _is_loaded(step))
+        steps = target(recipe).build_order(skip=lambda step: not self.no_cache and _is_loaded(step))
         fetcher = self.fetcher(recipe)
         to_download = sum(entry.size for entry in fetcher.missing(_downloads(steps)))
         require_space(disk_needed(steps, to_download, self.store), f"building {recipe.tag}")
@@ -161,23 +159,23 @@ class Builder:
             return self._prepare(self._off_lock(recipe, error), target)
         return recipe, steps
 
-    def _make(self, requested: Recipe) -> None:
-        recipe, steps = self._prepare(requested, lambda each: each.last)
-        with_requirements = recipe.with_requirements
-        if recipe.requirements and (with_requirements in steps or _is_loaded(with_requirements)):
+    def _build_missing(self, requested: Recipe) -> None:
+        recipe, steps = self._prepare(requested, lambda each: each.final_step)
+        requirements_step = recipe.requirements_step
+        if recipe.requirements and (requirements_step in steps or _is_loaded(requirements_step)):
             # Check imports before the last layer, so that a failure leaves the tag on the previous image.
-            first = [step for step in with_requirements.in_order() if step in steps]
-            run_steps(first, with_requirements.tag, {}, recipe.locks.platform, self.store)
+            first = [step for step in requirements_step.build_order() if step in steps]
+            run_steps(first, requirements_step.tag, {}, recipe.locks.platform, self.store)
             try:
-                self._require_imports(recipe, with_requirements.tag, again=with_requirements in steps)
+                self._require_imports(recipe, requirements_step.tag, again=requirements_step in steps)
             except BaseException:
-                daemon.remove(with_requirements.tag)
+                daemon.remove(requirements_step.tag)
                 raise
             steps = [step for step in steps if step not in first]
         labels = {
             "org.opencontainers.image.created": CREATED,
             f"{LABEL_PREFIX}.lock": recipe.locks.digest,
-            _INPUTS_LABEL: requested.last.digest,
+            _INPUTS_LABEL: requested.final_step.digest,
             _OFF_LOCK_LABEL: str(recipe.off_lock).lower(),
         }
         run_steps(steps, recipe.tag, labels, recipe.locks.platform, self.store)
@@ -185,7 +183,7 @@ class Builder:
     def _require_imports(self, recipe: Recipe, image: str, *, again: bool = False) -> None:
         if not recipe.requirements:
             return
-        checked = sha256_json([recipe.with_requirements.digest, sorted(recipe.asked_for)])
+        checked = sha256_json([recipe.requirements_step.digest, sorted(recipe.required_imports)])
         passed = self.store.folder(IMPORT_CHECKS_FOLDER) / checked
         if again or not passed.exists():
             _check_imports(recipe, image)
@@ -197,7 +195,7 @@ class Builder:
         locks = with_current_debs(self.project, recipe.locks, error, self.mirrors, self.store)
         return replace(recipe, locks=locks, off_lock=True)
 
-    def one_at_a_time(self) -> FileLock:
+    def build_lock(self) -> FileLock:
         """Builds share stage images and downloads, which a build or a prune may remove."""
         lock = FileLock(self.store.folder(".") / "build.lock")
         try:
@@ -218,8 +216,8 @@ def _downloads(steps: Sequence[Step]) -> list[Entry]:
 
 def _check_imports(recipe: Recipe, image: str) -> None:
     # The cell's unchanged packages are left to `verify`.
-    required = [wheel.name for wheel in recipe.requirements if wheel.name in recipe.asked_for]
-    if not (names := [*required, *recipe.at_risk]):
+    required = [wheel.name for wheel in recipe.requirements if wheel.name in recipe.required_imports]
+    if not (names := [*required, *recipe.optional_imports]):
         return
     script = (recipe.project.templates / "scripts/verify/importing.py").read_text()
     env = {"HF_HUB_OFFLINE": "1", "HOME": "/tmp"} | ({"CUDA_HOME": CUDA_HOME} if recipe.locks.nvcc else {})
@@ -252,13 +250,13 @@ class WheelBuilder:
 
     builder: Builder
 
-    def build(self, own: Requirements, locks: ImageLocks, unpacked: SourceTree, scratch: Path) -> Path:
-        recipe, source = self._recipe(own, locks, unpacked), unpacked.source
-        backend = _DEFAULT_BUILD_SYSTEM | _build_system(unpacked.project)
+    def build(self, custom: Requirements, locks: ImageLocks, tree: SourceTree, scratch: Path) -> Path:
+        recipe, source = self._recipe(custom, locks, tree), tree.source
+        backend = _DEFAULT_BUILD_SYSTEM | _build_system(tree.project)
         with tarfile.open(scratch / "source.tar", "w") as archive:
-            archive.add(unpacked.root, "source")
+            archive.add(tree.root, "source")
         task = {
-            "folder": str("source" / unpacked.project.relative_to(unpacked.root)),
+            "folder": str("source" / tree.project.relative_to(tree.root)),
             "backend": backend["build-backend"],
             "backend_path": backend.get("backend-path", []),
             "config_settings": source.config_settings,
@@ -270,29 +268,29 @@ class WheelBuilder:
             "context/uv": scratch / "uv",
         }
         # The lock is released before compiling, which may take hours.
-        with self.builder.one_at_a_time():
+        with self.builder.build_lock():
             image, requires = self.builder.build_cell(recipe), list(backend["requires"])
             self.builder.fetcher(recipe).fetch(locks.uv.entries)
             uv_binary(locks.uv.entries).write(self.builder.store, scratch / "uv")
         # A backend says what else it needs only once it runs.
         for is_first in (True, False):
-            wheels = self._tools(own, recipe, requires)
+            wheels = self._build_requirements(custom, recipe, requires)
             files["context/task.json"] = json.dumps(task | {"ask": is_first}).encode()
             tools = {f"context/wheels/{each.filename}": self.builder.store.verified(each) for each in wheels}
-            made = self._run(image, files | tools, unpacked, scratch)
+            made = self._run(image, files | tools, tree, scratch)
             if is_first:
                 requires += json.loads(made.read_text())
         return made
 
-    def _recipe(self, own: Requirements, locks: ImageLocks, unpacked: SourceTree) -> Recipe:
+    def _recipe(self, custom: Requirements, locks: ImageLocks, tree: SourceTree) -> Recipe:
         project, cell, builder = self.builder.project, locks.cell, self.builder
-        obtain = Locker(builder.mirrors, builder.store).fill_in
+        get_lock = Locker(builder.mirrors, builder.store).read_or_create
         # Many setup.py files call git.
         flavor = next((name for name, each in project.matrix.flavors.items() if "git" in each.apt), BASE_FLAVOR)
-        locks = collect_locks(project, cell, flavor, locks.platform, obtain)
-        if cell.can_have_nvcc and (".cu" in unpacked.suffixes or project.matrix.asks_for_nvcc(flavor)):
-            locks = with_nvcc(project, locks, obtain)
-        return Recipe(project, locks, sources=own.sources(locks))
+        locks = collect_locks(project, cell, flavor, locks.platform, get_lock)
+        if cell.can_have_nvcc and (".cu" in tree.suffixes or project.matrix.asks_for_nvcc(flavor)):
+            locks = with_nvcc(project, locks, get_lock)
+        return Recipe(project, locks, sources=custom.sources(locks))
 
     def _environment(self, locks: ImageLocks) -> dict[str, str]:
         env = {f"{name}_FORCE_BUILD": "TRUE" for name in _FORCE_BUILD}
@@ -302,34 +300,33 @@ class WheelBuilder:
             env |= {"CUDA_HOME": CUDA_HOME, "FORCE_CUDA": "1", "TORCH_CUDA_ARCH_LIST": architectures}
         return env | self.builder.project.matrix.image.build_env
 
-    def _tools(self, own: Requirements, recipe: Recipe, requires: Sequence[str]) -> Sequence[Wheel]:
+    def _build_requirements(self, custom: Requirements, recipe: Recipe, requires: Sequence[str]) -> Sequence[Wheel]:
         """What the build needs beyond the cell. The user's pins hold here too, and torch is always the cell's."""
         locks, builder = recipe.locks, self.builder
         fixed = fixed_wheels(locks.flavor_wheels.entries)
         names = {wheel.name for wheel in fixed}
         wanted = [text for text in requires if canonicalize_name(Requirement(text).name) not in names]
-        pins = [f"{line.name}{line.requirement.specifier}" for line in own.file.lines if not line.requirement.marker]
-        limits = [*file_constraints(own.file, locks.cell), *(pin for pin in pins if Requirement(pin).name not in names)]
-        request = replace(
-            own.request(locks), requirements=tuple(wanted), constraints=(*limits, *(wheel.pin for wheel in fixed))
-        )
+        pins = [f"{line.name}{line.requirement.specifier}" for line in custom.file.lines if not line.requirement.marker]
+        pins = [pin for pin in pins if Requirement(pin).name not in names] + [wheel.pin for wheel in fixed]
+        constraints = (*file_constraints(custom.file, locks.cell), *pins)
+        request = replace(custom.request(locks), requirements=tuple(wanted), constraints=constraints)
         try:
             lock = resolve_wheels(request, locks.flavor_wheels.entries, builder.mirrors, builder.store)
         except InputError as error:
             raise ClientError(f"its build requirements cannot be resolved: {error.cause}") from None
-        builder.fetcher(recipe).fetch(wheels := lock.beyond(locks.flavor_wheels))
+        builder.fetcher(recipe).fetch(wheels := lock.difference(locks.flavor_wheels))
         return wheels
 
-    def _run(self, image: str, files: Files, unpacked: SourceTree, scratch: Path) -> Path:
+    def _run(self, image: str, files: Files, tree: SourceTree, scratch: Path) -> Path:
         """Run the build script, and return the one file that it writes."""
-        stage, source = Instructions(image, command=["python", "/context/build_wheel.py"]), unpacked.source
+        stage, source = Instructions(image, command=["python", "/context/build_wheel.py"]), tree.source
         try:
             run_stage(f"building {source.name}", stage, files, scratch / "out.tar", threading.Event())
         except BuilderError as error:
             if error.exit_status != 1:
                 raise
             raise InputError(
-                f"{source.where}: {error.cause}",
+                f"{source.location}: {error.cause}",
                 "pin a version that supports this torch, set what its build needs in image.build_env, or use a "
                 f"prebuilt wheel. The build has no network, and has nvcc only for CUDA {OLDEST_NVCC} and later.",
             ) from None

@@ -43,19 +43,19 @@ def find_unused(project: Project, store: Store, *, everything: bool) -> Unused:
     matrix = project.matrix
     current = tuple(matrix.tag(cell, flavor) for cell in matrix.cells for flavor in matrix.flavors)
     built_here = rf"{re.escape(matrix.image.name)}:[\d.]+-cuda[\d.]+-({'|'.join(map(re.escape, matrix.flavors))})(-.+)?"
-    old, staying, stages = [], [], []
+    old, kept_images, stages = [], [], []
     for image in _own_images():
         tags = image["RepoTags"] or []
         stages += [(tag, image) for tag in tags if tag.startswith(f"{STAGE_REPOSITORY}:")]
         named = [tag for tag in tags if not tag.startswith(f"{STAGE_REPOSITORY}:")]
-        going = [tag for tag in named if re.fullmatch(built_here, tag)]
-        going = [tag for tag in going if everything or not tag.startswith(current)]
+        unused = [tag for tag in named if re.fullmatch(built_here, tag)]
+        unused = [tag for tag in unused if everything or not tag.startswith(current)]
         # Keep an image that someone gave another tag, or pulled by digest.
-        if len(going) < len(named) or (not tags and image["RepoDigests"]):
-            staying.append(image)
-        old += going if tags or image["RepoDigests"] else [image["Id"]]
+        if len(unused) < len(named) or (not tags and image["RepoDigests"]):
+            kept_images.append(image)
+        old += unused if tags or image["RepoDigests"] else [image["Id"]]
     # The containerd store lists no layers of an image whose blobs it had no need to pull.
-    chains = [image["RootFS"].get("Layers", []) for image in staying]
+    chains = [image["RootFS"].get("Layers", []) for image in kept_images]
     for tag, stage in stages:
         layers = stage["RootFS"]["Layers"]
         if not any(chain[: len(layers)] == layers for chain in chains):
@@ -63,7 +63,7 @@ def find_unused(project: Project, store: Store, *, everything: bool) -> Unused:
     locks = [*project.lockfiles.rglob("*.txt"), *project.root.glob("*.locks/*.txt")]
     locks = [] if everything else [*locks, *BUILT_IN_ROOT.glob("lockfiles/tools/*.txt")]
     needed = {sha256 for lock in locks for sha256 in re.findall(r"--hash=sha256:(\w+)", read_text(lock))}
-    for image in staying:
+    for image in kept_images:
         components = json.loads(read_sbom(image["Id"]) or "{}").get("components", [])
         needed |= {digest["content"] for component in components for digest in component["hashes"]}
     files = [file for file in store.files.glob("*") if file.name not in needed]
@@ -87,18 +87,18 @@ def _own_images() -> Iterator[dict[str, Any]]:
             yield from filter(None, [daemon.inspect(image_id)])
 
 
-def remove_unused(leftovers: Unused) -> Unused:
+def remove_unused(unused: Unused) -> Unused:
     """Returns what was removed. An image that a container uses is kept."""
     removed = []
-    for image in leftovers.images:
+    for image in unused.images:
         try:
             daemon.connect().remove_image(image)
             removed.append(image)
         except docker.errors.APIError as error:
             progress.warn(f"cannot remove {image}: {error.explanation}")
-    for path in leftovers.files:
+    for path in unused.files:
         if path.is_dir():
             shutil.rmtree(path)
         else:
             path.unlink()
-    return Unused(removed, leftovers.files)
+    return Unused(removed, unused.files)

@@ -47,7 +47,7 @@ class Pusher:
     crane: Crane
     blobs: BlobCache
     cosign: Cosign | None = None
-    _left_to_engine: set[str] = field(default_factory=set)
+    _engine_hosts: set[str] = field(default_factory=set)
     """The hosts that have asked for a client certificate."""
 
     def push(self, recipe: Recipe, local_id: str, registry: str) -> PushedImage:
@@ -74,7 +74,7 @@ class Pusher:
             pinned=pinned,
             digest=digest,
             image_id=image_id,
-            inputs=recipe.last.digest,
+            inputs=recipe.final_step.digest,
             sbom=f"{pinned}.sbom",
         )
 
@@ -89,15 +89,15 @@ class Pusher:
         pauses, host = list(_RETRY_SECONDS), reference.partition("/")[0]
         while True:
             try:
-                if host in self._left_to_engine:
+                if host in self._engine_hosts:
                     return _push_with_engine(image, reference, self.blobs.store)
                 return self._upload_once(image.packed(self.blobs), reference)
             except ClientError as failure:
                 detail = failure.tail(1).removeprefix("Error: ")
-                if host in self._left_to_engine:
+                if host in self._engine_hosts:
                     detail = failure.output
                 elif re.search(_NEEDS_CLIENT_CERTIFICATE, failure.tail(20)):
-                    self._leave_to_engine(host)
+                    self._switch_to_engine(host)
                     continue
             if "DIGEST_INVALID" in detail and self.blobs.drop_damaged(image.layers):
                 continue
@@ -111,12 +111,12 @@ class Pusher:
             progress.warn(f"the upload failed ({detail}); trying again in {pauses[0]} s.")
             time.sleep(pauses.pop(0))
 
-    def _leave_to_engine(self, host: str) -> None:
+    def _switch_to_engine(self, host: str) -> None:
         cause = f"{host} asks for a client certificate, which only {daemon.engine().name} itself can send"
         if self.cosign or self.blobs.compression is not Compression.GZIP:
             raise BuilderError(f"{cause}.", "push without --sign and --compression zstd.")
         progress.warn(f"{cause}. It pushes the same image, but its digest will differ from the recorded one.")
-        self._left_to_engine.add(host)
+        self._engine_hosts.add(host)
 
     def _upload_once(self, image: OciImage, reference: str) -> str:
         sizes = {blob.digest: blob.path.stat().st_size for blob in image.blobs}

@@ -91,26 +91,26 @@ class Recipe:
     locks: ImageLocks
     requirements: Sequence[Wheel] = ()
     """The user's wheels, in addition to the cell's."""
-    asked_for: Sequence[str] = ()
+    required_imports: Sequence[str] = ()
     """The packages that the requirements file names, for the import check."""
-    at_risk: Sequence[str] = ()
+    optional_imports: Sequence[str] = ()
     """The matrix's own packages, which are also import-checked if that file changed one of the cell's pins."""
     code: Mapping[str, bytes] = field(default_factory=dict)
     sources: ExtraSources = field(default_factory=ExtraSources)
-    variant: str = ""
+    tag_suffix: str = ""
     """The tag suffix of an image built with --requirements, which tells it from the matrix's own image."""
     off_lock: bool = False
 
     @property
     def tag(self) -> str:
-        return self.project.matrix.tag(self.locks.cell, self.locks.flavor) + self.variant
+        return self.project.matrix.tag(self.locks.cell, self.locks.flavor) + self.tag_suffix
 
     @property
     def wheels(self) -> list[Wheel]:
         return [*self.locks.flavor_wheels.entries, *self.requirements]
 
     @cached_property
-    def of_the_cell(self) -> Step:
+    def cell_step(self) -> Step:
         """The cell's layers, without the user's requirements and code."""
         image = below_libraries = self._python
         groups = group_wheels(self.locks.wheels.entries, self.project.matrix.layers)
@@ -124,15 +124,15 @@ class Recipe:
         return image if self.locks.flavor == BASE_FLAVOR else self._flavor(image)
 
     @cached_property
-    def with_requirements(self) -> Step:
+    def requirements_step(self) -> Step:
         if not self.requirements:
-            return self.of_the_cell
-        return self._add_wheels("requirements", self.of_the_cell, self.requirements)
+            return self.cell_step
+        return self._add_wheels("requirements", self.cell_step, self.requirements)
 
     @cached_property
-    def last(self) -> Step:
+    def final_step(self) -> Step:
         """The step that gives the finished image."""
-        image = self.with_requirements
+        image = self.requirements_step
         if self.code:
             files: _Context = {f"{CODE_FOLDER}/{path}": data for path, data in self.code.items()}
             image = self._add_layer("code", "wheels", self._context("code", {}, files, editable=True), image)
@@ -157,9 +157,9 @@ class Recipe:
     @cached_property
     def _system(self) -> Step:
         lock, base = self.locks.system, self.project.matrix.image.base
-        identity, files = lock.facts.get("base", ""), self._debs(lock.entries)
+        identity, files = lock.metadata.get("base", ""), self._debs(lock.entries)
         if base:
-            stage = Step("system-stage", self._dockerfiles["debs"], files, {"PARENT": base}, foreign_base=identity)
+            stage = Step("system-stage", self._dockerfiles["debs"], files, {"PARENT": base}, base_digest=identity)
         else:
             seed_list = "".join(sorted(f"/context/debs/{deb.filename}\n" for deb in lock.entries if deb.seed))
             files |= {"seed.tar": seed_tar(lock.entries), "context/seed.txt": seed_list.encode()}
@@ -203,12 +203,12 @@ class Recipe:
     def _flavor(self, image: Step) -> Step:
         """On top of the runtime flavor's layers, so that both share everything heavy."""
         locks, name = self.locks, self.locks.flavor
-        if debs := locks.flavor_system.beyond(locks.system):
+        if debs := locks.flavor_system.difference(locks.system):
             image = self._add_layer(f"{name}-system", "debs", self._debs(debs), image, self._system, keep=False)
         files: _Context = {}
         if self.project.matrix.flavor(name).mamba:
             files["/opt/conda/bin/mamba"] = micromamba_binary(locks.micromamba.entries)
-        return self._add_wheels(name, image, locks.flavor_wheels.beyond(locks.wheels), files)
+        return self._add_wheels(name, image, locks.flavor_wheels.difference(locks.wheels), files)
 
     def _settings_files(self) -> _Context:
         """Small and often changed, so they go into the last layer."""
@@ -223,7 +223,7 @@ class Recipe:
         contents += locks.micromamba.entries if matrix.flavor(locks.flavor).mamba else ()
         contents += locks.nvcc.entries if locks.nvcc else ()
         return files | {
-            _SBOM_PATH: _sbom(matrix.tag(locks.cell, locks.flavor), contents, locks.system.facts["distribution"])
+            _SBOM_PATH: _sbom(matrix.tag(locks.cell, locks.flavor), contents, locks.system.metadata["distribution"])
         }
 
     def _finish(self, image: Step) -> Step:

@@ -33,19 +33,19 @@ class ExpectedImage(ExpectedLayers):
 
     @classmethod
     def of(cls, recipe: Recipe, image: OciImage) -> "ExpectedImage":
-        names = layer_names(recipe.last)
+        names = layer_names(recipe.final_step)
         return cls(
             tag=recipe.tag,
             platform=recipe.locks.platform,
-            inputs=recipe.last.digest,
+            inputs=recipe.final_step.digest,
             digest=image.digest,
             image_id=image.id,
             layers={name: blob.diff_id for name, blob in zip(names, image.blobs[-len(names) :], strict=True)},
         )
 
-    def of_the_cell(self, recipe: Recipe) -> ExpectedLayers:
-        layers = {name: self.layers[name] for name in layer_names(recipe.of_the_cell)}
-        return ExpectedLayers(tag=self.tag, platform=self.platform, inputs=recipe.of_the_cell.digest, layers=layers)
+    def cell_layers(self, recipe: Recipe) -> ExpectedLayers:
+        layers = {name: self.layers[name] for name in layer_names(recipe.cell_step)}
+        return ExpectedLayers(tag=self.tag, platform=self.platform, inputs=recipe.cell_step.digest, layers=layers)
 
 
 class _ExpectedFile(Table):

@@ -76,7 +76,7 @@ def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platfo
         image = LayerStack.starting_at(instructions.start, platform).with_layer(step.name, layer)
         load_image(image.with_settings(instructions), tag if step is steps[-1] else step.tag, store)
         layer.path.unlink()
-        for used in step.needs:
+        for used in step.dependencies:
             if not used.keep:
                 daemon.remove(used.tag)
 
@@ -85,7 +85,7 @@ def run_steps(steps: Sequence[Step], tag: str, labels: Mapping[str, str], platfo
         try:
             while waiting or running:
                 unfinished = {*waiting, *running.values()}
-                ready = [step for step in waiting if unfinished.isdisjoint(step.needs)]
+                ready = [step for step in waiting if unfinished.isdisjoint(step.dependencies)]
                 for step in ready[: _WORKERS - len(running)]:
                     waiting.remove(step)
                     running[pool.submit(run, step)] = step

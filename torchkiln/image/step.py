@@ -31,7 +31,7 @@ _MERGED_INTO_USR = ("bin", "sbin", "lib", "lib64")
 class GeneratedFile:
     """A file that the host generates from locked files."""
 
-    recipe: str
+    name: str
     """Stands for `write` in the step's digest: change it when `write` gives different bytes."""
     sources: tuple[Entry, ...]
     write: Callable[[Store, Path], None]
@@ -49,13 +49,13 @@ class Step:
     """By build argument."""
     keep: bool = False
     """Later builds start here. The other steps' images are removed once they have been used."""
-    foreign_base: str = ""
-    """The identity of an image that the step starts from and that no step made."""
+    base_digest: str = ""
+    """Identifies the user's base image, if the step starts from it."""
 
     @cached_property
     def digest(self) -> str:
         files = {path: _file_digest(file) for path, file in self.files.items()}
-        return sha256_json([self.dockerfile, files, self.arguments, self.foreign_base])
+        return sha256_json([self.dockerfile, files, self.arguments, self.base_digest])
 
     @property
     def tag(self) -> str:
@@ -66,13 +66,13 @@ class Step:
         return {name: image if isinstance(image, str) else image.tag for name, image in self.images.items()}
 
     @property
-    def needs(self) -> list["Step"]:
+    def dependencies(self) -> list["Step"]:
         return [image for image in self.images.values() if isinstance(image, Step)]
 
     @property
     def stages(self) -> list["Step"]:
         """The steps that make this image's layers, from the bottom up."""
-        return [stage for step in self.in_order() if isinstance(stage := step.images.get("STAGE"), Step)]
+        return [stage for step in self.build_order() if isinstance(stage := step.images.get("STAGE"), Step)]
 
     @property
     def downloads(self) -> list[Entry]:
@@ -82,15 +82,15 @@ class Step:
                 found += file.sources if isinstance(file, GeneratedFile) else [file]
         return found
 
-    def in_order(self, skip: Callable[["Step"], bool] = lambda step: False) -> list["Step"]:
+    def build_order(self, skip: Callable[["Step"], bool] = lambda step: False) -> list["Step"]:
         """This step and its dependencies, in build order. Skipping a step also skips what only it needs."""
         ordered: dict[Step, bool] = {}
 
         def visit(step: Step) -> None:
             if step not in ordered:
                 wanted = not skip(step)
-                for need in step.needs if wanted else ():
-                    visit(need)
+                for dependency in step.dependencies if wanted else ():
+                    visit(dependency)
                 ordered[step] = wanted
 
         visit(self)
@@ -101,7 +101,7 @@ def _file_digest(file: ContextFile) -> object:
     if isinstance(file, bytes):
         return sha256_bytes(file)
     if isinstance(file, GeneratedFile):
-        return [file.recipe, sorted(source.sha256 for source in file.sources)]
+        return [file.name, sorted(source.sha256 for source in file.sources)]
     return file.sha256
 
 
@@ -146,7 +146,7 @@ def write_contexts(last: Step, tag: str, store: Store, to: Path) -> Path:
     if to.exists() and any(to.iterdir()):
         raise InputError(f"{to} is not empty.", "remove it, or name another folder.")
     script = ["#!/bin/sh", "set -eux", 'cd "$(dirname "$0")"']
-    for number, step in enumerate(last.in_order(), 1):
+    for number, step in enumerate(last.build_order(), 1):
         folder = f"{number:02}-{step.name}"
         with store.scratch() as scratch:
             write_files(context_files(step, store, scratch), to / folder)
@@ -154,7 +154,7 @@ def write_contexts(last: Step, tag: str, store: Store, to: Path) -> Path:
         name = tag if step is last else _plain_tag(step.tag)
         script.append(shlex.join(["docker", "build", "--network=none", f"--tag={name}", *arguments, folder]))
     # Children first, so that each removal frees its space.
-    script.append(shlex.join(["docker", "rmi", *(_plain_tag(step.tag) for step in reversed(last.in_order()[:-1]))]))
+    script.append(shlex.join(["docker", "rmi", *(_plain_tag(step.tag) for step in reversed(last.build_order()[:-1]))]))
     (to / "build.sh").write_text("\n".join(script) + "\n")
     (to / "build.sh").chmod(0o755)
     return to / "build.sh"

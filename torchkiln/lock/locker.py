@@ -10,7 +10,6 @@ from typing import Any, Literal
 from urllib.parse import unquote, urlsplit
 
 from debian.debfile import DebFile
-from packaging import tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from torchkiln import progress
@@ -91,14 +90,14 @@ def resolve_debs(request: DebRequest, mirrors: Mirrors, store: Store) -> Lock[De
     system = trusted_distribution(request, mirrors, store)
     archives: tuple[Archive, ...] = ("ubuntu",) if system.name == "ubuntu" else ("apt", "apt_security")
 
-    def ask(profile: Mirror) -> tuple[Deb, ...]:
+    def attempt(profile: Mirror) -> tuple[Deb, ...]:
         with store.scratch() as folder:
             resolver = apt.Resolver(
                 folder,
                 addresses={name: archive_url(name, getattr(profile, name), request.base) for name in archives},
                 suite=system.codename if request.base else request.suite,
                 platform=request.platform,
-                trusting=system,
+                keys_from=system,
                 installed=system.status if request.base else b"",
             )
             seed_names = () if request.base else _SEED
@@ -108,7 +107,7 @@ def resolve_debs(request: DebRequest, mirrors: Mirrors, store: Store) -> Lock[De
         return tuple(replace(deb, seed=deb.name in seed) for deb in found)
 
     try:
-        entries = try_mirrors(mirrors.profiles, ask)
+        entries = try_mirrors(mirrors.profiles, attempt)
     except ClientError as failure:
         if unknown := re.findall(r"Unable to locate package (\S+)|'(\S+)' has no installation", failure.output):
             names = ", ".join("".join(match) for match in unknown)
@@ -118,10 +117,10 @@ def resolve_debs(request: DebRequest, mirrors: Mirrors, store: Store) -> Lock[De
         ) from None
     installed = re.findall(r"^Package: libc6\n(?:.+\n)*?Version: (.+)", system.status.decode(), re.MULTILINE)
     glibc = next((entry.version for entry in entries if entry.name == "libc6"), "") or installed[0]
-    facts = {"distribution": system.name, "glibc": glibc.partition("-")[0]}
+    metadata = {"distribution": system.name, "glibc": glibc.partition("-")[0]}
     if request.base:
-        facts["base"] = base_digest(daemon.inspect_or_pull(request.base))
-    return Lock(request.inputs, entries, facts)
+        metadata["base"] = base_digest(daemon.inspect_or_pull(request.base))
+    return Lock(request.inputs, entries, metadata)
 
 
 def resolve_conda(request: CondaRequest, mirrors: Mirrors, store: Store) -> Lock[CondaPackage]:
@@ -139,10 +138,8 @@ def resolve_conda(request: CondaRequest, mirrors: Mirrors, store: Store) -> Lock
     for record in records:
         if record.sha256 is None:
             raise BuilderError(f"the channel gives no SHA-256 for {record.file_name}.", "use another --mirror.")
-        path = f"{record.subdir}/{record.file_name}"
-        entries.append(
-            CondaPackage(record.name.normalized, str(record.version), path, record.size or 0, record.sha256.hex())
-        )
+        path, size = f"{record.subdir}/{record.file_name}", record.size or 0
+        entries.append(CondaPackage(record.name.normalized, str(record.version), path, size, record.sha256.hex()))
     return Lock(request.inputs, tuple(entries))
 
 
@@ -168,34 +165,33 @@ def resolve_wheels(
     """
     kept = {wheel.pin: wheel for wheel in keep}
     wanted, target = request.requirements, request.target
-    ranks = _tag_ranks(target)
 
     def files_of(pins: list[str], indexes: Indexes, folder: Path) -> tuple[list[Wheel], list[dict[str, Any]]]:
-        wheels = [kept[pin] for pin in pins if pin in kept and _rank(kept[pin].filename, ranks) is not None]
+        wheels = [kept[pin] for pin in pins if pin in kept and target.rank(kept[pin].filename) is not None]
         new = sorted(set(pins) - {wheel.pin for wheel in wheels})
         packages = list_wheels(new, target, indexes, folder) if new else []
-        sources = [f"{each['name']}=={each['version']}" for each in packages if not _compatible_files(each, ranks)]
+        sources = [f"{each['name']}=={each['version']}" for each in packages if not _compatible_files(each, target)]
         if sources and ALL_PACKAGES not in only_binary:
             raise SourceOnlyError(sources)
         return wheels, packages
 
-    def ask(indexes: Indexes) -> tuple[Wheel, ...]:
+    def attempt(indexes: Indexes) -> tuple[Wheel, ...]:
         with store.scratch() as folder:
             (folder / "constraints.txt").write_text("\n".join(request.constraints))
             (folder / "pins.txt").write_text("\n".join(kept))
             if resolver == "pip-tools" and target.platform == host_platform():
                 if ALL_PACKAGES not in only_binary:  # only uv detects a source-only package without building it
                     files_of(uv_resolve(wanted, target, indexes, folder, only_binary), indexes, folder)
-                    (folder / "pins.txt").write_text("\n".join(kept))
+                    (folder / "pins.txt").write_text("\n".join(kept))  # uv has overwritten it
                 python = pip_tools_python(target.python, indexes, mirrors.addresses("conda")[0], store)
                 pins = pip_tools_resolve(wanted, python, indexes, folder)
             else:
                 pins = uv_resolve(wanted, target, indexes, folder, only_binary)
             wheels, packages = files_of(pins, indexes, folder)
-        return (*wheels, *(_best_wheel(package, ranks, target, indexes, store) for package in packages))
+        return (*wheels, *(_best_wheel(package, target, indexes, store) for package in packages))
 
     try:
-        return Lock(request.inputs, try_mirrors(indexes_for(mirrors, request.sources, request.cell), ask))
+        return Lock(request.inputs, try_mirrors(indexes_for(mirrors, request.sources, request.cell), attempt))
     except ClientError as failure:
         what = request.cell.name if request.cell else ", ".join(request.requirements)
         if "No solution found" in failure.output or "ResolutionImpossible" in failure.output:
@@ -209,39 +205,19 @@ def resolve_wheels(
         ) from None
 
 
-def _tag_ranks(target: Target) -> dict[tags.Tag, int]:
-    """The tags that the image's Python supports, best first, as pip would rank them there."""
-    platforms = []
-    for minor in range(target.glibc_minor, 4, -1):
-        platforms.append(f"manylinux_2_{minor}_{target.platform}")
-        if old_name := {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}.get(minor):
-            platforms.append(f"{old_name}_{target.platform}")
-    platforms.append(f"linux_{target.platform}")
-    version = tuple(map(int, target.python.split(".")))
-    name = "cp" + target.python.replace(".", "")
-    ordered = [*tags.cpython_tags(version, [name], platforms), *tags.compatible_tags(version, name, platforms)]
-    return {tag: rank for rank, tag in reversed(list(enumerate(ordered)))}
-
-
-def _rank(filename: str, ranks: dict[tags.Tag, int]) -> int | None:
-    return min((ranks[tag] for tag in parse_wheel_filename(filename)[3] if tag in ranks), default=None)
-
-
-def _compatible_files(package: dict[str, Any], ranks: dict[tags.Tag, int]) -> dict[str, dict[str, Any]]:
+def _compatible_files(package: dict[str, Any], target: Target) -> dict[str, dict[str, Any]]:
     """The package's wheels that the target supports, by file name."""
     files = {
         file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]: file
         for file in package.get("wheels", [])
     }
-    return {name: files[name] for name in sorted(files) if _rank(name, ranks) is not None}
+    return {name: files[name] for name in sorted(files) if target.rank(name) is not None}
 
 
-def _best_wheel(
-    package: dict[str, Any], ranks: dict[tags.Tag, int], target: Target, indexes: Indexes, store: Store
-) -> Wheel:
-    if not (files := _compatible_files(package, ranks)):
+def _best_wheel(package: dict[str, Any], target: Target, indexes: Indexes, store: Store) -> Wheel:
+    if not (files := _compatible_files(package, target)):
         raise ClientError(f"{package['name']} has no wheel for Python {target.python} on {target.platform}")
-    filename = max(files, key=lambda name: (-(_rank(name, ranks) or 0), parse_wheel_filename(name)[2]))
+    filename = max(files, key=lambda name: (-(target.rank(name) or 0), parse_wheel_filename(name)[2]))
     sha256, size = files[filename].get("hashes", {}).get("sha256"), files[filename].get("size", 0)
     if not sha256:
         with progress.task(f"download {filename} to hash it", size) as advance, store.scratch() as folder:
@@ -275,9 +251,9 @@ class Locker:
         """Resolve `request` if its lock is missing, stale or to be upgraded. `resolve` takes the entries to keep."""
         if request.path not in self._done:
             lock = old = read_existing(request)
-            moving = {entry.name for entry in old.entries if self._moves(entry.name)} if old else set()
-            if lock is None or not request.is_met_by(lock) or moving:
-                keep = [entry for entry in old.entries if entry.name not in moving] if old else []
+            upgrading = {entry.name for entry in old.entries if self._should_upgrade(entry.name)} if old else set()
+            if lock is None or not request.matches(lock) or upgrading:
+                keep = [entry for entry in old.entries if entry.name not in upgrading] if old else []
                 with progress.task(f"lock {request.path.parent.name}/{request.path.stem}"):
                     lock = resolve(keep) if resolve else self._resolve(request, keep)
                 write_lock(request.path, lock)
@@ -286,7 +262,7 @@ class Locker:
             self._done[request.path] = lock
         return self._done[request.path]
 
-    def fill_in(self, request: Request[E]) -> Lock[E]:
+    def read_or_create(self, request: Request[E]) -> Lock[E]:
         """Resolve only a missing lock. A stale one stays an error."""
         return read_current(request) if request.path.exists() else self.update(request)
 
@@ -299,7 +275,7 @@ class Locker:
                 fix = f"did you mean {near[0]}?" if near else "give the name only; versions belong in the matrix."
                 raise InputError(f"no lock has a package {name!r}.", fix)
 
-    def _moves(self, name: str) -> bool:
+    def _should_upgrade(self, name: str) -> bool:
         return self.upgrade_all or canonicalize_name(name) in map(canonicalize_name, self.upgrade)
 
     def _resolve(self, request: Any, keep: list[Any]) -> Lock[Any]:

@@ -21,6 +21,8 @@ _ADDED_TO_THE_RUNTIME = {"psutil"}
 
 @dataclass(frozen=True)
 class Request(Generic[E]):
+    """The fields' names are hashed into each lock's inputs, so renaming one makes every stored lock stale."""
+
     path: Path
 
     kind: ClassVar[type[Entry]]
@@ -31,7 +33,7 @@ class Request(Generic[E]):
     def inputs(self) -> str:
         return sha256_json({key: value for key, value in asdict(self).items() if key not in self._NOT_INPUTS})
 
-    def is_met_by(self, lock: Lock[E]) -> bool:
+    def matches(self, lock: Lock[E]) -> bool:
         return lock.inputs == self.inputs
 
 
@@ -65,7 +67,7 @@ class WheelRequest(Request[Wheel]):
 
     kind = Wheel
 
-    def is_met_by(self, lock: Lock[Wheel]) -> bool:
+    def matches(self, lock: Lock[Wheel]) -> bool:
         """A lock from before the runtime needed a package is still current, if it has that package anyway."""
         locked = _ADDED_TO_THE_RUNTIME.intersection(wheel.name for wheel in lock.entries)
         earlier = replace(self, requirements=tuple(text for text in self.requirements if text not in locked))
@@ -103,8 +105,7 @@ def wheels_request(
     if cell.has_runtime:
         wanted += tomllib.loads((project.runtime / "pyproject.toml").read_text())["project"]["dependencies"]
     wanted = [text for text in wanted if canonicalize_name(Requirement(text).name) not in cell.without]
-    build = f"+{cell.cuda_tag}" if cell.index == "pytorch" else ""
-    wanted += [f"torch=={cell.torch}{build}", f"torchvision=={cell.torchvision}{build}"]
+    wanted += [f"{name}=={version}" for name, version in cell.torch_pins.items()]
     return WheelRequest(
         project.lockfiles / cell.name / f"{flavor}-{target.platform}.txt",
         target,
@@ -131,6 +132,8 @@ class GetLock(Protocol):
 
 @dataclass(frozen=True)
 class ImageLocks:
+    """All the locks that one image is built from."""
+
     cell: Cell
     flavor: str
     platform: Platform
@@ -146,7 +149,7 @@ class ImageLocks:
 
     @property
     def target(self) -> Target:
-        return Target(self.cell.python, self.platform, self.system.facts["glibc"])
+        return Target(self.cell.python, self.platform, self.system.metadata["glibc"])
 
     @property
     def digest(self) -> str:
@@ -170,7 +173,7 @@ def read_current(request: Request[E]) -> Lock[E]:
     lock = read_existing(request)
     if lock is None:
         raise MissingLockError(f"there is no lock {request.path} yet.", "run `torchkiln lock` for this cell.")
-    if not request.is_met_by(lock):
+    if not request.matches(lock):
         raise StaleLockError(
             f"the lock {request.path} is stale: what it was resolved from has changed.",
             "run `torchkiln lock`, and commit the result.",
@@ -179,28 +182,30 @@ def read_current(request: Request[E]) -> Lock[E]:
 
 
 def collect_locks(
-    project: Project, cell: Cell, flavor: str, platform: Platform, obtain: GetLock = read_current
+    project: Project, cell: Cell, flavor: str, platform: Platform, get_lock: GetLock = read_current
 ) -> ImageLocks:
     project.matrix.flavor(flavor)
     if platform not in cell.platforms:
         others = [other.name for other in project.matrix.cells if platform in other.platforms]
         raise InputError(f"{cell.name} has no CUDA wheels for {platform}.", f"use one of: {', '.join(others)}.")
-    system = flavor_system = obtain(system_request(project, BASE_FLAVOR, platform))
-    target = Target(cell.python, platform, system.facts["glibc"])
+    system = flavor_system = get_lock(system_request(project, BASE_FLAVOR, platform))
+    target = Target(cell.python, platform, system.metadata["glibc"])
     python_lock = project.lockfiles / f"python/{cell.python}-{platform}.txt"
-    python = obtain(CondaRequest(python_lock, platform, (f"python={cell.python}",)))
-    micromamba = obtain(tool_request(project, "micromamba", platform))
+    python = get_lock(CondaRequest(python_lock, platform, (f"python={cell.python}",)))
+    micromamba = get_lock(tool_request(project, "micromamba", platform))
     # Any Python and any base will do for a program that is one static binary.
-    uv = obtain(WheelRequest(project.lockfiles / f"tools/uv-{platform}.txt", Target("3.12", platform, "2.28"), ("uv",)))
-    wheels = flavor_wheels = obtain(wheels_request(project, cell, BASE_FLAVOR, target))
+    uv = get_lock(
+        WheelRequest(project.lockfiles / f"tools/uv-{platform}.txt", Target("3.12", platform, "2.28"), ("uv",))
+    )
+    wheels = flavor_wheels = get_lock(wheels_request(project, cell, BASE_FLAVOR, target))
     if flavor != BASE_FLAVOR:
-        flavor_system = obtain(system_request(project, flavor, platform, system))
-        flavor_wheels = obtain(wheels_request(project, cell, flavor, target, wheels))
+        flavor_system = get_lock(system_request(project, flavor, platform, system))
+        flavor_wheels = get_lock(wheels_request(project, cell, flavor, target, wheels))
     return ImageLocks(cell, flavor, platform, system, python, micromamba, uv, wheels, flavor_system, flavor_wheels)
 
 
-def with_nvcc(project: Project, locks: ImageLocks, obtain: GetLock = read_current) -> ImageLocks:
-    return replace(locks, nvcc=obtain(nvcc_request(project, locks.cell, locks.platform)))
+def with_nvcc(project: Project, locks: ImageLocks, get_lock: GetLock = read_current) -> ImageLocks:
+    return replace(locks, nvcc=get_lock(nvcc_request(project, locks.cell, locks.platform)))
 
 
 def lock_state(project: Project, cell: Cell) -> Literal["locked", "unlocked", "stale"]:

@@ -85,7 +85,7 @@ class GpuModel:
         known = [Version(each) for each in _FIRST_DRIVER if Version(each) <= Version(self.capability)]
         return Version(str(_FIRST_DRIVER[str(max(known))] if known else 0))
 
-    def runs(self, architectures: Sequence[str]) -> bool:
+    def supports(self, architectures: Sequence[str]) -> bool:
         """A binary runs on the same major version, from its own minor up."""
         own = Version(self.capability)
         return any(built.major == own.major and built <= own for built in map(Version, architectures))
@@ -97,7 +97,7 @@ def pick_cell(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, plat
         return matrix.cell(), "the default cell, since no GPU was detected"
     described = " and ".join(dict.fromkeys(f"the {gpu.name} (compute capability {gpu.capability})" for gpu in gpus))
     cells = [cell for cell in matrix.newest_first() if platform in cell.platforms]
-    supporting = [cell for cell in cells if all(gpu.runs(cell.architectures_on(platform)) for gpu in gpus)]
+    supporting = [cell for cell in cells if all(gpu.supports(cell.architectures_on(platform)) for gpu in gpus)]
     if not supporting:
         raise MachineError(f"no cell supports {described}.", "add a cell that does, or use another GPU.")
     first_driver = max((gpu.first_driver for gpu in gpus), default=Version("0"))

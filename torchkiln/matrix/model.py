@@ -107,6 +107,11 @@ class Cell(Table):
         return "cu" + self.cuda.replace(".", "")
 
     @property
+    def torch_pins(self) -> dict[str, str]:
+        build = f"+{self.cuda_tag}" if self.index == "pytorch" else ""
+        return {"torch": self.torch + build, "torchvision": self.torchvision + build}
+
+    @property
     def platforms(self) -> tuple[Platform, ...]:
         return ("x86_64", "aarch64") if self.architectures_aarch64 else ("x86_64",)
 

@@ -21,7 +21,7 @@ def fetch(small, text, *arguments, **options):
 
 def added(small):
     lock = read_lock(small.root / f"requirements.locks/{NEW}-runtime-{host_platform()}.txt", Wheel)
-    wheels = lock.beyond(small.locks().wheels)
+    wheels = lock.difference(small.locks().wheels)
     assert all(small.store.has(wheel.sha256) for wheel in wheels)
     return [wheel.pin for wheel in wheels]
 

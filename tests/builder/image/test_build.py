@@ -101,7 +101,8 @@ def test_plain_docker_builds_the_same_files_from_the_laid_out_contexts(built, tm
     (report,) = plain("fetch", "--contexts", tmp_path / "out", "--json").json()
     # The base and Python take `docker build` minutes, so the builder's own images stand in for their four steps.
     project = Project.load(plain.root)
-    steps = Builder(project, project.mirrors(["local"]), plain.store).recipe(project.matrix.cell()).last.in_order()
+    recipe = Builder(project, project.mirrors(["local"]), plain.store).recipe(project.matrix.cell())
+    steps = recipe.final_step.build_order()
     for step, ready in zip(steps[:4], (steps[1], steps[1], steps[3], steps[3]), strict=True):
         (dockerfile,) = (tmp_path / "out").glob(f"*/??-{step.name}/Dockerfile")
         dockerfile.write_text(f"FROM {ready.tag}\n")

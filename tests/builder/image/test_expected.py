@@ -24,7 +24,7 @@ def recipe_of(root, cell=None, flavor="runtime"):
 def test_each_locked_cell_s_recorded_layers_have_the_current_inputs():
     locked = [lock.parent.name for lock in CHECKOUT.glob("lockfiles/*-cuda*/runtime-x86_64.txt")]
     recipes = [*(recipe_of(CHECKOUT, cell) for cell in locked), recipe_of(CHECKOUT, flavor="dev")]
-    current = {each.tag: (each.of_the_cell.digest, layer_names(each.of_the_cell)) for each in recipes}
+    current = {each.tag: (each.cell_step.digest, layer_names(each.cell_step)) for each in recipes}
     recorded = {each.tag: (each.inputs, list(each.layers)) for each in read_expected(Project.load(CHECKOUT)).values()}
     assert recorded == current, "run `torchkiln build --record-layers` for each image that differs"
 
@@ -36,7 +36,7 @@ def test_the_runtime_and_the_image_s_variables_are_not_among_those_inputs(tmp_pa
 
     def note():
         recipe = recipe_of(tmp_path)
-        seen.append((recipe.of_the_cell.digest, recipe.last.digest))
+        seen.append((recipe.cell_step.digest, recipe.final_step.digest))
 
     note()
     (tmp_path / "runtime/kiln/new.py").touch()

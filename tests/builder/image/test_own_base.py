@@ -29,7 +29,7 @@ def moved_on(tmp_path_factory, tidy_images):
     with serve(folder / "site") as site:
         small = Small.create(folder, site)
         small("build").ok()
-        container = docker("create", recipe_of(small).last.in_order()[1].tag).ok().out.strip()
+        container = docker("create", recipe_of(small).final_step.build_order()[1].tag).ok().out.strip()
         docker("cp", archive.key, f"{container}:/etc/apt/trusted.gpg.d/").ok()
         docker("commit", "--change", "ENTRYPOINT []", container, BASE).ok()
         docker("rm", container).ok()

@@ -89,7 +89,7 @@ def test_a_newer_driver_never_gives_an_older_cell(capabilities, driver, more):
         return
     after = pick_cell(MATRIX, gpus, f"{driver + more}.1", "x86_64")[0]
     assert Version(after.torch) >= Version(before.torch)
-    assert all(gpu.runs(after.architectures) for gpu in gpus)
+    assert all(gpu.supports(after.architectures) for gpu in gpus)
 
 
 def test_a_driver_that_no_cell_supports():
