@@ -311,6 +311,7 @@ def _slurm(job: Job) -> str:
             *(f"#SBATCH {option}" for option in header),
             "# Apptainer shares the node's /dev/shm. srun passes these limits on, as far as the cluster allows them.",
             *(f"prlimit --pid $$ {limit} || true" for limit in limits),
+            "export PYTHONNOUSERSITE=1  # Apptainer mounts your home, and ~/.local's packages would hide the image's",
             "# Before the time limit, stop only the task: Slurm would also stop the process that mounts the image.",
             """task() { scontrol listpids "$SLURM_JOB_ID" | awk '$3 ~ /^[0-9]+$/ && $4 == 0 {print $1}'; }""",
             "trap 'task | xargs -r kill' USR1",

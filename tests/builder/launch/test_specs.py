@@ -70,8 +70,10 @@ def test_slurm(mounting, tmp_path):
     given = arguments_given_to("srun", script, tmp_path)
     assert (given[:3], given[-3:]) == (["apptainer", "exec", "--nv"], AWKWARD)
     assert "/data/my $set:/data:ro" in given
-    (tmp_path / "srun").write_text("#!/bin/sh\nexit 75\n")
-    assert call("bash", "-c", script, env={"PATH": f"{tmp_path}:/usr/bin:/bin"}).status == 75
+    ask = "import site; print(site.ENABLE_USER_SITE); exit(75)"
+    (tmp_path / "srun").write_text(f"#!/bin/sh\nexec {sys.base_prefix}/bin/python3 -c '{ask}'\n")
+    job = call("bash", "-c", script, env={"PATH": f"{tmp_path}:/usr/bin:/bin", "PYTHONNOUSERSITE": ""})
+    assert (job.status, job.out) == (75, "False\n")
     call(TOOLS / "shellcheck", "--severity=warning", "-", stdin=script).ok()
 
 
