@@ -65,9 +65,7 @@ nav:
           - guides/mirrors.md
       - Platforms:
           - guides/autodl.md
-          - guides/scnet.md
-          - guides/kubernetes.md
-          - guides/slurm.md
+          - guides/clusters.md
           - guides/without-docker.md
       - guides/troubleshooting.md
   - Concepts:

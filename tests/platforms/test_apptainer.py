@@ -23,12 +23,12 @@ def script(daemon, cluster):
     for name in ("images", "lockfiles"):  # `push` writes to the project
         shutil.copytree(CHECKOUT / name, project / name)
     with registry(login.folder / "registry", inside=login.network) as address:
-        steps = block("slurm", "spec --for slurm", {"registry.example.com": address})
+        steps = block("clusters", "spec --for slurm", {"registry.example.com": address})
         steps = f'torchkiln() {{ {sys.executable} {CHECKOUT}/build.py "$@"; }}\n{steps}'
         call(*login.network, "bash", "-ec", steps, cwd=project).ok()
         script = (project / "job.sh").read_text()
         (reference,) = re.findall(r"docker://\S+@sha256:\w+", script)
-        login.run(f"APPTAINER_NO_HTTPS=1 {block('slurm', 'apptainer build', {'docker://IMAGE': reference})}").ok()
+        login.run(f"APPTAINER_NO_HTTPS=1 {block('clusters', 'apptainer build', {'docker://IMAGE': reference})}").ok()
     shutil.rmtree(login.folder / "registry")
     login.run("apptainer cache clean --force").ok()
     return changed(script, {reference: IMAGE})

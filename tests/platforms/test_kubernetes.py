@@ -56,8 +56,8 @@ def evict(shell, pod):
 
 def test_the_guides_job_outlives_an_eviction_ends_at_an_error_and_can_be_replaced(shell, tmp_path):
     (tmp_path / "s3.env").write_text("AWS_ACCESS_KEY_ID=key\nAWS_SECRET_ACCESS_KEY=secret\n")
-    shell(block("kubernetes", "kind: PersistentVolumeClaim"), cwd=tmp_path).ok()
-    shell(block("kubernetes", "spec --for", {"kubectl logs --follow job/torchkiln": ""}), cwd=tmp_path).ok()
+    shell(block("clusters", "kind: PersistentVolumeClaim"), cwd=tmp_path).ok()
+    shell(block("clusters", "spec --for kubernetes", {"kubectl logs --follow job/torchkiln": ""}), cwd=tmp_path).ok()
     first = next_pod(shell)
     (spec,) = [pod["spec"] for pod in pods(shell)]
     (claim,) = [volume["persistentVolumeClaim"] for volume in spec["volumes"] if "persistentVolumeClaim" in volume]
@@ -96,7 +96,7 @@ def test_the_server_accepts_the_job_and_its_pod(shell, small, name, setting, gpu
 
 def test_the_server_accepts_the_pod_of_the_guides_pytorchjob(shell):
     """Kubeflow's operator is not packaged, so nothing checks the fields around it."""
-    job = yaml.safe_load(block("kubernetes", "kind: PyTorchJob"))
+    job = yaml.safe_load(block("clusters", "kind: PyTorchJob"))
     pod = accepted_pod(shell, job["spec"]["pytorchReplicaSpecs"]["Worker"]["template"])
     assert pod["containers"][0]["name"] == "pytorch"
 

@@ -47,7 +47,7 @@ def batch(*lines):
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_the_guides_job_requeues_itself_at_its_time_limit_and_saves_when_cancelled(work, nodes):
     changes = {"3h50m": "30s"} | ({"--requeue": "--requeue --nodes=2 --ntasks-per-node=1"} if nodes > 1 else {})
-    job = work.submit(block("slurm", "scontrol requeue", changes), KILN_MAX_STEPS=10**6, **SMALL)
+    job = work.submit(block("clusters", "scontrol requeue", changes), KILN_MAX_STEPS=10**6, **SMALL)
     run = Folder(work.folder / "runs/pets-resnet18")
     job.wait_until(lambda: run.events("resume") and run.steps_since(run.events("resume")[0]["time"]), "a second start")
     assert (job.field("Restarts"), lost_steps(run), ranks(run)) == ("1", [0], [nodes, nodes])
@@ -60,7 +60,7 @@ def test_the_guides_job_requeues_itself_at_its_time_limit_and_saves_when_cancell
 
 
 def test_a_gpu_that_slurm_grants_and_no_driver_shows_fails_the_job(work):
-    job = work.submit(block("slurm", "scontrol requeue"))
+    job = work.submit(block("clusters", "scontrol requeue"))
     assert "libnvidia-ml.so.1 cannot be loaded" in job.ends_as("FAILED")
     assert job.field("ExitCode") == "3:0"
 
