@@ -50,6 +50,6 @@ def test_the_runtime_and_the_image_s_variables_are_not_among_those_inputs(tmp_pa
 def test_a_newer_or_damaged_record_is_refused(tmp_path, text, fix):
     project = Project(tmp_path, Project.load(CHECKOUT).matrix)
     project.images.mkdir()
-    project.images / EXPECTED_FILE.write_text(text)
+    (project.images / EXPECTED_FILE).write_text(text)
     with pytest.raises(InputError, match=fix):
         read_expected(project)
