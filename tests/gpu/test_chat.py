@@ -21,6 +21,7 @@ from kiln.trainer.engine import Engine
 from kiln.trainer.fit import fit
 from kiln.trainer.memory_summary import gpu_memory
 from kiln.trainer.peak_memory import peak_bytes
+from kiln.trainer.results.final_model import ResultSaver
 from tests.runtime.chat import chat_model, turns, write_chats, write_preferences, write_rows
 from tests.runtime.training import read_events
 
@@ -154,3 +155,23 @@ def test_the_estimate_is_within_a_tenth_of_the_peak(options, checkpointing, mach
     peak -= torch.cuda.memory_allocated()  # cuBLAS's workspaces, which are large beside a model this small
     estimate = memory_estimate.peak_bytes(size, settings, room, batch.tokens, checkpointing=checkpointing)
     assert estimate == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("options", [{}, {"quantize": "nf4"}])
+def test_checking_the_saved_model_puts_no_second_copy_on_the_device(machine, options, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 16}
+    settings = settings_in(tmp_path, "llama", sizes=sizes, max_steps=1, sample_answers=0, lora_rank=2, **options)
+    settings, added = replace(settings, data=write_chats(settings.data, 10), compile=False, cuda_graphs=False), []
+
+    def save(*arguments, unmeasured=ResultSaver.save):
+        torch.cuda.reset_peak_memory_stats()
+        before, result = torch.cuda.memory_allocated(), unmeasured(*arguments)
+        added.append(torch.cuda.max_memory_allocated() - before)
+        return result
+
+    monkeypatch.setattr(ResultSaver, "save", save)
+    monkeypatch.setattr("kiln.tasks.models.probing._HELD_AT_ONCE", 10**6)
+    summary = fit(*open_task(replace(settings, out=tmp_path / "run"), None, machine), machine)
+    assert summary["saved_model_error"] <= 0.05
+    assert added[0] < (tmp_path / "model/model.safetensors").stat().st_size / 2
