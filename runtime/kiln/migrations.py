@@ -229,6 +229,7 @@ def _turn(item: dict[str, Any], before: dict[str, Any]) -> dict[str, Any]:
     turn = {"role": role, "content": content, "weight": int(item.get("weight") != 0)}
     calls = item.get("tool_calls") or item.get("function_call")
     turn |= {key: item[key] for key in _STRINGS if isinstance(item.get(key), str)}
+    turn |= {"reasoning_content": turn["reasoning"]} if "reasoning" in turn else {}
     return turn | ({"tool_calls": _calls(calls)} if calls else {})
 
 
