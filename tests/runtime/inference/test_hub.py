@@ -134,6 +134,18 @@ def test_a_run_is_uploaded_privately_with_nothing_of_this_machine(hub, tmp_path,
     assert str(tmp_path).encode() not in b"".join(files.values())
 
 
+@pytest.mark.ci
+@pytest.mark.parametrize("merge", [True, False])
+def test_a_local_base_model_is_never_named(merge, hub, tmp_path, capsys):
+    base, data, run = chat_model(tmp_path / "base"), write_chats(tmp_path / "d.jsonl", 10), tmp_path / "run"
+    fit(*open_task(Settings(data=data, model=base, lora=True, merge=merge, max_steps=1, out=run)), CPU)
+    status, _, err = kiln(capsys, "export", run, "--hub", "me/mine")
+    assert (status, "kiln merge" in err) == ((0, False) if merge else (2, True))
+    assert ("me/mine" in hub.repositories) is merge
+    uploaded = b"".join(content for each in hub.repositories.values() for content in each["files"].values())
+    assert str(tmp_path).encode() not in uploaded + hub.received
+
+
 @pytest.mark.parametrize("kind", ["text", "images"])
 def test_a_classifier_predicts_the_same_by_its_name(kind, hub, tmp_path, image_folder, capsys):
     run = text_run(tmp_path / "run", "text-classification") if kind == "text" else image_run(tmp_path / "run")
