@@ -89,14 +89,9 @@ def _router_loss(model: Any, logits: tuple[Tensor, ...] | None, batch: Tensors) 
 
 
 def packs_correctly(model: Any, tokens: Tensor, device: str) -> bool:
-    """Whether a sequence that is packed behind another has the losses that Transformers gives it alone.
-
-    `tokens` are the longest sample's. Of them it takes enough to pass the model's window, if they do.
-    """
+    """Whether a sequence that is packed behind another has the losses that Transformers gives it alone."""
     config = model.config.get_text_config()
-    windows = [getattr(config, name, None) or 0 for name in ("sliding_window", "attention_chunk_size")]
-    window = max((each for each in windows if each < len(tokens)), default=0)
-    alone = tokens[: window + _COMPARED_TOKENS].to(device)
+    alone = _past_the_window(config, tokens).to(device)
     parts, count = (alone[-_NEIGHBOR_TOKENS:], alone), min(_COMPARED_TOKENS, len(alone) - 1)
     positions = torch.cat([torch.arange(len(part), device=device) for part in parts])
     # As in training: a GPU masks the whole row, and a CPU attends within one sequence at a time.
@@ -110,6 +105,28 @@ def packs_correctly(model: Any, tokens: Tensor, device: str) -> bool:
             logits = model(input_ids=alone[None], logits_to_keep=count + 1).logits[0, -count - 1 : -1]
     own = logits.log_softmax(1).gather(1, alone[-count:, None])[:, 0]
     return not (packed - own).abs().max() > _MOST_DIFFERENCE
+
+
+def ignores_padding_correctly(model: Any, tokens: Tensor, device: str) -> bool:
+    """Whether a padded sequence has the hidden states that Transformers' own attention gives it."""
+    alone = _past_the_window(model.config.get_text_config(), tokens).to(device)[None]
+    inputs = {
+        "input_ids": alone,
+        "attention_mask": (torch.arange(alone.shape[1], device=device) < alone.shape[1] - 1).long()[None],
+    }
+    with in_fp32(model, device):
+        ours = decoder_of(model)(**inputs)[0][0, :-1]
+        with ordinary_attention(model):
+            own = decoder_of(model)(**inputs)[0][0, :-1]
+    return not (ours - own).abs().max() > _MOST_DIFFERENCE * own.abs().max()
+
+
+def _past_the_window(config: Any, tokens: Tensor) -> Tensor:
+    """Of the longest sample's tokens, enough to pass any window that they reach."""
+    windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "index_topk")]
+    return tokens[
+        : max((each for each in windows if isinstance(each, int) and each < len(tokens)), default=0) + _COMPARED_TOKENS
+    ]
 
 
 def next_token_scores(model: Any, ids: Tensor) -> Tensor:

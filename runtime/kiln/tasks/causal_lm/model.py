@@ -23,6 +23,7 @@ from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
 from kiln.tasks.causal_lm.forward import (
     add_scoring,
     decoder_of,
+    ignores_padding_correctly,
     packs_correctly,
     router_loss_function,
     router_weight_of,
@@ -74,6 +75,8 @@ class CausalModel(TextModel):
             raise InputError(cause, "drop one of them. On several GPUs, each can hold the whole quantized model.")
         if getattr(self.config, "quantization_config", None) and settings.quantize:
             raise InputError(f"{self.name} is quantized already.", "use --lora in place of --quantize.")
+        if hasattr(self.config.get_text_config(), "output_router_logits"):
+            self.config.get_text_config().output_router_logits = False  # or `generate` fails; a step asks for them
         self._placement, self._is_built = placement, False
         self._device, self._trains = placement.device, placement.trains
         self.stop_ids = self._published_stop_ids()
@@ -120,7 +123,7 @@ class CausalModel(TextModel):
             with quiet():
                 self._probe(model)
         if self.why_not_packed or not packs:
-            attention.ignore_right_padding(model)
+            self._use_padding(model, sample)
         if self.router_weight and not router_loss_function(model):
             self.is_chunked = False
         if self.chat and self.saves_adapter and not self._adapter and not self._is_built:
@@ -159,7 +162,8 @@ class CausalModel(TextModel):
         return [*[CONFIG, WEIGHTS] * self.settings.merge, GENERATION_CONFIG, *self._files_beside_weights()]
 
     def _config_changes(self) -> dict[str, Any]:
-        return super()._config_changes() | {"use_cache": True}
+        routers = {"output_router_logits": False} if hasattr(self.config, "output_router_logits") else {}
+        return super()._config_changes() | {"use_cache": True} | routers
 
     def _use_packing(self, model: Any, sample: Tensor) -> None:
         config = model.config.get_text_config()
@@ -172,6 +176,15 @@ class CausalModel(TextModel):
                 config._attn_implementation = ordinary
                 return
         self.has_varlen = attention.has_varlen(config, self._placement.device, self._placement.precision)
+
+    def _use_padding(self, model: Any, sample: Tensor) -> None:
+        ordinary = model.config._attn_implementation
+        attention.ignore_right_padding(model)
+        if model.config._attn_implementation == ordinary or self._is_built:
+            return
+        with quiet(), suppress(torch.cuda.OutOfMemoryError):
+            if not ignores_padding_correctly(model, sample, self._placement.device):
+                model.config._attn_implementation = ordinary
 
     @torch.no_grad()
     def _untrained_stop_ids(self, model: Any) -> list[int]:

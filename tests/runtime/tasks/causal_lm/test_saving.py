@@ -179,14 +179,14 @@ def test_eval_scores_an_adapter_with_the_stop_token_that_it_was_trained_with(bri
 
 
 def test_a_run_of_an_older_version_resumes_with_its_own_loss_and_weights(brief, tmp_path):
-    base = base_with_reserved_tokens(tmp_path / "base", kind="mixtral")
+    base = base_with_reserved_tokens(tmp_path / "base", kind="mixtral", output_router_logits=True)
     settings, added = replace(brief, model=base, lora_targets="q_proj"), {BASE_DIGEST, ROUTER_LOSS, TRAINED_TOKENS}
     stopped_at(1, *open_task(settings, replace(open_task(settings)[0].selection.spec, checks_base_model=False)))
     stored = read_json(brief.out / "identity.json")
     assert not added & stored["facts"].keys()
     trained(settings, resumed_spec(settings))
     assert (read_json(brief.out / "identity.json"), read_events(brief.out, "resume")[0]["step"]) == (stored, 1)
-    trained(replace(settings, out=tmp_path / "new"))
+    trained(replace(settings, out=tmp_path / "new", sample_answers=1))
     assert added <= read_json(tmp_path / "new/identity.json")["facts"].keys()
 
 

@@ -118,6 +118,13 @@ def test_a_model_whose_window_packing_would_miss_is_padded(chats, tmp_path, monk
     assert_same_as_unpacked(engine, folder)
 
 
+def test_a_padded_model_keeps_its_own_attention_if_the_quicker_one_differs(chats, tmp_path, monkeypatch):
+    folder, sdpa = chat_model(tmp_path / "model", "gemma2"), attention.sdpa
+    assert engine_for(replace(chats, model=folder)).model.config._attn_implementation != "sdpa"
+    monkeypatch.setattr(attention, "sdpa", lambda *given, **options: sdpa(*given[:4], None, **options))
+    assert_same_as_unpacked(engine_for(replace(chats, model=folder)), folder)
+
+
 def test_a_model_that_changes_its_logits_in_an_unknown_way_computes_them_itself(chats, tmp_path):
     mamba = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 16}
     folder = chat_model(tmp_path / "model", "falcon_h1", lm_head_multiplier=0.5, **mamba)
