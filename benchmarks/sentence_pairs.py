@@ -73,7 +73,7 @@ def with_trainer(data: Path, settings: dict) -> float:
         lr_scheduler_type=settings["schedule"],
         warmup_steps=settings["warmup"],
         weight_decay=settings["weight_decay"],
-        max_grad_norm=settings["clip"],
+        max_grad_norm=settings["max_grad_norm"],
         seed=settings["seed"],
         eval_strategy="epoch",
         report_to="none",

@@ -33,7 +33,7 @@ def trained(settings: Settings, folder: Path) -> tuple[Task, nn.Module]:
     places = {"out": folder / "run", "cache": folder / "cache"}
     quick = {
         "max_steps": 2,
-        "keep": "last",
+        "keep_weights": "last",
         "warmup": 0,
         "micro_batch_size": 4,
         "workers": 0,

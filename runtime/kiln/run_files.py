@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from kiln.migrations import current_document
+
 FORMAT = 1
 
 WEIGHTS = "model.safetensors"
@@ -93,7 +95,7 @@ def read_json(path: Path) -> dict[str, Any]:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
         return {}
-    return document if isinstance(document, dict) else {}
+    return current_document(path.name, document) if isinstance(document, dict) else {}
 
 
 def without_data(summary: dict[str, Any]) -> dict[str, Any]:

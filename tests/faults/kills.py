@@ -13,7 +13,7 @@ _STEPS_A_LIFE = 20
 def survive_kills(cwd, *, kills, seed, ranks=1):
     """Returns the figures, and fails unless the run ends exactly as an uninterrupted one."""
     rng = random.Random(seed)
-    flags = ["--max-steps", (kills + 2) * _STEPS_A_LIFE, "--processes", ranks]
+    flags = ["--max-steps", (kills + 2) * _STEPS_A_LIFE, "--nproc-per-node", ranks]
     whole, run = Run(cwd, f"whole-{ranks}", *flags), Run(cwd, f"killed-{ranks}", *flags, "--checkpoint-every", 4)
     partial, during_saves = run.path / "checkpoints/.partial", 0
     whole.finish(PYTHONHASHSEED="random")  # a new interpreter: forked starts share their string hashes

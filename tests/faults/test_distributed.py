@@ -19,7 +19,7 @@ SLOW = {"FAULT_STEP_SECONDS": "0.05"}
 
 
 def plain(cwd, name):
-    return Run(cwd, name, "--max-steps", STEPS, "--keep", "last", "--precision", "fp32", FAULT_PLAIN="1")
+    return Run(cwd, name, "--max-steps", STEPS, "--keep-weights", "last", "--precision", "fp32", FAULT_PLAIN="1")
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +47,9 @@ def test_three_ranks_killed_and_resumed_end_bit_equal(tmp_path):
 def test_a_run_goes_from_two_ranks_to_one_to_three_sharded_and_back(tmp_path, alone):
     run = plain(tmp_path, "run")
     for flags, number in (
-        (["--processes", 2], signal.SIGUSR1),
+        (["--nproc-per-node", 2], signal.SIGUSR1),
         ([], signal.SIGTERM),
-        (["--processes", 3, "--shard"], signal.SIGINT),
+        (["--nproc-per-node", 3, "--fsdp"], signal.SIGINT),
     ):
         with run.started(*flags, **SLOW) as process:
             process.wait_for_steps(10)
@@ -70,7 +70,7 @@ def test_a_run_goes_from_two_ranks_to_one_to_three_sharded_and_back(tmp_path, al
 @pytest.mark.release
 def test_the_job_outlives_a_rank_out_of_memory_and_a_hung_one(tmp_path, alone):
     run = plain(tmp_path, "run")
-    flags = ["--processes", 2, "--checkpoint-every", 4, "--max-restarts", 1, "--peer-timeout", "8s", "--json"]
+    flags = ["--nproc-per-node", 2, "--checkpoint-every", 4, "--max-restarts", 1, "--peer-timeout", "8s", "--json"]
     with run.started(*flags, **SLOW) as process:
         process.wait_for_steps(6)
         (tmp_path / "tight-1").touch()
@@ -88,7 +88,7 @@ def test_the_job_outlives_a_rank_out_of_memory_and_a_hung_one(tmp_path, alone):
 @pytest.mark.release
 def test_ranks_that_all_hang_are_started_again(tmp_path, alone):
     run = plain(tmp_path, "run")
-    with run.started("--processes", 2, "--checkpoint-every", 4, "--stall-timeout", "10s", **SLOW) as process:
+    with run.started("--nproc-per-node", 2, "--checkpoint-every", 4, "--stall-timeout", "10s", **SLOW) as process:
         process.wait_for_steps(6)
         for pid in process.ranks().values():
             os.kill(pid, signal.SIGSTOP)
@@ -110,7 +110,7 @@ def test_a_bug_on_one_machine_ends_both_and_a_folder_that_is_not_shared_still_re
     assert "is not shared between the nodes" in host.log.read_text()
 
     (tmp_path / "other/bug-1").unlink()
-    with first.started("--shard", RANK="0", **job) as host, second.started("--shard", RANK="1", **job) as guest:
+    with first.started("--fsdp", RANK="0", **job) as host, second.started("--fsdp", RANK="1", **job) as guest:
         host.ends_with(0), guest.ends_with(0)
     assert first.events("resume")[0]["step"] >= 4
     assert_same_within_rounding(first, alone)

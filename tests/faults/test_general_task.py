@@ -29,11 +29,11 @@ def test_ranks_and_shards_agree_with_one_process_and_survive_a_stop_during_valid
     flags = ["--task", task, "--precision=fp32", "--ema=0.9", "--eval-every=2", "--micro-batch-size=2"]
     alone, ranks = (Run(tmp_path, name, *flags, PYTHONPATH=str(RUNTIME.parent)) for name in ("alone", "ranks"))
     alone.finish()
-    with ranks.started("--processes", 3, EVAL_SECONDS="0.1") as process:
+    with ranks.started("--nproc-per-node", 3, EVAL_SECONDS="0.1") as process:
         process.wait_until(lambda: 4 in ranks.steps(), "the second validation")
         process.send_signal(signal.SIGTERM)
         process.ends_with(128 + signal.SIGTERM)
-    ranks.finish("--processes", 3, "--fsdp")
+    ranks.finish("--nproc-per-node", 3, "--fsdp")
 
     assert ranks.events("resume")
     for got, expected in zip(ranks.events("validation"), alone.events("validation"), strict=True):

@@ -199,7 +199,7 @@ def test_a_study_with_slow_steps_has_not_stalled_and_one_whose_trial_hangs_has(t
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("launch", [[], ["--torchrun", "--processes=2"]], ids=["alone", "torchrun"])
+@pytest.mark.parametrize("launch", [[], ["--torchrun", "--nproc-per-node=2"]], ids=["alone", "torchrun"])
 def test_a_script_stalls_once_it_falls_silent(tmp_path, off, launch):
     (tmp_path / "hang.py").write_text(STUBBORN)
     run = Run(tmp_path, "script")
@@ -276,7 +276,7 @@ def test_a_script_hears_a_terminals_ctrl_c_once(tmp_path, off):
 def test_the_ranks_of_a_script_end_with_a_train_that_is_killed(tmp_path):
     (tmp_path / "hang.py").write_text(STUBBORN)
     run = Run(tmp_path, "script")
-    run.flags = ["--torchrun", "--processes=1", "hang.py"]
+    run.flags = ["--torchrun", "--nproc-per-node=1", "hang.py"]
     with run.started() as process:
         process.wait_until(lambda: "epoch" in process.log.read_text(), "the script")
     pids = list(map(int, (tmp_path / "pids").read_text().split()))

@@ -80,7 +80,7 @@ def test_another_run_is_refused_also_before_the_first_checkpoint(s3, tmp_path):
 @pytest.mark.release
 def test_ranks_that_are_stopped_send_their_last_step_and_one_process_goes_on(s3, tmp_path):
     flags = ("--max-steps=400", "--sync", s3.address)
-    first = Run(tmp_path, "first", *flags, "--processes=2")
+    first = Run(tmp_path, "first", *flags, "--nproc-per-node=2")
     with first.started(FAULT_STEP_SECONDS="0.1") as process:
         process.wait_for_steps(3)
         process.signal_group(signal.SIGTERM)

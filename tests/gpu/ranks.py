@@ -49,11 +49,11 @@ class Traffic(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-def engine_of(task, model, *, shard, **given):
-    settings = Settings(shard=shard, channels_last=False, **given)
+def engine_of(task, model, *, fsdp, **given):
+    settings = Settings(fsdp=fsdp, channels_last=False, **given)
     plan = make_plan(MACHINE, settings, Measurements(workload=Workload(batch_size=BATCH)))
     strategy = copy.copy(STRATEGY)
-    strategy.sharded = shard
+    strategy.sharded = fsdp
     return Engine(task, model, Device(plan), plan.variant, lr=1e-3, strategy=strategy)
 
 
@@ -65,27 +65,27 @@ def own_batch(task):
     return read_batch(task.train_set, own_draws())
 
 
-def gradients(task, *, shard, **given):
+def gradients(task, *, fsdp, **given):
     torch.manual_seed(0)
-    engine = engine_of(task, task.build_model(), shard=shard, **given)
+    engine = engine_of(task, task.build_model(), fsdp=fsdp, **given)
     engine.forward_backward(own_batch(task))
     found = [weight.grad for weight in engine.model.parameters() if weight.requires_grad]
-    return torch.cat([(each.full_tensor() if shard else each).flatten().cpu() for each in found])
+    return torch.cat([(each.full_tensor() if fsdp else each).flatten().cpu() for each in found])
 
 
 def against_ddp(task, **given):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        own = gradients(task, shard=True, **given)
-    replicated = gradients(task, shard=False, **given)
+        own = gradients(task, fsdp=True, **given)
+    replicated = gradients(task, fsdp=False, **given)
     error = ((own - replicated).norm() / replicated.norm()).item()
     return {"error": error, "warnings": [str(each.message) for each in said if "FSDP" in str(each.message)]}
 
 
-def chat_task(*, shard=False, sizes=None, **given):
+def chat_task(*, fsdp=False, sizes=None, **given):
     model = STRATEGY.run_on_rank_zero(lambda: chat_model(Path(mkdtemp(dir=FOLDER)), dtype="bfloat16", **sizes or {}))
     data = write_rows(FOLDER / "chats.jsonl", [{"messages": turns(f"{number}?", "yes")} for number in range(20)])
-    return open_task(Settings(data=data, model=model, cache=FOLDER / "cache", shard=shard, **given), None, MACHINE)[0]
+    return open_task(Settings(data=data, model=model, cache=FOLDER / "cache", fsdp=fsdp, **given), None, MACHINE)[0]
 
 
 def chat_gradients():
@@ -138,8 +138,8 @@ def branch_gradients():
 
 def sharded_step():
     """Of a model whose weights are much larger than its activations."""
-    task = chat_task(shard=True, sizes={"hidden_size": 100, "intermediate_size": 1000, "num_hidden_layers": 12})
-    engine = engine_of(task, task.build_model(), shard=True)
+    task = chat_task(fsdp=True, sizes={"hidden_size": 100, "intermediate_size": 1000, "num_hidden_layers": 12})
+    engine = engine_of(task, task.build_model(), fsdp=True)
     parameters, batch = sum(weight.numel() for weight in engine.model.parameters()), own_batch(task)
     kept = {}
 
@@ -165,13 +165,13 @@ class Wide(Toy):
 
 def resumed_shards():
     task, log = Wide(), MetricsLogger(Stream([]))
-    first = engine_of(task, task.build_model(), shard=True)
+    first = engine_of(task, task.build_model(), fsdp=True)
     first.step(own_batch(task), 1e-3)
     whole = sharded.gather(first.model, first.optimizer, frozen=True)
     (weights, optimizer), tensors = STRATEGY.run_on_rank_zero(lambda: whole), {}
     state = {"optimizer": pack(optimizer, tensors), "scaler": {}}
     snapshot = Checkpoint(step=1, tensors={"model": weights, "optimizer": tensors}, state=state, score=None)
-    second = engine_of(task, task.build_model(), shard=True)
+    second = engine_of(task, task.build_model(), fsdp=True)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     CheckpointManager(second, log, None, dict).restore(snapshot, with_new_settings=False)
@@ -190,7 +190,7 @@ def probe_against_ddp():
     model, settings = task.build_model(), Settings(precision="fp32", gradient_checkpointing=False)
     known = probe_memory(task, model, own_draws(), MACHINE, settings, Measurements(workload=Workload(batch_size=BATCH)))
     (peak,) = (each.peak_bytes for each in known.probes if each.load.samples == 2)
-    engine = engine_of(task, model, shard=False, precision="fp32", micro_batch_size=2)
+    engine = engine_of(task, model, fsdp=False, precision="fp32", micro_batch_size=2)
     engine.step(own_batch(task), 1e-3)
     torch.cuda.reset_peak_memory_stats()
     engine.step(own_batch(task), 1e-3)
@@ -198,10 +198,10 @@ def probe_against_ddp():
 
 
 def compiled_blocks():
-    task = chat_task(shard=True, sizes={"num_hidden_layers": 6})
-    eager = gradients(task, shard=True)
-    task = chat_task(shard=True, sizes={"num_hidden_layers": 6})
-    compiled = gradients(task, shard=True, compile=True, gradient_checkpointing=True)
+    task = chat_task(fsdp=True, sizes={"num_hidden_layers": 6})
+    eager = gradients(task, fsdp=True)
+    task = chat_task(fsdp=True, sizes={"num_hidden_layers": 6})
+    compiled = gradients(task, fsdp=True, compile=True, gradient_checkpointing=True)
     counters = torch._dynamo.utils.counters
     return {
         "error": ((compiled - eager).norm() / eager.norm()).item(),

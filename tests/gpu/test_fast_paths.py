@@ -55,7 +55,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def deterministic(monkeypatch):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    yield {"deterministic": True, "keep": "last"}
+    yield {"deterministic": True, "keep_weights": "last"}
     torch.use_deterministic_algorithms(False)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from kiln.migrations import stored_spec
+from kiln.migrations.data import stored_spec
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from tests.released import datasets

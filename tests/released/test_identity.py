@@ -42,7 +42,8 @@ def test_a_released_run_refuses_changed_data(released):
 
 
 @pytest.mark.parametrize(
-    ("change", "said"), [({"warmup_steps": 2}, "--warmup-steps was not given"), ({"clip": 2.0}, "--max-grad-norm was")]
+    ("change", "said"),
+    [({"warmup_steps": 2}, "--warmup-steps was not given"), ({"max_grad_norm": 2.0}, "--max-grad-norm was")],
 )
 def test_a_released_run_refuses_changed_settings(released, change, said):
     with pytest.raises(InputError, match=said):
@@ -62,6 +63,6 @@ def test_a_label_that_the_first_release_spelled_with_a_point_is_the_same_class()
 
 
 def test_a_released_run_of_a_custom_task_refuses_more_samples(tmp_path):
-    settings = Settings(out=shutil.copytree(FORMAT_1, tmp_path / "run"), epochs=4, keep="last")
+    settings = Settings(out=shutil.copytree(FORMAT_1, tmp_path / "run"), epochs=4, keep_weights="last")
     with pytest.raises(InputError, match="training samples was 20, and is now 21"):
         fit(Toy(21), settings, CPU)

@@ -67,7 +67,9 @@ def engine_for(task: Task, machine: Machine = CPU, **settings) -> Engine:
     workload = Workload(batch_size=len(task.train_set), convolutional=True)
     plan = make_plan(machine, Settings(**settings), Measurements(workload=workload))
     torch.manual_seed(0)
-    return Engine(task, task.build_model(), Device(plan), plan.variant, lr=0.1, clip=settings.get("clip", 0))
+    return Engine(
+        task, task.build_model(), Device(plan), plan.variant, lr=0.1, max_grad_norm=settings.get("max_grad_norm", 0)
+    )
 
 
 def flat_weights(model: nn.Module) -> torch.Tensor:

@@ -9,8 +9,7 @@ import typer
 
 from kiln.cli import kiln_app
 from kiln.cli.help import COMMON_SETTINGS, row_of
-from kiln.settings.declaration import DECLARATIONS
-from kiln.settings.spellings import usual_flag
+from kiln.settings.declaration import DECLARATIONS, flag_of
 from tools.reference.markup import code, codes, fenced, from_help, joined, table, wrapped
 from torchkiln.cli import app as torchkiln_app
 from torchkiln.cli.options import PassthroughCommand, help_row
@@ -71,7 +70,7 @@ def _parameters(command: Any, path: str) -> Iterator[str]:
     settings = [param for param in params if param.rich_help_panel and param.name in DECLARATIONS]
     if len(settings) > len(COMMON_SETTINGS):
         params = [param for param in params if param not in settings]
-        missing = [usual_flag(name) for name in DECLARATIONS if name not in {param.name for param in settings}]
+        missing = [flag_of(name) for name in DECLARATIONS if name not in {param.name for param in settings}]
         exceptions = f" except {codes(missing)}" if missing else ""
         yield wrapped(f"Options: every [training setting](settings.md){exceptions}, and the following.")
     if params:

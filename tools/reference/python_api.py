@@ -4,7 +4,6 @@ import ast
 import inspect
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any
 
 import kiln
 from kiln.errors import InputError, KilnError, MachineError
@@ -26,14 +25,13 @@ def blocks() -> dict[str, str]:
 
 
 def _sections() -> Iterator[str]:
-    names_of: dict[Any, list[str]] = {}
     for name in dict.fromkeys([*_FIRST, *kiln.__all__]):
-        names_of.setdefault(getattr(kiln, name), []).append(f"kiln.{name}")
-    for subject, (name, *aliases) in names_of.items():
-        yield f"## {name}"
-        yield from _of_class(subject, name) if inspect.isclass(subject) else _of_function(definition_of(subject), name)
-        if aliases:
-            yield f"Older name: {codes(aliases)}."
+        subject, title = getattr(kiln, name), f"kiln.{name}"
+        yield f"## {title}"
+        if inspect.isclass(subject):
+            yield from _of_class(subject, title)
+        else:
+            yield from _of_function(definition_of(subject), title)
 
 
 def _of_function(node: ast.FunctionDef, name: str) -> Iterator[str]:

@@ -1,20 +1,13 @@
 """settings.md: every setting of a run, by group."""
 
-from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
-from kiln.settings.spellings import all_names, listed_names, usual_flag, usual_name
+from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, names_of, variable_of
 from kiln.settings.value_types import BOOLEAN
 from tools.reference.markup import code, codes, from_help, joined, table
 
 
 def blocks() -> dict[str, str]:
     groups = dict.fromkeys(declared.group for declared in DECLARATIONS.values())
-    older = [
-        (code(flag_of(spelling)), code(usual_flag(name)))
-        for name in DECLARATIONS
-        for spelling in all_names(name)
-        if spelling not in listed_names(name)
-    ]
-    return {"settings": joined(*map(_section, groups)), "older-spellings": table(("Older spelling", "Same as"), older)}
+    return {"settings": joined(*map(_section, groups))}
 
 
 def _section(group: str) -> str:
@@ -28,7 +21,7 @@ def _section(group: str) -> str:
 
 
 def _row(name: str) -> tuple[str, ...]:
-    declared, (usual, *others) = DECLARATIONS[name], listed_names(name)
+    declared, (usual, *others) = DECLARATIONS[name], names_of(name)
     description, _, described_default = declared.help.partition(" Default: ")
     notes = [from_help(description)]
     placeholder = declared.kind.metavar.removeprefix("auto|")
@@ -40,10 +33,10 @@ def _row(name: str) -> tuple[str, ...]:
     if others:
         notes.append(f"Also {codes(map(flag_of, others))}.")
     return (
-        code(f"{usual_flag(name)} {placeholder}".strip()),
+        code(f"{flag_of(name)} {placeholder}".strip()),
         " ".join(notes),
         from_help(described_default.removesuffix(".")) or _default(name),
-        f"{code(usual)}<br>{code(variable_of(usual_name(name)))}",
+        f"{code(usual)}<br>{code(variable_of(name))}",
     )
 
 

@@ -4,18 +4,6 @@ from kiln.api.dataloader import loader
 from kiln.api.model_setup import get_plan, prepare, scaler
 from kiln.api.resumable import Resumable
 from kiln.api.training import fit
-from kiln.tasks import Defaults, Recipe, SamplePreview, Shown, Task
+from kiln.tasks import Defaults, SamplePreview, Task
 
-__all__ = [
-    "Defaults",
-    "Recipe",
-    "Resumable",
-    "SamplePreview",
-    "Shown",
-    "Task",
-    "fit",
-    "get_plan",
-    "loader",
-    "prepare",
-    "scaler",
-]
+__all__ = ["Defaults", "Resumable", "SamplePreview", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]

@@ -9,7 +9,7 @@ import typer
 
 from kiln.errors import InputError, print_stderr
 from kiln.inference.trained_run import open_model
-from kiln.settings.declaration import LANGUAGE_MODELING
+from kiln.settings.objectives import LANGUAGE_MODELING
 from kiln.utils.imports import importing
 from kiln.utils.phases import phase
 

@@ -14,7 +14,7 @@ from kiln.data.inspection import inspect_data
 from kiln.data.overview import some
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.declaration import CHAT
+from kiln.settings.objectives import CHAT
 from kiln.system.checks.finding import Finding
 from kiln.utils.imports import importing
 from kiln.utils.phases import phase

@@ -8,9 +8,8 @@ import typer
 
 from kiln.cli.help import COMMON_SETTINGS, HelpAll
 from kiln.settings import Settings, flag_of
-from kiln.settings.declaration import DECLARATIONS
+from kiln.settings.declaration import DECLARATIONS, names_of
 from kiln.settings.resolve import as_text
-from kiln.settings.spellings import all_names
 from kiln.settings.value_types import BOOLEAN, SOURCES
 
 Command = Callable[..., None]
@@ -41,14 +40,14 @@ def _parameter(name: str, help: str | None) -> inspect.Parameter:
     shared: dict[str, Any] = {"rich_help_panel": declared.group, "show_default": False, "help": help or declared.help}
     if declared.kind is BOOLEAN:
         shared["help"] += " Default: on." if default else ""
-        flags = [f"{flag_of(spelling)}/{flag_of('no_' + spelling)}" for spelling in all_names(name)]
+        flags = [f"{flag_of(spelling)}/{flag_of('no_' + spelling)}" for spelling in names_of(name)]
         return _keyword(name, Annotated[bool | None, typer.Option(*flags, **shared)])
     shared["help"] += "" if default is None else f" Default: {default}."
     metavar = declared.kind.metavar
     if words := [word for word in metavar.replace("[:N]", "").split("|") if word.isidentifier() and word.islower()]:
         shared["autocompletion"] = lambda: words
     shared["metavar"] = metavar.removeprefix("auto|") if metavar in ("auto|N", "auto|X") else metavar
-    option = typer.Option(*map(flag_of, all_names(name)), **shared)
+    option = typer.Option(*map(flag_of, names_of(name)), **shared)
     if declared.kind is SOURCES:
         return _keyword(name, Annotated[list[str] | None, option])
     return _keyword(name, Annotated[str | None, option])

@@ -8,13 +8,12 @@ from typer.core import TyperCommand, TyperGroup
 
 from kiln.cli.booleans import with_usual_booleans
 from kiln.settings import flag_of
-from kiln.settings.declaration import DECLARATIONS
-from kiln.settings.spellings import listed_names
+from kiln.settings.declaration import DECLARATIONS, names_of
 from kiln.version import __version__
 
 COMMON_SETTINGS = (
     *("data", "val", "task", "model", "objective", "lora"),
-    *("epochs", "max_steps", "batch_size", "lr", "patience", "micro_batch_size", "precision", "processes"),
+    *("epochs", "max_steps", "batch_size", "lr", "patience", "micro_batch_size", "precision", "nproc_per_node"),
     *("out", "dry_run", "time_limit", "fresh", "tensorboard", "wandb"),
 )
 CONTEXT: dict[str, Any] = {
@@ -73,7 +72,7 @@ def row_of(param: Any) -> tuple[str, str]:
         return param.metavar or param.name.upper(), param.help or ""
     is_setting = param.rich_help_panel and param.name in DECLARATIONS
     flags = ", ".join(
-        map(flag_of, listed_names(param.name)) if is_setting else sorted(param.opts, key=lambda flag: flag[1] == "-")
+        map(flag_of, names_of(param.name)) if is_setting else sorted(param.opts, key=lambda flag: flag[1] == "-")
     )
     if param.is_flag:
         is_on = param.default is True or "Default: on." in (param.help or "")

@@ -12,16 +12,15 @@ from typing import NoReturn
 from kiln.errors import InputError, print_stderr
 from kiln.jobs.command.child import CommandChild
 from kiln.jobs.command.command_line import CommandLine, command_line_of
-from kiln.jobs.command.environment import FOR_SHUTDOWN, OF_A_RUN, PROCESS_WIDE, WITH_TORCHRUN, prepare_environment
+from kiln.jobs.command.environment import prepare_environment
 from kiln.jobs.detach import detach, detach_into
 from kiln.jobs.supervisor import supervise
 from kiln.launch.processes import not_runnable
 from kiln.launch.rank import STARTED_AT, started_at
 from kiln.run_files import COMMAND
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.declaration import variable_of, without_secrets
+from kiln.settings.declaration import Job, flag_of, settings_for, variable_of, without_secrets
 from kiln.settings.resolve import values_given
-from kiln.settings.spellings import usual_flag
 from kiln.signals import handling
 from kiln.system.checks import require_usable_machine
 from kiln.system.checks.finding import Finding
@@ -32,13 +31,17 @@ def run_script(
     words: list[str], flags: dict[str, str], *, torchrun: bool, in_background: bool, resume_args: str | None
 ) -> NoReturn:
     command, is_run = command_line_of(words), "out" in flags
-    usable = PROCESS_WIDE | FOR_SHUTDOWN | (WITH_TORCHRUN if torchrun else set()) | (OF_A_RUN if is_run else set())
+    usable, of_a_run = settings_for(Job.SCRIPT), settings_for(Job.SCRIPT_WITH_OUT)
+    if torchrun:
+        usable |= settings_for(Job.SCRIPT_WITH_TORCHRUN)
+    if is_run:
+        usable |= of_a_run
     for name in [*flags, *([] if resume_args is None or is_run else ["resume_args"])]:
-        if name in (*OF_A_RUN, "resume_args") and name not in usable:
-            raise InputError(f"{usual_flag(name)} needs a run folder.", f"add --out FOLDER before {command.name}.")
+        if name in (*of_a_run, "resume_args") and name not in usable:
+            raise InputError(f"{flag_of(name)} needs a run folder.", f"add --out FOLDER before {command.name}.")
         if name not in usable and not (name == "json" and is_run and in_background):
             fix = f"put the script's own flags after {command.name}."
-            raise InputError(f"{usual_flag(name)} has no effect on a script.", fix)
+            raise InputError(f"{flag_of(name)} has no effect on a script.", fix)
     as_json, flags = "json" in flags, {name: text for name, text in flags.items() if name != "json"}
     settings = resolve_settings(flags, os.environ)
     if not is_run:

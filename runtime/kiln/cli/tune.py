@@ -28,7 +28,8 @@ from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.rundir.records import StudyRecord
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.applicability import applicable_to
-from kiln.settings.declaration import CHAT, DECLARATIONS, without_secrets
+from kiln.settings.declaration import DECLARATIONS, without_secrets
+from kiln.settings.objectives import CHAT
 from kiln.settings.resolve import as_flags, given_in, values_given
 from kiln.trainer.setup.session import for_its_data, stop_for
 from kiln.tune.slots import slots_for

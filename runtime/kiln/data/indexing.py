@@ -23,7 +23,7 @@ from kiln.data.tables.table import MixedTable, with_columns
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.address import DataSource
-from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
+from kiln.settings.objectives import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
 from kiln.system.checks.finding import Finding
 from kiln.utils.encoding import UNICODE
 

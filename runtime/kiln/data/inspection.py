@@ -17,7 +17,7 @@ from kiln.data.vision.index import index_image_data
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.applicability import applicable_to
-from kiln.settings.declaration import CHAT
+from kiln.settings.objectives import CHAT
 
 _EXAMPLES = 3
 _EXAMPLE_CHARACTERS = 80

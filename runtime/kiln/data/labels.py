@@ -13,7 +13,7 @@ from kiln.data.tables import names
 from kiln.data.tables.cells import SEPARATORS, as_number, is_scalar
 from kiln.data.tables.label_cells import split_labels
 from kiln.errors import InputError
-from kiln.settings.declaration import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
+from kiln.settings.objectives import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
 
 _FEW_DECIMALS, _MANY_DECIMALS, _FEW_INTEGERS = 5, 12, 20
 """Numbers of different values."""

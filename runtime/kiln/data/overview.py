@@ -7,7 +7,7 @@ from kiln.data.index import DatasetIndex
 from kiln.data.indexing import IndexedData
 from kiln.data.splits import DataSplits
 from kiln.settings.address import DataSource
-from kiln.settings.declaration import MULTI_LABEL, REGRESSION
+from kiln.settings.objectives import MULTI_LABEL, REGRESSION
 from kiln.utils.encoding import UNICODE
 
 _MAX_LISTED = 8

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from kiln.data.splits import DataSplits
-from kiln.settings.declaration import CLASSIFICATION
+from kiln.settings.objectives import CLASSIFICATION
 from kiln.system.checks.finding import Finding
 
 _DIFFERENT_BALANCE = 0.15

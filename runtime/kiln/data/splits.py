@@ -12,7 +12,7 @@ from kiln.data.index import SPLITS, DatasetIndex, class_counts, renumbered
 from kiln.data.loading.source import Unreadable
 from kiln.data.spec import DataSpec
 from kiln.errors import InputError
-from kiln.settings.declaration import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from kiln.settings.objectives import CLASSIFICATION, MULTI_LABEL, REGRESSION
 from kiln.system.checks.finding import Finding
 
 _HELD_OUT_FRACTION = 0.1

@@ -15,7 +15,7 @@ from kiln.data.spec import DataSpec
 from kiln.errors import InputError, print_stderr
 from kiln.settings import Settings
 from kiln.settings.address import Address, HubAddress, sources_in
-from kiln.settings.declaration import LANGUAGE_MODELING
+from kiln.settings.objectives import LANGUAGE_MODELING
 from kiln.storage.bucket import Bucket, Unreachable, endpoint
 from kiln.storage.download import Wanted, below, download, is_copied
 from kiln.system.checks.finding import Finding

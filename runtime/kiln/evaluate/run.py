@@ -26,14 +26,13 @@ from kiln.inference.trained_run import OWN
 from kiln.launch.rank import gpus_for
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
-from kiln.settings.declaration import CHAT
+from kiln.settings.objectives import CHAT
 from kiln.system.machine import Machine
 from kiln.tasks import Task
 from kiln.tasks.causal_lm.model import CausalModel
 from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.models import lora
 from kiln.tasks.packages import require_packages
-from kiln.tasks.task import defaults_of
 from kiln.tasks.text.task import TextTask
 from kiln.tasks.text.text_model import TextModel
 from kiln.trainer.calibration.workload import size_of_model
@@ -135,7 +134,7 @@ def _batch_size_for(task: Task, *, on_gpu: bool) -> int:
     """A GPU is done with a few short texts before the host has launched their kernels."""
     if on_gpu and isinstance(task, TextTask):
         return int(np.clip(_BATCH_TOKENS // max(1, task.val_set.lengths.max(initial=0)), _BATCH_SIZE, _MOST_TEXTS))
-    return min(_BATCH_SIZE, defaults_of(task).batch_size)
+    return min(_BATCH_SIZE, task.defaults.batch_size)
 
 
 def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, Any]]:

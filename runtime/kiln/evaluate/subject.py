@@ -17,11 +17,11 @@ from kiln.data.splits import DataSplits, Split
 from kiln.errors import InputError, KilnError
 from kiln.inference.published import base_of, quantization_of, tokenizer_folder
 from kiln.inference.trained_run import OWN, TrainedRun, open_model
-from kiln.migrations import stored_spec
+from kiln.migrations.data import stored_spec
 from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, DATA_SPEC, IDENTITY, MODEL, SETTINGS, SUMMARY, read_json
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.address import Address, Mixture, sources_in
-from kiln.settings.declaration import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, SFT
+from kiln.settings.objectives import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, SFT
 from kiln.system.environment.platform_disks import run_named
 from kiln.tasks.builtin import open_task
 from kiln.tasks.models.hub import base_name, find_adapter, require_same_base, snapshot
@@ -141,7 +141,7 @@ def _splits_of_run(subject: Subject, settings: Settings, found: DataPaths, rows:
         return None
     stored = resolve_settings({}, {}, folder / SETTINGS)
     # Its own tokenizer spares it the base model.
-    own = {"chat_template": None, **subject.settings, "quantize": None, "shard": False, "cache": settings.cache}
+    own = {"chat_template": None, **subject.settings, "quantize": None, "fsdp": False, "cache": settings.cache}
     stored, sources, given = replace(stored, **own), sources_in(stored.data), sources_in(settings.data)[0].place
     is_own = any(_is_trained_part(found, source.place, identity, at) for at, source in enumerate(sources))
     if not is_own:

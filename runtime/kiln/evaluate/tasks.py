@@ -20,7 +20,7 @@ from kiln.inference.loading import objective_of
 from kiln.inference.trained_run import TrainedRun
 from kiln.run_files import IDENTITY, read_json
 from kiln.settings import Settings
-from kiln.settings.declaration import CAUSAL_LM, LANGUAGE_MODELING, REGRESSION
+from kiln.settings.objectives import CAUSAL_LM, LANGUAGE_MODELING, REGRESSION
 from kiln.system.machine import Machine
 from kiln.tasks.causal_lm import datasets as causal_lm
 from kiln.tasks.causal_lm.build import placement_on

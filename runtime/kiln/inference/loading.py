@@ -13,7 +13,7 @@ from kiln.errors import InputError
 from kiln.inference.published import adapter_shapes, base_of, quantization_of, tokenizer_folder
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
 from kiln.run_files import SETTINGS, read_json
-from kiln.settings.declaration import LANGUAGE_MODELING
+from kiln.settings.objectives import LANGUAGE_MODELING
 from kiln.tasks import Task
 from kiln.tasks.custom import load_task
 from kiln.tasks.models import find_architecture, find_published, lora

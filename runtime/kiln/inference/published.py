@@ -18,7 +18,7 @@ from kiln.run_files import (
     WEIGHTS,
     read_json,
 )
-from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION, SFT
+from kiln.settings.objectives import CAUSAL_LM, CLASSIFICATION, MULTI_LABEL, REGRESSION, SFT
 from kiln.tasks.models import find_architecture, from_timm, hub_requests, is_image_model, local, transformers_files
 from kiln.tasks.models.failures import first_line
 from kiln.tasks.models.hub import _cached, _require_hub_name, base_name, snapshot

@@ -9,7 +9,7 @@ from typing import Any
 from kiln.data.tables import Layout
 from kiln.errors import InputError
 from kiln.run_files import ADAPTER, FORMAT, MODEL, SETTINGS, WEIGHTS, read_json
-from kiln.settings.declaration import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
+from kiln.settings.objectives import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
 from kiln.system.environment.platform_disks import run_named
 from kiln.utils.imports import importing
 from kiln.utils.phases import phase

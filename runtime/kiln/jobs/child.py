@@ -144,7 +144,7 @@ class Child(ABC):
 
     def count_ranks(self, machine: Machine) -> int:
         settings = self.settings
-        ranks = settings.processes or self.cluster.processes or max(1, gpus_for(machine, settings.device))
+        ranks = settings.nproc_per_node or self.cluster.processes or max(1, gpus_for(machine, settings.device))
         require_gpu_per_rank(machine, settings.device, ranks)
         return ranks
 

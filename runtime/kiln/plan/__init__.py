@@ -6,11 +6,8 @@ from kiln.plan.measurements import Measurements, MicroBatchConfig, Probe, Trial,
 from kiln.plan.micro_batch import next_probe
 from kiln.plan.trials import next_trial
 
-Load = MicroBatchConfig  # the released name
-
 __all__ = [
     "Choice",
-    "Load",
     "Measurements",
     "MicroBatchConfig",
     "Plan",

@@ -42,7 +42,7 @@ def channels_last_by_rule(inputs: PlanInputs) -> Choice[bool]:
     gpu, asked = inputs.gpu, inputs.settings.channels_last
     if not inputs.workload.convolutional:
         return impossible(asked, "the model has no 2-D convolutions")
-    if inputs.settings.shard:
+    if inputs.settings.fsdp:
         return impossible(asked, "--fsdp needs the contiguous memory format")
     if gpu is None and inputs.workload.has_narrow_strided_conv:
         return impossible(asked, "oneDNN corrupts memory on this model's strided 1×1 convolution")
@@ -131,7 +131,7 @@ def fused_optimizer(inputs: PlanInputs) -> Choice[bool]:
     asked, name = inputs.settings.fused_optimizer, inputs.settings.optimizer
     if not OPTIMIZERS[name].has_fused_kernel:
         return impossible(asked, f"{name} has no fused kernel")
-    if name == "sgd" and inputs.settings.shard:
+    if name == "sgd" and inputs.settings.fsdp:
         return impossible(asked, "SGD's fused kernel does not take sharded weights")
     return Choice(True, "one kernel updates all weights") if asked is None else given(asked)
 

@@ -45,7 +45,7 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
 def _obstacle(inputs: PlanInputs) -> str | None:
     optimizer = inputs.settings.optimizer
     obstacles = {
-        "not supported yet with several ranks or --fsdp": inputs.machine.ranks > 1 or inputs.settings.shard,
+        "not supported yet with several ranks or --fsdp": inputs.machine.ranks > 1 or inputs.settings.fsdp,
         "not supported yet with fp16's gradient scaler": precision(inputs).value == "fp16",
         "not supported yet with gradient checkpointing": gradient_checkpointing(inputs).value,
         f"they need a fused optimizer, and {optimizer} has none": not OPTIMIZERS[optimizer].has_fused_kernel,

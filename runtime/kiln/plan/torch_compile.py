@@ -37,12 +37,12 @@ def ruled_out(inputs: PlanInputs) -> Choice[bool] | None:
         return impossible(asked, "it needs a C++ compiler and Python's headers")
     if asked:
         return None
-    if inputs.settings.shard and not (gpu and inputs.workload.packing):
+    if inputs.settings.fsdp and not (gpu and inputs.workload.packing):
         return Choice(False, "no trial steps are run with --fsdp")
     if inputs.settings.deterministic:
         return Choice(False, "choosing it needs timings, which --deterministic rules out")
     seconds = inputs.measurements.run_seconds(cuda_graphs.fastest(inputs, eager_variant(inputs)))
-    if inputs.settings.shard and (facts := (work := inputs.workload).packing):
+    if inputs.settings.fsdp and (facts := (work := inputs.workload).packing):
         computing = work.batch_size * facts.mean_sample * _SECONDS_PER_TOKEN
         seconds = work.steps * work.parameters * max(_SECONDS_TO_EXCHANGE, computing)
     if seconds is None:
@@ -64,7 +64,7 @@ def compile_choice(inputs: PlanInputs) -> Choice[bool]:
         return Choice(False, f"compiling failed, so the model runs in eager mode: {trial.failure}", warn=True)
     if is_asked_for(inputs):
         return given(True)
-    if inputs.settings.shard:
+    if inputs.settings.fsdp:
         return Choice(True, "the run is long enough to gain from compiling its repeated block")
     compiled, eager = (cuda_graphs.fastest(inputs, each(inputs)) for each in (compiled_variant, eager_variant))
     gain = gain_of(inputs, compiled, over=eager)

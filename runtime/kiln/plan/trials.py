@@ -20,7 +20,7 @@ def next_trial(machine: Machine, settings: Settings, measurements: Measurements)
 
 def _wanted(inputs: PlanInputs) -> Iterator[Variant | None]:
     settings = inputs.settings
-    if settings.shard:  # such a model may not fit on one GPU
+    if settings.fsdp:  # such a model may not fit on one GPU
         return
     if not settings.deterministic and inputs.workload.steps >= _MIN_STEPS:
         baseline = compute.variant_by_rule(inputs)

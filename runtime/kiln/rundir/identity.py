@@ -8,26 +8,15 @@ from dataclasses import asdict
 from typing import Any
 
 from kiln.errors import InputError
+from kiln.migrations import current_facts
 from kiln.observe.json_text import to_json_text
 from kiln.run_files import DATA_SPEC
 from kiln.settings import Settings, flag_of
-from kiln.settings.declaration import CLASSIFICATION, DECLARATIONS, IMAGES, OPTIMIZATION, TEXT
-from kiln.settings.spellings import usual_flag
+from kiln.settings.declaration import DECLARATIONS
+from kiln.settings.objectives import CLASSIFICATION
 
-_LENGTH = ("epochs", "max_steps")
-_BINDING = [
-    "model",
-    "pretrained",
-    "objective",
-    *(name for name, it in DECLARATIONS.items() if it.group in (OPTIMIZATION, IMAGES, TEXT) and name not in _LENGTH),
-]
-"""The settings that must match. Not paths, since the data itself is compared; nor the plan, which varies."""
-_TRAINING_ONLY = {
-    *map(flag_of, ("batch_size", "lr", "weight_decay", "warmup", "warmup_steps", "schedule", "clip", "patience")),
-    *map(flag_of, ("keep", "deterministic", "flip", "color_jitter", "erase", "downscale", "group_by_length")),
-    *map(flag_of, ("optimizer", "label_smoothing", "mixup", "cutmix", "freeze", "eval_every", "lora_dropout")),
-}
-_SHOWN_AS = {flag_of(name): usual_flag(name) for name in _BINDING}
+_BINDING = [name for name, declared in DECLARATIONS.items() if declared.on_resume.startswith("must match")]
+_KEEPS_SCORES = {flag_of(name) for name in _BINDING if DECLARATIONS[name].on_resume.endswith("keeps scores")}
 
 
 def identity_of(
@@ -41,8 +30,6 @@ def identity_of(
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Extending a run is not a difference. What an older version did not record cannot be compared."""
-    from kiln.migrations import current_facts  # it imports NumPy, which `kiln runs` does without
-
     facts = current_facts(now["facts"], now["facts"])
     before = current_facts(earlier["facts"], facts) if earlier.get("facts") else {}
     found = [_change(name, before[name], value) for name, value in facts.items() if before.get(name, value) != value]
@@ -53,8 +40,10 @@ def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def has_same_scoring(earlier: dict[str, Any], now: dict[str, Any]) -> bool:
     """Whether the same weights would still get the same validation scores."""
-    facts = {name: value for name, value in now["facts"].items() if name not in _TRAINING_ONLY}
-    facts |= {name: value for name, value in earlier.get("facts", {}).items() if name in _TRAINING_ONLY}
+    facts = {name: value for name, value in now["facts"].items() if name not in _KEEPS_SCORES}
+    facts |= {
+        name: value for name, value in current_facts(earlier.get("facts", {}), {}).items() if name in _KEEPS_SCORES
+    }
     return bool(earlier) and not differences(earlier, {"facts": facts, "steps": earlier.get("steps", 0)})
 
 
@@ -69,7 +58,7 @@ def require_same_on_all_ranks(identities: list[dict[str, Any]]) -> None:
 def _change(name: str, before: object, now: object) -> str:
     if name.endswith(("data", "code")):  # a digest says nothing to a reader
         return f"the {name} has changed"
-    return f"{_SHOWN_AS.get(name, name)} was {_shown(before)}, and is now {_shown(now)}"
+    return f"{name} was {_shown(before)}, and is now {_shown(now)}"
 
 
 def _shown(value: object) -> str:

@@ -15,6 +15,9 @@ _ADVICE = {
         "gradient accumulation is automatic: set the global --batch-size, and --micro-batch-size to limit each pass."
     ),
     "auto_find_batch_size": "drop it: the micro-batch is fitted to the GPU, and halved if memory runs out.",
+    "clip": "use --max-grad-norm.",
+    "keep": "use --keep-weights.",
+    "shard": "use --fsdp.",
     "b": "use --batch-size.",
     "wd": "use --weight-decay.",
     "warmup_ratio": "use --warmup.",
@@ -71,7 +74,7 @@ _ADVICE = {
     "beta pref_beta": "use --dpo-beta.",
     "dataloader_num_workers": "use --workers.",
     "dataloader_pin_memory pin_mem": "use --pin-memory on.",
-    "devices gpus num_gpus num_processes": "every visible GPU is used; --nproc-per-node N uses fewer.",
+    "devices gpus num_gpus num_processes processes": "every visible GPU is used; --nproc-per-node N uses fewer.",
     "strategy deepspeed": "DDP is the default on several GPUs; --fsdp shards the model.",
     "num_nodes nnodes": "drop it: the nodes are read from Slurm's, Kubernetes' or torchrun's variables.",
     "ddp_timeout": "use --peer-timeout.",

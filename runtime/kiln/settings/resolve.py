@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
+from kiln.migrations import current_settings
 from kiln.run_files import FORMAT
 from kiln.settings.address import sources_in
 from kiln.settings.applicability import applicable_to
 from kiln.settings.config_file import read_config
-from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, variable_of
+from kiln.settings.declaration import DECLARATIONS, Settings, flag_of, names_of, variable_of
 from kiln.settings.equivalents import equivalent_of
 from kiln.settings.optimizers import OPTIMIZERS
-from kiln.settings.spellings import KEYS, NEGATIONS, listed_names, normalized, usual_flag, usual_name
+from kiln.settings.spellings import KEYS, NEGATIONS, normalized
 from kiln.settings.value_types import BOOLEAN, SOURCES
 from kiln.system.machine.allocator import ALLOCATOR_VARIABLES
 
@@ -37,7 +38,7 @@ def values_given(flags: Mapping[str, str], environ: Mapping[str, str], config: P
     values = _from_torch_variables(environ)
     values |= _from_file(config) if config else {}
     values |= _from_variables(environ)
-    return values | _parse_all((name, text, usual_flag(name)) for name, text in flags.items())
+    return values | _parse_all((name, text, flag_of(name)) for name, text in flags.items())
 
 
 def settings_from_keywords(keywords: Mapping[str, object], environ: Mapping[str, str]) -> Settings:
@@ -68,11 +69,11 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
     words = []
     for name, value in values.items():
         if DECLARATIONS[name].kind is BOOLEAN:
-            words.append(flag_of(usual_name(name) if value else f"no_{usual_name(name)}"))
+            words.append(flag_of(name if value else f"no_{name}"))
         elif DECLARATIONS[name].kind is SOURCES:
-            words += [word for line in str(value).split("\n") for word in (usual_flag(name), line)]
+            words += [word for line in str(value).split("\n") for word in (flag_of(name), line)]
         else:
-            words += [usual_flag(name), ("on" if value else "off") if isinstance(value, bool) else str(value)]
+            words += [flag_of(name), ("on" if value else "off") if isinstance(value, bool) else str(value)]
     return words
 
 
@@ -84,8 +85,8 @@ def _defaults_for(values: Mapping[str, Any]) -> Settings:
 
 def _require_known(key: str, source: str) -> None:
     if key not in KEYS:
-        near = difflib.get_close_matches(key, [each for name in DECLARATIONS for each in listed_names(name)], n=1)
-        fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(map(usual_name, DECLARATIONS))}."
+        near = difflib.get_close_matches(key, [each for name in DECLARATIONS for each in names_of(name)], n=1)
+        fix = f"did you mean {near[0]}?" if near else f"use these keys: {', '.join(DECLARATIONS)}."
         raise InputError(f"{source} is not a setting.", equivalent_of(key) or fix)
 
 
@@ -102,7 +103,8 @@ def _from_variables(environ: Mapping[str, str]) -> dict[str, Any]:
 
 def _from_file(path: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for written, text in read_config(path).items():
+    config = read_config(path)
+    for written, text in (current_settings(config) if "format" in config else config).items():
         key = normalized(written)
         if key == "format":  # a run folder's settings.json is a valid --config
             if text != str(FORMAT):
@@ -111,7 +113,7 @@ def _from_file(path: Path) -> dict[str, Any]:
         _require_known(key, f"{written!r} in {path}")
         name, value = _parse(key, text, f"{written} in {path}")
         if name in values:
-            raise InputError(f"{path} sets {usual_name(name)} twice.", "keep one of the two keys.")
+            raise InputError(f"{path} sets {name} twice.", "keep one of the two keys.")
         values[name] = value
     return values
 

@@ -3,6 +3,4 @@
 from kiln.data.loading.source import Sample, Source
 from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors
 
-Recipe, Shown = Defaults, SamplePreview  # the released names
-
-__all__ = ["Defaults", "Recipe", "Sample", "SamplePreview", "Shown", "Source", "Task", "Tensors"]
+__all__ = ["Defaults", "Sample", "SamplePreview", "Source", "Task", "Tensors"]

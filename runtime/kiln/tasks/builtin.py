@@ -7,7 +7,7 @@ from kiln.data.spec import DataSpec
 from kiln.data.staging import data_of
 from kiln.settings import Settings
 from kiln.settings.applicability import applicable_to
-from kiln.settings.declaration import LANGUAGE_MODELING
+from kiln.settings.objectives import LANGUAGE_MODELING
 from kiln.system.machine.info import Machine
 from kiln.tasks.causal_lm.build import language_model_task
 from kiln.tasks.custom import load_task

@@ -37,10 +37,8 @@ class Defaults:
     """Global batch size."""
     lr: float = 1e-3
     """Peak learning rate."""
-    max_grad_norm: float | None = None
-    """Gradient clipping: the maximum norm. By default there is no clipping."""
-    clip: float = 0.0
-    """Older name of `max_grad_norm`."""
+    max_grad_norm: float = 0.0
+    """Gradient clipping: the maximum norm, or 0 for none."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +49,6 @@ class SamplePreview:
     """Identifies the sample, for example by its file name."""
     text: str | None = None
     """The sample's text."""
-    picture: np.ndarray | None = None
-    """Older name of `image`."""
     image: np.ndarray | None = None
     """The sample's image: a uint8 array of height × width × RGB."""
 
@@ -69,8 +65,6 @@ class Task(ABC):
     """The test dataset, which is scored once, with the weights that are saved."""
     defaults: Defaults = Defaults()
     """The hyperparameters that apply where the user gives none."""
-    recipe: Defaults = defaults
-    """Older name of `defaults`."""
     goal: tuple[Literal["max", "min"], str] | None = None
     """The metric that selects the best weights, such as `("min", "error")`. By default it is the accuracy if there is
     one, and otherwise the loss. `--metric` overrides it."""
@@ -285,12 +279,6 @@ class Task(ABC):
             "training data": data.digest(data.train),
             "validation data": data.digest(data.val),
         }
-
-
-def defaults_of(task: Task) -> Defaults:
-    """A task that sets `recipe` may have an unrelated attribute called `defaults`."""
-    is_set = isinstance(task.defaults, Defaults) and task.defaults is not Task.defaults
-    return task.defaults if is_set else task.recipe
 
 
 def overrides(task: Task, method: str) -> bool:

@@ -56,7 +56,7 @@ class DistributedStrategy(Strategy):
             store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
             dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=join_timeout)
             atexit.register(_destroy_process_group)
-        self.rank, self.world_size, self.sharded = dist.get_rank(), dist.get_world_size(), settings.shard
+        self.rank, self.world_size, self.sharded = dist.get_rank(), dist.get_world_size(), settings.fsdp
         self._deterministic = settings.deterministic
         self._long_timeout_group: Any = dist.new_group(backend="gloo", timeout=join_timeout)
         self._control_group: Any = dist.new_group(backend="gloo", timeout=self._timeout)

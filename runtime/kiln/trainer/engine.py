@@ -57,7 +57,7 @@ class Engine:
         *,
         lr: float,
         weight_decay: float = 0,
-        clip: float = 0,
+        max_grad_norm: float = 0,
         optimizer: str = "adamw",
         load: MicroBatchConfig | None = None,
         strategy: Strategy | None = None,
@@ -67,7 +67,7 @@ class Engine:
         self.device = device
         self.strategy = strategy or Strategy()
         self._variant = variant
-        self._clip = clip
+        self._max_grad_norm = max_grad_norm
         self.few_shapes = device.target.type == "cuda" or variant.compile or variant.cuda_graphs
         """Whether packed micro-batches are padded to one of a few sizes."""
         self.on_out_of_memory: Callable[[Exception], None] = lambda error: None
@@ -140,9 +140,9 @@ class Engine:
 
     def optimizer_step(self) -> None:
         self._is_updating = True
-        if self._clip:
+        if self._max_grad_norm:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.model.parameters(), self._clip)
+            nn.utils.clip_grad_norm_(self.model.parameters(), self._max_grad_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

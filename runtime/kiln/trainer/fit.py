@@ -22,7 +22,7 @@ from kiln.rundir.resume import ResumeDecision, open_folder
 from kiln.rundir.stop_requests import watching_stop_requests
 from kiln.settings import Settings
 from kiln.settings.address import Address, Mixture
-from kiln.settings.declaration import CLASSIFICATION
+from kiln.settings.objectives import CLASSIFICATION
 from kiln.signals import StopSignal
 from kiln.system.machine.info import Machine
 from kiln.tasks import Task
@@ -99,7 +99,7 @@ def fit(
             stream.add(EventFile(folder.path / EVENTS))
             resumed = [event.step for event in decision.events if isinstance(event, Resumed)]
             forward(stream, folder, settings, step=max(resumed, default=0))
-            stream.add(MisclassifiedFile(folder, task, keep=settings.keep))
+            stream.add(MisclassifiedFile(folder, task, keep=settings.keep_weights))
         gpu_utilization = watch_machine(
             stream, folder, settings, machine, held, task, is_global_zero=strategy.is_global_zero
         )
@@ -147,7 +147,7 @@ def _as_run(settings: Settings, schedule: TrainSchedule) -> Settings:
         epochs=settings.epochs or (None if settings.max_steps else schedule.epochs),
         batch_size=schedule.sampler.batch_size,
         lr=schedule.peak_lr,
-        clip=schedule.clip,
+        max_grad_norm=schedule.max_grad_norm,
         objective=settings.objective or CLASSIFICATION,
         dry_run=False,
         fresh=False,

@@ -11,7 +11,7 @@ from kiln.settings import Settings
 from kiln.settings.optimizers import OPTIMIZERS
 from kiln.settings.value_types import seconds_of
 from kiln.tasks import Task
-from kiln.tasks.task import defaults_of, source_of
+from kiln.tasks.task import Defaults, source_of
 from kiln.trainer.lr_schedule import learning_rate
 
 
@@ -24,7 +24,7 @@ class TrainSchedule:
     warmup_steps: int | None = None
     """Overrides `warmup`, which is a fraction of the steps."""
     decay: str
-    clip: float = 0
+    max_grad_norm: float = 0
     patience: int | None = None
     eval_every: int | str | None = None
     metric: str | None = None
@@ -66,31 +66,32 @@ class TrainSchedule:
 
 
 def max_grad_norm_of(task: Task, settings: Settings) -> float:
-    defaults = defaults_of(task)
-    return next(value for value in (settings.clip, defaults.max_grad_norm, defaults.clip) if value is not None)
+    return task.defaults.max_grad_norm if settings.max_grad_norm is None else settings.max_grad_norm
 
 
 def make_schedule(task: Task, settings: Settings) -> TrainSchedule:
+    if isinstance(getattr(task, "recipe", None), Defaults):  # ignoring it would train with other hyperparameters
+        raise InputError(f"{type(task).__name__} sets recipe, which has no effect.", "rename it to defaults.")
     if getattr(task, "train_set", None) is None or not (samples := len(source := source_of(task, task.train_set))):
         raise InputError(f"{type(task).__name__} has no samples to train on.", "set self.train_set in its __init__.")
-    batch_size = min(settings.batch_size or defaults_of(task).batch_size, samples)
+    batch_size = min(settings.batch_size or task.defaults.batch_size, samples)
     # Packed batches have no padding for grouping to save.
     lengths = lengths_of(source) if settings.group_by_length and getattr(source, "groups_by_length", True) else None
     sampler = BatchSampler(samples=samples, batch_size=batch_size, seed=settings.seed, lengths=lengths)
     if settings.max_steps and not settings.epochs:
         steps = settings.max_steps
     else:
-        steps = (settings.epochs or defaults_of(task).epochs) * sampler.steps_per_epoch
+        steps = (settings.epochs or task.defaults.epochs) * sampler.steps_per_epoch
     factor = OPTIMIZERS[settings.optimizer].lr_factor
     return TrainSchedule(
         sampler=sampler,
         steps=min(steps, settings.max_steps or steps),
-        peak_lr=settings.lr or float(f"{defaults_of(task).lr * factor:.3g}" if factor != 1 else defaults_of(task).lr),
+        peak_lr=settings.lr or float(f"{task.defaults.lr * factor:.3g}" if factor != 1 else task.defaults.lr),
         warmup=settings.warmup,
         warmup_steps=settings.warmup_steps,
         decay=settings.schedule,
         patience=settings.patience,
         eval_every=settings.eval_every,
         metric=settings.metric,
-        clip=max_grad_norm_of(task, settings),
+        max_grad_norm=max_grad_norm_of(task, settings),
     )

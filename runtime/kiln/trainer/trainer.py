@@ -217,7 +217,7 @@ class Trainer:
             lr=schedule.peak_lr,
             weight_decay=settings.weight_decay,
             optimizer=settings.optimizer,
-            clip=schedule.clip,
+            max_grad_norm=schedule.max_grad_norm,
             strategy=self._strategy,
         )
         self._engine.scheduler = TaskScheduler.of(task, self._engine.optimizer, schedule.steps)
@@ -256,7 +256,9 @@ class Trainer:
         if stopped_early := progress.steps < schedule.steps:
             waited = f"{schedule.patience} validation{'s' * (schedule.patience != 1)}"
             log.stream.emit(Noted(message=f"early stopping: no improvement in {waited}"))
-        step, progress.metrics = load_kept_weights(engine, checkpointer, log, best=self._settings.keep == "best")
+        step, progress.metrics = load_kept_weights(
+            engine, checkpointer, log, best=self._settings.keep_weights == "best"
+        )
         coordinator.saves_to_stop = False
         tested = score_test_set(engine, schedule, coordinator, log.stream)
         if progress.first_answers and self._settings.sample_answers:

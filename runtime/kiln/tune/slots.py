@@ -11,12 +11,12 @@ from kiln.system.machine import Machine
 def slots_for(machine: Machine, settings: Settings, parallel: int | None) -> list[dict[str, Any]]:
     """For each concurrent trial, the settings that limit it to its part of the machine."""
     gpus = gpus_for(machine, settings.device)
-    if (settings.processes or 1) > 1:
+    if (settings.nproc_per_node or 1) > 1:
         if (parallel or 1) > 1:
             raise InputError("--parallel needs trials of one process each.", "drop it, or --nproc-per-node.")
         return [{}]
     count = parallel or max(1, gpus)
-    slots: list[dict[str, Any]] = [{"processes": 1} for _ in range(count)]
+    slots: list[dict[str, Any]] = [{"nproc_per_node": 1} for _ in range(count)]
     for number, slot in enumerate(slots):
         if gpus > 1:
             slot["device"] = f"cuda:{number % gpus}"

@@ -12,15 +12,12 @@ from typing import Any
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.config_file import read_document
-from kiln.settings.declaration import DECLARATIONS, DPO, IMAGES, LANGUAGE_MODELING, OPTIMIZATION, SMALL_MODEL, TEXT
+from kiln.settings.declaration import DECLARATIONS, SMALL_MODEL, flag_of
+from kiln.settings.objectives import DPO, LANGUAGE_MODELING
 from kiln.settings.optimizers import OPTIMIZERS
-from kiln.settings.spellings import FIELD_OF, normalized, usual_flag, usual_name
+from kiln.settings.spellings import FIELD_OF, normalized
 
-SEARCHABLE = [
-    "model",
-    "pretrained",
-    *(name for name, it in DECLARATIONS.items() if it.group in (OPTIMIZATION, IMAGES, TEXT)),
-]
+SEARCHABLE = [name for name, declared in DECLARATIONS.items() if declared.searchable]
 _EXAMPLE = "write a range, such as lr=1e-5..1e-2, or choices, such as batch-size=16,32,64."
 _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|(?<!\.)\.\d+)(?:e[-+]?\d+)?"
 _RANGE = re.compile(rf"({_NUMBER}) *(?:\.\.|:|~|to) *({_NUMBER})(?:[ :,]+(log|linear))?", re.IGNORECASE)
@@ -88,7 +85,7 @@ def read_space(items: Sequence[str], *, fixed: Collection[str]) -> Space:
         else:
             space |= _from_file(Path(os.path.expanduser(item)))  # noqa: PTH111  (Path's own raises)
     if both := next((name for name in space if name in fixed), None):
-        raise InputError(f"{usual_flag(both)} is both given and searched.", "drop one of the two.")
+        raise InputError(f"{flag_of(both)} is both given and searched.", "drop one of the two.")
     if "warmup" in space and "warmup_steps" in (*fixed, *space):
         raise InputError("--warmup is searched, and --warmup-steps overrides it.", "drop one of the two.")
     return space
@@ -112,9 +109,8 @@ def _from_file(path: Path) -> Space:
 def _dimension(key: str, values: object, source: str) -> tuple[str, Range | Choices]:
     name = FIELD_OF.get(normalized(key), normalized(key))
     if name not in SEARCHABLE:
-        known = [usual_name(name) for name in SEARCHABLE]
-        near = difflib.get_close_matches(name, known, n=1)
-        fix = f"did you mean {near[0]}?" if near else f"search these: {', '.join(known)}."
+        near = difflib.get_close_matches(name, SEARCHABLE, n=1)
+        fix = f"did you mean {near[0]}?" if near else f"search these: {', '.join(SEARCHABLE)}."
         raise InputError(f"{source}: {key!r} is not a setting that can be searched.", fix)
     if isinstance(values, dict):
         if not {"low", "high"} <= values.keys() <= {"low", "high", "log"}:

@@ -10,6 +10,7 @@ from optuna.trial import FrozenTrial, Trial, TrialState
 from sqlalchemy.exc import DatabaseError
 
 from kiln.errors import InputError
+from kiln.migrations import migrate_study
 from kiln.tune.space import Range, Space
 
 _RANDOM_TRIALS = 5
@@ -24,6 +25,7 @@ class Study:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._space, self._seed = space, seed
         pruner = optuna.pruners.MedianPruner(_TRIALS_BEFORE_PRUNING) if prune else optuna.pruners.NopPruner()
+        migrate_study(path)
         try:
             # Through a creator function, since a path may hold characters that are special in a URL.
             opened = {"creator": lambda: sqlite3.connect(path)}

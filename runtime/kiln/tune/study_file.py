@@ -11,8 +11,8 @@ from kiln.ownership import is_own_report
 from kiln.run_files import REPORT, STUDY, STUDY_STORE, TRIALS
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.records import StudyRecord
+from kiln.settings.declaration import flag_of
 from kiln.settings.resolve import as_flags
-from kiln.settings.spellings import usual_flag
 from kiln.tune.space import SEARCHABLE, Space
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ class StudyFile:
         before = facts(earlier["settings"], earlier["space"], Path(earlier["cwd"]))
         now = facts(self.settings, self.space, Path.cwd())
         return [
-            f"{usual_flag(name)} was {before.get(name, 'not given')}, and is now {now.get(name, 'not given')}"
+            f"{flag_of(name)} was {before.get(name, 'not given')}, and is now {now.get(name, 'not given')}"
             for name in before | now
             if before.get(name) != now.get(name)
         ]

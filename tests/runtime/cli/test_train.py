@@ -8,8 +8,7 @@ import sys
 
 import pytest
 
-from kiln.settings.declaration import DECLARATIONS
-from kiln.settings.spellings import usual_flag
+from kiln.settings.declaration import DECLARATIONS, flag_of
 from tests.runtime.training import RUNTIME, TRAIN, environment, read_events, read_json, run_train
 
 
@@ -55,7 +54,7 @@ def test_help_all_lists_every_setting_without_torch(tmp_path, torch_stub):
     result = run_train("--help-all", cwd=tmp_path, COLUMNS="200", **torch_stub())
     assert result.returncode == 0, result.stderr
     plain = re.sub(r"\x1b\[[\d;]*m", "", result.stdout)
-    assert [name for name in DECLARATIONS if not re.search(rf"^  {usual_flag(name)}[ ,]", plain, re.M)] == []
+    assert [name for name in DECLARATIONS if not re.search(rf"^  {flag_of(name)}[ ,]", plain, re.M)] == []
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 from kiln.data.inspection import inspect_data
 from kiln.data.tables import Layout, Row, open_table
 from kiln.errors import InputError
-from kiln.migrations import with_released_chats
+from kiln.migrations.data import with_released_chats
 from kiln.observe.json_text import to_json_text
 from kiln.settings import Settings
 from tests.runtime.chat import turns, write_rows

@@ -50,7 +50,7 @@ def test_a_run_s_state_is_true_through_its_life(tmp_path):
 
 @pytest.mark.release
 def test_several_stop_at_once_and_save(tmp_path):
-    one, two = Run(tmp_path, "one", "--epochs", 900), Run(tmp_path, "two", "--epochs", 900, "--processes", 2)
+    one, two = Run(tmp_path, "one", "--epochs", 900), Run(tmp_path, "two", "--epochs", 900, "--nproc-per-node", 2)
     with one.started(FAULT_STEP_SECONDS="0.1") as first, two.started(FAULT_STEP_SECONDS="0.1") as second:
         for process in (first, second):
             process.wait_for_steps(2)

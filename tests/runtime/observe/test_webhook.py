@@ -32,7 +32,7 @@ def hook():
 
 
 def test_the_end_of_several_ranks_is_posted_once_and_the_address_is_kept_nowhere(hook, tmp_path):
-    run = Run(tmp_path, "run", "--epochs", 1, "--processes", 2, "--notify", hook.url, "--price", "$2")
+    run = Run(tmp_path, "run", "--epochs", 1, "--nproc-per-node", 2, "--notify", hook.url, "--price", "$2")
     output = run.finish()
     (post,) = hook.posts
     assert (post["status"], post["summary"]) == ("done", run.summary())

@@ -124,7 +124,7 @@ def test_one_epoch_keeps_nothing_and_a_cpu_is_not_filled_on_request():
 def test_a_sharded_language_model_is_compiled_if_its_run_is_surely_long(parameters, steps, tokens, compiles):
     flags = dict.fromkeys(("joins_documents", "has_full_logits"), False) | {"is_packed": True, "has_varlen": True}
     facts = PackingFacts(obstacle=None, longest_sample=512, mean_sample=tokens / WORK.batch_size, **flags)
-    plan, tried = settle(work=replace(WORK, parameters=int(parameters), steps=steps, packing=facts), shard=True)
+    plan, tried = settle(work=replace(WORK, parameters=int(parameters), steps=steps, packing=facts), fsdp=True)
     assert (plan.compile.value, tried) == (compiles, [])
 
 

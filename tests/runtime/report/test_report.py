@@ -87,7 +87,7 @@ def test_a_killed_run_of_two_ranks_stands_beside_another(tmp_path):
     with run.started(FAULT_STEP_SECONDS="0.2") as process:
         process.wait_for_steps(6)
     assert 'class="state killed"' in report_on([run.path], None)[0]
-    run.finish("--processes", 2)
+    run.finish("--nproc-per-node", 2)
     assert sum(cell[2] for cell in read_json(run.path / "mistakes.json")["confusion"]) == 17
     fit(Toy(), Settings(out=tmp_path / "toy", lr=0.123), CPU)
     told = kiln_json("report", "ranks", "toy", "--out", "pages/both.html", "--price", "$3600", cwd=tmp_path)

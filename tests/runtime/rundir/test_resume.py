@@ -20,7 +20,7 @@ FORMAT_1 = Path(__file__).with_name("format-1")
 
 @pytest.fixture
 def asked(tmp_path):
-    yield Settings(out=tmp_path / "run", epochs=4, deterministic=True, checkpoint_every=2, keep="last")
+    yield Settings(out=tmp_path / "run", epochs=4, deterministic=True, checkpoint_every=2, keep_weights="last")
     torch.use_deterministic_algorithms(False)
 
 
@@ -30,7 +30,7 @@ def uninterrupted(task, settings):
 
 
 @pytest.mark.parametrize(
-    "flags", [{}, {"precision": "fp16", "clip": 1.0}, {"micro_batch_size": 3, "patience": 1, "lr": 0.3}]
+    "flags", [{}, {"precision": "fp16", "max_grad_norm": 1.0}, {"micro_batch_size": 3, "patience": 1, "lr": 0.3}]
 )
 def test_stops_within_an_epoch_and_before_its_validation_change_nothing(asked, flags):
     asked = replace(asked, **flags)

@@ -63,7 +63,7 @@ EXAMPLES = {
     "readers": ("processes", "processes"),
     "dry_steps": ("9", 9),
     **dict.fromkeys(("downscale", "first_token_only", "keep_memory", "pixel_cache"), ("off", False)),
-    "keep": ("last", "last"),
+    "keep_weights": ("last", "last"),
     "metrics_port": ("8000", 8000),
     "metrics_address": ("0.0.0.0", "0.0.0.0"),
     "tensorboard": ("on", True),
@@ -82,10 +82,12 @@ EXAMPLES = {
     "peer_timeout": ("1h30m", "1h30m"),
     "join_timeout": ("2 hours", "2 hours"),
     **dict.fromkeys(("text_column", "label_column", "sheet", "encoding"), ("2", "2")),
-    **dict.fromkeys(("max_skipped", "color_jitter", "erase", "clip"), ("0.5", 0.5)),
-    **dict.fromkeys(("max_length", "lora_rank", "patience", "keep_checkpoints", "processes", "max_restarts"), ("9", 9)),
+    **dict.fromkeys(("max_skipped", "color_jitter", "erase", "max_grad_norm"), ("0.5", 0.5)),
+    **dict.fromkeys(
+        ("max_length", "lora_rank", "patience", "keep_checkpoints", "nproc_per_node", "max_restarts"), ("9", 9)
+    ),
     **dict.fromkeys(("header", "group_by_length", "packing", "shared_memory"), ("off", False)),
-    **dict.fromkeys(("lora", "dry_run", "fresh", "allow_changes", "shard", "gradient_checkpointing"), ("on", True)),
+    **dict.fromkeys(("lora", "dry_run", "fresh", "allow_changes", "fsdp", "gradient_checkpointing"), ("on", True)),
 }
 TEXTS = {name: EXAMPLES[name][0] for name in DECLARATIONS if name != "task"}  # it excludes --data
 MEANT = Settings(**{name: value for name, (_, value) in EXAMPLES.items()})

@@ -11,10 +11,12 @@ from kiln.cli import kiln_app
 from kiln.cli.booleans import with_usual_booleans
 from kiln.cli.flags import given
 from kiln.errors import InputError
+from kiln.run_files import read_json
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.equivalents import EQUIVALENTS
 from kiln.settings.resolve import as_flags, as_variables, settings_from_keywords
 from kiln.settings.spellings import KEYS
+from kiln.tasks import Defaults
 from kiln.trainer.schedule import make_schedule
 from kiln.tune.space import default_space, read_space
 from tests.runtime.commands import kiln as run_kiln
@@ -24,7 +26,16 @@ from tests.runtime.training import RUNTIME
 USUAL = {"learning_rate": "0.5", "output_dir": "o", "num_workers": "3", "max_grad_norm": "2", "keep_weights": "last"}
 USUAL |= {"nproc_per_node": "4", "fsdp": "true"}
 MEANT = resolve_settings(
-    {"lr": "0.5", "out": "o", "workers": "3", "clip": "2", "keep": "last", "processes": "4", "shard": "true"}, {}
+    {
+        "lr": "0.5",
+        "out": "o",
+        "workers": "3",
+        "max_grad_norm": "2",
+        "keep_weights": "last",
+        "nproc_per_node": "4",
+        "fsdp": "true",
+    },
+    {},
 )
 KILN = typer.main.get_command(kiln_app())
 
@@ -46,7 +57,7 @@ def test_the_usual_names_are_flags_keys_variables_and_keywords(tmp_path):
     assert settings_from_keywords(USUAL, {}) == MEANT
     flags = "--learning-rate .5 --output_dir o --num-workers=3 --max_grad_norm 2 --keep-weights last --nproc_per_node 4"
     assert parsed([*shlex.split(flags), "--fsdp"]) == MEANT
-    assert list(read_space(["learning-rate=0.1,0.2", "max_grad_norm=1..2"], fixed=())) == ["lr", "clip"]
+    assert list(read_space(["learning-rate=0.1,0.2", "max_grad_norm=1..2"], fixed=())) == ["lr", "max_grad_norm"]
 
 
 def test_booleans_are_taken_as_transformers_takes_them():
@@ -63,7 +74,7 @@ def test_a_variable_named_after_another_trainers_option_is_not_ignored_in_silenc
 
 
 def test_printed_flags_have_the_usual_names():
-    assert as_flags({"clip": 2, "shard": True, "lr": 1}) == ["--max-grad-norm", "2", "--fsdp", "--lr", "1"]
+    assert as_flags({"max_grad_norm": 2, "fsdp": True, "lr": 1}) == ["--max-grad-norm", "2", "--fsdp", "--lr", "1"]
 
 
 def test_two_spellings_must_agree(tmp_path):
@@ -71,15 +82,15 @@ def test_two_spellings_must_agree(tmp_path):
     with pytest.raises(InputError, match="KILN_LR and KILN_LEARNING_RATE"):
         resolve_settings({}, {"KILN_LR": "0.1", "KILN_LEARNING_RATE": "0.2"})
     with pytest.raises(InputError, match="two values"):
-        settings_from_keywords({"clip": 1, "max_grad_norm": 2}, {})
-    (config := tmp_path / "c.json").write_text('{"clip": 1, "max-grad-norm": 2}')
-    with pytest.raises(InputError, match="max_grad_norm twice"):
+        settings_from_keywords({"lr": 1, "learning_rate": 2}, {})
+    (config := tmp_path / "c.json").write_text('{"lr": 1, "learning-rate": 2}')
+    with pytest.raises(InputError, match="lr twice"):
         resolve_settings({}, {}, config)
 
 
 def test_a_flag_beats_every_spelling_of_its_variable_in_a_child_too():
-    environ = as_variables({"lr": "0.5", "shard": "on"}, {"KILN_LEARNING_RATE": "0.1", "KILN_NO_FSDP": "1"})
-    assert resolve_settings({}, environ) == Settings(lr=0.5, shard=True)
+    environ = as_variables({"lr": "0.5", "fsdp": "on"}, {"KILN_LEARNING_RATE": "0.1", "KILN_NO_FSDP": "1"})
+    assert resolve_settings({}, environ) == Settings(lr=0.5, fsdp=True)
 
 
 def test_warmup_steps_override_the_fraction():
@@ -122,3 +133,19 @@ def test_the_shell_completes_flags_and_choices(typed, offered):
     variables = {"COMP_WORDS": f"kiln train {typed}", "COMP_CWORD": str(len(typed.split()) + 1)}
     result = CliRunner().invoke(kiln_app(), prog_name="kiln", env=variables | {"_KILN_COMPLETE": "complete_bash"})
     assert result.output.split() == [offered]
+
+
+def test_a_removed_name_is_refused_except_in_what_a_release_stored(tmp_path):
+    with pytest.raises(InputError) as caught:
+        settings_from_keywords({"clip": 2}, {})
+    assert "--max-grad-norm" in caught.value.fix
+    (stored := tmp_path / "settings.json").write_text('{"format": 1, "clip": 2, "shard": true}')
+    assert resolve_settings({}, {}, stored) == Settings(max_grad_norm=2, fsdp=True)
+    assert read_json(stored) == {"format": 1, "max_grad_norm": 2, "fsdp": True}
+
+
+def test_a_task_that_sets_a_recipe_is_refused():
+    task = Toy()
+    task.recipe = Defaults(lr=5)
+    with pytest.raises(InputError, match="sets recipe"):
+        make_schedule(task, Settings())

@@ -6,7 +6,6 @@ import torch
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.task import defaults_of
 from kiln.trainer.fit import fit
 from tests.runtime.toy import whole
 from tests.runtime.training import CPU, write_images
@@ -46,7 +45,7 @@ def test_many_tiny_images_get_large_batches_and_no_shifts(image_folder):
     for number in range(10_000):
         (image_folder / "red" / f"more{number}.png").hardlink_to(image_folder / "red/0.png")
     task, filled = open_task(Settings(data=image_folder, val=image_folder, image_size=32))
-    assert (filled.augment, defaults_of(task).batch_size, defaults_of(task).lr) == ("none", 128, pytest.approx(0.003))
+    assert (filled.augment, task.defaults.batch_size, task.defaults.lr) == ("none", 128, pytest.approx(0.003))
 
 
 def test_bytes_are_normalized_as_torchvision_does_it(image_folder):

@@ -30,7 +30,7 @@ def trained(task, out):
 
 @pytest.mark.parametrize("micro_batch_size", [10, 3, 1])
 def test_a_mean_over_tokens_trains_as_a_plain_loop_does(tmp_path, micro_batch_size):
-    task, settings = Tagger(), Settings(out=tmp_path, micro_batch_size=micro_batch_size, keep="last")
+    task, settings = Tagger(), Settings(out=tmp_path, micro_batch_size=micro_batch_size, keep_weights="last")
     fit(task, settings, CPU)
 
     torch.manual_seed(0)

@@ -53,7 +53,7 @@ def folder(tmp_path_factory):
 
 
 def steps_of(task, batch):
-    return TrialSteps(task, task.build_model(), Device(PLAN), batch, clip=1.0)
+    return TrialSteps(task, task.build_model(), Device(PLAN), batch, max_grad_norm=1.0)
 
 
 def first_batch(kind, folder):
@@ -150,7 +150,9 @@ def test_beside_a_gpu_only_attentions_seed_may_be_on_the_host(operator, on_host,
 @pytest.mark.ci
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_stopped_run_with_every_path_on_ends_as_one_that_was_never_captured(kind, folder, tmp_path, monkeypatch):
-    asked = replace(settings_for(kind, folder), out=tmp_path / "run", cuda_graphs=True, keep="last", micro_batch_size=4)
+    asked = replace(
+        settings_for(kind, folder), out=tmp_path / "run", cuda_graphs=True, keep_weights="last", micro_batch_size=4
+    )
     for step in (2, 4):
         stopped_at(step, *open_task(asked))
     plan = fit(*open_task(asked), CPU)["plan"]

@@ -126,7 +126,7 @@ def test_checkpointing_that_was_turned_off_stays_off():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_clipping_bounds_the_update_whatever_the_scaler(precision):
-    engine = engine_for(PlainDescent(), precision=precision, clip=0.01)
+    engine = engine_for(PlainDescent(), precision=precision, max_grad_norm=0.01)
     before = flat_weights(engine.model)
     engine.step(whole(Points(4)), lr=1)
     assert (flat_weights(engine.model) - before).norm() == pytest.approx(0.01, rel=1e-2)

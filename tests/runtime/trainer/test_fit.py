@@ -204,7 +204,7 @@ def test_early_stopping_keeps_the_best_weights(out):
     best, last = (safetensors.torch.load_file(path) for path in sorted(out.glob("checkpoints/*/model.safetensors")))
     torch.testing.assert_close(safetensors.torch.load(weights(out)), best, atol=0, rtol=0)
     assert not torch.equal(best["0.weight"], last["0.weight"])
-    assert fit(Worsening(), Settings(out=out, epochs=3, keep="last", fresh=True), CPU)["val_score"] == 2
+    assert fit(Worsening(), Settings(out=out, epochs=3, keep_weights="last", fresh=True), CPU)["val_score"] == 2
 
 
 def test_a_loss_that_is_not_finite_stops_at_once_and_keeps_the_last_good_checkpoint(out):

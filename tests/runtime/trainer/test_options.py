@@ -84,7 +84,9 @@ def test_sgd_survives_a_skipped_first_step_and_a_late_gradient():
 
 
 def test_the_average_is_what_is_validated_and_saved_and_training_does_not_see_it(tmp_path):
-    settings = Settings(out=tmp_path / "plain", keep="last", checkpoint_every=1, keep_checkpoints=9, deterministic=True)
+    settings = Settings(
+        out=tmp_path / "plain", keep_weights="last", checkpoint_every=1, keep_checkpoints=9, deterministic=True
+    )
     fit(task := Toy(stateful=True), settings, CPU)
     summary = fit(task, replace(settings, out=tmp_path / "ema", ema=0.3), CPU)
     torch.manual_seed(0)

@@ -55,7 +55,9 @@ def test_each_gpu_gets_a_trial():
     gpus = tuple(Gpu(name="A", uuid=str(n), capability=(8, 0), total_bytes=1, free_bytes=1) for n in range(3))
     machine = Machine(cpus=24, memory_bytes=1, shm_bytes=1, gpus=gpus)
     slots = slots_for(machine, Settings(metrics_port=8000), None)
-    assert slots == [{"processes": 1, "device": f"cuda:{n}", "metrics_port": 8000 + n, "workers": 6} for n in range(3)]
+    assert slots == [
+        {"nproc_per_node": 1, "device": f"cuda:{n}", "metrics_port": 8000 + n, "workers": 6} for n in range(3)
+    ]
     assert [slot["memory_fraction"] for slot in slots_for(machine, Settings(device="cuda:1"), 2)] == [0.45, 0.45]
 
 

@@ -10,7 +10,7 @@ from kiln.data.tables import names
 from kiln.data.tables.layout import Layout, is_split_column
 from kiln.data.tables.profile import Column
 from kiln.errors import InputError
-from kiln.settings.declaration import MULTI_LABEL, REGRESSION
+from kiln.settings.objectives import MULTI_LABEL, REGRESSION
 
 _ROWS_TO_JUDGE = 20
 _FOR_IMAGES = "if the rows name image files, pass their folder as --images"

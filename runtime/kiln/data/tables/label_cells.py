@@ -17,7 +17,7 @@ from kiln.data.tables.cells import (
     is_damaged,
 )
 from kiln.data.tables.profile import Column
-from kiln.settings.declaration import MULTI_LABEL, REGRESSION
+from kiln.settings.objectives import MULTI_LABEL, REGRESSION
 
 
 @dataclass(frozen=True)

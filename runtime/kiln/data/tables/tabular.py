@@ -14,7 +14,7 @@ from kiln.data.tables.label_cells import BadLabel, read_label
 from kiln.data.tables.layout import ROW_LIMIT, Layout, NoRowsError, Row, split_named, too_long
 from kiln.data.tables.profile import Column
 from kiln.errors import InputError
-from kiln.settings.declaration import MULTI_LABEL
+from kiln.settings.objectives import MULTI_LABEL
 
 _NOTES = 10
 _TOTAL = re.compile(

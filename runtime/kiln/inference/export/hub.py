@@ -15,7 +15,7 @@ from kiln.inference.trained_run import COPY_AGAIN, OWN, TrainedRun
 from kiln.ownership import result_paths
 from kiln.run_files import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, FORMAT, MODEL, SETTINGS, SUMMARY, WEIGHTS, read_json
 from kiln.rundir.secrets import CREDENTIAL_FILE, Secrets
-from kiln.settings.declaration import CHAT, LANGUAGE_MODELING
+from kiln.settings.objectives import CHAT, LANGUAGE_MODELING
 from kiln.system.manifest import load_manifest
 from kiln.tasks.models import local, transformers_files
 from kiln.tasks.models.hub import published_as

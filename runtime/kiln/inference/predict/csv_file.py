@@ -10,7 +10,7 @@ from pathlib import Path
 from kiln.errors import InputError
 from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import TrainedRun
-from kiln.settings.declaration import CLASSIFICATION, MULTI_LABEL
+from kiln.settings.objectives import CLASSIFICATION, MULTI_LABEL
 from kiln.utils.atomic import atomic_write
 
 _MOST_PROBABILITIES = 100

@@ -12,7 +12,7 @@ from kiln.errors import InputError, KilnError
 from kiln.inference.predict.inputs import Inputs, open_images, open_texts
 from kiln.inference.predict.results import Prediction
 from kiln.inference.trained_run import OWN, TrainedRun
-from kiln.settings.declaration import CAUSAL_LM, CHAT
+from kiln.settings.objectives import CAUSAL_LM, CHAT
 from kiln.system.checks import require_usable_machine
 from kiln.utils.imports import importing
 from kiln.utils.phases import phase

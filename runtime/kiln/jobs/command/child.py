@@ -15,7 +15,7 @@ from typing import Any
 from kiln.errors import InputError, print_stderr
 from kiln.jobs.child import Child, Exit, lost_rank, stalled
 from kiln.jobs.command.command_line import CommandLine
-from kiln.jobs.command.environment import OF_A_RUN, prepare_environment
+from kiln.jobs.command.environment import prepare_environment
 from kiln.jobs.command.progress import REPORT_TO
 from kiln.jobs.command.recorder import Recorder
 from kiln.jobs.failures import failure_of, oom_kills
@@ -41,7 +41,7 @@ from kiln.rundir.written_files import (
     may_hold_state,
 )
 from kiln.settings import Settings
-from kiln.settings.declaration import variable_of
+from kiln.settings.declaration import Job, settings_for, variable_of
 from kiln.settings.value_types import seconds_of
 from kiln.signals import PAUSED, STOP_SIGNALS
 from kiln.sync.manifest import files_of
@@ -147,7 +147,7 @@ class CommandChild(Child):
         record, recorder, argv = self.record, self._recorder, self._command.argv
         # A `train` that the command starts must not sync, notify or power off a second time.
         own = {variable_of("shutdown_when"), *([] if self.ranks else [STARTED_AT])}
-        own |= set(map(variable_of, [*OF_A_RUN, "json"])) if record else set()
+        own |= set(map(variable_of, [*settings_for(Job.SCRIPT_WITH_OUT), "json"])) if record else set()
         environ = {"PYTHONUNBUFFERED": "1"} | {name: text for name, text in os.environ.items() if name not in own}
         environ |= {variable_of("out"): str(record.path.absolute())} if record else {}
         if recorder:

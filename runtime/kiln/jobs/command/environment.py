@@ -1,4 +1,4 @@
-"""Which of train's settings apply to a script or a command, and the environment variables that carry them."""
+"""The environment variables that carry train's settings to a script or a command."""
 
 import os
 from dataclasses import replace
@@ -13,11 +13,6 @@ from kiln.system.machine.host import omp_threads
 from kiln.trainer.setup.allocator_trial import with_allocator_tried
 from kiln.trainer.setup.session import torch_release
 
-PROCESS_WIDE = {"device", "tf32", "cudnn_autotune", "allocator", "threads", "deterministic"}
-FOR_SHUTDOWN = {"shutdown_when", "shutdown_command", "stall_timeout"}
-WITH_TORCHRUN = {"processes", "peer_timeout", "join_timeout"}
-OF_A_RUN = {"out", "fresh", "time_limit", "max_restarts", "stall_timeout", "sync", "sync_timeout"}
-OF_A_RUN |= {"notify", "metrics_port", "metrics_address", "price", "prices"}
 _FIRST_WITH_EXPANDABLE_SEGMENTS = (2, 1)
 _SITE = Path(__file__).parents[2] / "launch/site"
 

@@ -9,7 +9,7 @@ from kiln.data.splits import require_trainable
 from kiln.errors import InputError
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
-from kiln.settings.declaration import DPO, SFT
+from kiln.settings.objectives import DPO, SFT
 from kiln.system.machine.info import Machine
 from kiln.tasks.causal_lm.datasets import sequences, tokenize, with_answers
 from kiln.tasks.causal_lm.memory_estimate import Room, peak_bytes, require_room
@@ -56,7 +56,7 @@ def language_model_task(settings: Settings, data: IndexedData[Any], machine: Mac
 
 def placement_on(machine: Machine, settings: Settings) -> Placement:
     plan = make_plan(machine, settings, Measurements())
-    return Placement(plan.device.value, plan.precision.value, is_sharded=settings.shard and machine.ranks > 1)
+    return Placement(plan.device.value, plan.precision.value, is_sharded=settings.fsdp and machine.ranks > 1)
 
 
 def _room_on(machine: Machine, settings: Settings) -> Room:

@@ -13,7 +13,7 @@ from kiln.data.text.index import index_text
 from kiln.data.text.sequences import JoinedDocuments, RowSequences, SequenceSource
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.settings.declaration import CAUSAL_LM
+from kiln.settings.objectives import CAUSAL_LM
 from kiln.system.checks.finding import Finding
 from kiln.tasks.causal_lm.model import CausalModel, Placement
 from kiln.tasks.causal_lm.overview import length_facts, length_rows, marked_sample

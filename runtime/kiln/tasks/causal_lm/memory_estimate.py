@@ -116,7 +116,7 @@ def peak_bytes(size: ModelSize, settings: Settings, room: Room, tokens: int, *, 
     state, trained = _state_bytes(size, settings, room), _trained(size, settings)
     activations = _activation_bytes(size, settings, room, tokens, checkpointing)
     workspace = trained * _OPTIMIZER_WORKSPACE.get(settings.optimizer, 0)
-    if settings.shard and room.ranks > 1:
+    if settings.fsdp and room.ranks > 1:
         step = _sharded_step_bytes(size, settings, room, activations, checkpointing)
         return int(state / room.ranks + max(step, workspace / room.ranks))
     buckets = 4 * trained * (room.ranks > 1)  # DDP's, beside the gradients until the last micro-batch
@@ -214,15 +214,15 @@ def require_room(model: CausalModel, settings: Settings, room: Room, tokens: int
 
 def _what_would_fit(size: ModelSize, settings: Settings, room: Room, tokens: int) -> Iterator[str]:
     with_lora, lora = replace(settings, lora=True), "" if settings.lora else "--lora "
-    sharded, fsdp = replace(settings, shard=True, quantize=None), "--fsdp"
+    sharded, fsdp = replace(settings, fsdp=True, quantize=None), "--fsdp"
     if not OPTIMIZERS[settings.optimizer].takes_sharded_weights:
         sharded, fsdp = replace(sharded, optimizer="adamw"), "--fsdp --optimizer adamw"
     options = {
-        "--optimizer adamw-8bit": replace(settings, optimizer=settings.optimizer if settings.shard else "adamw-8bit"),
+        "--optimizer adamw-8bit": replace(settings, optimizer=settings.optimizer if settings.fsdp else "adamw-8bit"),
         "--lora": with_lora,
         fsdp: sharded,
         f"{lora}{fsdp}": replace(sharded, lora=True),
-        "--quantize nf4": replace(with_lora, quantize="nf4", shard=False),
+        "--quantize nf4": replace(with_lora, quantize="nf4", fsdp=False),
     }
     needs = {flags: peak_bytes(size, changed, room, tokens) for flags, changed in options.items()}
     if room.ranks == 1 or settings.quantize:

@@ -17,7 +17,7 @@ from kiln.data.text.index import STARTS, Encoder
 from kiln.errors import InputError
 from kiln.run_files import CHAT_TEMPLATE, WEIGHTS, read_json
 from kiln.settings import Settings
-from kiln.settings.declaration import CHAT, DPO
+from kiln.settings.objectives import CHAT, DPO
 from kiln.tasks.causal_lm import attention
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
 from kiln.tasks.causal_lm.forward import (
@@ -70,8 +70,8 @@ class CausalModel(TextModel):
             raise InputError(cause, "drop --no-merge.")
         super().__init__(settings, with_weights=False)
         settings = self.settings
-        if settings.quantize and (settings.shard or not settings.pretrained):
-            cause = f"--quantize does not go with {'--fsdp' if settings.shard else '--no-pretrained'}."
+        if settings.quantize and (settings.fsdp or not settings.pretrained):
+            cause = f"--quantize does not go with {'--fsdp' if settings.fsdp else '--no-pretrained'}."
             raise InputError(cause, "drop one of them. On several GPUs, each can hold the whole quantized model.")
         if getattr(self.config, "quantization_config", None) and settings.quantize:
             raise InputError(f"{self.name} is quantized already.", "use --lora in place of --quantize.")

@@ -20,7 +20,7 @@ from kiln.data.text.packing import IGNORED
 from kiln.data.text.sequences import JoinedDocuments, SequenceSource
 from kiln.plan.measurements import PackingFacts
 from kiln.settings import Settings
-from kiln.settings.declaration import CAUSAL_LM, DPO
+from kiln.settings.objectives import CAUSAL_LM, DPO
 from kiln.tasks.causal_lm.attention import ordinary_attention
 from kiln.tasks.causal_lm.forward import next_token_scores
 from kiln.tasks.causal_lm.model import CausalModel
@@ -122,8 +122,8 @@ class LanguageModelTask(ObjectiveTask):
             max_new_tokens=_ANSWER_TOKENS,
             pad_token_id=tokenizer.pad_token_id,
             # With FSDP, every rank must make as many steps as the others.
-            eos_token_id=[-1] if self._settings.shard else stops,
-            max_time=None if self._settings.shard or self._settings.deterministic else _ANSWER_SECONDS,
+            eos_token_id=[-1] if self._settings.fsdp else stops,
+            max_time=None if self._settings.fsdp or self._settings.deterministic else _ANSWER_SECONDS,
         )
         with quiet(), ordinary_attention(model):
             inputs = {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}

@@ -1,6 +1,6 @@
 """The built-in objectives. `kiln.data.labels` has the layout of each one's labels, under the same name."""
 
-from kiln.settings.declaration import CAUSAL_LM, CLASSIFICATION, DPO, MULTI_LABEL, REGRESSION, SFT
+from kiln.settings.objectives import CAUSAL_LM, CLASSIFICATION, DPO, MULTI_LABEL, REGRESSION, SFT
 from kiln.tasks.objectives.base import Objective, ObjectiveTask
 from kiln.tasks.objectives.causal_lm import CausalLanguageModeling, DirectPreferenceOptimization, SupervisedFineTuning
 from kiln.tasks.objectives.classification import Classification

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from kiln.settings import Settings
-from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
+from kiln.settings.objectives import CAUSAL_LM, DPO, SFT
 from kiln.tasks.objectives.base import Objective
 from kiln.tasks.task import Tensors
 

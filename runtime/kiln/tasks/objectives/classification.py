@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from kiln.settings import Settings
-from kiln.settings.declaration import CLASSIFICATION
+from kiln.settings.objectives import CLASSIFICATION
 from kiln.tasks.objectives.base import Objective, on_device
 from kiln.tasks.task import Tensors
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from kiln.settings import Settings
-from kiln.settings.declaration import MULTI_LABEL
+from kiln.settings.objectives import MULTI_LABEL
 from kiln.tasks.objectives.base import Objective, on_device
 from kiln.tasks.objectives.classification import MAX_CLASSES_FOR_AUC, macro_auc, per_class_scores
 from kiln.tasks.task import Tensors

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kiln.settings import Settings
-from kiln.settings.declaration import REGRESSION
+from kiln.settings.objectives import REGRESSION
 from kiln.tasks.models.output_layers import output_layers
 from kiln.tasks.objectives.base import Objective
 from kiln.tasks.task import Tensors

@@ -82,7 +82,7 @@ class TextClassifier(TextModel):
         return [CONFIG, WEIGHTS, *self._files_beside_weights(), *[GENERATION_CONFIG] * self.config.is_encoder_decoder]
 
     def _pretrained(self, kind: Any, classes: Sequence[str]) -> Any:
-        model = self._from_pretrained(kind, dtype=torch.float32 if self.settings.shard else self._frozen_dtype())
+        model = self._from_pretrained(kind, dtype=torch.float32 if self.settings.fsdp else self._frozen_dtype())
         if not any(name.partition(".")[0] in head.head_modules(model) for name in self._new_weights):
             self.keeps_head = head.are_same_classes(self._published_classes, classes)
             if not self.keeps_head:

@@ -18,7 +18,7 @@ from kiln.errors import InputError, KilnError
 from kiln.ownership import files_below
 from kiln.run_files import ADAPTER, ADAPTER_FILES, WEIGHTS
 from kiln.settings import Settings
-from kiln.settings.declaration import DPO
+from kiln.settings.objectives import DPO
 from kiln.tasks.blocks import enable_gradient_checkpointing
 from kiln.tasks.models import is_image_model, local, lora
 from kiln.tasks.models.hub import base_name, files_beside, find_adapter, require_same_base, snapshot
@@ -209,7 +209,7 @@ class TextModel(ABC):
 
     def _require_trainable_quantization(self, model: Any) -> None:
         settings, is_4bit = self.settings, getattr(model, "is_loaded_in_4bit", False)
-        if settings.shard:
+        if settings.fsdp:
             raise InputError(f"{self.name} is quantized, and cannot be sharded.", "drop --fsdp.")
         if not settings.lora:
             raise InputError(f"{self.name} is quantized, so its own weights cannot be trained.", "add --lora.")

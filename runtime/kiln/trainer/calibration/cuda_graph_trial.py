@@ -29,11 +29,19 @@ class TrialSteps:
     model: nn.Module
     device: Device
     batch: Batch
-    clip: float = 0
+    max_grad_norm: float = 0
     optimizer: str = "adamw"
 
     def engine(self, variant: Variant) -> Engine:
-        return Engine(self.task, self.model, self.device, variant, lr=1, clip=self.clip, optimizer=self.optimizer)
+        return Engine(
+            self.task,
+            self.model,
+            self.device,
+            variant,
+            lr=1,
+            max_grad_norm=self.max_grad_norm,
+            optimizer=self.optimizer,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

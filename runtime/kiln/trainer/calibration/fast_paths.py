@@ -103,7 +103,7 @@ def _row(difference: Difference, speed: float, failure: str | None) -> dict[str,
 
 
 def _steps(task: Task, plan: Plan, batch: Batch) -> tuple[Outcome, float]:
-    engine = Engine(task, task.build_model(), Device(plan), plan.variant, lr=1, clip=_CLIP)
+    engine = Engine(task, task.build_model(), Device(plan), plan.variant, lr=1, max_grad_norm=_CLIP)
     return outcome_of(engine, batch), step_seconds(engine, batch)
 
 

@@ -26,7 +26,7 @@ def probe_memory(
     task: Task, model: nn.Module, draws: BatchIndexes, machine: Machine, settings: Settings, known: Measurements
 ) -> Measurements:
     """Adds to what is `known`. `draws` is a batch to take samples from, where their lengths are alike or unknown."""
-    if settings.shard:
+    if settings.fsdp:
         return _estimated(task, machine, settings, known)
     splits_for_mean = overrides(task, "loss_weights")
     while load := next_probe(machine, settings, known):

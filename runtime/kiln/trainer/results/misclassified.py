@@ -39,7 +39,7 @@ class MisclassifiedFile:
 
 def _stored(sample: SamplePreview) -> dict[str, str]:
     stored = {"name": str(sample.name)} | ({"text": sample.text[:_MAX_CHARACTERS]} if sample.text else {})
-    if (pixels := sample.picture if sample.image is None else sample.image) is not None:
+    if (pixels := sample.image) is not None:
         (thumbnail := Image.fromarray(pixels).convert("RGB")).thumbnail(_THUMBNAIL)
         if (factor := _THUMBNAIL[0] // max(thumbnail.size)) > 2:  # a browser would blur a tiny one
             thumbnail = thumbnail.resize(

@@ -14,7 +14,7 @@ from kiln.utils.phases import phase
 def model_for(task: Task, settings: Settings) -> nn.Module:
     if settings.optimizer != Settings.optimizer and overrides(task, "build_optimizer"):
         raise InputError("--optimizer has no effect on a task that has its own build_optimizer.", "drop it.")
-    if settings.shard and not OPTIMIZERS[settings.optimizer].takes_sharded_weights:
+    if settings.fsdp and not OPTIMIZERS[settings.optimizer].takes_sharded_weights:
         raise InputError(
             f"--optimizer {settings.optimizer} does not take sharded weights.", "drop --fsdp, or use another optimizer."
         )

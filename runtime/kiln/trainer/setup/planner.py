@@ -59,7 +59,7 @@ class Planner:
         return [
             gpu_bytes or self._machine.memory_bytes,
             self._strategy.world_size,
-            settings.shard,
+            settings.fsdp,
             settings.precision,
             *memory,
         ]

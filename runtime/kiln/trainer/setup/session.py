@@ -15,7 +15,7 @@ from kiln.data.spec import DataSpec
 from kiln.data.staging import data_of
 from kiln.errors import InputError, MachineError
 from kiln.launch.rank import share_of_machine, started_at
-from kiln.migrations import stored_spec
+from kiln.migrations.data import stored_spec
 from kiln.observe.cost.cost_model import CostModel
 from kiln.observe.stream import Sink
 from kiln.plan import Measurements, make_plan
@@ -24,7 +24,7 @@ from kiln.run_files import CHECKPOINTS, MODEL
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, flag_of
 from kiln.settings.applicability import applicable_to, with_text_model
-from kiln.settings.declaration import CHAT
+from kiln.settings.objectives import CHAT
 from kiln.settings.value_types import seconds_of
 from kiln.signals import StopSignal
 from kiln.system.checks import require_usable_machine
@@ -121,5 +121,5 @@ def require_recent_torch(settings: Settings) -> None:
     if release < OLDEST_TORCH:
         fix = "use torchkiln:2.4.1-cuda12.1-runtime or a newer image, or run your own script: train SCRIPT.py ARGS…"
         raise MachineError(f"built-in training needs torch 2.4 or later, and this is {version}.", fix)
-    if settings.shard and release < _OLDEST_TO_SHARD:
+    if settings.fsdp and release < _OLDEST_TO_SHARD:
         raise InputError(f"--fsdp needs torch 2.6 or later, and this is {version}.", "drop it, or use a newer image.")

@@ -160,7 +160,7 @@ def test_kiln_data_marks_the_trained_tokens_and_counts_what_is_cut(chats, capsys
     [
         ({"lora": True, "lora_targets": "q_proj,vproj"}, "names vproj.*\n.*v_proj"),
         ({"lora_alpha": 8}, "no effect on a run without --lora"),
-        ({"quantize": "nf4", "shard": True}, "does not go with --fsdp"),
+        ({"quantize": "nf4", "fsdp": True}, "does not go with --fsdp"),
         ({"lora": True, "pretrained": False, "merge": False}, "--no-pretrained.*\n.*drop --no-merge"),
         ({"objective": "dpo"}, "prompt, chosen and rejected"),
     ],
@@ -215,7 +215,7 @@ def test_pairs_that_are_cut_before_they_differ_are_left_out_with_a_warning(chats
 def test_fsdp_on_one_rank_trains_in_fp32_and_an_inconsistent_generation_config_is_saved(chats, tmp_path):
     model = chat_model(tmp_path / "model", dtype="bfloat16")
     (tmp_path / "model/generation_config.json").write_text('{"do_sample": false, "temperature": 0.9}')
-    summary = fit(*open_task(replace(chats, model=model, shard=True, max_steps=1), None, CPU), CPU)
+    summary = fit(*open_task(replace(chats, model=model, fsdp=True, max_steps=1), None, CPU), CPU)
     assert {each.dtype for each in safetensors.torch.load_file(chats.out / "model.safetensors").values()} == {
         torch.float32
     }

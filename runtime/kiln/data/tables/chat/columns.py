@@ -17,7 +17,7 @@ from kiln.data.tables.chat.conversation import (
 )
 from kiln.data.tables.layout import DETECT, DETECT_FOR_CHAT_MODEL, PROMPTS, Layout
 from kiln.errors import InputError
-from kiln.settings.declaration import CAUSAL_LM, DPO, SFT
+from kiln.settings.objectives import CAUSAL_LM, DPO, SFT
 
 _VERDICTS = {"label", "labels", "ktotag"}
 _GRADES = {"score", "rating", "reward", "correct", "iscorrect", "corrected", "revision"}

@@ -30,7 +30,7 @@ from kiln.data.tables.header import find_header
 from kiln.data.tables.json_records import LateKeys
 from kiln.data.tables.layout import PROMPTS, ROW_LIMIT, Layout, NoRowsError, Row, is_split_column, split_named, too_long
 from kiln.errors import InputError
-from kiln.settings.declaration import CAUSAL_LM, DPO
+from kiln.settings.objectives import CAUSAL_LM, DPO
 
 _NESTED_ROWS = 20
 _TOO_DEEP = "it is nested too deeply"

@@ -1,4 +1,4 @@
-"""Opens what earlier releases stored. Every rule that holds only for their runs is here. Imports no torch.
+"""Reads a stored run's data as the release that began it did. Imports no torch.
 
 Format 1 spans two releases, 31232fc and ae2cd7a, and does not say which of them began a run.
 """
@@ -31,26 +31,13 @@ from kiln.data.tables.profile import Column
 from kiln.data.text.index import count_text
 from kiln.errors import InputError
 from kiln.run_files import DATA_SPEC, EVENTS, IDENTITY, read_json
-from kiln.settings import Settings, flag_of
+from kiln.settings import Settings
 from kiln.settings.address import Mixture
-from kiln.settings.declaration import CHAT, CLASSIFICATION
+from kiln.settings.objectives import CHAT, CLASSIFICATION
 
-_LATER_SETTINGS = (
-    *("warmup_steps", "optimizer", "label_smoothing", "class_weights", "ema", "freeze", "eval_every", "metric"),
-    *("mixup", "cutmix", "lora_alpha", "lora_dropout", "lora_targets", "quantize", "chat_template", "dpo_beta"),
-)
-"""Format 1 leaves these out of a run's identity while they are at their defaults."""
 _ENCODINGS = ("cp1252", "gb18030", "cp950", "cp932", "cp949", "cp1251", "cp1253", "cp1255", "cp1256")
 """Those that format 1 guessed among."""
 _FIRST_EVENTS = 2000
-
-
-def current_facts(stored: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """A run's facts as this version would have written them. `now` has those that they will be compared with."""
-    facts = {flag_of(name): getattr(Settings(), name) for name in _LATER_SETTINGS} | stored
-    if "classes" in now and str(facts.get("classes")) == re.sub(r"(?<=\d),(?=\d)", ".", str(now["classes"])):
-        facts["classes"] = now["classes"]  # the first release spelled the label 1,500 as 1.500
-    return facts
 
 
 def stored_spec(folder: Path, settings: Settings) -> DataSpec | None:
