@@ -25,9 +25,7 @@ SETTINGS = "settings.json"
 EVENTS = "events.jsonl"
 """The run's history, one JSON event per line."""
 IDENTITY = "identity.json"
-DATA_SPEC = "data"
-"""The key in it that says how the data is read."""
-"""The settings and data digests that must match for the run to resume."""
+"""The settings and data digests that must match for the run to resume, and under `data` how it is read."""
 CHECKPOINTS = "checkpoints"
 """The most recent checkpoints and the best one, each in a folder `step-N`."""
 MEASUREMENTS = "measurements.json"
@@ -87,6 +85,7 @@ RESERVE = ".kiln-reserve"
 KEPT = ".kiln-kept"  # beside a command's folder, or else in it
 SYNC_WORK = ".sync"
 """With `--sync`: files that are being uploaded or downloaded."""
+DATA_SPEC = "data"  # a key of IDENTITY
 
 
 def read_json(path: Path) -> dict[str, Any]:

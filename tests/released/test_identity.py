@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from kiln.errors import InputError
+from kiln.migrations import current_facts
 from kiln.rundir.identity import differences, has_same_scoring, identity_of
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
@@ -25,7 +26,7 @@ def released(tmp_path):
     data, out = write_images(tmp_path / "images"), tmp_path / "run"
     settings = Settings(data=data, model="small-cnn", image_size=8, epochs=2, out=out, cache=tmp_path / "cache")
     stopped_at(1, *open_task(replace(settings, flip=True)))
-    assert read_json(out / "identity.json")["facts"].keys() >= read_json(IDENTITY)["facts"].keys()
+    assert read_json(out / "identity.json")["facts"].keys() >= current_facts(read_json(IDENTITY)["facts"], {}).keys()
     shutil.copy(IDENTITY, out)
     return settings
 
