@@ -109,15 +109,13 @@ def packs_correctly(model: Any, tokens: Tensor, device: str) -> bool:
 
 def ignores_padding_correctly(model: Any, tokens: Tensor, device: str) -> bool:
     """Whether a padded sequence has the hidden states that Transformers' own attention gives it."""
-    alone = _past_the_window(model.config.get_text_config(), tokens).to(device)[None]
-    inputs = {
-        "input_ids": alone,
-        "attention_mask": (torch.arange(alone.shape[1], device=device) < alone.shape[1] - 1).long()[None],
-    }
+    ids = _past_the_window(model.config.get_text_config(), tokens).to(device)
+    is_real = torch.arange(len(ids), device=device) < len(ids) - min(len(ids), _COMPARED_TOKENS) // 2
+    inputs = {"input_ids": ids[None], "attention_mask": is_real.long()[None]}
     with in_fp32(model, device):
-        ours = decoder_of(model)(**inputs)[0][0, :-1]
+        ours = decoder_of(model)(**inputs)[0][0, is_real]
         with ordinary_attention(model):
-            own = decoder_of(model)(**inputs)[0][0, :-1]
+            own = decoder_of(model)(**inputs)[0][0, is_real]
     return not (ours - own).abs().max() > _MOST_DIFFERENCE * own.abs().max()
 
 

@@ -180,7 +180,7 @@ class CausalModel(TextModel):
     def _use_padding(self, model: Any, sample: Tensor) -> None:
         ordinary = model.config._attn_implementation
         attention.ignore_right_padding(model)
-        if model.config._attn_implementation == ordinary or self._is_built:
+        if model.config._attn_implementation == ordinary:
             return
         with quiet(), suppress(torch.cuda.OutOfMemoryError):
             if not ignores_padding_correctly(model, sample, self._placement.device):
