@@ -19,8 +19,8 @@ from kiln.signals import Stopped, StopSignal
 from kiln.system.machine import Machine, probe
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
+from kiln.tune.search import Study
 from kiln.tune.space import default_space
-from kiln.tune.study import Study
 
 
 def main() -> None:

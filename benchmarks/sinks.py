@@ -21,11 +21,10 @@ import psutil
 
 from benchmarks.processes import run
 from benchmarks.speed.inputs import write_photos
-from kiln.observe.events import Event, Stepped
-from kiln.observe.stream import Stream
+from kiln.observe.events import Event, Stepped, Stream
 from kiln.observe.terminal import Terminal
 from kiln.settings import Settings
-from kiln.trainer.setup.session import run_training
+from kiln.trainer.session import run_training
 
 _WARM_STEPS, _BATCH_SIZE = 10, 32
 _SECONDS_BETWEEN_SCRAPES = 5

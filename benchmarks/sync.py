@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from benchmarks.processes import run
-from kiln.rundir.command_folder import Attempts, write_command
+from kiln.rundir.folder import Attempts, write_command
 from kiln.rundir.records import CommandRecord
 from tests.support.s3 import KEY, KEYS, SECRET, client, running_server
 

@@ -12,7 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from benchmarks.architectures.tiny_config import PAD, tiny_config
 from benchmarks.architectures.training import Misread, NotBuilt, require_same, trained
-from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.sampler import BatchIndexes
 from kiln.settings import Settings
 
 TYPES = {

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from kiln.checkpoints.state import load_weights
-from kiln.data.loading.seeds import seed_globals
+from kiln.data.batch import seed_globals
 from kiln.settings import Settings
 from kiln.system.machine import Machine
 from kiln.tasks import Task
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models.failures import explaining_model_errors
+from kiln.tasks.models.layers import explaining_model_errors
 from kiln.trainer.fit import fit
 
 _MACHINE = Machine(cpus=1, memory_bytes=16 * 2**30, shm_bytes=0)

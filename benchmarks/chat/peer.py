@@ -49,7 +49,7 @@ def train(run: Path, way: str, steps: int = 0) -> dict:
     import transformers
     import trl
 
-    from kiln.data.loading.sampler import BatchSampler
+    from kiln.data.sampler import BatchSampler
 
     settings, summary = (json.loads((run / name).read_text()) for name in ("settings.json", "summary.json"))
     on_gpu, is_dpo, ends = torch.cuda.is_available(), settings["objective"] == "dpo", []

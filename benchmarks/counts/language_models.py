@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 
 from benchmarks.chat.__main__ import MARKED_CHATML, QWEN, TEMPLATE_TOKENS, mixed_lengths
-from kiln.data.loading.sampler import BatchSampler
+from kiln.data.sampler import BatchSampler
 
 _LARGE = QWEN | {"tie_word_embeddings": False}
 SHAPES = {

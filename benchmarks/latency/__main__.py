@@ -118,11 +118,10 @@ def compare(name: str, count: int, ours: Callable[[], object], peer: Callable[[]
 
 def index_case(name: str, place: Workplace, count: int) -> tuple[Callable[[], object], Callable[[], object]]:
     from kiln.data.tables import Layout, open_table
-    from kiln.data.text.conversations import index_conversations
-    from kiln.data.text.index import index_text
+    from kiln.data.tokens import index_conversations, index_text
     from kiln.settings import Settings
     from kiln.tasks.causal_lm.model import CausalModel, Placement
-    from kiln.tasks.text.classifier import TextClassifier
+    from kiln.tasks.text import TextClassifier
 
     path = place.input("texts.tsv" if name == "index-text" else "chats.jsonl", count)
     if name == "index-text":

@@ -7,8 +7,8 @@ from kiln.cli import train_main
 
 
 def repeat_one_batch() -> None:
-    from kiln.data.loading.loader import Loader, read_batch
-    from kiln.data.loading.source import lengths_of
+    from kiln.data.loader import Loader, read_batch
+    from kiln.data.sampler import lengths_of
     from kiln.trainer.device import Device
 
     class OneBatch(Loader):

@@ -13,10 +13,10 @@ import torch
 from torch.utils.data import DataLoader, dataloader
 
 from benchmarks.speed.works import Workload
-from kiln.system.machine import cgroup
+from kiln.system import machine
 
 WEIGHT_DECAY, WARMUP = 0.05, 0.05
-CPUS = max(1, int(min([len(os.sched_getaffinity(0)), *cgroup.cpu_limits()])))
+CPUS = max(1, int(min([len(os.sched_getaffinity(0)), *machine.cpu_limits()])))
 
 
 @dataclass

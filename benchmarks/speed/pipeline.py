@@ -15,12 +15,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed.job import photos
-from kiln.data.loading.loader import Loader
-from kiln.data.vision.pixel_cache import Room
+from kiln.data.loader import Loader
+from kiln.data.vision.dataset import Room
 from kiln.settings import Settings
 from kiln.tasks import Tensors
 from kiln.tasks.builtin import open_task
-from kiln.trainer.host_memory import keep_freed_memory
+from kiln.trainer.device import keep_freed_memory
 from kiln.trainer.schedule import make_schedule
 
 _BATCH_SIZE = 128

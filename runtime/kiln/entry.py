@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from kiln.errors import KilnError
+from kiln.errors import Finding, KilnError
 from kiln.system.checks import warn_about_machine
-from kiln.system.checks.finding import Finding
 from kiln.system.environment import prepare
 
 # The exit statuses that a shell would give.

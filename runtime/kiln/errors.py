@@ -1,9 +1,13 @@
-"""Errors that the user can fix. Each has a cause, a fix and an exit status."""
+"""Errors that the user can fix, and the findings of checks. Each has a cause and a fix."""
 
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
 
-from kiln.utils.printing import printable
+from kiln.console import printable
+
+Level = Literal["ok", "info", "warning", "error"]
 
 
 def print_stderr(text: object) -> None:
@@ -57,3 +61,23 @@ class MachineError(KilnError):
     """The machine failed the start check, or its PyTorch is too old."""
 
     exit_status = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    cause: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        label = f"{self.level}: "
+        return f"{label}{self.cause}" + (f"\n{'fix:':<{len(label)}}{self.fix}" if self.fix else "")
+
+
+def errors(findings: list[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.level == "error"]
+
+
+def size(count: int) -> str:
+    return f"{count / 2**30:.1f} GB" if count >= 2**30 else f"{count / 2**20:.0f} MB"

@@ -13,7 +13,7 @@ import typer
 
 from kiln.cli import kiln_app
 from kiln.settings.declaration import DECLARATIONS
-from kiln.settings.objectives import DEFAULT_LANGUAGE_MODEL, DEFAULT_TEXT_MODEL
+from kiln.settings.specs import DEFAULT_LANGUAGE_MODEL, DEFAULT_TEXT_MODEL
 from tests.docs.pages import GUIDES, PAGES, ROOT, blocks_of, calls_in
 from tests.runtime.chat import byte_tokenizer, chat_model, write_chats, write_preferences
 from tests.runtime.conftest import no_outside_settings  # noqa: F401

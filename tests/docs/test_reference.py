@@ -14,7 +14,7 @@ from kiln.settings import Settings
 from kiln.signals import Paused, Stopped
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.trainer.results.summary import _outcome
+from kiln.trainer.results import _outcome
 from tests.runtime.chat import chat_model, write_chats
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU

@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from kiln.integrations.transformers import last_checkpoint
-from kiln.settings.address import Address
-from kiln.storage.bucket import Bucket
+from kiln.settings.value_types import Address
+from kiln.storage import Bucket
 from kiln.sync.manifest import Archive
 from tests.faults.runs import Run, children_of, wait_until
 from tests.runtime.training import environment

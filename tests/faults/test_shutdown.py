@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from kiln.launch.hang_detection import HangDetector
+from kiln.launch.processes import HangDetector
 from tests.faults.runs import TASK, Folder, Run, free_port, hear_signals, wait_until
 from tests.runtime.commands import KILN, kiln
 from tests.runtime.training import TRAIN, environment

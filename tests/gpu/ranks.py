@@ -12,23 +12,21 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kiln.checkpoints import sharded
-from kiln.checkpoints.serialization import pack
-from kiln.checkpoints.store import Checkpoint
-from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import BatchIndexes
+from kiln.checkpoints.store import Checkpoint, pack
+from kiln.data.loader import read_batch
+from kiln.data.sampler import BatchIndexes
 from kiln.launch.rank import share_of_machine
-from kiln.observe.stream import Stream
+from kiln.observe.events import Stream
 from kiln.plan import Measurements, Workload, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
-from kiln.trainer.calibration.memory import probe_memory
-from kiln.trainer.checkpoint_manager import CheckpointManager
+from kiln.trainer import fsdp as sharded
 from kiln.trainer.device import Device
 from kiln.trainer.distributed import init_strategy
 from kiln.trainer.engine import Engine
-from kiln.trainer.metrics_logger import MetricsLogger
+from kiln.trainer.planner import probe_memory
+from kiln.trainer.progress import CheckpointManager, MetricsLogger
 from tests.runtime.chat import chat_model, turns, write_rows
 from tests.runtime.toy import PlainDescent, Toy
 

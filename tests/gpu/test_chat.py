@@ -8,20 +8,20 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kiln.data.loading.sampler import BatchIndexes
-from kiln.observe.diagnosis.memory_pressure import fragmentation_warning
+from kiln.data.sampler import BatchIndexes
+from kiln.observe.monitor import fragmentation_warning
 from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm import memory_estimate
-from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, replay_obstacle
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from kiln.trainer.fit import fit
-from kiln.trainer.memory_summary import gpu_memory
-from kiln.trainer.peak_memory import peak_bytes
-from kiln.trainer.results.final_model import ResultSaver
+from kiln.trainer.monitoring import gpu_memory
+from kiln.trainer.planner import peak_bytes
+from kiln.trainer.results import ResultSaver
+from kiln.trainer.trials import TrialSteps, replay_obstacle
 from tests.runtime.chat import chat_model, turns, write_chats, write_preferences, write_rows
 from tests.runtime.training import read_events
 
@@ -171,7 +171,7 @@ def test_checking_the_saved_model_puts_no_second_copy_on_the_device(machine, opt
         return result
 
     monkeypatch.setattr(ResultSaver, "save", save)
-    monkeypatch.setattr("kiln.tasks.models.probing._HELD_AT_ONCE", 10**6)
+    monkeypatch.setattr("kiln.tasks.models.layers._HELD_AT_ONCE", 10**6)
     summary = fit(*open_task(replace(settings, out=tmp_path / "run"), None, machine), machine)
     assert summary["saved_model_error"] <= 0.05
     assert added[0] < (tmp_path / "model/model.safetensors").stat().st_size / 2

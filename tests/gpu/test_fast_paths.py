@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from kiln.data.loading.sampler import BatchIndexes
-from kiln.data.vision.transforms import ImageTransform
+from kiln.data.sampler import BatchIndexes
+from kiln.data.vision.augment import ImageTransform
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
-from kiln.trainer import cuda_graph_capture, cuda_graph_step
-from kiln.trainer.calibration.image_store import max_pixel_difference
+from kiln.trainer import cuda_graphs
 from kiln.trainer.device import Device
 from kiln.trainer.fit import fit
+from kiln.trainer.trials import max_pixel_difference
 from tests.faults.runs import Folder
 from tests.gpu.support import needs_real_timing, run_python
 from tests.runtime.builtin_tasks import KINDS, settings_for, source_of
@@ -81,7 +81,7 @@ def test_replays_across_stops_give_the_weights_of_steps_that_were_never_captured
     summary = fit(*open_task(asked), machine)
     assert values(summary)["cuda_graphs"], summary["plan"]["cuda_graphs"]
     assert values(summary)["data_on_device"] == (kind in ("crop", "shift", "mixed"))
-    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: cuda_graph_capture.NoCapture())
+    monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: cuda_graphs.NoCapture())
     fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), machine)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
 

@@ -8,17 +8,16 @@ import pytest
 import safetensors.torch
 import torch
 
-from kiln.data.loading.loader import Loader
-from kiln.observe.events import Stepped
-from kiln.observe.stream import Stream
+from kiln.data.loader import Loader
+from kiln.observe.events import Stepped, Stream
 from kiln.plan import Measurements
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
-from kiln.trainer.calibration.trials import calibrate
-from kiln.trainer.calibration.workload import measure_workload
-from kiln.trainer.metrics_logger import MetricsLogger
+from kiln.trainer.progress import MetricsLogger
 from kiln.trainer.schedule import make_schedule
+from kiln.trainer.trials import calibrate
+from kiln.trainer.workload import measure_workload
 from tests.runtime.toy import PlainDescent, Points, Toy, engine_for, flat_weights, whole
 from tests.runtime.training import Recorder, read_events, run_train, write_images
 

@@ -12,7 +12,7 @@ from kiln.rundir.identity import differences, has_same_scoring, identity_of
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.trainer.setup.session import resumed_spec
+from kiln.trainer.session import resumed_spec
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_events, read_json, stopped_at, write_images
 

@@ -5,8 +5,8 @@ import json
 import optuna
 
 from kiln.run_files import read_json
+from kiln.tune.search import Study
 from kiln.tune.space import read_space
-from kiln.tune.study import Study
 
 
 def test_a_study_keeps_the_trials_of_a_renamed_setting(tmp_path):

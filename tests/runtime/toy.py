@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from kiln.data.loading.batch import Batch
-from kiln.data.loading.loader import read_batch
-from kiln.data.loading.sampler import sequential_batches
+from kiln.data.batch import Batch
+from kiln.data.loader import read_batch
+from kiln.data.sampler import sequential_batches
 from kiln.plan import Measurements, Workload, make_plan
 from kiln.settings import Settings
-from kiln.system.machine.info import Machine
+from kiln.system.machine import Machine
 from kiln.tasks import Defaults, Sample, Task
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine

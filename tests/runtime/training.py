@@ -13,7 +13,7 @@ from PIL import Image
 
 from kiln.observe.events import Stepped
 from kiln.signals import Stopped, StopSignal
-from kiln.system.machine.info import Machine
+from kiln.system.machine import Machine
 from tests.support import forkserver
 
 RUNTIME = Path(__file__).parents[2] / "runtime"

@@ -8,7 +8,7 @@ from typing import Any
 import typer
 
 from kiln.cli import kiln_app
-from kiln.cli.help import COMMON_SETTINGS, row_of
+from kiln.cli.options import COMMON_SETTINGS, row_of
 from kiln.settings.declaration import DECLARATIONS, flag_of
 from tools.reference.markup import code, codes, fenced, from_help, joined, table, wrapped
 from torchkiln.cli import app as torchkiln_app

@@ -7,7 +7,7 @@ from kiln import run_files
 from kiln.observe import events
 from kiln.observe.events import Event
 from kiln.observe.prometheus import CONTAINER_METRICS
-from kiln.system.machine.usage import GpuUsage, Usage
+from kiln.system.usage import GpuUsage, Usage
 from tools.reference.markup import code, codes, joined, table
 from tools.reference.source import attributes_of, doc_of, required
 

@@ -6,17 +6,15 @@ from typing import Annotated
 
 import typer
 
-from kiln.cli.flags import given, with_setting_flags
+from kiln.cli.options import given, with_setting_flags
+from kiln.console import phase, printable
 from kiln.errors import InputError
-from kiln.observe.cost.cost_model import CostModel
-from kiln.observe.json_text import to_json_text
-from kiln.ownership import is_own_report
-from kiln.run_files import REPORT
+from kiln.observe.cost import CostModel
+from kiln.observe.events import to_json_text
+from kiln.run_files import REPORT, is_own_report
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.manage import all_named
 from kiln.settings import resolve_settings
-from kiln.utils.phases import phase
-from kiln.utils.printing import printable
 
 
 @with_setting_flags(["price", "prices"])

@@ -3,39 +3,77 @@
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.cells import cell_len
 
-from kiln.cli.columns import in_columns
-from kiln.cli.help import Command, Group
-from kiln.cli.pull import pull
-from kiln.errors import InputError, KilnError
+from kiln.cli.options import Command, Group
+from kiln.console import on_one_line, printable
+from kiln.errors import InputError, KilnError, size
 from kiln.jobs.logs import show_logs
 from kiln.observe.event_log import read_records, spans_of
-from kiln.observe.formatting import describe_event, format_duration, format_number, format_time
-from kiln.observe.json_text import to_json_text
-from kiln.run_files import EVENTS
-from kiln.rundir.liveness import is_alive
+from kiln.observe.events import to_json_text
+from kiln.observe.terminal import describe_event, format_duration, format_number, format_time
+from kiln.run_files import EVENTS, UNFINISHED
+from kiln.rundir.folder import is_alive
 from kiln.rundir.manage import RUNS, all_named, bytes_of, delete_job, find_jobs, jobs_within, rerun_of, stop_jobs
 from kiln.rundir.records import KINDS, Job, record_of
 from kiln.settings.resolve import given_in
-from kiln.signals import STOP_SIGNALS, handling, shell_status
-from kiln.system.checks.finding import size
-from kiln.system.environment.platform_disks import runs_folder
-from kiln.utils.printing import printable
+from kiln.settings.value_types import ADDRESS, Address
+from kiln.signals import STOP_SIGNALS, StopSignal, handling, shell_status
+from kiln.storage import Bucket
+from kiln.system.environment import runs_folder
 
 app = typer.Typer(
     cls=Group, help="List, inspect, stop, rerun, download and delete runs and studies.", no_args_is_help=True
 )
-app.command(cls=Command)(pull)
 
 Runs = Annotated[list[Path], typer.Argument(metavar="RUN…", help="Run folders, or names in runs/.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _MOST_HISTORY = 20
+
+
+def in_columns(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[on_one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    padded = ((cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)) for row in cells)
+    return "\n".join("  ".join(row).rstrip() for row in padded)
+
+
+def pull(
+    address: Annotated[str, typer.Argument(metavar="s3://…", help="The URL that the run was given as --sync.")],
+    out: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FOLDER]", help="Where to put the run. Default: runs/ and the last part of the URL."),
+    ] = None,
+    checkpoints: Annotated[
+        bool, typer.Option("--checkpoints", help="Download the checkpoints even if the run is finished.")
+    ] = False,
+    generation: Annotated[int | None, typer.Option(min=1, metavar="N", help="Download an earlier generation.")] = None,
+) -> None:
+    """Download a run's latest state from object storage. The bucket is not modified."""
+    from kiln.sync.restore import pull_save
+
+    try:
+        place = Address.parse(address.strip())
+    except ValueError:
+        raise InputError("that is not a valid bucket URL.", f"give {ADDRESS.expected}.") from None
+    folder = out or runs_folder(place.name + (f"-{generation}" if generation else ""))
+    with StopSignal().listening():
+        record, manifest = pull_save(folder, Bucket(place), generation=generation, with_checkpoints=checkpoints)
+    job = record.job()
+    amount = f"{len(manifest.files):,} files" if manifest.step is None else f"{job.progress:,} steps"
+    print(printable(f"{folder}: {'unfinished' if job.state == 'killed' else job.state}, {amount}"))
+    if manifest.unfinished:
+        print(printable(f"the files in {folder / UNFINISHED} may be half-written, or are an earlier start's"))
+
+
+app.command(cls=Command)(pull)
 
 
 @app.command("list", cls=Command)

@@ -1,40 +1,42 @@
-"""`train`. Every check that needs no torch runs before torch is imported."""
+"""`train`, for a built-in task or for a script. Every check that needs no torch runs before torch is imported."""
 
 import io
 import os
+import shlex
+import signal
 import sys
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from kiln.cli.flags import given, with_setting_flags
-from kiln.cli.help import Version
-from kiln.errors import InputError, KilnError, print_stderr
+from kiln.cli.options import Version, given, with_setting_flags
+from kiln.errors import Finding, InputError, KilnError, print_stderr
 from kiln.jobs.child import OwnChild
-from kiln.jobs.detach import detach_into
+from kiln.jobs.command import CommandChild, CommandLine, command_line_of, prepare_environment
+from kiln.jobs.logs import detach, detach_into
 from kiln.jobs.supervisor import supervise, tell_other_nodes
-from kiln.launch.outcome import Outcome, is_supervised, report_document
 from kiln.launch.platforms import read_cluster
-from kiln.launch.processes import TRIAL, die_with_parent
-from kiln.launch.rank import OMP_UNSET, STARTED_AT, is_launched, started_at
-from kiln.observe.json_sinks import SummaryPrinter
-from kiln.observe.stream import Sink
+from kiln.launch.processes import TRIAL, die_with_parent, not_runnable
+from kiln.launch.rank import OMP_UNSET, STARTED_AT, Outcome, is_launched, is_supervised, report_document, started_at
+from kiln.observe.event_log import SummaryPrinter
+from kiln.observe.events import Sink
 from kiln.observe.terminal import Terminal
-from kiln.run_files import LOG, SETTINGS
+from kiln.run_files import COMMAND, LOG, SETTINGS
 from kiln.rundir.folder import output_dir_of
 from kiln.rundir.records import TrainingRecord
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.address import sources_in
-from kiln.settings.equivalents import ignored_variables
-from kiln.settings.resolve import as_variables
-from kiln.signals import StopSignal
+from kiln.settings.declaration import Job, flag_of, settings_for, variable_of, without_secrets
+from kiln.settings.resolve import as_variables, ignored_variables, values_given
+from kiln.settings.value_types import sources_in
+from kiln.signals import StopSignal, handling
 from kiln.system.checks import require_usable_machine
-from kiln.system.checks.finding import Finding
+from kiln.system.environment import runs_folder
 from kiln.system.machine import Machine
-from kiln.trainer.setup.session import for_its_data, require_extras, require_recent_torch, run_training
+from kiln.trainer.session import for_its_data, require_extras, require_recent_torch, run_training
 
 # Everything after a script's name is the script's.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -85,8 +87,6 @@ def train(
     """
     asked = given(flags | {"config": str(config) if config else None, "json": as_json or None})
     if script:
-        from kiln.cli.script import run_script
-
         run_script(script, asked, torchrun=torchrun, in_background=detach, resume_args=resume_args)
     if torchrun:
         fix = "drop it: train starts one rank per GPU, or as many as --nproc-per-node."
@@ -160,3 +160,70 @@ def _train_here(settings: Settings, machine: Machine | None, *, as_json: bool) -
     finally:
         if document.getvalue():
             report_document(document.getvalue())
+
+
+def run_script(
+    words: list[str], flags: dict[str, str], *, torchrun: bool, in_background: bool, resume_args: str | None
+) -> NoReturn:
+    command, is_run = command_line_of(words), "out" in flags
+    usable, of_a_run = settings_for(Job.SCRIPT), settings_for(Job.SCRIPT_WITH_OUT)
+    if torchrun:
+        usable |= settings_for(Job.SCRIPT_WITH_TORCHRUN)
+    if is_run:
+        usable |= of_a_run
+    for name in [*flags, *([] if resume_args is None or is_run else ["resume_args"])]:
+        if name in (*of_a_run, "resume_args") and name not in usable:
+            raise InputError(f"{flag_of(name)} needs a run folder.", f"add --out FOLDER before {command.name}.")
+        if name not in usable and not (name == "json" and is_run and in_background):
+            fix = f"put the script's own flags after {command.name}."
+            raise InputError(f"{flag_of(name)} has no effect on a script.", fix)
+    as_json, flags = "json" in flags, {name: text for name, text in flags.items() if name != "json"}
+    settings = resolve_settings(flags, os.environ)
+    if not is_run:
+        settings = _without_a_run(command, settings, flags)
+        if not (torchrun or in_background or settings.shutdown_when):
+            _exec_command(command, settings)
+    given = {name for name, value in values_given(flags, os.environ, None).items() if value is not None}
+    stored = {
+        name: value for name, value in without_secrets(settings).items() if name in given & usable - {"out", "fresh"}
+    }
+    if not is_run and settings.shutdown_when != "ended":
+        stored.pop("stall_timeout", None)
+    os.environ[STARTED_AT] = str(started_at())
+    child = CommandChild(command, settings, stored, torchrun=torchrun, resume_args=_split(resume_args))
+    if settings.out:
+        child.require_own_folder()
+        background = partial(detach_into, settings.out, sign=COMMAND, as_json=as_json)
+    else:
+        advice = "`kiln runs` lists a script only if it has --out; stop this one with `kill`"
+        background = partial(detach, runs_folder() / f"{Path(command.name).stem}.log", sign=None, words=advice)
+    supervise(child, detach=background if in_background else None, is_logged=is_run)
+
+
+def _without_a_run(command: CommandLine, settings: Settings, flags: dict[str, str]) -> Settings:
+    """The variables for these settings are meant for a `train` or a `kiln.fit` within the script."""
+    if "stall_timeout" in flags and settings.shutdown_when != "ended":
+        raise InputError("--stall-timeout alone has no effect.", "add --shutdown-when ended or --out, or drop it.")
+    if settings.sync:
+        cause = f"{variable_of('sync')} is set, and nothing is uploaded."
+        print_stderr(Finding("sync", "warning", cause, f"add --out FOLDER before {command.name}."))
+    return replace(settings, out=None, sync=None, notify=None, time_limit=None, dry_run=False)
+
+
+def _split(resume_args: str | None) -> list[str] | None:
+    try:
+        return None if resume_args is None else shlex.split(resume_args)
+    except ValueError as error:
+        raise InputError(f"--resume-args cannot be split into words: {error}.", "quote it as a shell would.") from None
+
+
+def _exec_command(command: CommandLine, settings: Settings) -> NoReturn:
+    """With nothing to supervise, the command takes this process's place."""
+    prepare_environment(require_usable_machine(device=settings.device, out=None), settings, processes=1)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    try:
+        with handling((signal.SIGPIPE, signal.SIGXFSZ), signal.SIG_DFL):  # Python ignores them, which outlasts exec
+            os.execvp(command.argv[0], command.argv)
+    except OSError as error:
+        raise not_runnable(command.argv, error) from None

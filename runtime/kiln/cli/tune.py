@@ -1,8 +1,12 @@
-"""`kiln tune`: hyperparameter search over train's settings."""
+"""`kiln tune` and `kiln bench`, which compare several runs of train's settings."""
 
+import json
 import os
+import subprocess
 import sys
+import tempfile
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,36 +14,39 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.cli.flags import given, with_setting_flags
+from kiln.cli.options import given, with_setting_flags
 from kiln.cli.train import checked_machine
+from kiln.console import printable
 from kiln.data.indexing import begin_indexing
-from kiln.data.staging import data_of
-from kiln.errors import InputError
+from kiln.data.sources import data_of
+from kiln.errors import InputError, size
 from kiln.jobs.child import OwnChild
-from kiln.jobs.detach import detach_into
+from kiln.jobs.logs import detach_into
 from kiln.jobs.supervisor import supervise
-from kiln.launch.outcome import report_document
 from kiln.launch.platforms import read_cluster
-from kiln.launch.rank import STARTED_AT, is_launched, started_at
-from kiln.observe.formatting import format_number
-from kiln.observe.json_text import to_json_text
+from kiln.launch.rank import STARTED_AT, is_launched, report_document, started_at
+from kiln.observe.events import to_json_text
+from kiln.observe.terminal import format_number
 from kiln.run_files import STUDY, STUDY_STORE, TRIALS
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.rundir.records import StudyRecord
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.applicability import applicable_to
 from kiln.settings.declaration import DECLARATIONS, without_secrets
-from kiln.settings.objectives import CHAT
-from kiln.settings.resolve import as_flags, given_in, values_given
-from kiln.trainer.setup.session import for_its_data, stop_for
-from kiln.tune.slots import slots_for
-from kiln.tune.space import Range, Space, default_space, read_space
+from kiln.settings.resolve import applicable_to, as_flags, as_variables, given_in, values_given
+from kiln.settings.specs import CHAT
+from kiln.signals import shell_status
+from kiln.trainer.session import for_its_data, stop_for
+from kiln.tune.space import Range, Space, default_space, read_space, slots_for
 from kiln.tune.study_file import StudyFile
-from kiln.utils.printing import printable
 
 _OF_ONE_RUN = ("dry_run", "dry_steps", "allow_changes")
 _OF_THE_STUDY = ("out", "fresh", "sync", "sync_timeout")
 _RESULT = ("best_value", "best_params", "best_trial", "metric", "command")
+
+_STEPS = 30
+_STOCK = {"precision": "fp32", "allocator": "default"} | dict.fromkeys(
+    ("cudnn_autotune", "channels_last", "fused_optimizer", "compile", "pin_memory", "keep_memory"), "off"
+)
 
 
 @with_setting_flags([name for name in DECLARATIONS if name not in _OF_ONE_RUN])
@@ -113,8 +120,7 @@ class _Tuning(OwnChild):
         self._slots = slots_for(machine, self.settings, self._parallel)
 
     def work(self) -> None:
-        from kiln.tune.search import Search
-        from kiln.tune.study import Study
+        from kiln.tune.search import Search, Study
 
         folder, study_file = self._folder, self._study_file
         with stop_for(self.settings).listening() as stop, folder.claimed():
@@ -166,3 +172,57 @@ def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flag
         for value in (values.low, values.high) if isinstance(values, Range) else values.values:
             applicable_to(kind, replace(settings, **{name: value}))
     return space
+
+
+_STOCK |= dict.fromkeys(
+    ("cuda_graphs", "data_on_device", "pixel_cache", "downscale", "group_by_length", "first_token_only"), "off"
+)
+
+
+@with_setting_flags()
+def bench(
+    config: Annotated[
+        Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Compare training speed on this machine with the optimizations off and on.
+
+    \b
+    Examples:
+      kiln bench --data pets --model resnet50          samples per second, peak memory and estimated time
+      kiln bench --data reviews.csv --dry-steps 100    time more steps
+
+    Takes the same settings as train, and leaves no run folder.
+    """
+    settings = resolve_settings(given(flags), os.environ, config)
+    steps = {} if settings.dry_steps else {"dry_steps": str(_STEPS)}
+    asked = given(flags | {"config": str(config) if config else None}) | steps | {"dry_run": "on", "json": "on"}
+    # Stock PyTorch uses TF32 for convolutions but not for matmuls; --tf32 sets both.
+    is_text = settings.data and data_of(settings).kind == "text"
+    stock, tuned = _dry_run("stock", asked | _STOCK | ({"tf32": "off"} if is_text else {})), _dry_run("tuned", asked)
+    speed_up = round(tuned["samples_per_second"] / stock["samples_per_second"], 2)
+    if as_json:
+        print(json.dumps({"stock": stock, "tuned": tuned, "speed_up": speed_up}, indent=2))
+        return
+    print(f"{'':<6}{'samples/s':>12}{'peak memory':>14}{'whole run':>12}  limit")
+    for name, run in (("stock", stock), ("tuned", tuned)):
+        memory, whole = size(run["peak_memory_bytes"]), str(timedelta(seconds=round(run["estimated_seconds"])))
+        print(f"{name:<6}{run['samples_per_second']:>12,.1f}{memory:>14}{whole:>12}  {run['limit']['by']}")
+    print(f"tuned is {speed_up}× stock; to go faster, {tuned['limit']['advice']}")
+
+
+def _dry_run(name: str, flags: dict[str, str]) -> dict[str, Any]:
+    print(f"{name}:", file=sys.stderr, flush=True)
+    # One process for each run: allocator settings and peak memory cannot be reset within a process.
+    with tempfile.TemporaryDirectory(prefix="kiln-bench-") as out:
+        environ = as_variables(flags | {"out": out}, os.environ)
+        with subprocess.Popen([sys.executable, "-m", "kiln", "train"], env=environ, stdout=subprocess.PIPE) as child:
+            output = child.communicate()[0]
+    if child.returncode:
+        raise typer.Exit(shell_status(child.returncode))
+    summary = json.loads(output)
+    return {
+        key: summary[key] for key in ("samples_per_second", "peak_memory_bytes", "estimated_seconds", "limit", "plan")
+    }

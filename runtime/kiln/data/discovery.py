@@ -1,34 +1,141 @@
-"""Detects whether a path holds images or text, and whether it already has splits. Imports no torch."""
+"""Finds whether a path holds images or text, and its training, validation and test splits. Imports no torch."""
 
+import glob
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kiln.data import tables
-from kiln.data.folders import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, images_in
+from kiln.data.files import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, images_in
 from kiln.data.spec import Kind, SourceSpec
-from kiln.data.split_names import (
-    TEST,
-    TRAINING,
-    FoundSplits,
-    beside_held_out,
-    is_table,
-    named,
-    named_as_held_out,
-    only_test,
-    splits_in,
-)
-from kiln.data.tables import names, parquet
-from kiln.data.tables.listing import METADATA, shards_of
-from kiln.errors import InputError
-from kiln.settings.address import DataSource
-from kiln.system.checks.finding import Finding
+from kiln.data.tables.binary_formats import columns_of
+from kiln.data.tables.cells import LABEL_NAMES, MORE_LABEL_NAMES, QUANTITY_NAMES, TEXT_NAMES, fold
+from kiln.data.tables.table import METADATA, PROSE, shards_of
+from kiln.errors import Finding, InputError
+from kiln.settings.value_types import DataSource
+
+TRAINING, TEST = "train|training", "test|testing"
+_VALIDATION = ("val|valid|validation", "dev|eval")
+"""In order of preference."""
+_SHARD = re.compile(r"(.+)-\d+-of-\d+(-[0-9a-f]+)?(\.\w+)")
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _NOT_A_CLASS = re.compile(r"((train|test)(ing)?[-_ ]?)?(images|imgs)|(images|imgs)[-_ ]?(train|test)", re.IGNORECASE)
 _WHAT = {"images": "images", "image table": "a table of images", "text": "text"}
 _AS_TABLE = "if a table has their labels, pass it as --data, and the images' folder as --images"
+
+
+@dataclass(frozen=True)
+class FoundSplits:
+    train: Path
+    val: Path | None = None
+    test: Path | None = None
+    others: list[Path] = field(default_factory=list)
+    excluded: tuple[Path, ...] = ()
+    """Within `train`."""
+
+
+def splits_in(folder: Path, *, folders: bool, files: bool) -> FoundSplits | None:
+    """`folders` and `files` say what a split may be. Numbered shards become one pattern, as in train-*-of-*.parquet."""
+    children = [Path(entry.path) for entry in entries_of(folder)]
+    subfolders = [child for child in children if child.is_dir() and folders]
+    table_files = _with_shards_joined([child for child in children if is_table(child) and files])
+    for paths in (subfolders, table_files):
+        trains = named(TRAINING, paths)
+        held_out = named_as_held_out(paths)
+        # With no validation split beside it, `train` may be a class (the vehicle) or just a word in a file name.
+        is_plain_file = paths is table_files and any(re.fullmatch(TRAINING, path.stem.lower()) for path in trains)
+        if trains and (held_out or is_plain_file or len(paths) == 1):
+            others = [path for path in paths if path not in (*trains, *held_out)]
+            return FoundSplits(_only(trains), _validation(paths), only_test(paths), others)
+    return None
+
+
+def beside_held_out(folder: Path, *, files: bool) -> FoundSplits:
+    """In a folder with no split named train, all is training data that is not named as another split."""
+    children = [Path(entry.path) for entry in entries_of(folder)]
+    found = [child for child in children if child.is_dir() or (files and is_table(child))]
+    held_out = [path for path in named_as_held_out(found) if _may_be_split(path)]
+    if len(held_out) == len(found):
+        held_out = named(TEST, held_out)
+    if not held_out or len(held_out) == len(found):
+        return FoundSplits(folder)
+    splits, rest = _with_shards_joined(held_out), [path for path in found if path not in held_out]
+    if len(rest) == 1 and rest[0].is_file():
+        return FoundSplits(rest[0], _validation(splits), only_test(splits))
+    return FoundSplits(folder, _validation(splits), only_test(splits), excluded=tuple(held_out))
+
+
+def _may_be_split(path: Path) -> bool:
+    """A folder of samples may be a class, and unit-test.txt is a document."""
+    if path.is_dir():
+        inside = [Path(entry.path) for entry in entries_of(path)]
+        return any(each.is_dir() or (is_table(each) and each.suffix.lower() not in PROSE) for each in inside)
+    return path.suffix.lower() not in PROSE or bool(named_as_held_out([Path(path.stem)]) and "." not in path.stem)
+
+
+def require_no_test_split(folder: Path, files: Iterable[str | Path], *, are_documents: bool = False) -> None:
+    """Checks the files that would be trained on, wherever in the folder they lie."""
+    if named(TRAINING, [folder.resolve()]):
+        return
+    listed = list(map(str, files))
+    parents = [Path(parent).relative_to(folder) for parent in set(map(os.path.dirname, listed))]
+    places = {folder / each for parent in parents for each in (parent, *parent.parents)}
+    tests = [place for place in places - {folder} if re.fullmatch(TEST, place.name.lower())]
+    if are_documents:  # a manual may have a chapter on tests
+        tests = [place for place in tests if place.parent == folder]
+    elif listed[1:]:
+        found = [Path(file) for file in listed if file.lower().endswith(tables.SUFFIXES)]
+        tests += named(TEST, [file for file in found if file.suffix.lower() not in PROSE])
+    if tests:
+        cause = f"{min(tests)} looks like test data, and would be trained on."
+        fix = f"move it out, or pass it as --test; to train on it, put all the data in a folder {folder / 'train'}."
+        raise InputError(cause, fix)
+
+
+def _validation(paths: list[Path]) -> Path | None:
+    return next((_only(found) for names in _VALIDATION if (found := named(names, paths))), None)
+
+
+def only_test(paths: list[Path]) -> Path | None:
+    return found[0] if len(found := named(TEST, paths)) == 1 else None
+
+
+def named(names: str, paths: list[Path]) -> list[Path]:
+    """The paths named after a split. A table's name may be longer: reviews_train.csv, train-00000-of-00001.parquet."""
+    pattern = re.compile(rf"({names})(\.md)?|(.+[-_.])?({names})([-_.].+)?\.(?!md$)\w+", re.IGNORECASE)
+    return [path for path in paths if pattern.fullmatch(path.name)]
+
+
+def named_as_held_out(paths: list[Path]) -> list[Path]:
+    return named("|".join((*_VALIDATION, TEST)), paths)
+
+
+def is_table(path: Path) -> bool:
+    return (
+        path.suffix.lower() in tables.SUFFIXES
+        and path.stem.lower() not in ("readme", "license")
+        and (not re.fullmatch(r"dataset_infos?\.json", path.name))
+    )
+
+
+def _with_shards_joined(paths: list[Path]) -> list[Path]:
+    groups: dict[Path, list[Path]] = {}
+    for path in paths:
+        shard = _SHARD.fullmatch(path.name)
+        groups.setdefault(path.with_name(f"{glob.escape(shard[1])}-*-of-*{shard[3]}") if shard else path, []).append(
+            path
+        )
+    return [pattern if members[1:] else members[0] for pattern, members in groups.items()]
+
+
+def _only(found: list[Path]) -> Path:
+    if len(found) > 1:
+        cause = f"{found[0].parent} has both {found[0].name} and {found[1].name}."
+        raise InputError(cause, "choose the files with --data and --val, or put shards in train/ and val/.")
+    return found[0]
 
 
 @dataclass(frozen=True)
@@ -128,7 +235,7 @@ def _image_folder(data: Path) -> Path | None:
     files = (place / name for place in places for name in METADATA if data.is_dir() or name == data.name)
     if not (file := next(filter(Path.is_file, files), None)) or "file_name" not in (keys := _keys_of(file)):
         return None
-    has_labels = any(names.fold(key) in names.LABEL | names.MORE_LABELS | names.QUANTITY for key in keys)
+    has_labels = any(fold(key) in LABEL_NAMES | MORE_LABEL_NAMES | QUANTITY_NAMES for key in keys)
     folders = [Path(entry) for entry in entries_of(file.parent) if entry.is_dir()]
     classes = set(folders) - {*named(TRAINING, folders), *named_as_held_out(folders)}
     return folder if has_labels or len(classes) < 2 or not data.is_dir() else None
@@ -136,7 +243,7 @@ def _image_folder(data: Path) -> Path | None:
 
 def _keys_of(file: Path) -> list[str]:
     if file.suffix == ".parquet":
-        return parquet.columns_of(file)[0]
+        return columns_of(file)[0]
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
         first = lines.readline(1 << 16)
     return re.findall(r'"([^"]+)"\s*:', first) if file.suffix == ".jsonl" else re.findall(r'[^",;\t\r\n]+', first)
@@ -304,10 +411,10 @@ def _holds_images(file: Path) -> bool:
     if file.suffix.lower() != ".parquet":
         return False
     try:
-        columns, images = parquet.columns_of(file)
+        columns, images = columns_of(file)
     except (InputError, OSError):  # the table reader gives a more specific error
         return False
-    if images and (text := next((name for name in columns if names.fold(name) in names.TEXT), None)):
+    if images and (text := next((name for name in columns if fold(name) in TEXT_NAMES), None)):
         cause = f"{file} has images in {images[0]!r}, and texts in {text!r}."
         raise InputError(cause, f"choose with --image-column {images[0]} or --text-column {text}.")
     return bool(images)

@@ -1,5 +1,7 @@
-"""Loads the model, evaluates it on one device, and reports."""
+"""Loads the model, scores it or its generated answers on one device, and reports."""
 
+import unicodedata
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,42 +13,110 @@ from torch import nn
 
 from kiln.checkpoints.state import load_weights, require_same_weights, saved_tensors
 from kiln.checkpoints.store import CheckpointStore
+from kiln.console import importing, phase
+from kiln.data.batch import seed_globals
 from kiln.data.discovery import DataPaths
-from kiln.data.loading.seeds import seed_globals
-from kiln.data.overview import files_of, reading_of
-from kiln.data.staging import data_of
+from kiln.data.indexing import files_of, reading_of
+from kiln.data.sampler import Unreadable
+from kiln.data.sources import data_of
+from kiln.data.tables import Row
+from kiln.data.tables.conversation import Conversation, shared_length
 from kiln.errors import InputError, KilnError, print_stderr
-from kiln.evaluate.answers import scored_answers
-from kiln.evaluate.subject import Subject
-from kiln.evaluate.tasks import Scoring, precision_for, scoring_task
-from kiln.inference.loading import add_adapter, task_of, with_weights
-from kiln.inference.predict.csv_file import require_free, writing_csv
-from kiln.inference.predict.results import Prediction
+from kiln.evaluate.subject import Scoring, Subject, precision_for, scoring_task
+from kiln.inference.loading import add_adapter, answer_tokens, task_of, with_weights
+from kiln.inference.predict import Prediction, require_free, writing_csv
+from kiln.inference.predictors import Batching, answers_of, make_greedy
 from kiln.inference.trained_run import OWN
 from kiln.launch.rank import gpus_for
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
-from kiln.settings.objectives import CHAT
+from kiln.settings.specs import CHAT
 from kiln.system.machine import Machine
 from kiln.tasks import Task
+from kiln.tasks.causal_lm.attention import ordinary_attention
 from kiln.tasks.causal_lm.model import CausalModel
 from kiln.tasks.causal_lm.task import LanguageModelTask
+from kiln.tasks.causal_lm.template import ChatTemplate
 from kiln.tasks.models import lora
-from kiln.tasks.packages import require_packages
-from kiln.tasks.text.task import TextTask
-from kiln.tasks.text.text_model import TextModel
-from kiln.trainer.calibration.workload import size_of_model
-from kiln.trainer.device import Device
+from kiln.tasks.models.layers import require_packages
+from kiln.tasks.models.text_model import TextModel, quiet
+from kiln.tasks.text import TextTask
+from kiln.trainer.device import Device, explained
 from kiln.trainer.engine import Engine
-from kiln.trainer.evaluation.loop import evaluate
-from kiln.trainer.failures import explained
-from kiln.utils.imports import importing
-from kiln.utils.phases import phase
+from kiln.trainer.evaluation import evaluate
+from kiln.trainer.workload import size_of_model
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = rf"(?V1)[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+"
 
 _BATCH_SIZE, _MOST_TEXTS = 32, 256
 _SCORES = ("exact_match", "rouge_l")
 _TO_GENERATE = "use conversations, or a table with columns such as prompt and response."
 _BATCH_TOKENS = _BATCH_SIZE * 512
+
+
+def scored_answers(
+    model: Any, source: CausalModel, rows: list[Row], *, batch_size: int, max_new_tokens: int | None
+) -> Iterator[Prediction | Unreadable]:
+    """`model` is the one that `source` has built."""
+    assert source.chat
+    template, tokenizer = source.chat.template, source.tokenizer
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    make_greedy(model.eval(), tokenizer, source.stop_ids)
+    rows = list(map(_to_last_answer, rows))
+    references = {id(row): _reference(row.conversation, template) for row in rows if row.conversation}
+    # An answer that is cut off shorter than its reference could never match it.
+    longest = max(map(len, tokenizer(list(references.values()), verbose=False)["input_ids"]))
+    most = max_new_tokens or answer_tokens(model, tokenizer, at_least=2 * longest)
+    batching = Batching(batch_size, may_grow=False, looks_ahead=True)
+    with quiet(), ordinary_attention(model), phase("generating", "answers", len(rows)) as generating:
+        for found in answers_of(model, template, rows, batching, most):
+            generating.done += 1
+            if isinstance(found, Prediction):
+                reference = references[id(found.row)]
+                fields = {"reference": reference, **compare(found.answer, reference)}
+                found = replace(found, fields=found.fields | fields)
+            yield found
+
+
+def compare(answer: str, reference: str) -> dict[str, float]:
+    """Reasoning is no part of an answer. ROUGE's own tokenizer would drop every letter beyond ASCII."""
+    import regex
+    from torchmetrics.functional.text.rouge import rouge_score
+
+    answer, reference = (
+        unicodedata.normalize("NFC", text.rpartition("</think>")[2].strip()) for text in (answer, reference)
+    )
+    rouge = rouge_score(
+        answer,
+        reference,
+        rouge_keys="rougeL",
+        normalizer=lambda text: unicodedata.normalize("NFKC", text).casefold(),
+        tokenizer=lambda text: regex.findall(_WORD, text) or text.split(),
+    )
+    return {"exact_match": int(answer == reference), "rouge_l": round(rouge["rougeL_fmeasure"].item(), 6)}
+
+
+def _to_last_answer(row: Row) -> Row:
+    """What follows the last answer that counts has no reference."""
+    whole = row.conversation
+    assert whole
+    answers = (at for at, turn in enumerate(whole.messages) if turn["role"] == "assistant" and turn.get("weight") != 0)
+    cut = Conversation(whole.messages[: max(answers) + 1], whole.tools, whole.options)
+    return row._replace(text=cut.question(), conversation=cut)
+
+
+def _reference(whole: Conversation, template: ChatTemplate) -> str:
+    """A tool call is compared as the chat template writes it."""
+    answer = whole.messages[len(whole.prompt().messages) :]
+    if not any(turn.get("tool_calls") for turn in answer):
+        return "\n".join(turn["content"] for turn in answer).strip()
+    prompt = template.render(template.adapted(whole.prompt()), add_generation_prompt=True)
+    before, ids = (
+        template.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        for text in (prompt, template.render(template.adapted(whole)))
+    )
+    return template.tokenizer.decode(ids[shared_length(before, ids) :], skip_special_tokens=True).strip()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import transformers
 
-from kiln.data.tables.chat.conversation import Conversation, Malformed, Message
+from kiln.console import printable
+from kiln.data.tables.conversation import Conversation, Malformed, Message
 from kiln.errors import InputError, print_stderr
-from kiln.inference.generation import answer_tokens, load_on, prompt_ids, room_for_prompts, stop_tokens, template_of
+from kiln.inference.loading import answer_tokens, load_on, prompt_ids, room_for_prompts, stop_tokens, template_of
 from kiln.inference.trained_run import TrainedRun
-from kiln.utils.printing import printable
 
 
 @dataclass(frozen=True, kw_only=True)

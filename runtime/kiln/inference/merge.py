@@ -9,20 +9,16 @@ import safetensors
 import torch
 from torch import Tensor
 
+from kiln.console import phase
 from kiln.errors import InputError, KilnError, print_stderr
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
-from kiln.ownership import result_paths
-from kiln.run_files import ADAPTER, SETTINGS, SUMMARY, WEIGHTS, read_json
+from kiln.run_files import ADAPTER, SETTINGS, SUMMARY, WEIGHTS, read_json, result_paths
 from kiln.system.environment import turn_hub_kernels_off
 from kiln.tasks.causal_lm.forward import next_token_scores
 from kiln.tasks.models import lora
-from kiln.tasks.models.failures import first_line
-from kiln.tasks.models.hub import base_name, snapshot
-from kiln.tasks.models.probing import MOST_DRIFT, drift, in_fp32
-from kiln.tasks.models.transformers_files import CONFIG
-from kiln.tasks.packages import require_packages
-from kiln.tasks.text.text_model import quiet
-from kiln.utils.phases import phase
+from kiln.tasks.models.hub import CONFIG, base_name, snapshot
+from kiln.tasks.models.layers import MOST_DRIFT, drift, first_line, in_fp32, require_packages
+from kiln.tasks.models.text_model import quiet
 
 _TEXT = (
     "The kiln is loaded in the evening and fired overnight. By morning the glaze has melted, and the cooling begins."

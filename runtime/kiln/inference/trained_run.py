@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kiln.console import importing, phase
 from kiln.data.tables import Layout
 from kiln.errors import InputError
 from kiln.run_files import ADAPTER, FORMAT, MODEL, SETTINGS, WEIGHTS, read_json
-from kiln.settings.objectives import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
-from kiln.system.environment.platform_disks import run_named
-from kiln.utils.imports import importing
-from kiln.utils.phases import phase
+from kiln.settings.specs import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
+from kiln.system.environment import run_named
 
 OWN = "own"
 _WITH_LABELS = (CLASSIFICATION, REGRESSION, MULTI_LABEL)
@@ -104,7 +103,7 @@ def open_model(name: str) -> TrainedRun:
     if is_run(folder) or (is_path and "://" not in name and not os.access(f"{folder}/", os.R_OK)):
         return open_run(folder)
     with importing(), phase("finding the model"):
-        from kiln.inference.published import open_published
+        from kiln.inference.loading import open_published
 
         return open_published(name)
 

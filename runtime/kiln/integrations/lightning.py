@@ -10,11 +10,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kiln.integrations.reporter import Reporter
-from kiln.integrations.stop_signal import DeferredStop, protect_loader_workers
+from kiln.integrations.callback import DeferredStop, Reporter, protect_loader_workers
 from kiln.observe.events import TrainingBegan
 from kiln.run_files import PREVIOUS, SYNC_WORK, UNFINISHED
-from kiln.rundir.file_formats import is_complete_file
+from kiln.rundir.completeness import is_complete_file
 
 # Each of the two packages rejects the other's callbacks.
 if TYPE_CHECKING or "lightning" in sys.modules or ("pytorch_lightning" not in sys.modules and find_spec("lightning")):

@@ -11,11 +11,10 @@ from safetensors import safe_open
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from kiln.errors import print_stderr
-from kiln.integrations.reporter import Reporter
-from kiln.integrations.stop_signal import DeferredStop, protect_loader_workers
+from kiln.integrations.callback import DeferredStop, Reporter, protect_loader_workers
 from kiln.observe.events import TrainingBegan
 from kiln.run_files import read_json
-from kiln.rundir.file_formats import TRAINER_STATE, is_complete_file
+from kiln.rundir.completeness import TRAINER_STATE, is_complete_file
 
 __all__ = ["KilnCallback", "last_checkpoint"]
 

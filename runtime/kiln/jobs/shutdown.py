@@ -1,39 +1,113 @@
-"""--shutdown-when: powers the machine off once the job's results are safe, and the last such job has ended."""
+"""After a job: --notify posts its result, and --shutdown-when powers off once that is safe. Imports no torch."""
 
 import hashlib
+import json
 import math
 import os
 import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from kiln.errors import InputError, KilnError, print_stderr
+from kiln.errors import Finding, InputError, KilnError, print_stderr
+from kiln.files import lock_file, unlock_file
 from kiln.jobs.child import Child
-from kiln.jobs.notify import Notifier
-from kiln.launch.outcome import Outcome
-from kiln.launch.rank import is_launched
-from kiln.rundir.liveness import is_alive
+from kiln.launch.rank import Outcome, is_launched
+from kiln.observe.events import to_json_text
+from kiln.observe.terminal import closing_lines
+from kiln.run_files import SUMMARY, without_data
+from kiln.rundir.folder import RunFolder, is_alive
 from kiln.rundir.records import RunRecord
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
-from kiln.signals import STOP_SIGNALS, handling
+from kiln.signals import STOP_SIGNALS, Stopped, handling
 from kiln.sync.push import SyncConflictError
 from kiln.sync.session import SyncProcess
-from kiln.system.checks.finding import Finding
-from kiln.system.environment.platform_disks import find_platform
-from kiln.utils.locks import lock_file, unlock_file
+from kiln.system import isolation
+from kiln.system.environment import find_platform
+
+_SECONDS_TO_WAIT = 5
 
 _AUTODL = "/usr/bin/shutdown"
 _SECONDS_TO_CANCEL = _STARTUP_SECONDS = 60
 _SECONDS_BETWEEN_UPLOADS, _SECONDS_BETWEEN_ALARMS = 10, 1800
 _MARK_BYTES = 32
+
+
+class Notifier:
+    """Posts only the first result that it is given. Without a URL it does nothing."""
+
+    def __init__(self, url: str | None, out: Path) -> None:
+        self._out = out
+        self._child = isolation.start("kiln.observe.forwarding:to_webhook") if url else None
+        self._write(url)  # not as an argument, which `ps` would show
+        self._write(self._message("killed", "its process was killed"))
+
+    def done(self, summary: dict[str, Any] | None = None, words: str = "") -> None:
+        if self._child:
+            summary = summary or RunFolder(self._out).read(SUMMARY)
+            words = words or (closing_lines(summary).removeprefix("done: ") if summary else "")
+            self._send(self._message("done", words) | {"summary": without_data(summary)})
+
+    def ended(self, status: str, cause: str) -> None:
+        self._send(self._message(status, cause) | {"cause": cause})
+
+    def _message(self, status: str, words: str) -> dict[str, Any]:
+        host = socket.gethostname()
+        text = f"torchkiln: {self._out} on {host}: {status}. {words}"
+        return {"text": text, "status": status, "run": str(self._out), "host": host}
+
+    def _write(self, value: object) -> None:
+        if self._child:
+            with suppress(OSError):
+                print(to_json_text(value), file=self._child.stdin, flush=True)
+
+    def _send(self, message: dict[str, Any]) -> None:
+        self._write(message)
+        child, self._child = self._child, None
+        if not child:
+            return
+        assert child.stdin and child.stdout
+        with suppress(OSError):
+            child.stdin.close()
+        answers, output = [], child.stdout
+
+        def listen() -> None:
+            answers.extend(next(([json.loads(line)] for line in output if line.startswith("{")), []))
+
+        (listener := threading.Thread(target=listen, daemon=True)).start()
+        listener.join(_SECONDS_TO_WAIT)
+        if failure := answers[0]["failure"] if answers else f"no response in {_SECONDS_TO_WAIT} s":
+            fix = "check the URL. The post is retried three times, if the container keeps running."
+            print(
+                Finding("notify", "warning", f"cannot post to the --notify webhook: {failure}.", fix), file=sys.stderr
+            )
+
+
+@contextmanager
+def notifying(url: str | None, out: Path) -> Iterator[Notifier]:
+    """For `kiln.fit`, which has no supervisor."""
+    notifier = Notifier(url, out)
+    try:
+        yield notifier
+    except (Stopped, KeyboardInterrupt) as stop:
+        notifier.ended("stopped", str(stop) or "stopped by SIGINT")
+        raise
+    except BaseException as error:
+        known = next((each for each in (error, error.__context__) if isinstance(each, KilnError)), None)
+        notifier.ended("failed", known.cause if known else f"{type(error).__name__}: {error}")
+        raise
+    notifier.done()
 
 
 class Shutdown:

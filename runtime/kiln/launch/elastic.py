@@ -1,4 +1,7 @@
-"""An elastic job: torchrun's c10d rendezvous picks each attempt's nodes, whose supervisors then meet as in any job."""
+"""An elastic job: torchrun's c10d rendezvous picks each attempt's nodes. Run as a module, it takes part in one round.
+
+Its arguments are a socket to the supervisor, and a JSON object of the rendezvous' parameters.
+"""
 
 import json
 import math
@@ -11,14 +14,15 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
+from datetime import timedelta
 from typing import Any
 
 from kiln.errors import InputError, KilnError
-from kiln.launch.connection import Connection
-from kiln.launch.outcome import Outcome
 from kiln.launch.platforms import Cluster, Elastic
-from kiln.launch.processes import child_variables
+from kiln.launch.processes import child_variables, die_with_parent
+from kiln.launch.rank import Outcome
 from kiln.launch.rendezvous import (
+    Connection,
     Rendezvous,
     RendezvousClient,
     RendezvousServer,
@@ -28,10 +32,15 @@ from kiln.launch.rendezvous import (
     listener,
     own_address,
 )
+from kiln.launch.torchrun import open_store
 
 _SECONDS_TO_TELL = 4
 _SECONDS_TO_CONNECT = 30
 """A node that was picked and has not connected by then is lost."""
+
+_HOST = "kiln/host"
+_SECONDS_BETWEEN_TRIES = 0.5
+_SECONDS_TO_ANSWER = 0.3
 
 
 class _Round:
@@ -52,7 +61,7 @@ class _Round:
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "kiln.launch.c10d", str(theirs.fileno()), json.dumps(parameters)],
+                [sys.executable, "-m", "kiln.launch.elastic", str(theirs.fileno()), json.dumps(parameters)],
                 env=os.environ | child_variables() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -136,3 +145,53 @@ class ElasticRendezvous(Rendezvous):
         job, least = self._largest, self._elastic.min_nodes
         count = f"{least} to {job.nodes}" if least < job.nodes else least
         return f"{count} nodes to join the rendezvous at {job.address}:{job.port}"
+
+
+def _take_part(supervisor: Connection, *, address: str, port: int, own_port: int | None, **parameters: Any) -> None:
+    from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
+
+    if own_port is None:
+        # The store's own retries back off for so long that this node would miss the last call.
+        with socket.create_connection((address, port), 2) as probe:
+            if select.select([probe], [], [], _SECONDS_TO_ANSWER)[0]:  # a store never speaks first
+                with suppress(ValueError), probe.makefile("rb") as answer:
+                    return supervisor.send(ended=json.loads(answer.readline()))
+    _store = open_store(bound, port) if own_port and (bound := own_address(address)) else None
+    address = bound if _store else address
+    endpoint = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+    handler = registry.get_rendezvous_handler(RendezvousParameters("c10d", endpoint, **parameters))
+    found: Any = handler.next_rendezvous()
+    store, rank, nodes = found if isinstance(found, tuple) else (found.store, found.rank, found.world_size)
+    store.set_timeout(timedelta(seconds=30))
+    if own_port:
+        store.set(_HOST, json.dumps([rank, own_port]))
+    host_rank, host_port = json.loads(store.get(_HOST))
+    # torch orders the nodes by name, but rank 0 must be on the node that keeps the run folder.
+    supervisor.send(members={"nodes": nodes, "node": 0 if own_port else rank + (rank < host_rank), "port": host_port})
+    with suppress(Exception):  # the store ends with node 0's attempt
+        while True:
+            if own_port and handler.num_nodes_waiting():
+                supervisor.send(waiting=True)
+            time.sleep(1)
+
+
+def main() -> None:
+    die_with_parent()
+    supervisor, parameters = Connection(socket.socket(fileno=int(sys.argv[1])), float("inf")), json.loads(sys.argv[2])
+    while True:
+        try:
+            return _take_part(supervisor, **parameters)
+        except (ValueError, TypeError) as error:
+            return supervisor.send(invalid=str(error))
+        except KilnError as error:
+            return supervisor.send(failed=error.cause)
+        except Exception as error:  # the store is not up yet or has ended, or too few nodes have come
+            if parameters["own_port"]:
+                reason = str(error.__cause__ or error).strip().partition("\n")[0]
+                return supervisor.send(failed=reason) if error.__cause__ else None
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+
+
+if __name__ == "__main__":
+    main()
+    os._exit(0)

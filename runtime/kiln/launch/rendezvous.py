@@ -1,9 +1,10 @@
-"""Where the nodes' supervisors wait for each other, so that each attempt begins and ends on all nodes together.
+"""Where the nodes' supervisors wait for each other, so that each attempt starts and ends on all of them.
 
 torchrun's own rendezvous cannot do that: its store dies with node 0, and it restarts after any failure.
 """
 
 import ipaddress
+import json
 import secrets
 import socket
 import sys
@@ -14,14 +15,69 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import psutil
+
 from kiln.errors import InputError, KilnError
-from kiln.launch.connection import Connection
-from kiln.launch.outcome import Ending, Outcome, root_cause
 from kiln.launch.platforms import LOOPBACK, Cluster
+from kiln.launch.rank import Ending, Outcome, root_cause
+
+_HEARTBEAT_SECONDS = 1
+_LONGEST_MESSAGE = 2**20
 
 POLL_SECONDS = 0.1
 _SECONDS_TO_WIND_DOWN = 45
 _SECONDS_BETWEEN_NOTICES = 60
+
+
+class Connection:
+    def __init__(self, connection: socket.socket, silence: float, *, heartbeats: bool = True) -> None:
+        self.received: dict[str, Any] = {}
+        """Every message from the peer, merged. Each key is sent once."""
+        self.down: str | None = None
+        self._connection, self._silence, self._has_heartbeats = connection, silence, heartbeats
+        self._unread = b""
+        self._received_at = self._sent_at = time.monotonic()
+        connection.setblocking(False)
+
+    def send(self, **message: Any) -> None:
+        self._sent_at = time.monotonic()
+        with suppress(OSError):  # `poll` detects the broken connection
+            self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def poll(self) -> None:
+        if self.down:
+            return
+        try:
+            while len(self._unread) < _LONGEST_MESSAGE and (chunk := self._connection.recv(65536)):
+                self._received_at = time.monotonic()
+                *lines, self._unread = (self._unread + chunk).split(b"\n")
+                for line in lines:
+                    self.received.update(json.loads(line))
+            self.close()
+        except BlockingIOError:
+            if time.monotonic() - self._received_at > self._silence:
+                self.close(f"has been silent for {self._silence:.0f} s")
+            elif self._has_heartbeats and time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
+                self.send()
+        except (OSError, ValueError, TypeError):  # including garbage from a port scanner
+            self.close()
+
+    def close(self, why: str = "has disconnected") -> None:
+        self.down = self.down or why
+        self._connection.close()
+
+    def own_address(self) -> str:
+        return self._connection.getsockname()[0].removeprefix("::ffff:")
+
+    def interface(self) -> str | None:
+        """The network interface that reaches the peer."""
+        with suppress(OSError):
+            if (own := self.own_address()).startswith("127."):
+                return "lo"
+            return next(
+                (name for name, found in psutil.net_if_addrs().items() if own in {it.address for it in found}), None
+            )
+        return None
 
 
 @dataclass(frozen=True)

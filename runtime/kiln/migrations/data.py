@@ -12,28 +12,23 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kiln.data.discovery import folder_of_splits, named_splits
+from kiln.data.discovery import FoundSplits, folder_of_splits, is_table, named_splits
 from kiln.data.indexing import IndexedData, layout_of
-from kiln.data.inspection import Counted
-from kiln.data.loading.source import Unreadable
+from kiln.data.sampler import Unreadable
+from kiln.data.sources import data_of, local_path
 from kiln.data.spec import DataSpec, Kind, SourceSpec
-from kiln.data.split_names import FoundSplits, is_table
-from kiln.data.staging import data_of, local_path
-from kiln.data.tables import names, open_table
-from kiln.data.tables.cells import as_text
-from kiln.data.tables.chat.conversation import holds_exchanges, holds_messages, is_message, parsed, without_nulls
-from kiln.data.tables.columns import ColumnSelector
-from kiln.data.tables.grid import Grid, Record
-from kiln.data.tables.header import find_header
-from kiln.data.tables.json_records import LateKeys
-from kiln.data.tables.layout import Layout
-from kiln.data.tables.profile import Column
-from kiln.data.text.index import count_text
+from kiln.data.tables import open_table
+from kiln.data.tables.cells import CHAT_NAMES, Column, as_text, fold
+from kiln.data.tables.conversation import holds_exchanges, holds_messages, is_message, parsed, without_nulls
+from kiln.data.tables.layout import Grid, Layout, Record, find_header
+from kiln.data.tables.tabular import ColumnSelector
+from kiln.data.tables.text_formats import LateKeys
+from kiln.data.tokens import Counted, count_text
 from kiln.errors import InputError
 from kiln.run_files import DATA_SPEC, EVENTS, IDENTITY, read_json
 from kiln.settings import Settings
-from kiln.settings.address import Mixture
-from kiln.settings.objectives import CHAT, CLASSIFICATION
+from kiln.settings.specs import CHAT, CLASSIFICATION
+from kiln.settings.value_types import Mixture
 
 _ENCODINGS = ("cp1252", "gb18030", "cp950", "cp932", "cp949", "cp1251", "cp1253", "cp1255", "cp1256")
 """Those that format 1 guessed among."""
@@ -147,8 +142,8 @@ def _with_columns(spec: DataSpec, settings: Settings, facts: dict[str, Any]) -> 
 
 
 _CHAT_COLUMNS = {
-    *(name for role in ("messages", "history", "prompt", "options") for name in names.CHAT[role]),
-    *(name for name in names.CHAT["answer"] if name != "generation"),
+    *(name for role in ("messages", "history", "prompt", "options") for name in CHAT_NAMES[role]),
+    *(name for name in CHAT_NAMES["answer"] if name != "generation"),
     *("text", "context", "chosen", "chosenresponse", "responsechosen"),
     *("rejected", "rejectedresponse", "responserejected"),
 }
@@ -167,11 +162,11 @@ class _ReleasedChats:
     def __init__(self, grid: Grid, layout: Layout) -> None:
         self._grid, self.name, self.splits_text, self.lists = grid, grid.name, grid.splits_text, grid.lists
         self._titles = find_header(grid, layout).names if grid.sample else []
-        folded = list(map(names.fold, self._titles))
-        firsts = {next((name for name in names.CHAT[role] if name in folded), "") for role in ("system", "tools")}
+        folded = list(map(fold, self._titles))
+        firsts = {next((name for name in CHAT_NAMES[role] if name in folded), "") for role in ("system", "tools")}
         known = _CHAT_COLUMNS | firsts | layout.column_names()
-        self._renamed = [title if names.fold(title) in known else f"{title} (not read)" for title in self._titles]
-        self._tools = [at for at, name in enumerate(folded) if name in names.CHAT["tools"]]
+        self._renamed = [title if fold(title) in known else f"{title} (not read)" for title in self._titles]
+        self._tools = [at for at, name in enumerate(folded) if name in CHAT_NAMES["tools"]]
         self.keys = grid.keys and self._renamed
         self.sample = [(number, self._renamed if cells == self._titles else cells) for number, cells in grid.sample]
 

@@ -1,13 +1,13 @@
-"""Reads a run's event file back."""
+"""A run's event file: written, read back, and rewound to a checkpoint."""
 
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
-from kiln.observe.events import Event
-from kiln.ownership import is_command_run
+from kiln.observe.events import Ended, Event, Logged, Skipped, Started, Stepped, Validated, to_json_text
+from kiln.run_files import is_command_run
 
 Record = dict[str, Any]
 """An event as it is stored."""
@@ -18,6 +18,33 @@ _KEYS = {
     for event in Event.__subclasses__()
 }
 _TAIL_BYTES = _BYTES_AT_ONCE = 2**16
+
+_DONE_AGAIN = {Stepped.name, Validated.name, Skipped.name, Logged.name}
+
+
+class EventFile:
+    """Writes one event per line, flushed at once, so that a killed run keeps its history."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("a", encoding="utf-8", buffering=1)
+
+    def handle(self, event: Event) -> None:
+        self._file.write(to_json_text(event.to_json()) + "\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class SummaryPrinter:
+    def __init__(self, output: TextIO) -> None:
+        self._output = output
+
+    def handle(self, event: Event) -> None:
+        if isinstance(event, Ended):
+            print(to_json_text(event.summary, indent=2), file=self._output)
+
+    def close(self) -> None:
+        self._output.flush()
 
 
 def parsed(lines: Iterable[bytes]) -> Iterator[Record]:
@@ -111,3 +138,56 @@ def spans_of(records: Iterable[Record]) -> list[Span]:
         elif spans and record["event"] != "fault":  # a kill is recorded by the next start
             spans[-1].ended = record.get("time", spans[-1].ended)
     return spans
+
+
+@dataclass(frozen=True)
+class Rewound:
+    last_step: int
+    ended: bool
+    """Whether the last start logged its end event."""
+
+
+def rewind(path: Path, offset: int, step: int) -> Rewound:
+    """Drops the steps that were logged after the checkpoint, so that each appears once. Other events stay."""
+    kept: list[bytes] = []
+    ended = False
+    path.touch()
+    with path.open("r+b") as file:
+        # After a power cut the file may be shorter than it was, and end within a line.
+        start = _start_of_line(file, min(offset, path.stat().st_size))
+        for line in file:
+            try:
+                event = json.loads(line)
+                name = event["event"]
+            except (ValueError, KeyError, TypeError):
+                continue
+            if not is_own(event):
+                kept.append(line)
+                continue
+            ended = name == Ended.name or (ended and name != Started.name)
+            if name == Stepped.name:
+                step = max(step, event["step"])
+            if name not in _DONE_AGAIN:
+                kept.append(line.rstrip(b"\n") + b"\n")
+        file.seek(start)
+        file.writelines(kept)
+        file.truncate()
+    return Rewound(step, ended)
+
+
+def rewind_to_step(path: Path, step: int) -> int:
+    """For a checkpoint that does not know its place in the file. Returns the last step that was logged."""
+    offset = 0
+    with path.open("rb") as file:
+        for line in file:
+            if any(
+                is_own(each) and each["event"] in _DONE_AGAIN and each.get("step", 0) > step for each in parsed([line])
+            ):
+                break
+            offset += len(line)
+    return rewind(path, offset, step).last_step
+
+
+def _start_of_line(file: BinaryIO, offset: int) -> int:
+    before = file.seek(max(0, offset - 2**20))
+    return file.seek(before + file.read(offset - before).rfind(b"\n") + 1)

@@ -1,11 +1,31 @@
-"""The events that a run emits. Steps and epochs count from 1. The docstrings appear in the reference."""
+"""The events that a run emits, and the stream that hands them to its sinks. Steps and epochs count from 1."""
 
+import json
+import math
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from time import time as now
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from kiln.plan import Plan
-from kiln.system.machine.usage import Usage
+from kiln.system.usage import Usage
+
+
+def to_json_text(document: Any, *, indent: int | None = None, encoding: str = "utf-8") -> str:
+    """NaN and infinity, which JSON lacks, become null; paths become strings. `encoding` is that of its destination."""
+    text = json.dumps(
+        _finite(document), indent=indent, ensure_ascii=not encoding.lower().startswith("utf"), default=str
+    )
+    return text.encode(errors="backslashreplace").decode()  # file names need not be UTF-8
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,3 +270,39 @@ class Ended(Event):
     name = "end"
     summary: dict[str, Any]
     """The contents of `summary.json`."""
+
+
+class Sink(Protocol):
+    def handle(self, event: Event) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Stream:
+    """A sink that fails is dropped, and the other sinks get a warning. It never stops the run."""
+
+    def __init__(self, sinks: Iterable[Sink]) -> None:
+        self._sinks = list(sinks)
+
+    def add(self, sink: Sink) -> None:
+        self._sinks.append(sink)
+
+    def emit(self, event: Event) -> None:
+        failures = []
+        for sink in list(self._sinks):
+            try:
+                sink.handle(event)
+            except Exception as error:
+                self._drop(sink)
+                failures.append(f"{type(sink).__name__} failed, and is off for the rest of the run: {error}.")
+        for cause in failures:
+            self.emit(Warned(cause=cause, fix="training continues; if the disk is full, free some space soon."))
+
+    def close(self) -> None:
+        for sink in self._sinks[::-1]:  # a later one may have a last warning for the earlier ones
+            self._drop(sink)
+
+    def _drop(self, sink: Sink) -> None:
+        self._sinks.remove(sink)
+        with suppress(Exception):
+            sink.close()

@@ -10,8 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from prometheus_client.registry import Collector
 
 from kiln.observe.events import Checkpointed, Event, Measured, Started, Stepped, TrainingBegan, Validated
-from kiln.system.machine.gpu_monitor import GpuMonitor
-from kiln.system.machine.usage import GpuUsage, Usage, read_usage
+from kiln.system.usage import GpuMonitor, GpuUsage, Usage, read_usage
 
 TRAINING_METRICS = {
     "kiln_run_info": "Always 1. Its labels name the run folder and the model.",

@@ -1,9 +1,16 @@
-"""The sink that prints a run's progress to the terminal."""
+"""Events, times and numbers as people read them, and the sink that prints a run's progress."""
 
+import time
+from collections import Counter, deque
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TextIO
 
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from kiln.console import on_one_line, printable
+from kiln.observe.event_log import Record
 from kiln.observe.events import (
     DataDescribed,
     Ended,
@@ -17,14 +24,151 @@ from kiln.observe.events import (
     Validated,
     Warned,
 )
-from kiln.observe.formatting import scores_in
-from kiln.observe.progress import Bar, Lines
 from kiln.plan import Plan
 from kiln.plan.inputs import DOES_NOT_APPLY
-from kiln.utils.printing import on_one_line, printable
+
+_COUNTS = ("val_samples", "test_samples")
+
+MAJORITY_CLASS = "majority_class"
+
+_SECONDS_BETWEEN_LINES = 10
 
 _MOST_SKIPS_NAMED = 10
 _HEADLINE = ("val_loss", "val_perplexity", "val_accuracy", "val_f1", "val_mae", "val_spearman")
+
+
+def format_duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def format_time(since_epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(since_epoch))
+
+
+def format_number(value: object) -> str:
+    if value is None:
+        return "–"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def scores_in(summary: dict[str, Any], prefixes: tuple[str, ...] = ("val_", "test_")) -> dict[str, float]:
+    """Those that are one number."""
+    named = {name: value for name, value in summary.items() if name.startswith(prefixes)}
+    return {name: value for name, value in named.items() if isinstance(value, int | float) and name not in _COUNTS}
+
+
+def describe_event(record: Record) -> str | None:
+    """None for an event that is only of use to programs."""
+    lost = f"; {record['lost_steps']:,} steps were lost" if record.get("lost_steps") else ""
+    match record["event"]:
+        case "start":
+            where = f" on {record['ranks']} × {record['card']}" if record.get("card") else ""
+            return f"started {record['model']}{where}{_length(record)}"
+        case "training":
+            return f"began to train {record['model']}{_length(record)}"
+        case "data":
+            return "; ".join(f"{name}: {text}" for name, text in record["rows"].items())
+        case "step":
+            return f"step {record['step']:,}  loss {format_number(record['loss'])}  lr {format_number(record['lr'])}"
+        case "validation":
+            scores = "  ".join(f"val_{name} {format_number(value)}" for name, value in record["metrics"].items())
+            return f"epoch {record['epoch']}  {scores}  (step {record['step']:,})"
+        case "checkpoint":
+            return f"saved a checkpoint at step {record['step']:,}"
+        case "resume":
+            return f"resumed after step {record['step']:,}"
+        case "signal":
+            return f"stopped by {record['cause']}{_at('at', record)}{lost}"
+        case "fault":
+            return f"fault{_at('after', record)}: {record['cause'].rstrip('.')}{lost}"
+        case "skipped":
+            return f"skipped {record['sample']}: {record['cause']}"
+        case "note":
+            return str(record["message"])
+        case "warning":
+            return f"warning: {record['cause']} Fix: {record['fix']}"
+        case "end":
+            steps = record["summary"]["steps"]
+            return record["summary"]["status"] + f" after {steps:,} steps" * bool(steps)
+    return None
+
+
+def _length(record: Record) -> str:
+    return f": {record['steps']:,} steps of {record['batch_size']} samples" if record["steps"] else ""
+
+
+def _at(word: str, record: Record) -> str:
+    """A command without a callback has no steps."""
+    return f" {word} step {record['step']:,}" if record["step"] else ""
+
+
+def majority_class(cells: list[list[int]], classes: Sequence[object]) -> dict[str, Any]:
+    """`cells` has the confusion matrix as rows of label, prediction and count."""
+    counts: Counter[int] = Counter()
+    for label, _, count in cells:
+        counts[label] += count
+    ((label, count),) = counts.most_common(1)
+    right = sum(count for label, predicted, count in cells if label == predicted)
+    name = str(classes[label] if label < len(classes) else label)
+    return {"label": name, "accuracy": count / counts.total(), "is_beaten": right > count or len(counts) == 1}
+
+
+def baseline_warning(results: dict[str, Any]) -> Warned | None:
+    baseline = results.get(MAJORITY_CLASS)
+    if not isinstance(baseline, dict) or baseline["is_beaten"]:
+        return None
+    cause = f"the model is no better than the majority class: always predicting {baseline['label']!r} has an accuracy "
+    cause += f"of {baseline['accuracy']:.1%}, and the model has {results['accuracy']:.1%}"
+    cause += f", with a macro F1 of {results['f1']:.2f}." if "per_class" in results else "."
+    fix = "if the classes are imbalanced, add --class-weights balanced and judge by F1. Otherwise train for longer, "
+    return Warned(cause=cause, fix=f"{fix}try another --lr, and check the labels.")
+
+
+class Lines:
+    def __init__(self, output: TextIO, steps: int) -> None:
+        self._output = output
+        self._steps = steps
+        self._last: Stepped | None = None
+        self._since: list[Stepped] = []
+
+    def advance(self, event: Stepped) -> None:
+        self._since.append(event)
+        if self._last and event.time - self._last.time < _SECONDS_BETWEEN_LINES:
+            return
+        loss = sum(step.loss for step in self._since) / len(self._since)
+        line = f"step {event.step}/{self._steps}  loss {loss:.4f}  lr {event.lr:.2e}"
+        if self._last:
+            seconds = event.time - self._last.time
+            left = (self._steps - event.step) * seconds / len(self._since)
+            speed = sum(step.samples for step in self._since) / seconds
+            tokens = sum(step.tokens for step in self._since) / seconds
+            line += f"  {tokens:,.0f} tokens/s" if tokens else f"  {speed:,.0f} samples/s"
+            line += f"  {left // 60:.0f}:{int(left % 60):02} left"
+        print(line, file=self._output, flush=True)
+        self._last, self._since = event, []
+
+    def clear(self) -> None:
+        """Plain lines need no clearing."""
+
+
+class Bar:
+    def __init__(self, output: TextIO, steps: int) -> None:
+        columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        self._progress = Progress(*columns, console=Console(file=output), transient=True, refresh_per_second=4)
+        self._task = self._progress.add_task("", total=steps)
+        self._recent: deque[Stepped] = deque(maxlen=20)
+
+    def advance(self, event: Stepped) -> None:
+        description = f"epoch {event.epoch}  loss {event.loss:.4f}"
+        self._recent.append(event)
+        if event.tokens and (seconds := event.time - self._recent[0].time) > 0:
+            description += f"  {sum(step.tokens for step in list(self._recent)[1:]) / seconds:,.0f} tokens/s"
+        self._progress.update(self._task, completed=event.step, description=description)
+        self._progress.start()
+
+    def clear(self) -> None:
+        """Hides the bar until the next step."""
+        self._progress.stop()
 
 
 class Terminal:

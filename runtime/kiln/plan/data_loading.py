@@ -1,8 +1,11 @@
-"""Rules for data loading, and for dividing the CPUs between compute and the data loader workers."""
+"""Rules for data loading and for dividing the CPUs, and the variables that torch reads them from."""
 
-from kiln.plan.choice import Choice, given, impossible
-from kiln.plan.data_on_device import data_on_device
-from kiln.plan.inputs import NO_GPU, NO_IMAGE_FILES, NO_PROCESSES, PlanInputs
+from collections.abc import MutableMapping
+
+from kiln.plan.inputs import NO_GPU, NO_IMAGE_FILES, NO_PROCESSES, Choice, Plan, PlanInputs, given, impossible
+from kiln.plan.memory import data_on_device
+from kiln.system.checks.failures import nccl_variables
+from kiln.system.machine import ALLOCATOR_VARIABLES, Machine
 
 TRIES_PROCESSES = "switches to processes if training waits for data and they measure faster"
 _MAX_WORKERS = 16
@@ -110,3 +113,17 @@ def pin_memory(inputs: PlanInputs) -> Choice[bool]:
     if inputs.gpu is None:
         return impossible(asked, NO_GPU)
     return Choice(True, "host-to-GPU copies do not block") if asked is None else given(asked)
+
+
+def export_plan(plan: Plan, machine: Machine, environ: MutableMapping[str, str]) -> None:
+    for name in ALLOCATOR_VARIABLES:  # torch renamed it, and some versions ignore the new name
+        if plan.allocator.value == "default":
+            environ.pop(name, None)
+        else:
+            environ[name] = plan.allocator.value
+    if plan.deterministic.value:
+        environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    environ.update(nccl_variables(machine, environ))
+    environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # its default, of which Triton 3.9 warns if it is not stated
+    # Inductor counts the host's cores, not the container's quota.
+    environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(32, max(1, int(machine.cpus)))))

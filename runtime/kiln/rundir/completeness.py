@@ -1,20 +1,258 @@
-"""Which of the files that a command has written are complete, and which may be half-written."""
+"""Which files a job has written to its folder, and which of them are complete."""
 
 import os
+import pickletools
+import re
+import stat
+import zipfile
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from kiln.rundir.command_folder import LONGEST_SAVE_PAUSE, SECOND, Attempts, file_system_time
-from kiln.rundir.file_formats import POINTER, CheckpointSeries, is_complete_file
-from kiln.rundir.folder import RunFolder
-from kiln.rundir.written_files import NOT_CHECKPOINTS, Files, checkpoint_of, is_weights, series_of
+from kiln import run_files as names
+from kiln.run_files import is_own_report, read_json
+from kiln.rundir.folder import LONGEST_SAVE_PAUSE, SECOND, STOP, Attempts, RunFolder, file_system_time
+from kiln.rundir.secrets import CREDENTIAL_FILE
+
+TRAINER_STATE, POINTER = "trainer_state.json", "latest"
+_BEFORE_TRAINER_STATE = re.compile(r"(adapter_|pytorch_)?model([-.].*)?\.(safetensors|bin)|optimizer\.pt")
+_WRITTEN_LAST = ("SHA256SUMS", ".metadata")
+"""By train's own loop, and by torch.distributed.checkpoint."""
+
+_LOCAL = {names.LOCK, names.JOB, names.FRESH, names.SYNC_WORK, names.COMPILED, names.ATTEMPTS, names.REPORTED, STOP}
+_TEMPORARY = re.compile(r"(^|/)(\.tmp[^/]*|\.nfs[^/]*|tmp-checkpoint-\d+)(/|$)|\.(tmp|temp|part|partial)(/|$)")
+_ASIDE = re.compile(rf"({names.PREVIOUS}/\d+|{names.UNFINISHED})/")
+_CHECKPOINT = re.compile(r"(checkpoint|ckpt)[-_=]?\d+|step-\d{10}(-validated)?|.*\.ckpt")
+_CHECKPOINT_OR_STAGE = re.compile(r"(global_)?(step|epoch|iter)[-_=]?\d+")
+_OUTPUT = re.compile(r".*\.(log|out|err|wandb)|events\.out\.tfevents\..*", re.DOTALL)
+_TABLES = (".txt", ".csv", ".tsv", ".jsonl")
+_WEIGHTS: tuple[str, ...]
+_WEIGHTS = (".pt", ".pth", ".pth.tar", ".bin", ".safetensors", ".ckpt", ".distcp", ".pkl", ".npz", ".gguf", ".onnx")
+_STEP = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_=]?(\d+)")
+NOT_CHECKPOINTS = (".json", ".yaml", ".yml", ".toml", ".md", ".jinja", ".py", ".html", ".png", ".jpg", ".svg", ".pdf")
+RECORDS = (names.COMMAND, names.SUMMARY, names.STUDY, names.EVENTS, names.LOG, names.MEMORY_SUMMARY)
+"""The files in which torchkiln records a job."""
 
 _PAUSE_BETWEEN_FILES = 2 * SECOND
 _PAUSE_BETWEEN_RANKS = SECOND // 2
 _LARGEST_SET = 128
+
+
+def is_complete_file(path: Path) -> bool | None:
+    """None if its format cannot tell."""
+    try:
+        if path.suffix == ".safetensors":
+            return _is_complete_safetensors(path)
+        with path.open("rb") as file:
+            start = file.read(4)
+            if start[:1] == b"\x80" and path.suffix in (".pkl", ".pickle"):
+                file.seek(-1, os.SEEK_END)
+                return None if file.read(1) == b"." else False
+        if start == b"PK\x03\x04":
+            return _is_complete_zip(path)
+        return False if not start and path.suffix in (".pt", ".pth", ".ckpt") else None
+    except PermissionError:  # its upload fails, and says so
+        return None
+    except (OSError, ValueError, zipfile.BadZipFile):
+        return False
+
+
+class CheckpointSeries:
+    """The checkpoint folders that lie side by side in `parent`."""
+
+    def __init__(self, parent: Path) -> None:
+        self._parent = parent
+
+    def is_complete(self, name: str) -> bool | None:
+        """Whether the checkpoint has the file that its library writes last. None if that cannot tell."""
+        path = self._parent / name
+        try:
+            if (state := path / TRAINER_STATE).exists():
+                if not read_json(state):
+                    return False
+                # Newer weights may be a callback's, or the start of a save over this one.
+                earlier = [each for each in path.iterdir() if _BEFORE_TRAINER_STATE.fullmatch(each.name)]
+                return all(each.stat().st_mtime_ns <= state.stat().st_mtime_ns for each in earlier) or None
+        except OSError:
+            return False
+        if any((path / each).exists() for each in _WRITTEN_LAST) or name in self.pointers.values():
+            return True
+        is_of_trainer = name.startswith("checkpoint-") and (
+            (path / "training_args.bin").exists() or self._is_of_trainer
+        )
+        return False if is_of_trainer else None
+
+    @cached_property
+    def pointers(self) -> dict[str, str]:
+        """DeepSpeed's `latest` holds a folder's name, and Megatron's its number. Each is written after the folder."""
+        folders = [each.name for each in self._parent.glob("*") if each.is_dir()]
+        named = {str(int(found[0])): name for name in folders if (found := re.search(r"\d+$", name))}
+        named |= {name: name for name in folders}
+        pointers = {}
+        for pointer in self._parent.glob(f"{POINTER}*"):
+            with suppress(OSError, KeyError), pointer.open(errors="replace") as file:
+                text = file.read(255).strip()
+                pointers[pointer.name] = named[str(int(text)) if text.isdecimal() else text]
+        return pointers
+
+    @cached_property
+    def _is_of_trainer(self) -> bool:
+        return any(self._parent.glob(f"checkpoint-*/{TRAINER_STATE}"))
+
+
+def _is_complete_safetensors(path: Path) -> bool:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "numpy"):
+            return True
+    except SafetensorError:
+        return False
+
+
+def _is_complete_zip(path: Path) -> bool:
+    """torch.save closes its archive properly even when an exception interrupts it, so the tensors are counted."""
+    with zipfile.ZipFile(path) as archive:
+        names = set(archive.namelist())
+        if not (pickle := next((name for name in names if name.partition("/")[2] == "data.pkl"), None)):
+            return True
+        key = None
+        for opcode, argument, _ in pickletools.genops(archive.read(pickle)):
+            if opcode.name == "MARK":
+                key = None
+            elif isinstance(argument, str) and argument.isdecimal():
+                key = argument
+            elif opcode.name == "BINPERSID" and key and f"{pickle.removesuffix('.pkl')}/{key}" not in names:
+                return False
+    return True
+
+
+_LOCAL |= {names.RESERVE, names.KEPT, "__pycache__"}
+_WEIGHTS += (".keras", ".h5", ".joblib", ".pickle", ".msgpack", ".pdparams")
+
+
+class File(NamedTuple):
+    size: int
+    mtime_ns: int
+    link: str | None = None
+    """Relative, and within the folder."""
+
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        status = path.stat()
+        return cls(status.st_size, status.st_mtime_ns)
+
+
+Files = dict[str, File]
+"""By path in the folder."""
+
+
+def command_files(folder: Path, since: int, known: Collection[str] = ()) -> Files:
+    """A file from before `since` was not written by the command, unless it is `known`."""
+    tops = [name for name in os.listdir(folder) if name != names.REPORT or not is_own_report(folder / name)]  # noqa: PTH208
+    return {path: file for path, file, changed in walk(folder, tops) if changed >= since or path in known}
+
+
+def files_among(folder: Path, paths: Iterable[str]) -> Files:
+    return {path: file for path, file, _ in walk(folder, list(paths))}
+
+
+def walk(folder: Path, paths: list[str]) -> Iterator[tuple[str, File, int]]:
+    """With each file's ctime. A link that leads out of the folder is followed, since results may lie on a data disk."""
+    root = os.path.realpath(folder)
+    for path in paths:
+        if (name := path.rpartition("/")[2]) in _LOCAL or CREDENTIAL_FILE.fullmatch(name):
+            continue
+        try:
+            status = os.lstat(place := f"{root}/{path}")
+            if stat.S_ISLNK(status.st_mode):
+                if (target := os.path.realpath(place)).startswith(f"{root}/"):
+                    link = os.path.relpath(target, os.path.dirname(place))  # noqa: PTH120
+                    yield path, File(0, 0, link), status.st_ctime_ns
+                    continue
+                above = (os.path.realpath(f"{root}/{parent}") for parent in Path(path).parents)
+                leads_back = any(Path(each).is_relative_to(target) for each in above)
+                if leads_back or any(map(CREDENTIAL_FILE.fullmatch, target.split("/"))):
+                    continue
+                status = os.stat(place)  # noqa: PTH116
+            if stat.S_ISDIR(status.st_mode):
+                paths += [f"{path}/{each}" for each in os.listdir(place)]  # noqa: PTH208  (several times as fast)
+            elif stat.S_ISREG(status.st_mode):
+                yield path, File(status.st_size, status.st_mtime_ns), status.st_ctime_ns
+        except PermissionError:  # its upload fails, and says so
+            if os.path.lexists(place):
+                yield path, File(0, 0), os.lstat(place).st_ctime_ns
+        except OSError:  # it has just been deleted, or is a link to nothing
+            continue
+
+
+def checkpoint_of(path: str) -> str | None:
+    """The checkpoint folder, such as checkpoint-500, that holds the file."""
+    *parts, name = path.split("/")
+    found = [n for n, part in enumerate(parts) if _CHECKPOINT.fullmatch(part)][:1]
+    # A folder such as step1 may be a stage of a pipeline, with checkpoints and a growing log inside.
+    if not found and (name.endswith(".txt") or not (name.endswith(_TABLES) or _OUTPUT.fullmatch(name))):
+        found = [n for n, part in enumerate(parts) if _CHECKPOINT_OR_STAGE.fullmatch(part)][-1:]
+    return "/".join(parts[: found[0] + 1]) if found else None
+
+
+def is_log(path: str) -> bool:
+    """A log is of use at any length."""
+    name = path.rpartition("/")[2]
+    if is_output(path) or (name.endswith(_TABLES) and not name.startswith(POINTER)):
+        return not (checkpoint_of(path) or is_aside(path))
+    return False
+
+
+def is_output(path: str) -> bool:
+    """A log that cannot be a result, as a table can."""
+    return path in RECORDS or bool(_OUTPUT.fullmatch(path.rpartition("/")[2]))
+
+
+def is_weights(path: str) -> bool:
+    return path.endswith(_WEIGHTS)
+
+
+def may_hold_state(path: str) -> bool:
+    """Whether it may be a checkpoint or a model, in whatever format."""
+    is_pointer = path.rpartition("/")[2].startswith(POINTER) and not is_weights(path)
+    return not (is_log(path) or is_pointer or is_aside(path) or path.endswith(NOT_CHECKPOINTS))
+
+
+def is_temporary(path: str) -> bool:
+    return bool(_TEMPORARY.search(path))
+
+
+def is_aside(path: str) -> bool:
+    """Nothing resumes from such a file."""
+    return bool(_ASIDE.match(path))
+
+
+def series_of(path: str) -> str:
+    """The same for checkpoint-500/a.pt and checkpoint-1000/a.pt."""
+    return re.sub(r"\d+", "#", path)
+
+
+def is_numbered(path: str) -> bool:
+    """By a step or an epoch, which a fold or a learning rate is not."""
+    return bool(_STEP.search(path))
+
+
+def superseded(deleted: Iterable[str], new: Iterable[str]) -> set[str]:
+    """The deleted files whose place a checkpoint with a higher number has taken."""
+
+    def place_of(path: str) -> tuple[str, list[int]]:
+        unit = (checkpoint_of(path) or path).removesuffix("-validated")
+        parent, name = os.path.split(unit)
+        return f"{parent}/{series_of(name)}", list(map(int, _STEP.findall(name)))
+
+    highest = dict(sorted(map(place_of, new)))
+    return {path for path in deleted if highest.get((place := place_of(path))[0], []) > place[1]}
 
 
 class LooseWeights:

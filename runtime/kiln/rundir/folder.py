@@ -1,34 +1,65 @@
-"""The run folder. Imports no torch."""
+"""The run folder: its lock, whether a job is running in it, and requests to stop. Imports no torch."""
 
 import errno
 import os
 import re
 import secrets
 import shutil
+import signal
 import sys
+import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any, TextIO
 
 from kiln.errors import InputError
+from kiln.files import atomic_write, lock_file
 from kiln.launch.rank import COMMAND_ID, command_id, is_restart
-from kiln.observe.json_text import to_json_text
-from kiln.ownership import is_command_run, own_paths, result_paths
-from kiln.run_files import FORMAT, FRESH, LOCK, MODEL, PREVIOUS, RESERVE, WRITTEN, read_json
+from kiln.observe.events import to_json_text
+from kiln.run_files import (
+    ATTEMPTS,
+    COMMAND,
+    EVENTS,
+    FORMAT,
+    FRESH,
+    JOB,
+    LOCK,
+    MODEL,
+    PREVIOUS,
+    RESERVE,
+    STUDY,
+    SUMMARY,
+    WRITTEN,
+    has_command_summary,
+    is_command_run,
+    own_paths,
+    read_json,
+    result_paths,
+)
 from kiln.settings import Settings
-from kiln.settings.address import Address, sources_in
 from kiln.settings.declaration import variable_of
-from kiln.system.environment.platform_disks import runs_folder
-from kiln.system.machine.host import boot_id
-from kiln.utils.atomic import atomic_write
-from kiln.utils.locks import lock_file
+from kiln.settings.value_types import Address, sources_in
+from kiln.system.environment import runs_folder
+from kiln.system.machine import boot_id
 
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
 _RESERVED_BYTES = 2**18
+
+_SECONDS_OF_SILENCE = 300
+_TRIES = 20
+
+STOP = ".stop"
+_POLL_SECONDS = 0.5
+
+SECOND = 10**9
+LONGEST_SAVE_PAUSE = 60 * SECOND
+"""How long a command may write nothing in the middle of saving a checkpoint."""
+_BETWEEN_EVENTS = 30 * SECOND
+_MOST_CRASHES = 1000
 
 
 def output_dir_of(settings: Settings) -> Path:
@@ -48,7 +79,7 @@ def output_dir_of(settings: Settings) -> Path:
 
 def _name_of(place: Path | Address) -> str:
     if isinstance(place, Address):
-        from kiln.data.archives import ARCHIVE_SUFFIXES
+        from kiln.data.sources import ARCHIVE_SUFFIXES
         from kiln.data.tables import SUFFIXES  # it imports NumPy, which `kiln runs` does without
 
         name, is_file = place.name, place.lower().endswith(SUFFIXES + ARCHIVE_SUFFIXES)
@@ -169,3 +200,148 @@ def _acquire(lock: TextIO) -> bool:
         if error.errno in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
             print(f"warning: {lock.name} cannot be locked, so a second run there would go unnoticed.", file=sys.stderr)
     return True
+
+
+@contextmanager
+def marked_alive(folder: Path) -> Iterator[None]:
+    try:
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / JOB).open("a+")
+    except OSError as error:
+        raise unwritable(error) from None
+    with lock:
+        os.register_at_fork(after_in_child=lock.close)
+        is_mine = _took(lock)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if is_mine:
+                    (folder / JOB).unlink()
+                if is_new:
+                    folder.rmdir()  # if the command was refused
+
+
+def _took(lock: TextIO) -> bool:
+    for _ in range(_TRIES):  # `is_alive` in another process holds it for an instant
+        with suppress(OSError):
+            if lock_file(lock):
+                return True
+        time.sleep(0.01)
+    return False
+
+
+def is_alive(folder: Path) -> bool:
+    try:
+        return _is_held(folder / LOCK) or _is_held(folder / JOB)
+    except OSError:  # this file system has no locks
+        written = [path.stat().st_mtime for path in (folder / EVENTS, folder / STUDY) if path.exists()]
+        return not (folder / SUMMARY).exists() and time.time() - max(written, default=0) < _SECONDS_OF_SILENCE
+
+
+def _is_held(path: Path) -> bool:
+    try:
+        with path.open("rb") as lock:
+            return not lock_file(lock, shared=True)
+    except FileNotFoundError:
+        return False
+
+
+def ask_to_stop(folder: Path) -> None:
+    (folder / STOP).write_text(str(time.time_ns()))
+
+
+def terminate_self() -> bool:
+    """False while nothing would catch the signal."""
+    if is_caught := callable(signal.getsignal(signal.SIGTERM)):
+        os.kill(os.getpid(), signal.SIGTERM)
+    return is_caught
+
+
+@contextmanager
+def watching_stop_requests(folder: Path, stop: Callable[[], bool] = terminate_self) -> Iterator[None]:
+    """A request that is already there was meant for an earlier start."""
+    stale, over = _request_in(folder), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(_POLL_SECONDS):
+            if _request_in(folder) not in (b"", stale) and stop():
+                return
+
+    threading.Thread(target=watch, name="kiln-requests", daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+def _request_in(folder: Path) -> bytes:
+    with suppress(OSError):
+        return (folder / STOP).read_bytes()
+    return b""
+
+
+def write_command(folder: RunFolder, record: dict[str, Any], summary: dict[str, Any] | None = None) -> None:
+    """summary.json is only a copy, since the command may write a file of that name."""
+    is_ours = has_command_summary(folder.path) or not os.path.lexists(folder.path / SUMMARY)
+    folder.write_json(COMMAND, record | {"summary": summary})
+    if is_ours and summary:
+        folder.write_json(SUMMARY, summary)
+    elif is_ours:
+        (folder.path / SUMMARY).unlink(missing_ok=True)
+
+
+def file_system_time(folder: RunFolder) -> int:
+    """Now, in nanoseconds. A file server's clock may differ from this machine's."""
+    (folder.path / LOCK).touch()
+    return (folder.path / LOCK).stat().st_mtime_ns
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempts:
+    """When the command ran in this folder, by the file system's clock."""
+
+    since: int
+    """Older files are not the command's."""
+    began: int | None = None
+    """Of the attempt that has not ended."""
+    last_began: int = 0
+    """Of the last attempt, ended or not. Older files are an earlier start's."""
+    continues: bool = False
+    """Whether the last attempt found the same command unfinished."""
+    is_resuming: bool = False
+    """Whether the last attempt is known to continue from an earlier one."""
+    crashes: list[list[int]] = field(default_factory=list)
+    """The first and last moment of each period whose files may have been cut off."""
+
+    @classmethod
+    def of(cls, folder: RunFolder) -> "Attempts":
+        document = folder.read(ATTEMPTS)
+        if "since" not in document:
+            return cls(since=0 if is_command_run(folder.path) else file_system_time(folder))
+        return cls(**{name: document[name] for name in cls.__dataclass_fields__.keys() & document.keys()})
+
+    def write(self, folder: RunFolder) -> "Attempts":
+        folder.write_json(ATTEMPTS, asdict(self))
+        return self
+
+    def started(self, folder: RunFolder, *, continues: bool = False, is_resuming: bool = False) -> "Attempts":
+        now = file_system_time(folder)
+        return replace(self, began=now, last_began=now, continues=continues, is_resuming=is_resuming)
+
+    def succeeded(self) -> "Attempts":
+        return replace(self, began=None)
+
+    def crashed(self, folder: RunFolder) -> "Attempts":
+        """Also for an attempt that was killed long ago, which its last event dates."""
+        if self.began is None:
+            return self
+        last = self.began
+        with suppress(OSError):
+            last = max(last, (folder.path / EVENTS).stat().st_mtime_ns)
+        period = [max(self.began, last - LONGEST_SAVE_PAUSE), min(file_system_time(folder), last + _BETWEEN_EVENTS)]
+        return replace(self, began=None, crashes=[*self.crashes, period][-_MOST_CRASHES:])
+
+    def crash_at(self, time: int) -> int | None:
+        return next((last for first, last in self.crashes if first <= time <= last), None)

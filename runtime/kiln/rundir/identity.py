@@ -9,11 +9,11 @@ from typing import Any
 
 from kiln.errors import InputError
 from kiln.migrations import current_facts
-from kiln.observe.json_text import to_json_text
+from kiln.observe.events import to_json_text
 from kiln.run_files import DATA_SPEC
 from kiln.settings import Settings, flag_of
 from kiln.settings.declaration import DECLARATIONS
-from kiln.settings.objectives import CLASSIFICATION
+from kiln.settings.specs import CLASSIFICATION
 
 _BINDING = [name for name, declared in DECLARATIONS.items() if declared.on_resume.startswith("must match")]
 _KEEPS_SCORES = {flag_of(name) for name in _BINDING if DECLARATIONS[name].on_resume.endswith("keeps scores")}

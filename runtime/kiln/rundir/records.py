@@ -12,10 +12,20 @@ from typing import Any, ClassVar
 
 from kiln import run_files as names
 from kiln.checkpoints.directory import CheckpointDir
-from kiln.errors import InputError, print_stderr
+from kiln.errors import Finding, InputError, print_stderr
 from kiln.observe.event_log import last_records, read_records
-from kiln.observe.formatting import scores_in
-from kiln.ownership import (
+from kiln.observe.terminal import scores_in
+from kiln.run_files import (
+    ATTEMPTS,
+    CHECKPOINTS,
+    COMMAND,
+    EVENTS,
+    IDENTITY,
+    LOG,
+    SETTINGS,
+    STUDY,
+    STUDY_STORE,
+    SUMMARY,
     has_command_summary,
     is_command_run,
     is_run_folder,
@@ -24,15 +34,11 @@ from kiln.ownership import (
     require_free,
     result_paths,
 )
-from kiln.run_files import ATTEMPTS, CHECKPOINTS, COMMAND, EVENTS, IDENTITY, LOG, SETTINGS, STUDY, STUDY_STORE, SUMMARY
-from kiln.rundir.command_folder import Attempts
-from kiln.rundir.completeness import Completeness, LooseWeights
-from kiln.rundir.folder import RunFolder
-from kiln.rundir.identity import differences
-from kiln.rundir.liveness import is_alive
-from kiln.rundir.written_files import (
+from kiln.rundir.completeness import (
+    Completeness,
     File,
     Files,
+    LooseWeights,
     command_files,
     files_among,
     is_aside,
@@ -41,8 +47,9 @@ from kiln.rundir.written_files import (
     may_hold_state,
     superseded,
 )
+from kiln.rundir.folder import Attempts, RunFolder, is_alive
+from kiln.rundir.identity import differences
 from kiln.settings.resolve import as_flags
-from kiln.system.checks.finding import Finding
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,10 @@ from enum import Flag, auto
 from pathlib import Path
 from typing import Any, Literal
 
-from kiln.settings.address import Address, Mixture
-from kiln.settings.allocator import ALLOCATOR
-from kiln.settings.objectives import CONVERSATIONS, LABELED, OBJECTIVE_SPECS, TOKENS, Target
-from kiln.settings.optimizers import OPTIMIZERS
+from kiln.settings.specs import CONVERSATIONS, LABELED, OBJECTIVE_SPECS, OPTIMIZERS, TOKENS, Target
 from kiln.settings.value_types import (
     ADDRESS,
+    ALLOCATOR,
     BOOLEAN,
     COMMAND,
     DURATION,
@@ -23,6 +21,8 @@ from kiln.settings.value_types import (
     SOURCES,
     SWITCH,
     URL,
+    Address,
+    Mixture,
     ValueType,
     integer,
     matching,

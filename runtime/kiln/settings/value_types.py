@@ -2,17 +2,130 @@
 
 import math
 import re
-from collections.abc import Callable
+import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
 
-from kiln.settings.address import Address, DataSource, HubAddress, Mixture
-from kiln.settings.price import parse_price
+_ON_HUB = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@(refs/\w+/\w+|[\w.%-]+))?(?:/([^?\x00-\x1f]+))?", re.ASCII)
+
+_CURRENCY = r"[$€£¥₹₩元]|[A-Za-z]{3}"
+_PRICE = re.compile(
+    rf"(?P<before>{_CURRENCY})? *(?P<number>\d+(\.\d*)?|\.\d+|\d+,\d\d?) *(?P<after>{_CURRENCY})?"
+    r" *((/|per) *(h|hr|hour|时|小时))?"
+)
+_SIGNS = {"元": "¥", "CNY": "¥", "RMB": "¥", "USD": "$", "EUR": "€", "GBP": "£"}
 
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _MAX_WEIGHT = 100
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_BUCKET = (
+    "s3://BUCKET/PATH (for OSS too, with AWS_ENDPOINT_URL; keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"
+)
+_OPTIONS = f"#limit=N after it takes N rows, and #weight=X repeats them X times, up to {_MAX_WEIGHT}"
+
+# Those of torch 2.14. A later torch's can be given in PYTORCH_ALLOC_CONF.
+_NAMES = (
+    r"backend|expandable_segments|garbage_collection_threshold|graph_capture_record_stream_reuse"
+    r"|(large_segment_size|max_non_split_rounding|max_split_size)_mb|per_process_memory_fraction|pinned_\w+"
+    r"|release_lock_on_(cuda|hip)malloc|roundup_power2_divisions|throw_on_cudamalloc_oom"
+)
+_OPTION = rf"({_NAMES}) *: *([\w.]+|\[[^\]]+\])"
+
+
+class Address(str):
+    """s3://BUCKET/KEY, with no slash at its end."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        # s3fs would take `?versionId=` for a version.
+        found = re.fullmatch(r"(?i:s3)://([A-Za-z0-9][\w.-]*)(/[^?\x00-\x1f]*)?", text, re.ASCII)
+        if not found or {".", ".."} & set(parts := list(filter(None, (found[2] or "").split("/")))):
+            raise ValueError(text)
+        return cls("/".join([f"s3://{found[1]}", *parts]))
+
+    @property
+    def path(self) -> str:
+        return self.removeprefix("s3://")
+
+    @property
+    def bucket(self) -> str:
+        return self.path.partition("/")[0]
+
+    @property
+    def name(self) -> str:
+        return self.rpartition("/")[2]
+
+
+class HubAddress(Address):
+    """hf://datasets/OWNER/NAME[@REVISION][/PATH], as pandas and Datasets write it."""
+
+    @classmethod
+    def parse(cls, text: str) -> "HubAddress":
+        found = _ON_HUB.fullmatch(text.rstrip("/"))
+        if not found or {"", ".", ".."} & set(found[0].split("/")[2:]):
+            raise ValueError(text)
+        return cls(found[0])
+
+    @property
+    def parts(self) -> tuple[str, str, str]:
+        """The repository, the revision, and the path within it."""
+        found = _ON_HUB.fullmatch(self)
+        assert found
+        return found[1], unquote(found[2] or "main"), found[3] or ""
+
+
+class DataSource(NamedTuple):
+    place: Path | Address
+    limit: int | None = None
+    """How many of its rows are used."""
+    weight: float = 1.0
+    """How often each of its training samples is seen in an epoch."""
+
+    def __str__(self) -> str:
+        limit, weight = f"#limit={self.limit}", f"#weight={self.weight!r}"
+        return f"{self.place}{limit if self.limit else ''}{weight if self.weight != 1 else ''}"
+
+
+class Mixture(str):
+    """Several --data, or one with a limit or a weight. As text it has a line for each, so it is stored like a path."""
+
+    sources: tuple[DataSource, ...]
+
+    @classmethod
+    def of(cls, sources: Iterable[DataSource]) -> "Mixture":
+        listed = tuple(sources)
+        mixture = cls("\n".join(map(str, listed)))
+        mixture.sources = listed
+        return mixture
+
+
+def sources_in(data: Path | Address | Mixture | None) -> tuple[DataSource, ...]:
+    if isinstance(data, Mixture):
+        return data.sources
+    return (DataSource(data),) if data else ()
+
+
+@dataclass(frozen=True)
+class Price:
+    amount: float
+    currency: str = ""
+
+    def __str__(self) -> str:
+        # An amount too small for two decimals is not shown as nothing.
+        number = f"{self.amount:,.2f}" if self.amount >= 0.095 or not self.amount else f"{self.amount:.4f}"
+        return f"{number} {self.currency}" if len(self.currency) > 1 else f"{self.currency}{number}"
+
+
+def parse_price(text: str) -> Price:
+    """1.2, ¥1.2, $0.50/h, 1,20 €, 1.2元/时. 1,200 is refused, since it could be either number."""
+    found = _PRICE.fullmatch(unicodedata.normalize("NFKC", text).strip())
+    if not found or (found["before"] and found["after"]):
+        raise ValueError(text)
+    currency = (found["before"] or found["after"] or "").upper()
+    return Price(float(found["number"].replace(",", ".")), _SIGNS.get(currency, currency))
 
 
 @dataclass(frozen=True)
@@ -165,11 +278,14 @@ INTERVAL = ValueType("N|TIME", "a number of steps, such as 50, or a time, such a
 BOOLEAN = ValueType("", "true or false", _parse_boolean)
 SWITCH = or_auto(ValueType("on|off", "on or off", _parse_boolean))
 PATH = ValueType("PATH", "a path", _parse_path)
-_BUCKET = (
-    "s3://BUCKET/PATH (for OSS too, with AWS_ENDPOINT_URL; keys go in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)"
-)
 PLACE = ValueType("PATH", f"a path, hf://datasets/OWNER/NAME, or {_BUCKET}", _parse_place)
-_OPTIONS = f"#limit=N after it takes N rows, and #weight=X repeats them X times, up to {_MAX_WEIGHT}"
 SOURCES = ValueType("PATH", f"{PLACE.expected}. {_OPTIONS}", _parse_data)
 ADDRESS = ValueType("s3://…", _BUCKET, Address.parse)
 COMMAND = ValueType("COMMAND", "a shell command", _parse_command, is_secret=True)
+
+
+ALLOCATOR = matching(
+    "OPTIONS",
+    "default, or options of torch's allocator, such as expandable_segments:True,max_split_size_mb:128",
+    rf"default|{_OPTION}( *, *{_OPTION})*",
+)

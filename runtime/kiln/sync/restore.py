@@ -9,14 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from kiln.checkpoints.directory import digest_of
-from kiln.errors import InputError, KilnError, print_stderr
+from kiln.errors import Finding, InputError, KilnError, print_stderr
 from kiln.run_files import FRESH, LOG, SYNC_WORK, UNFINISHED
+from kiln.rundir.completeness import File, Files, checkpoint_of, is_aside, is_log, is_weights, series_of, superseded
 from kiln.rundir.records import KINDS, RunRecord
-from kiln.rundir.written_files import File, Files, checkpoint_of, is_aside, is_log, is_weights, series_of, superseded
-from kiln.storage.bucket import Bucket, ObjectMissingError
-from kiln.storage.download import Wanted, below, download
+from kiln.storage import Bucket, ObjectMissingError, Wanted, below, download
 from kiln.sync.manifest import Archive, Entries, Entry, Manifest, Save, SyncState, files_of
-from kiln.system.checks.finding import Finding
 
 
 def restore(

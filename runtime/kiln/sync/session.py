@@ -18,23 +18,20 @@ from pathlib import Path
 from typing import Any
 
 from kiln.checkpoints.directory import digest_of
-from kiln.errors import InputError, KilnError, print_stderr
-from kiln.observe.forwarding.follow import say
+from kiln.errors import Finding, InputError, KilnError, print_stderr, size
+from kiln.observe.forwarding import send_to_parent
 from kiln.run_files import SYNC_WORK, SYNCED_FILES
+from kiln.rundir.completeness import File, is_output, superseded
 from kiln.rundir.records import KINDS, RunRecord
 from kiln.rundir.secrets import Secrets
-from kiln.rundir.written_files import File, is_output, superseded
 from kiln.settings import Settings
-from kiln.settings.address import Address
-from kiln.settings.value_types import seconds_of
+from kiln.settings.value_types import Address, seconds_of
 from kiln.signals import ignore_stop_signals
-from kiln.storage.bucket import Bucket, Unreachable
+from kiln.storage import Bucket, Unreachable
 from kiln.sync.manifest import FORMAT, Archive, SyncState
-from kiln.sync.push import Pusher, SyncConflictError
+from kiln.sync.push import OUTGOING, Pusher, SyncConflictError
 from kiln.sync.restore import repair, restore
-from kiln.sync.upload import OUTGOING
-from kiln.system.checks.finding import Finding, size
-from kiln.system.machine import isolation
+from kiln.system import isolation
 
 _POLL_SECONDS, _LONGEST_PAUSE, _SECONDS_BETWEEN_LINES = 0.5, 30, 30
 _SHARE_OF_A_CPU = 0.005
@@ -163,7 +160,7 @@ def serve(kind: str, folder: str, address: str) -> None:
                 KINDS[kind](Path(folder)),
                 Bucket(Address(address)),
                 Secrets(given["words"], os.environ, given["script"]),
-                lambda count: say(sent=count),
+                lambda count: send_to_parent(sent=count),
             )
             if has_failed:  # a new client picks up credentials that were fixed in ~/.aws
                 sync.pusher.bucket = Bucket(Address(address))
@@ -172,7 +169,7 @@ def serve(kind: str, folder: str, address: str) -> None:
         except Exception as error:
             known = error if isinstance(error, KilnError) else KilnError(f"cannot sync with {address}: {error}.", "")
             if request:
-                say(
+                send_to_parent(
                     error=next(name for name, each in reversed(_ERRORS.items()) if isinstance(known, each)),
                     cause=known.cause,
                     fix=known.fix,
@@ -190,7 +187,7 @@ def serve(kind: str, folder: str, address: str) -> None:
                 print_stderr(f"uploads to {address} work again")
                 has_failed = False
             if request:
-                say(result=result)
+                send_to_parent(result=result)
             # Looking through a folder of very many files must not take a CPU from the training.
             idle = 0 if sync.pusher.state is not before else (time.thread_time() - cpu_before) / _SHARE_OF_A_CPU
             # One slow look is no reason for a long pause, in which checkpoints would wait.

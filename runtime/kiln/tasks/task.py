@@ -1,30 +1,95 @@
-"""The interface between what is trained and the trainer."""
+"""The interface between what is trained and the trainer, and its default optimizer and checkpointing."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
+from torch.utils.checkpoint import checkpoint
 
-from kiln.data.loading.batch import BatchSource, collate
-from kiln.data.loading.collated import CollatedSource
-from kiln.data.loading.datasets import as_fields, as_source
-from kiln.data.loading.source import Sample, Source
+from kiln.data.batch import BatchSource, CollatedSource, as_fields, as_source, collate
+from kiln.data.sampler import Sample, Source
 from kiln.data.splits import DataSplits
 from kiln.errors import InputError
-from kiln.tasks.blocks import enable_gradient_checkpointing
-from kiln.tasks.optimizers import make_optimizer
+from kiln.settings.specs import OPTIMIZERS
 
 _MOST_PARAMETERS_TRIED = 10**8
 
 Tensors = dict[str, Tensor]
 """A batch: each field of the samples, stacked and on the device. With `collate`, fields may be lists and dicts too."""
+
+
+def blocks_of(model: nn.Module) -> Iterator[nn.Module]:
+    """The children of its outermost ModuleList and Sequential containers that have parameters."""
+    for child in model.children():
+        is_member = isinstance(model, nn.ModuleList | nn.Sequential)
+        if is_member and not isinstance(child, nn.ModuleList | nn.ModuleDict):  # those are never called
+            if next(child.parameters(), None) is not None:
+                yield child
+        else:
+            yield from blocks_of(child)
+
+
+def enable_gradient_checkpointing(model: nn.Module) -> None:
+    """Patches each block's `forward`, since a wrapper module would change the state dict's keys."""
+    for block in blocks_of(model):
+        if getattr(block.forward, "func", None) is not _recomputed:
+            block.forward = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False, **options)
+
+
+def _sgd(groups: list[dict[str, Any]], **options: Any) -> optim.Optimizer:
+    optimizer = optim.SGD(groups, momentum=0.9, nesterov=True, **options)
+    # The fused kernel would leave them uninitialized if fp16 skips the first step, or if a gradient first comes later.
+    for group in groups:
+        optimizer.state.update({weight: {"momentum_buffer": torch.zeros_like(weight)} for weight in group["params"]})
+    return optimizer
+
+
+_FROM_TORCH: dict[str, Callable[..., optim.Optimizer]] = {
+    "adamw": optim.AdamW,
+    "adam": optim.Adam,
+    "sgd": _sgd,
+    "rmsprop": optim.RMSprop,
+}
+
+
+def make_optimizer(name: str, model: nn.Module, *, lr: float, weight_decay: float, fused: bool) -> optim.Optimizer:
+    """Biases and norms get no weight decay."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": weight_decay},
+        {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+    ]
+    groups = [group for group in groups if group["params"]]
+    if name in _FROM_TORCH:
+        # fused=False would also turn off the foreach kernels; None keeps them.
+        return _FROM_TORCH[name](
+            groups, lr=lr, **({"fused": fused or None} if OPTIMIZERS[name].has_fused_kernel else {})
+        )
+    library = "bitsandbytes" if name == "adamw-8bit" else "timm"
+    if not find_spec(library):
+        raise InputError(f"--optimizer {name} needs {library}, which is not installed.", f"pip install {library}")
+    if library == "bitsandbytes":
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, lr=lr)
+    from timm.optim import create_optimizer_v2
+
+    return create_optimizer_v2(groups, name, lr=lr)
 
 
 @dataclass(frozen=True, kw_only=True)

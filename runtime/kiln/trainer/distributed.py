@@ -1,34 +1,93 @@
-"""Multi-GPU and multi-node training with DDP or FSDP2, on torch.distributed."""
+"""How a run's ranks work together: alone, or with DDP or FSDP2 on torchrun's process group."""
 
 import atexit
 import os
 import re
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from kiln.console import discarding
 from kiln.errors import KilnError, PeerLost
 from kiln.launch.rank import world_size
 from kiln.plan import Variant
 from kiln.settings import Settings
 from kiln.settings.value_types import seconds_of
-from kiln.system.checks.nccl import explain_nccl_failure
-from kiln.trainer.device import Device
-from kiln.trainer.failures import is_out_of_memory
-from kiln.trainer.strategy import Strategy, Value
-from kiln.utils.printing import discarding
+from kiln.system.checks.failures import explain_nccl_failure
+from kiln.trainer.device import Device, is_out_of_memory
+
+Value = TypeVar("Value")
 
 _FROM_NCCL = re.compile(r"\bnccl[A-Z]\w+: ")
 _CONNECTION_BROKE = re.compile(r"ncclRemoteError|Connection (closed|reset) by (remote )?peer")
 _FROM_GLOO = re.compile(r"gloo/transport|Gloo connect|pair closure")
 _GLOO_HAS_NO_INTERFACE = re.compile(r"Unable to find (address|interface) for: .*")
+
+
+class Strategy:
+    rank = 0
+    world_size = 1
+    sharded = False
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Rank 0 alone writes the run folder."""
+        return self.rank == 0
+
+    def all_gather_numbers(self, numbers: Sequence[float]) -> list[Sequence[float]]:
+        """Every rank's numbers. Quick, and does not wait for the device."""
+        return [numbers]
+
+    def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
+        """Every rank's value. `patient` uses --join-timeout, for a peer that downloads, compiles or saves."""
+        return [value]
+
+    def run_on_rank_zero(self, work: Callable[[], Value]) -> Value:
+        """Rank 0 does the work, and every rank waits, up to --join-timeout, for its result or its KilnError."""
+        outcome: Value | KilnError | None = None
+        if self.is_global_zero:
+            try:
+                outcome = work()
+            except KilnError as error:
+                outcome = error
+        outcome = self._broadcast(outcome)
+        if isinstance(outcome, KilnError):
+            raise outcome
+        return outcome  # type: ignore[return-value]
+
+    def _broadcast(self, value: Value) -> Value:
+        return value
+
+    def common_micro_batches(self, own: int) -> int:
+        """How many micro-batches this rank makes of a step. With FSDP, all must make the same calls."""
+        return int(max(count for (count,) in self.all_gather_numbers([own]))) if self.sharded else own
+
+    def all_reduce_mean(self, scalar: Tensor) -> Tensor:
+        return scalar
+
+    def setup_model(self, model: nn.Module, device: Device, variant: Variant, *, skips_parameters: bool) -> nn.Module:
+        """Puts the model on the ranks' devices, and returns what to call for a training step."""
+        return device.place(model, variant)
+
+    def gradient_sync(self, wrapped: nn.Module, *, now: bool) -> AbstractContextManager[None]:
+        """Gradients are exchanged only after a step's last micro-batch."""
+        return nullcontext()
+
+    def broadcast_buffers(self, model: nn.Module) -> None:
+        """Gives every rank the running statistics of rank 0, which are the ones that are saved."""
+
+    def detecting_lost_peers(self) -> AbstractContextManager[None]:
+        """In here, a collective that fails raises PeerLost, or a KilnError if a restart would not help."""
+        return nullcontext()
+
+
 _joined: list[Strategy] = []
 
 

@@ -1,7 +1,9 @@
-"""A model on its device with its optimizer: one training step, or one evaluation step."""
+"""A model on its device with its optimizer: one training step, and one evaluation step."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -9,27 +11,211 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from kiln.checkpoints.state import reshard
-from kiln.data.loading.batch import Batch, MicroBatch, map_tensors
-from kiln.data.loading.source import lengths_of
+from kiln.checkpoints.state import copy_into, reshard, saved_tensors
+from kiln.checkpoints.store import on_cpu
+from kiln.data.batch import Batch, MicroBatch, map_tensors
+from kiln.data.sampler import lengths_of
 from kiln.data.vision.dataset import stores_of
 from kiln.errors import InputError, MemoryRanOut
 from kiln.plan import MicroBatchConfig, Variant
 from kiln.tasks import Task, Tensors
-from kiln.tasks.optimizers import make_optimizer
-from kiln.tasks.task import overrides
-from kiln.trainer.cuda_graph_step import CudaGraphStep
-from kiln.trainer.device import Device
-from kiln.trainer.ema import WeightAverage
-from kiln.trainer.evaluation.confusion_matrix import predictions_of
-from kiln.trainer.failures import is_out_of_memory
-from kiln.trainer.gradient_accumulation import accumulate, weighted_sum
-from kiln.trainer.strategy import Strategy
-from kiln.trainer.task_scheduler import TaskScheduler
+from kiln.tasks.task import make_optimizer, overrides
+from kiln.trainer.cuda_graphs import CudaGraphStep
+from kiln.trainer.device import Device, is_out_of_memory, masks_of
+from kiln.trainer.distributed import Strategy
 from kiln.trainer.torch_compile import CompiledParts
 
+_WORST = 24
+
 Result = TypeVar("Result")
+
+
+def accumulate(
+    micro_batches: list[MicroBatch],
+    summed_loss: Callable[[MicroBatch], Tensor],
+    *,
+    divisor: Tensor,
+    scaler: torch.amp.GradScaler,
+    context: Callable[[bool], AbstractContextManager[None]],
+) -> Tensor:
+    """Returns the loss. `context` wraps each pass, and is told whether it is the last, in which DDP synchronizes."""
+    total = torch.zeros((), device=divisor.device)
+    for number, micro_batch in enumerate(micro_batches, start=1):
+        with context(number == len(micro_batches)):
+            loss = summed_loss(micro_batch) / divisor
+            scaler.scale(loss).backward()
+        total += loss.detach()
+    return total
+
+
+def weighted_sum(values: Tensor, weights: Tensor, *, may_be_mean: bool = False) -> Tensor:
+    """With `may_be_mean`, a scalar is taken as the mean under these weights."""
+    if may_be_mean and isinstance(values, Tensor) and not values.ndim:
+        return torch.where((total := weights.sum()) > 0, values.float(), 0) * total  # a mean over no tokens is NaN
+    if not isinstance(values, Tensor) or values.shape[:1] != weights.shape:
+        given = f"the shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
+        cause = f"a task's loss and metrics must give one value per sample, not {given} for {len(weights)} samples."
+        fix = 'pass reduction="none" to the loss, and take no mean. For a scalar loss, define loss_weights: it returns '
+        fix += "1 for a mean over samples. For a metric over the whole set, define build_metrics."
+        raise InputError(cause, fix)
+    values = values.float()
+    return ((values.flatten(1).mean(1) if values.ndim > 1 else values) * weights).sum()
+
+
+class WeightAverage:
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self._model, self._decay = model, decay
+        self._updates, self._is_applied = 0, False
+        masks = masks_of(model)
+        self._live = {
+            name: tensor
+            for name, tensor in saved_tensors(model, frozen=False).items()
+            if tensor.is_floating_point() and name not in masks
+        }
+        self._averages = {name: tensor.detach().clone() for name, tensor in self._live.items()}
+        # FSDP shards the parameters and not the buffers, and one kernel cannot take both kinds.
+        self._groups: dict[type, tuple[list[Tensor], list[Tensor]]] = {}
+        for name, average in self._averages.items():
+            averages, live = self._groups.setdefault(type(average), ([], []))
+            averages.append(average)
+            live.append(self._live[name])
+        self.bytes = sum(tensor.numel() * tensor.element_size() for tensor in self._live.values())
+
+    def update(self) -> None:
+        self._updates += 1
+        decay = min(self._decay, (1 + self._updates) / (10 + self._updates))  # or a short run would stay at its start
+        for averages, live in self._groups.values():
+            get_ema_multi_avg_fn(decay)(averages, live, None)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """In here, the model has the average as its weights."""
+        self._set_applied(True)
+        try:
+            yield
+        finally:
+            self._set_applied(False)
+
+    def apply_for_good(self) -> None:
+        self._set_applied(True)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Also gives the model its own weights back, since a stop during validation saves them. All ranks call it."""
+        self._set_applied(False)
+        return {name: on_cpu(_whole(tensor)) for name, tensor in self._averages.items()}
+
+    @torch.no_grad()
+    def restore(self, saved: Mapping[str, Tensor], steps: int) -> None:
+        """A weight that was not averaged before starts from its present value."""
+        self._updates = steps
+        for name, average in self._averages.items():
+            if name in saved:
+                copy_into(average, saved[name])
+            else:
+                average.copy_(self._live[name])
+
+    @torch.no_grad()
+    def _set_applied(self, applied: bool) -> None:
+        if applied == self._is_applied:
+            return
+        self._is_applied = applied
+        reshard(self._model)
+        for name, tensor in self._live.items():  # in place, since CUDA graphs hold the addresses
+            own = tensor.detach().clone()
+            tensor.copy_(self._averages[name])
+            self._averages[name].copy_(own)
+
+
+def _whole(tensor: Any) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+class TaskScheduler:
+    def __init__(self, scheduler: LRScheduler, optimizer: Optimizer) -> None:
+        self._scheduler, self._optimizer = scheduler, optimizer
+        self._first_rates = [group["lr"] for group in optimizer.param_groups]
+        self.follows_metric = isinstance(scheduler, ReduceLROnPlateau)
+
+    @classmethod
+    def of(cls, task: Task, optimizer: Optimizer, steps: int) -> "TaskScheduler | None":
+        scheduler = task.build_scheduler(optimizer, steps) if overrides(task, "build_scheduler") else None
+        if scheduler is not None and not isinstance(scheduler, LRScheduler):
+            cause = f"the task's build_scheduler returned a {type(scheduler).__name__}."
+            raise InputError(cause, "return one from torch.optim.lr_scheduler, or from transformers.get_scheduler.")
+        return None if scheduler is None else cls(scheduler, optimizer)
+
+    @property
+    def lr(self) -> float:
+        return float(self._optimizer.param_groups[0]["lr"])
+
+    def step(self, count: int = 1) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # fp16 skips optimizer steps
+            for _ in range(0 if self.follows_metric else count):
+                self._scheduler.step()
+
+    def validated(self, metrics: dict[str, float], goal: tuple[str, str]) -> None:
+        if not isinstance(scheduler := self._scheduler, ReduceLROnPlateau):
+            return
+        if scheduler.mode != goal[0] and (scheduler.mode == "max" or "loss" not in metrics):
+            cause = f"ReduceLROnPlateau has the mode {scheduler.mode!r}, and the goal is the {goal[0]} of {goal[1]}."
+            raise InputError(cause, f"pass it mode={goal[0]!r}.")
+        scheduler.step(metrics[goal[1] if scheduler.mode == goal[0] else "loss"])
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self.follows_metric:
+            return {}
+        rates = [
+            (group["lr"], first) for group, first in zip(self._optimizer.param_groups, self._first_rates, strict=True)
+        ]
+        return {"scheduler": self._scheduler.state_dict(), "rates": rates}
+
+    def restore(self, state: dict[str, Any] | None, steps: int) -> None:
+        """Stepping a new scheduler needs no pickled functions, and fits it to a run that has been extended."""
+        if self.follows_metric and state:
+            self._scheduler.load_state_dict(state["scheduler"])
+            for group, (rate, first) in zip(self._optimizer.param_groups, state["rates"], strict=False):
+                group["lr"] = rate if group["lr"] == first else group["lr"] * rate / first  # --lr may have changed
+        self.step(steps)
+
+
+def predictions_of(scores: Tensor, labels: Tensor) -> Tensor:
+    """A row for each sample: its label, the prediction and the confidence in that. Nothing waits for the device."""
+    confidence, predicted = scores.float().softmax(1).max(1)
+    return torch.stack([labels.double(), predicted.double(), confidence.double()], 1)
+
+
+class ConfusionMatrix:
+    def __init__(self) -> None:
+        self._rows: list[Tensor] = []
+        self._indexes: list[int] = []
+
+    def add(self, indexes: np.ndarray, rows: list[Tensor]) -> None:
+        if sum(map(len, rows)) == len(indexes):
+            self._rows += rows
+            self._indexes += indexes.tolist()
+
+    def of_all_ranks(self, strategy: Strategy) -> dict[str, Any] | None:
+        """The confusion matrix's cells that are not empty, and the most confident mistakes."""
+        rows = torch.cat(self._rows).cpu().numpy() if self._rows else np.zeros((0, 3))
+        counted = rows[:, 0] >= 0
+        rows, indexes = rows[counted], np.array(self._indexes, int)[counted]
+        pairs = Counter(map(tuple, rows[:, :2].astype(int).tolist()))
+        wrong = np.flatnonzero(rows[:, 0] != rows[:, 1])
+        worst = [
+            {"index": int(indexes[at]), "label": int(label), "predicted": int(predicted), "confidence": confidence}
+            for at in wrong[np.argsort(-rows[wrong, 2], kind="stable")[:_WORST]]
+            for label, predicted, confidence in [rows[at].tolist()]
+        ]
+        gathered = strategy.all_gather((pairs, worst))
+        pairs = sum((own for own, _ in gathered), Counter())
+        worst = sorted((each for _, own in gathered for each in own), key=lambda each: -each["confidence"])
+        cells = [[*pair, count] for pair, count in sorted(pairs.items())]
+        return {"confusion": cells, "worst": worst[:_WORST]} if cells else None
 
 
 @dataclass

@@ -1,20 +1,31 @@
-"""Shards a model with FSDP2, block by block. It needs torch 2.6."""
+"""Shards a model with FSDP2, block by block, and gathers its state. It needs torch 2.6."""
 
 from collections import Counter
 from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+from kiln.checkpoints.state import portable, saved_tensors
 from kiln.plan import Variant
-from kiln.tasks.blocks import blocks_of
+from kiln.tasks.task import blocks_of
 from kiln.trainer.device import Device
+
+
+def gather(model: nn.Module, optimizer: Optimizer, *, frozen: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The full state on rank 0, and nothing on the other ranks."""
+    options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=not frozen)
+    weights, state = cast(tuple[dict[str, Any], dict[str, Any]], get_state_dict(model, optimizer, options=options))
+    wanted = {name: weights[name].clone() for name in saved_tensors(model, frozen=frozen) if name in weights}
+    return wanted, portable(state.get("state", {}), state.get("param_groups", []))
 
 
 def shard(

@@ -1,18 +1,30 @@
-"""A run's steps and epochs, and the hyperparameters that the loop reads."""
+"""A run's steps and epochs, its learning-rate schedule, and the hyperparameters that the loop needs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from kiln.data.loading.sampler import BatchSampler
-from kiln.data.loading.source import lengths_of
+from kiln.data.sampler import BatchSampler, lengths_of
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.settings.optimizers import OPTIMIZERS
+from kiln.settings.specs import OPTIMIZERS
 from kiln.settings.value_types import seconds_of
 from kiln.tasks import Task
 from kiln.tasks.task import Defaults, source_of
-from kiln.trainer.lr_schedule import learning_rate
+
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "linear": lambda done: 1 - done,
+    "constant": lambda done: 1,
+}
+
+
+def learning_rate(step: int, *, steps: int, peak: float, warmup_steps: int, decay: str) -> float:
+    """A function of the step (from 1), so there is no scheduler state to save. It is never zero."""
+    if step <= warmup_steps:
+        return peak * step / warmup_steps
+    return peak * _DECAYS[decay]((step - warmup_steps - 1) / (steps - warmup_steps))
 
 
 @dataclass(frozen=True, kw_only=True)

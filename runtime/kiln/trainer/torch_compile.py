@@ -1,21 +1,28 @@
-"""torch.compile for a training step: of the repeated block where a model has one, which is compiled only once."""
+"""torch.compile for a training step, block by block where it can, and its cache in the run folder."""
 
+import hashlib
+import json
+import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from kiln.errors import print_stderr
+from kiln.system.environment import can_run_code
 from kiln.tasks import Task
-from kiln.tasks.blocks import blocks_of
-from kiln.tasks.models.failures import first_line
+from kiln.tasks.models.layers import first_line
+from kiln.tasks.task import blocks_of
 
 _MAX_RECOMPILATIONS = 64
 """Blocks of one class share one limit, and differ in their sizes."""
+
+_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 class CompiledParts:
@@ -118,3 +125,32 @@ def _kind_of(block: nn.Module) -> tuple[object, ...]:
 
 def _layers_in(module: nn.Module) -> int:
     return sum(next(layer.parameters(recurse=False), None) is not None for layer in module.modules())
+
+
+class CompileTime:
+    """How long this workload first took to compile on this machine. Later compilations may hit a cache."""
+
+    def __init__(self, cache: Path, conditions: dict[str, Any]) -> None:
+        key = hashlib.sha256(json.dumps(conditions, sort_keys=True).encode()).hexdigest()[:32]
+        self._path = cache / f"compile-seconds-{key}"
+
+    def read(self) -> float | None:
+        with suppress(OSError, ValueError):
+            return float(self._path.read_text())
+        return None
+
+    def record(self, seconds: float | None) -> None:
+        if seconds and self.read() is None:
+            with suppress(OSError):
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                self._path.write_text(f"{seconds:.1f}")
+
+
+def keep_compiled_code_in(folder: Path) -> None:
+    """Unless the user has set a cache folder. torch sets the variable too, to its own default."""
+    name = Path(os.environ.get(_VARIABLE, "torchinductor_")).name
+    if name.startswith(("torchinductor_", folder.name)) and can_run_code(folder):
+        from torch._inductor.codecache import cache_dir
+
+        os.environ[_VARIABLE] = str(folder.absolute())
+        getattr(cache_dir, "cache_clear", lambda: None)()  # older versions remember it

@@ -1,63 +1,172 @@
-"""One start of a run, from its first event to its summary."""
+"""Runs one training attempt: the loop, and what comes before and after it."""
 
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
-from kiln.checkpoints.serialization import unpack
-from kiln.checkpoints.state import load_weights, require_same_weights, reshard
-from kiln.checkpoints.store import Checkpoint, CheckpointStore
-from kiln.checkpoints.train_state import TrainState
-from kiln.checkpoints.writer import CheckpointWriter
-from kiln.data.loading.seeds import seed_globals
-from kiln.data.quality_checks import check_data_quality
-from kiln.errors import CudaGraphsFailed, MemoryRanOut
+from kiln.checkpoints.state import TrainState, load_weights, require_same_weights, reshard
+from kiln.checkpoints.store import Checkpoint, CheckpointStore, CheckpointWriter, unpack
+from kiln.console import phase
+from kiln.data.batch import seed_from, seed_globals
+from kiln.data.loader import Loader
+from kiln.data.sampler import shard_for_rank
+from kiln.data.splits import check_data_quality
+from kiln.errors import CudaGraphsFailed, InputError, MemoryRanOut
 from kiln.launch.rank import restart_cause, started_at
-from kiln.observe.cost.cost_model import CostModel
+from kiln.observe.cost import CostModel
 from kiln.observe.event_log import read_records
-from kiln.observe.events import DataDescribed, Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Warned
-from kiln.observe.stream import Stream
+from kiln.observe.events import DataDescribed, Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Stream, Warned
+from kiln.observe.terminal import baseline_warning
+from kiln.plan import Plan
 from kiln.run_files import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SETTINGS, SUMMARY
-from kiln.rundir.disk_checks import disk_space_warning, ephemeral_disk_warning
+from kiln.rundir.disk import UploadTime, disk_space_warning, ephemeral_disk_warning
 from kiln.rundir.folder import RunFolder
-from kiln.rundir.upload_rate import UploadTime
 from kiln.settings import Settings
 from kiln.signals import Stopped, StopSignal
-from kiln.system.machine.info import Gpu, Machine
+from kiln.system.machine import Gpu, Machine
 from kiln.tasks import Task
-from kiln.tasks.models.failures import first_line
-from kiln.tasks.models.parameter_count import count_parameters, describe_trainable
-from kiln.trainer import dry_run
-from kiln.trainer.calibration.image_store import close_stores
-from kiln.trainer.checkpoint_manager import CheckpointManager
-from kiln.trainer.coordinator import StepCoordinator
-from kiln.trainer.device import Device
-from kiln.trainer.ema import WeightAverage
-from kiln.trainer.engine import Engine
-from kiln.trainer.evaluation import sanity_check
-from kiln.trainer.evaluation.baseline import baseline_warning
-from kiln.trainer.failures import explained, is_from_cuda, is_out_of_memory
-from kiln.trainer.loop import train
-from kiln.trainer.metrics_logger import MetricsLogger
-from kiln.trainer.plan_changes import PlanChanges
-from kiln.trainer.results.final_model import ResultSaver
-from kiln.trainer.results.kept_weights import load_kept_weights, score_test_set, undefined_goal
-from kiln.trainer.results.summary import compared_answers, summarize
+from kiln.tasks.models.layers import count_parameters, describe_trainable, first_line
+from kiln.tasks.task import source_of
+from kiln.trainer.device import Device, diverged, explained, is_from_cuda, is_out_of_memory
+from kiln.trainer.distributed import Strategy
+from kiln.trainer.engine import Engine, TaskScheduler, WeightAverage
+from kiln.trainer.evaluation import check_before_planning, check_evaluation, evaluate, goal_of, score_of, wants_check
+from kiln.trainer.monitoring import idle_settings, leave_memory_summary
+from kiln.trainer.planner import Planner, pixels_cached
+from kiln.trainer.progress import CheckpointManager, MetricsLogger, PlanChanges, StepCoordinator, should_stop_early
+from kiln.trainer.results import (
+    ResultSaver,
+    bottleneck_of,
+    compared_answers,
+    load_kept_weights,
+    score_test_set,
+    summarize,
+    undefined_goal,
+)
 from kiln.trainer.schedule import TrainSchedule
-from kiln.trainer.setup.idle_settings import idle_settings
-from kiln.trainer.setup.monitoring import leave_memory_summary
-from kiln.trainer.setup.pixel_cache import pixels_cached
-from kiln.trainer.setup.planner import Planner
-from kiln.trainer.strategy import Strategy
-from kiln.trainer.task_scheduler import TaskScheduler
-from kiln.utils.phases import phase
+from kiln.trainer.trials import close_stores
+
+_TRAINING, _VALIDATION = 1, 2
+
+_STEPS = 8
+_WARM_STEPS = 2
+_VALIDATION_BATCHES = 4
+
+
+def train(
+    engine: Engine,
+    schedule: TrainSchedule,
+    log: MetricsLogger,
+    checkpointer: CheckpointManager,
+    coordinator: StepCoordinator,
+    changes: PlanChanges,
+) -> None:
+    device, strategy, state = engine.device, engine.strategy, log.state
+    steps = (
+        shard_for_rank(schedule.sampler.batch_indexes(step), strategy.rank, strategy.world_size)
+        for step in range(state.steps, schedule.steps)
+    )
+    loader, source = device.loader(), source_of(engine.task, engine.task.train_set)
+
+    with closing(loader), closing(loader.batches(source, steps, changes.worker_trial())) as batches:
+        if state.steps > state.validated_step and schedule.validates_after(state.steps):
+            # The run was stopped before this validation.
+            _validate_and_save(engine, schedule, loader, log, checkpointer, coordinator)
+        for step, batch in enumerate(log.timed(batches), start=state.steps + 1):
+            if should_stop_early(state, schedule.patience):
+                return
+            # With a seed for each step, a checkpoint needs no RNG state, and resumes on any device.
+            device.seed(seed_from(_TRAINING, schedule.sampler.seed, step, strategy.rank))
+            batch, lr = coordinator.before_step(batch), engine.scheduler.lr if engine.scheduler else schedule.lr(step)
+            with nullcontext() if log.step_seconds else phase("taking the first step"):  # which may compile
+                loss = engine.step(batch, lr)
+            log.log_step(batch, loss, device, epoch=schedule.epoch_of(step), lr=lr)
+            changes.note(step)
+            if schedule.validates_after(step) or coordinator.seconds_since_validation >= schedule.eval_seconds:
+                _validate_and_save(engine, schedule, loader, log, checkpointer, coordinator)
+            elif coordinator.should_checkpoint:
+                checkpointer.save()
+
+
+def _validate_and_save(
+    engine: Engine,
+    schedule: TrainSchedule,
+    loader: Loader,
+    log: MetricsLogger,
+    checkpointer: CheckpointManager,
+    coordinator: StepCoordinator,
+) -> None:
+    state, is_due, score = log.state, coordinator.should_checkpoint, None
+    checkpointer.require_healthy()
+    if not state.samples:
+        raise InputError("no training sample could be read.", "see the warnings above for the causes.")
+    state.validated_seconds = state.train_seconds
+    if engine.task.val_set is not None and len(engine.task.val_set):
+        engine.device.seed(seed_from(_VALIDATION, schedule.sampler.seed, state.steps, engine.strategy.rank))
+        score = _validate(engine, schedule, loader, log, coordinator)
+    is_best = score is not None and not state.validations_since_best
+    is_last = state.steps == schedule.steps or should_stop_early(state, schedule.patience)
+    if is_due or is_best or is_last:
+        checkpointer.save(score)
+
+
+def _validate(
+    engine: Engine, schedule: TrainSchedule, loader: Loader, log: MetricsLogger, coordinator: StepCoordinator
+) -> list[float]:
+    """Returns the score."""
+    size, batches = schedule.sampler.batch_size, slice(None, None, schedule.val_stride)
+    with engine.ema.applied() if engine.ema else nullcontext():
+        found = evaluate(
+            engine, engine.task.val_set, loader, batch_size=size, before_batch=coordinator.before_step, batches=batches
+        )
+    if not math.isfinite(found.metrics.get("loss", 0)):
+        raise diverged(log.state.steps, "the validation loss is not finite", engine.device.plan.precision.value)
+    goal = goal_of(engine.task, schedule.metric, found)
+    score = score_of(found.metrics, goal)
+    if engine.scheduler:
+        engine.scheduler.validated(found.metrics, goal)
+    log.log_validation(found, score, epoch=schedule.epoch_of(log.state.steps), goal=goal)
+    return score
+
+
+def shortened(schedule: TrainSchedule, val_samples: int, steps: int | None) -> TrainSchedule:
+    stride = max(1, -(-val_samples // (schedule.sampler.batch_size * _VALIDATION_BATCHES)))
+    return replace(
+        schedule, steps=min(steps or _STEPS, schedule.steps), is_dry_run=True, val_stride=stride, patience=None
+    )
+
+
+def estimate_full_run(
+    schedule: TrainSchedule, short: TrainSchedule, log: MetricsLogger, val_samples: int, plan: Plan, *, set_up: float
+) -> dict[str, object]:
+    timed = range(max(min(_WARM_STEPS, short.steps - 1), short.steps - len(log.step_seconds)), short.steps)
+    per_step = float(np.mean(list(log.step_seconds)[-len(timed) :]))
+    of_whole_run = {}
+    if plan.data_on_device.value:  # these steps waited for decoding, as only those of the first epoch will
+        waited = float(np.mean(list(log.wait_seconds)[-len(timed) :]))
+        wait_per_step = waited * min(1, schedule.sampler.steps_per_epoch / schedule.steps)
+        per_step += wait_per_step - waited
+        of_whole_run["limit"] = bottleneck_of(plan, wait_per_step / per_step)
+    if (lengths := schedule.sampler.lengths) is not None:  # these few batches may have been short ones, or long
+        per_step *= lengths.mean() / np.mean([lengths[schedule.sampler.batch_indexes(step).indexes] for step in timed])
+    batches = -(-val_samples // schedule.sampler.batch_size)
+    per_validation = log.validation_seconds * batches / max(1, len(range(0, batches, short.val_stride)))
+    validations = max(schedule.validations, math.ceil(schedule.steps * per_step / schedule.eval_seconds))
+    return {
+        "samples_per_second": round(schedule.sampler.batch_size / per_step, 2),
+        "estimated_seconds": round(set_up + schedule.steps * per_step + validations * per_validation, 1),
+        **of_whole_run,
+    }
 
 
 class Trainer:
@@ -203,8 +312,8 @@ class Trainer:
         if snapshot:
             self.require_compatible(snapshot)
         settings, batch_size = self._settings, schedule.sampler.batch_size
-        if sanity_check.wants_check(task) and not self._strategy.sharded:
-            sanity_check.check_before_planning(task, model, self._planner.plan, settings, batch_size, log.stream)
+        if wants_check(task) and not self._strategy.sharded:
+            check_before_planning(task, model, self._planner.plan, settings, batch_size, log.stream)
         self._strategy.run_on_rank_zero(lambda: self._saver.prepare(model))
         with phase("measuring memory and speed for the plan"):
             self._planner.settle(task, model, schedule, snapshot, log.stream)
@@ -232,8 +341,8 @@ class Trainer:
         if snapshot:
             checkpointer.restore(snapshot, with_new_settings=self._settings.allow_changes)
         self._strategy.all_gather(None, patient=True)  # from here on, a peer that is silent for long is lost
-        if sanity_check.wants_check(task) and self._strategy.sharded:  # no rank could hold the model alone
-            sanity_check.check_evaluation(self._engine, settings, batch_size, log.stream)
+        if wants_check(task) and self._strategy.sharded:  # no rank could hold the model alone
+            check_evaluation(self._engine, settings, batch_size, log.stream)
             reshard(model)
         return self._engine, checkpointer, self._changes
 
@@ -287,9 +396,9 @@ class Trainer:
         checkpointer: CheckpointManager,
     ) -> dict[str, Any]:
         set_up = time.perf_counter() - self._began
-        run_loop(short := dry_run.shortened(self._schedule, self._val_samples, self._settings.dry_steps))
+        run_loop(short := shortened(self._schedule, self._val_samples, self._settings.dry_steps))
         checkpointer.save_to_stop()
-        estimates = dry_run.estimates(self._schedule, short, log, self._val_samples, self._planner.plan, set_up=set_up)
+        estimates = estimate_full_run(self._schedule, short, log, self._val_samples, self._planner.plan, set_up=set_up)
         return finish(short) | {"dry_run": True} | estimates
 
     def _end_early(self, ending: BaseException, log: MetricsLogger, writer: CheckpointWriter) -> None:

@@ -1,4 +1,4 @@
-"""The search space: the settings to search, and the values that each may take."""
+"""The search space, and the division of the machine among concurrent trials."""
 
 import difflib
 import os
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
+from kiln.launch.rank import gpus_for
 from kiln.settings import Settings
-from kiln.settings.config_file import read_document
 from kiln.settings.declaration import DECLARATIONS, SMALL_MODEL, flag_of
-from kiln.settings.objectives import DPO, LANGUAGE_MODELING
-from kiln.settings.optimizers import OPTIMIZERS
-from kiln.settings.spellings import FIELD_OF, normalized
+from kiln.settings.resolve import FIELD_OF, normalized, read_document
+from kiln.settings.specs import DPO, LANGUAGE_MODELING, OPTIMIZERS
+from kiln.system.machine import Machine
 
 SEARCHABLE = [name for name, declared in DECLARATIONS.items() if declared.searchable]
 _EXAMPLE = "write a range, such as lr=1e-5..1e-2, or choices, such as batch-size=16,32,64."
@@ -149,3 +149,26 @@ def _value(name: str, value: object, source: str) -> Any:
         return kind.parse(text)
     except ValueError:
         raise InputError(f"{source} cannot take {text[:80]!r}.", f"give {kind.expected}; {_EXAMPLE}") from None
+
+
+def slots_for(machine: Machine, settings: Settings, parallel: int | None) -> list[dict[str, Any]]:
+    """For each concurrent trial, the settings that limit it to its part of the machine."""
+    gpus = gpus_for(machine, settings.device)
+    if (settings.nproc_per_node or 1) > 1:
+        if (parallel or 1) > 1:
+            raise InputError("--parallel needs trials of one process each.", "drop it, or --nproc-per-node.")
+        return [{}]
+    count = parallel or max(1, gpus)
+    slots: list[dict[str, Any]] = [{"nproc_per_node": 1} for _ in range(count)]
+    for number, slot in enumerate(slots):
+        if gpus > 1:
+            slot["device"] = f"cuda:{number % gpus}"
+        if settings.metrics_port:
+            slot["metrics_port"] = settings.metrics_port + number
+        if count > 1 and not gpus and not settings.threads and not machine.omp_threads:
+            slot["threads"] = max(1, int(machine.cpus / count))
+        if count > 1 and settings.workers is None:
+            slot["workers"] = min(16, max(1, int(machine.cpus / count * (0.75 if gpus else 0.25))))
+        if 0 < gpus < count and not settings.memory_fraction:
+            slot["memory_fraction"] = round(0.9 / -(-count // gpus), 3)
+    return slots

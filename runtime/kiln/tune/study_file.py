@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kiln.errors import InputError
-from kiln.ownership import is_own_report
-from kiln.run_files import REPORT, STUDY, STUDY_STORE, TRIALS
+from kiln.run_files import REPORT, STUDY, STUDY_STORE, TRIALS, is_own_report
 from kiln.rundir.folder import RunFolder
 from kiln.rundir.records import StudyRecord
 from kiln.settings.declaration import flag_of
@@ -16,7 +15,7 @@ from kiln.settings.resolve import as_flags
 from kiln.tune.space import SEARCHABLE, Space
 
 if TYPE_CHECKING:
-    from kiln.tune.study import Study
+    from kiln.tune.search import Study
 
 _BINDING = [*SEARCHABLE, "data", "val", "task", "objective"]
 _SEARCH_ONLY = ("time_limit", "metrics_port")

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.checkpoints.serialization import pack, unpack
+from kiln.checkpoints.store import pack, unpack
 from kiln.errors import InputError
 
 PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=5)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.checkpoints.tensor_file import write_tensors
+from kiln.checkpoints.store import write_tensors
 
 TYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int16, torch.uint8, torch.bool]
 KINDS = st.tuples(st.sampled_from(TYPES), st.lists(st.integers(0, 3), max_size=4))

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from kiln.system.checks.start import warn_about_shared_memory
+from kiln.system.checks import warn_about_shared_memory
 from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.system.checks.support import machine
 from tests.runtime.training import environment, run_train

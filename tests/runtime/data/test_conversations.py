@@ -8,11 +8,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from kiln.data.inspection import inspect_data
+from kiln.cli.data import inspect_data
 from kiln.data.tables import Layout, Row, open_table
 from kiln.errors import InputError
 from kiln.migrations.data import with_released_chats
-from kiln.observe.json_text import to_json_text
+from kiln.observe.events import to_json_text
 from kiln.settings import Settings
 from tests.runtime.chat import turns, write_rows
 

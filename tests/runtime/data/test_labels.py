@@ -8,9 +8,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from kiln.cli.data import inspect_data
 from kiln.data import index
-from kiln.data.inspection import inspect_data
-from kiln.data.labels import LABELS_FOR
+from kiln.data.index import LABELS_FOR
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.declaration import DECLARATIONS

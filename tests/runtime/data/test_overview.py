@@ -11,9 +11,9 @@ import openpyxl
 import pytest
 from PIL import Image
 
-from kiln.data import cache
-from kiln.data.inspection import inspect_data
-from kiln.data.quality_checks import check_data_quality
+from kiln.cli.data import inspect_data
+from kiln.data import files
+from kiln.data.splits import check_data_quality
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
@@ -150,9 +150,9 @@ def test_the_cache_drops_its_own_unused_entries_alone(tmp_path):
         (tmp_path / name).mkdir(parents=True)
         (tmp_path / name / "lock").touch()
         if name == in_use:
-            cache.hold(tmp_path / name)
+            files.hold(tmp_path / name)
         os.utime(tmp_path / name, (0, time.time() - 31 * 86400))
-    cache.cached(tmp_path, "f" * 32, lambda entry: (entry / "x").touch())
+    files.cached(tmp_path, "f" * 32, lambda entry: (entry / "x").touch())
     assert sorted(str(lock.parent.relative_to(tmp_path)) for lock in tmp_path.rglob("lock")) == sorted([in_use, *mine])
 
 

@@ -15,8 +15,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.data import archives
-from kiln.data.inspection import inspect_data
+from kiln.cli.data import inspect_data
+from kiln.data import sources
 from kiln.data.tables import Layout, open_table, text_file
 from kiln.errors import InputError, KilnError
 from kiln.settings import Settings, resolve_settings
@@ -140,7 +140,7 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
     bad.append(tarred(tmp_path / "hard.tar", {"link": (tarfile.LNKTYPE, str(outside / "own"))}))
     for archive in bad:
         with pytest.raises(InputError, match=r"outside its own folder|a link"):
-            archives.unpacked(archive, tmp_path / "cache")
+            sources.unpacked(archive, tmp_path / "cache")
     assert [(path.name, path.read_text()) for path in outside.iterdir()] == [("own", "mine")]
     assert [path for path in (tmp_path / "cache").iterdir() if path.is_dir()] == []
 
@@ -148,10 +148,10 @@ def test_an_archive_cannot_write_outside_its_folder(tmp_path):
 @pytest.mark.parametrize(("write", "name"), [(zipped, "a.zip"), (tarred, "a.tgz")])
 def test_an_archive_past_the_limit_is_refused_before_it_is_written(tmp_path, monkeypatch, write, name):
     archive = write(tmp_path / name, {"big.txt": bytes(5 * 10**6)})
-    monkeypatch.setattr(archives, "ALWAYS_ALLOWED", 10**6)
+    monkeypatch.setattr(sources, "ALWAYS_ALLOWED", 10**6)
     monkeypatch.setattr(shutil, "copyfileobj", lambda *_: pytest.fail("it was written"))
     with pytest.raises(InputError, match="which is the limit for its size"):
-        archives.unpacked(archive, tmp_path / "cache")
+        sources.unpacked(archive, tmp_path / "cache")
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_huge_header_of_a_tar_is_refused_unread(tmp_path, form):
         archive.addfile(tarfile.TarInfo("a" * 2**23))
     tracemalloc.start()
     with pytest.raises(InputError, match="header is longer than the limit"):
-        archives.unpacked(tmp_path / "a.tgz", tmp_path / "cache")
+        sources.unpacked(tmp_path / "a.tgz", tmp_path / "cache")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2**22
@@ -179,7 +179,7 @@ def test_a_huge_header_of_a_tar_is_refused_unread(tmp_path, form):
 
 def test_a_tar_keeps_long_names_and_hard_links(tmp_path):
     members = {"a" * 200: b"one", "b/link": (tarfile.LNKTYPE, "a" * 200), "./b/link": (tarfile.LNKTYPE, "b/link")}
-    folder = archives.unpacked(tarred(tmp_path / "a.tgz", members), tmp_path / "cache")
+    folder = sources.unpacked(tarred(tmp_path / "a.tgz", members), tmp_path / "cache")
     assert [(folder / name).read_bytes() for name in members] == [b"one"] * 3
 
 
@@ -187,9 +187,9 @@ def test_zip_names_in_a_doubtful_encoding_need_the_flag(tmp_path):
     content = zipped(path := tmp_path / "a.zip", {"XXXX/0.png": b"", "kot/0.png": b""}).read_bytes()
     path.write_bytes(content.replace(b"XXXX", "żółw".encode("cp852")))
     with pytest.raises(InputError, match=r"(?s)the names in.*--encoding"):
-        archives.unpacked(path, tmp_path / "cache")
+        sources.unpacked(path, tmp_path / "cache")
     for flags in ({"encoding": "cp852"}, {"usual": ["cp852"]}):
-        assert (archives.unpacked(path, tmp_path / "cache", **flags) / "żółw/0.png").exists()
+        assert (sources.unpacked(path, tmp_path / "cache", **flags) / "żółw/0.png").exists()
 
 
 def test_a_zip_from_chinese_windows_keeps_its_class_names(image_folder, tmp_path):

@@ -9,14 +9,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kiln.cli.data import inspect_data
 from kiln.data.index import IndexBuilder
 from kiln.data.indexing import begin_indexing, text_layout
-from kiln.data.inspection import Counted, inspect_data
+from kiln.data.sources import data_of
 from kiln.data.spec import DataSpec
 from kiln.data.splits import make_splits
-from kiln.data.staging import data_of
 from kiln.data.tables import Row
-from kiln.data.text.index import count_text
+from kiln.data.tokens import Counted, count_text
 from kiln.errors import InputError
 from kiln.rundir.folder import output_dir_of
 from kiln.settings import Settings, resolve_settings

@@ -6,9 +6,9 @@ import json
 import pytest
 import transformers
 
-from kiln.evaluate.answers import compare
+from kiln.evaluate.run import compare
 from kiln.settings import Settings
-from kiln.settings.address import DataSource, Mixture
+from kiln.settings.value_types import DataSource, Mixture
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
 from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_rows

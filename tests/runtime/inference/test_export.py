@@ -8,7 +8,8 @@ import safetensors.torch
 import tokenizers
 import torch
 
-from kiln.inference.export import exporters, graph
+from kiln.inference import export as exporters
+from kiln.inference import export as graph
 from tests.runtime.inference.runs import CLASSES, describe, image_run, kiln
 
 TASK = """

@@ -10,14 +10,14 @@ import timm
 import torch
 import torchvision
 
-from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.sampler import BatchIndexes
 from kiln.data.tables import Layout
 from kiln.inference.loading import load_image_model
-from kiln.inference.predict.run import Options, open_inputs, predictions
+from kiln.inference.predict import Options, open_inputs, predictions
 from kiln.inference.trained_run import open_run
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models import find_architecture, local
+from kiln.tasks.models import find_architecture, hub
 from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import CLASSES, WORDS, describe, image_run, kiln, text_run
 from tests.runtime.training import CPU, environment
@@ -30,7 +30,7 @@ def predict(capsys, run, *arguments):
 
 def test_images_score_as_in_validation_after_the_model_s_folder_is_gone(image_folder, tmp_path, capsys):
     (folder := tmp_path / "model").mkdir()
-    (folder / local.NOTE).write_bytes(local.note_for("test_resnet.r160_in1k"))
+    (folder / hub.NOTE).write_bytes(hub.note_for("test_resnet.r160_in1k"))
     safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), folder / "model.safetensors")
     run = tmp_path / "run"
     settings = Settings(data=image_folder, model=str(folder), image_size=32, augment="crop", max_steps=2, out=run)
@@ -164,7 +164,7 @@ import sys, kiln.cli
 kiln.cli.kiln_app("runs")
 assert "numpy" not in sys.modules
 kiln.cli.kiln_app()
-import kiln.inference.predict.run
+import kiln.inference.predict
 assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0

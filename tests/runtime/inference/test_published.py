@@ -12,10 +12,10 @@ import timm
 import torch
 import transformers
 
+from kiln.console import printable
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.utils.printing import printable
 from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_rows
 from tests.runtime.inference.runs import WORDS, kiln, text_run
 from tests.runtime.tasks.hubs import server, use_hub  # noqa: F401

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from kiln.jobs.gpu_processes import processes_on_gpus, program_of, shares_numbers_with_driver
+from kiln.cli.system import processes_on_gpus, program_of, shares_numbers_with_driver
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.nvml_stub import GB, Card, stub_environment
 from tests.runtime.training import environment

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kiln.errors import InputError, KilnError
-from kiln.launch.outcome import Ending, Outcome
 from kiln.launch.platforms import Cluster
+from kiln.launch.rank import Ending, Outcome
 from kiln.launch.rendezvous import RendezvousClient, RendezvousServer, RestartHistory
 from tests.faults.runs import free_port, wait_until
 

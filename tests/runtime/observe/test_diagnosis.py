@@ -6,14 +6,21 @@ from pathlib import Path
 
 import pytest
 
-from kiln.observe.diagnosis.idle_gpu import StepWindow, idle_gpu_warning
-from kiln.observe.diagnosis.memory_leak import GPU, Growth, Trend, leak_warning
-from kiln.observe.diagnosis.memory_pressure import GpuMemory, fragmentation_warning, memory_pressure_warning
 from kiln.observe.events import Stepped, Warned
-from kiln.observe.monitor import Monitor
+from kiln.observe.monitor import (
+    GPU,
+    GpuMemory,
+    Growth,
+    Monitor,
+    StepWindow,
+    Trend,
+    fragmentation_warning,
+    idle_gpu_warning,
+    leak_warning,
+    memory_pressure_warning,
+)
 from kiln.settings import Settings
-from kiln.system.machine.gpu_monitor import GpuMonitor
-from kiln.system.machine.usage import read_usage
+from kiln.system.usage import GpuMonitor, read_usage
 from kiln.trainer.fit import fit
 from tests.faults.runs import Run
 from tests.runtime.toy import Toy

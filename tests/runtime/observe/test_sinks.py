@@ -2,11 +2,9 @@ import io
 import os
 from pathlib import Path
 
-from kiln.observe.events import Noted, Skipped, Stepped, Warned
-from kiln.observe.json_sinks import EventFile
-from kiln.observe.progress import Bar, Lines
-from kiln.observe.stream import Stream
-from kiln.observe.terminal import Terminal
+from kiln.observe.event_log import EventFile
+from kiln.observe.events import Noted, Skipped, Stepped, Stream, Warned
+from kiln.observe.terminal import Bar, Lines, Terminal
 from tests.runtime.training import Recorder, read_events
 
 

@@ -6,8 +6,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kiln.jobs.notify import Notifier
-from kiln.observe.webhook import body_for
+from kiln.jobs.shutdown import Notifier
+from kiln.observe.forwarding import body_for
 from tests.faults.runs import Run, wait_until
 from tests.runtime.commands import kiln
 from tests.runtime.training import contents

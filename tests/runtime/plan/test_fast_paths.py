@@ -6,7 +6,7 @@ import pytest
 
 from kiln.plan import Measurements, MicroBatchConfig, Probe, Trial, Variant, make_plan, next_probe, next_trial
 from kiln.plan.data_loading import TRIES_PROCESSES
-from kiln.plan.measurements import PackingFacts
+from kiln.plan.inputs import PackingFacts
 from kiln.settings import Settings
 from tests.runtime.plan.test_plan import CPU, GIB, RESNET, with_gpu
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kiln.plan import Measurements, MicroBatchConfig, Probe, Workload, make_plan, next_probe
 from kiln.settings import Settings
-from kiln.system.machine.info import Gpu, Machine
+from kiln.system.machine import Gpu, Machine
 
 TOTAL = 24 * 2**30
 CPU = Machine(cpus=8, memory_bytes=TOTAL, shm_bytes=0)

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 
 from kiln.errors import MachineError
 from kiln.plan import Measurements, Trial, Variant, Workload, make_plan, next_trial
-from kiln.plan.env_vars import export_plan
+from kiln.plan.data_loading import export_plan
 from kiln.settings import Settings
 from kiln.settings.declaration import DECLARATIONS
-from kiln.system.machine.host import omp_threads
-from kiln.system.machine.info import Gpu, Machine
+from kiln.system.machine import Gpu, Machine, omp_threads
 
 GIB = 2**30
 GPUS = [

@@ -11,10 +11,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 
-from kiln.report.chart import BOTTOM, LEFT, RIGHT, TOP, draw
-from kiln.report.confusion import confusion_of
+from kiln.report.charts import BOTTOM, LEFT, MOST_POINTS, RIGHT, TOP, condensed, confusion_of, draw
 from kiln.report.page import report_on
-from kiln.report.series import MOST_POINTS, condensed
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit

@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from kiln.errors import InputError
-from kiln.ownership import require_free
-from kiln.rundir.disk_checks import is_on_a_volume
+from kiln.run_files import require_free
+from kiln.rundir.disk import is_on_a_volume
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.errors import InputError, KilnError
-from kiln.ownership import own_paths
+from kiln.run_files import own_paths
 from kiln.rundir.manage import delete_job
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task

@@ -4,7 +4,7 @@ import pytest
 
 from kiln.errors import InputError
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.config_file import read_config
+from kiln.settings.resolve import read_config
 
 FILES = {
     "c.toml": '# 第一次训练，使用自己的图片数据\ndata = "训练图片"\nlr = 1e-3\ncompile = false\n',

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.errors import InputError
-from kiln.observe.json_text import to_json_text
+from kiln.observe.events import to_json_text
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.declaration import DECLARATIONS, variable_of
 from kiln.settings.value_types import seconds_of

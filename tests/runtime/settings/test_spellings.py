@@ -8,14 +8,11 @@ from typer.testing import CliRunner
 
 import kiln
 from kiln.cli import kiln_app
-from kiln.cli.booleans import with_usual_booleans
-from kiln.cli.flags import given
+from kiln.cli.options import given, with_usual_booleans
 from kiln.errors import InputError
 from kiln.run_files import read_json
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.equivalents import EQUIVALENTS
-from kiln.settings.resolve import as_flags, as_variables, settings_from_keywords
-from kiln.settings.spellings import KEYS
+from kiln.settings.resolve import EQUIVALENTS, KEYS, as_flags, as_variables, settings_from_keywords
 from kiln.tasks import Defaults
 from kiln.trainer.schedule import make_schedule
 from kiln.tune.space import default_space, read_space

@@ -7,18 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.data.staging import staged
+from kiln import storage
+from kiln.data.sources import staged
 from kiln.errors import InputError
-from kiln.settings.address import Address
-from kiln.storage import download
-from kiln.storage.bucket import Bucket, Unreachable
+from kiln.settings.value_types import Address
+from kiln.storage import Bucket, Unreachable
 from tests.runtime.commands import kiln, kiln_json
 from tests.runtime.training import contents, read_json
 
 
 @pytest.fixture
 def stage(s3, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "_PAUSES", ())
+    monkeypatch.setattr(storage, "_PAUSES", ())
 
     def as_a_new_command(name=""):
         monkeypatch.setenv("KILN_STAGED", "")
@@ -46,7 +46,7 @@ def test_the_copy_mirrors_the_bucket_and_downloads_only_changes(s3, stage, image
 
 @pytest.mark.ci
 def test_an_interrupted_download_resumes_and_is_not_used_until_complete(s3, stage, monkeypatch, capsys):
-    monkeypatch.setattr(download, "PART_BYTES", 2**18)
+    monkeypatch.setattr(storage, "PART_BYTES", 2**18)
     data = random.Random(0).randbytes(8 * 2**20)
     s3.fs.pipe_file(f"{s3.path}/corpus.txt", data)
     s3.cut(after=6 * 2**20)
@@ -118,7 +118,7 @@ def test_a_public_endpoint_that_oss_forbids_is_explained(s3, monkeypatch):
 def test_no_object_lands_outside_its_folder(tmp_path_factory, parts):
     top = tmp_path_factory.getbasetemp()
     try:
-        path = download.below(top, "/".join(parts))
+        path = storage.below(top, "/".join(parts))
     except InputError:
         assert {"", ".", "..", "x" * 300} & set(parts)
     else:

@@ -2,8 +2,9 @@ import time
 
 import pytest
 
-from kiln.jobs.command import recorder
-from kiln.rundir import command_folder, completeness
+from kiln.jobs import recorder
+from kiln.rundir import completeness
+from kiln.rundir import folder as command_folder
 from tests.support.s3 import s3, s3_server  # noqa: F401
 
 

@@ -13,15 +13,14 @@ from types import SimpleNamespace
 
 from kiln.checkpoints.directory import CheckpointDir
 from kiln.jobs.child import Exit
-from kiln.jobs.command.child import CommandChild
-from kiln.jobs.command.command_line import CommandLine
-from kiln.launch.outcome import Ending, Outcome
+from kiln.jobs.command import CommandChild, CommandLine
 from kiln.launch.platforms import Cluster
+from kiln.launch.rank import Ending, Outcome
 from kiln.rundir.records import TrainingRecord
 from kiln.rundir.secrets import Secrets
 from kiln.settings import Settings
-from kiln.settings.address import Address
-from kiln.storage.bucket import Listed, ObjectMissingError, Unreachable
+from kiln.settings.value_types import Address
+from kiln.storage import Listed, ObjectMissingError, Unreachable
 from kiln.sync.manifest import Archive
 from kiln.sync.session import Sync
 

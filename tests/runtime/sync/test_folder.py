@@ -14,13 +14,12 @@ import pytest
 import torch
 
 from kiln.errors import InputError, KilnError
-from kiln.rundir.file_formats import is_complete_file
-from kiln.settings.address import Address
-from kiln.storage.bucket import PART_BYTES, Bucket
+from kiln.rundir.completeness import is_complete_file
+from kiln.settings.value_types import Address
+from kiln.storage import PART_BYTES, Bucket
 from kiln.sync.manifest import Archive, Entry, Save
-from kiln.sync.push import SyncConflictError
+from kiln.sync.push import SyncConflictError, Uploader
 from kiln.sync.restore import pull_save
-from kiln.sync.upload import Uploader
 from tests.runtime.sync.machines import CommandMachine, of_trainer, weights
 
 pytestmark = [pytest.mark.ci, pytest.mark.usefixtures("later")]

@@ -6,8 +6,8 @@ import pytest
 
 from kiln.checkpoints.directory import CheckpointDir
 from kiln.errors import InputError
-from kiln.settings.address import Address
-from kiln.storage.bucket import Bucket, Unreachable
+from kiln.settings.value_types import Address
+from kiln.storage import Bucket, Unreachable
 from kiln.sync.push import SyncConflictError
 from tests.runtime.commands import kiln
 from tests.runtime.sync.machines import TrainingMachine

@@ -13,8 +13,8 @@ from benchmarks.architectures.text import write_checkpoint
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models import local
-from kiln.tasks.models.transformers_files import weights_digest
+from kiln.tasks.models import hub
+from kiln.tasks.models.hub import weights_digest
 from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import kiln
 from tests.runtime.training import CPU, RUNTIME
@@ -88,7 +88,7 @@ def test_an_adapter_names_its_base_as_the_hub_does(asked, tmp_path, monkeypatch,
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(snapshot.name)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(repository.parent))
-    (tmp_path / "base" / local.NOTE).write_bytes(local.note_for("someone/tiny", digest=weights_digest(snapshot)))
+    (tmp_path / "base" / hub.NOTE).write_bytes(hub.note_for("someone/tiny", digest=weights_digest(snapshot)))
     model = {"by name": "someone/tiny", "in the cache": str(snapshot), "fetched": settings.model}[place]
     fit(*open_task(replace(settings, model=model)), CPU)
     adapter = settings.out / "adapter"

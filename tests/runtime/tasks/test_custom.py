@@ -2,8 +2,7 @@ import pytest
 
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.tasks.builtin import open_task
-from kiln.tasks.custom import load_task
+from kiln.tasks.builtin import load_task, open_task
 from kiln.trainer.fit import fit
 from tests.runtime.training import CPU, RUNTIME
 

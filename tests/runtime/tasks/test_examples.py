@@ -12,7 +12,7 @@ import transformers
 from PIL import Image
 
 from kiln.settings import Settings
-from kiln.tasks.custom import load_task
+from kiln.tasks.builtin import load_task
 from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import WORDS, text_run
 from tests.runtime.training import CPU, RUNTIME, read_events

@@ -21,7 +21,7 @@ from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.trainer.setup.session import for_its_data, resumed_spec
+from kiln.trainer.session import for_its_data, resumed_spec
 from tests.runtime.data.test_sources import as_parquet
 from tests.runtime.inference.runs import kiln, text_run
 from tests.runtime.training import CPU, read_events, read_json, stopped_at, write_images

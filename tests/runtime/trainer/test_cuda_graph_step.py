@@ -12,25 +12,22 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from kiln.data.loading.loader import read_batch
+from kiln.data.loader import read_batch
 from kiln.data.vision.dataset import ImageSource
 from kiln.errors import CudaGraphsFailed
 from kiln.observe.events import Noted, Warned
 from kiln.plan import Measurements, MicroBatchConfig, Workload, make_plan
 from kiln.settings import Settings
 from kiln.signals import Stopped, StopSignal
+from kiln.tasks import vision as image_task
 from kiln.tasks.builtin import open_task
-from kiln.tasks.objectives.base import on_device
-from kiln.tasks.vision import task as image_task
-from kiln.trainer import cuda_graph_capture, cuda_graph_step
-from kiln.trainer.calibration import cuda_graph_trial
-from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, replay_obstacle, try_graph
-from kiln.trainer.calibration.image_store import open_stores
-from kiln.trainer.calibration.op_recorder import StepRecorder
+from kiln.tasks.objectives import on_device
+from kiln.trainer import cuda_graphs, trials
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from kiln.trainer.fit import fit
 from kiln.trainer.schedule import make_schedule
+from kiln.trainer.trials import StepRecorder, TrialSteps, open_stores, replay_obstacle, try_graph
 from tests.faults.runs import Folder
 from tests.runtime.builtin_tasks import KINDS, settings_for
 from tests.runtime.replay import ReplayingCapture
@@ -44,7 +41,7 @@ GRAPHED = replace(PLAN.variant, cuda_graphs=True)
 
 @pytest.fixture(autouse=True)
 def replaying(monkeypatch):
-    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: ReplayingCapture())
+    monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: ReplayingCapture())
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +108,7 @@ def test_a_python_scalar_or_a_read_back_in_the_step_is_found(spoil, said):
     ids=["learning rate", "divisor"],
 )
 def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
-    captured = cuda_graph_step.CudaGraphStep._try_capture
+    captured = cuda_graphs.CudaGraphStep._try_capture
 
     def with_stale_value(step, work, graph):
         own = step._rates, step._divisor
@@ -122,8 +119,8 @@ def test_the_trial_finds_a_value_that_the_graph_has_kept(monkeypatch, spoil):
     steps = steps_of(Toy(stateful=True), whole(Points(8)))
     result = try_graph(steps, GRAPHED)
     assert (result.difference.loss, result.difference.weights, result.failure) == (0, 0, None)
-    monkeypatch.setattr(cuda_graph_step.CudaGraphStep, "_try_capture", with_stale_value)
-    monkeypatch.setattr(cuda_graph_trial, "replay_obstacle", lambda *given: None)
+    monkeypatch.setattr(cuda_graphs.CudaGraphStep, "_try_capture", with_stale_value)
+    monkeypatch.setattr(trials, "replay_obstacle", lambda *given: None)
     assert "against the eager step" in try_graph(steps, GRAPHED).failure
 
 
@@ -157,7 +154,7 @@ def test_a_stopped_run_with_every_path_on_ends_as_one_that_was_never_captured(ki
         stopped_at(step, *open_task(asked))
     plan = fit(*open_task(asked), CPU)["plan"]
     assert (plan["cuda_graphs"]["value"], plan["data_on_device"]["value"]) == (True, kind in ("crop", "shift", "mixed"))
-    monkeypatch.setattr(cuda_graph_step, "capture_on", cuda_graph_capture.capture_on)
+    monkeypatch.setattr(cuda_graphs, "capture_on", cuda_graphs.capture_on)
     fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), CPU)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
 
@@ -238,7 +235,7 @@ def test_a_capture_that_fails_within_the_run_changes_nothing_but_the_speed(tmp_p
             return replay
 
     fit(Toy(stateful=True), Settings(out=tmp_path / "graphed", cuda_graphs=True), CPU)
-    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: Failing())
+    monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: Failing())
     summary = fit(Toy(stateful=True), Settings(out=tmp_path / "run", cuda_graphs=True), CPU, sinks=[heard])
     assert summary["plan"]["cuda_graphs"]["value"] is False
     assert ["CUDA graphs are off from step 2" in note.message for note in heard.of(Noted)] == [True]
@@ -271,7 +268,7 @@ def test_graphs_go_first_when_memory_runs_out_then_the_images_and_only_then_the_
 
 
 def test_shapes_beyond_the_most_graphs_are_trained_all_the_same(monkeypatch):
-    monkeypatch.setattr(cuda_graph_step, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 2)
     task, engines = Toy(), []
     for variant in GRAPHED, PLAN.variant:
         torch.manual_seed(0)
@@ -314,7 +311,7 @@ def test_only_a_capture_that_does_not_end_gives_the_process_up(monkeypatch, ends
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     with pytest.raises(raised, match="the first cause"):
-        cuda_graph_capture.CudaCapture().capture(step)
+        cuda_graphs.CudaCapture().capture(step)
 
 
 def test_a_signal_that_breaks_a_capture_stops_the_run_and_is_no_failure_of_the_graphs(tmp_path, monkeypatch):
@@ -325,7 +322,7 @@ def test_a_signal_that_breaks_a_capture_stops_the_run_and_is_no_failure_of_the_g
             finally:
                 raise CudaGraphsFailed("the capture did not end")
 
-    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: Interrupted())
+    monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: Interrupted())
     with pytest.raises(Stopped), StopSignal().listening() as stop:
         fit(Toy(stateful=True), Settings(out=tmp_path, cuda_graphs=True), CPU, stop=stop)
     assert read_json(tmp_path / "measurements.json")["cuda_graphs_failure"] is None

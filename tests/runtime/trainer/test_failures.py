@@ -7,7 +7,7 @@ import torch
 from kiln.errors import KilnError
 from kiln.observe.terminal import Terminal
 from kiln.settings import Settings
-from kiln.trainer.failures import explained
+from kiln.trainer.device import explained
 from kiln.trainer.fit import fit
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_json

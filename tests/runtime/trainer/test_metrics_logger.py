@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import torch
 
-from kiln.observe.stream import Stream
+from kiln.observe.events import Stream
 from kiln.trainer.device import AsyncScalar
-from kiln.trainer.metrics_logger import MetricsLogger
+from kiln.trainer.progress import MetricsLogger
 from tests.runtime.toy import Points, whole
 from tests.runtime.training import Recorder
 

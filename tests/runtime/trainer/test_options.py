@@ -12,15 +12,14 @@ from sklearn.utils.class_weight import compute_class_weight
 from timm.data.mixup import mixup_target
 from timm.loss import SoftTargetCrossEntropy
 
-from kiln.data.vision.mixup import Mixup, mix
+from kiln.data.vision.augment import Mixup, mix
 from kiln.errors import InputError
 from kiln.observe.events import Warned
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.optimizers import OPTIMIZERS
+from kiln.settings.specs import OPTIMIZERS
 from kiln.tasks.builtin import open_task
-from kiln.tasks.objectives import Classification
-from kiln.tasks.objectives.base import for_training
-from kiln.tasks.optimizers import make_optimizer
+from kiln.tasks.objectives import Classification, for_training
+from kiln.tasks.task import make_optimizer
 from kiln.trainer.fit import fit
 from tests.faults.runs import Folder
 from tests.runtime.toy import Toy, whole

@@ -12,10 +12,10 @@ from dataclasses import replace
 
 import pytest
 
+from kiln.console import SHOWN_AFTER, phase
 from kiln.settings import Settings
 from kiln.signals import Stopped, StopSignal
 from kiln.trainer.fit import fit
-from kiln.utils.phases import SHOWN_AFTER, phase
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, environment, read_json, run_train
 
@@ -29,7 +29,7 @@ def wait_for(text, shown):
 
 def test_the_innermost_long_phase_is_shown_with_its_count(monkeypatch):
     monkeypatch.setenv(SHOWN_AFTER, "0.5")
-    monkeypatch.setattr("kiln.utils.phases._SECONDS_BETWEEN_LINES", 0.3)
+    monkeypatch.setattr("kiln.console._SECONDS_BETWEEN_LINES", 0.3)
     with redirect_stderr(io.StringIO()) as shown, phase("outer"):
         with phase("inner", "rows", 2000) as inner:
             inner.done = 1500
@@ -92,7 +92,7 @@ def test_a_signal_ends_a_long_phase_and_loses_nothing(tmp_path, monkeypatch, met
 def test_a_stopped_command_does_not_wait_for_a_librarys_threads():
     program = """
 import concurrent.futures, time, typer
-from kiln.cli.exits import run_to_exit
+from kiln.cli import run_to_exit
 from kiln.signals import Stopped
 
 app = typer.Typer()

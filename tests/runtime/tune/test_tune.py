@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from kiln.rundir.liveness import marked_alive
+from kiln.rundir.folder import marked_alive
 from tests.faults.runs import TASK, Folder, Run, wait_until
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.training import read_json

@@ -1,6 +1,7 @@
-"""A file or a folder as one stream of rows."""
+"""A file, a folder or a mixture as one stream of rows, with a reader for each file's format."""
 
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -9,14 +10,122 @@ from pathlib import Path
 
 import numpy as np
 
-from kiln.data.loading.source import Unreadable
+from kiln.data.files import files_in
+from kiln.data.sampler import Unreadable
 from kiln.data.spec import Columns
-from kiln.data.tables.formats import open_reader
-from kiln.data.tables.layout import Layout, NoRowsError, Reader, Row
-from kiln.data.tables.listing import are_class_folders, list_files, shards_of
-from kiln.data.tables.plain_text import open_document
+from kiln.data.tables.binary_formats import Parquet, Workbook
+from kiln.data.tables.chat import Conversations
+from kiln.data.tables.layout import Grid, Layout, NoRowsError, Reader, Row
+from kiln.data.tables.tabular import Tabular
+from kiln.data.tables.text_file import PlainText, TextFile, open_document
+from kiln.data.tables.text_formats import Delimited, JsonRecords
 from kiln.errors import InputError
-from kiln.settings.address import DataSource
+from kiln.settings.value_types import DataSource
+
+_JSON = (".jsonl", ".ndjson", ".json")
+PROSE = (".txt", ".md")
+SUFFIXES: tuple[str, ...] = (".csv", ".tsv", *_JSON, ".parquet", ".xlsx", *PROSE)
+
+_ZIP = b"PK\x03\x04"
+_UNPACK = "unpack it, and pass the extracted file or folder."
+_SAVE_AS = "save it as .xlsx with no password, or as CSV UTF-8."
+_SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers", ".et")
+_SIGNATURES = {
+    (_ZIP, b"PK\x05\x06"): ("a zip archive", f"{_UNPACK} If it is a workbook, rename it to .xlsx."),
+    (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): ("compressed", _UNPACK),
+    (b"7z\xbc\xaf", b"Rar!\x1a"): ("an archive", _UNPACK),
+    (b"\xd0\xcf\x11\xe0",): ("an old .xls workbook, or one with a password", _SAVE_AS),
+    (b"PAR1\x15",): ("a Parquet file", "rename it to .parquet."),
+    (b"version https://git-lfs",): ("a Git LFS pointer, not the data", "fetch the data with git lfs pull."),
+    (b"<!DOCTYPE html", b"<!doctype html"): ("a web page", "download the file itself, not the page that shows it."),
+}
+
+METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
+"""The labels of Datasets' `imagefolder`, which name the images beside them."""
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e)([-_.][\w-]+)?\.(txt|md)|dataset_infos?\.json", re.IGNORECASE)
+
+
+def open_reader(path: Path, name: str, layout: Layout) -> Reader:
+    require_supported(path, name)
+    suffix = path.suffix.lower()
+    if suffix == ".md" and layout.labelled:
+        raise InputError(f"{name} is plain text, and has no labels.", "train on it with --objective causal-lm.")
+    if suffix in PROSE and not (layout.labelled or layout.images) and layout.text_column is None:
+        return PlainText(TextFile(path, name, layout.encoding, layout.usual_encodings))
+    grid = _open_grid(path, name, layout)
+    return (Conversations if layout.chat else Tabular)(layout.wrap_grid(grid) if layout.wrap_grid else grid, layout)
+
+
+def require_supported(path: Path, name: str) -> None:
+    if not path.is_file():
+        raise InputError(
+            f"{name} is a pipe, a device or a broken link.", "pass a regular file: it is read more than once."
+        )
+    suffix = path.suffix.lower()
+    if suffix in _SPREADSHEETS:
+        raise InputError(f"{name} is a {suffix} workbook, which cannot be read.", _SAVE_AS)
+    with path.open("rb") as file:
+        head = file.read(512)
+    if (suffix == ".xlsx" and head.startswith(_ZIP)) or (suffix == ".parquet" and head.startswith(b"PAR1")):
+        return
+    for signatures, (what, fix) in _SIGNATURES.items():
+        if head.startswith(signatures):
+            raise InputError(f"{name} is {what}.", fix)
+    if head[257:263] in (b"ustar\0", b"ustar ") and 0 in head:
+        raise InputError(f"{name} is a tar archive.", _UNPACK)
+    if suffix not in SUFFIXES:
+        raise InputError(f"{name} has no known file extension.", f"rename it to one of {' '.join(SUFFIXES)}")
+
+
+def _open_grid(path: Path, name: str, layout: Layout) -> Grid:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return Parquet(path, name, images=layout.images, nested=bool(layout.chat))
+    if suffix == ".xlsx":
+        return Workbook(path, name, layout)
+    file = TextFile(path, name, layout.encoding, layout.usual_encodings)
+    is_json = suffix in _JSON or file.head().startswith('{"')
+    return JsonRecords(file) if is_json else Delimited(file, layout)
+
+
+def list_files(
+    folder: Path, excluded: Sequence[Path], *, labelled: bool, images: bool
+) -> tuple[list[Path], list[Path]]:
+    """The files to read, and the unused ones."""
+    every = list(map(Path, files_in(str(folder), excluded=excluded)))
+    if images and (metadata := [path for path in every if path.name in METADATA]):
+        return metadata, []
+    found = [path for path in every if not _ABOUT_THE_DATA.fullmatch(path.name)]
+    suffixes = set(SUFFIXES) - {".md"} if labelled else set(SUFFIXES)
+    files = [path for path in found if path.suffix.lower() in suffixes and not path.is_dir()]
+    if not files and (others := [path for path in found if path.suffix.lower() == ".md"]):
+        return others, []  # their reader's error suggests --objective causal-lm
+    if not files:
+        example = f", only others such as {found[0].relative_to(folder)}" if found else ""
+        fix = f"unpack or convert the data, so that its files end in one of {' '.join(SUFFIXES)}"
+        raise InputError(f"{folder} has no files of text data{example}.", fix)
+    return files, sorted(set(every) - set(files))
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The files that a pattern such as train-*.parquet stands for. Empty for any other path."""
+    is_pattern = "*" in path.name and "**" not in path.name and not os.path.lexists(path)
+    return sorted(path.parent.glob(path.name)) if is_pattern else []
+
+
+def are_class_folders(folder: Path, files: list[Path]) -> bool:
+    nested = [path for path in files if path.parent != folder]
+    if not nested or any(path.suffix.lower() != ".txt" for path in files):
+        return False
+    return not all(map(_has_tabs_on_each_line, nested[:5]))
+
+
+def _has_tabs_on_each_line(path: Path) -> bool:
+    """Detects tab-separated tables, which Excel saves as .txt. Indentation does not count."""
+    with path.open("rb") as file:
+        lines = file.read(1 << 14).replace(b"\0", b"").splitlines()
+    filled = [line.strip() for line in lines if line.strip()]
+    return len(filled) > 1 and sum(b"\t" in line for line in filled) > 0.6 * len(filled)
 
 
 class Table:

@@ -1,16 +1,19 @@
-"""Streams a text file, detects its encoding, and converts line endings to `\\n`."""
+"""Decodes a text file, and reads plain text: as passages for a language model, or whole as one sample."""
 
 import codecs
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from kiln.data.tables.cells import is_damaged
-from kiln.data.tables.layout import ROW_LIMIT, too_long
+from kiln.data.sampler import Unreadable
+from kiln.data.tables.cells import as_label, as_text, fault_of, is_damaged
+from kiln.data.tables.layout import ROW_LIMIT, Layout, Row, too_long
 from kiln.errors import InputError
-from kiln.utils.encoding import UNICODE, marked_encoding
+from kiln.files import UNICODE, marked_encoding
 
 _HEAD_BLOCKS = 256  # 16 MiB, which is more than any sample reads
 _PIECE = 1 << 16
@@ -25,6 +28,10 @@ _SURELY_UTF8 = 8
 """Fewer characters of another encoding can be valid UTF-8 by chance."""
 _CONTROL = re.compile("[\x01-\x08\x0e-\x1a]")
 _MARK_DAMAGE = "kiln-mark-damage"
+
+_PASSAGE = 1_000
+_LONGEST_PASSAGE = 20_000
+
 
 # Like surrogateescape, which however fails on UTF-16. The row that holds the mark is skipped.
 codecs.register_error(_MARK_DAMAGE, lambda error: ("\udfff", error.end))
@@ -136,3 +143,95 @@ def _is_sure(fits: list[Any], sample: bytes) -> bool:
 def _excerpt(text: str) -> str:
     first = next((at for at, character in enumerate(text) if not character.isascii()), 0)
     return text[max(0, first - 10) : first + 30]
+
+
+class PlainText:
+    label_columns: tuple[str, ...] = ()
+
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+
+    def describe(self) -> dict[str, str]:
+        return {"format": "plain text", "encoding": self._file.encoding}
+
+    def rows(self) -> Iterator[Row | Unreadable]:
+        self._file.settle_encoding()
+        held: Row | None = None  # until it is known whether it is the last
+        line = 1
+        for passage in _passages(self._file.pieces()):
+            place = f"{self._file.name}:{line}"
+            line += passage.count("\n")
+            if is_damaged(passage):
+                yield Unreadable(place, f"the passage {fault_of(passage)}")
+                continue
+            if held:
+                yield held
+            held = Row(passage, None, place, ends_document=False)
+        if held:
+            yield held._replace(ends_document=True)
+
+
+class Document:
+    label_columns: tuple[str, ...] = ()
+
+    def __init__(self, file: TextFile, label: str) -> None:
+        self._file = file
+        self._label = as_label(label.strip())
+
+    def describe(self) -> dict[str, str]:
+        return {"format": "class folders of text files", "encoding": self._file.encoding}
+
+    def rows(self) -> Iterator[Row | Unreadable]:
+        text = ""
+        for piece in self._file.pieces():
+            text += piece
+            if len(text) > ROW_LIMIT:
+                raise too_long(self._file.name)
+        text = as_text(text)
+        fault = fault_of(text)
+        yield Unreadable(self._file.name, f"its text {fault}") if fault else Row(text, self._label, self._file.name)
+
+
+def open_document(folder: Path, relative: Path, layout: Layout) -> Document:
+    usual = layout.usual_encodings or (() if layout.encoding else _shared_encoding(folder, folder.stat().st_mtime_ns))
+    return Document(TextFile(folder / relative, str(relative), layout.encoding, usual), label=relative.parts[0])
+
+
+@lru_cache(maxsize=4)
+def _shared_encoding(folder: Path, changed_at: int) -> tuple[str, ...]:
+    """One short file says too little about its encoding, so the first of each class are read as one."""
+    heads = []
+    for each in sorted(folder.iterdir())[:10]:
+        for path in filter(Path.is_file, islice(sorted(each.glob("[!.]*.txt")), 50)):
+            with path.open("rb") as file:
+                head = file.read(SAMPLE_BYTES)
+            if not (head.isascii() or marked_encoding(head) or is_utf8(head)):
+                heads.append(head if len(head) < SAMPLE_BYTES else head.rpartition(b"\n")[0])
+    with suppress(InputError):
+        return (detect_encoding(b"\n".join(heads), str(folder)),) if any(heads) else ()
+    return ()
+
+
+def _passages(pieces: Iterator[str]) -> Iterator[str]:
+    text = ""
+    for piece in pieces:
+        text += piece
+        start = 0
+        while end := _end_of_passage(text, start):
+            yield text[start:end]
+            start = end
+        text = text[start:]
+    if text:
+        yield text
+
+
+def _end_of_passage(text: str, start: int) -> int | None:
+    """None if more text is needed."""
+    earliest, latest = start + _PASSAGE - 1, start + _LONGEST_PASSAGE
+    if (line_end := text.find("\n", earliest, latest)) >= 0:
+        return line_end + 1
+    if len(text) <= latest:
+        return None
+    # The space starts the next passage, since tokenizers attach it to the following word.
+    space = text.rfind(" ", earliest, latest)
+    return space if space >= 0 else latest

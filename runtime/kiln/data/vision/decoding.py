@@ -1,16 +1,18 @@
-"""Decodes image files to RGB, with EXIF rotation and transparency applied. Imports no torch."""
+"""Decodes image files to RGB, with EXIF rotation, transparency, and the bits that 16-bit images use."""
 
 import re
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
-from kiln.data.folders import UNSUPPORTED_SUFFIXES
-from kiln.data.loading.source import Unreadable
+from kiln.data.files import UNSUPPORTED_SUFFIXES
+from kiln.data.sampler import Unreadable
+from kiln.errors import Finding
 
 MAX_PIXELS = 120_000_000
 ALL_BITS = 16
@@ -21,6 +23,9 @@ _TOO_LARGE = f"it has over {MAX_PIXELS:,} pixels; scale it down"
 _READ_BYTES = 2**22
 """Enough for a whole photo in one call, so that the thread takes the GIL less often."""
 _HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+
+_NEARLY_BLACK = 1 / 8
+
 
 # MAX_PIXELS replaces Pillow's warning.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -131,3 +136,18 @@ def _why_unknown(path: Path) -> str:
     if path.suffix.lower() in UNSUPPORTED_SUFFIXES:
         return f"{path.suffix[1:].upper()} is not supported; convert it to JPEG or PNG"
     return "it is not an image" if head else "it is empty"
+
+
+def bits_in_use(headers: np.ndarray) -> Any:
+    """The `Bits` of a whole dataset, to keep relative brightness. `headers` has rows from `read_header`."""
+    brightest = (int(headers[headers[:, 4] == is_gray, 3].max(initial=0)) for is_gray in (True, False))
+    gray, color = (min(ALL_BITS, max(8, -(-most.bit_length() // 2) * 2)) if most else ALL_BITS for most in brightest)
+    return gray if color == ALL_BITS else [gray, color]
+
+
+def check_bit_depth(headers: np.ndarray, bits: Bits) -> Iterator[Finding]:
+    brightest, is_gray = headers[headers[:, 3] > 0, 3:].T
+    dark = int((brightest < _NEARLY_BLACK * 2 ** np.where(is_gray, *gray_and_color(bits))).sum())
+    if dark > len(brightest) / 2:
+        cause = f"{dark:,} 16-bit images use under an eighth of the range, and are read as nearly black."
+        yield Finding("files", "warning", cause, "scale them to the full range, or save them with 8 bits.")

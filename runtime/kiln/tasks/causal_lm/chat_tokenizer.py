@@ -15,13 +15,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from kiln.data.tables.chat.conversation import REASONING, Conversation, Malformed, Message, shared_length
-from kiln.data.text.conversations import Tokens, shared_tokens
+from kiln.data.tables.conversation import REASONING, Conversation, Malformed, Message, shared_length
+from kiln.data.tokens import Tokens, shared_tokens
 from kiln.errors import InputError
 from kiln.tasks.causal_lm.template import ANSWER, NONCHARACTERS, PLAIN, ChatTemplate, Rendering, Span, misplaced
-from kiln.tasks.models import local
-from kiln.tasks.models.hub import snapshot
-from kiln.tasks.text.text_model import quiet
+from kiln.tasks.models.hub import folder_named, snapshot
+from kiln.tasks.models.text_model import quiet
 
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _MARKER = re.compile(r"<[^<>\s]+>")
@@ -389,7 +388,7 @@ def _named_template(name: str) -> str | None:
             raise InputError(f"cannot read {name}: {error}.", "save the template as UTF-8 text.") from None
     if "/" not in name and find_spec("trl") and (stored := files("trl") / f"chat_templates/{name}.jinja").is_file():
         return stored.read_text("utf-8")
-    if ("/" not in name and not local.folder_named(name)) or name.endswith(".jinja"):
+    if ("/" not in name and not folder_named(name)) or name.endswith(".jinja"):
         raise InputError(f"there is no chat template {name}.", _USE_A_TEMPLATE)
     import transformers
 

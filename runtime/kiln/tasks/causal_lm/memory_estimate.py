@@ -10,12 +10,11 @@ from torch import nn
 
 from kiln.errors import InputError
 from kiln.settings import Settings
-from kiln.settings.optimizers import OPTIMIZERS
-from kiln.tasks.blocks import blocks_of
+from kiln.settings.specs import OPTIMIZERS
 from kiln.tasks.causal_lm.attention import why_not_packable
-from kiln.tasks.causal_lm.fused_layers import is_gated_mlp, is_rms_norm
+from kiln.tasks.causal_lm.forward import chunk_size, is_gated_mlp, is_rms_norm
 from kiln.tasks.causal_lm.model import CausalModel
-from kiln.tasks.causal_lm.scoring import chunk_size
+from kiln.tasks.task import blocks_of
 
 _GPUS = {  # by the GiB that CUDA sees
     23.5: "24 GB, such as an RTX 4090",

@@ -11,31 +11,28 @@ import torch
 from torch import Tensor, nn
 
 from kiln.data.tables import Row
-from kiln.data.tables.chat.conversation import Conversation, Malformed
-from kiln.data.text.conversations import ChatEncoder, Tokens
-from kiln.data.text.index import STARTS, Encoder
+from kiln.data.tables.conversation import Conversation, Malformed
+from kiln.data.tokens import STARTS, ChatEncoder, Encoder, Tokens
 from kiln.errors import InputError
 from kiln.run_files import CHAT_TEMPLATE, WEIGHTS, read_json
 from kiln.settings import Settings
-from kiln.settings.objectives import CHAT, DPO
+from kiln.settings.specs import CHAT, DPO
 from kiln.tasks.causal_lm import attention
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
 from kiln.tasks.causal_lm.forward import (
+    TokenScorer,
     add_scoring,
     decoder_of,
+    fuse_layers,
     ignores_padding_correctly,
     packs_correctly,
     router_loss_function,
     router_weight_of,
 )
-from kiln.tasks.causal_lm.fused_layers import fuse_layers
-from kiln.tasks.causal_lm.scoring import TokenScorer
-from kiln.tasks.models import lora, probing
-from kiln.tasks.models.generation_config import savable
-from kiln.tasks.models.hub import snapshot
-from kiln.tasks.models.transformers_files import CONFIG, GENERATION_CONFIG
-from kiln.tasks.packages import require_packages
-from kiln.tasks.text.text_model import TextModel, quiet
+from kiln.tasks.models import lora
+from kiln.tasks.models.hub import CONFIG, GENERATION_CONFIG, snapshot
+from kiln.tasks.models.layers import gives_its_logits, require_packages, savable, sees_later_tokens
+from kiln.tasks.models.text_model import TextModel, quiet
 
 ROUTER_LOSS, TRAINED_TOKENS = "the router loss's weight", "the tokens that LoRA trains"
 """Keys of the run's identity."""
@@ -250,11 +247,11 @@ class CausalModel(TextModel):
     def _probe(self, model: Any) -> None:
         length, last = min(_PROBE_TOKENS, self.max_length), min(self._vocab_size, len(self.tokenizer)) // 2
         tokens = [max(0, last - place) for place in range(length // 2 * 2)]
-        if probing.sees_later_tokens(model, tokens):
+        if sees_later_tokens(model, tokens):
             cause = f"{self.name} is not a causal language model: it sees the tokens that it should predict."
             raise InputError(cause, "use one such as distilbert/distilgpt2.")
         scorer, head = TokenScorer(self.config.get_text_config()), model.get_output_embeddings()
-        self.is_chunked = probing.gives_its_logits(
+        self.is_chunked = gives_its_logits(
             model, tokens, lambda **inputs: scorer.transformed(head(decoder_of(model)(**inputs)[0]))
         )
 

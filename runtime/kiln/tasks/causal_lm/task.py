@@ -1,33 +1,42 @@
-"""The task for a causal language model."""
+"""The task for a causal language model, and its datasets."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
-from itertools import islice
+from functools import cached_property, partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kiln.data.indexing import JOINED
-from kiln.data.loading.sampler import BatchIndexes
-from kiln.data.loading.source import lengths_of
+from kiln.data.files import cache_folder
+from kiln.data.indexing import JOINED, IndexedData
+from kiln.data.sampler import BatchIndexes, lengths_of
+from kiln.data.sequences import IGNORED, JoinedDocuments, RowSequences, SequenceSource
+from kiln.data.splits import DataSplits, Split, require_trainable
 from kiln.data.tables import Row, Table
-from kiln.data.tables.chat.conversation import Malformed
-from kiln.data.text.index import key_of_row
-from kiln.data.text.packing import IGNORED
-from kiln.data.text.sequences import JoinedDocuments, SequenceSource
-from kiln.plan.measurements import PackingFacts
+from kiln.data.tables.conversation import Malformed
+from kiln.data.tokens import ChatIndex, index_conversations, index_text, key_of_row, length_for
+from kiln.errors import Finding, InputError
+from kiln.plan import Measurements, make_plan
+from kiln.plan.inputs import PackingFacts
 from kiln.settings import Settings
-from kiln.settings.objectives import CAUSAL_LM, DPO
+from kiln.settings.specs import CAUSAL_LM, DPO, SFT
+from kiln.system.machine import Machine
 from kiln.tasks.causal_lm.attention import ordinary_attention
 from kiln.tasks.causal_lm.forward import next_token_scores
-from kiln.tasks.causal_lm.model import CausalModel
-from kiln.tasks.causal_lm.overview import CLOSE, OPEN, marked_sample
-from kiln.tasks.objectives import Objective, ObjectiveTask
-from kiln.tasks.task import Tensors
-from kiln.tasks.text.text_model import enable_checkpointing, quiet, shortened
+from kiln.tasks.causal_lm.memory_estimate import Room, peak_bytes, require_room
+from kiln.tasks.causal_lm.model import CausalModel, Placement
+from kiln.tasks.models.text_model import enable_checkpointing, quiet, shortened
+from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask, for_training
+from kiln.tasks.task import Defaults, Task, Tensors
+from kiln.tasks.text import require_known_words
+
+OPEN, CLOSE = "⟦", "⟧"
+
+_SPLITS = {"train": ("training", "train on"), "val": ("validation", "score"), "test": ("test", "score")}
 
 SEPARATE = "attention within each document"
 """A key of the run's identity."""
@@ -35,6 +44,116 @@ _ANSWERS_AT_ONCE, _ANSWER_TOKENS, _ANSWER_SECONDS, _LONGEST_PROMPT = 8, 48, 10, 
 _MAX_ROWS_SEARCHED = 5_000
 _SHOWN_CHARACTERS = 120
 _COMPARED_START, _COMPARED_TOKENS = 4, 32
+
+_LARGE_DATA = 10_000
+_LORA_LR = {SFT: 2e-4, DPO: 2e-5}
+
+
+def length_facts(indexes: list[ChatIndex], max_length: int) -> dict[str, Any]:
+    lengths = np.concatenate([index.lengths.max(1) for index in indexes])
+    unanswered = np.concatenate([index.prompt_lengths >= max_length for index in indexes])
+    return {
+        "max_length": max_length,
+        "median": int(np.median(lengths)),
+        "p99": int(np.quantile(lengths, 0.99)),
+        "longest": int(lengths.max()),
+        "tokens": sum(int(index.offsets[-1]) for index in indexes),
+        "trained_tokens": sum(int(index.trained.sum(dtype=np.int64)) for index in indexes),
+        "truncated": int(((lengths > max_length) & ~unanswered).sum()),
+        "without_answer": int(unanswered.sum()),
+    }
+
+
+def length_rows(facts: dict[str, Any]) -> dict[str, str]:
+    share = facts["trained_tokens"] / facts["tokens"]
+    lost = f"{facts['truncated']:,} samples are truncated, and {facts['without_answer']:,} are left out with no answer"
+    lost = lost if facts["longest"] > facts["max_length"] else "every sample fits"
+    return {
+        "tokens": f"{facts['tokens']:,}, of which {share:.0%} are trained on",
+        "length": f"median {facts['median']:,}, 99th percentile {facts['p99']:,}, longest {facts['longest']:,}",
+        "max length": f"{facts['max_length']:,}: {lost}",
+    }
+
+
+def marked_sample(source: SequenceSource, tokenizer: Any, index: int, *, shortened_to: int | None = None) -> str:
+    """Its text, with the trained tokens in brackets. `shortened_to` bounds the characters of each part."""
+    fields = source.load_batch(BatchIndexes.of([index])).tensors
+    sequence = (fields["position_ids"][0] == 0).cumsum(0).tolist()
+    tokens = zip(fields["input_ids"][0].tolist(), (fields["labels"][0] != IGNORED).tolist(), sequence, strict=True)
+    parts, headings = [], {1: "chosen:\n", 2: "\n\nrejected:\n"} if source.packing.pairs else {}
+    for (is_trained, number), run in groupby(tokens, lambda token: token[1:]):
+        parts.append(headings.pop(number, ""))
+        text = tokenizer.decode([token for token, *_ in run])
+        if shortened_to and len(text) > shortened_to:
+            text = f"{text[: shortened_to // 2]} … {text[-shortened_to // 2 :]}"
+        parts.append(f"{OPEN}{text}{CLOSE}" if is_trained else text)
+    return "".join(parts)
+
+
+def tokenize(data: IndexedData[Any], settings: Settings, placement: Placement) -> CausalModel:
+    """Indexes the open tables with the model's tokenizer. It downloads no weights."""
+    model, cache = CausalModel(settings, placement), cache_folder(settings.cache)
+    if not model.chat:
+        documents = model.encoder()
+        data.index_tables(lambda table: index_text(table, documents, cache))
+        return model
+    model.chat.checks_rendering = data.spec.checks_rendering
+    conversations = model.chat_encoder()
+    conversations = replace(conversations, identity=f"{conversations.identity} {data.spec.checks_rendering}")
+    data.index_tables(lambda table: index_conversations(table, conversations, cache))
+    if lost := sum(int(index.loses_reasoning.sum()) for index in data.indexes.values()):
+        total = sum(len(index.samples) for index in data.indexes.values())
+        cause = f"the chat template leaves out the reasoning of {lost:,} of {total:,} conversations."
+        fix = "this run goes on as it began. A new run trains on the reasoning too."
+        data.findings.append(Finding("template", "warning", cause, fix))
+    lengths = [index.lengths.max(1) for name, index in data.indexes.items() if name != "test"]
+    model.max_length = settings.max_length or data.spec.max_length or length_for(np.concatenate(lengths), model.limit)
+    data.spec = replace(data.spec, max_length=model.max_length)
+    return model
+
+
+def sequences(index: Any, part: Split, model: CausalModel, settings: Settings, *, separate: bool) -> SequenceSource:
+    can_pack = settings.packing and not model.why_not_packed
+    if settings.packing and settings.objective == CAUSAL_LM:
+        return JoinedDocuments(index, part, model.max_length, separate=can_pack and separate)
+    return RowSequences(index, part, model.max_length, packs=can_pack)
+
+
+def with_answers(data: IndexedData[Any], splits: DataSplits, max_length: int) -> DataSplits:
+    if not isinstance(data.indexes["train"], ChatIndex):
+        return splits
+    parts = {name: data.index_of(name).with_answers(part, max_length) for name, part in splits.parts().items()}
+    if not len(parts["train"]):
+        raise no_answers(data.indexes["train"], max_length)
+    findings = list(splits.findings)
+    for name, whole in splits.parts().items():
+        if lost := len(whole) - len(parts[name]):
+            kind, use = _SPLITS[name]
+            cause = f"{lost:,} of {len(whole):,} {kind} samples are left out, "
+            cause += f"as --max-length {max_length} leaves no answer."
+            findings.append(Finding("length", "warning", cause, f"raise --max-length to {use} them."))
+    return replace(splits, **parts, findings=findings)
+
+
+def no_answers(index: ChatIndex, max_length: int) -> InputError:
+    cause = f"--max-length {max_length} leaves no answer in any sample: before it come at least "
+    return InputError(f"{cause}{index.prompt_lengths.min():,} tokens.", "raise --max-length, or drop it.")
+
+
+def inspect_tokens(data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
+    """Indexes the open tables, for `kiln data --model`."""
+    model = tokenize(data, settings, Placement())
+    splits = data.splits(settings)
+    assert model.chat
+    facts = length_facts(list(data.indexes.values()), model.max_length)
+    part = data.indexes["train"].with_answers(splits.train, model.max_length)
+    source = sequences(data.indexes["train"], part, model, settings, separate=True)
+    return {
+        "model": model.name,
+        "lengths": facts,
+        "overview": model.chat.describe() | length_rows(facts),
+        "sample": marked_sample(source, model.tokenizer, 0) if len(source) else None,
+    }
 
 
 class LanguageModelTask(ObjectiveTask):
@@ -214,3 +333,43 @@ class LanguageModelTask(ObjectiveTask):
                 if len(prompts) >= self._settings.sample_answers:
                     break
         return prompts
+
+
+def language_model_task(settings: Settings, data: IndexedData[Any], machine: Machine | None) -> tuple[Task, Settings]:
+    """`data` has its tables open. With a `machine`, the model loads straight to its device, if it fits there."""
+    on_cpu = Placement(precision=settings.precision or "fp32")
+    model = tokenize(data, settings, placement_on(machine, settings) if machine else on_cpu)
+    settings, model.checks_base = replace(model.settings, max_length=model.max_length), data.spec.checks_base_model
+    require_trainable(splits := data.splits(settings), settings.max_skipped)
+    splits = with_answers(data, splits, model.max_length)
+    sources = {
+        name: sequences(data.index_of(name), part, model, settings, separate=data.spec.separates_documents)
+        for name, part in splits.parts().items()
+    }
+    if not (samples := len(sources["train"])):
+        raise InputError(f"--data {data.found.train} has too little text to train on.", "add more text.")
+    require_known_words(sources["train"], model)
+    objective = for_training(OBJECTIVES[splits.objective], (), splits.train.labels, settings)
+    task = LanguageModelTask(model, objective, sources, data.tables, settings)
+    if machine:
+        room = _room_on(machine, settings)
+        size = require_room(model, settings, room, sources["train"].packing.longest_sample)
+        task.estimate_peak = partial(peak_bytes, size, settings, room) if size and room.is_gpu else None
+    task.use_data(data, splits, settings)
+    if model.chat:
+        task.length_rows = length_rows(length_facts(list(data.indexes.values()), model.max_length))
+    lr = _LORA_LR.get(splits.objective, model.usual_lr) if settings.lora else model.usual_lr
+    batch_size = 32 if model.chat and samples >= _LARGE_DATA else 8
+    task.defaults = Defaults(epochs=3, batch_size=batch_size, lr=lr, max_grad_norm=1.0)
+    return task, settings
+
+
+def placement_on(machine: Machine, settings: Settings) -> Placement:
+    plan = make_plan(machine, settings, Measurements())
+    return Placement(plan.device.value, plan.precision.value, is_sharded=settings.fsdp and machine.ranks > 1)
+
+
+def _room_on(machine: Machine, settings: Settings) -> Room:
+    placement = placement_on(machine, settings)
+    gpu = machine.gpus[machine.index_of(placement.device)] if placement.device != "cpu" else None
+    return Room(gpu.total_bytes if gpu else machine.memory_bytes, machine.ranks, bool(gpu), placement.precision)

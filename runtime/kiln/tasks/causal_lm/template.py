@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
-from kiln.data.tables.chat.conversation import REASONING, Conversation, Malformed, Message
+from kiln.data.tables.conversation import REASONING, Conversation, Malformed, Message
 
 Span = tuple[int, int]
 """Where a part of a text starts and ends."""

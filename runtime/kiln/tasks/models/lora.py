@@ -14,12 +14,9 @@ from torch import nn
 from kiln.errors import InputError, KilnError
 from kiln.run_files import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from kiln.settings import Settings, flag_of
-from kiln.system.machine.cgroup import memory_limits
-from kiln.system.machine.host import memory_bytes
-from kiln.tasks.models.generation_config import savable
-from kiln.tasks.models.head import head_modules
-from kiln.tasks.models.hub import published_as, require_same_base, revision_of
-from kiln.tasks.models.transformers_files import ONE_FILE, load_config, weights_digest
+from kiln.system.machine import memory_bytes, memory_limits
+from kiln.tasks.models.hub import ONE_FILE, load_config, published_as, require_same_base, revision_of, weights_digest
+from kiln.tasks.models.layers import head_modules, savable
 
 REFERENCE = "reference"
 """The name of a frozen copy of the adapter that DPO starts from."""

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from kiln.data.loading.datasets import as_source
-from kiln.data.loading.loader import Loader, read_batch
-from kiln.data.loading.sampler import BatchSampler
+from kiln.data.batch import as_source
+from kiln.data.loader import Loader, read_batch
+from kiln.data.sampler import BatchSampler
 from kiln.errors import InputError
 from tests.runtime.toy import Points
 

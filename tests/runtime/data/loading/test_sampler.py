@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.data.holdout import hold_out
-from kiln.data.loading.sampler import BatchSampler, sequential_batches, shard_for_rank
+from kiln.data.sampler import BatchSampler, sequential_batches, shard_for_rank
+from kiln.data.splits import hold_out
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
 

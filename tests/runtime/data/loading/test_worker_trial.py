@@ -6,9 +6,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from kiln.data.loading.loader import Loader
-from kiln.data.loading.sampler import BatchSampler
-from kiln.data.loading.worker_trial import WorkerTrial
+from kiln.data.loader import Loader, WorkerTrial
+from kiln.data.sampler import BatchSampler
 from kiln.tasks import Sample
 
 

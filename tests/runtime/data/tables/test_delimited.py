@@ -3,7 +3,7 @@ import io
 
 import pytest
 
-from kiln.data.loading.source import Unreadable
+from kiln.data.sampler import Unreadable
 from kiln.data.tables import Layout, Row, open_table
 from kiln.errors import InputError
 

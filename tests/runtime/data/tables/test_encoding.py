@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from kiln.data.loading.source import Unreadable
+from kiln.data.sampler import Unreadable
 from kiln.data.tables import Layout, open_table
-from kiln.data.tables.plain_text import open_document
+from kiln.data.tables.text_file import open_document
 from kiln.errors import InputError
 
 SIMPLIFIED = [

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.data.loading.source import Unreadable
+from kiln.data.sampler import Unreadable
 from kiln.data.tables import Layout, Row, open_table
 from kiln.data.tables.layout import ROW_LIMIT
 from kiln.errors import InputError

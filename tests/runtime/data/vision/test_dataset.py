@@ -8,12 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import ExifTags, Image
 
-from kiln.data.folders import list_classes
-from kiln.data.loading.sampler import BatchIndexes
-from kiln.data.vision.bit_depth import bits_in_use, check_bit_depth
+from kiln.data.files import list_classes
+from kiln.data.sampler import BatchIndexes
+from kiln.data.vision.augment import ImageTransform
 from kiln.data.vision.dataset import ImageSource, LabeledImages
-from kiln.data.vision.decoding import decoded_shapes, read_header, read_image
-from kiln.data.vision.transforms import ImageTransform
+from kiln.data.vision.decoding import bits_in_use, check_bit_depth, decoded_shapes, read_header, read_image
 
 
 def load(*paths, size=4):

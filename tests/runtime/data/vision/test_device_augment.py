@@ -1,7 +1,7 @@
 import torch
 from torchvision.transforms import functional
 
-from kiln.data.vision.device_augment import DeviceAugment
+from kiln.data.vision.augment import DeviceAugment
 
 IMAGE = torch.randint(80, 170, (3, 20, 20), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 

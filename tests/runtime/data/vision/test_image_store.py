@@ -11,16 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from kiln.data.loading.loader import Loader, read_batch
-from kiln.data.loading.sampler import BatchIndexes, BatchSampler
+from kiln.data.loader import Loader, read_batch
+from kiln.data.sampler import BatchIndexes, BatchSampler
+from kiln.data.vision import augment as device_crop
 from kiln.data.vision import dataset as dataset_module
-from kiln.data.vision import device_crop
-from kiln.data.vision.transforms import ImageTransform
+from kiln.data.vision.augment import ImageTransform
 from kiln.observe.events import Noted, Warned
 from kiln.plan import Choice, Measurements, make_plan
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.trainer import dry_run
+from kiln.trainer import trainer
 from kiln.trainer.fit import fit
 from kiln.trainer.schedule import TrainSchedule
 from tests.faults.runs import Folder
@@ -170,5 +170,5 @@ def test_a_dry_run_counts_the_wait_for_decoding_in_the_first_epoch_alone(on_devi
     )
     log = SimpleNamespace(step_seconds=deque([1.0] * 8), wait_seconds=deque([0.9] * 8), validation_seconds=0)
     plan = replace(make_plan(CPU, Settings(), Measurements()), data_on_device=Choice(on_device, ""))
-    found = dry_run.estimates(schedule, dry_run.shortened(schedule, 0, None), log, 0, plan, set_up=0)
+    found = trainer.estimate_full_run(schedule, trainer.shortened(schedule, 0, None), log, 0, plan, set_up=0)
     assert (found["estimated_seconds"], found.get("limit", {}).get("by")) == (seconds, "compute" if on_device else None)

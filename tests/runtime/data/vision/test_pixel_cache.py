@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from kiln.data.vision import dataset as dataset_module
-from kiln.data.vision.pixel_cache import PixelCache, Room
+from kiln.data.vision.dataset import PixelCache, Room
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
@@ -61,7 +61,7 @@ def test_it_respects_its_size_limit_and_empties_when_the_disk_fills(room, paths)
 def test_later_epochs_decode_nothing_and_the_result_is_the_same_without_it(image_folder, tmp_path, monkeypatch):
     read, decode = [], dataset_module.read_image
     monkeypatch.setattr(dataset_module, "read_image", lambda *given: read.append(given) or decode(*given))
-    monkeypatch.setattr("kiln.trainer.setup.pixel_cache._FREE_FOR_OTHERS", 0)
+    monkeypatch.setattr("kiln.trainer.planner._FREE_FOR_OTHERS", 0)
 
     def run(**flags):
         read.clear()

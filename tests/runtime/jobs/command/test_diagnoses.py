@@ -5,10 +5,10 @@ import mmap
 import psutil
 import pytest
 
-from kiln.jobs.command.resources import ResourceMonitor
-from kiln.jobs.failures import failure_of
+from kiln.jobs.child import failure_of
+from kiln.jobs.recorder import ResourceMonitor
 from kiln.observe.events import Warned
-from kiln.system.machine.usage import GpuUsage
+from kiln.system.usage import GpuUsage
 
 
 def warnings_of(utilizations=(), gpu_bytes=lambda now: 2**30, each_reading=lambda: None):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.jobs.output import LineWriter
+from kiln.jobs.logs import LineWriter
 from kiln.rundir.secrets import Secrets
 
 SECRET = "s3cret-value-0123"

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from kiln.errors import InputError
-from kiln.rundir.earlier_files import keep_earlier_files
+from kiln.rundir.manage import keep_earlier_files
 from kiln.rundir.records import CommandRecord
 from tests.faults.commands import Command
 from tests.faults.runs import free_port, wait_until

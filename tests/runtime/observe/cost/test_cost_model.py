@@ -1,9 +1,8 @@
 import pytest
 
 from kiln.errors import InputError
-from kiln.observe.cost.cost_model import CostModel
-from kiln.observe.cost.prices import EXAMPLES, Offer, offer_for, read_offers
-from kiln.settings.price import Price, parse_price
+from kiln.observe.cost import EXAMPLES, CostModel, Offer, offer_for, read_offers
+from kiln.settings.value_types import Price, parse_price
 
 GB = 2**30
 TABLE = "card,memory,price\nRTX 3090,24,¥1.2\nA100,40,¥4.8\n"

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 import kiln
-from kiln.system.machine import Gpu, Machine, host
+from kiln.system import machine as host
+from kiln.system.machine import Gpu, Machine
 from tests.runtime.nvml_stub import GB, stub_environment
 
 RUNTIME = Path(kiln.__file__).parents[1]
-KILN_CHECK = ["-c", "import typer; from kiln.cli.check import check; typer.run(check)"]
+KILN_CHECK = ["-c", "import typer; from kiln.cli.system import check; typer.run(check)"]
 STEERING_PREFIXES = ("KILN_", "CUDA_", "NVIDIA_", "SLURM_", "LOCAL_RANK", "LD_LIBRARY_PATH")
 
 needs_no_gpu = pytest.mark.skipif(

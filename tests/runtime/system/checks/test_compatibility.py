@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.system.checks.compatibility import check_compatibility
+from kiln.system.checks.gpu import check_compatibility
 from kiln.system.manifest import Build, parse_version
 from tests.runtime.system.checks.support import CELLS, gpu
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kiln.system.checks.cuda_failures import explain_cuda_failure
+from kiln.system.checks.failures import explain_cuda_failure
 from tests.runtime.system.checks.support import machine
 
 START = "RuntimeError: Unexpected error from cudaGetDeviceCount(). Did you run some cuda functions before? "

@@ -2,9 +2,9 @@
 
 import torch
 
-from kiln.system.checks.fast_paths import FastPath, findings_of, table_of, try_fast_paths
-from kiln.system.machine import isolation
-from kiln.trainer.calibration import fast_paths
+from kiln.system import isolation
+from kiln.system.checks.full import FastPath, findings_of, table_of, try_fast_paths
+from kiln.trainer import fast_paths
 from tests.runtime.system.checks.support import machine
 
 

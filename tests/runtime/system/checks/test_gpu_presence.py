@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.system.checks.gpu_presence import check_presence
+from kiln.system.checks.gpu import check_presence
 from kiln.system.machine import Fault, FaultKind
 from tests.runtime.system.checks.support import gpu, machine
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kiln.plan import Measurements, make_plan
-from kiln.plan.env_vars import export_plan
+from kiln.plan.data_loading import export_plan
 from kiln.settings import Settings
 from tests.runtime.system.checks.support import gpu, machine
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from kiln.system.checks import output_dir
-from kiln.system.checks.output_dir import check_output
+from kiln.system import checks
+from kiln.system.checks import check_output
 
 
 def test_a_new_folder_passes_and_nothing_is_left(tmp_path):
@@ -23,7 +23,7 @@ def test_what_cannot_be_a_folder_fails(tmp_path, name):
 
 def test_a_full_disk_is_found_by_writing(tmp_path, monkeypatch):
     """/dev/full stands in for the disk: it opens, and refuses every write."""
-    monkeypatch.setattr(output_dir.tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("wb", 0))  # noqa: SIM115
+    monkeypatch.setattr(checks.tempfile, "TemporaryFile", lambda **_: Path("/dev/full").open("wb", 0))  # noqa: SIM115
     finding = check_output(tmp_path)
     assert os.strerror(errno.ENOSPC) in finding.cause
     assert "free some space" in finding.fix

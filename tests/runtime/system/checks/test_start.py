@@ -5,7 +5,9 @@ import pytest
 from kiln.errors import InputError, MachineError
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
-from kiln.system.checks import cached_results, gpu_compute, require_usable_machine, warn_about_machine
+from kiln.system.checks import gpu as cached_results
+from kiln.system.checks import gpu as gpu_compute
+from kiln.system.checks import require_usable_machine, warn_about_machine
 from kiln.system.machine import probe
 from tests.runtime.nvml_stub import GB, Card, uuid_of
 from tests.runtime.system.checks.support import needs_no_gpu, use_stub, write_manifest

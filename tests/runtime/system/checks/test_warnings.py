@@ -2,10 +2,8 @@
 
 import pytest
 
-from kiln.system.checks.cpu_quota import check_cpu_quota
-from kiln.system.checks.gpu_in_use import check_occupancy
-from kiln.system.checks.shared_memory import check_shared_memory
-from kiln.system.checks.system_cuda import check_system_cuda
+from kiln.system.checks import check_cpu_quota, check_occupancy
+from kiln.system.checks.failures import check_shared_memory, check_system_cuda
 from kiln.system.machine import GpuProcess
 from tests.runtime.nvml_stub import GB
 from tests.runtime.system.checks.support import gpu, machine

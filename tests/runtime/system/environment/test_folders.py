@@ -10,7 +10,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from kiln.system.environment import folders, scratch
+from kiln.system import environment as folders
+from kiln.system import environment as scratch
 from tests.runtime.system.checks.support import RUNTIME
 
 STRANGER = 12345

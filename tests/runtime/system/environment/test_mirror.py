@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.system.environment import mirror
+from kiln.system import environment
 from tests.runtime.system.checks.support import write_manifest
 
 NEAR = "https://near.example"
@@ -35,14 +35,14 @@ def sources_list(environ, tmp_path, monkeypatch):
     environ["KILN_MANIFEST"] = write_manifest(tmp_path, mirrors={"near": PROFILE, "bare": {"conda": None}})
     path = tmp_path / "sources.list"
     path.write_text(FAR)
-    monkeypatch.setattr(mirror, "SOURCES_LIST", path)
-    monkeypatch.setattr(mirror, "_is_ubuntu", lambda: False)
+    monkeypatch.setattr(environment, "SOURCES_LIST", path)
+    monkeypatch.setattr(environment, "_is_ubuntu", lambda: False)
     return path
 
 
 def applied(environ, name, **variables):
     environ.update(KILN_MIRROR=name, **variables)
-    mirror.apply_mirror()
+    environment.apply_mirror()
     return {name: environ[name] for name in VARIABLES if name in environ}
 
 
@@ -52,7 +52,9 @@ def test_a_profile_reaches_every_client(environ, sources_list):
 
 
 def test_ubuntu_has_one_archive():
-    assert mirror.mirrored_sources(FAR, PROFILE, ubuntu=True) == SOURCES.format(PROFILE["ubuntu"], PROFILE["ubuntu"])
+    assert environment.mirrored_sources(FAR, PROFILE, ubuntu=True) == SOURCES.format(
+        PROFILE["ubuntu"], PROFILE["ubuntu"]
+    )
 
 
 def test_the_users_own_settings_win(environ):
@@ -72,7 +74,7 @@ def test_apt_out_of_reach_does_not_stop_the_rest(environ, sources_list, capsys):
 
 def test_an_unknown_name_warns_once_and_lists_the_known(environ, capsys):
     assert applied(environ, "neer") == {}
-    mirror.apply_mirror()
+    environment.apply_mirror()
     cause, fix = capsys.readouterr().err.splitlines()
     assert "'neer'" in cause
     assert fix.endswith("bare, near.")

@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.system.machine import cgroup
+from kiln.system import machine
 
 V1 = "4:memory:{0}\n3:cpuset:{0}\n2:cpu,cpuacct:{0}\n1:name=systemd:{0}\n"
 V1_LIMITS = {
@@ -29,4 +29,4 @@ def test_limits(tmp_path, membership, files, cpus, memory):
     for name, text in tree.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert (cgroup.cpu_limits(tmp_path), cgroup.memory_limits(tmp_path)) == (cpus, memory)
+    assert (machine.cpu_limits(tmp_path), machine.memory_limits(tmp_path)) == (cpus, memory)

@@ -6,8 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from kiln.system.machine import probe
-from kiln.system.machine.gpu_monitor import GpuMonitor, read_gpus
-from kiln.system.machine.usage import GpuUsage, network_bytes, read_usage
+from kiln.system.usage import GpuMonitor, GpuUsage, network_bytes, read_gpus, read_usage
 from tests.faults.runs import wait_until
 from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
 

@@ -1,6 +1,6 @@
 import pytest
 
-from kiln.system.machine import host
+from kiln.system import machine
 
 
 @pytest.mark.parametrize(
@@ -10,11 +10,11 @@ from kiln.system.machine import host
 def test_cpu_model(tmp_path, line, has_bf16):
     cpuinfo = tmp_path / "cpuinfo"
     cpuinfo.write_text(f"processor\t: 0\nmodel name\t: Xeon 8480\n{line}\n\nprocessor\t: 1\n")
-    assert host.cpu_model(cpuinfo) == ("Xeon 8480", has_bf16)
+    assert machine.cpu_model(cpuinfo) == ("Xeon 8480", has_bf16)
 
 
 def test_the_compiler_is_the_one_that_torch_would_call(monkeypatch):
     monkeypatch.delenv("CXX", raising=False)
-    assert host.has_compiler()
+    assert machine.has_compiler()
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert not host.has_compiler()
+    assert not machine.has_compiler()

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from kiln.errors import InputError
-from kiln.system.machine.isolation import ChildFailed, call
+from kiln.system.isolation import ChildFailed, call
 from tests.runtime.system.checks.support import RUNTIME
 
 

@@ -1,4 +1,4 @@
-from kiln.system.machine.library_path import has_compat_driver, system_cuda_dirs
+from kiln.system.machine import has_compat_driver, system_cuda_dirs
 
 
 def test_tells_a_toolkit_from_a_driver_a_wheel_and_a_compat_package(tmp_path):

@@ -6,7 +6,9 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from kiln.system.machine import FaultKind, Gpu, GpuProcess, cgroup, host, probe
+from kiln.system import machine as cgroup
+from kiln.system import machine as host
+from kiln.system.machine import FaultKind, Gpu, GpuProcess, probe
 from tests.runtime.nvml_stub import GB, Card, stub_environment, uuid_of
 from tests.runtime.system.checks.support import needs_no_gpu, run_python, use_stub
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kiln.system.machine.visibility import gpu_signs, visible_gpus
+from kiln.system.machine import gpu_signs, visible_gpus
 from tests.runtime.system.checks.support import gpu
 
 GPUS = [gpu(uuid=uuid) for uuid in ("GPU-aa1", "GPU-aa2", "GPU-b")]

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers, processors
 
+from kiln.data import tokens
 from kiln.data.tables import Layout, open_table
-from kiln.data.tables.chat.conversation import Conversation
-from kiln.data.text import conversations, index
-from kiln.data.text.conversations import ChatEncoder, index_conversations
+from kiln.data.tables.conversation import Conversation
+from kiln.data.tokens import ChatEncoder, index_conversations
 from kiln.errors import InputError
 from kiln.signals import Stopped, StopSignal
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
@@ -69,10 +69,10 @@ def index_with(tmp_path, monkeypatch):
     data = write_rows(tmp_path / "chats.jsonl", [{"messages": turns(*each * (1 + len(each[1]) % 2))} for each in texts])
     tokenizer = byte_tokenizer(CHATML)
     chat = ChatTokenizer(tokenizer, "tiny", [tokenizer.eos_token_id], None)
-    monkeypatch.setattr(index, "_ROWS_AT_ONCE", 4)
+    monkeypatch.setattr(tokens, "_ROWS_AT_ONCE", 4)
 
     def index_with(cpus, hook=lambda: None):
-        monkeypatch.setattr(conversations, "usable_cpus", lambda: cpus)
+        monkeypatch.setattr(tokens, "usable_cpus", lambda: cpus)
         encoder = ChatEncoder("tiny", lambda batch: hook() or chat.encode(batch), chat.drops_reasoning)
         return index_conversations(open_table(data, Layout(chat="sft")), encoder, tmp_path / f"cache-{cpus}")
 

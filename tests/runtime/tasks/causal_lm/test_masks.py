@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 from trl.chat_template_utils import get_training_chat_template
 
-from kiln.data.tables.chat.conversation import Conversation, Malformed
+from kiln.data.tables.conversation import Conversation, Malformed
 from kiln.errors import InputError
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
 from kiln.tasks.causal_lm.template import ChatTemplate

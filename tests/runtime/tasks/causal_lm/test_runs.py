@@ -12,20 +12,20 @@ import safetensors.torch
 import torch
 import transformers
 
-from kiln.checkpoints.serialization import unpack
+from kiln.checkpoints.store import unpack
 from kiln.data.indexing import IndexedData, layout_of
+from kiln.data.sources import data_of
 from kiln.data.spec import DataSpec
-from kiln.data.staging import data_of
-from kiln.data.text.index import STARTS, TOKEN
+from kiln.data.tokens import STARTS, TOKEN
 from kiln.errors import InputError
 from kiln.run_files import without_data
 from kiln.settings import Settings
-from kiln.system.machine.info import Gpu
+from kiln.system.machine import Gpu
 from kiln.tasks.builtin import open_task
-from kiln.tasks.causal_lm.datasets import tokenize
 from kiln.tasks.causal_lm.memory_estimate import Room, require_room
 from kiln.tasks.causal_lm.model import Placement
-from kiln.trainer import checkpoint_manager
+from kiln.tasks.causal_lm.task import tokenize
+from kiln.trainer import progress
 from kiln.trainer.fit import fit
 from tests.runtime.chat import byte_tokenizer, chat_model, turns, write_chats, write_preferences, write_rows
 from tests.runtime.inference.runs import describe, kiln
@@ -244,9 +244,7 @@ def test_throughput_leaves_out_the_time_before_tokens_were_counted(documents, mo
         return unpack(stored["state"]["progress"], {})
 
     with monkeypatch.context() as patch:
-        patch.setattr(
-            checkpoint_manager, "asdict", lambda it: {k: v for k, v in asdict(it).items() if "token" not in k}
-        )
+        patch.setattr(progress, "asdict", lambda it: {k: v for k, v in asdict(it).items() if "token" not in k})
         stopped_at(2, *open_task(documents))
     before = newest_progress()
     stopped_at(4, *open_task(documents))

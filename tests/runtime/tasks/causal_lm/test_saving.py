@@ -14,12 +14,11 @@ import transformers
 from kiln.errors import InputError, KilnError
 from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm.model import ROUTER_LOSS, TRAINED_TOKENS
-from kiln.tasks.models import local, lora, probing
-from kiln.tasks.models.hub import published_as
-from kiln.tasks.models.transformers_files import weights_digest
-from kiln.tasks.text.text_model import BASE_DIGEST
+from kiln.tasks.models import hub, layers, lora
+from kiln.tasks.models.hub import published_as, weights_digest
+from kiln.tasks.models.text_model import BASE_DIGEST
 from kiln.trainer.fit import fit
-from kiln.trainer.setup.session import resumed_spec
+from kiln.trainer.session import resumed_spec
 from tests.runtime.chat import CHATML, byte_tokenizer, chat_model, turns, write_chats, write_preferences
 from tests.runtime.inference.runs import kiln
 from tests.runtime.tasks.causal_lm.test_step import log_probability, sequences_of
@@ -102,7 +101,7 @@ def test_a_changed_base_is_refused_and_a_moved_one_can_be_named(brief, tmp_path,
 
 def test_an_adapter_names_a_hub_model_only_if_it_has_its_weights(brief, tmp_path):
     base = Path(chat_model(tmp_path / "base"))
-    (base / local.NOTE).write_bytes(local.note_for("someone/tiny", revision="a" * 40, digest=weights_digest(base)))
+    (base / hub.NOTE).write_bytes(hub.note_for("someone/tiny", revision="a" * 40, digest=weights_digest(base)))
     trained(replace(brief, model=str(base)))
     config = read_json(brief.out / "adapter/adapter_config.json")
     assert (config["base_model_name_or_path"], config["revision"]) == ("someone/tiny", "a" * 40)
@@ -141,8 +140,8 @@ def test_a_large_model_is_compared_in_fp32_one_block_at_a_time(tmp_path, monkeyp
     model, seen = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto").train(), []
     before, (first, second) = {name: each.data_ptr() for name, each in model.named_parameters()}, model.model.layers
     second.mlp.register_forward_hook(lambda *_: seen.extend(each.mlp.up_proj.weight.dtype for each in (first, second)))
-    monkeypatch.setattr(probing, "_HELD_AT_ONCE", 1000)
-    with probing.in_fp32(model, "cpu"):
+    monkeypatch.setattr(layers, "_HELD_AT_ONCE", 1000)
+    with layers.in_fp32(model, "cpu"):
         torch.testing.assert_close(model(ids).logits, loaded(folder)(ids).logits)
     assert seen == [torch.bfloat16, torch.float32]
     assert model.training

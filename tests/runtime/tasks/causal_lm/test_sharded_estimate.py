@@ -7,9 +7,9 @@ import transformers
 
 from kiln.errors import InputError
 from kiln.plan import Measurements, Workload, make_plan
-from kiln.system.machine.info import Gpu
+from kiln.system.machine import Gpu
 from kiln.tasks.builtin import open_task
-from kiln.trainer.calibration.memory import probe_memory
+from kiln.trainer.planner import probe_memory
 from tests.runtime.chat import byte_tokenizer, turns, write_rows
 from tests.runtime.training import CPU
 

@@ -12,18 +12,18 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from kiln.data.loading.sampler import BatchIndexes
+from kiln.data.sampler import BatchIndexes
+from kiln.data.sequences import Packing, SequenceBatch
 from kiln.data.spec import DataSpec, SourceSpec
-from kiln.data.text.packing import Packing, SequenceBatch
 from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm import attention
 from kiln.tasks.causal_lm.attention import PACKABLE, _attention, _define_varlen_attention
-from kiln.tasks.causal_lm.fused_layers import fuse_layers
-from kiln.trainer import cuda_graph_step
-from kiln.trainer.calibration.cuda_graph_trial import TrialSteps, replay_obstacle
+from kiln.tasks.causal_lm.forward import fuse_layers
+from kiln.trainer import cuda_graphs
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
+from kiln.trainer.trials import TrialSteps, replay_obstacle
 from tests.runtime.chat import chat_model, write_preferences, write_rows
 from tests.runtime.replay import ReplayingCapture
 from tests.runtime.toy import flat_weights
@@ -88,8 +88,8 @@ def test_each_family_has_the_loss_and_gradients_of_unpacked_sequences(chats, kin
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text", "cohere", "granite"])
 @pytest.mark.parametrize("options", [{"micro_batch": 1}, {"micro_batch": 1, "checkpointing": True, "few_shapes": True}])
 def test_a_frozen_head_gives_the_same_gradients_with_any_cap_or_scale(chats, kind, options, tmp_path, monkeypatch):
-    monkeypatch.setattr("kiln.tasks.causal_lm.scoring._FEWEST_TOKENS", 5)
-    monkeypatch.setattr("kiln.tasks.causal_lm.scoring._LOGITS_AT_ONCE", {"cpu": 1})
+    monkeypatch.setattr("kiln.tasks.causal_lm.forward._FEWEST_TOKENS", 5)
+    monkeypatch.setattr("kiln.tasks.causal_lm.forward._LOGITS_AT_ONCE", {"cpu": 1})
     folder = chat_model(tmp_path / "model", kind)
     assert_same_as_unpacked(engine_for(replace(chats, model=folder, lora=True), **options), folder)
 
@@ -244,7 +244,7 @@ def test_padded_micro_batches_read_nothing_back(chats, kind, tmp_path):
 
 
 def graphed_steps(settings, monkeypatch, capture):
-    monkeypatch.setattr(cuda_graph_step, "capture_on", lambda device: capture)
+    monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: capture)
     task, settings = open_task(settings)
     plan, rng = make_plan(CPU, settings, Measurements()), np.random.default_rng(0)
     torch.manual_seed(0)

@@ -11,10 +11,9 @@ import timm
 import torch
 import torchvision
 
-from kiln.cli.fetch import fetch
+from kiln.cli.inference import fetch
 from kiln.errors import InputError, KilnError
-from kiln.tasks.models import find_architecture
-from kiln.tasks.models.fetch import fetch_model
+from kiln.tasks.models import fetch_model, find_architecture
 from kiln.tasks.models.hub import snapshot
 from tests.runtime.tasks.hubs import refusing_address, server, use_hub
 

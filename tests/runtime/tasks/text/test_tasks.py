@@ -16,8 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.text.attention import skip_mask_building
-from kiln.tasks.text.first_token import compute_first_token_only
+from kiln.tasks.models.attention import compute_first_token_only, skip_mask_building
 from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import WORDS, text_run
 from tests.runtime.toy import whole
@@ -217,7 +216,7 @@ def test_an_encoders_step_reads_no_value_and_gives_the_logits_of_a_plain_call(as
 
 @pytest.mark.parametrize("rows_searched", [1000, 0])
 def test_the_worst_mistakes_are_kept_as_they_were_written(asked, rows, monkeypatch, rows_searched):
-    monkeypatch.setattr("kiln.tasks.text.task._MAX_ROWS_SEARCHED", rows_searched)
+    monkeypatch.setattr("kiln.tasks.text._MAX_ROWS_SEARCHED", rows_searched)
     fit(*open_task(replace(asked, max_steps=1, lr=1e-9)), CPU)
     mistakes = json.loads((asked.out / "mistakes.json").read_text())
     assert mistakes["worst"]

@@ -3,13 +3,13 @@ import random
 import numpy as np
 import torch
 
-from kiln.observe.stream import Stream
+from kiln.observe.events import Stream
 from kiln.plan import Measurements
 from kiln.settings import Settings
-from kiln.trainer.calibration.memory import probe_memory
-from kiln.trainer.calibration.trials import calibrate
-from kiln.trainer.calibration.workload import measure_workload
+from kiln.trainer.planner import probe_memory
 from kiln.trainer.schedule import make_schedule
+from kiln.trainer.trials import calibrate
+from kiln.trainer.workload import measure_workload
 from tests.runtime.toy import Toy, flat_weights
 from tests.runtime.training import CPU
 

@@ -10,9 +10,9 @@ from kiln.observe.terminal import Terminal, limit_line
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
-from kiln.system.machine.gpu_monitor import GpuMonitor
+from kiln.system.usage import GpuMonitor
 from kiln.trainer.fit import fit
-from kiln.trainer.results.bottleneck import bottleneck_of
+from kiln.trainer.results import bottleneck_of
 from tests.faults.runs import wait_until
 from tests.runtime.nvml_stub import Card, stub_environment
 from tests.runtime.toy import Points, Toy

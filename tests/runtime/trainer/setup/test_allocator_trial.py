@@ -5,10 +5,10 @@ import pytest
 from kiln.errors import InputError
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings, resolve_settings
-from kiln.system.checks import cached_results
-from kiln.system.checks.gpus import check_gpus
-from kiln.system.machine import isolation
-from kiln.trainer.setup.allocator_trial import with_allocator_tried
+from kiln.system import isolation
+from kiln.system.checks import gpu as cached_results
+from kiln.system.checks.gpu import check_gpus
+from kiln.trainer.session import with_allocator_tried
 from tests.runtime.system.checks.support import gpu, machine
 
 STAND_IN_TORCH = """

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from kiln.system.checks.gpu_compute import TOLERANCE, Outcome, check_pass
-from kiln.system.checks.trials.forward_backward import difference, run, step
+from kiln.system.checks.gpu import TOLERANCE, Outcome, check_pass
+from kiln.system.checks.trials import difference, forward_backward, step
 from tests.runtime.system.checks.support import machine
 
 
@@ -15,7 +15,7 @@ def keep_random_state():
 
 
 def test_the_cpu_agrees_up_to_rounding_and_one_failure_spares_the_rest():
-    absent, healthy = run(["cuda:99", "cpu"])["outcomes"]
+    absent, healthy = forward_backward(["cuda:99", "cpu"])["outcomes"]
     assert absent["error"]
     assert 0 < healthy["difference"] < 1e-5
 

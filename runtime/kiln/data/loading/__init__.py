@@ -1,1 +1,0 @@
-"""Samplers, batches and the data loader."""

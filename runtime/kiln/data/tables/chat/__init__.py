@@ -1,1 +1,0 @@
-"""Reads conversations and preferences from any table: OpenAI messages, ShareGPT, Alpaca, or prompts and answers."""

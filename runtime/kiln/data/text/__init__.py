@@ -1,1 +1,0 @@
-"""Text datasets: the token index, and batches read from it."""

@@ -1,1 +1,0 @@
-"""Exports a trained model to ONNX, and verifies the file against PyTorch."""

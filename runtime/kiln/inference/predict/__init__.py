@@ -1,1 +1,0 @@
-"""Runs a finished model on new images or texts."""

@@ -1,1 +1,0 @@
-"""S3-compatible object storage. Imports no torch, and s3fs only when it is used."""

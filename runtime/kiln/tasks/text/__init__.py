@@ -1,1 +1,0 @@
-"""The built-in task for text, with any objective."""

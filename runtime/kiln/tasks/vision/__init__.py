@@ -1,1 +1,0 @@
-"""The built-in task for images, with any objective."""

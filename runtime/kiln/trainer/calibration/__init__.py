@@ -1,1 +1,0 @@
-"""Trial steps that yield the Measurements, and leave weights and random state as they were."""

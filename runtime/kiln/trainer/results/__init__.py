@@ -1,1 +1,0 @@
-"""What a run leaves: the final model, the summary and its bottleneck."""

@@ -1,1 +1,0 @@
-"""What happens before the first step: checks, the plan, caches and monitoring."""
