@@ -147,7 +147,7 @@ def _interpreter_of(script: Path) -> list[str] | None:
     return interpreter
 
 
-_SITE = Path(__file__).parents[2] / "launch/site"
+_SITE = Path(__file__).parents[1] / "launch/site"
 
 
 def prepare_environment(machine: Machine, settings: Settings, *, processes: int) -> None:
