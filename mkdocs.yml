@@ -57,7 +57,6 @@ nav:
           - guides/reports.md
           - guides/inference.md
           - guides/object-storage.md
-          - guides/shutdown.md
       - Container images:
           - guides/building.md
           - guides/custom-images.md
@@ -74,8 +73,6 @@ nav:
       - concepts/reproducibility.md
       - concepts/start-check.md
       - concepts/plan.md
-      - concepts/fast-paths.md
-      - concepts/exact-resuming.md
       - concepts/benchmarks.md
       - concepts/emulator.md
   - Reference:
