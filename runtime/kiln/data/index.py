@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from kiln.data.sampler import Unreadable
+from kiln.data.spec import SPLITS
 from kiln.data.tables.cells import (
     CLASS_NAMES,
     LABEL_NAMES,
@@ -33,7 +34,6 @@ from kiln.settings.specs import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, 
 _MAX_LISTED = 1000
 MAX_CLASSES, MAX_LABELS = 50_000, 5_000
 """For classification, and for multi-label."""
-SPLITS = ("train", "val", "test")
 
 _FEW_DECIMALS, _MANY_DECIMALS, _FEW_INTEGERS = 5, 12, 20
 """Numbers of different values."""

@@ -1,5 +1,6 @@
 """What was inferred about a run's data. It is stored with the run, so that a resume infers nothing."""
 
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
@@ -7,6 +8,32 @@ from typing import Any, Literal
 from kiln.errors import InputError
 
 Kind = Literal["images", "image table", "text"]
+SPLITS = ("train", "val", "test")
+
+_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+|[^\W_A-Za-z\d]+")
+_FILLER = r"(data)?sets?|data|splits?|images|imgs"
+_SPLIT_WORDS = {
+    split: re.compile(rf"({words})({_FILLER})?")
+    for split, words in {
+        "train": "train|training|trainval|训练集?",
+        "test": "test|testing|holdout|heldout|测试集?",
+        "val": "val|valid|validation|dev|eval|验证集?",
+    }.items()
+}
+
+
+def parse_split_name(name: str) -> tuple[str | None, str]:
+    """The split that a word of the name stands for, and the other words that say anything.
+
+    `PublicTest` gives ("test", "public"), `training_set` ("train", ""), and `contest` (None, "contest").
+    """
+    words = [word.lower() for word in _WORDS.findall(name)]
+    for split, pattern in _SPLIT_WORDS.items():
+        if any(map(pattern.fullmatch, words)):
+            return split, " ".join(
+                word for word in words if not (pattern.fullmatch(word) or re.fullmatch(_FILLER, word))
+            )
+    return None, " ".join(words)
 
 
 @dataclass(frozen=True, kw_only=True)

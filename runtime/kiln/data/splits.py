@@ -8,9 +8,9 @@ from itertools import chain
 
 import numpy as np
 
-from kiln.data.index import SPLITS, DatasetIndex, class_counts, renumbered
+from kiln.data.index import DatasetIndex, class_counts, renumbered
 from kiln.data.sampler import Unreadable
-from kiln.data.spec import DataSpec
+from kiln.data.spec import SPLITS, DataSpec
 from kiln.errors import Finding, InputError
 from kiln.settings.specs import CLASSIFICATION, MULTI_LABEL, REGRESSION
 
