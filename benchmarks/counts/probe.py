@@ -71,9 +71,9 @@ def watch_train(probe: Probe) -> None:
         plan = {name: vars(choice) for name, choice in engine.device.plan.choices().items()}
         probe.report["summary"] = {"plan": plan, "train_samples": len(engine.task.train_set), "steps": schedule.steps}
         probe.report["parameters"] = sum(weight.numel() for weight in engine.model.parameters())
-        if estimate := getattr(engine.task, "estimate_peak", None):
-            tokens = engine.micro_batch.samples * engine.task.train_set.packing.longest_sample
-            probe.report["estimate"] = estimate(tokens, checkpointing=engine.micro_batch.checkpointing)
+        micro_batch = engine.micro_batch
+        if estimate := engine.task.estimate_peak_memory(micro_batch.samples, checkpointing=micro_batch.checkpointing):
+            probe.report["estimate"] = estimate
         torch.cuda.reset_peak_memory_stats()
         probe.start()
         train(engine, schedule, **others)

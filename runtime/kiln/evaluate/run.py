@@ -35,12 +35,10 @@ from kiln.system.machine import Machine
 from kiln.tasks import Task
 from kiln.tasks.causal_lm.attention import ordinary_attention
 from kiln.tasks.causal_lm.model import CausalModel
-from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.causal_lm.template import ChatTemplate
 from kiln.tasks.models import lora
 from kiln.tasks.models.layers import require_packages
 from kiln.tasks.models.text_model import TextModel, quiet
-from kiln.tasks.text import TextTask
 from kiln.trainer.device import Device, explained
 from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation import evaluate
@@ -49,10 +47,9 @@ from kiln.trainer.workload import size_of_model
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = rf"(?V1)[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+"
 
-_BATCH_SIZE, _MOST_TEXTS = 32, 256
+_BATCH_SIZE = 32
 _SCORES = ("exact_match", "rouge_l")
 _TO_GENERATE = "use conversations, or a table with columns such as prompt and response."
-_BATCH_TOKENS = _BATCH_SIZE * 512
 
 
 def scored_answers(
@@ -149,9 +146,9 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine, opt
             raise InputError(f"--generate needs answers to compare with, and {about['data']} has none.", _TO_GENERATE)
         seed_globals(subject.settings.get("seed", 0))  # a checkpoint leaves out what building gives again
         model = _with_weights(task.build_model(), task, subject, source)
-    batch_size = settings.batch_size or _batch_size_for(task, on_gpu=bool(gpus_for(machine, settings.device)))
+    batch_size = settings.batch_size or task.eval_batch_size(on_gpu=bool(gpus_for(machine, settings.device)))
     workload = replace(size_of_model(model), batch_size=batch_size, needs_plain_layout=not task.takes_any_layout)
-    precision = precision_for(settings, machine, is_language_model=isinstance(task, LanguageModelTask))
+    precision = precision_for(settings, machine, prefers_bf16=task.evaluates_in_bf16)
     plain = replace(settings, precision=precision, compile=False, cuda_graphs=False, micro_batch_size=batch_size)
     plain = replace(plain, cudnn_autotune=False)  # one pass would not repay its trials
     plan, unreadable = make_plan(machine, plain, Measurements(workload=workload)), dict[str, str]()
@@ -200,13 +197,6 @@ def _generated(model: nn.Module, scoring: Scoring, subject: Subject, options: Op
     }
 
 
-def _batch_size_for(task: Task, *, on_gpu: bool) -> int:
-    """A GPU is done with a few short texts before the host has launched their kernels."""
-    if on_gpu and isinstance(task, TextTask):
-        return int(np.clip(_BATCH_TOKENS // max(1, task.val_set.lengths.max(initial=0)), _BATCH_SIZE, _MOST_TEXTS))
-    return min(_BATCH_SIZE, task.defaults.batch_size)
-
-
 def _custom_task(subject: Subject, settings: Settings) -> tuple[Task, dict[str, Any]]:
     if settings.data:
         raise InputError("--data has no effect on a task of your own.", "drop it, and set the task's test_set.")
@@ -236,10 +226,10 @@ def _built_in_task(
             print_stderr(f"warning: the test split is not used, but the validation split: {error.cause}")
     else:
         scoring = scoring_task(subject, settings, last, machine, all_rows=all_rows)
-    task, data = scoring.task, scoring.data
+    data = scoring.data
     samples = data.indexes["train"].samples
     read_as = reading_of([samples], has_encoding=bool(settings.encoding))
-    read_as |= task.length_rows if isinstance(task, LanguageModelTask) else {}
+    read_as |= scoring.length_rows
     read_as |= {"rows": scoring.which_rows} if scoring.which_rows else {}
     return scoring, {
         "data": files_of(data, "train"),

@@ -209,6 +209,7 @@ class Scoring:
     text_model: TextModel | None = None
     conversations: Iterable[Row] = ()
     """Those that are scored, and those that the run's length leaves no answer of."""
+    length_rows: dict[str, str] = field(default_factory=dict)
 
 
 def scoring_task(
@@ -248,10 +249,10 @@ def scoring_task(
     return Scoring(task, data, which, model)
 
 
-def precision_for(settings: Settings, machine: Machine, *, is_language_model: bool) -> str:
+def precision_for(settings: Settings, machine: Machine, *, prefers_bf16: bool) -> str:
     """Full precision, so that the scores are those of `kiln predict`; but a language model may not fit a GPU in it."""
     placement = placement_on(machine, settings)
-    fits_in_half = is_language_model and placement.device != "cpu" and placement.precision == "bf16"
+    fits_in_half = prefers_bf16 and placement.device != "cpu" and placement.precision == "bf16"
     return settings.precision or ("bf16" if fits_in_half else "fp32")
 
 
@@ -265,7 +266,7 @@ def _language_model_task(
     name = run.task
     if not run.knows_its_data and not chat_objective(found.train, layout_of(settings), DETECT_FOR_CHAT_MODEL):
         name = CAUSAL_LM
-    settings = replace(settings, objective=name, precision=precision_for(settings, machine, is_language_model=True))
+    settings = replace(settings, objective=name, precision=precision_for(settings, machine, prefers_bf16=True))
     layout = text_layout(found, settings)
     if run.description.get("text_column"):
         layout = run.like_its_data(layout_of(settings))
@@ -282,8 +283,8 @@ def _language_model_task(
     source = causal_lm.sequences(index, part, model, packed_as_trained, separate=not facts or SEPARATE in facts)
     objective = for_training(OBJECTIVES[name], (), part.labels, settings)
     task = LanguageModelTask(model, objective, {"train": source, "val": source}, data.tables, settings)
-    task.length_rows = length_rows(length_facts([index], model.max_length)) if model.chat else {}
-    return Scoring(task, data, which, model, rows)
+    lengths = length_rows(length_facts([index], model.max_length)) if model.chat else {}
+    return Scoring(task, data, which, model, rows, lengths)
 
 
 def _scored(data: IndexedData[Any], objective: Objective, aliases: Aliases, settings: Settings) -> Split:

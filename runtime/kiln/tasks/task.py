@@ -19,6 +19,7 @@ from kiln.data.batch import BatchSource, CollatedSource, as_fields, as_source, c
 from kiln.data.sampler import Sample, Source
 from kiln.data.splits import DataSplits
 from kiln.errors import InputError
+from kiln.plan.inputs import PackingFacts
 from kiln.settings.specs import OPTIMIZERS
 
 _MOST_PARAMETERS_TRIED = 10**8
@@ -153,6 +154,8 @@ class Task(ABC):
     """Whether `torch.compile` also compiles `loss`. That helps when the model's outputs are large."""
     saves_from_device: bool = False
     """Whether `save_model` gets the model on its device. By default it is first moved to the CPU."""
+    evaluates_in_bf16: bool = False
+    """Whether `kiln eval` uses bf16 on a GPU that has it, because the model may not fit in fp32."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -271,6 +274,24 @@ class Task(ABC):
         The default applies it to each member of the model's outermost `ModuleList` and `Sequential` containers.
         """
         enable_gradient_checkpointing(model)
+
+    def estimate_peak_memory(self, samples: int, *, checkpointing: bool) -> int | None:
+        """Returns one GPU's peak bytes for a micro-batch of the longest samples, or None if that is not known.
+
+        With `--fsdp` the micro-batch size comes from it, because a sharded model cannot be tried on one GPU.
+        """
+        return None
+
+    def packing_facts(self) -> PackingFacts | None:
+        """Returns how the batches of a task on token sequences are laid out, once the model is built.
+
+        The plan then reports the packing, and sizes the micro-batches by their tokens.
+        """
+        return None
+
+    def eval_batch_size(self, *, on_gpu: bool) -> int:
+        """Returns the default batch size of `kiln eval`."""
+        return min(32, self.defaults.batch_size)
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         """Writes the final model into an empty folder. Its files are then moved into the run folder.

@@ -40,6 +40,7 @@ _PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids")
 _MAX_UNKNOWN = 0.25
 _SAMPLED_ROWS = 200
 _LARGE_DATA = 10_000
+_EVAL_TOKENS = 32 * 512
 
 
 class TextClassifier(TextModel):
@@ -183,6 +184,13 @@ class TextTask(ObjectiveTask):
 
     def checkpoint_gradients(self, model: Any) -> None:
         enable_checkpointing(model)
+
+    def eval_batch_size(self, *, on_gpu: bool) -> int:
+        if not on_gpu:
+            return super().eval_batch_size(on_gpu=False)
+        # A GPU is done with a few short texts before the host has launched their kernels.
+        longest = int(self.val_set.lengths.max(initial=1))
+        return min(max(_EVAL_TOKENS // longest, 32), 256)
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         self.objective.finish(model)

@@ -29,7 +29,6 @@ from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings, flag_of
 from kiln.system.machine import Machine
 from kiln.tasks import Task
-from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.task import overrides, source_of
 from kiln.trainer.device import Device, is_out_of_memory, needs_plain_layout, needs_two_samples
 from kiln.trainer.distributed import Strategy
@@ -199,9 +198,9 @@ def probe_memory(
 
 def _estimated(task: Task, machine: Machine, settings: Settings, known: Measurements) -> Measurements:
     """A model that needs sharding cannot be tried on one GPU, and a rank that ran out of memory would stop all."""
-    estimate = task.estimate_peak if isinstance(task, LanguageModelTask) else None
-    while estimate and (load := next_probe(machine, settings, known)):
-        peak = estimate(load.samples * task.train_set.packing.longest_sample, checkpointing=load.checkpointing)
+    while load := next_probe(machine, settings, known):
+        if (peak := task.estimate_peak_memory(load.samples, checkpointing=load.checkpointing)) is None:
+            break
         known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
     return known
 

@@ -12,7 +12,6 @@ from kiln.data.sampler import BatchIndexes
 from kiln.data.vision.dataset import ImageSource
 from kiln.plan import Workload
 from kiln.tasks import Task
-from kiln.tasks.causal_lm.task import LanguageModelTask
 from kiln.tasks.task import overrides, source_of
 from kiln.trainer.torch_compile import layers_to_compile
 from kiln.trainer.trials import image_bytes, stored_bytes
@@ -40,7 +39,7 @@ def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: i
         is_capturable=task.capturable,
         warms_up_once=task.warms_up_once,
         graph_obstacle=_graph_obstacle(task, fields),
-        packing=task.packing_facts() if isinstance(task, LanguageModelTask) else None,
+        packing=task.packing_facts(),
         compiled_layers=layers_to_compile(model),
     )
 

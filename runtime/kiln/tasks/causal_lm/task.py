@@ -159,8 +159,9 @@ def inspect_tokens(data: IndexedData[Any], settings: Settings) -> dict[str, Any]
 class LanguageModelTask(ObjectiveTask):
     capturable = True
     saves_from_device = True
-    estimate_peak: Callable[..., int] | None = None
-    """A GPU's peak for a micro-batch of so many tokens, with or without `checkpointing`."""
+    evaluates_in_bf16 = True
+    peak_for_tokens: Callable[..., int] | None = None
+    """A GPU's peak bytes for a micro-batch of so many tokens, with or without `checkpointing`."""
 
     def __init__(
         self,
@@ -200,6 +201,11 @@ class LanguageModelTask(ObjectiveTask):
             longest_sample=packing.longest_sample,
             mean_sample=packing.longest_sample if lengths is None else float(lengths.mean()),
         )
+
+    def estimate_peak_memory(self, samples: int, *, checkpointing: bool) -> int | None:
+        if not self.peak_for_tokens:
+            return None
+        return self.peak_for_tokens(samples * self.train_set.packing.longest_sample, checkpointing=checkpointing)
 
     def prepare(self, batch: Tensors) -> Tensors:
         if "attention_mask" not in batch:
@@ -354,7 +360,7 @@ def language_model_task(settings: Settings, data: IndexedData[Any], machine: Mac
     if machine:
         room = _room_on(machine, settings)
         size = require_room(model, settings, room, sources["train"].packing.longest_sample)
-        task.estimate_peak = partial(peak_bytes, size, settings, room) if size and room.is_gpu else None
+        task.peak_for_tokens = partial(peak_bytes, size, settings, room) if size and room.is_gpu else None
     task.use_data(data, splits, settings)
     if model.chat:
         task.length_rows = length_rows(length_facts(list(data.indexes.values()), model.max_length))
