@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
-from kiln.migrations import current_document
+from kiln.migrations import current_document, is_unmarked_run, unlisted_files
 
 FORMAT = 1
 
@@ -29,7 +29,7 @@ SETTINGS = "settings.json"
 EVENTS = "events.jsonl"
 """The run's history, one JSON event per line."""
 IDENTITY = "identity.json"
-"""The settings and data digests that must match for the run to resume, and under `data` how it is read."""
+"""The settings and data digests that must match to resume; how the `data` is read; and the working directory."""
 CHECKPOINTS = "checkpoints"
 """The most recent checkpoints and the best one, each in a folder `step-N`."""
 MEASUREMENTS = "measurements.json"
@@ -89,7 +89,7 @@ RESERVE = ".kiln-reserve"
 KEPT = ".kiln-kept"  # beside a command's folder, or else in it
 SYNC_WORK = ".sync"
 """With `--sync`: files that are being uploaded or downloaded."""
-DATA_SPEC = "data"  # a key of IDENTITY
+DATA_SPEC, CWD = "data", "cwd"  # the keys of IDENTITY that are not compared
 
 # The settings come last, so that a move or a deletion that fails can be tried again.
 _FILES = (
@@ -129,10 +129,7 @@ def has_run_settings(folder: Path) -> bool:
 
 
 def is_run_folder(folder: Path) -> bool:
-    if read_json(folder / WRITTEN).get("format") == FORMAT:
-        return True
-    # Older runs lack that record. A copy of settings.json alone, made for --config, is not a run.
-    return has_run_settings(folder) and any((folder / name).exists() for name in (IDENTITY, EVENTS))
+    return read_json(folder / WRITTEN).get("format") == FORMAT or (has_run_settings(folder) and is_unmarked_run(folder))
 
 
 def is_study(folder: Path) -> bool:
@@ -170,8 +167,7 @@ def result_paths(folder: Path) -> list[str]:
         if not (folder / name).is_dir():
             paths.append(name)
         elif not any(path.startswith(f"{name}/") for path in paths):
-            within = ADAPTER_FILES if name == ADAPTER else files_below(folder / name)
-            paths += [f"{name}/{file}" for file in within]
+            paths += [str(path.relative_to(folder)) for path in unlisted_files(folder / name)]
     return list(dict.fromkeys(paths))
 
 

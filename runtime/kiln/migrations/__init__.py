@@ -1,6 +1,6 @@
 """Opens what earlier releases stored. Every rule that holds only for their runs is in this package.
 
-This module has those for JSON documents, and imports nothing, since every reader of a run folder uses it.
+This module has those for a run folder's files. It imports nothing of kiln, since every reader of a run folder uses it.
 """
 
 import re
@@ -19,6 +19,10 @@ _UNSTORED_DEFAULTS = {
     "--dpo-beta": 0.1,
 }
 """Format 1 leaves these out of a run's identity while they have these values."""
+
+OLD_SYNC_FILES = ("sync.json", "sent.json")
+"""What format 1 also left in .sync/."""
+_OLD_ADAPTER_FILES = ("README.md", "adapter_config.json", "adapter_model.safetensors", "kiln-base.json")
 
 
 def current_settings(stored: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +47,18 @@ def current_document(name: str, document: dict[str, Any]) -> dict[str, Any]:
 def _current_argument(word: str) -> str:
     searched = re.sub(r"^(--space=)(\w+)", lambda found: found[1] + _RENAMED.get(found[2], found[2]), word)
     return _RENAMED_FLAGS.get(word, searched)
+
+
+def is_unmarked_run(folder: Path) -> bool:
+    """The first release wrote no .kiln-files.json. A copy of settings.json alone, made for --config, is not a run."""
+    return (folder / "identity.json").exists() or (folder / "events.jsonl").exists()
+
+
+def unlisted_files(result: Path) -> list[Path]:
+    """The files in a folder that model.json names, for a run with no .kiln-files.json to list them."""
+    if result.name == "adapter":
+        return [result / name for name in _OLD_ADAPTER_FILES]
+    return sorted(path for path in result.rglob("*") if path.is_symlink() or path.is_file())
 
 
 def migrate_study(database: Path) -> None:

@@ -5,12 +5,13 @@ The keys are stored in run folders, and one that an earlier run lacks is not com
 
 import json
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from kiln.errors import InputError
 from kiln.migrations import current_facts
 from kiln.observe.events import to_json_text
-from kiln.run_files import DATA_SPEC
+from kiln.run_files import CWD, DATA_SPEC
 from kiln.settings import Settings, flag_of
 from kiln.settings.declaration import DECLARATIONS
 from kiln.settings.specs import CLASSIFICATION
@@ -22,10 +23,11 @@ _KEEPS_SCORES = {flag_of(name) for name in _BINDING if DECLARATIONS[name].on_res
 def identity_of(
     settings: Settings, *, steps: int, data: dict[str, Any], spec: dict[str, Any] | None = None
 ) -> dict[str, Any]:
-    """`spec` is stored with it, and is not compared: the digests tell whether the data is the same."""
+    """`spec` and the working directory are stored with it, but not compared: the digests cover the data."""
     given = {flag_of(name): value for name, value in asdict(settings).items() if name in _BINDING}
     given["--objective"] = settings.objective or CLASSIFICATION
-    return json.loads(to_json_text({"steps": steps, "facts": given | data} | ({DATA_SPEC: spec} if spec else {})))
+    identity = {"steps": steps, "facts": given | data, CWD: Path.cwd()}
+    return json.loads(to_json_text(identity | ({DATA_SPEC: spec} if spec else {})))
 
 
 def differences(earlier: dict[str, Any], now: dict[str, Any]) -> list[str]:

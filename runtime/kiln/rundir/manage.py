@@ -15,6 +15,7 @@ from kiln import run_files as names
 from kiln.console import phase
 from kiln.errors import InputError, size
 from kiln.files import atomic_write
+from kiln.migrations import OLD_SYNC_FILES
 from kiln.run_files import KEPT, has_run_settings, is_own_report, is_study
 from kiln.rundir.completeness import (
     File,
@@ -36,7 +37,7 @@ from kiln.system.environment import run_named
 RUNS = Path("runs")
 _DEEPEST = 4
 _POLL_SECONDS = 0.25
-_IN_SYNC_WORK = (names.SYNC, RATE_FILE, "sent.json", names.SYNCED_FILES, "partial", "incoming*", "outgoing-*")
+_IN_SYNC_WORK = (RATE_FILE, names.SYNCED_FILES, "partial", "incoming*", "outgoing-*", *OLD_SYNC_FILES)
 # `-m kiln` would import from the working directory, and a script would inherit PYTHONSAFEPATH.
 _KILN = [sys.executable, "-c", "import sys; sys.path[:] = filter(None, sys.path); from kiln.cli import main; main()"]
 
@@ -110,8 +111,7 @@ def rerun_of(path: Path, *, fresh: bool, detach: bool) -> Rerun:
     if fresh or record.is_finished():
         out = next(free for number in count(2) if not (free := out.with_name(f"{out.name}-{number}")).exists())
         flags.append("--sync=off")  # or the new run would only download the old one
-    arguments, cwd = record.rerun(out, [f"--out={out}", *flags])
-    return Rerun([*_KILN, *arguments], out, cwd)
+    return Rerun([*_KILN, *record.rerun(out, [f"--out={out}", *flags])], out, record.cwd())
 
 
 def jobs_within(path: Path) -> Iterator[Path]:

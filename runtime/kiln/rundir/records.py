@@ -75,6 +75,7 @@ class RunRecord(ABC):
     description: ClassVar[str]
     status_file: ClassVar[str]
     """Changes with every start that does any work."""
+    cwd_file: ClassVar[str]
     unit: ClassVar[str] = "steps"
     keeps_deleted: ClassVar[bool] = True
     """Whether a deleted checkpoint stays in the bucket until another takes its place."""
@@ -91,8 +92,8 @@ class RunRecord(ABC):
     def job(self) -> Job: ...
 
     @abstractmethod
-    def rerun(self, out: Path, flags: list[str]) -> tuple[list[str], Path | None]:
-        """The arguments of `kiln` that run it again in `out`, and the working directory if it has one."""
+    def rerun(self, out: Path, flags: list[str]) -> list[str]:
+        """The arguments of `kiln` that run it again in `out`."""
 
     @abstractmethod
     def own_paths(self) -> list[str]:
@@ -114,6 +115,11 @@ class RunRecord(ABC):
 
     def command(self) -> list[str] | None:
         return None
+
+    def cwd(self) -> Path:
+        """Where its relative paths start: the working directory that it had, if this machine has that."""
+        stored = self.folder.read(self.cwd_file).get(names.CWD)
+        return Path(stored) if stored and os.access(f"{stored}/", os.X_OK) else Path.cwd()
 
     def is_finished(self) -> bool:
         return self.summary().get("status") == "done"
@@ -170,7 +176,7 @@ class RunRecord(ABC):
 
 
 class TrainingRecord(RunRecord):
-    kind, description, status_file = "run", "a run of train's own training loop", SUMMARY
+    kind, description, status_file, cwd_file = "run", "a run of train's own training loop", SUMMARY, IDENTITY
     _ALWAYS = (SETTINGS, IDENTITY, EVENTS, SUMMARY, names.MEASUREMENTS, names.MISTAKES, names.WANDB_RUN)
 
     def exists(self) -> bool:
@@ -197,12 +203,12 @@ class TrainingRecord(RunRecord):
             metric=summary.get("metric"),
         )
 
-    def rerun(self, out: Path, flags: list[str]) -> tuple[list[str], Path | None]:
+    def rerun(self, out: Path, flags: list[str]) -> list[str]:
         if not (settings := self.settings()):
             raise InputError(f"{self.path} exited before it stored its settings.", "run the train command again.")
         if not settings.get("model") and not settings.get("task"):
             raise InputError(f"{self.path} was made by kiln.fit, and has no task file.", "run that program again.")
-        return ["train", f"--config={self.path / SETTINGS}", *flags], None
+        return ["train", f"--config={self.path / SETTINGS}", *flags]
 
     def own_paths(self) -> list[str]:
         return [names.COMPILED, ".model.partial", *own_paths(self.path), names.WRITTEN]
@@ -221,7 +227,9 @@ class TrainingRecord(RunRecord):
         require_free(self.path)
 
     def identity(self) -> dict[str, Any]:
-        return {key: value for key, value in self.folder.read(IDENTITY).items() if key != names.DATA_SPEC}
+        return {
+            key: value for key, value in self.folder.read(IDENTITY).items() if key not in (names.DATA_SPEC, names.CWD)
+        }
 
     def step_in(self, paths: Collection[str]) -> int:
         return max(
@@ -252,7 +260,8 @@ class TrainingRecord(RunRecord):
 
 
 class CommandRecord(RunRecord):
-    kind, description, status_file, merges = "command", "the run of a script or a command", COMMAND, True
+    kind, description, status_file, cwd_file = "command", "the run of a script or a command", COMMAND, COMMAND
+    merges = True
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -277,10 +286,9 @@ class CommandRecord(RunRecord):
             updated=self._updated(EVENTS, COMMAND, LOG),
         )
 
-    def rerun(self, out: Path, flags: list[str]) -> tuple[list[str], Path | None]:
+    def rerun(self, out: Path, flags: list[str]) -> list[str]:
         record = self.folder.read(COMMAND)
-        words, cwd = record["command"], Path(record["cwd"])
-        cwd = cwd if cwd.is_dir() else Path.cwd()
+        words, cwd = record["command"], self.cwd()
         if record["has_secrets"]:
             cause = f"the secrets in the command of {self.path} were not stored: {shlex.join(words)}"
             raise InputError(
@@ -293,7 +301,7 @@ class CommandRecord(RunRecord):
         own = as_flags(record["settings"]) + (["--torchrun"] if record["torchrun"] else [])
         if record.get("resume_args") is not None:
             own.append(f"--resume-args={shlex.join(record['resume_args'])}")
-        return ["train", *own, *flags, *words], cwd
+        return ["train", *own, *flags, *words]
 
     def own_paths(self) -> list[str]:
         """What the command has written is the user's."""
@@ -351,7 +359,8 @@ class CommandRecord(RunRecord):
 
 
 class StudyRecord(RunRecord):
-    kind, description, status_file, unit, keeps_deleted = "study", "a study of kiln tune", STUDY, "trials", False
+    kind, description, status_file, cwd_file = "study", "a study of kiln tune", STUDY, STUDY
+    unit, keeps_deleted = "trials", False
 
     def exists(self) -> bool:
         return is_study(self.path)
@@ -371,9 +380,8 @@ class StudyRecord(RunRecord):
             updated=self._updated(STUDY),
         )
 
-    def rerun(self, out: Path, flags: list[str]) -> tuple[list[str], Path | None]:
-        study = self.summary()
-        return ["tune", *study["arguments"], *flags], cwd if (cwd := Path(study["cwd"])).is_dir() else None
+    def rerun(self, out: Path, flags: list[str]) -> list[str]:
+        return ["tune", *self.summary()["arguments"], *flags]
 
     def own_paths(self) -> list[str]:
         return [f"{STUDY_STORE}-journal", STUDY_STORE, STUDY]

@@ -1,80 +1,28 @@
-"""The saves at a bucket URL, in either format, and what a folder knows of them.
+"""The saves at a bucket URL, and what a folder knows of them.
 
 A save is a manifest that lists objects, and counts once the manifest is there. No object is ever overwritten, so
 machines need no lock and no conditional write, which OSS lacks. A generation is one line of work, and pruning never
 reaches into another.
 """
 
-import hashlib
 import json
 import re
 import secrets
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from kiln.errors import InputError
 from kiln.files import atomic_write
-from kiln.run_files import COMMAND, FRESH, STUDY, SYNC, SYNC_WORK, SYNCED_FILES, read_json
+from kiln.migrations.buckets import OLD_PREFIX, current_manifest, current_state, old_saves
+from kiln.run_files import FRESH, SYNC_WORK, SYNCED_FILES, read_json
 from kiln.rundir.completeness import File, Files, is_log, may_hold_state
 from kiln.rundir.records import RunRecord
 from kiln.storage import Bucket, ObjectMissingError
 
-RUNS = "run-"
-"""Runs of `train`'s own loop had a layout of their own."""
-_STAGES = ("saved", "validated", "ended", "done")
-_SAVE_OF_A_RUN = re.compile(rf"{RUNS}(\d+)/step-(\d+)-({'|'.join(_STAGES)})-[\w-]+/save\.json")
-
-Document = dict[str, Any]
-
 FORMAT = 2
 _START = "folder-"
 _MANIFEST = re.compile(rf"{_START}(\d+)/save-(\d+)-(\w+)\.json")
-
-
-def saves_of_runs(keys: Iterable[str]) -> Iterator[tuple[int, int, str, str]]:
-    """Their numbers are negative, so that any save of a later format is newer."""
-    for found in filter(None, map(_SAVE_OF_A_RUN.fullmatch, keys)):
-        yield int(found[1]), int(found[2]) * len(_STAGES) + _STAGES.index(found[3]) - 2**60, "", found[0]
-
-
-def as_manifest(key: str, document: Document, read: Callable[[str], Document]) -> Document:
-    origin = {"origin": int(key.partition("/")[0].rpartition("-")[2])}
-    if found := _SAVE_OF_A_RUN.fullmatch(key):
-        files = {path: file | {"size": file["bytes"], "mtime_ns": 0} for path, file in document["files"].items()}
-        facts = {"kind": "run", "identity": document["facts"], "step": int(found[2]), "finished": found[3] == "done"}
-        return {"format": 1, "files": files, "unfinished": {}} | facts | origin
-    name = COMMAND if document["kind"] == "command" else STUDY
-    record = read(document["files"][name]["key"]) if name in document["files"] else {}
-    identity = {"command": record.get("command")} if name == COMMAND else {}
-    is_finished = (record.get("summary") or record).get("status") == "done"
-    return _of_a_folder(document) | origin | {"identity": identity, "finished": is_finished}
-
-
-def as_state(record: RunRecord, document: Document) -> Document:
-    """`document` is the state of a command or a study. A run had only its sync.json."""
-    if document:
-        base = _of_a_folder(document) | {"identity": record.identity(), "finished": record.is_finished()}
-    else:
-        document, identity = record.folder.read(SYNC), record.identity()
-        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]
-        base = _of_a_folder({"kind": "run", "files": {}, "unfinished": {}})
-        base |= {"identity": identity if document["identity"] == digest else {}, "finished": False}
-    base["origin"] = document["generation"]
-    state = {name: document[name] for name in ("address", "generation")}
-    return state | {"base": base, "seen": document.get("seen", RUNS), "fresh": record.folder.read(FRESH)}
-
-
-def _of_a_folder(document: Document) -> Document:
-    def converted(entry: Document) -> Document:
-        return {name: value for name, value in entry.items() if name != "is_executable"} | {
-            "mode": 0o755 if entry["is_executable"] else None,
-            **({"size": 0, "mtime_ns": 0} if entry["link"] else {}),
-        }
-
-    lists = {name: {path: converted(each) for path, each in document[name].items()} for name in ("files", "unfinished")}
-    return {"format": 1, "kind": document["kind"], "step": None} | lists
 
 
 class Entry(NamedTuple):
@@ -179,13 +127,13 @@ class Archive:
         self.refresh()
 
     def refresh(self) -> None:
-        self.listing = self.bucket.list(_START) | self.bucket.list(RUNS)
+        self.listing = self.bucket.list(_START) | self.bucket.list(OLD_PREFIX)
         found = [
             Save(int(each[1]), int(each[2]), each[3], each[0])
             for each in map(_MANIFEST.fullmatch, self.listing)
             if each
         ]
-        self.saves = sorted([*found, *(Save(*each) for each in saves_of_runs(self.listing))])
+        self.saves = sorted([*found, *(Save(*each) for each in old_saves(self.listing))])
         """The newest last."""
         self._manifests = {key: manifest for key, manifest in self._manifests.items() if key in self.listing}
 
@@ -203,9 +151,7 @@ class Archive:
                 if document["format"] > FORMAT:
                     cause = f"{self.bucket.address} has format {document['format']}, and this version reads {FORMAT}."
                     raise InputError(cause, "use a newer image.")
-                if document["format"] < FORMAT:
-                    document = as_manifest(save.key, document, lambda key: json.loads(self.bucket.read(key)))
-                self._manifests[save.key] = Manifest.from_json(document)
+                self._manifests[save.key] = Manifest.from_json(current_manifest(save.key, document, self.bucket.read))
             except (ValueError, KeyError, TypeError, AttributeError):
                 raise ObjectMissingError("its manifest cannot be read", "") from None
         return self._manifests[save.key]
@@ -270,7 +216,7 @@ class SyncState:
     def of(cls, record: RunRecord, address: str) -> "SyncState | None":
         document = read_json(record.path / SYNC_WORK / SYNCED_FILES)
         try:
-            document = document if "base" in document else as_state(record, document)
+            document = current_state(record, document)
             state = replace(cls(**document), base=Manifest.from_json(document["base"]))
         except (KeyError, TypeError, AttributeError):
             return None

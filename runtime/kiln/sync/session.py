@@ -19,6 +19,7 @@ from typing import Any
 
 from kiln.checkpoints.directory import digest_of
 from kiln.errors import Finding, InputError, KilnError, print_stderr, size
+from kiln.migrations.buckets import lists_every_upload
 from kiln.observe.forwarding import send_to_parent
 from kiln.run_files import SYNC_WORK, SYNCED_FILES
 from kiln.rundir.completeness import File, is_output, superseded
@@ -28,7 +29,7 @@ from kiln.settings import Settings
 from kiln.settings.value_types import Address, seconds_of
 from kiln.signals import ignore_stop_signals
 from kiln.storage import Bucket, Unreachable
-from kiln.sync.manifest import FORMAT, Archive, SyncState
+from kiln.sync.manifest import Archive, SyncState
 from kiln.sync.push import OUTGOING, Pusher, SyncConflictError
 from kiln.sync.restore import repair, restore
 from kiln.system import isolation
@@ -115,8 +116,8 @@ class Sync:
 
     def _is_changed(self, name: str) -> bool:
         entry, path = self.pusher.state.base.files.get(name), self._record.path / name
-        if not entry:  # a run of format 1 has no list of what it uploaded
-            return self.pusher.state.base.format == FORMAT
+        if not entry:
+            return lists_every_upload(self.pusher.state.base.format)
         return entry.file != File.at(path) and entry.sha256 != digest_of(path)
 
     def _can_start_alone(self) -> bool:

@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 
 from kiln.settings import Settings
+from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
 from tests.faults.runs import TASK, Folder, Run, hear_signals, wait_until
 from tests.runtime.commands import KILN, kiln, kiln_json
 from tests.runtime.toy import Toy
-from tests.runtime.training import CPU, TRAIN, contents, environment
+from tests.runtime.training import CPU, TRAIN, contents, environment, write_images
 
 
 def states(cwd, *folders):
@@ -95,6 +96,19 @@ def test_a_run_that_resumes_is_running_before_it_has_loaded_its_task(finished, t
         kiln("runs", "delete", finished, "--yes", cwd=tmp_path, status=2)
         kiln("runs", "stop", finished, cwd=tmp_path)
         process.ends_with(143)
+
+
+@pytest.mark.ci
+def test_a_rerun_from_another_folder_keeps_every_relative_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_images(tmp_path / "project/images").parent)
+    for model, out in (("small-cnn", "base"), ("base", "tuned")):
+        settings = Settings(
+            data=Path("images"), model=model, image_size=8, max_steps=1, out=Path(out), cache=Path("cache")
+        )
+        fit(*open_task(settings), CPU)
+    kiln("runs", "rerun", "project/tuned", cwd=tmp_path)
+    assert states(tmp_path, "project")["project/tuned-2"] == "done"
+    assert list(tmp_path.iterdir()) == [tmp_path / "project"]
 
 
 def test_a_detached_run_that_cannot_start_says_so(tmp_path):
