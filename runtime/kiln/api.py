@@ -45,7 +45,7 @@ from kiln.system.machine import free_shm_bytes
 from kiln.tasks import Defaults, SamplePreview, Task
 from kiln.trainer.device import Device, autocast
 from kiln.trainer.distributed import init_strategy
-from kiln.trainer.session import ready_machine, run_training, stop_for
+from kiln.trainer.session import make_stop_signal, prepare_machine, run_training
 from kiln.trainer.torch_compile import compile_options
 from kiln.trainer.workload import size_of_model
 
@@ -126,7 +126,7 @@ def get_plan(model: nn.Module, **settings: Any) -> Plan:
     """
     environment.prepare()
     chosen = settings_from_keywords(settings, os.environ)
-    machine = ready_machine(chosen, out=None)
+    machine = prepare_machine(chosen, out=None)
     plan = make_plan(machine, chosen, Measurements(workload=replace(size_of_model(model), read_in_processes=True)))
     if chosen.compile is None and chosen.compile_mode != "max-autotune":
         plan = replace(plan, compile=Choice(False, "a custom loop is not benchmarked; compile=True turns it on"))
@@ -135,7 +135,7 @@ def get_plan(model: nn.Module, **settings: Any) -> Plan:
             plan, channels_last=Choice(False, "it breaks some uses of view(); channels_last=True turns it on")
         )
     strategy = init_strategy(chosen)
-    plan = merge_plans(strategy.all_gather(plan, patient=True), strategy.rank)
+    plan = merge_plans(strategy.all_gather(plan, long_timeout=True), strategy.rank)
     Device(plan)
     if strategy.is_global_zero:
         print(plan_table(plan, without=_LEFT_TO_THE_LOOP), flush=True)
@@ -211,7 +211,7 @@ class TunedLoader:
             return
         choice = self._plan.shared_memory
         fits = fit_in_shared_memory(len(pickle.dumps(first)), workers, prefetch, free_shm_bytes())
-        piped = not (fits if choice.is_open else choice.value)
+        piped = not (fits if choice.is_auto else choice.value)
         with closing(read_in_processes(self._read, steps, workers=workers, prefetch=prefetch, piped=piped)) as rest:
             yield from map(self._to_device, rest)
 
@@ -275,7 +275,7 @@ class Resumable:
         self._settings = settings_from_keywords(asked, os.environ)
         self._folder, self._objects, self._strategy = RunFolder(Path(out)), StatefulObjects(objects), init_strategy()
         self._stream = Stream([Terminal(sys.stdout, sys.stderr)] if self._strategy.is_global_zero else [])
-        self._stop, self._held = stop_for(self._settings), ExitStack()
+        self._stop, self._held = make_stop_signal(self._settings), ExitStack()
         self._epoch, self._batch, self._longest_step = 0, 0, 0.0
         self._random_at_epoch: Any = None
         self._random_at_batch: Any = None
@@ -288,7 +288,7 @@ class Resumable:
 
             def newest() -> Checkpoint | None:
                 held.enter_context(self._folder.claimed())
-                name = next(store.whole(store.names(), self._stream.emit), None)
+                name = next(store.verified(store.names(), self._stream.emit), None)
                 return store.read(name) if name else None
 
             if checkpoint := self._strategy.run_on_rank_zero(newest):
@@ -367,7 +367,7 @@ class Resumable:
     def _save(self, *, wait: bool) -> None:
         now = device_random_state()
         generators = self._strategy.all_gather(
-            [self._random_at_epoch or now, self._generators_at_epoch, now], patient=True
+            [self._random_at_epoch or now, self._generators_at_epoch, now], long_timeout=True
         )
         if self._strategy.is_global_zero:
             self._writer.wait()

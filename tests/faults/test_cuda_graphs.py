@@ -13,7 +13,7 @@ pytestmark = pytest.mark.ci
 TASK = """
 import os
 from pathlib import Path
-from kiln.trainer import cuda_graph_capture
+from kiln.trainer import cuda_graphs
 from tests.runtime.toy import Toy
 
 replays = []
@@ -26,7 +26,7 @@ def spoiling(self, step):
         step()
     return replay
 
-cuda_graph_capture.NoCapture.capture = spoiling
+cuda_graphs.NoCapture.capture = spoiling
 task = Toy(stateful=True)
 """
 

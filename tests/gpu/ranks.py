@@ -187,7 +187,7 @@ def probe_against_ddp():
     task = Wide()
     model, settings = task.build_model(), Settings(precision="fp32", gradient_checkpointing=False)
     known = probe_memory(task, model, own_draws(), MACHINE, settings, Measurements(workload=Workload(batch_size=BATCH)))
-    (peak,) = (each.peak_bytes for each in known.probes if each.load.samples == 2)
+    (peak,) = (each.peak_bytes for each in known.probes if each.micro_batch.samples == 2)
     engine = engine_of(task, model, fsdp=False, precision="fp32", micro_batch_size=2)
     engine.step(own_batch(task), 1e-3)
     torch.cuda.reset_peak_memory_stats()

@@ -54,7 +54,7 @@ def engine_for(settings, machine, load=None, **variant):
     task, settings = open_task(settings, None, machine)
     plan = make_plan(machine, settings, Measurements())
     variant = replace(plan.variant, **variant)
-    return Engine(task, task.build_model(), Device(plan), variant, lr=1, optimizer=settings.optimizer, load=load)
+    return Engine(task, task.build_model(), Device(plan), variant, lr=1, optimizer=settings.optimizer, micro_batch=load)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_memory_held_by_another_process_is_reported():
 @pytest.mark.release
 def test_train_below_the_entry_point_does_not_repeat_the_pass():
     script = (
-        "from kiln.system.checks import gpu_compute, require_usable_machine; del gpu_compute.run_pass;"
+        "from kiln.system.checks import gpu, require_usable_machine; del gpu.run_pass;"
         "print(len(require_usable_machine(device='cuda', out=None).gpus))"
     )
     result = run_python("-m", "kiln.entry", sys.executable, "-c", script)

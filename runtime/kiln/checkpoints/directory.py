@@ -34,7 +34,7 @@ class CheckpointDir:
                 scores[name] = json.loads((self.folder / name / STATE).read_bytes())["score"]
         return sorted(filter(scores.get, scores), key=scores.__getitem__, reverse=True)
 
-    def whole(self, names: list[str], warn: Callable[[Warned], None]) -> Iterator[str]:
+    def verified(self, names: list[str], warn: Callable[[Warned], None]) -> Iterator[str]:
         """Yields the intact checkpoints. A damaged one is renamed, so that its step can be written again."""
         for name in names:
             if damage := damage_in(self.folder / name):

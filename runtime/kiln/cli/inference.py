@@ -23,7 +23,7 @@ from kiln.observe.terminal import baseline_warning
 from kiln.settings import resolve_settings
 from kiln.settings.specs import LANGUAGE_MODELING
 from kiln.system.environment import run_named
-from kiln.trainer.session import ready_machine, require_recent_torch
+from kiln.trainer.session import prepare_machine, require_recent_torch
 
 _FLAGS = [
     *("data", "images", "max_skipped", "text_column", "pair_column", "image_column", "label_column"),
@@ -237,7 +237,7 @@ def evaluate(
         raise InputError(f"{'--out' if out else '--max-new-tokens'} has no effect without --generate.", "add that.")
     require_recent_torch(settings)
     with redirect_stdout(sys.stderr):  # a user's task may print
-        machine = ready_machine(settings, out=None)
+        machine = prepare_machine(settings, out=None)
         with importing(), phase("importing PyTorch"):
             from kiln.evaluate.run import Options, evaluate_subject
             from kiln.evaluate.subject import open_subject

@@ -36,7 +36,7 @@ from kiln.signals import StopSignal, handling
 from kiln.system.checks import require_usable_machine
 from kiln.system.environment import runs_folder
 from kiln.system.machine import Machine
-from kiln.trainer.session import for_its_data, require_extras, require_recent_torch, run_training
+from kiln.trainer.session import check_monitoring_settings, require_recent_torch, run_training, with_data_defaults
 
 # Everything after a script's name is the script's.
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}
@@ -105,7 +105,7 @@ def train(
         places = [source.place for source in sources_in(settings.data)]
         if not settings.out and not settings.model and all(isinstance(place, Path) for place in places):
             with suppress(KilnError):  # it recurs later, where a failure also notifies and shuts down
-                settings = for_its_data(settings)  # the log needs the run folder's name
+                settings = with_data_defaults(settings)  # the log needs the run folder's name
     child, out = _Training(settings, asked, as_json=as_json and not detach), output_dir_of(settings)
     background = partial(detach_into, out, sign=SETTINGS, as_json=as_json) if detach else None
     supervise(child, detach=(lambda: out / LOG) if is_trial else background)
@@ -118,7 +118,7 @@ class _Training(OwnChild):
 
     def prepare(self) -> None:
         if not self.settings.out and not self.settings.model:
-            self.settings = for_its_data(self.settings)  # the kind of data names the run folder
+            self.settings = with_data_defaults(self.settings)  # the kind of data names the run folder
             self.record = TrainingRecord(output_dir_of(self.settings))
         self._machine = checked_machine(self.settings)
         ranks = 1 if is_launched() else self.count_ranks(self._machine)
@@ -132,7 +132,7 @@ class _Training(OwnChild):
 
 def checked_machine(settings: Settings) -> Machine:
     require_recent_torch(settings)
-    require_extras(settings)
+    check_monitoring_settings(settings)
     return require_usable_machine(device=settings.device, out=output_dir_of(settings))
 
 
@@ -156,7 +156,7 @@ def _train_here(settings: Settings, machine: Machine | None, *, as_json: bool) -
     sinks: list[Sink] = [SummaryPrinter(document)] if as_json else []
     try:
         with redirect_stdout(sys.stderr if as_json else sys.stdout):
-            run_training(for_its_data(settings), [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
+            run_training(with_data_defaults(settings), [Terminal(sys.stdout, sys.stderr), *sinks], checked=machine)
     finally:
         if document.getvalue():
             report_document(document.getvalue())

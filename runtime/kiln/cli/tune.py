@@ -35,7 +35,7 @@ from kiln.settings.declaration import DECLARATIONS, without_secrets
 from kiln.settings.resolve import applicable_to, as_flags, as_variables, given_in, values_given
 from kiln.settings.specs import CHAT
 from kiln.signals import shell_status
-from kiln.trainer.session import for_its_data, stop_for
+from kiln.trainer.session import make_stop_signal, with_data_defaults
 from kiln.tune.space import Range, Space, default_space, read_space, slots_for
 from kiln.tune.study_file import StudyFile
 
@@ -116,14 +116,14 @@ class _Tuning(OwnChild):
         self._parallel, self._prune, self._as_json = parallel, prune, as_json
 
     def prepare(self) -> None:
-        machine = checked_machine(for_its_data(replace(self.settings, out=self._folder.path)))
+        machine = checked_machine(with_data_defaults(replace(self.settings, out=self._folder.path)))
         self._slots = slots_for(machine, self.settings, self._parallel)
 
     def work(self) -> None:
         from kiln.tune.search import Search, Study
 
         folder, study_file = self._folder, self._study_file
-        with stop_for(self.settings).listening() as stop, folder.claimed():
+        with make_stop_signal(self.settings).listening() as stop, folder.claimed():
             if moved := study_file.open(fresh=(fresh := folder.is_fresh(self.settings))):
                 self._say(moved)
             if fresh or moved:

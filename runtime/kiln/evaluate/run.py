@@ -39,7 +39,7 @@ from kiln.tasks.causal_lm.template import ChatTemplate
 from kiln.tasks.models import lora
 from kiln.tasks.models.layers import require_packages
 from kiln.tasks.models.text_model import TextModel, quiet
-from kiln.trainer.device import Device, explained
+from kiln.trainer.device import Device, explaining_device_errors
 from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation import evaluate
 from kiln.trainer.workload import size_of_model
@@ -153,7 +153,7 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine, opt
     plain = replace(plain, cudnn_autotune=False)  # one pass would not repay its trials
     plan, unreadable = make_plan(machine, plain, Measurements(workload=workload)), dict[str, str]()
     engine = Engine(task, model, device := Device(plan), plan.variant, lr=1)
-    with closing(device.loader()) as loader, explained(lambda: engine.micro_batch.samples, machine):
+    with closing(device.loader()) as loader, explaining_device_errors(lambda: engine.micro_batch.samples, machine):
         found = evaluate(
             engine,
             task.val_set,

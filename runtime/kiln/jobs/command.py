@@ -48,7 +48,7 @@ from kiln.sync.manifest import files_of
 from kiln.system.checks import require_usable_machine, warn_about_shared_memory
 from kiln.system.environment import find_platform
 from kiln.system.machine import Gpu, Machine, omp_threads
-from kiln.trainer.session import require_extras, torch_release, with_allocator_tried
+from kiln.trainer.session import check_allocator, check_monitoring_settings, torch_release
 
 _SHELL_SUFFIXES = (".sh", ".bash")
 
@@ -153,7 +153,7 @@ _SITE = Path(__file__).parents[1] / "launch/site"
 def prepare_environment(machine: Machine, settings: Settings, *, processes: int) -> None:
     if not settings.allocator and (torch_release() or (0, 0)) < _FIRST_WITH_EXPANDABLE_SEGMENTS:
         settings = replace(settings, allocator="default")
-    machine = with_allocator_tried(machine, settings)
+    machine = check_allocator(machine, settings)
     warn_about_shared_memory(machine)
     plan = make_plan(machine, settings, Measurements(workload=Workload(convolutional=True)))
     export_plan(plan, machine, os.environ)
@@ -219,7 +219,9 @@ class CommandChild(Child):
         """In a project's folder, the user's own edits could not be told from what the command writes."""
         assert self.record
         settings, folder = self.settings, self.record.path
-        require_extras(Settings(metrics_port=settings.metrics_port, price=settings.price, prices=settings.prices))
+        check_monitoring_settings(
+            Settings(metrics_port=settings.metrics_port, price=settings.price, prices=settings.prices)
+        )
         self.record.require_free()
         if (held := self._code_in(folder)) and (settings.sync or settings.fresh):
             flag = "--sync would upload" if settings.sync else "--fresh would move"

@@ -19,6 +19,17 @@ _UNSTORED_DEFAULTS = {
     "--dpo-beta": 0.1,
 }
 """Format 1 leaves these out of a run's identity while they have these values."""
+_NOT_APPLICABLE = {
+    "only a GPU uses it",
+    "only worker processes use it",
+    "only image files use it",
+    "only picture files use it",
+    "only a run on the CPU uses it",
+    "only the built-in image task uses it",
+    "only torch.compile uses it",
+    "only a language model uses it",
+}
+"""Before a plan's rows had the key `applies`, these reasons stood for it."""
 
 OLD_SYNC_FILES = ("sync.json", "sent.json")
 """What format 1 also left in .sync/."""
@@ -59,6 +70,11 @@ def unlisted_files(result: Path) -> list[Path]:
     if result.name == "adapter":
         return [result / name for name in _OLD_ADAPTER_FILES]
     return sorted(path for path in result.rglob("*") if path.is_symlink() or path.is_file())
+
+
+def current_plan(stored: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The plan of a summary, or of a `plan` event."""
+    return {name: {"applies": row["reason"] not in _NOT_APPLICABLE} | row for name, row in stored.items()}
 
 
 def migrate_study(database: Path) -> None:

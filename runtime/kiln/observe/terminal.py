@@ -25,7 +25,6 @@ from kiln.observe.events import (
     Warned,
 )
 from kiln.plan import Plan
-from kiln.plan.inputs import DOES_NOT_APPLY
 
 _COUNTS = ("val_samples", "test_samples")
 
@@ -232,7 +231,7 @@ class Terminal:
 
 def plan_table(plan: Plan, without: Sequence[str] = ()) -> str:
     """A row's name is its flag."""
-    shown = {name: choice for name, choice in plan.choices().items() if choice.reason not in DOES_NOT_APPLY}
+    shown = {name: choice for name, choice in plan.choices().items() if choice.applies}
     shown = {name: choice for name, choice in shown.items() if name not in without}
     width = max(len(choice.text) for name, choice in shown.items() if name != "allocator")
     return "\n".join(f"{name.replace('_', '-'):<22} {row.text:<{width}}  {row.reason}" for name, row in shown.items())

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from kiln.plan.inputs import (
     AMPERE,
-    NO_COMPILING,
     NO_GPU,
     Choice,
     Measurements,
@@ -14,6 +13,7 @@ from kiln.plan.inputs import (
     capability_of,
     given,
     impossible,
+    not_applicable,
 )
 from kiln.plan.memory import data_on_device, gradient_checkpointing, spare_bytes, step_bytes
 from kiln.settings import Settings
@@ -54,7 +54,7 @@ def precision_by_rule(inputs: PlanInputs) -> Choice[str]:
     gpu, asked = inputs.gpu, inputs.settings.precision
     has_bf16 = gpu.capability >= AMPERE if gpu else inputs.machine.cpu_has_bf16
     if asked == "bf16" and not has_bf16:
-        return Choice(asked, "as you asked, but this hardware emulates bf16, which is slow", warn=True)
+        return Choice(asked, "as you asked, but this hardware emulates bf16, which is slow", warn=True, is_auto=False)
     if asked:
         return given(asked)
     if gpu is None:
@@ -136,7 +136,7 @@ def gain_of(inputs: PlanInputs, alternative: Variant | None, *, over: Variant) -
 def tf32(inputs: PlanInputs) -> Choice[bool]:
     gpu, asked = inputs.gpu, inputs.settings.tf32
     if gpu is None:
-        return impossible(asked, NO_GPU)
+        return not_applicable(asked, NO_GPU)
     if gpu.capability < AMPERE:
         return impossible(asked, f"{capability_of(gpu)} has no TF32")
     return Choice(True, "fp32 matmuls and convolutions run on tensor cores") if asked is None else given(asked)
@@ -145,7 +145,7 @@ def tf32(inputs: PlanInputs) -> Choice[bool]:
 def cudnn_autotune(inputs: PlanInputs) -> Choice[bool]:
     asked = inputs.settings.cudnn_autotune
     if inputs.gpu is None:
-        return impossible(asked, NO_GPU)
+        return not_applicable(asked, NO_GPU)
     if inputs.settings.deterministic:
         return impossible(asked, "it picks kernels by timing them, which --deterministic rules out")
     if asked is not None:
@@ -176,7 +176,7 @@ def why_no_graphs(inputs: PlanInputs) -> Choice[bool] | None:
     if asked is False:
         return given(False)
     if not asked and inputs.gpu is None:
-        return Choice(False, NO_GPU)
+        return not_applicable(asked, NO_GPU)
     if failure := inputs.measurements.cuda_graphs_failure:
         return Choice(False, f"they failed before, so the step runs in eager mode: {failure}", warn=True)
     if obstacle := _obstacle(inputs):
@@ -297,7 +297,8 @@ def compile_choice(inputs: PlanInputs) -> Choice[bool]:
 def compile_mode(inputs: PlanInputs) -> Choice[str]:
     asked = inputs.settings.compile_mode
     if refusal := why_no_compile(inputs):
-        return Choice("default", NO_COMPILING, warn=asked == "max-autotune" and not refusal.warn)
+        warn = asked == "max-autotune" and not refusal.warn
+        return Choice("default", "only torch.compile uses it", warn=warn, applies=False)
     if asked:
         return given(asked)
     seconds = inputs.measurements.run_seconds(fastest(inputs, compiled_variant(inputs))) or 0

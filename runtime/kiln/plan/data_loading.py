@@ -2,12 +2,11 @@
 
 from collections.abc import MutableMapping
 
-from kiln.plan.inputs import NO_GPU, NO_IMAGE_FILES, NO_PROCESSES, Choice, Plan, PlanInputs, given, impossible
+from kiln.plan.inputs import NO_GPU, Choice, Plan, PlanInputs, given, not_applicable
 from kiln.plan.memory import data_on_device
 from kiln.system.checks.failures import nccl_variables
 from kiln.system.machine import ALLOCATOR_VARIABLES, Machine
 
-TRIES_PROCESSES = "switches to processes if training waits for data and they measure faster"
 _MAX_WORKERS = 16
 _MAX_THREADS = 32
 _MAX_PREFETCH = 4
@@ -56,7 +55,10 @@ def readers(inputs: PlanInputs) -> Choice[str]:
         )
     if asked:
         return given(asked)
-    return Choice("threads", TRIES_PROCESSES if _tries_processes(inputs) else "worker threads need no shared memory")
+    if _tries_processes(inputs):
+        reason = "switches to processes if training waits for data and they measure faster"
+        return Choice("threads", reason, is_provisional=True)
+    return Choice("threads", "worker threads need no shared memory")
 
 
 def _tries_processes(inputs: PlanInputs) -> bool:
@@ -69,7 +71,7 @@ def _tries_processes(inputs: PlanInputs) -> bool:
 def pixel_cache(inputs: PlanInputs) -> Choice[bool]:
     asked = inputs.settings.pixel_cache
     if not inputs.workload.decodes_pictures:
-        return impossible(asked, NO_IMAGE_FILES)
+        return not_applicable(asked, "only image files use it")
     if asked is not None:
         return given(asked)
     if inputs.workload.epochs <= 1:
@@ -94,7 +96,7 @@ def prefetch(inputs: PlanInputs) -> Choice[int]:
 def shared_memory(inputs: PlanInputs) -> Choice[bool]:
     count, asked = workers(inputs).value, inputs.settings.shared_memory
     if (readers(inputs).value == "threads" and not _tries_processes(inputs)) or not count:
-        return impossible(asked, NO_PROCESSES)
+        return not_applicable(asked, "only worker processes use it")
     if asked is not None:
         return given(asked)
     free = f"the {inputs.machine.shm_bytes / 2**20:,.0f} MB of shared memory"
@@ -111,7 +113,7 @@ def fit_in_shared_memory(batch_bytes: int, workers: int, prefetch: int, free_byt
 def pin_memory(inputs: PlanInputs) -> Choice[bool]:
     asked = inputs.settings.pin_memory
     if inputs.gpu is None:
-        return impossible(asked, NO_GPU)
+        return not_applicable(asked, NO_GPU)
     return Choice(True, "host-to-GPU copies do not block") if asked is None else given(asked)
 
 

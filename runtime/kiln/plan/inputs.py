@@ -8,30 +8,11 @@ from kiln.settings import Settings, flag_of
 from kiln.system.machine import Gpu, Machine
 
 Value = TypeVar("Value", covariant=True)
-_GIVEN = "as you asked"
 
 AMPERE = (8, 0)
 """The first GPUs with bf16 and TF32, and the oldest that Triton supports."""
 
 NO_GPU = "only a GPU uses it"
-NO_PROCESSES = "only worker processes use it"
-NO_IMAGE_FILES = "only image files use it"
-NO_CPU = "only a run on the CPU uses it"
-NO_IMAGE_TASK = "only the built-in image task uses it"
-NO_COMPILING = "only torch.compile uses it"
-NO_LANGUAGE_MODEL = "only a language model uses it"
-_AS_FIRST_RELEASED = "only picture files use it"
-DOES_NOT_APPLY = (
-    NO_GPU,
-    NO_PROCESSES,
-    NO_IMAGE_FILES,
-    NO_CPU,
-    NO_IMAGE_TASK,
-    NO_COMPILING,
-    NO_LANGUAGE_MODEL,
-    _AS_FIRST_RELEASED,
-)
-"""Reasons whose rows are hidden. Reports match them against stored summaries, so a released one must stay here."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +87,7 @@ class MicroBatchConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
-    load: MicroBatchConfig
+    micro_batch: MicroBatchConfig
     peak_bytes: int | None
     """None if memory ran out."""
 
@@ -118,7 +99,7 @@ class Measurements:
     workload: Workload = field(default_factory=Workload)
     trials: tuple[Trial, ...] = ()
     probes: tuple[Probe, ...] = ()
-    earlier_load: MicroBatchConfig | None = None
+    earlier_micro_batch: MicroBatchConfig | None = None
     """The micro-batch that the resumed run last used on the same hardware."""
     compile_seconds: float | None = None
     """How long this work took to compile on this machine before."""
@@ -144,11 +125,12 @@ class Choice(Generic[Value]):
     reason: str
     warn: bool = False
     """The user would expect something else, and gets a warning."""
-
-    @property
-    def is_open(self) -> bool:
-        """The user has left it to the plan."""
-        return self.reason != _GIVEN
+    is_auto: bool = True
+    """The plan chose the value. False if the user did."""
+    applies: bool = True
+    """False if this kind of run has no use for the setting, so that its row is hidden."""
+    is_provisional: bool = False
+    """The run times the alternative while it trains, and may switch to it."""
 
     @property
     def text(self) -> str:
@@ -158,11 +140,15 @@ class Choice(Generic[Value]):
 
 
 def given(value: Value) -> Choice[Value]:  # type: ignore[misc]
-    return Choice(value, _GIVEN)
+    return Choice(value, "as you asked", is_auto=False)
 
 
 def impossible(asked: object, reason: str) -> Choice[bool]:
     return Choice(False, reason, warn=bool(asked))
+
+
+def not_applicable(asked: object, reason: str) -> Choice[bool]:
+    return Choice(False, reason, warn=bool(asked), applies=False)
 
 
 _OFF, _DEFAULT_MODE = Choice(False, "by default"), Choice("default", "by default")
@@ -200,7 +186,7 @@ class Plan:
         return Variant(self.precision.value, self.channels_last.value, self.compile.value, self.cuda_graphs.value)
 
     @property
-    def load(self) -> MicroBatchConfig:
+    def micro_batch(self) -> MicroBatchConfig:
         return MicroBatchConfig(self.micro_batch_size.value, self.gradient_checkpointing.value)
 
     def choices(self) -> dict[str, Choice[Any]]:
@@ -208,7 +194,7 @@ class Plan:
 
     def to_json(self) -> dict[str, dict[str, Any]]:
         return {
-            name: {"value": choice.value, "reason": choice.reason, "flag": flag_of(name)}
+            name: {"value": choice.value, "reason": choice.reason, "flag": flag_of(name), "applies": choice.applies}
             for name, choice in self.choices().items()
         }
 

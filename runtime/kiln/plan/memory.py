@@ -3,16 +3,14 @@
 from dataclasses import dataclass
 
 from kiln.plan.inputs import (
-    NO_CPU,
     NO_GPU,
-    NO_IMAGE_TASK,
-    NO_LANGUAGE_MODEL,
     Choice,
     Measurements,
     MicroBatchConfig,
     PlanInputs,
     given,
     impossible,
+    not_applicable,
 )
 from kiln.settings import Settings
 from kiln.system.machine import EXPANDABLE_SEGMENTS, Machine
@@ -38,7 +36,7 @@ _MAX_PROBES = 12
 def memory_fraction(inputs: PlanInputs) -> Choice[float | None]:
     gpu, asked = inputs.gpu, inputs.settings.memory_fraction
     if gpu is None:
-        return Choice(None, NO_GPU, warn=asked is not None)
+        return Choice(None, NO_GPU, warn=asked is not None, applies=False)
     if asked:
         return given(asked)
     if not inputs.settings.deterministic and gpu.free_bytes < 0.9 * gpu.total_bytes:
@@ -51,7 +49,7 @@ def memory_fraction(inputs: PlanInputs) -> Choice[float | None]:
 
 def allocator(inputs: PlanInputs) -> Choice[str]:
     if inputs.gpu is None:
-        return Choice("default", NO_GPU)
+        return Choice("default", NO_GPU, applies=False)
     if inputs.settings.allocator:
         return given(inputs.settings.allocator)
     if failure := inputs.machine.expandable_segments_failure:
@@ -62,7 +60,7 @@ def allocator(inputs: PlanInputs) -> Choice[str]:
 def keep_memory(inputs: PlanInputs) -> Choice[bool]:
     asked = inputs.settings.keep_memory
     if inputs.gpu:
-        return impossible(asked, NO_CPU)
+        return not_applicable(asked, "only a run on the CPU uses it")
     if asked is None and inputs.settings.gradient_checkpointing:
         return Choice(False, "it would hold on to much of the memory that gradient checkpointing saves")
     return Choice(True, "each step reuses freed memory, which avoids page faults") if asked is None else given(asked)
@@ -70,7 +68,7 @@ def keep_memory(inputs: PlanInputs) -> Choice[bool]:
 
 def packing(inputs: PlanInputs) -> Choice[bool]:
     if not (facts := inputs.workload.packing):
-        return Choice(False, NO_LANGUAGE_MODEL)
+        return Choice(False, "only a language model uses it", applies=False)
     logits = "; its logits cannot be computed in chunks" if facts.has_full_logits else ""
     if not inputs.settings.packing:
         return given(False)
@@ -134,7 +132,7 @@ def _ceiling(inputs: PlanInputs) -> float:
 
 
 def _is_settled(inputs: PlanInputs) -> bool:
-    return bool(inputs.settings.micro_batch_size or inputs.measurements.earlier_load)
+    return bool(inputs.settings.micro_batch_size or inputs.measurements.earlier_micro_batch)
 
 
 def _wants_spare_memory(inputs: PlanInputs) -> bool:
@@ -148,7 +146,7 @@ def _images_to_keep(inputs: PlanInputs) -> int:
 
 
 def gradient_checkpointing(inputs: PlanInputs) -> Choice[bool]:
-    asked, earlier = inputs.settings.gradient_checkpointing, inputs.measurements.earlier_load
+    asked, earlier = inputs.settings.gradient_checkpointing, inputs.measurements.earlier_micro_batch
     if asked is not None:
         return given(asked)
     if earlier:
@@ -161,8 +159,8 @@ def gradient_checkpointing(inputs: PlanInputs) -> Choice[bool]:
 
 def micro_batch_size(inputs: PlanInputs) -> Choice[int]:
     asked, batch, known = inputs.settings.micro_batch_size, inputs.workload.batch_size, inputs.measurements
-    if known.earlier_load and known.earlier_load.samples < min(batch, asked or batch):
-        return Choice(known.earlier_load.samples, "as before the run was resumed")
+    if known.earlier_micro_batch and known.earlier_micro_batch.samples < min(batch, asked or batch):
+        return Choice(known.earlier_micro_batch.samples, "as before the run was resumed")
     if asked and asked <= batch:
         return given(asked)
     found = _search(inputs, gradient_checkpointing(inputs).value)
@@ -190,15 +188,17 @@ def _capacity(inputs: PlanInputs) -> float:
 
 
 def _search(inputs: PlanInputs, checkpointing: bool) -> _Search:
-    earlier, capacity = inputs.measurements.earlier_load, _capacity(inputs)
+    earlier, capacity = inputs.measurements.earlier_micro_batch, _capacity(inputs)
     limits = (inputs.workload.batch_size, inputs.settings.micro_batch_size, earlier.samples if earlier else None)
     useful = useful_micro_batch(inputs)
     batch = min(filter(None, (*limits, useful.value if useful else None)))
     low, high = (fraction * capacity for fraction in _BUDGETS[inputs.settings.memory])
-    probes = [probe for probe in inputs.measurements.probes if probe.load.checkpointing == checkpointing]
-    peaks = {probe.load.samples: probe.peak_bytes for probe in probes if probe.peak_bytes is not None}
+    probes = [probe for probe in inputs.measurements.probes if probe.micro_batch.checkpointing == checkpointing]
+    peaks = {probe.micro_batch.samples: probe.peak_bytes for probe in probes if probe.peak_bytes is not None}
     fitting = sorted(size for size, peak in peaks.items() if peak <= high)
-    too_many = min((probe.load.samples for probe in probes if probe.load.samples not in fitting), default=batch + 1)
+    too_many = min(
+        (probe.micro_batch.samples for probe in probes if probe.micro_batch.samples not in fitting), default=batch + 1
+    )
     if not fitting:
         return _Search(0, next_size=min(_FIRST_SIZE, too_many - 1) or None)
     size, peak = fitting[-1], peaks[fitting[-1]]
@@ -227,7 +227,7 @@ def _search(inputs: PlanInputs, checkpointing: bool) -> _Search:
 def data_on_device(inputs: PlanInputs) -> Choice[bool]:
     asked, needed = inputs.settings.data_on_device, inputs.workload.image_bytes
     if not needed:
-        return impossible(asked, NO_IMAGE_TASK)
+        return not_applicable(asked, "only the built-in image task uses it")
     if asked is False:
         return given(False)
     if failure := inputs.measurements.data_on_device_failure:

@@ -11,6 +11,7 @@ import jinja2
 
 from kiln.errors import size
 from kiln.jobs.logs import last_lines
+from kiln.migrations import current_plan
 from kiln.observe.cost import CostModel
 from kiln.observe.terminal import (
     baseline_warning,
@@ -20,7 +21,6 @@ from kiln.observe.terminal import (
     format_time,
     limit_line,
 )
-from kiln.plan.inputs import DOES_NOT_APPLY
 from kiln.report.charts import (
     BOTTOM,
     LEFT,
@@ -116,8 +116,8 @@ def about_one(run: Billed) -> dict[str, Any]:
         "left_out": len(history) - len(shown),
         "plan": [
             (name.replace("_", "-"), _setting(choice["value"]), choice["reason"])
-            for name, choice in plan.items()
-            if choice["reason"] not in DOES_NOT_APPLY
+            for name, choice in current_plan(plan).items()
+            if choice["applies"]
         ],
         "settings": [(name.replace("_", "-"), _setting(value)) for name, value in given_in(subject.settings).items()],
         "confusion": confusion_of(subject.mistakes),

@@ -242,7 +242,7 @@ class TrainingRecord(RunRecord):
 
     def drop_damaged(self) -> None:
         found = CheckpointDir(self.path / CHECKPOINTS)
-        next(found.whole(found.names(), lambda it: print_stderr(Finding("sync", "warning", it.cause, it.fix))), None)
+        next(found.verified(found.names(), lambda it: print_stderr(Finding("sync", "warning", it.cause, it.fix))), None)
 
     def note_sync(self, state: dict[str, Any]) -> None:
         if self.exists():

@@ -45,8 +45,8 @@ class Strategy:
         """Every rank's numbers. Quick, and does not wait for the device."""
         return [numbers]
 
-    def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
-        """Every rank's value. `patient` uses --join-timeout, for a peer that downloads, compiles or saves."""
+    def all_gather(self, value: Value, *, long_timeout: bool = False) -> list[Value]:
+        """Every rank's value. `long_timeout` uses --join-timeout, for a peer that downloads, compiles or saves."""
         return [value]
 
     def run_on_rank_zero(self, work: Callable[[], Value]) -> Value:
@@ -127,9 +127,9 @@ class DistributedStrategy(Strategy):
         dist.all_reduce(table, group=self._control_group)
         return table.tolist()
 
-    def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
+    def all_gather(self, value: Value, *, long_timeout: bool = False) -> list[Value]:
         values = [value] * self.world_size
-        dist.all_gather_object(values, value, group=self._long_timeout_group if patient else self._control_group)
+        dist.all_gather_object(values, value, group=self._long_timeout_group if long_timeout else self._control_group)
         return values
 
     def _broadcast(self, value: Value) -> Value:

@@ -245,7 +245,7 @@ class Engine:
         weight_decay: float = 0,
         max_grad_norm: float = 0,
         optimizer: str = "adamw",
-        load: MicroBatchConfig | None = None,
+        micro_batch: MicroBatchConfig | None = None,
         strategy: Strategy | None = None,
     ) -> None:
         self.task = task
@@ -260,7 +260,7 @@ class Engine:
         self.has_freed_images = False
         self._is_updating = False
         self._loss_may_be_mean = overrides(task, "loss_weights")
-        self._use_micro_batch(load or device.plan.load)
+        self._use_micro_batch(micro_batch or device.plan.micro_batch)
         self._wrapped = self.strategy.setup_model(model, device, variant, skips_parameters=task.skips_parameters)
         self._compiled = self._compile()
         fused = device.plan.fused_optimizer.value
@@ -412,12 +412,12 @@ class Engine:
         at_once = min(samples, self.micro_batch.samples)
         if at_once > 1:
             return MicroBatchConfig(-(-at_once // 2), self.micro_batch.checkpointing)
-        may_checkpoint = not self.micro_batch.checkpointing and self.device.plan.gradient_checkpointing.is_open
+        may_checkpoint = not self.micro_batch.checkpointing and self.device.plan.gradient_checkpointing.is_auto
         return MicroBatchConfig(1, checkpointing=True) if may_checkpoint else None
 
-    def _use_micro_batch(self, load: MicroBatchConfig) -> None:
-        self.micro_batch = load
-        if load.checkpointing:
+    def _use_micro_batch(self, micro_batch: MicroBatchConfig) -> None:
+        self.micro_batch = micro_batch
+        if micro_batch.checkpointing:
             self.task.checkpoint_gradients(self.model)
 
     def _compile(self) -> CompiledParts:

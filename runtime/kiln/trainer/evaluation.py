@@ -87,7 +87,7 @@ class SetMetrics:
                 )
                 if isinstance(is_higher := getattr(metric, "higher_is_better", None), bool):
                     self.higher_is_better[key] = is_higher
-        return strategy.all_gather(results, patient=True)[0]  # all ranks must stop early together
+        return strategy.all_gather(results, long_timeout=True)[0]  # all ranks must stop early together
 
     def _merge_states(self, strategy: Strategy) -> None:
         for part in (part for metric in self._objects.values() for part in _parts_of(metric)):
@@ -234,7 +234,7 @@ def check_before_planning(
     device, load = Device(plan), MicroBatchConfig(settings.micro_batch_size or _SAMPLES_AT_ONCE)
     variant = replace(plan.variant, channels_last=False, compile=False, cuda_graphs=False)
     with preserve_state(model, device):
-        check_evaluation(Engine(task, model, device, variant, lr=1, load=load), settings, batch_size, stream)
+        check_evaluation(Engine(task, model, device, variant, lr=1, micro_batch=load), settings, batch_size, stream)
     device.release_cache()
 
 

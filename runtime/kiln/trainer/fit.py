@@ -102,7 +102,7 @@ def open_folder(
             _require_position(store, earlier, identity)
             _require_class_numbers(earlier, identity)
             _require_optimizer(earlier, identity)
-            if changes and (newest := next(store.whole(store.names(), decision.events.append), None)):
+            if changes and (newest := next(store.verified(store.names(), decision.events.append), None)):
                 require_compatible(store.read(newest))
             decision = _resume(folder, store, decision.events, keeps_scores=has_same_scoring(earlier, identity))
             decision.events.extend(Noted(message=f"resuming although {change}") for change in changes)
@@ -143,12 +143,12 @@ def _require_class_numbers(earlier: dict[str, Any], now: dict[str, Any]) -> None
 
 
 def _resume(folder: RunFolder, store: CheckpointStore, events: list[Event], *, keeps_scores: bool) -> ResumeDecision:
-    name = next(store.whole(store.names(), events.append), None)
+    name = next(store.verified(store.names(), events.append), None)
     if name is None and folder.read(MODEL):
         cause = f"{folder.path} holds a trained model, but no intact checkpoint to resume from."
         raise InputError(cause, "add --fresh to start over, which moves that run aside.")
     if name and not keeps_scores:
-        whole = list(store.whole(store.names(), events.append))
+        whole = list(store.verified(store.names(), events.append))
         for each in {each.removesuffix("-validated"): each for each in whole}.values():
             store.replace(_without_scores(store.read(each)))
         name = store.names()[0]
@@ -194,7 +194,7 @@ def is_shared(folder: RunFolder, strategy: Strategy) -> bool:
     # Listing the folder makes a network file system look again.
     while mark not in folder.path.glob(".mark-*") and time.monotonic() < deadline:
         time.sleep(0.2)
-    seen = strategy.all_gather(mark.exists(), patient=True)
+    seen = strategy.all_gather(mark.exists(), long_timeout=True)
     if strategy.is_global_zero:
         for left in folder.path.glob(".mark-*"):
             left.unlink()
@@ -232,7 +232,7 @@ def fit(
     result = task.result_files()
 
     with _explaining_files(folder), strategy.detecting_lost_peers(), ExitStack() as held:
-        require_same_on_all_ranks(strategy.all_gather(identity, patient=True))
+        require_same_on_all_ranks(strategy.all_gather(identity, long_timeout=True))
 
         def begin() -> ResumeDecision:
             held.enter_context(folder.claimed())

@@ -123,13 +123,13 @@ def reusable_trials(document: dict[str, Any], conditions: dict[str, Any]) -> tup
 
 
 def fails_in_channels_last(task: Task, model: nn.Module, draws: BatchIndexes, plan: Plan) -> bool:
-    if task.takes_any_layout or not (plan.channels_last.value and plan.channels_last.is_open):
+    if task.takes_any_layout or not (plan.channels_last.value and plan.channels_last.is_auto):
         return False
     device, batch = Device(plan), replace(read_batch(source_of(task, task.train_set), draws[:2]), total_weight=1)
     try:
         with preserve_state(model, device):
             Engine(
-                task, model, device, replace(plan.variant, compile=False), lr=1, load=MicroBatchConfig(2)
+                task, model, device, replace(plan.variant, compile=False), lr=1, micro_batch=MicroBatchConfig(2)
             ).forward_backward(batch)
     except (RuntimeError, ValueError, MemoryError) as error:  # any other error recurs later, and is handled there
         return needs_plain_layout(error)
@@ -192,7 +192,7 @@ def probe_memory(
         device.release_cache()
         if peak is not None:
             peak += _unprobed_bytes(model, machine, settings, accumulates=load.samples < len(draws) or splits_for_mean)
-        known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
+        known = replace(known, probes=(*known.probes, Probe(micro_batch=load, peak_bytes=peak)))
     return known
 
 
@@ -201,7 +201,7 @@ def _estimated(task: Task, machine: Machine, settings: Settings, known: Measurem
     while load := next_probe(machine, settings, known):
         if (peak := task.estimate_peak_memory(load.samples, checkpointing=load.checkpointing)) is None:
             break
-        known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
+        known = replace(known, probes=(*known.probes, Probe(micro_batch=load, peak_bytes=peak)))
     return known
 
 
@@ -224,7 +224,7 @@ def _peak_of(
 ) -> int | None:
     try:
         eager = replace(device.plan.variant, compile=False)
-        engine = Engine(task, model, device, eager, lr=1e-9, optimizer=settings.optimizer, load=load)
+        engine = Engine(task, model, device, eager, lr=1e-9, optimizer=settings.optimizer, micro_batch=load)
         return peak_bytes(engine, batch)
     except (RuntimeError, MemoryError, ValueError) as error:
         if is_out_of_memory(error) or needs_two_samples(error):
@@ -247,7 +247,7 @@ def pixels_cached(
         for source in sources:
             room = Room(folder=folder, most_bytes=int(bytes_per_image * len(source)), free_bytes=free)
             # Each rank reads other images in each epoch, so its own store fills slowly.
-            stack.enter_context(source.caching(room, beside_store=machine.ranks > 1 or not plan.pixel_cache.is_open))
+            stack.enter_context(source.caching(room, beside_store=machine.ranks > 1 or not plan.pixel_cache.is_auto))
         drop_unused(folder)  # what killed runs have left
         yield
 
@@ -261,7 +261,7 @@ class Planner:
         self._conditions: dict[str, Any] = {}
 
     @property
-    def room(self) -> list[Any]:
+    def memory_config_key(self) -> list[Any]:
         """The hardware and settings that a micro-batch size holds for. With others, it is searched for again."""
         settings, gpu_bytes = self._settings, [gpu.total_bytes for gpu in self._machine.gpus[:1]]
         memory = [settings.memory, settings.memory_fraction, settings.micro_batch_size, settings.gradient_checkpointing]
@@ -295,7 +295,7 @@ class Planner:
         self._known = calibrate(
             task, model, draws, machine, settings, known, stream, self._keep_compiled_code, self._recording_a_crash
         )
-        plans = self._strategy.all_gather(make_plan(machine, settings, self._known), patient=True)
+        plans = self._strategy.all_gather(make_plan(machine, settings, self._known), long_timeout=True)
         self.plan = merge_plans(plans, self._strategy.rank)
         if self.plan.compile.value:
             self._keep_compiled_code()
@@ -313,7 +313,7 @@ class Planner:
         notes = RunFolder(self._folder.path / CHECKPOINTS)
         notes.path.mkdir(parents=True, exist_ok=True)
         freed = has_freed_images or self._known.data_on_device_failure == IMAGES_FREED
-        note = {"load": asdict(load), "room": self.room, "has_freed_images": freed}
+        note = {"load": asdict(load), "room": self.memory_config_key, "has_freed_images": freed}
         notes.write_json(f"load-{self._strategy.rank}.json", note)
 
     def save_graphs_failure(self, failure: str) -> None:
@@ -329,7 +329,7 @@ class Planner:
         return Measurements(
             workload=workload,
             trials=reusable_trials(self._measured, self._conditions),
-            earlier_load=min(loads, key=lambda load: (load.samples, not load.checkpointing), default=None),
+            earlier_micro_batch=min(loads, key=lambda load: (load.samples, not load.checkpointing), default=None),
             compile_seconds=saved("compile_seconds", float) or compile_time.read(),
             data_on_device_failure=IMAGES_FREED if was_freed else too_large_to_crop(task),
             # --cuda-graphs on tries again, but not in the start that a failure has just led to.
@@ -358,4 +358,4 @@ class Planner:
         for path in (self._folder.path / CHECKPOINTS).glob("load-*.json"):
             with suppress(OSError, ValueError):
                 notes.append(json.loads(path.read_bytes()))
-        return [note for note in notes if note["room"] == self.room]
+        return [note for note in notes if note["room"] == self.memory_config_key]

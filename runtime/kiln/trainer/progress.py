@@ -21,7 +21,6 @@ from kiln.errors import InputError
 from kiln.launch.rank import heartbeat
 from kiln.observe.events import Noted, Skipped, Stepped, Stream, Validated
 from kiln.plan import Choice
-from kiln.plan.data_loading import TRIES_PROCESSES
 from kiln.signals import Paused, Stopped, StopSignal
 from kiln.trainer.device import AsyncScalar, Device, diverged, masks_of, not_finite_in
 from kiln.trainer.engine import Engine
@@ -170,7 +169,7 @@ class CheckpointManager:
             files = {"model": weights, "optimizer": tensors, **averaged}
             self.writer.begin(Checkpoint(step=train_state.steps, tensors=files, state=document, score=score))
         if engine.strategy.world_size > 1:
-            engine.strategy.all_gather(None, patient=True)
+            engine.strategy.all_gather(None, long_timeout=True)
 
     def save_to_stop(self) -> None:
         self.writer.wait()
@@ -324,18 +323,18 @@ class PlanChanges:
         if engine.has_freed_images and self.plan.data_on_device.value:
             self.plan = replace(self.plan, data_on_device=Choice(False, IMAGES_FREED))
             messages.append(f"memory ran out in step {step}, which was retried without the images on the device")
-        if (load := engine.micro_batch) != self.plan.load:
-            if load.samples != self.plan.load.samples:
+        if (load := engine.micro_batch) != self.plan.micro_batch:
+            if load.samples != self.plan.micro_batch.samples:
                 self.plan = replace(
                     self.plan, micro_batch_size=Choice(load.samples, "memory ran out with larger micro-batches")
                 )
-            if load != self.plan.load:
+            if load != self.plan.micro_batch:
                 self.plan = replace(self.plan, gradient_checkpointing=Choice(True, "memory ran out without it"))
             messages.append(f"memory ran out in step {step}, which was retried with {load}")
         return messages
 
     def worker_trial(self) -> WorkerTrial | None:
-        if self.plan.readers.reason != TRIES_PROCESSES:
+        if not self.plan.readers.is_provisional:
             return None
         return WorkerTrial(in_flight=self.plan.workers.value + self.plan.prefetch.value, report=self._note_workers)
 

@@ -64,13 +64,13 @@ def bottleneck_of(plan: Plan, waiting: float, gpu_utilization: float | None = No
 
 
 def advice_for_data(plan: Plan) -> str:
-    if not plan.workers.is_open:
+    if not plan.workers.is_auto:
         return "raise --workers, or leave it at auto"
-    if not plan.data_on_device.value and not plan.data_on_device.is_open:
+    if not plan.data_on_device.value and not plan.data_on_device.is_auto:
         return "leave --data-on-device at auto"
-    if not plan.pixel_cache.value and not plan.pixel_cache.is_open and not plan.data_on_device.value:
+    if not plan.pixel_cache.value and not plan.pixel_cache.is_auto and not plan.data_on_device.value:
         return "leave --pixel-cache at auto"
-    if plan.readers.value == "threads" and plan.workers.value >= 4 and not plan.readers.is_open:
+    if plan.readers.value == "threads" and plan.workers.value >= 4 and not plan.readers.is_auto:
         return "leave --readers at auto; otherwise put the data on a local disk, or rent more CPUs"
     return "raise --workers if CPUs are idle; otherwise put the data on a local disk, or rent more CPUs"
 
@@ -79,7 +79,7 @@ def _for_host(plan: Plan) -> str:
     graphs = plan.cuda_graphs
     if graphs.value:
         return "raise --batch-size, or rent a faster CPU"
-    if not graphs.is_open:
+    if not graphs.is_auto:
         return "leave --cuda-graphs at auto"
     return f"raise --batch-size, or keep `.item()` and `.cpu()` out of the step; CUDA graphs are off: {graphs.reason}"
 
@@ -87,11 +87,11 @@ def _for_host(plan: Plan) -> str:
 def _for_compute(plan: Plan) -> str:
     if plan.device.value == "cpu":
         return "use a GPU"
-    if plan.precision.value == "fp32" and not plan.precision.is_open:
+    if plan.precision.value == "fp32" and not plan.precision.is_auto:
         return "leave --precision at auto"
     if plan.gradient_checkpointing.value:
         return "use a GPU with more memory, to avoid gradient checkpointing"
-    if not plan.compile.value and not plan.compile.is_open:
+    if not plan.compile.value and not plan.compile.is_auto:
         return "leave --compile at auto"
     return "try a larger --batch-size; otherwise use more GPUs, or a faster one"
 
@@ -105,7 +105,7 @@ def load_kept_weights(
     def read_better() -> tuple[int, dict[str, Any], dict[str, Any]] | None:
         checkpointer.writer.wait()
         names = store.by_score() if best and state.validations_since_best else []
-        if not (name := next(store.whole(names, log.stream.emit), None)):
+        if not (name := next(store.verified(names, log.stream.emit), None)):
             return None
         kept = store.read(name)
         return kept.step, unpack(kept.state["progress"], {})["metrics"], kept.validated_weights

@@ -41,7 +41,7 @@ _OLDEST_TO_SHARD = (2, 6)
 _LIBRARIES = {"metrics_port": "prometheus_client", "tensorboard": "tensorboard", "wandb": "wandb"}
 
 
-def with_allocator_tried(machine: Machine, settings: Settings) -> Machine:
+def check_allocator(machine: Machine, settings: Settings) -> Machine:
     """A failure of the plan's own choice is recorded for the plan; one of the user's is an error."""
     plan = make_plan(machine, settings, Measurements())
     device, options = plan.device.value, plan.allocator.value
@@ -65,10 +65,10 @@ def run_training(
     settings: Settings, sinks: Sequence[Sink], *, task: "Task | None" = None, checked: Machine | None = None
 ) -> dict[str, Any]:
     """Without a task, it is the one that the settings describe. `checked` is a machine that has passed its check."""
-    with stop_for(settings).listening() as stop:
+    with make_stop_signal(settings).listening() as stop:
         require_recent_torch(settings)
-        require_extras(settings)
-        machine = ready_machine(settings, out=output_dir_of(settings), checked=checked)
+        check_monitoring_settings(settings)
+        machine = prepare_machine(settings, out=output_dir_of(settings), checked=checked)
         is_built_in = task is None and not settings.task
         with importing() if task is None else nullcontext():
             with phase("importing PyTorch"), stop.deferred():  # an exception in its middle can abort the process
@@ -95,7 +95,7 @@ def resumed_spec(settings: Settings) -> DataSpec | None:
 
 
 @phase("finding the data")
-def for_its_data(settings: Settings) -> Settings:
+def with_data_defaults(settings: Settings) -> Settings:
     """With the default model for the kind of data, which names the default run folder."""
     if not settings.data:
         return settings
@@ -107,19 +107,19 @@ def for_its_data(settings: Settings) -> Settings:
 
 
 @phase("checking the machine")
-def ready_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:
+def prepare_machine(settings: Settings, *, out: Path | None, checked: Machine | None = None) -> Machine:
     """This rank's share of it, with the variables set that torch reads as it starts."""
     machine = share_of_machine(checked or require_usable_machine(device=settings.device, out=out), settings.device)
-    machine = with_allocator_tried(machine, settings)
+    machine = check_allocator(machine, settings)
     export_plan(make_plan(machine, settings, Measurements()), machine, os.environ)
     return machine
 
 
-def stop_for(settings: Settings) -> StopSignal:
+def make_stop_signal(settings: Settings) -> StopSignal:
     return StopSignal(started_at() + seconds_of(settings.time_limit) if settings.time_limit else None)
 
 
-def require_extras(settings: Settings) -> None:
+def check_monitoring_settings(settings: Settings) -> None:
     """Checks that the monitoring flags have their libraries and valid prices."""
     for name, library in _LIBRARIES.items():
         if getattr(settings, name) and not find_spec(library):

@@ -37,7 +37,7 @@ from kiln.system.machine import Gpu, Machine
 from kiln.tasks import Task
 from kiln.tasks.models.layers import count_parameters, describe_trainable, first_line
 from kiln.tasks.task import source_of
-from kiln.trainer.device import Device, diverged, explained, is_from_cuda, is_out_of_memory
+from kiln.trainer.device import Device, diverged, explaining_device_errors, is_from_cuda, is_out_of_memory
 from kiln.trainer.distributed import Strategy
 from kiln.trainer.engine import Engine, TaskScheduler, WeightAverage
 from kiln.trainer.evaluation import check_before_planning, check_evaluation, evaluate, goal_of, score_of, wants_check
@@ -213,7 +213,7 @@ class Trainer:
             for event in self._first_events(resume_events, resumed=bool(snapshot)):
                 stream.emit(event)
             with (
-                explained(self._micro_batch_size, self._machine),
+                explaining_device_errors(self._micro_batch_size, self._machine),
                 self._attributing_errors_to_graphs(),
                 self._strategy.detecting_lost_peers(),
                 closing(writer),
@@ -340,7 +340,7 @@ class Trainer:
             log.stream.emit(warning)
         if snapshot:
             checkpointer.restore(snapshot, with_new_settings=self._settings.allow_changes)
-        self._strategy.all_gather(None, patient=True)  # from here on, a peer that is silent for long is lost
+        self._strategy.all_gather(None, long_timeout=True)  # from here on, a peer that is silent for long is lost
         if wants_check(task) and self._strategy.sharded:  # no rank could hold the model alone
             check_evaluation(self._engine, settings, batch_size, log.stream)
             reshard(model)
@@ -455,8 +455,11 @@ class Trainer:
         return machine.gpus[machine.index_of(device)] if machine.gpus and device != "cpu" else None
 
     def _micro_batch_size(self) -> int:
-        return (self._engine.micro_batch if self._engine else self._planner.plan.load).samples
+        return (self._engine.micro_batch if self._engine else self._planner.plan.micro_batch).samples
 
     def _notes(self) -> dict[str, Any]:
         events = self._folder.path / EVENTS
-        return {"room": self._planner.room, "events_bytes": events.stat().st_size if events.exists() else 0}
+        return {
+            "room": self._planner.memory_config_key,
+            "events_bytes": events.stat().st_size if events.exists() else 0,
+        }

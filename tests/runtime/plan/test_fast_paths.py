@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from kiln.plan import Measurements, MicroBatchConfig, Probe, Trial, Variant, make_plan, next_probe, next_trial
-from kiln.plan.data_loading import TRIES_PROCESSES
 from kiln.plan.inputs import PackingFacts
 from kiln.settings import Settings
 from tests.runtime.plan.test_plan import CPU, GIB, RESNET, with_gpu
@@ -22,7 +21,7 @@ def settle(machine=GPU, work=WORK, clock=host_bound, step_gib=4, known=None, **a
     settings, known = Settings(**asked), Measurements(workload=work, **known or {})
     while load := next_probe(machine, settings, known):
         peak = int(step_gib * GIB * load.samples / work.batch_size)
-        known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
+        known = replace(known, probes=(*known.probes, Probe(micro_batch=load, peak_bytes=peak)))
     while variant := next_trial(machine, settings, known):
         result = clock(variant)
         trial = Trial(variant=variant, **{"failure" if isinstance(result, str) else "step_seconds": result})
@@ -33,7 +32,7 @@ def settle(machine=GPU, work=WORK, clock=host_bound, step_gib=4, known=None, **a
 def test_with_no_flags_a_gpu_gets_every_path():
     plan, tried = settle()
     assert plan.variant == tried[-1] == Variant("bf16", True, compile=True, cuda_graphs=True)
-    assert (plan.data_on_device.value, plan.readers.reason) == (True, TRIES_PROCESSES)
+    assert (plan.data_on_device.value, plan.readers.is_provisional) == (True, True)
     assert not any(choice.warn for choice in plan.choices().values())
 
 
@@ -97,18 +96,24 @@ def test_max_autotune_is_offered_for_a_long_run_and_turns_compiling_on():
     assert settle(compile=False, compile_mode="max-autotune")[0].compile_mode.warn
 
 
-@pytest.mark.parametrize("case", [{}, {"micro_batch_size": 256}, {"known": {"earlier_load": MicroBatchConfig(256)}}])
+@pytest.mark.parametrize(
+    "case", [{}, {"micro_batch_size": 256}, {"known": {"earlier_micro_batch": MicroBatchConfig(256)}}]
+)
 @pytest.mark.parametrize(
     ("machine", "gib", "fits"), [(GPU, 15, True), (GPU, 16, False), (CPU, 11, True), (CPU, 13, False)]
 )
 def test_images_are_kept_if_they_fit_beside_the_step_and_never_shrink_it(case, machine, gib, fits):
     plan, _ = settle(machine, replace(WORK, image_bytes=gib * GIB), **case)
-    assert (plan.data_on_device.value, plan.pixel_cache.value, plan.load) == (fits, True, MicroBatchConfig(256))
+    assert (plan.data_on_device.value, plan.pixel_cache.value, plan.micro_batch) == (fits, True, MicroBatchConfig(256))
 
 
 def test_a_micro_batch_that_was_given_stands_although_its_probe_is_over_the_budget():
     plan, _ = settle(step_gib=4000, micro_batch_size=256)
-    assert (plan.load, plan.data_on_device.value, plan.cuda_graphs.value) == (MicroBatchConfig(256), False, False)
+    assert (plan.micro_batch, plan.data_on_device.value, plan.cuda_graphs.value) == (
+        MicroBatchConfig(256),
+        False,
+        False,
+    )
 
 
 def test_one_epoch_keeps_nothing_and_a_cpu_is_not_filled_on_request():

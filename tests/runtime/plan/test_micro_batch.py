@@ -19,10 +19,10 @@ BUDGETS = {"conservative": (0.5, 0.8), "aggressive": (0.7, 0.9)}
 def search(machine, batch, fraction_used, **asked):
     known = Measurements(workload=Workload(batch_size=batch))
     while load := next_probe(machine, Settings(**asked), known):
-        assert load not in [probe.load for probe in known.probes]
+        assert load not in [probe.micro_batch for probe in known.probes]
         peak = int(fraction_used(load) * TOTAL) if fraction_used(load) < 0.95 or not machine.gpus else None
-        known = replace(known, probes=(*known.probes, Probe(load=load, peak_bytes=peak)))
-    return make_plan(machine, Settings(**asked), known).load, [probe.load for probe in known.probes]
+        known = replace(known, probes=(*known.probes, Probe(micro_batch=load, peak_bytes=peak)))
+    return make_plan(machine, Settings(**asked), known).micro_batch, [probe.micro_batch for probe in known.probes]
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.errors import MachineError
+from kiln.migrations import current_plan
 from kiln.plan import Measurements, Trial, Variant, Workload, make_plan, next_trial
 from kiln.plan.data_loading import export_plan
 from kiln.settings import Settings
@@ -254,3 +255,16 @@ def test_gradient_checkpointing_on_a_cpu_gives_freed_memory_back():
     machine = Machine(cpus=2, memory_bytes=8 * GIB, shm_bytes=0)
     plans = [make_plan(machine, Settings(gradient_checkpointing=asked), Measurements()) for asked in (None, True)]
     assert [plan.keep_memory.value for plan in plans] == [True, False]
+
+
+def test_a_value_that_the_user_gave_is_not_auto_whatever_its_reason_says():
+    plan = make_plan(Machine(cpus=1, memory_bytes=2**30, shm_bytes=0), Settings(precision="bf16"), Measurements())
+    assert "emulates" in plan.precision.reason
+    assert (plan.precision.is_auto, plan.threads.is_auto) == (False, True)
+
+
+def test_a_plan_that_was_stored_without_applies_hides_the_same_rows():
+    rows = make_plan(Machine(cpus=1, memory_bytes=2**30, shm_bytes=0), Settings(), Measurements()).to_json()
+    assert (rows["tf32"]["applies"], rows["precision"]["applies"]) == (False, True)
+    stored = {name: {key: row[key] for key in ("value", "reason", "flag")} for name, row in rows.items()}
+    assert current_plan(stored) == rows

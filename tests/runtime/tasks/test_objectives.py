@@ -21,7 +21,7 @@ from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
-from kiln.trainer.session import for_its_data, resumed_spec
+from kiln.trainer.session import resumed_spec, with_data_defaults
 from tests.runtime.data.test_sources import as_parquet
 from tests.runtime.inference.runs import kiln, text_run
 from tests.runtime.training import CPU, read_events, read_json, stopped_at, write_images
@@ -269,7 +269,7 @@ def test_a_run_that_the_first_release_began_resumes_on_what_it_was_trained_on(tm
     for table, flags in released_tables(tmp_path):
         settings = Settings(data=table, model=bert, out=tmp_path / table.stem, epochs=2)
         stopped_at(1, *open_task(replace(settings, **flags)))
-        settings = for_its_data(settings)
+        settings = with_data_defaults(settings)
         assert fit(*open_task(settings, resumed_spec(settings)), CPU)["status"] == "done"
         assert read_events(settings.out, "resume")[0]["step"] == 1
         with pytest.raises(InputError):  # a new run reads it otherwise

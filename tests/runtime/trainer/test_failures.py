@@ -7,7 +7,7 @@ import torch
 from kiln.errors import KilnError
 from kiln.observe.terminal import Terminal
 from kiln.settings import Settings
-from kiln.trainer.device import explained
+from kiln.trainer.device import explaining_device_errors
 from kiln.trainer.fit import fit
 from tests.runtime.toy import Toy
 from tests.runtime.training import CPU, read_json
@@ -67,10 +67,10 @@ def test_an_infinite_mask_is_no_divergence(tmp_path):
 )
 def test_cudas_failures_get_cause_and_fix(message, said):
     """The errors are stand-ins, in torch's words."""
-    with pytest.raises(KilnError, match=said), explained(lambda: 8, CPU):
+    with pytest.raises(KilnError, match=said), explaining_device_errors(lambda: 8, CPU):
         raise RuntimeError(message)
 
 
 def test_a_bug_keeps_its_traceback():
-    with pytest.raises(RuntimeError, match="shapes"), explained(lambda: 8, CPU):
+    with pytest.raises(RuntimeError, match="shapes"), explaining_device_errors(lambda: 8, CPU):
         raise RuntimeError("mat1 and mat2 shapes cannot be multiplied")

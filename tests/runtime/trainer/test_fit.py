@@ -43,7 +43,12 @@ def test_the_saved_model_gives_the_reported_scores(out):
         20,
         11,
     ]
-    assert summary["plan"]["micro_batch_size"] == {"value": 4, "reason": "as you asked", "flag": "--micro-batch-size"}
+    assert summary["plan"]["micro_batch_size"] == {
+        "value": 4,
+        "reason": "as you asked",
+        "flag": "--micro-batch-size",
+        "applies": True,
+    }
     steps = [(event["step"], event["epoch"], event["samples"]) for event in read_events(out, "step")]
     assert steps == [(1, 1, 8), (2, 1, 8), (3, 1, 4), (4, 2, 8), (5, 2, 8), (6, 2, 4)]
 

@@ -32,7 +32,7 @@ def open_on(chats, size, ranks, gibibytes=79, **flags):
 def test_a_sharded_run_starts_with_a_micro_batch_that_fits(chats, gibibytes, samples, checkpointing):
     task, settings, machine = open_on(chats, "7B", 8, gibibytes, fsdp=True)
     known = probe_memory(task, None, None, machine, settings, Measurements(workload=Workload(batch_size=8)))
-    load = make_plan(machine, settings, known).load
+    load = make_plan(machine, settings, known).micro_batch
     assert (load.samples, load.checkpointing) == (samples, checkpointing)
 
 

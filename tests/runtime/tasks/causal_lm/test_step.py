@@ -36,7 +36,7 @@ def engine_for(settings, micro_batch=2, checkpointing=False, few_shapes=False):
     task, settings = open_task(settings)
     plan = make_plan(CPU, settings, Measurements())
     load = MicroBatchConfig(micro_batch, checkpointing)
-    engine = Engine(task, task.build_model(), Device(plan), plan.variant, lr=1, load=load)
+    engine = Engine(task, task.build_model(), Device(plan), plan.variant, lr=1, micro_batch=load)
     engine.few_shapes = few_shapes
     return engine
 
@@ -249,7 +249,7 @@ def graphed_steps(settings, monkeypatch, capture):
     plan, rng = make_plan(CPU, settings, Measurements()), np.random.default_rng(0)
     torch.manual_seed(0)
     variant, load = replace(plan.variant, cuda_graphs=bool(capture)), MicroBatchConfig(2)
-    engine = Engine(task, task.build_model(), Device(plan), variant, lr=1, max_grad_norm=1.0, load=load)
+    engine = Engine(task, task.build_model(), Device(plan), variant, lr=1, max_grad_norm=1.0, micro_batch=load)
     engine.few_shapes = True
     batches = [task.train_set.load_batch(BatchIndexes.of(rng.choice(30, 6, replace=False))) for _ in range(6)]
     return [engine.step(batch, 2**-7).item() for batch in batches], flat_weights(engine.model).tolist()

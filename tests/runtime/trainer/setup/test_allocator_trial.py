@@ -8,7 +8,7 @@ from kiln.settings import Settings, resolve_settings
 from kiln.system import isolation
 from kiln.system.checks import gpu as cached_results
 from kiln.system.checks.gpu import check_gpus
-from kiln.trainer.session import with_allocator_tried
+from kiln.trainer.session import check_allocator
 from tests.runtime.system.checks.support import gpu, machine
 
 STAND_IN_TORCH = """
@@ -29,7 +29,7 @@ def choose(tmp_path, monkeypatch):
 
     def choose(**asked):
         settings = Settings(**asked)
-        tried = with_allocator_tried(machine(gpus=(gpu(), gpu())), settings)
+        tried = check_allocator(machine(gpus=(gpu(), gpu())), settings)
         return make_plan(tried, settings, Measurements()).allocator
 
     return choose
