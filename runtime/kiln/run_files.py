@@ -30,6 +30,8 @@ EVENTS = "events.jsonl"
 """The run's history, one JSON event per line."""
 IDENTITY = "identity.json"
 """The settings and data digests that must match to resume; how the `data` is read; and the working directory."""
+SPLIT_KEYS = "kiln-splits.npz"
+"""A hash of each sample of each split, by which `kiln eval` leaves out what was trained on."""
 CHECKPOINTS = "checkpoints"
 """The most recent checkpoints and the best one, each in a folder `step-N`."""
 MEASUREMENTS = "measurements.json"
@@ -99,6 +101,7 @@ _FILES = (
     SUMMARY,
     MODEL,
     MEASUREMENTS,
+    SPLIT_KEYS,
     EVENTS,
     IDENTITY,
     SETTINGS,

@@ -1,141 +1,34 @@
-"""Finds whether a path holds images or text, and its training, validation and test splits. Imports no torch."""
+"""Finds whether a path holds images or text, and which files make up each split. Imports no torch."""
 
-import glob
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kiln.data import tables
-from kiln.data.files import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in, images_in
-from kiln.data.spec import Kind, SourceSpec
+from kiln.data.files import MOUNT_THE_TARGET, SUFFIXES, UNSUPPORTED_SUFFIXES, entries_of, files_in
+from kiln.data.spec import SPLITS, Kind, SourceSpec
+from kiln.data.split_files import (
+    FoundSplits,
+    children_of,
+    find_splits,
+    folder_of_splits,
+    has_nested_images,
+    held_out_beside,
+    held_out_in,
+    is_table,
+    named,
+)
 from kiln.data.tables.binary_formats import columns_of
 from kiln.data.tables.cells import LABEL_NAMES, MORE_LABEL_NAMES, QUANTITY_NAMES, TEXT_NAMES, fold
-from kiln.data.tables.table import METADATA, PROSE, shards_of
+from kiln.data.tables.table import METADATA, shards_of
 from kiln.errors import Finding, InputError
 from kiln.settings.value_types import DataSource
-
-TRAINING, TEST = "train|training", "test|testing"
-_VALIDATION = ("val|valid|validation", "dev|eval")
-"""In order of preference."""
-_SHARD = re.compile(r"(.+)-\d+-of-\d+(-[0-9a-f]+)?(\.\w+)")
 
 _ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz", ".zst", ".7z", ".rar")
 _NOT_A_CLASS = re.compile(r"((train|test)(ing)?[-_ ]?)?(images|imgs)|(images|imgs)[-_ ]?(train|test)", re.IGNORECASE)
 _WHAT = {"images": "images", "image table": "a table of images", "text": "text"}
 _AS_TABLE = "if a table has their labels, pass it as --data, and the images' folder as --images"
-
-
-@dataclass(frozen=True)
-class FoundSplits:
-    train: Path
-    val: Path | None = None
-    test: Path | None = None
-    others: list[Path] = field(default_factory=list)
-    excluded: tuple[Path, ...] = ()
-    """Within `train`."""
-
-
-def splits_in(folder: Path, *, folders: bool, files: bool) -> FoundSplits | None:
-    """`folders` and `files` say what a split may be. Numbered shards become one pattern, as in train-*-of-*.parquet."""
-    children = [Path(entry.path) for entry in entries_of(folder)]
-    subfolders = [child for child in children if child.is_dir() and folders]
-    table_files = _with_shards_joined([child for child in children if is_table(child) and files])
-    for paths in (subfolders, table_files):
-        trains = named(TRAINING, paths)
-        held_out = named_as_held_out(paths)
-        # With no validation split beside it, `train` may be a class (the vehicle) or just a word in a file name.
-        is_plain_file = paths is table_files and any(re.fullmatch(TRAINING, path.stem.lower()) for path in trains)
-        if trains and (held_out or is_plain_file or len(paths) == 1):
-            others = [path for path in paths if path not in (*trains, *held_out)]
-            return FoundSplits(_only(trains), _validation(paths), only_test(paths), others)
-    return None
-
-
-def beside_held_out(folder: Path, *, files: bool) -> FoundSplits:
-    """In a folder with no split named train, all is training data that is not named as another split."""
-    children = [Path(entry.path) for entry in entries_of(folder)]
-    found = [child for child in children if child.is_dir() or (files and is_table(child))]
-    held_out = [path for path in named_as_held_out(found) if _may_be_split(path)]
-    if len(held_out) == len(found):
-        held_out = named(TEST, held_out)
-    if not held_out or len(held_out) == len(found):
-        return FoundSplits(folder)
-    splits, rest = _with_shards_joined(held_out), [path for path in found if path not in held_out]
-    if len(rest) == 1 and rest[0].is_file():
-        return FoundSplits(rest[0], _validation(splits), only_test(splits))
-    return FoundSplits(folder, _validation(splits), only_test(splits), excluded=tuple(held_out))
-
-
-def _may_be_split(path: Path) -> bool:
-    """A folder of samples may be a class, and unit-test.txt is a document."""
-    if path.is_dir():
-        inside = [Path(entry.path) for entry in entries_of(path)]
-        return any(each.is_dir() or (is_table(each) and each.suffix.lower() not in PROSE) for each in inside)
-    return path.suffix.lower() not in PROSE or bool(named_as_held_out([Path(path.stem)]) and "." not in path.stem)
-
-
-def require_no_test_split(folder: Path, files: Iterable[str | Path], *, are_documents: bool = False) -> None:
-    """Checks the files that would be trained on, wherever in the folder they lie."""
-    if named(TRAINING, [folder.resolve()]):
-        return
-    listed = list(map(str, files))
-    parents = [Path(parent).relative_to(folder) for parent in set(map(os.path.dirname, listed))]
-    places = {folder / each for parent in parents for each in (parent, *parent.parents)}
-    tests = [place for place in places - {folder} if re.fullmatch(TEST, place.name.lower())]
-    if are_documents:  # a manual may have a chapter on tests
-        tests = [place for place in tests if place.parent == folder]
-    elif listed[1:]:
-        found = [Path(file) for file in listed if file.lower().endswith(tables.SUFFIXES)]
-        tests += named(TEST, [file for file in found if file.suffix.lower() not in PROSE])
-    if tests:
-        cause = f"{min(tests)} looks like test data, and would be trained on."
-        fix = f"move it out, or pass it as --test; to train on it, put all the data in a folder {folder / 'train'}."
-        raise InputError(cause, fix)
-
-
-def _validation(paths: list[Path]) -> Path | None:
-    return next((_only(found) for names in _VALIDATION if (found := named(names, paths))), None)
-
-
-def only_test(paths: list[Path]) -> Path | None:
-    return found[0] if len(found := named(TEST, paths)) == 1 else None
-
-
-def named(names: str, paths: list[Path]) -> list[Path]:
-    """The paths named after a split. A table's name may be longer: reviews_train.csv, train-00000-of-00001.parquet."""
-    pattern = re.compile(rf"({names})(\.md)?|(.+[-_.])?({names})([-_.].+)?\.(?!md$)\w+", re.IGNORECASE)
-    return [path for path in paths if pattern.fullmatch(path.name)]
-
-
-def named_as_held_out(paths: list[Path]) -> list[Path]:
-    return named("|".join((*_VALIDATION, TEST)), paths)
-
-
-def is_table(path: Path) -> bool:
-    return (
-        path.suffix.lower() in tables.SUFFIXES
-        and path.stem.lower() not in ("readme", "license")
-        and (not re.fullmatch(r"dataset_infos?\.json", path.name))
-    )
-
-
-def _with_shards_joined(paths: list[Path]) -> list[Path]:
-    groups: dict[Path, list[Path]] = {}
-    for path in paths:
-        shard = _SHARD.fullmatch(path.name)
-        groups.setdefault(path.with_name(f"{glob.escape(shard[1])}-*-of-*{shard[3]}") if shard else path, []).append(
-            path
-        )
-    return [pattern if members[1:] else members[0] for pattern, members in groups.items()]
-
-
-def _only(found: list[Path]) -> Path:
-    if len(found) > 1:
-        cause = f"{found[0].parent} has both {found[0].name} and {found[1].name}."
-        raise InputError(cause, "choose the files with --data and --val, or put shards in train/ and val/.")
-    return found[0]
 
 
 @dataclass(frozen=True)
@@ -160,7 +53,7 @@ class DataPaths:
     """The address or the archive that each local copy is from."""
 
     def splits(self) -> dict[str, Path]:
-        return {name: path for name in ("train", "val", "test") if (path := getattr(self, name))}
+        return {name: path for name in SPLITS if (path := getattr(self, name))}
 
     def only(self, place: Path) -> "DataPaths":
         """One of the splits, as a dataset of its own."""
@@ -168,7 +61,7 @@ class DataPaths:
         return replace(whole, train=place, val=None, test=None)
 
     def may_lack_labels(self, name: str) -> bool:
-        return name in self.detected and (name == "test" or bool(named(TEST, [self.splits()[name]])))
+        return name in self.detected and (name == "test" or bool(named([self.splits()[name]], "test")))
 
     def relative(self, path: Path) -> str:
         return os.path.relpath(path, self.source.place)
@@ -188,6 +81,7 @@ def find_data(
     *,
     is_image_table: bool | None = None,
     stored: SourceSpec | None = None,
+    separates_splits: bool = True,
 ) -> DataPaths:
     """With `stored`, the splits are those that a run began with, whatever else has come to lie there."""
     for flag, path in (("--data", data), ("--val", val), ("--test", test), ("--images", images)):
@@ -197,10 +91,12 @@ def find_data(
     if stored and (train := _within(data, stored.train)):
         folder, own_images = data, _within(data, stored.images)
         excluded = tuple(path for name in stored.excluded if (path := _within(data, name)))
+        if separates_splits and train == data and data.is_dir():
+            excluded += tuple(held_out_in(data))  # a test file may have been put there since
         splits = FoundSplits(train, _within(data, stored.val), _within(data, stored.test), excluded=excluded)
     else:
         folder, own_images = folder_of_splits(data), None if is_image_table is False else _image_folder(data)
-        splits = _splits(folder, is_image_table=bool(is_image_table or own_images))
+        splits = find_splits(folder, is_image_table=bool(is_image_table or own_images))
         # A split that a flag names is no training data, even if it lies among that.
         inside = (splits.train / os.path.relpath(path, splits.train) for path in (val, test) if path)
         splits = replace(splits, excluded=(*splits.excluded, *(path for path in inside if _is_in(path, splits.train))))
@@ -211,10 +107,9 @@ def find_data(
     for split in found.splits().values():
         _require_valid_links(split)
     if data == found.train:
-        beside = [*_held_out_beside(data), *found.excluded]
+        beside = [*held_out_beside(data), *dict.fromkeys(found.excluded)]
     else:
-        beside = [Path(entry.path) for entry in entries_of(folder)]
-        beside = [path for path in beside if not _is_in(found.train, path)]
+        beside = [path for path in children_of(folder) if not _is_in(found.train, path)]
     used = {file.resolve() for path in (*found.splits().values(), images) if path for file in (path, *shards_of(path))}
     return replace(found, unused=tuple(path for path in beside if path.resolve() not in used))
 
@@ -231,13 +126,13 @@ def _is_in(path: Path, folder: Path) -> bool:
 def _image_folder(data: Path) -> Path | None:
     """The folder of a dataset in Datasets' `imagefolder` layout, unless its class folders have the only labels."""
     folder = data if data.is_dir() else data.parent
-    places = [folder, *named(TRAINING, sorted(folder.iterdir()))] if data.is_dir() else [folder]
+    places = [folder, *named(sorted(folder.iterdir()), "train")] if data.is_dir() else [folder]
     files = (place / name for place in places for name in METADATA if data.is_dir() or name == data.name)
     if not (file := next(filter(Path.is_file, files), None)) or "file_name" not in (keys := _keys_of(file)):
         return None
     has_labels = any(fold(key) in LABEL_NAMES | MORE_LABEL_NAMES | QUANTITY_NAMES for key in keys)
     folders = [Path(entry) for entry in entries_of(file.parent) if entry.is_dir()]
-    classes = set(folders) - {*named(TRAINING, folders), *named_as_held_out(folders)}
+    classes = set(folders) - set(named(folders, *SPLITS))
     return folder if has_labels or len(classes) < 2 or not data.is_dir() else None
 
 
@@ -247,25 +142,6 @@ def _keys_of(file: Path) -> list[str]:
     with file.open(encoding="utf-8-sig", errors="replace") as lines:
         first = lines.readline(1 << 16)
     return re.findall(r'"([^"]+)"\s*:', first) if file.suffix == ".jsonl" else re.findall(r'[^",;\t\r\n]+', first)
-
-
-def require_one_subset(place: object, files: list[Path]) -> None:
-    """`files` are relative. A dataset on the hub keeps each of its subsets in a folder."""
-    trains = [file for file in named(TRAINING, files) if is_table(file) and len(file.parts) == 2]
-    if len(subsets := sorted({file.parts[0] for file in trains})) > 1 and not named(TRAINING, [Path(subsets[0])]):
-        cause = f"{place} has several subsets: {', '.join(subsets[:12])}."
-        raise InputError(cause, f"choose one, as in --data {place}/{subsets[0]}")
-
-
-def folder_of_splits(data: Path) -> Path:
-    """Datasets from the hub keep their splits one folder down, as data/train-00000-of-00001.parquet."""
-    children = [Path(entry.path) for entry in entries_of(data)] if data.is_dir() else []
-    if not children or any(is_table(child) or named(TRAINING, [child]) for child in children) or _has_images(data):
-        return data
-    inside = [Path(entry.path) for child in children if child.is_dir() for entry in entries_of(child)]
-    shards = [path for path in named(TRAINING, inside) if is_table(path) and path.suffix.lower() != ".txt"]
-    require_one_subset(data, [path.relative_to(data) for path in shards])
-    return shards[0].parent if shards and splits_in(shards[0].parent, folders=False, files=True) else data
 
 
 def _find(
@@ -283,46 +159,22 @@ def _find(
             _require_class_folders(path, flag)
     detected = set()
     if not val and splits.val and not _is_same(splits.val, test):
-        if kind == "images" and not _has_images(splits.val):
+        if kind == "images" and not has_nested_images(splits.val):
             findings.append(not_for_validation(splits.val, "it has no class folders."))
         else:
             val = splits.val
             detected.add("val")
-    if not test and splits.test and not _is_same(splits.test, val) and (kind != "images" or _has_images(splits.test)):
+    if (
+        not test
+        and splits.test
+        and not _is_same(splits.test, val)
+        and (kind != "images" or has_nested_images(splits.test))
+    ):
         test = splits.test
         detected.add("test")
     return DataPaths(
         kind, splits.train, val, test, excluded=splits.excluded, detected=frozenset(detected), findings=tuple(findings)
     )
-
-
-def _splits(data: Path, *, is_image_table: bool) -> FoundSplits:
-    if found := named_splits(data, is_image_table=is_image_table):
-        return found
-    if not is_image_table:
-        return beside_held_out(data, files=not _has_images(data))
-    children = [Path(entry.path) for entry in entries_of(data)]
-    if metadata := [child for child in children if child.name in METADATA]:
-        return FoundSplits(metadata[0])
-    if not (files := list(filter(is_table, children))):
-        return splits_in(data, folders=True, files=False) or beside_held_out(data, files=False)
-    if len(files) > 1 and not all(file.suffix.lower() == ".parquet" for file in files):
-        cause = f"{data} has several tables: {', '.join(file.name for file in files[:5])}."
-        raise InputError(cause, "pass the one with the labels as --data.")
-    return beside_held_out(data, files=True) if files[1:] else FoundSplits(files[0])
-
-
-def named_splits(data: Path, *, is_image_table: bool) -> FoundSplits | None:
-    """Those of a file, or of a folder that has a split named train."""
-    if data.is_dir():
-        return splits_in(data, folders=not is_image_table, files=is_image_table or not _has_images(data))
-    twin = re.sub(r"(?i)train(ing)?", "test", data.name).lower()
-    return FoundSplits(data, test=only_test([path for path in _held_out_beside(data) if path.name.lower() == twin]))
-
-
-def _held_out_beside(data: Path) -> list[Path]:
-    siblings = data.parent.glob("*.*") if data.is_file() and named(TRAINING, [data]) else ()
-    return named_as_held_out([path for path in sorted(siblings) if path.suffix.lower() in tables.SUFFIXES])
 
 
 def _is_same(path: Path, other: Path | None) -> bool:
@@ -353,7 +205,7 @@ def _require_valid_links(folder: Path) -> None:
     """Rejects a broken link with no known file extension, since it may be a class or a split."""
     entries = entries_of(folder) if folder.is_dir() else []
     has_tables = any(is_table(Path(entry)) for entry in entries)
-    if has_tables and not _has_images(folder):
+    if has_tables and not has_nested_images(folder):
         return  # in a folder of tables, it is listed with the unused files
     for entry in entries:
         is_broken = entry.is_symlink() and not os.path.exists(entry)  # noqa: PTH110  (a link may loop)
@@ -371,14 +223,10 @@ def _in_another_case(path: Path) -> Path | None:
     return next((child for child in sorted(parent.iterdir()) if child.name.casefold() == path.name.casefold()), None)
 
 
-def _has_images(folder: Path) -> bool:
-    return any(Path(path).parent != folder for path in images_in(str(folder)))
-
-
 def _kind(path: Path, flag: str, is_image_table: bool | None) -> Kind:
     if is_image_table:
         return "image table"
-    if path.is_dir() and _has_images(path):
+    if path.is_dir() and has_nested_images(path):
         return "images"
     files = list(map(Path, files_in(str(path)))) if path.is_dir() else shards_of(path) or [path]
     if any(file.name.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES) for file in files):
@@ -400,7 +248,7 @@ def _kind(path: Path, flag: str, is_image_table: bool | None) -> Kind:
 
 
 def _require_class_folders(folder: Path, flag: str) -> None:
-    children = [Path(entry.path) for entry in entries_of(folder)]
+    children = children_of(folder)
     odd = next((child for child in children if child.is_dir() and _NOT_A_CLASS.fullmatch(child.name)), None)
     if odd and (table := next((child for child in children if is_table(child) and child.suffix != ".txt"), None)):
         cause = f"{flag} {folder} has {odd.name}/ beside {table.name}, so its folders do not look like classes."

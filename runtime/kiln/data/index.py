@@ -6,8 +6,9 @@ import math
 import re
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from kiln.data.tables.cells import (
 )
 from kiln.data.tables.layout import Row
 from kiln.errors import InputError
-from kiln.settings.specs import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
+from kiln.settings.specs import CLASSIFICATION, MULTI_LABEL, REGRESSION, Target, target_of
 
 _MAX_LISTED = 1000
 MAX_CLASSES, MAX_LABELS = 50_000, 5_000
@@ -38,6 +39,7 @@ MAX_CLASSES, MAX_LABELS = 50_000, 5_000
 _FEW_DECIMALS, _MANY_DECIMALS, _FEW_INTEGERS = 5, 12, 20
 """Numbers of different values."""
 _NEARLY_ALL = 0.95
+_MIN_WORD = 3
 _AMOUNT = re.compile(r"[-+]?[$€£¥]? ?\d[\d., ]*([%€元]|e[-+]\d+)?")
 
 
@@ -74,6 +76,46 @@ class DatasetIndex:
 
     def counts(self) -> dict[str, int]:
         return dict(zip(self.classes, class_counts(self.labels, len(self.classes)).tolist(), strict=False))
+
+    def is_marked(self, split: str) -> np.ndarray:
+        return self.marks == SPLITS.index(split) if len(self.marks) else np.full(len(self), split == "train")
+
+    def without_unscorable_tests(self) -> "DatasetIndex":
+        """Rows that are marked as tests may have a placeholder, such as -1, which must not become a class."""
+        is_test = self.is_marked("test")
+        if not is_test.any() or not self.is_marked("train").any() or not self.classes:
+            return self
+        tested, known = self.labels[is_test], class_counts(self.labels[~is_test], len(self.classes)) > 0
+        is_placeholder = len(tested) > 1 and (tested == tested[0]).all()
+        are_numbers = np.isfinite(self.values).all() and known.sum() > _MANY_DECIMALS
+        if not is_placeholder and (are_numbers or known.all()):
+            return self
+        # They keep their place, since other arrays are numbered alike, but are in no split.
+        like = np.where(is_test, is_test.argmin(), np.arange(len(self)))
+        labels = self.labels[like]
+        return replace(
+            self,
+            classes=list(compress(self.classes, known)),
+            labels=labels[:, known] if labels.ndim == 2 else (np.cumsum(known, dtype=np.int32) - 1)[labels],
+            values=self.values[like],
+            marks=np.where(is_test, np.int8(len(SPLITS)), self.marks),
+        )
+
+    def with_case_merged(self, preferred: Sequence[str] = ()) -> "DatasetIndex":
+        """`Positive` and `positive` become the spelling that is preferred, or commoner. `A` and `a` stay apart."""
+
+        def key(name: str) -> str:
+            return name.casefold().strip() if sum(map(str.isalpha, name)) >= _MIN_WORD else name
+
+        names = {key(name): name for name in (*sorted(self.classes, key=self.counts().__getitem__), *preferred)}
+        merged = [name if name in preferred else names[key(name)] for name in self.classes]
+        if merged == self.classes:
+            return self
+        spellings: dict[str, list[str]] = {}
+        for name, written in zip(merged, self.classes, strict=True):
+            spellings.setdefault(name, []).extend(self.spellings.get(written) or [written])
+        classes = list(spellings)
+        return replace(self, classes=classes, labels=renumbered(self.labels, merged, classes), spellings=spellings)
 
     def save(self, folder: Path) -> None:
         arrays: dict[str, Any] = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
@@ -191,7 +233,8 @@ def renumbered(labels: np.ndarray, before: list[str], after: list[str]) -> np.nd
     if labels.ndim == 1:
         return places[labels] if before else labels
     rows = np.zeros((len(labels), len(after)), labels.dtype)
-    rows[:, places] = labels
+    for column, place in enumerate(places):
+        rows[:, place] |= labels[:, column]
     return rows
 
 
@@ -230,12 +273,9 @@ def _as_sets(index: DatasetIndex) -> DatasetIndex:
     )
 
 
-LABELS_FOR: dict[str, Callable[[DatasetIndex], DatasetIndex]] = {
-    CLASSIFICATION: _as_classes,
-    REGRESSION: _as_numbers,
-    MULTI_LABEL: _as_sets,
-    **dict.fromkeys(LANGUAGE_MODELING, lambda index: index),
-}
+def with_labels_for(objective: str, index: DatasetIndex) -> DatasetIndex:
+    converters = {Target.CLASS: _as_classes, Target.NUMBER: _as_numbers, Target.LABEL_SET: _as_sets}
+    return converters[target](index) if (target := target_of(objective)) in converters else index
 
 
 def infer_objective(index: DatasetIndex) -> tuple[str, str]:

@@ -1,32 +1,37 @@
 """Indexes every split of a dataset, settles the objective, and describes what was read. Imports no torch."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import combinations, islice
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from kiln.data.discovery import DataPaths, not_for_validation, require_no_test_split
+from kiln.data.discovery import DataPaths, not_for_validation
 from kiln.data.files import check_links
-from kiln.data.index import LABELS_FOR, DatasetIndex, infer_objective
+from kiln.data.index import DatasetIndex, IndexBuilder, infer_objective, with_labels_for
 from kiln.data.spec import DataSpec, SourceSpec
+from kiln.data.split_files import require_no_test_split
 from kiln.data.splits import DataSplits, Split, classes_of, make_splits, require_few_skipped, split_like
-from kiln.data.tables import Layout, Table, open_table
+from kiln.data.tables import Layout, Row, Table, open_table
 from kiln.data.tables.chat import UnfitConversationsError
 from kiln.data.tables.layout import DETECT, DETECT_FOR_CHAT_MODEL
 from kiln.data.tables.table import PROSE, MixedTable, with_columns
 from kiln.errors import Finding, InputError
 from kiln.files import UNICODE
 from kiln.settings import Settings
-from kiln.settings.specs import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
+from kiln.settings.specs import CAUSAL_LM, CONVERSATIONS, DPO, LABELED, SFT, Target, target_of
 from kiln.settings.value_types import DataSource
 
 PAIRS, JOINED = "text pairs", "conversations as plain text"
 """Keys of the run's identity."""
 
 _MAX_LISTED = 8
+_FIRST_ROWS = 5000
+_PARSED = (Target.NUMBER, Target.LABEL_SET)
+"""The targets whose labels the readers parse."""
 
 
 def chat_objective(path: Path, layout: Layout, reading: str = DETECT, excluded: tuple[Path, ...] = ()) -> str | None:
@@ -67,6 +72,10 @@ class IndexedData(Generic[Index]):
     spec: DataSpec = field(default_factory=DataSpec)
     is_trained_on: bool = False
     """Data that is only evaluated on may well be a test split."""
+
+    @property
+    def target(self) -> Target | None:
+        return target_of(self.objective)
 
     def sources(self) -> list[DataPaths]:
         return [self.found, *self.found.mixed_in]
@@ -117,7 +126,11 @@ class IndexedData(Generic[Index]):
         layout = replace(layout, usual_encodings=self.spec.encodings, skips_totals=self.spec.skips_totals)
         layout = self.spec.migrate_layout(layout)
         parts = [(self._open_source(number, layout), found.source) for number, found in enumerate(self.sources())]
-        is_mixed = parts[1:] or parts[0][1] != DataSource(parts[0][1].place)
+        has_labels = len(parts) > 1 and layout.labelled and not layout.chat
+        may_clash = has_labels and _label_clash(parts, self.objective, _FIRST_ROWS)
+        if may_clash and (clash := _label_clash(parts, self.objective, None)):
+            raise InputError(self.found.shown(clash.cause), clash.fix)
+        is_mixed = len(parts) > 1 or parts[0][1] != DataSource(parts[0][1].place)
         train = self.tables["train"] = MixedTable(parts) if is_mixed else parts[0][0]
         for name, path in list(self.found.splits().items())[1:]:
             with self._unless_unusable(name):
@@ -127,15 +140,15 @@ class IndexedData(Generic[Index]):
     def index_tables(self, index_of: Callable[[Table], Index]) -> None:
         train = self.indexes["train"] = index_of(self.tables["train"])
         if not self.objective:
-            self.objective, self.reason = infer_objective(train.samples)
-        if self.objective in (REGRESSION, MULTI_LABEL) and not self.tables["train"].layout.objective:
+            self.objective, self.reason = infer_objective(self._samples("train"))
+        if self.target in _PARSED and not self.tables["train"].layout.objective:
             self.tables = {name: table.for_objective(self.objective) for name, table in self.tables.items()}
             if not _reads_the_same(train.samples, self.objective):
                 self.indexes["train"] = index_of(self.tables["train"])
         for name, table in list(self.tables.items())[1:]:
             with self._unless_unusable(name):
                 self.indexes[name] = index_of(table)
-                if self.found.may_lack_labels(name) and (name == "test" or self.objective in (REGRESSION, MULTI_LABEL)):
+                if self.found.may_lack_labels(name) and (name == "test" or self.target in _PARSED):
                     self.require_real_labels(name)
 
     def index_folders(self, index_of: Callable[[list[DataPaths], str], Index]) -> None:
@@ -145,7 +158,7 @@ class IndexedData(Generic[Index]):
             with self._unless_unusable(name):
                 self.indexes[name] = index_of([replace(self.found.only(path), source=DataSource(path))], f"--{name}")
         if not self.objective:
-            self.objective, self.reason = infer_objective(self.indexes["train"].samples)
+            self.objective, self.reason = infer_objective(self._samples("train"))
 
     def splits(self, settings: Settings) -> DataSplits:
         assert self.objective
@@ -162,25 +175,36 @@ class IndexedData(Generic[Index]):
             {name: self.labeled(name) for name in self.indexes},
             objective=self.objective,
             seed=settings.seed,
-            any_order=bool(self.tables) and self.objective not in LANGUAGE_MODELING,
+            any_order=bool(self.tables) and self.target in LABELED,
             separate=self.spec.separates_splits,
             findings=[replace(each, cause=self.found.shown(each.cause)) for each in findings],
         )
 
     def labeled(self, name: str) -> DatasetIndex:
         assert self.objective
-        return LABELS_FOR[self.objective](self.indexes[name].samples)
+        return with_labels_for(self.objective, self._samples(name))
+
+    def _samples(self, name: str) -> DatasetIndex:
+        index = self.indexes[name].samples
+        if self.spec.merges_label_case:
+            index = index.with_case_merged(self._samples("train").classes if name != "train" else ())
+        if name == "train" and self.spec.separates_splits and self.is_trained_on:
+            known = index.without_unscorable_tests()
+            if known is not index and "test" not in self.indexes:
+                self.why_no_test = "the rows that are marked so have a placeholder, or labels that no other row has."
+            return known
+        return index
 
     def scored(self, name: str, classes: list[str], max_skipped: float) -> Split:
         """All of a split, for a model that has these classes."""
         index, place = self.labeled(name), self.found.shown(self.found.splits()[name])
         require_few_skipped(index.skipped, len(index) + index.skipped, max_skipped, next(iter(index.unreadable), None))
-        return split_like(index, classes, place)
+        return split_like(index.with_case_merged(classes) if self.target != Target.NUMBER else index, classes, place)
 
     def require_real_labels(self, name: str) -> None:
         """A test split may have a placeholder in every row, such as -1 or nothing."""
         labels = self.labeled(name).labels
-        if self.objective not in LANGUAGE_MODELING and len(labels) > 1 and (labels == labels[0]).all():
+        if self.target in LABELED and len(labels) > 1 and (labels == labels[0]).all():
             cause = f"every label of {self.found.shown(self.found.splits()[name])} is the same, like a placeholder."
             raise InputError(cause, "to score it all the same, pass it as --test.")
 
@@ -206,7 +230,29 @@ class IndexedData(Generic[Index]):
             self.why_no_test = why
 
 
+def _label_clash(parts: list[tuple[Table, DataSource]], objective: str | None, rows: int | None) -> InputError | None:
+    """Labels 0 and 1 in one table, and pos and neg in another, would become four classes."""
+    members = []
+    for table, source in parts:
+        builder = IndexBuilder(table.label_columns)
+        for row in islice(table.rows(), rows):
+            if isinstance(row, Row) and row.split != "test":
+                builder.add(row, 0)
+        with suppress(InputError):  # the whole mixture may still be clear
+            index = builder.build()
+            members.append((source.place, objective or infer_objective(index)[0], index.classes))
+    for (place, own, labels), (other_place, other, other_labels) in combinations(members, 2):
+        if own != other:
+            return InputError(f"{place} is for {own}, and {other_place} for {other}.", "choose with --objective.")
+        shared = set(map(str.casefold, labels)) & set(map(str.casefold, other_labels))
+        if target_of(own) != Target.NUMBER and min(len(labels), len(other_labels)) > 1 and not shared:
+            cause = f"{place} has the labels {some(labels)}, and {other_place} only others: {some(other_labels)}."
+            return InputError(cause, "spell them alike; or, if all are different classes, put the files in one folder.")
+    return None
+
+
 def layout_of(settings: Settings) -> Layout:
+    target = target_of(settings.objective)
     return Layout(
         text_column=settings.text_column or settings.image_column,
         pair_column=settings.pair_column,
@@ -214,17 +260,17 @@ def layout_of(settings: Settings) -> Layout:
         header=settings.header,
         sheet=settings.sheet,
         encoding=settings.encoding,
-        objective=settings.objective if settings.objective in (REGRESSION, MULTI_LABEL) else None,
-        chat=settings.objective if settings.objective in CHAT else None,
-        labelled=settings.objective != CAUSAL_LM,
-        pairs=False if settings.objective == CAUSAL_LM else None,
+        objective=settings.objective if target in _PARSED else None,
+        chat=settings.objective if target in CONVERSATIONS else None,
+        labelled=target != Target.TEXT,
+        pairs=False if target == Target.TEXT else None,
     )
 
 
 def text_layout(found: DataPaths, settings: Settings, spec: DataSpec | None = None) -> Layout:
     """For causal-lm, a conversation is one document."""
     layout, joins = layout_of(settings), spec.joins_chats if spec else None
-    if joins is None and settings.objective == CAUSAL_LM:
+    if joins is None and target_of(settings.objective) == Target.TEXT:
         joins = bool(chat_objective(found.train, layout, CAUSAL_LM, found.excluded))
     return replace(layout, chat=CAUSAL_LM, labelled=True) if joins else layout
 
@@ -237,7 +283,7 @@ def begin_indexing(
 ) -> IndexedData[Any]:
     """`spec` is that of a run that is resumed. With other data or another objective, it says nothing."""
     data = IndexedData[Any](found, settings.objective, is_trained_on=True)
-    asked = settings.objective or (spec.objective if spec and spec.objective != CAUSAL_LM else None)
+    asked = settings.objective or (spec.objective if spec and target_of(spec.objective) != Target.TEXT else None)
     if spec and (spec.kind, spec.objective, len(spec.sources)) == (found.kind, asked, len(data.sources())):
         reason = data.reason if settings.objective else "as when the run began"
         return replace(data, objective=asked, reason=reason, spec=spec)
@@ -259,7 +305,7 @@ def _reads_the_same(index: DatasetIndex, objective: str) -> bool:
     """Whether reading the table again, now that the objective is known, would give the same labels."""
     return (
         bool(np.isfinite(index.values).all())
-        if objective == REGRESSION
+        if target_of(objective) == Target.NUMBER
         else index.labels.ndim == 2 and not index.skipped
     )
 
@@ -271,7 +317,7 @@ def overview_of(data: IndexedData[Any], splits: DataSplits, *, has_encoding: boo
     rows = {"training data": files_of(data, "train"), "validation data": held} | test_row(data, splits)
     rows |= {"images": data.found.shown(data.found.images)} if data.found.images else {}
     rows |= objective_rows(data, splits)
-    if splits.classes and splits.objective != REGRESSION:
+    if splits.classes and splits.target != Target.NUMBER:
         counts = zip(splits.classes, splits.counts(splits.train), splits.counts(splits.val), strict=True)
         rows["classes (train + val)"] = some(f"{name!r} {train:,} + {val:,}" for name, train, val in counts)
     rows |= reading_of([index.samples for index in data.indexes.values()], has_encoding=has_encoding)
@@ -295,9 +341,9 @@ def objective_rows(data: IndexedData[Any], splits: DataSplits) -> dict[str, str]
         {"objective": "; ".join(filter(None, [f"{splits.objective}: {data.reason}", data.alternative]))},
         splits.train.labels,
     )
-    if splits.objective == REGRESSION:
+    if splits.target == Target.NUMBER:
         rows["labels"] = f"from {labels.min():g} to {labels.max():g}, mean {labels.mean():.4g}, std {labels.std():.4g}"
-    elif splits.objective == MULTI_LABEL:
+    elif splits.target == Target.LABEL_SET:
         sizes = labels.sum(1)
         rows["labels"] = f"{sizes.mean():.2f} per sample; {int((sizes == 0).sum()):,} training samples have none"
     return rows

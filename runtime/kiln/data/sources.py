@@ -22,9 +22,10 @@ from typing import Any
 
 from kiln.console import phase
 from kiln.data import tables
-from kiln.data.discovery import DataPaths, find_data, require_one_subset
+from kiln.data.discovery import DataPaths, find_data
 from kiln.data.files import STAGED, SUFFIXES, cache_folder, cached, drop_unused, entries_of, hold, key_of, locked
 from kiln.data.spec import DataSpec
+from kiln.data.split_files import require_one_subset
 from kiln.data.tables.text_file import detect_encoding
 from kiln.errors import Finding, InputError, KilnError, print_stderr, size
 from kiln.run_files import read_json
@@ -284,9 +285,11 @@ def data_of(settings: Settings, spec: DataSpec | None = None) -> DataPaths:
     says_text = settings.text_column or settings.objective in LANGUAGE_MODELING or (spec and spec.kind == "text")
     is_image_table = True if images or settings.image_column else False if says_text else None
     stored = spec.sources if spec and len(spec.sources) == len(sources) else [None] * len(sources)
-    found = []
+    found, separates = [], not spec or spec.separates_splits
     for source, place, own in zip(sources, places, stored, strict=True):
-        each = find_data(place, val, test, images, is_image_table=is_image_table, stored=own)
+        each = find_data(
+            place, val, test, images, is_image_table=is_image_table, stored=own, separates_splits=separates
+        )
         found.append(replace(each, source=source._replace(place=place), origins=origins))
     return _mixed(found) if found[1:] else found[0]
 

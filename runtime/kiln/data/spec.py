@@ -73,6 +73,8 @@ class DataSpec:
     skips_totals: bool = True
     separates_splits: bool = True
     """Whether shared samples, shared prompts and rows that are marked as held out are kept out of training."""
+    merges_label_case: bool = True
+    """Whether labels that differ only in letter case are one class."""
     bit_depth: Any = None
     """Of 16-bit images, as `bits_in_use` gives it."""
     flip: bool | None = None

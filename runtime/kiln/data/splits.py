@@ -1,10 +1,11 @@
 """Splits a dataset so that no score leaks, and checks that it is trainable. Imports no torch."""
 
 import hashlib
-from collections import defaultdict
+import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,14 @@ from kiln.data.index import DatasetIndex, class_counts, renumbered
 from kiln.data.sampler import Unreadable
 from kiln.data.spec import SPLITS, DataSpec
 from kiln.errors import Finding, InputError
-from kiln.settings.specs import CLASSIFICATION, MULTI_LABEL, REGRESSION
+from kiln.settings.specs import CLASSIFICATION, Target, target_of
 
 _HELD_OUT_FRACTION = 0.1
 _MAX_HELD_OUT = 10_000
 _MAX_SINGLETON_CLASSES = 100
 _MAX_GROUP = 0.25
 """An opening that more of the samples share is a preamble or a topic, and not their prompt."""
+_SAME_DATA = 0.9
 _NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 _DIFFERENT_BALANCE = 0.15
@@ -72,8 +74,22 @@ class DataSplits:
     """The splits that are rows of the training data, which name them."""
     spec: DataSpec = field(default_factory=DataSpec)
 
+    @property
+    def target(self) -> Target | None:
+        return target_of(self.objective)
+
     def parts(self) -> dict[str, Split]:
         return {"train": self.train, "val": self.val} | ({"test": self.test} if self.test else {})
+
+    def keys(self) -> dict[str, np.ndarray]:
+        """The samples that were trained on, and those that stand for the run's score."""
+        held = "test" if "test" in self.marked and self.test else "val"
+        return {"train": self.train.keys, held: self.parts()[held].keys}
+
+    def keys_as_npz(self) -> bytes:
+        arrays: dict[str, Any] = self.keys()
+        np.savez(content := io.BytesIO(), **arrays)
+        return content.getvalue()
 
     def counts(self, part: Split) -> np.ndarray:
         return class_counts(part.labels, len(self.classes))
@@ -87,7 +103,7 @@ def classes_of(data: DatasetIndex, val: DatasetIndex | None, objective: str) -> 
     for flag, index in (("--data", data), ("--val", val)):
         if index is not None:
             _require_samples(index, flag)
-    return data.classes + (_classes_only_in(val, data) if val and objective != REGRESSION else [])
+    return data.classes + (_classes_only_in(val, data) if val and target_of(objective) != Target.NUMBER else [])
 
 
 def make_splits(
@@ -142,7 +158,10 @@ def make_splits(
 
 
 def _drop_overlap(parts: dict[str, Split], indexes: dict[str, DatasetIndex]) -> Iterator[str]:
-    """From the first of two splits, so that a published score stays comparable; unless that takes most of it."""
+    """From the first of two splits, so that a published score stays comparable; unless that takes most of it.
+
+    Two splits that are the same data, as in an overfitting test, both stay.
+    """
 
     def keys_of(name: str) -> np.ndarray:
         index = indexes.get(name, indexes["train"])
@@ -151,10 +170,12 @@ def _drop_overlap(parts: dict[str, Split], indexes: dict[str, DatasetIndex]) -> 
     for first, second in (("val", "test"), ("train", "test"), ("train", "val")):
         if first not in parts or second not in parts:
             continue
-        if np.isin(keys_of(first), keys_of(second)).mean() > 0.5:
-            first, second = second, first
-        shared = np.isin(keys_of(first), keys_of(second))
-        if shared.any() and not shared.all():  # all: they are the same data, as in an overfitting test
+        shared, in_second = np.isin(keys_of(first), keys_of(second)), np.isin(keys_of(second), keys_of(first))
+        if min(shared.mean(), in_second.mean()) > _SAME_DATA and (shared.all() or in_second.all()):
+            continue
+        if shared.mean() > 0.5 and not in_second.all():
+            first, second, shared = second, first, in_second
+        if shared.any():
             parts[first] = _subset(parts[first], ~shared)
             yield f"{shared.sum():,} {_NAMES[first]} samples are left out, since the {_NAMES[second]} data has them"
 
@@ -191,13 +212,13 @@ def _require_samples(index: DatasetIndex, place: str) -> None:
 def require_trainable(splits: DataSplits, max_skipped: float) -> None:
     total = len(splits.train) + len(splits.val) + splits.skipped
     require_few_skipped(splits.skipped, total, max_skipped, next(iter(splits.unreadable), None))
-    if splits.objective == REGRESSION and not np.ptp(splits.train.labels):
+    if splits.target == Target.NUMBER and not np.ptp(splits.train.labels):
         cause = f"every label of --data is {splits.train.labels[0, 0]:g}, so there is nothing to learn."
         raise InputError(cause, "choose another column with --label-column.")
-    if splits.objective == MULTI_LABEL and len(splits.classes) < 2:
+    if splits.target == Target.LABEL_SET and len(splits.classes) < 2:
         cause = f"multi-label needs two different labels, and --data has {splits.classes or 'none'}."
         raise InputError(cause, "list the columns in --label-column, as in toxic,insult; or drop --objective.")
-    if splits.objective != CLASSIFICATION:
+    if splits.target != Target.CLASS:
         return
     if len(splits.classes) == 1:
         cause = f"--data has one class, {splits.classes[0]!r}, and a classifier needs two."
@@ -224,13 +245,15 @@ def require_few_skipped(skipped: int, total: int, most: float, example: Unreadab
 def _merged_spellings(indexes: list[DatasetIndex]) -> Iterator[Finding]:
     groups = []
     for name in dict.fromkeys(name for index in indexes for name in index.spellings):
-        own = (index.spellings.get(name) or [name] * (name in index.classes) for index in indexes)
+        own = (index.spellings.get(name) or ([name] if name in index.classes else []) for index in indexes)
         if len(spellings := dict.fromkeys(chain.from_iterable(own))) > 1:
             groups.append(" = ".join(map(repr, spellings)))
     if groups:
         rest = f"; and {len(groups) - 5:,} more" if len(groups) > 5 else ""
         cause = f"labels that are spelled differently are merged into one class: {'; '.join(groups[:5])}{rest}."
-        yield Finding("classes", "warning", cause, "if they are different classes, put a letter before each label.")
+        yield Finding(
+            "classes", "warning", cause, "if they are different classes, give them different names, each with a letter."
+        )
 
 
 def _divided(whole: Split, prompts: np.ndarray, seed: int) -> tuple[Split, Split]:
@@ -254,10 +277,8 @@ def _subset(part: Split, places: np.ndarray) -> Split:
 def _classes_only_in(val: DatasetIndex, data: DatasetIndex) -> list[str]:
     known = set(data.classes)
     unknown = [name for name in val.classes if name not in known]
-    folded = {name.casefold() for name in known}
-    misspelled = [name for name in unknown if name.casefold() in folded]
-    if unknown and (misspelled or unknown == val.classes):
-        cause = f"the validation data has classes that --data lacks: {', '.join((misspelled or unknown)[:5])}."
+    if unknown and unknown == val.classes:
+        cause = f"the validation data has classes that --data lacks: {', '.join(unknown[:5])}."
         raise InputError(cause, f"use the same class names in both; --data has {', '.join(data.classes[:10])}.")
     return unknown
 
@@ -268,7 +289,6 @@ def check_data_quality(splits: DataSplits) -> list[Finding]:
         _in_two_classes,
         _missing_classes,
         _different_balance,
-        _classes_alike,
         _singleton_classes,
         _no_validation,
     )
@@ -288,7 +308,7 @@ def _in_both_splits(splits: DataSplits) -> Iterator[Finding]:
 
 
 def _in_two_classes(splits: DataSplits) -> Iterator[Finding]:
-    if splits.objective != CLASSIFICATION:
+    if splits.target != Target.CLASS:
         return
     order = np.argsort(splits.train.keys)
     keys, labels = splits.train.keys[order], splits.train.labels[order]
@@ -311,7 +331,7 @@ def _missing_classes(splits: DataSplits) -> Iterator[Finding]:
 
 
 def _different_balance(splits: DataSplits) -> Iterator[Finding]:
-    if splits.objective != CLASSIFICATION or not len(splits.val):
+    if splits.target != Target.CLASS or not len(splits.val):
         return
     train, val = (splits.counts(part) / len(part) for part in (splits.train, splits.val))
     gaps = np.abs(train - val)
@@ -324,15 +344,6 @@ def _different_balance(splits: DataSplits) -> Iterator[Finding]:
             f"{train[worst]:.0%} of training and {val[worst]:.0%} of validation."
         )
         yield Finding("balance", "warning", cause, "if the data was split while sorted by label, omit --val.")
-
-
-def _classes_alike(splits: DataSplits) -> Iterator[Finding]:
-    spellings = defaultdict(list)
-    for name in splits.classes:
-        spellings[name.casefold().strip()].append(name)
-    if alike := [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]:
-        cause = f"some classes differ only in letter case or spaces: {_some(alike)}."
-        yield Finding("classes", "warning", cause, "if they are one class, spell them the same way.")
 
 
 def _singleton_classes(splits: DataSplits) -> Iterator[Finding]:

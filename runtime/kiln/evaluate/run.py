@@ -214,18 +214,17 @@ def _built_in_task(
     if not settings.data:
         raise InputError("there is no dataset to evaluate on.", "add --data PATH.")
     *preferred, last = _splits_to_try(whole := data_of(settings))
-    all_rows = options.all_rows or last.train != whole.train  # a split of its own is held out
     left_out = {}
     for found in preferred:
         try:
-            scoring = scoring_task(subject, settings, found, machine, all_rows=all_rows)
+            scoring = scoring_task(subject, settings, found, machine, all_rows=True)  # a split of its own is held out
             scoring.data.require_real_labels("train")
             break
         except InputError as error:  # a test split often has no labels
             left_out = {"test split": f"not used: {error.cause}"}
-            print_stderr(f"warning: the test split is not used, but the validation split: {error.cause}")
+            print_stderr(f"warning: the test split is not used, but {last.shown(last.train)}: {error.cause}")
     else:
-        scoring = scoring_task(subject, settings, last, machine, all_rows=all_rows)
+        scoring = scoring_task(subject, settings, last, machine, all_rows=options.all_rows or last.train != whole.train)
     data = scoring.data
     samples = data.indexes["train"].samples
     read_as = reading_of([samples], has_encoding=bool(settings.encoding))
@@ -241,9 +240,9 @@ def _built_in_task(
 
 
 def _splits_to_try(found: DataPaths) -> list[DataPaths]:
-    """Of a folder with splits: the test split, or else the validation split."""
-    places = [place for place in (found.test, found.val) if place] if Path(found.source.place).is_dir() else []
-    return [found.only(place) for place in places or [found.train]]
+    """Of a folder with splits: the test split; or else the validation split, or the rows that were held out."""
+    places = [found.test, found.val or found.train] if Path(found.source.place).is_dir() else [found.train]
+    return [found.only(place) for place in places if place]
 
 
 def _with_weights(model: Any, task: Task, subject: Subject, source: TextModel | None) -> nn.Module:

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -23,7 +24,18 @@ from kiln.errors import InputError, KilnError
 from kiln.inference.loading import base_of, objective_of, quantization_of, tokenizer_folder
 from kiln.inference.trained_run import OWN, TrainedRun, open_model
 from kiln.migrations.data import stored_spec
-from kiln.run_files import ADAPTER, CHAT_TEMPLATE, CHECKPOINTS, DATA_SPEC, IDENTITY, MODEL, SETTINGS, SUMMARY, read_json
+from kiln.run_files import (
+    ADAPTER,
+    CHAT_TEMPLATE,
+    CHECKPOINTS,
+    DATA_SPEC,
+    IDENTITY,
+    MODEL,
+    SETTINGS,
+    SPLIT_KEYS,
+    SUMMARY,
+    read_json,
+)
 from kiln.settings import Settings, resolve_settings
 from kiln.settings.specs import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, REGRESSION, SFT
 from kiln.settings.value_types import Address, Mixture, sources_in
@@ -48,13 +60,11 @@ from kiln.tasks.text import TextTask, text_source, tokenize
 from kiln.tasks.vision import ImageTask, labeled_images
 
 _TO_BUILD: tuple[str, ...] = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
+_TO_BUILD += ("lora_alpha", "lora_targets", "quantize", "chat_template", "dpo_beta")
 _ALL_ROWS = "evaluate on other data; or add --all-rows, which gives a training score."
 
 Aliases = dict[str, str]
 """Other names of the classes, in lower case."""
-
-
-_TO_BUILD += ("lora_alpha", "lora_targets", "quantize", "chat_template", "dpo_beta")
 
 
 @dataclass(frozen=True)
@@ -144,19 +154,30 @@ def _to_build(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def held_out(subject: Subject, settings: Settings, found: DataPaths, part: Split) -> tuple[Split, str | None]:
-    """Of data that the run was trained on, the rows that it held out, and a note that says so. Otherwise all."""
-    splits = _splits_of_run(subject, settings, found, len(part))
-    if not splits or not (is_trained := np.isin(part.keys, splits.train.keys)).any():
+    """The rows that the model was not trained on, and a note if those are not all."""
+    keys = _stored_keys(subject.run.folder)
+    if not keys and (splits := _splits_of_run(subject, settings, found, len(part))):
+        keys = splits.keys()
+    if not keys or not (is_trained := np.isin(part.keys, keys["train"])).any():
         return part, None
-    if np.isin(part.keys, splits.val.keys).all():  # as in an overfitting test
+    if "val" in keys and np.isin(part.keys, keys["val"]).all():  # as in an overfitting test
         return part, "the run's validation data, which it was also trained on: this is a training score"
-    kind, held = ("test", splits.test) if "test" in splits.marked and splits.test else ("validation", splits.val)
-    if not (kept := np.isin(part.keys, held.keys) & ~is_trained).any():
-        kind, kept = "unused", ~is_trained
+    kind, held = ("test", keys["test"]) if "test" in keys else ("validation", keys["val"])
+    kept = np.isin(part.keys, held) & ~is_trained
+    is_training_file = np.isin(keys["train"], part.keys).mean() > 0.5
+    if not kept.any() or (not is_training_file and kept.sum() < (~is_trained).sum()):
+        kind, kept = "unseen", ~is_trained
     if not kept.any():
         raise InputError(f"the run was trained on every row of {found.shown(found.train)}.", _ALL_ROWS)
     note = f"the run's {kept.sum():,} {kind} rows of {len(part):,}; --all-rows adds those that it was trained on"
     return Split(part.rows[kept], part.labels[kept], part.keys[kept]), note
+
+
+def _stored_keys(folder: Path) -> dict[str, np.ndarray]:
+    """Empty for a run of format 1, and for a model that is no run."""
+    with suppress(OSError, ValueError, EOFError, BadZipFile), np.load(folder / SPLIT_KEYS) as arrays:
+        return dict(arrays)
+    return {}
 
 
 def _splits_of_run(subject: Subject, settings: Settings, found: DataPaths, rows: int) -> DataSplits | None:

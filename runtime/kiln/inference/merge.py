@@ -12,7 +12,7 @@ from torch import Tensor
 from kiln.console import phase
 from kiln.errors import InputError, KilnError, print_stderr
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun
-from kiln.run_files import ADAPTER, SETTINGS, SUMMARY, WEIGHTS, read_json, result_paths
+from kiln.run_files import ADAPTER, SETTINGS, SPLIT_KEYS, SUMMARY, WEIGHTS, read_json, result_paths
 from kiln.system.environment import turn_hub_kernels_off
 from kiln.tasks.causal_lm.forward import next_token_scores
 from kiln.tasks.models import lora
@@ -46,7 +46,7 @@ def write_merged(run: TrainedRun, out: Path, base: str | None = None) -> None:
                 _merge(run, folder, partial := scratch / "model", "cuda" if torch.cuda.is_available() else "cpu")
             except torch.cuda.OutOfMemoryError:
                 _merge(run, folder, partial := scratch / "model", "cpu")
-        for name in result_paths(run.folder):  # the tokenizer and the generation config
+        for name in (*result_paths(run.folder), SPLIT_KEYS):  # with the tokenizer and the generation config
             if Path(name).parts[0] != ADAPTER and (run.folder / name).is_file():
                 (partial / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(run.folder / name, partial / name)

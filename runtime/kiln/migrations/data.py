@@ -12,11 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from kiln.data.discovery import FoundSplits, folder_of_splits, is_table, named_splits
 from kiln.data.indexing import IndexedData, layout_of
 from kiln.data.sampler import Unreadable
 from kiln.data.sources import data_of, local_path
 from kiln.data.spec import DataSpec, Kind, SourceSpec
+from kiln.data.split_files import children_of, has_nested_images, is_table, join_shards
 from kiln.data.tables import open_table
 from kiln.data.tables.cells import CHAT_NAMES, Column, as_text, fold
 from kiln.data.tables.conversation import holds_exchanges, holds_messages, is_message, parsed, without_nulls
@@ -33,6 +33,7 @@ from kiln.settings.value_types import Mixture
 _ENCODINGS = ("cp1252", "gb18030", "cp950", "cp932", "cp949", "cp1251", "cp1253", "cp1255", "cp1256")
 """Those that format 1 guessed among."""
 _FIRST_EVENTS = 2000
+_TRAIN, _HELD_OUT = "train|training", ("val|valid|validation", "dev|eval", "test|testing")
 
 
 def stored_spec(folder: Path, settings: Settings) -> DataSpec | None:
@@ -55,6 +56,7 @@ def _format1(folder: Path, identity: dict[str, Any], settings: Settings) -> Data
         objective=facts.get("--objective") or CLASSIFICATION,
         joins_chats="conversations as plain text" in facts,
         separates_splits=False,
+        merges_label_case=False,
         separates_documents="attention within each document" in facts,
         checks_rendering=False,
         bit_depth=facts.get("the bit depth", 16),
@@ -89,14 +91,32 @@ def _kind(facts: dict[str, Any], settings: Settings, encodings: tuple[str, ...])
 
 def _splits(data: Path, kind: Kind | None, *, in_subfolder: bool) -> SourceSpec:
     """With no split named train, everything was trained on. With no validation split, the test split stood in."""
-    folder = folder_of_splits(data) if in_subfolder else data
-    found = named_splits(folder, is_image_table=kind == "image table")
-    if not found:
-        tables = list(filter(is_table, folder.iterdir())) if kind == "image table" else []
-        found = FoundSplits(tables[0] if len(tables) == 1 else folder)
-    paths = (found.train, found.val or (found.test if folder.is_dir() else None), found.test)
-    train, val, test = (os.path.relpath(path, data) if path else None for path in paths)
-    return SourceSpec(train=train or ".", val=val, test=test)
+    if not data.is_dir():
+        twin = re.sub(r"(?i)train(ing)?", "test", data.name).lower()
+        tests = [path for path in data.parent.glob("*.*") if path.name.lower() == twin and _named(_TRAIN, [data])]
+        return SourceSpec(test=os.path.relpath(tests[0], data) if len(tests) == 1 else None)
+    folder = data
+    if in_subfolder:
+        inside = [path for child in children_of(data) if child.is_dir() for path in children_of(child)]
+        shards = (path for path in _named(_TRAIN, inside) if is_table(path) and path.suffix.lower() != ".txt")
+        folder = next((shard.parent for shard in shards), data)
+    is_table_of_images, children = kind == "image table", children_of(folder)
+    folders = [child for child in children if child.is_dir() and not is_table_of_images]
+    files = list(filter(is_table, children)) if is_table_of_images or not has_nested_images(folder) else []
+    for paths in (folders, join_shards(files)):
+        trains, tests = _named(_TRAIN, paths), _named(_HELD_OUT[-1], paths)
+        held_out = [path for names in _HELD_OUT for path in _named(names, paths)]
+        is_plain_file = paths is not folders and any(re.fullmatch(_TRAIN, path.stem.lower()) for path in trains)
+        if trains and (held_out or is_plain_file or len(paths) == 1):
+            val = os.path.relpath(held_out[0], data) if held_out else None
+            test = os.path.relpath(tests[0], data) if len(tests) == 1 else None
+            return SourceSpec(train=os.path.relpath(trains[0], data), val=val, test=test)
+    return SourceSpec(train=os.path.relpath(files[0] if is_table_of_images and len(files) == 1 else folder, data))
+
+
+def _named(names: str, paths: list[Path]) -> list[Path]:
+    pattern = re.compile(rf"({names})(\.md)?|(.+[-_.])?({names})([-_.].+)?\.(?!md$)\w+", re.IGNORECASE)
+    return [path for path in paths if pattern.fullmatch(path.name)]
 
 
 class _SecondRelease(ColumnSelector):

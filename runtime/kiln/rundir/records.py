@@ -177,7 +177,16 @@ class RunRecord(ABC):
 
 class TrainingRecord(RunRecord):
     kind, description, status_file, cwd_file = "run", "a run of train's own training loop", SUMMARY, IDENTITY
-    _ALWAYS = (SETTINGS, IDENTITY, EVENTS, SUMMARY, names.MEASUREMENTS, names.MISTAKES, names.WANDB_RUN)
+    _ALWAYS = (
+        SETTINGS,
+        IDENTITY,
+        EVENTS,
+        SUMMARY,
+        names.MEASUREMENTS,
+        names.MISTAKES,
+        names.WANDB_RUN,
+        names.SPLIT_KEYS,
+    )
 
     def exists(self) -> bool:
         return is_run_folder(self.path)

@@ -293,7 +293,33 @@ def read_driver() -> Driver:
 
 def read_gpus_through_torch() -> tuple[Gpu, ...]:
     """Only the visible GPUs, in CUDA's order. Raises ChildFailed if CUDA cannot start."""
-    return tuple(map(_gpu, isolation.call("kiln.system.checks.trials:describe_gpus", seconds=TORCH_SECONDS)))
+    return tuple(map(_gpu, isolation.call("kiln.system.machine:describe_gpus", seconds=TORCH_SECONDS)))
+
+
+def describe_gpus() -> list[dict[str, Any]]:
+    """Runs in a child process."""
+    import torch
+
+    torch.cuda.init()  # raises with CUDA's reason, where device_count() would only say 0
+    selection, gpus = os.environ.get("CUDA_VISIBLE_DEVICES"), []
+    for index in range(torch.cuda.device_count()):
+        properties = torch.cuda.get_device_properties(index)
+        try:
+            free, _ = torch.cuda.mem_get_info(index)
+        except RuntimeError:  # a GPU that is full or taken must not hide the others
+            free = 0
+        gpus.append(
+            {
+                "name": properties.name,
+                # Older torch gives no UUID. This selects the GPU in CUDA_VISIBLE_DEVICES just as well.
+                "uuid": selection.split(",")[index].strip() if selection else str(index),
+                "capability": (properties.major, properties.minor),
+                "total_bytes": properties.total_memory,
+                "free_bytes": free,
+                "processes": [],
+            }
+        )
+    return gpus
 
 
 def _fault(reply: dict[str, Any]) -> Fault:

@@ -18,7 +18,7 @@ from kiln.settings.resolve import applicable_to
 from kiln.settings.specs import LANGUAGE_MODELING
 from kiln.system.machine import Machine
 from kiln.tasks.causal_lm.task import language_model_task
-from kiln.tasks.models.hub import is_chat_model
+from kiln.tasks.models.hub import find_adapter, is_chat_model
 from kiln.tasks.task import Task
 from kiln.tasks.text import text_task
 from kiln.tasks.vision import digits_task, image_task
@@ -80,6 +80,8 @@ def open_task(
     if not settings.data:
         return digits_task(applicable_to("images", settings))
     data = begin_indexing(data_of(settings, spec), settings, spec, is_chat_model)
+    if data.found.kind == "text" and settings.model and find_adapter(settings.model):
+        settings = replace(settings, lora=True)
     if data.found.kind != "text":
         task, settings = image_task(applicable_to(data.found.kind, settings), data)
     elif data.objective in LANGUAGE_MODELING:

@@ -82,7 +82,7 @@ def needs_two_samples(error: Exception) -> bool:
 
 
 @contextmanager
-def explained(current_micro_batch_size: Callable[[], int], machine: Machine) -> Iterator[None]:
+def explaining_device_errors(current_micro_batch_size: Callable[[], int], machine: Machine) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, ValueError, MemoryError) as error:

@@ -26,6 +26,7 @@ from kiln.run_files import (
     IDENTITY,
     MODEL,
     SETTINGS,
+    SPLIT_KEYS,
     STUDY,
     SUMMARY,
     SYNC,
@@ -253,6 +254,8 @@ def fit(
             )
             if fresh:
                 folder.mark_fresh()
+            if task.selection and not opened.finished:
+                folder.write(SPLIT_KEYS, task.selection.keys_as_npz())
             return opened
 
         with phase("opening the run folder"):

@@ -10,7 +10,6 @@ import pytest
 
 from kiln.cli.data import inspect_data
 from kiln.data import index
-from kiln.data.index import LABELS_FOR
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.settings.declaration import DECLARATIONS
@@ -34,7 +33,7 @@ def labeled(labels, count=120):
 
 
 def test_every_objective_has_its_labels_and_its_flag():
-    assert ["auto", *OBJECTIVES] == ["auto", *LABELS_FOR] == DECLARATIONS["objective"].kind.metavar.split("|")
+    assert ["auto", *OBJECTIVES] == DECLARATIONS["objective"].kind.metavar.split("|")
 
 
 @pytest.mark.parametrize(

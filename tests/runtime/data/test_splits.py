@@ -58,6 +58,11 @@ def rows_of(asked):
         (["train.jsonl"], ["test.jsonl"]),
         (["reviews.jsonl"], ["test.jsonl"]),
         (["a.jsonl", "b.jsonl"], ["reviews_test.jsonl"]),
+        (["drugsComTrain_raw.jsonl"], ["drugsComTest_raw.jsonl"]),
+        (["contest.jsonl", "latest.jsonl"], ["testset.jsonl"]),
+        (["Training Data/a.jsonl"], ["Test Data/a.jsonl"]),
+        (["news/news-bydate-train/a.jsonl"], ["news/news-bydate-test/a.jsonl"]),
+        (["训练集.jsonl"], ["测试集.jsonl"]),
         (["2024/a.jsonl", "b.jsonl"], ["test/a.jsonl"]),
         (["part-0.jsonl", "part-1.jsonl"], ["test-00000-of-00002.jsonl", "test-00001-of-00002.jsonl"]),
     ],
@@ -85,6 +90,55 @@ def test_test_images_are_no_class(tmp_path):
     (tmp_path / "pets/test/red").rename(tmp_path / "pets/red/test")
     with pytest.raises(InputError, match="red/test looks like test data"):
         sizes(tmp_path / "pets")
+
+
+@pytest.mark.parametrize("folder", ["seg_{0}/seg_{0}", "xray/chest_xray/{0}", "{0}ing_set"])
+def test_image_splits_are_found_as_they_are_published(tmp_path, folder):
+    write_images(tmp_path / folder.format("train"), each=10)
+    write_images(tmp_path / folder.format("test"), each=2, seed=1)
+    assert sizes(tmp_path) == (27, 3, 6)
+
+
+def test_a_class_may_have_the_word_of_a_split_in_its_name(tmp_path):
+    write_images(tmp_path, each=10)
+    (tmp_path / "red").rename(tmp_path / "bullet_train")
+    (tmp_path / "green").rename(tmp_path / "test_tube")
+    assert sizes(tmp_path) == (27, 3, 0)
+
+
+@pytest.mark.parametrize("placeholder", [-1, "?", 0])
+def test_a_placeholder_in_the_rows_marked_test_is_no_class(tmp_path, placeholder):
+    rows = reviews(range(100), split="train") + reviews(range(100, 130), split="test", label=placeholder)
+    asked = Settings(data=write(tmp_path / "a.jsonl", rows))
+    splits = indexed(asked).splits(asked)
+    assert (splits.classes, len(splits.train), len(splits.val), splits.test) == (["0", "1"], 90, 10, None)
+
+
+def test_labels_that_differ_in_case_are_one_class_unless_they_are_letters(tmp_path):
+    for name, labels in (("train", ["good", "good", "Good", "bad", "A", "a"] * 5), ("val", ["GOOD", "bad", "a"])):
+        write(tmp_path / f"{name}.jsonl", [{"text": f"{name} review {n}", "label": x} for n, x in enumerate(labels)])
+    splits = indexed(asked := Settings(data=tmp_path)).splits(asked)
+    counts = zip(splits.classes, splits.counts(splits.train), splits.counts(splits.val), strict=True)
+    assert sorted(counts) == [("A", 5, 0), ("a", 5, 1), ("bad", 5, 1), ("good", 15, 1)]
+
+
+def test_tables_whose_labels_do_not_fit_together_are_not_mixed(tmp_path):
+    numbers = write(tmp_path / "numbers.jsonl", reviews(range(60)))
+    names = [row | {"label": ("neg", "pos")[row["label"]]} for row in reviews(range(60, 120))]
+    with pytest.raises(InputError, match=r"has the labels 0, 1, and .* only others: neg, pos"):
+        sizes([numbers, write(tmp_path / "names.jsonl", names)])
+    scores = [row | {"label": n / 7} for n, row in enumerate(names)]
+    with pytest.raises(InputError, match=r"is for classification, and .* for regression"):
+        sizes([numbers, write(tmp_path / "scores.jsonl", scores)])
+    assert sum(sizes([numbers, write(tmp_path / "neutral.jsonl", reviews(range(60, 80), label=2))])) == 80
+
+
+def test_a_test_file_that_comes_later_does_not_stop_a_resume(tmp_path):
+    write(tmp_path / "reviews.jsonl", reviews(range(60)))
+    first = indexed(asked := Settings(data=tmp_path))
+    write(tmp_path / "test.jsonl", reviews(range(60, 70)))
+    before, after = first.splits(asked), indexed(asked, first.inferred(asked)).splits(asked)
+    assert after.digest(after.train) == before.digest(before.train)
 
 
 def test_a_manual_may_have_a_chapter_on_tests(tmp_path):
@@ -130,7 +184,7 @@ def test_a_validation_split_that_is_a_copy_of_the_test_split_chooses_nothing(tmp
 
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.sets(st.integers(0, 15), min_size=1), min_size=3, max_size=3))
-def test_two_splits_share_nothing_unless_one_is_mostly_the_other(keys):
+def test_two_splits_share_nothing_unless_they_are_the_same_data(keys):
     indexes = {}
     for name, own in zip(("train", "val", "test"), keys, strict=True):
         builder = IndexBuilder()
@@ -140,7 +194,8 @@ def test_two_splits_share_nothing_unless_one_is_mostly_the_other(keys):
     parts = make_splits(indexes, objective="causal-lm", seed=0, any_order=False).parts()
     train, val, test = (set(parts[name].keys.tolist()) for name in indexes)
     assert train and val and test
-    assert not train & val or (val <= train and 2 * len(val) > len(train))
+    for one, other in ((train, val), (train, test), (val, test)):
+        assert not one & other or len(one & other) > 0.9 * max(len(one), len(other))
     if not keys[0] & keys[1] and not keys[1] & keys[2] and 2 * len(keys[0] & keys[2]) <= len(keys[0]):
         assert (train, val, test) == (keys[0] - keys[2], keys[1], keys[2])
 

@@ -181,7 +181,7 @@ def _used(found: dict[str, int], cells: Cells, *, is_preference: bool, needs_ans
         return {role: at for role, at in found.items() if role not in unused} if has_prompt else {}
     if "messages" in found:
         is_answered = any(map(ends_with_answer, cells(found["messages"])))
-        used = ("messages", *_OF_ANY_ROW, "reasoning", *(() if is_answered else ("answer",)))
+        used = ("messages", "history", *_OF_ANY_ROW, "reasoning", *(() if is_answered else ("answer",)))
         return {role: at for role, at in found.items() if role in used}
     is_whole = "prompt" in found and ("answer" in found or not needs_answer)
     return {role: at for role, at in found.items() if role not in ("chosen", "rejected")} if is_whole else {}
@@ -241,7 +241,9 @@ class Conversations:
         self._titles = self._header.names or [str(at + 1) for at in range(len(grid.sample[0][1]))]
         self._found = chat_columns(grid.name, self._titles, self._first_cells, layout)
         self._columns, self.objective = self._found.by_role, self._found.objective
-        titles = enumerate(self._titles)
+        titles = [
+            each for each in enumerate(self._titles) if each[0] not in (*self._columns.values(), *self._found.spare)
+        ]
         self._split = [at for at, title in titles if is_split_column(title, column_of(grid.sample, at))][:1]
         self._read = [*self._columns.values(), *self._found.spare, *self._split]
         self._is_parquet = grid.facts.get("format") == "Parquet"
@@ -308,9 +310,9 @@ class Conversations:
             raise Malformed(_TOO_DEEP)
         if is_damaged(content):
             raise Malformed("it has bytes that are not valid in the file's encoding")
-        split = next((split_named(cells[at]) for at in self._split if at < len(cells)), "train")
+        split = next((split_named(cells[at], self._titles[at]) for at in self._split if at < len(cells)), "train")
         if self._layout.chat == CAUSAL_LM:
-            return Row(conversation.as_document(), None, place, split=split)
+            return Row(conversation.as_document(texts_only=self._layout.is_wrapped), None, place, split=split)
         row_id = as_text(cells[self._id]) if self._id is not None and self._id < len(cells) else None
         return Row(conversation.question(), None, place, id=row_id, conversation=conversation, split=split)
 
@@ -339,8 +341,8 @@ class Conversations:
             answer, rejected = self._messages(cells, "answer", "assistant"), []
         if thought := as_text(cells.get("reasoning")):
             _add_reasoning(prompt + answer, thought)
-        if (system := as_text(cells.get("system"))) and not (prompt and prompt[0]["role"] == "system"):
-            prompt = [{"role": "system", "content": system}, *prompt]
+        if system := as_text(cells.get("system")):
+            prompt = self._with_system(prompt, system)
         found = Conversation(prompt + answer, tools_in(cells.get("tools")), options)
         if self._layout.chat == PROMPTS:
             if not found.question().strip():
@@ -352,9 +354,20 @@ class Conversations:
         _require_answered(prompt + rejected, None)
         return replace(found, rejected=prompt + rejected, prompt_length=len(prompt))
 
+    def _with_system(self, prompt: list[Message], system: str) -> list[Message]:
+        if not prompt or prompt[0]["role"] != "system":
+            return [{"role": "system", "content": system}, *prompt]
+        if system in prompt[0]["content"] or self._layout.is_wrapped:
+            return prompt
+        return [prompt[0] | {"content": f"{system}\n\n{prompt[0]['content']}"}, *prompt[1:]]
+
     def _prompt(self, cells: dict[str, object]) -> list[Message]:
         if "messages" in self._columns:
             turns = listed_messages(cells.get("messages"), self._title("messages"))
+            earlier = [] if self._layout.is_wrapped else history_in(cells.get("history"))
+            at = int(turns[0]["role"] == "system")
+            if shared_length(earlier, turns[at:]) < len(earlier):
+                turns[at:at] = earlier
             if "answer" not in self._columns:
                 return turns
         else:
@@ -367,7 +380,7 @@ class Conversations:
         context = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
         if not turns and "prompt" in self._columns and "chosen" not in self._columns:
             raise Malformed(f"its {self._title('prompt')} is empty")
-        return history_in(cells.get("history")) + context
+        return context if "messages" in self._columns else history_in(cells.get("history")) + context
 
     def _preference(self, prompt: list[Message], cells: dict[str, object]) -> tuple[list[Message], ...]:
         first = next(role for role in ("chosen", "answer", "messages") if role in self._columns)

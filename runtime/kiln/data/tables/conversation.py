@@ -86,8 +86,15 @@ class Conversation:
     def question(self) -> str:
         return next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), "")
 
-    def as_document(self) -> str:
-        return "\n\n".join(filter(None, (message["content"] for message in self.messages)))
+    def as_document(self, *, texts_only: bool = False) -> str:
+        pieces = [json.dumps(self.tools, ensure_ascii=False, default=str)] if self.tools and not texts_only else []
+        for message in self.messages:
+            whole = {} if texts_only else message
+            calls = (
+                json.dumps(call["function"], ensure_ascii=False, default=str) for call in whole.get("tool_calls", ())
+            )
+            pieces += [_first(whole, REASONING), message["content"], *calls]
+        return "\n\n".join(filter(None, pieces))
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

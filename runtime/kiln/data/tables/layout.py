@@ -3,11 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple, Protocol
 
 from kiln.data.sampler import Unreadable
-from kiln.data.tables.cells import ALL_CHAT_NAMES, IMAGE_NAMES, as_list_text, as_text, fold, is_known, is_scalar
+from kiln.data.spec import parse_split_name
+from kiln.data.tables.cells import (
+    ALL_CHAT_NAMES,
+    IMAGE_NAMES,
+    TRUTHS,
+    as_label,
+    as_list_text,
+    as_text,
+    fold,
+    is_known,
+    is_scalar,
+)
 from kiln.data.tables.conversation import Conversation
 from kiln.errors import InputError
 
@@ -23,12 +35,7 @@ ROW_LIMIT = 1_000_000
 """Maximum number of characters in a row."""
 DETECT, DETECT_FOR_CHAT_MODEL, PROMPTS = "detect", "detect for a chat model", "prompts"
 _SPLIT_COLUMNS = ("split", "datasplit", "set", "subset", "dataset", "partition", "usage")
-_SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
+_LONGEST_SPLIT_NAME = 30
 _TOP_ROWS = 10
 
 
@@ -168,11 +175,34 @@ class Row(NamedTuple):
 
 
 def is_split_column(name: str, cells: Iterable[object]) -> bool:
-    return fold(name) in _SPLIT_COLUMNS and any(fold(str(cell)) in _SPLIT_NAMES for cell in cells)
+    """By its values, such as `train` and `PublicTest`; or by its name, for a flag such as `is_test`."""
+    texts = [text for cell in cells if (text := as_text(cell))]
+    if flagged := _flagged_split(name):
+        truths = [TRUTHS.get(as_label(text)) for text in texts]
+        # Where most rows are `valid`, that says that they are correct.
+        if truths and None not in truths:
+            return flagged != "val" or 2 * truths.count(True) < len(truths)
+    splits = {_split_in(text) if len(text) < _LONGEST_SPLIT_NAME else None for text in texts}
+    return any(splits) if fold(name) in _SPLIT_COLUMNS else None not in splits and {"train"} < splits
 
 
-def split_named(cell: object) -> str:
-    return _SPLIT_NAMES.get(fold(cell), "train") if isinstance(cell, str) else "train"
+def split_named(cell: object, column: str = "") -> str:
+    text = as_text(cell)
+    if (flagged := _flagged_split(column)) and (truth := TRUTHS.get(as_label(text))) is not None:
+        return flagged if truth else "test" if flagged == "train" else "train"
+    return _split_in(text) or "train"
+
+
+@lru_cache(maxsize=1024)
+def _split_in(text: str) -> str | None:
+    split, rest = parse_split_name(text)
+    return split if len(rest.split()) <= 1 else None
+
+
+@lru_cache(maxsize=1024)
+def _flagged_split(name: str) -> str | None:
+    split, rest = parse_split_name(name)
+    return split if rest in ("", "is", "in", "is image") else None
 
 
 class Reader(Protocol):

@@ -28,6 +28,7 @@ from kiln.data.tables.cells import (
     is_index,
     read_label,
 )
+from kiln.data.tables.conversation import is_filled
 from kiln.data.tables.layout import (
     ROW_LIMIT,
     Grid,
@@ -42,6 +43,7 @@ from kiln.data.tables.layout import (
     split_named,
     too_long,
 )
+from kiln.data.tables.text_formats import LateKeys
 from kiln.errors import InputError
 from kiln.settings.specs import MULTI_LABEL, REGRESSION
 
@@ -88,7 +90,7 @@ class ColumnSelector:
         if layout.pairs and not pair:
             raise self._missing("pair", "the model takes two texts", looks="second texts")
         if layout.labelled and not labels:
-            others = self._but(text, pair, self.split_in(self.columns))
+            others = self._but(text, pair, self.split_in(self._but(text, pair, *_named(self.columns, LABEL_NAMES))))
             labels = self._labels(others, is_like_training=text.name == layout.usual_text)
         split = self.split_in(self._but(text, pair, *labels))
         return Chosen(text, pair, labels, None if layout.labelled else self._id(), split)
@@ -286,6 +288,7 @@ class Tabular:
             self._labels[0].may_be_spaced if layout.spaced_labels is None else layout.spaced_labels
         )
         self._totals: dict[str, None] = {}
+        self._unlabeled_tests = 0
         self.label_columns = tuple(each.title for each in self._labels)
 
     def describe(self) -> dict[str, str]:
@@ -301,6 +304,7 @@ class Tabular:
         if is_inferred and (other := next(iter(prose_in([each for each in self._unused if not each.is_list])), None)):
             facts["unused text"] = f"{other}; to train on both texts, add --pair-column {other.index + 1}"
         facts |= {"ignored totals": ", ".join(list(self._totals)[:5])} if self._totals else {}
+        facts |= {"test rows with no label": f"{self._unlabeled_tests:,}, left out"} if self._unlabeled_tests else {}
         unused = [str(each) for each in self._unused if each.name or each.count]
         return facts | ({"unused columns": ", ".join(unused)} if unused else {})
 
@@ -309,6 +313,7 @@ class Tabular:
         return self._id.title if self._id else None
 
     def rows(self) -> Iterator[Row | Unreadable]:
+        self._unlabeled_tests = 0
         return self._without_totals(self._rows()) if self._labels and self._layout.skips_totals else self._rows()
 
     def _without_totals(self, rows: Iterator[Row | Unreadable]) -> Iterator[Row | Unreadable]:
@@ -378,15 +383,28 @@ class Tabular:
             raise too_long(place)
         if pair and (fault := fault_of(pair)):
             return Unreadable(place, f"its second text {fault}")
+        split = split_named(cells[self._split.index], self._split.name) if self._split else "train"
+        if split == "test" and self._labels and not any(is_filled(cells[each.index]) for each in self._labels):
+            self._unlabeled_tests += 1
+            return None
+        if isinstance(cells[-1], LateKeys):
+            self._require_no_label_in(cells[-1], place)
         label = (
             read_label(cells, self._labels, self._layout.objective, at_spaces=self._at_spaces) if self._labels else None
         )
         if isinstance(label, BadLabel):
             return Unreadable(place, label.cause)
         row_id = as_text(cells[self._id.index]) if self._id else None
-        split = split_named(cells[self._split.index]) if self._split else "train"
         image = getattr(cells[self._text.index], "content", None)
         return Row(text, label, place, pair=pair, id=row_id, image=image, split=split)
+
+    def _require_no_label_in(self, late: LateKeys, place: str) -> None:
+        """The label column was chosen from the first rows, which lack these keys."""
+        is_guessed = not (self._layout.label_column or self._layout.usual_labels or _named(self._labels, LABEL_NAMES))
+        key = next((key for key in late if fold(key) in LABEL_NAMES and is_filled(late[key])), None)
+        if key and self._labels and is_guessed:
+            cause = f"{place} has the key {key!r}, and the first rows have only {self._labels[0]} to take as labels."
+            raise InputError(cause, "put the labeled rows first, or choose with --label-column.")
 
     def _repeats_header(self, cells: Sequence[object]) -> bool:
         return self._width > 1 and all(as_text(a) == b for a, b in zip(cells, self._header.names, strict=False))

@@ -33,6 +33,7 @@ from kiln.data.files import (
 from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.indexing import IndexedData, layout_of
 from kiln.data.sampler import Unreadable
+from kiln.data.spec import parse_split_name
 from kiln.data.tables import Layout, Row, Table
 from kiln.data.tables.binary_formats import EMBEDDED
 from kiln.data.tables.cells import as_label
@@ -65,18 +66,18 @@ class ImageFinder:
     @cached_property
     def siblings(self) -> dict[str, "ImageFinder"]:
         """By split: test_images, if this is train_images. The two may use the same names."""
-        if not self._has_splits or not (split := _split_in(self.folder.name)):
+        if not self._has_splits or not _split_in(self.folder.name):
             return {}
-        start, _, end = self.folder.name.lower().partition(split)
+        rest = parse_split_name(self.folder.name)[1]
         others = [path for path in self.folder.parent.iterdir() if path.is_dir() and path != self.folder]
-        alike = [path for path in others if path.name.lower() == f"{start}{_split_in(path.name)}{end}"]
-        return {_split_in(path.name)[:3]: ImageFinder(path) for path in alike if any(images_in(str(path)))}
+        alike = [path for path in others if _split_in(path.name) and parse_split_name(path.name)[1] == rest]
+        return {_split_in(path.name): ImageFinder(path) for path in alike if any(images_in(str(path)))}
 
     def for_table(self, table: Table) -> "ImageFinder":
         if not self.siblings:
             return self
         first = [row.text for row in islice(table.rows(), _ROWS_TRIED) if isinstance(row, Row)]
-        sibling = self.siblings.get(_split_in(table.files[0].name)[:3])
+        sibling = self.siblings.get(_split_in(table.files[0].name))
         return sibling if sibling and 2 * sum(bool(sibling.matches(name)) for name in first) > len(first) else self
 
     def matches(self, name: str, split: str = "") -> list[str]:
@@ -105,7 +106,7 @@ class ImageFinder:
     def _likeness(self, path: str, name: str, split: str) -> tuple[int, bool, bool]:
         own = _normalized(path if is_image(name) else path.rpartition(".")[0])
         shared = sum(takewhile(bool, map(eq, own.split("/")[::-1], name.split("/")[::-1])))
-        is_of_split = bool(split) and _split_in(str(Path(path).parent.relative_to(self.folder)))[:3] == split[:3]
+        is_of_split = bool(split) and _split_in(str(Path(path).parent.relative_to(self.folder))) == split
         return shared, own == _normalized(f"{self.folder}/{name}"), is_of_split
 
 
@@ -165,8 +166,7 @@ def _extracted(folder: Path) -> Iterator[Row | Unreadable]:
 
 
 def _split_in(name: str) -> str:
-    found = re.search(r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev)(?![a-z])", name.lower())
-    return found[0] if found else ""
+    return parse_split_name(name)[0] or ""
 
 
 def _normalized(path: str) -> str:

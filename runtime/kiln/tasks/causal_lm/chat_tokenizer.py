@@ -156,6 +156,8 @@ class ChatTokenizer:
         adapted = template.with_known_roles(Conversation(messages, conversation.tools, conversation.options))
         if not self._appended:
             return adapted
+        if self.checks_rendering and any(turn.get("tool_calls") for turn in adapted.messages):
+            raise Malformed("it has a tool call, and the chat template has no token to end that turn with")
         ended = [
             turn | {"content": turn["content"] + self._appended} if turn["role"] == "assistant" else turn
             for turn in adapted.messages

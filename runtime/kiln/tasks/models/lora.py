@@ -162,7 +162,7 @@ def require_readable(model: Any, folder: Path) -> None:
     config = copy.deepcopy(base.config)
     config._attn_implementation = None
     with torch.device("meta"):
-        empty = type(base)._from_config(config)
+        empty = type(base)._from_config(config, dtype=torch.float32)  # or peft would round the adapter
     empty._apply(lambda tensor: torch.zeros((), dtype=tensor.dtype).expand(tensor.shape))  # which takes no memory
     saved = peft.PeftModel.from_pretrained(empty, folder, torch_device="cpu", low_cpu_mem_usage=True)
     found = dict(saved.named_parameters())

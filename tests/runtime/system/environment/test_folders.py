@@ -10,17 +10,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from kiln.system import environment as folders
-from kiln.system import environment as scratch
+from kiln.system import environment
 from tests.runtime.system.checks.support import RUNTIME
 
 STRANGER = 12345
 CHILD = f"""
 import getpass, json, os, pathlib, sys
 from kiln.system.environment import prepare
-from kiln.system.environment import scratch
+from kiln.system import environment
 root = pathlib.Path(sys.argv[1])
-scratch.TEMPORARY, scratch.SHARED_MEMORY = (root / "tmp",), root / "shm"
+environment.TEMPORARY, environment.SHARED_MEMORY = (root / "tmp",), root / "shm"
 if os.getuid() == 0:
     os.setuid({STRANGER})
 states = [dict(os.environ)]
@@ -119,9 +118,9 @@ def test_compiled_code_leaves_a_noexec_mount(environ, tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
     flags = lambda path: os.ST_NOEXEC if path.is_relative_to(tmp_path / "tmp") else 0  # noqa: E731
     monkeypatch.setattr(os, "statvfs", lambda path: SimpleNamespace(f_flag=flags(path)))
-    monkeypatch.setattr(scratch, "TEMPORARY", (tmp_path / "tmp",))
+    monkeypatch.setattr(environment, "TEMPORARY", (tmp_path / "tmp",))
     monkeypatch.chdir(tmp_path / "work")
     environ.clear()
     environ["HOME"] = str(tmp_path / "tmp/home")
-    folders.place_folders()
+    environment.place_folders()
     assert places(tmp_path, environ) == {"HOME": "tmp", "TORCHINDUCTOR_CACHE_DIR": "work", "TRITON_CACHE_DIR": "work"}
