@@ -262,3 +262,18 @@ def test_messages_that_pandas_wrote_from_parquet_are_read(tmp_path):
 )
 def test_no_part_of_a_text_is_lost(row, wanted, tmp_path):
     assert read(write_rows(tmp_path / "d.jsonl", [row]))[0].conversation.messages == turns(*wanted)
+
+
+def test_columns_beside_the_messages_are_part_of_the_conversation(tmp_path):
+    own = {"role": "system", "content": "Be brief."}
+    row = {"system": "You are a potter.", "history": [["Hi", "Hello"]], "messages": [own, *turns("Why?", "So.")]}
+    (found,) = read(write_rows(tmp_path / "d.jsonl", [row]))
+    said = ["You are a potter.\n\nBe brief.", "Hi", "Hello", "Why?", "So."]
+    assert [turn["content"] for turn in found.conversation.messages] == said
+
+
+def test_a_conversation_as_plain_text_keeps_its_reasoning_and_calls(tmp_path):
+    answer = {"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [{"name": "add", "arguments": {"a": 1}}]}
+    path = write_rows(tmp_path / "d.jsonl", [{"messages": [*turns("Why?"), answer]}])
+    (found,) = open_table(path, Layout(chat="causal-lm")).rows()
+    assert found.text == 'Why?\n\nHm.\n\n{"name": "add", "arguments": {"a": 1}}'

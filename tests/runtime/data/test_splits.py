@@ -264,3 +264,34 @@ def test_a_resume_reads_the_columns_and_splits_that_the_run_began_with(tmp_path)
     assert [after.digest(part) for part in (after.train, after.val)] == list(
         map(before.digest, before.parts().values())
     )
+
+
+@pytest.mark.parametrize(
+    ("column", "trained", "tested"),
+    [
+        ("Usage", "Training", "PublicTest"),
+        ("data_type", "train", "holdout"),
+        ("is_test", 0, 1),
+        ("is_train", True, False),
+    ],
+)
+def test_a_column_of_splits_is_known_by_its_values_or_as_a_flag(column, trained, tested, tmp_path):
+    rows = reviews(range(40), **{column: trained}) + reviews(range(40, 50), **{column: tested})
+    assert sizes(write(tmp_path / "d.jsonl", rows)) == (36, 4, 10)
+
+
+def test_a_flag_that_most_rows_are_valid_holds_nothing_out(tmp_path):
+    assert sizes(write(tmp_path / "d.jsonl", reviews(range(38), valid=True) + reviews([38, 39], valid=False)))[0] == 36
+
+
+def test_test_rows_with_no_label_are_not_counted_as_unreadable(tmp_path):
+    rows = reviews(range(40), split="train") + reviews(range(40, 80), split="test", label=None)
+    assert sizes(write(tmp_path / "d.jsonl", rows))[:2] == (36, 4)
+
+
+def test_a_label_that_the_first_rows_lack_is_not_passed_over(tmp_path):
+    rows = [{"text": f"this is review number {number}", "shop": "ab"[number % 2]} for number in range(1100)]
+    path = write(tmp_path / "d.jsonl", [*rows, rows[0] | {"label": 1}])
+    with pytest.raises(InputError, match="has the key 'label'"):
+        sizes(path)
+    assert sum(sizes(path, label_column="shop")[:2]) == 1101

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 from kiln.evaluate.run import compare
+from kiln.run_files import SPLIT_KEYS
 from kiln.settings import Settings
 from kiln.settings.value_types import DataSource, Mixture
 from kiln.tasks.builtin import open_task
@@ -108,6 +109,17 @@ def test_training_data_with_no_known_held_out_rows_is_refused(tmp_path, classifi
     data, val = _reviews(tmp_path / "d.csv"), _reviews(tmp_path / "v.csv", 100, 90)
     _trained(tmp_path, data=data, val=val, model=str(classifier))
     assert printed(capsys, "eval", tmp_path / "run", "--data", val)["samples"] == 90
-    for count, said in ((60, "trained on every row"), (61, "has changed")):
-        status, _, err = kiln(capsys, "eval", tmp_path / "run", "--data", _reviews(data, count=count))
-        assert (status, said in err) == (2, True), err
+    status, _, err = kiln(capsys, "eval", tmp_path / "run", "--data", data)
+    assert (status, "trained on every row" in err) == (2, True), err
+    (tmp_path / "run" / SPLIT_KEYS).unlink()  # as in a run of format 1
+    status, _, err = kiln(capsys, "eval", tmp_path / "run", "--data", _reviews(data, count=61))
+    assert (status, "has changed" in err) == (2, True), err
+
+
+def test_trained_rows_are_left_out_of_any_file(tmp_path, classifier, capsys):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "test.csv").write_text("text\nno label\nnone here\n")
+    summary = _trained(tmp_path, data=_reviews(folder / "train.csv").parent, model=str(classifier))
+    assert printed(capsys, "eval", tmp_path / "run", "--data", folder)["samples"] == summary["val_samples"]
+    edited = printed(capsys, "eval", tmp_path / "run", "--data", _reviews(tmp_path / "more.csv", 50, 30))
+    assert 20 <= edited["samples"] < 30

@@ -189,6 +189,12 @@ def test_a_run_of_an_older_version_resumes_with_its_own_loss_and_weights(brief, 
     assert added <= read_json(tmp_path / "new/identity.json")["facts"].keys()
 
 
+def test_an_adapter_on_a_half_precision_base_goes_on_unmerged(brief, tmp_path):
+    trained(replace(brief, model=chat_model(tmp_path / "base", dtype="bfloat16"), merge=False))
+    trained(replace(brief, model=str(brief.out), lora=False, merge=False, out=tmp_path / "more"))
+    assert read_json(tmp_path / "more/model.json")["merged"] is False
+
+
 def test_training_goes_on_from_an_adapter(brief, tmp_path):
     _, first = trained(replace(brief, lora_rank=4, lora_targets="q_proj,up_proj", merge=False))
     settings = replace(brief, model=str(brief.out), lora=False, out=tmp_path / "more", lr=1e-9)
