@@ -92,8 +92,8 @@ def test_the_wrong_path_gets_its_fix(data, image_folder, tmp_path, path, message
 
 def test_the_plain_output_shows_classes_and_warnings(capsys, tmp_path):
     _, out, _ = kiln(capsys, "data", table(tmp_path / "t.csv", ["good"] * 20 + ["bad"] * 10 + ["Good"]))
-    assert "       18       2  good\n" in out
-    assert "warning: some classes differ only in letter case or spaces: 'Good' and 'good'" in out
+    assert "       19       2  good\n" in out
+    assert "merged into one class: 'Good' = 'good'" in out
 
 
 def test_a_word_in_a_files_name_does_not_make_it_the_training_split(data, tmp_path):
@@ -116,12 +116,12 @@ def test_a_test_file_without_labels_is_not_scored_on_another_column(data, tmp_pa
 
 
 def test_images_that_are_not_read_and_splits_of_other_names_are_mentioned(data, tmp_path):
-    for seed, name in enumerate(("训练集", "验证集")):
+    for seed, name in enumerate(("甲", "乙")):
         write_images(tmp_path / name, each=2, seed=seed)
-    shutil.copy(tmp_path / "训练集/red/0.png", tmp_path)
+    shutil.copy(tmp_path / "甲/red/0.png", tmp_path)
     message = causes(data(tmp_path))
     assert "1 images are not in a class folder" in message
-    assert "训练集 and 验证集 are treated as classes" in message
+    assert "乙 and 甲 are treated as classes" in message
 
 
 def test_numbers_that_are_all_different_are_refused_as_classes(capsys, tmp_path):

@@ -24,7 +24,11 @@ def test_validation_classes_are_matched_by_name(image_folder, tmp_path):
     task, _ = open_task(Settings(data=image_folder, val=val, model="small-cnn"))
     assert whole(task.val_set).tensors["labels"].tolist() == [1, 1, 2, 2]
     (val / "red").rename(val / "Red")
-    with pytest.raises(InputError, match="classes that --data lacks: Red"):
+    task, _ = open_task(Settings(data=image_folder, val=val, model="small-cnn"))
+    assert sorted(whole(task.val_set).tensors["labels"].tolist()) == [1, 1, 2, 2]
+    for name in ("Red", "green"):
+        (val / name).rename(val / f"dark {name}")
+    with pytest.raises(InputError, match="classes that --data lacks: dark"):
         open_task(Settings(data=image_folder, val=val, model="small-cnn"))
 
 
