@@ -37,7 +37,7 @@ from kiln.run_files import (
     read_json,
 )
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.specs import CAUSAL_LM, CHAT, DPO, LANGUAGE_MODELING, REGRESSION, SFT
+from kiln.settings.specs import CAUSAL_LM, CHAT, LANGUAGE_MODELING, SFT, Target
 from kiln.settings.value_types import Address, Mixture, sources_in
 from kiln.system.environment import run_named
 from kiln.system.machine import Machine
@@ -111,14 +111,14 @@ def _find(name: str) -> Subject:
     if (
         stored
         and (adapter := folder / ADAPTER).is_dir()
-        and (run.task == DPO or (run.adapter and not stored.get("pretrained", True)))
+        and (run.target == Target.PREFERENCE or (run.adapter and not stored.get("pretrained", True)))
     ):
         # The model is built as in training. DPO's reference is the base model, or the adapter that the run began with.
         began_with = stored.get("model") or ""
         model = began_with if began_with != base_name(adapter) and find_adapter(began_with) else base_of(adapter)
         own = {"model": model, "chat_template": str(folder / CHAT_TEMPLATE) if run.task in CHAT else None}
         return Subject(name, run, settings=_to_build(stored) | own, adapter=adapter)
-    if run.task == DPO:  # its reference model is not known
+    if run.target == Target.PREFERENCE:  # its reference model is not known
         run = replace(run, description=run.description | {"task": SFT})
     is_named = run.published_as and not (run.takes_images and run.knows_its_data)
     sizes = {key: run.description.get(key) for key in ("max_length", "image_size")}
@@ -192,7 +192,7 @@ def _splits_of_run(subject: Subject, settings: Settings, found: DataPaths, rows:
     is_own = any(_is_trained_part(found, source.place, identity, at) for at, source in enumerate(sources))
     if not is_own:
         is_large = rows >= read_json(folder / SUMMARY).get("train_samples", 0)
-        may_be_renamed = not sources[1:] and (is_large or subject.run.task == CAUSAL_LM)  # its samples are not rows
+        may_be_renamed = not sources[1:] and (is_large or subject.run.target == Target.TEXT)  # its samples are not rows
         moved = next((each for each in sources if may_be_renamed or each.place.name == given.name), None)
         if not moved:
             return None
@@ -313,7 +313,7 @@ def _scored(data: IndexedData[Any], objective: Objective, aliases: Aliases, sett
     names = {
         name: aliases.get(name.casefold(), name) for name in index.samples.classes if name not in objective.classes
     }
-    if objective.name != REGRESSION and (
+    if data.target != Target.NUMBER and (
         renamed := [f"{own!r} is {theirs!r}" for own, theirs in names.items() if own != theirs]
     ):
         classes = [names.get(name, name) for name in index.samples.classes]

@@ -25,7 +25,7 @@ from kiln.data.vision.index import ImageFinder, for_images, list_table
 from kiln.errors import InputError, KilnError
 from kiln.files import atomic_write
 from kiln.inference.trained_run import OWN, TrainedRun
-from kiln.settings.specs import CAUSAL_LM, CHAT, CLASSIFICATION, MULTI_LABEL
+from kiln.settings.specs import CHAT, Target
 from kiln.system.checks import require_usable_machine
 
 _SHOWN_CHARACTERS = 60
@@ -85,16 +85,19 @@ def writing_csv(
     path: Path, run: TrainedRun, id_column: str | None = None, *, pairs: bool = False, more: Sequence[str] = ()
 ) -> Iterator[Callable[[Prediction], None]]:
     """The file appears only when it is whole. `more` names further fields of a prediction."""
-    has_classes = (
-        run.objective in (CLASSIFICATION, MULTI_LABEL) and len(run.description["classes"]) <= _MOST_PROBABILITIES
-    )
-    classes = run.description["classes"] if has_classes else []
-    header = [id_column] * bool(id_column) + ["input"] + ["pair"] * pairs + ["prediction", *more]
-    header += ["probability"] * (run.objective == CLASSIFICATION) + [f"probability_{name}" for name in classes]
+    classes = run.description["classes"] if run.target in (Target.CLASS, Target.LABEL_SET) else []
+    if len(classes) > _MOST_PROBABILITIES:
+        classes = []
+    header = [id_column, "input"] if id_column else ["input"]
+    header += ["pair", "prediction", *more] if pairs else ["prediction", *more]
+    if run.target == Target.CLASS:
+        header.append("probability")
+    header += [f"probability_{name}" for name in classes]
 
     def write(found: Prediction) -> None:
         row, fields = found.row, found.fields
-        texts = [row.id] * bool(id_column) + [row.text] + [row.pair] * pairs + [found.answer]
+        texts: list[str | None] = [row.id, row.text] if id_column else [row.text]
+        texts += [row.pair, found.answer] if pairs else [found.answer]
         texts += [str(fields[name]) for name in more]
         numbers = [fields["probability"]] if "probability" in fields else []
         numbers += [fields["probabilities"][name] for name in classes]
@@ -317,7 +320,7 @@ def predictions(run: TrainedRun, inputs: Inputs, options: Options) -> Iterator[P
             yield from predict_images(run, rows, device=device, batch_size=size, workers=min(cpus, _MAX_WORKERS))
         elif run.task in CHAT:
             yield from answer_prompts(run, rows, batching, device=device, max_new_tokens=most)
-        elif run.task == CAUSAL_LM:
+        elif run.target == Target.TEXT:
             yield from generate_texts(run, rows, batching, device=device, max_new_tokens=most or _NEW_TOKENS)
         else:
             yield from predict_texts(run, rows, batching, device=device)

@@ -10,14 +10,18 @@ from kiln.console import importing, phase
 from kiln.data.tables import Layout
 from kiln.errors import InputError
 from kiln.run_files import ADAPTER, FORMAT, MODEL, SETTINGS, WEIGHTS, read_json
-from kiln.settings.specs import CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION
+from kiln.settings.specs import (
+    LANGUAGE_MODELING,
+    WITH_LABELS,
+    Target,
+    target_of,
+)
 from kiln.system.environment import run_named
 
 OWN = "own"
-_WITH_LABELS = (CLASSIFICATION, REGRESSION, MULTI_LABEL)
 _KEYS = {
-    **{f"image-{name}": {"model", "classes", "image_size", "centre_crop", "mean", "std"} for name in _WITH_LABELS},
-    **{f"text-{name}": {"classes", "max_length"} for name in _WITH_LABELS},
+    **{f"image-{name}": {"model", "classes", "image_size", "centre_crop", "mean", "std"} for name in WITH_LABELS},
+    **{f"text-{name}": {"classes", "max_length"} for name in WITH_LABELS},
     **{name: {"max_length"} for name in LANGUAGE_MODELING},
     OWN: set(),
 }
@@ -62,6 +66,10 @@ class TrainedRun:
     @property
     def objective(self) -> str:
         return self.task.removeprefix("image-").removeprefix("text-")
+
+    @property
+    def target(self) -> Target | None:
+        return target_of(self.objective)
 
     def like_its_data(self, layout: Layout) -> Layout:
         """The layout that prefers the columns of the training data."""

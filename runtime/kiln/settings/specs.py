@@ -47,9 +47,11 @@ OBJECTIVE_SPECS = {
 
 
 def target_of(objective: str | None) -> Target | None:
-    return OBJECTIVE_SPECS[objective].target if objective else None
+    """None for a name that is no objective's."""
+    return OBJECTIVE_SPECS[objective].target if objective in OBJECTIVE_SPECS else None
 
 
+WITH_LABELS = tuple(name for name in OBJECTIVE_SPECS if target_of(name) in LABELED)
 CHAT = tuple(name for name in OBJECTIVE_SPECS if target_of(name) in CONVERSATIONS)
 LANGUAGE_MODELING = tuple(name for name in OBJECTIVE_SPECS if target_of(name) in TOKENS)
 

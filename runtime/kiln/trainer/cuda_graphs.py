@@ -6,23 +6,35 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from kiln.data.batch import Batch
 from kiln.errors import CudaGraphsFailed, KilnError
+from kiln.tasks import Task
 from kiln.tasks.models.layers import first_line
-
-if TYPE_CHECKING:
-    from kiln.trainer.engine import Engine
+from kiln.trainer.device import Device
 
 _never_freed: list[object] = []
 """The destructor of a graph whose capture did not end can abort the process."""
 
 MOST_GRAPHS = 96
 _OTHER_WEIGHTS = "the steps differ in which weights they use"
+
+
+class Steppable(Protocol):
+    """What a captured step needs of the engine."""
+
+    task: Task
+    model: nn.Module
+    device: Device
+    optimizer: torch.optim.Optimizer
+
+    def accumulate_gradients(self, batch: Batch, divisor: Tensor) -> Tensor: ...
+
+    def optimizer_step(self) -> None: ...
 
 
 class Capture(Protocol):
@@ -124,11 +136,11 @@ class CudaGraphStep:
     is a graph that adds to fixed gradients, and the optimizer step is another.
     """
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: Steppable) -> None:
         self.failure: str | None = None
         """Why capturing has stopped."""
         self.capture = capture_on(engine.device.target)
-        self._engine: Engine = weakref.proxy(engine)  # a cycle would keep a trial's GPU memory
+        self._engine: Steppable = weakref.proxy(engine)  # a cycle would keep a trial's GPU memory
         self._graphs: dict[object, _Graph] = {}
         self._gradients: dict[nn.Parameter, Tensor] = {}
         self._skips_warm_up = False

@@ -14,7 +14,7 @@ from kiln.launch.rank import gpus_for
 from kiln.settings import Settings
 from kiln.settings.declaration import DECLARATIONS, SMALL_MODEL, flag_of
 from kiln.settings.resolve import FIELD_OF, normalized, read_document
-from kiln.settings.specs import DPO, LANGUAGE_MODELING, OPTIMIZERS
+from kiln.settings.specs import LANGUAGE_MODELING, OPTIMIZERS, Target, target_of
 from kiln.system.machine import Machine
 
 SEARCHABLE = [name for name, declared in DECLARATIONS.items() if declared.searchable]
@@ -51,7 +51,7 @@ def as_text(value: object) -> str:
 
 
 def default_space(settings: Settings, *, is_text: bool, fixed: Collection[str]) -> Space:
-    if settings.objective == DPO:
+    if target_of(settings.objective) == Target.PREFERENCE:
         lr = Range(2e-6, 2e-4, True)
     elif is_text:
         lr = Range(5e-5, 2e-3, True) if settings.lora or not settings.pretrained else Range(1e-5, 2e-4, True)

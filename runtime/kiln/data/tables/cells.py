@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kiln.settings.specs import MULTI_LABEL, REGRESSION
+from kiln.settings.specs import Target
 
 PAIR_NAMES = tuple(
     tuple(pair.split("+"))
@@ -272,22 +272,22 @@ class BadLabel:
 
 
 def read_label(
-    cells: Sequence[object], columns: list[Column], objective: str | None, *, at_spaces: bool
+    cells: Sequence[object], columns: list[Column], target: Target | None, *, at_spaces: bool
 ) -> str | BadLabel:
     """A list, or several columns, give a label that starts with LIST."""
     if len(columns) > 1:
         return _from_one_hot(cells, columns)
     cell = cells[columns[0].index]
     if isinstance(cell, list | dict):
-        listed = as_list_text(cell) if columns[0].is_list or objective == MULTI_LABEL else ""
+        listed = as_list_text(cell) if columns[0].is_list or target == Target.LABEL_SET else ""
         return listed if listed and not is_damaged(listed) else BadLabel("its label is a list or an object")
-    if not (text := as_text(cell)) and objective == MULTI_LABEL:
+    if not (text := as_text(cell)) and target == Target.LABEL_SET:
         return LIST
     if fault := fault_of(text):
         return BadLabel(f"its label {fault}")
-    if objective == MULTI_LABEL:
+    if target == Target.LABEL_SET:
         return as_list_text(split_labels(text, at_spaces=at_spaces))
-    if objective == REGRESSION and math.isnan(as_number(as_label(text))):
+    if target == Target.NUMBER and math.isnan(as_number(as_label(text))):
         return BadLabel(f"its label {text[:40]!r} is no plain number, without units or thousands separators")
     return as_label(text)
 

@@ -48,7 +48,7 @@ from kiln.data.tables.layout import (
 )
 from kiln.data.tables.text_formats import LateKeys
 from kiln.errors import InputError
-from kiln.settings.specs import CAUSAL_LM, DPO, SFT
+from kiln.settings.specs import CAUSAL_LM, CONVERSATIONS, DPO, SFT, Target, target_of
 
 _VERDICTS = {"label", "labels", "ktotag"}
 _GRADES = {"score", "rating", "reward", "correct", "iscorrect", "corrected", "revision"}
@@ -78,7 +78,7 @@ class UnfitConversationsError(InputError):
 @dataclass(frozen=True)
 class ChatColumns:
     by_role: dict[str, int]
-    """The keys are those of `names.CHAT`."""
+    """The keys are those of `CHAT_NAMES`."""
     objective: str
     spare: list[int]
     """Other columns that bear on a row where they are filled."""
@@ -99,7 +99,7 @@ class ChatColumns:
 
 
 def chat_columns(file: str, titles: list[str], cells: Cells, layout: Layout) -> ChatColumns:
-    folded = list(map(fold, titles))
+    folded, target = list(map(fold, titles)), target_of(layout.chat)
     found = _by_flags(file, titles, layout)
     for role, usual in CHAT_NAMES.items():
         free = (folded.index(name) for name in usual if name in folded and folded.index(name) not in found.values())
@@ -113,17 +113,17 @@ def chat_columns(file: str, titles: list[str], cells: Cells, layout: Layout) -> 
         del found["reasoning"]
     # In ms-swift's layouts, the ordinary answer is the chosen one.
     has_chosen = "chosen" in found or (
-        layout.chat not in (SFT, PROMPTS, CAUSAL_LM) and {"messages", "answer"} & {*found}
+        layout.chat != PROMPTS and target not in (Target.ANSWERS, Target.TEXT) and {"messages", "answer"} & {*found}
     )
     is_preference = bool("rejected" in found and has_chosen and not layout.label_column)
     if is_preference and "chosen" not in found:
-        is_preference = layout.chat == DPO or any(map(is_filled, cells(found["rejected"])))
+        is_preference = target == Target.PREFERENCE or any(map(is_filled, cells(found["rejected"])))
     found = _used(found, cells, is_preference=is_preference, needs_answer=layout.chat != PROMPTS)
     listed = ", ".join(map(repr, titles[:12])) or "no header"
-    if is_preference and not found and layout.chat in (DETECT, DPO, SFT):
+    if is_preference and not found and (layout.chat == DETECT or target in CONVERSATIONS):
         fix = "put the prompt into a column named prompt, or make chosen and rejected lists of messages."
         raise UnfitConversationsError(f"{file} has chosen and rejected texts, and no prompt.", fix)
-    if layout.chat == DPO and not is_preference:
+    if target == Target.PREFERENCE and not is_preference:
         cause = f"DPO needs the columns prompt, chosen and rejected, and {file} has {listed}."
         raise NoConversationsError(cause, "use a dataset of preferences; conversations alone are for --objective sft.")
     if not found:
@@ -135,7 +135,8 @@ def chat_columns(file: str, titles: list[str], cells: Cells, layout: Layout) -> 
     if layout.chat in (DETECT, DETECT_FOR_CHAT_MODEL, CAUSAL_LM):
         _require_no_other_reading(file, found, folded, cells, layout)
     spare = [at for at, name in enumerate(folded) if at not in found.values() and _is_spare(name, at, found, cells)]
-    return ChatColumns(found, DPO if is_preference and layout.chat in (DETECT, DPO) else SFT, spare)
+    reads_rejected = is_preference and (layout.chat == DETECT or target == Target.PREFERENCE)
+    return ChatColumns(found, DPO if reads_rejected else SFT, spare)
 
 
 def _holds_turns(cell: object) -> bool:

@@ -45,7 +45,7 @@ from kiln.data.tables.layout import (
 )
 from kiln.data.tables.text_formats import LateKeys
 from kiln.errors import InputError
-from kiln.settings.specs import MULTI_LABEL, REGRESSION
+from kiln.settings.specs import Target, target_of
 
 _ROWS_TO_JUDGE = 20
 _FOR_IMAGES = "if the rows name image files, pass their folder as --images"
@@ -173,7 +173,7 @@ class ColumnSelector:
         return text
 
     def _labels(self, columns: list[Column], *, is_like_training: bool) -> list[Column]:
-        objective, usual = self.layout.objective, self.layout.usual_labels
+        target, usual = target_of(self.layout.objective), self.layout.usual_labels
         if named := self._only("label", _named(columns, LABEL_NAMES)):
             return [named]
         # An unlabeled test file lacks only the label column, and another column may look like labels.
@@ -182,13 +182,13 @@ class ColumnSelector:
         filled = [each for each in columns if each.count and not each.numbers_rows]
         numbers = [each for each in filled if each.numeric and not is_id(each.name)]
         one_hot, lists = [each for each in filled if each.truths], [each for each in filled if each.is_list]
-        if objective == REGRESSION:
+        if target == Target.NUMBER:
             found = _named(filled, QUANTITY_NAMES) or numbers
-        elif objective == MULTI_LABEL:
+        elif target == Target.LABEL_SET:
             found = _named(filled, MORE_LABEL_NAMES) or lists or (one_hot if one_hot[1:] else self._classes(filled))
         else:
             found = self.with_scores(self._classes(filled) or _named(filled, MORE_LABEL_NAMES) or numbers, numbers)
-        if found[1:] and all(each.truths for each in found) and objective != REGRESSION:
+        if found[1:] and all(each.truths for each in found) and target != Target.NUMBER:
             return one_hot
         if label := self._only("label", found):
             return [label]
@@ -283,7 +283,8 @@ class Tabular:
         if self._split:
             self._used.append(self._split)
             self._unused.remove(self._split)
-        is_string = layout.objective == MULTI_LABEL and len(self._labels) == 1 and not self._labels[0].is_list
+        self._target = target_of(layout.objective)
+        is_string = self._target == Target.LABEL_SET and len(self._labels) == 1 and not self._labels[0].is_list
         self._at_spaces = is_string and (
             self._labels[0].may_be_spaced if layout.spaced_labels is None else layout.spaced_labels
         )
@@ -389,9 +390,7 @@ class Tabular:
             return None
         if isinstance(cells[-1], LateKeys):
             self._require_no_label_in(cells[-1], place)
-        label = (
-            read_label(cells, self._labels, self._layout.objective, at_spaces=self._at_spaces) if self._labels else None
-        )
+        label = read_label(cells, self._labels, self._target, at_spaces=self._at_spaces) if self._labels else None
         if isinstance(label, BadLabel):
             return Unreadable(place, label.cause)
         row_id = as_text(cells[self._id.index]) if self._id else None

@@ -16,7 +16,7 @@ from kiln.data.tokens import STARTS, ChatEncoder, Encoder, Tokens
 from kiln.errors import InputError
 from kiln.run_files import CHAT_TEMPLATE, WEIGHTS, read_json
 from kiln.settings import Settings
-from kiln.settings.specs import CHAT, DPO
+from kiln.settings.specs import CHAT, Target, target_of
 from kiln.tasks.causal_lm import attention
 from kiln.tasks.causal_lm.chat_tokenizer import ChatTokenizer
 from kiln.tasks.causal_lm.forward import (
@@ -126,13 +126,14 @@ class CausalModel(TextModel):
         if self.chat and self.saves_adapter and not self._adapter and not self._is_built:
             self.trained_tokens = self._untrained_stop_ids(model) if self.checks_base else []
         model = self._with_adapters(model, causal=True, tokens=self.trained_tokens)
+        with_reference = target_of(settings.objective) == Target.PREFERENCE
         for module in model.modules():
-            if isinstance(module, nn.Dropout) and settings.objective == DPO:  # it would add noise to the reference
+            if isinstance(module, nn.Dropout) and with_reference:  # it would add noise to the reference
                 module.p = 0
         if not self.why_not_packed:
             fuse_layers(model, on_gpu=placement.device != "cpu")
         self._settle_dtypes(model)
-        options = {"chunked": self.is_chunked, "varlen": self.has_varlen, "with_reference": settings.objective == DPO}
+        options = {"chunked": self.is_chunked, "varlen": self.has_varlen, "with_reference": with_reference}
         add_scoring(model, longest=longest, router_weight=self.router_weight, **options)
         self._is_built = True
         return model.train()

@@ -23,7 +23,7 @@ from kiln.errors import Finding, InputError
 from kiln.plan import Measurements, make_plan
 from kiln.plan.inputs import PackingFacts
 from kiln.settings import Settings
-from kiln.settings.specs import CAUSAL_LM, DPO, SFT
+from kiln.settings.specs import CAUSAL_LM, Target, target_of
 from kiln.system.machine import Machine
 from kiln.tasks.causal_lm.attention import ordinary_attention
 from kiln.tasks.causal_lm.forward import next_token_scores
@@ -46,7 +46,7 @@ _SHOWN_CHARACTERS = 120
 _COMPARED_START, _COMPARED_TOKENS = 4, 32
 
 _LARGE_DATA = 10_000
-_LORA_LR = {SFT: 2e-4, DPO: 2e-5}
+_LORA_LR = {Target.ANSWERS: 2e-4, Target.PREFERENCE: 2e-5}
 
 
 def length_facts(indexes: list[ChatIndex], max_length: int) -> dict[str, Any]:
@@ -114,7 +114,7 @@ def tokenize(data: IndexedData[Any], settings: Settings, placement: Placement) -
 
 def sequences(index: Any, part: Split, model: CausalModel, settings: Settings, *, separate: bool) -> SequenceSource:
     can_pack = settings.packing and not model.why_not_packed
-    if settings.packing and settings.objective == CAUSAL_LM:
+    if settings.packing and target_of(settings.objective) == Target.TEXT:
         return JoinedDocuments(index, part, model.max_length, separate=can_pack and separate)
     return RowSequences(index, part, model.max_length, packs=can_pack)
 
@@ -291,7 +291,7 @@ class LanguageModelTask(ObjectiveTask):
         if model.trained_tokens:
             names = ", ".join(repr(model.tokenizer.decode([token])) for token in model.trained_tokens)
             rows["end of turn"] = f"{names}, which is new to the base model, so its embeddings are trained too"
-        if self.objective.name == DPO:
+        if target_of(self.objective.name) == Target.PREFERENCE:
             rows["reference model"] = "the model as it is before training; DPO always trains an adapter"
         sample = marked_sample(self.train_set, model.tokenizer, 0, shortened_to=_SHOWN_CHARACTERS)
         return rows | {f"sample, {OPEN}trained{CLOSE}": repr(shortened(sample, 4 * _SHOWN_CHARACTERS))}
@@ -364,7 +364,7 @@ def language_model_task(settings: Settings, data: IndexedData[Any], machine: Mac
     task.use_data(data, splits, settings)
     if model.chat:
         task.length_rows = length_rows(length_facts(list(data.indexes.values()), model.max_length))
-    lr = _LORA_LR.get(splits.objective, model.usual_lr) if settings.lora else model.usual_lr
+    lr = _LORA_LR[splits.target] if settings.lora and splits.target in _LORA_LR else model.usual_lr
     batch_size = 32 if model.chat and samples >= _LARGE_DATA else 8
     task.defaults = Defaults(epochs=3, batch_size=batch_size, lr=lr, max_grad_norm=1.0)
     return task, settings

@@ -19,7 +19,7 @@ from kiln.data.tokens import TYPE_SHIFT
 from kiln.errors import InputError, KilnError
 from kiln.run_files import ADAPTER, ADAPTER_FILES, WEIGHTS, files_below
 from kiln.settings import Settings
-from kiln.settings.specs import DPO
+from kiln.settings.specs import Target, target_of
 from kiln.tasks.models import is_image_model, lora
 from kiln.tasks.models.hub import (
     ONE_FILE,
@@ -281,7 +281,10 @@ class TextModel(ABC):
             with self._loading():
                 self._new_weights |= lora.base_weights_in(self._adapter)
                 return lora.continued(
-                    model, self._adapter, self.settings, with_reference=self.settings.objective == DPO
+                    model,
+                    self._adapter,
+                    self.settings,
+                    with_reference=target_of(self.settings.objective) == Target.PREFERENCE,
                 )
         with quiet():
             return lora.with_adapters(model, self.settings, causal=causal, tokens=list(tokens))
