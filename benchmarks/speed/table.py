@@ -1,6 +1,5 @@
 """Formats the results as the Markdown tables of docs/concepts/benchmarks.md."""
 
-import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -53,8 +52,12 @@ def table_of(work: str, runs: Runs) -> str:
 
 
 def write_into(page: Path, work: str, table: str) -> None:
-    marked = rf"(<!-- {re.escape(work)} -->\n).*?(\n<!-- end -->)"
-    page.write_text(re.sub(marked, lambda found: found[1] + table + found[2], page.read_text(), flags=re.DOTALL))
+    """A workload that has no table yet gets a section at the end of the page."""
+    text, start, end = page.read_text(), f"<!-- {work} -->\n", "\n<!-- end -->"
+    if start not in text:
+        text += f"\n### {work}\n\n{start}{end}\n"
+    before, _, rest = text.partition(start)
+    page.write_text(before + start + table + rest[rest.index(end) :])
 
 
 def _median(runs: Runs, key: str) -> float:
