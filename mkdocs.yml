@@ -43,7 +43,6 @@ nav:
           - guides/chat.md
           - guides/evaluation.md
           - guides/datasets.md
-          - guides/text-data.md
           - guides/models.md
           - guides/own-code.md
           - guides/own-commands.md

@@ -26,7 +26,7 @@ PARSERS = {"kiln": typer.main.get_command(kiln_app()), "torchkiln": typer.main.g
 # A flag in a guide beats these.
 SMALL_RUN = {"KILN_MAX_STEPS": "2", "KILN_BATCH_SIZE": "4", "KILN_DRY_STEPS": "2"}
 # All guides together take ten minutes of one core.
-IN_CI = {"first-run", "rented-gpu", "building", "datasets", "text-data", "text-classification", "chat", "own-commands"}
+IN_CI = {"first-run", "rented-gpu", "building", "datasets", "text-classification", "chat", "own-commands"}
 
 
 def name_of(page):
