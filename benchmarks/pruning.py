@@ -20,7 +20,7 @@ from kiln.system.machine import Machine, probe
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit
 from kiln.tune.search import Study
-from kiln.tune.space import default_space
+from kiln.tune.spec import default_space
 
 
 def main() -> None:

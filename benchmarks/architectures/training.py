@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from kiln.checkpoints.state import load_weights
+from kiln.checkpoints.store import load_weights
 from kiln.data.batch import seed_globals
 from kiln.settings import Settings
 from kiln.system.machine import Machine

@@ -18,8 +18,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
-from kiln.checkpoints.state import StatefulObjects, device_random_state, set_device_random_state
-from kiln.checkpoints.store import Checkpoint, CheckpointStore, CheckpointWriter
+from kiln.checkpoints.store import (
+    Checkpoint,
+    CheckpointStore,
+    CheckpointWriter,
+    StatefulObjects,
+    device_random_state,
+    set_device_random_state,
+)
 from kiln.data.batch import DatasetSource, random_state_kept
 from kiln.data.loader import read_in_processes
 from kiln.data.sampler import BatchIndexes, BatchSampler, sequential_batches, shard_for_rank
@@ -43,11 +49,11 @@ from kiln.system import environment
 from kiln.system.environment import runs_folder
 from kiln.system.machine import free_shm_bytes
 from kiln.tasks import Defaults, SamplePreview, Task
+from kiln.tasks.models.layers import size_of_model
 from kiln.trainer.device import Device, autocast
 from kiln.trainer.distributed import init_strategy
 from kiln.trainer.session import make_stop_signal, prepare_machine, run_training
 from kiln.trainer.torch_compile import compile_options
-from kiln.trainer.workload import size_of_model
 
 _LEFT_TO_THE_LOOP = (
     "fused_optimizer",

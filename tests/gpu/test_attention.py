@@ -10,7 +10,7 @@ from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.causal_lm.attention import _varlen, varlen_failure
-from kiln.tasks.models.attention import sdpa
+from kiln.tasks.models.layers import sdpa
 from kiln.trainer.device import Device
 
 pytestmark = [pytest.mark.gpu(gpu="h100"), pytest.mark.ci]

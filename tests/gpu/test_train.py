@@ -14,10 +14,10 @@ from kiln.plan import Measurements
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
+from kiln.trainer.planner import measure_workload
 from kiln.trainer.progress import MetricsLogger
 from kiln.trainer.schedule import make_schedule
 from kiln.trainer.trials import calibrate
-from kiln.trainer.workload import measure_workload
 from tests.runtime.toy import PlainDescent, Points, Toy, engine_for, flat_weights, whole
 from tests.runtime.training import Recorder, read_events, run_train, write_images
 

@@ -8,7 +8,7 @@ import pytest
 
 from kiln.errors import InputError
 from kiln.migrations import current_facts
-from kiln.rundir.identity import differences, has_same_scoring, identity_of
+from kiln.rundir.records import differences, has_same_scoring, identity_of
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
 from kiln.trainer.fit import fit

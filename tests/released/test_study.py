@@ -6,7 +6,7 @@ import optuna
 
 from kiln.run_files import read_json
 from kiln.tune.search import Study
-from kiln.tune.space import read_space
+from kiln.tune.spec import read_space
 
 
 def test_a_study_keeps_the_trials_of_a_renamed_setting(tmp_path):

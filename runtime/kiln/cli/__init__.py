@@ -21,7 +21,7 @@ _COMMANDS = {
     "data": "data",
     **dict.fromkeys(("fetch", "eval", "predict", "chat", "merge", "export"), "inference"),
     "tune": "tune",
-    "report": "report",
+    "report": "runs",
     "gpus": "system",
     "runs": "runs",
 }

@@ -239,8 +239,8 @@ def evaluate(
     with redirect_stdout(sys.stderr):  # a user's task may print
         machine = prepare_machine(settings, out=None)
         with importing(), phase("importing PyTorch"):
-            from kiln.evaluate.run import Options, evaluate_subject
-            from kiln.evaluate.subject import open_subject
+            from kiln.inference.evaluate import Options, evaluate_subject
+            from kiln.inference.subject import open_subject
 
         options = Options(all_rows=all_rows, generate=generate, max_new_tokens=max_new_tokens, out=out)
         with open_subject(run) as subject:
@@ -301,7 +301,7 @@ def _to_hub(run: Path, repository: str, *, public: bool, as_json: bool) -> None:
     finished = open_model(str(run_named(run).absolute()))
     with redirect_stdout(sys.stderr), phase("uploading the model"):
         with importing():
-            from kiln.inference.upload import upload
+            from kiln.inference.publish import upload
             from kiln.tasks.models.layers import require_packages
 
         require_packages("text", "huggingface_hub")
@@ -348,7 +348,7 @@ def merge(
     if os.path.lexists(out):
         raise InputError(f"{out} exists.", "give --out a new folder.")
     with importing(), phase("importing PyTorch"):
-        from kiln.inference.merge import write_merged
+        from kiln.inference.publish import write_merged
 
     write_merged(finished, out, base)
     print(f"the merged model is in {out}")

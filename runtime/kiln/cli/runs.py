@@ -1,5 +1,6 @@
-"""`kiln runs`: manages runs and studies."""
+"""`kiln runs` manages runs and studies, and `kiln report` writes one HTML file about them."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -12,17 +13,18 @@ from typing import Annotated
 import typer
 from rich.cells import cell_len
 
-from kiln.cli.options import Command, Group
-from kiln.console import on_one_line, printable
+from kiln.cli.options import Command, Group, given, with_setting_flags
+from kiln.console import on_one_line, phase, printable
 from kiln.errors import InputError, KilnError, size
 from kiln.jobs.logs import show_logs
-from kiln.observe.event_log import read_records, spans_of
-from kiln.observe.events import to_json_text
+from kiln.observe.cost import CostModel
+from kiln.observe.events import read_records, spans_of, to_json_text
 from kiln.observe.terminal import describe_event, format_duration, format_number, format_time
-from kiln.run_files import EVENTS, UNFINISHED
-from kiln.rundir.folder import is_alive
+from kiln.run_files import EVENTS, REPORT, UNFINISHED, is_own_report
+from kiln.rundir.folder import RunFolder, is_alive
 from kiln.rundir.manage import RUNS, all_named, bytes_of, delete_job, find_jobs, jobs_within, rerun_of, stop_jobs
 from kiln.rundir.records import KINDS, Job, record_of
+from kiln.settings import resolve_settings
 from kiln.settings.resolve import given_in
 from kiln.settings.value_types import ADDRESS, Address
 from kiln.signals import STOP_SIGNALS, StopSignal, handling, shell_status
@@ -238,3 +240,43 @@ def _facts(job: Job) -> list[list[str]]:
     facts += [[name.replace("_", "-"), str(value)] for name, value in given_in(record.settings()).items()]
     history = [event for event in records if event["event"] in ("fault", "signal", "resume", "warning")]
     return facts + [[format_time(event["time"]), describe_event(event) or ""] for event in history[-_MOST_HISTORY:]]
+
+
+@with_setting_flags(["price", "prices"])
+def report(
+    runs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN…", help="Runs or studies: folders, or names in runs/.", show_default=False),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", metavar="FILE", help="HTML file to write. Default: report.html in the first run."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report's path and the costs as JSON.")] = False,
+    **flags: str | bool | None,
+) -> None:
+    """Write an HTML report of a run's curves, resource usage, errors and cost, or compare several runs."""
+    from kiln.report.page import report_on
+
+    paths = all_named(runs)
+    target = out / REPORT if out and out.is_dir() else out or paths[0] / REPORT
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {target} is neither a folder nor an HTML file.", "use a name that ends in .html.")
+    if target.exists() and target.stat().st_size and not is_own_report(target):
+        raise InputError(f"{target} exists, and is not a torchkiln report.", "set --out to another file.")
+    prices = {name: text for name, text in os.environ.items() if name.startswith("KILN_PRICE")}
+    settings = resolve_settings(given(flags), prices)
+    with phase("reading the runs"):
+        page, billed = report_on(paths, CostModel.of(settings.price, settings.prices))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        RunFolder(target.parent).write(target.name, page.encode(errors="replace"))
+    except OSError as error:
+        raise InputError(f"cannot write {target}: {error.strerror}.", "set --out to another file.") from None
+    if as_json:
+        listed = [{"run": run.subject.job.path, "cost": run.cost} for run in billed]
+        print(to_json_text({"report": target, "runs": listed}, indent=2))
+        return
+    if len(billed) == 1 and billed[0].cost:
+        print(printable(billed[0].cost["text"]))
+    print(printable(f"wrote the report to {target}"))

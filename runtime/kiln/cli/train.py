@@ -22,8 +22,7 @@ from kiln.jobs.supervisor import supervise, tell_other_nodes
 from kiln.launch.platforms import read_cluster
 from kiln.launch.processes import TRIAL, die_with_parent, not_runnable
 from kiln.launch.rank import OMP_UNSET, STARTED_AT, Outcome, is_launched, is_supervised, report_document, started_at
-from kiln.observe.event_log import SummaryPrinter
-from kiln.observe.events import Sink
+from kiln.observe.events import Sink, SummaryPrinter
 from kiln.observe.terminal import Terminal
 from kiln.run_files import COMMAND, LOG, SETTINGS
 from kiln.rundir.folder import output_dir_of

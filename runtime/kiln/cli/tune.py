@@ -36,8 +36,7 @@ from kiln.settings.resolve import applicable_to, as_flags, as_variables, given_i
 from kiln.settings.specs import CHAT
 from kiln.signals import shell_status
 from kiln.trainer.session import make_stop_signal, with_data_defaults
-from kiln.tune.space import Range, Space, default_space, read_space, slots_for
-from kiln.tune.study_file import StudyFile
+from kiln.tune.spec import Range, Space, StudyFile, default_space, read_space, slots_for
 
 _OF_ONE_RUN = ("dry_run", "dry_steps", "allow_changes")
 _OF_THE_STUDY = ("out", "fresh", "sync", "sync_timeout")
@@ -129,7 +128,7 @@ class _Tuning(OwnChild):
             if fresh or moved:
                 folder.mark_fresh()
             if not folder.read(STUDY):
-                study_file.write(None, "running")  # first, so that the database never exists without it
+                study_file.write("running")  # first, so that the database never exists without it
             study = Study(folder.path / STUDY_STORE, study_file.space, seed=self.settings.seed, prune=self._prune)
             counts = f"{study_file.wanted} trials, {study.count_ended()} finished, {len(self._slots)} at a time"
             self._say(f"{counts}, in {folder.path}")

@@ -9,16 +9,14 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from kiln.data.discovery import DataPaths, not_for_validation
+from kiln.data.discovery import DataPaths, not_for_validation, require_no_test_split
 from kiln.data.files import check_links
 from kiln.data.index import DatasetIndex, IndexBuilder, infer_objective, with_labels_for
 from kiln.data.spec import DataSpec, SourceSpec
-from kiln.data.split_files import require_no_test_split
 from kiln.data.splits import DataSplits, Split, classes_of, make_splits, require_few_skipped, split_like
-from kiln.data.tables import Layout, Row, Table, open_table
+from kiln.data.tables import PROSE, Layout, MixedTable, Row, Table, open_table, with_columns
 from kiln.data.tables.chat import UnfitConversationsError
 from kiln.data.tables.layout import DETECT, DETECT_FOR_CHAT_MODEL
-from kiln.data.tables.table import PROSE, MixedTable, with_columns
 from kiln.errors import Finding, InputError
 from kiln.files import UNICODE
 from kiln.settings import Settings

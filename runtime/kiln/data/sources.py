@@ -22,10 +22,9 @@ from typing import Any
 
 from kiln.console import phase
 from kiln.data import tables
-from kiln.data.discovery import DataPaths, find_data
+from kiln.data.discovery import DataPaths, find_data, require_one_subset
 from kiln.data.files import STAGED, SUFFIXES, cache_folder, cached, drop_unused, entries_of, hold, key_of, locked
 from kiln.data.spec import DataSpec
-from kiln.data.split_files import require_one_subset
 from kiln.data.tables.text_file import detect_encoding
 from kiln.errors import Finding, InputError, KilnError, print_stderr, size
 from kiln.run_files import read_json

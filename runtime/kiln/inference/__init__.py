@@ -1,1 +1,1 @@
-"""Prediction and ONNX export, from a finished run."""
+"""What uses a trained model: prediction, chat, evaluation, ONNX export and publishing."""

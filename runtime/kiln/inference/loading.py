@@ -30,7 +30,6 @@ from kiln.tasks import Task
 from kiln.tasks.builtin import load_task
 from kiln.tasks.causal_lm.template import ChatTemplate
 from kiln.tasks.models import find_architecture, find_published, is_image_model, lora
-from kiln.tasks.models.attention import avoid_cudnn_attention
 from kiln.tasks.models.hub import (
     CONFIG,
     GENERATION_CONFIG,
@@ -51,7 +50,7 @@ from kiln.tasks.models.hub import (
     snapshot,
     tokenizer_files,
 )
-from kiln.tasks.models.layers import first_line, require_packages
+from kiln.tasks.models.layers import avoid_cudnn_attention, first_line, require_packages
 from kiln.tasks.models.text_model import length_limit, quiet
 from kiln.tasks.models.vision import imagenet_classes
 from kiln.tasks.objectives import OBJECTIVES, Objective

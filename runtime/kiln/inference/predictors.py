@@ -32,8 +32,7 @@ from kiln.inference.loading import (
 from kiln.inference.predict import Prediction
 from kiln.inference.trained_run import TrainedRun
 from kiln.tasks.causal_lm.template import ChatTemplate
-from kiln.tasks.models.attention import compute_first_token_only, is_well_known, takes_ready_masks
-from kiln.tasks.models.layers import padding_side
+from kiln.tasks.models.layers import compute_first_token_only, is_well_known, padding_side, takes_ready_masks
 from kiln.tasks.models.text_model import length_limit, takes_token_types
 
 Texts = Iterable[Row | Unreadable]

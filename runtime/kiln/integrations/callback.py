@@ -13,8 +13,18 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from kiln.jobs.progress import FINISHED, PROGRESS, REPORT_TO
-from kiln.observe.events import Checkpointed, Event, Logged, Stepped, TrainingBegan, Validated, to_json_text
+from kiln.observe.events import (
+    FINISHED,
+    PROGRESS,
+    REPORT_TO,
+    Checkpointed,
+    Event,
+    Logged,
+    Stepped,
+    TrainingBegan,
+    Validated,
+    to_json_text,
+)
 from kiln.signals import STOP_SIGNALS, StopSignal, handling
 
 _SECONDS_BETWEEN_REPORTS = 1

@@ -16,12 +16,12 @@ from typing import Any
 from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError, print_stderr
 from kiln.jobs.child import Child, Exit, failure_of, lost_rank, oom_kills, stalled
-from kiln.jobs.progress import REPORT_TO
 from kiln.jobs.recorder import Recorder
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Processes
 from kiln.launch.rank import STARTED_AT, Ending, Outcome
 from kiln.launch.rendezvous import Start
+from kiln.observe.events import REPORT_TO
 from kiln.observe.terminal import format_duration
 from kiln.plan import Measurements, Plan, Workload, make_plan
 from kiln.plan.data_loading import export_plan
@@ -35,8 +35,7 @@ from kiln.rundir.completeness import (
     is_weights,
     may_hold_state,
 )
-from kiln.rundir.disk import UploadTime, uploaded_checkpoint_bytes
-from kiln.rundir.folder import Attempts, file_system_time
+from kiln.rundir.folder import Attempts, UploadTime, file_system_time, uploaded_checkpoint_bytes
 from kiln.rundir.manage import keep_earlier_files, settle_earlier_files
 from kiln.rundir.records import CommandRecord
 from kiln.rundir.secrets import CREDENTIAL_SUFFIXES, Secrets, credential_files_in

@@ -21,7 +21,7 @@ import psutil
 
 from kiln.console import printable
 from kiln.errors import InputError
-from kiln.observe.event_log import Tail, parsed
+from kiln.observe.events import Tail, parsed
 from kiln.observe.terminal import describe_event, format_time
 from kiln.run_files import EVENTS, LOG, SETTINGS, is_command_run
 from kiln.rundir.folder import is_alive, unwritable

@@ -14,11 +14,35 @@ import psutil
 
 from kiln.errors import KilnError, print_stderr
 from kiln.jobs.child import Exit, Failure
-from kiln.jobs.progress import Progress
 from kiln.launch.rank import Outcome, started_at
 from kiln.observe.cost import CostModel
-from kiln.observe.event_log import is_own, last_records, read_records
-from kiln.observe.events import Ended, Event, Faulted, Measured, Noted, Signalled, Started, Stream, Warned, to_json_text
+from kiln.observe.events import (
+    FINISHED,
+    PROGRESS,
+    Checkpointed,
+    Ended,
+    Event,
+    Faulted,
+    Logged,
+    Measured,
+    Noted,
+    Record,
+    Resumed,
+    Signalled,
+    Started,
+    Stepped,
+    Stream,
+    Tail,
+    TrainingBegan,
+    Validated,
+    Warned,
+    is_own,
+    last_records,
+    parsed,
+    read_records,
+    rewind_to_step,
+    to_json_text,
+)
 from kiln.observe.monitor import (
     COMMAND_MEMORY,
     GPU,
@@ -29,7 +53,7 @@ from kiln.observe.monitor import (
     serve_metrics,
     unused_gpu_warning,
 )
-from kiln.run_files import COMMAND, EVENTS, FORMAT, JOB, MEMORY_SUMMARY
+from kiln.run_files import COMMAND, EVENTS, FORMAT, JOB, MEMORY_SUMMARY, REPORTED
 from kiln.rundir.completeness import Completeness, is_aside, is_log
 from kiln.rundir.folder import SECOND, Attempts, file_system_time, marked_alive, write_command
 from kiln.rundir.records import CommandRecord, validation_scores
@@ -38,12 +62,60 @@ from kiln.signals import PAUSED
 from kiln.system.machine import Gpu, memory_used
 from kiln.system.usage import GpuMonitor, GpuUsage, Usage, own_memory_bytes, read_usage
 
+_EVENTS: dict[str, type[Event]] = {
+    each.name: each for each in (TrainingBegan, Stepped, Logged, Validated, Checkpointed)
+}
+
 _SECONDS_BETWEEN_READINGS = 3
 _MOST_SECONDS_BETWEEN_RECORDS = 9
 _LESS_MEMORY = "use fewer data loader workers or a smaller batch size, or give the container more memory."
 
 _SECONDS_TO_DIE = 0.2
 _SECONDS_TO_CLEAR = 1
+
+
+class Progress:
+    """Turns what a `kiln.integrations` callback reports into the run's events."""
+
+    def __init__(self, folder: Path, emit: Callable[[Event], None]) -> None:
+        self.path, self._events, self._emit = folder.absolute() / REPORTED, folder / EVENTS, emit
+        self._tail = Tail(self.path)
+        self.step = self.saved_step = 0
+        self.is_training = self._has_begun = False
+        self.has_resumed = False
+        self.step_seconds = self.save_seconds = 0.0
+        """The longest so far."""
+
+    def reset(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self._tail, self.is_training, self._has_begun, self.has_resumed = Tail(self.path), False, False, False
+
+    def read(self) -> None:
+        for record in parsed(self._tail.lines()):
+            with suppress(TypeError, KeyError):  # from another version of the callback
+                self._handle(record.pop("event"), record)
+
+    def _handle(self, name: str, record: Record) -> None:
+        if name == TrainingBegan.name:
+            self._begin(record["step"], record["time"])
+        elif name == PROGRESS:
+            self.step_seconds = max(self.step_seconds, record["seconds"])
+        elif name == Checkpointed.name:
+            self.saved_step, self.save_seconds = record["step"], max(self.save_seconds, record["seconds"])
+        self.step, self.is_training = (
+            record["step"],
+            name == TrainingBegan.name or (self.is_training and name != FINISHED),
+        )
+        if name in _EVENTS:
+            self._emit(_EVENTS[name](**record))
+
+    def _begin(self, step: int, time: float) -> None:
+        if not self._has_begun:  # a script may run several training loops
+            last = max(self.step, rewind_to_step(self._events, step))
+            if step:
+                self.has_resumed = True
+                self._emit(Resumed(time=time, step=step, lost_steps=max(0, last - step)))
+        self._has_begun, self.saved_step = True, step
 
 
 class ResourceMonitor:

@@ -12,11 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from kiln.data.discovery import children_of, has_nested_images, is_table, join_shards
 from kiln.data.indexing import IndexedData, layout_of
 from kiln.data.sampler import Unreadable
 from kiln.data.sources import data_of, local_path
 from kiln.data.spec import DataSpec, Kind, SourceSpec
-from kiln.data.split_files import children_of, has_nested_images, is_table, join_shards
 from kiln.data.tables import open_table
 from kiln.data.tables.cells import CHAT_NAMES, Column, as_text, fold
 from kiln.data.tables.conversation import holds_exchanges, holds_messages, is_message, parsed, without_nulls

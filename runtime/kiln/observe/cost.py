@@ -10,7 +10,7 @@ from typing import Any
 
 from kiln.data.tables.text_file import TextFile
 from kiln.errors import InputError, size
-from kiln.observe.event_log import Record, spans_of
+from kiln.observe.events import Record, spans_of
 from kiln.observe.terminal import format_duration
 from kiln.settings.value_types import Price, parse_price
 

@@ -18,8 +18,7 @@ from typing import Any, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 from kiln.files import lock_file
-from kiln.observe.event_log import Record, Tail, parsed
-from kiln.observe.events import Ended, Event, Warned
+from kiln.observe.events import Ended, Event, Record, Tail, Warned, parsed
 from kiln.run_files import SENT, TENSORBOARD_SUFFIX, without_data
 from kiln.signals import ignore_stop_signals
 from kiln.system import isolation

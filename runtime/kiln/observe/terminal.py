@@ -10,13 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from kiln.console import on_one_line, printable
-from kiln.observe.event_log import Record
 from kiln.observe.events import (
     DataDescribed,
     Ended,
     Event,
     Noted,
     Planned,
+    Record,
     Resumed,
     Skipped,
     Started,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kiln.observe.event_log import Record, Span, read_records, spans_of
+from kiln.observe.events import Record, Span, read_records, spans_of
 from kiln.run_files import EVENTS, MISTAKES
 from kiln.rundir.records import Job, record_of
 

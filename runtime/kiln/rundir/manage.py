@@ -29,8 +29,7 @@ from kiln.rundir.completeness import (
     series_of,
     superseded,
 )
-from kiln.rundir.disk import RATE_FILE
-from kiln.rundir.folder import LONGEST_SAVE_PAUSE, STOP, Attempts, RunFolder, ask_to_stop, is_alive
+from kiln.rundir.folder import LONGEST_SAVE_PAUSE, RATE_FILE, STOP, Attempts, RunFolder, ask_to_stop, is_alive
 from kiln.rundir.records import CommandRecord, record_of
 from kiln.system.environment import run_named
 

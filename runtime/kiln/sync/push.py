@@ -22,11 +22,11 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import quote
 
-from kiln.checkpoints.directory import digest_of, recorded_digest
+from kiln.checkpoints import digest_of, recorded_digest
 from kiln.errors import InputError, KilnError
 from kiln.run_files import EVENTS, FRESH, LOG, STUDY_STORE, SYNC_WORK
 from kiln.rundir.completeness import File, Files, checkpoint_of, is_aside, is_log, is_output, is_weights, may_hold_state
-from kiln.rundir.disk import record_upload_rate
+from kiln.rundir.folder import record_upload_rate
 from kiln.rundir.records import RunRecord
 from kiln.rundir.secrets import SHORTEST_IN_A_LOG, Secrets, Span
 from kiln.storage import PART_BYTES, Bucket, ObjectMissingError, Unreachable

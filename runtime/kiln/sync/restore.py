@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from kiln.checkpoints.directory import digest_of
+from kiln.checkpoints import digest_of
 from kiln.errors import Finding, InputError, KilnError, print_stderr
 from kiln.run_files import FRESH, LOG, SYNC_WORK, UNFINISHED
 from kiln.rundir.completeness import File, Files, checkpoint_of, is_aside, is_log, is_weights, series_of, superseded

@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from kiln.checkpoints.directory import digest_of
+from kiln.checkpoints import digest_of
 from kiln.errors import Finding, InputError, KilnError, print_stderr, size
 from kiln.migrations.buckets import lists_every_upload
 from kiln.observe.forwarding import send_to_parent

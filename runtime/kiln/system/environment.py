@@ -1,7 +1,11 @@
-"""Sets up the environment for any user id, a read-only root and a mirror. Run as a module, it prints it for a shell."""
+"""The image's manifest, and the environment for any user id, a read-only root and a mirror.
+
+Run as a module, it prints that environment for a shell.
+"""
 
 import contextlib
 import getpass
+import json
 import logging
 import os
 import platform
@@ -13,10 +17,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kiln.errors import InputError
 from kiln.system.machine import without_system_cuda
-from kiln.system.manifest import installed_manifest, load_manifest
+
+DEFAULT_PATH = "/etc/torchkiln/image.json"
+FORMAT = 1
+
+Version = tuple[int, ...]
 
 TEMPORARY = (Path("/tmp"), Path("/var/tmp"))
 SHARED_MEMORY = Path("/dev/shm")
@@ -63,6 +72,80 @@ NO_HUB_KERNELS = {
     "LOCAL_KERNELS": ":".join(f"kernels-community/{name}=/hub-kernels-are-off" for name in _IGNORING_THE_SWITCH),
 }
 """Transformers and bitsandbytes would download native code that no lock covers. The images set these too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build:
+    """One build of torch, and the hardware that it needs."""
+
+    torch: str
+    cuda: str
+    architectures: tuple[Version, ...]
+    min_driver: str
+    image: str | None = None
+    """None for a torch that came with no image."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    cell: str
+    build: Build
+    cells: tuple[Build, ...]
+    """Every cell of the matrix, best first."""
+    mirrors: Mapping[str, Mapping[str, str]]
+    """Profile → client → address."""
+
+
+def parse_version(text: str) -> Version:
+    return tuple(int(part) for part in text.split("."))
+
+
+def installed_manifest() -> Path | None:
+    """`torchkiln install` keeps it below its prefix."""
+    path = Path(sys.prefix + DEFAULT_PATH)
+    return path if path.exists() else None
+
+
+def load_manifest() -> Manifest | None:
+    """None outside an image or an install."""
+    override = os.environ.get("KILN_MANIFEST")
+    path = Path(override or installed_manifest() or DEFAULT_PATH)
+    fix = "point KILN_MANIFEST at an image's image.json, or unset it." if override else "rebuild the image."
+    try:
+        return _manifest(json.loads(path.read_bytes()))
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) and not override:
+            return None
+        raise InputError(f"cannot read the manifest {path}: {error.strerror}.", fix) from None
+    except KeyError as error:
+        raise InputError(f"the manifest {path} lacks {error}.", fix) from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"the manifest {path} is not valid: {error}.", fix) from None
+
+
+def _manifest(document: dict[str, Any]) -> Manifest:
+    if document["format"] != FORMAT:
+        raise ValueError(f"it has format {document['format']}, and this runtime reads format {FORMAT}")
+    return Manifest(
+        cell=document["cell"],
+        build=_build(document),
+        cells=tuple(_build(cell) for cell in document.get("cells", ())),
+        mirrors={
+            name: {client: address for client, address in profile.items() if address and isinstance(address, str)}
+            for name, profile in document.get("mirrors", {}).items()
+        },
+    )
+
+
+def _build(entry: dict[str, Any]) -> Build:
+    parse_version(entry["min_driver"])  # validated here, where the message can name the file
+    return Build(
+        image=entry["image"],
+        torch=entry["torch"],
+        cuda=entry["cuda"],
+        architectures=tuple(parse_version(name) for name in entry["architectures"]),
+        min_driver=entry["min_driver"],
+    )
 
 
 def nearest_existing(path: Path) -> Path:

@@ -22,9 +22,17 @@ from kiln.errors import InputError
 from kiln.run_files import MODEL, WEIGHTS, read_json
 from kiln.settings import Settings
 from kiln.settings.resolve import applicable_to
-from kiln.tasks.models.attention import compute_first_token_only, is_well_known, skip_mask_building, takes_ready_masks
 from kiln.tasks.models.hub import CONFIG, GENERATION_CONFIG
-from kiln.tasks.models.layers import are_same_classes, head_modules, padding_side, reset_output_layer
+from kiln.tasks.models.layers import (
+    are_same_classes,
+    compute_first_token_only,
+    head_modules,
+    is_well_known,
+    padding_side,
+    reset_output_layer,
+    skip_mask_building,
+    takes_ready_masks,
+)
 from kiln.tasks.models.text_model import TextModel, enable_checkpointing, quiet, shortened, takes_token_types
 from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask, for_training
 from kiln.tasks.task import Defaults, SamplePreview, Task, Tensors

@@ -1,5 +1,5 @@
 """Training: set-up, calibration, the loop, the step, evaluation and the distributed strategies.
 
-`setup/session.py` is the entry point. It calls `fit.py`, which runs a `Trainer`; `loop.py` is the loop, and `engine.py`
+`session.py` is the entry point. It calls `fit.py`, which runs a `Trainer`; `trainer.py` has the loop, and `engine.py`
 one step of it. This file imports nothing, so that `train` can check its input before torch is imported.
 """

@@ -18,7 +18,7 @@ from kiln.plan import Plan, Variant
 from kiln.system.checks.failures import explain_cuda_failure
 from kiln.system.environment import wants_hub_kernels
 from kiln.system.machine import Machine
-from kiln.tasks.models.attention import avoid_cudnn_attention
+from kiln.tasks.models.layers import avoid_cudnn_attention
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 

@@ -15,8 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from kiln.checkpoints.state import copy_into, reshard, saved_tensors
-from kiln.checkpoints.store import on_cpu
+from kiln.checkpoints.store import copy_into, on_cpu, reshard, saved_tensors
 from kiln.data.batch import Batch, MicroBatch, map_tensors
 from kiln.data.sampler import lengths_of
 from kiln.data.vision.dataset import stores_of

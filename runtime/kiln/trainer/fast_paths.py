@@ -25,6 +25,7 @@ from kiln.tasks.objectives import Classification
 from kiln.tasks.vision import ImageTask
 from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
+from kiln.trainer.planner import measure_workload
 from kiln.trainer.trials import (
     Difference,
     Outcome,
@@ -35,7 +36,6 @@ from kiln.trainer.trials import (
     step_seconds,
     try_graph,
 )
-from kiln.trainer.workload import measure_workload
 
 _EAGER: dict[str, Any] = {"precision": "fp32"} | dict.fromkeys(
     ("tf32", "cudnn_autotune", "channels_last", "fused_optimizer", "compile", "cuda_graphs", "data_on_device"), False

@@ -11,14 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from kiln.checkpoints.state import TrainState
-from kiln.checkpoints.store import Checkpoint, CheckpointStore, pack, unpack
+from kiln.checkpoints.store import Checkpoint, CheckpointStore, TrainState, pack, unpack
 from kiln.console import phase
 from kiln.data.batch import seed_globals
 from kiln.errors import InputError, KilnError
 from kiln.launch.rank import is_supervised
-from kiln.observe.event_log import EventFile, rewind
-from kiln.observe.events import Ended, Event, Faulted, Noted, Resumed, Sink, Stream, Warned
+from kiln.observe.events import Ended, Event, EventFile, Faulted, Noted, Resumed, Sink, Stream, Warned, rewind
 from kiln.run_files import (
     CHECKPOINTS,
     DRY_RUN,
@@ -35,8 +33,8 @@ from kiln.run_files import (
     require_free,
 )
 from kiln.rundir.folder import RunFolder, output_dir_of, watching_stop_requests
-from kiln.rundir.identity import differences, has_same_scoring, identity_of, require_same_on_all_ranks
 from kiln.rundir.manage import delete_job
+from kiln.rundir.records import differences, has_same_scoring, identity_of, require_same_on_all_ranks
 from kiln.settings import Settings
 from kiln.settings.declaration import without_secrets
 from kiln.settings.specs import CLASSIFICATION, OPTIMIZERS

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from kiln.checkpoints.state import portable, saved_tensors
+from kiln.checkpoints.store import portable, saved_tensors
 from kiln.plan import Variant
 from kiln.tasks.task import blocks_of
 from kiln.trainer.device import Device

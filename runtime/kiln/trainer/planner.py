@@ -1,4 +1,4 @@
-"""Measures what the plan asks for (peak memory, and trial steps), reusing what earlier starts measured."""
+"""Measures what the plan asks for (the workload, peak memory and trial steps), reusing what earlier starts measured."""
 
 import json
 import os
@@ -12,32 +12,32 @@ from unittest import mock
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from kiln.checkpoints.store import Checkpoint
-from kiln.data.batch import Batch
+from kiln.data.batch import Batch, DatasetSource
 from kiln.data.files import cache_folder
 from kiln.data.loader import read_batch
 from kiln.data.sampler import BatchIndexes, lengths_of, shard_for_rank
-from kiln.data.vision.dataset import Room, drop_unused, image_sources
+from kiln.data.vision.dataset import ImageSource, Room, drop_unused, image_sources
 from kiln.launch.rank import CUDA_GRAPHS_FAILURE, local_ranks
 from kiln.observe.events import Planned, Stream, Warned
 from kiln.plan import Measurements, MicroBatchConfig, Plan, Probe, Trial, Variant, Workload, make_plan, next_probe
 from kiln.plan.inputs import merge_plans
 from kiln.run_files import CHECKPOINTS, COMPILED, MEASUREMENTS
-from kiln.rundir.disk import is_in_memory
-from kiln.rundir.folder import RunFolder
+from kiln.rundir.folder import RunFolder, is_in_memory
 from kiln.settings import Settings, flag_of
 from kiln.system.machine import Machine
 from kiln.tasks import Task
+from kiln.tasks.models.layers import size_of_model
 from kiln.tasks.task import overrides, source_of
 from kiln.trainer.device import Device, is_out_of_memory, needs_plain_layout, needs_two_samples
 from kiln.trainer.distributed import Strategy
 from kiln.trainer.engine import Engine
 from kiln.trainer.progress import IMAGES_FREED
 from kiln.trainer.schedule import TrainSchedule
-from kiln.trainer.torch_compile import CompileTime, keep_compiled_code_in
-from kiln.trainer.trials import calibrate, open_stores, preserve_state, too_large_to_crop
-from kiln.trainer.workload import measure_workload
+from kiln.trainer.torch_compile import CompileTime, keep_compiled_code_in, layers_to_compile
+from kiln.trainer.trials import calibrate, image_bytes, open_stores, preserve_state, stored_bytes, too_large_to_crop
 
 Value = TypeVar("Value")
 
@@ -64,6 +64,38 @@ _FIXES = {
     "cuda_graphs": "training is not affected; --cuda-graphs off silences this.",
     "data_on_device": "training is not affected; --data-on-device auto silences this.",
 }
+
+
+def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: int, epochs: float = 1) -> Workload:
+    """`draws` is this rank's part of a batch."""
+    source = source_of(task, task.train_set)
+    fields = read_batch(source, draws[:1]).tensors
+    sample_bytes = sum(leaf.nbytes for leaf in tree_leaves(fields) if isinstance(leaf, Tensor))
+    if isinstance(source, ImageSource):  # on their way to the store, images are whole
+        sample_bytes = max(sample_bytes, stored_bytes(source) // len(source))
+    return replace(
+        size_of_model(model),
+        steps=steps,
+        epochs=epochs,
+        decodes_pictures=isinstance(source, ImageSource) and source.reads_files,
+        batch_size=len(draws),
+        batch_bytes=len(draws) * sample_bytes,
+        read_in_processes=isinstance(source, DatasetSource),
+        image_bytes=image_bytes(task),
+        resident_bytes=sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters()),
+        is_capturable=task.capturable,
+        warms_up_once=task.warms_up_once,
+        graph_obstacle=_graph_obstacle(task, fields),
+        packing=task.packing_facts(),
+        compiled_layers=layers_to_compile(model),
+    )
+
+
+def _graph_obstacle(task: Task, fields: dict[str, Any]) -> str | None:
+    if overrides(task, "build_scheduler"):
+        return "the task's scheduler may change more than the learning rate, which a replay would miss"
+    odd = next((name for name, value in fields.items() if not isinstance(value, Tensor)), None)
+    return odd and f"they need batches of tensors alone, and {odd!r} is a {type(fields[odd]).__name__}"
 
 
 def conditions_of(machine: Machine, settings: Settings, workload: Workload) -> dict[str, Any]:

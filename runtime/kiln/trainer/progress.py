@@ -9,9 +9,19 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from kiln.checkpoints import state
-from kiln.checkpoints.state import TrainState
-from kiln.checkpoints.store import EMA, Checkpoint, CheckpointWriter, pack, unpack
+from kiln.checkpoints.store import (
+    EMA,
+    Checkpoint,
+    CheckpointWriter,
+    TrainState,
+    checkpoint_bytes,
+    copy_weights,
+    load_optimizer,
+    load_weights,
+    optimizer_state,
+    pack,
+    unpack,
+)
 from kiln.console import phase
 from kiln.data.batch import Batch
 from kiln.data.loader import WorkerTrial
@@ -132,7 +142,7 @@ class CheckpointManager:
         self._frozen = not engine.task.rebuilds_frozen
         self._masks = masks_of(engine.model)
         self._taken = (log.state.steps, log.state.validated_step)
-        self.size = state.checkpoint_bytes(engine.model, frozen=self._frozen) + (engine.ema.bytes if engine.ema else 0)
+        self.size = checkpoint_bytes(engine.model, frozen=self._frozen) + (engine.ema.bytes if engine.ema else 0)
 
     def require_healthy(self) -> None:
         """Waits for the device. Raises if training has diverged, so that such a state is never saved."""
@@ -186,8 +196,8 @@ class CheckpointManager:
             optimizer["groups"] = [{} for _ in optimizer["groups"]]
         if engine.scheduler:
             engine.scheduler.restore(unpack(snapshot.state.get("scheduler"), {}), snapshot.step)
-        state.load_weights(engine.model, weights)
-        state.load_optimizer(engine.optimizer, engine.model, optimizer)
+        load_weights(engine.model, weights)
+        load_optimizer(engine.optimizer, engine.model, optimizer)
         if snapshot.state["scaler"]:
             engine.scaler.load_state_dict(snapshot.state["scaler"])
         if engine.ema:
@@ -197,7 +207,7 @@ class CheckpointManager:
         return self._state()[0]
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        state.load_weights(self._engine.model, weights)
+        load_weights(self._engine.model, weights)
 
     def _state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         model, optimizer = self._engine.model, self._engine.optimizer
@@ -205,7 +215,7 @@ class CheckpointManager:
             from kiln.trainer.fsdp import gather
 
             return gather(model, optimizer, frozen=self._frozen)
-        return state.copy_weights(model, frozen=self._frozen), state.optimizer_state(optimizer, model)
+        return copy_weights(model, frozen=self._frozen), optimizer_state(optimizer, model)
 
 
 class _RankStatus(NamedTuple):

@@ -17,8 +17,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from kiln.checkpoints.state import TrainState
-from kiln.checkpoints.store import unpack
+from kiln.checkpoints.store import TrainState, unpack
 from kiln.console import phase
 from kiln.data.batch import Batch, map_tensors, random_state_kept
 from kiln.data.loader import read_batch

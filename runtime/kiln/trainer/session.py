@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kiln.checkpoints.directory import CheckpointDir
+from kiln.checkpoints import CheckpointDir
 from kiln.console import importing, phase
 from kiln.data.indexing import begin_indexing
 from kiln.data.sources import data_of

@@ -14,8 +14,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from kiln.checkpoints.state import TrainState, load_weights, require_same_weights, reshard
-from kiln.checkpoints.store import Checkpoint, CheckpointStore, CheckpointWriter, unpack
+from kiln.checkpoints.store import (
+    Checkpoint,
+    CheckpointStore,
+    CheckpointWriter,
+    TrainState,
+    load_weights,
+    require_same_weights,
+    reshard,
+    unpack,
+)
 from kiln.console import phase
 from kiln.data.batch import seed_from, seed_globals
 from kiln.data.loader import Loader
@@ -24,13 +32,23 @@ from kiln.data.splits import check_data_quality
 from kiln.errors import CudaGraphsFailed, InputError, MemoryRanOut
 from kiln.launch.rank import restart_cause, started_at
 from kiln.observe.cost import CostModel
-from kiln.observe.event_log import read_records
-from kiln.observe.events import DataDescribed, Ended, Event, Faulted, Noted, Signalled, Skipped, Started, Stream, Warned
+from kiln.observe.events import (
+    DataDescribed,
+    Ended,
+    Event,
+    Faulted,
+    Noted,
+    Signalled,
+    Skipped,
+    Started,
+    Stream,
+    Warned,
+    read_records,
+)
 from kiln.observe.terminal import baseline_warning
 from kiln.plan import Plan
 from kiln.run_files import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SETTINGS, SUMMARY
-from kiln.rundir.disk import UploadTime, disk_space_warning, ephemeral_disk_warning
-from kiln.rundir.folder import RunFolder
+from kiln.rundir.folder import RunFolder, UploadTime, disk_space_warning, ephemeral_disk_warning
 from kiln.settings import Settings
 from kiln.signals import Stopped, StopSignal
 from kiln.system.machine import Gpu, Machine

@@ -22,15 +22,14 @@ from kiln.errors import InputError, KilnError
 from kiln.launch.processes import TRIAL, child_variables
 from kiln.launch.rank import STARTED_AT, STUDY_HEARTBEAT, heartbeat_file
 from kiln.migrations import migrate_study
-from kiln.observe.event_log import STEP_LINE, Record, Tail, parsed
+from kiln.observe.events import STEP_LINE, Record, Tail, parsed
 from kiln.observe.terminal import format_number
 from kiln.run_files import CHECKPOINTS, COMPILED, EVENTS, LOG, SUMMARY, TRIALS
 from kiln.rundir.folder import RunFolder
 from kiln.settings.declaration import variable_of
 from kiln.settings.resolve import KEYS
 from kiln.signals import PAUSED, Paused, StopSignal, shell_status
-from kiln.tune.space import Range, Space, as_text
-from kiln.tune.study_file import StudyFile
+from kiln.tune.spec import Range, Space, StudyFile, as_text
 
 _RANDOM_TRIALS = 5
 _TRIALS_BEFORE_PRUNING = 3
@@ -221,14 +220,17 @@ class Search:
         except BaseException as ending:
             for busy in self._busy.values():
                 busy.run.kill()
-            self._study_file.write(self._study, "failed" if isinstance(ending, InputError) else "stopped")
+            self._write("failed" if isinstance(ending, InputError) else "stopped")
             raise
-        document = self._study_file.write(self._study, "done" if self._study.best() else "failed")
+        document = self._write("done" if self._study.best() else "failed")
         if document["best_trial"] is None:
             cause = next(trial["error"] for trial in reversed(document["trials"]) if "error" in trial)
             fix = f"fix that, and run the command again. The logs are in {self._study_file.folder.path / TRIALS}."
             raise KilnError(f"every trial failed; the last one with: {cause}", fix)
         return document
+
+    def _write(self, status: str) -> dict[str, Any]:
+        return self._study_file.write(status, self._study.trials(), self._study.best(), self._study.goal)
 
     def _search(self, stop: StopSignal) -> None:
         is_first_round = True
@@ -261,7 +263,7 @@ class Search:
             settings["time_limit"] = f"{max(1, int(stop.deadline - time.time()) - 1)}s"
         name = path.resolve().name
         variables = {"WANDB_NAME": f"{name}-{trial.number}", "WANDB_RUN_GROUP": name}
-        self._study_file.write(self._study, "running")
+        self._write("running")
         self._busy[slot] = _Busy(trial, TrialRun(path / TRIALS / str(trial.number), settings, variables))
 
     def _poll(self, slot: int, *, is_stopping: Callable[[], bool]) -> None:
@@ -298,7 +300,7 @@ class Search:
         self._ended += 1
         for bulky in (CHECKPOINTS, COMPILED):  # a finished trial never resumes
             shutil.rmtree(run.folder / bulky, ignore_errors=True)
-        document = self._study_file.write(study, "running")
+        document = self._write("running")
         self._say(
             f"{self._ended}/{self._study_file.wanted}  {_describe(document['trials'][busy.trial.number], document)}"
         )

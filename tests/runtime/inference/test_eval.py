@@ -6,7 +6,7 @@ import json
 import pytest
 import transformers
 
-from kiln.evaluate.run import compare
+from kiln.inference.evaluate import compare
 from kiln.run_files import SPLIT_KEYS
 from kiln.settings import Settings
 from kiln.settings.value_types import DataSource, Mixture

@@ -177,7 +177,7 @@ def test_what_could_leak_or_overwrite_is_refused(hub, tmp_path, capsys, monkeypa
     assert (set(hub.repositories), hub.blobs) == ({"me/open", "me/used"}, {})
 
     before = hub.received
-    monkeypatch.setattr("kiln.inference.upload._MIRRORS", {hub.url.removeprefix("http://")})
+    monkeypatch.setattr("kiln.inference.publish._MIRRORS", {hub.url.removeprefix("http://")})
     assert ("a mirror for downloads" in refusal(), hub.received) == (True, before)
     use_hub(f"http://{refusing_address}")
     assert "cannot upload" in refusal(status=1)

@@ -2,8 +2,7 @@ import io
 import os
 from pathlib import Path
 
-from kiln.observe.event_log import EventFile
-from kiln.observe.events import Noted, Skipped, Stepped, Stream, Warned
+from kiln.observe.events import EventFile, Noted, Skipped, Stepped, Stream, Warned
 from kiln.observe.terminal import Bar, Lines, Terminal
 from tests.runtime.training import Recorder, read_events
 

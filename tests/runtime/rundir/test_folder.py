@@ -4,8 +4,7 @@ import pytest
 
 from kiln.errors import InputError
 from kiln.run_files import require_free
-from kiln.rundir.disk import is_on_a_volume
-from kiln.rundir.folder import RunFolder, output_dir_of
+from kiln.rundir.folder import RunFolder, is_on_a_volume, output_dir_of
 from kiln.settings import Settings
 
 MOUNTS = """\

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from kiln.checkpoints.directory import CheckpointDir
+from kiln.checkpoints import CheckpointDir
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task

@@ -15,7 +15,7 @@ from kiln.settings import Settings, resolve_settings
 from kiln.settings.resolve import EQUIVALENTS, KEYS, as_flags, as_variables, settings_from_keywords
 from kiln.tasks import Defaults
 from kiln.trainer.schedule import make_schedule
-from kiln.tune.space import default_space, read_space
+from kiln.tune.spec import default_space, read_space
 from tests.runtime.commands import kiln as run_kiln
 from tests.runtime.toy import Toy
 from tests.runtime.training import RUNTIME

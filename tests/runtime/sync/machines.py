@@ -11,7 +11,7 @@ import zipfile
 from contextlib import ExitStack
 from types import SimpleNamespace
 
-from kiln.checkpoints.directory import CheckpointDir
+from kiln.checkpoints import CheckpointDir
 from kiln.jobs.child import Exit
 from kiln.jobs.command import CommandChild, CommandLine
 from kiln.launch.platforms import Cluster

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kiln.checkpoints.directory import CheckpointDir
+from kiln.checkpoints import CheckpointDir
 from kiln.errors import InputError
 from kiln.settings.value_types import Address
 from kiln.storage import Bucket, Unreachable

@@ -10,7 +10,7 @@ import transformers
 
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models.attention import compute_first_token_only
+from kiln.tasks.models.layers import compute_first_token_only
 from kiln.trainer.fit import fit
 from kiln.trainer.torch_compile import compile_options, layers_to_compile, repeated_blocks
 from tests.runtime.builtin_tasks import settings_for

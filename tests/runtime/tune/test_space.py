@@ -4,7 +4,7 @@ from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.system.machine import Gpu, Machine
 from kiln.tune.search import Study
-from kiln.tune.space import Choices, Range, default_space, read_space, slots_for
+from kiln.tune.spec import Choices, Range, default_space, read_space, slots_for
 
 SPACE = {"lr": Range(1e-5, 1e-2, True), "batch_size": Choices((16, 32)), "epochs": Range(2, 8, False)}
 

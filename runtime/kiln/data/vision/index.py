@@ -34,11 +34,10 @@ from kiln.data.index import DatasetIndex, IndexBuilder, key_of_bytes
 from kiln.data.indexing import IndexedData, layout_of
 from kiln.data.sampler import Unreadable
 from kiln.data.spec import parse_split_name
-from kiln.data.tables import Layout, Row, Table
+from kiln.data.tables import METADATA, Layout, MixedTable, Row, Table, sample_mask
 from kiln.data.tables.binary_formats import EMBEDDED
 from kiln.data.tables.cells import as_label
 from kiln.data.tables.layout import split_named
-from kiln.data.tables.table import METADATA, MixedTable, sample_mask
 from kiln.data.vision.decoding import Bits, bits_in_use, check_bit_depth, read_header, read_image, unreadable
 from kiln.errors import Finding, InputError
 from kiln.settings import Settings

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from kiln.errors import Finding, size
+from kiln.system.environment import parse_version
 from kiln.system.machine import Fault, FaultKind, Machine
-from kiln.system.manifest import parse_version
 
 _SHARED_MEMORY = "shared-memory"
 ENOUGH_BYTES = 512 * 2**20

@@ -16,6 +16,7 @@ from typing import Any
 from kiln.errors import Finding, InputError, MachineError, errors, size
 from kiln.system import isolation
 from kiln.system.checks.failures import GIVE_A_GPU, explain_cuda_failure, explain_fault, gist
+from kiln.system.environment import Build, Manifest, Version, load_manifest, parse_version
 from kiln.system.machine import (
     ALLOCATOR_VARIABLES,
     EXPANDABLE_SEGMENTS,
@@ -25,7 +26,6 @@ from kiln.system.machine import (
     hides_all_gpus,
     read_gpus_through_torch,
 )
-from kiln.system.manifest import Build, Manifest, Version, load_manifest, parse_version
 
 VARIABLE = "KILN_CHECKED"
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from kiln.tasks.models.attention import has_sdpa, sdpa
+from kiln.tasks.models.layers import has_sdpa, sdpa
 
 PACKABLE = (
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "gemma", "gemma3_text", "glm", "glm4"),

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kiln.system.checks.gpu import check_compatibility
-from kiln.system.manifest import Build, parse_version
+from kiln.system.environment import Build, parse_version
 from tests.runtime.system.checks.support import CELLS, gpu
 
 BUILDS = [

@@ -8,8 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
 from kiln.data.files import cache_folder
-from kiln.rundir.disk import disk_space_warning, ephemeral_disk_warning
-from kiln.rundir.folder import output_dir_of
+from kiln.rundir.folder import disk_space_warning, ephemeral_disk_warning, output_dir_of
 from kiln.settings import Settings
 from kiln.system.environment import place_model_caches
 from tests.runtime.commands import kiln, kiln_json
@@ -44,8 +43,8 @@ def rent(tmp_path, monkeypatch):
 )
 def test_defaults(rent, tmp_path, monkeypatch, disks, variables, runs, models, is_lost):
     rent(disks, variables)
-    monkeypatch.setattr("kiln.rundir.disk._mounts", lambda: "overlay / overlay rw 0 0")
-    monkeypatch.setattr("kiln.rundir.disk._CONTAINER_FILES", ())
+    monkeypatch.setattr("kiln.rundir.folder._mounts", lambda: "overlay / overlay rw 0 0")
+    monkeypatch.setattr("kiln.rundir.folder._CONTAINER_FILES", ())
     assert (out := output_dir_of(Settings())).absolute() == tmp_path / runs / "runs/digits-small-cnn"
     assert bool(ephemeral_disk_warning(out)) == is_lost
     place_model_caches()
@@ -55,7 +54,7 @@ def test_defaults(rent, tmp_path, monkeypatch, disks, variables, runs, models, i
 
 def test_what_the_user_has_chosen_or_begun_stays(rent, tmp_path, monkeypatch):
     rent("private_data public_data", {"HF_HOME": "/models"})
-    monkeypatch.setattr("kiln.rundir.disk._mounts", lambda: "overlay / overlay rw 0 0")
+    monkeypatch.setattr("kiln.rundir.folder._mounts", lambda: "overlay / overlay rw 0 0")
     (tmp_path / ".cache/torch/hub").mkdir(parents=True)
     place_model_caches()
     assert not {"HF_HUB_CACHE", "TORCH_HOME"} & set(os.environ)

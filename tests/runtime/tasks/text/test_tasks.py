@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from kiln.errors import InputError
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models.attention import compute_first_token_only, skip_mask_building
+from kiln.tasks.models.layers import compute_first_token_only, skip_mask_building
 from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import WORDS, text_run
 from tests.runtime.toy import whole

@@ -6,10 +6,9 @@ import torch
 from kiln.observe.events import Stream
 from kiln.plan import Measurements
 from kiln.settings import Settings
-from kiln.trainer.planner import probe_memory
+from kiln.trainer.planner import measure_workload, probe_memory
 from kiln.trainer.schedule import make_schedule
 from kiln.trainer.trials import calibrate
-from kiln.trainer.workload import measure_workload
 from tests.runtime.toy import Toy, flat_weights
 from tests.runtime.training import CPU
 

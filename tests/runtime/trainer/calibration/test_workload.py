@@ -3,7 +3,7 @@ from torch import nn
 
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings
-from kiln.trainer.workload import size_of_model
+from kiln.tasks.models.layers import size_of_model
 from tests.runtime.training import CPU
 
 

@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from kiln.checkpoints.directory import STATE, CheckpointDir, damage_in
+from kiln.checkpoints import STATE, CheckpointDir, damage_in
 from kiln.data.discovery import DataPaths
 from kiln.data.indexing import PAIRS, IndexedData, chat_objective, layout_of, some, text_layout
 from kiln.data.spec import DataSpec, SourceSpec

@@ -1,4 +1,4 @@
-"""Loads the model, scores it or its generated answers on one device, and reports."""
+"""`kiln eval`: loads the model, scores it or its generated answers on one device, and reports."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from kiln.checkpoints.state import load_weights, require_same_weights, saved_tensors
-from kiln.checkpoints.store import CheckpointStore
+from kiln.checkpoints.store import CheckpointStore, load_weights, require_same_weights, saved_tensors
 from kiln.console import importing, phase
 from kiln.data.batch import seed_globals
 from kiln.data.discovery import DataPaths
@@ -22,10 +21,10 @@ from kiln.data.sources import data_of
 from kiln.data.tables import Row
 from kiln.data.tables.conversation import Conversation, shared_length
 from kiln.errors import InputError, KilnError, print_stderr
-from kiln.evaluate.subject import Scoring, Subject, precision_for, scoring_task
 from kiln.inference.loading import add_adapter, answer_tokens, task_of, with_weights
 from kiln.inference.predict import Prediction, require_free, writing_csv
 from kiln.inference.predictors import Batching, answers_of, make_greedy
+from kiln.inference.subject import Scoring, Subject, precision_for, scoring_task
 from kiln.inference.trained_run import OWN
 from kiln.launch.rank import gpus_for
 from kiln.plan import Measurements, make_plan
@@ -37,12 +36,11 @@ from kiln.tasks.causal_lm.attention import ordinary_attention
 from kiln.tasks.causal_lm.model import CausalModel
 from kiln.tasks.causal_lm.template import ChatTemplate
 from kiln.tasks.models import lora
-from kiln.tasks.models.layers import require_packages
+from kiln.tasks.models.layers import require_packages, size_of_model
 from kiln.tasks.models.text_model import TextModel, quiet
 from kiln.trainer.device import Device, explaining_device_errors
 from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation import evaluate
-from kiln.trainer.workload import size_of_model
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = rf"(?V1)[[{_UNSPACED}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]+"
