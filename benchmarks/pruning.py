@@ -65,8 +65,8 @@ class _PruningSink:
         if isinstance(event, Started):
             self._epochs = event.epochs
         elif isinstance(event, Validated) and event.goal:
-            is_hopeless = self._study.is_hopeless(self._trial, list(event.goal), event.epoch, dict(event.metrics))
-            if is_hopeless and event.epoch < self._epochs:
+            should_prune = self._study.should_prune(self._trial, list(event.goal), event.epoch, dict(event.metrics))
+            if should_prune and event.epoch < self._epochs:
                 self.stop.signal_number = signal.SIGTERM
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +30,22 @@ def printable(text: str) -> str:
 def on_one_line(text: str) -> str:
     """For a column."""
     return printable(" ".join(text.replace("\t", " ").splitlines()))
+
+
+def some(names: Iterable[str], *, most: int = 8, between: str = ", ") -> str:
+    """The first of them, and how many more there are."""
+    listed = list(names)
+    return between.join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
+
+
+def first_few(names: Sequence[object], *, most: int = 3) -> str:
+    return ", ".join(map(str, names[:most])) + (", …" if len(names) > most else "")
+
+
+def print_escaped(text: str, file: TextIO) -> None:
+    """Escapes the characters that the file's encoding lacks."""
+    encoding = file.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
 @contextmanager

@@ -84,7 +84,7 @@ class StopSignal:
             self.signal_number = self.signal_number or signal.SIGTERM
         return True
 
-    def heed(self) -> None:
+    def cancel_reminders(self) -> None:
         """The run is on its way out, which no reminder may interrupt."""
         self._is_saved = None
 
@@ -112,7 +112,7 @@ class StopSignal:
             self.signal_number, self._signalled_at = number, time.monotonic()
         insists = number == signal.SIGINT and time.monotonic() - self._signalled_at > _ECHO_SECONDS
         if insists or not self._deferred or self._is_overdue():
-            self.heed()
+            self.cancel_reminders()
             self.check()
 
 

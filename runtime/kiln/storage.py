@@ -295,7 +295,7 @@ def _progress(title: str, files: int, total: int) -> Iterator[Callable[[int], No
         TimeRemainingColumn(),
     )
     is_terminal, told = sys.stderr.isatty(), time.monotonic()
-    print(f"{title}: {files:,} file{'s' * (files != 1)}, {size(total)}", file=sys.stderr, flush=True)
+    print(f"{title}: {files:,} file{'' if files == 1 else 's'}, {size(total)}", file=sys.stderr, flush=True)
     bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
     task = bar.add_task(title, total=total)
 

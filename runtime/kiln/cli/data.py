@@ -5,19 +5,17 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from itertools import islice
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
 import typer
 
 from kiln.cli.options import given, with_setting_flags
-from kiln.console import importing, on_one_line, phase, printable
+from kiln.console import importing, on_one_line, phase, print_escaped, printable, some
 from kiln.data.indexing import (
-    IndexedData,
     begin_indexing,
     files_of,
     objective_rows,
     reading_of,
-    some,
     test_row,
     text_layout,
     unused_files,
@@ -59,27 +57,19 @@ _FLAGS = [
 _MAX_SHOWN = 20
 
 
-class Models(Protocol):
-    """What --model needs, which imports torch."""
-
-    def is_chat_model(self, name: str) -> bool: ...
-
-    def tokenize(self, data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
-        """Indexes the open tables of conversations, and reports on their tokens."""
-
-
-def inspect_data(settings: Settings, models: Models | None = None) -> tuple[dict[str, Any], InputError | None]:
+def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]:
     """The report, and the error that `train` would raise for this data, if any."""
     found = data_of(settings)
-    data = begin_indexing(
-        found, applicable_to(found.kind, settings), None, lambda name: bool(models and models.is_chat_model(name))
-    )
+    data = begin_indexing(found, applicable_to(found.kind, settings), None, _is_chat_model)
     tokens: dict[str, Any] = {}
     if found.kind == "text":
         settings = replace(settings, objective=data.objective)
         data.open_tables(text_layout(found, settings))
-        if models and data.objective in CHAT and (settings.model or settings.chat_template or settings.max_length):
-            tokens = models.tokenize(data, applicable_to(found.kind, settings))
+        if data.objective in CHAT and (settings.model or settings.chat_template or settings.max_length):
+            with importing():
+                from kiln.tasks.causal_lm.task import inspect_tokens
+
+                tokens = inspect_tokens(data, applicable_to(found.kind, settings))
         else:
             data.index_tables(lambda table: Counted(count_text(table)))
     else:
@@ -120,6 +110,12 @@ def inspect_data(settings: Settings, models: Models | None = None) -> tuple[dict
     return report, None
 
 
+def _is_chat_model(name: str) -> bool:
+    from kiln.tasks.models.hub import is_chat_model  # it imports torch
+
+    return is_chat_model(name)
+
+
 def _example(row: Row) -> str:
     if row.conversation:
         turns = (
@@ -143,7 +139,7 @@ def data(
 ) -> None:
     """Inspect a dataset: its samples, classes and splits, and any problems that training would meet."""
     with phase("reading the data"):
-        report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ), _Models())
+        report, refusal = inspect_data(resolve_settings(given(flags | {"data": path}), os.environ))
     text = (
         to_json_text(report, indent=2, encoding=sys.stdout.encoding)
         if as_json
@@ -151,22 +147,9 @@ def data(
     )
     for copy, origin in () if as_json else sorted(report["origins"].items(), reverse=True):
         text = text.replace(copy, printable(origin))
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    print_escaped(text, sys.stdout)
     if refusal:
         raise refusal
-
-
-class _Models:
-    def is_chat_model(self, name: str) -> bool:
-        from kiln.tasks.models.hub import is_chat_model
-
-        return is_chat_model(name)
-
-    @importing()
-    def tokenize(self, data: IndexedData[Any], settings: Settings) -> dict[str, Any]:
-        from kiln.tasks.causal_lm.task import inspect_tokens
-
-        return inspect_tokens(data, settings)
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:

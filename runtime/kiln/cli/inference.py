@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from kiln.cli.options import given, with_setting_flags
-from kiln.console import importing, on_one_line, phase, printable
+from kiln.console import importing, on_one_line, phase, print_escaped, printable
 from kiln.errors import Finding, InputError, print_stderr
 from kiln.inference.trained_run import open_model, open_run
 from kiln.observe.events import to_json_text
@@ -38,11 +38,17 @@ _HELP = {
 _MAX_SHOWN, _ANSWERS_SHOWN, _WIDTH = 30, 3, 100
 
 
+Model = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="A finished run, a model folder, a PEFT adapter, or a name on the hub."),
+]
+Device = Annotated[
+    str, typer.Option(envvar="KILN_DEVICE", metavar="auto|cpu|cuda|cuda:N", help="Device to run the model on.")
+]
+
+
 def predict(
-    run: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="A finished run, a model folder, a PEFT adapter, or a name on the hub."),
-    ],
+    run: Model,
     inputs: Annotated[
         list[str],
         typer.Argument(
@@ -51,9 +57,7 @@ def predict(
             "For a text model: texts, .txt files, tables, or - for standard input.",
         ),
     ],
-    device: Annotated[
-        str, typer.Option(envvar="KILN_DEVICE", metavar="auto|cpu|cuda|cuda:N", help="Device to run the model on.")
-    ] = "auto",
+    device: Device = "auto",
     batch_size: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Inputs per forward pass. Default: 32, or more short texts on a GPU."),
@@ -135,9 +139,8 @@ def predict(
     if as_json:
         print(to_json_text(answers, indent=2, encoding=sys.stdout.encoding))
     elif out:
-        print(
-            f"wrote {done:,} predictions to {out}" + f", with the column {opened.id_column!r}" * bool(opened.id_column)
-        )
+        with_ids = f", with the column {opened.id_column!r}" if opened.id_column else ""
+        print(f"wrote {done:,} predictions to {out}{with_ids}")
     if skipped:
         raise InputError(f"{skipped:,} of the inputs could not be read.", "fix or remove the inputs listed above.")
 
@@ -150,10 +153,7 @@ def _require_known(encoding: str | None) -> None:
 
 
 def chat(
-    run: Annotated[
-        str,
-        typer.Argument(metavar="MODEL", help="A finished run, a model folder, a PEFT adapter, or a name on the hub."),
-    ],
+    run: Model,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System message.")] = None,
     temperature: Annotated[
         float | None,
@@ -162,9 +162,7 @@ def chat(
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Maximum number of tokens per answer. Default: 512.")
     ] = None,
-    device: Annotated[
-        str, typer.Option(envvar="KILN_DEVICE", metavar="auto|cpu|cuda|cuda:N", help="Device to run the model on.")
-    ] = "auto",
+    device: Device = "auto",
 ) -> None:
     """Chat with a chat model. Each line of the input is one message."""
     from kiln.inference.predict import on_device
@@ -252,7 +250,7 @@ def evaluate(
         if as_json
         else printable("\n".join(_lines(report)))
     )
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    print_escaped(text, sys.stdout)
     if warning := baseline_warning(report):
         print_stderr(Finding("model", "warning", warning.cause, warning.fix))
 
@@ -266,7 +264,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         for answer in answers[:_ANSWERS_SHOWN]:
             yield ""
             for title, key in (("prompt", "input"), ("reference", "reference"), ("answer", "text")):
-                yield f"{title:<10} {on_one_line(answer[key][:_WIDTH])}{'…' * (len(answer[key]) > _WIDTH)}"
+                yield f"{title:<10} {on_one_line(answer[key][:_WIDTH])}{'…' if len(answer[key]) > _WIDTH else ''}"
     if "objective" in report and (per_class := report.get("per_class")):
         yield f"\n{'precision':>9} {'recall':>7} {'f1':>7} {'samples':>8}  class"
         for name, row in islice(per_class.items(), _MAX_SHOWN):

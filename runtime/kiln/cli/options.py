@@ -3,6 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -55,7 +56,8 @@ class Command(TyperCommand):
         options, rest = with_usual_booleans(args, self.params)
         # The parser drops one `--`. A command that takes a script gets its own `--` or `-m` as an argument.
         is_marked = rest[:1] == ["-m"] or (rest[:1] == ["--"] and len(rest) > 1)
-        return super().parse_args(ctx, [*options, *["--"] * (is_marked and not ctx.allow_interspersed_args), *rest])
+        marker = ["--"] if is_marked and not ctx.allow_interspersed_args else []
+        return super().parse_args(ctx, [*options, *marker, *rest])
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         return ["[OPTIONS]", *(row_of(param)[0] for param in self.params if param.param_type_name == "argument")]
@@ -121,6 +123,10 @@ def _show_version(ctx: typer.Context, value: bool) -> None:
 HelpAll = Annotated[
     bool | None, typer.Option("--help-all", callback=_show_all, is_eager=True, help="Show every setting and exit.")
 ]
+ConfigFile = Annotated[
+    Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Run in the background, so that closing SSH does not stop it.")]
 Version = Annotated[
     bool | None, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
 ]

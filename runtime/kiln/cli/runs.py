@@ -17,7 +17,6 @@ from kiln.cli.options import Command, Group, given, with_setting_flags
 from kiln.console import on_one_line, phase, printable
 from kiln.errors import InputError, KilnError, size
 from kiln.jobs.logs import show_logs
-from kiln.observe.cost import CostModel
 from kiln.observe.events import read_records, spans_of, to_json_text
 from kiln.observe.terminal import describe_event, format_duration, format_number, format_time
 from kiln.run_files import EVENTS, REPORT, UNFINISHED, is_own_report
@@ -133,7 +132,7 @@ def stop(
     idle = [path for path in paths if not is_alive(path)]
     running = stop_jobs(paths, seconds=wait)
     for job in (record_of(path).job() for path in paths if path not in running):
-        print(printable(f"{job.path}: {'not running; its state is ' * (job.path in idle)}{_state(job)}"))
+        print(printable(f"{job.path}: {'not running; its state is ' if job.path in idle else ''}{_state(job)}"))
     if running and wait:
         fix = "it exits after the current step and a checkpoint. If it hangs, use `kiln gpus --kill PID`."
         raise KilnError(
@@ -256,6 +255,7 @@ def report(
     **flags: str | bool | None,
 ) -> None:
     """Write an HTML report of a run's curves, resource usage, errors and cost, or compare several runs."""
+    from kiln.observe.cost import CostModel  # it imports NumPy, which `kiln runs` does without
     from kiln.report.page import report_on
 
     paths = all_named(runs)

@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from kiln.cli.options import Version, given, with_setting_flags
+from kiln.cli.options import ConfigFile, Detach, Version, given, with_setting_flags
 from kiln.errors import Finding, InputError, KilnError, print_stderr
 from kiln.jobs.child import OwnChild
 from kiln.jobs.command import CommandChild, CommandLine, command_line_of, prepare_environment
@@ -50,9 +50,7 @@ def train(
             help="Run your own Python or shell script, module or command instead. With --out, it is a run.",
         ),
     ] = None,
-    config: Annotated[
-        Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
-    ] = None,
+    config: ConfigFile = None,
     as_json: Annotated[
         bool, typer.Option("--json", envvar="KILN_JSON", help="Print only the summary, as JSON, on standard output.")
     ] = False,
@@ -63,9 +61,7 @@ def train(
         str | None,
         typer.Option(metavar="ARGS", help="Arguments to add to your own command once its run folder has a checkpoint."),
     ] = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Run in the background, so that closing SSH does not stop it.")
-    ] = False,
+    detach: Detach = False,
     version: Version = None,
     **flags: str | bool | None,
 ) -> None:
@@ -106,7 +102,7 @@ def train(
             with suppress(KilnError):  # it recurs later, where a failure also notifies and shuts down
                 settings = with_data_defaults(settings)  # the log needs the run folder's name
     child, out = _Training(settings, asked, as_json=as_json and not detach), output_dir_of(settings)
-    background = partial(detach_into, out, sign=SETTINGS, as_json=as_json) if detach else None
+    background = partial(detach_into, out, marker_file=SETTINGS, as_json=as_json) if detach else None
     supervise(child, detach=(lambda: out / LOG) if is_trial else background)
 
 
@@ -192,10 +188,10 @@ def run_script(
     child = CommandChild(command, settings, stored, torchrun=torchrun, resume_args=_split(resume_args))
     if settings.out:
         child.require_own_folder()
-        background = partial(detach_into, settings.out, sign=COMMAND, as_json=as_json)
+        background = partial(detach_into, settings.out, marker_file=COMMAND, as_json=as_json)
     else:
         advice = "`kiln runs` lists a script only if it has --out; stop this one with `kill`"
-        background = partial(detach, runs_folder() / f"{Path(command.name).stem}.log", sign=None, words=advice)
+        background = partial(detach, runs_folder() / f"{Path(command.name).stem}.log", marker_file=None, words=advice)
     supervise(child, detach=background if in_background else None, is_logged=is_run)
 
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kiln.cli.options import given, with_setting_flags
+from kiln.cli.options import ConfigFile, Detach, given, with_setting_flags
 from kiln.cli.train import checked_machine
 from kiln.console import printable
 from kiln.data.indexing import begin_indexing
@@ -46,6 +46,9 @@ _STEPS = 30
 _STOCK = {"precision": "fp32", "allocator": "default"} | dict.fromkeys(
     ("cudnn_autotune", "channels_last", "fused_optimizer", "compile", "pin_memory", "keep_memory"), "off"
 )
+_STOCK |= dict.fromkeys(
+    ("cuda_graphs", "data_on_device", "pixel_cache", "downscale", "group_by_length", "first_token_only"), "off"
+)
 
 
 @with_setting_flags([name for name in DECLARATIONS if name not in _OF_ONE_RUN])
@@ -67,13 +70,9 @@ def tune(
     prune: Annotated[
         bool, typer.Option(help="Stop a trial early if it scores below the median of earlier trials.")
     ] = True,
-    config: Annotated[
-        Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
-    ] = None,
+    config: ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", envvar="KILN_JSON", help="Print the result as JSON.")] = False,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Run in the background, so that closing SSH does not stop it.")
-    ] = False,
+    detach: Detach = False,
     **flags: str | bool | None,
 ) -> None:
     """Search for the best hyperparameters, with Optuna.
@@ -93,16 +92,19 @@ def tune(
     folder = RunFolder(settings.out or Path(f"{output_dir_of(settings)}-tune"))
     kept = given_in(without_secrets(settings)).items()
     synced = {name: value for name, value in kept if name in ("sync", "sync_timeout")}
+    options = [f"--parallel={parallel}"] if parallel else []
+    if not prune:
+        options.append("--no-prune")
     study_file = StudyFile(
         folder=folder,
         settings={name: value for name, value in kept if name not in (*_OF_ONE_RUN, *_OF_THE_STUDY, *searched)},
         space=searched,
         wanted=trials,
-        options=[f"--parallel={parallel}"] * bool(parallel) + ["--no-prune"] * (not prune) + as_flags(synced),
+        options=options + as_flags(synced),
     )
     os.environ[STARTED_AT] = str(started_at())
     child = _Tuning(settings, study_file, parallel=parallel, prune=prune, as_json=as_json and not detach)
-    background = partial(detach_into, folder.path, sign=STUDY, as_json=as_json) if detach else None
+    background = partial(detach_into, folder.path, marker_file=STUDY, as_json=as_json) if detach else None
     supervise(child, detach=background, is_logged=True)
 
 
@@ -173,16 +175,9 @@ def _space(settings: Settings, items: list[str] | None, fixed: set[str], *, flag
     return space
 
 
-_STOCK |= dict.fromkeys(
-    ("cuda_graphs", "data_on_device", "pixel_cache", "downscale", "group_by_length", "first_token_only"), "off"
-)
-
-
 @with_setting_flags()
 def bench(
-    config: Annotated[
-        Path | None, typer.Option(envvar="KILN_CONFIG", metavar="FILE", help="Settings in TOML, YAML or JSON.")
-    ] = None,
+    config: ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     **flags: str | bool | None,
 ) -> None:

@@ -41,7 +41,8 @@ def key_of(files: Iterable[str | Path], *params: object) -> str:
     """A cache key from the files' names, sizes and timestamps, and from `params`. Reads no file."""
     digest, here = hashlib.sha256(repr(params).encode(errors="backslashreplace")), os.fsencode(Path.cwd())
     for file in files:
-        digest.update((name := os.fsencode(file)) + here * (name[:1] != b"/"))
+        name = os.fsencode(file)
+        digest.update(name if name.startswith(b"/") else name + here)
         with suppress(OSError):
             status = os.stat(file)  # noqa: PTH116  (there may be millions)
             digest.update(f"\0{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\0".encode())

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
+from kiln.console import some
 from kiln.data.discovery import DataPaths, not_for_validation, require_no_test_split
 from kiln.data.files import check_links
 from kiln.data.index import DatasetIndex, IndexBuilder, infer_objective, with_labels_for
@@ -26,7 +27,6 @@ from kiln.settings.value_types import DataSource
 PAIRS, JOINED = "text pairs", "conversations as plain text"
 """Keys of the run's identity."""
 
-_MAX_LISTED = 8
 _FIRST_ROWS = 5000
 _PARSED = (Target.NUMBER, Target.LABEL_SET)
 """The targets whose labels the readers parse."""
@@ -353,7 +353,7 @@ def reading_of(indexes: Sequence[DatasetIndex], *, has_encoding: bool) -> dict[s
     for index in indexes:
         for name, values in index.read_as.items():
             facts.setdefault(name, {}).update(dict.fromkeys(values))
-    rows = {name: some(values, " | ") for name, values in facts.items()}
+    rows = {name: some(values, between=" | ") for name, values in facts.items()}
     if not has_encoding and set(facts.get("encoding", ())) - {"ascii", *UNICODE}:
         text = next((index.not_ascii for index in indexes if index.not_ascii), None)
         rows["encoding"] += ", a guess" + (f" that gives {text!r}" if text else "") + "; --encoding overrides it"
@@ -375,9 +375,3 @@ def files_of(data: IndexedData[Any], split: str) -> str:
         names = (str(file.relative_to(place if place.is_dir() else place.parent)) for file in table.files)
         return f"{data.found.shown(place)}: {some(names)}"
     return data.found.shown(place)
-
-
-def some(names: Iterable[str], between: str = ", ") -> str:
-    listed = list(names)
-    rest = f" and {len(listed) - _MAX_LISTED:,} more" if len(listed) > _MAX_LISTED else ""
-    return between.join(listed[:_MAX_LISTED]) + rest

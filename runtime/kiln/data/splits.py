@@ -2,13 +2,14 @@
 
 import hashlib
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from kiln.console import some
 from kiln.data.index import DatasetIndex, class_counts, renumbered
 from kiln.data.sampler import Unreadable
 from kiln.data.spec import SPLITS, DataSpec
@@ -327,7 +328,7 @@ def _missing_classes(splits: DataSplits) -> Iterator[Finding]:
     for part, side, fix in sides:
         missing = [name for name, count in zip(splits.classes, splits.counts(part), strict=False) if not count]
         if missing and len(part):
-            yield Finding("classes", "warning", f"classes missing from the {side} split: {_some(missing)}.", fix)
+            yield Finding("classes", "warning", f"classes missing from the {side} split: {some(missing, most=5)}.", fix)
 
 
 def _different_balance(splits: DataSplits) -> Iterator[Finding]:
@@ -349,7 +350,7 @@ def _different_balance(splits: DataSplits) -> Iterator[Finding]:
 def _singleton_classes(splits: DataSplits) -> Iterator[Finding]:
     counts = splits.counts(splits.train) + splits.counts(splits.val)
     if lone := [name for name, count in zip(splits.classes, counts, strict=False) if count == 1]:
-        cause = f"some classes have a single sample: {_some(lone)}."
+        cause = f"some classes have a single sample: {some(lone, most=5)}."
         yield Finding("classes", "warning", cause, "look for a mistyped label, or a row of totals.")
 
 
@@ -358,8 +359,3 @@ def _no_validation(splits: DataSplits) -> Iterator[Finding]:
         yield Finding(
             "split", "warning", "there is too little data for a validation split.", "add data, or pass --val."
         )
-
-
-def _some(names: Iterable[str]) -> str:
-    listed = list(names)
-    return ", ".join(listed[:5]) + (f" and {len(listed) - 5:,} more" if len(listed) > 5 else "")

@@ -25,7 +25,7 @@ class ChatOptions:
 
 class _Streamer(transformers.TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        print(printable(text), end="\n" * stream_end, flush=True)
+        print(printable(text), end="\n" if stream_end else "", flush=True)
 
 
 class Chat:

@@ -13,16 +13,14 @@ from torch import Tensor, nn
 
 from kiln.console import importing, phase
 from kiln.data.tables.conversation import Conversation
-from kiln.errors import InputError, KilnError
+from kiln.errors import InputError
 from kiln.inference.trained_run import COPY_AGAIN, TrainedRun, is_description
 from kiln.run_files import (
     ADAPTER_BASE,
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
-    CHAT_TEMPLATE,
     MODEL,
     SETTINGS,
-    WEIGHTS,
     read_json,
 )
 from kiln.settings.specs import CAUSAL_LM, CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
@@ -33,29 +31,25 @@ from kiln.tasks.models import find_architecture, find_published, is_image_model,
 from kiln.tasks.models.hub import (
     CONFIG,
     GENERATION_CONFIG,
-    TOKENIZER_CONFIG,
-    _cached,
-    _require_hub_name,
+    adapter_weights,
     base_name,
-    download,
-    find_weights_file,
+    download_for_inference,
     folder_named,
+    has_chat_template,
     has_note,
     has_tokenizer,
-    list_files,
+    is_adapter,
     load_config,
     looks_like_path,
     noted_model,
     require_same_base,
     snapshot,
-    tokenizer_files,
 )
 from kiln.tasks.models.layers import avoid_cudnn_attention, first_line, require_packages
 from kiln.tasks.models.text_model import length_limit, quiet
 from kiln.tasks.models.vision import imagenet_classes
 from kiln.tasks.objectives import OBJECTIVES, Objective
 
-_PICKLED = "adapter_model.bin"
 _HEAD = re.compile(r"\.(classifier|score|classification_head|logits_proj)(\.(?!lora_)\w+)*\.weight$")
 
 
@@ -65,8 +59,8 @@ def open_published(name: str) -> TrainedRun:
     # A text model's folder may happen to be called resnet18.
     if is_image_model(noted or name) and (noted or not folder or not (folder / CONFIG).exists()):
         return TrainedRun(folder or Path(), _of_image_model(name), published_as=name)
-    folder = folder or _downloaded(name)
-    adapter = folder if _is_adapter({path.name for path in folder.iterdir()}) else None
+    folder = folder or download_for_inference(name)
+    adapter = folder if is_adapter({path.name for path in folder.iterdir()}) else None
     if not is_description(described := read_json(folder / MODEL)):  # `kiln export --hub` uploads a run's own
         described = _of_text_model(name, folder, adapter)
     return TrainedRun(folder, described, published_as=name, adapter=adapter)
@@ -80,9 +74,10 @@ def base_of(adapter: Path) -> str:
     return base
 
 
-def adapter_weights(adapter: Path) -> Path:
-    is_old = (adapter / _PICKLED).exists() and not (adapter / ADAPTER_WEIGHTS).exists()
-    return adapter / (_PICKLED if is_old else ADAPTER_WEIGHTS)
+def require_saved_base(run: TrainedRun) -> None:
+    if not read_json(run.folder / SETTINGS).get("pretrained", True):
+        cause = f"{run.folder} holds only an adapter, and its base model was not saved: --no-pretrained made it random."
+        raise InputError(cause, "train again, with --fresh and without --no-merge.")
 
 
 def quantization_of(run: TrainedRun) -> str | None:
@@ -96,7 +91,7 @@ def adapter_shapes(adapter: Path) -> dict[str, list[int]]:
     import torch
 
     try:
-        if (file := adapter_weights(adapter)).name != _PICKLED:
+        if (file := adapter_weights(adapter)).name == ADAPTER_WEIGHTS:
             with safetensors.safe_open(file, "pt") as saved:
                 shapes = {name: saved.get_slice(name).get_shape() for name in saved.keys()}  # noqa: SIM118
         else:
@@ -112,36 +107,6 @@ def tokenizer_folder(folder: Path, base: Path) -> Path:
     return folder if has_tokenizer([path.name for path in folder.iterdir()]) else base
 
 
-def _is_adapter(files: set[str]) -> bool:
-    return ADAPTER_CONFIG in files and not find_weights_file(files)
-
-
-def _downloaded(name: str) -> Path:
-    """Without a whole text model's weights, which are fetched when it is loaded."""
-    _require_hub_name(name)
-    if config := _cached(name, ADAPTER_CONFIG) or _cached(name, CONFIG):
-        if config.name == CONFIG:
-            return snapshot(name, weights=False)
-        if adapter_weights(config.parent).exists():
-            return config.parent
-    elif (described := _cached(name, MODEL)) and _cached(name, WEIGHTS):
-        return described.parent
-    try:
-        listed = list_files(name)
-    except KilnError as error:
-        raise type(error)(f"there is no folder {name}, and {error.cause}", error.fix) from None
-    if _is_adapter(listed):
-        weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in listed else _PICKLED
-        wanted = [*tokenizer_files(listed), weights, ADAPTER_BASE, MODEL, ADAPTER_CONFIG, CONFIG]
-    elif MODEL in listed and CONFIG not in listed:
-        wanted = [WEIGHTS, MODEL]
-    else:
-        if MODEL in listed:  # first, since the config marks the download as whole
-            download(name, MODEL)
-        return snapshot(name, weights=False)
-    return [download(name, file) for file in wanted if file in listed][-1].parent
-
-
 def _of_text_model(name: str, folder: Path, adapter: Path | None) -> dict[str, Any]:
     base = snapshot(base_of(adapter) if adapter else name, weights=False)
     config = read_json(folder / CONFIG) or read_json(base / CONFIG)
@@ -150,9 +115,7 @@ def _of_text_model(name: str, folder: Path, adapter: Path | None) -> dict[str, A
     # A model that also takes images is named like an encoder-decoder.
     generates = re.search("ForCausalLM|LMHeadModel|ForConditionalGeneration", kind)
     if stated == "CAUSAL_LM" or (not stated and generates and not config.get("is_encoder_decoder")):
-        words = tokenizer_folder(folder, base)
-        has_template = (words / CHAT_TEMPLATE).exists() or read_json(words / TOKENIZER_CONFIG).get("chat_template")
-        return {"task": SFT if has_template else CAUSAL_LM, "model": name}
+        return {"task": SFT if has_chat_template(tokenizer_folder(folder, base)) else CAUSAL_LM, "model": name}
     if stated != "SEQ_CLS" and (stated or "ForSequenceClassification" not in kind):
         what = f"an adapter for {stated}" if stated else kind
         cause = f"{name} is {what}, which is neither a text classifier nor a causal language model."
@@ -242,10 +205,10 @@ def load_text_model(
     run: TrainedRun, *, dtype: torch.dtype | str = torch.float32, device: str = "cpu"
 ) -> tuple[Any, Any]:
     """The model and its tokenizer. `device` spares the host a copy, where accelerate is installed."""
-    require_packages("text", "transformers", *["peft"] * bool(run.adapter))
-    if run.adapter and not read_json(run.folder / SETTINGS).get("pretrained", True):
-        cause = f"{run.folder} holds only an adapter, and its base model was not saved: --no-pretrained made it random."
-        raise InputError(cause, "train again, with --fresh and without --no-merge.")
+    require_packages("text", "transformers")
+    if run.adapter:
+        require_packages("text", "peft")
+        require_saved_base(run)
     source = base_of(run.adapter) if run.adapter else run.published_as
     folder, fix = snapshot(source) if source else run.folder, "copy it again." if run.published_as else COPY_AGAIN
     if run.adapter:

@@ -70,12 +70,12 @@ class Prediction:
         """As `str`, but a chat answer of several lines is marked where it begins and ends."""
         if self.continues_input or "\n" not in self.answer:
             return str(self)
-        prompt = self.row.text[:_SHOWN_CHARACTERS] + "…" * (len(self.row.text) > _SHOWN_CHARACTERS)
+        prompt = self.row.text[:_SHOWN_CHARACTERS] + ("…" if len(self.row.text) > _SHOWN_CHARACTERS else "")
         return f"--- answer to: {on_one_line(prompt)}\n{self}\n--- end"
 
     def __str__(self) -> str:
         if "text" in self.fields:
-            return printable(self.row.text * self.continues_input + self.fields["text"])
+            return printable((self.row.text if self.continues_input else "") + self.fields["text"])
         sure = [f"{self.fields['probability']:.4f}"] if "probability" in self.fields else []
         return "\t".join(map(on_one_line, [self.answer, *sure, self.row.text, *filter(None, [self.row.pair])]))
 

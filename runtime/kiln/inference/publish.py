@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kiln.console import phase
 from kiln.errors import InputError, KilnError, print_stderr
-from kiln.inference.loading import adapter_weights
+from kiln.inference.loading import require_saved_base
 from kiln.inference.trained_run import COPY_AGAIN, OWN, TrainedRun
 from kiln.run_files import (
     ADAPTER,
@@ -39,11 +39,13 @@ from kiln.tasks.causal_lm.forward import next_token_scores
 from kiln.tasks.models import lora
 from kiln.tasks.models.hub import (
     CONFIG,
+    adapter_weights,
     base_name,
     files_for_other_tools,
     files_in,
     find_weights_file,
     folder_named,
+    hub_address,
     looks_like_path,
     published_as,
     shown,
@@ -74,9 +76,7 @@ def write_merged(run: TrainedRun, out: Path, base: str | None = None) -> None:
     """`out` appears only when it is whole, and gives the adapter's outputs. `base` is where the base model is now."""
     require_packages("text", "transformers", "peft")
     turn_hub_kernels_off()
-    if not read_json(run.folder / SETTINGS).get("pretrained", True):
-        cause = f"{run.folder} holds only an adapter, and its base model was not saved: --no-pretrained made it random."
-        raise InputError(cause, "train again, with --fresh and without --no-merge.")
+    require_saved_base(run)
     folder = snapshot(base or base_name(run.folder / ADAPTER))
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
@@ -164,7 +164,7 @@ def upload(run: TrainedRun, repository: str, *, public: bool) -> Uploaded:
     """In one commit, so the repository never has half a model."""
     import huggingface_hub as hub
 
-    address = re.sub(r"//[^/]*@", "//", hub.constants.ENDPOINT)
+    address = hub_address()
     _require_no_mirror(address)
     base = _published_base(run)
     files, api = _files_of(run), hub.HfApi(endpoint=hub.constants.ENDPOINT)
@@ -324,7 +324,7 @@ def _card(run: TrainedRun, repository: str, base: str | None) -> str:
         code = f'from transformers import pipeline\n\npipe = pipeline("{pipeline}", model="{repository}")'
         lines.append(f"With Transformers:\n\n```python\n{code}\n```\n")
     summary, settings = read_json(run.folder / SUMMARY), read_json(run.folder / SETTINGS)
-    shown = _SHOWN_SETTINGS + ("lora_rank",) * bool(settings.get("lora"))
+    shown = (*_SHOWN_SETTINGS, "lora_rank") if settings.get("lora") else _SHOWN_SETTINGS
     training = {key: summary.get(key) for key in ("train_samples", "steps")} | {key: settings.get(key) for key in shown}
     results = {key: each for key, each in summary.items() if key.startswith(("val_", "test_"))}
     return "\n".join([*lines, *_table("Results", "Metric", results), *_table("Training", "Setting", training)])

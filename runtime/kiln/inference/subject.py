@@ -11,8 +11,9 @@ from zipfile import BadZipFile
 import numpy as np
 
 from kiln.checkpoints import STATE, CheckpointDir, damage_in
+from kiln.console import some
 from kiln.data.discovery import DataPaths
-from kiln.data.indexing import PAIRS, IndexedData, chat_objective, layout_of, some, text_layout
+from kiln.data.indexing import PAIRS, IndexedData, chat_objective, layout_of, text_layout
 from kiln.data.spec import DataSpec, SourceSpec
 from kiln.data.splits import DataSplits, Split
 from kiln.data.tables.layout import DETECT_FOR_CHAT_MODEL, Row
@@ -57,7 +58,7 @@ from kiln.tasks.models.hub import (
 from kiln.tasks.models.text_model import TextModel
 from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask, for_training
 from kiln.tasks.text import TextTask, text_source, tokenize
-from kiln.tasks.vision import ImageTask, labeled_images
+from kiln.tasks.vision import BIT_DEPTH, ImageTask, labeled_images
 
 _TO_BUILD: tuple[str, ...] = ("model", "pretrained", "lora", "lora_rank", "max_length", "image_size", "augment", "seed")
 _TO_BUILD += ("lora_alpha", "lora_targets", "quantize", "chat_template", "dpo_beta")
@@ -142,7 +143,7 @@ def _of_checkpoint(name: str, checkpoint: Path) -> Subject:
     described = {key: value for key, value in facts.items() if key in ("classes", "label_mean", "label_std")}
     described |= {key: settings.get(key) for key in ("text_column", "image_column", "label_column")}
     described |= {"pair_column": settings.get("pair_column")} if PAIRS in facts else {}
-    described |= {"bit_depth": facts["the bit depth"]} if "the bit depth" in facts else {}
+    described |= {"bit_depth": facts[BIT_DEPTH]} if BIT_DEPTH in facts else {}
     described |= {"task": task if settings.get("model") else OWN}
     if described["task"] != OWN and "classes" not in facts:
         raise InputError(f"{folder} is a run on the built-in digits.", "evaluate the finished run instead.")

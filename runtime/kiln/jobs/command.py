@@ -7,12 +7,12 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kiln.console import first_few
 from kiln.data.tables import SUFFIXES
 from kiln.errors import InputError, print_stderr
 from kiln.jobs.child import Child, Exit, failure_of, lost_rank, oom_kills, stalled
@@ -258,7 +258,7 @@ class CommandChild(Child):
         older = command_files(record.path, 0).keys() - record.files(self._synced()).keys() if self.settings.sync else ()
         if others := sorted(path for path in older if not is_aside(path)):
             cause = f"files that were in {record.path} before this run are not uploaded"
-            print_stderr(f"{cause} ({len(others):,}): {_some(others)}")
+            print_stderr(f"{cause} ({len(others):,}): {first_few(others)}")
         self._recorder = Recorder(
             record, self._stored, self.settings, self._gpus, lambda: self._processes.members(), held
         )
@@ -352,7 +352,7 @@ class CommandChild(Child):
             if summary.get("cost"):
                 print_stderr(summary["cost"]["text"])
             if held_back := credential_files_in(self.record.path) if self.settings.sync else []:
-                print_stderr(f"these may hold credentials, and are not uploaded: {_some(held_back)}")
+                print_stderr(f"these may hold credentials, and are not uploaded: {first_few(held_back)}")
             print_stderr(f"the run is in {self.record.path}")
             self._recorder.write_summary(summary)
 
@@ -367,11 +367,11 @@ class CommandChild(Child):
         linked = {os.path.realpath(record.path / path) for path in synced if may_hold_state(path)}
         began = self._began or Attempts.of(record.folder).last_began
         if outside := sorted(_new_weights(self._places(), began) - linked):
-            return f"the command seems to have written {_some(outside)}, outside {uploaded}"
+            return f"the command seems to have written {first_few(outside)}, outside {uploaded}"
         # A name such as .env says what a file is. One such as cartpole.env does not.
         unsure = [path for path in credential_files_in(record.path) if Path(path).suffix in CREDENTIAL_SUFFIXES]
         if unsure := [path for path in unsure if (record.path / path).lstat().st_mtime_ns >= began]:
-            return f"the command has written {_some(unsure)}, which may hold credentials, and is not uploaded."
+            return f"the command has written {first_few(unsure)}, which may hold credentials, and is not uploaded."
         if outcome.state != "failed" and all(map(is_output, record.files(synced))):
             return f"the command has written nothing but logs to {uploaded}"
         return None
@@ -382,7 +382,7 @@ class CommandChild(Child):
         parts = (Path(os.path.expanduser(part)) for word in self.words for part in re.split(r"[=\s]", word) if part)  # noqa: PTH111
         links = (path for folder in (Path(), self.record.path) for path in folder.iterdir() if path.is_symlink())
         site = find_platform()
-        return [Path.cwd(), *parts, *links, *([*site.lasting, *site.passing] if site else ())]
+        return [Path.cwd(), *parts, *links, *([*site.persistent_disks, *site.ephemeral_disks] if site else ())]
 
     def _synced(self) -> Files:
         return files_of(self.uploaded())
@@ -436,7 +436,3 @@ def _new_weights(places: list[Path], since: int) -> set[str]:
             if is_new and (is_weights(path) or checkpoint_of(path) or status.st_size > _SMALLEST_UNKNOWN_RESULT):
                 found.add(path)
     return found
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (", …" if names[3:] else "")

@@ -224,10 +224,14 @@ class _Log:
 
     def new_lines(self) -> Iterator[str]:
         lines = self._tail.lines()
-        texts = (line.decode(errors="replace").rstrip("\n") for line in lines) if self._is_output else self._told(lines)
+        texts = (
+            (line.decode(errors="replace").rstrip("\n") for line in lines)
+            if self._is_output
+            else self._described(lines)
+        )
         return (self._prefix + text for text in texts)
 
-    def _told(self, lines: Iterable[bytes]) -> Iterator[str]:
+    def _described(self, lines: Iterable[bytes]) -> Iterator[str]:
         for record in parsed(lines):
             if record["event"] == "step":
                 if record["time"] - self._step_shown_at < _SECONDS_BETWEEN_STEPS:
@@ -237,16 +241,16 @@ class _Log:
                 yield f"{format_time(record['time'])}  {words}"
 
 
-def detach_into(folder: Path, *, sign: str, as_json: bool) -> Path:
-    """Returns the log, only in the background. The foreground waits for the file `sign`, to show an early failure."""
+def detach_into(folder: Path, *, marker_file: str, as_json: bool) -> Path:
+    """Returns the log, only in the background. The foreground waits for `marker_file`, to show an early failure."""
     if is_alive(folder):
         raise InputError(f"another run is writing {folder}.", "wait for it, or give another --out.")
     name = shlex.quote(str(folder))
     words = f"watch it:  kiln runs logs --follow {name}\nstop it:   kiln runs stop {name}"
-    return detach(folder / LOG, sign=folder / sign, words=words, as_json=as_json)
+    return detach(folder / LOG, marker_file=folder / marker_file, words=words, as_json=as_json)
 
 
-def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -> Path:
+def detach(log: Path, *, marker_file: Path | None, words: str, as_json: bool = False) -> Path:
     """Call it before any thread is started."""
     if _is_the_container():
         fix = "remove --detach, and start the container with `docker run --detach`."
@@ -256,7 +260,7 @@ def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -
         output = log.open("ab")
     except OSError as error:
         raise unwritable(error) from None
-    offset, before = output.tell(), _stamp(sign)
+    offset, before = output.tell(), _stamp(marker_file)
     sys.stdout.flush()
     sys.stderr.flush()
     with output, Path(os.devnull).open("rb") as nothing:
@@ -265,7 +269,7 @@ def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -
             for number, file in enumerate((nothing, output, output)):
                 os.dup2(file.fileno(), number)
             return log
-    status = _status_at_start(pid, sign, before)
+    status = _status_at_start(pid, marker_file, before)
     if status is not None:
         sys.stderr.write(log.read_bytes()[offset:].decode(errors="replace"))
     if as_json and not status:
@@ -277,10 +281,10 @@ def detach(log: Path, *, sign: Path | None, words: str, as_json: bool = False) -
     os._exit(status or 0)  # skip cleanup: the background process owns whatever this one opened
 
 
-def _status_at_start(pid: int, sign: Path | None, before: int | None) -> int | None:
-    deadline = time.monotonic() + (_SECONDS_TO_START if sign else 1)
+def _status_at_start(pid: int, marker_file: Path | None, before: int | None) -> int | None:
+    deadline = time.monotonic() + (_SECONDS_TO_START if marker_file else 1)
     with suppress(KeyboardInterrupt, Stopped):
-        while time.monotonic() < deadline and _stamp(sign) == before:
+        while time.monotonic() < deadline and _stamp(marker_file) == before:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 return shell_status(os.waitstatus_to_exitcode(status))

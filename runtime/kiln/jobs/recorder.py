@@ -155,7 +155,7 @@ class ResourceMonitor:
         usage = read_usage(gpus)
         if memory_used() is None:
             usage = replace(usage, memory_bytes=memory, cpu_seconds=round(cpu_seconds, 3))
-        self.peak_bytes = max([self.peak_bytes, *(gpu.used_bytes or 0 for gpu in gpus)] + [memory] * (not gpus))
+        self.peak_bytes = max(self.peak_bytes, max((gpu.used_bytes or 0 for gpu in gpus), default=memory))
         if now >= self._next_record:
             self._next_record = now + min(now - self._began, _MOST_SECONDS_BETWEEN_RECORDS) - 0.5
             self._emit(Measured(step=step, usage=usage))

@@ -144,7 +144,7 @@ class Shutdown:
                         fix = "copy what you need, and power off yourself. Write results to $KILN_OUT."
                         raise SyncConflictError(missing, fix)
                     if missing or (record.exists() and not is_uploaded):
-                        self._hold_on()
+                        self._block_power_off()
                 if not reason and (os.isatty(0) or os.isatty(2)):
                     print_stderr(f"the machine powers off in {_SECONDS_TO_CANCEL} s; Ctrl-C keeps it on")
                     time.sleep(_SECONDS_TO_CANCEL)
@@ -155,13 +155,13 @@ class Shutdown:
                 else:
                     self._power_off()
         except KeyboardInterrupt:
-            self._hold_on()
+            self._block_power_off()
             print_stderr("the machine stays on")
         except KilnError as error:
             self.has_failed = not isinstance(error, SyncConflictError)
             self._alarm(f"THE MACHINE STAYS ON AND IS BILLING: {error.cause}", error.fix, record)
             if isinstance(error, SyncConflictError):
-                self._hold_on()
+                self._block_power_off()
         return is_uploaded
 
     def _reason_to_stay_on(self, outcome: Outcome, record: RunRecord | None) -> str | None:
@@ -203,7 +203,7 @@ class Shutdown:
         if record:
             Notifier(self._settings.notify, record.path).ended("failed", f"{cause} Fix: {fix}")
 
-    def _hold_on(self) -> None:
+    def _block_power_off(self) -> None:
         """Or a job that runs beside this one would power off when it ends."""
         with suppress(OSError):
             os.pwrite(self._lock, repr(time.time()).encode().ljust(_MARK_BYTES), 0)

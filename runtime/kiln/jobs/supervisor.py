@@ -53,7 +53,7 @@ class Attempts:
 
     def __post_init__(self) -> None:
         self._peer_seconds = seconds_of(self._child.settings.peer_timeout)
-        self._exit, self._kill_at, self.has_heard_ctrl_c = Exit(), math.inf, False
+        self._exit, self._kill_at, self.got_sigint = Exit(), math.inf, False
         self._resize: str | None = None
         """Why this attempt of an elastic job is being stopped, to go on with other nodes."""
 
@@ -115,7 +115,7 @@ class Attempts:
         looked, ended_at, silence, has_told, is_late = time.time(), math.inf, 0.0, False, False
         while True:
             status, now = processes.status, time.time()
-            self._heed_signals(insists=has_told)
+            self._handle_signals(insists=has_told)
             reports = child.poll()
             if child.ranks:
                 self._follow_other_ranks(has_one_ended=bool(reports))
@@ -151,20 +151,20 @@ class Attempts:
     def _stop(self, seconds: float, **why: Any) -> None:
         self._exit = replace(self._exit, stopped_at=time.time(), **why)
         self._processes.send(signal.SIGTERM)
-        self._allow(seconds)
+        self._kill_within(seconds)
 
-    def _allow(self, seconds: float) -> None:
+    def _kill_within(self, seconds: float) -> None:
         self._kill_at = min(self._kill_at, time.time() + seconds)
 
-    def _heed_signals(self, *, insists: bool = False) -> None:
+    def _handle_signals(self, *, insists: bool = False) -> None:
         for number in self._processes.take_stop_signals():
             drop_lost_output()
-            self.has_heard_ctrl_c |= number == signal.SIGINT
+            self.got_sigint |= number == signal.SIGINT
             self._exit = replace(self._exit, signal_number=number, stopped_at=time.time())
             if insists and number == signal.SIGINT:
-                self._allow(0)
+                self._kill_within(0)
             elif self._child.ranks:
-                self._allow(self._peer_seconds)
+                self._kill_within(self._peer_seconds)
         if not math.isfinite(self._kill_at) and time.time() - (self._exit.stopped_at or math.inf) > _SECONDS_TO_SAVE:
             self._exit = Exit()
 
@@ -172,7 +172,9 @@ class Attempts:
         child, rendezvous, cluster = self._child, self._rendezvous, self._rendezvous.cluster
         if rendezvous.is_ending() or has_one_ended:
             rendezvous.announce(ending=True)
-            self._allow(_SECONDS_FOR_OTHER_RANKS if child.is_built_in or not self._exit.stop else self._peer_seconds)
+            self._kill_within(
+                _SECONDS_FOR_OTHER_RANKS if child.is_built_in or not self._exit.stop else self._peer_seconds
+            )
         elif not self._resize and not rendezvous.heard("signal"):
             is_leaving = self._exit.signal_number and cluster.elastic and cluster.node
             if self._exit.stop and not is_leaving:
@@ -182,15 +184,15 @@ class Attempts:
                 self._resize = cause
                 if not is_leaving:
                     self._processes.send(signal.SIGTERM)
-                    self._allow(self._peer_seconds if child.is_built_in else _SECONDS_TO_RESIZE)
+                    self._kill_within(self._peer_seconds if child.is_built_in else _SECONDS_TO_RESIZE)
         if number := rendezvous.heard("signal"):
             rendezvous.announce(signal=number)
             if not self._exit.stop:
                 self._exit = replace(self._exit, signal_number=number, stopped_at=time.time())
                 self._processes.send(number)
-                self._allow(self._peer_seconds)
+                self._kill_within(self._peer_seconds)
         if child.is_built_in and time.time() > child.deadline:  # ranks keep the time limit themselves
-            self._allow(self._peer_seconds)
+            self._kill_within(self._peer_seconds)
 
     def _patience_with_leftovers(self, status: int) -> float:
         """For how long they may do nothing. A background process may still be writing the result."""
@@ -204,7 +206,7 @@ class Attempts:
         return _SECONDS_FOR_LEFTOVERS if settings.sync else 0
 
     def _reason_to_stop(self) -> Outcome | None:
-        self._heed_signals()
+        self._handle_signals()
         is_late = time.time() + max(0, self._child.seconds_to_stop()) > self._child.deadline
         return self._exit.stop or Exit(is_at_time_limit=is_late).stop
 
@@ -224,7 +226,7 @@ class _Supervisor:
         self._secrets, self._early_signal = Secrets(child.words, os.environ, child.script), 0
         self._output: Output | None = None
         self._sync: SyncProcess | None = None
-        self._has_heard_ctrl_c = self._is_uploaded = False
+        self._got_sigint = self._is_uploaded = False
 
     @property
     def _record(self) -> RunRecord | None:
@@ -254,7 +256,7 @@ class _Supervisor:
             if not shutdown:
                 return outcome.status
             is_uploaded = shutdown.after(
-                ended, child, self._record, is_cancelled=self._has_heard_ctrl_c, is_uploaded=self._is_uploaded
+                ended, child, self._record, is_cancelled=self._got_sigint, is_uploaded=self._is_uploaded
             )
             return (ended if is_uploaded else outcome).status or int(shutdown.has_failed)
 
@@ -269,7 +271,7 @@ class _Supervisor:
         except (Exception, Stopped) as error:
             outcome = Outcome.of(error)
         drop_lost_output()
-        self._has_heard_ctrl_c |= outcome.status == 128 + signal.SIGINT
+        self._got_sigint |= outcome.status == 128 + signal.SIGINT
         try:
             child.end(outcome)
         except OSError as error:
@@ -322,7 +324,7 @@ class _Supervisor:
             try:
                 outcome = attempts.run()
             finally:
-                self._has_heard_ctrl_c |= attempts.has_heard_ctrl_c
+                self._got_sigint |= attempts.got_sigint
         if cluster.elastic and not cluster.node:
             tell_waiting_nodes(cluster, outcome)
         return outcome
@@ -336,7 +338,7 @@ class _Supervisor:
             with StopSignal().listening():
                 error = finish_upload(sync, self._record, self._settings)
         except Stopped as stopped:
-            self._has_heard_ctrl_c |= stopped.signal_number == signal.SIGINT
+            self._got_sigint |= stopped.signal_number == signal.SIGINT
             print_stderr(outcome := Outcome.of(stopped))
             return outcome
         self._is_uploaded = not error
@@ -348,7 +350,7 @@ class _Supervisor:
         """Between the phases that answer a signal. A dropped connection must not prevent the upload or the shutdown."""
         drop_lost_output()
         self._early_signal = number
-        self._has_heard_ctrl_c |= number == signal.SIGINT
+        self._got_sigint |= number == signal.SIGINT
 
 
 def tell_other_nodes(cluster: Cluster, outcome: Outcome) -> None:

@@ -46,7 +46,7 @@ class Processes:
         guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py")), self._mark]
         guard += [str(int(number)) for number in _PASSED_ON]
         self._guard = subprocess.Popen(guard, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        self._heard_by_guard(10)  # once it listens
+        self._read_guard_signals(10)  # once it listens
 
     @property
     def status(self) -> int | None:
@@ -109,7 +109,7 @@ class Processes:
         """Those received since the last call. One that the guard got too has reached the child already."""
         received, self._received = self._received, []
         time.sleep(_SECONDS_FOR_THE_GUARD if received else 0)
-        heard = self._heard_by_guard(0) if received else b""
+        heard = self._read_guard_signals(0) if received else b""
         self._signals += [(number, number in heard) for number in received]
         return [number for number in received if number in STOP_SIGNALS]
 
@@ -158,10 +158,10 @@ class Processes:
             self._guard.kill()
 
     def _started(self, pid: int, *, is_torchrun: bool) -> None:
-        self._heard_by_guard(0)  # those signals came too early to reach this child
+        self._read_guard_signals(0)  # those signals came too early to reach this child
         self._pid, self._returncode, self._is_torchrun, self._signals, self._delivered = pid, None, is_torchrun, [], {}
 
-    def _heard_by_guard(self, seconds: float) -> bytes:
+    def _read_guard_signals(self, seconds: float) -> bytes:
         assert self._guard.stdout
         return self._guard.stdout.read(256) if select.select([self._guard.stdout], [], [], seconds)[0] else b""
 

@@ -196,7 +196,7 @@ def share_of_machine(machine: Machine, device: str) -> Machine:
         shm_bytes=machine.shm_bytes // count,
         omp_threads=None if os.environ.get(OMP_UNSET) else machine.omp_threads,
         ranks=world_size(),
-        own_card=(_number(FIRST_GPU, 0) + _number("LOCAL_RANK", 0)) % max(1, len(machine.gpus)),
+        device_index=(_number(FIRST_GPU, 0) + _number("LOCAL_RANK", 0)) % max(1, len(machine.gpus)),
     )
 
 

@@ -62,15 +62,15 @@ class StepWindow:
         return self.steps >= _LEAST_STEPS and self.seconds >= _LEAST_SECONDS
 
 
-def idle_gpu_warning(window: StepWindow, *, on_gpu: bool, more_data: str) -> Warned | None:
-    """`more_data` is the fix for a data loading bottleneck."""
+def idle_gpu_warning(window: StepWindow, *, on_gpu: bool, data_advice: str) -> Warned | None:
+    """`data_advice` is the fix for a data loading bottleneck."""
     waiting = min(1, window.waited / window.seconds)
     busy = fmean(window.utilizations) if window.utilizations else None
     span = f"of the last {window.seconds:.0f} s"
     # The loop runs ahead of the GPU, so it can wait for data while the GPU is still busy.
     if waiting > _WAITING and (busy is None or busy < _BUSY):
         cause = f"the {'GPU' if on_gpu else 'CPU'} is starved: the loop waited for data {waiting:.0%} {span}."
-        return Warned(cause=cause, fix=f"{more_data}.")
+        return Warned(cause=cause, fix=f"{data_advice}.")
     if busy is not None and busy < _IDLE:
         cause = f"the GPU is starved: it was busy {busy:.0%} {span}, although data loading kept up."
         fix = "raise --batch-size, remove `.item()` and `.cpu()` from the training step, or rent a smaller GPU."
@@ -212,16 +212,16 @@ class Monitor:
         emit: Callable[[Event], None],
         gpu_monitor: GpuMonitor,
         *,
-        own_card: str | None,
+        gpu_uuid: str | None,
         gpu_memory: Callable[[], GpuMemory | None],
-        more_data: Callable[[Plan], str],
-        on_crowding: Callable[[], None],
+        data_advice: Callable[[Plan], str],
+        on_memory_pressure: Callable[[], None],
         stored_images: Callable[[], int] = lambda: 0,
     ) -> None:
-        """`own_card` is the UUID of this rank's GPU. `stored_images` counts the images cached on the device."""
+        """`gpu_uuid` is the UUID of this rank's GPU. `stored_images` counts the images cached on the device."""
         self._stored_images, self._stored_before = stored_images, 0
-        self._emit, self._gpu_monitor, self._own_gpu, self._gpu_memory = emit, gpu_monitor, own_card, gpu_memory
-        self._more_data, self._on_crowding = more_data, on_crowding
+        self._emit, self._gpu_monitor, self._own_gpu, self._gpu_memory = emit, gpu_monitor, gpu_uuid, gpu_memory
+        self._data_advice, self._on_memory_pressure = data_advice, on_memory_pressure
         self._steps, self._allocator, self._advice = 0, "", ""
         self._trends: dict[str, Trend] = defaultdict(Trend)
         self._window, self._last_step_at = StepWindow(), 0.0
@@ -243,7 +243,7 @@ class Monitor:
             case Started():
                 self._steps = event.steps
             case Planned():
-                self._allocator, self._advice = str(event.plan.allocator.value), self._more_data(event.plan)
+                self._allocator, self._advice = str(event.plan.allocator.value), self._data_advice(event.plan)
 
     def close(self) -> None:
         """The caller owns the GPU monitor, and closes it."""
@@ -265,7 +265,7 @@ class Monitor:
             self._window = StepWindow()
             if self._steps - step.step > window.steps:  # or it is too late to do anything
                 on_gpu = self._own_gpu is not None
-                self._warn_once("starved", idle_gpu_warning(window, on_gpu=on_gpu, more_data=self._advice))
+                self._warn_once("starved", idle_gpu_warning(window, on_gpu=on_gpu, data_advice=self._advice))
 
     def _read(self, step: Stepped) -> None:
         memory, gpus = self._gpu_memory(), self._gpu_monitor.latest()
@@ -273,9 +273,8 @@ class Monitor:
         self._window.utilizations += busy
         self._utilizations.update(busy)
         self._first_reading_at = self._first_reading_at or step.time
-        if (
-            stored := self._stored_images()
-        ) != self._stored_before:  # on a CPU, a filling image cache looks like a leak
+        # On a CPU, a filling image cache looks like a leak.
+        if (stored := self._stored_images()) != self._stored_before:
             self._stored_before, self._trends[PROCESS] = stored, Trend()
         self._follow(PROCESS, step.step, own_memory_bytes())
         if workers := _memory_of_workers():
@@ -300,7 +299,7 @@ class Monitor:
         allocated, reserved = (memory.peak_bytes, memory.reserved_bytes) if memory else (None, None)
         self._emit(Measured(step=step.step, usage=usage, allocated_bytes=allocated, reserved_bytes=reserved))
         if self._warn_once("crowded", memory_pressure_warning(usage)):
-            self._on_crowding()  # the OOM killer would leave no time for this
+            self._on_memory_pressure()  # the OOM killer would leave no time for this
 
     def _warn_once(self, what: str, warning: Warned | None) -> bool:
         if warning is None or what in self._warned:
@@ -318,11 +317,11 @@ def _memory_of_workers() -> int:
     return total
 
 
-def serve_metrics(stream: Stream, gauges: GpuMonitor, run: Path, address: str, port: int) -> None:
+def serve_metrics(stream: Stream, gpu_monitor: GpuMonitor, run: Path, address: str, port: int) -> None:
     from kiln.observe.prometheus import Prometheus
 
     try:
-        stream.add(Prometheus(gauges, run=str(run).encode(errors="replace").decode(), address=address, port=port))
+        stream.add(Prometheus(gpu_monitor, run=str(run).encode(errors="replace").decode(), address=address, port=port))
     except (OSError, UnicodeError) as error:
         cause = f"no metrics are served: cannot listen on {address}:{port}: {getattr(error, 'strerror', error)}."
         stream.emit(Warned(cause=cause, fix="training continues; use another --metrics-port or --metrics-address."))

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from kiln.console import on_one_line, printable
+from kiln.console import on_one_line, print_escaped, printable
 from kiln.observe.events import (
     DataDescribed,
     Ended,
@@ -88,7 +88,7 @@ def describe_event(record: Record) -> str | None:
             return f"warning: {record['cause']} Fix: {record['fix']}"
         case "end":
             steps = record["summary"]["steps"]
-            return record["summary"]["status"] + f" after {steps:,} steps" * bool(steps)
+            return record["summary"]["status"] + (f" after {steps:,} steps" if steps else "")
     return None
 
 
@@ -192,9 +192,8 @@ class Terminal:
             case Stepped():
                 self._progress.advance(event)
             case Validated():
-                within = f"step {event.step:,}  " * bool(
-                    event.step % self._steps_per_epoch and event.step != self._steps
-                )
+                is_mid_epoch = event.step % self._steps_per_epoch and event.step != self._steps
+                within = f"step {event.step:,}  " if is_mid_epoch else ""
                 self._say(f"epoch {event.epoch}/{self._epochs}  {within}{_scores(event.metrics)}")
             case Resumed():
                 again = f"; {event.lost_steps:,} later steps will be repeated" if event.lost_steps else ""
@@ -225,8 +224,7 @@ class Terminal:
 
     def _print(self, text: str, file: TextIO) -> None:
         self._progress.clear()
-        encoding = file.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+        print_escaped(printable(text), file)
 
 
 def plan_table(plan: Plan, without: Sequence[str] = ()) -> str:
@@ -257,7 +255,7 @@ def limit_line(limit: dict[str, Any]) -> str:
     if limit["by"] == "host":
         return f"bottleneck: host (the GPU waited for Python, and was busy {busy:.0%}): {limit['advice']}"
     is_unsure = limit["by"] == "compute" and "gpu_utilization" in limit and busy is None
-    return f"bottleneck: {limit['by']}{' or host' * is_unsure} ({seen}): {limit['advice']}"
+    return f"bottleneck: {limit['by']}{' or host' if is_unsure else ''} ({seen}): {limit['advice']}"
 
 
 def closing_lines(summary: dict[str, Any]) -> str:

@@ -107,7 +107,8 @@ def draw(
     up = _Axis(min(0, ys.min()) if from_zero else ys.min(), ys.max(), BOTTOM, TOP, rounded=True, log=is_log)
     lines = [_line(each, color, across, up, with_band=with_bands) for color, each in shown.items()]
     places = sorted({round(float(across.place(mark))) for mark in marks if mark <= xs.max()})
-    return Chart(title + ", log scale" * bool(is_log), x_name, lines, across.ticks, up.ticks, list(map(float, places)))
+    title += ", log scale" if is_log else ""
+    return Chart(title, x_name, lines, across.ticks, up.ticks, list(map(float, places)))
 
 
 def _line(series: Series, color: int, across: "_Axis", up: "_Axis", *, with_band: bool) -> Line:
@@ -187,7 +188,8 @@ def read_run_data(path: Path, name: str) -> RunData:
                 steps += len(some)
         else:
             records += row
-            after_a_pause += [steps] * (event in ("start", "training", "validation"))
+            if event in ("start", "training", "validation"):
+                after_a_pause.append(steps)
     return RunData(
         name=name,
         job=job,
@@ -310,13 +312,14 @@ def confusion_of(mistakes: dict[str, Any]) -> Confusion | None:
     errors: Counter[int] = Counter()
     for (true, predicted), count in counts.items():
         totals[true] += count
-        errors.update(dict.fromkeys((true, predicted), count * (true != predicted)))
+        errors.update(dict.fromkeys((true, predicted), 0 if true == predicted else count))
     shown = sorted(label for label, _ in errors.most_common(_MOST_CLASSES))
     has_others = len(errors) > len(shown)
     rows = []
     for true in shown:
         cells = [counts.get((true, predicted), 0) for predicted in shown]
-        cells += [totals[true] - sum(cells)] * has_others
+        if has_others:
+            cells.append(totals[true] - sum(cells))
         recall = counts.get((true, true), 0) / totals[true] if totals[true] else None
         rows.append(Row(name(true), [(count, count / max(1, totals[true])) for count in cells], recall))
     return Confusion(
@@ -324,7 +327,7 @@ def confusion_of(mistakes: dict[str, Any]) -> Confusion | None:
         samples=totals.total(),
         wrong=errors.total() // 2,
         classes=len(errors),
-        columns=[*map(name, shown), *["others"] * has_others],
+        columns=[*map(name, shown), *(["others"] if has_others else [])],
         rows=rows,
         worst=[each | {key: name(each[key]) for key in ("label", "predicted")} for each in mistakes["worst"]],
     )

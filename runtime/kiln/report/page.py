@@ -192,7 +192,7 @@ def report_on(paths: list[Path], cost_model: CostModel | None) -> tuple[str, lis
         if study := record_of(path).details().get("study") or {}:
             trials = _ranked(study)
             for trial in trials:
-                label = f"{name} " * (len(paths) > 1) + f"trial {trial['number']}"
+                label = (f"{name} " if len(paths) > 1 else "") + f"trial {trial['number']}"
                 subject = read_run_data(path / TRIALS / str(trial["number"]), label)
                 runs.append(Billed.of(replace(subject, settings=trial["params"] | subject.settings), cost_model))
                 states.append(runs[-1].subject.job.state if trial["state"] == "running" else trial["state"])

@@ -25,6 +25,7 @@ _WRITTEN_LAST = ("SHA256SUMS", ".metadata")
 """By train's own loop, and by torch.distributed.checkpoint."""
 
 _LOCAL = {names.LOCK, names.JOB, names.FRESH, names.SYNC_WORK, names.COMPILED, names.ATTEMPTS, names.REPORTED, STOP}
+_LOCAL |= {names.RESERVE, names.KEPT, "__pycache__"}
 _TEMPORARY = re.compile(r"(^|/)(\.tmp[^/]*|\.nfs[^/]*|tmp-checkpoint-\d+)(/|$)|\.(tmp|temp|part|partial)(/|$)")
 _ASIDE = re.compile(rf"({names.PREVIOUS}/\d+|{names.UNFINISHED})/")
 _CHECKPOINT = re.compile(r"(checkpoint|ckpt)[-_=]?\d+|step-\d{10}(-validated)?|.*\.ckpt")
@@ -33,6 +34,7 @@ _OUTPUT = re.compile(r".*\.(log|out|err|wandb)|events\.out\.tfevents\..*", re.DO
 _TABLES = (".txt", ".csv", ".tsv", ".jsonl")
 _WEIGHTS: tuple[str, ...]
 _WEIGHTS = (".pt", ".pth", ".pth.tar", ".bin", ".safetensors", ".ckpt", ".distcp", ".pkl", ".npz", ".gguf", ".onnx")
+_WEIGHTS += (".keras", ".h5", ".joblib", ".pickle", ".msgpack", ".pdparams")
 _STEP = re.compile(r"(?:checkpoint|ckpt|step|epoch|iter)[-_=]?(\d+)")
 NOT_CHECKPOINTS = (".json", ".yaml", ".yml", ".toml", ".md", ".jinja", ".py", ".html", ".png", ".jpg", ".svg", ".pdf")
 RECORDS = (names.COMMAND, names.SUMMARY, names.STUDY, names.EVENTS, names.LOG, names.MEMORY_SUMMARY)
@@ -130,10 +132,6 @@ def _is_complete_zip(path: Path) -> bool:
             elif opcode.name == "BINPERSID" and key and f"{pickle.removesuffix('.pkl')}/{key}" not in names:
                 return False
     return True
-
-
-_LOCAL |= {names.RESERVE, names.KEPT, "__pycache__"}
-_WEIGHTS += (".keras", ".h5", ".joblib", ".pickle", ".msgpack", ".pdparams")
 
 
 class File(NamedTuple):

@@ -222,7 +222,7 @@ def marked_alive(folder: Path) -> Iterator[None]:
         raise unwritable(error) from None
     with lock:
         os.register_at_fork(after_in_child=lock.close)
-        is_mine = _took(lock)
+        is_mine = _try_lock(lock)
         try:
             yield
         finally:
@@ -233,7 +233,7 @@ def marked_alive(folder: Path) -> Iterator[None]:
                     folder.rmdir()  # if the command was refused
 
 
-def _took(lock: TextIO) -> bool:
+def _try_lock(lock: TextIO) -> bool:
     for _ in range(_TRIES):  # `is_alive` in another process holds it for an instant
         with suppress(OSError):
             if lock_file(lock):
@@ -359,7 +359,7 @@ class Attempts:
 
 def ephemeral_disk_warning(folder: Path) -> Warned | None:
     if site := find_platform():
-        is_ephemeral = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.passing)
+        is_ephemeral = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.ephemeral_disks)
         if (
             not site.loses_system_disk
             or site.keeps(folder)
@@ -394,7 +394,11 @@ def disk_space_warning(folder: Path, checkpoint_bytes: int, kept: int) -> Warned
 
 
 def _persistent_disk(site: Platform) -> str:
-    return str(site.lasting[0]) if site.lasting else "AutoDL's file storage, which is mounted once you turn it on"
+    return (
+        str(site.persistent_disks[0])
+        if site.persistent_disks
+        else "AutoDL's file storage, which is mounted once you turn it on"
+    )
 
 
 def is_on_a_volume(folder: Path, mounts: str) -> bool:

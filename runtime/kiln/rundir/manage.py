@@ -12,7 +12,7 @@ from itertools import count
 from pathlib import Path
 
 from kiln import run_files as names
-from kiln.console import phase
+from kiln.console import first_few, phase
 from kiln.errors import InputError, size
 from kiln.files import atomic_write
 from kiln.migrations import OLD_SYNC_FILES
@@ -203,8 +203,9 @@ def settle_earlier_files(record: CommandRecord) -> str | None:
     _move(place, record.path, [path for path in gone if is_aside(path) and path not in now])  # it has cleared them
     _move(place, aside := record.folder.move_aside([]) if lost else record.path, lost)
     shutil.rmtree(place)
-    examples = ", ".join(lost[:3]) + (", …" if lost[3:] else "")
-    return f"the command has replaced or deleted {examples}; the earlier start's are in {aside}" if lost else None
+    return (
+        f"the command has replaced or deleted {first_few(lost)}; the earlier start's are in {aside}" if lost else None
+    )
 
 
 def _move(source: Path, target: Path, paths: list[str]) -> None:

@@ -203,18 +203,18 @@ def _private_folder(parents: Sequence[Path]) -> Path | None:
 @dataclass(frozen=True, kw_only=True)
 class Platform:
     name: str
-    lasting: tuple[Path, ...]
-    """Persistent disks, which outlive the container. The best one for a run comes first."""
+    persistent_disks: tuple[Path, ...]
+    """They outlive the container. The best one for a run comes first."""
     caches: Path | None
     """The disk for caches: large files, and many of them."""
     loses_system_disk: bool
-    passing: tuple[Path, ...] = ()
+    ephemeral_disks: tuple[Path, ...] = ()
     """Mounts that are deleted with the container."""
     tensorboard: Path | None = None
     """Where the platform's own TensorBoard looks."""
 
     def keeps(self, folder: Path) -> bool:
-        return any(folder.resolve().is_relative_to(disk.resolve()) for disk in self.lasting)
+        return any(folder.resolve().is_relative_to(disk.resolve()) for disk in self.persistent_disks)
 
 
 def find_platform() -> Platform | None:
@@ -229,32 +229,32 @@ def find_platform() -> Platform | None:
         )
         return Platform(
             name="AutoDL",
-            lasting=tuple(disk for disk in disks if disk == shared or not is_elastic),
+            persistent_disks=tuple(disk for disk in disks if disk == shared or not is_elastic),
             caches=data if data in disks else None,  # the shared disk holds only 200,000 files
             loses_system_disk=is_elastic,
-            passing=(data,) if is_elastic else (),
+            ephemeral_disks=(data,) if is_elastic else (),
             tensorboard=home / "tf-logs",
         )
     # Anyone may have a folder of that name.
     if os.path.isdir(private) and (home == Path("/root") or os.path.lexists(home / "public_data")):  # noqa: PTH112
-        return Platform(name="SCNet", lasting=(private,), caches=private, loses_system_disk=True)
+        return Platform(name="SCNet", persistent_disks=(private,), caches=private, loses_system_disk=True)
     return None
 
 
 def place_model_caches() -> None:
     """Moves model caches to the platform's data disk, except those that the user has set or started to fill."""
     site = find_platform()
-    if not site or not (disk := site.caches or next(iter(site.lasting), None)) or os.environ.get("XDG_CACHE_HOME"):
+    if (
+        not site
+        or not (disk := site.caches or next(iter(site.persistent_disks), None))
+        or os.environ.get("XDG_CACHE_HOME")
+    ):
         return
     for variable, (below, parent) in _MODEL_CACHES.items():
         usual = Path(os.environ.get("HOME") or "/root", ".cache", below)
-        lasting = disk / ".cache" / below
-        if (
-            not os.environ.get(variable)
-            and not os.environ.get(parent)
-            and (_is_filled(lasting) or not _is_filled(usual))
-        ):
-            os.environ[variable] = str(lasting)
+        moved = disk / ".cache" / below
+        if not os.environ.get(variable) and not os.environ.get(parent) and (_is_filled(moved) or not _is_filled(usual)):
+            os.environ[variable] = str(moved)
 
 
 def _is_filled(cache: Path) -> bool:
@@ -270,17 +270,17 @@ def run_named(path: Path) -> Path:
 def runs_folder(name: str = "") -> Path:
     """`runs/NAME` in the working directory, unless its disk is small or ephemeral. An existing run stays in place."""
     here, site = Path("runs", name), find_platform()
-    if not site or not site.lasting or site.keeps(here):
+    if not site or not site.persistent_disks or site.keeps(here):
         return here
     if name and ((here / "settings.json").exists() or Path(f"{here}-tune", "study.json").exists()):
         return here
     # Respect a disk that the user has mounted and made the working directory.
-    is_own_mount = Path.cwd().stat().st_dev != site.lasting[0].parent.stat().st_dev and os.access(".", os.W_OK)
+    is_own_mount = Path.cwd().stat().st_dev != site.persistent_disks[0].parent.stat().st_dev and os.access(".", os.W_OK)
     if is_own_mount and not any(
-        here.resolve().is_relative_to(disk.resolve()) for disk in (*site.passing, Path("/dev"))
+        here.resolve().is_relative_to(disk.resolve()) for disk in (*site.ephemeral_disks, Path("/dev"))
     ):
         return here
-    return site.lasting[0] / here
+    return site.persistent_disks[0] / here
 
 
 def place_folders() -> None:

@@ -93,7 +93,7 @@ class Machine:
     """The GPUs that CUDA will show, in CUDA's order."""
     faults: tuple[Fault, ...] = ()
     """Of the driver, or of GPUs that CUDA would otherwise show."""
-    card_count: int = 0
+    gpu_count: int = 0
     """The number of GPUs and MIG instances, before CUDA_VISIBLE_DEVICES selects among them."""
     cuda_visible_devices: str | None = None
     gpu_signs: tuple[str, ...] = ()
@@ -104,18 +104,18 @@ class Machine:
     """Folders on LD_LIBRARY_PATH whose CUDA libraries would be loaded in place of the wheels'."""
     has_compat_driver: bool = False
     """A forward-compatibility libcuda is on LD_LIBRARY_PATH, so the driver's version is not the limit."""
-    narrowed: bool = False
+    sees_one_gpu: bool = False
     """CUDA is shown only the GPU that --device names, which is therefore cuda:0."""
     ranks: int = 1
     """The job's world size."""
-    own_card: int = 0
+    device_index: int = 0
     """The index in `gpus` of this rank's GPU."""
     expandable_segments_failure: str | None = None
     """What an allocation with expandable segments raised on the GPU to train on."""
 
     def index_of(self, device: str) -> int:
         """The index in `gpus` of the GPU that --device names."""
-        return 0 if self.narrowed else int(device.partition(":")[2] or self.own_card)
+        return 0 if self.sees_one_gpu else int(device.partition(":")[2] or self.device_index)
 
 
 def cpu_limits(root: Path = ROOT) -> list[float]:
@@ -234,10 +234,7 @@ def has_nvidia_driver() -> bool:
 
 def boot_id() -> str:
     """The same in all containers of a machine, until it reboots. Empty where it is hidden."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
+    return _read(Path("/proc/sys/kernel/random/boot_id")).strip()
 
 
 def system_cuda_dirs(search_path: str) -> tuple[str, ...]:
@@ -407,7 +404,7 @@ def probe() -> Machine:
         driver=driver.version,
         gpus=tuple(gpu for gpu in visible if isinstance(gpu, Gpu)),
         faults=(driver.fault,) if driver.fault else broken,
-        card_count=len(driver.cards),
+        gpu_count=len(driver.cards),
         cuda_visible_devices=selection,
         gpu_signs=gpu_signs(os.environ, gpu_device_files()),
         host_has_driver=has_nvidia_driver(),

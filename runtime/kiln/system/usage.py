@@ -16,11 +16,11 @@ from kiln.system.machine import (
     NVML_SECONDS,
     SHM,
     Gpu,
-    cpu_limits,
     cpu_seconds,
     memory_bytes,
     memory_limits,
     memory_used,
+    usable_cpus,
 )
 
 _SECONDS_BETWEEN_READINGS = 2
@@ -62,7 +62,7 @@ def read_usage(cards: tuple[GpuUsage, ...] = ()) -> Usage:
     received, sent = network_bytes()
     return Usage(
         cpu_seconds=round(cpu_seconds() or sum(os.times()[:4]), 3),
-        cpus=min([len(os.sched_getaffinity(0)), *cpu_limits()]),
+        cpus=usable_cpus(),
         memory_bytes=memory_used() or own_memory_bytes(),
         memory_limit_bytes=min([memory_bytes(), *memory_limits()]),
         shm_bytes=shm,

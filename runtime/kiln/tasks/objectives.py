@@ -137,10 +137,8 @@ class Classification(Objective):
         super().__init__(classes)
         self._has_auc = len(classes) <= MAX_CLASSES_FOR_AUC
         self._smoothing, self._weights = 0.0, tuple[float, ...]()
-        self.goal, self.metric_names = (
-            ("max", "accuracy"),
-            ("accuracy", "f1", "precision", "recall", *["auc"] * self._has_auc),
-        )
+        self.goal = ("max", "accuracy")
+        self.metric_names = ("accuracy", "f1", "precision", "recall", *(["auc"] if self._has_auc else []))
 
     def configure(self, labels: np.ndarray, settings: Settings) -> None:
         self._smoothing = settings.label_smoothing
@@ -150,7 +148,7 @@ class Classification(Objective):
             self.goal = ("max", "f1")  # accuracy would select the weights that neglect the rare classes
 
     def loss(self, outputs: Tensor, batch: Tensors, *, training: bool) -> Tensor:
-        labels, smoothing = batch["labels"], self._smoothing * training
+        labels, smoothing = batch["labels"], self._smoothing if training else 0.0
         losses = nn.functional.cross_entropy(outputs.float(), labels, reduction="none", label_smoothing=smoothing)
         return losses * on_device(self._weights, labels.device)[labels] if self._weights and training else losses
 
@@ -220,7 +218,7 @@ class MultiLabel(Objective):
         self._has_auc = len(classes) <= MAX_CLASSES_FOR_AUC
         self._smoothing, self._weights = 0.0, tuple[float, ...]()
         self.goal = ("max", "f1")
-        self.metric_names = ("accuracy", "f1", "micro_f1", "precision", "recall", *["auc"] * self._has_auc)
+        self.metric_names = ("accuracy", "f1", "micro_f1", "precision", "recall", *(["auc"] if self._has_auc else []))
 
     def configure(self, labels: np.ndarray, settings: Settings) -> None:
         self._smoothing = settings.label_smoothing

@@ -66,7 +66,7 @@ class TextClassifier(TextModel):
 
     def encoder(self) -> Encoder:
         identity = f"{self._tokenizer_identity()} {self.max_length} at most {self.end_token}"
-        return Encoder(identity + " with types" * self.has_token_types, self._encode)
+        return Encoder(f"{identity} with types" if self.has_token_types else identity, self._encode)
 
     def build(self, objective: Objective) -> nn.Module:
         import transformers
@@ -103,7 +103,8 @@ class TextClassifier(TextModel):
         super()._save_tokenizer(folder)
 
     def result_files(self) -> list[str]:
-        return [CONFIG, WEIGHTS, *self._files_beside_weights(), *[GENERATION_CONFIG] * self.config.is_encoder_decoder]
+        files = [CONFIG, WEIGHTS, *self._files_beside_weights()]
+        return [*files, GENERATION_CONFIG] if self.config.is_encoder_decoder else files
 
     def _pretrained(self, kind: Any, classes: Sequence[str]) -> Any:
         model = self._from_pretrained(kind, dtype=torch.float32 if self.settings.fsdp else self._frozen_dtype())
@@ -140,8 +141,30 @@ class TextClassifier(TextModel):
             raise InputError(f"{self.name} cannot classify text.", fix)
 
 
-class TextTask(ObjectiveTask):
+class TransformersTask(ObjectiveTask):
+    """Leaves saving and loading to its TextModel."""
+
+    _model: TextModel
     capturable = True
+
+    def checkpoint_gradients(self, model: Any) -> None:
+        enable_checkpointing(model)
+
+    def save_model(self, model: nn.Module, folder: Path) -> None:
+        self._model.save(model, folder)
+
+    def try_saving(self, model: nn.Module, folder: Path) -> None:
+        self._model.try_saving(model, folder)
+
+    def save_in_fp32(self, folder: Path) -> bool:
+        return self._model.save_in_fp32(folder)
+
+    def load_model(self, folder: Path) -> nn.Module:
+        return self._model.load_saved(folder)
+
+
+class TextTask(TransformersTask):
+    _model: TextClassifier
 
     def __init__(
         self, model: TextClassifier, objective: Objective, sources: dict[str, BatchSource], tables: dict[str, Table]
@@ -190,9 +213,6 @@ class TextTask(ObjectiveTask):
             return mask
         return None if self._all_full else mask.bool()[:, None, None, :]
 
-    def checkpoint_gradients(self, model: Any) -> None:
-        enable_checkpointing(model)
-
     def eval_batch_size(self, *, on_gpu: bool) -> int:
         if not on_gpu:
             return super().eval_batch_size(on_gpu=False)
@@ -202,16 +222,7 @@ class TextTask(ObjectiveTask):
 
     def save_model(self, model: nn.Module, folder: Path) -> None:
         self.objective.finish(model)
-        self._model.save(model, folder)
-
-    def try_saving(self, model: nn.Module, folder: Path) -> None:
-        self._model.try_saving(model, folder)
-
-    def save_in_fp32(self, folder: Path) -> bool:
-        return self._model.save_in_fp32(folder)
-
-    def load_model(self, folder: Path) -> nn.Module:
-        return self._model.load_saved(folder)
+        super().save_model(model, folder)
 
     def outputs_to_compare(self, model: nn.Module, batch: Tensors) -> Tensor:
         """One text at a time, so that there is no padding."""

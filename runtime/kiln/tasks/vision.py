@@ -126,13 +126,14 @@ class ImageTask(ObjectiveTask):
     def describe_data(self) -> dict[str, str]:
         data, view, augment = self.train_set.data, self.train_set.view, self._device_augment
         steps = [{"crop": "a random crop", "shift": "a random shift", "none": "a center crop"}[view.augment]]
-        steps += (
-            ["flips"] * augment.flip
-            + ["color jitter"] * bool(augment.jitter)
-            + ["random erasing"] * bool(augment.erase)
-            + ["mixup"] * bool(self.train_set.mixup.mixup_alpha)
-            + ["CutMix"] * bool(self.train_set.mixup.cutmix_alpha)
-        )
+        optional = {
+            "flips": augment.flip,
+            "color jitter": augment.jitter,
+            "random erasing": augment.erase,
+            "mixup": self.train_set.mixup.mixup_alpha,
+            "CutMix": self.train_set.mixup.cutmix_alpha,
+        }
+        steps += [name for name, is_on in optional.items() if is_on]
         rows = {"input": f"3 × {view.size} × {view.size}, from {', '.join(steps)}"}
         for kind, bits in zip(("16-bit images", "16-bit color"), gray_and_color(data.bits), strict=True):
             if bits != ALL_BITS:
@@ -219,12 +220,12 @@ def image_task(settings: Settings, data: IndexedData[ImageIndex]) -> tuple[Task,
 
 
 def _device_augment(settings: Settings, transform: ImageTransform, usual_flip: bool | None = None) -> DeviceAugment:
-    photos = transform.augment == "crop"
+    jitter, erase = (0.2, 0.1) if transform.augment == "crop" else (0.0, 0.0)
     return DeviceAugment(
         # Only the user knows whether a mirror image keeps its label: an arrow's or a letter's does not.
         flip=bool(usual_flip) if settings.flip is None else settings.flip,
-        jitter=0.2 * photos if settings.color_jitter is None else settings.color_jitter,
-        erase=0.1 * photos if settings.erase is None else settings.erase,
+        jitter=jitter if settings.color_jitter is None else settings.color_jitter,
+        erase=erase if settings.erase is None else settings.erase,
     )
 
 

@@ -99,7 +99,7 @@ class WeightAverage:
         finally:
             self._set_applied(False)
 
-    def apply_for_good(self) -> None:
+    def apply_permanently(self) -> None:
         self._set_applied(True)
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -153,7 +153,7 @@ def evaluate(
     task, strategy = engine.task, engine.strategy
     source = source_of(task, dataset)
     steps = islice(sequential_batches(len(source), batch_size, lengths_of(source)), 0, batches.stop, batches.step)
-    to_read, shards = tee(shard_for_rank(draws, strategy.rank, strategy.world_size) for draws in steps)
+    to_read, shards = tee(shard_for_rank(batch_indexes, strategy.rank, strategy.world_size) for batch_indexes in steps)
     sums: Tensors = {}
     weight, samples = 0.0, 0
     set_metrics, confusion = SetMetrics(task.build_metrics(), engine.device.target), ConfusionMatrix()
@@ -161,13 +161,16 @@ def evaluate(
     engine.model.eval()
     total = len(range(0, len(source), batch_size)[batches])
     with phase("evaluating", "batches", total) as evaluating, closing(loader.batches(source, to_read)) as loaded:
-        for batch, draws in zip(loaded, shards, strict=True):
+        for batch, batch_indexes in zip(loaded, shards, strict=True):
             before_batch(batch)
             found = engine.eval_step(batch, for_metrics=bool(set_metrics))
             sums |= {name: sums.get(name, 0) + value for name, value in found.sums.items()}
             for inputs in found.metric_inputs:
                 set_metrics.update(inputs)
-            confusion.add(draws.indexes if batch.is_real is None else draws.indexes[batch.is_real], found.predictions)
+            confusion.add(
+                batch_indexes.indexes if batch.is_real is None else batch_indexes.indexes[batch.is_real],
+                found.predictions,
+            )
             weight, samples = weight + batch.total_weight, samples + batch.samples
             evaluating.done += 1
     engine.model.train()

@@ -63,9 +63,9 @@ def _rows(paths: dict[str, list[str]], machine: Machine) -> Iterator[dict[str, A
 
 def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
     # Dropout draws different random numbers when compiled, and in another precision or memory format.
-    task = _task(dropout=0.1 * (switches[-1] in ("cuda_graphs", "data_on_device")))
-    draws = BatchSampler(samples=len(task.train_set), batch_size=_BATCH_SIZE, seed=0).batch_indexes(0)
-    known = Measurements(workload=measure_workload(task, task.build_model(), draws, steps=1))
+    task = _task(dropout=0.1 if switches[-1] in ("cuda_graphs", "data_on_device") else 0.0)
+    batch_indexes = BatchSampler(samples=len(task.train_set), batch_size=_BATCH_SIZE, seed=0).batch_indexes(0)
+    known = Measurements(workload=measure_workload(task, task.build_model(), batch_indexes, steps=1))
 
     turned_on: dict[str, Any] = {name: None if name == "precision" else True for name in switches}
     settings = Settings(**_EAGER | turned_on)
@@ -73,26 +73,26 @@ def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
     if name == "cuda_graphs":
         if refusal := why_no_graphs(PlanInputs(machine, settings, known)):
             return {"result": "not used", "detail": refusal.reason}
-        return _compare_graph(task, plan, draws)
+        return _compare_graph(task, plan, batch_indexes)
     if (choice := plan.choices()[name]).value in (False, "fp32"):
         return {"result": "not used", "detail": choice.reason}
     reference, eager_seconds = _steps(
-        task, make_plan(machine, Settings(**_EAGER), known), read_batch(task.train_set, draws)
+        task, make_plan(machine, Settings(**_EAGER), known), read_batch(task.train_set, batch_indexes)
     )
     if plan.data_on_device.value:
-        if failure := open_stores(task, draws, Device(plan)):
+        if failure := open_stores(task, batch_indexes, Device(plan)):
             return {"result": "failed", "detail": failure}
-        if levels := max_pixel_difference(task.train_set, draws, Device(plan)):
+        if levels := max_pixel_difference(task.train_set, batch_indexes, Device(plan)):
             return {"result": "differs", "detail": f"its pixels differ from the CPU's by up to {levels} levels"}
-    outcome, seconds = _steps(task, plan, read_batch(task.train_set, draws))
+    outcome, seconds = _steps(task, plan, read_batch(task.train_set, batch_indexes))
     difference = outcome.against(reference)
     return _row(difference, eager_seconds / seconds, None if difference.is_within(_ROUNDING) else str(difference))
 
 
-def _compare_graph(task: Task, plan: Plan, draws: BatchIndexes) -> dict[str, Any]:
+def _compare_graph(task: Task, plan: Plan, batch_indexes: BatchIndexes) -> dict[str, Any]:
     device = Device(plan)
-    open_stores(task, draws, device)  # the data_on_device row reports a failure
-    batch = read_batch(task.train_set, draws)
+    open_stores(task, batch_indexes, device)  # the data_on_device row reports a failure
+    batch = read_batch(task.train_set, batch_indexes)
     eager_seconds = _steps(task, plan, batch)[1]
     steps = TrialSteps(task, task.build_model(), device, batch, _CLIP)
     result = try_graph(steps, replace(plan.variant, cuda_graphs=True))
@@ -158,6 +158,6 @@ class _Block(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         query, key, value = self.attend(self.norm(tokens))[:, None].chunk(3, -1)
         attended = nn.functional.scaled_dot_product_attention(
-            query, key, value, dropout_p=self._dropout * self.training
+            query, key, value, dropout_p=self._dropout if self.training else 0.0
         )
         return tokens + nn.functional.dropout(attended[:, 0], self._dropout, self.training)

@@ -93,7 +93,7 @@ def open_folder(
             decision.events.append(Noted(message=f"the earlier run in this folder was moved to {folder.set_aside()}"))
         elif changes and not allow_changes:
             fix = "undo the change; or add --allow-changes to resume anyway; or add --fresh to start over, "
-            fix += f"which moves that run aside; or use another --out{' and --sync' * bool(settings.sync)}."
+            fix += f"which moves that run aside; or use another --out{' and --sync' if settings.sync else ''}."
             raise InputError(f"{folder.path} holds a different run: {'; '.join(changes)}.", fix)
         elif is_done and not changes and earlier.get("steps") == identity["steps"] and folder.has_result():
             return ResumeDecision(finished=summary)

@@ -98,17 +98,17 @@ def watch_machine(
     if not (is_global_zero or serves):
         return lambda: None
     gpus = () if settings.device == "cpu" and not serves else machine.gpus
-    gauges = held.enter_context(closing(GpuMonitor(gpus)))
+    gpu_monitor = held.enter_context(closing(GpuMonitor(gpus)))
     if serves:
-        serve_metrics(stream, gauges, folder.path, settings.metrics_address, serves)
+        serve_metrics(stream, gpu_monitor, folder.path, settings.metrics_address, serves)
     if is_global_zero:
         monitor = Monitor(
             stream.emit,
-            gauges,
-            own_card=gpus[machine.index_of(settings.device)].uuid if gpus and settings.device != "cpu" else None,
+            gpu_monitor,
+            gpu_uuid=gpus[machine.index_of(settings.device)].uuid if gpus and settings.device != "cpu" else None,
             gpu_memory=gpu_memory,
-            more_data=advice_for_data,
-            on_crowding=lambda: leave_memory_summary(folder, "The container's memory was nearly full."),
+            data_advice=advice_for_data,
+            on_memory_pressure=lambda: leave_memory_summary(folder, "The container's memory was nearly full."),
             stored_images=lambda: sum(store.seen for store in stores_of(task.train_set, task.val_set)),
         )
         stream.add(monitor)

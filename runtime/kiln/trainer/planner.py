@@ -66,10 +66,12 @@ _FIXES = {
 }
 
 
-def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: int, epochs: float = 1) -> Workload:
-    """`draws` is this rank's part of a batch."""
+def measure_workload(
+    task: Task, model: nn.Module, batch_indexes: BatchIndexes, steps: int, epochs: float = 1
+) -> Workload:
+    """`batch_indexes` is this rank's part of a batch."""
     source = source_of(task, task.train_set)
-    fields = read_batch(source, draws[:1]).tensors
+    fields = read_batch(source, batch_indexes[:1]).tensors
     sample_bytes = sum(leaf.nbytes for leaf in tree_leaves(fields) if isinstance(leaf, Tensor))
     if isinstance(source, ImageSource):  # on their way to the store, images are whole
         sample_bytes = max(sample_bytes, stored_bytes(source) // len(source))
@@ -78,8 +80,8 @@ def measure_workload(task: Task, model: nn.Module, draws: BatchIndexes, steps: i
         steps=steps,
         epochs=epochs,
         decodes_pictures=isinstance(source, ImageSource) and source.reads_files,
-        batch_size=len(draws),
-        batch_bytes=len(draws) * sample_bytes,
+        batch_size=len(batch_indexes),
+        batch_bytes=len(batch_indexes) * sample_bytes,
         read_in_processes=isinstance(source, DatasetSource),
         image_bytes=image_bytes(task),
         resident_bytes=sum(weight.nbytes * (3 if weight.requires_grad else 1) for weight in model.parameters()),
@@ -154,10 +156,13 @@ def reusable_trials(document: dict[str, Any], conditions: dict[str, Any]) -> tup
     return tuple(trials)
 
 
-def fails_in_channels_last(task: Task, model: nn.Module, draws: BatchIndexes, plan: Plan) -> bool:
+def fails_in_channels_last(task: Task, model: nn.Module, batch_indexes: BatchIndexes, plan: Plan) -> bool:
     if task.takes_any_layout or not (plan.channels_last.value and plan.channels_last.is_auto):
         return False
-    device, batch = Device(plan), replace(read_batch(source_of(task, task.train_set), draws[:2]), total_weight=1)
+    device, batch = (
+        Device(plan),
+        replace(read_batch(source_of(task, task.train_set), batch_indexes[:2]), total_weight=1),
+    )
     try:
         with preserve_state(model, device):
             Engine(
@@ -211,29 +216,33 @@ def _counted(engine: Engine, batch: Batch) -> int:
 
 
 def probe_memory(
-    task: Task, model: nn.Module, draws: BatchIndexes, machine: Machine, settings: Settings, known: Measurements
+    task: Task, model: nn.Module, batch_indexes: BatchIndexes, machine: Machine, settings: Settings, known: Measurements
 ) -> Measurements:
-    """Adds to what is `known`. `draws` is a batch to take samples from, where their lengths are alike or unknown."""
+    """Adds to what is `known`. Samples come from `batch_indexes`, where their lengths are alike or unknown."""
     if settings.fsdp:
         return _estimated(task, machine, settings, known)
     splits_for_mean = overrides(task, "loss_weights")
-    while load := next_probe(machine, settings, known):
+    while micro_batch := next_probe(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
         with preserve_state(model, device):
-            peak = _peak_of(task, model, device, load, _longest(task, draws, load.samples), settings)
+            peak = _peak_of(
+                task, model, device, micro_batch, _longest(task, batch_indexes, micro_batch.samples), settings
+            )
         device.release_cache()
         if peak is not None:
-            peak += _unprobed_bytes(model, machine, settings, accumulates=load.samples < len(draws) or splits_for_mean)
-        known = replace(known, probes=(*known.probes, Probe(micro_batch=load, peak_bytes=peak)))
+            peak += _unprobed_bytes(
+                model, machine, settings, accumulates=micro_batch.samples < len(batch_indexes) or splits_for_mean
+            )
+        known = replace(known, probes=(*known.probes, Probe(micro_batch=micro_batch, peak_bytes=peak)))
     return known
 
 
 def _estimated(task: Task, machine: Machine, settings: Settings, known: Measurements) -> Measurements:
     """A model that needs sharding cannot be tried on one GPU, and a rank that ran out of memory would stop all."""
-    while load := next_probe(machine, settings, known):
-        if (peak := task.estimate_peak_memory(load.samples, checkpointing=load.checkpointing)) is None:
+    while micro_batch := next_probe(machine, settings, known):
+        if (peak := task.estimate_peak_memory(micro_batch.samples, checkpointing=micro_batch.checkpointing)) is None:
             break
-        known = replace(known, probes=(*known.probes, Probe(micro_batch=load, peak_bytes=peak)))
+        known = replace(known, probes=(*known.probes, Probe(micro_batch=micro_batch, peak_bytes=peak)))
     return known
 
 
@@ -243,20 +252,20 @@ def _unprobed_bytes(model: nn.Module, machine: Machine, settings: Settings, *, a
     return copies * sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
 
 
-def _longest(task: Task, draws: BatchIndexes, count: int) -> Batch:
+def _longest(task: Task, batch_indexes: BatchIndexes, count: int) -> Batch:
     source = source_of(task, task.train_set)
     if (lengths := lengths_of(source)) is not None:
-        draws = replace(draws[np.zeros(count, int)], indexes=np.full(count, np.argmax(lengths)))
-    batch = read_batch(source, draws[:count])
+        batch_indexes = replace(batch_indexes[np.zeros(count, int)], indexes=np.full(count, np.argmax(lengths)))
+    batch = read_batch(source, batch_indexes[:count])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 
 
 def _peak_of(
-    task: Task, model: nn.Module, device: Device, load: MicroBatchConfig, batch: Batch, settings: Settings
+    task: Task, model: nn.Module, device: Device, micro_batch: MicroBatchConfig, batch: Batch, settings: Settings
 ) -> int | None:
     try:
         eager = replace(device.plan.variant, compile=False)
-        engine = Engine(task, model, device, eager, lr=1e-9, optimizer=settings.optimizer, micro_batch=load)
+        engine = Engine(task, model, device, eager, lr=1e-9, optimizer=settings.optimizer, micro_batch=micro_batch)
         return peak_bytes(engine, batch)
     except (RuntimeError, MemoryError, ValueError) as error:
         if is_out_of_memory(error) or needs_two_samples(error):
@@ -310,22 +319,38 @@ class Planner:
     ) -> None:
         machine, settings, step = self._machine, self._settings, snapshot.step if snapshot else 0
         # The next batch, so that a resume reads nothing that it skips.
-        draws = shard_for_rank(schedule.sampler.batch_indexes(step), self._strategy.rank, self._strategy.world_size)
-        workload = measure_workload(
-            task, model, draws, schedule.steps - step, (schedule.steps - step) / schedule.sampler.steps_per_epoch
+        batch_indexes = shard_for_rank(
+            schedule.sampler.batch_indexes(step), self._strategy.rank, self._strategy.world_size
         )
-        if fails_in_channels_last(task, model, draws, make_plan(machine, settings, Measurements(workload=workload))):
+        workload = measure_workload(
+            task,
+            model,
+            batch_indexes,
+            schedule.steps - step,
+            (schedule.steps - step) / schedule.sampler.steps_per_epoch,
+        )
+        if fails_in_channels_last(
+            task, model, batch_indexes, make_plan(machine, settings, Measurements(workload=workload))
+        ):
             workload = replace(workload, needs_plain_layout=True)
         self._conditions = conditions_of(machine, settings, workload)
         compile_time = CompileTime(cache_folder(settings.cache), self._conditions)
         known = self._recalled(task, workload, snapshot, compile_time)
         self.plan = make_plan(machine, settings, known)
-        known = probe_memory(task, model, draws, machine, settings, known)
+        known = probe_memory(task, model, batch_indexes, machine, settings, known)
         if (plan := make_plan(machine, settings, known)).data_on_device.value:
-            known = replace(known, data_on_device_failure=open_stores(task, draws, Device(plan)))
+            known = replace(known, data_on_device_failure=open_stores(task, batch_indexes, Device(plan)))
         self._known = known
         self._known = calibrate(
-            task, model, draws, machine, settings, known, stream, self._keep_compiled_code, self._recording_a_crash
+            task,
+            model,
+            batch_indexes,
+            machine,
+            settings,
+            known,
+            stream,
+            self._keep_compiled_code,
+            self._recording_a_crash,
         )
         plans = self._strategy.all_gather(make_plan(machine, settings, self._known), long_timeout=True)
         self.plan = merge_plans(plans, self._strategy.rank)
@@ -340,12 +365,12 @@ class Planner:
                 fix = _FIXES.get(name, f"leave {flag} at auto.")
                 stream.emit(Warned(cause=f"{flag[2:]} is {choice.text}: {choice.reason}.", fix=fix))
 
-    def save_micro_batch(self, load: MicroBatchConfig, *, has_freed_images: bool) -> None:
+    def save_micro_batch(self, micro_batch: MicroBatchConfig, *, has_freed_images: bool) -> None:
         """For the next start. Any rank may call it, on its own."""
         notes = RunFolder(self._folder.path / CHECKPOINTS)
         notes.path.mkdir(parents=True, exist_ok=True)
         freed = has_freed_images or self._known.data_on_device_failure == IMAGES_FREED
-        note = {"load": asdict(load), "room": self.memory_config_key, "has_freed_images": freed}
+        note = {"load": asdict(micro_batch), "room": self.memory_config_key, "has_freed_images": freed}
         notes.write_json(f"load-{self._strategy.rank}.json", note)
 
     def save_graphs_failure(self, failure: str) -> None:
@@ -356,12 +381,16 @@ class Planner:
         self, task: Task, workload: Workload, snapshot: Checkpoint | None, compile_time: CompileTime
     ) -> Measurements:
         saved, notes = partial(saved_value, self._measured, self._conditions), self._notes(snapshot)
-        loads = [MicroBatchConfig(**note["load"]) for note in notes]
+        micro_batches = [MicroBatchConfig(**note["load"]) for note in notes]
         was_freed = any(note.get("has_freed_images") for note in notes)
         return Measurements(
             workload=workload,
             trials=reusable_trials(self._measured, self._conditions),
-            earlier_micro_batch=min(loads, key=lambda load: (load.samples, not load.checkpointing), default=None),
+            earlier_micro_batch=min(
+                micro_batches,
+                key=lambda micro_batch: (micro_batch.samples, not micro_batch.checkpointing),
+                default=None,
+            ),
             compile_seconds=saved("compile_seconds", float) or compile_time.read(),
             data_on_device_failure=IMAGES_FREED if was_freed else too_large_to_crop(task),
             # --cuda-graphs on tries again, but not in the start that a failure has just led to.

@@ -267,7 +267,7 @@ class StepCoordinator:
         if highest.diverged:
             self._checkpointer.require_healthy()
         if highest.signal or highest.out_of_time:
-            self._stop.heed()
+            self._stop.cancel_reminders()
             self._save_to_stop()
             raise Stopped(int(highest.signal)) if highest.signal else Paused()
         if highest.unreadable:

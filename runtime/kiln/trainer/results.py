@@ -113,7 +113,7 @@ def load_kept_weights(
         checkpointer.load_weights(better[2])
         return better[:2]
     if engine.ema:
-        engine.ema.apply_for_good()
+        engine.ema.apply_permanently()
     return state.steps, state.metrics
 
 

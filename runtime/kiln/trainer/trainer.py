@@ -255,7 +255,7 @@ class Trainer:
                     else:
                         run_loop(self._schedule)
                         summary = finish(self._schedule)
-                    self._stop.heed()
+                    self._stop.cancel_reminders()
                     return self._strategy.run_on_rank_zero(lambda: self._end(summary, stream))
         except BaseException as ending:
             with suppress(OSError):  # on a full disk, the first failure is the one to report
@@ -381,7 +381,7 @@ class Trainer:
     ) -> dict[str, Any]:
         progress, model = log.state, self._model
         if stopped_early := progress.steps < schedule.steps:
-            waited = f"{schedule.patience} validation{'s' * (schedule.patience != 1)}"
+            waited = f"{schedule.patience} validation{'' if schedule.patience == 1 else 's'}"
             log.stream.emit(Noted(message=f"early stopping: no improvement in {waited}"))
         step, progress.metrics = load_kept_weights(
             engine, checkpointer, log, best=self._settings.keep_weights == "best"

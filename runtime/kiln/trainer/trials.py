@@ -291,14 +291,16 @@ def too_large_to_crop(task: Task) -> str | None:
     return None
 
 
-def open_stores(task: Task, draws: BatchIndexes, device: Device) -> str | None:
+def open_stores(task: Task, batch_indexes: BatchIndexes, device: Device) -> str | None:
     """Returns None, or why the images must stay on the host."""
     sources = image_sources(task.train_set, task.val_set)
     try:
         for source in sources:
             source.open_store(device.target)
         # The image at the largest offset in the store.
-        levels = max_pixel_difference(task.train_set, draws[np.argmax(draws.indexes, keepdims=True)], device)
+        levels = max_pixel_difference(
+            task.train_set, batch_indexes[np.argmax(batch_indexes.indexes, keepdims=True)], device
+        )
         failure = f"device and CPU crops differ by {levels} pixel levels" if levels > _MAX_PIXEL_DIFFERENCE else None
     except (RuntimeError, MemoryError) as error:
         failure = "the decoded images do not fit in memory" if is_out_of_memory(error) else first_line(error)
@@ -315,10 +317,10 @@ def close_stores(task: Task) -> None:
         source.store = None
 
 
-def max_pixel_difference(source: ImageSource, draws: BatchIndexes, device: Device) -> int:
-    batch = device.upload(read_batch(source, draws))
+def max_pixel_difference(source: ImageSource, batch_indexes: BatchIndexes, device: Device) -> int:
+    batch = device.upload(read_batch(source, batch_indexes))
     pixels = (batch.store.gather(batch.tensors) if batch.store else batch.tensors)["pixels"]
-    return int((pixels.cpu().to(torch.int16) - source.load_on_host(draws).tensors["pixels"]).abs().max())
+    return int((pixels.cpu().to(torch.int16) - source.load_on_host(batch_indexes).tensors["pixels"]).abs().max())
 
 
 SAME = Difference(loss=1e-4, weights=1e-3)
@@ -400,7 +402,7 @@ def _eager(steps: TrialSteps, variant: Variant) -> Outcome:
 def calibrate(
     task: Task,
     model: nn.Module,
-    draws: BatchIndexes,
+    batch_indexes: BatchIndexes,
     machine: Machine,
     settings: Settings,
     known: Measurements,
@@ -412,7 +414,7 @@ def calibrate(
     if next_trial(machine, settings, known) is None:
         return known
     device = Device(make_plan(machine, settings, known))
-    batch = _first_batch(task, draws, device)
+    batch = _first_batch(task, batch_indexes, device)
     while variant := next_trial(machine, settings, known):
         device = Device(make_plan(machine, settings, known))
         steps = TrialSteps(task, model, device, batch, max_grad_norm_of(task, settings), settings.optimizer)
@@ -430,9 +432,9 @@ def calibrate(
     return known
 
 
-def _first_batch(task: Task, draws: BatchIndexes, device: Device) -> Batch:
+def _first_batch(task: Task, batch_indexes: BatchIndexes, device: Device) -> Batch:
     with closing(device.loader()) as loader:
-        (batch,) = loader.batches(source_of(task, task.train_set), [draws])
+        (batch,) = loader.batches(source_of(task, task.train_set), [batch_indexes])
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 
 

@@ -96,7 +96,7 @@ class Study:
                 params[name] = min(max(float(f"{value:.3g}"), values.low), values.high)
         return params
 
-    def is_hopeless(self, trial: Trial, goal: list[str], progress: int, metrics: dict[str, float | None]) -> bool:
+    def should_prune(self, trial: Trial, goal: list[str], progress: int, metrics: dict[str, float | None]) -> bool:
         """Reports a validation at this epoch or step, and returns whether to prune the trial."""
         if not self.goal:
             self._study.set_user_attr("goal", list(goal))
@@ -194,7 +194,7 @@ class TrialRun:
 
 
 @dataclass
-class _Busy:
+class _RunningTrial:
     trial: Trial
     run: TrialRun
     pruned_at: float = 0.0
@@ -205,7 +205,7 @@ class Search:
         self, study: Study, study_file: StudyFile, slots: list[dict[str, Any]], say: Callable[[str], None]
     ) -> None:
         self._study, self._study_file, self._slots, self._say = study, study_file, slots, say
-        self._busy: dict[int, _Busy] = {}
+        self._running: dict[int, _RunningTrial] = {}
         self._ended, self._out_of_time = study.count_ended(), False
 
     def run(self, stop: StopSignal) -> dict[str, Any]:
@@ -213,13 +213,13 @@ class Search:
         try:
             with stop.deferred():
                 self._search(stop)
-                self._wind_down()
+                self._stop_trials()
                 stop.check()
             if self._ended < self._study_file.wanted:
                 raise Paused
         except BaseException as ending:
-            for busy in self._busy.values():
-                busy.run.kill()
+            for running in self._running.values():
+                running.run.kill()
             self._write("failed" if isinstance(ending, InputError) else "stopped")
             raise
         document = self._write("done" if self._study.best() else "failed")
@@ -237,23 +237,23 @@ class Search:
         while not stop.signal_number:
             self._out_of_time |= not is_first_round and stop.is_within(_SECONDS_FOR_A_START)
             for slot in range(len(self._slots)):
-                is_wanted = self._ended + len(self._busy) < self._study_file.wanted and not self._out_of_time
-                if slot not in self._busy and is_wanted:
+                is_wanted = self._ended + len(self._running) < self._study_file.wanted and not self._out_of_time
+                if slot not in self._running and is_wanted:
                     self._start(slot, stop)
-            if not self._busy:
+            if not self._running:
                 return
             is_first_round = False
             time.sleep(_POLL_SECONDS)
-            for slot in list(self._busy):
+            for slot in list(self._running):
                 self._poll(slot, is_stopping=lambda: bool(stop.signal_number))
 
-    def _wind_down(self) -> None:
-        for busy in self._busy.values():
-            busy.run.stop()
+    def _stop_trials(self) -> None:
+        for running in self._running.values():
+            running.run.stop()
         deadline = time.monotonic() + _SECONDS_TO_SAVE
-        while self._busy and time.monotonic() < deadline:
+        while self._running and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-            for slot in list(self._busy):
+            for slot in list(self._running):
                 self._poll(slot, is_stopping=lambda: True)
 
     def _start(self, slot: int, stop: StopSignal) -> None:
@@ -264,45 +264,45 @@ class Search:
         name = path.resolve().name
         variables = {"WANDB_NAME": f"{name}-{trial.number}", "WANDB_RUN_GROUP": name}
         self._write("running")
-        self._busy[slot] = _Busy(trial, TrialRun(path / TRIALS / str(trial.number), settings, variables))
+        self._running[slot] = _RunningTrial(trial, TrialRun(path / TRIALS / str(trial.number), settings, variables))
 
     def _poll(self, slot: int, *, is_stopping: Callable[[], bool]) -> None:
-        busy = self._busy[slot]
-        status = busy.run.status  # first, so that no validation of a finished trial is missed
-        for record in busy.run.new_validations():
+        running = self._running[slot]
+        status = running.run.status  # first, so that no validation of a finished trial is missed
+        for record in running.run.new_validations():
             progress = record["step" if self._study_file.settings.get("eval_every") else "epoch"]
-            should_prune = self._study.is_hopeless(busy.trial, record["goal"], progress, record["metrics"])
-            if should_prune and record["step"] < busy.run.steps and not busy.pruned_at and status is None:
-                busy.pruned_at = time.monotonic()
-                busy.run.stop()
+            should_prune = self._study.should_prune(running.trial, record["goal"], progress, record["metrics"])
+            if should_prune and record["step"] < running.run.steps and not running.pruned_at and status is None:
+                running.pruned_at = time.monotonic()
+                running.run.stop()
         if status is None:
-            if busy.pruned_at and time.monotonic() > busy.pruned_at + _SECONDS_TO_SAVE:
-                busy.run.kill()
+            if running.pruned_at and time.monotonic() > running.pruned_at + _SECONDS_TO_SAVE:
+                running.run.kill()
             return
-        del self._busy[slot]
-        if status > 128 and not busy.pruned_at:
+        del self._running[slot]
+        if status > 128 and not running.pruned_at:
             time.sleep(0.5)  # a scheduler signals every process, and this one may be the last
-        if status and not busy.pruned_at and (status == PAUSED or is_stopping()):
+        if status and not running.pruned_at and (status == PAUSED or is_stopping()):
             self._out_of_time = True
         else:
-            self._settle(busy)
+            self._record_result(running)
 
-    def _settle(self, busy: _Busy) -> None:
-        study, run, summary = self._study, busy.run, busy.run.summary
+    def _record_result(self, running: _RunningTrial) -> None:
+        study, run, summary = self._study, running.run, running.run.summary
         if summary.get("status") == "done":
             if not study.goal:
                 raise InputError("the task has no val_set, so its trials cannot be compared.", "give it one.")
-            study.complete(busy.trial, summary)
-        elif busy.pruned_at:
-            study.prune(busy.trial, summary.get("steps", 0))
+            study.complete(running.trial, summary)
+        elif running.pruned_at:
+            study.prune(running.trial, summary.get("steps", 0))
         else:
-            study.fail(busy.trial, summary.get("steps", 0), run.cause_of_failure())
+            study.fail(running.trial, summary.get("steps", 0), run.cause_of_failure())
         self._ended += 1
         for bulky in (CHECKPOINTS, COMPILED):  # a finished trial never resumes
             shutil.rmtree(run.folder / bulky, ignore_errors=True)
         document = self._write("running")
         self._say(
-            f"{self._ended}/{self._study_file.wanted}  {_describe(document['trials'][busy.trial.number], document)}"
+            f"{self._ended}/{self._study_file.wanted}  {_describe(document['trials'][running.trial.number], document)}"
         )
 
 
@@ -310,4 +310,4 @@ def _describe(trial: dict[str, Any], study: dict[str, Any]) -> str:
     params = " ".join(f"{name}={format_number(value)}" for name, value in trial["params"].items())
     outcome = trial.get("error") or f"{study['metric']} {format_number(trial['value'])} after {trial['steps']:,} steps"
     is_best = study["best_trial"] == trial["number"]
-    return f"trial {trial['number']} {trial['state']}: {outcome}  ({params}){'  best so far' * is_best}"
+    return f"trial {trial['number']} {trial['state']}: {outcome}  ({params}){'  best so far' if is_best else ''}"

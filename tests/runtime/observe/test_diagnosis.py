@@ -114,14 +114,14 @@ def test_fragmentation_is_reserved_memory_that_no_step_needed():
     [(6, 0.4, "waited for data 60%"), (6, 0.95, None), (0.1, 0.1, "was busy 10%"), (0.1, 0.9, None)],
 )
 def test_a_gpu_is_starved_only_if_it_has_no_work(waited, busy, words):
-    warning = idle_gpu_warning(StepWindow(100, 10, waited, [busy]), on_gpu=True, more_data="raise --workers")
+    warning = idle_gpu_warning(StepWindow(100, 10, waited, [busy]), on_gpu=True, data_advice="raise --workers")
     assert warning is None if words is None else "the GPU is starved" in warning.cause and words in warning.cause
 
 
 def test_a_cache_of_images_that_fills_is_no_leak_and_hides_none_that_continues(monkeypatch):
     heard, step = [], 0
     monkeypatch.setattr("kiln.observe.monitor.own_memory_bytes", lambda: step * 20 * MB)
-    others = {"own_card": None, "gpu_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
+    others = {"gpu_uuid": None, "gpu_memory": lambda: None, "data_advice": str, "on_memory_pressure": lambda: None}
     monitor = Monitor(heard.append, GpuMonitor(()), stored_images=lambda: min(step, 40), **others)
     for step in range(1, 60):
         monitor.handle(Stepped(step=step, epoch=1, loss=1, lr=1, samples=1, data_wait_seconds=0, time=step))

@@ -64,9 +64,9 @@ def test_a_resumed_study_tries_new_settings_and_seeks_the_lowest_loss(tmp_path):
     for _ in range(4):
         study = Study(tmp_path / "a?b%20.db", SPACE, seed=0, prune=True)
         trial = study.next_trial()
-        study.is_hopeless(trial, ["min", "loss"], 1, {"loss": trial.params["lr"]})
+        study.should_prune(trial, ["min", "loss"], 1, {"loss": trial.params["lr"]})
         study.complete(trial, {"steps": 1, "val_loss": trial.params["lr"]})
     values = [trial["value"] for trial in study.trials()]
     assert len(set(values)) == 4 and study.best()["value"] == min(values) > 0
-    assert study.is_hopeless(study.next_trial(), ["min", "loss"], 1, {"loss": 1})
-    assert not study.is_hopeless(study.next_trial(), ["min", "loss"], 1, {"loss": 0})
+    assert study.should_prune(study.next_trial(), ["min", "loss"], 1, {"loss": 1})
+    assert not study.should_prune(study.next_trial(), ["min", "loss"], 1, {"loss": 0})

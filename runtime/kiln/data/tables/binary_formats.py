@@ -138,7 +138,8 @@ def _image_columns(file: Any, name: str) -> list[int]:
         has_bytes = types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0
         if has_bytes or types.is_binary(field.type) or types.is_large_binary(field.type):
             first = next(_batches(file, name, [field.name], _BATCH_IMAGES), None)
-            found += [index] * any(map(_is_image, first.column(0).to_pylist() if first else ()))
+            if first and any(map(_is_image, first.column(0).to_pylist())):
+                found.append(index)
     return found
 
 

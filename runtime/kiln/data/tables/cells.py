@@ -309,5 +309,6 @@ def _from_one_hot(cells: Sequence[object], columns: list[Column]) -> str | BadLa
         truth = TRUTHS.get(as_label(text)) if text or False in column.truths else False
         if truth is None:
             return BadLabel(f"its label {column} is {repr(text[:40]) if text else 'empty'}, and not 0 or 1")
-        present += [column.title] * truth
+        if truth:
+            present.append(column.title)
     return LIST + LIST.join(present)

@@ -148,7 +148,9 @@ def _is_prose(cell: object) -> bool:
 
 
 def _optional_role(name: str, found: dict[str, int]) -> str | None:
-    roles = (*_OF_ANY_ROW, *(() if "messages" in found else _OF_A_PROMPT), *("reasoning",) * ("rejected" not in found))
+    roles = [*_OF_ANY_ROW, *(() if "messages" in found else _OF_A_PROMPT)]
+    if "rejected" not in found:
+        roles.append("reasoning")
     return next((role for role in roles if name in CHAT_NAMES[role]), None)
 
 

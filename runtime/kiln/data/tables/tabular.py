@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
+from kiln.console import first_few
 from kiln.data.files import is_image
 from kiln.data.sampler import Unreadable
 from kiln.data.tables.cells import (
@@ -243,7 +244,7 @@ def _named(columns: Sequence[Column], wanted: Collection[str]) -> list[Column]:
 
 
 def _listed(columns: list[Column]) -> str:
-    return ", ".join(map(str, columns[:20])) + (", …" if len(columns) > 20 else "")
+    return first_few(columns, most=20)
 
 
 class Tabular:

@@ -136,7 +136,7 @@ def warn_about_shared_memory(machine: Machine) -> None:
 def _narrow_to(gpu: Gpu, machine: Machine) -> Machine:
     """By UUID, since CUDA may or may not give a broken GPU an index."""
     os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
-    return replace(machine, gpus=(gpu,), faults=(), cuda_visible_devices=gpu.uuid, narrowed=True)
+    return replace(machine, gpus=(gpu,), faults=(), cuda_visible_devices=gpu.uuid, sees_one_gpu=True)
 
 
 def _worth_printing(findings: list[Finding], machine: Machine) -> list[Finding]:

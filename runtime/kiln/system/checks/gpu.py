@@ -133,11 +133,11 @@ def _hidden(machine: Machine, device: str) -> Finding:
 
 
 def _absent(machine: Machine, signs: list[str]) -> Finding:
-    if machine.card_count:
+    if machine.gpu_count:
         return Finding(
             PRESENCE,
             "error",
-            f"CUDA_VISIBLE_DEVICES={machine.cuda_visible_devices!r} selects no GPU ({machine.card_count} installed).",
+            f"CUDA_VISIBLE_DEVICES={machine.cuda_visible_devices!r} selects no GPU ({machine.gpu_count} installed).",
             "unset it, or list each GPU once, by its UUID or its index in `nvidia-smi -L`. "
             "In a container the indexes start at 0.",
         )

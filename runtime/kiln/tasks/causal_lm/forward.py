@@ -220,7 +220,7 @@ def add_scoring(
 
 def router_weight_of(config: Any) -> float:
     """The weight of a mixture of experts' load-balancing loss, or 0 if it has none."""
-    return (getattr(config, "router_aux_loss_coef", None) or 0) * hasattr(config, "output_router_logits")
+    return (getattr(config, "router_aux_loss_coef", None) or 0) if hasattr(config, "output_router_logits") else 0
 
 
 def router_loss_function(model: Any) -> Any:

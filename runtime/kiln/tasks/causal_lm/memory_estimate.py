@@ -118,7 +118,7 @@ def peak_bytes(size: ModelSize, settings: Settings, room: Room, tokens: int, *, 
     if settings.fsdp and room.ranks > 1:
         step = _sharded_step_bytes(size, settings, room, activations, checkpointing)
         return int(state / room.ranks + max(step, workspace / room.ranks))
-    buckets = 4 * trained * (room.ranks > 1)  # DDP's, beside the gradients until the last micro-batch
+    buckets = 4 * trained if room.ranks > 1 else 0  # DDP's, beside the gradients until the last micro-batch
     return int(state + max(buckets + _autocast_bytes(size, settings, room, checkpointing) + activations, workspace))
 
 
@@ -126,9 +126,10 @@ def _sharded_step_bytes(size: ModelSize, settings: Settings, room: Room, activat
     """What FSDP holds unsharded, with the activations: in a block's backward pass, or at the embeddings'."""
     stored, head = _weight_width(size, settings, room), size.vocab_size * size.hidden_size
     gathered = _width(room) if room.is_gpu else stored
-    casts = 2 * head * (_width(room) < stored) if room.is_gpu else _autocast_bytes(size, settings, room, checkpointing)
+    cast_head = 2 * head if _width(room) < stored else 0
+    casts = cast_head if room.is_gpu else _autocast_bytes(size, settings, room, checkpointing)
     # Its weights, the next block's, and its gradients; and the previous block's gradients, which are being reduced.
-    blocks = size.largest_block * (3 * gathered + 4 * (not settings.lora))
+    blocks = size.largest_block * (3 * gathered + (0 if settings.lora else 4))
     in_blocks = stored * size.outside_blocks + casts + blocks + activations
     if settings.lora:
         return max(in_blocks, 2 * stored * size.outside_blocks + blocks)
@@ -151,7 +152,7 @@ def _trained(size: ModelSize, settings: Settings) -> int:
 def _state_bytes(size: ModelSize, settings: Settings, room: Room) -> float:
     """The weights, their gradients and the optimizer's state."""
     moments = _OPTIMIZER_STATE.get(settings.optimizer, 8)
-    held = _trained(size, settings) * (8 + moments + 4 * bool(settings.ema))
+    held = _trained(size, settings) * (8 + moments + (4 if settings.ema else 0))
     if not settings.lora:
         return held
     quantized = size.in_linear_layers if settings.quantize else 0

@@ -61,7 +61,8 @@ class CausalModel(TextModel):
     _auto_class = "AutoModelForCausalLM"
 
     def __init__(self, settings: Settings, placement: Placement) -> None:
-        require_packages("chat", *["bitsandbytes"] * bool(settings.quantize))
+        if settings.quantize:
+            require_packages("chat", "bitsandbytes")
         if not settings.merge and not settings.pretrained:
             cause = "--no-merge saves only the adapter, and with --no-pretrained its random base model would be lost."
             raise InputError(cause, "drop --no-merge.")
@@ -157,7 +158,7 @@ class CausalModel(TextModel):
         return is_saved
 
     def result_files(self) -> list[str]:
-        return [*[CONFIG, WEIGHTS] * self.settings.merge, GENERATION_CONFIG, *self._files_beside_weights()]
+        return [*([CONFIG, WEIGHTS] if self.settings.merge else []), GENERATION_CONFIG, *self._files_beside_weights()]
 
     def _config_changes(self) -> dict[str, Any]:
         routers = {"output_router_logits": False} if hasattr(self.config, "output_router_logits") else {}

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import groupby, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,10 +28,10 @@ from kiln.tasks.causal_lm.attention import ordinary_attention
 from kiln.tasks.causal_lm.forward import next_token_scores
 from kiln.tasks.causal_lm.memory_estimate import Room, peak_bytes, require_room
 from kiln.tasks.causal_lm.model import CausalModel, Placement
-from kiln.tasks.models.text_model import enable_checkpointing, quiet, shortened
-from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask, for_training
+from kiln.tasks.models.text_model import quiet, shortened
+from kiln.tasks.objectives import OBJECTIVES, Objective, for_training
 from kiln.tasks.task import Defaults, Task, Tensors
-from kiln.tasks.text import require_known_words
+from kiln.tasks.text import TransformersTask, require_known_words
 
 OPEN, CLOSE = "⟦", "⟧"
 
@@ -156,8 +155,8 @@ def inspect_tokens(data: IndexedData[Any], settings: Settings) -> dict[str, Any]
     }
 
 
-class LanguageModelTask(ObjectiveTask):
-    capturable = True
+class LanguageModelTask(TransformersTask):
+    _model: CausalModel
     saves_from_device = True
     evaluates_in_bf16 = True
     peak_for_tokens: Callable[..., int] | None = None
@@ -221,12 +220,8 @@ class LanguageModelTask(ObjectiveTask):
         loss = super().loss(outputs, batch)
         if (router_loss := outputs.get("router_loss")) is None:
             return loss
-        return loss + (
-            router_loss - router_loss.detach()
-        )  # its gradient alone, so that the loss compares with val_loss
-
-    def checkpoint_gradients(self, model: Any) -> None:
-        enable_checkpointing(model)
+        # Its gradient alone, so that the loss compares with val_loss.
+        return loss + (router_loss - router_loss.detach())
 
     def sample_answers(self, model: Any) -> dict[str, str]:
         prompts, answers = list(self._prompts.values()), list[str]()
@@ -255,21 +250,9 @@ class LanguageModelTask(ObjectiveTask):
             rows = model.generate(**inputs, generation_config=greedy, synced_gpus=False)[:, width:].tolist()
         ends = [next((at for at, token in enumerate(row) if token in stops), None) for row in rows]
         return [
-            tokenizer.decode(row[:end], skip_special_tokens=True).strip() + " …" * (end is None)
+            tokenizer.decode(row[:end], skip_special_tokens=True).strip() + (" …" if end is None else "")
             for row, end in zip(rows, ends, strict=True)
         ]
-
-    def save_model(self, model: nn.Module, folder: Path) -> None:
-        self._model.save(model, folder)
-
-    def try_saving(self, model: nn.Module, folder: Path) -> None:
-        self._model.try_saving(model, folder)
-
-    def save_in_fp32(self, folder: Path) -> bool:
-        return self._model.save_in_fp32(folder)
-
-    def load_model(self, folder: Path) -> nn.Module:
-        return self._model.load_saved(folder)
 
     def outputs_to_compare(self, model: Any, batch: Tensors) -> Tensor:
         """On each sample's first tokens, followed by those around its first trained one."""

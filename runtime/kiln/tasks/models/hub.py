@@ -15,7 +15,16 @@ from typing import Any
 
 from kiln.console import phase
 from kiln.errors import InputError, KilnError
-from kiln.run_files import ADAPTER, ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHAT_TEMPLATE, MODEL, read_json
+from kiln.run_files import (
+    ADAPTER,
+    ADAPTER_BASE,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CHAT_TEMPLATE,
+    MODEL,
+    WEIGHTS,
+    read_json,
+)
 from kiln.system.environment import turn_hub_kernels_off
 
 NOTE = "kiln-model.json"
@@ -28,6 +37,7 @@ ONE_FILE = "1000GB"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _NAMED_TEMPLATES = "additional_chat_templates"
+_PICKLED_ADAPTER = "adapter_model.bin"
 _CHUNK_BYTES = 2**26
 _SETTINGS = (
     *_PROCESSORS,
@@ -141,7 +151,7 @@ def find_weights_file(present: Collection[str]) -> str | None:
 
 
 def shards_of(weights: Path) -> list[str]:
-    places = _read(weights).get("weight_map", {}) if weights.suffix == ".json" else {}
+    places = read_json(weights).get("weight_map", {}) if weights.suffix == ".json" else {}
     return sorted({Path(shard).name for shard in places.values()})
 
 
@@ -174,7 +184,7 @@ def _checksums(file: Path, size: int, changed_at: int) -> list[int]:
 def is_whole(folder: Path, *, weights: bool) -> bool:
     """Judged from the files alone, so a cache that Transformers itself filled counts too."""
     present = _present(folder)
-    tokenizer = _read(folder / TOKENIZER_CONFIG).get("tokenizer_class")
+    tokenizer = read_json(folder / TOKENIZER_CONFIG).get("tokenizer_class")
     if CONFIG not in present or not (_has_vocabulary(present) or tokenizer in _NEED_NO_VOCABULARY):
         return False
     return not weights or (find_weights_file(present) is not None and present.issuperset(files_in(folder)))
@@ -189,14 +199,6 @@ def _present(folder: Path) -> set[str]:
     return {str(path.relative_to(folder)) for path in paths if path.is_file()}
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return document if isinstance(document, dict) else {}
-
-
 def load_config(folder: Path) -> Any:
     turn_hub_kernels_off()  # also in a process that did not start at one of the entry points
     import transformers
@@ -208,7 +210,7 @@ def load_config(folder: Path) -> Any:
     return config
 
 
-def look(repository: str, method: str, url: str) -> Any:
+def probe_hub(repository: str, method: str, url: str) -> Any:
     """Probes the hub with one request, since a download would retry for minutes. Raises for a gated model."""
     import huggingface_hub as hub
     from huggingface_hub.utils import build_hf_headers
@@ -219,7 +221,9 @@ def look(repository: str, method: str, url: str) -> Any:
     try:
         answer = hub.get_session().request(method, url, headers=build_hf_headers(), timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # the types depend on which HTTP library this version of the client uses
-        cause = f"{repository} is not in the model cache, and {_address()} cannot be reached ({type(error).__name__})."
+        cause = (
+            f"{repository} is not in the model cache, and {hub_address()} cannot be reached ({type(error).__name__})."
+        )
         raise KilnError(cause, f"{_MIRROR}; {_OTHERWISE}") from None
     if answer.headers.get("X-Error-Code") == "GatedRepo":
         raise _gated(repository)
@@ -229,14 +233,14 @@ def look(repository: str, method: str, url: str) -> Any:
 def list_files(repository: str) -> set[str]:
     import huggingface_hub as hub
 
-    answer = look(repository, "GET", f"{hub.constants.ENDPOINT}/api/models/{repository}")
+    answer = probe_hub(repository, "GET", f"{hub.constants.ENDPOINT}/api/models/{repository}")
     if answer.status_code in _REFUSALS:
         fix = "check the name, as in distilbert/distilgpt2; a private model needs HF_TOKEN, and a mirror may lack it."
-        raise InputError(f"there is no model {repository!r} at {_address()} (HTTP {answer.status_code}).", fix)
+        raise InputError(f"there is no model {repository!r} at {hub_address()} (HTTP {answer.status_code}).", fix)
     try:
         return {file["rfilename"] for file in answer.json()["siblings"]}
     except (ValueError, KeyError, TypeError):
-        cause = f"{_address()} does not list the files of {repository} as a hub would (HTTP {answer.status_code})."
+        cause = f"{hub_address()} does not list the files of {repository} as a hub would (HTTP {answer.status_code})."
         raise KilnError(cause, f"{_MIRROR}; {_OTHERWISE}") from None
 
 
@@ -252,7 +256,7 @@ def download(repository: str, filename: str) -> Path:
 
 
 def _failed_download(error: Exception, repository: str, filename: str) -> KilnError:
-    what = f"{filename} of {repository} from {_address()}"
+    what = f"{filename} of {repository} from {hub_address()}"
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOSPC, errno.EDQUOT):
         fix = "point HF_HOME at a writable folder with free space."
         return KilnError(f"cannot store {what} in the model cache: {error.strerror}.", fix)
@@ -269,10 +273,10 @@ def _gated(repository: str) -> InputError:
         "accept the model's terms on its page, and set HF_TOKEN to a token of that account. "
         "If it is an open model, set HF_ENDPOINT to a mirror that has it."
     )
-    return InputError(f"{_address()} refuses the files of {repository}: it is gated or private.", fix)
+    return InputError(f"{hub_address()} refuses the files of {repository}: it is gated or private.", fix)
 
 
-def _address() -> str:
+def hub_address() -> str:
     """The hub's endpoint, without credentials."""
     import huggingface_hub as hub
 
@@ -284,7 +288,7 @@ def fetch(repository: str, filename: str) -> Path:
 
     if cached := _cached(repository, filename):
         return cached
-    look(repository, "HEAD", hub.hf_hub_url(repository, filename))
+    probe_hub(repository, "HEAD", hub.hf_hub_url(repository, filename))
     return download(repository, filename)
 
 
@@ -316,6 +320,10 @@ def is_chat_model(name: str) -> bool:
         folder = (adapter and files_beside(adapter)) or snapshot(base_name(adapter) if adapter else name, weights=False)
     except InputError:
         return False
+    return has_chat_template(folder)
+
+
+def has_chat_template(folder: Path) -> bool:
     return (folder / CHAT_TEMPLATE).exists() or bool(read_json(folder / TOKENIZER_CONFIG).get("chat_template"))
 
 
@@ -335,17 +343,55 @@ def find_adapter(name: str) -> Path | None:
         listed = set() if _cached(name, CONFIG) else list_files(name)
     except InputError:  # `snapshot` reports it
         return None
-    if not listed.issuperset([ADAPTER_CONFIG, ADAPTER_WEIGHTS]) or find_weights_file(listed):
+    if not is_adapter(listed) or ADAPTER_WEIGHTS not in listed:
         return None
-    for filename in (*tokenizer_files(listed), *listed & {ADAPTER_BASE}, ADAPTER_WEIGHTS):
-        download(name, filename)
-    return download(name, ADAPTER_CONFIG).parent
+    return _download_listed(name, [*tokenizer_files(listed), ADAPTER_BASE, ADAPTER_WEIGHTS, ADAPTER_CONFIG], listed)
+
+
+def _download_listed(repository: str, wanted: list[str], listed: set[str]) -> Path:
+    """Downloads in this order those that the repository has, and returns their folder."""
+    return [download(repository, file) for file in wanted if file in listed][-1].parent
+
+
+def adapter_weights(adapter: Path) -> Path:
+    is_old = (adapter / _PICKLED_ADAPTER).exists() and not (adapter / ADAPTER_WEIGHTS).exists()
+    return adapter / (_PICKLED_ADAPTER if is_old else ADAPTER_WEIGHTS)
+
+
+def is_adapter(files: set[str]) -> bool:
+    return ADAPTER_CONFIG in files and not find_weights_file(files)
+
+
+def download_for_inference(name: str) -> Path:
+    """Without a whole text model's weights, which are fetched when it is loaded."""
+    _require_hub_name(name)
+    if config := _cached(name, ADAPTER_CONFIG) or _cached(name, CONFIG):
+        if config.name == CONFIG:
+            return snapshot(name, weights=False)
+        if adapter_weights(config.parent).exists():
+            return config.parent
+    elif (described := _cached(name, MODEL)) and _cached(name, WEIGHTS):
+        return described.parent
+    try:
+        listed = list_files(name)
+    except KilnError as error:
+        raise type(error)(f"there is no folder {name}, and {error.cause}", error.fix) from None
+    if is_adapter(listed):
+        weights = ADAPTER_WEIGHTS if ADAPTER_WEIGHTS in listed else _PICKLED_ADAPTER
+        wanted = [*tokenizer_files(listed), weights, ADAPTER_BASE, MODEL, ADAPTER_CONFIG, CONFIG]
+    elif MODEL in listed and CONFIG not in listed:
+        wanted = [WEIGHTS, MODEL]
+    else:
+        if MODEL in listed:  # first, since the config marks the download as whole
+            download(name, MODEL)
+        return snapshot(name, weights=False)
+    return _download_listed(name, wanted, listed)
 
 
 def files_beside(adapter: Path) -> Path | None:
     """The folder of the tokenizer that an adapter was trained with, if that was saved."""
     run = adapter.absolute().parent
-    places = [adapter, *[run] * (adapter.name == ADAPTER and (run / MODEL).exists())]
+    places = [adapter, run] if adapter.name == ADAPTER and (run / MODEL).exists() else [adapter]
     return next((place for place in places if (place / TOKENIZER_CONFIG).exists()), None)
 
 
@@ -378,10 +424,6 @@ def published_as(folder: Path) -> tuple[str, str | None]:
     if note.get("digest") == weights_digest(folder):  # other weights may have been saved over them
         return note["model"], note.get("revision")
     return str(folder.resolve()), None
-
-
-def published_name(name: str, folder: Path) -> str:
-    return published_as(folder)[0] if folder_named(name) else name
 
 
 def revision_of(folder: Path) -> str | None:

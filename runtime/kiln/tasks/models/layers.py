@@ -67,7 +67,7 @@ def explaining_model_errors(name: str) -> Iterator[None]:
             raise
         said = " ".join(str(error).split())[:300].rstrip(".")
         place = f"{frames[-1].filename.rpartition('/')[2]}:{frames[-1].lineno}"
-        cause = f"{name} cannot be trained: {type(error).__name__} in {place}{': ' * bool(said)}{said}."
+        cause = f"{name} cannot be trained: {type(error).__name__} in {place}{': ' if said else ''}{said}."
         raise InputError(cause, "choose another model, or call this one from a --task of your own.") from None
 
 
@@ -207,7 +207,7 @@ def in_fp32(model: Any, device: torch.device | str) -> Iterator[None]:
         tensor = tensor.to(device)  # first, so that half as much is copied
         return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
 
-    gpus = [device] * (device.type == "cuda")
+    gpus = [device] if device.type == "cuda" else []
     with ExitStack() as undo, ExitStack() as of_part, torch.no_grad(), random_state_kept(), torch.random.fork_rng(gpus):
         torch.default_generator.manual_seed(0)
         for backend in (torch.backends.cuda.matmul, torch.backends.cudnn):

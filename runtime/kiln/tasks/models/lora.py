@@ -35,7 +35,9 @@ def with_adapters(model: Any, settings: Settings, *, causal: bool, tokens: list[
         "target_modules": _targets(model, settings.lora_targets),
     }
     unfit = [name for name, part in model.named_modules() if isinstance(part, nn.Linear) and _is_unfit(part)]
-    if unfit := unfit + ["out_proj"] * (model.config.model_type in _MAMBA):
+    if model.config.model_type in _MAMBA:
+        unfit.append("out_proj")
+    if unfit:
         options["exclude_modules"] = unfit
     if tokens:
         ends = model.get_input_embeddings(), model.get_output_embeddings()

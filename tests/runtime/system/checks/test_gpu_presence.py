@@ -5,9 +5,9 @@ from kiln.system.machine import Fault, FaultKind
 from tests.runtime.system.checks.support import gpu, machine
 
 BARE = {"faults": (Fault(kind=FaultKind.NO_LIBRARY),)}
-ONE_GPU = {"gpus": (gpu(),), "card_count": 1, "driver": "580.1"}
+ONE_GPU = {"gpus": (gpu(),), "gpu_count": 1, "driver": "580.1"}
 ASKED = {"gpu_signs": ("NVIDIA_VISIBLE_DEVICES is all",)}
-HIDDEN = {"card_count": 1, "cuda_visible_devices": "", "gpu_signs": ("/dev/nvidia0 exists",)}
+HIDDEN = {"gpu_count": 1, "cuda_visible_devices": "", "gpu_signs": ("/dev/nvidia0 exists",)}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ HIDDEN = {"card_count": 1, "cuda_visible_devices": "", "gpu_signs": ("/dev/nvidi
         ({"driver": "580.1"} | ASKED, "auto", "error", "the driver shows no GPU"),
         (HIDDEN, "auto", "info", "no GPU is visible"),
         (HIDDEN, "cuda:0", "error", "hides every GPU"),
-        ({"card_count": 1, "cuda_visible_devices": "3"}, "auto", "error", "'3' selects no GPU"),
+        ({"gpu_count": 1, "cuda_visible_devices": "3"}, "auto", "error", "'3' selects no GPU"),
         (ONE_GPU, "cuda:0", "info", "RTX 3090, 24.0 GB of 24.0 GB free; driver 580.1"),
         (ONE_GPU, "cuda:1", "error", "use one of: cuda:0."),
         (ONE_GPU | {"faults": (Fault(kind=FaultKind.LOST, card=1),)}, "auto", "error", "GPU 1 has fallen off the bus"),

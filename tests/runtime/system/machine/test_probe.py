@@ -31,7 +31,7 @@ def test_follows_cuda_visible_devices(environ):
     environ["CUDA_VISIBLE_DEVICES"] = "2,0"
     machine = probe()
     assert [gpu.uuid for gpu in machine.gpus] == [uuid_of(2), uuid_of(0)]
-    assert machine.card_count == 3
+    assert machine.gpu_count == 3
 
 
 def test_a_mig_slice_has_its_own_memory_and_its_gpus_capability(environ):

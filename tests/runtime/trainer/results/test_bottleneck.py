@@ -57,10 +57,10 @@ def test_an_idle_gpu_with_data_in_time_has_waited_for_the_host(monkeypatch, perc
     for name, value in stub_environment([Card(utilization=percent)]).items():
         monkeypatch.setenv(name, value)
     machine = probe()
-    with closing(GpuMonitor(machine.gpus)) as gauges:
-        wait_until(gauges.latest, "a reading")
-        others = {"gpu_memory": lambda: None, "more_data": str, "on_crowding": lambda: None}
-        monitor = Monitor(lambda event: None, gauges, own_card=machine.gpus[0].uuid, **others)
+    with closing(GpuMonitor(machine.gpus)) as gpu_monitor:
+        wait_until(gpu_monitor.latest, "a reading")
+        others = {"gpu_memory": lambda: None, "data_advice": str, "on_memory_pressure": lambda: None}
+        monitor = Monitor(lambda event: None, gpu_monitor, gpu_uuid=machine.gpus[0].uuid, **others)
         for step in range(1, 9):
             assert step > 5 or monitor.gpu_utilization() is None
             monitor.handle(Stepped(step=step, epoch=1, loss=1, lr=1, samples=1, data_wait_seconds=0, time=step))
