@@ -204,7 +204,7 @@ def _explain(error: Exception, address: Address) -> KilnError:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Download:
     name: str
     listed: Listed
     target: Path
@@ -218,13 +218,13 @@ def below(folder: Path, name: str) -> Path:
     return folder / PurePosixPath(name)
 
 
-def is_copied(wanted: Wanted) -> bool:
+def is_copied(wanted: Download) -> bool:
     """A complete copy has the object's size and modification time."""
     status = wanted.target.stat() if wanted.target.is_file() else None
     return bool(status and (status.st_size, int(status.st_mtime)) == (wanted.listed.bytes, wanted.listed.modified))
 
 
-def download(bucket: Bucket, files: Sequence[Wanted], partials: Path, *, what: str, fix: str) -> None:
+def download(bucket: Bucket, files: Sequence[Download], partials: Path, *, what: str, fix: str) -> None:
     """`fix` is the advice shown if the disk is too small."""
     if not (missing := [wanted for wanted in files if not is_copied(wanted)]):
         return
@@ -234,15 +234,15 @@ def download(bucket: Bucket, files: Sequence[Wanted], partials: Path, *, what: s
     if total - begun > (free := shutil.disk_usage(partials).free):
         cause = f"{what} takes {size(total - begun)}, and the disk of {partials.parent} has {size(free)} free."
         raise InputError(cause, fix)
-    queue, over = iter(missing), threading.Event()
+    queue, cancelled = iter(missing), threading.Event()
     with _progress(f"copying {what}", len(missing), total) as count:
 
         def work() -> None:
             try:
-                while not over.is_set() and (wanted := next(queue, None)):
-                    _copy(bucket, wanted, partials, count, over)
+                while not cancelled.is_set() and (wanted := next(queue, None)):
+                    _copy(bucket, wanted, partials, count, cancelled)
             except BaseException:
-                over.set()
+                cancelled.set()
                 raise
 
         pool = ThreadPoolExecutor(_THREADS)
@@ -250,20 +250,22 @@ def download(bucket: Bucket, files: Sequence[Wanted], partials: Path, *, what: s
             for worker in wait([pool.submit(work) for _ in range(_THREADS)]).done:
                 worker.result()
         finally:
-            over.set()
+            cancelled.set()
             pool.shutdown(wait=False)
     shutil.rmtree(partials)
 
 
-def _copy(bucket: Bucket, wanted: Wanted, partials: Path, count: Callable[[int], None], over: threading.Event) -> None:
+def _copy(
+    bucket: Bucket, wanted: Download, partials: Path, count: Callable[[int], None], cancelled: threading.Event
+) -> None:
     listed = wanted.listed
     partial = partials / hashlib.sha256(repr((wanted.name, listed)).encode()).hexdigest()
     with partial.open("ab") as file:
         count(file.tell())
         while (start := file.tell()) < listed.bytes:
-            if over.is_set():
+            if cancelled.is_set():
                 return
-            part = _read(bucket, wanted.name, start, end := min(start + PART_BYTES, listed.bytes), over)
+            part = _read(bucket, wanted.name, start, end := min(start + PART_BYTES, listed.bytes), cancelled)
             if len(part) != end - start:
                 raise ObjectMissingError(
                     f"{wanted.name} of {bucket.address} changed while it was copied.", "run it again."
@@ -275,12 +277,12 @@ def _copy(bucket: Bucket, wanted: Wanted, partials: Path, count: Callable[[int],
     partial.replace(wanted.target)
 
 
-def _read(bucket: Bucket, name: str, start: int, end: int, over: threading.Event) -> bytes:
+def _read(bucket: Bucket, name: str, start: int, end: int, cancelled: threading.Event) -> bytes:
     for pause in _PAUSES:
         try:
             return bucket.read(name, start, end)
         except Unreachable:
-            if over.wait(pause):
+            if cancelled.wait(pause):
                 raise
     return bucket.read(name, start, end)
 

@@ -31,7 +31,7 @@ from kiln.run_files import read_json
 from kiln.settings import Settings
 from kiln.settings.specs import LANGUAGE_MODELING
 from kiln.settings.value_types import Address, HubAddress, sources_in
-from kiln.storage import Bucket, Unreachable, Wanted, below, download, endpoint, is_copied
+from kiln.storage import Bucket, Download, Unreachable, below, download, endpoint, is_copied
 
 ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_EXPANSION, ALWAYS_ALLOWED = 100, 2**30
@@ -358,7 +358,7 @@ def _update(bucket: Bucket, copy: Path, home: Path) -> None:
     if clash := next((name for name in folders if name in listing and listing[name].bytes), None):
         raise InputError(f"{bucket.address}/{clash} is both a file and a folder.", "rename one of them.")
     files = [
-        Wanted(name, listed, below(copy, name) if name else copy)
+        Download(name, listed, below(copy, name) if name else copy)
         for name, listed in listing.items()
         if name not in folders
     ]

@@ -184,7 +184,7 @@ class Shutdown:
         while not self._is_taken_over(record, outcome):
             try:
                 with closing(SyncProcess(record, self._settings.sync, child.words, child.script)) as sync:
-                    sync.finish(max(seconds_of(self._settings.sync_timeout), _SECONDS_TO_CANCEL), tries_again=False)
+                    sync.finish(max(seconds_of(self._settings.sync_timeout), _SECONDS_TO_CANCEL), retry=False)
                 return True
             except SyncConflictError:
                 raise

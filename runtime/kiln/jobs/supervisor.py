@@ -111,7 +111,7 @@ class Attempts:
     def _watch(self) -> int | None:
         """Waits until the child has exited, with what it has started. Returns its status, or None to have it killed."""
         child, processes = self._child, self._processes
-        hang, patience = HangDetector(processes.members, child.heartbeat), child.stall_seconds
+        hang, idle_limit = HangDetector(processes.members, child.heartbeat), child.stall_seconds
         looked, ended_at, silence, has_told, is_late = time.time(), math.inf, 0.0, False, False
         while True:
             status, now = processes.status, time.time()
@@ -128,20 +128,20 @@ class Attempts:
                 return processes.status
             if status is not None:
                 if ended_at > now:  # from here on, what is watched is what the child has left behind
-                    ended_at, silence, patience = now, 0, self._patience_with_leftovers(status)
+                    ended_at, silence, idle_limit = now, 0, self._idle_limit_of_leftovers(status)
                     hang = HangDetector(processes.members, None, counts_cpu=True)
-                if not (patience and (left := processes.members())):
+                if not (idle_limit and (left := processes.members())):
                     return status
                 if not has_told and now - ended_at > _SECONDS_TO_TELL:
                     has_told, names = True, ", ".join(sorted({each.info["name"] for each in left}))
                     print_stderr(f"waiting for the command's other processes to exit ({names}); Ctrl-C kills them")
-            is_watched = math.isfinite(patience) and (status is not None or not self._is_stopping)
-            if is_watched and now - looked > min(5, patience / 5):
+            is_watched = math.isfinite(idle_limit) and (status is not None or not self._is_stopping)
+            if is_watched and now - looked > min(5, idle_limit / 5):
                 looked = now
-                if (silence := hang.silence()) > patience:
+                if (silence := hang.silence()) > idle_limit:
                     if status is not None:
                         return status
-                    self._stop(min(_SECONDS_AFTER_A_STALL, patience), silence=silence)
+                    self._stop(min(_SECONDS_AFTER_A_STALL, idle_limit), silence=silence)
             processes.wait(POLL_SECONDS)
 
     @property
@@ -194,7 +194,7 @@ class Attempts:
         if child.is_built_in and time.time() > child.deadline:  # ranks keep the time limit themselves
             self._kill_within(self._peer_seconds)
 
-    def _patience_with_leftovers(self, status: int) -> float:
+    def _idle_limit_of_leftovers(self, status: int) -> float:
         """For how long they may do nothing. A background process may still be writing the result."""
         settings = self._child.settings
         if self._child.is_built_in or (status and not self._is_stopping):
@@ -366,7 +366,9 @@ def tell_other_nodes(cluster: Cluster, outcome: Outcome) -> None:
             rendezvous.settle(outcome)
 
 
-def _rendezvous(cluster: Cluster, silence: float, patience: float) -> Rendezvous:
+def _rendezvous(cluster: Cluster, peer_timeout: float, join_timeout: float) -> Rendezvous:
     if cluster.elastic:
-        return ElasticRendezvous(cluster, cluster.elastic, silence=silence, patience=patience)
-    return (RendezvousClient if cluster.node else RendezvousServer)(cluster, silence=silence, patience=patience)
+        return ElasticRendezvous(cluster, cluster.elastic, peer_timeout=peer_timeout, join_timeout=join_timeout)
+    return (RendezvousClient if cluster.node else RendezvousServer)(
+        cluster, peer_timeout=peer_timeout, join_timeout=join_timeout
+    )

@@ -87,8 +87,8 @@ def tell_waiting_nodes(cluster: Cluster, outcome: Outcome, seconds: float = _SEC
 
 
 class ElasticRendezvous(Rendezvous):
-    def __init__(self, cluster: Cluster, elastic: Elastic, *, silence: float, patience: float) -> None:
-        super().__init__(cluster, silence=silence, patience=patience)
+    def __init__(self, cluster: Cluster, elastic: Elastic, *, peer_timeout: float, join_timeout: float) -> None:
+        super().__init__(cluster, peer_timeout=peer_timeout, join_timeout=join_timeout)
         self._largest, self._elastic = cluster, elastic
         self._round: _Round | None = None
         self._members: Rendezvous | None = None
@@ -134,7 +134,7 @@ class ElasticRendezvous(Rendezvous):
         if not self._members and (members := connection.received.get("members")):
             self.cluster, self._deadline = replace(self._largest, **members), time.monotonic() + _SECONDS_TO_CONNECT
             side = RendezvousClient if self.cluster.node else RendezvousServer
-            self._members = side(self.cluster, silence=self._silence, patience=self._patience)
+            self._members = side(self.cluster, peer_timeout=self._peer_timeout, join_timeout=self._join_timeout)
         if self._members and (start := self._members.try_to_start(past)):
             return start
         if connection.down or time.monotonic() > self._deadline:

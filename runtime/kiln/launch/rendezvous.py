@@ -30,11 +30,11 @@ _SECONDS_BETWEEN_NOTICES = 60
 
 
 class Connection:
-    def __init__(self, connection: socket.socket, silence: float, *, heartbeats: bool = True) -> None:
+    def __init__(self, connection: socket.socket, peer_timeout: float, *, heartbeats: bool = True) -> None:
         self.received: dict[str, Any] = {}
         """Every message from the peer, merged. Each key is sent once."""
         self.down: str | None = None
-        self._connection, self._silence, self._has_heartbeats = connection, silence, heartbeats
+        self._connection, self._peer_timeout, self._has_heartbeats = connection, peer_timeout, heartbeats
         self._unread = b""
         self._received_at = self._sent_at = time.monotonic()
         connection.setblocking(False)
@@ -55,8 +55,8 @@ class Connection:
                     self.received.update(json.loads(line))
             self.close()
         except BlockingIOError:
-            if time.monotonic() - self._received_at > self._silence:
-                self.close(f"has been silent for {self._silence:.0f} s")
+            if time.monotonic() - self._received_at > self._peer_timeout:
+                self.close(f"has been silent for {self._peer_timeout:.0f} s")
             elif self._has_heartbeats and time.monotonic() - self._sent_at > _HEARTBEAT_SECONDS:
                 self.send()
         except (OSError, ValueError, TypeError):  # including garbage from a port scanner
@@ -102,8 +102,8 @@ class Start:
 
 
 class Rendezvous(ABC):
-    def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
-        self.cluster, self._silence, self._patience = cluster, silence, patience
+    def __init__(self, cluster: Cluster, *, peer_timeout: float, join_timeout: float) -> None:
+        self.cluster, self._peer_timeout, self._join_timeout = cluster, peer_timeout, join_timeout
         self.ended: Outcome | None = None
         """How the job has ended, while this node was waiting to join."""
         self.has_finished_node = False
@@ -118,7 +118,7 @@ class Rendezvous(ABC):
             if self.ended or is_cancelled():
                 return None
             waited = time.monotonic() - began
-            if waited > self._patience:
+            if waited > self._join_timeout:
                 fix = "start the command on every node and make that port reachable, or raise --join-timeout."
                 raise KilnError(f"gave up after {waited:.0f} s of waiting for {self._awaited()}.", fix)
             if waited > 2 + notices * _SECONDS_BETWEEN_NOTICES:
@@ -187,8 +187,8 @@ class Rendezvous(ABC):
 class RendezvousServer(Rendezvous):
     """Node 0's side."""
 
-    def __init__(self, cluster: Cluster, *, silence: float, patience: float) -> None:
-        super().__init__(cluster, silence=silence, patience=patience)
+    def __init__(self, cluster: Cluster, *, peer_timeout: float, join_timeout: float) -> None:
+        super().__init__(cluster, peer_timeout=peer_timeout, join_timeout=join_timeout)
         self._address = own_address(cluster.address) if cluster.nodes > 1 else LOOPBACK
         self._server = listener(self._address, cluster.port) if cluster.nodes > 1 else None
         self._arrivals: list[Connection] = []
@@ -237,7 +237,7 @@ class RendezvousServer(Rendezvous):
         """The nodes that are waiting. If two connections claim one node rank, the later one is the live one."""
         with suppress(OSError):
             while self._server:
-                self._arrivals.append(Connection(self._server.accept()[0], self._silence))
+                self._arrivals.append(Connection(self._server.accept()[0], self._peer_timeout))
         for peer in self._arrivals:
             peer.poll()
             if peer.received.get("nodes", self.cluster.nodes) != self.cluster.nodes:
@@ -261,7 +261,7 @@ class RendezvousClient(Rendezvous):
         if not self._peers or self._peers[0].down:
             try:
                 self._peers = {
-                    0: Connection(socket.create_connection((cluster.address, cluster.port), 2), self._silence)
+                    0: Connection(socket.create_connection((cluster.address, cluster.port), 2), self._peer_timeout)
                 }
             except OSError:  # node 0's host name may not even resolve yet
                 time.sleep(0.5)

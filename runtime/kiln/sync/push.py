@@ -76,7 +76,8 @@ class Uploader:
             # Logs come last, so that they are at least as far as the checkpoints.
             single = sorted(missing.keys() - {path for pack in packs for path in pack}, key=is_log)
             held = {
-                path: self._hold(path, files[path], work and work / str(n), is_last) for n, path in enumerate(single)
+                path: self._snapshot(path, files[path], work and work / str(n), is_last)
+                for n, path in enumerate(single)
             }
             require_same()
             with ThreadPoolExecutor(_OBJECTS_AT_ONCE) as pool:
@@ -95,7 +96,7 @@ class Uploader:
         links = {path: Entry(*file) for path, file in files.items() if file.link}
         return links | {path: self.sent[path, file] for path, file in files.items() if (path, file) in self.sent}
 
-    def _hold(self, path: str, file: File, held: Path | None, is_last: bool) -> Path:
+    def _snapshot(self, path: str, file: File, held: Path | None, is_last: bool) -> Path:
         """A hard link survives the file's deletion, and a copy also survives its being overwritten."""
         source = self._folder / path
         with suppress(OSError):  # it cannot be read, or lies on another disk
@@ -217,10 +218,10 @@ def _mask(file: IO[bytes], spans: list[Span], path: str) -> None:
         is_number = file.read(end - start).isdigit()  # JSON may have it without quotes
         file.seek(start)
         file.write((b"9" if is_number else b"*") * (end - start))
-    (_mend_records if "tfevents" in path else _mend_archive)(file, spans)
+    (_fix_record_checksums if "tfevents" in path else _fix_archive_checksums)(file, spans)
 
 
-def _mend_records(file: IO[bytes], spans: list[Span]) -> None:
+def _fix_record_checksums(file: IO[bytes], spans: list[Span]) -> None:
     """TensorBoard's: a length, its checksum, the data, and its masked CRC-32C."""
     file.seek(0)
     while len(header := file.read(12)) == 12:
@@ -236,7 +237,7 @@ def _mend_records(file: IO[bytes], spans: list[Span]) -> None:
         file.seek(start + len(data) + 4)
 
 
-def _mend_archive(file: IO[bytes], spans: list[Span]) -> None:
+def _fix_archive_checksums(file: IO[bytes], spans: list[Span]) -> None:
     """torch.save's."""
     with suppress(zipfile.BadZipFile, struct.error), zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
@@ -284,7 +285,7 @@ class SyncConflictError(KilnError):
     """The bucket cannot take this folder's files. Retrying does not help."""
 
 
-class _Behind(Exception):
+class _NewerSaveExists(Exception):
     """Another machine has come further with the same run."""
 
 
@@ -309,7 +310,7 @@ class Pusher:
                 return
             self.waits_for_fresh, self.step_ahead = False, None
             with suppress(FolderChanged):
-                with suppress(_Behind):
+                with suppress(_NewerSaveExists):
                     self._push(is_last)
                 break
         else:
@@ -324,17 +325,20 @@ class Pusher:
         is_new = self.state.has_started_over(record)
         base = Manifest(kind=record.kind) if is_new else self.state.base
         files = record.files(base.files)
-        saved, apart = self._still_saved(base.files, files, is_last), self._still_saved(base.unfinished, files, is_last)
+        saved, unfinished = (
+            self._still_saved(base.files, files, is_last),
+            self._still_saved(base.unfinished, files, is_last),
+        )
         is_last |= is_finished
         changed = {path for path, file in files.items() if path not in saved or saved[path].file != file}
         # A pull has put these into unfinished/.
-        pulled = {entry.file for entry in apart.values()}
+        pulled = {entry.file for entry in unfinished.values()}
         changed -= {path for path in changed if is_aside(path) and files[path] in pulled}
         logs = set(filter(is_log, changed))
         work = record.complete_files(changed - logs, files, files_of(saved), is_over=is_last)
         work = _without_dangling_links(work, files, {*saved, *logs})
         incomplete = {path for path in changed - logs - work if is_last and not files[path].link}
-        incomplete -= {path for path, entry in apart.items() if files.get(path) == entry.file}
+        incomplete -= {path for path, entry in unfinished.items() if files.get(path) == entry.file}
         keeps_deleted = record.keeps_deleted and not (is_finished or base.finished)
         kept = _still_needed(saved, files, work) if keeps_deleted else saved.keys() & files.keys()
         is_due = is_last or began > self._logs_due_at
@@ -373,7 +377,7 @@ class Pusher:
             manifest,
             origin=base.origin if self.state.seen and not is_new else generation,
             files={path: saved[path] for path in kept} | {path: sent[path] for path in new & sent.keys()},
-            unfinished={path: entry for path, entry in apart.items() if path not in work}
+            unfinished={path: entry for path, entry in unfinished.items() if path not in work}
             | {path: sent[path] for path in incomplete & sent.keys()},
         )
         if manifest != base:
@@ -405,11 +409,11 @@ class Pusher:
             return max(archive.last_generation, state.generation if state.seen else 0) + 1
         generation = state.generation
         is_closed = state.seen and (state.base.is_final or state.base.identity != manifest.identity)
-        if is_closed or (destroys and self._leads(archive, generation, manifest)):
+        if is_closed or (destroys and self._may_write_to(archive, generation, manifest)):
             generation += 1
-        return generation if self._leads(archive, generation, manifest) else archive.last_generation + 1
+        return generation if self._may_write_to(archive, generation, manifest) else archive.last_generation + 1
 
-    def _leads(self, archive: Archive, generation: int, manifest: Manifest) -> bool:
+    def _may_write_to(self, archive: Archive, generation: int, manifest: Manifest) -> bool:
         """False if this run has finished beside another machine, and needs a generation of its own."""
         state, address = self.state, self.bucket.address
         for save in archive.saves_of(generation)[-1:]:
@@ -435,7 +439,7 @@ class Pusher:
                     )
                 if theirs.position >= manifest.position:
                     self.step_ahead = theirs.step
-                    raise _Behind
+                    raise _NewerSaveExists
         return True
 
     def _commit(self, state: SyncState, manifest: Manifest) -> None:

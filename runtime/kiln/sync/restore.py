@@ -13,7 +13,7 @@ from kiln.errors import Finding, InputError, KilnError, print_stderr
 from kiln.run_files import FRESH, LOG, SYNC_WORK, UNFINISHED
 from kiln.rundir.completeness import File, Files, checkpoint_of, is_aside, is_log, is_weights, series_of, superseded
 from kiln.rundir.records import KINDS, RunRecord
-from kiln.storage import Bucket, ObjectMissingError, Wanted, below, download
+from kiln.storage import Bucket, Download, ObjectMissingError, below, download
 from kiln.sync.manifest import Archive, Entries, Entry, Manifest, Save, SyncState, files_of
 
 
@@ -252,7 +252,7 @@ def _download(record: RunRecord, archive: Archive, entries: Entries, *, may_skip
     incoming, address = record.path / SYNC_WORK / "incoming", archive.bucket.address
     held = {path: entry for path, entry in entries.items() if not entry.link and archive.holds(entry)}
     wanted = [
-        Wanted(key, archive.listing[key], _staged(incoming, key)) for key in {entry.key for entry in held.values()}
+        Download(key, archive.listing[key], _staged(incoming, key)) for key in {entry.key for entry in held.values()}
     ]
     fix = "free some space, or put the run's folder on a larger disk."
     download(archive.bucket, wanted, incoming.with_name("partial"), what=f"the run from {address}", fix=fix)

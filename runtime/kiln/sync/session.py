@@ -47,7 +47,7 @@ class Sync:
     ) -> None:
         self._record, self._stored = record, SyncState.of(record, bucket.address)
         self.pusher = Pusher(record, bucket, self._stored or SyncState.new(record, bucket.address), secrets, on_bytes)
-        self._has_caught_up, self._told = False, set[str]()
+        self._has_caught_up, self._warned = False, set[str]()
 
     def catch_up(self, *, fresh: bool = False, allow_changes: bool = False) -> bool:
         """Returns whether the job had finished here, with its result not yet uploaded."""
@@ -129,8 +129,8 @@ class Sync:
         return self._record.step_in(files) != 0 and not deleted - superseded(deleted, files)
 
     def _warn_once(self, kind: str, cause: str, fix: str) -> None:
-        if kind not in self._told:
-            self._told.add(kind)
+        if kind not in self._warned:
+            self._warned.add(kind)
             _warn(cause, fix)
 
 
@@ -215,17 +215,17 @@ class SyncProcess:
         with suppress(KilnError):
             self._call("repair", math.inf)
 
-    def finish(self, patience: float, *, tries_again: bool) -> None:
+    def finish(self, timeout: float, *, retry: bool) -> None:
         """Waits as long as the upload makes progress. Raises unless the bucket has every file."""
         self._moved_at, pause = time.monotonic(), _POLL_SECONDS
         while True:
             try:
-                if has := self._call("push", patience, is_last=True):
+                if has := self._call("push", timeout, is_last=True):
                     print_stderr(f"{self._address} has {has}")
                 return
             except KilnError as error:
                 is_hopeless = isinstance(error, SyncConflictError) or self._child.poll() is not None
-                if is_hopeless or not tries_again or time.monotonic() + pause - self._moved_at > patience:
+                if is_hopeless or not retry or time.monotonic() + pause - self._moved_at > timeout:
                     raise
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
@@ -236,10 +236,10 @@ class SyncProcess:
             assert self._child.stdin
             self._child.stdin.close()
 
-    def _call(self, name: str, patience: float, **arguments: object) -> Any:
+    def _call(self, name: str, timeout: float, **arguments: object) -> Any:
         self._write({"call": name, "with": arguments})
         line_at, sent_before = time.monotonic() + 2, self._sent
-        while time.monotonic() - self._moved_at < patience:
+        while time.monotonic() - self._moved_at < timeout:
             with suppress(queue.Empty):
                 if (answer := self._answers.get(timeout=0.1)) is None:
                     self._answers.put(None)
@@ -251,7 +251,7 @@ class SyncProcess:
                 print_stderr(f"uploading to {self._address}: {self._sent / 2**20:,.0f} MB so far; Ctrl-C cancels")
                 line_at = time.monotonic() + _SECONDS_BETWEEN_LINES
         self.close()
-        raise KilnError(f"the upload to {self._address} has made no progress for {patience:g} s.", "")
+        raise KilnError(f"the upload to {self._address} has made no progress for {timeout:g} s.", "")
 
     def _write(self, request: dict[str, Any]) -> None:
         with suppress(OSError, ValueError):
@@ -272,7 +272,7 @@ class SyncProcess:
 def finish_upload(sync: SyncProcess, record: RunRecord, settings: Settings) -> KilnError | None:
     """A job that has finished keeps trying. Returns the failure."""
     try:
-        sync.finish(seconds_of(settings.sync_timeout), tries_again=record.is_finished())
+        sync.finish(seconds_of(settings.sync_timeout), retry=record.is_finished())
     except KilnError as error:
         return KilnError(
             f"the run's latest state is only in {record.path}: {error.cause}",

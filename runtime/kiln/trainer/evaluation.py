@@ -82,9 +82,9 @@ class SetMetrics:
         for name, metric in self._metrics.items():
             value = _plain(metric.compute() if name in self._objects else metric(*arguments))
             for key, each in value.items() if isinstance(value, dict) else [(name, value)]:
-                results[key := f"{name}_{key}" if key in results or key in self._metrics.keys() - {name} else key] = (
-                    each
-                )
+                if key in results or key in self._metrics.keys() - {name}:
+                    key = f"{name}_{key}"
+                results[key] = each
                 if isinstance(is_higher := getattr(metric, "higher_is_better", None), bool):
                     self.higher_is_better[key] = is_higher
         return strategy.all_gather(results, long_timeout=True)[0]  # all ranks must stop early together
@@ -226,7 +226,7 @@ def score_of(metrics: dict[str, float], goal: tuple[str, str]) -> list[float]:
     return [value if math.isfinite(value) else -1e308, -metrics.get("loss", 0)]
 
 
-def wants_check(task: Task) -> bool:
+def wants_sanity_check(task: Task) -> bool:
     return bool(task.sanity_val_steps) and (task.val_set is not None or task.test_set is not None)
 
 
@@ -234,10 +234,12 @@ def check_before_planning(
     task: Task, model: nn.Module, plan: Plan, settings: Settings, batch_size: int, stream: Stream
 ) -> None:
     """The plan's trials may take minutes."""
-    device, load = Device(plan), MicroBatchConfig(settings.micro_batch_size or _SAMPLES_AT_ONCE)
+    device, micro_batch = Device(plan), MicroBatchConfig(settings.micro_batch_size or _SAMPLES_AT_ONCE)
     variant = replace(plan.variant, channels_last=False, compile=False, cuda_graphs=False)
     with preserve_state(model, device):
-        check_evaluation(Engine(task, model, device, variant, lr=1, micro_batch=load), settings, batch_size, stream)
+        check_evaluation(
+            Engine(task, model, device, variant, lr=1, micro_batch=micro_batch), settings, batch_size, stream
+        )
     device.release_cache()
 
 
@@ -253,10 +255,10 @@ def check_evaluation(engine: Engine, settings: Settings, batch_size: int, stream
             raise
         task.test_set = None
         engine.model.train()
-        stream.emit(not_scored(error))
+        stream.emit(unscored_test_warning(error))
 
 
-def not_scored(error: Exception) -> Warned:
+def unscored_test_warning(error: Exception) -> Warned:
     cause = f"the test set cannot be scored, and is left out: {getattr(error, 'cause', None) or first_line(error)}"
     return Warned(cause=cause, fix="give it labels like those of the validation set; kiln eval scores it later.")
 

@@ -28,7 +28,7 @@ from kiln.trainer.engine import Engine
 from kiln.trainer.planner import measure_workload
 from kiln.trainer.trials import (
     Difference,
-    Outcome,
+    StepResults,
     TrialSteps,
     max_pixel_difference,
     open_stores,
@@ -108,7 +108,7 @@ def _row(difference: Difference, speed: float, failure: str | None) -> dict[str,
     return {"result": "differs" if failure else "ok", "detail": failure or ""} | figures
 
 
-def _steps(task: Task, plan: Plan, batch: Batch) -> tuple[Outcome, float]:
+def _steps(task: Task, plan: Plan, batch: Batch) -> tuple[StepResults, float]:
     engine = Engine(task, task.build_model(), Device(plan), plan.variant, lr=1, max_grad_norm=_CLIP)
     return outcome_of(engine, batch), step_seconds(engine, batch)
 

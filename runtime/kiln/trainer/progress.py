@@ -141,7 +141,7 @@ class CheckpointManager:
         self._engine, self._log, self._notes = engine, log, notes
         self._frozen = not engine.task.rebuilds_frozen
         self._masks = masks_of(engine.model)
-        self._taken = (log.state.steps, log.state.validated_step)
+        self._last_saved = (log.state.steps, log.state.validated_step)
         self.size = checkpoint_bytes(engine.model, frozen=self._frozen) + (engine.ema.bytes if engine.ema else 0)
 
     def require_healthy(self) -> None:
@@ -158,10 +158,10 @@ class CheckpointManager:
     def save(self, score: list[float] | None = None) -> None:
         """Returns when the state is copied; it is written in the background."""
         train_state, engine = self._log.state, self._engine
-        if self._taken == (train_state.steps, train_state.validated_step):
+        if self._last_saved == (train_state.steps, train_state.validated_step):
             return
         self.require_healthy()
-        self._taken = (train_state.steps, train_state.validated_step)
+        self._last_saved = (train_state.steps, train_state.validated_step)
         engine.strategy.run_on_rank_zero(self.writer.wait)  # a slow disk must not look like a hung peer
         if engine.strategy.is_global_zero or engine.strategy.sharded:
             averaged = {EMA: engine.ema.state_dict()} if engine.ema else {}
@@ -184,7 +184,7 @@ class CheckpointManager:
     def save_to_stop(self) -> None:
         self.writer.wait()
         if self._engine.strategy.run_on_rank_zero(lambda: self.writer.saved_step != self._log.state.steps):
-            self._taken = (-1, -1)  # the write failed, so save again
+            self._last_saved = (-1, -1)  # the write failed, so save again
         self.save()
         self._engine.strategy.run_on_rank_zero(self.writer.require_saved)
 
@@ -333,14 +333,14 @@ class PlanChanges:
         if engine.has_freed_images and self.plan.data_on_device.value:
             self.plan = replace(self.plan, data_on_device=Choice(False, IMAGES_FREED))
             messages.append(f"memory ran out in step {step}, which was retried without the images on the device")
-        if (load := engine.micro_batch) != self.plan.micro_batch:
-            if load.samples != self.plan.micro_batch.samples:
+        if (micro_batch := engine.micro_batch) != self.plan.micro_batch:
+            if micro_batch.samples != self.plan.micro_batch.samples:
                 self.plan = replace(
-                    self.plan, micro_batch_size=Choice(load.samples, "memory ran out with larger micro-batches")
+                    self.plan, micro_batch_size=Choice(micro_batch.samples, "memory ran out with larger micro-batches")
                 )
-            if load != self.plan.micro_batch:
+            if micro_batch != self.plan.micro_batch:
                 self.plan = replace(self.plan, gradient_checkpointing=Choice(True, "memory ran out without it"))
-            messages.append(f"memory ran out in step {step}, which was retried with {load}")
+            messages.append(f"memory ran out in step {step}, which was retried with {micro_batch}")
         return messages
 
     def worker_trial(self) -> WorkerTrial | None:

@@ -34,7 +34,7 @@ from kiln.tasks.models.layers import MOST_DRIFT, drift, in_fp32, release_norms
 from kiln.tasks.task import SamplePreview, overrides, source_of
 from kiln.trainer.device import is_from_cuda, peak_memory_bytes
 from kiln.trainer.engine import Engine
-from kiln.trainer.evaluation import evaluate, not_scored
+from kiln.trainer.evaluation import evaluate, unscored_test_warning
 from kiln.trainer.progress import CheckpointManager, MetricsLogger, StepCoordinator
 from kiln.trainer.schedule import TrainSchedule
 
@@ -133,12 +133,12 @@ def score_test_set(
     except Exception as error:
         if engine.strategy.world_size > 1 or is_from_cuda(error):  # the other ranks, or the GPU, could not go on
             raise
-        stream.emit(not_scored(error))  # the model is still worth saving
+        stream.emit(unscored_test_warning(error))  # the model is still worth saving
         return {}
     return {f"test_{name}": value for name, value in ({"samples": found.samples} | found.results).items()}
 
 
-def undefined_goal(state: TrainState) -> Warned | None:
+def undefined_goal_warning(state: TrainState) -> Warned | None:
     if math.isfinite(state.metrics.get(state.metric or "", 0)):
         return None
     cause = f"val_{state.metric} is not a number, so the validation loss has chosen the weights."
@@ -198,7 +198,7 @@ def summarize(
         "train_samples": len(task.train_set),
         "val_samples": 0 if task.val_set is None else len(task.val_set),
         "skipped": len(progress.unreadable) + (task.selection.skipped if task.selection else 0),
-        **scores({"loss": None, "accuracy": None} | progress.metrics),
+        **{f"val_{name}": value for name, value in ({"loss": None, "accuracy": None} | progress.metrics).items()},
         "metric": progress.metric and f"val_{progress.metric}",
         "samples_per_second": round(progress.samples / progress.train_seconds, 2) if progress.train_seconds else None,
         **({"tokens_per_second": round(progress.tokens / token_seconds, 1)} if token_seconds else {}),
@@ -211,10 +211,6 @@ def summarize(
         "out": str(out),
         "plan": plan.to_json(),
     }
-
-
-def scores(metrics: dict[str, Any]) -> dict[str, Any]:
-    return {f"val_{name}": value for name, value in metrics.items()}
 
 
 def compared_answers(before: dict[str, str], after: dict[str, str]) -> list[dict[str, str]]:

@@ -58,7 +58,14 @@ from kiln.tasks.task import source_of
 from kiln.trainer.device import Device, diverged, explaining_device_errors, is_from_cuda, is_out_of_memory
 from kiln.trainer.distributed import Strategy
 from kiln.trainer.engine import Engine, TaskScheduler, WeightAverage
-from kiln.trainer.evaluation import check_before_planning, check_evaluation, evaluate, goal_of, score_of, wants_check
+from kiln.trainer.evaluation import (
+    check_before_planning,
+    check_evaluation,
+    evaluate,
+    goal_of,
+    score_of,
+    wants_sanity_check,
+)
 from kiln.trainer.monitoring import idle_settings, leave_memory_summary
 from kiln.trainer.planner import Planner, pixels_cached
 from kiln.trainer.progress import CheckpointManager, MetricsLogger, PlanChanges, StepCoordinator, should_stop_early
@@ -69,7 +76,7 @@ from kiln.trainer.results import (
     load_kept_weights,
     score_test_set,
     summarize,
-    undefined_goal,
+    undefined_goal_warning,
 )
 from kiln.trainer.schedule import TrainSchedule
 from kiln.trainer.trials import close_stores
@@ -330,7 +337,7 @@ class Trainer:
         if snapshot:
             self.require_compatible(snapshot)
         settings, batch_size = self._settings, schedule.sampler.batch_size
-        if wants_check(task) and not self._strategy.sharded:
+        if wants_sanity_check(task) and not self._strategy.sharded:
             check_before_planning(task, model, self._planner.plan, settings, batch_size, log.stream)
         self._strategy.run_on_rank_zero(lambda: self._saver.prepare(model))
         with phase("measuring memory and speed for the plan"):
@@ -359,7 +366,7 @@ class Trainer:
         if snapshot:
             checkpointer.restore(snapshot, with_new_settings=self._settings.allow_changes)
         self._strategy.all_gather(None, long_timeout=True)  # from here on, a peer that is silent for long is lost
-        if wants_check(task) and self._strategy.sharded:  # no rank could hold the model alone
+        if wants_sanity_check(task) and self._strategy.sharded:  # no rank could hold the model alone
             check_evaluation(self._engine, settings, batch_size, log.stream)
             reshard(model)
         return self._engine, checkpointer, self._changes
@@ -402,7 +409,9 @@ class Trainer:
         if engine.graph_step:  # checking the saved model needs some room on the device
             engine.graph_step.release_memory()
         tested |= self._saver.save(model, log.stream)
-        if not self._settings.dry_run and (warning := baseline_warning(progress.metrics) or undefined_goal(progress)):
+        if not self._settings.dry_run and (
+            warning := baseline_warning(progress.metrics) or undefined_goal_warning(progress)
+        ):
             log.stream.emit(warning)
         return self._summary(log, None) | tested | {"kept_step": step, "stopped_early": stopped_early}
 

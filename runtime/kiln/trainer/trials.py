@@ -105,12 +105,12 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepResults:
     losses: Tensor
     weight_changes: Tensor
     buffer_changes: Tensor
 
-    def against(self, reference: "Outcome") -> Difference:
+    def against(self, reference: "StepResults") -> Difference:
         changes = [(self.weight_changes, reference.weight_changes), (self.buffer_changes, reference.buffer_changes)]
         return Difference(
             _ratio((self.losses - reference.losses).abs().max(), reference.losses.abs().max()),
@@ -118,12 +118,12 @@ class Outcome:
         )
 
 
-def outcome_of(engine: Engine, batch: Batch) -> Outcome:
+def outcome_of(engine: Engine, batch: Batch) -> StepResults:
     """Leaves the model changed."""
     before = _sampled(engine.model)
     losses = [trial_step(engine, batch, number) for number in range(len(_RATES))]
     weights, buffers = (now - then for now, then in zip(_sampled(engine.model), before, strict=True))
-    return Outcome(torch.stack(losses).double().cpu(), weights, buffers)
+    return StepResults(torch.stack(losses).double().cpu(), weights, buffers)
 
 
 def trial_step(engine: Engine, batch: Batch, number: int) -> Tensor:
@@ -391,7 +391,7 @@ def replay_obstacle(steps: TrialSteps, variant: Variant) -> str | None:
     return obstacle
 
 
-def _eager(steps: TrialSteps, variant: Variant) -> Outcome:
+def _eager(steps: TrialSteps, variant: Variant) -> StepResults:
     padded = replace(steps.batch, tensors=steps.task.pad_for_graph(steps.batch.tensors))  # dropout depends on shapes
     with preserve_state(steps.model, steps.device):
         engine = steps.engine(replace(variant, cuda_graphs=False))
@@ -426,7 +426,7 @@ def calibrate(
                 before_compiling()
                 stream.emit(Noted(message="compiling the model, which may take minutes; --compile off skips it"))
             with preserve_state(model, device):
-                trial = _attempt(steps, variant)
+                trial = _timed_trial(steps, variant)
         device.release_cache()
         known = replace(known, trials=(*known.trials, trial))
     return known
@@ -438,7 +438,7 @@ def _first_batch(task: Task, batch_indexes: BatchIndexes, device: Device) -> Bat
     return replace(batch, total_weight=batch.total_weight or 1)  # a step with no weight would be skipped
 
 
-def _attempt(steps: TrialSteps, variant: Variant) -> Trial:
+def _timed_trial(steps: TrialSteps, variant: Variant) -> Trial:
     try:
         engine = steps.engine(variant)
         warm_up = [timed_step(engine, steps.batch) for _ in range(1 + variant.compile)]
@@ -457,7 +457,7 @@ def _graph_trial(steps: TrialSteps, variant: Variant) -> Trial:
         result = try_graph(steps, variant)
     except Exception as error:
         # Restoring the weights may have failed too, and hidden the first error.
-        if fatal := next((each for each in _chain(error) if isinstance(each, CudaGraphsFailed)), None):
+        if fatal := next((each for each in _error_chain(error) if isinstance(each, CudaGraphsFailed)), None):
             raise fatal from None
         if is_from_cuda(error):  # most CUDA errors persist until the process exits
             raise CudaGraphsFailed(first_line(error)) from None
@@ -465,7 +465,7 @@ def _graph_trial(steps: TrialSteps, variant: Variant) -> Trial:
     return Trial(variant=variant, failure=result.failure, step_seconds=None if result.failure else result.step_seconds)
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
+def _error_chain(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__context__

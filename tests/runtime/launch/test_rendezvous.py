@@ -16,9 +16,9 @@ from tests.faults.runs import free_port, wait_until
 def node():
     port = free_port()
 
-    def made(number, nodes=3, silence=60, patience=60):
+    def made(number, nodes=3, peer_timeout=60, join_timeout=60):
         return (RendezvousClient if number else RendezvousServer)(
-            Cluster(nodes=nodes, node=number, port=port), silence=silence, patience=patience
+            Cluster(nodes=nodes, node=number, port=port), peer_timeout=peer_timeout, join_timeout=join_timeout
         )
 
     made.port = port
@@ -52,7 +52,7 @@ def test_all_start_together_past_a_stranger_and_the_true_cause_wins(node):
 
 
 def test_a_silent_node_is_noticed_and_may_come_back(node):
-    server = node(0, nodes=2, silence=2)
+    server = node(0, nodes=2, peer_timeout=2)
     silent = node(1, nodes=2)
     meet(server, silent)
     wait_until(server.is_ending, "the silence to be noticed")
@@ -62,7 +62,7 @@ def test_a_silent_node_is_noticed_and_may_come_back(node):
 
 def test_waiting_ends_and_names_who_is_missing(node):
     with pytest.raises(KilnError, match=r"waiting for node 1, 2 of 3"):
-        node(0, patience=0).wait_for_all(RestartHistory(), lambda: False)
+        node(0, join_timeout=0).wait_for_all(RestartHistory(), lambda: False)
 
 
 def test_a_node_of_another_job_is_turned_away(node):

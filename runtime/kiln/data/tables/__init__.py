@@ -22,6 +22,8 @@ from kiln.data.tables.text_formats import Delimited, JsonRecords
 from kiln.errors import InputError
 from kiln.settings.value_types import DataSource
 
+__all__ = ["SUFFIXES", "Layout", "Row", "Table", "open_table"]
+
 _JSON = (".jsonl", ".ndjson", ".json")
 PROSE = (".txt", ".md")
 SUFFIXES: tuple[str, ...] = (".csv", ".tsv", *_JSON, ".parquet", ".xlsx", *PROSE)

@@ -10,7 +10,15 @@ from pathlib import Path
 
 from kiln.errors import Finding, InputError, MachineError, errors, size
 from kiln.system.checks.failures import check_shared_memory, check_system_cuda
-from kiln.system.checks.gpu import PRESENCE, check_presence, exists, find_gpus, healthy_gpu, record_printed, was_printed
+from kiln.system.checks.gpu import (
+    PRESENCE,
+    check_presence,
+    find_gpus,
+    has_checked_before,
+    healthy_gpu,
+    record_printed,
+    was_printed,
+)
 from kiln.system.environment import nearest_existing
 from kiln.system.machine import Gpu, Machine, probe
 
@@ -106,7 +114,7 @@ def require_usable_machine(*, device: str, out: Path | None) -> Machine:
         _print_once(warnings)
         return machine
     rank = _local_rank()
-    should_print = rank is None or (rank == 0 and not exists())
+    should_print = rank is None or (rank == 0 and not has_checked_before())
     if rank is not None and machine.gpus and not machine.faults and ":" not in device:
         device = f"cuda:{rank % len(machine.gpus)}"  # each rank checks its own GPU
     findings = run_checks(machine, device)

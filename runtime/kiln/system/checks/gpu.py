@@ -1,7 +1,7 @@
 """Is there a GPU, does this build of torch fit it, and does it compute what the CPU does?
 
-A variable needs no writable disk, reaches every child and rank, and is gone when the container restarts.
-Only passes are cached: a failure may have been fixed since.
+What has passed or was printed is kept in a variable, which needs no writable disk, reaches every child and rank,
+and is gone when the container restarts. Only passes are cached: a failure may have been fixed since.
 """
 
 import hashlib
@@ -44,7 +44,7 @@ SECONDS_FOR_EACH_DEVICE = 15
 LOWEST_DRIVER = {"10": "440.33", "11": "450.80.02", "12": "525.60.13", "13": "580"}
 
 
-def exists() -> bool:
+def has_checked_before() -> bool:
     return bool(os.environ.get(VARIABLE))
 
 
@@ -206,14 +206,14 @@ def _dotted(version: Version) -> str:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class PassResult:
     difference: float | None = None
     """The largest relative difference from the CPU's result."""
     error: str = ""
     has_expandable_segments: bool = False
 
 
-def run_pass(devices: list[str]) -> tuple[Build | None, list[Outcome]]:
+def run_pass(devices: list[str]) -> tuple[Build | None, list[PassResult]]:
     """What the installed torch was built for, if that is CUDA, and each device's outcome."""
     try:
         # Try the allocator that `train` wants first. A pass saves a separate trial, and so another import of torch.
@@ -223,10 +223,10 @@ def run_pass(devices: list[str]) -> tuple[Build | None, list[Outcome]]:
                 return build, [replace(outcome, has_expandable_segments=True) for outcome in outcomes]
         return _run(devices, {})
     except isolation.ChildHung as error:
-        return None, [Outcome(error=str(error))] * len(devices)
+        return None, [PassResult(error=str(error))] * len(devices)
 
 
-def _run(devices: list[str], variables: Mapping[str, str]) -> tuple[Build | None, list[Outcome]]:
+def _run(devices: list[str], variables: Mapping[str, str]) -> tuple[Build | None, list[PassResult]]:
     seconds = IMPORT_SECONDS + SECONDS_FOR_EACH_DEVICE * len(devices)
     try:
         reply = isolation.call(
@@ -235,11 +235,11 @@ def _run(devices: list[str], variables: Mapping[str, str]) -> tuple[Build | None
     except isolation.ChildHung:
         raise
     except isolation.ChildFailed as error:
-        return None, [Outcome(error=str(error))] * len(devices)
-    return _build(reply), [Outcome(**outcome) for outcome in reply["outcomes"]]
+        return None, [PassResult(error=str(error))] * len(devices)
+    return _build(reply), [PassResult(**outcome) for outcome in reply["outcomes"]]
 
 
-def check_pass(label: str, outcome: Outcome, machine: Machine) -> Finding:
+def check_pass(label: str, outcome: PassResult, machine: Machine) -> Finding:
     if outcome.difference is None:
         cause, fix = explain_cuda_failure(outcome.error, machine)
         return Finding(_FORWARD_BACKWARD, "error", f"a forward and backward pass failed on {label}: {cause}.", fix)

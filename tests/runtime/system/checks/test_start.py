@@ -21,7 +21,7 @@ def tried(monkeypatch):
 
     def run_pass(devices):
         devices_tried.extend(devices)
-        return None, [gpu_compute.Outcome(1e-6)] * len(devices)
+        return None, [gpu_compute.PassResult(1e-6)] * len(devices)
 
     monkeypatch.setattr(gpu_compute, "run_pass", run_pass)
     return devices_tried

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from kiln.system.checks.gpu import TOLERANCE, Outcome, check_pass
+from kiln.system.checks.gpu import TOLERANCE, PassResult, check_pass
 from kiln.system.checks.trials import difference, forward_backward, step
 from tests.runtime.system.checks.support import machine
 
@@ -35,7 +35,7 @@ def test_one_wrong_gradient_is_an_error(factor):
         network[0].weight.register_hook(lambda gradient: gradient * factor)
         return network
 
-    outcome = Outcome(difference(step("cpu", wrap=faulty), step("cpu", torch.float64)))
+    outcome = PassResult(difference(step("cpu", wrap=faulty), step("cpu", torch.float64)))
     finding = check_pass("cuda:0", outcome, machine())
     assert finding.level == "error"
     assert "wrong numbers" in finding.cause
