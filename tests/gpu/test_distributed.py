@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.emulator.machine import Machine, is_emulated
 from tests.faults.runs import Run
@@ -145,3 +146,35 @@ def test_a_broken_compiler_does_not_end_a_sharded_run(tmp_path):
     run = chat_run(tmp_path, "run", "--fsdp", "--compile=on", CC="/bin/false", **caches, **real)
     assert "compiling failed, so the model runs in eager mode" in run.finish("--sample-answers=0")
     assert losses(run)[-1] < losses(run)[0]
+
+
+SHARDED_TRAINER = """
+import sys, torch, transformers
+from kiln.integrations.transformers import KilnCallback
+
+def trained(out, resume=None):
+    torch.manual_seed(0)
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    model = transformers.ViTForImageClassification(transformers.ViTConfig(image_size=8, patch_size=4, **sizes))
+    rows = [{"pixel_values": torch.randn(3, 8, 8), "labels": number % 2} for number in range(16)]
+    options = dict(max_steps=4, save_steps=2, per_device_train_batch_size=2, learning_rate=0.01, report_to="none")
+    wrapped = {"transformer_layer_cls_to_wrap": ["ViTLayer"]}
+    model.get_input_embeddings = lambda: None  # accelerate would shard them twice
+    args = transformers.TrainingArguments(out, fsdp=True, fsdp_config=wrapped, **options)
+    transformers.Trainer(model, args, train_dataset=rows, callbacks=[KilnCallback()]).train(resume)
+
+trained(*sys.argv[1:])
+"""
+
+
+@pytest.mark.release
+def test_trainer_resumes_a_sharded_model_whose_weights_are_saved_under_older_names(tmp_path):
+    pytest.importorskip("accelerate")
+    (script := tmp_path / "a.py").write_text(SHARDED_TRAINER)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    ends = []
+    for resume in ([], [tmp_path / "checkpoint-2"]):
+        result = run_python(*launch, script, tmp_path, *resume)
+        assert result.returncode == 0, result.stderr
+        ends.append(load_file((tmp_path / "checkpoint-4").rename(tmp_path / f"end-{len(ends)}") / "model.safetensors"))
+    torch.testing.assert_close(*ends)

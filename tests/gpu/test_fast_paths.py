@@ -9,18 +9,20 @@ import torch
 
 from kiln.data.sampler import BatchIndexes
 from kiln.data.vision.augment import ImageTransform
-from kiln.plan import Measurements, make_plan
+from kiln.plan import Measurements, MicroBatchConfig, make_plan
 from kiln.settings import Settings
 from kiln.system.machine import probe
 from kiln.tasks.builtin import open_task
 from kiln.trainer import cuda_graphs
 from kiln.trainer.device import Device
+from kiln.trainer.engine import Engine
 from kiln.trainer.fit import fit
 from kiln.trainer.trials import max_pixel_difference
 from tests.faults.runs import Folder
 from tests.gpu.support import needs_real_timing, run_python
 from tests.runtime.builtin_tasks import KINDS, settings_for, source_of
 from tests.runtime.system.checks.support import KILN_CHECK
+from tests.runtime.toy import NORMALIZED, Normalized, Points, whole
 from tests.runtime.training import RUNTIME, run_train, stopped_at
 
 pytestmark = pytest.mark.gpu
@@ -84,6 +86,25 @@ def test_replays_across_stops_give_the_weights_of_steps_that_were_never_captured
     monkeypatch.setattr(cuda_graphs, "capture_on", lambda device: cuda_graphs.NoCapture())
     fit(*open_task(replace(asked, out=tmp_path / "whole", data_on_device=False)), machine)
     assert Folder(asked.out).outcome() == Folder(tmp_path / "whole").outcome()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.release)])
+@pytest.mark.parametrize("kind", NORMALIZED)
+def test_a_replay_with_checkpointing_updates_batch_norm_statistics_once(kind, compiled, machine):
+    torch.compiler.reset()
+    engines, task = [], Normalized(kind)
+    for on in (False, True):
+        plan = make_plan(machine, Settings(precision="fp32", gradient_checkpointing=on), Measurements())
+        variant = replace(plan.variant, cuda_graphs=on, compile=on and compiled)
+        torch.manual_seed(0)
+        micro_batch = MicroBatchConfig(8, checkpointing=on)
+        engines.append(Engine(task, task.build_model().cuda(), Device(plan), variant, lr=0.01, micro_batch=micro_batch))
+    for engine in engines * 6:
+        engine.step(whole(Points(8)), lr=0.01)
+    plain, recomputed = (engine.model.state_dict() for engine in engines)
+    assert engines[1].graph_step.captured == 1
+    assert {int(count) for name, count in recomputed.items() if name.endswith("num_batches_tracked")} == {6}
+    torch.testing.assert_close(recomputed, plain, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.release

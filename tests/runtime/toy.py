@@ -1,8 +1,11 @@
 """A task written against the public interface alone, as a user's would be."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from kiln.data.batch import Batch
 from kiln.data.loader import read_batch
@@ -57,6 +60,49 @@ class PlainDescent(Toy):
 
     def build_optimizer(self, model, *, lr, weight_decay, fused):
         return torch.optim.SGD(model.parameters(), lr=lr)
+
+
+NORMALIZED = ("layers", "blocks", "transformers", "calls")
+
+
+class RecomputedCall(nn.Sequential):
+    gradient_checkpointing = False
+
+    def __call__(self, inputs):
+        call = super().__call__
+        return self._gradient_checkpointing_func(call, inputs) if self.gradient_checkpointing else call(inputs)
+
+
+class Normalized(Toy):
+    """Batch norm, checkpointed as a layer, in blocks, by Transformers, or around a block's call as it once did."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def build_model(self) -> nn.Module:
+        blocks = [nn.Sequential(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.Tanh()) for _ in range(4)]
+        if self.kind == "transformers":
+            from transformers.modeling_layers import GradientCheckpointingLayer
+
+            class Layer(GradientCheckpointingLayer, nn.Sequential):
+                pass
+
+            blocks = [Layer(*block) for block in blocks]
+        if self.kind == "calls":
+            blocks = [RecomputedCall(*block) for block in blocks]
+        return nn.Sequential(*(blocks[0] if self.kind == "layers" else blocks), nn.Flatten(), nn.Linear(128, 2))
+
+    def build_optimizer(self, model, *, lr, weight_decay, fused):
+        return torch.optim.SGD(model.parameters(), lr=lr, fused=fused)
+
+    def checkpoint_gradients(self, model):
+        if self.kind in ("layers", "blocks"):
+            super().checkpoint_gradients(model)
+            return
+        for layer in model[:4]:
+            layer.gradient_checkpointing = True
+            layer._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
 
 
 def whole(source) -> Batch:

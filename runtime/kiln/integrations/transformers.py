@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from kiln.errors import print_stderr
+from kiln.errors import InputError, print_stderr
 from kiln.integrations.callback import DeferredStop, Reporter, protect_loader_workers
 from kiln.observe.events import TrainingBegan
 from kiln.run_files import read_json
@@ -19,6 +19,8 @@ from kiln.rundir.completeness import TRAINER_STATE, is_complete_file
 __all__ = ["KilnCallback", "last_checkpoint"]
 
 _NOT_SCORES = ("runtime", "_per_second", "model_preparation_time", "epoch")
+_SHARDED_STATE = ("pytorch_model_fsdp*", "global_step*")
+"""What FSDP and DeepSpeed save, and resume from. It has the model's own weight names."""
 
 
 class KilnCallback(TrainerCallback):
@@ -35,8 +37,9 @@ class KilnCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         model, dataset = kwargs["model"], getattr(kwargs.get("train_dataloader"), "dataset", None)
-        if state.global_step and isinstance(model, PreTrainedModel) and not (args.fsdp or args.deepspeed):
-            _load_renamed_weights(model, Path(args.output_dir or "", f"checkpoint-{state.global_step}"))
+        if state.global_step and isinstance(model, PreTrainedModel):
+            checkpoint = Path(args.output_dir or "", f"checkpoint-{state.global_step}")
+            _load_renamed_weights(model, checkpoint, is_sharded=_is_sharded(args))
         began = TrainingBegan(
             step=state.global_step,
             model=getattr(model, "name_or_path", "") or type(model).__name__,
@@ -92,13 +95,26 @@ def _is_complete(checkpoint: Path) -> bool:
     return has_state and all(is_complete_file(each) is not False for each in checkpoint.iterdir() if each.is_file())
 
 
-def _load_renamed_weights(model: PreTrainedModel, checkpoint: Path) -> None:
+def _is_sharded(args: TrainingArguments) -> bool:
+    """`accelerate launch` turns sharding on through variables."""
+    variables = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() for name in ("FSDP", "DEEPSPEED"))
+    return bool(args.fsdp or args.deepspeed) or "true" in variables
+
+
+def _load_renamed_weights(model: PreTrainedModel, checkpoint: Path, *, is_sharded: bool) -> None:
     """Transformers 5 saves some models, such as ViT, under older weight names, which Trainer skips on a resume."""
+    if is_sharded and any(any(checkpoint.glob(pattern)) for pattern in _SHARDED_STATE):
+        return
     saved = set()
     for file in checkpoint.glob("model*.safetensors"):
         with safe_open(file, "pt") as tensors:
             saved.update(tensors.keys())
     if skipped := saved - model.state_dict().keys():
+        if is_sharded:
+            cause = f"Trainer has skipped {len(skipped):,} weights of {checkpoint} for their older names, "
+            cause += "and the checkpoint has no FSDP or DeepSpeed state to load them from."
+            fix = "resume without FSDP or DeepSpeed, or start a new run from from_pretrained(CHECKPOINT)."
+            raise InputError(cause, fix)
         loaded = type(model).from_pretrained(checkpoint, config=model.config, dtype=model.dtype)
         converted = loaded.state_dict().keys() - saved
         model.load_state_dict(

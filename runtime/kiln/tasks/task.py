@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, update_wrapper
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
@@ -50,6 +50,37 @@ def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) ->
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
     return checkpoint(forward, *arguments, use_reentrant=False, **options)
+
+
+def protect_buffers(model: nn.Module) -> None:
+    """Keeps a recomputed forward pass from updating batch norm's statistics, or any other buffer, a second time.
+
+    Call it before checkpointing is turned on. It patches the layers, so it holds for any library's checkpointing.
+    """
+    for layer in list(model.modules())[1:]:
+        if next(layer.buffers(recurse=False), None) is not None and "_has_protected_buffers" not in vars(layer):
+            # Not the bound method, for each of which torch.compile would compile its block again.
+            forward = vars(layer).get("forward") or partial(type(layer).forward, layer)
+            vars(layer).update(forward=with_protected_buffers(layer, forward), _has_protected_buffers=True)
+
+
+def with_protected_buffers(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A `forward` that works on copies of the module's buffers when the backward pass calls it."""
+    return update_wrapper(partial(_protected, module, forward), forward, updated=())
+
+
+def _protected(module: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    # A compiled graph that recomputes a layer updates its buffers only once.
+    if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1:
+        return forward(*arguments, **options)
+    held = [(layer, name, buffer) for layer in module.modules() for name, buffer in layer.named_buffers(recurse=False)]
+    try:
+        for layer, name, buffer in held:
+            layer._buffers[name] = buffer.clone()
+        return forward(*arguments, **options)
+    finally:
+        for layer, name, buffer in held:
+            layer._buffers[name] = buffer
 
 
 def _sgd(groups: list[dict[str, Any]], **options: Any) -> optim.Optimizer:

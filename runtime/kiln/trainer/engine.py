@@ -22,7 +22,7 @@ from kiln.data.vision.dataset import stores_of
 from kiln.errors import InputError, MemoryRanOut
 from kiln.plan import MicroBatchConfig, Variant
 from kiln.tasks import Task, Tensors
-from kiln.tasks.task import make_optimizer, overrides
+from kiln.tasks.task import make_optimizer, overrides, protect_buffers
 from kiln.trainer.cuda_graphs import CudaGraphStep
 from kiln.trainer.device import Device, is_out_of_memory, masks_of
 from kiln.trainer.distributed import Strategy
@@ -417,6 +417,7 @@ class Engine:
     def _use_micro_batch(self, micro_batch: MicroBatchConfig) -> None:
         self.micro_batch = micro_batch
         if micro_batch.checkpointing:
+            protect_buffers(self.model)
             self.task.checkpoint_gradients(self.model)
 
     def _compile(self) -> CompiledParts:

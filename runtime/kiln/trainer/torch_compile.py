@@ -17,7 +17,7 @@ from kiln.errors import print_stderr
 from kiln.system.environment import can_run_code
 from kiln.tasks import Task
 from kiln.tasks.models.layers import first_line
-from kiln.tasks.task import blocks_of
+from kiln.tasks.task import blocks_of, with_protected_buffers
 
 _MAX_RECOMPILATIONS = 64
 """Blocks of one class share one limit, and differ in their sizes."""
@@ -52,6 +52,9 @@ class CompiledParts:
         for part in model.modules():
             if getattr(part, "compiles_alone", False):
                 self._forwards[part] = torch.compile(part.forward, **compile_options(mode))
+        for part, forward in self._forwards.items():
+            if next(part.buffers(), None) is not None:  # Transformers' checkpointing runs the compiled code again
+                self._forwards[part] = with_protected_buffers(part, forward)
         if hasattr(model, "unshard"):
             self._fall_back_to_eager()
 

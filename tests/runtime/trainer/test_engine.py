@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from kiln.errors import InputError
 from kiln.plan import MicroBatchConfig
-from tests.runtime.toy import PlainDescent, Points, Toy, engine_for, flat_weights, whole
+from tests.runtime.toy import NORMALIZED, Normalized, PlainDescent, Points, Toy, engine_for, flat_weights, whole
 
 
 @settings(derandomize=True, max_examples=25, deadline=None)
@@ -116,6 +117,27 @@ def test_running_out_of_memory_splits_the_step_and_gives_the_same_update(task, l
     torch.testing.assert_close(split.step(batch, lr=0.5), unsplit.step(batch, lr=0.5))
     torch.testing.assert_close(flat_weights(split.model), flat_weights(unsplit.model))
     assert split.micro_batch == load
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.ci)])
+@pytest.mark.parametrize("kind", NORMALIZED)
+def test_checkpointing_updates_batch_norm_statistics_once(kind, compiled, monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+    plain = engine_for(Normalized(kind))
+    recomputing = engine_for(Normalized(kind), gradient_checkpointing=True, compile=compiled)
+    for engine in (plain, recomputing) * 2:
+        engine.step(whole(Points(8)), lr=0.1)
+    state = recomputing.model.state_dict()
+    assert {int(count) for name, count in state.items() if name.endswith("num_batches_tracked")} == {2}
+    assert len(graphs) <= 2  # the blocks share them; only the first one's input needs no gradient
+    torch.testing.assert_close(state, plain.model.state_dict())
 
 
 def test_checkpointing_that_was_turned_off_stays_off():
