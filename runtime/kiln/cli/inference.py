@@ -17,7 +17,7 @@ import typer
 from kiln.cli.options import given, with_setting_flags
 from kiln.console import importing, on_one_line, phase, print_escaped, printable
 from kiln.errors import Finding, InputError, print_stderr
-from kiln.inference.trained_run import open_model, open_run
+from kiln.inference.trained_run import open_run
 from kiln.observe.events import to_json_text
 from kiln.observe.terminal import baseline_warning
 from kiln.settings import resolve_settings
@@ -101,7 +101,7 @@ def predict(
     """Run inference with a model: predict for images or texts, or generate text from prompts."""
     from kiln.data.sampler import Unreadable
     from kiln.data.tables import Layout
-    from kiln.inference.predict import Options, open_inputs, predictions, writing_csv
+    from kiln.inference.predict import Options, open_inputs, open_model, predictions, writing_csv
 
     _require_known(encoding)
     layout = Layout(
@@ -165,7 +165,7 @@ def chat(
     device: Device = "auto",
 ) -> None:
     """Chat with a chat model. Each line of the input is one message."""
-    from kiln.inference.predict import on_device
+    from kiln.inference.predict import on_device, open_model
 
     if (finished := open_model(run)).task not in LANGUAGE_MODELING:
         raise InputError(f"{finished.name} is not a language model.", "use kiln predict.")
@@ -296,6 +296,8 @@ def export(
 
 
 def _to_hub(run: Path, repository: str, *, public: bool, as_json: bool) -> None:
+    from kiln.inference.predict import open_model
+
     finished = open_model(str(run_named(run).absolute()))
     with redirect_stdout(sys.stderr), phase("uploading the model"):
         with importing():

@@ -22,10 +22,10 @@ from kiln.data.tables import Row
 from kiln.data.tables.conversation import Conversation, shared_length
 from kiln.errors import InputError, KilnError, print_stderr
 from kiln.inference.loading import add_adapter, answer_tokens, task_of, with_weights
-from kiln.inference.predict import Prediction, require_free, writing_csv
+from kiln.inference.predict import require_free, writing_csv
 from kiln.inference.predictors import Batching, answers_of, make_greedy
 from kiln.inference.subject import Scoring, Subject, precision_for, scoring_task
-from kiln.inference.trained_run import OWN
+from kiln.inference.trained_run import OWN, Prediction
 from kiln.launch.rank import gpus_for
 from kiln.plan import Measurements, make_plan
 from kiln.settings import Settings

@@ -1,4 +1,4 @@
-"""The inputs and results of `kiln predict`. It checks the inputs and the machine before it imports torch."""
+"""Opens the model and the inputs that a command names, and checks them and the machine before it imports torch."""
 
 import csv
 import os
@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-from kiln.console import importing, on_one_line, phase, printable
+from kiln.console import importing, phase
 from kiln.data import tables
 from kiln.data.files import SUFFIXES, cache_folder, images_in
 from kiln.data.sampler import Unreadable
@@ -24,11 +23,11 @@ from kiln.data.tables.text_file import TextFile
 from kiln.data.vision.index import ImageFinder, for_images, list_table
 from kiln.errors import InputError, KilnError
 from kiln.files import atomic_write
-from kiln.inference.trained_run import OWN, TrainedRun
+from kiln.inference.trained_run import OWN, Prediction, TrainedRun, is_run, open_run
+from kiln.run_files import ADAPTER
 from kiln.settings.specs import CHAT, Target
 from kiln.system.checks import require_usable_machine
-
-_SHOWN_CHARACTERS = 60
+from kiln.system.environment import run_named
 
 _MOST_PROBABILITIES = 100
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
@@ -44,40 +43,18 @@ Rows = Iterable[Row | Unreadable]
 _NEW_TOKENS, _BATCH_SIZE, _MAX_WORKERS = 50, 32, 16
 
 
-@dataclass(frozen=True)
-class Prediction:
-    row: Row
-    fields: dict[str, Any]
-    """From the objective's `predict`; or `text`, which a language model has generated after the prompt."""
-    continues_input: bool = True
-    is_cut_off: bool = False
+def open_model(name: str) -> TrainedRun:
+    """A finished run, a model folder, a name on the hub, or a PEFT adapter."""
+    folder = run_named(Path(os.path.expanduser(name)))  # noqa: PTH111  (Path's raises for an unknown user)
+    if folder.name == ADAPTER and is_run(folder.parent):  # its tokenizer and its classes are there
+        return open_run(folder.parent)
+    is_path = name.startswith(("/", ".", "~", "runs/")) or name.count("/") > 1 or os.path.isfile(folder)  # noqa: PTH113
+    if is_run(folder) or (is_path and "://" not in name and not os.access(f"{folder}/", os.R_OK)):
+        return open_run(folder)
+    with importing(), phase("finding the model"):
+        from kiln.inference.loading import open_published
 
-    @property
-    def answer(self) -> str:
-        if "labels" in self.fields:
-            return ",".join(self.fields["labels"])
-        return (
-            f"{self.fields['value']:.7g}"
-            if "value" in self.fields
-            else str(self.fields.get("label", self.fields.get("text")))
-        )
-
-    def to_json(self) -> dict[str, Any]:
-        given = {"id": self.row.id, "input": self.row.text, "pair": self.row.pair}
-        return {key: value for key, value in given.items() if value is not None} | self.fields
-
-    def among_others(self) -> str:
-        """As `str`, but a chat answer of several lines is marked where it begins and ends."""
-        if self.continues_input or "\n" not in self.answer:
-            return str(self)
-        prompt = self.row.text[:_SHOWN_CHARACTERS] + ("…" if len(self.row.text) > _SHOWN_CHARACTERS else "")
-        return f"--- answer to: {on_one_line(prompt)}\n{self}\n--- end"
-
-    def __str__(self) -> str:
-        if "text" in self.fields:
-            return printable((self.row.text if self.continues_input else "") + self.fields["text"])
-        sure = [f"{self.fields['probability']:.4f}"] if "probability" in self.fields else []
-        return "\t".join(map(on_one_line, [self.answer, *sure, self.row.text, *filter(None, [self.row.pair])]))
+        return open_published(name)
 
 
 @contextmanager

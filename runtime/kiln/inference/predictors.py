@@ -29,8 +29,7 @@ from kiln.inference.loading import (
     stop_tokens,
     template_of,
 )
-from kiln.inference.predict import Prediction
-from kiln.inference.trained_run import TrainedRun
+from kiln.inference.trained_run import Prediction, TrainedRun
 from kiln.tasks.causal_lm.template import ChatTemplate
 from kiln.tasks.models.layers import compute_first_token_only, is_well_known, padding_side, takes_ready_masks
 from kiln.tasks.models.text_model import length_limit, takes_token_types

@@ -23,7 +23,8 @@ from kiln.data.vision.decoding import ALL_BITS
 from kiln.data.vision.index import index_image_data
 from kiln.errors import InputError, KilnError
 from kiln.inference.loading import base_of, objective_of, quantization_of, tokenizer_folder
-from kiln.inference.trained_run import OWN, TrainedRun, open_model
+from kiln.inference.predict import open_model
+from kiln.inference.trained_run import OWN, TrainedRun
 from kiln.migrations.data import stored_spec
 from kiln.run_files import (
     ADAPTER,

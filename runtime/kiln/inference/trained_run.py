@@ -1,4 +1,4 @@
-"""Opens the model that a command names. For a run, it imports no torch."""
+"""A trained model as its folder describes it, and the form of its predictions. It imports no torch."""
 
 import json
 import os
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from kiln.console import importing, phase
-from kiln.data.tables import Layout
+from kiln.console import on_one_line, printable
+from kiln.data.tables import Layout, Row
 from kiln.errors import InputError
 from kiln.run_files import ADAPTER, FORMAT, MODEL, SETTINGS, WEIGHTS, read_json
 from kiln.settings.specs import (
@@ -26,6 +26,7 @@ _KEYS = {
     OWN: set(),
 }
 COPY_AGAIN = "copy the whole run folder again, or train again."
+_SHOWN_CHARACTERS = 60
 
 
 @dataclass(frozen=True)
@@ -102,18 +103,40 @@ class TrainedRun:
         return _read(self.folder / SETTINGS)
 
 
-def open_model(name: str) -> TrainedRun:
-    """A finished run, a model folder, a name on the hub, or a PEFT adapter."""
-    folder = run_named(Path(os.path.expanduser(name)))  # noqa: PTH111  (Path's raises for an unknown user)
-    if folder.name == ADAPTER and is_run(folder.parent):  # its tokenizer and its classes are there
-        return open_run(folder.parent)
-    is_path = name.startswith(("/", ".", "~", "runs/")) or name.count("/") > 1 or os.path.isfile(folder)  # noqa: PTH113
-    if is_run(folder) or (is_path and "://" not in name and not os.access(f"{folder}/", os.R_OK)):
-        return open_run(folder)
-    with importing(), phase("finding the model"):
-        from kiln.inference.loading import open_published
+@dataclass(frozen=True)
+class Prediction:
+    row: Row
+    fields: dict[str, Any]
+    """From the objective's `predict`; or `text`, which a language model has generated after the prompt."""
+    continues_input: bool = True
+    is_cut_off: bool = False
 
-        return open_published(name)
+    @property
+    def answer(self) -> str:
+        if "labels" in self.fields:
+            return ",".join(self.fields["labels"])
+        return (
+            f"{self.fields['value']:.7g}"
+            if "value" in self.fields
+            else str(self.fields.get("label", self.fields.get("text")))
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        given = {"id": self.row.id, "input": self.row.text, "pair": self.row.pair}
+        return {key: value for key, value in given.items() if value is not None} | self.fields
+
+    def among_others(self) -> str:
+        """As `str`, but a chat answer of several lines is marked where it begins and ends."""
+        if self.continues_input or "\n" not in self.answer:
+            return str(self)
+        prompt = self.row.text[:_SHOWN_CHARACTERS] + ("…" if len(self.row.text) > _SHOWN_CHARACTERS else "")
+        return f"--- answer to: {on_one_line(prompt)}\n{self}\n--- end"
+
+    def __str__(self) -> str:
+        if "text" in self.fields:
+            return printable((self.row.text if self.continues_input else "") + self.fields["text"])
+        sure = [f"{self.fields['probability']:.4f}"] if "probability" in self.fields else []
+        return "\t".join(map(on_one_line, [self.answer, *sure, self.row.text, *filter(None, [self.row.pair])]))
 
 
 def is_run(folder: Path) -> bool:
