@@ -21,7 +21,7 @@ from kiln.data.sources import data_of
 from kiln.data.tables import Row
 from kiln.data.tables.conversation import Conversation, shared_length
 from kiln.errors import InputError, KilnError, print_stderr
-from kiln.inference.loading import add_adapter, answer_tokens, task_of, with_weights
+from kiln.inference.loading import add_adapter, answer_tokens, load_own_model, task_of
 from kiln.inference.predict import require_free, writing_csv
 from kiln.inference.predictors import Batching, answers_of, make_greedy
 from kiln.inference.subject import Scoring, Subject, precision_for, scoring_task
@@ -143,7 +143,7 @@ def evaluate_subject(subject: Subject, settings: Settings, machine: Machine, opt
         if options.generate and about["objective"] not in CHAT:
             raise InputError(f"--generate needs answers to compare with, and {about['data']} has none.", _TO_GENERATE)
         seed_globals(subject.settings.get("seed", 0))  # a checkpoint leaves out what building gives again
-        model = _with_weights(task.build_model(), task, subject, source)
+        model = _model_of(task, subject, source)
     batch_size = settings.batch_size or task.eval_batch_size(on_gpu=bool(gpus_for(machine, settings.device)))
     workload = replace(size_of_model(model), batch_size=batch_size, needs_plain_layout=not task.takes_any_layout)
     precision = precision_for(settings, machine, prefers_bf16=task.evaluates_in_bf16)
@@ -243,7 +243,13 @@ def _splits_to_try(found: DataPaths) -> list[DataPaths]:
     return [found.only(place) for place in places if place]
 
 
-def _with_weights(model: Any, task: Task, subject: Subject, source: TextModel | None) -> nn.Module:
+def _model_of(task: Task, subject: Subject, source: TextModel | None) -> nn.Module:
+    if subject.run.task == OWN and not subject.checkpoint:
+        loaded = load_own_model(task, subject.run)
+        for weight in loaded.parameters():  # the engine builds an optimizer, and peft loads an adapter frozen
+            weight.requires_grad_(weight.is_floating_point())
+        return loaded
+    model: Any = task.build_model()
     if subject.checkpoint:
         weights = CheckpointStore(subject.checkpoint.parent).read(subject.checkpoint.name).validated_weights
         if task.rebuilds_frozen:  # what --freeze left out is as it was built
@@ -255,6 +261,4 @@ def _with_weights(model: Any, task: Task, subject: Subject, source: TextModel | 
     elif subject.run.adapter and source:
         add_adapter(model, subject.run.adapter, new_weights=source._new_weights)
         model.get_input_embeddings().requires_grad_()  # the engine builds an optimizer
-    elif subject.run.task == OWN:
-        with_weights(model, subject.run)
     return model

@@ -31,7 +31,14 @@ from kiln.data.batch import as_source, collate
 from kiln.data.loader import read_sample
 from kiln.data.sampler import Sample, SampleIndex, Source
 from kiln.errors import InputError, KilnError
-from kiln.inference.loading import load_image_model, load_text_model, normalized, quantization_of, task_of, with_weights
+from kiln.inference.loading import (
+    load_image_model,
+    load_own_model,
+    load_text_model,
+    normalized,
+    quantization_of,
+    task_of,
+)
 from kiln.inference.trained_run import OWN, TrainedRun
 from kiln.tasks.models.layers import first_line
 from kiln.tasks.models.text_model import takes_token_types
@@ -214,7 +221,7 @@ def custom_target(run: TrainedRun) -> ExportTarget:
 
     classes = run.description.get("classes")
     return ExportTarget(
-        model=with_weights(task.build_model(), run),
+        model=load_own_model(task, run),
         call=call,
         example=example,
         trials=trials,

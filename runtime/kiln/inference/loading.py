@@ -21,6 +21,7 @@ from kiln.run_files import (
     ADAPTER_WEIGHTS,
     MODEL,
     SETTINGS,
+    WEIGHTS,
     read_json,
 )
 from kiln.settings.specs import CAUSAL_LM, CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
@@ -49,6 +50,7 @@ from kiln.tasks.models.layers import avoid_cudnn_attention, first_line, require_
 from kiln.tasks.models.text_model import length_limit, quiet
 from kiln.tasks.models.vision import imagenet_classes
 from kiln.tasks.objectives import OBJECTIVES, Objective
+from kiln.tasks.task import overrides
 
 _HEAD = re.compile(r"\.(classifier|score|classification_head|logits_proj)(\.(?!lora_)\w+)*\.weight$")
 
@@ -165,6 +167,16 @@ def with_weights(model: nn.Module, run: TrainedRun) -> nn.Module:
         cause = f"{run.weights} does not match the model: {str(error).splitlines()[1].strip()[:200]}"
         raise InputError(cause, "use the code and the container image that trained it.") from None
     return model.eval()
+
+
+def load_own_model(task: Task, run: TrainedRun) -> nn.Module:
+    """The saved model of a custom task: from its `load_model`, or else built and given the saved weights."""
+    if overrides(task, "load_model") and (model := task.load_model(run.folder)) is not None:
+        return model.eval()
+    if WEIGHTS not in run.description.get("files", [WEIGHTS]):
+        cause = f"the task's save_model has written no {WEIGHTS} to {run.folder}."
+        raise InputError(cause, "give the task a method load_model(self, folder) that reads its files.")
+    return with_weights(task.build_model(), run)
 
 
 def task_of(run: TrainedRun) -> Task:

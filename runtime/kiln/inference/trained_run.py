@@ -172,7 +172,10 @@ def _require_finished(folder: Path) -> None:
         raise InputError(f"cannot open {folder}: {error.strerror}.", where) from None
     if not present & {MODEL, SETTINGS}:
         raise InputError(f"{folder} is not a run folder.", where)
-    weights = WEIGHTS if read_json(folder / MODEL).get("merged", True) else ADAPTER
+    described = read_json(folder / MODEL)
+    weights = WEIGHTS if described.get("merged", True) else ADAPTER
+    if described.get("task") == OWN and WEIGHTS not in described.get("files", [WEIGHTS]):
+        return  # its own save_model has written other files
     if lacking := [name for name in (MODEL, weights) if name not in present]:
         cause = f"the run in {folder} has not finished: it has no {lacking[0]}."
         raise InputError(cause, "run the same train command again, and let it finish.")

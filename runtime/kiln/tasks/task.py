@@ -357,6 +357,7 @@ class Task(ABC):
         """Loads what `save_model` wrote, as its users will. If you define it, the saved model is checked.
 
         Its `outputs_to_compare` must be those of the trained model, within 5% of what training changed in them.
+        `kiln eval` and `kiln export` load the model with it too.
         """
         return None
 

@@ -8,10 +8,15 @@ from PIL import Image
 from safetensors.torch import load_file
 from scipy.io import wavfile
 
+from kiln.errors import InputError
+from kiln.inference.loading import load_own_model
+from kiln.inference.trained_run import open_run
 from kiln.settings import Settings
 from kiln.tasks.builtin import load_task
 from kiln.trainer.fit import fit
+from tests.runtime.commands import kiln_json
 from tests.runtime.tasks.multimodal import ANSWERS, PITCHES, tone, write_vision_chat, write_whisper
+from tests.runtime.toy import Toy
 from tests.runtime.training import COLOURS, CPU, RUNTIME, read_events, stopped_at
 
 WRITERS = {"vision_chat": write_vision_chat, "whisper": write_whisper}
@@ -97,3 +102,22 @@ def test_a_resume_gives_the_same_weights_and_any_micro_batch_the_same_losses(exa
     torch.testing.assert_close(resumed, whole, atol=0, rtol=0)
     split, unsplit = ([event["loss"] for event in read_events(tmp_path / run, "step")] for run in ("whole", "unsplit"))
     assert split == pytest.approx(unsplit, rel=1e-3)
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("name", WRITERS)
+def test_kiln_eval_loads_the_result_with_the_task_s_own_method(example, tmp_path, name):
+    file = RUNTIME.parent / "examples" / f"{name}.py"
+    summary = fit(*example(name, task=file, lr=0.01, max_steps=2), CPU)
+    evaluated = kiln_json("eval", tmp_path / "run", cwd=tmp_path, DATA=str(tmp_path), MODEL=str(tmp_path / "model"))
+    assert evaluated["loss"] == pytest.approx(summary["val_loss"], rel=1e-4)
+
+
+def test_a_task_that_saves_other_files_is_told_to_load_them(tmp_path):
+    class Text(Toy):
+        def save_model(self, model, folder):
+            (folder / "weights.txt").write_text("")
+
+    fit(Text(), Settings(out=tmp_path, max_steps=1, workers=0), CPU)
+    with pytest.raises(InputError, match=r"has written no model\.safetensors(?s:.*)a method load_model"):
+        load_own_model(Text(), open_run(tmp_path))
