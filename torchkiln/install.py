@@ -23,11 +23,13 @@ from packaging.utils import canonicalize_name
 
 from torchkiln import progress
 from torchkiln.clients.store import Store
+from torchkiln.customize.local_projects import WORKSPACE_VARIABLE
 from torchkiln.errors import ChildFailedError, InputError
 from torchkiln.files import Files, atomic_write, require_space, sha256_bytes, sha256_file, source_files
 from torchkiln.image.builder import Builder
-from torchkiln.image.recipe import MANIFEST_PATH, Recipe, group_wheels, image_manifest
+from torchkiln.image.recipe import MANIFEST_PATH, Recipe, group_wheels
 from torchkiln.image.runner import UNPACKED_RATIO
+from torchkiln.image.sbom import SBOM_PATH
 from torchkiln.image.step import micromamba_binary, runtime_wheel, tar_stream, uv_binary
 from torchkiln.lock.locker import Locker
 from torchkiln.lock.requests import collect_locks
@@ -66,6 +68,8 @@ class Environment:
     kernel: tuple[Wheel, ...] = ()
     mirror: str | None = None
     """The profile that pip and the model hub use in it. None keeps an earlier install's profile."""
+    workspace: Path | None = None
+    """The project's folder. None is the one in which the environment is activated."""
 
     @property
     def name(self) -> str:
@@ -121,12 +125,12 @@ class Environment:
     @property
     def files(self) -> Mapping[str, bytes]:
         """By path below the prefix."""
-        described = image_manifest(self.recipe.project.matrix, self.recipe.locks, off_lock=False)
+        described = self.recipe.manifest
         for cell in described["cells"]:  # the start check names the one to use instead
             cell["image"] = f"`torchkiln install {cell['name']}`"
         code = {f"{CODE_FOLDER[1:]}/{path}": data for path, data in self.recipe.code.items()}
         mirror = {} if self.mirror is None else {_MIRROR: self.mirror.encode()}
-        return code | mirror | {MANIFEST_PATH[1:]: json.dumps(described).encode()}
+        return code | mirror | {MANIFEST_PATH[1:]: json.dumps(described).encode(), SBOM_PATH[1:]: self.recipe.sbom}
 
     @property
     def activation(self) -> list[str]:
@@ -134,6 +138,10 @@ class Environment:
         lines = ['export PATH="$TORCHKILN_PREFIX/bin:$PATH" PYTHONNOUSERSITE=1', "unset PYTHONHOME"]
         if self.recipe.code:
             lines.append(f'export PYTHONPATH="$TORCHKILN_PREFIX{CODE_FOLDER}${{PYTHONPATH:+:$PYTHONPATH}}"')
+        # Where a project that is linked has its code.
+        workspace = shlex.quote(str(self.workspace)) if self.workspace else '"$PWD"'
+        lines.append(f'[ -n "${{{WORKSPACE_VARIABLE}:-}}" ] || export {WORKSPACE_VARIABLE}={workspace}')
+        lines += [f"export {name}={shlex.quote(value)}" for name, value in self.recipe.project.matrix.image.env.items()]
         mirror = f'"$TORCHKILN_PREFIX/{_MIRROR}"'
         lines.append(f'[ -n "${{KILN_MIRROR+set}}" ] || [ ! -s {mirror} ] || export KILN_MIRROR="$(cat {mirror})"')
         if self.runtime:

@@ -10,7 +10,8 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -21,10 +22,13 @@ import yaml
 from torchkiln.clients import daemon
 from torchkiln.clients.daemon import Engine
 from torchkiln.errors import InputError, MachineError
+from torchkiln.files import read_text
 from torchkiln.matrix.model import Mount, RunSettings
 
 Launcher = Literal["docker", "podman", "compose", "kubernetes", "slurm", "scnet"]
 WORKSPACE = "/workspace"
+IMAGE_VARIABLE = "TORCHKILN_IMAGE"
+"""Tells a run the name of its image, which the image cannot know."""
 BUCKET_VARIABLES = (
     *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"),
     *("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_EC2_METADATA_DISABLED"),
@@ -76,8 +80,50 @@ def _client_command() -> list[str]:
     raise MachineError(f"`run` needs the `{name.lower()}` command, which is not on PATH.", f"install {name}'s client.")
 
 
-def run_command(settings: RunSettings, image: str, command: Sequence[str]) -> list[str]:
-    """`docker run`, as the calling user and with the options that training needs."""
+@dataclass(frozen=True)
+class RunOptions:
+    """Docker's options of the same names, as the user typed them."""
+
+    volumes: Sequence[str] = ()
+    env: Sequence[str] = ()
+    env_files: Sequence[Path] = ()
+    ports: Sequence[str] = ()
+
+    def variables(self) -> dict[str, str]:
+        """A name alone takes this shell's value. As for Docker, quotes in a file are part of the value."""
+        lines = [
+            line.lstrip() for file in self.env_files for line in read_text(file).removeprefix("\ufeff").split("\n")
+        ]
+        found = {}
+        for text in (*(line for line in lines if line and not line.startswith("#")), *self.env):
+            name, is_given, value = text.partition("=")
+            if not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII) or "\0" in value:
+                shown = f"{name.split()[0]!r}…" if is_given and name.split() else "a line"
+                raise InputError(f"{shown} of --env or --env-file is no variable.", "write NAME=VALUE, or NAME alone.")
+            if is_given or name in os.environ:
+                found[name] = value if is_given else os.environ[name]
+        return found
+
+    def volume_options(self) -> list[str]:
+        found = []
+        for text in self.volumes:
+            if not (parts := re.fullmatch(r"(?:(.+?):)?(/[^:]*)(?::([\w,]+))?", text)):
+                raise InputError(f"--volume cannot be {text!r}.", "write SOURCE:TARGET, such as /mnt/data:/data.")
+            source, target, flags = parts[1], parts[2], parts[3]
+            if source and (re.search(r"^[.~]|/", source) or Path(source).exists()):
+                # Docker would make a missing folder, empty and owned by root.
+                if not (path := Path(source).expanduser().resolve()).exists():
+                    raise InputError(f"--volume names {path}, which does not exist.", "create it, or fix its path.")
+                if flags in (None, "ro", "rw"):
+                    found.append(_bind_option(path, target, read_only=flags == "ro"))
+                    continue
+                text = f"{path}:{target}:{flags}"
+            found.append(f"--volume={text}")
+        return found
+
+
+def run_command(settings: RunSettings, command: Sequence[str], own: RunOptions) -> list[str]:
+    """`docker run`, as the calling user and with the options that training needs. The image and `command` follow."""
     engine = daemon.engine()
     options = ["--rm", "--pull=never", "--interactive", *_limit_options(settings)]
     if sys.stdin.isatty() and sys.stdout.isatty():
@@ -89,10 +135,27 @@ def run_command(settings: RunSettings, image: str, command: Sequence[str]) -> li
     if settings.gpus and any(Path(path).exists() for path in _GPU_FILES):
         _require_toolkit(engine)
         options += _gpu_options(settings, podman=engine.store == "podman")
-    options += [_bind_option(Path.cwd(), WORKSPACE), *_cache_options(), *_mount_options(settings)]
+    if not any(re.search(rf":{WORKSPACE}/?(:|$)", text) for text in own.volumes):
+        options.append(_bind_option(Path.cwd(), WORKSPACE))
+    options += [*_cache_options(), *_mount_options(settings), *own.volume_options()]
+    options += [f"--publish={port}" for port in own.ports]
     names = [name for name in sorted(os.environ) if name.startswith(_FORWARDED_VARIABLES + BUCKET_VARIABLES)]
+    given = own.variables()
     options += [f"--env={name}" for name in names if name not in _CACHES]
-    return [*_client_command(), "run", *options, *metrics_options(command), image, *command]
+    options += metrics_options(command) if not own.ports else []
+    options = [option for option in options if option.split("=")[:2] not in (["--env", name] for name in given)]
+    return [*_client_command(), "run", *options]
+
+
+def write_env_file(variables: Mapping[str, str]) -> Path:
+    """With no name on any disk: a value must show neither there nor in the process list."""
+    if name := next((name for name, value in variables.items() if "\n" in value), None):
+        raise InputError(f"the value of {name} has a line break.", "put it in a file, and mount that with --volume.")
+    with tempfile.TemporaryFile() as file:
+        file.write(os.fsencode("".join(f"{name}={value}\n" for name, value in variables.items())))
+        file.seek(0)
+        os.set_inheritable(descriptor := os.dup(file.fileno()), True)
+    return Path(f"/dev/fd/{descriptor}")
 
 
 def _require_toolkit(engine: daemon.Engine) -> None:
@@ -203,6 +266,7 @@ def _run_script(job: Job, program: str) -> str:
         options, info_format, rootless = _gpu_options(job.settings), "{{.SecurityOptions}}", "*rootless*"
     lines = [f'exec {program} run --rm --user "$user"', shlex.join([*options, *_limit_options(job.settings)])]
     lines += [f"--env {name}" for name in job.variables]
+    lines.append(shlex.join(["--env", f"{IMAGE_VARIABLE}={job.image}"]))
     lines += [f"--volume {_volume(mount)}" for mount in _with_workspace(job.settings)]
     return "\n".join(
         [
@@ -228,15 +292,17 @@ def _compose(job: Job) -> str:
         "stop_grace_period": f"{settings.stop_timeout}s",
         "volumes": [{"type": "bind", **mount.model_dump()} for mount in _with_workspace(settings)],
     }
-    if job.variables:
-        service["environment"] = job.variables
+    service["environment"], note = [*job.variables, f"{IMAGE_VARIABLE}={job.image}"], ""
     if job.engine and job.engine.store == "podman":
         service |= {"security_opt": [NO_SELINUX], "devices": _cdi_devices(settings)}
+        if settings.gpus:
+            service["environment"].append("KILN_DEVICE=cuda")  # so that a run with no GPU fails
+            note = "# Docker Compose on Podman 4 drops the GPUs in silence. There, use podman-compose.\n"
     elif settings.gpus:
         devices = [{"driver": "nvidia", "count": settings.gpus, "capabilities": ["gpu"]}]
         service["deploy"] = {"resources": {"reservations": {"devices": devices}}}
     # Compose expands `$` everywhere.
-    return _yaml({"services": {job.name: service}}).replace("$", "$$")
+    return note + _yaml({"services": {job.name: service}}).replace("$", "$$")
 
 
 def _kubernetes(job: Job) -> str:
@@ -258,6 +324,7 @@ def _kubernetes(job: Job) -> str:
         "name": "main",
         "image": job.image,
         "args": [word.replace("$", "$$") for word in job.command],  # Kubernetes expands $(NAME) here
+        "env": [{"name": IMAGE_VARIABLE, "value": job.image}],
         "envFrom": [{"secretRef": {"name": f"{job.name}-env", "optional": True}}],
         "resources": {"limits": {"nvidia.com/gpu": job.gpu_count} if job.gpu_count else {}},
         "volumeMounts": [
@@ -312,6 +379,7 @@ def _slurm(job: Job) -> str:
             "# Apptainer shares the node's /dev/shm. srun passes these limits on, as far as the cluster allows them.",
             *(f"prlimit --pid $$ {limit} || true" for limit in limits),
             "export PYTHONNOUSERSITE=1  # Apptainer mounts your home, and ~/.local's packages would hide the image's",
+            f"export {IMAGE_VARIABLE}={shlex.quote(job.image)}",
             "# Before the time limit, stop only the task: Slurm would also stop the process that mounts the image.",
             """task() { scontrol listpids "$SLURM_JOB_ID" | awk '$3 ~ /^[0-9]+$/ && $4 == 0 {print $1}'; }""",
             "trap 'task | xargs -r kill' USR1",

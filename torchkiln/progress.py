@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
@@ -27,6 +27,18 @@ _SILENT_SECONDS = 20.0
 
 def note(text: str) -> None:
     _console.print(redact(text))
+
+
+@cache
+def note_once(text: str) -> None:
+    """For what each flavor and platform would repeat."""
+    note(text)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    with _console.capture():
+        yield
 
 
 def warn(text: str) -> None:

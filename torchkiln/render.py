@@ -19,6 +19,9 @@ from torchkiln.matrix.project import Project
 LABEL_PREFIX = "io.torchkiln"
 _RUN_SETTINGS = "run.json"
 CODE_FOLDER, CUDA_HOME = "/opt/app", "/opt/cuda"
+CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE", "PIP_CERT")
+"""Python's libraries each bring certificates of their own."""
 
 _HUB_KERNELS = ("quantization-bitsandbytes", "rwkv", "yoso", "mra", "cv-utils")
 _NO_HUB_KERNELS = {
@@ -55,7 +58,7 @@ def dockerfiles(project: Project, cell: Cell) -> dict[str, str]:
         template = _templates(project.templates).get_template(f"Dockerfile.{kind}.j2")
         return template.render(image=matrix.image, cell=cell, **values)
 
-    kinds = ["debs", "python", "wheels", "stack"] + ([] if matrix.image.base else ["bootstrap"])
+    kinds = ["debs", "python", "wheels", "programs", "stack"] + ([] if matrix.image.base else ["bootstrap"])
     kinds += ["nvcc"] if cell.can_have_nvcc else []
     texts = {kind: render(kind) for kind in kinds}
     texts["base"] = render("base", entry_point=["tini", "--", "kiln-entry"] if cell.has_runtime else ["tini", "--"])
@@ -105,7 +108,9 @@ def _environment(matrix: Matrix, cell: Cell, flavor: str) -> dict[str, str]:
     if name := matrix.image.mirror:
         image_mirrors(matrix)  # raises for an unknown profile, or one with credentials
         environment["KILN_MIRROR"] = name
-    return environment
+    if matrix.image.ca_certificates:
+        environment |= dict.fromkeys(_CA_VARIABLES, CA_BUNDLE)
+    return environment | matrix.image.env
 
 
 def _rendered_files(project: Project) -> dict[Path, str]:

@@ -74,8 +74,10 @@ def _expected_contents(builder: Builder, recipe: Recipe) -> dict[str, Any]:
         "debs": {deb.name: deb.version for deb in locks.flavor_system.entries},
         "conda": {package.name: package.sha256 for package in locks.python.entries},
         "nvcc": bool(locks.nvcc),
+        "provided": recipe.provided,
         "asked_for": sorted(
-            {canonicalize_name(Requirement(text).name) for text in asked} | set(recipe.required_imports)
+            {*(canonicalize_name(Requirement(text).name) for text in asked), *recipe.required_imports}
+            & {wheel.name for wheel in recipe.wheels}
         ),
     }
 

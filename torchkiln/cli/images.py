@@ -1,11 +1,11 @@
-"""The commands that work on images: `fetch`, `build`, `push`, `verify` and `prune`."""
+"""The commands that work on images: `fetch`, `build`, `push`, `verify`, `diff` and `prune`."""
 
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from torchkiln import progress
 from torchkiln.cli.options import (
@@ -21,18 +21,20 @@ from torchkiln.cli.options import (
     chosen_cells,
     make_builder,
     print_json,
+    print_rows,
     print_table,
 )
 from torchkiln.clients import daemon
 from torchkiln.clients.registry import Cosign, Crane
+from torchkiln.diff import compare, read_contents
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.fetch import fetch_tool
 from torchkiln.files import write_text
 from torchkiln.image.oci import BlobCache, Compression
 from torchkiln.image.prune import find_unused, remove_unused
 from torchkiln.image.push import Pusher, parse_registry
-from torchkiln.image.recipe import read_sbom
 from torchkiln.image.records import EXPECTED_FILE, read_pushed, record_expected, record_pushed
+from torchkiln.image.sbom import read_sbom
 from torchkiln.image.step import write_contexts
 from torchkiln.matrix.model import BASE_FLAVOR
 from torchkiln.verify import CHECKS, verify_local, verify_pushed
@@ -274,6 +276,38 @@ def verify(
             "\n".join(f"the check {finding.check} did not run: {finding.detail}." for finding in not_run),
             "check the cell, --flavor and the commit, or do not ask for this check.",
         )
+
+
+def diff(
+    context: typer.Context,
+    old: Annotated[str, Argument(metavar="A", help="A lock file, a git revision, a project's folder, or an image.")],
+    new: Annotated[str, Argument(metavar="[B]", help="The same. Default: the project as it is now.")] = "",
+    cell: Annotated[
+        str | None,
+        Option("--cell", metavar="CELL", help="Cell to compare in a revision or a folder. Default: its default."),
+    ] = None,
+    flavor: Flavor = BASE_FLAVOR,
+    mirror: Mirror = None,
+    as_json: Json = False,
+) -> None:
+    """Show which packages differ, and how much a machine that has A must pull to get B.
+
+    \b
+    Examples:
+      torchkiln diff HEAD~1
+      torchkiln diff registry.example.com/team/lab:2.14.1-cuda13.0-runtime lab:2.14.1-cuda13.0-runtime
+    """
+    builder = make_builder(context, mirror, locked=True)
+    before, after = (read_contents(name, builder, cell, flavor) for name in (old, new or str(builder.project.root)))
+    found = compare(before, after)
+    if as_json:
+        print_json(asdict(found))
+        return
+    if found.packages:
+        print_rows(list(map(asdict, found.packages)), ("kind", "name", "old", "new"), as_json=False)
+    about = "about " if found.is_estimate else ""
+    layers = f" in {len(found.layers)} layers: {', '.join(found.layers)}" if found.layers else ""
+    print(f"{len(found.packages)} packages differ. To pull: {about}{progress.size(found.bytes_to_pull)}{layers}.")
 
 
 def prune(

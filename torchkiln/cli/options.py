@@ -63,6 +63,10 @@ def _write_params(params: list[Any], formatter: Any) -> None:
 Repeated = list[str] | None
 CELL_HELP = "Cell: one PyTorch and CUDA combination from `torchkiln list`."
 CELLS_HELP = "Cells: PyTorch and CUDA combinations from `torchkiln list`."
+REQUIREMENTS_FORMATS = (
+    "What to install on top of the cell: a pip requirements file, pyproject.toml, setup.py, uv.lock, pylock.toml or "
+    "conda's environment.yml."
+)
 
 Cells = Annotated[Repeated, Argument(metavar="[CELL]...", help=f"{CELLS_HELP} Default: the matrix's default cell.")]
 CellOrDefault = Annotated[
@@ -83,9 +87,7 @@ Mirror = Annotated[
 ]
 RequirementsOption = Annotated[
     Path | None,
-    Option(
-        "--requirements", "-r", metavar="FILE", help="A pip requirements file to install on top of the cell's packages."
-    ),
+    Option("--requirements", "-r", metavar="FILE", help=f"{REQUIREMENTS_FORMATS} Extras may follow: FILE[NAME]."),
 ]
 Locked = Annotated[
     bool,

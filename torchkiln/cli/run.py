@@ -28,13 +28,15 @@ from torchkiln.clients import daemon
 from torchkiln.customize.requirements import Requirements, tag_suffix
 from torchkiln.errors import InputError, MachineError
 from torchkiln.files import read_text
+from torchkiln.image.builder import Builder
 from torchkiln.image.records import read_pushed
 from torchkiln.install import Environment, bundle_into, check_bundle_path, fetch_models, install_into, models_for_bundle
-from torchkiln.launch import Job, Launcher, job_spec, run_command
+from torchkiln.launch import Job, Launcher, RunOptions, job_spec, run_command, write_env_file
 from torchkiln.matrix.gpus import detect_gpus, pick_cell
 from torchkiln.matrix.mirrors import split_names
 from torchkiln.matrix.model import BASE_FLAVOR, Cell, Matrix, Platform
 from torchkiln.matrix.project import host_platform
+from torchkiln.provenance import GIT_STATE, describe_image, image_like, write_git_state
 from torchkiln.render import image_mirrors
 
 _LAUNCHERS = ", ".join(get_args(Launcher))
@@ -45,6 +47,21 @@ def run(
     cell: CellOrPicked = None,
     flavor: Flavor = BASE_FLAVOR,
     requirements: RequirementsOption = None,
+    volume: Annotated[
+        Repeated, Option("--volume", "-v", metavar="SOURCE:TARGET", help="Mount a folder, as Docker does. Repeatable.")
+    ] = None,
+    env: Annotated[
+        Repeated, Option("--env", "-e", metavar="NAME[=VALUE]", help="Set or pass on a variable. Repeatable.")
+    ] = None,
+    env_file: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Read variables from a file, one a line. Repeatable.")
+    ] = None,
+    publish: Annotated[
+        Repeated, Option("--publish", "-p", metavar="PORT:PORT", help="Publish a port, as Docker does. Repeatable.")
+    ] = None,
+    like: Annotated[
+        Path | None, Option(metavar="RUN", help="Use the image that this run folder was made with.")
+    ] = None,
     mirror: Mirror = None,
 ) -> None:
     """Run a command in a container, building its image if needed.
@@ -54,11 +71,30 @@ def run(
     \b
     Examples:
       torchkiln run -- train --data pets
-      torchkiln run 2.10.0-cuda12.8 --flavor dev -- bash
+      torchkiln run -v /mnt/data:/data -e WANDB_API_KEY -- train train.py
+      torchkiln run --like runs/pets-resnet18 -- bash
     """
     if cell and not cell[0].isdigit():
         raise InputError(f"there is no cell {cell!r}.", f"a command goes after `--`: torchkiln run -- {cell}")
-    builder = make_builder(context, mirror)
+    if like and (cell or requirements or flavor != BASE_FLAVOR):
+        raise InputError("--like chooses the image.", "drop the cell, --flavor and --requirements.")
+    builder, command = make_builder(context, mirror), context.meta["command"]
+    own = RunOptions(volume or (), env or (), env_file or (), publish or ())
+    if hub := builder.mirrors.addresses("models")[0]:
+        os.environ.setdefault("HF_ENDPOINT", hub)
+    # Checked first, so that an error here does not come after minutes of building.
+    docker_run = run_command(builder.project.matrix.run, command, own)
+    image, tag = (
+        image_like(like, builder) if like else (built := _built_image(builder, cell, flavor, requirements), built)
+    )
+    variables = describe_image(image, tag, builder.project) | own.variables()
+    if state := write_git_state(Path.cwd(), builder.store):
+        docker_run += RunOptions([f"{state}:{GIT_STATE}:ro"]).volume_options()
+    sys.stdout.flush()
+    os.execv(docker_run[0], [*docker_run, f"--env-file={write_env_file(variables)}", image, *command])
+
+
+def _built_image(builder: Builder, cell: str | None, flavor: str, requirements: Path | None) -> str:
     matrix = builder.project.matrix
     if cell is None and matrix.run.gpus:
         gpus, driver = detect_gpus()
@@ -67,14 +103,9 @@ def run(
         if gpus:
             progress.note(f"using {cell}: {reason}")
     recipe = builder.recipe(matrix.cell(cell), flavor, requirements)
-    if hub := builder.mirrors.addresses("models")[0]:
-        os.environ.setdefault("HF_ENDPOINT", hub)
-    # Checked first, so that an error here does not come after minutes of building.
-    command = run_command(matrix.run, recipe.tag, context.meta["command"])
     if not builder.find_built(recipe):  # unlike `build`, this accepts an existing off-lock image
         builder.build(recipe)
-    sys.stdout.flush()
-    os.execv(command[0], command)
+    return recipe.tag
 
 
 def spec(
@@ -167,7 +198,11 @@ def install(
     # An empty cell name is an error: "$(torchkiln pick …)" expands to it when `pick` fails.
     chosen = _detect_cell(matrix, target) if cell is None else matrix.cell(cell)
     recipe = builder.recipe(chosen, flavor, requirements, target)
-    environment = Environment(recipe, mirror=_installed_mirror(matrix, mirror or []))
+    custom = Requirements.of(builder.project, requirements)
+    workspace = custom.workspace if custom and prefix else None
+    environment = Environment(recipe, mirror=_installed_mirror(matrix, mirror or []), workspace=workspace)
+    if recipe.programs:
+        progress.warn(f"only an image gets {', '.join(recipe.named_programs)}: install them on the machine yourself.")
     if bundle:
         check_bundle_path(file := _absolute(bundle))
         bundle_into(builder, environment, file, models_for_bundle(builder, environment, model or []), kernel=kernel)

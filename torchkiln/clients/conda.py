@@ -1,6 +1,7 @@
 """conda-forge, through py-rattler."""
 
 import asyncio
+import re
 import sys
 import tarfile
 import threading
@@ -45,12 +46,27 @@ def solve(specs: Sequence[str], platform: Platform, address: str | None, store: 
         rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0"))
         for name, version in (("__glibc", _GLIBC), ("__unix", "0"), ("__linux", "4.18"))
     ]
-    gateway = rattler.Gateway(cache_dir=store.folder("conda"), client=rattler.Client.default_client())
     platforms: list[rattler.platform.SubdirLiteral] = [SUBDIRS[platform], "noarch"]
     try:
-        return _run(rattler.solve([_channel(address)], specs, gateway, platforms, virtual_packages=machine))
+        return _run(rattler.solve([_channel(address)], specs, _gateway(store), platforms, virtual_packages=machine))
     except Exception as error:  # its exceptions share no base class
         raise ClientError(str(error)) from None
+
+
+def native_packages(names: Sequence[str], platform: Platform, address: str | None, store: Store) -> set[str]:
+    """Those that the channel has, and that do not depend on Python."""
+    platforms: list[rattler.platform.SubdirLiteral] = [SUBDIRS[platform], "noarch"]
+    try:
+        found = _run(_gateway(store).query([_channel(address)], platforms, names, recursive=False))
+    except Exception as error:
+        raise ClientError(str(error)) from None
+    records = sorted((record for part in found for record in part), key=lambda record: record.version)
+    newest = {record.name.normalized: record for record in records}
+    return {name for name, each in newest.items() if not any(re.match(r"python\b|py-", on) for on in each.depends)}
+
+
+def _gateway(store: Store) -> rattler.Gateway:
+    return rattler.Gateway(cache_dir=store.folder("conda"), client=rattler.Client.default_client())
 
 
 def install(records: list[rattler.RepoDataRecord], prefix: Path, store: Store) -> None:
@@ -68,13 +84,17 @@ def download(path: str, address: str | None, to: Path) -> None:
 
 def extract_program(package: CondaPackage, store: Store, to: Path) -> None:
     """Extract the self-contained program that has the package's name."""
+    extract_file(package, f"bin/{package.name}", store, to)
+    to.chmod(0o755)
+
+
+def extract_file(package: CondaPackage, name: str, store: Store, to: Path) -> None:
     if package.filename.endswith(".tar.bz2"):
         with tarfile.open(store.verified(package)) as archive:
-            to.write_bytes(tar_member(archive, f"bin/{package.name}").read())
-    else:
-        with store.scratch() as folder:
-            # The extractor goes by the file's name.
-            (folder / package.filename).symlink_to(store.verified(package))
-            package_streaming.extract(folder / package.filename, folder / "files")
-            (folder / "files/bin" / package.name).replace(to)
-    to.chmod(0o755)
+            to.write_bytes(tar_member(archive, name).read())
+        return
+    with store.scratch() as folder:
+        # The extractor goes by the file's name.
+        (folder / package.filename).symlink_to(store.verified(package))
+        package_streaming.extract(folder / package.filename, folder / "files")
+        (folder / "files" / name).replace(to)

@@ -56,6 +56,7 @@ class ExtraSources:
     search_all: bool = False
     """Search later indexes when the first one that has a package has no matching version."""
     prereleases: bool = False
+    overrides: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -142,18 +143,23 @@ def pip_download(
     _run_pip([*_PIP, "download", *options, "--dest=.", "--requirement=wanted.txt"], indexes, folder, on_line=on_line)
 
 
-def pip_wheel(
-    source: str, hashes: Iterable[str], config_settings: Iterable[str], python: str, indexes: Indexes, folder: Path
+def download_wheel(url: str, hashes: Iterable[str], python: str, indexes: Indexes, folder: Path) -> Path:
+    filename = unquote(urlsplit(url).path.rpartition("/")[2])
+    platforms = [f"--platform={tag.platform}" for tag in parse_wheel_filename(filename)[3]]
+    (folder / "wanted.txt").write_text(url + "".join(f" --hash=sha256:{sha256}" for sha256 in hashes))
+    options = [f"--python-version={python}", *platforms, "--dest=.", "--requirement=wanted.txt", *_ONE_PACKAGE]
+    _run_pip([*_PIP, "download", *options], indexes, folder)
+    return next(folder.glob("*.whl"))
+
+
+def build_wheel(
+    project: Path, config_settings: Iterable[str], build_pins: Iterable[str], indexes: Indexes, folder: Path
 ) -> Path:
-    """Build a wheel from `source`, the URL of a folder. If it is a wheel's URL, only download it."""
-    if urlsplit(source).path.endswith(".whl"):
-        filename = unquote(urlsplit(source).path.rpartition("/")[2])
-        platforms = [f"--platform={tag.platform}" for tag in parse_wheel_filename(filename)[3]]
-        action = ["download", f"--python-version={python}", *platforms, "--dest=.", "--requirement=wanted.txt"]
-        (folder / "wanted.txt").write_text(source + "".join(f" --hash=sha256:{sha256}" for sha256 in hashes))
-    else:
-        action = ["wheel", source, "--wheel-dir=.", *(f"--config-settings={setting}" for setting in config_settings)]
-    _run_pip([*_PIP, *action, *_ONE_PACKAGE], indexes, folder, env={"GIT_TERMINAL_PROMPT": "0"})
+    """On this machine, in an isolated environment."""
+    (folder / "build-pins.txt").write_text("\n".join(build_pins))
+    options = ["--wheel", "--force-pep517", "--no-sources", "--no-config", "--build-constraints=build-pins.txt"]
+    options += [f"--python={sys.executable}", *(f"--config-setting={setting}" for setting in config_settings)]
+    _run_uv(["build", project, *options, "--out-dir=."], indexes, folder, quiet=False)
     return next(folder.glob("*.whl"))
 
 
@@ -196,7 +202,7 @@ class SourceOnlyError(Exception):
         self.pins = pins
 
 
-def _run_uv(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> str:
+def _run_uv(arguments: Sequence[str | Path], indexes: Indexes, folder: Path, *, quiet: bool = True) -> str:
     settings = {
         "UV_PYTHON_DOWNLOADS": "never",
         "UV_SYSTEM_CERTS": "1",
@@ -208,13 +214,20 @@ def _run_uv(arguments: Sequence[str | Path], indexes: Indexes, folder: Path) -> 
         "UV_PRERELEASE": "allow" if indexes.extra.prereleases else None,
     }
     env = {name: value for name, value in settings.items() if value}
-    return process.run([uv.find_uv_bin(), "--quiet", *arguments], cwd=folder, env=env)
+    return process.run([uv.find_uv_bin(), *(["--quiet"] if quiet else []), *arguments], cwd=folder, env=env)
+
+
+def uv_export(folder: Path, options: Sequence[str]) -> str:
+    """The uv.lock of the project in `folder`, as requirements. It needs no network, and changes no file."""
+    command = ["export", "--frozen", "--offline", "--no-header", "--no-annotate", "--no-emit-project", *options]
+    return process.run([uv.find_uv_bin(), "--quiet", *command, "--output-file=/dev/stdout"], cwd=folder)
 
 
 def _uv_compile(
     requirements: Sequence[str], target: Target, indexes: Indexes, folder: Path, output: str, *options: str
 ) -> str:
     project = f'[project]\nname = "the-image"\nversion = "0"\ndependencies = {json.dumps(list(requirements))}\n'
+    project += f"[tool.uv]\noverride-dependencies = {json.dumps(list(indexes.extra.overrides))}\n"
     if indexes.torch:
         # Only these: PyTorch's index also holds old copies of other packages.
         project += "[tool.uv.sources]\n" + "".join(f'{name} = {{ index = "torch" }}\n' for name in _CUDA_BUILDS)
@@ -252,6 +265,15 @@ def list_wheels(pins: Sequence[str], target: Target, indexes: Indexes, folder: P
     return tomllib.loads(pylock).get("packages", [])
 
 
+def compatible_files(package: dict[str, Any], target: Target) -> dict[str, dict[str, Any]]:
+    """Of one of those packages, the wheels that the target supports, by file name."""
+    files = {
+        file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]: file
+        for file in package.get("wheels", [])
+    }
+    return {name: files[name] for name in sorted(files) if target.rank(name) is not None}
+
+
 def pip_tools_python(python: str, indexes: Indexes, channel: str | None, store: Store) -> Path:
     if python == f"{sys.version_info.major}.{sys.version_info.minor}" and importlib.util.find_spec("piptools"):
         return Path(sys.executable)
@@ -276,12 +298,17 @@ def pip_tools_resolve(requirements: Sequence[str], python: Path, indexes: Indexe
 logging.getLogger("unearth").addHandler(logging.NullHandler())
 
 
+def session_for(indexes: Indexes) -> PyPIClient:
+    """With the indexes' credentials, and the system's certificates, as pip and uv use."""
+    session = PyPIClient(verify=ssl.create_default_context(), timeout=60)
+    session.auth = unearth.auth.MultiDomainBasicAuth(prompting=False, index_urls=_index_urls(indexes))
+    return session
+
+
 def download_source(source: str, hashes: Sequence[str], indexes: Indexes, to: Path) -> Path:
     """Unpack a URL or a pin into `to`, and return the folder to build. pip cannot download source without building."""
     urls = _index_urls(indexes)
-    # The system's certificates, as pip and uv use.
-    with PyPIClient(verify=ssl.create_default_context(), timeout=60) as session:
-        session.auth = unearth.auth.MultiDomainBasicAuth(prompting=False, index_urls=urls)
+    with session_for(indexes) as session:
         try:
             if "://" not in source and not indexes.extra.search_all:
                 urls = [_first_index_with(source.partition("==")[0], urls, session)]

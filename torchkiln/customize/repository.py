@@ -1,9 +1,10 @@
-"""The user's repository: the matrix that `init` creates in it, and its code that goes into the image."""
+"""The user's repository: the matrix that `init` creates in it, its code that goes into the image, and its revisions."""
 
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,46 +13,107 @@ import tomlkit
 from torchkiln import progress
 from torchkiln.clients import process
 from torchkiln.errors import InputError
-from torchkiln.files import write_text
-from torchkiln.matrix.model import BASE_FLAVOR
+from torchkiln.files import read_text, write_text
+from torchkiln.matrix.model import BASE_FLAVOR, Cell
 from torchkiln.matrix.project import BUILT_IN_ROOT, MATRIX_FILE, Project
 from torchkiln.render import write_rendered
 
+WORKFLOW = Path(".github/workflows/torchkiln.yml")
+_MAX_CODE_BYTES = 500_000_000
+_WRITTEN_BY_BUILDS = re.compile(r"images/(expected|digests)\.json|sbom/.*\.cdx\.json")
+"""An image cannot hold the record of its own digest."""
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
 
-def init_matrix(root: Path, image: Mapping[str, Any], cells: Sequence[str], apt: Sequence[str]) -> Project:
-    """`image` holds keys of `[image]`. The built-in locks are copied too, so that the first pins are tested ones."""
+
+def init_matrix(
+    root: Path, image: Mapping[str, Any], apt: Sequence[str], cells_for: Callable[[Project], list[Cell]]
+) -> Project:
+    """`image` holds keys of `[image]`. `cells_for` gets the project as it would be with all of torchkiln's cells."""
     if (root / MATRIX_FILE).exists():
         raise InputError(f"{root / MATRIX_FILE} already exists.", "edit it, or remove it to start again.")
-    shipped = Project.load(BUILT_IN_ROOT)
-    chosen = [shipped.matrix.cell(name) for name in dict.fromkeys(cells)] or [shipped.matrix.cell()]
     document: Any = tomlkit.parse((BUILT_IN_ROOT / MATRIX_FILE).read_text("utf-8"))
-    document["image"].update({key: value for key, value in image.items() if value}, default_cell=chosen[0].name)
+    document["image"].update({key: value for key, value in image.items() if value})
     packages = document["flavors"][BASE_FLAVOR]["apt"]
     packages.extend(name for name in dict.fromkeys(apt) if name not in packages)
-    for position in reversed(range(len(shipped.matrix.cells))):
-        if shipped.matrix.cells[position] not in chosen:
+    draft = _validated(root, document)
+    cells = cells_for(draft)
+    for position in reversed(range(len(draft.matrix.cells))):
+        if draft.matrix.cells[position] not in cells:
             del document["cells"][position]
-    # Validate before anything is written, so that a bad value leaves nothing behind.
-    with tempfile.TemporaryDirectory() as folder:
-        write_text(Path(folder, "matrix.toml"), tomlkit.dumps(document))
-        try:
-            Project.load(Path(folder, "matrix.toml"))
-        except InputError as error:
-            raise InputError("these values cannot be used:\n" + error.cause.partition("\n")[2], "fix them.") from None
+    return _with_cells(root, document, [cell for cell in cells if cell not in draft.matrix.cells], default=cells[0])
+
+
+def add_cell(project: Project, cell: Cell, *, is_default: bool) -> Project:
+    if not (file := project.root / MATRIX_FILE).is_file():
+        raise InputError(f"`add` edits {MATRIX_FILE}, which {project.root} lacks.", "start one with `torchkiln init`.")
+    is_new = cell.name not in (each.name for each in project.matrix.cells)
+    if not is_new and not is_default:
+        raise InputError(f"the matrix already has {cell.name}.", f"use it, or edit it in {file}.")
+    document = tomlkit.parse(read_text(file))
+    return _with_cells(project.root, document, [cell] if is_new else [], default=cell if is_default else None)
+
+
+def _with_cells(root: Path, document: Any, cells: Sequence[Cell], default: Cell | None) -> Project:
+    """The built-in locks are copied too, so that the first pins are tested ones."""
+    for cell in cells:
+        document.setdefault("cells", tomlkit.aot()).append(cell.model_dump(mode="json", exclude_defaults=True))
+    if default:
+        document["image"]["default_cell"] = default.name
+    project, shipped = _validated(root, document), Project.load(BUILT_IN_ROOT)
     write_text(root / MATRIX_FILE, tomlkit.dumps(document))
-    pythons = [f"python/{cell.python}-*" for cell in chosen]
-    compilers = [f"nvcc/{cell.cuda}-*" for cell in chosen]
-    for pattern in ("system/*", "tools/*", *pythons, *compilers, *(f"{cell.name}/*" for cell in chosen)):
-        for lock in shipped.lockfiles.glob(pattern):
-            if not (copy := root / lock.relative_to(BUILT_IN_ROOT)).exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(lock, copy)
-    project = Project.load(root)
+    patterns = ["system/*", "tools/*"]
+    for cell in project.matrix.cells:
+        patterns += [f"python/{cell.python}-*", f"nvcc/{cell.cuda}-*"]
+        patterns += [f"{cell.name}/*"] if cell in shipped.matrix.cells else []
+    for lock in (lock for pattern in patterns for lock in shipped.lockfiles.glob(pattern)):
+        if not (copy := root / lock.relative_to(BUILT_IN_ROOT)).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(lock, copy)
     write_rendered(project)
     return project
 
 
-_MAX_CODE_BYTES = 500_000_000
+def _validated(root: Path, document: Any) -> Project:
+    """Before anything is written, so that a bad value leaves nothing behind."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_text(Path(folder, "matrix.toml"), tomlkit.dumps(document))
+        try:
+            return Project(root, Project.load(Path(folder, "matrix.toml")).matrix)
+        except InputError as error:
+            raise InputError("these values cannot be used:\n" + error.cause.partition("\n")[2], "fix them.") from None
+
+
+def write_workflow(root: Path) -> None:
+    if (root / WORKFLOW).exists():
+        raise InputError(f"{root / WORKFLOW} already exists.", "edit it, or remove it to start again.")
+    write_text(root / WORKFLOW, read_text(BUILT_IN_ROOT / "templates/github-workflow.yml"))
+
+
+def certificates(project: Project) -> bytes:
+    """Only the certificates, since such a file may hold a private key too."""
+    found = []
+    for name in project.matrix.image.ca_certificates:
+        if not (blocks := _CERTIFICATE.findall(read_text(project.root / name))):
+            fix = "convert it: openssl x509 -inform der -in FILE -out ca.pem"
+            raise InputError(f"image.ca_certificates names {name}, which has no certificate in PEM format.", fix)
+        found += blocks
+    return "".join(f"{block}\n" for block in found).encode()
+
+
+def checkout_of(root: Path, revision: str, scratch: Path, patch: Path | None = None) -> Path:
+    """The project at that revision, in a repository of its own under `scratch`. The working tree is not touched."""
+    try:
+        commit = process.run(["git", "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}"], cwd=root)
+        below = process.run(["git", "rev-parse", "--show-prefix"], cwd=root).strip()
+        top = process.run(["git", "rev-parse", "--show-toplevel"], cwd=root).strip()
+        process.run(["git", "clone", "--quiet", "--shared", "--no-checkout", "--", top, "checkout"], cwd=scratch)
+        process.run(["git", "checkout", "--quiet", "--detach", commit.strip()], cwd=scratch / "checkout")
+        if patch:
+            process.run(["git", "apply", "--index", "--", patch.resolve()], cwd=scratch / "checkout")
+    except (process.ClientError, FileNotFoundError) as error:
+        fix = "run this in the project's repository, after `git fetch`."
+        raise InputError(f"git cannot check out {revision}: {error}", fix) from None
+    return scratch / "checkout" / below
 
 
 def code_files(project: Project) -> dict[str, bytes]:
@@ -66,7 +128,9 @@ def code_files(project: Project) -> dict[str, bytes]:
             raise InputError(
                 f"git tracks no file of {name}, and only tracked files are copied.", f"run `git add {name}`."
             )
-        found += tracked
+        found += [
+            file for file in tracked if not _WRITTEN_BY_BUILDS.fullmatch(file.relative_to(project.root).as_posix())
+        ]
     for file in found:
         if file.is_dir():
             raise InputError(

@@ -16,6 +16,7 @@ from torchkiln.files import UNDECODABLE, read_text
 _SHORT = {"-r": "--requirement", "-c": "--constraint", "-i": "--index-url", "-f": "--find-links", "-e": "--editable"}
 _CONFIG_SETTING = r" (?:-C ?|--config-settings?[= ])((?:[^\s'\"]|'[^']*'|\"[^\"]*\")+)"
 NO_IMPORT = "torchkiln: no-import"
+BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 # Ignored: these change how pip works, not what it installs.
 _IGNORED_OPTIONS = ("--no-build-isolation", "--require-hashes", "--use-feature")
 
@@ -36,7 +37,7 @@ class RequirementLine:
 
 @dataclass(frozen=True)
 class UrlRequirement:
-    """A repository, an archive or a wheel, given by its URL."""
+    """A repository, an archive, a wheel or a local project, given by its URL."""
 
     location: str
     address: str
@@ -45,6 +46,8 @@ class UrlRequirement:
     hashes: tuple[str, ...] = ()
     config_settings: tuple[str, ...] = ()
     imports: bool = True
+    name: str = ""
+    """If the line gives it."""
 
 
 @dataclass
@@ -59,6 +62,12 @@ class RequirementsFile:
     prereleases: bool = False
     prefer_binary: bool = False
     only_binary: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    """uv's `override-dependencies`."""
+    python: str = ""
+    """The versions of Python that the project names, such as `>=3.10`."""
+    conda: list[str] = field(default_factory=list)
+    """Conda's specs, which become wheels or conda-forge's packages when they are locked."""
 
     @classmethod
     def read(cls, path: Path) -> "RequirementsFile":
@@ -66,23 +75,34 @@ class RequirementsFile:
         found._read(path, found.lines, ())
         return found
 
+    def add(self, text: str, path: Path, *, constrains: bool = False) -> None:
+        """Lines in pip's syntax, which a file of another format holds."""
+        self._parse_lines(text, path, self.constraints if constrains else self.lines, (), numbered=False)
+
     def _read(self, path: Path, into: list[RequirementLine], parents: tuple[Path, ...]) -> None:
         if path.resolve() in parents:
             raise InputError(f"{path} includes itself.", "remove one of the -r lines.")
+        self._parse_lines(read_text(path), path, into, parents, numbered=True)
+
+    def _parse_lines(
+        self, content: str, path: Path, into: list[RequirementLine], parents: tuple[Path, ...], *, numbered: bool
+    ) -> None:
         text = ""
-        for number, raw in enumerate([*read_text(path).split("\n"), ""], 1):
+        for number, raw in enumerate([*content.split("\n"), ""], 1):
+            location = f"{path}:{number}" if numbered else str(path)
             text += re.sub(r"(^|\s)#.*", "", raw).strip()
             if text.endswith("\\"):
                 text = text[:-1] + " "
                 continue
             text, line = "", " ".join(text.split())
+            line = re.sub(r"^(-e ?|--editable[= ])(?=[\w-]+(\[.*\])?$)", "./", line)  # a folder's bare name
             line = re.sub(r"^(-e ?|--editable[= ])(?=[^-\s])", "", line)
             if UNDECODABLE in line:
-                raise InputError(f"{path}:{number} is not UTF-8.", "save the file as UTF-8.")
+                raise InputError(f"{location} is not UTF-8.", "save the file as UTF-8.")
             if line.startswith("-"):
-                self._option(line, f"{path}:{number}", path, into, (*parents, path.resolve()))
+                self._option(line, location, path, into, (*parents, path.resolve()))
             elif line:
-                self._requirement(line, f"{path}:{number}", path, into, imports=NO_IMPORT not in raw)
+                self._requirement(line, location, path, into, imports=NO_IMPORT not in raw)
 
     def _option(
         self, line: str, location: str, path: Path, into: list[RequirementLine], parents: tuple[Path, ...]
@@ -136,15 +156,22 @@ class RequirementsFile:
             if not option.startswith("--hash"):
                 self._option(option, location, path, into, (path.resolve(),))
         named = re.fullmatch(r"[\w.-]+ ?(\[.*?\])? ?@ ?(\S+?)(?: ?; (.*))?", line)
-        bare = re.fullmatch(r"()(\w[\w+]*://\S+?|[./][^;]*?|[^;=<>]*\.(?:whl|tar\.gz|zip))(?: ?; ?(.*))?", line)
+        bare = re.fullmatch(
+            r"()(\w[\w+]*://\S+?|[./][^;]*?|[\w-]+/[^;]*?|[^;=<>]*\.(?:whl|tar\.gz|zip))(?: ?; ?(.*))?", line
+        )
         if match := named or bare:
             extras, address, marker = (part or "" for part in match.groups())
             extras = extras or "".join(re.findall(r"#egg=[\w.-]+(\[.*?\])", address))
-            address = _address(re.sub(r"(#egg=[\w.-]+)\[.*?\]", r"\1", address), location, path.parent)
+            if "://" not in address and (with_extras := re.fullmatch(r"(.*?)(\[.*\])", address)):
+                address, extras = with_extras.groups()
+            address = re.sub(r"(#egg=[\w.-]+)\[.*?\]", r"\1", address)
+            address = _address(address, location, path.parent, must_exist=not marker)
+            imports = imports and not local_folder(address)  # the image does not hold its code
             _check_wheel_name(address, location)
+            name = re.split(r"[^\w.-]", line)[0] if named else ""
             _parse(f"name{extras}" + (marker and f"; {marker}"), location)
             self.direct.append(
-                UrlRequirement(location, address, extras, marker, tuple(sorted(hashes)), settings, imports)
+                UrlRequirement(location, address, extras, marker, tuple(sorted(hashes)), settings, imports, name)
             )
         else:
             into.append(RequirementLine(location, _parse(line, location), hashes, settings, imports))
@@ -182,18 +209,29 @@ def _take_option(words: list[str]) -> tuple[str, str]:
     return option, value
 
 
-def _address(address: str, location: str, folder: Path) -> str:
+def _address(address: str, location: str, folder: Path, *, must_exist: bool) -> str:
     if re.match(r"\w[\w+]*://", address) and not address.startswith("file://"):
         return address
-    path = folder / (unquote(urlsplit(address).path) if address.startswith("file://") else address.replace("\\", "/"))
-    if path.is_dir():
+    name = unquote(urlsplit(address).path) if address.startswith("file://") else address.replace("\\", "/")
+    # pip takes `-e .` from the current folder, which for requirements/dev.txt is one above.
+    projects = (each / name for each in (folder, folder.resolve().parent))
+    project = next((each for each in projects if any((each / file).is_file() for file in BUILD_FILES)), None)
+    if (path := project or folder / name).is_dir() and not project:
         raise InputError(
-            f"{location}: {address} is a folder, whose contents cannot be locked.",
-            "list it under image.code in the matrix, or build it (`pip wheel --no-deps`) and name the wheel.",
+            f"{location}: {address} is a folder with no pyproject.toml or setup.py.",
+            "if it is a submodule, run `git submodule update --init`; or else remove the line.",
         )
-    if not path.exists():
+    if must_exist and not path.exists():
         raise InputError(
             f"{location}: {address} does not exist.",
             "if `pip freeze` wrote it in a conda environment, use `pip list --format=freeze` there instead.",
         )
     return path.resolve().as_uri()
+
+
+def local_path(address: str) -> Path | None:
+    return Path(unquote(urlsplit(address).path)) if address.startswith("file://") else None
+
+
+def local_folder(address: str) -> Path | None:
+    return path if (path := local_path(address)) and path.is_dir() else None

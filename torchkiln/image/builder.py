@@ -4,11 +4,9 @@ import json
 import re
 import tarfile
 import threading
-import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from packaging.requirements import Requirement
@@ -19,10 +17,11 @@ from torchkiln.clients import daemon
 from torchkiln.clients.process import ClientError
 from torchkiln.clients.pypi import ExtraSources
 from torchkiln.clients.store import Store
+from torchkiln.customize.project_files import build_system
 from torchkiln.customize.repository import code_files
 from torchkiln.customize.requirements import Requirements, replaced_wheels, tag_suffix
 from torchkiln.customize.requirements_file import NO_IMPORT
-from torchkiln.customize.solving import file_constraints, fixed_wheels
+from torchkiln.customize.solving import DIRECT_KEY, PROVIDED_KEY, file_constraints, fixed_wheels, for_image
 from torchkiln.customize.source_wheels import SourceTree
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.fetch import DownloadError, Fetcher, tool_path, with_current_debs
@@ -44,7 +43,6 @@ from torchkiln.render import CUDA_HOME, LABEL_PREFIX
 IMPORT_CHECKS_FOLDER = "imported"
 """The store's folder of empty files, one for each set of requirements that has passed."""
 _INPUTS_LABEL, _OFF_LOCK_LABEL = f"{LABEL_PREFIX}.inputs", f"{LABEL_PREFIX}.off-lock"
-_DEFAULT_BUILD_SYSTEM = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
 # These packages download a prebuilt wheel unless forced to build.
 _FORCE_BUILD = ("FLASH_ATTENTION", "CAUSAL_CONV1D", "MAMBA")
 
@@ -67,7 +65,7 @@ class Builder:
     def recipe(
         self, cell: Cell, flavor: str = BASE_FLAVOR, requirements: Path | None = None, platform: Platform | None = None
     ) -> Recipe:
-        """`requirements` replaces the matrix's file, and is locked again whenever it has changed."""
+        """`requirements` replaces the matrix's file. Either is locked again whenever it has changed."""
         project, locker = self.project, Locker(self.mirrors, self.store)
         get_lock = read_current if self.locked else locker.read_or_create
         locks = collect_locks(project, cell, flavor, platform or host_platform(), get_lock)
@@ -80,19 +78,26 @@ class Builder:
         if not (custom := Requirements.of(project, requirements)):
             return recipe
         request = custom.request(locks)
-        may_lock = not self.locked and (requirements or not request.path.exists())
-        lock = custom.update(locks, locker, WheelBuilder(self).build) if may_lock else read_current(request)
+        lock = read_current(request) if self.locked else custom.update(locks, locker, WheelBuilder(self).build)
         for change in locker.changes:
             progress.note(f"{change.package}: {change.old or '-'} -> {change.new or '-'}")
-        custom.report_changed_pins(locks, lock)
+        custom.restore(locks, lock, locker, WheelBuilder(self).build)
+        programs = custom.conda_request(locks, lock)
         replaced = replaced_wheels(locks, lock)
-        matrix_requirements = wheels_request(project, cell, BASE_FLAVOR, locks.target).requirements if replaced else ()
+        asked = wheels_request(project, cell, BASE_FLAVOR, locks.target).requirements if replaced else ()
+        of_the_matrix = (canonicalize_name(Requirement(text).name) for text in asked)
+        linked = set(lock.metadata.get(DIRECT_KEY, "").split())  # the import check has no working tree
         return replace(
             recipe,
             locks=locks.without({wheel.name for wheel in replaced}),
             requirements=lock.difference(locks.flavor_wheels),
+            programs=read_current(programs).entries if programs else (),
+            named_programs=[re.split(r"[<>=!~]", spec)[0] for spec in programs.specs] if programs else (),
+            provided=lock.metadata.get(PROVIDED_KEY, "").split(),
             required_imports=custom.names_to_import(lock),
-            optional_imports=[canonicalize_name(Requirement(text).name) for text in matrix_requirements],
+            optional_imports=[
+                name for name in of_the_matrix if name in {wheel.name for wheel in lock.entries} - linked
+            ],
             sources=custom.sources(locks),
             tag_suffix=tag_suffix(project, requirements),
         )
@@ -252,7 +257,7 @@ class WheelBuilder:
 
     def build(self, custom: Requirements, locks: ImageLocks, tree: SourceTree, scratch: Path) -> Path:
         recipe, source = self._recipe(custom, locks, tree), tree.source
-        backend = _DEFAULT_BUILD_SYSTEM | _build_system(tree.project)
+        backend = build_system(tree.project)
         with tarfile.open(scratch / "source.tar", "w") as archive:
             archive.add(tree.root, "source")
         task = {
@@ -306,7 +311,8 @@ class WheelBuilder:
         fixed = fixed_wheels(locks.flavor_wheels.entries)
         names = {wheel.name for wheel in fixed}
         wanted = [text for text in requires if canonicalize_name(Requirement(text).name) not in names]
-        pins = [f"{line.name}{line.requirement.specifier}" for line in custom.file.lines if not line.requirement.marker]
+        lines = for_image(custom.file, locks.cell.python, locks.platform).lines
+        pins = [f"{line.name}{line.requirement.specifier}" for line in lines]
         pins = [pin for pin in pins if Requirement(pin).name not in names] + [wheel.pin for wheel in fixed]
         constraints = (*file_constraints(custom.file, locks.cell), *pins)
         request = replace(custom.request(locks), requirements=tuple(wanted), constraints=constraints)
@@ -334,12 +340,3 @@ class WheelBuilder:
             (member,) = archive.getmembers()
             (made := scratch / Path(member.name).name).write_bytes(tar_member(archive, member).read())
         return made
-
-
-def _build_system(folder: Path) -> dict[str, Any]:
-    if not (file := folder / "pyproject.toml").is_file():
-        return {}
-    try:
-        return dict(tomllib.loads(file.read_text("utf-8")).get("build-system", {}))
-    except ValueError as error:
-        raise ClientError(f"its pyproject.toml cannot be read: {error}") from None

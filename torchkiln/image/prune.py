@@ -14,12 +14,13 @@ import docker
 from torchkiln import progress
 from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
+from torchkiln.customize.overlaps import LISTINGS_FOLDER
 from torchkiln.fetch import TOOLS_FOLDER
 from torchkiln.files import read_text
 from torchkiln.image.builder import IMPORT_CHECKS_FOLDER
 from torchkiln.image.layer_stack import HISTORY_PREFIX
 from torchkiln.image.oci import BLOBS_FOLDER, Compression
-from torchkiln.image.recipe import read_sbom
+from torchkiln.image.sbom import read_sbom
 from torchkiln.image.step import STAGE_REPOSITORY
 from torchkiln.matrix.project import BUILT_IN_ROOT, Project
 
@@ -65,7 +66,7 @@ def find_unused(project: Project, store: Store, *, everything: bool) -> Unused:
     needed = {sha256 for lock in locks for sha256 in re.findall(r"--hash=sha256:(\w+)", read_text(lock))}
     for image in kept_images:
         components = json.loads(read_sbom(image["Id"]) or "{}").get("components", [])
-        needed |= {digest["content"] for component in components for digest in component["hashes"]}
+        needed |= {digest["content"] for component in components for digest in component.get("hashes", ())}
     files = [file for file in store.files.glob("*") if file.name not in needed]
     kept = {layer.removeprefix("sha256:") for chain in chains for layer in chain}
     compressors = {compression.compressor for compression in Compression}
@@ -75,7 +76,8 @@ def find_unused(project: Project, store: Store, *, everything: bool) -> Unused:
     files += [tool for tool in store.root.glob(f"{TOOLS_FOLDER}/*") if tool.name.partition("-")[2] not in needed]
     files += [path for path in store.root.glob("scratch/*") if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS]
     if everything:
-        files += [*store.root.glob("conda"), *store.root.glob("pip-tools"), *store.root.glob(IMPORT_CHECKS_FOLDER)]
+        caches = ("conda", "pip-tools", IMPORT_CHECKS_FOLDER, LISTINGS_FOLDER)
+        files += [path for name in caches for path in store.root.glob(name)]
     return Unused(old, files)
 
 

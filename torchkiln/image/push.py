@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,8 +19,9 @@ from torchkiln.errors import BuilderError, InputError
 from torchkiln.files import write_files
 from torchkiln.image.layer_stack import LayerFile, LayerStack, load_image
 from torchkiln.image.oci import BlobCache, Compression, OciImage, digest_of
-from torchkiln.image.recipe import Recipe, read_sbom
+from torchkiln.image.recipe import Recipe
 from torchkiln.image.records import PushedImage
+from torchkiln.image.sbom import read_sbom
 from torchkiln.image.step import tar_stream
 from torchkiln.matrix.project import host_platform
 
@@ -40,6 +42,10 @@ def parse_registry(text: str) -> str:
             "write it in lower case, as in ghcr.io/team or docker.io/team. Use `docker login` for passwords.",
         )
     return match[1].lower() + match[2]
+
+
+class ImmutableTagError(BuilderError):
+    """The registry does not let the tag move."""
 
 
 @dataclass(frozen=True)
@@ -65,12 +71,16 @@ class Pusher:
             self._upload_sbom(sbom_file, f"{pinned}.sbom")
             if self.cosign:
                 self.cosign.sign(f"{repository}@{digest}", sbom_file)
-        self.upload(image, f"{repository}:{tag}")
+        try:
+            self.upload(image, reference := f"{repository}:{tag}")
+        except ImmutableTagError:
+            progress.warn(f"{reference} is immutable, and still names an earlier image. This one is {pinned}.")
+            reference = pinned
         return PushedImage(
             cell=recipe.locks.cell.name,
             tag=recipe.tag,
             platform=platform,
-            reference=f"{repository}:{tag}",
+            reference=reference,
             pinned=pinned,
             digest=digest,
             image_id=image_id,
@@ -101,6 +111,8 @@ class Pusher:
                     continue
             if "DIGEST_INVALID" in detail and self.blobs.drop_damaged(image.layers):
                 continue
+            if re.search(r"(?i)immutable|cannot be overwritten", detail):
+                return self._require_same_image(image, reference, detail)
             _raise_if_permanent(reference, detail)
             if not pauses:
                 raise BuilderError(
@@ -110,6 +122,14 @@ class Pusher:
                 )
             progress.warn(f"the upload failed ({detail}); trying again in {pauses[0]} s.")
             time.sleep(pauses.pop(0))
+
+    def _require_same_image(self, image: LayerStack, reference: str, detail: str) -> str:
+        """Some registries refuse to write an immutable tag again, even with what it names already."""
+        with suppress(ClientError):
+            if (digest := image.packed(self.blobs).digest) == self.crane.digest(reference):
+                return digest
+        fix = "delete that tag, or exempt it from the repository's rule for immutable tags."
+        raise ImmutableTagError(f"{reference} is immutable, and names another image: {detail}", fix)
 
     def _switch_to_engine(self, host: str) -> None:
         cause = f"{host} asks for a client certificate, which only {daemon.engine().name} itself can send"
@@ -160,13 +180,15 @@ def _raise_if_permanent(reference: str, detail: str) -> None:
     fixes = {
         _NEEDS_CLIENT_CERTIFICATE: f"put client.cert and client.key in /etc/docker/certs.d/{host}.",
         r"error getting credentials|parsing config file": "fix ~/.docker/config.json, or run `docker login` again.",
+        # Harbor sends this as DENIED.
+        r"quota|exceed.* (upper )?limit": "delete old images there, or have its storage quota raised; then push again.",
         r"unauthorized|denied|no basic auth|authentication required|\b40[13] [A-Z]": (
             f"run `docker login {host}` as a user who may write to this namespace."
         ),
         r"^(?!.*http://).*HTTP response to HTTPS|x509": (
             f"put the certificate of {host} in /etc/docker/certs.d/{host}, or list it in insecure-registries."
         ),
-        r"name.unknown|not found|unsupported|\b405 [A-Z]|quota": "check that the namespace exists and accepts pushes.",
+        r"name.unknown|not found|unsupported|\b405 [A-Z]": "check that the namespace exists and accepts pushes.",
         r"manifest.invalid": "push without --compression zstd, which needs a registry that accepts OCI images.",
     }
     for pattern, fix in fixes.items():

@@ -7,20 +7,28 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
-from urllib.parse import quote
 
-from torchkiln.clients import daemon
 from torchkiln.clients.pypi import ExtraSources
-from torchkiln.files import source_files
-from torchkiln.image.step import EPOCH, ContextFile, Step, micromamba_binary, runtime_wheel, seed_tar, uv_binary
+from torchkiln.customize.repository import certificates
+from torchkiln.files import sha256_json, source_files
+from torchkiln.image.sbom import SBOM_PATH, write_sbom
+from torchkiln.image.step import (
+    EPOCH,
+    ContextFile,
+    Step,
+    ca_bundle,
+    micromamba_binary,
+    runtime_wheel,
+    seed_tar,
+    uv_binary,
+)
 from torchkiln.lock.requests import ImageLocks
 from torchkiln.lockfile import CondaPackage, Deb, Entry, Wheel
 from torchkiln.matrix.model import BASE_FLAVOR, Cell, Matrix
 from torchkiln.matrix.project import Project
-from torchkiln.render import CODE_FOLDER, dockerfiles, image_mirrors
+from torchkiln.render import CA_BUNDLE, CODE_FOLDER, dockerfiles, image_mirrors
 
 MANIFEST_PATH = "/etc/torchkiln/image.json"
-_SBOM_PATH = "/etc/torchkiln/sbom.cdx.json"
 _LIBRARIES = "libraries"
 _Context = dict[str, ContextFile]
 
@@ -61,36 +69,18 @@ def image_manifest(matrix: Matrix, locks: ImageLocks, *, off_lock: bool) -> dict
     }
 
 
-def _sbom(tag: str, entries: Iterable[Entry], distribution: str) -> bytes:
-    """The software bill of materials, in CycloneDX format. With no time or serial number, it is reproducible."""
-
-    def component(entry: Entry) -> dict[str, object]:
-        kind = {Deb: f"deb/{distribution}", CondaPackage: "conda", Wheel: "pypi"}[type(entry)]
-        purl = f"pkg:{kind}/{quote(entry.name)}@{quote(entry.version, safe=':')}"
-        hashes = [{"alg": "SHA-256", "content": entry.sha256}]
-        return {"type": "library", "name": entry.name, "version": entry.version, "purl": purl, "hashes": hashes}
-
-    name, version = tag.split(":")
-    bill = {
-        "bomFormat": "CycloneDX",
-        "specVersion": "1.6",
-        "version": 1,
-        "metadata": {"component": {"type": "container", "name": name, "version": version}},
-        "components": sorted(map(component, set(entries)), key=lambda item: str(item["purl"])),
-    }
-    return json.dumps(bill, indent=1).encode() + b"\n"
-
-
-def read_sbom(image: str) -> bytes | None:
-    return daemon.read_files(image, _SBOM_PATH).get(_SBOM_PATH)
-
-
 @dataclass(frozen=True)
 class Recipe:
     project: Project
     locks: ImageLocks
     requirements: Sequence[Wheel] = ()
     """The user's wheels, in addition to the cell's."""
+    programs: Sequence[CondaPackage] = ()
+    """What the user's environment.yml takes from conda-forge."""
+    named_programs: Sequence[str] = ()
+    """Those of them whose commands go on PATH."""
+    provided: Sequence[str] = ()
+    """Packages that are left out, since another wheel installs their files."""
     required_imports: Sequence[str] = ()
     """The packages that the requirements file names, for the import check."""
     optional_imports: Sequence[str] = ()
@@ -125,9 +115,12 @@ class Recipe:
 
     @cached_property
     def requirements_step(self) -> Step:
-        if not self.requirements:
-            return self.cell_step
-        return self._add_wheels("requirements", self.cell_step, self.requirements)
+        image = self.cell_step
+        if self.programs:
+            files = self._scripts("install_programs.py", "finishing.py") | self._conda(self.programs)
+            files["context/named.txt"] = "\n".join(self.named_programs).encode()
+            image = self._add_layer("programs", "programs", files, image)
+        return self._add_wheels("requirements", image, self.requirements) if self.requirements else image
 
     @cached_property
     def final_step(self) -> Step:
@@ -219,16 +212,31 @@ class Recipe:
         # `docker exec` bypasses the entry point, which would otherwise apply the mirror profile.
         if matrix.image.mirror and (index := image_mirrors(matrix)[matrix.image.mirror].pip):
             files["/etc/pip.conf"] = f"[global]\nindex-url = {index}\n".encode()
-        contents = [*locks.flavor_system.entries, *locks.python.entries, *self.wheels]
-        contents += locks.micromamba.entries if matrix.flavor(locks.flavor).mamba else ()
-        contents += locks.nvcc.entries if locks.nvcc else ()
-        return files | {
-            _SBOM_PATH: _sbom(matrix.tag(locks.cell, locks.flavor), contents, locks.system.metadata["distribution"])
-        }
+        if matrix.image.ca_certificates:
+            files[CA_BUNDLE] = ca_bundle(locks.python.entries, certificates(self.project))
+        return files | {SBOM_PATH: self.sbom}
+
+    @property
+    def contents(self) -> list[Entry]:
+        locks = self.locks
+        contents = [*locks.flavor_system.entries, *locks.python.entries, *self.wheels, *self.programs]
+        contents += locks.micromamba.entries if self.project.matrix.flavor(locks.flavor).mamba else ()
+        return contents + list(locks.nvcc.entries if locks.nvcc else ())
+
+    @property
+    def sbom(self) -> bytes:
+        locks = self.locks
+        return write_sbom(self.project.matrix.tag(locks.cell, locks.flavor), self.contents, locks.system)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        described = image_manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
+        if own := sorted(entry.sha256 for entry in (*self.requirements, *self.programs)):
+            described["lock_digest"] = sha256_json([described["lock_digest"], own])
+        return described
 
     def _finish(self, image: Step) -> Step:
         wheels: _Context = dict([runtime_wheel(self.project.runtime)]) if self.locks.cell.has_runtime else {}
-        described = image_manifest(self.project.matrix, self.locks, off_lock=self.off_lock)
-        files = self._context("runtime", wheels, self._settings_files(), editable=True, manifest=described)
+        files = self._context("runtime", wheels, self._settings_files(), editable=True, manifest=self.manifest)
         stage = Step("runtime-stage", self._dockerfiles["wheels"], files, {"PARENT": image})
         return Step("runtime", self._dockerfiles[f"image-{self.locks.flavor}"], {}, {"PARENT": image, "STAGE": stage})

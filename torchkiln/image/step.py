@@ -196,6 +196,17 @@ def micromamba_binary(packages: Iterable[CondaPackage]) -> GeneratedFile:
     return GeneratedFile("micromamba", (package,), partial(conda.extract_program, package))
 
 
+def ca_bundle(packages: Iterable[CondaPackage], own: bytes) -> GeneratedFile:
+    """The public certificate authorities, and then the user's."""
+    package = next(package for package in packages if package.name == "ca-certificates")
+
+    def write(store: Store, to: Path) -> None:
+        conda.extract_file(package, "ssl/cacert.pem", store, to)
+        to.write_bytes(to.read_bytes() + b"\n" + own)
+
+    return GeneratedFile(f"ca-bundle-{sha256_bytes(own)}", (package,), write)
+
+
 def uv_binary(wheels: Iterable[Wheel]) -> GeneratedFile:
     wheel = next(wheel for wheel in wheels if wheel.name == "uv")
 

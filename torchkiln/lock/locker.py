@@ -5,11 +5,12 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import unquote, urlsplit
 
 from debian.debfile import DebFile
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from torchkiln import progress
@@ -21,6 +22,7 @@ from torchkiln.clients.pypi import (
     Indexes,
     SourceOnlyError,
     Target,
+    compatible_files,
     indexes_for,
     list_wheels,
     pip_download,
@@ -170,7 +172,7 @@ def resolve_wheels(
         wheels = [kept[pin] for pin in pins if pin in kept and target.rank(kept[pin].filename) is not None]
         new = sorted(set(pins) - {wheel.pin for wheel in wheels})
         packages = list_wheels(new, target, indexes, folder) if new else []
-        sources = [f"{each['name']}=={each['version']}" for each in packages if not _compatible_files(each, target)]
+        sources = [f"{each['name']}=={each['version']}" for each in packages if not compatible_files(each, target)]
         if sources and ALL_PACKAGES not in only_binary:
             raise SourceOnlyError(sources)
         return wheels, packages
@@ -205,17 +207,8 @@ def resolve_wheels(
         ) from None
 
 
-def _compatible_files(package: dict[str, Any], target: Target) -> dict[str, dict[str, Any]]:
-    """The package's wheels that the target supports, by file name."""
-    files = {
-        file.get("name") or unquote(urlsplit(file.get("url") or file["path"]).path).rpartition("/")[2]: file
-        for file in package.get("wheels", [])
-    }
-    return {name: files[name] for name in sorted(files) if target.rank(name) is not None}
-
-
 def _best_wheel(package: dict[str, Any], target: Target, indexes: Indexes, store: Store) -> Wheel:
-    if not (files := _compatible_files(package, target)):
+    if not (files := compatible_files(package, target)):
         raise ClientError(f"{package['name']} has no wheel for Python {target.python} on {target.platform}")
     filename = max(files, key=lambda name: (-(target.rank(name) or 0), parse_wheel_filename(name)[2]))
     sha256, size = files[filename].get("hashes", {}).get("sha256"), files[filename].get("size", 0)
@@ -243,7 +236,8 @@ class Locker:
     resolver: Resolver = "uv"
     upgrade_all: bool = False
     upgrade: Collection[str] = ()
-    """Packages to upgrade. A system or conda package upgrades its whole lock."""
+    """Names, or requirements such as `urllib3>=2.8.2`. A system or conda package upgrades its whole lock."""
+    created: list[Path] = field(default_factory=list)
     changes: list[PinChange] = field(default_factory=list)
     _done: dict[Path, Lock[Any]] = field(default_factory=dict)
 
@@ -259,6 +253,8 @@ class Locker:
                 write_lock(request.path, lock)
                 if old:
                     self._record(request.path, old, lock)
+                else:
+                    self.created.append(request.path)
             self._done[request.path] = lock
         return self._done[request.path]
 
@@ -269,21 +265,41 @@ class Locker:
     def check_upgrades_were_found(self) -> None:
         names = {canonicalize_name(entry.name) for lock in self._done.values() for entry in lock.entries}
         names |= {canonicalize_name(change.package) for change in self.changes}
-        for name in self.upgrade:
-            if canonicalize_name(name) not in names:
+        for name in self._upgrades:
+            if name not in names:
                 near = difflib.get_close_matches(name, names, n=1)
-                fix = f"did you mean {near[0]}?" if near else "give the name only; versions belong in the matrix."
-                raise InputError(f"no lock has a package {name!r}.", fix)
+                raise InputError(
+                    f"no lock has a package {name!r}.", f"did you mean {near[0]}?" if near else "check it."
+                )
+
+    @cached_property
+    def _upgrades(self) -> dict[str, SpecifierSet]:
+        found = {}
+        for text in self.upgrade:
+            name, versions = re.findall(r"^([^<>=!~]*)(.*)", text, re.DOTALL)[0]
+            try:
+                found[str(canonicalize_name(name.strip()))] = SpecifierSet(versions)
+            except InvalidSpecifier:
+                raise InputError(
+                    f"{text!r} is not a package.", "give a name, or one with versions: 'urllib3>=2.8.2'."
+                ) from None
+        return found
+
+    def with_upgrade_limits(self, request: WheelRequest) -> WheelRequest:
+        """The versions that were asked for hold in this resolution, and then as any pin does."""
+        limits = (f"{name}{versions}" for name, versions in self._upgrades.items() if versions)
+        return replace(request, constraints=(*request.constraints, *limits))
 
     def _should_upgrade(self, name: str) -> bool:
-        return self.upgrade_all or canonicalize_name(name) in map(canonicalize_name, self.upgrade)
+        return self.upgrade_all or canonicalize_name(name) in self._upgrades
 
     def _resolve(self, request: Any, keep: list[Any]) -> Lock[Any]:
         if isinstance(request, DebRequest):
             return resolve_debs(request, self.mirrors, self.store)
         if isinstance(request, CondaRequest):
             return resolve_conda(request, self.mirrors, self.store)
-        return resolve_wheels(request, keep, self.mirrors, self.store, self.resolver)
+        lock = resolve_wheels(self.with_upgrade_limits(request), keep, self.mirrors, self.store, self.resolver)
+        return replace(lock, inputs=request.inputs)
 
     def _record(self, path: Path, old: Lock[E], new: Lock[E]) -> None:
         before, after = ({entry.name: entry.version for entry in lock.entries} for lock in (old, new))

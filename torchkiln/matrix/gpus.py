@@ -99,7 +99,9 @@ def pick_cell(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, plat
     cells = [cell for cell in matrix.newest_first() if platform in cell.platforms]
     supporting = [cell for cell in cells if all(gpu.supports(cell.architectures_on(platform)) for gpu in gpus)]
     if not supporting:
-        raise MachineError(f"no cell supports {described}.", "add a cell that does, or use another GPU.")
+        raise MachineError(
+            f"no cell supports {described}.", "add a cell that does with `torchkiln add`, or use another GPU."
+        )
     first_driver = max((gpu.first_driver for gpu in gpus), default=Version("0"))
 
     def min_driver(cell: Cell) -> str:
@@ -112,7 +114,12 @@ def pick_cell(matrix: Matrix, gpus: Sequence[GpuModel], driver: str | None, plat
             cause = f"driver {driver} is too old for {described}, with any cell."
         else:
             cause = f"driver {driver} is too old for every cell" + (f" that supports {described}." if gpus else ".")
-        raise MachineError(cause, f"upgrade the driver to {min_driver(lowest)} or later, and use {lowest.name}.")
+        other = (
+            "; or add a cell for CUDA 12: torchkiln add 2.10.0"
+            if Version(lowest.cuda).major > 12 and first_driver < Version(lowest.min_driver)
+            else ""
+        )
+        raise MachineError(cause, f"upgrade the driver to {min_driver(lowest)} or later, and use {lowest.name}{other}.")
     if not driver:
         reason = f"supports {described}; it needs driver {min_driver(fitting[0])} or later"
     else:

@@ -13,6 +13,7 @@ from torchkiln.matrix.mirrors import Mirror
 from torchkiln.matrix.table import Table, matching
 
 _SIZE = r"(?i)(\d+) ?([kmg])(?:i?b|i)?"
+_SECRET_NAME = r"(?i)(^|_)(token|key|key_id|pwd|credentials)$|secret|passw"
 
 
 class Mount(Table):
@@ -161,12 +162,21 @@ class Image(Table):
     code: tuple[str, ...] = ()
     """Files and folders of your repository to copy into the image."""
     requirements: str | None = None
-    """A requirements file of your repository, installed in every image."""
+    """Your repository's requirements, installed in every image: a pip requirements file, `pyproject.toml`, `setup.py`,
+    `uv.lock`, `pylock.toml` or conda's `environment.yml`."""
+    extras: tuple[str, ...] = ()
+    """Extras of that project to install too."""
+    groups: tuple[str, ...] = ()
+    """Its dependency groups to install too."""
     indexes: tuple[Address, ...] = ()
     """Private Python indexes, searched before the public one. `${NAME}` is read from the environment."""
     build_env: dict[VariableName, str] = Field(default_factory=dict)
     """Environment variables for building requirements from source, such as `{ MAX_JOBS = "4" }`. The matrix is
     committed, so put no secrets here."""
+    env: dict[VariableName, str] = Field(default_factory=dict)
+    """Environment variables of the image. Anyone with the image can read them, so a secret is refused."""
+    ca_certificates: tuple[str, ...] = ()
+    """PEM files of your repository, with certificate authorities that programs in the image should trust too."""
     mirror: Name | None = None
     """The mirror profile that pip, apt, mamba and the model hub use inside the image."""
     source: Address | None = None
@@ -216,6 +226,9 @@ class Matrix(Table):
         if BASE_FLAVOR not in self.flavors:
             raise ValueError(f"[flavors.{BASE_FLAVOR}] is missing")
         _without_secret("".join(profile.model_dump_json() for profile in self.mirrors.values()))
+        for name, value in self.image.env.items():
+            if re.search(_SECRET_NAME, name) or re.search(r"://[^/\s]*@", value):
+                raise ValueError(f"image.env.{name} would put a secret into the image: pass it with `run -e {name}`")
         if self.flavors[BASE_FLAVOR].mamba:
             raise ValueError(f"mamba belongs in a flavor other than {BASE_FLAVOR}")
         taken = {"system", "python", "tools", "libraries", "requirements", "code", "image", *self.flavors}

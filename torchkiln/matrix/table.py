@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -30,21 +30,26 @@ def matching(pattern: str, meaning: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-def read_table(path: Path, kind: type[T]) -> T:
+def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         if re.search(r"(?m)^(?:[^.=#\n,]*\.){100}", text):  # tomllib's time and memory are quadratic in a key's parts
             raise RecursionError
         document = tomllib.loads(text)
-        if UNDECODABLE in str(document):
+        if UNDECODABLE in text and UNDECODABLE in str(document):
             raise InputError(f"{path} is not UTF-8, as TOML must be.", "save it as UTF-8.")
-        return kind.model_validate(document)
     except RecursionError:
         raise InputError(f"{path} is nested too deeply.", "check that it is the file you meant.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(
             f"{path} is not valid TOML: {error}.", 'fix that line; text goes in straight quotes, as in name = "x".'
         ) from None
+    return document
+
+
+def read_table(path: Path, kind: type[T]) -> T:
+    try:
+        return kind.model_validate(read_toml(path))
     except ValidationError as error:
         problems = "\n".join(f"  {_describe(detail, kind)}" for detail in error.errors()[:8])
         raise InputError(

@@ -33,7 +33,12 @@ def _release(version: str) -> tuple[int, ...]:
 def pip_check(expected: dict[str, Any]) -> str:
     if not importlib.util.find_spec("pip"):
         raise Skipped("the image has no pip")
-    return _run(sys.executable, "-m", "pip", "check")
+    done = subprocess.run([sys.executable, "-m", "pip", "check"], capture_output=True, text=True, check=False)
+    provided = [f"requires {name}, which is not installed" for name in expected["provided"]]
+    faults = [line for line in done.stdout.splitlines() if not any(text in line for text in provided)]
+    if done.returncode and (faults or not done.stdout):
+        raise Failed("\n".join(faults) + done.stderr)
+    return "No broken requirements found."
 
 
 def imports(expected: dict[str, Any]) -> str:

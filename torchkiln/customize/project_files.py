@@ -1,0 +1,232 @@
+"""Finds the file that holds a project's requirements, and reads each format into the form of a requirements file."""
+
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+
+from torchkiln.clients.process import ClientError
+from torchkiln.clients.pypi import uv_export
+from torchkiln.customize.requirements_file import RequirementsFile
+from torchkiln.errors import InputError
+from torchkiln.files import UNDECODABLE, read_text
+from torchkiln.matrix.table import read_toml
+
+PYPROJECT = "pyproject.toml"
+_PATTERNS = (
+    *("uv.lock", "pylock.toml", PYPROJECT, "requirements.txt", "environment.y*ml", "pylock.*.toml"),
+    *("requirements*.txt", "requirements/**/*.txt", "env*.y*ml", "conda*.y*ml", "setup.py"),
+)
+"""In the order of preference."""
+_FOR_DEVELOPERS = r"(?i)(?<![a-z])(dev|tests?|docs?|lint|ci)(?![a-z])"
+
+
+def find_requirements(root: Path) -> list[str]:
+    """The files of the best kind that the project has."""
+    for pattern in _PATTERNS:
+        names = [path.relative_to(root).as_posix() for path in sorted(root.glob(pattern)) if _has_requirements(path)]
+        if names := [name for name in names if not re.search(_FOR_DEVELOPERS, name)]:
+            return names
+    return []
+
+
+def _has_requirements(path: Path) -> bool:
+    if path.name == PYPROJECT:
+        document = read_toml(path)
+        project = document.get("project", {})
+        is_dynamic = "dependencies" in project.get("dynamic", ())
+        return bool(project.get("dependencies") or is_dynamic or "poetry" in document.get("tool", {}))
+    if path.suffix in (".yml", ".yaml"):
+        return bool(re.search(r"(?m)^dependencies *:", read_text(path)))
+    return path.is_file()
+
+
+def read_requirements(path: Path, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> RequirementsFile:
+    reader = _reader_for(path.name)
+    if (extras or groups) and reader not in (_read_pyproject, _read_uv_lock, _read_setup):
+        raise InputError(f"{path} has no extras or groups.", f"drop them, or use {PYPROJECT} or uv.lock.")
+    if not reader:
+        return RequirementsFile.read(path)
+    file = RequirementsFile()
+    try:
+        reader(file, path, extras, groups)
+        SpecifierSet(file.python)
+    except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
+        cause = f"{path} cannot be read: {' '.join(str(error).split())}."
+        raise InputError(cause, "correct it, or name another file with --requirements.") from None
+    return file
+
+
+def _reader_for(name: str) -> Callable[[RequirementsFile, Path, Sequence[str], Sequence[str]], None] | None:
+    readers = {
+        r"uv\.lock": _read_uv_lock,
+        r"pylock(\..+)?\.toml": _read_pylock,
+        r".*\.toml": _read_pyproject,
+        r"setup\.(py|cfg)": _read_setup,
+        r".*\.ya?ml": _read_environment,
+    }
+    return next((reader for pattern, reader in readers.items() if re.fullmatch(pattern, name)), None)
+
+
+def _read_setup(file: RequirementsFile, path: Path, extras: Sequence[str], groups: Sequence[str]) -> None:
+    """Only a build can tell its requirements."""
+    file.add(f".[{','.join(extras)}]" if extras else ".", path)
+
+
+def _read_pyproject(file: RequirementsFile, path: Path, extras: Sequence[str], groups: Sequence[str]) -> None:
+    document = read_toml(path)
+    project, settings = document.get("project", {}), document.get("tool", {}).get("uv", {})
+    file.python = project.get("requires-python", "")
+    file.overrides += map(str, map(Requirement, settings.get("override-dependencies", ())))
+    file.add("\n".join(settings.get("constraint-dependencies", ())), path, constrains=True)
+    for index in settings.get("index", ()):
+        file.add(f"{'--index-url' if index.get('default') else '--extra-index-url'}={index['url']}", path)
+    sources = {canonicalize_name(name): source for name, source in settings.get("sources", {}).items()}
+    for requirement in _listed(document, path, extras, groups):
+        file.add(_from_source(requirement, sources.get(canonicalize_name(requirement.name)), settings, path), path)
+    # As for uv, a project with no build system is a folder of scripts.
+    is_package = "build-system" in document or path.with_name("setup.py").exists() or project.get("dynamic")
+    if settings.get("package", is_package):
+        _read_setup(file, path, extras, groups)
+
+
+def _listed(document: dict[str, Any], path: Path, extras: Sequence[str], groups: Sequence[str]) -> list[Requirement]:
+    """The dependencies that the file spells out. An extra may name the project itself, and a group another group."""
+    project = document.get("project", {})
+    tables = {"extra": project.get("optional-dependencies", {}), "group": document.get("dependency-groups", {})}
+    is_static = project and "optional-dependencies" not in project.get("dynamic", ())
+    seen = set[tuple[str, str]]()
+
+    def of(kind: str, name: str) -> Iterator[Requirement]:
+        known = {canonicalize_name(key): items for key, items in tables[kind].items()}
+        if (key := canonicalize_name(name)) not in known and (kind == "group" or is_static):
+            raise InputError(f"{path} has no {kind} {name!r}.", f"it has: {', '.join(known) or 'none'}.")
+        if (kind, key) not in seen:
+            seen.add((kind, key))
+            yield from expanded(known.get(key, ()))
+
+    def expanded(items: Sequence[Any]) -> Iterator[Requirement]:
+        for item in items:
+            if isinstance(item, dict):
+                yield from of("group", item["include-group"])
+            elif canonicalize_name((each := Requirement(item)).name) != canonicalize_name(project.get("name", "")):
+                yield each
+            else:
+                yield from (found for extra in sorted(each.extras) for found in of("extra", extra))
+
+    asked = [*(("extra", name) for name in extras), *(("group", name) for name in groups)]
+    return [*expanded(project.get("dependencies", ())), *(found for each in asked for found in of(*each))]
+
+
+def _from_source(requirement: Requirement, source: Any, settings: dict[str, Any], path: Path) -> str:
+    """A requirement's line, with the address that `tool.uv.sources` gives it."""
+    source = next(iter(source), {}) if isinstance(source, list) else source or {}
+    if "git" in source:
+        reference = source.get("rev") or source.get("tag") or source.get("branch")
+        address = f"git+{source['git'].removeprefix('git+')}" + (f"@{reference}" if reference else "")
+    elif source.get("workspace"):
+        members = (each for pattern in settings["workspace"]["members"] for each in path.parent.glob(pattern))
+        names = {
+            each: read_toml(each / PYPROJECT)["project"]["name"] for each in members if (each / PYPROJECT).exists()
+        }
+        folders = {canonicalize_name(name): each for each, name in names.items()}
+        address = folders[canonicalize_name(requirement.name)].resolve().as_uri()
+    elif "url" in source or "path" in source:
+        address = source.get("url") or (path.parent / source["path"]).resolve().as_uri()
+    else:
+        return str(requirement)
+    address += f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+    extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+    markers = " and ".join(f"({marker})" for marker in (requirement.marker, source.get("marker")) if marker)
+    return f"{requirement.name}{extras} @ {address}" + (f" ; {markers}" if markers else "")
+
+
+def _read_uv_lock(file: RequirementsFile, path: Path, extras: Sequence[str], groups: Sequence[str]) -> None:
+    """With the project's own file, which may have gained a dependency since it was locked."""
+    if not path.is_file():
+        read_text(path)
+    _read_pyproject(file, path.with_name(PYPROJECT), extras, groups)
+    options = ["--no-default-groups", *(f"--extra={name}" for name in extras), *(f"--group={name}" for name in groups)]
+    pinned = RequirementsFile()
+    try:
+        pinned.add(uv_export(path.parent, options), path)
+    except ClientError as failure:
+        raise InputError(f"uv cannot read {path}:\n{failure.tail()}", f"run `uv lock`, or use {PYPROJECT}.") from None
+    file.lines[:0] = [replace(line, imports=False) for line in pinned.lines]
+    # The lock has a repository's commit, where the project has its branch.
+    remote = [replace(each, imports=False) for each in pinned.direct if not each.address.startswith("file://")]
+    local = {each.address: each for each in (*pinned.direct, *file.direct) if each.address.startswith("file://")}
+    file.direct = [*remote, *local.values()]
+
+
+def _read_pylock(file: RequirementsFile, path: Path, extras: Sequence[str], groups: Sequence[str]) -> None:
+    """Not its hashes: it often has only those of the platform that wrote it."""
+    document = read_toml(path)
+    file.python = document.get("requires-python", "")
+    chosen = {"extras": (), "dependency_groups": document.get("default-groups", ())}
+    for package in document.get("packages", ()):
+        if vcs := package.get("vcs"):
+            line = f"{package['name']} @ {vcs['type']}+{vcs['url']}@{vcs['commit-id']}"
+            line += f"#subdirectory={vcs['subdirectory']}" if "subdirectory" in vcs else ""
+        elif source := package.get("directory") or package.get("archive"):
+            line = f"{package['name']} @ {source.get('url') or (path.parent / source['path']).resolve().as_uri()}"
+        else:
+            line = f"{package['name']}=={package['version']}"
+        # A requirement's marker cannot test for extras and groups, so those become tests that are always or never true.
+        marker = re.sub(
+            r"""["']([\w.-]+)["'] (not )?in (extras|dependency_groups)""",
+            lambda test: f"os_name {'!=' if (test[1] in chosen[test[3]]) != bool(test[2]) else '=='} ''",
+            package.get("marker", ""),
+        )
+        file.add(f"{line} ; {marker}" if marker else line, path)
+    file.lines = [replace(line, imports=False) for line in file.lines]
+
+
+def _read_environment(file: RequirementsFile, path: Path, extras: Sequence[str], groups: Sequence[str]) -> None:
+    # As text, or python=3.10 could become a number.
+    document = yaml.load(read_text(path), yaml.BaseLoader)
+    if not isinstance(document, dict) or not isinstance(document.get("dependencies"), list):
+        raise ValueError("it has no list of dependencies")
+    for item in document["dependencies"]:
+        lines = item["pip"] or [] if isinstance(item, dict) else [item]
+        if not all(isinstance(line, str) and UNDECODABLE not in line for line in lines):
+            raise ValueError("one of its dependencies is a list, or is not UTF-8")
+        if isinstance(item, dict):
+            file.add("\n".join(lines), path)
+        elif item:
+            name, versions = parse_conda_spec(item)
+            if name == "python":
+                file.python = re.sub(r"^==(\d+\.\d+)\b[^,]*$", r"==\1.*", versions)
+            else:
+                file.conda.append(item)
+
+
+def parse_conda_spec(spec: str) -> tuple[str, str]:
+    """The name, and the versions in pip's syntax. Its channel and its build say nothing about a wheel."""
+    if not (found := re.fullmatch(r"(?:.*::)?([\w.-]+) *(.*)", spec.strip())):
+        raise ValueError(f"{spec!r} is not a conda package")
+    rest = re.sub(r"(?<=[<>=!~,]) +| +(?=,)", "", found[2])
+    versions = re.sub(r"(?<=[\w*])[ =].*", "", rest)
+    if fuzzy := re.fullmatch(r"=?(\d[\w.]*?)\.?\*?", versions):
+        versions = f"=={fuzzy[1]}.*" if re.fullmatch(r"[\d.]+", fuzzy[1]) else f"=={fuzzy[1]}"
+    try:
+        return found[1].lower(), str(SpecifierSet(versions))
+    except ValueError:  # such as 1.2|1.3, or openssl's 1.1.1w
+        return found[1].lower(), ""
+
+
+def build_system(folder: Path) -> dict[str, Any]:
+    default = {"requires": ["setuptools", "wheel"], "build-backend": "setuptools.build_meta:__legacy__"}
+    if not (file := folder / PYPROJECT).is_file():
+        return default
+    try:
+        return default | tomllib.loads(file.read_text("utf-8")).get("build-system", {})
+    except ValueError as error:
+        raise ClientError(f"its {PYPROJECT} cannot be read: {error}") from None
