@@ -123,8 +123,8 @@ def init(
         write_workflow(root)
     print(f"Wrote {root / MATRIX_FILE}, for {requirements or 'no requirements of your own'}.")
     _describe(project.matrix.cell())
-    locks = f" and {custom.folder.relative_to(root)}/" if (custom := Requirements.of(project, None)) else ""
-    print(f"Next, in that folder: `torchkiln run -- train SCRIPT.py`. Then commit images/, lockfiles/{locks}.")
+    locks = f"{custom.folder.relative_to(root)}/, " if (custom := Requirements.of(project, None)) else ""
+    print(f"Next, in that folder: `torchkiln run -- train SCRIPT.py`. Then commit {locks}images/ and lockfiles/.")
 
 
 def _own_requirements(root: Path) -> str:

@@ -43,7 +43,7 @@ from torchkiln.lock.requests import (
 )
 from torchkiln.lockfile import Lock, Wheel
 from torchkiln.matrix.mirrors import PYTORCH_INDEX
-from torchkiln.matrix.model import Cell, Image
+from torchkiln.matrix.model import BASE_FLAVOR, Cell, Image
 from torchkiln.matrix.project import BUILT_IN_ROOT, Project
 
 BuildInCell = Callable[["Requirements", ImageLocks, SourceTree, Path], Path]
@@ -114,7 +114,7 @@ class Requirements:
         settings |= {source_digest(each.address): each.config_settings for each in file.direct if each.config_settings}
         rest += filter(None, [settings, self.project.matrix.image.build_env, file.overrides, file.conda])
         return _RequirementsRequest(
-            self.folder / f"{cell.name}-{locks.flavor}-{locks.platform}.txt",
+            self._lock_path(locks),
             locks.target,
             tuple(sorted(set(wanted))),
             tuple(sorted({*file_constraints(file, cell), *locks.flavor_wheels.pins})),
@@ -122,6 +122,9 @@ class Requirements:
             self.sources(locks),
             sha256_json(rest),
         )
+
+    def _lock_path(self, locks: ImageLocks) -> Path:
+        return self.folder / f"{locks.cell.name}-{locks.flavor}-{locks.platform}.txt"
 
     def conda_request(self, locks: ImageLocks, lock: Lock[Wheel]) -> CondaRequest | None:
         """For the programs of an environment.yml."""
@@ -132,6 +135,10 @@ class Requirements:
         def resolve(keep: list[Wheel]) -> Lock[Wheel]:
             if old := read_existing(request):
                 self._restore_kept(locks, old, keep, locker, build)
+            # Every flavor gets the versions that the first one has.
+            if first := locker.resolved.get(self._lock_path(replace(locks, flavor=BASE_FLAVOR))):
+                names = {wheel.name for wheel in first.entries}
+                keep = [*(wheel for wheel in keep if wheel.name not in names), *first.entries]
             try:
                 lock = self._solve(locks, keep, locker, build)
             except UnsatisfiableError as error:

@@ -294,7 +294,8 @@ class Solver:
         try:
             entries = attempt([ALL_PACKAGES])
             self._require_no_far_fallback(wheel.pin for wheel in entries)
-            is_settled = {wheel.pin for wheel in entries} <= {wheel.pin for wheel in preferred}
+            pinned = {line.name for line in self.file.lines if is_pinned(line.requirement)}
+            is_settled = {each.pin for each in entries if each.name not in pinned} <= {each.pin for each in preferred}
             if not builds or is_settled or self.file.prefer_binary or ALL_PACKAGES in self.file.only_binary:
                 return entries
         except UnsatisfiableError as error:

@@ -239,11 +239,11 @@ class Locker:
     """Names, or requirements such as `urllib3>=2.8.2`. A system or conda package upgrades its whole lock."""
     created: list[Path] = field(default_factory=list)
     changes: list[PinChange] = field(default_factory=list)
-    _done: dict[Path, Lock[Any]] = field(default_factory=dict)
+    resolved: dict[Path, Lock[Any]] = field(default_factory=dict)
 
     def update(self, request: Request[E], resolve: Callable[[list[E]], Lock[E]] | None = None) -> Lock[E]:
         """Resolve `request` if its lock is missing, stale or to be upgraded. `resolve` takes the entries to keep."""
-        if request.path not in self._done:
+        if request.path not in self.resolved:
             lock = old = read_existing(request)
             upgrading = {entry.name for entry in old.entries if self._should_upgrade(entry.name)} if old else set()
             if lock is None or not request.matches(lock) or upgrading:
@@ -255,15 +255,15 @@ class Locker:
                     self._record(request.path, old, lock)
                 else:
                     self.created.append(request.path)
-            self._done[request.path] = lock
-        return self._done[request.path]
+            self.resolved[request.path] = lock
+        return self.resolved[request.path]
 
     def read_or_create(self, request: Request[E]) -> Lock[E]:
         """Resolve only a missing lock. A stale one stays an error."""
         return read_current(request) if request.path.exists() else self.update(request)
 
     def check_upgrades_were_found(self) -> None:
-        names = {canonicalize_name(entry.name) for lock in self._done.values() for entry in lock.entries}
+        names = {canonicalize_name(entry.name) for lock in self.resolved.values() for entry in lock.entries}
         names |= {canonicalize_name(change.package) for change in self.changes}
         for name in self._upgrades:
             if name not in names:
