@@ -1,8 +1,10 @@
 """What `torchkiln run` tells a run about its image and its code, and how it gets that image back."""
 
 import json
+import re
 import subprocess
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from torchkiln.clients import daemon
 from torchkiln.clients.store import Store
 from torchkiln.customize.repository import checkout_of
 from torchkiln.errors import BuilderError, InputError
-from torchkiln.files import read_text
+from torchkiln.files import sha256_bytes, write_text
 from torchkiln.image.builder import Builder
 from torchkiln.image.layer_stack import LayerStack
 from torchkiln.image.oci import digest_of
@@ -23,7 +25,7 @@ from torchkiln.matrix.project import MATRIX_FILE, Project, host_platform
 GIT_STATE = "/run/torchkiln/git-state"
 """The commit, and from the next line on the uncommitted diff: the image has no git."""
 _ID_VARIABLE, _TAG_VARIABLE = "TORCHKILN_IMAGE_ID", "TORCHKILN_IMAGE_TAG"
-_RECORD = "kiln-environment.json"
+_EVENTS, _PATCH = "events.jsonl", "uncommitted.diff"
 
 
 def describe_image(image: str, tag: str, project: Project) -> dict[str, str]:
@@ -68,12 +70,13 @@ def image_like(run: Path, builder: Builder) -> tuple[str, str]:
         progress.warn(
             f"the run also had these, installed on top: pip install {' '.join(f'{k}=={v}' for k, v in on_top.items())}"
         )
-    patch = run / git["diff"] if git.get("diff") else None
-    if git and git_state(Path.cwd()) != f"{git['commit']}\n".encode() + (
-        patch.read_bytes() if patch and patch.is_file() else b""
-    ):
+    patch, diff = None, git.get("diff") or ""
+    if diff and git.get("diff_is_whole"):
+        write_text(patch := builder.store.folder("scratch") / f"{sha256_bytes(diff.encode())[:12]}-{_PATCH}", diff)
+    if git and git_state(Path.cwd()) != f"{git['commit']}\n{diff}".encode():
         restore = f"git checkout {git['commit']}" + (f" && git apply {patch}" if patch else "")
-        progress.warn(f"the code here is not the run's. To get that: {restore}")
+        rest = "; `kiln report` shows its uncommitted changes" if diff and not patch else ""
+        progress.warn(f"the code here is not the run's. To get that: {restore}{rest}")
     for name in filter(None, (image.get("id"), image.get("reference"), image["tag"])):
         if daemon.inspect(name) and ("@" in name or _image_id(name) == image.get("id")):
             return name, image["tag"]
@@ -87,19 +90,19 @@ def image_like(run: Path, builder: Builder) -> tuple[str, str]:
 
 
 def _last_start(run: Path) -> dict[str, Any]:
-    try:
-        start: dict[str, Any] = json.loads(read_text(run / _RECORD))["starts"][-1]
-        if not start["image"]:
-            raise InputError(f"{run} was not made in an image of torchkiln.", f"{run / _RECORD} lists its packages.")
-        words = [
-            *(start["image"][key] for key in ("tag", "cell", "flavor", "lock_digest")),
-            (start.get("git") or {}).get("commit", ""),
-        ]
-        if not all(isinstance(word, str) and not word.startswith("-") for word in words):
-            raise ValueError
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(f"{run / _RECORD} is damaged.", "copy the run folder again.") from None
-    return start
+    if not (run / _EVENTS).is_file():
+        raise InputError(f"{run} is not a run folder.", "give --like the folder that train wrote, such as runs/NAME.")
+    found = None
+    with (run / _EVENTS).open("rb") as lines:
+        for line in (line for line in lines if b'"environment"' in line):
+            with suppress(ValueError, LookupError, TypeError):
+                environment = json.loads(line)["environment"]
+                words = [environment["image"][key] for key in ("tag", "cell", "flavor", "lock_digest")]
+                found = environment if all(re.fullmatch(r"\w[\w.:-]*", word) for word in words) else found
+    if not found:
+        cause = f"{run} names no image: it was made outside one, or by an earlier version of torchkiln."
+        raise InputError(cause, "name the cell yourself; `kiln report` shows what the run has recorded.")
+    return dict(found)
 
 
 def _rebuilt(run: Path, start: dict[str, Any], patch: Path | None, builder: Builder) -> str:

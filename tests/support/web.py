@@ -48,11 +48,12 @@ class _Handler(BaseHTTPRequestHandler):
         data = site.replaced.get(path.name, path.read_bytes() if path.is_file() else None)
         if data is None:
             return self.send_error(404)
-        asked = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", "")) if site.ranges else None
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")) if site.ranges else None
         start = int(asked[1]) if asked else 0
         self.send_response(206 if asked else 200)
         if asked:
-            self.send_header("Content-Range", f"bytes {start}-{len(data) - 1}/{len(data)}")
+            size, data = len(data), data[: int(asked[2]) + 1 if asked[2] else None]
+            self.send_header("Content-Range", f"bytes {start}-{len(data) - 1}/{size}")
         self.send_header("Content-Type", mimetypes.guess_type(path.name)[0] or "application/octet-stream")
         self.send_header("Content-Length", str(len(data) - start))
         self.send_header("Cache-Control", "no-store")
@@ -83,7 +84,7 @@ def dead_address():
 
 
 @contextmanager
-def flaky_link(target, should_break, *, times):
+def flaky_link(target, should_break, *, times, answer=b""):
     """Passes connections on to HOST:PORT, and cuts the first `times` in which the client sends what `should_break`."""
 
     class Relay(BaseRequestHandler):
@@ -95,6 +96,9 @@ def flaky_link(target, should_break, *, times):
                         return
                     if ready[0] is self.request and server.breaks < times and should_break(data):
                         server.breaks += 1
+                        self.request.sendall(answer)
+                        if answer:  # closing with the body unread would reset the connection
+                            select.select([self.request], [], [], 0.1)[0] and self.request.recv(65536)
                         return
                     (far if ready[0] is self.request else self.request).sendall(data)
 

@@ -255,7 +255,13 @@ def uv_resolve(
         if source := re.search(r"Failed to (?:download and )?build\s+`([\w.-]+==[^`]+)`", failure.output):
             raise SourceOnlyError([source[1]]) from None
         raise
-    return re.findall(r"^[\w.-]+==\S+", pins, re.MULTILINE)
+    return _pins_in(pins)
+
+
+def _pins_in(text: str) -> list[str]:
+    """A wheel that was given by its URL is listed so."""
+    by_url = (parse_wheel_filename(unquote(name)) for name in re.findall(r"(?m)^[\w.-]+ @ \S*/(\S+\.whl)", text))
+    return [*re.findall(r"(?m)^[\w.-]+==\S+", text), *(f"{name}=={version}" for name, version, _, _ in by_url)]
 
 
 def list_wheels(pins: Sequence[str], target: Target, indexes: Indexes, folder: Path) -> list[dict[str, Any]]:
@@ -291,7 +297,7 @@ def pip_tools_resolve(requirements: Sequence[str], python: Path, indexes: Indexe
     options += ["-c", "constraints.txt", "-o", "pins.txt"]
     # Run in `folder`: in a checkout, our build.py would shadow the `build` that pip-tools imports.
     _run_pip([python, "-m", "piptools", "compile", *options, "wanted.in"], indexes, folder, env={"PYTHONPATH": ""})
-    return re.findall(r"^[\w.-]+==\S+", (folder / "pins.txt").read_text(), re.MULTILINE)
+    return _pins_in((folder / "pins.txt").read_text())
 
 
 # Its warnings would show URLs with their tokens.

@@ -49,6 +49,12 @@ class Store:
             file.unlink()
         return sha256
 
+    def add_copy(self, file: Path) -> str:
+        if self.has(sha256 := sha256_file(file)):
+            return sha256
+        with self.scratch() as folder:
+            return self.add(shutil.copyfile(file, folder / file.name))
+
     def folder(self, name: str) -> Path:
         path = self.root / name
         path.mkdir(parents=True, exist_ok=True)

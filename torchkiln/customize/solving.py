@@ -23,7 +23,6 @@ from torchkiln.customize.requirements_file import RequirementLine, RequirementsF
 from torchkiln.customize.source_wheels import Source, SourceWheels
 from torchkiln.errors import InputError
 from torchkiln.fetch import Fetcher
-from torchkiln.files import sha256_file
 from torchkiln.lock.locker import Locker, UnsatisfiableError, resolve_wheels
 from torchkiln.lock.requests import ImageLocks, WheelRequest, wheels_request
 from torchkiln.lockfile import Lock, Wheel
@@ -178,10 +177,13 @@ class Solver:
         if found := find_conflicts([*self.file.lines, *self.file.constraints], cell, pins):
             raise UnsatisfiableError(";\n".join(dict.fromkeys(found)) + ".", "")
         direct = [self._build(source_of(each)) for each in self.file.direct]
-        self._direct = [f"{w.name}{each.extras}=={w.version}" for w, each in zip(direct, self.file.direct, strict=True)]
+        # By its path, since the index may have a release of the same version.
+        paths = (self.source_wheels.folders.find(wheel.filename) for wheel in direct)
+        named_files = zip(direct, self.file.direct, filter(None, paths), strict=True)
+        self._direct = {wheel: f"{wheel.name}{each.extras} @ {path.as_uri()}" for wheel, each, path in named_files}
         self._kept = {wheel.pin for wheel in keep}
         wanted = [str(without_cuda_suffix(line.requirement, cell)) for line in self.file.lines]
-        wanted += [*self._direct, *(wheel.pin for wheel in fixed if wheel.name in cell.torch_pins)]
+        wanted += [*self._direct.values(), *(wheel.pin for wheel in fixed if wheel.name in cell.torch_pins)]
         limits = (*file_constraints(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed))
         request = replace(self.request, requirements=tuple(wanted), constraints=limits)
         entries = self._resolve(request, [*keep, *cell_wheels.entries])
@@ -218,7 +220,10 @@ class Solver:
     def _alone(self) -> dict[str, str]:
         """What the file would get with a torch of its own choice."""
         cell, locker = self.locks.cell, self.locker
-        wanted = [*(str(without_cuda_suffix(line.requirement, None)) for line in self.file.lines), *self._direct]
+        wanted = [
+            *(str(without_cuda_suffix(line.requirement, None)) for line in self.file.lines),
+            *self._direct.values(),
+        ]
         limits = [
             *cell.constraints,
             *(str(without_cuda_suffix(each.requirement, None)) for each in self.file.constraints),
@@ -237,7 +242,7 @@ class Solver:
             if name not in loose or Version(version) >= (newest := Version(self._alone.get(name, version))):
                 continue
             self._kept.add(f"{name}=={version}")
-            if (torch := self._alone.get("torch", cell.torch)) == cell.torch:
+            if not (torch := self._other_torch_for(f"{name}=={newest}")):
                 continue
             needs = f"{name} {newest} needs torch {torch}, and {cell.name} has torch {cell.torch}"
             if newest.major == Version(version).major and newest.minor - Version(version).minor < _FAR_RELEASES:
@@ -246,6 +251,15 @@ class Solver:
             error = OtherTorchError(f"{needs}.\nThe newest that accepts this torch is {name}=={version}.", "")
             error.version = torch
             raise error
+
+    def _other_torch_for(self, pin: str) -> str | None:
+        """None if something else than the cell's torch has held it back."""
+        indexes = indexes_for(self.locker.mirrors, self._with_links(self.request).sources, None)
+        for limits in ([f"torch=={self.locks.cell.torch}"], []):
+            with suppress(ClientError):
+                found = resolve_alone([pin], limits, self.locks.target, indexes, self.locker.store)[0]
+                return None if limits else found.get("torch")
+        return None
 
     def _with_links(self, request: WheelRequest) -> WheelRequest:
         links = (*self.source_wheels.folders.urls(), *request.sources.find_links)
@@ -282,11 +296,16 @@ class Solver:
     def _resolve(self, request: WheelRequest, preferred: Sequence[Wheel], *, builds: bool = True) -> Sequence[Wheel]:
         def attempt(only_binary: Iterable[str]) -> Sequence[Wheel]:
             now = self.locker.with_upgrade_limits(self._with_links(request))
-            # Later ones win: wheels built here over the index's of the same version, and the cell's over both.
+            # Of one version, later ones win: the index's wheel, one built here, the cell's, and one given by URL.
             pins = {wheel.pin for wheel in preferred}
             names = {wheel.name for wheel in self.built}
             cell_wheels = [wheel for wheel in self.locks.flavor_wheels.entries if wheel.pin in pins]
-            files = [*(wheel for wheel in preferred if wheel.name not in names), *self.built, *cell_wheels]
+            files = [
+                *(wheel for wheel in preferred if wheel.name not in names),
+                *self.built,
+                *cell_wheels,
+                *self._direct,
+            ]
             locker = self.locker
             return resolve_wheels(now, files, locker.mirrors, locker.store, locker.resolver, tuple(only_binary)).entries
 
@@ -322,7 +341,7 @@ class Solver:
     def _build(self, source: Source) -> Wheel:
         if not (path := self.source_wheels.get_or_build(source)):
             raise SourceOnlyError([source.name])
-        self.built.append(wheel := Wheel.named(path.name, path.stat().st_size, sha256_file(path)))
+        self.built.append(wheel := Wheel.named(path.name, path.stat().st_size, self.locker.store.add_copy(path)))
         return wheel
 
     def _match_the_file(self, wheel: Wheel) -> Wheel:

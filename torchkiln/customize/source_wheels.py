@@ -128,7 +128,7 @@ class SourceWheels:
             except ClientError as failure:
                 raise InputError(
                     f"{source.location}: cannot build a wheel of {source.name}:\n{failure.tail(10)}",
-                    "check its name, URL and hash, pin a version that has a wheel, or give a wheel file instead.",
+                    "check the network, its name, URL and hash; pin a version that has a wheel; or give a wheel file.",
                 ) from None
             if kind != "shared":
                 write_text(self.folders.links / ".gitignore", _KEEP_ALL)
@@ -143,23 +143,20 @@ class SourceWheels:
 
     def restore(self, wheel: Wheel, source: Source, inputs: Sequence[str]) -> None:
         """Makes a locked wheel again, in a clone that lacks it."""
-        if self.folders.find(wheel.filename) or (COMMITTED in inputs and self.store.has(wheel.sha256)):
-            return
-        if COMMITTED in inputs:
-            raise InputError(
-                f"{wheel.filename} was built when it was locked, and is missing from {self.folders.root}.",
-                f"where it was locked, run `git add --force {self.folders.root.name}` and commit; "
-                f"or build it anew with `torchkiln lock --upgrade-package {wheel.name}`.",
-            )
-        if self.store.has(wheel.sha256):
+        is_stored, found = self.store.has(wheel.sha256), self.folders.find(wheel.filename)
+        if is_stored and not found and COMMITTED not in inputs:
             _save_wheel(self.store.verified(wheel), wheel.filename, self._pointers(source)["shared"], inputs)
-        elif (made := self.get_or_build(source, inputs)) and sha256_file(made) != wheel.sha256:
+        if is_stored or (found and self.store.add_copy(found) == wheel.sha256):
+            return
+        fix = f"where it was locked, run `git add --force {self.folders.root.name}` and commit; "
+        fix += f"or build it anew with `torchkiln lock --upgrade-package {wheel.name}`."
+        if COMMITTED in inputs:
+            state = "is another file, or a Git LFS pointer, in" if found else "is missing from"
+            raise InputError(f"{wheel.filename} was built when it was locked, and {state} {self.folders.root}.", fix)
+        self.forget(source)
+        if (made := self.get_or_build(source, inputs)) and self.store.add_copy(made) != wheel.sha256:
             made.unlink()
-            raise InputError(
-                f"{source.location}: {source.name} no longer gives the wheel that was locked.",
-                f"where it was locked, run `git add --force {self.folders.root.name}` and commit; "
-                f"or accept the change with `torchkiln lock --upgrade-package {wheel.name}`.",
-            )
+            raise InputError(f"{source.location}: {source.name} no longer gives the wheel that was locked.", fix)
 
     def forget(self, source: Source) -> None:
         for pointer in self._pointers(source).values():

@@ -209,6 +209,7 @@ class CommandChild(Child):
         self._stored |= {"settings": given, "torchrun": torchrun, "has_secrets": hidden != self.words}
         self._stored |= {} if resume_args is None else {"resume_args": hidden[len(command.words) :]}
         self._gpus: tuple[Gpu, ...] = ()
+        self._driver: str | None = None
         self._recorder: Recorder | None = None
         self._upload_time: UploadTime | None = None
         self._own_outcome: Outcome | None = None
@@ -230,7 +231,7 @@ class CommandChild(Child):
     def prepare(self) -> None:
         settings = self.settings
         machine = require_usable_machine(device=settings.device, out=settings.out)
-        self.ranks = self.count_ranks(machine) if self._torchrun else 0
+        self.ranks, self._driver = self.count_ranks(machine) if self._torchrun else 0, machine.driver
         prepare_environment(machine, settings, processes=self.ranks or 1)
         if settings.device != "cpu" and machine.gpus:
             self._gpus = (machine.gpus[machine.index_of(settings.device)],) if ":" in settings.device else machine.gpus
@@ -283,7 +284,7 @@ class CommandChild(Child):
             if record.exists() and not self._code_in(record.path):
                 has_resumed = is_resuming or Attempts.of(record.folder).is_resuming
                 keep_earlier_files(record, self._synced(), continues=continues, is_resuming=has_resumed)
-            recorder.begin(nodes=self.cluster.nodes, continues=continues, is_resuming=is_resuming)
+            recorder.begin(driver=self._driver, nodes=self.cluster.nodes, continues=continues, is_resuming=is_resuming)
             self._began = self._began or Attempts.of(record.folder).last_began
             environ[REPORT_TO] = os.fspath(recorder.progress.path)
         argv = [*argv, *(self._resume_args or ())] if is_resuming else argv

@@ -56,6 +56,7 @@ from kiln.observe.monitor import (
 from kiln.run_files import COMMAND, EVENTS, FORMAT, JOB, MEMORY_SUMMARY, REPORTED
 from kiln.rundir.completeness import Completeness, is_aside, is_log
 from kiln.rundir.folder import SECOND, Attempts, file_system_time, marked_alive, write_command
+from kiln.rundir.provenance import changes_since_last_start, describe_environment
 from kiln.rundir.records import CommandRecord, validation_scores
 from kiln.settings import Settings
 from kiln.signals import PAUSED
@@ -212,13 +213,15 @@ class Recorder:
         if cut_off := Completeness(self._folder, files, self._attempts).half_written_checkpoints():
             self.note(f"{', '.join(cut_off)} was half-written, and was moved to {self._folder.move_aside(cut_off)}")
 
-    def begin(self, *, nodes: int, continues: bool, is_resuming: bool) -> None:
+    def begin(self, *, driver: str | None, nodes: int, continues: bool, is_resuming: bool) -> None:
         self._attempts = self._attempts.started(self._folder, continues=continues, is_resuming=is_resuming)
         self._attempts.write(self._folder)
         write_command(self._folder, self._command)
         self._intact_at = time.monotonic()
         self.progress.reset()
         self._resources.reset(time.monotonic())
+        environment = describe_environment(self._gpus, driver)
+        changes = changes_since_last_start(self._record.path / EVENTS, environment)
         self._started = Started(
             model=self._command["name"],
             **dict.fromkeys(("parameters", "train_samples", "val_samples", "epochs", "steps", "batch_size"), 0),
@@ -227,8 +230,11 @@ class Recorder:
             ranks=max(1, len(self._gpus)) * nodes,
             card=self._gpus[0].name if self._gpus else None,
             began=None if self._starts else started_at(),
+            environment=environment,
         )
         self.stream.emit(self._started)
+        for change in changes:
+            self.note(change.message)
         self._starts += 1
 
     def poll(self, *, is_running: bool = True) -> None:

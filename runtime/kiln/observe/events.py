@@ -78,6 +78,9 @@ class Started(Event):
     """Name of the GPU, if one is used. Each rank has one."""
     began: float | None = None
     """Unix time at which the command started. It is null for a restart after a rank failed."""
+    environment: dict[str, Any] | None = None
+    """What made the run: `image` (`tag`, `reference`, `id`, `cell`, `flavor`, `lock_digest`), `git` (`commit`, `diff`,
+    `diff_is_whole`), `python`, `packages` (those that differ from the image's), `gpus` and `driver`."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,8 +37,8 @@ _NOTHING_ELSE: dict[str, Any] = dict.fromkeys(
 
 _PAUSES = (2, 10, 30)
 _TIMEOUT_SECONDS = 15
-_MOST_CHARACTERS = 1800
-"""Discord's limit is 2,000."""
+_MOST_BYTES = 1800
+"""Discord's limit is 2,000 characters, and WeCom's 2,048 bytes."""
 
 
 class Outlet(Protocol):
@@ -274,7 +274,7 @@ def to_webhook() -> None:
 
 def body_for(host: str, message: dict[str, Any]) -> dict[str, Any]:
     """The payload in each chat service's format, escaped so that the text cannot become a mention or a link."""
-    text = message["text"][:_MOST_CHARACTERS]
+    text = message["text"].encode(errors="replace")[:_MOST_BYTES].decode(errors="ignore")
 
     def is_at(*domains: str) -> bool:
         return any(f".{host}".endswith(f".{domain}") for domain in domains)

@@ -35,6 +35,7 @@ from kiln.report.charts import (
     resource_charts,
 )
 from kiln.run_files import LOG, TRIALS
+from kiln.rundir.provenance import rows_of
 from kiln.rundir.records import record_of
 from kiln.settings.resolve import given_in
 from kiln.settings.value_types import Price
@@ -94,7 +95,10 @@ def about_one(run: Billed) -> dict[str, Any]:
     remarks = run.cost["text"].splitlines() if run.cost else []
     if limit := subject.summary.get("limit"):
         remarks.append(limit_line(limit))
+    environment = next((record.get("environment") for record in subject.of("start")[::-1]), None) or {}
     return {
+        "environment": rows_of(environment) if environment else {},
+        "diff": (environment.get("git") or {}).get("diff"),
         "name": subject.name,
         "job": subject.job,
         "start": next(iter(subject.of("start")[::-1]), None),

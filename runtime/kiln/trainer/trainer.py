@@ -49,6 +49,7 @@ from kiln.observe.terminal import baseline_warning
 from kiln.plan import Plan
 from kiln.run_files import CHECKPOINTS, EVENTS, MEMORY_SUMMARY, SETTINGS, SUMMARY
 from kiln.rundir.folder import RunFolder, UploadTime, disk_space_warning, ephemeral_disk_warning
+from kiln.rundir.provenance import changes_since_last_start, describe_environment
 from kiln.settings import Settings
 from kiln.signals import Stopped, StopSignal
 from kiln.system.machine import Gpu, Machine
@@ -301,6 +302,9 @@ class Trainer:
     def _first_events(self, resume_events: list[Event], *, resumed: bool) -> Iterator[Event]:
         task, schedule = self._task, self._schedule
         yield from (event for event in resume_events if isinstance(event, Faulted))  # it belongs to the previous start
+        gpus = [gpu] * self._strategy.world_size if (gpu := self._gpu()) else []
+        environment = describe_environment(gpus, self._machine.driver) if self._strategy.is_global_zero else None
+        changes = changes_since_last_start(self._folder.path / EVENTS, environment) if environment else []
         yield Started(
             model=self._settings.model or type(task).__name__,
             parameters=count_parameters(self._model),
@@ -312,9 +316,11 @@ class Trainer:
             lr=schedule.peak_lr,
             torch=str(torch.__version__),
             ranks=self._strategy.world_size,
-            card=gpu.name if (gpu := self._gpu()) else None,
+            card=gpu.name if gpu else None,
             began=started_at() if not restart_cause() else None,
+            environment=environment,
         )
+        yield from changes
         yield DataDescribed(rows=task.describe_data() | {"trainable parameters": describe_trainable(self._model)})
         yield from (event for event in resume_events if not isinstance(event, Faulted))
         if task.selection and not resumed:

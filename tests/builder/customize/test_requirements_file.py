@@ -68,7 +68,7 @@ def test_it_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("numpy=1.21.2=py38h20f2e39_0", "conda's syntax"),
         ("pip install numpy", r"requirements.txt:2: `pip install numpy` is not a requirement"),
         ("certifi @ file:///croot/certifi_1671/work/certifi", "pip list --format=freeze"),
-        ("-e .", "image.code"),
+        ("-e .", "no pyproject.toml or setup.py"),
         ("-r requirements.txt", "includes itself"),
         ("-r gone.txt", "cannot read .*gone.txt"),
         ("http://files.example.test/flash_attn.whl", "not a valid wheel file name"),

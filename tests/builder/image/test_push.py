@@ -167,3 +167,42 @@ def test_a_registry_that_takes_no_uploads(built, tmp_path):
 @pytest.mark.parametrize("text", ["team", "localhost/Team", "me:a/s3cret@localhost/team"])
 def test_an_invalid_registry_is_refused(small, text):
     assert "s3cret" not in small("push", "--registry", text).refused(2, "HOST/NAMESPACE").err
+
+
+def test_podmans_login_is_used_beside_dockers_empty_settings(built, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    env = {"DOCKER_CONFIG": str(tmp_path), "REGISTRY_AUTH_FILE": str(tmp_path / "auth.json")}
+    with registry(tmp_path / "registry", login=("ci", "s3cret")) as address:
+        (tmp_path / "auth.json").write_text(json.dumps({"auths": {f"{address}/team": {"auth": "Y2k6czNjcmV0"}}}))
+        (pushed,) = built("push", "--registry", f"{address}/team", "--json", env=env).json()
+        same = built("diff", pushed["pinned"], TAG, "--json", env=env).json()
+    assert same == {"packages": [], "layers": [], "bytes_to_pull": 0, "is_estimate": False}
+    (built.root / "images/digests.json").unlink()
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "message", "path", "said"),
+    [
+        (403, "DENIED", "adding 1 GiB of storage will exceed the configured upper limit", "/manifests/", "quota"),
+        (412, "PRECONDITION", "Failed due to 'a:b' configured as immutable.", "/manifests/", "names another image"),
+        (400, "TAG_INVALID", "it cannot be overwritten because the repository is immutable", "-runtime ", None),
+    ],
+    ids=["Harbor's quota", "Harbor's immutable tag", "ECR's immutable tag"],
+)
+def test_a_refusal_gets_its_own_advice_and_no_retry(built, tmp_path, status, code, message, path, said):
+    """The registries' answers are stood in for."""
+    body = json.dumps({"errors": [{"code": code, "message": message}]})
+    answer = f"HTTP/1.1 {status} No\r\nContent-Length: {len(body)}\r\nConnection: close\r\n\r\n{body}".encode()
+
+    def is_refused(sent):
+        return sent.startswith(b"PUT") and path.encode() in sent.partition(b"\r")[0]
+
+    with registry(tmp_path) as address, flaky_link(address, is_refused, times=99, answer=answer) as link:
+        result = built("push", "--registry", link.address, "--json")
+    assert "trying again" not in result.err
+    if said:
+        result.refused(1, said)
+    else:
+        (pushed,) = result.json()
+        assert (pushed["reference"], "is immutable" in result.err) == (pushed["pinned"], True)
+        (built.root / "images/digests.json").unlink()
