@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -135,10 +136,10 @@ class Requirements:
         def resolve(keep: list[Wheel]) -> Lock[Wheel]:
             if old := read_existing(request):
                 self._restore_kept(locks, old, keep, locker, build)
-            # Every flavor gets the versions that the first one has.
+            # Every flavor gets the versions that the first one has, where it can.
             if first := locker.resolved.get(self._lock_path(replace(locks, flavor=BASE_FLAVOR))):
-                names = {wheel.name for wheel in first.entries}
-                keep = [*(wheel for wheel in keep if wheel.name not in names), *first.entries]
+                with suppress(UnsatisfiableError):
+                    return self._solve(locks, [*keep, *first.entries], locker, build, held=first.pins)
             try:
                 lock = self._solve(locks, keep, locker, build)
             except UnsatisfiableError as error:
@@ -200,13 +201,18 @@ class Requirements:
         return SourceWheels(WheelFolders(self.folder, locks), self.workspace, env, indexes, locker.store, in_cell)
 
     def _solve(
-        self, locks: ImageLocks, keep: Sequence[Wheel], locker: Locker, build: BuildInCell | None
+        self,
+        locks: ImageLocks,
+        keep: Sequence[Wheel],
+        locker: Locker,
+        build: BuildInCell | None,
+        held: Sequence[str] = (),
     ) -> Lock[Wheel]:
         python, platform = locks.cell.python, locks.platform
         file, programs = with_conda_mapped(self.file, self.path, platform, locker.mirrors, locker.store)
         own = self._source_wheels(locks, locker, build)
         solver = Solver(self.project, for_image(file, python, platform), locks, self.request(locks), locker, own)
-        lock, names = solver.solve(keep)
+        lock, names = solver.solve(keep, held)
         direct = [names.pop(0) if applies(each.marker, python, platform) else _SKIPPED for each in file.direct]
         header = {DIRECT_KEY: " ".join(direct), _CONDA_KEY: " ".join(programs), **lock.metadata}
         return replace(lock, metadata={name: value for name, value in header.items() if value})

@@ -169,7 +169,7 @@ class Solver:
     source_wheels: SourceWheels
     built: list[Wheel] = field(default_factory=list)
 
-    def solve(self, keep: Sequence[Wheel]) -> tuple[Lock[Wheel], list[str]]:
+    def solve(self, keep: Sequence[Wheel], held: Sequence[str] = ()) -> tuple[Lock[Wheel], list[str]]:
         """Also returns the names of the file's URLs. Raises SourceOnlyError if `source_wheels` may not build."""
         cell, cell_wheels = self.locks.cell, self.locks.flavor_wheels
         fixed = fixed_wheels(cell_wheels.entries)
@@ -184,7 +184,7 @@ class Solver:
         self._kept = {wheel.pin for wheel in keep}
         wanted = [str(without_cuda_suffix(line.requirement, cell)) for line in self.file.lines]
         wanted += [*self._direct.values(), *(wheel.pin for wheel in fixed if wheel.name in cell.torch_pins)]
-        limits = (*file_constraints(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed))
+        limits = (*file_constraints(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed), *held)
         request = replace(self.request, requirements=tuple(wanted), constraints=limits)
         entries = self._resolve(request, [*keep, *cell_wheels.entries])
         versions = {wheel.name: wheel.version for wheel in cell_wheels.entries}
@@ -279,10 +279,12 @@ class Solver:
         request = replace(request, requirements=(*own, *whole))
         preferred = [*(wheel for wheel in (*keep, *locks.flavor_wheels.entries) if wheel.name not in taken), *chosen]
         held = (*request.constraints, *(wheel.pin for wheel in chosen if wheel.name in named))
-        with suppress(UnsatisfiableError):
-            return self._resolve(replace(request, constraints=held), preferred, builds=False)
-        with suppress(UnsatisfiableError):
-            return self._resolve(request, preferred, builds=False)
+        # Left to itself, the resolver would rather take a library back by years than move a second one by a month.
+        others = (wheel for wheel in locks.flavor_wheels.entries if wheel.name not in taken)
+        floors = [f"{wheel.name}>={major}" for wheel in others if 0 < (major := Version(wheel.version).major) < 100]
+        for constraints in ((*held, *floors), held, request.constraints):
+            with suppress(UnsatisfiableError):
+                return self._resolve(replace(request, constraints=constraints), preferred, builds=False)
         # The user's pins matter more than a library that the image offers.
         needed, fitting = replace(request, requirements=own), chosen
         for text in sorted(set(whole) - set(own), key=lambda text: (text in optional, text)):

@@ -39,7 +39,7 @@ def test_run_has_the_matrixs_variables_and_dockers_options(team, tmp_path):
     team.write("vars.env", "# none\r\nA=1 2\r\nB=file\r\n")
     commit(team)
     program = (
-        "import os, ssl, json; trusted = [str(each['subject']) for each in ssl.create_default_context().get_ca_certs()]; "
+        "import os, ssl, json; trusted = [each['subject'] for each in ssl.create_default_context().get_ca_certs()]; "
         "print(json.dumps([dict(os.environ), trusted, open(os.environ['SSL_CERT_FILE']).read(), os.listdir('/keys'), "
         "open('/run/torchkiln/git-state').read()]))"
     )
