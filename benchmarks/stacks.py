@@ -25,6 +25,7 @@ STACKS = {
         "import numpy, ultralytics; ultralytics.YOLO('yolov8n.yaml')(numpy.zeros((64, 64, 3), 'uint8')); "
         "print('ultralytics', ultralytics.__version__)",
     ),
+    "vllm": ("runtime", "import vllm; from vllm import LLM, SamplingParams; print('vllm', vllm.__version__)"),
     "cuda-extension": (
         "runtime",
         "import shutil, torch, torchsort, torchsort.isotonic_cuda; assert not shutil.which('nvcc'); "
@@ -37,6 +38,9 @@ def try_out(name: str, cell: list[str]) -> None:
     flavor, script = STACKS[name]
     with tempfile.TemporaryDirectory() as folder:
         file, start = shutil.copy(CHECKOUT / f"examples/stacks/{name}.txt", Path(folder)), time.monotonic()
+        if name == "vllm":  # it pins a torch of its own
+            torchkiln("init", folder, "--name=torchkiln-vllm", "--requirements=vllm.txt").ok()
+            cell = ["--matrix", folder]
         options = [*cell, "--flavor", flavor, "--requirements", file]
         (built,) = torchkiln("build", *options, "--json").json()
         seconds = time.monotonic() - start

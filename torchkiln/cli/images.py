@@ -290,12 +290,14 @@ def diff(
     mirror: Mirror = None,
     as_json: Json = False,
 ) -> None:
-    """Show which packages differ, and how much a machine that has A must pull to get B.
+    """Compare two locks, git revisions or images.
+
+    Shows which packages differ, and how much a machine that has A must pull to get B.
 
     \b
     Examples:
       torchkiln diff HEAD~1
-      torchkiln diff registry.example.com/team/lab:2.14.1-cuda13.0-runtime lab:2.14.1-cuda13.0-runtime
+      torchkiln diff example.com/team/lab:TAG lab:TAG
     """
     builder = make_builder(context, mirror, locked=True)
     before, after = (read_contents(name, builder, cell, flavor) for name in (old, new or str(builder.project.root)))

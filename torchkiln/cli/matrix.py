@@ -88,7 +88,7 @@ def init(
     \b
     Examples:
       torchkiln init
-      torchkiln init --requirements pyproject.toml --extra train --code src --apt ffmpeg
+      torchkiln init -r pyproject.toml --extra train --code src --apt ffmpeg
     """
     root = folder.resolve()
     if ci and (root / MATRIX_FILE).exists():
@@ -228,7 +228,9 @@ def lock(
     upgrade: Annotated[bool, Option("--upgrade", help="Upgrade every package to its newest version.")] = False,
     upgrade_package: Annotated[
         Repeated,
-        Option("--upgrade-package", "-P", metavar="NAME", help="Upgrade this package, or 'NAME>=VERSION'. Repeatable."),
+        Option(
+            "--upgrade-package", "-P", metavar="NAME", help="Upgrade this package; versions may follow. Repeatable."
+        ),
     ] = None,
     resolver: Annotated[Resolver, Option(metavar="NAME", help="Resolver for Python packages: uv or pip-tools.")] = "uv",
     requirements: RequirementsOption = None,

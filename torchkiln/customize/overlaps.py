@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,10 +23,8 @@ from torchkiln.lockfile import Wheel
 LISTINGS_FOLDER = "listings"
 _PARALLEL_READS = 16
 _CODE = re.compile(r"\.(py|so[.\d]*)$")
-_STRAY = re.compile(
-    r"(tests?|testing|docs?|examples?|scripts?|benchmarks?|tools|utils|src|build)/|(setup|conftest)\.py"
-)
-"""Many wheels hold these by mistake, and nothing imports them."""
+_STRAY = re.compile(r"(tests?|docs?|examples?|scripts?|benchmarks?)/")
+"""These may outnumber a small package's own files."""
 _NAMESPACE_BYTES = 1500
 """Packages that share a namespace each bring a short __init__.py."""
 
@@ -46,12 +45,16 @@ def overwritten_wheels(
     if set(wheels) <= set(of_the_cell):
         return {}
     listings = _listings(wheels, fetcher, target)
+    # Beside their package, many wheels hold a build script or tests by mistake, which nothing imports.
+    tops = {wheel: Counter(path.partition("/")[0] for path in listing) for wheel, listing in listings.items()}
+    main = {wheel: max(counts, key=counts.__getitem__, default="") for wheel, counts in tops.items()}
     owners: dict[str, Wheel] = {}
     dropped: dict[Wheel, Wheel] = {}
     # Of two builds of one library, the larger has more in it: OpenCV with its contrib modules, ONNX Runtime for GPUs.
     for wheel in sorted(wheels, key=lambda each: (each not in fixed, each in of_the_cell, -each.size, each.name)):
         listing = listings[wheel]
-        shared = (path for path in listing if path in owners and listings[owners[path]][path] != listing[path])
+        differing = (path for path in listing if path in owners and listings[owners[path]][path] != listing[path])
+        shared = (path for path in differing if path.partition("/")[0] in (main[wheel], main[owners[path]]))
         if not (path := next(shared, None)) or (wheel in of_the_cell and owners[path] in of_the_cell):
             owners |= {each: wheel for each in listing if each not in owners}
             continue

@@ -65,11 +65,17 @@ class SourceTree:
         return {file.suffix for file in self.project.rglob("*")}
 
     @property
+    def backend_limits(self) -> list[str]:
+        """Later versions of setuptools have no pkg_resources, which many older setup.py files import."""
+        setup = self.project / "setup.py"
+        return ["setuptools<81"] if setup.is_file() and b"pkg_resources" in setup.read_bytes() else []
+
+    @property
     def needs_torch(self) -> bool:
         """If torch cannot be imported, many setup.py files silently skip their extension."""
         setup = self.project / "setup.py"
         imports = setup.is_file() and re.search(rb"(?m)^\s*(import|from) torch\b", setup.read_bytes())
-        return bool(imports) or ".cu" in self.suffixes
+        return bool(imports) or (".cu" in self.suffixes and local_projects.is_compiled(self.project))
 
 
 @dataclass(frozen=True)
@@ -225,7 +231,7 @@ class SourceWheels:
     def _backend_pins(self, tree: SourceTree, scratch: Path) -> list[str]:
         """Another version of setuptools writes other metadata."""
         (folder := scratch / "backend").mkdir()
-        (folder / "constraints.txt").touch()
+        (folder / "constraints.txt").write_text("\n".join(tree.backend_limits))
         host = Target(f"{sys.version_info.major}.{sys.version_info.minor}", host_platform(), "2.28")
         requires = build_system(tree.project)["requires"]
         with suppress(ClientError):  # the build reports it
@@ -273,8 +279,8 @@ def build_on_host(tree: SourceTree, backend_pins: Sequence[str], indexes: list[I
     """From a copy, since a build leaves its objects in the tree."""
     shutil.rmtree(folder := scratch / "host", ignore_errors=True)
     project = shutil.copytree(tree.root, folder / "copy", symlinks=True) / tree.project.relative_to(tree.root)
-    settings = tree.source.config_settings
-    return try_mirrors(indexes, lambda each: build_wheel(project, settings, backend_pins, each, folder))
+    settings, pins = tree.source.config_settings, [*backend_pins, *tree.backend_limits]
+    return try_mirrors(indexes, lambda each: build_wheel(project, settings, pins, each, folder))
 
 
 def _at_commit(address: str, commit: str | None) -> str:

@@ -274,7 +274,7 @@ class WheelBuilder:
         }
         # The lock is released before compiling, which may take hours.
         with self.builder.build_lock():
-            image, requires = self.builder.build_cell(recipe), list(backend["requires"])
+            image, requires = self.builder.build_cell(recipe), [*backend["requires"], *tree.backend_limits]
             self.builder.fetcher(recipe).fetch(locks.uv.entries)
             uv_binary(locks.uv.entries).write(self.builder.store, scratch / "uv")
         # A backend says what else it needs only once it runs.

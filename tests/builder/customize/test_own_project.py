@@ -90,9 +90,12 @@ def test_wheels_that_install_the_same_file(small):
     small.publish("vision-python", "1.0", files={"cv2/cv2.so": "with windows"})
     small.publish("vision-python-headless", "1.0", files={"cv2/cv2.so": ""})
     for name in ("jwt-one", "other-jwt"):
-        small.publish(name, "1.0", files={"jwt/api.py": name, "tests/test_it.py": name})
+        small.publish(name, "1.0", files={"jwt/api.py": name, "jwt/b.py": "", "setup.py": name})
     small.publish(
-        "boost", "1.0", requires=["nvidia-cublas-cu12", "vision-python", "jwt-one"], files={"tests/test_it.py": ""}
+        "boost",
+        "1.0",
+        requires=["nvidia-cublas-cu12", "vision-python", "jwt-one"],
+        files={"boost/a.py": "", "setup.py": ""},
     )
     lock(small, "boost\nvision-python-headless\nother-jwt").ok()
     kept = {name for name in locked(small) if name.startswith(("nvidia", "vision")) or "jwt" in name}

@@ -41,7 +41,7 @@ def test_one_package_moves_in_every_cell(small):
     small.publish("helper", "2.0")
     small.publish("tiny", "2.0")
     shown = small("lock", "--upgrade-package", "Helper").ok().out
-    assert [line.split()[1:] for line in shown.splitlines()[1:]] == [["helper", "1.0", "2.0"]] * 2
+    assert [line.split()[1:] for line in shown.splitlines()[1:]] == [["and", "1", "more", "helper", "1.0", "2.0"]]
     for cell in (NEW, OLD):
         assert {"helper==2.0", "tiny==1.0"} <= set(small.locks(cell).wheels.pins)
     small("lock", "--upgrade-package", "helpr").refused(2, "did you mean helper")
