@@ -15,7 +15,7 @@ from kiln.files import marked_encoding
 from kiln.migrations import current_settings
 from kiln.run_files import FORMAT
 from kiln.settings.declaration import DECLARATIONS, Declaration, Job, Settings, flag_of, names_of, variable_of
-from kiln.settings.specs import CLASSIFICATION, OBJECTIVE_SPECS, OPTIMIZERS, TOKENS
+from kiln.settings.specs import CLASSIFICATION, OBJECTIVE_SPECS, OPTIMIZERS, TOKENS, Target, target_of
 from kiln.settings.value_types import BOOLEAN, SOURCES, sources_in
 from kiln.system.machine import ALLOCATOR_VARIABLES
 
@@ -223,8 +223,9 @@ _PARSERS: dict[str, Callable[[str], object]] = {
 
 def applicable_to(kind: str, settings: Settings) -> Settings:
     job, what = _JOBS[kind]
-    # Every settings.json has this objective, whatever was run.
-    given = replace(settings, objective=None) if settings.objective == CLASSIFICATION else settings
+    # Every settings.json has classification, whatever was run; and class folders suit any objective of classes.
+    fits = settings.objective == CLASSIFICATION or (kind == "images" and target_of(settings.objective) == Target.CLASS)
+    given = replace(settings, objective=None) if fits else settings
     _require_effect(given, lambda declared: job in declared.applies_to, what)
     if spec := OBJECTIVE_SPECS.get(settings.objective or ""):
         if kind == "image table" and spec.target in TOKENS:

@@ -13,6 +13,7 @@ from kiln.tasks.objectives import OBJECTIVES
 from tests.runtime.chat import chat_model, write_chats, write_preferences, write_rows
 from tests.runtime.commands import kiln, kiln_json
 from tests.runtime.inference.runs import text_run
+from tests.runtime.training import write_images
 
 pytestmark = pytest.mark.ci
 
@@ -76,3 +77,13 @@ def test_a_twin_trains_evaluates_and_predicts_as_the_built_in_objective(extended
     data, model = data_and_model(OBJECTIVE_SPECS[name].target, tmp_path)
 
     assert results_of(f"new-{name}", data, model, extended) == results_of(name, data, model, extended)
+
+
+def test_a_new_objective_of_classes_takes_class_folders(extended, tmp_path):
+    flags = ("--data", write_images(tmp_path / "pets"), "--model", "small-cnn", "--max-steps", 2)
+    new, built_in = (
+        kiln_json("train", "--objective", name, "--out", tmp_path / name, *flags, cwd=extended)
+        for name in ("new-classification", "classification")
+    )
+    assert new["val_loss"] == built_in["val_loss"]
+    assert json.loads((tmp_path / "new-classification/model.json").read_text())["task"] == "image-new-classification"
