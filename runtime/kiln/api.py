@@ -5,18 +5,19 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
-from torch.utils.data import default_collate
+from torch.utils.data import DataLoader, IterableDataset
 
 from kiln.checkpoints.store import (
     Checkpoint,
@@ -50,10 +51,10 @@ from kiln.system.environment import runs_folder
 from kiln.system.machine import free_shm_bytes
 from kiln.tasks import Defaults, SamplePreview, Task
 from kiln.tasks.models.layers import size_of_model
-from kiln.trainer.device import Device, autocast
+from kiln.trainer.device import Device, autocast, to_fp32
 from kiln.trainer.distributed import init_strategy
 from kiln.trainer.session import make_stop_signal, prepare_machine, run_training
-from kiln.trainer.torch_compile import compile_options
+from kiln.trainer.torch_compile import compile_in_place
 
 _LEFT_TO_THE_LOOP = (
     "fused_optimizer",
@@ -63,6 +64,10 @@ _LEFT_TO_THE_LOOP = (
     "readers",
     "cuda_graphs",
 )
+
+_OF_TORCHS_WORKERS = ("worker_init_fn", "timeout", "multiprocessing_context")
+"""Arguments of DataLoader that only its own worker processes can follow."""
+_MOST_DRAWN_AT_ONCE = 10**8
 
 __all__ = ["Defaults", "Resumable", "SamplePreview", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]
 
@@ -152,14 +157,15 @@ def prepare(model: nn.Module, plan: Plan) -> nn.Module:
     """Moves the model to the device, and applies the plan's memory format, mixed precision and `torch.compile`.
 
     Under torchrun it also wraps the model in DDP. The outputs are fp32, so the loss needs no autocast. Create the
-    optimizer after this call.
+    optimizer after this call. Compiling leaves the names of the weights as they are.
     """
     device = Device(plan)
     if plan.precision.value != "fp32":
         model.forward = partial(_autocast_forward, model, plan)  # a closure would tie a deepcopy to the original
-    model = init_strategy().setup_model(model, device, plan.variant, skips_parameters=True)
-    options = compile_options(plan.compile_mode.value)
-    return cast(nn.Module, torch.compile(model, **options)) if plan.compile.value else model
+    wrapped = init_strategy().setup_model(model, device, plan.variant, skips_parameters=True)
+    if plan.compile.value:
+        compile_in_place(model, plan.compile_mode.value)
+    return wrapped
 
 
 def scaler(plan: Plan) -> torch.amp.GradScaler:
@@ -169,11 +175,7 @@ def scaler(plan: Plan) -> torch.amp.GradScaler:
 
 def _autocast_forward(model: nn.Module, plan: Plan, /, *arguments: Any, **options: Any) -> Any:
     with autocast(torch.device(plan.device.value), plan.variant):
-        return tree_map_only(Tensor, _to_fp32, type(model).forward(model, *arguments, **options))
-
-
-def _to_fp32(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
+        return tree_map_only(Tensor, to_fp32, type(model).forward(model, *arguments, **options))
 
 
 class TunedLoader:
@@ -182,6 +184,11 @@ class TunedLoader:
     Each pass is one epoch. Its order and random transforms depend only on `seed` and the epoch. Worker processes pass
     batches through shared memory if they fit, and through pipes if not. Under torchrun, `batch_size` is the global
     batch size, and a batch that does not divide evenly among the ranks repeats a sample.
+
+    It takes the keywords of `DataLoader`, which override the plan, and has its attributes. Unlike that, it shuffles
+    by default. A `sampler`, `batch_sampler` or `generator` decides the order, and its batches are not divided among
+    the ranks. An iterable dataset, `worker_init_fn`, `timeout` and `multiprocessing_context` leave the order, the
+    workers and the ranks to `DataLoader`. An iterable dataset gets workers only if you pass `num_workers`.
     """
 
     def __init__(
@@ -189,25 +196,61 @@ class TunedLoader:
         dataset: Any,
         plan: Plan,
         *,
-        batch_size: int,
-        shuffle: bool = True,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
         seed: int = 0,
-        collate: Callable[[list[Any]], Any] = default_collate,
+        collate: Callable[[list[Any]], Any] | None = None,
+        **options: Any,
     ) -> None:
-        self._source, self._plan, self._shuffle, self._collate = DatasetSource(dataset), plan, shuffle, collate
-        self.order = BatchSampler(samples=len(dataset), batch_size=batch_size, seed=seed, lengths=self._source.lengths)
-        self._epoch = 0
+        is_iterable = isinstance(dataset, IterableDataset)
+        given = {name for name, value in options.items() if value is not None}
+        if shuffle is None:
+            shuffle = not (is_iterable or given & {"sampler", "batch_sampler"})
+        planned: dict[str, Any] = {
+            "num_workers": 0 if is_iterable else plan.workers.value,
+            "pin_memory": plan.pin_memory.value,
+        }
+        try:
+            self._torch = DataLoader(dataset, batch_size, shuffle, **planned | {"collate_fn": collate} | options)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"kiln.loader: {error}", "pass what torch's DataLoader takes.") from None
+        self._plan, self._shuffle, self._seed, self._epoch = plan, shuffle, seed, 0
+        self._prefetch = (options.get("prefetch_factor") or 0) * self.num_workers or plan.prefetch.value
+        sampler = options.get("batch_sampler") or options.get("sampler") or ()
+        is_endless = not isinstance(sampler, Sized) or len(sampler) > _MOST_DRAWN_AT_ONCE
+        self._is_torchs = is_iterable or is_endless or batch_size is None or any(map(options.get, _OF_TORCHS_WORKERS))
+        self.order: BatchSampler | None = None
+        if not self._is_torchs:
+            self._source = DatasetSource(dataset)
+        if batch_size and not self._is_torchs and not given & {"sampler", "batch_sampler", "generator"}:
+            lengths = self._source.lengths
+            self.order = BatchSampler(samples=len(dataset), batch_size=batch_size, seed=seed, lengths=lengths)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._torch, name)
 
     def __len__(self) -> int:
-        return self.order.steps_per_epoch
+        return len(self._torch)
 
     def __iter__(self) -> Iterator[Any]:
         self._epoch += 1
         return self.from_position(self._epoch - 1, 0)
 
     def from_position(self, epoch: int, batch: int) -> Iterator[Any]:
-        """Iterates over the rest of an epoch, without loading the skipped batches. Both numbers count from 0."""
-        steps, workers, prefetch = self._steps(epoch, batch), self._plan.workers.value, self._plan.prefetch.value
+        """Iterates over the rest of an epoch. Both numbers count from 0.
+
+        The skipped batches are not loaded, unless the dataset is iterable or you have configured the workers.
+        """
+        if self._is_torchs:
+            batches = iter(self._torch)
+            next(islice(batches, batch, batch), None)
+            return map(self._to_device, batches)
+        return self._load(self._steps(epoch, batch))
+
+    def _load(self, steps: Iterator[BatchIndexes]) -> Iterator[Any]:
+        workers, prefetch = self.num_workers, self._prefetch
         if (indexes := next(steps, None)) is None:
             return
         first = self._read(indexes)  # its size decides between shared memory and pipes
@@ -223,19 +266,30 @@ class TunedLoader:
 
     def _steps(self, epoch: int, batch: int) -> Iterator[BatchIndexes]:
         strategy, order = init_strategy(), self.order
+        if order is None:
+            # Drawn at once, so that the order depends on the random state at the epoch's start alone.
+            drawn = [np.asarray(list(indexes), np.int64) for indexes in self.batch_sampler]
+            starts = np.cumsum([0, *map(len, drawn)]) + strategy.rank * 2**40  # ranks get different transforms
+            sampled = (
+                replace(
+                    BatchIndexes.of(indexes), positions=start + np.arange(len(indexes)), seed=self._seed, epoch=epoch
+                )
+                for start, indexes in zip(starts, drawn, strict=False)
+            )
+            return islice(sampled, batch, None)
         if self._shuffle:
-            steps = (order.batch_indexes(epoch * len(self) + step) for step in range(batch, len(self)))
+            steps = (order.batch_indexes(epoch * order.steps_per_epoch + step) for step in range(batch, len(self)))
         else:
-            unshuffled = islice(sequential_batches(order.samples, order.batch_size), batch, None)
+            unshuffled = islice(sequential_batches(order.samples, order.batch_size), batch, len(self))
             steps = (replace(indexes, seed=order.seed, epoch=epoch) for indexes in unshuffled)
         return (shard_for_rank(indexes[~indexes.padding], strategy.rank, strategy.world_size) for indexes in steps)
 
     def _read(self, indexes: BatchIndexes) -> Any:
         with random_state_kept():
-            return self._collate([self._source.item(sample.index, sample.rng()) for sample in indexes])
+            return self.collate_fn([self._source.item(sample.index, sample.rng()) for sample in indexes])
 
     def _to_device(self, batch: Any) -> Any:
-        target, pin = torch.device(self._plan.device.value), self._plan.pin_memory.value
+        target, pin = torch.device(self._plan.device.value), self.pin_memory and self._plan.device.value != "cpu"
 
         def upload(tensor: Tensor) -> Tensor:
             return (tensor.pin_memory() if pin else tensor).to(target, non_blocking=True)

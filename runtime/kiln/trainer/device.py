@@ -115,6 +115,10 @@ def autocast(target: torch.device, variant: Variant) -> AbstractContextManager[A
     return torch.autocast(target.type, dtype, enabled=dtype is not None)
 
 
+def to_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _DTYPES.values() else tensor
+
+
 def peak_memory_bytes() -> int:
     """Peak GPU memory if a GPU is in use, or else this process's peak RSS."""
     if torch.cuda.is_initialized():

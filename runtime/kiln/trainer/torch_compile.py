@@ -5,7 +5,7 @@ import json
 import os
 import platform
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -34,24 +34,13 @@ class CompiledParts:
         self._forwards: dict[nn.Module, Callable[..., Any]] = {}
         if mode is None:
             return
-        _skip_vector_probes()
-        # Transformers' attention sets and resets a variable, for which a checkpointed block would not be compiled.
-        if hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
-            torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
-        options = compile_options(mode, ragged=ragged)
+        parts = parts_to_compile(model, mode, ragged=ragged)
         if task.compile_loss:
-            self.loss = torch.compile(task.loss, **options)
-        blocks = repeated_blocks(model)
-        if not blocks:
-            self.model = cast(nn.Module, torch.compile(wrapped, **options))
+            self.loss = torch.compile(task.loss, **compile_options(mode, ragged=ragged))
+        if model in parts:
+            self.model = cast(nn.Module, torch.compile(wrapped, **parts[model]))
             return
-        torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, _MAX_RECOMPILATIONS)
-        if not ragged and len(set(map(_kind_of, blocks))) > 1:
-            options["dynamic"] = False  # or the second size would be taken for a shape that varies
-        self._forwards = {block: torch.compile(block.forward, **options) for block in blocks}
-        for part in model.modules():
-            if getattr(part, "compiles_alone", False):
-                self._forwards[part] = torch.compile(part.forward, **compile_options(mode))
+        self._forwards = {part: torch.compile(part.forward, **options) for part, options in parts.items()}
         for part, forward in self._forwards.items():
             if next(part.buffers(), None) is not None:  # Transformers' checkpointing runs the compiled code again
                 self._forwards[part] = with_protected_buffers(part, forward)
@@ -60,10 +49,7 @@ class CompiledParts:
 
     def _fall_back_to_eager(self) -> None:
         """No trial has compiled a model that FSDP has sharded, and the compiler's failure must not end the run."""
-        from torch._functorch import config
-
-        if hasattr(config, "force_non_lazy_backward_lowering"):  # in the backward pass, it would be too late
-            config.force_non_lazy_backward_lowering = True
+        compile_backward_early()
         failures: list[str] = []
 
         def forward(compiled: Callable[..., Any], eager: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -77,19 +63,54 @@ class CompiledParts:
 
         self._forwards = {part: partial(forward, compiled, part.forward) for part, compiled in self._forwards.items()}
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self) -> AbstractContextManager[None]:
         """Around the backward pass too, in which gradient checkpointing calls the blocks again."""
-        own = {block: vars(block)["forward"] for block in self._forwards if "forward" in vars(block)}
-        for block, forward in self._forwards.items():
+        return forwards_replaced(self._forwards)
+
+
+@contextmanager
+def forwards_replaced(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    own = {block: vars(block)["forward"] for block in forwards if "forward" in vars(block)}
+    for block, forward in forwards.items():
+        vars(block)["forward"] = forward
+    try:
+        yield
+    finally:
+        for block in forwards:
+            del vars(block)["forward"]
+        for block, forward in own.items():
             vars(block)["forward"] = forward
-        try:
-            yield
-        finally:
-            for block in self._forwards:
-                del vars(block)["forward"]
-            for block, forward in own.items():
-                vars(block)["forward"] = forward
+
+
+def parts_to_compile(model: nn.Module, mode: str, *, ragged: bool = False) -> dict[nn.Module, dict[str, Any]]:
+    """Its repeated blocks, or else the model itself, each with its options. Also sets the compiler up for them."""
+    _skip_vector_probes()
+    # Transformers' attention sets and resets a variable, for which a checkpointed block would not be compiled.
+    if hasattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint"):
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
+    options = compile_options(mode, ragged=ragged)
+    if not (blocks := repeated_blocks(model)):
+        return {model: options}
+    torch._dynamo.config.cache_size_limit = max(torch._dynamo.config.cache_size_limit, _MAX_RECOMPILATIONS)
+    if not ragged and len(set(map(_kind_of, blocks))) > 1:
+        options["dynamic"] = False  # or the second size would be taken for a shape that varies
+    alone = [part for part in model.modules() if getattr(part, "compiles_alone", False)]
+    return dict.fromkeys(blocks, options) | dict.fromkeys(alone, compile_options(mode))
+
+
+def compile_in_place(model: nn.Module, mode: str) -> None:
+    """The weights keep their names, and a copy or a pickle of the model is not compiled."""
+    for part, options in parts_to_compile(model, mode).items():
+        # As Module.compile does, except that it skips torch's own classes, such as Sequential.
+        part._compiled_call_impl = torch.compile(partial(part._call_impl), **options)
+
+
+def compile_backward_early() -> None:
+    """With the forward pass, where a failure can still fall back to eager mode."""
+    from torch._functorch import config
+
+    if hasattr(config, "force_non_lazy_backward_lowering"):
+        config.force_non_lazy_backward_lowering = True
 
 
 def compile_options(mode: str, *, ragged: bool = False) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 import collections
 import copy
 import os
+import pickle
 import runpy
 import signal
 
@@ -51,6 +52,41 @@ def test_a_prepared_model_computes_in_the_plans_precision_and_returns_fp32():
     assert not twin(torch.ones(1, 3, 5, 5)).any()
 
 
+def test_compiling_keeps_the_names_of_the_weights_and_the_model_can_be_pickled():
+    model = nn.Sequential(nn.Linear(4, 4))
+    prepared = kiln.prepare(model, kiln.get_plan(model, compile=True, precision="fp32"))
+    assert (
+        list(prepared.state_dict()) == list(pickle.loads(pickle.dumps(prepared)).state_dict()) == ["0.weight", "0.bias"]
+    )
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(10))
+
+
+@pytest.mark.parametrize(
+    ("dataset", "options", "expected"),
+    [
+        (range(10), {"batch_size": 4, "shuffle": False, "drop_last": True}, [[0, 1, 2, 3], [4, 5, 6, 7]]),
+        (range(10), {"batch_size": 2, "sampler": [9, 9, 3]}, [[9, 9], [3]]),
+        (range(10), {"batch_sampler": [[1], [5, 2]], "num_workers": 0}, [[1], [5, 2]]),
+        (range(4), {"batch_size": 2, "shuffle": False, "collate_fn": lambda rows: torch.tensor(sum(rows))}, [1, 5]),
+        (range(2), {"shuffle": False, "worker_init_fn": abs}, [[0], [1]]),
+        (Numbers(), {"batch_size": 6}, [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9]]),
+    ],
+)
+def test_the_loader_takes_what_torchs_takes(dataset, options, expected):
+    loader = kiln.loader(dataset, kiln.get_plan(nn.Linear(1, 1), workers=1), **options)
+    assert [batch.tolist() for batch in loader] == expected
+    assert (loader.dataset, loader.drop_last) == (dataset, "drop_last" in options)
+
+
+def test_the_loader_refuses_what_torchs_refuses():
+    with pytest.raises(InputError, match="mutually exclusive"):
+        kiln.loader(range(4), kiln.get_plan(nn.Linear(1, 1)), sampler=[1], shuffle=True)
+
+
 class CountingDataset(torch.utils.data.Dataset):
     def __init__(self):
         self.read = []
@@ -72,7 +108,8 @@ def loop(out, *, tuned, stop_at=None):
     )
     plan = kiln.get_plan(model, workers=0)
     plain = torch.utils.data.DataLoader(data, 5, shuffle=True, generator=torch.Generator() if tuned is None else None)
-    loader = kiln.loader(data, plan, batch_size=5) if tuned else plain
+    sampler = torch.utils.data.RandomSampler(data) if tuned == "sampler" else None
+    loader = kiln.loader(data, plan, batch_size=5, sampler=sampler) if tuned else plain
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2])
     with kiln.Resumable(out, model=model, optimizer=optimizer, schedule=schedule, totals=totals) as run:
@@ -94,7 +131,11 @@ def loop(out, *, tuned, stop_at=None):
     return flat_weights(model).tolist(), totals, len(data.read)
 
 
-@pytest.mark.parametrize("tuned", [True, False, None], ids=["kiln's loader", "torch's", "torch's with a generator"])
+@pytest.mark.parametrize(
+    "tuned",
+    [True, "sampler", False, None],
+    ids=["kiln's loader", "with a sampler", "torch's", "torch's with a generator"],
+)
 def test_a_stopped_loop_resumes_to_the_same_result_as_an_uninterrupted_one(tuned):
     for step in (2, 5, 12):  # the second is the last step of an epoch
         with pytest.raises(SystemExit) as ending:
