@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from kiln.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from kiln.api import Defaults, Resumable, SamplePreview, Task, fit, get_plan, loader, prepare, scaler
+    from kiln.api import Defaults, Resumable, SamplePreview, Task, fit, get_plan, loader, log, prepare, scaler
 
-__all__ = ["Defaults", "Resumable", "SamplePreview", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]
+__all__ = ["Defaults", "Resumable", "SamplePreview", "Task", "fit", "get_plan", "loader", "log", "prepare", "scaler"]
 
 
 def __getattr__(name: str) -> Any:

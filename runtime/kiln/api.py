@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ from kiln.data.batch import DatasetSource, random_state_kept
 from kiln.data.loader import read_in_processes
 from kiln.data.sampler import BatchIndexes, BatchSampler, sequential_batches, shard_for_rank
 from kiln.errors import Finding, InputError, print_stderr
+from kiln.integrations.callback import never_failing
 from kiln.jobs.shutdown import notifying
 from kiln.launch.rank import is_main_process
 from kiln.observe.events import Noted, Stream
@@ -41,6 +42,7 @@ from kiln.plan.inputs import merge_plans
 from kiln.run_files import CHECKPOINTS
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.rundir.records import TrainingRecord
+from kiln.scripts.hooks import watcher
 from kiln.settings import Settings
 from kiln.settings.resolve import applicable_to, settings_from_keywords
 from kiln.signals import Paused, Stopped, StopSignal
@@ -69,7 +71,7 @@ _OF_TORCHS_WORKERS = ("worker_init_fn", "timeout", "multiprocessing_context")
 """Arguments of DataLoader that only its own worker processes can follow."""
 _MOST_DRAWN_AT_ONCE = 10**8
 
-__all__ = ["Defaults", "Resumable", "SamplePreview", "Task", "fit", "get_plan", "loader", "prepare", "scaler"]
+__all__ = ["Defaults", "Resumable", "SamplePreview", "Task", "fit", "get_plan", "loader", "log", "prepare", "scaler"]
 
 
 def fit(task: Task, **settings: Any) -> dict[str, Any]:
@@ -117,6 +119,20 @@ def _syncing(settings: Settings) -> Iterator[None]:
                 print_stderr(Finding("sync", "warning", error.cause, error.fix))
         if error:
             raise error
+
+
+def log(**metrics: Any) -> None:
+    """Adds numbers or scalar tensors to the latest step of the run: `kiln.log(loss=loss, accuracy=accuracy)`.
+
+    `loss` becomes the loss curve, and names that start with `val_` are a validation. It never waits for the GPU, and
+    does nothing outside `train --out`. In a script with no optimizer, each `loss` counts as a step.
+    """
+    for name, value in metrics.items():
+        if not (value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, SupportsFloat)):
+            what = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise InputError(f"kiln.log takes single numbers, and {name} is {what}.", "pass one, such as its mean.")
+    if found := watcher():
+        never_failing(found.log)(metrics)
 
 
 def as_python_exit(stopped: Stopped) -> BaseException:
@@ -206,12 +222,10 @@ class TunedLoader:
         given = {name for name, value in options.items() if value is not None}
         if shuffle is None:
             shuffle = not (is_iterable or given & {"sampler", "batch_sampler"})
-        planned: dict[str, Any] = {
-            "num_workers": 0 if is_iterable else plan.workers.value,
-            "pin_memory": plan.pin_memory.value,
-        }
+        planned = {"num_workers": 0 if is_iterable else plan.workers.value, "pin_memory": plan.pin_memory.value}
+        options = planned | {"collate_fn": collate} | options
         try:
-            self._torch = DataLoader(dataset, batch_size, shuffle, **planned | {"collate_fn": collate} | options)
+            self._torch = DataLoader(dataset, batch_size, shuffle, **options)
         except (TypeError, ValueError) as error:
             raise InputError(f"kiln.loader: {error}", "pass what torch's DataLoader takes.") from None
         self._plan, self._shuffle, self._seed, self._epoch = plan, shuffle, seed, 0

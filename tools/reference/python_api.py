@@ -10,7 +10,7 @@ from kiln.errors import InputError, KilnError, MachineError
 from tools.reference.markup import WIDTH, code, codes, fenced, joined, table
 from tools.reference.source import ROOT, attributes_of, definition_of, doc_of, required, source_of
 
-_FIRST = ("fit", "Task", "Defaults", "SamplePreview", "get_plan", "prepare", "loader", "scaler", "Resumable")
+_FIRST = ("fit", "Task", "Defaults", "SamplePreview", "get_plan", "prepare", "loader", "scaler", "Resumable", "log")
 """The order of the page. Other names follow."""
 
 

@@ -53,7 +53,13 @@ class _Reader(Dataset[Any]):
 
 
 def read_in_processes(
-    read: Callable[[Step], Any], steps: Iterable[Step], *, workers: int, prefetch: int, piped: bool
+    read: Callable[[Step], Any],
+    steps: Iterable[Step],
+    *,
+    workers: int,
+    prefetch: int,
+    piped: bool,
+    seed: int | None = None,
 ) -> Generator[Any, None, None]:
     """With `piped`, batches come as bytes through a pipe, and need no shared memory."""
     before, parent = set(multiprocessing.active_children()), os.getpid()
@@ -62,7 +68,7 @@ def read_in_processes(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the worker count, which the plan chose, and about forking
-            batches = iter(_data_loader(_Reader(read, piped), steps, workers, prefetch))
+            batches = iter(_data_loader(_Reader(read, piped), steps, workers, prefetch, seed))
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     started = set(multiprocessing.active_children()) - before
@@ -85,7 +91,10 @@ def read_in_processes(
         stop_workers()
 
 
-def _data_loader(reader: _Reader, steps: Iterable[Any], workers: int, prefetch: int) -> DataLoader[Any]:
+def _data_loader(
+    reader: _Reader, steps: Iterable[Any], workers: int, prefetch: int, seed: int | None
+) -> DataLoader[Any]:
+    generator = torch.Generator()  # or the workers' seeds would be drawn from the global one
     return DataLoader(
         reader,
         sampler=steps,
@@ -95,7 +104,7 @@ def _data_loader(reader: _Reader, steps: Iterable[Any], workers: int, prefetch: 
         prefetch_factor=max(1, -(-prefetch // workers)),
         worker_init_fn=lambda _: gc.freeze(),  # collecting an inherited CUDA tensor would abort the worker
         multiprocessing_context="fork",
-        generator=torch.Generator(),  # or its seed would be drawn from the global generator
+        generator=generator if seed is None else generator.manual_seed(seed),
     )
 
 

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import sys
 import zipfile
 from collections.abc import Mapping, Sized
@@ -10,7 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kiln.integrations.callback import DeferredStop, Reporter, protect_loader_workers
+from kiln.integrations.callback import (
+    OF_VALIDATION,
+    DeferredStop,
+    Reporter,
+    guarded_if_metrics_only,
+    protect_loader_workers,
+)
 from kiln.observe.events import TrainingBegan
 from kiln.run_files import PREVIOUS, SYNC_WORK, UNFINISHED
 from kiln.rundir.completeness import is_complete_file
@@ -23,14 +28,18 @@ else:
 
 __all__ = ["KilnCallback", "last_checkpoint"]
 
-_OF_VALIDATION = re.compile(r"(val|valid|validation|eval)[_/]")
 
-
+@guarded_if_metrics_only
 class KilnCallback(pl.Callback):
-    """Puts Lightning's metrics into the run. On a stop signal it saves `last.ckpt`, and exits with 128 + the signal."""
+    """Puts Lightning's metrics into the run. On a stop signal it saves `last.ckpt`, and exits with 128 + the signal.
 
-    def __init__(self) -> None:
-        protect_loader_workers()
+    With `metrics_only`, as `train --out` adds it to a script that has none, it changes nothing in the training.
+    """
+
+    def __init__(self, *, metrics_only: bool = False) -> None:
+        self.metrics_only = metrics_only
+        if not metrics_only:
+            protect_loader_workers()
         self._reporter: Reporter | None = None
         self._stop: DeferredStop | None = None
         self._step, self._saved_step = 0, 0
@@ -45,14 +54,16 @@ class KilnCallback(pl.Callback):
             train_samples=len(dataset) if isinstance(dataset, Sized) else 0,
             steps=max(0, int(steps)) if math.isfinite(steps) else 0,
             batch_size=_batch_size(loader) * trainer.accumulate_grad_batches * trainer.world_size,
+            is_watched=self.metrics_only,
         )
-        self._reporter, self._stop = Reporter(began, is_global_zero=trainer.is_global_zero), DeferredStop()
+        self._reporter = Reporter(began, is_global_zero=trainer.is_global_zero)
+        self._stop = None if self.metrics_only else DeferredStop()
         self._step = trainer.global_step
 
     def on_train_batch_end(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if not (self._reporter and self._stop) or trainer.global_step == self._step:  # gradients are accumulating
+        if not self._reporter or trainer.global_step == self._step:  # gradients are accumulating
             return
         self._report_save(trainer)
         before, self._step = self._step, trainer.global_step
@@ -60,7 +71,7 @@ class KilnCallback(pl.Callback):
         every = getattr(trainer, "log_every_n_steps", 0) or math.inf
         if before // every < self._step // every:
             self._log(self._reporter, trainer, outputs)
-        if number := self._stop.on_any_rank(trainer.strategy.root_device):
+        if self._stop and (number := self._stop.on_any_rank(trainer.strategy.root_device)):
             folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
             trainer.save_checkpoint(f"{folder}/last.ckpt")
             self._reporter.saved(self._step, "last.ckpt")
@@ -69,7 +80,7 @@ class KilnCallback(pl.Callback):
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._reporter and not trainer.sanity_checking:
             named = trainer.callback_metrics.items()
-            scores = {name[found.end() :]: value for name, value in named if (found := _OF_VALIDATION.match(name))}
+            scores = {OF_VALIDATION.sub("", name): value for name, value in named if OF_VALIDATION.search(name)}
             self._reporter.validated(trainer.global_step, trainer.current_epoch + 1, scores)
 
     def on_save_checkpoint(
@@ -78,9 +89,10 @@ class KilnCallback(pl.Callback):
         self._saved_step = trainer.global_step  # it is written after this call
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._reporter and self._stop:
+        if self._reporter:
             self._report_save(trainer)
             self._reporter.finished(trainer.global_step)
+        if self._stop:
             self._stop.close()
             self._stop = None
 
@@ -94,10 +106,8 @@ class KilnCallback(pl.Callback):
         # Lightning has divided it by the number of batches in a step.
         scale = trainer.accumulate_grad_batches if trainer.lightning_module.automatic_optimization else 1
         lr = float(trainer.optimizers[0].param_groups[0].get("lr") or 0) if trainer.optimizers else 0
-        others = {name: value for name, value in trainer.callback_metrics.items() if not _OF_VALIDATION.match(name)}
-        reporter.logged(
-            self._step, trainer.current_epoch + 1, math.nan if loss is None else float(loss) * scale, lr, others
-        )
+        others = {name: value for name, value in trainer.callback_metrics.items() if not OF_VALIDATION.search(name)}
+        reporter.logged(self._step, trainer.current_epoch + 1, math.nan if loss is None else loss * scale, lr, others)
 
 
 def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:

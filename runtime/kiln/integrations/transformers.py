@@ -11,7 +11,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from kiln.errors import InputError, print_stderr
-from kiln.integrations.callback import DeferredStop, Reporter, protect_loader_workers
+from kiln.integrations.callback import DeferredStop, Reporter, guarded_if_metrics_only, protect_loader_workers
 from kiln.observe.events import TrainingBegan
 from kiln.run_files import read_json
 from kiln.rundir.completeness import TRAINER_STATE, is_complete_file
@@ -23,21 +23,27 @@ _SHARDED_STATE = ("pytorch_model_fsdp*", "global_step*")
 """What FSDP and DeepSpeed save, and resume from. It has the model's own weight names."""
 
 
+@guarded_if_metrics_only
 class KilnCallback(TrainerCallback):
-    """Puts Trainer's metrics into the run. On a stop signal it saves a checkpoint, and exits with 128 + the signal."""
+    """Puts Trainer's metrics into the run. On a stop signal it saves a checkpoint, and exits with 128 + the signal.
+
+    With `metrics_only`, as `train --out` adds it to a script that has none, it changes nothing in the training.
+    """
 
     _reporter: Reporter
-    _stop: DeferredStop
+    _stop: DeferredStop | None
 
-    def __init__(self) -> None:
-        protect_loader_workers()
+    def __init__(self, *, metrics_only: bool = False) -> None:
+        self.metrics_only = metrics_only
+        if not metrics_only:
+            protect_loader_workers()
         self._exit_status = 0
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         model, dataset = kwargs["model"], getattr(kwargs.get("train_dataloader"), "dataset", None)
-        if state.global_step and isinstance(model, PreTrainedModel):
+        if state.global_step and not self.metrics_only and isinstance(model, PreTrainedModel):
             checkpoint = Path(args.output_dir or "", f"checkpoint-{state.global_step}")
             _load_renamed_weights(model, checkpoint, is_sharded=_is_sharded(args))
         began = TrainingBegan(
@@ -47,12 +53,14 @@ class KilnCallback(TrainerCallback):
             train_samples=len(dataset) if isinstance(dataset, Sized) else 0,
             steps=state.max_steps,
             batch_size=args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+            is_watched=self.metrics_only,
         )
-        self._reporter, self._stop = Reporter(began, is_global_zero=state.is_world_process_zero), DeferredStop()
+        self._reporter = Reporter(began, is_global_zero=state.is_world_process_zero)
+        self._stop = None if self.metrics_only else DeferredStop()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._reporter.stepped(state.global_step)
-        if number := self._stop.on_any_rank(args.device):
+        if self._stop and (number := self._stop.on_any_rank(args.device)):
             self._exit_status, control.should_save, control.should_evaluate = 128 + number, True, False
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -69,7 +77,7 @@ class KilnCallback(TrainerCallback):
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._reporter.saved(state.global_step, f"checkpoint-{state.global_step}")
-        if self._exit_status:
+        if self._stop and self._exit_status:
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 torch.distributed.barrier()  # torchrun kills the other ranks when one exits
             self._stop.close()
@@ -80,7 +88,8 @@ class KilnCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._reporter.finished(state.global_step)
-        self._stop.close()
+        if self._stop:
+            self._stop.close()
 
 
 def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:

@@ -1,5 +1,6 @@
 """A user's script or program as the supervisor's child: its command line, its environment and its attempts."""
 
+import json
 import os
 import re
 import shlex
@@ -19,12 +20,13 @@ from kiln.jobs.child import Child, Exit, failure_of, lost_rank, oom_kills, stall
 from kiln.jobs.recorder import Recorder
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Processes
-from kiln.launch.rank import STARTED_AT, Ending, Outcome
+from kiln.launch.rank import LAST_STEP, STARTED_AT, SWITCHES, TUNING, Ending, Outcome
 from kiln.launch.rendezvous import Start
 from kiln.observe.events import REPORT_TO
-from kiln.observe.terminal import format_duration
+from kiln.observe.terminal import format_duration, limit_line
 from kiln.plan import Measurements, Plan, Workload, make_plan
 from kiln.plan.data_loading import export_plan
+from kiln.plan.script import TUNED
 from kiln.run_files import ATTEMPTS, COMMAND, STUDY, WRITTEN
 from kiln.rundir.completeness import (
     Files,
@@ -170,10 +172,16 @@ def _export_torch_settings(plan: Plan, settings: Settings, *, cpus: float) -> No
         "tf32": plan.tf32.value,
         "no-tf32": settings.tf32 is False,
         "cudnn-autotune": plan.cudnn_autotune.value,
+        "watch-shapes": plan.cudnn_autotune.value and plan.cudnn_autotune.is_auto,
         "deterministic": plan.deterministic.value,
     }
-    if any(switches.values()):
-        os.environ["KILN_SWITCHES"] = " ".join(name for name, is_on in switches.items() if is_on)
+    tuning = {name: value for name in TUNED if (value := getattr(settings, name)) is not None}
+    if is_tuned := settings.optimize or tuning:
+        os.environ[TUNING] = json.dumps(
+            tuning | {"optimize": settings.optimize, "deterministic": settings.deterministic}
+        )
+    if any(switches.values()) or is_tuned or settings.out:
+        os.environ[SWITCHES] = " ".join(name for name, is_on in switches.items() if is_on)
         paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path and path != str(_SITE)]
         os.environ["PYTHONPATH"] = os.pathsep.join([str(_SITE), *paths])
 
@@ -219,9 +227,7 @@ class CommandChild(Child):
         """In a project's folder, the user's own edits could not be told from what the command writes."""
         assert self.record
         settings, folder = self.settings, self.record.path
-        check_monitoring_settings(
-            Settings(metrics_port=settings.metrics_port, price=settings.price, prices=settings.prices)
-        )
+        check_monitoring_settings(settings)
         self.record.require_free()
         if (held := self._code_in(folder)) and (settings.sync or settings.fresh):
             flag = "--sync would upload" if settings.sync else "--fresh would move"
@@ -287,6 +293,8 @@ class CommandChild(Child):
             recorder.begin(driver=self._driver, nodes=self.cluster.nodes, continues=continues, is_resuming=is_resuming)
             self._began = self._began or Attempts.of(record.folder).last_began
             environ[REPORT_TO] = os.fspath(recorder.progress.path)
+            environ[LAST_STEP] = str(recorder.progress.step if continues else 0)
+            environ[SWITCHES] += " resuming" * is_resuming
         argv = [*argv, *(self._resume_args or ())] if is_resuming else argv
         if self.ranks:
             self.start_ranks(processes, cluster, start, argv, processes.marked(environ))
@@ -348,6 +356,8 @@ class CommandChild(Child):
         if outcome.cause and (self.record or outcome != self._own_outcome):
             print_stderr(outcome)
         if self.record and self._recorder and summary:
+            if summary.get("limit") and outcome.state != "failed":
+                print_stderr(limit_line(summary["limit"]))
             if outcome.state == "done":
                 print_stderr(f"done: {self._closing_words(summary)}")
             if summary.get("cost"):

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import psutil
@@ -48,6 +49,7 @@ from kiln.observe.monitor import (
     GPU,
     GpuWindow,
     Trend,
+    bottleneck,
     growth_warning,
     memory_pressure_warning,
     serve_metrics,
@@ -62,6 +64,7 @@ from kiln.settings import Settings
 from kiln.signals import PAUSED
 from kiln.system.machine import Gpu, memory_used
 from kiln.system.usage import GpuMonitor, GpuUsage, Usage, own_memory_bytes, read_usage
+from kiln.trainer.session import forward
 
 _EVENTS: dict[str, type[Event]] = {
     each.name: each for each in (TrainingBegan, Stepped, Logged, Validated, Checkpointed)
@@ -76,7 +79,7 @@ _SECONDS_TO_CLEAR = 1
 
 
 class Progress:
-    """Turns what a `kiln.integrations` callback reports into the run's events."""
+    """Turns what a callback or the watcher in a script reports into the run's events."""
 
     def __init__(self, folder: Path, emit: Callable[[Event], None]) -> None:
         self.path, self._events, self._emit = folder.absolute() / REPORTED, folder / EVENTS, emit
@@ -86,6 +89,26 @@ class Progress:
         self.has_resumed = False
         self.step_seconds = self.save_seconds = 0.0
         """The longest so far."""
+        self.is_watched = False
+        self.memory: dict[str, int] = {}
+        """As the script's own process has measured it."""
+        self._samples, self._waited, self._seconds = 0, 0.0, 0.0
+        self._stepped_at: float | None = None
+
+    @property
+    def lost_steps(self) -> int:
+        return 0 if self.is_watched else max(0, self.step - self.saved_step)
+
+    def speed(self) -> dict[str, Any]:
+        """The summary's keys. The time includes the validations and saves between steps."""
+        if self._seconds <= 0:
+            return {}
+        speed = round(self._samples / self._seconds, 2) or None
+        return {"samples_per_second": speed, "data_wait_seconds": round(self._waited, 3)}
+
+    @property
+    def waiting(self) -> float:
+        return min(1, self._waited / self._seconds)
 
     def reset(self) -> None:
         self.path.unlink(missing_ok=True)
@@ -98,8 +121,16 @@ class Progress:
 
     def _handle(self, name: str, record: Record) -> None:
         if name == TrainingBegan.name:
+            self.is_watched, self._stepped_at = record.get("is_watched", False), None
             self._begin(record["step"], record["time"])
-        elif name == PROGRESS:
+        elif name == Stepped.name:
+            if self._stepped_at is not None:  # the first step warms up
+                self._samples += record["samples"]
+                self._waited += record["data_wait_seconds"]
+                self._seconds += record["time"] - self._stepped_at
+            self._stepped_at = record["time"]
+        self.memory = record.pop("memory", self.memory)
+        if name == PROGRESS and not self.is_watched:  # only a callback finishes its step after a signal
             self.step_seconds = max(self.step_seconds, record["seconds"])
         elif name == Checkpointed.name:
             self.saved_step, self.save_seconds = record["step"], max(self.save_seconds, record["seconds"])
@@ -114,7 +145,7 @@ class Progress:
         if not self._has_begun:  # a script may run several training loops
             last = max(self.step, rewind_to_step(self._events, step))
             if step:
-                self.has_resumed = True
+                self.has_resumed = not self.is_watched  # an optimizer's state may also come from another run
                 self._emit(Resumed(time=time, step=step, lost_steps=max(0, last - step)))
         self._has_begun, self.saved_step = True, step
 
@@ -130,6 +161,8 @@ class ResourceMonitor:
         self._warned: set[str] = set()
         self.peak_bytes = 0
         """On the fullest GPU, or without one, of the command's processes."""
+        self.utilizations: list[float] = []
+        """Of the busiest GPU, since training began."""
         self.reset(0)
 
     def reset(self, now: float) -> None:
@@ -141,9 +174,10 @@ class ResourceMonitor:
         """What came before was loading, so a warning about it may be given again."""
         self._warned -= {"idle", COMMAND_MEMORY, GPU}
         self._trends.clear()
+        self.utilizations.clear()
         self._window = GpuWindow(now)
 
-    def poll(self, now: float, step: int) -> None:
+    def poll(self, now: float, progress: Progress) -> None:
         if now < self._next_reading:
             return
         # Often at first, so that a short run has a curve too.
@@ -159,7 +193,10 @@ class ResourceMonitor:
         self.peak_bytes = max(self.peak_bytes, max((gpu.used_bytes or 0 for gpu in gpus), default=memory))
         if now >= self._next_record:
             self._next_record = now + min(now - self._began, _MOST_SECONDS_BETWEEN_RECORDS) - 0.5
-            self._emit(Measured(step=step, usage=usage))
+            allocated, reserved = map(progress.memory.get, ("allocated_bytes", "reserved_bytes"))
+            self._emit(Measured(step=progress.step, usage=usage, allocated_bytes=allocated, reserved_bytes=reserved))
+        if busy := [gpu.utilization for gpu in gpus if gpu.utilization is not None and progress.is_training]:
+            self.utilizations.append(max(busy))
         self._diagnose(now, usage, memory)
 
     def _diagnose(self, now: float, usage: Usage, memory: int) -> None:
@@ -202,11 +239,26 @@ class Recorder:
         gpu_monitor = held.enter_context(closing(GpuMonitor(gpus)))
         if settings.metrics_port:
             serve_metrics(self.stream, gpu_monitor, record.path, settings.metrics_address, settings.metrics_port)
-        self.progress = Progress(record.path, self.stream.emit)
+        self.progress = Progress(record.path, self._emit_reported)
+        self._settings, self._is_forwarding = settings, False
         self.progress.step = self.progress.saved_step = next((it["step"] for it in earlier[::-1] if "step" in it), 0)
         if earlier and earlier[-1]["event"] != Ended.name:
             self.stream.emit(Faulted(cause="it was killed.", step=self.progress.step, lost_steps=0))
         self._resources = ResourceMonitor(self.stream.emit, gpu_monitor.latest, processes)
+
+    def _emit_reported(self, event: Event) -> None:
+        if isinstance(event, TrainingBegan) and not self._is_forwarding:  # only now is it known where the curve goes on
+            self._is_forwarding = True
+            forward(self.stream, self._folder, self._settings, step=event.step)
+        self.stream.emit(event)
+
+    def _speed(self) -> dict[str, Any]:
+        if not (speed := self.progress.speed()):
+            return {}
+        on_gpu, readings = "allocated_bytes" in self.progress.memory, self._resources.utilizations
+        busy = round(fmean(readings), 2) if on_gpu and readings else None
+        advice = _advice(on_gpu=on_gpu, is_optimized=self._settings.optimize)
+        return speed | {"limit": bottleneck(self.progress.waiting, busy, advice, on_gpu=on_gpu)}
 
     def drop_half_written(self) -> None:
         files = {path: file for path, file in self._record.files().items() if not is_aside(path)}
@@ -247,7 +299,7 @@ class Recorder:
         if self.progress.is_training and not was_training:
             self._resources.training_began(time.monotonic())
         if is_running:
-            self._resources.poll(time.monotonic(), self.progress.step)
+            self._resources.poll(time.monotonic(), self.progress)
 
     def note(self, message: str) -> None:
         self.stream.emit(Noted(message=message))
@@ -255,7 +307,7 @@ class Recorder:
     def exited(self, exit: Exit, outcome: Outcome, failure: Failure | None, *, is_script: bool) -> None:
         self.poll(is_running=False)
         self._exit = exit
-        steps = {"step": self.progress.step, "lost_steps": max(0, self.progress.step - self.progress.saved_step)}
+        steps = {"step": self.progress.step, "lost_steps": self.progress.lost_steps}
         if outcome.state == "failed":
             fix = f" Fix: {outcome.fix}" if outcome.fix else ""
             self.stream.emit(Faulted(cause=outcome.cause + fix, **steps))
@@ -288,7 +340,8 @@ class Recorder:
             "restarts": self._starts - 1,
             "steps": self.progress.step,
             **validation_scores(history),
-            "peak_memory_bytes": self._resources.peak_bytes or None,
+            **self._speed(),
+            "peak_memory_bytes": max([self._resources.peak_bytes, *self.progress.memory.values()]) or None,
             "seconds": round(time.monotonic() - self._began, 3),
             "out": str(self._record.path),
         }
@@ -337,6 +390,17 @@ class Recorder:
             each | {"step": each["summary"]["steps"]} if each["event"] == Ended.name else each
             for each in filter(is_own, last_records(path))
         ]
+
+
+def _advice(*, on_gpu: bool, is_optimized: bool) -> dict[str, str]:
+    """For each bottleneck."""
+    of_gpu = "try a larger batch size; otherwise use more GPUs, or a faster one" if on_gpu else "use a GPU"
+    of_host = "raise the batch size, or keep `.item()` and `.cpu()` out of the step"
+    return {
+        "data": f"add --workers N{'' if is_optimized else ' or --optimize'}, or raise the script's own num_workers",
+        "host": of_host if is_optimized else f"add --optimize, {of_host}",
+        "compute": of_gpu if is_optimized else "add --optimize" + ("" if on_gpu else ", or use a GPU"),
+    }
 
 
 class _EventSink:

@@ -7,8 +7,8 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from enum import IntEnum
 from pathlib import Path
@@ -35,6 +35,31 @@ COMMAND_ID = "KILN_COMMAND_ID"
 FIRST_GPU = "KILN_FIRST_CARD"
 OMP_UNSET = "KILN_OMP_UNSET"
 """Tells the ranks that their OMP_NUM_THREADS is torchrun's default, and not the user's."""
+SWITCHES, TUNING, LAST_STEP = "KILN_SWITCHES", "KILN_TUNING", "KILN_LAST_STEP"
+"""For the hooks in a user's script: what is on, the settings to tune it by, and the run's last step so far."""
+
+
+class ScriptHooks(threading.local):
+    """The hooks in a user's script must not take our own steps and batches for the script's."""
+
+    has_failed = False
+    """On the class, for every thread."""
+    _is_paused = False
+
+    @property
+    def are_on(self) -> bool:
+        return not (self._is_paused or self.has_failed)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+
+script_hooks = ScriptHooks()
 
 
 class Ending(IntEnum):

@@ -14,7 +14,7 @@ from kiln.run_files import is_command_run
 from kiln.system.usage import Usage
 
 REPORT_TO = "KILN_CALLBACK_FILE"
-"""The variable that names the file to which a `kiln.integrations` callback appends its events."""
+"""The variable that names the file to which a callback, or the watcher in a script, appends its events."""
 PROGRESS, FINISHED = "progress", "finished"
 """Reports that are not stored: a step whose loss is not logged, and the end of a training loop."""
 Record = dict[str, Any]
@@ -85,7 +85,7 @@ class Started(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingBegan(Event):
-    """From a callback in your own command: its training loop begins. A size that is not known is 0."""
+    """Your own command's training loop begins. A size that is not known is 0."""
 
     name = "training"
     step: int
@@ -100,6 +100,8 @@ class TrainingBegan(Event):
     """Number of optimizer steps in the whole run."""
     batch_size: int
     """Global batch size."""
+    is_watched: bool = False
+    """The script has no callback of ours, so its checkpoints are not known."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,7 +127,7 @@ class Planned(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Stepped(Event):
-    """An optimizer step has finished. A callback reports only the logged steps, with the samples since the last."""
+    """An optimizer step has finished. Your own command reports only some, with the samples and wait since the last."""
 
     name = "step"
     step: int
@@ -146,7 +148,7 @@ class Stepped(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class Logged(Event):
-    """From a callback in your own command: the other metrics of a logged step."""
+    """From your own command: the other metrics of a logged step."""
 
     name = "metrics"
     step: int

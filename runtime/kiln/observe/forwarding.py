@@ -113,6 +113,8 @@ def scalars_of(record: Record) -> dict[str, float]:
     match record["event"]:
         case "step":
             found = {f"train/{name}": record[name] for name in ("loss", "lr", "data_wait_seconds")}
+        case "metrics":
+            found = {f"train/{name}": value for name, value in record["metrics"].items()}
         case "validation":
             found = {f"val/{name}": value for name, value in record["metrics"].items()}
         case "resources":

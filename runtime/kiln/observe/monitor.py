@@ -23,6 +23,8 @@ _WAITING = 0.3
 _SECONDS_FROM_OUTSIDE = 60
 _UNUSED = 0.02
 _BUSY, _IDLE = 0.85, 0.3
+_LONG_WAIT, _HARDLY_BUSY = 0.1, 0.7
+"""They name a bottleneck, which takes less than a warning does."""
 
 _WINDOWS = 10
 _READINGS_IN_A_WINDOW = (1, 4, 16, 64, 256, 1024, 4096)
@@ -76,6 +78,17 @@ def idle_gpu_warning(window: StepWindow, *, on_gpu: bool, data_advice: str) -> W
         fix = "raise --batch-size, remove `.item()` and `.cpu()` from the training step, or rent a smaller GPU."
         return Warned(cause=cause, fix=fix)
     return None
+
+
+def bottleneck(waiting: float, busy: float | None, advice: dict[str, str], *, on_gpu: bool) -> dict[str, object]:
+    """`waiting` is the share of the time spent waiting for data, and `busy` the GPU's utilization."""
+    # The loop runs ahead of the GPU, so it can wait while the GPU still has work.
+    if waiting > _LONG_WAIT and (busy or 0) < _BUSY:
+        by = "data"
+    else:
+        by = "host" if busy is not None and busy < _HARDLY_BUSY else "compute"
+    of_gpu = {"gpu_utilization": busy} if on_gpu else {}
+    return {"by": by, "data_wait_share": round(waiting, 4), **of_gpu, "advice": advice[by]}
 
 
 class GpuWindow:

@@ -99,7 +99,7 @@ class Prometheus(Collector):
         for name, value in self._scores.items():
             scores.add_metric([name], value)
         yield scores
-        if self._knows_steps:
+        if self._knows_steps and not getattr(self._started, "is_watched", False):
             yield _metric("kiln_checkpoint_age_seconds", time.time() - self._saved_at)
         if (measured := self._measured) and measured.allocated_bytes and measured.reserved_bytes:
             yield _metric("kiln_torch_allocated_bytes", measured.allocated_bytes)
@@ -107,7 +107,7 @@ class Prometheus(Collector):
 
     @property
     def _knows_steps(self) -> bool:
-        """A command without a callback reports none, and would set off the alerts for a stall."""
+        """A command that reports none would set off the alerts for a stall."""
         return not (isinstance(self._started, Started) and not self._started.steps)
 
     def _training_metrics(self) -> Iterator[Metric]:

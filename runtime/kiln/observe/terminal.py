@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TextIO
 
@@ -24,7 +24,7 @@ from kiln.observe.events import (
     Validated,
     Warned,
 )
-from kiln.plan import Plan
+from kiln.plan import Choice, Plan
 
 _COUNTS = ("val_samples", "test_samples")
 
@@ -97,7 +97,7 @@ def _length(record: Record) -> str:
 
 
 def _at(word: str, record: Record) -> str:
-    """A command without a callback has no steps."""
+    """A command may have no steps."""
     return f" {word} step {record['step']:,}" if record["step"] else ""
 
 
@@ -228,9 +228,11 @@ class Terminal:
 
 
 def plan_table(plan: Plan, without: Sequence[str] = ()) -> str:
+    return choice_table({name: each for name, each in plan.choices().items() if each.applies and name not in without})
+
+
+def choice_table(shown: Mapping[str, Choice[Any]]) -> str:
     """A row's name is its flag."""
-    shown = {name: choice for name, choice in plan.choices().items() if choice.applies}
-    shown = {name: choice for name, choice in shown.items() if name not in without}
     width = max(len(choice.text) for name, choice in shown.items() if name != "allocator")
     return "\n".join(f"{name.replace('_', '-'):<22} {row.text:<{width}}  {row.reason}" for name, row in shown.items())
 

@@ -95,6 +95,7 @@ _MONITORING = Declaration("Monitoring and cost", _ANY_RUN)
 _RENTED = Declaration("Rented machines", _ANY_PROCESS)
 _DISTRIBUTED = Declaration("Multi-GPU and multi-node training", Job.TASK | Job.SCRIPT_WITH_TORCHRUN)
 _PERFORMANCE = Declaration("Performance (chosen for this machine unless given)")
+_TUNED = replace(_PERFORMANCE, applies_to=_ANY_PROCESS)
 
 _COUNT = or_auto(integer(1))
 _FRACTION = number("a number above 0, up to 1", lambda value: 0 < value <= 1)
@@ -426,14 +427,11 @@ class Settings:
         "Address that the metrics server listens on.",
         "127.0.0.1",
     )
-    tensorboard: bool = _setting(
-        _MONITORING, BOOLEAN, "Write TensorBoard logs to the run folder.", False, applies_to=Job.TASK
-    )
+    tensorboard: bool = _setting(_MONITORING, BOOLEAN, "Write TensorBoard logs to the run folder.", False)
     wandb: str | None = _setting(
         _MONITORING,
         matching("PROJECT", "a project, such as pets or my-team/pets", r"([^/\\#?%:]+/)?[^/\\#?%:-][^/\\#?%:]*"),
         "Log to this Weights & Biases project, or TEAM/PROJECT.",
-        applies_to=Job.TASK,
     )
     notify: str | None = _setting(_MONITORING, URL, "Webhook to notify when the run ends or fails. Never stored.")
     price: str | None = _setting(_MONITORING, PRICE, "Price of one GPU per hour, for cost estimates.")
@@ -494,8 +492,15 @@ class Settings:
         "auto",
         applies_to=_ANY_PROCESS,
     )
+    optimize: bool = _setting(
+        _PERFORMANCE,
+        BOOLEAN,
+        "Apply the plan to your own script: precision, channels-last, compile, fused optimizer, workers and pinning.",
+        False,
+        applies_to=_ANY_PROCESS,
+    )
     precision: str | None = _setting(
-        _PERFORMANCE, or_auto(one_of("bf16", "fp16", "fp32")), "Mixed precision (AMP). fp16 uses a gradient scaler."
+        _TUNED, or_auto(one_of("bf16", "fp16", "fp32")), "Mixed precision (AMP). fp16 uses a gradient scaler."
     )
     tf32: bool | None = _setting(
         _PERFORMANCE, SWITCH, "Use TF32 tensor cores for fp32 matmuls and convolutions.", applies_to=_ANY_PROCESS
@@ -503,9 +508,9 @@ class Settings:
     cudnn_autotune: bool | None = _setting(
         _PERFORMANCE, SWITCH, "Set torch.backends.cudnn.benchmark.", applies_to=_ANY_PROCESS
     )
-    channels_last: bool | None = _setting(_PERFORMANCE, SWITCH, "Use the channels-last (NHWC) memory format.")
-    fused_optimizer: bool | None = _setting(_PERFORMANCE, SWITCH, "Use the optimizer's fused kernel.")
-    compile: bool | None = _setting(_PERFORMANCE, SWITCH, "Use torch.compile. A failure falls back to eager mode.")
+    channels_last: bool | None = _setting(_TUNED, SWITCH, "Use the channels-last (NHWC) memory format.")
+    fused_optimizer: bool | None = _setting(_TUNED, SWITCH, "Use the optimizer's fused kernel.")
+    compile: bool | None = _setting(_TUNED, SWITCH, "Use torch.compile. A failure falls back to eager mode.")
     compile_mode: str | None = _setting(
         _PERFORMANCE,
         or_auto(one_of("default", "max-autotune")),
@@ -552,7 +557,7 @@ class Settings:
         applies_to=_ANY_PROCESS,
     )
     workers: int | None = _setting(
-        _PERFORMANCE,
+        _TUNED,
         or_auto(integer(0, 1024)),
         "Number of data loader workers; 0 loads in the training loop.",
         alias="num_workers",
@@ -566,7 +571,7 @@ class Settings:
         _PERFORMANCE, SWITCH, "Pass batches from worker processes through /dev/shm; off uses pipes."
     )
     pin_memory: bool | None = _setting(
-        _PERFORMANCE, SWITCH, "Load batches into pinned memory, for non-blocking copies to the GPU."
+        _TUNED, SWITCH, "Load batches into pinned memory, for non-blocking copies to the GPU."
     )
 
     @property

@@ -211,16 +211,10 @@ class Device:
         return uploaded
 
     def download(self, scalar: Tensor) -> "AsyncScalar":
-        copy = scalar.to("cpu", non_blocking=True)
-        copied = self._backend.Event()
-        copied.record()
-        return AsyncScalar(copy, copied)
+        return download(scalar)
 
     def synchronize(self) -> None:
         self._backend.synchronize()
-
-    def fork_rng(self) -> AbstractContextManager[Any]:
-        return torch.random.fork_rng(devices=[] if self.target.type == "cpu" else [self.target])
 
     def release_cache(self) -> None:
         if self.target.type == "cuda":
@@ -231,6 +225,13 @@ class Device:
 def _used_on_this_stream(tensor: Tensor) -> Tensor:
     tensor.record_stream(torch.cuda.current_stream())
     return tensor
+
+
+def download(scalar: Tensor) -> "AsyncScalar":
+    backend, copy = getattr(torch, scalar.device.type), scalar.to("cpu", non_blocking=True)
+    copied = backend.Event()
+    copied.record(backend.current_stream(scalar.device))
+    return AsyncScalar(copy, copied)
 
 
 class AsyncScalar:

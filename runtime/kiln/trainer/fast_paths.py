@@ -27,6 +27,7 @@ from kiln.trainer.device import Device
 from kiln.trainer.engine import Engine
 from kiln.trainer.planner import measure_workload
 from kiln.trainer.trials import (
+    ROUNDING,
     Difference,
     StepResults,
     TrialSteps,
@@ -40,8 +41,6 @@ from kiln.trainer.trials import (
 _EAGER: dict[str, Any] = {"precision": "fp32"} | dict.fromkeys(
     ("tf32", "cudnn_autotune", "channels_last", "fused_optimizer", "compile", "cuda_graphs", "data_on_device"), False
 )
-_ROUNDING = Difference(loss=0.02, weights=0.4)
-"""AdamW turns a tiny gradient's sign into a full step, so rounding shows. A wrong gradient gives 1 or more."""
 _BATCH_SIZE, _IMAGE_SIZE, _WIDTH, _CLASSES = 32, 64, 64, 10
 _CLIP = 1.0
 
@@ -86,7 +85,7 @@ def _compare(switches: list[str], machine: Machine) -> dict[str, Any]:
             return {"result": "differs", "detail": f"its pixels differ from the CPU's by up to {levels} levels"}
     outcome, seconds = _steps(task, plan, read_batch(task.train_set, batch_indexes))
     difference = outcome.against(reference)
-    return _row(difference, eager_seconds / seconds, None if difference.is_within(_ROUNDING) else str(difference))
+    return _row(difference, eager_seconds / seconds, None if difference.is_within(ROUNDING) else str(difference))
 
 
 def _compare_graph(task: Task, plan: Plan, batch_indexes: BatchIndexes) -> dict[str, Any]:

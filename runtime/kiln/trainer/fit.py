@@ -46,9 +46,10 @@ from kiln.tasks.builtin import code_digest
 from kiln.tasks.models.layers import freeze
 from kiln.tasks.task import overrides
 from kiln.trainer.distributed import Strategy
-from kiln.trainer.monitoring import forward, watch_machine
+from kiln.trainer.monitoring import watch_machine
 from kiln.trainer.results import MisclassifiedFile
 from kiln.trainer.schedule import TrainSchedule, make_schedule
+from kiln.trainer.session import forward
 from kiln.trainer.trainer import Trainer
 
 _KILLED = "the run was killed, or its machine was lost"

@@ -2,14 +2,11 @@
 
 import gc
 import os
-import secrets
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import lru_cache
-from itertools import count
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -17,12 +14,10 @@ from torch import Tensor
 from kiln.data.vision.dataset import stores_of
 from kiln.errors import size
 from kiln.observe.events import Stream, Warned
-from kiln.observe.forwarding import Forwarder
 from kiln.observe.monitor import GpuMemory, Monitor, serve_metrics
-from kiln.run_files import EVENTS, MEMORY_SUMMARY, SETTINGS, TENSORBOARD, WANDB, WANDB_RUN
+from kiln.run_files import MEMORY_SUMMARY
 from kiln.rundir.folder import RunFolder
 from kiln.settings import Settings, flag_of
-from kiln.system.environment import find_platform
 from kiln.system.machine import Machine
 from kiln.system.usage import GpuMonitor, own_memory_bytes, read_usage
 from kiln.tasks import Task
@@ -31,8 +26,6 @@ from kiln.trainer.results import advice_for_data
 from kiln.trainer.schedule import TrainSchedule
 
 _KINDS_SHOWN = 20
-
-_FORWARDING = "kiln.observe.forwarding"
 
 
 def gpu_memory() -> GpuMemory | None:
@@ -114,38 +107,6 @@ def watch_machine(
         stream.add(monitor)
         return monitor.gpu_utilization
     return lambda: None
-
-
-def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int, has_work: bool = True) -> None:
-    """Forwards events to TensorBoard and W&B. `step` is the step that the run resumes from."""
-    path = folder.path.absolute()
-    if settings.dry_run or not (events := path / EVENTS).exists():
-        return
-    if settings.tensorboard:
-        function = f"{_FORWARDING}:to_tensorboard"
-        stream.add(Forwarder(stream.emit, "TensorBoard", function, events, str(path / TENSORBOARD), step))
-        _show_to_platform(path)
-    if settings.wandb:
-        entity, _, project = settings.wandb.rpartition("/")
-        known = folder.read(WANDB_RUN).get("id")
-        run_id = known or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
-        folder.write_json(WANDB_RUN, {"id": run_id})
-        name = os.environ.get("WANDB_NAME") or path.name
-        identity = {"id": run_id, "project": project, "entity": entity or None, "name": name}
-        arguments = str(path / WANDB), identity | {"config": folder.read(SETTINGS)}, has_work
-        stream.add(Forwarder(stream.emit, "W&B", f"{_FORWARDING}:to_wandb", events, *arguments))
-
-
-def _show_to_platform(run: Path) -> None:
-    """A link, so that the curves stay with the run on its persistent disk."""
-    if (site := find_platform()) and site.tensorboard and not run.resolve().is_relative_to(site.tensorboard.resolve()):
-        with suppress(OSError):
-            site.tensorboard.mkdir(exist_ok=True)
-            links = (site.tensorboard / (run.name + (f"-{number}" if number > 1 else "")) for number in count(1))
-            link = next(
-                link for link in links if not os.path.lexists(link) or link.resolve() == (run / TENSORBOARD).resolve()
-            )
-            link.symlink_to(run / TENSORBOARD)
 
 
 def leave_memory_summary(folder: RunFolder, occasion: str) -> None:

@@ -25,6 +25,7 @@ from kiln.data.sampler import BatchIndexes, lengths_of
 from kiln.errors import InputError, KilnError
 from kiln.files import fsync
 from kiln.observe.events import Event, Noted, Stream, Validated, Warned
+from kiln.observe.monitor import bottleneck
 from kiln.plan import Plan
 from kiln.run_files import FORMAT, MISTAKES, MODEL, SUMMARY, WEIGHTS, WRITTEN, files_below, result_paths
 from kiln.rundir.folder import RunFolder
@@ -38,9 +39,6 @@ from kiln.trainer.evaluation import evaluate, unscored_test_warning
 from kiln.trainer.progress import CheckpointManager, MetricsLogger, StepCoordinator
 from kiln.trainer.schedule import TrainSchedule
 
-_STARVED = 0.1
-_IDLE, _BUSY = 0.7, 0.85
-
 _DRY_RUN_BATCHES = 2
 
 _THUMBNAIL = (160, 160)
@@ -50,16 +48,8 @@ _COMPARED_SAMPLES = 2
 
 
 def bottleneck_of(plan: Plan, waiting: float, gpu_utilization: float | None = None) -> dict[str, object]:
-    """`waiting` is the fraction of the training time that the loop waited for data."""
-    # The loop runs ahead of the GPU, so it can wait while the GPU still has work.
-    if waiting > _STARVED and (gpu_utilization or 0) < _BUSY:
-        by, advice = "data", advice_for_data(plan)
-    elif gpu_utilization is not None and gpu_utilization < _IDLE:
-        by, advice = "host", _for_host(plan)
-    else:
-        by, advice = "compute", _for_compute(plan)
-    of_gpu = {} if plan.device.value == "cpu" else {"gpu_utilization": gpu_utilization}
-    return {"by": by, "data_wait_share": round(waiting, 4), **of_gpu, "advice": advice}
+    advice = {"data": advice_for_data(plan), "host": _for_host(plan), "compute": _for_compute(plan)}
+    return bottleneck(waiting, gpu_utilization, advice, on_gpu=plan.device.value != "cpu")
 
 
 def advice_for_data(plan: Plan) -> str:

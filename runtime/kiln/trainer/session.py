@@ -1,11 +1,13 @@
 """From settings to a summary, in this process. Every check that needs no torch runs before torch is imported."""
 
 import os
+import secrets
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from importlib import metadata
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,13 +17,14 @@ from kiln.data.indexing import begin_indexing
 from kiln.data.sources import data_of
 from kiln.data.spec import DataSpec
 from kiln.errors import InputError, MachineError
-from kiln.launch.rank import share_of_machine, started_at
+from kiln.launch.rank import script_hooks, share_of_machine, started_at
 from kiln.migrations.data import stored_spec
 from kiln.observe.cost import CostModel
-from kiln.observe.events import Sink
+from kiln.observe.events import Sink, Stream
+from kiln.observe.forwarding import Forwarder
 from kiln.plan import Measurements, make_plan
 from kiln.plan.data_loading import export_plan
-from kiln.run_files import CHECKPOINTS, MODEL
+from kiln.run_files import CHECKPOINTS, EVENTS, MODEL, SETTINGS, TENSORBOARD, WANDB, WANDB_RUN
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.settings import Settings, flag_of
 from kiln.settings.resolve import applicable_to, with_text_model
@@ -31,6 +34,7 @@ from kiln.signals import StopSignal
 from kiln.system.checks import require_usable_machine
 from kiln.system.checks.failures import explain_cuda_failure
 from kiln.system.checks.gpu import allocation_failure, takes_expandable_segments
+from kiln.system.environment import find_platform
 from kiln.system.machine import ALLOCATOR_VARIABLES, EXPANDABLE_SEGMENTS, Machine
 
 if TYPE_CHECKING:
@@ -38,6 +42,7 @@ if TYPE_CHECKING:
 
 OLDEST_TORCH = (2, 4)
 _OLDEST_TO_SHARD = (2, 6)
+_FORWARDING = "kiln.observe.forwarding"
 _LIBRARIES = {"metrics_port": "prometheus_client", "tensorboard": "tensorboard", "wandb": "wandb"}
 
 
@@ -65,7 +70,7 @@ def run_training(
     settings: Settings, sinks: Sequence[Sink], *, task: "Task | None" = None, checked: Machine | None = None
 ) -> dict[str, Any]:
     """Without a task, it is the one that the settings describe. `checked` is a machine that has passed its check."""
-    with make_stop_signal(settings).listening() as stop:
+    with make_stop_signal(settings).listening() as stop, script_hooks.paused():
         require_recent_torch(settings)
         check_monitoring_settings(settings)
         machine = prepare_machine(settings, out=output_dir_of(settings), checked=checked)
@@ -125,6 +130,38 @@ def check_monitoring_settings(settings: Settings) -> None:
         if getattr(settings, name) and not find_spec(library):
             raise InputError(f"{flag_of(name)} needs {library}, which is not installed.", f"pip install {library}")
     CostModel.of(settings.price, settings.prices)
+
+
+def forward(stream: Stream, folder: RunFolder, settings: Settings, *, step: int, has_work: bool = True) -> None:
+    """Forwards events to TensorBoard and W&B. `step` is the step that the run resumes from."""
+    path = folder.path.absolute()
+    if settings.dry_run or not (events := path / EVENTS).exists():
+        return
+    if settings.tensorboard:
+        function = f"{_FORWARDING}:to_tensorboard"
+        stream.add(Forwarder(stream.emit, "TensorBoard", function, events, str(path / TENSORBOARD), step))
+        _show_to_platform(path)
+    if settings.wandb:
+        entity, _, project = settings.wandb.rpartition("/")
+        known = folder.read(WANDB_RUN).get("id")
+        run_id = known or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+        folder.write_json(WANDB_RUN, {"id": run_id})
+        name = os.environ.get("WANDB_NAME") or path.name
+        identity = {"id": run_id, "project": project, "entity": entity or None, "name": name}
+        arguments = str(path / WANDB), identity | {"config": folder.read(SETTINGS)}, has_work
+        stream.add(Forwarder(stream.emit, "W&B", f"{_FORWARDING}:to_wandb", events, *arguments))
+
+
+def _show_to_platform(run: Path) -> None:
+    """A link, so that the curves stay with the run on its persistent disk."""
+    if (site := find_platform()) and site.tensorboard and not run.resolve().is_relative_to(site.tensorboard.resolve()):
+        with suppress(OSError):
+            site.tensorboard.mkdir(exist_ok=True)
+            links = (site.tensorboard / (run.name + (f"-{number}" if number > 1 else "")) for number in count(1))
+            link = next(
+                link for link in links if not os.path.lexists(link) or link.resolve() == (run / TENSORBOARD).resolve()
+            )
+            link.symlink_to(run / TENSORBOARD)
 
 
 def torch_release() -> tuple[int, ...] | None:

@@ -57,29 +57,39 @@ _RECORDED_STEPS = 2
 
 @contextmanager
 def preserve_state(model: nn.Module, device: Device) -> Iterator[None]:
+    with state_kept(model, device.target):
+        try:
+            yield
+        finally:
+            model.zero_grad()
+
+
+@contextmanager
+def state_kept(model: nn.Module, target: torch.device, *, frozen: bool = False) -> Iterator[None]:
     """Trials use the model itself: a copy would double the GPU memory, and would need compiling again."""
-    saved = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model).items()}
+    saved = {name: tensor.detach().to("cpu", copy=True) for name, tensor in _tensors(model, frozen).items()}
     try:
-        with random_state_kept(), device.fork_rng():
+        with random_state_kept(), torch.random.fork_rng(devices=[] if target.type == "cpu" else [target]):
             yield
     finally:
-        model.zero_grad()
-        with torch.no_grad():
-            for name, tensor in _tensors(model).items():
-                tensor.copy_(saved[name])
+        for name, tensor in _tensors(model, frozen).items():
+            tensor.data.copy_(saved[name])  # through data, so that a graph which a script still holds stays valid
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad} | dict(
-        model.named_buffers()
-    )
+def _tensors(model: nn.Module, frozen: bool) -> dict[str, Tensor]:
+    weights = {name: weight for name, weight in model.named_parameters() if frozen or weight.requires_grad}
+    return weights | dict(model.named_buffers())
 
 
 def step_seconds(engine: Engine, batch: Batch) -> float:
-    """The median step time. The engine must be warmed up."""
-    seconds = [timed_step(engine, batch) for _ in range(_MIN_STEPS)]
+    """The engine must be warmed up."""
+    return median_seconds(lambda: timed_step(engine, batch))
+
+
+def median_seconds(timed: Callable[[], float]) -> float:
+    seconds = [timed() for _ in range(_MIN_STEPS)]
     while len(seconds) < _MAX_STEPS and sum(seconds) < _ENOUGH_SECONDS:
-        seconds.append(timed_step(engine, batch))
+        seconds.append(timed())
     return statistics.median(seconds)
 
 
@@ -114,7 +124,7 @@ class StepResults:
         changes = [(self.weight_changes, reference.weight_changes), (self.buffer_changes, reference.buffer_changes)]
         return Difference(
             _ratio((self.losses - reference.losses).abs().max(), reference.losses.abs().max()),
-            max(_ratio((own - theirs).norm(), theirs.norm()) for own, theirs in changes),
+            max(relative_error(own, theirs) for own, theirs in changes),
         )
 
 
@@ -141,14 +151,18 @@ def _sampled(model: nn.Module) -> tuple[Tensor, ...]:
     trained = [weight.detach() for weight in model.parameters() if weight.requires_grad]
     statistics = [buffer for buffer in model.buffers() if buffer.is_floating_point()]
     return tuple(
-        torch.cat([torch.zeros(1), *(_some_of(tensor).cpu() for tensor in tensors)]).double()
+        torch.cat([torch.zeros(1), *(some_of(tensor).cpu() for tensor in tensors)]).double()
         for tensors in (trained, statistics)
     )
 
 
-def _some_of(tensor: Tensor) -> Tensor:
+def some_of(tensor: Tensor) -> Tensor:
     """A mask's infinities never change, and would make every difference NaN."""
     return tensor.flatten()[:: 1 + tensor.numel() // _VALUES_PER_TENSOR].nan_to_num(math.nan, 0, 0)
+
+
+def relative_error(own: Tensor, reference: Tensor) -> float:
+    return _ratio((own - reference).norm(), reference.norm())
 
 
 def _ratio(error: Tensor, size: Tensor) -> float:
@@ -324,6 +338,8 @@ def max_pixel_difference(source: ImageSource, batch_indexes: BatchIndexes, devic
 
 
 SAME = Difference(loss=1e-4, weights=1e-3)
+ROUNDING = Difference(loss=0.02, weights=0.4)
+"""AdamW turns a tiny gradient's sign into a full step, so rounding shows. A wrong gradient gives 1 or more."""
 _MAX_NOISE = Difference(loss=0.01, weights=0.2)
 """Beyond it, a wrong step could pass for a noisy one."""
 

@@ -1,4 +1,7 @@
-"""Sets torch's global flags when a user's script imports torch, so the script can override them. On its PYTHONPATH."""
+"""On the PYTHONPATH of a user's script. When that imports torch, sets the global flags and attaches `kiln.scripts`.
+
+The script may run on any Python, with or without the runtime.
+"""
 
 import importlib.machinery
 import importlib.util
@@ -6,6 +9,15 @@ import os
 import sys
 from importlib.machinery import ModuleSpec
 from typing import Any
+
+_HOOKED = {
+    "torch",
+    "torch.utils.tensorboard.writer",
+    "tensorboardX.writer",
+    "transformers.trainer",
+    "lightning.pytorch.trainer.trainer",
+    "pytorch_lightning.trainer.trainer",
+}
 
 
 def _set_switches(torch: Any) -> None:
@@ -40,18 +52,38 @@ def _yield_to_fp32_precision(torch: Any) -> None:
     torch._C._set_fp32_precision_setter = set_after_undoing
 
 
-class _AfterTorch:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+def _attach(module: Any) -> None:
+    is_asked_for = os.environ.get("KILN_TUNING")
+    if not (
+        is_asked_for or os.environ.get("KILN_CALLBACK_FILE") or "watch-shapes" in os.environ.get("KILN_SWITCHES", "")
+    ):
+        return
+    try:
+        version = sys.modules["torch"].__version__
+        if tuple(map(int, version.split(".")[:2])) < (2, 4):
+            raise ImportError(f"that needs torch 2.4 or later, and this is {version}")
+        from kiln.scripts.hooks import after_import
+
+        after_import(module)
+    except Exception as error:
+        if module.__name__ == "torch" and (is_asked_for or os.environ.get("KILN_CALLBACK_FILE")):
+            print(f"note: this script's steps are neither recorded nor tuned: {error}.", file=sys.stderr)
+
+
+class _AfterImport:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> "ModuleSpec | None":
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _HOOKED else None
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_set(module: Any) -> None:
+        def execute_and_attach(module: Any) -> None:
             execute(module)
-            _set_switches(module)
+            if name == "torch":
+                _set_switches(module)
+            _attach(module)
 
-        spec.loader.exec_module = execute_and_set  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_attach  # type: ignore[method-assign]
         return spec
 
 
@@ -62,5 +94,5 @@ def _run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
-sys.meta_path.insert(0, _AfterTorch())
+sys.meta_path.insert(0, _AfterImport())
 _run_shadowed_sitecustomize()

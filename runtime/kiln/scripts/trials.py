@@ -1,0 +1,343 @@
+"""A script's model in a variant of the plan, and the trials that hold it against the untouched one on a real batch."""
+
+import io
+import math
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kiln.plan import Trial, Variant
+from kiln.plan.script import TUNED, UNTOUCHED
+from kiln.scripts.models import is_compiled
+from kiln.tasks.models.layers import first_line
+from kiln.trainer.device import autocast, to_fp32
+from kiln.trainer.torch_compile import compile_backward_early, forwards_replaced, parts_to_compile
+from kiln.trainer.trials import ROUNDING, median_seconds, relative_error, some_of, state_kept
+
+_PLAIN = (Tensor, int, float, str, type(None), torch.dtype, torch.device)
+_OF_A_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+_MOST_ITEMS, _DEEPEST = 16, 6
+_OPEN_FILES = ("h5py", "lmdb", "Environment", "sqlite3", "socket", "netCDF4", "tables", "av", "decord")
+
+_MAX_OUTPUT_ERROR = 0.05
+"""bf16 rounds by 0.4%, and that adds up over the layers."""
+_MAX_UPDATE_ERROR = 0.01
+_WEIGHTS_PER_GROUP = 8
+_TRIAL_LR = 1e-2
+
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Clone", "UnsafeView", "Select")
+
+
+def state_of(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
+    """Marks that change when the value does, at any depth. Of a large container, only the first items are read."""
+    if isinstance(value, int | float | str | bytes | None):
+        yield hash(value)
+    elif isinstance(value, Tensor):
+        yield id(value), 0 if value.is_inference() else value._version
+        yield from [Unforkable("tensors on the GPU")] if value.is_cuda else ()
+    elif isinstance(value, torch.Generator):
+        yield hash(value.get_state().numpy().tobytes())
+    elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        yield hash(repr(value.__reduce__()[-1] or value.bit_generator.state))  # type: ignore[union-attr]
+    elif isinstance(value, io.IOBase) or type(value).__module__.partition(".")[0] in _OPEN_FILES:
+        yield Unforkable("an open file")
+    elif isinstance(value, dict | list | tuple | set):
+        yield len(value)
+        for item in islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS if depth else 0):
+            yield from state_of(item, depth - 1)
+    else:
+        yield id(value)
+        for item in (
+            getattr(value, "__dict__", {}).values() if depth and not isinstance(value, type | ModuleType) else ()
+        ):
+            yield from state_of(item, depth - 1)
+
+
+class Unforkable(str):
+    """What a forked process could not use as its parent does."""
+
+
+def _python_state(model: nn.Module) -> list[Any]:
+    """What a trial could not put back: all but the values of its weights and buffers."""
+    marks: list[Any] = []
+    for module in model.modules():
+        own = {name: value for name, value in vars(module).items() if name not in _OF_A_MODULE}
+        marks += [mark for value in own.values() for mark in state_of(value, 2)]
+        marks += map(id, module._buffers.values())
+    return marks
+
+
+def _collectives() -> int:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return 0
+    groups: Any = torch.distributed.distributed_c10d._world.pg_map
+    return sum(group._get_sequence_number_for_group() for group in groups)
+
+
+class RecordedCall:
+    """One of the script's own calls: a copy of its arguments, and what it was seen to do."""
+
+    def __init__(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self._given = arguments, options
+        self.inputs: Any = None
+        self.obstacle: str | None = "its forward pass has failed"
+        self.is_training = True
+        self.autocast: dict[str, Any] = {}
+        """The script's own, if it is on."""
+
+    def run(self, model: nn.Module) -> Any:
+        (arguments, options), self._given = self._given, ((), {})
+        try:
+            self.inputs, self.is_training = tree_map_only(Tensor, _copy, (arguments, options)), model.training
+            if torch.is_autocast_enabled(kind := next(model.parameters()).device.type):
+                self.autocast = {"device_type": kind, "dtype": torch.get_autocast_dtype(kind)}
+            look = partial(_effects, model, tree_leaves((arguments, options)))
+            before = look()
+        except Exception as error:
+            self.obstacle = f"its batch could not be recorded: {first_line(error)}"
+            return model._call_impl(*arguments, **options)
+        outputs = model._call_impl(*arguments, **options)
+        try:
+            after = look()
+            changed = next((what for what in before if before[what] != after[what]), None)
+            self.obstacle = changed or _odd_value("takes", self.inputs) or _odd_value("returns", outputs)
+        except Exception as error:
+            self.obstacle = f"its batch could not be recorded: {first_line(error)}"
+        return outputs
+
+
+def _effects(model: nn.Module, leaves: list[Any]) -> dict[str, Any]:
+    return {
+        "its forward pass communicates with other ranks": _collectives(),
+        "its forward pass keeps state in attributes": _python_state(model),
+        "its forward pass changes its inputs": [leaf._version for leaf in leaves if isinstance(leaf, Tensor)],
+    }
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _odd_value(verb: str, values: Any) -> str | None:
+    """Tensors in an unknown object could be neither copied nor cast. Transformers returns a cache that nobody reads."""
+    kinds = (type(leaf).__name__ for leaf in tree_leaves(values) if not isinstance(leaf, _PLAIN))
+    odd = next((kind for kind in kinds if verb == "takes" or not kind.endswith("Cache")), None)
+    return odd and f"it {verb} an object of class {odd}"
+
+
+def model_obstacles(model: nn.Module, recorded: RecordedCall, *, needs_eager_backward: bool) -> dict[str, str]:
+    """By setting, why it must be left alone."""
+    parts, weights = list(model.modules()), list(model.parameters())
+    devices = {weight.device for weight in weights}
+    of_all = {
+        "the script has compiled it": any(map(is_compiled, parts)),
+        "its weights are sharded or quantized": any(type(weight) is not nn.Parameter for weight in weights),
+        "it is not on one CPU or CUDA device": len(devices) > 1 or devices.pop().type not in ("cpu", "cuda"),
+        "it has hooks, which trials would call": any(part._forward_hooks or part._backward_hooks for part in parts),
+    }
+    if reason := next((reason for reason, applies in of_all.items() if applies), recorded.obstacle):
+        return dict.fromkeys(TUNED, reason)
+    found = {}
+    # Accelerate puts its autocast into a new forward.
+    if recorded.autocast or "forward" in vars(model) or any(weight.dtype != torch.float32 for weight in weights):
+        found["precision"] = "the script sets its own precision"
+    if any(weight.ndim == 4 and not weight.is_contiguous() for weight in weights):
+        found["channels_last"] = "the script sets its own memory format"
+    if needs_eager_backward:
+        found["compile"] = "the script differentiates a graph twice"
+    return found
+
+
+class TunedCall:
+    """Calls a model in a variant, and returns what the untouched one would: fp32 in the contiguous format.
+
+    Only the inputs become channels-last, and convolutions follow them. Weights in that format would break `view()`,
+    safetensors, and the buckets that DDP has already built.
+    """
+
+    def __init__(self, model: nn.Module, variant: Variant) -> None:
+        self.variant, self.device = variant, next(model.parameters()).device
+        self._is_half = variant.precision != "fp32"
+        # In bf16 a probability over 0.998 is 1, and a loss that takes its logarithm then has no gradient.
+        layers = [part for part in model.modules() if self._is_half and type(part) in (nn.Sigmoid, nn.Softmax)]
+        self._eager: dict[nn.Module, Callable[..., Any]] = {part: partial(_in_fp32, part.forward) for part in layers}
+        self._compiled = self._eager
+        if variant.compile:
+            compile_backward_early()
+            parts = parts_to_compile(model, "default")
+            self._compiled = self._eager | {part: torch.compile(part.forward, **parts[part]) for part in parts}
+
+    def __call__(
+        self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], *, may_compile: bool = True
+    ) -> Any:
+        return tree_map_only(Tensor, self._as_untouched, self.raw(model, arguments, options, may_compile=may_compile))
+
+    def raw(
+        self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], *, may_compile: bool = True
+    ) -> Any:
+        if self.variant.channels_last:
+            arguments, options = tree_map_only(Tensor, _channels_last, (arguments, options))
+        if self.variant.compile and may_compile:
+            # A gradient penalty differentiates twice, and shows itself by an input that is a leaf with a gradient.
+            tensors = (leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor))
+            may_compile = not any(tensor.requires_grad for tensor in tensors)
+        precision = autocast(self.device, self.variant) if self._is_half else nullcontext()
+        with precision, forwards_replaced(self._compiled if may_compile else self._eager):
+            return model._call_impl(*arguments, **options)
+
+    def _as_untouched(self, tensor: Tensor) -> Tensor:
+        tensor = to_fp32(tensor) if self._is_half else tensor
+        return tensor.contiguous() if self.variant.channels_last and tensor.layout == torch.strided else tensor
+
+
+def _in_fp32(forward: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    return forward(to_fp32(tensor))
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 and tensor.is_floating_point() else tensor
+
+
+class ModelTrials:
+    """The loss is the script's own code, so a trial compares the outputs and the gradients of a projection of them."""
+
+    def __init__(self, model: nn.Module, recorded: RecordedCall, *, keeps_probabilities: bool) -> None:
+        self._model, self._recorded, self._keeps_probabilities = model, recorded, keeps_probabilities
+        self._device = next(model.parameters()).device
+        self._calls: dict[Variant, TunedCall] = {}
+        self._references: dict[bool, tuple[list[Tensor], Tensor]] = {}
+        self._projections: dict[torch.Size, Tensor] = {}
+
+    def call_for(self, variant: Variant) -> TunedCall:
+        if variant not in self._calls:
+            self._calls[variant] = TunedCall(self._model, variant)
+        return self._calls[variant]
+
+    def run(self, variant: Variant) -> Trial:
+        try:
+            with state_kept(self._model, self._device, frozen=True), self._in_mode(without_dropout=False):
+                failure = self._disagreement(variant, without_dropout=False)
+                if failure:  # dropout draws other masks in another precision or layout, and when compiled
+                    failure = self._disagreement(variant, without_dropout=True)
+                if failure or (failure := self._rounds_probabilities(variant)):
+                    return Trial(variant=variant, failure=failure)
+                return Trial(variant=variant, step_seconds=median_seconds(partial(self._timed, variant)))
+        except Exception as error:
+            return Trial(variant=variant, failure=first_line(getattr(error, "inner_exception", error)))
+
+    def _disagreement(self, variant: Variant, *, without_dropout: bool) -> str | None:
+        if without_dropout not in self._references:
+            self._references[without_dropout] = self._outcome(UNTOUCHED, without_dropout=without_dropout)
+        if variant == UNTOUCHED:
+            return None
+        (outputs, gradients), (own_outputs, own_gradients) = (
+            self._references[without_dropout],
+            self._outcome(variant, without_dropout=without_dropout),
+        )
+        of_outputs = max(relative_error(own, theirs) for own, theirs in zip(own_outputs, outputs, strict=True))
+        of_gradients = relative_error(own_gradients, gradients)
+        if of_outputs <= _MAX_OUTPUT_ERROR and of_gradients <= ROUNDING.weights:
+            return None
+        return f"its outputs differ by {of_outputs:.2g}, and its gradients by {of_gradients:.2g}"
+
+    def _outcome(self, variant: Variant, *, without_dropout: bool) -> tuple[list[Tensor], Tensor]:
+        with state_kept(self._model, self._device, frozen=True), self._in_mode(without_dropout=without_dropout):
+            outputs, gradients = self._forward_backward(variant)
+            dense = [each.to_dense() for each in gradients if each is not None]
+            sampled = [some_of(each.detach()).double().cpu() for each in (*outputs, *dense)]
+        return sampled[: len(outputs)], torch.cat(sampled[len(outputs) :])
+
+    def _forward_backward(self, variant: Variant) -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
+        """autograd.grad leaves the weights' own gradients alone, and so calls none of DDP's hooks."""
+        with self._own_autocast():
+            returned = tree_leaves(self.call_for(variant)(self._model, *self._recorded.inputs))
+        outputs = [leaf for leaf in returned if isinstance(leaf, Tensor) and leaf.requires_grad]
+        weights = [weight for weight in self._model.parameters() if weight.requires_grad]
+        return outputs, torch.autograd.grad(outputs, weights, list(map(self._projection, outputs)), allow_unused=True)
+
+    def _own_autocast(self) -> Any:
+        return torch.autocast(**self._recorded.autocast) if self._recorded.autocast else nullcontext()
+
+    def _projection(self, output: Tensor) -> Tensor:
+        if output.shape not in self._projections:
+            generator = torch.Generator(output.device).manual_seed(0)
+            drawn = torch.randn(output.shape, generator=generator, device=output.device)
+            self._projections[output.shape] = drawn / math.sqrt(max(1, output.numel()))
+        return self._projections[output.shape].to(output.dtype)
+
+    def _timed(self, variant: Variant) -> float:
+        synchronize = getattr(torch, self._device.type).synchronize
+        synchronize(self._device)
+        began = time.perf_counter()
+        self._forward_backward(variant)
+        synchronize(self._device)
+        return time.perf_counter() - began
+
+    def _rounds_probabilities(self, variant: Variant) -> str | None:
+        """It shows only once the model is confident, long after any trial."""
+        if variant.precision == "fp32" or variant.compile or not self._keeps_probabilities:
+            return None
+        for output in tree_leaves(
+            self.call_for(replace(variant, compile=False)).raw(self._model, *self._recorded.inputs)
+        ):
+            node = output.grad_fn if isinstance(output, Tensor) and output.dtype == torch.bfloat16 else None
+            while node and node.name().startswith(_RESHAPES):
+                node = node.next_functions[0][0]
+            if node and node.name().startswith(("Sigmoid", "Softmax")):
+                return "it returns probabilities, which bf16 rounds to 1 above 0.998; --precision bf16 accepts that"
+        return None
+
+    @contextmanager
+    def _in_mode(self, *, without_dropout: bool) -> Iterator[None]:
+        with ExitStack() as stack, torch.enable_grad():
+            for part in self._model.modules() if without_dropout else ():
+                if isinstance(part, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
+                    stack.callback(setattr, part, "dropout", part.dropout)
+                    part.dropout = 0.0
+                elif not isinstance(part, nn.modules.batchnorm._NormBase):
+                    stack.callback(setattr, part, "training", part.training)
+                    part.training = False
+            yield
+
+
+def fused_step_failure(optimizer: Optimizer) -> str | None:
+    """Steps copies of some weights with both kernels, from the script's real gradients and state."""
+    try:
+        error = relative_error(_update(optimizer, fused=True), _update(optimizer, fused=None))
+    except Exception as failure:
+        return first_line(failure)
+    return None if error <= _MAX_UPDATE_ERROR else f"its update differs by {error:.2g}"
+
+
+def _update(optimizer: Optimizer, *, fused: bool | None) -> Tensor:
+    groups: list[dict[str, Any]] = []
+    states: dict[Tensor, dict[str, Tensor]] = {}
+    for group in optimizer.param_groups:
+        copies = []
+        for weight in islice((each for each in group["params"] if each.grad is not None), _WEIGHTS_PER_GROUP):
+            copies.append(copy := nn.Parameter(some_of(weight.detach()).clone()))
+            copy.grad = some_of(weight.grad).clone()
+            state = {name: value for name, value in optimizer.state.get(weight, {}).items() if value is not None}
+            states[copy] = {name: some_of(value).clone() for name, value in state.items() if name != "step"}
+            if "step" in state:
+                states[copy]["step"] = state["step"].to(weight.device if fused else "cpu", copy=True)
+        options = {name: value for name, value in group.items() if name != "param_names"}
+        # A warm-up's rate would be lost in the rounding.
+        groups += [options | {"params": copies, "fused": fused, "lr": _TRIAL_LR}] if copies else []
+    twin = type(optimizer)(groups)  # type: ignore[call-arg]
+    twin.state.update(states)
+    before = [weight.detach().clone() for weight in states]
+    twin.step()
+    return torch.cat([(weight.detach() - then).cpu() for weight, then in zip(states, before, strict=True)])

@@ -1,0 +1,46 @@
+"""An unchanged script on a GPU, watched and tuned."""
+
+import pytest
+
+from tests.runtime.scripts.support import train
+from tests.runtime.scripts.test_tuning import ALL, CLASSIFIER
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.ci
+def test_watching_never_waits_and_varying_shapes_end_the_autotuning(tmp_path):
+    source = """
+    model, losses, searches = nn.Conv2d(3, 2, 1).cuda(), [], []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    batches = [torch.ones(2, 3, size, size).cuda() for size in range(1, 13)]
+    torch.cuda.set_sync_debug_mode("error")
+    for batch in batches:
+        losses.append(model(batch).mean())
+        losses[-1].backward(), optimizer.step(), searches.append(torch.backends.cudnn.benchmark)
+    torch.cuda.set_sync_debug_mode("default")
+    show(losses=[loss.item() for loss in losses], searches=searches)
+    """
+    seen, errors, events = train(tmp_path, source)
+    assert [each["loss"] for each in events("step")] == seen["losses"]
+    assert seen["searches"] == [True] * 9 + [False] * 3 and "9 batches had 9 shapes" in errors
+
+
+@pytest.mark.release
+def test_the_scripts_own_autotuning_stays(tmp_path):
+    source = """
+    torch.backends.cudnn.benchmark = True
+    list(DataLoader([torch.ones(size) for size in range(1, 20)]))
+    show(searches=torch.backends.cudnn.benchmark)
+    """
+    assert train(tmp_path, source)[0] == {"searches": True}
+
+
+@pytest.mark.release
+def test_a_script_is_tuned(tmp_path):
+    source = CLASSIFIER + "show(is_pinned=next(iter(DataLoader(torch.ones(2)))).is_pinned())\n"
+    source += "show(step=optimizer.state_dict()['state'][0]['step'].device.type)"
+    seen, errors, _ = train(tmp_path, source, "--optimize", *ALL)
+    assert (seen["seen"], seen["dtype"], seen["has_kiln"]) == ([["torch.bfloat16", False]], "torch.float32", False)
+    assert (seen["is_pinned"], seen["step"], seen["losses"][-1] < seen["losses"][0] / 2) == (True, "cpu", True)
+    assert "fused-optimizer on" in errors

@@ -1,0 +1,195 @@
+"""`train --optimize`, and the flags that set one part of it."""
+
+import pytest
+import torch
+from torch import nn
+
+from kiln.plan import Measurements, Trial, Variant, Workload
+from kiln.plan.inputs import PlanInputs
+from kiln.plan.script import UNTOUCHED, ModelPlan
+from kiln.scripts.trials import ModelTrials, RecordedCall, model_obstacles
+from kiln.settings import Settings
+from kiln.system.machine import Machine
+from tests.runtime.scripts.support import plain, train
+
+BF16, BOTH = Variant("bf16", False), Variant("bf16", True)
+CLASSIFIER = """
+seen = set()
+class Spy(nn.ReLU):
+    def forward(self, x):
+        seen.add((str(x.dtype), x.is_contiguous()))
+        return x.relu()
+model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), Spy(), nn.Flatten(), nn.Linear(288, 2)).to(device)
+wrapped, inputs, losses = model, torch.randn(16, 3, 8, 8).to(device), []
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+    wrapped, inputs = nn.parallel.DistributedDataParallel(model), inputs + int(os.environ["RANK"])
+optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+for step in range(8):
+    seen.clear()
+    for part in inputs.chunk(2):
+        outputs = wrapped(part)
+        loss = (outputs - 1).square().mean()
+        loss.backward()
+    optimizer.step(), optimizer.zero_grad(), losses.append(loss.item())
+torch.save([model, optimizer.state_dict()], "saved.pt")
+show(losses=losses, seen=sorted(seen), dtype=str(outputs.dtype), random=torch.rand(1).item())
+show(keys=list(model.state_dict()), batches=int(model[1].num_batches_tracked))
+show(has_kiln=b"kiln" in open("saved.pt", "rb").read())
+show(groups=optimizer.state_dict()["param_groups"], is_contiguous=model[0].weight.is_contiguous())
+"""
+ALL = "--precision=bf16", "--channels-last=on", "--fused-optimizer=on"
+
+
+def test_a_tuned_script_learns_the_same_and_saves_the_same(tmp_path):
+    tuned, errors, events = train(tmp_path, CLASSIFIER, *ALL)
+    untouched = plain(tmp_path)
+    assert (tuned.pop("seen"), untouched.pop("seen")) == ([["torch.bfloat16", False]], [["torch.float32", True]])
+    losses = tuned.pop("losses")
+    assert losses[:2] == untouched["losses"][:2] and losses == pytest.approx(untouched.pop("losses"), rel=0.05)
+    assert tuned == untouched
+    assert "fused-optimizer on" in errors and "precision bf16 as you asked" in errors
+    assert len(events("step")) == 8
+
+
+@pytest.mark.ci
+def test_ranks_stay_alike(tmp_path):
+    source = CLASSIFIER + "show(**{os.environ['RANK']: sum(each.sum().item() for each in model.parameters())})"
+    source = source.replace("show(l", "time.sleep(int(os.environ['RANK']))\nshow(l")
+    seen, errors, events = train(tmp_path, source, "--torchrun", "--nproc-per-node=2", "--optimize", *ALL)
+    assert (seen["0"], seen["seen"]) == (seen["1"], [["torch.bfloat16", False]])
+    assert errors.count("tuning Sequential") == 1
+    assert [each["samples"] for each in events("step")][1:] == [32] * 7
+
+
+@pytest.mark.release
+def test_blocks_are_compiled_in_place_and_a_later_failure_costs_only_speed(tmp_path):
+    source = """
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.one, self.other = nn.Linear(8, 8), nn.Linear(8, 8)
+        def forward(self, x):
+            if torch.compiler.is_compiling() and len(x) == 3:
+                return x.view(7)
+            return self.other(self.one(x).relu()) + 0.001 * torch.compiler.is_compiling()
+    model, marks = nn.Sequential(Block(), Block()), []
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    for size in (4, 4, 4, 3, 4):
+        loss = model(torch.ones(size, 8)).mean()
+        loss.backward(), optimizer.step(), marks.append(loss.item())
+    show(compiled=[abs(mark - marks[0]) > 1e-4 for mark in marks], key=next(iter(model.state_dict())))
+    """
+    seen, errors, _ = train(tmp_path, source, "--compile=on")
+    assert seen == {"compiled": [False, False, True, False, False], "key": "0.one.weight"}, errors
+    assert "Sequential failed when tuned, and goes on untouched" in errors
+
+
+LOADERS = """
+class Numbers(Dataset):
+    def __len__(self):
+        return 30
+    def __getitem__(self, index):
+        return index, "here" if os.getpid() == parent else "worker"
+class Counting(Numbers):
+    count = 0
+    def __getitem__(self, index):
+        self.count += 1
+        return super().__getitem__(index)
+class Fragile(Numbers):
+    def __getitem__(self, index):
+        assert os.getpid() == parent or index < 20
+        return super().__getitem__(index)
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return (Numbers()[index] for index in range(30))
+parent = os.getpid()
+loaders = dict(plain=DataLoader(Numbers(), 2, True), own=DataLoader(Numbers(), 2, num_workers=0))
+loaders |= dict(counting=DataLoader(Counting(), 2), stream=DataLoader(Stream(), 2), fragile=DataLoader(Fragile()))
+for name, loader in loaders.items():
+    batches = [batch for _ in range(2) for batch in loader]
+    show(**{name: [[indexes.tolist() for indexes, _ in batches], batches[-1][1][0]]})
+"""
+
+
+@pytest.mark.ci
+def test_workers_keep_the_order_and_go_only_where_they_are_safe(tmp_path):
+    tuned, errors, _ = train(tmp_path, LOADERS, "--workers=2")
+    untouched = plain(tmp_path)
+    assert tuned == untouched | {"plain": [untouched["plain"][0], "worker"]}
+    for reason in ("sets its own", "has state that changes", "repeat an iterable dataset", "workers failed"):
+        assert reason in errors
+
+
+class Model(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.norm, self.drop, self.run = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Dropout(), forward
+
+    def forward(self, x):
+        return self.run(self, self.norm(self.conv(x)))
+
+
+def recorded(model):
+    call = RecordedCall((torch.randn(4, 3, 8, 8),), {})
+    call.run(model)
+    return call
+
+
+@pytest.mark.parametrize(
+    ("forward", "variant", "failure"),
+    [
+        (lambda model, x: model.drop(x), BOTH, None),
+        (lambda model, x: x.view(4, -1), BOTH, "view size is not compatible"),
+        (lambda model, x: (x + 1000) - 1000, BF16, "its outputs differ"),
+        (lambda model, x: x.sigmoid().flatten(), BF16, "it returns probabilities"),
+    ],
+)
+def test_a_trial_compares_with_the_untouched_model_and_leaves_no_trace(forward, variant, failure):
+    call = recorded(model := Model(forward))
+    model.conv.weight.grad = torch.ones(4, 3, 3, 3)
+    before = [each.clone() for each in (*model.state_dict().values(), model.conv.weight.grad, torch.get_rng_state())]
+    trial = ModelTrials(model, call, keeps_probabilities=True).run(variant)
+    assert failure in trial.failure if failure else trial.failure is None
+    assert all(map(torch.equal, before, (*model.state_dict().values(), model.conv.weight.grad, torch.get_rng_state())))
+    assert model.drop.training
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda model, x: setattr(model, "last", x) or x, "keeps state in attributes"),
+        (lambda model, x: torch.distributions.Normal(x, 1), "returns an object of class Normal"),
+    ],
+)
+def test_what_a_trial_cannot_judge_is_left_alone(forward, reason):
+    model = Model(forward)
+    assert reason in model_obstacles(model, recorded(model), needs_eager_backward=False)["precision"]
+
+
+def test_the_scripts_own_precision_and_layout_win():
+    model = Model(lambda model, x: x).to(memory_format=torch.channels_last)
+    with torch.autocast("cpu"):
+        call = recorded(model)
+    assert set(model_obstacles(model, call, needs_eager_backward=False)) == {"precision", "channels_last"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "seconds", "steps", "kept", "tried_next"),
+    [
+        ({"optimize": True}, (1, 1, 0.99, 0.5), 2, BOTH, None),
+        ({"optimize": True}, (1, 1.2, 0.99, 1.1), 2, UNTOUCHED, None),
+        ({"optimize": True}, (1, 1, 0.5, None), 2, BF16, None),
+        ({"optimize": True, "precision": "bf16"}, (1, 1, 2, 2), 2, BF16, None),
+        ({"optimize": True}, (1, 1, 0.5, 0.5), 4096, BF16, Variant("bf16", False, compile=True)),
+        ({"precision": "fp16"}, (1, 1, 1, 1), 4096, UNTOUCHED, None),
+    ],
+)
+def test_a_choice_is_kept_if_it_agrees_and_is_faster_or_was_asked_for(settings, seconds, steps, kept, tried_next):
+    variants = UNTOUCHED, Variant("fp32", True), BF16, BOTH
+    trials = tuple(Trial(variant=each, step_seconds=time) for each, time in zip(variants, seconds, strict=True))
+    machine = Machine(cpus=4, memory_bytes=2**33, shm_bytes=0, cpu_has_bf16=True, has_compiler=True)
+    known = Measurements(workload=Workload(steps=steps, convolutional=True), trials=trials)
+    plan = ModelPlan(PlanInputs(machine, Settings(**settings), known))
+    assert (plan.variant, plan.next_trial()) == (kept, tried_next)
