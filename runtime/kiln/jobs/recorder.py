@@ -177,7 +177,7 @@ class ResourceMonitor:
         self.utilizations.clear()
         self._window = GpuWindow(now)
 
-    def poll(self, now: float, progress: Progress) -> None:
+    def poll(self, now: float, step: int, memory_peaks: dict[str, int] | None = None) -> None:
         if now < self._next_reading:
             return
         # Often at first, so that a short run has a curve too.
@@ -193,9 +193,9 @@ class ResourceMonitor:
         self.peak_bytes = max(self.peak_bytes, max((gpu.used_bytes or 0 for gpu in gpus), default=memory))
         if now >= self._next_record:
             self._next_record = now + min(now - self._began, _MOST_SECONDS_BETWEEN_RECORDS) - 0.5
-            allocated, reserved = map(progress.memory.get, ("allocated_bytes", "reserved_bytes"))
-            self._emit(Measured(step=progress.step, usage=usage, allocated_bytes=allocated, reserved_bytes=reserved))
-        if busy := [gpu.utilization for gpu in gpus if gpu.utilization is not None and progress.is_training]:
+            allocated, reserved = map((memory_peaks or {}).get, ("allocated_bytes", "reserved_bytes"))
+            self._emit(Measured(step=step, usage=usage, allocated_bytes=allocated, reserved_bytes=reserved))
+        if busy := [gpu.utilization for gpu in gpus if gpu.utilization is not None]:
             self.utilizations.append(max(busy))
         self._diagnose(now, usage, memory)
 
@@ -299,7 +299,7 @@ class Recorder:
         if self.progress.is_training and not was_training:
             self._resources.training_began(time.monotonic())
         if is_running:
-            self._resources.poll(time.monotonic(), self.progress)
+            self._resources.poll(time.monotonic(), self.progress.step, self.progress.memory)
 
     def note(self, message: str) -> None:
         self.stream.emit(Noted(message=message))

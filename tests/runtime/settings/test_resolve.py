@@ -23,6 +23,7 @@ EXAMPLES = {
     **dict.fromkeys(("pair_column", "image_column", "freeze", "metric", "lora_targets", "chat_template"), ("a", "a")),
     **dict.fromkeys(("lora_alpha", "lora_dropout", "dpo_beta"), ("0.5", 0.5)),
     "quantize": ("NF4", "nf4"),
+    "optimize": ("on", True),
     "merge": ("false", False),
     **dict.fromkeys(("mixup", "cutmix", "label_smoothing", "ema"), ("0.5", 0.5)),
     "model": ("resnet50", "resnet50"),

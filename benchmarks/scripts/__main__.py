@@ -1,0 +1,117 @@
+"""Compares ten public scripts under plain `python`, `train --out`, `train --optimize`, and tuned by hand.
+
+FOLDER holds checkouts of pytorch/examples, karpathy/nanoGPT, kuangliu/pytorch-cifar, milesial/Pytorch-UNet and
+ashleve/lightning-hydra-template, whose packages must be installed. They are copied, and nothing is downloaded.
+"""
+
+import argparse
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean, median
+
+from benchmarks.processes import CHECKOUT, run
+from benchmarks.scripts.works import WORKS, Work, write_data
+from kiln.observe.events import read_records
+from kiln.run_files import EVENTS, LOG
+from tests.emulator.machine import Machine
+
+CONTENDERS = ("python", "train", "--optimize", "by hand")
+_LAST_LOSSES = 10
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: dict[str, float]
+    """The median of the last third of the steps."""
+    loss: float
+    points: int
+    choices: str
+
+
+def measure(root: Path, work: Work, contender: str, seed: int, options: argparse.Namespace) -> Outcome:
+    script, out = root / work.script, Path(tempfile.mkdtemp(dir=root))
+    arguments = f"{work.arguments} {work.on_gpu if options.emulated else work.on_cpu}".split()
+    if contender == "by hand":
+        source, script = script.read_text(), script.with_name("by_hand.py")
+        for old, new in work.edits.items():
+            assert old in source, f"{work.script} has changed"
+            source = source.replace(old, new)
+        script.write_text(source)
+        arguments += work.tuned_arguments.split()
+    start = [sys.executable]
+    if is_run := contender in ("train", "--optimize"):
+        start += ["-m", "kiln", "train", "--out", out / "run", *(["--optimize"] if contender == "--optimize" else [])]
+    variables = {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "HF_DATASETS_CACHE": str(root / "cache")}
+    variables |= {"PATH": f"{root / 'bin'}:{os.environ['PATH']}"}
+    variables |= {"PYTHONPATH": f"{CHECKOUT / 'runtime'}:{os.environ.get('PYTHONPATH', '')}"}
+    variables |= Machine().variables() if options.emulated else {"CUDA_VISIBLE_DEVICES": ""}
+    probe = [Path(__file__).with_name("probe.py"), out / "report.json", options.steps, seed]
+    run([*start, *probe, script.name, *arguments], cwd=script.parent, **variables)
+    report = json.loads((out / "report.json").read_text())
+    last = list(pairwise(report["readings"]))[-options.steps // 3 :]
+    log = (out / "run" / LOG).read_text() if is_run else ""
+    return Outcome(
+        step={name: median(now[name] - then[name] for then, now in last) for name in last[0][0]},
+        loss=fmean(report["losses"][-_LAST_LOSSES:]),
+        points=sum(each["event"] == "step" for each in read_records(out / "run" / EVENTS)),
+        choices="\n".join(re.findall(r"(?m)(?:tuning .*:$|^[a-z-]+ {3,}\S.*|warning: .*)", log)),
+    )
+
+
+def row(name: str, outcomes: dict[str, list[Outcome]], *, emulated: bool) -> str:
+    def best(contender: str, what: str) -> float:
+        return min(each.step[what] for each in outcomes[contender])
+
+    def spread(contender: str) -> str:
+        losses = [each.loss for each in outcomes[contender]]
+        return "–".join(dict.fromkeys(f"{each:.3g}" for each in (min(losses), max(losses))))
+
+    if emulated:
+        cells = [f"{best(each, 'launches'):.0f} / {best(each, 'syncs'):.0f}" for each in CONTENDERS]
+    else:
+        plain = best("python", "seconds")
+        cells = [f"{plain * 1000:.1f} ms", *(f"{plain / best(each, 'seconds'):.2f}×" for each in CONTENDERS[1:])]
+    is_same = [each.loss for each in outcomes["python"]] == [each.loss for each in outcomes["train"]]
+    points = min(each.points for contender in ("train", "--optimize") for each in outcomes[contender])
+    cells += [spread("python"), "same" if is_same else spread("train"), spread("--optimize"), str(points)]
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
+    parser.add_argument("--seeds", type=int, default=3, help="each is one round of all contenders")
+    parser.add_argument("--steps", type=int, default=45)
+    parser.add_argument("--emulated", action="store_true", help="count launches / syncs on the emulated GPU")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch)
+        for checkout in {WORKS[name].script.partition("/")[0] for name in options.only} - {"trl"}:
+            if not (options.folder / checkout).is_dir():
+                parser.exit(2, f"error: {options.folder} has no {checkout}.\nfix:   clone it there; see --help.\n")
+            shutil.copytree(options.folder / checkout, root / checkout, ignore=shutil.ignore_patterns(".git"))
+        write_data(root)
+        print(f"| Script | {' | '.join(CONTENDERS)} | Loss: python | train | --optimize | Points |")
+        for name in options.only:
+            outcomes: dict[str, list[Outcome]] = {contender: [] for contender in CONTENDERS}
+            try:
+                for seed in range(options.seeds):
+                    for contender in CONTENDERS:
+                        outcomes[contender].append(measure(root, WORKS[name], contender, seed, options))
+            except ChildProcessError as error:
+                print(f"| {name} | {contender} failed: {error} |", flush=True)
+                continue
+            print(outcomes["--optimize"][0].choices, file=sys.stderr)
+            print(row(name, outcomes, emulated=options.emulated), flush=True)
+
+
+if __name__ == "__main__":
+    main()
