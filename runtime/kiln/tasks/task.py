@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial, update_wrapper
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import safetensors.torch
@@ -81,6 +81,14 @@ def _protected(module: nn.Module, forward: Callable[..., Any], /, *arguments: An
     finally:
         for layer, name, buffer in held:
             layer._buffers[name] = buffer
+
+
+def release_checkpointing(model: nn.Module) -> None:
+    """Undoes both patches, so that a model which is pickled whole holds nothing of torchkiln's."""
+    for layer in model.modules():
+        vars(layer).pop("_has_protected_buffers", None)
+        while getattr(forward := vars(layer).get("forward"), "func", None) in (_recomputed, _protected):
+            vars(layer)["forward"] = cast(partial[Any], forward).args[-1]
 
 
 def _sgd(groups: list[dict[str, Any]], **options: Any) -> optim.Optimizer:

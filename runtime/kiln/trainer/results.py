@@ -32,7 +32,7 @@ from kiln.rundir.folder import RunFolder
 from kiln.signals import Paused, Stopped
 from kiln.tasks import Task
 from kiln.tasks.models.layers import MOST_DRIFT, drift, in_fp32, release_norms
-from kiln.tasks.task import SamplePreview, overrides, source_of
+from kiln.tasks.task import SamplePreview, overrides, release_checkpointing, source_of
 from kiln.trainer.device import is_from_cuda, peak_memory_bytes
 from kiln.trainer.engine import Engine
 from kiln.trainer.evaluation import evaluate, unscored_test_warning
@@ -246,6 +246,7 @@ class ResultSaver:
         task, folder = self._task, self._folder
         trained = None if self._untrained is None else self._outputs(model)
         release_norms(model)
+        release_checkpointing(model)
         for tensor in () if task.saves_from_device else (*model.parameters(), *model.buffers()):
             tensor.data = tensor.data.cpu().contiguous()  # safetensors refuses the channels-last memory format
         with self._scratch() as partial:

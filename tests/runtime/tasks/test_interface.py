@@ -18,7 +18,7 @@ from kiln.trainer.schedule import make_schedule
 from tests.faults.runs import Folder
 from tests.runtime.inference.runs import kiln
 from tests.runtime.sequences import Tagger
-from tests.runtime.toy import Toy
+from tests.runtime.toy import Normalized, Toy
 from tests.runtime.training import CPU, Recorder, read_events, stopped_at
 
 
@@ -199,3 +199,14 @@ def test_a_plateau_in_the_default_mode_is_the_losss_and_outlasts_a_change(tmp_pa
     stopped_at(7, OnPlateau(), settings := Settings(out=tmp_path / "run", eval_every=2))
     fit(OnPlateau(), replace(settings, lr=0.1, allow_changes=True), CPU)
     assert [event["lr"] for event in read_events(settings.out, "step")][6:8] == [0.25, 0.05]
+
+
+def test_a_model_that_is_pickled_after_checkpointing_holds_nothing_of_the_runtime(tmp_path):
+    class Pickled(Normalized):
+        def save_model(self, model, folder):
+            torch.save(model, folder / "whole.pt")
+
+    fit(Pickled("layers"), Settings(out=tmp_path, max_steps=2, workers=0, gradient_checkpointing=True), CPU)
+    assert b"kiln" not in (tmp_path / "whole.pt").read_bytes()
+    model = torch.load(tmp_path / "whole.pt", weights_only=False)
+    assert (model[1].num_batches_tracked, model.eval()(torch.ones(2, 8, 4, 4)).shape) == (2, (2, 2))
