@@ -51,7 +51,7 @@ def measure(root: Path, work: Work, contender: str, seed: int, options: argparse
     variables = {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "HF_DATASETS_CACHE": str(root / "cache")}
     variables |= {"PATH": f"{root / 'bin'}:{os.environ['PATH']}"}
     variables |= {"PYTHONPATH": f"{CHECKOUT / 'runtime'}:{os.environ.get('PYTHONPATH', '')}"}
-    variables |= Machine().variables() if options.emulated else {"CUDA_VISIBLE_DEVICES": ""}
+    variables |= Machine(counting=True).variables() if options.emulated else {"CUDA_VISIBLE_DEVICES": ""}
     probe = [Path(__file__).with_name("probe.py"), out / "report.json", options.steps, seed]
     run([*start, *probe, script.name, *arguments], cwd=script.parent, **variables)
     report = json.loads((out / "report.json").read_text())

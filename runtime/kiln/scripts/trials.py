@@ -6,7 +6,6 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from types import ModuleType
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kiln.plan import Trial, Variant
@@ -93,7 +93,7 @@ class RecordedCall:
         self._given = arguments, options
         self.inputs: Any = None
         self.obstacle: str | None = "its forward pass has failed"
-        self.is_training = True
+        self.is_training, self.returns_probabilities = True, False
         self.autocast: dict[str, Any] = {}
         """The script's own, if it is on."""
 
@@ -110,7 +110,7 @@ class RecordedCall:
             return model._call_impl(*arguments, **options)
         outputs = model._call_impl(*arguments, **options)
         try:
-            after = look()
+            after, self.returns_probabilities = look(), any(map(_is_a_probability, tree_leaves(outputs)))
             changed = next((what for what in before if before[what] != after[what]), None)
             self.obstacle = changed or _odd_value("takes", self.inputs) or _odd_value("returns", outputs)
         except Exception as error:
@@ -124,6 +124,13 @@ def _effects(model: nn.Module, leaves: list[Any]) -> dict[str, Any]:
         "its forward pass keeps state in attributes": _python_state(model),
         "its forward pass changes its inputs": [leaf._version for leaf in leaves if isinstance(leaf, Tensor)],
     }
+
+
+def _is_a_probability(output: Any) -> bool:
+    node = getattr(output, "grad_fn", None)
+    while node and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    return bool(node and node.name().startswith(("Sigmoid", "Softmax")))
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -167,43 +174,49 @@ class TunedCall:
     safetensors, and the buckets that DDP has already built.
     """
 
-    def __init__(self, model: nn.Module, variant: Variant) -> None:
+    def __init__(self, model: nn.Module, variant: Variant, recorded: RecordedCall) -> None:
         self.variant, self.device = variant, next(model.parameters()).device
         self._is_half = variant.precision != "fp32"
-        # In bf16 a probability over 0.998 is 1, and a loss that takes its logarithm then has no gradient.
-        layers = [part for part in model.modules() if self._is_half and type(part) in (nn.Sigmoid, nn.Softmax)]
-        self._eager: dict[nn.Module, Callable[..., Any]] = {part: partial(_in_fp32, part.forward) for part in layers}
-        self._compiled = self._eager
+        self._guards_probabilities = self._is_half and recorded.returns_probabilities
+        self._compiled: dict[nn.Module, Callable[..., Any]] = {}
         if variant.compile:
+            from torch._functorch import config
+
             compile_backward_early()
+            if hasattr(config, "donated_buffer"):  # it would refuse a later retain_graph
+                config.donated_buffer = False
             parts = parts_to_compile(model, "default")
-            self._compiled = self._eager | {part: torch.compile(part.forward, **parts[part]) for part in parts}
+            self._compiled = {part: torch.compile(part.forward, **options) for part, options in parts.items()}
 
     def __call__(
-        self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], *, may_compile: bool = True
-    ) -> Any:
-        return tree_map_only(Tensor, self._as_untouched, self.raw(model, arguments, options, may_compile=may_compile))
-
-    def raw(
         self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], *, may_compile: bool = True
     ) -> Any:
         if self.variant.channels_last:
             arguments, options = tree_map_only(Tensor, _channels_last, (arguments, options))
         if self.variant.compile and may_compile:
-            # A gradient penalty differentiates twice, and shows itself by an input that is a leaf with a gradient.
+            # A gradient penalty differentiates twice, and shows itself by an input that needs a gradient.
             tensors = (leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor))
             may_compile = not any(tensor.requires_grad for tensor in tensors)
         precision = autocast(self.device, self.variant) if self._is_half else nullcontext()
-        with precision, forwards_replaced(self._compiled if may_compile else self._eager):
-            return model._call_impl(*arguments, **options)
+        guard = _ProbabilitiesInFp32() if self._guards_probabilities else nullcontext()
+        with precision, guard, forwards_replaced(self._compiled if may_compile else {}):
+            outputs = model._call_impl(*arguments, **options)
+        if self._is_half:
+            torch.clear_autocast_cache()  # within the script's own autocast(enabled=False), it would outlive the step
+        return tree_map_only(Tensor, self._as_untouched, outputs)
 
     def _as_untouched(self, tensor: Tensor) -> Tensor:
         tensor = to_fp32(tensor) if self._is_half else tensor
         return tensor.contiguous() if self.variant.channels_last and tensor.layout == torch.strided else tensor
 
 
-def _in_fp32(forward: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    return forward(to_fp32(tensor))
+class _ProbabilitiesInFp32(TorchFunctionMode):
+    """In bf16 a probability over 0.998 is 1, and its logarithm has no gradient. That shows long after any trial."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and getattr(func, "__name__", "") in ("sigmoid", "softmax"):
+            args = to_fp32(args[0]), *args[1:]
+        return func(*args, **kwargs or {})
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -213,8 +226,8 @@ def _channels_last(tensor: Tensor) -> Tensor:
 class ModelTrials:
     """The loss is the script's own code, so a trial compares the outputs and the gradients of a projection of them."""
 
-    def __init__(self, model: nn.Module, recorded: RecordedCall, *, keeps_probabilities: bool) -> None:
-        self._model, self._recorded, self._keeps_probabilities = model, recorded, keeps_probabilities
+    def __init__(self, model: nn.Module, recorded: RecordedCall) -> None:
+        self._model, self._recorded = model, recorded
         self._device = next(model.parameters()).device
         self._calls: dict[Variant, TunedCall] = {}
         self._references: dict[bool, tuple[list[Tensor], Tensor]] = {}
@@ -222,7 +235,7 @@ class ModelTrials:
 
     def call_for(self, variant: Variant) -> TunedCall:
         if variant not in self._calls:
-            self._calls[variant] = TunedCall(self._model, variant)
+            self._calls[variant] = TunedCall(self._model, variant, self._recorded)
         return self._calls[variant]
 
     def run(self, variant: Variant) -> Trial:
@@ -231,7 +244,7 @@ class ModelTrials:
                 failure = self._disagreement(variant, without_dropout=False)
                 if failure:  # dropout draws other masks in another precision or layout, and when compiled
                     failure = self._disagreement(variant, without_dropout=True)
-                if failure or (failure := self._rounds_probabilities(variant)):
+                if failure:
                     return Trial(variant=variant, failure=failure)
                 return Trial(variant=variant, step_seconds=median_seconds(partial(self._timed, variant)))
         except Exception as error:
@@ -284,20 +297,6 @@ class ModelTrials:
         self._forward_backward(variant)
         synchronize(self._device)
         return time.perf_counter() - began
-
-    def _rounds_probabilities(self, variant: Variant) -> str | None:
-        """It shows only once the model is confident, long after any trial."""
-        if variant.precision == "fp32" or variant.compile or not self._keeps_probabilities:
-            return None
-        for output in tree_leaves(
-            self.call_for(replace(variant, compile=False)).raw(self._model, *self._recorded.inputs)
-        ):
-            node = output.grad_fn if isinstance(output, Tensor) and output.dtype == torch.bfloat16 else None
-            while node and node.name().startswith(_RESHAPES):
-                node = node.next_functions[0][0]
-            if node and node.name().startswith(("Sigmoid", "Softmax")):
-                return "it returns probabilities, which bf16 rounds to 1 above 0.998; --precision bf16 accepts that"
-        return None
 
     @contextmanager
     def _in_mode(self, *, without_dropout: bool) -> Iterator[None]:

@@ -44,7 +44,7 @@ class Tuner:
     def __init__(self, asked: str, finder: ModelFinder, needs_eager_backward: Callable[[], bool]) -> None:
         self._settings, self._finder = Settings(**json.loads(asked)), finder
         self._needs_eager_backward = needs_eager_backward
-        self._models: weakref.WeakKeyDictionary[Interceptor, ModelTuner] = weakref.WeakKeyDictionary()
+        self._has_model = False
         self._fused: weakref.WeakKeyDictionary[Optimizer, FusedStep] = weakref.WeakKeyDictionary()
         self._announced: set[str] = set()
         self.tune_loader = LoaderTuner(self._settings, self._inputs, self._announce_once).begin_epoch
@@ -76,14 +76,13 @@ class Tuner:
             self._announce_once(type(optimizer).__name__, {"fused_optimizer": self._fuse(optimizer)})
         if wanted and found.steps == 1:
             for interceptor in found.interceptors:
-                self._models[interceptor] = tuner = ModelTuner(self._inputs, self._needs_eager_backward)
-                interceptor.call = tuner.call
+                interceptor.call = ModelTuner(self._inputs, self._needs_eager_backward)
         elif wanted:
             if found.steps == 2:
                 self._keep_largest(found.interceptors, wanted)
             for interceptor in found.interceptors:
-                if interceptor.call and (model := interceptor.module()) is not None:
-                    self._models[interceptor].after_step(model, found.steps)
+                if isinstance(interceptor.call, ModelTuner) and (model := interceptor.module()) is not None:
+                    interceptor.call.after_step(model, found.steps)
 
     def _keep_largest(self, interceptors: list[Interceptor], wanted: list[str]) -> None:
         def size(interceptor: Interceptor) -> int:
@@ -91,7 +90,8 @@ class Tuner:
 
         for interceptor in sorted(interceptors, key=size, reverse=True)[_MOST_MODELS:]:
             interceptor.call = None
-        if not self._models or not any(each.is_outermost for each in self._models):
+        self._has_model |= bool(interceptors)
+        if not self._has_model:
             reason = "left alone: the script has compiled its model, or calls it on several GPUs or by another method"
             self._announce_once("the model", {name: Choice(getattr(UNTOUCHED, name), reason) for name in wanted})
 
@@ -154,15 +154,11 @@ class FusedStep:
             if moment is None and group.get("momentum"):
                 return False
             for other in (gradient, moment):
-                if other is not None and (other.is_sparse or not _has_same_layout(other, weight)):
+                if other is not None and (other.is_sparse or other.stride() != weight.stride()):
                     return False
             if weight.is_cuda and "step" in state and not state["step"].is_cuda:
                 state["step"] = state["step"].to(weight.device, torch.float32, non_blocking=True)
         return True
-
-
-def _has_same_layout(one: Tensor, other: Tensor) -> bool:
-    return one.stride() == other.stride()
 
 
 def _with_steps_on_host(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
@@ -185,7 +181,7 @@ class ModelTuner:
         self._recorded: RecordedCall | None = None
         self._wants_batch, self._is_training = True, True
 
-    def call(self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def __call__(self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if self._wants_batch:
             self._wants_batch, self._recorded = False, RecordedCall(arguments, options)
             return self._recorded.run(model)
@@ -215,12 +211,14 @@ class ModelTuner:
         plan, earlier = self._plan, self._plan
         if plan is None:
             workload = replace(size_of_model(model), steps=steps, compiled_layers=layers_to_compile(model))
+            if any(isinstance(part, nn.ConvTranspose2d) for part in model.modules()):  # a generator may have no other
+                workload = replace(workload, convolutional=True)
             plan = ModelPlan(self._inputs(next(model.parameters()).device, workload))
         obstacles = model_obstacles(model, recorded, needs_eager_backward=self._needs_eager_backward())
         if earlier and obstacles.keys() - earlier.obstacles.keys() - {"compile"}:
             self._tuned = None
         plan = replace(plan, obstacles=obstacles)
-        trials = ModelTrials(model, recorded, keeps_probabilities=plan.inputs.settings.precision is None)
+        trials = ModelTrials(model, recorded)
         while variant := plan.next_trial():
             if variant.compile and rank_and_world_size()[0] == 0:
                 print_stderr("compiling the model, which may take minutes; --compile off skips it")

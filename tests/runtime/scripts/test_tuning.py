@@ -7,7 +7,7 @@ from torch import nn
 from kiln.plan import Measurements, Trial, Variant, Workload
 from kiln.plan.inputs import PlanInputs
 from kiln.plan.script import UNTOUCHED, ModelPlan
-from kiln.scripts.trials import ModelTrials, RecordedCall, model_obstacles
+from kiln.scripts.trials import ModelTrials, RecordedCall, TunedCall, model_obstacles
 from kiln.settings import Settings
 from kiln.system.machine import Machine
 from tests.runtime.scripts.support import plain, train
@@ -143,14 +143,13 @@ def recorded(model):
         (lambda model, x: model.drop(x), BOTH, None),
         (lambda model, x: x.view(4, -1), BOTH, "view size is not compatible"),
         (lambda model, x: (x + 1000) - 1000, BF16, "its outputs differ"),
-        (lambda model, x: x.sigmoid().flatten(), BF16, "it returns probabilities"),
     ],
 )
 def test_a_trial_compares_with_the_untouched_model_and_leaves_no_trace(forward, variant, failure):
     call = recorded(model := Model(forward))
     model.conv.weight.grad = torch.ones(4, 3, 3, 3)
     before = [each.clone() for each in (*model.state_dict().values(), model.conv.weight.grad, torch.get_rng_state())]
-    trial = ModelTrials(model, call, keeps_probabilities=True).run(variant)
+    trial = ModelTrials(model, call).run(variant)
     assert failure in trial.failure if failure else trial.failure is None
     assert all(map(torch.equal, before, (*model.state_dict().values(), model.conv.weight.grad, torch.get_rng_state())))
     assert model.drop.training
@@ -166,6 +165,22 @@ def test_a_trial_compares_with_the_untouched_model_and_leaves_no_trace(forward, 
 def test_what_a_trial_cannot_judge_is_left_alone(forward, reason):
     model = Model(forward)
     assert reason in model_obstacles(model, recorded(model), needs_eager_backward=False)["precision"]
+
+
+def test_probabilities_are_not_rounded_to_one():
+    model = Model(lambda model, x: torch.sigmoid(x * 0 + 8).flatten())
+    call = recorded(model)
+    outputs = TunedCall(model, BF16, call)(model, *call.inputs)
+    assert outputs.unique().tolist() == pytest.approx([0.99966], abs=1e-5)
+
+
+def test_a_disabled_autocast_around_the_loop_leaves_no_stale_weights():
+    model = Model(lambda model, x: x)
+    tuned = TunedCall(model, BF16, call := recorded(model))
+    with torch.autocast("cpu", enabled=False):
+        tuned(model, *call.inputs)
+        nn.init.zeros_(model.conv.weight), nn.init.zeros_(model.conv.bias)
+        assert not tuned(model, *call.inputs).any()
 
 
 def test_the_scripts_own_precision_and_layout_win():
