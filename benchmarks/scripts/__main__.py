@@ -6,13 +6,15 @@ ashleve/lightning-hydra-template, whose packages must be installed. They are cop
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
 import sys
 import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import fmean, median
 
@@ -24,6 +26,16 @@ from tests.emulator.machine import Machine
 
 CONTENDERS = ("python", "train", "--optimize", "by hand")
 _LAST_LOSSES = 10
+_EMPTY_STEPS = """
+import time, torch
+model, times = torch.nn.Linear(1, 1), []
+optimizer = torch.optim.SGD(model.parameters())
+for batch in torch.utils.data.DataLoader(torch.ones(10_000, 1)):
+    model(batch).sum().backward()
+    optimizer.step()
+    times.append(time.process_time())
+print(min(times[end] - times[end - 1000] for end in range(1000, 10_000, 500)) / 1000)
+"""
 
 
 @dataclass(frozen=True)
@@ -84,12 +96,23 @@ def row(name: str, outcomes: dict[str, list[Outcome]], *, emulated: bool) -> str
     return f"| {name} | {' | '.join(cells)} |"
 
 
+def watching_seconds(root: Path) -> float:
+    """What `train --out` adds to a step that does next to nothing, where it stands out from the noise."""
+    (root / "empty.py").write_text(_EMPTY_STEPS)
+    starts = [sys.executable], [sys.executable, "-m", "kiln", "train", "--out", "empty"]
+    rounds = [
+        [float(run([*start, "empty.py"], cwd=root, OMP_NUM_THREADS="1").output) for start in starts] for _ in range(3)
+    ]
+    plain, watched = map(min, zip(*rounds, strict=True))
+    return watched - plain
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--seeds", type=int, default=3, help="each is one round of all contenders")
-    parser.add_argument("--steps", type=int, default=45)
+    parser.add_argument("--steps", type=int, default=36)
     parser.add_argument("--emulated", action="store_true", help="count launches / syncs on the emulated GPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -99,16 +122,17 @@ def main() -> None:
                 parser.exit(2, f"error: {options.folder} has no {checkout}.\nfix:   clone it there; see --help.\n")
             shutil.copytree(options.folder / checkout, root / checkout, ignore=shutil.ignore_patterns(".git"))
         write_data(root)
+        if not options.emulated:
+            print(f"watching adds {watching_seconds(root) * 1e6:.0f} µs to a step")
         print(f"| Script | {' | '.join(CONTENDERS)} | Loss: python | train | --optimize | Points |")
         for name in options.only:
             outcomes: dict[str, list[Outcome]] = {contender: [] for contender in CONTENDERS}
-            try:
-                for seed in range(options.seeds):
-                    for contender in CONTENDERS:
-                        outcomes[contender].append(measure(root, WORKS[name], contender, seed, options))
-            except ChildProcessError as error:
-                print(f"| {name} | {contender} failed: {error} |", flush=True)
-                continue
+            for seed, contender in product(range(options.seeds), CONTENDERS):
+                try:
+                    outcomes[contender].append(measure(root, WORKS[name], contender, seed, options))
+                except ChildProcessError as error:
+                    print(f"{name}, {contender}: {error}", file=sys.stderr)
+                    outcomes[contender].append(Outcome(defaultdict(lambda: math.nan), math.nan, 0, ""))
             print(outcomes["--optimize"][0].choices, file=sys.stderr)
             print(row(name, outcomes, emulated=options.emulated), flush=True)
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
-_CIFAR_BATCH_SIZE = 8
+_CIFAR_BATCH_SIZE = 4
 
 
 class Probe:
@@ -64,8 +64,10 @@ def _use_stand_in_cifar() -> None:
     import torchvision
 
     torchvision.datasets.cifar.check_integrity = lambda *_: True
-    build = torch.utils.data.DataLoader
-    torch.utils.data.DataLoader = lambda dataset, batch_size, **others: build(dataset, _CIFAR_BATCH_SIZE, **others)
+    build = torch.utils.data.DataLoader.__init__
+    torch.utils.data.DataLoader.__init__ = lambda *arguments, **options: build(
+        *arguments, **options | {"batch_size": _CIFAR_BATCH_SIZE}
+    )
 
 
 def main() -> None:
