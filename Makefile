@@ -10,7 +10,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 APT_INSTALL := $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends
 # Programs that the tests beyond `make test` run, as PROGRAM=DEBIAN_PACKAGE.
 TEST_PROGRAMS := docker-registry=docker-registry pgrep=procps g++=g++ git=git gpg=gnupg ssh=openssh-client docker-compose=docker-compose \
-	prometheus=prometheus chromium=chromium ip=iproute2
+	prometheus=prometheus chromium=chromium ip=iproute2 sshd=openssh-server rsync=rsync
 
 .PHONY: run builder setup bytecode check test ci-tools test-ci test-release platforms lint docs dev-locks system-packages
 

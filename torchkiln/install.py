@@ -150,9 +150,20 @@ class Environment:
 
 
 def write_bundle(
-    environment: Environment, store: Store, to: Path, *, wheels: list[Wheel], models: Mapping[str, Path] | None = None
+    environment: Environment,
+    store: Store,
+    to: Path,
+    *,
+    wheels: list[Wheel],
+    models: Mapping[str, Path] | None = None,
+    indexes: Sequence[Mapping[str, object]] | None = None,
+    has_python: bool = False,
 ) -> None:
-    """The bundle embeds `wheels`, and reads any others from the store. `models` is keyed by cache path."""
+    """The bundle embeds `wheels`, and reads any others from a store. `models` is keyed by cache path.
+
+    With `indexes`, it is for a machine that pays by the second: Python and uv are in that store too, what the store
+    lacks is downloaded, and bytecode is left to the first import.
+    """
     with store.scratch() as scratch:
         own = {wheel.sha256: scratch / wheel.filename for wheel in environment.runtime}
         for wheel, data in environment.runtime.items():
@@ -164,11 +175,13 @@ def write_bundle(
         for sha256, file in payload.items():
             spans[sha256] = [offset, file.stat().st_size]
             offset += file.stat().st_size
-        boot = _write_boot(environment, store, scratch, {"places": spans, "models": cached})
+        boot = _write_boot(
+            environment, store, scratch, {"places": spans, "models": cached, "indexes": indexes}, has_python
+        )
         # A wheel is copied out before it is unpacked.
         copies = [sum(spans[w.sha256][1] for w in group.wheels if w.sha256 in spans) for group in environment.groups]
         spare = max(copies, default=0) + sum(spans[sha256][1] for sha256 in cached.values())
-        script = _bundle_script(environment, store, boot=boot, payload_bytes=offset, spare_bytes=spare)
+        script = bundle_script(environment, store, boot=boot, payload_bytes=offset, spare_bytes=spare)
         with atomic_write(to) as partial:
             with partial.open("wb") as bundle:
                 bundle.write(script)
@@ -178,7 +191,7 @@ def write_bundle(
             partial.chmod(0o755)
 
 
-def _bundle_script(
+def bundle_script(
     environment: Environment, store: Store, *, boot: Path | None = None, payload_bytes: int = 0, spare_bytes: int = 0
 ) -> bytes:
     """The bundle's shell script. Even without the payload it can run `--check`."""
@@ -205,7 +218,9 @@ def _bundle_script(
     return script.encode().ljust(HEADER_BYTES, b"\n")
 
 
-def _write_boot(environment: Environment, store: Store, scratch: Path, more: Mapping[str, object]) -> Path:
+def _write_boot(
+    environment: Environment, store: Store, scratch: Path, more: Mapping[str, object], has_python: bool
+) -> Path:
     project, locks = environment.recipe.project, environment.recipe.locks
     plan = {
         "cell": environment.name,
@@ -215,14 +230,20 @@ def _write_boot(environment: Environment, store: Store, scratch: Path, more: Map
         "platform": f"{locks.platform}-manylinux_2_40",
         "kernel_root": KERNEL_ROOT,
         "mark": _MARKER_PREFIX,
+        "uv": asdict(next(wheel for wheel in locks.uv.entries if wheel.name == "uv")),
         **more,
     }
     scripts = project.templates / "scripts"
     files: Files = {str(name): data for name, data in source_files(scripts / "install").items()}
     files |= {"slimming.py": scripts / "slimming.py", "plan.json": json.dumps(plan).encode()}
     files |= {f"files/{name}": data for name, data in environment.files.items()}
-    files |= {f"packages/{package.filename}": store.verified(package) for package in locks.python.entries}
-    for tool in (micromamba_binary(locks.micromamba.entries), uv_binary(locks.uv.entries)):
+    tools = [] if has_python else [micromamba_binary(locks.micromamba.entries)]
+    if more["indexes"] is None:
+        files |= {f"packages/{package.filename}": store.verified(package) for package in locks.python.entries}
+        tools.append(uv_binary(locks.uv.entries))
+    else:
+        files["stored.txt"] = "".join(f"{each.sha256} {each.filename}\n" for each in locks.python.entries).encode()
+    for tool in tools:
         tool.write(store, scratch / tool.name)
         files[tool.name] = scratch / tool.name
     with (scratch / "boot.tar").open("wb") as boot:
@@ -266,7 +287,7 @@ def _dependencies(builder: Builder, wheel: Wheel) -> Iterator[str]:
 def install_into(builder: Builder, environment: Environment, prefix: Path, *, kernel: bool) -> None:
     store = builder.store
     with store.scratch() as scratch:
-        (script := scratch / "install.sh").write_bytes(_bundle_script(environment, store))
+        (script := scratch / "install.sh").write_bytes(bundle_script(environment, store))
         _run_child(["sh", script, "--prefix", prefix, "--check"])
         nearest = next(folder for folder in (prefix, *prefix.parents) if folder.exists())
         environment = _fetch_environment(

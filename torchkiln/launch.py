@@ -65,6 +65,10 @@ def _gpu_options(settings: RunSettings, *, podman: bool = False) -> list[str]:
     return [f"--device={name}" for name in _cdi_devices(settings)] if podman else [f"--gpus={settings.gpus}"]
 
 
+def docker_options(settings: RunSettings) -> list[str]:
+    return [*_gpu_options(settings), *_limit_options(settings)]
+
+
 def _cdi_devices(settings: RunSettings) -> list[str]:
     return [f"nvidia.com/gpu={name}" for name in (["all"] if settings.gpus == "all" else range(settings.gpus))]
 

@@ -13,7 +13,7 @@ from torchkiln.cli import autodl
 from torchkiln.cli.images import build, diff, fetch, prune, push, verify
 from torchkiln.cli.matrix import add, init, list_cells, lock, pick, render
 from torchkiln.cli.options import Command, Group, PassthroughCommand, choose_matrix, exit_on_signal
-from torchkiln.cli.run import install, run, spec
+from torchkiln.cli.run import install, run, runs, spec
 from torchkiln.errors import BuilderError, ChildFailedError, DiskFullError, InputError, MachineError
 
 _HELP = """Build hash-locked, bit-reproducible PyTorch images, and run them.
@@ -39,7 +39,7 @@ app = typer.Typer(
 )
 app.callback()(choose_matrix)
 app.command("list", cls=Command)(list_cells)
-for command in (pick, lock, render, fetch, build, push, run, verify, diff, prune, init, add, spec, install):
+for command in (pick, lock, render, fetch, build, push, run, runs, verify, diff, prune, init, add, spec, install):
     app.command(cls=PassthroughCommand if command in (run, spec) else Command)(command)
 app.add_typer(autodl.app, name="autodl")
 

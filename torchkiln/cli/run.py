@@ -1,15 +1,16 @@
-"""The commands that put an image to use: `run`, `spec` and `install`."""
+"""The commands that put an image to use: `run`, `runs`, `spec` and `install`."""
 
 import os
 import re
 import shlex
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated, Literal, get_args
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from torchkiln import progress
 from torchkiln.cli.options import (
@@ -25,11 +26,16 @@ from torchkiln.cli.options import (
     print_json,
 )
 from torchkiln.clients import daemon
+from torchkiln.clients.registry import Crane
+from torchkiln.clients.store import Store
 from torchkiln.customize.requirements import Requirements, tag_suffix
 from torchkiln.errors import InputError, MachineError
 from torchkiln.files import read_text
 from torchkiln.image.builder import Builder
-from torchkiln.image.records import read_pushed
+from torchkiln.image.oci import BlobCache
+from torchkiln.image.push import Pusher, parse_registry
+from torchkiln.image.recipe import Recipe
+from torchkiln.image.records import read_pushed, record_pushed
 from torchkiln.install import Environment, bundle_into, check_bundle_path, fetch_models, install_into, models_for_bundle
 from torchkiln.launch import Job, Launcher, RunOptions, job_spec, run_command, write_env_file
 from torchkiln.matrix.gpus import detect_gpus, pick_cell
@@ -37,8 +43,12 @@ from torchkiln.matrix.mirrors import split_names
 from torchkiln.matrix.model import BASE_FLAVOR, Cell, Matrix, Platform
 from torchkiln.matrix.project import host_platform
 from torchkiln.provenance import GIT_STATE, describe_image, image_like, write_git_state
+from torchkiln.remote.job import Job as RemoteJob
+from torchkiln.remote.run import RemoteRun, attach
+from torchkiln.remote.ssh import Host
 from torchkiln.render import image_mirrors
 
+_HOST_HELP = "USER@HOST, a name from ~/.ssh/config, a line such as 'ssh -p 22 root@HOST', or an AutoDL instance."
 _LAUNCHERS = ", ".join(get_args(Launcher))
 
 
@@ -62,16 +72,32 @@ def run(
     like: Annotated[
         Path | None, Option(metavar="RUN", help="Use the image that this run folder was made with.")
     ] = None,
+    host: Annotated[str | None, Option("--host", metavar="HOST", help=f"Run there instead. {_HOST_HELP}")] = None,
+    registry: Annotated[
+        str | None,
+        Option(
+            metavar="HOST/NAMESPACE", help="With --host: push the image there, and run it if the machine has Docker."
+        ),
+    ] = None,
+    model: Annotated[
+        Repeated,
+        Option(metavar="NAME", help="With --host: a model for your script, in case the machine reaches no hub."),
+    ] = None,
     mirror: Mirror = None,
 ) -> None:
-    """Run a command in a container, building its image if needed.
+    """Run a command in a container, or on a machine over SSH.
 
-    COMMAND runs as your user, with the GPUs, your model cache, and the current folder mounted at /workspace.
+    COMMAND runs as your user, with the GPUs, your model cache, and the current folder mounted at /workspace. The image
+    is built if needed.
+
+    With --host, the environment is installed there, the current folder is sent, and the result comes home. The same
+    command attaches again.
 
     \b
     Examples:
       torchkiln run -- train --data pets
       torchkiln run -v /mnt/data:/data -e WANDB_API_KEY -- train train.py
+      torchkiln run --host root@gpu.example.com -- train --data pets
       torchkiln run --like runs/pets-resnet18 -- bash
     """
     if cell and not cell[0].isdigit():
@@ -80,6 +106,14 @@ def run(
         raise InputError("--like chooses the image.", "drop the cell, --flavor and --requirements.")
     builder, command = make_builder(context, mirror), context.meta["command"]
     own = RunOptions(volume or (), env or (), env_file or (), publish or ())
+    if host is not None:
+        if volume or publish or like:
+            raise InputError("--volume, --publish and --like do not go with --host.", "drop them.")
+        image_for = partial(_pushed_image, builder, parse_registry(registry)) if registry else None
+        arguments = (command, own.variables(), cell, flavor, requirements, model or (), image_for)
+        raise typer.Exit(RemoteRun(builder, Host.parse(host), *arguments).run())
+    if registry or model:
+        raise InputError("--registry and --model need --host.", "add it, or drop them.")
     if hub := builder.mirrors.addresses("models")[0]:
         os.environ.setdefault("HF_ENDPOINT", hub)
     # Checked first, so that an error here does not come after minutes of building.
@@ -106,6 +140,50 @@ def _built_image(builder: Builder, cell: str | None, flavor: str, requirements: 
     if not builder.find_built(recipe):  # unlike `build`, this accepts an existing off-lock image
         builder.build(recipe)
     return recipe.tag
+
+
+def _pushed_image(builder: Builder, registry: str, recipe: Recipe) -> str:
+    """An image that is pushed already needs no Docker here."""
+    for pushed in reversed(read_pushed(builder.project)):
+        if pushed.inputs == recipe.final_step.digest and pushed.reference.startswith(f"{registry}/"):
+            return pushed.by_digest
+    if recipe.locks.platform != host_platform():
+        fix = "push it from such a machine, or drop --registry."
+        raise InputError(f"the image for {recipe.locks.platform} is not pushed, and cannot be built here.", fix)
+    built = builder.find_built(recipe) or builder.build(recipe)
+    pushed = Pusher(Crane(builder.tool("crane")), BlobCache(builder.store)).push(recipe, built.image_id, registry)
+    record_pushed(builder.project, pushed)
+    return pushed.by_digest
+
+
+def runs(
+    host: Annotated[str, Option("--host", metavar="HOST", help=_HOST_HELP)],
+    action: Annotated[
+        Literal["list", "logs", "stop", "pull"],
+        Argument(metavar="[ACTION]", help="list, logs, stop or pull. Default: list."),
+    ] = "list",
+) -> None:
+    """List, follow, stop or pull this folder's runs on a machine.
+
+    logs follows the current run, and stop lets it save a checkpoint. Both then bring the result home, as pull does.
+
+    \b
+    Examples:
+      torchkiln runs --host root@gpu.example.com
+      torchkiln runs stop --host root@gpu.example.com
+    """
+    job = RemoteJob.open(Host.parse(host), Path.cwd(), Store())
+    if job.command_key == "-":
+        raise InputError(f"this folder has had no run on {job.host.name}.", "use the folder in which you started it.")
+    if action == "list":
+        raise typer.Exit(job.enter(["kiln", "runs", "list", "."]))
+    if action == "pull" and job.state == "running":
+        fix = "wait for it with `torchkiln runs logs`, or end it with `torchkiln runs stop`."
+        raise InputError("the run is still writing its files.", fix)
+    if action == "stop":
+        job.stop()
+    status = job.bring_home() if action == "pull" else attach(job)
+    raise typer.Exit(status if action == "logs" else 0)
 
 
 def spec(

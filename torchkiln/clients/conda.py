@@ -73,8 +73,12 @@ def install(records: list[rattler.RepoDataRecord], prefix: Path, store: Store) -
     _run(rattler.install(records, prefix, cache_dir=store.folder("conda") / "pkgs", show_progress=False))
 
 
+def address_of(address: str | None) -> str:
+    return (address or _channel(None).base_url).rstrip("/")
+
+
 def download(path: str, address: str | None, to: Path) -> None:
-    url = f"{(address or _channel(None).base_url).rstrip('/')}/{path}"
+    url = f"{address_of(address)}/{path}"
     try:
         _run(package_streaming.download_to_path(rattler.Client.default_client(), url, to))
     except Exception as error:

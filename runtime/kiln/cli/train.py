@@ -28,7 +28,7 @@ from kiln.run_files import COMMAND, LOG, SETTINGS
 from kiln.rundir.folder import output_dir_of
 from kiln.rundir.records import TrainingRecord
 from kiln.settings import Settings, resolve_settings
-from kiln.settings.declaration import Job, flag_of, settings_for, variable_of, without_secrets
+from kiln.settings.declaration import SMALL_MODEL, Job, flag_of, settings_for, variable_of, without_secrets
 from kiln.settings.resolve import as_variables, ignored_variables, values_given
 from kiln.settings.value_types import sources_in
 from kiln.signals import StopSignal, handling
@@ -81,6 +81,10 @@ def train(
     an environment variable: --batch-size is batch_size and KILN_BATCH_SIZE.
     """
     asked = given(flags | {"config": str(config) if config else None, "json": as_json or None})
+    if os.environ.get("KILN_FETCH_ONLY"):  # for a machine that reaches the hub only while `torchkiln run --host` waits
+        if not script:
+            _fetch_model_of(resolve_settings(given(flags), os.environ, config))
+        return
     if script:
         run_script(script, asked, torchrun=torchrun, in_background=detach, resume_args=resume_args)
     if torchrun:
@@ -104,6 +108,15 @@ def train(
     child, out = _Training(settings, asked, as_json=as_json and not detach), output_dir_of(settings)
     background = partial(detach_into, out, marker_file=SETTINGS, as_json=as_json) if detach else None
     supervise(child, detach=(lambda: out / LOG) if is_trial else background)
+
+
+def _fetch_model_of(settings: Settings) -> None:
+    from kiln.tasks.models import fetch_model
+
+    name = with_data_defaults(settings).model_name
+    if not settings.task and name != SMALL_MODEL and not Path(name).exists():
+        with suppress(InputError):  # such as a model with no weights; the run reports any real fault
+            fetch_model(name)
 
 
 class _Training(OwnChild):

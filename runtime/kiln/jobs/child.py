@@ -175,6 +175,11 @@ class Child(ABC):
         path = next((path for path, entry in self.uploaded().items() if entry.is_altered), None)
         return path and f"{path} holds text that looks like a secret, so the bucket has only a masked copy."
 
+    def results_outside(self, folder: Path) -> list[str]:
+        """What it has written elsewhere, and may be a result."""
+        is_outside = self.record and not self.record.path.absolute().is_relative_to(folder)
+        return [str(self.record.path)] if self.record and is_outside else []
+
     def uploaded(self) -> Entries:
         record, address = self.record, self.settings.sync
         if record and address and (state := SyncState.of(record, address)) and not state.has_started_over(record):

@@ -20,7 +20,7 @@ from kiln.jobs.child import Child, Exit, failure_of, lost_rank, oom_kills, stall
 from kiln.jobs.recorder import Recorder
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import Processes
-from kiln.launch.rank import LAST_STEP, STARTED_AT, SWITCHES, TUNING, Ending, Outcome
+from kiln.launch.rank import LAST_STEP, STARTED_AT, SWITCHES, TUNING, Ending, Outcome, started_at
 from kiln.launch.rendezvous import Start
 from kiln.observe.events import REPORT_TO
 from kiln.observe.terminal import format_duration, limit_line
@@ -387,11 +387,20 @@ class CommandChild(Child):
             return f"the command has written nothing but logs to {uploaded}"
         return None
 
+    def results_outside(self, folder: Path) -> list[str]:
+        linked = [os.path.realpath(path) for path in (folder, *folder.iterdir())]
+        written = _new_weights(self._places(), int(started_at() * 1e9))
+        return sorted(path for path in written if not any(Path(path).is_relative_to(each) for each in linked))
+
     def _places(self) -> list[Path]:
         """Where the command may write: the working directory, what its arguments name, and the platform's disks."""
-        assert self.record
         parts = (Path(os.path.expanduser(part)) for word in self.words for part in re.split(r"[=\s]", word) if part)  # noqa: PTH111
-        links = (path for folder in (Path(), self.record.path) for path in folder.iterdir() if path.is_symlink())
+        links = (
+            path
+            for folder in (Path(), self.record.path if self.record else Path())
+            for path in folder.iterdir()
+            if path.is_symlink()
+        )
         site = find_platform()
         return [Path.cwd(), *parts, *links, *([*site.persistent_disks, *site.ephemeral_disks] if site else ())]
 

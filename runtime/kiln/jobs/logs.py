@@ -15,12 +15,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
 from kiln.console import printable
 from kiln.errors import InputError
+from kiln.files import atomic_write
 from kiln.observe.events import Tail, parsed
 from kiln.observe.terminal import describe_event, format_time
 from kiln.run_files import EVENTS, LOG, SETTINGS, is_command_run
@@ -250,9 +252,16 @@ def detach_into(folder: Path, *, marker_file: str, as_json: bool) -> Path:
     return detach(folder / LOG, marker_file=folder / marker_file, words=words, as_json=as_json)
 
 
+@cache
+def remote_job() -> Path | None:
+    """The folder through which `torchkiln run --host` follows this command. A `train` within it is no such job."""
+    return Path(folder).absolute() if (folder := os.environ.pop("TORCHKILN_JOB", "")) else None
+
+
 def detach(log: Path, *, marker_file: Path | None, words: str, as_json: bool = False) -> Path:
     """Call it before any thread is started."""
-    if _is_the_container():
+    job = remote_job()
+    if _is_the_container() and not job:
         fix = "remove --detach, and start the container with `docker run --detach`."
         raise InputError("--detach would stop this container, and the run with it.", fix)
     try:
@@ -264,8 +273,12 @@ def detach(log: Path, *, marker_file: Path | None, words: str, as_json: bool = F
     sys.stdout.flush()
     sys.stderr.flush()
     with output, Path(os.devnull).open("rb") as nothing:
-        if not (pid := os.fork()):
-            os.setsid()
+        if job:  # it is detached already, and its follower needs to know where to read
+            with atomic_write(job / "log-at") as partial:
+                partial.write_bytes(os.fsencode(f"{offset}\n{os.path.relpath(log)}\n"))
+        if job or not (pid := os.fork()):
+            if not job:
+                os.setsid()
             for number, file in enumerate((nothing, output, output)):
                 os.dup2(file.fileno(), number)
             return log

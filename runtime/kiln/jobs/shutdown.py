@@ -19,9 +19,11 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from kiln.console import first_few
 from kiln.errors import Finding, InputError, KilnError, print_stderr
 from kiln.files import lock_file, unlock_file
 from kiln.jobs.child import Child
+from kiln.jobs.logs import remote_job
 from kiln.launch.rank import Outcome, is_launched
 from kiln.observe.events import to_json_text
 from kiln.observe.terminal import closing_lines
@@ -41,6 +43,7 @@ _SECONDS_TO_WAIT = 5
 _AUTODL = "/usr/bin/shutdown"
 _SECONDS_TO_CANCEL = _STARTUP_SECONDS = 60
 _SECONDS_BETWEEN_UPLOADS, _SECONDS_BETWEEN_ALARMS = 10, 1800
+_SECONDS_TO_LOG, _SECONDS_TO_ATTACH = 0.2, 30
 _MARK_BYTES = 32
 
 
@@ -117,7 +120,7 @@ class Shutdown:
             fix = "let train start the ranks, or run your own shutdown command after torchrun."
             raise InputError("--shutdown-when cannot be used under your own torchrun.", fix)
         self._settings, self._command = settings, power_command(settings.shutdown_command)
-        self._is_attended, self._began, self.has_failed = _has_terminal(), time.time(), False
+        self._is_attended, self._began, self.has_failed = _has_terminal() or bool(remote_job()), time.time(), False
         self._name = f".kiln-power-{os.getuid()}-{hashlib.sha256(os.fsencode(self._command)).hexdigest()[:12]}"
         self._lock = -1
 
@@ -137,6 +140,14 @@ class Shutdown:
         try:
             with handling(set(STOP_SIGNALS) - {signal.SIGHUP}, signal.default_int_handler):
                 reason = "the run was stopped with Ctrl-C" if is_cancelled else self._reason_to_stay_on(outcome, record)
+                if job := remote_job():
+                    reason = reason or self._wait_until_safe(job, outcome, child, record, is_uploaded=is_uploaded)
+                    if reason:
+                        self._block_power_off()
+                        print_stderr(f"the machine stays on: {reason}")
+                    else:
+                        self._power_off()
+                    return is_uploaded
                 if record and self._settings.sync and not self._is_taken_over(record, outcome):
                     is_uploaded = is_uploaded or (not reason and self._upload(outcome, child, record))
                     missing = child.reason_to_stay_on(outcome) if is_uploaded else None
@@ -163,6 +174,31 @@ class Shutdown:
             if isinstance(error, SyncConflictError):
                 self._block_power_off()
         return is_uploaded
+
+    def _wait_until_safe(
+        self, job: Path, outcome: Outcome, child: Child, record: RunRecord | None, *, is_uploaded: bool
+    ) -> str | None:
+        """Until the user's computer or the bucket has the result. Returns why the machine must stay on all the same."""
+        if outside := child.results_outside(Path.cwd()):
+            return f"the command seems to have written {first_few(outside)}, outside the folder that goes home."
+        print_stderr(
+            "the machine powers off once the result is at home" + (" or in the bucket" if self._settings.sync else "")
+        )
+        time.sleep(_SECONDS_TO_LOG)
+        (job / "status").write_text(f"{outcome.status}\n")
+        told_at = -math.inf
+        while not (job / "home").exists():
+            if time.time() - (job / "attached").stat().st_mtime > _SECONDS_TO_ATTACH:
+                if record and self._settings.sync:
+                    is_uploaded = is_uploaded or self._upload(outcome, child, record)
+                    if is_uploaded and not child.reason_to_stay_on(outcome):
+                        return None
+                if time.monotonic() - told_at > _SECONDS_BETWEEN_ALARMS and record:
+                    told_at = time.monotonic()
+                    cause = "THE MACHINE IS STILL ON AND BILLING until the result is at home."
+                    Notifier(self._settings.notify, record.path).ended("failed", f"{cause} Run the same command again.")
+            time.sleep(_SECONDS_TO_LOG)
+        return self._reason_to_stay_on(outcome, record)
 
     def _reason_to_stay_on(self, outcome: Outcome, record: RunRecord | None) -> str | None:
         if self._is_taken_over(record, outcome):

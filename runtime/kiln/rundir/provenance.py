@@ -65,7 +65,8 @@ def _installed() -> dict[str, str]:
 
 def _git() -> dict[str, Any] | None:
     try:
-        state = _GIT_STATE.read_bytes() if _GIT_STATE.exists() else _run_git("rev-parse", "HEAD") + _run_git(*_GIT_DIFF)
+        given = Path(os.environ.get("TORCHKILN_GIT_STATE") or _GIT_STATE)
+        state = given.read_bytes() if given.exists() else _run_git("rev-parse", "HEAD") + _run_git(*_GIT_DIFF)
     except (OSError, subprocess.SubprocessError):
         return {"commit": commit, "diff": None} if (commit := _head()) else None
     commit, _, diff = state.decode(errors="replace").partition("\n")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelspec import register_kernel
-from payload import PREFIX, WORK, Failure, Payload, say
+from payload import PREFIX, WORK, Failure, NeedsUpload, Payload, say
 from wheels import install_groups, merge
 
 ACTIVATE = PREFIX / "bin/activate"
@@ -65,6 +65,8 @@ def main(bundle: str, start: str, store: str, wants_kernel: str) -> None:
     write_files(plan, install_groups(plan, payload))
     if plan["models"]:
         unpack_models(plan["models"], payload)
+    if plan["indexes"] is not None:
+        return  # the run's own check comes next
     in_environment("import torch, torchvision")
     if wants_kernel:
         register_kernel(plan["cell"], ACTIVATE, PREFIX / plan["kernel_root"])
@@ -90,6 +92,9 @@ if __name__ == "__main__":
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             fix = f"{'free some space' if is_full else 'mend that'}, and run this again."
             raise Failure(f"cannot write {error.filename or PREFIX}: {error.strerror}.", fix, 3) from None
+    except NeedsUpload as missing:
+        print(*missing.hashes)
+        sys.exit(os.EX_TEMPFAIL)
     except Failure as failure:
         say(f"error: {failure.cause}\nfix:   {failure.fix}")
         sys.exit(failure.status)

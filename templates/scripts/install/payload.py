@@ -20,6 +20,13 @@ class Failure(Exception):
     status: int = 1
 
 
+@dataclass
+class NeedsUpload(Exception):
+    """No index that this machine reaches has these wheels."""
+
+    hashes: list[str]
+
+
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
@@ -32,6 +39,9 @@ class Payload:
     """Offset and size in the bundle, by hash."""
     store: Path | None
     """Holds what the bundle does not."""
+
+    def has(self, sha256: str) -> bool:
+        return sha256 in self.places or bool(self.store and (self.store / sha256).exists())
 
     def put(self, sha256: str, target: Path) -> None:
         digest = hashlib.sha256()

@@ -12,6 +12,7 @@ import sysconfig
 from pathlib import Path
 from typing import Any
 
+from download import choose_index, download_into
 from payload import PREFIX, WORK, Failure, Payload, say
 from slimming import slim
 
@@ -24,11 +25,14 @@ def install_groups(plan: dict[str, Any], payload: Payload) -> list[dict[str, Any
     """Returns what has been slimmed, now or before."""
     mark, groups = plan["mark"], plan["groups"]
     rules = [rule for rule in plan["slim"] if rule["action"] != "strip" or shutil.which("strip")]
+    if plan["indexes"] is not None:  # all at once, so that one is unpacked while another downloads
+        groups = [{"name": "the packages", "root": ".", "wheels": [w for group in groups for w in group["wheels"]]}]
+        rules = [rule for rule in rules if rule["action"] != "strip"]
     for group in groups:
         there = {file.name for file in _marks(PREFIX / group["root"], mark)}
         if wheels := [wheel for wheel in group["wheels"] if mark + wheel["sha256"] not in there]:
             say(f"install {group['name']} ...")
-            _install(wheels, PREFIX / group["root"], payload, rules, mark, plan["platform"])
+            _install(wheels, PREFIX / group["root"], payload, rules, plan)
     wanted = {mark + wheel["sha256"] for group in groups for wheel in group["wheels"]}
     if others := [_name(file.parent) for file in _marks(PREFIX, mark) if file.name not in wanted]:
         say(f"these stay from an earlier install, and pip can uninstall them: {' '.join(others)}")
@@ -40,17 +44,23 @@ def _marks(root: Path, mark: str) -> list[Path]:
 
 
 def _install(
-    wheels: list[dict[str, Any]], root: Path, payload: Payload, rules: list[Any], mark: str, platform: str
+    wheels: list[dict[str, Any]], root: Path, payload: Payload, rules: list[Any], plan: dict[str, Any]
 ) -> None:
-    stage, files = WORK / "stage", sorted(WORK / wheel["path"] for wheel in wheels)
-    for wheel in wheels:
+    stage, mark, is_online = WORK / "stage", plan["mark"], plan["indexes"] is not None
+    remote = [wheel for wheel in wheels if is_online and not payload.has(wheel["sha256"])]
+    index = choose_index(plan, payload, remote) if is_online else None
+    files = sorted(WORK / wheel["path"] for wheel in wheels if wheel not in remote)
+    for wheel in (wheel for wheel in wheels if wheel not in remote):
         payload.put(wheel["sha256"], WORK / wheel["path"])
     # The script has judged this system's glibc, and knows which wheels can do with an older one than they name.
-    options = ["--no-index", "--no-deps", "--link-mode=hardlink", f"--python-platform={platform}"]
-    _uv("install", *options, "--prefix", stage, *files)
+    options = ["--no-deps", "--link-mode=hardlink", f"--python-platform={plan['platform']}", "--prefix", str(stage)]
+    if index and payload.store:
+        download_into(options, remote, index, payload.store / "uv-cache")
+    if files:
+        _uv("install", "--no-index", *options, *files)
     for litter in (*files, *stage.glob(".lock")):
         litter.unlink()
-    shutil.rmtree(WORK / "cache")
+    shutil.rmtree(WORK / "cache", ignore_errors=True)
     infos = {_name(info): info for info in (stage / SITE).glob("*.dist-info")}
     records = {name: (info / "RECORD").read_text() for name, info in infos.items()}
     slimmed = slim(stage / SITE, rules)
@@ -60,13 +70,8 @@ def _install(
         (info / (mark + wheel["sha256"])).write_text(json.dumps(own))
         with (info / "RECORD").open("a") as record:
             print(f"{info.name}/{mark}{wheel['sha256']},,", file=record)
-    compilers = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))
-    command = [sys.executable, "-I", "-m", "compileall", f"-j{compilers}", "-x", "/site-packages/.*/tests/"]
-    # It fails on the templates and Python 2 files that packages ship; nothing imports those.
-    with subprocess.Popen(
-        [*command, "-d", root / SITE, stage / SITE], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as compiler:
-        compiler.wait()  # also after an interrupt, since its workers would outlive a kill
+    if not is_online:
+        _compile(stage / SITE, root / SITE)
     _uninstall([info for info in (root / SITE).glob("*.dist-info") if _name(info) in infos], root)
     for info in infos.values():
         info.rename(WORK / info.name)
@@ -74,6 +79,16 @@ def _install(
     for info in infos.values():
         (WORK / info.name).rename(root / SITE / info.name)
     shutil.rmtree(stage)
+
+
+def _compile(site: Path, home: Path) -> None:
+    compilers = min(_MOST_COMPILERS, len(os.sched_getaffinity(0)))
+    command = [sys.executable, "-I", "-m", "compileall", f"-j{compilers}", "-x", "/site-packages/.*/tests/"]
+    # It fails on the templates and Python 2 files that packages ship; nothing imports those.
+    with subprocess.Popen(
+        [*command, "-d", home, site], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as compiler:
+        compiler.wait()  # also after an interrupt, since its workers would outlive a kill
 
 
 def _name(info: Path) -> str:
@@ -107,6 +122,7 @@ def _uv(command: str, *arguments: str | Path) -> None:
         "--python",
         sys.executable,
     ]
+    (WORK / "uv").chmod(0o755)
     # None of the user's settings for uv. Two wheels may hold one path: which is written last must not be a race.
     environ = {"UV_NO_INSTALLER_METADATA": "1", "UV_CONCURRENT_INSTALLS": "1", "UV_CONCURRENT_DOWNLOADS": "4"}
     done = subprocess.run(
