@@ -44,8 +44,9 @@ best=$(for channel in "$@"; do
     {{ [ "$(get "$channel/$largest" | head -c 1000000 | wc -c)" -gt 0 ] && echo "$channel"; }} >>race.$$ 2>&1 &
     racers="$racers $!"
 done
-while [ ! -s race.$$ ] && (for each in $racers; do kill -0 $each 2>/dev/null && exit; done); do sleep 0.05; done
-head -n 1 race.$$; rm -f race.$$)
+is_racing() {{ for each in $racers; do kill -0 $each 2>/dev/null && return; done; false; }}
+while [ ! -s race.$$ ] && is_racing; do sleep 0.05; done
+head -n 1 race.$$ 2>/dev/null; rm -f race.$$)
 echo "$packages" | {{
     while read -r sha256 path; do
         {{

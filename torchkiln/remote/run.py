@@ -26,6 +26,7 @@ from torchkiln.remote.transfer import files_to_send
 
 DETACHED = 130
 _SPARE_BYTES = 500_000_000
+_HUB_TOKEN = re.compile(r"(HF|HUGGING_?FACE)_\w*TOKEN\w*")
 _FIND_HUB = """
 import queue, sys, threading, urllib.error, urllib.request
 answers = queue.Queue()
@@ -162,10 +163,12 @@ class RemoteRun:
 
     def _reach_models(self, job: Job, install: RemoteInstall, command: Sequence[str]) -> dict[str, str]:
         """Variables for the hub that answers first. With none, the models come through this computer beforehand."""
-        hubs = dict.fromkeys(mirror.models or HUB for mirror in install.mirrors)
+        hubs = hubs_to_try(install.mirrors, self.builder.mirrors.profiles, self.variables)
         # The answer is kept, so that only the first run waits for it.
-        script = 'cd "$1" && shift\n[ -s .hub ] || { hub=$(bin/python -I -c "$@") && echo "$hub" >.hub; }\ncat .hub'
-        if hub := self.host.run("look for a model hub", script, install.prefix, _FIND_HUB, *hubs).decode().strip():
+        script = "kept=$1/.hub-$2 python=$1/bin/python && shift 2\n"
+        script += '[ -s "$kept" ] || { hub=$("$python" -I -c "$@") && echo "$hub" >"$kept"; }\ncat "$kept"'
+        found = self.host.run("look for a hub", script, install.prefix, sha256_json(hubs)[:8], _FIND_HUB, *hubs)
+        if hub := found.decode().strip():
             return {"HF_ENDPOINT": hub} if hub != HUB else {}
         own = os.environ.get("HF_ENDPOINT") or self.builder.mirrors.addresses("models")[0] or HUB
         fetches = [["kiln", "fetch", "--", name] for name in self.models]
@@ -181,6 +184,12 @@ class RemoteRun:
                     if status := job.enter(fetch, variables):
                         raise ChildFailedError(status)
         return {"HF_HUB_OFFLINE": "1"}
+
+
+def hubs_to_try(public: Sequence[Mirror], named: Sequence[Mirror], variables: Mapping[str, str]) -> list[str]:
+    """A token goes to no mirror that the user did not name."""
+    has_token = any(map(_HUB_TOKEN.fullmatch, variables))
+    return list(dict.fromkeys(mirror.models or HUB for mirror in public if mirror in named or not has_token))
 
 
 def attach(job: Job) -> int:

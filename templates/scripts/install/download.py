@@ -8,6 +8,7 @@ import http.client
 import os
 import queue
 import re
+import ssl
 import subprocess
 import sys
 import threading
@@ -20,6 +21,7 @@ from urllib.request import urlopen
 from payload import WORK, Failure, NeedsUpload, Payload, say
 
 _SECONDS_TO_ANSWER = 10
+_SYSTEM_CERTIFICATES = Path("/etc/ssl/certs/ca-certificates.crt")
 
 
 def choose_index(plan: dict[str, Any], payload: Payload, wanted: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -44,11 +46,14 @@ def choose_index(plan: dict[str, Any], payload: Payload, wanted: list[dict[str, 
 
 
 def _download(index: str, wheel: dict[str, Any]) -> bytes | None:
+    context = ssl.create_default_context()
+    if _SYSTEM_CERTIFICATES.exists():  # this Python brings its own, and a mirror may have a company's
+        context.load_verify_locations(_SYSTEM_CERTIFICATES)
     try:
-        with urlopen(f"{index.rstrip('/')}/{wheel['name']}/", timeout=_SECONDS_TO_ANSWER) as page:
+        with urlopen(f"{index.rstrip('/')}/{wheel['name']}/", timeout=_SECONDS_TO_ANSWER, context=context) as page:
             links = re.findall(r"""href=["']([^"'#]+)""", page.read().decode(errors="replace"))
             link = next(link for link in links if link.endswith(wheel["path"]))
-        with urlopen(urljoin(page.url, html.unescape(link)), timeout=_SECONDS_TO_ANSWER) as reply:
+        with urlopen(urljoin(page.url, html.unescape(link)), timeout=_SECONDS_TO_ANSWER, context=context) as reply:
             content: bytes = reply.read()
     except (OSError, StopIteration, ValueError, http.client.HTTPException):
         return None
@@ -75,7 +80,7 @@ def download_into(options: list[str], wheels: list[dict[str, Any]], index: dict[
         str(WORK / "wanted.txt"),
     ]
     environ = {name: value for name, value in os.environ.items() if re.search(r"(?i)_proxy$|^SSL_CERT", name)}
-    if Path("/etc/ssl/certs/ca-certificates.crt").exists():
+    if _SYSTEM_CERTIFICATES.exists():
         environ["UV_SYSTEM_CERTS"] = "1"
     done = subprocess.run(command, env=environ | {"UV_NO_INSTALLER_METADATA": "1"}, capture_output=True, text=True)
     if not done.returncode:
