@@ -160,7 +160,7 @@ def runs(
     host: Annotated[str, Option("--host", metavar="HOST", help=_HOST_HELP)],
     action: Annotated[
         Literal["list", "logs", "stop", "pull"],
-        Argument(metavar="[ACTION]", help="list, logs, stop or pull. Default: list."),
+        Argument(metavar="[ACTION]", help="One of list, logs, stop and pull. Default: list."),
     ] = "list",
 ) -> None:
     """List, follow, stop or pull this folder's runs on a machine.
