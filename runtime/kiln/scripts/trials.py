@@ -2,6 +2,7 @@
 
 import io
 import math
+import operator
 import random
 import time
 from collections.abc import Callable, Iterator
@@ -24,15 +25,15 @@ from kiln.scripts.models import is_compiled
 from kiln.tasks.models.layers import first_line
 from kiln.trainer.device import autocast, to_fp32
 from kiln.trainer.torch_compile import compile_backward_early, forwards_replaced, parts_to_compile
-from kiln.trainer.trials import ROUNDING, median_seconds, relative_error, some_of, state_kept
+from kiln.trainer.trials import NOISE_FACTOR, ROUNDING, median_seconds, relative_error, some_of, state_kept
 
 _PLAIN = (Tensor, int, float, str, type(None), torch.dtype, torch.device)
 _OF_A_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 _MOST_ITEMS, _DEEPEST = 16, 6
 _OPEN_FILES = ("h5py", "lmdb", "Environment", "sqlite3", "socket", "netCDF4", "tables", "av", "decord")
 
-_MAX_OUTPUT_ERROR = 0.05
-"""bf16 rounds by 0.4%, and that adds up over the layers."""
+_MAX_ERRORS = 0.05, ROUNDING.weights
+"""Of outputs and of gradients. bf16 rounds by 0.4%, and that adds up over the layers."""
 _MAX_UPDATE_ERROR = 0.01
 _WEIGHTS_PER_GROUP = 8
 _TRIAL_LR = 1e-2
@@ -157,8 +158,8 @@ def model_obstacles(model: nn.Module, recorded: RecordedCall, *, needs_eager_bac
     if reason := next((reason for reason, applies in of_all.items() if applies), recorded.obstacle):
         return dict.fromkeys(TUNED, reason)
     found = {}
-    # Accelerate puts its autocast into a new forward.
-    if recorded.autocast or "forward" in vars(model) or any(weight.dtype != torch.float32 for weight in weights):
+    has_autocast = recorded.autocast or "_original_forward" in vars(model)  # Accelerate's is within a new forward
+    if has_autocast or any(weight.dtype != torch.float32 for weight in weights):
         found["precision"] = "the script sets its own precision"
     if any(weight.ndim == 4 and not weight.is_contiguous() for weight in weights):
         found["channels_last"] = "the script sets its own memory format"
@@ -219,6 +220,10 @@ class _ProbabilitiesInFp32(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _rounded(tensor: Tensor) -> Tensor:
+    return tensor.bfloat16().to(tensor.dtype) if tensor.is_floating_point() else tensor
+
+
 def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 and tensor.is_floating_point() else tensor
 
@@ -240,42 +245,49 @@ class ModelTrials:
 
     def run(self, variant: Variant) -> Trial:
         try:
-            with state_kept(self._model, self._device, frozen=True), self._in_mode(without_dropout=False):
-                failure = self._disagreement(variant, without_dropout=False)
-                if failure:  # dropout draws other masks in another precision or layout, and when compiled
-                    failure = self._disagreement(variant, without_dropout=True)
-                if failure:
-                    return Trial(variant=variant, failure=failure)
+            if failure := self._disagreement(variant):
+                return Trial(variant=variant, failure=failure)
+            with state_kept(self._model, self._device, frozen=True), self._in_mode(evaluating=False):
                 return Trial(variant=variant, step_seconds=median_seconds(partial(self._timed, variant)))
         except Exception as error:
             return Trial(variant=variant, failure=first_line(getattr(error, "inner_exception", error)))
 
-    def _disagreement(self, variant: Variant, *, without_dropout: bool) -> str | None:
-        if without_dropout not in self._references:
-            self._references[without_dropout] = self._outcome(UNTOUCHED, without_dropout=without_dropout)
-        if variant == UNTOUCHED:
+    def _disagreement(self, variant: Variant) -> str | None:
+        inputs = self._recorded.inputs
+        errors = self._errors(variant, inputs, evaluating=False)
+        if all(map(operator.le, errors, _MAX_ERRORS)):
             return None
-        (outputs, gradients), (own_outputs, own_gradients) = (
-            self._references[without_dropout],
-            self._outcome(variant, without_dropout=without_dropout),
-        )
-        of_outputs = max(relative_error(own, theirs) for own, theirs in zip(own_outputs, outputs, strict=True))
-        of_gradients = relative_error(own_gradients, gradients)
-        if of_outputs <= _MAX_OUTPUT_ERROR and of_gradients <= ROUNDING.weights:
-            return None
-        return f"its outputs differ by {of_outputs:.2g}, and its gradients by {of_gradients:.2g}"
+        if all(map(math.isfinite, errors)):
+            # Dropout draws other masks in another variant, and an untrained model's batch norm amplifies any rounding.
+            errors = self._errors(variant, inputs, evaluating=True)
+            noise = self._errors(UNTOUCHED, tree_map_only(Tensor, _rounded, inputs), evaluating=True)
+            limits = [limit + min(limit, NOISE_FACTOR * own) for limit, own in zip(_MAX_ERRORS, noise, strict=True)]
+            if all(map(operator.le, errors, limits)):
+                return None
+        return "its outputs differ by {:.2g}, and its gradients by {:.2g}".format(*errors)
 
-    def _outcome(self, variant: Variant, *, without_dropout: bool) -> tuple[list[Tensor], Tensor]:
-        with state_kept(self._model, self._device, frozen=True), self._in_mode(without_dropout=without_dropout):
-            outputs, gradients = self._forward_backward(variant)
+    def _errors(self, variant: Variant, inputs: Any, *, evaluating: bool) -> tuple[float, float]:
+        """Of the outputs and of the gradients, relative to the untouched model's on the script's batch."""
+        if evaluating not in self._references:
+            self._references[evaluating] = self._outcome(UNTOUCHED, self._recorded.inputs, evaluating=evaluating)
+        if variant == UNTOUCHED and inputs is self._recorded.inputs:
+            return 0, 0
+        outputs, gradients = self._references[evaluating]
+        own_outputs, own_gradients = self._outcome(variant, inputs, evaluating=evaluating)
+        of_outputs = max(relative_error(own, theirs) for own, theirs in zip(own_outputs, outputs, strict=True))
+        return of_outputs, relative_error(own_gradients, gradients)
+
+    def _outcome(self, variant: Variant, inputs: Any, *, evaluating: bool) -> tuple[list[Tensor], Tensor]:
+        with state_kept(self._model, self._device, frozen=True), self._in_mode(evaluating=evaluating):
+            outputs, gradients = self._forward_backward(variant, inputs)
             dense = [each.to_dense() for each in gradients if each is not None]
             sampled = [some_of(each.detach()).double().cpu() for each in (*outputs, *dense)]
         return sampled[: len(outputs)], torch.cat(sampled[len(outputs) :])
 
-    def _forward_backward(self, variant: Variant) -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
+    def _forward_backward(self, variant: Variant, inputs: Any) -> tuple[list[Tensor], tuple[Tensor | None, ...]]:
         """autograd.grad leaves the weights' own gradients alone, and so calls none of DDP's hooks."""
         with self._own_autocast():
-            returned = tree_leaves(self.call_for(variant)(self._model, *self._recorded.inputs))
+            returned = tree_leaves(self.call_for(variant)(self._model, *inputs))
         outputs = [leaf for leaf in returned if isinstance(leaf, Tensor) and leaf.requires_grad]
         weights = [weight for weight in self._model.parameters() if weight.requires_grad]
         return outputs, torch.autograd.grad(outputs, weights, list(map(self._projection, outputs)), allow_unused=True)
@@ -294,18 +306,18 @@ class ModelTrials:
         synchronize = getattr(torch, self._device.type).synchronize
         synchronize(self._device)
         began = time.perf_counter()
-        self._forward_backward(variant)
+        self._forward_backward(variant, self._recorded.inputs)
         synchronize(self._device)
         return time.perf_counter() - began
 
     @contextmanager
-    def _in_mode(self, *, without_dropout: bool) -> Iterator[None]:
+    def _in_mode(self, *, evaluating: bool) -> Iterator[None]:
         with ExitStack() as stack, torch.enable_grad():
-            for part in self._model.modules() if without_dropout else ():
+            for part in self._model.modules() if evaluating else ():
                 if isinstance(part, nn.RNNBase):  # cuDNN has no backward pass in evaluation mode
                     stack.callback(setattr, part, "dropout", part.dropout)
                     part.dropout = 0.0
-                elif not isinstance(part, nn.modules.batchnorm._NormBase):
+                else:
                     stack.callback(setattr, part, "training", part.training)
                     part.training = False
             yield

@@ -51,7 +51,7 @@ _Recording = list[tuple[str, list[object]]]
 _MAX_PIXEL_DIFFERENCE = 1
 """They are equal unless torch changes its filter."""
 
-_NOISE_FACTOR = 3
+NOISE_FACTOR = 3
 _RECORDED_STEPS = 2
 
 
@@ -388,7 +388,7 @@ def try_graph(steps: TrialSteps, variant: Variant) -> GraphResult:
     if not failure and not difference.is_within(SAME):
         # Kernels with atomic adds vary from run to run. The weights show by how much; one loss cannot.
         noise = _eager(steps, variant).against(reference).weights
-        allowed = replace(_MAX_NOISE, weights=min(_MAX_NOISE.weights, SAME.weights + _NOISE_FACTOR * noise))
+        allowed = replace(_MAX_NOISE, weights=min(_MAX_NOISE.weights, SAME.weights + NOISE_FACTOR * noise))
         failure = None if noise and difference.is_within(allowed) else f"against the eager step, {difference}"
     return GraphResult(failure=failure, difference=difference, step_seconds=seconds)
 

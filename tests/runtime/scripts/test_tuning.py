@@ -167,6 +167,13 @@ def test_what_a_trial_cannot_judge_is_left_alone(forward, reason):
     assert reason in model_obstacles(model, recorded(model), needs_eager_backward=False)["precision"]
 
 
+def test_a_deep_untrained_model_with_batch_norm_may_have_bf16():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(part for _ in range(30) for part in (nn.Linear(32, 32), nn.BatchNorm1d(32), nn.ReLU())))
+    (call := RecordedCall((torch.randn(16, 32),), {})).run(model)
+    assert ModelTrials(model, call).run(BF16).failure is None
+
+
 def test_probabilities_are_not_rounded_to_one():
     model = Model(lambda model, x: torch.sigmoid(x * 0 + 8).flatten())
     call = recorded(model)
