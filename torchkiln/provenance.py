@@ -43,7 +43,7 @@ def git_state(folder: Path) -> bytes | None:
     try:
         commands = (
             ["rev-parse", "HEAD"],
-            ["diff", "HEAD", "--no-ext-diff", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"],
+            ["diff", "HEAD", "--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/"],
         )
         return b"".join(
             subprocess.check_output(["git", *words], cwd=folder, stderr=subprocess.DEVNULL) for words in commands

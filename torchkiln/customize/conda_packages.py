@@ -41,7 +41,7 @@ _WHEELS = {
 _IN_THE_IMAGE = re.compile(
     r"_.*|python_abi|pip|setuptools|wheel|cuda.*|cudnn|nccl|pytorch-(cuda|mutex)|torchtriton|cpuonly|(no)?mkl.*"
     r"|(open)?blas|.*openmp.*|g(cc|xx).*|.*-compiler|ld_impl.*|sysroot.*|ca-certificates|openssl|ncurses|readline"
-    r"|sqlite|tk|xz|zlib|bzip2|tzdata|vc\d*(_runtime)?|vs\d+_runtime|ucrt|win_?.*"
+    r"|sqlite|tk|xz|zlib|bzip2|tzdata|vc\d*(_runtime)?|vs\d+_runtime|ucrt|win((32)?_.*|certstore|pty)|pywin(32|pty).*"
 )
 """Python, torch and the base system bring these, or they are another system's."""
 

@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 
 from torchkiln.clients.process import ClientError
 from torchkiln.clients.pypi import uv_export
-from torchkiln.customize.requirements_file import RequirementsFile
+from torchkiln.customize.requirements_file import NO_IMPORT, RequirementsFile
 from torchkiln.errors import InputError
 from torchkiln.files import UNDECODABLE, read_text
 from torchkiln.matrix.table import read_toml
@@ -25,6 +25,7 @@ _PATTERNS = (
     *("requirements*.txt", "requirements/**/*.txt", "env*.y*ml", "conda*.y*ml", "setup.py"),
 )
 """In the order of preference."""
+_FROM_THE_CELL = ("torch", "torchvision", "torchaudio", "triton")
 _FOR_DEVELOPERS = r"(?i)(?<![a-z])(dev|tests?|docs?|lint|ci)(?![a-z])"
 
 
@@ -86,11 +87,20 @@ def _read_pyproject(file: RequirementsFile, path: Path, extras: Sequence[str], g
     file.python = project.get("requires-python", "")
     file.overrides += map(str, map(Requirement, settings.get("override-dependencies", ())))
     file.add("\n".join(settings.get("constraint-dependencies", ())), path, constrains=True)
-    for index in settings.get("index", ()):
-        file.add(f"{'--index-url' if index.get('default') else '--extra-index-url'}={index['url']}", path)
-    sources = {canonicalize_name(name): source for name, source in settings.get("sources", {}).items()}
+    used = set[str]()
     for requirement in _listed(document, path, extras, groups):
-        file.add(_from_source(requirement, sources.get(canonicalize_name(requirement.name)), settings, path), path)
+        sources = _sources_for(requirement, settings, extras, groups)
+        addressed = [source for source in sources if "index" not in source]
+        for source in addressed:
+            file.add(_from_source(requirement, source, settings, path), path)
+        # Where no source's marker holds, it comes from the index.
+        if all("marker" in source for source in addressed):
+            file.add(str(requirement) + (f"  # {NO_IMPORT}" if any("path" in each for each in addressed) else ""), path)
+        if canonicalize_name(requirement.name) not in _FROM_THE_CELL:
+            used.update(source["index"] for source in sources if "index" in source)
+    for index in settings.get("index", ()):
+        if not index.get("explicit") or index.get("name") in used:
+            file.add(f"{'--index-url' if index.get('default') else '--extra-index-url'}={index['url']}", path)
     # As for uv, a project with no build system is a folder of scripts.
     is_package = "build-system" in document or path.with_name("setup.py").exists() or project.get("dynamic")
     if settings.get("package", is_package):
@@ -125,9 +135,22 @@ def _listed(document: dict[str, Any], path: Path, extras: Sequence[str], groups:
     return [*expanded(project.get("dependencies", ())), *(found for each in asked for found in of(*each))]
 
 
-def _from_source(requirement: Requirement, source: Any, settings: dict[str, Any], path: Path) -> str:
+def _sources_for(
+    requirement: Requirement, settings: dict[str, Any], extras: Sequence[str], groups: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Each may be for some platforms only, or for one extra or group."""
+    by_name = {canonicalize_name(name): source for name, source in settings.get("sources", {}).items()}
+    found = by_name.get(canonicalize_name(requirement.name), [])
+    chosen = {"extra": set(map(canonicalize_name, extras)), "group": set(map(canonicalize_name, groups))}
+    return [
+        source
+        for source in (found if isinstance(found, list) else [found])
+        if all(canonicalize_name(source[kind]) in names for kind, names in chosen.items() if kind in source)
+    ]
+
+
+def _from_source(requirement: Requirement, source: dict[str, Any], settings: dict[str, Any], path: Path) -> str:
     """A requirement's line, with the address that `tool.uv.sources` gives it."""
-    source = next(iter(source), {}) if isinstance(source, list) else source or {}
     if "git" in source:
         reference = source.get("rev") or source.get("tag") or source.get("branch")
         address = f"git+{source['git'].removeprefix('git+')}" + (f"@{reference}" if reference else "")
@@ -199,7 +222,8 @@ def _read_environment(file: RequirementsFile, path: Path, extras: Sequence[str],
         if not all(isinstance(line, str) and UNDECODABLE not in line for line in lines):
             raise ValueError("one of its dependencies is a list, or is not UTF-8")
         if isinstance(item, dict):
-            file.add("\n".join(lines), path)
+            # As conda's own manual has long spelled it.
+            file.add("\n".join(re.sub(r"^-r +file:(?!//)", "-r ", line) for line in lines), path)
         elif item:
             name, versions = parse_conda_spec(item)
             if name == "python":

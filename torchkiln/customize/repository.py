@@ -20,8 +20,16 @@ from torchkiln.render import write_rendered
 
 WORKFLOW = Path(".github/workflows/torchkiln.yml")
 _MAX_CODE_BYTES = 500_000_000
-_WRITTEN_BY_BUILDS = re.compile(r"images/(expected|digests)\.json|sbom/.*\.cdx\.json")
-"""An image cannot hold the record of its own digest."""
+_OUR_FILES = re.compile(
+    r"images/(matrix\.toml|(expected|digests)\.json|\d[^/]*/(Dockerfile\.[^/]+|run\.json))|sbom/.*\.cdx\.json"
+    rf"|(lockfiles|.*\.locks)/.*|{re.escape(WORKFLOW.as_posix())}"
+)
+"""They are committed after the build that recorded the digest, and must not change it."""
+_CREDENTIALS = re.compile(
+    r"(^|/)(\.env(rc|\.(?!example|sample|template|dist)[^/]*)?|[._]netrc|\.(git-credentials|pypirc|npmrc|pgpass|s3cfg)"
+    r"|\.(aws|ssh|kube|gnupg)/.*|\.docker/config\.json)$"
+)
+_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\s|\\n)+[\w+/]{40}")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
 
 
@@ -128,9 +136,7 @@ def code_files(project: Project) -> dict[str, bytes]:
             raise InputError(
                 f"git tracks no file of {name}, and only tracked files are copied.", f"run `git add {name}`."
             )
-        found += [
-            file for file in tracked if not _WRITTEN_BY_BUILDS.fullmatch(file.relative_to(project.root).as_posix())
-        ]
+        found += [file for file in tracked if not _OUR_FILES.fullmatch(file.relative_to(project.root).as_posix())]
     for file in found:
         if file.is_dir():
             raise InputError(
@@ -144,7 +150,18 @@ def code_files(project: Project) -> dict[str, bytes]:
             f"image.code is {progress.size(size)}, over the limit of {progress.size(_MAX_CODE_BYTES)}.",
             "mount data and weights instead, with run.mounts.",
         )
-    return {file.relative_to(project.root).as_posix(): file.read_bytes() for file in sorted(found)}
+    files = {file.relative_to(project.root).as_posix(): file.read_bytes() for file in sorted(found)}
+    named = set(map(os.path.normpath, project.matrix.image.code))
+    secret = [name for name in files if name not in named and _holds_credentials(name, files[name])]
+    if secret:
+        listed = ", ".join(secret)
+        progress.note_once(f"left out of the image as credentials: {listed}. To copy one, name it in image.code.")
+    return {name: content for name, content in files.items() if name not in secret}
+
+
+def _holds_credentials(name: str, content: bytes) -> bool:
+    """Even a tracked .env often has real values in the working tree. A module cannot be left out."""
+    return bool(_CREDENTIALS.search(name) or (not name.endswith(".py") and _PRIVATE_KEY.search(content)))
 
 
 def _tracked_files(root: Path, path: Path) -> list[Path]:

@@ -15,14 +15,15 @@ from typing import Any
 from kiln.console import some
 from kiln.observe.events import Noted, Started
 from kiln.run_files import read_json
-from kiln.rundir.secrets import CREDENTIAL_FILE, Secrets
+from kiln.rundir.secrets import CREDENTIAL_FILE, Secrets, secrets_in_source
 from kiln.system.environment import DEFAULT_PATH, installed_manifest
 from kiln.system.machine import Gpu
 
 Environment = dict[str, Any]
 _GIT_STATE = Path("/run/torchkiln/git-state")
 """`torchkiln run` mounts the commit and the diff there, since the image has no git."""
-_GIT_DIFF = ("diff", "HEAD", "--no-ext-diff", "--no-color", "--src-prefix=a/", "--dst-prefix=b/")
+_GIT_DIFF = ("diff", "HEAD", "--no-ext-diff", "--no-textconv", "--no-color", "--src-prefix=a/", "--dst-prefix=b/")
+"""With textconv, git would decrypt the files of git-crypt and SOPS, and the diff would not apply."""
 _GIT_SECONDS = 5
 _LONGEST_DIFF = 200_000
 
@@ -70,9 +71,9 @@ def _git() -> dict[str, Any] | None:
     except (OSError, subprocess.SubprocessError):
         return {"commit": commit, "diff": None} if (commit := _head()) else None
     commit, _, diff = state.decode(errors="replace").partition("\n")
-    files = re.split(r"(?m)^(?=diff --git )", diff)
-    kept = "".join(each for each in files if not _is_of_credentials(each))[:_LONGEST_DIFF]
-    shown = Secrets([], os.environ, kept).hide_in(kept) if kept else ""
+    kept = "".join(each for each in _by_file(diff) if not _is_of_credentials(each))[:_LONGEST_DIFF]
+    found = [secret for each in _by_file(kept) for secret in secrets_in_source(each, is_python=_is_of_python(each))]
+    shown = Secrets([], os.environ, known=found).hide_in(kept) if kept else ""
     is_whole = shown == diff and not re.search("\ufffd|^Binary files ", diff, re.MULTILINE)
     return {"commit": commit, "diff": shown, "diff_is_whole": is_whole}
 
@@ -84,8 +85,17 @@ def _run_git(*words: str) -> bytes:
     )
 
 
+def _by_file(diff: str) -> list[str]:
+    return re.split(r"(?m)^(?=diff --git )", diff)
+
+
+def _is_of_python(diff: str) -> bool:
+    return diff.partition("\n")[0].endswith((".py", '.py"'))
+
+
 def _is_of_credentials(diff: str) -> bool:
-    return any(map(CREDENTIAL_FILE.fullmatch, re.split(r'[/ "]', diff.partition("\n")[0])))
+    names = re.split(r'[/ "]', diff.partition("\n")[0])
+    return "PRIVATE KEY-----" in diff or any(map(CREDENTIAL_FILE.fullmatch, names))
 
 
 def _head() -> str | None:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +33,12 @@ _NAMED = (
     re.compile(rf"(?<![\w.-])(?=(?P<name>--[\w.-]+) +(?!-){_VALUE})"),
     re.compile(rf"\blogin +\S+\s+(?P<name>password) +{_VALUE}"),
 )
+_STRING_OR_COMMENT = re.compile(r"""'([^'\n]*)'|"([^"\n]*)"|#(.*)""")
+_ASSIGNED_IN_PYTHON = re.compile(
+    r"""(?<![\w.-])(?=(?P<name>[\w.-]+)(?:["']?\]?(?:: *[\w |]+)? *[=:]|(?P<argument>["'],(?: *\w+=\w+,)*))"""
+    r"""[\s+]*(?:default=)?[rb]?(?P<quote>["'])(?P<value>.*?)(?P=quote))"""
+)
+"""As in `KEY: str = "…"`, `os.environ["KEY"] = "…"` and `os.getenv("KEY", "…")`."""
 _PREFIXES = ("hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "wandb_v1_")
 _WITH_PREFIX = rf"\b((?:{'|'.join(_PREFIXES)})(?=[\w-]*[A-Z]|\w*[a-z0-9]{{30}})[\w-]{{30,}})"
 _IN_URL = r"://[^/\s:@]*:([^/\s]+)@"
@@ -98,10 +104,12 @@ class _Secret(NamedTuple):
 
 
 class Secrets:
-    def __init__(self, arguments: Sequence[str], environ: Mapping[str, str], script: str = "") -> None:
+    def __init__(
+        self, arguments: Sequence[str], environ: Mapping[str, str], script: str = "", known: Iterable[_Secret] = ()
+    ) -> None:
         """`script` is the text of a shell script, which `set -x` would print."""
         given = [_secrets_in(word, before) for before, word in zip(["", *arguments], arguments, strict=False)]
-        found = {*_secrets_in(script, "-c"), *(secret for each in given for secret in each)}
+        found = {*known, *_secrets_in(script, "-c"), *(secret for each in given for secret in each)}
         for name, value in environ.items():
             found.update([_Secret(name, value)] if _is_secret(name, value) else _secrets_in(value, "-c"))
         for path in _credential_files(environ):
@@ -161,6 +169,19 @@ class Secrets:
         for secret in own:
             word = word.replace(secret.value, HIDDEN)
         return os.fsdecode(self.hide(os.fsencode(word), _SHORTEST_IN_ARGUMENTS))
+
+
+def secrets_in_source(text: str, *, is_python: bool) -> list[_Secret]:
+    """Where `key=lambda`, `token=args.token` and `key: image` are code. In Python, only a string or a comment is one."""
+    pieces = ["".join(each) for each in _STRING_OR_COMMENT.findall(text)] if is_python else [text]
+    found = [secret for piece in pieces for secret in _secrets_in(piece, "-c")]
+    # A string may span lines.
+    found += [each for each in _secrets_in(text, "-c") if not each.name or _CREDENTIAL.fullmatch(each.value)]
+    for each in _ASSIGNED_IN_PYTHON.finditer(text):
+        secret = _Secret(each["name"], each["value"])
+        if _is_secret(*secret) and (secret.is_distinctive or not each["argument"]):
+            found.append(secret)
+    return [each for each in found if each.is_certain or each.is_distinctive]
 
 
 def credential_files_in(folder: Path) -> list[str]:

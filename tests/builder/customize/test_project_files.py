@@ -77,6 +77,31 @@ def test_a_source_of_uv_gives_the_address(tmp_path):
     assert direct.address == "git+https://git.example.test/tiny@v1"
 
 
+def test_each_source_of_uv_keeps_its_marker_and_its_extra(tmp_path):
+    sources = """[tool.uv.sources]
+tiny = [
+  { url = "https://example.test/windows.zip", marker = "sys_platform == 'win32'" },
+  { url = "https://example.test/arm.zip", marker = "platform_machine == 'aarch64'" },
+  { url = "https://example.test/fast.zip", extra = "fast" },
+]
+"""
+    file = read_requirements(write(tmp_path / "pyproject.toml", PYPROJECT + sources))
+    arm, intel = (for_image(file, "3.12", platform) for platform in ("aarch64", "x86_64"))
+    assert [each.address for each in arm.direct] == ["https://example.test/arm.zip"]
+    assert (intel.direct, [line.name for line in intel.lines]) == ([], ["tiny"])
+
+
+def test_an_explicit_index_is_searched_only_if_a_requirement_names_it(tmp_path):
+    index = '[[tool.uv.index]]\nname = "{0}"\nurl = "https://{0}.test"\nexplicit = true\n'
+    text = PYPROJECT + '[tool.uv.sources]\ntiny = { index = "a" }\n' + index.format("a") + index.format("b")
+    assert read_requirements(write(tmp_path / "pyproject.toml", text)).extra_indexes == ["https://a.test"]
+
+
+def test_an_environment_may_name_a_file_for_pip_as_condas_manual_does(tmp_path):
+    write(tmp_path / "requirements.txt", "tiny\n")
+    assert wanted(write(tmp_path / "env.yml", "dependencies:\n- pip:\n  - -r file:requirements.txt\n")) == ["tiny"]
+
+
 def test_the_pins_of_uvs_lock_and_of_a_pylock_are_kept(tmp_path):
     for name in ("tiny", "colour", "helper", "tidy"):
         make_wheel(tmp_path / "index", name, "1.0")

@@ -44,6 +44,43 @@ def test_secrets_stay_out_of_the_diff(repository):
     assert ("train.py" in found["diff"], found["diff_is_whole"]) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("train.py", 'os.environ["WANDB_API_KEY"] = "{}"'),
+        ("train.py", "os.environ.setdefault('AWS_SECRET_ACCESS_KEY', '{}')"),
+        ("train.py", 'API_KEY: str = "{}"'),
+        ("train.py", 'parser.add_argument("--api-key", type=str, default="{}")'),
+        ("train.py", 'wandb.login(\n    key="{}",\n)'),
+        ("train.py", 'os.system("wandb login {}")'),
+        ("train.py", 'CONFIG = """\napi_key: {}\n"""'),
+        ("config.yaml", "token: {}"),
+        ("server.key", "-----BEGIN PRIVATE KEY-----\n{}\n-----END PRIVATE KEY-----"),
+    ],
+)
+def test_a_key_is_found_as_code_spells_it(repository, name, text):
+    (repository / name).write_text(text.format("0a1b2c3d" * 5) + "\n")
+    git("add", name)
+    assert "0a1b2c3d" not in describe_environment((), None)["git"]["diff"]
+
+
+def test_code_that_only_names_a_key_is_kept_whole(repository):
+    code = (
+        'sorted(rows, key=lambda row: row.loss)\nload(token=args.token, key="loss")\napi_key = os.environ["API_KEY"]\n'
+    )
+    (repository / "train.py").write_text(code)
+    (repository / "config.yaml").write_text("key: image\n")
+    git("add", "config.yaml")
+    assert describe_environment((), None)["git"]["diff_is_whole"]
+
+
+def test_an_encrypted_file_stays_encrypted(repository):
+    (repository / ".git/info/attributes").write_text("train.py diff=crypt\n")
+    git("config", "diff.crypt.textconv", "sed s/lr/decrypted/")
+    (repository / "train.py").write_text("lr = 2\n")
+    assert "+lr = 2" in describe_environment((), None)["git"]["diff"]
+
+
 def test_with_no_git_the_commit_is_still_known(repository, monkeypatch):
     commit = git("rev-parse", "HEAD")
     git("pack-refs", "--all")
