@@ -1,6 +1,7 @@
-"""From a bare machine to the first step: `python -m benchmarks.remote start|cuts`. Needs Docker and a network.
+"""From a bare machine to the first step: `python -m benchmarks.remote start|pull|cuts`. Needs Docker and a network.
 
-The machine is a container with the image's system layer and a real sshd, and no Python.
+The machine is a container with the image's system layer and a real sshd, and no Python. For `pull` it is a second
+engine, which `make test-release` installs.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,9 @@ from pathlib import Path
 import psutil
 import uv
 
-from tests.support.commands import CHECKOUT, call, docker
+from tests.support.commands import CHECKOUT, call, docker, torchkiln
+from tests.support.engines import containerd_store
+from tests.support.registry import registry
 from torchkiln.clients.store import Store
 from torchkiln.image.builder import Builder
 from torchkiln.matrix.project import Project, host_platform
@@ -43,6 +46,10 @@ model(torch.rand(8, 3, 32, 32)).sum().backward()
 optimizer.step()
 print("first step", flush=True)
 """
+
+
+def limit(link: str, mbit: int, inside: Sequence[str] = ()) -> None:
+    call(*inside, *f"tc qdisc replace dev {link} root tbf rate {mbit}mbit burst 2mb latency 200ms".split()).ok()
 
 
 @dataclass
@@ -73,21 +80,7 @@ class Lab:
                     for each in Path("/sys/class/net").glob("*/ifindex")
                     if each.read_text().strip() == index
                 )
-                call(
-                    "tc",
-                    "qdisc",
-                    "add",
-                    "dev",
-                    link,
-                    "root",
-                    "tbf",
-                    "rate",
-                    f"{mbit}mbit",
-                    "burst",
-                    "2mb",
-                    "latency",
-                    "200ms",
-                ).ok()
+                limit(link, mbit)
             yield
         finally:
             docker("rm", "--force", "--volumes", NAME)
@@ -152,6 +145,33 @@ def start(lab: Lab, mbit: int) -> None:
     print(f"first: {first:.1f} s against {peer:.1f} s, {first / peer:.2f}×; again: {again:.1f} s against {typed:.1f} s")
 
 
+def pull(mbit: int) -> None:
+    """The peer is the same image, flattened to one layer."""
+    project, seconds = Project.load(CHECKOUT), {}
+    crane = Builder(project, project.mirrors(), Store()).tool("crane")
+    with tempfile.TemporaryDirectory() as name:
+        with registry(Path(name)) as address:
+            digests = {
+                kind: torchkiln("push", "--registry", address, "--compression", kind, "--json").json()[0]["digest"]
+                for kind in ("gzip", "zstd")
+            }
+            flat = f"{address}/torchkiln:flat"
+            call(crane, "flatten", f"{address}/torchkiln@{digests['gzip']}", "--tag", flat, timeout=1200).ok()
+            digests["one layer"] = call(crane, "digest", flat).ok().out.strip()
+        for kind, digest in digests.items():
+            with containerd_store() as engine, registry(Path(name), inside=engine.inside) as address:
+                if mbit:
+                    limit("lo", mbit, engine.inside)
+                os.sync()
+                begun = time.monotonic()
+                engine.pull(image := f"{address}/torchkiln@{digest}")
+                pulled = time.monotonic() - begun
+                call("docker", "run", "--rm", "--network=none", image, "python", "-c", SCRIPT, env=engine.env).ok()
+                seconds[kind] = time.monotonic() - begun
+                print(f"{kind}: {seconds[kind]:.1f} s, of which the pull took {pulled:.1f}", flush=True)
+    print(*(f"{kind}: {seconds[kind] / seconds['one layer']:.2f}×" for kind in ("gzip", "zstd")), sep="; ")
+
+
 def cut_connection() -> None:
     """Kills the `docker exec` that carries it."""
     for process in psutil.process_iter(["cmdline"]):
@@ -195,11 +215,13 @@ def cuts(lab: Lab) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["start", "cuts"])
+    parser.add_argument("part", choices=["start", "pull", "cuts"])
     parser.add_argument("--mbit", type=int, default=0, help="limit of the machine's downloads")
     arguments = parser.parse_args()
+    if arguments.part == "pull":
+        return pull(arguments.mbit)
     with laboratory() as lab:
-        start(lab, arguments.mbit) if arguments.part == "start" else cuts(lab)
+        return start(lab, arguments.mbit) if arguments.part == "start" else cuts(lab)
 
 
 if __name__ == "__main__":
