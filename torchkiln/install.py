@@ -225,6 +225,7 @@ def _write_boot(
     plan = {
         "cell": environment.name,
         "groups": [asdict(group) for group in environment.groups],
+        "torch_groups": list(project.matrix.layers),
         "slim": [rule.model_dump() for rule in project.matrix.slim],
         "activation": environment.activation,
         "platform": f"{locks.platform}-manylinux_2_40",

@@ -4,7 +4,7 @@ import gzip
 import re
 import ssl
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -93,22 +93,31 @@ class RemoteInstall:
             raise ChildFailedError(status)
         return max(1, self.environment.bytes_needed() - int(output.split()[0]))
 
-    def install(self) -> None:
-        environment, locks = self.environment, self.environment.recipe.locks
+    def install(self, before_torch: Callable[[], None] | None = None) -> None:
+        """`before_torch` is called once all else is installed, which is about a tenth of the bytes."""
+        environment = self.environment
         store = Folder(self.host, f"{self.machine.base}/downloads", "rsync" in self.machine.programs)
         with progress.task(f"install {environment.name} on {self.host.name}"), ThreadPoolExecutor() as pool:
             has_python = not self.host.call('[ -e "$1/.torchkiln-python" ]', self.prefix)[0]
             uploads = pool.submit(self._upload_bundle, store, has_python)
             self._upload(store, [*self._private_wheels(), *([] if has_python else self._fetch_python(store))])
             uploads.result()
-            entries = {entry.sha256: entry for entry in (*locks.uv.entries, *environment.wheels())}
-            script = 'sh "$1/install.sh" --prefix "$2" --store="$1" --no-kernel'
-            while (outcome := self.host.call(script, store.path, self.prefix))[0] == _NEEDS_UPLOAD:
-                self._upload(store, [entries.pop(sha256) for sha256 in outcome[1].decode().split()])
-            if outcome[0]:
-                raise ChildFailedError(outcome[0])
+            if before_torch:
+                self._run_installer(store, "--without-torch")
+                before_torch()
+            self._run_installer(store)
             script = f'echo "$3" >"$2/{_READY}"\nrm -rf "$1"'
             self.host.run("finish the install", script, store.path, self.prefix, self._digest)
+
+    def _run_installer(self, store: Folder, *options: str) -> None:
+        entries = {
+            each.sha256: each for each in (*self.environment.recipe.locks.uv.entries, *self.environment.wheels())
+        }
+        script = 'store=$1 && shift && sh "$store/install.sh" --store="$store" --no-kernel --prefix "$@"'
+        while (outcome := self.host.call(script, store.path, self.prefix, *options))[0] == _NEEDS_UPLOAD:
+            self._upload(store, [entries.pop(sha256) for sha256 in outcome[1].decode().split()])
+        if outcome[0]:
+            raise ChildFailedError(outcome[0])
 
     def _upload_bundle(self, store: Folder, has_python: bool) -> None:
         """With the scripts and the runtime, and no download."""

@@ -111,7 +111,7 @@ def inspect_data(settings: Settings) -> tuple[dict[str, Any], InputError | None]
 
 
 def _is_chat_model(name: str) -> bool:
-    from kiln.tasks.models.hub import is_chat_model  # it imports torch
+    from kiln.hub import is_chat_model  # it imports torch
 
     return is_chat_model(name)
 

@@ -14,22 +14,7 @@ from torch import Tensor, nn
 from kiln.console import importing, phase
 from kiln.data.tables.conversation import Conversation
 from kiln.errors import InputError
-from kiln.inference.trained_run import COPY_AGAIN, TrainedRun, is_description
-from kiln.run_files import (
-    ADAPTER_BASE,
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    MODEL,
-    SETTINGS,
-    WEIGHTS,
-    read_json,
-)
-from kiln.settings.specs import CAUSAL_LM, CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
-from kiln.tasks import Task
-from kiln.tasks.builtin import load_task
-from kiln.tasks.causal_lm.template import ChatTemplate
-from kiln.tasks.models import find_architecture, find_published, is_image_model, lora
-from kiln.tasks.models.hub import (
+from kiln.hub import (
     CONFIG,
     GENERATION_CONFIG,
     adapter_weights,
@@ -46,6 +31,21 @@ from kiln.tasks.models.hub import (
     require_same_base,
     snapshot,
 )
+from kiln.inference.trained_run import COPY_AGAIN, TrainedRun, is_description
+from kiln.run_files import (
+    ADAPTER_BASE,
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MODEL,
+    SETTINGS,
+    WEIGHTS,
+    read_json,
+)
+from kiln.settings.specs import CAUSAL_LM, CLASSIFICATION, LANGUAGE_MODELING, MULTI_LABEL, REGRESSION, SFT
+from kiln.tasks import Task
+from kiln.tasks.builtin import load_task
+from kiln.tasks.causal_lm.template import ChatTemplate
+from kiln.tasks.models import find_architecture, find_published, is_image_model, lora
 from kiln.tasks.models.layers import avoid_cudnn_attention, first_line, require_packages
 from kiln.tasks.models.text_model import length_limit, quiet
 from kiln.tasks.models.vision import imagenet_classes

@@ -17,6 +17,21 @@ from torch import Tensor
 
 from kiln.console import phase
 from kiln.errors import InputError, KilnError, print_stderr
+from kiln.hub import (
+    CONFIG,
+    adapter_weights,
+    base_name,
+    files_for_other_tools,
+    files_in,
+    find_weights_file,
+    folder_named,
+    hub_address,
+    looks_like_path,
+    published_as,
+    shown,
+    snapshot,
+    tokenizer_files,
+)
 from kiln.inference.loading import require_saved_base
 from kiln.inference.trained_run import COPY_AGAIN, OWN, TrainedRun
 from kiln.run_files import (
@@ -37,21 +52,6 @@ from kiln.settings.specs import CHAT, LANGUAGE_MODELING
 from kiln.system.environment import load_manifest, turn_hub_kernels_off
 from kiln.tasks.causal_lm.forward import next_token_scores
 from kiln.tasks.models import lora
-from kiln.tasks.models.hub import (
-    CONFIG,
-    adapter_weights,
-    base_name,
-    files_for_other_tools,
-    files_in,
-    find_weights_file,
-    folder_named,
-    hub_address,
-    looks_like_path,
-    published_as,
-    shown,
-    snapshot,
-    tokenizer_files,
-)
 from kiln.tasks.models.layers import MOST_DRIFT, drift, first_line, in_fp32, require_packages
 from kiln.tasks.models.text_model import quiet
 

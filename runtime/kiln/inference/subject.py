@@ -22,6 +22,15 @@ from kiln.data.vision.augment import ImageTransform
 from kiln.data.vision.decoding import ALL_BITS
 from kiln.data.vision.index import index_image_data
 from kiln.errors import InputError, KilnError
+from kiln.hub import (
+    GENERATION_CONFIG,
+    base_name,
+    files_in,
+    find_adapter,
+    require_same_base,
+    snapshot,
+    tokenizer_files,
+)
 from kiln.inference.loading import base_of, objective_of, quantization_of, tokenizer_folder
 from kiln.inference.predict import open_model
 from kiln.inference.trained_run import OWN, TrainedRun
@@ -47,15 +56,6 @@ from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm import task as causal_lm
 from kiln.tasks.causal_lm.task import SEPARATE, LanguageModelTask, length_facts, length_rows, placement_on
 from kiln.tasks.models import find_architecture
-from kiln.tasks.models.hub import (
-    GENERATION_CONFIG,
-    base_name,
-    files_in,
-    find_adapter,
-    require_same_base,
-    snapshot,
-    tokenizer_files,
-)
 from kiln.tasks.models.text_model import TextModel
 from kiln.tasks.objectives import OBJECTIVES, Objective, ObjectiveTask, for_training
 from kiln.tasks.text import TextTask, text_source, tokenize

@@ -13,12 +13,12 @@ from kiln.data.indexing import begin_indexing, layout_of, text_layout
 from kiln.data.sources import data_of
 from kiln.data.spec import DataSpec
 from kiln.errors import InputError
+from kiln.hub import find_adapter, is_chat_model
 from kiln.settings import Settings
 from kiln.settings.resolve import applicable_to
 from kiln.settings.specs import LANGUAGE_MODELING
 from kiln.system.machine import Machine
 from kiln.tasks.causal_lm.task import language_model_task
-from kiln.tasks.models.hub import find_adapter, is_chat_model
 from kiln.tasks.task import Task
 from kiln.tasks.text import text_task
 from kiln.tasks.vision import digits_task, image_task

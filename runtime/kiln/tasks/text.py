@@ -19,10 +19,10 @@ from kiln.data.splits import Split, require_trainable
 from kiln.data.tables import Row, Table
 from kiln.data.tokens import Encoder, TextIndex, index_text
 from kiln.errors import InputError
+from kiln.hub import CONFIG, GENERATION_CONFIG
 from kiln.run_files import MODEL, WEIGHTS, read_json
 from kiln.settings import Settings
 from kiln.settings.resolve import applicable_to
-from kiln.tasks.models.hub import CONFIG, GENERATION_CONFIG
 from kiln.tasks.models.layers import (
     are_same_classes,
     compute_first_token_only,

@@ -59,10 +59,10 @@ def unpack_models(models: dict[str, str], payload: Payload) -> None:
             partial.replace(target)
 
 
-def main(bundle: str, start: str, store: str, wants_kernel: str) -> None:
+def main(bundle: str, start: str, store: str, wants_kernel: str, without_torch: str) -> None:
     plan = json.loads((WORK / "plan.json").read_text())
     payload = Payload(Path(bundle), int(start), plan["places"], Path(store) if store else None)
-    write_files(plan, install_groups(plan, payload))
+    write_files(plan, install_groups(plan, payload, plan["torch_groups"] if without_torch else []))
     if plan["models"]:
         unpack_models(plan["models"], payload)
     if plan["indexes"] is not None:

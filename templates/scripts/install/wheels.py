@@ -21,9 +21,9 @@ SITE = Path(sysconfig.get_path("purelib")).relative_to(PREFIX)
 _MOST_COMPILERS = 8
 
 
-def install_groups(plan: dict[str, Any], payload: Payload) -> list[dict[str, Any]]:
-    """Returns what has been slimmed, now or before."""
-    mark, groups = plan["mark"], plan["groups"]
+def install_groups(plan: dict[str, Any], payload: Payload, later: list[str]) -> list[dict[str, Any]]:
+    """Returns what has been slimmed, now or before. The groups named in `later` are left out."""
+    mark, groups = plan["mark"], [group for group in plan["groups"] if group["name"] not in later]
     rules = [rule for rule in plan["slim"] if rule["action"] != "strip" or shutil.which("strip")]
     if plan["indexes"] is not None:  # all at once, so that one is unpacked while another downloads
         groups = [{"name": "the packages", "root": ".", "wheels": [w for group in groups for w in group["wheels"]]}]
@@ -33,7 +33,7 @@ def install_groups(plan: dict[str, Any], payload: Payload) -> list[dict[str, Any
         if wheels := [wheel for wheel in group["wheels"] if mark + wheel["sha256"] not in there]:
             say(f"install {group['name']} ...")
             _install(wheels, PREFIX / group["root"], payload, rules, plan)
-    wanted = {mark + wheel["sha256"] for group in groups for wheel in group["wheels"]}
+    wanted = {mark + wheel["sha256"] for group in plan["groups"] for wheel in group["wheels"]}
     if others := [_name(file.parent) for file in _marks(PREFIX, mark) if file.name not in wanted]:
         say(f"these stay from an earlier install, and pip can uninstall them: {' '.join(others)}")
     return [item for file in _marks(PREFIX, mark) for item in json.loads(file.read_text())]

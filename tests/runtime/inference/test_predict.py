@@ -10,6 +10,7 @@ import timm
 import torch
 import torchvision
 
+from kiln import hub
 from kiln.data.sampler import BatchIndexes
 from kiln.data.tables import Layout
 from kiln.inference.loading import load_image_model
@@ -17,7 +18,7 @@ from kiln.inference.predict import Options, open_inputs, predictions
 from kiln.inference.trained_run import open_run
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models import find_architecture, hub
+from kiln.tasks.models import find_architecture
 from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import CLASSES, WORDS, describe, image_run, kiln, text_run
 from tests.runtime.training import CPU, environment

@@ -10,11 +10,11 @@ import transformers
 
 from benchmarks.architectures.__main__ import cases, outcome_of
 from benchmarks.architectures.text import write_checkpoint
+from kiln import hub
 from kiln.errors import InputError
+from kiln.hub import weights_digest
 from kiln.settings import Settings
 from kiln.tasks.builtin import open_task
-from kiln.tasks.models import hub
-from kiln.tasks.models.hub import weights_digest
 from kiln.trainer.fit import fit
 from tests.runtime.inference.runs import kiln
 from tests.runtime.training import CPU, RUNTIME

@@ -18,8 +18,8 @@ import numpy as np
 from kiln.data.tables.conversation import REASONING, Conversation, Malformed, Message, shared_length
 from kiln.data.tokens import Tokens, shared_tokens
 from kiln.errors import InputError
+from kiln.hub import folder_named, snapshot
 from kiln.tasks.causal_lm.template import ANSWER, NONCHARACTERS, PLAIN, ChatTemplate, Rendering, Span, misplaced
-from kiln.tasks.models.hub import folder_named, snapshot
 from kiln.tasks.models.text_model import quiet
 
 _GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")

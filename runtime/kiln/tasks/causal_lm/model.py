@@ -14,6 +14,7 @@ from kiln.data.tables import Row
 from kiln.data.tables.conversation import Conversation, Malformed
 from kiln.data.tokens import STARTS, ChatEncoder, Encoder, Tokens
 from kiln.errors import InputError
+from kiln.hub import CONFIG, GENERATION_CONFIG, snapshot
 from kiln.run_files import CHAT_TEMPLATE, WEIGHTS, read_json
 from kiln.settings import Settings
 from kiln.settings.specs import CHAT, Target, target_of
@@ -30,7 +31,6 @@ from kiln.tasks.causal_lm.forward import (
     router_weight_of,
 )
 from kiln.tasks.models import lora
-from kiln.tasks.models.hub import CONFIG, GENERATION_CONFIG, snapshot
 from kiln.tasks.models.layers import gives_its_logits, require_packages, savable, sees_later_tokens
 from kiln.tasks.models.text_model import TextModel, quiet
 

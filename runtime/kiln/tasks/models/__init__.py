@@ -14,8 +14,7 @@ from typing import Any
 
 from kiln.errors import InputError, KilnError
 from kiln.files import atomic_write
-from kiln.settings.declaration import SMALL_MODEL
-from kiln.tasks.models.hub import (
+from kiln.hub import (
     NOTE,
     files_in,
     folder_named,
@@ -29,6 +28,7 @@ from kiln.tasks.models.hub import (
     shown,
     weights_digest,
 )
+from kiln.settings.declaration import SMALL_MODEL
 from kiln.tasks.models.vision import (
     ARCHITECTURE,
     TIMM_PREFIX,

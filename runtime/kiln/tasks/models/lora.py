@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from kiln.errors import InputError, KilnError
+from kiln.hub import ONE_FILE, load_config, published_as, require_same_base, revision_of, weights_digest
 from kiln.run_files import ADAPTER_BASE, ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from kiln.settings import Settings, flag_of
 from kiln.system.machine import memory_bytes, memory_limits
-from kiln.tasks.models.hub import ONE_FILE, load_config, published_as, require_same_base, revision_of, weights_digest
 from kiln.tasks.models.layers import head_modules, savable
 
 REFERENCE = "reference"

@@ -17,11 +17,7 @@ import torch
 from kiln.console import phase
 from kiln.data.tokens import TYPE_SHIFT
 from kiln.errors import InputError, KilnError
-from kiln.run_files import ADAPTER, ADAPTER_FILES, WEIGHTS, files_below
-from kiln.settings import Settings
-from kiln.settings.specs import Target, target_of
-from kiln.tasks.models import is_image_model, lora
-from kiln.tasks.models.hub import (
+from kiln.hub import (
     ONE_FILE,
     base_name,
     files_beside,
@@ -34,6 +30,10 @@ from kiln.tasks.models.hub import (
     snapshot,
     weights_digest,
 )
+from kiln.run_files import ADAPTER, ADAPTER_FILES, WEIGHTS, files_below
+from kiln.settings import Settings
+from kiln.settings.specs import Target, target_of
+from kiln.tasks.models import is_image_model, lora
 from kiln.tasks.models.layers import require_packages
 from kiln.tasks.task import enable_gradient_checkpointing
 

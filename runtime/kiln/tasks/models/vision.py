@@ -15,9 +15,9 @@ from safetensors import SafetensorError
 from torch import nn
 
 from kiln.errors import InputError, KilnError
+from kiln.hub import fetch, weights_in
 from kiln.run_files import MODEL, SETTINGS, WEIGHTS, read_json
 from kiln.settings.declaration import SMALL_MODEL
-from kiln.tasks.models.hub import fetch, weights_in
 from kiln.tasks.models.layers import are_same_classes, output_layers
 
 _BATCH_NORM_FAMILIES = ("resnet", "resnext", "regnet", "densenet", "efficientnet", "mobilenet", "mnasnet", "shufflenet")

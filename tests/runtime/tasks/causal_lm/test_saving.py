@@ -11,11 +11,12 @@ import safetensors.torch
 import torch
 import transformers
 
+from kiln import hub
 from kiln.errors import InputError, KilnError
+from kiln.hub import published_as, weights_digest
 from kiln.tasks.builtin import open_task
 from kiln.tasks.causal_lm.model import ROUTER_LOSS, TRAINED_TOKENS
-from kiln.tasks.models import hub, layers, lora
-from kiln.tasks.models.hub import published_as, weights_digest
+from kiln.tasks.models import layers, lora
 from kiln.tasks.models.text_model import BASE_DIGEST
 from kiln.trainer.fit import fit
 from kiln.trainer.session import resumed_spec

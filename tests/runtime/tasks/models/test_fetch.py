@@ -2,7 +2,10 @@
 
 import io
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -13,8 +16,8 @@ import torchvision
 
 from kiln.cli.inference import fetch
 from kiln.errors import InputError, KilnError
+from kiln.hub import is_whole, snapshot
 from kiln.tasks.models import fetch_model, find_architecture
-from kiln.tasks.models.hub import snapshot
 from tests.runtime.tasks.hubs import refusing_address, server, use_hub
 
 __all__ = ["refusing_address", "server", "use_hub"]
@@ -125,6 +128,15 @@ def test_fetch_fills_a_folder_with_real_files_and_can_be_repeated(server, capsys
     assert names_in(folder) == sorted([*LIGHT, INDEX, *SHARDS, "kiln-model.json", "notes.txt"])
     assert not any(path.is_symlink() for path in folder.iterdir())
     assert snapshot(MODEL) == folder
+
+
+def test_a_model_downloads_before_torch_is_installed(server, tmp_path):
+    publish(server, *LIGHT, "model.safetensors")
+    (tmp_path / "here/torch.py").write_text("raise ImportError")
+    variables = {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": str(tmp_path / "early"), "HF_HUB_OFFLINE": "0"}
+    subprocess.run([sys.executable, "-m", "kiln.hub", MODEL], env=os.environ | variables, check=True)
+    (folder,) = tmp_path.glob("early/*/snapshots/*")
+    assert is_whole(folder, weights=True)
 
 
 def test_fetch_never_overwrites_other_files(server):

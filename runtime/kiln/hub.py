@@ -1,4 +1,7 @@
-"""A model's files, in a local folder or from the Hugging Face Hub. A cached model needs no network."""
+"""A model's files, in a local folder or from the Hugging Face Hub. A cached model needs no network.
+
+Imports no torch, so `python -m kiln.hub NAME` can download a model while torch is still being installed.
+"""
 
 import errno
 import hashlib
@@ -6,6 +9,7 @@ import json
 import mmap
 import os
 import re
+import sys
 import zlib
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -471,3 +475,7 @@ def _require_hub_name(name: str) -> None:
     except ValueError:
         fix = "use a hub name such as distilbert/distilgpt2, or a model folder."
         raise InputError(f"there is no model or folder {shown(name)}.", fix) from None
+
+
+if __name__ == "__main__":
+    published_snapshot(sys.argv[1])
