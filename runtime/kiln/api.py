@@ -5,13 +5,13 @@ import pickle
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, SupportsIndex
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ from kiln.plan.inputs import merge_plans
 from kiln.run_files import CHECKPOINTS
 from kiln.rundir.folder import RunFolder, output_dir_of
 from kiln.rundir.records import TrainingRecord
-from kiln.scripts.hooks import watcher
+from kiln.scripts.hooks import watched, watcher
 from kiln.settings import Settings
 from kiln.settings.resolve import applicable_to, settings_from_keywords
 from kiln.signals import Paused, Stopped, StopSignal
@@ -261,36 +261,41 @@ class TunedLoader:
             batches = iter(self._torch)
             next(islice(batches, batch, batch), None)
             return map(self._to_device, batches)
-        return self._load(self._steps(epoch, batch))
+        if self.order is not None:
+            steps = self._own_steps(self.order, epoch, batch)
+        else:
+            # Drawn at once, so that the order depends on the random state at the epoch's start alone.
+            drawn = [list(keys) for keys in self.batch_sampler]
+            if not all(isinstance(key, SupportsIndex) for keys in drawn[:1] for key in keys):  # names, or pairs
+                options = {"num_workers": self.num_workers, "collate_fn": self.collate_fn}
+                return map(self._to_device, DataLoader(self.dataset, batch_sampler=drawn[batch:], **options))
+            steps = islice(self._sampled_steps(drawn, epoch), batch, None)
+        return (self._to_device(each) for each in watched(self._load(steps), self.dataset))
 
-    def _load(self, steps: Iterator[BatchIndexes]) -> Iterator[Any]:
+    def _load(self, steps: Iterator[BatchIndexes]) -> Generator[tuple[int, Any], None, None]:
         workers, prefetch = self.num_workers, self._prefetch
         if (indexes := next(steps, None)) is None:
             return
         first = self._read(indexes)  # its size decides between shared memory and pipes
-        yield self._to_device(first)
+        yield first
         if not workers:
-            yield from map(self._to_device, map(self._read, steps))
+            yield from map(self._read, steps)
             return
         choice = self._plan.shared_memory
         fits = fit_in_shared_memory(len(pickle.dumps(first)), workers, prefetch, free_shm_bytes())
         piped = not (fits if choice.is_auto else choice.value)
         with closing(read_in_processes(self._read, steps, workers=workers, prefetch=prefetch, piped=piped)) as rest:
-            yield from map(self._to_device, rest)
+            yield from rest
 
-    def _steps(self, epoch: int, batch: int) -> Iterator[BatchIndexes]:
-        strategy, order = init_strategy(), self.order
-        if order is None:
-            # Drawn at once, so that the order depends on the random state at the epoch's start alone.
-            drawn = [np.asarray(list(indexes), np.int64) for indexes in self.batch_sampler]
-            starts = np.cumsum([0, *map(len, drawn)]) + strategy.rank * 2**40  # ranks get different transforms
-            sampled = (
-                replace(
-                    BatchIndexes.of(indexes), positions=start + np.arange(len(indexes)), seed=self._seed, epoch=epoch
-                )
-                for start, indexes in zip(starts, drawn, strict=False)
-            )
-            return islice(sampled, batch, None)
+    def _sampled_steps(self, drawn: list[list[int]], epoch: int) -> Iterator[BatchIndexes]:
+        start = init_strategy().rank * 2**40  # ranks get different transforms
+        for keys in drawn:
+            indexes = BatchIndexes.of(np.asarray(keys, np.int64))
+            yield replace(indexes, positions=start + np.arange(len(keys)), seed=self._seed, epoch=epoch)
+            start += len(keys)
+
+    def _own_steps(self, order: BatchSampler, epoch: int, batch: int) -> Iterator[BatchIndexes]:
+        strategy = init_strategy()
         if self._shuffle:
             steps = (order.batch_indexes(epoch * order.steps_per_epoch + step) for step in range(batch, len(self)))
         else:
@@ -298,9 +303,10 @@ class TunedLoader:
             steps = (replace(indexes, seed=order.seed, epoch=epoch) for indexes in unshuffled)
         return (shard_for_rank(indexes[~indexes.padding], strategy.rank, strategy.world_size) for indexes in steps)
 
-    def _read(self, indexes: BatchIndexes) -> Any:
+    def _read(self, indexes: BatchIndexes) -> tuple[int, Any]:
         with random_state_kept():
-            return self.collate_fn([self._source.item(sample.index, sample.rng()) for sample in indexes])
+            samples = [self._source.item(sample.index, sample.rng()) for sample in indexes]
+            return len(samples), self.collate_fn(samples)
 
     def _to_device(self, batch: Any) -> Any:
         target, pin = torch.device(self._plan.device.value), self.pin_memory and self._plan.device.value != "cpu"

@@ -16,8 +16,9 @@ def test_watching_never_waits_and_varying_shapes_end_the_autotuning(tmp_path):
     batches = [torch.ones(2, 3, size, size).cuda() for size in range(1, 13)]
     torch.cuda.set_sync_debug_mode("error")
     for batch in batches:
-        losses.append(model(batch).mean())
-        losses[-1].backward(), optimizer.step(), searches.append(torch.backends.cudnn.benchmark)
+        losses.append((loss := model(batch).mean()).clone())
+        loss.backward(), loss.detach().mul_(2)  # as an all-reduce would
+        optimizer.step(), searches.append(torch.backends.cudnn.benchmark)
     torch.cuda.set_sync_debug_mode("default")
     show(losses=[loss.item() for loss in losses], searches=searches)
     """
@@ -34,6 +35,24 @@ def test_the_scripts_own_autotuning_stays(tmp_path):
     show(searches=torch.backends.cudnn.benchmark)
     """
     assert train(tmp_path, source)[0] == {"searches": True}
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("asks", ["backends.cudnn.deterministic = True", "use_deterministic_algorithms(True)"])
+def test_a_script_that_asks_for_determinism_gets_no_autotuning(tmp_path, asks):
+    source = f"torch.{asks}\nlist(DataLoader([1]))\nshow(searches=torch.backends.cudnn.benchmark)"
+    assert train(tmp_path, source)[0] == {"searches": False}
+
+
+@pytest.mark.ci
+def test_only_what_can_be_pinned_is(tmp_path):
+    source = """
+    loader = DataLoader(torch.ones(2))
+    next(iter(loader))
+    on_both = DataLoader(TensorDataset(torch.ones(2).cuda(), torch.ones(2)))
+    show(both=[each.is_pinned() for each in next(iter(on_both))], later=next(iter(loader)).is_pinned())
+    """
+    assert train(tmp_path, source, "--optimize")[0] == {"both": [False, True], "later": True}
 
 
 @pytest.mark.release

@@ -6,17 +6,21 @@ This runs within the script's own imports, so it must not import any module of o
 import atexit
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import closing
 from functools import wraps
+from itertools import count
+from pathlib import PurePath
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import dataloader
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import BatchSampler, dataloader
 
-from kiln.integrations.callback import never_failing
+from kiln.integrations.callback import OF_VALIDATION, never_failing
 from kiln.launch.rank import SWITCHES, TUNING, script_hooks
 from kiln.observe.events import REPORT_TO
 from kiln.scripts.models import ModelFinder, first_tensor, keep_replicas_plain
@@ -64,14 +68,15 @@ class Hooks:
         if self.watcher and is_plain and isinstance(tensors, Tensor) and tensors.numel() == 1:
             self.watcher.add_loss(tensors)
 
-    def batch_read(self, iterator: Any, batch: Any, seconds: float) -> None:
+    def batch_read(self, source: object, batch: Any, seconds: float, *, samples: int, first_of: Any) -> None:
+        """`samples` is 0 if only the batch can tell. `first_of` is the dataset, in the first batch of an epoch."""
         tensor = first_tensor(batch)
         if self.shapes:
             self.shapes.see(tensor)
         if torch.is_grad_enabled():
             self._has_loader = True
             if self.watcher:
-                self.watcher.add_batch(iterator, tensor, seconds)
+                self.watcher.add_batch(source, samples or _length(tensor), seconds, first_of=first_of)
 
     def model_called(self, inputs: Any) -> None:
         """Without a data loader, the model's input stands for the batch."""
@@ -80,7 +85,11 @@ class Hooks:
             if self.shapes:
                 self.shapes.see(tensor)
             if self.watcher:
-                self.watcher.add_batch(None, tensor, 0)
+                self.watcher.add_batch(None, _length(tensor), 0)
+
+
+def _length(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else len(tensor)
 
 
 _installed: list[Hooks] = []
@@ -88,6 +97,21 @@ _installed: list[Hooks] = []
 
 def watcher() -> Watcher | None:
     return _installed[0].watcher if _installed else None
+
+
+def watched(batches: Generator[tuple[int, Any], None, None], dataset: Any) -> Iterator[Any]:
+    """For `kiln.loader`, which gives each batch with its number of samples."""
+    hook = _as_hook(_installed[0].batch_read) if _installed else None
+    with closing(batches):
+        for number in count():
+            began = time.perf_counter()
+            with script_hooks.paused():
+                samples, batch = next(batches, (None, None))
+            if samples is None:
+                return
+            if hook:
+                hook(batches, batch, time.perf_counter() - began, samples=samples, first_of=None if number else dataset)
+            yield batch
 
 
 def after_import(module: ModuleType) -> None:
@@ -152,14 +176,45 @@ def _attach_to_torch(hooks: Hooks) -> None:
 
         _call_before(torch.autograd, "backward", note_reuse)
         _call_before(torch.autograd, "grad", note_reuse)
+        _keep_gradients_contiguous()
         _call_before(dataloader.DataLoader, "__init__", note_workers)
         _call_before(
             dataloader._BaseDataLoaderIter, "__init__", lambda *both: hooks.tuner and hooks.tuner.tune_loader(*both)
         )
 
 
+def _keep_gradients_contiguous() -> None:
+    """`autograd.grad` returns them in the layout of the activations, and the script may call `view()` on them."""
+    original = torch.autograd.grad
+
+    def contiguous(tensor: Tensor) -> Tensor:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided  # and not one that a compiler traces
+        return tensor.contiguous() if is_plain and tensor.ndim == 4 else tensor
+
+    @wraps(original)
+    def grad(*arguments: Any, **options: Any) -> Any:
+        gradients = original(*arguments, **options)
+        is_the_scripts = not torch.compiler.is_compiling() and script_hooks.are_on
+        return tree_map_only(Tensor, contiguous, gradients) if is_the_scripts else gradients
+
+    torch.autograd.grad = grad
+
+
+def _samples_in_batch(iterator: Any) -> int:
+    """The first dimension may be of channels, time steps or a graph's nodes, so the sampler is asked where it knows."""
+    sampler = iterator._index_sampler
+    if type(sampler) is not BatchSampler or not isinstance(sampler.sampler, Sized):
+        return 0
+    return max(0, min(sampler.batch_size, len(sampler.sampler) - sampler.batch_size * (iterator._num_yielded - 1)))
+
+
 def _attach_to_loaders(hooks: Hooks) -> None:
-    original, hook = dataloader._BaseDataLoaderIter.__next__, _as_hook(hooks.batch_read)
+    original = dataloader._BaseDataLoaderIter.__next__
+
+    @_as_hook
+    def hook(iterator: Any, batch: Any, seconds: float) -> None:
+        dataset = iterator._dataset if iterator._num_yielded == 1 else None
+        hooks.batch_read(iterator, batch, seconds, samples=_samples_in_batch(iterator), first_of=dataset)
 
     @wraps(original)
     def timed(iterator: Any) -> Any:
@@ -191,9 +246,19 @@ def _attach_to_tensorboard(file_writer: Any, found: Watcher) -> None:
         values = getattr(summary, "value", ())
         scalars = {each.tag: each.simple_value for each in values if each.HasField("simple_value")}
         scalars |= {each.tag: each.tensor.float_val[0] for each in values if len(each.tensor.float_val) == 1}
-        found.log(scalars, is_from_tensorboard=True)
+        if scalars:
+            folder = PurePath(writer.get_logdir()).name
+            found.log({_full_tag(tag, folder): value for tag, value in scalars.items()}, is_from_tensorboard=True)
 
     _call_before(file_writer, "add_summary", take)
+
+
+def _full_tag(tag: str, folder: str) -> str:
+    """`add_scalars`, and a writer for each split, tell curves of one tag apart by their folders alone."""
+    if (split := folder.removeprefix(f"{tag.replace('/', '_')}_")) != folder:
+        return f"{tag}/{split}"
+    is_held_out = folder.lower() in ("val", "valid", "validation", "eval", "test")
+    return f"{folder}/{tag}" if is_held_out and not OF_VALIDATION.search(tag) else tag
 
 
 def _add_transformers_callback(trainer: Any, *_: object, **__: object) -> None:

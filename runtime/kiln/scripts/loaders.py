@@ -8,9 +8,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -26,14 +28,14 @@ from kiln.plan.compute import CLEAR_GAIN
 from kiln.plan.data_loading import pin_memory, prefetch, shared_memory
 from kiln.plan.inputs import PlanInputs
 from kiln.plan.script import is_wanted, script_workers
-from kiln.scripts.trials import Unforkable, state_of
+from kiln.scripts.state import Unforkable, parts_of, state_of
 from kiln.settings import Settings
 from kiln.tasks.models.layers import first_line
 
 _BATCHES_SEEN = 8
 """The script's own process reads these first, which shows what reading does and costs."""
 _BATCHES_TIMED = 16
-_MOST_MARKS = 256
+_MOST_MARKS = 512
 """Of each attribute, since the dataset is looked at for every batch."""
 
 _SIGNATURE = inspect.signature(DataLoader.__init__)
@@ -74,12 +76,15 @@ class LoaderTuner:
         if type(loader.dataset).__module__.startswith("kiln."):
             return
         subject, choices = f"the loader of {type(loader.dataset).__name__}", dict[str, Choice[Any]]()
+        was_pinned = loader.pin_memory
+        if is_wanted(self._settings, "pin_memory") and (choice := self._pin(loader)).applies:
+            choices["pin_memory"] = choice
         if loader not in self._known:
             self._known[loader] = _Known()
-            if is_wanted(self._settings, "pin_memory") and (choice := self._pin(loader)).applies:
-                choices["pin_memory"] = choice
             if is_wanted(self._settings, "workers") and (reason := _obstacle(loader)):
                 choices["workers"] = self._known[loader].workers = Choice(loader.num_workers, reason)
+            self._announce(subject, choices)
+        elif loader.pin_memory != was_pinned:  # the script had only looked at a batch, before it used the GPU
             self._announce(subject, choices)
         known = self._known[loader]
         if (
@@ -94,8 +99,25 @@ class LoaderTuner:
         choice = pin_memory(self._inputs(_device(), Workload()))
         if choice.applies and "pin_memory" in _given.get(loader, {"pin_memory"}):
             return Choice(loader.pin_memory, "the script sets its own")
-        loader.pin_memory |= choice.value
+        if choice.value:
+            _pin_only_what_can_be()
+            loader.pin_memory = True
         return choice
+
+
+@cache
+def _pin_only_what_can_be() -> None:
+    """torch raises at a tensor that is sparse or already on the GPU, and when the host has no pages left to lock."""
+    module: Any = torch.utils.data._utils.pin_memory
+    original = module.pin_memory
+
+    def pin(data: Any, *arguments: Any) -> Any:
+        try:
+            return data if isinstance(data, Tensor) and not data.is_cpu else original(data, *arguments)
+        except Exception:
+            return data
+
+    module.pin_memory = pin
 
 
 def _device() -> torch.device:
@@ -109,9 +131,28 @@ def _obstacle(loader: DataLoader[Any]) -> str | None:
         return "the script sets its own"
     if isinstance(loader.dataset, IterableDataset):
         return "left alone: each worker would repeat an iterable dataset"
-    if any(not type(each).__module__.startswith(("torch.", "builtins")) for each in samplers):
+    if not all(type(each).__module__.startswith("torch.") or isinstance(each, range | None) for each in samplers):
         return "left alone: workers would read ahead in the script's own sampler"
+    if any(getattr(each, "generator", None) for each in samplers):
+        return "left alone: workers would draw ahead from the script's own generator"
     return None
+
+
+def _values_in(batch: Any, depth: int = 3) -> Iterator[Any]:
+    """Also within objects, such as a tokenizer's output or a graph."""
+    for leaf in tree_leaves(batch):
+        if isinstance(leaf, Tensor | np.ndarray | np.number | int | float):
+            yield leaf
+        elif depth and not isinstance(leaf, type):
+            yield from _values_in(list(getattr(leaf, "__dict__", {}).values()), depth - 1)
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided
+
+
+def _same(one: Any, other: Any) -> bool:
+    return torch.equal(one, other) if isinstance(one, Tensor) else np.array_equal(one, other)
 
 
 class Epoch:
@@ -162,20 +203,21 @@ class Epoch:
 
     def _dataset_state(self) -> list[Any]:
         fetcher = self._iterator._dataset_fetcher
-        attributes = getattr(fetcher.dataset, "__dict__", {}), getattr(fetcher.collate_fn, "__dict__", {})
-        return [mark for each in attributes for value in each.values() for mark in islice(state_of(value), _MOST_MARKS)]
+        parts = *parts_of(fetcher.dataset), *parts_of(fetcher.collate_fn)
+        return [mark for part in parts for mark in islice(state_of(part), _MOST_MARKS)]
 
     def _consider(self, before: tuple[list[Any], bytes], indexes: Any, batch: Any) -> None:
         known, (state, drawn) = self._known, self._look()
         known.is_random |= drawn != before[1]
-        tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+        values = list(_values_in(batch))
+        tensors = [each for each in values if isinstance(each, Tensor)]
         held = next((mark for mark in (*state, *state_of(tensors)) if isinstance(mark, Unforkable)), None)
         if held or state != before[0] or self._state not in (None, state):
             self._give_up(f"left alone: the dataset {f'holds {held}' if held else 'has state that changes'}")
             return
         self._state = state
         if not known.workers and len(known.alone) >= _BATCHES_SEEN:
-            size = sum(tensor.nbytes for tensor in tensors)
+            size = sum(each.nbytes for each in values if isinstance(each, np.ndarray) or _is_dense(each))
             known.inputs = self._inputs(_device(), Workload(batch_bytes=size, read_in_processes=True))
             waiting = statistics.median(known.reading) / statistics.median(known.alone)
             known.workers = script_workers(known.inputs, waiting=waiting, is_random=known.is_random)
@@ -183,9 +225,9 @@ class Epoch:
             if known.is_timed:
                 self._announce(known.workers)
         if known.workers and known.workers.value and known.inputs:
-            self._start(known.inputs, known.workers.value, indexes, tensors)
+            self._start(known.inputs, known.workers.value, indexes, values)
 
-    def _start(self, inputs: PlanInputs, workers: int, indexes: Any, expected: list[Tensor]) -> None:
+    def _start(self, inputs: PlanInputs, workers: int, indexes: Any, expected: list[Any]) -> None:
         """Their first batch is the one that has just been read here, and must be the same."""
         fetch, sampled, in_flight = self._iterator._dataset_fetcher.fetch, self._iterator._sampler_iter, self._in_flight
 
@@ -206,8 +248,8 @@ class Epoch:
         self._batches = batches
         try:
             with script_hooks.paused(), random_state_kept():
-                tensors = [leaf for leaf in tree_leaves(next(batches)) if isinstance(leaf, Tensor)]
-            if not self._known.is_random and not all(map(torch.equal, tensors, expected)):
+                values = list(_values_in(next(batches)))
+            if not self._known.is_random and not (len(values) == len(expected) and all(map(_same, values, expected))):
                 self._give_up("left alone: a worker reads other values than the script's own process")
         except Exception as error:
             self._give_up(f"left alone: {first_line(error)}")

@@ -1,18 +1,14 @@
 """A script's model in a variant of the plan, and the trials that hold it against the untouched one on a real batch."""
 
-import io
 import math
 import operator
-import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
-from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -22,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kiln.plan import Trial, Variant
 from kiln.plan.script import TUNED, UNTOUCHED
 from kiln.scripts.models import is_compiled
+from kiln.scripts.state import parts_of, state_of
 from kiln.tasks.models.layers import first_line
 from kiln.trainer.device import autocast, to_fp32
 from kiln.trainer.torch_compile import compile_backward_early, forwards_replaced, parts_to_compile
@@ -29,8 +26,6 @@ from kiln.trainer.trials import NOISE_FACTOR, ROUNDING, median_seconds, relative
 
 _PLAIN = (Tensor, int, float, str, type(None), torch.dtype, torch.device)
 _OF_A_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_MOST_ITEMS, _DEEPEST = 16, 6
-_OPEN_FILES = ("h5py", "lmdb", "Environment", "sqlite3", "socket", "netCDF4", "tables", "av", "decord")
 
 _MAX_ERRORS = 0.05, ROUNDING.weights
 """Of outputs and of gradients. bf16 rounds by 0.4%, and that adds up over the layers."""
@@ -41,41 +36,11 @@ _TRIAL_LR = 1e-2
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Permute", "Transpose", "Clone", "UnsafeView", "Select")
 
 
-def state_of(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
-    """Marks that change when the value does, at any depth. Of a large container, only the first items are read."""
-    if isinstance(value, int | float | str | bytes | None):
-        yield hash(value)
-    elif isinstance(value, Tensor):
-        yield id(value), 0 if value.is_inference() else value._version
-        yield from [Unforkable("tensors on the GPU")] if value.is_cuda else ()
-    elif isinstance(value, torch.Generator):
-        yield hash(value.get_state().numpy().tobytes())
-    elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-        yield hash(repr(value.__reduce__()[-1] or value.bit_generator.state))  # type: ignore[union-attr]
-    elif isinstance(value, io.IOBase) or type(value).__module__.partition(".")[0] in _OPEN_FILES:
-        yield Unforkable("an open file")
-    elif isinstance(value, dict | list | tuple | set):
-        yield len(value)
-        for item in islice(value.values() if isinstance(value, dict) else value, _MOST_ITEMS if depth else 0):
-            yield from state_of(item, depth - 1)
-    else:
-        yield id(value)
-        for item in (
-            getattr(value, "__dict__", {}).values() if depth and not isinstance(value, type | ModuleType) else ()
-        ):
-            yield from state_of(item, depth - 1)
-
-
-class Unforkable(str):
-    """What a forked process could not use as its parent does."""
-
-
 def _python_state(model: nn.Module) -> list[Any]:
     """What a trial could not put back: all but the values of its weights and buffers."""
     marks: list[Any] = []
     for module in model.modules():
-        own = {name: value for name, value in vars(module).items() if name not in _OF_A_MODULE}
-        marks += [mark for value in own.values() for mark in state_of(value, 2)]
+        marks += [mark for part in parts_of(module, without=_OF_A_MODULE) for mark in state_of(part, 2)]
         marks += map(id, module._buffers.values())
     return marks
 
@@ -104,7 +69,7 @@ class RecordedCall:
             self.inputs, self.is_training = tree_map_only(Tensor, _copy, (arguments, options)), model.training
             if torch.is_autocast_enabled(kind := next(model.parameters()).device.type):
                 self.autocast = {"device_type": kind, "dtype": torch.get_autocast_dtype(kind)}
-            look = partial(_effects, model, tree_leaves((arguments, options)))
+            look = partial(_effects, model, (arguments, options))
             before = look()
         except Exception as error:
             self.obstacle = f"its batch could not be recorded: {first_line(error)}"
@@ -119,11 +84,12 @@ class RecordedCall:
         return outputs
 
 
-def _effects(model: nn.Module, leaves: list[Any]) -> dict[str, Any]:
+def _effects(model: nn.Module, inputs: Any) -> dict[str, Any]:
+    marks = [mark for leaf in tree_leaves(inputs) for mark in state_of(leaf, 0)]
     return {
         "its forward pass communicates with other ranks": _collectives(),
-        "its forward pass keeps state in attributes": _python_state(model),
-        "its forward pass changes its inputs": [leaf._version for leaf in leaves if isinstance(leaf, Tensor)],
+        "its forward pass keeps state in attributes or variables": _python_state(model),
+        "its forward pass changes its inputs": marks,
     }
 
 
@@ -145,6 +111,11 @@ def _odd_value(verb: str, values: Any) -> str | None:
     return odd and f"it {verb} an object of class {odd}"
 
 
+def has_hooks(model: nn.Module) -> bool:
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    return any(getattr(each, kind, None) for each in (*model.modules(), *model.parameters()) for kind in kinds)
+
+
 def model_obstacles(model: nn.Module, recorded: RecordedCall, *, needs_eager_backward: bool) -> dict[str, str]:
     """By setting, why it must be left alone."""
     parts, weights = list(model.modules()), list(model.parameters())
@@ -153,7 +124,7 @@ def model_obstacles(model: nn.Module, recorded: RecordedCall, *, needs_eager_bac
         "the script has compiled it": any(map(is_compiled, parts)),
         "its weights are sharded or quantized": any(type(weight) is not nn.Parameter for weight in weights),
         "it is not on one CPU or CUDA device": len(devices) > 1 or devices.pop().type not in ("cpu", "cuda"),
-        "it has hooks, which trials would call": any(part._forward_hooks or part._backward_hooks for part in parts),
+        "it has hooks, which trials would call": has_hooks(model),
     }
     if reason := next((reason for reason, applies in of_all.items() if applies), recorded.obstacle):
         return dict.fromkeys(TUNED, reason)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from kiln.errors import print_stderr
 from kiln.launch.rank import script_hooks, share_of_machine
@@ -20,15 +21,16 @@ from kiln.plan.inputs import PlanInputs
 from kiln.plan.script import TUNED, UNTOUCHED, ModelPlan, is_wanted
 from kiln.scripts.loaders import LoaderTuner
 from kiln.scripts.models import Interceptor, ModelFinder
-from kiln.scripts.trials import ModelTrials, RecordedCall, TunedCall, fused_step_failure, model_obstacles
+from kiln.scripts.trials import ModelTrials, RecordedCall, TunedCall, fused_step_failure, has_hooks, model_obstacles
 from kiln.scripts.watcher import rank_and_world_size
 from kiln.settings import Settings
 from kiln.system.machine import Machine, probe
 from kiln.tasks.models.layers import first_line, size_of_model
-from kiln.trainer.device import is_out_of_memory
 from kiln.trainer.torch_compile import layers_to_compile
 
 _MOST_MODELS = 4
+_MOST_OF_MEMORY = 0.25
+"""For the copy of the weights that a trial keeps on the host."""
 _FUSED = {torch.optim.AdamW: "adamw", torch.optim.Adam: "adamw", torch.optim.SGD: "sgd"}
 """Each with the name that the plan's rule knows. A subclass may step in its own way."""
 
@@ -55,6 +57,8 @@ class Tuner:
 
     def _inputs(self, device: torch.device, workload: Workload) -> PlanInputs:
         settings = replace(self._settings, device=str(device) if device.type == "cuda" else "cpu")
+        if torch.are_deterministic_algorithms_enabled():  # the script wants the same result each time
+            settings = replace(settings, deterministic=True)
         return PlanInputs(self._machine, settings, Measurements(workload=workload))
 
     def _announce_once(self, subject: str, choices: Mapping[str, Choice[Any]]) -> None:
@@ -179,9 +183,15 @@ class ModelTuner:
         self._plan: ModelPlan | None = None
         self._tuned: TunedCall | None = None
         self._recorded: RecordedCall | None = None
-        self._wants_batch, self._is_training = True, True
+        self._wants_batch, self._is_training, self._is_recomputed = True, True, False
+        self._hooks_seen = RemovableHandle.next_id
 
     def __call__(self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        self._is_recomputed |= torch._C._current_graph_task_id() != -1
+        if self._tuned and self._hooks_seen != RemovableHandle.next_id:
+            self._hooks_seen = RemovableHandle.next_id
+            if has_hooks(model):
+                self._give_up(f"{type(model).__name__} now has hooks, and goes on untouched")
         if self._wants_batch:
             self._wants_batch, self._recorded = False, RecordedCall(arguments, options)
             return self._recorded.run(model)
@@ -189,14 +199,18 @@ class ModelTuner:
             try:
                 return self._tuned(model, arguments, options, may_compile=not self._needs_eager_backward())
             except Exception as error:
-                if is_out_of_memory(error):
+                if type(error).__module__ == "torch.utils.checkpoint":  # that is how it ends a recomputation
                     raise
                 failure = first_line(getattr(error, "inner_exception", error))
             outputs = model._call_impl(*arguments, **options)  # if the fault is the script's own, this raises it
-            self._tuned = self._plan = None
-            print_stderr(f"warning: {type(model).__name__} failed when tuned, and goes on untouched: {failure}")
+            self._give_up(f"{type(model).__name__} failed when tuned, and goes on untouched: {failure}")
             return outputs
         return model._call_impl(*arguments, **options)
+
+    def _give_up(self, warning: str) -> None:
+        self._tuned = self._plan = None
+        self._wants_batch = False
+        print_stderr(f"warning: {warning}")
 
     def after_step(self, model: nn.Module, steps: int) -> None:
         if recorded := self._recorded:
@@ -215,6 +229,10 @@ class ModelTuner:
                 workload = replace(workload, convolutional=True)
             plan = ModelPlan(self._inputs(next(model.parameters()).device, workload))
         obstacles = model_obstacles(model, recorded, needs_eager_backward=self._needs_eager_backward())
+        if self._is_recomputed:
+            obstacles = dict.fromkeys(TUNED, "the script calls it within `checkpoint`")
+        elif sum(each.nbytes for each in model.parameters()) > _MOST_OF_MEMORY * plan.inputs.machine.memory_bytes:
+            obstacles = dict.fromkeys(TUNED, "a trial's copy of its weights may not fit in memory") | obstacles
         if earlier and obstacles.keys() - earlier.obstacles.keys() - {"compile"}:
             self._tuned = None
         plan = replace(plan, obstacles=obstacles)

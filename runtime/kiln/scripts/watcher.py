@@ -6,7 +6,8 @@ import re
 import time
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ _MOST_LOSSES = 4096
 _STEPS_TO_TAKE_OVER = 16
 """Steps are those of the first optimizer, until another has taken this many without it."""
 
+_DETERMINISM = "the script asks for deterministic kernels, and a search picks them by time"
 _WORDS_OF_A_LOSS = {"loss", "losses", "train", "training", "total", "batch", "step", "iter"}
 
 
@@ -45,6 +47,8 @@ class _Step:
     metrics: dict[str, Any] = field(default_factory=dict)
     scores: dict[str, Any] = field(default_factory=dict)
     is_logged: bool = False
+    is_logged_early: bool = False
+    """Its loss was logged before its backward pass."""
     lr: Any = 0.0
     samples: int = 0
     waited: float = 0.0
@@ -65,7 +69,7 @@ class Watcher:
         self._first_step, self._step, self._epoch = 0, 0, 0
         self._steps_of_others = 0
         self._running, self._finished = _Step(), _Step()
-        self._is_open = self._has_backward = False
+        self._is_open = self._has_backward = self._has_loader = False
         self._has_optimizer: bool | None = None
         self._loss_name: str | None = None
         """What the script logs its loss as. From then on, the curve has only those values."""
@@ -78,12 +82,13 @@ class Watcher:
     def _stands_by(self) -> bool:
         return Reporter.current is not None and Reporter.current is not self._reporter
 
-    def add_batch(self, iterator: Any, tensor: Tensor | None, seconds: float) -> None:
+    def add_batch(self, source: object, samples: int, seconds: float, *, first_of: Any = None) -> None:
         """It counts once a backward pass follows, which tells it from a validation batch."""
-        self._waits[id(iterator)], self._batch_size = seconds, 0 if tensor is None else len(tensor)
-        self._begins_epoch = getattr(iterator, "_num_yielded", 0) == 1
-        if self._begins_epoch and not self._reporter and isinstance(iterator._dataset, Sized):
-            self._train_samples = len(iterator._dataset)
+        self._waits[id(source)], self._batch_size = seconds, samples
+        self._begins_epoch, self._has_loader = first_of is not None, source is not None
+        if not self._reporter and isinstance(first_of, Sized):
+            with suppress(TypeError, NotImplementedError):  # an iterable dataset may refuse
+                self._train_samples = len(first_of)
 
     def note_scaling(self, loss: Any, scaled: Any) -> None:
         if isinstance(loss, Tensor):
@@ -99,7 +104,7 @@ class Watcher:
             return
         self._has_backward = True
         loss = unscaled if id(loss) == scaled else loss.detach()
-        self._running.losses.append(loss.item() if loss.is_cpu else loss)
+        self._running.losses.append(loss.item() if loss.is_cpu else _kept(loss))
         self._running.samples += self._batch_size
         self._running.waited += waited
         self._epoch += self._begins_epoch
@@ -148,6 +153,8 @@ class Watcher:
         self._loss_name = self._loss_name or next(filter(_is_a_loss, others), None)
         step = self._finished if self._is_open and not self._running.losses else self._running
         if self._loss_name in others:
+            step = self._running if self._finished.is_logged_early else step
+            step.is_logged_early = step is self._running and not step.losses
             step.logged_loss = _kept(others.pop(self._loss_name))
         step.metrics |= {name: _kept(value) for name, value in others.items()}
         step.scores |= {name: _kept(value) for name, value in scores.items()}
@@ -195,6 +202,8 @@ class Watcher:
     def _end_step(self, lr: Any) -> None:
         self._close_step()
         self._step += 1
+        if not self._has_loader:  # the model's input is watched only at first
+            self._running.samples = self._running.samples or self._finished.samples
         self._finished, self._running, self._is_open = self._running, _Step(), True
         self._finished.epoch = max(1, self._epoch)
         self._finished.lr, self._finished.ended_at = _kept(lr) if lr is not None else 0, time.time()
@@ -259,22 +268,32 @@ class ShapeWatcher:
     def __init__(self) -> None:
         self._shapes: set[torch.Size] = set()
         self._batches, self._is_decided = 0, False
-        switch = vars(type(torch.backends.cudnn))["benchmark"]
+        self._when_set("benchmark", lambda _: setattr(self, "_is_decided", True))
+        self._when_set("deterministic", lambda is_on: self._turn_off(_DETERMINISM) if is_on else None)
+
+    def _when_set(self, name: str, react: Callable[[bool], object]) -> None:
+        switch = vars(type(torch.backends.cudnn))[name]
         setter = switch.setter
 
         def set_for_script(value: bool) -> None:
-            self._is_decided = True
+            react(value)
             setter(value)
 
         switch.setter = set_for_script
 
+    def _turn_off(self, reason: str) -> None:
+        if not self._is_decided:
+            torch.backends.cudnn.benchmark = False
+            if rank_and_world_size()[0] == 0:
+                print_stderr(f"cudnn-autotune is now off: {reason}")
+
     def see(self, tensor: Tensor | None) -> None:
         if self._is_decided or tensor is None:
             return
+        if torch.are_deterministic_algorithms_enabled():
+            self._turn_off(_DETERMINISM)
         self._shapes.add(tensor.shape)
         self._batches += 1
         if shapes_vary(len(self._shapes), self._batches):
-            torch.backends.cudnn.benchmark = False
-            if rank_and_world_size()[0] == 0:
-                seen = f"{self._batches} batches had {len(self._shapes)} shapes"
-                print_stderr(f"cudnn-autotune is now off: {seen}, and each needs a search of its own")
+            seen = f"{self._batches} batches had {len(self._shapes)} shapes"
+            self._turn_off(f"{seen}, and each needs a search of its own")

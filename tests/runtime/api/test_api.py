@@ -73,6 +73,7 @@ class Numbers(torch.utils.data.IterableDataset):
         (range(10), {"batch_sampler": [[1], [5, 2]], "num_workers": 0}, [[1], [5, 2]]),
         (range(4), {"batch_size": 2, "shuffle": False, "collate_fn": lambda rows: torch.tensor(sum(rows))}, [1, 5]),
         (range(2), {"shuffle": False, "worker_init_fn": abs}, [[0], [1]]),
+        ({"a": 1, "b": 2}, {"batch_size": 2, "sampler": ["b", "a", "b"]}, [[2, 1], [2]]),
         (Numbers(), {"batch_size": 6}, [[0, 1, 2, 3, 4, 5], [6, 7, 8, 9]]),
     ],
 )

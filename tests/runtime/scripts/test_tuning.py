@@ -14,10 +14,10 @@ from tests.runtime.scripts.support import plain, train
 
 BF16, BOTH = Variant("bf16", False), Variant("bf16", True)
 CLASSIFIER = """
-seen = set()
+sys.seen = seen = set()  # where the search for a model's state does not look
 class Spy(nn.ReLU):
     def forward(self, x):
-        seen.add((str(x.dtype), x.is_contiguous()))
+        sys.seen.add((str(x.dtype), x.is_contiguous()))
         return x.relu()
 model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), Spy(), nn.Flatten(), nn.Linear(288, 2)).to(device)
 wrapped, inputs, losses = model, torch.randn(16, 3, 8, 8).to(device), []
@@ -121,6 +121,72 @@ def test_workers_keep_the_order_and_go_only_where_they_are_safe(tmp_path):
         assert reason in errors
 
 
+CHANGING_DATA = """
+import numpy as np
+class Scaled(Dataset):
+    def __len__(self):
+        return 40
+    def __getitem__(self, index):
+        return self.read(index)
+    def read(self, index):
+        return index * scale
+class Labels(Scaled):
+    def read(self, index):
+        return self.labels[index]
+scale, labeled, scaled, relabeled = 1, Labels(), [], []
+labeled.labels = np.zeros(40)
+for batch in DataLoader(Scaled()):
+    scale += 1
+    scaled.append(batch.item())
+for batch in DataLoader(labeled):
+    labeled.labels += 1
+    relabeled.append(batch.item())
+drawn = DataLoader(range(9), batch_sampler=(torch.randint(9, (1,)).tolist() for _ in range(30)))
+seeded = DataLoader(range(20), shuffle=True, generator=torch.Generator().manual_seed(0))
+show(scaled=scaled, relabeled=relabeled, drawn=[batch.item() + torch.rand(1).item() for batch in drawn])
+show(seeded=[batch.item() for _ in range(3) for _, batch in zip(range(19), seeded)])
+"""
+
+
+@pytest.mark.ci
+def test_workers_never_change_what_the_script_sees(tmp_path):
+    assert train(tmp_path, CHANGING_DATA, "--workers=2")[0] == plain(tmp_path)
+
+
+HABITS = """
+from torch.utils.checkpoint import checkpoint
+def fit(call):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.Conv2d(8, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(128, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(5):
+        loss = call(model, torch.randn(4, 3, 8, 8), step).square().mean()
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+    show(**{call.__name__: loss.item()})
+@fit
+def penalty(model, x, step):
+    gradients = torch.autograd.grad(model(x.requires_grad_()).sum(), [x, model[2].weight], create_graph=True)
+    return gradients[0].view(4, -1).norm(dim=1) + gradients[1].view(-1).norm()
+@fit
+def checkpointed(model, x, step):
+    return checkpoint(model, x, use_reentrant=False)
+@fit
+def checkpointed_later(model, x, step):
+    return checkpoint(model, x, use_reentrant=False) if step > 2 else model(x)
+@fit
+def hooked_later(model, x, step):
+    if step == 3:
+        model[0].register_forward_hook(lambda module, inputs, output: print(end="", flush=output.view(-1).numel()))
+    return model(x)
+"""
+
+
+@pytest.mark.ci
+def test_tuning_breaks_no_use_of_the_model(tmp_path):
+    tuned, errors, _ = train(tmp_path, HABITS, "--channels-last=on")
+    assert tuned == pytest.approx(plain(tmp_path), rel=1e-3)
+    assert errors.count("channels-last on") == 3
+
+
 class Model(nn.Module):
     def __init__(self, forward):
         super().__init__()
@@ -165,6 +231,28 @@ def test_a_trial_compares_with_the_untouched_model_and_leaves_no_trace(forward, 
 def test_what_a_trial_cannot_judge_is_left_alone(forward, reason):
     model = Model(forward)
     assert reason in model_obstacles(model, recorded(model), needs_eager_backward=False)["precision"]
+
+
+def test_state_outside_the_model_is_noticed():
+    generator, losses = torch.Generator(), []
+    for forward in (lambda _, x: x * torch.rand(1, generator=generator), lambda _, x: losses.append(x.sum()) or x):
+        assert "keeps state" in recorded(Model(forward)).obstacle
+
+
+def test_a_model_that_fills_in_its_batch_is_left_alone():
+    class Filling(nn.Linear):
+        def forward(self, batch):
+            batch["output"] = super().forward(batch["input"])
+            return batch["output"]
+
+    (call := RecordedCall(({"input": torch.ones(2)},), {})).run(Filling(2, 2))
+    assert call.obstacle == "its forward pass changes its inputs"
+
+
+def test_a_trial_calls_no_hook_of_a_weight():
+    model = Model(lambda model, x: x)
+    model.conv.weight.register_hook(print)
+    assert "hooks" in model_obstacles(model, recorded(model), needs_eager_backward=False)["precision"]
 
 
 def test_a_deep_untrained_model_with_batch_norm_may_have_bf16():

@@ -84,6 +84,47 @@ def test_what_the_script_logs_comes_before_the_backward_pass(tmp_path, logs):
     assert [(each["step"], each["metrics"]) for each in events("validation")][-1] == (3, {"accuracy": 0.5})
 
 
+LOOP = """
+import kiln
+from torch.utils.tensorboard import SummaryWriter
+model = nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step(batch):
+    model(batch).sum().backward(), optimizer.step()
+"""
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    ("loop", "expected"),
+    [
+        ("for _ in range(70): step(torch.ones(5, 2))", [0] + [5] * 69),
+        ("for images in DataLoader(torch.ones(6, 3, 2), 4, collate_fn=list): step(images[0])", [4, 2]),
+        ("for x in kiln.loader(torch.ones(9, 2), kiln.get_plan(model, workers=1), batch_size=4): step(x)", [4, 4, 1]),
+    ],
+    ids=["no loader", "lists of images", "kiln.loader"],
+)
+def test_samples_are_counted(tmp_path, loop, expected):
+    assert [each["samples"] for each in train(tmp_path, LOOP + loop)[2]("step")] == expected
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize(
+    "logs",
+    [
+        "kiln.log(loss=n); step(torch.ones(2)); kiln.log(val_loss=9)",
+        "step(torch.ones(2)); writer.add_scalars('loss', {'train': n, 'val': 9}, n)",
+        "step(torch.ones(2)); writer.add_scalar('loss', n); held_out.add_scalar('loss', 9)",
+    ],
+    ids=["before the step", "add_scalars", "two writers"],
+)
+def test_each_step_gets_its_own_training_loss(tmp_path, logs):
+    source = f"writer, held_out = SummaryWriter('logs/train'), SummaryWriter('logs/val')\nfor n in (1, 2, 3): {logs}"
+    events = train(tmp_path, LOOP + source)[2]
+    assert [(each["step"], each["loss"]) for each in events("step")] == [(1, 1), (2, 2), (3, 3)]
+    assert [(each["step"], each["metrics"]) for each in events("validation")] == [(n, {"loss": 9}) for n in (1, 2, 3)]
+
+
 @pytest.mark.ci
 def test_lightning_gets_its_callbacks_metrics(tmp_path):
     source = LIGHTNING.replace("LIBRARY", "lightning").replace("callbacks=[KilnCallback()], ", "")
