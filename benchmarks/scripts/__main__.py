@@ -22,6 +22,7 @@ from benchmarks.processes import CHECKOUT, run
 from benchmarks.scripts.works import WORKS, Work, write_data
 from kiln.observe.events import read_records
 from kiln.run_files import EVENTS, LOG
+from kiln.system.machine import cpu_model
 from tests.emulator.machine import Machine
 
 CONTENDERS = ("python", "train", "--optimize", "by hand")
@@ -50,17 +51,19 @@ class Outcome:
 def measure(root: Path, work: Work, contender: str, seed: int, options: argparse.Namespace) -> Outcome:
     script, out = root / work.script, Path(tempfile.mkdtemp(dir=root))
     arguments = f"{work.arguments} {work.on_gpu if options.emulated else work.on_cpu}".split()
+    has_bf16 = options.emulated or cpu_model()[1]
     if contender == "by hand":
         source, script = script.read_text(), script.with_name("by_hand.py")
         for old, new in work.edits.items():
             assert old in source, f"{work.script} has changed"
             source = source.replace(old, new)
         script.write_text(source)
-        arguments += work.tuned_arguments.split()
+        arguments += work.tuned_arguments.split() + work.bf16_arguments.split() * has_bf16
     start = [sys.executable]
     if is_run := contender in ("train", "--optimize"):
         start += ["-m", "kiln", "train", "--out", out / "run", *(["--optimize"] if contender == "--optimize" else [])]
-    variables = {"OMP_NUM_THREADS": "1", "WANDB_MODE": "disabled", "HF_DATASETS_CACHE": str(root / "cache")}
+    variables = {"OMP_NUM_THREADS": "1", "HAS_BF16": "1" * has_bf16, "HF_DATASETS_CACHE": str(root / "cache")}
+    variables |= {"WANDB_MODE": "disabled", "WANDB_ERROR_REPORTING": "false"}
     variables |= {"PATH": f"{root / 'bin'}:{os.environ['PATH']}"}
     variables |= {"PYTHONPATH": f"{CHECKOUT / 'runtime'}:{os.environ.get('PYTHONPATH', '')}"}
     variables |= Machine(counting=True).variables() if options.emulated else {"CUDA_VISIBLE_DEVICES": ""}
@@ -77,7 +80,7 @@ def measure(root: Path, work: Work, contender: str, seed: int, options: argparse
     )
 
 
-def row(name: str, outcomes: dict[str, list[Outcome]], *, emulated: bool) -> str:
+def row(name: str, outcomes: dict[str, list[Outcome]], options: argparse.Namespace) -> str:
     def best(contender: str, what: str) -> float:
         return min(each.step[what] for each in outcomes[contender])
 
@@ -85,13 +88,14 @@ def row(name: str, outcomes: dict[str, list[Outcome]], *, emulated: bool) -> str
         losses = [each.loss for each in outcomes[contender]]
         return "–".join(dict.fromkeys(f"{each:.3g}" for each in (min(losses), max(losses))))
 
-    if emulated:
-        cells = [f"{best(each, 'launches'):.0f} / {best(each, 'syncs'):.0f}" for each in CONTENDERS]
-    else:
-        plain = best("python", "seconds")
-        cells = [f"{plain * 1000:.1f} ms", *(f"{plain / best(each, 'seconds'):.2f}×" for each in CONTENDERS[1:])]
-    is_same = [each.loss for each in outcomes["python"]] == [each.loss for each in outcomes["train"]]
     points = min(each.points for contender in ("train", "--optimize") for each in outcomes[contender])
+    if options.emulated:  # where the losses mean nothing
+        cells = [f"{best(each, 'launches'):.0f} / {best(each, 'syncs'):.0f}" for each in CONTENDERS]
+        return f"| {name} | {' | '.join(cells)} | {points} |"
+    clock = "cpu_seconds" if options.cpu_time else "seconds"
+    plain = best("python", clock)
+    cells = [f"{plain * 1000:.1f} ms", *(f"{plain / best(each, clock):.2f}×" for each in CONTENDERS[1:])]
+    is_same = [each.loss for each in outcomes["python"]] == [each.loss for each in outcomes["train"]]
     cells += [spread("python"), "same" if is_same else spread("train"), spread("--optimize"), str(points)]
     return f"| {name} | {' | '.join(cells)} |"
 
@@ -111,8 +115,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--seeds", type=int, default=3, help="each is one round of all contenders")
-    parser.add_argument("--steps", type=int, default=36)
+    parser.add_argument("--seeds", type=int, help="each is one round of all contenders; default: 3, or 1 if emulated")
+    parser.add_argument("--steps", type=int, default=42)
+    parser.add_argument("--cpu-time", action="store_true", help="on a busy machine; it misses the wait for workers")
     parser.add_argument("--emulated", action="store_true", help="count launches / syncs on the emulated GPU")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -124,17 +129,19 @@ def main() -> None:
         write_data(root)
         if not options.emulated:
             print(f"watching adds {watching_seconds(root) * 1e6:.0f} µs to a step")
-        print(f"| Script | {' | '.join(CONTENDERS)} | Loss: python | train | --optimize | Points |")
+        losses = () if options.emulated else ("Loss: python", "train", "--optimize")
+        columns = "Script", *CONTENDERS, *losses, "Points"
+        print(f"| {' | '.join(columns)} |\n|{' --- |' * len(columns)}")
         for name in options.only:
             outcomes: dict[str, list[Outcome]] = {contender: [] for contender in CONTENDERS}
-            for seed, contender in product(range(options.seeds), CONTENDERS):
+            for seed, contender in product(range(options.seeds or (1 if options.emulated else 3)), CONTENDERS):
                 try:
                     outcomes[contender].append(measure(root, WORKS[name], contender, seed, options))
                 except ChildProcessError as error:
                     print(f"{name}, {contender}: {error}", file=sys.stderr)
                     outcomes[contender].append(Outcome(defaultdict(lambda: math.nan), math.nan, 0, ""))
             print(outcomes["--optimize"][0].choices, file=sys.stderr)
-            print(row(name, outcomes, emulated=options.emulated), flush=True)
+            print(row(name, outcomes, options), flush=True)
 
 
 if __name__ == "__main__":

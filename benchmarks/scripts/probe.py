@@ -34,7 +34,7 @@ class Probe:
         self._optimizer = self._optimizer or optimizer
         if optimizer is not self._optimizer:
             return
-        reading = {"seconds": time.process_time()}
+        reading = {"seconds": time.monotonic(), "cpu_seconds": time.process_time()}
         if emulator := sys.modules.get("cuda_emulator"):
             reading |= emulator.counts()._asdict()
         self._readings.append(reading)
@@ -44,9 +44,10 @@ class Probe:
 
 
 def by_hand(model: nn.Module) -> nn.Module:
-    """What its author would add: channels-last, and bf16 around the forward pass."""
-    forward = model.to(memory_format=torch.channels_last).forward
-    model.forward = _Autocast(forward)
+    """What its author would add: channels-last, and bf16 around the forward pass if the hardware has it."""
+    model.to(memory_format=torch.channels_last)
+    if os.environ["HAS_BF16"]:
+        model.forward = _Autocast(model.forward)
     return model
 
 

@@ -25,12 +25,22 @@ class Work:
     edits: dict[str, str] = field(default_factory=dict)
     """They tune a copy of it by hand."""
     tuned_arguments: str = ""
+    bf16_arguments: str = ""
 
 
 _FUSED_ADAM = {"model.parameters(), lr=": "model.parameters(), fused=True, lr="}
 WORKS = {
-    "MNIST": Work("examples/mnist/main.py", edits={"Net().to(device)": "by_hand(Net().to(device))"}),
-    "VAE": Work("examples/vae/main.py", edits={"VAE().to(device)": "by_hand(VAE().to(device))"} | _FUSED_ADAM),
+    "MNIST": Work(
+        "examples/mnist/main.py",
+        edits={
+            "Net().to(device)": "by_hand(Net().to(device))",
+            "args.batch_size}": "args.batch_size, 'num_workers': 1}",
+        },
+    ),
+    "VAE": Work(
+        "examples/vae/main.py",
+        edits={"VAE().to(device)": "by_hand(VAE().to(device))", "else {}": "else {'num_workers': 1}"} | _FUSED_ADAM,
+    ),
     "DCGAN": Work(
         "examples/dcgan/main.py",
         "--dataset=mnist --dataroot=../data --batchSize=16 --ngf=16 --ndf=16 --workers=1 --manualSeed=1",
@@ -55,7 +65,7 @@ WORKS = {
         "--dataset=bytes --n_layer=2 --n_head=4 --n_embd=128 --block_size=64 --batch_size=4 --eval_iters=1 "
         "--gradient_accumulation_steps=2 --compile=False --warmup_iters=5",
         on_cpu="--device=cpu --dtype=float32",
-        edits={"nullcontext() if device_type == 'cpu' else": "torch.autocast('cpu') if device_type == 'cpu' else"}
+        edits={"nullcontext() if": "torch.autocast('cpu', enabled=bool(os.environ['HAS_BF16'])) if"}
         | {"# compile the model": "for group in optimizer.param_groups: group['fused'] = True"},
     ),
     "CIFAR": Work(
@@ -73,13 +83,14 @@ WORKS = {
         "--model_name_or_path=model --dataset_name=texts --output_dir=out --report_to=none --dtype=float32 "
         "--gradient_checkpointing=False --learning_rate=1e-3 --bf16=False",
         on_cpu="--use_cpu",
-        tuned_arguments="--bf16=True",
+        bf16_arguments="--bf16=True",
     ),
     "Lightning": Work(
         "lightning-hydra-template/src/train.py",
         "data.train_val_test_split=[7000,188,100] extras.print_config=False seed=1 +trainer.log_every_n_steps=10",
         on_gpu="trainer=gpu",
-        tuned_arguments="+trainer.precision=bf16-mixed +model.optimizer.fused=True",
+        tuned_arguments="+model.optimizer.fused=True",
+        bf16_arguments="+trainer.precision=bf16-mixed",
     ),
 }
 
