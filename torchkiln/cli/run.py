@@ -49,6 +49,12 @@ from torchkiln.remote.ssh import Host
 from torchkiln.render import image_mirrors
 
 _HOST_HELP = "USER@HOST, a name from ~/.ssh/config, a line such as 'ssh -p 22 root@HOST', or an AutoDL instance."
+_JOB_STATES = {
+    "running": "is running",
+    "ended": "has ended, and `torchkiln runs pull` brings its result home",
+    "lost": "was killed, as by a restart of the machine",
+    "none": "has ended, and its result is at home",
+}
 _LAUNCHERS = ", ".join(get_args(Launcher))
 
 
@@ -110,7 +116,7 @@ def run(
         if volume or publish or like:
             raise InputError("--volume, --publish and --like do not go with --host.", "drop them.")
         image_for = partial(_pushed_image, builder, parse_registry(registry)) if registry else None
-        arguments = (command, own.variables(), cell, flavor, requirements, model or (), image_for)
+        arguments = (command, own.variables(), cell, flavor, requirements, model or (), image_for, own.env_files)
         raise typer.Exit(RemoteRun(builder, Host.parse(host), *arguments).run())
     if registry or model:
         raise InputError("--registry and --model need --host.", "add it, or drop them.")
@@ -162,27 +168,30 @@ def runs(
         Literal["list", "logs", "stop", "pull"],
         Argument(metavar="[ACTION]", help="One of list, logs, stop and pull. Default: list."),
     ] = "list",
+    as_json: Json = False,
 ) -> None:
     """List, follow, stop or pull this folder's runs on a machine.
 
     logs follows the current run, and stop lets it save a checkpoint. Both then bring the result home, as pull does.
+    pull also restores results that you have deleted here.
 
     \b
     Examples:
       torchkiln runs --host root@gpu.example.com
       torchkiln runs stop --host root@gpu.example.com
     """
+    if as_json and action != "list":
+        raise InputError(f"{action} has no JSON to print.", "drop --json.")
     job = RemoteJob.open(Host.parse(host), Path.cwd(), Store())
-    if job.command_key == "-":
-        raise InputError(f"this folder has had no run on {job.host.name}.", "use the folder in which you started it.")
+    if not job.name:
+        fix = f"use the folder and the computer that started it. Every run there is below {job.machine.base}/projects."
+        raise InputError(f"this folder has had no run on {job.host.name}.", fix)
     if action == "list":
-        raise typer.Exit(job.enter(["kiln", "runs", "list", "."]))
-    if action == "pull" and job.state == "running":
-        fix = "wait for it with `torchkiln runs logs`, or end it with `torchkiln runs stop`."
-        raise InputError("the run is still writing its files.", fix)
+        progress.note(f"the last command of this folder {_JOB_STATES[job.state]}")
+        raise typer.Exit(job.enter(["kiln", "runs", "list", ".", *["--json"] * as_json]))
     if action == "stop":
         job.stop()
-    status = job.bring_home() if action == "pull" else attach(job)
+    status = job.bring_home(restores=True) if action == "pull" else attach(job)
     raise typer.Exit(status if action == "logs" else 0)
 
 

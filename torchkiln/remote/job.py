@@ -4,75 +4,98 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from torchkiln import progress
 from torchkiln.clients.store import Store
-from torchkiln.files import sha256_json
+from torchkiln.errors import BuilderError, InputError
+from torchkiln.files import sha256_json, write_text
+from torchkiln.remote.selection import STATE
 from torchkiln.remote.ssh import ConnectionLostError, Host, Machine, probe
-from torchkiln.remote.transfer import STATE, Folder, Workspace
+from torchkiln.remote.transfer import Folder, Workspace
 
 JOB = f"{STATE}/job"
 """The runtime writes `log-at` and `status` there, and reads `attached` and `home`."""
 ENTER = f"{STATE}/enter"
 """A script that runs its arguments in the job's environment."""
-_ALIVE = f"""alive() {{ grep -qs torchkiln-job "/proc/$(cat {JOB}/pid 2>/dev/null || echo 0)/cmdline"; }}\n"""
+OWN_VARIABLES = {"TORCHKILN_JOB": JOB, "TORCHKILN_REMOTE": "1"}
+"""The job's own `train` removes the first. Whatever it starts has the second."""
+# By its name too, since a machine that has restarted gives the number to another process.
+_ALIVE = f"""alive() {{ grep -qFf {JOB}/name "/proc/$(cat {JOB}/pid || echo 0)/cmdline"; }} 2>/dev/null\n"""
 _STATE = f"""{_ALIVE}
 umask 077
-mkdir -p "$1/{STATE}" && cd "$1"
+mkdir -p "$1/{STATE}" && cd "$1" || exit
 [ -s {STATE}/id ] || cat /proc/sys/kernel/random/uuid >{STATE}/id
 state=none
 [ ! -e {JOB}/pid ] || state=lost
 if alive; then state=running; fi
 [ ! -s {JOB}/status ] || state=ended
 [ ! -e {JOB}/home ] || state=none
-echo "$(cat {STATE}/id) $state $(cat {JOB}/key 2>/dev/null || echo -)"
+for file in {STATE}/id {JOB}/key {JOB}/name {JOB}/status; do echo "$(cat $file 2>/dev/null)"; done
+echo $state
 """
 _WRAPPER = f"""
 echo $$ >{JOB}/pid
-. {JOB}/variables && rm {JOB}/variables
-sh {ENTER} "$@" &
+(. {JOB}/variables && rm {JOB}/variables && exec sh {ENTER} "$@") &
 echo $! >{JOB}/child
 wait $!
 status=$?
-[ -s {JOB}/status ] || echo $status >{JOB}/status
+[ -s {JOB}/status ] || echo $status >{JOB}/status || {{ rm {JOB}/spare && echo $status >{JOB}/status; }}
 """
 _START = f"""
-cd "$1" && rm -rf {JOB} && (umask 077 && mkdir {JOB} && cat >{JOB}/variables)
+cd "$1"
+rm -rf {JOB}
+(umask 077 && mkdir {JOB} && cat >{JOB}/variables)
 echo "$2" >{JOB}/key
+echo "$3" >{JOB}/name
+head -c 100000 /dev/urandom >{JOB}/spare  # room for the status on a full disk
 [ ! -e {STATE}/git-state ] || mv {STATE}/git-state {JOB}/
 shift 2
 : >{JOB}/attached
-setsid sh -c {shlex.quote(_WRAPPER)} torchkiln-job "$@" </dev/null >{JOB}/output 2>&1 &
+setsid sh -c {shlex.quote(_WRAPPER)} "$@" </dev/null >{JOB}/output 2>&1 &
 until [ -s {JOB}/child ] || ! kill -0 $! 2>/dev/null; do sleep 0.02; done
 """
-_FOLLOW = f"""{_ALIVE}
+_SHOW = f"""{_ALIVE}
 cd "$1" || exit
-shown=$2
-while :; do
-    is_over=yes
-    [ ! -s {JOB}/status ] && alive && is_over=''
-    if [ -s {JOB}/log-at ]; then
-        {{ read -r start && IFS= read -r log; }} <{JOB}/log-at
-        more=$(($(wc -c <"$log" 2>/dev/null || echo 0) - start - shown))
-        if [ $more -gt 0 ]; then
-            tail -c +$((start + shown + 1)) -- "$log" 2>/dev/null | head -c $more || exit
-            shown=$((shown + more))
-        fi
-    fi
-    [ -z "$is_over" ] || break
+shown=${{2:-0}}
+show() {{
+    [ -s {JOB}/log-at ] || return 0
+    {{ read -r start && IFS= read -r log; }} <{JOB}/log-at
+    more=$(($(wc -c 2>/dev/null <"$log" || echo 0) - start - shown))
+    [ $more -gt 0 ] || return 0
+    tail -c +$((start + shown + 1)) -- "$log" 2>/dev/null | head -c $more || exit
+    shown=$((shown + more))
+}}
+"""
+_FOLLOW = f"""{_SHOW}
+while [ ! -s {JOB}/status ] && alive; do
+    show
     [ "$(cut -d ' ' -f 4 /proc/$$/stat)" = $PPID ] || exit  # the connection is gone
-    : >{JOB}/attached
+    true >{JOB}/attached
     sleep 0.2
 done
+show
 cat {JOB}/output >&2
 """
+_RELEASE = f"""{_SHOW}
+show >/dev/null
+waits=no
+alive && waits=yes
+[ -e {JOB}/home ] || mv {JOB}/spare {JOB}/home 2>/dev/null || true >{JOB}/home || exit
+echo $waits
+[ $waits = yes ] || exit 0
+while alive; do show && sleep 0.05; done
+show
+"""
 _RECONNECT_SECONDS = (1, 2, 5, 10, 30)
+_SECONDS_TO_POWER_OFF = 10
+_KILLED = 137
 
 State = Literal["none", "running", "ended", "lost"]
 """`ended` until its result is home. `lost` if it was killed, as when the machine restarts."""
@@ -84,25 +107,41 @@ class Job:
     machine: Machine
     workspace: Workspace
     project_key: str
-    state: State
-    command_key: str
+    state: State = "none"
+    command_key: str = ""
+    name: str = ""
+    """Of the last start, if there was one."""
+    status: int | None = None
+    has_waited: bool = False
+    """Whether it was waiting to power off when its result came home."""
+    _shown: int = 0
 
     @classmethod
     def open(cls, host: Host, root: Path, store: Store) -> "Job":
         machine = probe(host)
         # Of this computer too, since a team may share one account there. A Mac's host name changes with its network.
         if not (own := store.folder("hosts") / "id").exists():
-            own.write_text(os.urandom(8).hex())
+            write_text(own, os.urandom(8).hex())
         key = sha256_json([own.read_text(), str(root)])[:8]
         there = Folder(host, f"{machine.base}/projects/{key}/{root.name or 'root'}", "rsync" in machine.programs)
-        identity, state, command_key = host.run("make its folder", _STATE, there.path).decode().split()
-        workspace = Workspace(root, there, store.folder("hosts") / f"{sha256_json(identity)[:16]}.json")
-        states: dict[str, State] = {"running": "running", "ended": "ended", "lost": "lost"}
-        return cls(host, machine, workspace, key, states.get(state, "none"), command_key)
+        job = cls(host, machine, Workspace(root, there, own), key)
+        job.workspace.record = own.with_name(f"{sha256_json(job.refresh())[:16]}.json")
+        return job
 
     @property
     def path(self) -> str:
         return self.workspace.there.path
+
+    def refresh(self) -> str:
+        """Returns the ID of the folder there."""
+        lines = self.host.run("make its folder", _STATE, self.path).decode().splitlines()
+        identity, self.command_key, self.name, status, state = lines
+        self.state, self.status = cast("State", state), int(status) if status else None
+        return identity
+
+    def key_of(self, request: object) -> str:
+        """With this computer's ID, which the machine lacks, since the request may hold a password."""
+        return sha256_json([self.workspace.record.with_name("id").read_text(), request])[:16]
 
     def use_environment(self, enter: str) -> None:
         self.host.run("note the environment", f'cat >"$1/{ENTER}"', self.path, stdin=os.fsencode(enter))
@@ -111,52 +150,78 @@ class Job:
         """The variables go through a file that the job removes, and never through a command line."""
         if git:
             self.host.run("take the diff", f'umask 077\ncat >"$1/{STATE}/git-state"', self.path, stdin=git)
-        own = {"TORCHKILN_JOB": JOB, **({"TORCHKILN_GIT_STATE": f"{JOB}/git-state"} if git else {}), **variables}
-        self.host.run("start the run", _START, self.path, key, *command, stdin=_exports(own))
+        own = {**variables, **OWN_VARIABLES, **({"TORCHKILN_GIT_STATE": f"{JOB}/git-state"} if git else {})}
+        self.name = f"torchkiln-job-{os.urandom(8).hex()}"
+        self.host.run("start the run", _START, self.path, key, self.name, *command, stdin=_exports(own))
         self.state = "running"
 
     def follow(self) -> bool:
         """Shows the log until the job ends. Returns False if the user has detached."""
-        shown, pauses = 0, list(_RECONNECT_SECONDS)
+        pauses, pause = list(_RECONNECT_SECONDS), 0
         while True:
             try:
-                with self.host.start(_FOLLOW, self.path, shown) as process:
-                    pauses = list(_RECONNECT_SECONDS)
-                    while chunk := process.stdout.read1():  # type: ignore[union-attr]
-                        shown += sys.stdout.buffer.write(chunk)
-                        sys.stdout.flush()
+                time.sleep(pause)
+                with self.host.start(_FOLLOW, self.path, self._shown) as process:
+                    pauses, pause = list(_RECONNECT_SECONDS), 0
+                    self._show(process)
                 return True
             except ConnectionLostError:
                 if not pauses:
                     raise
-                progress.note(f"the connection was lost, and the run goes on; trying again in {pauses[0]} s")
-                time.sleep(pauses.pop(0))
+                pause = pauses.pop(0)
+                progress.note(f"the connection was lost, and the run goes on; trying again in {pause} s")
             except KeyboardInterrupt:
                 if not _wants_to_stop():
                     return False
                 self.stop()
 
-    def stop(self) -> None:
-        """It saves a checkpoint first."""
-        self.host.run("stop the run", f'{_ALIVE}cd "$1"\nif alive; then kill "$(cat {JOB}/child)"; fi', self.path)
+    def _show(self, process: "subprocess.Popen[bytes]") -> None:
+        while chunk := process.stdout.read1():  # type: ignore[union-attr]
+            self._shown += sys.stdout.buffer.write(chunk)
+            sys.stdout.flush()
 
-    def bring_home(self) -> int:
+    def stop(self) -> None:
+        """It saves a checkpoint first. One that has ended may be waiting to power off, and is left to do so."""
+        script = f'{_ALIVE}cd "$1"\nif alive && [ ! -s {JOB}/status ]; then kill "$(cat {JOB}/child)" || true; fi'
+        self.host.run("stop the run", script, self.path)
+
+    def bring_home(self, *, restores: bool = False) -> int:
         """Returns the exit status. Only then may the machine power off."""
-        script = f'cd "$1"\ncat {JOB}/status 2>/dev/null || echo 137'
-        status = int(self.host.run("tell the run's status", script, self.path))
-        # So that a run whose result is in a bucket waits for this download too.
-        with self.host.start(
-            f'cd "$1" && while : >{JOB}/attached && timeout 5 cat; [ $? = 124 ]; do :; done',
-            self.path,
-            stdin=subprocess.PIPE,
-        ):
-            to = self.workspace.pull()
-        if to:
-            progress.note(f"the result is in {to}")
-        with suppress(ConnectionLostError):  # it may be off before it answers
-            self.host.run("note that the result is home", f': >"$1/{JOB}/home"', self.path)
-        self.state = "none"
+        receipt, name = self.workspace.record.with_suffix(".home"), self.name
+        with self.workspace.held():
+            if not restores and receipt.exists() and (words := receipt.read_text().split())[0] == name:
+                self.has_waited = True  # another terminal has done it, and the machine may be off
+                return int(words[1])
+            self.refresh()
+            if self.state == "running":
+                fix = "wait for it with `torchkiln runs logs --host …`, or end it with `torchkiln runs stop --host …`."
+                raise InputError(f"a run of this folder is still writing its files on {self.host.name}.", fix)
+            if self.state == "lost":
+                progress.warn("the run was killed, as by a restart of the machine. The same command starts it again.")
+            # So that a run whose result is in a bucket waits for this download too.
+            script = f'cd "$1" && while true >{JOB}/attached; timeout 5 cat; [ $? = 124 ]; do :; done'
+            with self.host.start(script, self.path, stdin=subprocess.PIPE):
+                to = self.workspace.pull(restores=restores)
+            progress.note(f"the result is in {to}" if to else "there is nothing new to bring home")
+            self._release()
+            status = _KILLED if self.status is None else self.status
+            write_text(receipt, f"{self.name} {status}")
         return status
+
+    def _release(self) -> None:
+        """Lets the machine power off, and shows whether it does."""
+        answer = b""
+        with suppress(ConnectionLostError), self.host.start(_RELEASE, self.path) as process:
+            answer = process.stdout.readline().strip()  # type: ignore[union-attr]
+            (limit := threading.Timer(_SECONDS_TO_POWER_OFF, process.kill)).start()  # a machine that is off is silent
+            try:
+                self._show(process)
+            finally:
+                limit.cancel()
+        if not answer:
+            cause = f"the result is at home, but {self.host.name} could not be told so, and may still be on."
+            raise BuilderError(cause, "run the same command again.")
+        self.state, self.has_waited = "none", answer == b"yes"
 
     def enter(self, command: Sequence[str], variables: Mapping[str, str] | None = None) -> int:
         """Runs a short command in the job's environment, and shows its output."""

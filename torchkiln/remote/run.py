@@ -20,9 +20,9 @@ from torchkiln.matrix.gpus import pick_cell
 from torchkiln.matrix.mirrors import BUILT_IN_MIRRORS, Mirror
 from torchkiln.provenance import git_state
 from torchkiln.remote.environment import HUB, RemoteInstall, hub_relay, public_mirrors
-from torchkiln.remote.job import Job
+from torchkiln.remote.job import OWN_VARIABLES, Job
+from torchkiln.remote.selection import Selection, without_credentials
 from torchkiln.remote.ssh import Host
-from torchkiln.remote.transfer import files_to_send
 
 DETACHED = 130
 _SPARE_BYTES = 500_000_000
@@ -57,30 +57,49 @@ class RemoteRun:
     models: Sequence[str]
     image_for: Callable[[Recipe], str] | None
     """With --registry: the pushed image of a recipe."""
+    env_files: Sequence[Path]
 
     def run(self) -> int:
         """Returns the run's exit status."""
         _require_usable(self.command, self.variables)
-        job, key = Job.open(self.host, Path.cwd(), self.builder.store), sha256_json(list(self.command))[:16]
-        if job.state == "running" and job.command_key != key:
+        keys = [Path(path).expanduser() for flag, path in pairwise(self.host.options) if flag == "-i"]
+        selection = Selection(Path.cwd(), self.command, self.variables, [*self.env_files, *keys])
+        job = Job.open(self.host, Path.cwd(), self.builder.store)
+        key = job.key_of([list(self.command), self.variables, self.cell, self.flavor, str(self.requirements)])
+        with job.workspace.held():
+            job.refresh()
+            if job.state in ("running", "ended"):
+                self._require_same(job, key, selection)
+            else:
+                self._start(job, key, selection)
+        status = attach(job)
+        if self._powers_off and job.state == "none" and not job.has_waited:
+            progress.warn(f"{self.host.name} is still on.")
+        return status
+
+    @property
+    def _powers_off(self) -> bool:
+        words = (*self.command, *self.variables)
+        return any(word.startswith(("--shutdown-when", "KILN_SHUTDOWN_WHEN")) for word in words)
+
+    def _require_same(self, job: Job, key: str, selection: Selection) -> None:
+        if job.command_key != key and job.state == "running":
             raise InputError(
-                f"another command of this folder is running on {self.host.name}.",
+                f"another command of this folder, or this one with other variables, is running on {self.host.name}.",
                 "follow it with `torchkiln runs logs --host …`, or stop it with `torchkiln runs stop --host …`.",
             )
-        if job.state == "ended" and job.command_key != key:
+        if job.command_key != key:
             fix = "bring it home first, with `torchkiln runs pull --host …`."
             raise InputError(f"an earlier command's result is still on {self.host.name}.", fix)
-        if job.state in ("running", "ended"):
-            progress.note(f"attaching to the run on {self.host.name}")
-        else:
-            self._start(job, key)
-        return attach(job)
+        progress.note(f"attaching to the run on {self.host.name}")
+        if edited := job.workspace.edited(selection.files):
+            names = edited[0] + (f" and {len(edited) - 1:,} more" if edited[1:] else "")
+            progress.warn(f"this run began before your changes to {names}. The next one will have them.")
 
-    def _start(self, job: Job, key: str) -> None:
+    def _start(self, job: Job, key: str, selection: Selection) -> None:
         recipe, machine = self._recipe(job), job.machine
-        files, command = files_to_send(Path.cwd(), self.command)
-        changed, install = job.workspace.changed(files), None
-        variables = dict(self.variables)
+        files, command, variables = selection.files, selection.command, dict(selection.variables)
+        changed, install = job.workspace.changed(files, has_newer_results=job.state == "lost"), None
         if image := self._image(job, recipe):
             enter = self._in_docker(job, image, variables)
         else:
@@ -93,18 +112,23 @@ class RemoteRun:
             raise DiskFullError(
                 f"{self.host.name} needs about {progress.size(needed + _SPARE_BYTES)} for the environment and the "
                 f"files, and the disk of {machine.base} has {progress.size(machine.free_bytes)} free.",
-                "free some space or rent a larger disk; and let git ignore what the run does not need.",
+                f"free some space, or make {machine.base} a link to a folder on a larger disk; and let git ignore what "
+                "the run does not need.",
             )
         with ThreadPoolExecutor() as pool:
-            installed = pool.submit(install.install) if install and to_install else None
-            job.workspace.push(files, changed)
-            job.use_environment(enter)
-            if installed:
-                installed.result()
+            try:
+                pushed = pool.submit(job.workspace.push, files, changed, selection.datasets)
+                if install and to_install:
+                    install.install()
+                job.use_environment(enter)
+                pushed.result()
+            except BaseException:  # such as Ctrl-C, which would otherwise wait for the upload
+                self.host.cancel()
+                raise
         command = ["train", "--detach", *(command[1:] if command[0] == "train" else ["--", *command])]
         if install and not {"HF_ENDPOINT", "HF_HUB_OFFLINE"} & variables.keys():
-            variables |= self._reach_models(job, install, command)
-        job.start(key, command, variables, git_state(Path.cwd()))
+            variables |= self._reach_models(job, install, command, variables)
+        job.start(key, command, variables, without_credentials(git_state(Path.cwd()) or b""))
         progress.note(f"running on {self.host.name}, in {job.path}. It goes on if this terminal closes.")
 
     def _recipe(self, job: Job) -> Recipe:
@@ -137,7 +161,7 @@ class RemoteRun:
             return None
         if "docker" not in job.machine.programs or self.host.call("docker version >/dev/null 2>&1")[0]:
             progress.note(f"{self.host.name} has no Docker that this user may use, so the environment is installed")
-        elif any(word.startswith("--shutdown-when") for word in self.command):
+        elif self._powers_off:
             progress.note("a container cannot power its machine off, so the environment is installed")
         else:
             return self.image_for(recipe)
@@ -148,7 +172,7 @@ class RemoteRun:
             self.host.run("pull the image", 'docker image inspect "$1" >/dev/null 2>&1 || docker pull -q "$1"', image)
         settings = self.builder.project.matrix.run
         options = docker_options(settings if job.machine.gpus else settings.model_copy(update={"gpus": 0}))
-        options += [f"--env={name}" for name in (*variables, "TORCHKILN_JOB", "TORCHKILN_GIT_STATE")]
+        options += [f"--env={name}" for name in (*variables, *OWN_VARIABLES, "TORCHKILN_GIT_STATE")]
         options += [
             f"--env={IMAGE_VARIABLE}={image}",
             "--env=XDG_CACHE_HOME=/cache",
@@ -161,25 +185,29 @@ class RemoteRun:
             f'exec docker run --rm --user "$user" --volume "$PWD:{WORKSPACE}" {shlex.join([*options, image])} "$@"\n'
         )
 
-    def _reach_models(self, job: Job, install: RemoteInstall, command: Sequence[str]) -> dict[str, str]:
+    def _reach_models(
+        self, job: Job, install: RemoteInstall, command: Sequence[str], variables: Mapping[str, str]
+    ) -> dict[str, str]:
         """Variables for the hub that answers first. With none, the models come through this computer beforehand."""
         hubs = hubs_to_try(install.mirrors, self.builder.mirrors.profiles, self.variables)
-        # The answer is kept, so that only the first run waits for it.
+        # The answer is kept, so that only the first run waits for it. A hub that did not answer may do so later.
         script = "kept=$1/.hub-$2 python=$1/bin/python && shift 2\n"
+        script += 'find "$kept" -size -2c -mmin +10 -delete 2>/dev/null || true\n'
         script += '[ -s "$kept" ] || { hub=$("$python" -I -c "$@") && echo "$hub" >"$kept"; }\ncat "$kept"'
         found = self.host.run("look for a hub", script, install.prefix, sha256_json(hubs)[:8], _FIND_HUB, *hubs)
         if hub := found.decode().strip():
             return {"HF_ENDPOINT": hub} if hub != HUB else {}
         own = os.environ.get("HF_ENDPOINT") or self.builder.mirrors.addresses("models")[0] or HUB
         fetches = [["kiln", "fetch", "--", name] for name in self.models]
-        is_built_in = any(re.match(r"--(data|config|model)\b", word) for word in command)
+        is_built_in = any(re.match(r"(?i)(--|KILN_)(data|config|model)\b", word) for word in (*command, *variables))
+        progress.note(f"{self.host.name} reaches no model hub, so it gets only train's model, and those of --model")
         with hub_relay(own) as port:
             if is_built_in or fetches:
                 relay = {
                     "HF_ENDPOINT": f"http://127.0.0.1:{self.host.forward_from_there(port)}",
                     "HF_HUB_DISABLE_XET": "1",
                 }
-                variables = {**self.variables, **relay, "KILN_FETCH_ONLY": "1"}
+                variables = {**variables, **relay, "KILN_FETCH_ONLY": "1"}
                 for fetch in [*fetches, *([command] if is_built_in else [])]:
                     if status := job.enter(fetch, variables):
                         raise ChildFailedError(status)
@@ -204,9 +232,3 @@ def _require_usable(command: Sequence[str], variables: Mapping[str, str]) -> Non
         raise InputError("--host needs a command.", "add one, as in: -- train --data pets")
     if name := next((name for name in variables if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)), None):
         raise InputError(f"a shell cannot set the variable {name}.", "use only letters, digits and _ in its name.")
-    words = [part for word in command for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    outs = [value for flag, value in pairwise(words) if flag in ("--out", "--output-dir")]
-    for out in (*outs, variables.get("KILN_OUT", "")):
-        if out.startswith(("/", "~")) or os.path.normpath(out).split("/")[0] == "..":
-            fix = "give a folder below the current one, such as runs/first."
-            raise InputError(f"{out} is outside the current folder, so its result could not come home.", fix)

@@ -1,29 +1,34 @@
 """The system's ssh, with one shared connection, and what a first look at the machine finds."""
 
+import getopt
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
 from torchkiln.autodl.api import RUNNING, Account, Api
 from torchkiln.errors import BuilderError, InputError, MachineError
+from torchkiln.files import sha256_json
 from torchkiln.matrix.gpus import GpuModel
 from torchkiln.matrix.model import Platform
 
 SSH_FAILED = 255
 _BEGIN = "torchkiln-output-begins"
 """A login script may print a banner first."""
-_WITH_VALUE = "BbcDEeFIiJLlmOoPpQRSWw"
+_OPTIONS = "46AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
+_DROPPED = "DfGgLMNnOQRsTtVW"
+"""A provider's line often forwards a port for Jupyter, which a second connection could not take, and runs nothing."""
 _PROBE = r"""
 for base in "$HOME/autodl-tmp" /root/private_data "$HOME"; do [ -d "$base" ] && [ -w "$base" ] && break; done
-printf 'base=%s\n' "$(cd "$base" && pwd -P)/torchkiln"
+if [ -d "$base/torchkiln" ]; then base=$base/torchkiln own=''; else own=/torchkiln; fi
+printf 'base=%s\n' "$(cd "$base" && pwd -P)$own"
 echo "system=$(uname -s) $(uname -m)"
 echo "free=$(($(stat -f -c '%a * %S' "$base")))"
 for program in rsync curl wget docker; do command -v $program >/dev/null && echo "has=$program"; done
@@ -50,32 +55,30 @@ class ConnectionLostError(BuilderError):
 class Host:
     name: str
     options: tuple[str, ...] = ()
+    _processes: set["subprocess.Popen[bytes]"] = field(default_factory=set, compare=False, repr=False)
+    _is_cancelled: threading.Event = field(default_factory=threading.Event, compare=False, repr=False)
 
     @classmethod
     def parse(cls, text: str) -> "Host":
         """Whatever ssh takes, with or without the word ssh; or the name of an instance on AutoDL."""
         if not shutil.which("ssh"):
             raise MachineError("`ssh` is not on PATH.", "install OpenSSH's client.")
+        if instance := _autodl_instance(text := text.strip().removeprefix("$ ")):
+            return instance
         fix = "give USER@HOST, a name from ~/.ssh/config, or the provider's line in quotes: 'ssh -p PORT root@HOST'."
         try:
-            words = shlex.split(text.strip().removeprefix("$ "))
+            words = shlex.split(text)
+            given, names = getopt.gnu_getopt(words[1:] if words[:1] == ["ssh"] else words, _OPTIONS)
         except ValueError:
             raise InputError("--host has a quote that is not closed.", fix) from None
-        words, options, names = words[1:] if words[:1] == ["ssh"] else words, [], []
-        while words:
-            if not (word := words.pop(0)).startswith("-"):
-                names.append(word)
-            elif re.fullmatch(rf"-[^{_WITH_VALUE}]*[{_WITH_VALUE}]", word) and words:
-                # A provider's line often forwards a port for Jupyter, which a second connection could not take.
-                options += [word, words[0]] if word not in ("-L", "-R", "-D") else []
-                del words[0]
-            elif word not in ("--", "-t", "-tt", "-N", "-f"):
-                options.append(word)
+        except getopt.GetoptError as error:
+            raise InputError(f"--host cannot be {text!r}: {error}.", fix) from None
         if len(names) != 1:
             raise InputError(f"--host cannot be {text!r}.", fix)
+        options = [word for flag, value in given if flag[1] not in _DROPPED for word in (flag, value) if word]
         if with_port := re.fullmatch(r"([^:/]+):(\d+)", names[0]):
             return cls(with_port[1], (*options, "-p", with_port[2]))
-        return (None if options else _autodl_instance(names[0])) or cls(names[0], tuple(options))
+        return cls(names[0], tuple(options))
 
     @property
     def ssh(self) -> list[str]:
@@ -84,27 +87,50 @@ class Host:
         (sockets := Path(f"/tmp/torchkiln-{os.getuid()}")).mkdir(mode=0o700, exist_ok=True)
         if (status := sockets.lstat()).st_uid != os.getuid() or status.st_mode & 0o077:
             raise MachineError(f"{sockets} is not yours alone.", "remove it.")
-        shared = ["ControlMaster=auto", f"ControlPath={sockets}/%C", "ControlPersist=10m", "ServerAliveInterval=15"]
+        # %C alone is the same for two machines with one address behind different proxies.
+        socket = f"{sockets}/{sha256_json([self.name, self.options])[:8]}%C"
+        shared = ["ControlMaster=auto", f"ControlPath={socket}", "ControlPersist=10m", "ServerAliveInterval=15"]
         shared += ["RemoteCommand=none", "RequestTTY=no", "ConnectTimeout=20"]
         return ["ssh", *self.options, *(f"-o{option}" for option in shared)]
+
+    @contextmanager
+    def process(
+        self, words: Sequence[str], stdin: int, stderr: int | None = None
+    ) -> Iterator["subprocess.Popen[bytes]"]:
+        """ssh or rsync, which ends with an error in the block, or with `cancel`."""
+        environ = {name: value for name, value in os.environ.items() if name != "AUTODL_TOKEN"}
+        with subprocess.Popen(words, stdin=stdin, stdout=subprocess.PIPE, stderr=stderr, env=environ) as process:
+            self._processes.add(process)
+            try:
+                if self._is_cancelled.is_set():
+                    raise ConnectionLostError(self)
+                yield process
+            except BaseException:
+                process.terminate()  # which lets ssh mend the terminal after a prompt
+                raise
+            finally:
+                self._processes.remove(process)
+
+    def cancel(self) -> None:
+        """Ends what other threads are doing with the machine."""
+        self._is_cancelled.set()
+        for process in self._processes.copy():
+            process.terminate()
+
+    def is_connected(self) -> bool:
+        return not subprocess.run([*self.ssh, "-O", "check", "--", self.name], capture_output=True).returncode
 
     @contextmanager
     def start(
         self, script: str, *arguments: object, stdin: int = subprocess.DEVNULL
     ) -> Iterator["subprocess.Popen[bytes]"]:
         """Runs a script of sh. Its arguments stay text, and its standard error is ours."""
-        command = shlex.join(["sh", "-c", f"echo {_BEGIN}\n{script}", "sh", *map(str, arguments)])
-        environ = {name: value for name, value in os.environ.items() if name != "AUTODL_TOKEN"}
-        words = [*self.ssh, "--", self.name, f"exec {command}"]
-        with subprocess.Popen(words, stdin=stdin, stdout=subprocess.PIPE, env=environ) as process:
+        command = _for_any_shell(f"echo {_BEGIN}; set -- {shlex.join(map(str, arguments))}\n{script}")
+        with self.process([*self.ssh, "--", self.name, command], stdin) as process:
             assert process.stdout
-            try:
-                if not any(line.rstrip().endswith(_BEGIN.encode()) for line in process.stdout):
-                    raise ConnectionLostError(self)
-                yield process
-            except BaseException:
-                process.kill()
-                raise
+            if not any(line.rstrip().endswith(_BEGIN.encode()) for line in process.stdout):
+                raise ConnectionLostError(self)
+            yield process
         if process.returncode == SSH_FAILED or process.returncode < 0:
             raise ConnectionLostError(self)
 
@@ -132,6 +158,12 @@ class Host:
         return int(done.stdout)
 
 
+def _for_any_shell(script: str) -> str:
+    """The login shell reads it first, and csh and fish differ from sh on quotes, backslashes, `!` and line breaks."""
+    plain = re.sub(rb"[^ -~]|['\\!]", lambda found: rb"\0%03o" % ord(found[0]), os.fsencode(script))
+    return f"""exec sh -c 'eval "$(printf %b "$1")"' sh '{plain.decode()}'"""
+
+
 def feed(pipe: IO[bytes], chunks: Iterable[bytes]) -> threading.Thread:
     """In a thread, since the script may answer before it has read all."""
 
@@ -144,11 +176,12 @@ def feed(pipe: IO[bytes], chunks: Iterable[bytes]) -> threading.Thread:
 
 
 def _autodl_instance(name: str) -> Host | None:
-    """A name that ssh's own configuration has is not looked up."""
-    if not os.environ.get("AUTODL_TOKEN") or re.search(r"[@.:]", name):
+    """An address, or a name that ssh's own configuration has, is not looked up."""
+    if not os.environ.get("AUTODL_TOKEN") or re.search(r"[@:]|^ssh |(^| )-|\.[a-z]+$|^[\d.]*$", name):
         return None
     settings = subprocess.run(["ssh", "-G", "--", name], capture_output=True, text=True, check=False).stdout
-    if f"hostname {name.lower()}\n" not in settings or not (instance := (account := Account(Api(), 30)).named(name)):
+    is_alias = settings and f"hostname {name.lower()}\n" not in settings
+    if is_alias or not (instance := (account := Account(Api(), 30)).named(name)):
         return None
     if instance.status != RUNNING:
         raise InputError(f"{instance} is {instance.status}.", f"torchkiln autodl up --name {instance.uuid}")
@@ -169,7 +202,14 @@ class Machine:
 
 def probe(host: Host) -> Machine:
     facts: dict[str, list[str]] = {}
-    for line in os.fsdecode(host.call(_PROBE)[1]).splitlines():
+    try:
+        output = host.call(_PROBE)[1]
+    except ConnectionLostError:
+        check = f"check that the machine is on and that `{shlex.join(['ssh', *host.options, host.name])}` logs in"
+        token = "" if re.search(r"[@.:]", host.name) else " An AutoDL instance's name needs AUTODL_TOKEN."
+        cause = f"cannot log in to {host.name}; ssh's reason is above."
+        raise BuilderError(cause, f"{check}, and run the same command again.{token}") from None
+    for line in os.fsdecode(output).splitlines():
         facts.setdefault(line.partition("=")[0], []).append(line.partition("=")[2])
     platforms: dict[str, Platform] = {"Linux x86_64": "x86_64", "Linux aarch64": "aarch64"}
     if (system := facts.get("system", ["unknown"])[0]) not in platforms or not facts.get("free", [""])[0].isdecimal():
@@ -179,7 +219,7 @@ def probe(host: Host) -> Machine:
         fix = "restart the machine, or rent another."
         raise MachineError(f"nvidia-smi fails on {host.name}: {lines[0].removeprefix('? ')}", fix)
     rows = [line.split(", ") for line in lines if not line.startswith("? ") and ", " in line]
-    gpus = [GpuModel(row[0], row[2]) if row[2:] else GpuModel.named(row[0]) for row in rows]
+    gpus = [GpuModel(row[0], row[2]) if row[2:] and row[2][:1].isdigit() else GpuModel.named(row[0]) for row in rows]
     driver = rows[0][1] if rows else None
     return Machine(
         facts["base"][0], platforms[system], int(facts["free"][0]), frozenset(facts.get("has", ())), gpus, driver

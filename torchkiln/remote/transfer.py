@@ -1,5 +1,6 @@
-"""The project's files: what goes to the machine, and how the result comes home whole, over nothing of the user's."""
+"""Files to the machine and back: only the changes go, and the result comes home whole, over nothing of the user's."""
 
+import filecmp
 import json
 import os
 import re
@@ -7,30 +8,26 @@ import shlex
 import shutil
 import subprocess
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path, PurePosixPath
+from typing import Literal, NamedTuple
+
+from filelock import FileLock, Timeout
 
 from torchkiln import progress
 from torchkiln.errors import BuilderError, InputError, MachineError
-from torchkiln.files import require_space, sha256_file, sha256_json, write_text
-from torchkiln.remote.ssh import SSH_FAILED, ConnectionLostError, Host, feed
+from torchkiln.files import require_space, sha256_file, write_text
+from torchkiln.remote.selection import OUTSIDE, RESULTS_MARK, RUN_FOLDER_FILES, STATE
+from torchkiln.remote.ssh import ConnectionLostError, Host, feed
 
-STATE = ".torchkiln"
-"""In the project's folder on the machine: the job, and data from outside the folder. Here: files on their way home."""
-_STAYS_HERE = re.compile(
-    r"(^|/)(\.env(\.[^/]*|rc)?|[._]netrc|\.(git|git-credentials|pypirc|npmrc|aws|ssh|kube|docker|gnupg|torchkiln|venv)"
-    r"|id_(rsa|ecdsa|ed25519)|__pycache__|\.DS_Store)(/|$)"
-)
-"""Credentials, and what is of no use on another machine."""
 _STAYS_THERE = re.compile(
-    r"(^|/)(\.git|\.torchkiln|__pycache__|compile-cache|\.sync|\.lock|\.kiln-(job|reserve)|\.[^/]*\.kiln-kept)(/|$)"
+    r"(^|/)(\.git|\.torchkiln(?!/data/)|__pycache__|compile-cache|\.sync|\.lock|\.kiln-(job|reserve)"
+    r"|\.[^/]*\.kiln-kept)(/|$)"
 )
-_RUN_FOLDER_FILES = (".kiln-files.json", "kiln-command.json", "study.json")
-_DATA_FLAGS = ("--data", "--val", "--test", "--images", "--model", "--config", "--task", "--prices", "--chat-template")
-_CONFIG_SUFFIXES, _LARGEST_CONFIG = (".yaml", ".yml", ".toml", ".json"), 2**16
 _CHUNK_BYTES = 2**20
 
 Signature = tuple[int, int]
@@ -42,80 +39,6 @@ def signature(path: Path) -> Signature | None:
         return (status := path.stat()).st_size, status.st_mtime_ns
     except OSError:
         return None
-
-
-def files_to_send(root: Path, command: Sequence[str]) -> tuple[dict[str, Path], list[str]]:
-    """By their names on the machine; and the command, with those names for train's data from outside the folder."""
-    listed = _not_ignored(root)
-    runs = tuple(f"{Path(name).parent}/" for name in listed if name.rpartition("/")[2] in _RUN_FOLDER_FILES)
-    files = {name: root / name for name in listed if not name.startswith(runs)}
-    words, texts = list(command), list(command)
-    for at, word in enumerate(command):
-        flag, text = word.split("=", 1) if re.match(r"[\w.+-]+=", word) else (command[at - 1], word)
-        text = re.sub(r"#(limit|weight)=.*", "", text)
-        if not text or not os.path.exists(path := os.path.expanduser(text)):  # noqa: PTH110, PTH111
-            continue
-        if flag in ("--out", "--output-dir", "--output_dir") or (name := _inside(root, path)) == ".":
-            continue
-        if name is None and flag in _DATA_FLAGS and command[0] == "train":
-            source = Path(os.path.abspath(path))  # noqa: PTH100  (a link keeps its name)
-            name = f"{STATE}/data/{sha256_json(str(source))[:8]}/{source.name}"
-            files |= {f"{name}/{each}".removesuffix("/."): source / each for each in _files_below(source)}
-        if name is not None:
-            words[at] = word.replace(text, name, 1) if os.path.isabs(path) or ".." in text else word  # noqa: PTH117
-        if path.endswith(_CONFIG_SUFFIXES) and os.path.getsize(path) < _LARGEST_CONFIG:  # noqa: PTH202
-            texts += re.findall(r"[\w./-]+", Path(path).read_text(errors="replace"))
-    # What the command or its config names goes too, though git ignores it.
-    for text in (re.sub(r"^[\w.+-]+=|#(limit|weight)=.*", "", word) for word in (*words, *texts[len(words) :])):
-        is_named = text and os.path.exists(text) and (name := _inside(root, text)) not in (None, ".")  # noqa: PTH110
-        if is_named and not _STAYS_HERE.search(str(name)) and not _is_foreign_result(text, words):
-            files |= {
-                f"{name}/{each}".removesuffix("/."): root / str(name) / each for each in _files_below(root / str(name))
-            }
-    return {name: path for name, path in files.items() if path.is_file()}, words
-
-
-def _is_foreign_result(text: str, words: Sequence[str]) -> bool:
-    """A folder of runs, such as the `runs` in a config."""
-    return text not in " ".join(words) and any(next(Path(text).glob(f"*/{name}"), None) for name in _RUN_FOLDER_FILES)
-
-
-def _inside(root: Path, path: str) -> str | None:
-    relative = os.path.relpath(path, root)
-    return None if relative.split("/")[0] == ".." else relative
-
-
-def _not_ignored(root: Path) -> list[str]:
-    command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    try:
-        listed = os.fsdecode(subprocess.check_output(command, cwd=root, stderr=subprocess.DEVNULL)).split("\0")[:-1]
-    except (OSError, subprocess.CalledProcessError):
-        listed = []
-    if not listed:
-        return list(_files_below(root))
-    found: list[str] = []
-    for name in (name.removesuffix("/") for name in listed if not _STAYS_HERE.search(name)):
-        is_repository = (root / name / ".git").exists()
-        if is_repository or (root / name).is_dir():  # or a link to a folder
-            found += (f"{name}/{each}" for each in (_not_ignored if is_repository else _files_below)(root / name))
-        else:
-            found.append(name)
-    return found
-
-
-def _files_below(top: Path) -> Iterator[str]:
-    """Through links, since a dataset is often one. A file's own name is `.`."""
-    if not top.is_dir():
-        yield "."
-    seen = set[str]()
-    for parent, folders, names in os.walk(top, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen or {"pyvenv.cfg", "conda-meta"} & {*names, *folders}:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = [name for name in folders if not _STAYS_HERE.search(name)]
-        below = os.path.relpath(parent, top)
-        yield from (os.path.normpath(f"{below}/{name}") for name in names if not _STAYS_HERE.search(name))
 
 
 @dataclass(frozen=True)
@@ -138,8 +61,11 @@ class Folder:
         }
 
     def remove(self, names: Sequence[str]) -> None:
+        """And the folders that this empties: one may be taken for a class."""
         if names:
             self.host.run("remove files", 'cd "$1"\nxargs -0 rm -f --', self.path, stdin=_joined(names))
+        if folders := {name.rpartition("/")[0] for name in names} - {""}:
+            self.host.call('cd "$1" && xargs -0 rmdir -p -- 2>/dev/null', self.path, stdin=_joined(folders))
 
     def send(self, files: Mapping[str, Path], description: str) -> None:
         if not files:
@@ -168,7 +94,7 @@ class Folder:
         """Checks each file's hash. What an earlier try has left in `to` is used."""
         script, total = 'cd "$1"\nxargs -0 sha256sum -z --', sum(sizes.values())
         listed = os.fsdecode(self.host.run("read the result", script, self.path, stdin=_joined(sizes)))
-        hashes = {row[66:]: row[:64] for row in listed.split("\0")[:-1]}
+        hashes = {row[68:]: row[:64] for row in listed.split("\0")[:-1]}
 
         def missing() -> list[str]:
             return [name for name in sizes if not (to / name).is_file() or sha256_file(to / name) != hashes[name]]
@@ -180,10 +106,13 @@ class Folder:
                     assert tar.stdin and tar.stdout
                     feed(tar.stdin, [_joined(names)])
                     with suppress(tarfile.TarError), tarfile.open(fileobj=tar.stdout, mode="r|") as archive:
-                        for member in (each for each in archive if each.isfile() and each.name in sizes):
+                        for member in (each for each in archive if each.isfile() and each.name[2:] in sizes):
                             archive.extract(member, to, filter="data")
                             advance(member.size)
             if names and (damaged := missing()):
+                if len({_folded(name) for name in sizes}) < len(sizes):
+                    cause = f"{damaged[0]} and another file of the result differ only in case, which this disk ignores."
+                    raise InputError(cause, f"rename one of them in {self.path}, and run the same command again.")
                 raise BuilderError(
                     f"{damaged[0]} arrived damaged, or is still being written.", "run the same command again."
                 )
@@ -196,22 +125,29 @@ class Folder:
             return False
         # rsync splits this option at spaces, and knows only plain quotes.
         shell = " ".join("'" + word.replace("'", "''") + "'" for word in [*self.host.ssh, "--", self.host.name])
-        options = ["-Lt", "--perms", "--ignore-times", "--partial", "--from0", "--files-from=-", "--out-format=%l"]
+        options = ["-Lt", "--perms", "--ignore-times", "--partial", "--no-implied-dirs", "--out-format=%l"]
+        options += ["--from0", "--files-from=-"]
         # The destination is in --rsh already, so the name of the host becomes a harmless first word.
         options += [f"--rsh={shell}", f"--rsync-path=&& cd {shlex.quote(self.path)} && rsync"]
         places = ["true:.", local] if is_download else [local, "true:."]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(["rsync", *options, *places], **pipes) as rsync:  # type: ignore[call-overload]
+        with self.host.process(["rsync", *options, *places], subprocess.PIPE, subprocess.DEVNULL) as rsync:
+            assert rsync.stdin and rsync.stdout
             feed(rsync.stdin, [_joined(names)])
             for line in filter(bytes.isdigit, map(bytes.strip, rsync.stdout)):
                 advance(int(line))
-        if rsync.returncode == SSH_FAILED:
+        if rsync.returncode and not self.host.is_connected():
             raise ConnectionLostError(self.host)
         return not rsync.returncode
 
 
 def _joined(names: Iterable[str]) -> bytes:
-    return b"".join(os.fsencode(name) + b"\0" for name in names)
+    """Without `./`, rsync takes `#a` for a comment, and sha256sum `-` for its input."""
+    return b"".join(os.fsencode(f"./{name}\0") for name in names)
+
+
+def _folded(name: str) -> str:
+    """As macOS compares names."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def _tar_of(files: Mapping[str, Path], advance: Callable[[int], None]) -> Iterator[bytes]:
@@ -227,101 +163,170 @@ def _tar_of(files: Mapping[str, Path], advance: Callable[[int], None]) -> Iterat
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
+class _Known(NamedTuple):
+    here: Signature | None = None
+    there: Signature | None = None
+    """None while it is being sent."""
+    origin: Literal["sent", "home", "aside"] = "sent"
+    """A result has come `home` to its own place, or `aside` into results-N."""
+
+
 class Workspace:
     """The current folder and its copy. It remembers each file as it was when the two were last alike."""
 
     def __init__(self, root: Path, there: Folder, record: Path) -> None:
-        self.root, self.there, self._record = root, there, record
-        self._known: dict[str, tuple[Signature | None, Signature, bool]] = {}
-        """By name: the file here, the file there, and whether it came from there."""
-        with suppress(OSError, ValueError):
-            for name, (here, remote, is_result) in json.loads(record.read_text()).items():
-                self._known[name] = (here and tuple(here), tuple(remote), is_result)
+        self.root, self.there, self.record = root, there, record
+        self._known: dict[str, _Known] = {}
+        self._listed: dict[str, Signature] = {}
 
-    def changed(self, files: Mapping[str, Path]) -> dict[str, Path]:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For all that follows: `run` in one terminal and `runs stop` in another would both pull."""
+        lock = FileLock(self.record.with_suffix(".lock"))
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            progress.note("waiting for another torchkiln command of this folder")
+            lock.acquire()
+        try:
+            with suppress(OSError, ValueError):
+                for name, (here, there, origin) in json.loads(self.record.read_text()).items():
+                    self._known[name] = _Known(here and tuple(here), there and tuple(there), origin)
+            yield
+        finally:
+            lock.release()
+
+    def edited(self, files: Mapping[str, Path]) -> list[str]:
+        """Since they were sent."""
+        return [name for name, path in files.items() if self._known.get(name, _Known()).here != signature(path)]
+
+    def changed(self, files: Mapping[str, Path], *, has_newer_results: bool = False) -> dict[str, Path]:
         """Those that the machine lacks, or that have been edited here. What a run has changed there stays."""
         self._listed, changed = self.there.listing(), {}
         for name, path in files.items():
-            here, there = signature(path), self._listed.get(name)
-            if name in self._known:
-                is_there = there and self._known[name][0] == here
-            else:  # an upload that was cut off has given each whole file its time
-                is_there = there and here and (there[0], there[1] // 10**9) == (here[0], here[1] // 10**9)
+            here, there, known = signature(path), self._listed.get(name), self._known.get(name, _Known())
+            if known == _Known():  # an upload that was cut off has given each whole file its time
+                is_there = bool(there and here and (there[0], there[1] // 10**9) == (here[0], here[1] // 10**9))
+            else:
+                is_outdated = has_newer_results and known.origin != "sent"
+                is_there = bool(known.there and known.here == here and (there or is_outdated))
             if not is_there:
                 changed[name] = path
         return changed
 
-    def push(self, files: Mapping[str, Path], changed: Mapping[str, Path]) -> None:
-        before = {name: signature(path) for name, path in files.items()}
-        deleted = [
-            name
-            for name, (_, there, is_result) in self._known.items()
-            if not (is_result or name in files or name.startswith(STATE) or (self.root / name).exists())
-            and self._listed.get(name) == there
-        ]
-        self.there.remove(deleted)
-        self.there.send(changed, "upload")
+    def push(self, files: Mapping[str, Path], changed: Mapping[str, Path], datasets: Collection[str] = ()) -> None:
+        before, folded = {name: signature(path) for name, path in files.items()}, set(map(_folded, files))
+        stale = [name for name in self._known if name not in files and self._is_stale(name, folded, tuple(datasets))]
+        self.there.remove([name for name in stale if name in self._listed])
+        for name in stale:
+            del self._known[name]
+        self._known |= {name: self._known.get(name, _Known())._replace(there=None) for name in changed}
+        self._save()
+        outside = {name.removeprefix(f"{OUTSIDE}/"): path for name, path in changed.items() if name.startswith(OUTSIDE)}
+        self.there.send({name: path for name, path in changed.items() if not name.startswith(OUTSIDE)}, "upload")
+        replace(self.there, path=f"{self.there.path}/{OUTSIDE}").send(outside, "upload from other folders")
         listed = self.there.listing() if changed else self._listed
-        for name in (name for name in files if name in changed or name not in self._known):
+        for name in files:
+            if (known := self._known.get(name, _Known())).there:
+                continue
             if name not in listed or listed[name][0] != (before[name] or (0, 0))[0]:
                 raise InputError(f"{files[name]} could not be read, or changed while it was sent.", "run this again.")
-            is_result = name in self._known and self._known[name][2] and self._known[name][0] == before[name]
-            self._known[name] = (before[name], listed[name], is_result)
-        for name in deleted:
-            del self._known[name]
+            origin = known.origin if known.here == before[name] else "sent"
+            self._known[name] = _Known(before[name], listed[name], origin)
         self._save()
 
-    def pull(self) -> Path | None:
-        """Brings home all that was written there. Returns where to, if there was anything."""
+    def _is_stale(self, name: str, folded: Collection[str], datasets: tuple[str, ...]) -> bool:
+        """A file that was sent earlier, and has since been deleted, renamed or edited here. Data may be a result."""
+        here, there, origin = self._known[name]
+        if not there:
+            return True
+        source = self.root / name.removeprefix(OUTSIDE)
+        is_input = origin == "sent" or (origin == "home" and name.startswith(datasets))
+        is_untouched = self._listed.get(name, there) == there
+        return is_input and is_untouched and (signature(source) != here or _folded(name) in folded)
+
+    def pull(self, *, restores: bool = False) -> Path | None:
+        """Brings home what was written there, and if it `restores`, what was deleted here. Returns where to."""
         listed = {name: each for name, each in self.there.listing().items() if not _STAYS_THERE.search(name)}
         if name := next((name for name in listed if name.startswith("/") or ".." in PurePosixPath(name).parts), None):
             raise MachineError(f"{self.there.host.name} lists {name!r}, which is outside its folder.", "do not use it.")
-        new = {name: each for name, each in listed.items() if not self._is_home(name, each)}
-        if not new:
+        runs = {str(PurePosixPath(name).parent) for name in listed if name.rpartition("/")[2] in RUN_FOLDER_FILES}
+        known = self._known.copy()
+        names = {name for name in listed if name not in known or known[name].there not in (None, listed[name])}
+        touched = {_result_of(name, runs) for name in names}
+        results = [name for name in known if known[name].origin != "sent" or _result_of(name, runs) in runs]
+        rest = {name for name in results if _result_of(name, runs) in touched}
+        for name in listed.keys() & (results if restores else rest):
+            if name in rest if known[name].origin == "aside" else not os.path.lexists(self.root / name):
+                names.add(name)
+        if not names:
             return None
-        incoming = self.root / STATE / self._record.stem
-        incoming.mkdir(parents=True, exist_ok=True)
-        write_text(incoming.parent / ".gitignore", "*\n")
-        to = self.root
-        if taken := next((name for name in new if self._is_taken(name)), None):
+        incoming, to = self.root / STATE / self.record.stem, self.root
+        self._fetch({name: listed[name][0] for name in sorted(names)}, incoming)
+        same = {name for name in names if self._is_taken(name) and _are_equal(self.root / name, incoming / name)}
+        if taken := min(filter(self._is_taken, names - same), default=None):
             # All of it, so that the result is whole in one place.
+            self._fetch({name: listed[name][0] for name in listed.keys() & rest - names}, incoming)
             to = next(path for number in count(1) if not os.path.lexists(path := self.root / f"results-{number}"))
-            new |= {name: each for name, each in listed.items() if self._known.get(name, (0, 0, False))[2]}
-            progress.warn(f"{taken} here is not a file that a run brought home, so the result goes to {to.name}/.")
-        needed = sum(size - (signature(incoming / name) or (0, 0))[0] for name, (size, _) in new.items())
-        require_space({self.root: needed}, "the result", "free some space, and run the same command again.")
-        self.there.fetch({name: size for name, (size, _) in new.items()}, incoming)
+            write_text(to / RESULTS_MARK, "")
+            names |= listed.keys() & rest
+            progress.warn(f"the result would replace your {taken}, so it goes to {to.name}/.")
         try:
-            for name, there in new.items():
-                (to / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(incoming / name, to / name)
-                if to == self.root:
-                    self._known[name] = (signature(to / name), there, True)
-                else:
-                    self._known[name] = (signature(self.root / name), there, False)
-            # Such as the checkpoints that newer ones have replaced.
-            for name in [name for name in self._known if name not in listed and to == self.root]:
-                if not self._is_taken(name) and self._known.pop(name)[2]:
+            for name in names:
+                self._place(name, listed[name], incoming, to, is_same=name in same)
+            # Such as the checkpoints that newer ones have replaced. Another run may be gone there to make room.
+            for name in rest - listed.keys() if to == self.root else ():
+                if _result_of(name, runs) in runs and not self._is_taken(name):
+                    del self._known[name]
                     (self.root / name).unlink(missing_ok=True)
                     with suppress(OSError):
-                        (self.root / name).parent.rmdir()
+                        os.removedirs((self.root / name).parent)
         finally:
             self._save()
-        shutil.rmtree(incoming.parent)
+        shutil.rmtree(incoming)
+        if os.listdir(incoming.parent) == [".gitignore"]:  # noqa: PTH208
+            shutil.rmtree(incoming.parent)
+        if beside := min((name for name in names if name.startswith(OUTSIDE)), default=None):
+            progress.warn(f"what the run wrote into another folder is in {to / OUTSIDE}, such as {Path(beside).name}.")
         os.sync()  # before the machine is told that it may power off
         return to
 
-    def _is_home(self, name: str, there: Signature) -> bool:
-        here, known_there, is_result = self._known.get(name, (None, None, False))
-        return there == known_there and not (is_result and here and not (self.root / name).exists())
+    def _fetch(self, sizes: Mapping[str, int], incoming: Path) -> None:
+        if sizes:
+            incoming.mkdir(parents=True, exist_ok=True)
+            write_text(incoming.parent / ".gitignore", "*\n")
+            needed = sum(size - (signature(incoming / name) or (0, 0))[0] for name, size in sizes.items())
+            require_space({self.root: needed}, "the result", "free some space, and run the same command again.")
+            self.there.fetch(sizes, incoming)
+
+    def _place(self, name: str, there: Signature, incoming: Path, to: Path, *, is_same: bool) -> None:
+        if to == self.root and is_same:
+            self._known[name] = _Known(signature(to / name), there, "sent")
+            return
+        (to / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(incoming / name, to / name)
+        if to == self.root:
+            self._known[name] = _Known(signature(to / name), there, "home")
+        else:
+            self._known[name] = _Known(self._known.get(name, _Known()).here, there, "aside")
 
     def _is_taken(self, name: str) -> bool:
         """Whether writing it would replace something of the user's."""
-        path = self.root / name
+        path, known = self.root / name, self._known.get(name, _Known())
         if not os.path.lexists(path):
             return any(os.path.lexists(each) and not each.is_dir() for each in path.parents)
-        here, _, is_result = self._known.get(name, (None, None, False))
-        return not (is_result and here == signature(path))
+        return not (known.origin == "home" and known.here == signature(path))
 
     def _save(self) -> None:
-        write_text(self._record, json.dumps(self._known))
+        write_text(self.record, json.dumps(self._known))
+
+
+def _result_of(name: str, runs: Collection[str]) -> str:
+    """The folder whose files belong together: its run's, or else the one at the top."""
+    while (above := name.rpartition("/")[0]) and name not in runs:
+        name = above
+    return name
+
+
+def _are_equal(one: Path, other: Path) -> bool:
+    return one.is_file() and filecmp.cmp(one, other, shallow=False)

@@ -36,7 +36,7 @@ from kiln.signals import STOP_SIGNALS, Stopped, handling
 from kiln.sync.push import SyncConflictError
 from kiln.sync.session import SyncProcess
 from kiln.system import isolation
-from kiln.system.environment import find_platform
+from kiln.system.environment import find_platform, is_remote
 
 _SECONDS_TO_WAIT = 5
 
@@ -119,6 +119,9 @@ class Shutdown:
         if is_launched():
             fix = "let train start the ranks, or run your own shutdown command after torchrun."
             raise InputError("--shutdown-when cannot be used under your own torchrun.", fix)
+        if is_remote() and not remote_job():
+            fix = "give it to the outermost command: torchkiln run --host … -- train --shutdown-when done -- COMMAND"
+            raise InputError("--shutdown-when within a script would not wait for the result to come home.", fix)
         self._settings, self._command = settings, power_command(settings.shutdown_command)
         self._is_attended, self._began, self.has_failed = _has_terminal() or bool(remote_job()), time.time(), False
         self._name = f".kiln-power-{os.getuid()}-{hashlib.sha256(os.fsencode(self._command)).hexdigest()[:12]}"
@@ -179,8 +182,8 @@ class Shutdown:
         self, job: Path, outcome: Outcome, child: Child, record: RunRecord | None, *, is_uploaded: bool
     ) -> str | None:
         """Until the user's computer or the bucket has the result. Returns why the machine must stay on all the same."""
-        if outside := child.results_outside(Path.cwd()):
-            return f"the command seems to have written {first_few(outside)}, outside the folder that goes home."
+        if reason := results_left_behind(child):
+            return reason
         print_stderr(
             "the machine powers off once the result is at home" + (" or in the bucket" if self._settings.sync else "")
         )
@@ -214,10 +217,10 @@ class Shutdown:
         return bool(record and not outcome.has_stalled and is_alive(record.path))
 
     def _upload(self, outcome: Outcome, child: Child, record: RunRecord) -> bool:
-        """Tries until it succeeds, or another command has taken the folder over."""
+        """Tries until it succeeds, another command has taken the folder over, or the result is at home."""
         assert self._settings.sync
         told_at = -math.inf
-        while not self._is_taken_over(record, outcome):
+        while not self._is_taken_over(record, outcome) and not ((job := remote_job()) and (job / "home").exists()):
             try:
                 with closing(SyncProcess(record, self._settings.sync, child.words, child.script)) as sync:
                     sync.finish(max(seconds_of(self._settings.sync_timeout), _SECONDS_TO_CANCEL), retry=False)
@@ -259,6 +262,12 @@ class Shutdown:
         # Through a shell, which also runs a script that has no #! line.
         if status := subprocess.run(self._command, shell=True, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
             raise KilnError(f"the shutdown command exited with {status}, so it is still on.", "power it off yourself.")
+
+
+def results_left_behind(child: Child) -> str:
+    if not remote_job() or not (outside := child.results_outside(Path.cwd())):
+        return ""
+    return f"the command seems to have written {first_few(outside)}, outside the folder that goes home."
 
 
 def power_command(given: str | None) -> str:

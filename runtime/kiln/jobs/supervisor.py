@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from kiln.errors import Finding, KilnError, print_stderr
 from kiln.jobs.child import Child, Exit
 from kiln.jobs.logs import Output, captured
-from kiln.jobs.shutdown import Notifier, Shutdown
+from kiln.jobs.shutdown import Notifier, Shutdown, results_left_behind
 from kiln.launch.elastic import ElasticRendezvous, tell_waiting_nodes
 from kiln.launch.platforms import Cluster
 from kiln.launch.processes import HangDetector, Processes, supervised_processes
@@ -254,6 +254,8 @@ class _Supervisor:
                 else:
                     notifier.ended(outcome.state, cause)
             if not shutdown:
+                if cause := results_left_behind(child):
+                    print_stderr(Finding("result", "warning", cause, "copy it before you release the machine."))
                 return outcome.status
             is_uploaded = shutdown.after(
                 ended, child, self._record, is_cancelled=self._got_sigint, is_uploaded=self._is_uploaded

@@ -46,7 +46,7 @@ from kiln.run_files import (
 from kiln.settings import Settings
 from kiln.settings.declaration import variable_of
 from kiln.settings.value_types import Address, seconds_of, sources_in
-from kiln.system.environment import Platform, find_platform, runs_folder
+from kiln.system.environment import Platform, find_platform, is_remote, runs_folder
 from kiln.system.machine import boot_id
 
 _SECONDS_TO_DIE, _SECONDS_OF_A_LEASE = 2, 120
@@ -358,6 +358,8 @@ class Attempts:
 
 
 def ephemeral_disk_warning(folder: Path) -> Warned | None:
+    if is_remote():  # it goes home, and could not from another disk
+        return None
     if site := find_platform():
         is_ephemeral = any(folder.resolve().is_relative_to(disk.resolve()) for disk in site.ephemeral_disks)
         if (

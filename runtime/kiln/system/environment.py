@@ -267,10 +267,15 @@ def run_named(path: Path) -> Path:
     return moved if not path.exists() and path.parent in (Path(), Path("runs")) and moved.is_dir() else path
 
 
+def is_remote() -> bool:
+    """Under `torchkiln run --host`, which takes home what is written below the working directory."""
+    return "TORCHKILN_REMOTE" in os.environ
+
+
 def runs_folder(name: str = "") -> Path:
     """`runs/NAME` in the working directory, unless its disk is small or ephemeral. An existing run stays in place."""
     here, site = Path("runs", name), find_platform()
-    if not site or not site.persistent_disks or site.keeps(here):
+    if not site or not site.persistent_disks or site.keeps(here) or is_remote():
         return here
     if name and ((here / "settings.json").exists() or Path(f"{here}-tune", "study.json").exists()):
         return here

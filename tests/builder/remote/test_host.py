@@ -6,14 +6,17 @@ The small matrix has no torch, so `train` is a stand-in. tests/runtime/jobs/test
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from tests.builder.autodl.service import TOKEN, serve
 from tests.support.commands import CHECKOUT, call
 from tests.support.small import Small
 from torchkiln.errors import InputError
@@ -21,11 +24,10 @@ from torchkiln.matrix.mirrors import Mirror
 from torchkiln.remote.environment import HUB
 from torchkiln.remote.run import hubs_to_try
 from torchkiln.remote.ssh import Host
-from torchkiln.remote.transfer import files_to_send
 
 TOOLS = (
     "sh cat cut du env find getconf grep gzip head mkdir mv realpath rm setsid sha256sum sleep stat tail tar "
-    "timeout uname wc xargs dirname chmod ln sed flock"
+    "timeout uname wc xargs dirname chmod ln sed flock rmdir"
 )
 OFFLINE = "--env=HF_HUB_OFFLINE=1"
 TRAIN = "import os, sys\n\ndef main():\n    os.execvp(sys.argv[3], sys.argv[3:])\n"
@@ -51,6 +53,20 @@ class Machine:
 
     def run(self, *command, options=(), **env):
         return self.small("run", "--host", self.line, OFFLINE, *options, "--", *command, cwd=self.work, env=env)
+
+    def runs(self, action):
+        return self.small("runs", action, "--host", self.line, cwd=self.work)
+
+    @contextmanager
+    def start(self, *command, **options):
+        """Yields the terminal's process once the job has started."""
+        program = [sys.executable, CHECKOUT / "build.py", "--matrix", self.small.root]
+        words = [*program, "run", "--host", self.line, OFFLINE, "--", *command]
+        with subprocess.Popen(words, cwd=self.work, env=os.environ | self.small.env, **options) as terminal:
+            while not list(self.home.glob("torchkiln/projects/*/*/started")):
+                assert terminal.poll() is None
+                time.sleep(0.05)
+            yield terminal
 
     @property
     def project(self):
@@ -126,23 +142,7 @@ def test_from_a_bare_machine_to_the_result_at_home(machine):
 def test_a_run_outlives_its_terminal_and_the_same_command_attaches(machine):
     machine.add_tool("rsync")
     (machine.work / "wait").touch()
-    command = [
-        sys.executable,
-        CHECKOUT / "build.py",
-        "--matrix",
-        machine.small.root,
-        "run",
-        "--host",
-        machine.line,
-        OFFLINE,
-        "--",
-        "python",
-        "job.py",
-    ]
-    with subprocess.Popen(command, cwd=machine.work, env=os.environ | machine.small.env) as terminal:
-        while not list(machine.home.glob("torchkiln/projects/*/*/started")):
-            assert terminal.poll() is None
-            time.sleep(0.05)
+    with machine.start("python", "job.py") as terminal:
         terminal.kill()
     host = Host.parse(machine.line)
     call(*host.ssh, "-O", "exit", host.name).ok()
@@ -151,6 +151,39 @@ def test_a_run_outlives_its_terminal_and_the_same_command_attaches(machine):
     again = machine.run("python", "job.py")
     assert (again.status, "attaching" in again.err, result_in(machine.work)[0]) == (7, True, [])
     assert (machine.project / ".torchkiln/job/home").exists()
+
+
+@pytest.mark.release
+def test_a_waiting_run_is_told_from_a_changed_command_and_a_killed_one(machine):
+    (machine.work / "wait").touch()
+    with machine.start("python", "job.py") as terminal:
+        terminal.kill()
+    machine.run("python", "job.py", options=["-e", "LR=1"]).refused(2, "other variables")
+    machine.runs("pull").refused(2, "still writing")
+    (machine.work / "job.py").write_text(JOB + "# edited")
+    with machine.start("python", "job.py", stderr=subprocess.PIPE, text=True) as terminal:
+        assert any("before your changes to job.py" in line for line in terminal.stderr)
+        stopped = machine.runs("stop")
+        rest = terminal.stderr.read()
+    assert (stopped.status, terminal.returncode, "results-1" in stopped.err + rest) == (0, 143, False)
+
+    for folder in (machine.project, machine.work):
+        (folder / "started").unlink()
+    with machine.start("python", "job.py") as terminal:
+        terminal.kill()
+    pid = machine.project / ".torchkiln/job/pid"
+    os.killpg(int(pid.read_text()), signal.SIGKILL)
+    with subprocess.Popen(["sh", "-c", "read line", "torchkiln-job-of-another-folder"], stdin=subprocess.PIPE) as other:
+        pid.write_text(str(other.pid))  # as after a restart
+        lost = machine.runs("logs")
+    assert (lost.status, "was killed" in lost.err) == (137, True)
+
+
+@pytest.mark.ci
+def test_a_changed_host_key_is_refused(machine, tmp_path):
+    (tmp_path / "known").write_text(f"{machine.line.split()[-1]} {(tmp_path / 'key.pub').read_text()}")
+    assert "HAS CHANGED" in machine.run("true").refused(1, "cannot log in").err
+    assert not list(machine.home.iterdir())
 
 
 @pytest.mark.release
@@ -191,6 +224,7 @@ def test_a_machine_that_does_not_fit_is_refused_before_anything_is_sent(machine)
             "root@gpu.example.test",
             ("-p", "2222", "-i", "my key"),
         ),
+        ("ssh -CNg -L6006:127.0.0.1:6006 root@gpu.example.test -p2222", "root@gpu.example.test", ("-C", "-p", "2222")),
         ("root@gpu.example.test:2222", "root@gpu.example.test", ("-p", "2222")),
     ],
 )
@@ -201,23 +235,27 @@ def test_a_providers_line_is_taken_as_it_is_pasted(text, name, options, monkeypa
         Host.parse(f"{text} rm")
 
 
-def test_data_from_another_folder_is_sent_and_earlier_runs_are_not(tmp_path, monkeypatch):
-    for name in (
-        "lab/a.py",
-        "lab/runs/old/.kiln-files.json",
-        "lab/runs/base/.kiln-files.json",
-        "pets/cat/1.jpg",
-        "pets/.env",
-    ):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    monkeypatch.chdir(tmp_path / "lab")
-    files, command = files_to_send(
-        Path.cwd(), ["train", "--data=../pets#limit=5", "--model", "runs/base", "--cache", "/tmp"]
-    )
-    there = command[1].removeprefix("--data=").removesuffix("#limit=5")
-    assert sorted(files) == [f"{there}/cat/1.jpg", "a.py", "runs/base/.kiln-files.json"]
-    assert command[2:] == ["--model", "runs/base", "--cache", "/tmp"]
+@pytest.mark.parametrize("shell", ["sh", "bash", "zsh", "tcsh", "fish"])
+def test_arguments_stay_text_in_any_login_shell(shell, monkeypatch):
+    if not shutil.which(shell):
+        pytest.skip(f"there is no {shell}")
+    monkeypatch.setattr(Host, "ssh", ["sh", "-c", f'exec {shell} -c "$3"', "ssh"])
+    words = ["a 'b' \"c\"", "$(false) `false` !! *", "one\ntwo\n", "\\\\ \\0041 \\c \\'", "-n", "", "猫\udcff"]
+    assert Host("there").run("print", 'printf "%s\\0" "$@"', *words).split(b"\0")[:-1] == list(map(os.fsencode, words))
+
+
+def test_an_instance_is_found_by_its_name(monkeypatch):
+    if not shutil.which("ssh"):
+        pytest.skip("there is no ssh")
+    with serve() as service:
+        monkeypatch.setenv("AUTODL_API_URL", service.url)
+        monkeypatch.setenv("AUTODL_TOKEN", TOKEN)
+        service.add("off", "shutdown")
+        for name in ("pets", "qwen2.5", "my pets", "猫狗"):
+            service.add(name, "running")
+            assert Host.parse(name) == Host("root@host.invalid", ("-p", "2222"))
+        with pytest.raises(InputError, match="is shutdown"):
+            Host.parse("off")
 
 
 def test_a_hub_token_goes_to_no_mirror_that_was_not_named():
