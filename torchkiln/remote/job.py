@@ -21,7 +21,7 @@ from torchkiln.remote.ssh import ConnectionLostError, Host, Machine, probe
 from torchkiln.remote.transfer import Folder, Workspace
 
 JOB = f"{STATE}/job"
-"""The runtime writes `log-at` and `status` there, and reads `attached` and `home`."""
+"""The runtime writes `log` and `status` there, and reads `attached` and `home`."""
 ENTER = f"{STATE}/enter"
 """A script that runs its arguments in the job's environment."""
 OWN_VARIABLES = {"TORCHKILN_JOB": JOB, "TORCHKILN_REMOTE": "1"}
@@ -63,13 +63,12 @@ until [ -s {JOB}/child ] || ! kill -0 $! 2>/dev/null; do sleep 0.02; done
 """
 _SHOW = f"""{_ALIVE}
 cd "$1" || exit
-shown=${{2:-0}}
+written() {{ stat -c %s {JOB}/log 2>/dev/null || echo 0; }}
+shown=${{2:-$(written)}}
 show() {{
-    [ -s {JOB}/log-at ] || return 0
-    {{ read -r start && IFS= read -r log; }} <{JOB}/log-at
-    more=$(($(wc -c 2>/dev/null <"$log" || echo 0) - start - shown))
+    more=$(($(written) - shown))
     [ $more -gt 0 ] || return 0
-    tail -c +$((start + shown + 1)) -- "$log" 2>/dev/null | head -c $more || exit
+    tail -c +$((shown + 1)) {JOB}/log 2>/dev/null | head -c $more || exit
     shown=$((shown + more))
 }}
 """
@@ -84,7 +83,6 @@ show
 cat {JOB}/output >&2
 """
 _RELEASE = f"""{_SHOW}
-show >/dev/null
 waits=no
 alive && waits=yes
 [ -e {JOB}/home ] || mv {JOB}/spare {JOB}/home 2>/dev/null || true >{JOB}/home || exit

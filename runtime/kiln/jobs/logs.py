@@ -22,7 +22,6 @@ import psutil
 
 from kiln.console import printable
 from kiln.errors import InputError
-from kiln.files import atomic_write
 from kiln.observe.events import Tail, parsed
 from kiln.observe.terminal import describe_event, format_time
 from kiln.run_files import EVENTS, LOG, SETTINGS, is_command_run
@@ -52,6 +51,8 @@ class Output:
     def __init__(self, log: Path | None, secrets: Secrets, *, is_shown: bool) -> None:
         self.log = log and log.absolute()
         """None until the run has its folder."""
+        self._followed = (job := remote_job()) and job / "log"
+        """A copy for `torchkiln run --host`, since --fresh or the command may move the log."""
         self._tail, self._lock = b"", threading.Lock()
         # One channel for both keeps their lines in order.
         groups = [(1, 2)] if os.path.sameopenfile(1, 2) else [(1,), (2,)]
@@ -74,10 +75,11 @@ class Output:
             channel.close()
 
     def _write(self, lines: bytes) -> None:
-        with self._lock, suppress(OSError):  # a full disk must not stop the command
+        with self._lock:
             self._tail = (self._tail + lines[-_TAIL_BYTES:])[-_TAIL_BYTES:]
-            if self.log:
-                with self.log.open("ab") as log:  # each time, since the command may have deleted it
+            for path in filter(None, (self._followed, self.log)):
+                # Each time, since the command may have deleted it. A full disk must not stop the command.
+                with suppress(OSError), path.open("ab") as log:
                     log.write(lines)
 
 
@@ -276,12 +278,10 @@ def detach(log: Path, *, marker_file: Path | None, words: str, as_json: bool = F
     sys.stdout.flush()
     sys.stderr.flush()
     with output, Path(os.devnull).open("rb") as nothing:
-        if job:  # it is detached already, and its follower needs to know where to read
-            with atomic_write(job / "log-at") as partial:
-                partial.write_bytes(os.fsencode(f"{offset}\n{os.path.relpath(log)}\n"))
-        if job or not (pid := os.fork()):
-            if not job:
-                os.setsid()
+        if job:  # it is detached already
+            return log
+        if not (pid := os.fork()):
+            os.setsid()
             for number, file in enumerate((nothing, output, output)):
                 os.dup2(file.fileno(), number)
             return log

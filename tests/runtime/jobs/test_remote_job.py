@@ -31,8 +31,7 @@ def test_the_machine_stays_on_until_the_result_is_home(tmp_path):
         while not (job / "status").exists():
             assert train.poll() is None
             time.sleep(0.05)
-        offset, log = (job / "log-at").read_text().split()
-        assert "said ***" in (job.parent / log).read_text()[int(offset) :]
+        assert "said ***" in (job / "log").read_text()
         with pytest.raises(subprocess.TimeoutExpired):
             train.wait(1)
         assert ((job / "status").read_text(), (tmp_path / "off").exists()) == ("7\n", False)
@@ -63,3 +62,8 @@ def test_a_train_within_the_job_cannot_power_off_before_the_result_is_home(tmp_p
     job, train = start(tmp_path, f"import os, sys; os.execv(sys.executable, [sys.executable, *{inner}])", "--out=a")
     assert (train.wait(), (tmp_path / "off").exists()) == (2, False)
     assert "outermost command" in (job.parent / "a/kiln.log").read_text()
+
+
+def test_the_follower_sees_a_command_that_deletes_its_log(tmp_path):
+    job, train = start(tmp_path, "import os; print('one'); os.remove('a/kiln.log'); print('two')", "--out=a")
+    assert (train.wait(), "one\ntwo\n" in (job / "log").read_text()) == (0, True)
