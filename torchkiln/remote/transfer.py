@@ -22,13 +22,14 @@ from torchkiln import progress
 from torchkiln.errors import BuilderError, InputError, MachineError
 from torchkiln.files import require_space, sha256_file, write_text
 from torchkiln.remote.selection import OUTSIDE, RESULTS_MARK, RUN_FOLDER_FILES, STATE
-from torchkiln.remote.ssh import ConnectionLostError, Host, feed
+from torchkiln.remote.ssh import SSH_FAILED, ConnectionLostError, Host, feed
 
 _STAYS_THERE = re.compile(
     r"(^|/)(\.git|\.torchkiln(?!/data/)|__pycache__|compile-cache|\.sync|\.lock|\.kiln-(job|reserve)"
     r"|\.[^/]*\.kiln-kept)(/|$)"
 )
 _CHUNK_BYTES = 2**20
+_RSYNC_CUT_OFF = (10, 12, SSH_FAILED)
 
 Signature = tuple[int, int]
 """A file's size, and its time in nanoseconds."""
@@ -135,7 +136,7 @@ class Folder:
             feed(rsync.stdin, [_joined(names)])
             for line in filter(bytes.isdigit, map(bytes.strip, rsync.stdout)):
                 advance(int(line))
-        if rsync.returncode and not self.host.is_connected():
+        if rsync.returncode in _RSYNC_CUT_OFF and not self.host.is_connected():
             raise ConnectionLostError(self.host)
         return not rsync.returncode
 
@@ -167,7 +168,7 @@ class _Known(NamedTuple):
     here: Signature | None = None
     there: Signature | None = None
     """None while it is being sent."""
-    origin: Literal["sent", "home", "aside"] = "sent"
+    origin: Literal["sent", "home", "aside", "home, then aside"] = "sent"
     """A result has come `home` to its own place, or `aside` into results-N."""
 
 
@@ -257,7 +258,7 @@ class Workspace:
         results = [name for name in known if known[name].origin != "sent" or _result_of(name, runs) in runs]
         rest = {name for name in results if _result_of(name, runs) in touched}
         for name in listed.keys() & (results if restores else rest):
-            if name in rest if known[name].origin == "aside" else not os.path.lexists(self.root / name):
+            if name in rest if "aside" in known[name].origin else not os.path.lexists(self.root / name):
                 names.add(name)
         if not names:
             return None
@@ -308,14 +309,15 @@ class Workspace:
         if to == self.root:
             self._known[name] = _Known(signature(to / name), there, "home")
         else:
-            self._known[name] = _Known(self._known.get(name, _Known()).here, there, "aside")
+            here, _, origin = self._known.get(name, _Known())
+            self._known[name] = _Known(here, there, "home, then aside" if "home" in origin else "aside")
 
     def _is_taken(self, name: str) -> bool:
         """Whether writing it would replace something of the user's."""
         path, known = self.root / name, self._known.get(name, _Known())
         if not os.path.lexists(path):
             return any(os.path.lexists(each) and not each.is_dir() for each in path.parents)
-        return not (known.origin == "home" and known.here == signature(path))
+        return not ("home" in known.origin and known.here == signature(path))
 
     def _save(self) -> None:
         write_text(self.record, json.dumps(self._known))

@@ -172,6 +172,9 @@ def test_a_result_that_goes_aside_is_whole_and_stays_on_the_machine(pair):
         pair.push()
         assert (files_in(pair.there), pair.pull()) == (before, None)
     assert (pair.here / "runs/a/log").read_text() == "mine"
+    (pair.here / "runs/a/log").unlink()
+    write(pair.there, "runs/a/newest")
+    assert (pair.pull(), files_in(pair.here / "runs/a")) == (pair.here, files_in(pair.there / "runs/a"))
 
 
 def test_an_input_that_is_written_again_alike_sends_nothing_aside(pair):
