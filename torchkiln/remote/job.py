@@ -81,6 +81,7 @@ while [ ! -s {JOB}/status ] && alive; do
 done
 show
 cat {JOB}/output >&2
+[ "$(stat -f -c %a .)" -gt 2500 ] || echo "warning: the machine's disk is full, so the log may be cut short." >&2
 """
 _RELEASE = f"""{_SHOW}
 waits=no

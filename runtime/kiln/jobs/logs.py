@@ -266,6 +266,8 @@ def detach(log: Path, *, marker_file: Path | None, words: str, as_json: bool = F
     if _is_the_container() and not job:
         fix = "remove --detach, and start the container with `docker run --detach`."
         raise InputError("--detach would stop this container, and the run with it.", fix)
+    if job and as_json:
+        raise InputError("--json does not go with --host.", "drop it, and read the run's summary.json once it is home.")
     if job and Path(os.path.relpath(log)).parts[0] == "..":
         fix = "set --out to a folder below the current one, such as runs/first."
         raise InputError(f"{log.parent} is outside the current folder, so its result could not come home.", fix)

@@ -188,6 +188,7 @@ class Shutdown:
             "the machine powers off once the result is at home" + (" or in the bucket" if self._settings.sync else "")
         )
         time.sleep(_SECONDS_TO_LOG)
+        (job / "spare").unlink(missing_ok=True)  # makes room on a full disk
         (job / "status").write_text(f"{outcome.status}\n")
         told_at = -math.inf
         while not (job / "home").exists():

@@ -1,6 +1,6 @@
 """`run --host` against a real sshd, which serves one connection on a pipe, with a home and a PATH of its own.
 
-The small matrix has no torch, so `train` is a stand-in. tests/runtime/jobs/test_remote_job.py has the real one's part.
+The small matrix has no torch, so `train` is a stand-in. test_remote_job.py has the real one's part.
 """
 
 import json

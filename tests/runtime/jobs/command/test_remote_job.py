@@ -52,8 +52,9 @@ def test_such_weights_are_named_without_a_shutdown_too(tmp_path):
     assert "model.pt, outside the folder that goes home" in (job.parent / "runs/work.log").read_text()
 
 
-def test_a_run_folder_that_would_not_go_home_is_refused(tmp_path):
-    _, train = start(tmp_path, "", "--out=../elsewhere")
+@pytest.mark.parametrize("flags", [["--out=../elsewhere"], ["--out=a", "--json"]])
+def test_a_result_that_would_not_reach_home_is_refused(tmp_path, flags):
+    _, train = start(tmp_path, "", *flags)
     assert (train.wait(), (tmp_path / "elsewhere").exists()) == (2, False)
 
 
