@@ -13,7 +13,8 @@ import tarfile
 import tomllib
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -68,6 +69,11 @@ class Indexes:
     torch: str | None = None
     """Only for cells whose torch comes from PyTorch's own index."""
     torch_flat: bool = False
+
+    @property
+    def is_one(self) -> bool:
+        """With several, uv's cache cannot stand in: offline, it would skip a private index that it has no copy of."""
+        return not self.extra.indexes and all(url.startswith("file:") for url in self.extra.find_links)
 
     @property
     def main_for_uv(self) -> str | None:
@@ -258,17 +264,38 @@ def uv_resolve(
     return _pins_in(pins)
 
 
+def uv_confirm(
+    requirements: Sequence[str], pins: Collection[str], target: Target, indexes: Indexes, folder: Path
+) -> list[str] | None:
+    """Like `uv_resolve` with no network, where constraints.txt has `pins` and those leave nothing to choose."""
+    options = ["--no-annotate", "-c", "constraints.txt", f"--only-binary={ALL_PACKAGES}", "--offline"]
+    if pins and indexes.is_one:
+        with suppress(ClientError):
+            found = _pins_in(_uv_compile(requirements, target, indexes, folder, "confirmed.txt", *options))
+            return found if set(found) <= set(pins) else None
+    return None
+
+
 def _pins_in(text: str) -> list[str]:
     """A wheel that was given by its URL is listed so."""
     by_url = (parse_wheel_filename(unquote(name)) for name in re.findall(r"(?m)^[\w.-]+ @ \S*/(\S+\.whl)", text))
     return [*re.findall(r"(?m)^[\w.-]+==\S+", text), *(f"{name}=={version}" for name, version, _, _ in by_url)]
 
 
-def list_wheels(pins: Sequence[str], target: Target, indexes: Indexes, folder: Path) -> list[dict[str, Any]]:
+def list_wheels(
+    pins: Sequence[str], target: Target, indexes: Indexes, folder: Path, *, just_resolved: bool = False
+) -> list[dict[str, Any]]:
     """The `packages` of a pylock.toml: the files that the index has for each pin."""
+
+    def packages(*more: str) -> list[dict[str, Any]]:
+        pylock = _uv_compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", *options, *more)
+        return tomllib.loads(pylock).get("packages", [])
+
     options = ["--no-build-isolation", f"--python={folder}/bare"] if (folder / "bare").exists() else ["--no-build"]
-    pylock = _uv_compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", *options)
-    return tomllib.loads(pylock).get("packages", [])
+    if just_resolved and indexes.is_one:  # or uv would ask most mirrors for each page again
+        with suppress(ClientError):
+            return packages("--offline")
+    return packages()
 
 
 def compatible_files(package: dict[str, Any], target: Target) -> dict[str, dict[str, Any]]:

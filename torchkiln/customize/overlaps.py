@@ -92,7 +92,7 @@ def _listings(wheels: Sequence[Wheel], fetcher: Fetcher, target: Target) -> dict
 
     def from_index(indexes: Indexes) -> None:
         with store.scratch() as folder, session_for(indexes) as session, ThreadPoolExecutor(_PARALLEL_READS) as pool:
-            packages = list_wheels([wheel.pin for wheel in remote], target, indexes, folder)
+            packages = list_wheels([wheel.pin for wheel in remote], target, indexes, folder, just_resolved=True)
             files = {name: file for each in packages for name, file in compatible_files(each, target).items()}
             known = [wheel for wheel in remote if wheel.filename in files]
             list(pool.map(lambda wheel: read_remote(wheel, files[wheel.filename], session), known))

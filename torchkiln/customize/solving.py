@@ -4,6 +4,7 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -181,7 +182,7 @@ class Solver:
         paths = (self.source_wheels.folders.find(wheel.filename) for wheel in direct)
         named_files = zip(direct, self.file.direct, filter(None, paths), strict=True)
         self._direct = {wheel: f"{wheel.name}{each.extras} @ {path.as_uri()}" for wheel, each, path in named_files}
-        self._kept = {wheel.pin for wheel in keep}
+        self._kept, self._held = {wheel.pin for wheel in keep}, held
         wanted = [str(without_cuda_suffix(line.requirement, cell)) for line in self.file.lines]
         wanted += [*self._direct.values(), *(wheel.pin for wheel in fixed if wheel.name in cell.torch_pins)]
         limits = (*file_constraints(self.file, cell), *cell.constraints, *(wheel.pin for wheel in fixed), *held)
@@ -308,16 +309,24 @@ class Solver:
                 *cell_wheels,
                 *self._direct,
             ]
-            locker = self.locker
-            return resolve_wheels(now, files, locker.mirrors, locker.store, locker.resolver, tuple(only_binary)).entries
+            how = (self.locker.mirrors, self.locker.store, self.locker.resolver, tuple(only_binary), self._held)
+            return resolve_wheels(now, files, *how).entries
 
+        pinned = {line.name for line in self.file.lines if is_pinned(line.requirement)}
+        takes_source = builds and not self.file.prefer_binary and ALL_PACKAGES not in self.file.only_binary
+        early: list[Future[Sequence[Wheel]]] = []
         # Wheels first: on a conflict, the resolver would backtrack through every old source distribution.
         try:
-            entries = attempt([ALL_PACKAGES])
+            with ThreadPoolExecutor() as pool:
+                # A new package is sure to need the other two resolutions, and each mostly waits for the index.
+                if {line.name for line in self.file.lines} - pinned - {wheel.name for wheel in preferred}:
+                    pool.submit(lambda: self._alone)
+                    if takes_source and self.locker.resolver == "uv":
+                        early.append(pool.submit(attempt, self.file.only_binary))
+                entries = attempt([ALL_PACKAGES])
             self._require_no_far_fallback(wheel.pin for wheel in entries)
-            pinned = {line.name for line in self.file.lines if is_pinned(line.requirement)}
             is_settled = {each.pin for each in entries if each.name not in pinned} <= {each.pin for each in preferred}
-            if not builds or is_settled or self.file.prefer_binary or ALL_PACKAGES in self.file.only_binary:
+            if is_settled or not takes_source:
                 return entries
         except UnsatisfiableError as error:
             if not builds or not re.search(_NO_WHEEL_OUTPUT, error.output):
@@ -325,7 +334,7 @@ class Solver:
         counts = Counter[str]()
         while True:
             try:
-                entries = attempt(self.file.only_binary)
+                entries = early.pop().result() if early else attempt(self.file.only_binary)
                 self._require_no_far_fallback(wheel.pin for wheel in entries)
                 return entries
             except SourceOnlyError as error:

@@ -28,6 +28,7 @@ from torchkiln.clients.pypi import (
     pip_download,
     pip_tools_python,
     pip_tools_resolve,
+    uv_confirm,
     uv_resolve,
 )
 from torchkiln.clients.store import Store
@@ -160,9 +161,11 @@ def resolve_wheels(
     store: Store,
     resolver: Resolver = "uv",
     only_binary: Sequence[str] = (ALL_PACKAGES,),
+    held: Collection[str] = (),
 ) -> Lock[Wheel]:
     """The wheels in `keep` stay, file and hash, wherever their versions still fit.
 
+    `held` are those of the request's constraints that this command has just resolved.
     For a package outside `only_binary`, this may raise SourceOnlyError.
     """
     kept = {wheel.pin: wheel for wheel in keep}
@@ -171,7 +174,7 @@ def resolve_wheels(
     def files_of(pins: list[str], indexes: Indexes, folder: Path) -> tuple[list[Wheel], list[dict[str, Any]]]:
         wheels = [kept[pin] for pin in pins if pin in kept and target.rank(kept[pin].filename) is not None]
         new = sorted(set(pins) - {wheel.pin for wheel in wheels})
-        packages = list_wheels(new, target, indexes, folder) if new else []
+        packages = list_wheels(new, target, indexes, folder, just_resolved=True) if new else []
         sources = [f"{each['name']}=={each['version']}" for each in packages if not compatible_files(each, target)]
         if sources and ALL_PACKAGES not in only_binary:
             raise SourceOnlyError(sources)
@@ -188,7 +191,9 @@ def resolve_wheels(
                 python = pip_tools_python(target.python, indexes, mirrors.addresses("conda")[0], store)
                 pins = pip_tools_resolve(wanted, python, indexes, folder)
             else:
-                pins = uv_resolve(wanted, target, indexes, folder, only_binary)
+                pins = uv_confirm(wanted, held, target, indexes, folder) or uv_resolve(
+                    wanted, target, indexes, folder, only_binary
+                )
             wheels, packages = files_of(pins, indexes, folder)
         return (*wheels, *(_best_wheel(package, target, indexes, store) for package in packages))
 
