@@ -71,10 +71,10 @@ def _git() -> dict[str, Any] | None:
     except (OSError, subprocess.SubprocessError):
         return {"commit": commit, "diff": None} if (commit := _head()) else None
     commit, _, diff = state.decode(errors="replace").partition("\n")
-    kept = "".join(each for each in _by_file(diff) if not _is_of_credentials(each))[:_LONGEST_DIFF]
+    kept = _shortened([each.partition("\n")[0] + "\n" if _is_of_credentials(each) else each for each in _by_file(diff)])
     found = [secret for each in _by_file(kept) for secret in secrets_in_source(each, is_python=_is_of_python(each))]
     shown = Secrets([], os.environ, known=found).hide_in(kept) if kept else ""
-    is_whole = shown == diff and not re.search("\ufffd|^Binary files ", diff, re.MULTILINE)
+    is_whole = shown == diff and not re.search("\ufffd|^Binary files |^[+]Subproject commit ", diff, re.MULTILINE)
     return {"commit": commit, "diff": shown, "diff_is_whole": is_whole}
 
 
@@ -87,6 +87,16 @@ def _run_git(*words: str) -> bytes:
 
 def _by_file(diff: str) -> list[str]:
     return re.split(r"(?m)^(?=diff --git )", diff)
+
+
+def _shortened(diffs: list[str]) -> str:
+    """The longest go first, so that a notebook's output does not push out a script. A header has the file's hash."""
+    excess = sum(map(len, diffs)) - _LONGEST_DIFF
+    for number in sorted(range(len(diffs)), key=lambda number: -len(diffs[number])):
+        if excess > 0:
+            header = re.split(r"(?m)^(?=--- )", diffs[number], maxsplit=1)[0]
+            excess, diffs[number] = excess - len(diffs[number]) + len(header), header
+    return "".join(diffs)[:_LONGEST_DIFF]
 
 
 def _is_of_python(diff: str) -> bool:

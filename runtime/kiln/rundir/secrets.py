@@ -39,6 +39,9 @@ _ASSIGNED_IN_PYTHON = re.compile(
     r"""[\s+]*(?:default=)?[rb]?(?P<quote>["'])(?P<value>.*?)(?P=quote))"""
 )
 """As in `KEY: str = "…"`, `os.environ["KEY"] = "…"` and `os.getenv("KEY", "…")`."""
+_SECRET_WORD = r"(?i:(?<![a-z])(?:(?:api)?(?:key|token)|secrets?|passw(?:or)?d|credentials?|auth|login)(?![a-z]))"
+_NEAR_A_SECRET_WORD = re.compile(rf"{_SECRET_WORD}(?=(.{{0,200}}(?:\n.{{0,200}})?))")
+_KEY_SHAPED = re.compile(r"(?i:(revision|commit|sha\d*|hash|md5|checksum)\W{1,5})?(?<![A-Za-z\d])([A-Za-z\d]{20,})")
 _PREFIXES = ("hf_", "sk-", "ghp_", "gho_", "ghs_", "github_pat_", "wandb_v1_")
 _WITH_PREFIX = rf"\b((?:{'|'.join(_PREFIXES)})(?=[\w-]*[A-Z]|\w*[a-z0-9]{{30}})[\w-]{{30,}})"
 _IN_URL = r"://[^/\s:@]*:([^/\s]+)@"
@@ -172,15 +175,20 @@ class Secrets:
 
 
 def secrets_in_source(text: str, *, is_python: bool) -> list[_Secret]:
-    """Where `key=lambda`, `token=args.token` and `key: image` are code. In Python, only a string or a comment is one."""
+    """`key=lambda`, `token=args.token` and `key: image` are code. In Python, only strings and comments count."""
     pieces = ["".join(each) for each in _STRING_OR_COMMENT.findall(text)] if is_python else [text]
     found = [secret for piece in pieces for secret in _secrets_in(piece, "-c")]
     # A string may span lines.
     found += [each for each in _secrets_in(text, "-c") if not each.name or _CREDENTIAL.fullmatch(each.value)]
-    for each in _ASSIGNED_IN_PYTHON.finditer(text):
+    for each in _ASSIGNED_IN_PYTHON.finditer(text.replace('\\"', '"')):  # a notebook escapes its quotes
         secret = _Secret(each["name"], each["value"])
         if _is_secret(*secret) and (secret.is_distinctive or not each["argument"]):
             found.append(secret)
+    # However it is spelled: what looks like a key, soon after a word for one or in a file that is named so.
+    is_of_secrets = not is_python and re.search(_SECRET_WORD, text.partition("\n")[0])
+    for piece in [text] if is_of_secrets else _NEAR_A_SECRET_WORD.findall(text):
+        shaped = (value for label, value in _KEY_SHAPED.findall(piece) if not label)
+        found += [_Secret("", value) for value in shaped if len(re.findall(r"\d+[A-Za-z]", value)) > 2]
     return [each for each in found if each.is_certain or each.is_distinctive]
 
 

@@ -54,6 +54,11 @@ def test_secrets_stay_out_of_the_diff(repository):
         ("train.py", 'wandb.login(\n    key="{}",\n)'),
         ("train.py", 'os.system("wandb login {}")'),
         ("train.py", 'CONFIG = """\napi_key: {}\n"""'),
+        ("train.py", 'api_key = os.getenv("KEY") or "{}"'),
+        ("train.ipynb", r'"wandb.login(key=\"{}\")\n",'),
+        ("Dockerfile", "ENV WANDB_API_KEY {}"),
+        ("job.yaml", "- name: WANDB_API_KEY\n  value: {}"),
+        ("secrets.yaml", "a: 1\nb: 2\nwandb: {}"),
         ("config.yaml", "token: {}"),
         ("server.key", "-----BEGIN PRIVATE KEY-----\n{}\n-----END PRIVATE KEY-----"),
     ],
@@ -68,6 +73,7 @@ def test_code_that_only_names_a_key_is_kept_whole(repository):
     code = (
         'sorted(rows, key=lambda row: row.loss)\nload(token=args.token, key="loss")\napi_key = os.environ["API_KEY"]\n'
     )
+    code += f'Wav2Vec2ForSequenceClassification.load(token=True, revision="{"0a1b" * 10}")\n'
     (repository / "train.py").write_text(code)
     (repository / "config.yaml").write_text("key: image\n")
     git("add", "config.yaml")
@@ -100,3 +106,12 @@ def test_in_an_image_only_the_packages_on_top_are_listed(tmp_path, monkeypatch):
     rows = rows_of(describe_environment((), None))
     assert (rows["image"], rows["lock"]) == ("lab:1 (sha256:12)", "abc")
     assert rows["packages on top"] == f"numpy {installed['numpy']}"
+
+
+def test_a_long_diff_does_not_push_out_a_short_one(repository):
+    (repository / "analysis.ipynb").write_text("output\n" * 50_000)
+    (repository / "train.py").write_text("lr = 2\n")
+    git("add", ".")
+    found = describe_environment((), None)
+    assert ("+lr = 2" in found["git"]["diff"], found["git"]["diff_is_whole"]) == (True, False)
+    assert rows_of(found)["uncommitted changes"].startswith("analysis.ipynb, train.py")
