@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import zstandard
 
@@ -16,7 +17,7 @@ from torchkiln.clients import daemon, process
 from torchkiln.clients.registry import Crane
 from torchkiln.customize.repository import checkout_of
 from torchkiln.errors import InputError, MachineError
-from torchkiln.files import sha256_json, tar_member
+from torchkiln.files import read_text, sha256_json, tar_member
 from torchkiln.image.builder import Builder
 from torchkiln.image.layer_stack import HISTORY_PREFIX, LayerStack
 from torchkiln.image.oci import BlobCache, export_layers
@@ -36,7 +37,7 @@ class Contents:
     packages: Packages
     layers: Mapping[str, tuple[str, Callable[[], int]]]
     """The name and the compressed size, by what identifies a layer. A size may take work."""
-    is_built: bool
+    kind: Literal["a lock", "a revision or folder", "an image"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Difference:
 
 
 def compare(before: Contents, after: Contents) -> Difference:
+    if before.kind != after.kind:
+        raise InputError(f"{before.kind} cannot be compared with {after.kind}.", "name two of one kind.")
     changes = []
     for key in sorted(before.packages | after.packages):
         old, new = before.packages.get(key), after.packages.get(key)
@@ -63,12 +66,9 @@ def compare(before: Contents, after: Contents) -> Difference:
             is_rebuilt = old and new and old[0] == new[0]
             versions = (each and each[0] + (f" ({each[1][:8]})" if is_rebuilt else "") for each in (old, new))
             changes.append(PackageChange(*key, *versions))
-    if before.is_built == after.is_built:
-        missing = [layer for identity, layer in after.layers.items() if identity not in before.layers]
-        return Difference(
-            changes, [name for name, _ in missing], sum(size() for _, size in missing), not after.is_built
-        )
-    raise InputError("an image can only be compared with an image.", "build the other one, or compare two revisions.")
+    missing = [layer for identity, layer in after.layers.items() if identity not in before.layers]
+    names, total = [name for name, _ in missing], sum(size() for _, size in missing)
+    return Difference(changes, names, total, is_estimate=after.kind != "an image")
 
 
 def read_contents(name: str, builder: Builder, cell: str | None, flavor: str) -> Contents:
@@ -100,6 +100,9 @@ def _packages(entries: Iterable[Entry]) -> Packages:
 
 def _of_lock(path: Path, project: Project) -> Contents:
     """A layer is about as large as the downloads in it."""
+    if "\n# inputs: " not in read_text(path):
+        fix = "name a file in lockfiles/ or NAME.locks/, or compare two revisions: torchkiln diff HEAD~1"
+        raise InputError(f"{path} is not one of torchkiln's locks.", fix)
     failures = []
     for kind in _KINDS:
         try:
@@ -115,7 +118,7 @@ def _of_lock(path: Path, project: Project) -> Contents:
             sha256_json(sorted(each.sha256 for each in group)): (name, partial(sum, [each.size for each in group]))
             for name, group in groups.items()
         }
-        return Contents(_packages(entries), layers, is_built=False)
+        return Contents(_packages(entries), layers, "a lock")
     raise failures[0]
 
 
@@ -128,7 +131,7 @@ def _of_project(builder: Builder, cell: str | None, flavor: str) -> Contents:
         return own + sum(entry.size for entry in set(stage.downloads) - tools)
 
     layers = {each.digest: (each.name.removesuffix("-stage"), partial(size, each)) for each in recipe.final_step.stages}
-    return Contents(_packages(recipe.contents), layers, is_built=False)
+    return Contents(_packages(recipe.contents), layers, "a revision or folder")
 
 
 def _of_sbom(image: str, sbom: bytes | None) -> Packages:
@@ -153,7 +156,7 @@ def _of_local_image(name: str, builder: Builder) -> Contents:
         return blob.path.stat().st_size
 
     layers = {diff_id: (image.names[number], partial(size, number)) for number, diff_id in enumerate(image.layers)}
-    return Contents(_of_sbom(name, read_sbom(name)), layers, is_built=True)
+    return Contents(_of_sbom(name, read_sbom(name)), layers, "an image")
 
 
 def _of_pushed_image(reference: str, crane: Crane) -> Contents:
@@ -161,7 +164,7 @@ def _of_pushed_image(reference: str, crane: Crane) -> Contents:
     blobs, config = json.loads(crane.manifest(reference)).get("layers", ()), json.loads(crane.config(reference))
     names = [each.get("created_by", "") for each in config.get("history", ()) if not each.get("empty_layer")]
     if not blobs or not names or not names[-1].startswith(HISTORY_PREFIX):
-        return Contents(_of_sbom(reference, None), {}, is_built=True)
+        return Contents(_of_sbom(reference, None), {}, "an image")
     last = crane.blob(f"{re.sub(r'(:[^/@]*)?(@.*)?$', '', reference, count=1)}@{blobs[-1]['digest']}")
     if "zstd" in blobs[-1]["mediaType"]:
         last = zstandard.ZstdDecompressor().stream_reader(last, read_across_frames=True).read()
@@ -171,4 +174,4 @@ def _of_pushed_image(reference: str, crane: Crane) -> Contents:
         diff_id: (name.removeprefix(HISTORY_PREFIX), partial(int, blob["size"]))
         for diff_id, name, blob in zip(config["rootfs"]["diff_ids"], names, blobs, strict=True)
     }
-    return Contents(_of_sbom(reference, sbom), layers, is_built=True)
+    return Contents(_of_sbom(reference, sbom), layers, "an image")

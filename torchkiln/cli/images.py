@@ -308,8 +308,8 @@ def diff(
     if found.packages:
         print_rows(list(map(asdict, found.packages)), ("kind", "name", "old", "new"), as_json=False)
     about = "about " if found.is_estimate else ""
-    layers = f" in {len(found.layers)} layers: {', '.join(found.layers)}" if found.layers else ""
-    print(f"{len(found.packages)} packages differ. To pull: {about}{progress.size(found.bytes_to_pull)}{layers}.")
+    layers = f", for {', '.join(found.layers)}" if found.layers else ""
+    print(f"Packages that differ: {len(found.packages)}. To pull: {about}{progress.size(found.bytes_to_pull)}{layers}.")
 
 
 def prune(
