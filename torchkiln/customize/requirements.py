@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from torchkiln import progress
-from torchkiln.clients.pypi import ExtraSources, SourceOnlyError, indexes_for
+from torchkiln.clients.pypi import ExtraSources, SourceOnlyError, indexes_for, is_pytorch_index
 from torchkiln.customize.conda_packages import with_conda_mapped
 from torchkiln.customize.project_files import read_requirements
 from torchkiln.customize.requirements_file import RequirementsFile
@@ -30,7 +30,7 @@ from torchkiln.customize.solving import (
     without_cuda_suffix,
 )
 from torchkiln.customize.source_wheels import COMMITTED, Source, SourceTree, SourceWheels, WheelFolders, source_digest
-from torchkiln.errors import BuilderError, InputError
+from torchkiln.errors import BuilderError
 from torchkiln.files import sha256_json
 from torchkiln.lock.locker import Locker, UnsatisfiableError
 from torchkiln.lock.requests import (
@@ -43,7 +43,6 @@ from torchkiln.lock.requests import (
     read_existing,
 )
 from torchkiln.lockfile import Lock, Wheel
-from torchkiln.matrix.mirrors import PYTORCH_INDEX
 from torchkiln.matrix.model import BASE_FLAVOR, Cell, Image
 from torchkiln.matrix.project import BUILT_IN_ROOT, Project
 
@@ -54,7 +53,7 @@ _CONDA_KEY, _SKIPPED = "conda", "-"
 def sources_of(file: RequirementsFile, image: Image) -> ExtraSources:
     def others(urls: list[str]) -> tuple[str, ...]:
         # torch comes from where the cell and the mirror profile say.
-        return tuple(url for url in urls if not url.startswith(PYTORCH_INDEX.removesuffix("/{cuda}")))
+        return tuple(url for url in urls if not is_pytorch_index(url))
 
     return ExtraSources(
         (*image.indexes, *others(file.extra_indexes)),
@@ -143,7 +142,7 @@ class Requirements:
             try:
                 lock = self._solve(locks, keep, locker, build)
             except UnsatisfiableError as error:
-                raise InputError(error.cause, self._suggest_fix(locks, locker, error)) from None
+                raise UnsatisfiableError(error.cause, self._suggest_fix(locks, locker, error)) from None
             self._report_changed_pins(locks, lock)
             return lock
 

@@ -24,7 +24,7 @@ from torchkiln.customize.requirements_file import RequirementLine, RequirementsF
 from torchkiln.customize.source_wheels import Source, SourceWheels
 from torchkiln.errors import InputError
 from torchkiln.fetch import Fetcher
-from torchkiln.lock.locker import Locker, UnsatisfiableError, resolve_wheels
+from torchkiln.lock.locker import FAR_RELEASES, Locker, UnsatisfiableError, resolve_wheels
 from torchkiln.lock.requests import ImageLocks, WheelRequest, wheels_request
 from torchkiln.lockfile import Lock, Wheel
 from torchkiln.matrix.model import Cell, Platform
@@ -42,8 +42,7 @@ _WITH_TORCH = (
 _NO_WHEEL_OUTPUT = r"no usable wheels|no wheels with a matching|Wheels are required"
 _WITHOUT_WHEELS = r"Wheels are required for `([\w.-]+)`|([\w.-]+)[=<>~!][^ ]* (?:has|have) no (?:usable )?wheels"
 _MAX_SOURCE_BUILDS = 3
-_FAR_RELEASES = 4
-"""Of the minor version."""
+_FAR_MAJORS = 2
 
 
 def applies(marker: Marker | str | None, python: str, platform: Platform, extra: str = "") -> bool:
@@ -246,7 +245,7 @@ class Solver:
             if not (torch := self._other_torch_for(f"{name}=={newest}")):
                 continue
             needs = f"{name} {newest} needs torch {torch}, and {cell.name} has torch {cell.torch}"
-            if newest.major == Version(version).major and newest.minor - Version(version).minor < _FAR_RELEASES:
+            if newest.major == Version(version).major and newest.minor - Version(version).minor < FAR_RELEASES:
                 progress.note_once(f"{needs}, so it gets {name} {version}")
                 continue
             error = OtherTorchError(f"{needs}.\nThe newest that accepts this torch is {name}=={version}.", "")
@@ -281,19 +280,25 @@ class Solver:
         preferred = [*(wheel for wheel in (*keep, *locks.flavor_wheels.entries) if wheel.name not in taken), *chosen]
         held = (*request.constraints, *(wheel.pin for wheel in chosen if wheel.name in named))
         # Left to itself, the resolver would rather take a library back by years than move a second one by a month.
-        others = (wheel for wheel in locks.flavor_wheels.entries if wheel.name not in taken)
-        floors = [f"{wheel.name}>={major}" for wheel in others if 0 < (major := Version(wheel.version).major) < 100]
-        for constraints in ((*held, *floors), held, request.constraints):
+        majors = {each.name: Version(each.version).major for each in locks.flavor_wheels.entries}
+        majors = {name: major for name, major in majors.items() if name not in taken}
+        floors = [f"{name}>={major}" for name, major in majors.items() if 0 < major < 100]
+        # A release from before a library capped its dependencies fits any pin, and then breaks those that import it.
+        lowest = [f"{name}>={major - _FAR_MAJORS}" for name, major in majors.items() if _FAR_MAJORS < major < 10]
+        for constraints in ((*held, *floors), (*held, *lowest), (*request.constraints, *lowest)):
             with suppress(UnsatisfiableError):
                 return self._resolve(replace(request, constraints=constraints), preferred, builds=False)
         # The user's pins matter more than a library that the image offers.
-        needed, fitting = replace(request, requirements=own), chosen
-        for text in sorted(set(whole) - set(own), key=lambda text: (text in optional, text)):
-            with suppress(UnsatisfiableError):
-                more = replace(needed, requirements=(*needed.requirements, text))
+        needed, fitting = replace(request, requirements=own, constraints=(*held, *lowest)), chosen
+        batches = [sorted(set(whole) - set(own), key=lambda text: (text in optional, text))]
+        while batches:
+            more = replace(needed, requirements=(*needed.requirements, *(batch := batches.pop())))
+            try:
                 needed, fitting = more, self._resolve(more, preferred, builds=False)
+            except UnsatisfiableError:
+                batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]] if len(batch) > 1 else []
         if lost := sorted(set(whole) - set(needed.requirements)):
-            progress.warn(f"the image leaves out {', '.join(lost)}, since no version fits your pins.")
+            progress.warn(f"the image leaves out {', '.join(lost)}, since no recent version fits your pins.")
         return fitting
 
     def _resolve(self, request: WheelRequest, preferred: Sequence[Wheel], *, builds: bool = True) -> Sequence[Wheel]:

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from debian.debfile import DebFile
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
 
 from torchkiln import progress
 from torchkiln.clients import apt, conda, daemon
@@ -42,6 +43,8 @@ from torchkiln.matrix.project import BUILT_IN_ROOT, host_platform
 
 # usr-is-merged keeps out usrmerge and its Perl; the seed is laid out merged from the start.
 _SEED = ("?essential", "apt", "mawk", "?exact-name(usr-is-merged)")
+FAR_RELEASES = 4
+"""No package falls back by so many minor versions unasked."""
 Resolver = Literal["uv", "pip-tools"]
 
 
@@ -226,6 +229,10 @@ def _best_wheel(package: dict[str, Any], target: Target, indexes: Indexes, store
     return Wheel.named(filename, size, sha256)
 
 
+def _recent(version: Version) -> str:
+    return f"{version.major}.{max(0, version.minor - FAR_RELEASES + 1)}"
+
+
 @dataclass(frozen=True)
 class PinChange:
     lock: Path
@@ -253,8 +260,14 @@ class Locker:
             upgrading = {entry.name for entry in old.entries if self._should_upgrade(entry.name)} if old else set()
             if lock is None or not request.matches(lock) or upgrading:
                 keep = [entry for entry in old.entries if entry.name not in upgrading] if old else []
-                with progress.task(f"lock {request.path.parent.name}/{request.path.stem}"):
-                    lock = resolve(keep) if resolve else self._resolve(request, keep)
+                try:
+                    with progress.task(f"lock {request.path.parent.name}/{request.path.stem}"):
+                        lock = resolve(keep) if resolve else self._resolve(request, keep)
+                except UnsatisfiableError as error:
+                    if not any(self._upgrades.get(name) for name in upgrading):
+                        raise
+                    fix = "check the versions of --upgrade-package. If another package must go back, name it there too."
+                    raise InputError(error.cause, fix) from None
                 write_lock(request.path, lock)
                 if old:
                     self._record(request.path, old, lock)
@@ -292,8 +305,26 @@ class Locker:
 
     def with_upgrade_limits(self, request: WheelRequest) -> WheelRequest:
         """The versions that were asked for hold in this resolution, and then as any pin does."""
-        limits = (f"{name}{versions}" for name, versions in self._upgrades.items() if versions)
-        return replace(request, constraints=(*request.constraints, *limits))
+        limits = [f"{name}{versions}" for name, versions in self._upgrades.items() if versions]
+        if not (limits and (old := read_existing(request)) and (raised := self._raised(old))):
+            return replace(request, constraints=(*request.constraints, *limits))
+        # Or the resolver would shed the package, or its cap, by taking those that need it back by years.
+        others = {each.name: Version(each.version) for each in old.entries if each.name not in self._upgrades}
+        limits += [f"{name}>={_recent(version)}" for name, version in others.items() if not version.is_prerelease]
+        return replace(
+            request, requirements=(*request.requirements, *raised), constraints=(*request.constraints, *limits)
+        )
+
+    def _raised(self, lock: Lock[Wheel]) -> list[str]:
+        """Its packages of which a later version is asked for."""
+        return [
+            wheel.name
+            for wheel in lock.entries
+            for each in self._upgrades.get(wheel.name, ())
+            if each.operator in (">=", ">", "==", "~=")
+            and not each.contains(wheel.version, prereleases=True)
+            and Version(wheel.version) <= Version(each.version.removesuffix(".*"))
+        ]
 
     def _should_upgrade(self, name: str) -> bool:
         return self.upgrade_all or canonicalize_name(name) in self._upgrades

@@ -110,6 +110,30 @@ def test_a_fix_is_locked_as_it_is_announced(small):
     assert small("lock", NEW, "-P", "helper>=2", "--json").json()[0]["new"] == "2.0"
 
 
+def test_a_fix_takes_no_other_package_back_by_years(small):
+    small.publish("client", "2.1")
+    small.publish("client", "2.30", requires=["wire<3"])
+    small.publish("wire", "2.0")
+    lock(small, "client").ok()
+    lock(small, "client", "-P", "wire>=3").refused(2, "wire>=3", "--upgrade-package")
+    small.publish("wire", "3.0")
+    lock(small, "client", "-P", "wire>=3").refused(2, "wire<3")
+    assert locked(small)["client"].version == "2.30"
+    small.publish("client", "2.31", requires=["wire"])
+    lock(small, "client", "-P", "wire>=3").ok()
+    assert [locked(small)[name].version for name in ("client", "wire")] == ["2.31", "3.0"]
+
+
+def test_a_library_of_the_image_is_left_out_rather_than_taken_back_by_years(small):
+    small.publish("tables", "1.0", requires=["disk"])
+    small.publish("tables", "5.0", requires=["disk<2"])
+    small.publish("disk", "1.0")
+    small.publish("disk", "2.0")
+    small.edit('["tiny"]', '["tables", "tiny"]')
+    assert "leaves out tables," in lock(small, "disk==2.0").ok().err
+    assert ("tables" in locked(small), "tiny" in locked(small)) == (False, True)
+
+
 def test_the_projects_own_package_is_linked_and_an_edit_keeps_the_lock(small, tmp_path):
     project = (
         '[project]\nname = "my-lab"\nversion = "1"\ndependencies = ["tiny"]\n[project.scripts]\ngo = "my_lab:go"\n'
@@ -183,6 +207,9 @@ def test_two_revisions_differ_in_their_packages_and_layers(small):
         == [{"kind": "pypi", "name": "helper", "old": "1.0", "new": "2.0"}]
     )
     assert (by_revision["layers"], by_file["layers"]) == (["libraries", "runtime"], ["libraries"])
+    small("diff", "old.txt").refused(2, "a lock cannot be compared with a revision")
+    small.write("uv.lock", "version = 1\n")
+    assert "delete" not in small("diff", "uv.lock", "uv.lock").refused(2, "not one of torchkiln's locks").err
     small("diff", "no-such-thing").refused(2, "no file, git revision or image")
 
 
