@@ -26,7 +26,7 @@ from torchkiln.cli.options import (
 from torchkiln.clients.store import Store
 from torchkiln.customize.cells import PYTHONS, CellMaker
 from torchkiln.customize.project_files import find_requirements
-from torchkiln.customize.repository import WORKFLOW, add_cell, init_matrix, write_workflow
+from torchkiln.customize.repository import WORKFLOW, add_cell, init_matrix, show_to_git, write_workflow
 from torchkiln.customize.requirements import Requirements
 from torchkiln.errors import BuilderError, InputError
 from torchkiln.image.builder import Builder, WheelBuilder
@@ -123,7 +123,9 @@ def init(
         write_workflow(root)
     print(f"Wrote {root / MATRIX_FILE}, for {requirements or 'no requirements of your own'}.")
     _describe(project.matrix.cell())
-    locks = f"{custom.folder.relative_to(root)}/, " if (custom := Requirements.of(project, None)) else ""
+    custom = Requirements.of(project, None)
+    show_to_git(root, custom.folder if custom else None)
+    locks = f"{custom.folder.relative_to(root)}/, " if custom else ""
     print(f"Next, in that folder: `torchkiln run -- train SCRIPT.py`. Then commit {locks}images/ and lockfiles/.")
 
 

@@ -101,6 +101,15 @@ def indexes_for(mirrors: Mirrors, extra: ExtraSources, cell: Cell | None) -> lis
 
 
 @functools.cache
+def public_index() -> str:
+    return str(unearth.PackageFinder().sources[0]["url"]).rstrip("/")
+
+
+def is_pytorch_index(url: str) -> bool:
+    return url.startswith(PYTORCH_INDEX.removesuffix("/{cuda}"))
+
+
+@functools.cache
 def configured_index() -> str | None:
     """The index that this machine's pip is set to. uv does not read pip's configuration."""
     listing = subprocess.run([*_PIP, "config", "list"], capture_output=True, text=True).stdout
@@ -373,7 +382,7 @@ def download_source(source: str, hashes: Sequence[str], indexes: Indexes, to: Pa
 def _index_urls(indexes: Indexes) -> list[str]:
     """The indexes that uv resolved from, in uv's order."""
     urls = [*(indexes.extra.indexes or os.environ.get("UV_INDEX", "").split())]
-    urls.append(indexes.main_for_uv or unearth.PackageFinder().sources[0]["url"])
+    urls.append(indexes.main_for_uv or public_index())
     return [re.sub(r"^[\w-]+=", "", url) for url in urls]
 
 

@@ -188,7 +188,9 @@ class CellMaker:
             return False
 
         if Version(python) >= OLDEST_RUNTIME_PYTHON and (cell := next(filter(fits, self._preferred()), None)):
-            return cell.model_copy(update={"python": python})
+            # Another Python needs new locks, which like a new cell's are for this machine's platform.
+            is_for_both = python == cell.python or host_platform() == "aarch64"
+            return cell.model_copy(update={"python": python} | ({} if is_for_both else {"architectures_aarch64": ()}))
         arguments, platforms = (pins["torch"], pins["torchvision"], python), (host_platform(),)
         try:
             cell = self.derive(*arguments, cuda, platforms)

@@ -25,6 +25,7 @@ _WHEELS = {
     "matplotlib-base": "matplotlib",
     "numpy-base": "numpy",
     "seaborn-base": "seaborn",
+    "pytorch-cluster": "torch-cluster",
     "pyg": "torch-geometric",
     "pytorch_geometric": "torch-geometric",
     "pytorch-scatter": "torch-scatter",
@@ -39,7 +40,7 @@ _WHEELS = {
 }
 """Where the names differ."""
 _IN_THE_IMAGE = re.compile(
-    r"_.*|python_abi|pip|setuptools|wheel|cuda.*|cudnn|nccl|pytorch-(cuda|mutex)|torchtriton|cpuonly|(no)?mkl.*"
+    r"_.*|python_abi|pip|setuptools|wheel|cuda(?!-python).*|cudnn|nccl|pytorch-(cuda|mutex)|torchtriton|cpuonly|(no)?mkl.*"
     r"|(open)?blas|.*openmp.*|g(cc|xx).*|.*-compiler|ld_impl.*|sysroot.*|ca-certificates|openssl|ncurses|readline"
     r"|sqlite|tk|xz|zlib|bzip2|tzdata|vc\d*(_runtime)?|vs\d+_runtime|ucrt|win((32)?_.*|certstore|pty)|pywin(32|pty).*"
 )

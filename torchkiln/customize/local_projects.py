@@ -23,7 +23,14 @@ from torchkiln.matrix.table import read_toml
 
 COMPILED_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".f90"}
 WORKSPACE_VARIABLE = "TORCHKILN_WORKSPACE"
-_SOURCE_SUFFIXES = COMPILED_SUFFIXES | {".py", ".h", ".hpp", ".cuh", ".rs", ".toml", ".cfg", ".cmake"}
+OUR_FILES = re.compile(
+    r"images/(matrix\.toml|(expected|digests)\.json|\d[^/]*/(Dockerfile\.[^/]+|run\.json))|sbom/.*\.cdx\.json"
+    r"|(lockfiles|.*\.locks)/.*|\.github/workflows/torchkiln\.yml"
+)
+"""They are committed after the lock and the build, and must change neither."""
+_HEADER_SUFFIXES = {".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".pxd", ".pxi"}
+_SOURCE_SUFFIXES = COMPILED_SUFFIXES | _HEADER_SUFFIXES | {".py", ".rs", ".toml", ".cfg", ".cmake", ".in"}
+_SOURCE_NAMES = ("CMakeLists.txt", "meson.build", "Cargo.lock")
 _COMPILES = rb"ext[_-]modules|rust_extensions|maturin|scikit.build|mesonpy"
 _LINK = (
     f"import os, sys; sys.path += [os.path.normpath(os.path.join(top, part)) for top in "
@@ -41,11 +48,24 @@ def folder_digest(folder: Path) -> str:
     """Of all that decides its wheel. Line endings depend on the checkout."""
     files = _build_files(folder)
     if is_compiled(folder):
-        files = [file for file in project_files(folder) if file.suffix in _SOURCE_SUFFIXES]
+        files = _sources(folder)
     if not static_metadata(folder):
         files += sorted([*folder.glob("requirements*.txt"), *folder.glob("requirements/*.txt")])
     contents = {file.relative_to(folder).as_posix(): file.read_bytes().replace(b"\r\n", b"\n") for file in files}
     return sha256_json({name: sha256_bytes(data) for name, data in contents.items()})
+
+
+def _sources(folder: Path) -> list[Path]:
+    """The wheel holds its packages' data too, such as configs."""
+    files = [file for file in project_files(folder) if not OUR_FILES.fullmatch(file.relative_to(folder).as_posix())]
+    packages = {file.parent for file in files if file.name == "__init__.py"} - {folder}
+    return [
+        file
+        for file in files
+        if file.suffix in _SOURCE_SUFFIXES
+        or file.name in _SOURCE_NAMES
+        or (packages.intersection(file.parents) and file.suffix not in (".pyc", ".so", ".o"))
+    ]
 
 
 def _build_files(folder: Path) -> list[Path]:

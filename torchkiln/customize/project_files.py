@@ -1,7 +1,9 @@
 """Finds the file that holds a project's requirements, and reads each format into the form of a requirements file."""
 
 import re
+import shlex
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +15,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from torchkiln.clients.process import ClientError
-from torchkiln.clients.pypi import uv_export
-from torchkiln.customize.requirements_file import NO_IMPORT, RequirementsFile
+from torchkiln.clients.pypi import is_pytorch_index, public_index, uv_export
+from torchkiln.customize.requirements_file import NO_IMPORT, RequirementsFile, local_path
 from torchkiln.errors import InputError
 from torchkiln.files import UNDECODABLE, read_text
 from torchkiln.matrix.table import read_toml
@@ -26,6 +28,8 @@ _PATTERNS = (
 )
 """In the order of preference."""
 _FROM_THE_CELL = ("torch", "torchvision", "torchaudio", "triton")
+_FOR_ANOTHER_SYSTEM = r"(?m)^ *- .*# *\[(win(32|64)?|osx|not (linux|unix))\] *$"
+"""conda-lock's selectors."""
 _FOR_DEVELOPERS = r"(?i)(?<![a-z])(dev|tests?|docs?|lint|ci)(?![a-z])"
 
 
@@ -60,7 +64,8 @@ def read_requirements(path: Path, extras: Sequence[str] = (), groups: Sequence[s
         reader(file, path, extras, groups)
         SpecifierSet(file.python)
     except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
-        cause = f"{path} cannot be read: {' '.join(str(error).split())}."
+        reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
+        cause = f"{path} cannot be read: {reason}."
         raise InputError(cause, "correct it, or name another file with --requirements.") from None
     return file
 
@@ -98,13 +103,25 @@ def _read_pyproject(file: RequirementsFile, path: Path, extras: Sequence[str], g
             file.add(str(requirement) + (f"  # {NO_IMPORT}" if any("path" in each for each in addressed) else ""), path)
         if canonicalize_name(requirement.name) not in _FROM_THE_CELL:
             used.update(source["index"] for source in sources if "index" in source)
-    for index in settings.get("index", ()):
-        if not index.get("explicit") or index.get("name") in used:
-            file.add(f"{'--index-url' if index.get('default') else '--extra-index-url'}={index['url']}", path)
+    file.add("\n".join(_index_options(settings, used)), path)
     # As for uv, a project with no build system is a folder of scripts.
     is_package = "build-system" in document or path.with_name("setup.py").exists() or project.get("dynamic")
     if settings.get("package", is_package):
         _read_setup(file, path, extras, groups)
+
+
+def _index_options(settings: dict[str, Any], used: set[str]) -> Iterator[str]:
+    """uv's settings as pip's options."""
+    if "index-url" in settings:
+        yield f"--index-url={settings['index-url']}"
+    for index in settings.get("index", ()):
+        if not index.get("explicit") or index.get("name") in used:
+            option = "index-url" if index.get("default") else "extra-index-url"
+            yield f"--{'find-links' if index.get('format') == 'flat' else option}={shlex.quote(index['url'])}"
+    for option in ("extra-index-url", "find-links"):
+        yield from (f"--{option}={shlex.quote(url)}" for url in settings.get(option, ()))
+    if settings.get("prerelease") == "allow":
+        yield "--pre"
 
 
 def _listed(document: dict[str, Any], path: Path, extras: Sequence[str], groups: Sequence[str]) -> list[Requirement]:
@@ -184,8 +201,10 @@ def _read_uv_lock(file: RequirementsFile, path: Path, extras: Sequence[str], gro
         raise InputError(f"uv cannot read {path}:\n{failure.tail()}", f"run `uv lock`, or use {PYPROJECT}.") from None
     file.lines[:0] = [replace(line, imports=False) for line in pinned.lines]
     # The lock has a repository's commit, where the project has its branch.
-    remote = [replace(each, imports=False) for each in pinned.direct if not each.address.startswith("file://")]
-    local = {each.address: each for each in (*pinned.direct, *file.direct) if each.address.startswith("file://")}
+    locked = {canonicalize_name(each.name) for each in pinned.direct}
+    gained = [each for each in file.direct if canonicalize_name(each.name) not in locked]
+    remote = [replace(each, imports=False) for each in (*pinned.direct, *gained) if not local_path(each.address)]
+    local = {each.address: each for each in (*pinned.direct, *file.direct) if local_path(each.address)}
     file.direct = [*remote, *local.values()]
 
 
@@ -194,12 +213,21 @@ def _read_pylock(file: RequirementsFile, path: Path, extras: Sequence[str], grou
     document = read_toml(path)
     file.python = document.get("requires-python", "")
     chosen = {"extras": (), "dependency_groups": document.get("default-groups", ())}
-    for package in document.get("packages", ()):
-        if vcs := package.get("vcs"):
-            line = f"{package['name']} @ {vcs['type']}+{vcs['url']}@{vcs['commit-id']}"
-            line += f"#subdirectory={vcs['subdirectory']}" if "subdirectory" in vcs else ""
-        elif source := package.get("directory") or package.get("archive"):
-            line = f"{package['name']} @ {source.get('url') or (path.parent / source['path']).resolve().as_uri()}"
+    if not (packages := document.get("packages")):
+        raise ValueError("it has no packages")
+    # Or a public package of the same name would take a private one's place.
+    named = Counter(each["index"].rstrip("/") for each in packages if "index" in each)
+    indexes = [url for url, _ in named.most_common() if not is_pytorch_index(url)]
+    if indexes and public_index() not in indexes:
+        file.index = indexes.pop(0)
+    file.extra_indexes += [url for url in indexes if url != public_index()]
+    for package in packages:
+        if source := package.get("vcs") or package.get("directory") or package.get("archive"):
+            address = source.get("url") or (path.parent / source["path"]).resolve().as_uri()
+            address = f"{source['type']}+{address}@{source['commit-id']}" if "vcs" in package else address
+            if below := source.get("subdirectory"):
+                address += f"/{below}" if "directory" in package else f"#subdirectory={below}"
+            line = f"{package['name']} @ {address}"
         else:
             line = f"{package['name']}=={package['version']}"
         # A requirement's marker cannot test for extras and groups, so those become tests that are always or never true.
@@ -214,10 +242,10 @@ def _read_pylock(file: RequirementsFile, path: Path, extras: Sequence[str], grou
 
 def _read_environment(file: RequirementsFile, path: Path, extras: Sequence[str], groups: Sequence[str]) -> None:
     # As text, or python=3.10 could become a number.
-    document = yaml.load(read_text(path), yaml.BaseLoader)
+    document = yaml.load(re.sub(_FOR_ANOTHER_SYSTEM, "", read_text(path)), yaml.BaseLoader)
     if not isinstance(document, dict) or not isinstance(document.get("dependencies"), list):
         raise ValueError("it has no list of dependencies")
-    for item in document["dependencies"]:
+    for item in _for_linux(document["dependencies"]):
         lines = item["pip"] or [] if isinstance(item, dict) else [item]
         if not all(isinstance(line, str) and UNDECODABLE not in line for line in lines):
             raise ValueError("one of its dependencies is a list, or is not UTF-8")
@@ -232,18 +260,33 @@ def _read_environment(file: RequirementsFile, path: Path, extras: Sequence[str],
                 file.conda.append(item)
 
 
+def _for_linux(items: list[Any]) -> Iterator[Any]:
+    """mamba's selectors are written `sel(linux): NAME`."""
+    for item in items:
+        if isinstance(item, dict) and any(key.startswith("sel(") for key in item):
+            yield from (spec for key, spec in item.items() if key in ("sel(linux)", "sel(unix)"))
+        else:
+            yield item
+
+
 def parse_conda_spec(spec: str) -> tuple[str, str]:
     """The name, and the versions in pip's syntax. Its channel and its build say nothing about a wheel."""
-    if not (found := re.fullmatch(r"(?:.*::)?([\w.-]+) *(.*)", spec.strip())):
+    if not (found := re.fullmatch(r"(?:.*::)?([\w.-]+) *([^[]*)(\[.*\])?", spec.strip())):
         raise ValueError(f"{spec!r} is not a conda package")
-    rest = re.sub(r"(?<=[<>=!~,]) +| +(?=,)", "", found[2])
-    versions = re.sub(r"(?<=[\w*])[ =].*", "", rest)
-    if fuzzy := re.fullmatch(r"=?(\d[\w.]*?)\.?\*?", versions):
-        versions = f"=={fuzzy[1]}.*" if re.fullmatch(r"[\d.]+", fuzzy[1]) else f"=={fuzzy[1]}"
+    in_brackets = re.search(r"""version *= *(?:["'](.*?)["']|([^],]+))""", found[3] or "")
+    rest = re.sub(r"(?<=[<>=!~,|]) +| +(?=[,|])", "", in_brackets[1] or in_brackets[2] if in_brackets else found[2])
+    # pip has no `or`, so of 1.2|1.3 it gets the last.
+    parts = re.sub(r"(?<=[\w*])[ =].*", "", rest).rpartition("|")[2].split(",")
     try:
-        return found[1].lower(), str(SpecifierSet(versions))
-    except ValueError:  # such as 1.2|1.3, or openssl's 1.1.1w
+        return found[1].lower(), str(SpecifierSet(",".join(map(_pips_version, parts))))
+    except ValueError:  # such as openssl's 1.1.1w
         return found[1].lower(), ""
+
+
+def _pips_version(part: str) -> str:
+    if fuzzy := re.fullmatch(r"=?(\d[\w.]*?)\.?\*?", part):
+        return f"=={fuzzy[1]}.*" if re.fullmatch(r"[\d.]+", fuzzy[1]) else f"=={fuzzy[1]}"
+    return re.sub(r"\.?\*$", ".*" if part.startswith(("==", "!=")) else "", part)
 
 
 def build_system(folder: Path) -> dict[str, Any]:

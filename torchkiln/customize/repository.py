@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import tomlkit
 
 from torchkiln import progress
 from torchkiln.clients import process
+from torchkiln.customize.local_projects import OUR_FILES
 from torchkiln.errors import InputError
 from torchkiln.files import read_text, write_text
 from torchkiln.matrix.model import BASE_FLAVOR, Cell
@@ -19,12 +21,8 @@ from torchkiln.matrix.project import BUILT_IN_ROOT, MATRIX_FILE, Project
 from torchkiln.render import write_rendered
 
 WORKFLOW = Path(".github/workflows/torchkiln.yml")
+_IN_LOCKS = ("lock.txt", "built/")
 _MAX_CODE_BYTES = 500_000_000
-_OUR_FILES = re.compile(
-    r"images/(matrix\.toml|(expected|digests)\.json|\d[^/]*/(Dockerfile\.[^/]+|run\.json))|sbom/.*\.cdx\.json"
-    rf"|(lockfiles|.*\.locks)/.*|{re.escape(WORKFLOW.as_posix())}"
-)
-"""They are committed after the build that recorded the digest, and must not change it."""
 _CREDENTIALS = re.compile(
     r"(^|/)(\.env(rc|\.(?!example|sample|template|dist)[^/]*)?|[._]netrc|\.(git-credentials|pypirc|npmrc|pgpass|s3cfg)"
     r"|\.(aws|ssh|kube|gnupg)/.*|\.docker/config\.json)$"
@@ -91,6 +89,30 @@ def _validated(root: Path, document: Any) -> Project:
             raise InputError("these values cannot be used:\n" + error.cause.partition("\n")[2], "fix them.") from None
 
 
+def show_to_git(root: Path, locks: Path | None) -> None:
+    """Many a .gitignore has `*.json`, `*.txt` or `images/`. A clone without the locks would get other versions."""
+
+    def is_ignored(name: str) -> bool:
+        with suppress(process.ClientError, FileNotFoundError):
+            return bool(process.run(["git", "check-ignore", "--no-index", "--", name], cwd=root))
+        return False
+
+    rules = []
+    if is_ignored("images"):  # the user's own pictures stay hidden
+        rules += ["!/images/", "/images/*"]
+    if any(is_ignored(f"images/{name}") for name in ("matrix.toml", "expected.json", "2/Dockerfile.base")):
+        rules += [f"!/images/{name}" for name in ("matrix.toml", "expected.json", "digests.json", "*-cuda*/")]
+        rules.append("!/images/*-cuda*/**")
+    if is_ignored("lockfiles/system/runtime.txt") or is_ignored("lockfiles/tools/uv.txt"):
+        rules += ["!/lockfiles/", "!/lockfiles/**"]
+    if locks and any(is_ignored(f"{(name := locks.relative_to(root).as_posix())}/{each}") for each in _IN_LOCKS):
+        rules += [f"!/{name}/", f"!/{name}/**", f"/{name}/wheels/"]
+    if rules:
+        with (root / ".gitignore").open("a", encoding="utf-8") as file:
+            file.write("\n\n# torchkiln: a clone needs these for the same image.\n" + "\n".join(rules) + "\n")
+        progress.note("git ignored files that a clone needs, so .gitignore now has exceptions for them.")
+
+
 def write_workflow(root: Path) -> None:
     if (root / WORKFLOW).exists():
         raise InputError(f"{root / WORKFLOW} already exists.", "edit it, or remove it to start again.")
@@ -116,12 +138,24 @@ def checkout_of(root: Path, revision: str, scratch: Path, patch: Path | None = N
         top = process.run(["git", "rev-parse", "--show-toplevel"], cwd=root).strip()
         process.run(["git", "clone", "--quiet", "--shared", "--no-checkout", "--", top, "checkout"], cwd=scratch)
         process.run(["git", "checkout", "--quiet", "--detach", commit.strip()], cwd=scratch / "checkout")
+        _check_out_submodules(Path(top), scratch / "checkout")
         if patch:
             process.run(["git", "apply", "--index", "--", patch.resolve()], cwd=scratch / "checkout")
     except (process.ClientError, FileNotFoundError) as error:
         fix = "run this in the project's repository, after `git fetch`."
         raise InputError(f"git cannot check out {revision}: {error}", fix) from None
     return scratch / "checkout" / below
+
+
+def _check_out_submodules(original: Path, copy: Path) -> None:
+    """From the original's own, with no network."""
+    for entry in process.run(["git", "ls-files", "--stage", "-z"], cwd=copy).split("\0"):
+        if (found := re.fullmatch(r"160000 (\w+) 0\t(.*)", entry)) and (original / found[2] / ".git").exists():
+            commit, name = found.groups()
+            process.run(["git", "clone", "--quiet", "--shared", "--no-checkout", "--", original / name, name], cwd=copy)
+            process.run(["git", "checkout", "--quiet", "--detach", commit], cwd=copy / name)
+            process.run(["git", "submodule", "init", "--", name], cwd=copy)
+            _check_out_submodules(original / name, copy / name)
 
 
 def code_files(project: Project) -> dict[str, bytes]:
@@ -136,7 +170,7 @@ def code_files(project: Project) -> dict[str, bytes]:
             raise InputError(
                 f"git tracks no file of {name}, and only tracked files are copied.", f"run `git add {name}`."
             )
-        found += [file for file in tracked if not _OUR_FILES.fullmatch(file.relative_to(project.root).as_posix())]
+        found += [file for file in tracked if not OUR_FILES.fullmatch(file.relative_to(project.root).as_posix())]
     for file in found:
         if file.is_dir():
             raise InputError(

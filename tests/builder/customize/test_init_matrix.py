@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support.commands import call, torchkiln
-from torchkiln.customize.repository import code_files
+from torchkiln.customize.local_projects import folder_digest
+from torchkiln.customize.repository import checkout_of, code_files
 from torchkiln.errors import InputError
 from torchkiln.matrix.project import Project
 
@@ -69,3 +70,52 @@ def test_committing_the_locks_does_not_change_the_code_and_credentials_stay_out(
     call("git", "init", cwd=tmp_path).ok()
     call("git", "add", "--force", ".", cwd=tmp_path).ok()
     assert code_files(Project.load(tmp_path)).keys() == kept.keys()
+
+
+def commit(folder):
+    for words in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@t", "commit", "-m", "next"]):
+        call("git", *words, cwd=folder).ok()
+
+
+def write(root, *names, text=""):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
+@pytest.mark.parametrize("ignored", ["images/\n*.txt\nwheels/", "*.json\n*.lock*\nlockfiles\nimages/*", "*"])
+def test_git_sees_what_a_clone_needs_and_no_more(tmp_path, ignored):
+    call("git", "init", cwd=tmp_path).ok()
+    write(tmp_path, ".gitignore", text=ignored)
+    write(tmp_path, "requirements.txt")
+    torchkiln("init", "--name=lab", "--cell=2.14.1", cwd=tmp_path).ok()
+    write(tmp_path, "images/expected.json", "requirements.locks/lock.txt", "requirements.locks/built/a.txt")
+    needed = {path for name in ("images", "lockfiles", "requirements.locks") for path in (tmp_path / name).rglob("*.*")}
+    write(tmp_path, "images/cat.png", "requirements.locks/wheels/a.whl")
+    listed = call("git", "ls-files", "--others", "--exclude-standard", "*/*", cwd=tmp_path).ok().out.split()
+    assert {tmp_path / name for name in listed} == {path for path in needed if path.is_file()}
+
+
+def test_a_compiled_project_is_built_again_for_its_own_files_and_not_for_the_matrix(tmp_path):
+    write(tmp_path, "setup.py", text="ext_modules = []")
+    write(tmp_path, "CMakeLists.txt", "lab/__init__.py", "lab/configs/a.yaml")
+    commit(tmp_path)
+    digests = [folder_digest(tmp_path)]
+    write(tmp_path, "images/matrix.toml", "README.md")
+    commit(tmp_path)
+    assert folder_digest(tmp_path) == digests[0]
+    for name in ("CMakeLists.txt", "lab/configs/a.yaml"):
+        write(tmp_path, name, text="changed")
+        digests.append(folder_digest(tmp_path))
+    assert len(set(digests)) == 3
+
+
+def test_a_revision_has_its_submodules(tmp_path):
+    write(root := tmp_path / "lab", "vendor/glaze/mix.py", text="first")
+    write(root, ".gitmodules", text='[submodule "glaze"]\npath = vendor/glaze\nurl = https://example.test/glaze\n')
+    commit(root / "vendor/glaze")
+    torchkiln("init", "--code=vendor", cwd=root).ok()
+    commit(root)
+    write(root, "vendor/glaze/mix.py", text="second")
+    commit(root / "vendor/glaze")
+    assert code_files(Project.load(checkout_of(root, "HEAD", tmp_path))) == {"vendor/glaze/mix.py": b"first"}

@@ -7,6 +7,7 @@ import uv
 
 from tests.support.commands import call
 from tests.support.wheels import make_wheel
+from torchkiln.clients.pypi import public_index
 from torchkiln.customize.project_files import find_requirements, parse_conda_spec, read_requirements
 from torchkiln.customize.solving import for_image
 from torchkiln.errors import InputError
@@ -97,6 +98,30 @@ def test_an_explicit_index_is_searched_only_if_a_requirement_names_it(tmp_path):
     assert read_requirements(write(tmp_path / "pyproject.toml", text)).extra_indexes == ["https://a.test"]
 
 
+def test_uvs_other_settings_for_indexes_are_followed(tmp_path):
+    text = '[tool.uv]\nindex-url = "https://a.test"\nextra-index-url = ["https://b.test"]\nfind-links = ["https://c.test"]\n'
+    text += '[[tool.uv.index]]\nurl = "https://d.test"\nformat = "flat"\n'
+    file = read_requirements(write(tmp_path / "pyproject.toml", PYPROJECT + text))
+    assert (file.index, file.extra_indexes) == ("https://a.test", ["https://b.test"])
+    assert sorted(file.find_links) == ["https://c.test", "https://d.test"]
+
+
+def test_a_pylocks_private_package_comes_from_its_own_index(tmp_path):
+    def indexes(*urls):
+        text = "".join(f'[[packages]]\nname = "a{n}"\nversion = "1"\nindex = "{url}"\n' for n, url in enumerate(urls))
+        file = read_requirements(write(tmp_path / "pylock.toml", text))
+        return file.index, file.extra_indexes
+
+    private, mirror = "https://private.test", "https://mirror.test"
+    assert indexes(public_index(), private, private) == (None, [private])
+    assert indexes(private, mirror, mirror) == (mirror, [private])
+
+
+def test_an_environments_lines_for_other_systems_are_skipped(tmp_path):
+    text = "dependencies:\n- a  # [win]\n- b  # [linux]\n- sel(osx): c\n- sel(unix): d\n"
+    assert read_requirements(write(tmp_path / "env.yml", text)).conda == ["b", "d"]
+
+
 def test_an_environment_may_name_a_file_for_pip_as_condas_manual_does(tmp_path):
     write(tmp_path / "requirements.txt", "tiny\n")
     assert wanted(write(tmp_path / "env.yml", "dependencies:\n- pip:\n  - -r file:requirements.txt\n")) == ["tiny"]
@@ -111,6 +136,8 @@ def test_the_pins_of_uvs_lock_and_of_a_pylock_are_kept(tmp_path):
     call(uv.find_uv_bin(), "export", "--frozen", "--no-emit-project", "-o", "pylock.toml", **options).ok()
     assert wanted(tmp_path / "uv.lock", "fast") == ["helper", "helper==1.0", "tiny==1.0", "tiny>=1"]
     assert wanted(tmp_path / "pylock.toml") == ["tidy==1.0", "tiny==1.0"]
+    write(tmp_path / "pyproject.toml", PYPROJECT.replace('"tiny>=1"', '"gained @ https://example.test/a.zip"'))
+    assert [each.name for each in read_requirements(tmp_path / "uv.lock").direct] == ["gained"]
 
 
 def test_a_pylock_gives_its_default_groups_and_no_extras(tmp_path):
@@ -129,6 +156,10 @@ def test_a_pylock_gives_its_default_groups_and_no_extras(tmp_path):
         ("numpy 1.21 py38_0", "==1.21.*"),
         ("numpy >= 1.2, <2", "<2,>=1.2"),
         ("NumPy==1.21.2", "==1.21.2"),
+        ("numpy[version='>=1.2,<2', build=py*]", "<2,>=1.2"),
+        ("numpy=1.21[build=py*]", "==1.21.*"),
+        ("numpy 1.20|1.21", "==1.21.*"),
+        ("numpy>=1.2.*,<2", "<2,>=1.2"),
     ],
 )
 def test_condas_versions_become_pips(spec, expected):
