@@ -16,10 +16,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from torchkiln.clients import process
-from torchkiln.customize.project_files import PYPROJECT
+from torchkiln.customize.project_files import PYPROJECT, read_pyproject
 from torchkiln.customize.requirements_file import BUILD_FILES
 from torchkiln.files import sha256_bytes, sha256_json
-from torchkiln.matrix.table import read_toml
 
 COMPILED_SUFFIXES = {".c", ".cc", ".cpp", ".cxx", ".cu", ".pyx", ".f90"}
 WORKSPACE_VARIABLE = "TORCHKILN_WORKSPACE"
@@ -98,7 +97,7 @@ def copy_project(folder: Path, to: Path) -> Path:
 
 def static_metadata(folder: Path) -> dict[str, str] | None:
     """METADATA and entry_points.txt, if pyproject.toml has all that they need. That spares a build."""
-    project = read_toml(folder / PYPROJECT).get("project", {}) if (folder / PYPROJECT).is_file() else {}
+    project = read_pyproject(folder / PYPROJECT).get("project", {}) if (folder / PYPROJECT).is_file() else {}
     if not {"name", "version"} <= project.keys() or set(project.get("dynamic", ())) - {"readme", "description"}:
         return None
     requires = list(project.get("dependencies", ()))

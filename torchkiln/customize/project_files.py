@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import yaml
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
 
 from torchkiln.clients.process import ClientError
 from torchkiln.clients.pypi import is_pytorch_index, public_index, uv_export
@@ -30,7 +32,38 @@ _PATTERNS = (
 _FROM_THE_CELL = ("torch", "torchvision", "torchaudio", "triton")
 _FOR_ANOTHER_SYSTEM = r"(?m)^ *- .*# *\[(win(32|64)?|osx|not (linux|unix))\] *$"
 """conda-lock's selectors."""
+_CORRECT_IT = "correct it, or name another file with --requirements."
 _FOR_DEVELOPERS = r"(?i)(?<![a-z])(dev|tests?|docs?|lint|ci)(?![a-z])"
+
+
+_Requirement = Annotated[str, AfterValidator(lambda text: str(Requirement(text)))]
+
+
+class _Project(BaseModel):
+    name: str = ""
+    version: Annotated[str, AfterValidator(lambda text: str(Version(text)))] = "0"
+    dynamic: list[str] = []
+    dependencies: list[_Requirement] = []
+    extras: dict[str, list[_Requirement]] = Field({}, alias="optional-dependencies")
+    scripts: dict[str, str] = {}
+    entry_points: dict[str, dict[str, str]] = Field({}, alias="entry-points")
+
+
+class _Pyproject(BaseModel):
+    project: _Project | None = None
+    groups: dict[str, list[Any]] = Field({}, alias="dependency-groups")
+    tool: dict[str, Any] = {}
+
+
+def read_pyproject(path: Path) -> dict[str, Any]:
+    """With the types checked: a string in place of a list would be read as one package for each letter."""
+    try:
+        _Pyproject.model_validate(document := read_toml(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = f"{'.'.join(map(str, first['loc'][:3]))}: {first['msg'].splitlines()[0]}"
+        raise InputError(f"{path} cannot be read: {reason}.", _CORRECT_IT) from None
+    return document
 
 
 def find_requirements(root: Path) -> list[str]:
@@ -44,13 +77,27 @@ def find_requirements(root: Path) -> list[str]:
 
 def _has_requirements(path: Path) -> bool:
     if path.name == PYPROJECT:
-        document = read_toml(path)
+        document = read_pyproject(path)
+        if _needs_poetry(document):
+            return not any(path.parent.glob("requirements*.txt"))
         project = document.get("project", {})
         is_dynamic = "dependencies" in project.get("dynamic", ())
         return bool(project.get("dependencies") or is_dynamic or "poetry" in document.get("tool", {}))
     if path.suffix in (".yml", ".yaml"):
         return bool(re.search(r"(?m)^dependencies *:", read_text(path)))
     return path.is_file()
+
+
+def _needs_poetry(document: dict[str, Any]) -> bool:
+    """Its own syntax is read by a build of the package, if there is one."""
+    poetry = document.get("tool", {}).get("poetry")
+    if (
+        not isinstance(poetry, dict)
+        or not poetry.get("dependencies")
+        or document.get("project", {}).get("dependencies")
+    ):
+        return False
+    return "build-system" not in document or poetry.get("package-mode") is False
 
 
 def read_requirements(path: Path, extras: Sequence[str] = (), groups: Sequence[str] = ()) -> RequirementsFile:
@@ -66,7 +113,7 @@ def read_requirements(path: Path, extras: Sequence[str] = (), groups: Sequence[s
     except (AttributeError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else " ".join(str(error).split())
         cause = f"{path} cannot be read: {reason}."
-        raise InputError(cause, "correct it, or name another file with --requirements.") from None
+        raise InputError(cause, _CORRECT_IT) from None
     return file
 
 
@@ -87,7 +134,9 @@ def _read_setup(file: RequirementsFile, path: Path, extras: Sequence[str], group
 
 
 def _read_pyproject(file: RequirementsFile, path: Path, extras: Sequence[str], groups: Sequence[str]) -> None:
-    document = read_toml(path)
+    if _needs_poetry(document := read_pyproject(path)):
+        fix = "run `poetry export --output requirements.txt`, and use that file."
+        raise InputError(f"only Poetry can read the dependencies of {path}, since it builds no package.", fix)
     project, settings = document.get("project", {}), document.get("tool", {}).get("uv", {})
     file.python = project.get("requires-python", "")
     file.overrides += map(str, map(Requirement, settings.get("override-dependencies", ())))
@@ -247,6 +296,8 @@ def _read_environment(file: RequirementsFile, path: Path, extras: Sequence[str],
         raise ValueError("it has no list of dependencies")
     for item in _for_linux(document["dependencies"]):
         lines = item["pip"] or [] if isinstance(item, dict) else [item]
+        if not isinstance(lines, list):
+            raise ValueError("`pip:` must be followed by a list")
         if not all(isinstance(line, str) and UNDECODABLE not in line for line in lines):
             raise ValueError("one of its dependencies is a list, or is not UTF-8")
         if isinstance(item, dict):
@@ -271,7 +322,9 @@ def _for_linux(items: list[Any]) -> Iterator[Any]:
 
 def parse_conda_spec(spec: str) -> tuple[str, str]:
     """The name, and the versions in pip's syntax. Its channel and its build say nothing about a wheel."""
-    if not (found := re.fullmatch(r"(?:.*::)?([\w.-]+) *([^[]*)(\[.*\])?", spec.strip())):
+    if not (
+        found := re.fullmatch(r"(?:.*::)?(\w(?:[\w.-]*[^\W_])?)(?![\w.-]) *([^[]*)(\[.*\])?", spec.strip(), re.ASCII)
+    ):
         raise ValueError(f"{spec!r} is not a conda package")
     in_brackets = re.search(r"""version *= *(?:["'](.*?)["']|([^],]+))""", found[3] or "")
     rest = re.sub(r"(?<=[<>=!~,|]) +| +(?=[,|])", "", in_brackets[1] or in_brackets[2] if in_brackets else found[2])

@@ -64,6 +64,15 @@ def test_the_best_kind_of_file_is_found(tmp_path):
     assert find_requirements(tmp_path) == ["requirements.txt"]
 
 
+def test_dependencies_that_only_poetry_can_read_are_not_dropped(tmp_path):
+    path = write(tmp_path / "pyproject.toml", '[tool.poetry]\npackage-mode = false\ndependencies = { tiny = "^1" }\n')
+    assert find_requirements(tmp_path) == ["pyproject.toml"]
+    with pytest.raises(InputError, match="only Poetry"):
+        read_requirements(path)
+    write(tmp_path / "requirements.txt", "tiny\n")
+    assert find_requirements(tmp_path) == ["requirements.txt"]
+
+
 def test_extras_and_groups(tmp_path):
     path = write(tmp_path / "pyproject.toml", PYPROJECT)
     assert wanted(path) == ["tiny>=1"]
@@ -186,6 +195,10 @@ def test_an_environment_reads_the_same_however_it_was_saved(saved, tmp_path):
     [
         ("environment.yml", "dependencies: 3"),
         ("env.yml", "a: [b"),
+        ("env.yml", "dependencies:\n- pip: six"),
+        ("env.yml", "dependencies: [-six]"),
+        ("pyproject.toml", "[project]\ndependencies = 'six'"),
+        ("pyproject.toml", "[project]\noptional-dependencies.unused = ['a b']"),
         ("pyproject.toml", "[project]\ndependencies = ['a b']"),
     ],
 )
