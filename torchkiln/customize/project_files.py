@@ -61,8 +61,8 @@ def read_pyproject(path: Path) -> dict[str, Any]:
         _Pyproject.model_validate(document := read_toml(path))
     except ValidationError as error:
         first = error.errors()[0]
-        reason = f"{'.'.join(map(str, first['loc'][:3]))}: {first['msg'].splitlines()[0]}"
-        raise InputError(f"{path} cannot be read: {reason}.", _CORRECT_IT) from None
+        key, reason = ".".join(map(str, first["loc"])), first["msg"].splitlines()[0].removeprefix("Value error, ")
+        raise InputError(f"{path} cannot be read: {key}: {reason}.", _CORRECT_IT) from None
     return document
 
 
@@ -90,12 +90,8 @@ def _has_requirements(path: Path) -> bool:
 
 def _needs_poetry(document: dict[str, Any]) -> bool:
     """Its own syntax is read by a build of the package, if there is one."""
-    poetry = document.get("tool", {}).get("poetry")
-    if (
-        not isinstance(poetry, dict)
-        or not poetry.get("dependencies")
-        or document.get("project", {}).get("dependencies")
-    ):
+    poetry, project = document.get("tool", {}).get("poetry"), document.get("project", {})
+    if not isinstance(poetry, dict) or not poetry.get("dependencies") or project.get("dependencies"):
         return False
     return "build-system" not in document or poetry.get("package-mode") is False
 
@@ -322,9 +318,7 @@ def _for_linux(items: list[Any]) -> Iterator[Any]:
 
 def parse_conda_spec(spec: str) -> tuple[str, str]:
     """The name, and the versions in pip's syntax. Its channel and its build say nothing about a wheel."""
-    if not (
-        found := re.fullmatch(r"(?:.*::)?(\w(?:[\w.-]*[^\W_])?)(?![\w.-]) *([^[]*)(\[.*\])?", spec.strip(), re.ASCII)
-    ):
+    if not (found := re.fullmatch(r"(?a)(?:.*::)?(\w[\w.-]*+)(?<![_.-]) *([^[]*)(\[.*\])?", spec.strip())):
         raise ValueError(f"{spec!r} is not a conda package")
     in_brackets = re.search(r"""version *= *(?:["'](.*?)["']|([^],]+))""", found[3] or "")
     rest = re.sub(r"(?<=[<>=!~,|]) +| +(?=[,|])", "", in_brackets[1] or in_brackets[2] if in_brackets else found[2])
