@@ -62,6 +62,7 @@ def folder(tmp_path):
     texts = [f"{chr(97 + row % 26)} {chr(97 + row // 26)} c d" for row in range(600)]
     rows = [f"{text},{('bad', 'good')[row % 2]}" for row, text in enumerate(texts[:40])]
     (tmp_path / "reviews.csv").write_text("\n".join(["text,label", *rows]))
+    (tmp_path / "more.csv").write_text("\n".join(["text,label", *(f"again {row}" for row in rows)]))
     (tmp_path / "test.csv").write_text("\n".join(["id,text,label", *(f"{at},x {row}" for at, row in enumerate(rows))]))
     pairs = [f"{text},{text} e,{row / 8}" for row, text in enumerate(texts[:40])]
     (tmp_path / "similarity.csv").write_text("\n".join(["sentence1,sentence2,score", *pairs]))

@@ -294,7 +294,7 @@ class CommandChild(Child):
             self._began = self._began or Attempts.of(record.folder).last_began
             environ[REPORT_TO] = os.fspath(recorder.progress.path)
             environ[LAST_STEP] = str(recorder.progress.step if continues else 0)
-            environ[SWITCHES] += " resuming" * is_resuming
+            environ[SWITCHES] = environ.get(SWITCHES, "") + " resuming" * is_resuming
         argv = [*argv, *(self._resume_args or ())] if is_resuming else argv
         if self.ranks:
             self.start_ranks(processes, cluster, start, argv, processes.marked(environ))

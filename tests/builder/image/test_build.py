@@ -152,9 +152,8 @@ def test_labels_and_the_bill_of_materials(built):
     assert (labels["org.opencontainers.image.title"], labels["org.opencontainers.image.version"]) == tuple(
         TAG.split(":")
     )
-    listed = {
-        item["purl"]: item["hashes"][0]["content"] for item in json.loads((built.root / SBOM).read_text())["components"]
-    }
+    components = json.loads((built.root / SBOM).read_text())["components"]
+    listed = {item["purl"]: item["hashes"][0]["content"] for item in components if item["type"] != "operating-system"}
     assert listed["pkg:pypi/tiny@1.0"] == sha256_file(built.site.root / "tiny-1.0-py3-none-any.whl")
     assert {purl.partition("@")[0] for purl in listed} >= {"pkg:conda/python", "pkg:deb/debian/tini"}
 
