@@ -17,7 +17,7 @@ from unearth import PackageFinder
 from torchkiln import progress
 from torchkiln.clients import conda
 from torchkiln.customize.requirements_file import local_path
-from torchkiln.errors import ChildFailedError
+from torchkiln.errors import ChildFailedError, MachineError
 from torchkiln.files import sha256_bytes, sha256_json
 from torchkiln.image.builder import Builder
 from torchkiln.install import Environment, bundle_script, write_bundle
@@ -30,6 +30,9 @@ HUB = "https://huggingface.co"
 _NAMED = r"x-(repo-commit|linked-|error-)|etag$|content-(type|length|range)$"
 _NEEDS_UPLOAD = 75
 _READY = ".torchkiln-ready"
+_IN_USE = f"""[ -e "$1/{_READY}" ] || exit
+for program in /proc/[0-9]*/exe; do [ "$program" -ef "$1/bin/python" ] && exit; done
+"""
 _GET = """get() {
     if command -v curl >/dev/null; then curl -fsSL --connect-timeout 5 --speed-time 20 --speed-limit 20000 "$1"
     else wget -q -T 20 --connect-timeout=5 -t 1 -O - "$1"; fi 2>/dev/null
@@ -86,6 +89,9 @@ class RemoteInstall:
         script = f'[ "$(cat "$1/{_READY}" 2>/dev/null)" = "$2" ] && [ -x "$1/bin/python" ]'
         if not self.host.call(script, self.prefix, self._digest)[0]:
             return 0
+        if not self.host.call(_IN_USE, self.prefix)[0]:
+            cause = f"the environment on {self.host.name} must be updated, and another folder's run is using it."
+            raise MachineError(cause, "wait for it, or run `torchkiln runs stop --host …` in that folder.")
         check = bundle_script(self.environment, self.builder.store)
         script = 'sh -s -- --prefix "$1" --check && { du -sb "$1" 2>/dev/null || echo 0; }'
         status, output = self.host.call(script, self.prefix, stdin=check.rstrip() + b"\n")
@@ -96,7 +102,7 @@ class RemoteInstall:
     def install(self, before_torch: Callable[[], None] | None = None) -> None:
         """`before_torch` is called once all else is installed, which is about a tenth of the bytes."""
         environment = self.environment
-        store = Folder(self.host, f"{self.machine.base}/downloads", "rsync" in self.machine.programs)
+        store = Folder(self.host, f"{self.machine.base}/downloads-{self.project_key}", "rsync" in self.machine.programs)
         with progress.task(f"install {environment.name} on {self.host.name}"), ThreadPoolExecutor() as pool:
             has_python = not self.host.call('[ -e "$1/.torchkiln-python" ]', self.prefix)[0]
             uploads = pool.submit(self._upload_bundle, store, has_python)

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -115,12 +116,13 @@ class RemoteRun:
                 f"free some space, or make {machine.base} a link to a folder on a larger disk; and let git ignore what "
                 "the run does not need.",
             )
+        job.use_environment(enter)
         with ThreadPoolExecutor() as pool:
             try:
                 pushed = pool.submit(job.workspace.push, files, changed, selection.datasets)
                 if install and to_install:
-                    install.install()
-                job.use_environment(enter)
+                    names = hub_models(self.models, command) if "HF_HUB_OFFLINE" not in variables else []
+                    install.install(partial(self._start_downloads, job, install, names, variables) if names else None)
                 pushed.result()
             except BaseException:  # such as Ctrl-C, which would otherwise wait for the upload
                 self.host.cancel()
@@ -185,17 +187,30 @@ class RemoteRun:
             f'exec docker run --rm --user "$user" --volume "$PWD:{WORKSPACE}" {shlex.join([*options, image])} "$@"\n'
         )
 
-    def _reach_models(
-        self, job: Job, install: RemoteInstall, command: Sequence[str], variables: Mapping[str, str]
-    ) -> dict[str, str]:
-        """Variables for the hub that answers first. With none, the models come through this computer beforehand."""
+    def _find_hub(self, install: RemoteInstall) -> str:
+        """The one that answers the machine first, if any does."""
         hubs = hubs_to_try(install.mirrors, self.builder.mirrors.profiles, self.variables)
         # The answer is kept, so that only the first run waits for it. A hub that did not answer may do so later.
         script = "kept=$1/.hub-$2 python=$1/bin/python && shift 2\n"
         script += 'find "$kept" -size -2c -mmin +10 -delete 2>/dev/null || true\n'
         script += '[ -s "$kept" ] || { hub=$("$python" -I -c "$@") && echo "$hub" >"$kept"; }\ncat "$kept"'
         found = self.host.run("look for a hub", script, install.prefix, sha256_json(hubs)[:8], _FIND_HUB, *hubs)
-        if hub := found.decode().strip():
+        return found.decode().strip()
+
+    def _start_downloads(
+        self, job: Job, install: RemoteInstall, names: Sequence[str], variables: Mapping[str, str]
+    ) -> None:
+        """Nothing waits for them here: the run takes each file's lock in the cache, and reports any failure."""
+        if hub := variables.get("HF_ENDPOINT") or self._find_hub(install):
+            progress.note(f"download {', '.join(names)}, beside the install")
+            script = 'for name; do setsid python -I -m kiln.hub "$name" </dev/null >/dev/null 2>&1 & done'
+            job.enter(["sh", "-c", script, "sh", *names], {**variables, "HF_ENDPOINT": hub})
+
+    def _reach_models(
+        self, job: Job, install: RemoteInstall, command: Sequence[str], variables: Mapping[str, str]
+    ) -> dict[str, str]:
+        """Variables for the hub that answers first. With none, the models come through this computer beforehand."""
+        if hub := self._find_hub(install):
             return {"HF_ENDPOINT": hub} if hub != HUB else {}
         own = os.environ.get("HF_ENDPOINT") or self.builder.mirrors.addresses("models")[0] or HUB
         fetches = [["kiln", "fetch", "--", name] for name in self.models]
@@ -212,6 +227,15 @@ class RemoteRun:
                     if status := job.enter(fetch, variables):
                         raise ChildFailedError(status)
         return {"HF_HUB_OFFLINE": "1"}
+
+
+def hub_models(named: Sequence[str], command: Sequence[str]) -> list[str]:
+    """Those whose weights the run is sure to need. A script's own --model may mean anything."""
+    is_built_in = command[0] == "train" and not any(re.search(r"\.(py|sh)\b|^--$|pretrained", it) for it in command)
+    words = [part for word in command for part in word.split("=", 1)]
+    names = [*named, *[value for flag, value in pairwise(words) if flag == "--model" and is_built_in][-1:]]
+    is_on_hub = re.compile(r"(?!timm/|torchvision/)\w[\w.-]*/[\w.-]+").fullmatch
+    return [name for name in dict.fromkeys(names) if is_on_hub(name) and not Path(name).exists()]
 
 
 def hubs_to_try(public: Sequence[Mirror], named: Sequence[Mirror], variables: Mapping[str, str]) -> list[str]:

@@ -22,7 +22,7 @@ from tests.support.small import Small
 from torchkiln.errors import InputError
 from torchkiln.matrix.mirrors import Mirror
 from torchkiln.remote.environment import HUB
-from torchkiln.remote.run import hubs_to_try
+from torchkiln.remote.run import hub_models, hubs_to_try
 from torchkiln.remote.ssh import Host
 
 TOOLS = (
@@ -263,3 +263,33 @@ def test_a_hub_token_goes_to_no_mirror_that_was_not_named():
     assert hubs_to_try([official, other], [official], {}) == [HUB, other.models]
     assert hubs_to_try([official, other], [official], {"HF_TOKEN": "x"}) == [HUB]
     assert hubs_to_try([other], [other], {"HF_TOKEN": "x"}) == [other.models]
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("train --data a.csv --model=org/bert", ["org/bert"]),
+        ("train --data a.csv --model org/bert --no-pretrained", []),
+        ("train sft.py --model org/bert", []),
+        ("train --data pets --model timm/resnet50.a1_in1k", []),
+        ("train --data a.csv --model runs/first", []),
+    ],
+)
+def test_only_weights_that_are_needed_download_early(command, expected, tmp_path, monkeypatch):
+    (tmp_path / "runs/first").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert hub_models(["org/named"], command.split()) == ["org/named", *expected]
+
+
+@pytest.mark.ci
+def test_a_model_downloads_beside_the_install_and_a_running_job_keeps_its_environment(machine):
+    note = "import os, sys; open('fetched', 'w').write(f\"{os.environ['HF_ENDPOINT']}/{sys.argv[1]}\")"
+    machine.small.write("runtime/kiln/hub.py", note)
+    options = ["run", "--host", machine.line, "--env=HF_ENDPOINT=http://127.0.0.1:1", "--model=org/bert"]
+    done = machine.small(*options, "--", "python", "-c", "import torch", cwd=machine.work).ok()
+    assert "install the packages" in done.err.partition("beside the install")[2]
+    assert (machine.project / "fetched").read_text() == "http://127.0.0.1:1/org/bert"
+
+    machine.small.write("runtime/kiln/hub.py", "")
+    with subprocess.Popen([next(machine.home.glob("torchkiln/envs/*/bin/python"))], stdin=subprocess.PIPE):
+        machine.run("python", "-c", "").refused(3, "is using it")
