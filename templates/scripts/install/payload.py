@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 PREFIX = Path(sys.prefix)
 WORK = Path(__file__).parent
@@ -40,8 +41,11 @@ class Payload:
     store: Path | None
     """Holds what the bundle does not."""
 
-    def has(self, sha256: str) -> bool:
-        return sha256 in self.places or bool(self.store and (self.store / sha256).exists())
+    def has(self, wheel: dict[str, Any]) -> bool:
+        """An upload that was cut off leaves the start of a file."""
+        if self.store and (stored := self.store / wheel["sha256"]).exists() and stored.stat().st_size >= wheel["size"]:
+            return True
+        return wheel["sha256"] in self.places
 
     def put(self, sha256: str, target: Path) -> None:
         digest = hashlib.sha256()
