@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runtime.scripts.support import train
+from tests.runtime.scripts.support import plain, train
 from tests.runtime.scripts.test_tuning import ALL, CLASSIFIER
 
 pytestmark = pytest.mark.gpu
@@ -63,3 +63,24 @@ def test_a_script_is_tuned(tmp_path):
     assert (seen["seen"], seen["dtype"], seen["has_kiln"]) == ([["torch.bfloat16", False]], "torch.float32", False)
     assert (seen["is_pinned"], seen["step"], seen["losses"][-1] < seen["losses"][0] / 2) == (True, "cpu", True)
     assert "fused-optimizer on" in errors
+
+
+@pytest.mark.release
+def test_the_scripts_own_compiling_autocast_and_scaler_win(tmp_path):
+    source = """
+    def fit(wrap, dtype):
+        inner = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1)).cuda()
+        model, scaler, losses = wrap(inner), torch.amp.GradScaler(init_scale=4, enabled=bool(dtype)), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            with torch.autocast("cuda", dtype, enabled=bool(dtype)):
+                loss = model(torch.ones(2, 4).cuda()).square().mean()
+            scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+    show(compiled=fit(torch.compile, None), half=fit(lambda model: model, torch.float16))
+    """
+    seen, errors, events = train(tmp_path, source, "--precision=bf16")
+    assert seen == plain(tmp_path)
+    assert "the script has compiled" in errors and "the script sets its own precision" in errors
+    assert [each["loss"] for each in events("step")][:4] == seen["compiled"]

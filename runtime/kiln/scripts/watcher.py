@@ -1,5 +1,6 @@
 """Turns what a script does into its run's events, and decides cuDNN's autotuning from the shapes that it sees."""
 
+import fcntl
 import math
 import os
 import re
@@ -18,7 +19,7 @@ from torch.optim import Optimizer
 from kiln.errors import print_stderr
 from kiln.integrations.callback import OF_VALIDATION, Reporter
 from kiln.launch.rank import LAST_STEP, SWITCHES
-from kiln.observe.events import TrainingBegan
+from kiln.observe.events import REPORT_TO, TrainingBegan
 from kiln.plan.script import shapes_vary
 from kiln.scripts.models import instances_of
 
@@ -84,8 +85,9 @@ class Watcher:
 
     def add_batch(self, source: object, samples: int, seconds: float, *, first_of: Any = None) -> None:
         """It counts once a backward pass follows, which tells it from a validation batch."""
-        self._waits[id(source)], self._batch_size = seconds, samples
-        self._begins_epoch, self._has_loader = first_of is not None, source is not None
+        is_read_ahead = id(source) in self._waits
+        self._begins_epoch = first_of is not None or (self._begins_epoch and is_read_ahead)
+        self._waits[id(source)], self._batch_size, self._has_loader = seconds, samples, source is not None
         if not self._reporter and isinstance(first_of, Sized):
             with suppress(TypeError, NotImplementedError):  # an iterable dataset may refuse
                 self._train_samples = len(first_of)
@@ -186,7 +188,7 @@ class Watcher:
             batch_size=self._running.samples * self._world_size,
             is_watched=True,
         )
-        self._pid, self._reporter = os.getpid(), Reporter(began, is_global_zero=rank == 0)
+        self._pid, self._reporter = os.getpid(), Reporter(began, is_global_zero=rank == 0 and _is_only_reporter())
 
     def _number_of(self, optimizer: Optimizer) -> int:
         """0 for the one whose steps are the run's."""
@@ -228,6 +230,15 @@ class Watcher:
             self._samples, self._waited = 0, 0.0
         if step.scores:
             reporter.validated(self._step, step.epoch, step.scores)
+
+
+def _is_only_reporter() -> bool:
+    """Of processes that train side by side with no ranks, as in Hogwild or a sweep, the first has the curve."""
+    try:
+        fcntl.flock(os.open(os.environ[REPORT_TO], os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _steps_taken(optimizer: Optimizer) -> int:

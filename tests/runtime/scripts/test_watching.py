@@ -126,6 +126,20 @@ def test_each_step_gets_its_own_training_loss(tmp_path, logs):
 
 
 @pytest.mark.ci
+def test_processes_that_train_side_by_side_give_one_curve(tmp_path):
+    source = """
+import multiprocessing
+together = multiprocessing.Barrier(2)
+def work():
+    for _ in range(4):
+        step(torch.ones(2)), together.wait()
+others = [multiprocessing.Process(target=work) for _ in range(2)]
+[each.start() for each in others], [each.join() for each in others]
+"""
+    assert [each["step"] for each in train(tmp_path, LOOP + source)[2]("step")][:3] == [1, 2, 3]
+
+
+@pytest.mark.ci
 def test_lightning_gets_its_callbacks_metrics(tmp_path):
     source = LIGHTNING.replace("LIBRARY", "lightning").replace("callbacks=[KilnCallback()], ", "")
     events = train(tmp_path, source)[2]
