@@ -65,6 +65,11 @@ def _product_in(left, right, dtype):
     return (left.float() @ right.float()).to(dtype)
 
 
+@_stands_in_for("addmm.dtype_out")
+def _add_product_in(start, left, right, _dtype, *, out, **factors):
+    return out.copy_(torch.addmm(start.float(), left.float(), right.float(), **factors))
+
+
 @_stands_in_for("histc")
 def _histogram(x, *arguments):
     if x.is_floating_point() and torch.are_deterministic_algorithms_enabled():
