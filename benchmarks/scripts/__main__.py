@@ -67,10 +67,10 @@ def measure(root: Path, work: Work, contender: str, seed: int, options: argparse
     variables |= {"PATH": f"{root / 'bin'}:{os.environ['PATH']}"}
     variables |= {"PYTHONPATH": f"{CHECKOUT / 'runtime'}:{os.environ.get('PYTHONPATH', '')}"}
     variables |= Machine(counting=True).variables() if options.emulated else {"CUDA_VISIBLE_DEVICES": ""}
-    probe = [Path(__file__).with_name("probe.py"), out / "report.json", options.steps, seed]
+    probe = [Path(__file__).with_name("probe.py"), out / "report.json", work.steps, seed]
     run([*start, *probe, script.name, *arguments], cwd=script.parent, **variables)
     report = json.loads((out / "report.json").read_text())
-    last = list(pairwise(report["readings"]))[-options.steps // 3 :]
+    last = list(pairwise(report["readings"]))[-work.steps // 3 :]
     log = (out / "run" / LOG).read_text() if is_run else ""
     return Outcome(
         step={name: median(now[name] - then[name] for then, now in last) for name in last[0][0]},
@@ -81,8 +81,8 @@ def measure(root: Path, work: Work, contender: str, seed: int, options: argparse
 
 
 def row(name: str, outcomes: dict[str, list[Outcome]], options: argparse.Namespace) -> str:
-    def best(contender: str, what: str) -> float:
-        return min(each.step[what] for each in outcomes[contender])
+    def usual(contender: str, what: str) -> float:
+        return median(each.step[what] for each in outcomes[contender])
 
     def spread(contender: str) -> str:
         losses = [each.loss for each in outcomes[contender]]
@@ -90,12 +90,12 @@ def row(name: str, outcomes: dict[str, list[Outcome]], options: argparse.Namespa
 
     points = min(each.points for contender in ("train", "--optimize") for each in outcomes[contender])
     if options.emulated:  # where the losses mean nothing
-        cells = [f"{best(each, 'launches'):.0f} / {best(each, 'syncs'):.0f}" for each in CONTENDERS]
+        cells = [f"{usual(each, 'launches'):.0f} / {usual(each, 'syncs'):.0f}" for each in CONTENDERS]
         return f"| {name} | {' | '.join(cells)} | {points} |"
     clock = "cpu_seconds" if options.cpu_time else "seconds"
-    plain = best("python", clock)
-    cells = [f"{plain * 1000:.1f} ms", *(f"{plain / best(each, clock):.2f}×" for each in CONTENDERS[1:])]
-    is_same = [each.loss for each in outcomes["python"]] == [each.loss for each in outcomes["train"]]
+    plain = usual("python", clock)
+    cells = [f"{plain * 1000:.1f} ms", *(f"{plain / usual(each, clock):.2f}×" for each in CONTENDERS[1:])]
+    is_same = outcomes["python"][0].loss == outcomes["train"][0].loss
     cells += [spread("python"), "same" if is_same else spread("train"), spread("--optimize"), str(points)]
     return f"| {name} | {' | '.join(cells)} |"
 
@@ -115,8 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--only", nargs="+", choices=WORKS, default=list(WORKS))
-    parser.add_argument("--seeds", type=int, help="each is one round of all contenders; default: 3, or 1 if emulated")
-    parser.add_argument("--steps", type=int, default=42)
+    parser.add_argument("--seeds", type=int, help="rounds of the contenders; default: 3, or 1 if emulated")
     parser.add_argument("--cpu-time", action="store_true", help="on a busy machine; it misses the wait for workers")
     parser.add_argument("--emulated", action="store_true", help="count launches / syncs on the emulated GPU")
     options = parser.parse_args()
@@ -127,7 +126,7 @@ def main() -> None:
                 parser.exit(2, f"error: {options.folder} has no {checkout}.\nfix:   clone it there; see --help.\n")
             shutil.copytree(options.folder / checkout, root / checkout, ignore=shutil.ignore_patterns(".git"))
         write_data(root)
-        if not options.emulated:
+        if not options.emulated and options.only == list(WORKS):
             print(f"watching adds {watching_seconds(root) * 1e6:.0f} µs to a step")
         losses = () if options.emulated else ("Loss: python", "train", "--optimize")
         columns = "Script", *CONTENDERS, *losses, "Points"
@@ -135,6 +134,8 @@ def main() -> None:
         for name in options.only:
             outcomes: dict[str, list[Outcome]] = {contender: [] for contender in CONTENDERS}
             for seed, contender in product(range(options.seeds or (1 if options.emulated else 3)), CONTENDERS):
+                if seed and contender == "train":  # one round shows the same loss, and its cost is measured above
+                    continue
                 try:
                     outcomes[contender].append(measure(root, WORKS[name], contender, seed, options))
                 except ChildProcessError as error:

@@ -1,6 +1,6 @@
 """Runs a script for some steps, and writes what each took: `python probe.py REPORT STEPS SEED SCRIPT ARGS…`.
 
-It also gives the script what it has no flag for: a seed, stand-in CIFAR-10 files, and small batches of those.
+It also gives the script what it has no flag for: a seed, stand-in CIFAR-10 files, and on a CPU small batches of those.
 """
 
 import json
@@ -65,6 +65,8 @@ def _use_stand_in_cifar() -> None:
     import torchvision
 
     torchvision.datasets.cifar.check_integrity = lambda *_: True
+    if torch.cuda.is_available():
+        return
     build = torch.utils.data.DataLoader.__init__
     torch.utils.data.DataLoader.__init__ = lambda *arguments, **options: build(
         *arguments, **options | {"batch_size": _CIFAR_BATCH_SIZE}

@@ -26,6 +26,8 @@ class Work:
     """They tune a copy of it by hand."""
     tuned_arguments: str = ""
     bf16_arguments: str = ""
+    steps: int = 42
+    """The trial of workers ends after 28. A script that sets its own needs fewer."""
 
 
 _FUSED_ADAM = {"model.parameters(), lr=": "model.parameters(), fused=True, lr="}
@@ -43,7 +45,8 @@ WORKS = {
     ),
     "DCGAN": Work(
         "examples/dcgan/main.py",
-        "--dataset=mnist --dataroot=../data --batchSize=16 --ngf=16 --ndf=16 --workers=1 --manualSeed=1",
+        "--dataset=mnist --dataroot=../data --workers=1 --manualSeed=1",
+        on_cpu="--batchSize=16 --ngf=16 --ndf=16",
         on_gpu="--accel",
         edits={"netG.apply(weights_init)": "by_hand(netG.apply(weights_init))", "betas=": "fused=True, betas="}
         | {"netD.apply(weights_init)": "by_hand(netD.apply(weights_init))"},
@@ -71,11 +74,13 @@ WORKS = {
     "CIFAR": Work(
         "pytorch-cifar/main.py",
         "--lr=0.01",
+        steps=18,
         edits={"net.to(device)": "by_hand(net.to(device))", "momentum=0.9": "fused=True, momentum=0.9"},
     ),
     "U-Net": Work(
         "Pytorch-UNet/train.py",
         "--scale=1 --bilinear --validation=1",
+        steps=18,
         edits={"    model.to(device=device)": "    by_hand(model.to(device=device))"},
     ),
     "TRL's SFT": Work(
