@@ -48,6 +48,10 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or not (own is None or isinstance(own, Interceptor))
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 class Interceptor:
     """Is called in a module's place. Unlike a hook or a new `forward`, it never reaches a checkpoint."""
 
@@ -69,7 +73,8 @@ class Interceptor:
             return module._call_impl(*arguments, **options)
         Interceptor.depth += 1
         try:
-            if torch.is_grad_enabled():
+            # A checkpointed block is called again in the backward pass, where no model is around it.
+            if torch.is_grad_enabled() and (self.is_outermost or not is_in_backward()):
                 self.is_outermost = True
                 self._on_call((arguments, options))
                 if self.call:

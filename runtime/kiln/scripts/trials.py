@@ -113,7 +113,11 @@ def _odd_value(verb: str, values: Any) -> str | None:
 
 def has_hooks(model: nn.Module) -> bool:
     kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-    return any(getattr(each, kind, None) for each in (*model.modules(), *model.parameters()) for kind in kinds)
+    tables = (getattr(each, kind, None) or {} for each in (*model.modules(), *model.parameters()) for kind in kinds)
+    # Transformers adds this one with gradient checkpointing, and it keeps nothing.
+    return any(
+        getattr(hook, "__name__", "") != "make_inputs_require_grads" for each in tables for hook in each.values()
+    )
 
 
 def model_obstacles(model: nn.Module, recorded: RecordedCall, *, needs_eager_backward: bool) -> dict[str, str]:

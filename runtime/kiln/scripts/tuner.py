@@ -20,7 +20,7 @@ from kiln.plan.compute import fused_optimizer
 from kiln.plan.inputs import PlanInputs
 from kiln.plan.script import TUNED, UNTOUCHED, ModelPlan, is_wanted
 from kiln.scripts.loaders import LoaderTuner
-from kiln.scripts.models import Interceptor, ModelFinder
+from kiln.scripts.models import Interceptor, ModelFinder, is_in_backward
 from kiln.scripts.trials import ModelTrials, RecordedCall, TunedCall, fused_step_failure, has_hooks, model_obstacles
 from kiln.scripts.watcher import rank_and_world_size
 from kiln.settings import Settings
@@ -187,7 +187,7 @@ class ModelTuner:
         self._hooks_seen = RemovableHandle.next_id
 
     def __call__(self, model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        self._is_recomputed |= torch._C._current_graph_task_id() != -1
+        self._is_recomputed |= is_in_backward()
         if self._tuned and self._hooks_seen != RemovableHandle.next_id:
             self._hooks_seen = RemovableHandle.next_id
             if has_hooks(model):

@@ -187,6 +187,22 @@ def test_tuning_breaks_no_use_of_the_model(tmp_path):
     assert errors.count("channels-last on") == 3
 
 
+@pytest.mark.ci
+def test_a_model_with_checkpointed_blocks_is_tuned_as_one(tmp_path):
+    source = """
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self[1], self[0](x), use_reentrant=False)
+    import torch.utils.checkpoint
+    model = Model(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Tanh()))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(4):
+        model(torch.ones(2, 8)).sum().backward(), optimizer.step()
+    """
+    errors = train(tmp_path, source, "--precision=bf16")[1]
+    assert errors.count("tuning") == 1 and "tuning Model: precision bf16" in errors
+
+
 class Model(nn.Module):
     def __init__(self, forward):
         super().__init__()
@@ -251,6 +267,12 @@ def test_a_model_that_fills_in_its_batch_is_left_alone():
 
 def test_a_trial_calls_no_hook_of_a_weight():
     model = Model(lambda model, x: x)
+
+    @model.conv.register_forward_hook
+    def make_inputs_require_grads(*_):
+        """As Transformers names it."""
+
+    assert not model_obstacles(model, recorded(model), needs_eager_backward=False)
     model.conv.weight.register_hook(print)
     assert "hooks" in model_obstacles(model, recorded(model), needs_eager_backward=False)["precision"]
 
