@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import sys
 import tarfile
+import threading
 import tomllib
 import zipfile
 import zlib
@@ -38,6 +39,8 @@ from torchkiln.matrix.project import host_platform
 _PIP = (sys.executable, "-m", "pip")
 _ONE_PACKAGE = ("--no-deps", "--no-cache-dir", "--ignore-requires-python")
 _NON_INTERACTIVE = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_NO_INPUT": "1", "PYTHONUNBUFFERED": "1"}
+_ASKING_PIP = threading.Lock()
+"""So that resolutions which start together start one pip."""
 ALL_PACKAGES = ":all:"
 _CUDA_BUILDS = ("torch", "torchvision", "torchaudio")
 _KNOWN_GLIBC_MINORS = (17, 28, *range(31, 41))
@@ -78,7 +81,10 @@ class Indexes:
     @property
     def main_for_uv(self) -> str | None:
         """The index that uv resolves from. Source distributions must be downloaded from the same one."""
-        return self.main or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or configured_index()
+        with _ASKING_PIP:
+            return (
+                self.main or os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("UV_INDEX_URL") or configured_index()
+            )
 
     def __str__(self) -> str:
         return " and ".join(filter(None, (self.main or "the default index", self.torch)))
@@ -249,7 +255,9 @@ def _uv_compile(
         project += f'[[tool.uv.index]]\nname = "torch"\nurl = {json.dumps(indexes.torch)}\nexplicit = true\n'
         project += 'format = "flat"\n' if indexes.torch_flat else ""
     (folder / "pyproject.toml").write_text(project)
-    for_target = [f"--python-version={target.python}"]
+    # Or uv would search the machine for that version, and start each of pyenv's shims.
+    python = folder / "bare" if "--no-build-isolation" in options else sys.executable
+    for_target = [f"--python={python}", f"--python-version={target.python}"]
     for_target.append(f"--python-platform={target.platform}-manylinux_2_{target.glibc_minor}")
     _run_uv(["pip", "compile", "pyproject.toml", "--no-header", *for_target, *options, "-o", output], indexes, folder)
     return (folder / output).read_text()
@@ -263,7 +271,7 @@ def uv_resolve(
     if ALL_PACKAGES not in only_binary:
         # With no build backend installed, uv fails and names the source distribution that it would build.
         _run_uv(["venv", "--no-project", f"--python={sys.executable}", "bare"], indexes, folder)
-        options += ["--no-build-isolation", f"--python={folder}/bare"]
+        options.append("--no-build-isolation")
     try:
         pins = _uv_compile(requirements, target, indexes, folder, "pins.txt", *options)
     except ClientError as failure:
@@ -297,10 +305,10 @@ def list_wheels(
     """The `packages` of a pylock.toml: the files that the index has for each pin."""
 
     def packages(*more: str) -> list[dict[str, Any]]:
-        pylock = _uv_compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", *options, *more)
+        pylock = _uv_compile(pins, target, indexes, folder, "pylock.toml", "--no-deps", builds, *more)
         return tomllib.loads(pylock).get("packages", [])
 
-    options = ["--no-build-isolation", f"--python={folder}/bare"] if (folder / "bare").exists() else ["--no-build"]
+    builds = "--no-build-isolation" if (folder / "bare").exists() else "--no-build"
     if just_resolved and indexes.is_one:  # or uv would ask most mirrors for each page again
         with suppress(ClientError):
             return packages("--offline")
