@@ -43,6 +43,7 @@ _NO_WHEEL_OUTPUT = r"no usable wheels|no wheels with a matching|Wheels are requi
 _WITHOUT_WHEELS = r"Wheels are required for `([\w.-]+)`|([\w.-]+)[=<>~!][^ ]* (?:has|have) no (?:usable )?wheels"
 _MAX_SOURCE_BUILDS = 3
 _FAR_MAJORS = 2
+"""How far back a library of the image may go, and never to its first releases, before 0.5."""
 
 
 def applies(marker: Marker | str | None, python: str, platform: Platform, extra: str = "") -> bool:
@@ -284,7 +285,7 @@ class Solver:
         majors = {name: major for name, major in majors.items() if name not in taken}
         floors = [f"{name}>={major}" for name, major in majors.items() if 0 < major < 100]
         # A release from before a library capped its dependencies fits any pin, and then breaks those that import it.
-        lowest = [f"{name}>={major - _FAR_MAJORS}" for name, major in majors.items() if _FAR_MAJORS < major < 10]
+        lowest = [f"{name}>={max(major - _FAR_MAJORS, 0.5)}" for name, major in majors.items() if 0 < major < 10]
         for constraints in ((*held, *floors), (*held, *lowest), (*request.constraints, *lowest)):
             with suppress(UnsatisfiableError):
                 return self._resolve(replace(request, constraints=constraints), preferred, builds=False)
@@ -298,7 +299,9 @@ class Solver:
             except UnsatisfiableError:
                 batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]] if len(batch) > 1 else []
         if lost := sorted(set(whole) - set(needed.requirements)):
-            progress.warn(f"the image leaves out {', '.join(lost)}, since no recent version fits your pins.")
+            progress.note_once(
+                f"warning: the image leaves out {', '.join(lost)}, since no recent version fits your pins."
+            )
         return fitting
 
     def _resolve(self, request: WheelRequest, preferred: Sequence[Wheel], *, builds: bool = True) -> Sequence[Wheel]:

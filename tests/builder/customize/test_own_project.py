@@ -129,8 +129,10 @@ def test_a_library_of_the_image_is_left_out_rather_than_taken_back_by_years(smal
     small.publish("tables", "5.0", requires=["disk<2"])
     small.publish("disk", "1.0")
     small.publish("disk", "2.0")
-    small.edit('["tiny"]', '["tables", "tiny"]')
-    assert "leaves out tables," in lock(small, "disk==2.0").ok().err
+    small.publish("tuner", "0.2")
+    small.publish("tuner", "1.0", requires=["tables"])
+    small.edit('["tiny"]', '["tables", "tiny", "tuner"]')
+    assert "leaves out tables, tuner," in lock(small, "disk==2.0").ok().err
     assert ("tables" in locked(small), "tiny" in locked(small)) == (False, True)
 
 
