@@ -121,7 +121,9 @@ class RemoteInstall:
         }
         script = 'store=$1 && shift && sh "$store/install.sh" --store="$store" --no-kernel --prefix "$@"'
         while (outcome := self.host.call(script, store.path, self.prefix, *options))[0] == _NEEDS_UPLOAD:
-            self._upload(store, [entries.pop(sha256) for sha256 in outcome[1].decode().split()])
+            if not entries.keys() >= (asked := set(outcome[1].decode().split())):
+                raise MachineError(f"a wheel was damaged on {self.host.name} after its upload.", "run this again.")
+            self._upload(store, [entries.pop(sha256) for sha256 in sorted(asked)])
         if outcome[0]:
             raise ChildFailedError(outcome[0])
 

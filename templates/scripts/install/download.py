@@ -28,7 +28,7 @@ def choose_index(plan: dict[str, Any], payload: Payload, wanted: list[dict[str, 
     """Also unpacks uv, whose download is the race. None if there is nothing to download."""
     assert payload.store
     uv, index = plan["uv"], None
-    if wanted or not payload.has(uv):
+    if wanted or not payload.has(uv["sha256"]):
         results: queue.Queue[tuple[dict[str, Any], bytes | None]] = queue.Queue()
         for each in plan["indexes"]:
             threading.Thread(
@@ -36,7 +36,7 @@ def choose_index(plan: dict[str, Any], payload: Payload, wanted: list[dict[str, 
             ).start()
         index, content = next((found for _ in plan["indexes"] if (found := results.get())[1]), (None, None))
         if not content:
-            raise NeedsUpload([each["sha256"] for each in (uv, *wanted) if not payload.has(each)])
+            raise NeedsUpload([each["sha256"] for each in (uv, *wanted) if not payload.has(each["sha256"])])
         (payload.store / uv["sha256"]).write_bytes(content)
     payload.put(uv["sha256"], WORK / uv["path"])
     with zipfile.ZipFile(WORK / uv["path"]) as wheel:

@@ -61,11 +61,12 @@ def unpack_models(models: dict[str, str], payload: Payload) -> None:
 
 def main(bundle: str, start: str, store: str, wants_kernel: str, without_torch: str) -> None:
     plan = json.loads((WORK / "plan.json").read_text())
-    payload = Payload(Path(bundle), int(start), plan["places"], Path(store) if store else None)
+    is_online = plan["indexes"] is not None
+    payload = Payload(Path(bundle), int(start), plan["places"], Path(store) if store else None, is_online)
     write_files(plan, install_groups(plan, payload, plan["torch_groups"] if without_torch else []))
     if plan["models"]:
         unpack_models(plan["models"], payload)
-    if plan["indexes"] is not None:
+    if is_online:
         return  # the run's own check comes next
     in_environment("import torch, torchvision")
     if wants_kernel:

@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 PREFIX = Path(sys.prefix)
 WORK = Path(__file__).parent
@@ -40,12 +39,10 @@ class Payload:
     """Offset and size in the bundle, by hash."""
     store: Path | None
     """Holds what the bundle does not."""
+    takes_uploads: bool
 
-    def has(self, wheel: dict[str, Any]) -> bool:
-        """An upload that was cut off leaves the start of a file."""
-        if self.store and (stored := self.store / wheel["sha256"]).exists() and stored.stat().st_size >= wheel["size"]:
-            return True
-        return wheel["sha256"] in self.places
+    def has(self, sha256: str) -> bool:
+        return sha256 in self.places or bool(self.store and (self.store / sha256).exists())
 
     def put(self, sha256: str, target: Path) -> None:
         digest = hashlib.sha256()
@@ -55,6 +52,8 @@ class Payload:
                 digest.update(chunk)
             if digest.hexdigest() != sha256:
                 stored.unlink()
+                if self.takes_uploads:  # one that was cut off leaves the start of a file
+                    raise NeedsUpload([sha256])
                 cause = f"the stored copy of {target.name} does not have its locked hash; it was thrown away."
                 raise Failure(cause, "run the command again to download it afresh.")
             target.symlink_to(stored)

@@ -47,7 +47,7 @@ def _install(
     wheels: list[dict[str, Any]], root: Path, payload: Payload, rules: list[Any], plan: dict[str, Any]
 ) -> None:
     stage, mark, is_online = WORK / "stage", plan["mark"], plan["indexes"] is not None
-    remote = [wheel for wheel in wheels if is_online and not payload.has(wheel)]
+    remote = [wheel for wheel in wheels if is_online and not payload.has(wheel["sha256"])]
     index = choose_index(plan, payload, remote) if is_online else None
     files = sorted(WORK / wheel["path"] for wheel in wheels if wheel not in remote)
     for wheel in (wheel for wheel in wheels if wheel not in remote):

@@ -197,11 +197,11 @@ def test_the_machine_downloads_what_it_can_and_the_rest_is_uploaded(machine):
     shutil.move(small.site.root / helper.filename, small.store.path(helper.sha256))
     small("runs", "--host", machine.line, cwd=machine.work)
     (downloads := machine.home / f"torchkiln/downloads-{machine.project.parent.name}").mkdir()
-    (downloads / helper.sha256).write_bytes(b"PK")  # as a cut connection leaves it
+    other = next(wheel for wheel in locks.wheels.entries if wheel.name == "torch")
+    (downloads / other.sha256).write_bytes(b"PK")  # as a cut connection leaves it
     done = machine.run("python", "-c", "import helper, torch")
-    assert (done.status, "cannot download: 1 files" in done.err, "download 5 wheels" in done.err) == (0, True, True), (
-        done.err
-    )
+    assert (done.status, "download 4 wheels" in done.err) == (0, True), done.err
+    assert done.err.count("cannot download: 1 files") == 4, done.err  # two uploads, each begun and done
 
 
 @pytest.mark.ci
