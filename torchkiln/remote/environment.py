@@ -112,7 +112,8 @@ class RemoteInstall:
                 self._run_installer(store, "--without-torch")
                 before_torch()
             self._run_installer(store)
-            script = f'echo "$3" >"$2/{_READY}"\nrm -rf "$1"'
+            # The run need not wait for the downloads' removal.
+            script = f'echo "$3" >"$2/{_READY}"\nmv "$1" "$1.$$"\nrm -rf "$1".* </dev/null >/dev/null 2>&1 &'
             self.host.run("finish the install", script, store.path, self.prefix, self._digest)
 
     def _run_installer(self, store: Folder, *options: str) -> None:
