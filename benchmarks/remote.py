@@ -22,11 +22,15 @@ from pathlib import Path
 import psutil
 import uv
 
-from tests.support.commands import CHECKOUT, call, docker, torchkiln
+from tests.support.commands import CHECKOUT, call, docker
 from tests.support.engines import containerd_store
 from tests.support.registry import registry
+from torchkiln.clients.registry import Crane
 from torchkiln.clients.store import Store
 from torchkiln.image.builder import Builder
+from torchkiln.image.layer_stack import LayerFile, LayerStack
+from torchkiln.image.oci import BlobCache, Compression
+from torchkiln.image.push import Pusher
 from torchkiln.matrix.project import Project, host_platform
 
 NAME = "torchkiln-benchmark-host"
@@ -48,8 +52,12 @@ print("first step", flush=True)
 """
 
 
-def limit(link: str, mbit: int, inside: Sequence[str] = ()) -> None:
-    call(*inside, *f"tc qdisc replace dev {link} root tbf rate {mbit}mbit burst 2mb latency 200ms".split()).ok()
+def link(mbit: int) -> str:
+    return f"{mbit} Mbit/s" if mbit else "no limit"
+
+
+def limit(device: str, mbit: int, inside: Sequence[str] = ()) -> None:
+    call(*inside, *f"tc qdisc replace dev {device} root tbf rate {mbit}mbit burst 2mb latency 200ms".split()).ok()
 
 
 @dataclass
@@ -75,12 +83,12 @@ class Lab:
         try:
             if mbit:  # on the host's end of the container's own link
                 index = docker("exec", NAME, "cat", "/sys/class/net/eth0/iflink").ok().out.strip()
-                (link,) = (
+                (device,) = (
                     each.parent.name
                     for each in Path("/sys/class/net").glob("*/ifindex")
                     if each.read_text().strip() == index
                 )
-                limit(link, mbit)
+                limit(device, mbit)
             yield
         finally:
             docker("rm", "--force", "--volumes", NAME)
@@ -125,11 +133,11 @@ def seconds_to_first_step(*commands: list[str], cwd: Path) -> float:
 
 
 def start(lab: Lab, mbit: int) -> None:
-    folder, ours = lab.project("start"), lab.run("train", "train.py")
+    folder, ours = lab.project(f"start-{mbit}"), lab.run("train", "train.py")
     with lab.machine(mbit=mbit):
         first, again = (seconds_to_first_step(ours, cwd=folder) for _ in range(2))
         typed = seconds_to_first_step(
-            [*lab.ssh(), ". torchkiln/envs/*/bin/activate && cd torchkiln/projects/*/start && train train.py"],
+            [*lab.ssh(), ". torchkiln/envs/*/bin/activate && cd torchkiln/projects/*/start-* && train train.py"],
             cwd=folder,
         )
     with lab.machine(mbit=mbit):
@@ -141,35 +149,44 @@ def start(lab: Lab, mbit: int) -> None:
         install = f"uv venv -q -p /opt/conda/bin/python env && uv pip install -q -p env --system-certs -r {lock.name}"
         scp = ["scp", "-F", str(lab.folder / "config"), str(lock), "train.py", f"root@{NAME}:"]
         peer = seconds_to_first_step(scp, [*lab.ssh(), f"{install} && env/bin/python train.py"], cwd=folder)
-    print(f"link: {f'{mbit} Mbit/s' if mbit else 'no limit'}")
+    print(link(mbit))
     print(f"first: {first:.1f} s against {peer:.1f} s, {first / peer:.2f}×; again: {again:.1f} s against {typed:.1f} s")
 
 
-def pull(mbit: int) -> None:
-    """The peer is the same image, flattened to one layer."""
-    project, seconds = Project.load(CHECKOUT), {}
-    crane = Builder(project, project.mirrors(), Store()).tool("crane")
+def push_three_ways(folder: Path) -> dict[str, str]:
+    """The digests in a registry that keeps its files in `folder`. The peer is the same files in one gzip layer."""
+    project, digests = Project.load(CHECKOUT), {}
+    builder = Builder(project, project.mirrors(), Store())
+    image = LayerStack.starting_at(builder.build(builder.recipe(project.matrix.cell())).image_id, host_platform())
+    crane = Crane(builder.tool("crane"))
+    with registry(folder) as address, tempfile.TemporaryDirectory() as scratch:
+        for kind in Compression:
+            digests[kind.value] = Pusher(crane, BlobCache(builder.store, kind)).upload(image, f"{address}/kiln:{kind}")
+        call(crane.program, "export", f"{address}/kiln:zstd", files := Path(scratch, "files.tar"), timeout=600).ok()
+        flat = LayerStack(host_platform()).with_layer("all", LayerFile.of(files))
+        digests["one layer"] = Pusher(crane, BlobCache(Store(Path(scratch)))).upload(flat, f"{address}/kiln:flat")
+    return digests
+
+
+def pull(limits: Sequence[int]) -> None:
     with tempfile.TemporaryDirectory() as name:
-        with registry(Path(name)) as address:
-            digests = {
-                kind: torchkiln("push", "--registry", address, "--compression", kind, "--json").json()[0]["digest"]
-                for kind in ("gzip", "zstd")
-            }
-            flat = f"{address}/torchkiln:flat"
-            call(crane, "flatten", f"{address}/torchkiln@{digests['gzip']}", "--tag", flat, timeout=1200).ok()
-            digests["one layer"] = call(crane, "digest", flat).ok().out.strip()
-        for kind, digest in digests.items():
-            with containerd_store() as engine, registry(Path(name), inside=engine.inside) as address:
-                if mbit:
-                    limit("lo", mbit, engine.inside)
-                os.sync()
-                begun = time.monotonic()
-                engine.pull(image := f"{address}/torchkiln@{digest}")
-                pulled = time.monotonic() - begun
-                call("docker", "run", "--rm", "--network=none", image, "python", "-c", SCRIPT, env=engine.env).ok()
-                seconds[kind] = time.monotonic() - begun
-                print(f"{kind}: {seconds[kind]:.1f} s, of which the pull took {pulled:.1f}", flush=True)
-    print(*(f"{kind}: {seconds[kind] / seconds['one layer']:.2f}×" for kind in ("gzip", "zstd")), sep="; ")
+        digests = push_three_ways(Path(name))
+        for mbit in limits:
+            seconds = {}
+            for kind, digest in digests.items():
+                with containerd_store() as engine, registry(Path(name), inside=engine.inside) as address:
+                    if mbit:
+                        limit("lo", mbit, engine.inside)
+                    os.sync()
+                    begun = time.monotonic()
+                    engine.pull(image := f"{address}/kiln@{digest}")
+                    pulled = time.monotonic() - begun
+                    command = ["docker", "run", "--rm", "--network=none", image, "/opt/conda/bin/python", "-c", SCRIPT]
+                    call(*command, env=engine.env).ok()
+                    seconds[kind] = time.monotonic() - begun
+                    print(f"{kind}: {seconds[kind]:.1f} s, of which the pull took {pulled:.1f}", flush=True)
+            ratios = (f"{kind} {seconds[kind] / seconds['one layer']:.2f}×" for kind in Compression)
+            print(f"{link(mbit)}: {', '.join(ratios)}", flush=True)
 
 
 def cut_connection() -> None:
@@ -216,12 +233,17 @@ def cuts(lab: Lab) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["start", "pull", "cuts"])
-    parser.add_argument("--mbit", type=int, default=0, help="limit of the machine's downloads")
+    parser.add_argument("--mbit", type=int, nargs="+", default=[0], help="limits of the link; 0 is none")
     arguments = parser.parse_args()
     if arguments.part == "pull":
-        return pull(arguments.mbit)
+        pull(arguments.mbit)
+        return
     with laboratory() as lab:
-        return start(lab, arguments.mbit) if arguments.part == "start" else cuts(lab)
+        if arguments.part == "cuts":
+            cuts(lab)
+        else:
+            for mbit in arguments.mbit:
+                start(lab, mbit)
 
 
 if __name__ == "__main__":
