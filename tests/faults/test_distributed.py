@@ -39,6 +39,7 @@ def assert_same_within_rounding(run, alone):
     torch.testing.assert_close(*weights, atol=1e-5, rtol=0)
 
 
+@pytest.mark.release
 def test_three_ranks_killed_and_resumed_end_bit_equal(tmp_path):
     assert survive_kills(tmp_path, kills=1, seed=1, ranks=3)["resumes"] == 1
 

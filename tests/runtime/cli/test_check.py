@@ -37,7 +37,7 @@ def test_an_unwritable_output_fails_only_when_it_was_named():
     assert (default.returncode, levels(default)["output"]) == (0, "warning")
 
 
-@pytest.mark.ci
+@pytest.mark.release
 def test_the_full_check_really_runs_on_the_cpu():
     result = run_python(*KILN_CHECK, "--json", "--full", CUDA_VISIBLE_DEVICES="")
     trials = ["forward-backward", "compile", "loader", "transformers", "collective"]

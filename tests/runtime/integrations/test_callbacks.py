@@ -61,6 +61,7 @@ trainer.fit(Model(), loader, loader, ckpt_path=last_checkpoint(out))
 """
 
 
+@pytest.mark.release
 def test_the_example_is_stopped_on_one_machine_crashes_on_another_and_finishes(s3, tmp_path):
     # Without last_checkpoint, as most scripts resume.
     resume = "resume_from_checkpoint=any(name.startswith('checkpoint-') for name in os.listdir(out))"
