@@ -15,13 +15,7 @@ from tests.runtime.training import RUNTIME, read_json, run_train
 
 pytestmark = [pytest.mark.gpu(gpu="4090", count=2), pytest.mark.timeout(900)]
 
-_GRADIENTS = [
-    pytest.param("chat_gradients", marks=pytest.mark.release),
-    "lora_gradients",
-    "batch_norm_gradients",
-    "in_place_gradients",
-    "branch_gradients",
-]
+_GRADIENTS = ["chat_gradients", "lora_gradients", "batch_norm_gradients", "in_place_gradients", "branch_gradients"]
 
 
 @pytest.fixture(scope="module", autouse=True)
