@@ -12,10 +12,10 @@ from functools import cached_property
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
-from unearth import PackageFinder
 
 from torchkiln import progress
 from torchkiln.clients import conda
+from torchkiln.clients.pypi import public_index
 from torchkiln.customize.requirements_file import local_path
 from torchkiln.errors import ChildFailedError, MachineError
 from torchkiln.files import sha256_bytes, sha256_json
@@ -130,7 +130,7 @@ class RemoteInstall:
 
     def _upload_bundle(self, store: Folder, has_python: bool) -> None:
         """With the scripts and the runtime, and no download."""
-        cell, default = self.environment.recipe.locks.cell, PackageFinder().sources[0]["url"]
+        cell, default = self.environment.recipe.locks.cell, public_index()
         indexes = [
             {
                 "pip": mirror.pip or default,

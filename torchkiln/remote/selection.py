@@ -37,6 +37,7 @@ _OTHER_INPUT = re.compile(r"model|config|task|prices|template|weights|checkpoint
 _OUTPUT = re.compile(r"(^|[-_.])(out|outdir|output|save|logs?|logging|cache|tmp)($|[-_.])")
 _OUT_FLAGS = ("--out", "--output-dir", "--output_dir", "KILN_OUT")
 _TRAIN, _HELD_OUT = "train(?:ing|val)?|训练", "test(ing)?|holdout|heldout|val(id|idation)?|dev|eval|测试|验证"
+_MIXING = re.compile(r"#(limit|weight)=.*")
 _LARGEST_CONFIG = 2**16
 
 
@@ -75,7 +76,7 @@ class Selection:
 
     def _argument(self, flag: str, word: str) -> str:
         """Adds what it names, though git ignores that. Returns the word for the machine."""
-        text = re.sub(r"#(limit|weight)=.*", "", word)
+        text = _MIXING.sub("", word)
         if not text:
             return word
         path = self._absolute(text)
@@ -114,7 +115,7 @@ class Selection:
 
     def _add_from_config(self, config: Path) -> None:
         for key, text in _values_in(_read_config(config)):
-            path = self._absolute(text := re.sub(r"#(limit|weight)=.*", "", text))
+            path = self._absolute(text := _MIXING.sub("", text))
             if self._root.is_relative_to(path) or not (sources := _existing(path)):
                 continue
             if path.is_relative_to(self._root) and not text.startswith(("/", "~")):
