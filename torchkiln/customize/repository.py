@@ -25,7 +25,7 @@ _IN_LOCKS = ("lock.txt", "built/")
 _MAX_CODE_BYTES = 500_000_000
 _CREDENTIALS = re.compile(
     r"(^|/)(\.env(rc|\.(?!example|sample|template|dist)[^/]*)?|[._]netrc|\.(git-credentials|pypirc|npmrc|pgpass|s3cfg)"
-    r"|\.(aws|ssh|kube|gnupg)/.*|\.docker/config\.json)$"
+    r"|[^/]+\.(env|p12)|\.(my\.cnf|ossutilconfig)|\.(aws|ssh|kube|gnupg)/.*|\.docker/config\.json)$"
 )
 _PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\s|\\n)+[\w+/]{40}")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")

@@ -29,9 +29,11 @@ _CREDENTIALS = (
     r"|\.(aws|ssh|kube|docker|gnupg)|id_(rsa|ecdsa|ed25519)"
 )
 _STAYS_HERE = re.compile(rf"(^|/)({_CREDENTIALS}|\.(git|torchkiln|venv|DS_Store)|__pycache__)(/|$)")
-_CREDENTIAL_SUFFIXES = (".env", ".pem", ".p12")
+_CREDENTIAL_SUFFIXES = (".env", ".pem", ".p12", ".key")
 """Such a file may be something else, so it goes if the command names it."""
-_CREDENTIAL_DIFF = re.compile(rf'[/ "]({_CREDENTIALS}|[^/ "]*\.(env|pem|p12))([/ "]|$)'.encode())
+_CREDENTIAL_DIFF = re.compile(
+    rf'[/ "]({_CREDENTIALS}|[^/ "]*({"|".join(map(re.escape, _CREDENTIAL_SUFFIXES))}))([/ "]|$)'.encode()
+)
 _DATA = re.compile(r"data|train|val|test|image|input")
 _OTHER_INPUT = re.compile(r"model|config|task|prices|template|weights|checkpoint|ckpt|resume")
 _OUTPUT = re.compile(r"(^|[-_.])(out|outdir|output|save|logs?|logging|cache|tmp)($|[-_.])")

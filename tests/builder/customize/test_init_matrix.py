@@ -63,7 +63,16 @@ def test_only_tracked_code_is_copied(small):
 def test_committing_the_locks_does_not_change_the_code_and_credentials_stay_out(tmp_path):
     key = "-----BEGIN PRIVATE KEY-----\n" + "A" * 64
     kept = {"train.py": "", ".env.example": "", "images/logo.svg": "", "test.key": key}
-    for name, text in (kept | {".env": "TOKEN=s3cret", "deploy/server.key": key, "uv.locks/lock.txt": ""}).items():
+    for name, text in (
+        kept
+        | {
+            ".env": "TOKEN=s3cret",
+            "keys.env": "TOKEN=s3cret",
+            ".my.cnf": "",
+            "deploy/server.key": key,
+            "uv.locks/lock.txt": "",
+        }
+    ).items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
     torchkiln("init", "--name=lab", "--code=.", "--code=test.key", "--ci=github", cwd=tmp_path).ok()

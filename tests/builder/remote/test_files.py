@@ -213,3 +213,10 @@ def test_what_is_written_beside_data_from_another_folder_comes_home(pair):
     pair.pull()
     assert (pair.here / f"{OUTSIDE}{pair.here.parent}/set/model.pt").exists()
     assert list(files_in(pair.here.parent / "set")) == ["1.jpg"]
+
+
+def test_a_key_file_goes_only_if_the_command_names_it(tmp_path):
+    (tmp_path / "server.key").write_text("s3cret")
+    assert not Selection(tmp_path, ["train"], {}).files
+    assert list(Selection(tmp_path, ["python", "server.key"], {}).files) == ["server.key"]
+    assert b"s3cret" not in without_credentials(b"diff --git a/server.key b/server.key\n+s3cret\n")
