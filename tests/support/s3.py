@@ -8,6 +8,7 @@ import threading
 import time
 import uuid
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 import pytest
@@ -52,13 +53,14 @@ def client(url):
 
 
 def make_bucket(fs, name):
-    """Waits until the server takes a file."""
+    """Waits until the server takes two files in a row. It takes the first at once, then none for 15 s."""
     deadline = time.monotonic() + 120
     while True:
         try:
             with suppress(FileExistsError):
                 fs.mkdir(name)
-            fs.pipe_file(f"{name}/ready", b"x" * 10_000)
+            for _ in range(2):
+                fs.pipe_file(f"{name}/ready", b"x" * 10_000)
             return fs.rm_file(f"{name}/ready")
         except Exception:
             assert time.monotonic() < deadline
@@ -91,6 +93,9 @@ def running_server(folder):
             yield ports["-s3.port"]
         finally:
             server.kill()
+            for port in ports.values():  # no option moves these
+                for left in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                    left.unlink()
 
 
 class Link(ThreadingTCPServer):
