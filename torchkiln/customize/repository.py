@@ -13,6 +13,7 @@ import tomlkit
 
 from torchkiln import progress
 from torchkiln.clients import process
+from torchkiln.credentials import holds_credentials
 from torchkiln.customize.local_projects import OUR_FILES
 from torchkiln.errors import InputError
 from torchkiln.files import read_text, write_text
@@ -23,11 +24,6 @@ from torchkiln.render import write_rendered
 WORKFLOW = Path(".github/workflows/torchkiln.yml")
 _IN_LOCKS = ("lock.txt", "built/")
 _MAX_CODE_BYTES = 500_000_000
-_CREDENTIALS = re.compile(
-    r"(^|/)(\.env(rc|\.(?!example|sample|template|dist)[^/]*)?|[._]netrc|\.(git-credentials|pypirc|npmrc|pgpass|s3cfg)"
-    r"|[^/]+\.(env|p12)|\.(my\.cnf|ossutilconfig)|\.(aws|ssh|kube|gnupg)/.*|\.docker/config\.json)$"
-)
-_PRIVATE_KEY = re.compile(rb"PRIVATE KEY-----(\s|\\n)+[\w+/]{40}")
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIFICATE-----")
 
 
@@ -186,16 +182,11 @@ def code_files(project: Project) -> dict[str, bytes]:
         )
     files = {file.relative_to(project.root).as_posix(): file.read_bytes() for file in sorted(found)}
     named = set(map(os.path.normpath, project.matrix.image.code))
-    secret = [name for name in files if name not in named and _holds_credentials(name, files[name])]
+    secret = [name for name in files if name not in named and holds_credentials(name, files[name])]
     if secret:
         listed = ", ".join(secret)
         progress.note_once(f"left out of the image as credentials: {listed}. To copy one, name it in image.code.")
     return {name: content for name, content in files.items() if name not in secret}
-
-
-def _holds_credentials(name: str, content: bytes) -> bool:
-    """Even a tracked .env often has real values in the working tree. A module cannot be left out."""
-    return bool(_CREDENTIALS.search(name) or (not name.endswith(".py") and _PRIVATE_KEY.search(content)))
 
 
 def _tracked_files(root: Path, path: Path) -> list[Path]:

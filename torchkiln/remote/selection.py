@@ -2,6 +2,7 @@
 
 import glob
 import json
+import mimetypes
 import os
 import re
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 import yaml
 
 from torchkiln import progress
+from torchkiln.credentials import CREDENTIAL_PATH, holds_credentials
 from torchkiln.errors import InputError
 
 STATE = ".torchkiln"
@@ -24,16 +26,7 @@ OUTSIDE = f"{STATE}/data"
 RESULTS_MARK = ".torchkiln-results"
 RUN_FOLDER_FILES = (".kiln-files.json", "kiln-command.json")
 
-_CREDENTIALS = (
-    r"\.env(\.[^/]*|rc)?|[._]netrc|\.(git-credentials|pgpass|my\.cnf|pypirc|npmrc|s3cfg|ossutilconfig)"
-    r"|\.(aws|ssh|kube|docker|gnupg)|id_(rsa|ecdsa|ed25519)"
-)
-_STAYS_HERE = re.compile(rf"(^|/)({_CREDENTIALS}|\.(git|torchkiln|venv|DS_Store)|__pycache__)(/|$)")
-_CREDENTIAL_SUFFIXES = (".env", ".pem", ".p12", ".key")
-"""Such a file may be something else, so it goes if the command names it."""
-_CREDENTIAL_DIFF = re.compile(
-    rf'[/ "]({_CREDENTIALS}|[^/ "]*({"|".join(map(re.escape, _CREDENTIAL_SUFFIXES))}))([/ "]|$)'.encode()
-)
+_STAYS_HERE = re.compile(rf"{CREDENTIAL_PATH.pattern}|(^|/)(\.(git|docker|torchkiln|venv|DS_Store)|__pycache__)(/|$)")
 _DATA = re.compile(r"data|train|val|test|image|input")
 _OTHER_INPUT = re.compile(r"model|config|task|prices|template|weights|checkpoint|ckpt|resume")
 _OUTPUT = re.compile(r"(^|[-_.])(out|outdir|output|save|logs?|logging|cache|tmp)($|[-_.])")
@@ -71,10 +64,19 @@ class Selection:
             for name, path in self._found.items()
             if path.is_file()
             and _identity(path) not in hidden
-            and (path in self._named or not name.endswith(_CREDENTIAL_SUFFIXES))
             and not (path.is_symlink() and _STAYS_HERE.search(os.path.relpath(path.resolve(), root)))
         }
         """By their names on the machine."""
+        self._hold_back_credentials()
+
+    def _hold_back_credentials(self) -> None:
+        """Such a file may be something else, so it goes if the command names it."""
+        unnamed = ((name, path) for name, path in self.files.items() if path not in self._named)
+        if held := sorted(name for name, path in unnamed if holds_credentials(name, _small_text(path))):
+            names = ", ".join(held[:3]) + (f" and {len(held) - 3:,} more" if held[3:] else "")
+            progress.note(f"not sent, as credentials: {names}. To send one, name it in the command.")
+        for name in held:
+            del self.files[name]
 
     def _argument(self, flag: str, word: str) -> str:
         """Adds what it names, though git ignores that. Returns the word for the machine."""
@@ -132,8 +134,21 @@ class Selection:
 
 def without_credentials(git_state: bytes) -> bytes:
     """The names stay, by which the run records that its diff is not whole."""
-    parts = (part.partition(b"\n") for part in re.split(rb"(?m)^(?=diff --git )", git_state))
-    return b"".join(head + end + (b"" if _CREDENTIAL_DIFF.search(head) else body) for head, end, body in parts)
+    parts = []
+    for part in re.split(rb"(?m)^(?=diff --git )", git_state):
+        head, end, body = part.partition(b"\n")
+        names = re.split(r'"? "?(?=[ab]/)', os.fsdecode(head).removesuffix('"'))[1:]
+        parts.append(head + end if any(holds_credentials(name, body) for name in names) else part)
+    return b"".join(parts)
+
+
+def _small_text(path: Path) -> bytes:
+    """Empty for what cannot be a key file, since reading a whole dataset would delay each run."""
+    is_media = mimetypes.types_map.get(path.suffix.lower(), "").startswith(("image", "audio", "video"))
+    with suppress(OSError):  # the upload says why
+        if not is_media and path.stat().st_size < _LARGEST_CONFIG:
+            return path.read_bytes()
+    return b""
 
 
 def _is_input(flag: str, text: str) -> bool:

@@ -26,7 +26,7 @@ from kiln.observe.events import Tail, parsed
 from kiln.observe.terminal import describe_event, format_time
 from kiln.run_files import EVENTS, LOG, SETTINGS, is_command_run
 from kiln.rundir.folder import is_alive, unwritable
-from kiln.rundir.secrets import Secrets
+from kiln.rundir.secrets import UNFINISHED_KEY, Secrets
 from kiln.signals import Stopped, handling, shell_status
 
 _CHUNK_BYTES = 2**16
@@ -173,7 +173,10 @@ class LineWriter:
         self._longest_secret = secrets.longest
 
     def feed(self, chunk: bytes) -> None:
-        lines, newline, self._rest = (self._rest + chunk).rpartition(b"\n")
+        self._rest += chunk
+        if len(self._rest) < _LONGEST_LINE and UNFINISHED_KEY.search(self._rest):  # only its first line says what it is
+            return
+        lines, newline, self._rest = self._rest.rpartition(b"\n")
         if newline:
             self._write(self._plain(lines + newline))
         if (redrawn := self._rest.rstrip(b"\r").rfind(b"\r")) >= 0:
@@ -189,7 +192,8 @@ class LineWriter:
 
     def close(self) -> None:
         if self._rest:
-            self.feed(b"\n")
+            self._write(self._plain(self._rest.removesuffix(b"\n") + b"\n"))
+            self._rest = b""
 
     def _plain(self, text: bytes) -> bytes:
         text = _ESCAPES.sub(b"", text) if b"\x1b" in text else text

@@ -51,13 +51,18 @@ _BY_SHAPE = re.compile(
     r"|\blogin +(?:--\S+ +)*(\w{30,})|(?:^| )(?:-u|--user)[ =][^\s:]+:(\S+)"
 )
 _IN_CONNECTION_STRING = r"""(?i:password|;pwd|accountkey|accesskey)=["']?([^\s"';&,)]+)"""
-_IN_OUTPUT = re.compile(f"{_WITH_PREFIX}|{_IN_URL}|{_IN_CONNECTION_STRING}".encode())
-_IN_A_FILE = re.compile(rf"{_WITH_PREFIX}|\w://[\w.%-]*:([\w.~%!+=^#-]+)@\w".encode())
+_PRIVATE_KEY = (
+    r"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?=[\w+/]{40}|Proc-Type:|Version:|Comment:)"
+    r"((?:[\w+/=\s:,.]|\\[rn/]|-(?!-))+)"
+)
+UNFINISHED_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY( BLOCK)?-----([\w+/=\s:,]|-(?!-))*\Z")
+_IN_OUTPUT = re.compile(f"{_WITH_PREFIX}|{_IN_URL}|{_IN_CONNECTION_STRING}|{_PRIVATE_KEY}".encode())
+_IN_A_FILE = re.compile(rf"{_WITH_PREFIX}|\w://[\w.%-]*:([\w.~%!+=^#-]+)@\w|{_PRIVATE_KEY}".encode())
 """Stricter, since a match changes a file that a program reads."""
 _CONTROL_CHARACTER, _SURELY_KEY = re.compile(rb"[\x00-\x06]"), 30
 _IN_A_PICKLE = r"(?s:\x94\x8c.|(?:q.|r....)X.\x00\x00\x00)"
 """Between a dictionary's key and its value."""
-_SIGNS = [b"@", b"word=", b"pwd=", b"key=", *map(str.encode, _PREFIXES)]
+_SIGNS = [b"@", b"word=", b"pwd=", b"key=", b"private key", *map(str.encode, _PREFIXES)]
 """Looking for these first is many times faster."""
 _SWITCHES = ("", "true", "false", "none", "null", "on", "off", "bearer", "basic")
 SHORTEST_IN_A_LOG, _SHORTEST_IN_ARGUMENTS = 4, 8
@@ -148,7 +153,7 @@ class Secrets:
         return [found.span() for value in present for found in re.finditer(re.escape(value), content)]
 
     def find_by_shape(self, content: bytes) -> list[Span]:
-        is_possible = b"://" in content or any(prefix.encode() in content for prefix in _PREFIXES)
+        is_possible = any(sign.encode() in content for sign in ("://", "PRIVATE KEY", *_PREFIXES))
         found = list(_IN_A_FILE.finditer(content)) if is_possible else []
         # In a pickle, letters that belong to the format follow the key, so where it ends is not known.
         is_binary = bool(found) and _CONTROL_CHARACTER.search(content)

@@ -1,5 +1,6 @@
 """What goes to the machine and what comes home. The machine is a folder, and ssh a shell."""
 
+import json
 import os
 import shutil
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.commands import call
+from tests.support.private_keys import PRIVATE_KEYS
 from torchkiln.errors import InputError
+from torchkiln.provenance import git_state
 from torchkiln.remote.selection import OUTSIDE, Selection, without_credentials
 from torchkiln.remote.ssh import Host
 from torchkiln.remote.transfer import Folder, Workspace
@@ -90,16 +93,17 @@ def test_ignored_data_goes_with_what_train_reads_beside_it(lab):
 
 @pytest.mark.parametrize("is_repository", [False, True])
 def test_links_are_followed_but_not_upward_or_to_credentials(lab, is_repository):
-    write(lab, "../set/1.jpg", "../.aws/credentials", "a.py", "keys.env", "server.pem", "variables.txt", ".env")
+    write(lab, "../set/1.jpg", "../.aws/credentials", "a.py", "keys.env", "server.p12", "variables.txt", ".env")
+    write(lab, "../.docker/config.json")
     (lab / "data").mkdir()
     links = {"data/a": "../../set", "data/b": "../../set", "up": "..", "aws": "../.aws", "key": "../.aws/credentials"}
-    for name, target in (links | {"data/loop": ".", "broken": "nothing"}).items():
+    for name, target in (links | {"data/loop": ".", "broken": "nothing", "logins": "../.docker"}).items():
         (lab / name).symlink_to(target)
     if is_repository:
         call("git", "init", cwd=lab).ok()
     expected = ["a.py", "data/a/1.jpg", "data/b/1.jpg"]
     assert sent(lab, "train", "--data", "data", private=[lab / "variables.txt"]) == expected
-    assert "server.pem" in sent(lab, "train", "a.py", "--ca", "server.pem")
+    assert "server.p12" in sent(lab, "train", "a.py", "--ca", "server.p12")
 
 
 def test_the_home_folder_is_not_sent(lab, monkeypatch):
@@ -215,8 +219,25 @@ def test_what_is_written_beside_data_from_another_folder_comes_home(pair):
     assert list(files_in(pair.here.parent / "set")) == ["1.jpg"]
 
 
-def test_a_key_file_goes_only_if_the_command_names_it(tmp_path):
-    (tmp_path / "server.key").write_text("s3cret")
-    assert not Selection(tmp_path, ["train"], {}).files
-    assert list(Selection(tmp_path, ["python", "server.key"], {}).files) == ["server.key"]
-    assert b"s3cret" not in without_credentials(b"diff --git a/server.key b/server.key\n+s3cret\n")
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("server.key", "s3cret"),
+        ("data/account.json", json.dumps({"private_key": PRIVATE_KEYS["plain"]})),
+        ("my keys/密钥", PRIVATE_KEYS["plain"].replace("\n", "\r\n")),
+        *PRIVATE_KEYS.items(),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_key_goes_only_if_the_command_names_it(lab, name, text, capsys):
+    call("git", "init", cwd=lab).ok()
+    call("git", "-c", "user.name=t", "-c", "user.email=t@t", "commit", "--allow-empty", "-m", "first", cwd=lab).ok()
+    write(lab, name, text=text)
+    write(lab, "ca.pem", "data/a.txt", ".env.example", text="-----BEGIN CERTIFICATE-----\n" + "A" * 64)
+    assert sent(lab, "train", "--data", "data") == [".env.example", "ca.pem", "data/a.txt"]
+    assert f"not sent, as credentials: {name}." in capsys.readouterr().err
+    assert name in sent(lab, "python", name)
+    call("git", "add", ".", cwd=lab).ok()
+    state, secret = git_state(lab), max(text.split(), key=len).encode()
+    assert secret in state and secret not in without_credentials(state)
+    assert without_credentials(state).count(b"CERTIFICATE") == 3

@@ -21,6 +21,7 @@ from kiln.sync.manifest import Archive, Entry, Save
 from kiln.sync.push import SyncConflictError, Uploader
 from kiln.sync.restore import pull_save
 from tests.runtime.sync.machines import CommandMachine, of_trainer, weights
+from tests.support.private_keys import KEY_LINES, PRIVATE_KEYS
 
 pytestmark = [pytest.mark.ci, pytest.mark.usefixtures("later")]
 
@@ -297,6 +298,15 @@ def test_secrets_are_masked_in_files_that_still_load_and_credentials_stay_out(a,
     assert json.loads((b.path / "args.json").read_text())[1::2] == ["*" * len(TOKEN), "*" * 8]
     for path in (b.path / "small.pt", b.path / "large.pt"):
         assert torch.load(path)["weight"].all() and zipfile.ZipFile(path).testzip() is None
+
+
+def test_a_private_key_under_any_name_is_masked(a, b, s3):
+    account = json.dumps({"private_key": PRIVATE_KEYS["plain"], "project": "lab"})
+    files = {f"code/{name}": text.encode() for name, text in (PRIVATE_KEYS | {"account.json": account}).items()}
+    assert a.start().write(files).finish() == files.keys()
+    stored = b"".join(s3.fs.cat_file(f"{s3.path}/{key}") for key in s3.objects())
+    assert not [line for line in KEY_LINES if line.encode() in stored]
+    assert a.has(files) and json.loads((pulled(b).path / "code/account.json").read_text())["project"] == "lab"
 
 
 def test_without_its_checkpoint_a_folder_does_not_start_in_an_outage(a, s3):

@@ -1,5 +1,6 @@
 """What a command's log and its stored arguments hold."""
 
+import json
 import tracemalloc
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from kiln.jobs.logs import LineWriter
 from kiln.rundir.secrets import Secrets
+from tests.support.private_keys import KEY_LINES, PRIVATE_KEYS
 
 SECRET = "s3cret-value-0123"
 SECRETS = Secrets(["--token", SECRET], {})
@@ -149,3 +151,18 @@ def test_the_keys_in_credential_files_and_in_a_named_config_are_known(tmp_path, 
         secrets.hide(b"from-dotenv-01 from-netrc-0123 fromconfig0123456789 args.password")
         == b"*** *** *** args.password"
     )
+
+
+@pytest.mark.parametrize("kind", PRIVATE_KEYS)
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(size=st.integers(1, 400), spell=st.sampled_from([str, json.dumps]))
+def test_a_private_key_is_hidden_however_it_arrives(kind, size, spell):
+    text = f"loss 0.5\n{spell(PRIVATE_KEYS[kind])}\nloss 0.4\n".encode()
+    log = logged(*(text[start : start + size] for start in range(0, len(text), size))).decode()
+    assert not [line for line in KEY_LINES if line in log]
+    assert log.startswith("loss 0.5\n") and log.endswith("\nloss 0.4\n")
+
+
+def test_a_line_that_only_begins_a_key_is_kept():
+    text = b"-----BEGIN PRIVATE KEY-----\nis what the file should start with\n"
+    assert logged(text) == text
