@@ -29,6 +29,20 @@ ids = torch.arange(16, device="cuda")[None]
 model.train()(ids, labels=ids).loss.backward()
 print("generated", model.eval().generate(ids, min_new_tokens=4, max_new_tokens=4).shape[1], "on", model.device)
 """
+PLAIN_LOOP = """
+import torch
+
+torch.manual_seed(0)
+layers = [torch.nn.Conv2d(3, 8, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(288, 2)]
+model, images = torch.nn.Sequential(*layers).cuda(), torch.randn(64, 3, 8, 8)
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, (images.mean((1, 2, 3)) > 0).long()), 16)
+for epoch in range(8):
+    for x, y in loader:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x.cuda()), y.cuda()).backward()
+        optimizer.step()
+"""
 
 
 @cache
@@ -92,6 +106,7 @@ def data(tmp_path_factory):
     rows = [f"{' '.join(rng.choices(words, k=rng.randint(3, 9)))},{words}" for words in ["abc", "xyz"] * 40]
     (folder / "reviews.csv").write_text("\n".join(["text,label", *rows]))
     (folder / "script.py").write_text(SCRIPT)
+    (folder / "loop.py").write_text(PLAIN_LOOP)
     call("chmod", "-R", "a+rX", folder).ok()
     return folder
 
@@ -204,3 +219,16 @@ def test_fsdp_on_an_older_torch_trains_as_one_process_does(data, workspace, cell
         curves.append(container.losses())
     assert curves[0][-1] < 0.9 * curves[0][0]
     assert curves[1] == pytest.approx(curves[0], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "cell", ["2.14.1-cuda13.0", "2.6.0-cuda12.4", pytest.param("2.4.1-cuda12.1", id="oldest_torch")]
+)
+def test_a_script_is_watched_and_tuned_on_an_older_torch_too(data, workspace, cell):
+    container, curves = Container(image_of(cell), data, workspace, ("--gpu=a100", "--driver=580.65.06")), []
+    for name, flags in (("plain", []), ("tuned", ["--optimize"])):
+        said = container.run("train", f"--out={name}", *flags, "/data/loop.py").err
+        curves.append([step["loss"] for step in Folder(workspace / name).events("step")])
+    assert "bf16" in said, said
+    assert len(curves[0]) == 32 and curves[0][-1] < 0.5 * curves[0][0]
+    assert curves[1] == pytest.approx(curves[0], abs=0.03)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 
@@ -120,13 +121,7 @@ def test_a_run_begins_in_a_container_is_killed_and_ends_in_the_install(bare, bas
 
         slow = "--env=FAULT_STEP_SECONDS=0.3"
         docker("run", "--detach", f"--name={name}", USER, *options, slow, disk("first"), image, *synced.split()).ok()
-        wait_until(
-            lambda: (
-                ask("fs.tree /buckets/runs").count("save.json") and "step-000000002" in ask("fs.tree /buckets/runs")
-            ),
-            "uploads",
-            every=1,
-        )
+        wait_until(lambda: re.search(r"save-0*([3-9]|[1-9]\d)-", ask("fs.tree /buckets/runs")), "three saves", every=1)
         docker("kill", name).ok()
 
         ended = bare(synced, *options, disk("second")).ok()

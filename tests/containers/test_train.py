@@ -1,10 +1,12 @@
 """`docker run IMAGE train`, in the real default image."""
 
 import json
+import os
 
 import pytest
 from PIL import Image
 
+from tests.faults.runs import Folder
 from tests.support.commands import docker
 
 pytestmark = pytest.mark.ci
@@ -19,6 +21,16 @@ def test_plain_train_learns_the_digits_and_warns_that_the_result_will_vanish(ima
     summary = result.json()
     assert (summary["status"], summary["val_accuracy"] >= 0.97) == ("done", True)
     assert "container" in result.err
+
+
+def test_two_ranks_train_and_so_does_a_script(image, tmp_path):
+    """The image's Python is built for an old glibc, and lacks calls that the tests' Python has."""
+    (tmp_path / "ranks.py").write_text("import os\nopen(f'rank-{os.environ[\"RANK\"]}', 'w')")
+    run = ["run", "--rm", "--network=none", f"--user={os.getuid()}", f"--volume={tmp_path}:/workspace", image, "train"]
+    docker(*run, "--nproc-per-node=2", "--out=run", "--max-steps=2").ok()
+    assert [start["ranks"] for start in Folder(tmp_path / "run").events("start")] == [2]
+    docker(*run, "--torchrun", "--nproc-per-node=2", "--out=script", "ranks.py").ok()
+    assert sorted(path.name for path in tmp_path.glob("rank-*")) == ["rank-0", "rank-1"]
 
 
 @pytest.mark.release

@@ -95,10 +95,20 @@ class Run(Folder):
         finally:
             process.signal_group(signal.SIGKILL)
             process.wait()
+            wait_until(lambda: not _lives_on(process.pid), "the end of its children, which hold the folder's lock")
 
     def finish(self, *flags, status=0, **options):
         with self.started(*flags, **options) as process:
             return process.ends_with(status)
+
+
+def _lives_on(group):
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, ProcessLookupError):
+            # The first thread is a zombie before the others have closed the files.
+            if os.getpgid(process.pid) == group and (process.status() != "zombie" or process.num_threads() > 1):
+                return True
+    return False
 
 
 class Watched:

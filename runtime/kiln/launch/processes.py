@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -65,11 +65,11 @@ class Processes:
 
     def start(self, argv: Sequence[str], environ: Mapping[str, str], *, is_torchrun: bool = False) -> None:
         """Descriptors that the caller has passed, as with <(…), are the command's."""
+        # On a signal to its group, torchrun would kill the ranks after 30 s. conda's Python cannot spawn with setsid.
+        group: dict[str, Any] = {"setpgroup": 0} if is_torchrun else {}
         try:
-            # Python ignores two signals. And on a signal to its group, torchrun would kill the ranks after 30 s.
-            pid = os.posix_spawnp(
-                argv[0], list(argv), environ, setsigdef=(signal.SIGPIPE, signal.SIGXFSZ), setsid=is_torchrun
-            )
+            ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+            pid = os.posix_spawnp(argv[0], list(argv), environ, setsigdef=ignored_by_python, **group)
         except OSError as error:
             raise not_runnable(argv, error) from None
         self._started(pid, is_torchrun=is_torchrun)

@@ -69,7 +69,7 @@ def test_compiled_code_is_built_once_in_the_cell_with_its_settings(team, tmp_pat
     publish_fast(team, tmp_path, "const char *said = SAID;")
     build(team, "fast --config-settings speed=high").ok()
     assert said() == "2.1.0 high mint\n"
-    assert len(list(team.root.glob(f"extra.locks/wheels/{NEW}-{host_platform()}/fast-1.0-*.whl"))) == 1
+    assert len(list(team.root.glob(f"extra.locks/built/{NEW}-{host_platform()}/fast-1.0-*.whl"))) == 1
     assert "build a wheel" not in build(team, "fast --config-settings speed=high\nhelper").ok().err
     build(team, 'fast --config-settings="speed=very low"').ok()
     assert said() == "2.1.0 very low mint\n"
