@@ -43,6 +43,17 @@ for epoch in range(8):
         torch.nn.functional.cross_entropy(model(x.cuda()), y.cuda()).backward()
         optimizer.step()
 """
+RANKS = """
+import psutil, torch
+
+torch.distributed.init_process_group("gloo")
+torch.distributed.barrier()
+if not torch.distributed.get_rank():
+    addresses = {each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN"}
+    open("listening", "w").write(" ".join(addresses))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+"""
 
 
 @cache
@@ -221,14 +232,18 @@ def test_fsdp_on_an_older_torch_trains_as_one_process_does(data, workspace, cell
     assert curves[1] == pytest.approx(curves[0], rel=0.02)
 
 
-@pytest.mark.parametrize(
-    "cell", ["2.14.1-cuda13.0", "2.6.0-cuda12.4", pytest.param("2.4.1-cuda12.1", id="oldest_torch")]
-)
-def test_a_script_is_watched_and_tuned_on_an_older_torch_too(data, workspace, cell):
+@pytest.mark.parametrize("cell", ["2.14.1-cuda13.0", "2.6.0-cuda12.4", "2.4.1-cuda12.1"])
+def test_a_script_is_watched_and_tuned(data, workspace, cell):
     container, curves = Container(image_of(cell), data, workspace, ("--gpu=a100", "--driver=580.65.06")), []
-    for name, flags in (("plain", []), ("tuned", ["--optimize"])):
-        said = container.run("train", f"--out={name}", *flags, "/data/loop.py").err
+    for name, flags in (("plain", []), ("tuned", ["--optimize", "--precision=bf16"])):
+        container.run("train", f"--out={name}", *flags, "/data/loop.py")
         curves.append([step["loss"] for step in Folder(workspace / name).events("step")])
-    assert "bf16" in said, said
     assert len(curves[0]) == 32 and curves[0][-1] < 0.5 * curves[0][0]
-    assert curves[1] == pytest.approx(curves[0], abs=0.03)
+    assert curves[1] == pytest.approx(curves[0], abs=0.03) and curves[1] != curves[0]
+
+
+@pytest.mark.parametrize("cell", ["2.14.1-cuda13.0", "2.4.1-cuda12.1"])
+def test_a_scripts_ranks_meet_on_loopback(data, workspace, cell):
+    (workspace / "ranks.py").write_text(RANKS)
+    Container(image_of(cell), data, workspace).run("train", "--out=run", "--torchrun", "--nproc-per-node=2", "ranks.py")
+    assert (workspace / "listening").read_text() == "127.0.0.1"

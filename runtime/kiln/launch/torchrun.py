@@ -14,11 +14,14 @@ from kiln.signals import STOP_SIGNALS, handling, shell_status
 
 def open_store(address: str, port: int) -> object:
     """torch's store would listen on every interface, with no authentication. Its later one on this port shares this."""
+    import torch
     from torch.distributed import TCPStore
 
-    with suppress(TypeError), listener(address, port) as server:  # torch 1 takes no socket
+    with suppress(TypeError), listener(address, port) as server:  # before 2.1, torch takes no socket
         server.setblocking(True)
         options = {"is_master": True, "wait_for_workers": False, "multi_tenant": True}
+        if "2.4" <= torch.__version__ < "2.8":  # nor does the default server of these
+            options["use_libuv"] = False
         store = TCPStore(address, port, master_listen_fd=server.fileno(), **options)  # type: ignore[arg-type]
         server.detach()
         return store
