@@ -4,7 +4,7 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -35,8 +35,10 @@ Packages = dict[tuple[str, str], tuple[str, str]]
 @dataclass(frozen=True)
 class Contents:
     packages: Packages
-    layers: Mapping[str, tuple[str, Callable[[], int]]]
-    """The name and the compressed size, by what identifies a layer. A size may take work."""
+    layers: Mapping[str, str]
+    """The name, by what identifies a layer."""
+    size_of: Callable[[Sequence[str]], int]
+    """Of these layers, compressed. It may take work."""
     kind: Literal["a lock", "a revision or folder", "an image"]
 
 
@@ -66,9 +68,9 @@ def compare(before: Contents, after: Contents) -> Difference:
             is_rebuilt = old and new and old[0] == new[0]
             versions = (each and each[0] + (f" ({each[1][:8]})" if is_rebuilt else "") for each in (old, new))
             changes.append(PackageChange(*key, *versions))
-    missing = [layer for identity, layer in after.layers.items() if identity not in before.layers]
-    names, total = [name for name, _ in missing], sum(size() for _, size in missing)
-    return Difference(changes, names, total, is_estimate=after.kind != "an image")
+    missing = [identity for identity in after.layers if identity not in before.layers]
+    names = [after.layers[identity] for identity in missing]
+    return Difference(changes, names, after.size_of(missing), is_estimate=after.kind != "an image")
 
 
 def read_contents(name: str, builder: Builder, cell: str | None, flavor: str) -> Contents:
@@ -98,6 +100,10 @@ def _packages(entries: Iterable[Entry]) -> Packages:
     return {(_KINDS[type(entry)], entry.name): (entry.version, entry.sha256) for entry in entries}
 
 
+def _total(sizes: Mapping[str, int], layers: Sequence[str]) -> int:
+    return sum(sizes[identity] for identity in layers)
+
+
 def _of_lock(path: Path, project: Project) -> Contents:
     """A layer is about as large as the downloads in it."""
     if "\n# inputs: " not in read_text(path):
@@ -114,11 +120,9 @@ def _of_lock(path: Path, project: Project) -> Contents:
         groups = (
             group_wheels(wheels, project.matrix.layers) if wheels else {"system" if kind is Deb else "conda": entries}
         )
-        layers = {
-            sha256_json(sorted(each.sha256 for each in group)): (name, partial(sum, [each.size for each in group]))
-            for name, group in groups.items()
-        }
-        return Contents(_packages(entries), layers, "a lock")
+        layers = {sha256_json(sorted(each.sha256 for each in group)): name for name, group in groups.items()}
+        sizes = {identity: sum(each.size for each in groups[name]) for identity, name in layers.items()}
+        return Contents(_packages(entries), layers, partial(_total, sizes), "a lock")
     raise failures[0]
 
 
@@ -130,8 +134,9 @@ def _of_project(builder: Builder, cell: str | None, flavor: str) -> Contents:
         own = sum(len(file) for name, file in stage.files.items() if isinstance(file, bytes) and name.count("/") > 1)
         return own + sum(entry.size for entry in set(stage.downloads) - tools)
 
-    layers = {each.digest: (each.name.removesuffix("-stage"), partial(size, each)) for each in recipe.final_step.stages}
-    return Contents(_packages(recipe.contents), layers, "a revision or folder")
+    layers = {each.digest: each.name.removesuffix("-stage") for each in recipe.final_step.stages}
+    sizes = {each.digest: size(each) for each in recipe.final_step.stages}
+    return Contents(_packages(recipe.contents), layers, partial(_total, sizes), "a revision or folder")
 
 
 def _of_sbom(image: str, sbom: bytes | None) -> Packages:
@@ -147,16 +152,16 @@ def _of_sbom(image: str, sbom: bytes | None) -> Packages:
 def _of_local_image(name: str, builder: Builder) -> Contents:
     image, blobs = LayerStack.starting_at(name, host_platform()), BlobCache(builder.store)
 
-    def size(number: int) -> int:
-        if not (blob := blobs.find(diff_id := image.layers[number])):
-            (blob,) = (
-                blobs.add(image.names[number], file, diff_id)
-                for _, file in export_layers(name, [number], builder.store)
-            )
-        return blob.path.stat().st_size
+    def size_of(layers: Sequence[str]) -> int:
+        found = {diff_id: blob for diff_id in layers if (blob := blobs.find(diff_id))}
+        # All at once, since the engine saves the whole image each time.
+        if numbers := [image.layers.index(diff_id) for diff_id in layers if diff_id not in found]:
+            for number, file in export_layers(name, numbers, builder.store):
+                found[image.layers[number]] = blobs.add(image.names[number], file, image.layers[number])
+        return sum(blob.path.stat().st_size for blob in found.values())
 
-    layers = {diff_id: (image.names[number], partial(size, number)) for number, diff_id in enumerate(image.layers)}
-    return Contents(_of_sbom(name, read_sbom(name)), layers, "an image")
+    layers = dict(zip(image.layers, image.names, strict=True))
+    return Contents(_of_sbom(name, read_sbom(name)), layers, size_of, "an image")
 
 
 def _of_pushed_image(reference: str, crane: Crane) -> Contents:
@@ -164,14 +169,13 @@ def _of_pushed_image(reference: str, crane: Crane) -> Contents:
     blobs, config = json.loads(crane.manifest(reference)).get("layers", ()), json.loads(crane.config(reference))
     names = [each.get("created_by", "") for each in config.get("history", ()) if not each.get("empty_layer")]
     if not blobs or not names or not names[-1].startswith(HISTORY_PREFIX):
-        return Contents(_of_sbom(reference, None), {}, "an image")
+        return Contents(_of_sbom(reference, None), {}, partial(_total, {}), "an image")
     last = crane.blob(f"{re.sub(r'(:[^/@]*)?(@.*)?$', '', reference, count=1)}@{blobs[-1]['digest']}")
     if "zstd" in blobs[-1]["mediaType"]:
         last = zstandard.ZstdDecompressor().stream_reader(last, read_across_frames=True).read()
     with tarfile.open(fileobj=io.BytesIO(last)) as archive:
         sbom = tar_member(archive, SBOM_PATH[1:]).read()
-    layers = {
-        diff_id: (name.removeprefix(HISTORY_PREFIX), partial(int, blob["size"]))
-        for diff_id, name, blob in zip(config["rootfs"]["diff_ids"], names, blobs, strict=True)
-    }
-    return Contents(_of_sbom(reference, sbom), layers, "an image")
+    diff_ids = config["rootfs"]["diff_ids"]
+    layers = {diff_id: name.removeprefix(HISTORY_PREFIX) for diff_id, name in zip(diff_ids, names, strict=True)}
+    sizes = {diff_id: blob["size"] for diff_id, blob in zip(diff_ids, blobs, strict=True)}
+    return Contents(_of_sbom(reference, sbom), layers, partial(_total, sizes), "an image")

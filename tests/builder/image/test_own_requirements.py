@@ -1,6 +1,8 @@
 """Requirements that need a container: those with compiled code, and their import."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -10,6 +12,7 @@ import pytest
 from tests.support.commands import CHECKOUT, docker, inspect
 from tests.support.small import NAME, NEW
 from tests.support.wheels import HANDS_OVER, make_wheel
+from torchkiln.image.oci import BlobCache
 from torchkiln.matrix.project import host_platform
 
 pytestmark = pytest.mark.release
@@ -74,6 +77,18 @@ def test_compiled_code_is_built_once_in_the_cell_with_its_settings(team, tmp_pat
     build(team, 'fast --config-settings="speed=very low"').ok()
     assert said() == "2.1.0 very low mint\n"
     docker("run", "--rm", "--network=none", TAG, "sh", "-c", "! python -c 'import early_tool'").ok()
+
+
+def test_two_local_images_are_compared_with_one_export(team):
+    team.publish("fine", "1.0")
+    plain = team("build", "--json").json()[0]["tag"]
+    build(team, "fine").ok()
+    found = team("diff", plain, TAG, "--json").json()
+    assert found["packages"] == [{"kind": "pypi", "name": "fine", "old": None, "new": "1.0"}]
+    assert len(found["layers"]) > 1 and found["bytes_to_pull"] > 0
+    shutil.rmtree(BlobCache(team.store).folder)  # as for an image that was pulled
+    again = team("diff", plain, TAG, "--json")
+    assert (again.json(), len(re.findall("read the layers.*done", again.err))) == (found, 1)
 
 
 def test_a_requirement_that_does_not_import_fails_the_build_and_the_last_image_stays(team):
