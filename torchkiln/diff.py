@@ -20,7 +20,7 @@ from torchkiln.errors import InputError, MachineError
 from torchkiln.files import read_text, sha256_json, tar_member
 from torchkiln.image.builder import Builder
 from torchkiln.image.layer_stack import HISTORY_PREFIX, LayerStack
-from torchkiln.image.oci import BlobCache, export_layers
+from torchkiln.image.oci import BlobCache
 from torchkiln.image.recipe import group_wheels
 from torchkiln.image.sbom import SBOM_PATH, read_sbom
 from torchkiln.image.step import Step
@@ -153,12 +153,7 @@ def _of_local_image(name: str, builder: Builder) -> Contents:
     image, blobs = LayerStack.starting_at(name, host_platform()), BlobCache(builder.store)
 
     def size_of(layers: Sequence[str]) -> int:
-        found = {diff_id: blob for diff_id in layers if (blob := blobs.find(diff_id))}
-        # All at once, since the engine saves the whole image each time.
-        if numbers := [image.layers.index(diff_id) for diff_id in layers if diff_id not in found]:
-            for number, file in export_layers(name, numbers, builder.store):
-                found[image.layers[number]] = blobs.add(image.names[number], file, image.layers[number])
-        return sum(blob.path.stat().st_size for blob in found.values())
+        return sum(blob.path.stat().st_size for blob in blobs.of_image(name, image.layers, only=layers))
 
     layers = dict(zip(image.layers, image.names, strict=True))
     return Contents(_of_sbom(name, read_sbom(name)), layers, size_of, "an image")

@@ -130,14 +130,15 @@ class BlobCache:
             to = self.folder / f"{diff_id.removeprefix('sha256:')}-{digest.hexdigest()}"
             return Blob((scratch / "blob").replace(to))
 
-    def of_image(self, image: str, diff_ids: Sequence[str]) -> list[Blob]:
-        """The image's blobs. Those missing from the store, such as a base image's, are exported from the engine."""
-        found = {diff_id: blob for diff_id in diff_ids if (blob := self.find(diff_id))}
-        if missing := [number for number, diff_id in enumerate(diff_ids) if diff_id not in found]:
+    def of_image(self, image: str, diff_ids: Sequence[str], only: Sequence[str] | None = None) -> list[Blob]:
+        """The image's blobs, or `only` some. Those missing from the store are exported from the engine, all at once."""
+        wanted = diff_ids if only is None else only
+        found = {diff_id: blob for diff_id in wanted if (blob := self.find(diff_id))}
+        if missing := [diff_ids.index(diff_id) for diff_id in wanted if diff_id not in found]:
             for number, layer in export_layers(image, missing, self.store):
                 name = f"layer {number + 1} of {len(diff_ids)}"
                 found[diff_ids[number]] = self.add(name, layer, diff_ids[number])
-        return [found[diff_id] for diff_id in diff_ids]
+        return [found[diff_id] for diff_id in wanted]
 
     def drop_damaged(self, diff_ids: Sequence[str]) -> bool:
         """Delete corrupted blobs, and return whether there were any. They are recreated when next needed."""
