@@ -3,7 +3,7 @@
 import re
 
 CREDENTIAL_PATH = re.compile(
-    r"(^|/)(\.env(rc|\.(?!example|sample|template|dist)[^/]*)?|[._]netrc|id_(rsa|ecdsa|ed25519)"
+    r"(^|/)(\.env(rc|\.(?!(example|sample|template|dist)$)[^/]*)?|[._]netrc|id_(rsa|ecdsa|ed25519)"
     r"|\.(git-credentials|pgpass|my\.cnf|pypirc|npmrc|s3cfg|ossutilconfig|aws|ssh|kube|gnupg|docker/config\.json))(/|$)"
 )
 """Names that leave no doubt."""

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 
@@ -43,6 +43,10 @@ def silenced() -> Iterator[None]:
 
 def warn(text: str) -> None:
     _console.print(redact(f"warning: {text}"), style="yellow")
+
+
+def first_few(names: Sequence[str], count: int = 3) -> str:
+    return ", ".join(names[:count]) + (f" and {len(names) - count:,} more" if names[count:] else "")
 
 
 def size(count: float) -> str:

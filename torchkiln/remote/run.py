@@ -94,7 +94,7 @@ class RemoteRun:
             raise InputError(f"an earlier command's result is still on {self.host.name}.", fix)
         progress.note(f"attaching to the run on {self.host.name}")
         if edited := job.workspace.edited(selection.files):
-            names = edited[0] + (f" and {len(edited) - 1:,} more" if edited[1:] else "")
+            names = progress.first_few(edited, 1)
             progress.warn(f"this run began before your changes to {names}. The next one will have them.")
 
     def _start(self, job: Job, key: str, selection: Selection) -> None:

@@ -27,6 +27,7 @@ RESULTS_MARK = ".torchkiln-results"
 RUN_FOLDER_FILES = (".kiln-files.json", "kiln-command.json")
 
 _STAYS_HERE = re.compile(rf"{CREDENTIAL_PATH.pattern}|(^|/)(\.(git|docker|torchkiln|venv|DS_Store)|__pycache__)(/|$)")
+_MAY_HOLD_CREDENTIALS = re.compile(r"(^|/)(\.env\.|\.docker/)|\.pem$")
 _DATA = re.compile(r"data|train|val|test|image|input")
 _OTHER_INPUT = re.compile(r"model|config|task|prices|template|weights|checkpoint|ckpt|resume")
 _OUTPUT = re.compile(r"(^|[-_.])(out|outdir|output|save|logs?|logging|cache|tmp)($|[-_.])")
@@ -72,9 +73,8 @@ class Selection:
     def _hold_back_credentials(self) -> None:
         """Such a file may be something else, so it goes if the command names it."""
         unnamed = ((name, path) for name, path in self.files.items() if path not in self._named)
-        if held := sorted(name for name, path in unnamed if holds_credentials(name, _small_text(path))):
-            names = ", ".join(held[:3]) + (f" and {len(held) - 3:,} more" if held[3:] else "")
-            progress.note(f"not sent, as credentials: {names}. To send one, name it in the command.")
+        if held := sorted(name for name, path in unnamed if _is_private(name, _small_text(path))):
+            progress.note(f"not sent, as credentials: {progress.first_few(held)}. To send one, name it in the command.")
         for name in held:
             del self.files[name]
 
@@ -138,8 +138,13 @@ def without_credentials(git_state: bytes) -> bytes:
     for part in re.split(rb"(?m)^(?=diff --git )", git_state):
         head, end, body = part.partition(b"\n")
         names = re.split(r'"? "?(?=[ab]/)', os.fsdecode(head).removesuffix('"'))[1:]
-        parts.append(head + end if any(holds_credentials(name, body) for name in names) else part)
+        parts.append(head + end if any(_is_private(name, body) for name in names) else part)
     return b"".join(parts)
+
+
+def _is_private(name: str, content: bytes) -> bool:
+    """More names count than for an image, since a large file is not read, and a diff shows only a part."""
+    return holds_credentials(name, content) or bool(_MAY_HOLD_CREDENTIALS.search(name))
 
 
 def _small_text(path: Path) -> bytes:

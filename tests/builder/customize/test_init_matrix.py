@@ -69,7 +69,9 @@ def test_committing_the_locks_does_not_change_the_code_and_credentials_stay_out(
             ".env": "TOKEN=s3cret",
             "keys.env": "TOKEN=s3cret",
             ".my.cnf": "",
+            ".env.distributed": "TOKEN=s3cret",
             "deploy/server.key": key,
+            "deploy/identity": key,
             "uv.locks/lock.txt": "",
         }
     ).items():

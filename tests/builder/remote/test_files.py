@@ -93,7 +93,7 @@ def test_ignored_data_goes_with_what_train_reads_beside_it(lab):
 
 @pytest.mark.parametrize("is_repository", [False, True])
 def test_links_are_followed_but_not_upward_or_to_credentials(lab, is_repository):
-    write(lab, "../set/1.jpg", "../.aws/credentials", "a.py", "keys.env", "server.p12", "variables.txt", ".env")
+    write(lab, "../set/1.jpg", "../.aws/credentials", "a.py", "keys.env", "server.pem", "variables.txt", ".env")
     write(lab, "../.docker/config.json")
     (lab / "data").mkdir()
     links = {"data/a": "../../set", "data/b": "../../set", "up": "..", "aws": "../.aws", "key": "../.aws/credentials"}
@@ -103,7 +103,7 @@ def test_links_are_followed_but_not_upward_or_to_credentials(lab, is_repository)
         call("git", "init", cwd=lab).ok()
     expected = ["a.py", "data/a/1.jpg", "data/b/1.jpg"]
     assert sent(lab, "train", "--data", "data", private=[lab / "variables.txt"]) == expected
-    assert "server.p12" in sent(lab, "train", "a.py", "--ca", "server.p12")
+    assert "server.pem" in sent(lab, "train", "a.py", "--ca", "server.pem")
 
 
 def test_the_home_folder_is_not_sent(lab, monkeypatch):
@@ -222,7 +222,7 @@ def test_what_is_written_beside_data_from_another_folder_comes_home(pair):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("server.key", "s3cret"),
+        *((name, "s3cret") for name in ("server.key", "server.pem", "server.p12", ".env.example")),
         ("data/account.json", json.dumps({"private_key": PRIVATE_KEYS["plain"]})),
         ("my keys/密钥", PRIVATE_KEYS["plain"].replace("\n", "\r\n")),
         *PRIVATE_KEYS.items(),
@@ -233,8 +233,8 @@ def test_a_key_goes_only_if_the_command_names_it(lab, name, text, capsys):
     call("git", "init", cwd=lab).ok()
     call("git", "-c", "user.name=t", "-c", "user.email=t@t", "commit", "--allow-empty", "-m", "first", cwd=lab).ok()
     write(lab, name, text=text)
-    write(lab, "ca.pem", "data/a.txt", ".env.example", text="-----BEGIN CERTIFICATE-----\n" + "A" * 64)
-    assert sent(lab, "train", "--data", "data") == [".env.example", "ca.pem", "data/a.txt"]
+    write(lab, "ca.crt", "data/a.txt", "notes.md", text="-----BEGIN CERTIFICATE-----\n" + "A" * 64)
+    assert sent(lab, "train", "--data", "data") == ["ca.crt", "data/a.txt", "notes.md"]
     assert f"not sent, as credentials: {name}." in capsys.readouterr().err
     assert name in sent(lab, "python", name)
     call("git", "add", ".", cwd=lab).ok()
